@@ -1,0 +1,58 @@
+"""Every error that Headrace raises on purpose. A message is one line: the cause, then the fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Error(Exception):
+    """The base of all of Headrace's errors."""
+
+
+class InvalidArgument(Error, ValueError):
+    """An argument or a setting has a value that cannot be used."""
+
+
+class BrokerUnavailable(Error, ConnectionError):
+    """The broker cannot be reached, or stopped answering."""
+
+
+class TopicNotFound(Error, LookupError):
+    """The broker has no topic of that name."""
+
+
+class TopicExists(Error):
+    """The broker already has a topic of that name."""
+
+
+class ColumnNotFound(Error, LookupError):
+    """A table has no column of that name."""
+
+
+class DeliveryFailed(Error):
+    """The broker did not acknowledge some records."""
+
+
+class DataError(Error, ValueError):
+    """A file or a topic holds data that cannot be read as asked."""
+
+
+class MissingExtra(Error, ImportError):
+    """An optional dependency is not installed."""
+
+
+def missing_extra(feature: str, *, package: str, extra: str) -> MissingExtra:
+    return MissingExtra(
+        f"{feature} needs {package}; install Headrace's `{extra}` extra, "
+        f'as in pip install ".[{extra}]"'
+    )
+
+
+def topic_not_found(name: str, known: Iterable[str]) -> TopicNotFound:
+    fix = did_you_mean(name, known) or "see `headrace topic list`, or create it"
+    return TopicNotFound(f"there is no topic {name!r}; {fix}")
+
+
+def did_you_mean(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str | None:
+    """Return a question that suggests the nearest known word, if one is near."""
+    matches = get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    return f"did you mean {matches[0]!r}?" if matches else None

@@ -1,0 +1,1 @@
+"""The byte formats that clients and brokers share."""

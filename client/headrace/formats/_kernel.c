@@ -1,0 +1,220 @@
+/* The loops that run once per record or per batch. kernel_twin.py specifies each function,
+ * and the same tests run against both. Every input is untrusted. */
+
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <stdint.h>
+#include <string.h>
+
+enum {
+    LENGTH_AT = 8,
+    LENGTH_EXCLUDES = 12,
+    MAGIC_AT = 16,
+    CRC_AT = 17,
+    CRC_COVERS_FROM = 21,
+    LAST_OFFSET_DELTA_AT = 23,
+    HEADER_BYTES = 61,
+    /* Below this, releasing the GIL costs more than the walk. */
+    RELEASE_GIL_BYTES = 2 << 20,
+};
+
+static const char ARROW_MARK[] = "\xff\xff\xff\xff";
+
+/* A read that fails sets `bad` and returns zero, so callers check once per record. */
+typedef struct {
+    const uint8_t *at, *end;
+    int bad;
+} Cursor;
+
+typedef struct {
+    int64_t timestamp_delta, offset_delta, value_size;
+    const uint8_t *value;
+} Record;
+
+static inline int64_t read_varint(Cursor *c, int max_bytes)
+{
+    uint64_t zigzag = 0;
+    for (int i = 0; i < max_bytes && c->at < c->end; i++) {
+        uint8_t byte = *c->at++;
+        zigzag |= (uint64_t)(byte & 0x7f) << (7 * i);
+        if (byte < 0x80)
+            return (int64_t)(zigzag >> 1) ^ -(int64_t)(zigzag & 1);
+    }
+    c->bad = 1;
+    return 0;
+}
+
+/* Step over a length-prefixed field and return its size; -1 is null. */
+static inline int64_t skip_field(Cursor *c, int64_t min_size)
+{
+    int64_t size = read_varint(c, 5);
+    if (size < min_size || size > c->end - c->at) {
+        c->bad = 1;
+        return 0;
+    }
+    if (size > 0)
+        c->at += size;
+    return size;
+}
+
+static inline int read_record(Cursor *records, Record *record)
+{
+    int64_t size = skip_field(records, 1);
+    if (records->bad)
+        return 0;
+    Cursor c = {records->at - size + 1 /* attributes */, records->at, 0};
+    record->timestamp_delta = read_varint(&c, 10);
+    record->offset_delta = read_varint(&c, 5);
+    skip_field(&c, -1); /* key */
+    record->value_size = skip_field(&c, -1);
+    record->value = c.at - (record->value_size > 0 ? record->value_size : 0);
+    int64_t headers = read_varint(&c, 5);
+    for (int64_t i = 0; i < headers && !c.bad; i++) {
+        skip_field(&c, 0);
+        skip_field(&c, -1);
+    }
+    return !c.bad && headers >= 0 && c.at == c.end;
+}
+
+static Cursor cursor_over(const Py_buffer *buffer)
+{
+    const uint8_t *start = buffer->buf;
+    return (Cursor){start, start + buffer->len, 0};
+}
+
+static PyObject *check_records(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer buffer;
+    long long count, index, marked = 0;
+    if (!PyArg_ParseTuple(args, "y*L", &buffer, &count))
+        return NULL;
+
+    Cursor c = cursor_over(&buffer);
+    const char *fault = NULL;
+    int64_t newest = INT64_MIN;
+    PyThreadState *thread = buffer.len >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
+    for (index = 0; index < count && !fault; index++) {
+        Record record;
+        if (!read_record(&c, &record))
+            fault = "record %lld is malformed";
+        else if (record.offset_delta != index)
+            fault = "record %lld has the wrong offset delta";
+        else {
+            newest = record.timestamp_delta > newest ? record.timestamp_delta : newest;
+            marked += record.value_size >= 4 && memcmp(record.value, ARROW_MARK, 4) == 0;
+        }
+    }
+    if (thread)
+        PyEval_RestoreThread(thread);
+    if (!fault && c.at != c.end)
+        fault = "bytes follow record %lld, the last";
+    PyBuffer_Release(&buffer);
+    return fault ? PyErr_Format(PyExc_ValueError, fault, index - 1)
+                 : Py_BuildValue("LL", (long long)newest, marked);
+}
+
+static PyObject *list_records(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer buffer;
+    if (!PyArg_ParseTuple(args, "y*", &buffer))
+        return NULL;
+
+    Cursor c = cursor_over(&buffer);
+    PyObject *records = PyList_New(0);
+    while (records && c.at < c.end) {
+        Record r;
+        PyObject *item =
+            read_record(&c, &r)
+                ? Py_BuildValue("LLnL", (long long)r.offset_delta, (long long)r.timestamp_delta,
+                                (Py_ssize_t)(r.value - (const uint8_t *)buffer.buf),
+                                (long long)r.value_size)
+                : PyErr_Format(PyExc_ValueError, "record %zd is malformed", PyList_Size(records));
+        if (!item || PyList_Append(records, item) < 0)
+            Py_CLEAR(records);
+        Py_XDECREF(item);
+    }
+    PyBuffer_Release(&buffer);
+    return records;
+}
+
+static inline uint32_t big_endian_32(const uint8_t *p)
+{
+    return (uint32_t)p[0] << 24 | (uint32_t)p[1] << 16 | (uint32_t)p[2] << 8 | p[3];
+}
+
+/* Return 1 if the batch's checksum holds, 0 if not, and -1 with an exception set. */
+static int checksum_holds(const uint8_t *batch, Py_ssize_t size, PyObject *crc32c)
+{
+    PyObject *covered = PyMemoryView_FromMemory((char *)batch + CRC_COVERS_FROM,
+                                                size - CRC_COVERS_FROM, PyBUF_READ);
+    if (!covered)
+        return -1;
+    PyObject *result = PyObject_CallFunctionObjArgs(crc32c, covered, NULL);
+    Py_DECREF(covered);
+    if (!result)
+        return -1;
+    unsigned long crc = PyLong_AsUnsignedLong(result);
+    Py_DECREF(result);
+    return PyErr_Occurred() ? -1 : crc == big_endian_32(batch + CRC_AT);
+}
+
+static PyObject *select_batches(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer buffer;
+    long long first_offset, start_offset, end_offset;
+    Py_ssize_t max_bytes, start = 0, end = 0;
+    PyObject *crc32c;
+    if (!PyArg_ParseTuple(args, "y*LLLnO", &buffer, &first_offset, &start_offset, &end_offset,
+                          &max_bytes, &crc32c))
+        return NULL;
+
+    uint64_t next_offset = (uint64_t)first_offset;
+    int intact = 1;
+    while ((int64_t)next_offset < end_offset && buffer.len - end >= HEADER_BYTES) {
+        const uint8_t *batch = (const uint8_t *)buffer.buf + end;
+        uint64_t base_offset = (uint64_t)big_endian_32(batch) << 32 | big_endian_32(batch + 4);
+        int64_t size = (int64_t)(int32_t)big_endian_32(batch + LENGTH_AT) + LENGTH_EXCLUDES;
+        int32_t last_delta = (int32_t)big_endian_32(batch + LAST_OFFSET_DELTA_AT);
+        intact = base_offset == next_offset && size >= HEADER_BYTES && batch[MAGIC_AT] == 2 &&
+                 last_delta >= 0;
+        if (!intact || size > buffer.len - end)
+            break;
+        uint64_t following = base_offset + (uint64_t)last_delta + 1;
+        if ((int64_t)following <= start_offset) {
+            start = end + size;
+        } else {
+            if (end > start && end + size - start > max_bytes)
+                break;
+            intact = checksum_holds(batch, size, crc32c);
+            if (intact != 1)
+                break;
+        }
+        end += size;
+        next_offset = following;
+    }
+    PyBuffer_Release(&buffer);
+    if (intact < 0)
+        return NULL;
+    if (!intact && end == start)
+        return PyErr_Format(PyExc_ValueError, "the batch at offset %lld is damaged",
+                            (long long)next_offset);
+    return Py_BuildValue("nnL", start, end, (long long)next_offset);
+}
+
+static PyMethodDef functions[] = {
+    {"check_records", check_records, METH_VARARGS, NULL},
+    {"list_records", list_records, METH_VARARGS, NULL},
+    {"select_batches", select_batches, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "headrace.formats._kernel",
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__kernel(void)
+{
+    return PyModuleDef_Init(&definition);
+}

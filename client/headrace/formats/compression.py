@@ -1,0 +1,76 @@
+"""Decompressing a batch's records within a bound."""
+
+import mmap
+from enum import IntEnum
+
+import cramjam
+
+from headrace.units import MIB, format_size
+
+MAX_DECOMPRESSED_BYTES = 256 * MIB
+_XERIAL_MAGIC = b"\x82SNAPPY\x00"
+_XERIAL_HEADER_BYTES = 16
+
+
+class Codec(IntEnum):
+    NONE = 0
+    GZIP = 1
+    SNAPPY = 2
+    LZ4 = 3
+    ZSTD = 4
+
+
+class DoesNotFit(ValueError):
+    """The decompressed records are larger than the space given."""
+
+
+def decompress(codec: int, data: memoryview) -> memoryview:
+    """Return the records in memory of their own. Raises `ValueError`."""
+    # Address space only: a page is allocated when it is first written.
+    space = mmap.mmap(-1, MAX_DECOMPRESSED_BYTES, mmap.MAP_PRIVATE)
+    return decompress_into(codec, data, memoryview(space))
+
+
+def decompress_into(codec: int, data: memoryview, space: memoryview) -> memoryview:
+    """Return the part of `space` that now holds the records. Raises `ValueError`."""
+    try:
+        match codec:
+            case Codec.GZIP:
+                size = cramjam.gzip.decompress_into(data, space)
+            case Codec.SNAPPY:
+                size = _snappy_into(data, space)
+            case Codec.LZ4:
+                size = cramjam.lz4.decompress_into(data, space)
+            case Codec.ZSTD:
+                size = cramjam.zstd.decompress_into(data, space)
+            case _:
+                raise ValueError(f"compression codec {codec} is unknown")
+    except cramjam.DecompressionError as error:
+        if "write whole buffer" in str(error):
+            raise _does_not_fit(space) from None
+        raise ValueError(f"the {Codec(codec).name.lower()} data is corrupt: {error}") from None
+    return space[:size]
+
+
+def _snappy_into(data: memoryview, space: memoryview) -> int:
+    """Read either form: Java and kafka-python frame their chunks, and librdkafka does not."""
+    if data[: len(_XERIAL_MAGIC)] != _XERIAL_MAGIC:
+        return _raw_snappy_into(data, space, 0)
+    size, position = 0, _XERIAL_HEADER_BYTES
+    while position < len(data):
+        end = position + 4 + int.from_bytes(data[position : position + 4])
+        if end > len(data):
+            raise ValueError("the snappy data is cut short")
+        size += _raw_snappy_into(data[position + 4 : end], space, size)
+        position = end
+    return size
+
+
+def _raw_snappy_into(chunk: memoryview, space: memoryview, position: int) -> int:
+    if position + cramjam.snappy.decompress_raw_len(chunk) > len(space):
+        raise _does_not_fit(space)
+    return cramjam.snappy.decompress_raw_into(chunk, space[position:])
+
+
+def _does_not_fit(space: memoryview) -> DoesNotFit:
+    return DoesNotFit(f"the records decompress to more than {format_size(len(space))}")

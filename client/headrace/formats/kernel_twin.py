@@ -1,0 +1,122 @@
+"""The Python twin of `_kernel.c`, and its specification."""
+
+import struct
+from collections.abc import Callable
+
+_FRAMING = struct.Struct(">qi4xbI2xi")
+_HEADER_BYTES = 61
+_ARROW_MARK = b"\xff\xff\xff\xff"
+
+
+def check_records(records: memoryview, count: int, /) -> tuple[int, int]:
+    """Check for exactly `count` well-formed records numbered from zero.
+
+    Returns the greatest timestamp delta, and how many values begin as an Arrow stream does.
+    Raises `ValueError`, naming the first bad record.
+    """
+    position, newest, marked = 0, -(2**63), 0
+    for index in range(count):
+        (offset_delta, timestamp_delta, start, size), position = _record(records, position, index)
+        if offset_delta != index:
+            raise ValueError(f"record {index} has the wrong offset delta")
+        newest = max(newest, timestamp_delta)
+        marked += size >= 4 and records[start : start + 4] == _ARROW_MARK
+    if position != len(records):
+        raise ValueError(f"bytes follow record {max(count, 0) - 1}, the last")
+    return newest, marked
+
+
+def list_records(records: memoryview, /) -> list[tuple[int, int, int, int]]:
+    """Return each record's offset delta, timestamp delta, value position and value size.
+
+    A null value has size -1. Raises `ValueError`, naming the first malformed record.
+    """
+    found: list[tuple[int, int, int, int]] = []
+    position = 0
+    while position < len(records):
+        record, position = _record(records, position, len(found))
+        found.append(record)
+    return found
+
+
+def select_batches(
+    data: memoryview,
+    first_offset: int,
+    start_offset: int,
+    end_offset: int,
+    max_bytes: int,
+    crc32c: Callable[[memoryview], int],
+    /,
+) -> tuple[int, int, int]:
+    """Find the whole, intact batches that hold `start_offset` and what follows it.
+
+    `data` begins with the batch whose base offset is `first_offset`. The selection stops at
+    `end_offset`, at damage, and at `max_bytes`, which its first batch may exceed. Returns its start
+    and end positions and the offset that follows it. It is empty if `data` ends before the first
+    wanted batch does. Raises `ValueError` if damage comes before any wanted batch.
+    """
+    start = end = 0
+    next_offset = first_offset
+    intact = True
+    while next_offset < end_offset and len(data) - end >= _HEADER_BYTES:
+        base_offset, length, magic, crc, last_delta = _FRAMING.unpack_from(data, end)
+        size = length + 12
+        intact = (
+            base_offset == next_offset and size >= _HEADER_BYTES and magic == 2 and last_delta >= 0
+        )
+        if not intact or size > len(data) - end:
+            break
+        following = base_offset + last_delta + 1
+        if following <= start_offset:
+            start = end + size
+        else:
+            if end > start and end + size - start > max_bytes:
+                break
+            intact = crc32c(data[end + 21 : end + size]) == crc
+            if not intact:
+                break
+        end += size
+        next_offset = following
+    if not intact and end == start:
+        raise ValueError(f"the batch at offset {next_offset} is damaged")
+    return start, end, next_offset
+
+
+class _Malformed(Exception):
+    pass
+
+
+def _record(data: memoryview, position: int, index: int) -> tuple[tuple[int, int, int, int], int]:
+    try:
+        size, end = _skip_field(data, position, len(data), min_size=1)
+        timestamp_delta, position = _varint(data, end - size + 1, end, max_bytes=10)
+        offset_delta, position = _varint(data, position, end)
+        _, position = _skip_field(data, position, end, min_size=-1)
+        value_size, position = _skip_field(data, position, end, min_size=-1)
+        value_position = position - max(value_size, 0)
+        headers, position = _varint(data, position, end)
+        for _ in range(headers):
+            _, position = _skip_field(data, position, end, min_size=0)
+            _, position = _skip_field(data, position, end, min_size=-1)
+        if headers < 0 or position != end:
+            raise _Malformed
+    except _Malformed:
+        raise ValueError(f"record {index} is malformed") from None
+    return (offset_delta, timestamp_delta, value_position, value_size), end
+
+
+def _skip_field(data: memoryview, position: int, end: int, *, min_size: int) -> tuple[int, int]:
+    size, position = _varint(data, position, end)
+    if not min_size <= size <= end - position:
+        raise _Malformed
+    return size, position + max(size, 0)
+
+
+def _varint(data: memoryview, position: int, end: int, *, max_bytes: int = 5) -> tuple[int, int]:
+    zigzag = 0
+    for index, byte in enumerate(data[position : min(end, position + max_bytes)]):
+        zigzag |= (byte & 0x7F) << (7 * index)
+        if byte < 0x80:
+            zigzag &= 2**64 - 1
+            return (zigzag >> 1) ^ -(zigzag & 1), position + index + 1
+    raise _Malformed

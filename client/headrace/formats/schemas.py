@@ -1,0 +1,72 @@
+"""A table topic's schema: the columns of all its blocks, in order of first appearance."""
+
+from collections.abc import Iterable, Sequence
+
+import pyarrow as pa
+
+from headrace.errors import ColumnNotFound, DataError, did_you_mean
+
+_MAX_NAMES_SHOWN = 30
+
+
+def merge_schemas(schemas: Iterable[pa.Schema], *, of: str) -> pa.Schema:
+    """A column that some blocks lack is null in those. Raises `DataError` if types conflict."""
+    merged = None
+    for schema in schemas:
+        merged = schema if merged is None else _merge(merged, schema, of)
+    return pa.schema([]) if merged is None else merged
+
+
+def _merge(old: pa.Schema, new: pa.Schema, of: str) -> pa.Schema:
+    olds, news = ({field.name: field for field in schema} for schema in (old, new))
+    fields = []
+    for name in olds | news:
+        first, second = olds.get(name) or news[name], news.get(name) or olds[name]
+        kind = _common_type(first.type, second.type)
+        if kind is None:
+            raise DataError(
+                f"column {name!r} of {of} is {first.type} in some tables and {second.type} in "
+                "others; write tables of one schema to a topic"
+            )
+        nullable = first.nullable or second.nullable or name not in olds or name not in news
+        fields.append(first.with_type(kind).with_nullable(nullable))
+    return pa.schema(fields, old.metadata)
+
+
+def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    if first == second or second == pa.null():
+        return first
+    if first == pa.null():
+        return second
+    # pandas and pyarrow differ in which of these they make from the same text.
+    for kinds in (
+        (pa.string(), pa.large_string(), pa.string_view()),
+        (pa.binary(), pa.large_binary(), pa.binary_view()),
+    ):
+        if first in kinds and second in kinds:
+            return first
+    return None
+
+
+def select_columns(schema: pa.Schema, columns: Sequence[str], *, topic: str) -> pa.Schema:
+    names = schema.names
+    for name in columns:
+        if name not in names:
+            shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", ..." * (len(names) > _MAX_NAMES_SHOWN)
+            fix = did_you_mean(str(name), names) or f"its columns are {shown}"
+            raise ColumnNotFound(f"topic {topic!r} has no column {name!r}; {fix}")
+    return pa.schema([schema.field(name) for name in columns], schema.metadata)
+
+
+def conform(block: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Give a block the topic's schema, or a selection from it. Columns that fit are not copied."""
+    if block.schema.equals(schema, check_metadata=True):
+        return block
+    arrays = []
+    for field in schema:
+        index = block.schema.get_field_index(field.name)
+        array = block.column(index) if index >= 0 else None
+        if array is None or array.type == pa.null():
+            array = pa.nulls(block.num_rows, field.type)
+        arrays.append(array if array.type == field.type else array.cast(field.type))
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)

@@ -1,0 +1,45 @@
+"""Sizes and durations as people write them: `512MiB`, `30s`."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+
+from headrace.errors import InvalidArgument
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+_MILLISECONDS = {"ms": 1, "s": 1000, "m": 60_000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
+_QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*([a-z]*)")
+
+
+def parse_size(text: str) -> int:
+    """Return a size in bytes. `MB` is decimal; `MiB`, `Mi` and `M` are binary."""
+    return _parse(text, _BYTES, "a size; write it like 512MiB or 2GB")
+
+
+def parse_duration_ms(text: str) -> int:
+    """Return a duration in milliseconds. The unit is required: no default is safe to guess."""
+    return _parse(text, _MILLISECONDS, "a duration; write it like 500ms, 30s or 7d")
+
+
+def format_size(size_bytes: float) -> str:
+    unit = "B"
+    for larger in ("KiB", "MiB", "GiB", "TiB"):
+        if size_bytes < 1024:
+            break
+        size_bytes, unit = size_bytes / 1024, larger
+    return f"{size_bytes:.1f}".removesuffix(".0") + f" {unit}"
+
+
+def _parse(text: str, units: Mapping[str, int], expected: str) -> int:
+    match = _QUANTITY.fullmatch(text.strip().lower())
+    if match is None or match[2] not in units:
+        raise InvalidArgument(f"{text!r} is not {expected}")
+    return int(Decimal(match[1]) * units[match[2]])

@@ -1,0 +1,1 @@
+"""Partitions and their segments: offsets, indexes, producers, retention and recovery."""

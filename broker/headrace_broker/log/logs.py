@@ -1,0 +1,141 @@
+"""All of a broker's partitions, and their upkeep: rolling, retention and sidecars."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from functools import partial
+from uuid import UUID
+
+from headrace.units import MIB
+from headrace_broker.log import retention, sidecar
+from headrace_broker.log.partition import Partition, now_ms
+from headrace_broker.log.recovery import FoundPartition, PartitionId
+from headrace_broker.log.retention import LogConfig
+from headrace_broker.log.segment import Segment
+from headrace_broker.tiers.storage import Storage
+
+log = logging.getLogger(__name__)
+
+UNSAVED_BYTES = 64 * MIB
+"""How far a segment may outgrow its sidecar, and so about the most that a start must scan of it."""
+_PRODUCER_EXPIRY_MS = 24 * 60 * 60 * 1000
+_PARTITIONS_PER_STEP = 256
+
+
+class Logs:
+    def __init__(
+        self, storage: Storage, found: dict[PartitionId, FoundPartition], *, acks_hot: bool
+    ) -> None:
+        self.storage = storage
+        self.acks_hot = acks_hot
+        self._found = found
+        self._partitions: dict[Partition, None] = {}
+        self._expired_ms = now_ms()
+
+    def open(self, topic_id: UUID, index: int, config: LogConfig, leader_epoch: int) -> Partition:
+        """Return a partition as recovery found it, or else a new one."""
+        found = self._found.pop((topic_id, index), None)
+        segments = []
+        for each in found.segments if found else ():
+            segment = Segment(self.storage, each.id, each.summary, each.index, now_ms())
+            segment.saved_bytes = each.saved_bytes
+            segment.channel.sealed = each.index is None
+            segments.append(segment)
+        partition = Partition(
+            self.storage,
+            topic_id,
+            index,
+            config,
+            leader_epoch=leader_epoch,
+            acks_hot=self.acks_hot,
+            segments=segments,
+            producers=found.producers if found else None,
+        )
+        self._partitions[partition] = None
+        return partition
+
+    def drop(self, partitions: Sequence[Partition]) -> None:
+        for partition in partitions:
+            partition.delete()
+            del self._partitions[partition]
+
+    async def erase(self, topic_id: UUID, partitions: int) -> None:
+        """Remove the files of a topic whose partitions are dropped or were never opened."""
+        storage = self.storage
+
+        def erase() -> None:
+            storage.spill.forget(topic_id)
+            for index in range(partitions):
+                storage.disk.remove(storage.layout.partition(topic_id, index))
+            storage.disk.sync(storage.layout.partitions)
+
+        await storage.threads.write(erase)
+
+    async def run(self, *, interval_s: float) -> None:
+        while True:
+            await asyncio.sleep(interval_s)
+            try:
+                await self.tidy(now_ms=now_ms())
+            except OSError as error:
+                log.error("cannot apply retention or save indexes (%s); will try again", error)
+
+    async def tidy(self, *, now_ms: int) -> None:
+        self.storage.pool.review()
+        if expire := now_ms - self._expired_ms >= _PRODUCER_EXPIRY_MS:
+            self._expired_ms = now_ms
+        partitions = list(self._partitions)
+        for start in range(0, len(partitions), _PARTITIONS_PER_STEP):
+            step = [p for p in partitions[start : start + _PARTITIONS_PER_STEP] if not p.deleted]
+            for partition in step:
+                active = partition.segments[-1]
+                unsaved_bytes = active.summary.size_bytes - active.saved_bytes
+                if retention.should_roll(active, partition.config, now_ms=now_ms):
+                    partition.roll()
+                elif unsaved_bytes >= UNSAVED_BYTES and active.draft is None:
+                    active.draft_sidecar(partition.producers)
+                if expire:
+                    partition.producers.expire()
+                for segment in partition.segments:
+                    segment.shed_index()
+            await self._apply_retention(step, now_ms)
+            await self._save_sidecars(step)
+            await asyncio.sleep(0)
+
+    async def _apply_retention(self, partitions: Sequence[Partition], now_ms: int) -> None:
+        counts = {
+            partition: count
+            for partition in partitions
+            if (count := retention.deletable(partition.segments, partition.config, now_ms=now_ms))
+        }
+        if not counts:
+            return
+        # Record the new starts first. Without them, a log whose files are all gone would start
+        # again from offset 0, and the journal could bring back pieces of a deleted file.
+        floors = [partition.segments[count].channel.id for partition, count in counts.items()]
+        await self.storage.threads.write(partial(self.storage.spill.raise_floors, floors))
+        for partition, count in counts.items():
+            for segment in partition.drop_oldest(count):
+                await self.storage.threads.write(partial(self._remove_files, segment))
+
+    def _remove_files(self, segment: Segment) -> None:
+        self.storage.disk.remove(segment.channel.path.with_suffix(sidecar.SUFFIX))
+        self.storage.disk.remove(segment.channel.path)
+
+    async def _save_sidecars(self, partitions: Sequence[Partition]) -> None:
+        for segment in [s for partition in partitions for s in partition.segments if s.draft]:
+            draft, channel = segment.draft, segment.channel
+            if draft and draft.size_bytes <= channel.spilled_bytes and not channel.dropped:
+                write = partial(sidecar.write, self.storage.disk, channel.path, draft.data)
+                await self.storage.threads.write(write)
+                segment.saved_bytes = draft.size_bytes
+                if segment.draft is draft:
+                    segment.draft = None
+
+    async def checkpoint(self) -> None:
+        """Leave nothing for the next start to replay or scan. Storage must have been flushed."""
+        for partition in self._partitions:
+            active = partition.segments[-1]
+            if active.summary.size_bytes > active.saved_bytes:
+                active.draft_sidecar(partition.producers)
+        await self._save_sidecars(list(self._partitions))
+        await self.storage.threads.write(self.storage.spill.checkpoint)

@@ -1,0 +1,230 @@
+"""Recovery: bring every segment file up to date from the journal and the last run's hot blocks.
+
+Disk wins up to its durable position, and the hot tier after it. When this ends, all is in synced
+files and the hot blocks may be discarded. It may be cut short at any step and run again, because
+it finishes and syncs each segment before it touches the next, as spilling does.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+from uuid import UUID
+
+from headrace_broker.errors import StartupError
+from headrace_broker.log import sidecar
+from headrace_broker.log.index import Index, Summary
+from headrace_broker.log.producers import Producers
+from headrace_broker.log.scan import scan
+from headrace_broker.tiers.block import ChannelId, Remnant, read_remnant
+from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.journal import Entry, Journal
+from headrace_broker.tiers.layout import SEGMENT_SUFFIX, Layout
+from headrace_broker.tiers.spill import Spill
+
+log = logging.getLogger(__name__)
+
+PartitionId = tuple[UUID, int]
+
+
+@dataclass(frozen=True)
+class FoundSegment:
+    id: ChannelId
+    summary: Summary
+    index: Index | None
+    """Only a partition's last segment comes with its index."""
+    saved_bytes: int
+
+
+class FoundPartition(NamedTuple):
+    segments: list[FoundSegment]
+    producers: Producers
+
+
+class Recovered(NamedTuple):
+    partitions: dict[PartitionId, FoundPartition]
+    spill: Spill
+    hot_damage: bool
+    """Whether some of the hot tier's bytes were damaged, and so are lost."""
+
+
+@dataclass
+class _Evidence:
+    """What the journal and the hot tier say of one partition, by base offset."""
+
+    floor: int = 0
+    entries: dict[int, list[Entry]] = field(default_factory=lambda: defaultdict(list))
+    remnants: dict[int, list[Remnant]] = field(default_factory=lambda: defaultdict(list))
+
+
+def recover(
+    disk: Disk, layout: Layout, ids: Collection[PartitionId], blocks: Iterable[memoryview]
+) -> Recovered:
+    """Raises `StartupError` rather than discard anything that had been made durable."""
+    disk.make_folder(layout.journal)
+    disk.make_folder(layout.partitions)
+    disk.sync(layout.root)
+    journal = Journal(disk, layout.journal)
+    evidence, hot_damage = _gather(ids, journal, blocks)
+    partitions, facts = {}, []
+    for id in ids:
+        recovery = _PartitionRecovery(disk, layout, id, evidence.pop(id))
+        found = partitions[id] = recovery.run()
+        hot_damage |= recovery.hot_damage
+        first, last = found.segments[0], found.segments[-1]
+        if first.id.base_offset:
+            facts.append(Entry.floor(first.id))
+        if last.summary.size_bytes:
+            facts.append(Entry(last.id, last.summary.size_bytes))
+    spill = Spill(disk, journal, facts)
+    spill.checkpoint()
+    return Recovered(partitions, spill, hot_damage)
+
+
+def _gather(
+    ids: Collection[PartitionId], journal: Journal, blocks: Iterable[memoryview]
+) -> tuple[dict[PartitionId, _Evidence], bool]:
+    evidence = {id: _Evidence() for id in ids}
+    for entry in journal.replay():
+        if of := evidence.get(entry.channel[:2]):
+            if entry.is_floor:
+                of.floor = max(of.floor, entry.channel.base_offset)
+            else:
+                of.entries[entry.channel.base_offset].append(entry)
+    damage = False
+    for block in blocks:
+        try:
+            remnant = read_remnant(block)
+        except ValueError as error:
+            log.error("a block of the hot tier is unreadable: %s", error)
+            damage = True
+        else:
+            if remnant and (of := evidence.get(remnant.channel[:2])):
+                of.remnants[remnant.channel.base_offset].append(remnant)
+    return evidence, damage
+
+
+class _PartitionRecovery:
+    def __init__(self, disk: Disk, layout: Layout, id: PartitionId, evidence: _Evidence) -> None:
+        self.hot_damage = False
+        self._disk = disk
+        self._layout = layout
+        self._id = id
+        self._evidence = evidence
+        self._folder = layout.partition(*id)
+        self._producers = Producers()
+
+    def run(self) -> FoundPartition:
+        floor = self._evidence.floor
+        files = self._list_files()
+        on_disk = {base for base in files | self._evidence.entries.keys() if base >= floor}
+        bases = sorted(on_disk | {base for base in self._evidence.remnants if base >= floor})
+        last_on_disk = max(on_disk, default=floor)
+        segments: list[FoundSegment] = []
+        for base in bases:
+            id = ChannelId(*self._id, base)
+            expected = segments[-1].summary.end_offset if segments else floor
+            if base != expected and base not in on_disk:
+                self.hot_damage = True  # The blocks that came before these are unreadable.
+                break
+            if base != expected and segments:
+                raise StartupError(
+                    f"{self._folder} lacks offsets {expected} to {base}; restore the missing file"
+                )
+            if base < last_on_disk:
+                segments.append(self._open_sealed(id))
+            else:
+                if segments and segments[-1].index:
+                    segments[-1] = self._save(segments[-1])
+                segments.append(self._restore(id, exists=base in files))
+        if not segments:
+            index = Index(Summary(floor))
+            segments.append(FoundSegment(ChannelId(*self._id, floor), index.summary, index, 0))
+        return FoundPartition(segments, self._producers)
+
+    def _list_files(self) -> set[int]:
+        """Return the segment files' base offsets, and finish any deletion that was under way."""
+        bases = set()
+        for path in map(self._folder.joinpath, self._disk.names(self._folder)):
+            if not (path.stem.isascii() and path.stem.isdigit()):
+                continue
+            if int(path.stem) < self._evidence.floor:
+                self._disk.remove(path)
+            elif path.suffix == SEGMENT_SUFFIX:
+                bases.add(int(path.stem))
+        return bases
+
+    def _open_sealed(self, id: ChannelId) -> FoundSegment:
+        """Open a segment that has a successor on disk, and so is whole and synced."""
+        path = self._layout.segment(id)
+        try:
+            size_bytes = self._disk.size(path)
+        except FileNotFoundError:
+            raise StartupError(f"{path} is missing; restore it") from None
+        head = sidecar.read_head(self._disk, path)
+        if head and head.summary.size_bytes == size_bytes:
+            self._producers = Producers.decode(head.producers)
+            return FoundSegment(id, head.summary, None, size_bytes)
+        return self._save(self._scan(id, durable_bytes=size_bytes, vouched_bytes=size_bytes))
+
+    def _restore(self, id: ChannelId, *, exists: bool) -> FoundSegment:
+        """Rebuild a segment whose file may be behind, or torn past its durable position."""
+        disk, path = self._disk, self._layout.segment(id)
+        if not exists:
+            disk.make_folder(self._folder)
+            disk.write(path, 0, [])
+        durable_bytes = 0
+        for _, position, parts in self._evidence.entries[id.base_offset]:
+            if size_bytes := sum(map(len, parts)):
+                disk.write(path, position, parts)
+            durable_bytes = max(durable_bytes, position + size_bytes)
+        vouched_bytes = hot_bytes = durable_bytes
+        for _, position, data in sorted(self._evidence.remnants[id.base_offset], key=_position):
+            hot_bytes = max(hot_bytes, position + len(data))
+            if position <= vouched_bytes < hot_bytes:
+                disk.write(path, vouched_bytes, [data[vouched_bytes - position :]])
+                vouched_bytes = hot_bytes
+        found = self._scan(id, durable_bytes=durable_bytes, vouched_bytes=vouched_bytes)
+        self.hot_damage |= found.summary.size_bytes < hot_bytes
+        if not found.saved_bytes or disk.size(path) != found.saved_bytes or self._replayed(id):
+            disk.truncate(path, found.summary.size_bytes)
+            for changed in (path, self._folder, self._layout.partitions):
+                disk.sync(changed)
+        return found
+
+    def _replayed(self, id: ChannelId) -> bool:
+        return any(any(entry.parts) for entry in self._evidence.entries[id.base_offset])
+
+    def _scan(self, id: ChannelId, *, durable_bytes: int, vouched_bytes: int) -> FoundSegment:
+        disk, path = self._disk, self._layout.segment(id)
+        head = sidecar.read_head(disk, path)
+        if head and head.summary.size_bytes > disk.size(path):
+            raise _damaged(path, disk.size(path))
+        if head and (index := sidecar.read_index(disk, path, head)):
+            self._producers = Producers.decode(head.producers)
+        else:
+            index = Index(Summary(id.base_offset))
+        saved_bytes = index.summary.size_bytes
+        scan(disk, path, index, self._producers, vouched_bytes=vouched_bytes)
+        if index.summary.size_bytes < durable_bytes:
+            raise _damaged(path, index.summary.size_bytes)
+        return FoundSegment(id, index.summary, index, saved_bytes)
+
+    def _save(self, found: FoundSegment) -> FoundSegment:
+        assert found.index is not None
+        data = sidecar.encode(found.index, self._producers.encode())
+        sidecar.write(self._disk, self._layout.segment(found.id), data)
+        return replace(found, index=None, saved_bytes=found.summary.size_bytes)
+
+
+def _position(remnant: Remnant) -> int:
+    return remnant.position
+
+
+def _damaged(path: Path, position: int) -> StartupError:
+    return StartupError(
+        f"{path} is damaged or cut short at byte {position}, within data that had been synced; "
+        "restore it from a copy"
+    )

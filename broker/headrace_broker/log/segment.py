@@ -1,0 +1,162 @@
+"""A segment: consecutive batches in one channel, and the index that finds them.
+
+Invariants:
+- A segment that is open for appends, or has bytes in the hot tier, keeps its index in memory.
+  Others load it from their sidecar on use, so memory does not grow with the log.
+- Every batch that is handed out has just passed its checksum.
+"""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from headrace.checksum import crc32c
+from headrace.formats.batch import Header
+from headrace.formats.kernel import select_batches
+from headrace_broker.errors import Code, Refused
+from headrace_broker.log import sidecar
+from headrace_broker.log.index import INTERVAL_BYTES, Index, Mark, Summary
+from headrace_broker.log.producers import Producers
+from headrace_broker.log.scan import scan
+from headrace_broker.log.validation import Table
+from headrace_broker.tiers.block import ChannelId
+from headrace_broker.tiers.channel import MixChannel, WouldBlock
+from headrace_broker.tiers.storage import Storage
+
+log = logging.getLogger(__name__)
+
+
+class Batches(NamedTuple):
+    """Whole batches, end to end."""
+
+    data: memoryview
+    end_offset: int
+    source: tuple[MixChannel, int] | None = None
+    """The channel and position, if `data` is a view of a hot block. Such a view is valid only
+    until its reader next yields to the event loop."""
+
+
+class Draft(NamedTuple):
+    """A sidecar that may be written once the bytes that it describes are durable."""
+
+    size_bytes: int
+    data: bytes
+
+
+class Segment:
+    def __init__(
+        self, storage: Storage, id: ChannelId, summary: Summary, index: Index | None, now_ms: int
+    ) -> None:
+        self.base_offset = id.base_offset
+        self.summary = summary
+        self.channel = storage.channel(id, summary.size_bytes)
+        self.changed_ms = now_ms
+        """When it was opened, or sealed if it is."""
+        self.saved_bytes = 0
+        """How much of it the sidecar describes."""
+        self.draft: Draft | None = None
+        self._storage = storage
+        self._index = index
+        self._index_used = False
+
+    def append(self, header: Header, batch: memoryview, tables: Sequence[Table]) -> None:
+        assert self._index is not None
+        self._index.add(header, tables, self.channel.append(batch))
+
+    def seal(self, producers: Producers, now_ms: int) -> None:
+        self.channel.seal()
+        self.changed_ms = now_ms
+        self.draft_sidecar(producers)
+
+    def draft_sidecar(self, producers: Producers) -> None:
+        assert self._index is not None
+        self.draft = Draft(self.summary.size_bytes, sidecar.encode(self._index, producers.encode()))
+
+    def shed_index(self) -> None:
+        """Drop the index from memory if it can be loaded again and was not used since last time."""
+        saved = self.channel.sealed and self.saved_bytes == self.summary.size_bytes
+        if self._index and saved and not self._index_used and not self.channel.hot_bytes:
+            self._index = None
+        self._index_used = False
+
+    async def index(self) -> Index:
+        """Raises `Refused`."""
+        if self._index is None:
+            self._index = await self._storage.threads.work(self._load_index)
+        self._index_used = True
+        return self._index
+
+    def _load_index(self) -> Index:
+        disk, path = self._storage.disk, self.channel.path
+        try:
+            head = sidecar.read_head(disk, path)
+            if head and head.summary != self.summary:
+                head = None
+            if head and (index := sidecar.read_index(disk, path, head)):
+                return index
+            index, producers = Index(Summary(self.base_offset)), Producers()
+            scan(disk, path, index, producers, vouched_bytes=self.summary.size_bytes)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        if index.summary.size_bytes != self.summary.size_bytes:
+            raise self._damaged(f"the batch at offset {index.summary.end_offset} is damaged")
+        data = sidecar.encode(index, head.producers if head else producers.encode())
+        self.draft = Draft(self.summary.size_bytes, data)
+        return index
+
+    def read_now(self, start_offset: int, end_offset: int, max_bytes: int) -> Batches:
+        """Return the batch that holds `start_offset`, and those after it that fit.
+
+        Raises `WouldBlock` unless they are hot, and `Refused` if they are damaged.
+        """
+        if self._index is None:
+            raise WouldBlock
+        mark = self._index.by_offset(start_offset)
+        data = self.channel.read_now(mark.position, _reach(mark, max_bytes))
+        start, end, next_offset = self._select(data, mark, start_offset, end_offset, max_bytes)
+        return Batches(data[start:end], next_offset, (self.channel, mark.position + start))
+
+    async def read(self, start_offset: int, end_offset: int, max_bytes: int) -> Batches:
+        """As `read_now`, from either tier."""
+        index = await self.index()
+        try:
+            return self.read_now(start_offset, end_offset, max_bytes)
+        except WouldBlock:
+            mark = index.by_offset(start_offset)
+        read = partial(self._read_file, mark, start_offset, end_offset, max_bytes)
+        return await self._storage.threads.work(read)
+
+    def _read_file(self, mark: Mark, start_offset: int, end_offset: int, max_bytes: int) -> Batches:
+        try:
+            data = self.channel.read_blocking(mark.position, _reach(mark, max_bytes))
+        except OSError as error:
+            raise self._unreadable(error) from error
+        start, end, next_offset = self._select(data, mark, start_offset, end_offset, max_bytes)
+        return Batches(data[start:end], next_offset)
+
+    def _select(
+        self, data: memoryview, mark: Mark, start_offset: int, end_offset: int, max_bytes: int
+    ) -> tuple[int, int, int]:
+        try:
+            found = select_batches(data, mark.offset, start_offset, end_offset, max_bytes, crc32c)
+        except ValueError as error:
+            raise self._damaged(str(error)) from None
+        if found[0] == found[1]:
+            raise self._damaged(f"the batch at offset {found[2]} is cut short")
+        return found
+
+    def _damaged(self, cause: str) -> Refused:
+        log.error("%s: %s", self.channel.path, cause)
+        return Refused(Code.CORRUPT_MESSAGE, cause)
+
+    def _unreadable(self, error: OSError) -> Refused:
+        if self.channel.dropped:
+            return Refused(Code.OFFSET_OUT_OF_RANGE, "those records have just been deleted")
+        log.error("cannot read %s: %s", self.channel.path, error.strerror)
+        return Refused(Code.KAFKA_STORAGE_ERROR, f"the disk cannot be read: {error.strerror}")
+
+
+def _reach(mark: Mark, max_bytes: int) -> int:
+    """Return how far to read from a mark, so that the first wanted batch is whole."""
+    return max(mark.end_position - mark.position, INTERVAL_BYTES + max_bytes)

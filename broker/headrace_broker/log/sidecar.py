@@ -1,0 +1,84 @@
+"""The `.index` file beside a segment, which saves scanning the segment at start.
+
+    head   magic, version, the summary, the sizes of what follows, the body's CRC-32C,
+           the producers as of the summary's end, and a CRC-32C of all these
+    body   the index's columns: little-endian 64-bit integers
+
+It describes only durable bytes, so it is never ahead of its segment. It is not synced: one that is
+missing, torn or of another version is ignored, and written again after a scan.
+"""
+
+import struct
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from headrace.checksum import crc32c
+from headrace_broker.log.index import Index, Summary
+from headrace_broker.tiers.device import Disk
+
+VERSION = 1
+SUFFIX = ".index"
+_MAGIC = b"HRIX"
+_FIELDS = struct.Struct("<4sIqqqIIII")
+_MARK_COLUMNS = 3
+
+assert sys.byteorder == "little"
+
+
+class Head(NamedTuple):
+    summary: Summary
+    producers: bytes
+    marks: int
+    tables: int
+    body_crc: int
+
+
+def encode(index: Index, producers: bytes) -> bytes:
+    summary, body = index.summary, b"".join(index.columns)
+    head = _FIELDS.pack(
+        _MAGIC,
+        VERSION,
+        summary.end_offset,
+        summary.size_bytes,
+        summary.max_timestamp,
+        len(index.columns[0]),
+        len(index.tables.offsets),
+        crc32c(body),
+        len(producers),
+    )
+    head += producers
+    return head + crc32c(head).to_bytes(4, "little") + body
+
+
+def write(disk: Disk, segment: Path, data: bytes) -> None:
+    disk.write(segment.with_suffix(SUFFIX), 0, [memoryview(data)])
+
+
+def read_head(disk: Disk, segment: Path) -> Head | None:
+    path = segment.with_suffix(SUFFIX)
+    try:
+        fields = _FIELDS.unpack(disk.read(path, 0, _FIELDS.size))
+    except (FileNotFoundError, struct.error):
+        return None
+    magic, version, *summary, marks, tables, body_crc, producers_bytes = fields
+    end = _FIELDS.size + producers_bytes
+    if (magic, version) != (_MAGIC, VERSION) or end + 4 > disk.size(path):
+        return None
+    head = disk.read(path, 0, end + 4)
+    if crc32c(head[:end]) != int.from_bytes(head[end:], "little"):
+        return None
+    return Head(Summary(*summary), bytes(head[_FIELDS.size : end]), marks, tables, body_crc)
+
+
+def read_index(disk: Disk, segment: Path, head: Head) -> Index | None:
+    index = Index(head.summary)
+    counts = [head.marks if n < _MARK_COLUMNS else head.tables for n in range(len(index.columns))]
+    position = _FIELDS.size + len(head.producers) + 4
+    body = disk.read(segment.with_suffix(SUFFIX), position, 8 * sum(counts))
+    if len(body) != 8 * sum(counts) or crc32c(body) != head.body_crc:
+        return None
+    for column, count in zip(index.columns, counts, strict=True):
+        column.frombytes(body[: 8 * count])
+        body = body[8 * count :]
+    return index

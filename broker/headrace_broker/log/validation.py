@@ -1,0 +1,127 @@
+"""Whether a produced batch may enter the log. Nothing that is refused here has been stored."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from headrace.checksum import crc32c
+from headrace.formats import batch as batches
+from headrace.formats.batch import CODEC_BITS, HEADER_BYTES, LENGTH_EXCLUDES, Header, read_header
+from headrace.formats.compression import Codec, DoesNotFit, decompress, decompress_into
+from headrace.formats.kernel import check_records, list_records
+from headrace.formats.outline import read_outline
+from headrace.units import KIB, MIB
+from headrace_broker.errors import Code, Refused
+from headrace_broker.tiers.channel import WouldBlock
+
+# The most work that is done on the event loop: each takes about a millisecond at worst.
+_QUICK_BYTES = 2 * MIB
+_QUICK_COMPRESSED_BYTES = 64 * KIB
+_QUICK_TABLES = 64
+_SCRATCH = memoryview(bytearray(256 * KIB))
+
+
+class Table(NamedTuple):
+    """A record whose value is an Arrow stream."""
+
+    offset_delta: int
+    rows: int
+    size_bytes: int
+    schema_id: int
+
+
+Checked = tuple[Header, Sequence[Table]]
+
+
+def check_batch(batch: memoryview, max_bytes: int, zstd_allowed: bool, quickly: bool) -> Checked:
+    """Check one batch from end to end, and correct its greatest timestamp as Kafka does.
+
+    Raises `Refused`. With `quickly`, which is for the event loop alone, it raises `WouldBlock`
+    rather than take long.
+    """
+    size_bytes = len(batch)
+    if size_bytes < HEADER_BYTES:
+        raise Refused(Code.INVALID_RECORD, "a request needs one whole record batch per partition")
+    header = read_header(batch)
+    _, length, _, magic, crc, attributes, last_delta, base_timestamp, newest, _, _, _, count = (
+        header
+    )
+    if length + LENGTH_EXCLUDES != size_bytes or magic != batches.MAGIC:
+        raise _misframed(header, size_bytes)
+    if size_bytes > max_bytes:
+        raise Refused(
+            Code.MESSAGE_TOO_LARGE,
+            f"the batch is {size_bytes} bytes, and the limit (max.message.bytes) is {max_bytes}",
+        )
+    if size_bytes > _QUICK_BYTES and quickly:
+        raise WouldBlock
+    if crc32c(batch[batches.CRC_COVERS_FROM :]) != crc:
+        raise Refused(Code.CORRUPT_MESSAGE, "the batch's checksum does not match its bytes")
+    if header.base_offset or count != last_delta + 1 or count < 1:
+        raise Refused(Code.INVALID_RECORD, "a batch's offsets must run from 0 to its last record")
+    if header.base_sequence < 0 <= header.producer_id:
+        raise Refused(Code.INVALID_RECORD, "a batch with a producer id needs a sequence number")
+    records = batch[HEADER_BYTES:]
+    try:
+        if attributes:
+            _check_attributes(attributes, zstd_allowed)
+            records = _decompressed(attributes & CODEC_BITS, records, quickly)
+        newest_delta, marked = check_records(records, count)
+    except ValueError as error:
+        raise Refused(Code.INVALID_RECORD, str(error)) from None
+    if newest != base_timestamp + newest_delta:
+        header = _correct_timestamp(batch, header, base_timestamp + newest_delta)
+    if not marked:
+        return header, ()
+    if count > _QUICK_TABLES and quickly:
+        raise WouldBlock
+    return header, find_tables(records)
+
+
+def find_tables(records: memoryview) -> list[Table]:
+    return [
+        Table(offset_delta, outline.rows, size_bytes, crc32c(outline.schema))
+        for offset_delta, _, position, size_bytes in list_records(records)
+        if size_bytes > 0 and (outline := read_outline(records[position : position + size_bytes]))
+    ]
+
+
+def _misframed(header: Header, size_bytes: int) -> Refused:
+    if header.size_bytes < HEADER_BYTES and header.magic == batches.MAGIC:
+        return Refused(Code.CORRUPT_MESSAGE, "the batch's length is less than its header's")
+    if header.magic != batches.MAGIC:
+        code = Code.INVALID_RECORD if header.magic in (0, 1) else Code.CORRUPT_MESSAGE
+        return Refused(code, f"the batch has format {header.magic}; only 2 is accepted")
+    return Refused(
+        Code.INVALID_RECORD,
+        f"the batch says that it has {header.size_bytes} bytes, but {size_bytes} were sent",
+    )
+
+
+def _check_attributes(attributes: int, zstd_allowed: bool) -> None:
+    if attributes & batches.CONTROL_BIT:
+        raise Refused(Code.INVALID_RECORD, "clients may not write control batches")
+    if attributes & batches.TRANSACTIONAL_BIT:
+        raise Refused(Code.INVALID_TXN_STATE, "this broker has no transactions")
+    if attributes & batches.LOG_APPEND_TIME_BIT:
+        raise Refused(Code.INVALID_TIMESTAMP, "only a broker may mark a batch as LogAppendTime")
+    if attributes & CODEC_BITS == Codec.ZSTD and not zstd_allowed:
+        raise Refused(Code.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Produce version 7 or later")
+
+
+def _decompressed(codec: int, data: memoryview, quickly: bool) -> memoryview:
+    if not codec:
+        return data
+    if not quickly:
+        return decompress(codec, data)
+    if len(data) > _QUICK_COMPRESSED_BYTES:
+        raise WouldBlock
+    try:
+        return decompress_into(codec, data, _SCRATCH)
+    except DoesNotFit:
+        raise WouldBlock from None
+
+
+def _correct_timestamp(batch: memoryview, header: Header, timestamp: int) -> Header:
+    if not -(2**63) <= timestamp < 2**63:
+        raise Refused(Code.INVALID_TIMESTAMP, "a record's timestamp does not fit in 64 bits")
+    return batches.rewrite_header(batch, header._replace(max_timestamp=timestamp))

@@ -1,0 +1,62 @@
+"""The bytes that are not yet on disk, and whether more may be accepted.
+
+A volatile tier promises to lose no more than its last `max_unsynced`. Two rules keep that. No
+write is accepted while the oldest unsynced one is that old, which holds even if the disk hangs. And
+none is accepted while the backlog is more than the disk has lately synced in that time, so that
+what is accepted now also reaches the disk in time.
+"""
+
+from math import inf
+
+from headrace.units import MIB
+
+_HEADROOM = 0.75
+_MIN_ALLOWANCE_BYTES = 4 * MIB
+_MIN_SAMPLE_BYTES = MIB
+"""Smaller spills measure the disk's latency, not its rate."""
+_DECAY = 0.875
+
+
+class Backlog:
+    def __init__(self, max_unsynced_s: float | None) -> None:
+        self.size_bytes = 0
+        self._max_age_s = inf if max_unsynced_s is None else max_unsynced_s
+        self._spilling_since = inf
+        self._waiting_since = inf
+        self._deadline = inf
+        # Until it has been measured, the disk is taken to be a slow SSD.
+        self._sample_bytes = 32.0 * MIB
+        self._sample_s = 0.125
+        self._allowance_bytes = self._allowance()
+
+    def admits(self, now: float) -> bool:
+        return now < self._deadline and self.size_bytes < self._allowance_bytes
+
+    def add(self, size_bytes: int, now: float) -> None:
+        self.size_bytes += size_bytes
+        if now < self._waiting_since:
+            self._waiting_since = now
+            self._reset_deadline()
+
+    def begin_spill(self) -> None:
+        """Note that everything added so far is now on its way to disk."""
+        self._spilling_since, self._waiting_since = self._waiting_since, inf
+
+    def synced(self, size_bytes: int, *, elapsed_s: float) -> None:
+        self.size_bytes -= size_bytes
+        if size_bytes >= _MIN_SAMPLE_BYTES:
+            self._sample_bytes = self._sample_bytes * _DECAY + size_bytes
+            self._sample_s = self._sample_s * _DECAY + elapsed_s
+            self._allowance_bytes = self._allowance()
+
+    def end_spill(self, *, dropped_bytes: int) -> None:
+        self.size_bytes -= dropped_bytes
+        self._spilling_since = inf
+        self._reset_deadline()
+
+    def _reset_deadline(self) -> None:
+        self._deadline = min(self._spilling_since, self._waiting_since) + self._max_age_s
+
+    def _allowance(self) -> float:
+        bytes_per_s = self._sample_bytes / self._sample_s
+        return max(_MIN_ALLOWANCE_BYTES, bytes_per_s * self._max_age_s * _HEADROOM)

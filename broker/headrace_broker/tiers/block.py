@@ -1,0 +1,127 @@
+"""A hot block: a run of one channel's bytes in a mapped file that describes itself.
+
+    0    label       magic, version, channel, position in the channel, CRC-32C of these
+    64   committed   the data's length, twice, in one aligned 8-byte word
+    ...  data        at a place that equals its position modulo the page size, so that
+                     whole pages can go from here to the segment file by direct I/O
+
+The committed word is stored last and cleared first. A recycled block still holds its old batches,
+whose checksums are good, so recovery must read nothing that the word does not vouch for.
+"""
+
+import struct
+from typing import NamedTuple
+from uuid import UUID
+
+from headrace.checksum import crc32c
+from headrace_broker.errors import require_version
+from headrace_broker.tiers.device import PAGE_BYTES, Region
+
+VERSION = 1
+_MAGIC = b"HRBK"
+_LABEL = struct.Struct("<4sI16siqq")
+_COMMITTED_AT = 64
+_HEADER_BYTES = 128
+_TWICE = 0x1_0000_0001
+
+OVERHEAD_BYTES = _HEADER_BYTES + PAGE_BYTES
+"""The most that a block spends on its header and on alignment."""
+
+
+class ChannelId(NamedTuple):
+    topic_id: UUID
+    partition: int
+    base_offset: int
+
+
+class Block:
+    def __init__(self, region: Region) -> None:
+        self.name = region.name
+        self.view = region.view
+        self.size_bytes = len(region.view)
+        self._flush = region.flush
+        self._committed = region.view[_COMMITTED_AT : _COMMITTED_AT + 8].cast("Q")
+        self.position = 0
+        self.length = 0
+        self.data_start = 0
+        """Where in the block's file the data begins."""
+        self.shown_to: UUID | None = None
+        """The topic whose readers have had this file, and so can see all that it ever holds."""
+
+    @property
+    def end_position(self) -> int:
+        return self.position + self.length
+
+    def assign(self, channel: ChannelId, position: int) -> None:
+        assert self.length == 0, self.length
+        self.position = position
+        self.data_start = _data_start(position)
+        label = _LABEL.pack(_MAGIC, VERSION, channel.topic_id.bytes, *channel[1:], position)
+        self.view[: _LABEL.size + 4] = label + crc32c(label).to_bytes(4, "little")
+        if self._flush:
+            self._flush(0, _LABEL.size + 4)
+
+    def append(self, data: memoryview) -> bool:
+        """Append and commit `data`, or return False if there is no room for all of it."""
+        start = self.data_start + self.length
+        end = start + len(data)
+        if end > self.size_bytes:
+            return False
+        self.view[start:end] = data
+        if self._flush:
+            self._flush(start, len(data))
+        self._commit(end - self.data_start)
+        return True
+
+    def clear(self) -> None:
+        self._commit(0)
+
+    def _commit(self, length: int) -> None:
+        self.length = length
+        self._committed[0] = length * _TWICE
+        if self._flush:
+            self._flush(_COMMITTED_AT, 8)
+
+    def read(self, position: int, end_position: int) -> memoryview:
+        """Return as much of a range of the channel as this block holds from `position` on."""
+        shift = self.data_start - self.position
+        return self.view[position + shift : min(end_position, self.end_position) + shift]
+
+    def show_to(self, topic_id: UUID) -> None:
+        """Erase what other topics left around the data, before a reader is given the file."""
+        if self.shown_to is None:
+            self.shown_to = topic_id
+            data_end = self.data_start + self.length
+            self.view[_HEADER_BYTES : self.data_start] = bytes(self.data_start - _HEADER_BYTES)
+            self.view[data_end:] = bytes(self.size_bytes - data_end)
+
+
+class Remnant(NamedTuple):
+    """What a block held when its broker stopped."""
+
+    channel: ChannelId
+    position: int
+    data: memoryview
+
+
+def read_remnant(view: memoryview) -> Remnant | None:
+    """Return a block's committed bytes, or None if it is free. Raises `ValueError` on damage."""
+    word = int.from_bytes(view[_COMMITTED_AT : _COMMITTED_AT + 8], "little")
+    if word == 0:
+        return None
+    if len(view) < _HEADER_BYTES or view[_LABEL.size : _LABEL.size + 4] != crc32c(
+        view[: _LABEL.size]
+    ).to_bytes(4, "little"):
+        raise ValueError("its label is damaged")
+    _, version, topic_id, partition, base_offset, position = _LABEL.unpack_from(view)
+    require_version(version, VERSION, of="a hot block")
+    length, mismatch = divmod(word, _TWICE)
+    start = _data_start(position)
+    if mismatch or start + length > len(view):
+        raise ValueError("its committed length is damaged")
+    channel = ChannelId(UUID(bytes=topic_id), partition, base_offset)
+    return Remnant(channel, position, view[start : start + length])
+
+
+def _data_start(position: int) -> int:
+    return _HEADER_BYTES + (position - _HEADER_BYTES) % PAGE_BYTES

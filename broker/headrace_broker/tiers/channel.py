@@ -1,0 +1,150 @@
+"""`MixChannel`: one append-only range of bytes, in a disk file and in hot blocks.
+
+    0                                   spilled_bytes        size_bytes
+    |------------- file ----------------|
+             |-block-|        |-block-|--block--|---block---|
+
+Invariants:
+- The bytes below `spilled_bytes` can be read from the file and survive a power cut.
+- The bytes from there on are all in blocks. Blocks below it are a cache, and may have gaps.
+- An append never spans blocks, and a block is whole in the file before it is given up.
+
+A view of a block is valid only until its caller next yields to the event loop, since the block may
+then be recycled. To keep the bytes, copy them or take a lease.
+"""
+
+from bisect import bisect_right
+from operator import attrgetter
+from pathlib import Path
+from typing import Protocol
+
+from headrace_broker.tiers.block import Block, ChannelId
+from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.pool import Pool
+
+_POSITION = attrgetter("position")
+
+
+class WouldBlock(Exception):
+    """The bytes cannot be had without waiting for the disk."""
+
+
+class Spiller(Protocol):
+    """What a channel needs of the migrator."""
+
+    def admit(self) -> None:
+        """Raise `Backpressure` if too much is unsynced."""
+
+    def appended(self, channel: "MixChannel", size_bytes: int) -> None: ...
+
+
+class MixChannel:
+    def __init__(
+        self, id: ChannelId, path: Path, size_bytes: int, disk: Disk, pool: Pool, spiller: Spiller
+    ) -> None:
+        self.id = id
+        self.path = path
+        self.size_bytes = size_bytes
+        self.spilled_bytes = size_bytes
+        self.sealed = False
+        self.dropped = False
+        self._disk = disk
+        self._pool = pool
+        self._spiller = spiller
+        self._blocks: list[Block] = []
+        self._tail: Block | None = None
+
+    @property
+    def hot_bytes(self) -> int:
+        return sum(block.length for block in self._blocks)
+
+    def append(self, data: memoryview) -> bool:
+        """Append all of `data`, or raise `Backpressure` and append none.
+
+        Returns whether it begins a new run. A read never goes past the end of a run, so a reader
+        must know where each begins.
+        """
+        self._spiller.admit()
+        begins_run = self._tail is None or not self._tail.append(data)
+        if begins_run:
+            self._append_to_new_block(data)
+        self.size_bytes += len(data)
+        self._spiller.appended(self, len(data))
+        return begins_run
+
+    def _append_to_new_block(self, data: memoryview) -> None:
+        outgrown_bytes = self._tail.size_bytes if self._tail else 0
+        block = self._pool.take(len(data), topic_id=self.id.topic_id, outgrown_bytes=outgrown_bytes)
+        block.assign(self.id, self.size_bytes)
+        appended = block.append(data)
+        assert appended, (len(data), block.size_bytes)
+        self._blocks.append(block)
+        self._set_tail(block)
+
+    def _set_tail(self, block: Block | None) -> None:
+        self._pool.writers += (block is not None) - (self._tail is not None)
+        self._tail = block
+
+    def seal(self) -> None:
+        self.sealed = True
+        self._set_tail(None)
+        self._spiller.appended(self, 0)
+
+    def read_now(self, position: int, max_bytes: int) -> memoryview:
+        """Return a short-lived view of the bytes at `position`. Raises `WouldBlock`."""
+        block = self._block_at(position)
+        if block is None:
+            raise WouldBlock
+        if position + max_bytes >= block.end_position and block is not self._tail:
+            self._pool.passed(block)
+        return block.read(position, position + max_bytes)
+
+    def read_blocking(self, position: int, max_bytes: int) -> memoryview:
+        """Return a copy of bytes for which `read_now` would block. Any thread may call this."""
+        return self._disk.read(self.path, position, min(max_bytes, self.spilled_bytes - position))
+
+    def lease(self, position: int) -> tuple[int, int] | None:
+        """Return a descriptor for another process to map, and where `position` is in its file."""
+        block = self._block_at(position)
+        fd = self._pool.lease(block, self.id.topic_id) if block else None
+        if block is None or fd is None:
+            return None
+        return fd, block.data_start + position - block.position
+
+    def _block_at(self, position: int) -> Block | None:
+        index = bisect_right(self._blocks, position, key=_POSITION) - 1
+        if index >= 0 and position < self._blocks[index].end_position:
+            return self._blocks[index]
+        return None
+
+    def unspilled(self) -> list[memoryview]:
+        """Return the bytes that are not on disk. These views stay valid until they are."""
+        return [
+            block.read(max(block.position, self.spilled_bytes), self.size_bytes)
+            for block in self._blocks_after(self.spilled_bytes)
+        ]
+
+    def mark_spilled(self, end_position: int) -> None:
+        for block in self._blocks_after(self.spilled_bytes):
+            if block.end_position > end_position:
+                break
+            self._pool.spilled(block, self)
+        self.spilled_bytes = end_position
+
+    def _blocks_after(self, position: int) -> list[Block]:
+        return self._blocks[bisect_right(self._blocks, position, key=attrgetter("end_position")) :]
+
+    def surrender(self, block: Block) -> bool:
+        if block.end_position > self.spilled_bytes:
+            return False  # It has been appended to since it was spilled.
+        if block is self._tail:
+            self._set_tail(None)
+        self._blocks.remove(block)
+        return True
+
+    def drop(self) -> None:
+        """Give up the blocks and stop spilling. Removing the file is the caller's job."""
+        self.dropped = True
+        self._set_tail(None)
+        while self._blocks:
+            self._pool.release(self._blocks.pop())

@@ -1,0 +1,69 @@
+"""The one interface to storage, so that a test can cut the power between any two steps.
+
+`Disk` and `Memory` promise no more than real devices do: what was not synced or flushed may be
+lost or torn, and so may a name whose folder was not synced. Their methods block.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+PAGE_BYTES = 4096
+
+
+class Disk(Protocol):
+    def write(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
+        """Write the parts end to end, creating the file if need be."""
+
+    def write_bulk(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
+        """As `write`, for large writable parts that nobody is about to read back."""
+
+    def read(self, path: Path, position: int, size_bytes: int) -> memoryview:
+        """Return fewer bytes than asked only at the end of the file."""
+
+    def size(self, path: Path) -> int: ...
+
+    def truncate(self, path: Path, size_bytes: int) -> None: ...
+
+    def sync(self, path: Path) -> None:
+        """Make a file's bytes, or a folder's names, durable. Raises `SyncFailed`."""
+
+    def rename(self, source: Path, target: Path) -> None: ...
+
+    def remove(self, path: Path) -> None:
+        """Remove a file or a whole folder, if it exists."""
+
+    def make_folder(self, path: Path) -> None:
+        """Create a folder, unless it exists."""
+
+    def names(self, folder: Path) -> list[str]:
+        """Return a folder's names in order, or none if it does not exist."""
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """A mapped file of the hot tier."""
+
+    name: str
+    view: memoryview
+    flush: Callable[[int, int], None] | None
+    """Makes a position and size durable. None where the memory is volatile."""
+
+
+class Memory(Protocol):
+    """One run's folder on the hot tier."""
+
+    @property
+    def persistent(self) -> bool: ...
+
+    def create(self, name: str, size_bytes: int) -> Region:
+        """Return a zeroed region whose pages are all allocated and mapped."""
+
+    def remove(self, name: str) -> None:
+        """Unlink a region. Mappings of it stay valid."""
+
+    def lease(self, name: str) -> int:
+        """Return a read-only descriptor whose lock lasts until it is closed and unmapped."""
+
+    def is_leased(self, name: str) -> bool: ...

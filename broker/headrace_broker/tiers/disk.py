@@ -1,0 +1,115 @@
+"""`Disk` on a real filesystem. Files are opened per call, so partitions cost no descriptors."""
+
+import errno
+import fcntl
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from headrace.mapping import address_of
+from headrace_broker.errors import SyncFailed
+from headrace_broker.tiers.device import PAGE_BYTES
+
+
+class LocalDisk:
+    def __init__(self) -> None:
+        self._direct_flag: int = getattr(os, "O_DIRECT", 0)
+
+    def write(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
+        with opened(path, os.O_WRONLY | os.O_CREAT) as fd:
+            for part in parts:
+                _write_all(fd, part, position)
+                position += len(part)
+
+    def write_bulk(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
+        if self._direct_flag:
+            try:
+                return self._write_direct(path, position, parts)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                self._direct_flag = 0  # This filesystem has no direct I/O.
+        return self.write(path, position, parts)
+
+    def _write_direct(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
+        """Send whole pages from memory to the device, and only ragged ends through the cache."""
+        with (
+            opened(path, os.O_WRONLY | os.O_CREAT) as cached,
+            opened(path, os.O_WRONLY | self._direct_flag) as direct,
+        ):
+            for part in parts:
+                head = min(-position % PAGE_BYTES, len(part))
+                tail = len(part) - (len(part) - head) % PAGE_BYTES
+                aligned = (address_of(part) - position) % PAGE_BYTES == 0
+                _write_all(cached, part[:head], position)
+                _write_all(direct if aligned else cached, part[head:tail], position + head)
+                _write_all(cached, part[tail:], position + tail)
+                position += len(part)
+
+    def read(self, path: Path, position: int, size_bytes: int) -> memoryview:
+        with opened(path, os.O_RDONLY) as fd:
+            return memoryview(os.pread(fd, size_bytes, position))
+
+    def size(self, path: Path) -> int:
+        return path.stat().st_size
+
+    def truncate(self, path: Path, size_bytes: int) -> None:
+        os.truncate(path, size_bytes)
+
+    def sync(self, path: Path) -> None:
+        with opened(path, os.O_RDONLY) as fd:
+            try:
+                if sys.platform == "darwin":
+                    fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # Its fsync stops at the drive's cache.
+                else:
+                    os.fsync(fd)
+            except OSError as error:
+                raise SyncFailed(
+                    f"cannot sync {path}: {error.strerror}; check the disk, then start the broker "
+                    "again to recover from the hot tier and the journal"
+                ) from error
+
+    def rename(self, source: Path, target: Path) -> None:
+        source.replace(target)
+
+    def remove(self, path: Path) -> None:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+    def make_folder(self, path: Path) -> None:
+        path.mkdir(mode=0o700, exist_ok=True)
+
+    def names(self, folder: Path) -> list[str]:
+        try:
+            return sorted(path.name for path in folder.iterdir())
+        except FileNotFoundError:
+            return []
+
+
+@contextmanager
+def opened(path: Path, flags: int) -> Iterator[int]:
+    fd = os.open(path, flags, 0o600)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def try_lock(fd: int) -> bool:
+    """Take a file's exclusive lock, unless someone holds a lock on it."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _write_all(fd: int, data: memoryview, position: int) -> None:
+    while data:
+        written = os.pwrite(fd, data, position)
+        data, position = data[written:], position + written

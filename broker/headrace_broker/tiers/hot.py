@@ -1,0 +1,189 @@
+"""A run's folder on the hot tier, and the record on disk that lets the next run find it.
+
+Every run makes a folder with a random name, so brokers do not collide and stale blocks are never
+mistaken for fresh ones. The next run moves whatever is left there to disk and removes the folder.
+Blocks are not carried over, so trainers that still map them are never disturbed.
+"""
+
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from headrace.mapping import map_file
+from headrace.units import GIB, MIB, format_size
+from headrace_broker.errors import StartupError, require_version
+from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.disk import LocalDisk, opened, try_lock
+from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.memory import FolderMemory, is_dax, libpmem_flush, msync_flush
+from headrace_broker.tiers.pool import BLOCK_SUFFIX, MIN_POOL_BYTES
+
+VERSION = 1
+_SHARED_MEMORY = Path("/dev/shm")
+_MARKER = "in-use"
+_MAX_AUTO_BYTES = GIB
+
+
+class Run(msgspec.Struct, frozen=True, kw_only=True):
+    """What `run.json` says about the last run."""
+
+    version: int = VERSION
+    data_dir: str
+    hot_folder: str
+    boot_id: str | None
+    """The boot that a volatile tier's blocks belong to. None on persistent memory."""
+    at_risk: bool
+    """Whether the hot folder may hold acknowledged bytes that the disk does not."""
+
+
+def read_run(disk: Disk, layout: Layout) -> Run | None:
+    try:
+        text = disk.read(layout.run, 0, disk.size(layout.run))
+        require_version(msgspec.json.decode(text)["version"], VERSION, of=layout.run)
+        return msgspec.json.decode(text, type=Run)
+    except FileNotFoundError:
+        return None
+    except (msgspec.DecodeError, LookupError, TypeError) as error:
+        raise StartupError(
+            f"{layout.run} is damaged ({error}); remove it to start without the last run's hot tier"
+        ) from error
+
+
+def write_run(disk: Disk, layout: Layout, run: Run) -> None:
+    draft = layout.run.with_suffix(".new")
+    disk.remove(draft)
+    disk.write(draft, 0, [memoryview(msgspec.json.encode(run))])
+    disk.sync(draft)
+    disk.rename(draft, layout.run)
+    disk.sync(layout.root)
+
+
+@contextmanager
+def leftover_blocks(run: Run | None, layout: Layout) -> Iterator[list[memoryview] | None]:
+    """Yield the last run's blocks, or None if they are gone or cannot be trusted.
+
+    The folder is removed when the `with` block succeeds.
+    """
+    if run is None or _is_copy(run, layout):
+        yield None
+        return
+    folder = Path(run.hot_folder)
+    with ExitStack() as stack:
+        try:
+            marker = stack.enter_context(opened(folder / _MARKER, os.O_RDONLY))
+        except FileNotFoundError:
+            yield None
+        else:
+            if not try_lock(marker):
+                yield None  # A live broker has it, so this data folder is a copy of that one's.
+                return
+            # A plain folder outlives a power cut, but with its pages written in any order.
+            trusted = run.boot_id in (None, _boot_id())
+            yield [_map(path) for path in folder.glob(f"*{BLOCK_SUFFIX}")] if trusted else None
+        write_run(LocalDisk(), layout, msgspec.structs.replace(run, at_risk=False))
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_copy(run: Run, layout: Layout) -> bool:
+    original = Layout(Path(run.data_dir)).run
+    return original.exists() and not original.samefile(layout.run)
+
+
+def _map(path: Path) -> memoryview:
+    with opened(path, os.O_RDONLY) as fd:
+        size_bytes = os.fstat(fd).st_size
+        return map_file(fd, size_bytes, writable=False) if size_bytes else memoryview(b"")
+
+
+def _boot_id() -> str:
+    if sys.platform == "linux":
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return str(round(psutil.boot_time()))
+
+
+class HotTier:
+    """This run's folder. Unless `close` is called, it stays for the next run to recover."""
+
+    def __init__(
+        self, layout: Layout, *, parent: Path | None, size_bytes: int | None, acks_hot: bool
+    ) -> None:
+        self._layout = layout
+        if parent is None:
+            parent = _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else layout.root / "hot"
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            dax = is_dax(parent)
+        except OSError as error:
+            raise StartupError(
+                f"cannot use {parent} for the hot tier: {error.strerror}; choose another --hot-dir"
+            ) from error
+        self.size_bytes = _choose_size(parent, size_bytes, dax=dax)
+        self.folder = parent.resolve() / f"headrace-{secrets.token_hex(8)}"
+        flush = libpmem_flush() if dax else None
+        self.kind = f"DAX, flushed by {'libpmem' if flush else 'msync'}" if dax else "emulated"
+        self.memory = FolderMemory(
+            self.folder, flush=flush or msync_flush() if dax else None, dax=dax
+        )
+        self._run = Run(
+            data_dir=str(layout.root.resolve()),
+            hot_folder=str(self.folder),
+            boot_id=None if dax else _boot_id(),
+            at_risk=False,
+        )
+        # Name the folder before making it, so that no crash can leak it.
+        disk = LocalDisk()
+        write_run(disk, layout, self._run)
+        disk.make_folder(self.folder)
+        self._marker = os.open(self.folder / _MARKER, os.O_RDONLY | os.O_CREAT, 0o600)
+        try_lock(self._marker)
+        disk.sync(self.folder)
+        disk.sync(parent)
+        write_run(disk, layout, msgspec.structs.replace(self._run, at_risk=acks_hot))
+
+    def close(self) -> None:
+        """Free the memory. Everything in it must be on disk."""
+        write_run(LocalDisk(), self._layout, self._run)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        os.close(self._marker)
+
+
+def _choose_size(parent: Path, asked_bytes: int | None, *, dax: bool) -> int:
+    free_bytes = shutil.disk_usage(parent).free
+    size_bytes = asked_bytes or auto_size(
+        free_bytes, memory_bytes=None if dax else _available_memory_bytes()
+    )
+    if size_bytes < MIN_POOL_BYTES:
+        raise StartupError(
+            f"a hot tier of {format_size(size_bytes)} is too small; "
+            f"set --hot-size to at least {format_size(MIN_POOL_BYTES)}"
+        )
+    if size_bytes > free_bytes:
+        raise StartupError(
+            f"the hot tier needs {format_size(size_bytes)}, but {parent} has only "
+            f"{format_size(free_bytes)} free; lower --hot-size, choose another --hot-dir, "
+            "or in Docker raise --shm-size"
+        )
+    return size_bytes
+
+
+def auto_size(free_bytes: int, *, memory_bytes: int | None) -> int:
+    """Take half of what is free; of volatile memory, at most a quarter, and at most 1 GiB."""
+    size_bytes = free_bytes // 2
+    if memory_bytes is not None:
+        size_bytes = min(size_bytes, memory_bytes // 4, _MAX_AUTO_BYTES)
+    return max(size_bytes // MIB * MIB, MIN_POOL_BYTES)
+
+
+def _available_memory_bytes() -> int:
+    available = psutil.virtual_memory().available
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # No container, or no limit.
+            available = min(available, int(Path(limit).read_text()))
+    return available

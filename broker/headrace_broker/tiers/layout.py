@@ -1,0 +1,26 @@
+"""Where things are in a data folder."""
+
+from pathlib import Path
+from uuid import UUID
+
+from headrace_broker.tiers.block import ChannelId
+
+SEGMENT_SUFFIX = ".log"
+
+
+class Layout:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.lock = root / "lock"
+        self.metadata = root / "metadata.db"
+        self.run = root / "run.json"
+        self.journal = root / "journal"
+        self.partitions = root / "partitions"
+
+    def partition(self, topic_id: UUID, index: int) -> Path:
+        # By id, not by name: a topic that is deleted and made again shares nothing with its past.
+        return self.partitions / f"{topic_id.hex}-{index}"
+
+    def segment(self, channel: ChannelId) -> Path:
+        folder = self.partition(channel.topic_id, channel.partition)
+        return folder / f"{channel.base_offset:020d}{SEGMENT_SUFFIX}"

@@ -1,0 +1,242 @@
+"""The block pool: which hot blocks exist, and who gets the next one.
+
+A block is free, held by a channel, or held by a reader's lease after its channel let go. All three
+count against the budget, so the hot tier never exceeds its size. A channel keeps a spilled block as
+a cache until the pool wants it back. The pool never blocks: files are made and removed by `Restock`
+jobs, which its owner runs in a thread.
+"""
+
+import logging
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Protocol
+from uuid import UUID
+
+from headrace.units import KIB, MIB
+from headrace_broker.tiers.block import OVERHEAD_BYTES, Block
+from headrace_broker.tiers.device import Memory
+
+log = logging.getLogger(__name__)
+
+MIN_POOL_BYTES = 4 * MIB
+BLOCK_SUFFIX = ".block"
+_SLACK_BYTES = 8 * KIB
+"""Lets a block of some MiB hold as many of Kafka's largest default batches."""
+_MAX_BLOCK_BYTES = 8 * MIB
+_MAX_STOCK = 32
+
+
+class Backpressure(Exception):
+    """The write must wait for spilling or restocking. Nothing was written."""
+
+
+class Holder(Protocol):
+    def surrender(self, block: Block) -> bool:
+        """Let go of a block, unless it holds bytes that are not on disk."""
+
+
+@dataclass
+class Restock:
+    """Files to remove, then to make."""
+
+    memory: Memory
+    remove: list[Block] = field(default_factory=list)
+    create: list[tuple[str, int]] = field(default_factory=list)
+
+    def run(self) -> list[Block]:
+        """Return the new blocks, which are fewer than asked if the filesystem is full."""
+        made = []
+        try:
+            while self.remove:
+                self.memory.remove(self.remove.pop().name)  # Unmaps it too, in this thread.
+            for name, size_bytes in self.create:
+                made.append(Block(self.memory.create(name, size_bytes)))
+        except OSError as error:
+            log.warning("the hot tier cannot grow (%s); going on with what it has", error)
+        return made
+
+
+class Pool:
+    def __init__(self, memory: Memory, size_bytes: int, *, on_need: Callable[[], None]) -> None:
+        assert size_bytes >= MIN_POOL_BYTES, size_bytes
+        self.size_bytes = size_bytes
+        self.persistent = memory.persistent
+        self.max_append_bytes = size_bytes // 2 // MIB * MIB - MIB + _SLACK_BYTES - OVERHEAD_BYTES
+        self.allocated_bytes = 0
+        self.writers = 0
+        """How many channels have a block open for appends."""
+        self._memory = memory
+        self._on_need = on_need
+        self._sizes = _block_sizes(size_bytes)
+        self._limit_bytes = size_bytes
+        self._names = count()
+        self._free: dict[tuple[int, UUID | None], list[Block]] = {}
+        self._free_bytes = 0
+        self._wanted: Counter[int] = Counter()
+        self._evictable: OrderedDict[Block, Holder] = OrderedDict()
+        self._leased: set[Block] = set()
+        self._orphans: set[Block] = set()
+        """Leased blocks that no channel holds."""
+
+    def take(self, data_bytes: int, *, topic_id: UUID, outgrown_bytes: int) -> Block:
+        """Return an empty block with room for `data_bytes`. Raises `Backpressure`.
+
+        A channel that has just filled a block of `outgrown_bytes` gets the next size up, as far
+        as its share of the pool allows.
+        """
+        sizes = self._sizes_for(data_bytes, outgrown_bytes)
+        best = sizes[-1]
+        self._on_need()
+        while not (block := self._pop_free(best, topic_id)):
+            if self._limit_bytes - self.allocated_bytes + self._free_bytes >= best:
+                self._wanted[best] += 1
+                break
+            if not self._evict():
+                break
+        for size in reversed(sizes[:-1]):
+            block = block or self._pop_free(size, topic_id)
+        if block is None:
+            if self._limit_bytes - self.allocated_bytes + self._free_bytes >= sizes[0] != best:
+                self._wanted[sizes[0]] += 1
+            raise Backpressure
+        return block
+
+    def _sizes_for(self, data_bytes: int, outgrown_bytes: int) -> list[int]:
+        """Return the sizes that would do, ending with the best."""
+        fitting = [size for size in self._sizes if size >= data_bytes + OVERHEAD_BYTES]
+        if not fitting:
+            return [-(-(data_bytes + OVERHEAD_BYTES - _SLACK_BYTES) // MIB) * MIB + _SLACK_BYTES]
+        share = self._limit_bytes // (4 * (self.writers + 1))
+        steps = sum(size <= outgrown_bytes for size in fitting)
+        return fitting[:1] + [size for size in fitting[1 : steps + 1] if size <= share]
+
+    def _pop_free(self, size_bytes: int, topic_id: UUID | None) -> Block | None:
+        for key in ((size_bytes, topic_id), (size_bytes, None)):
+            if blocks := self._free.get(key):
+                self._free_bytes -= size_bytes
+                if len(blocks) == 1:
+                    del self._free[key]
+                return blocks.pop()
+        return None
+
+    def _push_free(self, block: Block) -> None:
+        self._free.setdefault((block.size_bytes, block.shown_to), []).append(block)
+        self._free_bytes += block.size_bytes
+
+    def _evict(self) -> bool:
+        while self._evictable:
+            block, holder = self._evictable.popitem(last=False)
+            if holder.surrender(block):
+                self.release(block)
+                return True
+        return self._end_leases()
+
+    def spilled(self, block: Block, holder: Holder) -> None:
+        """Note that a block is wholly on disk. It is evicted after those spilled before it."""
+        self._evictable[block] = holder
+        self._evictable.move_to_end(block)
+
+    def passed(self, block: Block) -> None:
+        """Note that a reader has finished with a block, which makes it the first to evict."""
+        if block in self._evictable:
+            self._evictable.move_to_end(block, last=False)
+
+    def release(self, block: Block) -> None:
+        """Take back a block that its channel no longer holds."""
+        self._evictable.pop(block, None)
+        block.clear()
+        if block in self._leased and self._memory.is_leased(block.name):
+            self._orphans.add(block)
+        else:
+            self._leased.discard(block)
+            self._push_free(block)
+
+    def lease(self, block: Block, topic_id: UUID) -> int | None:
+        """Return a descriptor that keeps the block's bytes as they are while it is open or mapped.
+
+        Returns None if that would leave writers less than half of the pool.
+        """
+        if block not in self._leased and not self._may_lease(block):
+            self._end_leases()
+            if not self._may_lease(block):
+                return None
+        block.show_to(topic_id)
+        try:
+            fd = self._memory.lease(block.name)
+        except OSError:
+            return None
+        self._leased.add(block)
+        return fd
+
+    def _may_lease(self, block: Block) -> bool:
+        return self.leased_bytes + block.size_bytes <= self._limit_bytes // 2
+
+    @property
+    def leased_bytes(self) -> int:
+        return sum(block.size_bytes for block in self._leased)
+
+    def _end_leases(self) -> bool:
+        """Forget the leases that have ended, and say whether that freed a block."""
+        self._leased = {block for block in self._leased if self._memory.is_leased(block.name)}
+        freed = self._orphans - self._leased
+        self._orphans -= freed
+        for block in freed:
+            self._push_free(block)
+        return bool(freed)
+
+    def review(self) -> None:
+        """Look again at what changes without notice: leases, and the filesystem's free space."""
+        self._end_leases()
+        self._limit_bytes = self.size_bytes
+        self._on_need()
+
+    def plan_restock(self) -> Restock | None:
+        """Return the next job, whose result must come back through `restocked`."""
+        job = Restock(self._memory)
+        wanted, self._wanted = self._wanted, Counter()
+        for size_bytes, blocks in wanted.items():
+            for _ in range(min(blocks, _MAX_STOCK)):
+                if self._limit_bytes - self.allocated_bytes + self._free_bytes < size_bytes:
+                    break
+                while self._limit_bytes - self.allocated_bytes < size_bytes:
+                    job.remove.append(self._discard_free())
+                self._order(job, size_bytes)
+        if not job.create:
+            self._order_stock(job)
+        return job if job.create else None
+
+    def _discard_free(self) -> Block:
+        key = max(self._free, key=lambda key: (key[1] is not None, key[0]))
+        block = self._pop_free(*key)
+        assert block is not None
+        self.allocated_bytes -= block.size_bytes
+        return block
+
+    def _order_stock(self, job: Restock) -> None:
+        """Spend unallocated budget on a few blocks of each small size, then on the largest."""
+        *small_sizes, largest = self._sizes
+        for size_bytes in small_sizes:
+            target = min(_MAX_STOCK, self.size_bytes // 64 // size_bytes)
+            missing = target - len(self._free.get((size_bytes, None), ()))
+            for _ in range(min(missing, (self._limit_bytes - self.allocated_bytes) // size_bytes)):
+                self._order(job, size_bytes)
+        if not job.create and self._limit_bytes - self.allocated_bytes >= largest:
+            self._order(job, largest)
+
+    def _order(self, job: Restock, size_bytes: int) -> None:
+        job.create.append((f"{next(self._names)}{BLOCK_SUFFIX}", size_bytes))
+        self.allocated_bytes += size_bytes
+
+    def restocked(self, job: Restock, blocks: list[Block]) -> None:
+        for block in blocks:
+            self._push_free(block)
+        if missing := job.create[len(blocks) :]:
+            self.allocated_bytes -= sum(size_bytes for _, size_bytes in missing)
+            self._limit_bytes = self.allocated_bytes
+
+
+def _block_sizes(pool_bytes: int) -> list[int]:
+    largest = min(pool_bytes // 16 // MIB * MIB, _MAX_BLOCK_BYTES)
+    return sorted({32 * KIB, 256 * KIB, MIB + _SLACK_BYTES, max(largest, MIB) + _SLACK_BYTES})

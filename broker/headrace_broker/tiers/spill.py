@@ -1,0 +1,130 @@
+"""The disk's side of spilling: the order of writes and syncs that makes bytes durable.
+
+Invariants, on which recovery relies:
+- If a channel has a file or a journal entry, every earlier channel of its partition is whole and
+  synced in its own file.
+- Journal files are dropped only when all that they say is in synced files or has been said again.
+"""
+
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+from uuid import UUID
+
+from headrace.units import KIB, MIB
+from headrace_broker.tiers.block import ChannelId
+from headrace_broker.tiers.channel import MixChannel
+from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.journal import Entry, Journal
+
+BULK_BYTES = 256 * KIB
+"""From this size up, syncing a channel's own file is cheaper than writing its bytes twice."""
+JOURNAL_BYTES = 64 * MIB
+_CHECKPOINT_SYNCS_PER_WRITE = 32
+
+
+class Piece(NamedTuple):
+    """Consecutive bytes of one channel, on their way to disk."""
+
+    channel: MixChannel
+    position: int
+    parts: Sequence[memoryview]
+    size_bytes: int
+    last: bool
+    """Whether the channel is sealed and ends with this piece."""
+
+
+class Spill:
+    """Its methods block, and one thread at a time may call them. Any may be repeated."""
+
+    def __init__(self, disk: Disk, journal: Journal, durable: Sequence[Entry]) -> None:
+        self._disk = disk
+        self._journal = journal
+        self._facts: dict[tuple[UUID, int, bool], Entry] = {}
+        """Per partition, its floor and its newest durable end: what a new journal must repeat."""
+        self._unnamed: set[Path] = set()
+        """Files whose names a power cut could take."""
+        self._unsynced: dict[MixChannel, None] = {}
+        """Channels with bytes that only the current journal file makes durable."""
+        self._owed: dict[MixChannel, None] | None = None
+        """During a checkpoint, those that still rely on an older journal file."""
+        self._remember(durable)
+
+    def write(self, pieces: Sequence[Piece]) -> None:
+        """Make the pieces durable: copy, sync, record."""
+        entries = []
+        to_sync = []
+        for channel, position, parts, size_bytes, last in pieces:
+            if channel.dropped:
+                continue
+            if position == 0:
+                self._disk.make_folder(channel.path.parent)
+                self._unnamed.add(channel.path)
+            bulk = size_bytes >= BULK_BYTES
+            (self._disk.write_bulk if bulk else self._disk.write)(channel.path, position, parts)
+            if last:
+                self._sync(channel)  # Now, since the next piece may create its successor.
+            elif bulk:
+                to_sync.append(channel)
+            else:
+                self._unsynced[channel] = None
+                entries.append(Entry(channel.id, position, parts))
+                continue
+            entries.append(Entry(channel.id, position + size_bytes))
+        for channel in to_sync:
+            self._sync(channel)
+        self._commit(entries)
+        self._advance_checkpoint(_CHECKPOINT_SYNCS_PER_WRITE)
+
+    def raise_floors(self, floors: Sequence[ChannelId]) -> None:
+        """Record that these partitions' earlier channels are deleted, before their files go."""
+        self._commit([Entry.floor(channel) for channel in floors])
+
+    def forget(self, topic_id: UUID) -> None:
+        self._facts = {key: fact for key, fact in self._facts.items() if key[0] != topic_id}
+
+    def checkpoint(self) -> None:
+        """Sync every file and leave a journal with no data in it."""
+        self._begin_checkpoint()
+        self._advance_checkpoint(None)
+
+    def _begin_checkpoint(self) -> None:
+        self._journal.rotate()
+        self._owed, self._unsynced = (self._owed or {}) | self._unsynced, {}
+
+    def _advance_checkpoint(self, max_syncs: int | None) -> None:
+        """Take a few steps only: syncing thousands of files at once would stall spilling."""
+        if self._owed is None:
+            if self._journal.size_bytes < JOURNAL_BYTES:
+                return
+            self._begin_checkpoint()
+            assert self._owed is not None
+        for channel in list(islice(self._owed, max_syncs)):
+            self._sync(channel)
+        if not self._owed:
+            self._journal.commit(self._facts.values())
+            self._journal.drop_older()
+            self._owed = None
+
+    def _sync(self, channel: MixChannel) -> None:
+        path = channel.path
+        if not channel.dropped:
+            self._disk.sync(path)
+            if path in self._unnamed:
+                self._disk.sync(path.parent)
+                self._disk.sync(path.parent.parent)
+        self._unnamed.discard(path)
+        self._unsynced.pop(channel, None)
+        if self._owed:
+            self._owed.pop(channel, None)
+
+    def _commit(self, entries: Sequence[Entry]) -> None:
+        self._journal.commit(entries)
+        self._remember(entries)
+
+    def _remember(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            channel, position, parts = entry
+            key = (channel.topic_id, channel.partition, entry.is_floor)
+            self._facts[key] = Entry(channel, position + sum(map(len, parts)))

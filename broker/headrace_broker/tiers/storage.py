@@ -1,0 +1,116 @@
+"""Both tiers as one running whole: the pool, the migrator, and the writers who wait for them."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import TypeVar
+
+from headrace_broker.errors import Code, Refused
+from headrace_broker.tiers.block import ChannelId
+from headrace_broker.tiers.channel import MixChannel
+from headrace_broker.tiers.device import Disk, Memory
+from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.migrator import Migrator
+from headrace_broker.tiers.pool import Backpressure, Pool
+from headrace_broker.tiers.spill import Spill
+from headrace_broker.tiers.threads import Threads
+
+T = TypeVar("T")
+
+_POLL_S = 0.25
+_STALL_S = 5.0
+"""How long a writer waits while nothing is spilled or restocked."""
+_MAX_WAIT_S = 20.0
+"""How long it waits in any case. Kafka's clients give up on a request after 30 s."""
+
+
+class Stalled(Refused):
+    """Storage is making no progress. A client may try again."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(Code.KAFKA_STORAGE_ERROR, cause)
+
+
+class Storage:
+    def __init__(
+        self,
+        disk: Disk,
+        memory: Memory,
+        layout: Layout,
+        spill: Spill,
+        threads: Threads,
+        *,
+        pool_bytes: int,
+        max_unsynced_s: float | None,
+    ) -> None:
+        self.disk = disk
+        self.layout = layout
+        self.spill = spill
+        self.threads = threads
+        self._needs_stock = asyncio.Event()
+        self._progress = asyncio.Event()
+        self._progress_at = monotonic()
+        self.pool = Pool(memory, pool_bytes, on_need=self._needs_stock.set)
+        self.migrator = Migrator(
+            spill,
+            threads.write,
+            pool_bytes=pool_bytes,
+            max_unsynced_s=max_unsynced_s,
+            on_progress=self._made_progress,
+        )
+
+    def channel(self, id: ChannelId, size_bytes: int) -> MixChannel:
+        path = self.layout.segment(id)
+        return MixChannel(id, path, size_bytes, self.disk, self.pool, self.migrator)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.migrator.run())
+            while True:
+                self._needs_stock.clear()
+                if not await self.restock():
+                    await self._needs_stock.wait()
+
+    async def restock(self) -> bool:
+        """Do the pool's next job, and say whether there was one."""
+        job = self.pool.plan_restock()
+        if job is None:
+            return False
+        blocks = await self.threads.work(job.run)
+        self.pool.restocked(job, blocks)
+        if blocks:
+            self._made_progress()
+        return True
+
+    def _made_progress(self) -> None:
+        self._progress_at = monotonic()
+        self._progress.set()
+        self._progress.clear()
+
+    async def with_room(self, write: Callable[[], T]) -> T:
+        """Call `write` until it stops raising `Backpressure`. Raises `Stalled`."""
+        started = monotonic()
+        while True:
+            with suppress(Backpressure):
+                return write()
+            if failure := self.migrator.failure:
+                raise Stalled(f"the disk refuses writes: {failure.strerror}")
+            now = monotonic()
+            if now - max(started, self._progress_at) > _STALL_S or now - started > _MAX_WAIT_S:
+                raise Stalled("the hot tier is full and the disk is not keeping up")
+            self.migrator.hurry()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_S):
+                    await self._progress.wait()
+
+    async def flush(self) -> None:
+        """Wait until all that has been appended is durable on disk. Raises `Stalled`."""
+        durable = asyncio.Event()
+        self.migrator.when_durable(durable.set)
+        while not durable.is_set():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_S):
+                    await durable.wait()
+            if failure := self.migrator.failure:
+                raise Stalled(f"the disk refuses writes: {failure.strerror}")

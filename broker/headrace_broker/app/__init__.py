@@ -1,0 +1,1 @@
+"""Wiring: starting a broker, running it, and stopping it."""

@@ -1,0 +1,154 @@
+"""A broker's life.
+
+Only a clean stop frees the hot tier, and only after everything in it is on disk. Any other end
+leaves it for the next start to recover.
+"""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+
+import uvloop
+
+from headrace.errors import Error
+from headrace.units import format_size
+from headrace_broker.app.claims import claim_folder, claim_port, raise_file_limit
+from headrace_broker.app.opening import describe_promise, open_metadata, recover_folder
+from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.cluster.node import Node
+from headrace_broker.cluster.producer_ids import ProducerIds
+from headrace_broker.cluster.topics import Topics
+from headrace_broker.errors import StartupError
+from headrace_broker.feed import local
+from headrace_broker.kafka.server import serve_kafka
+from headrace_broker.log.logs import Logs
+from headrace_broker.settings import Settings
+from headrace_broker.tiers.disk import LocalDisk
+from headrace_broker.tiers.hot import HotTier
+from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.storage import Stalled, Storage
+from headrace_broker.tiers.threads import Threads, start_threads
+from headrace_broker.web.routes import Routes
+from headrace_broker.web.server import serve_http
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings) -> None:
+    """Run until SIGINT or SIGTERM. Raises `headrace.Error`."""
+    raise_file_limit()
+    with ExitStack() as stack:
+        layout = stack.enter_context(claim_folder(settings.data_dir))
+        kafka = stack.enter_context(claim_port(settings.host, settings.port, flag="--port"))
+        http = stack.enter_context(
+            claim_port(settings.host, settings.http_port, flag="--http-port")
+        )
+        settings = replace(settings, port=kafka.getsockname()[1], http_port=http.getsockname()[1])
+        metadata = stack.enter_context(closing(open_metadata(LocalDisk(), layout)))
+        threads = stack.enter_context(start_threads())
+        try:
+            uvloop.run(_run(settings, layout, metadata, threads, kafka, http))
+        except* Error as errors:
+            cause: BaseException = errors
+            while isinstance(cause, BaseExceptionGroup):
+                cause = cause.exceptions[0]
+            raise cause from None
+
+
+async def _run(
+    settings: Settings,
+    layout: Layout,
+    metadata: MetadataStore,
+    threads: Threads,
+    kafka: socket.socket,
+    http: socket.socket,
+) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    async with serve_http(http) as routes:
+        try:
+            node, logs, hot = await _open(settings, layout, metadata, threads)
+        except OSError as error:
+            raise StartupError(f"cannot open {layout.root}: {error}; check that disk") from error
+        async with asyncio.TaskGroup() as tasks:
+            storage = tasks.create_task(node.storage.run())
+            await _serve(node, logs, routes, kafka, stopping)
+            try:
+                await node.storage.flush()
+                await logs.checkpoint()
+            except (Stalled, OSError) as error:
+                raise Error(
+                    f"cannot spill everything ({error}), so {hot.folder} is kept; "
+                    "mend the disk and start the broker again before this host restarts"
+                ) from error
+            storage.cancel()
+    await threads.work(hot.close)
+    log.info("stopped; everything is on disk")
+
+
+async def _open(
+    settings: Settings, layout: Layout, metadata: MetadataStore, threads: Threads
+) -> tuple[Node, Logs, HotTier]:
+    disk, acks_hot = LocalDisk(), settings.durability == "hot"
+    recovered = await threads.write(partial(recover_folder, disk, layout, metadata))
+    hot = HotTier(layout, parent=settings.hot_dir, size_bytes=settings.hot_size, acks_hot=acks_hot)
+    limit_ms = settings.max_unsynced if acks_hot and not hot.memory.persistent else None
+    storage = Storage(
+        disk,
+        hot.memory,
+        layout,
+        recovered.spill,
+        threads,
+        pool_bytes=hot.size_bytes,
+        max_unsynced_s=limit_ms and limit_ms / 1000,
+    )
+    logs = Logs(storage, recovered.partitions, acks_hot=acks_hot)
+    topics = Topics(metadata, logs, settings)
+    await topics.load()
+    node = Node(
+        cluster_id=metadata.cluster_id,
+        settings=settings,
+        storage=storage,
+        topics=topics,
+        producer_ids=ProducerIds(metadata, threads.work),
+        hot_kind=hot.kind,
+        promise=describe_promise(settings, persistent=hot.memory.persistent),
+        feed_socket=hot.folder / "feed.sock",
+    )
+    log.info("data: %s, with %d topic(s)", layout.root, len(topics.by_name))
+    log.info("hot tier: %s, %s, in %s", format_size(hot.size_bytes), hot.kind, hot.folder)
+    log.info("durability %s: %s", settings.durability, node.promise)
+    return node, logs, hot
+
+
+async def _serve(
+    node: Node, logs: Logs, routes: Routes, kafka: socket.socket, stopping: asyncio.Event
+) -> None:
+    settings = node.settings
+    with ExitStack() as stack:
+        async with asyncio.TaskGroup() as tasks:
+            upkeep = logs.run(interval_s=settings.retention_check_interval / 1000)
+            background = [tasks.create_task(upkeep)]
+            try:
+                feed = stack.enter_context(local.listen(node.feed_socket))
+                background.append(tasks.create_task(local.serve_local(node, feed)))
+            except OSError as error:
+                log.warning(
+                    "trainers will be served by HTTP alone: %s: %s", node.feed_socket, error
+                )
+            gc.freeze()  # What exists now lasts, so the collector need never walk it again.
+            routes.node = node
+            host = f"[{settings.host}]" if ":" in settings.host else settings.host
+            ready = f"Kafka on {host}:{settings.port}, HTTP on {host}:{settings.http_port}"
+            print(f"Headrace is ready: {ready}", flush=True)
+            await serve_kafka(node, kafka, stopping)
+            log.info("stopping")
+            routes.node = None
+            for task in background:
+                task.cancel()

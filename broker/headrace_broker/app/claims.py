@@ -1,0 +1,63 @@
+"""What a broker claims from its host before it touches any data: a folder and two ports."""
+
+import errno
+import os
+import resource
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from headrace_broker.errors import StartupError
+from headrace_broker.tiers.disk import LocalDisk, opened, try_lock
+from headrace_broker.tiers.layout import Layout
+
+_OPEN_FILES = 65_536
+
+
+@contextmanager
+def claim_folder(path: Path) -> Iterator[Layout]:
+    layout = Layout(path.absolute())
+    with ExitStack() as stack:
+        try:
+            missing = [folder for folder in (path, *path.parents) if not folder.exists()]
+            path.mkdir(parents=True, exist_ok=True)
+            for folder in missing:
+                LocalDisk().sync(folder.parent)
+            lock = stack.enter_context(opened(layout.lock, os.O_RDWR | os.O_CREAT))
+        except OSError as error:
+            raise StartupError(
+                f"cannot use {path} for data: {error.strerror}; choose another --data-dir"
+            ) from error
+        if not try_lock(lock):
+            owner = os.read(lock, 20).decode(errors="replace")
+            raise StartupError(
+                f"{path} is in use by another broker (process {owner}); "
+                "stop it, or choose another --data-dir"
+            )
+        os.ftruncate(lock, 0)
+        os.write(lock, str(os.getpid()).encode())
+        yield layout
+
+
+def claim_port(host: str, port: int, *, flag: str) -> socket.socket:
+    try:
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, dualstack_ipv6=host == "::")
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
+            cause = f"port {port} is taken; stop what is using it, or choose another {flag}"
+        elif code == errno.EACCES:
+            cause = f"port {port} needs privileges; choose a {flag} above 1023"
+        else:
+            cause = f"cannot listen on {host!r}; set --host to one of this machine's addresses"
+        raise StartupError(cause) from error
+
+
+def raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

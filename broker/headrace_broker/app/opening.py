@@ -1,0 +1,60 @@
+"""Opening a data folder: what the last run left is recovered before the new hot tier is made."""
+
+import logging
+
+from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.errors import StartupError
+from headrace_broker.log.recovery import Recovered, recover
+from headrace_broker.settings import Settings
+from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.hot import leftover_blocks, read_run
+from headrace_broker.tiers.layout import Layout
+
+log = logging.getLogger(__name__)
+
+
+def open_metadata(disk: Disk, layout: Layout) -> MetadataStore:
+    present = layout.metadata.exists() and layout.metadata.stat().st_size
+    if not present and disk.names(layout.partitions):
+        raise StartupError(
+            f"{layout.metadata} is missing, and the partitions beside it mean nothing without it; "
+            "restore it from a copy, or choose another --data-dir"
+        )
+    return MetadataStore(layout.metadata)
+
+
+def recover_folder(disk: Disk, layout: Layout, metadata: MetadataStore) -> Recovered:
+    topics = [topic for topic in metadata.topics() if topic.name is not None]
+    ids = [(topic.id, index) for topic in topics for index in range(topic.partitions)]
+    run = read_run(disk, layout)
+    with leftover_blocks(run, layout) as blocks:
+        recovered = recover(disk, layout, ids, blocks or ())
+        if run and run.at_risk and (blocks is None or recovered.hot_damage):
+            # Before the evidence goes: offsets may now be used again, for other records.
+            metadata.raise_leader_epochs()
+            log.warning(
+                "the last run did not stop cleanly and its hot tier is %s, so the tail of each "
+                "partition may have been lost; everything that had been spilled is kept",
+                "damaged" if blocks else "gone",
+            )
+        elif blocks:
+            log.info("recovered from the hot tier of a run that did not stop cleanly")
+    return recovered
+
+
+def describe_promise(settings: Settings, *, persistent: bool) -> str:
+    if settings.durability == "disk":
+        return "an acknowledged write is in a synced file: it survives kill -9 and power loss"
+    if persistent:
+        return (
+            "an acknowledged write is in persistent memory, flushed: "
+            "it survives kill -9 and power loss"
+        )
+    if settings.max_unsynced is None:
+        at_risk = "all that is not yet spilled (max_unsynced is off)"
+    else:
+        at_risk = f"the last {settings.max_unsynced / 1000:g} s (max_unsynced)"
+    return (
+        "an acknowledged write is in shared memory: "
+        f"it survives kill -9, and power loss can take {at_risk}"
+    )

@@ -1,0 +1,66 @@
+"""`headrace serve`."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from headrace.cli.options import parse_pairs
+from headrace_broker.settings import Settings, load_settings
+
+app = typer.Typer(add_completion=False)
+
+
+def _option(metavar: str, help: str, default: object) -> Any:
+    return typer.Option(metavar=metavar, help=help, show_default=str(default))
+
+
+@app.command()
+def serve(
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", envvar="HEADRACE_CONFIG", help="A TOML file of settings."),
+    ] = None,
+    data_dir: Annotated[str | None, _option("DIR", "Where data rests.", Settings.data_dir)] = None,
+    hot_dir: Annotated[
+        str | None, _option("DIR", "A DAX mount, or a folder that emulates one.", "/dev/shm")
+    ] = None,
+    hot_size: Annotated[
+        str | None, _option("SIZE", "The hot tier's size, such as 512MiB.", "from what is free")
+    ] = None,
+    durability: Annotated[
+        str | None, _option("hot|disk", "Where a write is when it is acknowledged.", "hot")
+    ] = None,
+    host: Annotated[str | None, _option("HOST", "The address to listen on.", Settings.host)] = None,
+    port: Annotated[str | None, _option("N", "Kafka's port; 0 for any.", Settings.port)] = None,
+    http_port: Annotated[
+        str | None, _option("N", "The HTTP port; 0 for any.", Settings.http_port)
+    ] = None,
+    others: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Any other setting. May be repeated."),
+    ] = None,
+) -> None:
+    """Run a broker.
+
+    Settings come from flags, then HEADRACE_* variables, then the file.
+    """
+    named = {
+        "data_dir": data_dir,
+        "hot_dir": hot_dir,
+        "hot_size": hot_size,
+        "durability": durability,
+        "host": host,
+        "port": port,
+        "http_port": http_port,
+    }
+    flags = parse_pairs(others, flag="--set") | {k: v for k, v in named.items() if v is not None}
+    settings = load_settings(flags, os.environ, config)
+    logging.basicConfig(
+        level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s"
+    )
+    from headrace_broker.app import broker  # Here, so that --help need not wait for it.
+
+    broker.serve(settings)

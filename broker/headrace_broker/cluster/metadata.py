@@ -1,0 +1,103 @@
+"""The metadata store: the few facts that are not in any partition, in SQLite.
+
+Its methods block, return once their change is synced, and raise `OSError` if it cannot be.
+"""
+
+import base64
+import json
+import sqlite3
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+from uuid import UUID, uuid4
+
+from headrace_broker.errors import StartupError, require_version
+
+VERSION = 1
+_SCHEMA = (
+    "CREATE TABLE cluster (id TEXT NOT NULL, next_producer_id INTEGER NOT NULL)",
+    # A topic without a name is deleted, and its files may not all be gone yet.
+    """CREATE TABLE topics (
+        id BLOB PRIMARY KEY, name TEXT UNIQUE, partitions INTEGER NOT NULL,
+        config TEXT NOT NULL, leader_epoch INTEGER NOT NULL)""",
+)
+
+
+class TopicRecord(NamedTuple):
+    id: UUID
+    name: str | None
+    partitions: int
+    config: Mapping[str, str]
+    leader_epoch: int
+
+
+class MetadataStore:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        try:
+            self._db = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+            self._db.execute("PRAGMA synchronous = EXTRA")
+            self._db.execute("PRAGMA fullfsync = ON")
+            with self._transaction() as db:
+                [version] = db.execute("PRAGMA user_version").fetchone()
+                require_version(version, VERSION, of=path)
+                if version == 0:
+                    self._create(db)
+                self.cluster_id: str = db.execute("SELECT id FROM cluster").fetchone()[0]
+        except (sqlite3.Error, OSError) as error:
+            raise StartupError(f"cannot open {path} ({error}); restore it from a copy") from error
+
+    @staticmethod
+    def _create(db: sqlite3.Connection) -> None:
+        for statement in _SCHEMA:
+            db.execute(statement)
+        cluster_id = base64.urlsafe_b64encode(uuid4().bytes).decode().rstrip("=")
+        db.execute("INSERT INTO cluster VALUES (?, 0)", [cluster_id])
+        db.execute(f"PRAGMA user_version = {VERSION}")
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._lock, self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                yield self._db
+        except sqlite3.OperationalError as error:
+            raise OSError(0, str(error), str(self._path)) from error
+
+    def topics(self) -> list[TopicRecord]:
+        with self._transaction() as db:
+            rows = db.execute("SELECT * FROM topics").fetchall()
+        return [
+            TopicRecord(UUID(bytes=id), name, partitions, json.loads(config), leader_epoch)
+            for id, name, partitions, config, leader_epoch in rows
+        ]
+
+    def add_topic(self, topic: TopicRecord) -> None:
+        id, name, partitions, config, leader_epoch = topic
+        with self._transaction() as db:
+            row = [id.bytes, name, partitions, json.dumps(config), leader_epoch]
+            db.execute("INSERT INTO topics VALUES (?, ?, ?, ?, ?)", row)
+
+    def mark_deleted(self, topic_id: UUID) -> None:
+        with self._transaction() as db:
+            db.execute("UPDATE topics SET name = NULL WHERE id = ?", [topic_id.bytes])
+
+    def forget(self, topic_id: UUID) -> None:
+        with self._transaction() as db:
+            db.execute("DELETE FROM topics WHERE id = ?", [topic_id.bytes])
+
+    def raise_leader_epochs(self) -> None:
+        with self._transaction() as db:
+            db.execute("UPDATE topics SET leader_epoch = leader_epoch + 1")
+
+    def reserve_producer_ids(self, count: int) -> range:
+        with self._transaction() as db:
+            [start] = db.execute("SELECT next_producer_id FROM cluster").fetchone()
+            db.execute("UPDATE cluster SET next_producer_id = ?", [start + count])
+        return range(start, start + count)

@@ -1,0 +1,1 @@
+"""The feed: tables for trainers, leased on this host and copied elsewhere."""

@@ -1,0 +1,1 @@
+"""The Kafka door: the wire protocol, and one module per API."""

@@ -1,0 +1,1 @@
+"""One module per Kafka API. Handlers translate; topics and partitions decide."""

@@ -1,0 +1,68 @@
+"""CreateTopics 2-7. There is one broker, so there is one replica."""
+
+from collections import Counter
+from typing import Any
+
+from headrace_broker.cluster.node import Node
+from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.apis.describe_configs import describe_topic_config
+from headrace_broker.kafka.messages import Api, Body, Fields, Request
+
+_DEFAULT = -1
+
+
+async def handle(node: Node, request: Request) -> Body:
+    mentions = Counter(topic.name for topic in request.body.topics)
+    answers = []
+    for name, wanted in {topic.name: topic for topic in request.body.topics}.items():
+        answer: dict[str, Any] = {
+            "name": name,
+            "topic_id": None,
+            "error_message": None,
+            "configs": [],
+        }
+        try:
+            if mentions[name] > 1:
+                raise Refused(Code.INVALID_REQUEST, f"the request names {name!r} more than once")
+            answer |= await _create(node, wanted, request.body.validate_only)
+        except Refused as refusal:
+            answer |= {"error_code": refusal.code, "error_message": str(refusal)}
+        answers.append(answer)
+    return request.respond(topics=answers)
+
+
+async def _create(node: Node, wanted: Any, validate_only: bool) -> Fields:
+    partitions = _count_partitions(node, wanted)
+    config = {entry.name: entry.value for entry in wanted.configs}
+    overrides = node.topics.check_new(wanted.name, partitions, config)
+    topic = None if validate_only else await node.topics.create(wanted.name, partitions, config)
+    return {
+        "error_code": Code.NONE,
+        "topic_id": topic.id if topic else None,
+        "num_partitions": partitions,
+        "replication_factor": 1,
+        "configs": describe_topic_config(node.topics.defaults, overrides),
+    }
+
+
+def _count_partitions(node: Node, wanted: Any) -> int:
+    partitions: int = wanted.num_partitions
+    if not wanted.assignments:
+        if wanted.replication_factor not in (_DEFAULT, 1):
+            raise Refused(
+                Code.INVALID_REPLICATION_FACTOR,
+                f"one broker cannot hold {wanted.replication_factor} replicas; ask for 1",
+            )
+        return node.settings.num_partitions if partitions == _DEFAULT else partitions
+    if (partitions, wanted.replication_factor) != (_DEFAULT, _DEFAULT):
+        raise Refused(Code.INVALID_REQUEST, "give either counts or assignments, not both")
+    placed = sorted((entry.partition_index, entry.broker_ids) for entry in wanted.assignments)
+    if placed != [(index, (node.id,)) for index in range(len(placed))]:
+        raise Refused(
+            Code.INVALID_REPLICA_ASSIGNMENT,
+            f"partitions must be numbered from 0, each on broker {node.id} alone",
+        )
+    return len(placed)
+
+
+API = Api(19, range(2, 8), handle)

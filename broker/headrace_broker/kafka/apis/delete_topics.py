@@ -1,0 +1,29 @@
+"""DeleteTopics 1-6. The answer comes once the topic's files are gone."""
+
+from uuid import UUID
+
+from headrace_broker.cluster.node import Node
+from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.messages import Api, Body, Fields, Request
+
+
+async def handle(node: Node, request: Request) -> Body:
+    if request.version >= 6:
+        wanted = [(topic.name, topic.topic_id) for topic in request.body.topics]
+    else:
+        wanted = [(name, None) for name in request.body.topic_names]
+    return request.respond(responses=[await _delete(node, *key) for key in dict.fromkeys(wanted)])
+
+
+async def _delete(node: Node, name: str | None, id: UUID | None) -> Fields:
+    try:
+        if (name is None) == (id is None):
+            raise Refused(Code.INVALID_REQUEST, "give either a topic's name or its id")
+        topic = node.topics.with_id(id) if name is None else node.topics.named(name)
+        await node.topics.delete(topic)
+    except Refused as error:
+        return {"name": name, "topic_id": id, "error_code": error.code, "error_message": str(error)}
+    return {"name": topic.name, "topic_id": topic.id, "error_code": Code.NONE}
+
+
+API = Api(20, range(1, 7), handle)

@@ -1,0 +1,44 @@
+"""ListOffsets 1-7."""
+
+from typing import Any
+
+from headrace_broker.cluster.node import Node
+from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.messages import Api, Body, Fields, Request
+from headrace_broker.log.partition import Partition
+
+_LATEST, _EARLIEST, _MAX_TIMESTAMP = -1, -2, -3
+
+
+async def handle(node: Node, request: Request) -> Body:
+    topics = []
+    for topic in request.body.topics:
+        answers = [await _answer(node, topic.name, p, request.version) for p in topic.partitions]
+        topics.append({"name": topic.name, "partitions": answers})
+    return request.respond(topics=topics)
+
+
+async def _answer(node: Node, name: str, wanted: Any, version: int) -> Fields:
+    answer = {"partition_index": wanted.partition_index, "error_code": Code.NONE}
+    try:
+        partition = node.topics.named(name).partition(wanted.partition_index)
+        partition.check_leader_epoch(getattr(wanted, "current_leader_epoch", -1))
+        found = await _find(partition, wanted.timestamp, version)
+    except Refused as refusal:
+        return answer | {"error_code": refusal.code}
+    return answer | dict(zip(("offset", "timestamp", "leader_epoch"), found or (), strict=False))
+
+
+async def _find(partition: Partition, timestamp: int, version: int) -> tuple[int, int, int] | None:
+    if timestamp == _LATEST:
+        return partition.high_watermark, -1, partition.leader_epoch
+    if timestamp == _EARLIEST:
+        return partition.start_offset, -1, partition.leader_epoch
+    if timestamp == _MAX_TIMESTAMP and version >= 7:
+        return await partition.find_time(max(partition.max_timestamp, 0))
+    if timestamp < 0:
+        raise Refused(Code.UNSUPPORTED_VERSION, f"{timestamp} means nothing in this version")
+    return await partition.find_time(timestamp)
+
+
+API = Api(2, range(1, 8), handle)

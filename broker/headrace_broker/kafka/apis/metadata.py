@@ -1,0 +1,86 @@
+"""Metadata 0-12. It is also where topics are created on first use."""
+
+from functools import lru_cache
+from typing import Any
+from uuid import UUID
+
+from headrace_broker.cluster.node import Node
+from headrace_broker.cluster.topics import Topic, check_name
+from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_response
+
+_WILDCARDS = ("0.0.0.0", "::")
+_Missing = tuple[Code, str | None, UUID | None]
+
+
+async def handle(node: Node, request: Request) -> Body:
+    wanted = request.body.topics
+    topics: list[Topic | _Missing]
+    if wanted is None or (request.version == 0 and not wanted):
+        topics = list(node.topics.by_name.values())
+    else:
+        create = node.settings.auto_create_topics
+        create &= getattr(request.body, "allow_auto_topic_creation", True)
+        topics = [await _find(node, topic, create) for topic in dict.fromkeys(wanted)]
+    settings = node.settings
+    bound = request.local_host if settings.host in _WILDCARDS else settings.host
+    broker = (node.id, settings.advertised_host or bound, settings.port)
+    return [_encode(request.version, node.cluster_id, broker, tuple(topics))]
+
+
+async def _find(node: Node, wanted: Any, create: bool) -> Topic | _Missing:
+    name, id = wanted.name, getattr(wanted, "topic_id", None)
+    try:
+        if id or name is None:
+            return node.topics.with_id(id)
+        check_name(name)
+        if create and name not in node.topics.by_name:
+            await node.topics.create(name, node.settings.num_partitions, {})
+        return node.topics.named(name)
+    except Refused as refusal:
+        # Another client may have created it in the meantime.
+        return (not id and node.topics.by_name.get(name)) or (refusal.code, name, id)
+
+
+@lru_cache(maxsize=16)  # Every client asks again and again, and a partition takes 15 µs to encode.
+def _encode(
+    version: int,
+    cluster_id: str,
+    broker: tuple[int, str, int],
+    topics: tuple[Topic | _Missing, ...],
+) -> bytes:
+    node_id, host, port = broker
+    fields = {
+        "brokers": [{"node_id": node_id, "host": host, "port": port}],
+        "cluster_id": cluster_id,
+        "controller_id": node_id,
+        "topics": [_describe(topic, node_id, version) for topic in topics],
+    }
+    return encode_response(API.key, version, fields)
+
+
+def _describe(topic: Topic | _Missing, node_id: int, version: int) -> Fields:
+    if not isinstance(topic, Topic):
+        code, name, id = topic
+        name = name if version >= 12 else name or ""
+        return {"error_code": code, "name": name, "topic_id": id, "partitions": []}
+    partitions = [
+        {
+            "error_code": Code.NONE,
+            "partition_index": partition.index,
+            "leader_id": node_id,
+            "leader_epoch": partition.leader_epoch,
+            "replica_nodes": (node_id,),
+            "isr_nodes": (node_id,),
+        }
+        for partition in topic.partitions
+    ]
+    return {
+        "error_code": Code.NONE,
+        "name": topic.name,
+        "topic_id": topic.id,
+        "partitions": partitions,
+    }
+
+
+API = Api(3, range(13), handle)

@@ -1,0 +1,140 @@
+"""The check that stands between a client's bytes and kio.
+
+kio allocates whatever an array claims to hold, which lets five bytes abort the process, and it
+rejects the unknown tagged fields that the protocol says to skip. This walks a message by its
+schema, checks every length against the frame, and returns the message without its tagged fields.
+No API that is served reads one.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import cache
+from typing import Any, get_args, get_origin
+
+from headrace.formats.varint import read_unsigned
+
+MAX_ELEMENTS = 200_000
+"""In all of one request's arrays. It bounds the time that a request can hold the event loop."""
+_WIDTHS = {
+    "bool": 1,
+    "int8": 1,
+    "int16": 2,
+    "uint16": 2,
+    "error_code": 2,
+    "int32": 4,
+    "uint32": 4,
+    "timedelta_i32": 4,
+    "int64": 8,
+    "uint64": 8,
+    "float64": 8,
+    "timedelta_i64": 8,
+    "datetime_i64": 8,
+    "uuid": 16,
+}
+
+
+Schema = Any
+"""One of kio's classes: a struct of a message, in one version."""
+
+
+class Malformed(Exception):
+    """A frame cannot be understood, so its connection must close."""
+
+
+class Cursor:
+    def __init__(self, data: memoryview, position: int = 0) -> None:
+        self.data = data
+        self.position = position
+        self.elements = 0
+        self.tags: list[tuple[int, int]] = []
+        """The start and end of each tag section that was not empty."""
+
+    def skip(self, size_bytes: int) -> None:
+        self.position += size_bytes
+        if self.position > len(self.data):
+            raise Malformed("a field runs past the end of the request")
+
+    def varint(self) -> int:
+        try:
+            value, self.position = read_unsigned(self.data, self.position)
+        except IndexError:
+            raise Malformed("a varint does not end") from None
+        return value
+
+    def length(self, width: int) -> int:
+        """Read a length of `width` bytes, or a compact one if that is 0. Null counts as 0."""
+        if not width:
+            return max(self.varint() - 1, 0)
+        self.skip(width)
+        length = int.from_bytes(self.data[self.position - width : self.position], signed=True)
+        if length < -1:
+            raise Malformed("a length is negative")
+        return max(length, 0)
+
+    def skip_tags(self) -> None:
+        start = self.position
+        for _ in range(self.count(self.varint())):
+            self.varint()
+            self.skip(self.varint())
+        if self.position > start + 1:
+            self.tags.append((start, self.position))
+
+    def count(self, elements: int) -> int:
+        self.elements += elements
+        if elements > len(self.data) - self.position or self.elements > MAX_ELEMENTS:
+            raise Malformed("an array is longer than the request, or than any may be")
+        return elements
+
+
+def checked(schema: Schema, data: memoryview) -> bytes:
+    """Return the message at the start of `data`, safe for kio to read. Raises `Malformed`."""
+    cursor = Cursor(data)
+    _skipper(schema)(cursor)
+    parts, position = [], 0
+    for start, end in cursor.tags:
+        parts.append(data[position:start])
+        position = end
+    return b"\0".join([*parts, data[position : cursor.position]])
+
+
+def nested_schema(annotation: Any) -> Schema | None:
+    """Return the struct that a field holds, alone or in an array."""
+    if dataclasses.is_dataclass(annotation):
+        return annotation if isinstance(annotation, type) else None
+    return next(filter(None, map(nested_schema, get_args(annotation))), None)
+
+
+Skip = Callable[[Cursor], None]
+
+
+@cache
+def _skipper(schema: Schema) -> Skip:
+    flexible = schema.__flexible__
+    fields = [field for field in dataclasses.fields(schema) if "tag" not in field.metadata]
+    steps = [_field_skipper(field, flexible) for field in fields] + [Cursor.skip_tags] * flexible
+
+    def skip(cursor: Cursor) -> None:
+        for step in steps:
+            step(cursor)
+
+    return skip
+
+
+def _field_skipper(field: "dataclasses.Field[Any]", flexible: bool) -> Skip:
+    schema = nested_schema(field.type)
+    element = _skipper(schema) if schema else _value_skipper(field.metadata["kafka_type"], flexible)
+    if not any(get_origin(option) is tuple for option in (field.type, *get_args(field.type))):
+        return element
+
+    def skip_array(cursor: Cursor) -> None:
+        for _ in range(cursor.count(cursor.length(0 if flexible else 4))):
+            element(cursor)
+
+    return skip_array
+
+
+def _value_skipper(kafka_type: str, flexible: bool) -> Skip:
+    if width := _WIDTHS.get(kafka_type):
+        return lambda cursor: cursor.skip(width)
+    length_width = 0 if flexible else 2 if kafka_type == "string" else 4
+    return lambda cursor: cursor.skip(cursor.length(length_width))

@@ -1,0 +1,87 @@
+"""One connection's received bytes, cut into frames where they lie.
+
+A connection borrows a buffer only while it has unread bytes. So idle ones cost no memory, and busy
+ones take turns with the same few buffers, which stay in the CPU's cache.
+"""
+
+import mmap
+import struct
+
+from headrace.units import KIB, MIB
+from headrace_broker.kafka.bounds import Malformed
+
+_BUFFER_BYTES = 2 * MIB
+_READ_BYTES = 256 * KIB
+_MAX_SPARE_BUFFERS = 16
+_MIN_FRAME_BYTES = 10
+_SIZE = struct.Struct(">i").unpack_from
+_NO_BUFFER = memoryview(b"")
+
+_spare: list[memoryview] = []
+
+
+class Inbox:
+    def __init__(self, max_frame_bytes: int) -> None:
+        self._max_frame_bytes = max_frame_bytes
+        self._buffer = _NO_BUFFER
+        self._start = 0
+        self._end = 0
+        self._next_frame_bytes = 0
+        """The size of the frame at `_start` with its prefix, once that is known."""
+
+    def __bool__(self) -> bool:
+        return self._start < self._end
+
+    def space(self) -> memoryview:
+        """Return room to receive into. Frames that were handed out may be overwritten."""
+        start, end = self._start, self._end
+        missing_bytes = self._next_frame_bytes - (end - start)
+        # Stop at the end of a large frame, so that no part of the next one has to be moved.
+        large = self._next_frame_bytes >= _READ_BYTES and missing_bytes > 0
+        wanted_bytes = missing_bytes if large else _READ_BYTES
+        if end + wanted_bytes > len(self._buffer) or (start and not large):
+            self._move_to_front(end - start + wanted_bytes)
+        return self._buffer[self._end : self._end + wanted_bytes]
+
+    def _move_to_front(self, size_bytes: int) -> None:
+        unread = self._buffer[self._start : self._end]
+        if size_bytes > len(self._buffer):
+            self._buffer = _borrow(size_bytes)
+        self._buffer[: len(unread)] = unread
+        self._start, self._end = 0, len(unread)
+
+    def received(self, size_bytes: int) -> None:
+        self._end += size_bytes
+
+    def peek(self) -> memoryview | None:
+        """Return the next frame, if it has all arrived. Raises `Malformed`."""
+        start = self._start
+        if self._end - start < 4:
+            return None
+        size_bytes = _SIZE(self._buffer, start)[0]
+        if not _MIN_FRAME_BYTES <= size_bytes <= self._max_frame_bytes:
+            raise Malformed(
+                f"a frame claims {size_bytes} bytes, and max_request_size is "
+                f"{self._max_frame_bytes}; is the client speaking plain Kafka?"
+            )
+        self._next_frame_bytes = size_bytes + 4
+        end = start + 4 + size_bytes
+        return self._buffer[start + 4 : end] if end <= self._end else None
+
+    def advance(self) -> None:
+        self._start += self._next_frame_bytes
+        self._next_frame_bytes = 0
+
+    def give_back(self) -> None:
+        """Return the buffer if it is empty. No frame may be in use."""
+        if self._start == self._end:
+            if len(self._buffer) == _BUFFER_BYTES and len(_spare) < _MAX_SPARE_BUFFERS:
+                _spare.append(self._buffer)
+            self._buffer, self._start, self._end = _NO_BUFFER, 0, 0
+
+
+def _borrow(size_bytes: int) -> memoryview:
+    if _spare and size_bytes <= _BUFFER_BYTES:
+        return _spare.pop()
+    # Pages are allocated as bytes arrive, so a frame that lies about its size costs nothing.
+    return memoryview(mmap.mmap(-1, max(size_bytes, _BUFFER_BYTES), mmap.MAP_PRIVATE))

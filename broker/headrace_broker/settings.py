@@ -1,0 +1,179 @@
+"""The broker's settings: flags, then `HEADRACE_*` variables, then the TOML file, then defaults."""
+
+import codecs
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from headrace.errors import InvalidArgument, did_you_mean
+from headrace.units import GIB, KIB, MIB, format_size, parse_duration_ms, parse_size
+
+ENV_PREFIX = "HEADRACE_"
+MAX_PARTITIONS = 50_000
+MIN_SEGMENT_BYTES = KIB
+MAX_SEGMENT_BYTES = 2 * GIB - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`config.example.toml` explains each. Sizes are in bytes, durations in milliseconds."""
+
+    data_dir: Path = Path("headrace-data")
+    hot_dir: Path | None = None
+    hot_size: int | None = None
+    durability: str = "hot"
+    max_unsynced: int | None = 1000
+    host: str = "127.0.0.1"
+    port: int = 9092
+    http_port: int = 9480
+    advertised_host: str | None = None
+    auto_create_topics: bool = True
+    num_partitions: int = 1
+    retention_time: int | None = 7 * 24 * 60 * 60 * 1000
+    retention_size: int | None = None
+    retention_check_interval: int = 5000
+    segment_size: int = GIB
+    max_message_size: int = MIB + 12
+    max_request_size: int = 100 * MIB
+    log_level: str = "info"
+
+
+def load_settings(
+    flags: Mapping[str, str], environment: Mapping[str, str], config: Path | None
+) -> Settings:
+    """Raises `InvalidArgument`, naming the setting and where it came from."""
+    values = _read_config(config) if config else {}
+    values |= _read_environment(environment)
+    values |= dict(_parse(key, text, source="the command line") for key, text in flags.items())
+    return Settings(**values)  # type: ignore[arg-type]
+
+
+def _read_config(path: Path) -> dict[str, object]:
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        table = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {path}: {error.strerror}; check --config") from error
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidArgument(
+            f'{path} is not valid TOML: {error}; write settings like hot_size = "512MiB"'
+        ) from error
+    values = {}
+    for key, value in table.items():
+        if isinstance(value, dict | list):
+            raise InvalidArgument(
+                f"{key!r} in {path} is a section or a list; write each setting as name = value, "
+                "with no sections"
+            )
+        name, parsed = _parse(key, str(value), source=str(path))
+        values[name] = path.parent / parsed if isinstance(parsed, Path) else parsed
+    return values
+
+
+def _read_environment(environment: Mapping[str, str]) -> dict[str, object]:
+    known = {ENV_PREFIX + field.name.upper(): field.name for field in fields(Settings)}
+    values = {}
+    for variable, text in environment.items():
+        if variable in known:
+            # Kubernetes sets HEADRACE_PORT=tcp://... in every pod near a service of that name.
+            if text and not text.startswith("tcp://"):
+                name, values[name] = _parse(known[variable], text, source=variable)
+        # Others share the prefix, so only a near miss counts as a mistake.
+        elif variable.startswith(ENV_PREFIX) and (
+            fix := did_you_mean(variable, known, cutoff=0.92)
+        ):
+            raise InvalidArgument(f"the variable {variable} is not a setting; {fix}")
+    return values
+
+
+def _parse(key: str, text: str, *, source: str) -> tuple[str, object]:
+    name = key.strip().replace("-", "_")
+    if name not in _PARSERS:
+        fix = did_you_mean(name.lower(), _PARSERS) or f"the settings are {', '.join(_PARSERS)}"
+        raise InvalidArgument(f"{key!r} in {source} is not a setting; {fix}")
+    try:
+        return name, _PARSERS[name](text.strip())
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{name} in {source}: {error}") from None
+
+
+def _text(text: str) -> str:
+    if not text or "\0" in text:
+        raise InvalidArgument(f"{text!r} is not a name; give one, or leave the setting out")
+    return text
+
+
+def _path(text: str) -> Path:
+    return Path(_text(text)).expanduser()
+
+
+def _integer(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise InvalidArgument(f"{text!r} is not a whole number") from None
+
+
+def _boolean(text: str) -> bool:
+    return _one_of("true", "false")({"1": "true", "0": "false"}.get(text, text)) == "true"
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise InvalidArgument(f"{text!r} is not a choice; use {' or '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _within(
+    parse: Callable[[str], int], low: int, high: int = 2**62, show: Callable[[int], str] = str
+) -> Callable[[str], int]:
+    def check(text: str) -> int:
+        value = parse(text)
+        if value < low:
+            raise InvalidArgument(f"{text} is too small; use at least {show(low)}")
+        if value > high:
+            raise InvalidArgument(f"{text} is too large; use at most {show(high)}")
+        return value
+
+    return check
+
+
+def _size(low: int, high: int = 2**62) -> Callable[[str], int]:
+    return _within(parse_size, low, high, format_size)
+
+
+def _duration(low_ms: int) -> Callable[[str], int]:
+    return _within(parse_duration_ms, low_ms, show="{}ms".format)
+
+
+def _or(word: str, parse: Callable[[str], object]) -> Callable[[str], object]:
+    return lambda text: None if text.lower() == word else parse(text)
+
+
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "data_dir": _path,
+    "hot_dir": _or("auto", _path),
+    "hot_size": _or("auto", _size(4 * MIB)),
+    "durability": _one_of("hot", "disk"),
+    "max_unsynced": _or("off", _duration(10)),
+    "host": _text,
+    "port": _within(_integer, 0, 65535),
+    "http_port": _within(_integer, 0, 65535),
+    "advertised_host": _or("auto", _text),
+    "auto_create_topics": _boolean,
+    "num_partitions": _within(_integer, 1, MAX_PARTITIONS),
+    "retention_time": _or("off", _duration(1)),
+    "retention_size": _or("off", _size(0)),
+    "retention_check_interval": _duration(10),
+    "segment_size": _size(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES),
+    "max_message_size": _size(KIB, GIB),
+    "max_request_size": _size(KIB, GIB),
+    "log_level": _one_of("debug", "info", "warning", "error"),
+}

@@ -1,0 +1,49 @@
+"""What the broker says about itself and its topics."""
+
+from importlib.metadata import version
+from typing import Any
+
+from headrace_broker.cluster.node import Node
+from headrace_broker.cluster.topics import Topic
+from headrace_broker.log.partition import Partition
+
+_VERSION = version("headrace")
+
+
+def broker_report(node: Node) -> dict[str, Any]:
+    pool = node.storage.pool
+    return {
+        "version": _VERSION,
+        "cluster_id": node.cluster_id,
+        "durability": node.settings.durability,
+        "promise": node.promise,
+        "feed_socket": str(node.feed_socket),
+        "unsynced_bytes": node.storage.migrator.backlog.size_bytes,
+        "hot_tier": {
+            "kind": node.hot_kind,
+            "size_bytes": pool.size_bytes,
+            "allocated_bytes": pool.allocated_bytes,
+            "leased_bytes": pool.leased_bytes,
+        },
+    }
+
+
+def topic_report(topic: Topic) -> dict[str, Any]:
+    return {
+        "name": topic.name,
+        "id": str(topic.id),
+        "config": dict(sorted(topic.config.items())),
+        "partitions": list(map(_partition_report, topic.partitions)),
+    }
+
+
+def _partition_report(partition: Partition) -> dict[str, int]:
+    channels = [segment.channel for segment in partition.segments]
+    return {
+        "index": partition.index,
+        "start_offset": partition.start_offset,
+        "end_offset": partition.high_watermark,
+        "size_bytes": sum(channel.size_bytes for channel in channels),
+        "hot_bytes": sum(channel.hot_bytes for channel in channels),
+        "disk_bytes": sum(channel.spilled_bytes for channel in channels),
+    }

@@ -1,0 +1,104 @@
+"""`headrace load`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from headrace.address import DEFAULT_ADDRESS, find_http, parse_address
+from headrace.admin import Admin
+from headrace.cli.options import Broker, Json, Topic, parse_pairs
+from headrace.cli.output import print_json, row_progress
+from headrace.files.csv_dialect import CsvOptions
+from headrace.files.inputs import Inputs, open_inputs
+from headrace.names import check_topic_name
+from headrace.producer import Producer
+from headrace.units import parse_size
+
+app = typer.Typer(add_completion=False)
+
+_CSV = "CSV files (each is detected unless given)"
+
+
+@app.command()
+def load(
+    topic: Topic,
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", show_default=False)],
+    broker: Broker = DEFAULT_ADDRESS,
+    block_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="The most that one record holds.")
+    ] = "900KiB",
+    as_json: Json = False,
+    delimiter: Annotated[
+        str | None, typer.Option(metavar="CHAR", help="Or the word tab.", rich_help_panel=_CSV)
+    ] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar=".|,", help="The decimal mark.", rich_help_panel=_CSV)
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Such as cp1252.", rich_help_panel=_CSV)
+    ] = None,
+    skip_rows: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, help="Lines above the header.", rich_help_panel=_CSV),
+    ] = None,
+    header: Annotated[
+        bool | None,
+        typer.Option(help="Whether the first row names the columns.", rich_help_panel=_CSV),
+    ] = None,
+    null: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="What a missing value looks like.", rich_help_panel=_CSV),
+    ] = None,
+    types: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--type", metavar="COLUMN=TYPE", help="Such as zip=string.", rich_help_panel=_CSV
+        ),
+    ] = None,
+    keep_empty_rows: Annotated[
+        bool,
+        typer.Option("--keep-empty-rows", help="Load them as nulls.", rich_help_panel=_CSV),
+    ] = False,
+) -> None:
+    """Write CSV or Parquet files to a topic, as tables.
+
+    Every CSV file is checked to its end before anything is written. A topic that this creates keeps
+    its data until it is deleted.
+    """
+    options = CsvOptions(
+        delimiter=delimiter,
+        decimal=decimal,
+        encoding=encoding,
+        skip_rows=skip_rows,
+        header=header,
+        nulls=null,
+        types=parse_pairs(types, flag="--type"),
+        keep_empty_rows=keep_empty_rows,
+    )
+    block_bytes = parse_size(block_size)
+    check_topic_name(topic)
+    find_http(parse_address(broker))  # Before the files are read, which can take long.
+    with open_inputs(files, options) as inputs:
+        with row_progress("Checking", None) as advance:
+            inputs.survey(advance)
+        for note in inputs.notes:
+            print(f"note: {note}", file=sys.stderr)
+        _write(inputs, broker, topic, block_bytes)
+    if as_json:
+        columns = {field.name: str(field.type) for field in inputs.schema}
+        print_json({"topic": topic, "rows": inputs.rows, "columns": columns})
+    else:
+        print(f"Loaded {inputs.rows:,} rows of {len(inputs.schema)} column(s) into {topic}.")
+
+
+def _write(inputs: Inputs, broker: str, topic: str, block_bytes: int) -> None:
+    config = {"retention.ms": -1}
+    if block_bytes > 1_000_000:
+        config["max.message.bytes"] = block_bytes + 65_536
+    Admin(broker).create_topic(topic, config=config, exist_ok=True)
+    with Producer(broker) as producer, row_progress("Loading", inputs.rows) as advance:
+        for table in inputs.tables():
+            producer.send_table(topic, table, block_size=block_bytes)
+            advance(table.num_rows)

@@ -1,0 +1,61 @@
+"""The `headrace` command: find the subcommand, import it alone, and report errors in one line."""
+
+import signal
+import sys
+from importlib.metadata import entry_points, version
+from typing import NoReturn
+
+from headrace.errors import Error, InvalidArgument, did_you_mean
+
+_GROUP = "headrace.commands"
+# Here, because reading them from the commands would import them all.
+_SUMMARIES = {
+    "serve": "Run a broker.",
+    "demo": "Publish real flight data, and train a model from it.",
+    "load": "Write files to a topic, as tables.",
+    "export": "Write a table topic to a file.",
+    "topic": "Create, list, describe and delete topics.",
+    "bench": "Measure Headrace beside its peers.",
+}
+
+
+def main() -> None:
+    commands = {entry.name: entry for entry in entry_points(group=_GROUP)}
+    name, *arguments = sys.argv[1:] or ["--help"]
+    # So that a command that is told to stop cleans up as it does after Ctrl-C.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        if name in ("--help", "-h"):
+            print(_help(list(commands)))
+        elif name == "--version":
+            print(f"headrace {version('headrace')}")
+        elif name in commands:
+            app = commands[name].load()
+            app(arguments, prog_name=f"headrace {name}", help_option_names=["--help", "-h"])
+        else:
+            fix = did_you_mean(name, commands) or "see `headrace --help`"
+            raise InvalidArgument(f"{name!r} is not a command; {fix}")
+    except Error as error:
+        _fail(error)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _help(names: list[str]) -> str:
+    ordered = [name for name in _SUMMARIES | dict.fromkeys(sorted(names)) if name in names]
+    return "\n".join(
+        [
+            "Usage: headrace COMMAND [ARGUMENTS]...\n",
+            "A message broker that is Kafka to producers and a dataset to trainers.\n",
+            *(f"  {name:<9}{_SUMMARIES.get(name, '')}" for name in ordered),
+            "\nEach command has its own --help. `headrace --version` prints the version.",
+        ]
+    )
+
+
+def _fail(error: Error) -> NoReturn:
+    text = "; ".join([str(error), *getattr(error, "__notes__", ())])
+    # A message may quote a file's bytes, which must neither break the line nor steer the terminal.
+    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    print(f"headrace: {line}", file=sys.stderr)
+    sys.exit(2 if isinstance(error, InvalidArgument) else 1)

@@ -1,0 +1,96 @@
+"""`headrace topic`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from headrace.address import DEFAULT_ADDRESS
+from headrace.admin import Admin
+from headrace.cli.options import Broker, Json, Topic, parse_pairs
+from headrace.cli.output import print_json, print_table
+from headrace.units import format_size, parse_duration_ms, parse_size
+
+app = typer.Typer(
+    help="Create, list, describe and delete topics.", add_completion=False, no_args_is_help=True
+)
+
+
+@app.command()
+def create(
+    name: Topic,
+    partitions: Annotated[int | None, typer.Option(metavar="N", show_default="1")] = None,
+    config: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="A Kafka topic setting, such as retention.ms=2h."),
+    ] = None,
+    broker: Broker = DEFAULT_ADDRESS,
+    as_json: Json = False,
+) -> None:
+    """Create a topic."""
+    pairs = parse_pairs(config, flag="--config")
+    settings = {key: _without_unit(key, value) for key, value in pairs.items()}
+    topic = Admin(broker).create_topic(name, partitions=partitions, config=settings)
+    if as_json:
+        print_json(asdict(topic))
+    else:
+        print(f"Created {name} with {len(topic.partitions)} partition(s).")
+
+
+def _without_unit(key: str, value: str) -> str | int:
+    if value[:1].isdigit() and not value.isdigit():
+        if key.endswith(".ms"):
+            return parse_duration_ms(value)
+        if key.endswith(".bytes"):
+            return parse_size(value)
+    return value
+
+
+@app.command("list")
+def list_topics(broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None:
+    """List the topics, with their bytes in each tier."""
+    topics = Admin(broker).list_topics()
+    if as_json:
+        print_json([asdict(topic) for topic in topics])
+        return
+    print_table(
+        ["topic", "partitions", "records", "size", "hot", "on disk"],
+        [
+            (t.name, len(t.partitions), t.records, *_sizes(t.size_bytes, t.hot_bytes, t.disk_bytes))
+            for t in topics
+        ],
+    )
+
+
+@app.command()
+def describe(name: Topic, broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None:
+    """Show a topic's partitions and settings."""
+    topic = Admin(broker).describe_topic(name)
+    if as_json:
+        print_json(asdict(topic))
+        return
+    print_table(
+        ["partition", "start offset", "end offset", "size", "hot", "on disk"],
+        [
+            (
+                p.index,
+                p.start_offset,
+                p.end_offset,
+                *_sizes(p.size_bytes, p.hot_bytes, p.disk_bytes),
+            )
+            for p in topic.partitions
+        ],
+    )
+    print()
+    print_table(["setting", "value"], topic.config.items())
+
+
+@app.command()
+def delete(name: Topic, broker: Broker = DEFAULT_ADDRESS) -> None:
+    """Delete a topic and all of its records."""
+    Admin(broker).delete_topic(name)
+    print(f"Deleted {name}.")
+
+
+def _sizes(*sizes_bytes: int) -> list[str]:
+    return list(map(format_size, sizes_bytes))

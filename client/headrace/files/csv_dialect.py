@@ -1,0 +1,160 @@
+"""How a CSV file is laid out, from its first lines. What is unclear is refused, not guessed."""
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from headrace.errors import DataError, InvalidArgument
+
+_DELIMITERS = "\t;|,"
+"""In order of preference: where another splits the rows as evenly, commas are part of the data."""
+_SAMPLE_ROWS = 200
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
+_NUMBER = re.compile(r"[+-]?[0-9.,]*[0-9]([eE][+-]?[0-9]+)?")
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CsvOptions:
+    """What the user said. None means that it is detected."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    skip_rows: int | None = None
+    header: bool | None = None
+    nulls: Sequence[str] | None = None
+    types: Mapping[str, str] = field(default_factory=dict)
+    keep_empty_rows: bool = False
+
+    def __post_init__(self) -> None:
+        if self.delimiter in ("tab", r"\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and not re.fullmatch(r"[\t -!#-~]", self.delimiter):
+            raise InvalidArgument(f"--delimiter {self.delimiter!r} must be one character, or tab")
+        if self.decimal not in (None, ".", ","):
+            raise InvalidArgument(f"--decimal {self.decimal!r} must be a point or a comma")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise InvalidArgument(
+                f"--encoding {self.encoding!r} is unknown; use one such as cp1252 or utf-16"
+            ) from None
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    names: list[str]
+    """One per field. A field that the header leaves blank has an empty name."""
+    data_start: int
+    """In bytes."""
+    title_lines: int
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    start_line: int
+    end_line: int
+
+
+def detect_encoding(start: bytes) -> str | None:
+    """Return the encoding that a file's first bytes give away, or None for UTF-8."""
+    for bom, encoding in _BOMS.items():
+        if start.startswith(bom):
+            return encoding
+    if len(start) >= 4 and start.count(0) * 2 >= len(start) > start.count(0):
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return None
+
+
+def not_utf8(name: str) -> DataError:
+    return DataError(
+        f"{name} is not UTF-8 text; give its encoding, such as --encoding cp1252 for a file from "
+        "Windows in a Western language"
+    )
+
+
+def detect_dialect(name: str, sample: bytes, options: CsvOptions) -> Dialect:
+    """`sample` is whole lines of UTF-8 from the start of the file."""
+    text = sample.decode("utf-8-sig", "surrogateescape")
+    if "\0" in text or text.lstrip().startswith(('{"', "[{", "<?xml", "<!DOCTYPE")):
+        raise DataError(f"{name} is neither CSV nor Parquet; convert it to one of those")
+    lines = io.StringIO(text, newline="").readlines()
+    skipped, delimiter = options.skip_rows or 0, options.delimiter
+    if not skipped and lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
+        skipped, delimiter = 1, delimiter or hint[1]
+    delimiter = delimiter or max(_DELIMITERS, key=lambda d: _evenness(_split(lines, skipped, d)))
+    rows = _split(lines, skipped, delimiter)
+    if not rows:
+        raise DataError(f"{name} has no rows, not even a header")
+    width = _usual_width(rows)
+    if width == 1 and not options.delimiter:
+        delimiter = ","
+        rows = _split(lines, skipped, delimiter)
+    titles = 0
+    if options.skip_rows is None and options.header is not False:
+        titles = next((n for n, row in enumerate(rows) if not _is_title(row, width)), 0)
+    first = rows[titles]
+    if options.header is False:
+        names, data_line = [f"column_{n}" for n in range(len(first.cells))], first.start_line
+    else:
+        names, data_line = _names(name, first, width, options), first.end_line
+    data_start = len("".join(lines[:data_line]).encode("utf-8", "surrogateescape"))
+    data_start += len(codecs.BOM_UTF8) * sample.startswith(codecs.BOM_UTF8)
+    return Dialect(delimiter, names, data_start, first.start_line if titles else 0)
+
+
+def _split(lines: list[str], skipped: int, delimiter: str) -> list[_Row]:
+    csv.field_size_limit(2**31 - 1)
+    reader = csv.reader(lines[skipped:], delimiter=delimiter)
+    rows, line = [], skipped
+    for cells in islice(reader, _SAMPLE_ROWS):
+        if any(map(str.strip, cells)):
+            rows.append(_Row(cells, line, skipped + reader.line_num))
+        line = skipped + reader.line_num
+    return rows
+
+
+def _usual_width(rows: list[_Row]) -> int:
+    counts = Counter(len(row.cells) for row in rows)
+    return max(counts, key=lambda width: (counts[width], width))
+
+
+def _evenness(rows: list[_Row]) -> float:
+    width = _usual_width(rows) if rows else 1
+    return sum(len(row.cells) == width for row in rows) / len(rows) if width > 1 else 0
+
+
+def _is_title(row: _Row, width: int) -> bool:
+    if len(row.cells) != width:
+        return len(row.cells) == 1 or row.cells[0].startswith("#")
+    return width > 2 and not any(map(str.strip, row.cells[1:]))  # Padded by a spreadsheet.
+
+
+def _names(name: str, row: _Row, width: int, options: CsvOptions) -> list[str]:
+    names = [cell.strip() for cell in row.cells]
+    where = f"line {row.start_line + 1} of {name}"
+    if any("\udc80" <= character <= "\udcff" for character in "".join(names)):
+        raise not_utf8(name)
+    if len(names) != width:
+        raise DataError(
+            f"{where} should be the header, but has {len(names)} field(s) where most rows have "
+            f"{width}; mend it, or give --skip-rows or --delimiter"
+        )
+    if options.header is None and 2 * sum(bool(_NUMBER.fullmatch(n)) for n in names) > len(names):
+        raise DataError(f"{where} is mostly numbers; say which it is with --header or --no-header")
+    for repeated, count in Counter(filter(None, names)).most_common(1):
+        if count > 1:
+            raise DataError(f"{where} names {repeated!r} twice; rename one, or give --no-header")
+    return names

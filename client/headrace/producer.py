@@ -1,0 +1,281 @@
+"""Writing records and tables."""
+
+import asyncio
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Self
+
+import confluent_kafka
+import msgpack
+from confluent_kafka import KafkaError, KafkaException, Message
+
+from headrace.address import DEFAULT_ADDRESS, connect, parse_address
+from headrace.errors import DeliveryFailed, Error, InvalidArgument
+from headrace.formats.table_record import dress
+from headrace.librdkafka import ANSWER_TIMEOUT_S, base_config, translate
+from headrace.names import check_topic_name
+from headrace.units import KIB, MIB, format_size, parse_size
+
+Value = bytes | bytearray | memoryview | str | Mapping[str, Any] | None
+
+_QUEUE_BYTES = 128 * MIB
+_MAX_RECORD_BYTES = 96 * MIB
+_CODECS = ("gzip", "snappy", "lz4", "zstd")
+_WAIT_S = 0.05
+_FIXES = {
+    KafkaError.MSG_SIZE_TOO_LARGE: "raise the topic's max.message.bytes, or send smaller ones",
+    KafkaError._MSG_TIMED_OUT: "check that the broker is running and that its disk has room",
+}
+
+
+class Producer:
+    """Sends records in the background, each exactly once and in order within its partition.
+
+    A record is safe once `flush` has returned. Leaving a `with` block flushes. Threads may share a
+    producer, and each method that can wait has a twin for asyncio whose name starts with `a`.
+
+    `timeout` is how many seconds a record may go unacknowledged before it fails. `compression`
+    applies to `send` alone, since a compressed table could not be read where it lies.
+    """
+
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, compression: str | None = None, timeout: float = 30
+    ) -> None:
+        if compression not in (None, *_CODECS):
+            raise InvalidArgument(f"{compression!r} is not a codec; use {', '.join(_CODECS)}")
+        if not 0.1 <= timeout <= 86_400:
+            raise InvalidArgument(f"timeout is {timeout!r}; give from 0.1 to 86400 seconds")
+        self._endpoints = parse_address(address)
+        config = base_config(self._endpoints) | {
+            "enable.idempotence": True,
+            "message.timeout.ms": int(timeout * 1000),
+            "message.max.bytes": _MAX_RECORD_BYTES + MIB,
+            "queue.buffering.max.kbytes": _QUEUE_BYTES // KIB,
+            "partitioner": "murmur2_random",  # A key goes where Java's client would put it.
+            "reconnect.backoff.max.ms": 1000,
+            "delivery.report.only.error": True,
+        }
+        self._configs = {
+            "records": config | {"compression.type": compression or "none"},
+            "tables": config | {"batch.num.messages": 1, "linger.ms": 0},
+        }
+        self._clients: dict[str, confluent_kafka.Producer] = {}
+        self._checked: dict[tuple[str, str], confluent_kafka.Producer] = {}
+        self._failures = _Failures()
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def send(
+        self,
+        topic: str,
+        value: Value,
+        *,
+        key: bytes | str | None = None,
+        headers: Mapping[str, bytes | str | None] | None = None,
+        partition: int | None = None,
+        timestamp_ms: int | None = None,
+    ) -> None:
+        """Queue one record, waiting if the queue is full. Text goes as UTF-8, a dict as msgpack."""
+        record = _record(value, key, headers, partition, timestamp_ms)
+        self._enqueue(self._client("records", topic), topic, record)
+
+    def send_table(
+        self,
+        topic: str,
+        table: Any,
+        *,
+        partition: int | None = None,
+        block_size: int | str = "900KiB",
+    ) -> None:
+        """Queue a pyarrow table, a pandas DataFrame or a dict of arrays, cut into blocks of rows.
+
+        An array with more than one dimension becomes a tensor column. Blocks are spread over the
+        topic's partitions unless `partition` is given.
+        """
+        from headrace.formats.tables import as_table, split_table  # pyarrow is slow to import.
+
+        max_bytes = parse_size(str(block_size))
+        table = as_table(table)
+        client = self._client("tables", topic)
+        for block, _ in split_table(table, max_bytes):
+            key, headers = dress(block.size)
+            record = _record(block.to_pybytes(), key, headers, partition, None)
+            self._enqueue(client, topic, record)
+            self._failures.raise_any()
+
+    def flush(self) -> None:
+        """Wait for every queued record. Raises `DeliveryFailed` if any was not acknowledged."""
+        for client in list(self._clients.values()):
+            while client.flush(_WAIT_S):
+                pass
+        self._failures.raise_any()
+
+    def close(self) -> None:
+        """Flush, then disconnect."""
+        self._closed = True
+        self._checked = {}
+        try:
+            self.flush()
+        finally:
+            self._clients = {}
+
+    async def asend(
+        self,
+        topic: str,
+        value: Value,
+        *,
+        key: bytes | str | None = None,
+        headers: Mapping[str, bytes | str | None] | None = None,
+        partition: int | None = None,
+        timestamp_ms: int | None = None,
+    ) -> None:
+        record = _record(value, key, headers, partition, timestamp_ms)
+        if (client := self._checked.get(("records", topic))) is None:
+            client = await asyncio.to_thread(self._client, "records", topic)
+        if not self._offer(client, topic, record):
+            await asyncio.to_thread(self._enqueue, client, topic, record)
+
+    async def asend_table(
+        self,
+        topic: str,
+        table: Any,
+        *,
+        partition: int | None = None,
+        block_size: int | str = "900KiB",
+    ) -> None:
+        send = partial(self.send_table, topic, table, partition=partition, block_size=block_size)
+        await asyncio.to_thread(send)
+
+    async def aflush(self) -> None:
+        await asyncio.to_thread(self.flush)
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            for client in self._clients.values():
+                client.purge()
+        try:
+            self.close()
+        except DeliveryFailed as failure:
+            if error is None:
+                raise
+            error.add_note(f"Also, {failure}")
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await asyncio.to_thread(self.__exit__, kind, error, traceback)
+
+    def _client(self, kind: str, topic: str) -> confluent_kafka.Producer:
+        """Return the client for records or tables, once the topic is known to exist."""
+        if (client := self._checked.get((kind, topic))) is not None:
+            return client
+        if self._closed:
+            raise Error("this producer is closed; make a new one")
+        check_topic_name(topic)
+        connect(self._endpoints)[0].close()  # Fails at once, where librdkafka would go on trying.
+        with self._lock:
+            if kind not in self._clients:
+                config = self._configs[kind] | {"on_delivery": self._failures.note}
+                self._clients[kind] = confluent_kafka.Producer(config)
+            client = self._clients[kind]
+        try:
+            error = client.list_topics(topic, timeout=ANSWER_TIMEOUT_S).topics[topic].error
+        except KafkaException as exception:
+            error = exception.args[0]
+        if error is not None:
+            raise translate(error, topic=topic, endpoints=self._endpoints)
+        self._checked[kind, topic] = client
+        return client
+
+    def _enqueue(
+        self, client: confluent_kafka.Producer, topic: str, record: dict[str, Any]
+    ) -> None:
+        while not self._offer(client, topic, record):
+            client.poll(_WAIT_S / 50)
+
+    def _offer(self, client: confluent_kafka.Producer, topic: str, record: dict[str, Any]) -> bool:
+        try:
+            client.produce(topic, **record)
+        except BufferError:
+            return False
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InvalidArgument(f"cannot send this record: {error}") from error
+        except KafkaException as error:
+            if error.args[0].code() == KafkaError._UNKNOWN_PARTITION:
+                cause = f"topic {topic!r} has no partition {record.get('partition')}"
+                raise InvalidArgument(f"{cause}; see `headrace topic describe`") from None
+            raise DeliveryFailed(f"cannot send to {topic!r}: {error.args[0].str()}") from None
+        return True
+
+
+class _Failures:
+    """The records that were not acknowledged, by topic and cause."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str | None, int, str]] = Counter()
+
+    def note(self, error: KafkaError | None, message: Message) -> None:
+        if error is not None:
+            self._counts[message.topic(), error.code(), error.str()] += 1
+
+    def raise_any(self) -> None:
+        counts, self._counts = self._counts, Counter()
+        if counts:
+            topic, code, cause = next(iter(counts))
+            raise DeliveryFailed(
+                f"{counts.total()} record(s) were not acknowledged, the first of them for "
+                f"{topic!r} ({cause}); {_FIXES.get(code, 'see the log of the broker')}"
+            )
+
+
+def _record(
+    value: Value,
+    key: bytes | str | None,
+    headers: Mapping[str, bytes | str | None] | None,
+    partition: int | None,
+    timestamp_ms: int | None,
+) -> dict[str, Any]:
+    record: dict[str, Any] = {"value": _encode(value), "key": key}
+    if headers:
+        record["headers"] = dict(headers)
+    if partition is not None:
+        record["partition"] = partition
+    if timestamp_ms is not None:
+        record["timestamp"] = timestamp_ms
+    return record
+
+
+def _encode(value: Value) -> bytes | str | None:
+    if isinstance(value, Mapping):
+        try:
+            value = msgpack.packb(dict(value), default=_plain, datetime=True)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InvalidArgument(f"cannot encode this dict as msgpack: {error}") from error
+    elif isinstance(value, bytearray | memoryview):
+        value = bytes(value)
+    if value is None:
+        return None
+    if not isinstance(value, bytes | str):
+        raise InvalidArgument(
+            f"cannot send a {type(value).__name__}; pass bytes, text or a dict, or use send_table"
+        )
+    if len(value) > _MAX_RECORD_BYTES:
+        raise InvalidArgument(f"a record may have {format_size(_MAX_RECORD_BYTES)} at most")
+    return value
+
+
+def _plain(value: Any) -> Any:
+    """Turn NumPy's arrays and scalars into Python's own."""
+    tolist: Callable[[], Any] | None = getattr(value, "tolist", None)
+    if tolist is None:
+        raise TypeError(f"it has no form for {type(value).__name__}")
+    return tolist()

@@ -1,0 +1,117 @@
+"""Arrow columns as NumPy arrays. A null never becomes a number unless the user chose the number."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from headrace.errors import ColumnNotFound, DataError, InvalidArgument
+
+Array = NDArray[Any]
+
+
+class Column:
+    """Converts one column's blocks, always to the same dtype."""
+
+    def __init__(self, field: pa.Field, fill_null: Any) -> None:
+        self._name = field.name
+        named = isinstance(fill_null, Mapping)
+        self._fill = fill_null.get(field.name) if named else fill_null
+        if isinstance(self._fill, np.generic):
+            self._fill = self._fill.item()
+        kind = _element_type(field.type)
+        fractional = isinstance(self._fill, float) and not self._fill.is_integer()
+        self._as_float = named and fractional and pa.types.is_integer(kind)
+        self._filler = _scalar(self._fill, pa.float64() if self._as_float else kind)
+        if named and self._fill is not None and self._filler is None:
+            raise InvalidArgument(
+                f"column {self._name!r} is {kind}, which cannot hold the fill_null {self._fill!r}"
+            )
+
+    def __call__(self, array: pa.Array) -> Array:
+        kind = array.type
+        if isinstance(kind, pa.FixedShapeTensorType):
+            tensors = self(array.storage).reshape(len(array), *kind.shape)
+            return tensors.transpose(
+                0, *(axis + 1 for axis in kind.permutation or range(len(kind.shape)))
+            )
+        if isinstance(kind, pa.BaseExtensionType):
+            return self(array.storage)
+        if pa.types.is_dictionary(kind):
+            return self(array.dictionary_decode())
+        if pa.types.is_fixed_size_list(kind):
+            return self._fixed_lists(array)
+        if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+            return self._lists(array)
+        if self._as_float:
+            array = array.cast(pa.float64(), safe=False)
+        if array.null_count:
+            array = self._filled(array)
+        if pa.types.is_nested(kind):
+            return _objects(array.to_pylist())
+        values: Array = array.to_numpy(zero_copy_only=False)
+        return values
+
+    def _fixed_lists(self, array: pa.Array) -> Array:
+        size = array.type.list_size
+        flat = array.values.slice(array.offset * size, len(array) * size)
+        if array.null_count:
+            absent = np.repeat(array.is_null().to_numpy(zero_copy_only=False), size)
+            flat = flat.take(pa.array(np.arange(len(flat)), mask=absent))
+        values = self(flat)
+        return values.reshape(len(array), size, *values.shape[1:])
+
+    def _lists(self, array: pa.Array) -> Array:
+        if array.null_count:
+            raise DataError(
+                f"column {self._name!r} has null lists, which fill_null cannot cover; "
+                'leave it out, or use format="arrow"'
+            )
+        ends = np.cumsum(array.value_lengths().to_numpy())
+        return _objects(np.split(self(array.flatten()), ends)[:-1])
+
+    def _filled(self, array: pa.Array) -> pa.Array:
+        if self._filler is None:
+            held = "" if self._fill is None else f" and cannot hold {self._fill!r}"
+            raise DataError(
+                f"column {self._name!r} ({array.type}) has nulls{held}; pass "
+                f'fill_null={{{self._name!r}: ...}}, leave it out, or use format="arrow"'
+            )
+        return array.cast(self._filler.type).fill_null(self._filler)
+
+
+def make_columns(schema: pa.Schema, fill_null: Any) -> dict[str, Column]:
+    if isinstance(fill_null, Mapping) and len(schema):
+        for name in fill_null.keys() - set(schema.names):
+            raise ColumnNotFound(f"fill_null names {name!r}, which is not among {schema.names}")
+    return {field.name: Column(field, fill_null) for field in schema}
+
+
+def _element_type(kind: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _element_type(kind.storage_type)
+    return _element_type(kind.value_type) if hasattr(kind, "value_type") else kind
+
+
+def _scalar(value: Any, kind: pa.DataType) -> pa.Scalar | None:
+    """Return `value` as a scalar that a column of `kind` can be filled with, if there is one."""
+    if value is None:
+        return None
+    try:
+        if kind == pa.null():
+            return pa.scalar(value)
+        if pa.types.is_string_view(kind):
+            return pa.scalar(value, pa.large_string())
+        if pa.types.is_boolean(kind) and value in (0, 1):
+            return pa.scalar(bool(value))
+        if isinstance(value, float) and pa.types.is_integer(kind):
+            return pa.scalar(int(value), kind) if value.is_integer() else None
+        return pa.scalar(value, kind)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError):
+        return None
+
+
+def _objects(items: list[Any]) -> Array:
+    return np.fromiter(items, object, len(items))

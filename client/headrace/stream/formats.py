@@ -1,0 +1,82 @@
+"""The forms that a batch can take. A block is converted once, and batches are slices of it."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.errors import InvalidArgument, missing_extra
+from headrace.stream.arrays import Array, make_columns
+
+Columns = dict[str, Array]
+
+
+class Format(Protocol):
+    def convert(self, block: pa.RecordBatch) -> Any: ...
+
+    def cut(self, rows: Any, start: int, end: int) -> Any: ...
+
+    def join(self, pieces: Sequence[Any]) -> Any:
+        """Make the batch that the trainer gets."""
+
+
+class ArrowFormat:
+    def convert(self, block: pa.RecordBatch) -> pa.RecordBatch:
+        return block
+
+    def cut(self, rows: pa.RecordBatch, start: int, end: int) -> pa.RecordBatch:
+        return rows.slice(start, end - start)
+
+    def join(self, pieces: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+        return pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
+
+
+class NumpyFormat:
+    def __init__(self, schema: pa.Schema, fill_null: Any) -> None:
+        self._columns = make_columns(schema, fill_null)
+
+    def convert(self, block: pa.RecordBatch) -> Columns:
+        pairs = zip(self._columns.items(), block.columns, strict=True)
+        return {name: convert(array) for (name, convert), array in pairs}
+
+    def cut(self, rows: Columns, start: int, end: int) -> Columns:
+        return {name: values[start:end] for name, values in rows.items()}
+
+    def join(self, pieces: Sequence[Columns]) -> dict[str, Any]:
+        return pieces[0] if len(pieces) == 1 else _concatenate(pieces)
+
+
+class TorchFormat(NumpyFormat):
+    """Tensors are always copies: writing to a read-only mapping would crash the trainer."""
+
+    def __init__(self, schema: pa.Schema, fill_null: Any) -> None:
+        try:
+            import torch
+        except ImportError:
+            raise missing_extra('format="torch"', package="PyTorch", extra="torch") from None
+        super().__init__(schema, fill_null)
+        self._from_numpy = torch.from_numpy
+
+    def join(self, pieces: Sequence[Columns]) -> dict[str, Any]:
+        return {name: self._tensor(values) for name, values in _concatenate(pieces).items()}
+
+    def _tensor(self, values: Array) -> Any:
+        if values.dtype == object:
+            return [self._tensor(v.copy()) if isinstance(v, np.ndarray) else v for v in values]
+        return self._from_numpy(values.view(np.int64) if values.dtype.kind in "mM" else values)
+
+
+def _concatenate(pieces: Sequence[Columns]) -> Columns:
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def make_format(name: str, schema: pa.Schema, fill_null: Any) -> Format:
+    match name:
+        case "numpy":
+            return NumpyFormat(schema, fill_null)
+        case "torch":
+            return TorchFormat(schema, fill_null)
+        case "arrow":
+            return ArrowFormat()
+    raise InvalidArgument(f"{name!r} is not a format; use numpy, torch or arrow")

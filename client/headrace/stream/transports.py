@@ -1,0 +1,122 @@
+"""The two ways that blocks reach a trainer. Both return the same bytes for the same columns."""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+from weakref import WeakValueDictionary
+
+import msgspec
+import pyarrow as pa
+
+from headrace.address import Endpoint
+from headrace.errors import BrokerUnavailable, DataError
+from headrace.formats import feed
+from headrace.mapping import map_file
+from headrace.web_client import TIMEOUT_S, WebClient
+
+_mappings: "WeakValueDictionary[tuple[int, int], memoryview]" = WeakValueDictionary()
+"""By device and inode. A mapping, and so its lease, lasts as long as some batch uses it."""
+
+
+class Transport(Protocol):
+    """One thread at a time may use it."""
+
+    def read(self, read: feed.Read) -> list[pa.Buffer]:
+        """Return the first of the blocks that were asked for: at least one."""
+
+    def close(self) -> None: ...
+
+
+class Network:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._web = WebClient(endpoint)
+
+    def close(self) -> None:
+        self._web.close()
+
+    def read(self, read: feed.Read) -> list[pa.Buffer]:
+        body = msgspec.msgpack.encode(read)
+        with self._web.request("POST", "feed", "read", body=body) as response:
+            return _receive(response.read(feed.LENGTH_BYTES), response.readinto, ())
+
+
+class Local:
+    def __init__(self, path: Path) -> None:
+        """Raises `OSError` if the broker is on another host, or runs as another user."""
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            self._socket.settimeout(TIMEOUT_S)
+            with feed.socket_address(path) as address:
+                self._socket.connect(address)
+        except OSError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def read(self, read: feed.Read) -> list[pa.Buffer]:
+        files: list[int] = []
+        try:
+            self._socket.sendall(feed.framed(read))
+            length, files, flags, _ = socket.recv_fds(
+                self._socket, feed.LENGTH_BYTES, feed.MAX_FILES
+            )
+            if flags & socket.MSG_CTRUNC:
+                raise OSError("this process has too many open files")
+            return _receive(length, self._socket.recv_into, list(map(_map, files)))
+        except OSError as error:
+            raise BrokerUnavailable(
+                f"lost the broker's local socket ({error}); check that the broker is running"
+            ) from error
+        finally:
+            for fd in files:
+                os.close(fd)
+
+
+def _map(fd: int) -> pa.Buffer:
+    status = os.fstat(fd)
+    key = (status.st_dev, status.st_ino)
+    if (view := _mappings.get(key)) is None:
+        view = _mappings[key] = map_file(fd, status.st_size, writable=False)
+    return pa.py_buffer(view)
+
+
+def _receive(
+    length: bytes, read_into: Callable[[memoryview], int], files: Sequence[pa.Buffer]
+) -> list[pa.Buffer]:
+    if len(length) < feed.LENGTH_BYTES:
+        raise ConnectionError("the connection was closed")
+    size_bytes = int.from_bytes(length, "little")
+    head = _read_exactly(read_into, feed.padded(size_bytes))
+    answer = msgspec.msgpack.decode(head[:size_bytes], type=feed.Answer)
+    if answer.error:
+        raise DataError(f"cannot read on: {answer.error}")
+    blocks = []
+    for place in answer.places:
+        if place.file == feed.INLINE:
+            block = _read_exactly(read_into, feed.padded(place.size_bytes))[: place.size_bytes]
+        else:
+            block = files[place.file].slice(place.position, place.size_bytes)
+        if block.address % feed.ALIGNMENT:
+            block = _aligned_copy(block)
+        blocks.append(block)
+    return blocks
+
+
+def _read_exactly(read_into: Callable[[memoryview], int], size_bytes: int) -> pa.Buffer:
+    buffer = pa.allocate_buffer(size_bytes)
+    space = memoryview(buffer).cast("B") if size_bytes else None
+    while space:
+        if not (received := read_into(space)):
+            raise ConnectionError("the connection was closed")
+        space = space[received:]
+    return buffer
+
+
+def _aligned_copy(block: pa.Buffer) -> pa.Buffer:
+    copy = pa.allocate_buffer(block.size)
+    pa.FixedSizeBufferWriter(copy).write(block)
+    return copy

@@ -1,0 +1,69 @@
+"""A connection to a broker's HTTP door."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from typing import Any
+from urllib.parse import quote
+
+from headrace.address import Endpoint
+from headrace.errors import BrokerUnavailable, DataError, Error, TopicNotFound
+
+TIMEOUT_S = 30.0
+_ERRORS: dict[int, type[Error]] = {404: TopicNotFound, 422: DataError}
+
+
+class WebClient:
+    """One thread at a time may use it. It connects on use, also after a failure or `close`."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._connection = HTTPConnection(*endpoint, timeout=TIMEOUT_S)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def get(self, *path: str) -> bytes:
+        with self.request("GET", *path) as response:
+            return response.read()
+
+    def get_json(self, *path: str) -> Any:
+        return json.loads(self.get(*path))
+
+    @contextmanager
+    def request(self, method: str, *path: str, body: bytes | None = None) -> Iterator[HTTPResponse]:
+        url = "/api/v1/" + "/".join(quote(part, safe="", errors="replace") for part in path)
+        try:
+            response = self._send(method, url, body)
+            if response.status != 200:
+                raise _refusal(response)
+            yield response
+        except (OSError, HTTPException) as error:
+            self.close()
+            if isinstance(error, Error):
+                raise
+            raise BrokerUnavailable(
+                f"the broker's HTTP port, {self.endpoint}, does not answer ({error}); "
+                "check that the broker is running and that this port can be reached too"
+            ) from error
+
+    def _send(self, method: str, url: str, body: bytes | None) -> HTTPResponse:
+        reused = self._connection.sock is not None
+        try:
+            self._connection.request(method, url, body)
+            return self._connection.getresponse()
+        except ConnectionError:
+            if not reused:
+                raise
+            self.close()  # The broker had closed it while it was idle.
+            return self._send(method, url, body)
+
+
+def _refusal(response: HTTPResponse) -> Error:
+    text = response.read()
+    try:
+        cause = json.loads(text)["error"]
+    except (ValueError, LookupError, TypeError):
+        cause = f"the broker answered {response.status} {response.reason}"
+    return _ERRORS.get(response.status, BrokerUnavailable)(cause)

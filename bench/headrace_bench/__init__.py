@@ -1,0 +1,1 @@
+"""Benchmarks, their peers, and the demo. The interface is the `headrace` command."""

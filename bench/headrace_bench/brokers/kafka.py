@@ -1,0 +1,134 @@
+"""Apache Kafka, from its Maven artifacts. They are cached outside the checkout."""
+
+import base64
+import os
+import shutil
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from headrace.errors import Error
+from headrace_bench.brokers.process import BrokerProcess, free_ports
+from headrace_bench.wire import METADATA, Connection
+
+VERSION = "4.4.0"
+_LOG4J_VERSION = "2.25.5"
+_ARTIFACTS = [
+    ("org.apache.kafka", "kafka_2.13", VERSION),
+    ("org.apache.kafka", "kafka-tools", VERSION),
+    # Kafka's logging back end comes in its tarball, but not with its artifacts.
+    ("org.apache.logging.log4j", "log4j-slf4j-impl", _LOG4J_VERSION),
+    ("org.apache.logging.log4j", "log4j-core", _LOG4J_VERSION),
+    ("org.apache.logging.log4j", "log4j-1.2-api", _LOG4J_VERSION),
+]
+# The heap and the collector's settings that Kafka's own start script gives a broker.
+_JVM_FLAGS = [
+    "-Xms1G",
+    "-Xmx1G",
+    "-server",
+    "-XX:+UseG1GC",
+    "-XX:MaxGCPauseMillis=20",
+    "-XX:InitiatingHeapOccupancyPercent=35",
+    "-XX:+ExplicitGCInvokesConcurrent",
+    "-XX:MaxInlineLevel=15",
+]
+
+
+class KafkaUnavailable(Error):
+    """Apache Kafka cannot be run on this machine."""
+
+
+def libraries() -> Path:
+    """Return the folder of Kafka's jars, fetching them the first time."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace"
+    folder = cache / f"kafka-{VERSION}"
+    for program in ["java"] if folder.is_dir() else ["java", "mvn"]:
+        if not shutil.which(program):
+            raise KafkaUnavailable(f"Apache Kafka needs `{program}`; install Java 17 and Maven")
+    if not folder.is_dir():
+        print(f"Fetching Apache Kafka {VERSION} into {folder} ...", file=sys.stderr)
+        cache.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=cache) as draft:
+            _fetch(Path(draft)).rename(folder)
+    return folder
+
+
+def _fetch(draft: Path) -> Path:
+    dependencies = "".join(
+        f"<dependency><groupId>{group}</groupId><artifactId>{artifact}</artifactId>"
+        f"<version>{version}</version></dependency>"
+        for group, artifact, version in _ARTIFACTS
+    )
+    (draft / "pom.xml").write_text(
+        "<project><modelVersion>4.0.0</modelVersion><groupId>headrace</groupId>"
+        "<artifactId>peer</artifactId><version>1</version>"
+        f"<dependencies>{dependencies}</dependencies></project>"
+    )
+    command = ["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=libs"]
+    maven = subprocess.run(command, cwd=draft, capture_output=True, text=True)
+    if maven.returncode:
+        cause = (maven.stdout + maven.stderr).strip().partition("\n")[0]
+        raise KafkaUnavailable(f"Maven cannot fetch Apache Kafka {VERSION}: {cause}")
+    return draft / "libs"
+
+
+def java(main_class: str, *arguments: str | Path) -> list[str]:
+    """Return the command that runs one of Kafka's programs."""
+    return ["java", "-cp", str(libraries() / "*"), main_class, *map(str, arguments)]
+
+
+class Kafka(BrokerProcess):
+    """One node that is its own controller, with Kafka's defaults but for `settings`."""
+
+    name = "Kafka"
+
+    def __init__(self, folder: Path, settings: dict[str, object] | None = None) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.port, controller_port = free_ports(2)
+        self.address = f"127.0.0.1:{self.port}"
+        listeners = f"PLAINTEXT://{self.address},CONTROLLER://127.0.0.1:{controller_port}"
+        properties = {
+            "node.id": 1,
+            "process.roles": "broker,controller",
+            "log.dirs": folder / "data",
+            "listeners": listeners,
+            "advertised.listeners": listeners,
+            "controller.listener.names": "CONTROLLER",
+            "controller.quorum.bootstrap.servers": f"127.0.0.1:{controller_port}",
+            "offsets.topic.replication.factor": 1,
+            "transaction.state.log.replication.factor": 1,
+            "transaction.state.log.min.isr": 1,
+        } | (settings or {})
+        path = folder / "server.properties"
+        path.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
+        _format_storage(path)
+        program, *rest = java("kafka.Kafka", path)
+        super().__init__([program, *_JVM_FLAGS, *rest], folder / "kafka.log")
+        try:
+            self.wait_for(self._answers, "start")
+        except BaseException:
+            self.kill()
+            raise
+
+    def _answers(self) -> bool:
+        try:
+            with Connection(self.address) as connection:
+                return bool(connection.call(METADATA, 4, topics=[]).brokers)
+        except OSError:
+            return False
+
+    def __exit__(self, *exception: object) -> None:
+        self.kill()  # Its data is scratch, and a clean stop takes seconds.
+
+
+def _format_storage(properties: Path) -> None:
+    cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+    arguments = ["format", "--standalone", f"--config={properties}", f"--cluster-id={cluster_id}"]
+    tool = subprocess.run(
+        java("kafka.tools.StorageTool", *arguments), capture_output=True, text=True
+    )
+    if tool.returncode:
+        cause = " ".join((tool.stderr or tool.stdout).split())[:300]
+        raise KafkaUnavailable(f"Apache Kafka does not run ({cause}); it needs Java 17 or later")

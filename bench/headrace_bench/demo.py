@@ -1,0 +1,87 @@
+"""`headrace demo`: real data in through the Kafka door, and out to a trainer."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from numpy.typing import NDArray
+
+import headrace
+from headrace.files.csv_dialect import CsvOptions
+from headrace.files.inputs import open_inputs
+from headrace.units import MIB, format_size
+from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.datasets import flights_path
+
+Floats = NDArray[np.float64]
+
+_HOT_BYTES = 16 * MIB
+_TOPIC = "flights"
+_FEATURES = ["dep_delay", "distance", "hour", "month"]
+_LAST_TRAINING_DAY = 24
+
+
+def run_demo() -> None:
+    flights = flights_path()
+    with (
+        TemporaryDirectory(prefix="headrace-demo-") as folder,
+        Headrace(Path(folder), hot_size=_HOT_BYTES) as broker,
+    ):
+        kind = broker.report()["hot_tier"]["kind"]
+        print(f"Started a broker on {broker.address}. Hot tier: {format_size(_HOT_BYTES)}, {kind}.")
+        _publish(broker.address, flights)
+        broker.wait_until_spilled()
+        topic = headrace.Admin(broker.address).describe_topic(_TOPIC)
+        print(f"  hot tier  {format_size(topic.hot_bytes):>9}  (the newest part)")
+        print(f"  disk      {format_size(topic.disk_bytes):>9}  (all of it, synced)")
+        _train(broker.address)
+    print("Stopped the broker and removed its data.")
+
+
+def _publish(address: str, flights: Path) -> None:
+    with open_inputs([flights], CsvOptions()) as inputs, headrace.Producer(address) as producer:
+        inputs.survey(lambda rows: None)
+        for table in inputs.tables():
+            producer.send_table(_TOPIC, table)
+    print(f"Published the {inputs.rows:,} flights that left New York in 2013:")
+
+
+def _train(address: str) -> None:
+    """Fit arrival delay by least squares in one pass, and score it in a second."""
+    nulls = {"arr_delay": np.nan, "dep_delay": np.nan}
+    columns = [*_FEATURES, "day", "arr_delay"]
+    with headrace.Stream(
+        address, _TOPIC, batch_size=8192, columns=columns, fill_null=nulls
+    ) as stream:
+        started = time.perf_counter()
+        size = len(_FEATURES) + 1
+        gram, moments, streamed = np.zeros((size, size)), np.zeros(size), 0
+        for x, y, rows in _examples(stream, held_out=False):
+            gram += x.T @ x
+            moments += x.T @ y
+            streamed += rows
+        weights = np.linalg.solve(gram, moments)
+        rate = streamed / (time.perf_counter() - started)
+        print(
+            f"Trained a linear model of arrival delay on days 1-{_LAST_TRAINING_DAY} of each "
+            f"month, from a {stream.transport} Stream at {rate:,.0f} rows/s."
+        )
+        mean_delay = moments[0] / gram[0, 0]
+        errors, count = np.zeros(2), 0
+        for x, y, _ in _examples(stream, held_out=True):
+            errors += np.abs(x @ weights - y).sum(), np.abs(mean_delay - y).sum()
+            count += len(y)
+    print(f"Mean absolute error on the {count:,} held-out flights of the other days:")
+    print(f"  the model                {errors[0] / count:5.1f} minutes")
+    print(f"  always the mean delay    {errors[1] / count:5.1f} minutes")
+
+
+def _examples(stream: headrace.Stream, *, held_out: bool) -> Iterator[tuple[Floats, Floats, int]]:
+    """Yield features, targets, and how many rows were streamed to get them."""
+    for batch in stream:
+        y = batch["arr_delay"]
+        keep = ~np.isnan(y) & ((batch["day"] > _LAST_TRAINING_DAY) == held_out)
+        x = np.column_stack([np.ones(len(y)), *(batch[name] for name in _FEATURES)])
+        yield x[keep], y[keep], len(y)

@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 
 
 FULL = Plan(burst_bytes=512 * MIB, hot_bytes=GIB, warm_ups=5, repeats=9)
-QUICK = Plan(burst_bytes=256 * MIB, hot_bytes=512 * MIB, warm_ups=4, repeats=3)
+QUICK = Plan(burst_bytes=256 * MIB, hot_bytes=512 * MIB, warm_ups=6, repeats=3)
 
 
 @dataclass(frozen=True)

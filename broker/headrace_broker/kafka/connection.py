@@ -24,6 +24,7 @@ from headrace_broker.kafka.apis import api_versions, fetch, produce
 from headrace_broker.kafka.bounds import Malformed
 from headrace_broker.kafka.inbox import Inbox
 from headrace_broker.kafka.messages import Body, decode_request
+from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, ProduceParser
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Connection(asyncio.BufferedProtocol):
         self._tasks = tasks
         self._open = open
         self._inbox = Inbox(node.settings.max_request_size)
+        self._parser = ProduceParser()
         self._acks_hot = node.settings.durability == "hot"
         self._task: asyncio.Task[None] | None = None
         self._task_only_reads = False
@@ -118,11 +120,11 @@ class Connection(asyncio.BufferedProtocol):
             key, version, correlation_id = _REQUEST_HEADER(frame)
             if key == produce.KEY and version in produce.VERSIONS:
                 inbox.advance()
-                body = produce.produce(node, frame, version)
+                body = produce.produce(node, self._parser.parse(frame, version), version)
                 if not isinstance(body, bytes):
                     self._start(self._finish_produce(body, correlation_id, version), False)
                 elif body:
-                    acks += (_header(len(body), correlation_id, version >= 9), body)
+                    acks += (_header(len(body), correlation_id, version >= FLEXIBLE_FROM), body)
             elif self._held or (acks and not self._acks_hot):
                 break
             else:
@@ -158,7 +160,9 @@ class Connection(asyncio.BufferedProtocol):
     ) -> None:
         try:
             if body := await rest:
-                self._acknowledge([_header(len(body), correlation_id, version >= 9), body])
+                self._acknowledge(
+                    [_header(len(body), correlation_id, version >= FLEXIBLE_FROM), body]
+                )
         except Exception as error:
             self._fail(error)
 

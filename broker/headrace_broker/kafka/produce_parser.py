@@ -1,0 +1,106 @@
+"""Parsing Produce requests where they lie. kio would copy each batch, and takes far longer."""
+
+import struct
+
+from headrace.formats.varint import read_unsigned
+from headrace_broker.kafka.bounds import MAX_ELEMENTS, Cursor, Malformed
+from headrace_broker.kafka.messages import CLIENT_ID_AT
+
+FLEXIBLE_FROM = 9
+
+_INT16 = struct.Struct(">h").unpack_from
+_INT32 = struct.Struct(">i").unpack_from
+_INDEX_AND_SIZE = struct.Struct(">ii").unpack_from
+
+Item = tuple[bytes, str, int, memoryview]
+"""The response's bytes that lead up to this item, its topic, its partition and its batch."""
+Parsed = tuple[int, list[Item], bytes]
+"""The acks, the items, and the response's last bytes. A response repeats its request's counts and
+names in the same encoding, so those are carried over as they are."""
+
+
+class ProduceParser:
+    """One connection's parser.
+
+    Most clients send one batch per request, and begin each request as they began the last. That
+    beginning is remembered, which makes the next one a comparison and two integers.
+    """
+
+    def __init__(self) -> None:
+        self._version = -1
+        self._opening = b""
+        """The last one-batch request, from its client id to just before its partition."""
+        self._meaning = (0, b"", "", b"")
+
+    def parse(self, frame: memoryview, version: int) -> Parsed:
+        """Raises `Malformed`."""
+        try:
+            at = CLIENT_ID_AT + len(self._opening)
+            if version == self._version and frame[CLIENT_ID_AT:at].tobytes() == self._opening:
+                if version < FLEXIBLE_FROM:
+                    index, size = _INDEX_AND_SIZE(frame, at)
+                    batch = frame[at + 8 :]
+                else:
+                    index = _INT32(frame, at)[0]
+                    size, at = _length(frame, at + 4, True, 4)
+                    batch = frame[at:-3]  # Before three empty sections of tags.
+                if size == len(batch):
+                    acks, lead, name, ending = self._meaning
+                    return acks, [(lead, name, index, batch)], ending
+            return self._parse_in_full(frame, version)
+        except (IndexError, struct.error, UnicodeDecodeError):
+            raise Malformed("a Produce request is cut short or garbled") from None
+
+    def _parse_in_full(self, frame: memoryview, version: int) -> Parsed:
+        flexible = version >= FLEXIBLE_FROM
+        at = CLIENT_ID_AT + 2 + max(_INT16(frame, CLIENT_ID_AT)[0], 0)
+        if flexible:
+            at = _skip_tags(frame, at)
+        size, at = _length(frame, at, flexible, 2)  # The transactional id.
+        acks = _INT16(frame, at + size)[0]
+        start = at + size + 6
+        topics, at = _length(frame, start, flexible, 4)
+        lead = bytes(frame[start:at])
+        items: list[Item] = []
+        for _ in range(topics):
+            start = at
+            size, at = _length(frame, at, flexible, 2)
+            name = str(frame[at : at + size], "utf-8")
+            partitions, at = _length(frame, at + size, flexible, 4)
+            if len(items) + partitions + topics > MAX_ELEMENTS:
+                raise Malformed("a Produce request names too many partitions")
+            lead += frame[start:at]
+            opening_end = at
+            for _ in range(partitions):
+                index = _INT32(frame, at)[0]
+                size, at = _length(frame, at + 4, flexible, 4)
+                items.append((lead, name, index, frame[at : at + size]))
+                lead = b""
+                at = _skip_tags(frame, at + size) if flexible else at + size
+            if flexible:
+                at = _skip_tags(frame, at)
+                lead += b"\0"
+        if (_skip_tags(frame, at) if flexible else at) > len(frame):
+            raise IndexError
+        ending = lead + bytes(4 + flexible)  # No throttling, and no tags.
+        if topics == len(items) == 1:
+            self._version, self._opening = version, bytes(frame[CLIENT_ID_AT:opening_end])
+            self._meaning = (acks, items[0][0], name, ending)
+        return acks, items, ending
+
+
+def _length(frame: memoryview, at: int, flexible: bool, width: int) -> tuple[int, int]:
+    """Return a length, with null as 0, and the position after it."""
+    if flexible:
+        size, at = read_unsigned(frame, at)
+        return size and size - 1, at
+    size = (_INT16 if width == 2 else _INT32)(frame, at)[0]
+    return size if size > 0 else 0, at + width
+
+
+def _skip_tags(frame: memoryview, at: int) -> int:
+    if not frame[at]:
+        return at + 1
+    cursor = Cursor(frame, at)
+    cursor.skip_tags()
+    return cursor.position

@@ -28,6 +28,7 @@ class Settings:
     port: int = 9092
     http_port: int = 9480
     advertised_host: str | None = None
+    max_request_size: int = 100 * MIB
     auto_create_topics: bool = True
     num_partitions: int = 1
     retention_time: int | None = 7 * 24 * 60 * 60 * 1000
@@ -35,7 +36,6 @@ class Settings:
     retention_check_interval: int = 5000
     segment_size: int = GIB
     max_message_size: int = MIB + 12
-    max_request_size: int = 100 * MIB
     log_level: str = "info"
 
 

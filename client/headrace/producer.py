@@ -188,6 +188,9 @@ class Producer:
                 self._clients[kind] = confluent_kafka.Producer(config)
             client = self._clients[kind]
         try:
+            # librdkafka asks for a producer id when it is given metadata while connected to the
+            # broker proper, and otherwise only every 500 ms. The first answer makes it connect.
+            client.list_topics(topic, timeout=ANSWER_TIMEOUT_S)
             error = client.list_topics(topic, timeout=ANSWER_TIMEOUT_S).topics[topic].error
         except KafkaException as exception:
             error = exception.args[0]

@@ -22,3 +22,8 @@ class Node:
     promise: str
     """What an acknowledged write survives, in words."""
     feed_socket: Path
+
+    def advertised_host(self, local_host: str) -> str:
+        """Return the name for a client to use, given the address on which it arrived."""
+        bound = local_host if self.settings.host in ("0.0.0.0", "::") else self.settings.host
+        return self.settings.advertised_host or bound

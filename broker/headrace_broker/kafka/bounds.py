@@ -61,13 +61,14 @@ class Cursor:
             raise Malformed("a varint does not end") from None
         return value
 
-    def length(self, width: int) -> int:
+    def length(self, width: int, *, nullable: bool = True) -> int:
         """Read a length of `width` bytes, or a compact one if that is 0. Null counts as 0."""
-        if not width:
-            return max(self.varint() - 1, 0)
-        self.skip(width)
-        length = int.from_bytes(self.data[self.position - width : self.position], signed=True)
-        if length < -1:
+        if width:
+            self.skip(width)
+            length = int.from_bytes(self.data[self.position - width : self.position], signed=True)
+        else:
+            length = self.varint() - 1
+        if length < -nullable:
             raise Malformed("a length is negative")
         return max(length, 0)
 
@@ -126,8 +127,10 @@ def _field_skipper(field: "dataclasses.Field[Any]", flexible: bool) -> Skip:
     if not any(get_origin(option) is tuple for option in (field.type, *get_args(field.type))):
         return element
 
+    nullable = type(None) in get_args(field.type)
+
     def skip_array(cursor: Cursor) -> None:
-        for _ in range(cursor.count(cursor.length(0 if flexible else 4))):
+        for _ in range(cursor.count(cursor.length(0 if flexible else 4, nullable=nullable))):
             element(cursor)
 
     return skip_array

@@ -33,7 +33,7 @@ Checked = tuple[Header, Sequence[Table]]
 
 
 def check_batch(batch: memoryview, max_bytes: int, zstd_allowed: bool, quickly: bool) -> Checked:
-    """Check one batch from end to end, and correct its greatest timestamp as Kafka does.
+    """Check one batch from end to end, and correct its timestamp fields as Kafka does.
 
     Raises `Refused`. With `quickly`, which is for the event loop alone, it raises `WouldBlock`
     rather than take long.
@@ -68,7 +68,7 @@ def check_batch(batch: memoryview, max_bytes: int, zstd_allowed: bool, quickly: 
         newest_delta, marked = check_records(records, count)
     except ValueError as error:
         raise Refused(Code.INVALID_RECORD, str(error)) from None
-    if newest != base_timestamp + newest_delta:
+    if newest != base_timestamp + newest_delta or attributes & batches.LOG_APPEND_TIME_BIT:
         header = _correct_timestamp(batch, header, base_timestamp + newest_delta)
     if not marked:
         return header, ()
@@ -102,8 +102,6 @@ def _check_attributes(attributes: int, zstd_allowed: bool) -> None:
         raise Refused(Code.INVALID_RECORD, "clients may not write control batches")
     if attributes & batches.TRANSACTIONAL_BIT:
         raise Refused(Code.INVALID_TXN_STATE, "this broker has no transactions")
-    if attributes & batches.LOG_APPEND_TIME_BIT:
-        raise Refused(Code.INVALID_TIMESTAMP, "only a broker may mark a batch as LogAppendTime")
     if attributes & CODEC_BITS == Codec.ZSTD and not zstd_allowed:
         raise Refused(Code.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Produce version 7 or later")
 
@@ -124,4 +122,7 @@ def _decompressed(codec: int, data: memoryview, quickly: bool) -> memoryview:
 def _correct_timestamp(batch: memoryview, header: Header, timestamp: int) -> Header:
     if not -(2**63) <= timestamp < 2**63:
         raise Refused(Code.INVALID_TIMESTAMP, "a record's timestamp does not fit in 64 bits")
-    return batches.rewrite_header(batch, header._replace(max_timestamp=timestamp))
+    attributes = header.attributes & ~batches.LOG_APPEND_TIME_BIT
+    return batches.rewrite_header(
+        batch, header._replace(attributes=attributes, max_timestamp=timestamp)
+    )

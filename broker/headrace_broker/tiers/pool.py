@@ -232,6 +232,7 @@ class Pool:
     def restocked(self, job: Restock, blocks: list[Block]) -> None:
         for block in blocks:
             self._push_free(block)
+        self._wanted -= Counter(block.size_bytes for block in blocks)  # Asked for again meanwhile.
         if missing := job.create[len(blocks) :]:
             self.allocated_bytes -= sum(size_bytes for _, size_bytes in missing)
             self._limit_bytes = self.allocated_bytes

@@ -69,7 +69,10 @@ class Storage:
             tasks.create_task(self.migrator.run())
             while True:
                 self._needs_stock.clear()
-                if not await self.restock():
+                if await self.restock():
+                    # Writers go first, or the next job could discard what was made for them.
+                    await asyncio.sleep(0)
+                else:
                     await self._needs_stock.wait()
 
     async def restock(self) -> bool:

@@ -45,14 +45,18 @@ class CsvFile:
 
     def survey(self) -> Iterator[int]:
         self._types.begin_file(self._names, self._dialect.delimiter)
-        empty_rows = 0
+        empty_rows, last_cell = 0, None
         for cells in self._read():
+            last_cell = cells.columns[-1][-1].as_py() if cells.num_rows else last_cell
             rows = self._without_empty_rows(cells)
             empty_rows += cells.num_rows - rows.num_rows
             for name, values in zip(self._names, rows.columns, strict=True):
                 if self._types.observe(name, values, self.name):
                     self._unused.discard(name)
             yield rows.num_rows
+        # The parser lets the end of the file close a quote, and with it swallow any number of rows.
+        if re.search("[\r\n]", last_cell or "") and not self._file.tail().rstrip().endswith(b'"'):
+            raise self._unclosed_quote()
         if empty_rows:
             self._notes.append(
                 f"left out {empty_rows} empty row(s) of {self.name} (--keep-empty-rows)"
@@ -104,10 +108,7 @@ class CsvFile:
         if "UTF8" in error:
             return not_utf8(self.name)
         if "straddl" in error:
-            return DataError(
-                f"{self.name} has a quote that is never closed, or a row of more than "
-                f"{format_size(_CHUNK_BYTES)}; mend it, or convert the file to Parquet"
-            )
+            return self._unclosed_quote()
         if ragged := _RAGGED.search(error):
             row, expected, found, text = ragged.groups()
             return DataError(
@@ -115,3 +116,9 @@ class CsvFile:
                 "mend or remove it, or give --delimiter"
             )
         return DataError(f"cannot read {self.name}: {error}")
+
+    def _unclosed_quote(self) -> DataError:
+        return DataError(
+            f"{self.name} has a quote that is never closed, or a row of more than "
+            f"{format_size(_CHUNK_BYTES)}; mend it, or convert the file to Parquet"
+        )

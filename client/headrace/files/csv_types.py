@@ -54,12 +54,14 @@ def _numbers(decimal: str) -> list[_Reading]:
 
     return [
         _Reading(pa.int64(), f"-?(?:0|[1-9][0-9]*|{grouped})", prepare, decimal),
-        _Reading(pa.float64(), f"[+-]?(?:{real})", prepare, decimal),
+        _Reading(
+            pa.float64(), f"-?(?:{real})|[+](?:{grouped}|[0-9]*)[{decimal}][0-9]+", prepare, decimal
+        ),
     ]
 
 
 _DAY = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
-# A plus sign is left out of this one, because a column of them is telephone numbers.
+# No plus sign here: a column of whole numbers that have one is telephone numbers.
 _INTEGER = _Reading(pa.int64(), "-?(?:0|[1-9][0-9]*)")
 _READINGS = [
     _INTEGER,

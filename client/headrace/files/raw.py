@@ -41,6 +41,13 @@ class RawFile:
             data: bytes = file.read(size_bytes)
         return data
 
+    def tail(self) -> bytes:
+        last = b""
+        with self.open() as file:
+            while chunk := file.read(MIB):
+                last = last[-MIB:] + chunk
+        return last
+
 
 @contextmanager
 def reading(name: object) -> Iterator[None]:

@@ -9,7 +9,6 @@ from headrace_broker.cluster.topics import Topic, check_name
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_response
 
-_WILDCARDS = ("0.0.0.0", "::")
 _Missing = tuple[Code, str | None, UUID | None]
 
 
@@ -22,9 +21,7 @@ async def handle(node: Node, request: Request) -> Body:
         create = node.settings.auto_create_topics
         create &= getattr(request.body, "allow_auto_topic_creation", True)
         topics = [await _find(node, topic, create) for topic in dict.fromkeys(wanted)]
-    settings = node.settings
-    bound = request.local_host if settings.host in _WILDCARDS else settings.host
-    broker = (node.id, settings.advertised_host or bound, settings.port)
+    broker = (node.id, node.advertised_host(request.local_host), node.settings.port)
     return [_encode(request.version, node.cluster_id, broker, tuple(topics))]
 
 

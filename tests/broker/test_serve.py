@@ -1,0 +1,151 @@
+import json
+import shutil
+import socket
+import urllib.error
+import urllib.request
+
+import pytest
+
+from headrace.units import GIB, MIB
+from headrace_bench.wire import METADATA, Connection
+from headrace_broker.tiers.hot import auto_size
+from tests.support.commands import fails
+from tests.support.records import batch_of, produce, stored_values
+
+
+def get(broker, path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{broker.http_port}{path}") as response:
+        return json.load(response)
+
+
+def write(broker, value):
+    with Connection(broker.address) as wire:
+        wire.create_topic("t", 1)
+        produce(wire, "t", batch_of(value))
+
+
+@pytest.mark.parametrize(
+    ("settings", "promise"),
+    [
+        ({}, "power loss can take the last 1 s"),
+        ({"max_unsynced": "off"}, "can take all that is not yet spilled"),
+        ({"durability": "disk"}, "in a synced file"),
+    ],
+)
+def test_it_says_what_it_promises(start, settings, promise):
+    broker = start(**settings)
+    assert promise in broker.log
+    assert "emulated" in broker.log
+    assert "persistent" not in broker.log
+    assert get(broker, "/ready")["ready"] is True
+
+
+def test_a_clean_stop_spills_everything_and_frees_the_memory(start, hot_dir):
+    broker = start()
+    write(broker, b"last words")
+    assert broker.stop() == 0
+    assert not list(hot_dir.iterdir())
+    [segment] = broker.data_dir.glob("partitions/*/00000000000000000000.log")
+    assert b"last words" in segment.read_bytes()
+
+
+def test_a_restart_frees_the_memory_of_a_killed_broker(start, hot_dir):
+    start().kill()
+    [abandoned] = hot_dir.iterdir()
+    start()
+    assert not abandoned.exists()
+
+
+def test_a_plain_folder_serves_as_the_hot_tier(start, tmp_path):
+    broker = start(hot_dir=tmp_path / "a folder")
+    write(broker, b"kept")
+    broker.kill()
+    assert stored_values(start(hot_dir=tmp_path / "another"), "t") == [b"kept"]
+
+
+def test_two_brokers_share_a_hot_folder_without_colliding(start):
+    first, second = start("first"), start("second")
+    write(first, b"1")
+    write(second, b"2")
+    first.kill()
+    assert stored_values(start("first"), "t") == [b"1"]
+    assert stored_values(second, "t") == [b"2"]
+
+
+def test_a_copy_of_a_data_folder_leaves_the_original_its_hot_tier(start, tmp_path, hot_dir):
+    original = start()
+    write(original, b"kept")
+    original.kill()
+    [hot] = hot_dir.iterdir()
+    shutil.copytree(original.data_dir, tmp_path / "copy" / "data")
+    start("copy")
+    assert hot.exists()
+
+
+def test_the_pool_sizes_itself_to_what_is_free():
+    assert auto_size(64 * MIB, memory_bytes=8 * GIB) == 32 * MIB
+    assert auto_size(50 * GIB, memory_bytes=512 * MIB) == 128 * MIB
+    assert auto_size(50 * GIB, memory_bytes=100 * GIB) == GIB
+    assert auto_size(500 * GIB, memory_bytes=None) == 250 * GIB
+
+
+def test_it_advertises_what_it_is_told_to(start):
+    with Connection(start(advertised_host="broker.example").address) as wire:
+        assert wire.call(METADATA, 4, topics=[]).brokers[0].host == "broker.example"
+
+
+def test_an_http_error_names_its_cause(broker):
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        get(broker, "/api/v1/topics/absent")
+    assert caught.value.code == 404
+    assert "there is no topic 'absent'" in json.load(caught.value)["error"]
+
+
+@pytest.fixture
+def serve(tmp_path, hot_dir):
+    base = [
+        "serve",
+        "--data-dir",
+        tmp_path / "d",
+        "--hot-dir",
+        hot_dir,
+        "--port=0",
+        "--http-port=0",
+    ]
+    return lambda *flags: fails(*base, *flags)
+
+
+def test_a_second_broker_on_one_data_folder_is_refused(start, serve):
+    first = start()
+    assert f"in use by another broker (process {first.process.pid})" in serve(
+        "--data-dir", first.data_dir
+    )
+    write(first, b"still here")
+
+
+@pytest.mark.parametrize("flag", ["--port", "--http-port"])
+def test_a_taken_port_is_named_with_its_flag(serve, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert serve(flag, port).endswith(
+            f"port {port} is taken; stop what is using it, or choose another {flag}"
+        )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--set", "hot_sise=8MiB"], "did you mean 'hot_size'?"),
+        (["--set", "hot_size"], "write it as --set KEY=VALUE"),
+        (["--hot-size", "lots"], "write it like 512MiB"),
+        (["--hot-size", "900TiB"], "lower --hot-size"),
+        (["--durability", "cold"], "use hot or disk"),
+        (["--config", "absent.toml"], "cannot read absent.toml"),
+        (["--data-dir", "/dev/null/d"], "choose another --data-dir"),
+        (["--hot-dir", "/dev/null/h"], "choose another --hot-dir"),
+    ],
+)
+def test_a_bad_setting_gets_one_line(serve, hot_dir, flags, message):
+    assert message in serve(*flags)
+    assert not list(hot_dir.iterdir())

@@ -1,0 +1,130 @@
+"""CSV files as people save them: read right, or refused with the flag that settles it."""
+
+import datetime
+import gzip
+
+import pyarrow as pa
+import pytest
+
+import headrace
+from headrace.files.csv_dialect import CsvOptions
+from headrace.files.inputs import open_inputs
+
+PLAIN = "city,count,price\nZürich,1,2.5\nOslo,20,0.25\n"
+EXPECTED = {"city": ["Zürich", "Oslo"], "count": [1, 20], "price": [2.5, 0.25]}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(*contents, **options):
+        paths = [tmp_path / f"{number}.csv" for number in range(len(contents))]
+        for path, content in zip(paths, contents, strict=True):
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        with open_inputs(paths, CsvOptions(**options)) as inputs:
+            inputs.survey(lambda rows: None)
+            table = pa.concat_tables(inputs.tables())
+        assert (table.num_rows, table.schema) == (inputs.rows, inputs.schema)
+        return table
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PLAIN,
+        PLAIN.rstrip(),
+        PLAIN.encode("utf-8-sig"),
+        PLAIN.encode("utf-16"),
+        PLAIN.encode("utf-16-le"),
+        gzip.compress(PLAIN.encode()),
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("\n", "\r"),
+        PLAIN.replace(",", "\t"),
+        PLAIN.replace(",", ";").replace(".", ","),
+        "sep=|\n" + PLAIN.replace(",", "|"),
+        PLAIN.replace("\n", ",\n"),
+        "Sales report\n\n" + PLAIN,
+        "Sales report,,\n,,\n" + PLAIN + ",,\n\n",
+        '"city", count ,"price"\n"Zürich", 1 ,"2.5"\n"Oslo","20",.25\n',
+    ],
+)
+def test_one_table_saved_many_ways_reads_the_same(read, content):
+    assert read(content).to_pydict() == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["007", "12"], ["007", "12"]),
+        (["+4712345678"], ["+4712345678"]),
+        (["12345678901234567890", "1"], ["12345678901234567890", "1"]),
+        (["9007199254740993", "0.5"], ["9007199254740993", "0.5"]),
+        (["1", "NA", ""], [1, None, None]),
+        (["NA", "NO", "", '""'], ["NA", "NO", None, ""]),
+        (["1", "1e3", "-inf"], [1.0, 1000.0, -float("inf")]),
+        (['"1,234.5"', "7"], [1234.5, 7.0]),
+        (['"1,234,567"', "7"], [1_234_567, 7]),
+        (["1.234"], [1.234]),
+        (["TRUE", "false"], [True, False]),
+        (["2013-01-02"], [datetime.date(2013, 1, 2)]),
+        (["2013-01-02 03:04:05.5"], [datetime.datetime(2013, 1, 2, 3, 4, 5, 500_000)]),
+        (["01/02/2013"], ["01/02/2013"]),
+        (['"two\nlines"'], ["two\nlines"]),
+    ],
+)
+def test_a_column_gets_the_type_that_loses_nothing(read, cells, expected):
+    values = read("id,x\n" + "".join(f"1,{cell}\n" for cell in cells))["x"].to_pylist()
+    assert [(type(value), value) for value in values] == [(type(e), e) for e in expected]
+
+
+def test_a_type_can_change_a_million_rows_in_or_in_another_file(read):
+    table = read("a,b,c\n" + "1,1,1\n" * 1_000_000 + "1.5,n°1,1\n", "a,b,c\n1,1,0.5\n")
+    assert table.schema.types == [pa.float64(), pa.string(), pa.float64()]
+
+
+def test_a_header_alone_is_an_empty_table(read):
+    assert read("a,b\n").to_pydict() == {"a": [], "b": []}
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options", "expected"),
+    [
+        (PLAIN.encode("cp1252"), "--encoding cp1252", {"encoding": "cp1252"}, EXPECTED),
+        ("a;b\n1,234;x\n", "--decimal", {"decimal": ","}, {"a": [1.234], "b": ["x"]}),
+        ("a;b\n1.234;x\n", "--decimal", {"decimal": ","}, {"a": [1234], "b": ["x"]}),
+        ("1,2\n3,4\n", "--no-header", {"header": False}, {"column_0": [1, 3], "column_1": [2, 4]}),
+        ("By,me\n" + PLAIN, "--skip-rows", {"skip_rows": 1}, EXPECTED),
+        ("x\n1,5\n2,5\n", "--no-header|--delimiter", {"delimiter": ";"}, {"x": [1.5, 2.5]}),
+    ],
+)
+def test_what_is_unclear_is_refused_until_a_flag_settles_it(
+    read, content, message, options, expected
+):
+    with pytest.raises(headrace.DataError, match=message):
+        read(content)
+    assert read(content, **options).to_pydict() == expected
+
+
+def test_the_user_can_give_types_and_nulls(read):
+    table = read("a,b,c\n1,NA,-\n007,x,2\n", types={"a": "int8"}, nulls=["-"])
+    assert table.to_pydict() == {"a": [1, 7], "b": ["NA", "x"], "c": [None, 2]}
+    with pytest.raises(headrace.DataError, match="has '300', which is not int8"):
+        read("a\n1\n300\n2\n", types={"a": "int8"})
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "has no rows"),
+        ("a,a\n1,2\n", "names 'a' twice"),
+        (b"\x89PNG\0\0\1\2", "neither CSV nor Parquet"),
+        ('{"a": 1}\n', "neither CSV nor Parquet"),
+        (b"PAR1 cut short", "cannot read"),
+        (gzip.compress(PLAIN.encode() * 100)[:-30], "cannot read"),
+        ('a,b\n1,"never closed\n2,x\n3,y\n', "quote that is never closed"),
+    ],
+)
+def test_what_cannot_be_read_is_refused(read, content, message):
+    with pytest.raises(headrace.DataError, match=message):
+        read(content)

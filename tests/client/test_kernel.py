@@ -1,0 +1,91 @@
+"""The compiled kernel and its Python twin, held to the same answers."""
+
+import importlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headrace.checksum import crc32c
+from headrace.formats import kernel_twin
+from headrace.formats.batch import HEADER_BYTES, stamp
+from tests.support.records import batch_of
+
+values = st.lists(st.binary(max_size=200), min_size=1, max_size=5)
+edits = st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), max_size=3)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    try:
+        return importlib.import_module("headrace.formats._kernel")
+    except ImportError:
+        pytest.skip("the C module was not built")
+
+
+@pytest.fixture(params=["compiled", "twin"])
+def kernel(request):
+    return request.getfixturevalue("compiled") if request.param == "compiled" else kernel_twin
+
+
+def log_of(*batches):
+    offset, data = 0, bytearray()
+    for contents in batches:
+        batch = batch_of(*contents, timestamp=1)
+        stamp(batch, base_offset=offset, leader_epoch=0)
+        data += batch
+        offset += len(contents)
+    return data
+
+
+def edited(data, changes):
+    data = bytearray(data)
+    for position, byte in changes:
+        data[position % len(data)] = byte
+    return memoryview(data)
+
+
+def outcome(function, *arguments):
+    try:
+        return function(*arguments)
+    except ValueError as error:
+        return str(error)
+
+
+def test_records_are_listed_and_arrow_values_counted(kernel):
+    contents = [b"", b"\xff\xff\xff\xffarrow", b"x" * 300]
+    records = batch_of(*contents)[HEADER_BYTES:]
+    assert kernel.check_records(records, 3) == (0, 1)
+    assert [records[at : at + size] for _, _, at, size in kernel.list_records(records)] == contents
+    assert outcome(kernel.check_records, records, 2) == "bytes follow record 1, the last"
+    assert outcome(kernel.check_records, records, 4) == "record 3 is malformed"
+
+
+def test_a_selection_stops_at_its_limits_and_at_damage(kernel):
+    data = log_of([b"a"], [b"b"], [b"c"])
+    size = len(data) // 3
+    assert kernel.select_batches(memoryview(data), 0, 1, 3, 10**6, crc32c) == (size, 3 * size, 3)
+    assert kernel.select_batches(memoryview(data), 0, 0, 2, 10**6, crc32c) == (0, 2 * size, 2)
+    assert kernel.select_batches(memoryview(data), 0, 0, 3, 0, crc32c) == (0, size, 1)
+    data[2 * size - 2] ^= 1
+    assert kernel.select_batches(memoryview(data), 0, 0, 3, 10**6, crc32c) == (0, size, 1)
+    with pytest.raises(ValueError, match="offset 1 is damaged"):
+        kernel.select_batches(memoryview(data), 0, 1, 3, 10**6, crc32c)
+
+
+@given(values, edits, st.integers(-1, 1))
+def test_the_twins_agree_on_records(compiled, contents, changes, miscount):
+    records = edited(batch_of(*contents)[HEADER_BYTES:], changes)
+    for name, arguments in [("check_records", [len(contents) + miscount]), ("list_records", [])]:
+        first, second = (
+            outcome(getattr(k, name), records, *arguments) for k in (compiled, kernel_twin)
+        )
+        assert first == second
+
+
+@given(st.lists(values, min_size=1, max_size=4), edits, st.integers(0, 9), st.integers(0, 900))
+def test_the_twins_agree_on_batches(compiled, batches, changes, start, max_bytes):
+    arguments = (edited(log_of(*batches), changes), 0, start, 12, max_bytes, crc32c)
+    assert outcome(compiled.select_batches, *arguments) == outcome(
+        kernel_twin.select_batches, *arguments
+    )

@@ -1,0 +1,108 @@
+import os
+import shutil
+import tempfile
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from headrace_bench.brokers import kafka
+from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.wire import Connection
+from tests.support.tables import read_flights
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+    parser.addoption("--seeds", type=int, default=3, help="how many seeds each fault test runs")
+
+
+def pytest_generate_tests(metafunc):
+    if "fault_seed" in metafunc.fixturenames:
+        metafunc.parametrize("fault_seed", range(metafunc.config.getoption("--seeds")))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"skipped under --no-skips: {report.longrepr[2]}",
+        )
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_outside_settings():
+    for name in [name for name in os.environ if name.startswith("HEADRACE_")]:
+        del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def hot_root():
+    """A folder of the test run's own, in shared memory where there is some."""
+    shared = Path("/dev/shm")
+    path = tempfile.mkdtemp(prefix="headrace-tests-", dir=shared if shared.is_dir() else None)
+    yield Path(path)
+    shutil.rmtree(path)
+
+
+@pytest.fixture
+def hot_dir(hot_root):
+    with tempfile.TemporaryDirectory(dir=hot_root) as path:
+        yield Path(path)
+
+
+@pytest.fixture
+def start(tmp_path, hot_dir):
+    """Start a broker of this test's own. Calling it again uses the same folders."""
+    with ExitStack() as stack:
+
+        def start(folder="broker", **settings):
+            settings = {"hot_dir": hot_dir, "hot_size": "8MiB"} | settings
+            stack.callback(shutil.rmtree, tmp_path / folder, ignore_errors=True)
+            broker = Headrace(tmp_path / folder, **settings)
+            stack.callback(broker.kill)
+            return broker
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def broker(tmp_path_factory, hot_root):
+    """The broker that tests share. It must end cleanly, with no bug in its log."""
+    with Headrace(tmp_path_factory.mktemp("shared"), hot_dir=hot_root, hot_size="24MiB") as broker:
+        yield broker
+        assert broker.stop() == 0
+        assert "Traceback" not in broker.log
+    shutil.rmtree(broker.data_dir)
+
+
+@pytest.fixture
+def topic():
+    return f"topic-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def wire(broker):
+    with Connection(broker.address) as connection:
+        yield connection
+
+
+@pytest.fixture(scope="session")
+def kafka_jars():
+    try:
+        return kafka.libraries()
+    except kafka.KafkaUnavailable as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def flights():
+    return read_flights()

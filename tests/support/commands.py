@@ -1,0 +1,32 @@
+import subprocess
+import sys
+import time
+
+
+def headrace_command(*arguments, **options):
+    command = [sys.executable, "-m", "headrace", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def succeeds(*arguments, **options):
+    result = headrace_command(*arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def fails(*arguments, **options):
+    """Return the command's message, having checked that it is one line and nothing else."""
+    result = headrace_command(*arguments, **options)
+    assert result.returncode > 0
+    assert result.stdout == ""
+    [line] = result.stderr.splitlines()
+    assert line.startswith("headrace: ")
+    return line
+
+
+def eventually(condition, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result

@@ -24,6 +24,7 @@ def read(tmp_path):
             inputs.survey(lambda rows: None)
             table = pa.concat_tables(inputs.tables())
         assert (table.num_rows, table.schema) == (inputs.rows, inputs.schema)
+        read.notes = inputs.notes
         return table
 
     return read
@@ -44,6 +45,8 @@ def read(tmp_path):
         PLAIN.replace(",", ";").replace(".", ","),
         "sep=|\n" + PLAIN.replace(",", "|"),
         PLAIN.replace("\n", ",\n"),
+        PLAIN.replace("\n", "\n  \n"),
+        PLAIN.replace(",", ", "),
         "Sales report\n\n" + PLAIN,
         "Sales report,,\n,,\n" + PLAIN + ",,\n\n",
         '"city", count ,"price"\n"Zürich", 1 ,"2.5"\n"Oslo","20",.25\n',
@@ -81,6 +84,26 @@ def test_a_column_gets_the_type_that_loses_nothing(read, cells, expected):
 def test_a_type_can_change_a_million_rows_in_or_in_another_file(read):
     table = read("a,b,c\n" + "1,1,1\n" * 1_000_000 + "1.5,n°1,1\n", "a,b,c\n1,1,0.5\n")
     assert table.schema.types == [pa.float64(), pa.string(), pa.float64()]
+
+
+@pytest.mark.parametrize(
+    ("cells", "note"),
+    [
+        (["1", "2", "Total"], "'Total' is no number"),
+        (["$1.50"], "'$1.50' is no number"),
+        (["01/02/2013"], "--date-format"),
+        (["01.02.2013"], "--date-format"),
+    ],
+)
+def test_the_user_is_told_why_a_column_stays_text(read, cells, note):
+    assert read("\n".join(["x", *cells]))["x"].to_pylist() == cells
+    [said] = read.notes
+    assert note in said
+
+
+def test_a_date_format_applies_to_the_columns_that_fit_it(read):
+    table = read("a,b,c\n01/02/2013,31/02/2013,\N{MINUS SIGN}5\n,,1\n", date_format="%d/%m/%Y")
+    assert table.to_pylist()[0] == {"a": datetime.date(2013, 2, 1), "b": "31/02/2013", "c": -5}
 
 
 def test_a_header_alone_is_an_empty_table(read):

@@ -36,6 +36,10 @@ def load(
     decimal: Annotated[
         str | None, typer.Option(metavar=".|,", help="The decimal mark.", rich_help_panel=_CSV)
     ] = None,
+    date_format: Annotated[
+        str | None,
+        typer.Option(metavar="FORMAT", help="Such as %d/%m/%Y.", rich_help_panel=_CSV),
+    ] = None,
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="Such as cp1252.", rich_help_panel=_CSV)
     ] = None,
@@ -70,6 +74,7 @@ def load(
     options = CsvOptions(
         delimiter=delimiter,
         decimal=decimal,
+        date_format=date_format,
         encoding=encoding,
         skip_rows=skip_rows,
         header=header,

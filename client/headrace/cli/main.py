@@ -1,5 +1,6 @@
 """The `headrace` command: find the subcommand, import it alone, and report errors in one line."""
 
+import io
 import signal
 import sys
 from importlib.metadata import entry_points, version
@@ -22,6 +23,8 @@ _SUMMARIES = {
 def main() -> None:
     commands = {entry.name: entry for entry in entry_points(group=_GROUP)}
     name, *arguments = sys.argv[1:] or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name need not fit the locale.
     # So that a command that is told to stop cleans up as it does after Ctrl-C.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:

@@ -31,6 +31,7 @@ class CsvOptions:
 
     delimiter: str | None = None
     decimal: str | None = None
+    date_format: str | None = None
     encoding: str | None = None
     skip_rows: int | None = None
     header: bool | None = None
@@ -60,6 +61,8 @@ class Dialect(NamedTuple):
     data_start: int
     """In bytes."""
     title_lines: int
+    spaced: bool
+    """Whether a space follows each delimiter."""
 
 
 class _Row(NamedTuple):
@@ -88,7 +91,9 @@ def not_utf8(name: str) -> DataError:
 def detect_dialect(name: str, sample: bytes, options: CsvOptions) -> Dialect:
     """`sample` is whole lines of UTF-8 from the start of the file."""
     text = sample.decode("utf-8-sig", "surrogateescape")
-    if "\0" in text or text.lstrip().startswith(('{"', "[{", "<?xml", "<!DOCTYPE")):
+    if "\0" in text:
+        raise DataError(f"{name} has NUL bytes, so it is neither CSV nor Parquet; convert it")
+    if text.lstrip().startswith(('{"', "[{", "<?xml", "<!DOCTYPE")):
         raise DataError(f"{name} is neither CSV nor Parquet; convert it to one of those")
     lines = io.StringIO(text, newline="").readlines()
     skipped, delimiter = options.skip_rows or 0, options.delimiter
@@ -112,7 +117,8 @@ def detect_dialect(name: str, sample: bytes, options: CsvOptions) -> Dialect:
         names, data_line = _names(name, first, width, options), first.end_line
     data_start = len("".join(lines[:data_line]).encode("utf-8", "surrogateescape"))
     data_start += len(codecs.BOM_UTF8) * sample.startswith(codecs.BOM_UTF8)
-    return Dialect(delimiter, names, data_start, first.start_line if titles else 0)
+    spaced = width > 1 and all(cell.startswith(" ") for cell in first.cells[1:])
+    return Dialect(delimiter, names, data_start, first.start_line if titles else 0, spaced)
 
 
 def _split(lines: list[str], skipped: int, delimiter: str) -> list[_Row]:

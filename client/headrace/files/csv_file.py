@@ -69,7 +69,10 @@ class CsvFile:
     def batches(self) -> Iterator[pa.RecordBatch]:
         schema = self.schema()
         for rows in map(self._without_empty_rows, self._read()):
-            arrays = [self._types.convert(name, rows[name]) for name in schema.names]
+            cells = {name: rows[name] for name in schema.names}
+            if self._dialect.spaced:
+                cells = {name: pc.utf8_ltrim(values, " ") for name, values in cells.items()}
+            arrays = [self._types.convert(name, values) for name, values in cells.items()]
             yield pa.RecordBatch.from_arrays(arrays, schema=schema)
 
     def _without_empty_rows(self, cells: pa.RecordBatch) -> pa.RecordBatch:
@@ -88,6 +91,7 @@ class CsvFile:
         parse = pyarrow.csv.ParseOptions(
             delimiter=self._dialect.delimiter,
             newlines_in_values=True,
+            invalid_row_handler=lambda row: "error" if row.text.strip(" \t\x1a") else "skip",
             ignore_empty_lines=len(self._names) > 1,
         )
         convert = pyarrow.csv.ConvertOptions(

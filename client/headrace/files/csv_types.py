@@ -4,8 +4,10 @@ A column gets the first reading that fits all its values, and otherwise stays te
 would lose information fits: not an id with leading zeros, nor an integer too long for 64 bits.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -13,6 +15,7 @@ import pyarrow.compute as pc
 
 from headrace.errors import DataError, InvalidArgument, did_you_mean
 from headrace.files.csv_dialect import CsvOptions
+from headrace.files.csv_doubts import Doubt
 
 _USUAL_NULLS = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", r"\N")
 _SPACES = " \t\u00a0\u202f"
@@ -33,7 +36,7 @@ class _Reading(NamedTuple):
             return False
         try:
             self.convert(values)
-        except pa.ArrowInvalid:
+        except ValueError:
             return False
         return True
 
@@ -60,6 +63,21 @@ def _numbers(decimal: str) -> list[_Reading]:
     ]
 
 
+def _dates(format: str) -> _Reading:
+    timed = re.search("%[HIMSTR]", format)
+    kind = pa.timestamp("s", "UTC" if "%z" in format else None) if timed else pa.date32()
+
+    def parse(values: pa.Array) -> pa.Array:
+        # Not pyarrow's strptime, which turns 31 February into a day in March.
+        distinct = values.dictionary_encode()
+        times = [datetime.strptime(text, format) for text in distinct.dictionary.to_pylist()]
+        return pa.array(times if timed else [time.date() for time in times], kind).take(
+            distinct.indices
+        )
+
+    return _Reading(kind, ".*", parse)
+
+
 _DAY = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
 # No plus sign here: a column of whole numbers that have one is telephone numbers.
 _INTEGER = _Reading(pa.int64(), "-?(?:0|[1-9][0-9]*)")
@@ -84,12 +102,16 @@ class _Column:
     example: str | None = None
     null_tokens: set[str] = field(default_factory=set)
     has_comma: bool = False
+    doubt: Doubt = field(default_factory=Doubt)
 
 
 class TypeSurvey:
     def __init__(self, options: CsvOptions, notes: list[str]) -> None:
         self._notes = notes
         self._decimal = options.decimal
+        self._readings = [r for r in _READINGS if r.decimal in (None, options.decimal or r.decimal)]
+        if options.date_format:
+            self._readings.insert(0, _dates(options.date_format))
         self._given_nulls = options.nulls
         self._nulls = pa.array(["", *(_USUAL_NULLS if options.nulls is None else options.nulls)])
         self._given_types = {name: _named_type(name, text) for name, text in options.types.items()}
@@ -105,7 +127,7 @@ class TypeSurvey:
 
     def _candidates(self, name: str) -> list[_Reading]:
         if (kind := self._given_types.get(name)) is None:
-            return [r for r in _READINGS if r.decimal in (None, self._decimal or r.decimal)]
+            return self._readings
         if pa.types.is_string(kind):
             return []
         numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
@@ -116,10 +138,11 @@ class TypeSurvey:
     def observe(self, name: str, cells: pa.Array, file: str) -> bool:
         """Narrow a column's readings by some of its cells, and say whether any had a value."""
         column = self._columns[name]
-        values = pc.utf8_trim(cells.unique().drop_null(), _SPACES)
+        values = _tidied(cells.unique().drop_null())
         absent = pc.is_in(values, self._nulls)
         column.null_tokens.update(values.filter(absent).to_pylist())
         values = values.filter(pc.invert(absent))
+        column.doubt.observe(values)
         if len(values) and column.readings:
             column.readings = self._narrow(name, column, values, file)
             marked = values.filter(pc.match_substring_regex(values, "[.,]"))
@@ -151,6 +174,9 @@ class TypeSurvey:
         evident = {mark for found in marks if len(found) == 1 for mark in found if mark}
         for name, column in self._columns.items():
             self._chosen[name] = self._choose(name, column, evident)
+            settled = self._chosen[name] or name in self._given_types
+            if not settled and (doubt := column.doubt.explain(name)):
+                self._notes.append(doubt)
         tokens = set(self._given_nulls or ())
         if self._given_nulls is None:
             # NA is also Namibia, so in text it is null only if the numbers beside it use it too.
@@ -193,10 +219,14 @@ class TypeSurvey:
 
     def convert(self, name: str, cells: pa.Array) -> pa.Array:
         if reading := self._chosen[name]:
-            return reading.convert(_nulled(pc.utf8_trim(cells, _SPACES), self._nulls))
+            return reading.convert(_nulled(_tidied(cells), self._nulls))
         if self.type_of(name) == pa.null():
             return pa.nulls(len(cells))
         return _nulled(cells, self._text_nulls)
+
+
+def _tidied(cells: pa.Array) -> pa.Array:
+    return pc.replace_substring(pc.utf8_trim(cells, _SPACES), "\N{MINUS SIGN}", "-")
 
 
 def _nulled(values: pa.Array, tokens: pa.Array) -> pa.Array:

@@ -1,0 +1,34 @@
+"""Columns that stay text although they look like numbers or dates. The user is told why."""
+
+import re
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_NUMBER = "^[-+]?[0-9,]*[.]?[0-9,]*[0-9]$"
+_DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}\b|\d{1,2}[ -][A-Z][a-z]{2,8}[ -]\d{2,4}\b")
+_AMOUNT = re.compile(r"-?[$€£¥] ?[\d.,]+|-?[\d.,]+ ?[%$€£¥]")
+
+
+class Doubt:
+    """Watches one column's distinct values."""
+
+    def __init__(self) -> None:
+        self._numbers = 0
+        self._others = 0
+        self._first_other = ""
+
+    def observe(self, values: pa.Array) -> None:
+        others = values.filter(pc.invert(pc.match_substring_regex(values, _NUMBER)))
+        if len(others) and not self._others:
+            self._first_other = others[0].as_py()
+        self._numbers += len(values) - len(others)
+        self._others += len(others)
+
+    def explain(self, name: str) -> str | None:
+        value = self._first_other
+        if _DATE.match(value):
+            return f"column {name!r} stays text, since {value!r} is no ISO date (--date-format)"
+        if _AMOUNT.fullmatch(value) or 0 < self._others < self._numbers:
+            return f"column {name!r} stays text, since {value!r} is no number (--null, --type)"
+        return None

@@ -1,8 +1,10 @@
 """A frame that cannot be understood closes its own connection, and harms nothing else."""
 
 import random
+import re
 import struct
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -109,3 +111,12 @@ def test_mutated_requests_find_no_bug(start):
     assert answered > 500
     assert broker.stop() == 0
     assert "Traceback" not in broker.log, broker.log[broker.log.index("Traceback") :][:3000]
+
+
+def test_the_docs_list_the_versions_that_are_advertised(wire):
+    page = (Path(__file__).parents[2] / "docs" / "kafka.md").read_text()
+    listed = [tuple(map(int, pair)) for pair in re.findall(r"\| (\d+)-(\d+) \|", page)]
+    advertised = [
+        (key.min_version, key.max_version) for key in wire.call(api.API_VERSIONS, 0).api_keys
+    ]
+    assert listed == [(3, advertised[0][1]), *advertised[1:]]

@@ -1,0 +1,29 @@
+# docker build -t headrace .
+# docker run --shm-size 2g -v headrace:/data -p 127.0.0.1:9092:9092 -p 127.0.0.1:9480:9480 headrace
+
+FROM python:3.11-bookworm AS build
+COPY . /src
+RUN python -m venv /opt/headrace \
+ && /opt/headrace/bin/pip install --no-cache-dir -c /src/constraints.txt /src \
+ && /opt/headrace/bin/python -c "import headrace.formats._kernel"
+
+FROM python:3.11-slim-bookworm
+RUN apt-get update \
+ && (apt-get install -y --no-install-recommends libpmem1 || echo "No libpmem here: DAX will use msync") \
+ && rm -rf /var/lib/apt/lists/* \
+ && useradd --uid 10001 --no-create-home headrace \
+ && install -d -o headrace /data
+COPY --from=build /opt/headrace /opt/headrace
+
+# Clients on other hosts or in other containers need their own name for the broker in
+# HEADRACE_ADVERTISED_HOST.
+ENV PATH=/opt/headrace/bin:$PATH \
+    HEADRACE_DATA_DIR=/data \
+    HEADRACE_HOST=0.0.0.0 \
+    HEADRACE_ADVERTISED_HOST=localhost
+USER 10001
+VOLUME /data
+EXPOSE 9092 9480
+HEALTHCHECK CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:9480/ready')"]
+ENTRYPOINT ["headrace"]
+CMD ["serve"]

@@ -5,6 +5,7 @@ import pytest
 
 from headrace_bench.wire import FETCH, METADATA, Connection, decode_response, encode_request
 from tests.support.records import (
+    YESTERDAY_MS,
     batch_of,
     fetch,
     fetch_fields,
@@ -12,8 +13,6 @@ from tests.support.records import (
     produce,
     values_in,
 )
-
-EPOCH_MS = 2_000_000_000_000
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +78,7 @@ def test_a_reader_that_stalls_gets_the_bytes_that_it_asked_for(start):
 
 def test_every_offset_and_time_is_found_in_either_tier(start):
     rng = random.Random(1)
-    times = [EPOCH_MS + 10 * number + rng.randrange(-50, 50) for number in range(300)]
+    times = [YESTERDAY_MS + 10 * number + rng.randrange(-50, 50) for number in range(300)]
     broker = start(segment_size="200KiB")
     with Connection(broker.address) as wire:
         wire.create_topic("t", 1)
@@ -92,7 +91,7 @@ def test_every_offset_and_time_is_found_in_either_tier(start):
                 assert list(map(int, values_in(fetch(wire, "t", offset, limit=1).records))) == [
                     offset
                 ]
-            for time in range(EPOCH_MS - 100, EPOCH_MS + 3100, 37):
+            for time in range(YESTERDAY_MS - 100, YESTERDAY_MS + 3100, 37):
                 expected = next(((n, t) for n, t in enumerate(times) if t >= time), (-1, -1))
                 answer = list_offset(wire, "t", time)
                 assert (answer.offset, answer.timestamp) == expected

@@ -16,8 +16,10 @@ from headrace_bench.wire import (
     produce_fields,
 )
 from tests.support.bad_batches import BAD_BATCHES
+from tests.support.commands import eventually
 from tests.support.records import (
     COMPRESSORS,
+    YESTERDAY_MS,
     altered,
     batch_of,
     compressed,
@@ -87,10 +89,10 @@ def test_a_bad_batch_gets_its_code_and_stores_nothing(broker, wire, topic, name)
 
 def test_the_greatest_timestamp_is_corrected(wire, topic):
     produce(
-        wire, topic, altered(batch_of(b"a", timestamp=2 * 10**12), max_timestamp=5, attributes=8)
+        wire, topic, altered(batch_of(b"a", timestamp=YESTERDAY_MS), max_timestamp=5, attributes=8)
     )
     header = read_header(memoryview(fetch(wire, topic, 0).records))
-    assert (header.max_timestamp, header.attributes) == (2 * 10**12, 0)
+    assert (header.max_timestamp, header.attributes) == (YESTERDAY_MS, 0)
 
 
 def test_acks_0_is_silent_unless_it_fails(broker, wire, topic):
@@ -102,6 +104,29 @@ def test_acks_0_is_silent_unless_it_fails(broker, wire, topic):
     wire.socket.sendall(encode_request(PRODUCE, 9, **produce_fields(topic, 0, b"junk") | quiet))
     with pytest.raises(ConnectionError):
         wire.read_frame()
+
+
+def test_acks_0_stores_the_good_batches_beside_a_bad_one(broker, wire, topic):
+    data = [{"index": index, "records": bytes(batch_of(b"a"))} for index in (9, 0)]
+    with pytest.raises(ConnectionError):
+        wire.call(PRODUCE, 9, acks=0, topic_data=[{"name": topic, "partition_data": data}])
+    assert stored_values(broker, topic) == [b"a"]
+
+
+@pytest.mark.parametrize("durability", ["hot", "disk"])
+def test_a_disk_that_refuses_writes_gives_a_retriable_error_until_it_works(start, durability):
+    broker = start(durability=durability)
+    partitions = broker.data_dir / "partitions"
+    with Connection(broker.address) as first, Connection(broker.address) as second:
+        first.create_topic("t", 1)
+        partitions.rmdir()
+        first.socket.sendall(encode_request(PRODUCE, 9, **produce_fields("t", 0, batch_of(b"a"))))
+        eventually(lambda: "cannot spill" in broker.log)
+        assert produce(second, "t", batch_of(b"b")).error_code == 56
+        partitions.mkdir()
+        first.read_frame()
+        eventually(lambda: produce(second, "t", batch_of(b"c")).error_code == 0)
+    assert stored_values(broker, "t") == [b"a", b"c"]
 
 
 def test_writes_sent_just_before_a_close_are_kept(broker, topic):

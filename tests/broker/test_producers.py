@@ -2,7 +2,7 @@ import pytest
 
 from headrace.formats.batch import read_header
 from headrace_broker.errors import Refused
-from headrace_broker.log.producers import Producers
+from headrace_broker.log.producers import EXPIRY_MS, Producers
 from tests.support.records import batch_of
 
 
@@ -52,7 +52,9 @@ def test_a_first_batch_that_was_not_stored_cannot_be_overtaken():
 def test_an_idle_producer_is_forgotten():
     producers = Producers()
     producers.record(header(0), 0)
-    producers.expire()
+    producers.expire(now_ms=5)
+    producers = Producers.decode(producers.encode())
+    producers.expire(now_ms=EXPIRY_MS)
     assert producers.check(header(0)) == 0
-    producers.expire()
+    producers.expire(now_ms=EXPIRY_MS + 5)
     assert producers.encode() == b""

@@ -6,6 +6,7 @@ import urllib.request
 
 import pytest
 
+from headrace import Error
 from headrace.units import GIB, MIB
 from headrace_bench.wire import METADATA, Connection
 from headrace_broker.tiers.hot import auto_size
@@ -81,6 +82,26 @@ def test_a_copy_of_a_data_folder_leaves_the_original_its_hot_tier(start, tmp_pat
     shutil.copytree(original.data_dir, tmp_path / "copy" / "data")
     start("copy")
     assert hot.exists()
+
+
+def test_a_moved_data_folder_takes_its_hot_tier_along(start, tmp_path):
+    start().kill()
+    (tmp_path / "broker").rename(tmp_path / "moved")
+    start()
+    assert "recovered from the hot tier" in start("moved").log
+
+
+def test_persistent_memory_that_is_not_mounted_is_waited_for(start, hot_dir):
+    broker = start()
+    broker.kill()
+    run = broker.data_dir / "run.json"
+    run.write_text(json.dumps(json.loads(run.read_text()) | {"boot_id": None}))  # As on DAX.
+    [folder] = hot_dir.iterdir()
+    shutil.rmtree(folder)
+    with pytest.raises(Error, match="mount it, or if it is lost for good"):
+        start()
+    folder.mkdir()
+    assert "may have been lost" in start().log
 
 
 def test_the_pool_sizes_itself_to_what_is_free():

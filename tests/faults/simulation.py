@@ -23,7 +23,7 @@ POOL_BYTES = 96 * KIB
 LAYOUT = Layout(ROOT)
 KEPT = LogConfig(max_message_bytes=64 * KIB, segment_bytes=40 * KIB, segment_ms=10**12)
 TRIMMED = LogConfig(64 * KIB, 12 * KIB, 10**12, retention_bytes=20 * KIB)
-EMPTIED = LogConfig(64 * KIB, 40 * KIB, 10**12, retention_ms=10**9)
+EMPTIED = LogConfig(64 * KIB, 40 * KIB, 10**12, retention_ms=10**6)
 CONFIGS = {
     (UUID(int=1), 0): KEPT,
     (UUID(int=1), 1): KEPT,
@@ -114,7 +114,7 @@ class Simulation:
             for id, history in self.histories.items():
                 if CONFIGS[id] is not KEPT:
                     history.deletable = 10**9
-            await self.logs.tidy(now_ms=now_ms() + 2 * 10**9)
+            await self.logs.tidy(now_ms=now_ms() + 2 * 10**6)
             for id, history in self.histories.items():
                 history.deletable = self.partitions[id].start_offset
 

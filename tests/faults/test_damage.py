@@ -4,7 +4,15 @@ import pytest
 
 from headrace.errors import Error
 from headrace_bench.wire import Connection
-from tests.support.records import batch_of, fetch, list_offset, produce, stored_values, values_in
+from tests.support.records import (
+    YESTERDAY_MS,
+    batch_of,
+    fetch,
+    list_offset,
+    produce,
+    stored_values,
+    values_in,
+)
 
 VALUES = [b"value-%03d" % number + bytes(20_000) for number in range(12)]
 
@@ -15,7 +23,7 @@ def filled(start):
     with Connection(broker.address) as wire:
         wire.create_topic("t", 1)
         for number, value in enumerate(VALUES):
-            produce(wire, "t", batch_of(value, timestamp=2_000_000_000_000 + number))
+            produce(wire, "t", batch_of(value, timestamp=YESTERDAY_MS + number))
     return broker
 
 
@@ -45,7 +53,7 @@ def test_indexes_are_rebuilt(filled, start, harm):
     broker = start()
     assert stored_values(broker, "t") == VALUES
     with Connection(broker.address) as wire:
-        assert list_offset(wire, "t", 2_000_000_000_007).offset == 7
+        assert list_offset(wire, "t", YESTERDAY_MS + 7).offset == 7
 
 
 @pytest.mark.parametrize("indexed", [True, False])

@@ -20,6 +20,7 @@ BAD_BATCHES = {
     "record too long": (altered(_GOOD, records=b"\x7e" + _RECORDS[1:]), 87),
     "control": (altered(_GOOD, attributes=0x20), 87),
     "no sequence": (altered(_GOOD, producer_id=3, producer_epoch=0), 87),
+    "microseconds": (batch_of(b"a", timestamp=1_700_000_000_000_000), 32),
     "not really gzip": (altered(_GOOD, attributes=1), 87),
     "unknown codec": (altered(_GOOD, attributes=6), 87),
 }

@@ -14,6 +14,7 @@ from headrace.formats.batch import (
 )
 from headrace_bench.wire import FETCH, LIST_OFFSETS, PRODUCE, Connection, produce_fields
 
+YESTERDAY_MS = time.time_ns() // 1_000_000 - 86_400_000
 COMPRESSORS = {
     1: cramjam.gzip.compress,
     2: cramjam.snappy.compress_raw,

@@ -44,6 +44,9 @@ class Topics:
     def __init__(self, metadata: MetadataStore, logs: Logs, settings: Settings) -> None:
         self.by_name: dict[str, Topic] = {}
         self.defaults = topic_config.defaults(settings)
+        self.frozen = False
+        """Set at a stop, so that it need not wait for a request that changes many topics."""
+        self._partition_count = 0
         self._by_id: dict[UUID, Topic] = {}
         self._metadata = metadata
         self._logs = logs
@@ -73,7 +76,7 @@ class Topics:
         check_name(name)
         if name in self.by_name:
             raise Refused(Code.TOPIC_ALREADY_EXISTS, f"topic {name!r} already exists")
-        room = MAX_PARTITIONS - sum(len(topic.partitions) for topic in self.by_name.values())
+        room = MAX_PARTITIONS - self._partition_count
         if not 1 <= partitions <= room:
             raise Refused(
                 Code.INVALID_PARTITIONS,
@@ -96,6 +99,7 @@ class Topics:
             self.with_id(topic.id)
             await self._record(partial(self._metadata.mark_deleted, topic.id))
             del self.by_name[topic.name], self._by_id[topic.id]
+            self._partition_count -= len(topic.partitions)
             self._logs.drop(topic.partitions)
             log.info("deleted topic %s", topic.name)
         await self._erase(topic.id, len(topic.partitions))
@@ -110,6 +114,7 @@ class Topics:
         ]
         topic = Topic(record.id, record.name, partitions, config, record.config)
         self.by_name[topic.name] = self._by_id[topic.id] = topic
+        self._partition_count += len(partitions)
         return topic
 
     async def _erase(self, topic_id: UUID, partitions: int) -> None:
@@ -120,6 +125,8 @@ class Topics:
             log.error("cannot remove a deleted topic's files (%s); the next start will", error)
 
     async def _record(self, change: Callable[[], None]) -> None:
+        if self.frozen:
+            raise Refused(Code.KAFKA_STORAGE_ERROR, "the broker is stopping")
         try:
             await self._logs.storage.threads.work(change)
         except OSError as error:

@@ -13,7 +13,7 @@ from typing import Any, get_args, get_origin
 
 from headrace.formats.varint import read_unsigned
 
-MAX_ELEMENTS = 200_000
+MAX_ELEMENTS = 100_000
 """In all of one request's arrays. It bounds the time that a request can hold the event loop."""
 _WIDTHS = {
     "bool": 1,
@@ -139,5 +139,12 @@ def _field_skipper(field: "dataclasses.Field[Any]", flexible: bool) -> Skip:
 def _value_skipper(kafka_type: str, flexible: bool) -> Skip:
     if width := _WIDTHS.get(kafka_type):
         return lambda cursor: cursor.skip(width)
-    length_width = 0 if flexible else 2 if kafka_type == "string" else 4
-    return lambda cursor: cursor.skip(cursor.length(length_width))
+    length_width = 2 if kafka_type == "string" else 4
+
+    def skip(cursor: Cursor) -> None:
+        size_bytes = cursor.length(0 if flexible else length_width)
+        if size_bytes >> (8 * length_width - 1):
+            raise Malformed("a string is too long")
+        cursor.skip(size_bytes)
+
+    return skip

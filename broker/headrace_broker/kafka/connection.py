@@ -156,13 +156,14 @@ class Connection(asyncio.BufferedProtocol):
         self._serve()
 
     async def _finish_produce(
-        self, rest: Awaitable[bytes], correlation_id: int, version: int
+        self, rest: Awaitable[produce.Late], correlation_id: int, version: int
     ) -> None:
         try:
-            if body := await rest:
-                self._acknowledge(
-                    [_header(len(body), correlation_id, version >= FLEXIBLE_FROM), body]
-                )
+            body, stored = await rest
+            if body:
+                header = _header(len(body), correlation_id, version >= FLEXIBLE_FROM)
+                # A refusal must not wait for a sync: the disk may be why it was refused.
+                self._acknowledge([header, body], needs_sync=stored)
         except Exception as error:
             self._fail(error)
 
@@ -176,10 +177,10 @@ class Connection(asyncio.BufferedProtocol):
         except Exception as error:
             self._fail(error)
 
-    def _acknowledge(self, acks: list[bytes]) -> None:
+    def _acknowledge(self, acks: list[bytes], *, needs_sync: bool = True) -> None:
         if not acks or self._closed:
             return
-        if self._acks_hot:
+        if self._acks_hot or not (needs_sync or self._held):
             self._transport.write(b"".join(acks))
         else:
             self._held += 1

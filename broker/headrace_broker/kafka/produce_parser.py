@@ -60,7 +60,7 @@ class ProduceParser:
         acks = _INT16(frame, at + size)[0]
         start = at + size + 6
         topics, at = _length(frame, start, flexible, 4)
-        lead = bytes(frame[start:at])
+        lead = bytearray(frame[start:at])
         items: list[Item] = []
         for _ in range(topics):
             start = at
@@ -74,15 +74,15 @@ class ProduceParser:
             for _ in range(partitions):
                 index = _INT32(frame, at)[0]
                 size, at = _length(frame, at + 4, flexible, 4)
-                items.append((lead, name, index, frame[at : at + size]))
-                lead = b""
+                items.append((bytes(lead), name, index, frame[at : at + size]))
+                lead.clear()
                 at = _skip_tags(frame, at + size) if flexible else at + size
             if flexible:
                 at = _skip_tags(frame, at)
                 lead += b"\0"
         if (_skip_tags(frame, at) if flexible else at) > len(frame):
             raise IndexError
-        ending = lead + bytes(4 + flexible)  # No throttling, and no tags.
+        ending = bytes(lead) + bytes(4 + flexible)  # No throttling, and no tags.
         if topics == len(items) == 1:
             self._version, self._opening = version, bytes(frame[CLIENT_ID_AT:opening_end])
             self._meaning = (acks, items[0][0], name, ending)

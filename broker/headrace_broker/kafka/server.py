@@ -20,6 +20,7 @@ async def serve_kafka(node: Node, listener: socket.socket, stopping: asyncio.Eve
             await stopping.wait()
         finally:
             server.close()
+            node.topics.frozen = True
             await asyncio.sleep(0)  # Lets connections that were just accepted announce themselves.
             for connection in list(connections):
                 connection.close()

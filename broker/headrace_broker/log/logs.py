@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 UNSAVED_BYTES = 64 * MIB
 """How far a segment may outgrow its sidecar, and so about the most that a start must scan of it."""
-_PRODUCER_EXPIRY_MS = 24 * 60 * 60 * 1000
+_EXPIRE_EVERY_MS = 10 * 60 * 1000
 _PARTITIONS_PER_STEP = 256
 
 
@@ -30,7 +30,7 @@ class Logs:
         self.acks_hot = acks_hot
         self._found = found
         self._partitions: dict[Partition, None] = {}
-        self._expired_ms = now_ms()
+        self._expired_ms = 0
 
     def open(self, topic_id: UUID, index: int, config: LogConfig, leader_epoch: int) -> Partition:
         """Return a partition as recovery found it, or else a new one."""
@@ -81,7 +81,7 @@ class Logs:
 
     async def tidy(self, *, now_ms: int) -> None:
         self.storage.pool.review()
-        if expire := now_ms - self._expired_ms >= _PRODUCER_EXPIRY_MS:
+        if expire := now_ms - self._expired_ms >= _EXPIRE_EVERY_MS:
             self._expired_ms = now_ms
         partitions = list(self._partitions)
         for start in range(0, len(partitions), _PARTITIONS_PER_STEP):
@@ -94,7 +94,7 @@ class Logs:
                 elif unsaved_bytes >= UNSAVED_BYTES and active.draft is None:
                     active.draft_sidecar(partition.producers)
                 if expire:
-                    partition.producers.expire()
+                    partition.producers.expire(now_ms)
                 for segment in partition.segments:
                     segment.shed_index()
             await self._apply_retention(step, now_ms)

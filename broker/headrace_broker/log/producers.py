@@ -8,20 +8,23 @@ from headrace_broker.errors import Code, Refused
 
 REMEMBERED_BATCHES = 5
 """As many as a Kafka client may have in flight."""
+EXPIRY_MS = 24 * 60 * 60 * 1000
+_JUST_NOW = -1
+"""Spares a write the clock: the next `expire` puts in the time."""
 _SEQUENCES = 2**31
-_PRODUCER = struct.Struct("<qhiB")
+_PRODUCER = struct.Struct("<qhiqB")
 _BATCH = struct.Struct("<iiq")
 
 
 class _Producer:
-    __slots__ = ("batches", "epoch", "idle", "next_sequence")
+    __slots__ = ("batches", "epoch", "next_sequence", "seen_ms")
 
     def __init__(self, epoch: int, next_sequence: int) -> None:
         self.epoch = epoch
         self.next_sequence = next_sequence
         self.batches: deque[tuple[int, int, int]] = deque(maxlen=REMEMBERED_BATCHES)
         """Base sequence, record count and base offset."""
-        self.idle = False
+        self.seen_ms = _JUST_NOW
 
 
 class Producers:
@@ -64,19 +67,20 @@ class Producers:
             producer = self._by_id[producer_id] = _Producer(epoch, 0)
         producer.next_sequence = (base_sequence + count) % _SEQUENCES
         producer.batches.append((base_sequence, count, base_offset))
-        producer.idle = False
+        producer.seen_ms = _JUST_NOW
 
-    def expire(self) -> None:
-        """Forget the producers that have written nothing since the last call."""
-        self._by_id = {id: producer for id, producer in self._by_id.items() if not producer.idle}
-        for producer in self._by_id.values():
-            producer.idle = True
+    def expire(self, now_ms: int) -> None:
+        for id, producer in list(self._by_id.items()):
+            if producer.seen_ms == _JUST_NOW:
+                producer.seen_ms = now_ms
+            elif now_ms - producer.seen_ms >= EXPIRY_MS:
+                del self._by_id[id]
 
     def encode(self) -> bytes:
         parts = []
         for id, producer in self._by_id.items():
-            count = len(producer.batches)
-            parts.append(_PRODUCER.pack(id, producer.epoch, producer.next_sequence, count))
+            state = (producer.epoch, producer.next_sequence, producer.seen_ms)
+            parts.append(_PRODUCER.pack(id, *state, len(producer.batches)))
             parts += [_BATCH.pack(*batch) for batch in producer.batches]
         return b"".join(parts)
 
@@ -85,9 +89,10 @@ class Producers:
         producers = cls()
         position = 0
         while position < len(data):
-            id, epoch, next_sequence, count = _PRODUCER.unpack_from(data, position)
+            id, epoch, next_sequence, seen_ms, count = _PRODUCER.unpack_from(data, position)
             start = position + _PRODUCER.size
             position = start + count * _BATCH.size
             producer = producers._by_id[id] = _Producer(epoch, next_sequence)
+            producer.seen_ms = seen_ms
             producer.batches.extend(_BATCH.iter_unpack(data[start:position]))
         return producers

@@ -1,6 +1,7 @@
 """Whether a produced batch may enter the log. Nothing that is refused here has been stored."""
 
 from collections.abc import Sequence
+from time import time
 from typing import NamedTuple
 
 from headrace.checksum import crc32c
@@ -18,6 +19,9 @@ _QUICK_BYTES = 2 * MIB
 _QUICK_COMPRESSED_BYTES = 64 * KIB
 _QUICK_TABLES = 64
 _SCRATCH = memoryview(bytearray(256 * KIB))
+
+_MAX_FUTURE_S = 3600
+"""As in Kafka. A later timestamp would keep its segment, and all after it, from expiring."""
 
 
 class Table(NamedTuple):
@@ -68,6 +72,11 @@ def check_batch(batch: memoryview, max_bytes: int, zstd_allowed: bool, quickly: 
         newest_delta, marked = check_records(records, count)
     except ValueError as error:
         raise Refused(Code.INVALID_RECORD, str(error)) from None
+    if base_timestamp + newest_delta > (time() + _MAX_FUTURE_S) * 1000:
+        raise Refused(
+            Code.INVALID_TIMESTAMP,
+            "a record's timestamp is more than an hour ahead; it must be in milliseconds",
+        )
     if newest != base_timestamp + newest_delta or attributes & batches.LOG_APPEND_TIME_BIT:
         header = _correct_timestamp(batch, header, base_timestamp + newest_delta)
     if not marked:
@@ -120,7 +129,7 @@ def _decompressed(codec: int, data: memoryview, quickly: bool) -> memoryview:
 
 
 def _correct_timestamp(batch: memoryview, header: Header, timestamp: int) -> Header:
-    if not -(2**63) <= timestamp < 2**63:
+    if timestamp < -(2**63):
         raise Refused(Code.INVALID_TIMESTAMP, "a record's timestamp does not fit in 64 bits")
     attributes = header.attributes & ~batches.LOG_APPEND_TIME_BIT
     return batches.rewrite_header(

@@ -79,6 +79,11 @@ def leftover_blocks(run: Run | None, layout: Layout) -> Iterator[list[memoryview
         try:
             marker = stack.enter_context(opened(folder / _MARKER, os.O_RDONLY))
         except FileNotFoundError:
+            if run.at_risk and run.boot_id is None and not folder.exists():
+                raise StartupError(
+                    f"{folder} held acknowledged writes in persistent memory, and is not there; "
+                    "mount it, or if it is lost for good, create it as an empty folder"
+                ) from None
             yield None
         else:
             if not try_lock(marker):
@@ -92,8 +97,15 @@ def leftover_blocks(run: Run | None, layout: Layout) -> Iterator[list[memoryview
 
 
 def _is_copy(run: Run, layout: Layout) -> bool:
-    original = Layout(Path(run.data_dir)).run
-    return original.exists() and not original.samefile(layout.run)
+    """Say whether the hot folder still belongs to the data folder that this one was copied from."""
+    original = Layout(Path(run.data_dir))
+    try:
+        owner = read_run(LocalDisk(), original)
+    except (StartupError, OSError):
+        return False
+    return bool(
+        owner and owner.hot_folder == run.hot_folder and not original.run.samefile(layout.run)
+    )
 
 
 def _map(path: Path) -> memoryview:

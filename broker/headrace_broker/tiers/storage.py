@@ -91,9 +91,12 @@ class Storage:
         self._progress.set()
         self._progress.clear()
 
-    async def with_room(self, write: Callable[[], T]) -> T:
-        """Call `write` until it stops raising `Backpressure`. Raises `Stalled`."""
-        started = monotonic()
+    async def with_room(self, write: Callable[[], T], *, since: float | None = None) -> T:
+        """Call `write` until it stops raising `Backpressure`. Raises `Stalled`.
+
+        `since` is when the wait began, on the monotonic clock, if that was before this call.
+        """
+        started = since or monotonic()
         while True:
             with suppress(Backpressure):
                 return write()

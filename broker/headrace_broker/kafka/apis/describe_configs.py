@@ -18,7 +18,8 @@ _FROM_TOPIC, _FROM_BROKER, _FROM_DEFAULT = 1, 4, 5
 
 
 async def handle(node: Node, request: Request) -> Body:
-    return request.respond(results=[_result(node, wanted) for wanted in request.body.resources])
+    distinct = {(each.resource_type, each.resource_name): each for each in request.body.resources}
+    return request.respond(results=[_result(node, wanted) for wanted in distinct.values()])
 
 
 def describe_topic_config(

@@ -66,13 +66,13 @@ def _locate(node: Node, topic: Any, wanted: Any) -> _Slot:
 
 async def _fill(slots: list[_Slot], max_bytes: int, version: int) -> int:
     """Read each slot's records, and return their size. Views are valid until the next await."""
-    size_bytes = 0
+    size_bytes = read_bytes = 0
     views: list[_Slot] = []
     for slot in slots:
         if (partition := slot.partition) is None:
             continue
         offset = slot.wanted.fetch_offset
-        room = max(0, min(slot.wanted.partition_max_bytes, max_bytes - size_bytes))
+        room = max(0, min(slot.wanted.partition_max_bytes, max_bytes - read_bytes))
         slot.records, slot.more = b"", offset < partition.high_watermark
         if size_bytes and not room:
             continue
@@ -89,6 +89,7 @@ async def _fill(slots: list[_Slot], max_bytes: int, version: int) -> int:
         except Refused as refusal:
             slot.code = refusal.code
             continue
+        read_bytes += len(batches.data)  # Even if it does not fit, so that the work is bounded.
         # Only the response's first batch may exceed the limits, so that a reader always advances.
         if len(batches.data) <= room or not size_bytes:
             slot.records, slot.more = batches.data, batches.end_offset < partition.high_watermark

@@ -20,9 +20,11 @@ async def handle(node: Node, request: Request) -> Body:
     else:
         create = node.settings.auto_create_topics
         create &= getattr(request.body, "allow_auto_topic_creation", True)
-        topics = [await _find(node, topic, create) for topic in dict.fromkeys(wanted)]
+        topics = [await _find(node, topic, create) for topic in wanted]
     broker = (node.id, node.advertised_host(request.local_host), node.settings.port)
-    return [_encode(request.version, node.cluster_id, broker, tuple(topics))]
+    # Clients ask again and again, and a partition takes 15 µs to encode.
+    encode = _encode_cached if all(isinstance(topic, Topic) for topic in topics) else _encode
+    return [encode(request.version, node.cluster_id, broker, tuple(dict.fromkeys(topics)))]
 
 
 async def _find(node: Node, wanted: Any, create: bool) -> Topic | _Missing:
@@ -39,7 +41,6 @@ async def _find(node: Node, wanted: Any, create: bool) -> Topic | _Missing:
         return (not id and node.topics.by_name.get(name)) or (refusal.code, name, id)
 
 
-@lru_cache(maxsize=16)  # Every client asks again and again, and a partition takes 15 µs to encode.
 def _encode(
     version: int,
     cluster_id: str,
@@ -54,6 +55,9 @@ def _encode(
         "topics": [_describe(topic, node_id, version) for topic in topics],
     }
     return encode_response(API.key, version, fields)
+
+
+_encode_cached = lru_cache(maxsize=16)(_encode)
 
 
 def _describe(topic: Topic | _Missing, node_id: int, version: int) -> Fields:

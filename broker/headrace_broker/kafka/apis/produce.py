@@ -4,15 +4,17 @@ Versions 0-2 are listed but not served, as in Kafka 4, because older librdkafka 
 for a broker that lists them.
 """
 
+import asyncio
 import struct
 from collections.abc import Coroutine
 from functools import partial
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 
 from headrace.formats.varint import encode_unsigned
 from headrace_broker.cluster.node import Node
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, Item, Parsed
+from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, Parsed
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.validation import Checked, check_batch
 from headrace_broker.tiers.channel import WouldBlock
@@ -22,6 +24,8 @@ KEY = 0
 LISTED_VERSIONS = range(12)
 VERSIONS = range(3, 12)
 _ZSTD_FROM = 7
+_BATCHES_PER_TURN = 128
+"""After this many of one request, other connections get a turn."""
 
 _RESULT = struct.Struct(">ihqqq")
 """Partition, error code, base offset, append time, and from version 5 the log's start offset."""
@@ -31,49 +35,60 @@ class Unacknowledged(Exception):
     """A write with acks=0 failed. Closing the connection is the only way to say so."""
 
 
-def produce(node: Node, request: Parsed, version: int) -> bytes | Coroutine[Any, Any, bytes]:
+class Late(NamedTuple):
+    """A response that had to wait."""
+
+    body: bytes
+    stored: bool
+    """Whether it acknowledges anything, and so may have to wait for a sync."""
+
+
+def produce(node: Node, request: Parsed, version: int) -> bytes | Coroutine[Any, Any, Late]:
     """Return the response's body, which is empty if none is due.
 
-    If some batch must wait, return a coroutine for the rest, which needs the frame to stay as it
-    is. Raises `Unacknowledged`.
+    If some batch must wait or is refused, return a coroutine for the rest. It needs the frame to
+    stay as it is, and raises `Unacknowledged`.
     """
     acks, items, ending = request
     parts: list[bytes] = []
-    for done, (lead, name, index, batch) in enumerate(items):
+    for lead, name, index, batch in items:
         checked = None
         try:
+            if len(parts) == 2 * _BATCHES_PER_TURN:
+                raise WouldBlock
             partition = _partition(node, name, index, acks)
             checked = check_batch(batch, partition.max_batch_bytes, version >= _ZSTD_FROM, True)
-            result = _success(partition, partition.append(batch, checked), version)
-        except Refused as refusal:
-            result = _failure(index, refusal, version, acks)
-        except (Backpressure, WouldBlock):
-            return _finish(node, items[done:], checked, parts, ending, version, acks)
-        parts += (lead, result)
+            parts += (lead, _success(partition, partition.append(batch, checked), version))
+        except (Backpressure, WouldBlock, Refused):
+            return _finish(node, request, version, parts, checked)
     return b"".join(parts) + ending if acks else b""
 
 
 async def _finish(
-    node: Node,
-    items: list[Item],
-    checked: Checked | None,
-    parts: list[bytes],
-    ending: bytes,
-    version: int,
-    acks: int,
-) -> bytes:
-    """`checked` is for the first item. Its batch may be stamped, so cannot be checked again."""
-    for lead, name, index, batch in items:
+    node: Node, request: Parsed, version: int, parts: list[bytes], checked: Checked | None
+) -> Late:
+    """`checked` is for the next item. Its batch may be stamped, so cannot be checked again."""
+    acks, items, ending = request
+    started, stored, last_refusal = monotonic(), bool(parts), None
+    for done, (lead, name, index, batch) in enumerate(items[len(parts) // 2 :], start=1):
         try:
             partition = _partition(node, name, index, acks)
-            checked = checked or await _check(node, partition, batch, version)
-            base_offset = await node.storage.with_room(partial(partition.append, batch, checked))
-            result = _success(partition, base_offset, version)
+            append = partial(
+                partition.append, batch, checked or await _check(node, partition, batch, version)
+            )
+            result = _success(
+                partition, await node.storage.with_room(append, since=started), version
+            )
+            stored = True
         except Refused as refusal:
-            result = _failure(index, refusal, version, acks)
+            result, last_refusal = _failure(index, refusal, version), refusal
         parts += (lead, result)
         checked = None
-    return b"".join(parts) + ending if acks else b""
+        if not done % _BATCHES_PER_TURN:
+            await asyncio.sleep(0)
+    if last_refusal and not acks:
+        raise Unacknowledged(str(last_refusal))
+    return Late(b"".join(parts) + ending if acks else b"", stored)
 
 
 async def _check(node: Node, partition: Partition, batch: memoryview, version: int) -> Checked:
@@ -95,9 +110,7 @@ def _success(partition: Partition, base_offset: int, version: int) -> bytes:
     return result + _NO_ERRORS[version] if version >= 5 else result[:-8]
 
 
-def _failure(index: int, refusal: Refused, version: int, acks: int) -> bytes:
-    if not acks:
-        raise Unacknowledged(str(refusal))
+def _failure(index: int, refusal: Refused, version: int) -> bytes:
     result = _RESULT.pack(index, refusal.code, -1, -1, -1)
     return result + _errors(str(refusal)[:500], version) if version >= 5 else result[:-8]
 

@@ -43,6 +43,13 @@ class Refused(Exception):
         self.code = code
 
 
+class Gone(Refused):
+    """A snapshot does not exist, has expired, or has lost its data."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Code.OFFSET_OUT_OF_RANGE, message)
+
+
 class StartupError(Error):
     """The broker cannot start, and has discarded nothing."""
 

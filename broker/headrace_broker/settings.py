@@ -36,6 +36,8 @@ class Settings:
     retention_check_interval: int = 5000
     segment_size: int = GIB
     max_message_size: int = MIB + 12
+    snapshot_expiry: int = 7 * 24 * 60 * 60 * 1000
+    stream_hold_time: int = 5 * 60 * 1000
     log_level: str = "info"
 
 
@@ -175,5 +177,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "segment_size": _size(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES),
     "max_message_size": _size(KIB, GIB),
     "max_request_size": _size(KIB, GIB),
+    "snapshot_expiry": _duration(100),
+    "stream_hold_time": _duration(100),
     "log_level": _one_of("debug", "info", "warning", "error"),
 }

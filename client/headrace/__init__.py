@@ -14,12 +14,13 @@ from headrace.errors import (
     Error,
     InvalidArgument,
     MissingExtra,
+    SnapshotUnavailable,
     TopicExists,
     TopicNotFound,
 )
 
 if TYPE_CHECKING:
-    from headrace.admin import Admin, PartitionInfo, TopicInfo
+    from headrace.admin import Admin, PartitionInfo, SnapshotInfo, TopicInfo
     from headrace.producer import Producer
     from headrace.stream.stream import Stream
 
@@ -34,6 +35,8 @@ __all__ = [
     "MissingExtra",
     "PartitionInfo",
     "Producer",
+    "SnapshotInfo",
+    "SnapshotUnavailable",
     "Stream",
     "TopicExists",
     "TopicInfo",
@@ -45,6 +48,7 @@ _MODULES = {
     "Admin": "headrace.admin",
     "PartitionInfo": "headrace.admin",
     "Producer": "headrace.producer",
+    "SnapshotInfo": "headrace.admin",
     "Stream": "headrace.stream.stream",
     "TopicInfo": "headrace.admin",
 }

@@ -1,4 +1,4 @@
-"""Creating, inspecting and deleting topics."""
+"""Creating, inspecting and deleting topics and their snapshots."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -14,7 +14,7 @@ from confluent_kafka.cimpl import NewTopic
 from headrace.address import DEFAULT_ADDRESS, find_http, parse_address
 from headrace.errors import InvalidArgument, TopicExists
 from headrace.librdkafka import base_config, translate
-from headrace.names import check_topic_name
+from headrace.names import check_snapshot_name, check_topic_name
 from headrace.web_client import TIMEOUT_S, WebClient
 
 
@@ -52,6 +52,20 @@ class TopicInfo:
     @property
     def disk_bytes(self) -> int:
         return sum(p.disk_bytes for p in self.partitions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotInfo:
+    """The offsets are per partition, and the times are since the Unix epoch."""
+
+    name: str
+    start_offsets: list[int]
+    end_offsets: list[int]
+    leader_epochs: list[int]
+    created_ms: int
+    used_ms: int
+    pinned: bool
+    expired: bool
 
 
 class Admin:
@@ -104,14 +118,42 @@ class Admin:
     def describe_topic(self, name: str) -> TopicInfo:
         """Raises `TopicNotFound`."""
         check_topic_name(name)
-        return msgspec.json.decode(self._get("topics", name), type=TopicInfo)
+        return msgspec.json.decode(self._call("GET", "topics", name), type=TopicInfo)
 
     def list_topics(self) -> list[TopicInfo]:
-        return msgspec.json.decode(self._get("topics"), type=list[TopicInfo])
+        return msgspec.json.decode(self._call("GET", "topics"), type=list[TopicInfo])
 
-    def _get(self, *path: str) -> bytes:
+    def create_snapshot(self, topic: str, name: str, *, pinned: bool = False) -> SnapshotInfo:
+        """Name the topic as it is now, unless the name exists. `pinned` keeps it from expiring."""
+        return self._snapshot("PUT", topic, name, {"pinned": True} if pinned else {})
+
+    def pin_snapshot(self, topic: str, name: str, *, pinned: bool = True) -> SnapshotInfo:
+        """Keep a snapshot from expiring, or let it again. Raises `SnapshotUnavailable`."""
+        return self._snapshot("PATCH", topic, name, {"pinned": pinned})
+
+    def drop_snapshot(self, topic: str, name: str) -> None:
+        """Forget a name, and let retention have its data. Raises `SnapshotUnavailable`."""
+        self._snapshot("DELETE", topic, name, {})
+
+    def list_snapshots(self, topic: str) -> list[SnapshotInfo]:
+        check_topic_name(topic)
+        return msgspec.json.decode(
+            self._call("GET", "topics", topic, "snapshots"), type=list[SnapshotInfo]
+        )
+
+    def _snapshot(
+        self, method: str, topic: str, name: str, change: Mapping[str, bool]
+    ) -> SnapshotInfo:
+        check_topic_name(topic)
+        check_snapshot_name(name)
+        answer = self._call(
+            method, "topics", topic, "snapshots", name, body=msgspec.json.encode(change)
+        )
+        return msgspec.json.decode(answer, type=SnapshotInfo)
+
+    def _call(self, method: str, *path: str, body: bytes | None = None) -> bytes:
         with closing(WebClient(find_http(self._endpoints))) as web:
-            return web.get(*path)
+            return web.call(method, *path, body=body)
 
     def _change(self, name: str, call: Callable[[AdminClient], Mapping[str, Future[Any]]]) -> None:
         find_http(self._endpoints)  # Fails at once, where librdkafka would go on trying.

@@ -28,6 +28,10 @@ class ColumnNotFound(Error, LookupError):
     """A table has no column of that name."""
 
 
+class SnapshotUnavailable(Error, LookupError):
+    """A snapshot does not exist, has expired, or its data is gone."""
+
+
 class DeliveryFailed(Error):
     """The broker did not acknowledge some records."""
 

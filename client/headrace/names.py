@@ -1,4 +1,4 @@
-"""Kafka's rule for topic names."""
+"""What topics, by Kafka's rule, and snapshots may be called."""
 
 import re
 
@@ -11,4 +11,13 @@ def check_topic_name(name: str) -> None:
     if not (isinstance(name, str) and _LEGAL.fullmatch(name)):
         raise InvalidArgument(
             f"{name!r} is not a legal topic name; use up to 249 letters, digits, '.', '_' and '-'"
+        )
+
+
+def check_snapshot_name(name: str) -> None:
+    if not (
+        isinstance(name, str) and 0 < len(name) < 250 and name.isprintable() and name.strip(".")
+    ):
+        raise InvalidArgument(
+            f"{name!r} is not a snapshot name; use up to 249 printable characters"
         )

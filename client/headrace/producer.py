@@ -16,6 +16,7 @@ from headrace.errors import DeliveryFailed, Error, InvalidArgument
 from headrace.formats.table_record import dress
 from headrace.librdkafka import ANSWER_TIMEOUT_S, base_config, translate
 from headrace.names import check_topic_name
+from headrace.topic_schemas import TopicSchemas
 from headrace.units import KIB, MIB, format_size, parse_size
 
 Value = bytes | bytearray | memoryview | str | Mapping[str, Any] | None
@@ -64,6 +65,7 @@ class Producer:
         self._clients: dict[str, confluent_kafka.Producer] = {}
         self._checked: dict[tuple[str, str], confluent_kafka.Producer] = {}
         self._failures = _Failures()
+        self._schemas = TopicSchemas(self._endpoints)
         self._lock = threading.Lock()
         self._closed = False
 
@@ -92,15 +94,19 @@ class Producer:
         """Queue a pyarrow table, a pandas DataFrame or a dict of arrays, cut into blocks of rows.
 
         An array with more than one dimension becomes a tensor column. Blocks are spread over the
-        topic's partitions unless `partition` is given.
+        topic's partitions unless `partition` is given. Raises `DataError`, and sends nothing, if
+        the table does not fit the topic's schema.
         """
-        from headrace.formats.tables import as_table, split_table  # pyarrow is slow to import.
+        # Here, because pyarrow is slow to import.
+        from headrace.formats.statistics import describe
+        from headrace.formats.tables import as_table, split_table
 
         max_bytes = parse_size(str(block_size))
         table = as_table(table)
         client = self._client("tables", topic)
-        for block, _ in split_table(table, max_bytes):
-            key, headers = dress(block.size)
+        self._schemas.admit(topic, table.schema)
+        for block, rows in split_table(table, max_bytes):
+            key, headers = dress(block.size, describe(rows))
             record = _record(block.to_pybytes(), key, headers, partition, None)
             self._enqueue(client, topic, record)
             self._failures.raise_any()

@@ -8,28 +8,40 @@ from typing import Any
 from urllib.parse import quote
 
 from headrace.address import Endpoint
-from headrace.errors import BrokerUnavailable, DataError, Error, TopicNotFound
+from headrace.errors import (
+    BrokerUnavailable,
+    DataError,
+    Error,
+    InvalidArgument,
+    SnapshotUnavailable,
+    TopicNotFound,
+)
 
 TIMEOUT_S = 30.0
-_ERRORS: dict[int, type[Error]] = {404: TopicNotFound, 422: DataError}
+ERRORS: dict[int, type[Error]] = {
+    400: InvalidArgument,
+    404: TopicNotFound,
+    410: SnapshotUnavailable,
+    422: DataError,
+}
 
 
 class WebClient:
     """One thread at a time may use it. It connects on use, also after a failure or `close`."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, *, timeout_s: float = TIMEOUT_S) -> None:
         self.endpoint = endpoint
-        self._connection = HTTPConnection(*endpoint, timeout=TIMEOUT_S)
+        self._connection = HTTPConnection(*endpoint, timeout=timeout_s)
 
     def close(self) -> None:
         self._connection.close()
 
-    def get(self, *path: str) -> bytes:
-        with self.request("GET", *path) as response:
+    def call(self, method: str, *path: str, body: bytes | None = None) -> bytes:
+        with self.request(method, *path, body=body) as response:
             return response.read()
 
     def get_json(self, *path: str) -> Any:
-        return json.loads(self.get(*path))
+        return json.loads(self.call("GET", *path))
 
     @contextmanager
     def request(self, method: str, *path: str, body: bytes | None = None) -> Iterator[HTTPResponse]:
@@ -66,4 +78,4 @@ def _refusal(response: HTTPResponse) -> Error:
         cause = json.loads(text)["error"]
     except (ValueError, LookupError, TypeError):
         cause = f"the broker answered {response.status} {response.reason}"
-    return _ERRORS.get(response.status, BrokerUnavailable)(cause)
+    return ERRORS.get(response.status, BrokerUnavailable)(cause)

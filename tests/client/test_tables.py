@@ -32,7 +32,9 @@ def test_a_table_is_cut_into_blocks_that_fit_and_join_up(column):
     blocks = list(split_table(table, 16_384))
     assert 1 < len(blocks) < 100
     assert all(block.size <= 16_384 for block, _ in blocks)
-    assert [read_outline(view(block)).rows for block, _ in blocks] == [rows for _, rows in blocks]
+    assert [read_outline(view(block)).rows for block, _ in blocks] == [
+        len(rows) for _, rows in blocks
+    ]
     joined = pa.Table.from_batches(decode_block(block) for block, _ in blocks)
     assert (joined.schema, joined.to_pylist()) == (table.schema, table.to_pylist())
 

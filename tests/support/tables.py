@@ -31,3 +31,7 @@ def read_table(broker, topic, **options):
     options = {"batch_size": 10_000, "format": "arrow"} | options
     with headrace.Stream(broker.address, topic, **options) as stream:
         return pa.Table.from_batches(stream, stream.schema)
+
+
+def ids_of(batches):
+    return [np.asarray(batch["id"]).tolist() for batch in batches]

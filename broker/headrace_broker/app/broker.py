@@ -25,6 +25,7 @@ from headrace_broker.cluster.producer_ids import ProducerIds
 from headrace_broker.cluster.topics import Topics
 from headrace_broker.errors import StartupError
 from headrace_broker.feed import local
+from headrace_broker.feed.service import Feed
 from headrace_broker.kafka.server import serve_kafka
 from headrace_broker.log.logs import Logs
 from headrace_broker.settings import Settings
@@ -78,7 +79,7 @@ async def _run(
             raise StartupError(f"cannot open {layout.root}: {error}; check that disk") from error
         async with asyncio.TaskGroup() as tasks:
             storage = tasks.create_task(node.storage.run())
-            await _serve(node, logs, routes, kafka, stopping)
+            await _serve(await Feed.open(node, metadata), logs, routes, kafka, stopping)
             try:
                 await node.storage.flush()
                 await logs.checkpoint()
@@ -128,27 +129,30 @@ async def _open(
 
 
 async def _serve(
-    node: Node, logs: Logs, routes: Routes, kafka: socket.socket, stopping: asyncio.Event
+    feed: Feed, logs: Logs, routes: Routes, kafka: socket.socket, stopping: asyncio.Event
 ) -> None:
+    node = feed.node
     settings = node.settings
     with ExitStack() as stack:
         async with asyncio.TaskGroup() as tasks:
-            upkeep = logs.run(interval_s=settings.retention_check_interval / 1000)
-            background = [tasks.create_task(upkeep)]
+            interval_s = settings.retention_check_interval / 1000
+            upkeep = (logs.run(interval_s=interval_s), feed.run(interval_s=interval_s))
+            background = list(map(tasks.create_task, upkeep))
             try:
-                feed = stack.enter_context(local.listen(node.feed_socket))
-                background.append(tasks.create_task(local.serve_local(node, feed)))
+                listener = stack.enter_context(local.listen(node.feed_socket))
+                background.append(tasks.create_task(local.serve_local(node, listener)))
             except OSError as error:
                 log.warning(
                     "trainers will be served by HTTP alone: %s: %s", node.feed_socket, error
                 )
             gc.freeze()  # What exists now lasts, so the collector need never walk it again.
-            routes.node = node
+            routes.feed = feed
             host = f"[{settings.host}]" if ":" in settings.host else settings.host
             ready = f"Kafka on {host}:{settings.port}, HTTP on {host}:{settings.http_port}"
             print(f"Headrace is ready: {ready}", flush=True)
             await serve_kafka(node, kafka, stopping)
             log.info("stopping")
-            routes.node = None
+            routes.feed = None
             for task in background:
                 task.cancel()
+    await feed.snapshots.save()

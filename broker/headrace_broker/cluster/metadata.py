@@ -22,7 +22,14 @@ _SCHEMA = (
     """CREATE TABLE topics (
         id BLOB PRIMARY KEY, name TEXT UNIQUE, partitions INTEGER NOT NULL,
         config TEXT NOT NULL, leader_epoch INTEGER NOT NULL)""",
+    # Records that belong to a topic and go with it. Each kind's owner gives them their meaning.
+    """CREATE TABLE notes (
+        topic_id BLOB REFERENCES topics ON DELETE CASCADE, kind TEXT, key TEXT,
+        value BLOB NOT NULL, written_ms INTEGER NOT NULL, PRIMARY KEY (kind, topic_id, key))""",
+    "CREATE INDEX notes_by_age ON notes (kind, written_ms)",
 )
+
+_NOTE = "WHERE kind = ? AND topic_id = ? AND key = ?"
 
 
 class TopicRecord(NamedTuple):
@@ -41,6 +48,7 @@ class MetadataStore:
             self._db = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
             self._db.execute("PRAGMA synchronous = EXTRA")
             self._db.execute("PRAGMA fullfsync = ON")
+            self._db.execute("PRAGMA foreign_keys = ON")
             with self._transaction() as db:
                 [version] = db.execute("PRAGMA user_version").fetchone()
                 require_version(version, VERSION, of=path)
@@ -101,3 +109,30 @@ class MetadataStore:
             [start] = db.execute("SELECT next_producer_id FROM cluster").fetchone()
             db.execute("UPDATE cluster SET next_producer_id = ?", [start + count])
         return range(start, start + count)
+
+    def notes(self, kind: str) -> list[tuple[UUID, str, bytes]]:
+        with self._transaction() as db:
+            rows = db.execute("SELECT topic_id, key, value FROM notes WHERE kind = ?", [kind])
+            return [(UUID(bytes=topic_id), key, value) for topic_id, key, value in rows]
+
+    def note(self, kind: str, topic_id: UUID, key: str) -> bytes | None:
+        with self._transaction() as db:
+            row = db.execute(
+                f"SELECT value FROM notes {_NOTE}", [kind, topic_id.bytes, key]
+            ).fetchone()
+        return row[0] if row else None
+
+    def change_notes(
+        self, kind: str, changes: Mapping[tuple[UUID, str], bytes | None], now_ms: int
+    ) -> None:
+        """Write notes by topic and key, or remove those that are None."""
+        with self._transaction() as db:
+            for (topic_id, key), value in changes.items():
+                db.execute(f"DELETE FROM notes {_NOTE}", [kind, topic_id.bytes, key])
+                if value is not None:
+                    insert = "INSERT INTO notes SELECT id, ?, ?, ?, ? FROM topics WHERE id = ?"
+                    db.execute(insert, [kind, key, value, now_ms, topic_id.bytes])
+
+    def drop_notes(self, kind: str, *, before_ms: int) -> None:
+        with self._transaction() as db:
+            db.execute("DELETE FROM notes WHERE kind = ? AND written_ms < ?", [kind, before_ms])

@@ -1,19 +1,60 @@
-"""Cutting a block down to what a trainer wants, before it travels."""
+"""The feed's work that needs pyarrow. It runs in threads, and is imported on first use."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
 
 import pyarrow as pa
 
-from headrace.errors import DataError
-from headrace.formats.tables import decode_block, encode_block
+from headrace.errors import DataError, InvalidArgument
+from headrace.formats.feed import Query, Range
+from headrace.formats.schemas import read_schema
+from headrace.formats.selection import Selection
+from headrace.formats.statistics import may_match
+from headrace.formats.tables import encode_block
 from headrace_broker.errors import Code, Refused
+from headrace_broker.log.index import Tables
+
+_selection = lru_cache(maxsize=32)(Selection)
 
 
-def cut(value: memoryview, columns: Sequence[str]) -> memoryview:
-    """Keep those of `columns` that the block has. Raises `Refused`."""
+@contextmanager
+def _refusing() -> Iterator[None]:
     try:
-        block = decode_block(pa.py_buffer(value))
-    except DataError as error:
+        yield
+    except InvalidArgument as error:
+        raise Refused(Code.INVALID_REQUEST, str(error)) from None
+    except (DataError, pa.ArrowException) as error:
         raise Refused(Code.INVALID_RECORD, str(error)) from None
-    present = set(block.schema.names)
-    return memoryview(encode_block(block.select([c for c in columns if c in present]))).cast("B")
+
+
+def cut(table: memoryview, block: Range, query: Query) -> memoryview:
+    with _refusing():
+        selection = _selection(query)
+        rows = selection.cut(selection.decode(pa.py_buffer(table), block))
+        return memoryview(encode_block(rows)).cast("B")
+
+
+def count(blocks: Sequence[tuple[Range, memoryview]], query: Query) -> list[tuple[int, int]]:
+    """Return, for each block, how many rows it has and how many of them the query keeps."""
+    with _refusing():
+        selection = _selection(query)
+        decoded = (selection.decode(pa.py_buffer(data), block) for block, data in blocks)
+        return [(rows.num_rows, selection.cut(rows).num_rows) for rows in decoded]
+
+
+def candidates(tables: Tables, schemas: Mapping[int, bytes], query: Query) -> list[int]:
+    """Return the places of the tables that their statistics do not rule out."""
+    by_schema = defaultdict(list)
+    for place, schema_id in enumerate(tables.schema_ids):
+        by_schema[schema_id].append(place)
+    found = []
+    with _refusing():
+        for schema_id, places in by_schema.items():
+            statistics = [tables.statistics[place] for place in places]
+            possible = may_match(
+                statistics, read_schema(schemas[schema_id]), _selection(query).filters
+            )
+            found += [places[number] for number in possible.nonzero()[0]]
+    return sorted(found)

@@ -5,15 +5,28 @@ from collections.abc import Sequence
 from functools import partial
 
 from headrace.formats import feed
-from headrace.formats.batch import CODEC_BITS, HEADER_BYTES, read_records, split_batches
+from headrace.formats.batch import CODEC_BITS, HEADER_BYTES, read_header, read_records
 from headrace.formats.feed import INLINE, Answer, Place, Range, Read
 from headrace.formats.kernel import list_records
 from headrace.units import MIB
 from headrace_broker.cluster.node import Node
-from headrace_broker.errors import Code, Refused
+from headrace_broker.cluster.topics import Topic
+from headrace_broker.errors import Code, Gone, Refused
 from headrace_broker.log.segment import Batches
 
 MAX_ANSWER_BYTES = 8 * MIB
+_MAX_BLOCK_BYTES = 512 * MIB
+_STATUS = {
+    Code.INVALID_REQUEST: 400,
+    Code.UNKNOWN_TOPIC_OR_PARTITION: 404,
+    Code.OFFSET_OUT_OF_RANGE: 410,
+    Code.UNKNOWN_TOPIC_ID: 410,
+    Code.KAFKA_STORAGE_ERROR: 503,
+}
+
+
+def http_status(refusal: Refused) -> int:
+    return _STATUS.get(refusal.code, 422)
 
 
 class Delivery:
@@ -21,96 +34,116 @@ class Delivery:
 
     def __init__(self) -> None:
         self.files: list[int] = []
-        self.stored_bytes = 0
-        self._places: list[Place] = []
-        self._inline: list[bytes | memoryview] = []
-        self._inline_bytes = 0
-        self._error: str | None = None
+        self._file_numbers: dict[tuple[object, int], int] = {}
+        self._blocks: list[Place | memoryview] = []
+        self._refusal: Refused | None = None
 
     def close(self) -> None:
         while self.files:
             os.close(self.files.pop())
 
     def parts(self) -> list[bytes | memoryview]:
-        return [feed.framed(Answer(self._places, self._error)), *self._inline]
+        if refusal := self._refusal:
+            return [feed.framed(Answer([], str(refusal), http_status(refusal)))]
+        places = [b if isinstance(b, Place) else Place(INLINE, 0, len(b)) for b in self._blocks]
+        copies = [block for block in self._blocks if isinstance(block, memoryview)]
+        inline = [part for copy in copies for part in (copy, feed.padding(len(copy))) if part]
+        return [feed.framed(Answer(places)), *inline]
 
-    def fail(self, cause: str) -> None:
-        if not self._places:  # Otherwise the good blocks go first, and the next read fails.
-            self._error = cause
+    async def gather(self, node: Node, read: Read, *, lease: bool) -> None:
+        try:
+            topic = node.topics.with_id(read.topic_id)
+            copied = await self._gather(topic, read, lease and not read.query.decode)
+            if copied and not read.query.decode:
+                batches = [(read.ranges[number], data) for number, data in copied.items()]
+                tables = await node.storage.threads.work(partial(_extract, batches, read.query))
+                for number, table in zip(copied, tables, strict=True):
+                    self._blocks[number] = table
+        except Refused as refusal:
+            self._refusal = refusal
 
-    def add_copies(self, values: Sequence[memoryview]) -> None:
-        for value in values:
-            self._places.append(Place(INLINE, self._inline_bytes, len(value)))
-            self._inline += filter(None, (value, feed.padding(len(value))))
-            self._inline_bytes += feed.padded(len(value))
+    async def _gather(self, topic: Topic, read: Read, lease: bool) -> dict[int, memoryview]:
+        """Return the batches that were copied, by their place in the answer."""
+        copied, read_bytes = {}, 0
+        for number, block in enumerate(read.ranges[: feed.MAX_RANGES]):
+            if read_bytes >= MAX_ANSWER_BYTES or len(self.files) == feed.MAX_FILES:
+                break
+            try:
+                batches = await read_block(topic, block)
+            except Refused:
+                if not number:
+                    raise
+                break  # The good blocks go first, and the next read fails.
+            read_bytes += len(batches.data)
+            if lease and (place := self._lease(batches, block.start_offset)):
+                self._blocks.append(place)
+            else:
+                copied[number] = owned(batches)
+                self._blocks.append(copied[number])
+        return copied
 
-    def add_lease(self, batches: Batches, wanted: range) -> bool:
-        """Lease the hot block that holds `batches`, unless they cannot be used as they lie."""
-        spans = _value_spans(batches.data, wanted) if batches.source else None
-        if spans is None or batches.source is None:
-            return False
+    def _lease(self, batches: Batches, offset: int) -> Place | None:
+        header = read_header(batches.data)
+        if batches.source is None or header.attributes & CODEC_BITS:
+            return None
         channel, position = batches.source
         if (lease := channel.lease(position)) is None:
-            return False
-        fd, start = lease
-        self._places += [Place(len(self.files), start + at, size) for at, size in spans]
-        self.files.append(fd)
-        return True
-
-
-async def deliver(node: Node, read: Read, delivery: Delivery, *, lease: bool) -> None:
-    try:
-        topic = node.topics.with_id(read.topic_id)
-        for index, offset, end_offset in map(_unpack, read.ranges):
-            partition = topic.partition(index)
-            while offset < end_offset:
-                room = MAX_ANSWER_BYTES - delivery.stored_bytes
-                if room <= 0 or len(delivery.files) == feed.MAX_FILES:
-                    return
-                if offset >= partition.high_watermark:
-                    raise Refused(Code.OFFSET_OUT_OF_RANGE, f"partition {index} ends at {offset}")
-                batches = await partition.read(offset, max_bytes=room, end_offset=end_offset)
-                wanted = range(offset, end_offset)
-                if not (lease and delivery.add_lease(batches, wanted)):
-                    data = memoryview(bytes(batches.data)) if batches.source else batches.data
-                    copy = partial(_copy_values, data, wanted, read.columns)
-                    delivery.add_copies(await node.storage.threads.work(copy))
-                delivery.stored_bytes += len(batches.data)
-                offset = batches.end_offset
-    except Refused as refusal:
-        delivery.fail(str(refusal))
-
-
-def _unpack(wanted: Range) -> tuple[int, int, int]:
-    return wanted.partition, wanted.start_offset, wanted.end_offset
-
-
-def _value_spans(data: memoryview, wanted: range) -> list[tuple[int, int]] | None:
-    """Return where the wanted values are in `data`, or None if any is compressed."""
-    spans = []
-    position = 0
-    for header, batch in split_batches(data):
-        if header.attributes & CODEC_BITS:
             return None
-        spans += [
-            (position + HEADER_BYTES + at, max(size_bytes, 0))
-            for offset_delta, _, at, size_bytes in list_records(batch[HEADER_BYTES:])
-            if header.base_offset + offset_delta in wanted
+        fd, start = lease
+        # Many small tables share a hot block, and need only one descriptor between them.
+        number = self._file_numbers.setdefault((channel, position - start), len(self.files))
+        if number == len(self.files):
+            self.files.append(fd)
+        else:
+            os.close(fd)
+        _, _, at, size_bytes = list_records(batches.data[HEADER_BYTES : header.size_bytes])[
+            offset - header.base_offset
         ]
-        position += len(batch)
-    return spans
+        return Place(number, start + HEADER_BYTES + at, max(size_bytes, 0))
 
 
-def _copy_values(data: memoryview, wanted: range, columns: list[str] | None) -> list[memoryview]:
-    values = [
-        record.value or memoryview(b"")
-        for header, batch in split_batches(data)
-        for record in read_records(header, batch)
-        if record.offset in wanted
-    ]
-    if columns is None:
-        return values
+async def read_block(topic: Topic, block: Range) -> Batches:
+    """Return the batches that hold a block. Raises `Refused`."""
+    partition, offset, end_offset = (
+        topic.partition(block.partition),
+        block.start_offset,
+        block.end_offset,
+    )
+    if not partition.start_offset <= offset < end_offset <= partition.high_watermark:
+        raise Gone(f"offset {offset} of partition {block.partition} is no longer in {topic.name!r}")
+    max_bytes = 0 if end_offset - offset == 1 else MIB
+    batches = await partition.read(offset, max_bytes=max_bytes, end_offset=end_offset)
+    if batches.end_offset >= end_offset:
+        return batches
+    data = bytearray(batches.data)
+    while batches.end_offset < end_offset:
+        batches = await partition.read(
+            batches.end_offset, max_bytes=max_bytes, end_offset=end_offset
+        )
+        data += batches.data
+        if len(data) > _MAX_BLOCK_BYTES:
+            raise Refused(
+                Code.MESSAGE_TOO_LARGE, f"the records after offset {offset} are too large"
+            )
+    return Batches(memoryview(data), batches.end_offset)
+
+
+def owned(batches: Batches) -> memoryview:
+    """Return bytes that stay valid across an await."""
+    return memoryview(bytes(batches.data)) if batches.source else batches.data
+
+
+def value_at(batch: memoryview, offset: int) -> memoryview:
+    header = read_header(batch)
+    records = read_records(header, batch[: header.size_bytes])
+    return next(record.value for record in records if record.offset == offset) or memoryview(b"")
+
+
+def _extract(batches: Sequence[tuple[Range, memoryview]], query: feed.Query) -> list[memoryview]:
+    tables = [(block, value_at(data, block.start_offset)) for block, data in batches]
+    if query.columns is None and not query.filters:
+        return [table for _, table in tables]
     # Here, so that a broker that never cuts a table never pays for pyarrow.
     from headrace_broker.feed.cutting import cut
 
-    return [cut(value, columns) for value in values]
+    return [cut(table, block, query) for block, table in tables]

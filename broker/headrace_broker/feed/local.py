@@ -14,7 +14,7 @@ import msgspec
 
 from headrace.formats import feed
 from headrace_broker.cluster.node import Node
-from headrace_broker.feed.delivery import Delivery, deliver
+from headrace_broker.feed.delivery import Delivery
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ async def _serve(node: Node, connection: socket.socket) -> None:
             data = await _receive(connection, feed.padded(size_bytes))
             read = msgspec.msgpack.decode(data[:size_bytes], type=feed.Read)
             with closing(Delivery()) as delivery:
-                await deliver(node, read, delivery, lease=True)
+                await delivery.gather(node, read, lease=True)
                 head, *inline = delivery.parts()
                 # The trainer has read all that came before, so the socket has room.
                 sent = socket.send_fds(connection, [head], delivery.files)

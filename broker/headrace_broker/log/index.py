@@ -2,9 +2,9 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headrace.formats.batch import Header
 from headrace.units import KIB
@@ -39,14 +39,21 @@ class Tables(NamedTuple):
     rows: "array[int]"
     sizes: "array[int]"
     schema_ids: "array[int]"
+    statistics: list[bytes]
 
     @classmethod
     def empty(cls) -> "Tables":
-        return cls(*(array("q") for _ in cls._fields))
+        return cls(array("q"), array("q"), array("q"), array("q"), [])
 
     def between(self, start_offset: int, end_offset: int) -> "Tables":
         start, end = bisect_left(self.offsets, start_offset), bisect_left(self.offsets, end_offset)
-        return Tables(*(column[start:end] for column in self))
+        return Tables._make(column[start:end] for column in self)
+
+    def extend(self, columns: Iterable[Sequence[Any]]) -> None:
+        """Add whole columns, in the order of the fields."""
+        column: Any
+        for column, values in zip(self, columns, strict=True):
+            column.extend(values)
 
 
 class Index:
@@ -63,7 +70,7 @@ class Index:
 
     @property
     def columns(self) -> Sequence["array[int]"]:
-        return (self._offsets, self._positions, self._earlier, *self.tables)
+        return (self._offsets, self._positions, self._earlier, *self.tables[:-1])
 
     def add(self, header: Header, tables: Sequence[Table], begins_run: bool) -> None:
         """Note the segment's next batch. Its own base offset is not consulted."""
@@ -75,9 +82,8 @@ class Index:
             self._earlier.append(summary.max_timestamp)
             self._next_mark_at = position + INTERVAL_BYTES
         if tables:
-            for offset_delta, *facts in tables:
-                for column, fact in zip(self.tables, (offset + offset_delta, *facts), strict=True):
-                    column.append(fact)
+            deltas, *facts = zip(*tables, strict=True)
+            self.tables.extend([[offset + delta for delta in deltas], *facts])
         summary.end_offset = offset + header.last_offset_delta + 1
         summary.size_bytes = position + header.size_bytes
         if header.max_timestamp > summary.max_timestamp:

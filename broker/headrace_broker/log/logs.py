@@ -102,11 +102,13 @@ class Logs:
             await asyncio.sleep(0)
 
     async def _apply_retention(self, partitions: Sequence[Partition], now_ms: int) -> None:
-        counts = {
-            partition: count
-            for partition in partitions
-            if (count := retention.deletable(partition.segments, partition.config, now_ms=now_ms))
-        }
+        counts = {}
+        for p in partitions:
+            if count := retention.deletable(
+                p.segments, p.config, now_ms=now_ms, held_offset=p.held_offset
+            ):
+                counts[p] = count
+                p.start_offset = p.segments[count].base_offset  # Now, so no snapshot takes them.
         if not counts:
             return
         # Record the new starts first. Without them, a log whose files are all gone would start

@@ -50,6 +50,8 @@ class Partition:
         self.max_batch_bytes = min(config.max_message_bytes, storage.pool.max_append_bytes)
         self.producers = producers or Producers()
         self.deleted = False
+        self.held_offset: int | None = None
+        """Retention deletes nothing from here on."""
         self.watchers: set[Callable[[], None]] = set()
         """Called when the high watermark moves or the partition is deleted."""
         self._storage = storage
@@ -109,7 +111,6 @@ class Partition:
 
     def drop_oldest(self, count: int) -> list[Segment]:
         dropped, self.segments = self.segments[:count], self.segments[count:]
-        self.start_offset = self.segments[0].base_offset
         for segment in dropped:
             segment.channel.drop()
         return dropped
@@ -174,9 +175,7 @@ class Partition:
         found = Tables.empty()
         for segment in list(self.segments):
             if segment.base_offset < end_offset and start_offset < segment.summary.end_offset:
-                part = (await segment.index()).tables.between(start_offset, end_offset)
-                for column, values in zip(found, part, strict=True):
-                    column.extend(values)
+                found.extend((await segment.index()).tables.between(start_offset, end_offset))
         return found
 
 

@@ -38,7 +38,9 @@ def should_roll(active: Segment, config: LogConfig, *, now_ms: int) -> bool:
     return active.summary.size_bytes > 0 and (aged or _expired(active, config, now_ms))
 
 
-def deletable(segments: Sequence[Segment], config: LogConfig, *, now_ms: int) -> int:
+def deletable(
+    segments: Sequence[Segment], config: LogConfig, *, now_ms: int, held_offset: int | None
+) -> int:
     """Return how many of the oldest segments may go. As in Kafka, `retention_bytes` is a floor."""
     left_bytes = sum(segment.summary.size_bytes for segment in segments)
     for count, segment in enumerate(segments[:-1]):
@@ -47,7 +49,8 @@ def deletable(segments: Sequence[Segment], config: LogConfig, *, now_ms: int) ->
         surplus = UNLIMITED != config.retention_bytes <= left_bytes
         # A log must not start beyond what a power cut would leave of it.
         durable = segment.channel.spilled_bytes == size_bytes
-        if not durable or not (surplus or _expired(segment, config, now_ms)):
+        held = held_offset is not None and segment.summary.end_offset > held_offset
+        if held or not durable or not (surplus or _expired(segment, config, now_ms)):
             return count
     return len(segments) - 1
 

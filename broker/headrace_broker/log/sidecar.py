@@ -2,7 +2,8 @@
 
     head   magic, version, the summary, the sizes of what follows, the body's CRC-32C,
            the producers as of the summary's end, and a CRC-32C of all these
-    body   the index's columns: little-endian 64-bit integers
+    body   the index's columns: little-endian 64-bit integers; then the tables' statistics,
+           as a column of sizes and their bytes end to end
 
 It describes only durable bytes, so it is never ahead of its segment. It is not synced: one that is
 missing, torn or of another version is ignored, and written again after a scan.
@@ -10,6 +11,7 @@ missing, torn or of another version is ignored, and written again after a scan.
 
 import struct
 import sys
+from array import array
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +22,7 @@ from headrace_broker.tiers.device import Disk
 VERSION = 1
 SUFFIX = ".index"
 _MAGIC = b"HRIX"
-_FIELDS = struct.Struct("<4sIqqqIIII")
+_FIELDS = struct.Struct("<4sIqqqIIIII")
 _MARK_COLUMNS = 3
 
 assert sys.byteorder == "little"
@@ -31,11 +33,13 @@ class Head(NamedTuple):
     producers: bytes
     marks: int
     tables: int
+    body_bytes: int
     body_crc: int
 
 
 def encode(index: Index, producers: bytes) -> bytes:
-    summary, body = index.summary, b"".join(index.columns)
+    summary, statistics = index.summary, index.tables.statistics
+    body = b"".join([*index.columns, array("q", map(len, statistics)), *statistics])
     head = _FIELDS.pack(
         _MAGIC,
         VERSION,
@@ -44,6 +48,7 @@ def encode(index: Index, producers: bytes) -> bytes:
         summary.max_timestamp,
         len(index.columns[0]),
         len(index.tables.offsets),
+        len(body),
         crc32c(body),
         len(producers),
     )
@@ -61,24 +66,30 @@ def read_head(disk: Disk, segment: Path) -> Head | None:
         fields = _FIELDS.unpack(disk.read(path, 0, _FIELDS.size))
     except (FileNotFoundError, struct.error):
         return None
-    magic, version, *summary, marks, tables, body_crc, producers_bytes = fields
+    magic, version, *summary, marks, tables, body_bytes, body_crc, producers_bytes = fields
     end = _FIELDS.size + producers_bytes
     if (magic, version) != (_MAGIC, VERSION) or end + 4 > disk.size(path):
         return None
     head = disk.read(path, 0, end + 4)
     if crc32c(head[:end]) != int.from_bytes(head[end:], "little"):
         return None
-    return Head(Summary(*summary), bytes(head[_FIELDS.size : end]), marks, tables, body_crc)
+    return Head(
+        Summary(*summary), bytes(head[_FIELDS.size : end]), marks, tables, body_bytes, body_crc
+    )
 
 
 def read_index(disk: Disk, segment: Path, head: Head) -> Index | None:
     index = Index(head.summary)
-    counts = [head.marks if n < _MARK_COLUMNS else head.tables for n in range(len(index.columns))]
     position = _FIELDS.size + len(head.producers) + 4
-    body = disk.read(segment.with_suffix(SUFFIX), position, 8 * sum(counts))
-    if len(body) != 8 * sum(counts) or crc32c(body) != head.body_crc:
+    body = disk.read(segment.with_suffix(SUFFIX), position, head.body_bytes)
+    if crc32c(body) != head.body_crc:
         return None
-    for column, count in zip(index.columns, counts, strict=True):
-        column.frombytes(body[: 8 * count])
-        body = body[8 * count :]
+    sizes = array("q")
+    for number, column in enumerate([*index.columns, sizes]):
+        size_bytes = 8 * (head.marks if number < _MARK_COLUMNS else head.tables)
+        column.frombytes(body[:size_bytes])
+        body = body[size_bytes:]
+    for size_bytes in sizes:
+        index.tables.statistics.append(bytes(body[:size_bytes]))
+        body = body[size_bytes:]
     return index

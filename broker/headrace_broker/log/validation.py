@@ -10,6 +10,7 @@ from headrace.formats.batch import CODEC_BITS, HEADER_BYTES, LENGTH_EXCLUDES, He
 from headrace.formats.compression import Codec, DoesNotFit, decompress, decompress_into
 from headrace.formats.kernel import check_records, list_records
 from headrace.formats.outline import read_outline
+from headrace.formats.table_record import read_statistics
 from headrace.units import KIB, MIB
 from headrace_broker.errors import Code, Refused
 from headrace_broker.tiers.channel import WouldBlock
@@ -31,6 +32,7 @@ class Table(NamedTuple):
     rows: int
     size_bytes: int
     schema_id: int
+    statistics: bytes
 
 
 Checked = tuple[Header, Sequence[Table]]
@@ -88,7 +90,13 @@ def check_batch(batch: memoryview, max_bytes: int, zstd_allowed: bool, quickly: 
 
 def find_tables(records: memoryview) -> list[Table]:
     return [
-        Table(offset_delta, outline.rows, size_bytes, crc32c(outline.schema))
+        Table(
+            offset_delta,
+            outline.rows,
+            size_bytes,
+            crc32c(outline.schema),
+            read_statistics(records, position + size_bytes),
+        )
         for offset_delta, _, position, size_bytes in list_records(records)
         if size_bytes > 0 and (outline := read_outline(records[position : position + size_bytes]))
     ]

@@ -5,6 +5,7 @@ from typing import Any
 
 from headrace_broker.cluster.node import Node
 from headrace_broker.cluster.topics import Topic
+from headrace_broker.feed.snapshots import Named
 from headrace_broker.log.partition import Partition
 
 _VERSION = version("headrace")
@@ -17,7 +18,6 @@ def broker_report(node: Node) -> dict[str, Any]:
         "cluster_id": node.cluster_id,
         "durability": node.settings.durability,
         "promise": node.promise,
-        "feed_socket": str(node.feed_socket),
         "unsynced_bytes": node.storage.migrator.backlog.size_bytes,
         "hot_tier": {
             "kind": node.hot_kind,
@@ -35,6 +35,12 @@ def topic_report(topic: Topic) -> dict[str, Any]:
         "config": dict(sorted(topic.config.items())),
         "partitions": list(map(_partition_report, topic.partitions)),
     }
+
+
+def snapshot_report(name: str, named: Named) -> dict[str, Any]:
+    bounds = {"start_offsets": named.snapshot.starts, "end_offsets": named.snapshot.ends}
+    facts = ("leader_epochs", "created_ms", "used_ms", "pinned", "expired")
+    return {"name": name, **bounds} | {fact: getattr(named, fact) for fact in facts}
 
 
 def _partition_report(partition: Partition) -> dict[str, int]:

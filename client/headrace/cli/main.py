@@ -16,6 +16,7 @@ _SUMMARIES = {
     "load": "Write files to a topic, as tables.",
     "export": "Write a table topic to a file.",
     "topic": "Create, list, describe and delete topics.",
+    "snapshot": "List, make, pin and drop named snapshots.",
     "bench": "Measure Headrace beside its peers.",
 }
 
@@ -50,7 +51,7 @@ def _help(names: list[str]) -> str:
         [
             "Usage: headrace COMMAND [ARGUMENTS]...\n",
             "A message broker that is Kafka to producers and a dataset to trainers.\n",
-            *(f"  {name:<9}{_SUMMARIES.get(name, '')}" for name in ordered),
+            *(f"  {name:<10}{_SUMMARIES.get(name, '')}" for name in ordered),
             "\nEach command has its own --help. `headrace --version` prints the version.",
         ]
     )

@@ -1,7 +1,9 @@
 """What a `Stream` and the broker's feed say to each other, as msgpack.
 
-A *block* is one table record. A stream first asks for the manifest, which lists them all, and then
-for ranges of them. The answer to a read has the same shape on both transports: an 8-byte length, an
+A stream opens a *snapshot*, asks for its *manifest*, and then reads *blocks*. A block is one table
+record or, in a topic with one row per record, a run of records.
+
+The answer to a read has the same shape on both transports: an 8-byte length, an
 `Answer`, and then the blocks that travel inline, all padded to multiples of 8 bytes. Over the Unix
 socket, descriptors of leased files come with the first byte.
 """
@@ -10,7 +12,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 from uuid import UUID
 
 import msgspec
@@ -19,42 +21,111 @@ HTTP_PORT_CONFIG = "headrace.http.port"
 ALIGNMENT = 8
 LENGTH_BYTES = 8
 MAX_FILES = 64
-MAX_REQUEST_BYTES = 1 << 20
+MAX_REQUEST_BYTES = 16 << 20
 INLINE = -1
+MAX_RANGES = 1024
 
 _MAX_SOCKET_PATH_BYTES = 100
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Blocks(msgspec.Struct):
-    """One partition's blocks, as columns of little-endian 64-bit integers."""
+class Snapshot(msgspec.Struct, frozen=True):
+    """A range of offsets in each of a topic's partitions. It covers only durable data."""
 
-    partition: int
-    start_offset: int
-    end_offset: int
-    leader_epoch: int
+    topic_id: UUID
+    starts: tuple[_Count, ...]
+    ends: tuple[_Count, ...]
+
+
+class Open(msgspec.Struct):
+    """Hold off retention from a snapshot: a given one, a named one, or else the topic as it is."""
+
+    token: UUID
+    """Opening it again renews or moves the hold."""
+    topic: str
+    name: str | None = None
+    snapshot: Snapshot | None = None
+
+
+class Opened(msgspec.Struct):
+    snapshot: Snapshot
+    hold_ms: int
+    now_ms: int
+    socket: str
+    """Where a trainer on the broker's host can be given leases."""
+
+
+class Follow(msgspec.Struct):
+    """Ask for a link of a chain of snapshots. Whoever asks first makes it, for all who follow."""
+
+    chain: str
+    number: _Count
+    after: Snapshot
+    wait_ms: _Count
+    give_up: bool
+    """If nothing has arrived after the wait, record an empty link, so that every rank stops."""
+
+
+class Link(msgspec.Struct):
+    ends: tuple[int, ...]
+    made_ms: int
+
+
+class Condition(msgspec.Struct, frozen=True, array_like=True):
+    column: str
+    operator: str
+    values: bytes
+    """A block with one column."""
+
+
+class Query(msgspec.Struct, frozen=True):
+    """Which rows and columns are wanted."""
+
+    schema: bytes = b""
+    """An Arrow schema message with every column that is wanted or filtered on."""
+    columns: tuple[str, ...] | None = None
+    filters: tuple[tuple[Condition, ...], ...] = ()
+    decode: Literal["json", "msgpack"] | None = None
+    skip_bad: bool = False
+
+
+class Survey(msgspec.Struct):
+    snapshot: Snapshot
+    query: Query
+
+
+class Blocks(msgspec.Struct):
+    """One partition's blocks. The bytes are columns of little-endian 64-bit integers."""
+
+    records_per_block: int
     rows: bytes
+    """That the query keeps."""
     sizes: bytes
+    """Of those rows, roughly."""
 
 
 class Manifest(msgspec.Struct):
-    topic_id: UUID
     schemas: list[bytes]
     """Each distinct schema, as an Arrow message, in order of first appearance."""
     partitions: list[Blocks]
+    bad_records: int = 0
 
 
-class Range(msgspec.Struct, array_like=True):
+class Range(msgspec.Struct, frozen=True, array_like=True):
+    """One block."""
+
     partition: _Count
     start_offset: _Count
     end_offset: _Count
 
 
 class Read(msgspec.Struct):
+    """Tables that are copied are cut to the query. Leased ones are whole, and a run of records
+    comes as the Kafka batches that hold it."""
+
     topic_id: UUID
     ranges: list[Range]
-    columns: list[str] | None = None
-    """Blocks that are copied carry only these. Leased ones are whole."""
+    query: Query
 
 
 class Place(msgspec.Struct, array_like=True):
@@ -68,6 +139,8 @@ class Answer(msgspec.Struct):
     places: list[Place] = []
     """The first of the blocks that were asked for, in order; at least one unless it failed."""
     error: str | None = None
+    status: int = 200
+    """As HTTP would give it."""
 
 
 def framed(message: msgspec.Struct) -> bytes:

@@ -48,6 +48,35 @@ def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     return None
 
 
+def read_schema(message: bytes) -> pa.Schema:
+    try:
+        return pa.ipc.read_schema(pa.py_buffer(message))
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"a record's Arrow schema is not valid: {error}") from None
+
+
+def check_compatible(known: Sequence[pa.Schema], new: pa.Schema, *, topic: str) -> None:
+    """Raise `DataError`, with the difference, unless a topic of `known` schemas can take `new`.
+
+    It may add nullable columns, and leave out those that were added so.
+    """
+    if not known:
+        return
+    merged = {field.name: field for field in merge_schemas(known, of=f"topic {topic!r}")}
+    differences = [f"it lacks {name!r}" for name in known[0].names if name not in new.names]
+    for field in new:
+        if (old := merged.get(field.name)) is None:
+            if not field.nullable:
+                differences.append(f"it adds {field.name!r}, which is not nullable")
+        elif _common_type(old.type, field.type) is None:
+            differences.append(f"{field.name!r} is {field.type}, not {old.type}")
+    if differences:
+        raise DataError(
+            f"the table does not fit topic {topic!r}: {', and '.join(differences)}; "
+            "convert it, or write it to another topic"
+        )
+
+
 def select_columns(schema: pa.Schema, columns: Sequence[str], *, topic: str) -> pa.Schema:
     names = schema.names
     for name in columns:

@@ -1,4 +1,4 @@
-"""The key and header of a table record, sized so that its Arrow body lands aligned.
+"""The key and headers of a table record, sized so that its Arrow body lands aligned.
 
 A table record travels alone in its batch. If its value starts on a multiple of 8 bytes within the
 batch, and the batch's size is a multiple too, then every value in the partition is aligned, and a
@@ -10,24 +10,49 @@ from itertools import product
 
 from headrace.formats.batch import HEADER_BYTES
 from headrace.formats.feed import ALIGNMENT
-from headrace.formats.varint import encode_signed
+from headrace.formats.varint import encode_signed, read_unsigned
 
 HEADER = "headrace.table"
 VERSION = b"1"
+STATISTICS_HEADER = "headrace.statistics"
+MAX_STATISTICS_BYTES = 2048
+_MAX_HEADERS_SEARCHED = 16
 _KEY_BYTES = 16
 
 
-def dress(value_bytes: int) -> tuple[bytes, dict[str, bytes]]:
+def dress(value_bytes: int, statistics: bytes) -> tuple[bytes, dict[str, bytes]]:
     """Return the key and the headers for a value of this size."""
     for key_bytes, padding in product(range(_KEY_BYTES, _KEY_BYTES + ALIGNMENT), range(ALIGNMENT)):
-        note = VERSION + b" " * padding
-        # Attributes, two deltas of 0, the key and the value's length; then the one header.
+        headers = {HEADER: VERSION + b" " * padding, STATISTICS_HEADER: statistics}
+        # Attributes, two deltas of 0, the key and the value's length; then the headers.
         before = 3 + _prefixed(key_bytes) + len(encode_signed(value_bytes))
-        record_bytes = before + value_bytes + 1 + _prefixed(len(HEADER)) + _prefixed(len(note))
+        record_bytes = (
+            before
+            + value_bytes
+            + 1
+            + sum(_prefixed(len(text)) for pair in headers.items() for text in pair)
+        )
         start = HEADER_BYTES + len(encode_signed(record_bytes))
         if (start + before) % ALIGNMENT == (start + record_bytes) % ALIGNMENT == 0:
             break
-    return secrets.token_hex(_KEY_BYTES)[:key_bytes].encode(), {HEADER: note}
+    return secrets.token_hex(_KEY_BYTES)[:key_bytes].encode(), headers
+
+
+def read_statistics(records: memoryview, position: int) -> bytes:
+    """Return a checked record's statistics, if it has any, given where its value ends."""
+    count, position = read_unsigned(records, position)
+    for _ in range(min(count >> 1, _MAX_HEADERS_SEARCHED)):
+        key, position = _field(records, position)
+        value, position = _field(records, position)
+        if key == STATISTICS_HEADER.encode() and len(value) <= MAX_STATISTICS_BYTES:
+            return bytes(value)
+    return b""
+
+
+def _field(data: memoryview, position: int) -> tuple[memoryview, int]:
+    zigzag, position = read_unsigned(data, position)
+    end = position + (zigzag >> 1)  # A null, which is 1, comes out empty.
+    return data[position:end], end
 
 
 def _prefixed(size_bytes: int) -> int:

@@ -33,10 +33,11 @@ def decode_block(value: pa.Buffer) -> pa.RecordBatch:
         raise DataError(f"a record is not a valid Arrow table: {error}") from None
 
 
-def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, int]]:
-    """Yield blocks of at most `max_bytes`, and their row counts. An empty table makes one."""
+def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, pa.RecordBatch]]:
+    """Yield blocks of at most `max_bytes`, and their rows. An empty table makes one."""
     if not table.num_rows:
-        yield encode_block(pa.RecordBatch.from_pylist([], table.schema)), 0
+        empty = pa.RecordBatch.from_pylist([], table.schema)
+        yield encode_block(empty), empty
     start = 0
     rows = max(1, int(table.num_rows * _MARGIN * max_bytes / max(table.nbytes, 1)))
     while start < table.num_rows:
@@ -45,7 +46,7 @@ def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, in
         batch = pa.RecordBatch.from_arrays(arrays, schema=table.schema)
         block = encode_block(batch)
         if block.size <= max_bytes:
-            yield block, batch.num_rows
+            yield block, batch
             start += batch.num_rows
         elif batch.num_rows == 1:
             raise DataError(

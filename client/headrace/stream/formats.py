@@ -1,6 +1,6 @@
 """The forms that a batch can take. A block is converted once, and batches are slices of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,12 +8,16 @@ import pyarrow as pa
 
 from headrace.errors import InvalidArgument, missing_extra
 from headrace.stream.arrays import Array, make_columns
+from headrace.stream.plan import Ints
 
 Columns = dict[str, Array]
 
 
 class Format(Protocol):
     def convert(self, block: pa.RecordBatch) -> Any: ...
+
+    def mix(self, blocks: Iterable[pa.RecordBatch], places: Ints) -> Any:
+        """Convert blocks into one run of rows, in which the `i`th row given is at `places[i]`."""
 
     def cut(self, rows: Any, start: int, end: int) -> Any: ...
 
@@ -24,6 +28,11 @@ class Format(Protocol):
 class ArrowFormat:
     def convert(self, block: pa.RecordBatch) -> pa.RecordBatch:
         return block
+
+    def mix(self, blocks: Iterable[pa.RecordBatch], places: Ints) -> pa.RecordBatch:
+        order = np.empty_like(places)
+        order[places] = np.arange(len(places))
+        return pa.concat_batches(list(blocks)).take(order)
 
     def cut(self, rows: pa.RecordBatch, start: int, end: int) -> pa.RecordBatch:
         return rows.slice(start, end - start)
@@ -40,6 +49,19 @@ class NumpyFormat:
         pairs = zip(self._columns.items(), block.columns, strict=True)
         return {name: convert(array) for (name, convert), array in pairs}
 
+    def mix(self, blocks: Iterable[pa.RecordBatch], places: Ints) -> Columns:
+        """Each row is copied once, straight to its place, and each block is let go at once."""
+        mixed: Columns = {}
+        start = 0
+        for block in blocks:
+            targets = places[start : start + block.num_rows]
+            start += block.num_rows
+            for name, values in self.convert(block).items():
+                if name not in mixed:
+                    mixed[name] = np.empty((len(places), *values.shape[1:]), values.dtype)
+                mixed[name][targets] = values
+        return mixed
+
     def cut(self, rows: Columns, start: int, end: int) -> Columns:
         return {name: values[start:end] for name, values in rows.items()}
 
@@ -48,7 +70,7 @@ class NumpyFormat:
 
 
 class TorchFormat(NumpyFormat):
-    """Tensors are always copies: writing to a read-only mapping would crash the trainer."""
+    """What is read-only is copied: writing to a mapping would crash the trainer."""
 
     def __init__(self, schema: pa.Schema, fill_null: Any) -> None:
         try:
@@ -59,11 +81,12 @@ class TorchFormat(NumpyFormat):
         self._from_numpy = torch.from_numpy
 
     def join(self, pieces: Sequence[Columns]) -> dict[str, Any]:
-        return {name: self._tensor(values) for name, values in _concatenate(pieces).items()}
+        return {name: self._tensor(values) for name, values in super().join(pieces).items()}
 
     def _tensor(self, values: Array) -> Any:
         if values.dtype == object:
-            return [self._tensor(v.copy()) if isinstance(v, np.ndarray) else v for v in values]
+            return [self._tensor(v) if isinstance(v, np.ndarray) else v for v in values]
+        values = values if values.flags.writeable else values.copy()
         return self._from_numpy(values.view(np.int64) if values.dtype.kind in "mM" else values)
 
 

@@ -1,80 +1,135 @@
-"""A fixed range of a table topic: its schema, its blocks, and the way to read them."""
+"""What a stream reads: the schema and the query that it settles on, and a snapshot's blocks."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
-from headrace.address import find_http, parse_address
-from headrace.errors import BrokerUnavailable, DataError, InvalidArgument
+from headrace.errors import DataError, InvalidArgument
 from headrace.formats import feed
-from headrace.formats.schemas import conform, merge_schemas, select_columns
-from headrace.formats.tables import decode_block
-from headrace.names import check_topic_name
-from headrace.stream.transports import Local, Network, Transport
-from headrace.web_client import WebClient
+from headrace.formats.filters import encode_filters
+from headrace.formats.rows import infer_schema, records_in
+from headrace.formats.schemas import merge_schemas, read_schema, select_columns
+from headrace.stream.plan import Ints
+from headrace.stream.reader import Reader
+from headrace.stream.remote import Remote
 
-TRANSPORTS = ("auto", "local", "network")
+_SAMPLED_PARTITIONS = 8
 
 
+@dataclass(frozen=True)
 class Source:
+    """A snapshot's blocks, partition by partition."""
+
+    snapshot: feed.Snapshot
+    ranges: Ints
+    """Each block's partition, start offset and end offset."""
+    rows: Ints
+    sizes: Ints
+    bad_records: int
+
+    @classmethod
+    def of(cls, snapshot: feed.Snapshot, manifest: feed.Manifest) -> "Source":
+        ranges = []
+        for index, blocks in enumerate(manifest.partitions):
+            start, end, step = (
+                snapshot.starts[index],
+                snapshot.ends[index],
+                blocks.records_per_block,
+            )
+            starts = np.arange(start, end, step)
+            columns = [np.full_like(starts, index), starts, np.minimum(starts + step, end)]
+            ranges.append(np.column_stack(columns))
+        rows = np.frombuffer(b"".join(blocks.rows for blocks in manifest.partitions), "<i8")
+        sizes = np.frombuffer(b"".join(blocks.sizes for blocks in manifest.partitions), "<i8")
+        return cls(snapshot, np.concatenate(ranges), rows, sizes, manifest.bad_records)
+
+    def range(self, block: int) -> feed.Range:
+        return feed.Range(*self.ranges[block].tolist())
+
+
+class Surveyor:
+    """Lists snapshots' blocks. The first that has any rows settles the schema for the rest."""
+
     def __init__(
-        self, address: str, topic: str, *, columns: Sequence[str] | None, transport: str
+        self,
+        remote: Remote,
+        *,
+        columns: Sequence[str] | None,
+        filters: Any,
+        decode: Any,
+        schema: pa.Schema | None,
+        on_error: str,
     ) -> None:
-        if transport not in TRANSPORTS:
-            raise InvalidArgument(f"{transport!r} is not a transport; use {', '.join(TRANSPORTS)}")
-        check_topic_name(topic)
-        self._http = find_http(parse_address(address))
-        with closing(WebClient(self._http)) as web:
-            self._socket = Path(web.get_json("broker")["feed_socket"])
-            manifest = web.get("feed", "manifests", topic)
-        self._manifest = msgspec.msgpack.decode(manifest, type=feed.Manifest)
-        schema = merge_schemas(map(_read_schema, self._manifest.schemas), of=f"topic {topic!r}")
-        self.schema = select_columns(schema, columns, topic=topic) if columns and schema else schema
-        self._columns = self.schema.names if len(self.schema) < len(schema) else None
-        self.rows = sum(int(np.frombuffer(p.rows, "<i8").sum()) for p in self._manifest.partitions)
-        self.transport = "network" if transport == "network" else self._try_local(transport)
+        if decode not in (None, "json", "msgpack"):
+            raise InvalidArgument(f"decode is {decode!r}; use json or msgpack, or None for tables")
+        if on_error not in ("raise", "skip"):
+            raise InvalidArgument(f"on_error is {on_error!r}; use raise or skip")
+        if decode is None and (schema is not None or on_error == "skip"):
+            raise InvalidArgument(
+                "schema and on_error are for use with decode; tables have their own"
+            )
+        if columns is not None and (
+            isinstance(columns, str) or not 0 < len(columns) == len({*columns})
+        ):
+            raise InvalidArgument(f"columns is {columns!r}; give a list of distinct names, or None")
+        self.asked = feed.Query(
+            filters=encode_filters(filters), decode=decode, skip_bad=on_error == "skip"
+        )
+        self.query: feed.Query | None = None
+        self._remote = remote
+        self._columns = None if columns is None else tuple(columns)
+        self._schema = schema
 
-    def _try_local(self, transport: str) -> str:
-        try:
-            Local(self._socket).close()
-        except OSError as error:
-            if transport == "auto":
-                return "network"
-            raise BrokerUnavailable(
-                f"cannot open the broker's socket, {self._socket} ({error.strerror}); the local "
-                'transport needs the same host and user, so use transport="auto"'
-            ) from error
-        return "local"
+    def survey(self, snapshot: feed.Snapshot, reader: Reader) -> Source:
+        if self.query is None:
+            manifest = self._remote.manifest(snapshot, feed.Query(decode=self.asked.decode))
+            plain = Source.of(snapshot, manifest)
+            if not len(plain.rows):
+                return plain
+            if not self.asked.decode:
+                schema = merge_schemas(
+                    map(read_schema, manifest.schemas), of=f"topic {self._remote.topic!r}"
+                )
+            else:
+                schema = self._schema or self._infer_schema(plain, reader, self.asked.decode)
+            self.query = self._make_query(schema)
+            reader.select(self.query)
+            if not (self.asked.filters or self.asked.skip_bad):
+                return plain
+        return Source.of(snapshot, self._remote.manifest(snapshot, self.query))
 
-    def _connect(self) -> Transport:
-        try:
-            return Local(self._socket) if self.transport == "local" else Network(self._http)
-        except OSError as error:
-            raise BrokerUnavailable(
-                f"the broker has stopped or restarted ({error.strerror}); open the stream again"
-            ) from error
+    def _infer_schema(self, source: Source, reader: Reader, codec: str) -> pa.Schema:
+        """Sample the oldest and the newest records of some partitions."""
+        partitions = source.ranges[:, 0]
+        blocks = {
+            int(block)
+            for partition in np.unique(partitions)[:_SAMPLED_PARTITIONS]
+            for block in np.flatnonzero(partitions == partition)[[0, -1]]
+        }
+        ranges = [source.range(block) for block in sorted(blocks)]
+        read = feed.Read(source.snapshot.topic_id, ranges, self.asked)
+        found = zip(ranges, reader.read_raw(read), strict=True)
+        records = [
+            r for block, data in found for r in records_in(memoryview(data).cast("B"), block)
+        ]
+        if not len(schema := infer_schema(records, codec)):
+            raise DataError(
+                f"the record at partition {ranges[0].partition}, offset {ranges[0].start_offset} "
+                f"is not a {codec} row, nor are those after it; check decode="
+            )
+        return schema
 
-    def blocks(self) -> Iterator[pa.RecordBatch]:
-        """Yield every block, partition by partition."""
-        with closing(self._connect()) as transport:
-            for blocks in self._manifest.partitions:
-                offset = blocks.start_offset
-                while offset < blocks.end_offset:
-                    wanted = feed.Range(blocks.partition, offset, blocks.end_offset)
-                    values = transport.read(
-                        feed.Read(self._manifest.topic_id, [wanted], self._columns)
-                    )
-                    offset += len(values)
-                    while values:
-                        yield conform(decode_block(values.pop(0)), self.schema)
-
-
-def _read_schema(message: bytes) -> pa.Schema:
-    try:
-        return pa.ipc.read_schema(pa.py_buffer(message))
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(f"a record's Arrow schema is not valid: {error}") from None
+    def _make_query(self, schema: pa.Schema) -> feed.Query:
+        filtered = [condition.column for each in self.asked.filters for condition in each]
+        wanted = self._columns or tuple(schema.names)
+        needed = select_columns(
+            schema, list(dict.fromkeys([*wanted, *filtered])), topic=self._remote.topic
+        )
+        columns = wanted if len(wanted) < len(schema) else None
+        asked = self.asked
+        return feed.Query(
+            needed.serialize().to_pybytes(), columns, asked.filters, asked.decode, asked.skip_bad
+        )

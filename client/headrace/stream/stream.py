@@ -1,31 +1,41 @@
-"""`Stream`: a topic's tables as batches for a trainer."""
+"""`Stream`: a topic as a dataset."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.sharedctypes import RawValue
 from typing import Any, Literal, Self
+from uuid import uuid4
 
 import pyarrow as pa
+from msgspec.structs import replace
 
 from headrace.errors import Error, InvalidArgument
+from headrace.formats import feed
+from headrace.names import check_snapshot_name, check_topic_name
+from headrace.stream import ranks
+from headrace.stream.cursor import Cursor
+from headrace.stream.device import Mover
 from headrace.stream.formats import make_format
-from headrace.stream.prefetch import Prefetch
-from headrace.stream.source import Source
-
-_PREFETCH_BLOCKS = 8
+from headrace.stream.plan import Order, Shape
+from headrace.stream.position import Identity, Position, from_state, to_state
+from headrace.stream.prefetch import Crew
+from headrace.stream.reader import Reader
+from headrace.stream.remote import Hold, Remote
+from headrace.stream.source import Surveyor
+from headrace.units import parse_size
 
 
 class Stream:
-    """The rows that a table topic held when the stream was made, in order, in batches.
+    """A fixed range of a topic's rows, in batches, shared among the ranks of a job.
 
-    Each iteration starts from the first row, and goes partition by partition. Every batch but the
-    last has `batch_size` rows; `drop_last` leaves a short last one out.
+    In each epoch every row goes to exactly one rank, and every rank takes `len(stream)` steps. The
+    order depends on the snapshot, the seed, the epoch and these settings alone. Each loop over the
+    stream starts the current epoch afresh, except the first after `load_state_dict`, and except
+    when following.
 
-    A batch is a dict of columns in the `numpy` and `torch` formats, and a `RecordBatch` in `arrow`.
-    NumPy and Arrow batches may be read-only views of the broker's memory, and stay valid for as
-    long as they are held. Torch batches are the trainer's own.
-
-    In `numpy` and `torch`, a null raises `DataError` unless `fill_null` covers its column: one
-    value for every column that can hold it, or a dict by column. In a dict, a fraction or NaN turns
-    an integer column into floats.
+    NumPy and Arrow batches may be read-only views of the broker's memory, and stay valid while
+    they are held. Torch batches are the trainer's own. `docs/streams.md` explains each argument.
     """
 
     def __init__(
@@ -35,76 +45,241 @@ class Stream:
         *,
         batch_size: int,
         columns: Sequence[str] | None = None,
+        filters: Sequence[Any] | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        snapshot: str | None = None,
         format: Literal["numpy", "torch", "arrow"] = "numpy",
         fill_null: Any = None,
         transport: Literal["auto", "local", "network"] = "auto",
+        decode: Literal["json", "msgpack"] | None = None,
+        follow: bool = False,
         drop_last: bool = False,
+        shuffle_memory: int | str = "64MiB",
+        schema: pa.Schema | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        idle_timeout: float | None = None,
+        reconnect_timeout: float = 60,
+        transform: Callable[[Any], Any] | None = None,
+        transform_threads: int | None = None,
+        device: Any = None,
     ) -> None:
-        if not hasattr(batch_size, "__index__") or batch_size < 1:
-            raise InvalidArgument(f"batch_size is {batch_size!r}; give a whole number, 1 or more")
-        if columns is not None and (
-            isinstance(columns, str) or not 0 < len(columns) == len({*columns})
-        ):
-            raise InvalidArgument(f"columns is {columns!r}; give a list of distinct names, or None")
-        self._batch_size = int(batch_size)
-        self._drop_last = drop_last
-        names = None if columns is None else list(columns)
-        self._source = Source(address, topic, columns=names, transport=transport)
-        self._format = make_format(format, self._source.schema, fill_null)
-        self._running: set[Prefetch[Any]] = set()
+        check_topic_name(topic)
+        if snapshot is not None:
+            check_snapshot_name(snapshot)
+        if device is not None and format != "torch":
+            raise InvalidArgument('device is for tensors; pass format="torch" with it')
+        if idle_timeout is not None and not (follow and idle_timeout >= 0):
+            raise InvalidArgument("idle_timeout is a number of seconds, for use with follow=True")
+        rank, world_size = ranks.find_rank(rank, world_size)
+        shape = Shape(world_size, _whole("batch_size", batch_size, 1), bool(drop_last))
+        window_bytes = _whole("shuffle_memory", parse_size(str(shuffle_memory)), 1)
+        order = Order(bool(shuffle), _whole("seed", seed, -(2**63)), window_bytes)
+        make_format(format, pa.schema([]), None)
+        threads = min(os.cpu_count() or 1, 8) if transform_threads is None else transform_threads
+        self._transform, self._threads = transform, _whole("transform_threads", threads, 1)
+        self._device = device
+        if device is not None:
+            Mover(device)
+
+        remote = Remote(address, topic, reconnect_s=reconnect_timeout)
+        surveyor = Surveyor(
+            remote,
+            columns=columns,
+            filters=filters,
+            decode=decode,
+            schema=schema,
+            on_error=on_error,
+        )
+        reader = Reader(remote, transport)
+        self._cursor = Cursor(
+            remote, reader, surveyor, order, rank, format, fill_null, follow, idle_timeout
+        )
+        self._identity = Identity.of(topic, surveyor.asked, order, follow=follow)
+        self._name = snapshot
+        self._hold: Hold | None = Hold(remote, snapshot, reader.drop_kept)
+        self._position = self._open(self._hold, shape)
+        self._resuming = False
+        self._crew: Crew | None = None
         self._closed = False
+        self._pid = os.getpid()
+        # Shared with DataLoader workers, so that `set_epoch` reaches those that persist.
+        self._main_epoch: Any = RawValue("q", 0)
+        self._main_epoch_seen = 0
+        make_format(format, self.schema, fill_null)
+
+    def _open(self, hold: Hold, shape: Shape) -> Position:
+        agreed: feed.Snapshot | None = None
+        chain = self._name or uuid4().hex
+        if shape.world_size > 1 and self._name is None:
+            agreed, chain = ranks.from_first_rank(lambda: (hold.take(None).snapshot, chain))
+        opened = hold.take(agreed)
+        self._cursor.opened_ms = opened.now_ms
+        self._cursor.reader.choose_transport()
+        self._cursor.source(opened.snapshot)
+        return Position(opened.snapshot, shape, chain=chain if self._cursor.follow else "")
 
     @property
     def schema(self) -> pa.Schema:
-        """The Arrow schema of the chosen columns."""
-        return self._source.schema
+        """The Arrow schema of the chosen columns. It is empty until the topic has a record."""
+        return self._cursor.reader.schema
 
     @property
     def transport(self) -> str:
         """The transport in use: `local` or `network`."""
-        return self._source.transport
+        return self._cursor.reader.transport
+
+    @property
+    def skipped(self) -> int:
+        """How many of the snapshot's records `on_error="skip"` leaves out, over all ranks."""
+        return self._cursor.source(self._position.snapshot).bad_records
+
+    @property
+    def epoch(self) -> int:
+        return self._position.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next loop. Setting a restored epoch keeps its position."""
+        if _whole("epoch", epoch, 0) != self.epoch and self._cursor.follow:
+            raise InvalidArgument(
+                "a stream that follows its topic has no epochs; leave out set_epoch"
+            )
+        if epoch != self.epoch or not (self._resuming or self._cursor.follow):
+            self._position = replace(self._position, epoch=int(epoch), steps=0, stages=())
+            self._resuming = False
+        self._publish_epoch()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return, as plain JSON values, the place after the last batch that was delivered.
+
+        It is the same on every rank. With DataLoader workers, ask a `StatefulDataLoader` instead.
+        """
+        self._settle_in()
+        return to_state(self._identity, self._position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop go on from a state, over the same rows as then.
+
+        The world size and the batch size may differ. Raises `InvalidArgument` if the state is of
+        another topic, filter or shuffle, and `SnapshotUnavailable` if its rows are gone.
+        """
+        hold = self._settle_in()
+        position = from_state(state, self._identity)
+        ours = self._position
+        if self._name and not self._cursor.follow and position.snapshot != ours.snapshot:
+            raise InvalidArgument(
+                f"this state is not of snapshot {self._name!r}; open the stream as it was then"
+            )
+        hold.take(position.snapshot)
+        if position.snapshot != ours.snapshot:
+            self._cursor.surveyor.query = None  # Its schema may differ too.
+            self._cursor.reader.drop_kept(idle_s=0)
+            self._cursor.source(position.snapshot)
+        self._position, self._resuming = position.reshaped(ours.shape), True
+        self._publish_epoch()
 
     def __len__(self) -> int:
-        full, rest = divmod(self._source.rows, self._batch_size)
-        return full + bool(rest and not self._drop_last)
+        """The steps in a whole epoch."""
+        if self._cursor.follow:
+            raise _Endless("a stream that follows its topic has no length")
+        stage = self._cursor.stage(replace(self._position, stages=()))
+        stage.require_possible()
+        return stage.steps
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
+        hold = self._settle_in()
+        worker, workers = ranks.find_worker() or (0, 1)
+        if self._main_epoch.value != self._main_epoch_seen:
+            self._main_epoch_seen = epoch = self._main_epoch.value
+            if epoch != self.epoch:
+                self._position, self._resuming = replace(self._position, epoch=epoch), False
+        if not (self._resuming or self._cursor.follow):
+            self._position = replace(self._position, steps=worker, stages=())
+        self._resuming = False
+        if self._crew:
+            self._crew.stop()
+        self._crew = Crew()
+        return self._deliver(
+            self._cursor.walk(self._position, workers, hold, self._crew), self._crew
+        )
+
+    def _deliver(self, steps: Iterator[tuple[Any, Position]], crew: Crew) -> Iterator[Any]:
+        mover = None if self._device is None else Mover(self._device)
+        transform = self._transform
+
+        def prepare(step: tuple[Any, Position]) -> tuple[Any, Position]:
+            batch = transform(step[0]) if transform else step[0]
+            return mover.start(batch) if mover else batch, step[1]
+
+        try:
+            if transform or mover:
+                steps = crew.map(prepare, steps, threads=self._threads if transform else 1)
+            for batch, position in steps:
+                crew.check()
+                self._position = position
+                yield mover.finish(batch) if mover else batch
+        finally:
+            crew.stop()
+
+    def _publish_epoch(self) -> None:
+        if ranks.find_worker() is None:
+            self._main_epoch.value = self._main_epoch_seen = self.epoch
+
+    def _settle_in(self) -> Hold:
+        """Return this process's hold. A fork or a copy takes one of its own, on first use."""
         if self._closed:
             raise Error("this stream is closed; open a new one")
-        form = self._format
-        converted = ((form.convert(block), block.num_rows) for block in self._source.blocks())
-        blocks = Prefetch(converted, depth=_PREFETCH_BLOCKS)
-        self._running.add(blocks)
-        try:
-            yield from self._rebatch(blocks)
-        finally:
-            self._running.discard(blocks)
-            blocks.close()
-
-    def _rebatch(self, blocks: Iterator[tuple[Any, int]]) -> Iterator[Any]:
-        pieces: list[Any] = []
-        missing = self._batch_size
-        for block, rows in blocks:
-            start = 0
-            while start < rows:
-                end = min(rows, start + missing)
-                pieces.append(self._format.cut(block, start, end))
-                missing -= end - start
-                start = end
-                if not missing:
-                    yield self._format.join(pieces)
-                    pieces, missing = [], self._batch_size
-        if pieces and not self._drop_last:
-            yield self._format.join(pieces)
+        if self._hold is None or self._pid != os.getpid():
+            self._pid, self._crew = os.getpid(), None
+            self._hold = Hold(self._cursor.remote, self._name, self._cursor.reader.drop_kept)
+            self._hold.take(self._position.snapshot)
+            if worker := ranks.find_worker():  # Workers take the steps in turn.
+                self._position = replace(self._position, steps=self._position.steps + worker[0])
+        return self._hold
 
     def close(self) -> None:
-        """Stop reading ahead. Batches that were delivered stay valid."""
+        """Stop reading and let go of the snapshot. Batches that were delivered stay valid."""
         self._closed = True
-        for blocks in list(self._running):
-            blocks.close()
+        if self._crew:
+            self._crew.stop()
+        self._cursor.reader.drop_kept(idle_s=0)
+        if self._hold:
+            self._hold.release()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        shared = self._main_epoch if get_spawning_popen() else None
+        return self.__dict__ | {"_hold": None, "_crew": None, "_main_epoch": shared}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state
+        if self._main_epoch is None:
+            self._main_epoch = RawValue("q", self._main_epoch_seen)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # A DataLoader asks whether this is an IterableDataset, and `isinstance` looks here first.
+        # That is the moment to say so: inheriting would make every trainer import PyTorch.
+        ranks.register_as_dataset(Stream)
+        return type(self)
+
+
+class _Endless(Error, TypeError):
+    """A `TypeError`, as `list` and tqdm expect of something that has no length."""
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        bound = f", {least} or more" if least >= 0 else ""
+        raise InvalidArgument(f"{name} is {value!r}; give a whole number{bound}")
+    return int(value)

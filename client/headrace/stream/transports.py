@@ -4,26 +4,32 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import msgspec
 import pyarrow as pa
 
 from headrace.address import Endpoint
-from headrace.errors import BrokerUnavailable, DataError
+from headrace.errors import BrokerUnavailable, Error
 from headrace.formats import feed
 from headrace.mapping import map_file
-from headrace.web_client import TIMEOUT_S, WebClient
+from headrace.web_client import ERRORS, TIMEOUT_S, WebClient
 
 _mappings: "WeakValueDictionary[tuple[int, int], memoryview]" = WeakValueDictionary()
 """By device and inode. A mapping, and so its lease, lasts as long as some batch uses it."""
 
 
+class Block(NamedTuple):
+    data: pa.Buffer
+    leased: bool
+    """Whether it lies in the broker's memory. A table that does not has been cut to the query."""
+
+
 class Transport(Protocol):
     """One thread at a time may use it."""
 
-    def read(self, read: feed.Read) -> list[pa.Buffer]:
+    def read(self, read: feed.Read) -> list[Block]:
         """Return the first of the blocks that were asked for: at least one."""
 
     def close(self) -> None: ...
@@ -36,7 +42,7 @@ class Network:
     def close(self) -> None:
         self._web.close()
 
-    def read(self, read: feed.Read) -> list[pa.Buffer]:
+    def read(self, read: feed.Read) -> list[Block]:
         body = msgspec.msgpack.encode(read)
         with self._web.request("POST", "feed", "read", body=body) as response:
             return _receive(response.read(feed.LENGTH_BYTES), response.readinto, ())
@@ -44,20 +50,23 @@ class Network:
 
 class Local:
     def __init__(self, path: Path) -> None:
-        """Raises `OSError` if the broker is on another host, or runs as another user."""
+        """Raises `BrokerUnavailable` if the broker is on another host, or runs as another user."""
         self._socket = socket.socket(socket.AF_UNIX)
         try:
             self._socket.settimeout(TIMEOUT_S)
             with feed.socket_address(path) as address:
                 self._socket.connect(address)
-        except OSError:
+        except OSError as error:
             self.close()
-            raise
+            raise BrokerUnavailable(
+                f"cannot open the broker's socket, {path} ({error.strerror}); the local transport "
+                'needs a running broker on the same host and user, so try transport="auto"'
+            ) from error
 
     def close(self) -> None:
         self._socket.close()
 
-    def read(self, read: feed.Read) -> list[pa.Buffer]:
+    def read(self, read: feed.Read) -> list[Block]:
         files: list[int] = []
         try:
             self._socket.sendall(feed.framed(read))
@@ -67,6 +76,8 @@ class Local:
             if flags & socket.MSG_CTRUNC:
                 raise OSError("this process has too many open files")
             return _receive(length, self._socket.recv_into, list(map(_map, files)))
+        except Error:
+            raise
         except OSError as error:
             raise BrokerUnavailable(
                 f"lost the broker's local socket ({error}); check that the broker is running"
@@ -86,14 +97,14 @@ def _map(fd: int) -> pa.Buffer:
 
 def _receive(
     length: bytes, read_into: Callable[[memoryview], int], files: Sequence[pa.Buffer]
-) -> list[pa.Buffer]:
+) -> list[Block]:
     if len(length) < feed.LENGTH_BYTES:
         raise ConnectionError("the connection was closed")
     size_bytes = int.from_bytes(length, "little")
     head = _read_exactly(read_into, feed.padded(size_bytes))
     answer = msgspec.msgpack.decode(head[:size_bytes], type=feed.Answer)
     if answer.error:
-        raise DataError(f"cannot read on: {answer.error}")
+        raise ERRORS.get(answer.status, BrokerUnavailable)(answer.error)
     blocks = []
     for place in answer.places:
         if place.file == feed.INLINE:
@@ -102,7 +113,7 @@ def _receive(
             block = files[place.file].slice(place.position, place.size_bytes)
         if block.address % feed.ALIGNMENT:
             block = _aligned_copy(block)
-        blocks.append(block)
+        blocks.append(Block(block, place.file != feed.INLINE))
     return blocks
 
 

@@ -190,7 +190,7 @@ def test_a_topic_that_was_replaced_is_not_read_in_its_place(broker, topic, trans
     stream = headrace.Stream(broker.address, topic, batch_size=1, transport=transport)
     headrace.Admin(broker.address).delete_topic(topic)
     publish(broker, topic, numbered(3))
-    with pytest.raises(headrace.DataError, match="has been deleted"):
+    with pytest.raises(headrace.SnapshotUnavailable, match="has been deleted"):
         list(stream)
 
 

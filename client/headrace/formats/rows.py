@@ -1,0 +1,130 @@
+"""Records that each hold one row, as JSON or msgpack, turned into Arrow a block at a time."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import msgpack
+import msgspec
+import pyarrow as pa
+
+from headrace.errors import DataError
+from headrace.formats import feed
+from headrace.formats.batch import records_of, split_batches
+from headrace.formats.kernel import list_records
+
+Row = dict[str, Any]
+Record = tuple[int, memoryview]
+"""An offset and a value."""
+
+_DECODERS: dict[str, Callable[[memoryview], Any]] = {
+    "json": msgspec.json.Decoder().decode,
+    "msgpack": partial(msgpack.unpackb, timestamp=3),
+}
+_BAD = (
+    ValueError,
+    TypeError,
+    OverflowError,
+    RecursionError,
+    pa.ArrowException,
+    msgspec.DecodeError,
+)
+
+
+def records_in(batches: memoryview, block: feed.Range) -> list[Record]:
+    found = []
+    for header, batch in split_batches(batches):
+        data = records_of(header, batch)
+        found += [
+            (offset, data[at : at + max(size, 0)])
+            for delta, _, at, size in list_records(data)
+            if block.start_offset <= (offset := header.base_offset + delta) < block.end_offset
+        ]
+    return found
+
+
+def infer_schema(records: Iterable[Record], codec: str) -> pa.Schema:
+    """Give each field the type that most of a sample agrees on. Bad records have no say."""
+    values: dict[str, list[Any]] = {}
+    for _, value in records:
+        try:
+            for name, cell in _row(value, codec).items():
+                values.setdefault(name, []).append(cell)
+        except _BAD:
+            continue
+    return pa.schema([(name, _usual_type(cells)) for name, cells in values.items()])
+
+
+def _usual_type(cells: list[Any]) -> pa.DataType:
+    kinds: dict[type, list[Any]] = {}
+    for cell in cells:
+        if cell is not None:
+            kinds.setdefault(float if type(cell) is int else type(cell), []).append(cell)
+    usual = max(kinds.values(), key=len, default=[])
+    for sample in (usual, usual[:1]):
+        try:
+            return pa.array(sample).type
+        except _BAD:
+            continue
+    return pa.null()
+
+
+def decode_rows(
+    records: Sequence[Record], codec: str, schema: pa.Schema, *, partition: int, skip_bad: bool
+) -> pa.RecordBatch:
+    """Return the good records' rows. Fields outside `schema` are ignored. Raises `DataError`."""
+    try:
+        return _to_batch([_row(value, codec) for _, value in records], schema)
+    except _BAD as error:
+        if len(records) > 1:
+            half = len(records) // 2
+            decode = partial(
+                decode_rows, codec=codec, schema=schema, partition=partition, skip_bad=skip_bad
+            )
+            return pa.concat_batches([decode(records[:half]), decode(records[half:])])
+        if skip_bad:
+            return pa.RecordBatch.from_pylist([], schema)
+        raise DataError(
+            f"the record at partition {partition}, offset {records[0][0]} is not a {codec} row of "
+            f'this stream ({error}); give the right schema=, or on_error="skip"'
+        ) from None
+
+
+def _row(value: memoryview, codec: str) -> Row:
+    row = _DECODERS[codec](value)
+    if type(row) is not dict:
+        raise ValueError(f"it holds a {type(row).__name__}")
+    return row
+
+
+def _to_batch(rows: list[Row], schema: pa.Schema) -> pa.RecordBatch:
+    arrays = []
+    for field in schema:
+        name = field.name
+        try:
+            arrays.append(_to_array([row.get(name) for row in rows], field.type))
+        except _BAD as error:
+            raise ValueError(f"{name!r} should be {field.type}: {error}") from None
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def _to_array(cells: list[Any], kind: pa.DataType) -> pa.Array:
+    """Convert without loss. pyarrow infers the type, since it would cut 1.5 to fit an integer."""
+    if pa.types.is_uint64(kind) and float not in map(type, cells):
+        return pa.array(cells, kind)
+    array = pa.array(cells)
+    if array.type == pa.null():
+        return pa.nulls(len(cells), kind)
+    if _family(array.type) != _family(kind) and not pa.types.is_temporal(kind):
+        raise ValueError(f"it is {array.type}")
+    return array.cast(kind)
+
+
+def _family(kind: pa.DataType) -> str:
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return "number"
+    if pa.types.is_dictionary(kind):
+        return _family(kind.value_type)
+    if hasattr(kind, "value_type"):
+        return "list"
+    return str(kind).removeprefix("large_").partition("<")[0].partition("[")[0]

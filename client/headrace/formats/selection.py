@@ -1,0 +1,49 @@
+"""A query at work: from a block's bytes to the rows and columns that are wanted.
+
+The broker counts and cuts with this, and a trainer does the same to what it was given whole, so
+the two always agree.
+"""
+
+import pyarrow as pa
+
+from headrace.errors import InvalidArgument
+from headrace.formats import feed
+from headrace.formats.filters import decode_filters, to_expression
+from headrace.formats.rows import decode_rows, records_in
+from headrace.formats.schemas import conform, read_schema
+from headrace.formats.tables import decode_block
+
+
+class Selection:
+    def __init__(self, query: feed.Query) -> None:
+        """Raises `InvalidArgument` if the filters do not fit the schema."""
+        self._query = query
+        self._read = self.schema = read_schema(query.schema)
+        try:
+            if query.columns is not None:
+                fields = [self._read.field(name) for name in query.columns]
+                self.schema = pa.schema(fields, self._read.metadata)
+            self.filters = decode_filters(query.filters)
+            self._expression = to_expression(self.filters) if self.filters else None
+            if self._expression is not None:
+                self._read.empty_table().filter(self._expression)
+        except (pa.ArrowException, TypeError, ValueError, LookupError) as error:
+            cause = str(error).partition("\n")[0]
+            raise InvalidArgument(
+                f"cannot apply the filters ({cause}); compare each column with values of its type"
+            ) from None
+
+    def decode(self, data: pa.Buffer, block: feed.Range) -> pa.RecordBatch:
+        """Return all of a block's good rows. Raises `DataError`."""
+        if (codec := self._query.decode) is None:
+            return conform(decode_block(data), self._read)
+        records = records_in(memoryview(data).cast("B"), block)
+        return decode_rows(
+            records, codec, self._read, partition=block.partition, skip_bad=self._query.skip_bad
+        )
+
+    def cut(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        if self._expression is not None:
+            kept = pa.Table.from_batches([rows]).filter(self._expression).to_batches()
+            rows = pa.concat_batches(kept) if kept else rows.slice(0, 0)
+        return conform(rows, self.schema)

@@ -1,0 +1,109 @@
+"""Column statistics, by which a filter skips blocks that it cannot match.
+
+For each of a block's first 128 columns they are two little-endian doubles: the *keys* of its least
+and greatest values, nulls and NaN aside. A key keeps order but not distinctness: it is a number as
+a double, a time as its count of units, or the first six bytes of a string. So keys are only ever
+compared without strictness, and can rule a block out but never in.
+"""
+
+from collections.abc import Sequence
+from math import inf, isnan
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from headrace.formats.filters import Conditions
+from headrace.formats.table_record import MAX_STATISTICS_BYTES
+
+_MAX_COLUMNS = MAX_STATISTICS_BYTES // 16
+_UNKNOWN = (-inf, inf)
+_NO_VALUES = (inf, -inf)
+_PREFIX_BYTES = 6
+_ROUNDING = 1e-6
+"""pyarrow may round a value or a column to single precision before it compares them."""
+
+
+def describe(block: pa.RecordBatch) -> bytes:
+    return np.array([_bounds(array) for array in block.columns[:_MAX_COLUMNS]], "<f8").tobytes()
+
+
+def _bounds(array: pa.Array) -> tuple[float, float]:
+    if not (_is_number(array.type) or _is_time(array.type) or _is_text(array.type)):
+        return _UNKNOWN
+    least, greatest = pc.min_max(array).values()
+    low, high = _key(least), _key(greatest)
+    return _NO_VALUES if isnan(low) else (low, high)
+
+
+def _key(value: pa.Scalar) -> float:
+    if not value.is_valid:
+        return float("nan")
+    if _is_text(value.type):
+        prefix = value.as_buffer()[:_PREFIX_BYTES].to_pybytes()
+        return float(int.from_bytes(prefix.ljust(_PREFIX_BYTES, b"\0")))
+    return float(value.value if _is_time(value.type) else value.as_py())
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or kind in (pa.float32(), pa.float64()))
+
+
+def _is_time(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+def may_match(
+    statistics: Sequence[bytes], schema: pa.Schema, filters: Conditions
+) -> NDArray[np.bool_]:
+    """Say, for each of some blocks of one schema, whether a row of it could pass."""
+    columns = min(len(schema), _MAX_COLUMNS)
+    unknown = np.array([_UNKNOWN] * columns, "<f8").tobytes()
+    data = b"".join(each if len(each) == len(unknown) else unknown for each in statistics)
+    bounds = np.frombuffer(data, "<f8").reshape(len(statistics), columns, 2)
+    possible = np.zeros(len(statistics), bool)
+    for conjunction in filters:
+        passes = np.ones(len(statistics), bool)
+        for column, operator, values in conjunction:
+            if 0 <= (index := schema.get_field_index(column)) < columns:
+                passes &= _may_hold(bounds[:, index], schema.field(index).type, operator, values)
+        possible |= passes
+    return possible
+
+
+def _may_hold(bounds: NDArray[Any], kind: pa.DataType, operator: str, values: pa.Array) -> Any:
+    keys = _keys(values, kind)
+    # Nulls and NaN are outside the statistics, and these can match them.
+    if keys is None or operator in ("!=", "not in"):
+        return True
+    slack = 0.0
+    if pa.types.is_floating(kind) or pa.types.is_floating(values.type):
+        slack = np.nan_to_num(np.abs(keys)) * _ROUNDING + float(np.finfo(np.float32).tiny)
+    low, high = bounds.T
+    if operator in ("<", "<="):
+        return low <= (keys + slack)[0]
+    if operator in (">", ">="):
+        return high >= (keys - slack)[0]
+    return np.searchsorted(keys - slack, high, "right") > np.searchsorted(keys + slack, low)
+
+
+def _keys(values: pa.Array, kind: pa.DataType) -> NDArray[np.float64] | None:
+    """Return a condition's values as sorted keys of a column, if they can be."""
+    if _is_time(kind) and _is_time(values.type):
+        try:
+            converted = values.cast(kind)
+            if not converted.cast(values.type).equals(values):
+                return None
+            values = converted
+        except pa.ArrowException:
+            return None
+    elif not any(same(kind) and same(values.type) for same in (_is_number, _is_text)):
+        return None
+    keys = np.sort(np.array([_key(value) for value in values], float))
+    return keys if (np.abs(keys) < np.finfo(np.float32).max).all() else None

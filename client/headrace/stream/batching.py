@@ -1,0 +1,104 @@
+"""From one rank's windows to its batches."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from headrace.errors import DataError
+from headrace.formats import feed
+from headrace.stream.formats import Format
+from headrace.stream.plan import Piece, Share, Window
+from headrace.stream.prefetch import Crew
+from headrace.stream.reader import Reader
+from headrace.stream.source import Source
+from headrace.units import MIB
+
+_GROUP_BYTES = 4 * MIB
+_GROUP_BLOCKS = 256
+
+
+class _Chunk(NamedTuple):
+    """Rows in their final order and form."""
+
+    rows: Any
+    start: int
+    end: int
+
+
+def batches(
+    source: Source, share: Share, steps: range, reader: Reader, form: Format, crew: Crew
+) -> Iterator[Any]:
+    """Yield the batches of some steps. Reading and shuffling run ahead, in a thread."""
+    if not steps:
+        return
+    position = share.row_at(steps[0])
+    windows = list(share.windows(position))
+    depth = 1 if windows[0].seed else 2
+    chunks = chain.from_iterable(
+        crew.ahead(_chunks(source, windows, reader, form, crew), depth=depth)
+    )
+    rows, start, end = None, 0, 0
+    for step in steps:
+        first, last = share.row_at(step), share.row_at(step + 1)
+        pieces = []
+        while position < last:
+            if start == end:
+                rows = None  # So that its memory can be reused while this waits.
+                rows, start, end = next(chunks)
+            count = min(end - start, (last if position >= first else first) - position)
+            if position >= first and count:
+                pieces.append(form.cut(rows, start, start + count))
+            start += count
+            position += count
+        yield form.join(pieces)
+
+
+def _chunks(
+    source: Source, windows: list[Window], reader: Reader, form: Format, crew: Crew
+) -> Iterator[list[_Chunk]]:
+    groups = [list(_groups(source, window)) for window in windows]
+    ranges = [[source.range(piece.block) for piece in group] for each in groups for group in each]
+    fetched = reader.read(source.snapshot.topic_id, ranges, crew)
+    for window, of_window in zip(windows, groups, strict=True):
+        blocks = (
+            [_pick(source, *pair) for pair in zip(group, rows, strict=True)]
+            for group, rows in zip(of_window, islice(fetched, len(of_window)), strict=True)
+        )
+        if window.seed is None:
+            for group in blocks:
+                yield [_Chunk(form.convert(block), 0, block.num_rows) for block in group]
+        else:
+            mixed = form.mix(chain.from_iterable(blocks), window.places())
+            yield [_Chunk(mixed, window.skip, window.line.rows)]
+            del mixed
+
+
+def _groups(source: Source, window: Window) -> Iterator[list[Piece]]:
+    """Cut a window's pieces into what is fetched in one request."""
+    group: list[Piece] = []
+    size_bytes = 0
+    for piece, block_bytes in zip(
+        window.line.pieces(), source.sizes[window.line.blocks].tolist(), strict=True
+    ):
+        if size_bytes >= _GROUP_BYTES or len(group) == _GROUP_BLOCKS:
+            yield group
+            group, size_bytes = [], 0
+        group.append(piece)
+        size_bytes += block_bytes
+    yield group
+
+
+def _pick(source: Source, piece: Piece, block: pa.RecordBatch) -> pa.RecordBatch:
+    if block.num_rows != source.rows[piece.block]:
+        where: feed.Range = source.range(piece.block)
+        raise DataError(
+            f"the broker counted {source.rows[piece.block]} rows at partition {where.partition}, "
+            f"offset {where.start_offset}, and this trainer {block.num_rows}; run the same "
+            "versions of Headrace and pyarrow on both"
+        )
+    rows = piece.rows
+    if not isinstance(rows, slice):
+        return block.take(rows)
+    return block if rows.stop - rows.start == block.num_rows else block[rows]

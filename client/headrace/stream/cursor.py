@@ -1,0 +1,103 @@
+"""Walking a stream: through one snapshot's steps and, when following, on to the next snapshot."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from headrace.formats import feed
+from headrace.stream.batching import batches
+from headrace.stream.formats import make_format
+from headrace.stream.plan import Order, Share, Stage
+from headrace.stream.position import Position
+from headrace.stream.prefetch import Crew
+from headrace.stream.reader import Reader
+from headrace.stream.remote import Hold, Remote
+from headrace.stream.source import Source, Surveyor
+
+_POLL_S = 2.0
+
+
+@dataclass
+class Cursor:
+    remote: Remote
+    reader: Reader
+    surveyor: Surveyor
+    order: Order
+    rank: int
+    format: str
+    fill_null: Any
+    follow: bool
+    idle_timeout_s: float | None
+    opened_ms: int = 0
+    """On the broker's clock."""
+    _source: Source | None = None
+
+    def source(self, snapshot: feed.Snapshot) -> Source:
+        source = self._source
+        if source is None or source.snapshot != snapshot:
+            source = self._source = self.surveyor.survey(snapshot, self.reader)
+        return source
+
+    def stage(self, position: Position) -> Stage:
+        source = self.source(position.snapshot)
+        shapes = [*(shape for shape, _ in position.stages), position.shape]
+        seed = [self.order.seed, position.epoch, position.link]
+        stage = Stage.first(source.rows, source.sizes, self.order, seed, shapes[0])
+        for (_, steps), shape in zip(position.stages, shapes[1:], strict=True):
+            stage = stage.after(steps, shape)
+        return stage
+
+    def walk(
+        self, position: Position, stride: int, hold: Hold, crew: Crew
+    ) -> Iterator[tuple[Any, Position]]:
+        """Yield every `stride`th batch, each with the position of the one that would follow it."""
+        self.reader.begin_pass()
+        while True:
+            stage = self.stage(position)
+            # A link that is too small for all the ranks waits for the next to join it.
+            grow = self.follow and not position.stages and not (stage.steps and stage.is_possible)
+            if not grow:
+                stage.require_possible()
+                steps = range(position.steps, stage.steps, stride)
+                source, share = self.source(position.snapshot), Share(stage, self.rank)
+                form = make_format(self.format, self.reader.schema, self.fill_null)
+                for step, batch in zip(
+                    steps, batches(source, share, steps, self.reader, form, crew), strict=False
+                ):
+                    yield batch, replace(position, steps=step + stride)
+                position = replace(
+                    position, steps=position.steps + len(steps) * stride - stage.steps
+                )
+            if not self.follow or (link := self._next_link(position, crew)) is None:
+                return
+            number, ends = link
+            last = position.snapshot
+            snapshot = feed.Snapshot(
+                last.topic_id, last.starts if grow and stage.line.rows else last.ends, ends
+            )
+            position = replace(position, snapshot=snapshot, link=number, stages=())
+            hold.take(snapshot)
+
+    def _next_link(self, position: Position, crew: Crew) -> tuple[int, tuple[int, ...]] | None:
+        """Return the next link that has records, or None if the ranks have agreed to stop."""
+        number, timeout_s = position.link + 1, self.idle_timeout_s
+        deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
+        while True:
+            crew.check()
+            left_s = max(0, deadline - time.monotonic())
+            wait = (int(min(left_s, _POLL_S) * 1000), left_s <= _POLL_S)
+            link = self.remote.follow(
+                feed.Follow(position.chain, number, position.snapshot, *wait), crew.stopped
+            )
+            if link is None:
+                continue
+            if link.ends != position.snapshot.ends:
+                return number, link.ends
+            # An empty link is some rank's timeout. An old one has had its effect already.
+            if timeout_s is not None and link.made_ms >= self.opened_ms:
+                self.opened_ms = link.made_ms + 1
+                return None
+            number += 1

@@ -1,0 +1,54 @@
+"""A whole topic, block by block, for tools that have no use for batches."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from headrace.names import check_topic_name
+from headrace.stream.prefetch import Crew
+from headrace.stream.reader import Reader
+from headrace.stream.remote import Hold, Remote
+from headrace.stream.source import Surveyor
+
+_RECONNECT_S = 10
+_BLOCKS_PER_READ = 8
+
+
+class Scan(NamedTuple):
+    schema: pa.Schema
+    rows: int
+    blocks: Iterator[pa.RecordBatch]
+
+
+@contextmanager
+def scan(
+    address: str,
+    topic: str,
+    *,
+    columns: Sequence[str] | None,
+    snapshot: str | None,
+    decode: str | None,
+) -> Iterator[Scan]:
+    check_topic_name(topic)
+    remote = Remote(address, topic, reconnect_s=_RECONNECT_S)
+    reader, crew = Reader(remote, "auto"), Crew()
+    surveyor = Surveyor(
+        remote, columns=columns, filters=None, decode=decode, schema=None, on_error="raise"
+    )
+    hold = Hold(remote, snapshot, reader.drop_kept)
+    try:
+        opened = hold.take(None).snapshot
+        reader.choose_transport()
+        source = surveyor.survey(opened, reader)
+        ranges = [source.range(block) for block in range(len(source.rows))]
+        groups = [
+            ranges[at : at + _BLOCKS_PER_READ] for at in range(0, len(ranges), _BLOCKS_PER_READ)
+        ]
+        blocks = crew.ahead(reader.read(opened.topic_id, groups, crew), depth=1)
+        yield Scan(reader.schema, int(source.rows.sum()), chain.from_iterable(blocks))
+    finally:
+        crew.stop()
+        hold.release()

@@ -2,18 +2,18 @@
 
 import asyncio
 import threading
-from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 
 import confluent_kafka
 import msgpack
-from confluent_kafka import KafkaError, KafkaException, Message
+from confluent_kafka import KafkaError, KafkaException
 
 from headrace.address import DEFAULT_ADDRESS, connect, parse_address
 from headrace.errors import DeliveryFailed, Error, InvalidArgument
 from headrace.formats.table_record import dress
+from headrace.ledger import Ledger
 from headrace.librdkafka import ANSWER_TIMEOUT_S, base_config, translate
 from headrace.names import check_topic_name
 from headrace.topic_schemas import TopicSchemas
@@ -25,10 +25,6 @@ _QUEUE_BYTES = 128 * MIB
 _MAX_RECORD_BYTES = 96 * MIB
 _CODECS = ("gzip", "snappy", "lz4", "zstd")
 _WAIT_S = 0.05
-_FIXES = {
-    KafkaError.MSG_SIZE_TOO_LARGE: "raise the topic's max.message.bytes, or send smaller ones",
-    KafkaError._MSG_TIMED_OUT: "check that the broker is running and that its disk has room",
-}
 
 
 class Producer:
@@ -56,15 +52,15 @@ class Producer:
             "queue.buffering.max.kbytes": _QUEUE_BYTES // KIB,
             "partitioner": "murmur2_random",  # A key goes where Java's client would put it.
             "reconnect.backoff.max.ms": 1000,
-            "delivery.report.only.error": True,
         }
         self._configs = {
-            "records": config | {"compression.type": compression or "none"},
+            "records": config
+            | {"compression.type": compression or "none", "delivery.report.only.error": True},
             "tables": config | {"batch.num.messages": 1, "linger.ms": 0},
         }
         self._clients: dict[str, confluent_kafka.Producer] = {}
         self._checked: dict[tuple[str, str], confluent_kafka.Producer] = {}
-        self._failures = _Failures()
+        self._ledger = Ledger()
         self._schemas = TopicSchemas(self._endpoints)
         self._lock = threading.Lock()
         self._closed = False
@@ -108,15 +104,27 @@ class Producer:
         for block, rows in split_table(table, max_bytes):
             key, headers = dress(block.size, describe(rows))
             record = _record(block.to_pybytes(), key, headers, partition, None)
+            record["on_delivery"] = self._ledger.expect_block(rows.num_rows)
             self._enqueue(client, topic, record)
-            self._failures.raise_any()
+            client.poll(0)
+            self._ledger.raise_any()
+
+    @property
+    def acknowledged_rows(self) -> list[range]:
+        """The rows that are known to be stored, numbered from 0 over all calls of `send_table`."""
+        return self._ledger.acknowledged.ranges()
+
+    @property
+    def unconfirmed_rows(self) -> list[range]:
+        """The rows that timed out with no answer, and so may or may not be stored."""
+        return self._ledger.unconfirmed.ranges()
 
     def flush(self) -> None:
         """Wait for every queued record. Raises `DeliveryFailed` if any was not acknowledged."""
         for client in list(self._clients.values()):
             while client.flush(_WAIT_S):
                 pass
-        self._failures.raise_any()
+        self._ledger.raise_any()
 
     def close(self) -> None:
         """Flush, then disconnect."""
@@ -166,13 +174,13 @@ class Producer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, KeyboardInterrupt):
             for client in self._clients.values():
-                client.purge()
+                client.purge(in_flight=False)
         try:
             self.close()
         except DeliveryFailed as failure:
             if error is None:
                 raise
-            error.add_note(f"Also, {failure}")
+            error.add_note(f"also, {failure}")
 
     async def __aenter__(self) -> Self:
         return self
@@ -190,7 +198,7 @@ class Producer:
         connect(self._endpoints)[0].close()  # Fails at once, where librdkafka would go on trying.
         with self._lock:
             if kind not in self._clients:
-                config = self._configs[kind] | {"on_delivery": self._failures.note}
+                config = self._configs[kind] | {"on_delivery": self._ledger.note}
                 self._clients[kind] = confluent_kafka.Producer(config)
             client = self._clients[kind]
         try:
@@ -224,26 +232,6 @@ class Producer:
                 raise InvalidArgument(f"{cause}; see `headrace topic describe`") from None
             raise DeliveryFailed(f"cannot send to {topic!r}: {error.args[0].str()}") from None
         return True
-
-
-class _Failures:
-    """The records that were not acknowledged, by topic and cause."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[tuple[str | None, int, str]] = Counter()
-
-    def note(self, error: KafkaError | None, message: Message) -> None:
-        if error is not None:
-            self._counts[message.topic(), error.code(), error.str()] += 1
-
-    def raise_any(self) -> None:
-        counts, self._counts = self._counts, Counter()
-        if counts:
-            topic, code, cause = next(iter(counts))
-            raise DeliveryFailed(
-                f"{counts.total()} record(s) were not acknowledged, the first of them for "
-                f"{topic!r} ({cause}); {_FIXES.get(code, 'see the log of the broker')}"
-            )
 
 
 def _record(

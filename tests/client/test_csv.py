@@ -141,8 +141,8 @@ def test_the_user_can_give_types_and_nulls(read):
     [
         ("", "has no rows"),
         ("a,a\n1,2\n", "names 'a' twice"),
-        (b"\x89PNG\0\0\1\2", "neither CSV nor Parquet"),
-        ('{"a": 1}\n', "neither CSV nor Parquet"),
+        (b"\x89PNG\0\0\1\2", "has NUL bytes"),
+        ("<!DOCTYPE html>\n", "is XML or HTML"),
         (b"PAR1 cut short", "cannot read"),
         (gzip.compress(PLAIN.encode() * 100)[:-30], "cannot read"),
         ('a,b\n1,"never closed\n2,x\n3,y\n', "quote that is never closed"),

@@ -30,9 +30,10 @@ def export(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a table topic to a .parquet, .csv or .csv.gz file, partition by partition.
+    """Write a table topic to a file, partition by partition.
 
-    The file appears, or is replaced, only once it is complete.
+    The name picks the format: .parquet, .csv, .jsonl (those two with .gz too), or .ninja for a
+    mmap-ninja folder. The file appears, or is replaced, only once it is complete.
     """
     columns = list(dict.fromkeys(column)) if column else None
     if snapshot and snapshot not in [each.name for each in Admin(broker).list_snapshots(topic)]:

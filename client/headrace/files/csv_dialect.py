@@ -92,9 +92,11 @@ def detect_dialect(name: str, sample: bytes, options: CsvOptions) -> Dialect:
     """`sample` is whole lines of UTF-8 from the start of the file."""
     text = sample.decode("utf-8-sig", "surrogateescape")
     if "\0" in text:
-        raise DataError(f"{name} has NUL bytes, so it is neither CSV nor Parquet; convert it")
-    if text.lstrip().startswith(('{"', "[{", "<?xml", "<!DOCTYPE")):
-        raise DataError(f"{name} is neither CSV nor Parquet; convert it to one of those")
+        raise DataError(
+            f"{name} has NUL bytes, so it is not text; see `headrace load --help` for the formats"
+        )
+    if text.lstrip().startswith(("<?xml", "<!DOCTYPE")):
+        raise DataError(f"{name} is XML or HTML; convert it to CSV or Parquet")
     lines = io.StringIO(text, newline="").readlines()
     skipped, delimiter = options.skip_rows or 0, options.delimiter
     if not skipped and lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):

@@ -3,16 +3,15 @@
 import re
 from collections.abc import Iterator
 from functools import reduce
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from headrace.errors import DataError
-from headrace.files.csv_dialect import CsvOptions, detect_dialect, detect_encoding, not_utf8
+from headrace.files.csv_dialect import CsvOptions, detect_dialect, not_utf8
 from headrace.files.csv_types import TypeSurvey
-from headrace.files.raw import RawFile, as_utf8
+from headrace.files.raw import RawFile
 from headrace.units import MIB, format_size
 
 _CHUNK_BYTES = 4 * MIB
@@ -21,10 +20,8 @@ _RAGGED = re.compile(r"Row #(\d+): Expected (\d+) columns, got (\d+): (.*)", re.
 
 class CsvFile:
     def __init__(
-        self, file: RawFile, options: CsvOptions, types: TypeSurvey, scratch: Path, notes: list[str]
+        self, file: RawFile, options: CsvOptions, types: TypeSurvey, notes: list[str]
     ) -> None:
-        if encoding := options.encoding or detect_encoding(file.head(64)):
-            file = as_utf8(file, encoding, scratch)
         sample = file.head(MIB)
         if len(sample) == MIB:
             sample = sample[: max(sample.rfind(b"\n"), sample.rfind(b"\r")) + 1] or sample

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.errors import DataError, InvalidArgument, did_you_mean
+from headrace.errors import DataError, InvalidArgument
 from headrace.files.csv_dialect import CsvOptions
 from headrace.files.csv_doubts import Doubt
 
@@ -114,7 +114,7 @@ class TypeSurvey:
             self._readings.insert(0, _dates(options.date_format))
         self._given_nulls = options.nulls
         self._nulls = pa.array(["", *(_USUAL_NULLS if options.nulls is None else options.nulls)])
-        self._given_types = {name: _named_type(name, text) for name, text in options.types.items()}
+        self._given_types = {name: named_type(name, text) for name, text in options.types.items()}
         self._columns: dict[str, _Column] = {}
         self._delimiters: set[str] = set()
         self._chosen: dict[str, _Reading | None] = {}
@@ -167,9 +167,6 @@ class TypeSurvey:
 
     def decide(self) -> None:
         """Choose each column's type. Raises `DataError` if its numbers can be read two ways."""
-        for name in self._given_types.keys() - self._columns.keys():
-            fix = did_you_mean(name, self._columns) or "check the header"
-            raise InvalidArgument(f"--type names {name!r}, which no CSV file has; {fix}")
         marks = [{r.decimal for r in column.readings} for column in self._columns.values()]
         evident = {mark for found in marks if len(found) == 1 for mark in found if mark}
         for name, column in self._columns.items():
@@ -233,7 +230,7 @@ def _nulled(values: pa.Array, tokens: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(values, tokens), pa.scalar(None, pa.string()), values)
 
 
-def _named_type(column: str, text: str) -> pa.DataType:
+def named_type(column: str, text: str) -> pa.DataType:
     try:
         kind = pa.type_for_alias(text)
         pa.array([], pa.string()).cast(kind)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet
 
-from headrace.errors import DataError
 from headrace.files.raw import RawFile
 from headrace.units import MIB
 
@@ -15,8 +14,6 @@ _MAX_BATCH_ROWS = 65_536
 
 class ParquetFile:
     def __init__(self, file: RawFile) -> None:
-        if file.compression:
-            raise DataError(f"{file.name} is Parquet inside {file.compression}; unpack it first")
         self.name = file.name
         self._file = file
         with file.open() as source:

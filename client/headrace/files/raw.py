@@ -7,11 +7,12 @@ So a pipe, a zip member or another encoding is first written out to a scratch fi
 import codecs
 import os
 import shutil
+import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import IO
@@ -22,7 +23,7 @@ from headrace.errors import DataError, Error
 from headrace.units import MIB
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
-_ZIP = b"PK\x03\x04"
+ZIP_MAGIC = b"PK\x03\x04"
 
 
 @dataclass(frozen=True)
@@ -59,37 +60,59 @@ def reading(name: object) -> Iterator[None]:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         raise DataError(f"cannot read {name}: {cause}") from error
-    except (pa.ArrowException, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+    except (
+        pa.ArrowException,
+        zipfile.BadZipFile,
+        tarfile.TarError,
+        zlib.error,
+        EOFError,
+        RuntimeError,
+    ) as error:
         raise DataError(f"cannot read {name}: {error}") from error
 
 
-def unpack(path: Path, scratch: Path) -> list[RawFile]:
-    """Return the file itself, or the members of a zip archive."""
+def open_raw(path: Path, scratch: Path) -> RawFile:
     name = str(path)
     if not path.is_file():
         with path.open("rb") as pipe:
             path = _spool(pipe, scratch)
     start = RawFile(name, path).head(8)
-    if start.startswith(_ZIP):
-        return _unzip(name, path, scratch)
     compression = next((c for magic, c in _COMPRESSIONS.items() if start.startswith(magic)), None)
-    return [RawFile(name, path, compression)]
+    return RawFile(name, path, compression)
 
 
-def _unzip(name: str, path: Path, scratch: Path) -> list[RawFile]:
-    with zipfile.ZipFile(path) as archive:
-        names = sorted(archive.namelist())
-        if "[Content_Types].xml" in names or "mimetype" in names:
-            raise DataError(f"{name} is a spreadsheet or a document; save it as CSV")
-        files = []
-        for member in names:
-            hidden = any(part.startswith((".", "__MACOSX")) for part in member.split("/"))
-            if not (hidden or member.endswith("/")):
-                with archive.open(member) as source:
-                    files.append(RawFile(f"{name}/{member}", _spool(source, scratch)))
+def uncompressed(file: RawFile, scratch: Path) -> RawFile:
+    """Return a file that can be read out of order."""
+    if not file.compression:
+        return file
+    with file.open() as source:
+        return RawFile(file.name, _spool(source, scratch))
+
+
+def is_hidden(path: str) -> bool:
+    return any(part.startswith((".", "__MACOSX")) for part in path.split("/"))
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """Yield the files under a folder, through links to other folders too."""
+    for path in folder.iterdir():
+        if not is_hidden(path.name):
+            yield from walk(path) if path.is_dir() else [path]
+
+
+def zip_members(name: str, archive: zipfile.ZipFile) -> dict[str, int]:
+    """Return the sizes of an archive's files."""
+    if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
+        raise DataError(f"{name} is a spreadsheet or a document; save it as CSV")
+    files = [info for info in archive.infolist() if not (info.is_dir() or is_hidden(info.filename))]
     if not files:
         raise DataError(f"{name} holds no files")
-    return files
+    return {info.filename: info.file_size for info in files}
+
+
+def extract(name: str, archive: zipfile.ZipFile, member: str, scratch: Path) -> RawFile:
+    with archive.open(member) as source:
+        return replace(open_raw(_spool(source, scratch), scratch), name=f"{name}/{member}")
 
 
 def _spool(source: IO[bytes], scratch: Path) -> Path:

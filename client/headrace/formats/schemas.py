@@ -77,13 +77,13 @@ def check_compatible(known: Sequence[pa.Schema], new: pa.Schema, *, topic: str) 
         )
 
 
-def select_columns(schema: pa.Schema, columns: Sequence[str], *, topic: str) -> pa.Schema:
+def select_columns(schema: pa.Schema, columns: Sequence[str], *, of: str) -> pa.Schema:
     names = schema.names
     for name in columns:
         if name not in names:
             shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", ..." * (len(names) > _MAX_NAMES_SHOWN)
             fix = did_you_mean(str(name), names) or f"its columns are {shown}"
-            raise ColumnNotFound(f"topic {topic!r} has no column {name!r}; {fix}")
+            raise ColumnNotFound(f"{of} has no column {name!r}; {fix}")
     return pa.schema([schema.field(name) for name in columns], schema.metadata)
 
 

@@ -126,7 +126,7 @@ class Surveyor:
         filtered = [condition.column for each in self.asked.filters for condition in each]
         wanted = self._columns or tuple(schema.names)
         needed = select_columns(
-            schema, list(dict.fromkeys([*wanted, *filtered])), topic=self._remote.topic
+            schema, list(dict.fromkeys([*wanted, *filtered])), of=f"topic {self._remote.topic!r}"
         )
         columns = wanted if len(wanted) < len(schema) else None
         asked = self.asked

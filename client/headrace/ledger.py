@@ -1,0 +1,69 @@
+"""What became of a producer's records."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from confluent_kafka import KafkaError, Message
+
+from headrace.errors import DeliveryFailed
+
+_FIXES = {
+    KafkaError.MSG_SIZE_TOO_LARGE: "raise the topic's max.message.bytes, or send smaller ones",
+    KafkaError._MSG_TIMED_OUT: "check that the broker is running and that its disk has room",
+}
+
+
+class Spans:
+    """A set of row numbers that mostly arrive in order."""
+
+    def __init__(self) -> None:
+        self._starts_by_end: dict[int, int] = {}
+        self._ends_by_start: dict[int, int] = {}
+
+    def add(self, rows: range) -> None:
+        if rows:
+            start = self._starts_by_end.pop(rows.start, rows.start)
+            end = self._ends_by_start.pop(rows.stop, rows.stop)
+            self._starts_by_end[end], self._ends_by_start[start] = start, end
+
+    def ranges(self) -> list[range]:
+        return [range(*pair) for pair in sorted(self._ends_by_start.items())]
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.acknowledged = Spans()
+        self.unconfirmed = Spans()
+        self._rows = 0
+        self._failures: Counter[tuple[str | None, int, str]] = Counter()
+        self._lock = threading.RLock()
+
+    def expect_block(self, rows: int) -> Callable[[KafkaError | None, Message], None]:
+        with self._lock:
+            self._rows += rows
+            return partial(self._note_block, range(self._rows - rows, self._rows))
+
+    def _note_block(self, rows: range, error: KafkaError | None, message: Message) -> None:
+        with self._lock:
+            if error is None:
+                self.acknowledged.add(rows)
+            elif error.code() in (KafkaError._MSG_TIMED_OUT, KafkaError._TIMED_OUT):
+                self.unconfirmed.add(rows)
+            self.note(error, message)
+
+    def note(self, error: KafkaError | None, message: Message) -> None:
+        if error is not None:
+            with self._lock:
+                self._failures[message.topic(), error.code(), error.str()] += 1
+
+    def raise_any(self) -> None:
+        with self._lock:
+            counts, self._failures = self._failures, Counter()
+        if counts:
+            topic, code, cause = next(iter(counts))
+            raise DeliveryFailed(
+                f"{counts.total()} record(s) were not acknowledged, the first of them for "
+                f"{topic!r} ({cause}); {_FIXES.get(code, 'see the log of the broker')}"
+            )

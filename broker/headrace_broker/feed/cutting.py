@@ -41,7 +41,7 @@ def count(blocks: Sequence[tuple[Range, memoryview]], query: Query) -> list[tupl
     with _refusing():
         selection = _selection(query)
         decoded = (selection.decode(pa.py_buffer(data), block) for block, data in blocks)
-        return [(rows.num_rows, selection.cut(rows).num_rows) for rows in decoded]
+        return [(rows.num_rows, selection.count(rows)) for rows in decoded]
 
 
 def candidates(tables: Tables, schemas: Mapping[int, bytes], query: Query) -> list[int]:

@@ -42,8 +42,15 @@ class Selection:
             records, codec, self._read, partition=block.partition, skip_bad=self._query.skip_bad
         )
 
-    def cut(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+    def count(self, rows: pa.RecordBatch) -> int:
         if self._expression is not None:
+            tested = {name for conjunction in self.filters for name, _, _ in conjunction}
+            rows = pa.Table.from_batches([rows.select(list(tested))]).filter(self._expression)
+        return len(rows)
+
+    def cut(self, rows: pa.RecordBatch, *, count: int | None = None) -> pa.RecordBatch:
+        """`count` is how many of the rows pass, if that is known."""
+        if self._expression is not None and count != rows.num_rows:
             kept = pa.Table.from_batches([rows]).filter(self._expression).to_batches()
             rows = pa.concat_batches(kept) if kept else rows.slice(0, 0)
         return conform(rows, self.schema)

@@ -24,6 +24,8 @@ class Column:
         kind = _element_type(field.type)
         fractional = isinstance(self._fill, float) and not self._fill.is_integer()
         self._as_float = named and fractional and pa.types.is_integer(kind)
+        number = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
+        self._plain = number and not self._as_float
         self._filler = _scalar(self._fill, pa.float64() if self._as_float else kind)
         if named and self._fill is not None and self._filler is None:
             raise InvalidArgument(
@@ -31,6 +33,9 @@ class Column:
             )
 
     def __call__(self, array: pa.Array) -> Array:
+        if self._plain and not array.null_count:
+            plain: Array = array.to_numpy()
+            return plain
         kind = array.type
         if isinstance(kind, pa.FixedShapeTensorType):
             tensors = self(array.storage).reshape(len(array), *kind.shape)

@@ -1,7 +1,6 @@
 """From one rank's windows to its batches."""
 
 from collections.abc import Iterator
-from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -34,11 +33,7 @@ def batches(
     if not steps:
         return
     position = share.row_at(steps[0])
-    windows = list(share.windows(position))
-    depth = 1 if windows[0].seed else 2
-    chunks = chain.from_iterable(
-        crew.ahead(_chunks(source, windows, reader, form, crew), depth=depth)
-    )
+    chunks = _chunks(source, share, position, reader, form, crew)
     rows, start, end = None, 0, 0
     for step in steps:
         first, last = share.row_at(step), share.row_at(step + 1)
@@ -56,23 +51,34 @@ def batches(
 
 
 def _chunks(
-    source: Source, windows: list[Window], reader: Reader, form: Format, crew: Crew
-) -> Iterator[list[_Chunk]]:
-    groups = [list(_groups(source, window)) for window in windows]
-    ranges = [[source.range(piece.block) for piece in group] for each in groups for group in each]
-    fetched = reader.read(source.snapshot.topic_id, ranges, crew)
-    for window, of_window in zip(windows, groups, strict=True):
-        blocks = (
-            [_pick(source, *pair) for pair in zip(group, rows, strict=True)]
-            for group, rows in zip(of_window, islice(fetched, len(of_window)), strict=True)
-        )
-        if window.seed is None:
-            for group in blocks:
-                yield [_Chunk(form.convert(block), 0, block.num_rows) for block in group]
-        else:
-            mixed = form.mix(chain.from_iterable(blocks), window.places())
-            yield [_Chunk(mixed, window.skip, window.line.rows)]
-            del mixed
+    source: Source, share: Share, first_row: int, reader: Reader, form: Format, crew: Crew
+) -> Iterator[_Chunk]:
+    groups = (
+        ((window, pieces), source.group(piece.block for piece in pieces))
+        for window in share.windows(first_row)
+        for pieces in _groups(source, window)
+    )
+    fetched = (
+        (window, [_pick(source, piece, blocks[source.range(piece.block)]) for piece in pieces])
+        for (window, pieces), blocks in reader.read(source.snapshot.topic_id, groups, crew)
+    )
+    if share.shuffled:
+        return crew.ahead(_mixed(fetched, form), depth=1)
+    # Converted by the consumer: it is quick, and two threads would only pass the GIL to and fro.
+    blocks = (block for _, blocks in crew.ahead(fetched, depth=4) for block in blocks)
+    return (_Chunk(form.convert(block), 0, block.num_rows) for block in blocks)
+
+
+def _mixed(
+    fetched: Iterator[tuple[Window, list[pa.RecordBatch]]], form: Format
+) -> Iterator[_Chunk]:
+    gathered: list[pa.RecordBatch] = []
+    for window, blocks in fetched:
+        gathered += blocks
+        if len(gathered) == len(window.line.blocks):
+            mixed = [_Chunk(form.mix(gathered, window.order()), window.skip, window.line.rows)]
+            gathered.clear()
+            yield mixed.pop()  # So that this frame does not keep it alive.
 
 
 def _groups(source: Source, window: Window) -> Iterator[list[Piece]]:

@@ -7,17 +7,17 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import InvalidArgument, missing_extra
+from headrace.stream import copies
 from headrace.stream.arrays import Array, make_columns
+from headrace.stream.copies import Columns
 from headrace.stream.plan import Ints
-
-Columns = dict[str, Array]
 
 
 class Format(Protocol):
     def convert(self, block: pa.RecordBatch) -> Any: ...
 
-    def mix(self, blocks: Iterable[pa.RecordBatch], places: Ints) -> Any:
-        """Convert blocks into one run of rows, in which the `i`th row given is at `places[i]`."""
+    def mix(self, blocks: Iterable[pa.RecordBatch], order: Ints) -> Any:
+        """Convert blocks into one run of rows, with the `order[i]`th of them at `i`."""
 
     def cut(self, rows: Any, start: int, end: int) -> Any: ...
 
@@ -29,9 +29,7 @@ class ArrowFormat:
     def convert(self, block: pa.RecordBatch) -> pa.RecordBatch:
         return block
 
-    def mix(self, blocks: Iterable[pa.RecordBatch], places: Ints) -> pa.RecordBatch:
-        order = np.empty_like(places)
-        order[places] = np.arange(len(places))
+    def mix(self, blocks: Iterable[pa.RecordBatch], order: Ints) -> pa.RecordBatch:
         return pa.concat_batches(list(blocks)).take(order)
 
     def cut(self, rows: pa.RecordBatch, start: int, end: int) -> pa.RecordBatch:
@@ -49,24 +47,14 @@ class NumpyFormat:
         pairs = zip(self._columns.items(), block.columns, strict=True)
         return {name: convert(array) for (name, convert), array in pairs}
 
-    def mix(self, blocks: Iterable[pa.RecordBatch], places: Ints) -> Columns:
-        """Each row is copied once, straight to its place, and each block is let go at once."""
-        mixed: Columns = {}
-        start = 0
-        for block in blocks:
-            targets = places[start : start + block.num_rows]
-            start += block.num_rows
-            for name, values in self.convert(block).items():
-                if name not in mixed:
-                    mixed[name] = np.empty((len(places), *values.shape[1:]), values.dtype)
-                mixed[name][targets] = values
-        return mixed
+    def mix(self, blocks: Iterable[pa.RecordBatch], order: Ints) -> Columns:
+        return copies.mix(list(map(self.convert, blocks)), order)
 
     def cut(self, rows: Columns, start: int, end: int) -> Columns:
         return {name: values[start:end] for name, values in rows.items()}
 
     def join(self, pieces: Sequence[Columns]) -> dict[str, Any]:
-        return pieces[0] if len(pieces) == 1 else _concatenate(pieces)
+        return pieces[0] if len(pieces) == 1 else copies.join(pieces)
 
 
 class TorchFormat(NumpyFormat):
@@ -88,10 +76,6 @@ class TorchFormat(NumpyFormat):
             return [self._tensor(v) if isinstance(v, np.ndarray) else v for v in values]
         values = values if values.flags.writeable else values.copy()
         return self._from_numpy(values.view(np.int64) if values.dtype.kind in "mM" else values)
-
-
-def _concatenate(pieces: Sequence[Columns]) -> Columns:
-    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
 
 def make_format(name: str, schema: pa.Schema, fill_null: Any) -> Format:

@@ -89,7 +89,7 @@ class Line:
         return line
 
     def pieces(self) -> Iterator[Piece]:
-        for block, start, count, pick in zip(*(c.tolist() for c in self._columns), strict=True):
+        for block, start, count, pick in zip(*(c.data for c in self._columns), strict=True):
             rows = slice(start, start + count)
             yield Piece(block, rows if pick == _WHOLE else self.subsets[pick][rows])
 
@@ -101,8 +101,8 @@ class Window:
     skip: int = 0
     """How many of its rows, in their final order, were delivered already."""
 
-    def places(self) -> Ints:
-        """Return the place that each of its rows takes. It must be a shuffled window."""
+    def order(self) -> Ints:
+        """Return its rows' numbers, in the order of delivery. It must be a shuffled window."""
         return _permutation(self.seed or (), self.line.rows)
 
 
@@ -117,6 +117,7 @@ class Share:
         self._steps = stage.steps
         self._line = stage.line.stretch(start, start + self.rows)
         self._seed = [*stage.seed, rank] if stage.order.shuffle else None
+        self.shuffled = stage.order.shuffle
         self._window_bytes = stage.order.window_bytes
         self._row_bytes = stage.row_bytes
 
@@ -206,7 +207,9 @@ class Stage:
 def _unused(window: Window, subsets: list[Ints]) -> Line:
     """Return the rows of a window that were not delivered, and add their lists to `subsets`."""
     line = window.line
-    masks = np.split(window.places() >= window.skip, np.cumsum(line.counts)[:-1])
+    unused = np.ones(line.rows, bool)
+    unused[window.order()[: window.skip]] = False
+    masks = np.split(unused, np.cumsum(line.counts)[:-1])
     left = [
         (np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows)[mask]
         for (_, rows), mask in zip(line.pieces(), masks, strict=True)

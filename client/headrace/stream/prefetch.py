@@ -4,9 +4,8 @@ import atexit
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle, islice
 from typing import Generic, TypeVar
 from weakref import WeakSet
 
@@ -35,14 +34,9 @@ class Crew:
         self._queues.add(queue)  # type: ignore[arg-type]
         return queue
 
-    def in_turns(self, sources: Sequence[Iterator[T]], count: int) -> Iterator[T]:
-        """Run several iterators at once, and yield `count` items from them in turn."""
-        queues = [self.ahead(source, depth=1) for source in sources]
-        return map(next, islice(cycle(queues), count))
-
     def map(self, function: Callable[[T], R], source: Iterator[T], *, threads: int) -> Iterator[R]:
         """Apply a function on a pool of threads, and yield the results in order."""
-        pool = ThreadPoolExecutor(threads, "headrace-transform")
+        pool = ThreadPoolExecutor(threads, "headrace-work")
         try:
             futures = (pool.submit(function, item) for item in source)
             for future in self.ahead(futures, depth=2 * threads):

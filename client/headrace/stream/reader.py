@@ -2,10 +2,11 @@
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 from uuid import UUID
 
 import pyarrow as pa
@@ -20,11 +21,17 @@ from headrace.stream.remote import Remote
 from headrace.stream.transports import Block, Local, Network, Transport
 from headrace.units import MIB
 
+T = TypeVar("T")
+
 _TRANSPORTS = ("auto", "local", "network")
 _CONNECTIONS = 4
 """Over a network, so that round trips overlap."""
 _KEPT_BYTES = 1024 * MIB
 _IDLE_S = 30.0
+
+
+Group = dict[feed.Range, int]
+"""The blocks of one request, and how many rows the query keeps of each."""
 
 
 class Reader:
@@ -68,40 +75,49 @@ class Reader:
             self._kept, self._kept_bytes = {}, 0
 
     def read(
-        self, topic_id: UUID, groups: Sequence[list[feed.Range]], crew: Crew
-    ) -> Iterator[list[pa.RecordBatch]]:
-        """Yield each group's blocks, in order."""
-        if self.transport == "local" or len(groups) == 1:
-            return self._read_groups(topic_id, groups, crew.stopped)
-        shares = [groups[turn::_CONNECTIONS] for turn in range(min(_CONNECTIONS, len(groups)))]
-        return crew.in_turns(
-            [self._read_groups(topic_id, s, crew.stopped) for s in shares], len(groups)
-        )
+        self, topic_id: UUID, groups: Iterator[tuple[T, Group]], crew: Crew
+    ) -> Iterator[tuple[T, dict[feed.Range, pa.RecordBatch]]]:
+        """Yield each group's blocks in order, with the tag that it came with."""
+        local = self.transport == "local"
+        lines = [
+            _Line(self._remote, self.transport, crew.stopped)
+            for _ in range(1 if local else _CONNECTIONS)
+        ]
+
+        def fetch(tagged: tuple[T, Group]) -> tuple[T, dict[feed.Range, pa.RecordBatch]]:
+            line = lines.pop()
+            try:
+                return tagged[0], self._read_group(topic_id, tagged[1], line)
+            finally:
+                lines.append(line)
+
+        try:
+            yield from (
+                map(fetch, groups) if local else crew.map(fetch, groups, threads=_CONNECTIONS)
+            )
+        finally:
+            for line in list(lines):
+                line.close()
 
     def read_raw(self, read: feed.Read) -> list[pa.Buffer]:
         with closing(_Line(self._remote, self.transport, threading.Event())) as line:
             return [block.data for block in line.read(read)]
 
-    def _read_groups(
-        self, topic_id: UUID, groups: Sequence[list[feed.Range]], stopped: threading.Event
-    ) -> Iterator[list[pa.RecordBatch]]:
-        with closing(_Line(self._remote, self.transport, stopped)) as line:
-            for group in groups:
-                self._used_at, kept = time.monotonic(), self._kept
-                missing = [block for block in dict.fromkeys(group) if block not in kept]
-                found = zip(
-                    missing, line.read(feed.Read(topic_id, missing, self._query)), strict=True
-                )
-                fetched = {block: self._rows(block, data) for block, data in found}
-                yield [fetched[block] if block in fetched else kept[block] for block in group]
-                del fetched, found
+    def _read_group(
+        self, topic_id: UUID, group: Group, line: "_Line"
+    ) -> dict[feed.Range, pa.RecordBatch]:
+        self._used_at = time.monotonic()
+        kept = {block: self._kept.get(block) for block in group}
+        missing = [block for block, rows in kept.items() if rows is None]
+        found = zip(missing, line.read(feed.Read(topic_id, missing, self._query)), strict=True)
+        return kept | {block: self._rows(block, data, group[block]) for block, data in found}
 
-    def _rows(self, where: feed.Range, block: Block) -> pa.RecordBatch:
+    def _rows(self, where: feed.Range, block: Block, count: int) -> pa.RecordBatch:
         selection, query = self._selection, self._query
         assert selection is not None
         if not (block.leased or query.decode):
             return conform(decode_block(block.data), selection.schema)
-        rows = selection.cut(selection.decode(block.data, where))
+        rows = selection.cut(selection.decode(block.data, where), count=count)
         if (
             block.leased
             and self._passes > 1

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -43,12 +42,14 @@ def scan(
         opened = hold.take(None).snapshot
         reader.choose_transport()
         source = surveyor.survey(opened, reader)
-        ranges = [source.range(block) for block in range(len(source.rows))]
-        groups = [
-            ranges[at : at + _BLOCKS_PER_READ] for at in range(0, len(ranges), _BLOCKS_PER_READ)
-        ]
-        blocks = crew.ahead(reader.read(opened.topic_id, groups, crew), depth=1)
-        yield Scan(reader.schema, int(source.rows.sum()), chain.from_iterable(blocks))
+        numbers = range(len(source.rows))
+        groups = (
+            (at, source.group(numbers[at : at + _BLOCKS_PER_READ]))
+            for at in numbers[::_BLOCKS_PER_READ]
+        )
+        fetched = crew.ahead(reader.read(opened.topic_id, groups, crew), depth=1)
+        blocks = (block for _, group in fetched for block in group.values())
+        yield Scan(reader.schema, int(source.rows.sum()), blocks)
     finally:
         crew.stop()
         hold.release()

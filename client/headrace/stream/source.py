@@ -1,6 +1,6 @@
 """What a stream reads: the schema and the query that it settles on, and a snapshot's blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from headrace.formats.filters import encode_filters
 from headrace.formats.rows import infer_schema, records_in
 from headrace.formats.schemas import merge_schemas, read_schema, select_columns
 from headrace.stream.plan import Ints
-from headrace.stream.reader import Reader
+from headrace.stream.reader import Group, Reader
 from headrace.stream.remote import Remote
 
 _SAMPLED_PARTITIONS = 8
@@ -48,6 +48,9 @@ class Source:
 
     def range(self, block: int) -> feed.Range:
         return feed.Range(*self.ranges[block].tolist())
+
+    def group(self, blocks: Iterable[int]) -> Group:
+        return {self.range(block): int(self.rows[block]) for block in blocks}
 
 
 class Surveyor:

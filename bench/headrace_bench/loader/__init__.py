@@ -1,0 +1,1 @@
+"""`headrace bench loader`: `Stream` beside the loaders that it would replace."""

@@ -1,0 +1,144 @@
+"""Which cases are run, and by whom. One axis varies at a time, from shuffled 32 px images."""
+
+import shutil
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import headrace
+from headrace.units import GIB, MIB
+from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.loader import data, ours, peers
+from headrace_bench.loader.case import Case, Loader, Place
+from headrace_bench.loader.proxy import delaying_proxy
+from headrace_bench.loader.scaling import Scaling, measure_scaling
+from headrace_bench.loader.trial import Trial, run_trial
+from headrace_bench.machine import Machine, describe_machine
+
+OURS, CEILING = "Headrace", "mapped file"
+LOADERS: dict[str, type[Loader]] = {
+    OURS: ours.HeadraceStream,
+    CEILING: ours.MappedFile,
+    "DataLoader": peers.TorchDataLoader,
+    "WebDataset": peers.WebDataset,
+    "LitData": peers.LitData,
+    "mmap-ninja": peers.MmapNinja,
+    "HF datasets": peers.HuggingFace,
+    "Kafka consumer": peers.KafkaConsumer,
+}
+
+_BASE = Case()
+_MAIN = [
+    replace(case, shuffle=shuffle)
+    for case in (Case("flights", 4096), Case("224px"), _BASE)
+    for shuffle in (True, False)
+]
+_AXES = [
+    *(Case(batch_size=size) for size in (16, 128)),
+    *(Case(workers=workers) for workers in (1, 2)),
+    Case(filtered=True),
+    Case(ranks=2),
+    Case(model=True),
+    *(Case(round_trip_ms=ms, model=model) for model in (False, True) for ms in (0, 17, 59)),
+    Case("mnist"),
+    Case("jpeg"),
+]
+
+
+class Plan(NamedTuple):
+    cases: list[Case]
+    seconds: float
+    repeats: int
+    """Of Headrace and its ceiling, in turns. They are close, so noise matters most there."""
+    scale: float
+    blocks: int
+    hot_bytes: int
+
+
+FULL = Plan(_MAIN + _AXES, seconds=1.0, repeats=3, scale=1, blocks=1000, hot_bytes=2 * GIB)
+QUICK = Plan(_MAIN, seconds=0.3, repeats=1, scale=0.25, blocks=100, hot_bytes=512 * MIB)
+
+
+@dataclass(frozen=True)
+class Row:
+    case: str
+    loaders: dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Results:
+    machine: Machine
+    hot_tier: str
+    rows: list[Row]
+    scaling: Scaling
+
+
+def compare(plan: Plan, folder: Path, images: Path | None, say: Callable[[str], None]) -> Results:
+    cases = [*plan.cases, *([Case("folder")] if images else [])]
+    rows = []
+    with Headrace(folder / "broker", hot_size=plan.hot_bytes) as broker:
+        for name, of_data in groupby(cases, key=lambda case: case.data):
+            say(f"Storing {name} for every loader")
+            places = _store(data.make(name, scale=plan.scale, folder=images), broker, folder / name)
+            for case in of_data:
+                trials = dict(_run_case(case, plan, places, broker))
+                rows.append(
+                    Row(str(case), {name: trial._asdict() for name, trial in trials.items()})
+                )
+                say(
+                    f"{case}: "
+                    + ", ".join(f"{n} {t.samples_per_s:,.0f}" for n, t in trials.items())
+                )
+            shutil.rmtree(folder / name)
+            for topic in (admin := headrace.Admin(broker.address)).list_topics():
+                admin.delete_topic(topic.name)
+        say(f"Scanning {plan.blocks} blocks")
+        scaling = measure_scaling(broker.address, plan.blocks)
+        return Results(describe_machine(), broker.report()["hot_tier"]["kind"], rows, scaling)
+
+
+def _store(columns: data.Columns, broker: Headrace, folder: Path) -> dict[str, Place]:
+    places = {}
+    for number, (name, loader) in enumerate(LOADERS.items()):
+        place = places[name] = Place(
+            folder / str(number), broker.address, f"{folder.name}-{number}"
+        )
+        place.folder.mkdir(parents=True)
+        loader.store(columns, place)
+    broker.wait_until_spilled()
+    return places
+
+
+def _run_case(
+    case: Case, plan: Plan, places: dict[str, Place], broker: Headrace
+) -> Iterator[tuple[str, Trial]]:
+    if case.round_trip_ms is not None:  # The others read local files, so distance is not theirs.
+        with ExitStack() as stack:
+            place = places[OURS]
+            if case.round_trip_ms:
+                proxy = delaying_proxy([broker.port, broker.http_port], case.round_trip_ms)
+                place = replace(place, address=stack.enter_context(proxy))
+            yield (
+                OURS,
+                _median(
+                    [
+                        run_trial(LOADERS[OURS], place, case, plan.seconds)
+                        for _ in range(plan.repeats)
+                    ]
+                ),
+            )
+        return
+    # The ceiling and a consumer have no workers to vary.
+    names = [n for n in LOADERS if not (case.workers and n in (CEILING, "Kafka consumer"))]
+    trials: dict[str, list[Trial]] = {name: [] for name in names}
+    for name in [*names, *[n for n in (OURS, CEILING) if n in names] * (plan.repeats - 1)]:
+        trials[name].append(run_trial(LOADERS[name], places[name], case, plan.seconds))
+    yield from ((name, _median(each)) for name, each in trials.items())
+
+
+def _median(trials: list[Trial]) -> Trial:
+    return Trial(*map(statistics.median, zip(*trials, strict=True)))

@@ -1,0 +1,260 @@
+"""The other loaders, each used as its own documentation advises."""
+
+import json
+import random
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import confluent_kafka
+import datasets
+import litdata
+import mmap_ninja
+import msgpack
+import numpy as np
+import pyarrow as pa
+import webdataset
+from litdata.streaming import Cache
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
+
+import headrace
+from headrace_bench.loader.case import Case, Place
+from headrace_bench.loader.data import ENCODED, Columns, packed
+
+MAX_SAMPLES = 32_768
+"""Of the flights, for the loaders that store one sample at a time and take minutes to."""
+_SHARDS = 8
+_SHUFFLE_BUFFER = 1000
+
+
+def _samples(columns: Columns) -> Iterator[Columns]:
+    columns = packed(columns)
+    for row in islice(zip(*columns.values(), strict=True), MAX_SAMPLES):
+        sample = dict(zip(columns, row, strict=True))
+        yield sample | {"label": int(sample["label"])}
+
+
+def _collate(case: Case, samples: list[Columns]) -> Columns:
+    return case.finish(default_collate(samples))
+
+
+def _workers(case: Case) -> dict[str, Any]:
+    return {"num_workers": case.workers, "persistent_workers": case.workers > 0}
+
+
+class _Arrays:
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+
+    def __len__(self) -> int:
+        return len(self._columns["label"])
+
+    def __getitem__(self, index: Any) -> Columns:
+        return {name: values[index] for name, values in self._columns.items()}
+
+
+class TorchDataLoader:
+    """A map-style dataset of arrays that are already in memory, which is its best case."""
+
+    def __init__(self, place: Place, case: Case) -> None:
+        dataset = _Arrays(dict(np.load(place.folder / "data.npz", allow_pickle=True)))
+        self._sampler = DistributedSampler(dataset, case.ranks, place.rank, shuffle=case.shuffle)
+        options = {
+            "sampler": self._sampler,
+            "collate_fn": partial(_collate, case),
+            **_workers(case),
+        }
+        self._loader: Iterable[Columns] = DataLoader(dataset, case.batch_size, **options)
+
+    @staticmethod
+    def store(columns: Columns, place: Place) -> None:
+        np.savez(place.folder / "data.npz", **packed(columns))
+
+    def epoch(self, number: int) -> Iterable[Columns]:
+        self._sampler.set_epoch(number)
+        return self._loader
+
+
+class WebDataset:
+    def __init__(self, place: Place, case: Case) -> None:
+        shards = sorted(map(str, place.folder.glob("*.tar")))
+        dataset = webdataset.WebDataset(
+            shards,
+            shardshuffle=_SHARDS if case.shuffle else False,
+            nodesplitter=webdataset.split_by_node,
+        )
+        dataset = dataset.shuffle(_SHUFFLE_BUFFER) if case.shuffle else dataset
+        dataset = dataset.decode().batched(case.batch_size, partial(_collate_files, case))
+        self._loader: Iterable[Columns] = webdataset.WebLoader(
+            dataset, batch_size=None, **_workers(case)
+        )
+
+    @staticmethod
+    def store(columns: Columns, place: Place) -> None:
+        per_shard = -(-min(len(columns["label"]), MAX_SAMPLES) // _SHARDS)
+        with webdataset.ShardWriter(
+            str(place.folder / "%d.tar"), maxcount=per_shard, verbose=0
+        ) as writer:
+            for number, sample in enumerate(_samples(columns)):
+                kinds = {np.ndarray: "npy", int: "cls", bytes: "bin"}
+                files = {f"{name}.{kinds[type(value)]}": value for name, value in sample.items()}
+                writer.write({"__key__": str(number), **files})
+
+    def epoch(self, number: int) -> Iterable[Columns]:
+        return self._loader
+
+
+def _collate_files(case: Case, samples: list[Columns]) -> Columns:
+    names = {file: file.partition(".")[0] for file in samples[0] if not file.startswith("_")}
+    return _collate(case, [{name: each[file] for file, name in names.items()} for each in samples])
+
+
+class LitData:
+    def __init__(self, place: Place, case: Case) -> None:
+        dataset = litdata.StreamingDataset(str(place.folder), shuffle=case.shuffle)
+        options = {
+            "batch_size": case.batch_size,
+            "collate_fn": partial(_collate, case),
+            **_workers(case),
+        }
+        self._loader: Iterable[Columns] = litdata.StreamingDataLoader(dataset, **options)
+
+    @staticmethod
+    def store(columns: Columns, place: Place) -> None:
+        cache = Cache(str(place.folder), chunk_bytes="64MB")
+        for number, sample in enumerate(_samples(columns)):
+            cache[number] = sample
+        cache.done()
+        cache.merge()
+
+    def epoch(self, number: int) -> Iterable[Columns]:
+        return self._loader
+
+
+class _ByBatch:
+    """A loader that is given a whole batch of indexes at once."""
+
+    def __init__(self, place: Place, case: Case, rows: int) -> None:
+        self._case, self._rank, self._rows = case, place.rank, rows
+        self._batches: list[Any] = []
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, number: int) -> Columns:
+        return self._case.finish(self._take(self._batches[number]))
+
+    def _take(self, indexes: Any) -> Columns:
+        raise NotImplementedError
+
+    def epoch(self, number: int) -> Iterable[Columns]:
+        case, size = self._case, self._case.batch_size
+        batches: list[Any] = [slice(at, at + size) for at in range(0, self._rows, size)]
+        if case.shuffle:
+            order = np.random.default_rng(number).permutation(self._rows)
+            batches = [order[batch] for batch in batches]
+        self._batches = batches[self._rank :: case.ranks]
+        if not case.workers:
+            return map(self.__getitem__, range(len(self)))
+        loader: Iterable[Columns] = DataLoader(self, None, num_workers=case.workers)
+        return loader
+
+
+class MmapNinja(_ByBatch):
+    def __init__(self, place: Place, case: Case) -> None:
+        self._maps = {path.name: mmap_ninja.open_existing(path) for path in place.folder.iterdir()}
+        super().__init__(place, case, len(self._maps["label"]))
+
+    @staticmethod
+    def store(columns: Columns, place: Place) -> None:
+        for name, values in packed(columns).items():
+            if values.dtype == object:
+                arrays = [np.frombuffer(value, np.uint8) for value in values]
+                mmap_ninja.RaggedMmap.from_lists(place.folder / name, arrays)
+            else:
+                mmap_ninja.np_from_ndarray(place.folder / name, values)
+
+    def _take(self, indexes: Any) -> Columns:
+        batch = {name: values[indexes] for name, values in self._maps.items()}
+        return {n: list(map(bytes, v)) if isinstance(v, list) else v for n, v in batch.items()}
+
+
+class HuggingFace(_ByBatch):
+    """In its Arrow format, with images as flat lists, which is its fastest way."""
+
+    def __init__(self, place: Place, case: Case) -> None:
+        self._dataset = datasets.load_from_disk(str(place.folder)).with_format("arrow")
+        self._shapes = json.loads((place.folder / "shapes.json").read_text())
+        super().__init__(place, case, len(self._dataset))
+
+    @staticmethod
+    def store(columns: Columns, place: Place) -> None:
+        arrays = {
+            name: pa.FixedSizeListArray.from_arrays(v.reshape(-1), v[0].size)
+            if v.ndim > 1
+            else pa.array(v)
+            for name, v in columns.items()
+        }
+        datasets.disable_progress_bars()
+        datasets.Dataset(pa.table(arrays), fingerprint="bench").save_to_disk(str(place.folder))
+        shapes = {name: values.shape[1:] for name, values in columns.items()}
+        (place.folder / "shapes.json").write_text(json.dumps(shapes))
+
+    def _take(self, indexes: Any) -> Columns:
+        table, batch = self._dataset[indexes], {}
+        for name, shape in self._shapes.items():
+            array = (
+                table[name].combine_chunks() if table[name].num_chunks > 1 else table[name].chunk(0)
+            )
+            values = (array.flatten() if shape else array).to_numpy(zero_copy_only=False)
+            batch[name] = values.reshape(-1, *shape)
+        return batch
+
+
+class KafkaConsumer:
+    """confluent-kafka, with a msgpack record per sample and a shuffle buffer, on this broker."""
+
+    def __init__(self, place: Place, case: Case) -> None:
+        config = {"bootstrap.servers": place.address, "group.id": "bench", "log_level": 0}
+        tuning = {"enable.auto.commit": False, "fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 5}
+        self._consumer = confluent_kafka.Consumer(config | tuning)
+        self._layout = json.loads((place.folder / "layout.json").read_text())
+        self._partitions = [0, 1][place.rank :: case.ranks]
+        self._place, self._case = place, case
+
+    @staticmethod
+    def store(columns: Columns, place: Place) -> None:
+        headrace.Admin(place.address).create_topic(place.topic, partitions=2)
+        with headrace.Producer(place.address) as producer:
+            for number, sample in enumerate(_samples(columns)):
+                producer.send(
+                    place.topic, sample | {"image": bytes(sample["image"])}, partition=number % 2
+                )
+        image = packed(columns)["image"]
+        layout = {"rows": number + 1, "dtype": image.dtype.str, "shape": image.shape[1:]}
+        (place.folder / "layout.json").write_text(json.dumps(layout))
+
+    def epoch(self, number: int) -> Iterator[Columns]:
+        self._consumer.assign(
+            [confluent_kafka.TopicPartition(self._place.topic, p, 0) for p in self._partitions]
+        )
+        case, left = self._case, self._layout["rows"] // self._case.ranks
+        while left:
+            messages = self._consumer.consume(min(left, max(case.batch_size, 1024)), timeout=10)
+            if not messages:
+                raise headrace.Error("the Kafka consumer received nothing for 10 s")
+            left -= len(messages)
+            samples = [msgpack.unpackb(message.value()) for message in messages]
+            if case.shuffle:
+                random.shuffle(samples)
+            for at in range(0, len(samples), case.batch_size):
+                yield self._batch(samples[at : at + case.batch_size])
+
+    def _batch(self, samples: list[Columns]) -> Columns:
+        batch: Columns = {name: [sample[name] for sample in samples] for name in samples[0]}
+        batch["label"] = np.array(batch["label"])
+        if self._case.data not in ENCODED:
+            pixels = np.frombuffer(b"".join(batch["image"]), self._layout["dtype"])
+            batch["image"] = pixels.reshape(-1, *self._layout["shape"])
+        return self._case.finish(batch)

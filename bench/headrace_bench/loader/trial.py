@@ -1,0 +1,169 @@
+"""One loader in one case, in processes of its own so that its memory can be told apart."""
+
+import multiprocessing
+import os
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import psutil
+import torch
+
+from headrace.errors import Error
+from headrace_bench.loader.case import WANTED_LABEL, Case, Loader, Place
+from headrace_bench.loader.data import Columns
+
+T = TypeVar("T")
+
+_SAMPLE_EVERY_S = 0.03
+_PATIENCE_S = 300
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload([__name__, f"{__package__}.peers", f"{__package__}.ours"])
+
+
+class Trial(NamedTuple):
+    samples_per_s: float
+    mb_per_s: float
+    first_epoch_samples_per_s: float
+    first_batch_s: float
+    peak_memory_mb: float
+
+
+def run_trial(loader: type[Loader], place: Place, case: Case, seconds: float) -> Trial:
+    meeting = place.folder.with_name(f"meeting-{time.monotonic_ns()}")
+    jobs = [
+        (loader, replace(place, rank=rank), case, seconds, str(meeting))
+        for rank in range(case.ranks)
+    ]
+    ranks, peak_mb = in_processes(_measure, jobs)
+    rate, mb_per_s, first_rate, first_batch_s = zip(*ranks, strict=True)
+    return Trial(sum(rate), sum(mb_per_s), sum(first_rate), max(first_batch_s), peak_mb)
+
+
+def in_processes(work: Callable[..., T], jobs: list[tuple[Any, ...]]) -> tuple[list[T], float]:
+    """Return each job's result, and the most private memory, in MB, that they gained together."""
+    pipes = [_CONTEXT.Pipe() for _ in jobs]
+    children = [
+        _CONTEXT.Process(target=_child, args=(far, work, job))
+        for (_, far), job in zip(pipes, jobs, strict=True)
+    ]
+    ends = [near for near, _ in pipes]
+    roots = []
+    try:
+        for child, (_, far) in zip(children, pipes, strict=True):
+            child.start()
+            far.close()
+            roots.append(psutil.Process(child.pid))
+        before = peak = sum(end.recv() for end in ends)
+        deadline = time.monotonic() + _PATIENCE_S
+        while waiting := [end for end in ends if not end.poll()]:
+            peak = max(peak, sum(_private_bytes(root, before // len(roots)) for root in roots))
+            if not wait(waiting, _SAMPLE_EVERY_S) and time.monotonic() > deadline:
+                raise Error("a trial did not end")
+        results = [end.recv() for end in ends]
+    except EOFError:
+        raise Error("a trial's process died") from None
+    finally:
+        for root in roots:
+            with suppress(psutil.Error):
+                for process in (*root.children(recursive=True), root):
+                    process.kill()
+    for failure in results:
+        if isinstance(failure, Error):
+            raise failure
+    return results, (peak - before) / 1e6
+
+
+def _private_bytes(root: psutil.Process, inherited_bytes: int) -> int:
+    """Count anonymous memory. A worker starts with its parent's, which is not counted again."""
+    total = 0
+    with suppress(psutil.Error):
+        for process in (root, *root.children()):
+            memory = process.memory_info()
+            private_bytes = memory.rss - getattr(memory, "shared", 0)
+            total += private_bytes if process is root else max(0, private_bytes - inherited_bytes)
+    return total
+
+
+def _child(pipe: Connection, work: Callable[..., Any], job: tuple[Any, ...]) -> None:
+    multiprocessing.set_start_method("fork", force=True)
+    warnings.simplefilter("ignore")
+    os.dup2(2, 1)  # Standard output is for the results.
+    torch.set_num_threads(1)
+    pipe.send(_private_bytes(psutil.Process(), 0))
+    try:
+        pipe.send(work(*job))
+    except Exception:
+        pipe.send(Error(f"a trial failed: {traceback.format_exc(-3)}"))
+    pipe.recv()  # Until it is killed, with any workers that it has.
+
+
+def _measure(
+    loader: type[Loader], place: Place, case: Case, seconds: float, meeting: str
+) -> tuple[float, float, float, float]:
+    if case.ranks > 1:
+        ranks = {"rank": place.rank, "world_size": case.ranks}
+        torch.distributed.init_process_group("gloo", f"file://{meeting}", **ranks)
+    consume = _Consumer(case)
+    started = time.perf_counter()
+    opened = loader(place, case)
+    # The first epoch is cut short for a slow loader. The next ones are the measurement.
+    first_samples, _, first_batch_at = consume(opened.epoch(0), started + seconds)
+    first_rate = first_samples / (time.perf_counter() - started)
+    consume(opened.epoch(1), time.perf_counter() + seconds / 4)
+    samples = size_bytes = 0
+    again = time.perf_counter()
+    # With a model, whole epochs, so that the wait at the start of each is counted in proportion.
+    deadline = float("inf") if case.model and case.round_trip_ms is not None else again + seconds
+    for number in count(2):
+        more, more_bytes, _ = consume(opened.epoch(number), deadline)
+        samples, size_bytes = samples + more, size_bytes + more_bytes
+        if (elapsed_s := time.perf_counter() - again) >= seconds:
+            break
+    return samples / elapsed_s, size_bytes / elapsed_s / 1e6, first_rate, first_batch_at - started
+
+
+class _Consumer:
+    """Reads every byte of every batch, and trains on it if the case has a model."""
+
+    def __init__(self, case: Case) -> None:
+        self._filtered = case.filtered
+        self._model = None
+        if case.model:
+            nn = torch.nn
+            layers = [nn.Conv2d(3, 32, 3, 2), nn.ReLU(), nn.Conv2d(32, 64, 3, 2), nn.ReLU()]
+            self._model = nn.Sequential(
+                *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+            )
+            self._train({"image": np.zeros((2, 3, 32, 32), np.uint8), "label": np.zeros(2, int)})
+
+    def __call__(self, batches: Iterable[Columns], deadline: float) -> tuple[int, int, float]:
+        """Return the samples and bytes that were consumed, and when the first batch came."""
+        samples = size_bytes = 0
+        first_at = 0.0
+        for batch in batches:
+            first_at = first_at or time.perf_counter()
+            arrays = {name: np.asarray(values) for name, values in batch.items()}
+            if self._filtered and not (keep := arrays["label"] == WANTED_LABEL).all():
+                arrays = {name: values[keep] for name, values in arrays.items()}
+            for values in arrays.values():
+                values.max(initial=0)
+                size_bytes += values.nbytes
+            if self._model:
+                self._train(arrays)
+            samples += len(arrays["label"])
+            if time.perf_counter() >= deadline:
+                break
+        return samples, size_bytes, first_at
+
+    def _train(self, arrays: Columns) -> None:
+        assert self._model is not None
+        scores = self._model(torch.from_numpy(arrays["image"].astype(np.float32)))
+        torch.nn.functional.cross_entropy(scores, torch.tensor(arrays["label"])).backward()

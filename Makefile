@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 INPUTS := pyproject.toml constraints.txt client/headrace/formats/_kernel.c
 
-.PHONY: demo test lint format faults bench constraints
+.PHONY: demo test lint format faults bench-broker bench-loader constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/headrace demo
@@ -27,17 +27,20 @@ format: $(VENV)/.dev
 faults: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/faults --seeds 300
 
-bench: $(VENV)/.demo
+bench-broker: $(VENV)/.demo
 	$(BIN)/headrace bench broker $(ARGS)
 
-# Pins whatever is installed in $(VENV).
+bench-loader: $(VENV)/.bench
+	$(BIN)/headrace bench loader $(ARGS)
+
+# Pins what pip installed in $(VENV). PyTorch is left to whoever provides it.
 constraints:
-	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
+	$(BIN)/python -m pip freeze --local --exclude-editable | grep -viE '^(torch|torchvision|triton|nvidia-.*|cuda-.*)==' > constraints.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("Headrace needs Python 3.11 or later; try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(INPUTS) | $(BIN)/python
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(INPUTS) | $(BIN)/python
 	$(INSTALL) -e '.[$*]'
 	@touch $@

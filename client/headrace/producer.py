@@ -17,7 +17,7 @@ from headrace.ledger import Ledger
 from headrace.librdkafka import ANSWER_TIMEOUT_S, base_config, translate
 from headrace.names import check_topic_name
 from headrace.topic_schemas import TopicSchemas
-from headrace.units import KIB, MIB, format_size, parse_size
+from headrace.units import KIB, MIB, format_size, parse_size, seconds
 
 Value = bytes | bytearray | memoryview | str | Mapping[str, Any] | None
 
@@ -30,18 +30,24 @@ _WAIT_S = 0.05
 class Producer:
     """Sends records in the background, each exactly once and in order within its partition.
 
-    A record is safe once `flush` has returned. Leaving a `with` block flushes. Threads may share a
-    producer, and each method that can wait has a twin for asyncio whose name starts with `a`.
+    A record is safe once `flush` has returned. Leaving a `with` block flushes. Each method that
+    can wait has a twin for asyncio whose name starts with `a`. Threads may share a producer, but a
+    failure is raised once, in whichever of them looks first.
 
     `timeout` is how many seconds a record may go unacknowledged before it fails. `compression`
     applies to `send` alone, since a compressed table could not be read where it lies.
     """
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, compression: str | None = None, timeout: float = 30
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        compression: str | None = None,
+        timeout: float | str = 30,
     ) -> None:
         if compression not in (None, *_CODECS):
             raise InvalidArgument(f"{compression!r} is not a codec; use {', '.join(_CODECS)}")
+        timeout = seconds("timeout", timeout)
         if not 0.1 <= timeout <= 86_400:
             raise InvalidArgument(f"timeout is {timeout!r}; give from 0.1 to 86400 seconds")
         self._endpoints = parse_address(address)

@@ -29,6 +29,15 @@ def parse_duration_ms(text: str) -> int:
     return _parse(text, _MILLISECONDS, "a duration; write it like 500ms, 30s or 7d")
 
 
+def seconds(name: str, value: object) -> float:
+    """Return an argument that is a number of seconds, or a duration with its unit."""
+    if isinstance(value, str):
+        return parse_duration_ms(value) / 1000
+    if not (isinstance(value, int | float) and value >= 0):
+        raise InvalidArgument(f"{name} is {value!r}; give seconds, or a duration like '30s'")
+    return value
+
+
 def format_size(size_bytes: float) -> str:
     unit = "B"
     for larger in ("KiB", "MiB", "GiB", "TiB"):

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import headrace
-from tests.support.tables import read_table
+from tests.support.tables import publish, read_table
 
 ROWS = [
     {"id": n, "x": n / 2 if n % 2 else n, "tags": ["a"] * (n % 3), "name": None if n % 5 else "é"}
@@ -88,3 +88,10 @@ def test_a_table_that_does_not_fit_its_topic_is_refused_with_the_difference(
     with pytest.raises(headrace.DataError, match=difference):
         headrace.Producer(broker.address).send_table(topic, table)
     assert read_table(broker, topic).to_pydict() == {"a": [1, 2, 4], "b": [None, 3, None]}
+
+
+def test_the_original_schema_still_fits_whichever_partition_has_the_wider_one(broker, topic):
+    headrace.Admin(broker.address).create_topic(topic, partitions=2)
+    for table, partition in [({"a": [1]}, 1), ({"a": [2], "b": [2]}, 0), ({"a": [3]}, 1)]:
+        publish(broker, topic, table, partition=partition)
+    assert read_table(broker, topic)["a"].to_pylist() == [2, 1, 3]

@@ -66,3 +66,22 @@ def test_following_rides_out_a_restart_and_ends_when_closed(start):
     threading.Timer(0.1, stream.close).start()
     with pytest.raises(headrace.Error, match="closed"):
         next(batches)
+
+
+def test_a_resume_keeps_the_columns_that_the_run_began_with(broker, topic):
+    publish(broker, topic, {"id": [0]})
+    first = follow(broker, topic, idle_timeout=0)
+    publish(broker, topic, {"id": [1], "new": [1]})
+    assert [list(batch) for batch in first] == [["id"], ["id"]]
+    publish(broker, topic, {"id": [2], "new": [2]})
+    second = follow(broker, topic, idle_timeout=0, transport="network")
+    second.load_state_dict(first.state_dict())
+    assert [{name: v.tolist() for name, v in batch.items()} for batch in second] == [{"id": [2]}]
+
+
+def test_a_column_that_gains_a_type_while_it_is_followed_is_named(broker, topic):
+    publish(broker, topic, {"id": [0], "late": [None]})
+    stream = follow(broker, topic, idle_timeout=0, format="arrow")
+    publish(broker, topic, {"id": [1], "late": [5]})
+    with pytest.raises(headrace.DataError, match="'late' was null when this stream began"):
+        list(stream)

@@ -144,3 +144,39 @@ def test_the_example_is_killed_on_two_ranks_and_resumes_on_three(broker, topic, 
     with launch(3) as job:
         assert job.wait() == 0
     assert sorted(done + targets(3)) == list(range(rows))
+
+
+def test_a_loaded_state_is_for_one_loop_of_workers(torch, open_stream):
+    bare, stream = open_stream(), open_stream()
+    list(islice(bare, 5))
+    stream.load_state_dict(bare.state_dict())
+    loader = torch.utils.data.DataLoader(stream, batch_size=None, num_workers=2)
+    assert [len(ids_of(loader)) for _ in range(2)] == [27, 32]
+
+
+def test_what_workers_cannot_do_right_is_refused(torch, open_stream):
+    loader = torch.utils.data.DataLoader(
+        open_stream(follow=True, idle_timeout="50ms"), None, num_workers=2
+    )
+    assert len(ids_of(loader)) == 32
+    with pytest.raises(headrace.InvalidArgument, match="persistent_workers=True"):
+        ids_of(loader)
+
+    stream = open_stream()
+    loader = torch.utils.data.DataLoader(stream, None, num_workers=2, persistent_workers=True)
+    ids_of(loader)
+    stream.load_state_dict(stream.state_dict())
+    with pytest.raises(headrace.InvalidArgument, match="before the first loop"):
+        ids_of(loader)
+
+    module = pytest.importorskip(
+        "torchdata.stateful_dataloader", reason="torchdata is not installed"
+    )
+    first, second = (
+        module.StatefulDataLoader(open_stream(batch_size=size), None, num_workers=2)
+        for size in (32, 16)
+    )
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(headrace.InvalidArgument, match="the same world_size, batch_size"):
+        ids_of(second)

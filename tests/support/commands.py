@@ -5,7 +5,7 @@ import time
 
 def headrace_command(*arguments, **options):
     command = [sys.executable, "-m", "headrace", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    return subprocess.run(command, capture_output=True, text=True, **{"timeout": 120} | options)
 
 
 def succeeds(*arguments, **options):

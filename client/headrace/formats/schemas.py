@@ -63,7 +63,8 @@ def check_compatible(known: Sequence[pa.Schema], new: pa.Schema, *, topic: str) 
     if not known:
         return
     merged = {field.name: field for field in merge_schemas(known, of=f"topic {topic!r}")}
-    differences = [f"it lacks {name!r}" for name in known[0].names if name not in new.names]
+    required = [name for name in merged if all(name in schema.names for schema in known)]
+    differences = [f"it lacks {name!r}" for name in required if name not in new.names]
     for field in new:
         if (old := merged.get(field.name)) is None:
             if not field.nullable:
@@ -97,5 +98,10 @@ def conform(block: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
         array = block.column(index) if index >= 0 else None
         if array is None or array.type == pa.null():
             array = pa.nulls(block.num_rows, field.type)
+        elif _common_type(field.type, array.type) != field.type:
+            raise DataError(
+                f"column {field.name!r} was {field.type} when this stream began, and is "
+                f"{array.type} now; open a new stream"
+            )
         arrays.append(array if array.type == field.type else array.cast(field.type))
     return pa.RecordBatch.from_arrays(arrays, schema=schema)

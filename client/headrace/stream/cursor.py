@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from headrace.formats import feed
+from headrace.formats.schemas import read_schema
 from headrace.stream.batching import batches
 from headrace.stream.formats import make_format
 from headrace.stream.plan import Order, Share, Stage
@@ -17,6 +18,8 @@ from headrace.stream.reader import Reader
 from headrace.stream.remote import Hold, Remote
 from headrace.stream.source import Source, Surveyor
 
+IDLE = object()
+"""In place of a batch: the ranks have agreed to end this loop."""
 _POLL_S = 2.0
 
 
@@ -40,6 +43,14 @@ class Cursor:
         if source is None or source.snapshot != snapshot:
             source = self._source = self.surveyor.survey(snapshot, self.reader)
         return source
+
+    def start_over(self, snapshot: feed.Snapshot, schema: bytes) -> None:
+        """Turn to a resumed run's snapshot, whose schema may not be today's."""
+        self.reader.drop_kept(idle_s=0)
+        self._source = self.surveyor.query = None
+        if schema:
+            self.surveyor.settle(read_schema(schema), self.reader)
+        self.source(snapshot)
 
     def stage(self, position: Position) -> Stage:
         source = self.source(position.snapshot)
@@ -71,9 +82,12 @@ class Cursor:
                 position = replace(
                     position, steps=position.steps + len(steps) * stride - stage.steps
                 )
-            if not self.follow or (link := self._next_link(position, crew)) is None:
+            if not self.follow:
                 return
-            number, ends = link
+            number, ends = self._next_link(position, crew)
+            if ends == position.snapshot.ends:
+                yield IDLE, replace(position, idle_link=number)
+                return
             last = position.snapshot
             snapshot = feed.Snapshot(
                 last.topic_id, last.starts if grow and stage.line.rows else last.ends, ends
@@ -81,8 +95,8 @@ class Cursor:
             position = replace(position, snapshot=snapshot, link=number, stages=())
             hold.take(snapshot)
 
-    def _next_link(self, position: Position, crew: Crew) -> tuple[int, tuple[int, ...]] | None:
-        """Return the next link that has records, or None if the ranks have agreed to stop."""
+    def _next_link(self, position: Position, crew: Crew) -> tuple[int, tuple[int, ...]]:
+        """Return the next link that has records, or an empty one that ends the loop."""
         number, timeout_s = position.link + 1, self.idle_timeout_s
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         while True:
@@ -94,10 +108,8 @@ class Cursor:
             )
             if link is None:
                 continue
-            if link.ends != position.snapshot.ends:
-                return number, link.ends
             # An empty link is some rank's timeout. An old one has had its effect already.
-            if timeout_s is not None and link.made_ms >= self.opened_ms:
-                self.opened_ms = link.made_ms + 1
-                return None
+            fresh = link.made_ms >= self.opened_ms and number > position.idle_link
+            if link.ends != position.snapshot.ends or (fresh and timeout_s is not None):
+                return number, link.ends
             number += 1

@@ -1,5 +1,7 @@
 """A stream's place, and the state that carries it to another run."""
 
+import zlib
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -25,6 +27,8 @@ class Position(msgspec.Struct, frozen=True):
     chain: str = ""
     link: int = 0
     """When following: the number of the last link that `snapshot` takes in."""
+    idle_link: int = 0
+    """And of the last empty link that ended a loop."""
 
     def reshaped(self, shape: Shape) -> "Position":
         if shape == self.shape:
@@ -40,49 +44,65 @@ class Identity(msgspec.Struct, frozen=True):
     filters: str
     decode: str | None
     on_error: str
+    columns: str
+    """Only where they decide which records are skipped."""
     follow: bool
     shuffle: bool
     seed: int
     shuffle_memory: int
 
     @classmethod
-    def of(cls, topic: str, query: feed.Query, order: Order, *, follow: bool) -> "Identity":
-        filters = sha256(msgspec.msgpack.encode(query.filters)).hexdigest()[:16]
+    def of(
+        cls,
+        topic: str,
+        query: feed.Query,
+        order: Order,
+        columns: Sequence[str] | None,
+        *,
+        follow: bool,
+    ) -> "Identity":
         on_error = "skip" if query.skip_bad else "raise"
+        digests = _digest(query.filters), _digest(sorted(columns or ()) if query.skip_bad else ())
         mixing = order if order.shuffle else Order(False, 0, 0)
-        return cls(topic, filters, query.decode, on_error, follow, *mixing)
+        return cls(topic, digests[0], query.decode, on_error, digests[1], follow, *mixing)
+
+
+def _digest(value: object) -> str:
+    return sha256(msgspec.msgpack.encode(value)).hexdigest()[:16]
 
 
 class _State(msgspec.Struct):
     version: int
     identity: Identity
     position: Position
+    schema: bytes
+    """A compressed Arrow schema message, or nothing."""
 
 
-def to_state(identity: Identity, position: Position) -> dict[str, Any]:
+def to_state(identity: Identity, position: Position, schema: bytes) -> dict[str, Any]:
     state: dict[str, Any] = msgspec.json.decode(
-        msgspec.json.encode(_State(VERSION, identity, position))
+        msgspec.json.encode(_State(VERSION, identity, position, schema and zlib.compress(schema)))
     )
     return state
 
 
-def from_state(state: Any, identity: Identity) -> Position:
+def from_state(state: Any, identity: Identity) -> tuple[Position, bytes]:
     """Raises `InvalidArgument` unless the state is of a stream like this one."""
     try:
         if state["version"] > VERSION:
             raise InvalidArgument("this state is from a newer Headrace; upgrade to resume from it")
         saved = msgspec.convert(state, _State)
-    except (msgspec.ValidationError, LookupError, TypeError) as error:
+        schema = saved.schema and zlib.decompress(saved.schema)
+    except (msgspec.ValidationError, zlib.error, LookupError, TypeError) as error:
         raise InvalidArgument(
             f"this is not a stream's state ({error}); pass what state_dict returned"
         ) from error
     for name in Identity.__struct_fields__:
         theirs, ours = getattr(saved.identity, name), getattr(identity, name)
         if theirs != ours:
-            difference = (
-                "other filters" if name == "filters" else f"{name} {theirs!r}, not {ours!r}"
-            )
+            hashed = name in ("filters", "columns")
+            difference = f"other {name}" if hashed else f"{name} {theirs!r}, not {ours!r}"
             raise InvalidArgument(
                 f"this state is from a stream with {difference}; open the stream as it was then"
             )
-    return saved.position
+    return saved.position, schema

@@ -75,9 +75,13 @@ class Surveyor:
                 "schema and on_error are for use with decode; tables have their own"
             )
         if columns is not None and (
-            isinstance(columns, str) or not 0 < len(columns) == len({*columns})
+            isinstance(columns, str)
+            or not hasattr(columns, "__len__")
+            or not 0 < len(columns) == len({*columns})
         ):
             raise InvalidArgument(f"columns is {columns!r}; give a list of distinct names, or None")
+        if not isinstance(schema, pa.Schema | None):
+            raise InvalidArgument(f"schema is a {type(schema).__name__}; give a pyarrow.Schema")
         self.asked = feed.Query(
             filters=encode_filters(filters), decode=decode, skip_bad=on_error == "skip"
         )
@@ -98,11 +102,10 @@ class Surveyor:
                 )
             else:
                 schema = self._schema or self._infer_schema(plain, reader, self.asked.decode)
-            self.query = self._make_query(schema)
-            reader.select(self.query)
+            self.settle(schema, reader)
             if not (self.asked.filters or self.asked.skip_bad):
                 return plain
-        return Source.of(snapshot, self._remote.manifest(snapshot, self.query))
+        return Source.of(snapshot, self._remote.manifest(snapshot, self.query or self.asked))
 
     def _infer_schema(self, source: Source, reader: Reader, codec: str) -> pa.Schema:
         """Sample the oldest and the newest records of some partitions."""
@@ -125,14 +128,15 @@ class Surveyor:
             )
         return schema
 
-    def _make_query(self, schema: pa.Schema) -> feed.Query:
+    def settle(self, schema: pa.Schema, reader: Reader) -> None:
         filtered = [condition.column for each in self.asked.filters for condition in each]
         wanted = self._columns or tuple(schema.names)
         needed = select_columns(
             schema, list(dict.fromkeys([*wanted, *filtered])), of=f"topic {self._remote.topic!r}"
         )
-        columns = wanted if len(wanted) < len(schema) else None
+        columns = self._columns
         asked = self.asked
-        return feed.Query(
+        self.query = feed.Query(
             needed.serialize().to_pybytes(), columns, asked.filters, asked.decode, asked.skip_bad
         )
+        reader.select(self.query)

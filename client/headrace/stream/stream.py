@@ -2,8 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from multiprocessing.context import get_spawning_popen
-from multiprocessing.sharedctypes import RawValue
 from typing import Any, Literal, Self
 from uuid import uuid4
 
@@ -14,7 +12,7 @@ from headrace.errors import Error, InvalidArgument
 from headrace.formats import feed
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.stream import ranks
-from headrace.stream.cursor import Cursor
+from headrace.stream.cursor import IDLE, Cursor
 from headrace.stream.device import Mover
 from headrace.stream.formats import make_format
 from headrace.stream.plan import Order, Shape
@@ -23,7 +21,8 @@ from headrace.stream.prefetch import Crew
 from headrace.stream.reader import Reader
 from headrace.stream.remote import Hold, Remote
 from headrace.stream.source import Surveyor
-from headrace.units import parse_size
+from headrace.stream.workers import WorkerLink
+from headrace.units import parse_size, seconds
 
 
 class Stream:
@@ -60,8 +59,8 @@ class Stream:
         shuffle_memory: int | str = "64MiB",
         schema: pa.Schema | None = None,
         on_error: Literal["raise", "skip"] = "raise",
-        idle_timeout: float | None = None,
-        reconnect_timeout: float = 60,
+        idle_timeout: float | str | None = None,
+        reconnect_timeout: float | str = 60,
         transform: Callable[[Any], Any] | None = None,
         transform_threads: int | None = None,
         device: Any = None,
@@ -71,8 +70,9 @@ class Stream:
             check_snapshot_name(snapshot)
         if device is not None and format != "torch":
             raise InvalidArgument('device is for tensors; pass format="torch" with it')
-        if idle_timeout is not None and not (follow and idle_timeout >= 0):
-            raise InvalidArgument("idle_timeout is a number of seconds, for use with follow=True")
+        if idle_timeout is not None and not follow:
+            raise InvalidArgument("idle_timeout is for use with follow=True")
+        idle_s = None if idle_timeout is None else seconds("idle_timeout", idle_timeout)
         rank, world_size = ranks.find_rank(rank, world_size)
         shape = Shape(world_size, _whole("batch_size", batch_size, 1), bool(drop_last))
         window_bytes = _whole("shuffle_memory", parse_size(str(shuffle_memory)), 1)
@@ -84,7 +84,7 @@ class Stream:
         if device is not None:
             Mover(device)
 
-        remote = Remote(address, topic, reconnect_s=reconnect_timeout)
+        remote = Remote(address, topic, reconnect_s=seconds("reconnect_timeout", reconnect_timeout))
         surveyor = Surveyor(
             remote,
             columns=columns,
@@ -95,9 +95,9 @@ class Stream:
         )
         reader = Reader(remote, transport)
         self._cursor = Cursor(
-            remote, reader, surveyor, order, rank, format, fill_null, follow, idle_timeout
+            remote, reader, surveyor, order, rank, format, fill_null, follow, idle_s
         )
-        self._identity = Identity.of(topic, surveyor.asked, order, follow=follow)
+        self._identity = Identity.of(topic, surveyor.asked, order, columns, follow=follow)
         self._name = snapshot
         self._hold: Hold | None = Hold(remote, snapshot, reader.drop_kept)
         self._position = self._open(self._hold, shape)
@@ -105,9 +105,9 @@ class Stream:
         self._crew: Crew | None = None
         self._closed = False
         self._pid = os.getpid()
-        # Shared with DataLoader workers, so that `set_epoch` reaches those that persist.
-        self._main_epoch: Any = RawValue("q", 0)
-        self._main_epoch_seen = 0
+        self._workers = WorkerLink()
+        self._inherited = False
+        """Whether this is a worker that still has the position that it was started with."""
         make_format(format, self.schema, fill_null)
 
     def _open(self, hold: Hold, shape: Shape) -> Position:
@@ -149,7 +149,8 @@ class Stream:
         if epoch != self.epoch or not (self._resuming or self._cursor.follow):
             self._position = replace(self._position, epoch=int(epoch), steps=0, stages=())
             self._resuming = False
-        self._publish_epoch()
+        if ranks.find_worker() is None:
+            self._workers.announce(self.epoch, loaded=False)
 
     def state_dict(self) -> dict[str, Any]:
         """Return, as plain JSON values, the place after the last batch that was delivered.
@@ -157,7 +158,10 @@ class Stream:
         It is the same on every rank. With DataLoader workers, ask a `StatefulDataLoader` instead.
         """
         self._settle_in()
-        return to_state(self._identity, self._position)
+        query = self._cursor.surveyor.query
+        # A table snapshot gives its own schema again. An inferred or an earlier one must travel.
+        travels = query and (query.decode or self._cursor.follow)
+        return to_state(self._identity, self._position, query.schema if query and travels else b"")
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a state, over the same rows as then.
@@ -166,19 +170,23 @@ class Stream:
         another topic, filter or shuffle, and `SnapshotUnavailable` if its rows are gone.
         """
         hold = self._settle_in()
-        position = from_state(state, self._identity)
-        ours = self._position
-        if self._name and not self._cursor.follow and position.snapshot != ours.snapshot:
+        position, schema = from_state(state, self._identity)
+        ours, cursor, worker = self._position, self._cursor, ranks.find_worker()
+        if self._name and not cursor.follow and position.snapshot != ours.snapshot:
             raise InvalidArgument(
                 f"this state is not of snapshot {self._name!r}; open the stream as it was then"
             )
+        if worker and worker[1] > 1 and position.shape != ours.shape:
+            raise InvalidArgument(
+                "a DataLoader worker's state needs the same world_size, batch_size and drop_last; "
+                "to change them, checkpoint a stream that has no workers"
+            )
         hold.take(position.snapshot)
-        if position.snapshot != ours.snapshot:
-            self._cursor.surveyor.query = None  # Its schema may differ too.
-            self._cursor.reader.drop_kept(idle_s=0)
-            self._cursor.source(position.snapshot)
-        self._position, self._resuming = position.reshaped(ours.shape), True
-        self._publish_epoch()
+        if position.snapshot != ours.snapshot or schema:
+            cursor.start_over(position.snapshot, schema)
+        self._position, self._resuming, self._inherited = position.reshaped(ours.shape), True, False
+        if worker is None:
+            self._workers.announce(self.epoch, loaded=True)
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
@@ -192,12 +200,24 @@ class Stream:
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        try:
+            return self._begin_loop()
+        except Error as error:
+            return _failing(error)  # Raised here, it would kill a persistent worker unexplained.
+
+    def _begin_loop(self) -> Iterator[Any]:
         hold = self._settle_in()
         worker, workers = ranks.find_worker() or (0, 1)
-        if self._main_epoch.value != self._main_epoch_seen:
-            self._main_epoch_seen = epoch = self._main_epoch.value
-            if epoch != self.epoch:
-                self._position, self._resuming = replace(self._position, epoch=epoch), False
+        if (epoch := self._workers.new_epoch()) not in (None, self.epoch):
+            self._position, self._resuming = replace(self._position, epoch=epoch), False
+        if self._inherited and not self._workers.claim_start(worker):
+            if self._cursor.follow:
+                raise InvalidArgument(
+                    "new workers would repeat what this stream has followed so far; "
+                    "give the DataLoader persistent_workers=True"
+                )
+            self._resuming = False
+        self._inherited = False
         if not (self._resuming or self._cursor.follow):
             self._position = replace(self._position, steps=worker, stages=())
         self._resuming = False
@@ -213,6 +233,8 @@ class Stream:
         transform = self._transform
 
         def prepare(step: tuple[Any, Position]) -> tuple[Any, Position]:
+            if step[0] is IDLE:
+                return step
             batch = transform(step[0]) if transform else step[0]
             return mover.start(batch) if mover else batch, step[1]
 
@@ -221,14 +243,13 @@ class Stream:
                 steps = crew.map(prepare, steps, threads=self._threads if transform else 1)
             for batch, position in steps:
                 crew.check()
+                if batch is IDLE:
+                    self._position = replace(self._position, idle_link=position.idle_link)
+                    return
                 self._position = position
                 yield mover.finish(batch) if mover else batch
         finally:
             crew.stop()
-
-    def _publish_epoch(self) -> None:
-        if ranks.find_worker() is None:
-            self._main_epoch.value = self._main_epoch_seen = self.epoch
 
     def _settle_in(self) -> Hold:
         """Return this process's hold. A fork or a copy takes one of its own, on first use."""
@@ -239,6 +260,7 @@ class Stream:
             self._hold = Hold(self._cursor.remote, self._name, self._cursor.reader.drop_kept)
             self._hold.take(self._position.snapshot)
             if worker := ranks.find_worker():  # Workers take the steps in turn.
+                self._inherited = True
                 self._position = replace(self._position, steps=self._position.steps + worker[0])
         return self._hold
 
@@ -258,13 +280,7 @@ class Stream:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        shared = self._main_epoch if get_spawning_popen() else None
-        return self.__dict__ | {"_hold": None, "_crew": None, "_main_epoch": shared}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state
-        if self._main_epoch is None:
-            self._main_epoch = RawValue("q", self._main_epoch_seen)
+        return self.__dict__ | {"_hold": None, "_crew": None}
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -276,6 +292,11 @@ class Stream:
 
 class _Endless(Error, TypeError):
     """A `TypeError`, as `list` and tqdm expect of something that has no length."""
+
+
+def _failing(error: Error) -> Iterator[Any]:
+    yield from ()
+    raise error
 
 
 def _whole(name: str, value: Any, least: int) -> int:

@@ -19,7 +19,7 @@ demo_app = typer.Typer(add_completion=False)
 bench_app = typer.Typer(add_completion=False, no_args_is_help=True)
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
-"""So that no peer calls home."""
+"""The switches that peers have against calling home."""
 
 Quick = Annotated[bool, typer.Option("--quick", help="Fewer and smaller runs.")]
 Folder = Annotated[

@@ -63,7 +63,7 @@ def test_the_quick_run_reports_every_loader_and_draws_a_plot(tmp_path):
     )
     assert len(results["rows"]) == 6
     for row in results["rows"]:
-        assert len(row["loaders"]) == 8
+        assert len(row["loaders"]) == 9
         assert all(figures["samples_per_s"] > 0 for figures in row["loaders"].values())
     assert (tmp_path / "headrace-loader.png").read_bytes().startswith(b"\x89PNG")
     assert not list(tmp_path.glob("headrace-bench-*"))

@@ -28,6 +28,7 @@ LOADERS: dict[str, type[Loader]] = {
     "LitData": peers.LitData,
     "mmap-ninja": peers.MmapNinja,
     "HF datasets": peers.HuggingFace,
+    "Deep Lake": peers.DeepLake,
     "Kafka consumer": peers.KafkaConsumer,
 }
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import confluent_kafka
 import datasets
+import deeplake
 import litdata
 import mmap_ninja
 import msgpack
@@ -210,6 +211,46 @@ class HuggingFace(_ByBatch):
             values = (array.flatten() if shape else array).to_numpy(zero_copy_only=False)
             batch[name] = values.reshape(-1, *shape)
         return batch
+
+
+class DeepLake:
+    """In order it has batches of its own. Otherwise it is a map-style dataset."""
+
+    def __init__(self, place: Place, case: Case) -> None:
+        self._case = case
+        self._dataset = deeplake.open_read_only(str(place.folder))
+        samples = self._dataset.pytorch()
+        self._sampler = DistributedSampler(samples, case.ranks, place.rank, shuffle=case.shuffle)
+        options = {
+            "sampler": self._sampler,
+            "collate_fn": partial(_collate, case),
+            **_workers(case),
+        }
+        self._loader: Iterable[Columns] = DataLoader(samples, case.batch_size, **options)
+
+    @staticmethod
+    def store(columns: Columns, place: Place) -> None:
+        dataset, types, columns = (
+            deeplake.create(str(place.folder)),
+            deeplake.types,
+            packed(columns),
+        )
+        for name, values in columns.items():
+            plain = types.Bytes() if values.dtype == object else types.Int64()
+            dataset.add_column(
+                name,
+                types.Array(str(values.dtype), shape=values.shape[1:])
+                if values.ndim > 1
+                else plain,
+            )
+        dataset.append({n: list(v) if v.dtype == object else v for n, v in columns.items()})
+        dataset.commit()
+
+    def epoch(self, number: int) -> Iterable[Columns]:
+        if not self._case.shuffle:
+            return map(self._case.finish, self._dataset.batches(self._case.batch_size))
+        self._sampler.set_epoch(number)
+        return self._loader
 
 
 class KafkaConsumer:

@@ -47,7 +47,7 @@ def print_results(results: Results) -> None:
 def plot_results(results: Results, path: Path) -> None:
     figure = Figure(figsize=(9, 1.6 + 0.3 * len(results.rows)), layout="constrained")
     axes = figure.subplots()
-    for name, marker in zip(LOADERS, "o|sv^DPX", strict=True):
+    for name, marker in zip(LOADERS, "o|sv^DP*X", strict=True):
         points = [
             (row.loaders[name]["samples_per_s"], n)
             for n, row in enumerate(results.rows)

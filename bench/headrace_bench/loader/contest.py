@@ -85,8 +85,7 @@ def compare(plan: Plan, folder: Path, images: Path | None, say: Callable[[str], 
         for name, of_data in groupby(cases, key=lambda case: case.data):
             say(f"Storing {name} for every loader")
             places = _store(data.make(name, scale=plan.scale, folder=images), broker, folder / name)
-            for case in of_data:
-                trials = dict(_run_case(case, plan, places, broker))
+            for case, trials in _run_cases(list(of_data), plan, places, broker):
                 rows.append(
                     Row(str(case), {name: trial._asdict() for name, trial in trials.items()})
                 )
@@ -114,31 +113,31 @@ def _store(columns: data.Columns, broker: Headrace, folder: Path) -> dict[str, P
     return places
 
 
-def _run_case(
-    case: Case, plan: Plan, places: dict[str, Place], broker: Headrace
-) -> Iterator[tuple[str, Trial]]:
-    if case.round_trip_ms is not None:  # The others read local files, so distance is not theirs.
+def _run_cases(
+    cases: list[Case], plan: Plan, places: dict[str, Place], broker: Headrace
+) -> Iterator[tuple[Case, dict[str, Trial]]]:
+    for case in cases:
+        if case.round_trip_ms is None:
+            yield case, _run_locally(case, plan, places)
+    # The others read local files, so distance is not theirs. The distances take turns.
+    far: dict[Case, list[Trial]] = {case: [] for case in cases if case.round_trip_ms is not None}
+    for case in [*far] * plan.repeats:
         with ExitStack() as stack:
             place = places[OURS]
             if case.round_trip_ms:
                 proxy = delaying_proxy([broker.port, broker.http_port], case.round_trip_ms)
                 place = replace(place, address=stack.enter_context(proxy))
-            yield (
-                OURS,
-                _median(
-                    [
-                        run_trial(LOADERS[OURS], place, case, plan.seconds)
-                        for _ in range(plan.repeats)
-                    ]
-                ),
-            )
-        return
+            far[case].append(run_trial(LOADERS[OURS], place, case, plan.seconds))
+    yield from ((case, {OURS: _median(trials)}) for case, trials in far.items())
+
+
+def _run_locally(case: Case, plan: Plan, places: dict[str, Place]) -> dict[str, Trial]:
     # The ceiling and a consumer have no workers to vary.
     names = [n for n in LOADERS if not (case.workers and n in (CEILING, "Kafka consumer"))]
     trials: dict[str, list[Trial]] = {name: [] for name in names}
     for name in [*names, *[n for n in (OURS, CEILING) if n in names] * (plan.repeats - 1)]:
         trials[name].append(run_trial(LOADERS[name], places[name], case, plan.seconds))
-    yield from ((name, _median(each)) for name, each in trials.items())
+    return {name: _median(each) for name, each in trials.items()}
 
 
 def _median(trials: list[Trial]) -> Trial:

@@ -1,5 +1,6 @@
 """One loader in one case, in processes of its own so that its memory can be told apart."""
 
+import gc
 import multiprocessing
 import os
 import time
@@ -97,6 +98,7 @@ def _child(pipe: Connection, work: Callable[..., Any], job: tuple[Any, ...]) -> 
     warnings.simplefilter("ignore")
     os.dup2(2, 1)  # Standard output is for the results.
     torch.set_num_threads(1)
+    gc.freeze()  # Or some loader pays for a walk over all the others' modules.
     pipe.send(_private_bytes(psutil.Process(), 0))
     try:
         pipe.send(work(*job))

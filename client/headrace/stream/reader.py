@@ -24,7 +24,7 @@ from headrace.units import MIB
 T = TypeVar("T")
 
 _TRANSPORTS = ("auto", "local", "network")
-_CONNECTIONS = 4
+_CONNECTIONS = 8
 """Over a network, so that round trips overlap."""
 _KEPT_BYTES = 1024 * MIB
 _IDLE_S = 30.0

@@ -51,6 +51,16 @@ def test_json_lines_widen_and_gain_fields_late_in_the_file(tmp_path, encode):
     assert (table.num_rows, table["at"][-1].as_py()) == (200_001, {"x": None, "y": "é"})
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [(b'[\n{"a": 1}\n]', "an array"), (b'{"a": 1}\r{"a": 2}', "bare CR"), (b"// notes", "notes")],
+)
+def test_what_is_not_json_lines_is_refused_with_the_cause(tmp_path, text, cause):
+    (tmp_path / "in.jsonl").write_bytes(text)
+    with pytest.raises(headrace.DataError, match=cause):
+        read(tmp_path / "in.jsonl")
+
+
 def test_json_that_has_no_one_type_is_refused_until_it_is_kept_as_text(tmp_path):
     path = tmp_path / "in.jsonl"
     path.write_text('{"id": 7}\n{"id": "007"}\n')

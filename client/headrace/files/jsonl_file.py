@@ -93,7 +93,13 @@ class JsonLinesFile:
         except (ValueError, RecursionError):
             row = None
         if not isinstance(row, dict):
-            raise DataError(
-                f"line {number} of {self.name} is not a JSON object; write one object per line"
-            )
+            raise DataError(f"line {number} of {self.name} is not a JSON object; {_fix(line)}")
         return row
+
+
+def _fix(line: bytes) -> str:
+    if line.startswith(b"["):
+        return "it begins an array, so write one object per line, as jq -c '.[]' does"
+    if b"\r" in line:
+        return "its lines end with a bare CR, so save it with LF or CRLF"
+    return f"write one object per line, and nothing else (it is {line[:60]!r})"

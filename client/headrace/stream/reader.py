@@ -110,21 +110,23 @@ class Reader:
         kept = {block: self._kept.get(block) for block in group}
         missing = [block for block, rows in kept.items() if rows is None]
         found = zip(missing, line.read(feed.Read(topic_id, missing, self._query)), strict=True)
-        return kept | {block: self._rows(block, data, group[block]) for block, data in found}
+        cut = {block: self._rows(block, data, group[block]) for block, data in found}
+        selection = self._selection
+        assert selection is not None
+        for block, rows in kept.items():
+            if rows is not None:
+                cut[block] = selection.cut(rows, count=group[block]) if selection.filters else rows
+        return cut
 
     def _rows(self, where: feed.Range, block: Block, count: int) -> pa.RecordBatch:
-        selection, query = self._selection, self._query
+        selection = self._selection
         assert selection is not None
-        if not (block.leased or query.decode):
+        if not (block.leased or self._query.decode):
             return conform(decode_block(block.data), selection.schema)
-        rows = selection.cut(selection.decode(block.data, where), count=count)
-        if (
-            block.leased
-            and self._passes > 1
-            and not query.filters
-            and self._kept_bytes < _KEPT_BYTES
-        ):
-            self._kept[where] = rows
+        whole = selection.decode(block.data, where)
+        rows = selection.cut(whole, count=count)
+        if block.leased and self._passes > 1 and self._kept_bytes < _KEPT_BYTES:
+            self._kept[where] = whole if selection.filters else rows  # Filtered rows are a copy.
             self._kept_bytes += block.data.size
         return rows
 

@@ -37,6 +37,7 @@ class Delivery:
         self._file_numbers: dict[tuple[object, int], int] = {}
         self._blocks: list[Place | memoryview] = []
         self._refusal: Refused | None = None
+        self._disk_s = 0.0
 
     def close(self) -> None:
         while self.files:
@@ -48,7 +49,7 @@ class Delivery:
         places = [b if isinstance(b, Place) else Place(INLINE, 0, len(b)) for b in self._blocks]
         copies = [block for block in self._blocks if isinstance(block, memoryview)]
         inline = [part for copy in copies for part in (copy, feed.padding(len(copy))) if part]
-        return [feed.framed(Answer(places)), *inline]
+        return [feed.framed(Answer(places, disk_s=self._disk_s)), *inline]
 
     async def gather(self, node: Node, read: Read, *, lease: bool) -> None:
         try:
@@ -69,12 +70,13 @@ class Delivery:
             if read_bytes >= MAX_ANSWER_BYTES or len(self.files) == feed.MAX_FILES:
                 break
             try:
-                batches = await read_block(topic, block)
+                batches = await read_block(topic, block, promote=lease)
             except Refused:
                 if not number:
                     raise
                 break  # The good blocks go first, and the next read fails.
             read_bytes += len(batches.data)
+            self._disk_s += batches.disk_s
             if lease and (place := self._lease(batches, block.start_offset)):
                 self._blocks.append(place)
             else:
@@ -102,7 +104,7 @@ class Delivery:
         return Place(number, start + HEADER_BYTES + at, max(size_bytes, 0))
 
 
-async def read_block(topic: Topic, block: Range) -> Batches:
+async def read_block(topic: Topic, block: Range, *, promote: bool = False) -> Batches:
     """Return the batches that hold a block. Raises `Refused`."""
     partition, offset, end_offset = (
         topic.partition(block.partition),
@@ -112,20 +114,23 @@ async def read_block(topic: Topic, block: Range) -> Batches:
     if not partition.start_offset <= offset < end_offset <= partition.high_watermark:
         raise Gone(f"offset {offset} of partition {block.partition} is no longer in {topic.name!r}")
     max_bytes = 0 if end_offset - offset == 1 else MIB
-    batches = await partition.read(offset, max_bytes=max_bytes, end_offset=end_offset)
+    batches = await partition.read(
+        offset, max_bytes=max_bytes, end_offset=end_offset, promote=promote
+    )
     if batches.end_offset >= end_offset:
         return batches
-    data = bytearray(batches.data)
+    data, disk_s = bytearray(batches.data), batches.disk_s
     while batches.end_offset < end_offset:
         batches = await partition.read(
             batches.end_offset, max_bytes=max_bytes, end_offset=end_offset
         )
         data += batches.data
+        disk_s += batches.disk_s
         if len(data) > _MAX_BLOCK_BYTES:
             raise Refused(
                 Code.MESSAGE_TOO_LARGE, f"the records after offset {offset} are too large"
             )
-    return Batches(memoryview(data), batches.end_offset)
+    return Batches(memoryview(data), batches.end_offset, disk_s=disk_s)
 
 
 def owned(batches: Batches) -> memoryview:

@@ -70,7 +70,9 @@ class Manifests:
         for schema_id in dict.fromkeys(tables.schema_ids):
             if schema_id not in schemas:
                 offset = tables.offsets[tables.schema_ids.index(schema_id)]
-                data = owned(await read_block(topic, Range(index, offset, offset + 1)))
+                data = owned(
+                    await read_block(topic, Range(index, offset, offset + 1), promote=True)
+                )
                 outline = read_outline(await self._offload(partial(value_at, data, offset)))
                 assert outline is not None, offset
                 schemas[schema_id] = bytes(outline.schema)

@@ -92,6 +92,12 @@ class Index:
     def by_offset(self, offset: int) -> Mark:
         return self._mark(bisect_right(self._offsets, offset) - 1)
 
+    def last_boundary(self, position: int) -> int:
+        """Return the last place, at or before `position`, where one mark's batches end."""
+        if position >= self.summary.size_bytes:
+            return self.summary.size_bytes
+        return self._positions[bisect_right(self._positions, position) - 1]
+
     def by_time(self, timestamp: int) -> Mark:
         """Return the mark of the first batch that reaches `timestamp`, or else the last mark."""
         return self._mark(max(bisect_left(self._earlier, timestamp) - 1, 0))

@@ -138,14 +138,19 @@ class Partition:
         return segment.read_now(start_offset, self.high_watermark, max_bytes)
 
     async def read(
-        self, start_offset: int, *, max_bytes: int, end_offset: int | None = None
+        self,
+        start_offset: int,
+        *,
+        max_bytes: int,
+        end_offset: int | None = None,
+        promote: bool = False,
     ) -> Batches:
         """As `read_now`, from either tier, and not past the batch that reaches `end_offset`."""
         segment = self._segment_for(start_offset)
         if segment is None:
             return Batches(_NOTHING, start_offset)
         end_offset = min(end_offset or self.high_watermark, self.high_watermark)
-        return await segment.read(start_offset, end_offset, max_bytes)
+        return await segment.read(start_offset, end_offset, max_bytes, promote=promote)
 
     def _segment_for(self, offset: int) -> Segment | None:
         if self.deleted:

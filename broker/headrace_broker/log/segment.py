@@ -6,14 +6,18 @@ Invariants:
 - Every batch that is handed out has just passed its checksum.
 """
 
+import asyncio
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from time import monotonic
 from typing import NamedTuple
 
 from headrace.checksum import crc32c
 from headrace.formats.batch import Header
 from headrace.formats.kernel import select_batches
+from headrace.units import MIB
 from headrace_broker.errors import Code, Refused
 from headrace_broker.log import sidecar
 from headrace_broker.log.index import INTERVAL_BYTES, Index, Mark, Summary
@@ -26,6 +30,9 @@ from headrace_broker.tiers.storage import Storage
 
 log = logging.getLogger(__name__)
 
+_PROMOTION_BYTES = MIB
+"""One large table, or a run of small ones. More would be read in vain by who shuffles."""
+
 
 class Batches(NamedTuple):
     """Whole batches, end to end."""
@@ -35,6 +42,8 @@ class Batches(NamedTuple):
     source: tuple[MixChannel, int] | None = None
     """The channel and position, if `data` is a view of a hot block. Such a view is valid only
     until its reader next yields to the event loop."""
+    disk_s: float = 0
+    """How long its reader waited, because it was not hot."""
 
 
 class Draft(NamedTuple):
@@ -59,6 +68,7 @@ class Segment:
         self._storage = storage
         self._index = index
         self._index_used = False
+        self._promoting = asyncio.Lock()
 
     def append(self, header: Header, batch: memoryview, tables: Sequence[Table]) -> None:
         assert self._index is not None
@@ -117,15 +127,43 @@ class Segment:
         start, end, next_offset = self._select(data, mark, start_offset, end_offset, max_bytes)
         return Batches(data[start:end], next_offset, (self.channel, mark.position + start))
 
-    async def read(self, start_offset: int, end_offset: int, max_bytes: int) -> Batches:
-        """As `read_now`, from either tier."""
-        index = await self.index()
-        try:
+    async def read(
+        self, start_offset: int, end_offset: int, max_bytes: int, *, promote: bool = False
+    ) -> Batches:
+        """As `read_now`, from either tier. With `promote`, make them hot if they can be leased."""
+        started, index = monotonic(), await self.index()
+        with suppress(WouldBlock):
             return self.read_now(start_offset, end_offset, max_bytes)
+        mark = index.by_offset(start_offset)
+        if promote:
+            async with self._promoting:  # So that of several who ask, one reads the disk.
+                await self._promote(index, mark)
+        try:
+            batches = self.read_now(start_offset, end_offset, max_bytes)
         except WouldBlock:
-            mark = index.by_offset(start_offset)
-        read = partial(self._read_file, mark, start_offset, end_offset, max_bytes)
-        return await self._storage.threads.work(read)
+            read = partial(self._read_file, mark, start_offset, end_offset, max_bytes)
+            batches = await self._storage.threads.work(read)
+        return batches._replace(disk_s=monotonic() - started)
+
+    async def _promote(self, index: Index, mark: Mark) -> None:
+        storage, start = self._storage, mark.position
+        # From one mark to another, since a read never goes on from one block into the next.
+        end = index.last_boundary(
+            min(self.channel.cold_until(start), max(start + _PROMOTION_BYTES, mark.end_position))
+        )
+        if end <= start or not storage.pool.may_lease(end - start + _PROMOTION_BYTES):
+            return
+        with suppress(OSError):  # The plain read that follows will meet it, and report it.
+            data = await storage.threads.work(
+                partial(self.channel.read_blocking, start, end - start)
+            )
+
+            def keep() -> None:
+                # Another index, loaded in place of this one, could have its marks elsewhere.
+                if len(data) == end - start and self._index is index:
+                    self.channel.promote(start, data)
+
+            await storage.if_room(keep)
 
     def _read_file(self, mark: Mark, start_offset: int, end_offset: int, max_bytes: int) -> Batches:
         try:

@@ -73,6 +73,16 @@ class Block:
         self._commit(end - self.data_start)
         return True
 
+    def fill(self, position: int, data: memoryview) -> None:
+        """Hold a copy of what is on disk. It is not committed, so recovery takes it for free."""
+        assert self.length == 0, self.length
+        self.position, self.data_start, self.length = position, _data_start(position), len(data)
+        self.view[self.data_start : self.data_start + len(data)] = data
+
+    @property
+    def is_copy(self) -> bool:
+        return self.length > 0 and not self._committed[0]
+
     def clear(self) -> None:
         self._commit(0)
 

@@ -13,7 +13,7 @@ A view of a block is valid only until its caller next yields to the event loop, 
 then be recycled. To keep the bytes, copy them or take a lease.
 """
 
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from operator import attrgetter
 from pathlib import Path
 from typing import Protocol
@@ -95,13 +95,30 @@ class MixChannel:
         block = self._block_at(position)
         if block is None:
             raise WouldBlock
-        if position + max_bytes >= block.end_position and block is not self._tail:
+        # A promoted block waits its turn, for the trainers who are a little behind the first.
+        if position + max_bytes >= block.end_position and not (
+            block is self._tail or block.is_copy
+        ):
             self._pool.passed(block)
         return block.read(position, position + max_bytes)
 
     def read_blocking(self, position: int, max_bytes: int) -> memoryview:
         """Return a copy of bytes for which `read_now` would block. Any thread may call this."""
         return self._disk.read(self.path, position, min(max_bytes, self.spilled_bytes - position))
+
+    def cold_until(self, position: int) -> int:
+        """Return where the bytes from `position` on stop being on disk alone."""
+        later = self._blocks_after(position)
+        return max(position, later[0].position) if later else self.spilled_bytes
+
+    def promote(self, position: int, data: memoryview) -> None:
+        """Cache a run of bytes from the file, unless some are hot. Raises `Backpressure`."""
+        if self.dropped or self.cold_until(position) < position + len(data):
+            return
+        block = self._pool.take(len(data), topic_id=self.id.topic_id, outgrown_bytes=0)
+        block.fill(position, data)
+        insort(self._blocks, block, key=_POSITION)
+        self._pool.spilled(block, self)
 
     def lease(self, position: int) -> tuple[int, int] | None:
         """Return a descriptor for another process to map, and where `position` is in its file."""

@@ -103,6 +103,11 @@ class Pool:
             raise Backpressure
         return block
 
+    @property
+    def expects_blocks(self) -> bool:
+        """Whether blocks are to be made for those who found none."""
+        return bool(self._wanted)
+
     def _sizes_for(self, data_bytes: int, outgrown_bytes: int) -> list[int]:
         """Return the sizes that would do, ending with the best."""
         fitting = [size for size in self._sizes if size >= data_bytes + OVERHEAD_BYTES]
@@ -158,10 +163,8 @@ class Pool:
 
         Returns None if that would leave writers less than half of the pool.
         """
-        if block not in self._leased and not self._may_lease(block):
-            self._end_leases()
-            if not self._may_lease(block):
-                return None
+        if block not in self._leased and not self.may_lease(block.size_bytes):
+            return None
         block.show_to(topic_id)
         try:
             fd = self._memory.lease(block.name)
@@ -170,8 +173,10 @@ class Pool:
         self._leased.add(block)
         return fd
 
-    def _may_lease(self, block: Block) -> bool:
-        return self.leased_bytes + block.size_bytes <= self._limit_bytes // 2
+    def may_lease(self, size_bytes: int) -> bool:
+        if self.leased_bytes + size_bytes > self._limit_bytes // 2:
+            self._end_leases()
+        return self.leased_bytes + size_bytes <= self._limit_bytes // 2
 
     @property
     def leased_bytes(self) -> int:

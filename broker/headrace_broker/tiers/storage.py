@@ -19,6 +19,7 @@ from headrace_broker.tiers.threads import Threads
 T = TypeVar("T")
 
 _POLL_S = 0.25
+_CACHE_WAIT_S = 1.0
 _STALL_S = 5.0
 """How long a writer waits while nothing is spilled or restocked."""
 _MAX_WAIT_S = 20.0
@@ -108,6 +109,17 @@ class Storage:
             self.migrator.hurry()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_S):
+                    await self._progress.wait()
+
+    async def if_room(self, cache: Callable[[], None]) -> None:
+        """Call `cache` until it stops raising `Backpressure`, but only while blocks are made."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CACHE_WAIT_S):
+                while True:
+                    with suppress(Backpressure):
+                        return cache()
+                    if not self.pool.expects_blocks:
+                        return None
                     await self._progress.wait()
 
     async def flush(self) -> None:

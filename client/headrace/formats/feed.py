@@ -141,6 +141,8 @@ class Answer(msgspec.Struct):
     error: str | None = None
     status: int = 200
     """As HTTP would give it."""
+    disk_s: float = 0
+    """How long the broker waited for blocks that were not in its hot tier."""
 
 
 def framed(message: msgspec.Struct) -> bytes:

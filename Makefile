@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 INPUTS := pyproject.toml constraints.txt client/headrace/formats/_kernel.c
 
-.PHONY: demo test lint format faults bench-broker bench-loader constraints
+.PHONY: demo test lint format faults bench-broker bench-loader bench-share gpu-check volcano-check constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/headrace demo
@@ -32,6 +32,18 @@ bench-broker: $(VENV)/.demo
 
 bench-loader: $(VENV)/.bench
 	$(BIN)/headrace bench loader $(ARGS)
+
+bench-share: $(VENV)/.bench
+	$(BIN)/headrace bench share $(ARGS)
+
+# Every test that needs a GPU, and the sharing benchmark. TensorFlow's and JAX's run if installed.
+gpu-check: $(VENV)/.dev $(VENV)/.bench
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/headrace bench share $(ARGS)
+
+# Needs etcd and kube-apiserver on the PATH, and CRDS=the folder config/crd/volcano/bases of Volcano.
+volcano-check: $(VENV)/.dev
+	VOLCANO_CRDS="$(CRDS)" $(BIN)/python -m pytest -m volcano --no-skips
 
 # Pins what pip installed in $(VENV). PyTorch is left to whoever provides it.
 constraints:

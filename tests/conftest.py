@@ -103,6 +103,11 @@ def kafka_jars():
         pytest.skip(str(error))
 
 
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch", reason="PyTorch is not installed")
+
+
 @pytest.fixture(scope="session")
 def flights():
     return read_flights()

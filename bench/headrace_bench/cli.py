@@ -2,12 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -28,6 +28,7 @@ Folder = Annotated[
         "--dir", metavar="DIR", help="A folder on the disk to measure. Nothing is left in it."
     ),
 ]
+Plot = Annotated[Path, typer.Option("--plot", metavar="FILE", help="Where the plot goes.")]
 
 
 @demo_app.command()
@@ -51,10 +52,7 @@ def broker(quick: Quick = False, as_json: Json = False, folder: Folder = Path())
 
     with _scratch(folder) as scratch:
         results = compare(QUICK if quick else FULL, scratch, _say)
-    if as_json:
-        print_json(asdict(results))
-    else:
-        print_results(results)
+    _show(results, as_json, print_results)
 
 
 @bench_app.command()
@@ -66,28 +64,63 @@ def loader(
         Path | None,
         typer.Option(metavar="DIR", exists=True, help="Also measure your own images, by class."),
     ] = None,
-    plot: Annotated[Path, typer.Option(metavar="FILE", help="Where the plot goes.")] = Path(
-        "headrace-loader.png"
-    ),
+    plot: Plot = Path("headrace-loader.png"),
 ) -> None:
     """Feed the same data to a trainer through Stream and through other loaders."""
-    if not plot.parent.is_dir() or plot.suffix not in (".png", ".svg", ".pdf"):
-        raise InvalidArgument(f"cannot write {plot}; give --plot a .png, .svg or .pdf in a folder")
+    _check_plot(plot)
     os.environ.update(_OFFLINE)
-    try:
+    with _needing_extra():
         from headrace_bench.loader.contest import FULL, QUICK, compare
         from headrace_bench.loader.report import plot_results, print_results
-    except ModuleNotFoundError as error:
-        raise missing_extra("this benchmark", package=str(error.name), extra="bench") from error
 
     with _scratch(folder) as scratch, redirect_stdout(sys.stderr):
         results = compare(QUICK if quick else FULL, scratch, images, _say)
+    _show(results, as_json, print_results)
+    plot_results(results, plot)
+    _say(f"The plot is in {plot}.")
+
+
+@bench_app.command()
+def share(
+    quick: Quick = False,
+    as_json: Json = False,
+    folder: Folder = Path(),
+    price: Annotated[
+        float, typer.Option(min=0, metavar="DOLLARS", help="What the device costs per hour.")
+    ] = 3.0,
+    plot: Plot = Path("headrace-share.png"),
+) -> None:
+    """Train 1, 2 and 4 models on one device: a GPU, or else the CPU and a simulated one."""
+    _check_plot(plot)
+    with _needing_extra():
+        from headrace_bench.share.contest import FULL, QUICK, compare
+        from headrace_bench.share.report import plot_results, print_results
+
+    with _scratch(folder) as scratch:
+        results = compare(QUICK if quick else FULL, scratch, price, _say)
+    _show(results, as_json, print_results)
+    plot_results(results, plot)
+    _say(f"The plot is in {plot}.")
+
+
+def _check_plot(plot: Path) -> None:
+    if not plot.parent.is_dir() or plot.suffix not in (".png", ".svg", ".pdf"):
+        raise InvalidArgument(f"cannot write {plot}; give --plot a .png, .svg or .pdf in a folder")
+
+
+def _show(results: Any, as_json: bool, print_results: Callable[[Any], None]) -> None:
     if as_json:
         print_json(asdict(results))
     else:
         print_results(results)
-    plot_results(results, plot)
-    _say(f"The plot is in {plot}.")
+
+
+@contextmanager
+def _needing_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise missing_extra("this benchmark", package=str(error.name), extra="bench") from error
 
 
 @contextmanager

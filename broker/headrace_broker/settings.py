@@ -1,12 +1,11 @@
 """The broker's settings: flags, then `HEADRACE_*` variables, then the TOML file, then defaults."""
 
-import codecs
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 from headrace.errors import InvalidArgument, did_you_mean
+from headrace.toml_file import read_toml
 from headrace.units import GIB, KIB, MIB, format_size, parse_duration_ms, parse_size
 
 ENV_PREFIX = "HEADRACE_"
@@ -52,18 +51,7 @@ def load_settings(
 
 
 def _read_config(path: Path) -> dict[str, object]:
-    try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        table = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
-    except OSError as error:
-        raise InvalidArgument(f"cannot read {path}: {error.strerror}; check --config") from error
-    except UnicodeDecodeError as error:
-        raise InvalidArgument(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidArgument(
-            f'{path} is not valid TOML: {error}; write settings like hot_size = "512MiB"'
-        ) from error
+    table = read_toml(path, example='write settings like hot_size = "512MiB"')
     values = {}
     for key, value in table.items():
         if isinstance(value, dict | list):

@@ -21,7 +21,9 @@ from headrace.errors import (
 
 if TYPE_CHECKING:
     from headrace.admin import Admin, PartitionInfo, SnapshotInfo, TopicInfo
+    from headrace.gpu.caps import limit_gpu_memory
     from headrace.producer import Producer
+    from headrace.profiling.session import Profile, profile
     from headrace.stream.stream import Stream
 
 __all__ = [
@@ -35,12 +37,15 @@ __all__ = [
     "MissingExtra",
     "PartitionInfo",
     "Producer",
+    "Profile",
     "SnapshotInfo",
     "SnapshotUnavailable",
     "Stream",
     "TopicExists",
     "TopicInfo",
     "TopicNotFound",
+    "limit_gpu_memory",
+    "profile",
 ]
 
 # Loaded on use: a broker needs none of these, and a trainer has no use for librdkafka.
@@ -48,9 +53,12 @@ _MODULES = {
     "Admin": "headrace.admin",
     "PartitionInfo": "headrace.admin",
     "Producer": "headrace.producer",
+    "Profile": "headrace.profiling.session",
     "SnapshotInfo": "headrace.admin",
     "Stream": "headrace.stream.stream",
     "TopicInfo": "headrace.admin",
+    "limit_gpu_memory": "headrace.gpu.caps",
+    "profile": "headrace.profiling.session",
 }
 
 if not TYPE_CHECKING:

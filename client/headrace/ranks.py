@@ -1,4 +1,4 @@
-"""A stream's place among a job's processes. PyTorch is used only if the trainer has imported it."""
+"""This process's place in its job. PyTorch is used only if the trainer has imported it."""
 
 import os
 import sys
@@ -10,13 +10,14 @@ from headrace.errors import Error, InvalidArgument
 T = TypeVar("T")
 
 
-def _distributed() -> Any:
+def process_group_module() -> Any:
+    """Return torch.distributed, if it has been initialised."""
     module = sys.modules.get("torch.distributed")
     return module if module and module.is_available() and module.is_initialized() else None
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if distributed := _distributed():
+    if distributed := process_group_module():
         found = distributed.get_rank(), distributed.get_world_size()
     else:
         try:
@@ -36,7 +37,7 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 def from_first_rank(make: Callable[[], T]) -> T:
     """Return what the job's first process makes, or raise what it raises, in every process."""
-    if (distributed := _distributed()) is None:
+    if (distributed := process_group_module()) is None:
         raise InvalidArgument(
             "ranks must read the same rows; give them one snapshot name, as in "
             'snapshot="run-1", or initialise torch.distributed first'

@@ -16,6 +16,11 @@ _BYTES = {"": 1, "b": 1} | {
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
 _MILLISECONDS = {"ms": 1, "s": 1000, "m": 60_000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
+_BITS = {
+    prefix + suffix: 1000**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix in ("bit", "bps")
+}
 _QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*([a-z]*)")
 
 
@@ -27,6 +32,20 @@ def parse_size(text: str) -> int:
 def parse_duration_ms(text: str) -> int:
     """Return a duration in milliseconds. The unit is required: no default is safe to guess."""
     return _parse(text, _MILLISECONDS, "a duration; write it like 500ms, 30s or 7d")
+
+
+def parse_rate(text: str) -> float:
+    """Return a rate in bytes per second. As on a data sheet, `Gb` is bits and `GB` is bytes."""
+    expected = "a rate; write it like 25Gbit/s or 3GB/s"
+    amount = re.sub(r"([kKMGT])b$", r"\1bit", text.strip().removesuffix("/s"))
+    in_bytes = {unit: 8 * size for unit, size in _BYTES.items() if unit.endswith("b")}
+    try:
+        bits = _parse(amount, _BITS | in_bytes, expected)
+    except InvalidArgument:
+        bits = 0
+    if not bits:
+        raise InvalidArgument(f"{text!r} is not {expected}")
+    return bits / 8
 
 
 def seconds(name: str, value: object) -> float:

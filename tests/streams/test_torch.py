@@ -16,11 +16,6 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
 
 
 @pytest.fixture
-def torch():
-    return pytest.importorskip("torch", reason="PyTorch is not installed")
-
-
-@pytest.fixture
 def open_stream(torch, broker, topic):
     publish(broker, topic, numbered(1000), block_size="2KiB")
     usual = {"batch_size": 32, "format": "torch", "shuffle": True, "shuffle_memory": "4KiB"}

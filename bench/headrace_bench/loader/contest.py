@@ -14,6 +14,7 @@ from headrace.units import GIB, MIB
 from headrace_bench.brokers.headrace import Headrace
 from headrace_bench.loader import data, ours, peers
 from headrace_bench.loader.case import Case, Loader, Place
+from headrace_bench.loader.kafka_consumer import KafkaConsumer
 from headrace_bench.loader.proxy import delaying_proxy
 from headrace_bench.loader.scaling import Scaling, measure_scaling
 from headrace_bench.loader.trial import Trial, run_trial
@@ -29,7 +30,7 @@ LOADERS: dict[str, type[Loader]] = {
     "mmap-ninja": peers.MmapNinja,
     "HF datasets": peers.HuggingFace,
     "Deep Lake": peers.DeepLake,
-    "Kafka consumer": peers.KafkaConsumer,
+    "Kafka consumer": KafkaConsumer,
 }
 
 _BASE = Case()

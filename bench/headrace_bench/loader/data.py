@@ -2,6 +2,8 @@
 
 import io
 import json
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ from headrace_bench.datasets import flights_path, read_mnist
 Columns = dict[str, Any]
 
 ENCODED = ("jpeg", "folder")
+MAX_SAMPLES = 32_768
+"""Of the flights, for the loaders that store one sample at a time and take minutes to."""
 _DECODED_PIXELS = 64
 _MAX_FOLDER_IMAGES = 4096
 
@@ -23,7 +27,7 @@ def make(name: str, *, scale: float, folder: Path | None) -> Columns:
     random = np.random.default_rng(0)
     match name:
         case "flights":
-            table = _read(flights_path())
+            table = read_table(flights_path())
             numeric = [field.name for field in table.schema if field.type == pa.int64()]
             columns = {name: table[name].fill_null(0).to_numpy() for name in numeric}
             columns["label"] = columns.pop("day") % 10
@@ -33,7 +37,7 @@ def make(name: str, *, scale: float, folder: Path | None) -> Columns:
             return {"image": rows[:, :-1].reshape(-1, 1, 28, 28), "label": rows[:, -1].astype(int)}
         case "folder":
             assert folder is not None
-            table = _read(folder, _MAX_FOLDER_IMAGES)
+            table = read_table(folder, _MAX_FOLDER_IMAGES)
             return {n: table[n].to_numpy(zero_copy_only=False) for n in ("image", "label")}
         case "jpeg":
             return _jpegs(int(1024 * scale), random)
@@ -42,7 +46,7 @@ def make(name: str, *, scale: float, folder: Path | None) -> Columns:
     return {"image": images, "label": random.integers(10, size=len(images))}
 
 
-def _read(path: Path, max_rows: int | None = None) -> pa.Table:
+def read_table(path: Path, max_rows: int | None = None) -> pa.Table:
     with open_inputs([path], CsvOptions()) as inputs:
         inputs.survey(lambda rows: None)
         tables, rows = [], 0
@@ -87,3 +91,10 @@ def packed(columns: Columns) -> Columns:
         return columns
     features = [values for name, values in columns.items() if name != "label"]
     return {"image": np.column_stack(features), "label": columns["label"]}
+
+
+def each_sample(columns: Columns, limit: int | None = MAX_SAMPLES) -> Iterator[Columns]:
+    columns = packed(columns)
+    for row in islice(zip(*columns.values(), strict=True), limit):
+        sample = dict(zip(columns, row, strict=True))
+        yield sample | {"label": int(sample["label"])}

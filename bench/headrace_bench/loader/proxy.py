@@ -1,9 +1,11 @@
-"""A simulated distance: a loopback proxy that delays, but does not limit, what passes."""
+"""A simulated distance: a loopback proxy that delays what passes, and can limit its rate."""
 
 import asyncio
+import math
 import multiprocessing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing.synchronize import Event
 
@@ -17,11 +19,26 @@ HOST = "127.0.0.2"
 _START_S = 60
 
 
+@dataclass
+class _Link:
+    round_trip_s: float
+    bytes_per_s: float
+    free_at: float = 0
+
+    def arrival(self, size_bytes: int, now: float) -> float:
+        self.free_at = max(self.free_at, now) + size_bytes / self.bytes_per_s
+        return self.free_at + self.round_trip_s / 2
+
+
 @contextmanager
-def delaying_proxy(ports: Sequence[int], round_trip_ms: int) -> Iterator[str]:
+def delaying_proxy(
+    ports: Sequence[int], round_trip_ms: int, bytes_per_s: float = math.inf
+) -> Iterator[str]:
     context = multiprocessing.get_context("spawn")
     ready = context.Event()
-    process = context.Process(target=_run, args=(ports, round_trip_ms / 1000, ready), daemon=True)
+    process = context.Process(
+        target=_run, args=(ports, _Link(round_trip_ms / 1000, bytes_per_s), ready), daemon=True
+    )
     process.start()
     try:
         if not ready.wait(_START_S):
@@ -32,10 +49,10 @@ def delaying_proxy(ports: Sequence[int], round_trip_ms: int) -> Iterator[str]:
         process.join()
 
 
-def _run(ports: Sequence[int], round_trip_s: float, ready: Event) -> None:
+def _run(ports: Sequence[int], link: _Link, ready: Event) -> None:
     async def serve() -> None:
         for port in ports:
-            await asyncio.start_server(partial(_relay, port, round_trip_s), HOST, port, limit=MIB)
+            await asyncio.start_server(partial(_relay, port, link), HOST, port, limit=MIB)
         ready.set()
         await asyncio.Event().wait()
 
@@ -43,16 +60,14 @@ def _run(ports: Sequence[int], round_trip_s: float, ready: Event) -> None:
 
 
 async def _relay(
-    port: int, round_trip_s: float, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    port: int, link: _Link, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
-    await asyncio.sleep(round_trip_s)  # The handshake.
+    await asyncio.sleep(link.round_trip_s)  # The handshake.
     far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port, limit=MIB)
-    await asyncio.gather(
-        _pump(reader, far_writer, round_trip_s / 2), _pump(far_reader, writer, round_trip_s / 2)
-    )
+    await asyncio.gather(_pump(reader, far_writer, link), _pump(far_reader, writer, link))
 
 
-async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, delay_s: float) -> None:
+async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, link: _Link) -> None:
     loop = asyncio.get_running_loop()
     queue: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()
 
@@ -66,6 +81,6 @@ async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, dela
     delivering = asyncio.create_task(deliver())
     with suppress(ConnectionError):
         while data := await reader.read(MIB):
-            queue.put_nowait((loop.time() + delay_s, data))
+            queue.put_nowait((link.arrival(len(data), loop.time()), data))
     queue.put_nowait((0, b""))
     await delivering

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import headrace
-from headrace_bench.loader.trial import in_processes
+from headrace_bench.processes import in_processes
 
 _COLUMNS = 14
 _ROWS_PER_BLOCK = 8000

@@ -17,6 +17,8 @@ _SUMMARIES = {
     "export": "Write a table topic to a file.",
     "topic": "Create, list, describe and delete topics.",
     "snapshot": "List, make, pin and drop named snapshots.",
+    "profile": "Show where a trainer waited, and why.",
+    "share": "Run several trainers on each GPU.",
     "bench": "Measure Headrace beside its peers.",
 }
 
@@ -58,8 +60,8 @@ def _help(names: list[str]) -> str:
 
 
 def _fail(error: Error) -> NoReturn:
+    from headrace.cli.output import printable  # Here, so that --help does not load rich.
+
     text = "; ".join([str(error), *getattr(error, "__notes__", ())])
-    # A message may quote a file's bytes, which must neither break the line nor steer the terminal.
-    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-    print(f"headrace: {line}", file=sys.stderr)
+    print(f"headrace: {printable(text)}", file=sys.stderr)  # It may quote a file's bytes.
     sys.exit(2 if isinstance(error, InvalidArgument) else 1)

@@ -15,12 +15,17 @@ from rich.table import Table
 _UNWRAPPED_WIDTH = 1000
 
 
+def printable(text: str) -> str:
+    """Return text that neither breaks its line nor steers the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def print_json(document: object) -> None:
     print(json.dumps(document, indent=2))
 
 
 def print_table(
-    headings: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: int = 1
+    headings: Sequence[str], rows: Iterable[Iterable[object]], *, text_columns: int = 1
 ) -> None:
     """Print a table whose first columns are text and whose others are figures."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)

@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from headrace.errors import DataError
 from headrace.formats import feed
+from headrace.profiling import probes
+from headrace.profiling.records import Stage
 from headrace.stream.formats import Format
 from headrace.stream.plan import Piece, Share, Window
 from headrace.stream.prefetch import Crew
@@ -76,7 +78,8 @@ def _mixed(
     for window, blocks in fetched:
         gathered += blocks
         if len(gathered) == len(window.line.blocks):
-            mixed = [_Chunk(form.mix(gathered, window.order()), window.skip, window.line.rows)]
+            with probes.span(Stage.SHUFFLE):
+                mixed = [_Chunk(form.mix(gathered, window.order()), window.skip, window.line.rows)]
             gathered.clear()
             yield mixed.pop()  # So that this frame does not keep it alive.
 

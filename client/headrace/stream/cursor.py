@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from headrace.formats import feed
 from headrace.formats.schemas import read_schema
+from headrace.profiling import probes, records
 from headrace.stream.batching import batches
 from headrace.stream.formats import make_format
 from headrace.stream.plan import Order, Share, Stage
@@ -84,7 +85,8 @@ class Cursor:
                 )
             if not self.follow:
                 return
-            number, ends = self._next_link(position, crew)
+            with probes.span(records.Stage.PRODUCER):
+                number, ends = self._next_link(position, crew)
             if ends == position.snapshot.ends:
                 yield IDLE, replace(position, idle_link=number)
                 return
@@ -93,7 +95,9 @@ class Cursor:
                 last.topic_id, last.starts if grow and stage.line.rows else last.ends, ends
             )
             position = replace(position, snapshot=snapshot, link=number, stages=())
-            hold.take(snapshot)
+            with probes.span(records.Stage.PRODUCER):  # Only who has caught up does this often.
+                hold.take(snapshot)
+                self.source(snapshot)
 
     def _next_link(self, position: Position, crew: Crew) -> tuple[int, tuple[int, ...]]:
         """Return the next link that has records, or an empty one that ends the loop."""

@@ -1,9 +1,21 @@
 """Moving batches to a device ahead of the trainer."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from headrace.errors import InvalidArgument
+from headrace.profiling import probes, recorder
+from headrace.profiling.clocks import Clock, clock_of
+from headrace.profiling.records import COPY, Stage, Transfer
+
+
+class Copy(NamedTuple):
+    batch: Any
+    copied: Any
+    """A CUDA event, unless the copy is over."""
+    started: Any
+    """A stamp, if a profile was running."""
 
 
 class Mover:
@@ -22,23 +34,35 @@ class Mover:
             ) from error
         self._side = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
 
-    def start(self, batch: Any) -> tuple[Any, Any]:
+    def start(self, batch: Any) -> Copy:
         """Begin the copy. Any thread may call this."""
-        if self._side is None:
-            return self._each(batch, lambda tensor: tensor.to(self._device)), None
-        with self._torch.cuda.stream(self._side):
-            moved = self._each(batch, lambda t: t.pin_memory().to(self._device, non_blocking=True))
-            return moved, self._side.record_event()
+        with probes.span(Stage.UPLOAD):
+            if self._side is None:
+                started = self._stamp()
+                return Copy(self._each(batch, lambda t: t.to(self._device)), None, started)
+            pinned = self._each(batch, lambda t: t if t.is_cuda else t.pin_memory())
+            with self._torch.cuda.stream(self._side):
+                started = self._stamp()
+                moved = self._each(pinned, lambda t: t.to(self._device, non_blocking=True))
+                return Copy(moved, self._side.record_event(), started)
 
-    def finish(self, started: tuple[Any, Any]) -> Any:
+    def finish(self, copy: Copy) -> Any:
         """Make the calling thread's CUDA stream wait for the copy."""
-        batch, copied = started
-        if copied is not None:
+        waited = self._stamp()
+        if copy.copied is not None:
             current = self._torch.cuda.current_stream(self._device)
-            current.wait_event(copied)
+            current.wait_event(copy.copied)
+        stamps = [copy.started, waited, self._stamp()]
+        if copy.copied is not None:
             # Or the allocator could hand the memory back to the side stream while it is in use.
-            self._each(batch, lambda tensor: tensor.record_stream(current))
-        return batch
+            self._each(copy.batch, lambda tensor: tensor.record_stream(current))
+        if (active := recorder.active) and None not in stamps:
+            size_bytes = probes.size_of(copy.batch)
+            active.add_later(partial(_settle, clock_of(self._device), stamps, size_bytes))
+        return copy.batch
+
+    def _stamp(self) -> Any:
+        return clock_of(self._device).stamp() if recorder.active else None
 
     def _each(self, value: Any, change: Callable[[Any], Any]) -> Any:
         if isinstance(value, self._torch.Tensor):
@@ -49,3 +73,11 @@ class Mover:
             items = [self._each(item, change) for item in value]
             return getattr(type(value), "_make", type(value))(items)
         return value
+
+
+def _settle(clock: Clock, stamps: list[Any], size_bytes: int) -> list[Transfer] | None:
+    if (times := clock.read(stamps)) is None:
+        return None
+    started, waited, ended = times
+    started = min(started, waited)  # On a GPU, the trainer can get there before the copy begins.
+    return [Transfer(COPY, started, started, waited, ended, size_bytes)]

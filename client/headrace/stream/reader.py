@@ -16,9 +16,11 @@ from headrace.formats import feed
 from headrace.formats.schemas import conform
 from headrace.formats.selection import Selection
 from headrace.formats.tables import decode_block
+from headrace.profiling import probes
+from headrace.profiling.records import Stage
 from headrace.stream.prefetch import Crew
 from headrace.stream.remote import Remote
-from headrace.stream.transports import Block, Local, Network, Transport
+from headrace.stream.transports import Block, Local, Network, Received, Transport
 from headrace.units import MIB
 
 T = TypeVar("T")
@@ -110,12 +112,14 @@ class Reader:
         kept = {block: self._kept.get(block) for block in group}
         missing = [block for block, rows in kept.items() if rows is None]
         found = zip(missing, line.read(feed.Read(topic_id, missing, self._query)), strict=True)
-        cut = {block: self._rows(block, data, group[block]) for block, data in found}
         selection = self._selection
         assert selection is not None
-        for block, rows in kept.items():
-            if rows is not None:
-                cut[block] = selection.cut(rows, count=group[block]) if selection.filters else rows
+        with probes.span(Stage.DECODE):
+            cut = {block: self._rows(block, data, group[block]) for block, data in found}
+            for block, rows in kept.items():
+                if rows is not None:
+                    filtered = selection.filters
+                    cut[block] = selection.cut(rows, count=group[block]) if filtered else rows
         return cut
 
     def _rows(self, where: feed.Range, block: Block, count: int) -> pa.RecordBatch:
@@ -149,10 +153,13 @@ class _Line:
         blocks: list[Block] = []
         while len(blocks) < len(read.ranges):
             rest = feed.Read(read.topic_id, read.ranges[len(blocks) :], read.query)
-            blocks += self._remote.patiently(partial(self._read_once, rest), self._stopped)
+            with probes.span(Stage.READ) as span:
+                more, disk_s = self._remote.patiently(partial(self._read_once, rest), self._stopped)
+                span.disk_ns = round(disk_s * 1e9)
+            blocks += more
         return blocks
 
-    def _read_once(self, read: feed.Read) -> list[Block]:
+    def _read_once(self, read: feed.Read) -> Received:
         remote = self._remote
         try:
             if self._transport is None:

@@ -8,10 +8,12 @@ from uuid import uuid4
 import pyarrow as pa
 from msgspec.structs import replace
 
+from headrace import ranks
 from headrace.errors import Error, InvalidArgument
 from headrace.formats import feed
 from headrace.names import check_snapshot_name, check_topic_name
-from headrace.stream import ranks
+from headrace.profiling import probes, session
+from headrace.profiling.records import Stage
 from headrace.stream.cursor import IDLE, Cursor
 from headrace.stream.device import Mover
 from headrace.stream.formats import make_format
@@ -83,6 +85,7 @@ class Stream:
         self._device = device
         if device is not None:
             Mover(device)
+        session.on_new_stream()
 
         remote = Remote(address, topic, reconnect_s=seconds("reconnect_timeout", reconnect_timeout))
         surveyor = Surveyor(
@@ -224,19 +227,21 @@ class Stream:
         if self._crew:
             self._crew.stop()
         self._crew = Crew()
-        return self._deliver(
-            self._cursor.walk(self._position, workers, hold, self._crew), self._crew
-        )
+        steps = self._cursor.walk(self._position, workers, hold, self._crew)
+        return probes.fetches(self._deliver(steps, self._crew), transport=self.transport)
 
     def _deliver(self, steps: Iterator[tuple[Any, Position]], crew: Crew) -> Iterator[Any]:
         mover = None if self._device is None else Mover(self._device)
         transform = self._transform
 
         def prepare(step: tuple[Any, Position]) -> tuple[Any, Position]:
-            if step[0] is IDLE:
+            batch, position = step
+            if batch is IDLE:
                 return step
-            batch = transform(step[0]) if transform else step[0]
-            return mover.start(batch) if mover else batch, step[1]
+            if transform:
+                with probes.span(Stage.TRANSFORM):
+                    batch = transform(batch)
+            return mover.start(batch) if mover else batch, position
 
         try:
             if transform or mover:

@@ -26,10 +26,15 @@ class Block(NamedTuple):
     """Whether it lies in the broker's memory. A table that does not has been cut to the query."""
 
 
+class Received(NamedTuple):
+    blocks: list[Block]
+    disk_s: float
+
+
 class Transport(Protocol):
     """One thread at a time may use it."""
 
-    def read(self, read: feed.Read) -> list[Block]:
+    def read(self, read: feed.Read) -> Received:
         """Return the first of the blocks that were asked for: at least one."""
 
     def close(self) -> None: ...
@@ -42,7 +47,7 @@ class Network:
     def close(self) -> None:
         self._web.close()
 
-    def read(self, read: feed.Read) -> list[Block]:
+    def read(self, read: feed.Read) -> Received:
         body = msgspec.msgpack.encode(read)
         with self._web.request("POST", "feed", "read", body=body) as response:
             return _receive(response.read(feed.LENGTH_BYTES), response.readinto, ())
@@ -66,7 +71,7 @@ class Local:
     def close(self) -> None:
         self._socket.close()
 
-    def read(self, read: feed.Read) -> list[Block]:
+    def read(self, read: feed.Read) -> Received:
         files: list[int] = []
         try:
             self._socket.sendall(feed.framed(read))
@@ -97,7 +102,7 @@ def _map(fd: int) -> pa.Buffer:
 
 def _receive(
     length: bytes, read_into: Callable[[memoryview], int], files: Sequence[pa.Buffer]
-) -> list[Block]:
+) -> Received:
     if len(length) < feed.LENGTH_BYTES:
         raise ConnectionError("the connection was closed")
     size_bytes = int.from_bytes(length, "little")
@@ -114,7 +119,7 @@ def _receive(
         if block.address % feed.ALIGNMENT:
             block = _aligned_copy(block)
         blocks.append(Block(block, place.file != feed.INLINE))
-    return blocks
+    return Received(blocks, answer.disk_s)
 
 
 def _read_exactly(read_into: Callable[[memoryview], int], size_bytes: int) -> pa.Buffer:

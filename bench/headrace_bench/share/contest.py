@@ -1,0 +1,169 @@
+"""Each model, on each device, with each feed, for 1, 2 and 4 trainers."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import torch
+
+import headrace
+from headrace.units import GIB, MIB
+from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.loader.case import Place
+from headrace_bench.loader.kafka_consumer import KafkaConsumer
+from headrace_bench.machine import Machine, describe_machine
+from headrace_bench.processes import CONTEXT, in_processes
+from headrace_bench.share.devices import CPU, GPU, SIMULATED, Choice
+from headrace_bench.share.memory import data_memory_bytes
+from headrace_bench.share.overhead import Overhead, measure_overhead
+from headrace_bench.share.trainer import CONSUMER, STREAM, Outcome, train
+from headrace_bench.share.workloads import WORKLOADS
+
+CONTEXT.set_forkserver_preload([__name__, "torch._dynamo"])  # An optimizer imports the latter.
+
+TRAINERS = (1, 2, 4)
+LONE_UTILISATION = 0.35
+"""Of the simulated device, under one trainer with a Kafka consumer: the case to improve on."""
+
+
+class Plan(NamedTuple):
+    seconds: float
+    repeats: int
+    overhead_pairs: int
+    shared_bytes: int
+
+
+FULL = Plan(seconds=2.0, repeats=3, overhead_pairs=200, shared_bytes=256 * MIB)
+QUICK = Plan(seconds=0.5, repeats=1, overhead_pairs=10, shared_bytes=64 * MIB)
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    device: str
+    feed: str
+    trainers: int
+    samples_per_s: float
+    gain: float
+    """Over one trainer with a Kafka consumer."""
+    slowdowns: list[float]
+    """Of each trainer, against one alone with the same feed."""
+    utilisation: float | None
+    host_memory_mb: float
+    device_memory_mb: float | None
+    stall_share: float
+    cost_per_million: float
+    loss: float | None
+
+
+@dataclass(frozen=True)
+class Results:
+    machine: Machine
+    gpu: str | None
+    hot_tier: str
+    price_per_hour: float
+    rows: list[Row]
+    profiler_overhead: list[Overhead]
+    data_memory_mb: dict[int, float]
+    """By the number of trainers that read one topic."""
+
+
+class _Trial(NamedTuple):
+    outcomes: list[Outcome]
+    host_memory_mb: float
+
+    @property
+    def samples_per_s(self) -> float:
+        return sum(outcome.samples_per_s for outcome in self.outcomes)
+
+
+def compare(plan: Plan, folder: Path, price: float, say: Callable[[str], None]) -> Results:
+    gpu = torch.cuda.get_device_name(0) if torch.cuda.is_available() else None
+    rows: list[Row] = []
+    with Headrace(folder / "broker", hot_size=GIB) as broker:
+        places = {model: _store(model, broker, folder) for model in WORKLOADS}
+        for model in WORKLOADS:
+            for device in [GPU] if gpu else [CPU, SIMULATED]:
+                say(f"Training {model} on the {device} device")
+                rows += _rows(model, device, _trials(model, device, places[model], plan), price)
+        say("Measuring the profiler, and shared memory")
+        place = places["clicks"][STREAM]
+        overhead = [measure_overhead(place, ranks, plan.overhead_pairs) for ranks in (1, 2)]
+        memory = _shared_memory(broker, plan.shared_bytes) if psutil.LINUX else {}
+        hot_tier = broker.report()["hot_tier"]["kind"]
+    return Results(describe_machine(), gpu, hot_tier, price, rows, overhead, memory)
+
+
+def _store(model: str, broker: Headrace, folder: Path) -> dict[str, Place]:
+    columns = WORKLOADS[model].data()
+    (folder := folder / model).mkdir()
+    tables, records = (Place(folder, broker.address, f"{model}-{n}") for n in ("tables", "records"))
+    with headrace.Producer(broker.address) as producer:
+        producer.send_table(tables.topic, columns)
+    KafkaConsumer.store(columns, records, None)
+    broker.wait_until_spilled()
+    return {CONSUMER: records, STREAM: tables}
+
+
+def _trials(
+    model: str, device: str, places: dict[str, Place], plan: Plan
+) -> dict[tuple[str, int], _Trial]:
+    def run(feed: str, trainers: int, step_s: float) -> _Trial:
+        place, start = places[feed], CONTEXT.Barrier(trainers)
+        choice = Choice(device, trainers, place.folder / "device", step_s)
+        traces = [place.folder / f"trace-{number}.json" for number in range(trainers)]
+        jobs = [(model, feed, place, choice, start, plan.seconds, trace) for trace in traces]
+        return _Trial(*in_processes(train, jobs))
+
+    step_s = 0.0
+    if device == SIMULATED:
+        for _ in range(2):  # Twice, since a consumer fetches ahead while the device works.
+            [alone] = run(CONSUMER, 1, step_s).outcomes
+            period_s = WORKLOADS[model].batch_size / alone.samples_per_s
+            host_s = period_s * (1 - (alone.use.utilisation or 0))
+            step_s = host_s * LONE_UTILISATION / (1 - LONE_UTILISATION)
+    cases = [(feed, trainers) for feed in places for trainers in TRAINERS]
+    rounds = [{case: run(*case, step_s) for case in cases} for _ in range(plan.repeats)]
+    return {
+        case: sorted((r[case] for r in rounds), key=lambda t: t.samples_per_s)[plan.repeats // 2]
+        for case in cases
+    }
+
+
+def _rows(
+    model: str, device: str, trials: dict[tuple[str, int], _Trial], price: float
+) -> Iterator[Row]:
+    for (feed, trainers), trial in trials.items():
+        rate, uses = trial.samples_per_s, [outcome.use for outcome in trial.outcomes]
+        device_bytes = _total([use.memory_bytes for use in uses])
+        losses = _total([use.loss for use in uses])
+        yield Row(
+            model,
+            device,
+            feed,
+            trainers,
+            rate,
+            rate / trials[CONSUMER, 1].samples_per_s,
+            [trials[feed, 1].samples_per_s / each.samples_per_s for each in trial.outcomes],
+            _total([use.utilisation for use in uses]),
+            trial.host_memory_mb,
+            device_bytes and device_bytes / 1e6,
+            statistics.fmean(outcome.stall_share for outcome in trial.outcomes),
+            price / 3600 / rate * 1e6,
+            losses and losses / trainers,
+        )
+
+
+def _total(values: list[float | None]) -> float | None:
+    return None if None in values else sum(value or 0 for value in values)
+
+
+def _shared_memory(broker: Headrace, size_bytes: int) -> dict[int, float]:
+    column = np.arange(size_bytes // 8 // 8)
+    with headrace.Producer(broker.address) as producer:
+        producer.send_table("shared", {f"c{number}": column for number in range(8)})
+    return {trainers: data_memory_bytes(broker, "shared", trainers) / 1e6 for trainers in (1, 4)}

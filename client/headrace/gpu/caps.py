@@ -1,0 +1,116 @@
+"""Capping one process's GPU memory: what a launcher sets, and what a trainer calls."""
+
+import os
+import sys
+import warnings
+from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from headrace.errors import Error, InvalidArgument
+from headrace.gpu.devices import NoGpu, discover
+from headrace.gpu.packing import HEADROOM_BYTES, Device
+from headrace.gpu.pod import pod_limit_bytes, pod_slices, size_in
+from headrace.units import MIB, parse_size
+
+VARIABLE = "HEADRACE_GPU_MEMORY"
+MPS_FOLDER = "CUDA_MPS_PIPE_DIRECTORY"
+_JAX_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_JAX_NEWER_FRACTION = "XLA_CLIENT_MEM_FRACTION"
+_TOO_LATE = "call headrace.limit_gpu_memory() right after the imports"
+
+
+def limit_gpu_memory(size: int | str | None = None) -> int | None:
+    """Cap this process's GPU memory in those of PyTorch, TensorFlow and JAX that it has imported.
+
+    Call it after the imports, and before the GPU is used. With no size, the cap is the one that
+    `headrace share` or the pod's device plugin gave, and without one this does nothing. Returns
+    the cap in bytes.
+    """
+    environment = os.environ
+    if slices := pod_slices(environment):
+        environment.setdefault("CUDA_VISIBLE_DEVICES", ",".join(slices))
+    cap_bytes = _granted_bytes(environment) if size is None else parse_size(str(size))
+    if cap_bytes is None:
+        return None
+    if cap_bytes < MIB:
+        raise InvalidArgument(f"a GPU memory cap of {cap_bytes} bytes is under 1 MiB; give a unit")
+    frameworks = {"torch": _cap_torch, "tensorflow": _cap_tensorflow, "jax": _cap_jax}
+    if not (imported := [name for name in frameworks if name in sys.modules]):
+        warnings.warn(f"there is no framework to cap yet; {_TOO_LATE}", stacklevel=2)
+    for name in imported:
+        frameworks[name](sys.modules[name], cap_bytes)
+    return cap_bytes
+
+
+def _granted_bytes(environment: Mapping[str, str]) -> int | None:
+    caps = [size_in(VARIABLE, text)] if (text := environment.get(VARIABLE)) else []
+    if pod_bytes := pod_limit_bytes(environment):
+        # The grant has to hold the CUDA context too. Who set the variable has allowed for that.
+        caps.append(pod_bytes if caps else max(pod_bytes - HEADROOM_BYTES, pod_bytes // 2))
+    return min(caps, default=None)
+
+
+def _cap_torch(torch: Any, cap_bytes: int) -> None:
+    cuda = torch.cuda
+    count = cuda.device_count() if cuda.is_available() else 0
+    # Each device that is capped gets a context, which costs memory, so a rank caps only its own.
+    local_rank = os.environ.get("LOCAL_RANK", "")
+    for device in [int(local_rank) % count] if count and local_rank.isdigit() else range(count):
+        total_bytes = cuda.get_device_properties(device).total_memory
+        cuda.set_per_process_memory_fraction(min(cap_bytes / total_bytes, 1.0), device)
+
+
+def _cap_tensorflow(tensorflow: Any, cap_bytes: int) -> None:
+    config = tensorflow.config
+    limit = [config.LogicalDeviceConfiguration(memory_limit=cap_bytes // MIB)]
+    try:
+        for device in config.list_physical_devices("GPU"):
+            config.set_logical_device_configuration(device, limit)
+    except (RuntimeError, ValueError) as error:
+        raise Error(f"cannot cap TensorFlow ({error}); {_TOO_LATE}") from error
+
+
+def _cap_jax(jax: Any, cap_bytes: int) -> None:
+    with suppress(NoGpu):
+        total_bytes = max(device.total_bytes for device in discover(os.environ))
+        if _set_jax_fraction(os.environ, cap_bytes, total_bytes):
+            bridge = sys.modules.get("jax._src.xla_bridge")
+            if getattr(bridge, "backends_are_initialized", bool)():
+                raise Error(f"cannot cap JAX, which has taken its memory already; {_TOO_LATE}")
+        return
+    if not (os.environ.keys() & {_JAX_FRACTION, _JAX_NEWER_FRACTION}):
+        warnings.warn("JAX is not capped: that needs a GPU, and the `gpu` extra", stacklevel=3)
+
+
+def _set_jax_fraction(environment: MutableMapping[str, str], cap_bytes: int, total: int) -> bool:
+    """Say whether that changed anything."""
+    fraction = f"{min(cap_bytes / total, 1):.6f}"
+    # JAX refuses to start if both are set, and only its newer releases know the newer one.
+    name = _JAX_NEWER_FRACTION if _JAX_NEWER_FRACTION in environment else _JAX_FRACTION
+    if name == _JAX_NEWER_FRACTION:
+        environment.pop(_JAX_FRACTION, None)
+    changed, environment[name] = environment.get(name) != fraction, fraction
+    return changed
+
+
+def has_mps(environment: Mapping[str, str]) -> bool:
+    """Say whether an MPS control daemon has put its socket where CUDA will look for it."""
+    with suppress(OSError):
+        return Path(environment.get(MPS_FOLDER, "/tmp/nvidia-mps"), "control").exists()
+    return False
+
+
+def confine(
+    environment: MutableMapping[str, str], device: Device, cap_bytes: int, headroom_bytes: int
+) -> None:
+    """Make an environment that of a job on one device."""
+    environment["CUDA_VISIBLE_DEVICES"] = device.id
+    environment[VARIABLE] = str(cap_bytes)
+    # So that a TensorFlow job that lacks its line does not take the whole card at once.
+    environment.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    _set_jax_fraction(environment, cap_bytes, device.total_bytes)
+    if has_mps(environment):
+        limit_mib = (cap_bytes + headroom_bytes) // MIB
+        environment["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={limit_mib}M"

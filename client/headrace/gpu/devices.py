@@ -1,0 +1,109 @@
+"""Finding GPUs. NVML is only ever asked, never told."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from headrace.errors import Error, InvalidArgument, missing_extra
+from headrace.gpu.packing import Device
+from headrace.gpu.pod import pod_limit_bytes, pod_slices
+from headrace.units import MIB, parse_size
+
+_GROUP = re.compile(r"(?:([0-9]{1,4})\s*[x*\u00d7]\s*)?(.+)", re.IGNORECASE)
+_WITHOUT = "to go on without one, describe them, as in --gpus 2x16GiB"
+
+
+class NoGpu(Error):
+    """This machine has no GPU that can be used."""
+
+
+def described(text: str, environment: Mapping[str, str]) -> list[Device]:
+    """Return the GPUs of a description like `2x16GiB,1x80GiB`."""
+    sizes: list[int] = []
+    for group in text.split(","):
+        count = size_bytes = 0
+        if match := _GROUP.fullmatch(group.strip()):
+            with suppress(InvalidArgument):
+                count, size_bytes = int(match[1] or 1), parse_size(match[2])
+        if not count or size_bytes < MIB:
+            raise InvalidArgument(f"--gpus {text!r} is not a list of GPUs; write it like 2x16GiB")
+        sizes += [size_bytes] * count
+    visible = _allowed(environment) or []
+    ids = visible if len(visible) >= len(sizes) else map(str, range(len(sizes)))
+    return [
+        Device(number, id, "as described", size_bytes)
+        for number, (id, size_bytes) in enumerate(zip(ids, sizes, strict=False))
+    ]
+
+
+@contextmanager
+def nvml() -> Iterator[Any]:
+    try:
+        import pynvml
+    except ImportError:
+        error = missing_extra("finding GPUs", package="nvidia-ml-py", extra="gpu")
+        raise NoGpu(f"{error}, or describe them, as in --gpus 2x16GiB") from None
+    try:
+        pynvml.nvmlInit()
+        try:
+            yield pynvml
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        raise NoGpu(f"NVML finds no GPU ({error}); {_WITHOUT}") from error
+
+
+def discover(environment: Mapping[str, str]) -> list[Device]:
+    """Return the GPUs and MIG slices that this process may use, as they are now."""
+    with nvml() as library:
+        cards = [_card(library, number) for number in range(library.nvmlDeviceGetCount())]
+    devices = [device for _, each in cards for device in each]
+    if (allowed := _allowed(environment)) is not None:
+        names = {d: (d.id, cards[d.number][0]) for d in devices}
+        devices = [d for d in devices if any(_means(name, d.number, *names[d]) for name in allowed)]
+        if not devices:
+            raise NoGpu(f"the variables allow only {','.join(allowed)!r}, which is no GPU here")
+    if not devices:
+        raise NoGpu(f"NVML finds no GPU; {_WITHOUT}")
+    if limit_bytes := pod_limit_bytes(environment):
+        return [
+            replace(d, withheld_bytes=max(d.total_bytes - limit_bytes, d.withheld_bytes))
+            for d in devices
+        ]
+    return devices
+
+
+def _allowed(environment: Mapping[str, str]) -> list[str] | None:
+    if (text := environment.get("CUDA_VISIBLE_DEVICES")) is None:
+        return pod_slices(environment) or None
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _means(name: str, number: int, *uuids: str) -> bool:
+    """CUDA takes a number, or the start of a UUID."""
+    return name == str(number) or any(uuid.startswith(name) for uuid in uuids)
+
+
+def _card(library: Any, number: int) -> tuple[str, list[Device]]:
+    card = library.nvmlDeviceGetHandleByIndex(number)
+    handles = [card]
+    with suppress(library.NVMLError_NotSupported):
+        if library.nvmlDeviceGetMigMode(card)[0] == library.NVML_DEVICE_MIG_ENABLE:
+            handles = list(_slices(library, card))
+    return library.nvmlDeviceGetUUID(card), [_device(library, h, number) for h in handles]
+
+
+def _slices(library: Any, card: Any) -> Iterator[Any]:
+    for index in range(library.nvmlDeviceGetMaxMigDeviceCount(card)):
+        with suppress(library.NVMLError_NotFound):
+            yield library.nvmlDeviceGetMigDeviceHandleByIndex(card, index)
+
+
+def _device(library: Any, handle: Any, number: int) -> Device:
+    memory, reserved_bytes = library.nvmlDeviceGetMemoryInfo(handle), 0
+    with suppress(library.NVMLError):  # Older drivers do not tell their own part.
+        reserved_bytes = library.nvmlDeviceGetMemoryInfo(handle, library.nvmlMemory_v2).reserved
+    uuid, name = library.nvmlDeviceGetUUID(handle), library.nvmlDeviceGetName(handle)
+    return Device(number, uuid, name, memory.total, memory.total - memory.free, reserved_bytes)

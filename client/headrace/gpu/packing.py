@@ -1,0 +1,105 @@
+"""Deciding which jobs start now, and where. It touches no GPU and no process."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from headrace.errors import InvalidArgument
+from headrace.gpu.jobs import Job
+from headrace.units import MIB, format_size
+
+HEADROOM_BYTES = 512 * MIB
+"""For each process, beyond its cap: its CUDA context, which no framework's cap counts."""
+
+
+@dataclass(frozen=True)
+class Device:
+    number: int
+    id: str
+    """As CUDA_VISIBLE_DEVICES takes it."""
+    name: str
+    total_bytes: int
+    taken_bytes: int = 0
+    """For now, by the driver and by processes that are not ours."""
+    withheld_bytes: int = 0
+    """For good: the driver's part, or all that lies beyond a pod's grant."""
+
+    @property
+    def is_slice(self) -> bool:
+        """A MIG slice, which runs one job at a time."""
+        return self.id.startswith("MIG-")
+
+    @property
+    def label(self) -> str:
+        return self.id if self.is_slice else f"GPU {self.number}"
+
+
+Placement = dict[Job, Device]
+
+
+@dataclass(frozen=True)
+class Packer:
+    devices: Sequence[Device]
+    headroom_bytes: int = HEADROOM_BYTES
+
+    def need(self, job: Job) -> int:
+        return job.memory_bytes + self.headroom_bytes
+
+    def require_possible(self, jobs: Sequence[Job]) -> None:
+        largest = max(device.total_bytes - device.withheld_bytes for device in self.devices)
+        if hopeless := [job for job in jobs if self.need(job) > largest]:
+            names = ", ".join(f"{j.name!r} ({format_size(j.memory_bytes)})" for j in hopeless)
+            raise InvalidArgument(
+                f"job {names} can never fit: the largest GPU has {format_size(largest)}, and a job "
+                f"needs {format_size(self.headroom_bytes)} of headroom beside its gpu_memory; "
+                "lower gpu_memory or --headroom"
+            )
+
+    @staticmethod
+    def in_turn(jobs: Sequence[Job]) -> list[Job]:
+        return sorted(jobs, key=lambda job: (-job.priority, -job.memory_bytes))
+
+    def place(self, waiting: Sequence[Job], running: Mapping[Job, Device]) -> Placement:
+        """Return the jobs to start. They are spread out, unless packing tightly starts more."""
+        queue = self.in_turn(waiting)
+        # Compute is what jobs contend for, so spreading counts them before it counts bytes.
+        spread = self._fill(queue, running, lambda jobs, free: (jobs, -free))
+        tight = self._fill(queue, running, lambda jobs, free: (free, jobs))
+        return max(spread, tight, key=lambda placed: [job in placed for job in queue])
+
+    def _fill(
+        self,
+        queue: Sequence[Job],
+        running: Mapping[Job, Device],
+        preference: Callable[[int, int], tuple[int, int]],
+    ) -> Placement:
+        tenants = {
+            device: [job for job, its in running.items() if its.id == device.id]
+            for device in self.devices
+        }
+        promised: dict[Device, int] = {}
+        placed = {}
+        for job in queue:
+            open_to_it = [d for d in self.devices if promised.get(d, job.priority) <= job.priority]
+            if fitting := [d for d in open_to_it if self._fits(job, d, tenants[d])]:
+                device = placed[job] = min(
+                    fitting, key=lambda d: preference(len(tenants[d]), self.free(d, tenants[d]))
+                )
+                tenants[device].append(job)
+                continue
+            # Lower priorities fill the gaps. But where they alone keep a job out, no more start.
+            for device in self.devices:
+                peers = [each for each in tenants[device] if each.priority >= job.priority]
+                if device not in promised and self._fits(job, device, peers):
+                    promised[device] = job.priority
+                    break
+        return placed
+
+    def free(self, device: Device, tenants: Sequence[Job]) -> int:
+        return (
+            device.total_bytes
+            - max(device.taken_bytes, device.withheld_bytes)
+            - sum(map(self.need, tenants))
+        )
+
+    def _fits(self, job: Job, device: Device, tenants: Sequence[Job]) -> bool:
+        return not (device.is_slice and tenants) and self.need(job) <= self.free(device, tenants)

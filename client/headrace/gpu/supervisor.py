@@ -1,0 +1,176 @@
+"""Running jobs as GPUs have room, until all have ended. It is one thread, around one select."""
+
+import os
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import quote
+
+from headrace.gpu.caps import confine
+from headrace.gpu.devices import NoGpu
+from headrace.gpu.jobs import Job
+from headrace.gpu.packing import Device, Packer, Placement
+from headrace.gpu.trainer import Trainer, write_all
+from headrace.units import format_size
+
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_PASSED_ON = (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2)
+_LOOK_EVERY_S = 2.0
+_PROFILE = "HEADRACE_PROFILE"
+
+
+def say(text: str) -> None:
+    write_all(2, f"headrace: {text}\n".encode(errors="replace"))
+
+
+class Supervisor:
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        packer: Packer,
+        look: Callable[[], Sequence[Device]],
+        environment: Mapping[str, str],
+        *,
+        grace_s: float,
+    ) -> None:
+        self._waiting = list(jobs)
+        self._packer = packer
+        self._look = look
+        self._environment = environment
+        self._grace_s = grace_s
+        self._placed: Placement = {}
+        self._trainers: dict[Job, Trainer] = {}
+        self._queued: set[Job] = set()
+        self._failures: dict[str, int] = {}
+        self._kill_at: float | None = None
+        self._look_at = 0.0
+        self._selector = selectors.DefaultSelector()
+
+    def run(self) -> int:
+        """Return 0 if every job did, and otherwise the code of the first that failed."""
+        with self._selector, _signals() as signals:
+            self._selector.register(signals, selectors.EVENT_READ)
+            try:
+                while self._waiting or self._trainers:
+                    self._turn(signals)
+            finally:
+                self._signal_all(signal.SIGKILL)
+        if self._failures:
+            say("failed: " + ", ".join(f"{name} ({code})" for name, code in self._failures.items()))
+        return next(iter(self._failures.values()), 0)
+
+    def _turn(self, signals: socket.socket) -> None:
+        now = time.monotonic()
+        if self._kill_at is not None and now >= self._kill_at:
+            self._signal_all(signal.SIGKILL)
+        due = self._look_at if self._waiting else self._kill_at or now + _LOOK_EVERY_S
+        for key, _ in self._selector.select(max(due - now, 0.01)):
+            if key.data is None:
+                for number in signals.recv(256):
+                    self._on_signal(number)
+            elif key.data.pump() is None:
+                self._selector.unregister(key.fileobj)
+        self._reap()
+        if self._waiting and time.monotonic() >= self._look_at:
+            self._look_at = time.monotonic() + _LOOK_EVERY_S
+            self._start_what_fits()
+
+    def _start_what_fits(self) -> None:
+        # Where our jobs run, NVML's figure includes theirs, so the one from before them stands.
+        busy = {device.id for device in self._placed.values()}
+        with suppress(NoGpu):
+            idle = {device.id: device for device in self._look() if device.id not in busy}
+            devices = [idle.get(device.id, device) for device in self._packer.devices]
+            self._packer = replace(self._packer, devices=devices)
+        for job, device in self._packer.place(self._waiting, self._placed).items():
+            self._waiting.remove(job)
+            self._start(job, device)
+        for job in self._waiting:
+            if job not in self._queued:
+                self._queued.add(job)
+                say(f"{job.name} is queued until {format_size(self._packer.need(job))} is free")
+
+    def _start(self, job: Job, device: Device) -> None:
+        environment = {"PYTHONUNBUFFERED": "1", **self._environment, "HEADRACE_JOB": job.name}
+        if trace := environment.get(_PROFILE):
+            environment[_PROFILE] = _trace_of(job, trace)
+        environment |= job.env
+        confine(environment, device, job.memory_bytes, self._packer.headroom_bytes)
+        try:
+            trainer = self._trainers[job] = Trainer(job, environment)
+        except OSError as error:
+            say(f"{job.name} cannot start {job.command[0]!r}: {error.strerror}")
+            self._failures[job.name] = 127 if isinstance(error, FileNotFoundError) else 126
+            self._look_at = 0
+            return
+        self._placed[job] = device
+        for relay in trainer.relays:
+            self._selector.register(relay.pipe, selectors.EVENT_READ, relay)
+        where = f"{device.label} ({device.name})"
+        cap = format_size(job.memory_bytes)
+        say(f"{job.name} started on {where} with {cap}, as process {trainer.pid}")
+
+    def _reap(self) -> None:
+        for job, trainer in list(self._trainers.items()):
+            if (code := trainer.exit_code()) is None:
+                continue
+            del self._trainers[job], self._placed[job]
+            for relay in trainer.relays:
+                with suppress(KeyError):
+                    self._selector.unregister(relay.pipe)
+                relay.close()
+            say(f"{job.name} ended with code {code}")
+            if code:
+                self._failures[job.name] = code
+            self._look_at = 0
+
+    def _on_signal(self, number: int) -> None:
+        if number not in _PASSED_ON:
+            return
+        self._signal_all(number)
+        if number not in _STOPPING:
+            return
+        if self._kill_at is None:
+            self._kill_at = time.monotonic() + self._grace_s
+            say(f"passed on {signal.Signals(number).name}; jobs have {self._grace_s:g} s to end")
+        elif number == signal.SIGINT:
+            self._kill_at = time.monotonic()
+        while self._waiting:
+            job = self._waiting.pop(0)
+            say(f"{job.name} will not start")
+            self._failures[job.name] = 128 + number
+
+    def _signal_all(self, number: int) -> None:
+        for trainer in self._trainers.values():
+            trainer.signal(number)
+
+
+def _trace_of(job: Job, given: str) -> str:
+    """Give each job a trace of its own."""
+    path, name = Path(given), quote(job.name, safe="").replace(".", "%2E")
+    if given.endswith(os.sep) or path.is_dir():
+        return f"{path / name}{os.sep}"
+    return str(path.with_name(f"{path.stem}.{name}{path.suffix}"))
+
+
+@contextmanager
+def _signals() -> Iterator[socket.socket]:
+    """Yield a socket that receives the number of each signal."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.setblocking(False)
+        signal.set_wakeup_fd(theirs.fileno())
+        # One that is ignored stays so, here and in the jobs: that is how nohup works.
+        caught = [n for n in _PASSED_ON if signal.getsignal(n) != signal.SIG_IGN]
+        before = {n: signal.signal(n, lambda *_: None) for n in (*caught, signal.SIGCHLD)}
+        try:
+            yield ours
+        finally:
+            signal.set_wakeup_fd(-1)
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""The stall profiler: where a trainer waits, and why."""

@@ -1,0 +1,73 @@
+"""Dividing stalls among their causes. Every result is a share of training time."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from headrace.profiling.records import ALL_REDUCE, FETCH, Rank, Stage
+
+DISK = "disk"
+BATCHING = "batching"
+LOADER = "loader"
+
+_WAITING = "waiting"
+
+
+def blame_fetches(rank: Rank) -> dict[str, float]:
+    """Return the shares that a rank lost to each stage, and to `DISK`, `BATCHING` or `LOADER`.
+
+    Each instant of a wait goes to the busy stage that is nearest the trainer. A bottleneck is busy
+    all the time, while the stages after it starve and those before it soon fill their queues.
+    """
+    share, spans = rank.stall_share(FETCH), rank.spans()
+    if rank.transport is None:
+        return {LOADER: share}
+    edges: list[tuple[int, int, str]] = []
+    for wait in rank.transfers(FETCH):
+        edges += [(wait.waited, 1, _WAITING), (wait.ended, -1, _WAITING)]
+    for span in spans:
+        edges += [(span.started, 1, span.stage), (span.ended, -1, span.stage)]
+    busy: Counter[str] = Counter()
+    blamed: defaultdict[str, float] = defaultdict(float)
+    last = 0
+    for now, change, name in sorted(edges):
+        if busy[_WAITING] > 0:
+            blamed[next((s for s in reversed(Stage) if busy[s] > 0), BATCHING)] += now - last
+        busy[name] += change
+        last = now
+    if read_ns := sum(s.ended - s.started for s in spans if s.stage == Stage.READ):
+        blamed[DISK] = blamed[Stage.READ] * min(sum(s.disk_ns for s in spans) / read_ns, 1)
+        blamed[Stage.READ] -= blamed[DISK]
+    total = sum(blamed.values())
+    return {name: share * part / total for name, part in blamed.items()} if total else {}
+
+
+class Gradients(NamedTuple):
+    exchange: float
+    """What even the last rank to arrive had to wait."""
+    lateness: dict[int, float]
+    """By rank: what the others lost by waiting for it."""
+
+
+def blame_all_reduces(ranks: Sequence[Rank]) -> Gradients:
+    """The rank that waits least in a step came last to it. That needs no common clock."""
+    ranks = [rank for rank in ranks if ALL_REDUCE in rank.totals]
+    stalls: defaultdict[int, Counter[int]] = defaultdict(Counter)
+    for rank in ranks:
+        for transfer in rank.transfers(ALL_REDUCE):
+            stalls[transfer.step][rank.rank] += transfer.stall_ns
+    exchange_ns = total_ns = 0
+    late_ns: Counter[int] = Counter()
+    for step in (step for step in stalls.values() if len(step) == len(ranks)):
+        last, least_ns = step.most_common()[-1]
+        exchange_ns += least_ns * len(step)
+        late_ns[last] += step.total() - least_ns * len(step)
+        total_ns += step.total()
+    share = fmean(rank.stall_share(ALL_REDUCE) for rank in ranks) if ranks else 0
+    if not total_ns or len(ranks) == 1:
+        return Gradients(share, {})
+    # A late rank does not wait for itself, so its cost is a mean over the others.
+    scale = share / total_ns * len(ranks) / (len(ranks) - 1)
+    lateness = {rank: min(ns * scale, 1) for rank, ns in late_ns.items()}
+    return Gradients(share * exchange_ns / total_ns, lateness)

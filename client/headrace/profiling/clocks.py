@@ -1,0 +1,60 @@
+"""Telling when things happened: on the host, or in the order of a CUDA stream."""
+
+from collections.abc import Sequence
+from functools import cache
+from time import perf_counter_ns
+from typing import Any, Protocol
+
+_ANCHOR_NS = 10 * 10**9
+"""CUDA gives intervals as 32-bit floats, which are good to a microsecond for about this long."""
+
+
+class Clock(Protocol):
+    def stamp(self) -> Any: ...
+
+    def read(self, stamps: Sequence[Any]) -> list[int] | None:
+        """Return the stamps as host times, or None if some have not happened yet."""
+
+
+class HostClock:
+    def stamp(self) -> int:
+        return perf_counter_ns()
+
+    def read(self, stamps: Sequence[int]) -> list[int]:
+        return list(stamps)
+
+
+class CudaClock:
+    """A stamp is the moment when the calling thread's current stream reaches this point."""
+
+    def __init__(self, cuda: Any, device: Any) -> None:
+        self._cuda = cuda
+        self._device = device
+        # Of a priority that few others use, so that the anchor waits behind no work.
+        self._idle = cuda.Stream(device, priority=-1)
+        self._anchor: Any = None
+        self._anchored = 0
+
+    def stamp(self) -> Any:
+        return self._event_on(self._cuda.current_stream(self._device))
+
+    def read(self, stamps: Sequence[Any]) -> list[int] | None:
+        if not all(event.query() for event in stamps):
+            return None
+        if self._anchor is None or perf_counter_ns() - self._anchored > _ANCHOR_NS:
+            self._anchor = self._event_on(self._idle)
+            self._anchor.synchronize()
+            self._anchored = perf_counter_ns()
+        return [self._anchored + round(self._anchor.elapsed_time(e) * 1e6) for e in stamps]
+
+    def _event_on(self, stream: Any) -> Any:
+        event = self._cuda.Event(enable_timing=True)
+        event.record(stream)
+        return event
+
+
+@cache
+def clock_of(device: Any) -> Clock:
+    import torch
+
+    return CudaClock(torch.cuda, device) if device.type == "cuda" else HostClock()

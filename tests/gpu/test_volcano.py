@@ -1,0 +1,127 @@
+import json
+import os
+import shutil
+import ssl
+import subprocess
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+import yaml
+
+from headrace_bench.brokers.process import free_ports
+from tests.support.commands import eventually, fails, succeeds
+
+JOBS = [
+    {"name": "clicks", "command": "python train.py --lr 0.1", "gpu_memory": "4GiB"},
+    {
+        "name": "Sweep_1",
+        "command": ["a: b", "$(X) $$ $5", "no"],
+        "gpu_memory": "1GB",
+        "priority": -1,
+    },
+    {"name": "sweep 1", "command": "x", "gpu_memory": "1GiB", "priority": 5, "image": "mine:1"},
+    {"name": "é" * 80, "command": "x", "gpu_memory": "1GiB"},
+]
+
+
+@pytest.fixture
+def objects(jobs_file):
+    text = succeeds("share", "volcano", jobs_file(*JOBS), "--image", "ours:2")
+    return list(yaml.safe_load_all(text))
+
+
+def container(job):
+    return job["spec"]["tasks"][0]["template"]["spec"]["containers"][0]
+
+
+def test_each_job_requests_its_memory_in_a_queue_for_its_priority(objects):
+    queues = {o["metadata"]["name"]: o["spec"] for o in objects if o["kind"] == "Queue"}
+    jobs = [each for each in objects if each["kind"] == "Job"]
+    assert len({job["metadata"]["name"] for job in jobs}) == len(JOBS)
+    assert [queues[job["spec"]["queue"]]["priority"] for job in jobs] == [1, 0, 2, 1]
+    assert [spec["reclaimable"] for spec in queues.values()] == [True, False, False]
+    assert [container(job)["image"] for job in jobs[1:3]] == ["ours:2", "mine:1"]
+    assert container(jobs[0])["resources"]["limits"] == {
+        "volcano.sh/vgpu-number": 1,
+        "volcano.sh/vgpu-memory": 4096 + 512,
+    }
+    assert container(jobs[1])["command"] == ["a: b", "$$(X) $$$ $5", "no"]
+
+
+def test_the_plugins_memory_factor_rounds_up(jobs_file, tmp_path):
+    succeeds("share", "volcano", jobs_file(JOBS[0]), "--memory-factor", 10, "-o", tmp_path / "o")
+    _, job = yaml.safe_load_all((tmp_path / "o").read_text())
+    assert container(job)["resources"]["limits"]["volcano.sh/vgpu-memory"] == 461
+
+
+def test_a_name_that_kubernetes_would_refuse_is_refused(jobs_file):
+    assert "'my-team'" in fails("share", "volcano", jobs_file(JOBS[0]), "--namespace", "My Team")
+
+
+@pytest.fixture
+def kubernetes(tmp_path):
+    """Yield a function that posts to a real API server, on loopback, with Volcano's CRDs."""
+    if not (crds := os.environ.get("VOLCANO_CRDS")):
+        pytest.skip("VOLCANO_CRDS does not name a folder of Volcano's CRDs")
+    if missing := [n for n in ("etcd", "kube-apiserver", "openssl") if not shutil.which(n)]:
+        pytest.skip(f"{missing[0]} is not installed")
+    store, peer, port = (f"127.0.0.1:{port}" for port in free_ports(3))
+    subprocess.run(["openssl", "genrsa", "-out", "key.pem"], cwd=tmp_path, check=True)
+    (tmp_path / "tokens.csv").write_text("dummy,admin,1,system:masters\n")
+    commands = [
+        f"etcd --data-dir=etcd --listen-client-urls=http://{store} "
+        f"--listen-peer-urls=http://{peer} --advertise-client-urls=http://{store}",
+        f"kube-apiserver --etcd-servers=http://{store} --cert-dir=. --token-auth-file=tokens.csv "
+        f"--bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port[10:]} "
+        "--service-account-key-file=key.pem --service-account-signing-key-file=key.pem "
+        "--service-account-issuer=https://test.invalid --endpoint-reconciler-type=none "
+        "--service-cluster-ip-range=10.0.0.0/24 --disable-admission-plugins=ServiceAccount",
+    ]
+
+    def post(path, document):
+        headers = {"Authorization": "Bearer dummy", "Content-Type": "application/json"}
+        body = json.dumps(document).encode()
+        request = urllib.request.Request(f"https://{port}/{path}", body, headers)
+        trust = ssl.create_default_context(cafile=tmp_path / "apiserver.crt")
+        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
+        try:
+            with urllib.request.build_opener(*handlers).open(request, timeout=30) as response:
+                return response.status, ""
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def created(definition):
+        with suppress(OSError):
+            return (
+                post("apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)[0] == 201
+            )
+
+    with ExitStack() as stack:
+        for command in commands:
+            process = stack.enter_context(subprocess.Popen(command.split(), cwd=tmp_path))
+            stack.callback(process.kill)
+        for name in ("batch.volcano.sh_jobs.yaml", "scheduling.volcano.sh_queues.yaml"):
+            definition = yaml.safe_load(Path(crds, name).read_text())
+            eventually(lambda definition=definition: created(definition), timeout_s=90)
+        yield post
+
+
+@pytest.mark.volcano
+def test_a_real_api_server_accepts_every_object_and_the_pods_they_make(objects, kubernetes):
+    def check(each):
+        group = "api/v1" if each["kind"] == "Pod" else f"apis/{each['apiVersion']}"
+        scope = "" if each["kind"] == "Queue" else "namespaces/default/"
+        path = f"{group}/{scope}{each['kind'].lower()}s?dryRun=All&fieldValidation=Strict"
+        return eventually(lambda: (answer := kubernetes(path, each))[0] != 404 and answer)
+
+    for each in objects:
+        assert check(each) == (201, "")
+        for task in each["spec"].get("tasks", ()):
+            name = f"{each['metadata']['name']}-{task['name']}-0"
+            pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}}
+            assert check(pod | task["template"]) == (201, "")
+    objects[-1]["spec"]["minAvailible"] = 1
+    assert "minAvailible" in check(objects[-1])[1]

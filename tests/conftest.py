@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from headrace_bench.brokers import kafka
 from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.leftovers import removing_openmp_files
 from headrace_bench.wire import Connection
 from tests.support.tables import read_flights
 
@@ -42,6 +43,12 @@ def pytest_runtest_makereport(item):
 def _no_outside_settings():
     for name in [name for name in os.environ if name.startswith("HEADRACE_")]:
         del os.environ[name]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_leftovers():
+    with removing_openmp_files():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ import typer
 from headrace.cli.options import Json
 from headrace.cli.output import print_json
 from headrace.errors import InvalidArgument, missing_extra
+from headrace_bench.leftovers import removing_openmp_files
 
 demo_app = typer.Typer(add_completion=False)
 bench_app = typer.Typer(add_completion=False, no_args_is_help=True)
@@ -131,7 +132,7 @@ def _scratch(parent: Path) -> Iterator[Path]:
         raise InvalidArgument(
             f"cannot write in {parent}: {error.strerror}; choose another --dir"
         ) from error
-    with scratch as path:
+    with removing_openmp_files(), scratch as path:
         yield Path(path).resolve()
 
 

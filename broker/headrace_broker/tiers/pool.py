@@ -17,6 +17,7 @@ from uuid import UUID
 from headrace.units import KIB, MIB
 from headrace_broker.tiers.block import OVERHEAD_BYTES, Block
 from headrace_broker.tiers.device import Memory
+from headrace_broker.tiers.leases import Leases
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ _SLACK_BYTES = 8 * KIB
 """Lets a block of some MiB hold as many of Kafka's largest default batches."""
 _MAX_BLOCK_BYTES = 8 * MIB
 _MAX_STOCK = 32
+_PROBES_PER_LEASE = 3
+_PROBES_PER_REVIEW = 1024
 
 
 class Backpressure(Exception):
@@ -76,7 +79,7 @@ class Pool:
         self._free_bytes = 0
         self._wanted: Counter[int] = Counter()
         self._evictable: OrderedDict[Block, Holder] = OrderedDict()
-        self._leased: set[Block] = set()
+        self._leases = Leases(memory)
         self._orphans: set[Block] = set()
         """Leased blocks that no channel holds."""
 
@@ -136,7 +139,7 @@ class Pool:
             if holder.surrender(block):
                 self.release(block)
                 return True
-        return self._end_leases()
+        return self._end_leases(list(self._orphans))
 
     def spilled(self, block: Block, holder: Holder) -> None:
         """Note that a block is wholly on disk. It is evicted after those spilled before it."""
@@ -152,10 +155,9 @@ class Pool:
         """Take back a block that its channel no longer holds."""
         self._evictable.pop(block, None)
         block.clear()
-        if block in self._leased and self._memory.is_leased(block.name):
+        if block in self._leases and not self._leases.probe([block]):
             self._orphans.add(block)
         else:
-            self._leased.discard(block)
             self._push_free(block)
 
     def lease(self, block: Block, topic_id: UUID) -> int | None:
@@ -163,29 +165,31 @@ class Pool:
 
         Returns None if that would leave writers less than half of the pool.
         """
-        if block not in self._leased and not self.may_lease(block.size_bytes):
+        if block not in self._leases and not self.may_lease(block.size_bytes):
             return None
         block.show_to(topic_id)
         try:
             fd = self._memory.lease(block.name)
         except OSError:
             return None
-        self._leased.add(block)
+        self._leases.add(block)
         return fd
 
     def may_lease(self, size_bytes: int) -> bool:
-        if self.leased_bytes + size_bytes > self._limit_bytes // 2:
-            self._end_leases()
-        return self.leased_bytes + size_bytes <= self._limit_bytes // 2
+        while self.leased_bytes + size_bytes > self._limit_bytes // 2:
+            before_bytes = self.leased_bytes
+            self._end_leases(self._leases.longest_unprobed(_PROBES_PER_LEASE))
+            if self.leased_bytes == before_bytes:
+                return False
+        return True
 
     @property
     def leased_bytes(self) -> int:
-        return sum(block.size_bytes for block in self._leased)
+        return self._leases.size_bytes
 
-    def _end_leases(self) -> bool:
-        """Forget the leases that have ended, and say whether that freed a block."""
-        self._leased = {block for block in self._leased if self._memory.is_leased(block.name)}
-        freed = self._orphans - self._leased
+    def _end_leases(self, blocks: list[Block]) -> bool:
+        """Forget those of some leases that have ended, and say whether that freed a block."""
+        freed = self._orphans.intersection(self._leases.probe(blocks))
         self._orphans -= freed
         for block in freed:
             self._push_free(block)
@@ -193,7 +197,7 @@ class Pool:
 
     def review(self) -> None:
         """Look again at what changes without notice: leases, and the filesystem's free space."""
-        self._end_leases()
+        self._end_leases(self._leases.longest_unprobed(_PROBES_PER_REVIEW))
         self._limit_bytes = self.size_bytes
         self._on_need()
 

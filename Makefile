@@ -47,7 +47,7 @@ volcano-check: $(VENV)/.dev
 
 # Pins what pip installed in $(VENV). PyTorch is left to whoever provides it.
 constraints:
-	$(BIN)/python -m pip freeze --local --exclude-editable | grep -viE '^(torch|torchvision|triton|nvidia-.*|cuda-.*)==' > constraints.txt
+	$(BIN)/python -m pip freeze --local --exclude-editable | grep -viE '^(torch|torchvision|triton|nvidia-(cu|n).*|cuda-.*)==' > constraints.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("Headrace needs Python 3.11 or later; try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

@@ -121,11 +121,12 @@ def _trials(
 
     step_s = 0.0
     if device == SIMULATED:
-        for _ in range(2):  # Twice, since a consumer fetches ahead while the device works.
+        host_times = []
+        for _ in range(plan.repeats + 2):  # In steps, since a consumer fetches while it waits.
             [alone] = run(CONSUMER, 1, step_s).outcomes
             period_s = WORKLOADS[model].batch_size / alone.samples_per_s
-            host_s = period_s * (1 - (alone.use.utilisation or 0))
-            step_s = host_s * LONE_UTILISATION / (1 - LONE_UTILISATION)
+            host_times.append(period_s * (1 - (alone.use.utilisation or 0)))
+            step_s = statistics.median(host_times) * LONE_UTILISATION / (1 - LONE_UTILISATION)
     cases = [(feed, trainers) for feed in places for trainers in TRAINERS]
     rounds = [{case: run(*case, step_s) for case in cases} for _ in range(plan.repeats)]
     return {

@@ -10,6 +10,7 @@ import headrace
 from headrace_bench.brokers.headrace import Headrace
 
 _BLOCK = ".block"
+_WARM_UP = "warm-up"
 
 
 def data_memory_bytes(broker: Headrace, topic: str, trainers: int) -> int:
@@ -17,6 +18,8 @@ def data_memory_bytes(broker: Headrace, topic: str, trainers: int) -> int:
 
     The broker's part of those mapped pages is added, so that each page counts once and in full.
     """
+    with headrace.Producer(broker.address) as producer:
+        producer.send_table(_WARM_UP, {"x": [1]})
     context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         pipes, processes = [], []
@@ -45,8 +48,8 @@ def data_memory_bytes(broker: Headrace, topic: str, trainers: int) -> int:
 
 def _read(pipe: Connection, address: str, topic: str) -> None:
     stream = headrace.Stream(address, topic, batch_size=4096, transport="local")
-    with headrace.Stream(address, topic, batch_size=4096, transport="network") as warm_up:
-        next(iter(warm_up))  # So that code which is loaded on first use does not count as data.
+    # So that code which is loaded on first use does not count as data.
+    list(headrace.Stream(address, _WARM_UP, batch_size=4096))
     pipe.send(None)
     pipe.recv()
     for _ in range(2):  # From its second epoch a stream keeps its blocks mapped.

@@ -34,7 +34,7 @@ def print_results(results: Results) -> None:
     else:
         print(
             "There is no GPU here, and none of these is a GPU's figure. The simulated device is "
-            f"set to be {LONE_UTILISATION:.0%} busy under one trainer with a Kafka consumer."
+            f"aimed at being {LONE_UTILISATION:.0%} busy under one trainer with a Kafka consumer."
         )
     print(f"Costs assume ${results.price_per_hour:.2f} an hour for the device; see --price.")
     for each in results.profiler_overhead:
@@ -76,6 +76,7 @@ def plot_results(results: Results, path: Path) -> None:
             axes.bar_label(bars, fmt="%.1f")
         device = results.gpu if rows[0].device == GPU else f"{rows[0].device}, no GPU"
         axes.set(title=f"{rows[0].model}: {device}", xlabel="trainers")
+        axes.margins(y=0.1)
         axes.set_xticks(range(len(TRAINERS)), map(str, TRAINERS))
     figure.supylabel("samples/s, over one Kafka-fed trainer's", size="medium")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2)

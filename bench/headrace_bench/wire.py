@@ -2,7 +2,7 @@
 
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Self
 
@@ -60,8 +60,12 @@ class Connection:
         return frame
 
     def call(self, key: int, version: int, /, **fields: Any) -> Any:
+        return self.send(key, version, **fields)()
+
+    def send(self, key: int, version: int, /, **fields: Any) -> Callable[[], Any]:
+        """Return the function that waits for the answer."""
         self.socket.sendall(encode_request(key, version, **fields))
-        return decode_response(key, version, self.read_frame())
+        return lambda: decode_response(key, version, self.read_frame())
 
     def create_topic(self, name: str, partitions: int) -> None:
         topic = {"name": name, "num_partitions": partitions, "replication_factor": 1}

@@ -38,6 +38,10 @@ def serve(
     http_port: Annotated[
         str | None, _option("N", "The HTTP port; 0 for any.", Settings.http_port)
     ] = None,
+    advertised_address: Annotated[
+        str | None,
+        _option("HOST[:PORT]", "Where Kafka clients are told to connect.", "where they came"),
+    ] = None,
     others: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Any other setting. May be repeated."),
@@ -55,6 +59,7 @@ def serve(
         "host": host,
         "port": port,
         "http_port": http_port,
+        "advertised_address": advertised_address,
     }
     flags = parse_pairs(others, flag="--set") | {k: v for k, v in named.items() if v is not None}
     settings = load_settings(flags, os.environ, config)

@@ -1,8 +1,10 @@
 """The broker's settings: flags, then `HEADRACE_*` variables, then the TOML file, then defaults."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import NamedTuple
 
 from headrace.errors import InvalidArgument, did_you_mean
 from headrace.toml_file import read_toml
@@ -12,6 +14,11 @@ ENV_PREFIX = "HEADRACE_"
 MAX_PARTITIONS = 50_000
 MIN_SEGMENT_BYTES = KIB
 MAX_SEGMENT_BYTES = 2 * GIB - 1
+
+
+class Address(NamedTuple):
+    host: str
+    port: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +33,9 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 9092
     http_port: int = 9480
-    advertised_host: str | None = None
+    advertised_address: Address | None = None
+    second_listener: Address | None = None
+    second_advertised_address: Address | None = None
     max_request_size: int = 100 * MIB
     auto_create_topics: bool = True
     num_partitions: int = 1
@@ -35,6 +44,9 @@ class Settings:
     retention_check_interval: int = 5000
     segment_size: int = GIB
     max_message_size: int = MIB + 12
+    offset_retention: int = 7 * 24 * 60 * 60 * 1000
+    group_session_timeout: int = 45_000
+    group_initial_delay: int = 0
     snapshot_expiry: int = 7 * 24 * 60 * 60 * 1000
     stream_hold_time: int = 5 * 60 * 1000
     log_level: str = "info"
@@ -101,6 +113,19 @@ def _path(text: str) -> Path:
     return Path(_text(text)).expanduser()
 
 
+def _address(text: str) -> Address:
+    match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", text)
+    if match is None or int(match[3] or 0) > 65535:
+        raise InvalidArgument(f"{text!r} is not an address; write it like broker.example:9092")
+    return Address(match[1] or match[2], int(match[3]) if match[3] else None)
+
+
+def _listener(text: str) -> Address:
+    if (address := _address(text)).port is None:
+        raise InvalidArgument(f"{text!r} has no port; write it like 0.0.0.0:29092")
+    return address
+
+
 def _integer(text: str) -> int:
     try:
         return int(text)
@@ -156,7 +181,9 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "host": _text,
     "port": _within(_integer, 0, 65535),
     "http_port": _within(_integer, 0, 65535),
-    "advertised_host": _or("auto", _text),
+    "advertised_address": _or("auto", _address),
+    "second_listener": _or("off", _listener),
+    "second_advertised_address": _or("auto", _address),
     "auto_create_topics": _boolean,
     "num_partitions": _within(_integer, 1, MAX_PARTITIONS),
     "retention_time": _or("off", _duration(1)),
@@ -165,6 +192,9 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "segment_size": _size(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES),
     "max_message_size": _size(KIB, GIB),
     "max_request_size": _size(KIB, GIB),
+    "offset_retention": _duration(100),
+    "group_session_timeout": _within(parse_duration_ms, 1000, 2**31 - 1, "{}ms".format),
+    "group_initial_delay": _duration(0),
     "snapshot_expiry": _duration(100),
     "stream_hold_time": _duration(100),
     "log_level": _one_of("debug", "info", "warning", "error"),

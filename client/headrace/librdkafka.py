@@ -38,5 +38,5 @@ def translate(error: KafkaError, *, topic: str, endpoints: list[Endpoint]) -> Er
         return InvalidArgument(error.str())
     return BrokerUnavailable(
         f"the broker at {endpoints[0]} did not answer ({error.str()}); check that this is its "
-        "Kafka port, and that its advertised_host can be reached from here"
+        "Kafka port, and that its advertised_address can be reached from here"
     )

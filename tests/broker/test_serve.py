@@ -112,7 +112,7 @@ def test_the_pool_sizes_itself_to_what_is_free():
 
 
 def test_it_advertises_what_it_is_told_to(start):
-    with Connection(start(advertised_host="broker.example").address) as wire:
+    with Connection(start(advertised_address="broker.example").address) as wire:
         assert wire.call(METADATA, 4, topics=[]).brokers[0].host == "broker.example"
 
 

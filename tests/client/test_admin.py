@@ -39,7 +39,7 @@ def test_the_topic_command_does_the_same(broker, topic):
     ("config", "message"),
     [
         ("retention.sm=1", "did you mean 'retention.ms'?"),
-        ("cleanup.policy=x", "can only be delete"),
+        ("cleanup.policy=x", "must be delete, compact or both"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(broker, topic, config, message):

@@ -55,7 +55,7 @@ def outcome(function, *arguments):
 def test_records_are_listed_and_arrow_values_counted(kernel):
     contents = [b"", b"\xff\xff\xff\xffarrow", b"x" * 300]
     records = batch_of(*contents)[HEADER_BYTES:]
-    assert kernel.check_records(records, 3) == (0, 1)
+    assert kernel.check_records(records, 3) == (0, 1, 3)
     assert [records[at : at + size] for _, _, at, size in kernel.list_records(records)] == contents
     assert outcome(kernel.check_records, records, 2) == "bytes follow record 1, the last"
     assert outcome(kernel.check_records, records, 4) == "record 3 is malformed"
@@ -76,7 +76,8 @@ def test_a_selection_stops_at_its_limits_and_at_damage(kernel):
 @given(values, edits, st.integers(-1, 1))
 def test_the_twins_agree_on_records(compiled, contents, changes, miscount):
     records = edited(batch_of(*contents)[HEADER_BYTES:], changes)
-    for name, arguments in [("check_records", [len(contents) + miscount]), ("list_records", [])]:
+    calls = {"check_records": [len(contents) + miscount], "list_records": [], "list_keys": []}
+    for name, arguments in calls.items():
         first, second = (
             outcome(getattr(k, name), records, *arguments) for k in (compiled, kernel_twin)
         )

@@ -1,15 +1,15 @@
 """The real storage code on the model devices, with a power cut and a recovery at every step."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from uuid import UUID
 
 from headrace.formats.batch import read_header
+from headrace_broker.log.config import LogConfig
 from headrace_broker.log.logs import Logs
 from headrace_broker.log.partition import now_ms
 from headrace_broker.log.recovery import recover
-from headrace_broker.log.retention import LogConfig
 from headrace_broker.log.validation import check_batch
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tiers.pool import Backpressure
@@ -90,8 +90,11 @@ class Simulation:
         threads = Threads(offload, _inline)
         limits = {"pool_bytes": POOL_BYTES, "max_unsynced_s": None}
         storage = Storage(disk, memory, LAYOUT, recovered.spill, threads, **limits)
-        logs = Logs(storage, recovered.partitions, acks_hot=self.acks_hot)
-        return logs, {id: logs.open(*id, config, 0) for id, config in CONFIGS.items()}
+        logs = Logs(storage, recovered.partitions)
+        return logs, {
+            id: logs.open(*id, replace(config, acks_hot=self.acks_hot), 0)
+            for id, config in CONFIGS.items()
+        }
 
     async def _offload(self, work):
         """Let producers run on both sides of the work, as they do beside a real thread."""
@@ -130,7 +133,7 @@ class Simulation:
         history.values += values
         history.batches[end] = bytes(batch)
         try:
-            offset = self.partitions[id].append(batch, check_batch(batch, 64 * KIB, True, False))
+            offset = self.partitions[id].append(batch, check_batch(batch, KEPT, True, False))
         except Backpressure:
             del history.values[start:], history.batches[end]
             return False

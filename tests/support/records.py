@@ -63,10 +63,12 @@ def fetch(wire, topic, offset, *, version=12, **options):
     return response.responses[0].partitions[0]
 
 
-def list_offset(wire, topic, timestamp, *, version=7, **fields):
+def list_offset(wire, topic, timestamp, *, version=7, isolation_level=0, **fields):
     partitions = [{"partition_index": 0, "timestamp": timestamp, **fields}]
     topics = [{"name": topic, "partitions": partitions}]
-    response = wire.call(LIST_OFFSETS, version, replica_id=-1, isolation_level=0, topics=topics)
+    response = wire.call(
+        LIST_OFFSETS, version, replica_id=-1, isolation_level=isolation_level, topics=topics
+    )
     return response.topics[0].partitions[0]
 
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,6 +19,8 @@ _LOG4J_VERSION = "2.25.5"
 _ARTIFACTS = [
     ("org.apache.kafka", "kafka_2.13", VERSION),
     ("org.apache.kafka", "kafka-tools", VERSION),
+    ("org.apache.kafka", "kafka-streams", VERSION),
+    ("org.apache.kafka", "connect-mirror", VERSION),
     # Kafka's logging back end comes in its tarball, but not with its artifacts.
     ("org.apache.logging.log4j", "log4j-slf4j-impl", _LOG4J_VERSION),
     ("org.apache.logging.log4j", "log4j-core", _LOG4J_VERSION),
@@ -80,13 +83,18 @@ def java(main_class: str, *arguments: str | Path) -> list[str]:
 
 
 class Kafka(BrokerProcess):
-    """One node that is its own controller, with Kafka's defaults but for `settings`."""
+    """One node that is its own controller, with Kafka's defaults but for `settings`.
+
+    Given the `ports` of one that has stopped, it starts again on that one's data.
+    """
 
     name = "Kafka"
 
-    def __init__(self, folder: Path, settings: dict[str, object] | None = None) -> None:
+    def __init__(
+        self, folder: Path, settings: dict[str, object] | None = None, ports: Sequence[int] = ()
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.port, controller_port = free_ports(2)
+        self.port, controller_port = self.ports = ports or free_ports(2)
         self.address = f"127.0.0.1:{self.port}"
         listeners = f"PLAINTEXT://{self.address},CONTROLLER://127.0.0.1:{controller_port}"
         properties = {
@@ -103,7 +111,8 @@ class Kafka(BrokerProcess):
         } | (settings or {})
         path = folder / "server.properties"
         path.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
-        _format_storage(path)
+        if not ports:
+            _format_storage(path)
         program, *rest = java("kafka.Kafka", path)
         super().__init__([program, *_JVM_FLAGS, *rest], folder / "kafka.log")
         try:

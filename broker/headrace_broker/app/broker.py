@@ -9,6 +9,7 @@ import gc
 import logging
 import signal
 import socket
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -20,20 +21,24 @@ from headrace.units import format_size
 from headrace_broker.app.claims import claim_folder, claim_port, raise_file_limit
 from headrace_broker.app.opening import describe_promise, open_metadata, recover_folder
 from headrace_broker.cluster.metadata import MetadataStore
-from headrace_broker.cluster.node import Node
 from headrace_broker.cluster.producer_ids import ProducerIds
 from headrace_broker.cluster.topics import Topics
-from headrace_broker.errors import StartupError
+from headrace_broker.errors import Refused, StartupError
 from headrace_broker.feed import local
 from headrace_broker.feed.service import Feed
+from headrace_broker.groups.service import Groups
+from headrace_broker.kafka.connection import Advertised
 from headrace_broker.kafka.server import serve_kafka
+from headrace_broker.log.cleaner import Cleaner
 from headrace_broker.log.logs import Logs
-from headrace_broker.settings import Settings
+from headrace_broker.node import Node
+from headrace_broker.settings import Address, Settings
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.hot import HotTier
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tiers.storage import Stalled, Storage
 from headrace_broker.tiers.threads import Threads, start_threads
+from headrace_broker.transactions.service import Transactions
 from headrace_broker.web.routes import Routes
 from headrace_broker.web.server import serve_http
 
@@ -45,11 +50,18 @@ def serve(settings: Settings) -> None:
     raise_file_limit()
     with ExitStack() as stack:
         layout = stack.enter_context(claim_folder(settings.data_dir))
-        kafka = stack.enter_context(claim_port(settings.host, settings.port, flag="--port"))
+        first = stack.enter_context(claim_port(settings.host, settings.port, flag="--port"))
+        kafka = {first: _advertised(first, settings.host, settings.advertised_address)}
+        if second := settings.second_listener:
+            other = stack.enter_context(
+                claim_port(second.host, second.port or 0, flag="second_listener")
+            )
+            kafka[other] = _advertised(other, second.host, settings.second_advertised_address)
+            log.info("also listening on %s, port %d", second.host, other.getsockname()[1])
         http = stack.enter_context(
             claim_port(settings.host, settings.http_port, flag="--http-port")
         )
-        settings = replace(settings, port=kafka.getsockname()[1], http_port=http.getsockname()[1])
+        settings = replace(settings, port=first.getsockname()[1], http_port=http.getsockname()[1])
         metadata = stack.enter_context(closing(open_metadata(LocalDisk(), layout)))
         threads = stack.enter_context(start_threads())
         try:
@@ -61,12 +73,17 @@ def serve(settings: Settings) -> None:
             raise cause from None
 
 
+def _advertised(listener: socket.socket, bound: str, given: Address | None) -> Advertised:
+    host, port = given or (None if bound in ("0.0.0.0", "::") else bound, None)
+    return Advertised(host, port or listener.getsockname()[1])
+
+
 async def _run(
     settings: Settings,
     layout: Layout,
     metadata: MetadataStore,
     threads: Threads,
-    kafka: socket.socket,
+    kafka: Mapping[socket.socket, Advertised],
     http: socket.socket,
 ) -> None:
     stopping = asyncio.Event()
@@ -79,6 +96,7 @@ async def _run(
             raise StartupError(f"cannot open {layout.root}: {error}; check that disk") from error
         async with asyncio.TaskGroup() as tasks:
             storage = tasks.create_task(node.storage.run())
+            await _load_coordinators(node)
             await _serve(await Feed.open(node, metadata), logs, routes, kafka, stopping)
             try:
                 await node.storage.flush()
@@ -99,7 +117,7 @@ async def _open(
     disk, acks_hot = LocalDisk(), settings.durability == "hot"
     recovered = await threads.write(partial(recover_folder, disk, layout, metadata))
     hot = HotTier(layout, parent=settings.hot_dir, size_bytes=settings.hot_size, acks_hot=acks_hot)
-    limit_ms = settings.max_unsynced if acks_hot and not hot.memory.persistent else None
+    limit_ms = settings.max_unsynced if not hot.memory.persistent else None
     storage = Storage(
         disk,
         hot.memory,
@@ -109,15 +127,18 @@ async def _open(
         pool_bytes=hot.size_bytes,
         max_unsynced_s=limit_ms and limit_ms / 1000,
     )
-    logs = Logs(storage, recovered.partitions, acks_hot=acks_hot)
+    logs = Logs(storage, recovered.partitions)
     topics = Topics(metadata, logs, settings)
     await topics.load()
+    producer_ids, groups = ProducerIds(metadata, threads.work), Groups(topics, storage, settings)
     node = Node(
         cluster_id=metadata.cluster_id,
         settings=settings,
         storage=storage,
         topics=topics,
-        producer_ids=ProducerIds(metadata, threads.work),
+        producer_ids=producer_ids,
+        groups=groups,
+        transactions=Transactions(topics, storage, producer_ids, groups),
         hot_kind=hot.kind,
         promise=describe_promise(settings, persistent=hot.memory.persistent),
         feed_socket=hot.folder / "feed.sock",
@@ -128,15 +149,29 @@ async def _open(
     return node, logs, hot
 
 
+async def _load_coordinators(node: Node) -> None:
+    try:
+        await node.groups.load()
+        await node.transactions.load()
+        await node.groups.rewind_lost()
+    except Refused as refusal:
+        raise StartupError(f"cannot recover groups and transactions: {refusal}") from None
+
+
 async def _serve(
-    feed: Feed, logs: Logs, routes: Routes, kafka: socket.socket, stopping: asyncio.Event
+    feed: Feed,
+    logs: Logs,
+    routes: Routes,
+    kafka: Mapping[socket.socket, Advertised],
+    stopping: asyncio.Event,
 ) -> None:
     node = feed.node
     settings = node.settings
     with ExitStack() as stack:
         async with asyncio.TaskGroup() as tasks:
             interval_s = settings.retention_check_interval / 1000
-            upkeep = (logs.run(interval_s=interval_s), feed.run(interval_s=interval_s))
+            upkeep = [each.run(interval_s=interval_s) for each in (logs, Cleaner(logs), feed)]
+            upkeep += [node.groups.run(), node.transactions.run()]
             background = list(map(tasks.create_task, upkeep))
             try:
                 listener = stack.enter_context(local.listen(node.feed_socket))

@@ -29,9 +29,12 @@ def recover_folder(disk: Disk, layout: Layout, metadata: MetadataStore) -> Recov
     run = read_run(disk, layout)
     with leftover_blocks(run, layout) as blocks:
         recovered = recover(disk, layout, ids, blocks or ())
-        if run and run.at_risk and (blocks is None or recovered.hot_damage):
+        any_hot = any(topic.config.get("durability") == "hot" for topic in topics)
+        at_risk = run and run.at_risk and (run.acks_hot or any_hot)
+        if at_risk and (blocks is None or recovered.hot_damage):
             # Before the evidence goes: offsets may now be used again, for other records.
-            metadata.raise_leader_epochs()
+            found = recovered.partitions.items()
+            metadata.raise_leader_epochs({id: p.segments[-1].summary.end_offset for id, p in found})
             log.warning(
                 "the last run did not stop cleanly and its hot tier is %s, so the tail of each "
                 "partition may have been lost; everything that had been spilled is kept",

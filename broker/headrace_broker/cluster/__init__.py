@@ -1,1 +1,1 @@
-"""What the doors decide with: topics, their settings, and producer ids."""
+"""Topics, their settings, and producer ids."""

@@ -7,6 +7,7 @@ import base64
 import json
 import sqlite3
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +30,7 @@ _SCHEMA = (
     "CREATE INDEX notes_by_age ON notes (kind, written_ms)",
 )
 
+_EPOCH = "epoch"
 _NOTE = "WHERE kind = ? AND topic_id = ? AND key = ?"
 
 
@@ -100,9 +102,30 @@ class MetadataStore:
         with self._transaction() as db:
             db.execute("DELETE FROM topics WHERE id = ?", [topic_id.bytes])
 
-    def raise_leader_epochs(self) -> None:
+    def change_topic(self, topic: TopicRecord) -> None:
+        with self._transaction() as db:
+            row = [topic.partitions, json.dumps(topic.config), topic.id.bytes]
+            db.execute("UPDATE topics SET partitions = ?, config = ? WHERE id = ?", row)
+
+    def raise_leader_epochs(self, end_offsets: Mapping[tuple[UUID, int], int]) -> None:
+        """Begin a new epoch in every partition, at its end."""
         with self._transaction() as db:
             db.execute("UPDATE topics SET leader_epoch = leader_epoch + 1")
+            insert = (
+                "INSERT INTO notes SELECT id, ?, ? || ':' || leader_epoch, ?, 0 "
+                "FROM topics WHERE id = ?"
+            )
+            for (topic_id, index), offset in end_offsets.items():
+                db.execute(insert, [_EPOCH, index, b"%d" % offset, topic_id.bytes])
+
+    def epoch_starts(self) -> dict[tuple[UUID, int], list[int]]:
+        """Return, by partition, where each epoch but its first began."""
+        found = defaultdict(list)
+        for topic_id, key, offset in sorted(
+            self.notes(_EPOCH), key=lambda n: int(n[1].split(":")[1])
+        ):
+            found[topic_id, int(key.split(":")[0])].append(int(offset))
+        return found
 
     def reserve_producer_ids(self, count: int) -> range:
         with self._transaction() as db:

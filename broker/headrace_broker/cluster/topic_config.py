@@ -1,62 +1,178 @@
-"""Topic settings, under Kafka's names. One that cannot be honoured is refused."""
+"""Topic settings, under Kafka's names. Each is honoured, has no effect here, or is refused."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from typing import NamedTuple
 
 from headrace.errors import did_you_mean
 from headrace_broker.errors import Code, Refused
-from headrace_broker.log.retention import UNLIMITED, LogConfig
+from headrace_broker.log.config import NEVER, UNLIMITED, LogConfig
 from headrace_broker.settings import MAX_SEGMENT_BYTES, MIN_SEGMENT_BYTES, Settings
+from headrace_broker.tiers.pool import Policy
 
-_RANGES = {
-    "max.message.bytes": range(2**31),
-    "retention.bytes": range(UNLIMITED, 2**63),
-    "retention.ms": range(UNLIMITED, 2**63),
-    "segment.bytes": range(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES + 1),
-    "segment.ms": range(1, 2**63),
+_DAY_MS = 86_400_000
+_MAX_INT = 2**31 - 1
+
+
+class Kind(IntEnum):
+    """As DescribeConfigs numbers them."""
+
+    BOOLEAN = 1
+    STRING = 2
+    INT = 3
+    LONG = 5
+    DOUBLE = 6
+    LIST = 7
+
+
+class Setting(NamedTuple):
+    kind: Kind
+    default: object
+    expected: str
+    is_valid: Callable[[str], bool]
+
+
+def _whole(default: int | None, low: int, high: int = NEVER) -> Setting:
+    def is_valid(text: str) -> bool:
+        return bool(re.fullmatch(r"[+-]?[0-9]{1,19}", text)) and low <= int(text) <= high
+
+    kind = Kind.INT if high <= _MAX_INT else Kind.LONG
+    return Setting(kind, default, f"a whole number from {low} to {high}", is_valid)
+
+
+def _choice(*choices: str) -> Setting:
+    return Setting(Kind.STRING, choices[0], " or ".join(choices), choices.__contains__)
+
+
+def _flag(*choices: str) -> Setting:
+    return Setting(Kind.BOOLEAN, "false", " or ".join(choices), lambda t: t.lower() in choices)
+
+
+def _list(default: str, expected: str, item: str) -> Setting:
+    def is_valid(text: str) -> bool:
+        return all(re.fullmatch(item, each) for each in split_list(text))
+
+    return Setting(Kind.LIST, default, expected, is_valid)
+
+
+def _is_share(text: str) -> bool:
+    try:
+        return 0 <= float(text) <= 1
+    except ValueError:
+        return False
+
+
+def split_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",")] if text.strip() else []
+
+
+_REPLICAS = _list("", "a list like 0:1,2:1, or *", r"[0-9]+:[0-9]+|\*")
+
+HONOURED = {
+    "cleanup.policy": _list("delete", "delete, compact or both", "delete|compact"),
+    "delete.retention.ms": _whole(_DAY_MS, 0),
+    "durability": _choice("hot", "disk"),
+    "flush.messages": _whole(NEVER, 1),
+    "flush.ms": _whole(NEVER, 0),
+    "hot.policy": _choice(*Policy),
+    "max.compaction.lag.ms": _whole(NEVER, 1),
+    "max.message.bytes": _whole(None, 0, _MAX_INT),
+    "message.timestamp.after.max.ms": _whole(3_600_000, 0),
+    "message.timestamp.before.max.ms": _whole(NEVER, 0),
+    "message.timestamp.type": _choice("CreateTime", "LogAppendTime"),
+    "min.cleanable.dirty.ratio": Setting(Kind.DOUBLE, 0.5, "a number from 0 to 1", _is_share),
+    "min.compaction.lag.ms": _whole(0, 0),
+    "remote.storage.enable": _flag("false"),
+    "retention.bytes": _whole(None, -NEVER),
+    "retention.ms": _whole(None, UNLIMITED),
+    "segment.bytes": _whole(None, MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES),
+    "segment.ms": _whole(7 * _DAY_MS, 1),
 }
-_FIXED = {
-    "cleanup.policy": "delete",
-    "compression.type": "producer",
-    "message.timestamp.type": "CreateTime",
-    "min.insync.replicas": "1",
+WITHOUT_EFFECT = {
+    "compression.gzip.level": _whole(-1, -1, 9),
+    "compression.lz4.level": _whole(9, 1, 17),
+    "compression.type": _choice("producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"),
+    "compression.zstd.level": _whole(3, -131_072, 22),
+    "errors.deadletterqueue.group.enable": _flag("true", "false"),
+    "file.delete.delay.ms": _whole(60_000, 0),
+    "follower.replication.throttled.replicas": _REPLICAS,
+    "index.interval.bytes": _whole(4096, 0, _MAX_INT),
+    "leader.replication.throttled.replicas": _REPLICAS,
+    "local.retention.bytes": _whole(-2, -2),
+    "local.retention.ms": _whole(-2, -2),
+    "max.decompressed.message.bytes": _whole(2**31 - 9, 1, _MAX_INT),
+    "min.insync.replicas": _whole(1, 1, _MAX_INT),
+    "preallocate": _flag("true", "false"),
+    "remote.copy.lag.bytes": _whole(-1, -1),
+    "remote.copy.lag.ms": _whole(0, -1),
+    "remote.log.copy.disable": _flag("true", "false"),
+    "remote.log.delete.on.disable": _flag("true", "false"),
+    "segment.index.bytes": _whole(10_485_760, 4, _MAX_INT),
+    "segment.jitter.ms": _whole(0, 0),
+    "unclean.leader.election.enable": _flag("true", "false"),
 }
+SETTINGS = HONOURED | WITHOUT_EFFECT
 
 
 def defaults(settings: Settings) -> dict[str, str]:
-    numbers = {
+    values = {name: setting.default for name, setting in SETTINGS.items()} | {
+        "durability": settings.durability,
         "max.message.bytes": settings.max_message_size,
         "retention.bytes": settings.retention_size,
         "retention.ms": settings.retention_time,
         "segment.bytes": settings.segment_size,
-        "segment.ms": 7 * 24 * 60 * 60 * 1000,
     }
-    return _FIXED | {name: str(UNLIMITED if n is None else n) for name, n in numbers.items()}
+    return {name: str(UNLIMITED if value is None else value) for name, value in values.items()}
 
 
 def checked(config: Mapping[str, str | None]) -> dict[str, str]:
-    """Raises `Refused`."""
-    return {name: _checked(name, (value or "").strip()) for name, value in config.items()}
+    """Return the settings as they are stored. Raises `Refused`."""
+    values = {name: _checked(name, value) for name, value in config.items()}
+    lags = (values.get("min.compaction.lag.ms", 0), values.get("max.compaction.lag.ms", NEVER))
+    if int(lags[0]) > int(lags[1]):
+        raise Refused(Code.INVALID_CONFIG, "min.compaction.lag.ms is over max.compaction.lag.ms")
+    return values
 
 
-def _checked(name: str, value: str) -> str:
-    if name in _FIXED:
-        if value != _FIXED[name]:
-            raise Refused(Code.INVALID_CONFIG, f"{name} can only be {_FIXED[name]}, not {value!r}")
-        return value
-    if name not in _RANGES:
-        fix = did_you_mean(name, [*_RANGES, *_FIXED], cutoff=0.8) or f"use {', '.join(_RANGES)}"
-        raise Refused(Code.INVALID_CONFIG, f"{name!r} is not a supported topic setting; {fix}")
-    allowed = _RANGES[name]
-    try:
-        if int(value) in allowed:
-            return str(int(value))
-    except ValueError:
-        pass
-    raise Refused(
-        Code.INVALID_CONFIG,
-        f"{name} must be a whole number from {allowed[0]} to {allowed[-1]}, not {value!r}",
-    )
+def _checked(name: str, value: str | None) -> str:
+    if (setting := SETTINGS.get(name)) is None:
+        fix = did_you_mean(name, SETTINGS, cutoff=0.8) or "see `headrace topic describe`"
+        raise Refused(Code.INVALID_CONFIG, f"{name!r} is not a topic setting; {fix}")
+    if value is None or not setting.is_valid(text := value.strip()):
+        raise Refused(Code.INVALID_CONFIG, f"{name} must be {setting.expected}, not {value!r}")
+    match setting.kind:
+        case Kind.INT | Kind.LONG:
+            return str(int(text))
+        case Kind.DOUBLE:
+            return str(float(text))
+        case Kind.LIST:
+            return ",".join(dict.fromkeys(split_list(text)))
+    return text.lower() if setting.kind is Kind.BOOLEAN else text
 
 
 def log_config(config: Mapping[str, str]) -> LogConfig:
-    return LogConfig(**{name.replace(".", "_"): int(config[name]) for name in _RANGES})
+    def number(name: str) -> int:
+        return int(config[name])
+
+    policies = split_list(config["cleanup.policy"])
+    # Whoever asks Kafka to flush at all is given the stronger promise of a flush for every write.
+    flushes = min(number("flush.messages"), number("flush.ms")) < NEVER
+    deletes = "delete" in policies
+    return LogConfig(
+        max_message_bytes=number("max.message.bytes"),
+        segment_bytes=number("segment.bytes"),
+        segment_ms=number("segment.ms"),
+        retention_bytes=max(number("retention.bytes"), UNLIMITED) if deletes else UNLIMITED,
+        retention_ms=number("retention.ms") if deletes else UNLIMITED,
+        acks_hot=config["durability"] == "hot" and not flushes,
+        hot_policy=Policy(config["hot.policy"]),
+        append_time=config["message.timestamp.type"] == "LogAppendTime",
+        max_past_ms=number("message.timestamp.before.max.ms"),
+        max_future_ms=number("message.timestamp.after.max.ms"),
+        compact="compact" in policies,
+        delete_retention_ms=number("delete.retention.ms"),
+        min_compaction_lag_ms=number("min.compaction.lag.ms"),
+        max_compaction_lag_ms=number("max.compaction.lag.ms"),
+        min_dirty_ratio=float(config["min.cleanable.dirty.ratio"]),
+    )

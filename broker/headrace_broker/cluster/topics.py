@@ -6,25 +6,34 @@ before any of them go.
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from uuid import UUID, uuid4
 
 from headrace.errors import InvalidArgument, topic_not_found
 from headrace.names import check_topic_name
+from headrace.units import MIB
 from headrace_broker.cluster import topic_config
 from headrace_broker.cluster.metadata import MetadataStore, TopicRecord
 from headrace_broker.errors import Code, Refused
 from headrace_broker.log.logs import Logs
-from headrace_broker.log.partition import Partition
+from headrace_broker.log.partition import Partition, now_ms
 from headrace_broker.settings import MAX_PARTITIONS, Settings
 
 log = logging.getLogger(__name__)
 
+OFFSETS_TOPIC, TRANSACTIONS_TOPIC = INTERNAL = ("__consumer_offsets", "__transaction_state")
+INTERNAL_PARTITIONS = 8
+"""Keys are placed by it, so it can never change."""
+_INTERNAL_CONFIG = {"cleanup.policy": "compact", "segment.bytes": str(2 * MIB)}
+_START = "start"
+
 
 @dataclass(frozen=True, eq=False)
 class Topic:
+    """A change to its settings or its size gives a new one, with the same partitions."""
+
     id: UUID
     name: str
     partitions: list[Partition]
@@ -46,6 +55,8 @@ class Topics:
         self.defaults = topic_config.defaults(settings)
         self.frozen = False
         """Set at a stop, so that it need not wait for a request that changes many topics."""
+        self._default_partitions = settings.num_partitions
+        self._catalog: dict[str, tuple[UUID, int]] | None = None
         self._partition_count = 0
         self._by_id: dict[UUID, Topic] = {}
         self._metadata = metadata
@@ -53,11 +64,26 @@ class Topics:
         self._changing = asyncio.Lock()
 
     async def load(self) -> None:
-        for record in await self._logs.storage.threads.work(self._metadata.topics):
+        work = self._logs.storage.threads.work
+        for record in await work(self._metadata.topics):
             if record.name is None:
                 await self._erase(record.id, record.partitions)
             else:
                 self._open(record)
+        for (id, index), offsets in (await work(self._metadata.epoch_starts)).items():
+            if topic := self._by_id.get(id):
+                topic.partitions[index].epoch_starts = offsets
+        for id, key, offset in await work(partial(self._metadata.notes, _START)):
+            if topic := self._by_id.get(id):
+                partition = topic.partitions[int(key)]
+                partition.start_offset = max(partition.start_offset, int(offset))
+
+    @property
+    def catalog(self) -> Mapping[str, tuple[UUID, int]]:
+        """Each topic's id and number of partitions. It is a new object after any change."""
+        if self._catalog is None:
+            self._catalog = {name: (t.id, len(t.partitions)) for name, t in self.by_name.items()}
+        return self._catalog
 
     def named(self, name: str) -> Topic:
         if topic := self.by_name.get(name):
@@ -76,16 +102,22 @@ class Topics:
         check_name(name)
         if name in self.by_name:
             raise Refused(Code.TOPIC_ALREADY_EXISTS, f"topic {name!r} already exists")
-        room = MAX_PARTITIONS - self._partition_count
-        if not 1 <= partitions <= room:
+        overrides = topic_config.checked(config)
+        self._require_room(partitions, 0)
+        if name in INTERNAL and (partitions, config) != (INTERNAL_PARTITIONS, _INTERNAL_CONFIG):
+            raise Refused(Code.INVALID_REQUEST, f"{name!r} is the broker's own to make")
+        return overrides
+
+    def _require_room(self, partitions: int, had: int) -> None:
+        most = had + MAX_PARTITIONS - self._partition_count
+        if not had < partitions <= most:
             raise Refused(
                 Code.INVALID_PARTITIONS,
-                f"a topic cannot have {partitions} partitions; use from 1 to {room}",
+                f"this topic cannot be given {partitions} partitions; use from {had + 1} to {most}",
             )
-        return topic_config.checked(config)
 
     async def create(self, name: str, partitions: int, config: Mapping[str, str | None]) -> Topic:
-        """Raises `Refused`. It must not be cancelled, or the store and this could disagree."""
+        """Raises `Refused`. No change may be cancelled, or the store and this could disagree."""
         async with self._changing:
             overrides = self.check_new(name, partitions, config)
             record = TopicRecord(uuid4(), name, partitions, overrides, leader_epoch=0)
@@ -93,28 +125,95 @@ class Topics:
             log.info("created topic %s with %d partition(s)", name, partitions)
             return self._open(record)
 
-    async def delete(self, topic: Topic) -> None:
-        """Raises `Refused`. It must not be cancelled."""
+    async def on_first_use(self, name: str) -> Topic:
+        """Return a topic, and create it with the defaults if need be."""
+        if name not in self.by_name:
+            own = (INTERNAL_PARTITIONS, _INTERNAL_CONFIG)
+            try:
+                await self.create(
+                    name, *(own if name in INTERNAL else (self._default_partitions, {}))
+                )
+            except Refused:
+                if name not in self.by_name:  # Or someone else has just created it.
+                    raise
+        return self.named(name)
+
+    def check_growth(self, name: str, partitions: int) -> int:
+        """Return how many partitions would be added."""
+        require_external(name)
+        self._require_room(partitions, had := len(self.named(name).partitions))
+        return partitions - had
+
+    async def grow(self, name: str, partitions: int) -> None:
         async with self._changing:
-            self.with_id(topic.id)
+            self.check_growth(name, partitions)
+            await self._change(self.named(name), partitions, self.named(name).overrides)
+
+    async def alter(
+        self,
+        name: str,
+        edit: Callable[[Mapping[str, str]], Mapping[str, str | None]],
+        *,
+        validate_only: bool,
+    ) -> None:
+        """Give a topic the settings that `edit` makes of its own, and no others."""
+        async with self._changing:
+            had = self.by_name[name].overrides if name in self.by_name else {}
+            overrides, topic = topic_config.checked(edit(had)), self.named(name)
+            if name in INTERNAL:
+                overrides = _INTERNAL_CONFIG | overrides
+                if overrides["cleanup.policy"] != "compact":
+                    raise Refused(Code.INVALID_CONFIG, f"{name!r} has to be compacted")
+            if not validate_only:
+                await self._change(topic, len(topic.partitions), overrides)
+
+    async def _change(self, topic: Topic, partitions: int, overrides: Mapping[str, str]) -> None:
+        epoch = topic.partitions[0].leader_epoch
+        record = TopicRecord(topic.id, topic.name, partitions, overrides, epoch)
+        await self._record(partial(self._metadata.change_topic, record))
+        log.info("topic %s has %d partition(s), and %s", topic.name, partitions, dict(overrides))
+        self._open(record, topic.partitions)
+
+    async def delete_records(self, topic: Topic, partition: Partition, end_offset: int) -> None:
+        """Move a partition's start. Its segments go once all of each is before that."""
+        require_external(topic.name)
+        if topic.config["cleanup.policy"] == "compact":
+            raise Refused(Code.POLICY_VIOLATION, "the topic's cleanup.policy does not delete")
+        if not 0 <= end_offset <= partition.high_watermark:
+            raise Refused(Code.OFFSET_OUT_OF_RANGE, f"the end is at {partition.high_watermark}")
+        await self._logs.storage.make_safe()  # A log must not start beyond what a cut leaves of it.
+        async with self._changing:
+            if end_offset > partition.start_offset:
+                note = {(topic.id, str(partition.index)): b"%d" % end_offset}
+                await self._record(partial(self._metadata.change_notes, _START, note, now_ms()))
+                partition.start_offset = max(partition.start_offset, end_offset)
+
+    async def delete(self, topic: Topic) -> None:
+        require_external(topic.name)
+        async with self._changing:
+            topic = self.with_id(topic.id)
             await self._record(partial(self._metadata.mark_deleted, topic.id))
             del self.by_name[topic.name], self._by_id[topic.id]
+            self._catalog = None
             self._partition_count -= len(topic.partitions)
             self._logs.drop(topic.partitions)
             log.info("deleted topic %s", topic.name)
         await self._erase(topic.id, len(topic.partitions))
 
-    def _open(self, record: TopicRecord) -> Topic:
+    def _open(self, record: TopicRecord, kept: Sequence[Partition] = ()) -> Topic:
         assert record.name is not None
         config = self.defaults | dict(record.config)
         log_config = topic_config.log_config(config)
-        partitions = [
+        for partition in kept:
+            partition.configure(log_config)
+        added = [
             self._logs.open(record.id, index, log_config, record.leader_epoch)
-            for index in range(record.partitions)
+            for index in range(len(kept), record.partitions)
         ]
-        topic = Topic(record.id, record.name, partitions, config, record.config)
+        topic = Topic(record.id, record.name, [*kept, *added], config, record.config)
         self.by_name[topic.name] = self._by_id[topic.id] = topic
-        self._partition_count += len(partitions)
+        self._catalog = None
+        self._partition_count += len(added)
         return topic
 
     async def _erase(self, topic_id: UUID, partitions: int) -> None:
@@ -138,3 +237,8 @@ def check_name(name: str) -> None:
         check_topic_name(name)
     except InvalidArgument as error:
         raise Refused(Code.INVALID_TOPIC, str(error)) from None
+
+
+def require_external(name: str) -> None:
+    if name in INTERNAL:
+        raise Refused(Code.INVALID_TOPIC, f"{name!r} is the broker's own, and only it changes it")

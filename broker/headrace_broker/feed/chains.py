@@ -71,4 +71,4 @@ class Chains:
 
 
 def _ends(topic: Topic) -> tuple[int, ...]:
-    return tuple(partition.high_watermark for partition in topic.partitions)
+    return tuple(partition.stable_offset for partition in topic.partitions)

@@ -1,18 +1,26 @@
 """Gathering the blocks that a trainer asked for: by lease where it can, and by copy otherwise."""
 
 import os
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 
 from headrace.formats import feed
-from headrace.formats.batch import CODEC_BITS, HEADER_BYTES, read_header, read_records
+from headrace.formats.batch import (
+    CODEC_BITS,
+    HEADER_BYTES,
+    read_header,
+    read_records,
+    split_batches,
+)
 from headrace.formats.feed import INLINE, Answer, Place, Range, Read
 from headrace.formats.kernel import list_records
 from headrace.units import MIB
-from headrace_broker.cluster.node import Node
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Gone, Refused
+from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.segment import Batches
+from headrace_broker.node import Node
 
 MAX_ANSWER_BYTES = 8 * MIB
 _MAX_BLOCK_BYTES = 512 * MIB
@@ -98,39 +106,40 @@ class Delivery:
             self.files.append(fd)
         else:
             os.close(fd)
-        _, _, at, size_bytes = list_records(batches.data[HEADER_BYTES : header.size_bytes])[
-            offset - header.base_offset
-        ]
+        records = list_records(batches.data[HEADER_BYTES : header.size_bytes])
+        _, _, at, size_bytes = records[bisect_left(records, (offset - header.base_offset,))]
         return Place(number, start + HEADER_BYTES + at, max(size_bytes, 0))
 
 
 async def read_block(topic: Topic, block: Range, *, promote: bool = False) -> Batches:
-    """Return the batches that hold a block. Raises `Refused`."""
+    """Return the batches that hold a block's committed records. Raises `Refused`."""
     partition, offset, end_offset = (
         topic.partition(block.partition),
         block.start_offset,
         block.end_offset,
     )
-    if not partition.start_offset <= offset < end_offset <= partition.high_watermark:
+    if not partition.start_offset <= offset < end_offset <= partition.stable_offset:
         raise Gone(f"offset {offset} of partition {block.partition} is no longer in {topic.name!r}")
     max_bytes = 0 if end_offset - offset == 1 else MIB
-    batches = await partition.read(
-        offset, max_bytes=max_bytes, end_offset=end_offset, promote=promote
-    )
-    if batches.end_offset >= end_offset:
-        return batches
-    data, disk_s = bytearray(batches.data), batches.disk_s
-    while batches.end_offset < end_offset:
+    irregular = any(each.irregular for each in partition.summaries(offset, end_offset))
+    aborts = Aborts(partition.aborted(offset, end_offset)) if irregular else None
+    data, disk_s = bytearray(), 0.0
+    while offset < end_offset:
         batches = await partition.read(
-            batches.end_offset, max_bytes=max_bytes, end_offset=end_offset
+            offset, max_bytes=max_bytes, end_offset=end_offset, promote=promote
         )
-        data += batches.data
-        disk_s += batches.disk_s
+        found = split_batches(batches.data) if aborts else ()
+        shown = [batch for header, batch in found if aborts and aborts.shows(header)]
+        whole = not aborts or sum(map(len, shown)) == len(batches.data)
+        if whole and not data and batches.end_offset >= end_offset:
+            return batches
+        data += batches.data if whole else b"".join(shown)
+        offset, disk_s = batches.end_offset, disk_s + batches.disk_s
         if len(data) > _MAX_BLOCK_BYTES:
             raise Refused(
-                Code.MESSAGE_TOO_LARGE, f"the records after offset {offset} are too large"
+                Code.MESSAGE_TOO_LARGE, f"the records before offset {offset} are too large"
             )
-    return Batches(memoryview(data), batches.end_offset, disk_s=disk_s)
+    return Batches(memoryview(data), offset, disk_s=disk_s)
 
 
 def owned(batches: Batches) -> memoryview:

@@ -13,8 +13,8 @@ from pathlib import Path
 import msgspec
 
 from headrace.formats import feed
-from headrace_broker.cluster.node import Node
 from headrace_broker.feed.delivery import Delivery
+from headrace_broker.node import Node
 
 log = logging.getLogger(__name__)
 

@@ -10,26 +10,27 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from types import ModuleType
 from uuid import UUID
 
 import msgspec
 
-from headrace.formats.batch import read_header, records_of
 from headrace.formats.feed import Blocks, Manifest, Query, Range, Snapshot
 from headrace.formats.outline import read_outline
-from headrace.units import KIB, MIB
+from headrace.units import MIB
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.delivery import owned, read_block, value_at
+from headrace_broker.feed.runs import Cutter, first_record
+from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.index import Tables
+from headrace_broker.log.partition import Partition
 from headrace_broker.tiers.threads import Offload
 
 _REMEMBERED_QUERIES = 32
 _REMEMBERED_BLOCKS = 1_000_000
 _BYTES_PER_JOB = 4 * MIB
-_RUN_BYTES = 900 * KIB
-_MAX_RUN_RECORDS = 8192
 
 _Counts = dict[Range, tuple[int, int]]
 """By block, the rows that it has and those that a query keeps."""
@@ -38,7 +39,10 @@ _Counts = dict[Range, tuple[int, int]]
 class Manifests:
     def __init__(self, offload: Offload) -> None:
         self._offload = offload
-        self._counts: OrderedDict[tuple[UUID, Query], tuple[asyncio.Lock, _Counts]] = OrderedDict()
+        self._cutter = Cutter(offload)
+        self._counts: OrderedDict[tuple[UUID, int, Query], tuple[asyncio.Lock, _Counts]] = (
+            OrderedDict()
+        )
 
     async def make(self, topic: Topic, snapshot: Snapshot, query: Query) -> Manifest:
         """Raises `Refused`."""
@@ -47,7 +51,7 @@ class Manifests:
         for index, (start, end) in enumerate(zip(snapshot.starts, snapshot.ends, strict=True)):
             whole = Range(index, start, end)
             if start == end:
-                blocks = Blocks(1, b"", b"")
+                blocks = Blocks()
             elif query.decode:
                 blocks, bad_records = await self._runs(topic, whole, query)
                 manifest.bad_records += bad_records
@@ -60,7 +64,9 @@ class Manifests:
     async def schemas(self, topic: Topic) -> list[bytes]:
         schemas: dict[int, bytes] = {}
         for partition in topic.partitions:
-            tables = await partition.tables(partition.start_offset, partition.high_watermark)
+            tables = await _committed_tables(
+                partition, partition.start_offset, partition.stable_offset
+            )
             await self._read_schemas(topic, partition.index, tables, schemas)
         return list(schemas.values())
 
@@ -81,45 +87,55 @@ class Manifests:
         self, topic: Topic, whole: Range, query: Query, schemas: dict[int, bytes]
     ) -> Blocks:
         index, start, end = whole.partition, whole.start_offset, whole.end_offset
-        tables = await topic.partitions[index].tables(start, end)
-        if len(tables.offsets) != end - start:
-            gaps = (at for at, offset in enumerate(tables.offsets, start) if at != offset)
-            raise await _not_a_table(topic, index, next(gaps, start + len(tables.offsets)))
+        partition = topic.partitions[index]
+        tables = await _committed_tables(partition, start, end)
+        if any(summary.plain_records for summary in partition.summaries(start, end)):
+            await self._require_only_tables(topic, whole, tables.offsets)
         await self._read_schemas(topic, index, tables, schemas)
-        if not query.filters:
-            return Blocks(1, tables.rows.tobytes(), tables.sizes.tobytes())
-        places = await self._offload(lambda: _cutting().candidates(tables, schemas, query))
-        counts = await self._count(
-            topic, [Range(index, start + n, start + n + 1) for n in places], query
-        )
-        rows, sizes = array("q", bytes(8 * (end - start))), tables.sizes
-        for place, (had, kept) in zip(places, counts, strict=True):
-            rows[place], sizes[place] = kept, sizes[place] * kept // max(had, 1)
-        return Blocks(1, rows.tobytes(), sizes.tobytes())
+        offsets, rows, sizes = tables.offsets, tables.rows, tables.sizes
+        if query.filters:
+            places = await self._offload(lambda: _cutting().candidates(tables, schemas, query))
+            blocks = [Range(index, offsets[n], offsets[n] + 1) for n in places]
+            rows = array("q", bytes(8 * len(offsets)))
+            for place, (had, kept) in zip(
+                places, await self._count(topic, blocks, query), strict=True
+            ):
+                rows[place], sizes[place] = kept, sizes[place] * kept // max(had, 1)
+        ends = array("q", [offset + 1 for offset in offsets])
+        return Blocks(*map(bytes, (offsets, ends, rows, sizes)))
+
+    async def _require_only_tables(
+        self, topic: Topic, whole: Range, offsets: Sequence[int]
+    ) -> None:
+        for before, after in pairwise([whole.start_offset - 1, *offsets, whole.end_offset]):
+            gap = Range(whole.partition, before + 1, after)
+            if before + 1 < after and (found := await first_record(topic, gap, self._offload)):
+                raise Refused(
+                    Code.INVALID_RECORD,
+                    f"the record at partition {gap.partition}, offset {found.offset} of "
+                    f"{topic.name!r} is not an Arrow table; if each record is one row, pass "
+                    'decode="json" or decode="msgpack"',
+                )
 
     async def _runs(self, topic: Topic, whole: Range, query: Query) -> tuple[Blocks, int]:
-        """Cut records into equal runs, sized by the first batch so that nothing need be scanned."""
-        index, start, end = whole.partition, whole.start_offset, whole.end_offset
-        first = owned(await read_block(topic, Range(index, start, start + 1)))
-        header = read_header(first)
-        record_bytes = (
-            len(await self._offload(partial(records_of, header, first))) // header.record_count
-        )
-        step = max(1, min(_RUN_BYTES // record_bytes, _MAX_RUN_RECORDS))
-        runs = [Range(index, at, min(at + step, end)) for at in range(start, end, step)]
-        counts = [(run.end_offset - run.start_offset,) * 2 for run in runs]
+        runs, sizes, record_bytes = await self._cutter.cut(topic, whole)
+        counts = [(size, size) for size in sizes]
         if query.filters or query.skip_bad:
             counts = await self._count(topic, runs, query)
-        rows = array("q", [kept for _, kept in counts])
-        sizes = array("q", [kept * record_bytes for kept in rows])
-        return Blocks(step, rows.tobytes(), sizes.tobytes()), end - start - sum(
-            had for had, _ in counts
+        columns = (
+            [run.start_offset for run in runs],
+            [run.end_offset for run in runs],
+            [kept for _, kept in counts],
+            [kept * record_bytes for _, kept in counts],
         )
+        bad_records = sum(sizes) - sum(had for had, _ in counts)
+        return Blocks(*(bytes(array("q", column)) for column in columns)), bad_records
 
     async def _count(
         self, topic: Topic, blocks: Sequence[Range], query: Query
     ) -> list[tuple[int, int]]:
-        key = (topic.id, msgspec.structs.replace(query, columns=None))
+        rewrites = sum(partition.rewrites for partition in topic.partitions)
+        key = (topic.id, rewrites, msgspec.structs.replace(query, columns=None))
         counting, counts = self._counts.setdefault(key, (asyncio.Lock(), {}))
         self._counts.move_to_end(key)
         while len(self._counts) > _REMEMBERED_QUERIES:
@@ -134,7 +150,7 @@ class Manifests:
                     block = missing.pop()
                     job.append((block, owned(await read_block(topic, block))))
                     job_bytes += len(job[-1][1])
-                counted = await self._offload(partial(_count, job, key[1]))
+                counted = await self._offload(partial(_count, job, key[2]))
                 counts.update(zip([block for block, _ in job], counted, strict=True))
             return [counts[block] for block in blocks]
 
@@ -152,10 +168,11 @@ def _count(job: list[tuple[Range, memoryview]], query: Query) -> list[tuple[int,
     return counted
 
 
-async def _not_a_table(topic: Topic, index: int, offset: int) -> Refused:
-    await read_block(topic, Range(index, offset, offset + 1))  # Says so if it is damaged or gone.
-    return Refused(
-        Code.INVALID_RECORD,
-        f"the record at partition {index}, offset {offset} of {topic.name!r} is not an Arrow "
-        'table; if each record is one row, pass decode="json" or decode="msgpack"',
-    )
+async def _committed_tables(partition: Partition, start_offset: int, end_offset: int) -> Tables:
+    # Before the await: compaction forgets an abort once it has dropped that transaction's tables.
+    aborted = partition.aborted(start_offset, end_offset)
+    tables = await partition.tables(start_offset, end_offset)
+    if not aborted:
+        return tables
+    covered = map(Aborts(aborted).cover, tables.producer_ids, tables.offsets)
+    return tables.where([not each for each in covered])

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Self
 
 from headrace_broker.cluster.metadata import MetadataStore
-from headrace_broker.cluster.node import Node
 from headrace_broker.feed.chains import Chains
 from headrace_broker.feed.manifest import Manifests
 from headrace_broker.feed.snapshots import Snapshots
 from headrace_broker.log.partition import now_ms
+from headrace_broker.node import Node
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Snapshots, and the holds that keep retention away from them.
+"""Snapshots, and the holds that keep retention and compaction away from them.
 
 A name holds its data until it expires or is dropped, and is synced before anyone is told of it. An
 open stream holds its own for as long as it keeps renewing. Those holds are saved in the background:
@@ -14,10 +14,10 @@ import msgspec
 
 from headrace.formats.feed import Snapshot
 from headrace_broker.cluster.metadata import MetadataStore
-from headrace_broker.cluster.node import Node
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Gone, Refused
 from headrace_broker.log.partition import now_ms
+from headrace_broker.node import Node
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +57,10 @@ class Snapshots:
         """Raise `Gone` unless all of a snapshot can be read."""
         if snapshot.topic_id != topic.id:
             raise Gone(f"the snapshot is of another topic, or of an earlier {topic.name!r}")
-        if not len(snapshot.starts) == len(snapshot.ends) == len(topic.partitions):
+        if not len(snapshot.starts) == len(snapshot.ends) <= len(topic.partitions):
             raise Refused(Code.INVALID_REQUEST, "a snapshot needs two offsets for each partition")
-        for each, start, end in zip(topic.partitions, snapshot.starts, snapshot.ends, strict=True):
-            if start > end or end > each.high_watermark or start < min(end, each.start_offset):
+        for each, start, end in zip(topic.partitions, snapshot.starts, snapshot.ends, strict=False):
+            if start > end or end > each.stable_offset or start < min(end, each.start_offset):
                 raise Gone(
                     f"the snapshot has offsets {start} to {end} of partition {each.index}, but "
                     f"{topic.name!r} now has {each.start_offset} to {each.high_watermark}; "
@@ -174,7 +174,8 @@ class Snapshots:
         distinct = {snapshot.starts for snapshot in held}
         for partition in partitions:
             partition.held_offset = min(
-                (starts[partition.index] for starts in distinct), default=None
+                (each[partition.index] for each in distinct if partition.index < len(each)),
+                default=None,
             )
 
     async def save(self) -> None:
@@ -205,4 +206,4 @@ class Snapshots:
 
 def _as_it_is(topic: Topic) -> Snapshot:
     starts = tuple(partition.start_offset for partition in topic.partitions)
-    return Snapshot(topic.id, starts, tuple(p.high_watermark for p in topic.partitions))
+    return Snapshot(topic.id, starts, tuple(p.stable_offset for p in topic.partitions))

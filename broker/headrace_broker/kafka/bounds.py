@@ -54,6 +54,10 @@ class Cursor:
         if self.position > len(self.data):
             raise Malformed("a field runs past the end of the request")
 
+    def take(self, size_bytes: int) -> memoryview:
+        self.skip(size_bytes)
+        return self.data[self.position - size_bytes : self.position]
+
     def varint(self) -> int:
         try:
             value, self.position = read_unsigned(self.data, self.position)

@@ -3,7 +3,7 @@
 Invariants:
 - Requests take effect in the order they came, and responses leave in that order. At most one
   request is in a task, and the rest wait for it.
-- In `disk` mode, Produce requests go on being appended while earlier ones wait for their sync,
+- With `disk` durability, Produce requests go on being appended while earlier ones wait for a sync,
   which is what lets one sync serve many. Their responses are held until then.
 - The transport is never given a view of a hot block, because it may keep what it cannot send.
 """
@@ -15,16 +15,16 @@ import struct
 from collections.abc import Awaitable, Coroutine
 from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from headrace.units import KIB
-from headrace_broker.cluster.node import Node
 from headrace_broker.errors import SyncFailed
-from headrace_broker.kafka.apis import api_versions, fetch, produce
+from headrace_broker.kafka.apis import api_versions, produce
 from headrace_broker.kafka.bounds import Malformed
 from headrace_broker.kafka.inbox import Inbox
-from headrace_broker.kafka.messages import Body, decode_request
+from headrace_broker.kafka.messages import Body, Peer, decode_request
 from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, ProduceParser
+from headrace_broker.node import Node
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +35,25 @@ _COPY_BELOW_BYTES = 32 * KIB
 _MAX_IOVECS = 1024
 
 
+class Advertised(NamedTuple):
+    host: str | None
+    """None for the address on which each client arrives."""
+    port: int
+
+
 class Connection(asyncio.BufferedProtocol):
-    def __init__(self, node: Node, tasks: asyncio.TaskGroup, open: set["Connection"]) -> None:
+    def __init__(
+        self, node: Node, tasks: asyncio.TaskGroup, open: set["Connection"], advertised: Advertised
+    ) -> None:
         self._node = node
+        self._advertised = advertised
         self._tasks = tasks
         self._open = open
         self._inbox = Inbox(node.settings.max_request_size)
         self._parser = ProduceParser()
-        self._acks_hot = node.settings.durability == "hot"
+        self._migrator = node.storage.migrator
         self._task: asyncio.Task[None] | None = None
-        self._task_only_reads = False
+        self._task_may_park = False
         self._held = 0
         """How many groups of responses are waiting for a sync."""
         self._writable = True
@@ -55,8 +64,10 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._peer = transport.get_extra_info("peername")
-        self._local_host = (transport.get_extra_info("sockname") or ("localhost",))[0]
+        host = (transport.get_extra_info("peername") or ("",))[0]
+        local_host = (transport.get_extra_info("sockname") or ("localhost",))[0]
+        advertised = (self._advertised.host or local_host, self._advertised.port)
+        self._peer = Peer(f"/{host}", advertised)  # With the slash that Kafka's tools show.
         self._open.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -66,7 +77,7 @@ class Connection(asyncio.BufferedProtocol):
     def close(self) -> None:
         self._closed = True
         self._transport.close()
-        if self._task and self._task_only_reads:
+        if self._task and self._task_may_park:
             self._task.cancel()
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -78,7 +89,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def eof_received(self) -> bool:
         self._ended = True
-        if self._task and self._task_only_reads and not self._inbox:
+        if self._task and self._task_may_park and not self._inbox:
             self.close()
         else:
             self._serve()
@@ -95,15 +106,16 @@ class Connection(asyncio.BufferedProtocol):
         if self._closed:
             return
         acks: list[bytes] = []
+        waits = self._migrator.waits  # An append that is not acknowledged hot adds one.
         try:
-            waiting = self._serve_frames(acks)
+            waiting = self._serve_frames(acks, waits)
         except Exception as error:
-            self._acknowledge(acks)
+            self._acknowledge(acks, needs_sync=waits != self._migrator.waits)
             self._fail(error)
             return
-        self._acknowledge(acks)
+        self._acknowledge(acks, needs_sync=waits != self._migrator.waits)
         # A Produce that is in a task still has its frame in the buffer.
-        if self._task is None or self._task_only_reads:
+        if self._task is None or self._task_may_park:
             self._inbox.give_back()
             self._read(not (waiting and self._inbox))
         else:
@@ -111,7 +123,7 @@ class Connection(asyncio.BufferedProtocol):
         if self._ended and not (waiting or self._held):
             self.close()
 
-    def _serve_frames(self, acks: list[bytes]) -> bool:
+    def _serve_frames(self, acks: list[bytes], waits: int) -> bool:
         """Serve the frames that have arrived, and say whether something holds the rest up."""
         inbox, node = self._inbox, self._node
         while self._task is None and self._writable:
@@ -125,7 +137,7 @@ class Connection(asyncio.BufferedProtocol):
                     self._start(self._finish_produce(body, correlation_id, version), False)
                 elif body:
                     acks += (_header(len(body), correlation_id, version >= FLEXIBLE_FROM), body)
-            elif self._held or (acks and not self._acks_hot):
+            elif self._held or (acks and waits != self._migrator.waits):
                 break
             else:
                 inbox.advance()
@@ -137,18 +149,18 @@ class Connection(asyncio.BufferedProtocol):
     ) -> None:
         api = api_versions.SERVED.get(key)
         if api and version in api.versions:
-            request = decode_request(frame, key, version, self._local_host)
+            request = decode_request(frame, api, version, self._peer)
             tagged = request.flexible and api is not api_versions.API
             answer = partial(api.handle, self._node, request)
-            self._start(self._respond(answer, correlation_id, tagged), api is fetch.API)
+            self._start(self._respond(answer, correlation_id, tagged), api.may_park)
         elif api is api_versions.API:
             body = b"".join(api_versions.refuse_version())
             acks += (_header(len(body), correlation_id, False), body)
         else:
             raise Malformed(f"API {key} version {version} is not served")
 
-    def _start(self, work: Coroutine[Any, Any, None], only_reads: bool) -> None:
-        self._task, self._task_only_reads = self._tasks.create_task(work), only_reads
+    def _start(self, work: Coroutine[Any, Any, None], may_park: bool) -> None:
+        self._task, self._task_may_park = self._tasks.create_task(work), may_park
         self._task.add_done_callback(self._task_done)
 
     def _task_done(self, task: "asyncio.Task[None]") -> None:
@@ -159,11 +171,10 @@ class Connection(asyncio.BufferedProtocol):
         self, rest: Awaitable[produce.Late], correlation_id: int, version: int
     ) -> None:
         try:
-            body, stored = await rest
+            body, needs_sync = await rest
             if body:
                 header = _header(len(body), correlation_id, version >= FLEXIBLE_FROM)
-                # A refusal must not wait for a sync: the disk may be why it was refused.
-                self._acknowledge([header, body], needs_sync=stored)
+                self._acknowledge([header, body], needs_sync=needs_sync)
         except Exception as error:
             self._fail(error)
 
@@ -177,14 +188,14 @@ class Connection(asyncio.BufferedProtocol):
         except Exception as error:
             self._fail(error)
 
-    def _acknowledge(self, acks: list[bytes], *, needs_sync: bool = True) -> None:
+    def _acknowledge(self, acks: list[bytes], *, needs_sync: bool) -> None:
         if not acks or self._closed:
             return
-        if self._acks_hot or not (needs_sync or self._held):
+        if not (needs_sync or self._held):
             self._transport.write(b"".join(acks))
         else:
             self._held += 1
-            self._node.storage.migrator.when_durable(partial(self._release, b"".join(acks)))
+            self._migrator.when_durable(partial(self._release, b"".join(acks)))
 
     def _release(self, acks: bytes) -> None:
         self._held -= 1
@@ -218,14 +229,16 @@ class Connection(asyncio.BufferedProtocol):
 
     def _fail(self, error: Exception) -> None:
         if isinstance(error, Malformed | produce.Unacknowledged):
-            log.warning("closing the connection from %s: %s", self._peer, error)
+            log.warning("closing the connection from %s: %s", self._peer.host[1:], error)
             self.close()
             return
         self.close()
         if isinstance(error, SyncFailed | AssertionError):
             self._tasks.create_task(_stop_the_broker(error))
         else:
-            log.error("closing the connection from %s after a bug", self._peer, exc_info=error)
+            log.error(
+                "closing the connection from %s after a bug", self._peer.host[1:], exc_info=error
+            )
 
 
 async def _stop_the_broker(error: Exception) -> None:

@@ -15,26 +15,36 @@ from kio.index import load_request_schema, load_response_schema
 from kio.serial import entity_reader, entity_writer
 from kio.serial.errors import SerialError
 
-from headrace_broker.cluster.node import Node
+from headrace_broker.errors import Refused
 from headrace_broker.kafka.bounds import Cursor, Malformed, Schema, checked, nested_schema
+from headrace_broker.node import Node
 
 Fields = Mapping[str, Any]
 Body = list[bytes | memoryview]
 """A response without its header. Views in it are sent or copied before the loop runs again."""
 
 CLIENT_ID_AT = 8
+_MAX_CLIENT_ID = _MAX_MESSAGE = 1000
+
+
+@dataclasses.dataclass
+class Peer:
+    """What lasts from one of a connection's requests to the next."""
+
+    host: str
+    advertised: tuple[str, int]
+    """The address by which this client is to know the broker."""
+    starved: dict[int, int] = dataclasses.field(default_factory=dict)
+    """By `id`, the turns of the partitions that the last Fetch had no room for."""
 
 
 class Request(NamedTuple):
     key: int
     version: int
+    flexible: bool
+    client_id: str
     body: Any
-    local_host: str
-    """The address that the client reached this broker on."""
-
-    @property
-    def flexible(self) -> bool:
-        return bool(self.body.__flexible__)
+    peer: Peer
 
     def respond(self, **fields: Any) -> Body:
         return [encode_response(self.key, self.version, fields)]
@@ -44,20 +54,37 @@ class Api(NamedTuple):
     key: int
     versions: range
     handle: Callable[[Node, Request], Awaitable[Body]]
+    may_park: bool = False
+    """Whether it may wait long. It is then cancelled if its connection closes."""
+    parse: Callable[[memoryview, int], Any] | None = None
+    """In place of kio."""
 
 
-def decode_request(frame: memoryview, key: int, version: int, local_host: str) -> Request:
+def decode_request(frame: memoryview, api: Api, version: int, peer: Peer) -> Request:
     """Raises `Malformed`."""
-    schema = _request_schema(key, version)
+    schema = _request_schema(api.key, version)
     header = Cursor(frame, CLIENT_ID_AT)
-    header.skip(header.length(2))
+    client_id = str(header.take(header.length(2)), "utf-8", "replace")[:_MAX_CLIENT_ID]
     if schema.__flexible__:
         header.skip_tags()
+    data = frame[header.position :]
     try:
-        body, _ = entity_reader(schema)(checked(schema, frame[header.position :]), 0)
+        body = (
+            api.parse(data, version)
+            if api.parse
+            else entity_reader(schema)(checked(schema, data), 0)[0]
+        )
     except (SerialError, ValueError, OverflowError) as error:
         raise Malformed(f"a field is invalid: {error}") from None
-    return Request(key, version, body, local_host)
+    return Request(api.key, version, schema.__flexible__, client_id, body, peer)
+
+
+def in_ms(duration: timedelta) -> int:
+    return duration // timedelta(milliseconds=1)
+
+
+def failure(refusal: Refused) -> dict[str, Any]:
+    return {"error_code": refusal.code, "error_message": str(refusal)[:_MAX_MESSAGE]}
 
 
 def encode_response(key: int, version: int, fields: Fields) -> bytes:
@@ -88,7 +115,11 @@ def _layout(schema: Schema) -> dict[str, Schema | None]:
 def _build(schema: Schema, fields: Fields) -> Any:
     values = {}
     for name, nested in _layout(schema).items():
-        if name in fields:
-            value = fields[name]
-            values[name] = value and tuple(_build(nested, v) for v in value) if nested else value
+        if name not in fields:
+            continue
+        value = fields[name]
+        if nested and value is not None:
+            one = isinstance(value, Mapping)
+            value = _build(nested, value) if one else tuple(_build(nested, each) for each in value)
+        values[name] = value
     return schema(**values)

@@ -3,11 +3,14 @@
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NamedTuple
 
-from headrace.formats.batch import Header
+from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT, Header
 from headrace.units import KIB
+from headrace_broker.log.aborts import Aborted
+from headrace_broker.log.config import NEVER
 from headrace_broker.log.validation import Table
 
 INTERVAL_BYTES = 32 * KIB
@@ -21,6 +24,16 @@ class Summary:
     end_offset: int
     size_bytes: int = 0
     max_timestamp: int = NO_TIMESTAMP
+    plain_records: int = 0
+    """Those that are neither tables nor markers."""
+    irregular: bool = False
+    """Whether it has transactions or was compacted, so that not every offset is a record."""
+    clean_offset: int = 0
+    """Compaction has mapped the keys below this."""
+    horizon_ms: int = NEVER
+    """When its first tombstone may go."""
+    aborted: list[Aborted] = field(default_factory=list)
+    """The transactions whose markers are here."""
 
 
 class Mark(NamedTuple):
@@ -36,6 +49,8 @@ class Tables(NamedTuple):
     """One column per fact, one row per table record."""
 
     offsets: "array[int]"
+    producer_ids: "array[int]"
+    """-1 outside a transaction."""
     rows: "array[int]"
     sizes: "array[int]"
     schema_ids: "array[int]"
@@ -43,11 +58,16 @@ class Tables(NamedTuple):
 
     @classmethod
     def empty(cls) -> "Tables":
-        return cls(array("q"), array("q"), array("q"), array("q"), [])
+        return cls(array("q"), array("q"), array("q"), array("q"), array("q"), [])
 
     def between(self, start_offset: int, end_offset: int) -> "Tables":
         start, end = bisect_left(self.offsets, start_offset), bisect_left(self.offsets, end_offset)
         return Tables._make(column[start:end] for column in self)
+
+    def where(self, wanted: Sequence[bool]) -> "Tables":
+        found = Tables.empty()
+        found.extend(list(compress(column, wanted)) for column in self)
+        return found
 
     def extend(self, columns: Iterable[Sequence[Any]]) -> None:
         """Add whole columns, in the order of the fields."""
@@ -81,10 +101,21 @@ class Index:
             self._positions.append(position)
             self._earlier.append(summary.max_timestamp)
             self._next_mark_at = position + INTERVAL_BYTES
+        attributes, count, span = (
+            header.attributes,
+            header.record_count,
+            header.last_offset_delta + 1,
+        )
+        if attributes & TRANSACTIONAL_BIT or count != span:
+            summary.irregular = True
+            count *= not attributes & CONTROL_BIT
         if tables:
             deltas, *facts = zip(*tables, strict=True)
-            self.tables.extend([[offset + delta for delta in deltas], *facts])
-        summary.end_offset = offset + header.last_offset_delta + 1
+            producers = [header.producer_id if attributes & TRANSACTIONAL_BIT else -1] * len(tables)
+            self.tables.extend([[offset + delta for delta in deltas], producers, *facts])
+            count -= len(tables)
+        summary.plain_records += count
+        summary.end_offset = offset + span
         summary.size_bytes = position + header.size_bytes
         if header.max_timestamp > summary.max_timestamp:
             summary.max_timestamp = header.max_timestamp

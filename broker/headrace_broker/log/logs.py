@@ -8,9 +8,9 @@ from uuid import UUID
 
 from headrace.units import MIB
 from headrace_broker.log import retention, sidecar
+from headrace_broker.log.config import LogConfig
 from headrace_broker.log.partition import Partition, now_ms
 from headrace_broker.log.recovery import FoundPartition, PartitionId
-from headrace_broker.log.retention import LogConfig
 from headrace_broker.log.segment import Segment
 from headrace_broker.tiers.storage import Storage
 
@@ -23,13 +23,12 @@ _PARTITIONS_PER_STEP = 256
 
 
 class Logs:
-    def __init__(
-        self, storage: Storage, found: dict[PartitionId, FoundPartition], *, acks_hot: bool
-    ) -> None:
+    def __init__(self, storage: Storage, found: dict[PartitionId, FoundPartition]) -> None:
         self.storage = storage
-        self.acks_hot = acks_hot
+        self.partitions: dict[Partition, None] = {}
+        self.reshaping = asyncio.Lock()
+        """Held while segments are deleted or replaced, and while their sidecars are written."""
         self._found = found
-        self._partitions: dict[Partition, None] = {}
         self._expired_ms = 0
 
     def open(self, topic_id: UUID, index: int, config: LogConfig, leader_epoch: int) -> Partition:
@@ -47,17 +46,16 @@ class Logs:
             index,
             config,
             leader_epoch=leader_epoch,
-            acks_hot=self.acks_hot,
             segments=segments,
             producers=found.producers if found else None,
         )
-        self._partitions[partition] = None
+        self.partitions[partition] = None
         return partition
 
     def drop(self, partitions: Sequence[Partition]) -> None:
         for partition in partitions:
             partition.delete()
-            del self._partitions[partition]
+            del self.partitions[partition]
 
     async def erase(self, topic_id: UUID, partitions: int) -> None:
         """Remove the files of a topic whose partitions are dropped or were never opened."""
@@ -83,13 +81,15 @@ class Logs:
         self.storage.pool.review()
         if expire := now_ms - self._expired_ms >= _EXPIRE_EVERY_MS:
             self._expired_ms = now_ms
-        partitions = list(self._partitions)
+        partitions = list(self.partitions)
         for start in range(0, len(partitions), _PARTITIONS_PER_STEP):
             step = [p for p in partitions[start : start + _PARTITIONS_PER_STEP] if not p.deleted]
             for partition in step:
                 active = partition.segments[-1]
                 unsaved_bytes = active.summary.size_bytes - active.saved_bytes
-                if retention.should_roll(active, partition.config, now_ms=now_ms):
+                if retention.should_roll(
+                    active, partition.config, now_ms=now_ms, start_offset=partition.start_offset
+                ):
                     partition.roll()
                 elif unsaved_bytes >= UNSAVED_BYTES and active.draft is None:
                     active.draft_sidecar(partition.producers)
@@ -97,18 +97,27 @@ class Logs:
                     partition.producers.expire(now_ms)
                 for segment in partition.segments:
                     segment.shed_index()
-            await self._apply_retention(step, now_ms)
-            await self._save_sidecars(step)
+            async with self.reshaping:
+                await self._apply_retention(step, now_ms)
+                await self._save_sidecars(step)
             await asyncio.sleep(0)
 
     async def _apply_retention(self, partitions: Sequence[Partition], now_ms: int) -> None:
         counts = {}
         for p in partitions:
+            held_offset = (
+                p.stable_offset if p.held_offset is None else min(p.held_offset, p.stable_offset)
+            )
             if count := retention.deletable(
-                p.segments, p.config, now_ms=now_ms, held_offset=p.held_offset
+                p.segments,
+                p.config,
+                now_ms=now_ms,
+                start_offset=p.start_offset,
+                held_offset=held_offset,
             ):
                 counts[p] = count
-                p.start_offset = p.segments[count].base_offset  # Now, so no snapshot takes them.
+                # Now, so that no snapshot takes them.
+                p.start_offset = max(p.start_offset, p.segments[count].base_offset)
         if not counts:
             return
         # Record the new starts first. Without them, a log whose files are all gone would start
@@ -135,9 +144,9 @@ class Logs:
 
     async def checkpoint(self) -> None:
         """Leave nothing for the next start to replay or scan. Storage must have been flushed."""
-        for partition in self._partitions:
+        for partition in self.partitions:
             active = partition.segments[-1]
             if active.summary.size_bytes > active.saved_bytes:
                 active.draft_sidecar(partition.producers)
-        await self._save_sidecars(list(self._partitions))
+        await self._save_sidecars(list(self.partitions))
         await self.storage.threads.write(self.storage.spill.checkpoint)

@@ -1,10 +1,12 @@
-"""One partition's memory of its idempotent producers, which turns a retry into a no-op."""
+"""One partition's memory of its producers: their last batches, and their open transactions."""
 
 import struct
 from collections import deque
+from collections.abc import Iterator
 
-from headrace.formats.batch import Header
+from headrace.formats.batch import TRANSACTIONAL_BIT, Header
 from headrace_broker.errors import Code, Refused
+from headrace_broker.log.aborts import Aborted
 
 REMEMBERED_BATCHES = 5
 """As many as a Kafka client may have in flight."""
@@ -12,7 +14,7 @@ EXPIRY_MS = 24 * 60 * 60 * 1000
 _JUST_NOW = -1
 """Spares a write the clock: the next `expire` puts in the time."""
 _SEQUENCES = 2**31
-_PRODUCER = struct.Struct("<qhiqB")
+_PRODUCER = struct.Struct("<qhiqqB")
 _BATCH = struct.Struct("<iiq")
 
 
@@ -23,17 +25,23 @@ class _Producer:
         self.epoch = epoch
         self.next_sequence = next_sequence
         self.batches: deque[tuple[int, int, int]] = deque(maxlen=REMEMBERED_BATCHES)
-        """Base sequence, record count and base offset."""
+        """Base sequence, last offset delta and base offset."""
         self.seen_ms = _JUST_NOW
 
 
 class Producers:
     def __init__(self) -> None:
         self._by_id: dict[int, _Producer] = {}
+        self.open: dict[int, int] = {}
+        """By producer, the first offset of its transaction that has no marker yet."""
+        self.admitted: dict[int, int] = {}
+        """By producer, the epoch in which its coordinator has added this partition."""
 
     def check(self, header: Header) -> int | None:
         """Return the base offset that a batch already has, if it is a retry. Raises `Refused`."""
         producer = self._by_id.get(header.producer_id)
+        if header.attributes & TRANSACTIONAL_BIT or self.open:
+            self._check_transaction(header)
         if producer is None:
             # It may start anywhere. But if this batch has to wait and is then refused, the ones
             # behind it must not overtake its retry.
@@ -42,8 +50,8 @@ class Producers:
         if header.producer_epoch == producer.epoch:
             if header.base_sequence == producer.next_sequence:
                 return None
-            for base_sequence, count, base_offset in producer.batches:
-                if (base_sequence, count) == (header.base_sequence, header.record_count):
+            for base_sequence, delta, base_offset in producer.batches:
+                if (base_sequence, delta) == (header.base_sequence, header.last_offset_delta):
                     return base_offset
             expected = producer.next_sequence
         elif header.producer_epoch < producer.epoch:
@@ -60,26 +68,70 @@ class Producers:
             f"the batch starts at sequence {header.base_sequence}, but {expected} is next",
         )
 
+    def _check_transaction(self, header: Header) -> None:
+        if header.attributes & TRANSACTIONAL_BIT:
+            self.require_admitted(header.producer_id, header.producer_epoch)
+        elif header.producer_id in self.open:
+            raise Refused(Code.INVALID_TXN_STATE, "this producer's transaction is still open")
+
+    def require_admitted(self, producer_id: int, epoch: int) -> None:
+        """A stray write would open a transaction that no coordinator ever ends."""
+        if (admitted := self.admitted.get(producer_id)) == epoch:
+            return
+        producer = self._by_id.get(producer_id)
+        if admitted is not None or (producer and epoch < producer.epoch):
+            raise Refused(Code.INVALID_PRODUCER_EPOCH, "a newer producer has this one's id")
+        raise Refused(Code.INVALID_TXN_STATE, "the partition is not in an open transaction")
+
     def record(self, header: Header, base_offset: int) -> None:
-        _, _, _, _, _, _, _, _, _, producer_id, epoch, base_sequence, count = header
+        _, _, _, _, _, attributes, delta, _, _, producer_id, epoch, base_sequence, _ = header
         producer = self._by_id.get(producer_id)
         if producer is None or producer.epoch != epoch:
             producer = self._by_id[producer_id] = _Producer(epoch, 0)
-        producer.next_sequence = (base_sequence + count) % _SEQUENCES
-        producer.batches.append((base_sequence, count, base_offset))
+        producer.next_sequence = (base_sequence + delta + 1) % _SEQUENCES
+        producer.batches.append((base_sequence, delta, base_offset))
         producer.seen_ms = _JUST_NOW
+        if attributes & TRANSACTIONAL_BIT:
+            self.open.setdefault(producer_id, base_offset)
+
+    def end(self, marker: Header, offset: int, *, commit: bool) -> Aborted | None:
+        id = marker.producer_id
+        if id not in self._by_id or self._by_id[id].epoch < marker.producer_epoch:
+            self._by_id[id] = _Producer(marker.producer_epoch, 0)
+        self._by_id[id].seen_ms = _JUST_NOW
+        first_offset = self.open.pop(id, None)
+        if commit or first_offset is None:
+            return None
+        return Aborted(id, first_offset, offset, min(self.open.values(), default=offset + 1))
+
+    def epoch(self, producer_id: int) -> int:
+        return self._by_id[producer_id].epoch
+
+    def last_batches(self) -> dict[int, int]:
+        return {id: each.batches[-1][2] for id, each in self._by_id.items() if each.batches}
+
+    def describe(self, now_ms: int) -> Iterator[tuple[int, int, int, int]]:
+        """Yield each producer's id, epoch and last sequence, and roughly when it last wrote."""
+        for id, each in self._by_id.items():
+            last_sequence = (each.next_sequence - 1) % _SEQUENCES if each.batches else -1
+            yield id, each.epoch, last_sequence, now_ms if each.seen_ms < 0 else each.seen_ms
 
     def expire(self, now_ms: int) -> None:
         for id, producer in list(self._by_id.items()):
             if producer.seen_ms == _JUST_NOW:
                 producer.seen_ms = now_ms
-            elif now_ms - producer.seen_ms >= EXPIRY_MS:
+            elif now_ms - producer.seen_ms >= EXPIRY_MS and id not in self.open:
                 del self._by_id[id]
 
     def encode(self) -> bytes:
         parts = []
         for id, producer in self._by_id.items():
-            state = (producer.epoch, producer.next_sequence, producer.seen_ms)
+            state = (
+                producer.epoch,
+                producer.next_sequence,
+                producer.seen_ms,
+                self.open.get(id, -1),
+            )
             parts.append(_PRODUCER.pack(id, *state, len(producer.batches)))
             parts += [_BATCH.pack(*batch) for batch in producer.batches]
         return b"".join(parts)
@@ -89,10 +141,12 @@ class Producers:
         producers = cls()
         position = 0
         while position < len(data):
-            id, epoch, next_sequence, seen_ms, count = _PRODUCER.unpack_from(data, position)
+            id, epoch, next_sequence, seen_ms, opened, count = _PRODUCER.unpack_from(data, position)
             start = position + _PRODUCER.size
             position = start + count * _BATCH.size
             producer = producers._by_id[id] = _Producer(epoch, next_sequence)
             producer.seen_ms = seen_ms
+            if opened >= 0:
+                producers.open[id] = opened
             producer.batches.extend(_BATCH.iter_unpack(data[start:position]))
         return producers

@@ -14,13 +14,13 @@ from typing import NamedTuple
 from uuid import UUID
 
 from headrace_broker.errors import StartupError
-from headrace_broker.log import sidecar
+from headrace_broker.log import sidecar, swap
 from headrace_broker.log.index import Index, Summary
 from headrace_broker.log.producers import Producers
 from headrace_broker.log.scan import scan
 from headrace_broker.tiers.block import ChannelId, Remnant, read_remnant
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.journal import Entry, Journal
+from headrace_broker.tiers.journal import FLOOR, SEAL, Entry, Journal
 from headrace_broker.tiers.layout import SEGMENT_SUFFIX, Layout
 from headrace_broker.tiers.spill import Spill
 
@@ -55,6 +55,7 @@ class _Evidence:
     """What the journal and the hot tier say of one partition, by base offset."""
 
     floor: int = 0
+    seal: int = 0
     entries: dict[int, list[Entry]] = field(default_factory=lambda: defaultdict(list))
     remnants: dict[int, list[Remnant]] = field(default_factory=lambda: defaultdict(list))
 
@@ -75,7 +76,7 @@ def recover(
         hot_damage |= recovery.hot_damage
         first, last = found.segments[0], found.segments[-1]
         if first.id.base_offset:
-            facts.append(Entry.floor(first.id))
+            facts.append(Entry(first.id, FLOOR))
         if last.summary.size_bytes:
             facts.append(Entry(last.id, last.summary.size_bytes))
     spill = Spill(disk, journal, facts)
@@ -89,8 +90,10 @@ def _gather(
     evidence = {id: _Evidence() for id in ids}
     for entry in journal.replay():
         if of := evidence.get(entry.channel[:2]):
-            if entry.is_floor:
+            if entry.kind == FLOOR:
                 of.floor = max(of.floor, entry.channel.base_offset)
+            elif entry.kind == SEAL:
+                of.seal = max(of.seal, entry.channel.base_offset)
             else:
                 of.entries[entry.channel.base_offset].append(entry)
     damage = False
@@ -117,10 +120,14 @@ class _PartitionRecovery:
         self._producers = Producers()
 
     def run(self) -> FoundPartition:
-        floor = self._evidence.floor
-        files = self._list_files()
-        on_disk = {base for base in files | self._evidence.entries.keys() if base >= floor}
-        bases = sorted(on_disk | {base for base in self._evidence.remnants if base >= floor})
+        floor, seal = self._evidence.floor, self._evidence.seal
+        swap.discard_drafts(self._disk, self._folder)
+        swap.finish(self._disk, self._folder)
+        files, first = self._list_files(), max(floor, seal)
+        # A seal names a segment that exists, though it may have had no bytes to write yet.
+        journalled = self._evidence.entries.keys() | ({seal} if seal else set())
+        on_disk = files | {base for base in journalled if base >= first}
+        bases = sorted(on_disk | {base for base in self._evidence.remnants if base >= first})
         last_on_disk = max(on_disk, default=floor)
         segments: list[FoundSegment] = []
         for base in bases:

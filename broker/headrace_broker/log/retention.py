@@ -1,45 +1,24 @@
 """When a segment ends, and when it may be deleted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
-from headrace.units import MIB
+from headrace_broker.log.config import UNLIMITED, LogConfig
 from headrace_broker.log.segment import Segment
 
-UNLIMITED = -1
 
-
-@dataclass(frozen=True)
-class LogConfig:
-    max_message_bytes: int
-    segment_bytes: int
-    segment_ms: int
-    retention_bytes: int = UNLIMITED
-    retention_ms: int = UNLIMITED
-
-    # Only whole segments are deleted, so a tight retention needs short ones to mean anything.
-
-    @cached_property
-    def roll_bytes(self) -> int:
-        if self.retention_bytes == UNLIMITED:
-            return self.segment_bytes
-        return min(self.segment_bytes, max(self.retention_bytes // 4, MIB))
-
-    @property
-    def roll_ms(self) -> int:
-        if self.retention_ms == UNLIMITED:
-            return self.segment_ms
-        return min(self.segment_ms, self.retention_ms)
-
-
-def should_roll(active: Segment, config: LogConfig, *, now_ms: int) -> bool:
+def should_roll(active: Segment, config: LogConfig, *, now_ms: int, start_offset: int) -> bool:
     aged = now_ms - active.changed_ms >= config.roll_ms
-    return active.summary.size_bytes > 0 and (aged or _expired(active, config, now_ms))
+    emptied = active.summary.end_offset <= start_offset
+    return active.summary.size_bytes > 0 and (aged or emptied or _expired(active, config, now_ms))
 
 
 def deletable(
-    segments: Sequence[Segment], config: LogConfig, *, now_ms: int, held_offset: int | None
+    segments: Sequence[Segment],
+    config: LogConfig,
+    *,
+    now_ms: int,
+    start_offset: int,
+    held_offset: int,
 ) -> int:
     """Return how many of the oldest segments may go. As in Kafka, `retention_bytes` is a floor."""
     left_bytes = sum(segment.summary.size_bytes for segment in segments)
@@ -49,8 +28,9 @@ def deletable(
         surplus = UNLIMITED != config.retention_bytes <= left_bytes
         # A log must not start beyond what a power cut would leave of it.
         durable = segment.channel.spilled_bytes == size_bytes
-        held = held_offset is not None and segment.summary.end_offset > held_offset
-        if held or not durable or not (surplus or _expired(segment, config, now_ms)):
+        end_offset = segment.summary.end_offset
+        unwanted = end_offset <= held_offset and (surplus or _expired(segment, config, now_ms))
+        if not (durable and (unwanted or end_offset <= start_offset)):
             return count
     return len(segments) - 1
 

@@ -26,6 +26,7 @@ from headrace_broker.log.scan import scan
 from headrace_broker.log.validation import Table
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.channel import MixChannel, WouldBlock
+from headrace_broker.tiers.pool import Policy
 from headrace_broker.tiers.storage import Storage
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,8 @@ class Segment:
         self.saved_bytes = 0
         """How much of it the sidecar describes."""
         self.draft: Draft | None = None
+        self.replaced = False
+        """By compaction, so that its file's name now means another file."""
         self._storage = storage
         self._index = index
         self._index_used = False
@@ -111,6 +114,7 @@ class Segment:
             raise self._unreadable(error) from error
         if index.summary.size_bytes != self.summary.size_bytes:
             raise self._damaged(f"the batch at offset {index.summary.end_offset} is damaged")
+        index.summary = self.summary  # A scan of one segment cannot tell all of it.
         data = sidecar.encode(index, head.producers if head else producers.encode())
         self.draft = Draft(self.summary.size_bytes, data)
         return index
@@ -135,7 +139,7 @@ class Segment:
         with suppress(WouldBlock):
             return self.read_now(start_offset, end_offset, max_bytes)
         mark = index.by_offset(start_offset)
-        if promote:
+        if promote and self.channel.policy is not Policy.DRAIN:
             async with self._promoting:  # So that of several who ask, one reads the disk.
                 await self._promote(index, mark)
         try:
@@ -185,7 +189,8 @@ class Segment:
         return found
 
     def _damaged(self, cause: str) -> Refused:
-        log.error("%s: %s", self.channel.path, cause)
+        if not self.replaced:
+            log.error("%s: %s", self.channel.path, cause)
         return Refused(Code.CORRUPT_MESSAGE, cause)
 
     def _unreadable(self, error: OSError) -> Refused:

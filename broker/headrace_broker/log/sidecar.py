@@ -1,7 +1,7 @@
 """The `.index` file beside a segment, which saves scanning the segment at start.
 
     head   magic, version, the summary, the sizes of what follows, the body's CRC-32C,
-           the producers as of the summary's end, and a CRC-32C of all these
+           the aborted transactions, the producers as of the summary's end, and a CRC-32C of these
     body   the index's columns: little-endian 64-bit integers; then the tables' statistics,
            as a column of sizes and their bytes end to end
 
@@ -16,13 +16,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.checksum import crc32c
+from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.index import Index, Summary
 from headrace_broker.tiers.device import Disk
 
-VERSION = 1
+VERSION = 2
 SUFFIX = ".index"
 _MAGIC = b"HRIX"
-_FIELDS = struct.Struct("<4sIqqqIIIII")
+_FIELDS = struct.Struct("<4sIqqqq?qqIIIIII")
+_ABORTED = struct.Struct("<qqqq")
 _MARK_COLUMNS = 3
 
 assert sys.byteorder == "little"
@@ -35,6 +37,7 @@ class Head(NamedTuple):
     tables: int
     body_bytes: int
     body_crc: int
+    body_position: int
 
 
 def encode(index: Index, producers: bytes) -> bytes:
@@ -46,13 +49,18 @@ def encode(index: Index, producers: bytes) -> bytes:
         summary.end_offset,
         summary.size_bytes,
         summary.max_timestamp,
+        summary.plain_records,
+        summary.irregular,
+        summary.clean_offset,
+        summary.horizon_ms,
         len(index.columns[0]),
         len(index.tables.offsets),
         len(body),
         crc32c(body),
+        len(summary.aborted),
         len(producers),
     )
-    head += producers
+    head += b"".join(_ABORTED.pack(*each) for each in summary.aborted) + producers
     return head + crc32c(head).to_bytes(4, "little") + body
 
 
@@ -66,22 +74,22 @@ def read_head(disk: Disk, segment: Path) -> Head | None:
         fields = _FIELDS.unpack(disk.read(path, 0, _FIELDS.size))
     except (FileNotFoundError, struct.error):
         return None
-    magic, version, *summary, marks, tables, body_bytes, body_crc, producers_bytes = fields
-    end = _FIELDS.size + producers_bytes
+    magic, version, *facts, marks, tables, body_bytes, body_crc, aborts, producers_bytes = fields
+    middle = _FIELDS.size + aborts * _ABORTED.size
+    end = middle + producers_bytes
     if (magic, version) != (_MAGIC, VERSION) or end + 4 > disk.size(path):
         return None
     head = disk.read(path, 0, end + 4)
     if crc32c(head[:end]) != int.from_bytes(head[end:], "little"):
         return None
-    return Head(
-        Summary(*summary), bytes(head[_FIELDS.size : end]), marks, tables, body_bytes, body_crc
-    )
+    summary = Summary(*facts)
+    summary.aborted += map(Aborted._make, _ABORTED.iter_unpack(head[_FIELDS.size : middle]))
+    return Head(summary, bytes(head[middle:end]), marks, tables, body_bytes, body_crc, end + 4)
 
 
 def read_index(disk: Disk, segment: Path, head: Head) -> Index | None:
     index = Index(head.summary)
-    position = _FIELDS.size + len(head.producers) + 4
-    body = disk.read(segment.with_suffix(SUFFIX), position, head.body_bytes)
+    body = disk.read(segment.with_suffix(SUFFIX), head.body_position, head.body_bytes)
     if crc32c(body) != head.body_crc:
         return None
     sizes = array("q")

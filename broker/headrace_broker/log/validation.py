@@ -8,21 +8,21 @@ from headrace.checksum import crc32c
 from headrace.formats import batch as batches
 from headrace.formats.batch import CODEC_BITS, HEADER_BYTES, LENGTH_EXCLUDES, Header, read_header
 from headrace.formats.compression import Codec, DoesNotFit, decompress, decompress_into
-from headrace.formats.kernel import check_records, list_records
+from headrace.formats.kernel import check_records, list_keys, list_records
 from headrace.formats.outline import read_outline
 from headrace.formats.table_record import read_statistics
 from headrace.units import KIB, MIB
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import BadRecords, Code, Refused
+from headrace_broker.log.config import NEVER, LogConfig
 from headrace_broker.tiers.channel import WouldBlock
 
 # The most work that is done on the event loop: each takes about a millisecond at worst.
 _QUICK_BYTES = 2 * MIB
 _QUICK_COMPRESSED_BYTES = 64 * KIB
 _QUICK_TABLES = 64
+_QUICK_RECORDS = 4096
+_BROKERS_BITS = batches.LOG_APPEND_TIME_BIT | batches.DELETE_HORIZON_BIT
 _SCRATCH = memoryview(bytearray(256 * KIB))
-
-_MAX_FUTURE_S = 3600
-"""As in Kafka. A later timestamp would keep its segment, and all after it, from expiring."""
 
 
 class Table(NamedTuple):
@@ -38,7 +38,7 @@ class Table(NamedTuple):
 Checked = tuple[Header, Sequence[Table]]
 
 
-def check_batch(batch: memoryview, max_bytes: int, zstd_allowed: bool, quickly: bool) -> Checked:
+def check_batch(batch: memoryview, config: LogConfig, zstd_allowed: bool, quickly: bool) -> Checked:
     """Check one batch from end to end, and correct its timestamp fields as Kafka does.
 
     Raises `Refused`. With `quickly`, which is for the event loop alone, it raises `WouldBlock`
@@ -53,7 +53,7 @@ def check_batch(batch: memoryview, max_bytes: int, zstd_allowed: bool, quickly: 
     )
     if length + LENGTH_EXCLUDES != size_bytes or magic != batches.MAGIC:
         raise _misframed(header, size_bytes)
-    if size_bytes > max_bytes:
+    if size_bytes > (max_bytes := config.max_message_bytes):
         raise Refused(
             Code.MESSAGE_TOO_LARGE,
             f"the batch is {size_bytes} bytes, and the limit (max.message.bytes) is {max_bytes}",
@@ -69,23 +69,49 @@ def check_batch(batch: memoryview, max_bytes: int, zstd_allowed: bool, quickly: 
     records = batch[HEADER_BYTES:]
     try:
         if attributes:
-            _check_attributes(attributes, zstd_allowed)
+            _check_attributes(header, zstd_allowed)
             records = _decompressed(attributes & CODEC_BITS, records, quickly)
-        newest_delta, marked = check_records(records, count)
+        newest_delta, marked, keyless = check_records(records, count)
     except ValueError as error:
         raise Refused(Code.INVALID_RECORD, str(error)) from None
-    if base_timestamp + newest_delta > (time() + _MAX_FUTURE_S) * 1000:
+    now_ms, latest = time() * 1000, base_timestamp + newest_delta
+    if not config.is_usual:
+        _check_rarer_rules(header, records, config, keyless, quickly)
+    if config.append_time:
+        header = _correct_timestamp(batch, header, int(now_ms), batches.LOG_APPEND_TIME_BIT)
+    elif latest - now_ms > config.max_future_ms:
         raise Refused(
             Code.INVALID_TIMESTAMP,
-            "a record's timestamp is more than an hour ahead; it must be in milliseconds",
+            f"a record's timestamp is more than {config.max_future_ms} ms ahead "
+            "(message.timestamp.after.max.ms); it must be in milliseconds",
         )
-    if newest != base_timestamp + newest_delta or attributes & batches.LOG_APPEND_TIME_BIT:
-        header = _correct_timestamp(batch, header, base_timestamp + newest_delta)
+    elif newest != latest or attributes & _BROKERS_BITS:
+        header = _correct_timestamp(batch, header, latest, 0)
     if not marked:
         return header, ()
     if count > _QUICK_TABLES and quickly:
         raise WouldBlock
     return header, find_tables(records)
+
+
+def _check_rarer_rules(
+    header: Header, records: memoryview, config: LogConfig, keyless: int, quickly: bool
+) -> None:
+    lacks_keys = config.compact and keyless
+    if not lacks_keys and (config.max_past_ms == NEVER or config.append_time):
+        return
+    if header.record_count > _QUICK_RECORDS and quickly:
+        raise WouldBlock
+    if lacks_keys:
+        indexes = [index for index, _, key, *_ in list_keys(records) if key is None]
+        cause = "the topic is compacted, so every record needs a key"
+        raise BadRecords(Code.INVALID_RECORD, cause, indexes[:_QUICK_RECORDS])
+    times = (header.base_timestamp + delta for _, delta, _, _ in list_records(records))
+    if any(at != -1 and time() * 1000 - at > config.max_past_ms for at in times):
+        raise Refused(
+            Code.INVALID_TIMESTAMP,
+            f"a record is more than {config.max_past_ms} ms old (message.timestamp.before.max.ms)",
+        )
 
 
 def find_tables(records: memoryview) -> list[Table]:
@@ -114,11 +140,12 @@ def _misframed(header: Header, size_bytes: int) -> Refused:
     )
 
 
-def _check_attributes(attributes: int, zstd_allowed: bool) -> None:
+def _check_attributes(header: Header, zstd_allowed: bool) -> None:
+    attributes = header.attributes
     if attributes & batches.CONTROL_BIT:
         raise Refused(Code.INVALID_RECORD, "clients may not write control batches")
-    if attributes & batches.TRANSACTIONAL_BIT:
-        raise Refused(Code.INVALID_TXN_STATE, "this broker has no transactions")
+    if attributes & batches.TRANSACTIONAL_BIT and header.producer_id < 0:
+        raise Refused(Code.INVALID_RECORD, "a transactional batch needs a producer id")
     if attributes & CODEC_BITS == Codec.ZSTD and not zstd_allowed:
         raise Refused(Code.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Produce version 7 or later")
 
@@ -136,10 +163,10 @@ def _decompressed(codec: int, data: memoryview, quickly: bool) -> memoryview:
         raise WouldBlock from None
 
 
-def _correct_timestamp(batch: memoryview, header: Header, timestamp: int) -> Header:
+def _correct_timestamp(batch: memoryview, header: Header, timestamp: int, flag: int) -> Header:
     if timestamp < -(2**63):
         raise Refused(Code.INVALID_TIMESTAMP, "a record's timestamp does not fit in 64 bits")
-    attributes = header.attributes & ~batches.LOG_APPEND_TIME_BIT
+    attributes = header.attributes & ~_BROKERS_BITS | flag
     return batches.rewrite_header(
         batch, header._replace(attributes=attributes, max_timestamp=timestamp)
     )

@@ -20,7 +20,7 @@ from typing import Protocol
 
 from headrace_broker.tiers.block import Block, ChannelId
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.pool import Pool
+from headrace_broker.tiers.pool import Policy, Pool
 
 _POSITION = attrgetter("position")
 
@@ -48,6 +48,7 @@ class MixChannel:
         self.spilled_bytes = size_bytes
         self.sealed = False
         self.dropped = False
+        self.policy = Policy.CACHE
         self._disk = disk
         self._pool = pool
         self._spiller = spiller

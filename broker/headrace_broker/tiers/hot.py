@@ -41,6 +41,8 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     """The boot that a volatile tier's blocks belong to. None on persistent memory."""
     at_risk: bool
     """Whether the hot folder may hold acknowledged bytes that the disk does not."""
+    acks_hot: bool = True
+    """If not, only topics with a `durability` of their own were acknowledged before a sync."""
 
 
 def read_run(disk: Disk, layout: Layout) -> Run | None:
@@ -148,6 +150,7 @@ class HotTier:
             hot_folder=str(self.folder),
             boot_id=None if dax else _boot_id(),
             at_risk=False,
+            acks_hot=acks_hot,
         )
         # Name the folder before making it, so that no crash can leak it.
         disk = LocalDisk()
@@ -157,7 +160,7 @@ class HotTier:
         try_lock(self._marker)
         disk.sync(self.folder)
         disk.sync(parent)
-        write_run(disk, layout, msgspec.structs.replace(self._run, at_risk=acks_hot))
+        write_run(disk, layout, msgspec.structs.replace(self._run, at_risk=True))
 
     def close(self) -> None:
         """Free the memory. Everything in it must be on disk."""

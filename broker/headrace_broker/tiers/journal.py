@@ -2,7 +2,8 @@
 
 An entry says that a channel is durable up to the end of the entry's data. Small tails travel in the
 entry, so their own files need no sync. Bytes that were synced in their own file get an empty entry.
-A floor says that a partition's channels below a base offset are deleted.
+A floor says that a partition's channels below a base offset are deleted. A seal says that they are
+whole in their own files, and that compaction may have changed those, so older entries are void.
 
 Applying an entry twice is harmless, and a file is read up to its first bad entry: only the last
 write can be torn, since each is synced before the next. A broker never appends to a file that an
@@ -26,7 +27,8 @@ _SUFFIX = ".journal"
 _FILE_HEADER = struct.Struct("<4sI")
 _FIELDS = struct.Struct("<16siqqI")
 """Topic id, partition, base offset, position, data size. A CRC-32C of these and the data leads."""
-_FLOOR = -1
+FLOOR, SEAL = -1, -2
+"""In place of a position."""
 
 
 class Entry(NamedTuple):
@@ -34,13 +36,10 @@ class Entry(NamedTuple):
     position: int
     parts: Sequence[memoryview] = ()
 
-    @classmethod
-    def floor(cls, channel: ChannelId) -> "Entry":
-        return cls(channel, _FLOOR)
-
     @property
-    def is_floor(self) -> bool:
-        return self.position == _FLOOR
+    def kind(self) -> int:
+        """`FLOOR`, `SEAL`, or 0 for data."""
+        return min(self.position, 0)
 
 
 class Journal:

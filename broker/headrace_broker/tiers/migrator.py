@@ -38,6 +38,8 @@ class Migrator:
         self.backlog = Backlog(max_unsynced_s)
         self.failure: OSError | None = None
         """Why the disk refuses writes, while it does."""
+        self.waits = 0
+        """How often anything has waited to be durable."""
         self._spill = spill
         self._offload = offload
         self._on_progress = on_progress
@@ -69,6 +71,7 @@ class Migrator:
 
     def when_durable(self, callback: Callable[[], None]) -> None:
         """Call back once all that is appended by now is durable. Callbacks keep their order."""
+        self.waits += 1
         self._next_round.append(callback)
         self._has_work.set()
         self._urgent.set()

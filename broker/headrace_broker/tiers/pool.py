@@ -10,6 +10,7 @@ import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import StrEnum
 from itertools import count
 from typing import Protocol
 from uuid import UUID
@@ -35,7 +36,19 @@ class Backpressure(Exception):
     """The write must wait for spilling or restocking. Nothing was written."""
 
 
+class Policy(StrEnum):
+    """What becomes of a block once it is on disk."""
+
+    CACHE = "cache"
+    KEEP = "keep"
+    """It goes only when no other can."""
+    DRAIN = "drain"
+    """It is the first to go."""
+
+
 class Holder(Protocol):
+    policy: Policy
+
     def surrender(self, block: Block) -> bool:
         """Let go of a block, unless it holds bytes that are not on disk."""
 
@@ -79,6 +92,7 @@ class Pool:
         self._free_bytes = 0
         self._wanted: Counter[int] = Counter()
         self._evictable: OrderedDict[Block, Holder] = OrderedDict()
+        self._kept: OrderedDict[Block, Holder] = OrderedDict()
         self._leases = Leases(memory)
         self._orphans: set[Block] = set()
         """Leased blocks that no channel holds."""
@@ -134,8 +148,8 @@ class Pool:
         self._free_bytes += block.size_bytes
 
     def _evict(self) -> bool:
-        while self._evictable:
-            block, holder = self._evictable.popitem(last=False)
+        while queue := self._evictable or self._kept:
+            block, holder = queue.popitem(last=False)
             if holder.surrender(block):
                 self.release(block)
                 return True
@@ -143,8 +157,14 @@ class Pool:
 
     def spilled(self, block: Block, holder: Holder) -> None:
         """Note that a block is wholly on disk. It is evicted after those spilled before it."""
-        self._evictable[block] = holder
-        self._evictable.move_to_end(block)
+        self._forget(block)
+        queue = self._kept if holder.policy is Policy.KEEP else self._evictable
+        queue[block] = holder
+        queue.move_to_end(block, last=holder.policy is not Policy.DRAIN)
+
+    def _forget(self, block: Block) -> None:
+        self._evictable.pop(block, None)
+        self._kept.pop(block, None)
 
     def passed(self, block: Block) -> None:
         """Note that a reader has finished with a block, which makes it the first to evict."""
@@ -153,7 +173,7 @@ class Pool:
 
     def release(self, block: Block) -> None:
         """Take back a block that its channel no longer holds."""
-        self._evictable.pop(block, None)
+        self._forget(block)
         block.clear()
         if block in self._leases and not self._leases.probe([block]):
             self._orphans.add(block)

@@ -16,7 +16,7 @@ from headrace.units import KIB, MIB
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.channel import MixChannel
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.journal import Entry, Journal
+from headrace_broker.tiers.journal import FLOOR, SEAL, Entry, Journal
 
 BULK_BYTES = 256 * KIB
 """From this size up, syncing a channel's own file is cheaper than writing its bytes twice."""
@@ -41,8 +41,8 @@ class Spill:
     def __init__(self, disk: Disk, journal: Journal, durable: Sequence[Entry]) -> None:
         self._disk = disk
         self._journal = journal
-        self._facts: dict[tuple[UUID, int, bool], Entry] = {}
-        """Per partition, its floor and its newest durable end: what a new journal must repeat."""
+        self._facts: dict[tuple[UUID, int, int], Entry] = {}
+        """Per partition, its floor, seal and newest durable end: what a new journal repeats."""
         self._unnamed: set[Path] = set()
         """Files whose names a power cut could take."""
         self._unsynced: dict[MixChannel, None] = {}
@@ -79,7 +79,13 @@ class Spill:
 
     def raise_floors(self, floors: Sequence[ChannelId]) -> None:
         """Record that these partitions' earlier channels are deleted, before their files go."""
-        self._commit([Entry.floor(channel) for channel in floors])
+        self._commit([Entry(channel, FLOOR) for channel in floors])
+
+    def supersede(self, successor: ChannelId) -> None:
+        """Record that the channels before this one are synced, before their files are replaced."""
+        known = self._facts.get((*successor[:2], SEAL))
+        if known is None or known.channel.base_offset < successor.base_offset:
+            self._commit([Entry(successor, SEAL)])
 
     def forget(self, topic_id: UUID) -> None:
         self._facts = {key: fact for key, fact in self._facts.items() if key[0] != topic_id}
@@ -126,5 +132,5 @@ class Spill:
     def _remember(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
             channel, position, parts = entry
-            key = (channel.topic_id, channel.partition, entry.is_floor)
+            key = (channel.topic_id, channel.partition, entry.kind)
             self._facts[key] = Entry(channel, position + sum(map(len, parts)))

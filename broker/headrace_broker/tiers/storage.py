@@ -122,6 +122,11 @@ class Storage:
                         return None
                     await self._progress.wait()
 
+    async def make_safe(self) -> None:
+        """Wait until all that has been appended would survive a power cut. Raises `Stalled`."""
+        if not self.pool.persistent:
+            await self.flush()
+
     async def flush(self) -> None:
         """Wait until all that has been appended is durable on disk. Raises `Stalled`."""
         durable = asyncio.Event()

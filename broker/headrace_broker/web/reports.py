@@ -3,10 +3,10 @@
 from importlib.metadata import version
 from typing import Any
 
-from headrace_broker.cluster.node import Node
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.feed.snapshots import Named
 from headrace_broker.log.partition import Partition
+from headrace_broker.node import Node
 
 _VERSION = version("headrace")
 

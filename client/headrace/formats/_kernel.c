@@ -2,6 +2,7 @@
  * and the same tests run against both. Every input is untrusted. */
 
 #define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdint.h>
 #include <string.h>
@@ -27,8 +28,8 @@ typedef struct {
 } Cursor;
 
 typedef struct {
-    int64_t timestamp_delta, offset_delta, value_size;
-    const uint8_t *value;
+    int64_t timestamp_delta, offset_delta, key_size, value_size;
+    const uint8_t *after_timestamp, *key, *value;
 } Record;
 
 static inline int64_t read_varint(Cursor *c, int max_bytes)
@@ -64,8 +65,10 @@ static inline int read_record(Cursor *records, Record *record)
         return 0;
     Cursor c = {records->at - size + 1 /* attributes */, records->at, 0};
     record->timestamp_delta = read_varint(&c, 10);
+    record->after_timestamp = c.at;
     record->offset_delta = read_varint(&c, 5);
-    skip_field(&c, -1); /* key */
+    record->key_size = skip_field(&c, -1);
+    record->key = record->key_size < 0 ? NULL : c.at - record->key_size;
     record->value_size = skip_field(&c, -1);
     record->value = c.at - (record->value_size > 0 ? record->value_size : 0);
     int64_t headers = read_varint(&c, 5);
@@ -85,7 +88,7 @@ static Cursor cursor_over(const Py_buffer *buffer)
 static PyObject *check_records(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_buffer buffer;
-    long long count, index, marked = 0;
+    long long count, index, marked = 0, keyless = 0;
     if (!PyArg_ParseTuple(args, "y*L", &buffer, &count))
         return NULL;
 
@@ -102,6 +105,7 @@ static PyObject *check_records(PyObject *Py_UNUSED(module), PyObject *args)
         else {
             newest = record.timestamp_delta > newest ? record.timestamp_delta : newest;
             marked += record.value_size >= 4 && memcmp(record.value, ARROW_MARK, 4) == 0;
+            keyless += record.key_size < 0;
         }
     }
     if (thread)
@@ -110,10 +114,13 @@ static PyObject *check_records(PyObject *Py_UNUSED(module), PyObject *args)
         fault = "bytes follow record %lld, the last";
     PyBuffer_Release(&buffer);
     return fault ? PyErr_Format(PyExc_ValueError, fault, index - 1)
-                 : Py_BuildValue("LL", (long long)newest, marked);
+                 : Py_BuildValue("LLL", (long long)newest, marked, keyless);
 }
 
-static PyObject *list_records(PyObject *Py_UNUSED(module), PyObject *args)
+/* Makes one record's item of a list. `start` is where the records begin, and `end` where it ends. */
+typedef PyObject *(*Describe)(const Record *r, const uint8_t *start, const uint8_t *end);
+
+static PyObject *list_each(PyObject *args, Describe describe)
 {
     Py_buffer buffer;
     if (!PyArg_ParseTuple(args, "y*", &buffer))
@@ -125,9 +132,7 @@ static PyObject *list_records(PyObject *Py_UNUSED(module), PyObject *args)
         Record r;
         PyObject *item =
             read_record(&c, &r)
-                ? Py_BuildValue("LLnL", (long long)r.offset_delta, (long long)r.timestamp_delta,
-                                (Py_ssize_t)(r.value - (const uint8_t *)buffer.buf),
-                                (long long)r.value_size)
+                ? describe(&r, buffer.buf, c.at)
                 : PyErr_Format(PyExc_ValueError, "record %zd is malformed", PyList_Size(records));
         if (!item || PyList_Append(records, item) < 0)
             Py_CLEAR(records);
@@ -135,6 +140,30 @@ static PyObject *list_records(PyObject *Py_UNUSED(module), PyObject *args)
     }
     PyBuffer_Release(&buffer);
     return records;
+}
+
+static PyObject *describe_value(const Record *r, const uint8_t *start, const uint8_t *Py_UNUSED(end))
+{
+    return Py_BuildValue("LLnL", (long long)r->offset_delta, (long long)r->timestamp_delta,
+                         (Py_ssize_t)(r->value - start), (long long)r->value_size);
+}
+
+static PyObject *describe_key(const Record *r, const uint8_t *start, const uint8_t *end)
+{
+    return Py_BuildValue("LLy#Onn", (long long)r->offset_delta, (long long)r->timestamp_delta,
+                         (const char *)r->key, (Py_ssize_t)r->key_size,
+                         r->value_size < 0 ? Py_True : Py_False,
+                         (Py_ssize_t)(r->after_timestamp - start), (Py_ssize_t)(end - start));
+}
+
+static PyObject *list_records(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return list_each(args, describe_value);
+}
+
+static PyObject *list_keys(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return list_each(args, describe_key);
 }
 
 static inline uint32_t big_endian_32(const uint8_t *p)
@@ -204,6 +233,7 @@ static PyObject *select_batches(PyObject *Py_UNUSED(module), PyObject *args)
 static PyMethodDef functions[] = {
     {"check_records", check_records, METH_VARARGS, NULL},
     {"list_records", list_records, METH_VARARGS, NULL},
+    {"list_keys", list_keys, METH_VARARGS, NULL},
     {"select_batches", select_batches, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

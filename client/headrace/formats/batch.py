@@ -6,6 +6,7 @@ without computing it again.
 
 import struct
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 from headrace.checksum import crc32c
@@ -24,7 +25,9 @@ CODEC_BITS = 0x07
 LOG_APPEND_TIME_BIT = 0x08
 TRANSACTIONAL_BIT = 0x10
 CONTROL_BIT = 0x20
+DELETE_HORIZON_BIT = 0x40
 
+_ABORT_KEY, _COMMIT_KEY = b"\0\0\0\0", b"\0\0\0\1"
 _STAMP = struct.Struct(">qii")
 
 
@@ -99,35 +102,55 @@ def records_of(header: Header, batch: memoryview) -> memoryview:
 def read_records(header: Header, batch: memoryview) -> Iterator[Record]:
     """Yield a batch's records. Values are views of `batch` unless it is compressed."""
     records = records_of(header, batch)
+    appended = header.attributes & LOG_APPEND_TIME_BIT
     for offset_delta, timestamp_delta, position, size in kernel.list_records(records):
         yield Record(
             header.base_offset + offset_delta,
-            header.base_timestamp + timestamp_delta,
+            header.max_timestamp if appended else header.base_timestamp + timestamp_delta,
             records[position : position + size] if size >= 0 else None,
         )
 
 
+def read_pairs(header: Header, batch: memoryview) -> list[tuple[bytes | None, bytes | None]]:
+    """Return a batch's keys and values."""
+    records = records_of(header, batch)
+    pairs = zip(kernel.list_keys(records), kernel.list_records(records), strict=True)
+    return [
+        (key, None if size < 0 else bytes(records[at : at + size]))
+        for (_, _, key, *_), (_, _, at, size) in pairs
+    ]
+
+
+def assemble(header: Header, records: bytes | memoryview) -> memoryview:
+    """Return a batch of records that are encoded already, with its length and checksum."""
+    batch = memoryview(bytearray(HEADER_BYTES) + records)
+    rewrite_header(batch, header._replace(length=len(batch) - LENGTH_EXCLUDES))
+    return batch
+
+
 def build_batch(
-    values: Sequence[bytes],
+    values: Sequence[bytes | None],
     *,
     timestamp: int,
+    keys: Sequence[bytes | None] | None = None,
+    attributes: int = 0,
     producer_id: int = -1,
     producer_epoch: int = -1,
     base_sequence: int = -1,
 ) -> memoryview:
-    """Return an uncompressed batch of keyless records, as a producer would send it."""
-    batch = bytearray(HEADER_BYTES)
-    for index, value in enumerate(values):
-        # No attributes, timestamp delta 0, the offset delta, a null key, the value, no headers.
-        record = b"\0\0%b\x01%b%b\0" % (encode_signed(index), encode_signed(len(value)), value)
-        batch += encode_signed(len(record)) + record
+    """Return an uncompressed batch, as a producer would send it."""
+    records = bytearray()
+    for index, (key, value) in enumerate(zip(keys or repeat(None), values, strict=False)):
+        # No attributes, timestamp delta 0, the offset delta, the key, the value, no headers.
+        record = b"\0\0%b%b%b\0" % (encode_signed(index), _field(key), _field(value))
+        records += encode_signed(len(record)) + record
     header = Header(
         base_offset=0,
-        length=len(batch) - LENGTH_EXCLUDES,
+        length=0,
         leader_epoch=-1,
         magic=MAGIC,
         crc=0,
-        attributes=0,
+        attributes=attributes,
         last_offset_delta=len(values) - 1,
         base_timestamp=timestamp,
         max_timestamp=timestamp,
@@ -136,6 +159,24 @@ def build_batch(
         base_sequence=base_sequence,
         record_count=len(values),
     )
-    view = memoryview(batch)
-    rewrite_header(view, header)
-    return view
+    return assemble(header, memoryview(records))
+
+
+def _field(data: bytes | None) -> bytes:
+    return b"\x01" if data is None else encode_signed(len(data)) + data
+
+
+def build_marker(producer_id: int, epoch: int, *, commit: bool, timestamp: int) -> memoryview:
+    """Return the control batch that ends a transaction."""
+    return build_batch(
+        [bytes(6)],  # The value's version, and the coordinator's epoch.
+        keys=[_COMMIT_KEY if commit else _ABORT_KEY],
+        timestamp=timestamp,
+        attributes=TRANSACTIONAL_BIT | CONTROL_BIT,
+        producer_id=producer_id,
+        producer_epoch=epoch,
+    )
+
+
+def marker_commits(header: Header, batch: memoryview) -> bool:
+    return read_pairs(header, batch)[0][0] == _COMMIT_KEY

@@ -1,4 +1,4 @@
-"""Decompressing a batch's records within a bound."""
+"""Compressing a batch's records, and decompressing them within a bound."""
 
 import mmap
 from enum import IntEnum
@@ -22,6 +22,23 @@ class Codec(IntEnum):
 
 class DoesNotFit(ValueError):
     """The decompressed records are larger than the space given."""
+
+
+def compress(codec: int, data: bytes) -> bytes:
+    """Return records in a form of the codec that every client reads."""
+    match codec:
+        case Codec.GZIP:
+            return bytes(cramjam.gzip.compress(data))
+        case Codec.SNAPPY:
+            chunk = bytes(cramjam.snappy.compress_raw(data))
+            return _XERIAL_MAGIC + (1).to_bytes(4) * 2 + len(chunk).to_bytes(4) + chunk
+        case Codec.LZ4:
+            compressor = cramjam.lz4.Compressor(content_checksum=False, block_linked=False)
+            compressor.compress(data)
+            return bytes(compressor.finish())
+        case Codec.ZSTD:
+            return bytes(cramjam.zstd.compress(data))
+    return data
 
 
 def decompress(codec: int, data: memoryview) -> memoryview:

@@ -97,10 +97,12 @@ class Survey(msgspec.Struct):
 class Blocks(msgspec.Struct):
     """One partition's blocks. The bytes are columns of little-endian 64-bit integers."""
 
-    records_per_block: int
-    rows: bytes
+    starts: bytes = b""
+    ends: bytes = b""
+    """Offsets. Markers, aborted records and what was compacted lie between or within them."""
+    rows: bytes = b""
     """That the query keeps."""
-    sizes: bytes
+    sizes: bytes = b""
     """Of those rows, roughly."""
 
 
@@ -121,7 +123,7 @@ class Range(msgspec.Struct, frozen=True, array_like=True):
 
 class Read(msgspec.Struct):
     """Tables that are copied are cut to the query. Leased ones are whole, and a run of records
-    comes as the Kafka batches that hold it."""
+    comes as those Kafka batches that hold its committed records."""
 
     topic_id: UUID
     ranges: list[Range]

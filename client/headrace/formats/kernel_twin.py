@@ -2,28 +2,40 @@
 
 import struct
 from collections.abc import Callable
+from typing import NamedTuple
 
 _FRAMING = struct.Struct(">qi4xbI2xi")
 _HEADER_BYTES = 61
 _ARROW_MARK = b"\xff\xff\xff\xff"
 
 
-def check_records(records: memoryview, count: int, /) -> tuple[int, int]:
+class _Record(NamedTuple):
+    offset_delta: int
+    timestamp_delta: int
+    value_position: int
+    value_size: int
+    key: bytes | None
+    after_timestamp: int
+    end: int
+
+
+def check_records(records: memoryview, count: int, /) -> tuple[int, int, int]:
     """Check for exactly `count` well-formed records numbered from zero.
 
-    Returns the greatest timestamp delta, and how many values begin as an Arrow stream does.
-    Raises `ValueError`, naming the first bad record.
+    Returns the greatest timestamp delta, how many values begin as an Arrow stream does, and how
+    many keys are null. Raises `ValueError`, naming the first bad record.
     """
-    position, newest, marked = 0, -(2**63), 0
+    position, newest, marked, keyless = 0, -(2**63), 0, 0
     for index in range(count):
-        (offset_delta, timestamp_delta, start, size), position = _record(records, position, index)
-        if offset_delta != index:
+        delta, timestamp_delta, start, size, key, _, position = _record(records, position, index)
+        if delta != index:
             raise ValueError(f"record {index} has the wrong offset delta")
         newest = max(newest, timestamp_delta)
         marked += size >= 4 and records[start : start + 4] == _ARROW_MARK
+        keyless += key is None
     if position != len(records):
         raise ValueError(f"bytes follow record {max(count, 0) - 1}, the last")
-    return newest, marked
+    return newest, marked, keyless
 
 
 def list_records(records: memoryview, /) -> list[tuple[int, int, int, int]]:
@@ -31,12 +43,13 @@ def list_records(records: memoryview, /) -> list[tuple[int, int, int, int]]:
 
     A null value has size -1. Raises `ValueError`, naming the first malformed record.
     """
-    found: list[tuple[int, int, int, int]] = []
-    position = 0
-    while position < len(records):
-        record, position = _record(records, position, len(found))
-        found.append(record)
-    return found
+    return [record[:4] for record in _records(records)]
+
+
+def list_keys(records: memoryview, /) -> list[tuple[int, int, bytes | None, bool, int, int]]:
+    """As `list_records`, with the two deltas, the key, whether the value is null, and the
+    positions at which the timestamp delta and the record end."""
+    return [(*r[:2], r.key, r.value_size < 0, r.after_timestamp, r.end) for r in _records(records)]
 
 
 def select_batches(
@@ -86,12 +99,20 @@ class _Malformed(Exception):
     pass
 
 
-def _record(data: memoryview, position: int, index: int) -> tuple[tuple[int, int, int, int], int]:
+def _records(data: memoryview) -> list[_Record]:
+    found: list[_Record] = []
+    while (position := found[-1].end if found else 0) < len(data):
+        found.append(_record(data, position, len(found)))
+    return found
+
+
+def _record(data: memoryview, position: int, index: int) -> _Record:
     try:
         size, end = _skip_field(data, position, len(data), min_size=1)
-        timestamp_delta, position = _varint(data, end - size + 1, end, max_bytes=10)
-        offset_delta, position = _varint(data, position, end)
-        _, position = _skip_field(data, position, end, min_size=-1)
+        timestamp_delta, rest = _varint(data, end - size + 1, end, max_bytes=10)
+        offset_delta, position = _varint(data, rest, end)
+        key_size, position = _skip_field(data, position, end, min_size=-1)
+        key = None if key_size < 0 else bytes(data[position - key_size : position])
         value_size, position = _skip_field(data, position, end, min_size=-1)
         value_position = position - max(value_size, 0)
         headers, position = _varint(data, position, end)
@@ -102,7 +123,7 @@ def _record(data: memoryview, position: int, index: int) -> tuple[tuple[int, int
             raise _Malformed
     except _Malformed:
         raise ValueError(f"record {index} is malformed") from None
-    return (offset_delta, timestamp_delta, value_position, value_size), end
+    return _Record(offset_delta, timestamp_delta, value_position, value_size, key, rest, end)
 
 
 def _skip_field(data: memoryview, position: int, end: int, *, min_size: int) -> tuple[int, int]:

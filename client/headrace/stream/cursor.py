@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from headrace.stream.source import Source, Surveyor
 IDLE = object()
 """In place of a batch: the ranks have agreed to end this loop."""
 _POLL_S = 2.0
+_REMEMBERED_DIGESTS = 256
 
 
 @dataclass
@@ -38,12 +39,20 @@ class Cursor:
     opened_ms: int = 0
     """On the broker's clock."""
     _source: Source | None = None
+    _digests: dict[feed.Snapshot, int] = field(default_factory=dict)
+    """Of the latest snapshots: when following, the reading runs ahead of the trainer."""
 
     def source(self, snapshot: feed.Snapshot) -> Source:
         source = self._source
         if source is None or source.snapshot != snapshot:
             source = self._source = self.surveyor.survey(snapshot, self.reader)
+            latest = list(self._digests.items())[-_REMEMBERED_DIGESTS:]
+            self._digests = dict([*latest, (snapshot, source.digest)])
         return source
+
+    def digest(self, snapshot: feed.Snapshot) -> int:
+        digest = self._digests.get(snapshot)
+        return self.source(snapshot).digest if digest is None else digest
 
     def start_over(self, snapshot: feed.Snapshot, schema: bytes) -> None:
         """Turn to a resumed run's snapshot, whose schema may not be today's."""
@@ -91,9 +100,9 @@ class Cursor:
                 yield IDLE, replace(position, idle_link=number)
                 return
             last = position.snapshot
-            snapshot = feed.Snapshot(
-                last.topic_id, last.starts if grow and stage.line.rows else last.ends, ends
-            )
+            starts = last.starts if grow and stage.line.rows else last.ends
+            added = (0,) * (len(ends) - len(starts))  # The topic may have gained partitions.
+            snapshot = feed.Snapshot(last.topic_id, starts + added, ends)
             position = replace(position, snapshot=snapshot, link=number, stages=())
             with probes.span(records.Stage.PRODUCER):  # Only who has caught up does this often.
                 hold.take(snapshot)

@@ -77,16 +77,19 @@ class _State(msgspec.Struct):
     position: Position
     schema: bytes
     """A compressed Arrow schema message, or nothing."""
+    digest: int
 
 
-def to_state(identity: Identity, position: Position, schema: bytes) -> dict[str, Any]:
+def to_state(identity: Identity, position: Position, schema: bytes, digest: int) -> dict[str, Any]:
     state: dict[str, Any] = msgspec.json.decode(
-        msgspec.json.encode(_State(VERSION, identity, position, schema and zlib.compress(schema)))
+        msgspec.json.encode(
+            _State(VERSION, identity, position, schema and zlib.compress(schema), digest)
+        )
     )
     return state
 
 
-def from_state(state: Any, identity: Identity) -> tuple[Position, bytes]:
+def from_state(state: Any, identity: Identity) -> tuple[Position, bytes, int]:
     """Raises `InvalidArgument` unless the state is of a stream like this one."""
     try:
         if state["version"] > VERSION:
@@ -105,4 +108,4 @@ def from_state(state: Any, identity: Identity) -> tuple[Position, bytes]:
             raise InvalidArgument(
                 f"this state is from a stream with {difference}; open the stream as it was then"
             )
-    return saved.position, schema
+    return saved.position, schema, saved.digest

@@ -1,7 +1,9 @@
 """What a stream reads: the schema and the query that it settles on, and a snapshot's blocks."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,19 +34,18 @@ class Source:
 
     @classmethod
     def of(cls, snapshot: feed.Snapshot, manifest: feed.Manifest) -> "Source":
-        ranges = []
-        for index, blocks in enumerate(manifest.partitions):
-            start, end, step = (
-                snapshot.starts[index],
-                snapshot.ends[index],
-                blocks.records_per_block,
-            )
-            starts = np.arange(start, end, step)
-            columns = [np.full_like(starts, index), starts, np.minimum(starts + step, end)]
-            ranges.append(np.column_stack(columns))
-        rows = np.frombuffer(b"".join(blocks.rows for blocks in manifest.partitions), "<i8")
-        sizes = np.frombuffer(b"".join(blocks.sizes for blocks in manifest.partitions), "<i8")
-        return cls(snapshot, np.concatenate(ranges), rows, sizes, manifest.bad_records)
+        starts, ends, rows, sizes = (
+            np.frombuffer(b"".join(getattr(blocks, name) for blocks in manifest.partitions), "<i8")
+            for name in ("starts", "ends", "rows", "sizes")
+        )
+        counts = [len(blocks.rows) // rows.itemsize for blocks in manifest.partitions]
+        ranges = np.column_stack([np.repeat(np.arange(len(counts)), counts), starts, ends])
+        return cls(snapshot, ranges, rows, sizes, manifest.bad_records)
+
+    @cached_property
+    def digest(self) -> int:
+        """Of the blocks' rows. Only compaction changes them, where no one held it off."""
+        return zlib.crc32(self.rows.tobytes(), zlib.crc32(self.ranges.tobytes()))
 
     def range(self, block: int) -> feed.Range:
         return feed.Range(*self.ranges[block].tolist())

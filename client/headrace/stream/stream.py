@@ -9,7 +9,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from headrace import ranks
-from headrace.errors import Error, InvalidArgument
+from headrace.errors import Error, InvalidArgument, SnapshotUnavailable
 from headrace.formats import feed
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.profiling import probes, session
@@ -164,7 +164,10 @@ class Stream:
         query = self._cursor.surveyor.query
         # A table snapshot gives its own schema again. An inferred or an earlier one must travel.
         travels = query and (query.decode or self._cursor.follow)
-        return to_state(self._identity, self._position, query.schema if query and travels else b"")
+        schema = query.schema if query and travels else b""
+        return to_state(
+            self._identity, self._position, schema, self._cursor.digest(self._position.snapshot)
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a state, over the same rows as then.
@@ -173,7 +176,7 @@ class Stream:
         another topic, filter or shuffle, and `SnapshotUnavailable` if its rows are gone.
         """
         hold = self._settle_in()
-        position, schema = from_state(state, self._identity)
+        position, schema, digest = from_state(state, self._identity)
         ours, cursor, worker = self._position, self._cursor, ranks.find_worker()
         if self._name and not cursor.follow and position.snapshot != ours.snapshot:
             raise InvalidArgument(
@@ -187,6 +190,12 @@ class Stream:
         hold.take(position.snapshot)
         if position.snapshot != ours.snapshot or schema:
             cursor.start_over(position.snapshot, schema)
+        if cursor.digest(position.snapshot) != digest:
+            hold.take(ours.snapshot)
+            cursor.start_over(ours.snapshot, b"")
+            raise SnapshotUnavailable(
+                "compaction has changed this state's rows; to hold it off, use a named snapshot"
+            )
         self._position, self._resuming, self._inherited = position.reshaped(ours.shape), True, False
         if worker is None:
             self._workers.announce(self.epoch, loaded=True)

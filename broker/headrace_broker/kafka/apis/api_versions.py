@@ -1,19 +1,48 @@
 """ApiVersions 0-4, and the table of what is served. Nothing is listed unless it works."""
 
-from headrace_broker.cluster.node import Node
 from headrace_broker.errors import Code
 from headrace_broker.kafka.apis import (
+    add_offsets_to_txn,
+    add_partitions_to_txn,
+    alter_configs,
+    consumer_group_describe,
+    consumer_group_heartbeat,
+    create_partitions,
     create_topics,
+    delete_groups,
+    delete_records,
     delete_topics,
+    describe_acls,
+    describe_cluster,
     describe_configs,
+    describe_groups,
+    describe_log_dirs,
+    describe_producers,
+    describe_transactions,
+    end_txn,
     fetch,
     find_coordinator,
+    heartbeat,
+    incremental_alter_configs,
     init_producer_id,
+    join_group,
+    leave_group,
+    list_config_resources,
+    list_groups,
     list_offsets,
+    list_partition_reassignments,
+    list_transactions,
     metadata,
+    offset_commit,
+    offset_delete,
+    offset_fetch,
+    offset_for_leader_epoch,
     produce,
+    sync_group,
+    txn_offset_commit,
 )
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_response
+from headrace_broker.node import Node
 
 
 async def handle(node: Node, request: Request) -> Body:
@@ -34,18 +63,44 @@ def _listing(key: int, versions: range) -> Fields:
 
 API = Api(18, range(5), handle)
 
-SERVED = {
-    api.key: api
-    for api in (
-        fetch.API,
-        list_offsets.API,
-        metadata.API,
-        find_coordinator.API,
-        API,
-        create_topics.API,
-        delete_topics.API,
-        init_producer_id.API,
-        describe_configs.API,
-    )
-}
+_MODULES = (
+    add_offsets_to_txn,
+    add_partitions_to_txn,
+    alter_configs,
+    consumer_group_describe,
+    consumer_group_heartbeat,
+    create_partitions,
+    create_topics,
+    delete_groups,
+    delete_records,
+    delete_topics,
+    describe_acls,
+    describe_cluster,
+    describe_configs,
+    describe_groups,
+    describe_log_dirs,
+    describe_producers,
+    describe_transactions,
+    end_txn,
+    fetch,
+    find_coordinator,
+    heartbeat,
+    incremental_alter_configs,
+    init_producer_id,
+    join_group,
+    leave_group,
+    list_config_resources,
+    list_groups,
+    list_offsets,
+    list_partition_reassignments,
+    list_transactions,
+    metadata,
+    offset_commit,
+    offset_delete,
+    offset_fetch,
+    offset_for_leader_epoch,
+    sync_group,
+    txn_offset_commit,
+)
+SERVED: dict[int, Api] = {api.key: api for api in sorted([API, *(each.API for each in _MODULES)])}
 """Every API but Produce, which connections run without a task."""

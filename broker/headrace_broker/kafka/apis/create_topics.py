@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from headrace_broker.cluster.node import Node
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.apis.describe_configs import describe_topic_config
-from headrace_broker.kafka.messages import Api, Body, Fields, Request
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.node import Node
 
 _DEFAULT = -1
 
@@ -26,7 +26,7 @@ async def handle(node: Node, request: Request) -> Body:
                 raise Refused(Code.INVALID_REQUEST, f"the request names {name!r} more than once")
             answer |= await _create(node, wanted, request.body.validate_only)
         except Refused as refusal:
-            answer |= {"error_code": refusal.code, "error_message": str(refusal)}
+            answer |= failure(refusal)
         answers.append(answer)
     return request.respond(topics=answers)
 

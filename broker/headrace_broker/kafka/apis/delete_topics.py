@@ -2,9 +2,9 @@
 
 from uuid import UUID
 
-from headrace_broker.cluster.node import Node
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.messages import Api, Body, Fields, Request
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.node import Node
 
 
 async def handle(node: Node, request: Request) -> Body:
@@ -22,7 +22,7 @@ async def _delete(node: Node, name: str | None, id: UUID | None) -> Fields:
         topic = node.topics.with_id(id) if name is None else node.topics.named(name)
         await node.topics.delete(topic)
     except Refused as error:
-        return {"name": name, "topic_id": id, "error_code": error.code, "error_message": str(error)}
+        return {"name": name, "topic_id": id, **failure(error)}
     return {"name": topic.name, "topic_id": topic.id, "error_code": Code.NONE}
 
 

@@ -1,102 +1,149 @@
 """Fetch 4-16. Fetch sessions are declined, so every answer lists every partition.
 
-The response is encoded here rather than by kio, so that hot records reach the socket as views of
-their blocks.
+Partitions that had records and got no room go first the next time, so none starves whatever order
+a client asks in. The response is encoded here rather than by kio, so that hot records reach the
+socket as views of their blocks.
 """
 
 import asyncio
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from uuid import UUID
 
-from headrace.formats.batch import CODEC_BITS, split_batches
+from headrace.formats.batch import CODEC_BITS, read_header, split_batches
 from headrace.formats.compression import Codec
 from headrace.formats.varint import encode_unsigned
 from headrace.units import MIB
-from headrace_broker.cluster.node import Node
 from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.fetch_parser import FLEXIBLE_FROM, Fetch, Wanted, parse_fetch
 from headrace_broker.kafka.messages import Api, Body, Request
+from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.partition import Partition
+from headrace_broker.log.segment import Batches
+from headrace_broker.node import Node
 from headrace_broker.tiers.channel import WouldBlock
 
 MAX_RESPONSE_BYTES = 8 * MIB
 """Bounds the time spent on checksums, and what a reader that stalls can hold."""
 _MAX_WAIT_S = 300.0
 _FULL_FETCH_EPOCHS = (0, -1)
+_ABORTED = struct.Struct(">qq")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Slot:
     """One partition's part of the answer."""
 
-    wanted: Any
+    index: int
+    offset: int
+    max_bytes: int
     partition: Partition | None = None
     code: Code = Code.NONE
     records: bytes | memoryview = b""
+    aborted: Sequence[Aborted] = ()
     more: bool = False
 
 
+_Topics = list[tuple[str | UUID, list[_Slot]]]
+
+
 async def handle(node: Node, request: Request) -> Body:
-    body = request.body
-    if getattr(body, "session_epoch", -1) not in _FULL_FETCH_EPOCHS:
-        return _encode(request, Code.FETCH_SESSION_ID_NOT_FOUND, [])
-    topics = [(topic, [_locate(node, topic, p) for p in topic.partitions]) for topic in body.topics]
+    fetch: Fetch = request.body
+    if fetch.session_epoch not in _FULL_FETCH_EPOCHS:
+        return _encode(request.version, Code.FETCH_SESSION_ID_NOT_FOUND, [])
+    topics = [(topic, _locate(node, topic, wanted)) for topic, wanted in fetch.topics]
     slots = [slot for _, of_topic in topics for slot in of_topic]
+    if starved := request.peer.starved:
+        slots.sort(key=lambda slot: starved.get(id(slot.partition), len(starved)))
     loop = asyncio.get_running_loop()
-    deadline = loop.time() + min(body.max_wait.total_seconds(), _MAX_WAIT_S)
-    while True:
-        size_bytes = await _fill(slots, min(body.max_bytes, MAX_RESPONSE_BYTES), request.version)
-        enough = size_bytes >= body.min_bytes or any(slot.more or slot.code for slot in slots)
-        if enough or not slots or loop.time() >= deadline:
-            return _encode(request, Code.NONE, topics)
-        await _next_append(slots, deadline)
+    deadline = loop.time() + min(fetch.max_wait_ms / 1000, _MAX_WAIT_S)
+    enough, size_bytes = await _fill(slots, fetch, request.version)
+    while not enough and size_bytes < fetch.min_bytes and slots and loop.time() < deadline:
+        if await _next_append(slots, deadline) or size_bytes:  # Views do not outlast a wait.
+            enough, size_bytes = await _fill(slots, fetch, request.version)
+        else:
+            break
+    hungry = (slot.partition for slot in slots if slot.more and not slot.records)
+    request.peer.starved = {id(partition): turn for turn, partition in enumerate(hungry)}
+    return _encode(request.version, Code.NONE, topics)
 
 
-def _locate(node: Node, topic: Any, wanted: Any) -> _Slot:
+def _locate(node: Node, topic: str | UUID, wanted: list[Wanted]) -> list[_Slot]:
     try:
-        named = hasattr(topic, "topic")
-        found = node.topics.named(topic.topic) if named else node.topics.with_id(topic.topic_id)
-        partition = found.partition(wanted.partition)
-        partition.check_leader_epoch(getattr(wanted, "current_leader_epoch", -1))
+        found = node.topics.named(topic) if isinstance(topic, str) else node.topics.with_id(topic)
     except Refused as refusal:
-        return _Slot(wanted, code=refusal.code)
-    return _Slot(wanted, partition)
+        return [_Slot(each[0], 0, 0, code=refusal.code) for each in wanted]
+    slots = []
+    for index, epoch, offset, max_bytes in wanted:
+        try:
+            partition = found.partition(index)
+            if epoch != partition.leader_epoch:
+                partition.check_leader_epoch(epoch)
+            slots.append(_Slot(index, offset, max_bytes, partition))
+        except Refused as refusal:
+            slots.append(_Slot(index, 0, 0, code=refusal.code))
+    return slots
 
 
-async def _fill(slots: list[_Slot], max_bytes: int, version: int) -> int:
-    """Read each slot's records, and return their size. Views are valid until the next await."""
-    size_bytes = read_bytes = 0
+async def _fill(slots: list[_Slot], fetch: Fetch, version: int) -> tuple[bool, int]:
+    """Read each slot's records. Return whether waiting would be in vain, and the records' size.
+
+    Views are valid until the next await.
+    """
+    max_bytes, size_bytes, read_bytes = min(fetch.max_bytes, MAX_RESPONSE_BYTES), 0, 0
     views: list[_Slot] = []
+    enough = False
     for slot in slots:
         if (partition := slot.partition) is None:
+            enough = True
             continue
-        offset = slot.wanted.fetch_offset
-        room = max(0, min(slot.wanted.partition_max_bytes, max_bytes - read_bytes))
-        slot.records, slot.more = b"", offset < partition.high_watermark
-        if size_bytes and not room:
+        if slot.offset == partition.high_watermark and not partition.deleted:
             continue
+        end_offset = partition.stable_offset if fetch.read_committed else partition.high_watermark
+        room = max(0, min(slot.max_bytes, max_bytes - read_bytes))
+        slot.records, slot.aborted, slot.more = b"", (), slot.offset < end_offset
         try:
-            try:
-                batches = partition.read_now(offset, max_bytes=room)
-            except WouldBlock:
-                while views:  # Their blocks may be recycled while the disk is read.
-                    held = views.pop()
-                    held.records = bytes(held.records)
-                batches = await partition.read(offset, max_bytes=room)
+            if size_bytes and not room:
+                partition.check_offset(slot.offset)
+                enough |= slot.more
+                continue
+            batches = await _read(partition, slot.offset, end_offset, room, views)
             if version < 10:
                 _refuse_zstd(batches.data)
         except Refused as refusal:
-            slot.code = refusal.code
+            slot.code, enough = refusal.code, True
             continue
         read_bytes += len(batches.data)  # Even if it does not fit, so that the work is bounded.
         # Only the response's first batch may exceed the limits, so that a reader always advances.
-        if len(batches.data) <= room or not size_bytes:
-            slot.records, slot.more = batches.data, batches.end_offset < partition.high_watermark
+        if batches.data and (len(batches.data) <= room or not size_bytes):
+            slot.records, slot.more = batches.data, batches.end_offset < end_offset
+            if fetch.read_committed:
+                slot.aborted = partition.aborted(slot.offset, batches.end_offset)
             size_bytes += len(batches.data)
             if batches.source:
                 views.append(slot)
-    return size_bytes
+        enough |= slot.more
+    return enough, size_bytes
+
+
+async def _read(
+    partition: Partition, offset: int, end_offset: int, max_bytes: int, views: list[_Slot]
+) -> Batches:
+    while True:
+        try:
+            batches = partition.read_now(offset, max_bytes=max_bytes, end_offset=end_offset)
+        except WouldBlock:
+            while views:  # Their blocks may be recycled while the disk is read.
+                held = views.pop()
+                held.records = bytes(held.records)
+            batches = await partition.read(offset, max_bytes=max_bytes, end_offset=end_offset)
+        # Some clients make no progress on an answer that has only compaction's empty batches.
+        first = read_header(batches.data) if batches.data else None
+        if first is None or first.record_count or first.end_offset >= end_offset:
+            return batches
+        offset = first.end_offset
 
 
 def _refuse_zstd(data: memoryview) -> None:
@@ -104,53 +151,57 @@ def _refuse_zstd(data: memoryview) -> None:
         raise Refused(Code.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Fetch version 10 or later")
 
 
-async def _next_append(slots: list[_Slot], deadline: float) -> None:
+async def _next_append(slots: list[_Slot], deadline: float) -> bool:
     moved = asyncio.Event()
-    partitions = [slot.partition for slot in slots if slot.partition]
-    for partition in partitions:
-        partition.watchers.add(moved.set)
+    wake = moved.set
+    watchers = [slot.partition.watchers for slot in slots if slot.partition]
+    for each in watchers:
+        each.add(wake)
     try:
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
                 await moved.wait()
     finally:
-        for partition in partitions:
-            partition.watchers.discard(moved.set)
+        for each in watchers:
+            each.discard(wake)
+    return moved.is_set()
 
 
-def _encode(request: Request, code: Code, topics: list[tuple[Any, list[_Slot]]]) -> Body:
-    version, flexible = request.version, request.flexible
-    tags = b"\0" * flexible
+def _encode(version: int, code: Code, topics: _Topics) -> Body:
+    flexible = version >= FLEXIBLE_FROM
+    tags, no_replica = b"\0" * flexible, b"\xff" * 4 * (version >= 11)
 
     def length(value: int, width: int = 4) -> bytes:
         return encode_unsigned(value + 1) if flexible else value.to_bytes(width)
 
-    no_aborted_or_replica = length(0) + b"\xff" * 4 * (version >= 11)
-    offsets = struct.Struct(">qqq" if version >= 5 else ">qq")
+    nothing = length(0) + no_replica + length(0) + tags
+    head, head_bytes = struct.Struct(">ihqqq").pack, 30 if version >= 5 else 22
     parts: Body = []
     pending = bytearray(4)  # The throttle time.
     if version >= 7:
         pending += struct.pack(">hi", code, 0)
     pending += length(len(topics))
     for topic, slots in topics:
-        if version >= 13:
-            pending += topic.topic_id.bytes if topic.topic_id else bytes(16)
-        else:
-            name = topic.topic.encode()
-            pending += length(len(name), 2) + name
+        name = topic.encode() if isinstance(topic, str) else b""
+        pending += length(len(name), 2) + name if isinstance(topic, str) else topic.bytes
         pending += length(len(slots))
         for slot in slots:
-            log = None if slot.code else slot.partition
-            end, start = (log.high_watermark, log.start_offset) if log else (-1, -1)
-            pending += struct.pack(">ih", slot.wanted.partition, slot.code)
-            pending += offsets.pack(*(end, end, start)[: offsets.size // 8])
-            pending += no_aborted_or_replica + length(len(slot.records))
-            if slot.records:
-                parts += (bytes(pending), slot.records)
-                pending.clear()
-            pending += tags
+            if (log := slot.partition) and not slot.code:
+                fields = head(
+                    slot.index, 0, log.high_watermark, log.stable_offset, log.start_offset
+                )
+            else:
+                fields = head(slot.index, slot.code, -1, -1, -1)
+            pending += fields[:head_bytes]
+            if not slot.records:
+                pending += nothing
+                continue
+            pending += length(len(slot.aborted))
+            pending += b"".join(_ABORTED.pack(*each[:2]) + tags for each in slot.aborted)
+            parts += (bytes(pending + no_replica + length(len(slot.records))), slot.records)
+            pending = bytearray(tags)
         pending += tags
     return [*parts, bytes(pending + tags)]
 
 
-API = Api(1, range(4, 17), handle)
+API = Api(1, range(4, 17), handle, may_park=True, parse=parse_fetch)

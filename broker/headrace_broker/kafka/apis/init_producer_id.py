@@ -1,18 +1,31 @@
-"""InitProducerId 0-4, for idempotent producers. A transactional id is refused."""
+"""InitProducerId 0-4. It aborts an open transaction and answers, where Kafka says to retry."""
 
-from headrace_broker.cluster.node import Node
+from headrace_broker.cluster.internal import Producer
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.messages import Api, Body, Request
+from headrace_broker.kafka.answers import fenced_as_known
+from headrace_broker.kafka.messages import Api, Body, Request, in_ms
+from headrace_broker.node import Node
 
 
 async def handle(node: Node, request: Request) -> Body:
+    body = request.body
+    current = Producer(getattr(body, "producer_id", -1), getattr(body, "producer_epoch", -1))
     try:
-        if request.body.transactional_id is not None:
-            raise Refused(Code.INVALID_REQUEST, "this broker has no transactions")
-        producer_id = await node.producer_ids.next()
+        if current.count(-1) == 1:
+            raise Refused(Code.INVALID_REQUEST, "give both a producer id and an epoch, or neither")
+        if body.transactional_id is None:
+            producer = Producer(await node.producer_ids.next(), 0)
+        else:
+            known = None if current.id == -1 else current
+            producer = await node.transactions.init(
+                body.transactional_id, in_ms(body.transaction_timeout), known
+            )
     except Refused as refusal:
-        return request.respond(error_code=refusal.code, producer_id=-1, producer_epoch=-1)
-    return request.respond(error_code=Code.NONE, producer_id=producer_id, producer_epoch=0)
+        code = fenced_as_known(refusal.code, request.version >= 4)
+        return request.respond(error_code=code, producer_id=-1, producer_epoch=-1)
+    return request.respond(
+        error_code=Code.NONE, producer_id=producer.id, producer_epoch=producer.epoch
+    )
 
 
 API = Api(22, range(5), handle)

@@ -4,10 +4,11 @@ from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
-from headrace_broker.cluster.node import Node
-from headrace_broker.cluster.topics import Topic, check_name
+from headrace_broker.cluster.topics import INTERNAL, Topic, check_name
 from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.answers import CLUSTER_OPERATIONS, TOPIC_OPERATIONS, operations
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_response
+from headrace_broker.node import Node
 
 _Missing = tuple[Code, str | None, UUID | None]
 
@@ -21,10 +22,14 @@ async def handle(node: Node, request: Request) -> Body:
         create = node.settings.auto_create_topics
         create &= getattr(request.body, "allow_auto_topic_creation", True)
         topics = [await _find(node, topic, create) for topic in wanted]
-    broker = (node.id, node.advertised_host(request.local_host), node.settings.port)
+    broker = (node.id, *request.peer.advertised)
+    asked = tuple(
+        getattr(request.body, f"include_{of}_authorized_operations", False)
+        for of in ("cluster", "topic")
+    )
     # Clients ask again and again, and a partition takes 15 µs to encode.
     encode = _encode_cached if all(isinstance(topic, Topic) for topic in topics) else _encode
-    return [encode(request.version, node.cluster_id, broker, tuple(dict.fromkeys(topics)))]
+    return [encode(request.version, node.cluster_id, broker, tuple(dict.fromkeys(topics)), asked)]
 
 
 async def _find(node: Node, wanted: Any, create: bool) -> Topic | _Missing:
@@ -33,12 +38,9 @@ async def _find(node: Node, wanted: Any, create: bool) -> Topic | _Missing:
         if id or name is None:
             return node.topics.with_id(id)
         check_name(name)
-        if create and name not in node.topics.by_name:
-            await node.topics.create(name, node.settings.num_partitions, {})
-        return node.topics.named(name)
+        return await node.topics.on_first_use(name) if create else node.topics.named(name)
     except Refused as refusal:
-        # Another client may have created it in the meantime.
-        return (not id and node.topics.by_name.get(name)) or (refusal.code, name, id)
+        return refusal.code, name, id
 
 
 def _encode(
@@ -46,13 +48,21 @@ def _encode(
     cluster_id: str,
     broker: tuple[int, str, int],
     topics: tuple[Topic | _Missing, ...],
+    operations_asked: tuple[bool, ...],
 ) -> bytes:
     node_id, host, port = broker
     fields = {
         "brokers": [{"node_id": node_id, "host": host, "port": port}],
         "cluster_id": cluster_id,
         "controller_id": node_id,
-        "topics": [_describe(topic, node_id, version) for topic in topics],
+        "topics": [
+            {
+                **_describe(topic, node_id, version),
+                "topic_authorized_operations": operations(TOPIC_OPERATIONS, operations_asked[1]),
+            }
+            for topic in topics
+        ],
+        "cluster_authorized_operations": operations(CLUSTER_OPERATIONS, operations_asked[0]),
     }
     return encode_response(API.key, version, fields)
 
@@ -80,6 +90,7 @@ def _describe(topic: Topic | _Missing, node_id: int, version: int) -> Fields:
         "error_code": Code.NONE,
         "name": topic.name,
         "topic_id": topic.id,
+        "is_internal": topic.name in INTERNAL,
         "partitions": partitions,
     }
 

@@ -6,17 +6,18 @@ for a broker that lists them.
 
 import asyncio
 import struct
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
 from headrace.formats.varint import encode_unsigned
-from headrace_broker.cluster.node import Node
-from headrace_broker.errors import Code, Refused
+from headrace_broker.cluster.topics import INTERNAL, require_external
+from headrace_broker.errors import BadRecords, Code, Refused
 from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, Parsed
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.validation import Checked, check_batch
+from headrace_broker.node import Node
 from headrace_broker.tiers.channel import WouldBlock
 from headrace_broker.tiers.pool import Backpressure
 
@@ -39,8 +40,8 @@ class Late(NamedTuple):
     """A response that had to wait."""
 
     body: bytes
-    stored: bool
-    """Whether it acknowledges anything, and so may have to wait for a sync."""
+    needs_sync: bool
+    """A refusal alone must not wait for one: the disk may be why it was refused."""
 
 
 def produce(node: Node, request: Parsed, version: int) -> bytes | Coroutine[Any, Any, Late]:
@@ -57,30 +58,41 @@ def produce(node: Node, request: Parsed, version: int) -> bytes | Coroutine[Any,
             if len(parts) == 2 * _BATCHES_PER_TURN:
                 raise WouldBlock
             partition = _partition(node, name, index, acks)
-            checked = check_batch(batch, partition.max_batch_bytes, version >= _ZSTD_FROM, True)
-            parts += (lead, _success(partition, partition.append(batch, checked), version))
+            checked = check_batch(batch, partition.config, version >= _ZSTD_FROM, True)
+            parts += (lead, _success(partition, partition.append(batch, checked), checked, version))
         except (Backpressure, WouldBlock, Refused):
-            return _finish(node, request, version, parts, checked)
+            stored = (_partition(node, each[1], each[2], acks) for each in items[: len(parts) // 2])
+            needs_sync = not all(each.config.acks_hot for each in stored)
+            return _finish(node, request, version, parts, checked, needs_sync)
     return b"".join(parts) + ending if acks else b""
 
 
 async def _finish(
-    node: Node, request: Parsed, version: int, parts: list[bytes], checked: Checked | None
+    node: Node,
+    request: Parsed,
+    version: int,
+    parts: list[bytes],
+    checked: Checked | None,
+    needs_sync: bool,
 ) -> Late:
     """`checked` is for the next item. Its batch may be stamped, so cannot be checked again."""
     acks, items, ending = request
-    started, stored, last_refusal = monotonic(), bool(parts), None
+    started, last_refusal = monotonic(), None
     for done, (lead, name, index, batch) in enumerate(items[len(parts) // 2 :], start=1):
         try:
             partition = _partition(node, name, index, acks)
-            append = partial(
-                partition.append, batch, checked or await _check(node, partition, batch, version)
-            )
-            result = _success(
-                partition, await node.storage.with_room(append, since=started), version
-            )
-            stored = True
+            checked = checked or await _check(node, partition, batch, version)
+            append = partial(partition.append, batch, checked)
+            base_offset = await node.storage.with_room(append, since=started)
+            result = _success(partition, base_offset, checked, version)
+            needs_sync |= not partition.config.acks_hot
         except Refused as refusal:
+            if (
+                checked
+                and refusal.code == Code.INVALID_TXN_STATE
+                and node.transactions.has_fenced(checked[0].producer_id, checked[0].producer_epoch)
+            ):
+                refusal.code = Code.INVALID_PRODUCER_EPOCH
             result, last_refusal = _failure(index, refusal, version), refusal
         parts += (lead, result)
         checked = None
@@ -88,11 +100,11 @@ async def _finish(
             await asyncio.sleep(0)
     if last_refusal and not acks:
         raise Unacknowledged(str(last_refusal))
-    return Late(b"".join(parts) + ending if acks else b"", stored)
+    return Late(b"".join(parts) + ending if acks else b"", needs_sync)
 
 
 async def _check(node: Node, partition: Partition, batch: memoryview, version: int) -> Checked:
-    check = partial(check_batch, batch, partition.max_batch_bytes, version >= _ZSTD_FROM)
+    check = partial(check_batch, batch, partition.config, version >= _ZSTD_FROM)
     try:
         return check(True)
     except WouldBlock:
@@ -102,26 +114,35 @@ async def _check(node: Node, partition: Partition, batch: memoryview, version: i
 def _partition(node: Node, name: str, index: int, acks: int) -> Partition:
     if not -1 <= acks <= 1:
         raise Refused(Code.INVALID_REQUIRED_ACKS, f"acks must be 0, 1 or all, not {acks}")
+    if name in INTERNAL:
+        require_external(name)
     return node.topics.named(name).partition(index)
 
 
-def _success(partition: Partition, base_offset: int, version: int) -> bytes:
-    result = _RESULT.pack(partition.index, 0, base_offset, -1, partition.start_offset)
+def _success(partition: Partition, base_offset: int, checked: Checked, version: int) -> bytes:
+    append_time = checked[0].max_timestamp if partition.config.append_time else -1
+    result = _RESULT.pack(partition.index, 0, base_offset, append_time, partition.start_offset)
     return result + _NO_ERRORS[version] if version >= 5 else result[:-8]
 
 
 def _failure(index: int, refusal: Refused, version: int) -> bytes:
     result = _RESULT.pack(index, refusal.code, -1, -1, -1)
-    return result + _errors(str(refusal)[:500], version) if version >= 5 else result[:-8]
+    indexes = refusal.indexes if isinstance(refusal, BadRecords) else ()
+    return result + _errors(str(refusal)[:500], indexes, version) if version >= 5 else result[:-8]
 
 
-def _errors(message: str | None, version: int) -> bytes:
-    """Encode an empty list of record errors, and the message."""
+def _errors(message: str | None, indexes: Sequence[int], version: int) -> bytes:
+    """Encode the records that are at fault, each with no message of its own, and the message."""
     text = b"" if message is None else message.encode()
     size = -1 if message is None else len(text)
+    # A null message and no tags in the flexible form, and a null message in the other.
+    rest = b"\0\0" if version >= FLEXIBLE_FROM else b"\xff\xff"
+    listed = b"".join(index.to_bytes(4) + rest for index in indexes)
     if version >= FLEXIBLE_FROM:
-        return b"\x01%b%b\0" % (encode_unsigned(size + 1), text)
-    return struct.pack(">ih", 0, size) + text if version >= 8 else b""
+        return encode_unsigned(len(indexes) + 1) + listed + encode_unsigned(size + 1) + text + b"\0"
+    return (
+        len(indexes).to_bytes(4) + listed + struct.pack(">h", size) + text if version >= 8 else b""
+    )
 
 
-_NO_ERRORS = [_errors(None, version) for version in LISTED_VERSIONS]
+_NO_ERRORS = [_errors(None, (), version) for version in LISTED_VERSIONS]

@@ -1,0 +1,1 @@
+"""Consumer groups and their offsets. All but `service` is free of I/O and of clocks."""

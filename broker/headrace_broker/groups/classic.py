@@ -1,0 +1,382 @@
+"""A group under the classic protocol, in which one member assigns for all.
+
+    Empty ──join──▶ PreparingRebalance ──all have joined──▶ CompletingRebalance ──sync──▶ Stable
+                       ▲───────────────────a member comes, goes or changes─────────────────┘
+
+Eager and cooperative rebalancing differ only in the clients. A join or a sync that has to wait
+leaves a ticket, and its answer appears in `outbox` with that ticket.
+
+Invariants:
+- Every ticket is answered exactly once.
+- A member does not expire while a ticket of its own is held.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+import msgspec
+
+from headrace_broker.errors import Code, Refused
+
+
+class State(StrEnum):
+    EMPTY = "Empty"
+    JOINING = "PreparingRebalance"
+    SYNCING = "CompletingRebalance"
+    STABLE = "Stable"
+
+
+class Member(msgspec.Struct):
+    id: str
+    instance_id: str | None
+    client_id: str
+    client_host: str
+    session_ms: int
+    rebalance_ms: int
+    protocols: dict[str, bytes]
+    """In order of preference, each with its metadata."""
+    assignment: bytes = b""
+
+
+class Facts(msgspec.Struct, tag="classic"):
+    """What is stored of the group itself."""
+
+    generation: int = 0
+    protocol_type: str = ""
+    protocol: str | None = None
+    leader: str | None = None
+    emptied_ms: int = 0
+
+
+class Joined(NamedTuple):
+    member_id: str
+    generation: int
+    protocol_type: str
+    protocol: str | None
+    leader: str
+    members: list[tuple[str, str | None, bytes]]
+    """For the leader alone: each one's id, instance id and metadata."""
+    skip_assignment: bool = False
+
+
+class Synced(NamedTuple):
+    protocol_type: str
+    protocol: str | None
+    assignment: bytes
+
+
+class MemberIdRequired(Refused):
+    def __init__(self, member_id: str) -> None:
+        super().__init__(Code.MEMBER_ID_REQUIRED, "join again with this id")
+        self.member_id = member_id
+
+
+class ClassicGroup:
+    kind = "classic"
+
+    def __init__(self, facts: Facts, members: Iterable[Member] = (), *, now_ms: int) -> None:
+        self.facts = facts
+        self.members = {member.id: member for member in members}
+        self.state = State.STABLE if self.members else State.EMPTY
+        self.outbox: list[tuple[object, Joined | Synced | Refused]] = []
+        self.unsaved = False
+        self._instances: dict[str | None, str] = {
+            m.instance_id: m.id for m in self.members.values() if m.instance_id is not None
+        }
+        self._expiry = {member.id: now_ms + member.session_ms for member in self.members.values()}
+        self._invited: dict[str, int] = {}
+        """Ids that were handed out and have not joined yet, with when they lapse."""
+        self._tickets: dict[str, object] = {}
+        """Joins while joining, and syncs while syncing."""
+        self._unsynced: set[str] = set()
+        self._phase_ends_ms = 0
+        self._not_before_ms = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return self.state is State.EMPTY
+
+    @property
+    def protocol_type(self) -> str:
+        return self.facts.protocol_type
+
+    def stored(self) -> Mapping[str, msgspec.Struct] | None:
+        """Return what to store by member id, with the group as "". None while it rebalances."""
+        settled = self.state in (State.STABLE, State.EMPTY)
+        return {"": self.facts, **self.members} if settled else None
+
+    def join_anew(
+        self,
+        member: Member,
+        protocol_type: str,
+        ticket: object,
+        *,
+        now_ms: int,
+        delay_ms: int,
+        must_return: bool,
+        may_skip: bool,
+    ) -> None:
+        """Admit a member under the fresh id that it has been given.
+
+        `must_return` and `may_skip` say whether its version knows MEMBER_ID_REQUIRED, and can be
+        told not to assign.
+        """
+        self.require_common_protocol(member, protocol_type)
+        if member.instance_id is None and must_return:
+            self._invited[member.id] = now_ms + member.session_ms
+            raise MemberIdRequired(member.id)
+        if member.instance_id not in self._instances:
+            self._await_join(member, protocol_type, ticket, now_ms, delay_ms)
+            return
+        old, leader = self.members[self._instances[member.instance_id]], self.facts.leader or ""
+        self._refuse(old.id, Refused(Code.FENCED_INSTANCE_ID, "another process is this instance"))
+        self._forget(old.id)
+        member.assignment = old.assignment
+        self._admit(member, now_ms)
+        if leads := leader == old.id:
+            self.facts.leader = member.id
+        if self.state is not State.STABLE or self._elect_protocol() != self.facts.protocol:
+            self._await_join(member, protocol_type, ticket, now_ms, 0)
+            return
+        self.unsaved = True
+        joined = self._joined(member.id)._replace(skip_assignment=leads)
+        # An older client that knew itself the leader would assign, and nobody would be told.
+        plain = joined._replace(leader=leader, members=[], skip_assignment=False)
+        self.outbox.append((ticket, joined if may_skip else plain))
+
+    def rejoin(
+        self, member: Member, protocol_type: str, ticket: object, *, now_ms: int, delay_ms: int
+    ) -> None:
+        self.require_common_protocol(member, protocol_type)
+        if member.instance_id is None and self._invited.pop(member.id, None) is not None:
+            self._await_join(member, protocol_type, ticket, now_ms, delay_ms)
+            return
+        known = self._member(member.id, member.instance_id)
+        same = list(known.protocols.items()) == list(member.protocols.items())
+        # A leader that joins a stable group has seen the topics change.
+        content = self.state is State.STABLE and member.id != self.facts.leader
+        if same and (content or self.state is State.SYNCING):
+            self.outbox.append((ticket, self._joined(member.id)))
+            return
+        member.instance_id, member.assignment = known.instance_id, known.assignment
+        self._await_join(member, protocol_type, ticket, now_ms, 0)
+
+    def sync(
+        self,
+        member_id: str,
+        instance_id: str | None,
+        generation: int,
+        protocol: tuple[str | None, str | None],
+        assignments: Mapping[str, bytes],
+        ticket: object,
+        *,
+        now_ms: int,
+    ) -> None:
+        """`protocol` is the type and the name that the member believes in, if it says."""
+        member = self._current(member_id, instance_id, generation)
+        ours = (self.facts.protocol_type, self.facts.protocol)
+        if any(theirs not in (None, our) for theirs, our in zip(protocol, ours, strict=True)):
+            raise Refused(Code.INCONSISTENT_GROUP_PROTOCOL, "the group uses another protocol")
+        if self.state is State.JOINING:
+            raise _rebalancing()
+        self._unsynced.discard(member_id)
+        self._refuse(member_id, _rebalancing())
+        self._tickets[member_id] = ticket
+        if self.state is State.SYNCING and member.id == self.facts.leader:
+            for each in self.members.values():
+                each.assignment = assignments.get(each.id, b"")
+            self.state, self.unsaved = State.STABLE, True
+        if self.state is State.STABLE:
+            for id in list(self._tickets):
+                self._answer(id, Synced(*ours, self.members[id].assignment), now_ms)
+
+    def heartbeat(
+        self, member_id: str, instance_id: str | None, generation: int, *, now_ms: int
+    ) -> None:
+        member = self._current(member_id, instance_id, generation)
+        self._expiry[member_id] = now_ms + member.session_ms
+        if self.state is State.JOINING:
+            raise _rebalancing()
+
+    def leave(self, member_id: str, instance_id: str | None, *, now_ms: int) -> None:
+        if self._invited.pop(member_id, None) is not None:
+            self._finish_joining_if_due(now_ms)
+            return
+        # An operator may remove a static member by its instance id alone.
+        member_id = member_id or self._instances.get(instance_id, "")
+        self._remove([self._member(member_id, instance_id).id], now_ms)
+
+    def check_commit(
+        self,
+        member_id: str,
+        instance_id: str | None,
+        generation: int,
+        *,
+        transactional: bool,
+        now_ms: int,
+    ) -> None:
+        if generation < 0 and self.is_empty:
+            return
+        if generation >= 0 or member_id or instance_id is not None:
+            member = self._current(member_id, instance_id, generation)
+            self._expiry[member_id] = now_ms + member.session_ms
+        elif not transactional:
+            raise Refused(Code.UNKNOWN_MEMBER_ID, "the group has members, and only they may commit")
+        if self.state is State.SYNCING and not transactional:
+            raise _rebalancing()
+
+    def subscribed_topics(self) -> set[str] | None:
+        """Return None if the members' metadata cannot tell."""
+        if self.is_empty:
+            return set()
+        if self.protocol_type != "consumer" or self.facts.protocol is None:
+            return None
+        found = [_topics_in(m.protocols.get(self.facts.protocol)) for m in self.members.values()]
+        return None if None in found else {topic for each in found for topic in each or ()}
+
+    def next_deadline_ms(self) -> int | None:
+        times = [at for id, at in self._expiry.items() if id not in self._tickets]
+        if self.state is State.JOINING or self._unsynced:
+            times.append(self._phase_ends_ms)
+        if self._not_before_ms:
+            times.append(self._not_before_ms)
+        return min([*times, *self._invited.values()], default=None)
+
+    def tick(self, now_ms: int) -> None:
+        self._invited = {id: at for id, at in self._invited.items() if at > now_ms}
+        gone = {id for id, at in self._expiry.items() if at <= now_ms and id not in self._tickets}
+        if now_ms >= self._phase_ends_ms:
+            gone |= self._unsynced
+        if gone:
+            self._remove(gone, now_ms)
+        self._finish_joining_if_due(now_ms)
+
+    def _member(self, member_id: str, instance_id: str | None) -> Member:
+        if instance_id is not None and self._instances.get(instance_id, member_id) != member_id:
+            raise Refused(Code.FENCED_INSTANCE_ID, "another process is this instance")
+        member = self.members.get(member_id)
+        if member is None or instance_id not in (None, member.instance_id):
+            raise Refused(Code.UNKNOWN_MEMBER_ID, f"the group has no member {member_id!r}")
+        return member
+
+    def _current(self, member_id: str, instance_id: str | None, generation: int) -> Member:
+        member = self._member(member_id, instance_id)
+        if generation != self.facts.generation:
+            raise Refused(Code.ILLEGAL_GENERATION, f"the generation is {self.facts.generation}")
+        return member
+
+    def require_common_protocol(self, member: Member, protocol_type: str) -> None:
+        usable = self._common_protocols(member.protocols)
+        if not (
+            protocol_type and usable and (self.is_empty or protocol_type == self.protocol_type)
+        ):
+            raise Refused(Code.INCONSISTENT_GROUP_PROTOCOL, "the members share no protocol")
+
+    def _common_protocols(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if all(name in m.protocols for m in self.members.values())]
+
+    def _elect_protocol(self) -> str:
+        common = self._common_protocols(next(iter(self.members.values())).protocols)
+        votes = Counter(next(p for p in m.protocols if p in common) for m in self.members.values())
+        return votes.most_common(1)[0][0]
+
+    def _admit(self, member: Member, now_ms: int) -> None:
+        self.members[member.id] = member
+        self._expiry[member.id] = now_ms + member.session_ms
+        if member.instance_id is not None:
+            self._instances[member.instance_id] = member.id
+
+    def _forget(self, member_id: str) -> None:
+        self._instances.pop(self.members.pop(member_id).instance_id, None)
+        self._unsynced.discard(member_id)
+        del self._expiry[member_id]
+
+    def _await_join(
+        self, member: Member, protocol_type: str, ticket: object, now_ms: int, delay_ms: int
+    ) -> None:
+        first = self.is_empty or self._not_before_ms
+        self.facts.protocol_type = protocol_type
+        self._admit(member, now_ms)
+        self._begin_joining(now_ms)
+        if first and delay_ms:  # Members that start together then need one rebalance.
+            self._not_before_ms = min(now_ms + delay_ms, self._phase_ends_ms)
+        self._refuse(member.id, _rebalancing())
+        self._tickets[member.id] = ticket
+        self._finish_joining_if_due(now_ms)
+
+    def _remove(self, member_ids: Iterable[str], now_ms: int) -> None:
+        self._begin_joining(now_ms)
+        for id in list(member_ids):
+            self._refuse(id, Refused(Code.UNKNOWN_MEMBER_ID, "the member has left"))
+            self._forget(id)
+        self._finish_joining_if_due(now_ms)
+
+    def _begin_joining(self, now_ms: int) -> None:
+        if self.state is not State.JOINING:
+            for id in list(self._tickets):
+                self._answer(id, _rebalancing(), now_ms)
+            self.state, self._unsynced = State.JOINING, set()
+            self._begin_phase(now_ms)
+
+    def _begin_phase(self, now_ms: int) -> None:
+        # A group of absent static members begins phases until they expire, so none may be empty.
+        self._phase_ends_ms = now_ms + max([1, *(m.rebalance_ms for m in self.members.values())])
+
+    def _finish_joining_if_due(self, now_ms: int) -> None:
+        if self.state is not State.JOINING or now_ms < self._not_before_ms:
+            return
+        self._not_before_ms = 0
+        all_here = len(self._tickets) == len(self.members) and not self._invited
+        if not all_here and now_ms < self._phase_ends_ms:
+            return
+        for member in list(self.members.values()):
+            if member.id not in self._tickets and member.instance_id is None:
+                self._forget(member.id)
+        self._begin_phase(now_ms)
+        facts = self.facts
+        if not self.members:
+            facts.generation += 1
+            facts.protocol, facts.leader, facts.emptied_ms = None, None, now_ms
+            self.state, self.unsaved = State.EMPTY, True
+        elif self._tickets:
+            facts.generation += 1
+            facts.protocol = self._elect_protocol()
+            if facts.leader not in self._tickets:
+                facts.leader = next(id for id in self.members if id in self._tickets)
+            self.state, self._unsynced = State.SYNCING, set(self._tickets)
+            for id in list(self._tickets):
+                self._answer(id, self._joined(id), now_ms)
+
+    def _joined(self, member_id: str) -> Joined:
+        generation, protocol_type, protocol, leader, _ = msgspec.structs.astuple(self.facts)
+        members = self.members.values() if member_id == leader else ()
+        listed = [(m.id, m.instance_id, m.protocols[protocol]) for m in members]
+        return Joined(member_id, generation, protocol_type, protocol, leader, listed)
+
+    def _answer(self, member_id: str, answer: Joined | Synced | Refused, now_ms: int) -> None:
+        self.outbox.append((self._tickets.pop(member_id), answer))
+        self._expiry[member_id] = now_ms + self.members[member_id].session_ms
+
+    def _refuse(self, member_id: str, refusal: Refused) -> None:
+        if member_id in self._tickets:
+            self.outbox.append((self._tickets.pop(member_id), refusal))
+
+
+def _rebalancing() -> Refused:
+    return Refused(Code.REBALANCE_IN_PROGRESS, "the group is rebalancing")
+
+
+def _topics_in(subscription: bytes | None) -> list[str] | None:
+    """Read the array of strings that follows the version in a consumer's metadata."""
+    if subscription is None or len(subscription) < 6:
+        return None
+    topics, at = [], 6
+    for _ in range(int.from_bytes(subscription[2:6])):
+        end = at + 2 + int.from_bytes(subscription[at : at + 2])
+        if end > len(subscription):
+            return None
+        topics.append(subscription[at + 2 : end].decode(errors="replace"))
+        at = end
+    return topics

@@ -1,0 +1,181 @@
+"""All of a broker's groups: which exist, which protocol each speaks, and whose offsets are due."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+
+from headrace_broker.errors import Code, Refused
+from headrace_broker.groups import classic, consumer
+from headrace_broker.groups.assignors import Part
+from headrace_broker.groups.classic import ClassicGroup, Member
+from headrace_broker.groups.consumer import Beat, Catalog, ConsumerGroup, Guidance
+from headrace_broker.groups.offsets import Key, Offsets
+
+Group = ClassicGroup | ConsumerGroup
+
+
+class Committer(NamedTuple):
+    member_id: str = ""
+    instance_id: str | None = None
+    generation: int = -1
+    """Or the member's epoch."""
+    knows_epochs: bool = True
+    """Whether its version of the request was made with KIP-848 in mind."""
+    transactional: bool = False
+
+
+@dataclass(frozen=True)
+class Limits:
+    session_ms: int
+    """Under KIP-848, where it is not the member's to choose."""
+    retention_ms: int
+
+
+def require_group_id(group_id: str) -> None:
+    if not group_id:
+        raise Refused(Code.INVALID_GROUP_ID, "a group id cannot be empty")
+
+
+class Coordinator:
+    def __init__(self, limits: Limits) -> None:
+        self.groups: dict[str, Group] = {}
+        self.offsets = Offsets()
+        self._limits = limits
+
+    def restore(self, group_id: str, stored: Mapping[str, bytes], *, now_ms: int) -> None:
+        """Bring back a group from what `stored` gave, or one that has nothing but offsets."""
+        decode = msgspec.msgpack.decode
+        members = [value for member_id, value in stored.items() if member_id]
+        facts = (
+            decode(stored[""], type=classic.Facts | consumer.Facts) if stored else classic.Facts()
+        )
+        if isinstance(facts, classic.Facts):
+            found = (decode(value, type=classic.Member) for value in members)
+            self.groups[group_id] = ClassicGroup(facts, found, now_ms=now_ms)
+        else:
+            others = (decode(value, type=consumer.Member) for value in members)
+            session_ms = self._limits.session_ms
+            self.groups[group_id] = ConsumerGroup(
+                facts, others, now_ms=now_ms, session_ms=session_ms
+            )
+
+    def named(self, group_id: str) -> Group:
+        if group := self.groups.get(group_id):
+            return group
+        raise Refused(Code.GROUP_ID_NOT_FOUND, f"there is no group {group_id!r}")
+
+    def classic(self, group_id: str) -> ClassicGroup:
+        if isinstance(group := self.groups.get(group_id), ClassicGroup):
+            return group
+        raise Refused(Code.UNKNOWN_MEMBER_ID, f"there is no classic group {group_id!r}")
+
+    def open_to_classic(
+        self, group_id: str, member: Member, protocol_type: str, *, now_ms: int
+    ) -> ClassicGroup:
+        """Return the group for a new member to join. An empty one changes its protocol for it."""
+        group = self.groups.get(group_id)
+        if isinstance(group, ConsumerGroup) and not group.is_empty:
+            raise Refused(
+                Code.INCONSISTENT_GROUP_PROTOCOL, "its members use group.protocol=consumer"
+            )
+        if not isinstance(group, ClassicGroup):
+            group = ClassicGroup(classic.Facts(emptied_ms=now_ms), now_ms=now_ms)
+            group.require_common_protocol(member, protocol_type)
+            self.groups[group_id] = group
+        return group
+
+    def heartbeat(self, group_id: str, beat: Beat, catalog: Catalog, *, now_ms: int) -> Guidance:
+        group = self.groups.get(group_id)
+        if isinstance(group, ClassicGroup) and not group.is_empty:
+            raise Refused(
+                Code.GROUP_ID_NOT_FOUND,
+                f"the members of {group_id!r} use group.protocol=classic; stop them all first",
+            )
+        if not isinstance(group, ConsumerGroup):
+            if beat.epoch != 0:
+                raise Refused(Code.GROUP_ID_NOT_FOUND, f"there is no consumer group {group_id!r}")
+            session_ms = self._limits.session_ms
+            group = ConsumerGroup(consumer.Facts(), now_ms=now_ms, session_ms=session_ms)
+        guidance = group.heartbeat(beat, catalog, now_ms=now_ms)
+        self.groups[group_id] = group
+        return guidance
+
+    def leave(
+        self,
+        group_id: str,
+        member_id: str,
+        instance_id: str | None,
+        catalog: Catalog,
+        *,
+        now_ms: int,
+    ) -> None:
+        if isinstance(group := self.groups.get(group_id), ConsumerGroup):
+            group.remove([group.find(member_id, instance_id).id], catalog, now_ms=now_ms)
+        else:
+            self.classic(group_id).leave(member_id, instance_id, now_ms=now_ms)
+
+    def tick(self, group_id: str, catalog: Catalog, *, now_ms: int) -> None:
+        if isinstance(group := self.groups.get(group_id), ConsumerGroup):
+            group.tick(now_ms, catalog)
+        elif group:
+            group.tick(now_ms)
+
+    def check_commit(
+        self, group_id: str, who: Committer, parts: Iterable[Part], *, now_ms: int
+    ) -> None:
+        """Whoever commits with no generation to a group that does not exist makes it."""
+        member_id, instance_id, generation, knows_epochs, transactional = who
+        if group_id not in self.groups:
+            if generation >= 0:
+                modern = knows_epochs and not transactional
+                code = Code.GROUP_ID_NOT_FOUND if modern else Code.ILLEGAL_GENERATION
+                raise Refused(code, f"there is no group {group_id!r}")
+            self.restore(group_id, {}, now_ms=now_ms)
+        if isinstance(group := self.groups[group_id], ClassicGroup):
+            group.check_commit(
+                member_id, instance_id, generation, transactional=transactional, now_ms=now_ms
+            )
+            return
+        if transactional and (member_id, instance_id, generation) == ("", None, -1):
+            return
+        if not knows_epochs and member_id in group.members:
+            raise Refused(Code.UNSUPPORTED_VERSION, "this group needs OffsetCommit version 9")
+        try:
+            group.check_commit(member_id, generation, parts)
+        except Refused as refusal:
+            if transactional and refusal.code == Code.STALE_MEMBER_EPOCH:
+                raise Refused(Code.ILLEGAL_GENERATION, str(refusal)) from None
+            raise
+
+    def require_empty(self, group_id: str) -> None:
+        if not self.named(group_id).is_empty:
+            raise Refused(Code.NON_EMPTY_GROUP, f"group {group_id!r} has members; stop them first")
+
+    def topics_in_use(self, group_id: str) -> set[str] | None:
+        """Return the topics whose offsets may not be deleted. None means all of them."""
+        group = self.named(group_id)
+        if group.protocol_type != "consumer":
+            self.require_empty(group_id)
+        return group.subscribed_topics()
+
+    def expired(self, group_id: str, catalog: Catalog, *, now_ms: int) -> list[Key]:
+        """Return the offsets that have gone unused for too long, and those of deleted topics."""
+        group = self.groups[group_id]
+        in_use, pending = group.subscribed_topics(), self.offsets.pending(group_id)
+        emptied_ms = group.facts.emptied_ms if group.is_empty else 0
+        found = []
+        for key, value in self.offsets.of(group_id).items():
+            deleted = key[0] not in catalog or catalog[key[0]][0] != value.topic_id
+            unused = in_use is not None and key[0] not in in_use
+            usual_ms = max(value.commit_ms, emptied_ms) + self._limits.retention_ms
+            due = now_ms >= (usual_ms if value.expire_ms < 0 else value.expire_ms)
+            if key not in pending and (deleted or (unused and due)):
+                found.append(key)
+        return found
+
+    def is_spent(self, group_id: str) -> bool:
+        group = self.groups[group_id]
+        has_offsets = self.offsets.of(group_id) or self.offsets.pending(group_id)
+        return group.is_empty and group.next_deadline_ms() is None and not has_offsets

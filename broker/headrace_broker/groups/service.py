@@ -1,0 +1,296 @@
+"""The coordinator's shell: its clock, its timers and its log.
+
+Offsets change in memory in the same step as in the log. Groups change in memory first. One task
+then writes what differs from the last time, and only after that are their members answered. If it
+cannot write, they are answered all the same, so that a full disk does not stop consumers.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+
+from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT, marker_commits, read_pairs
+from headrace_broker.cluster.internal import InternalTopic, Producer
+from headrace_broker.cluster.topics import OFFSETS_TOPIC, Topics
+from headrace_broker.errors import Refused
+from headrace_broker.groups import records
+from headrace_broker.groups.consumer import Catalog
+from headrace_broker.groups.coordinator import Committer, Coordinator, Limits
+from headrace_broker.groups.offsets import Committed, Key
+from headrace_broker.log.partition import Partition, now_ms
+from headrace_broker.settings import Settings
+from headrace_broker.tiers.storage import Storage
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MAX_SWEEP_INTERVAL_S = 600
+_RECORDS_PER_BATCH = 1000
+_Answer = tuple[Any, object]
+
+
+class Groups:
+    def __init__(self, topics: Topics, storage: Storage, settings: Settings) -> None:
+        self.coordinator = Coordinator(
+            Limits(settings.group_session_timeout, settings.offset_retention)
+        )
+        self.log = InternalTopic(OFFSETS_TOPIC, topics, storage)
+        self._topics = topics
+        self._storage = storage
+        self._sweep_interval_s = min(_MAX_SWEEP_INTERVAL_S, settings.offset_retention / 4000)
+        self._stored: dict[str, dict[str, bytes]] = {}
+        """By group and member, what the log has."""
+        self._unsaved: dict[str, list[_Answer]] = {}
+        """The groups to be written, with the answers that wait for that."""
+        self._saving: dict[str, list[_Answer]] = {}
+        self._before_loss: set[tuple[str, int]] = set()
+        """The commits, by group and record offset, that are older than a loss of the hot tier."""
+        self._has_work = asyncio.Event()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._topics.catalog
+
+    def offsets(self, group_id: str) -> dict[Key, Committed]:
+        """Return a group's offsets in the topics that exist."""
+        catalog = self.catalog
+        return {
+            key: value
+            for key, value in self.coordinator.offsets.of(group_id).items()
+            if key[0] in catalog and catalog[key[0]][0] == value.topic_id
+        }
+
+    async def load(self) -> None:
+        offsets = self.coordinator.offsets
+        stored: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
+        async for partition, header, batch in self.log.replay():
+            transaction = (header.producer_id, partition.index)
+            if header.attributes & CONTROL_BIT:
+                offsets.end_transaction(transaction, commit=marker_commits(header, batch))
+                continue
+            for key, value in read_pairs(header, batch):
+                assert key is not None
+                match records.decode(key, value, header.base_offset):
+                    case records.GroupRecord(group_id, member_id, None):
+                        stored[group_id].pop(member_id, None)
+                    case records.GroupRecord(group_id, member_id, bytes(data)):
+                        stored[group_id][member_id] = data
+                    case records.OffsetRecord(group_id, where, None):
+                        offsets.remove(group_id, [where])
+                    case records.OffsetRecord(group_id, where, Committed() as committed):
+                        pending = transaction if header.attributes & TRANSACTIONAL_BIT else None
+                        offsets.put(group_id, where, committed, pending)
+                        stored.setdefault(group_id, {})
+                        if header.leader_epoch < partition.leader_epoch:
+                            self._before_loss.add((group_id, header.base_offset))
+        for group_id, parts in stored.items():
+            if parts or offsets.of(group_id) or offsets.pending(group_id):
+                self._stored[group_id] = parts
+                self.coordinator.restore(group_id, parts, now_ms=now_ms())
+                self._arm(group_id)
+
+    async def rewind_lost(self) -> None:
+        """Move back the offsets that a lost hot tier has left beyond their partitions' ends.
+
+        Otherwise their groups would skip the new records that come to have those offsets.
+        """
+        before_loss, self._before_loss = self._before_loss, set()
+        rewound = False
+        for group_id in {group_id for group_id, _ in before_loss}:
+            changes = {}
+            for (topic, index), value in self.offsets(group_id).items():
+                end_offset = self._topics.named(topic).partition(index).end_offset
+                if (group_id, value.record_offset) in before_loss and value.offset > end_offset:
+                    changes[topic, index] = value._replace(offset=end_offset, leader_epoch=-1)
+            if changes:
+                rewound = True
+                log.warning("moving %d offset(s) of %r back to the end", len(changes), group_id)
+                await self.log.write(group_id, partial(self._put, group_id, changes, None))
+        if rewound:
+            await self._storage.flush()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_sweeping())
+            try:
+                while True:
+                    await self._has_work.wait()
+                    await self._save()
+            finally:
+                for timer in self._timers.values():
+                    timer.cancel()
+
+    async def change(self, group_id: str, action: Callable[[int], T]) -> T:
+        """Call `action` with the time, and return its result once the group is stored."""
+        try:
+            result = action(now_ms())
+        finally:
+            self._changed(group_id)
+        if group_id in self._unsaved or group_id in self._saving:
+            stored = asyncio.get_running_loop().create_future()
+            self._queue(group_id, [(stored, None)])
+            await stored
+        return result
+
+    async def await_answer(self, group_id: str, action: Callable[[object, int], None]) -> Any:
+        """Call `action` with a ticket and the time, and return the answer to that ticket."""
+        ticket = asyncio.get_running_loop().create_future()
+        try:
+            action(ticket, now_ms())
+        finally:
+            self._changed(group_id)
+        if isinstance(answer := await ticket, Refused):
+            raise answer
+        return answer
+
+    async def commit(
+        self,
+        group_id: str,
+        who: Committer,
+        offsets: Mapping[Key, Committed],
+        producer: Producer | None = None,
+    ) -> None:
+        def step(partition: Partition) -> None:
+            if producer:
+                partition.producers.require_admitted(*producer)
+            parts = [(value.topic_id, index) for (_, index), value in offsets.items()]
+            self.coordinator.check_commit(group_id, who, parts, now_ms=now_ms())
+            self._put(group_id, offsets, producer, partition)
+
+        await self.log.write(group_id, step)
+
+    def end_transaction(self, producer_id: int, partition: Partition, *, commit: bool) -> None:
+        """Call this in the same step as writing a marker, to any partition."""
+        topic = self._topics.by_name.get(OFFSETS_TOPIC)
+        if topic and topic.id == partition.topic_id:
+            self.coordinator.offsets.end_transaction((producer_id, partition.index), commit=commit)
+
+    async def delete(self, group_id: str) -> None:
+        def step(partition: Partition) -> None:
+            self.coordinator.require_empty(group_id)
+            offsets = self.coordinator.offsets
+            self._remove(group_id, {*offsets.of(group_id), *offsets.pending(group_id)}, partition)
+            self._drop(group_id)
+
+        self.coordinator.require_empty(group_id)
+        await self.log.write(group_id, step)
+        await self.change(group_id, lambda _: None)
+
+    async def delete_offsets(self, group_id: str, keys: Collection[Key]) -> set[Key]:
+        """Delete those that no member subscribes to, and return the others."""
+
+        def step(partition: Partition) -> set[Key]:
+            in_use = self.coordinator.topics_in_use(group_id)
+            kept = {key for key in keys if in_use is None or key[0] in in_use}
+            self._remove(group_id, set(keys) - kept, partition)
+            return kept
+
+        self.coordinator.named(group_id)
+        return await self.log.write(group_id, step)
+
+    def _put(
+        self,
+        group_id: str,
+        offsets: Mapping[Key, Committed],
+        producer: Producer | None,
+        partition: Partition,
+    ) -> None:
+        batch = [records.offset_record(group_id, key, value) for key, value in offsets.items()]
+        at = self.log.append(partition, batch, producer)
+        transaction = (producer.id, partition.index) if producer else None
+        for key, value in offsets.items():
+            self.coordinator.offsets.put(
+                group_id, key, value._replace(record_offset=at), transaction
+            )
+
+    def _remove(self, group_id: str, keys: Collection[Key], partition: Partition) -> None:
+        offsets = self.coordinator.offsets
+        left = sorted({*offsets.of(group_id), *offsets.pending(group_id)}.intersection(keys))
+        for at in range(0, len(left), _RECORDS_PER_BATCH):
+            some = left[at : at + _RECORDS_PER_BATCH]
+            self.log.append(partition, [records.offset_record(group_id, key, None) for key in some])
+            offsets.remove(group_id, some)
+
+    def _drop(self, group_id: str) -> None:
+        del self.coordinator.groups[group_id]
+        self._queue(group_id, [])
+
+    def _changed(self, group_id: str) -> None:
+        group = self.coordinator.groups.get(group_id)
+        if group and (group.unsaved or group.outbox):
+            answers, group.outbox, group.unsaved = group.outbox, [], False
+            self._queue(group_id, list(answers))
+        self._arm(group_id)
+
+    def _queue(self, group_id: str, answers: list[_Answer]) -> None:
+        self._unsaved.setdefault(group_id, []).extend(answers)
+        self._has_work.set()
+
+    def _arm(self, group_id: str) -> None:
+        if timer := self._timers.pop(group_id, None):
+            timer.cancel()
+        group = self.coordinator.groups.get(group_id)
+        if group and (deadline_ms := group.next_deadline_ms()) is not None:
+            delay_s = (deadline_ms + 1 - now_ms()) / 1000
+            loop = asyncio.get_running_loop()
+            self._timers[group_id] = loop.call_later(delay_s, self._tick, group_id)
+
+    def _tick(self, group_id: str) -> None:
+        self.coordinator.tick(group_id, self.catalog, now_ms=now_ms())
+        self._changed(group_id)
+
+    async def _save(self) -> None:
+        self._has_work.clear()
+        self._saving, self._unsaved = self._unsaved, {}
+        waits = self._storage.migrator.waits
+        for group_id in self._saving:
+            try:
+                await self.log.write(group_id, partial(self._store, group_id), sync=False)
+            except Refused as refusal:
+                log.error(
+                    "cannot store group %r (%s); a restart will rebalance it", group_id, refusal
+                )
+        if waits != self._storage.migrator.waits:
+            with suppress(Refused):
+                await self._storage.flush()
+        answers, self._saving = self._saving, {}
+        for ticket, answer in (pair for pairs in answers.values() for pair in pairs):
+            if not ticket.done():  # Its connection may have closed.
+                ticket.set_result(answer)
+
+    def _store(self, group_id: str, partition: Partition) -> None:
+        group = self.coordinator.groups.get(group_id)
+        if (parts := group.stored() if group else {}) is None:
+            return
+        old = self._stored.get(group_id, {})
+        new = {member_id: msgspec.msgpack.encode(part) for member_id, part in parts.items()}
+        changed = [id for id in new | old if new.get(id) != old.get(id)]
+        self.log.append(
+            partition, [records.group_record(group_id, id, new.get(id)) for id in changed]
+        )
+        self._stored[group_id] = new
+        if not new:
+            del self._stored[group_id]
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(self._sweep_interval_s)
+            for group_id in list(self.coordinator.groups):
+                with suppress(Refused):  # There is a next time.
+                    await self.log.write(group_id, partial(self._sweep, group_id), sync=False)
+                await asyncio.sleep(0)
+
+    def _sweep(self, group_id: str, partition: Partition) -> None:
+        if group_id in self.coordinator.groups:
+            expired = self.coordinator.expired(group_id, self.catalog, now_ms=now_ms())
+            self._remove(group_id, expired, partition)
+            if self.coordinator.is_spent(group_id):
+                self._drop(group_id)

@@ -1,0 +1,21 @@
+"""AddOffsetsToTxn 0-3. It adds the internal partition that holds a group's offsets."""
+
+from headrace_broker.cluster.internal import Producer
+from headrace_broker.kafka.answers import code_of, fenced_as_known
+from headrace_broker.kafka.messages import Api, Body, Request
+from headrace_broker.node import Node
+
+
+async def handle(node: Node, request: Request) -> Body:
+    body = request.body
+
+    async def add() -> None:
+        partition = await node.groups.log.partition(body.group_id)
+        await node.transactions.add(
+            body.transactional_id, Producer(body.producer_id, body.producer_epoch), [partition]
+        )
+
+    return request.respond(error_code=fenced_as_known(await code_of(add()), request.version >= 2))
+
+
+API = Api(25, range(4), handle)

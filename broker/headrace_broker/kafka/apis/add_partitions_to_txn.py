@@ -1,0 +1,41 @@
+"""AddPartitionsToTxn 0-3. Later versions are for brokers alone."""
+
+from headrace_broker.cluster.internal import Producer
+from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.answers import by_topic, code_of, fenced_as_known
+from headrace_broker.kafka.messages import Api, Body, Request
+from headrace_broker.node import Node
+
+
+async def handle(node: Node, request: Request) -> Body:
+    body = request.body
+    asked = [
+        (topic.name, index) for topic in body.v3_and_below_topics for index in topic.partitions
+    ]
+    partitions, faults = [], {}
+    for name, index in asked:
+        try:
+            partitions.append(node.topics.named(name).partition(index))
+        except Refused as refusal:
+            faults[name, index] = refusal.code
+    code = Code.OPERATION_NOT_ATTEMPTED
+    if not faults:
+        producer = Producer(body.v3_and_below_producer_id, body.v3_and_below_producer_epoch)
+        code = await code_of(
+            node.transactions.add(body.v3_and_below_transactional_id, producer, partitions)
+        )
+    code = fenced_as_known(code, request.version >= 2)
+    topics = [
+        {
+            "name": name,
+            "results_by_partition": [
+                {"partition_index": index, "partition_error_code": faults.get((name, index), code)}
+                for index in indexes
+            ],
+        }
+        for name, indexes in by_topic(asked).items()
+    ]
+    return request.respond(results_by_topic_v3_and_below=topics)
+
+
+API = Api(24, range(4), handle)

@@ -1,0 +1,57 @@
+"""AlterConfigs 0-2. A topic's settings can change; the broker's need a restart."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.apis.describe_configs import TOPIC
+from headrace_broker.kafka.messages import Api, Body, Request, failure
+from headrace_broker.node import Node
+
+Edit = Callable[[Any, Mapping[str, str]], Mapping[str, str | None]]
+"""From a resource of a request and its topic's own settings, to those that it is to have."""
+
+
+async def handle(node: Node, request: Request) -> Body:
+    return await alter(
+        node,
+        request,
+        lambda wanted, _: {
+            each.name: each.value for each in wanted.configs if each.value is not None
+        },
+    )
+
+
+async def alter(node: Node, request: Request, edit: Edit) -> Body:
+    resources = request.body.resources
+    mentions = Counter((each.resource_type, each.resource_name) for each in resources)
+    responses = []
+    for wanted in resources:
+        kind, name = wanted.resource_type, wanted.resource_name
+        answer = {
+            "resource_type": kind,
+            "resource_name": name,
+            "error_code": Code.NONE,
+            "error_message": None,
+        }
+        try:
+            if mentions[kind, name] > 1 or len({each.name for each in wanted.configs}) < len(
+                wanted.configs
+            ):
+                raise Refused(Code.INVALID_REQUEST, "the request names something more than once")
+            if kind != TOPIC:
+                raise Refused(
+                    Code.INVALID_REQUEST, "only a topic's settings can change while the broker runs"
+                )
+            await node.topics.alter(
+                name, partial(edit, wanted), validate_only=request.body.validate_only
+            )
+        except Refused as refusal:
+            answer |= failure(refusal)
+        responses.append(answer)
+    return request.respond(responses=responses)
+
+
+API = Api(33, range(3), handle)

@@ -1,0 +1,74 @@
+"""ConsumerGroupDescribe 0-1. For a classic group, clients go on to DescribeGroups."""
+
+from collections.abc import Iterable
+
+from headrace_broker.errors import Code, Refused
+from headrace_broker.groups.assignors import Part
+from headrace_broker.groups.consumer import ConsumerGroup
+from headrace_broker.kafka.answers import GROUP_OPERATIONS, by_topic, operations
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.node import Node
+
+_SPEAKS_CONSUMER_PROTOCOL = 1
+
+
+async def handle(node: Node, request: Request) -> Body:
+    return request.respond(groups=[_describe(node, id, request) for id in request.body.group_ids])
+
+
+def _describe(node: Node, group_id: str, request: Request) -> Fields:
+    if not isinstance(group := node.groups.coordinator.groups.get(group_id), ConsumerGroup):
+        code = Code.GROUP_ID_NOT_FOUND if group_id else Code.INVALID_GROUP_ID
+        blank = {
+            "group_state": "",
+            "group_epoch": 0,
+            "assignment_epoch": 0,
+            "assignor_name": "",
+            "members": [],
+        }
+        return {
+            "group_id": group_id,
+            **blank,
+            **failure(Refused(code, f"there is no consumer group {group_id!r}")),
+        }
+    names = {id: name for name, (id, _) in group.facts.topics.items()}
+
+    def listed(parts: Iterable[Part]) -> Fields:
+        topics = [
+            {"topic_id": id, "topic_name": names[id], "partitions": each}
+            for id, each in by_topic(parts).items()
+            if id in names
+        ]
+        return {"topic_partitions": topics}
+
+    members = [
+        {
+            "member_id": member.id,
+            "instance_id": member.instance_id,
+            "rack_id": member.rack_id,
+            "member_epoch": member.epoch,
+            "client_id": member.client_id,
+            "client_host": member.client_host,
+            "subscribed_topic_names": tuple(sorted(member.topic_names)),
+            "subscribed_topic_regex": member.topic_regex,
+            "assignment": listed([*member.assigned, *member.revoking]),
+            "target_assignment": listed(member.target),
+            "member_type": _SPEAKS_CONSUMER_PROTOCOL,
+        }
+        for member in group.members.values()
+    ]
+    return {
+        "error_code": Code.NONE,
+        "group_id": group_id,
+        "group_state": group.state,
+        "group_epoch": group.facts.epoch,
+        "assignment_epoch": group.facts.epoch,
+        "assignor_name": group.facts.assignor,
+        "members": members,
+        "authorized_operations": operations(
+            GROUP_OPERATIONS, request.body.include_authorized_operations
+        ),
+    }
+
+
+API = Api(69, range(2), handle)

@@ -1,0 +1,39 @@
+"""CreatePartitions 0-3."""
+
+from collections import Counter
+from typing import Any
+
+from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.messages import Api, Body, Request, failure
+from headrace_broker.node import Node
+
+
+async def handle(node: Node, request: Request) -> Body:
+    mentions = Counter(topic.name for topic in request.body.topics)
+    results = []
+    for name, wanted in {topic.name: topic for topic in request.body.topics}.items():
+        try:
+            if mentions[name] > 1:
+                raise Refused(Code.INVALID_REQUEST, f"the request names {name!r} more than once")
+            await _grow(node, wanted, request.body.validate_only)
+            results.append({"name": name, "error_code": Code.NONE})
+        except Refused as refusal:
+            results.append({"name": name, **failure(refusal)})
+    return request.respond(results=results)
+
+
+async def _grow(node: Node, wanted: Any, validate_only: bool) -> None:
+    added = node.topics.check_growth(wanted.name, wanted.count)
+    if (
+        wanted.assignments is not None
+        and [each.broker_ids for each in wanted.assignments] != [(node.id,)] * added
+    ):
+        raise Refused(
+            Code.INVALID_REPLICA_ASSIGNMENT,
+            f"assign {added} partition(s), each to broker {node.id} alone",
+        )
+    if not validate_only:
+        await node.topics.grow(wanted.name, wanted.count)
+
+
+API = Api(37, range(4), handle)

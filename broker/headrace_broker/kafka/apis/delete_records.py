@@ -1,0 +1,35 @@
+"""DeleteRecords 0-2. Like deleting the topic, it takes no account of snapshots."""
+
+from typing import Any
+
+from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.messages import Api, Body, Fields, Request
+from headrace_broker.node import Node
+
+_HIGH_WATERMARK = -1
+
+
+async def handle(node: Node, request: Request) -> Body:
+    topics = [
+        {
+            "name": topic.name,
+            "partitions": [await _delete(node, topic.name, each) for each in topic.partitions],
+        }
+        for topic in request.body.topics
+    ]
+    return request.respond(topics=topics)
+
+
+async def _delete(node: Node, name: str, wanted: Any) -> Fields:
+    answer = {"partition_index": wanted.partition_index}
+    try:
+        topic = node.topics.named(name)
+        partition = topic.partition(wanted.partition_index)
+        offset = partition.high_watermark if wanted.offset == _HIGH_WATERMARK else wanted.offset
+        await node.topics.delete_records(topic, partition, offset)
+    except Refused as refusal:
+        return answer | {"error_code": refusal.code, "low_watermark": -1}
+    return answer | {"error_code": Code.NONE, "low_watermark": partition.start_offset}
+
+
+API = Api(21, range(3), handle)

@@ -1,0 +1,29 @@
+"""DescribeCluster 0-2."""
+
+from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.answers import CLUSTER_OPERATIONS, operations
+from headrace_broker.kafka.messages import Api, Body, Request, failure
+from headrace_broker.node import Node
+
+_BROKERS = 1
+
+
+async def handle(node: Node, request: Request) -> Body:
+    if getattr(request.body, "endpoint_type", _BROKERS) != _BROKERS:
+        refusal = Refused(
+            Code.MISMATCHED_ENDPOINT_TYPE, "this is a broker, and there is no controller"
+        )
+        return request.respond(**failure(refusal), cluster_id="", brokers=[])
+    host, port = request.peer.advertised
+    return request.respond(
+        error_code=Code.NONE,
+        cluster_id=node.cluster_id,
+        controller_id=node.id,
+        brokers=[{"broker_id": node.id, "host": host, "port": port, "is_fenced": False}],
+        cluster_authorized_operations=operations(
+            CLUSTER_OPERATIONS, request.body.include_cluster_authorized_operations
+        ),
+    )
+
+
+API = Api(60, range(3), handle)

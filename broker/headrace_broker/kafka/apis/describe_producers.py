@@ -1,0 +1,39 @@
+"""DescribeProducers 0. The time of a last write is right to about ten minutes."""
+
+from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.log.partition import now_ms
+from headrace_broker.node import Node
+
+
+async def handle(node: Node, request: Request) -> Body:
+    topics = [
+        {
+            "name": topic.name,
+            "partitions": [_describe(node, topic.name, index) for index in topic.partition_indexes],
+        }
+        for topic in request.body.topics
+    ]
+    return request.respond(topics=topics)
+
+
+def _describe(node: Node, name: str, index: int) -> Fields:
+    try:
+        producers = node.topics.named(name).partition(index).producers
+    except Refused as refusal:
+        return {"partition_index": index, **failure(refusal), "active_producers": []}
+    active = [
+        {
+            "producer_id": id,
+            "producer_epoch": epoch,
+            "last_sequence": sequence,
+            "last_timestamp": seen_ms,
+            "coordinator_epoch": 0,
+            "current_txn_start_offset": producers.open.get(id, -1),
+        }
+        for id, epoch, sequence, seen_ms in producers.describe(now_ms())
+    ]
+    return {"partition_index": index, "error_code": Code.NONE, "active_producers": active}
+
+
+API = Api(61, range(1), handle)

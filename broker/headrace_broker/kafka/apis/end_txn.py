@@ -1,0 +1,18 @@
+"""EndTxn 0-3. The answer comes once the markers are written."""
+
+from headrace_broker.cluster.internal import Producer
+from headrace_broker.kafka.answers import code_of, fenced_as_known
+from headrace_broker.kafka.messages import Api, Body, Request
+from headrace_broker.node import Node
+
+
+async def handle(node: Node, request: Request) -> Body:
+    body = request.body
+    producer = Producer(body.producer_id, body.producer_epoch)
+    code = await code_of(
+        node.transactions.end(body.transactional_id, producer, commit=body.committed)
+    )
+    return request.respond(error_code=fenced_as_known(code, request.version >= 2))
+
+
+API = Api(26, range(4), handle)

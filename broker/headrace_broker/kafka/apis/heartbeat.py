@@ -1,0 +1,22 @@
+"""Heartbeat 0-4. It only puts off a deadline, so it needs neither the log nor a new timer."""
+
+from headrace_broker.errors import Code, Refused
+from headrace_broker.groups.coordinator import require_group_id
+from headrace_broker.kafka.messages import Api, Body, Request
+from headrace_broker.log.partition import now_ms
+from headrace_broker.node import Node
+
+
+async def handle(node: Node, request: Request) -> Body:
+    body = request.body
+    try:
+        require_group_id(body.group_id)
+        group = node.groups.coordinator.classic(body.group_id)
+        instance_id = getattr(body, "group_instance_id", None)
+        group.heartbeat(body.member_id, instance_id, body.generation_id, now_ms=now_ms())
+    except Refused as refusal:
+        return request.respond(error_code=refusal.code)
+    return request.respond(error_code=Code.NONE)
+
+
+API = Api(12, range(5), handle)

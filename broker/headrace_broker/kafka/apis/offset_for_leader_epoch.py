@@ -1,0 +1,33 @@
+"""OffsetForLeaderEpoch 2-4, by which a consumer learns that a lost hot tier took what it read."""
+
+from typing import Any
+
+from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.messages import Api, Body, Fields, Request
+from headrace_broker.node import Node
+
+
+async def handle(node: Node, request: Request) -> Body:
+    topics = [
+        {
+            "topic": topic.topic,
+            "partitions": [_answer(node, topic.topic, each) for each in topic.partitions],
+        }
+        for topic in request.body.topics
+    ]
+    return request.respond(topics=topics)
+
+
+def _answer(node: Node, name: str, wanted: Any) -> Fields:
+    answer, epoch = {"partition": wanted.partition, "error_code": Code.NONE}, wanted.leader_epoch
+    try:
+        partition = node.topics.named(name).partition(wanted.partition)
+        partition.check_leader_epoch(wanted.current_leader_epoch)
+    except Refused as refusal:
+        return answer | {"error_code": refusal.code}
+    if not 0 <= epoch <= partition.leader_epoch:
+        return answer
+    return answer | {"leader_epoch": epoch, "end_offset": partition.end_of_epoch(epoch)}
+
+
+API = Api(23, range(2, 5), handle)

@@ -1,0 +1,60 @@
+"""Parsing Fetch requests. An idle consumer repeats all of its partitions twice a second, and kio
+takes twenty times as long over each."""
+
+import struct
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from headrace_broker.kafka.bounds import Cursor, Malformed
+
+FLEXIBLE_FROM = 12
+_IDS_FROM = 13
+_LIMITS = struct.Struct(">iiib")
+
+Wanted = tuple[int, int, int, int]
+"""A partition's index, the leader epoch that the client knows, the offset, and the most bytes."""
+
+
+class Fetch(NamedTuple):
+    max_wait_ms: int
+    min_bytes: int
+    max_bytes: int
+    read_committed: bool
+    session_epoch: int
+    topics: list[tuple[str | UUID, list[Wanted]]]
+
+
+def parse_fetch(body: memoryview, version: int) -> Fetch:
+    """Raises `Malformed`."""
+    try:
+        return _parse(Cursor(body, 4 * (version < 15)), version)  # After the replica's id.
+    except (struct.error, IndexError, ValueError):
+        raise Malformed("a Fetch request is cut short or garbled") from None
+
+
+def _parse(cursor: Cursor, version: int) -> Fetch:
+    data, flexible = cursor.data, version >= FLEXIBLE_FROM
+    max_wait_ms, min_bytes, max_bytes, isolation = _LIMITS.unpack_from(data, cursor.position)
+    cursor.skip(_LIMITS.size)
+    session_epoch = int.from_bytes(cursor.take(8)[4:], signed=True) if version >= 7 else -1
+    skipped_bytes = 8 * (version >= 5) + 4 * flexible  # What only a follower says.
+    layout = struct.Struct(f">i{'i' * (version >= 9)}q{skipped_bytes}xi")
+    topics: list[tuple[str | UUID, list[Wanted]]] = []
+    for _ in range(cursor.count(cursor.length(0 if flexible else 4))):
+        if version >= _IDS_FROM:
+            topic: str | UUID = UUID(bytes=bytes(cursor.take(16)))
+        else:
+            topic = str(cursor.take(cursor.length(0 if flexible else 2)), "utf-8")
+        partitions: list[Any] = []
+        for _ in range(cursor.count(cursor.length(0 if flexible else 4))):
+            fields = layout.unpack_from(data, cursor.position)
+            partitions.append(fields if version >= 9 else (fields[0], -1, *fields[1:]))
+            cursor.position += layout.size
+            if flexible and data[cursor.position]:
+                cursor.skip_tags()
+            else:
+                cursor.position += flexible
+        if flexible:
+            cursor.skip_tags()
+        topics.append((topic, partitions))
+    return Fetch(max_wait_ms, min_bytes, max_bytes, isolation == 1, session_epoch, topics)

@@ -1,0 +1,136 @@
+"""Which partitions are compacted and when, and how a pass's files replace their segments."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import takewhile
+from weakref import WeakSet
+
+from headrace_broker.errors import Refused, SyncFailed
+from headrace_broker.log import sidecar, swap
+from headrace_broker.log.compaction import Damaged, Pass, Rewritten, Source
+from headrace_broker.log.logs import Logs
+from headrace_broker.log.partition import Partition, now_ms
+from headrace_broker.log.segment import Segment
+from headrace_broker.tiers.threads import Offload
+from headrace_broker.tiers.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+def cleanable(partition: Partition, *, now_ms: int) -> list[Segment]:
+    """Return the oldest segments, if a pass over them is due."""
+    config = partition.config
+    # Nothing that a snapshot holds may change, and dropping a later tombstone would be a change.
+    limit = partition.stable_offset
+    if partition.held_offset is not None:
+        limit = min(limit, partition.held_offset)
+
+    def is_ready(segment: Segment) -> bool:
+        summary, lag_ms = segment.summary, config.min_compaction_lag_ms
+        settled = not lag_ms or now_ms - summary.max_timestamp >= lag_ms
+        return settled and summary.end_offset <= limit and segment.saved_bytes == summary.size_bytes
+
+    segments = list(takewhile(is_ready, partition.segments[:-1]))
+    summaries = [segment.summary for segment in segments]
+    dirty = [each for each in summaries if each.clean_offset < each.end_offset]
+    total_bytes = sum(each.size_bytes for each in summaries)
+    due = (
+        sum(each.size_bytes for each in dirty) > config.min_dirty_ratio * total_bytes
+        or any(now_ms - each.max_timestamp >= config.max_compaction_lag_ms for each in dirty)
+        or any(each.horizon_ms <= now_ms for each in summaries)
+    )
+    return segments if due else []
+
+
+class Cleaner:
+    def __init__(self, logs: Logs) -> None:
+        self._logs = logs
+        self._storage = logs.storage
+        self._damaged: WeakSet[Partition] = WeakSet()
+
+    async def run(self, *, interval_s: float) -> None:
+        while True:
+            await asyncio.sleep(interval_s)
+            async with Worker() as worker:
+                await self.clean(worker, now_ms=now_ms())
+
+    async def clean(self, offload: Offload, *, now_ms: int) -> None:
+        for partition in [each for each in self._logs.partitions if each.config.compact]:
+            if partition.deleted or partition in self._damaged:
+                continue
+            try:
+                if segments := cleanable(partition, now_ms=now_ms):
+                    await self._compact(partition, segments, offload, now_ms)
+            except Damaged as error:
+                self._damaged.add(partition)
+                log.error("%s; its partition is not compacted until the broker restarts", error)
+            except (OSError, Refused) as error:
+                if not (partition.deleted or segments[0].channel.dropped):
+                    log.error("cannot compact %s (%s)", segments[0].channel.path.parent, error)
+
+    async def _compact(
+        self, partition: Partition, segments: Sequence[Segment], offload: Offload, now_ms: int
+    ) -> None:
+        storage, end_offset = self._storage, segments[-1].summary.end_offset
+        dirty_offsets = (
+            max(each.base_offset, each.summary.clean_offset)
+            for each in segments
+            if each.summary.clean_offset < each.summary.end_offset
+        )
+        work = Pass(
+            storage.disk,
+            [
+                Source(s.channel.path, s.base_offset, s.summary.end_offset, s.summary.size_bytes)
+                for s in segments
+            ],
+            next(dirty_offsets, end_offset),
+            partition.aborted(0, end_offset),
+            partition.producers.last_batches(),
+            partition.config,
+            now_ms,
+        )
+        await storage.flush()  # The segments, and the markers that decided their transactions.
+        try:
+            for rewritten in await offload(work):
+                async with self._logs.reshaping:
+                    if not await self._install(partition, rewritten):
+                        break
+        finally:
+            with suppress(OSError):
+                folder = segments[0].channel.path.parent
+                await storage.threads.write(partial(swap.discard_drafts, storage.disk, folder))
+
+    async def _install(self, partition: Partition, new: Rewritten) -> bool:
+        storage, end_offset = self._storage, new.summary.end_offset
+        successor = partition.channel_id(end_offset)
+        # Or recovery would lay the old segments' bytes, from the journal, over the new file.
+        await storage.threads.write(partial(storage.spill.supersede, successor))
+        held = partition.held_offset is not None and partition.held_offset < end_offset
+        if held or partition.deleted or partition.segments[0].base_offset > new.base_offset:
+            return False
+        if not partition.config.compact:
+            return False
+        segment = Segment(
+            storage, partition.channel_id(new.base_offset), new.summary, None, now_ms()
+        )
+        segment.saved_bytes, segment.channel.sealed = new.summary.size_bytes, True
+
+        def install() -> None:
+            try:
+                swap.install(
+                    storage.disk, new.path, base_offset=new.base_offset, end_offset=end_offset
+                )
+            except OSError as error:
+                raise SyncFailed(
+                    f"cannot install {new.path}: {error.strerror}; check the disk, then start the "
+                    "broker again to finish it"
+                ) from error
+            with suppress(OSError):  # It can be rebuilt.
+                sidecar.write(storage.disk, segment.channel.path, new.sidecar)
+
+        with partition.replacing(segment):
+            await storage.threads.write(install)
+        return True

@@ -1,0 +1,225 @@
+"""One pass of compaction over a partition's oldest segments. It runs in a process of its own.
+
+The pass maps each key in the part that is not clean yet to its last offset, and then copies every
+segment up to there without the records that the map supersedes. What comes out differs from
+Kafka's in two ways that no consumer notices:
+
+- Offsets still have no gaps. An empty batch stands for each run that was removed, so a base offset
+  that is out of place always means damage.
+- Every transaction here has been decided. So aborted batches and all markers go, and committed
+  batches stop being transactional.
+
+As in Kafka, a batch with tombstones has the time at which they may go as its base timestamp.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from pathlib import Path
+from typing import NamedTuple
+
+from headrace.formats import batch as batches
+from headrace.formats.batch import CODEC_BITS, DELETE_HORIZON_BIT, TRANSACTIONAL_BIT, Header
+from headrace.formats.compression import compress
+from headrace.formats.kernel import list_keys
+from headrace.formats.varint import encode_signed
+from headrace.units import MIB
+from headrace_broker.log import sidecar, swap
+from headrace_broker.log.aborts import Aborted, Aborts
+from headrace_broker.log.config import NEVER, LogConfig
+from headrace_broker.log.index import NO_TIMESTAMP, Index, Summary
+from headrace_broker.log.scan import read_batches, tables_in
+from headrace_broker.tiers.device import Disk
+
+MAX_KEYS = 500_000
+"""Per pass, in about 70 MB. What is left over waits for the next."""
+_DIGEST_BYTES = 16
+_WRITE_BYTES = 4 * MIB
+_MAX_SPAN = 2**31 - 1
+
+
+class Damaged(Exception):
+    """A segment cannot be read to its end."""
+
+
+class Source(NamedTuple):
+    path: Path
+    base_offset: int
+    end_offset: int
+    size_bytes: int
+
+
+class Rewritten(NamedTuple):
+    """A synced file that can take the place of some segments."""
+
+    path: Path
+    base_offset: int
+    summary: Summary
+    sidecar: bytes
+
+
+@dataclass(frozen=True)
+class Pass:
+    disk: Disk
+    sources: Sequence[Source]
+    """From the start of the log. All are sealed, synced, and below the last stable offset."""
+    dirty_offset: int
+    aborted: Sequence[Aborted]
+    last_batches: Mapping[int, int]
+    """By producer, the base offset of the batch that tells its sequence number."""
+    config: LogConfig
+    now_ms: int
+
+    def __call__(self) -> list[Rewritten]:
+        """Raises `Damaged` or `OSError`."""
+        aborts = Aborts(self.aborted)
+        latest, mapped_offset = self._map_keys(aborts)
+        outputs: list[_Output] = []
+        for source in self.sources:
+            if source.base_offset >= mapped_offset:
+                break
+            size_bytes = outputs[-1].size_bytes if outputs else NEVER
+            if size_bytes + source.size_bytes > self.config.roll_bytes:
+                outputs.append(_Output(self.disk, source))
+            output = outputs[-1]
+            for header, batch in self._read(source):
+                kept = self._filter(header, batch, latest, mapped_offset, aborts)
+                if kept is None:
+                    output.skip(header)
+                else:
+                    output.add(kept)
+            output.end_source(source)
+        return [output.finish(mapped_offset) for output in outputs]
+
+    def _read(self, source: Source) -> Iterator[tuple[Header, memoryview]]:
+        offset = source.base_offset
+        for header, batch in read_batches(self.disk, source.path, 0, offset):
+            if not batches.checksum_holds(header, batch):
+                break
+            yield header, batch
+            offset = header.end_offset
+        if offset != source.end_offset:
+            raise Damaged(f"{source.path}: the batch at offset {offset} is damaged")
+
+    def _map_keys(self, aborts: Aborts) -> tuple[dict[bytes, int], int]:
+        """Return the keys' last offsets, and the offset up to which that is all of them."""
+        latest: dict[bytes, int] = {}
+        for source in (each for each in self.sources if each.end_offset > self.dirty_offset):
+            for header, batch in self._read(source):
+                if header.end_offset <= self.dirty_offset or not aborts.shows(header):
+                    continue
+                if len(latest) >= MAX_KEYS:
+                    return latest, header.base_offset
+                for delta, _, key, *_ in list_keys(batches.records_of(header, batch)):
+                    if key is not None:
+                        latest[_digest(key)] = header.base_offset + delta
+        return latest, self.sources[-1].end_offset
+
+    def _filter(
+        self,
+        header: Header,
+        batch: memoryview,
+        latest: Mapping[bytes, int],
+        mapped_offset: int,
+        aborts: Aborts,
+    ) -> memoryview | None:
+        """Return what is left of a batch, if anything is."""
+        records = batches.records_of(header, batch) if aborts.shows(header) else memoryview(b"")
+        has_horizon = header.attributes & DELETE_HORIZON_BIT
+        expired = has_horizon and header.base_timestamp <= self.now_ms
+        # A record without a key dates from before the topic was compacted. Kafka drops it too.
+        kept = [
+            (header.base_timestamp + time_delta, is_tombstone, records[rest:end])
+            for delta, time_delta, key, is_tombstone, rest, end in list_keys(records)
+            if key is not None
+            and latest.get(_digest(key), -1) <= header.base_offset + delta
+            and not (is_tombstone and expired)
+        ]
+        attributes = header.attributes & ~(TRANSACTIONAL_BIT | DELETE_HORIZON_BIT)
+        if not kept:
+            if self.last_batches.get(header.producer_id) != header.base_offset:
+                return None
+            return batches.assemble(_emptied(header), b"")
+        base_timestamp = kept[0][0] if has_horizon else header.base_timestamp
+        if header.end_offset <= mapped_offset and any(tombstone for _, tombstone, _ in kept):
+            horizon_ms = min(self.now_ms + self.config.delete_retention_ms, NEVER // 2)
+            base_timestamp = header.base_timestamp if has_horizon else horizon_ms
+            attributes |= DELETE_HORIZON_BIT
+        changed = header._replace(attributes=attributes, base_timestamp=base_timestamp)
+        if (len(kept), base_timestamp) == (header.record_count, header.base_timestamp):
+            unchanged = changed == header
+            return batch if unchanged else batches.assemble(changed, batch[batches.HEADER_BYTES :])
+        bodies = [b"\0" + encode_signed(at - base_timestamp) + rest for at, _, rest in kept]
+        encoded = b"".join(encode_signed(len(body)) + body for body in bodies)
+        if not attributes & batches.LOG_APPEND_TIME_BIT:
+            changed = changed._replace(max_timestamp=max(at for at, _, _ in kept))
+        changed = changed._replace(record_count=len(kept))
+        return batches.assemble(changed, compress(attributes & CODEC_BITS, encoded))
+
+
+def _digest(key: bytes) -> bytes:
+    return key if len(key) < _DIGEST_BYTES else blake2b(key, digest_size=_DIGEST_BYTES).digest()
+
+
+def _emptied(header: Header) -> Header:
+    times = {"base_timestamp": NO_TIMESTAMP, "max_timestamp": NO_TIMESTAMP}
+    return header._replace(attributes=0, record_count=0, **times)
+
+
+class _Output:
+    """One new segment, and its index."""
+
+    def __init__(self, disk: Disk, first: Source) -> None:
+        self._disk = disk
+        self._base_offset = first.base_offset
+        self._path = swap.draft_path(first.path)
+        self._index = Index(Summary(first.base_offset))
+        self._unwritten = bytearray()
+        self._gap: Header | None = None
+        self._producers = b""
+
+    @property
+    def size_bytes(self) -> int:
+        return self._index.summary.size_bytes
+
+    def skip(self, header: Header) -> None:
+        if self._gap and header.end_offset - self._gap.base_offset > _MAX_SPAN:
+            self._close_gap()
+        nobody = {"producer_id": -1, "producer_epoch": -1, "base_sequence": -1}
+        gap = self._gap or _emptied(header)._replace(**nobody)
+        self._gap = gap._replace(last_offset_delta=header.end_offset - 1 - gap.base_offset)
+
+    def add(self, batch: memoryview) -> None:
+        self._close_gap()
+        header, summary = batches.read_header(batch), self._index.summary
+        assert header.base_offset == summary.end_offset, (header, summary)
+        self._index.add(header, tables_in(header, batch), False)
+        if header.attributes & DELETE_HORIZON_BIT:
+            summary.horizon_ms = min(summary.horizon_ms, header.base_timestamp)
+        self._unwritten += batch
+        if len(self._unwritten) >= _WRITE_BYTES:
+            self._write()
+
+    def _close_gap(self) -> None:
+        if gap := self._gap:
+            self._gap = None
+            self.add(batches.assemble(gap, b""))
+
+    def _write(self) -> None:
+        data, self._unwritten = memoryview(self._unwritten), bytearray()
+        self._disk.write(self._path, self.size_bytes - len(data), [data])
+
+    def end_source(self, source: Source) -> None:
+        self._write()
+        if (head := sidecar.read_head(self._disk, source.path)) is None:
+            raise Damaged(f"{source.path}: its index is damaged")
+        self._producers = head.producers
+
+    def finish(self, mapped_offset: int) -> Rewritten:
+        self._close_gap()
+        self._write()
+        self._disk.sync(self._path)
+        summary = self._index.summary
+        summary.clean_offset = min(summary.end_offset, mapped_offset)
+        data = sidecar.encode(self._index, self._producers)
+        return Rewritten(self._path, self._base_offset, summary, data)

@@ -1,0 +1,49 @@
+"""A partition's settings, in the form that the log works with."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from headrace.units import MIB
+from headrace_broker.tiers.pool import Policy
+
+UNLIMITED = -1
+NEVER = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    max_message_bytes: int
+    segment_bytes: int
+    segment_ms: int
+    retention_bytes: int = UNLIMITED
+    retention_ms: int = UNLIMITED
+    acks_hot: bool = True
+    hot_policy: Policy = Policy.CACHE
+    append_time: bool = False
+    max_past_ms: int = NEVER
+    max_future_ms: int = 3_600_000
+    """A later timestamp would keep its segment, and all after it, from expiring."""
+    compact: bool = False
+    delete_retention_ms: int = 86_400_000
+    min_compaction_lag_ms: int = 0
+    max_compaction_lag_ms: int = NEVER
+    min_dirty_ratio: float = 0.5
+
+    # Only whole segments are deleted, so a tight retention needs short ones to mean anything.
+
+    @cached_property
+    def roll_bytes(self) -> int:
+        if self.retention_bytes == UNLIMITED:
+            return self.segment_bytes
+        return min(self.segment_bytes, max(self.retention_bytes // 4, MIB))
+
+    @cached_property
+    def roll_ms(self) -> int:
+        retention_ms = NEVER if self.retention_ms == UNLIMITED else self.retention_ms
+        lag_ms = self.max_compaction_lag_ms if self.compact else NEVER
+        return min(self.segment_ms, retention_ms, lag_ms)
+
+    @cached_property
+    def is_usual(self) -> bool:
+        """Whether a batch needs none of the rarer checks."""
+        return not (self.compact or self.append_time) and self.max_past_ms == NEVER

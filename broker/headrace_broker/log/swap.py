@@ -1,0 +1,44 @@
+"""Putting a compacted file in the place of some segments, so that a crash leaves one or the other.
+
+A draft means nothing. Renaming it to `BASE.END.swap` is the commit: from then on it replaces every
+segment from BASE up to END, and recovery finishes the job.
+"""
+
+import re
+from pathlib import Path
+from uuid import uuid4
+
+from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.layout import SEGMENT_SUFFIX
+
+_DRAFT = ".draft"
+_COMMITTED = re.compile(r"([0-9]+)\.([0-9]+)\.swap")
+_OF_SEGMENT = re.compile(r"([0-9]+)\.[a-z]+")
+
+
+def draft_path(segment: Path) -> Path:
+    # Unique, since the cleaner of a broker that was killed may still be writing its own.
+    return segment.with_name(f"{segment.stem}.{uuid4().hex}{_DRAFT}")
+
+
+def install(disk: Disk, draft: Path, *, base_offset: int, end_offset: int) -> None:
+    disk.rename(draft, draft.with_name(f"{base_offset:020d}.{end_offset:020d}.swap"))
+    finish(disk, draft.parent)
+
+
+def finish(disk: Disk, folder: Path) -> None:
+    names = disk.names(folder)
+    for swap in filter(None, map(_COMMITTED.fullmatch, names)):
+        disk.sync(folder)
+        for old in filter(None, map(_OF_SEGMENT.fullmatch, names)):
+            if int(swap[1]) <= int(old[1]) < int(swap[2]):
+                disk.remove(folder / old[0])
+        disk.sync(folder)
+        disk.rename(folder / swap[0], folder / f"{swap[1]}{SEGMENT_SUFFIX}")
+        disk.sync(folder)
+
+
+def discard_drafts(disk: Disk, folder: Path) -> None:
+    for name in disk.names(folder):
+        if name.endswith(_DRAFT):
+            disk.remove(folder / name)

@@ -1,0 +1,1 @@
+"""Transactions. `state` decides, and `service` keeps the log and writes the markers."""

@@ -1,4 +1,4 @@
-"""Headrace's client: write with `Producer`, train from `Stream`, manage topics with `Admin`.
+"""Headrace's client: `Producer` writes, `Stream` and `Consumer` read, and `Admin` manages.
 
 The names exported here are the public API. Submodules are not.
 """
@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING
 from headrace.errors import (
     BrokerUnavailable,
     ColumnNotFound,
+    CommitFailed,
     DataError,
     DeliveryFailed,
     Error,
+    GroupNotEmpty,
+    GroupNotFound,
     InvalidArgument,
     MissingExtra,
     SnapshotUnavailable,
@@ -20,24 +23,41 @@ from headrace.errors import (
 )
 
 if TYPE_CHECKING:
-    from headrace.admin import Admin, PartitionInfo, SnapshotInfo, TopicInfo
+    from headrace.admin import Admin
+    from headrace.consumer import Consumer, Record
     from headrace.gpu.caps import limit_gpu_memory
     from headrace.producer import Producer
     from headrace.profiling.session import Profile, profile
+    from headrace.reports import (
+        GroupInfo,
+        MemberInfo,
+        OffsetInfo,
+        PartitionInfo,
+        SnapshotInfo,
+        TopicInfo,
+    )
     from headrace.stream.stream import Stream
 
 __all__ = [
     "Admin",
     "BrokerUnavailable",
     "ColumnNotFound",
+    "CommitFailed",
+    "Consumer",
     "DataError",
     "DeliveryFailed",
     "Error",
+    "GroupInfo",
+    "GroupNotEmpty",
+    "GroupNotFound",
     "InvalidArgument",
+    "MemberInfo",
     "MissingExtra",
+    "OffsetInfo",
     "PartitionInfo",
     "Producer",
     "Profile",
+    "Record",
     "SnapshotInfo",
     "SnapshotUnavailable",
     "Stream",
@@ -51,12 +71,17 @@ __all__ = [
 # Loaded on use: a broker needs none of these, and a trainer has no use for librdkafka.
 _MODULES = {
     "Admin": "headrace.admin",
-    "PartitionInfo": "headrace.admin",
+    "Consumer": "headrace.consumer",
+    "GroupInfo": "headrace.reports",
+    "MemberInfo": "headrace.reports",
+    "OffsetInfo": "headrace.reports",
+    "PartitionInfo": "headrace.reports",
     "Producer": "headrace.producer",
     "Profile": "headrace.profiling.session",
-    "SnapshotInfo": "headrace.admin",
+    "Record": "headrace.consumer",
+    "SnapshotInfo": "headrace.reports",
     "Stream": "headrace.stream.stream",
-    "TopicInfo": "headrace.admin",
+    "TopicInfo": "headrace.reports",
     "limit_gpu_memory": "headrace.gpu.caps",
     "profile": "headrace.profiling.session",
 }

@@ -1,75 +1,31 @@
-"""Creating, inspecting and deleting topics and their snapshots."""
+"""Managing topics, their snapshots, and consumer groups."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Self
 
 import msgspec
 from confluent_kafka import KafkaException
-from confluent_kafka.admin import AdminClient
-from confluent_kafka.cimpl import NewTopic
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+)
+from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from headrace.address import DEFAULT_ADDRESS, find_http, parse_address
-from headrace.errors import InvalidArgument, TopicExists
+from headrace.errors import GroupNotFound, InvalidArgument, TopicExists, TopicNotFound
 from headrace.librdkafka import base_config, translate
 from headrace.names import check_snapshot_name, check_topic_name
+from headrace.reports import GroupInfo, OffsetInfo, SnapshotInfo, TopicInfo
 from headrace.web_client import TIMEOUT_S, WebClient
 
 
-@dataclass(frozen=True, kw_only=True)
-class PartitionInfo:
-    """`hot_bytes` and `disk_bytes` overlap: spilled data stays hot until its room is needed."""
-
-    index: int
-    start_offset: int
-    end_offset: int
-    size_bytes: int
-    hot_bytes: int
-    disk_bytes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class TopicInfo:
-    name: str
-    id: str
-    config: dict[str, str]
-    partitions: list[PartitionInfo]
-
-    @property
-    def records(self) -> int:
-        return sum(p.end_offset - p.start_offset for p in self.partitions)
-
-    @property
-    def size_bytes(self) -> int:
-        return sum(p.size_bytes for p in self.partitions)
-
-    @property
-    def hot_bytes(self) -> int:
-        return sum(p.hot_bytes for p in self.partitions)
-
-    @property
-    def disk_bytes(self) -> int:
-        return sum(p.disk_bytes for p in self.partitions)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SnapshotInfo:
-    """The offsets are per partition, and the times are since the Unix epoch."""
-
-    name: str
-    start_offsets: list[int]
-    end_offsets: list[int]
-    leader_epochs: list[int]
-    created_ms: int
-    used_ms: int
-    pinned: bool
-    expired: bool
-
-
 class Admin:
-    """Manages a broker's topics. Every method raises `BrokerUnavailable` if it is out of reach."""
+    """Every method raises `BrokerUnavailable` if the broker is out of reach."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
         self._endpoints = parse_address(address)
@@ -97,8 +53,7 @@ class Admin:
         Raises `TopicExists` unless `exist_ok`, which leaves an existing topic as it is.
         """
         check_topic_name(name)
-        if partitions is not None and not (isinstance(partitions, int) and 0 < partitions < 2**31):
-            raise InvalidArgument(f"a topic cannot have {partitions!r} partitions; use 1 or more")
+        _check_partitions(partitions)
         settings = {key: str(value) for key, value in (config or {}).items()}
         topic = NewTopic(name, partitions or -1, config=settings)
         try:
@@ -108,6 +63,43 @@ class Admin:
         except TopicExists:
             if not exist_ok:
                 raise
+        return self.describe_topic(name)
+
+    def alter_topic(
+        self,
+        name: str,
+        *,
+        partitions: int | None = None,
+        config: Mapping[str, str | int | None] | None = None,
+    ) -> TopicInfo:
+        """Add partitions, up to this many, or change settings. None means a setting's default."""
+        _check_partitions(partitions)
+        had = len(self.describe_topic(name).partitions)
+        if partitions is not None and partitions < had:
+            raise InvalidArgument(f"{name!r} has {had} partitions, and none can be removed")
+        changes = [
+            ConfigEntry(
+                key,
+                str(value),
+                incremental_operation=AlterConfigOpType.DELETE
+                if value is None
+                else AlterConfigOpType.SET,
+            )
+            for key, value in (config or {}).items()
+        ]
+        if changes:
+            resource = ConfigResource("topic", name, incremental_configs=changes)
+            self._change(
+                name,
+                lambda kafka: kafka.incremental_alter_configs(
+                    [resource], request_timeout=TIMEOUT_S
+                ),
+            )
+        if partitions is not None and partitions > had:
+            growth = NewPartitions(name, partitions)
+            self._change(
+                name, lambda kafka: kafka.create_partitions([growth], request_timeout=TIMEOUT_S)
+            )
         return self.describe_topic(name)
 
     def delete_topic(self, name: str) -> None:
@@ -141,6 +133,47 @@ class Admin:
             self._call("GET", "topics", topic, "snapshots"), type=list[SnapshotInfo]
         )
 
+    def list_groups(self) -> list[GroupInfo]:
+        return msgspec.json.decode(self._call("GET", "groups"), type=list[GroupInfo])
+
+    def describe_group(self, name: str) -> GroupInfo:
+        """Raises `GroupNotFound`."""
+        return msgspec.json.decode(self._group("GET", name), type=GroupInfo)
+
+    def delete_group(self, name: str) -> None:
+        """Delete a group and its offsets. Raises `GroupNotFound` or `GroupNotEmpty`."""
+        self._group("DELETE", name)
+
+    def reset_group(
+        self,
+        name: str,
+        to: str | int | datetime,
+        *,
+        topic: str | None = None,
+        partition: int | None = None,
+        dry_run: bool = False,
+    ) -> list[OffsetInfo]:
+        """Move a group to "earliest", "latest", an offset, or the first record at or after a time.
+
+        With a `topic`, the group need not exist yet. Raises `GroupNotEmpty` if it has members.
+        """
+        if topic is None or not name:
+            self.describe_group(name)
+        place = (
+            {"time_ms": max(int(to.timestamp() * 1000), 0)}
+            if isinstance(to, datetime)
+            else {"to": to}
+        )
+        wanted = {**place, "topic": topic, "partition": partition, "dry_run": dry_run}
+        answer = self._call("PUT", "groups", name, "offsets", body=msgspec.json.encode(wanted))
+        return msgspec.json.decode(answer, type=list[OffsetInfo])
+
+    def _group(self, method: str, name: str) -> bytes:
+        try:
+            return self._call(method, "groups", name)
+        except TopicNotFound:  # Which is what any 404 becomes.
+            raise GroupNotFound(f"there is no group {name!r}; see `headrace group list`") from None
+
     def _snapshot(
         self, method: str, topic: str, name: str, change: Mapping[str, bool]
     ) -> SnapshotInfo:
@@ -155,11 +188,17 @@ class Admin:
         with closing(WebClient(find_http(self._endpoints))) as web:
             return web.call(method, *path, body=body)
 
-    def _change(self, name: str, call: Callable[[AdminClient], Mapping[str, Future[Any]]]) -> None:
+    def _change(self, name: str, call: Callable[[AdminClient], Mapping[Any, Future[Any]]]) -> None:
         find_http(self._endpoints)  # Fails at once, where librdkafka would go on trying.
         if (client := self._client) is None:
             client = self._client = AdminClient(base_config(self._endpoints))
         try:
-            call(client)[name].result()
+            [change] = call(client).values()
+            change.result()
         except KafkaException as error:
             raise translate(error.args[0], topic=name, endpoints=self._endpoints) from None
+
+
+def _check_partitions(count: int | None) -> None:
+    if count is not None and not (isinstance(count, int) and 0 < count < 2**31):
+        raise InvalidArgument(f"a topic cannot have {count!r} partitions; use 1 or more")

@@ -24,6 +24,18 @@ class TopicExists(Error):
     """The broker already has a topic of that name."""
 
 
+class GroupNotFound(Error, LookupError):
+    """The broker has no consumer group of that name."""
+
+
+class GroupNotEmpty(Error):
+    """A group cannot be changed while it has members."""
+
+
+class CommitFailed(Error):
+    """A consumer's offsets were not stored, so its records may be delivered again."""
+
+
 class ColumnNotFound(Error, LookupError):
     """A table has no column of that name."""
 

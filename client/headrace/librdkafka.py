@@ -19,6 +19,7 @@ _INVALID = {
     KafkaError.INVALID_CONFIG,
     KafkaError.INVALID_PARTITIONS,
     KafkaError.INVALID_REQUEST,
+    KafkaError.TOPIC_EXCEPTION,
 }
 
 

@@ -12,6 +12,7 @@ from headrace.errors import (
     BrokerUnavailable,
     DataError,
     Error,
+    GroupNotEmpty,
     InvalidArgument,
     SnapshotUnavailable,
     TopicNotFound,
@@ -21,6 +22,7 @@ TIMEOUT_S = 30.0
 ERRORS: dict[int, type[Error]] = {
     400: InvalidArgument,
     404: TopicNotFound,
+    409: GroupNotEmpty,
     410: SnapshotUnavailable,
     422: DataError,
 }

@@ -8,9 +8,10 @@ import kafka
 import pytest
 from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 
+import headrace
 from headrace.formats.batch import CODEC_BITS
 from headrace.formats.compression import Codec
-from headrace_bench.brokers.kafka import java
+from tests.support.commands import eventually
 from tests.support.records import stored_values
 
 VALUES = [b"record %d " % number * 20 for number in range(2000)]
@@ -93,25 +94,25 @@ def test_confluents_admin_client_manages_topics(broker, topic):
     assert topic not in admin.list_topics(timeout=30).topics
 
 
-def run_java(main_class, *arguments):
-    command = java(f"org.apache.kafka.tools.{main_class}", *arguments)
-    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+def test_kcat_writes_a_transaction_and_reads_it_in_a_group_that_rebalances(broker, topic):
+    admin = headrace.Admin(broker.address)
+    admin.create_topic(topic, partitions=2)
+    kcat(broker.address, topic, "-P", "-X", f"transactional.id={topic}", text=b"a\nb\n")
+    assert b"with 2 partitions" in kcat(broker.address, topic, "-L")
+    command = ["kcat", "-b", broker.address, "-G", topic, "-X", "auto.offset.reset=earliest", topic]
 
+    def owners():
+        groups = [group for group in admin.list_groups() if group.name == topic]
+        return {each.member_id for group in groups for each in group.offsets} - {None}
 
-@pytest.mark.usefixtures("kafka_jars")
-def test_javas_producer_writes_segments_that_kafkas_dump_tool_reads(start):
-    broker = start()
-    flags = ["--topic=t", "--num-records=20000", "--record-size=1024", "--throughput=-1"]
-    assert "20000 records sent" in run_java(
-        "ProducerPerformance", "--bootstrap-server", broker.address, *flags
-    )
-    assert [len(value) for value in stored_values(broker, "t")] == [1024] * 20_000
-    broker.stop()
-    [segment] = broker.data_dir.glob("partitions/*/*.log")
-    batches = [
-        line
-        for line in run_java("DumpLogSegments", "--files", segment).splitlines()
-        if "baseOffset" in line
-    ]
-    assert all("isvalid: true" in line and "producerId: 0" in line for line in batches)
-    assert "lastOffset: 19999" in batches[-1]
+    members = []
+    try:
+        for count in (1, 2):
+            members.append(subprocess.Popen(command, stdout=subprocess.PIPE))
+            eventually(lambda count=count: len(owners()) == count)
+        eventually(lambda: admin.describe_group(topic).lag <= 2)
+    finally:
+        for member in members:
+            member.terminate()
+        read = b"".join(member.communicate(timeout=30)[0] for member in members)
+    assert set(read.split()) == {b"a", b"b"}

@@ -43,15 +43,17 @@ class _File:
 class _Folder:
     def __init__(self, entries=()):
         self.now, self.synced = dict(entries), dict(entries)
+        self.renamed = {}
+        """Since the last sync, each name's old one. A rename happens whole or not at all."""
 
     def sync(self):
-        self.synced = dict(self.now)
+        self.synced, self.renamed = dict(self.now), {}
 
     def after_power_cut(self, rng, keep):
         names = sorted(self.now | self.synced)
-        kept = {
-            name: (self.now if rng.random() < keep else self.synced).get(name) for name in names
-        }
+        lasts = {name: rng.random() < keep for name in names}
+        lasts |= {new: lasts.get(old, lasts.get(new)) for new, old in self.renamed.items()}
+        kept = {name: (self.now if lasts[name] else self.synced).get(name) for name in names}
         return _Folder({name: e.after_power_cut(rng, keep) for name, e in kept.items() if e})
 
 
@@ -95,7 +97,9 @@ class ModelDisk:
         self.on_step()
 
     def rename(self, source, target):
-        self._find(target.parent).now[target.name] = self._find(source.parent).now.pop(source.name)
+        folder = self._find(source.parent)
+        folder.now[target.name] = folder.now.pop(source.name)
+        folder.renamed[target.name] = source.name
         self.on_step()
 
     def remove(self, path):

@@ -1,11 +1,13 @@
 """The real storage code on the model devices, with a power cut and a recovery at every step."""
 
+import asyncio
 import random
 from dataclasses import dataclass, field, replace
 from functools import partial
 from uuid import UUID
 
-from headrace.formats.batch import read_header
+from headrace.formats.batch import read_header, read_records, split_batches
+from headrace_broker.log.cleaner import Cleaner
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.logs import Logs
 from headrace_broker.log.partition import now_ms
@@ -16,7 +18,7 @@ from headrace_broker.tiers.pool import Backpressure
 from headrace_broker.tiers.storage import Storage
 from headrace_broker.tiers.threads import Threads
 from tests.faults.model import ROOT, ModelDisk, ModelMemory
-from tests.support.records import batch_of, values_in
+from tests.support.records import batch_of
 
 KIB = 1024
 POOL_BYTES = 96 * KIB
@@ -24,7 +26,9 @@ LAYOUT = Layout(ROOT)
 KEPT = LogConfig(max_message_bytes=64 * KIB, segment_bytes=40 * KIB, segment_ms=10**12)
 TRIMMED = LogConfig(64 * KIB, 12 * KIB, 10**12, retention_bytes=20 * KIB)
 EMPTIED = LogConfig(64 * KIB, 40 * KIB, 10**12, retention_ms=10**6)
+COMPACTED = LogConfig(64 * KIB, 9 * KIB, 10**12, compact=True, min_dirty_ratio=0)
 CONFIGS = {
+    (UUID(int=4), 0): COMPACTED,
     (UUID(int=1), 0): KEPT,
     (UUID(int=1), 1): KEPT,
     (UUID(int=2), 0): TRIMMED,
@@ -48,6 +52,7 @@ class History:
     """What one partition was sent, by offset, and what it has promised."""
 
     values: list[bytes] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)
     batches: dict[int, bytes] = field(default_factory=dict)
     """By end offset."""
     promised: int = 0
@@ -80,7 +85,7 @@ class Simulation:
         self.storage = self.logs.storage
         for id, history in self.histories.items():
             history.promised = end = self.partitions[id].end_offset
-            del history.values[end:]
+            del history.values[end:], history.keys[end:]
             history.batches = {at: batch for at, batch in history.batches.items() if at <= end}
         disk.on_step = self.memory.on_step = self._step
 
@@ -115,27 +120,35 @@ class Simulation:
             await self.storage.migrator.spill_round()
         else:
             for id, history in self.histories.items():
-                if CONFIGS[id] is not KEPT:
+                if CONFIGS[id] in (TRIMMED, EMPTIED):
                     history.deletable = 10**9
             await self.logs.tidy(now_ms=now_ms() + 2 * 10**6)
             for id, history in self.histories.items():
                 history.deletable = self.partitions[id].start_offset
+            await self._compact()
+
+    async def _compact(self):
+        migrating = asyncio.create_task(self.storage.migrator.run())
+        await Cleaner(self.logs).clean(self._offload, now_ms=now_ms())
+        migrating.cancel()
 
     def _append(self):
         rng = self.rng
-        id = rng.choice(list(CONFIGS))
+        id = rng.choice([*CONFIGS, (UUID(int=4), 0)])
         history = self.histories[id]
         start = len(history.values)
         # Few sizes, so that a recycled block's old batches often lie where new ones would.
         values = [rng.randbytes(rng.choice([40, 900, 3000])) for _ in range(rng.choice([1, 1, 3]))]
-        batch = batch_of(*values, producer_id=7, producer_epoch=0, base_sequence=start)
+        keys = [bytes([rng.randrange(4)]) for _ in values]
+        batch = batch_of(*values, keys=keys, producer_id=7, producer_epoch=0, base_sequence=start)
         end = start + len(values)
         history.values += values
+        history.keys += keys
         history.batches[end] = bytes(batch)
         try:
             offset = self.partitions[id].append(batch, check_batch(batch, KEPT, True, False))
         except Backpressure:
-            del history.values[start:], history.batches[end]
+            del history.values[start:], history.keys[start:], history.batches[end]
             return False
         assert offset == start
         promise = partial(setattr, history, "promised", end)
@@ -165,8 +178,13 @@ class Simulation:
             start, end = partition.start_offset, partition.end_offset
             assert start <= history.deletable, "retention took too much"
             assert end >= (promised[id] if promised else history.promised), "a promise was broken"
-            assert _read_all(partition) == history.values[start:end], "a record is stale"
             assert end <= len(history.values)
+            found = _read_all(partition)
+            assert all(history.values[at] == found[at] for at in found), "a record is stale"
+            needed = range(start, end)
+            if partition.config.compact:
+                needed = {history.keys[at]: at for at in needed}.values()
+            assert found.keys() >= set(needed), "a record is missing"
             if start < end:
                 last = read_header(memoryview(history.batches[end]))
                 assert partition.producers.check(last) == end - last.record_count
@@ -177,11 +195,12 @@ async def _inline(work):
 
 
 def _read_all(partition):
-    values, offset = [], partition.start_offset
+    values, offset = {}, partition.start_offset
     while offset < partition.end_offset:
         try:
             partition.read(offset, max_bytes=32 * KIB).send(None)
         except StopIteration as done:
-            values += values_in(done.value.data)
+            records = (r for pair in split_batches(done.value.data) for r in read_records(*pair))
+            values |= {record.offset: bytes(record.value) for record in records}
             offset = done.value.end_offset
     return values

@@ -24,13 +24,18 @@ async def test_every_promised_record_survives_a_cut_at_every_step(mode, fault_se
     assert simulation.cuts > 200
 
 
+async def test_the_simulation_catches_an_old_journal_laid_over_a_compacted_file(monkeypatch):
+    monkeypatch.setattr("headrace_broker.tiers.spill.Spill.supersede", lambda *_: None)
+    await _finds_a_fault("disk")
+
+
 async def _finds_a_fault(mode):
     with pytest.raises((AssertionError, StartupError, Refused)):  # noqa: PT012
         for seed in range(5):
             await Simulation(seed, **MODES[mode]).run()
 
 
-@pytest.mark.parametrize("skipped", [".log", ".journal", "partitions", "journal", "-0"])
+@pytest.mark.parametrize("skipped", [".log", ".journal", ".draft", "partitions", "journal", "-0"])
 async def test_the_simulation_catches_a_missing_sync(monkeypatch, skipped):
     sync = ModelDisk.sync
     monkeypatch.setattr(

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import uuid
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,7 +21,6 @@ _ARTIFACTS = [
     ("org.apache.kafka", "kafka_2.13", VERSION),
     ("org.apache.kafka", "kafka-tools", VERSION),
     ("org.apache.kafka", "kafka-streams", VERSION),
-    ("org.apache.kafka", "connect-mirror", VERSION),
     # Kafka's logging back end comes in its tarball, but not with its artifacts.
     ("org.apache.logging.log4j", "log4j-slf4j-impl", _LOG4J_VERSION),
     ("org.apache.logging.log4j", "log4j-core", _LOG4J_VERSION),
@@ -46,7 +46,7 @@ class KafkaUnavailable(Error):
 def libraries() -> Path:
     """Return the folder of Kafka's jars, fetching them the first time."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace"
-    folder = cache / f"kafka-{VERSION}"
+    folder = cache / f"kafka-{VERSION}-{zlib.crc32(repr(_ARTIFACTS).encode()):08x}"
     for program in ["java"] if folder.is_dir() else ["java", "mvn"]:
         if not shutil.which(program):
             raise KafkaUnavailable(f"Apache Kafka needs `{program}`; install Java 17 and Maven")

@@ -12,13 +12,14 @@ Invariants:
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
 import msgspec
 
 from headrace_broker.errors import Code, Refused
+from headrace_broker.groups import consumer_protocol
 
 
 class State(StrEnum):
@@ -233,8 +234,17 @@ class ClassicGroup:
             return set()
         if self.protocol_type != "consumer" or self.facts.protocol is None:
             return None
-        found = [_topics_in(m.protocols.get(self.facts.protocol)) for m in self.members.values()]
+        found = [
+            consumer_protocol.subscribed_topics(m.protocols.get(self.facts.protocol, b""))
+            for m in self.members.values()
+        ]
         return None if None in found else {topic for each in found for topic in each or ()}
+
+    def assigned_partitions(self) -> Iterator[tuple[str, tuple[str, int]]]:
+        """Yield each consumer's id with each of its topics and partitions."""
+        for member in self.members.values() if self.protocol_type == "consumer" else ():
+            for key in consumer_protocol.assigned_partitions(member.assignment):
+                yield member.id, key
 
     def next_deadline_ms(self) -> int | None:
         times = [at for id, at in self._expiry.items() if id not in self._tickets]
@@ -366,17 +376,3 @@ class ClassicGroup:
 
 def _rebalancing() -> Refused:
     return Refused(Code.REBALANCE_IN_PROGRESS, "the group is rebalancing")
-
-
-def _topics_in(subscription: bytes | None) -> list[str] | None:
-    """Read the array of strings that follows the version in a consumer's metadata."""
-    if subscription is None or len(subscription) < 6:
-        return None
-    topics, at = [], 6
-    for _ in range(int.from_bytes(subscription[2:6])):
-        end = at + 2 + int.from_bytes(subscription[at : at + 2])
-        if end > len(subscription):
-            return None
-        topics.append(subscription[at + 2 : end].decode(errors="replace"))
-        at = end
-    return topics

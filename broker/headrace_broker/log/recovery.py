@@ -71,6 +71,8 @@ def recover(
     evidence, hot_damage = _gather(ids, journal, blocks)
     partitions, facts = {}, []
     for id in ids:
+        if seal := evidence[id].seal:  # A cut may leave older journals, but not the one with this.
+            facts.append(Entry(ChannelId(*id, seal), SEAL))
         recovery = _PartitionRecovery(disk, layout, id, evidence.pop(id))
         found = partitions[id] = recovery.run()
         hot_damage |= recovery.hot_damage

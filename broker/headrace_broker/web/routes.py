@@ -10,16 +10,18 @@ from aiohttp.typedefs import Handler
 from headrace.errors import InvalidArgument, topic_not_found
 from headrace.formats import feed as messages
 from headrace.names import check_snapshot_name
-from headrace_broker.cluster.topics import Topic
+from headrace_broker.cluster.topics import INTERNAL, Topic
 from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.delivery import Delivery, http_status
 from headrace_broker.feed.service import Feed
 from headrace_broker.log.partition import now_ms
+from headrace_broker.web.groups import Reset, group_report, reset_group
 from headrace_broker.web.reports import broker_report, snapshot_report, topic_report
 
 T = TypeVar("T")
 
 _SNAPSHOT = "/api/v1/topics/{name}/snapshots/{snapshot:[^/]+}"
+_GROUP = "/api/v1/groups/{name:[^/]+}"
 
 
 class _Pinning(msgspec.Struct):
@@ -44,6 +46,10 @@ class Routes:
                 web.put(_SNAPSHOT, self._change_snapshot),
                 web.patch(_SNAPSHOT, self._change_snapshot),
                 web.delete(_SNAPSHOT, self._change_snapshot),
+                web.get("/api/v1/groups", self._groups),
+                web.get(_GROUP, self._group),
+                web.delete(_GROUP, self._delete_group),
+                web.put(f"{_GROUP}/offsets", self._reset_group),
                 web.get("/api/v1/feed/schemas/{name}", self._schemas),
                 web.post("/api/v1/feed/open", self._open),
                 web.post("/api/v1/feed/close", self._close),
@@ -82,7 +88,9 @@ class Routes:
 
     async def _topics(self, request: web.Request) -> web.Response:
         topics = self._feed.node.topics.by_name
-        return web.json_response([topic_report(topics[name]) for name in sorted(topics)])
+        return web.json_response(
+            [topic_report(topics[name]) for name in sorted(topics.keys() - INTERNAL)]
+        )
 
     async def _topic(self, request: web.Request) -> web.Response:
         return web.json_response(topic_report(self._named(request.match_info["name"])))
@@ -105,6 +113,24 @@ class Routes:
         if request.method != "DELETE" and pinned is not None:
             named = await snapshots.pin(topic, name, pinned)
         return web.json_response(snapshot_report(name, named))
+
+    async def _groups(self, request: web.Request) -> web.Response:
+        node = self._feed.node
+        names = sorted(node.groups.coordinator.groups)
+        return web.json_response([group_report(node, name) for name in names])
+
+    async def _group(self, request: web.Request) -> web.Response:
+        return web.json_response(group_report(self._feed.node, request.match_info["name"]))
+
+    async def _delete_group(self, request: web.Request) -> web.Response:
+        await self._feed.node.groups.delete(request.match_info["name"])
+        return web.json_response({})
+
+    async def _reset_group(self, request: web.Request) -> web.Response:
+        wanted = msgspec.json.decode(await request.read(), type=Reset)
+        return web.json_response(
+            await reset_group(self._feed.node, request.match_info["name"], wanted)
+        )
 
     async def _schemas(self, request: web.Request) -> web.Response:
         return _packed(await self._feed.manifests.schemas(self._named(request.match_info["name"])))

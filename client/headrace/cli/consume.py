@@ -1,1 +1,100 @@
-app = None
+"""`headrace consume`."""
+
+import base64
+import json
+import os
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+
+from headrace.address import DEFAULT_ADDRESS
+from headrace.cli.options import Broker, Json, Topic
+from headrace.cli.output import printable
+from headrace.consumer import Consumer, Record
+
+app = typer.Typer(add_completion=False)
+
+_BROKEN_PIPE = 141
+
+
+@app.command(no_args_is_help=True)
+def consume(
+    topic: Topic,
+    group: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Go on from this group's offsets, and commit."),
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Wait for more at the end.")
+    ] = False,
+    latest: Annotated[bool, typer.Option("--latest", help="Start at the end, and follow.")] = False,
+    count: Annotated[
+        int | None, typer.Option("--count", "-n", min=0, help="Stop after so many.")
+    ] = None,
+    keys: Annotated[bool, typer.Option("--keys", help="Print each key and a tab first.")] = False,
+    msgpack: Annotated[
+        bool, typer.Option("--msgpack", help="Show msgpack values as JSON.")
+    ] = False,
+    broker: Broker = DEFAULT_ADDRESS,
+    as_json: Json = False,
+) -> None:
+    """Print a topic's committed records, one per line. For tables, see `headrace export`."""
+    out, on_terminal = sys.stdout.buffer, sys.stdout.isatty()
+    try:
+        with Consumer(
+            broker,
+            topic,
+            group=group,
+            start="latest" if latest else "earliest",
+            decode="msgpack" if msgpack else None,
+            follow=follow or latest,
+        ) as consumer:
+            records = islice(consumer, count)
+            lines = (_line(record, keys, msgpack, on_terminal) for record in records)
+            for part in _json_array(records) if as_json else lines:
+                out.write(part)
+                if group or follow or latest:  # A record must be out before it counts as done.
+                    out.flush()
+            out.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())  # Or exiting would flush, and fail.
+        sys.exit(_BROKEN_PIPE)
+
+
+def _line(record: Record, keys: bool, decoded: bool, on_terminal: bool) -> bytes:
+    value = _dumps(record.value) if decoded else record.value or b""
+    fields = [record.key or b"", value] if keys else [value]
+    if on_terminal:
+        fields = [printable(field.decode(errors="backslashreplace")).encode() for field in fields]
+    return b"\t".join(fields) + b"\n"
+
+
+def _json_array(records: Iterator[Record]) -> Iterator[bytes]:
+    yield b"["
+    for number, record in enumerate(records):
+        yield b",\n"[not number :] + _dumps(record._asdict())
+    yield b"\n]\n"
+
+
+def _dumps(value: object) -> bytes:
+    return json.dumps(_plain(value)).encode()
+
+
+def _plain(value: Any) -> Any:
+    """Bytes become text where they are UTF-8, and otherwise `{"base64": ...}`."""
+    match value:
+        case bytes():
+            try:
+                return value.decode()
+            except UnicodeDecodeError:
+                return {"base64": base64.b64encode(value).decode()}
+        case dict():
+            return {str(_plain(key)): _plain(each) for key, each in value.items()}
+        case list() | tuple():
+            return list(map(_plain, value))
+        case float():
+            return value if abs(value) < float("inf") else None
+    return value if value is None or isinstance(value, str | int) else str(value)

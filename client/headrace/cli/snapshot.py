@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from headrace.address import DEFAULT_ADDRESS
-from headrace.admin import Admin, SnapshotInfo
+from headrace.admin import Admin
 from headrace.cli.options import Broker, Json, Topic
 from headrace.cli.output import print_json, print_table
+from headrace.reports import SnapshotInfo
 
 app = typer.Typer(
     help="List, make, pin and drop a topic's named snapshots.",

@@ -9,32 +9,57 @@ from headrace.address import DEFAULT_ADDRESS
 from headrace.admin import Admin
 from headrace.cli.options import Broker, Json, Topic, parse_pairs
 from headrace.cli.output import print_json, print_table
+from headrace.errors import InvalidArgument
 from headrace.units import format_size, parse_duration_ms, parse_size
 
 app = typer.Typer(
-    help="Create, list, describe and delete topics.", add_completion=False, no_args_is_help=True
+    help="Create, list, describe, alter and delete topics.",
+    add_completion=False,
+    no_args_is_help=True,
 )
+
+Config = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=VALUE", help="A Kafka topic setting, such as retention.ms=2h."),
+]
 
 
 @app.command()
 def create(
     name: Topic,
     partitions: Annotated[int | None, typer.Option(metavar="N", show_default="1")] = None,
-    config: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="A Kafka topic setting, such as retention.ms=2h."),
-    ] = None,
+    config: Config = None,
     broker: Broker = DEFAULT_ADDRESS,
     as_json: Json = False,
 ) -> None:
     """Create a topic."""
-    pairs = parse_pairs(config, flag="--config")
-    settings = {key: _without_unit(key, value) for key, value in pairs.items()}
-    topic = Admin(broker).create_topic(name, partitions=partitions, config=settings)
+    topic = Admin(broker).create_topic(name, partitions=partitions, config=_settings(config))
     if as_json:
         print_json(asdict(topic))
     else:
         print(f"Created {name} with {len(topic.partitions)} partition(s).")
+
+
+@app.command()
+def alter(
+    name: Topic,
+    partitions: Annotated[int | None, typer.Option(metavar="N", help="More than it has.")] = None,
+    config: Config = None,
+    unset: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Put a setting back to its default.")
+    ] = None,
+    broker: Broker = DEFAULT_ADDRESS,
+) -> None:
+    """Change a topic's settings, or add partitions."""
+    changes = {**dict.fromkeys(unset or ()), **_settings(config)}
+    if partitions is None and not changes:
+        raise InvalidArgument("there is nothing to change; give --config, --unset or --partitions")
+    Admin(broker).alter_topic(name, partitions=partitions, config=changes)
+    print(f"Changed {name}.")
+
+
+def _settings(pairs: list[str] | None) -> dict[str, str | int]:
+    return {k: _without_unit(k, v) for k, v in parse_pairs(pairs, flag="--config").items()}
 
 
 def _without_unit(key: str, value: str) -> str | int:

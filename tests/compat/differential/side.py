@@ -88,7 +88,7 @@ class Side:
                 )
 
     def read(self, topic, offset, **options):
-        """Fetch to the end, since a broker may stop wherever it likes, and note it as one answer."""
+        """Fetch to the end, since a broker may stop anywhere, and note it as one answer."""
         what, batches, aborted = f"read {topic} from {offset} with {options}", [], set()
         while True:
             with self.quietly():

@@ -1,0 +1,88 @@
+"""What a broker says about its topics, snapshots and groups."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartitionInfo:
+    """`hot_bytes` and `disk_bytes` overlap: spilled data stays hot until its room is needed."""
+
+    index: int
+    start_offset: int
+    end_offset: int
+    size_bytes: int
+    hot_bytes: int
+    disk_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopicInfo:
+    name: str
+    id: str
+    config: dict[str, str]
+    partitions: list[PartitionInfo]
+
+    @property
+    def records(self) -> int:
+        return sum(p.end_offset - p.start_offset for p in self.partitions)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(p.size_bytes for p in self.partitions)
+
+    @property
+    def hot_bytes(self) -> int:
+        return sum(p.hot_bytes for p in self.partitions)
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(p.disk_bytes for p in self.partitions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotInfo:
+    """The offsets are per partition, and the times are since the Unix epoch."""
+
+    name: str
+    start_offsets: list[int]
+    end_offsets: list[int]
+    leader_epochs: list[int]
+    created_ms: int
+    used_ms: int
+    pinned: bool
+    expired: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemberInfo:
+    id: str
+    instance_id: str | None
+    client_id: str
+    client_host: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffsetInfo:
+    """`offset` is None where nothing is committed yet. `lag` counts offsets, markers included."""
+
+    topic: str
+    partition: int
+    offset: int | None
+    end_offset: int
+    lag: int
+    member_id: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupInfo:
+    """`protocol` is `classic` or `consumer`, and `state` is as Kafka names it."""
+
+    name: str
+    protocol: str
+    state: str
+    members: list[MemberInfo]
+    offsets: list[OffsetInfo]
+
+    @property
+    def lag(self) -> int:
+        return sum(each.lag for each in self.offsets)

@@ -1,9 +1,12 @@
 import random
 import socket
 
+import psutil
 import pytest
 
 from headrace_bench.wire import FETCH, METADATA, Connection, decode_response, encode_request
+from tests.support.apis import Api, create_topic
+from tests.support.commands import eventually
 from tests.support.records import (
     YESTERDAY_MS,
     batch_of,
@@ -98,3 +101,26 @@ def test_every_offset_and_time_is_found_in_either_tier(start):
             assert list_offset(wire, "t", -3).offset == times.index(max(times))
         broker.stop()
         broker = start()
+
+
+def test_no_partition_starves_whatever_order_a_client_asks_in(wire, topic):
+    create_topic(wire, topic := f"{topic}-wide", 5)
+    for partition in [*range(5)] * 5:
+        produce(wire, topic, batch_of(b"x" * 1000), partition=partition)
+    offsets = dict.fromkeys(range(5), 0)
+    for _ in range(10):
+        answer = wire.call(Api.Fetch, 12, **fetch_fields(topic, offsets, max_bytes=1500))
+        for each in answer.responses[0].partitions:
+            offsets[each.partition_index] += len(values_in(each.records))
+    assert offsets == dict.fromkeys(range(5), 2)
+
+
+def test_a_parked_fetch_does_not_wake_the_broker(start):
+    broker = start(retention_check_interval="1h")
+    process = psutil.Process(broker.process.pid)
+    with Connection(broker.address) as wire:
+        create_topic(wire, "t", 500)
+        eventually(lambda: broker.report()["hot_tier"]["allocated_bytes"] > 7 << 20)
+        wakes = process.num_ctx_switches().voluntary
+        wire.call(Api.Fetch, 12, **fetch_fields("t", dict.fromkeys(range(500), 0), wait_s=2))
+        assert process.num_ctx_switches().voluntary - wakes < 20

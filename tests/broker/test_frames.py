@@ -10,6 +10,8 @@ import pytest
 
 from headrace_bench import wire as api
 from headrace_bench.wire import Connection, decode_response, encode_request, produce_fields
+from headrace_broker.cluster.topic_config import HONOURED, WITHOUT_EFFECT
+from tests.support.apis import Api, ms, offsets_field
 from tests.support.records import batch_of, fetch_fields, stored_values
 
 
@@ -67,6 +69,38 @@ def test_a_newer_client_is_told_which_versions_to_use(wire):
     assert wire.call(api.API_VERSIONS, 0).error_code == 0
 
 
+def _coordinator_samples():
+    member = {"group_id": "g", "member_id": "", "generation_id": 1}
+    times = {"session_timeout": ms(6000), "rebalance_timeout": ms(1)}
+    protocols = {"protocol_type": "consumer", "protocols": [{"name": "r", "metadata": b"\0" * 9}]}
+    beat = {
+        "member_id": "m",
+        "member_epoch": 0,
+        "subscribed_topic_regex": "t.*",
+        "topic_partitions": [],
+    }
+    producer = {"transactional_id": "x", "producer_id": 0, "producer_epoch": 0}
+    adding = producer | {"topics": [{"name": "t", "partitions": (0,)}]}
+    offsets = {"topics": offsets_field("t", 1)}
+    config = {"name": "cleanup.policy", "config_operation": 2, "value": "compact"}
+    change = {"resource_type": 2, "resource_name": "t", "configs": [config]}
+    trim = [{"name": "t", "partitions": [{"partition_index": 0, "offset": 0}]}]
+    return [
+        (Api.JoinGroup, [4, 9], member | times | protocols),
+        (Api.SyncGroup, [0, 4], member | {"assignments": []}),
+        (Api.LeaveGroup, [0, 5], member | {"members": [{"member_id": "m"}]}),
+        (Api.ConsumerGroupHeartbeat, [1], member | times | beat),
+        (Api.OffsetCommit, [2, 9], member | offsets | {"group_id": "h"}),
+        (Api.OffsetFetch, [9], {"groups": [{"group_id": "h", "topics": None}]}),
+        (Api.InitProducerId, [1], producer | {"transaction_timeout": ms(1000)}),
+        (Api.AddPartitionsToTxn, [3], {f"v3_and_below_{k}": v for k, v in adding.items()}),
+        (Api.TxnOffsetCommit, [3], member | producer | offsets),
+        (Api.EndTxn, [3], producer | {"committed": True}),
+        (Api.DeleteRecords, [2], {"topics": trim}),
+        (Api.IncrementalAlterConfigs, [1], {"resources": [change], "validate_only": True}),
+    ]
+
+
 def test_mutated_requests_find_no_bug(start):
     broker, rng = start(auto_create_topics=False), random.Random(0)
     named = [{"name": "t", "topic_id": None}]
@@ -91,6 +125,7 @@ def test_mutated_requests_find_no_bug(start):
             {"transactional_id": None, "transaction_timeout": api.TIMEOUT},
         ),
         (api.DESCRIBE_CONFIGS, [1, 4], {"resources": resources}),
+        *_coordinator_samples(),
     ]
     requests = [
         encode_request(k, v, **fields)[4:] for k, versions, fields in samples for v in versions
@@ -115,8 +150,18 @@ def test_mutated_requests_find_no_bug(start):
 
 def test_the_docs_list_the_versions_that_are_advertised(wire):
     page = (Path(__file__).parents[2] / "docs" / "kafka.md").read_text()
-    listed = [tuple(map(int, pair)) for pair in re.findall(r"\| (\d+)-(\d+) \|", page)]
-    advertised = [
-        (key.min_version, key.max_version) for key in wire.call(api.API_VERSIONS, 0).api_keys
-    ]
-    assert listed == [(3, advertised[0][1]), *advertised[1:]]
+    listed = {
+        name: (int(low), int(high or low))
+        for name, low, high in re.findall(r"`(\w+)` (\d+)(?:-(\d+))?", page)
+    }
+    keys = wire.call(api.API_VERSIONS, 0).api_keys
+    advertised = {Api(key.api_key).name: (key.min_version, key.max_version) for key in keys}
+    assert listed == advertised | {"Produce": (3, advertised["Produce"][1])}
+
+
+def test_the_docs_list_every_topic_setting_by_its_effect():
+    page = (Path(__file__).parents[2] / "docs" / "kafka.md").read_text()
+    section = page.partition("## Topic settings")[2].partition("\n## ")[0]
+    honoured, _, others = section.partition("have no effect")
+    assert [name for name in HONOURED if f"`{name}`" not in honoured] == []
+    assert [name for name in WITHOUT_EFFECT if f"`{name}`" not in others] == []

@@ -8,6 +8,7 @@ import pytest
 
 from headrace import Error
 from headrace.units import GIB, MIB
+from headrace_bench.brokers.process import free_ports
 from headrace_bench.wire import METADATA, Connection
 from headrace_broker.tiers.hot import auto_size
 from tests.support.commands import fails
@@ -114,6 +115,19 @@ def test_the_pool_sizes_itself_to_what_is_free():
 def test_it_advertises_what_it_is_told_to(start):
     with Connection(start(advertised_address="broker.example").address) as wire:
         assert wire.call(METADATA, 4, topics=[]).brokers[0].host == "broker.example"
+
+
+def test_each_listener_advertises_its_own_address(start):
+    [port] = free_ports(1)
+    second = {"second_listener": f"127.0.0.1:{port}", "second_advertised_address": "inside:29092"}
+    broker = start(advertised_address="[::1]:1234", **second)
+    for address, expected in [
+        (broker.address, ("::1", 1234)),
+        (f"127.0.0.1:{port}", ("inside", 29092)),
+    ]:
+        with Connection(address) as wire:
+            answers = wire.call(METADATA, 4, topics=[]).brokers[0], wire.call(10, 0, key="g")
+        assert [(each.host, each.port) for each in answers] == [expected] * 2
 
 
 def test_an_http_error_names_its_cause(broker):

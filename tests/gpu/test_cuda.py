@@ -1,12 +1,15 @@
 """All that needs a real GPU. `make gpu-check` runs it."""
 
 import json
+import os
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 
 import pytest
 
 import headrace
+from headrace.gpu.devices import NoGpu, discover
 from tests.support.commands import headrace_command, succeeds
 from tests.support.profiles import report, rows_of, run_ranks
 from tests.support.tables import ids_of, numbered, publish
@@ -17,6 +20,8 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(autouse=True)
 def cuda(torch):
     if not torch.cuda.is_available():
+        with suppress(NoGpu):
+            pytest.fail(f"this PyTorch cannot use {discover(os.environ)[0].name}")
         pytest.skip("there is no GPU")
     return torch.cuda
 

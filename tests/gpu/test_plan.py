@@ -133,5 +133,7 @@ def test_gpus_are_found_through_nvml_within_what_the_variables_allow(gpus, jobs_
     assert devices(CUDA_VISIBLE_DEVICES="1,MIG-y") == ["GPU-bb", "MIG-y"]
     assert devices(NVIDIA_VISIBLE_DEVICES="MIG-x") == ["MIG-x"]
     assert devices(CUDA_VISIBLE_DEVICES="GPU-a", CUDA_DEVICE_MEMORY_LIMIT_0="7000m") == ["GPU-aa"]
+    gpus.set({"uuid": "GPU-forbidden"}, {"uuid": "GPU-one", "gib": 80, "exclusive": True})
+    assert devices() == ["GPU-one"]
     gpus.set()
     assert "--gpus 2x16GiB" in fails("share", "plan", file)

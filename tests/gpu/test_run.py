@@ -93,10 +93,31 @@ def test_a_failure_leaves_the_others_running_and_the_queue_moving(jobs_file, tmp
 
 def test_a_job_waits_for_memory_that_others_hold(gpus, jobs_file, tmp_path):
     gpus.set({"uuid": "GPU-a", "gib": 16, "used_gib": 12})
-    with running(tmp_path, jobs_file(job("a", "", 8))) as (process, log):
+    with running(tmp_path, jobs_file(job("a", "", 8), job("b", WAIT, 1))) as (_, log):
         eventually(lambda: "a is queued" in log())
-        gpus.set({"uuid": "GPU-a", "gib": 16})
-        assert process.wait(30) == 0
+        gpus.set({"uuid": "GPU-a", "gib": 16, "used_gib": 2})
+        eventually(lambda: "a ended with code 0" in log())
+
+
+def test_described_gpus_stay_within_those_that_are_visible(jobs_file, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    file = jobs_file(job("a", SHOW))
+    assert environments(run(file, "--gpus", "16GiB"))["a"]["CUDA_VISIBLE_DEVICES"] == "3"
+    assert "allow only '3'" in run(file, "--gpus", "2x16GiB").stderr
+
+
+def test_jobs_are_stopped_even_while_nobody_reads_the_logs(jobs_file):
+    file = jobs_file(job("a", "while True: print('x' * 999)"))
+    command = [sys.executable, "-m", "headrace", "share", "run", file, "--gpus", "16GiB"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            [child] = psutil.Process(process.pid).children()
+            eventually(lambda: child.status() == psutil.STATUS_SLEEPING)
+            process.terminate()
+            eventually(lambda: is_gone(child.pid))
+        finally:
+            process.kill()
 
 
 def test_lines_stay_whole_and_prefixed_and_arguments_stay_text(jobs_file):

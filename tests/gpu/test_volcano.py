@@ -41,7 +41,7 @@ def test_each_job_requests_its_memory_in_a_queue_for_its_priority(objects):
     queues = {o["metadata"]["name"]: o["spec"] for o in objects if o["kind"] == "Queue"}
     jobs = [each for each in objects if each["kind"] == "Job"]
     assert len({job["metadata"]["name"] for job in jobs}) == len(JOBS)
-    assert [queues[job["spec"]["queue"]]["priority"] for job in jobs] == [1, 0, 2, 1]
+    assert [queues[job["spec"]["queue"]]["priority"] for job in jobs] == [1000, 999, 1005, 1000]
     assert [spec["reclaimable"] for spec in queues.values()] == [True, False, False]
     assert [container(job)["image"] for job in jobs[1:3]] == ["ours:2", "mine:1"]
     assert container(jobs[0])["resources"]["limits"] == {

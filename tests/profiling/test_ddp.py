@@ -39,7 +39,8 @@ def step():
 
 with headrace.profile("first.json") as profile:
     profile.attach(timed)
-    profile.attach(timed_halved, hook=fp16_compress_hook)
+    profile.attach(timed_halved)
+    timed_halved.register_comm_hook(None, fp16_compress_hook)
     try:
         profile.attach(halved)
     except headrace.InvalidArgument as error:
@@ -56,7 +57,7 @@ copy.deepcopy(timed)
 @pytest.mark.usefixtures("torch")
 def test_gradients_are_unchanged_to_the_bit_and_every_bucket_is_recorded(tmp_path):
     outputs = run_ranks(3, PRELUDE + UNCHANGED + END, folder=tmp_path)
-    assert all("hook=" in output for output in outputs)
+    assert all("after attaching" in output for output in outputs)
     row = rows_of(*tmp_path.glob("second-*.json"))["all-reduce"]
     ranks, models, layers = 3, 2, 3
     assert row["occurrences"] > ranks * models
@@ -64,19 +65,23 @@ def test_gradients_are_unchanged_to_the_bit_and_every_bucket_is_recorded(tmp_pat
 
 
 TRAINER = """
-late = rank == 1 and sys.argv[3]
+late = rank == 1 and sys.argv[3].removesuffix(" with buffers")
 def transform(batch):
     time.sleep(0.1 if late == "data" else 0)
     return batch
 stream = headrace.Stream(
     *sys.argv[1:3], batch_size=10, format="torch", transform=transform, transform_threads=1
 )
-model = DDP(torch.nn.Linear(1, 1))
+net = torch.nn.Linear(1, 1)
+if "buffers" in sys.argv[3]:
+    net.register_buffer("mean", torch.zeros(1))
+model = DDP(net)
 if sys.argv[3] == "link":
     def slowly(_, bucket):
         arrived = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
         return arrived.then(lambda future: time.sleep(0.1) or future.value()[0])
-    headrace.profile("unused.json").attach(model, hook=slowly)
+    next(iter(stream))  # The variable attaches here, and a later hook must still be taken.
+    model.register_comm_hook(None, slowly)
 for batch in stream:
     time.sleep(0.1 if late == "compute" else 0)
     model(batch["half"][:1, None].float())[0, 0].backward()
@@ -85,7 +90,12 @@ for batch in stream:
 
 @pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize(
-    ("ranks", "planted", "advice"), [(3, "compute", "data in time"), (2, "data", "transform")]
+    ("ranks", "planted", "advice"),
+    [
+        (3, "compute", "data in time"),
+        (2, "data", "transform"),
+        (2, "compute with buffers", "data in time"),
+    ],
 )
 def test_a_straggler_is_named_with_no_change_to_the_code(
     broker, topic, tmp_path, ranks, planted, advice
@@ -94,10 +104,9 @@ def test_a_straggler_is_named_with_no_change_to_the_code(
     script, env = PRELUDE + TRAINER + END, {"HEADRACE_PROFILE": "trace.json"}
     run_ranks(ranks, script, broker.address, topic, planted, folder=tmp_path, env=env)
     found = report(tmp_path / "trace.json")
-    assert {row["name"]: row["occurrences"] for row in found["transfers"]} == {
-        "all-reduce": 20 * ranks,
-        "stream fetch": 20 * ranks,
-    }
+    kinds = ["all-reduce", "stream fetch", *["buffer broadcast"] * ("buffers" in planted)]
+    counts = {row["name"]: row["occurrences"] for row in found["transfers"]}
+    assert counts == dict.fromkeys(kinds, 20 * ranks)
     diagnosis = found["diagnosis"]
     assert (diagnosis["cause"], diagnosis["straggler_rank"]) == ("straggler", 1)
     assert "rank 1" in diagnosis["summary"]

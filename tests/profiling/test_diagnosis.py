@@ -34,6 +34,12 @@ def test_a_slow_model_is_compute_bound(broker, topic, diagnose, transport):
     assert found["cause"] == "compute"
 
 
+def test_a_producer_that_stops_is_named(broker, topic, diagnose):
+    publish(broker, topic, numbered(1000))
+    found = diagnose(broker.address, topic, batch_size=100, follow=True, idle_timeout=1)
+    assert found["cause"] == "producer"
+
+
 def test_a_slow_producer_is_named(broker, topic, diagnose):
     def trickle():
         with headrace.Producer(broker.address) as producer:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from dataclasses import make_dataclass
 from itertools import islice, repeat
 
 import numpy as np
@@ -110,7 +111,30 @@ def test_a_dataloader_is_counted_once(torch, open_stream, trace, workers, watche
         list(profile.watch(loader) if watched else loader)
     found = report(trace)
     assert found["transfers"][0]["occurrences"] == 10
-    assert ("loader" in found["diagnosis"]["shares"]) == bool(workers)
+    assert "loader" in found["diagnosis"]["shares"]
+
+
+def test_a_loaders_own_work_is_put_down_to_the_loader(torch, open_stream, trace):
+    loader = torch.utils.data.DataLoader(open_stream(), None, collate_fn=lambda _: time.sleep(0.1))
+    with headrace.profile(trace):
+        list(loader)
+    assert report(trace)["diagnosis"]["cause"] == "loader"
+
+
+def test_any_kind_of_batch_is_profiled_and_moved(torch, open_stream, trace):
+    kind = make_dataclass("Batch", ["x"], frozen=True)
+    with headrace.profile(trace):
+        assert len(list(open_stream(format="torch", transform=lambda b: b["id"].to_sparse()))) == 10
+        moved = open_stream(format="torch", device="meta", transform=lambda b: kind(b["id"]))
+        assert all(batch.x.is_meta for batch in moved)
+
+
+def test_a_launcher_that_only_opens_a_stream_leaves_the_trace_alone(
+    open_stream, broker, topic, tmp_path
+):
+    script = "import headrace, sys; headrace.Stream(*sys.argv[1:], batch_size=1)"
+    run_ranks(1, script, broker.address, topic, folder=tmp_path, env={"HEADRACE_PROFILE": "t.json"})
+    assert not (tmp_path / "t.json").exists()
 
 
 def test_memory_is_bounded_and_the_totals_stay_whole(trace):
@@ -160,7 +184,7 @@ def test_a_killed_trainer_leaves_a_trace(open_stream, broker, topic, trace):
     env = os.environ | {"HEADRACE_PROFILE": str(trace)}
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=env) as trainer:
         try:
-            eventually(lambda: trace.exists() and trace.read_text().count('"wait"') == 10)
+            eventually(lambda: trace.exists() and trace.read_text().count('"wait"') == 11)
         finally:
             trainer.kill()
     assert rows_of(trace)[FETCH]["occurrences"] == 10

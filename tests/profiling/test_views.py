@@ -49,7 +49,13 @@ def test_a_browser_shows_the_table_and_the_timeline_and_names_stay_text(broker, 
     publish(broker, topic, numbered(1000))
     with headrace.profile(trace):
         list(headrace.Stream(broker.address, topic, batch_size=100, transform=dict))
-    assert sum(event["ph"] == "f" for event in json.loads(trace.read_text())["traceEvents"]) == 10
+    assert (
+        sum(
+            (event["ph"], event["name"]) == ("f", "stream fetch")
+            for event in json.loads(trace.read_text())["traceEvents"]
+        )
+        == 10
+    )
     [rank] = trace_file.load([trace])
     rank.host = "<script>document.title = 'run'</script>"
     trace_file.save(trace, rank)

@@ -27,6 +27,9 @@ class Library:
         return 0
     def nvmlDeviceGetName(self, handle, out, size): out.value = b"Simulated"; return 0
     def nvmlDeviceGetMaxMigDeviceCount(self, handle, out): out._obj.value = 7; return 0
+    def nvmlDeviceGetComputeMode(self, handle, out):
+        out._obj.value = pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS * ("exclusive" in find(handle))
+        return 0
     def nvmlDeviceGetMigMode(self, handle, now, pending):
         now._obj.value = 1
         return 0 if "slices" in find(handle) else pynvml.NVML_ERROR_NOT_SUPPORTED
@@ -36,7 +39,7 @@ class Library:
         put_handle(out, 100 * (index.value + 1) + ctypes.cast(handle, ctypes.c_void_p).value - 1)
         return 0
     def nvmlDeviceGetMemoryInfo(self, handle, out):
-        if "slices" in (card := find(handle)):
+        if "gib" not in (card := find(handle)) or "slices" in card:
             return pynvml.NVML_ERROR_NO_PERMISSION
         out._obj.total = card["gib"] << 30
         out._obj.free = (card["gib"] - card.get("used_gib", 0)) << 30

@@ -97,9 +97,13 @@ class Delivery:
         return copied
 
     def _lease(self, batches: Batches, offset: int) -> Place | None:
-        header = read_header(batches.data)
-        if batches.source is None or header.attributes & CODEC_BITS:
+        if batches.source is None or (header := read_header(batches.data)).attributes & CODEC_BITS:
             return None
+        records = list_records(batches.data[HEADER_BYTES : header.size_bytes])
+        found = bisect_left(records, (offset - header.base_offset,))
+        if found == len(records) or header.base_offset + records[found][0] != offset:
+            raise _compacted(offset)
+        _, _, at, size_bytes = records[found]
         channel, position = batches.source
         if (lease := channel.lease(position)) is None:
             return None
@@ -110,8 +114,6 @@ class Delivery:
             self.files.append(fd)
         else:
             os.close(fd)
-        records = list_records(batches.data[HEADER_BYTES : header.size_bytes])
-        _, _, at, size_bytes = records[bisect_left(records, (offset - header.base_offset,))]
         return Place(number, start + HEADER_BYTES + at, max(size_bytes, 0))
 
 
@@ -151,10 +153,16 @@ def owned(batches: Batches) -> memoryview:
     return memoryview(bytes(batches.data)) if batches.source else batches.data
 
 
-def value_at(batch: memoryview, offset: int) -> memoryview:
-    header = read_header(batch)
-    records = read_records(header, batch[: header.size_bytes])
-    return next(record.value for record in records if record.offset == offset) or memoryview(b"")
+def value_at(data: memoryview, offset: int) -> memoryview:
+    for header, batch in split_batches(data):
+        for record in read_records(header, batch):
+            if record.offset == offset:
+                return record.value or memoryview(b"")
+    raise _compacted(offset)
+
+
+def _compacted(offset: int) -> Gone:
+    return Gone(f"the record at offset {offset} was compacted away while nothing held it")
 
 
 def _extract(batches: Sequence[tuple[Range, memoryview]], query: feed.Query) -> list[memoryview]:

@@ -10,6 +10,7 @@ Part = tuple[UUID, int]
 Assignment = dict[str, set[Part]]
 Assignor = Callable[[Mapping[UUID, int], Mapping[str, Collection[UUID]], Assignment], Assignment]
 """From the topics' sizes, the members' topics and the last assignment, to the next."""
+_Held = dict[str, dict[UUID, list[int]]]
 
 
 def _subscribers(subscriptions: Mapping[str, Collection[UUID]]) -> dict[UUID, list[str]]:
@@ -38,51 +39,48 @@ def assign_uniform(
 ) -> Assignment:
     """Even out the members' counts, and move as few partitions as that takes."""
     subscribers = _subscribers(subscriptions)
-    held: dict[UUID, dict[str, list[int]]] = {topic: defaultdict(list) for topic in subscribers}
-    load = dict.fromkeys(subscriptions, 0)
+    held: _Held = {member: defaultdict(list) for member in subscriptions}
+    free = {topic: set(range(sizes[topic])) for topic in subscribers}
     for member, topics in subscriptions.items():
         for topic, index in sorted(last.get(member, ())):
-            if topic in topics and index < sizes[topic]:
-                held[topic][member].append(index)
-                load[member] += 1
+            if topic in topics and index in free[topic]:
+                held[member][topic].append(index)
+                free[topic].remove(index)
+    load = {member: sum(map(len, topics.values())) for member, topics in held.items()}
     # Topics with few subscribers first: the others can then make up the difference.
-    for topic in sorted(subscribers, key=lambda topic: len(subscribers[topic])):
+    for topic in sorted(filter(free.get, free), key=lambda topic: len(subscribers[topic])):
         lightest = sorted((load[member], member) for member in subscribers[topic])
-        for index in sorted(set(range(sizes[topic])).difference(*held[topic].values())):
+        for index in sorted(free[topic]):
             member = lightest[0][1]
-            held[topic][member].append(index)
+            held[member][topic].append(index)
             load[member] += 1
             heapq.heapreplace(lightest, (load[member], member))
     while _even_out(subscribers, held, load):
         pass
-    assignment: Assignment = {member: set() for member in subscriptions}
-    for topic, by_member in held.items():
-        for member, indexes in by_member.items():
-            assignment[member].update((topic, index) for index in indexes)
-    return assignment
+    return {
+        member: {(topic, index) for topic, indexes in topics.items() for index in indexes}
+        for member, topics in held.items()
+    }
 
 
-def _even_out(
-    subscribers: Mapping[UUID, list[str]],
-    held: Mapping[UUID, dict[str, list[int]]],
-    load: dict[str, int],
-) -> bool:
-    """Move one partition from each of the heaviest members that can spare one, if any can."""
-    for level in sorted(set(load.values()), reverse=True):
-        if level < min(load.values()) + 2:
+def _even_out(subscribers: Mapping[UUID, list[str]], held: _Held, load: dict[str, int]) -> bool:
+    """Move partitions one at a time, each from the heaviest who can spare one. Say if any moved."""
+    givers, moved = dict.fromkeys(load), False
+    while givers:
+        giver = max(givers, key=load.__getitem__)
+        if load[giver] < min(load.values()) + 2:
             break
-        givers, moved = {member for member in load if load[member] == level}, False
-        for topic, members in subscribers.items():
-            for giver in [m for m, indexes in held[topic].items() if indexes and m in givers]:
-                taker = min(members, key=load.__getitem__)
-                if load[taker] + 2 > level:
-                    break
-                held[topic][taker].append(held[topic][giver].pop())
-                load[giver], load[taker], moved = level - 1, load[taker] + 1, True
-                givers.remove(giver)
-        if moved:
-            return True
-    return False
+        for topic in reversed(held[giver]):
+            taker = min(subscribers[topic], key=load.__getitem__)
+            if load[taker] + 2 <= load[giver]:
+                held[taker][topic].append(held[giver][topic].pop())
+                load[giver], load[taker], moved = load[giver] - 1, load[taker] + 1, True
+                if not held[giver][topic]:
+                    del held[giver][topic]
+                break
+        else:
+            del givers[giver]
+    return moved
 
 
 ASSIGNORS: dict[str, Assignor] = {"uniform": assign_uniform, "range": assign_range}

@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 from headrace_broker.errors import Refused, SyncFailed
 from headrace_broker.log import sidecar, swap
-from headrace_broker.log.compaction import Damaged, Pass, Rewritten, Source
+from headrace_broker.log.compaction import Pass, Rewritten, Source
 from headrace_broker.log.logs import Logs
 from headrace_broker.log.partition import Partition, now_ms
 from headrace_broker.log.segment import Segment
@@ -64,9 +64,6 @@ class Cleaner:
             try:
                 if segments := cleanable(partition, now_ms=now_ms):
                     await self._compact(partition, segments, offload, now_ms)
-            except Damaged as error:
-                self._damaged.add(partition)
-                log.error("%s; its partition is not compacted until the broker restarts", error)
             except (OSError, Refused) as error:
                 if not (partition.deleted or segments[0].channel.dropped):
                     log.error("cannot compact %s (%s)", segments[0].channel.path.parent, error)
@@ -94,7 +91,7 @@ class Cleaner:
         )
         await storage.flush()  # The segments, and the markers that decided their transactions.
         try:
-            for rewritten in await offload(work):
+            for rewritten in await self._run(work, partition, offload):
                 async with self._logs.reshaping:
                     if not await self._install(partition, rewritten):
                         break
@@ -102,6 +99,20 @@ class Cleaner:
             with suppress(OSError):
                 folder = segments[0].channel.path.parent
                 await storage.threads.write(partial(swap.discard_drafts, storage.disk, folder))
+
+    async def _run(self, work: Pass, partition: Partition, offload: Offload) -> list[Rewritten]:
+        try:
+            return await offload(work)
+        except OSError:
+            raise
+        except Exception as error:  # A pass changes nothing, so no fault of its stops the broker.
+            self._damaged.add(partition)
+            log.error(
+                "%s is not compacted until the broker restarts: %r",
+                work.sources[0].path.parent,
+                error,
+            )
+            return []
 
     async def _install(self, partition: Partition, new: Rewritten) -> bool:
         storage, end_offset = self._storage, new.summary.end_offset

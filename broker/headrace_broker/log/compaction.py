@@ -28,6 +28,7 @@ from headrace_broker.log import sidecar, swap
 from headrace_broker.log.aborts import Aborted, Aborts
 from headrace_broker.log.config import NEVER, LogConfig
 from headrace_broker.log.index import NO_TIMESTAMP, Index, Summary
+from headrace_broker.log.producers import Producers
 from headrace_broker.log.scan import read_batches, tables_in
 from headrace_broker.tiers.device import Disk
 
@@ -36,6 +37,8 @@ MAX_KEYS = 500_000
 _DIGEST_BYTES = 16
 _WRITE_BYTES = 4 * MIB
 _MAX_SPAN = 2**31 - 1
+_EARLIEST_MS = -(2**62)
+"""So that the distance from any horizon fits 64 bits."""
 
 
 class Damaged(Exception):
@@ -129,7 +132,7 @@ class Pass:
         expired = has_horizon and header.base_timestamp <= self.now_ms
         # A record without a key dates from before the topic was compacted. Kafka drops it too.
         kept = [
-            (header.base_timestamp + time_delta, is_tombstone, records[rest:end])
+            (max(header.base_timestamp + time_delta, _EARLIEST_MS), is_tombstone, records[rest:end])
             for delta, time_delta, key, is_tombstone, rest, end in list_keys(records)
             if key is not None
             and latest.get(_digest(key), -1) <= header.base_offset + delta
@@ -213,7 +216,9 @@ class _Output:
         self._write()
         if (head := sidecar.read_head(self._disk, source.path)) is None:
             raise Damaged(f"{source.path}: its index is damaged")
-        self._producers = head.producers
+        producers = Producers.decode(head.producers)
+        producers.open.clear()  # Their markers are going, so a scan from here would never end them.
+        self._producers = producers.encode()
 
     def finish(self, mapped_offset: int) -> Rewritten:
         self._close_gap()

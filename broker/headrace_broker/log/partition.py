@@ -276,7 +276,9 @@ class Partition:
             self.check_offset(offset)
             segment = self.segments[self._number_at(offset)]
             try:
-                return await use(segment)
+                result = await use(segment)
+                if not segment.replaced:  # Or its aborted records would outlive the list of aborts.
+                    return result
             except Refused:
                 if not segment.replaced:
                     raise

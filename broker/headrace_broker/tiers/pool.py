@@ -41,7 +41,7 @@ class Policy(StrEnum):
 
     CACHE = "cache"
     KEEP = "keep"
-    """It goes only when no other can."""
+    """It goes last. Up to half the pool, writers wait for a spill rather than take it."""
     DRAIN = "drain"
     """It is the first to go."""
 
@@ -75,7 +75,14 @@ class Restock:
 
 
 class Pool:
-    def __init__(self, memory: Memory, size_bytes: int, *, on_need: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        size_bytes: int,
+        *,
+        on_need: Callable[[], None],
+        is_spilling: Callable[[], bool],
+    ) -> None:
         assert size_bytes >= MIN_POOL_BYTES, size_bytes
         self.size_bytes = size_bytes
         self.persistent = memory.persistent
@@ -85,6 +92,7 @@ class Pool:
         """How many channels have a block open for appends."""
         self._memory = memory
         self._on_need = on_need
+        self._is_spilling = is_spilling
         self._sizes = _block_sizes(size_bytes)
         self._limit_bytes = size_bytes
         self._names = count()
@@ -148,12 +156,16 @@ class Pool:
         self._free_bytes += block.size_bytes
 
     def _evict(self) -> bool:
-        while queue := self._evictable or self._kept:
+        while queue := self._evictable or (self._kept if self._may_evict_kept() else None):
             block, holder = queue.popitem(last=False)
             if holder.surrender(block):
                 self.release(block)
                 return True
         return self._end_leases(list(self._orphans))
+
+    def _may_evict_kept(self) -> bool:
+        kept_bytes = sum(block.size_bytes for block in self._kept)
+        return kept_bytes > self._limit_bytes // 2 or not self._is_spilling()
 
     def spilled(self, block: Block, holder: Holder) -> None:
         """Note that a block is wholly on disk. It is evicted after those spilled before it."""

@@ -52,7 +52,9 @@ class Storage:
         self._needs_stock = asyncio.Event()
         self._progress = asyncio.Event()
         self._progress_at = monotonic()
-        self.pool = Pool(memory, pool_bytes, on_need=self._needs_stock.set)
+        self.pool = Pool(
+            memory, pool_bytes, on_need=self._needs_stock.set, is_spilling=self._is_spilling
+        )
         self.migrator = Migrator(
             spill,
             threads.write,
@@ -60,6 +62,9 @@ class Storage:
             max_unsynced_s=max_unsynced_s,
             on_progress=self._made_progress,
         )
+
+    def _is_spilling(self) -> bool:
+        return self.migrator.backlog.size_bytes > 0
 
     def channel(self, id: ChannelId, size_bytes: int) -> MixChannel:
         path = self.layout.segment(id)

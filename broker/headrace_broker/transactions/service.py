@@ -87,7 +87,7 @@ class Transactions:
         for id, state in self.all().items():
             self._ids[state.producer_id] = id
             if before_loss[id]:
-                await self._write(self._slots[id], state.aborted(fence=True))
+                await self._write(self._slots[id], state.fenced())
             else:
                 self._admit(id, state)
         await self._settle_open()
@@ -204,7 +204,13 @@ class Transactions:
         try:
             if commit:
                 await self._storage.make_safe()  # And with the data, the last commit's markers.
-            ended = state.committed(first_offsets) if commit else state.aborted(fence=fence)
+            ended = (
+                state.committed(first_offsets)
+                if commit
+                else state.fenced()
+                if fence
+                else state.aborted()
+            )
             await self._write(slot, ended)
         finally:
             if slot.state is state:

@@ -88,13 +88,15 @@ class Transaction(msgspec.Struct, frozen=True):
         commit = Commit(self.producer_id, first_offsets)
         return replace(self, phase=Phase.COMMITTED, partitions=frozenset(), last_commit=commit)
 
-    def aborted(self, *, fence: bool) -> "Transaction":
-        """Fence a producer that did not ask for this, or it would carry on unaware."""
-        ended = replace(self, phase=Phase.ABORTED, partitions=frozenset())
+    def aborted(self) -> "Transaction":
+        if self.phase is not Phase.ONGOING:
+            return self
+        return replace(self, phase=Phase.ABORTED, partitions=frozenset())
+
+    def fenced(self) -> "Transaction":
+        """Abort without the producer's asking, and keep it from carrying on unaware."""
         epoch = min(self.epoch, _LAST_EPOCH) + 1
-        return (
-            replace(ended, epoch=epoch, replaced=(self.producer_id, self.epoch)) if fence else ended
-        )
+        return replace(self.aborted(), epoch=epoch, replaced=(self.producer_id, self.epoch))
 
 
 def unmapped() -> Refused:

@@ -74,8 +74,12 @@ def _line(record: Record, keys: bool, decoded: bool, on_terminal: bool) -> bytes
 
 def _json_array(records: Iterator[Record]) -> Iterator[bytes]:
     yield b"["
-    for number, record in enumerate(records):
-        yield b",\n"[not number :] + _dumps(record._asdict())
+    try:
+        for number, record in enumerate(records):
+            yield b",\n"[not number :] + _dumps(record._asdict())
+    except (KeyboardInterrupt, SystemExit):  # Which is how following ends.
+        yield b"\n]\n"
+        raise
     yield b"\n]\n"
 
 

@@ -12,6 +12,7 @@ from headrace.errors import DataError, InvalidArgument
 from headrace.profiling import trace_file
 from headrace.profiling.diagnosis import diagnose, fit, stall_share
 from headrace.profiling.html_report import render
+from headrace.profiling.records import UNFINISHED
 from headrace.profiling.table import HEADINGS, tabulate
 from headrace.units import parse_rate
 
@@ -41,7 +42,7 @@ def profile(
     ranks = trace_file.load(traces)
     if html and html.exists() and any(html.samefile(trace) for trace in traces):
         raise InvalidArgument(f"--html {html} would overwrite the trace; give another name")
-    if not (ranks := [rank for rank in ranks if rank.totals]):
+    if not (ranks := [rank for rank in ranks if rank.totals.keys() - {UNFINISHED}]):
         raise DataError(
             "no transfer began and ended inside this profile; put the training loop in its block"
         )

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +14,7 @@ from headrace.errors import InvalidArgument
 from headrace.gpu.caps import MPS_FOLDER, has_mps
 from headrace.gpu.devices import described, discover
 from headrace.gpu.jobs import gather_jobs
-from headrace.gpu.packing import HEADROOM_BYTES, Device, Packer
+from headrace.gpu.packing import HEADROOM_BYTES, Packer
 from headrace.gpu.supervisor import Supervisor, say
 from headrace.gpu.volcano import Cluster, manifests
 from headrace.units import MIB, format_size, parse_size, seconds
@@ -69,13 +68,17 @@ def run(
     mps: Annotated[bool, typer.Option(help="Use an MPS daemon if one is running.")] = True,
 ) -> None:
     """Run the jobs, and end with the exit code of the first that fails."""
-    jobs, look = gather_jobs(file, commands or (), sizes or ()), _finder(gpus)
-    packer, grace_s = Packer(look(), parse_size(headroom)), seconds("--grace", grace)
+    jobs = gather_jobs(file, commands or (), sizes or ())
+    look = partial(discover, os.environ) if gpus is None else partial(described, gpus, os.environ)
+    packer, grace_s = (
+        Packer(look(), parse_size(headroom), mps and has_mps(os.environ)),
+        seconds("--grace", grace),
+    )
     packer.require_possible(jobs)
     environment = dict(os.environ)
     if not mps:
         environment[MPS_FOLDER] = os.devnull  # CUDA finds no daemon there, and goes on without.
-    elif has_mps(environment):
+    elif packer.mps:
         say("MPS is running, so jobs compute side by side and the driver enforces their caps")
     sys.exit(Supervisor(jobs, packer, look, environment, grace_s=grace_s).run())
 
@@ -91,7 +94,8 @@ def plan(
 ) -> None:
     """Show which jobs would start at once, and where."""
     jobs = gather_jobs(file, commands or (), sizes or ())
-    packer = Packer(_finder(gpus)(), parse_size(headroom))
+    devices = discover(os.environ) if gpus is None else described(gpus, {})
+    packer = Packer(devices, parse_size(headroom), has_mps(os.environ))
     packer.require_possible(jobs)
     placed = packer.place(jobs, {})
     queued = [job for job in packer.in_turn(jobs) if job not in placed]
@@ -156,7 +160,3 @@ def volcano(
             raise InvalidArgument(f"cannot write {output}: {error.strerror}") from error
     if not (image or all(job.image for job in jobs)):
         say(f"jobs that name no image get {_IMAGE}; give --image one that has your code")
-
-
-def _finder(gpus: str | None) -> Callable[[], list[Device]]:
-    return partial(discover, os.environ) if gpus is None else partial(described, gpus, os.environ)

@@ -91,6 +91,8 @@ def decode_rows(
 
 
 def _row(value: memoryview, codec: str) -> Row:
+    if not value:
+        raise ValueError("it is empty, or a tombstone")
     row = _DECODERS[codec](value)
     if type(row) is not dict:
         raise ValueError(f"it holds a {type(row).__name__}")

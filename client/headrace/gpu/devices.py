@@ -30,10 +30,14 @@ def described(text: str, environment: Mapping[str, str]) -> list[Device]:
         if not count or size_bytes < MIB:
             raise InvalidArgument(f"--gpus {text!r} is not a list of GPUs; write it like 2x16GiB")
         sizes += [size_bytes] * count
-    visible = _allowed(environment) or []
-    ids = visible if len(visible) >= len(sizes) else map(str, range(len(sizes)))
+    if not (ids := _allowed(environment) or []):
+        ids = list(map(str, range(len(sizes))))
+    if len(ids) < len(sizes):
+        raise InvalidArgument(
+            f"--gpus has {len(sizes)} GPUs, and the variables allow only {','.join(ids)!r}"
+        )
     return [
-        Device(number, id, "as described", size_bytes)
+        Device(int(id) if id.isdecimal() else number, id, "as described", size_bytes)
         for number, (id, size_bytes) in enumerate(zip(ids, sizes, strict=False))
     ]
 
@@ -58,8 +62,11 @@ def nvml() -> Iterator[Any]:
 def discover(environment: Mapping[str, str]) -> list[Device]:
     """Return the GPUs and MIG slices that this process may use, as they are now."""
     with nvml() as library:
-        cards = [_card(library, number) for number in range(library.nvmlDeviceGetCount())]
-    devices = [device for _, each in cards for device in each]
+        cards = {}
+        for number in range(library.nvmlDeviceGetCount()):
+            with suppress(library.NVMLError):  # It may be lost, or someone else's.
+                cards[number] = _card(library, number)
+    devices = [device for _, each in cards.values() for device in each]
     if (allowed := _allowed(environment)) is not None:
         names = {d: (d.id, cards[d.number][0]) for d in devices}
         devices = [d for d in devices if any(_means(name, d.number, *names[d]) for name in allowed)]
@@ -106,4 +113,11 @@ def _device(library: Any, handle: Any, number: int) -> Device:
     with suppress(library.NVMLError):  # Older drivers do not tell their own part.
         reserved_bytes = library.nvmlDeviceGetMemoryInfo(handle, library.nvmlMemory_v2).reserved
     uuid, name = library.nvmlDeviceGetUUID(handle), library.nvmlDeviceGetName(handle)
-    return Device(number, uuid, name, memory.total, memory.total - memory.free, reserved_bytes)
+    exclusive = False
+    with suppress(library.NVMLError):
+        exclusive = (
+            library.nvmlDeviceGetComputeMode(handle) == library.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+        )
+    return Device(
+        number, uuid, name, memory.total, memory.total - memory.free, reserved_bytes, exclusive
+    )

@@ -22,6 +22,8 @@ class Device:
     """For now, by the driver and by processes that are not ours."""
     withheld_bytes: int = 0
     """For good: the driver's part, or all that lies beyond a pod's grant."""
+    exclusive: bool = False
+    """Whether it admits one process. Under MPS that is the server, which admits all."""
 
     @property
     def is_slice(self) -> bool:
@@ -40,6 +42,7 @@ Placement = dict[Job, Device]
 class Packer:
     devices: Sequence[Device]
     headroom_bytes: int = HEADROOM_BYTES
+    mps: bool = False
 
     def need(self, job: Job) -> int:
         return job.memory_bytes + self.headroom_bytes
@@ -102,4 +105,5 @@ class Packer:
         )
 
     def _fits(self, job: Job, device: Device, tenants: Sequence[Job]) -> bool:
-        return not (device.is_slice and tenants) and self.need(job) <= self.free(device, tenants)
+        single = device.is_slice or (device.exclusive and not self.mps)
+        return not (single and tenants) and self.need(job) <= self.free(device, tenants)

@@ -47,13 +47,13 @@ class Supervisor:
         self._trainers: dict[Job, Trainer] = {}
         self._queued: set[Job] = set()
         self._failures: dict[str, int] = {}
-        self._kill_at: float | None = None
+        self._stopping = False
         self._look_at = 0.0
         self._selector = selectors.DefaultSelector()
 
     def run(self) -> int:
         """Return 0 if every job did, and otherwise the code of the first that failed."""
-        with self._selector, _signals() as signals:
+        with self._selector, _signals(self._pass_on) as signals:
             self._selector.register(signals, selectors.EVENT_READ)
             try:
                 while self._waiting or self._trainers:
@@ -66,9 +66,7 @@ class Supervisor:
 
     def _turn(self, signals: socket.socket) -> None:
         now = time.monotonic()
-        if self._kill_at is not None and now >= self._kill_at:
-            self._signal_all(signal.SIGKILL)
-        due = self._look_at if self._waiting else self._kill_at or now + _LOOK_EVERY_S
+        due = self._look_at if self._waiting else now + _LOOK_EVERY_S
         for key, _ in self._selector.select(max(due - now, 0.01)):
             if key.data is None:
                 for number in signals.recv(256):
@@ -76,16 +74,21 @@ class Supervisor:
             elif key.data.pump() is None:
                 self._selector.unregister(key.fileobj)
         self._reap()
-        if self._waiting and time.monotonic() >= self._look_at:
+        if self._waiting and not self._stopping and time.monotonic() >= self._look_at:
             self._look_at = time.monotonic() + _LOOK_EVERY_S
             self._start_what_fits()
 
     def _start_what_fits(self) -> None:
-        # Where our jobs run, NVML's figure includes theirs, so the one from before them stands.
         busy = {device.id for device in self._placed.values()}
         with suppress(NoGpu):
-            idle = {device.id: device for device in self._look() if device.id not in busy}
-            devices = [idle.get(device.id, device) for device in self._packer.devices]
+            now = {device.id: device.taken_bytes for device in self._look()}
+            # Where our jobs run, NVML's figure includes theirs, so it only tells when others go.
+            devices = [
+                replace(d, taken_bytes=min(now[d.id], d.taken_bytes) if d.id in busy else now[d.id])
+                if d.id in now
+                else d
+                for d in self._packer.devices
+            ]
             self._packer = replace(self._packer, devices=devices)
         for job, device in self._packer.place(self._waiting, self._placed).items():
             self._waiting.remove(job)
@@ -129,24 +132,27 @@ class Supervisor:
                 self._failures[job.name] = code
             self._look_at = 0
 
+    def _pass_on(self, number: int) -> None:
+        """This runs in the handler, so that jobs can be stopped while a write of logs is stuck."""
+        if number == signal.SIGALRM or (number == signal.SIGINT and self._stopping):
+            self._signal_all(signal.SIGKILL)
+        elif number in _PASSED_ON:
+            self._signal_all(number)
+        if number in _STOPPING and not self._stopping:
+            self._stopping = True
+            signal.setitimer(signal.ITIMER_REAL, max(self._grace_s, 0.001))
+
     def _on_signal(self, number: int) -> None:
-        if number not in _PASSED_ON:
-            return
-        self._signal_all(number)
         if number not in _STOPPING:
             return
-        if self._kill_at is None:
-            self._kill_at = time.monotonic() + self._grace_s
-            say(f"passed on {signal.Signals(number).name}; jobs have {self._grace_s:g} s to end")
-        elif number == signal.SIGINT:
-            self._kill_at = time.monotonic()
+        say(f"passed on {signal.Signals(number).name}; jobs have {self._grace_s:g} s to end")
         while self._waiting:
             job = self._waiting.pop(0)
             say(f"{job.name} will not start")
             self._failures[job.name] = 128 + number
 
     def _signal_all(self, number: int) -> None:
-        for trainer in self._trainers.values():
+        for trainer in list(self._trainers.values()):
             trainer.signal(number)
 
 
@@ -159,18 +165,22 @@ def _trace_of(job: Job, given: str) -> str:
 
 
 @contextmanager
-def _signals() -> Iterator[socket.socket]:
-    """Yield a socket that receives the number of each signal."""
+def _signals(handle: Callable[[int], None]) -> Iterator[socket.socket]:
+    """Yield a socket that receives the number of each signal, after `handle` has had it."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.setblocking(False)
         signal.set_wakeup_fd(theirs.fileno())
         # One that is ignored stays so, here and in the jobs: that is how nohup works.
         caught = [n for n in _PASSED_ON if signal.getsignal(n) != signal.SIG_IGN]
-        before = {n: signal.signal(n, lambda *_: None) for n in (*caught, signal.SIGCHLD)}
+        before = {
+            n: signal.signal(n, lambda number, _: handle(number))
+            for n in (*caught, signal.SIGCHLD, signal.SIGALRM)
+        }
         try:
             yield ours
         finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
             signal.set_wakeup_fd(-1)
             for number, handler in before.items():
                 signal.signal(number, handler)

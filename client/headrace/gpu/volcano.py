@@ -15,6 +15,7 @@ from headrace.units import MIB
 _TASK = "trainer"
 _MAX_NAME = 63 - len(f"-{_TASK}-0")
 """Volcano names a pod JOB-TASK-INDEX, and that must be a DNS label."""
+_NORMAL, _MAX_WEIGHT = 1000, 65_535
 _LABELS = {"app.kubernetes.io/managed-by": "headrace"}
 
 
@@ -34,7 +35,7 @@ def manifests(jobs: Sequence[Job], cluster: Cluster) -> list[dict[str, Any]]:
         if name is not None and _dns_name(name) != name:
             raise InvalidArgument(f"{flag} {name!r} is no Kubernetes name; try {_dns_name(name)!r}")
     priorities = sorted({job.priority for job in jobs})
-    queues = [_queue(cluster.queue, priority, rank) for rank, priority in enumerate(priorities)]
+    queues = [_queue(cluster.queue, priority) for priority in priorities]
     names = {job.name for job in jobs}
     return [*queues, *(_job(job, _job_name(job, names), cluster) for job in jobs)]
 
@@ -54,12 +55,14 @@ def _queue_name(base: str, priority: int) -> str:
     return f"{base}-{'high' if priority > 0 else 'low'}-{abs(priority)}" if priority else base
 
 
-def _queue(base: str, priority: int, rank: int) -> dict[str, Any]:
+def _queue(base: str, priority: int) -> dict[str, Any]:
+    # Queues are shared by all files, so nothing here may depend on the other jobs in this one.
+    level = min(max(_NORMAL + priority, 1), _MAX_WEIGHT)
     return {
         "apiVersion": "scheduling.volcano.sh/v1beta1",
         "kind": "Queue",
         "metadata": {"name": _queue_name(base, priority), "labels": dict(_LABELS)},
-        "spec": {"weight": rank + 1, "priority": rank, "reclaimable": priority < 0},
+        "spec": {"weight": level, "priority": level, "reclaimable": priority < 0},
     }
 
 

@@ -1,7 +1,8 @@
 """Timing DDP's gradient all-reduces, through its one communication hook.
 
 DDP launches a bucket as soon as its gradients are ready. Once the last is launched, the backward
-pass has nothing left to compute, and waits for the buckets in order.
+pass has nothing left to compute, and waits for the buckets in order. A model with buffers, such as
+BatchNorm's, first broadcasts those, and then that is where a late rank is waited for.
 
 With NCCL a future completes when its work is queued, so the host's clock says nothing. The stamps
 are then CUDA events, and a stall is time for which the compute stream stood still.
@@ -11,19 +12,16 @@ import gc
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from headrace.errors import InvalidArgument
 from headrace.profiling import recorder
-from headrace.profiling.clocks import Clock, HostClock, clock_of
-from headrace.profiling.records import ALL_REDUCE, Transfer
+from headrace.profiling.clocks import Clock, HostClock, clock_of, recording_on
+from headrace.profiling.records import ALL_REDUCE, BROADCAST, Transfer
 
-Hook = Callable[[Any, Any], Any]
-
-_hooks: "WeakKeyDictionary[Any, Hook | None]" = WeakKeyDictionary()
-"""The models that are timed, and the user's own hook on each."""
+_timers: "WeakKeyDictionary[Any, _Timer]" = WeakKeyDictionary()
 
 
 @dataclass
@@ -34,25 +32,47 @@ class Bucket:
     arrived: Any = None
 
 
-def attach(model: Any, hook: Hook | None, state: Any) -> None:
+def attach(model: Any) -> None:
     model = getattr(model, "_orig_mod", model)  # Through torch.compile.
     if not isinstance(model, _model_types()):
         raise InvalidArgument(
             f"cannot attach a {type(model).__name__}; give the DistributedDataParallel around it"
         )
     ddp: Any = model
-    if ddp in _hooks and hook in (None, _hooks[ddp]):
-        return
-    backend = sys.modules["torch.distributed"].get_backend(ddp.process_group)
-    reduce = partial(hook, state) if hook else partial(_average, ddp.process_group)
-    try:
-        ddp.register_comm_hook(_Timer(reduce, on_host=backend == "gloo"), _timed)
-    except RuntimeError as error:
-        raise InvalidArgument(
-            "this model has a communication hook already, and DDP allows one; "
-            "give it to attach(model, hook=..., state=...) in place of register_comm_hook"
-        ) from error
-    _hooks[ddp] = hook
+    if ddp not in _timers:
+        backend = sys.modules["torch.distributed"].get_backend(ddp.process_group)
+        timer = _Timer(partial(_average, ddp.process_group), on_host=backend == "gloo")
+        try:
+            ddp.register_comm_hook(timer, _timed)
+        except RuntimeError as error:
+            raise InvalidArgument(
+                "this model has a communication hook already, and DDP allows one; "
+                "register yours after attaching"
+            ) from error
+        _timers[ddp] = timer
+        _wrap_methods(_model_types()[0])
+
+
+@cache
+def _wrap_methods(kind: Any) -> None:
+    """On the class, since a copy of a model would share whatever was put on the model."""
+    register, sync_buffers = kind.register_comm_hook, kind._sync_buffers
+
+    @wraps(register)
+    def register_comm_hook(ddp: Any, state: Any, hook: Any) -> None:
+        if timer := _timers.get(ddp):
+            timer.exchange = partial(hook, state)
+        else:
+            register(ddp, state, hook)
+
+    @wraps(sync_buffers)
+    def timed(ddp: Any) -> None:
+        if recorder.active and (timer := _timers.get(ddp)):
+            timer.broadcast(partial(sync_buffers, ddp), ddp.modules_buffers)
+        else:
+            sync_buffers(ddp)
+
+    kind.register_comm_hook, kind._sync_buffers = register_comm_hook, timed
 
 
 def find_models() -> list[Any]:
@@ -75,8 +95,8 @@ def _average(group: Any, bucket: Any) -> Any:
 
 
 class _Timer:
-    def __init__(self, reduce: Callable[[Any], Any], *, on_host: bool) -> None:
-        self._reduce = reduce
+    def __init__(self, exchange: Callable[[Any], Any], *, on_host: bool) -> None:
+        self.exchange = exchange
         self._on_host = on_host
         self._buckets: list[Bucket] = []
         self._step = 0
@@ -85,7 +105,8 @@ class _Timer:
         """A copy of a model has no hook, though it has a copy of this."""
 
     def reduce(self, bucket: Any) -> Any:
-        gradients, active = bucket.buffer(), recorder.active
+        gradients = bucket.buffer()
+        active = recording_on(gradients.device)
         clock = HostClock() if self._on_host or not active else clock_of(gradients.device)
         dense = gradients._values() if gradients.is_sparse else gradients
         timed = Bucket(dense.nbytes, clock.stamp())
@@ -95,7 +116,7 @@ class _Timer:
             value = future.value()
             return value[0] if isinstance(value, list) else value
 
-        future = self._reduce(bucket).then(arrive)
+        future = self.exchange(bucket).then(arrive)
         timed.launched = clock.stamp()
         self._buckets.append(timed)
         if bucket.is_last():
@@ -104,6 +125,23 @@ class _Timer:
             if active:
                 active.add_later(partial(settle, clock, buckets, self._step))
         return future
+
+    def broadcast(self, send: Callable[[], None], buffers: list[Any]) -> None:
+        if not (buffers and (active := recording_on(buffers[0].device))):
+            send()
+            return
+        clock = HostClock() if self._on_host else clock_of(buffers[0].device)
+        stamps, step = [clock.stamp()], self._step + 1
+        send()
+        stamps.append(clock.stamp())
+        size_bytes = sum(buffer.nbytes for buffer in buffers)
+
+        def settled() -> list[Transfer] | None:
+            if (times := clock.read(stamps)) is None:
+                return None
+            return [Transfer(BROADCAST, times[0], times[0], times[0], times[1], size_bytes, step)]
+
+        active.add_later(settled)
 
 
 def _timed(state: _Timer, bucket: Any) -> Any:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from headrace.profiling.records import ALL_REDUCE, FETCH, Rank, Stage
+from headrace.profiling.records import ALL_REDUCE, BROADCAST, FETCH, UNFINISHED, Rank, Stage
 
 DISK = "disk"
 BATCHING = "batching"
 LOADER = "loader"
 
-_WAITING = "waiting"
+_IN_ORDER_OF_BLAME = (*reversed(Stage), LOADER, BATCHING)
 
 
 def blame_fetches(rank: Rank) -> dict[str, float]:
@@ -20,20 +20,19 @@ def blame_fetches(rank: Rank) -> dict[str, float]:
     Each instant of a wait goes to the busy stage that is nearest the trainer. A bottleneck is busy
     all the time, while the stages after it starve and those before it soon fill their queues.
     """
-    share, spans = rank.stall_share(FETCH), rank.spans()
-    if rank.transport is None:
-        return {LOADER: share}
+    share, spans = rank.stall_share(FETCH, UNFINISHED), rank.spans()
     edges: list[tuple[int, int, str]] = []
-    for wait in rank.transfers(FETCH):
-        edges += [(wait.waited, 1, _WAITING), (wait.ended, -1, _WAITING)]
+    for wait in rank.transfers(FETCH, UNFINISHED):
+        unexplained = LOADER if wait.through_loader else BATCHING
+        edges += [(wait.waited, 1, unexplained), (wait.ended, -1, unexplained)]
     for span in spans:
         edges += [(span.started, 1, span.stage), (span.ended, -1, span.stage)]
     busy: Counter[str] = Counter()
     blamed: defaultdict[str, float] = defaultdict(float)
     last = 0
     for now, change, name in sorted(edges):
-        if busy[_WAITING] > 0:
-            blamed[next((s for s in reversed(Stage) if busy[s] > 0), BATCHING)] += now - last
+        if busy[BATCHING] > 0 or busy[LOADER] > 0:
+            blamed[next(name for name in _IN_ORDER_OF_BLAME if busy[name] > 0)] += now - last
         busy[name] += change
         last = now
     if read_ns := sum(s.ended - s.started for s in spans if s.stage == Stage.READ):
@@ -55,7 +54,7 @@ def blame_all_reduces(ranks: Sequence[Rank]) -> Gradients:
     ranks = [rank for rank in ranks if ALL_REDUCE in rank.totals]
     stalls: defaultdict[int, Counter[int]] = defaultdict(Counter)
     for rank in ranks:
-        for transfer in rank.transfers(ALL_REDUCE):
+        for transfer in rank.transfers(ALL_REDUCE, BROADCAST):
             stalls[transfer.step][rank.rank] += transfer.stall_ns
     exchange_ns = total_ns = 0
     late_ns: Counter[int] = Counter()
@@ -64,7 +63,7 @@ def blame_all_reduces(ranks: Sequence[Rank]) -> Gradients:
         exchange_ns += least_ns * len(step)
         late_ns[last] += step.total() - least_ns * len(step)
         total_ns += step.total()
-    share = fmean(rank.stall_share(ALL_REDUCE) for rank in ranks) if ranks else 0
+    share = fmean(rank.stall_share(ALL_REDUCE, BROADCAST) for rank in ranks) if ranks else 0
     if not total_ns or len(ranks) == 1:
         return Gradients(share, {})
     # A late rank does not wait for itself, so its cost is a mean over the others.

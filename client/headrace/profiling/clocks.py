@@ -1,9 +1,12 @@
 """Telling when things happened: on the host, or in the order of a CUDA stream."""
 
+import sys
 from collections.abc import Sequence
 from functools import cache
 from time import perf_counter_ns
 from typing import Any, Protocol
+
+from headrace.profiling import recorder
 
 _ANCHOR_NS = 10 * 10**9
 """CUDA gives intervals as 32-bit floats, which are good to a microsecond for about this long."""
@@ -58,3 +61,13 @@ def clock_of(device: Any) -> Clock:
     import torch
 
     return CudaClock(torch.cuda, device) if device.type == "cuda" else HostClock()
+
+
+def recording_on(device: Any) -> recorder.Recorder | None:
+    """Return the profile, unless a CUDA graph is being captured: its events cannot be read."""
+    capturing = (
+        recorder.active
+        and device.type == "cuda"
+        and sys.modules["torch"].cuda.is_current_stream_capturing()
+    )
+    return None if capturing else recorder.active

@@ -1,41 +1,33 @@
-"""Timing the waits on a DataLoader whose workers run a stream.
+"""Timing the waits on PyTorch's DataLoader.
 
-The trainer then waits on the loader, and the stream is in other processes. PyTorch has no hook
-there, so the loaders' iterators are wrapped, once and for good.
+A trainer that has one waits on it, and its stream may be in other processes. PyTorch has no hook
+there, so the loaders' iterator is wrapped, once and for good.
 """
 
 import sys
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from headrace.profiling.probes import Stopwatch
 
-_ITERATORS = {
-    "torch.utils.data.dataloader": "_MultiProcessingDataLoaderIter",
-    "torchdata.stateful_dataloader.stateful_dataloader": "_StatefulMultiProcessingDataLoaderIter",
-}
-_wrapped: set[type] = set()
 _stopwatches: "WeakKeyDictionary[Any, Stopwatch]" = WeakKeyDictionary()
 
 
 def watch_data_loaders() -> None:
-    for module, name in _ITERATORS.items():
-        kind = getattr(sys.modules.get(module), name, None)
-        if kind and kind not in _wrapped:
-            _wrapped.add(kind)
-            kind.__next__ = _timed(kind.__next__)
+    if kind := getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", None):
+        _watch(kind)
 
 
-def _timed(advance: Any) -> Any:
+@cache
+def _watch(kind: Any) -> None:
+    advance = kind.__next__
+
     @wraps(advance)
     def timed(iterator: Any) -> Any:
-        streams = sys.modules.get("headrace.stream.stream")
-        if not (streams and isinstance(getattr(iterator, "_dataset", None), streams.Stream)):
-            return advance(iterator)
         stopwatch = _stopwatches.pop(iterator, None) or Stopwatch()
         batch = stopwatch.time(partial(advance, iterator))
         _stopwatches[iterator] = stopwatch  # Not at an epoch's end: persistent workers start anew.
         return batch
 
-    return timed
+    kind.__next__ = timed

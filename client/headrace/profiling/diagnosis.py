@@ -85,8 +85,8 @@ _FINDINGS = {
     ),
     LOADER: _Finding(
         "loader",
-        "a loader whose work is out of sight, as in DataLoader workers",
-        "Profile a bare Stream, with transform= for the workers' job, to see which stage it is.",
+        "a loader whose work is out of sight, such as a DataLoader's workers or collate_fn",
+        "Profile a bare Stream, with transform= for that work, to see which stage it is.",
     ),
 }
 
@@ -159,7 +159,7 @@ def _straggler(
         summary = f"{lost}. Ranks take turns; rank {worst} causes the most, {part:.0%} of it."
         advice = "Even out the work per step, and give every rank cores of its own."
         return Diagnosis("straggler", summary, advice, worst, shares)
-    summary = f"{lost}: rank {worst}, on {host}, is late to the all-reduce."
+    summary = f"{lost}: rank {worst}, on {host}, is the last to each step."
     waits = own[worst]
     if sum(waits.values()) < lateness[worst] / 2:
         advice = "It has its data in time, so look at its device, its CPU and any extra work."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from headrace.profiling import recorder
-from headrace.profiling.records import FETCH, Span, Stage, Transfer
+from headrace.profiling.records import FETCH, UNFINISHED, Span, Stage, Transfer
 
 T = TypeVar("T")
 
@@ -53,11 +54,17 @@ class Stopwatch:
         waited = perf_counter_ns()
         try:
             batch = fetch()
+        except BaseException:
+            times = (waited, waited, waited, perf_counter_ns())
+            active.add(Transfer(UNFINISHED, *times, 0, through_loader=not self._transport))
+            raise
         finally:
             active.waiting.discard(thread)
         ended = self._handed_over = perf_counter_ns()
         started = waited if first else started
-        active.add(Transfer(FETCH, started, started, waited, ended, size_of(batch)))
+        active.add(
+            Transfer(FETCH, started, started, waited, ended, size_of(batch), 0, not self._transport)
+        )
         return batch
 
 
@@ -77,8 +84,13 @@ def size_of(value: Any) -> int:
     """Return the bytes in a batch. Long columns of objects are judged by their first few."""
     if isinstance(value, np.ndarray):
         return _size_of_items(value.ravel()) if value.dtype.hasobject else value.nbytes
-    if isinstance(size_bytes := getattr(value, "nbytes", None), int):
-        return size_bytes
+    try:
+        if isinstance(size_bytes := getattr(value, "nbytes", None), int):
+            return size_bytes
+    except RuntimeError:  # A sparse tensor, say. A profile must never stop a trainer.
+        return 0
+    if is_dataclass(value):
+        value = {each.name: getattr(value, each.name, None) for each in fields(value)}
     if isinstance(value, Mapping):
         return sum(map(size_of, value.values()))
     if isinstance(value, bytes | str):

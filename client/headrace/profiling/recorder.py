@@ -55,17 +55,18 @@ class Recorder:
         """Take transfers that may still be running, without ever waiting for them."""
         with self._lock:
             self._unsettled.append(transfers)
-            self._settle()
+        self.settle()
 
-    def _settle(self) -> None:
-        while self._unsettled and (ended := self._unsettled[0]()) is not None:
-            self._unsettled.popleft()
-            for transfer in ended:
-                self.add(transfer)
+    def settle(self) -> None:
+        """Only for the trainer's threads: from another, reading events could spoil a CUDA graph."""
+        with self._lock:
+            while self._unsettled and (ended := self._unsettled[0]()) is not None:
+                self._unsettled.popleft()
+                for transfer in ended:
+                    self.add(transfer)
 
     def contents(self) -> tuple[tuple[int, int], dict[str, Totals], list[Transfer | Span]]:
         with self._lock:
-            self._settle()
             totals = {name: copy(each) for name, each in self._totals.items()}
             return self._busy, totals, list(self._records.copy())
 

@@ -15,6 +15,9 @@ import msgspec
 FETCH = "stream fetch"
 COPY = "host-to-device copy"
 ALL_REDUCE = "all-reduce"
+BROADCAST = "buffer broadcast"
+UNFINISHED = "wait without a batch"
+"""One that an idle timeout, an error or the end of an epoch ended. It stalls, but moves nothing."""
 
 
 class Stage(StrEnum):
@@ -36,7 +39,9 @@ class Transfer(msgspec.Struct, array_like=True, gc=False, tag="t"):
     ended: int
     size_bytes: int
     step: int = 0
-    """Of an all-reduce: which backward pass it belongs to, the same on every rank."""
+    """Of a collective: which backward pass it leads up to, the same on every rank."""
+    through_loader: bool = False
+    """Of a fetch: whether something other than a stream was waited for."""
 
     @property
     def stall_ns(self) -> int:
@@ -91,12 +96,14 @@ class Rank(msgspec.Struct):
     def elapsed_ns(self) -> int:
         return max(self.busy_until - self.busy_from, 1)
 
-    def transfers(self, name: str | None = None) -> list[Transfer]:
-        return [r for r in self.records if isinstance(r, Transfer) and name in (None, r.name)]
+    def transfers(self, *names: str) -> list[Transfer]:
+        """Return those of some kinds, or of all."""
+        found = (record for record in self.records if isinstance(record, Transfer))
+        return [each for each in found if not names or each.name in names]
 
     def spans(self) -> list[Span]:
         return [record for record in self.records if isinstance(record, Span)]
 
-    def stall_share(self, name: str | None = None) -> float:
-        stall_ns = sum(t.stall_ns for kind, t in self.totals.items() if name in (None, kind))
+    def stall_share(self, *names: str) -> float:
+        stall_ns = sum(t.stall_ns for kind, t in self.totals.items() if not names or kind in names)
         return min(stall_ns / self.elapsed_ns, 1.0)

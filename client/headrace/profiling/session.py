@@ -48,18 +48,18 @@ class Profile:
         self._path = trace_file.writable(path)
         self._recorder: Recorder | None = None
         self._outer: Recorder | None = None
-        self._searches = 0
+        self._automatic = False
+        self._searches = _MODEL_SEARCHES
         self._ended = threading.Event()
         self._saving = threading.Lock()
         self._pid = os.getpid()
 
-    def attach(self, model: Any, *, hook: all_reduce.Hook | None = None, state: Any = None) -> None:
+    def attach(self, model: Any) -> None:
         """Record a `DistributedDataParallel` model's all-reduces. Every rank should do so.
 
-        This takes the model's one communication hook. To keep a hook of your own, pass it and its
-        state here.
+        Call this before any `register_comm_hook` of your own, which is then timed in its place.
         """
-        all_reduce.attach(model, hook, state)
+        all_reduce.attach(model)
         self._find_place()
 
     def watch(self, batches: Iterable[T]) -> Iterator[T]:
@@ -81,6 +81,8 @@ class Profile:
             return
         recorder.active = self._outer
         self._ended.set()
+        assert self._recorder is not None
+        self._recorder.settle()
         try:
             self._save()
         except Error as error:
@@ -90,7 +92,7 @@ class Profile:
 
     def _on_loop(self) -> None:
         self._find_place()
-        if self._searches and ranks.process_group_module():
+        if self._automatic and self._searches and ranks.process_group_module():
             self._searches -= 1
             for model in all_reduce.find_models():
                 self._searches = 0
@@ -118,7 +120,10 @@ class Profile:
     def _save(self) -> None:
         assert self._recorder is not None
         with self._saving:
-            trace_file.save(self._path, _describe(self._recorder))
+            rank = _describe(self._recorder)
+            # A launcher that only looked at a stream must not overwrite its ranks' trace.
+            if rank.totals or not self._automatic:
+                trace_file.save(self._path, rank)
 
 
 def on_new_stream() -> None:
@@ -127,7 +132,7 @@ def on_new_stream() -> None:
         watch_data_loaders()  # PyTorch may have been imported since the profile began.
     elif (path := os.environ.get(VARIABLE)) and not ranks.find_worker():
         session = Profile(path).__enter__()
-        session._searches = _MODEL_SEARCHES
+        session._automatic = True
         # Unlike atexit, this also runs in a child that multiprocessing has forked.
         Finalize(None, session.__exit__, (None, None, None), exitpriority=0)
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from headrace.profiling.records import COPY, FETCH, Rank
+from headrace.profiling.records import COPY, FETCH, UNFINISHED, Rank
 from headrace.units import format_size
 
 HEADINGS = [
@@ -54,7 +54,7 @@ def tabulate(
     """Return a row per kind of transfer, the worst first. Rates are in bytes per second."""
     hosts = Counter(rank.host for rank in ranks)
     rows = []
-    for name in {name for rank in ranks for name in rank.totals}:
+    for name in {name for rank in ranks for name in rank.totals} - {UNFINISHED}:
         totals = [rank.totals[name] for rank in ranks if name in rank.totals]
         count = sum(each.occurrences for each in totals)
         stall_ms = sum(each.stall_ns for each in totals) / count / 1e6

@@ -24,8 +24,7 @@ class Column:
         kind = _element_type(field.type)
         fractional = isinstance(self._fill, float) and not self._fill.is_integer()
         self._as_float = named and fractional and pa.types.is_integer(kind)
-        number = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
-        self._plain = number and not self._as_float
+        self._plain = _dtype(field.type) if _is_number(field.type) and not self._as_float else None
         self._filler = _scalar(self._fill, pa.float64() if self._as_float else kind)
         if named and self._fill is not None and self._filler is None:
             raise InvalidArgument(
@@ -33,9 +32,8 @@ class Column:
             )
 
     def __call__(self, array: pa.Array) -> Array:
-        if self._plain and not array.null_count:
-            plain: Array = array.to_numpy()
-            return plain
+        if self._plain is not None and not array.null_count:
+            return _view(array, self._plain)
         kind = array.type
         if isinstance(kind, pa.FixedShapeTensorType):
             tensors = self(array.storage).reshape(len(array), *kind.shape)
@@ -44,6 +42,8 @@ class Column:
             )
         if isinstance(kind, pa.BaseExtensionType):
             return self(array.storage)
+        if _is_number(kind) and not (array.null_count or self._as_float):
+            return _view(array, _dtype(kind))
         if pa.types.is_dictionary(kind):
             return self(array.dictionary_decode())
         if pa.types.is_fixed_size_list(kind):
@@ -91,7 +91,25 @@ def make_columns(schema: pa.Schema, fill_null: Any) -> dict[str, Column]:
     if isinstance(fill_null, Mapping) and len(schema):
         for name in fill_null.keys() - set(schema.names):
             raise ColumnNotFound(f"fill_null names {name!r}, which is not among {schema.names}")
+    if not all(_is_number(_element_type(field.type)) for field in schema):
+        # This makes pyarrow import pandas, which would otherwise hold up the first batch.
+        pa.nulls(0).to_numpy(zero_copy_only=False)
     return {field.name: Column(field, fill_null) for field in schema}
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def _dtype(kind: pa.DataType) -> "np.dtype[Any]":
+    letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
+    return np.dtype(f"{letter}{kind.byte_width}")
+
+
+def _view(array: pa.Array, dtype: "np.dtype[Any]") -> Array:
+    """As `to_numpy`, which would import pandas if it is installed."""
+    data = memoryview(array.buffers()[1] if len(array) else b"").toreadonly()
+    return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize if data else 0)
 
 
 def _element_type(kind: pa.DataType) -> pa.DataType:

@@ -1,12 +1,14 @@
 """Moving batches to a device ahead of the trainer."""
 
 from collections.abc import Callable, Mapping
+from copy import copy as shallow_copy
+from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from headrace.errors import InvalidArgument
 from headrace.profiling import probes, recorder
-from headrace.profiling.clocks import Clock, clock_of
+from headrace.profiling.clocks import Clock, clock_of, recording_on
 from headrace.profiling.records import COPY, Stage, Transfer
 
 
@@ -40,6 +42,7 @@ class Mover:
             if self._side is None:
                 started = self._stamp()
                 return Copy(self._each(batch, lambda t: t.to(self._device)), None, started)
+            self._torch.cuda.set_device(self._device)  # Or this thread makes a context on GPU 0.
             pinned = self._each(batch, lambda t: t if t.is_cuda else t.pin_memory())
             with self._torch.cuda.stream(self._side):
                 started = self._stamp()
@@ -62,13 +65,20 @@ class Mover:
         return copy.batch
 
     def _stamp(self) -> Any:
-        return clock_of(self._device).stamp() if recorder.active else None
+        return clock_of(self._device).stamp() if recording_on(self._device) else None
 
     def _each(self, value: Any, change: Callable[[Any], Any]) -> Any:
         if isinstance(value, self._torch.Tensor):
             return change(value)
         if isinstance(value, Mapping):
             return {key: self._each(item, change) for key, item in value.items()}
+        if is_dataclass(value) and not isinstance(value, type):
+            changed = shallow_copy(value)
+            for each in fields(value):  # Frozen ones too.
+                object.__setattr__(
+                    changed, each.name, self._each(getattr(value, each.name), change)
+                )
+            return changed
         if isinstance(value, list | tuple):
             items = [self._each(item, change) for item in value]
             return getattr(type(value), "_make", type(value))(items)

@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import PCG64, RandomState
 from numpy.typing import NDArray
 
 from headrace.errors import InvalidArgument
@@ -225,4 +226,4 @@ def _permutation(seed: Sequence[int], count: int) -> Ints:
     # NumPy promises that RandomState, unlike Generator, draws the same in every release. The
     # length is in the seed because SeedSequence ignores trailing zeros.
     words = [word for value in (len(seed), *seed) for word in divmod(value % 2**64, 2**32)]
-    return np.random.RandomState(np.random.PCG64(words)).permutation(count)
+    return RandomState(PCG64(words)).permutation(count)

@@ -1,6 +1,7 @@
 """AddPartitionsToTxn 0-3. Later versions are for brokers alone."""
 
 from headrace_broker.cluster.internal import Producer
+from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC, require_external
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import by_topic, code_of, fenced_as_known
 from headrace_broker.kafka.messages import Api, Body, Request
@@ -15,6 +16,8 @@ async def handle(node: Node, request: Request) -> Body:
     partitions, faults = [], {}
     for name, index in asked:
         try:
+            if name == TRANSACTIONS_TOPIC:
+                require_external(name)
             partitions.append(node.topics.named(name).partition(index))
         except Refused as refusal:
             faults[name, index] = refusal.code

@@ -95,7 +95,7 @@ def test_an_open_transaction_goes_on_after_a_restart_and_hides_what_follows_it(s
 def test_a_compacted_commit_is_not_taken_for_the_open_transaction_after_it(start):
     broker = start(retention_check_interval="50ms")
     with Connection(broker.address) as wire:
-        create_topic(wire, "t", config={"segment.bytes": 1024})
+        create_topic(wire, "t", config={"segment.bytes": 1024, "min.cleanable.dirty.ratio": 0})
         producer = Transactor(wire, "x")
         producer.write("t", b"a" * 2000, keys=[b"a"])
         producer.write("t", b"b" * 2000, keys=[b"b"], commit=None)

@@ -11,9 +11,9 @@ from headrace_broker.log import compaction
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.sidecar import SUFFIX
 from headrace_broker.tiers.disk import LocalDisk
-from tests.support.apis import Transactor, commit, committed, create_topic, set_config
+from tests.support.apis import Api, Transactor, commit, committed, create_topic, set_config
 from tests.support.commands import eventually
-from tests.support.records import batch_of, list_offset, produce
+from tests.support.records import batch_of, fetch_fields, list_offset, produce
 from tests.support.tables import read_table
 
 EAGER = {"cleanup.policy": "compact", "segment.ms": 50, "min.cleanable.dirty.ratio": 0}
@@ -98,6 +98,40 @@ def test_aborted_records_go_and_supersede_nothing_and_open_ones_are_left_alone(s
         assert [record[2] for record in records(broker)] == [b"kept"]
         assert producer.end(True) == 0
         eventually(lambda: stored() == [b"open"])
+
+
+_HELD_READS = """
+import pathlib, time
+from headrace_broker.log.segment import Segment
+read = Segment._read_file
+def held(segment, *arguments):
+    batches, gate = read(segment, *arguments), pathlib.Path({gate!r})
+    if gate.exists():
+        gate.unlink()
+        while not segment.replaced:
+            time.sleep(0.01)
+    return batches
+Segment._read_file = held
+"""
+
+
+def test_a_read_that_compaction_overtakes_shows_no_aborted_record(start, tmp_path, monkeypatch):
+    broker, gate = start(), tmp_path / "gate"
+    with Connection(broker.address) as wire:
+        create_topic(wire, "t", config=EAGER | {"cleanup.policy": "delete"})
+        Transactor(wire, "x").write("t", b"aborted", keys=[b"k"], commit=False)
+    broker.stop()
+    (tmp_path / "sitecustomize.py").write_text(_HELD_READS.format(gate=str(gate)))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    broker = start()
+    gate.touch()
+    with Connection(broker.address) as reader, Connection(broker.address) as wire:
+        answer = reader.send(Api.Fetch, 12, **fetch_fields("t", {0: 0}, isolation_level=1))
+        eventually(lambda: not gate.exists())
+        set_config(wire, "t", "cleanup.policy", "compact")
+        [found] = answer().responses[0].partitions
+    assert found.aborted_transactions or b"aborted" not in found.records
+    assert not found.error_code
 
 
 def test_a_snapshots_rows_never_change_and_a_resume_knows_if_they_have(start):

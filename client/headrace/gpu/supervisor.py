@@ -171,8 +171,8 @@ def _signals(handle: Callable[[int], None]) -> Iterator[socket.socket]:
     with ours, theirs:
         theirs.setblocking(False)
         signal.set_wakeup_fd(theirs.fileno())
-        # One that is ignored stays so, here and in the jobs: that is how nohup works.
-        caught = [n for n in _PASSED_ON if signal.getsignal(n) != signal.SIG_IGN]
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        caught = [number for number in _PASSED_ON if not (number == signal.SIGHUP and under_nohup)]
         before = {
             n: signal.signal(n, lambda number, _: handle(number))
             for n in (*caught, signal.SIGCHLD, signal.SIGALRM)

@@ -16,7 +16,8 @@ def transactions(side):
     rng, topic = side.rng, side.name
     create_topic(side, topic, 2, version=4)
     side.settle()
-    first, second = (Transactor(side, f"{side.name}-{name}") for name in "ab")
+    # The longest timeout, since a transaction stays open while all the other scripts run.
+    first, second = (Transactor(side, f"{side.name}-{name}", 900_000) for name in "ab")
     producers = [first, copy(first), second]  # Two share an id.
     first.init()
     second.init()

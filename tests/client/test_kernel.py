@@ -64,13 +64,19 @@ def test_records_are_listed_and_arrow_values_counted(kernel):
 def test_a_selection_stops_at_its_limits_and_at_damage(kernel):
     data = log_of([b"a"], [b"b"], [b"c"])
     size = len(data) // 3
-    assert kernel.select_batches(memoryview(data), 0, 1, 3, 10**6, crc32c) == (size, 3 * size, 3)
-    assert kernel.select_batches(memoryview(data), 0, 0, 2, 10**6, crc32c) == (0, 2 * size, 2)
-    assert kernel.select_batches(memoryview(data), 0, 0, 3, 0, crc32c) == (0, size, 1)
-    data[2 * size - 2] ^= 1
-    assert kernel.select_batches(memoryview(data), 0, 0, 3, 10**6, crc32c) == (0, size, 1)
-    with pytest.raises(ValueError, match="offset 1 is damaged"):
-        kernel.select_batches(memoryview(data), 0, 1, 3, 10**6, crc32c)
+
+    def select(start_offset, end_offset, max_bytes=10**6):
+        limits = (start_offset, end_offset, max_bytes)
+        return outcome(kernel.select_batches, memoryview(data), 0, *limits, 0, crc32c)
+
+    assert select(1, 3) == (size, 3 * size, 3)
+    assert select(0, 2) == (0, 2 * size, 2)
+    assert select(0, 3, 0) == (0, size, 1)
+    for position in (2 * size - 2, size + 15):  # In a value, and in the leader epoch.
+        data[position] ^= 1
+        assert select(0, 3) == (0, size, 1)
+        assert select(1, 3) == "the batch at offset 1 is damaged"
+        data[position] ^= 1
 
 
 @given(values, edits, st.integers(-1, 1))
@@ -86,7 +92,7 @@ def test_the_twins_agree_on_records(compiled, contents, changes, miscount):
 
 @given(st.lists(values, min_size=1, max_size=4), edits, st.integers(0, 9), st.integers(0, 900))
 def test_the_twins_agree_on_batches(compiled, batches, changes, start, max_bytes):
-    arguments = (edited(log_of(*batches), changes), 0, start, 12, max_bytes, crc32c)
+    arguments = (edited(log_of(*batches), changes), 0, start, 12, max_bytes, 100, crc32c)
     assert outcome(compiled.select_batches, *arguments) == outcome(
         kernel_twin.select_batches, *arguments
     )

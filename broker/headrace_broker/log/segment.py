@@ -181,7 +181,9 @@ class Segment:
         self, data: memoryview, mark: Mark, start_offset: int, end_offset: int, max_bytes: int
     ) -> tuple[int, int, int]:
         try:
-            found = select_batches(data, mark.offset, start_offset, end_offset, max_bytes, crc32c)
+            found = select_batches(
+                data, mark.offset, start_offset, end_offset, max_bytes, 2**31, crc32c
+            )
         except ValueError as error:
             raise self._damaged(str(error)) from None
         if found[0] == found[1]:

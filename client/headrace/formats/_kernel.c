@@ -10,6 +10,7 @@
 enum {
     LENGTH_AT = 8,
     LENGTH_EXCLUDES = 12,
+    LEADER_EPOCH_AT = 12,
     MAGIC_AT = 16,
     CRC_AT = 17,
     CRC_COVERS_FROM = 21,
@@ -190,11 +191,11 @@ static int checksum_holds(const uint8_t *batch, Py_ssize_t size, PyObject *crc32
 static PyObject *select_batches(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_buffer buffer;
-    long long first_offset, start_offset, end_offset;
+    long long first_offset, start_offset, end_offset, max_epoch;
     Py_ssize_t max_bytes, start = 0, end = 0;
     PyObject *crc32c;
-    if (!PyArg_ParseTuple(args, "y*LLLnO", &buffer, &first_offset, &start_offset, &end_offset,
-                          &max_bytes, &crc32c))
+    if (!PyArg_ParseTuple(args, "y*LLLnLO", &buffer, &first_offset, &start_offset, &end_offset,
+                          &max_bytes, &max_epoch, &crc32c))
         return NULL;
 
     uint64_t next_offset = (uint64_t)first_offset;
@@ -214,7 +215,9 @@ static PyObject *select_batches(PyObject *Py_UNUSED(module), PyObject *args)
         } else {
             if (end > start && end + size - start > max_bytes)
                 break;
-            intact = checksum_holds(batch, size, crc32c);
+            intact = big_endian_32(batch + LEADER_EPOCH_AT) <= max_epoch
+                         ? checksum_holds(batch, size, crc32c)
+                         : 0;
             if (intact != 1)
                 break;
         }

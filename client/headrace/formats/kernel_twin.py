@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-_FRAMING = struct.Struct(">qi4xbI2xi")
+_FRAMING = struct.Struct(">qiIbI2xi")
 _HEADER_BYTES = 61
 _ARROW_MARK = b"\xff\xff\xff\xff"
 
@@ -58,6 +58,7 @@ def select_batches(
     start_offset: int,
     end_offset: int,
     max_bytes: int,
+    max_epoch: int,
     crc32c: Callable[[memoryview], int],
     /,
 ) -> tuple[int, int, int]:
@@ -66,13 +67,14 @@ def select_batches(
     `data` begins with the batch whose base offset is `first_offset`. The selection stops at
     `end_offset`, at damage, and at `max_bytes`, which its first batch may exceed. Returns its start
     and end positions and the offset that follows it. It is empty if `data` ends before the first
-    wanted batch does. Raises `ValueError` if damage comes before any wanted batch.
+    wanted batch does. Raises `ValueError` if damage comes before any wanted batch. No
+    checksum covers a batch's leader epoch, so one above `max_epoch` counts as damage.
     """
     start = end = 0
     next_offset = first_offset
     intact = True
     while next_offset < end_offset and len(data) - end >= _HEADER_BYTES:
-        base_offset, length, magic, crc, last_delta = _FRAMING.unpack_from(data, end)
+        base_offset, length, epoch, magic, crc, last_delta = _FRAMING.unpack_from(data, end)
         size = length + 12
         intact = (
             base_offset == next_offset and size >= _HEADER_BYTES and magic == 2 and last_delta >= 0
@@ -85,7 +87,7 @@ def select_batches(
         else:
             if end > start and end + size - start > max_bytes:
                 break
-            intact = crc32c(data[end + 21 : end + size]) == crc
+            intact = epoch <= max_epoch and crc32c(data[end + 21 : end + size]) == crc
             if not intact:
                 break
         end += size

@@ -2,6 +2,7 @@ import os
 import shutil
 import tempfile
 import uuid
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -37,6 +38,22 @@ def pytest_runtest_makereport(item):
             f"skipped under --no-skips: {report.longrepr[2]}",
         )
     return report
+
+
+@pytest.fixture
+def tally(record_property):
+    """Add to the counts that are printed at the end, which is where the docs' figures come from."""
+    return lambda **counts: record_property("tally", counts)
+
+
+def pytest_terminal_summary(terminalreporter):
+    totals = defaultdict(Counter)
+    for report in terminalreporter.stats.get("passed", ()):
+        for name, counts in report.user_properties:
+            if name == "tally":
+                totals[report.nodeid.partition("[")[0]].update(counts)
+    for test, counts in totals.items():
+        terminalreporter.line(f"{test}: " + ", ".join(f"{n:,} {of}" for of, n in counts.items()))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,9 +1,14 @@
 """The ways in which the broker fails on purpose."""
 
+import logging
+import time
 from collections.abc import Sequence
 from enum import IntEnum
 
 from headrace.errors import Error
+
+_QUIET_S = 60
+_quiet_until: dict[str, float] = {}
 
 
 class Code(IntEnum):
@@ -93,6 +98,15 @@ class StartupError(Error):
 
 class SyncFailed(Error):
     """A sync failed, so the page cache no longer says what is on disk. The broker must stop."""
+
+
+def over_limit(setting: str, limit: int, code: Code = Code.POLICY_VIOLATION) -> Refused:
+    """Return a refusal, and log it, since many of Kafka's answers have no room for a message."""
+    message = f"the broker has reached its {setting} of {limit:,}"
+    if time.monotonic() >= _quiet_until.get(setting, 0):
+        _quiet_until[setting] = time.monotonic() + _QUIET_S
+        logging.getLogger(__name__).warning(message)
+    return Refused(code, message)
 
 
 def require_version(found: int, supported: int, *, of: object) -> None:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.cluster.producer_ids import ProducerIds
 from headrace_broker.cluster.topics import Topics
 from headrace_broker.groups.service import Groups
+from headrace_broker.log.logs import Logs
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.storage import Storage
 from headrace_broker.transactions.service import Transactions
@@ -17,7 +19,9 @@ class Node:
     cluster_id: str
     settings: Settings
     """With the ports that were really bound."""
+    metadata: MetadataStore
     storage: Storage
+    logs: Logs
     topics: Topics
     producer_ids: ProducerIds
     groups: Groups

@@ -30,6 +30,7 @@ class Settings:
     hot_size: int | None = None
     durability: str = "hot"
     max_unsynced: int | None = 1000
+    min_free_disk: int | None = None
     host: str = "127.0.0.1"
     port: int = 9092
     http_port: int = 9480
@@ -37,6 +38,13 @@ class Settings:
     second_listener: Address | None = None
     second_advertised_address: Address | None = None
     max_request_size: int = 100 * MIB
+    max_connections: int = 10_000
+    max_buffered: int = 512 * MIB
+    max_idle: int = 10 * 60 * 1000
+    max_groups: int = 100_000
+    max_group_size: int = 10_000
+    max_transactional_ids: int = 100_000
+    max_snapshots: int = 20_000
     auto_create_topics: bool = True
     num_partitions: int = 1
     retention_time: int | None = 7 * 24 * 60 * 60 * 1000
@@ -178,6 +186,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "hot_size": _or("auto", _size(4 * MIB)),
     "durability": _one_of("hot", "disk"),
     "max_unsynced": _or("off", _duration(10)),
+    "min_free_disk": _or("auto", _size(0)),
     "host": _text,
     "port": _within(_integer, 0, 65535),
     "http_port": _within(_integer, 0, 65535),
@@ -192,6 +201,13 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "segment_size": _size(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES),
     "max_message_size": _size(KIB, GIB),
     "max_request_size": _size(KIB, GIB),
+    "max_connections": _within(_integer, 1),
+    "max_buffered": _size(16 * MIB),
+    "max_idle": _duration(100),
+    "max_groups": _within(_integer, 0),
+    "max_group_size": _within(_integer, 1),
+    "max_transactional_ids": _within(_integer, 0),
+    "max_snapshots": _within(_integer, 1),
     "offset_retention": _duration(100),
     "group_session_timeout": _within(parse_duration_ms, 1000, 2**31 - 1, "{}ms".format),
     "group_initial_delay": _duration(0),

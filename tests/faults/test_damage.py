@@ -82,11 +82,10 @@ def test_a_flipped_bit_in_the_hot_tier_is_not_served(filled, hot_dir):
     ("harm", "message"),
     [
         (lambda b: files(b, ".log")[1].unlink(), "lacks offsets 3 to 6"),
-        (lambda b: files(b, ".log")[-1].write_bytes(b""), "damaged or cut short at byte 0"),
+        (lambda b: files(b, ".log")[-1].write_bytes(b""), "cut short at byte 0"),
         (lambda b: (b.data_dir / "metadata.db").unlink(), "metadata.db is missing"),
         (lambda b: flip(b.data_dir / "metadata.db", 0), "cannot open"),
         (lambda b: flip(b.data_dir / "metadata.db", 62), "has format version 257"),
-        (lambda b: flip(next(b.data_dir.glob("journal/*")), 5), "has format version 257"),
         (lambda b: (b.data_dir / "run.json").write_text('{"version": 2}'), "format version 2"),
     ],
 )

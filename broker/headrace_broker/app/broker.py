@@ -18,27 +18,23 @@ import uvloop
 
 from headrace.errors import Error
 from headrace.units import format_size
+from headrace_broker.app.assembly import assemble, load_coordinators
 from headrace_broker.app.claims import claim_folder, claim_port, raise_file_limit
-from headrace_broker.app.opening import describe_promise, open_metadata, recover_folder
+from headrace_broker.app.opening import open_metadata, recover_folder
 from headrace_broker.cluster.metadata import MetadataStore
-from headrace_broker.cluster.producer_ids import ProducerIds
-from headrace_broker.cluster.topics import Topics
-from headrace_broker.errors import Refused, StartupError
+from headrace_broker.errors import StartupError
 from headrace_broker.feed import local
 from headrace_broker.feed.service import Feed
-from headrace_broker.groups.service import Groups
 from headrace_broker.kafka.connection import Advertised
 from headrace_broker.kafka.server import serve_kafka
 from headrace_broker.log.cleaner import Cleaner
-from headrace_broker.log.logs import Logs
 from headrace_broker.node import Node
 from headrace_broker.settings import Address, Settings
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.hot import HotTier
 from headrace_broker.tiers.layout import Layout
-from headrace_broker.tiers.storage import Stalled, Storage
+from headrace_broker.tiers.storage import Stalled
 from headrace_broker.tiers.threads import Threads, start_threads
-from headrace_broker.transactions.service import Transactions
 from headrace_broker.web.routes import Routes
 from headrace_broker.web.server import serve_http
 
@@ -91,16 +87,16 @@ async def _run(
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     async with serve_http(http) as routes:
         try:
-            node, logs, hot = await _open(settings, layout, metadata, threads)
+            node, hot = await _open(settings, layout, metadata, threads)
         except OSError as error:
             raise StartupError(f"cannot open {layout.root}: {error}; check that disk") from error
         async with asyncio.TaskGroup() as tasks:
             storage = tasks.create_task(node.storage.run())
-            await _load_coordinators(node)
-            await _serve(await Feed.open(node, metadata), logs, routes, kafka, stopping)
+            await load_coordinators(node)
+            await _serve(await Feed.open(node), routes, kafka, stopping)
             try:
                 await node.storage.flush()
-                await logs.checkpoint()
+                await node.logs.checkpoint()
             except (Stalled, OSError) as error:
                 raise Error(
                     f"cannot spill everything ({error}), so {hot.folder} is kept; "
@@ -113,54 +109,28 @@ async def _run(
 
 async def _open(
     settings: Settings, layout: Layout, metadata: MetadataStore, threads: Threads
-) -> tuple[Node, Logs, HotTier]:
-    disk, acks_hot = LocalDisk(), settings.durability == "hot"
-    recovered = await threads.write(partial(recover_folder, disk, layout, metadata))
+) -> tuple[Node, HotTier]:
+    recovered = await threads.write(partial(recover_folder, layout, metadata))
+    acks_hot = settings.durability == "hot"
     hot = HotTier(layout, parent=settings.hot_dir, size_bytes=settings.hot_size, acks_hot=acks_hot)
-    limit_ms = settings.max_unsynced if not hot.memory.persistent else None
-    storage = Storage(
-        disk,
-        hot.memory,
-        layout,
-        recovered.spill,
-        threads,
-        pool_bytes=hot.size_bytes,
-        max_unsynced_s=limit_ms and limit_ms / 1000,
-    )
-    logs = Logs(storage, recovered.partitions)
-    topics = Topics(metadata, logs, settings)
-    await topics.load()
-    producer_ids, groups = ProducerIds(metadata, threads.work), Groups(topics, storage, settings)
-    node = Node(
-        cluster_id=metadata.cluster_id,
-        settings=settings,
-        storage=storage,
-        topics=topics,
-        producer_ids=producer_ids,
-        groups=groups,
-        transactions=Transactions(topics, storage, producer_ids, groups),
+    node = await assemble(
+        replace(settings, data_dir=layout.root, hot_size=hot.size_bytes),
+        disk=LocalDisk(),
+        memory=hot.memory,
+        threads=threads,
+        metadata=metadata,
+        recovered=recovered,
         hot_kind=hot.kind,
-        promise=describe_promise(settings, persistent=hot.memory.persistent),
         feed_socket=hot.folder / "feed.sock",
     )
-    log.info("data: %s, with %d topic(s)", layout.root, len(topics.by_name))
+    log.info("data: %s, with %d topic(s)", layout.root, len(node.topics.by_name))
     log.info("hot tier: %s, %s, in %s", format_size(hot.size_bytes), hot.kind, hot.folder)
     log.info("durability %s: %s", settings.durability, node.promise)
-    return node, logs, hot
-
-
-async def _load_coordinators(node: Node) -> None:
-    try:
-        await node.groups.load()
-        await node.transactions.load()
-        await node.groups.rewind_lost()
-    except Refused as refusal:
-        raise StartupError(f"cannot recover groups and transactions: {refusal}") from None
+    return node, hot
 
 
 async def _serve(
     feed: Feed,
-    logs: Logs,
     routes: Routes,
     kafka: Mapping[socket.socket, Advertised],
     stopping: asyncio.Event,
@@ -170,7 +140,9 @@ async def _serve(
     with ExitStack() as stack:
         async with asyncio.TaskGroup() as tasks:
             interval_s = settings.retention_check_interval / 1000
-            upkeep = [each.run(interval_s=interval_s) for each in (logs, Cleaner(logs), feed)]
+            upkeep = [
+                each.run(interval_s=interval_s) for each in (node.logs, Cleaner(node.logs), feed)
+            ]
             upkeep += [node.groups.run(), node.transactions.run()]
             background = list(map(tasks.create_task, upkeep))
             try:

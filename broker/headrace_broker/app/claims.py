@@ -21,7 +21,7 @@ def claim_folder(path: Path) -> Iterator[Layout]:
     with ExitStack() as stack:
         try:
             missing = [folder for folder in (path, *path.parents) if not folder.exists()]
-            path.mkdir(parents=True, exist_ok=True)
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
             for folder in missing:
                 LocalDisk().sync(folder.parent)
             lock = stack.enter_context(opened(layout.lock, os.O_RDWR | os.O_CREAT))
@@ -35,8 +35,11 @@ def claim_folder(path: Path) -> Iterator[Layout]:
                 f"{path} is in use by another broker (process {owner}); "
                 "stop it, or choose another --data-dir"
             )
-        os.ftruncate(lock, 0)
-        os.write(lock, str(os.getpid()).encode())
+        for scratch in (layout.reserve, layout.backup):  # A start needs room, on a full disk too.
+            LocalDisk().remove(scratch)
+        with suppress(OSError):
+            os.ftruncate(lock, 0)
+            os.write(lock, str(os.getpid()).encode())
         yield layout
 
 

@@ -1,12 +1,14 @@
 """Opening a data folder: what the last run left is recovered before the new hot tier is made."""
 
 import logging
+from collections.abc import Sequence
 
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.errors import StartupError
 from headrace_broker.log.recovery import Recovered, recover
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.hot import leftover_blocks, read_run
 from headrace_broker.tiers.layout import Layout
 
@@ -23,25 +25,38 @@ def open_metadata(disk: Disk, layout: Layout) -> MetadataStore:
     return MetadataStore(layout.metadata)
 
 
-def recover_folder(disk: Disk, layout: Layout, metadata: MetadataStore) -> Recovered:
-    topics = [topic for topic in metadata.topics() if topic.name is not None]
-    ids = [(topic.id, index) for topic in topics for index in range(topic.partitions)]
+def recover_folder(layout: Layout, metadata: MetadataStore, *, fill: bool = False) -> Recovered:
+    disk = LocalDisk()
     run = read_run(disk, layout)
     with leftover_blocks(run, layout) as blocks:
-        recovered = recover(disk, layout, ids, blocks or ())
-        any_hot = any(topic.config.get("durability") == "hot" for topic in topics)
-        at_risk = run and run.at_risk and (run.acks_hot or any_hot)
-        if at_risk and (blocks is None or recovered.hot_damage):
-            # Before the evidence goes: offsets may now be used again, for other records.
-            found = recovered.partitions.items()
-            metadata.raise_leader_epochs({id: p.segments[-1].summary.end_offset for id, p in found})
-            log.warning(
-                "the last run did not stop cleanly and its hot tier is %s, so the tail of each "
-                "partition may have been lost; everything that had been spilled is kept",
-                "damaged" if blocks else "gone",
-            )
-        elif blocks:
-            log.info("recovered from the hot tier of a run that did not stop cleanly")
+        any_hot = any(topic.config.get("durability") == "hot" for topic in metadata.topics())
+        at_risk = bool(run and run.at_risk and (run.acks_hot or any_hot))
+        return recover_logs(disk, layout, metadata, blocks, at_risk=at_risk, fill=fill)
+
+
+def recover_logs(
+    disk: Disk,
+    layout: Layout,
+    metadata: MetadataStore,
+    blocks: Sequence[memoryview] | None,
+    *,
+    at_risk: bool,
+    fill: bool = False,
+) -> Recovered:
+    """`at_risk` says whether the blocks, which are None if lost, held acknowledged writes."""
+    recovered = recover(disk, layout, metadata.partitions(), blocks or (), fill=fill)
+    lost = at_risk and (blocks is None or recovered.hot_damage)
+    if lost or recovered.guessed:
+        # Before the evidence goes: offsets may now be used again, for other records.
+        metadata.raise_leader_epochs(recovered.end_offsets())
+    if lost:
+        log.warning(
+            "the last run did not stop cleanly and its hot tier is %s, so the tail of each "
+            "partition may have been lost; everything that had been spilled is kept",
+            "damaged" if blocks else "gone",
+        )
+    elif blocks:
+        log.info("recovered from the hot tier of a run that did not stop cleanly")
     return recovered
 
 

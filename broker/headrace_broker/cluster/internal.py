@@ -8,6 +8,7 @@ from headrace.formats.batch import TRANSACTIONAL_BIT, Header, build_batch, split
 from headrace.units import MIB
 from headrace_broker.cluster.topics import INTERNAL_PARTITIONS, Topics
 from headrace_broker.errors import Code, Refused, StartupError
+from headrace_broker.log.damage import DamagedBatch, mend
 from headrace_broker.log.partition import Partition, now_ms
 from headrace_broker.tiers.storage import Stalled, Storage
 
@@ -68,21 +69,34 @@ class InternalTopic:
             raise Refused(Code.MESSAGE_TOO_LARGE, "that is more than the hot tier takes at once")
         return partition.append_own(batch)
 
-    async def replay(self) -> AsyncIterator[tuple[Partition, Header, memoryview]]:
+    async def replay(
+        self, *, skip_damage: bool
+    ) -> AsyncIterator[tuple[Partition, Header, memoryview]]:
         topic = self._topics.by_name.get(self.name)
         for partition in topic.partitions if topic else ():
             offset = partition.start_offset
             while offset < partition.high_watermark:
-                try:
-                    batches = await partition.read(offset, max_bytes=MIB)
-                except Refused as refusal:
-                    path = partition.segments[0].channel.path.parent
-                    raise StartupError(
-                        f"cannot read {self.name} in {path}: {refusal}; restore it from a copy"
-                    ) from None
-                for header, batch in split_batches(memoryview(bytes(batches.data))):
+                data, offset = await self._read(partition, offset, skip_damage)
+                for header, batch in split_batches(data):
                     yield partition, header, batch
-                offset = batches.end_offset
+
+    async def _read(
+        self, partition: Partition, offset: int, skip_damage: bool
+    ) -> tuple[memoryview, int]:
+        where = f"{self.name} in {partition.segments[0].channel.path.parent}"
+        try:
+            batches = await partition.read(offset, max_bytes=MIB)
+        except DamagedBatch as error:
+            batch = mend(error.data, error.damage, partition.leader_epoch)
+            if batch is None and not skip_damage:
+                raise StartupError(
+                    f"cannot read {where}: {error.damage}; restore a backup, or go on without "
+                    "that batch by `headrace verify --repair`"
+                ) from None
+            return batch or memoryview(b""), error.damage.end_offset
+        except Refused as refusal:
+            raise StartupError(f"cannot read {where}: {refusal}") from None
+        return memoryview(bytes(batches.data)), batches.end_offset
 
 
 def index_for(key: str) -> int:

@@ -4,6 +4,7 @@ Its methods block, return once their change is synced, and raise `OSError` if it
 """
 
 import base64
+import errno
 import json
 import sqlite3
 import threading
@@ -68,6 +69,11 @@ class MetadataStore:
         db.execute("INSERT INTO cluster VALUES (?, 0)", [cluster_id])
         db.execute(f"PRAGMA user_version = {VERSION}")
 
+    def image(self) -> bytes:
+        """Return the whole store, as its file would be."""
+        with self._lock:
+            return self._db.serialize()
+
     def close(self) -> None:
         self._db.close()
 
@@ -77,8 +83,9 @@ class MetadataStore:
             with self._lock, self._db:
                 self._db.execute("BEGIN IMMEDIATE")
                 yield self._db
-        except sqlite3.OperationalError as error:
-            raise OSError(0, str(error), str(self._path)) from error
+        except sqlite3.DatabaseError as error:
+            number = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
+            raise OSError(number, str(error), str(self._path)) from error
 
     def topics(self) -> list[TopicRecord]:
         with self._transaction() as db:
@@ -87,6 +94,10 @@ class MetadataStore:
             TopicRecord(UUID(bytes=id), name, partitions, json.loads(config), leader_epoch)
             for id, name, partitions, config, leader_epoch in rows
         ]
+
+    def partitions(self) -> list[tuple[UUID, int]]:
+        live = (topic for topic in self.topics() if topic.name is not None)
+        return [(topic.id, index) for topic in live for index in range(topic.partitions)]
 
     def add_topic(self, topic: TopicRecord) -> None:
         id, name, partitions, config, leader_epoch = topic

@@ -6,7 +6,7 @@ before any of them go.
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from uuid import UUID, uuid4
@@ -95,6 +95,12 @@ class Topics:
             return topic
         raise Refused(Code.UNKNOWN_TOPIC_ID, "the topic has been deleted, or never existed")
 
+    async def sync(self, ids: Iterable[UUID]) -> None:
+        """Wait until all that some topics have by now is on disk. Raises `Stalled`."""
+        partitions = (p for id in ids if id in self._by_id for p in self._by_id[id].partitions)
+        if not all(each.is_spilled(each.end_offset) for each in partitions):
+            await self._logs.storage.flush()
+
     def check_new(
         self, name: str, partitions: int, config: Mapping[str, str | None]
     ) -> dict[str, str]:
@@ -181,7 +187,8 @@ class Topics:
             raise Refused(Code.POLICY_VIOLATION, "the topic's cleanup.policy does not delete")
         if not 0 <= end_offset <= partition.high_watermark:
             raise Refused(Code.OFFSET_OUT_OF_RANGE, f"the end is at {partition.high_watermark}")
-        await self._logs.storage.make_safe()  # A log must not start beyond what a cut leaves of it.
+        if not partition.is_spilled(end_offset):
+            await self._logs.storage.make_safe()  # A log must not start beyond what a cut leaves.
         async with self._changing:
             if end_offset > partition.start_offset:
                 note = {(topic.id, str(partition.index)): b"%d" % end_offset}
@@ -219,7 +226,7 @@ class Topics:
     async def _erase(self, topic_id: UUID, partitions: int) -> None:
         try:
             await self._logs.erase(topic_id, partitions)
-            await self._logs.storage.threads.work(partial(self._metadata.forget, topic_id))
+            await self._logs.storage.record(partial(self._metadata.forget, topic_id))
         except OSError as error:
             log.error("cannot remove a deleted topic's files (%s); the next start will", error)
 
@@ -227,7 +234,7 @@ class Topics:
         if self.frozen:
             raise Refused(Code.KAFKA_STORAGE_ERROR, "the broker is stopping")
         try:
-            await self._logs.storage.threads.work(change)
+            await self._logs.storage.record(change)
         except OSError as error:
             raise Refused(Code.KAFKA_STORAGE_ERROR, f"cannot record it: {error}") from error
 

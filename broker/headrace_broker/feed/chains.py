@@ -11,11 +11,10 @@ from functools import partial
 import msgspec
 
 from headrace.formats.feed import Follow, Link
-from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Refused
 from headrace_broker.log.partition import now_ms
-from headrace_broker.tiers.storage import Storage
+from headrace_broker.node import Node
 
 _LINK = "link"
 _POLL_S = 0.05
@@ -23,9 +22,10 @@ _MAX_WAIT_MS = 10_000
 
 
 class Chains:
-    def __init__(self, storage: Storage, metadata: MetadataStore) -> None:
-        self._storage = storage
-        self._metadata = metadata
+    def __init__(self, node: Node) -> None:
+        self._storage = node.storage
+        self._topics = node.topics
+        self._metadata = node.metadata
         self._making = asyncio.Lock()
         self._links_made = 0
 
@@ -56,9 +56,10 @@ class Chains:
                 if not make:
                     return None
                 link = Link(_ends(topic), now_ms())
-                await self._storage.flush()
+                await self._topics.sync([topic.id])
                 change = {(topic.id, key): msgspec.json.encode(link)}
-                await work(partial(self._metadata.change_notes, _LINK, change, link.made_ms))
+                record = partial(self._metadata.change_notes, _LINK, change, link.made_ms)
+                await self._storage.record(record)
                 self._links_made += 1
                 return link
         except OSError as error:

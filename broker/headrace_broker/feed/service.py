@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.feed.chains import Chains
 from headrace_broker.feed.manifest import Manifests
 from headrace_broker.feed.snapshots import Snapshots
@@ -21,11 +20,11 @@ class Feed:
     manifests: Manifests
 
     @classmethod
-    async def open(cls, node: Node, metadata: MetadataStore) -> Self:
+    async def open(cls, node: Node) -> Self:
         """This must finish before retention first runs, since it puts the holds in place."""
         work = node.storage.threads.work
-        snapshots = await work(partial(Snapshots, node, metadata))
-        return cls(node, snapshots, Chains(node.storage, metadata), Manifests(work))
+        snapshots = await work(partial(Snapshots, node))
+        return cls(node, snapshots, Chains(node), Manifests(work))
 
     async def run(self, *, interval_s: float) -> None:
         while True:

@@ -13,7 +13,6 @@ from uuid import UUID
 import msgspec
 
 from headrace.formats.feed import Snapshot
-from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Gone, Refused
 from headrace_broker.log.partition import now_ms
@@ -35,10 +34,10 @@ class Named(msgspec.Struct):
 
 
 class Snapshots:
-    def __init__(self, node: Node, metadata: MetadataStore) -> None:
+    def __init__(self, node: Node) -> None:
         """This blocks, to load what was saved."""
         self._node = node
-        self._metadata = metadata
+        self._metadata = metadata = node.metadata
         self._named = {
             (topic_id, name): msgspec.json.decode(value, type=Named)
             for topic_id, name, value in metadata.notes(_NAME)
@@ -82,7 +81,7 @@ class Snapshots:
         if moved:
             self._changed(_HOLD, key)
         if given is None:
-            await self._node.storage.flush()
+            await self._node.topics.sync([topic.id])
         return snapshot
 
     def release(self, topic_id: UUID, token: str) -> None:
@@ -194,9 +193,10 @@ class Snapshots:
             values = self._named if kind == _NAME else {k: v[0] for k, v in self._holds.items()}
             changes = {k: msgspec.json.encode(values[k]) if k in values else None for k in keys}
             try:
-                await self._node.storage.flush()  # A snapshot must not outlive its data.
+                # A snapshot must not outlive its data.
+                await self._node.topics.sync({key[0] for key in keys if key in values})
                 change = partial(self._metadata.change_notes, kind, changes, now_ms())
-                await self._node.storage.threads.work(change)
+                await self._node.storage.record(change)
             except BaseException as error:
                 self._unsaved[kind] |= keys
                 if isinstance(error, OSError):

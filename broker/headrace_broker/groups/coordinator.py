@@ -45,12 +45,13 @@ class Coordinator:
         self._limits = limits
 
     def restore(self, group_id: str, stored: Mapping[str, bytes], *, now_ms: int) -> None:
-        """Bring back a group from what `stored` gave, or one that has nothing but offsets."""
+        """Bring back a group from what `stored` gave."""
         decode = msgspec.msgpack.decode
         members = [value for member_id, value in stored.items() if member_id]
-        facts = (
-            decode(stored[""], type=classic.Facts | consumer.Facts) if stored else classic.Facts()
-        )
+        if "" not in stored:  # It has nothing but offsets, or that record was damaged.
+            self.groups[group_id] = ClassicGroup(classic.Facts(), now_ms=now_ms)
+            return
+        facts = decode(stored[""], type=classic.Facts | consumer.Facts)
         if isinstance(facts, classic.Facts):
             found = (decode(value, type=classic.Member) for value in members)
             self.groups[group_id] = ClassicGroup(facts, found, now_ms=now_ms)

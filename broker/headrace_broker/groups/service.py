@@ -71,7 +71,8 @@ class Groups:
     async def load(self) -> None:
         offsets = self.coordinator.offsets
         stored: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
-        async for partition, header, batch in self.log.replay():
+        # Without a damaged commit, its group only reads some records again.
+        async for partition, header, batch in self.log.replay(skip_damage=True):
             transaction = (header.producer_id, partition.index)
             if header.attributes & CONTROL_BIT:
                 offsets.end_transaction(transaction, commit=marker_commits(header, batch))

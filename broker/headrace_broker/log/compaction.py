@@ -29,7 +29,7 @@ from headrace_broker.log.aborts import Aborted, Aborts
 from headrace_broker.log.config import NEVER, LogConfig
 from headrace_broker.log.index import NO_TIMESTAMP, Index, Summary
 from headrace_broker.log.producers import Producers
-from headrace_broker.log.scan import read_batches, tables_in
+from headrace_broker.log.scan import file_source, read_batches, tables_in
 from headrace_broker.tiers.device import Disk
 
 MAX_KEYS = 500_000
@@ -96,9 +96,7 @@ class Pass:
 
     def _read(self, source: Source) -> Iterator[tuple[Header, memoryview]]:
         offset = source.base_offset
-        for header, batch in read_batches(self.disk, source.path, 0, offset):
-            if not batches.checksum_holds(header, batch):
-                break
+        for header, batch in read_batches(file_source(self.disk, source.path), 0, offset):
             yield header, batch
             offset = header.end_offset
         if offset != source.end_offset:

@@ -41,6 +41,7 @@ class Mark(NamedTuple):
 
     offset: int
     position: int
+    end_offset: int
     end_position: int
     """Where the next mark is. Every batch starts less than `INTERVAL_BYTES` after its mark."""
 
@@ -97,10 +98,7 @@ class Index:
         summary = self.summary
         offset, position = summary.end_offset, summary.size_bytes
         if begins_run or position >= self._next_mark_at:
-            self._offsets.append(offset)
-            self._positions.append(position)
-            self._earlier.append(summary.max_timestamp)
-            self._next_mark_at = position + INTERVAL_BYTES
+            self._add_mark()
         attributes, count, span = (
             header.attributes,
             header.record_count,
@@ -120,6 +118,22 @@ class Index:
         if header.max_timestamp > summary.max_timestamp:
             summary.max_timestamp = header.max_timestamp
 
+    def add_damage(self, size_bytes: int, end_offset: int) -> None:
+        """Note bytes that cannot be read. They count as records, so that no reader skips them."""
+        summary = self.summary
+        self._add_mark()
+        self._next_mark_at = 0
+        summary.plain_records += end_offset - summary.end_offset
+        summary.end_offset = end_offset
+        summary.size_bytes += size_bytes
+
+    def _add_mark(self) -> None:
+        summary = self.summary
+        self._offsets.append(summary.end_offset)
+        self._positions.append(summary.size_bytes)
+        self._earlier.append(summary.max_timestamp)
+        self._next_mark_at = summary.size_bytes + INTERVAL_BYTES
+
     def by_offset(self, offset: int) -> Mark:
         return self._mark(bisect_right(self._offsets, offset) - 1)
 
@@ -134,6 +148,7 @@ class Index:
         return self._mark(max(bisect_left(self._earlier, timestamp) - 1, 0))
 
     def _mark(self, number: int) -> Mark:
-        last = number + 1 == len(self._positions)
-        end_position = self.summary.size_bytes if last else self._positions[number + 1]
-        return Mark(self._offsets[number], self._positions[number], end_position)
+        offsets, positions, summary = self._offsets, self._positions, self.summary
+        if number + 1 == len(positions):
+            return Mark(offsets[number], positions[number], summary.end_offset, summary.size_bytes)
+        return Mark(offsets[number], positions[number], offsets[number + 1], positions[number + 1])

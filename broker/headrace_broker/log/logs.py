@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from uuid import UUID
 
@@ -57,6 +58,12 @@ class Logs:
             partition.delete()
             del self.partitions[partition]
 
+    def forget_readers(self) -> None:
+        """Keep whatever is written from now on out of the files that readers have been given."""
+        self.storage.pool.forget_readers()
+        for partition in self.partitions:
+            partition.segments[-1].channel.leave_shown_block()
+
     async def erase(self, topic_id: UUID, partitions: int) -> None:
         """Remove the files of a topic whose partitions are dropped or were never opened."""
         storage = self.storage
@@ -79,6 +86,7 @@ class Logs:
 
     async def tidy(self, *, now_ms: int) -> None:
         self.storage.pool.review()
+        await self.storage.migrator.measure()
         if expire := now_ms - self._expired_ms >= _EXPIRE_EVERY_MS:
             self._expired_ms = now_ms
         partitions = list(self.partitions)
@@ -123,7 +131,8 @@ class Logs:
         # Record the new starts first. Without them, a log whose files are all gone would start
         # again from offset 0, and the journal could bring back pieces of a deleted file.
         floors = [partition.segments[count].channel.id for partition, count in counts.items()]
-        await self.storage.threads.write(partial(self.storage.spill.raise_floors, floors))
+        record = partial(self.storage.spill.raise_floors, floors)
+        await self.storage.threads.write(partial(self.storage.space.spend, record))
         for partition, count in counts.items():
             for segment in partition.drop_oldest(count):
                 await self.storage.threads.write(partial(self._remove_files, segment))
@@ -148,5 +157,7 @@ class Logs:
             active = partition.segments[-1]
             if active.summary.size_bytes > active.saved_bytes:
                 active.draft_sidecar(partition.producers)
-        await self._save_sidecars(list(self.partitions))
-        await self.storage.threads.write(self.storage.spill.checkpoint)
+        storage = self.storage
+        await storage.threads.write(partial(storage.space.spend, storage.spill.checkpoint))
+        with suppress(OSError):  # They only save time.
+            await self._save_sidecars(list(self.partitions))

@@ -29,12 +29,14 @@ from headrace.formats.batch import (
 from headrace_broker.errors import Code, Refused
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.config import LogConfig
+from headrace_broker.log.damage import DamagedBatch
 from headrace_broker.log.index import INTERVAL_BYTES, Index, Summary, Tables
 from headrace_broker.log.producers import Producers
-from headrace_broker.log.segment import Batches, Segment
+from headrace_broker.log.segment import Batches, Segment, Wanted
 from headrace_broker.log.validation import Checked, Table
 from headrace_broker.tiers.block import ChannelId
-from headrace_broker.tiers.storage import Storage
+from headrace_broker.tiers.pool import Backpressure
+from headrace_broker.tiers.storage import Stalled, Storage
 
 T = TypeVar("T")
 
@@ -74,6 +76,7 @@ class Partition:
         self.watchers: set[Callable[[], None]] = set()
         """Called when the high watermark moves or the partition is deleted."""
         self._storage = storage
+        self._backlog = storage.migrator.backlog
         self._swap: asyncio.Event | None = None
         self.segments = list(segments) or [self._new_segment(0)]
         self.start_offset = self.segments[0].base_offset
@@ -101,6 +104,11 @@ class Partition:
     def max_timestamp(self) -> int:
         return max(segment.summary.max_timestamp for segment in self.segments)
 
+    def is_spilled(self, end_offset: int) -> bool:
+        """Say whether the segments that have offsets below this are wholly on disk."""
+        channel = self.segments[self._number_at(end_offset - 1)].channel
+        return channel.spilled_bytes == channel.size_bytes  # They are spilled in order.
+
     def append(self, batch: memoryview, checked: Checked) -> int:
         """Append a client's checked batch, unless it is a retry, and return its base offset.
 
@@ -108,8 +116,13 @@ class Partition:
         """
         header, tables = checked
         if header.producer_id >= 0 and (original := self.producers.check(header)) is not None:
+            if self._storage.migrator.failure and not self.config.acks_hot:
+                raise Backpressure
             self._expose_when_due(self.end_offset)  # The original may still await its sync.
             return original
+        backlog = self._backlog
+        if backlog.size_bytes >= backlog.room_bytes:  # What room is left is for the broker's own.
+            raise Backpressure if backlog.room_bytes > 0 else Stalled("the disk is full")
         base_offset = self._write(header, batch, tables)
         if header.producer_id >= 0:
             self.producers.record(header, base_offset)
@@ -239,7 +252,7 @@ class Partition:
         if start_offset >= end_offset:
             return Batches(_NOTHING, start_offset)
         segment = self.segments[self._number_at(start_offset)]
-        return segment.read_now(start_offset, end_offset, max_bytes)
+        return segment.read_now(Wanted(start_offset, end_offset, max_bytes, self.leader_epoch))
 
     async def read(
         self,
@@ -254,9 +267,8 @@ class Partition:
         end = self.high_watermark if end_offset is None else min(end_offset, self.high_watermark)
         if start_offset >= end:
             return Batches(_NOTHING, start_offset)
-        return await self._with_segment(
-            start_offset, lambda s: s.read(start_offset, end, max_bytes, promote=promote)
-        )
+        wanted = Wanted(start_offset, end, max_bytes, self.leader_epoch)
+        return await self._with_segment(start_offset, lambda s: s.read(wanted, promote=promote))
 
     def check_offset(self, offset: int) -> None:
         if self.deleted:
@@ -294,7 +306,11 @@ class Partition:
             offset = max(offset, segment.base_offset, self.start_offset)
             mark = (await self._with_segment(offset, Segment.index)).by_time(timestamp)
             offset = max(offset, mark.offset, self.start_offset)
-            batches = await self.read(offset, max_bytes=INTERVAL_BYTES)
+            try:
+                batches = await self.read(offset, max_bytes=INTERVAL_BYTES)
+            except DamagedBatch as damaged:
+                offset = damaged.damage.end_offset
+                continue
             if not batches.data:
                 return None
             search = partial(_first_since, memoryview(bytes(batches.data)), timestamp, offset)

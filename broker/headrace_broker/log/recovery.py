@@ -9,10 +9,11 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from itertools import pairwise
 from typing import NamedTuple
 from uuid import UUID
 
+from headrace.formats.batch import HEADER_BYTES
 from headrace_broker.errors import StartupError
 from headrace_broker.log import sidecar, swap
 from headrace_broker.log.index import Index, Summary
@@ -48,6 +49,11 @@ class Recovered(NamedTuple):
     spill: Spill
     hot_damage: bool
     """Whether some of the hot tier's bytes were damaged, and so are lost."""
+    guessed: bool
+    """Whether damage at the end of some log may have held offsets that will now be used again."""
+
+    def end_offsets(self) -> dict[PartitionId, int]:
+        return {id: found.segments[-1].summary.end_offset for id, found in self.partitions.items()}
 
 
 @dataclass
@@ -61,21 +67,30 @@ class _Evidence:
 
 
 def recover(
-    disk: Disk, layout: Layout, ids: Collection[PartitionId], blocks: Iterable[memoryview]
+    disk: Disk,
+    layout: Layout,
+    ids: Collection[PartitionId],
+    blocks: Iterable[memoryview],
+    *,
+    fill: bool = False,
 ) -> Recovered:
-    """Raises `StartupError` rather than discard anything that had been made durable."""
+    """Raises `StartupError` if a file that had been made durable is missing or cut short.
+
+    With `fill`, zeros take the place of what is missing, which makes it damage like any other.
+    """
     disk.make_folder(layout.journal)
     disk.make_folder(layout.partitions)
     disk.sync(layout.root)
     journal = Journal(disk, layout.journal)
     evidence, hot_damage = _gather(ids, journal, blocks)
-    partitions, facts = {}, []
+    partitions, facts, guessed = {}, [], False
     for id in ids:
         if seal := evidence[id].seal:  # A cut may leave older journals, but not the one with this.
             facts.append(Entry(ChannelId(*id, seal), SEAL))
-        recovery = _PartitionRecovery(disk, layout, id, evidence.pop(id))
+        recovery = _PartitionRecovery(disk, layout, id, evidence.pop(id), fill)
         found = partitions[id] = recovery.run()
         hot_damage |= recovery.hot_damage
+        guessed |= recovery.guessed
         first, last = found.segments[0], found.segments[-1]
         if first.id.base_offset:
             facts.append(Entry(first.id, FLOOR))
@@ -83,7 +98,7 @@ def recover(
             facts.append(Entry(last.id, last.summary.size_bytes))
     spill = Spill(disk, journal, facts)
     spill.checkpoint()
-    return Recovered(partitions, spill, hot_damage)
+    return Recovered(partitions, spill, hot_damage, guessed)
 
 
 def _gather(
@@ -112,8 +127,11 @@ def _gather(
 
 
 class _PartitionRecovery:
-    def __init__(self, disk: Disk, layout: Layout, id: PartitionId, evidence: _Evidence) -> None:
-        self.hot_damage = False
+    def __init__(
+        self, disk: Disk, layout: Layout, id: PartitionId, evidence: _Evidence, fill: bool
+    ) -> None:
+        self.hot_damage = self.guessed = False
+        self._fill = fill
         self._disk = disk
         self._layout = layout
         self._id = id
@@ -132,18 +150,19 @@ class _PartitionRecovery:
         bases = sorted(on_disk | {base for base in self._evidence.remnants if base >= first})
         last_on_disk = max(on_disk, default=floor)
         segments: list[FoundSegment] = []
-        for base in bases:
+        for base, successor in pairwise([*bases, None]):
+            assert base is not None
             id = ChannelId(*self._id, base)
             expected = segments[-1].summary.end_offset if segments else floor
             if base != expected and base not in on_disk:
                 self.hot_damage = True  # The blocks that came before these are unreadable.
                 break
             if base != expected and segments:
-                raise StartupError(
-                    f"{self._folder} lacks offsets {expected} to {base}; restore the missing file"
-                )
+                if not self._fill or base < expected:
+                    raise _lost(f"{self._folder} lacks offsets {expected} to {base}")
+                segments.append(self._open_sealed(ChannelId(*self._id, expected), base))
             if base < last_on_disk:
-                segments.append(self._open_sealed(id))
+                segments.append(self._open_sealed(id, successor))
             else:
                 if segments and segments[-1].index:
                     segments[-1] = self._save(segments[-1])
@@ -165,18 +184,21 @@ class _PartitionRecovery:
                 bases.add(int(path.stem))
         return bases
 
-    def _open_sealed(self, id: ChannelId) -> FoundSegment:
+    def _open_sealed(self, id: ChannelId, end_offset: int | None) -> FoundSegment:
         """Open a segment that has a successor on disk, and so is whole and synced."""
         path = self._layout.segment(id)
         try:
             size_bytes = self._disk.size(path)
         except FileNotFoundError:
-            raise StartupError(f"{path} is missing; restore it") from None
+            if not self._fill:
+                raise _lost(f"{path} is missing") from None
+            self._disk.write(path, 0, [])
+            size_bytes = 0
         head = sidecar.read_head(self._disk, path)
         if head and head.summary.size_bytes == size_bytes:
             self._producers = Producers.decode(head.producers)
             return FoundSegment(id, head.summary, None, size_bytes)
-        return self._save(self._scan(id, durable_bytes=size_bytes, vouched_bytes=size_bytes))
+        return self._save(self._scan(id, size_bytes or HEADER_BYTES, end_offset=end_offset))
 
     def _restore(self, id: ChannelId, *, exists: bool) -> FoundSegment:
         """Rebuild a segment whose file may be behind, or torn past its durable position."""
@@ -184,18 +206,18 @@ class _PartitionRecovery:
         if not exists:
             disk.make_folder(self._folder)
             disk.write(path, 0, [])
-        durable_bytes = 0
+        vouched_bytes = 0
         for _, position, parts in self._evidence.entries[id.base_offset]:
             if size_bytes := sum(map(len, parts)):
                 disk.write(path, position, parts)
-            durable_bytes = max(durable_bytes, position + size_bytes)
-        vouched_bytes = hot_bytes = durable_bytes
+            vouched_bytes = max(vouched_bytes, position + size_bytes)
+        hot_bytes = vouched_bytes
         for _, position, data in sorted(self._evidence.remnants[id.base_offset], key=_position):
             hot_bytes = max(hot_bytes, position + len(data))
             if position <= vouched_bytes < hot_bytes:
                 disk.write(path, vouched_bytes, [data[vouched_bytes - position :]])
                 vouched_bytes = hot_bytes
-        found = self._scan(id, durable_bytes=durable_bytes, vouched_bytes=vouched_bytes)
+        found = self._scan(id, vouched_bytes)
         self.hot_damage |= found.summary.size_bytes < hot_bytes
         if not found.saved_bytes or disk.size(path) != found.saved_bytes or self._replayed(id):
             disk.truncate(path, found.summary.size_bytes)
@@ -206,19 +228,24 @@ class _PartitionRecovery:
     def _replayed(self, id: ChannelId) -> bool:
         return any(any(entry.parts) for entry in self._evidence.entries[id.base_offset])
 
-    def _scan(self, id: ChannelId, *, durable_bytes: int, vouched_bytes: int) -> FoundSegment:
+    def _scan(
+        self, id: ChannelId, vouched_bytes: int, *, end_offset: int | None = None
+    ) -> FoundSegment:
         disk, path = self._disk, self._layout.segment(id)
         head = sidecar.read_head(disk, path)
-        if head and head.summary.size_bytes > disk.size(path):
-            raise _damaged(path, disk.size(path))
+        vouched_bytes = max(vouched_bytes, head.summary.size_bytes if head else 0)
+        if (size_bytes := disk.size(path)) < vouched_bytes:
+            if not self._fill:
+                raise _lost(f"{path} is cut short at byte {size_bytes}, within what was synced")
+            disk.write(path, vouched_bytes - 1, [memoryview(b"\0")])
         if head and (index := sidecar.read_index(disk, path, head)):
             self._producers = Producers.decode(head.producers)
         else:
             index = Index(Summary(id.base_offset))
         saved_bytes = index.summary.size_bytes
-        scan(disk, path, index, self._producers, vouched_bytes=vouched_bytes)
-        if index.summary.size_bytes < durable_bytes:
-            raise _damaged(path, index.summary.size_bytes)
+        self.guessed |= scan(
+            disk, path, index, self._producers, vouched_bytes=vouched_bytes, end_offset=end_offset
+        )
         return FoundSegment(id, index.summary, index, saved_bytes)
 
     def _save(self, found: FoundSegment) -> FoundSegment:
@@ -232,8 +259,7 @@ def _position(remnant: Remnant) -> int:
     return remnant.position
 
 
-def _damaged(path: Path, position: int) -> StartupError:
+def _lost(cause: str) -> StartupError:
     return StartupError(
-        f"{path} is damaged or cut short at byte {position}, within data that had been synced; "
-        "restore it from a copy"
+        f"{cause}; restore the file, or go on without it by `headrace verify --repair`"
     )

@@ -1,14 +1,16 @@
-"""Reading a segment file batch by batch, to rebuild what is known of it."""
+"""Reading a segment batch by batch, to rebuild what is known of it."""
 
 import logging
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from headrace.formats import batch as batches
 from headrace.formats.batch import HEADER_BYTES, Header
 from headrace.formats.kernel import check_records
 from headrace.units import MIB
-from headrace_broker.log.index import NO_TIMESTAMP, Index
+from headrace_broker.log.damage import ANY_EPOCH, Damage, Source, measure, mend
+from headrace_broker.log.index import Index
 from headrace_broker.log.producers import Producers
 from headrace_broker.log.validation import Table, find_tables
 from headrace_broker.tiers.device import Disk
@@ -17,52 +19,93 @@ log = logging.getLogger(__name__)
 
 _READ_BYTES = 4 * MIB
 
+Batch = tuple[Header, memoryview]
 
-def scan(disk: Disk, path: Path, index: Index, producers: Producers, *, vouched_bytes: int) -> None:
+
+def file_source(disk: Disk, path: Path, end_offset: int | None = None) -> Source:
+    return Source(partial(disk.read, path), disk.size(path), end_offset)
+
+
+def scan(
+    disk: Disk,
+    path: Path,
+    index: Index,
+    producers: Producers,
+    *,
+    vouched_bytes: int,
+    end_offset: int | None = None,
+) -> bool:
     """Extend `index` and `producers` over the batches that follow what the index covers.
 
-    It stops at the first batch that is cut short or out of place. A bad checksum stops it too,
-    since that is what a torn write looks like, unless the batch is within `vouched_bytes`: that
-    one was once whole, so it keeps its offsets, and readers who reach it are told of the damage.
+    The first `vouched_bytes` were once whole, so damage there keeps its offsets, and readers who
+    reach it are told. Past them it is what a torn write looks like, and ends the scan. Returns
+    whether damage may have held more offsets than it has been given.
     """
-    summary = index.summary
-    for header, batch in read_batches(disk, path, summary.size_bytes, summary.end_offset):
-        if batches.checksum_holds(header, batch):
-            if header.attributes & batches.CONTROL_BIT:
-                commit = batches.marker_commits(header, batch)
-                if aborted := producers.end(header, header.base_offset, commit=commit):
-                    summary.aborted.append(aborted)
-            elif header.producer_id >= 0:
-                producers.record(header, header.base_offset)
-            index.add(header, tables_in(header, batch), False)
-        elif summary.size_bytes + len(batch) <= vouched_bytes:
-            log.error("%s: the batch at offset %d is damaged", path, header.base_offset)
-            plain = {"attributes": 0, "record_count": header.last_offset_delta + 1}
-            index.add(header._replace(max_timestamp=NO_TIMESTAMP, **plain), (), False)
+    summary, file, guessed = index.summary, file_source(disk, path, end_offset), False
+    vouched = file._replace(end_position=min(vouched_bytes, file.end_position))
+    for found in walk(vouched, summary.size_bytes, summary.end_offset):
+        if not isinstance(found, Damage):
+            _note(found, index, producers)
+            continue
+        log.error("%s: %s", path, found)
+        guessed |= found.guessed
+        # A marker that went unseen would let its producer's next commit expose an abort.
+        if batch := mend(file.read(found.position, found.size_bytes), found, ANY_EPOCH):
+            _note((batches.read_header(batch), batch), index, producers)
         else:
-            return
+            index.add_damage(found.size_bytes, found.end_offset)
+    for intact in read_batches(file, summary.size_bytes, summary.end_offset):
+        _note(intact, index, producers)
+    return guessed
+
+
+def _note(found: Batch, index: Index, producers: Producers) -> None:
+    header, batch = found
+    if header.attributes & batches.CONTROL_BIT:
+        commit = batches.marker_commits(header, batch)
+        if aborted := producers.end(header, header.base_offset, commit=commit):
+            index.summary.aborted.append(aborted)
+    elif header.producer_id >= 0:
+        producers.record(header, header.base_offset)
+    index.add(header, tables_in(header, batch), False)
+
+
+def walk(
+    source: Source, position: int, offset: int, max_epoch: int = ANY_EPOCH
+) -> Iterator[Batch | Damage]:
+    """Yield intact batches and the damage between them, from a position to the source's end."""
+    while position < source.end_position:
+        for header, batch in read_batches(source, position, offset, max_epoch):
+            yield header, batch
+            position, offset = position + len(batch), header.end_offset
+        if position < source.end_position:
+            yield (damage := measure(source, position, offset))
+            position, offset = damage.end_position, damage.end_offset
 
 
 def read_batches(
-    disk: Disk, path: Path, position: int, offset: int
-) -> Iterator[tuple[Header, memoryview]]:
-    """Yield batches up to the first that is cut short or out of place. Checksums go unchecked."""
-    file_bytes, ahead = disk.size(path), memoryview(b"")
-    while position + HEADER_BYTES <= file_bytes:
+    source: Source, position: int, offset: int, max_epoch: int = ANY_EPOCH
+) -> Iterator[Batch]:
+    """Yield batches up to the first that is cut short, out of place or damaged."""
+    ahead = memoryview(b"")
+    while position + HEADER_BYTES <= source.end_position:
         if len(ahead) < HEADER_BYTES:
-            ahead = disk.read(path, position, _READ_BYTES)
+            ahead = source.read(position, _READ_BYTES)
         header = batches.read_header(ahead)
         size_bytes = header.size_bytes
         if not (
             header.base_offset == offset
             and header.magic == batches.MAGIC
             and header.last_offset_delta >= 0
-            and HEADER_BYTES <= size_bytes <= file_bytes - position
+            and 0 <= header.leader_epoch <= max_epoch
+            and HEADER_BYTES <= size_bytes <= source.end_position - position
         ):
             return
         if len(ahead) < size_bytes:
-            ahead = disk.read(path, position, max(size_bytes, _READ_BYTES))
-        yield header, ahead[:size_bytes]
+            ahead = source.read(position, max(size_bytes, _READ_BYTES))
+        if not batches.checksum_holds(header, batch := ahead[:size_bytes]):
+            return
+        yield header, batch
         ahead, position, offset = ahead[size_bytes:], position + size_bytes, header.end_offset
 
 

@@ -20,9 +20,10 @@ from headrace.formats.kernel import select_batches
 from headrace.units import MIB
 from headrace_broker.errors import Code, Refused
 from headrace_broker.log import sidecar
+from headrace_broker.log.damage import Damage, DamagedBatch, Source
 from headrace_broker.log.index import INTERVAL_BYTES, Index, Mark, Summary
 from headrace_broker.log.producers import Producers
-from headrace_broker.log.scan import scan
+from headrace_broker.log.scan import scan, walk
 from headrace_broker.log.validation import Table
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.channel import MixChannel, WouldBlock
@@ -45,6 +46,13 @@ class Batches(NamedTuple):
     until its reader next yields to the event loop."""
     disk_s: float = 0
     """How long its reader waited, because it was not hot."""
+
+
+class Wanted(NamedTuple):
+    start_offset: int
+    end_offset: int
+    max_bytes: int
+    max_epoch: int
 
 
 class Draft(NamedTuple):
@@ -71,6 +79,7 @@ class Segment:
         self._storage = storage
         self._index = index
         self._index_used = False
+        self._reported: set[int] = set()
         self._promoting = asyncio.Lock()
 
     def append(self, header: Header, batch: memoryview, tables: Sequence[Table]) -> None:
@@ -109,44 +118,42 @@ class Segment:
             if head and (index := sidecar.read_index(disk, path, head)):
                 return index
             index, producers = Index(Summary(self.base_offset)), Producers()
-            scan(disk, path, index, producers, vouched_bytes=self.summary.size_bytes)
+            size_bytes, end_offset = self.summary.size_bytes, self.summary.end_offset
+            scan(disk, path, index, producers, vouched_bytes=size_bytes, end_offset=end_offset)
         except OSError as error:
             raise self._unreadable(error) from error
-        if index.summary.size_bytes != self.summary.size_bytes:
-            raise self._damaged(f"the batch at offset {index.summary.end_offset} is damaged")
+        if index.summary.size_bytes < size_bytes:  # The file has been cut short.
+            index.add_damage(size_bytes - index.summary.size_bytes, end_offset)
         index.summary = self.summary  # A scan of one segment cannot tell all of it.
         data = sidecar.encode(index, head.producers if head else producers.encode())
         self.draft = Draft(self.summary.size_bytes, data)
         return index
 
-    def read_now(self, start_offset: int, end_offset: int, max_bytes: int) -> Batches:
-        """Return the batch that holds `start_offset`, and those after it that fit.
+    def read_now(self, wanted: Wanted) -> Batches:
+        """Return the batch that holds the start offset, and those after it that fit.
 
-        Raises `WouldBlock` unless they are hot, and `Refused` if they are damaged.
+        Raises `WouldBlock` unless they are hot, and `DamagedBatch`.
         """
         if self._index is None:
             raise WouldBlock
-        mark = self._index.by_offset(start_offset)
-        data = self.channel.read_now(mark.position, _reach(mark, max_bytes))
-        start, end, next_offset = self._select(data, mark, start_offset, end_offset, max_bytes)
+        mark = self._index.by_offset(wanted.start_offset)
+        data = self.channel.read_now(mark.position, _reach(mark, wanted.max_bytes))
+        start, end, next_offset = self._select(data, mark, wanted)
         return Batches(data[start:end], next_offset, (self.channel, mark.position + start))
 
-    async def read(
-        self, start_offset: int, end_offset: int, max_bytes: int, *, promote: bool = False
-    ) -> Batches:
+    async def read(self, wanted: Wanted, *, promote: bool = False) -> Batches:
         """As `read_now`, from either tier. With `promote`, make them hot if they can be leased."""
         started, index = monotonic(), await self.index()
         with suppress(WouldBlock):
-            return self.read_now(start_offset, end_offset, max_bytes)
-        mark = index.by_offset(start_offset)
+            return self.read_now(wanted)
+        mark = index.by_offset(wanted.start_offset)
         if promote and self.channel.policy is not Policy.DRAIN:
             async with self._promoting:  # So that of several who ask, one reads the disk.
                 await self._promote(index, mark)
         try:
-            batches = self.read_now(start_offset, end_offset, max_bytes)
+            batches = self.read_now(wanted)
         except WouldBlock:
-            read = partial(self._read_file, mark, start_offset, end_offset, max_bytes)
-            batches = await self._storage.threads.work(read)
+            batches = await self._storage.threads.work(partial(self._read_file, mark, wanted))
         return batches._replace(disk_s=monotonic() - started)
 
     async def _promote(self, index: Index, mark: Mark) -> None:
@@ -169,31 +176,45 @@ class Segment:
 
             await storage.if_room(keep)
 
-    def _read_file(self, mark: Mark, start_offset: int, end_offset: int, max_bytes: int) -> Batches:
+    def _read_file(self, mark: Mark, wanted: Wanted) -> Batches:
         try:
-            data = self.channel.read_blocking(mark.position, _reach(mark, max_bytes))
+            data = self.channel.read_blocking(mark.position, _reach(mark, wanted.max_bytes))
         except OSError as error:
             raise self._unreadable(error) from error
-        start, end, next_offset = self._select(data, mark, start_offset, end_offset, max_bytes)
+        start, end, next_offset = self._select(data, mark, wanted)
         return Batches(data[start:end], next_offset)
 
-    def _select(
-        self, data: memoryview, mark: Mark, start_offset: int, end_offset: int, max_bytes: int
-    ) -> tuple[int, int, int]:
+    def _select(self, data: memoryview, mark: Mark, wanted: Wanted) -> tuple[int, int, int]:
         try:
-            found = select_batches(
-                data, mark.offset, start_offset, end_offset, max_bytes, 2**31, crc32c
-            )
-        except ValueError as error:
-            raise self._damaged(str(error)) from None
-        if found[0] == found[1]:
-            raise self._damaged(f"the batch at offset {found[2]} is cut short")
-        return found
+            found = select_batches(data, mark.offset, *wanted, crc32c)
+            if found[0] < found[1]:
+                return found
+        except ValueError:
+            pass
+        return self._select_past_damage(data[: mark.end_position - mark.position], mark, wanted)
 
-    def _damaged(self, cause: str) -> Refused:
-        if not self.replaced:
-            log.error("%s: %s", self.channel.path, cause)
-        return Refused(Code.CORRUPT_MESSAGE, cause)
+    def _select_past_damage(
+        self, data: memoryview, mark: Mark, wanted: Wanted
+    ) -> tuple[int, int, int]:
+        """Find the one batch that is wanted, unless it is the damaged one."""
+        source = Source(lambda at, size: data[at : at + size], len(data), mark.end_offset)
+        position, offset = 0, mark.offset
+        for found in walk(source, position, offset, wanted.max_epoch):
+            if isinstance(found, Damage):
+                position, offset = found.end_position, found.end_offset
+                if offset > wanted.start_offset:
+                    raise self._damaged(found, data[found.position : position])
+            else:
+                position, offset = position + len(found[1]), found[0].end_offset
+                if offset > wanted.start_offset:
+                    return position - len(found[1]), position, offset
+        raise self._damaged(Damage(position, position, offset, mark.end_offset), data[:0])
+
+    def _damaged(self, damage: Damage, data: memoryview) -> DamagedBatch:
+        if not self.replaced and damage.base_offset not in self._reported:
+            self._reported.add(damage.base_offset)
+            log.error("%s: %s", self.channel.path, damage)
+        return DamagedBatch(damage, bytes(data))
 
     def _unreadable(self, error: OSError) -> Refused:
         if self.channel.dropped:

@@ -20,6 +20,8 @@ _DECAY = 0.875
 class Backlog:
     def __init__(self, max_unsynced_s: float | None) -> None:
         self.size_bytes = 0
+        self.room_bytes = inf
+        """How large producers may make it, going by the disk's free space."""
         self._max_age_s = inf if max_unsynced_s is None else max_unsynced_s
         self._spilling_since = inf
         self._waiting_since = inf

@@ -1,28 +1,33 @@
 """A hot block: a run of one channel's bytes in a mapped file that describes itself.
 
     0    label       magic, version, channel, position in the channel, CRC-32C of these
-    64   committed   the data's length, twice, in one aligned 8-byte word
+    64   committed   the data's length times a prime, in one aligned 8-byte word
     ...  data        at a place that equals its position modulo the page size, so that
                      whole pages can go from here to the segment file by direct I/O
 
 The committed word is stored last and cleared first. A recycled block still holds its old batches,
-whose checksums are good, so recovery must read nothing that the word does not vouch for.
+whose checksums are good, so recovery must read nothing that the word does not vouch for. Both
+the label and the word can be read through one flipped bit.
 """
 
+import logging
 import struct
 from typing import NamedTuple
 from uuid import UUID
 
-from headrace.checksum import crc32c
 from headrace_broker.errors import require_version
 from headrace_broker.tiers.device import PAGE_BYTES, Region
+from headrace_broker.tiers.flips import sealed, unflip, unsealed
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 _MAGIC = b"HRBK"
 _LABEL = struct.Struct("<4sI16siqq")
 _COMMITTED_AT = 64
 _HEADER_BYTES = 128
-_TWICE = 0x1_0000_0001
+_PRIME = 2_654_435_761
+"""Each flip of a word's 64 bits, up or down, leaves a remainder of its own."""
 
 OVERHEAD_BYTES = _HEADER_BYTES + PAGE_BYTES
 """The most that a block spends on its header and on alignment."""
@@ -32,6 +37,10 @@ class ChannelId(NamedTuple):
     topic_id: UUID
     partition: int
     base_offset: int
+
+
+Audience = tuple[UUID, int]
+"""A topic's readers, between one change in who may read it and the next."""
 
 
 class Block:
@@ -45,8 +54,8 @@ class Block:
         self.length = 0
         self.data_start = 0
         """Where in the block's file the data begins."""
-        self.shown_to: UUID | None = None
-        """The topic whose readers have had this file, and so can see all that it ever holds."""
+        self.shown_to: Audience | None = None
+        """Those who have had this file, and so can see all that it ever holds."""
 
     @property
     def end_position(self) -> int:
@@ -56,10 +65,10 @@ class Block:
         assert self.length == 0, self.length
         self.position = position
         self.data_start = _data_start(position)
-        label = _LABEL.pack(_MAGIC, VERSION, channel.topic_id.bytes, *channel[1:], position)
-        self.view[: _LABEL.size + 4] = label + crc32c(label).to_bytes(4, "little")
+        label = sealed(_LABEL.pack(_MAGIC, VERSION, channel.topic_id.bytes, *channel[1:], position))
+        self.view[: len(label)] = label
         if self._flush:
-            self._flush(0, _LABEL.size + 4)
+            self._flush(0, len(label))
 
     def append(self, data: memoryview) -> bool:
         """Append and commit `data`, or return False if there is no room for all of it."""
@@ -88,7 +97,7 @@ class Block:
 
     def _commit(self, length: int) -> None:
         self.length = length
-        self._committed[0] = length * _TWICE
+        self._committed[0] = length * _PRIME
         if self._flush:
             self._flush(_COMMITTED_AT, 8)
 
@@ -97,10 +106,10 @@ class Block:
         shift = self.data_start - self.position
         return self.view[position + shift : min(end_position, self.end_position) + shift]
 
-    def show_to(self, topic_id: UUID) -> None:
+    def show_to(self, audience: Audience) -> None:
         """Erase what other topics left around the data, before a reader is given the file."""
         if self.shown_to is None:
-            self.shown_to = topic_id
+            self.shown_to = audience
             data_end = self.data_start + self.length
             self.view[_HEADER_BYTES : self.data_start] = bytes(self.data_start - _HEADER_BYTES)
             self.view[data_end:] = bytes(self.size_bytes - data_end)
@@ -116,21 +125,26 @@ class Remnant(NamedTuple):
 
 def read_remnant(view: memoryview) -> Remnant | None:
     """Return a block's committed bytes, or None if it is free. Raises `ValueError` on damage."""
-    word = int.from_bytes(view[_COMMITTED_AT : _COMMITTED_AT + 8], "little")
-    if word == 0:
+    word = view[_COMMITTED_AT : _COMMITTED_AT + 8]
+    if not _is_length(word):
+        if (mended := unflip(word, _is_length)) is None:
+            raise ValueError("its committed length is damaged")
+        log.warning("corrected a flipped bit in a hot block's length")
+        word = mended
+    if not (length := int.from_bytes(word, "little") // _PRIME):
         return None
-    if len(view) < _HEADER_BYTES or view[_LABEL.size : _LABEL.size + 4] != crc32c(
-        view[: _LABEL.size]
-    ).to_bytes(4, "little"):
+    if (label := unsealed(view, _LABEL.size, of="a hot block's label")) is None:
         raise ValueError("its label is damaged")
-    _, version, topic_id, partition, base_offset, position = _LABEL.unpack_from(view)
+    _, version, topic_id, partition, base_offset, position = _LABEL.unpack(label)
     require_version(version, VERSION, of="a hot block")
-    length, mismatch = divmod(word, _TWICE)
-    start = _data_start(position)
-    if mismatch or start + length > len(view):
-        raise ValueError("its committed length is damaged")
+    if (start := _data_start(position)) + length > len(view):
+        raise ValueError("it is cut short")
     channel = ChannelId(UUID(bytes=topic_id), partition, base_offset)
     return Remnant(channel, position, view[start : start + length])
+
+
+def _is_length(word: memoryview) -> bool:
+    return int.from_bytes(word, "little") % _PRIME == 0
 
 
 def _data_start(position: int) -> int:

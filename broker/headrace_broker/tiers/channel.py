@@ -86,6 +86,11 @@ class MixChannel:
         self._pool.writers += (block is not None) - (self._tail is not None)
         self._tail = block
 
+    def leave_shown_block(self) -> None:
+        """Append no more to a block that a reader has been given."""
+        if self._tail and self._tail.shown_to:
+            self._set_tail(None)
+
     def seal(self) -> None:
         self.sealed = True
         self._set_tail(None)

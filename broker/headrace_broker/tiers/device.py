@@ -24,6 +24,9 @@ class Disk(Protocol):
 
     def size(self, path: Path) -> int: ...
 
+    def space(self, folder: Path) -> tuple[int, int]:
+        """Return the filesystem's size, and how much of that is free."""
+
     def truncate(self, path: Path, size_bytes: int) -> None: ...
 
     def sync(self, path: Path) -> None:

@@ -56,6 +56,10 @@ class LocalDisk:
     def size(self, path: Path) -> int:
         return path.stat().st_size
 
+    def space(self, folder: Path) -> tuple[int, int]:
+        usage = shutil.disk_usage(folder)
+        return usage.total, usage.free
+
     def truncate(self, path: Path, size_bytes: int) -> None:
         os.truncate(path, size_bytes)
 

@@ -5,9 +5,10 @@ entry, so their own files need no sync. Bytes that were synced in their own file
 A floor says that a partition's channels below a base offset are deleted. A seal says that they are
 whole in their own files, and that compaction may have changed those, so older entries are void.
 
-Applying an entry twice is harmless, and a file is read up to its first bad entry: only the last
-write can be torn, since each is synced before the next. A broker never appends to a file that an
-earlier run wrote.
+Applying an entry twice is harmless. Only the last write can be torn, since each is synced before
+the next, and each entry of a write is true without the others. So one whose data is bad is passed
+over. Its head can be read through a flipped bit, and a file ends at a head that is worse than that.
+A broker never appends to a file that an earlier run wrote.
 """
 
 import struct
@@ -20,13 +21,15 @@ from headrace.checksum import crc32c
 from headrace_broker.errors import require_version
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.flips import CRC_BYTES, sealed, unsealed
 
 VERSION = 1
 _MAGIC = b"HRJL"
 _SUFFIX = ".journal"
 _FILE_HEADER = struct.Struct("<4sI")
-_FIELDS = struct.Struct("<16siqqI")
-"""Topic id, partition, base offset, position, data size. A CRC-32C of these and the data leads."""
+_HEAD = struct.Struct("<16siqqII")
+"""Topic id, partition, base offset, position, and the data's size and CRC-32C. Like the file's
+header, it is followed by its own CRC-32C."""
 FLOOR, SEAL = -1, -2
 """In place of a position."""
 
@@ -58,18 +61,19 @@ class Journal:
     def replay(self) -> Iterator[Entry]:
         for path in self._files():
             data = self._disk.read(path, 0, self._disk.size(path))
-            if len(data) >= _FILE_HEADER.size and data[:4] == _MAGIC:
-                require_version(_FILE_HEADER.unpack_from(data)[1], VERSION, of=path)
-                yield from _decode(data[_FILE_HEADER.size :])
+            if header := unsealed(data, _FILE_HEADER.size, of=path):
+                require_version(_FILE_HEADER.unpack(header)[1], VERSION, of=path)
+                yield from _decode(data[_FILE_HEADER.size + CRC_BYTES :], path)
 
     def rotate(self) -> None:
         """Go on in a new file. The older ones count until `drop_older`."""
         number = max((int(path.stem) for path in self._files()), default=0) + 1
         path = self._folder / f"{number:012d}{_SUFFIX}"
-        self._disk.write(path, 0, [memoryview(_FILE_HEADER.pack(_MAGIC, VERSION))])
+        header = sealed(_FILE_HEADER.pack(_MAGIC, VERSION))
+        self._disk.write(path, 0, [memoryview(header)])
         self._disk.sync(path)
         self._disk.sync(self._folder)
-        self._path, self.size_bytes = path, _FILE_HEADER.size
+        self._path, self.size_bytes = path, len(header)
 
     def commit(self, entries: Iterable[Entry]) -> None:
         assert self._path is not None
@@ -87,20 +91,15 @@ class Journal:
 
 
 def _encode(entry: Entry) -> bytes:
-    channel, position, parts = entry
-    fields = _FIELDS.pack(channel.topic_id.bytes, *channel[1:], position, sum(map(len, parts)))
-    # Copy, then checksum. A deleted topic's blocks can change under this thread, and an entry
-    # with a bad checksum would hide every entry after it.
-    body = b"".join([fields, *parts])
-    return crc32c(body).to_bytes(4, "little") + body
+    (topic_id, *place), position, parts = entry
+    data = b"".join(parts)
+    return sealed(_HEAD.pack(topic_id.bytes, *place, position, len(data), crc32c(data))) + data
 
 
-def _decode(data: memoryview) -> Iterator[Entry]:
-    while len(data) >= 4 + _FIELDS.size:
-        topic_id, partition, base_offset, position, size = _FIELDS.unpack_from(data, 4)
-        end = 4 + _FIELDS.size + size
-        if end > len(data) or crc32c(data[4:end]) != int.from_bytes(data[:4], "little"):
-            return
-        channel = ChannelId(UUID(bytes=topic_id), partition, base_offset)
-        yield Entry(channel, position, [data[end - size : end]])
-        data = data[end:]
+def _decode(rest: memoryview, path: Path) -> Iterator[Entry]:
+    while head := unsealed(rest, _HEAD.size, of=path):
+        topic_id, partition, base_offset, position, size, crc = _HEAD.unpack(head)
+        start = _HEAD.size + CRC_BYTES
+        data, rest = rest[start : start + size], rest[start + size :]
+        if len(data) == size and crc32c(data) == crc:
+            yield Entry(ChannelId(UUID(bytes=topic_id), partition, base_offset), position, [data])

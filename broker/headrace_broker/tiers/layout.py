@@ -14,6 +14,9 @@ class Layout:
         self.lock = root / "lock"
         self.metadata = root / "metadata.db"
         self.run = root / "run.json"
+        self.reserve = root / "reserve"
+        self.backup = root / "backup"
+        self.removed = root / "removed"
         self.journal = root / "journal"
         self.partitions = root / "partitions"
 

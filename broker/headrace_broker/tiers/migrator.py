@@ -15,7 +15,8 @@ from headrace.units import MIB
 from headrace_broker.tiers.backlog import Backlog
 from headrace_broker.tiers.channel import MixChannel
 from headrace_broker.tiers.pool import Backpressure
-from headrace_broker.tiers.spill import Piece, Spill
+from headrace_broker.tiers.space import Space
+from headrace_broker.tiers.spill import Piece
 from headrace_broker.tiers.threads import Offload
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ _RETRY_S = 0.5
 class Migrator:
     def __init__(
         self,
-        spill: Spill,
+        space: Space,
         offload: Offload,
         *,
         pool_bytes: int,
@@ -40,7 +41,9 @@ class Migrator:
         """Why the disk refuses writes, while it does."""
         self.waits = 0
         """How often anything has waited to be durable."""
-        self._spill = spill
+        self.on_failure: set[Callable[[], None]] = set()
+        """Called at each write that the disk refuses."""
+        self._space = space
         self._offload = offload
         self._on_progress = on_progress
         self._tick_s = min(_TICK_S, (max_unsynced_s or 1) / 10)
@@ -78,12 +81,28 @@ class Migrator:
 
     async def run(self) -> None:
         while True:
+            while self.backlog.room_bytes <= 0 and not self._has_work.is_set():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_RETRY_S):
+                        await self._has_work.wait()
+                await self.measure()
             await self._has_work.wait()
             if not self._urgent.is_set():
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._tick_s):
                         await self._urgent.wait()
             await self.spill_round()
+
+    async def measure(self) -> None:
+        with suppress(OSError):
+            self._note_room(await self._offload(self._space.measure))
+
+    def _note_room(self, room_bytes: int) -> None:
+        if room_bytes <= 0 < self.backlog.room_bytes:
+            log.error("the disk is full (min_free_disk); refusing producers until there is room")
+        elif self.backlog.room_bytes <= 0 < room_bytes:
+            log.info("the disk has room again")
+        self.backlog.room_bytes = room_bytes
 
     async def spill_round(self) -> None:
         """Make all that is appended by now durable. Rounds must not overlap."""
@@ -111,11 +130,13 @@ class Migrator:
         while True:
             started = monotonic()
             try:
-                await self._offload(partial(self._spill.write, pieces))
+                self._note_room(await self._offload(partial(self._space.spill, pieces)))
             except OSError as error:
                 if self.failure is None:
                     log.error("cannot spill to disk (%s); refusing writes until it works", error)
                 self.failure = error
+                for callback in list(self.on_failure):
+                    callback()
                 await asyncio.sleep(_RETRY_S)
             else:
                 if self.failure is not None:

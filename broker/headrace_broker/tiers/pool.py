@@ -16,7 +16,7 @@ from typing import Protocol
 from uuid import UUID
 
 from headrace.units import KIB, MIB
-from headrace_broker.tiers.block import OVERHEAD_BYTES, Block
+from headrace_broker.tiers.block import OVERHEAD_BYTES, Audience, Block
 from headrace_broker.tiers.device import Memory
 from headrace_broker.tiers.leases import Leases
 
@@ -96,7 +96,8 @@ class Pool:
         self._sizes = _block_sizes(size_bytes)
         self._limit_bytes = size_bytes
         self._names = count()
-        self._free: dict[tuple[int, UUID | None], list[Block]] = {}
+        self._era = 0
+        self._free: dict[tuple[int, Audience | None], list[Block]] = {}
         self._free_bytes = 0
         self._wanted: Counter[int] = Counter()
         self._evictable: OrderedDict[Block, Holder] = OrderedDict()
@@ -112,16 +113,16 @@ class Pool:
         as its share of the pool allows.
         """
         sizes = self._sizes_for(data_bytes, outgrown_bytes)
-        best = sizes[-1]
+        best, audience = sizes[-1], (topic_id, self._era)
         self._on_need()
-        while not (block := self._pop_free(best, topic_id)):
+        while not (block := self._pop_free(best, audience)):
             if self._limit_bytes - self.allocated_bytes + self._free_bytes >= best:
                 self._wanted[best] += 1
                 break
             if not self._evict():
                 break
         for size in reversed(sizes[:-1]):
-            block = block or self._pop_free(size, topic_id)
+            block = block or self._pop_free(size, audience)
         if block is None:
             if self._limit_bytes - self.allocated_bytes + self._free_bytes >= sizes[0] != best:
                 self._wanted[sizes[0]] += 1
@@ -133,6 +134,11 @@ class Pool:
         """Whether blocks are to be made for those who found none."""
         return bool(self._wanted)
 
+    @property
+    def is_cramped(self) -> bool:
+        """Whether its filesystem has lately refused it a block."""
+        return self._limit_bytes < self.size_bytes
+
     def _sizes_for(self, data_bytes: int, outgrown_bytes: int) -> list[int]:
         """Return the sizes that would do, ending with the best."""
         fitting = [size for size in self._sizes if size >= data_bytes + OVERHEAD_BYTES]
@@ -142,8 +148,8 @@ class Pool:
         steps = sum(size <= outgrown_bytes for size in fitting)
         return fitting[:1] + [size for size in fitting[1 : steps + 1] if size <= share]
 
-    def _pop_free(self, size_bytes: int, topic_id: UUID | None) -> Block | None:
-        for key in ((size_bytes, topic_id), (size_bytes, None)):
+    def _pop_free(self, size_bytes: int, audience: Audience | None) -> Block | None:
+        for key in ((size_bytes, audience), (size_bytes, None)):
             if blocks := self._free.get(key):
                 self._free_bytes -= size_bytes
                 if len(blocks) == 1:
@@ -199,13 +205,17 @@ class Pool:
         """
         if block not in self._leases and not self.may_lease(block.size_bytes):
             return None
-        block.show_to(topic_id)
+        block.show_to((topic_id, self._era))
         try:
             fd = self._memory.lease(block.name)
         except OSError:
             return None
         self._leases.add(block)
         return fd
+
+    def forget_readers(self) -> None:
+        """Reuse no file that has been handed out, since its reader may no longer be entitled."""
+        self._era += 1
 
     def may_lease(self, size_bytes: int) -> bool:
         while self.leased_bytes + size_bytes > self._limit_bytes // 2:

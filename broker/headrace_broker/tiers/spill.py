@@ -51,6 +51,10 @@ class Spill:
         """During a checkpoint, those that still rely on an older journal file."""
         self._remember(durable)
 
+    @property
+    def journal_bytes(self) -> int:
+        return self._journal.size_bytes
+
     def write(self, pieces: Sequence[Piece]) -> None:
         """Make the pieces durable: copy, sync, record."""
         entries = []

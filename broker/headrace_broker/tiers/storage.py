@@ -13,6 +13,7 @@ from headrace_broker.tiers.device import Disk, Memory
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tiers.migrator import Migrator
 from headrace_broker.tiers.pool import Backpressure, Pool
+from headrace_broker.tiers.space import Space, is_full
 from headrace_broker.tiers.spill import Spill
 from headrace_broker.tiers.threads import Threads
 
@@ -44,11 +45,13 @@ class Storage:
         *,
         pool_bytes: int,
         max_unsynced_s: float | None,
+        min_free_bytes: int | None = None,
     ) -> None:
         self.disk = disk
         self.layout = layout
         self.spill = spill
         self.threads = threads
+        self.space = Space(disk, layout, spill, min_free_bytes)
         self._needs_stock = asyncio.Event()
         self._progress = asyncio.Event()
         self._progress_at = monotonic()
@@ -56,7 +59,7 @@ class Storage:
             memory, pool_bytes, on_need=self._needs_stock.set, is_spilling=self._is_spilling
         )
         self.migrator = Migrator(
-            spill,
+            self.space,
             threads.write,
             pool_bytes=pool_bytes,
             max_unsynced_s=max_unsynced_s,
@@ -69,6 +72,15 @@ class Storage:
     def channel(self, id: ChannelId, size_bytes: int) -> MixChannel:
         path = self.layout.segment(id)
         return MixChannel(id, path, size_bytes, self.disk, self.pool, self.migrator)
+
+    async def record(self, change: Callable[[], T]) -> T:
+        """Make a small change to the metadata, out of the reserve if the disk is full."""
+        try:
+            return await self.threads.work(change)
+        except OSError as error:
+            if not is_full(error):
+                raise
+        return await self.threads.write(lambda: self.space.spend(change))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -110,7 +122,11 @@ class Storage:
                 raise Stalled(f"the disk refuses writes: {failure.strerror}")
             now = monotonic()
             if now - max(started, self._progress_at) > _STALL_S or now - started > _MAX_WAIT_S:
-                raise Stalled("the hot tier is full and the disk is not keeping up")
+                raise Stalled(
+                    "the hot tier's filesystem is full"
+                    if self.pool.is_cramped
+                    else "the hot tier is full and the disk is not keeping up"
+                )
             self.migrator.hurry()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_S):

@@ -24,9 +24,10 @@ from headrace.formats.batch import read_pairs
 from headrace_broker.cluster.internal import InternalTopic, Producer
 from headrace_broker.cluster.producer_ids import ProducerIds
 from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC, Topics
-from headrace_broker.errors import Code, Refused, require_version
+from headrace_broker.errors import Code, Refused, over_limit, require_version
 from headrace_broker.groups.service import Groups
 from headrace_broker.log.partition import Partition, now_ms
+from headrace_broker.settings import Settings
 from headrace_broker.tiers.storage import Stalled, Storage
 from headrace_broker.transactions.state import MAX_TIMEOUT_MS, Part, Phase, Transaction, unmapped
 
@@ -50,13 +51,19 @@ class _Slot:
 
 class Transactions:
     def __init__(
-        self, topics: Topics, storage: Storage, producer_ids: ProducerIds, groups: Groups
+        self,
+        topics: Topics,
+        storage: Storage,
+        producer_ids: ProducerIds,
+        groups: Groups,
+        settings: Settings,
     ) -> None:
         self._log = InternalTopic(TRANSACTIONS_TOPIC, topics, storage)
         self._topics = topics
         self._storage = storage
         self._producer_ids = producer_ids
         self._groups = groups
+        self._max_ids = settings.max_transactional_ids
         self._slots: dict[str, _Slot] = {}
         self._ids: dict[int, str] = {}
         """By producer id."""
@@ -68,6 +75,9 @@ class Transactions:
     def all(self) -> dict[str, Transaction]:
         return {id: slot.state for id, slot in self._slots.items() if slot.state}
 
+    def id_of(self, producer_id: int) -> str | None:
+        return self._ids.get(producer_id)
+
     def has_fenced(self, producer_id: int, epoch: int) -> bool:
         state = self.get(self._ids.get(producer_id, ""))
         return state is not None and (state.producer_id, state.epoch) != (producer_id, epoch)
@@ -75,7 +85,7 @@ class Transactions:
     async def load(self) -> None:
         """Groups must be loaded first, to hear of the markers that this writes."""
         before_loss = {}
-        async for partition, header, batch in self._log.replay():
+        async for partition, header, batch in self._log.replay(skip_damage=False):
             for key, value in read_pairs(header, batch):
                 id = (key or b"").decode()
                 self._slots.pop(id, None)
@@ -114,6 +124,8 @@ class Transactions:
             raise Refused(Code.INVALID_TRANSACTION_TIMEOUT, f"the most is {MAX_TIMEOUT_MS} ms")
         async with self._turn(id) as slot:
             if slot.state is None:
+                if len(self._ids) >= self._max_ids:
+                    raise over_limit("max_transactional_ids", self._max_ids)
                 state = Transaction(await self._producer_ids.next(), timeout_ms)
             else:
                 slot.state.require_known(current)

@@ -1,0 +1,139 @@
+"""Where damage ends, so that it costs none of the batches after it.
+
+A batch's length and offsets lead to the next one, and may be what is damaged. So each is believed
+only where the checksum or the next batch bears it out. Failing that, the next is searched for.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from headrace.formats import batch as batches
+from headrace.formats.batch import HEADER_BYTES, LENGTH_EXCLUDES, Header, checksum_holds
+from headrace.units import KIB, MIB
+from headrace_broker.errors import Code, Refused
+from headrace_broker.tiers.flips import unflip
+
+ANY_EPOCH = 2**31 - 1
+_MAX_UNFLIPPED_BYTES = 4 * KIB
+_SEARCH_BYTES = 4 * MIB
+_EPOCH_AND_MAGIC = re.compile(rb"\0(?=\0..\x02)", re.DOTALL)
+_EPOCH_AT = 12
+
+
+class Source(NamedTuple):
+    """Some of a segment, up to the end of a batch."""
+
+    read: Callable[[int, int], memoryview]
+    """By position and size."""
+    end_position: int
+    end_offset: int | None = None
+
+    def header(self, position: int) -> Header | None:
+        fits = position + HEADER_BYTES <= self.end_position
+        return batches.read_header(self.read(position, HEADER_BYTES)) if fits else None
+
+    def leads_on(self, position: int, *offsets: int) -> bool:
+        """Say whether this is the end, or the start of a batch with one of these offsets."""
+        header = self.header(position)
+        return header.base_offset in offsets if header else position == self.end_position
+
+
+class Damage(NamedTuple):
+    position: int
+    end_position: int
+    base_offset: int
+    end_offset: int
+    guessed: bool = False
+    """Whether it may have held more offsets than these."""
+
+    @property
+    def size_bytes(self) -> int:
+        return self.end_position - self.position
+
+    def __str__(self) -> str:
+        return f"the batch at offset {self.base_offset} is damaged, up to offset {self.end_offset}"
+
+
+class DamagedBatch(Refused):
+    def __init__(self, damage: Damage, data: bytes) -> None:
+        super().__init__(Code.CORRUPT_MESSAGE, f"{damage}; see `headrace verify`")
+        self.damage = damage
+        self.data = data
+
+
+def measure(source: Source, position: int, offset: int) -> Damage:
+    """Return the damage that begins where the batch with `offset` should."""
+    header = source.header(position)
+    size_bytes, count = (header and _size_and_count(source, position, offset, header)) or (0, 0)
+    end = position + size_bytes
+    if not size_bytes:
+        end = next(_candidates(source, position, offset), source.end_position)
+    following = source.header(end)
+    if following and not count:
+        return Damage(position, end, offset, following.base_offset)
+    if end == source.end_position and source.end_offset is not None:
+        return Damage(position, end, offset, max(source.end_offset, offset))
+    return Damage(position, end, offset, offset + (count or 1), guessed=not count)
+
+
+def _size_and_count(
+    source: Source, position: int, offset: int, header: Header
+) -> tuple[int, int] | None:
+    """Return a batch's size, and how many offsets it has or else 0, if its header tells."""
+    span, count = header.last_offset_delta + 1, header.record_count
+    for flip in (0, *(1 << bit for bit in range(32))):
+        size_bytes = (header.length % 2**32 ^ flip) + LENGTH_EXCLUDES
+        end = position + size_bytes
+        fits = position + HEADER_BYTES <= end <= source.end_position
+        likely = fits and span > 0 and (not flip or source.leads_on(end, offset + span))
+        if likely and checksum_holds(header, source.read(position, size_bytes)):
+            return size_bytes, span
+    end = position + header.size_bytes
+    offsets = [offset + each for each in (span, count) if each > 0]
+    if header.size_bytes < HEADER_BYTES or not source.leads_on(end, *offsets):
+        return None
+    if end < source.end_position or span == count:
+        return header.size_bytes, max(span, 0) * (span == count)
+    # Nothing follows it, and it gives two counts. With the right one, its checksum will hold.
+    copy = memoryview(bytearray(source.read(position, header.size_bytes)))
+    for each in (span, count):
+        trial = header._replace(last_offset_delta=each - 1, record_count=each)
+        if 0 < each < 2**31 and batches.rewrite_header(copy, trial).crc == header.crc:
+            return header.size_bytes, each
+    return header.size_bytes, 0
+
+
+def _candidates(source: Source, position: int, offset: int) -> Iterator[int]:
+    """Yield where intact batches begin. One that leads nowhere is some record's value."""
+    last_offset = 2**62 if source.end_offset is None else source.end_offset - 1
+    for start in range(position + HEADER_BYTES, source.end_position, _SEARCH_BYTES):
+        chunk = source.read(start + _EPOCH_AT, _SEARCH_BYTES + HEADER_BYTES)
+        for at in (start + match.start() for match in _EPOCH_AND_MAGIC.finditer(chunk)):
+            if (
+                (header := source.header(at))
+                and offset < header.base_offset <= last_offset
+                and header.size_bytes >= HEADER_BYTES
+                and source.leads_on(at + header.size_bytes, header.end_offset)
+                and checksum_holds(header, source.read(at, header.size_bytes))
+            ):
+                yield at
+
+
+def mend(data: bytes | memoryview, damage: Damage, max_epoch: int) -> memoryview | None:
+    """Return the batch as it was, if the damage lies outside its checksum or is one small flip."""
+    if not HEADER_BYTES <= len(data) == damage.size_bytes:
+        return None
+    batch = memoryview(bytearray(data))
+    epoch = batches.read_header(batch).leader_epoch
+    epoch = epoch if 0 <= epoch <= max_epoch else max_epoch
+    batches.stamp(batch, base_offset=damage.base_offset, leader_epoch=epoch)
+    batch[batches.MAGIC_AT] = batches.MAGIC
+
+    def holds(trial: memoryview) -> bool:
+        header = batches.read_header(trial)
+        return checksum_holds(header, trial) and header.end_offset == damage.end_offset
+
+    if holds(batch):
+        return batch
+    return unflip(batch, holds) if len(batch) <= _MAX_UNFLIPPED_BYTES else None

@@ -1,0 +1,82 @@
+"""The disk's free space.
+
+Producers are refused while there is still some, so that all that was acknowledged can be spilled,
+and groups, deletions and a restart go on working. For when something else takes the rest, a small
+file is held in reserve, and given up to whatever must be written before space can be freed.
+"""
+
+import errno
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from headrace.units import KIB, MIB
+from headrace_broker.tiers.device import PAGE_BYTES, Disk
+from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.spill import Piece, Spill
+
+T = TypeVar("T")
+
+RESERVE_BYTES = 4 * MIB
+_STEP_BYTES = 256 * KIB
+_KEPT_FOR_DELETING_BYTES = MIB
+_MAX_AUTO_BYTES = 128 * MIB
+
+
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+class Space:
+    """Its methods block, and only the thread that spills may call them."""
+
+    def __init__(
+        self, disk: Disk, layout: Layout, spill: Spill, min_free_bytes: int | None
+    ) -> None:
+        self._disk = disk
+        self._layout = layout
+        self._spill = spill
+        self._min_free_bytes = min_free_bytes
+        self._held_bytes = 0
+
+    def measure(self) -> int:
+        """Return how many more bytes producers may be allowed."""
+        self._refill()
+        total_bytes, free_bytes = self._disk.space(self._layout.root)
+        if self._min_free_bytes is None:
+            self._min_free_bytes = min(total_bytes // 8, _MAX_AUTO_BYTES)
+        if free_bytes <= self._min_free_bytes and self._spill.journal_bytes > RESERVE_BYTES // 4:
+            with suppress(OSError):
+                self.spend(self._spill.checkpoint)  # What the journal holds is on disk twice.
+        return free_bytes - self._min_free_bytes
+
+    def spill(self, pieces: list[Piece]) -> int:
+        """Write pieces, out of the reserve if they leave enough of it, and then `measure`."""
+        most_bytes = sum(2 * (piece.size_bytes + PAGE_BYTES) for piece in pieces)
+        if most_bytes + _KEPT_FOR_DELETING_BYTES <= self._held_bytes:
+            self.spend(lambda: self._spill.write(pieces))
+        else:
+            self._spill.write(pieces)
+        return self.measure()
+
+    def spend(self, work: Callable[[], T]) -> T:
+        """Do some work, and if the disk is full, do it again with the reserve given up."""
+        try:
+            return work()
+        except OSError as error:
+            if not (is_full(error) and self._held_bytes):
+                raise
+        self._disk.remove(self._layout.reserve)
+        self._held_bytes = 0
+        try:
+            return work()
+        finally:
+            self._refill()
+
+    def _refill(self) -> None:
+        with suppress(OSError):
+            while self._held_bytes < RESERVE_BYTES:
+                noise = memoryview(os.urandom(_STEP_BYTES))  # A filesystem may compress.
+                self._disk.write(self._layout.reserve, self._held_bytes, [noise])
+                self._held_bytes += len(noise)

@@ -1,5 +1,7 @@
 # docker build -t headrace .
-# docker run --shm-size 2g -v headrace:/data -p 127.0.0.1:9092:9092 -p 127.0.0.1:9480:9480 headrace
+# docker run --shm-size 2g -v headrace:/data -p 127.0.0.1:9092:9092 -p 127.0.0.1:9480:9480 \
+#     -e HEADRACE_ALLOW_UNAUTHENTICATED=true headrace
+# The broker listens on all of the container's addresses, so it needs that setting or auth.
 
 FROM python:3.11-bookworm AS build
 COPY . /src
@@ -16,14 +18,15 @@ RUN apt-get update \
 COPY --from=build /opt/headrace /opt/headrace
 
 # Clients on other hosts or in other containers need their own name for the broker in
-# HEADRACE_ADVERTISED_HOST.
+# HEADRACE_ADVERTISED_ADDRESS.
 ENV PATH=/opt/headrace/bin:$PATH \
     HEADRACE_DATA_DIR=/data \
     HEADRACE_HOST=0.0.0.0 \
-    HEADRACE_ADVERTISED_HOST=localhost
+    HEADRACE_ADVERTISED_ADDRESS=localhost
 USER 10001
 VOLUME /data
 EXPOSE 9092 9480
+# With a tls_cert, give the container a check that speaks HTTPS instead.
 HEALTHCHECK CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:9480/ready')"]
 ENTRYPOINT ["headrace"]
 CMD ["serve"]

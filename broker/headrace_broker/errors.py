@@ -7,8 +7,8 @@ from enum import IntEnum
 
 from headrace.errors import Error
 
-_QUIET_S = 60
-_quiet_until: dict[str, float] = {}
+_WARNINGS_PER_MINUTE = 100
+_warned: dict[int, set[str]] = {}
 
 
 class Code(IntEnum):
@@ -30,7 +30,12 @@ class Code(IntEnum):
     INVALID_SESSION_TIMEOUT = 26
     REBALANCE_IN_PROGRESS = 27
     INVALID_COMMIT_OFFSET_SIZE = 28
+    TOPIC_AUTHORIZATION_FAILED = 29
+    GROUP_AUTHORIZATION_FAILED = 30
+    CLUSTER_AUTHORIZATION_FAILED = 31
     INVALID_TIMESTAMP = 32
+    UNSUPPORTED_SASL_MECHANISM = 33
+    ILLEGAL_SASL_STATE = 34
     UNSUPPORTED_VERSION = 35
     TOPIC_ALREADY_EXISTS = 36
     INVALID_PARTITIONS = 37
@@ -44,9 +49,11 @@ class Code(IntEnum):
     INVALID_TXN_STATE = 48
     INVALID_PRODUCER_ID_MAPPING = 49
     INVALID_TRANSACTION_TIMEOUT = 50
+    TRANSACTIONAL_ID_AUTHORIZATION_FAILED = 53
     SECURITY_DISABLED = 54
     OPERATION_NOT_ATTEMPTED = 55
     KAFKA_STORAGE_ERROR = 56
+    SASL_AUTHENTICATION_FAILED = 58
     NON_EMPTY_GROUP = 68
     GROUP_ID_NOT_FOUND = 69
     FETCH_SESSION_ID_NOT_FOUND = 70
@@ -54,11 +61,15 @@ class Code(IntEnum):
     UNKNOWN_LEADER_EPOCH = 75
     UNSUPPORTED_COMPRESSION_TYPE = 76
     MEMBER_ID_REQUIRED = 79
+    GROUP_MAX_SIZE_REACHED = 81
     FENCED_INSTANCE_ID = 82
     GROUP_SUBSCRIBED_TO_TOPIC = 86
     INVALID_RECORD = 87
     UNSTABLE_OFFSET_COMMIT = 88
     PRODUCER_FENCED = 90
+    RESOURCE_NOT_FOUND = 91
+    DUPLICATE_RESOURCE = 92
+    UNACCEPTABLE_CREDENTIAL = 93
     UNKNOWN_TOPIC_ID = 100
     TRANSACTIONAL_ID_NOT_FOUND = 105
     FENCED_MEMBER_EPOCH = 110
@@ -100,12 +111,19 @@ class SyncFailed(Error):
     """A sync failed, so the page cache no longer says what is on disk. The broker must stop."""
 
 
+def warn_seldom(message: str) -> None:
+    """Log what clients can cause as often as they like, but not over and over."""
+    if (minute := int(time.monotonic() // 60)) not in _warned:
+        _warned.clear()
+    said = _warned.setdefault(minute, set())
+    if message not in said and len(said) < _WARNINGS_PER_MINUTE:
+        said.add(message)
+        logging.getLogger(__name__).warning("%s", message)
+
+
 def over_limit(setting: str, limit: int, code: Code = Code.POLICY_VIOLATION) -> Refused:
     """Return a refusal, and log it, since many of Kafka's answers have no room for a message."""
-    message = f"the broker has reached its {setting} of {limit:,}"
-    if time.monotonic() >= _quiet_until.get(setting, 0):
-        _quiet_until[setting] = time.monotonic() + _QUIET_S
-        logging.getLogger(__name__).warning(message)
+    warn_seldom(message := f"the broker has reached its {setting} of {limit:,}")
     return Refused(code, message)
 
 

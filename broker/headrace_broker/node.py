@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from headrace_broker.access.service import Access
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.cluster.producer_ids import ProducerIds
 from headrace_broker.cluster.topics import Topics
 from headrace_broker.groups.service import Groups
 from headrace_broker.log.logs import Logs
+from headrace_broker.net.gate import Gate
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.storage import Storage
 from headrace_broker.transactions.service import Transactions
@@ -26,6 +28,8 @@ class Node:
     producer_ids: ProducerIds
     groups: Groups
     transactions: Transactions
+    access: Access
+    gate: Gate
     hot_kind: str
     promise: str
     """What an acknowledged write survives, in words."""

@@ -14,6 +14,7 @@ ENV_PREFIX = "HEADRACE_"
 MAX_PARTITIONS = 50_000
 MIN_SEGMENT_BYTES = KIB
 MAX_SEGMENT_BYTES = 2 * GIB - 1
+_LISTS = ("auth", "super_users", "allowed_hosts")
 
 
 class Address(NamedTuple):
@@ -37,6 +38,14 @@ class Settings:
     advertised_address: Address | None = None
     second_listener: Address | None = None
     second_advertised_address: Address | None = None
+    local_socket: Path | None = None
+    auth: frozenset[str] = frozenset()
+    super_users: frozenset[str] = frozenset()
+    allow_unauthenticated: bool = False
+    allowed_hosts: frozenset[str] = frozenset()
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
     max_request_size: int = 100 * MIB
     max_connections: int = 10_000
     max_buffered: int = 512 * MIB
@@ -67,13 +76,27 @@ def load_settings(
     values = _read_config(config) if config else {}
     values |= _read_environment(environment)
     values |= dict(_parse(key, text, source="the command line") for key, text in flags.items())
-    return Settings(**values)  # type: ignore[arg-type]
+    settings = Settings(**values)  # type: ignore[arg-type]
+    _check_together(settings)
+    return settings
+
+
+def _check_together(settings: Settings) -> None:
+    mutual = "mtls" in settings.auth
+    if mutual and not (settings.tls_cert and settings.tls_client_ca):
+        raise InvalidArgument("auth has mtls, which needs tls_cert and tls_client_ca; set both")
+    if settings.tls_client_ca and not mutual:
+        raise InvalidArgument('tls_client_ca would have no effect; add "mtls" to auth')
+    if settings.tls_key and not settings.tls_cert:
+        raise InvalidArgument("tls_key would have no effect; set tls_cert too")
 
 
 def _read_config(path: Path) -> dict[str, object]:
     table = read_toml(path, example='write settings like hot_size = "512MiB"')
     values = {}
     for key, value in table.items():
+        if key in _LISTS and isinstance(value, list):
+            value = ",".join(map(str, value))
         if isinstance(value, dict | list):
             raise InvalidArgument(
                 f"{key!r} in {path} is a section or a list; write each setting as name = value, "
@@ -176,6 +199,10 @@ def _duration(low_ms: int) -> Callable[[str], int]:
     return _within(parse_duration_ms, low_ms, show="{}ms".format)
 
 
+def _some(parse: Callable[[str], str]) -> Callable[[str], frozenset[str]]:
+    return lambda text: frozenset(parse(each.strip()) for each in text.split(",") if each.strip())
+
+
 def _or(word: str, parse: Callable[[str], object]) -> Callable[[str], object]:
     return lambda text: None if text.lower() == word else parse(text)
 
@@ -193,6 +220,14 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "advertised_address": _or("auto", _address),
     "second_listener": _or("off", _listener),
     "second_advertised_address": _or("auto", _address),
+    "local_socket": _or("auto", _path),
+    "auth": lambda text: _some(_one_of("sasl", "mtls"))("" if text.lower() == "off" else text),
+    "super_users": _some(lambda name: name.removeprefix("User:")),
+    "allow_unauthenticated": _boolean,
+    "allowed_hosts": _some(lambda name: name if name == "*" else _address(name).host.lower()),
+    "tls_cert": _or("off", _path),
+    "tls_key": _or("off", _path),
+    "tls_client_ca": _or("off", _path),
     "auto_create_topics": _boolean,
     "num_partitions": _within(_integer, 1, MAX_PARTITIONS),
     "retention_time": _or("off", _duration(1)),

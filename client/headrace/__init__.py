@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from headrace.errors import (
+    AccessDenied,
     BrokerUnavailable,
     ColumnNotFound,
     CommitFailed,
@@ -25,6 +26,7 @@ from headrace.errors import (
 if TYPE_CHECKING:
     from headrace.admin import Admin
     from headrace.consumer import Consumer, Record
+    from headrace.credentials import Credentials
     from headrace.gpu.caps import limit_gpu_memory
     from headrace.producer import Producer
     from headrace.profiling.session import Profile, profile
@@ -39,11 +41,13 @@ if TYPE_CHECKING:
     from headrace.stream.stream import Stream
 
 __all__ = [
+    "AccessDenied",
     "Admin",
     "BrokerUnavailable",
     "ColumnNotFound",
     "CommitFailed",
     "Consumer",
+    "Credentials",
     "DataError",
     "DeliveryFailed",
     "Error",
@@ -72,6 +76,7 @@ __all__ = [
 _MODULES = {
     "Admin": "headrace.admin",
     "Consumer": "headrace.consumer",
+    "Credentials": "headrace.credentials",
     "GroupInfo": "headrace.reports",
     "MemberInfo": "headrace.reports",
     "OffsetInfo": "headrace.reports",

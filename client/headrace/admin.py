@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, Self
 
@@ -16,19 +16,23 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 )
 from confluent_kafka.cimpl import NewPartitions, NewTopic
 
-from headrace.address import DEFAULT_ADDRESS, find_http, parse_address
-from headrace.errors import GroupNotFound, InvalidArgument, TopicExists, TopicNotFound
+from headrace.address import DEFAULT_ADDRESS
+from headrace.credentials import Credentials
+from headrace.errors import AccessDenied, GroupNotFound, InvalidArgument, TopicExists, TopicNotFound
 from headrace.librdkafka import base_config, translate
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.reports import GroupInfo, OffsetInfo, SnapshotInfo, TopicInfo
-from headrace.web_client import TIMEOUT_S, WebClient
+from headrace.target import Target
+from headrace.web_client import TIMEOUT_S
 
 
 class Admin:
-    """Every method raises `BrokerUnavailable` if the broker is out of reach."""
+    """Every method can raise `BrokerUnavailable` and `AccessDenied`."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._endpoints = parse_address(address)
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, credentials: Credentials | None = None
+    ) -> None:
+        self._target = Target(address, credentials)
         self._client: AdminClient | None = None
 
     def __enter__(self) -> Self:
@@ -60,9 +64,11 @@ class Admin:
             self._change(
                 name, lambda kafka: kafka.create_topics([topic], request_timeout=TIMEOUT_S)
             )
-        except TopicExists:
-            if not exist_ok:
-                raise
+        except (TopicExists, AccessDenied) as error:
+            with suppress(TopicNotFound):  # Using a topic takes fewer rights than making it.
+                if exist_ok:
+                    return self.describe_topic(name)
+            raise error
         return self.describe_topic(name)
 
     def alter_topic(
@@ -185,18 +191,18 @@ class Admin:
         return msgspec.json.decode(answer, type=SnapshotInfo)
 
     def _call(self, method: str, *path: str, body: bytes | None = None) -> bytes:
-        with closing(WebClient(find_http(self._endpoints))) as web:
+        with self._target.web() as web:
             return web.call(method, *path, body=body)
 
     def _change(self, name: str, call: Callable[[AdminClient], Mapping[Any, Future[Any]]]) -> None:
-        find_http(self._endpoints)  # Fails at once, where librdkafka would go on trying.
+        self._target.find_http()
         if (client := self._client) is None:
-            client = self._client = AdminClient(base_config(self._endpoints))
+            client = self._client = AdminClient(base_config(self._target))
         try:
             [change] = call(client).values()
             change.result()
         except KafkaException as error:
-            raise translate(error.args[0], topic=name, endpoints=self._endpoints) from None
+            raise translate(error.args[0], topic=name, target=self._target) from None
 
 
 def _check_partitions(count: int | None) -> None:

@@ -12,10 +12,11 @@ import msgpack
 import msgspec
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
-from headrace.address import connect, parse_address
+from headrace.credentials import Credentials
 from headrace.errors import CommitFailed, DataError, Error, InvalidArgument
-from headrace.librdkafka import ANSWER_TIMEOUT_S, base_config, translate
+from headrace.librdkafka import ANSWER_TIMEOUT_S, DENIED, base_config, translate
 from headrace.names import check_topic_name
+from headrace.target import Target
 from headrace.units import seconds
 
 _DECODERS: dict[str | None, Callable[[bytes], Any]] = {
@@ -64,6 +65,7 @@ class Consumer:
         follow: bool = True,
         idle_timeout: float | str | None = None,
         auto_commit: bool = True,
+        credentials: Credentials | None = None,
     ) -> None:
         names = [topics] if isinstance(topics, str) else list(dict.fromkeys(topics))
         for name in names or [""]:
@@ -76,13 +78,13 @@ class Consumer:
             raise InvalidArgument(f"group is {group!r}; give a name, or None to read alone")
         self._idle_s = None if idle_timeout is None else seconds("idle_timeout", idle_timeout)
         self._group, self._decode, self._follow = group, decode, follow
-        self._endpoints = parse_address(address)
+        self._target = Target(address, credentials)
         self._held: Message | None = None
         """The last record that was handed out, until it is done."""
         self._assigned = group is None
         self._ended: set[tuple[str | None, int | None]] = set()
-        connect(self._endpoints)[0].close()  # Fails at once, where librdkafka would go on trying.
-        config = base_config(self._endpoints) | {
+        self._target.check()
+        config = base_config(self._target) | {
             "group.id": group or "headrace-unused",
             "auto.offset.reset": start,
             "enable.auto.commit": bool(group and auto_commit),
@@ -112,7 +114,7 @@ class Consumer:
                         place.offset = client.get_watermark_offsets(place, ANSWER_TIMEOUT_S)[1]
                     partitions.append(place)
             except KafkaException as error:
-                raise translate(error.args[0], topic=name, endpoints=self._endpoints) from None
+                raise translate(error.args[0], topic=name, target=self._target) from None
         if self._group is None:
             client.assign(partitions)
         else:
@@ -235,7 +237,9 @@ class Consumer:
     def _explain(self, error: KafkaError, topic: str) -> Error:
         if error.code() in (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_PARTITION):
             gone = KafkaError(KafkaError.UNKNOWN_TOPIC_OR_PART)
-            return translate(gone, topic=topic, endpoints=self._endpoints)
+            return translate(gone, topic=topic, target=self._target)
+        if error.code() in DENIED:
+            return translate(error, topic=topic, target=self._target)
         return Error(f"cannot read {f'topic {topic!r}' if topic else 'on'}: {error.str()}")
 
     def _record(self, message: Any) -> Record:

@@ -16,6 +16,10 @@ class BrokerUnavailable(Error, ConnectionError):
     """The broker cannot be reached, or stopped answering."""
 
 
+class AccessDenied(Error):
+    """The broker and the client do not accept each other, or the user lacks a right."""
+
+
 class TopicNotFound(Error, LookupError):
     """The broker has no topic of that name."""
 

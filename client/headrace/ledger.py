@@ -12,6 +12,7 @@ from headrace.errors import DeliveryFailed
 _FIXES = {
     KafkaError.MSG_SIZE_TOO_LARGE: "raise the topic's max.message.bytes, or send smaller ones",
     KafkaError.INVALID_RECORD: "if the topic is compacted, give every record a key",
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: "get the right to write; see `headrace user grant`",
     KafkaError._MSG_TIMED_OUT: "check that the broker is running and that its disk has room",
 }
 

@@ -1,17 +1,20 @@
-"""What `Producer` and `Admin` share: librdkafka's settings, and its errors as Headrace's."""
+"""What the Kafka clients share: librdkafka's settings, and its errors as Headrace's."""
 
+import os
 from typing import Any
 
 from confluent_kafka import KafkaError
 
-from headrace.address import Endpoint
+from headrace.credentials import tls_context
 from headrace.errors import (
+    AccessDenied,
     BrokerUnavailable,
     Error,
     InvalidArgument,
     TopicExists,
     topic_not_found,
 )
+from headrace.target import Target
 
 ANSWER_TIMEOUT_S = 8.0
 _INVALID = {
@@ -21,16 +24,42 @@ _INVALID = {
     KafkaError.INVALID_REQUEST,
     KafkaError.TOPIC_EXCEPTION,
 }
+DENIED = {
+    KafkaError._AUTHENTICATION,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+}
 
 
-def base_config(endpoints: list[Endpoint]) -> dict[str, Any]:
-    # Its log would repeat, on standard error, what is raised.
-    servers = ",".join(map(str, endpoints))
-    return {"bootstrap.servers": servers, "client.id": "headrace", "log_level": 0}
+def base_config(target: Target) -> dict[str, Any]:
+    credentials = target.credentials
+    tls = any(tls_context(credentials, endpoint.host) for endpoint in target.endpoints)
+    config = {
+        "bootstrap.servers": ",".join(map(str, target.endpoints)),
+        "client.id": "headrace",
+        "log_level": 0,  # Its log would repeat, on standard error, what is raised.
+        "security.protocol": "sasl_" * bool(credentials.user) + ("ssl" if tls else "plaintext"),
+        "sasl.mechanism": credentials.user and "PLAIN",
+        "sasl.username": credentials.user,
+        "sasl.password": credentials.password,
+        "ssl.ca.location": credentials.ca_file,
+        "ssl.certificate.location": credentials.cert_file,
+        "ssl.key.location": credentials.key_file or credentials.cert_file,
+    }
+    return {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for key, value in config.items()
+        if value is not None
+    }
 
 
-def translate(error: KafkaError, *, topic: str, endpoints: list[Endpoint]) -> Error:
+def translate(error: KafkaError, *, topic: str, target: Target) -> Error:
     code = error.code()
+    if code in DENIED:
+        cause, _, fix = error.str().partition("; ")
+        subject = f"topic {topic!r}: " if topic and repr(topic) not in cause else ""
+        return AccessDenied(f"{subject}{cause}; {fix or 'see `headrace user grant`'}")
     if code == KafkaError.UNKNOWN_TOPIC_OR_PART:
         return topic_not_found(topic, ())
     if code == KafkaError.TOPIC_ALREADY_EXISTS:
@@ -38,6 +67,6 @@ def translate(error: KafkaError, *, topic: str, endpoints: list[Endpoint]) -> Er
     if code in _INVALID:
         return InvalidArgument(error.str())
     return BrokerUnavailable(
-        f"the broker at {endpoints[0]} did not answer ({error.str()}); check that this is its "
-        "Kafka port, and that its advertised_address can be reached from here"
+        f"the broker at {target.endpoints[0]} did not answer ({error.str()}); check that "
+        "this is its Kafka port, and that its advertised_address can be reached from here"
     )

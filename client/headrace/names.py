@@ -1,4 +1,4 @@
-"""What topics, by Kafka's rule, and snapshots may be called."""
+"""What topics, by Kafka's rule, snapshots and users may be called."""
 
 import re
 
@@ -20,4 +20,13 @@ def check_snapshot_name(name: str) -> None:
     ):
         raise InvalidArgument(
             f"{name!r} is not a snapshot name; use up to 249 printable characters"
+        )
+
+
+def check_user_name(name: str) -> None:
+    # HTTP's Basic scheme ends a name at its first colon, and `super_users` at a comma.
+    legal = isinstance(name, str) and 0 < len(name) < 250 and name.isprintable()
+    if not legal or name == "*" or name != name.strip() or {":", ","} & set(name):
+        raise InvalidArgument(
+            f"{name!r} is not a user name; use up to 249 printable characters, with no ':' or ','"
         )

@@ -10,12 +10,14 @@ import confluent_kafka
 import msgpack
 from confluent_kafka import KafkaError, KafkaException
 
-from headrace.address import DEFAULT_ADDRESS, connect, parse_address
+from headrace.address import DEFAULT_ADDRESS
+from headrace.credentials import Credentials
 from headrace.errors import DeliveryFailed, Error, InvalidArgument
 from headrace.formats.table_record import dress
 from headrace.ledger import Ledger
 from headrace.librdkafka import ANSWER_TIMEOUT_S, base_config, translate
 from headrace.names import check_topic_name
+from headrace.target import Target
 from headrace.topic_schemas import TopicSchemas
 from headrace.units import KIB, MIB, format_size, parse_size, seconds
 
@@ -44,14 +46,15 @@ class Producer:
         *,
         compression: str | None = None,
         timeout: float | str = 30,
+        credentials: Credentials | None = None,
     ) -> None:
         if compression not in (None, *_CODECS):
             raise InvalidArgument(f"{compression!r} is not a codec; use {', '.join(_CODECS)}")
         timeout = seconds("timeout", timeout)
         if not 0.1 <= timeout <= 86_400:
             raise InvalidArgument(f"timeout is {timeout!r}; give from 0.1 to 86400 seconds")
-        self._endpoints = parse_address(address)
-        config = base_config(self._endpoints) | {
+        self._target = Target(address, credentials)
+        config = base_config(self._target) | {
             "enable.idempotence": True,
             "message.timeout.ms": int(timeout * 1000),
             "message.max.bytes": _MAX_RECORD_BYTES + MIB,
@@ -67,7 +70,7 @@ class Producer:
         self._clients: dict[str, confluent_kafka.Producer] = {}
         self._checked: dict[tuple[str, str], confluent_kafka.Producer] = {}
         self._ledger = Ledger()
-        self._schemas = TopicSchemas(self._endpoints)
+        self._schemas = TopicSchemas(self._target)
         self._lock = threading.Lock()
         self._closed = False
 
@@ -201,7 +204,7 @@ class Producer:
         if self._closed:
             raise Error("this producer is closed; make a new one")
         check_topic_name(topic)
-        connect(self._endpoints)[0].close()  # Fails at once, where librdkafka would go on trying.
+        self._target.check()
         with self._lock:
             if kind not in self._clients:
                 config = self._configs[kind] | {"on_delivery": self._ledger.note}
@@ -215,7 +218,7 @@ class Producer:
         except KafkaException as exception:
             error = exception.args[0]
         if error is not None:
-            raise translate(error, topic=topic, endpoints=self._endpoints)
+            raise translate(error, topic=topic, target=self._target)
         self._checked[kind, topic] = client
         return client
 

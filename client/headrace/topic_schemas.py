@@ -1,22 +1,20 @@
 """A writer's knowledge of its topics' schemas, which stops a table that readers could not use."""
 
 import threading
-from contextlib import closing
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from headrace.address import Endpoint, find_http
 from headrace.errors import TopicNotFound
-from headrace.web_client import WebClient
+from headrace.target import Target
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 
 class TopicSchemas:
-    def __init__(self, endpoints: list[Endpoint]) -> None:
-        self._endpoints = endpoints
+    def __init__(self, target: Target) -> None:
+        self._target = target
         self._admitted: dict[str, list[pa.Schema]] = {}
         self._lock = threading.Lock()
 
@@ -33,7 +31,7 @@ class TopicSchemas:
                 admitted.append(schema)
 
     def _stored(self, topic: str) -> list[bytes]:
-        with closing(WebClient(find_http(self._endpoints))) as web:
+        with self._target.web() as web:
             try:
                 answer = web.call("GET", "feed", "schemas", topic)
             except TopicNotFound:

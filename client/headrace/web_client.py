@@ -1,14 +1,18 @@
 """A connection to a broker's HTTP door."""
 
 import json
+from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http.client import HTTPConnection, HTTPException, HTTPResponse
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from ssl import SSLEOFError
 from typing import Any
 from urllib.parse import quote
 
 from headrace.address import Endpoint
+from headrace.credentials import Credentials, tls_context
 from headrace.errors import (
+    AccessDenied,
     BrokerUnavailable,
     DataError,
     Error,
@@ -21,6 +25,8 @@ from headrace.errors import (
 TIMEOUT_S = 30.0
 ERRORS: dict[int, type[Error]] = {
     400: InvalidArgument,
+    401: AccessDenied,
+    403: AccessDenied,
     404: TopicNotFound,
     409: GroupNotEmpty,
     410: SnapshotUnavailable,
@@ -31,9 +37,19 @@ ERRORS: dict[int, type[Error]] = {
 class WebClient:
     """One thread at a time may use it. It connects on use, also after a failure or `close`."""
 
-    def __init__(self, endpoint: Endpoint, *, timeout_s: float = TIMEOUT_S) -> None:
+    def __init__(
+        self, endpoint: Endpoint, credentials: Credentials, *, timeout_s: float = TIMEOUT_S
+    ) -> None:
         self.endpoint = endpoint
-        self._connection = HTTPConnection(*endpoint, timeout=timeout_s)
+        self._connection = (
+            HTTPSConnection(*endpoint, timeout=timeout_s, context=context)
+            if (context := tls_context(credentials, endpoint.host))
+            else HTTPConnection(*endpoint, timeout=timeout_s)
+        )
+        self._headers = {}
+        if credentials.user:
+            pair = f"{credentials.user}:{credentials.password}".encode()
+            self._headers["Authorization"] = f"Basic {b64encode(pair).decode()}"
 
     def close(self) -> None:
         self._connection.close()
@@ -65,9 +81,14 @@ class WebClient:
     def _send(self, method: str, url: str, body: bytes | None) -> HTTPResponse:
         reused = self._connection.sock is not None
         try:
-            self._connection.request(method, url, body)
+            if not reused:
+                self._connection.connect()
+                # The broker answers to any IP address, but only to the names that it knows.
+                peer = Endpoint(*self._connection.sock.getpeername()[:2])
+                self._headers["Host"] = str(peer)
+            self._connection.request(method, url, body, self._headers)
             return self._connection.getresponse()
-        except ConnectionError:
+        except (ConnectionError, SSLEOFError):
             if not reused:
                 raise
             self.close()  # The broker had closed it while it was idle.

@@ -21,6 +21,7 @@ class Api(IntEnum):
     SyncGroup = 14
     DescribeGroups = 15
     ListGroups = 16
+    SaslHandshake = 17
     ApiVersions = 18
     CreateTopics = 19
     DeleteTopics = 20
@@ -32,14 +33,19 @@ class Api(IntEnum):
     EndTxn = 26
     TxnOffsetCommit = 28
     DescribeAcls = 29
+    CreateAcls = 30
+    DeleteAcls = 31
     DescribeConfigs = 32
     AlterConfigs = 33
     DescribeLogDirs = 35
+    SaslAuthenticate = 36
     CreatePartitions = 37
     DeleteGroups = 42
     IncrementalAlterConfigs = 44
     ListPartitionReassignments = 46
     OffsetDelete = 47
+    DescribeUserScramCredentials = 50
+    AlterUserScramCredentials = 51
     DescribeCluster = 60
     DescribeProducers = 61
     DescribeTransactions = 65

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.address import Endpoint
+from headrace.credentials import Credentials
 from headrace.web_client import WebClient
 from headrace_bench.brokers.process import BrokerProcess
 
@@ -17,6 +18,7 @@ class Headrace(BrokerProcess):
     """It keeps its data and its log in `folder`, and is ready once this returns."""
 
     name = "Headrace"
+    credentials = Credentials()
 
     def __init__(self, folder: Path, **settings: object) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -34,7 +36,7 @@ class Headrace(BrokerProcess):
         self.address = f"127.0.0.1:{self.port}"
 
     def report(self) -> Any:
-        with closing(WebClient(Endpoint("127.0.0.1", self.http_port))) as web:
+        with closing(WebClient(Endpoint("127.0.0.1", self.http_port), self.credentials)) as web:
             return web.get_json("broker")
 
     def wait_until_spilled(self) -> None:

@@ -1,7 +1,9 @@
 """Putting a broker's parts together, on whatever devices it is given."""
 
+from functools import partial
 from pathlib import Path
 
+from headrace_broker.access.service import Access
 from headrace_broker.app.opening import describe_promise
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.cluster.producer_ids import ProducerIds
@@ -10,6 +12,7 @@ from headrace_broker.errors import Refused, StartupError
 from headrace_broker.groups.service import Groups
 from headrace_broker.log.logs import Logs
 from headrace_broker.log.recovery import Recovered
+from headrace_broker.net.gate import Gate
 from headrace_broker.node import Node
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.device import Disk, Memory
@@ -27,6 +30,7 @@ async def assemble(
     threads: Threads,
     metadata: MetadataStore,
     recovered: Recovered,
+    gate: Gate,
     hot_kind: str,
     feed_socket: Path,
 ) -> Node:
@@ -47,7 +51,9 @@ async def assemble(
     topics = Topics(metadata, logs, settings)
     await topics.load()
     await storage.migrator.measure()
-    producer_ids, groups = ProducerIds(metadata, storage.record), Groups(topics, storage, settings)
+    access = await threads.work(partial(Access, settings, metadata, logs))
+    producer_ids = ProducerIds(metadata, storage.record)
+    groups = Groups(topics, storage, settings, access.lets_see)
     return Node(
         cluster_id=metadata.cluster_id,
         settings=settings,
@@ -58,6 +64,8 @@ async def assemble(
         producer_ids=producer_ids,
         groups=groups,
         transactions=Transactions(topics, storage, producer_ids, groups, settings),
+        access=access,
+        gate=gate,
         hot_kind=hot_kind,
         promise=describe_promise(settings, persistent=memory.persistent),
         feed_socket=feed_socket,

@@ -18,8 +18,10 @@ import uvloop
 
 from headrace.errors import Error
 from headrace.units import format_size
+from headrace_broker.access.rules import load_rules
 from headrace_broker.app.assembly import assemble, load_coordinators
 from headrace_broker.app.claims import claim_folder, claim_port, raise_file_limit
+from headrace_broker.app.exposure import check_exposure, check_rules
 from headrace_broker.app.opening import open_metadata, recover_folder
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.errors import StartupError
@@ -28,6 +30,8 @@ from headrace_broker.feed.service import Feed
 from headrace_broker.kafka.connection import Advertised
 from headrace_broker.kafka.server import serve_kafka
 from headrace_broker.log.cleaner import Cleaner
+from headrace_broker.net.gate import Gate
+from headrace_broker.net.tls import Tls
 from headrace_broker.node import Node
 from headrace_broker.settings import Address, Settings
 from headrace_broker.tiers.disk import LocalDisk
@@ -35,7 +39,7 @@ from headrace_broker.tiers.hot import HotTier
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tiers.storage import Stalled
 from headrace_broker.tiers.threads import Threads, start_threads
-from headrace_broker.web.routes import Routes
+from headrace_broker.web.door import Door
 from headrace_broker.web.server import serve_http
 
 log = logging.getLogger(__name__)
@@ -57,8 +61,10 @@ def serve(settings: Settings) -> None:
         http = stack.enter_context(
             claim_port(settings.host, settings.http_port, flag="--http-port")
         )
+        check_exposure(settings, [*kafka, http])
         settings = replace(settings, port=first.getsockname()[1], http_port=http.getsockname()[1])
         metadata = stack.enter_context(closing(open_metadata(LocalDisk(), layout)))
+        check_rules(settings, load_rules(metadata))
         threads = stack.enter_context(start_threads())
         try:
             uvloop.run(_run(settings, layout, metadata, threads, kafka, http))
@@ -82,18 +88,20 @@ async def _run(
     kafka: Mapping[socket.socket, Advertised],
     http: socket.socket,
 ) -> None:
-    stopping = asyncio.Event()
+    stopping, gate, tls, door = asyncio.Event(), Gate(settings), Tls(settings), Door(settings)
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    async with serve_http(http) as routes:
+    if settings.tls_cert:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, tls.reload)
+    async with serve_http(http, door, gate, tls):
         try:
-            node, hot = await _open(settings, layout, metadata, threads)
+            node, hot = await _open(settings, layout, metadata, threads, gate)
         except OSError as error:
             raise StartupError(f"cannot open {layout.root}: {error}; check that disk") from error
         async with asyncio.TaskGroup() as tasks:
             storage = tasks.create_task(node.storage.run())
             await load_coordinators(node)
-            await _serve(await Feed.open(node), routes, kafka, stopping)
+            await _serve(await Feed.open(node), door, kafka, tls, stopping)
             try:
                 await node.storage.flush()
                 await node.logs.checkpoint()
@@ -108,7 +116,7 @@ async def _run(
 
 
 async def _open(
-    settings: Settings, layout: Layout, metadata: MetadataStore, threads: Threads
+    settings: Settings, layout: Layout, metadata: MetadataStore, threads: Threads, gate: Gate
 ) -> tuple[Node, HotTier]:
     recovered = await threads.write(partial(recover_folder, layout, metadata))
     acks_hot = settings.durability == "hot"
@@ -121,7 +129,8 @@ async def _open(
         metadata=metadata,
         recovered=recovered,
         hot_kind=hot.kind,
-        feed_socket=hot.folder / "feed.sock",
+        gate=gate,
+        feed_socket=(settings.local_socket or hot.folder / "feed.sock").absolute(),
     )
     log.info("data: %s, with %d topic(s)", layout.root, len(node.topics.by_name))
     log.info("hot tier: %s, %s, in %s", format_size(hot.size_bytes), hot.kind, hot.folder)
@@ -131,8 +140,9 @@ async def _open(
 
 async def _serve(
     feed: Feed,
-    routes: Routes,
+    door: Door,
     kafka: Mapping[socket.socket, Advertised],
+    tls: Tls,
     stopping: asyncio.Event,
 ) -> None:
     node = feed.node
@@ -143,7 +153,7 @@ async def _serve(
             upkeep = [
                 each.run(interval_s=interval_s) for each in (node.logs, Cleaner(node.logs), feed)
             ]
-            upkeep += [node.groups.run(), node.transactions.run()]
+            upkeep += [node.groups.run(), node.transactions.run(), node.gate.run()]
             background = list(map(tasks.create_task, upkeep))
             try:
                 listener = stack.enter_context(local.listen(node.feed_socket))
@@ -153,13 +163,13 @@ async def _serve(
                     "trainers will be served by HTTP alone: %s: %s", node.feed_socket, error
                 )
             gc.freeze()  # What exists now lasts, so the collector need never walk it again.
-            routes.feed = feed
+            door.feed = feed
             host = f"[{settings.host}]" if ":" in settings.host else settings.host
             ready = f"Kafka on {host}:{settings.port}, HTTP on {host}:{settings.http_port}"
             print(f"Headrace is ready: {ready}", flush=True)
-            await serve_kafka(node, kafka, stopping)
+            await serve_kafka(node, kafka, tls, stopping)
             log.info("stopping")
-            routes.feed = None
+            door.feed = None
             for task in background:
                 task.cancel()
     await feed.snapshots.save()

@@ -43,11 +43,20 @@ def claim_folder(path: Path) -> Iterator[Layout]:
         yield layout
 
 
+def require_owner(path: Path) -> None:
+    """Files are private, so any that another user made would be closed to the broker."""
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        if (owner := Layout(path).metadata.stat().st_uid) != os.geteuid():
+            raise StartupError(f"{path} belongs to user {owner}; run this command as that user")
+
+
 def claim_port(host: str, port: int, *, flag: str) -> socket.socket:
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
-        return socket.create_server(address, family=family, dualstack_ipv6=host == "::")
+        return socket.create_server(
+            address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=host == "::"
+        )
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None)
         if code == errno.EADDRINUSE:

@@ -6,6 +6,7 @@ Its methods block, return once their change is synced, and raise `OSError` if it
 import base64
 import errno
 import json
+import secrets
 import sqlite3
 import threading
 from collections import defaultdict
@@ -19,7 +20,8 @@ from headrace_broker.errors import StartupError, require_version
 
 VERSION = 1
 _SCHEMA = (
-    "CREATE TABLE cluster (id TEXT NOT NULL, next_producer_id INTEGER NOT NULL)",
+    """CREATE TABLE cluster (
+        id TEXT NOT NULL, next_producer_id INTEGER NOT NULL, secret BLOB NOT NULL)""",
     # A topic without a name is deleted, and its files may not all be gone yet.
     """CREATE TABLE topics (
         id BLOB PRIMARY KEY, name TEXT UNIQUE, partitions INTEGER NOT NULL,
@@ -29,6 +31,8 @@ _SCHEMA = (
         topic_id BLOB REFERENCES topics ON DELETE CASCADE, kind TEXT, key TEXT,
         value BLOB NOT NULL, written_ms INTEGER NOT NULL, PRIMARY KEY (kind, topic_id, key))""",
     "CREATE INDEX notes_by_age ON notes (kind, written_ms)",
+    # Records that belong to no topic.
+    "CREATE TABLE facts (kind TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (kind, key))",
 )
 
 _EPOCH = "epoch"
@@ -48,9 +52,12 @@ class MetadataStore:
         self._path = path
         self._lock = threading.Lock()
         try:
+            if not path.exists():
+                path.touch(0o600)  # SQLite would let everyone read it.
             self._db = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
             self._db.execute("PRAGMA synchronous = EXTRA")
             self._db.execute("PRAGMA fullfsync = ON")
+            self._db.execute("PRAGMA secure_delete = ON")
             self._db.execute("PRAGMA foreign_keys = ON")
             with self._transaction() as db:
                 [version] = db.execute("PRAGMA user_version").fetchone()
@@ -66,7 +73,7 @@ class MetadataStore:
         for statement in _SCHEMA:
             db.execute(statement)
         cluster_id = base64.urlsafe_b64encode(uuid4().bytes).decode().rstrip("=")
-        db.execute("INSERT INTO cluster VALUES (?, 0)", [cluster_id])
+        db.execute("INSERT INTO cluster VALUES (?, 0, ?)", [cluster_id, secrets.token_bytes()])
         db.execute(f"PRAGMA user_version = {VERSION}")
 
     def image(self) -> bytes:
@@ -143,6 +150,27 @@ class MetadataStore:
             [start] = db.execute("SELECT next_producer_id FROM cluster").fetchone()
             db.execute("UPDATE cluster SET next_producer_id = ?", [start + count])
         return range(start, start + count)
+
+    def secret(self) -> bytes:
+        with self._transaction() as db:
+            return bytes(db.execute("SELECT secret FROM cluster").fetchone()[0])
+
+    def faults(self) -> list[str]:
+        """Return what SQLite finds wrong with the file's structure."""
+        with self._transaction() as db:
+            return [text for [text] in db.execute("PRAGMA integrity_check") if text != "ok"]
+
+    def facts(self, kind: str) -> dict[str, bytes]:
+        with self._transaction() as db:
+            return dict(db.execute("SELECT key, value FROM facts WHERE kind = ?", [kind]))
+
+    def change_facts(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
+        """Write facts by key, or remove those that are None."""
+        with self._transaction() as db:
+            for key, value in changes.items():
+                db.execute("DELETE FROM facts WHERE kind = ? AND key = ?", [kind, key])
+                if value is not None:
+                    db.execute("INSERT INTO facts VALUES (?, ?, ?)", [kind, key, value])
 
     def notes(self, kind: str) -> list[tuple[UUID, str, bytes]]:
         with self._transaction() as db:

@@ -16,6 +16,8 @@ from headrace.formats.batch import (
 from headrace.formats.feed import INLINE, Answer, Place, Range, Read
 from headrace.formats.kernel import list_records
 from headrace.units import MIB
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Gone, Refused
 from headrace_broker.log.aborts import Aborts
@@ -26,6 +28,10 @@ MAX_ANSWER_BYTES = 8 * MIB
 _MAX_BLOCK_BYTES = 512 * MIB
 _STATUS = {
     Code.INVALID_REQUEST: 400,
+    Code.SASL_AUTHENTICATION_FAILED: 401,
+    Code.TOPIC_AUTHORIZATION_FAILED: 403,
+    Code.GROUP_AUTHORIZATION_FAILED: 403,
+    Code.CLUSTER_AUTHORIZATION_FAILED: 403,
     Code.UNKNOWN_TOPIC_OR_PARTITION: 404,
     Code.GROUP_ID_NOT_FOUND: 404,
     Code.NON_EMPTY_GROUP: 409,
@@ -63,10 +69,12 @@ class Delivery:
         inline = [part for copy in copies for part in (copy, feed.padding(len(copy))) if part]
         return [feed.framed(Answer(places, disk_s=self._disk_s)), *inline]
 
-    async def gather(self, node: Node, read: Read, *, lease: bool) -> None:
+    async def gather(self, node: Node, caller: Caller, read: Read, *, lease: bool) -> None:
         try:
             topic = node.topics.with_id(read.topic_id)
-            copied = await self._gather(topic, read, lease and not read.query.decode)
+            caller.require(Op.READ, Resource.TOPIC, topic.name)
+            max_bytes = node.gate.answer_bytes(MAX_ANSWER_BYTES)
+            copied = await self._gather(topic, read, lease and not read.query.decode, max_bytes)
             if copied and not read.query.decode:
                 batches = [(read.ranges[number], data) for number, data in copied.items()]
                 tables = await node.storage.threads.work(partial(_extract, batches, read.query))
@@ -75,11 +83,13 @@ class Delivery:
         except Refused as refusal:
             self._refusal = refusal
 
-    async def _gather(self, topic: Topic, read: Read, lease: bool) -> dict[int, memoryview]:
+    async def _gather(
+        self, topic: Topic, read: Read, lease: bool, max_bytes: int
+    ) -> dict[int, memoryview]:
         """Return the batches that were copied, by their place in the answer."""
         copied, read_bytes = {}, 0
         for number, block in enumerate(read.ranges[: feed.MAX_RANGES]):
-            if read_bytes >= MAX_ANSWER_BYTES or len(self.files) == feed.MAX_FILES:
+            if read_bytes >= max_bytes or len(self.files) == feed.MAX_FILES:
                 break
             try:
                 batches = await read_block(topic, block, promote=lease)

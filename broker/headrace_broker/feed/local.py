@@ -1,72 +1,103 @@
 """The feed's Unix socket, over which trainers on this host are given hot blocks themselves.
 
-It lies in the run's hot folder, which only the broker's own user can enter. A request is an 8-byte
-length and a padded `Read`; each is answered before the next is read.
+By default it lies in the run's hot folder, which only the broker's own user can enter. A message is
+an 8-byte length and a padded body: first a `LocalDoor` with a ticket from HTTP, then `Read`s, each
+of which is answered before the next is read.
 """
 
 import asyncio
-import logging
+import errno
 import socket
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from headrace.formats import feed
+from headrace.units import KIB
+from headrace_broker.access.callers import Caller
 from headrace_broker.feed.delivery import Delivery
+from headrace_broker.net.gate import Held, Visit
 from headrace_broker.node import Node
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
 
-_RETRY_S = 1.0
+_MAX_GREETING_BYTES = 16 * KIB
+_CHUNK_BYTES = 256 * KIB
 
 
-def listen(path: Path) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    with feed.socket_address(path) as address:
-        listener.bind(address)
-    listener.listen()
-    listener.setblocking(False)
-    return listener
+@contextmanager
+def listen(path: Path) -> Iterator[socket.socket]:
+    """The path's folders decide who can connect."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        with feed.socket_address(path) as address:
+            if path.is_socket() and _is_abandoned(address):
+                path.unlink()
+            listener.bind(address)
+        try:
+            path.chmod(0o666)
+            listener.listen(socket.SOMAXCONN)
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _is_abandoned(address: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(address) == errno.ECONNREFUSED
 
 
 async def serve_local(node: Node, listener: socket.socket) -> None:
     """Serve until cancelled."""
-    loop = asyncio.get_running_loop()
-    async with asyncio.TaskGroup() as tasks:
-        while True:
-            try:
-                connection, _ = await loop.sock_accept(listener)
-            except OSError as error:
-                log.error("cannot accept a local trainer: %s", error)
-                await asyncio.sleep(_RETRY_S)
-            else:
-                tasks.create_task(_serve(node, connection))
+    await node.gate.accept(listener, partial(_serve, node))
 
 
-async def _serve(node: Node, connection: socket.socket) -> None:
-    loop = asyncio.get_running_loop()
-    with connection, suppress(OSError, EOFError, msgspec.DecodeError):
-        while True:
-            size_bytes = int.from_bytes(await _receive(connection, feed.LENGTH_BYTES), "little")
-            if size_bytes > feed.MAX_REQUEST_BYTES:
-                return
-            data = await _receive(connection, feed.padded(size_bytes))
-            read = msgspec.msgpack.decode(data[:size_bytes], type=feed.Read)
-            with closing(Delivery()) as delivery:
-                await delivery.gather(node, read, lease=True)
-                head, *inline = delivery.parts()
-                # The trainer has read all that came before, so the socket has room.
-                sent = socket.send_fds(connection, [head], delivery.files)
-            for part in filter(None, (head[sent:], *inline)):
-                await loop.sock_sendall(connection, part)
+async def _serve(node: Node, connection: socket.socket, visit: Visit) -> None:
+    try:
+        with connection, suppress(OSError, EOFError, msgspec.DecodeError, UnicodeError):
+            door = await _next(connection, visit, feed.LocalDoor, _MAX_GREETING_BYTES)
+            # Hanging up sends the trainer to HTTP, for a new ticket or for the reason.
+            if caller := node.access.holder_of(door.ticket):
+                visit.welcome()
+                visit.is_busy = True  # The kernel tells of a peer that has gone, so none is idle.
+                while caller.is_current:
+                    read = await _next(connection, visit, feed.Read, feed.MAX_REQUEST_BYTES)
+                    await _answer(node, caller, read, connection, visit)
+    finally:
+        visit.leave()
 
 
-async def _receive(connection: socket.socket, size_bytes: int) -> bytearray:
-    data = bytearray()
-    while len(data) < size_bytes:
-        chunk = await asyncio.get_running_loop().sock_recv(connection, size_bytes - len(data))
-        if not chunk:
+async def _answer(
+    node: Node, caller: Caller, read: feed.Read, connection: socket.socket, visit: Visit
+) -> None:
+    with closing(Delivery()) as delivery:
+        await delivery.gather(node, caller, read, lease=True)
+        head, *inline = delivery.parts()
+        # The trainer has read all that came before, so the socket has room.
+        sent = socket.send_fds(connection, [head], delivery.files)
+    visit.hold(Held.UNSENT, sum(map(len, inline)))
+    for part in filter(None, (head[sent:], *inline)):
+        await asyncio.get_running_loop().sock_sendall(connection, part)
+    visit.hold(Held.UNSENT, 0)
+
+
+async def _next(connection: socket.socket, visit: Visit, kind: type[T], max_bytes: int) -> T:
+    size_bytes = int.from_bytes(await _receive(connection, visit, feed.LENGTH_BYTES), "little")
+    if size_bytes > max_bytes:
+        raise EOFError
+    data = await _receive(connection, visit, feed.padded(size_bytes))
+    return msgspec.msgpack.decode(data[:size_bytes], type=kind)
+
+
+async def _receive(connection: socket.socket, visit: Visit, size_bytes: int) -> bytearray:
+    data, loop = bytearray(), asyncio.get_running_loop()
+    while missing := size_bytes - len(data):
+        visit.hold(Held.RECEIVED, len(data), advanced=not data)
+        if not (chunk := await loop.sock_recv(connection, min(missing, _CHUNK_BYTES))):
             raise EOFError
         data += chunk
     return data

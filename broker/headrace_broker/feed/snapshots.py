@@ -7,14 +7,16 @@ one that a crash loses is made again by its stream's next renewal.
 
 import asyncio
 import logging
+from collections.abc import Collection
 from functools import partial
 from uuid import UUID
 
 import msgspec
 
 from headrace.formats.feed import Snapshot
+from headrace.names import check_snapshot_name
 from headrace_broker.cluster.topics import Topic
-from headrace_broker.errors import Code, Gone, Refused
+from headrace_broker.errors import Code, Gone, Refused, over_limit
 from headrace_broker.log.partition import now_ms
 from headrace_broker.node import Node
 
@@ -69,6 +71,8 @@ class Snapshots:
     async def open(
         self, topic: Topic, token: str, name: str | None, given: Snapshot | None
     ) -> Snapshot:
+        if name is not None:
+            check_snapshot_name(name)
         if given and name and (named := self._named.get((topic.id, name))):
             self._use((topic.id, name), named)
         elif name and not given:
@@ -76,6 +80,7 @@ class Snapshots:
         snapshot = given or _as_it_is(topic)
         self.check(topic, snapshot)
         key = (topic.id, token)
+        self._require_room(key, self._holds)
         moved = key not in self._holds or self._holds[key][0] != snapshot
         self._holds[key] = (snapshot, now_ms())
         if moved:
@@ -83,6 +88,10 @@ class Snapshots:
         if given is None:
             await self._node.topics.sync([topic.id])
         return snapshot
+
+    def _require_room(self, key: _Key, among: Collection[_Key]) -> None:
+        if key not in among and len(among) >= (limit := self._node.settings.max_snapshots):
+            raise over_limit("max_snapshots", limit)
 
     def release(self, topic_id: UUID, token: str) -> None:
         if self._holds.pop((topic_id, token), None):
@@ -98,6 +107,7 @@ class Snapshots:
     async def name(self, topic: Topic, name: str) -> Named:
         """Return a named snapshot, making it if this is the first that anyone has asked."""
         key = (topic.id, name)
+        self._require_room(key, self._named)
         if key not in self._named:
             epochs = [partition.leader_epoch for partition in topic.partitions]
             self._named[key] = Named(_as_it_is(topic), epochs, now_ms(), now_ms())

@@ -103,6 +103,10 @@ class ClassicGroup:
     def protocol_type(self) -> str:
         return self.facts.protocol_type
 
+    @property
+    def size(self) -> int:
+        return len(self.members) + len(self._invited)
+
     def stored(self) -> Mapping[str, msgspec.Struct] | None:
         """Return what to store by member id, with the group as "". None while it rebalances."""
         settled = self.state in (State.STABLE, State.EMPTY)

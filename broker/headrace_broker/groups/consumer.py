@@ -8,8 +8,8 @@ Invariant: a partition is assigned to, or being revoked from, at most one member
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -32,6 +32,7 @@ class Member(msgspec.Struct):
     rack_id: str | None = None
     client_id: str = ""
     client_host: str = ""
+    user: str = ""
     rebalance_ms: int = 0
     topic_names: frozenset[str] = frozenset()
     topic_regex: str = ""
@@ -66,6 +67,11 @@ class Beat(NamedTuple):
     topic_regex: str | None = None
     assignor: str | None = None
     owned: frozenset[Part] | None = None
+    user: str | None = None
+
+
+Sight = Callable[[str, str, str], bool]
+"""Whether a user at an address may know of a topic. A regular expression matches no others."""
 
 
 class Guidance(NamedTuple):
@@ -74,7 +80,7 @@ class Guidance(NamedTuple):
     """None if the member knows it."""
 
 
-_SUBSCRIPTION = ("topic_names", "topic_regex", "assignor")
+_SUBSCRIPTION = ("topic_names", "topic_regex", "assignor", "user")
 _DETAILS = ("rack_id", "client_id", "client_host", "rebalance_ms", *_SUBSCRIPTION)
 
 
@@ -82,13 +88,20 @@ class ConsumerGroup:
     kind = protocol_type = "consumer"
 
     def __init__(
-        self, facts: Facts, members: Iterable[Member] = (), *, now_ms: int, session_ms: int
+        self,
+        facts: Facts,
+        members: Iterable[Member] = (),
+        *,
+        now_ms: int,
+        session_ms: int,
+        sight: Sight = lambda *_: True,
     ) -> None:
         self.facts = facts
         self.members = {member.id: member for member in members}
         self.outbox: list[tuple[object, Any]] = []
         self.unsaved = False
         self._session_ms = session_ms
+        self._sight = sight
         self._catalog: Catalog | None = None
         self._expiry = dict.fromkeys(self.members, now_ms + session_ms)
         self._revoke_by = {
@@ -237,10 +250,17 @@ class ConsumerGroup:
 
     def _retarget(self, catalog: Catalog, *, forced: bool) -> None:
         self._catalog, facts = catalog, self.facts
-        regexes = {member.topic_regex for member in self.members.values()} - {""}
-        matches = {regex: set(filter(_compile(regex).fullmatch, catalog)) for regex in regexes}
+
+        @cache
+        def matching(regex: str) -> list[str]:
+            return list(filter(_compile(regex).fullmatch, catalog)) if regex else []
+
+        @cache
+        def seen(regex: str, user: str, host: str) -> list[str]:
+            return [name for name in matching(regex) if self._sight(user, host, name)]
+
         names = {
-            id: catalog.keys() & m.topic_names.union(matches.get(m.topic_regex, ()))
+            id: catalog.keys() & m.topic_names.union(seen(m.topic_regex, m.user, m.client_host[1:]))
             for id, m in self.members.items()
         }
         topics = {name: catalog[name] for each in names.values() for name in each}

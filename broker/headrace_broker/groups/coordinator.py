@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import Code, Refused, over_limit
 from headrace_broker.groups import classic, consumer
 from headrace_broker.groups.assignors import Part
 from headrace_broker.groups.classic import ClassicGroup, Member
-from headrace_broker.groups.consumer import Beat, Catalog, ConsumerGroup, Guidance
+from headrace_broker.groups.consumer import Beat, Catalog, ConsumerGroup, Guidance, Sight
 from headrace_broker.groups.offsets import Key, Offsets
 
 Group = ClassicGroup | ConsumerGroup
@@ -31,6 +31,8 @@ class Limits:
     session_ms: int
     """Under KIP-848, where it is not the member's to choose."""
     retention_ms: int
+    max_groups: int
+    max_group_size: int
 
 
 def require_group_id(group_id: str) -> None:
@@ -39,10 +41,11 @@ def require_group_id(group_id: str) -> None:
 
 
 class Coordinator:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, sight: Sight) -> None:
         self.groups: dict[str, Group] = {}
         self.offsets = Offsets()
         self._limits = limits
+        self._sight = sight
 
     def restore(self, group_id: str, stored: Mapping[str, bytes], *, now_ms: int) -> None:
         """Bring back a group from what `stored` gave."""
@@ -57,10 +60,26 @@ class Coordinator:
             self.groups[group_id] = ClassicGroup(facts, found, now_ms=now_ms)
         else:
             others = (decode(value, type=consumer.Member) for value in members)
-            session_ms = self._limits.session_ms
-            self.groups[group_id] = ConsumerGroup(
-                facts, others, now_ms=now_ms, session_ms=session_ms
-            )
+            self.groups[group_id] = self._modern(facts, others, now_ms)
+
+    def _modern(
+        self, facts: consumer.Facts, members: Iterable[consumer.Member], now_ms: int
+    ) -> ConsumerGroup:
+        session_ms = self._limits.session_ms
+        return ConsumerGroup(
+            facts, members, now_ms=now_ms, session_ms=session_ms, sight=self._sight
+        )
+
+    def _require_room(self, group_id: str, instance_id: str | None = None, size: int = 0) -> None:
+        """Raise unless a group may exist, and may be given a member beyond `size`."""
+        limits = self._limits
+        if (group := self.groups.get(group_id)) is None:
+            if len(self.groups) >= limits.max_groups:
+                raise over_limit("max_groups", limits.max_groups)
+        elif size >= limits.max_group_size and not (
+            instance_id and any(each.instance_id == instance_id for each in group.members.values())
+        ):
+            raise over_limit("max_group_size", limits.max_group_size, Code.GROUP_MAX_SIZE_REACHED)
 
     def named(self, group_id: str) -> Group:
         if group := self.groups.get(group_id):
@@ -81,6 +100,8 @@ class Coordinator:
             raise Refused(
                 Code.INCONSISTENT_GROUP_PROTOCOL, "its members use group.protocol=consumer"
             )
+        size = group.size if isinstance(group, ClassicGroup) else 0
+        self._require_room(group_id, member.instance_id, size)
         if not isinstance(group, ClassicGroup):
             group = ClassicGroup(classic.Facts(emptied_ms=now_ms), now_ms=now_ms)
             group.require_common_protocol(member, protocol_type)
@@ -97,8 +118,9 @@ class Coordinator:
         if not isinstance(group, ConsumerGroup):
             if beat.epoch != 0:
                 raise Refused(Code.GROUP_ID_NOT_FOUND, f"there is no consumer group {group_id!r}")
-            session_ms = self._limits.session_ms
-            group = ConsumerGroup(consumer.Facts(), now_ms=now_ms, session_ms=session_ms)
+            group = self._modern(consumer.Facts(), (), now_ms)
+        if beat.epoch == 0 and beat.member_id not in group.members:
+            self._require_room(group_id, beat.instance_id, len(group.members))
         guidance = group.heartbeat(beat, catalog, now_ms=now_ms)
         self.groups[group_id] = group
         return guidance
@@ -133,6 +155,7 @@ class Coordinator:
                 modern = knows_epochs and not transactional
                 code = Code.GROUP_ID_NOT_FOUND if modern else Code.ILLEGAL_GENERATION
                 raise Refused(code, f"there is no group {group_id!r}")
+            self._require_room(group_id)
             self.restore(group_id, {}, now_ms=now_ms)
         if isinstance(group := self.groups[group_id], ClassicGroup):
             group.check_commit(

@@ -20,7 +20,7 @@ from headrace_broker.cluster.internal import InternalTopic, Producer
 from headrace_broker.cluster.topics import OFFSETS_TOPIC, Topics
 from headrace_broker.errors import Refused
 from headrace_broker.groups import records
-from headrace_broker.groups.consumer import Catalog
+from headrace_broker.groups.consumer import Catalog, Sight
 from headrace_broker.groups.coordinator import Committer, Coordinator, Limits
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.log.partition import Partition, now_ms
@@ -37,9 +37,15 @@ _Answer = tuple[Any, object]
 
 
 class Groups:
-    def __init__(self, topics: Topics, storage: Storage, settings: Settings) -> None:
+    def __init__(self, topics: Topics, storage: Storage, settings: Settings, sight: Sight) -> None:
         self.coordinator = Coordinator(
-            Limits(settings.group_session_timeout, settings.offset_retention)
+            Limits(
+                settings.group_session_timeout,
+                settings.offset_retention,
+                settings.max_groups,
+                settings.max_group_size,
+            ),
+            sight,
         )
         self.log = InternalTopic(OFFSETS_TOPIC, topics, storage)
         self._topics = topics

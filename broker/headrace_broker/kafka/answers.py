@@ -5,19 +5,35 @@ from collections.abc import Awaitable, Iterable
 from typing import TypeVar
 from uuid import UUID
 
+from headrace_broker.access.acls import CLUSTER_NAME, Op, Resource
+from headrace_broker.access.callers import Caller
 from headrace_broker.errors import Code, Refused
 
 T = TypeVar("T", str, UUID)
 
-# Kafka's numbers for the operations on each kind of resource. With no access control, all may.
-GROUP_OPERATIONS = (3, 6, 8, 10, 11)
-TOPIC_OPERATIONS = (3, 4, 5, 6, 7, 8, 10, 11)
-CLUSTER_OPERATIONS = (5, 7, 8, 9, 10, 11, 12)
-_NOT_ASKED = -(2**31)
+_CONFIGS = (Op.DESCRIBE_CONFIGS, Op.ALTER_CONFIGS)
+_OPERATIONS = {
+    Resource.GROUP: (Op.READ, Op.DELETE, Op.DESCRIBE, *_CONFIGS),
+    Resource.TOPIC: (Op.READ, Op.WRITE, Op.CREATE, Op.DELETE, Op.ALTER, Op.DESCRIBE, *_CONFIGS),
+    Resource.CLUSTER: (
+        Op.CREATE,
+        Op.ALTER,
+        Op.DESCRIBE,
+        Op.CLUSTER_ACTION,
+        Op.IDEMPOTENT_WRITE,
+        *_CONFIGS,
+    ),
+}
+NOT_ASKED = -(2**31)
 
 
-def operations(numbers: Iterable[int], asked: bool) -> int:
-    return sum(1 << number for number in numbers) if asked else _NOT_ASKED
+def operations(caller: Caller, asked: bool, resource: Resource, name: str = CLUSTER_NAME) -> int:
+    """Return what a caller may do with something, as bits."""
+    if not asked:
+        return NOT_ASKED
+    if not caller.may(Op.DESCRIBE, resource, name):
+        return 0
+    return sum(1 << each for each in _OPERATIONS[resource] if caller.may(each, resource, name))
 
 
 def by_topic(partitions: Iterable[tuple[T, int]]) -> dict[T, tuple[int, ...]]:

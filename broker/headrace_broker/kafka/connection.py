@@ -5,25 +5,25 @@ Invariants:
   request is in a task, and the rest wait for it.
 - With `disk` durability, Produce requests go on being appended while earlier ones wait for a sync,
   which is what lets one sync serve many. Their responses are held until then.
-- The transport is never given a view of a hot block, because it may keep what it cannot send.
+- Until it has logged in, it is served nothing but ApiVersions and SASL, in small frames.
 """
 
 import asyncio
 import logging
-import os
 import struct
 from collections.abc import Awaitable, Coroutine
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
 
 from headrace.units import KIB
-from headrace_broker.errors import SyncFailed
-from headrace_broker.kafka.apis import api_versions, produce
+from headrace_broker.errors import Refused, SyncFailed, warn_seldom
+from headrace_broker.kafka.apis import api_versions, produce, sasl_authenticate
 from headrace_broker.kafka.bounds import Malformed
 from headrace_broker.kafka.inbox import Inbox
 from headrace_broker.kafka.messages import Body, Peer, decode_request
+from headrace_broker.kafka.outbox import Outbox
 from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, ProduceParser
+from headrace_broker.net.gate import Held, Visit, host_of
 from headrace_broker.node import Node
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,10 @@ log = logging.getLogger(__name__)
 _REQUEST_HEADER = struct.Struct(">hhi").unpack_from
 _RESPONSE_HEADER = struct.Struct(">ii").pack
 _FLEXIBLE_RESPONSE_HEADER = struct.Struct(">iix").pack
-_COPY_BELOW_BYTES = 32 * KIB
-_MAX_IOVECS = 1024
+_MIN_REQUEST_BYTES = 10
+_MAX_STRANGERS_FRAME_BYTES = 16 * KIB
+_DECODED_BYTES_PER_BYTE = 8
+"""Roughly what a request costs as Python objects."""
 
 
 class Advertised(NamedTuple):
@@ -43,8 +45,16 @@ class Advertised(NamedTuple):
 
 class Connection(asyncio.BufferedProtocol):
     def __init__(
-        self, node: Node, tasks: asyncio.TaskGroup, open: set["Connection"], advertised: Advertised
+        self,
+        node: Node,
+        tasks: asyncio.TaskGroup,
+        open: set["Connection"],
+        advertised: Advertised,
+        visit: Visit,
     ) -> None:
+        self._visit = visit
+        self._is_guarded = node.access.is_on
+        self._is_encrypted = node.settings.tls_cert is not None
         self._node = node
         self._advertised = advertised
         self._tasks = tasks
@@ -56,7 +66,6 @@ class Connection(asyncio.BufferedProtocol):
         self._task_may_park = False
         self._held = 0
         """How many groups of responses are waiting for a sync."""
-        self._writable = True
         self._reading = True
         self._ended = False
         """Whether the client has sent its last byte."""
@@ -64,26 +73,36 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        host = (transport.get_extra_info("peername") or ("",))[0]
-        local_host = (transport.get_extra_info("sockname") or ("localhost",))[0]
-        advertised = (self._advertised.host or local_host, self._advertised.port)
-        self._peer = Peer(f"/{host}", advertised)  # With the slash that Kafka's tools show.
+        self._outbox = Outbox(self._transport, self._visit, encrypted=self._is_encrypted)
+        self._visit.abort = self._transport.abort
         self._open.add(self)
+        host, port = self._advertised
+        advertised = (host or host_of(transport, "sockname") or "localhost", port)
+        address = host_of(transport)
+        caller = self._node.access.on_arrival(address, transport.get_extra_info("peercert"))
+        self._peer = Peer(address, advertised, self._visit, caller)
+        if caller:
+            self._visit.welcome()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._open.discard(self)
+        self._visit.leave()
         self.close()
 
     def close(self) -> None:
         self._closed = True
         self._transport.close()
+        self._migrator.on_failure.discard(self.close)
         if self._task and self._task_may_park:
             self._task.cancel()
 
     def get_buffer(self, sizehint: int) -> memoryview:
+        if self._is_encrypted:  # It may have no byte for the buffer, which must then go back.
+            asyncio.get_running_loop().call_soon(self._serve)
         return self._inbox.space()
 
     def buffer_updated(self, nbytes: int) -> None:
+        self._visit.has_stirred = True
         self._inbox.received(nbytes)
         self._serve()
 
@@ -93,14 +112,18 @@ class Connection(asyncio.BufferedProtocol):
             self.close()
         else:
             self._serve()
-        return True
+        return not self._is_encrypted  # TLS cannot be closed by halves.
 
     def pause_writing(self) -> None:
-        self._writable = False
+        self._outbox.pause()
 
     def resume_writing(self) -> None:
-        self._writable = True
-        asyncio.get_running_loop().call_soon(self._serve)
+        self._outbox.resume()
+        asyncio.get_running_loop().call_soon(self._go_on_writing)
+
+    def _go_on_writing(self) -> None:
+        self._outbox.feed()
+        self._serve()
 
     def _serve(self) -> None:
         if self._closed:
@@ -120,19 +143,31 @@ class Connection(asyncio.BufferedProtocol):
             self._read(not (waiting and self._inbox))
         else:
             self._read(False)
+        held_bytes = self._inbox.held_bytes()
+        if held_bytes or self._visit.held_bytes[Held.RECEIVED]:
+            self._visit.hold(Held.RECEIVED, held_bytes, bool(acks) or not held_bytes)
         if self._ended and not (waiting or self._held):
             self.close()
 
     def _serve_frames(self, acks: list[bytes], waits: int) -> bool:
         """Serve the frames that have arrived, and say whether something holds the rest up."""
-        inbox, node = self._inbox, self._node
-        while self._task is None and self._writable:
+        inbox, node, peer = self._inbox, self._node, self._peer
+        while self._task is None and self._outbox.is_clear:
+            if self._is_guarded:
+                self._check_login()
             if (frame := inbox.peek()) is None:
                 return False
-            key, version, correlation_id = _REQUEST_HEADER(frame)
-            if key == produce.KEY and version in produce.VERSIONS:
+            if peer.login and peer.login.is_bare:
                 inbox.advance()
-                body = produce.produce(node, self._parser.parse(frame, version), version)
+                self._start(self._answer_token(bytes(frame)), False)
+                break
+            if len(frame) < _MIN_REQUEST_BYTES:
+                raise Malformed("a request is shorter than its header")
+            key, version, correlation_id = _REQUEST_HEADER(frame)
+            if key == produce.KEY and version in produce.VERSIONS and peer.caller:
+                inbox.advance()
+                caller = peer.caller if self._is_guarded else None
+                body = produce.produce(node, self._parser.parse(frame, version), version, caller)
                 if not isinstance(body, bytes):
                     self._start(self._finish_produce(body, correlation_id, version), False)
                 elif body:
@@ -144,15 +179,24 @@ class Connection(asyncio.BufferedProtocol):
                 self._dispatch(frame, key, version, correlation_id, acks)
         return True
 
+    def _check_login(self) -> None:
+        if (caller := self._peer.caller) and not caller.is_current:
+            raise Malformed(f"user {caller.name!r} has been removed, or has a new password")
+        limit = self._node.settings.max_request_size if caller else _MAX_STRANGERS_FRAME_BYTES
+        self._inbox.max_frame_bytes = limit
+
     def _dispatch(
         self, frame: memoryview, key: int, version: int, correlation_id: int, acks: list[bytes]
     ) -> None:
         api = api_versions.SERVED.get(key)
+        if not (self._peer.caller or (api and api.is_for_strangers)):
+            raise Malformed("it has not logged in, and this broker has auth on")
         if api and version in api.versions:
             request = decode_request(frame, api, version, self._peer)
             tagged = request.flexible and api is not api_versions.API
             answer = partial(api.handle, self._node, request)
             self._start(self._respond(answer, correlation_id, tagged), api.may_park)
+            self._visit.hold(Held.WORKING, len(frame) * _DECODED_BYTES_PER_BYTE)
         elif api is api_versions.API:
             body = b"".join(api_versions.refuse_version())
             acks += (_header(len(body), correlation_id, False), body)
@@ -162,9 +206,11 @@ class Connection(asyncio.BufferedProtocol):
     def _start(self, work: Coroutine[Any, Any, None], may_park: bool) -> None:
         self._task, self._task_may_park = self._tasks.create_task(work), may_park
         self._task.add_done_callback(self._task_done)
+        self._visit.is_busy = True
 
     def _task_done(self, task: "asyncio.Task[None]") -> None:
-        self._task = None
+        self._task, self._visit.is_busy, self._visit.has_stirred = None, False, True
+        self._visit.hold(Held.WORKING, 0)
         self._serve()
 
     async def _finish_produce(
@@ -184,7 +230,16 @@ class Connection(asyncio.BufferedProtocol):
         try:
             body = await answer()
             size_bytes = sum(map(len, body))
-            self._send([_header(size_bytes, correlation_id, tagged), *body], size_bytes)
+            self._outbox.send([_header(size_bytes, correlation_id, tagged), *body], size_bytes)
+            if self._peer.dismissal:
+                raise Malformed(self._peer.dismissal)
+        except Exception as error:
+            self._fail(error)
+
+    async def _answer_token(self, token: bytes) -> None:
+        try:
+            token = await sasl_authenticate.answer(self._node, self._peer, token)
+            self._outbox.send([len(token).to_bytes(4), token], len(token))
         except Exception as error:
             self._fail(error)
 
@@ -195,6 +250,8 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.write(b"".join(acks))
         else:
             self._held += 1
+            # They could wait for ever. A client that is cut off asks again, and is told why.
+            self._migrator.on_failure.add(self.close)
             self._migrator.when_durable(partial(self._release, b"".join(acks)))
 
     def _release(self, acks: bytes) -> None:
@@ -202,25 +259,9 @@ class Connection(asyncio.BufferedProtocol):
         if not self._closed:
             self._transport.write(acks)
             if not self._held:
+                self._migrator.on_failure.discard(self.close)
                 # Not now: the migrator's other callbacks must not be overtaken.
                 asyncio.get_running_loop().call_soon(self._serve)
-
-    def _send(self, parts: Body, size_bytes: int) -> None:
-        """Send what the socket takes straight from the parts, and leave a copy of the rest."""
-        if self._closed or self._transport.is_closing():
-            return
-        sent = 0
-        if size_bytes >= _COPY_BELOW_BYTES and not self._transport.get_write_buffer_size():
-            with suppress(OSError):  # The transport will meet the same error, or wait.
-                fd = self._transport.get_extra_info("socket").fileno()
-                sent = os.writev(fd, parts[:_MAX_IOVECS])
-        rest = []
-        for part in parts:
-            if sent < len(part):
-                rest.append(part[sent:])
-            sent = max(0, sent - len(part))
-        if rest:
-            self._transport.write(b"".join(rest))
 
     def _read(self, wanted: bool) -> None:
         if wanted != self._reading and not self._ended and not self._transport.is_closing():
@@ -228,8 +269,8 @@ class Connection(asyncio.BufferedProtocol):
             (self._transport.resume_reading if wanted else self._transport.pause_reading)()
 
     def _fail(self, error: Exception) -> None:
-        if isinstance(error, Malformed | produce.Unacknowledged):
-            log.warning("closing the connection from %s: %s", self._peer.host[1:], error)
+        if isinstance(error, Malformed | Refused | produce.Unacknowledged):
+            warn_seldom(f"closing the connection from {self._peer.address}: {error}")
             self.close()
             return
         self.close()
@@ -237,7 +278,7 @@ class Connection(asyncio.BufferedProtocol):
             self._tasks.create_task(_stop_the_broker(error))
         else:
             log.error(
-                "closing the connection from %s after a bug", self._peer.host[1:], exc_info=error
+                "closing the connection from %s after a bug", self._peer.address, exc_info=error
             )
 
 

@@ -13,17 +13,18 @@ from headrace_broker.kafka.bounds import Malformed
 _BUFFER_BYTES = 2 * MIB
 _READ_BYTES = 256 * KIB
 _MAX_SPARE_BUFFERS = 16
-_MIN_FRAME_BYTES = 10
 _SIZE = struct.Struct(">i").unpack_from
 _NO_BUFFER = memoryview(b"")
 
-_spare: list[memoryview] = []
+_spare: list[tuple[memoryview, int]] = []
+"""Each with how much of it has ever been written, and so is memory and not just addresses."""
 
 
 class Inbox:
     def __init__(self, max_frame_bytes: int) -> None:
-        self._max_frame_bytes = max_frame_bytes
+        self.max_frame_bytes = max_frame_bytes
         self._buffer = _NO_BUFFER
+        self._touched_bytes = 0
         self._start = 0
         self._end = 0
         self._next_frame_bytes = 0
@@ -46,7 +47,7 @@ class Inbox:
     def _move_to_front(self, size_bytes: int) -> None:
         unread = self._buffer[self._start : self._end]
         if size_bytes > len(self._buffer):
-            self._buffer = _borrow(size_bytes)
+            self._buffer, self._touched_bytes = _borrow(size_bytes)
         self._buffer[: len(unread)] = unread
         self._start, self._end = 0, len(unread)
 
@@ -59,10 +60,10 @@ class Inbox:
         if self._end - start < 4:
             return None
         size_bytes = _SIZE(self._buffer, start)[0]
-        if not _MIN_FRAME_BYTES <= size_bytes <= self._max_frame_bytes:
+        if not 0 <= size_bytes <= self.max_frame_bytes:
             raise Malformed(
-                f"a frame claims {size_bytes} bytes, and max_request_size is "
-                f"{self._max_frame_bytes}; is the client speaking plain Kafka?"
+                f"a frame is larger than {self.max_frame_bytes} bytes (max_request_size, or less "
+                "before a login); is the client speaking Kafka, and TLS only if this port does?"
             )
         self._next_frame_bytes = size_bytes + 4
         end = start + 4 + size_bytes
@@ -72,16 +73,21 @@ class Inbox:
         self._start += self._next_frame_bytes
         self._next_frame_bytes = 0
 
+    def held_bytes(self) -> int:
+        if self._end > self._touched_bytes:
+            self._touched_bytes = self._end
+        return self._touched_bytes
+
     def give_back(self) -> None:
         """Return the buffer if it is empty. No frame may be in use."""
         if self._start == self._end:
             if len(self._buffer) == _BUFFER_BYTES and len(_spare) < _MAX_SPARE_BUFFERS:
-                _spare.append(self._buffer)
-            self._buffer, self._start, self._end = _NO_BUFFER, 0, 0
+                _spare.append((self._buffer, self.held_bytes()))
+            self._buffer, self._touched_bytes, self._start, self._end = _NO_BUFFER, 0, 0, 0
 
 
-def _borrow(size_bytes: int) -> memoryview:
+def _borrow(size_bytes: int) -> tuple[memoryview, int]:
     if _spare and size_bytes <= _BUFFER_BYTES:
         return _spare.pop()
     # Pages are allocated as bytes arrive, so a frame that lies about its size costs nothing.
-    return memoryview(mmap.mmap(-1, max(size_bytes, _BUFFER_BYTES), mmap.MAP_PRIVATE))
+    return memoryview(mmap.mmap(-1, max(size_bytes, _BUFFER_BYTES), mmap.MAP_PRIVATE)), 0

@@ -15,8 +15,11 @@ from kio.index import load_request_schema, load_response_schema
 from kio.serial import entity_reader, entity_writer
 from kio.serial.errors import SerialError
 
+from headrace_broker.access.callers import Caller
 from headrace_broker.errors import Refused
 from headrace_broker.kafka.bounds import Cursor, Malformed, Schema, checked, nested_schema
+from headrace_broker.kafka.login import Login
+from headrace_broker.net.gate import Visit
 from headrace_broker.node import Node
 
 Fields = Mapping[str, Any]
@@ -31,11 +34,22 @@ _MAX_CLIENT_ID = _MAX_MESSAGE = 1000
 class Peer:
     """What lasts from one of a connection's requests to the next."""
 
-    host: str
+    address: str
     advertised: tuple[str, int]
     """The address by which this client is to know the broker."""
+    visit: Visit
+    caller: Caller | None
+    """None until it has logged in."""
+    login: Login | None = None
+    has_begun_login: bool = False
+    dismissal: str | None = None
+    """Why the connection is to close after this answer."""
     starved: dict[int, int] = dataclasses.field(default_factory=dict)
     """By `id`, the turns of the partitions that the last Fetch had no room for."""
+
+    @property
+    def host(self) -> str:
+        return f"/{self.address}"  # With the slash that Kafka's tools show.
 
 
 class Request(NamedTuple):
@@ -45,6 +59,11 @@ class Request(NamedTuple):
     client_id: str
     body: Any
     peer: Peer
+
+    @property
+    def caller(self) -> Caller:
+        assert self.peer.caller is not None
+        return self.peer.caller
 
     def respond(self, **fields: Any) -> Body:
         return [encode_response(self.key, self.version, fields)]
@@ -58,6 +77,8 @@ class Api(NamedTuple):
     """Whether it may wait long. It is then cancelled if its connection closes."""
     parse: Callable[[memoryview, int], Any] | None = None
     """In place of kio."""
+    is_for_strangers: bool = False
+    """Whether it is served before a login."""
 
 
 def decode_request(frame: memoryview, api: Api, version: int, peer: Peer) -> Request:

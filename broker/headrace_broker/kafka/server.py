@@ -6,31 +6,34 @@ from collections.abc import Mapping
 from functools import partial
 
 from headrace_broker.kafka.connection import Advertised, Connection
+from headrace_broker.net.gate import Visit, attach
+from headrace_broker.net.tls import Tls
 from headrace_broker.node import Node
-
-_BACKLOG = 1024
 
 
 async def serve_kafka(
-    node: Node, listeners: Mapping[socket.socket, Advertised], stopping: asyncio.Event
+    node: Node, listeners: Mapping[socket.socket, Advertised], tls: Tls, stopping: asyncio.Event
 ) -> None:
     """Serve until `stopping` is set. Writes that are under way finish before this returns."""
     connections: set[Connection] = set()
     async with asyncio.TaskGroup() as tasks:
-        servers = [
-            await asyncio.get_running_loop().create_server(
-                partial(Connection, node, tasks, connections, advertised),
-                sock=listener,
-                backlog=_BACKLOG,
-            )
+
+        async def serve(advertised: Advertised, accepted: socket.socket, visit: Visit) -> None:
+            protocol = Connection(node, tasks, connections, advertised, visit)
+            await attach(accepted, visit, protocol, tls.kafka)
+
+        accepting = [
+            tasks.create_task(node.gate.accept(listener, partial(serve, advertised)))
             for listener, advertised in listeners.items()
         ]
         try:
             await stopping.wait()
         finally:
-            for server in servers:
-                server.close()
             node.topics.frozen = True
-            await asyncio.sleep(0)  # Lets connections that were just accepted announce themselves.
+            for task in accepting:
+                task.cancel()
+            await asyncio.wait(accepting)
+            for listener in listeners:
+                listener.close()
             for connection in list(connections):
                 connection.close()

@@ -11,6 +11,8 @@ from headrace_broker.log.aborts import Aborted
 REMEMBERED_BATCHES = 5
 """As many as a Kafka client may have in flight."""
 EXPIRY_MS = 24 * 60 * 60 * 1000
+MAX_PRODUCERS = 100_000
+"""Past this, the earliest to arrive is forgotten, as if it had expired."""
 _JUST_NOW = -1
 """Spares a write the clock: the next `expire` puts in the time."""
 _SEQUENCES = 2**31
@@ -43,6 +45,8 @@ class Producers:
         if header.attributes & TRANSACTIONAL_BIT or self.open:
             self._check_transaction(header)
         if producer is None:
+            if len(self._by_id) >= MAX_PRODUCERS:
+                self._by_id.pop(next((id for id in self._by_id if id not in self.open), -1), None)
             # It may start anywhere. But if this batch has to wait and is then refused, the ones
             # behind it must not overtake its retry.
             self._by_id[header.producer_id] = _Producer(header.producer_epoch, header.base_sequence)

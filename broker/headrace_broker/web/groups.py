@@ -1,16 +1,19 @@
-"""Consumer groups, as the HTTP routes report and reset them."""
+"""The routes that report, reset and delete consumer groups."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
+from aiohttp import web
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.classic import ClassicGroup
 from headrace_broker.groups.coordinator import Committer, Group
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.log.partition import Partition, now_ms
 from headrace_broker.node import Node
+from headrace_broker.web.calls import Call
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -23,7 +26,28 @@ class Reset(msgspec.Struct, forbid_unknown_fields=True):
     dry_run: bool = False
 
 
-def group_report(node: Node, name: str) -> dict[str, Any]:
+async def list_groups(call: Call) -> web.StreamResponse:
+    names = sorted(call.node.groups.coordinator.groups)
+    shown = [name for name in names if call.caller.may(Op.DESCRIBE, Resource.GROUP, name)]
+    return await call.json([_report(call, name) for name in shown])
+
+
+async def describe(call: Call) -> web.StreamResponse:
+    return await call.json(_report(call, _named(call, Op.DESCRIBE)))
+
+
+async def delete(call: Call) -> web.StreamResponse:
+    await call.node.groups.delete(_named(call, Op.DELETE))
+    return await call.json({})
+
+
+def _named(call: Call, operation: Op) -> str:
+    call.caller.require(operation, Resource.GROUP, name := call.path["name"])
+    return name
+
+
+def _report(call: Call, name: str) -> dict[str, Any]:
+    node = call.node
     group = node.groups.coordinator.named(name)
     offsets, catalog = node.groups.offsets(name), node.topics.catalog
     owners = {
@@ -42,6 +66,7 @@ def group_report(node: Node, name: str) -> dict[str, Any]:
                 node, key, offsets[key].offset if key in offsets else None, owners.get(key)
             )
             for key in sorted({*offsets, *owners})
+            if call.caller.sees(key[0])
         ],
     }
 
@@ -63,26 +88,29 @@ def _offset_report(node: Node, key: Key, offset: int | None, owner: str | None) 
     return place | {"end_offset": end_offset, "lag": lag, "member_id": owner}
 
 
-async def reset_group(node: Node, name: str, wanted: Reset) -> list[dict[str, Any]]:
-    coordinator = node.groups.coordinator
+async def reset(call: Call) -> web.StreamResponse:
+    node, name = call.node, _named(call, Op.READ)
+    wanted, coordinator = msgspec.json.decode(call.body, type=Reset), node.groups.coordinator
     if (wanted.to is None) == (wanted.time_ms is None):
         raise Refused(Code.INVALID_REQUEST, 'give either "to" or "time_ms"')
     if name in coordinator.groups or wanted.topic is None:
         coordinator.require_empty(name)
-    keys = sorted(node.groups.offsets(name))
+    keys = sorted(key for key in node.groups.offsets(name) if call.caller.sees(key[0]))
     if wanted.topic is not None:
-        keys = [(wanted.topic, each.index) for each in node.topics.named(wanted.topic).partitions]
+        keys = [(wanted.topic, each.index) for each in call.topic(Op.READ, wanted.topic).partitions]
     if not (keys := [key for key in keys if wanted.partition in (None, key[1])]):
         raise Refused(Code.INVALID_REQUEST, "that leaves no partition to reset; name its topic")
     offsets = {}
     for key in keys:
-        partition = node.topics.named(key[0]).partition(key[1])
+        partition = call.topic(Op.READ, key[0]).partition(key[1])
         offsets[key] = Committed(
             await _find(partition, wanted), -1, "", now_ms(), partition.topic_id
         )
     if not wanted.dry_run:
         await node.groups.commit(name, Committer(), offsets)
-    return [_offset_report(node, key, value.offset, None) for key, value in offsets.items()]
+    return await call.json(
+        [_offset_report(node, key, to.offset, None) for key, to in offsets.items()]
+    )
 
 
 async def _find(partition: Partition, wanted: Reset) -> int:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from headrace.address import DEFAULT_ADDRESS, find_http, parse_address
+from headrace.address import DEFAULT_ADDRESS
 from headrace.admin import Admin
 from headrace.cli.options import Broker, Json, Topic, parse_pairs
 from headrace.cli.output import print_json, row_progress
@@ -15,6 +15,7 @@ from headrace.files.csv_dialect import CsvOptions
 from headrace.files.inputs import Inputs, open_inputs
 from headrace.names import check_topic_name
 from headrace.producer import Producer
+from headrace.target import Target
 from headrace.units import MIB, format_size, parse_size
 
 app = typer.Typer(add_completion=False)
@@ -90,7 +91,7 @@ def load(
     )
     block_bytes = parse_size(block_size)
     check_topic_name(topic)
-    find_http(parse_address(broker))  # Before the files are read, which can take long.
+    Target(broker).find_http()  # Before the files are read, which can take long.
     with open_inputs(files, options, list(dict.fromkeys(column or ()))) as inputs:
         with row_progress("Checking", None) as advance:
             inputs.survey(advance)

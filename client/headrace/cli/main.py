@@ -20,6 +20,7 @@ _SUMMARIES = {
     "topic": "Create, list, describe, alter and delete topics.",
     "group": "List consumer groups, show their lag, and reset them.",
     "snapshot": "List, make, pin and drop named snapshots.",
+    "user": "Add users, set their passwords, and grant them rights.",
     "profile": "Show where a trainer waited, and why.",
     "share": "Run several trainers on each GPU.",
     "bench": "Measure Headrace beside its peers.",

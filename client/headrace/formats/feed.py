@@ -47,12 +47,19 @@ class Open(msgspec.Struct):
     snapshot: Snapshot | None = None
 
 
+class LocalDoor(msgspec.Struct):
+    """Where a trainer on the broker's host can be given leases. It is also the first thing said."""
+
+    socket: str
+    ticket: bytes
+    """It stands for the user until the broker stops."""
+
+
 class Opened(msgspec.Struct):
     snapshot: Snapshot
     hold_ms: int
     now_ms: int
-    socket: str
-    """Where a trainer on the broker's host can be given leases."""
+    local: LocalDoor
 
 
 class Follow(msgspec.Struct):

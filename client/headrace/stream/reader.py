@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 from uuid import UUID
 
@@ -58,7 +57,7 @@ class Reader:
         if self.transport == "network":
             return
         try:
-            Local(Path(self._remote.socket)).close()
+            Local(self._remote.local).close()
             self.transport = "local"
         except BrokerUnavailable:
             if self.transport == "local":
@@ -164,7 +163,11 @@ class _Line:
         try:
             if self._transport is None:
                 local = self._kind == "local"
-                self._transport = Local(Path(remote.socket)) if local else Network(remote.http)
+                self._transport = (
+                    Local(remote.local)
+                    if local
+                    else Network(remote.http, remote.target.credentials)
+                )
             return self._transport.read(read)
         except BrokerUnavailable:
             self.close()

@@ -11,9 +11,9 @@ from uuid import uuid4
 
 import msgspec
 
-from headrace.address import find_http, parse_address
 from headrace.errors import BrokerUnavailable, Error
 from headrace.formats import feed
+from headrace.target import Target
 from headrace.web_client import TIMEOUT_S, WebClient
 
 T = TypeVar("T")
@@ -28,12 +28,12 @@ _RENEWALS_PER_HOLD = 10
 class Remote:
     """Any thread may use it. It keeps no connection, so a fork or a pickle of it works too."""
 
-    def __init__(self, address: str, topic: str, *, reconnect_s: float) -> None:
+    def __init__(self, target: Target, topic: str, *, reconnect_s: float) -> None:
         self.topic = topic
-        self._endpoints = parse_address(address)
+        self.target = target
         self._reconnect_s = reconnect_s
-        self.http = find_http(self._endpoints)
-        self.socket = ""
+        self.http = self.target.find_http()
+        self.local = feed.LocalDoor("", b"")
         self._last_open: feed.Open | None = None
 
     def patiently(self, work: Callable[[], T], stopped: threading.Event | None = None) -> T:
@@ -42,9 +42,9 @@ class Remote:
         while True:
             try:
                 if deadline is not None:  # Its ports and its socket may have changed.
-                    self.http = find_http(self._endpoints)
+                    self.http = self.target.find_http()
                     if self._last_open:
-                        self.socket = self._call("open", self._last_open, feed.Opened).socket
+                        self.local = self._call("open", self._last_open, feed.Opened).local
                 return work()
             except BrokerUnavailable:
                 deadline = deadline or time.monotonic() + self._reconnect_s
@@ -53,7 +53,7 @@ class Remote:
 
     def open(self, wanted: feed.Open) -> feed.Opened:
         opened: feed.Opened = self.patiently(lambda: self._call("open", wanted, feed.Opened))
-        self.socket = opened.socket
+        self.local = opened.local
         self._last_open = msgspec.structs.replace(wanted, snapshot=opened.snapshot)
         return opened
 
@@ -62,7 +62,7 @@ class Remote:
             try:
                 self._call("open", self._last_open, feed.Opened)
             except BrokerUnavailable:
-                self.http = find_http(self._endpoints)
+                self.http = self.target.find_http()
 
     def release(self) -> None:
         wanted, self._last_open = self._last_open, None
@@ -83,7 +83,7 @@ class Remote:
         return link
 
     def _call(self, route: str, message: object, answer: Any, timeout_s: float = TIMEOUT_S) -> Any:
-        with closing(WebClient(self.http, timeout_s=timeout_s)) as web:
+        with closing(WebClient(self.http, self.target.credentials, timeout_s=timeout_s)) as web:
             data = web.call("POST", "feed", route, body=msgspec.msgpack.encode(message))
         return msgspec.msgpack.decode(data, type=answer)
 

@@ -11,6 +11,7 @@ from headrace.stream.prefetch import Crew
 from headrace.stream.reader import Reader
 from headrace.stream.remote import Hold, Remote
 from headrace.stream.source import Surveyor
+from headrace.target import Target
 
 _RECONNECT_S = 10
 _BLOCKS_PER_READ = 8
@@ -32,7 +33,7 @@ def scan(
     decode: str | None,
 ) -> Iterator[Scan]:
     check_topic_name(topic)
-    remote = Remote(address, topic, reconnect_s=_RECONNECT_S)
+    remote = Remote(Target(address), topic, reconnect_s=_RECONNECT_S)
     reader, crew = Reader(remote, "auto"), Crew()
     surveyor = Surveyor(
         remote, columns=columns, filters=None, decode=decode, schema=None, on_error="raise"

@@ -9,6 +9,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from headrace import ranks
+from headrace.credentials import Credentials
 from headrace.errors import Error, InvalidArgument, SnapshotUnavailable
 from headrace.formats import feed
 from headrace.names import check_snapshot_name, check_topic_name
@@ -24,6 +25,7 @@ from headrace.stream.reader import Reader
 from headrace.stream.remote import Hold, Remote
 from headrace.stream.source import Surveyor
 from headrace.stream.workers import WorkerLink
+from headrace.target import Target
 from headrace.units import parse_size, seconds
 
 
@@ -66,6 +68,7 @@ class Stream:
         transform: Callable[[Any], Any] | None = None,
         transform_threads: int | None = None,
         device: Any = None,
+        credentials: Credentials | None = None,
     ) -> None:
         check_topic_name(topic)
         if snapshot is not None:
@@ -87,7 +90,11 @@ class Stream:
             Mover(device)
         session.on_new_stream()
 
-        remote = Remote(address, topic, reconnect_s=seconds("reconnect_timeout", reconnect_timeout))
+        remote = Remote(
+            Target(address, credentials),
+            topic,
+            reconnect_s=seconds("reconnect_timeout", reconnect_timeout),
+        )
         surveyor = Surveyor(
             remote,
             columns=columns,

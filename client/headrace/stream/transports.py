@@ -11,6 +11,7 @@ import msgspec
 import pyarrow as pa
 
 from headrace.address import Endpoint
+from headrace.credentials import Credentials
 from headrace.errors import BrokerUnavailable, Error
 from headrace.formats import feed
 from headrace.mapping import map_file
@@ -41,8 +42,8 @@ class Transport(Protocol):
 
 
 class Network:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._web = WebClient(endpoint)
+    def __init__(self, endpoint: Endpoint, credentials: Credentials) -> None:
+        self._web = WebClient(endpoint, credentials)
 
     def close(self) -> None:
         self._web.close()
@@ -54,18 +55,21 @@ class Network:
 
 
 class Local:
-    def __init__(self, path: Path) -> None:
-        """Raises `BrokerUnavailable` if the broker is on another host, or runs as another user."""
+    def __init__(self, door: feed.LocalDoor) -> None:
+        """Raises `BrokerUnavailable` if the socket is on another host, or out of reach."""
+        path = Path(door.socket)
         self._socket = socket.socket(socket.AF_UNIX)
         try:
             self._socket.settimeout(TIMEOUT_S)
             with feed.socket_address(path) as address:
                 self._socket.connect(address)
+            self._socket.sendall(feed.framed(door))
         except OSError as error:
             self.close()
             raise BrokerUnavailable(
                 f"cannot open the broker's socket, {path} ({error.strerror}); the local transport "
-                'needs a running broker on the same host and user, so try transport="auto"'
+                "needs a running broker on the same host, and either its user or its local_socket; "
+                'try transport="auto"'
             ) from error
 
     def close(self) -> None:

@@ -14,7 +14,13 @@ from headrace_broker.groups.assignors import assign_range, assign_uniform
 from headrace_broker.groups.consumer import Beat
 from headrace_broker.groups.coordinator import Coordinator, Limits
 
-LIMITS = Limits(session_ms=45_000, retention_ms=10**9)
+LIMITS = Limits(session_ms=45_000, retention_ms=10**9, max_groups=100, max_group_size=100)
+
+
+def sees_all(user, host, topic):
+    return True
+
+
 TOPICS = [UUID(int=number) for number in range(4)]
 SIZES = st.fixed_dictionaries(dict.fromkeys(TOPICS, st.integers(1, 9)))
 
@@ -63,7 +69,7 @@ class Client:
 
 @pytest.mark.parametrize("seed", range(30))
 def test_no_partition_ever_has_two_owners_and_all_find_one(seed):
-    rng, coordinator, clients = random.Random(seed), Coordinator(LIMITS), []
+    rng, coordinator, clients = random.Random(seed), Coordinator(LIMITS, sees_all), []
     catalog = {"t0": (TOPICS[0], 5), "other": (UUID(int=9), 3)}
     for step in range(300):
         choice = rng.random()
@@ -81,7 +87,7 @@ def test_no_partition_ever_has_two_owners_and_all_find_one(seed):
             stored = {
                 k: msgspec.msgpack.encode(v) for k, v in coordinator.groups["g"].stored().items()
             }
-            (coordinator := Coordinator(LIMITS)).restore("g", stored, now_ms=0)
+            (coordinator := Coordinator(LIMITS, sees_all)).restore("g", stored, now_ms=0)
         elif choice < 0.4:
             client = rng.choice(clients)
             client.owned = client.told
@@ -98,7 +104,7 @@ def test_no_partition_ever_has_two_owners_and_all_find_one(seed):
 
 
 def test_a_member_that_is_silent_or_will_not_let_go_is_removed():
-    coordinator, catalog = Coordinator(LIMITS), {"t": (TOPICS[0], 2)}
+    coordinator, catalog = Coordinator(LIMITS, sees_all), {"t": (TOPICS[0], 2)}
     stubborn, patient = Client("stubborn"), Client("patient")
     for client in (stubborn, patient, stubborn):
         client.beat(coordinator, catalog)

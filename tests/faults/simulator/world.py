@@ -133,6 +133,7 @@ class _Run:
             threads=slow_threads(world.rng) if self.faulty else PROMPT_THREADS,
             metadata=self.metadata,
             recovered=recovered,
+            gate=None,
             hot_kind="model",
             feed_socket=ROOT,
         )

@@ -1,5 +1,6 @@
 """AddOffsetsToTxn 0-3. It adds the internal partition that holds a group's offsets."""
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.cluster.internal import Producer
 from headrace_broker.kafka.answers import code_of, fenced_as_known
 from headrace_broker.kafka.messages import Api, Body, Request
@@ -10,6 +11,8 @@ async def handle(node: Node, request: Request) -> Body:
     body = request.body
 
     async def add() -> None:
+        request.caller.require(Op.WRITE, Resource.TRANSACTIONAL_ID, body.transactional_id)
+        request.caller.require(Op.READ, Resource.GROUP, body.group_id)
         partition = await node.groups.log.partition(body.group_id)
         await node.transactions.add(
             body.transactional_id, Producer(body.producer_id, body.producer_epoch), [partition]

@@ -1,5 +1,6 @@
 """AddPartitionsToTxn 0-3. Later versions are for brokers alone."""
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.cluster.internal import Producer
 from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC, require_external
 from headrace_broker.errors import Code, Refused
@@ -16,13 +17,17 @@ async def handle(node: Node, request: Request) -> Body:
     partitions, faults = [], {}
     for name, index in asked:
         try:
+            request.caller.require(
+                Op.WRITE, Resource.TRANSACTIONAL_ID, body.v3_and_below_transactional_id
+            )
+            request.caller.require(Op.WRITE, Resource.TOPIC, name)
             if name == TRANSACTIONS_TOPIC:
                 require_external(name)
             partitions.append(node.topics.named(name).partition(index))
         except Refused as refusal:
             faults[name, index] = refusal.code
     code = Code.OPERATION_NOT_ATTEMPTED
-    if not faults:
+    if partitions and not faults:
         producer = Producer(body.v3_and_below_producer_id, body.v3_and_below_producer_epoch)
         code = await code_of(
             node.transactions.add(body.v3_and_below_transactional_id, producer, partitions)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from headrace_broker.access.acls import Op
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.apis.describe_configs import TOPIC
+from headrace_broker.kafka.apis.describe_configs import TOPIC, require_right
 from headrace_broker.kafka.messages import Api, Body, Request, failure
 from headrace_broker.node import Node
 
@@ -37,6 +38,7 @@ async def alter(node: Node, request: Request, edit: Edit) -> Body:
             "error_message": None,
         }
         try:
+            require_right(request.caller, Op.ALTER_CONFIGS, kind, name)
             if mentions[kind, name] > 1 or len({each.name for each in wanted.configs}) < len(
                 wanted.configs
             ):

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.assignors import Part
 from headrace_broker.groups.consumer import ConsumerGroup
-from headrace_broker.kafka.answers import GROUP_OPERATIONS, by_topic, operations
+from headrace_broker.kafka.answers import by_topic, operations
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
 from headrace_broker.node import Node
 
@@ -13,24 +14,25 @@ _SPEAKS_CONSUMER_PROTOCOL = 1
 
 
 async def handle(node: Node, request: Request) -> Body:
-    return request.respond(groups=[_describe(node, id, request) for id in request.body.group_ids])
+    ids = dict.fromkeys(request.body.group_ids)
+    return request.respond(groups=[_answer(node, id, request) for id in ids])
 
 
-def _describe(node: Node, group_id: str, request: Request) -> Fields:
-    if not isinstance(group := node.groups.coordinator.groups.get(group_id), ConsumerGroup):
-        code = Code.GROUP_ID_NOT_FOUND if group_id else Code.INVALID_GROUP_ID
-        blank = {
-            "group_state": "",
-            "group_epoch": 0,
-            "assignment_epoch": 0,
-            "assignor_name": "",
-            "members": [],
-        }
-        return {
-            "group_id": group_id,
-            **blank,
-            **failure(Refused(code, f"there is no consumer group {group_id!r}")),
-        }
+def _answer(node: Node, group_id: str, request: Request) -> Fields:
+    try:
+        request.caller.require(Op.DESCRIBE, Resource.GROUP, group_id)
+        if not isinstance(group := node.groups.coordinator.groups.get(group_id), ConsumerGroup):
+            code = Code.GROUP_ID_NOT_FOUND if group_id else Code.INVALID_GROUP_ID
+            raise Refused(code, f"there is no consumer group {group_id!r}")
+        if not all(map(request.caller.sees, group.facts.topics)):
+            raise Refused(Code.TOPIC_AUTHORIZATION_FAILED, "it reads a topic that is hidden")
+    except Refused as refusal:
+        blank = {"group_state": "", "group_epoch": 0, "assignment_epoch": 0, "assignor_name": ""}
+        return {"group_id": group_id, **blank, "members": [], **failure(refusal)}
+    return _describe(group, group_id, request)
+
+
+def _describe(group: ConsumerGroup, group_id: str, request: Request) -> Fields:
     names = {id: name for name, (id, _) in group.facts.topics.items()}
 
     def listed(parts: Iterable[Part]) -> Fields:
@@ -66,7 +68,7 @@ def _describe(node: Node, group_id: str, request: Request) -> Fields:
         "assignor_name": group.facts.assignor,
         "members": members,
         "authorized_operations": operations(
-            GROUP_OPERATIONS, request.body.include_authorized_operations
+            request.caller, request.body.include_authorized_operations, Resource.GROUP, group_id
         ),
     }
 

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from uuid import uuid4
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.assignors import ASSIGNORS
 from headrace_broker.groups.consumer import STEP_OUT, Beat, ConsumerGroup
@@ -19,6 +20,9 @@ _BEATS_PER_SESSION = 3
 async def handle(node: Node, request: Request) -> Body:
     groups, group_id = node.groups, request.body.group_id
     try:
+        request.caller.require(Op.READ, Resource.GROUP, group_id)
+        for name in request.body.subscribed_topic_names or ():
+            request.caller.require(Op.DESCRIBE, Resource.TOPIC, name)
         beat = _beat(request)
         epoch, assigned = await groups.change(
             group_id,
@@ -75,6 +79,7 @@ def _beat(request: Request) -> Beat:
         regex,
         body.server_assignor,
         None if owned is None else frozenset((t.topic_id, p) for t in owned for p in t.partitions),
+        request.caller.name,
     )
 
 

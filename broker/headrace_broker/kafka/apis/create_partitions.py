@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Api, Body, Request, failure
 from headrace_broker.node import Node
@@ -15,6 +16,7 @@ async def handle(node: Node, request: Request) -> Body:
         try:
             if mentions[name] > 1:
                 raise Refused(Code.INVALID_REQUEST, f"the request names {name!r} more than once")
+            request.caller.require(Op.ALTER, Resource.TOPIC, name)
             await _grow(node, wanted, request.body.validate_only)
             results.append({"name": name, "error_code": Code.NONE})
         except Refused as refusal:

@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any
 
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.access.callers import Caller
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.apis.describe_configs import describe_topic_config
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
@@ -24,11 +26,22 @@ async def handle(node: Node, request: Request) -> Body:
         try:
             if mentions[name] > 1:
                 raise Refused(Code.INVALID_REQUEST, f"the request names {name!r} more than once")
+            require_creation(request.caller, name)
             answer |= await _create(node, wanted, request.body.validate_only)
+            if not request.caller.may(Op.DESCRIBE_CONFIGS, Resource.TOPIC, name):
+                answer |= {
+                    "configs": [],
+                    "topic_config_error_code": Code.TOPIC_AUTHORIZATION_FAILED,
+                }
         except Refused as refusal:
             answer |= failure(refusal)
         answers.append(answer)
     return request.respond(topics=answers)
+
+
+def require_creation(caller: Caller, name: str) -> None:
+    if not caller.may(Op.CREATE, Resource.CLUSTER):
+        caller.require(Op.CREATE, Resource.TOPIC, name)
 
 
 async def _create(node: Node, wanted: Any, validate_only: bool) -> Fields:

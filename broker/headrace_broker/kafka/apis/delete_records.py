@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Api, Body, Fields, Request
 from headrace_broker.node import Node
@@ -13,16 +14,19 @@ async def handle(node: Node, request: Request) -> Body:
     topics = [
         {
             "name": topic.name,
-            "partitions": [await _delete(node, topic.name, each) for each in topic.partitions],
+            "partitions": [
+                await _delete(node, request, topic.name, each) for each in topic.partitions
+            ],
         }
         for topic in request.body.topics
     ]
     return request.respond(topics=topics)
 
 
-async def _delete(node: Node, name: str, wanted: Any) -> Fields:
+async def _delete(node: Node, request: Request, name: str, wanted: Any) -> Fields:
     answer = {"partition_index": wanted.partition_index}
     try:
+        request.caller.require(Op.DELETE, Resource.TOPIC, name)
         topic = node.topics.named(name)
         partition = topic.partition(wanted.partition_index)
         offset = partition.high_watermark if wanted.offset == _HIGH_WATERMARK else wanted.offset

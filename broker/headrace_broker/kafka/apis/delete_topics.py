@@ -2,6 +2,8 @@
 
 from uuid import UUID
 
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.access.callers import Caller
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
 from headrace_broker.node import Node
@@ -12,14 +14,20 @@ async def handle(node: Node, request: Request) -> Body:
         wanted = [(topic.name, topic.topic_id) for topic in request.body.topics]
     else:
         wanted = [(name, None) for name in request.body.topic_names]
-    return request.respond(responses=[await _delete(node, *key) for key in dict.fromkeys(wanted)])
+    return request.respond(
+        responses=[await _delete(node, request.caller, *key) for key in dict.fromkeys(wanted)]
+    )
 
 
-async def _delete(node: Node, name: str | None, id: UUID | None) -> Fields:
+async def _delete(node: Node, caller: Caller, name: str | None, id: UUID | None) -> Fields:
     try:
         if (name is None) == (id is None):
             raise Refused(Code.INVALID_REQUEST, "give either a topic's name or its id")
-        topic = node.topics.with_id(id) if name is None else node.topics.named(name)
+        named = node.topics.with_id(id).name if name is None else name
+        if name is None and not caller.sees(named):  # The usual message would give its name away.
+            raise Refused(Code.TOPIC_AUTHORIZATION_FAILED, "the topic is hidden from this user")
+        caller.require(Op.DELETE, Resource.TOPIC, named)
+        topic = node.topics.named(named)
         await node.topics.delete(topic)
     except Refused as error:
         return {"name": name, "topic_id": id, **failure(error)}

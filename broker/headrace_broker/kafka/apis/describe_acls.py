@@ -1,13 +1,54 @@
-"""DescribeAcls 1-3. It answers as Kafka does with no authorizer, which MirrorMaker 2 looks for."""
+"""DescribeAcls 1-3.
 
+With `auth` off, the ACL calls answer as Kafka does with no authorizer. MirrorMaker 2 needs that.
+"""
+
+from itertools import groupby
+from typing import Any
+
+from headrace_broker.access.acls import Acl, Filter, Op, Resource
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.messages import Api, Body, Request, failure
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
 from headrace_broker.node import Node
+
+FIELDS = (
+    "resource_type",
+    "resource_name",
+    "pattern_type",
+    "principal",
+    "host",
+    "operation",
+    "permission_type",
+)
+"""Kafka's names for the fields of an `Acl`."""
 
 
 async def handle(node: Node, request: Request) -> Body:
-    refusal = Refused(Code.SECURITY_DISABLED, "this broker has no access control")
-    return request.respond(**failure(refusal), resources=[])
+    try:
+        require_acls(node, request, Op.DESCRIBE)
+    except Refused as refusal:
+        return request.respond(**failure(refusal), resources=[])
+    resources = []
+    for _, group in groupby(matching(node, request.body), key=lambda acl: acl[:3]):
+        acls = list(map(described, group))
+        resources.append({**acls[0], "acls": acls})
+    return request.respond(error_code=Code.NONE, error_message=None, resources=resources)
+
+
+def require_acls(node: Node, request: Request, operation: Op) -> None:
+    if not node.access.is_on:
+        raise Refused(Code.SECURITY_DISABLED, "this broker has auth off, and so has no ACLs")
+    request.caller.require(operation, Resource.CLUSTER)
+
+
+def matching(node: Node, wanted: Any) -> list[Acl]:
+    fields = (getattr(wanted, f"{name}_filter") for name in FIELDS[:5])
+    chosen = Filter._make([*fields, wanted.operation, wanted.permission_type])
+    return sorted(filter(chosen.matches, node.access.rules.acls.all))
+
+
+def described(acl: Acl) -> Fields:
+    return dict(zip(FIELDS, acl, strict=True))
 
 
 API = Api(29, range(1, 4), handle)

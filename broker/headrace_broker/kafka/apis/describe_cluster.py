@@ -1,7 +1,8 @@
 """DescribeCluster 0-2."""
 
+from headrace_broker.access.acls import Resource
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.answers import CLUSTER_OPERATIONS, operations
+from headrace_broker.kafka.answers import operations
 from headrace_broker.kafka.messages import Api, Body, Request, failure
 from headrace_broker.node import Node
 
@@ -21,7 +22,7 @@ async def handle(node: Node, request: Request) -> Body:
         controller_id=node.id,
         brokers=[{"broker_id": node.id, "host": host, "port": port, "is_fenced": False}],
         cluster_authorized_operations=operations(
-            CLUSTER_OPERATIONS, request.body.include_cluster_authorized_operations
+            request.caller, request.body.include_cluster_authorized_operations, Resource.CLUSTER
         ),
     )
 

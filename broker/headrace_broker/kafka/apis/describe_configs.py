@@ -1,13 +1,15 @@
 """DescribeConfigs 1-4, without documentation.
 
 The broker's own entries include its HTTP port, which is how a client that knows only the Kafka
-address finds the feed.
+address finds the feed. Any user may ask for that one.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
 from headrace.formats.feed import HTTP_PORT_CONFIG
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.topic_config import SETTINGS, Kind
 from headrace_broker.cluster.topics import check_name
 from headrace_broker.errors import Code, Refused
@@ -23,7 +25,9 @@ _FROM_TOPIC, _FROM_BROKER, _FROM_DEFAULT = 1, 4, 5
 async def handle(node: Node, request: Request) -> Body:
     distinct = {(each.resource_type, each.resource_name): each for each in request.body.resources}
     synonyms = request.body.include_synonyms
-    return request.respond(results=[_result(node, each, synonyms) for each in distinct.values()])
+    return request.respond(
+        results=[_result(node, request.caller, each, synonyms) for each in distinct.values()]
+    )
 
 
 def describe_topic_config(
@@ -36,9 +40,18 @@ def describe_topic_config(
     return entries
 
 
-def _result(node: Node, wanted: Any, synonyms: bool) -> Fields:
+def require_right(caller: Caller, operation: Op, resource_type: int, name: str) -> None:
+    if resource := {TOPIC: Resource.TOPIC, _GROUP: Resource.GROUP}.get(resource_type):
+        caller.require(operation, resource, name)
+    else:
+        caller.require(operation, Resource.CLUSTER)
+
+
+def _result(node: Node, caller: Caller, wanted: Any, synonyms: bool) -> Fields:
     result = {"resource_type": wanted.resource_type, "resource_name": wanted.resource_name}
     try:
+        if (wanted.resource_type, wanted.configuration_keys) != (BROKER, (HTTP_PORT_CONFIG,)):
+            require_right(caller, Op.DESCRIBE_CONFIGS, wanted.resource_type, wanted.resource_name)
         entries = _entries(node, wanted.resource_type, wanted.resource_name)
     except Refused as refusal:
         return result | failure(refusal) | {"configs": []}

@@ -1,8 +1,9 @@
 """DescribeGroups 0-6, for classic groups. Any other is "Dead"."""
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.classic import ClassicGroup, State
-from headrace_broker.kafka.answers import GROUP_OPERATIONS, operations
+from headrace_broker.kafka.answers import NOT_ASKED, operations
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
 from headrace_broker.node import Node
 
@@ -10,30 +11,30 @@ _NOT_FOUND_FROM = 6
 
 
 async def handle(node: Node, request: Request) -> Body:
-    allowed = operations(
-        GROUP_OPERATIONS, getattr(request.body, "include_authorized_operations", False)
-    )
+    asked = getattr(request.body, "include_authorized_operations", False)
     groups = [
         {
             "group_id": id,
             "error_code": Code.NONE,
-            "authorized_operations": allowed,
-            **_describe(node, id, request.version),
+            "authorized_operations": operations(request.caller, asked, Resource.GROUP, id),
+            **_describe(node, id, request),
         }
-        for id in request.body.groups
+        for id in dict.fromkeys(request.body.groups)
     ]
     return request.respond(groups=groups)
 
 
-def _describe(node: Node, group_id: str, version: int) -> Fields:
+def _describe(node: Node, group_id: str, request: Request) -> Fields:
+    dead = {"group_state": "Dead", "protocol_type": "", "protocol_data": "", "members": []}
+    try:
+        request.caller.require(Op.DESCRIBE, Resource.GROUP, group_id)
+    except Refused as refusal:
+        return {**dead, **failure(refusal), "group_state": "", "authorized_operations": NOT_ASKED}
     if not isinstance(group := node.groups.coordinator.groups.get(group_id), ClassicGroup):
-        dead = {"group_state": "Dead", "protocol_type": "", "protocol_data": "", "members": []}
+        if request.version < _NOT_FOUND_FROM:
+            return dead
         missing = Refused(Code.GROUP_ID_NOT_FOUND, f"there is no classic group {group_id!r}")
-        return (
-            {**dead, **failure(missing), "authorized_operations": operations((), False)}
-            if version >= _NOT_FOUND_FROM
-            else dead
-        )
+        return {**dead, **failure(missing), "authorized_operations": NOT_ASKED}
     protocol = group.facts.protocol if group.state is State.STABLE else None
     members = [
         {

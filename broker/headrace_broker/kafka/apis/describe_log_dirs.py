@@ -3,12 +3,15 @@
 import shutil
 from functools import partial
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.node import Node
 
 
 async def handle(node: Node, request: Request) -> Body:
+    if not request.caller.may(Op.DESCRIBE, Resource.CLUSTER):
+        return request.respond(error_code=Code.CLUSTER_AUTHORIZATION_FAILED, results=[])
     root, asked = node.storage.layout.root, request.body.topics
     usage = await node.storage.threads.work(partial(shutil.disk_usage, root))
     wanted = None if asked is None else {(t.topic, index) for t in asked for index in t.partitions}

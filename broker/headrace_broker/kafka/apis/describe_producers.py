@@ -1,24 +1,28 @@
 """DescribeProducers 0. The time of a last write is right to about ten minutes."""
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.answers import by_topic
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
 from headrace_broker.log.partition import now_ms
 from headrace_broker.node import Node
 
 
 async def handle(node: Node, request: Request) -> Body:
+    asked = ((t.name, index) for t in request.body.topics for index in t.partition_indexes)
     topics = [
         {
-            "name": topic.name,
-            "partitions": [_describe(node, topic.name, index) for index in topic.partition_indexes],
+            "name": name,
+            "partitions": [_describe(node, request, name, index) for index in indexes],
         }
-        for topic in request.body.topics
+        for name, indexes in by_topic(asked).items()
     ]
     return request.respond(topics=topics)
 
 
-def _describe(node: Node, name: str, index: int) -> Fields:
+def _describe(node: Node, request: Request, name: str, index: int) -> Fields:
     try:
+        request.caller.require(Op.READ, Resource.TOPIC, name)
         producers = node.topics.named(name).partition(index).producers
     except Refused as refusal:
         return {"partition_index": index, **failure(refusal), "active_producers": []}

@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.access.callers import Caller
 from headrace_broker.errors import Code
 from headrace_broker.kafka.answers import by_topic
 from headrace_broker.kafka.messages import Api, Body, Fields, Request
@@ -11,15 +13,22 @@ from headrace_broker.transactions.state import Transaction
 
 async def handle(node: Node, request: Request) -> Body:
     return request.respond(
-        transaction_states=[_describe(node, id) for id in request.body.transactional_ids]
+        transaction_states=[
+            _describe(node, request.caller, id)
+            for id in dict.fromkeys(request.body.transactional_ids)
+        ]
     )
 
 
-def _describe(node: Node, id: str) -> Fields:
-    found = node.transactions.get(id)
+def _describe(node: Node, caller: Caller, id: str) -> Fields:
+    allowed = caller.may(Op.DESCRIBE, Resource.TRANSACTIONAL_ID, id)
+    found = node.transactions.get(id) if allowed else None
     state = found or Transaction(0, 0, started_ms=0)
-    names = {topic_id: name for name, (topic_id, _) in node.topics.catalog.items()}
+    catalog = node.topics.catalog.items() if found else ()
+    names = {topic_id: name for name, (topic_id, _) in catalog}
     missing = Code.TRANSACTIONAL_ID_NOT_FOUND if id else Code.INVALID_REQUEST
+    if not allowed:
+        missing = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
     return {
         "error_code": Code.NONE if found else missing,
         "transactional_id": id,
@@ -31,7 +40,7 @@ def _describe(node: Node, id: str) -> Fields:
         "topics": [
             {"topic": names[topic_id], "partitions": indexes}
             for topic_id, indexes in by_topic(state.partitions).items()
-            if topic_id in names
+            if topic_id in names and caller.sees(names[topic_id])
         ],
     }
 

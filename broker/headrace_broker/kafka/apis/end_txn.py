@@ -1,5 +1,6 @@
 """EndTxn 0-3. The answer comes once the markers are written."""
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.cluster.internal import Producer
 from headrace_broker.kafka.answers import code_of, fenced_as_known
 from headrace_broker.kafka.messages import Api, Body, Request
@@ -9,9 +10,12 @@ from headrace_broker.node import Node
 async def handle(node: Node, request: Request) -> Body:
     body = request.body
     producer = Producer(body.producer_id, body.producer_epoch)
-    code = await code_of(
-        node.transactions.end(body.transactional_id, producer, commit=body.committed)
-    )
+
+    async def end() -> None:
+        request.caller.require(Op.WRITE, Resource.TRANSACTIONAL_ID, body.transactional_id)
+        await node.transactions.end(body.transactional_id, producer, commit=body.committed)
+
+    code = await code_of(end())
     return request.respond(error_code=fenced_as_known(code, request.version >= 2))
 
 

@@ -7,21 +7,25 @@ socket as views of their blocks.
 
 import asyncio
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from uuid import UUID
 
 from headrace.formats.batch import CODEC_BITS, read_header, split_batches
 from headrace.formats.compression import Codec
 from headrace.formats.varint import encode_unsigned
 from headrace.units import MIB
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.access.callers import Caller
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.fetch_parser import FLEXIBLE_FROM, Fetch, Wanted, parse_fetch
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.segment import Batches
+from headrace_broker.net.gate import Held
 from headrace_broker.node import Node
 from headrace_broker.tiers.channel import WouldBlock
 
@@ -53,26 +57,41 @@ async def handle(node: Node, request: Request) -> Body:
     fetch: Fetch = request.body
     if fetch.session_epoch not in _FULL_FETCH_EPOCHS:
         return _encode(request.version, Code.FETCH_SESSION_ID_NOT_FOUND, [])
-    topics = [(topic, _locate(node, topic, wanted)) for topic, wanted in fetch.topics]
+    topics = [
+        (topic, _locate(node, request.caller, topic, wanted)) for topic, wanted in fetch.topics
+    ]
     slots = [slot for _, of_topic in topics for slot in of_topic]
     if starved := request.peer.starved:
         slots.sort(key=lambda slot: starved.get(id(slot.partition), len(starved)))
-    loop = asyncio.get_running_loop()
+    loop, rules = asyncio.get_running_loop(), node.access.rules
+    max_bytes = node.gate.answer_bytes(min(fetch.max_bytes, MAX_RESPONSE_BYTES))
+    fill = partial(_fill, slots, request, max_bytes)
     deadline = loop.time() + min(fetch.max_wait_ms / 1000, _MAX_WAIT_S)
-    enough, size_bytes = await _fill(slots, fetch, request.version)
-    while not enough and size_bytes < fetch.min_bytes and slots and loop.time() < deadline:
-        if await _next_append(slots, deadline) or size_bytes:  # Views do not outlast a wait.
-            enough, size_bytes = await _fill(slots, fetch, request.version)
-        else:
+    enough, size_bytes = await fill()
+    while (
+        not enough
+        and size_bytes < min(fetch.min_bytes, max_bytes)
+        and slots
+        and loop.time() < deadline
+    ):
+        moved = await _next_append(slots, deadline)
+        if node.access.rules is not rules:  # It may have lost its right. Let it ask again.
+            for slot in slots:
+                slot.records = b""
             break
+        if not (moved or size_bytes):  # Views do not outlast a wait.
+            break
+        enough, size_bytes = await fill()
     hungry = (slot.partition for slot in slots if slot.more and not slot.records)
     request.peer.starved = {id(partition): turn for turn, partition in enumerate(hungry)}
     return _encode(request.version, Code.NONE, topics)
 
 
-def _locate(node: Node, topic: str | UUID, wanted: list[Wanted]) -> list[_Slot]:
+def _locate(node: Node, caller: Caller, topic: str | UUID, wanted: list[Wanted]) -> list[_Slot]:
     try:
-        found = node.topics.named(topic) if isinstance(topic, str) else node.topics.with_id(topic)
+        name = topic if isinstance(topic, str) else node.topics.with_id(topic).name
+        caller.require(Op.READ, Resource.TOPIC, name)
+        found = node.topics.named(name)
     except Refused as refusal:
         return [_Slot(each[0], 0, 0, code=refusal.code) for each in wanted]
     slots = []
@@ -87,14 +106,21 @@ def _locate(node: Node, topic: str | UUID, wanted: list[Wanted]) -> list[_Slot]:
     return slots
 
 
-async def _fill(slots: list[_Slot], fetch: Fetch, version: int) -> tuple[bool, int]:
+async def _fill(slots: list[_Slot], request: Request, max_bytes: int) -> tuple[bool, int]:
     """Read each slot's records. Return whether waiting would be in vain, and the records' size.
 
     Views are valid until the next await.
     """
-    max_bytes, size_bytes, read_bytes = min(fetch.max_bytes, MAX_RESPONSE_BYTES), 0, 0
+    fetch, size_bytes, read_bytes = request.body, 0, 0
     views: list[_Slot] = []
     enough = False
+
+    def before_waiting() -> None:
+        while views:  # Their blocks may be recycled while the disk is read.
+            held = views.pop()
+            held.records = bytes(held.records)
+        request.peer.visit.hold(Held.WORKING, read_bytes + room)
+
     for slot in slots:
         if (partition := slot.partition) is None:
             enough = True
@@ -109,8 +135,8 @@ async def _fill(slots: list[_Slot], fetch: Fetch, version: int) -> tuple[bool, i
                 partition.check_offset(slot.offset)
                 enough |= slot.more
                 continue
-            batches = await _read(partition, slot.offset, end_offset, room, views)
-            if version < 10:
+            batches = await _read(partition, slot.offset, end_offset, room, before_waiting)
+            if request.version < 10:
                 _refuse_zstd(batches.data)
         except Refused as refusal:
             slot.code, enough = refusal.code, True
@@ -129,15 +155,17 @@ async def _fill(slots: list[_Slot], fetch: Fetch, version: int) -> tuple[bool, i
 
 
 async def _read(
-    partition: Partition, offset: int, end_offset: int, max_bytes: int, views: list[_Slot]
+    partition: Partition,
+    offset: int,
+    end_offset: int,
+    max_bytes: int,
+    before_waiting: Callable[[], None],
 ) -> Batches:
     while True:
         try:
             batches = partition.read_now(offset, max_bytes=max_bytes, end_offset=end_offset)
         except WouldBlock:
-            while views:  # Their blocks may be recycled while the disk is read.
-                held = views.pop()
-                held.records = bytes(held.records)
+            before_waiting()
             batches = await partition.read(offset, max_bytes=max_bytes, end_offset=end_offset)
         # Some clients make no progress on an answer that has only compaction's empty batches.
         first = read_header(batches.data) if batches.data else None

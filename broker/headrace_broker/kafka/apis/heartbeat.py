@@ -1,5 +1,6 @@
 """Heartbeat 0-4. It only puts off a deadline, so it needs neither the log nor a new timer."""
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.coordinator import require_group_id
 from headrace_broker.kafka.messages import Api, Body, Request
@@ -10,6 +11,7 @@ from headrace_broker.node import Node
 async def handle(node: Node, request: Request) -> Body:
     body = request.body
     try:
+        request.caller.require(Op.READ, Resource.GROUP, body.group_id)
         require_group_id(body.group_id)
         group = node.groups.coordinator.classic(body.group_id)
         instance_id = getattr(body, "group_instance_id", None)

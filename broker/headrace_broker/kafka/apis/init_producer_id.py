@@ -1,5 +1,7 @@
 """InitProducerId 0-4. It aborts an open transaction and answers, where Kafka says to retry."""
 
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.internal import Producer
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import fenced_as_known
@@ -11,6 +13,7 @@ async def handle(node: Node, request: Request) -> Body:
     body = request.body
     current = Producer(getattr(body, "producer_id", -1), getattr(body, "producer_epoch", -1))
     try:
+        _require_right(request.caller, body.transactional_id)
         if current.count(-1) == 1:
             raise Refused(Code.INVALID_REQUEST, "give both a producer id and an epoch, or neither")
         if body.transactional_id is None:
@@ -26,6 +29,13 @@ async def handle(node: Node, request: Request) -> Body:
     return request.respond(
         error_code=Code.NONE, producer_id=producer.id, producer_epoch=producer.epoch
     )
+
+
+def _require_right(caller: Caller, transactional_id: str | None) -> None:
+    if transactional_id is not None:
+        caller.require(Op.WRITE, Resource.TRANSACTIONAL_ID, transactional_id)
+    elif not caller.may_on_some(Op.WRITE, Resource.TOPIC):
+        caller.require(Op.IDEMPOTENT_WRITE, Resource.CLUSTER)
 
 
 API = Api(22, range(5), handle)

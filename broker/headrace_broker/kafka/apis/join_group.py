@@ -3,6 +3,7 @@
 from functools import partial
 from uuid import uuid4
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.classic import Joined, Member, MemberIdRequired
 from headrace_broker.groups.coordinator import require_group_id
@@ -16,6 +17,7 @@ _MAX_PREFIX = 200
 
 async def handle(node: Node, request: Request) -> Body:
     try:
+        request.caller.require(Op.READ, Resource.GROUP, request.body.group_id)
         joined: Joined = await node.groups.await_answer(
             request.body.group_id, partial(_join, node, request)
         )

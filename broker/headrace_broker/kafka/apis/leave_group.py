@@ -1,5 +1,6 @@
 """LeaveGroup 0-5. Operators use it to remove members too, under either protocol."""
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Api, Body, Fields, Request
 from headrace_broker.node import Node
@@ -23,6 +24,8 @@ async def handle(node: Node, request: Request) -> Body:
             return answer | {"error_code": refusal.code}
         return answer | {"error_code": Code.NONE}
 
+    if not request.caller.may(Op.READ, Resource.GROUP, body.group_id):
+        return request.respond(error_code=Code.GROUP_AUTHORIZATION_FAILED, members=[])
     if not body.group_id:
         return request.respond(error_code=Code.INVALID_GROUP_ID, members=[])
     members = await groups.change(

@@ -1,5 +1,6 @@
 """ListGroups 0-5."""
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.node import Node
@@ -10,6 +11,8 @@ async def handle(node: Node, request: Request) -> Body:
         {text.strip().lower() for text in getattr(request.body, name, ())}
         for name in ("states_filter", "types_filter")
     )
+    caller = request.caller
+    sees_all = caller.may(Op.DESCRIBE, Resource.CLUSTER)
     groups = [
         {
             "group_id": id,
@@ -18,7 +21,9 @@ async def handle(node: Node, request: Request) -> Body:
             "group_type": group.kind,
         }
         for id, group in node.groups.coordinator.groups.items()
-        if (not states or group.state.lower() in states) and (not kinds or group.kind in kinds)
+        if (not states or group.state.lower() in states)
+        and (not kinds or group.kind in kinds)
+        and (sees_all or caller.may(Op.DESCRIBE, Resource.GROUP, id))
     ]
     return request.respond(error_code=Code.NONE, groups=groups)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Api, Body, Fields, Request
 from headrace_broker.log.partition import Partition
@@ -22,6 +23,7 @@ async def handle(node: Node, request: Request) -> Body:
 async def _answer(node: Node, name: str, wanted: Any, request: Request) -> Fields:
     answer = {"partition_index": wanted.partition_index, "error_code": Code.NONE}
     try:
+        request.caller.require(Op.DESCRIBE, Resource.TOPIC, name)
         partition = node.topics.named(name).partition(wanted.partition_index)
         partition.check_leader_epoch(getattr(wanted, "current_leader_epoch", -1))
         committed = getattr(request.body, "isolation_level", 0) == _READ_COMMITTED

@@ -1,5 +1,6 @@
 """ListTransactions 0-1."""
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.log.partition import now_ms
@@ -18,6 +19,7 @@ async def handle(node: Node, request: Request) -> Body:
         if (not states or state.phase in states)
         and (not producers or state.producer_id in producers)
         and (least_ms < 0 or now_ms() - state.started_ms > least_ms)
+        and request.caller.may(Op.DESCRIBE, Resource.TRANSACTIONAL_ID, id)
     ]
     unknown = tuple(state for state in states if state not in _STATES)
     return request.respond(

@@ -4,9 +4,12 @@ from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.topics import INTERNAL, Topic, check_name
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.answers import CLUSTER_OPERATIONS, TOPIC_OPERATIONS, operations
+from headrace_broker.kafka.answers import operations
+from headrace_broker.kafka.apis.create_topics import require_creation
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_response
 from headrace_broker.node import Node
 
@@ -14,31 +17,41 @@ _Missing = tuple[Code, str | None, UUID | None]
 
 
 async def handle(node: Node, request: Request) -> Body:
-    wanted = request.body.topics
+    wanted, caller = request.body.topics, request.caller
     topics: list[Topic | _Missing]
     if wanted is None or (request.version == 0 and not wanted):
-        topics = list(node.topics.by_name.values())
+        topics = [topic for topic in node.topics.by_name.values() if caller.sees(topic.name)]
     else:
         create = node.settings.auto_create_topics
         create &= getattr(request.body, "allow_auto_topic_creation", True)
-        topics = [await _find(node, topic, create) for topic in wanted]
+        topics = list(dict.fromkeys([await _find(node, caller, each, create) for each in wanted]))
     broker = (node.id, *request.peer.advertised)
-    asked = tuple(
+    of_cluster, of_topics = (
         getattr(request.body, f"include_{of}_authorized_operations", False)
         for of in ("cluster", "topic")
     )
+    names = (topic.name if isinstance(topic, Topic) else topic[1] or "" for topic in topics)
+    allowed = (
+        operations(caller, of_cluster, Resource.CLUSTER),
+        *(operations(caller, of_topics, Resource.TOPIC, name) for name in names),
+    )
     # Clients ask again and again, and a partition takes 15 µs to encode.
     encode = _encode_cached if all(isinstance(topic, Topic) for topic in topics) else _encode
-    return [encode(request.version, node.cluster_id, broker, tuple(dict.fromkeys(topics)), asked)]
+    return [encode(request.version, node.cluster_id, broker, tuple(topics), allowed)]
 
 
-async def _find(node: Node, wanted: Any, create: bool) -> Topic | _Missing:
+async def _find(node: Node, caller: Caller, wanted: Any, create: bool) -> Topic | _Missing:
     name, id = wanted.name, getattr(wanted, "topic_id", None)
     try:
         if id or name is None:
-            return node.topics.with_id(id)
+            caller.require(Op.DESCRIBE, Resource.TOPIC, (topic := node.topics.with_id(id)).name)
+            return topic
+        caller.require(Op.DESCRIBE, Resource.TOPIC, name)
         check_name(name)
-        return await node.topics.on_first_use(name) if create else node.topics.named(name)
+        if create and name not in node.topics.by_name:
+            require_creation(caller, name)
+            return await node.topics.on_first_use(name)
+        return node.topics.named(name)
     except Refused as refusal:
         return refusal.code, name, id
 
@@ -48,21 +61,19 @@ def _encode(
     cluster_id: str,
     broker: tuple[int, str, int],
     topics: tuple[Topic | _Missing, ...],
-    operations_asked: tuple[bool, ...],
+    allowed: tuple[int, ...],
 ) -> bytes:
+    """`allowed` has the operations on the cluster, and then those on each topic."""
     node_id, host, port = broker
     fields = {
         "brokers": [{"node_id": node_id, "host": host, "port": port}],
         "cluster_id": cluster_id,
         "controller_id": node_id,
         "topics": [
-            {
-                **_describe(topic, node_id, version),
-                "topic_authorized_operations": operations(TOPIC_OPERATIONS, operations_asked[1]),
-            }
-            for topic in topics
+            {**_describe(topic, node_id, version), "topic_authorized_operations": bits}
+            for topic, bits in zip(topics, allowed[1:], strict=True)
         ],
-        "cluster_authorized_operations": operations(CLUSTER_OPERATIONS, operations_asked[0]),
+        "cluster_authorized_operations": allowed[0],
     }
     return encode_response(API.key, version, fields)
 

@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
 from functools import partial
 
-from headrace_broker.errors import Code
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.coordinator import Committer
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.kafka.answers import code_of
@@ -45,7 +46,9 @@ async def commit_offsets(
         topic_id, size = node.topics.catalog.get(topic.name, (None, 0))
         for each in topic.partitions:
             key, metadata = (topic.name, each.partition_index), each.committed_metadata or ""
-            if topic_id is None or not 0 <= each.partition_index < size:
+            if denial := _denial(request, topic.name):
+                faults[key] = denial
+            elif topic_id is None or not 0 <= each.partition_index < size:
                 faults[key] = Code.UNKNOWN_TOPIC_OR_PARTITION
             elif len(metadata) > _MAX_METADATA:
                 faults[key] = Code.OFFSET_METADATA_TOO_LARGE
@@ -72,6 +75,18 @@ async def commit_offsets(
         for topic in request.body.topics
     ]
     return request.respond(topics=topics)
+
+
+def _denial(request: Request, topic: str) -> Code:
+    body, caller = request.body, request.caller
+    try:
+        if hasattr(body, "transactional_id"):
+            caller.require(Op.WRITE, Resource.TRANSACTIONAL_ID, body.transactional_id)
+        caller.require(Op.READ, Resource.GROUP, body.group_id)
+        caller.require(Op.READ, Resource.TOPIC, topic)
+    except Refused as refusal:
+        return refusal.code
+    return Code.NONE
 
 
 API = Api(8, range(2, 10), handle)

@@ -1,5 +1,6 @@
 """OffsetDelete 0."""
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.coordinator import require_group_id
 from headrace_broker.kafka.answers import by_topic
@@ -13,12 +14,15 @@ async def handle(node: Node, request: Request) -> Body:
         (topic.name, each.partition_index) for topic in body.topics for each in topic.partitions
     ]
     known = {key for key in asked if 0 <= key[1] < node.topics.catalog.get(key[0], (None, 0))[1]}
+    denied = {key for key in asked if not request.caller.may(Op.READ, Resource.TOPIC, key[0])}
     try:
+        request.caller.require(Op.DELETE, Resource.GROUP, body.group_id)
         require_group_id(body.group_id)
-        kept = await node.groups.delete_offsets(body.group_id, known)
+        kept = await node.groups.delete_offsets(body.group_id, known - denied)
     except Refused as refusal:
         return request.respond(error_code=refusal.code, topics=[])
     codes = dict.fromkeys(known, Code.NONE) | dict.fromkeys(kept, Code.GROUP_SUBSCRIBED_TO_TOPIC)
+    codes |= dict.fromkeys(denied, Code.TOPIC_AUTHORIZATION_FAILED)
     topics = [
         {
             "name": name,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Api, Body, Fields, Request
 from headrace_broker.node import Node
@@ -11,16 +12,17 @@ async def handle(node: Node, request: Request) -> Body:
     topics = [
         {
             "topic": topic.topic,
-            "partitions": [_answer(node, topic.topic, each) for each in topic.partitions],
+            "partitions": [_answer(node, request, topic.topic, each) for each in topic.partitions],
         }
         for topic in request.body.topics
     ]
     return request.respond(topics=topics)
 
 
-def _answer(node: Node, name: str, wanted: Any) -> Fields:
+def _answer(node: Node, request: Request, name: str, wanted: Any) -> Fields:
     answer, epoch = {"partition": wanted.partition, "error_code": Code.NONE}, wanted.leader_epoch
     try:
+        request.caller.require(Op.DESCRIBE, Resource.TOPIC, name)
         partition = node.topics.named(name).partition(wanted.partition)
         partition.check_leader_epoch(wanted.current_leader_epoch)
     except Refused as refusal:

@@ -11,7 +11,10 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
+from headrace.formats.batch import HEADER_BYTES, read_header
 from headrace.formats.varint import encode_unsigned
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.topics import INTERNAL, require_external
 from headrace_broker.errors import BadRecords, Code, Refused
 from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, Parsed
@@ -44,11 +47,13 @@ class Late(NamedTuple):
     """A refusal alone must not wait for one: the disk may be why it was refused."""
 
 
-def produce(node: Node, request: Parsed, version: int) -> bytes | Coroutine[Any, Any, Late]:
+def produce(
+    node: Node, request: Parsed, version: int, caller: Caller | None
+) -> bytes | Coroutine[Any, Any, Late]:
     """Return the response's body, which is empty if none is due.
 
     If some batch must wait or is refused, return a coroutine for the rest. It needs the frame to
-    stay as it is, and raises `Unacknowledged`.
+    stay as it is, and raises `Unacknowledged`. There is no `caller` with auth off.
     """
     acks, items, ending = request
     parts: list[bytes] = []
@@ -57,13 +62,15 @@ def produce(node: Node, request: Parsed, version: int) -> bytes | Coroutine[Any,
         try:
             if len(parts) == 2 * _BATCHES_PER_TURN:
                 raise WouldBlock
+            if caller:
+                _require_rights(node, caller, name, batch)
             partition = _partition(node, name, index, acks)
             checked = check_batch(batch, partition.config, version >= _ZSTD_FROM, True)
             parts += (lead, _success(partition, partition.append(batch, checked), checked, version))
         except (Backpressure, WouldBlock, Refused):
             stored = (_partition(node, each[1], each[2], acks) for each in items[: len(parts) // 2])
             needs_sync = not all(each.config.acks_hot for each in stored)
-            return _finish(node, request, version, parts, checked, needs_sync)
+            return _finish(node, request, version, caller, parts, checked, needs_sync)
     return b"".join(parts) + ending if acks else b""
 
 
@@ -71,6 +78,7 @@ async def _finish(
     node: Node,
     request: Parsed,
     version: int,
+    caller: Caller | None,
     parts: list[bytes],
     checked: Checked | None,
     needs_sync: bool,
@@ -80,6 +88,8 @@ async def _finish(
     started, last_refusal = monotonic(), None
     for done, (lead, name, index, batch) in enumerate(items[len(parts) // 2 :], start=1):
         try:
+            if caller:
+                _require_rights(node, caller, name, batch)
             partition = _partition(node, name, index, acks)
             checked = checked or await _check(node, partition, batch, version)
             append = partial(partition.append, batch, checked)
@@ -109,6 +119,14 @@ async def _check(node: Node, partition: Partition, batch: memoryview, version: i
         return check(True)
     except WouldBlock:
         return await node.storage.threads.work(partial(check, False))
+
+
+def _require_rights(node: Node, caller: Caller, name: str, batch: memoryview) -> None:
+    # By the batch's producer id: the request's transactional id is only what the client claims.
+    header = read_header(batch) if len(batch) >= HEADER_BYTES else None
+    if header and (id := node.transactions.id_of(header.producer_id)) is not None:
+        caller.require(Op.WRITE, Resource.TRANSACTIONAL_ID, id)
+    caller.require(Op.WRITE, Resource.TOPIC, name)
 
 
 def _partition(node: Node, name: str, index: int, acks: int) -> Partition:

@@ -1,5 +1,6 @@
 """SyncGroup 0-5. A follower's answer waits for the leader's assignment."""
 
+from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.coordinator import require_group_id
 from headrace_broker.kafka.messages import Api, Body, Request
@@ -24,6 +25,7 @@ async def handle(node: Node, request: Request) -> Body:
         )
 
     try:
+        request.caller.require(Op.READ, Resource.GROUP, body.group_id)
         protocol_type, protocol, assignment = await node.groups.await_answer(body.group_id, sync)
     except Refused as refusal:
         return request.respond(error_code=refusal.code, assignment=b"")

@@ -1,0 +1,126 @@
+"""Access control lists, with Kafka's numbers and rules: what is not allowed is denied, and a denial
+beats an allowance."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+from headrace_broker.errors import Code, Refused
+
+ANY = 1
+"""In a filter, for any of the numbered fields."""
+CLUSTER_NAME = "kafka-cluster"
+_WILDCARD = "*"
+_EVERYONE = "User:*"
+_MAX_NAME = 1000
+
+
+class Resource(IntEnum):
+    TOPIC = 2
+    GROUP = 3
+    CLUSTER = 4
+    TRANSACTIONAL_ID = 5
+    DELEGATION_TOKEN = 6
+    USER = 7
+
+
+class Op(IntEnum):
+    ALL = 2
+    READ = 3
+    WRITE = 4
+    CREATE = 5
+    DELETE = 6
+    ALTER = 7
+    DESCRIBE = 8
+    CLUSTER_ACTION = 9
+    DESCRIBE_CONFIGS = 10
+    ALTER_CONFIGS = 11
+    IDEMPOTENT_WRITE = 12
+    CREATE_TOKENS = 13
+    DESCRIBE_TOKENS = 14
+    TWO_PHASE_COMMIT = 15
+
+
+MATCH, LITERAL, PREFIXED = 2, 3, 4
+DENY, ALLOW = 2, 3
+_IMPLIED_BY = {
+    Op.DESCRIBE: (Op.READ, Op.WRITE, Op.DELETE, Op.ALTER),
+    Op.DESCRIBE_CONFIGS: (Op.ALTER_CONFIGS,),
+}
+
+
+class Acl(NamedTuple):
+    resource: int
+    name: str
+    pattern: int
+    principal: str
+    host: str
+    operation: int
+    permission: int
+
+    def covers(self, name: str) -> bool:
+        if self.pattern == PREFIXED:
+            return name.startswith(self.name)
+        return self.name in (name, _WILDCARD)
+
+    def decides(self, operation: Op) -> bool:
+        implied = self.permission == ALLOW and self.operation in _IMPLIED_BY.get(operation, ())
+        return implied or self.operation in (operation, Op.ALL)
+
+    def check(self) -> None:
+        faults = {
+            "a known resource type": self.resource in tuple(Resource),
+            "a literal or prefixed pattern": self.pattern in (LITERAL, PREFIXED),
+            "a known operation": self.operation in tuple(Op),
+            "to allow or to deny": self.permission in (ALLOW, DENY),
+            "a resource name": 0 < len(self.name) <= _MAX_NAME,
+            f"{CLUSTER_NAME!r} as the cluster's name": self.resource != Resource.CLUSTER
+            or self.name == CLUSTER_NAME,
+            "a principal such as User:ada": ":" in self.principal[:_MAX_NAME],
+            "a shorter principal and host": len(self.principal + self.host) <= _MAX_NAME,
+        }
+        for needed in (each for each, holds in faults.items() if not holds):
+            raise Refused(Code.INVALID_REQUEST, f"an ACL needs {needed}")
+
+
+class Filter(NamedTuple):
+    """As `Acl`, with None or `ANY` for what is left open."""
+
+    resource: int
+    name: str | None
+    pattern: int
+    principal: str | None
+    host: str | None
+    operation: int
+    permission: int
+
+    def matches(self, acl: Acl) -> bool:
+        if self.pattern == MATCH:
+            covers = self.name is None or acl.covers(self.name)
+            return covers and self._replace(name=None, pattern=ANY).matches(acl)
+        return all(wanted in (None, ANY, had) for wanted, had in zip(self, acl, strict=True))
+
+
+class Acls:
+    def __init__(self, acls: Iterable[Acl]) -> None:
+        self.all = frozenset(acls)
+        self._by_principal: defaultdict[str, list[Acl]] = defaultdict(list)
+        for acl in self.all:
+            self._by_principal[acl.principal].append(acl)
+
+    def allow(self, user: str, host: str, operation: Op, resource: Resource, name: str) -> bool:
+        acls = self._deciding(user, host, operation, resource)
+        return {acl.permission for acl in acls if acl.covers(name)} == {ALLOW}
+
+    def allow_some(self, user: str, host: str, operation: Op, resource: Resource) -> bool:
+        """Say whether there could be a resource of this kind on which it is allowed."""
+        acls = self._deciding(user, host, operation, resource)
+        return any(self.allow(user, host, operation, resource, acl.name) for acl in acls)
+
+    def _deciding(self, user: str, host: str, operation: Op, resource: Resource) -> Iterator[Acl]:
+        for principal in (f"User:{user}", _EVERYONE):
+            for acl in self._by_principal.get(principal, ()):
+                applies = acl.resource == resource and acl.host in (host, _WILDCARD)
+                if applies and acl.decides(operation):
+                    yield acl

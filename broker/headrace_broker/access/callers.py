@@ -1,0 +1,96 @@
+"""Whoever is at the other end of a connection, and what they may do."""
+
+import logging
+from collections.abc import Callable
+
+from headrace_broker.access.acls import CLUSTER_NAME, Op, Resource
+from headrace_broker.access.rules import Rules
+from headrace_broker.errors import Code, Refused
+
+log = logging.getLogger(__name__)
+
+_MAX_REMEMBERED = 4096
+_MAX_NAME = 300
+_CODES = {
+    Resource.TOPIC: Code.TOPIC_AUTHORIZATION_FAILED,
+    Resource.GROUP: Code.GROUP_AUTHORIZATION_FAILED,
+    Resource.CLUSTER: Code.CLUSTER_AUTHORIZATION_FAILED,
+    Resource.TRANSACTIONAL_ID: Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
+}
+
+
+class Caller:
+    """Anyone, to a broker with `auth` off."""
+
+    name = ""
+    host = ""
+    is_super = True
+
+    @property
+    def is_current(self) -> bool:
+        """Whether what it logged in with still holds."""
+        return True
+
+    def may(self, operation: Op, resource: Resource, name: str = CLUSTER_NAME) -> bool:
+        return True
+
+    def may_on_some(self, operation: Op, resource: Resource) -> bool:
+        return True
+
+    def sees(self, topic: str) -> bool:
+        return self.may(Op.DESCRIBE, Resource.TOPIC, topic)
+
+    def require(self, operation: Op, resource: Resource, name: str = CLUSTER_NAME) -> None:
+        if not self.may(operation, resource, name):
+            raise self.denial(operation, resource, name)
+
+    def denial(self, operation: Op, resource: Resource, name: str = CLUSTER_NAME) -> Refused:
+        verb, kind = (each.name.lower().replace("_", " ") for each in (operation, resource))
+        what = "the cluster" if resource is Resource.CLUSTER else f"{kind} {name[:_MAX_NAME]!r}"
+        return Refused(
+            _CODES[resource],
+            f"user {self.name!r} has no right to {verb} on {what}; see `headrace user grant`",
+        )
+
+
+ANYONE = Caller()
+
+
+class User(Caller):
+    """A change to the rules applies from its next request."""
+
+    def __init__(
+        self, name: str, host: str, rules: Callable[[], Rules], *, is_super: bool, by_password: bool
+    ) -> None:
+        self.name, self.host, self.is_super = name, host, is_super
+        self._rules = rules
+        self.keys = rules().users.get(name) if by_password else None
+        self._decided_by: Rules | None = None
+        self._decisions: dict[tuple[Op, Resource, str], bool] = {}
+        self._has_been_denied = False
+
+    @property
+    def is_current(self) -> bool:
+        return self.keys is None or self._rules().users.get(self.name) == self.keys
+
+    def may(self, operation: Op, resource: Resource, name: str = CLUSTER_NAME) -> bool:
+        rules, asked = self._rules(), (operation, resource, name)
+        if rules is not self._decided_by or len(self._decisions) >= _MAX_REMEMBERED:
+            self._decided_by, self._decisions = rules, {}
+        if (allowed := self._decisions.get(asked)) is None:
+            allowed = self.is_super or rules.acls.allow(self.name, self.host, *asked)
+            allowed &= self.is_current
+            if len(name) <= _MAX_NAME:
+                self._decisions[asked] = allowed
+        return allowed
+
+    def may_on_some(self, operation: Op, resource: Resource) -> bool:
+        acls = self._rules().acls
+        return self.is_super or acls.allow_some(self.name, self.host, operation, resource)
+
+    def denial(self, operation: Op, resource: Resource, name: str = CLUSTER_NAME) -> Refused:
+        refusal = super().denial(operation, resource, name)
+        if not self._has_been_denied:  # Once a connection, since clients go on asking.
+            self._has_been_denied = True
+            log.info("from %s: %s", self.host, refusal)
+        return refusal

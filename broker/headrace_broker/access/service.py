@@ -1,0 +1,141 @@
+"""Logging in, and changing the rules. A change is synced before it takes effect."""
+
+import asyncio
+import hmac
+import logging
+import secrets
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from headrace.passwords import ITERATIONS, SALT_BYTES
+from headrace_broker.access.acls import Acl, Acls, Op, Resource
+from headrace_broker.access.callers import ANYONE, Caller, User
+from headrace_broker.access.rules import Rules, load_rules, store_acls, store_users
+from headrace_broker.access.scram import Keys, Mechanism, wrong_credentials
+from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.errors import Code, Refused, over_limit
+from headrace_broker.log.logs import Logs
+from headrace_broker.settings import Settings
+
+log = logging.getLogger(__name__)
+
+MAX_USERS = MAX_ACLS = 100_000
+_MAC_BYTES = 32
+
+
+class Access:
+    def __init__(self, settings: Settings, metadata: MetadataStore, logs: Logs) -> None:
+        """This blocks, to load the rules."""
+        self.is_on = bool(settings.auth)
+        self.takes_passwords = "sasl" in settings.auth
+        self.rules = load_rules(metadata)
+        self._super_users = settings.super_users
+        self._metadata = metadata
+        self._logs = logs
+        self._lasting_secret = metadata.secret()
+        self._secret = secrets.token_bytes()
+        self._checked: dict[Keys, bytes] = {}
+        """A keyed hash of each password that has fitted, since HTTP sends it with every request."""
+        self._checking = asyncio.Lock()
+        self._changing = asyncio.Lock()
+
+    def user(self, name: str, host: str, *, by_password: bool) -> User:
+        is_super = name in self._super_users
+        return User(name, host, lambda: self.rules, is_super=is_super, by_password=by_password)
+
+    def on_arrival(self, host: str, certificate: Mapping[str, Any] | None) -> Caller | None:
+        """Return who a connection is before it has said anything. TLS has verified the chain."""
+        if not self.is_on:
+            return ANYONE
+        subject = (certificate or {}).get("subject", ())
+        names = [value for part in subject for key, value in part if key == "commonName"]
+        return self.user(names[0], host, by_password=False) if len(names) == 1 else None
+
+    def keys_of(self, name: str, mechanism: Mechanism | None = None) -> Keys:
+        """Return a user's keys, or a decoy that no password fits, so that no name is given away."""
+        for keys in self.rules.users.get(name, ()):
+            if mechanism in (None, keys.mechanism):
+                return keys
+        mechanism = mechanism or Mechanism.SHA256
+        salt = mechanism.mac(self._lasting_secret, name.encode())[:SALT_BYTES]
+        return Keys.of(mechanism, salt, ITERATIONS, secrets.token_bytes())
+
+    def proven(self, name: str, keys: Keys, host: str) -> User:
+        """Return a user who has shown that they know the password of these keys."""
+        if not (self.takes_passwords and keys in self.rules.users.get(name, ())):
+            raise wrong_credentials()
+        return self.user(name, host, by_password=True)
+
+    async def log_in(self, name: str, password: bytes, host: str) -> User:
+        keys, hashed = self.keys_of(name), self._mac(password)
+        if not hmac.compare_digest(self._checked.get(keys, b""), hashed):
+            async with self._checking:  # So that guessing can take one thread at most.
+                if not await self._logs.storage.threads.work(partial(keys.fit, password)):
+                    raise wrong_credentials()
+            self._checked[keys] = hashed
+        return self.proven(name, keys, host)
+
+    def ticket(self, caller: Caller) -> bytes:
+        """Return what stands for a caller at the local socket, until the broker stops."""
+        if not isinstance(caller, User):
+            return b""
+        claim = msgspec.msgpack.encode((caller.name, caller.host, caller.keys is not None))
+        return self._seal(claim, caller) + claim
+
+    def holder_of(self, ticket: bytes) -> Caller | None:
+        if not self.is_on:
+            return ANYONE
+        seal, claim = ticket[:_MAC_BYTES], ticket[_MAC_BYTES:]
+        try:
+            name, host, by_password = msgspec.msgpack.decode(claim, type=tuple[str, str, bool])
+        except (msgspec.DecodeError, UnicodeError):
+            return None
+        user = self.user(name, host, by_password=by_password)
+        return user if hmac.compare_digest(seal, self._seal(claim, user)) else None
+
+    def _seal(self, claim: bytes, user: User) -> bytes:
+        return self._mac(msgspec.msgpack.encode((claim, user.keys)))
+
+    def _mac(self, data: bytes) -> bytes:
+        return hmac.digest(self._secret, data, "sha256")
+
+    def lets_see(self, name: str, host: str, topic: str) -> bool:
+        """For a group's member, who may not be connected."""
+        if not self.is_on or name in self._super_users:
+            return True
+        return self.rules.acls.allow(name, host, Op.DESCRIBE, Resource.TOPIC, topic)
+
+    async def change_user(
+        self, name: str, edit: Callable[[Mapping[Mechanism, Keys]], Collection[Keys]]
+    ) -> None:
+        async with self._changing:
+            users = dict(self.rules.users)
+            keys = tuple(edit({each.mechanism: each for each in users.pop(name, ())}))
+            if keys and len(users) >= MAX_USERS:
+                raise over_limit("limit on users", MAX_USERS)
+            rules = self.rules._replace(users=users | ({name: keys} if keys else {}))
+            await self._adopt(rules, partial(store_users, self._metadata, {name: keys}))
+            self._checked.clear()
+            log.info("%s user %r", "set the password of" if keys else "removed", name)
+
+    async def change_acls(self, acls: Collection[Acl], *, present: bool) -> None:
+        async with self._changing:
+            old = self.rules.acls.all
+            new = old.union(acls) if present else old.difference(acls)
+            if len(new) > max(MAX_ACLS, len(old)):
+                raise over_limit("limit on ACLs", MAX_ACLS)
+            if changed := old ^ new:
+                store = partial(store_acls, self._metadata, changed, present=present)
+                await self._adopt(self.rules._replace(acls=Acls(new)), store)
+                log.info("%s %d ACL(s)", "added" if present else "removed", len(changed))
+
+    async def _adopt(self, rules: Rules, store: Callable[[], None]) -> None:
+        try:
+            await self._logs.storage.record(store)
+        except OSError as error:
+            raise Refused(Code.KAFKA_STORAGE_ERROR, f"cannot record it: {error}") from error
+        self.rules = rules
+        self._logs.forget_readers()

@@ -1,0 +1,63 @@
+"""AlterUserScramCredentials 0. Unlike Kafka, it lets one request change both of a user's
+mechanisms, so that an old password never lingers beside a new one."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from headrace.errors import InvalidArgument
+from headrace.names import check_user_name
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.access.scram import ITERATIONS, Keys, Mechanism
+from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.node import Node
+
+_MAX_SALT_BYTES = 1024
+
+
+async def handle(node: Node, request: Request) -> Body:
+    changes = defaultdict(list)
+    for change in (*request.body.deletions, *request.body.upsertions):
+        changes[change.name].append(change)
+    return request.respond(results=[await _alter(node, request, *pair) for pair in changes.items()])
+
+
+async def _alter(node: Node, request: Request, name: str, changes: Sequence[Any]) -> Fields:
+    try:
+        request.caller.require(Op.ALTER, Resource.CLUSTER)
+        check_user_name(name)
+        await node.access.change_user(name, partial(_edited, changes))
+    except InvalidArgument as error:
+        return {"user": name, **failure(Refused(Code.UNACCEPTABLE_CREDENTIAL, str(error)))}
+    except Refused as refusal:
+        return {"user": name, **failure(refusal)}
+    return {"user": name, "error_code": Code.NONE, "error_message": None}
+
+
+def _edited(changes: Sequence[Any], had: Mapping[Mechanism, Keys]) -> list[Keys]:
+    keys = dict(had)
+    if len({change.mechanism for change in changes}) < len(changes):
+        raise Refused(Code.DUPLICATE_RESOURCE, "the request changes one credential twice")
+    for change in changes:
+        if change.mechanism not in tuple(Mechanism):
+            raise Refused(Code.UNSUPPORTED_SASL_MECHANISM, "the SCRAM mechanism is unknown")
+        mechanism = Mechanism(change.mechanism)
+        if hasattr(change, "salt"):
+            keys[mechanism] = _keys(mechanism, change)
+        elif keys.pop(mechanism, None) is None:
+            raise Refused(Code.RESOURCE_NOT_FOUND, "the user has no such credential")
+    return [keys[mechanism] for mechanism in sorted(keys)]
+
+
+def _keys(mechanism: Mechanism, change: Any) -> Keys:
+    if change.iterations not in ITERATIONS or not 0 < len(change.salt) <= _MAX_SALT_BYTES:
+        raise Refused(
+            Code.UNACCEPTABLE_CREDENTIAL,
+            f"it needs a salt, and from {ITERATIONS[0]} to {ITERATIONS[-1]} iterations",
+        )
+    return Keys.of(mechanism, change.salt, change.iterations, change.salted_password)
+
+
+API = Api(51, range(1), handle)

@@ -1,0 +1,44 @@
+"""One connection's SASL conversation: PLAIN, or SCRAM with SHA-256 or SHA-512."""
+
+import asyncio
+from functools import partial
+
+from headrace_broker.access.callers import Caller
+from headrace_broker.access.scram import Exchange, Mechanism, wrong_credentials
+from headrace_broker.access.service import Access
+from headrace_broker.errors import Code, Refused
+
+MECHANISMS = {"PLAIN": None} | {each.sasl_name: each for each in Mechanism}
+_FAILURE_DELAY_S = 0.1
+
+
+class Login:
+    def __init__(self, mechanism: str, host: str, *, is_bare: bool) -> None:
+        if mechanism not in MECHANISMS:
+            raise Refused(Code.UNSUPPORTED_SASL_MECHANISM, "it asks for an unknown SASL mechanism")
+        self.is_bare = is_bare
+        """Whether tokens come as frames of their own, as they do after SaslHandshake 0."""
+        self._mechanism = MECHANISMS[mechanism]
+        self._host = host
+        self._exchange: Exchange | None = None
+
+    async def answer(self, access: Access, token: bytes) -> tuple[bytes, Caller | None]:
+        """Return the next token, and the user if that was the last step. Raises `Refused`."""
+        try:
+            if self._mechanism is None:
+                return b"", await access.log_in(*_plain(token), self._host)
+            if (exchange := self._exchange) is None:
+                find = partial(access.keys_of, mechanism=self._mechanism)
+                self._exchange = Exchange(token, find)
+                return self._exchange.challenge.encode(), None
+            return exchange.finish(token), access.proven(exchange.user, exchange.keys, self._host)
+        except Refused:
+            await asyncio.sleep(_FAILURE_DELAY_S)
+            raise
+
+
+def _plain(token: bytes) -> tuple[str, bytes]:
+    match token.split(b"\0"):
+        case [acting_for, name, password] if acting_for in (b"", name):
+            return name.decode(errors="replace"), password
+    raise wrong_credentials()

@@ -1,0 +1,1 @@
+"""What every door shares: accepting connections within limits, and TLS."""

@@ -1,0 +1,175 @@
+"""The limits that all connections share, whichever door they came by: their number, the bytes that
+they hold, and how long they may say nothing.
+
+Nobody waits for room, since those who hold it may never give it back. Answers shrink as it runs
+out, and past the limit the connections that have been stuck the longest are closed.
+"""
+
+import asyncio
+import logging
+import resource
+import socket
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from enum import IntEnum
+from functools import partial
+from ssl import SSLContext
+from time import monotonic
+from typing import Any, NoReturn
+
+from headrace.units import KIB, format_size
+from headrace_broker.errors import warn_seldom
+from headrace_broker.settings import Settings
+
+log = logging.getLogger(__name__)
+
+LOGIN_S = 10.0
+_SPARE_FILES = 1024
+_MIN_ANSWER_BYTES = 64 * KIB
+_ANSWERS_PER_ROOM = 32
+_RETRY_S = 0.5
+
+
+class Held(IntEnum):
+    RECEIVED = 0
+    WORKING = 1
+    UNSENT = 2
+
+
+class Visit:
+    """One connection."""
+
+    def __init__(self, gate: "Gate", abort: Callable[[], object]) -> None:
+        self.abort = abort
+        self.is_busy = False
+        """Whether it is waiting for the broker, and so is not idle."""
+        self.has_stirred = True
+        """Set this whenever bytes move. It spares that path the clock."""
+        self.arrived = self.stirred = monotonic()
+        self.held_bytes = [0] * len(Held)
+        self.hold = partial(gate.hold, self)
+        self.leave = partial(gate.leave, self)
+        self.welcome = partial(gate.welcome, self)
+
+
+class Gate:
+    def __init__(self, settings: Settings) -> None:
+        self.held_bytes = 0
+        self._max_bytes = settings.max_buffered
+        self._max_idle_s = settings.max_idle / 1000
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.max_visits = min(settings.max_connections, files - min(files // 2, _SPARE_FILES))
+        if self.max_visits < settings.max_connections:
+            log.warning("ulimit -n is %d, which allows %d connections", files, self.max_visits)
+        self.visits: set[Visit] = set()
+        self._asks_login = bool(settings.auth or settings.tls_cert)
+        self._strangers: OrderedDict[Visit, None] = OrderedDict()
+        self._holders: OrderedDict[Visit, None] = OrderedDict()
+        """Those that have been stuck the longest come first."""
+
+    async def accept(
+        self,
+        listener: socket.socket,
+        serve: Callable[[socket.socket, Visit], Coroutine[Any, Any, None]],
+    ) -> NoReturn:
+        """Call `serve` for each connection that there is room for. It must see to `leave`."""
+        loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                try:
+                    connection, _ = await loop.sock_accept(listener)
+                    while True:
+                        connection.setblocking(False)
+                        if visit := self._enter(connection):
+                            tasks.create_task(serve(connection, visit))
+                        connection, _ = listener.accept()
+                except (BlockingIOError, ConnectionAbortedError):
+                    pass
+                except OSError as error:
+                    warn_seldom(f"cannot accept a connection: {error.strerror}")
+                    await asyncio.sleep(_RETRY_S)
+
+    def _enter(self, connection: socket.socket) -> Visit | None:
+        if len(self.visits) >= self.max_visits:
+            warn_seldom(f"refusing connections: there are {self.max_visits} (max_connections)")
+            if not self._strangers:
+                connection.close()
+                return None
+            self._expel(next(iter(self._strangers)))  # So that strangers cannot lock users out.
+        self.visits.add(visit := Visit(self, partial(connection.shutdown, socket.SHUT_RDWR)))
+        if self._asks_login:
+            self._strangers[visit] = None
+        return visit
+
+    def welcome(self, visit: Visit) -> None:
+        """Note that it has logged in."""
+        self._strangers.pop(visit, None)
+
+    def leave(self, visit: Visit) -> None:
+        if visit in self.visits:
+            self.visits.remove(visit)
+            self.held_bytes -= sum(visit.held_bytes)
+            self._strangers.pop(visit, None)
+            self._holders.pop(visit, None)
+
+    def _expel(self, visit: Visit) -> None:
+        self.leave(visit)
+        with suppress(OSError):
+            visit.abort()
+
+    def hold(self, visit: Visit, kind: Held, size_bytes: int, advanced: bool = True) -> None:
+        """Note how much it now holds, and whether a request or an answer has just moved on."""
+        held, holders = visit.held_bytes, self._holders
+        if visit not in self.visits:
+            return
+        self.held_bytes += size_bytes - held[kind]
+        held[kind] = size_bytes
+        if advanced:
+            holders.pop(visit, None)
+        if any(held):
+            holders[visit] = None
+        while self.held_bytes > self._max_bytes and len(holders) > 1:
+            limit = format_size(self._max_bytes)
+            warn_seldom(f"closing stuck connections, which hold over {limit} (max_buffered)")
+            self._expel(next(iter(holders)))
+
+    def answer_bytes(self, wanted_bytes: int) -> int:
+        """Return how large an answer should be, other than for its first batch or block."""
+        share_bytes = (self._max_bytes - self.held_bytes) // _ANSWERS_PER_ROOM
+        return min(wanted_bytes, max(share_bytes, _MIN_ANSWER_BYTES))
+
+    async def run(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(min(self._max_idle_s, LOGIN_S) / 2)
+            now = monotonic()
+            for visit in list(self.visits):
+                if visit.has_stirred or visit.is_busy:
+                    visit.stirred, visit.has_stirred = now, False
+                late = visit in self._strangers and now - visit.arrived > LOGIN_S
+                if late or now - visit.stirred > self._max_idle_s:
+                    self._expel(visit)
+
+
+async def attach(
+    connection: socket.socket, visit: Visit, protocol: asyncio.BaseProtocol, tls: SSLContext | None
+) -> None:
+    """Give a TCP connection to a protocol, once any handshake is done."""
+    host = "a client"
+    try:
+        host = connection.getpeername()[0]
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        loop = asyncio.get_running_loop()
+        await loop.connect_accepted_socket(lambda: protocol, connection, ssl=tls)
+    except OSError as error:
+        if reason := getattr(error, "reason", None):
+            warn_seldom(f"the TLS handshake with {host} failed: {reason}")
+        visit.leave()
+        connection.close()
+
+
+def host_of(transport: asyncio.BaseTransport, end: str = "peername") -> str:
+    """Return an address as an ACL would name it, even on a socket that takes both families."""
+    host: str = (transport.get_extra_info(end) or ("",))[0]
+    return host.removeprefix("::ffff:") if "." in host else host

@@ -1,0 +1,51 @@
+"""The broker's TLS: version 1.2 or later, with Python's choice of ciphers."""
+
+import logging
+import ssl
+
+from headrace_broker.errors import StartupError
+from headrace_broker.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Tls:
+    def __init__(self, settings: Settings) -> None:
+        """Raises `StartupError`."""
+        self._settings = settings
+        self._load()
+
+    def _load(self) -> None:
+        # HTTP lets a client without a certificate in far enough to be told why, or to ask /ready.
+        self.kafka = self._context(requires_certificate=self._settings.auth == {"mtls"})
+        self.http = self._context(requires_certificate=False)
+
+    def reload(self) -> None:
+        """Read the files again, for the connections that follow."""
+        try:
+            self._load()
+            log.info("read the TLS files again")
+        except StartupError as error:
+            log.error("%s; going on with the last ones", error)
+
+    def _context(self, *, requires_certificate: bool) -> ssl.SSLContext | None:
+        settings = self._settings
+        if settings.tls_cert is None:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.options |= ssl.OP_NO_RENEGOTIATION
+        files = f"tls_cert {settings.tls_cert} with tls_key {settings.tls_key or 'in it'}"
+        try:
+            # With no password, an encrypted key would wait for one on the terminal.
+            context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+            if settings.tls_client_ca:
+                files = f"tls_client_ca {settings.tls_client_ca}"
+                context.load_verify_locations(settings.tls_client_ca)
+                required = requires_certificate
+                context.verify_mode = ssl.CERT_REQUIRED if required else ssl.CERT_OPTIONAL
+        except OSError as error:
+            raise StartupError(
+                f"cannot use {files} ({error.strerror}); give unencrypted PEM files that match"
+            ) from error
+        return context

@@ -1,0 +1,128 @@
+"""What every HTTP request passes before its route: where it is from, and who sends it.
+
+A failure is a JSON object whose `error` names the cause.
+"""
+
+import socket
+from base64 import b64decode
+from contextlib import suppress
+from functools import partial
+from ipaddress import ip_address
+from typing import cast
+from urllib.parse import urlsplit
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from headrace.errors import InvalidArgument
+from headrace.formats.feed import MAX_REQUEST_BYTES
+from headrace.units import format_size
+from headrace_broker.access.callers import Caller
+from headrace_broker.access.service import Access
+from headrace_broker.errors import Code, Refused, warn_seldom
+from headrace_broker.feed.delivery import http_status
+from headrace_broker.feed.service import Feed
+from headrace_broker.net.gate import Held
+from headrace_broker.settings import Settings
+from headrace_broker.web.calls import Call
+from headrace_broker.web.line import Line
+from headrace_broker.web.routes import ROUTES, Route
+
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="Headrace", charset="UTF-8"'}
+
+
+class Door:
+    """It answers from the start, with 503 until it is given a feed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.feed: Feed | None = None
+        advertised = (settings.advertised_address, settings.second_advertised_address)
+        own = ["localhost", socket.gethostname(), settings.host, *(a.host for a in advertised if a)]
+        self._names = {name.lower() for name in own} | settings.allowed_hosts
+        self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
+        self.app.add_routes([web.get("/ready", self._ready)])
+        self.app.add_routes(
+            web.route(method, f"/api/v1/{path}", partial(self._serve, route))
+            for (method, path), route in ROUTES.items()
+        )
+
+    @property
+    def _feed(self) -> Feed:
+        if self.feed is None:
+            raise Refused(Code.KAFKA_STORAGE_ERROR, "the broker is starting or stopping; try again")
+        return self.feed
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        line = _line_of(request)
+        try:
+            self._check_source(request)
+            return await handler(request)
+        except Refused as refusal:
+            return _failure(http_status(refusal), str(refusal))
+        except (msgspec.DecodeError, UnicodeError, RecursionError, InvalidArgument) as error:
+            return _failure(400, f"the request is malformed: {error}")
+        except web.HTTPRequestEntityTooLarge:
+            return _failure(413, f"a request may have {format_size(MAX_REQUEST_BYTES)} at most")
+        finally:
+            line.visit.is_busy, line.visit.has_stirred = False, True
+            for kind in Held:
+                line.visit.hold(kind, 0)
+
+    def _check_source(self, request: web.Request) -> None:
+        """Keep out the pages that a browser loads: by DNS rebinding, or from another origin."""
+        host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
+        if not self._answers_to(host):
+            cause = f"this broker is not known as {host[:300]!r}; add that name to allowed_hosts"
+        elif origin is not None and origin.partition("://")[2].lower() != host.lower():
+            cause = "a page from another origin may not use this broker"
+        else:
+            return
+        raise Refused(Code.CLUSTER_AUTHORIZATION_FAILED, cause)
+
+    def _answers_to(self, host: str) -> bool:
+        with suppress(ValueError):
+            name = urlsplit(f"//{host}").hostname or ""
+            return bool({name, "*"} & self._names or ip_address(name))
+        return False
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        node = self._feed.node
+        facts = {} if node.access.is_on else {"cluster_id": node.cluster_id}
+        return web.json_response({"ready": True, **facts})
+
+    async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
+        feed, line = self._feed, _line_of(request)
+        try:
+            caller = await _identify(feed.node.access, request.headers.get("Authorization"), line)
+        except Refused as refusal:
+            warn_seldom(f"refusing a request from {line.host}: {refusal}")
+            raise
+        line.visit.welcome()
+        body = await request.read()
+        line.visit.is_busy = True
+        return await route(Call(feed, caller, request, body, line.visit))
+
+
+def _line_of(request: web.Request) -> Line:
+    if request.transport is None or request.transport.is_closing():
+        raise ConnectionResetError
+    return cast(Line, request.transport.get_protocol())
+
+
+async def _identify(access: Access, authorization: str | None, line: Line) -> Caller:
+    scheme, _, token = (authorization or "").partition(" ")
+    if scheme.lower() == "basic" and access.takes_passwords:
+        with suppress(ValueError):
+            name, _, password = b64decode(token).partition(b":")
+            return await access.log_in(name.decode(), password, line.host)
+    elif caller := access.on_arrival(line.host, line.certificate):
+        return caller
+    wanted = "a user and a password" if access.takes_passwords else "a client certificate"
+    raise Refused(Code.SASL_AUTHENTICATION_FAILED, f"this broker needs {wanted}")
+
+
+def _failure(status: int, cause: str) -> web.Response:
+    headers = _CHALLENGE if status == 401 else None
+    return web.json_response({"error": cause}, status=status, headers=headers)

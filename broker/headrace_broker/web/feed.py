@@ -1,0 +1,55 @@
+"""The routes that trainers use. `headrace.formats.feed` has their messages."""
+
+from contextlib import closing
+
+from aiohttp import web
+
+from headrace.formats import feed as messages
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.feed.delivery import Delivery
+from headrace_broker.log.partition import now_ms
+from headrace_broker.web.calls import Call
+
+
+async def schemas(call: Call) -> web.StreamResponse:
+    """A writer needs these too, to check that its tables fit."""
+    name = call.path["name"]
+    topic = call.topic(
+        Op.WRITE if call.caller.may(Op.WRITE, Resource.TOPIC, name) else Op.READ, name
+    )
+    return await call.packed(await call.feed.manifests.schemas(topic))
+
+
+async def open_snapshot(call: Call) -> web.StreamResponse:
+    wanted, node = call.unpacked(messages.Open), call.node
+    topic = call.topic(Op.READ, wanted.topic)
+    snapshot = await call.feed.snapshots.open(topic, wanted.token.hex, wanted.name, wanted.snapshot)
+    local = messages.LocalDoor(str(node.feed_socket), node.access.ticket(call.caller))
+    return await call.packed(
+        messages.Opened(snapshot, node.settings.stream_hold_time, now_ms(), local)
+    )
+
+
+async def close_snapshot(call: Call) -> web.StreamResponse:
+    wanted = call.unpacked(messages.Open)
+    call.feed.snapshots.release(call.topic(Op.READ, wanted.topic).id, wanted.token.hex)
+    return await call.packed(None)
+
+
+async def follow(call: Call) -> web.StreamResponse:
+    wanted = call.unpacked(messages.Follow)
+    topic = call.topic(Op.READ, wanted.after.topic_id)
+    return await call.packed(await call.feed.chains.link(topic, wanted))
+
+
+async def manifest(call: Call) -> web.StreamResponse:
+    wanted = call.unpacked(messages.Survey)
+    topic = call.topic(Op.READ, wanted.snapshot.topic_id)
+    call.feed.snapshots.check(topic, wanted.snapshot)
+    return await call.packed(await call.feed.manifests.make(topic, wanted.snapshot, wanted.query))
+
+
+async def read(call: Call) -> web.StreamResponse:
+    with closing(Delivery()) as delivery:
+        await delivery.gather(call.node, call.caller, call.unpacked(messages.Read), lease=False)
+    return await call.send(delivery.parts(), "application/octet-stream")

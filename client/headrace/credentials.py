@@ -1,0 +1,90 @@
+"""How a client says who it is, and checks who the broker is."""
+
+import os
+import ssl
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Self
+
+from headrace.errors import InvalidArgument
+from headrace.names import check_user_name
+from headrace.passwords import encode_password
+
+_File = str | os.PathLike[str] | None
+_SWITCH = {"": None, "1": True, "true": True, "0": False, "false": False}
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """A user and a password, or a certificate, or neither. The files are PEM.
+
+    TLS is used if `tls` says so. Left at None, it is used when a file is given, and when a password
+    would leave this host. With no `ca_file`, the system's authorities are trusted.
+    """
+
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+    tls: bool | None = field(default=None, kw_only=True)
+    ca_file: _File = field(default=None, kw_only=True)
+    cert_file: _File = field(default=None, kw_only=True)
+    key_file: _File = field(default=None, kw_only=True)
+    """Unless the key is in `cert_file`."""
+
+    def __post_init__(self) -> None:
+        if (self.user is None) != (self.password is None):
+            raise InvalidArgument(
+                "a user and a password go together; give both, as HEADRACE_USER and "
+                "HEADRACE_PASSWORD or to Credentials"
+            )
+        if self.user is not None and self.password is not None:
+            check_user_name(self.user)
+            encode_password(self.password)
+        if self.key_file and not self.cert_file:
+            raise InvalidArgument("a key file is of no use without its certificate; give both")
+        if self.tls is False and (self.ca_file or self.cert_file):
+            raise InvalidArgument("certificates are of no use with TLS off; leave one or other out")
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
+        """Read each field from its variable, such as `HEADRACE_USER` or `HEADRACE_CA_FILE`."""
+        names = ("user", "password", "ca_file", "cert_file", "key_file")
+        given = {name: environment.get(f"HEADRACE_{name.upper()}") or None for name in names}
+        if (tls := environment.get("HEADRACE_TLS", "").lower()) not in _SWITCH:
+            raise InvalidArgument(f"HEADRACE_TLS is {tls!r}; use true or false")
+        return cls(**given, tls=_SWITCH[tls])
+
+
+def tls_context(credentials: Credentials, host: str) -> ssl.SSLContext | None:
+    """Return None if this host is to be spoken to in the clear."""
+    given = (credentials.ca_file, credentials.cert_file, credentials.key_file)
+    files = [os.fspath(file) if file else None for file in given]
+    implied = any(files) or (credentials.user and not is_loopback(host))
+    if not (implied if credentials.tls is None else credentials.tls):
+        return None
+    try:
+        return _load(*files, changed=tuple(Path(file).stat().st_mtime for file in files if file))
+    except OSError as error:
+        named = error.filename or " with ".join(filter(None, files))
+        raise InvalidArgument(
+            f"cannot use {named} for TLS ({error.strerror}); give unencrypted PEM files that match"
+        ) from error
+
+
+@lru_cache(maxsize=16)
+def _load(
+    ca_file: str | None, cert_file: str | None, key_file: str | None, *, changed: object
+) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=ca_file)
+    if cert_file:
+        context.load_cert_chain(cert_file, key_file, password="")
+    return context
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

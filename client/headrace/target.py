@@ -1,0 +1,152 @@
+"""The broker that a client is to use: reaching it, logging in, and finding its HTTP port.
+
+Kafka is spoken by hand here, so that a trainer needs no Kafka library, and so that the other
+clients fail at once and with a cause where librdkafka would go on trying.
+"""
+
+import socket
+import ssl
+import struct
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from headrace.address import DEFAULT_PORT, Endpoint, parse_address
+from headrace.credentials import Credentials, tls_context
+from headrace.errors import AccessDenied, BrokerUnavailable, Error, InvalidArgument
+from headrace.formats.feed import HTTP_PORT_CONFIG
+from headrace.web_client import WebClient
+
+_TIMEOUT_S = 4.0
+_MAX_ANSWER_BYTES = 4096
+_NO_ERROR = b"\0\0"
+
+
+def _request(api: int, version: int, body: bytes) -> bytes:
+    return struct.pack(">ihhih", 10 + len(body), api, version, 0, -1) + body
+
+
+_KEY = len(HTTP_PORT_CONFIG).to_bytes(2) + HTTP_PORT_CONFIG.encode()
+# DescribeConfigs, for one key of the broker resource, without synonyms.
+_QUESTION = _request(32, 1, struct.pack(">ibhi", 1, 4, 0, 1) + _KEY + b"\0")
+_SASL_HANDSHAKE = _request(17, 1, b"\0\5PLAIN")
+
+
+class Target:
+    def __init__(self, address: str, credentials: Credentials | None = None) -> None:
+        if not isinstance(credentials, Credentials | None):
+            kind = type(credentials).__name__
+            raise InvalidArgument(f"credentials is a {kind}; give a headrace.Credentials")
+        self.endpoints = parse_address(address)
+        self.credentials = credentials or Credentials.from_environment()
+
+    def check(self) -> None:
+        """Raises `BrokerUnavailable` or `AccessDenied`. Any Kafka broker will do."""
+        self._ask()
+
+    def find_http(self) -> Endpoint:
+        endpoint, answer = self._ask()
+        value = answer.partition(_KEY)[2]
+        if not (port := value[2 : 2 + int.from_bytes(value[:2])]).isdigit():
+            raise _not_a_broker(endpoint)
+        return Endpoint(endpoint.host, int(port))
+
+    def web(self) -> closing[WebClient]:
+        return closing(WebClient(self.find_http(), self.credentials))
+
+    def _ask(self) -> tuple[Endpoint, bytes]:
+        with self._connect() as (connection, endpoint):
+            if self.credentials.user:
+                self._log_in(connection, endpoint)
+            if answer := _exchange(connection, _QUESTION):
+                return endpoint, answer
+        if not self.credentials.user:  # Kafka's only word to a stranger is to hang up.
+            with self._connect() as (connection, endpoint):
+                if _exchange(connection, _SASL_HANDSHAKE).startswith(_NO_ERROR):
+                    raise AccessDenied(
+                        f"the broker at {endpoint} asks who you are; set HEADRACE_USER and "
+                        "HEADRACE_PASSWORD, or pass credentials"
+                    )
+        raise _not_a_broker(endpoint)
+
+    def _log_in(self, connection: socket.socket, endpoint: Endpoint) -> None:
+        user = self.credentials.user
+        token = f"\0{user}\0{self.credentials.password}".encode()
+        if not (answer := _exchange(connection, _SASL_HANDSHAKE)):
+            raise _not_a_broker(endpoint)
+        if not answer.startswith(_NO_ERROR):
+            raise AccessDenied(
+                f"the broker at {endpoint} takes no passwords; leave out the user and the password"
+            )
+        answer = _exchange(connection, _request(36, 0, len(token).to_bytes(4) + token))
+        if answer and not answer.startswith(_NO_ERROR):
+            raise AccessDenied(
+                f"the broker at {endpoint} has no user {user!r} with that password; check both"
+            )
+
+    @contextmanager
+    def _connect(self) -> Iterator[tuple[socket.socket, Endpoint]]:
+        connection, endpoint = _first_to_accept(self.endpoints)
+        try:
+            if context := tls_context(self.credentials, endpoint.host):
+                connection = context.wrap_socket(connection, server_hostname=endpoint.host)
+            yield connection, endpoint
+        except Error:
+            raise
+        except OSError as error:
+            raise _explain(error, endpoint) from error
+        finally:
+            connection.close()
+
+
+def _first_to_accept(endpoints: list[Endpoint]) -> tuple[socket.socket, Endpoint]:
+    causes = []
+    for endpoint in endpoints:
+        try:
+            return socket.create_connection(endpoint, _TIMEOUT_S), endpoint
+        except (OSError, UnicodeError) as error:
+            causes.append(f"{endpoint} ({getattr(error, 'strerror', None) or error})")
+    raise BrokerUnavailable(
+        f"cannot reach a broker at {' or '.join(causes)}; "
+        "start one with `headrace serve`, or correct the address"
+    )
+
+
+def _exchange(connection: socket.socket, request: bytes) -> bytes:
+    """Return an answer's body, which is empty if the other end hangs up or talks nonsense."""
+    try:
+        connection.sendall(request)
+        with connection.makefile("rb") as reader:
+            size_bytes = int.from_bytes(reader.read(4))
+            return reader.read(size_bytes)[4:] if size_bytes <= _MAX_ANSWER_BYTES else b""
+    except (ConnectionError, ssl.SSLEOFError):
+        return b""
+
+
+def _not_a_broker(endpoint: Endpoint) -> Error:
+    return BrokerUnavailable(
+        f"{endpoint} is not a Headrace broker's Kafka port, or it wants TLS or a certificate that "
+        f"it trusts; give the port that `headrace serve` prints ({DEFAULT_PORT} by default), "
+        "or set HEADRACE_CA_FILE and HEADRACE_CERT_FILE"
+    )
+
+
+def _explain(error: OSError, endpoint: Endpoint) -> Error:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return AccessDenied(
+            f"the certificate of {endpoint} cannot be trusted ({error.verify_message}); set "
+            "HEADRACE_CA_FILE to its authority's, and use a host name that it lists"
+        )
+    if isinstance(error, ssl.SSLError) and "ALERT" in (error.reason or ""):
+        return AccessDenied(
+            f"the broker at {endpoint} refuses this client ({error.reason}); "
+            "set HEADRACE_CERT_FILE and HEADRACE_KEY_FILE to a certificate that it trusts"
+        )
+    if isinstance(error, ssl.SSLError | ConnectionError):
+        return BrokerUnavailable(
+            f"{endpoint} does not answer in TLS; give the broker a tls_cert or, to send even a "
+            "password in the clear, set HEADRACE_TLS=false"
+        )
+    return BrokerUnavailable(
+        f"{endpoint} does not answer ({error.strerror or error}); if it is a Headrace "
+        "broker's Kafka port, wait until the broker is ready"
+    )

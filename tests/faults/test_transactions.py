@@ -2,13 +2,14 @@
 
 import os
 import shutil
+from functools import partial
 from unittest import mock
 
 import pytest
 
 import headrace
 from headrace_bench.wire import Connection
-from tests.support.apis import Api, Transactor, commit, committed, create_topic
+from tests.support.apis import Api, Transactor, commit, committed, create_topic, delete_records
 from tests.support.commands import eventually
 from tests.support.records import batch_of, list_offset, produce
 
@@ -30,6 +31,13 @@ Partition._write = _write
 """
 _APPENDS_TO_END = 4
 """The decision, and markers in two partitions and in the offsets topic."""
+
+
+def start_mortal(start, tmp_path, *, spill=False, **settings):
+    site = _SITE.format(steps=str(tmp_path / "steps"), spill=spill)
+    (tmp_path / "sitecustomize.py").write_text(site)
+    with mock.patch.dict(os.environ, PYTHONPATH=str(tmp_path)):
+        return start(**settings)
 
 
 def visible(broker):
@@ -54,10 +62,7 @@ def begin(wire, value, offset):
 def test_a_transaction_is_whole_or_absent_wherever_it_is_cut(
     start, tmp_path, hot_dir, step, fate, commits
 ):
-    site = _SITE.format(steps=str(tmp_path / "steps"), spill="spilled" in fate)
-    (tmp_path / "sitecustomize.py").write_text(site)
-    with mock.patch.dict(os.environ, PYTHONPATH=str(tmp_path)):
-        broker = start()
+    broker = start_mortal(start, tmp_path, spill="spilled" in fate)
     with Connection(broker.address) as wire:
         create_topic(wire, "t", 2)
         assert begin(wire, b"first", 1).end(True) == 0
@@ -75,6 +80,23 @@ def test_a_transaction_is_whole_or_absent_wherever_it_is_cut(
     whole = commits and (step > 0 or fate == "kept")
     expected = [b"first"] * 2 + [b"second"] * 2 * whole
     assert visible(broker) == (expected, (0, 1 + whole))
+
+
+def test_a_commit_whose_first_records_were_deleted_outlives_its_markers(start, tmp_path):
+    broker = start_mortal(start, tmp_path, retention_check_interval="50ms")
+    with Connection(broker.address) as wire:
+        create_topic(wire, "t", config={"segment.bytes": 1024})
+        producer = Transactor(wire, "x")
+        producer.write("t", b"deleted" * 200, commit=None)
+        assert producer.send("t", b"kept") == 0
+        assert delete_records(wire, "t", 1).error_code == 0
+        files = partial(broker.data_dir.glob, "partitions/*/*1.log")
+        eventually(lambda: [len(list(log.parent.glob("*.log"))) for log in files()] == [1])
+        (tmp_path / "steps").write_text("1")
+        with pytest.raises(ConnectionError):
+            producer.end(True)
+    assert broker.process.wait(30) == 9
+    assert visible(start())[0] == [b"kept"]
 
 
 @pytest.mark.parametrize("end", ["kill", "stop"])

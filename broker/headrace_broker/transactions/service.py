@@ -5,14 +5,13 @@ as msgpack. That record is the decision, and markers follow it. Partitions spill
 on a volatile tier a commit goes: sync the data, write the record, sync it, write the markers.
 
 Markers need no sync of their own. A start looks at every transaction that is open in some
-partition: it commits one that a record names by its first offset, keeps one that is ongoing, and
+partition: it commits one that a record names by its offsets, keeps one that is ongoing, and
 aborts the rest. After a lost hot tier it first fences every producer, since any of them may have
 been told of writes that are gone.
 """
 
 import asyncio
 import logging
-from collections import defaultdict
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -29,7 +28,7 @@ from headrace_broker.groups.service import Groups
 from headrace_broker.log.partition import Partition, now_ms
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.storage import Stalled, Storage
-from headrace_broker.transactions.state import MAX_TIMEOUT_MS, Part, Phase, Transaction, unmapped
+from headrace_broker.transactions.state import MAX_TIMEOUT_MS, Phase, Transaction, unmapped
 
 log = logging.getLogger(__name__)
 
@@ -103,14 +102,16 @@ class Transactions:
         await self._settle_open()
 
     async def _settle_open(self) -> None:
-        committed: defaultdict[int, set[tuple[Part, int]]] = defaultdict(set)
-        for state in self.all().values():
-            committed[state.last_commit.producer_id] |= set(state.last_commit.first_offsets.items())
+        commits = {each.last_commit.producer_id: each.last_commit for each in self.all().values()}
         for topic in list(self._topics.by_name.values()):
             for partition in topic.partitions:
                 producers = partition.producers
                 for id, first_offset in list(producers.open.items()):
-                    commit = ((topic.id, partition.index), first_offset) in committed[id]
+                    commit = id in commits and commits[id].names(
+                        (topic.id, partition.index),
+                        open_offset=first_offset,
+                        start_offset=partition.start_offset,
+                    )
                     if commit or producers.admitted.get(id) != producers.epoch(id):
                         producer = Producer(id, producers.epoch(id))
                         await self._storage.with_room(
@@ -208,16 +209,17 @@ class Transactions:
     async def _end(self, slot: _Slot, *, commit: bool, fence: bool) -> None:
         state = slot.state
         assert state is not None
-        partitions, first_offsets = self._partitions(state), {}
+        partitions, first_offsets, end_offsets = self._partitions(state), {}, {}
         for partition in partitions:
             partition.producers.admitted.pop(state.producer_id, None)
             if (offset := partition.producers.open.get(state.producer_id)) is not None:
                 first_offsets[partition.topic_id, partition.index] = offset
+                end_offsets[partition.topic_id, partition.index] = partition.end_offset
         try:
             if commit:
                 await self._storage.make_safe()  # And with the data, the last commit's markers.
             ended = (
-                state.committed(first_offsets)
+                state.committed(first_offsets, end_offsets)
                 if commit
                 else state.fenced()
                 if fence

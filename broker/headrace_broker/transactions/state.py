@@ -28,6 +28,16 @@ class Commit(msgspec.Struct, frozen=True):
 
     producer_id: int = -1
     first_offsets: dict[Part, int] = {}
+    end_offsets: dict[Part, int] = {}
+    """Each partition's, when it was decided. No later transaction begins below it."""
+
+    def names(self, part: Part, *, open_offset: int, start_offset: int) -> bool:
+        """Say whether the transaction that a start finds open at an offset is this one."""
+        first_offset = self.first_offsets.get(part)
+        if first_offset is not None and first_offset < start_offset:
+            # Its first records are deleted, so it may seem to begin at any of the others.
+            return first_offset <= open_offset < self.end_offsets.get(part, first_offset + 1)
+        return open_offset == first_offset
 
 
 class Transaction(msgspec.Struct, frozen=True):
@@ -84,8 +94,8 @@ class Transaction(msgspec.Struct, frozen=True):
             raise Refused(Code.INVALID_TXN_STATE, f"the transaction is {self.phase}")
         return self.phase is not Phase.ONGOING
 
-    def committed(self, first_offsets: dict[Part, int]) -> "Transaction":
-        commit = Commit(self.producer_id, first_offsets)
+    def committed(self, first_offsets: dict[Part, int], ends: dict[Part, int]) -> "Transaction":
+        commit = Commit(self.producer_id, first_offsets, ends)
         return replace(self, phase=Phase.COMMITTED, partitions=frozenset(), last_commit=commit)
 
     def aborted(self) -> "Transaction":

@@ -25,7 +25,7 @@ format: $(VENV)/.dev
 
 # The power-cut simulation with many more seeds than `test` gives it.
 faults: $(VENV)/.dev
-	$(BIN)/python -m pytest tests/faults --seeds 300
+	$(BIN)/python -m pytest tests/faults --seeds 10000
 
 # The clients that need Go and Node, then the others, with more seeds beside Apache Kafka.
 compat: $(VENV)/.dev

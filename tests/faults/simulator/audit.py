@@ -119,9 +119,9 @@ class Audit:
         last_batches, gap = {}, False
         for offset, record in written.items():
             replaced = partition.config.compact and last_of_key.get(record.key, -1) > offset
-            if offset < partition.start_offset or replaced:
+            if offset < partition.start_offset:
                 continue
-            if offset in visible:
+            if offset in visible or replaced:
                 assert not gap, f"{where} has a hole before {offset}"
                 if record.header:
                     last_batches[record.header.producer_id] = (record.header, offset)

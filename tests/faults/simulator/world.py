@@ -148,7 +148,8 @@ class _Run:
             storage.cancel()
 
     async def until_crash(self, steps):
-        world, task = self.world, asyncio.current_task()
+        # A task of its own, since a fault may end it between its cancelling and its next await.
+        world, task = self.world, asyncio.create_task(self.recover(self._work))
 
         def step():
             if self.steps == steps:
@@ -163,7 +164,7 @@ class _Run:
 
         self.disk.on_step = self.memory.on_step = self.metadata.on_step = step
         try:
-            await self.recover(self._work)
+            await task
         except* asyncio.CancelledError:
             pass
         except* (SyncFailed, OSError, StartupError, Refused) as errors:

@@ -22,6 +22,9 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
     parser.addoption("--seeds", type=int, default=3, help="how many seeds each fault test runs")
+    parser.addoption(
+        "--rounds", type=int, default=3, help="how often the broker is killed under load"
+    )
 
 
 def pytest_generate_tests(metafunc):

@@ -1,5 +1,5 @@
 import random
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -123,8 +123,9 @@ def test_a_disk_that_refuses_writes_gives_a_retriable_error_until_it_works(start
         first.socket.sendall(encode_request(PRODUCE, 9, **produce_fields("t", 0, batch_of(b"a"))))
         eventually(lambda: "cannot spill" in broker.log)
         assert produce(second, "t", batch_of(b"b")).error_code == 56
+        with pytest.raises(ConnectionError) if durability == "disk" else nullcontext():
+            first.read_frame()  # Whoever waits for a sync is cut off, to ask again and be told.
         partitions.mkdir()
-        first.read_frame()
         eventually(lambda: produce(second, "t", batch_of(b"c")).error_code == 0)
     assert stored_values(broker, "t") == [b"a", b"c"]
 

@@ -13,6 +13,8 @@ from tests.support.commands import eventually, fails, headrace_command, succeeds
 
 @pytest.fixture
 def send(broker, topic):
+    headrace.Admin(broker.address).create_topic(topic, config={"retention.ms": -1})
+
     def send(*values, **options):
         with headrace.Producer(broker.address) as producer:
             for value in values:

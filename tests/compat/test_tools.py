@@ -13,17 +13,9 @@ from headrace_bench.brokers.process import free_ports
 from headrace_bench.wire import Connection
 from tests.support.apis import Transactor, commit, create_topic
 from tests.support.commands import eventually
+from tests.support.tools import run_tool
 
 pytestmark = pytest.mark.usefixtures("kafka_jars")
-
-
-def run_tool(name, *arguments, text=""):
-    program, *rest = java(f"org.apache.kafka.tools.{name}", *arguments)
-    command = [program, "-XX:TieredStopAtLevel=1", *rest]  # Which halves a short run.
-    result = subprocess.run(command, input=text, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "Exception" not in result.stdout + result.stderr
-    return result.stdout
 
 
 @pytest.fixture

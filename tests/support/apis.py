@@ -1,5 +1,6 @@
 """Kafka's APIs by name, and the requests that many tests send."""
 
+import dataclasses
 from datetime import timedelta
 from enum import IntEnum
 
@@ -57,6 +58,17 @@ class Api(IntEnum):
 
 def ms(count):
     return timedelta(milliseconds=count)
+
+
+def error_codes(answer):
+    """Yield every code in an answer, however deep it lies."""
+    if isinstance(answer, tuple):
+        for each in answer:
+            yield from error_codes(each)
+    elif dataclasses.is_dataclass(answer):
+        for field in dataclasses.fields(answer):
+            each = getattr(answer, field.name)
+            yield from [each] if field.name.endswith("error_code") else error_codes(each)
 
 
 def create_topic(wire, name, partitions=1, config=(), *, version=7, **fields):

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,12 @@ class Headrace(BrokerProcess):
     name = "Headrace"
     credentials = Credentials()
 
-    def __init__(self, folder: Path, **settings: object) -> None:
+    def __init__(self, folder: Path, launcher: Sequence[str] = (), /, **settings: object) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.data_dir = folder / "data"
         settings = {"data_dir": self.data_dir, "port": 0, "http_port": 0} | settings
         flags = [f"--set={key}={value}" for key, value in settings.items()]
-        command = [sys.executable, "-P", "-m", "headrace", "serve", *flags]
+        command = [*launcher, sys.executable, "-P", "-m", "headrace", "serve", *flags]
         super().__init__(command, folder / "headrace.log")
         try:
             ready = self.wait_for(lambda: _READY.search(self.log), "start")

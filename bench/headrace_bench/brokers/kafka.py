@@ -111,7 +111,7 @@ class Kafka(BrokerProcess):
         } | (settings or {})
         path = folder / "server.properties"
         path.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
-        if not ports:
+        if not (folder / "data").exists():
             _format_storage(path)
         program, *rest = java("kafka.Kafka", path)
         super().__init__([program, *_JVM_FLAGS, *rest], folder / "kafka.log")

@@ -57,7 +57,6 @@ def serve(settings: Settings) -> None:
                 claim_port(second.host, second.port or 0, flag="second_listener")
             )
             kafka[other] = _advertised(other, second.host, settings.second_advertised_address)
-            log.info("also listening on %s, port %d", second.host, other.getsockname()[1])
         http = stack.enter_context(
             claim_port(settings.host, settings.http_port, flag="--http-port")
         )
@@ -65,6 +64,8 @@ def serve(settings: Settings) -> None:
         settings = replace(settings, port=first.getsockname()[1], http_port=http.getsockname()[1])
         metadata = stack.enter_context(closing(open_metadata(LocalDisk(), layout)))
         check_rules(settings, load_rules(metadata))
+        if second:
+            log.info("also listening on %s, port %d", second.host, other.getsockname()[1])
         threads = stack.enter_context(start_threads())
         try:
             uvloop.run(_run(settings, layout, metadata, threads, kafka, http))

@@ -12,7 +12,7 @@ _MEANINGFUL = {
     Resource.TOPIC: (Op.READ, Op.WRITE, Op.CREATE, Op.DELETE, Op.ALTER, *_CONFIGS, *_COMMON),
     Resource.GROUP: (Op.READ, Op.DELETE, *_COMMON),
     Resource.TRANSACTIONAL_ID: (Op.WRITE, *_COMMON),
-    Resource.CLUSTER: (Op.CREATE, Op.ALTER, *_CONFIGS, *_COMMON),
+    Resource.CLUSTER: (Op.CREATE, Op.DELETE, Op.ALTER, *_CONFIGS, *_COMMON),
 }
 
 

@@ -12,7 +12,7 @@ from itertools import count
 
 from headrace.formats.batch import CONTROL_BIT, read_pairs, split_batches
 from headrace_bench.wire import Connection
-from tests.support.apis import Api, config_of, create_topic, set_config
+from tests.support.apis import Api, config_of, create_topic, error_codes, set_config
 from tests.support.commands import eventually
 from tests.support.records import fetch
 
@@ -53,7 +53,7 @@ class Side:
     def call(self, key, version, /, **fields):
         def ask():
             answer = self._wire.call(key, version, **fields)
-            return _NOT_YET.isdisjoint(_codes(answer)) and answer
+            return _NOT_YET.isdisjoint(error_codes(answer)) and answer
 
         answer = eventually(ask)
         self.note(f"{Api(key).name} v{version} {self.plain(fields)}"[:600], answer)
@@ -119,13 +119,3 @@ class Side:
         content = pairs[0][0] if header.attributes & CONTROL_BIT else pairs
         who = self.plain(header.producer_id, "producer_id"), header.producer_epoch
         return header.base_offset, header.attributes, *who, content
-
-
-def _codes(value):
-    if isinstance(value, tuple):
-        for each in value:
-            yield from _codes(each)
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            each = getattr(value, field.name)
-            yield from [each] if field.name.endswith("error_code") else _codes(each)

@@ -22,7 +22,8 @@ async def handle(node: Node, request: Request) -> Body:
 def _answer(node: Node, request: Request, name: str, wanted: Any) -> Fields:
     answer, epoch = {"partition": wanted.partition, "error_code": Code.NONE}, wanted.leader_epoch
     try:
-        request.caller.require(Op.DESCRIBE, Resource.TOPIC, name)
+        if not request.caller.may(Op.CLUSTER_ACTION, Resource.CLUSTER):
+            request.caller.require(Op.DESCRIBE, Resource.TOPIC, name)
         partition = node.topics.named(name).partition(wanted.partition)
         partition.check_leader_epoch(wanted.current_leader_epoch)
     except Refused as refusal:

@@ -1,0 +1,169 @@
+"""Every HTTP route, with no credentials, with wrong ones, and with too few rights."""
+
+import json
+import socket
+import uuid
+
+import msgspec
+import pytest
+
+import headrace
+from headrace.formats import feed
+from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.wire import Connection
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.web.routes import ROUTES
+from tests.support.access import ROOT, acl, ask, basic, grant, new_user
+from tests.support.apis import Transactor, commit, create_topic
+from tests.support.tables import numbered
+
+TOPIC, GROUP, CLUSTER = Resource.TOPIC, Resource.GROUP, Resource.CLUSTER
+SNAPSHOT = "topics/{name}/snapshots/{snapshot:[^/]+}"
+NEEDS = {
+    ("GET", "broker"): [(Op.DESCRIBE, CLUSTER)],
+    ("GET", "topics"): [(Op.DESCRIBE, TOPIC)],
+    ("GET", "topics/{name}"): [(Op.DESCRIBE, TOPIC)],
+    ("GET", "topics/{name}/snapshots"): [(Op.DESCRIBE, TOPIC)],
+    ("PUT", SNAPSHOT): [(Op.READ, TOPIC)],
+    ("PATCH", SNAPSHOT): [(Op.ALTER, TOPIC)],
+    ("DELETE", SNAPSHOT): [(Op.ALTER, TOPIC)],
+    ("GET", "groups"): [(Op.DESCRIBE, GROUP)],
+    ("GET", "groups/{name:[^/]+}"): [(Op.DESCRIBE, GROUP)],
+    ("PUT", "groups/{name:[^/]+}/offsets"): [(Op.READ, GROUP), (Op.READ, TOPIC)],
+    ("DELETE", "groups/{name:[^/]+}"): [(Op.DELETE, GROUP)],
+    ("GET", "feed/schemas/{name}"): [(Op.WRITE, TOPIC)],
+    **{
+        ("POST", f"feed/{each}"): [(Op.READ, TOPIC)]
+        for each in ("open", "close", "follow", "manifest", "read")
+    },
+}
+
+
+@pytest.fixture
+def call(guarded, root, topic):
+    """Ask a route about a topic and a group of one name. Return the status, and any success."""
+    with headrace.Producer(guarded.address, credentials=ROOT) as producer:
+        producer.send_table(topic, numbered(3))
+    admin = headrace.Admin(guarded.address, credentials=ROOT)
+    admin.create_snapshot(topic, "s")
+    commit(root, topic, topic, 0)
+    snapshot = feed.Snapshot(uuid.UUID(admin.describe_topic(topic).id), (0,), (1,))
+    packed = {
+        "open": feed.Open(uuid.uuid4(), topic),
+        "close": feed.Open(uuid.uuid4(), topic),
+        "follow": feed.Follow("chain", 0, snapshot, 0, True),
+        "manifest": feed.Survey(snapshot, feed.Query()),
+        "read": feed.Read(snapshot.topic_id, [feed.Range(0, 0, 1)], feed.Query()),
+    }
+
+    def call(method, route, headers):
+        path = route.replace(":[^/]+", "").format(name=topic, snapshot="s")
+        last = path.rpartition("/")[2]
+        body = msgspec.msgpack.encode(packed[last]) if last in packed else None
+        if method == "PATCH" or last == "offsets":
+            body = json.dumps({"pinned": True} if method == "PATCH" else {"to": 0, "topic": topic})
+        status, answer = ask(guarded, method, f"/api/v1/{path}", body, headers)
+        if last == "read" and status == 200:
+            head = answer[8 : 8 + int.from_bytes(answer[:8], "little")]
+            status = msgspec.msgpack.decode(head, type=feed.Answer).status
+        hidden = last in ("topics", "groups") and status == 200 and topic.encode() not in answer
+        return 403 if hidden else status
+
+    return call
+
+
+def test_a_stranger_is_served_nothing(guarded, call, tally):
+    strangers = [
+        {},
+        basic("root", "secret-wrong"),
+        basic("root", ""),
+        basic("nobody", ROOT.password),
+        {"Authorization": "Basic \xff="},
+        {"Authorization": f"Bearer {ROOT.password.encode().hex()}"},
+    ]
+    assert call("GET", "broker", basic(ROOT.user, ROOT.password)) == 200  # Which is remembered.
+    assert {call(*route, headers) for route in ROUTES for headers in strangers} == {401}
+    assert ask(guarded, "GET", "/ready") == (200, b'{"ready": true}')
+    tally(refusals=len(ROUTES) * len(strangers))
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=" ".join)
+def test_a_route_needs_each_of_its_rights_and_no_more(root, topic, call, route):
+    def status(rights):
+        user = new_user(root)
+        grant(root, *(acl(user.user, *right, topic) for right in rights))
+        grant(root, *(acl(user.user, Op.ALL, resource, "other") for resource in (TOPIC, GROUP)))
+        return call(*route, basic(user.user, user.password))
+
+    needs = NEEDS[route]
+    for missing in needs:
+        lesser = [(Op.DESCRIBE, missing[1])] * (missing[0] is not Op.DESCRIBE)
+        assert status([right for right in needs if right != missing] + lesser) == 403
+    assert status(needs) == 200
+
+
+def test_what_may_not_be_seen_is_not_suggested_or_shown(guarded, root, topic, call):
+    user = new_user(root)
+    grant(root, acl(user.user, Op.DESCRIBE, TOPIC, near := topic + "x"))
+    grant(root, acl(user.user, Op.DESCRIBE, GROUP, topic))
+    admin = headrace.Admin(guarded.address, credentials=user)
+    with pytest.raises(headrace.TopicNotFound, match="topic list"):
+        admin.describe_topic(near)
+    assert admin.describe_group(topic).offsets == []
+    grant(root, acl(user.user, Op.READ, TOPIC, topic))
+    assert admin.describe_topic(topic).config == {}
+    with pytest.raises(headrace.AccessDenied, match="no right to alter"):
+        admin.create_snapshot(topic, "for ever", pinned=True)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:1"}, 200),
+        ({"Host": "[::1]:1"}, 200),
+        ({"Host": "Known.Example"}, 200),
+        ({"Host": "advertised.example:9480"}, 200),
+        ({"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
+        ({"Host": "rebound.example"}, 403),
+        ({"Host": "localhost.rebound.example"}, 403),
+        ({"Host": "127.0.0.1.rebound.example"}, 403),
+        ({"Host": "["}, 403),
+        ({"Host": "localhost:1", "Origin": "http://localhost:2"}, 403),
+        ({"Origin": "https://elsewhere.example"}, 403),
+        ({"Origin": "null"}, 403),
+    ],
+)
+def test_a_page_in_a_browser_is_kept_out(named, headers, status):
+    assert ask(named, "GET", "/api/v1/topics", headers=headers)[0] == status
+    assert ask(named, "GET", "/ready", headers=headers)[0] == status
+
+
+@pytest.fixture(scope="module")
+def named(tmp_path_factory, hot_root):
+    names = {"allowed_hosts": "known.example", "advertised_address": "advertised.example"}
+    with Headrace(
+        tmp_path_factory.mktemp("named"), hot_dir=hot_root, hot_size="4MiB", **names
+    ) as it:
+        yield it
+
+
+def test_a_malformed_request_is_not_quoted_in_the_log(guarded):
+    for line in (b"Authorization: Basic secret-\0\r\n", b"Authorization Basic secret-\r\n"):
+        with socket.create_connection(("127.0.0.1", guarded.http_port)) as connection:
+            connection.sendall(b"GET /ready HTTP/1.1\r\n" + line + b"\r\n")
+            assert b" 400 " in connection.recv(100)
+    assert "secret-" not in guarded.log
+
+
+def test_no_name_becomes_a_path(start, tmp_path):
+    broker, name = start(), "../../../escape"
+    admin = headrace.Admin(broker.address)
+    admin.create_topic("plain-name")
+    admin.create_snapshot("plain-name", name)
+    admin.reset_group(name, 0, topic="plain-name")
+    with Connection(broker.address) as wire:
+        assert create_topic(wire, name).error_code == 17
+        Transactor(wire, name).write("plain-name", b"a")
+    assert broker.stop() == 0
+    assert not [path for path in tmp_path.rglob("*") if path.name in ("escape", "plain-name")]
+    assert not list(tmp_path.parent.glob("escape*"))

@@ -1,0 +1,150 @@
+"""Real filesystems that are really full: small ones, in a mount namespace of the test's own."""
+
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+import headrace
+from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.wire import Connection
+from tests.support.apis import commit, committed, create_topic, delete_records
+from tests.support.commands import eventually
+from tests.support.records import batch_of, produce, stored_values
+from tests.support.tables import numbered, publish, read_table
+
+STORAGE_ERROR = 56
+
+
+class Small:
+    """A filesystem that only the brokers which it starts can see at `path`."""
+
+    def __init__(self, stack, folder, size):
+        self._stack, self._folder, self.path = stack, folder, folder / "small"
+        self.path.mkdir()
+        script = 'mount -t tmpfs -o size="$1" tmpfs "$2" && echo && read _'
+        command = ["unshare", "-Urm", "sh", "-c", script, "sh", size, self.path]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        holder = stack.enter_context(subprocess.Popen(command, **pipes))
+        if not holder.stdout.readline():
+            pytest.skip("this system allows no mount namespace")
+        self._launcher = ["nsenter", "-Um", "--preserve-credentials", f"--target={holder.pid}"]
+        self.filler = Path(f"/proc/{holder.pid}/root{self.path}/filler")
+
+    def start(self, **settings):
+        broker = Headrace(self._folder / "broker", self._launcher, **settings)
+        self._stack.callback(broker.kill)
+        return broker
+
+    def fill(self):
+        with self.filler.open("ab", buffering=0) as file, suppress(OSError):
+            while file.write(bytes(4096)):
+                pass
+
+
+@pytest.fixture
+def small(tmp_path):
+    with ExitStack() as stack:
+        yield lambda size: Small(stack, tmp_path, size)
+
+
+def value(number):
+    return str(number).encode().ljust(100_000)
+
+
+def write_until_refused(broker, topic):
+    """Return how many were acknowledged. One more may be stored, if its answer was cut off."""
+    for number in count():
+        with Connection(broker.address) as wire, suppress(ConnectionError):
+            if not (code := produce(wire, topic, batch_of(value(number))).error_code):
+                continue
+            assert code == STORAGE_ERROR
+        return number
+
+
+@pytest.mark.parametrize("durability", ["hot", "disk"])
+@pytest.mark.parametrize("freed_by", ["deleting a topic", "deleting records", "someone else"])
+def test_a_full_disk_refuses_writes_serves_the_rest_and_recovers(
+    small, hot_dir, durability, freed_by
+):
+    disk = small("48M")
+    settings = {"data_dir": disk.path, "hot_dir": hot_dir, "hot_size": "8MiB"}
+    settings |= {
+        "durability": durability,
+        "segment_size": "4MiB",
+        "retention_check_interval": "50ms",
+    }
+    broker = disk.start(**settings)
+    with Connection(broker.address) as wire:
+        for topic in ("old", "t"):
+            create_topic(wire, topic)
+        for number in range(200):
+            assert produce(wire, "old", batch_of(value(number))).error_code == 0
+        assert commit(wire, "g", "old", 1) == 0
+    if freed_by == "someone else":  # Who takes the last byte, and gives no warning.
+        broker.wait_until_spilled()
+        disk.fill()
+    acknowledged = write_until_refused(broker, "t")
+    with Connection(broker.address) as wire:
+        assert produce(wire, "t", batch_of(b"refused")).error_code == STORAGE_ERROR
+        assert len(stored_values(broker, "old")) == 200
+        assert committed(wire, "g", "old").committed_offset == 1
+        if freed_by == "deleting a topic":
+            assert commit(wire, "g", "t", 1) == 0
+            assert broker.stop() == 0
+            broker = disk.start(**settings)
+            headrace.Admin(broker.address).delete_topic("old")
+        elif freed_by == "deleting records":
+            assert delete_records(wire, "old", 200).error_code == 0
+        else:
+            disk.filler.unlink()
+    with Connection(broker.address) as wire:
+        eventually(lambda: produce(wire, "t", batch_of(b"again")).error_code == 0)
+    assert broker.stop() == 0
+    *stored, last = stored_values(disk.start(**settings), "t")
+    assert (stored, last) == (list(map(value, range(len(stored)))), b"again")
+    assert acknowledged <= len(stored) <= acknowledged + 1
+
+
+def test_a_topic_can_be_deleted_from_a_disk_with_no_byte_free(small, hot_dir):
+    disk = small("48M")
+    broker = disk.start(data_dir=disk.path, hot_dir=hot_dir, hot_size="8MiB")
+    publish(broker, "old", numbered(1_500_000))
+    headrace.Admin(broker.address).create_topic("t")
+    broker.wait_until_spilled()
+    disk.fill()
+    write_until_refused(broker, "t")
+    headrace.Admin(broker.address).delete_topic("old")
+    with Connection(broker.address) as wire:
+        eventually(lambda: produce(wire, "t", batch_of(b"again")).error_code == 0)
+    assert broker.stop() == 0
+
+
+def test_full_shared_memory_never_gives_sigbus(small):
+    memory = small("24M")
+    broker = memory.start(hot_dir=memory.path, hot_size="16MiB", retention_check_interval="20ms")
+    eventually(lambda: broker.report()["hot_tier"]["allocated_bytes"] > 8 << 20)
+    table = numbered(1_000_000)
+    # Each size of block is made from the room that another gives up, if nobody takes it first.
+    for block_size in ("4KiB", "900KiB", "100KiB"):
+        stop = threading.Event()
+
+        def take_all(stop=stop):
+            while not stop.wait(0.001):
+                memory.fill()
+
+        with ThreadPoolExecutor() as pool:
+            pool.submit(take_all)
+            try:
+                publish(broker, block_size, table, block_size=block_size)
+                assert read_table(broker, block_size).equals(table)
+            finally:
+                stop.set()
+    assert broker.stop() == 0
+    memory.fill()
+    with pytest.raises(headrace.Error, match="hot.size"):
+        memory.start(hot_dir=memory.path, hot_size="16MiB")

@@ -1,0 +1,43 @@
+"""How much a lost hot tier takes, when producers are faster than the disk."""
+
+import os
+import shutil
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+
+from headrace_bench.wire import Connection
+from tests.support.apis import create_topic
+from tests.support.records import batch_of, list_offset, produce
+
+# A disk of 5 MB/s, which has nothing of a write until its time is up.
+_SITE = """
+import os, time
+real = os.pwritev
+def pwritev(fd, parts, *rest):
+    time.sleep(sum(map(len, parts)) / 5e6)
+    return real(fd, parts, *rest)
+os.pwritev = pwritev
+"""
+_CLOCKS = timedelta(milliseconds=50)
+"""A batch is admitted by one clock, and then stamped by another."""
+
+
+@pytest.mark.parametrize("setting", ["300ms", "off"])
+def test_the_loss_spans_no_more_than_max_unsynced(start, tmp_path, hot_dir, setting, tally):
+    (tmp_path / "sitecustomize.py").write_text(_SITE)
+    with mock.patch.dict(os.environ, PYTHONPATH=str(tmp_path)):
+        broker = start(hot_size="32MiB", max_unsynced=setting)
+    with Connection(broker.address) as wire:
+        create_topic(wire, "t", config={"message.timestamp.type": "LogAppendTime"})
+        batch, times = batch_of(bytes(100_000)), []
+        while not times or times[-1] - times[0] < timedelta(seconds=4):
+            times.append(produce(wire, "t", batch).log_append_time)
+    broker.kill()
+    shutil.rmtree(hot_dir)
+    with Connection(start().address) as wire:
+        lost = times[list_offset(wire, "t", -1).offset :]
+    span = lost[-1] - lost[0] if lost else timedelta()
+    assert (span <= timedelta(milliseconds=300) + _CLOCKS) == (setting != "off")
+    tally(**{f"ms lost with {setting}": span // timedelta(milliseconds=1)})

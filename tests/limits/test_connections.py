@@ -1,0 +1,163 @@
+"""Clients that stall neither stop the others nor grow the broker past `max_buffered`."""
+
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import uuid
+from contextlib import ExitStack, suppress
+
+import msgspec
+import pytest
+
+import headrace
+from headrace.formats import feed
+from headrace_bench.wire import FETCH, METADATA, Connection, encode_request
+from tests.support.access import GUARDED, ROOT, add_root, ask, logged_in
+from tests.support.commands import eventually
+from tests.support.records import batch_of, fetch, fetch_fields, produce
+from tests.support.tables import numbered, publish, read_table
+from tests.support.usage import descriptors, private_mib
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def connect():
+    """Open a connection that takes little, and keep it until the test ends."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65_536), hard))
+    with ExitStack() as stack:
+
+        def connect(port):
+            connection = stack.enter_context(socket.socket())
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            connection.settimeout(30)
+            connection.connect(("127.0.0.1", port))
+            return connection
+
+        yield connect
+
+
+def others_are_served(broker):
+    topic, table = uuid.uuid4().hex, numbered(1_000_000)
+    publish(broker, topic, table)
+    assert read_table(broker, topic, transport="network").equals(table)
+    with Connection(broker.address) as wire:
+        assert fetch(wire, topic, 0).records
+    assert "Traceback" not in broker.log
+
+
+def post(path, body, size_bytes):
+    head = (
+        f"POST /api/v1/{path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size_bytes}\r\n\r\n"
+    )
+    return head.encode() + body
+
+
+def unread_fetches(broker):
+    return broker.port, encode_request(FETCH, 12, **fetch_fields("t", {0: 0}, limit=8 * MIB)) * 50
+
+
+def unread_feed(broker):
+    topic_id = uuid.UUID(headrace.Admin(broker.address).describe_topic("t").id)
+    ranges = [feed.Range(0, offset, offset + 1) for offset in range(9)]
+    body = msgspec.msgpack.encode(feed.Read(topic_id, ranges, feed.Query()))
+    return broker.http_port, post("feed/read", body, len(body)) * 50
+
+
+def half_a_frame(broker):
+    return broker.port, (8 * MIB).to_bytes(4) + bytes(4 * MIB)
+
+
+def half_a_body(broker):
+    return broker.http_port, post("feed/read", bytes(4 * MIB), 8 * MIB)
+
+
+@pytest.mark.parametrize("stall", [unread_fetches, unread_feed, half_a_frame, half_a_body])
+def test_200_stalled_clients_hold_no_more_than_the_limit(start, connect, stall, tally):
+    broker = start(max_buffered="32MiB")
+    publish(broker, "t", numbered(1_000_000))
+    others_are_served(broker)
+    before_mib, (port, data) = private_mib(broker), stall(broker)
+    for _ in range(200):
+        with suppress(ConnectionError):
+            connect(port).sendall(data)
+    others_are_served(broker)
+    assert (grown_mib := private_mib(broker) - before_mib) < 3 * 32
+    tally(**{f"MiB for {stall.__name__}": round(grown_mib)})
+
+
+def test_2000_idle_connections_cost_little_and_leave_nothing(start, connect, tally):
+    broker = start()
+    others_are_served(broker)
+    before_mib, before_files = private_mib(broker), descriptors(broker)
+    idle = [connect(broker.port) for _ in range(2000)]
+    for connection in idle:
+        connection.sendall(encode_request(METADATA, 1, topics=[]))
+        assert connection.recv(1000)
+    assert (grown_mib := private_mib(broker) - before_mib) < 16
+    others_are_served(broker)
+    for connection in idle:
+        connection.close()
+    eventually(lambda: descriptors(broker) < before_files + 20)
+    tally(MiB=round(grown_mib))
+
+
+def test_a_stopped_trainer_keeps_its_leases_and_nothing_else(start):
+    broker = start(retention_check_interval="20ms")
+    publish(broker, "t", numbered(400_000))
+    program = """if True:
+        import headrace, os, signal, sys
+        batches = iter(headrace.Stream(sys.argv[1], "t", batch_size=1000, transport="local"))
+        held = [next(batches) for _ in range(200)]
+        os.kill(os.getpid(), signal.SIGSTOP)
+        assert sum(int(batch["id"].sum()) for batch in [*held, *batches]) == sum(range(400_000))
+    """
+    with subprocess.Popen([sys.executable, "-c", program, broker.address]) as trainer:
+        try:
+            os.waitid(os.P_PID, trainer.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            for _ in range(3):
+                others_are_served(broker)
+                assert 0 < broker.report()["hot_tier"]["leased_bytes"] <= 4 * MIB
+        finally:
+            trainer.send_signal(signal.SIGCONT)
+    assert trainer.returncode == 0
+
+
+def test_max_connections_counts_every_door(start, connect):
+    broker = start(max_connections=10)
+    held = [connect(broker.port) for _ in range(10)]
+    for connection in held:
+        connection.sendall(encode_request(METADATA, 1, topics=[]))
+        assert connection.recv(1000)
+    assert connect(broker.port).recv(1) == connect(broker.http_port).recv(1) == b""
+    assert "max_connections" in broker.log
+    before = descriptors(broker)
+    held[0].close()
+    eventually(lambda: descriptors(broker) < before)
+    assert ask(broker, "GET", "/ready")[0] == 200
+
+
+def test_strangers_cannot_lock_users_out_or_send_much(start, connect, tmp_path):
+    add_root(tmp_path / "broker")
+    broker = start(max_connections=10, **GUARDED)
+    with logged_in(broker.address, ROOT) as early:
+        strangers = [connect(broker.port) for _ in range(100)]
+        with logged_in(broker.address, ROOT) as late:
+            early.create_topic("t", 1)
+            assert produce(late, "t", batch_of(b"a")).error_code == 0
+        strangers[-1].sendall(MIB.to_bytes(4))
+        assert strangers[-1].recv(1) == b""
+        assert "before a login" in broker.log
+
+
+def test_an_idle_connection_is_closed_but_not_one_that_waits_for_the_broker(start, connect):
+    broker = start(max_idle="200ms")
+    with Connection(broker.address) as wire:
+        wire.create_topic("t", 1)
+        answer = wire.send(FETCH, 12, **fetch_fields("t", {0: 0}, wait_s=2))
+        assert connect(broker.port).recv(1) == connect(broker.http_port).recv(1) == b""
+        assert answer().responses[0].partitions[0].error_code == 0

@@ -15,6 +15,7 @@ from tests.support.records import (
 )
 
 VALUES = [b"value-%03d" % number + bytes(20_000) for number in range(12)]
+BOTH = (".log", ".index")
 
 
 @pytest.fixture
@@ -81,7 +82,9 @@ def test_a_flipped_bit_in_the_hot_tier_is_not_served(filled, hot_dir):
 @pytest.mark.parametrize(
     ("harm", "message"),
     [
-        (lambda b: files(b, ".log")[1].unlink(), "lacks offsets 3 to 6"),
+        (lambda b: files(b, ".log")[1].unlink(), "03.log is missing"),
+        (lambda b: [files(b, end)[1].unlink() for end in BOTH], "lacks offsets 3 to 6"),
+        (lambda b: [files(b, end)[0].unlink() for end in BOTH], "lacks offsets 0 to 3"),
         (lambda b: files(b, ".log")[-1].write_bytes(b""), "cut short at byte 0"),
         (lambda b: (b.data_dir / "metadata.db").unlink(), "metadata.db is missing"),
         (lambda b: flip(b.data_dir / "metadata.db", 0), "cannot open"),

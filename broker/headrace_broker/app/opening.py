@@ -25,10 +25,13 @@ def open_metadata(disk: Disk, layout: Layout) -> MetadataStore:
     return MetadataStore(layout.metadata)
 
 
-def recover_folder(layout: Layout, metadata: MetadataStore, *, fill: bool = False) -> Recovered:
-    disk = LocalDisk()
+def recover_folder(
+    layout: Layout, metadata: MetadataStore, *, disk: Disk | None = None, fill: bool = False
+) -> Recovered:
+    disk = disk or LocalDisk()
     run = read_run(disk, layout)
-    with leftover_blocks(run, layout) as blocks:
+    with leftover_blocks(run, layout) as found:
+        blocks = None if found is None else list(found.values())
         any_hot = any(topic.config.get("durability") == "hot" for topic in metadata.topics())
         at_risk = bool(run and run.at_risk and (run.acks_hot or any_hot))
         return recover_logs(disk, layout, metadata, blocks, at_risk=at_risk, fill=fill)

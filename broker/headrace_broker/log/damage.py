@@ -12,10 +12,12 @@ from headrace.formats import batch as batches
 from headrace.formats.batch import HEADER_BYTES, LENGTH_EXCLUDES, Header, checksum_holds
 from headrace.units import KIB, MIB
 from headrace_broker.errors import Code, Refused
-from headrace_broker.tiers.flips import unflip
+from headrace_broker.tiers.flips import matching
 
 ANY_EPOCH = 2**31 - 1
-_MAX_UNFLIPPED_BYTES = 4 * KIB
+_MAX_BATCH_BYTES = 128 * MIB
+_MAX_UNFLIPPED_BYTES = 16 * KIB
+"""Up to here, wider damage passes for one flip less than once in 30,000 times."""
 _SEARCH_BYTES = 4 * MIB
 _EPOCH_AND_MAGIC = re.compile(rb"\0(?=\0..\x02)", re.DOTALL)
 _EPOCH_AT = 12
@@ -69,12 +71,14 @@ def measure(source: Source, position: int, offset: int) -> Damage:
     end = position + size_bytes
     if not size_bytes:
         end = next(_candidates(source, position, offset), source.end_position)
-    following = source.header(end)
-    if following and not count:
-        return Damage(position, end, offset, following.base_offset)
-    if end == source.end_position and source.end_offset is not None:
-        return Damage(position, end, offset, max(source.end_offset, offset))
-    return Damage(position, end, offset, offset + (count or 1), guessed=not count)
+    if not count and (following := source.header(end)):
+        count = following.base_offset - offset
+    if source.end_offset is None:
+        return Damage(position, end, offset, offset + (count or 1), guessed=not count)
+    left = max(source.end_offset - offset, 0)
+    return Damage(
+        position, end, offset, offset + (min(count, left) if end < source.end_position else left)
+    )
 
 
 def _size_and_count(
@@ -86,7 +90,8 @@ def _size_and_count(
         size_bytes = (header.length % 2**32 ^ flip) + LENGTH_EXCLUDES
         end = position + size_bytes
         fits = position + HEADER_BYTES <= end <= source.end_position
-        likely = fits and span > 0 and (not flip or source.leads_on(end, offset + span))
+        as_stored = not flip and header.base_offset == offset
+        likely = fits and span > 0 and (as_stored or source.leads_on(end, offset + span))
         if likely and checksum_holds(header, source.read(position, size_bytes)):
             return size_bytes, span
     end = position + header.size_bytes
@@ -125,15 +130,23 @@ def mend(data: bytes | memoryview, damage: Damage, max_epoch: int) -> memoryview
     if not HEADER_BYTES <= len(data) == damage.size_bytes:
         return None
     batch = memoryview(bytearray(data))
-    epoch = batches.read_header(batch).leader_epoch
-    epoch = epoch if 0 <= epoch <= max_epoch else max_epoch
+    found = batches.read_header(batch)
+    if ((found.base_offset ^ damage.base_offset) % 2**64).bit_count() > 1:
+        return None  # It may be whole, but it belongs elsewhere.
+    epoch = found.leader_epoch if 0 <= found.leader_epoch <= max_epoch else max_epoch
     batches.stamp(batch, base_offset=damage.base_offset, leader_epoch=epoch)
     batch[batches.MAGIC_AT] = batches.MAGIC
+    if not checksum_holds(found, batch):
+        covered = batch[batches.CRC_COVERS_FROM :]
+        if len(batch) > _MAX_UNFLIPPED_BYTES or not (mended := matching(covered, found.crc)):
+            return None
+        covered[:] = mended
+        batches.rewrite_header(batch, batches.read_header(batch))
+    return batch if batches.read_header(batch).end_offset == damage.end_offset else None
 
-    def holds(trial: memoryview) -> bool:
-        header = batches.read_header(trial)
-        return checksum_holds(header, trial) and header.end_offset == damage.end_offset
 
-    if holds(batch):
-        return batch
-    return unflip(batch, holds) if len(batch) <= _MAX_UNFLIPPED_BYTES else None
+def mend_in(source: Source, damage: Damage, max_epoch: int) -> memoryview | None:
+    """As `mend`, without reading what is too large to be one batch."""
+    if damage.size_bytes > _MAX_BATCH_BYTES:
+        return None
+    return mend(source.read(damage.position, damage.size_bytes), damage, max_epoch)

@@ -32,6 +32,8 @@ class Summary:
     """Compaction has mapped the keys below this."""
     horizon_ms: int = NEVER
     """When its first tombstone may go."""
+    damaged: bool = False
+    """Whether this was learnt by a scan that met damage, and so may lack a marker."""
     aborted: list[Aborted] = field(default_factory=list)
     """The transactions whose markers are here."""
 
@@ -123,6 +125,7 @@ class Index:
         summary = self.summary
         self._add_mark()
         self._next_mark_at = 0
+        summary.damaged = True
         summary.plain_records += end_offset - summary.end_offset
         summary.end_offset = end_offset
         summary.size_bytes += size_bytes

@@ -6,10 +6,12 @@ it finishes and syncs each segment before it touches the next, as spilling does.
 """
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 from uuid import UUID
 
@@ -21,13 +23,16 @@ from headrace_broker.log.producers import Producers
 from headrace_broker.log.scan import scan
 from headrace_broker.tiers.block import ChannelId, Remnant, read_remnant
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.journal import FLOOR, SEAL, Entry, Journal
+from headrace_broker.tiers.flips import one_flip_apart
+from headrace_broker.tiers.journal import FLOOR, SEAL, Entry, Flaw, Flipped, Journal
 from headrace_broker.tiers.layout import SEGMENT_SUFFIX, Layout
 from headrace_broker.tiers.spill import Spill
 
 log = logging.getLogger(__name__)
 
 PartitionId = tuple[UUID, int]
+
+_BASE_OFFSET = re.compile(r"[0-9]{20}")
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class Recovered(NamedTuple):
     """Whether some of the hot tier's bytes were damaged, and so are lost."""
     guessed: bool
     """Whether damage at the end of some log may have held offsets that will now be used again."""
+    journal_flaws: list[Flaw]
+    filled: list[Path]
 
     def end_offsets(self) -> dict[PartitionId, int]:
         return {id: found.segments[-1].summary.end_offset for id, found in self.partitions.items()}
@@ -83,7 +90,7 @@ def recover(
     disk.sync(layout.root)
     journal = Journal(disk, layout.journal)
     evidence, hot_damage = _gather(ids, journal, blocks)
-    partitions, facts, guessed = {}, [], False
+    partitions, facts, filled, guessed = {}, [], [], False
     for id in ids:
         if seal := evidence[id].seal:  # A cut may leave older journals, but not the one with this.
             facts.append(Entry(ChannelId(*id, seal), SEAL))
@@ -91,6 +98,7 @@ def recover(
         found = partitions[id] = recovery.run()
         hot_damage |= recovery.hot_damage
         guessed |= recovery.guessed
+        filled += recovery.filled
         first, last = found.segments[0], found.segments[-1]
         if first.id.base_offset:
             facts.append(Entry(first.id, FLOOR))
@@ -98,7 +106,7 @@ def recover(
             facts.append(Entry(last.id, last.summary.size_bytes))
     spill = Spill(disk, journal, facts)
     spill.checkpoint()
-    return Recovered(partitions, spill, hot_damage, guessed)
+    return Recovered(partitions, spill, hot_damage, guessed, journal.flaws, filled)
 
 
 def _gather(
@@ -131,6 +139,7 @@ class _PartitionRecovery:
         self, disk: Disk, layout: Layout, id: PartitionId, evidence: _Evidence, fill: bool
     ) -> None:
         self.hot_damage = self.guessed = False
+        self.filled: list[Path] = []
         self._fill = fill
         self._disk = disk
         self._layout = layout
@@ -143,10 +152,10 @@ class _PartitionRecovery:
         floor, seal = self._evidence.floor, self._evidence.seal
         swap.discard_drafts(self._disk, self._folder)
         swap.finish(self._disk, self._folder)
-        files, first = self._list_files(), max(floor, seal)
+        (files, indexed), first = self._list_files(), max(floor, seal)
         # A seal names a segment that exists, though it may have had no bytes to write yet.
         journalled = self._evidence.entries.keys() | ({seal} if seal else set())
-        on_disk = files | {base for base in journalled if base >= first}
+        on_disk = files | indexed | {base for base in journalled if base >= first}
         bases = sorted(on_disk | {base for base in self._evidence.remnants if base >= first})
         last_on_disk = max(on_disk, default=floor)
         segments: list[FoundSegment] = []
@@ -157,8 +166,14 @@ class _PartitionRecovery:
             if base != expected and base not in on_disk:
                 self.hot_damage = True  # The blocks that came before these are unreadable.
                 break
-            if base != expected and segments:
-                if not self._fill or base < expected:
+            if base < expected:
+                raise StartupError(
+                    f"{self._layout.segment(id)} begins within the segment before it; "
+                    "move it and its index out of that folder"
+                )
+            # A journal that knows the partition also knows where it starts.
+            if base > expected and (segments or journalled):
+                if not self._fill:
                     raise _lost(f"{self._folder} lacks offsets {expected} to {base}")
                 segments.append(self._open_sealed(ChannelId(*self._id, expected), base))
             if base < last_on_disk:
@@ -172,17 +187,19 @@ class _PartitionRecovery:
             segments.append(FoundSegment(ChannelId(*self._id, floor), index.summary, index, 0))
         return FoundPartition(segments, self._producers)
 
-    def _list_files(self) -> set[int]:
-        """Return the segment files' base offsets, and finish any deletion that was under way."""
-        bases = set()
+    def _list_files(self) -> tuple[set[int], set[int]]:
+        """Return the base offsets of segments and of sidecars, and finish any deletion."""
+        bases, indexed = set(), set()
         for path in map(self._folder.joinpath, self._disk.names(self._folder)):
-            if not (path.stem.isascii() and path.stem.isdigit()):
+            if not _BASE_OFFSET.fullmatch(path.stem):
                 continue
             if int(path.stem) < self._evidence.floor:
                 self._disk.remove(path)
             elif path.suffix == SEGMENT_SUFFIX:
                 bases.add(int(path.stem))
-        return bases
+            elif path.suffix == sidecar.SUFFIX:
+                indexed.add(int(path.stem))
+        return bases, indexed
 
     def _open_sealed(self, id: ChannelId, end_offset: int | None) -> FoundSegment:
         """Open a segment that has a successor on disk, and so is whole and synced."""
@@ -192,6 +209,7 @@ class _PartitionRecovery:
         except FileNotFoundError:
             if not self._fill:
                 raise _lost(f"{path} is missing") from None
+            self._disk.make_folder(self._folder)
             self._disk.write(path, 0, [])
             size_bytes = 0
         head = sidecar.read_head(self._disk, path)
@@ -206,18 +224,25 @@ class _PartitionRecovery:
         if not exists:
             disk.make_folder(self._folder)
             disk.write(path, 0, [])
-        vouched_bytes = 0
-        for _, position, parts in self._evidence.entries[id.base_offset]:
-            if size_bytes := sum(map(len, parts)):
-                disk.write(path, position, parts)
-            vouched_bytes = max(vouched_bytes, position + size_bytes)
+        vouched_bytes = flipped_bytes = 0
+        for entry in self._evidence.entries[id.base_offset]:
+            _, position, [data] = entry
+            if isinstance(entry, Flipped):
+                # In case it is torn after all, the hot tier is still laid over it.
+                flipped_bytes = position + len(data)
+                if one_flip_apart(disk.read(path, position, len(data)), data):
+                    continue
+            else:
+                vouched_bytes = max(vouched_bytes, position + len(data))
+            if data:
+                disk.write(path, position, [data])
         hot_bytes = vouched_bytes
         for _, position, data in sorted(self._evidence.remnants[id.base_offset], key=_position):
             hot_bytes = max(hot_bytes, position + len(data))
             if position <= vouched_bytes < hot_bytes:
                 disk.write(path, vouched_bytes, [data[vouched_bytes - position :]])
                 vouched_bytes = hot_bytes
-        found = self._scan(id, vouched_bytes)
+        found = self._scan(id, max(vouched_bytes, flipped_bytes))
         self.hot_damage |= found.summary.size_bytes < hot_bytes
         if not found.saved_bytes or disk.size(path) != found.saved_bytes or self._replayed(id):
             disk.truncate(path, found.summary.size_bytes)
@@ -238,6 +263,8 @@ class _PartitionRecovery:
             if not self._fill:
                 raise _lost(f"{path} is cut short at byte {size_bytes}, within what was synced")
             disk.write(path, vouched_bytes - 1, [memoryview(b"\0")])
+            disk.sync(path)
+            self.filled.append(path)
         if head and (index := sidecar.read_index(disk, path, head)):
             self._producers = Producers.decode(head.producers)
         else:

@@ -9,7 +9,7 @@ from headrace.formats import batch as batches
 from headrace.formats.batch import HEADER_BYTES, Header
 from headrace.formats.kernel import check_records
 from headrace.units import MIB
-from headrace_broker.log.damage import ANY_EPOCH, Damage, Source, measure, mend
+from headrace_broker.log.damage import ANY_EPOCH, Damage, Source, measure, mend_in
 from headrace_broker.log.index import Index
 from headrace_broker.log.producers import Producers
 from headrace_broker.log.validation import Table, find_tables
@@ -50,7 +50,7 @@ def scan(
         log.error("%s: %s", path, found)
         guessed |= found.guessed
         # A marker that went unseen would let its producer's next commit expose an abort.
-        if batch := mend(file.read(found.position, found.size_bytes), found, ANY_EPOCH):
+        if batch := mend_in(file, found, ANY_EPOCH):
             _note((batches.read_header(batch), batch), index, producers)
         else:
             index.add_damage(found.size_bytes, found.end_offset)
@@ -97,6 +97,7 @@ def read_batches(
             header.base_offset == offset
             and header.magic == batches.MAGIC
             and header.last_offset_delta >= 0
+            and (source.end_offset is None or header.end_offset <= source.end_offset)
             and 0 <= header.leader_epoch <= max_epoch
             and HEADER_BYTES <= size_bytes <= source.end_position - position
         ):

@@ -1,12 +1,13 @@
 """The `.index` file beside a segment, which saves scanning the segment at start.
 
-    head   magic, version, the summary, the sizes of what follows, the body's CRC-32C,
+    label  magic, version, and a CRC-32C of the partition's and the segment's names
+    head   the summary, the sizes of what follows, the body's CRC-32C,
            the aborted transactions, the producers as of the summary's end, and a CRC-32C of these
     body   the index's columns: little-endian 64-bit integers; then the tables' statistics,
            as a column of sizes and their bytes end to end
 
 It describes only durable bytes, so it is never ahead of its segment. It is not synced: one that is
-missing, torn or of another version is ignored, and written again after a scan.
+missing, torn, misplaced or of another version is ignored, and written again after a scan.
 """
 
 import struct
@@ -20,10 +21,11 @@ from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.index import Index, Summary
 from headrace_broker.tiers.device import Disk
 
-VERSION = 2
+VERSION = 3
 SUFFIX = ".index"
 _MAGIC = b"HRIX"
-_FIELDS = struct.Struct("<4sIqqqq?qqIIIIII")
+_LABEL = struct.Struct("<4sII")
+_FIELDS = struct.Struct("<qqqq?qq?IIIIII")
 _ABORTED = struct.Struct("<qqqq")
 _MARK_COLUMNS = 3
 
@@ -44,8 +46,6 @@ def encode(index: Index, producers: bytes) -> bytes:
     summary, statistics = index.summary, index.tables.statistics
     body = b"".join([*index.columns, array("q", map(len, statistics)), *statistics])
     head = _FIELDS.pack(
-        _MAGIC,
-        VERSION,
         summary.end_offset,
         summary.size_bytes,
         summary.max_timestamp,
@@ -53,6 +53,7 @@ def encode(index: Index, producers: bytes) -> bytes:
         summary.irregular,
         summary.clean_offset,
         summary.horizon_ms,
+        summary.damaged,
         len(index.columns[0]),
         len(index.tables.offsets),
         len(body),
@@ -65,26 +66,37 @@ def encode(index: Index, producers: bytes) -> bytes:
 
 
 def write(disk: Disk, segment: Path, data: bytes) -> None:
-    disk.write(segment.with_suffix(SUFFIX), 0, [memoryview(data)])
+    disk.write(segment.with_suffix(SUFFIX), 0, [memoryview(_label(segment) + data)])
+
+
+def _label(segment: Path) -> bytes:
+    return _LABEL.pack(_MAGIC, VERSION, crc32c(f"{segment.parent.name}/{segment.stem}".encode()))
+
+
+def is_outdated(disk: Disk, segment: Path) -> bool:
+    start = disk.read(segment.with_suffix(SUFFIX), 0, len(_MAGIC) + 4)
+    return any(start == _MAGIC + older.to_bytes(4, "little") for older in range(1, VERSION))
 
 
 def read_head(disk: Disk, segment: Path) -> Head | None:
     path = segment.with_suffix(SUFFIX)
     try:
-        fields = _FIELDS.unpack(disk.read(path, 0, _FIELDS.size))
+        start = disk.read(path, 0, _LABEL.size + _FIELDS.size)
+        fields = _FIELDS.unpack(start[_LABEL.size :])
     except (FileNotFoundError, struct.error):
         return None
-    magic, version, *facts, marks, tables, body_bytes, body_crc, aborts, producers_bytes = fields
+    *facts, marks, tables, body_bytes, body_crc, aborts, producers_bytes = fields
     middle = _FIELDS.size + aborts * _ABORTED.size
     end = middle + producers_bytes
-    if (magic, version) != (_MAGIC, VERSION) or end + 4 > disk.size(path):
+    body_at = _LABEL.size + end + 4
+    if start[: _LABEL.size] != _label(segment) or body_at > disk.size(path):
         return None
-    head = disk.read(path, 0, end + 4)
+    head = disk.read(path, _LABEL.size, end + 4)
     if crc32c(head[:end]) != int.from_bytes(head[end:], "little"):
         return None
     summary = Summary(*facts)
     summary.aborted += map(Aborted._make, _ABORTED.iter_unpack(head[_FIELDS.size : middle]))
-    return Head(summary, bytes(head[middle:end]), marks, tables, body_bytes, body_crc, end + 4)
+    return Head(summary, bytes(head[middle:end]), marks, tables, body_bytes, body_crc, body_at)
 
 
 def read_index(disk: Disk, segment: Path, head: Head) -> Index | None:

@@ -17,7 +17,7 @@ from uuid import UUID
 
 from headrace_broker.errors import require_version
 from headrace_broker.tiers.device import PAGE_BYTES, Region
-from headrace_broker.tiers.flips import sealed, unflip, unsealed
+from headrace_broker.tiers.flips import is_sealed, sealed, unflip, unsealed
 
 log = logging.getLogger(__name__)
 
@@ -141,6 +141,12 @@ def read_remnant(view: memoryview) -> Remnant | None:
         raise ValueError("it is cut short")
     channel = ChannelId(UUID(bytes=topic_id), partition, base_offset)
     return Remnant(channel, position, view[start : start + length])
+
+
+def has_flaw(view: memoryview) -> bool:
+    """Say whether a block's header is other than it was written, even if it can still be read."""
+    word = view[_COMMITTED_AT : _COMMITTED_AT + 8]
+    return not _is_length(word) or (any(word) and not is_sealed(view, _LABEL.size))
 
 
 def _is_length(word: memoryview) -> bool:

@@ -68,10 +68,12 @@ def write_run(disk: Disk, layout: Layout, run: Run) -> None:
 
 
 @contextmanager
-def leftover_blocks(run: Run | None, layout: Layout) -> Iterator[list[memoryview] | None]:
+def leftover_blocks(
+    run: Run | None, layout: Layout, *, keep: bool = False
+) -> Iterator[dict[Path, memoryview] | None]:
     """Yield the last run's blocks, or None if they are gone or cannot be trusted.
 
-    The folder is removed when the `with` block succeeds.
+    Without `keep`, the folder is removed when the `with` block succeeds.
     """
     if run is None or _is_copy(run, layout):
         yield None
@@ -93,9 +95,11 @@ def leftover_blocks(run: Run | None, layout: Layout) -> Iterator[list[memoryview
                 return
             # A plain folder outlives a power cut, but with its pages written in any order.
             trusted = run.boot_id in (None, _boot_id())
-            yield [_map(path) for path in folder.glob(f"*{BLOCK_SUFFIX}")] if trusted else None
-        write_run(LocalDisk(), layout, msgspec.structs.replace(run, at_risk=False))
-        shutil.rmtree(folder, ignore_errors=True)
+            paths = sorted(folder.glob(f"*{BLOCK_SUFFIX}"))
+            yield {path: _map(path) for path in paths} if trusted else None
+        if not keep:
+            write_run(LocalDisk(), layout, msgspec.structs.replace(run, at_risk=False))
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _is_copy(run: Run, layout: Layout) -> bool:

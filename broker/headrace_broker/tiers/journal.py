@@ -6,11 +6,12 @@ A floor says that a partition's channels below a base offset are deleted. A seal
 whole in their own files, and that compaction may have changed those, so older entries are void.
 
 Applying an entry twice is harmless. Only the last write can be torn, since each is synced before
-the next, and each entry of a write is true without the others. So one whose data is bad is passed
-over. Its head can be read through a flipped bit, and a file ends at a head that is worse than that.
+the next, and each entry of a write is true without the others. So one whose data has more than a
+flipped bit is passed over. A head can be read through a flip, and a file ends at one that is worse.
 A broker never appends to a file that an earlier run wrote.
 """
 
+import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -21,11 +22,12 @@ from headrace.checksum import crc32c
 from headrace_broker.errors import require_version
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.flips import CRC_BYTES, sealed, unsealed
+from headrace_broker.tiers.flips import CRC_BYTES, is_sealed, matching, sealed, unsealed
 
 VERSION = 1
 _MAGIC = b"HRJL"
 _SUFFIX = ".journal"
+_NAME = re.compile(r"[0-9]{12}\.journal")
 _FILE_HEADER = struct.Struct("<4sI")
 _HEAD = struct.Struct("<16siqqII")
 """Topic id, partition, base offset, position, and the data's size and CRC-32C. Like the file's
@@ -45,6 +47,17 @@ class Entry(NamedTuple):
         return min(self.position, 0)
 
 
+class Flipped(Entry):
+    """An entry whose data seems to have one flipped bit. Rarely, a torn write seems so too."""
+
+
+class Flaw(NamedTuple):
+    path: Path
+    position: int
+    is_flip: bool
+    """If not, it may be a torn write."""
+
+
 class Journal:
     """Its methods block, and one thread at a time may call them."""
 
@@ -53,17 +66,42 @@ class Journal:
         self._folder = folder
         self._path: Path | None = None
         self.size_bytes = 0
+        self.flaws: list[Flaw] = []
+        """What `replay` has met."""
 
     def _files(self) -> list[Path]:
         names = self._disk.names(self._folder)
-        return [self._folder / name for name in names if name.endswith(_SUFFIX)]
+        return [self._folder / name for name in names if _NAME.fullmatch(name)]
 
     def replay(self) -> Iterator[Entry]:
         for path in self._files():
-            data = self._disk.read(path, 0, self._disk.size(path))
-            if header := unsealed(data, _FILE_HEADER.size, of=path):
-                require_version(_FILE_HEADER.unpack(header)[1], VERSION, of=path)
-                yield from _decode(data[_FILE_HEADER.size + CRC_BYTES :], path)
+            yield from self._decode(path, self._disk.read(path, 0, self._disk.size(path)))
+
+    def _decode(self, path: Path, file: memoryview) -> Iterator[Entry]:
+        def unseal(at: int, size_bytes: int) -> memoryview | None:
+            if is_sealed(file[at:], size_bytes):
+                return file[at : at + size_bytes]
+            mended = unsealed(file[at:], size_bytes, of=path)
+            self.flaws.append(Flaw(path, at, is_flip=mended is not None))
+            return mended
+
+        if (header := unseal(0, _FILE_HEADER.size)) is None:
+            return
+        require_version(_FILE_HEADER.unpack(header)[1], VERSION, of=path)
+        at = _FILE_HEADER.size + CRC_BYTES
+        while at < len(file) and (head := unseal(at, _HEAD.size)):
+            topic_id, partition, base_offset, position, size, crc = _HEAD.unpack(head)
+            channel = ChannelId(UUID(bytes=topic_id), partition, base_offset)
+            at += _HEAD.size + CRC_BYTES
+            data = file[at : at + size]
+            if len(data) == size and crc32c(data) == crc:
+                yield Entry(channel, position, [data])
+            else:
+                is_flip = len(data) == size and matching(data, crc) is not None
+                self.flaws.append(Flaw(path, at, is_flip))
+                if is_flip:
+                    yield Flipped(channel, position, [data])
+            at += size
 
     def rotate(self) -> None:
         """Go on in a new file. The older ones count until `drop_older`."""
@@ -94,12 +132,3 @@ def _encode(entry: Entry) -> bytes:
     (topic_id, *place), position, parts = entry
     data = b"".join(parts)
     return sealed(_HEAD.pack(topic_id.bytes, *place, position, len(data), crc32c(data))) + data
-
-
-def _decode(rest: memoryview, path: Path) -> Iterator[Entry]:
-    while head := unsealed(rest, _HEAD.size, of=path):
-        topic_id, partition, base_offset, position, size, crc = _HEAD.unpack(head)
-        start = _HEAD.size + CRC_BYTES
-        data, rest = rest[start : start + size], rest[start + size :]
-        if len(data) == size and crc32c(data) == crc:
-            yield Entry(ChannelId(UUID(bytes=topic_id), partition, base_offset), position, [data])

@@ -21,6 +21,7 @@ _SUMMARIES = {
     "group": "List consumer groups, show their lag, and reset them.",
     "snapshot": "List, make, pin and drop named snapshots.",
     "user": "Add users, set their passwords, and grant them rights.",
+    "verify": "Find damage in a stopped broker's data, and repair it if asked.",
     "profile": "Show where a trainer waited, and why.",
     "share": "Run several trainers on each GPU.",
     "bench": "Measure Headrace beside its peers.",

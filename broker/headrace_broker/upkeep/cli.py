@@ -1,0 +1,104 @@
+"""`headrace verify`."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from headrace.cli.options import Json
+from headrace.cli.output import print_json, printable
+from headrace.errors import Error, InvalidArgument
+from headrace.units import format_size
+from headrace_broker.tiers.layout import Layout
+from headrace_broker.upkeep.findings import Finding, Remedy, Survey
+from headrace_broker.upkeep.holding import hold
+from headrace_broker.upkeep.repair import repair_folder
+from headrace_broker.upkeep.verify import survey_folder
+
+verify_app = typer.Typer(add_completion=False)
+
+DataDir = Annotated[Path, typer.Argument(metavar="DATA_DIR", show_default=False)]
+
+
+@verify_app.command()
+def verify(
+    data_dir: DataDir,
+    repair: Annotated[
+        bool,
+        typer.Option("--repair", help="Mend what can be, and move the rest to DATA_DIR/removed."),
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Check all of a stopped broker's data. Without --repair, nothing is changed.
+
+    The exit status is 1 if damage remains.
+    """
+    layout, kept = Layout(data_dir.absolute()), None
+    logging.disable()  # Recovery's warnings come back as findings.
+    try:
+        if not (layout.metadata.exists() or layout.partitions.exists()):
+            raise InvalidArgument(f"{data_dir} is not a data folder; give a broker's --data-dir")
+        with hold(layout, to_change=repair):
+            survey = survey_folder(layout)
+            if repair and survey.damage and _is_repairable(survey):
+                kept = repair_folder(layout, survey)
+    except OSError as error:
+        raise Error(
+            f"cannot {'repair' if repair else 'verify'} {data_dir}: {error}; "
+            "put that right, and run this again"
+        ) from error
+    if as_json:
+        print_json(_document(survey, kept))
+    else:
+        for line in _lines(survey, kept):
+            print(printable(line))
+    if survey.damage and not kept:
+        raise typer.Exit(1)
+
+
+def _is_repairable(survey: Survey) -> bool:
+    return all(finding.remedy is not Remedy.NONE for finding in survey.damage)
+
+
+def _document(survey: Survey, kept: Path | None) -> dict[str, object]:
+    def listed(findings: list[Finding]) -> list[dict[str, object]]:
+        return [asdict(each) | {"file": str(each.file)} for each in findings]
+
+    return {
+        "ok": not survey.damage or bool(kept),
+        "partitions": survey.partitions,
+        "records": survey.records,
+        "size_bytes": survey.size_bytes,
+        "stopped_cleanly": survey.stopped_cleanly,
+        "damage": listed(survey.damage),
+        "torn": listed(survey.torn),
+        "repaired": bool(kept),
+        "removed": kept and str(kept),
+    }
+
+
+def _lines(survey: Survey, kept: Path | None) -> Iterator[str]:
+    yield from map(str, survey.damage)
+    if not survey.stopped_cleanly:
+        torn = f", and a start discards {len(survey.torn)} torn write(s)" * bool(survey.torn)
+        yield f"The last run did not stop cleanly{torn}."
+    if survey.partitions or not survey.damage:
+        yield (
+            f"Checked {survey.records:,} record(s), {format_size(survey.size_bytes)}, "
+            f"in {survey.partitions:,} partition(s)."
+        )
+    lossy = sum(finding.remedy is Remedy.DROP for finding in survey.damage)
+    places = f"{len(survey.damage):,} place(s)"
+    if not survey.damage:
+        yield "No damage."
+    elif kept:
+        cost = f"giving up what {lossy:,} held" if lossy else "losing nothing"
+        yield f"Repaired {places}, {cost}. The original bytes are in {kept}."
+    elif _is_repairable(survey):
+        cost = f"give up what {lossy:,} of them held" if lossy else "lose nothing"
+        yield f"Damage in {places}. Nothing was changed; --repair would {cost}."
+    else:
+        yield f"Damage in {places}. Nothing was changed, and some of it is beyond --repair."

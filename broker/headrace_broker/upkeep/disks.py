@@ -1,0 +1,125 @@
+"""Disks for looking at damage: one that reads past bad sectors, and one that changes nothing."""
+
+import errno
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from headrace_broker.tiers.device import PAGE_BYTES, Disk
+from headrace_broker.tiers.disk import LocalDisk
+
+
+class SalvagingDisk(LocalDisk):
+    """A page that cannot be read comes as zeros, which makes it damage like any other."""
+
+    def read(self, path: Path, position: int, size_bytes: int) -> memoryview:
+        try:
+            return super().read(path, position, size_bytes)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+        end = max(position, min(position + size_bytes, self.size(path)))
+        middle = (position // PAGE_BYTES + -(-end // PAGE_BYTES)) // 2 * PAGE_BYTES
+        if middle <= position:
+            return memoryview(bytes(end - position))
+        halves = self.read(path, position, middle - position), self.read(path, middle, end - middle)
+        return memoryview(b"".join(halves))
+
+
+@dataclass
+class _File:
+    source: Path
+    source_bytes: int
+    """How much of the real file shows."""
+    size_bytes: int
+    writes: list[tuple[int, memoryview]] = field(default_factory=list)
+
+
+class Overlay:
+    """A `Disk` whose changes stay in memory. It keeps the views that it is given, not copies."""
+
+    def __init__(self, real: Disk) -> None:
+        self.real = real
+        self._folders: defaultdict[Path, dict[str, _File | None]] = defaultdict(dict)
+        """What differs from the real disk. None is a file that has been removed."""
+
+    def _open(self, path: Path) -> _File:
+        files = self._folders[path.parent]
+        if path.name not in files:
+            size_bytes = self.real.size(path)
+            files[path.name] = _File(path, size_bytes, size_bytes)
+        if file := files[path.name]:
+            return file
+        raise FileNotFoundError(errno.ENOENT, "No such file", str(path))
+
+    def write(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
+        try:
+            file = self._open(path)
+        except FileNotFoundError:
+            file = self._folders[path.parent][path.name] = _File(path, 0, 0)
+        for part in parts:
+            file.writes.append((position, part))
+            position += len(part)
+            file.size_bytes = max(file.size_bytes, position)
+
+    write_bulk = write
+
+    def read(self, path: Path, position: int, size_bytes: int) -> memoryview:
+        file = self._open(path)
+        end = max(position, min(position + size_bytes, file.size_bytes))
+        shown_bytes = min(end, file.source_bytes) - position
+        shown = self.real.read(file.source, position, shown_bytes) if shown_bytes > 0 else b""
+        if len(shown) == end - position and not file.writes:
+            return memoryview(shown)
+        data = bytearray(shown).ljust(end - position, b"\0")
+        for at, part in file.writes:
+            if (start := max(at, position)) < (stop := min(at + len(part), end)):
+                data[start - position : stop - position] = part[start - at : stop - at]
+        return memoryview(data)
+
+    def overruled(self, path: Path) -> list[int]:
+        """Return where writes have contradicted the real file. Zeros there were never written."""
+        file, found = self._open(path), set()
+        for at, part in file.writes:
+            if at < file.source_bytes:
+                old = bytes(self.real.read(file.source, at, len(part)))
+                if old != bytes(part[: len(old)]):
+                    found |= {at + n for n, byte in enumerate(old) if byte not in (0, part[n])}
+        return sorted(found)
+
+    def size(self, path: Path) -> int:
+        return self._open(path).size_bytes
+
+    def space(self, folder: Path) -> tuple[int, int]:
+        return self.real.space(folder)
+
+    def truncate(self, path: Path, size_bytes: int) -> None:
+        file = self._open(path)
+        file.source_bytes, file.size_bytes = min(file.source_bytes, size_bytes), size_bytes
+        file.writes = [(at, part[: size_bytes - at]) for at, part in file.writes if at < size_bytes]
+
+    def sync(self, path: Path) -> None:
+        pass
+
+    def rename(self, source: Path, target: Path) -> None:
+        self._folders[target.parent][target.name] = self._open(source)
+        self.remove(source)
+
+    def remove(self, path: Path) -> None:
+        self._folders[path.parent][path.name] = None
+
+    def make_folder(self, path: Path) -> None:
+        pass
+
+    def names(self, folder: Path) -> list[str]:
+        present = dict.fromkeys(self.real.names(folder), True) | self._folders[folder]
+        return sorted(name for name, file in present.items() if file)
+
+    def source(self, path: Path) -> tuple[Path, int | None]:
+        """Return the real file behind a name, and its size unless it is missing."""
+        source = self._open(path).source
+        try:
+            return source, self.real.size(source)
+        except FileNotFoundError:
+            return source, None

@@ -1,0 +1,65 @@
+"""What `headrace verify` finds, and what a repair is to do about it."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from headrace_broker.log.recovery import FoundSegment
+from headrace_broker.upkeep.gaps import Gap, Mended
+
+
+class Remedy(StrEnum):
+    """What a repair would do."""
+
+    MEND = "mend"
+    """Nothing is lost."""
+    DROP = "drop"
+    """What it held is lost, and the rest goes on without it."""
+    NONE = "none"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    problem: str
+    remedy: Remedy
+    file: Path
+    position: int = 0
+    size_bytes: int | None = None
+    """None for all that follows."""
+    topic: str | None = None
+    partition: int | None = None
+    start_offset: int | None = None
+    end_offset: int | None = None
+
+    def __str__(self) -> str:
+        place = [] if self.topic is None else [f"topic {self.topic}, partition {self.partition}"]
+        if self.start_offset is not None and self.end_offset:
+            first, last = self.start_offset, self.end_offset - 1
+            if first <= last:
+                place.append(f"offset {first}" if first == last else f"offsets {first} to {last}")
+        if str(self.file) not in self.problem:
+            place.append(
+                f"{self.file} at byte {self.position}" if self.position else f"{self.file}"
+            )
+        return f"{', '.join(place)}: {self.problem}".removeprefix(": ")
+
+
+class Rewrite(NamedTuple):
+    segment: FoundSegment
+    patches: list[Mended | Gap]
+
+
+@dataclass
+class Survey:
+    damage: list[Finding] = field(default_factory=list)
+    torn: list[Finding] = field(default_factory=list)
+    """What an unclean stop explains. It was never durable, and any start discards it."""
+    rewrites: list[Rewrite] = field(default_factory=list)
+    stopped_cleanly: bool = True
+    partitions: int = 0
+    records: int = 0
+    size_bytes: int = 0
+
+    def add_unless_torn(self, finding: Finding) -> None:
+        (self.damage if self.stopped_cleanly else self.torn).append(finding)

@@ -1,0 +1,158 @@
+"""Checking every batch of a partition, as a start would leave it, and planning its repair."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from headrace.formats.batch import CONTROL_BIT, read_header
+from headrace_broker.cluster.metadata import TopicRecord
+from headrace_broker.log import sidecar
+from headrace_broker.log.damage import Damage, Source, mend_in
+from headrace_broker.log.recovery import FoundPartition, FoundSegment
+from headrace_broker.log.scan import Batch, file_source, walk
+from headrace_broker.tiers.block import Remnant
+from headrace_broker.tiers.layout import Layout
+from headrace_broker.upkeep.disks import Overlay
+from headrace_broker.upkeep.findings import Finding, Remedy, Rewrite, Survey
+from headrace_broker.upkeep.gaps import Gap, Gaps, Mended
+
+
+class PartitionCheck:
+    def __init__(
+        self,
+        survey: Survey,
+        disk: Overlay,
+        layout: Layout,
+        topic: TopicRecord,
+        found: FoundPartition,
+        remnants: Mapping[Path, Remnant],
+    ) -> None:
+        self._survey = survey
+        self._disk = disk
+        self._layout = layout
+        self._max_epoch = topic.leader_epoch
+        self._segments = found.segments
+        self._base_offsets = {segment.id.base_offset for segment in found.segments}
+        self._remnants = remnants
+        self._gaps = Gaps(found)
+        self._finding = partial(Finding, topic=topic.name, partition=found.segments[0].id.partition)
+
+    def run(self) -> None:
+        rewrites = []
+        for segment in self._segments:
+            path = self._layout.segment(segment.id)
+            self._disk.write(path, 0, [])  # An empty partition has no file.
+            self._check_sidecar(path)
+            self._check_tail(path, segment)
+            rewrites.append(Rewrite(segment, list(self._check_batches(path, segment))))
+        self._gaps.finish()
+        self._survey.partitions += 1
+        for segment, patches in rewrites:
+            self._survey.damage += (self._describe(segment, patch) for patch in patches)
+        self._survey.rewrites += (each for each in rewrites if each.patches)
+        self._check_blocks(self._segments[-1])
+
+    def _check_blocks(self, last: FoundSegment) -> None:
+        for path, (channel, position, data) in self._remnants.items():
+            if (channel, position + len(data)) > (last.id, last.summary.size_bytes):
+                problem = "the hot block follows one that is lost, and is lost with it"
+                finding = self._finding(problem=problem, remedy=Remedy.DROP, file=path)
+                self._survey.damage.append(finding)
+
+    def _check_sidecar(self, segment: Path) -> None:
+        disk, path = self._disk.real, segment.with_suffix(sidecar.SUFFIX)
+        try:
+            if not disk.size(path) or sidecar.is_outdated(disk, segment):
+                return
+        except FileNotFoundError:
+            return
+        if not (
+            (head := sidecar.read_head(disk, segment)) and sidecar.read_index(disk, segment, head)
+        ):
+            problem = "the index is damaged"
+            self._survey.add_unless_torn(
+                self._finding(problem=problem, remedy=Remedy.MEND, file=path)
+            )
+
+    def _check_tail(self, path: Path, segment: FoundSegment) -> None:
+        (file, real_bytes), end = self._disk.source(path), segment.summary.size_bytes
+        if real_bytes and real_bytes > end:
+            problem = f"{real_bytes - end:,} byte(s) follow the last whole batch"
+            self._survey.add_unless_torn(
+                self._finding(problem=problem, remedy=Remedy.DROP, file=file, position=end)
+            )
+
+    def _check_batches(self, path: Path, segment: FoundSegment) -> Iterator[Mended | Gap]:
+        summary, overruled = segment.summary, self._disk.overruled(path)
+        source = file_source(self._disk, path, summary.end_offset)
+        position, offset = 0, segment.id.base_offset
+        for found in walk(source, position, offset, self._max_epoch):
+            if isinstance(found, Damage):
+                yield self._patch(source, found, is_recorded=not summary.damaged)
+                position, offset = found.end_position, found.end_offset
+                continue
+            self._count(found)
+            place = Damage(position, position + len(found[1]), offset, found[0].end_offset)
+            _, position, _, offset, _ = place
+            if bisect_left(overruled, place.position) < bisect_left(overruled, position):
+                problem = "a batch is damaged, and the journal or the hot tier has a good copy"
+                self._survey.damage.append(self._at(place, path, problem, Remedy.MEND))
+        if offset < summary.end_offset:
+            rest = Damage(position, position, offset, summary.end_offset)
+            yield self._patch(source, rest, is_recorded=not summary.damaged)
+        self._survey.size_bytes += position
+
+    def _count(self, found: Batch) -> None:
+        self._gaps.see(*found)
+        if not found[0].attributes & CONTROL_BIT:
+            self._survey.records += found[0].record_count
+
+    def _patch(self, source: Source, damage: Damage, *, is_recorded: bool) -> Mended | Gap:
+        first = source.header(damage.position)
+        claimed = first.base_offset if first and damage.size_bytes == source.end_position else -1
+        # A file of one batch that has another segment's offset may be that segment.
+        misplaced = claimed != damage.base_offset and claimed in self._base_offsets
+        if not misplaced and (batch := mend_in(source, damage, self._max_epoch)):
+            self._count((read_header(batch), batch))
+            return Mended(damage, batch)
+        return self._gaps.lose(damage, first, is_recorded=is_recorded)
+
+    def _describe(self, segment: FoundSegment, patch: Mended | Gap) -> Finding:
+        path, damage = self._layout.segment(segment.id), patch.damage
+        real_bytes, block = self._disk.source(path)[1], self._block_with(segment, damage)
+        remedy = Remedy.DROP
+        if isinstance(patch, Mended):
+            problem, remedy = "a batch is damaged, and can be put right", Remedy.MEND
+        elif damage.base_offset == damage.end_offset:
+            problem, remedy = "these bytes belong to no batch", Remedy.MEND
+        elif not block and real_bytes is None:
+            problem = "the file is missing"
+        elif not block and (real_bytes or 0) < damage.end_position:
+            problem = "the file is cut short"
+        else:
+            problem = "the records are damaged"
+        if isinstance(patch, Gap) and patch.doubtful:
+            problem += f"; {patch.doubtful} transaction(s) that may end here count as aborted"
+        finding = self._at(damage, path, problem, remedy)
+        return replace(finding, file=block, position=0, size_bytes=None) if block else finding
+
+    def _block_with(self, segment: FoundSegment, damage: Damage) -> Path | None:
+        """Return the hot block that some damage is in, unless it is in the segment's file."""
+        if (self._disk.source(self._layout.segment(segment.id))[1] or 0) < damage.end_position:
+            for path, (channel, position, data) in self._remnants.items():
+                if channel == segment.id and position <= damage.position < position + len(data):
+                    return path
+        return None
+
+    def _at(self, place: Damage, path: Path, problem: str, remedy: Remedy) -> Finding:
+        return self._finding(
+            problem=problem,
+            remedy=remedy,
+            file=self._disk.source(path)[0],
+            position=place.position,
+            size_bytes=place.size_bytes,
+            start_offset=place.base_offset,
+            end_offset=place.end_offset,
+        )

@@ -1,0 +1,101 @@
+"""A repair gives every transaction its true end or none, and may be cut short at any step."""
+
+import errno
+import logging
+import os
+import random
+
+import pytest
+
+from headrace_broker.tiers.disk import LocalDisk
+from headrace_broker.upkeep.disks import SalvagingDisk
+from tests.support.folders import LAYOUT, Writer
+
+RUBBISH = b"\xa5" * 78
+"""As long as a marker."""
+
+
+@pytest.fixture(autouse=True)
+def _quiet(caplog):
+    caplog.set_level(logging.CRITICAL, "headrace_broker")
+
+
+def with_a_lost_marker(*, first, second, indexed):
+    writer = Writer()
+    writer.write(b"first", producer=1)
+    writer.end(1, commit=first)
+    writer.write(b"plain")
+    writer.roll()
+    if second is not None:
+        writer.write(b"second", producer=1)
+        writer.end(1, commit=second)
+    writer.write(b"last")
+    folder = writer.stop()
+    path = folder.named(".log")[0]
+    folder.put(path, folder.read(path).replace(writer.batches[1][2], RUBBISH))
+    for path in [] if indexed else folder.named(".index"):
+        folder.disk.remove(path)
+    for path in [*folder.files(), LAYOUT.partition(*folder.metadata.partitions()[0])]:
+        folder.disk.sync(path)
+    return folder
+
+
+def committed(folder):
+    served = folder.serve()
+    assert not served.refused
+    return [served.values[place] for place in sorted(served.committed)]
+
+
+@pytest.mark.parametrize("second", [True, False, None])
+@pytest.mark.parametrize("first", [True, False])
+def test_a_lost_marker_is_written_again_from_the_index(first, second):
+    folder = with_a_lost_marker(first=first, second=second, indexed=True)
+    folder.repair()
+    expected = [b"first"] * first + [b"plain"] + [b"second"] * bool(second) + [b"last"]
+    assert committed(folder) == expected
+    for path in folder.named(".index"):
+        folder.disk.remove(path)
+    assert committed(folder) == expected
+
+
+@pytest.mark.parametrize("started", [True, False])
+@pytest.mark.parametrize("first", [True, False])
+def test_a_transaction_whose_end_nothing_knows_is_aborted(first, started):
+    folder = with_a_lost_marker(first=first, second=True, indexed=False)
+    if started:
+        folder.open()  # It makes indexes, which are none the wiser.
+    [finding] = folder.verify().damage
+    assert "1 transaction(s) that may end here count as aborted" in finding.problem
+    folder.repair()
+    assert committed(folder) == [b"plain", b"second", b"last"]
+
+
+def test_a_repair_that_loses_power_at_any_step_can_be_run_again(fault_seed, tally):
+    rng, cuts = random.Random(fault_seed), []
+    folder = with_a_lost_marker(first=False, second=True, indexed=fault_seed % 2 == 0)
+    last = folder.named(".log")[-1]
+    folder.flip(last, 8 * len(folder.read(last)) - 20)
+    folder.disk.on_step = lambda: cuts.extend(
+        folder.copy(folder.disk.after_power_cut(rng, keep)) for keep in (0, 0.5, 1)
+    )
+    folder.repair()
+    for cut in cuts:
+        cut.repair()
+        assert committed(cut) == [b"plain", b"second", b"last"]
+        assert cut.verify().damage == []
+        assert RUBBISH in cut.files(LAYOUT.removed).values()
+    tally(**{"power cuts": len(cuts)})
+
+
+def test_a_bad_sector_costs_only_its_page(tmp_path, monkeypatch):
+    data, read = os.urandom(20_000), LocalDisk.read
+    (tmp_path / "file").write_bytes(data)
+
+    def failing(disk, path, position, size_bytes):
+        if position <= 9000 < position + size_bytes:
+            raise OSError(errno.EIO, "Input/output error")
+        return read(disk, path, position, size_bytes)
+
+    monkeypatch.setattr(LocalDisk, "read", failing)
+    salvaged = SalvagingDisk().read(tmp_path / "file", 100, 1 << 20)
+    assert salvaged == data[100:8192] + bytes(4096) + data[12288:]

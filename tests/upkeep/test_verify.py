@@ -11,6 +11,7 @@ from headrace_bench.brokers.headrace import Headrace
 from headrace_bench.wire import Connection
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.upkeep.holding import hold
+from headrace_broker.upkeep.verify import survey_folder
 from tests.support.apis import Transactor, commit, committed, create_topic
 from tests.support.commands import eventually, fails, headrace_command, succeeds
 from tests.support.records import batch_of, produce
@@ -142,6 +143,15 @@ def test_what_only_a_backup_can_mend_stops_a_repair(data):
     assert (finding["remedy"], finding["file"]) == ("none", str(data / "metadata.db"))
     assert finding["file"] in finding["problem"]
     assert contents(data) == before
+
+
+def test_metadata_that_was_altered_stops_a_start_until_a_repair_takes_it(data, start):
+    overwrite(data, b'"3500"', b'"3501"', ".db")
+    with pytest.raises(headrace.Error, match="fails its checksum"):
+        start()
+    [finding] = verify(data, "--repair")["damage"]
+    assert finding["file"] == str(data / "metadata.db")
+    assert survey_folder(Layout(data)).damage == []
 
 
 def test_it_names_a_folder_that_is_not_a_brokers(tmp_path):

@@ -15,14 +15,14 @@ from headrace_broker.tiers.layout import Layout
 log = logging.getLogger(__name__)
 
 
-def open_metadata(disk: Disk, layout: Layout) -> MetadataStore:
+def open_metadata(disk: Disk, layout: Layout, *, as_it_is: bool = False) -> MetadataStore:
     present = layout.metadata.exists() and layout.metadata.stat().st_size
     if not present and disk.names(layout.partitions):
         raise StartupError(
             f"{layout.metadata} is missing, and the partitions beside it mean nothing without it; "
             "restore it from a copy, or choose another --data-dir"
         )
-    return MetadataStore(layout.metadata)
+    return MetadataStore(layout.metadata, as_it_is=as_it_is)
 
 
 def recover_folder(

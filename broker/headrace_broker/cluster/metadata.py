@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 from uuid import UUID, uuid4
 
+from headrace_broker.cluster.row_sum import RowSum
 from headrace_broker.errors import StartupError, require_version
 
 VERSION = 1
@@ -33,6 +34,7 @@ _SCHEMA = (
     "CREATE INDEX notes_by_age ON notes (kind, written_ms)",
     # Records that belong to no topic.
     "CREATE TABLE facts (kind TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (kind, key))",
+    "CREATE TABLE checksum (value INTEGER NOT NULL)",
 )
 
 _EPOCH = "epoch"
@@ -48,7 +50,8 @@ class TopicRecord(NamedTuple):
 
 
 class MetadataStore:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, as_it_is: bool = False) -> None:
+        """With `as_it_is`, rows that fail their checksum are taken, and given a new one."""
         self._path = path
         self._lock = threading.Lock()
         try:
@@ -59,14 +62,30 @@ class MetadataStore:
             self._db.execute("PRAGMA fullfsync = ON")
             self._db.execute("PRAGMA secure_delete = ON")
             self._db.execute("PRAGMA foreign_keys = ON")
+            self._db.execute("PRAGMA temp_store = MEMORY")
             with self._transaction() as db:
                 [version] = db.execute("PRAGMA user_version").fetchone()
                 require_version(version, VERSION, of=path)
                 if version == 0:
                     self._create(db)
+                self.was_altered = self._check(db, as_it_is=as_it_is or version == 0)
                 self.cluster_id: str = db.execute("SELECT id FROM cluster").fetchone()[0]
-        except (sqlite3.Error, OSError) as error:
-            raise StartupError(f"cannot open {path} ({error}); restore it from a copy") from error
+        except (sqlite3.Error, OSError, ValueError, TypeError) as error:
+            cause = " ".join(str(getattr(error, "strerror", error)).split())
+            raise StartupError(f"cannot open {path} ({cause}); restore a backup") from error
+
+    def _check(self, db: sqlite3.Connection, *, as_it_is: bool) -> bool:
+        if (fault := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise ValueError(fault)
+        if (checksum := RowSum(db)).holds():
+            return False
+        if not as_it_is:
+            raise StartupError(
+                f"{self._path} fails its checksum; restore a backup, "
+                "or take it as it is by `headrace verify --repair`"
+            )
+        checksum.reset()
+        return True
 
     @staticmethod
     def _create(db: sqlite3.Connection) -> None:
@@ -91,7 +110,8 @@ class MetadataStore:
                 self._db.execute("BEGIN IMMEDIATE")
                 yield self._db
         except sqlite3.DatabaseError as error:
-            number = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
+            is_full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+            number = errno.ENOSPC if is_full else errno.EIO
             raise OSError(number, str(error), str(self._path)) from error
 
     def topics(self) -> list[TopicRecord]:
@@ -154,11 +174,6 @@ class MetadataStore:
     def secret(self) -> bytes:
         with self._transaction() as db:
             return bytes(db.execute("SELECT secret FROM cluster").fetchone()[0])
-
-    def faults(self) -> list[str]:
-        """Return what SQLite finds wrong with the file's structure."""
-        with self._transaction() as db:
-            return [text for [text] in db.execute("PRAGMA integrity_check") if text != "ok"]
 
     def facts(self, kind: str) -> dict[str, bytes]:
         with self._transaction() as db:

@@ -26,7 +26,7 @@ def repair_folder(layout: Layout, survey: Survey) -> Path:
     disk = SalvagingDisk()
     disk.remove(layout.reserve)  # For room. A start makes it again.
     kept = keep_originals(disk, layout, survey)
-    with closing(open_metadata(disk, layout)) as metadata:
+    with closing(open_metadata(disk, layout, as_it_is=True)) as metadata:
         recovered = recover_folder(layout, metadata, disk=disk, fill=True)
         rewrite_logs(disk, layout, metadata, recovered, survey)
     return kept

@@ -10,9 +10,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from headrace_broker.access.rules import load_rules
 from headrace_broker.app.opening import open_metadata
+from headrace_broker.cluster import topic_config
 from headrace_broker.cluster.metadata import MetadataStore
-from headrace_broker.errors import StartupError
+from headrace_broker.errors import Refused, StartupError
 from headrace_broker.log.recovery import PartitionId, recover
 from headrace_broker.tiers.block import Remnant, has_flaw, read_remnant
 from headrace_broker.tiers.device import Disk
@@ -29,13 +31,33 @@ def survey_folder(layout: Layout) -> Survey:
     disk, file = SalvagingDisk(), layout.metadata
     try:
         with _copy_of_metadata(disk, layout) as metadata:
+            altered = _check_altered(metadata, layout.metadata)
             file = layout.run
             run = read_run(disk, layout)
             with leftover_blocks(run, layout, keep=True) as blocks:
                 file, clean = layout.root, not (run and run.at_risk)
-                return survey_logs(disk, layout, metadata, blocks or {}, stopped_cleanly=clean)
+                survey = survey_logs(disk, layout, metadata, blocks or {}, stopped_cleanly=clean)
     except StartupError as error:
         return Survey([Finding(problem=str(error), remedy=Remedy.NONE, file=file)])
+    survey.damage += altered
+    return survey
+
+
+def _check_altered(metadata: MetadataStore, path: Path) -> list[Finding]:
+    if not metadata.was_altered:
+        return []
+    try:
+        for topic in metadata.topics():
+            topic_config.checked(topic.config)
+        metadata.epoch_starts()
+        load_rules(metadata)
+    except (ValueError, TypeError, LookupError, OSError, Refused) as error:
+        raise StartupError(f"cannot read {path} ({error}); restore a backup") from error
+    problem = (
+        "it fails its checksum, and a repair can only take it as it is; "
+        "then check the topics' settings, the snapshots, the users and their rights"
+    )
+    return [Finding(problem=problem, remedy=Remedy.DROP, file=path)]
 
 
 @contextmanager
@@ -47,7 +69,7 @@ def _copy_of_metadata(disk: Disk, layout: Layout) -> Iterator[MetadataStore]:
         for path in layout.root.glob(f"{layout.metadata.name}*"):
             shutil.copyfile(path, copy.root / path.name)
         try:
-            metadata = open_metadata(disk, copy)
+            metadata = open_metadata(disk, copy, as_it_is=True)
         except StartupError as error:
             raise StartupError(str(error).replace(scratch, str(layout.root))) from None
         with closing(metadata):

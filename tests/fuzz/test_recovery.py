@@ -6,14 +6,20 @@ And `verify` sees whatever a start or a reader would, and a repair leaves a fold
 import logging
 import random
 from collections import Counter
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
+from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.errors import StartupError
+from headrace_broker.tiers.layout import Layout
 from headrace_broker.upkeep.findings import Remedy
+from headrace_broker.upkeep.verify import survey_folder
 from tests.support.folders import LAYOUT, Writer
 
 FOLDERS_PER_SEED, HARMS_PER_FOLDER = 3, 20
+SAMPLE = Path(__file__).parents[1] / "upkeep/formats/1/data"
 
 
 @pytest.fixture(autouse=True)
@@ -113,4 +119,31 @@ def test_a_harmed_folder_is_refused_or_serves_only_true_records(fault_seed, tall
             kinds = [harm(harmed, rng) for _ in range(rng.choice([1, 1, 2, 4])) if harmed.files()]
             outcome = check(harmed, values, committed, mixed="swap between partitions" in kinds)
             counts.update(["folders", outcome])
+    tally(**counts)
+
+
+def test_harmed_metadata_is_refused_or_is_as_it_was(fault_seed, tmp_path, tally):
+    rng, path, counts = random.Random(fault_seed), tmp_path / "metadata.db", Counter()
+    good = (SAMPLE / path.name).read_bytes()
+    in_use = [at for at, byte in enumerate(good) if byte]
+
+    def rows(data):
+        path.write_bytes(data)
+        with closing(MetadataStore(path)) as metadata:
+            notes = [metadata.notes(kind) for kind in ("snapshot", "start", "epoch")]
+            rules = [metadata.facts(kind) for kind in ("user", "acl")]
+            return metadata.cluster_id, metadata.secret(), metadata.topics(), notes, rules
+
+    truth = rows(good)
+    for _ in range(100):
+        at = rng.choice(in_use)
+        new = rng.choice([bytes([good[at] ^ 1 << rng.randrange(8)]), rng.randbytes(30), bytes(512)])
+        data = good[:at] + new + good[at + len(new) :] if rng.random() < 0.9 else good[: at + 2]
+        try:
+            assert rows(data) == truth
+            counts["harmless"] += 1
+        except StartupError as error:
+            assert "\n" not in str(error)  # noqa: PT017
+            assert survey_folder(Layout(tmp_path)).damage
+            counts["refused"] += 1
     tally(**counts)

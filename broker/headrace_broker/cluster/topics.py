@@ -85,6 +85,11 @@ class Topics:
             self._catalog = {name: (t.id, len(t.partitions)) for name, t in self.by_name.items()}
         return self._catalog
 
+    @property
+    def unchanging(self) -> asyncio.Lock:
+        """While this is held, no topic is made, changed or deleted."""
+        return self._changing
+
     def named(self, name: str) -> Topic:
         if topic := self.by_name.get(name):
             return topic

@@ -1,1 +1,1 @@
-"""Work on a data folder that no broker has open: verifying, repairing and restoring it."""
+"""Looking after data from outside the broker: verify, repair, backup and restore."""

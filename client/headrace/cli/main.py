@@ -22,6 +22,8 @@ _SUMMARIES = {
     "snapshot": "List, make, pin and drop named snapshots.",
     "user": "Add users, set their passwords, and grant them rights.",
     "verify": "Find damage in a stopped broker's data, and repair it if asked.",
+    "backup": "Save a running broker's topics, offsets and users in one file.",
+    "restore": "Make a data folder from a backup.",
     "profile": "Show where a trainer waited, and why.",
     "share": "Run several trainers on each GPU.",
     "bench": "Measure Headrace beside its peers.",

@@ -18,14 +18,12 @@ from headrace_broker.upkeep.holding import hold
 from headrace_broker.upkeep.repair import repair_folder
 from headrace_broker.upkeep.verify import survey_folder
 
-verify_app = typer.Typer(add_completion=False)
-
-DataDir = Annotated[Path, typer.Argument(metavar="DATA_DIR", show_default=False)]
+app = typer.Typer(add_completion=False)
 
 
-@verify_app.command()
+@app.command()
 def verify(
-    data_dir: DataDir,
+    data_dir: Annotated[Path, typer.Argument(metavar="DATA_DIR", show_default=False)],
     repair: Annotated[
         bool,
         typer.Option("--repair", help="Mend what can be, and move the rest to DATA_DIR/removed."),

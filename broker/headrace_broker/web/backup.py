@@ -1,0 +1,36 @@
+"""The route that `headrace backup` reads."""
+
+import logging
+from functools import partial
+
+from aiohttp import web
+
+from headrace_broker.backup.cut import cut
+from headrace_broker.errors import Code, Refused
+from headrace_broker.web.calls import Call
+
+log = logging.getLogger(__name__)
+
+
+async def download(call: Call) -> web.StreamResponse:
+    if not call.caller.is_super:
+        raise Refused(
+            Code.CLUSTER_AUTHORIZATION_FAILED,
+            "a backup holds every record and every user's keys; log in as one of super_users",
+        )
+    work = call.node.storage.threads.work
+    response = web.StreamResponse(headers={"Content-Type": "application/x-tar"})
+    async with cut(call.node) as chunks:
+        log.info("sending a backup to %s", call.request.remote)
+        call.visit.is_busy = False  # A client that stops reading is closed, and its files freed.
+        await response.prepare(call.request)
+        try:
+            while (chunk := await work(partial(next, chunks, None))) is not None:
+                call.visit.has_stirred = True
+                await response.write(chunk)
+        except ConnectionError:
+            raise
+        except OSError as error:
+            log.error("cannot finish a backup: %s", error)
+            call.visit.abort()
+    return response

@@ -1,0 +1,148 @@
+"""A sample of each stored format opens whole, and a newer format is refused by name."""
+
+import json
+import shutil
+import sqlite3
+import struct
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import headrace
+from headrace.formats.batch import rewrite_header, split_batches
+from headrace.target import Target
+from headrace_broker.backup import archive
+from headrace_broker.cluster import metadata
+from headrace_broker.errors import StartupError
+from headrace_broker.groups import records
+from headrace_broker.log import sidecar
+from headrace_broker.tiers import block, hot, journal
+from headrace_broker.tiers.flips import sealed
+from headrace_broker.tiers.layout import Layout
+from headrace_broker.transactions import service as transactions
+from headrace_broker.upkeep.restore import restore_folder
+from headrace_broker.upkeep.verify import survey_folder
+from tests.support.folders import Writer
+from tests.upkeep.formats.make import PASSWORD
+
+SAMPLES = sorted(Path(__file__).with_name("formats").glob("[0-9]*"), key=lambda p: int(p.name))
+
+
+@pytest.fixture
+def data(tmp_path):
+    return shutil.copytree(SAMPLES[-1] / "data", tmp_path / "broker/data")
+
+
+def test_the_last_sample_is_of_these_versions():
+    """When one rises, add a sample with formats/make.py, and keep the others."""
+    versioned = (metadata, journal, hot, archive, records, transactions)
+    assert (SAMPLES[-1].name, [each.VERSION for each in versioned]) == ("1", [1] * 6)
+
+
+@pytest.mark.parametrize("kind", ["data", "backup.tar"])
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
+def test_a_sample_opens_whole(sample, kind, start, tmp_path):
+    layout = Layout(tmp_path / "broker/data")
+    if kind == "data":
+        shutil.copytree(sample / kind, layout.root)
+    else:
+        with (sample / kind).open("rb") as stream:
+            restore_folder(stream, layout, of=kind)
+    assert survey_folder(layout).damage == []
+    address = start(auth="sasl", super_users="root", offset_retention="36500d").address
+    root, ada = ({"credentials": headrace.Credentials(n, PASSWORD)} for n in ("root", "ada"))
+
+    def read(*topics, **who):
+        with headrace.Consumer(address, topics, follow=False, **who) as consumer:
+            return sorted((r.topic, r.partition, r.offset, r.value[:20]) for r in consumer)
+
+    assert read("plain", **root) == [
+        *(("plain", 0, offset, b"%d" % offset * 20) for offset in (3, 4, 5)),
+        ("plain", 0, 6, b"in the journal too"),
+        ("plain", 1, 0, b"only in the journal"),
+    ]
+    assert headrace.Admin(address, **ada).describe_topic("plain")
+    with pytest.raises(headrace.AccessDenied):
+        headrace.Admin(address, **ada).describe_topic("table")
+    assert read("compacted", "transactions", **root) == [
+        *(("compacted", 0, offset, b"%d" % (offset + 1) * 20) for offset in (1, 2, 3)),
+        ("transactions", 0, 2, b"committed"),
+    ]
+    for snapshot, rows in {"first": [1, 2, 3], None: [1, 2, 3, 4]}.items():
+        with headrace.Stream(address, "table", batch_size=9, snapshot=snapshot, **root) as stream:
+            assert [batch["x"].tolist() for batch in stream] == [rows]
+    with Target(address, **ada).web() as web, pytest.raises(headrace.AccessDenied, match="super_"):
+        web.call("GET", "backup")
+    admin = headrace.Admin(address, **root)
+    for group, offset in {"readers": 4, "copiers": 5}.items():
+        assert admin.describe_group(group).offsets[0].offset == offset
+
+
+def newer_metadata(data):
+    with closing(sqlite3.connect(data / "metadata.db")) as db:
+        db.execute("PRAGMA user_version = 2")
+
+
+def newer_journal(data):
+    [path] = data.glob("journal/*")
+    path.write_bytes(sealed(struct.pack("<4sI", b"HRJL", 2)) + b"who knows what")
+
+
+def newer_run(data):
+    (data / "run.json").write_text(json.dumps({"version": 2}))
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [(newer_metadata, "metadata.db"), (newer_journal, ".journal"), (newer_run, "run.json")],
+)
+def test_a_newer_file_is_refused_by_name_and_is_not_repaired(data, change, name):
+    change(data)
+    [finding] = survey_folder(Layout(data)).damage
+    assert finding.remedy == "none"
+    assert f"{name} has format version 2, and this Headrace reads up to 1" in finding.problem
+
+
+def test_a_newer_hot_block_is_refused(monkeypatch):
+    with monkeypatch.context() as newer:
+        newer.setattr(block, "VERSION", 2)
+        (writer := Writer()).write(b"a")
+    with pytest.raises(StartupError, match="a hot block has format version 2"):
+        writer.kill().serve()
+
+
+@pytest.mark.parametrize("step", [-1, 1])
+def test_an_index_of_another_version_is_made_again(monkeypatch, step):
+    with monkeypatch.context() as other:
+        other.setattr(sidecar, "VERSION", sidecar.VERSION + step)
+        (writer := Writer()).write(b"a")
+        writer.roll()
+        writer.write(b"b")
+        folder = writer.stop()
+    assert list(folder.serve().values.values()) == [b"a", b"b"]
+    folder.open()
+    assert folder.read(folder.named(".index")[0])[4] == sidecar.VERSION
+
+
+def test_a_newer_transaction_record_is_refused_at_the_start(data, start):
+    [path] = (p for p in data.glob("partitions/*/*.log") if b"writer" in p.read_bytes())
+    log = memoryview(bytearray(path.read_bytes()))
+    header, batch = next(split_batches(log))
+    batch[bytes(batch).index(b"producer_id") - 3] += 1
+    rewrite_header(batch, header)
+    path.write_bytes(log)
+    with pytest.raises(headrace.Error, match="a transaction's record has format version 2"):
+        start()
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "name"),
+    [
+        (records.group_record("g", "", None)[0], b"\2", "a group's record"),
+        (records.offset_record("g", ("t", 0), None)[0], b"\0\5" + bytes(12), "a committed offset"),
+    ],
+)
+def test_a_newer_group_record_is_refused(key, value, name):
+    with pytest.raises(StartupError, match=f"{name} has format version"):
+        records.decode(key, value, 0)

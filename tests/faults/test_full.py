@@ -4,7 +4,6 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from itertools import count
 from pathlib import Path
 
 import pytest
@@ -32,7 +31,7 @@ class Small:
         holder = stack.enter_context(subprocess.Popen(command, **pipes))
         if not holder.stdout.readline():
             pytest.skip("this system allows no mount namespace")
-        self._launcher = ["nsenter", "-Um", "--preserve-credentials", f"--target={holder.pid}"]
+        self._launcher = ["nsenter", "-U", "-m", "--preserve-credentials", f"--target={holder.pid}"]
         self.filler = Path(f"/proc/{holder.pid}/root{self.path}/filler")
 
     def start(self, **settings):
@@ -58,12 +57,12 @@ def value(number):
 
 def write_until_refused(broker, topic):
     """Return how many were acknowledged. One more may be stored, if its answer was cut off."""
-    for number in count():
-        with Connection(broker.address) as wire, suppress(ConnectionError):
-            if not (code := produce(wire, topic, batch_of(value(number))).error_code):
-                continue
-            assert code == STORAGE_ERROR
-        return number
+    number = 0
+    with Connection(broker.address) as wire, suppress(ConnectionError):
+        while not (code := produce(wire, topic, batch_of(value(number))).error_code):
+            number += 1
+        assert code == STORAGE_ERROR
+    return number
 
 
 @pytest.mark.parametrize("durability", ["hot", "disk"])
@@ -146,5 +145,5 @@ def test_full_shared_memory_never_gives_sigbus(small):
                 stop.set()
     assert broker.stop() == 0
     memory.fill()
-    with pytest.raises(headrace.Error, match="hot.size"):
+    with pytest.raises(headrace.Error, match=r"hot.size"):
         memory.start(hot_dir=memory.path, hot_size="16MiB")

@@ -14,14 +14,12 @@ from tests.support.records import batch_of, list_offset, produce
 # A disk of 5 MB/s, which has nothing of a write until its time is up.
 _SITE = """
 import os, time
-real = os.pwritev
-def pwritev(fd, parts, *rest):
-    time.sleep(sum(map(len, parts)) / 5e6)
-    return real(fd, parts, *rest)
-os.pwritev = pwritev
+real = os.pwrite
+def pwrite(fd, data, position):
+    time.sleep(len(data) / 5e6)
+    return real(fd, data, position)
+os.pwrite = pwrite
 """
-_CLOCKS = timedelta(milliseconds=50)
-"""A batch is admitted by one clock, and then stamped by another."""
 
 
 @pytest.mark.parametrize("setting", ["300ms", "off"])
@@ -38,6 +36,7 @@ def test_the_loss_spans_no_more_than_max_unsynced(start, tmp_path, hot_dir, sett
     shutil.rmtree(hot_dir)
     with Connection(start().address) as wire:
         lost = times[list_offset(wire, "t", -1).offset :]
-    span = lost[-1] - lost[0] if lost else timedelta()
-    assert (span <= timedelta(milliseconds=300) + _CLOCKS) == (setting != "off")
+    # A batch is stamped before it waits its turn, so the next one's stamp says when it was taken.
+    span = lost[-1] - lost[1] if lost[1:] else timedelta()
+    assert (span <= timedelta(milliseconds=301)) == (setting != "off")
     tally(**{f"ms lost with {setting}": span // timedelta(milliseconds=1)})

@@ -86,7 +86,8 @@ def test_200_stalled_clients_hold_no_more_than_the_limit(start, connect, stall, 
         with suppress(ConnectionError):
             connect(port).sendall(data)
     others_are_served(broker)
-    assert (grown_mib := private_mib(broker) - before_mib) < 3 * 32
+    grown_mib = private_mib(broker) - before_mib
+    assert grown_mib < 3 * 32
     tally(**{f"MiB for {stall.__name__}": round(grown_mib)})
 
 
@@ -98,7 +99,8 @@ def test_2000_idle_connections_cost_little_and_leave_nothing(start, connect, tal
     for connection in idle:
         connection.sendall(encode_request(METADATA, 1, topics=[]))
         assert connection.recv(1000)
-    assert (grown_mib := private_mib(broker) - before_mib) < 16
+    grown_mib = private_mib(broker) - before_mib
+    assert grown_mib < 16
     others_are_served(broker)
     for connection in idle:
         connection.close()

@@ -42,10 +42,11 @@ def test_what_is_over_a_limit_is_refused_by_name_and_the_rest_go_on(start):
     assert all(name in broker.log for name in ("max_groups", "max_transactional_ids"))
 
 
-@pytest.mark.timeout(600)
-def test_5000_active_partitions_fit_256_mib_and_512_descriptors(start, tally):
+def test_5000_active_partitions_fit_256_mib_and_512_descriptors(start, hot_dir, tally):
     count, rounds, most_files = 5000, 8, 0
-    broker = start(hot_size="256MiB")
+    # Its files are in memory too, since making and removing so many takes some disks minutes.
+    settings = {"hot_size": "256MiB", "data_dir": hot_dir / "data"}
+    broker = start(**settings)
     resource.prlimit(broker.process.pid, resource.RLIMIT_NOFILE, (512, 512))
 
     def value(index, round):
@@ -67,7 +68,7 @@ def test_5000_active_partitions_fit_256_mib_and_512_descriptors(start, tally):
     tally(partitions=count, descriptors=most_files, MiB=int(private_mib(broker)))
     broker.kill()
 
-    with Connection(start(hot_size="256MiB").address) as wire:
+    with Connection(start(**settings).address) as wire:
         for first in range(0, count, 50):
             wanted = fetch_fields("t", dict.fromkeys(range(first, first + 50), 0))
             for each in wire.call(FETCH, 12, **wanted).responses[0].partitions:

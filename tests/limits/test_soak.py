@@ -92,7 +92,9 @@ LOADS = [records, transactions, tables, consumers, trainers, operators, stranger
 
 @pytest.mark.soak
 @pytest.mark.timeout(0)
-def test_memory_and_descriptors_stay_flat(start, tmp_path, tally):
+def test_memory_and_descriptors_stay_flat(start, tmp_path, tally, pytestconfig):
+    if pytestconfig.option.markexpr != "soak":
+        pytest.skip("this is for `make soak`")
     add_root(tmp_path / "broker")
     broker = start(hot_size="128MiB", offset_retention="30s", **GUARDED)
     admin, stop = headrace.Admin(broker.address, credentials=ROOT), threading.Event()

@@ -71,17 +71,21 @@ class Delivery:
 
     async def gather(self, node: Node, caller: Caller, read: Read, *, lease: bool) -> None:
         try:
-            topic = node.topics.with_id(read.topic_id)
-            caller.require(Op.READ, Resource.TOPIC, topic.name)
-            max_bytes = node.gate.answer_bytes(MAX_ANSWER_BYTES)
-            copied = await self._gather(topic, read, lease and not read.query.decode, max_bytes)
-            if copied and not read.query.decode:
-                batches = [(read.ranges[number], data) for number, data in copied.items()]
-                tables = await node.storage.threads.work(partial(_extract, batches, read.query))
-                for number, table in zip(copied, tables, strict=True):
-                    self._blocks[number] = table
+            async with node.gate.turns:
+                await self._fill(node, caller, read, lease)
         except Refused as refusal:
             self._refusal = refusal
+
+    async def _fill(self, node: Node, caller: Caller, read: Read, lease: bool) -> None:
+        topic = node.topics.with_id(read.topic_id)
+        caller.require(Op.READ, Resource.TOPIC, topic.name)
+        max_bytes = node.gate.answer_bytes(MAX_ANSWER_BYTES)
+        copied = await self._gather(topic, read, lease and not read.query.decode, max_bytes)
+        if copied and not read.query.decode:
+            batches = [(read.ranges[number], data) for number, data in copied.items()]
+            tables = await node.storage.threads.work(partial(_extract, batches, read.query))
+            for number, table in zip(copied, tables, strict=True):
+                self._blocks[number] = table
 
     async def _gather(
         self, topic: Topic, read: Read, lease: bool, max_bytes: int

@@ -64,6 +64,8 @@ class Connection(asyncio.BufferedProtocol):
         self._migrator = node.storage.migrator
         self._task: asyncio.Task[None] | None = None
         self._task_may_park = False
+        self._task_has_frame = False
+        """Whether it is a Produce, whose batches are still in the inbox."""
         self._held = 0
         """How many groups of responses are waiting for a sync."""
         self._reading = True
@@ -137,12 +139,9 @@ class Connection(asyncio.BufferedProtocol):
             self._fail(error)
             return
         self._acknowledge(acks, needs_sync=waits != self._migrator.waits)
-        # A Produce that is in a task still has its frame in the buffer.
-        if self._task is None or self._task_may_park:
+        if not self._task_has_frame:
             self._inbox.give_back()
-            self._read(not (waiting and self._inbox))
-        else:
-            self._read(False)
+        self._read((self._task is None or self._task_may_park) and not (waiting and self._inbox))
         held_bytes = self._inbox.held_bytes()
         if held_bytes or self._visit.held_bytes[Held.RECEIVED]:
             self._visit.hold(Held.RECEIVED, held_bytes, bool(acks) or not held_bytes)
@@ -170,6 +169,7 @@ class Connection(asyncio.BufferedProtocol):
                 body = produce.produce(node, self._parser.parse(frame, version), version, caller)
                 if not isinstance(body, bytes):
                     self._start(self._finish_produce(body, correlation_id, version), False)
+                    self._task_has_frame = True
                 elif body:
                     acks += (_header(len(body), correlation_id, version >= FLEXIBLE_FROM), body)
             elif self._held or (acks and waits != self._migrator.waits):
@@ -210,6 +210,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _task_done(self, task: "asyncio.Task[None]") -> None:
         self._task, self._visit.is_busy, self._visit.has_stirred = None, False, True
+        self._task_has_frame = False
         self._visit.hold(Held.WORKING, 0)
         self._serve()
 

@@ -28,6 +28,7 @@ LOGIN_S = 10.0
 _SPARE_FILES = 1024
 _MIN_ANSWER_BYTES = 64 * KIB
 _ANSWERS_PER_ROOM = 32
+_TURNS = 16
 _RETRY_S = 0.5
 
 
@@ -62,7 +63,11 @@ class Gate:
         self.max_visits = min(settings.max_connections, files - min(files // 2, _SPARE_FILES))
         if self.max_visits < settings.max_connections:
             log.warning("ulimit -n is %d, which allows %d connections", files, self.max_visits)
+        self._trifle_bytes = self._max_bytes // self.max_visits // 2
+        """Nobody is closed for holding this much: all such together stay below the limit."""
         self.visits: set[Visit] = set()
+        self.turns = asyncio.Semaphore(_TURNS)
+        """For making an answer whose size is not known, and so not counted, until it is made."""
         self._asks_login = bool(settings.auth or settings.tls_cert)
         self._strangers: OrderedDict[Visit, None] = OrderedDict()
         self._holders: OrderedDict[Visit, None] = OrderedDict()
@@ -126,9 +131,10 @@ class Gate:
             return
         self.held_bytes += size_bytes - held[kind]
         held[kind] = size_bytes
-        if advanced:
+        is_holder = sum(held) > self._trifle_bytes
+        if advanced or not is_holder:
             holders.pop(visit, None)
-        if any(held):
+        if is_holder:
             holders[visit] = None
         while self.held_bytes > self._max_bytes and len(holders) > 1:
             limit = format_size(self._max_bytes)

@@ -49,6 +49,7 @@ class Space:
         if free_bytes <= self._min_free_bytes and self._spill.journal_bytes > RESERVE_BYTES // 4:
             with suppress(OSError):
                 self.spend(self._spill.checkpoint)  # What the journal holds is on disk twice.
+                _, free_bytes = self._disk.space(self._layout.root)
         return free_bytes - self._min_free_bytes
 
     def spill(self, pieces: list[Piece]) -> int:

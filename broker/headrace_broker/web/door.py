@@ -8,6 +8,7 @@ from base64 import b64decode
 from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address
+from traceback import clear_frames
 from typing import cast
 from urllib.parse import urlsplit
 
@@ -65,6 +66,10 @@ class Door:
             return _failure(400, f"the request is malformed: {error}")
         except web.HTTPRequestEntityTooLarge:
             return _failure(413, f"a request may have {format_size(MAX_REQUEST_BYTES)} at most")
+        except ConnectionError as error:
+            # aiohttp keeps the error, and its frames would keep the buffers until a collection.
+            clear_frames(error.__traceback__)
+            return _failure(400, "the connection is lost")
         finally:
             line.visit.is_busy, line.visit.has_stirred = False, True
             for kind in Held:

@@ -76,6 +76,14 @@ class Cursor:
             raise Malformed("a length is negative")
         return max(length, 0)
 
+    def array(self, flexible: bool, *, nullable: bool = False) -> range:
+        return range(self.count(self.length(0 if flexible else 4, nullable=nullable)))
+
+    def string(self, flexible: bool) -> memoryview:
+        if (size_bytes := self.length(0 if flexible else 2)) >= 2**15:
+            raise Malformed("a string is too long")
+        return self.take(size_bytes)
+
     def skip_tags(self) -> None:
         start = self.position
         for _ in range(self.count(self.varint())):
@@ -109,7 +117,7 @@ def nested_schema(annotation: Any) -> Schema | None:
     return next(filter(None, map(nested_schema, get_args(annotation))), None)
 
 
-Skip = Callable[[Cursor], None]
+Skip = Callable[[Cursor], object]
 
 
 @cache
@@ -134,7 +142,7 @@ def _field_skipper(field: "dataclasses.Field[Any]", flexible: bool) -> Skip:
     nullable = type(None) in get_args(field.type)
 
     def skip_array(cursor: Cursor) -> None:
-        for _ in range(cursor.count(cursor.length(0 if flexible else 4, nullable=nullable))):
+        for _ in cursor.array(flexible, nullable=nullable):
             element(cursor)
 
     return skip_array
@@ -143,12 +151,6 @@ def _field_skipper(field: "dataclasses.Field[Any]", flexible: bool) -> Skip:
 def _value_skipper(kafka_type: str, flexible: bool) -> Skip:
     if width := _WIDTHS.get(kafka_type):
         return lambda cursor: cursor.skip(width)
-    length_width = 2 if kafka_type == "string" else 4
-
-    def skip(cursor: Cursor) -> None:
-        size_bytes = cursor.length(0 if flexible else length_width)
-        if size_bytes >> (8 * length_width - 1):
-            raise Malformed("a string is too long")
-        cursor.skip(size_bytes)
-
-    return skip
+    if kafka_type == "string":
+        return lambda cursor: cursor.string(flexible)
+    return lambda cursor: cursor.skip(cursor.length(0 if flexible else 4))

@@ -40,13 +40,10 @@ def _parse(cursor: Cursor, version: int) -> Fetch:
     skipped_bytes = 8 * (version >= 5) + 4 * flexible  # What only a follower says.
     layout = struct.Struct(f">i{'i' * (version >= 9)}q{skipped_bytes}xi")
     topics: list[tuple[str | UUID, list[Wanted]]] = []
-    for _ in range(cursor.count(cursor.length(0 if flexible else 4))):
-        if version >= _IDS_FROM:
-            topic: str | UUID = UUID(bytes=bytes(cursor.take(16)))
-        else:
-            topic = str(cursor.take(cursor.length(0 if flexible else 2)), "utf-8")
+    for _ in cursor.array(flexible):
+        topic = _topic(cursor, version)
         partitions: list[Any] = []
-        for _ in range(cursor.count(cursor.length(0 if flexible else 4))):
+        for _ in cursor.array(flexible):
             fields = layout.unpack_from(data, cursor.position)
             partitions.append(fields if version >= 9 else (fields[0], -1, *fields[1:]))
             cursor.position += layout.size
@@ -57,4 +54,25 @@ def _parse(cursor: Cursor, version: int) -> Fetch:
         if flexible:
             cursor.skip_tags()
         topics.append((topic, partitions))
+    _skip_ending(cursor, version)
     return Fetch(max_wait_ms, min_bytes, max_bytes, isolation == 1, session_epoch, topics)
+
+
+def _topic(cursor: Cursor, version: int) -> str | UUID:
+    if version >= _IDS_FROM:
+        return UUID(bytes=bytes(cursor.take(16)))
+    return str(cursor.string(version >= FLEXIBLE_FROM), "utf-8")
+
+
+def _skip_ending(cursor: Cursor, version: int) -> None:
+    """Check what nothing reads: the partitions that a session is to forget, and the rack."""
+    flexible = version >= FLEXIBLE_FROM
+    for _ in cursor.array(flexible) if version >= 7 else ():
+        _topic(cursor, version)
+        cursor.skip(4 * len(cursor.array(flexible)))
+        if flexible:
+            cursor.skip_tags()
+    if version >= 11:
+        cursor.string(flexible)
+    if flexible:
+        cursor.skip_tags()

@@ -8,6 +8,8 @@ from headrace_broker.kafka.messages import CLIENT_ID_AT
 
 FLEXIBLE_FROM = 9
 
+_NO_TAGS = bytes(3)
+"""On the partition, the topic or the request."""
 _INT16 = struct.Struct(">h").unpack_from
 _INT32 = struct.Struct(">i").unpack_from
 _INDEX_AND_SIZE = struct.Struct(">ii").unpack_from
@@ -40,11 +42,13 @@ class ProduceParser:
                 if version < FLEXIBLE_FROM:
                     index, size = _INDEX_AND_SIZE(frame, at)
                     batch = frame[at + 8 :]
+                    whole = size == len(batch)
                 else:
                     index = _INT32(frame, at)[0]
-                    size, at = _length(frame, at + 4, True, 4)
-                    batch = frame[at:-3]  # Before three empty sections of tags.
-                if size == len(batch):
+                    size, at = read_unsigned(frame, at + 4)
+                    batch = frame[at:-3]
+                    whole = size and frame[at + size - 1 :].tobytes() == _NO_TAGS
+                if whole:
                     acks, lead, name, ending = self._meaning
                     return acks, [(lead, name, index, batch)], ending
             return self._parse_in_full(frame, version)
@@ -53,10 +57,10 @@ class ProduceParser:
 
     def _parse_in_full(self, frame: memoryview, version: int) -> Parsed:
         flexible = version >= FLEXIBLE_FROM
-        at = CLIENT_ID_AT + 2 + max(_INT16(frame, CLIENT_ID_AT)[0], 0)
-        if flexible:
-            at = _skip_tags(frame, at)
-        size, at = _length(frame, at, flexible, 2)  # The transactional id.
+        tags = Cursor(frame)  # One for all, so that they share one limit.
+        size, at = _length(frame, CLIENT_ID_AT, False, 2, nullable=True)
+        at = _skip_tags(tags, at + size) if flexible else at + size
+        size, at = _length(frame, at, flexible, 2, nullable=True)  # The transactional id.
         acks = _INT16(frame, at + size)[0]
         start = at + size + 6
         topics, at = _length(frame, start, flexible, 4)
@@ -73,14 +77,14 @@ class ProduceParser:
             opening_end = at
             for _ in range(partitions):
                 index = _INT32(frame, at)[0]
-                size, at = _length(frame, at + 4, flexible, 4)
+                size, at = _length(frame, at + 4, flexible, 4, nullable=True)
                 items.append((bytes(lead), name, index, frame[at : at + size]))
                 lead.clear()
-                at = _skip_tags(frame, at + size) if flexible else at + size
+                at = _skip_tags(tags, at + size) if flexible else at + size
             if flexible:
-                at = _skip_tags(frame, at)
+                at = _skip_tags(tags, at)
                 lead += b"\0"
-        if (_skip_tags(frame, at) if flexible else at) > len(frame):
+        if (_skip_tags(tags, at) if flexible else at) > len(frame):
             raise IndexError
         ending = bytes(lead) + bytes(4 + flexible)  # No throttling, and no tags.
         if topics == len(items) == 1:
@@ -89,18 +93,26 @@ class ProduceParser:
         return acks, items, ending
 
 
-def _length(frame: memoryview, at: int, flexible: bool, width: int) -> tuple[int, int]:
+def _length(
+    frame: memoryview, at: int, flexible: bool, width: int, nullable: bool = False
+) -> tuple[int, int]:
     """Return a length, with null as 0, and the position after it."""
     if flexible:
         size, at = read_unsigned(frame, at)
-        return size and size - 1, at
-    size = (_INT16 if width == 2 else _INT32)(frame, at)[0]
-    return size if size > 0 else 0, at + width
+        size -= 1
+    else:
+        size = (_INT16 if width == 2 else _INT32)(frame, at)[0]
+        at += width
+    if size >= 0 and (width == 4 or size < 2**15):
+        return size, at
+    if size == -1 and nullable:
+        return 0, at
+    raise Malformed("a length is negative, or a string is too long")
 
 
-def _skip_tags(frame: memoryview, at: int) -> int:
-    if not frame[at]:
+def _skip_tags(cursor: Cursor, at: int) -> int:
+    if not cursor.data[at]:
         return at + 1
-    cursor = Cursor(frame, at)
+    cursor.position = at
     cursor.skip_tags()
     return cursor.position

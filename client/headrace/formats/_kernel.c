@@ -206,7 +206,7 @@ static PyObject *select_batches(PyObject *Py_UNUSED(module), PyObject *args)
         int64_t size = (int64_t)(int32_t)big_endian_32(batch + LENGTH_AT) + LENGTH_EXCLUDES;
         int32_t last_delta = (int32_t)big_endian_32(batch + LAST_OFFSET_DELTA_AT);
         intact = base_offset == next_offset && size >= HEADER_BYTES && batch[MAGIC_AT] == 2 &&
-                 last_delta >= 0;
+                 last_delta >= 0 && (int64_t)base_offset < INT64_MAX - last_delta;
         if (!intact || size > buffer.len - end)
             break;
         uint64_t following = base_offset + (uint64_t)last_delta + 1;

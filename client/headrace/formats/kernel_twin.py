@@ -75,13 +75,12 @@ def select_batches(
     intact = True
     while next_offset < end_offset and len(data) - end >= _HEADER_BYTES:
         base_offset, length, epoch, magic, crc, last_delta = _FRAMING.unpack_from(data, end)
-        size = length + 12
+        size, following = length + 12, base_offset + last_delta + 1
         intact = (
-            base_offset == next_offset and size >= _HEADER_BYTES and magic == 2 and last_delta >= 0
+            next_offset == base_offset < following < 2**63 and size >= _HEADER_BYTES and magic == 2
         )
         if not intact or size > len(data) - end:
             break
-        following = base_offset + last_delta + 1
         if following <= start_offset:
             start = end + size
         else:

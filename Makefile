@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 INPUTS := pyproject.toml constraints.txt client/headrace/formats/_kernel.c
 
-.PHONY: demo test lint format faults kill-rounds soak compat bench-broker bench-loader bench-share gpu-check volcano-check constraints
+.PHONY: demo test lint format faults fuzz kill-rounds soak compat bench-broker bench-loader bench-share gpu-check volcano-check constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/headrace demo
@@ -34,6 +34,10 @@ kill-rounds: $(VENV)/.dev
 # Twenty minutes of mixed load, or SOAK_MINUTES, with memory and descriptors watched.
 soak: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/limits -m soak
+
+# The fuzzers, for about five minutes.
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m pytest tests/fuzz --seeds 200
 
 # The clients that need Go and Node, then the others, with more seeds beside Apache Kafka.
 compat: $(VENV)/.dev

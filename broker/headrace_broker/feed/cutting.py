@@ -1,7 +1,7 @@
 """The feed's work that needs pyarrow. It runs in threads, and is imported on first use."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -36,7 +36,7 @@ def cut(table: memoryview, block: Range, query: Query) -> memoryview:
         return memoryview(encode_block(rows)).cast("B")
 
 
-def count(blocks: Sequence[tuple[Range, memoryview]], query: Query) -> list[tuple[int, int]]:
+def count(blocks: Iterable[tuple[Range, memoryview]], query: Query) -> list[tuple[int, int]]:
     """Return, for each block, how many rows it has and how many of them the query keeps."""
     with _refusing():
         selection = _selection(query)

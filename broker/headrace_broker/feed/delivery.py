@@ -83,9 +83,12 @@ class Delivery:
         copied = await self._gather(topic, read, lease and not read.query.decode, max_bytes)
         if copied and not read.query.decode:
             batches = [(read.ranges[number], data) for number, data in copied.items()]
-            tables = await node.storage.threads.work(partial(_extract, batches, read.query))
-            for number, table in zip(copied, tables, strict=True):
+            extract = partial(_extract, batches, read.query, max_bytes)
+            tables = await node.storage.threads.work(extract)
+            for number, table in zip(copied, tables, strict=False):
                 self._blocks[number] = table
+            if left_out := list(copied)[len(tables) :]:
+                del self._blocks[left_out[0] :]
 
     async def _gather(
         self, topic: Topic, read: Read, lease: bool, max_bytes: int
@@ -171,7 +174,9 @@ def value_at(data: memoryview, offset: int) -> memoryview:
     for header, batch in split_batches(data):
         for record in read_records(header, batch):
             if record.offset == offset:
-                return record.value or memoryview(b"")
+                value = record.value or memoryview(b"")
+                # A view would keep all that the batch decompressed to.
+                return memoryview(bytes(value)) if header.attributes & CODEC_BITS else value
     raise _compacted(offset)
 
 
@@ -179,11 +184,19 @@ def _compacted(offset: int) -> Gone:
     return Gone(f"the record at offset {offset} was compacted away while nothing held it")
 
 
-def _extract(batches: Sequence[tuple[Range, memoryview]], query: feed.Query) -> list[memoryview]:
-    tables = [(block, value_at(data, block.start_offset)) for block, data in batches]
-    if query.columns is None and not query.filters:
-        return [table for _, table in tables]
-    # Here, so that a broker that never cuts a table never pays for pyarrow.
-    from headrace_broker.feed.cutting import cut
+def _extract(
+    batches: Sequence[tuple[Range, memoryview]], query: feed.Query, max_bytes: int
+) -> list[memoryview]:
+    """Return the first of the tables: all, unless they prove far larger than they were stored."""
+    tables, size_bytes = [], 0
+    for block, data in batches:
+        table = value_at(data, block.start_offset)
+        if query.columns is not None or query.filters:
+            # Here, so that a broker that never cuts a table never pays for pyarrow.
+            from headrace_broker.feed.cutting import cut
 
-    return [cut(table, block, query) for block, table in tables]
+            table = cut(table, block, query)
+        tables.append(table)
+        if (size_bytes := size_bytes + len(table)) >= max_bytes:
+            break
+    return tables

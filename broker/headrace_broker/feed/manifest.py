@@ -18,7 +18,7 @@ import msgspec
 
 from headrace.formats.feed import Blocks, Manifest, Query, Range, Snapshot
 from headrace.formats.outline import read_outline
-from headrace.units import MIB
+from headrace.units import MIB, format_size
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.delivery import owned, read_block, value_at
@@ -31,6 +31,7 @@ from headrace_broker.tiers.threads import Offload
 _REMEMBERED_QUERIES = 32
 _REMEMBERED_BLOCKS = 1_000_000
 _BYTES_PER_JOB = 4 * MIB
+_MAX_SCHEMAS_BYTES = 64 * MIB
 
 _Counts = dict[Range, tuple[int, int]]
 """By block, the rows that it has and those that a query keeps."""
@@ -81,6 +82,12 @@ class Manifests:
                 )
                 outline = read_outline(await self._offload(partial(value_at, data, offset)))
                 assert outline is not None, offset
+                if len(outline.schema) + sum(map(len, schemas.values())) > _MAX_SCHEMAS_BYTES:
+                    raise Refused(
+                        Code.INVALID_RECORD,
+                        f"the schemas in {topic.name!r} take over {format_size(_MAX_SCHEMAS_BYTES)}"
+                        "; write tables of one schema to a topic",
+                    )
                 schemas[schema_id] = bytes(outline.schema)
 
     async def _tables(
@@ -162,9 +169,9 @@ def _cutting() -> ModuleType:
 
 
 def _count(job: list[tuple[Range, memoryview]], query: Query) -> list[tuple[int, int]]:
-    if not query.decode:
-        job = [(block, value_at(data, block.start_offset)) for block, data in job]
-    counted: list[tuple[int, int]] = _cutting().count(job, query)
+    # One at a time, since each may decompress to far more than the whole job.
+    tables = ((block, value_at(data, block.start_offset)) for block, data in job)
+    counted: list[tuple[int, int]] = _cutting().count(job if query.decode else tables, query)
     return counted
 
 

@@ -7,14 +7,19 @@ and decompress bodies to answer the same question.
 import struct
 from typing import NamedTuple
 
+from headrace.formats.flatbuffers import child, follow, scalar
+
 _PREFIX = struct.Struct("<II")
 _CONTINUATION = 0xFFFF_FFFF
-_MAX_MESSAGES = 1024
+MAX_MESSAGES = 1024
 
 # From Arrow's Message.fbs: the slots of `Message` and `RecordBatch`, and the kinds of message.
-_KIND, _HEADER, _BODY_BYTES = 1, 2, 3
+_KIND, HEADER, _BODY_BYTES = 1, 2, 3
 _LENGTH = 0
-_SCHEMA, _DICTIONARY_BATCH, _RECORD_BATCH = 1, 2, 3
+SCHEMA, DICTIONARY_BATCH, RECORD_BATCH = 1, 2, 3
+
+Message = tuple[int, memoryview, int, int, int]
+"""Its kind, its metadata, the `Message` table in that, and where its body starts and ends."""
 
 
 class Outline(NamedTuple):
@@ -26,59 +31,34 @@ class Outline(NamedTuple):
 def read_outline(value: memoryview) -> Outline | None:
     """Return None unless `value` is framed as one Arrow stream."""
     try:
-        return _read_outline(value)
+        messages, rows = split_messages(value), 0
+        for kind, metadata, root, _, _ in messages:
+            if kind == RECORD_BATCH:
+                rows += scalar(metadata, child(metadata, root, HEADER), _LENGTH, "<Q")
     except (struct.error, ValueError):
         return None
+    return Outline(value[: messages[0][-1]], rows) if rows < 2**31 else None
 
 
-def _read_outline(value: memoryview) -> Outline:
-    schema = None
-    rows = position = 0
-    for _ in range(_MAX_MESSAGES):
-        if position == len(value):
-            break
+def split_messages(value: memoryview) -> list[Message]:
+    """Return a schema and the batches after it. Raises `struct.error` or `ValueError`."""
+    messages: list[Message] = []
+    position = 0
+    while position < len(value) and len(messages) < MAX_MESSAGES:
         mark, size = _PREFIX.unpack_from(value, position)
-        position += _PREFIX.size
+        start = position + _PREFIX.size
         if mark != _CONTINUATION:
-            raise ValueError
-        if size == 0:
             break
-        metadata = value[position : position + size]
-        message = _follow(metadata, 0)
-        position += size + _scalar(metadata, message, _BODY_BYTES, "<Q")
-        kind = _scalar(metadata, message, _KIND, "<B")
-        if position > len(value) or (kind == _SCHEMA) != (schema is None):
-            raise ValueError
-        if kind == _SCHEMA:
-            schema = value[:position]
-        elif kind == _RECORD_BATCH:
-            batch = _follow(metadata, _slot(metadata, message, _HEADER))
-            rows += _scalar(metadata, batch, _LENGTH, "<Q")
-        elif kind != _DICTIONARY_BATCH:
-            raise ValueError
-    if schema is None or position != len(value) or rows >= 2**31:
-        raise ValueError
-    return Outline(schema, rows)
-
-
-def _follow(data: memoryview, position: int) -> int:
-    distance: int = struct.unpack_from("<I", data, position)[0]
-    return position + distance
-
-
-def _slot(data: memoryview, table: int, slot: int) -> int:
-    """Return where a FlatBuffers table keeps a field, or 0 if it has the default value."""
-    vtable = table - struct.unpack_from("<i", data, table)[0]
-    entry = 4 + 2 * slot
-    if vtable < 0:
-        raise ValueError
-    if entry >= struct.unpack_from("<H", data, vtable)[0]:
-        return 0
-    distance: int = struct.unpack_from("<H", data, vtable + entry)[0]
-    return table + distance if distance else 0
-
-
-def _scalar(data: memoryview, table: int, slot: int, format: str) -> int:
-    position = _slot(data, table, slot)
-    value: int = struct.unpack_from(format, data, position)[0] if position else 0
-    return value
+        if size == 0:
+            position = start
+            break
+        metadata = value[start : start + size]
+        root = follow(metadata, 0)
+        kind = scalar(metadata, root, _KIND, "<B")
+        if kind not in ((DICTIONARY_BATCH, RECORD_BATCH) if messages else (SCHEMA,)):
+            break
+        position = start + size + scalar(metadata, root, _BODY_BYTES, "<Q")
+        messages.append((kind, metadata, root, start + size, position))
+    if not messages or position != len(value):
+        raise ValueError(f"it is not one stream of at most {MAX_MESSAGES} messages")
+    return messages

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 import pyarrow as pa
 
 from headrace.errors import ColumnNotFound, DataError, did_you_mean
+from headrace.formats.claims import MAX_GROWTH_BYTES, check_schema, too_large
+from headrace.formats.failures import as_data_error
+from headrace.formats.repeats import null_bytes
 
 _MAX_NAMES_SHOWN = 30
 
@@ -49,10 +52,12 @@ def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
 
 
 def read_schema(message: bytes) -> pa.Schema:
-    try:
-        return pa.ipc.read_schema(pa.py_buffer(message))
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(f"a record's Arrow schema is not valid: {error}") from None
+    with as_data_error("a record's Arrow schema is not valid", foreign=True):
+        check_schema(message)
+        schema = pa.ipc.read_schema(pa.py_buffer(message))
+        if len(set(schema.names)) < len(schema):
+            raise ValueError("two of its columns have one name")
+        return schema
 
 
 def check_compatible(known: Sequence[pa.Schema], new: pa.Schema, *, topic: str) -> None:
@@ -63,8 +68,8 @@ def check_compatible(known: Sequence[pa.Schema], new: pa.Schema, *, topic: str) 
     if not known:
         return
     merged = {field.name: field for field in merge_schemas(known, of=f"topic {topic!r}")}
-    required = [name for name in merged if all(name in schema.names for schema in known)]
-    differences = [f"it lacks {name!r}" for name in required if name not in new.names]
+    lacking = set(merged).intersection(*(schema.names for schema in known)).difference(new.names)
+    differences = [f"it lacks {name!r}" for name in merged if name in lacking]
     for field in new:
         if (old := merged.get(field.name)) is None:
             if not field.nullable:
@@ -81,7 +86,7 @@ def check_compatible(known: Sequence[pa.Schema], new: pa.Schema, *, topic: str) 
 def select_columns(schema: pa.Schema, columns: Sequence[str], *, of: str) -> pa.Schema:
     names = schema.names
     for name in columns:
-        if name not in names:
+        if not (isinstance(name, str) and schema.get_all_field_indices(name)):
             shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", ..." * (len(names) > _MAX_NAMES_SHOWN)
             fix = did_you_mean(str(name), names) or f"its columns are {shown}"
             raise ColumnNotFound(f"{of} has no column {name!r}; {fix}")
@@ -92,11 +97,19 @@ def conform(block: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """Give a block the topic's schema, or a selection from it. Columns that fit are not copied."""
     if block.schema.equals(schema, check_metadata=True):
         return block
-    arrays = []
+    with as_data_error("a table cannot be given its topic's columns"):
+        return pa.RecordBatch.from_arrays(_conformed(block, schema), schema=schema)
+
+
+def _conformed(block: pa.RecordBatch, schema: pa.Schema) -> list[pa.Array]:
+    arrays, added_bytes = [], 0
     for field in schema:
         index = block.schema.get_field_index(field.name)
         array = block.column(index) if index >= 0 else None
         if array is None or array.type == pa.null():
+            added_bytes += max(block.num_rows, 1) * null_bytes(field.type)
+            if added_bytes > MAX_GROWTH_BYTES:
+                raise too_large(added_bytes)
             array = pa.nulls(block.num_rows, field.type)
         elif _common_type(field.type, array.type) != field.type:
             raise DataError(
@@ -104,4 +117,4 @@ def conform(block: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
                 f"{array.type} now; open a new stream"
             )
         arrays.append(array if array.type == field.type else array.cast(field.type))
-    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+    return arrays

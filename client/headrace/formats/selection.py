@@ -8,10 +8,13 @@ import pyarrow as pa
 
 from headrace.errors import InvalidArgument
 from headrace.formats import feed
+from headrace.formats.failures import as_data_error
 from headrace.formats.filters import decode_filters, to_expression
 from headrace.formats.rows import decode_rows, records_in
 from headrace.formats.schemas import conform, read_schema
-from headrace.formats.tables import decode_block
+from headrace.formats.tables import decode_block, no_rows
+
+_CANNOT_FILTER = "the filters cannot be applied to a table"
 
 
 class Selection:
@@ -19,6 +22,7 @@ class Selection:
         """Raises `InvalidArgument` if the filters do not fit the schema."""
         self._query = query
         self._read = self.schema = read_schema(query.schema)
+        self._names = frozenset(self._read.names)
         try:
             if query.columns is not None:
                 fields = [self._read.field(name) for name in query.columns]
@@ -26,7 +30,7 @@ class Selection:
             self.filters = decode_filters(query.filters)
             self._expression = to_expression(self.filters) if self.filters else None
             if self._expression is not None:
-                self._read.empty_table().filter(self._expression)
+                pa.Table.from_batches([no_rows(self._read)]).filter(self._expression)
         except (pa.ArrowException, TypeError, ValueError, LookupError) as error:
             cause = str(error).partition("\n")[0]
             raise InvalidArgument(
@@ -36,7 +40,7 @@ class Selection:
     def decode(self, data: pa.Buffer, block: feed.Range) -> pa.RecordBatch:
         """Return all of a block's good rows. Raises `DataError`."""
         if (codec := self._query.decode) is None:
-            return conform(decode_block(data), self._read)
+            return conform(decode_block(data, self._names), self._read)
         records = records_in(memoryview(data).cast("B"), block)
         return decode_rows(
             records, codec, self._read, partition=block.partition, skip_bad=self._query.skip_bad
@@ -45,12 +49,17 @@ class Selection:
     def count(self, rows: pa.RecordBatch) -> int:
         if self._expression is not None:
             tested = {name for conjunction in self.filters for name, _, _ in conjunction}
-            rows = pa.Table.from_batches([rows.select(list(tested))]).filter(self._expression)
+            with as_data_error(_CANNOT_FILTER):
+                rows = self._filter(rows.select(list(tested)))
         return len(rows)
 
     def cut(self, rows: pa.RecordBatch, *, count: int | None = None) -> pa.RecordBatch:
         """`count` is how many of the rows pass, if that is known."""
         if self._expression is not None and count != rows.num_rows:
-            kept = pa.Table.from_batches([rows]).filter(self._expression).to_batches()
-            rows = pa.concat_batches(kept) if kept else rows.slice(0, 0)
+            with as_data_error(_CANNOT_FILTER):
+                kept = self._filter(rows).to_batches()
+                rows = pa.concat_batches(kept) if kept else rows.slice(0, 0)
         return conform(rows, self.schema)
+
+    def _filter(self, rows: pa.RecordBatch) -> pa.Table:
+        return pa.Table.from_batches([rows]).filter(self._expression)

@@ -1,6 +1,6 @@
 """Tables as blocks: Arrow IPC streams of one record batch, each the value of one record."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from math import prod
 from typing import Any
 
@@ -9,6 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import DataError, InvalidArgument
+from headrace.formats.claims import check_stream
+from headrace.formats.failures import as_data_error
+from headrace.formats.repeats import check_repeats
 from headrace.units import format_size
 
 _MARGIN = 0.98
@@ -21,22 +24,33 @@ def encode_block(batch: pa.RecordBatch) -> pa.Buffer:
     return sink.getvalue()
 
 
-def decode_block(value: pa.Buffer) -> pa.RecordBatch:
-    """Return a batch that shares `value`'s memory. Raises `DataError`."""
-    try:
+def decode_block(value: pa.Buffer, columns: Collection[str] | None = None) -> pa.RecordBatch:
+    """Return a batch that shares `value`'s memory, and is safe to read. Raises `DataError`.
+
+    Only `columns` are kept, and only they cost a pass over their offsets, indices and text.
+    """
+    with as_data_error("a record is not a valid Arrow table", foreign=True):
+        repeats = check_stream(memoryview(value).cast("B"))
         reader = pa.ipc.open_stream(value)
-        batches = list(reader) or [pa.RecordBatch.from_pylist([], reader.schema)]
+        batches = list(reader) or [no_rows(reader.schema)]
+        if columns is not None and len(columns) < batches[0].num_columns:
+            kept = [index for index, name in enumerate(reader.schema.names) if name in columns]
+            batches = [batch.select(kept) for batch in batches]
+        if repeats:
+            check_repeats(batches)
         for batch in batches:
-            batch.validate()
+            batch.validate(full=True)
         return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(f"a record is not a valid Arrow table: {error}") from None
+
+
+def no_rows(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
 def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, pa.RecordBatch]]:
     """Yield blocks of at most `max_bytes`, and their rows. An empty table makes one."""
     if not table.num_rows:
-        empty = pa.RecordBatch.from_pylist([], table.schema)
+        empty = no_rows(table.schema)
         yield encode_block(empty), empty
     start = 0
     rows = max(1, int(table.num_rows * _MARGIN * max_bytes / max(table.nbytes, 1)))
@@ -46,6 +60,9 @@ def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, pa
         batch = pa.RecordBatch.from_arrays(arrays, schema=table.schema)
         block = encode_block(batch)
         if block.size <= max_bytes:
+            if not _is_within_limits(block, batch):
+                rows = batch.num_rows // 2
+                continue
             yield block, batch
             start += batch.num_rows
         elif batch.num_rows == 1:
@@ -54,6 +71,18 @@ def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, pa
                 f"{format_size(max_bytes)}; raise the block size and the topic's max.message.bytes"
             )
         rows = max(1, int(batch.num_rows * _MARGIN * max_bytes / block.size))
+
+
+def _is_within_limits(block: pa.Buffer, batch: pa.RecordBatch) -> bool:
+    """Say whether a reader would accept its size. Raises `DataError` if fewer rows cannot help."""
+    try:
+        if check_stream(memoryview(block).cast("B")):
+            check_repeats([batch])
+    except ValueError as error:
+        if batch.num_rows == 1:
+            raise DataError(f"no stream could read this table: {error}") from None
+        return False
+    return True
 
 
 def _standalone(column: pa.ChunkedArray, max_bytes: int) -> pa.Array:

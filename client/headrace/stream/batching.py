@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from headrace.errors import DataError
 from headrace.formats import feed
+from headrace.formats.failures import as_data_error
 from headrace.profiling import probes
 from headrace.profiling.records import Stage
 from headrace.stream.formats import Format
@@ -109,5 +110,6 @@ def _pick(source: Source, piece: Piece, block: pa.RecordBatch) -> pa.RecordBatch
         )
     rows = piece.rows
     if not isinstance(rows, slice):
-        return block.take(rows)
+        with as_data_error("pyarrow cannot shuffle these tables"):
+            return block.take(rows)
     return block if rows.stop - rows.start == block.num_rows else block[rows]

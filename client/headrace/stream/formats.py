@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import InvalidArgument, missing_extra
+from headrace.formats.failures import as_data_error
 from headrace.stream import copies
 from headrace.stream.arrays import Array, make_columns
 from headrace.stream.copies import Columns
@@ -30,13 +31,17 @@ class ArrowFormat:
         return block
 
     def mix(self, blocks: Iterable[pa.RecordBatch], order: Ints) -> pa.RecordBatch:
-        return pa.concat_batches(list(blocks)).take(order)
+        with as_data_error("pyarrow cannot shuffle these tables"):
+            return pa.concat_batches(list(blocks)).take(order)
 
     def cut(self, rows: pa.RecordBatch, start: int, end: int) -> pa.RecordBatch:
         return rows.slice(start, end - start)
 
     def join(self, pieces: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
-        return pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
+        if len(pieces) == 1:
+            return pieces[0]
+        with as_data_error("pyarrow cannot join these tables"):
+            return pa.concat_batches(pieces)
 
 
 class NumpyFormat:
@@ -45,7 +50,8 @@ class NumpyFormat:
 
     def convert(self, block: pa.RecordBatch) -> Columns:
         pairs = zip(self._columns.items(), block.columns, strict=True)
-        return {name: convert(array) for (name, convert), array in pairs}
+        with as_data_error('a table has no NumPy form, so try format="arrow"'):
+            return {name: convert(array) for (name, convert), array in pairs}
 
     def mix(self, blocks: Iterable[pa.RecordBatch], order: Ints) -> Columns:
         return copies.mix(list(map(self.convert, blocks)), order)

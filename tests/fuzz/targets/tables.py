@@ -1,0 +1,81 @@
+"""Whatever a producer calls a table, the feed and the trainer give sound rows or a typed error."""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.errors import Error
+from headrace.formats import feed
+from headrace.formats.filters import encode_filters
+from headrace.formats.outline import read_outline
+from headrace.formats.schemas import merge_schemas, read_schema
+from headrace.formats.selection import Selection
+from headrace.formats.tables import decode_block
+from headrace.stream.formats import make_format
+from headrace_broker.errors import Refused
+from headrace_broker.feed import cutting
+from headrace_broker.log.index import Tables
+from tests.fuzz.streams import some_stream, spoiled, stream_of
+
+_BLOCK = feed.Range(0, 0, 1)
+_NEIGHBOUR = stream_of(pa.record_batch({"id": range(100)}))
+"""A sound table in the same topic, which takes on the other's columns as nulls."""
+_FILTERS = [*[None] * 4, *[[("id", ">", 1)]] * 4, [("a", "!=", 2)], [("a", "in", ["a", "z"])]]
+
+
+def _typed(error, step):
+    try:
+        step()
+    except error as refusal:
+        cause = refusal
+        while cause := cause.__context__:
+            assert not isinstance(cause, MemoryError), "only a failed allocation stopped it"
+        return False
+    return True
+
+
+def _query(rng, value):
+    schemas = [read_schema(bytes(read_outline(memoryview(v)).schema)) for v in (value, _NEIGHBOUR)]
+    schema = merge_schemas(schemas, of="the topic")
+    columns = rng.choice([None, (rng.choice(schema.names),)])
+    return feed.Query(
+        schema.serialize().to_pybytes(), columns, encode_filters(rng.choice(_FILTERS))
+    )
+
+
+def _serve(rng, value, query):
+    outline = read_outline(memoryview(value))
+    if outline and query.filters:
+        (tables := Tables.empty()).extend([[0]] * 5 + [[rng.randbytes(16 * rng.randrange(5))]])
+        cutting.candidates(tables, {0: bytes(outline.schema)}, query)
+    cutting.count([(_BLOCK, memoryview(value))], query)
+    cutting.cut(memoryview(value), _BLOCK, query)
+
+
+def _train(rng, values, query):
+    selection = Selection(query)
+    blocks = [selection.cut(selection.decode(pa.py_buffer(value), _BLOCK)) for value in values]
+    for block in blocks:
+        block.validate(full=True)
+    form = make_format(rng.choice(["numpy", "arrow"]), selection.schema, rng.choice([0, 0, ""]))
+    form.join([form.cut(form.convert(block), 0, 4) for block in blocks])
+    form.mix(blocks, np.arange(sum(map(len, blocks)))[::-1])
+
+
+def case(rng):
+    sound = some_stream(rng)
+    value = spoiled(rng, sound)
+    assert len(decode_block(pa.py_buffer(sound))) == read_outline(memoryview(sound)).rows
+    # A read by offset reaches any record, so the feed cannot rely on the log's verdict.
+    _typed(Refused, partial(_serve, rng, value, _query(rng, sound)))
+    if not read_outline(memoryview(value)):
+        return "not tables"
+
+    def read():
+        query = _query(rng, value)
+        for each in (value, _NEIGHBOUR):
+            _typed(Refused, partial(_serve, rng, each, query))
+        _train(rng, [value, _NEIGHBOUR][: rng.randint(1, 2)], query)
+
+    return "read" if _typed(Error, read) else "refused"

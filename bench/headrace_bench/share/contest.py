@@ -19,7 +19,7 @@ from headrace_bench.machine import Machine, describe_machine
 from headrace_bench.processes import CONTEXT, in_processes
 from headrace_bench.share.devices import CPU, GPU, SIMULATED, Choice
 from headrace_bench.share.memory import data_memory_bytes
-from headrace_bench.share.overhead import Overhead, measure_overhead
+from headrace_bench.share.overhead import ON_CPU, ON_GPU, Overhead, measure_overhead
 from headrace_bench.share.trainer import CONSUMER, STREAM, Outcome, train
 from headrace_bench.share.workloads import WORKLOADS
 
@@ -92,7 +92,8 @@ def compare(plan: Plan, folder: Path, price: float, say: Callable[[str], None]) 
                 rows += _rows(model, device, _trials(model, device, places[model], plan), price)
         say("Measuring the profiler, and shared memory")
         place = places["clicks"][STREAM]
-        overhead = [measure_overhead(place, ranks, plan.overhead_pairs) for ranks in (1, 2)]
+        setups = ON_GPU if gpu else ON_CPU
+        overhead = [measure_overhead(place, setup, plan.overhead_pairs) for setup in setups]
         memory = _shared_memory(broker, plan.shared_bytes) if psutil.LINUX else {}
         hot_tier = broker.report()["hot_tier"]["kind"]
     return Results(describe_machine(), gpu, hot_tier, price, rows, overhead, memory)

@@ -6,12 +6,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 import headrace
 from headrace_bench.loader.case import Place
 from headrace_bench.processes import in_processes
+from headrace_bench.share.devices import CPU, GPU
 from headrace_bench.share.workloads import WORKLOADS, Learner
 
 _BATCH_SIZE = 256
@@ -19,28 +21,51 @@ _BATCH_SIZE = 256
 _STEPS_PER_TURN = 8
 
 
+class Setup(NamedTuple):
+    device: str
+    backend: str | None = None
+    """DDP's, if the model is in one."""
+    ranks: int = 1
+
+
+ON_CPU = (Setup(CPU), Setup(CPU, "gloo", 2))
+ON_GPU = (Setup(GPU), Setup(GPU, "nccl"))
+
+
 @dataclass(frozen=True)
 class Overhead:
+    device: str
+    backend: str | None
     ranks: int
     step_ms: float
     share: float
 
 
-def measure_overhead(place: Place, ranks: int, pairs: int) -> Overhead:
-    meeting = place.folder / f"meeting-{ranks}"
-    results, _ = in_processes(_turns, [(place, n, ranks, pairs, meeting) for n in range(ranks)])
-    return results[0]
+def measure_overhead(place: Place, setup: Setup, pairs: int) -> Overhead:
+    meeting = place.folder / f"meeting-{setup.backend}"
+    jobs = [(place, setup, rank, pairs, meeting) for rank in range(setup.ranks)]
+    return in_processes(_turns, jobs)[0][0]
 
 
-def _turns(place: Place, rank: int, ranks: int, pairs: int, meeting: Path) -> Overhead:
-    models = [WORKLOADS["clicks"].model() for _ in range(2)]
+def _turns(place: Place, setup: Setup, rank: int, pairs: int, meeting: Path) -> Overhead:
+    on_gpu = setup.device == GPU
+    device, drain = ("cuda", torch.cuda.synchronize) if on_gpu else ("cpu", lambda: None)
+    models = [WORKLOADS["clicks"].model().to(device) for _ in range(2)]
     trace = place.folder / f"overhead-{rank}.json"
-    if ranks > 1:
-        torch.distributed.init_process_group("gloo", meeting.as_uri(), rank=rank, world_size=ranks)
+    if setup.backend:
+        torch.distributed.init_process_group(
+            setup.backend, meeting.as_uri(), rank=rank, world_size=setup.ranks
+        )
         models = list(map(torch.nn.parallel.DistributedDataParallel, models))
         headrace.profile(trace).attach(models[True])
-    learners = list(map(Learner, models))
-    stream = headrace.Stream(place.address, place.topic, batch_size=_BATCH_SIZE, format="torch")
+    learners = [Learner(model, device) for model in models]
+    stream = headrace.Stream(
+        place.address,
+        place.topic,
+        batch_size=_BATCH_SIZE,
+        format="torch",
+        device=device if on_gpu else None,
+    )
     source = (batch for _ in range(pairs) for batch in stream)
     times: tuple[list[float], list[float]] = ([], [])
     for pair in range(pairs):
@@ -50,9 +75,11 @@ def _turns(place: Place, rank: int, ranks: int, pairs: int, meeting: Path) -> Ov
                     stack.enter_context(headrace.profile(trace))
                 for batch in islice(source, 2):  # The other model has had the caches.
                     learners[profiled].step(batch)
+                drain()
                 started = time.perf_counter()
                 for batch in islice(source, _STEPS_PER_TURN):
                     learners[profiled].step(batch)
+                drain()
                 times[profiled].append(time.perf_counter() - started)
     ratio = statistics.median(on / off for off, on in zip(*times, strict=True))
-    return Overhead(ranks, 1000 * statistics.median(times[False]) / _STEPS_PER_TURN, ratio - 1)
+    return Overhead(*setup, 1000 * statistics.median(times[False]) / _STEPS_PER_TURN, ratio - 1)

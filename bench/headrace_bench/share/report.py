@@ -38,8 +38,9 @@ def print_results(results: Results) -> None:
         )
     print(f"Costs assume ${results.price_per_hour:.2f} an hour for the device; see --price.")
     for each in results.profiler_overhead:
+        ddp = f", with {each.ranks} {each.backend} rank(s)" if each.backend else ""
         print(
-            f"On the CPU, with {each.ranks} rank(s), the profiler changes a step of "
+            f"On the {each.device}{ddp}, the profiler changes a step of "
             f"{each.step_ms:.1f} ms by {each.share:+.1%}."
         )
     if memory := results.data_memory_mb:

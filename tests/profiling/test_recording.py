@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import headrace
-from headrace.profiling import trace_file
+from headrace.profiling import session, trace_file
 from headrace.profiling.probes import size_of
 from headrace.profiling.recorder import MAX_RECORDS
 from headrace.profiling.records import COPY, FETCH, Gpu, Rank, Totals
@@ -137,7 +137,8 @@ def test_a_launcher_that_only_opens_a_stream_leaves_the_trace_alone(
     assert not (tmp_path / "t.json").exists()
 
 
-def test_memory_is_bounded_and_the_totals_stay_whole(trace):
+def test_memory_is_bounded_and_the_totals_stay_whole(trace, monkeypatch):
+    monkeypatch.setattr(session, "_SAVE_EVERY_S", 3600)  # On a slow host, a save would be counted.
     with headrace.profile(trace) as profile:
         batches = profile.watch(repeat(b"x"))
         tracemalloc.start()

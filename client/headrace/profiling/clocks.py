@@ -41,6 +41,11 @@ class CudaClock:
     def stamp(self) -> Any:
         return self._event_on(self._cuda.current_stream(self._device))
 
+    def stamp_if_busy(self) -> Any:
+        """Return None, which costs less, if the current stream has nothing queued."""
+        stream = self._cuda.current_stream(self._device)
+        return None if stream.query() else self._event_on(stream)
+
     def read(self, stamps: Sequence[Any]) -> list[int] | None:
         if not all(event.query() for event in stamps):
             return None
@@ -61,6 +66,15 @@ def clock_of(device: Any) -> Clock:
     import torch
 
     return CudaClock(torch.cuda, device) if device.type == "cuda" else HostClock()
+
+
+def trainers_gpu() -> Any:
+    """Return the GPU on which PyTorch has held the most memory, if any. It makes no context."""
+    cuda = sys.modules.get("torch.cuda")
+    if not (cuda and cuda.is_initialized()):
+        return None
+    number = max(range(cuda.device_count()), key=cuda.max_memory_reserved)
+    return sys.modules["torch"].device("cuda", number) if cuda.max_memory_reserved(number) else None
 
 
 def recording_on(device: Any) -> recorder.Recorder | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from functools import partial
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from headrace.profiling import recorder
+from headrace.profiling.clocks import Clock, CudaClock, clock_of, recording_on, trainers_gpu
 from headrace.profiling.records import FETCH, UNFINISHED, Span, Stage, Transfer
 
 T = TypeVar("T")
@@ -33,12 +35,15 @@ class Stopwatch:
 
     A fetch starts when the batch before it is handed over, however far ahead its bytes were read.
     So its slack is one step's work, and size / slack is the rate that keeps up with the trainer.
+
+    A host runs ahead of its GPU, so a wait only becomes a stall once the GPU has run out of work.
     """
 
     def __init__(self, transport: str | None = None) -> None:
         self._transport = transport
         self._first = True
         self._handed_over = 0
+        self._gpu: Any = None
 
     def time(self, fetch: Callable[[], T]) -> T:
         active, first, started = recorder.active, self._first, self._handed_over
@@ -50,22 +55,50 @@ class Stopwatch:
             return fetch()  # One loader inside another is a single wait.
         if first:
             active.on_loop()
+        backlog = self._backlog()
         active.waiting.add(thread)
         waited = perf_counter_ns()
         try:
             batch = fetch()
         except BaseException:
             times = (waited, waited, waited, perf_counter_ns())
-            active.add(Transfer(UNFINISHED, *times, 0, through_loader=not self._transport))
+            wait = Transfer(UNFINISHED, *times, 0, through_loader=not self._transport)
+            self._add(active, wait, backlog)
             raise
         finally:
             active.waiting.discard(thread)
         ended = self._handed_over = perf_counter_ns()
         started = waited if first else started
-        active.add(
-            Transfer(FETCH, started, started, waited, ended, size_of(batch), 0, not self._transport)
-        )
+        times = (started, started, waited, ended)
+        self._add(active, Transfer(FETCH, *times, size_of(batch), 0, not self._transport), backlog)
         return batch
+
+    def _backlog(self) -> Any:
+        """Return a stamp behind the work that the trainer has queued on its GPU, if any."""
+        self._gpu = self._gpu or trainers_gpu()
+        if self._gpu is None or not recording_on(self._gpu):
+            return None
+        clock = clock_of(self._gpu)
+        assert isinstance(clock, CudaClock)
+        return clock.stamp_if_busy()
+
+    def _add(self, active: recorder.Recorder, wait: Transfer, backlog: Any) -> None:
+        if backlog is None:
+            active.add(wait)
+        elif backlog.query():
+            clock = clock_of(self._gpu)
+            active.add_later(partial(_while_idle, wait, clock, [backlog, clock.stamp()]))
+        else:
+            wait.waited = wait.ended
+            active.add(wait)
+
+
+def _while_idle(wait: Transfer, clock: Clock, stamps: list[Any]) -> list[Transfer] | None:
+    """Cut a wait down to its end, for which the GPU stood still between the stamps."""
+    if (times := clock.read(stamps)) is None:
+        return None
+    wait.waited = max(wait.waited, wait.ended - (times[1] - times[0]))
+    return [wait]
 
 
 def fetches(batches: Iterator[T], *, transport: str | None = None) -> Iterator[T]:

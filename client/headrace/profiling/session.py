@@ -17,6 +17,7 @@ import psutil
 from headrace import ranks
 from headrace.errors import Error, InvalidArgument
 from headrace.profiling import all_reduce, recorder, trace_file
+from headrace.profiling.clocks import trainers_gpu
 from headrace.profiling.data_loaders import watch_data_loaders
 from headrace.profiling.probes import fetches
 from headrace.profiling.recorder import Recorder
@@ -167,9 +168,8 @@ def _link_bytes_per_s() -> float | None:
 
 
 def _gpu() -> Gpu | None:
-    cuda = sys.modules.get("torch.cuda")
-    if not (cuda and cuda.is_initialized()):
+    if (device := trainers_gpu()) is None:
         return None
-    device = max(range(cuda.device_count()), key=cuda.max_memory_reserved)
+    cuda = sys.modules["torch.cuda"]
     facts = cuda.get_device_properties(device)
     return Gpu(facts.name, facts.total_memory, cuda.max_memory_reserved(device))

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from contextlib import suppress
 from importlib.util import find_spec
 
@@ -10,6 +11,7 @@ import pytest
 
 import headrace
 from headrace.gpu.devices import NoGpu, discover
+from headrace.gpu.packing import HEADROOM_BYTES
 from tests.support.commands import headrace_command, succeeds
 from tests.support.profiles import report, rows_of, run_ranks
 from tests.support.tables import ids_of, numbered, publish
@@ -44,6 +46,58 @@ def test_batches_reach_the_gpu_intact_and_their_copies_are_recorded(cuda, broker
     assert report(tmp_path / "trace.json")["ranks"][0]["device"] == cuda.get_device_name()
 
 
+def test_later_epochs_take_no_more_gpu_memory(cuda, broker, topic):
+    publish(broker, topic, numbered(400_000))
+    stream = headrace.Stream(
+        broker.address, topic, batch_size=200_000, format="torch", device="cuda"
+    )
+    cuda.empty_cache()
+    before, taken = cuda.memory_reserved(), []
+    for _ in range(40):
+        assert len(list(stream)) == 2
+        cuda.synchronize()
+        taken.append(cuda.memory_reserved() - before)
+    assert taken[-1] == taken[1]
+
+
+def test_what_a_transform_computes_on_the_gpu_is_waited_for(torch, cuda, broker, topic):
+    def transform(batch):
+        ids = batch["id"].cuda()
+        result = torch.zeros_like(ids)
+        cuda._sleep(20_000_000)
+        return result.add_(ids)
+
+    publish(broker, topic, numbered(8000))
+    options = {"format": "torch", "device": "cuda", "transform": transform, "transform_threads": 1}
+    with cuda.stream(cuda.Stream()):
+        stream = headrace.Stream(broker.address, topic, batch_size=1000, **options)
+        seen = [ids.tolist() for ids in stream]
+    assert seen == ids_of(headrace.Stream(broker.address, topic, batch_size=1000))
+
+
+@pytest.mark.parametrize(("step_ms", "stall_ms", "fit"), [(0, 20, 16), (9, 11, 2), (30, 0, 1)])
+def test_a_wait_stalls_only_once_the_gpu_is_idle(torch, cuda, tmp_path, step_ms, stall_ms, fit):
+    def every_20_ms():
+        for _ in range(50):
+            time.sleep(0.02)
+            yield b"batch"
+
+    model = torch.ones(1, device="cuda")
+    for _ in range(2):  # The first wakes the GPU.
+        started = time.perf_counter()
+        cuda._sleep(200_000_000)
+        model.item()
+        cycles_per_ms = 200_000_000 / (time.perf_counter() - started) / 1000
+    with headrace.profile(tmp_path / "trace.json") as profile:
+        for _ in profile.watch(every_20_ms()):
+            cuda._sleep(int(step_ms * cycles_per_ms))
+    cuda.synchronize()
+    found = report(tmp_path / "trace.json")
+    [row] = found["transfers"]
+    assert (row["occurrences"], row["stall_ms"]) == (50, pytest.approx(stall_ms, abs=1.5))
+    assert found["fit"]["trainers"] == fit
+
+
 NCCL = """
 import copy, os, torch, torch.distributed as dist, headrace
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -73,6 +127,27 @@ def test_nccl_is_timed_on_the_gpu(cuda, tmp_path, ranks):
     found = report(tmp_path / "trace.json")
     assert found["transfers"][0]["occurrences"] == 10 * ranks
     assert found["diagnosis"]["straggler_rank"] == (1 if ranks == 2 else None)
+
+
+FOOTPRINT = """
+import os, torch
+from headrace.gpu.devices import discover
+taken = lambda: sum(device.taken_bytes for device in discover(os.environ))
+before = taken()
+layers = [torch.nn.Conv1d(64, 64, 3), torch.nn.TransformerEncoderLayer(128, 4, batch_first=True)]
+net = torch.nn.Sequential(*layers).cuda()
+with torch.autocast("cuda"):
+    net(torch.randn(32, 64, 130, device="cuda")).sum().backward()
+torch.optim.AdamW(net.parameters()).step()
+torch.cuda.synchronize()
+print(taken() - before - torch.cuda.memory_reserved())
+"""
+
+
+def test_the_headroom_holds_what_a_trainer_takes_beyond_its_cap(tmp_path, tally):
+    [output] = run_ranks(1, FOOTPRINT, folder=tmp_path)
+    tally(**{"MiB beyond the cap": int(output) >> 20})
+    assert 0 < int(output) <= HEADROOM_BYTES
 
 
 ALLOCATE = {

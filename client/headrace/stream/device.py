@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from copy import copy as shallow_copy
 from dataclasses import fields, is_dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from headrace.errors import InvalidArgument
@@ -34,7 +34,7 @@ class Mover:
             raise InvalidArgument(
                 f"cannot use device {device!r} ({cause}); choose another"
             ) from error
-        self._side = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self._side = _side_stream(self._device) if self._device.type == "cuda" else None
 
     def start(self, batch: Any) -> Copy:
         """Begin the copy. Any thread may call this."""
@@ -43,7 +43,7 @@ class Mover:
                 started = self._stamp()
                 return Copy(self._each(batch, lambda t: t.to(self._device)), None, started)
             self._torch.cuda.set_device(self._device)  # Or this thread makes a context on GPU 0.
-            pinned = self._each(batch, lambda t: t if t.is_cuda else t.pin_memory())
+            pinned = self._each(batch, self._ready)
             with self._torch.cuda.stream(self._side):
                 started = self._stamp()
                 moved = self._each(pinned, lambda t: t.to(self._device, non_blocking=True))
@@ -64,6 +64,13 @@ class Mover:
             active.add_later(partial(_settle, clock_of(self._device), stamps, size_bytes))
         return copy.batch
 
+    def _ready(self, tensor: Any) -> Any:
+        if not tensor.is_cuda:
+            return tensor.pin_memory()
+        # A transform made it, and the work for that may still be queued on this thread's stream.
+        _side_stream(self._device).wait_stream(self._torch.cuda.current_stream(tensor.device))
+        return tensor
+
     def _stamp(self) -> Any:
         return clock_of(self._device).stamp() if recording_on(self._device) else None
 
@@ -83,6 +90,14 @@ class Mover:
             items = [self._each(item, change) for item in value]
             return getattr(type(value), "_make", type(value))(items)
         return value
+
+
+@cache
+def _side_stream(device: Any) -> Any:
+    """One for good: PyTorch keeps freed memory by stream, so each new one would hoard its own."""
+    import torch
+
+    return torch.cuda.Stream(device)
 
 
 def _settle(clock: Clock, stamps: list[Any], size_bytes: int) -> list[Transfer] | None:

@@ -19,6 +19,8 @@ from headrace_bench.share.workloads import WORKLOADS
 
 STREAM, CONSUMER = "Stream", "Kafka consumer"
 _WARM_UP_STEPS = 5
+_GPU_WARM_UP_STEPS = 200
+"""Past an epoch's short last batch, since CUDA loads the kernels for each shape on first use."""
 
 
 class Outcome(NamedTuple):
@@ -51,8 +53,9 @@ def train(
 ) -> Outcome:
     workload = WORKLOADS[model]
     device = choice.open(workload)
-    source = batches(feed, place, workload.batch_size, on_gpu=choice.kind == GPU)
-    for batch in islice(source, _WARM_UP_STEPS):
+    on_gpu = choice.kind == GPU
+    source = batches(feed, place, workload.batch_size, on_gpu=on_gpu)
+    for batch in islice(source, _GPU_WARM_UP_STEPS if on_gpu else _WARM_UP_STEPS):
         device.step(batch)
     start.wait()
     samples = 0

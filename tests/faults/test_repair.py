@@ -70,13 +70,15 @@ def test_a_transaction_whose_end_nothing_knows_is_aborted(first, started):
     assert committed(folder) == [b"plain", b"second", b"last"]
 
 
-def test_a_repair_that_loses_power_at_any_step_can_be_run_again(fault_seed, tally):
-    rng, cuts = random.Random(fault_seed), []
-    folder = with_a_lost_marker(first=False, second=True, indexed=fault_seed % 2 == 0)
+@pytest.mark.parametrize("indexed", [True, False])
+def test_a_repair_that_loses_power_at_any_step_can_be_run_again(indexed, request, tally):
+    rng, cuts = random.Random(0), []
+    keeps = [0, 1, *[0.5] * min(request.config.getoption("--seeds") // 3, 30)]
+    folder = with_a_lost_marker(first=False, second=True, indexed=indexed)
     last = folder.named(".log")[-1]
     folder.flip(last, 8 * len(folder.read(last)) - 20)
     folder.disk.on_step = lambda: cuts.extend(
-        folder.copy(folder.disk.after_power_cut(rng, keep)) for keep in (0, 0.5, 1)
+        folder.copy(folder.disk.after_power_cut(rng, keep)) for keep in keeps
     )
     folder.repair()
     for cut in cuts:

@@ -43,8 +43,18 @@ class Manifest(msgspec.Struct, kw_only=True):
     files: dict[str, int]
 
 
-def pack(manifest: Manifest, read: Read) -> Iterator[bytes | memoryview]:
-    """Each step blocks, for one chunk at most. Raises `OSError`."""
+def pack(manifest: Manifest, read: Read) -> Iterator[bytearray]:
+    """Each step blocks, and gives a chunk however small the files are. Raises `OSError`."""
+    chunk = bytearray()
+    for part in _parts(manifest, read):
+        chunk += part
+        if len(chunk) >= _CHUNK_BYTES:
+            yield chunk
+            chunk = bytearray()
+    yield chunk
+
+
+def _parts(manifest: Manifest, read: Read) -> Iterator[bytes | memoryview]:
     sums: list[bytes] = []
 
     def member(name: str, size_bytes: int, read: Read) -> Iterator[bytes | memoryview]:

@@ -19,7 +19,7 @@ from headrace_broker.node import Node
 
 
 @asynccontextmanager
-async def cut(node: Node) -> AsyncIterator[Iterator[bytes | memoryview]]:
+async def cut(node: Node) -> AsyncIterator[Iterator[bytearray]]:
     """Yield the chunks of an archive, each of which blocks. Raises `Refused`."""
     storage, work = node.storage, node.storage.threads.work
     links = storage.layout.backup / uuid4().hex

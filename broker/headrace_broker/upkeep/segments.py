@@ -68,9 +68,8 @@ class PartitionCheck:
                 return
         except FileNotFoundError:
             return
-        if not (
-            (head := sidecar.read_head(disk, segment)) and sidecar.read_index(disk, segment, head)
-        ):
+        head = sidecar.read_head(disk, segment)
+        if not (head and sidecar.read_index(disk, segment, head)):
             problem = "the index is damaged"
             self._survey.add_unless_torn(
                 self._finding(problem=problem, remedy=Remedy.MEND, file=path)
@@ -94,11 +93,12 @@ class PartitionCheck:
                 position, offset = found.end_position, found.end_offset
                 continue
             self._count(found)
-            place = Damage(position, position + len(found[1]), offset, found[0].end_offset)
-            _, position, _, offset, _ = place
-            if bisect_left(overruled, place.position) < bisect_left(overruled, position):
+            end_position, end_offset = position + len(found[1]), found[0].end_offset
+            if bisect_left(overruled, position) < bisect_left(overruled, end_position):
+                place = Damage(position, end_position, offset, end_offset)
                 problem = "a batch is damaged, and the journal or the hot tier has a good copy"
                 self._survey.damage.append(self._at(place, path, problem, Remedy.MEND))
+            position, offset = end_position, end_offset
         if offset < summary.end_offset:
             rest = Damage(position, position, offset, summary.end_offset)
             yield self._patch(source, rest, is_recorded=not summary.damaged)

@@ -87,13 +87,12 @@ def survey_logs(
     survey, overlay = Survey(stopped_cleanly=stopped_cleanly), Overlay(disk)
     topics = {topic.id: topic for topic in metadata.topics()}
     known = {layout.partition(t.id, n) for t in topics.values() for n in range(t.partitions)}
-    for folder in sorted(
-        {layout.partitions / name for name in disk.names(layout.partitions)} - known
-    ):
+    folders = set(map(layout.partitions.joinpath, disk.names(layout.partitions)))
+    for folder in sorted(folders - known):
         problem = f"it belongs to no topic; restore {layout.metadata.name}, or move it elsewhere"
         survey.damage.append(Finding(problem=problem, remedy=Remedy.NONE, file=folder))
     recovered = recover(overlay, layout, metadata.partitions(), blocks.values(), fill=True)
-    if disk.names(layout.partitions) and not disk.names(layout.journal):
+    if folders and not disk.names(layout.journal):
         missing = Finding(problem="it is missing", remedy=Remedy.MEND, file=layout.journal)
         survey.damage.append(missing)
     for flaw in recovered.journal_flaws:

@@ -1,6 +1,7 @@
 """`headrace verify`."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -88,15 +89,13 @@ def _lines(survey: Survey, kept: Path | None) -> Iterator[str]:
             f"Checked {survey.records:,} record(s), {format_size(survey.size_bytes)}, "
             f"in {survey.partitions:,} partition(s)."
         )
-    lossy = sum(finding.remedy is Remedy.DROP for finding in survey.damage)
-    places = f"{len(survey.damage):,} place(s)"
+    count = Counter(finding.remedy for finding in survey.damage)
+    mended, dropped = f"{count[Remedy.MEND]:,} place(s)", f"{count[Remedy.DROP]:,}"
     if not survey.damage:
         yield "No damage."
     elif kept:
-        cost = f"giving up what {lossy:,} held" if lossy else "losing nothing"
-        yield f"Repaired {places}, {cost}. The original bytes are in {kept}."
+        yield f"Mended {mended} and gave up {dropped}. What was removed is in {kept}."
     elif _is_repairable(survey):
-        cost = f"give up what {lossy:,} of them held" if lossy else "lose nothing"
-        yield f"Damage in {places}. Nothing was changed; --repair would {cost}."
+        yield f"Nothing was changed. --repair would mend {mended} and give up {dropped}."
     else:
-        yield f"Damage in {places}. Nothing was changed, and some of it is beyond --repair."
+        yield "Nothing was changed, and some of this is beyond --repair."

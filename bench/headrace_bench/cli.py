@@ -14,6 +14,7 @@ import typer
 from headrace.cli.options import Json
 from headrace.cli.output import print_json
 from headrace.errors import InvalidArgument, missing_extra
+from headrace.units import parse_rate, seconds
 from headrace_bench.leftovers import removing_openmp_files
 
 demo_app = typer.Typer(add_completion=False)
@@ -46,14 +47,37 @@ def bench() -> None:
 
 
 @bench_app.command()
-def broker(quick: Quick = False, as_json: Json = False, folder: Folder = Path()) -> None:
-    """Send the same produce bursts to Headrace and to Apache Kafka. Needs Java 17 and Maven."""
-    from headrace_bench.produce.contest import FULL, QUICK, compare
-    from headrace_bench.produce.report import print_results
+def broker(
+    quick: Quick = False,
+    as_json: Json = False,
+    folder: Folder = Path(),
+    address: Annotated[
+        str | None,
+        typer.Option(
+            "--broker", metavar="HOST:PORT", help="Measure this cluster instead, in scratch topics."
+        ),
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PART", help="Such as burst, read or latency. May be repeated."),
+    ] = None,
+    report: Annotated[Path, typer.Option(metavar="FILE", help="Where the page goes.")] = Path(
+        "headrace-broker.html"
+    ),
+) -> None:
+    """Send the same requests to Headrace and to Apache Kafka. Needs Java 17 and Maven."""
+    from headrace_bench.speed.contest import FULL, QUICK, compare
+    from headrace_bench.speed.html_report import render
+    from headrace_bench.speed.report import print_results
 
+    plan = (QUICK if quick else FULL).only(only or ())
+    if report.is_dir() or not os.access(report.parent, os.W_OK):
+        raise InvalidArgument(f"cannot write {report}; give --report a file in a folder of yours")
     with _scratch(folder) as scratch:
-        results = compare(QUICK if quick else FULL, scratch, _say)
+        results = compare(plan, scratch, _say, address)
     _show(results, as_json, print_results)
+    report.write_text(render(results), encoding="utf-8")
+    _say(f"The report is in {report}.")
 
 
 @bench_app.command()
@@ -102,6 +126,46 @@ def share(
     _show(results, as_json, print_results)
     plot_results(results, plot)
     _say(f"The plot is in {plot}.")
+
+
+@bench_app.command()
+def cost(
+    rate: Annotated[str, typer.Option("--rate", metavar="RATE", help="To be written.")] = "20GB/s",
+    retention: Annotated[str, typer.Option(metavar="TIME", help="How long it is kept.")] = "1m",
+    replicas: Annotated[int, typer.Option(metavar="N", min=1)] = 1,
+    burst: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How long the rate lasts, if not always.")
+    ] = None,
+    average: Annotated[
+        str | None, typer.Option(metavar="RATE", help="What is written between bursts.")
+    ] = None,
+    prices: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Systems and their prices, in TOML.")
+    ] = None,
+    results: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What `bench broker --json` printed.")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="It always is.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Estimate servers and dollars. With no files, it works through Pafka's published example."""
+    from headrace_bench.cost.model import Load
+    from headrace_bench.cost.prices import FOR_RESULTS, PAFKA, read_systems
+    from headrace_bench.cost.report import compare, print_costs
+
+    load = Load(
+        rate=parse_rate(rate),
+        retention_s=seconds("--retention", retention),
+        replicas=replicas,
+        burst_s=seconds("--burst", burst) if burst else None,
+        average=parse_rate(average) if average else 0,
+    )
+    if not load.retention_s or load.burst_s == 0:
+        raise InvalidArgument("--retention and --burst must be longer than nothing")
+    if average and (not burst or load.average > load.rate):
+        raise InvalidArgument("--average is for use with --burst, and must be below --rate")
+    systems = read_systems(prices or (FOR_RESULTS if results else PAFKA), results)
+    _show(compare(systems, load), as_json, print_costs)
 
 
 def _check_plot(plot: Path) -> None:

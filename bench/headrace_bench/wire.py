@@ -2,7 +2,8 @@
 
 import socket
 import struct
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from headrace_broker.kafka.messages import encode
 PRODUCE, FETCH, LIST_OFFSETS, METADATA = range(4)
 API_VERSIONS, CREATE_TOPICS, DELETE_TOPICS, INIT_PRODUCER_ID, DESCRIBE_CONFIGS = 18, 19, 20, 22, 32
 TIMEOUT = timedelta(seconds=30)
+_STILL_LOADING = 14
 
 
 def encode_request(key: int, version: int, correlation_id: int = 0, /, **fields: Any) -> bytes:
@@ -40,8 +42,8 @@ def decode_response(key: int, version: int, frame: bytes) -> Any:
 
 
 class Connection:
-    def __init__(self, address: str) -> None:
-        self.socket = socket.create_connection(parse_address(address)[0], TIMEOUT.total_seconds())
+    def __init__(self, address: str, timeout_s: float = TIMEOUT.total_seconds()) -> None:
+        self.socket = socket.create_connection(parse_address(address)[0], timeout_s)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self._reader = self.socket.makefile("rb")
 
@@ -67,13 +69,26 @@ class Connection:
         self.socket.sendall(encode_request(key, version, **fields))
         return lambda: decode_response(key, version, self.read_frame())
 
-    def create_topic(self, name: str, partitions: int) -> None:
-        topic = {"name": name, "num_partitions": partitions, "replication_factor": 1}
-        wanted = topic | {"assignments": [], "configs": []}
+    def create_topic(
+        self, name: str, partitions: int, config: Mapping[str, str] | None = None
+    ) -> None:
+        configs = [{"name": key, "value": value} for key, value in (config or {}).items()]
+        topic = {"name": name, "num_partitions": partitions, "replication_factor": -1}
+        wanted = topic | {"assignments": [], "configs": configs}
         _check(self.call(CREATE_TOPICS, 4, topics=[wanted]).topics[0], f"create {name}")
 
     def delete_topic(self, name: str) -> None:
         _check(self.call(DELETE_TOPICS, 3, topic_names=(name,)).responses[0], f"delete {name}")
+
+    def new_producer(self) -> dict[str, int]:
+        fields = {"transactional_id": None, "transaction_timeout": TIMEOUT}
+        deadline = time.monotonic() + TIMEOUT.total_seconds()
+        while (given := self.call(INIT_PRODUCER_ID, 1, **fields)).error_code == _STILL_LOADING:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.05)
+        _check(given, "get a producer id")
+        return {"producer_id": given.producer_id, "producer_epoch": given.producer_epoch}
 
     def is_led(self, topic: str, partition: int) -> bool:
         """Say whether a partition takes requests yet. In Kafka that lags its creation."""

@@ -25,6 +25,7 @@ class BrokerProcess:
     def __init__(self, command: Sequence[str], log_path: Path) -> None:
         self._log_path = log_path
         environment = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
+        self.launched_at = time.perf_counter()
         with log_path.open("wb") as log:
             self.process = subprocess.Popen(
                 command,

@@ -1,1 +1,0 @@
-"""`headrace bench broker`: the same produce requests, to Headrace and to Apache Kafka."""

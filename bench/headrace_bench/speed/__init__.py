@@ -1,0 +1,1 @@
+"""`headrace bench broker`: the same requests, to Headrace and to Apache Kafka."""

@@ -1,0 +1,78 @@
+"""The brokers that are measured, and making the machine the same for each."""
+
+import mmap
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.brokers.process import BrokerProcess
+from headrace_bench.speed.results import Entry
+
+KAFKA_SETTINGS: dict[str, object] = {
+    # Its default of 100 KiB would hold large batches back; Headrace leaves these to the kernel too.
+    "socket.receive.buffer.bytes": -1,
+    "socket.send.buffer.bytes": -1,
+    "log.segment.delete.delay.ms": 0,
+    "offsets.topic.num.partitions": 1,
+    "group.initial.rebalance.delay.ms": 0,
+}
+SYNC_EVERY_WRITE = {"flush.messages": "1"}
+"""To Headrace this means `durability=disk`."""
+_QUIET_S = 0.1
+_MAX_SETTLE_S = 10
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    address: str
+    durability: str = "as it is set up"
+    max_unsynced: str = "unknown"
+    process: BrokerProcess | None = None
+    data_dir: Path | None = None
+
+    def entry(self, *, synced: bool = False) -> Entry:
+        return Entry("disk, synced", "0") if synced else Entry(self.durability, self.max_unsynced)
+
+    def cpu_s(self) -> float:
+        return self.process.cpu_s() if self.process else 0
+
+    def finish(self) -> None:
+        """Wait for the work that it goes on to do by itself about what it has acknowledged."""
+        if isinstance(self.process, Headrace):
+            self.process.wait_until_spilled()
+
+    def drop_cached_files(self) -> None:
+        os.sync()
+        for path in self.data_dir.rglob("*.log") if self.data_dir else ():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def own_mb(process: BrokerProcess) -> float:
+    """Return what is resident, without shared memory, which is the hot tier."""
+    maps = psutil.Process(process.process.pid).memory_maps()
+    return float(sum(each.rss for each in maps if not each.path.endswith(".block")) / 1e6)
+
+
+def settle(contenders: Sequence[Contender], needed_bytes: int = 0) -> None:
+    """Wait until nothing is left of the last run, on the disk or in any broker."""
+    for contender in contenders:
+        contender.finish()
+    os.sync()
+    deadline = time.monotonic() + _MAX_SETTLE_S
+    while time.monotonic() < deadline:
+        before_s = sum(each.cpu_s() for each in contenders)
+        time.sleep(_QUIET_S)
+        if sum(each.cpu_s() for each in contenders) - before_s <= _QUIET_S / 8:
+            break
+    # A virtual machine is slow to hand back pages that have lain idle, which would handicap Kafka's
+    # page cache and not Headrace's preallocated pool. So touch and free as many as will be needed.
+    if pages := min(needed_bytes, psutil.virtual_memory().available // 2) // mmap.PAGESIZE:
+        with mmap.mmap(-1, pages * mmap.PAGESIZE, mmap.MAP_PRIVATE) as memory:
+            memory[:: mmap.PAGESIZE] = b"\1" * pages

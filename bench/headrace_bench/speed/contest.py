@@ -1,0 +1,212 @@
+"""The scenarios, and what Headrace aims at in each."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from headrace.errors import InvalidArgument, did_you_mean
+from headrace.target import Target as Reachable
+from headrace.units import GIB, KIB, MIB, format_size
+from headrace_bench.brokers import kafka
+from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.machine import describe_machine
+from headrace_bench.speed import footprint, tables, trials
+from headrace_bench.speed.contenders import KAFKA_SETTINGS, Contender
+from headrace_bench.speed.limits import DISK_READ, DISK_WRITE, LOOPBACK, measure_limits
+from headrace_bench.speed.results import CONTROL, OURS, PEER, Results, Scenario, Target
+from headrace_bench.speed.sata import on_sata
+from headrace_bench.speed.tools import PRODUCER_SETTINGS, perf_tools
+from headrace_bench.speed.trials import Entries, Turns
+from headrace_bench.speed.workload import Workload
+
+PARTS = ("burst", "shapes", "synced", "sustained", "read", "latency", "tools", "tables", "start")
+_ANYWHERE = ("burst", "shapes", "synced", "read", "latency", "tools")
+"""The parts that need nothing of a broker but its address."""
+_NOT_BEHIND = Target("mb_per_s", 1, within_spread=True)
+_SHARED_MEMORY = Path("/dev/shm")
+
+
+class Plan(NamedTuple):
+    hot_bytes: int
+    warm_ups: int
+    repeats: int
+    many_partitions: int
+    has_control: bool
+    parts: Sequence[str] = PARTS
+
+    def only(self, parts: Sequence[str]) -> "Plan":
+        for part in (part for part in parts if part not in PARTS):
+            fix = did_you_mean(part, PARTS) or f"use {', '.join(PARTS)}"
+            raise InvalidArgument(f"{part!r} is not a part of this benchmark; {fix}")
+        return self._replace(parts=parts or self.parts)
+
+
+FULL = Plan(GIB, warm_ups=1, repeats=5, many_partitions=2000, has_control=True)
+QUICK = Plan(256 * MIB, 0, 3, 200, False, [part for part in PARTS if part != "tools"])
+
+
+def compare(
+    plan: Plan, folder: Path, say: Callable[[str], None], address: str | None = None
+) -> Results:
+    """Measure Headrace and Kafka, or else whatever runs at an address."""
+    if address:
+        Reachable(address).check()
+    else:
+        kafka.libraries()
+    say("The machine's own limits")
+    limits = measure_limits(folder, plan.hot_bytes)
+    with _contenders(plan, folder, address) as (contenders, versions, hot_tier):
+        results = Results(describe_machine(), versions, hot_tier, plan.hot_bytes, limits)
+        turns = Turns(contenders[:2], plan.warm_ups, plan.repeats, say)
+        contest = _Contest(plan, folder, turns, contenders, results)
+        contest.warm_up()
+        for part in PARTS:
+            if part in plan.parts and (part in _ANYWHERE or not address):
+                say(part.capitalize())
+                getattr(contest, part)()
+    return results
+
+
+@contextmanager
+def _contenders(
+    plan: Plan, folder: Path, address: str | None
+) -> Iterator[tuple[list[Contender], dict[str, str], str]]:
+    if address:
+        yield [Contender(address, address)], {}, "none of its own"
+        return
+    with ExitStack() as stack:
+        ours = stack.enter_context(Headrace(folder / "headrace", hot_size=plan.hot_bytes))
+        kind = ours.report()["hot_tier"]["kind"]
+        contenders = [Contender(OURS, ours.address, f"hot, {kind}", "1 s", ours, ours.data_dir)]
+        places = {PEER: (folder / "kafka", "page cache")}
+        if plan.has_control and "burst" in plan.parts and _SHARED_MEMORY.is_dir():
+            memory = stack.enter_context(TemporaryDirectory(".bench", "kafka-", _SHARED_MEMORY))
+            places[CONTROL] = (Path(memory), "memory alone")
+        for name, (place, durability) in places.items():
+            peer = stack.enter_context(kafka.Kafka(place, KAFKA_SETTINGS))
+            contenders.append(Contender(name, peer.address, durability, "no bound", peer, place))
+        yield contenders, {OURS: version("headrace"), PEER: kafka.VERSION}, kind
+
+
+@dataclass(frozen=True)
+class _Contest:
+    plan: Plan
+    folder: Path
+    turns: Turns
+    everyone: Sequence[Contender]
+    results: Results
+
+    @property
+    def small(self) -> Workload:
+        return Workload(total_bytes=self.plan.hot_bytes // 4)
+
+    @property
+    def large(self) -> Workload:
+        return Workload(total_bytes=self.plan.hot_bytes // 2, batch_bytes=MIB)
+
+    @property
+    def single(self) -> Workload:
+        return Workload(total_bytes=self.plan.hot_bytes // 128, record_bytes=100, batch_bytes=0)
+
+    def _add(self, group: str, name: str, how: object, entries: Entries, *targets: Target) -> None:
+        if isinstance(how, Workload):
+            how = f"{format_size(how.total_bytes)} of {how}"
+        judged = targets if self.turns.contenders[0].process else ()
+        self.results.add(Scenario(group, name, str(how), entries), *judged)
+
+    def _find(self, name: str) -> Scenario | None:
+        return next((each for each in self.results.scenarios if each.name == name), None)
+
+    def warm_up(self) -> None:
+        """A JVM compiles a path only once it has run it many thousand times."""
+        turns = replace(self.turns, contenders=self.everyone, warm_ups=2, repeats=0)
+        turns.say("Warming up")
+        trials.burst(turns, replace(self.single, total_bytes=self.plan.hot_bytes // 64))
+        trials.latency(turns, Workload(total_bytes=self.plan.hot_bytes // 16), 30e6)
+
+    def burst(self) -> None:
+        turns = replace(self.turns, contenders=self.everyone)
+        targets = Target("mb_per_s", 3, LOOPBACK), Target("cpu_s_per_gb", 1 / 2)
+        for name, load in {"16 KiB batches": self.small, "1 MiB batches": self.large}.items():
+            self._add("Burst", name, load, trials.burst(turns, load), *targets)
+        entries = trials.burst(turns, self.single)
+        self._add("Burst", "single records", self.single, entries, Target("requests_per_s", 3))
+
+    def shapes(self) -> None:
+        small, many = self.small, self.plan.many_partitions
+        loads = {
+            "100 KiB records": replace(
+                self.large, record_bytes=100 * KIB, partitions=1, connections=1
+            ),
+            "idempotent": replace(small, record_bytes=100, partitions=100, idempotent=True),
+            f"{many:,} partitions": replace(small, partitions=many),
+            "200 connections": replace(small, partitions=100, connections=200),
+            "lz4": replace(small, codec="lz4"),
+            "zstd": replace(small, codec="zstd", batch_bytes=MIB),
+        }
+        for name, load in loads.items():
+            self.turns.say(f" {name}")
+            self._add("Burst", name, load, trials.burst(self.turns, load), _NOT_BEHIND)
+
+    def synced(self) -> None:
+        load = replace(self.single, record_bytes=KIB, partitions=32, connections=32, in_flight=1)
+        entries = trials.burst(self.turns, load, synced=True)
+        self._add("Every write synced", "32 producers", load, entries, Target("requests_per_s", 3))
+
+    def sustained(self) -> None:
+        load = replace(self.large, total_bytes=4 * self.plan.hot_bytes)
+        turns = replace(self.turns, warm_ups=0, repeats=min(self.plan.repeats, 3))
+        entries = trials.sustained(turns, load)
+        self._add("Sustained", "until on disk", load, entries, Target("mb_per_s", 1.2, DISK_WRITE))
+        if burst := self._find("1 MiB batches"):
+            drained = self.results.scenarios[-1]
+            self.results.scenarios.extend(on_sata(burst, self.large.total_bytes, drained))
+
+    def read(self) -> None:
+        load, rate = replace(self.small, total_bytes=self.large.total_bytes), 20e6
+        entries = trials.tail_read(self.turns, load)
+        self._add("Read", "tail", load, entries, Target("mb_per_s", 1.5, LOOPBACK))
+        if self.turns.contenders[0].data_dir:
+            entries = trials.catch_up(self.turns, self.large, self.plan.hot_bytes, rate)
+            how = f"{self.large}, from disk; latency is of writers at {rate / 1e6:.0f} MB/s"
+            targets = Target("mb_per_s", 1, DISK_READ), Target("slowdown", 2)
+            self._add("Read", "catch-up", how, entries, *targets)
+
+    def latency(self) -> None:
+        top = self._find("16 KiB batches")
+        turns = replace(self.turns, warm_ups=0, repeats=min(self.plan.repeats, 3))
+        rates = top.entries if top else trials.burst(turns, self.small)
+        mb_per_s = rates[self.turns.contenders[-1].name].median("mb_per_s") / 2
+        entries = trials.latency(self.turns, self.small, mb_per_s * 1e6)
+        how = f"{mb_per_s:,.0f} MB/s offered, half of Kafka's top rate: {self.small}"
+        self._add("Latency", "produce to consume", how, entries, Target("p99_ms", 1 / 3))
+
+    def tools(self) -> None:
+        turns = replace(self.turns, warm_ups=0, repeats=min(self.plan.repeats, 3))
+        produced, consumed = perf_tools(turns, size_bytes := self.large.total_bytes)
+        how = f"{format_size(size_bytes)} of 1 KiB records, 4 partitions"
+        settings = f"{how}, {' '.join(PRODUCER_SETTINGS)}"
+        self._add("Kafka's own tools", "producer", settings, produced, _NOT_BEHIND)
+        self._add("Kafka's own tools", "consumer", how, consumed, _NOT_BEHIND)
+
+    def tables(self) -> None:
+        ours, table = self.everyone[0], tables.make_table(self.small.total_bytes)
+        how = f"{format_size(table.nbytes)} in {table.num_columns} columns of floats"
+        entries = tables.sending(ours, table, self.plan.repeats)
+        self._add("Tables", "writing", how, entries, Target("mb_per_s", 0.7))
+        entries = tables.second_epoch(ours, table, self.plan.hot_bytes)
+        self._add("Tables", "spilled, then read twice", how, entries, Target("disk_share", 0.01))
+
+    def start(self) -> None:
+        hot_bytes, repeats = self.plan.hot_bytes, 3 if self.plan.warm_ups else 1
+        entries = footprint.empty_starts(self.folder, hot_bytes, repeats)
+        targets = Target("ready_s", 1 / 4), Target("idle_mb", 1 / 4)
+        self._add("Start", "empty", "resident memory, outside the hot tier", entries, *targets)
+        load = replace(self.large, total_bytes=4 * hot_bytes)
+        entries = footprint.restarts(self.folder, hot_bytes, load, self.plan.repeats)
+        level = Target("ready_s", 1, within_spread=True)
+        self._add("Start", "again", "Headrace, after a clean stop", entries, level)

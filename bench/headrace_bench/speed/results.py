@@ -1,0 +1,109 @@
+"""What a run found, and what that comes to beside the targets."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from headrace_bench.machine import Machine
+
+OURS, PEER, CONTROL = "Headrace", "Kafka", "Kafka on /dev/shm"
+UNITS = {
+    "mb_per_s": "MB/s",
+    "requests_per_s": "requests/s",
+    "p50_ms": "p50 ms",
+    "p99_ms": "p99 ms",
+    "p999_ms": "p99.9 ms",
+    "cpu_s_per_gb": "CPU s/GB",
+    "slowdown": "times the p99 with no reader",
+    "ready_s": "s to ready",
+    "idle_mb": "MB idle",
+    "disk_share": "of it from disk",
+}
+_RATES = ("mb_per_s", "requests_per_s")
+_OF_THE_LIMIT = 0.8
+
+
+class Target(NamedTuple):
+    figure: str
+    ratio: float
+    """To the second contender: at least this for a rate, and at most this for anything else.
+    With one contender it is the figure itself."""
+    limit: str | None = None
+    """The machine's, most of which is as good as the ratio."""
+    within_spread: bool = False
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One contender's part in a scenario."""
+
+    durability: str = ""
+    max_unsynced: str = ""
+    runs: dict[str, list[float]] = field(default_factory=dict)
+    timeline: list[float] = field(default_factory=list)
+
+    def note(self, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            self.runs.setdefault(name, []).append(value)
+
+    def median(self, figure: str) -> float:
+        return statistics.median(self.runs[figure])
+
+
+@dataclass(frozen=True)
+class Scenario:
+    group: str
+    name: str
+    method: str
+    entries: dict[str, Entry]
+    source: str = "measured"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    scenario: str
+    figure: str
+    ratio: float
+    target: str
+    share_of_limit: float | None
+    holds: bool
+
+
+@dataclass(frozen=True)
+class Results:
+    machine: Machine
+    versions: dict[str, str]
+    hot_tier: str
+    hot_bytes: int
+    limits: dict[str, float]
+    """In MB/s."""
+    scenarios: list[Scenario] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
+
+    def add(self, scenario: Scenario, *targets: Target) -> None:
+        self.scenarios.append(scenario)
+        self.verdicts.extend(_judge(scenario, target, self.limits) for target in targets)
+
+    def groups(self) -> Iterator[tuple[str, list[Scenario]]]:
+        for group in dict.fromkeys(scenario.group for scenario in self.scenarios):
+            yield group, [scenario for scenario in self.scenarios if scenario.group == group]
+
+
+def _judge(scenario: Scenario, target: Target, limits: dict[str, float]) -> Verdict:
+    ours, *others = scenario.entries.values()
+    figure, is_rate = target.figure, target.figure in _RATES
+    theirs = others[0].runs.get(figure) if others and figure != "slowdown" else None
+    ratio = ours.median(figure) / (statistics.median(theirs) if theirs else 1)
+    holds = ratio >= target.ratio if is_rate else ratio <= target.ratio
+    words = f"{'at least' if is_rate else 'at most'} {target.ratio:.2g}"
+    if target.within_spread and theirs:
+        best, worst = (max, min) if is_rate else (min, max)
+        closest = best(ours.runs[figure]) / worst(theirs)
+        holds = closest >= target.ratio if is_rate else closest <= target.ratio
+        words += ", within the spread"
+    share = ours.median(figure) / limits[target.limit] if target.limit else None
+    if share is not None:
+        holds |= share >= _OF_THE_LIMIT
+        words += f", or {_OF_THE_LIMIT:.0%} of {target.limit}"
+    return Verdict(f"{scenario.group}: {scenario.name}", figure, ratio, words, share, holds)

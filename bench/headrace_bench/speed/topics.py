@@ -1,0 +1,98 @@
+"""A topic that is measured, on one broker or on a cluster."""
+
+import time
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import cycle
+from typing import NamedTuple
+
+from headrace.address import Endpoint
+from headrace.errors import Error
+from headrace.formats.batch import HEADER_BYTES
+from headrace_bench.speed.workload import Workload
+from headrace_bench.wire import LIST_OFFSETS, METADATA, Connection
+
+_LEAD_TIMEOUT_S = 600
+_POLL_S = 0.05
+
+
+class Lane(NamedTuple):
+    """One connection's share of a topic."""
+
+    address: str
+    partitions: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Topic:
+    name: str
+    leaders: Mapping[str, Sequence[int]]
+    """By address, the partitions that each broker leads."""
+
+    def lanes(self, count: int) -> list[Lane]:
+        """Deal the partitions out to connections, or the connections to partitions."""
+        total = sum(map(len, self.leaders.values()))
+        lanes = []
+        for address, led in self.leaders.items():
+            share = max(count * len(led) // total, 1)
+            lanes += [Lane(address, led[n % len(led) :: share]) for n in range(share)]
+        return lanes
+
+    def end_offsets(self) -> dict[int, int]:
+        """Leaves out the partitions that take no requests yet."""
+        ends: dict[int, int] = {}
+        for address, led in self.leaders.items():
+            wanted = [{"partition_index": index, "timestamp": -1} for index in led]
+            with Connection(address) as wire:
+                topics = [{"name": self.name, "partitions": wanted}]
+                found = wire.call(LIST_OFFSETS, 1, replica_id=-1, topics=topics).topics[0]
+            ends |= {p.partition_index: p.offset for p in found.partitions if not p.error_code}
+        return ends
+
+    def read_back(self, load: Workload) -> None:
+        """Raise unless it holds exactly one run of the load: in order, if from one writer."""
+        batches = [bytes(batch[HEADER_BYTES:]) for batch in load.batches]
+        one_writer = [batch for batch, _ in zip(cycle(batches), range(load.rounds))]
+        lanes = self.lanes(load.connections)
+        writers = Counter(index for lane in lanes for index in lane.partitions)
+        for address, led in self.leaders.items():
+            with Connection(address) as wire:
+                for index in led:
+                    found = wire.read_partition(self.name, index)
+                    stored = [bytes(batch[HEADER_BYTES:]) for _, batch in found]
+                    sent = one_writer * writers[index]
+                    if stored != sent and (writers[index] == 1 or sorted(stored) != sorted(sent)):
+                        raise Error(f"partition {index} of {self.name} is not what was written")
+
+
+@contextmanager
+def scratch_topic(
+    address: str, partitions: int, config: Mapping[str, str] | None = None
+) -> Iterator[Topic]:
+    name = f"headrace-bench-{uuid.uuid4().hex[:8]}"
+    with Connection(address) as wire:
+        wire.create_topic(name, partitions, config)
+    try:
+        deadline = time.monotonic() + _LEAD_TIMEOUT_S
+        while len((topic := find_topic(address, name)).end_offsets()) < partitions:
+            if time.monotonic() > deadline:
+                raise Error(f"the broker at {address} does not lead the new topic {name}")
+            time.sleep(_POLL_S)
+        yield topic
+    finally:
+        with Connection(address, timeout_s=_LEAD_TIMEOUT_S) as wire:
+            wire.delete_topic(name)
+
+
+def find_topic(address: str, name: str) -> Topic:
+    with Connection(address) as wire:
+        found = wire.call(METADATA, 4, topics=[{"name": name}], allow_auto_topic_creation=False)
+    brokers = {each.node_id: str(Endpoint(each.host, each.port)) for each in found.brokers}
+    leaders = defaultdict(list)
+    for partition in sorted(found.topics[0].partitions, key=lambda each: each.partition_index):
+        if partition.leader_id in brokers:
+            leaders[brokers[partition.leader_id]].append(partition.partition_index)
+    return Topic(name, leaders)

@@ -1,0 +1,143 @@
+"""The method of each kind of scenario. All brokers run throughout, and take turns."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+from headrace_bench.speed import drives
+from headrace_bench.speed.contenders import SYNC_EVERY_WRITE, Contender, settle
+from headrace_bench.speed.drives import Figures
+from headrace_bench.speed.results import UNITS, Entry
+from headrace_bench.speed.topics import Topic, scratch_topic
+from headrace_bench.speed.workload import Workload
+
+Entries = dict[str, Entry]
+
+
+@dataclass(frozen=True)
+class Turns:
+    contenders: Sequence[Contender]
+    warm_ups: int
+    repeats: int
+    say: Callable[[str], None]
+
+    def take(
+        self, trial: Callable[[Contender], Figures], needed_bytes: int = 0, *, synced: bool = False
+    ) -> Entries:
+        """Run a trial on each, in an order that alternates."""
+        entries = {each.name: each.entry(synced=synced) for each in self.contenders}
+        for turn in range(-self.warm_ups, self.repeats):
+            for contender in self.contenders[:: 1 if turn % 2 else -1]:
+                settle(self.contenders, needed_bytes)
+                figures = trial(contender)
+                name, value = next(iter(figures.items()))
+                label = "warm-up" if turn < 0 else f"run {turn + 1} of {self.repeats}"
+                self.say(f"  {label}: {contender.name}, {value:,.4g} {UNITS[name]}")
+                if turn >= 0:
+                    entries[contender.name].note(figures)
+        return entries
+
+    @contextmanager
+    def topics(
+        self, partitions: int, config: Mapping[str, str] | None = None
+    ) -> Iterator[dict[Contender, Topic]]:
+        with ExitStack() as stack:
+            yield {
+                each: stack.enter_context(scratch_topic(each.address, partitions, config))
+                for each in self.contenders
+            }
+
+
+def _write(contender: Contender, topic: Topic, load: Workload) -> tuple[drives.Written, Figures]:
+    """Its CPU time includes what the broker's own process goes on to do."""
+    before_s: list[float] = []
+    written = drives.write(topic, load, lambda: before_s.append(contender.cpu_s()))
+    contender.finish()
+    cpu_s_per_gb = (contender.cpu_s() - before_s[0]) / written.size_bytes * 1e9
+    return written, written.figures() | (
+        {"cpu_s_per_gb": cpu_s_per_gb} if contender.process else {}
+    )
+
+
+def burst(turns: Turns, load: Workload, *, synced: bool = False) -> Entries:
+    with turns.topics(load.partitions, SYNC_EVERY_WRITE if synced else None) as topics:
+        for topic in topics.values():
+            drives.write(topic, load)
+            topic.read_back(load)
+        return turns.take(
+            lambda each: _write(each, topics[each], load)[1], 2 * load.total_bytes, synced=synced
+        )
+
+
+def sustained(turns: Turns, load: Workload) -> Entries:
+    """The clock stops once it is all on disk."""
+    timelines = {}
+
+    def trial(contender: Contender) -> Figures:
+        with scratch_topic(contender.address, load.partitions) as topic:
+            written, figures = _write(contender, topic, load)
+            os.sync()
+            mb_per_s = written.size_bytes / (perf_counter() - written.started) / 1e6
+        timelines[contender.name] = written.timeline()
+        del figures["requests_per_s"]
+        return figures | {"mb_per_s": mb_per_s}
+
+    entries = turns.take(trial, load.total_bytes)
+    for name, entry in entries.items():
+        entry.timeline.extend(timelines[name])
+    return entries
+
+
+def tail_read(turns: Turns, load: Workload) -> Entries:
+    with turns.topics(load.partitions) as topics:
+
+        def trial(contender: Contender) -> Figures:
+            starts = topics[contender].end_offsets()
+            written = drives.write(topics[contender], load)
+            settle(turns.contenders)
+            before_s = contender.cpu_s()
+            figures = drives.read(topics[contender], load, starts)
+            cpu_s_per_gb = (contender.cpu_s() - before_s) / written.size_bytes * 1e9
+            return figures | ({"cpu_s_per_gb": cpu_s_per_gb} if contender.process else {})
+
+        return turns.take(trial)
+
+
+def catch_up(turns: Turns, load: Workload, hot_bytes: int, bytes_per_s: float) -> Entries:
+    """Read what has left the hot tier and the page cache, while writers keep to a rate."""
+    writing = Workload(total_bytes=int(60 * bytes_per_s), partitions=2, connections=2)
+    alone = replace(writing, total_bytes=int(bytes_per_s))
+    starts = dict.fromkeys(range(load.partitions), 0)
+    with (
+        turns.topics(load.partitions) as old,
+        turns.topics(writing.partitions) as new,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere,
+    ):
+        for topic in old.values():
+            drives.write(topic, load)
+            drives.write(topic, replace(load, total_bytes=hot_bytes * 5 // 4))
+
+        def trial(contender: Contender) -> Figures:
+            quiet = drives.offer(new[contender], alone, bytes_per_s, consumed=False)
+            contender.drop_cached_files()
+            settle(turns.contenders, load.total_bytes)
+            reading = elsewhere.submit(drives.read, old[contender], load, starts)
+            busy = drives.offer(
+                new[contender], writing, bytes_per_s, consumed=False, until=reading.done
+            )
+            return reading.result() | busy | {"slowdown": busy["p99_ms"] / quiet["p99_ms"]}
+
+        elsewhere.submit(drives.percentiles, [0]).result()  # So that it has started.
+        return turns.take(trial)
+
+
+def latency(turns: Turns, load: Workload, bytes_per_s: float) -> Entries:
+    with turns.topics(load.partitions) as topics:
+        return turns.take(
+            lambda each: drives.offer(topics[each], load, bytes_per_s, consumed=True),
+            load.total_bytes,
+        )

@@ -1,0 +1,126 @@
+"""That the benchmark measures what it says. How fast anything is, is not for a test to judge."""
+
+import json
+import re
+import signal
+import threading
+from dataclasses import asdict, replace
+
+import pytest
+
+import headrace
+from headrace.units import KIB, MIB
+from headrace_bench.machine import describe_machine
+from headrace_bench.speed import drives
+from headrace_bench.speed.contest import PARTS, Plan, compare
+from headrace_bench.speed.html_report import render
+from headrace_bench.speed.report import print_results
+from headrace_bench.speed.results import Entry, Results, Scenario, Target
+from headrace_bench.speed.topics import Topic, scratch_topic
+from headrace_bench.speed.workload import Workload
+from tests.support import records
+from tests.support.commands import fails
+
+LOAD = Workload(total_bytes=2 * MIB)
+TINY = Plan(16 * MIB, warm_ups=0, repeats=2, many_partitions=20, has_control=False)
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        LOAD,
+        replace(
+            LOAD, partitions=130, connections=2, idempotent=True, codec="lz4", total_bytes=9 * MIB
+        ),
+        replace(LOAD, partitions=3, connections=6, batch_bytes=0, total_bytes=100 * KIB),
+    ],
+    ids=str,
+)
+def test_reading_back_notices_one_batch_too_many(broker, wire, load):
+    with scratch_topic(broker.address, load.partitions) as topic:
+        written = drives.write(topic, load)
+        assert 0.8 * load.total_bytes < written.size_bytes <= load.total_bytes
+        topic.read_back(load)
+        records.produce(wire, topic.name, load.batches[load.rounds % 7], partition=2)
+        with pytest.raises(headrace.Error, match="partition 2"):
+            topic.read_back(load)
+
+
+def test_a_refused_batch_is_not_counted(broker):
+    with pytest.raises(headrace.Error, match="error code 3"):
+        drives.write(Topic("absent", {broker.address: [0]}), LOAD)
+
+
+def test_a_cluster_is_written_at_its_leaders():
+    lanes = Topic("t", {"a": [0, 2, 4, 6], "b": [1, 3]}).lanes(3)
+    assert lanes == [("a", [0, 4]), ("a", [2, 6]), ("b", [1, 3])]
+
+
+def test_a_stall_counts_against_every_batch_that_it_delays(start):
+    """A closed loop would send nothing meanwhile, and would see one slow request a connection."""
+    broker = start()
+    with scratch_topic(broker.address, LOAD.partitions) as topic:
+        waking = threading.Timer(1, broker.process.send_signal, [signal.SIGCONT])
+
+        def stall():
+            if not waking.ident:
+                broker.process.send_signal(signal.SIGSTOP)
+                waking.start()
+            return False
+
+        figures = drives.offer(topic, LOAD, 4 * LOAD.total_bytes, consumed=True, until=stall)
+    assert figures["p50_ms"] > 750
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "target", "holds"),
+    [
+        ([30], [10], Target("mb_per_s", 3), True),
+        ([29], [10], Target("mb_per_s", 3, "loopback"), False),
+        ([80], [70], Target("mb_per_s", 3, "loopback"), True),
+        ([8, 9, 10], [10, 11, 12], Target("mb_per_s", 1, within_spread=True), True),
+        ([7, 8, 9], [10, 11, 12], Target("mb_per_s", 1, within_spread=True), False),
+        ([1], [4], Target("p99_ms", 1 / 3), True),
+        ([2], [4], Target("p99_ms", 1 / 3), False),
+        ([3], [9], Target("slowdown", 2), False),
+    ],
+)
+def test_a_target_holds_only_as_stated(ours, theirs, target, holds):
+    results = Results(describe_machine(), {}, "", 0, {"loopback": 100})
+    entries = {"a": Entry(runs={target.figure: ours}), "b": Entry(runs={target.figure: theirs})}
+    results.add(Scenario("", "", "", entries), target)
+    assert results.verdicts[0].holds == holds
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.usefixtures("kafka_jars")
+def test_every_part_runs_on_both_brokers_in_turns(tmp_path, capsys):
+    said = []
+    results = compare(TINY._replace(repeats=1), tmp_path, said.append)
+    assert [line.lower() for line in said if line.lower() in PARTS] == list(PARTS)
+    turns = [line.split()[1] for line in said if "warm-up" in line]
+    assert turns[:4] == ["Kafka,", "Headrace,", "Headrace,", "Kafka,"]
+    first = results.scenarios[0].entries
+    assert results.verdicts[0].ratio == first["Headrace"].median("mb_per_s") / first[
+        "Kafka"
+    ].median("mb_per_s")
+    print_results(results)
+    text, page = capsys.readouterr().out, render(results)
+    for words in ("hot, emulated", "max_unsynced", "disk, synced", "445 MB/s (modelled)", "4.4.0"):
+        assert words in text
+        assert words in page
+    assert not re.search(r"<script|src=|href=|url\(", page)
+    assert json.loads(json.dumps(asdict(results)))["limits"]["disk write"] > 0
+
+
+def test_any_running_broker_can_be_measured_and_is_left_as_it_was(start, tmp_path):
+    broker = start()
+    results = compare(TINY.only(["burst", "read", "start"]), tmp_path, print, broker.address)
+    assert [group for group, _ in results.groups()] == ["Burst", "Read"]
+    assert not results.verdicts
+    assert headrace.Admin(broker.address).list_topics() == []
+
+
+def test_a_mistake_is_named_before_anything_runs(tmp_path):
+    assert "did you mean 'burst'" in fails("bench", "broker", "--only", "bust")
+    assert "cannot write" in fails("bench", "broker", "--report", tmp_path / "no" / "r.html")

@@ -229,6 +229,8 @@ class Consumer:
                 return self._record(message)
             if error.code() == KafkaError._PARTITION_EOF:
                 self._ended.add(place)
+            elif error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED and self._group is None:
+                pass  # librdkafka insists on a group, and looks for it even if it is never used.
             elif error.code() != KafkaError._MAX_POLL_EXCEEDED:  # After that it joins again.
                 raise self._explain(error, place[0] or "")
             timeout_s = 0

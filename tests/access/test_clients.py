@@ -135,7 +135,11 @@ def test_kafkas_tools_make_a_user_who_can_then_write(secure, ca, by_password, to
     tool("ConsoleProducer", "--command-config", jo, f"--topic {topic}", text="hello\n")
     assert values(secure, topic, by_password) == [b"hello"]
     with pytest.raises(headrace.AccessDenied, match=topic):
-        values(secure, topic, Credentials("jo", "pw", ca_file=ca.file))
+        values(secure, topic, jo := Credentials("jo", "pw", ca_file=ca.file))
+    reading = f"--add --allow-principal User:jo --operation Read --topic {topic}"
+    tool("AclCommand", "--command-config", carrier, reading)
+    with headrace.Consumer(secure.address, topic, idle_timeout=1, credentials=jo) as alone:
+        assert [record.value for record in alone] == [b"hello"], "it needs no right to any group"
 
 
 @pytest.mark.parametrize("transport", ["local", "network"])

@@ -7,8 +7,8 @@ from enum import IntEnum
 
 from headrace.errors import Error
 
-_WARNINGS_PER_MINUTE = 100
-_warned: dict[int, set[str]] = {}
+_WARNINGS_PER_MINUTE = _HOSTS_PER_MINUTE = 30
+_warned: dict[int, dict[str | None, set[str]]] = {}
 
 
 class Code(IntEnum):
@@ -111,11 +111,17 @@ class SyncFailed(Error):
     """A sync failed, so the page cache no longer says what is on disk. The broker must stop."""
 
 
-def warn_seldom(message: str) -> None:
-    """Log what clients can cause as often as they like, but not over and over."""
+def warn_seldom(message: str, *, by: str | None = None) -> None:
+    """Log what clients can cause as often as they like, but not over and over.
+
+    What a host can word in many ways comes `by` it, and takes only from that host's allowance.
+    """
     if (minute := int(time.monotonic() // 60)) not in _warned:
         _warned.clear()
-    said = _warned.setdefault(minute, set())
+    sources = _warned.setdefault(minute, {None: set()})
+    if by not in sources and len(sources) > _HOSTS_PER_MINUTE:
+        return
+    said = sources.setdefault(by, set())
     if message not in said and len(said) < _WARNINGS_PER_MINUTE:
         said.add(message)
         logging.getLogger(__name__).warning("%s", message)

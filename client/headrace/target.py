@@ -124,9 +124,9 @@ def _exchange(connection: socket.socket, request: bytes) -> bytes:
 
 def _not_a_broker(endpoint: Endpoint) -> Error:
     return BrokerUnavailable(
-        f"{endpoint} is not a Headrace broker's Kafka port, or it wants TLS or a certificate that "
-        f"it trusts; give the port that `headrace serve` prints ({DEFAULT_PORT} by default), "
-        "or set HEADRACE_CA_FILE and HEADRACE_CERT_FILE"
+        f"{endpoint} is not a Headrace broker's Kafka port, or is at its max_connections, or "
+        "wants TLS or a certificate that it trusts; give the port that `headrace serve` prints "
+        f"({DEFAULT_PORT} by default), or set HEADRACE_CA_FILE and HEADRACE_CERT_FILE"
     )
 
 

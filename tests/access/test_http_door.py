@@ -3,6 +3,8 @@
 import json
 import socket
 import uuid
+from contextlib import closing
+from http.client import HTTPConnection
 
 import msgspec
 import pytest
@@ -19,6 +21,7 @@ from tests.support.tables import numbered
 
 TOPIC, GROUP, CLUSTER = Resource.TOPIC, Resource.GROUP, Resource.CLUSTER
 SNAPSHOT = "topics/{name}/snapshots/{snapshot:[^/]+}"
+BACKUP = ("GET", "backup")
 NEEDS = {
     ("GET", "broker"): [(Op.DESCRIBE, CLUSTER)],
     ("GET", "topics"): [(Op.DESCRIBE, TOPIC)],
@@ -87,7 +90,14 @@ def test_a_stranger_is_served_nothing(guarded, call, tally):
     tally(refusals=len(ROUTES) * len(strangers))
 
 
-@pytest.mark.parametrize("route", ROUTES, ids=" ".join)
+def test_a_backup_takes_more_than_every_right(root, call):
+    user = new_user(root)
+    grant(root, *(acl(user.user, Op.ALL, resource, "*") for resource in (TOPIC, GROUP, CLUSTER)))
+    assert call(*BACKUP, basic(user.user, user.password)) == 403
+    assert call(*BACKUP, basic(ROOT.user, ROOT.password)) == 200
+
+
+@pytest.mark.parametrize("route", [each for each in ROUTES if each != BACKUP], ids=" ".join)
 def test_a_route_needs_each_of_its_rights_and_no_more(root, topic, call, route):
     def status(rights):
         user = new_user(root)
@@ -153,6 +163,17 @@ def test_a_malformed_request_is_not_quoted_in_the_log(guarded):
             connection.sendall(b"GET /ready HTTP/1.1\r\n" + line + b"\r\n")
             assert b" 400 " in connection.recv(100)
     assert "secret-" not in guarded.log
+
+
+def test_a_request_that_is_under_way_ends_with_its_user(guarded, root):
+    user = new_user(root)
+    assert ask(guarded, "GET", "/api/v1/topics", None, basic(user.user, user.password))[0] == 200
+    with closing(HTTPConnection("127.0.0.1", guarded.http_port)) as connection:
+        headers = basic(user.user, user.password) | {"Content-Length": "1"}
+        connection.request("GET", "/api/v1/topics", None, headers)
+        new_user(root, user.user)
+        connection.send(b" ")
+        assert connection.getresponse().status == 401
 
 
 def test_no_name_becomes_a_path(start, tmp_path):

@@ -1,5 +1,6 @@
 """Every Kafka API, with no credentials, with wrong ones, and with each right alone."""
 
+import os
 from contextlib import ExitStack
 from itertools import product
 
@@ -11,10 +12,11 @@ from headrace_bench.brokers.kafka import Kafka
 from headrace_bench.brokers.process import free_ports
 from headrace_bench.wire import Connection, encode_request
 from headrace_broker.access.acls import DENY, PREFIXED, Op, Resource
+from headrace_broker.access.scram import Mechanism
 from tests.access.requests import DENIALS, FOR_STRANGERS, VERSIONS, requests_about
 from tests.support.access import ROOT, acl, grant, log_in, logged_in, new_user
 from tests.support.apis import Api, Transactor, commit, create_topic, error_codes
-from tests.support.commands import eventually
+from tests.support.commands import eventually, succeeds
 from tests.support.records import batch_of, fetch, produce
 
 LISTINGS = {Api.ListGroups, Api.ListTransactions, Api.DescribeCluster}
@@ -101,7 +103,21 @@ def test_a_user_with_no_rights_is_denied_everything(guarded, root, topic, reques
     tally(requests=len(requests))
 
 
+def test_plain_takes_the_password_that_was_set_last(guarded, root):
+    user, salted = new_user(root), Mechanism.SHA512.salted(b"secret-new", b"salt", 4096)
+    keys = {"mechanism": 2, "iterations": 4096, "salt": b"salt", "salted_password": salted}
+    root.call(
+        Api.AlterUserScramCredentials, 0, deletions=[], upsertions=[{"name": user.user, **keys}]
+    )
+    for password, code in {user.password: 58, "secret-new": 0}.items():
+        with Connection(guarded.address) as wire:
+            assert log_in(wire, user.user, password).error_code == code
+
+
 def test_a_stranger_cannot_tell_which_users_exist(guarded):
+    as_root = os.environ | {"HEADRACE_USER": ROOT.user, "HEADRACE_PASSWORD": ROOT.password}
+    succeeds("user", "add", "ada", "--broker", guarded.address, input="secret-1", env=as_root)
+
     def challenge(user):
         with Connection(guarded.address) as wire:
             wire.call(Api.SaslHandshake, 1, mechanism="SCRAM-SHA-512")
@@ -113,7 +129,7 @@ def test_a_stranger_cannot_tell_which_users_exist(guarded):
             return log_in(wire, user, "secret-wrong")
 
     assert challenge("nobody") == challenge("nobody") != challenge("no one")
-    assert list(map(len, challenge("nobody"))) == list(map(len, challenge("root")))
+    assert len({tuple(map(len, challenge(user))) for user in ("nobody", "root", "ada")}) == 1
     assert refusal("nobody") == refusal("root")
 
 

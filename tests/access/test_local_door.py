@@ -59,7 +59,7 @@ def test_a_reader_maps_only_what_it_may_read(guarded, root, topic):
     user = reader_of(root, topic)
     with closing(Local(door_for(guarded, user, topic))) as local:
         assert local.read(mine).blocks[0].leased
-        with pytest.raises(headrace.AccessDenied, match="no right to read"):
+        with pytest.raises(headrace.AccessDenied, match=r"no right to read on topic '\(hidden"):
             local.read(theirs)
         grant(root, acl(user.user, Op.READ, Resource.TOPIC, topic, permission=DENY))
         with pytest.raises(headrace.AccessDenied):
@@ -94,6 +94,20 @@ def test_a_file_that_was_handed_out_never_shows_what_its_reader_may_not_see(guar
             assert MARK.to_bytes(8, "little")[2:] not in os.pread(fd, 1 << 24, 0)
     finally:
         os.close(fd)
+
+
+@pytest.mark.parametrize("message", [b"\x81\xa1x" + b"\x91" * 2000 + b"\0", b"\x81\xa1\xff\0", b""])
+def test_nonsense_closes_that_connection_alone(guarded, root, topic, message):
+    read, user = publish(guarded, topic, numbered(9)), reader_of(root, topic)
+    door = door_for(guarded, user, topic)
+    for greeting in (b"", feed.framed(door)):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(door.socket)
+            size = len(message).to_bytes(8, "little")
+            connection.sendall(greeting + size + message + feed.padding(len(message)))
+            assert connection.recv(1) == b""
+    with closing(Local(door)) as local:
+        assert local.read(read).blocks
 
 
 def test_a_stream_logs_in_again_after_a_restart(start, tmp_path):

@@ -14,8 +14,8 @@ import pytest
 
 import headrace
 from headrace.formats import feed
-from headrace_bench.wire import FETCH, METADATA, Connection, encode_request
-from tests.support.access import GUARDED, ROOT, add_root, ask, logged_in
+from headrace_bench.wire import FETCH, METADATA, PRODUCE, Connection, encode_request, produce_fields
+from tests.support.access import GUARDED, ROOT, add_root, ask, basic, logged_in
 from tests.support.commands import eventually
 from tests.support.records import batch_of, fetch, fetch_fields, produce
 from tests.support.tables import numbered, publish, read_table
@@ -154,6 +154,34 @@ def test_strangers_cannot_lock_users_out_or_send_much(start, connect, tmp_path):
         strangers[-1].sendall(MIB.to_bytes(4))
         assert strangers[-1].recv(1) == b""
         assert "before a login" in broker.log
+
+
+def test_guesses_that_hang_up_leave_nothing_waiting(start, tmp_path):
+    add_root(tmp_path / "broker")
+    broker = start(**GUARDED)
+    before_mib, padding = private_mib(broker), "".join(f"X{n}: {'x' * 8000}\r\n" for n in range(8))
+    for number in range(1000):
+        with socket.create_connection(("127.0.0.1", broker.http_port)) as connection:
+            login = basic(f"user{number}", "wrong")["Authorization"]
+            head = f"GET /api/v1/topics HTTP/1.1\r\nHost: localhost\r\nAuthorization: {login}\r\n"
+            connection.sendall(f"{head}{padding}\r\n".encode())
+        if not number % 10:
+            ask(broker, "GET", "/ready")
+    with logged_in(broker.address, ROOT):
+        assert private_mib(broker) - before_mib < 48
+
+
+def test_one_padded_request_closes_nobody_else(start):
+    broker = start(max_buffered="16MiB")
+    with Connection(broker.address) as slow, Connection(broker.address) as large:
+        slow.create_topic("t", 1)
+        request = encode_request(PRODUCE, 9, **produce_fields("t", 0, batch_of(bytes(900_000))))
+        slow.socket.sendall(request[:-1])
+        padded = encode_request(METADATA, 1, topics=[])[4:] + bytes(2 * MIB)
+        large.socket.sendall(len(padded).to_bytes(4) + padded)
+        assert large.read_frame()
+        slow.socket.sendall(request[-1:])
+        assert slow.read_frame()
 
 
 def test_an_idle_connection_is_closed_but_not_one_that_waits_for_the_broker(start, connect):

@@ -44,6 +44,11 @@ class Caller:
         if not self.may(operation, resource, name):
             raise self.denial(operation, resource, name)
 
+    def require_by_id(self, operation: Op, topic: str) -> None:
+        """As `require`, for whoever has given a topic's id, and may not learn its name."""
+        if not self.may(operation, Resource.TOPIC, topic):
+            raise self.denial(operation, Resource.TOPIC, topic if self.sees(topic) else "(hidden)")
+
     def denial(self, operation: Op, resource: Resource, name: str = CLUSTER_NAME) -> Refused:
         verb, kind = (each.name.lower().replace("_", " ") for each in (operation, resource))
         what = "the cluster" if resource is Resource.CLUSTER else f"{kind} {name[:_MAX_NAME]!r}"

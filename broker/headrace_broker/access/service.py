@@ -13,6 +13,7 @@ import msgspec
 from headrace.passwords import ITERATIONS, SALT_BYTES
 from headrace_broker.access.acls import Acl, Acls, Op, Resource
 from headrace_broker.access.callers import ANYONE, Caller, User
+from headrace_broker.access.passwords import Passwords
 from headrace_broker.access.rules import Rules, load_rules, store_acls, store_users
 from headrace_broker.access.scram import Keys, Mechanism, wrong_credentials
 from headrace_broker.cluster.metadata import MetadataStore
@@ -37,9 +38,7 @@ class Access:
         self._logs = logs
         self._lasting_secret = metadata.secret()
         self._secret = secrets.token_bytes()
-        self._checked: dict[Keys, bytes] = {}
-        """A keyed hash of each password that has fitted, since HTTP sends it with every request."""
-        self._checking = asyncio.Lock()
+        self._passwords = Passwords(logs.storage.threads.work)
         self._changing = asyncio.Lock()
 
     def user(self, name: str, host: str, *, by_password: bool) -> User:
@@ -70,12 +69,10 @@ class Access:
         return self.user(name, host, by_password=True)
 
     async def log_in(self, name: str, password: bytes, host: str) -> User:
-        keys, hashed = self.keys_of(name), self._mac(password)
-        if not hmac.compare_digest(self._checked.get(keys, b""), hashed):
-            async with self._checking:  # So that guessing can take one thread at most.
-                if not await self._logs.storage.threads.work(partial(keys.fit, password)):
-                    raise wrong_credentials()
-            self._checked[keys] = hashed
+        """It is checked against the keys that were set last."""
+        keys = self.keys_of(name)
+        if not await self._passwords.fit(keys, password, user=name, host=host):
+            raise wrong_credentials()
         return self.proven(name, keys, host)
 
     def ticket(self, caller: Caller) -> bytes:
@@ -91,16 +88,13 @@ class Access:
         seal, claim = ticket[:_MAC_BYTES], ticket[_MAC_BYTES:]
         try:
             name, host, by_password = msgspec.msgpack.decode(claim, type=tuple[str, str, bool])
-        except (msgspec.DecodeError, UnicodeError):
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
             return None
         user = self.user(name, host, by_password=by_password)
         return user if hmac.compare_digest(seal, self._seal(claim, user)) else None
 
     def _seal(self, claim: bytes, user: User) -> bytes:
-        return self._mac(msgspec.msgpack.encode((claim, user.keys)))
-
-    def _mac(self, data: bytes) -> bytes:
-        return hmac.digest(self._secret, data, "sha256")
+        return hmac.digest(self._secret, msgspec.msgpack.encode((claim, user.keys)), "sha256")
 
     def lets_see(self, name: str, host: str, topic: str) -> bool:
         """For a group's member, who may not be connected."""
@@ -113,12 +107,14 @@ class Access:
     ) -> None:
         async with self._changing:
             users = dict(self.rules.users)
-            keys = tuple(edit({each.mechanism: each for each in users.pop(name, ())}))
+            old = users.pop(name, ())
+            keys = tuple(edit({each.mechanism: each for each in old}))
             if keys and len(users) >= MAX_USERS:
                 raise over_limit("limit on users", MAX_USERS)
             rules = self.rules._replace(users=users | ({name: keys} if keys else {}))
             await self._adopt(rules, partial(store_users, self._metadata, {name: keys}))
-            self._checked.clear()
+            for each in old:
+                self._passwords.forget(each)
             log.info("%s user %r", "set the password of" if keys else "removed", name)
 
     async def change_acls(self, acls: Collection[Acl], *, present: bool) -> None:

@@ -16,7 +16,7 @@ from headrace.formats.batch import (
 from headrace.formats.feed import INLINE, Answer, Place, Range, Read
 from headrace.formats.kernel import list_records
 from headrace.units import MIB
-from headrace_broker.access.acls import Op, Resource
+from headrace_broker.access.acls import Op
 from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Gone, Refused
@@ -78,9 +78,9 @@ class Delivery:
 
     async def _fill(self, node: Node, caller: Caller, read: Read, lease: bool) -> None:
         topic = node.topics.with_id(read.topic_id)
-        caller.require(Op.READ, Resource.TOPIC, topic.name)
+        caller.require_by_id(Op.READ, topic.name)
         max_bytes = node.gate.answer_bytes(MAX_ANSWER_BYTES)
-        copied = await self._gather(topic, read, lease and not read.query.decode, max_bytes)
+        copied = await self._gather(topic, caller, read, lease and not read.query.decode, max_bytes)
         if copied and not read.query.decode:
             batches = [(read.ranges[number], data) for number, data in copied.items()]
             extract = partial(_extract, batches, read.query, max_bytes)
@@ -91,7 +91,7 @@ class Delivery:
                 del self._blocks[left_out[0] :]
 
     async def _gather(
-        self, topic: Topic, read: Read, lease: bool, max_bytes: int
+        self, topic: Topic, caller: Caller, read: Read, lease: bool, max_bytes: int
     ) -> dict[int, memoryview]:
         """Return the batches that were copied, by their place in the answer."""
         copied, read_bytes = {}, 0
@@ -100,6 +100,7 @@ class Delivery:
                 break
             try:
                 batches = await read_block(topic, block, promote=lease)
+                caller.require_by_id(Op.READ, topic.name)  # It may have lost the right meanwhile.
             except Refused:
                 if not number:
                     raise

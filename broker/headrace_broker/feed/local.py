@@ -7,6 +7,7 @@ of which is answered before the next is read.
 
 import asyncio
 import errno
+import logging
 import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -19,12 +20,15 @@ import msgspec
 from headrace.formats import feed
 from headrace.units import KIB
 from headrace_broker.access.callers import Caller
+from headrace_broker.errors import SyncFailed
 from headrace_broker.feed.delivery import Delivery
 from headrace_broker.net.gate import Held, Visit
 from headrace_broker.node import Node
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
+_MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 _MAX_GREETING_BYTES = 16 * KIB
 _CHUNK_BYTES = 256 * KIB
 
@@ -58,7 +62,7 @@ async def serve_local(node: Node, listener: socket.socket) -> None:
 
 async def _serve(node: Node, connection: socket.socket, visit: Visit) -> None:
     try:
-        with connection, suppress(OSError, EOFError, msgspec.DecodeError, UnicodeError):
+        with connection, suppress(OSError, EOFError, *_MALFORMED):
             door = await _next(connection, visit, feed.LocalDoor, _MAX_GREETING_BYTES)
             # Hanging up sends the trainer to HTTP, for a new ticket or for the reason.
             if caller := node.access.holder_of(door.ticket):
@@ -67,6 +71,10 @@ async def _serve(node: Node, connection: socket.socket, visit: Visit) -> None:
                 while caller.is_current:
                     read = await _next(connection, visit, feed.Read, feed.MAX_REQUEST_BYTES)
                     await _answer(node, caller, read, connection, visit)
+    except (SyncFailed, AssertionError):
+        raise
+    except Exception:
+        log.exception("closing a local trainer's connection after a bug")
     finally:
         visit.leave()
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, cast
 from headrace.units import KIB
 from headrace_broker.errors import Refused, SyncFailed, warn_seldom
 from headrace_broker.kafka.apis import api_versions, produce, sasl_authenticate
-from headrace_broker.kafka.bounds import Malformed
+from headrace_broker.kafka.bounds import MAX_ELEMENTS, Malformed
 from headrace_broker.kafka.inbox import Inbox
 from headrace_broker.kafka.messages import Body, Peer, decode_request
 from headrace_broker.kafka.outbox import Outbox
@@ -33,8 +33,8 @@ _RESPONSE_HEADER = struct.Struct(">ii").pack
 _FLEXIBLE_RESPONSE_HEADER = struct.Struct(">iix").pack
 _MIN_REQUEST_BYTES = 10
 _MAX_STRANGERS_FRAME_BYTES = 16 * KIB
-_DECODED_BYTES_PER_BYTE = 8
-"""Roughly what a request costs as Python objects."""
+_MAX_OBJECTS_BYTES = 100 * MAX_ELEMENTS
+"""Roughly the most that a request costs as Python objects, beyond its bytes."""
 
 
 class Advertised(NamedTuple):
@@ -158,7 +158,7 @@ class Connection(asyncio.BufferedProtocol):
                 return False
             if peer.login and peer.login.is_bare:
                 inbox.advance()
-                self._start(self._answer_token(bytes(frame)), False)
+                self._start(self._answer_token(bytes(frame)), True)
                 break
             if len(frame) < _MIN_REQUEST_BYTES:
                 raise Malformed("a request is shorter than its header")
@@ -196,7 +196,7 @@ class Connection(asyncio.BufferedProtocol):
             tagged = request.flexible and api is not api_versions.API
             answer = partial(api.handle, self._node, request)
             self._start(self._respond(answer, correlation_id, tagged), api.may_park)
-            self._visit.hold(Held.WORKING, len(frame) * _DECODED_BYTES_PER_BYTE)
+            self._visit.hold(Held.WORKING, len(frame) + min(8 * len(frame), _MAX_OBJECTS_BYTES))
         elif api is api_versions.API:
             body = b"".join(api_versions.refuse_version())
             acks += (_header(len(body), correlation_id, False), body)
@@ -271,7 +271,9 @@ class Connection(asyncio.BufferedProtocol):
 
     def _fail(self, error: Exception) -> None:
         if isinstance(error, Malformed | Refused | produce.Unacknowledged):
-            warn_seldom(f"closing the connection from {self._peer.address}: {error}")
+            warn_seldom(
+                f"closing the connection from {self._peer.address}: {error}", by=self._peer.address
+            )
             self.close()
             return
         self.close()

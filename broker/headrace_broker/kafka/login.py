@@ -4,12 +4,12 @@ import asyncio
 from functools import partial
 
 from headrace_broker.access.callers import Caller
+from headrace_broker.access.passwords import PAUSE_S
 from headrace_broker.access.scram import Exchange, Mechanism, wrong_credentials
 from headrace_broker.access.service import Access
 from headrace_broker.errors import Code, Refused
 
 MECHANISMS = {"PLAIN": None} | {each.sasl_name: each for each in Mechanism}
-_FAILURE_DELAY_S = 0.1
 
 
 class Login:
@@ -33,7 +33,7 @@ class Login:
                 return self._exchange.challenge.encode(), None
             return exchange.finish(token), access.proven(exchange.user, exchange.keys, self._host)
         except Refused:
-            await asyncio.sleep(_FAILURE_DELAY_S)
+            await asyncio.sleep(PAUSE_S)
             raise
 
 

@@ -136,6 +136,8 @@ class Gate:
             holders.pop(visit, None)
         if is_holder:
             holders[visit] = None
+        if self.held_bytes <= self._max_bytes or sum(held) > self._max_bytes:
+            return  # Closing all the others would not make room for one that is too large alone.
         while self.held_bytes > self._max_bytes and len(holders) > 1:
             limit = format_size(self._max_bytes)
             warn_seldom(f"closing stuck connections, which hold over {limit} (max_buffered)")
@@ -170,7 +172,7 @@ async def attach(
         await loop.connect_accepted_socket(lambda: protocol, connection, ssl=tls)
     except OSError as error:
         if reason := getattr(error, "reason", None):
-            warn_seldom(f"the TLS handshake with {host} failed: {reason}")
+            warn_seldom(f"the TLS handshake with {host} failed: {reason}", by=host)
         visit.leave()
         connection.close()
 

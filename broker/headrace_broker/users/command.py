@@ -13,7 +13,7 @@ from headrace.cli.output import print_json, print_table, printable
 from headrace.errors import InvalidArgument, did_you_mean
 from headrace.names import check_user_name
 from headrace.passwords import encode_password
-from headrace_broker.access.acls import CLUSTER_NAME, Resource
+from headrace_broker.access.acls import ALLOW, CLUSTER_NAME, Resource
 from headrace_broker.users.registers import Register, open_register
 from headrace_broker.users.rights import RIGHTS, describe, make_acls
 
@@ -57,9 +57,13 @@ def password(name: Name, broker: Broker = DEFAULT_ADDRESS, data_dir: Folder = No
 
 @app.command()
 def remove(name: Name, broker: Broker = DEFAULT_ADDRESS, data_dir: Folder = None) -> None:
-    """Remove a user's password and ACLs, and end their sessions."""
+    """Remove a user's password and rights, and end their sessions. Denials stay."""
     with open_register(broker, data_dir) as register:
-        acls = [acl for acl in register.acls() if acl.principal == f"User:{name}"]
+        acls = [
+            acl
+            for acl in register.acls()
+            if (acl.principal, acl.permission) == (f"User:{name}", ALLOW)
+        ]
         if not ((has_password := name in register.users()) or acls):
             raise _no_such_user(name, register)
         register.change_acls(acls, present=False)

@@ -93,7 +93,14 @@ class _Running:
 
     def set_password(self, name: str, password: bytes) -> None:
         kinds = [kafka.ScramCredentialInfo(kafka.ScramMechanism(m), ITERATIONS) for m in Mechanism]
-        self._alter([kafka.UserScramCredentialUpsertion(name, kind, password) for kind in kinds])
+        self._alter(
+            [
+                kafka.UserScramCredentialUpsertion(
+                    name, kind, password, secrets.token_bytes(SALT_BYTES)
+                )
+                for kind in kinds
+            ]
+        )
 
     def remove_password(self, name: str) -> None:
         kinds = map(kafka.ScramMechanism, self.users()[name])

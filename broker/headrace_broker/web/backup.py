@@ -26,6 +26,8 @@ async def download(call: Call) -> web.StreamResponse:
         await response.prepare(call.request)
         try:
             while (chunk := await work(partial(next, chunks, None))) is not None:
+                if not call.caller.is_current:
+                    call.visit.abort()
                 call.visit.has_stirred = True
                 await response.write(chunk)
         except ConnectionError:

@@ -43,8 +43,10 @@ class Call:
     def topic(self, operation: Op, which: str | UUID) -> Topic:
         """Return a topic that the caller has this right on. Without it, none is said to exist."""
         topics = self.node.topics
-        name = which if isinstance(which, str) else topics.with_id(which).name
-        self.caller.require(operation, Resource.TOPIC, name)
+        if isinstance(which, UUID):
+            self.caller.require_by_id(operation, (topic := topics.with_id(which)).name)
+            return topic
+        self.caller.require(operation, Resource.TOPIC, name := which)
         if name not in topics.by_name:
             missing = topic_not_found(name, filter(self.caller.sees, topics.by_name))
             raise Refused(Code.UNKNOWN_TOPIC_OR_PARTITION, str(missing))

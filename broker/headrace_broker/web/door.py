@@ -3,6 +3,7 @@
 A failure is a JSON object whose `error` names the cause.
 """
 
+import asyncio
 import socket
 from base64 import b64decode
 from contextlib import suppress
@@ -20,6 +21,7 @@ from headrace.errors import InvalidArgument
 from headrace.formats.feed import MAX_REQUEST_BYTES
 from headrace.units import format_size
 from headrace_broker.access.callers import Caller
+from headrace_broker.access.scram import wrong_credentials
 from headrace_broker.access.service import Access
 from headrace_broker.errors import Code, Refused, warn_seldom
 from headrace_broker.feed.delivery import http_status
@@ -99,13 +101,18 @@ class Door:
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
         feed, line = self._feed, _line_of(request)
+        line.login = asyncio.current_task()
         try:
             caller = await _identify(feed.node.access, request.headers.get("Authorization"), line)
         except Refused as refusal:
-            warn_seldom(f"refusing a request from {line.host}: {refusal}")
+            warn_seldom(f"refusing a request from {line.host}: {refusal}", by=line.host)
             raise
+        finally:
+            line.login = None
         line.visit.welcome()
         body = await request.read()
+        if not caller.is_current:
+            raise wrong_credentials()
         line.visit.is_busy = True
         return await route(Call(feed, caller, request, body, line.visit))
 

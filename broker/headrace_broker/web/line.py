@@ -1,7 +1,7 @@
 """One HTTP connection, as the gate sees it. aiohttp's own protocol does the rest."""
 
 import asyncio
-from typing import cast
+from typing import Any, cast
 
 from headrace_broker.net.gate import Held, Visit, host_of
 
@@ -9,6 +9,8 @@ from headrace_broker.net.gate import Held, Visit, host_of
 class Line(asyncio.Protocol):
     def __init__(self, inner: asyncio.Protocol, visit: Visit) -> None:
         self.visit = visit
+        self.login: asyncio.Task[Any] | None = None
+        """A request that is waiting for its password to be checked."""
         self._inner = inner
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -19,6 +21,8 @@ class Line(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.visit.leave()
+        if self.login:
+            self.login.cancel()
         self._inner.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:

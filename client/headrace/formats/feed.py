@@ -65,7 +65,7 @@ class Opened(msgspec.Struct):
 class Follow(msgspec.Struct):
     """Ask for a link of a chain of snapshots. Whoever asks first makes it, for all who follow."""
 
-    chain: str
+    chain: Annotated[str, msgspec.Meta(max_length=256)]
     number: _Count
     after: Snapshot
     wait_ms: _Count

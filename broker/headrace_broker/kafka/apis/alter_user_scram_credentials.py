@@ -48,7 +48,7 @@ def _edited(changes: Sequence[Any], had: Mapping[Mechanism, Keys]) -> list[Keys]
             keys[mechanism] = _keys(mechanism, change)
         elif keys.pop(mechanism, None) is None:
             raise Refused(Code.RESOURCE_NOT_FOUND, "the user has no such credential")
-    return [keys[mechanism] for mechanism in sorted(keys)]
+    return sorted(keys.values(), key=lambda each: each in had.values())  # The newest go first.
 
 
 def _keys(mechanism: Mechanism, change: Any) -> Keys:

@@ -25,8 +25,8 @@ async def _delete(node: Node, caller: Caller, name: str | None, id: UUID | None)
             raise Refused(Code.INVALID_REQUEST, "give either a topic's name or its id")
         named = node.topics.with_id(id).name if name is None else name
         if not caller.may(Op.DELETE, Resource.CLUSTER):
-            if name is None and not caller.sees(named):  # The usual message would name it.
-                raise Refused(Code.TOPIC_AUTHORIZATION_FAILED, "the topic is hidden from this user")
+            if name is None:
+                caller.require_by_id(Op.DELETE, named)
             caller.require(Op.DELETE, Resource.TOPIC, named)
         topic = node.topics.named(named)
         await node.topics.delete(topic)

@@ -2,7 +2,7 @@
 
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 
 from headrace.formats.batch import HEADER_BYTES, assemble, build_batch, read_header
@@ -77,6 +77,10 @@ class Workload:
         """How many batches each connection sends to each of its partitions."""
         pairs = max(self.partitions, self.connections)
         return max(self.total_bytes // self.plain_bytes // pairs, 1)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Another process makes the batches again."""
+        return asdict(self)
 
     def __str__(self) -> str:
         batches = "singly" if self.records_per_batch == 1 else f"in {format_size(self.batch_bytes)}"

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 INPUTS := pyproject.toml constraints.txt client/headrace/formats/_kernel.c
 
-.PHONY: demo test lint format faults fuzz kill-rounds soak compat bench-broker bench-loader bench-share gpu-check volcano-check constraints
+.PHONY: demo test lint format faults fuzz kill-rounds soak dax-check compat bench-broker bench-loader bench-share gpu-check volcano-check constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/headrace demo
@@ -30,6 +30,11 @@ faults: $(VENV)/.dev
 # kill -9 under idempotent and transactional load, many more times than `test` does it.
 kill-rounds: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/faults/test_kill_rounds.py --rounds 200
+
+# Power cuts on a DAX mount, in QEMU. Needs Debian 12 with qemu-system-x86, cpio and libpmem1. It
+# downloads a kernel and busybox-static, unless DAX_PACKAGES names a folder with their .deb files.
+dax-check: $(VENV)/.dev
+	$(BIN)/python -m pytest tests/faults/dax -m dax --no-skips $(ARGS)
 
 # Twenty minutes of mixed load, or SOAK_MINUTES, with memory and descriptors watched.
 soak: $(VENV)/.dev

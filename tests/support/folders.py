@@ -178,7 +178,8 @@ class Writer:
             self.partitions[partition].roll()
 
     def spill(self):
-        run(self._logs.storage.migrator.spill_round())
+        (migrator := self._logs.storage.migrator).when_spilled(lambda: None)
+        run(migrator.spill_round())
         run(self._logs.tidy(now_ms=0))
 
     def stop(self):

@@ -41,4 +41,4 @@ class Headrace(BrokerProcess):
             return web.get_json("broker")
 
     def wait_until_spilled(self) -> None:
-        self.wait_for(lambda: self.report()["unsynced_bytes"] == 0, "finish spilling")
+        self.wait_for(lambda: self.report()["unspilled_bytes"] == 0, "finish spilling")

@@ -104,7 +104,7 @@ async def _run(
             await load_coordinators(node)
             await _serve(await Feed.open(node), door, kafka, tls, stopping)
             try:
-                await node.storage.flush()
+                await node.storage.spill_all()
                 await node.logs.checkpoint()
             except (Stalled, OSError) as error:
                 raise Error(

@@ -35,7 +35,7 @@ async def cut(node: Node) -> AsyncIterator[Iterator[bytearray]]:
                     if segment.summary.end_offset
                 }
                 created_ms, topics = now_ms(), len(node.topics.by_name)
-                await storage.flush()
+                await storage.spill_all()
                 files = await work(partial(_link, storage.layout.root, sizes, links))
             except OSError as error:
                 cause = (

@@ -103,7 +103,7 @@ class Topics:
     async def sync(self, ids: Iterable[UUID]) -> None:
         """Wait until all that some topics have by now is on disk. Raises `Stalled`."""
         partitions = (p for id in ids if id in self._by_id for p in self._by_id[id].partitions)
-        if not all(each.is_spilled(each.end_offset) for each in partitions):
+        if not all(each.is_durable(each.end_offset) for each in partitions):
             await self._logs.storage.flush()
 
     def check_new(
@@ -192,7 +192,7 @@ class Topics:
             raise Refused(Code.POLICY_VIOLATION, "the topic's cleanup.policy does not delete")
         if not 0 <= end_offset <= partition.high_watermark:
             raise Refused(Code.OFFSET_OUT_OF_RANGE, f"the end is at {partition.high_watermark}")
-        if not partition.is_spilled(end_offset):
+        if not partition.is_durable(end_offset):
             await self._logs.storage.make_safe()  # A log must not start beyond what a cut leaves.
         async with self._changing:
             if end_offset > partition.start_offset:

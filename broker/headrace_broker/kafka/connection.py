@@ -261,6 +261,7 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.write(acks)
             if not self._held:
                 self._migrator.on_failure.discard(self.close)
+            if not self._held and (self._inbox or self._ended or not self._reading):
                 # Not now: the migrator's other callbacks must not be overtaken.
                 asyncio.get_running_loop().call_soon(self._serve)
 

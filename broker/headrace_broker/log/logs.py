@@ -152,7 +152,7 @@ class Logs:
                     segment.draft = None
 
     async def checkpoint(self) -> None:
-        """Leave nothing for the next start to replay or scan. Storage must have been flushed."""
+        """Leave nothing for the next start to replay or scan. All must have been spilled."""
         for partition in self.partitions:
             active = partition.segments[-1]
             if active.summary.size_bytes > active.saved_bytes:

@@ -104,10 +104,10 @@ class Partition:
     def max_timestamp(self) -> int:
         return max(segment.summary.max_timestamp for segment in self.segments)
 
-    def is_spilled(self, end_offset: int) -> bool:
-        """Say whether the segments that have offsets below this are wholly on disk."""
+    def is_durable(self, end_offset: int) -> bool:
+        """Say whether the segments that have offsets below this would survive a power cut."""
         channel = self.segments[self._number_at(end_offset - 1)].channel
-        return channel.spilled_bytes == channel.size_bytes  # They are spilled in order.
+        return channel.durable_bytes == channel.size_bytes  # They become so in order.
 
     def append(self, batch: memoryview, checked: Checked) -> int:
         """Append a client's checked batch, unless it is a retry, and return its base offset.

@@ -1,5 +1,7 @@
 """Whether a produced batch may enter the log. Nothing that is refused here has been stored."""
 
+import mmap
+import threading
 from collections.abc import Sequence
 from time import time
 from typing import NamedTuple
@@ -23,6 +25,16 @@ _QUICK_TABLES = 64
 _QUICK_RECORDS = 4096
 _BROKERS_BITS = batches.LOG_APPEND_TIME_BIT | batches.DELETE_HORIZON_BIT
 _SCRATCH = memoryview(bytearray(256 * KIB))
+
+
+class _Scratch(threading.local):
+    """Fresh pages cost half as much again as decompressing into them."""
+
+    def __init__(self) -> None:
+        self.space = memoryview(mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE))
+
+
+_THREADS_SCRATCH = _Scratch()
 
 
 class Table(NamedTuple):
@@ -154,7 +166,10 @@ def _decompressed(codec: int, data: memoryview, quickly: bool) -> memoryview:
     if not codec:
         return data
     if not quickly:
-        return decompress(codec, data)
+        try:
+            return decompress_into(codec, data, _THREADS_SCRATCH.space)
+        except DoesNotFit:
+            return decompress(codec, data)
     if len(data) > _QUICK_COMPRESSED_BYTES:
         raise WouldBlock
     try:

@@ -1,11 +1,12 @@
 """`MixChannel`: one append-only range of bytes, in a disk file and in hot blocks.
 
-    0                                   spilled_bytes        size_bytes
-    |------------- file ----------------|
-             |-block-|        |-block-|--block--|---block---|
+    0                     spilled_bytes   durable_bytes   size_bytes
+    |------------- file --------|--- journal ---|
+             |-block-|      |-block-|--block--|-----block-----|
 
 Invariants:
-- The bytes below `spilled_bytes` can be read from the file and survive a power cut.
+- The bytes below `durable_bytes` survive a power cut.
+- The bytes below `spilled_bytes` can also be read from the file.
 - The bytes from there on are all in blocks. Blocks below it are a cache, and may have gaps.
 - An append never spans blocks, and a block is whole in the file before it is given up.
 
@@ -45,6 +46,7 @@ class MixChannel:
         self.id = id
         self.path = path
         self.size_bytes = size_bytes
+        self.durable_bytes = size_bytes
         self.spilled_bytes = size_bytes
         self.sealed = False
         self.dropped = False
@@ -140,11 +142,12 @@ class MixChannel:
             return self._blocks[index]
         return None
 
-    def unspilled(self) -> list[memoryview]:
-        """Return the bytes that are not on disk. These views stay valid until they are."""
+    def unspilled(self, position: int, end_position: int) -> list[memoryview]:
+        """Return bytes that are not in the file. These views stay valid until they are."""
         return [
-            block.read(max(block.position, self.spilled_bytes), self.size_bytes)
-            for block in self._blocks_after(self.spilled_bytes)
+            block.read(max(block.position, position), end_position)
+            for block in self._blocks_after(position)
+            if block.position < end_position
         ]
 
     def mark_spilled(self, end_position: int) -> None:

@@ -13,6 +13,8 @@ from headrace.mapping import address_of
 from headrace_broker.errors import SyncFailed
 from headrace_broker.tiers.device import PAGE_BYTES
 
+_MAX_IOVECS = 1024
+
 
 class LocalDisk:
     def __init__(self) -> None:
@@ -20,9 +22,13 @@ class LocalDisk:
 
     def write(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
         with opened(path, os.O_WRONLY | os.O_CREAT) as fd:
-            for part in parts:
-                _write_all(fd, part, position)
-                position += len(part)
+            for start in range(0, len(parts), _MAX_IOVECS):
+                group = parts[start : start + _MAX_IOVECS]
+                written = os.pwritev(fd, group, position)
+                for part in group:
+                    if written < len(part):
+                        _write_all(fd, part[written:], position + written)
+                    written, position = max(written - len(part), 0), position + len(part)
 
     def write_bulk(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
         if self._direct_flag:

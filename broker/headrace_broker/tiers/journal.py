@@ -1,7 +1,7 @@
 """The journal: one file whose sync stands in for syncing thousands.
 
 An entry says that a channel is durable up to the end of the entry's data. Small tails travel in the
-entry, so their own files need no sync. Bytes that were synced in their own file get an empty entry.
+entry, so their own files can wait. Bytes that were synced in their own file get an empty entry.
 A floor says that a partition's channels below a base offset are deleted. A seal says that they are
 whole in their own files, and that compaction may have changed those, so older entries are void.
 
@@ -115,11 +115,10 @@ class Journal:
 
     def commit(self, entries: Iterable[Entry]) -> None:
         assert self._path is not None
-        data = memoryview(b"".join(map(_encode, entries)))
-        if data:
-            self._disk.write(self._path, self.size_bytes, [data])
+        if parts := [part for entry in entries for part in (_head_of(entry), *entry.parts)]:
+            self._disk.write(self._path, self.size_bytes, parts)
             self._disk.sync(self._path)
-            self.size_bytes += len(data)
+            self.size_bytes += sum(map(len, parts))
 
     def drop_older(self) -> None:
         for path in self._files():
@@ -128,7 +127,10 @@ class Journal:
         self._disk.sync(self._folder)
 
 
-def _encode(entry: Entry) -> bytes:
-    (topic_id, *place), position, parts = entry
-    data = b"".join(parts)
-    return sealed(_HEAD.pack(topic_id.bytes, *place, position, len(data), crc32c(data))) + data
+def _head_of(entry: Entry) -> memoryview:
+    (topic_id, partition, base_offset), position, parts = entry
+    size_bytes = crc = 0
+    for part in parts:
+        size_bytes, crc = size_bytes + len(part), crc32c(part, crc)
+    head = _HEAD.pack(topic_id.bytes, partition, base_offset, position, size_bytes, crc)
+    return memoryview(sealed(head))

@@ -1,27 +1,34 @@
 """The migrator: decides when hot bytes go to disk, and frees their blocks once they are there.
 
-A *round* takes all that has been appended so far. It is written in slices, so that blocks come free
-and throttled producers go on while the rest is still on its way.
+A *round* makes durable all that has been appended so far: large runs in their own files, and small
+ones in the journal. It is written in slices, so that throttled producers go on while the rest is
+still on its way. What went to the journal is copied to its own file between rounds. Nobody is
+promised anything by that, so under load it waits until the pool needs the blocks.
 """
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from time import monotonic
 
 from headrace.units import MIB
 from headrace_broker.tiers.backlog import Backlog
 from headrace_broker.tiers.channel import MixChannel
 from headrace_broker.tiers.pool import Backpressure
+from headrace_broker.tiers.slices import slices
 from headrace_broker.tiers.space import Space
-from headrace_broker.tiers.spill import Piece
+from headrace_broker.tiers.spill import Piece, Route, route_of
 from headrace_broker.tiers.threads import Offload
 
 log = logging.getLogger(__name__)
 
 SLICE_BYTES = 32 * MIB
+_MAX_UNCOPIED_BYTES = 512 * MIB
+"""Bounds what recovery has to replay."""
+_COPIES_PER_SLICE = 256
 _TICK_S = 0.05
 _RETRY_S = 0.5
 
@@ -50,9 +57,20 @@ class Migrator:
         self._slice_bytes = min(SLICE_BYTES, pool_bytes // 4)
         self._dirty: dict[MixChannel, None] = {}
         self._dirty_bytes = 0
+        self._uncopied: dict[MixChannel, int] = {}
+        """By channel, how many bytes are in the journal and not in its file."""
+        self._uncopied_bytes = 0
+        self._max_uncopied_bytes = min(_MAX_UNCOPIED_BYTES, pool_bytes // 2)
+        self._copy_at = 0.0
+        self._needs_blocks = False
         self._next_round: list[Callable[[], None]] = []
+        self._after_copying: list[Callable[[], None]] = []
         self._has_work = asyncio.Event()
         self._urgent = asyncio.Event()
+
+    @property
+    def unspilled_bytes(self) -> int:
+        return self.backlog.size_bytes + self._uncopied_bytes
 
     def admit(self) -> None:
         if self.failure or not self.backlog.admits(monotonic()):
@@ -67,17 +85,23 @@ class Migrator:
         if self._dirty_bytes >= self._slice_bytes // 2:
             self._urgent.set()
 
-    def hurry(self) -> None:
+    def hurry(self, *, needs_blocks: bool) -> None:
         """Start the next round without waiting for the tick."""
-        if self._dirty:
+        self._needs_blocks |= needs_blocks and self.backlog.admits(monotonic())
+        if self._dirty or (self._uncopied and self._needs_blocks):
             self._urgent.set()
 
     def when_durable(self, callback: Callable[[], None]) -> None:
         """Call back once all that is appended by now is durable. Callbacks keep their order."""
         self.waits += 1
+        if not self._next_round:
+            self._has_work.set()
+            self._urgent.set()
         self._next_round.append(callback)
-        self._has_work.set()
-        self._urgent.set()
+
+    def when_spilled(self, callback: Callable[[], None]) -> None:
+        """As `when_durable`, and not before it can all be read from its own files."""
+        self.when_durable(partial(self._after_copying.append, callback))
 
     async def run(self) -> None:
         while True:
@@ -98,6 +122,8 @@ class Migrator:
             self._note_room(await self._offload(self._space.measure))
 
     def _note_room(self, room_bytes: int) -> None:
+        if room_bytes > 0:  # What is not copied yet is as good as there, but soon frees as much.
+            room_bytes = max(room_bytes - self._uncopied_bytes, 1)
         if room_bytes <= 0 < self.backlog.room_bytes:
             log.error("the disk is full (min_free_disk); refusing producers until there is room")
         elif self.backlog.room_bytes <= 0 < room_bytes:
@@ -105,18 +131,29 @@ class Migrator:
         self.backlog.room_bytes = room_bytes
 
     async def spill_round(self) -> None:
-        """Make all that is appended by now durable. Rounds must not overlap."""
+        """Make all that is appended by now durable, and copy what is due. Calls must not overlap."""
         self._has_work.clear()
         self._urgent.clear()
+        await self._make_durable()
+        if self._uncopied and self._is_copying_due():
+            await self._copy()
+        while self._after_copying:
+            self._after_copying.pop(0)()
+        if self._uncopied:
+            self._has_work.set()
+            if self._is_copying_due():
+                self._urgent.set()
+        else:
+            self._needs_blocks, self._copy_at = False, monotonic() + self._tick_s
+
+    async def _make_durable(self) -> None:
         callbacks, self._next_round = self._next_round, []
-        slices = list(_slices(self._dirty, self._slice_bytes))
+        work = list(slices(((each, route_of(each)) for each in self._dirty), self._slice_bytes))
         unsynced_bytes, self._dirty, self._dirty_bytes = self._dirty_bytes, {}, 0
         self.backlog.begin_spill()
-        for pieces in slices:
+        for pieces in work:
             elapsed_s = await self._write(pieces)
-            for piece in pieces:
-                piece.channel.mark_spilled(piece.position + piece.size_bytes)
-            size_bytes = sum(piece.size_bytes for piece in pieces)
+            size_bytes = sum(map(self._note_written, pieces))
             unsynced_bytes -= size_bytes
             self.backlog.synced(size_bytes, elapsed_s=elapsed_s)
             self._on_progress()
@@ -124,6 +161,45 @@ class Migrator:
         self._on_progress()
         for callback in callbacks:
             callback()
+
+    def _is_copying_due(self) -> bool:
+        is_busy = self._dirty_bytes >= self._slice_bytes // 4
+        return (
+            bool(self._after_copying)
+            or self._needs_blocks
+            or self._uncopied_bytes >= min(self._max_uncopied_bytes, self.backlog.room_bytes)
+            or (monotonic() >= self._copy_at and not is_busy)
+        )
+
+    async def _copy(self) -> None:
+        """Copy a slice, and more only if somebody waits for all or the journal holds too much."""
+        self._needs_blocks = False
+        while self._uncopied:
+            channels = list(islice(self._uncopied, _COPIES_PER_SLICE))
+            for channel in (each for each in channels if each.dropped):
+                self._uncopied_bytes -= self._uncopied.pop(channel)
+            pieces = next(slices(((each, Route.COPY) for each in channels), self._slice_bytes), [])
+            await self._write(pieces)
+            for piece in pieces:
+                self._note_written(piece)
+            self._on_progress()
+            if not self._after_copying and self._uncopied_bytes < self._max_uncopied_bytes:
+                return
+
+    def _note_written(self, piece: Piece) -> int:
+        """Return how many bytes it has made durable."""
+        channel, end = piece.channel, piece.end_position
+        gained_bytes = max(end - channel.durable_bytes, 0)
+        channel.durable_bytes += gained_bytes
+        if piece.route is not Route.JOURNAL:
+            channel.mark_spilled(end)
+        uncopied_bytes = channel.durable_bytes - channel.spilled_bytes
+        self._uncopied_bytes += uncopied_bytes - self._uncopied.get(channel, 0)
+        if uncopied_bytes:
+            self._uncopied[channel] = uncopied_bytes
+        else:
+            self._uncopied.pop(channel, None)
+        return gained_bytes
 
     async def _write(self, pieces: list[Piece]) -> float:
         """Write a slice, for as long as that takes: its bytes are safe in their blocks."""
@@ -143,26 +219,3 @@ class Migrator:
                     log.info("spilling works again")
                 self.failure = None
                 return monotonic() - started
-
-
-def _slices(channels: Iterable[MixChannel], slice_bytes: int) -> Iterator[list[Piece]]:
-    """Cut the channels' unspilled bytes into slices, in order and at block boundaries."""
-    pieces: list[Piece] = []
-    room = slice_bytes
-    for channel in channels:
-        if channel.dropped:
-            continue
-        position = channel.spilled_bytes
-        parts: list[memoryview] = []
-        for part in channel.unspilled():
-            if room <= 0:
-                if parts:
-                    pieces.append(Piece(channel, position, parts, sum(map(len, parts)), False))
-                    position += pieces[-1].size_bytes
-                yield pieces
-                pieces, parts, room = [], [], slice_bytes
-            parts.append(part)
-            room -= len(part)
-        pieces.append(Piece(channel, position, parts, sum(map(len, parts)), channel.sealed))
-    if pieces:
-        yield pieces

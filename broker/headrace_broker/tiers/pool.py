@@ -26,6 +26,7 @@ MIN_POOL_BYTES = 4 * MIB
 BLOCK_SUFFIX = ".block"
 _SLACK_BYTES = 8 * KIB
 """Lets a block of some MiB hold as many of Kafka's largest default batches."""
+_SMALL_BLOCK_BYTES = (32 * KIB, 128 * KIB, 256 * KIB)
 _MAX_BLOCK_BYTES = 8 * MIB
 _MAX_STOCK = 32
 _PROBES_PER_LEASE = 3
@@ -291,4 +292,4 @@ class Pool:
 
 def _block_sizes(pool_bytes: int) -> list[int]:
     largest = min(pool_bytes // 16 // MIB * MIB, _MAX_BLOCK_BYTES)
-    return sorted({32 * KIB, 256 * KIB, MIB + _SLACK_BYTES, max(largest, MIB) + _SLACK_BYTES})
+    return sorted({*_SMALL_BLOCK_BYTES, MIB + _SLACK_BYTES, max(largest, MIB) + _SLACK_BYTES})

@@ -7,6 +7,7 @@ Invariants, on which recovery relies:
 """
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -24,15 +25,35 @@ JOURNAL_BYTES = 64 * MIB
 _CHECKPOINT_SYNCS_PER_WRITE = 32
 
 
+class Route(Enum):
+    JOURNAL = auto()
+    """Make them durable in the journal alone."""
+    COPY = auto()
+    """Put in the channel's file what the journal has made durable already."""
+    FILE = auto()
+    """Write and sync the channel's file."""
+
+
+def route_of(channel: MixChannel) -> Route:
+    """Return the cheapest way to make a channel's newest bytes durable."""
+    is_bulk = channel.size_bytes - channel.durable_bytes >= BULK_BYTES
+    return Route.FILE if is_bulk or channel.sealed else Route.JOURNAL
+
+
 class Piece(NamedTuple):
     """Consecutive bytes of one channel, on their way to disk."""
 
     channel: MixChannel
+    route: Route
     position: int
     parts: Sequence[memoryview]
     size_bytes: int
-    last: bool
+    last: bool = False
     """Whether the channel is sealed and ends with this piece."""
+
+    @property
+    def end_position(self) -> int:
+        return self.position + self.size_bytes
 
 
 class Spill:
@@ -45,9 +66,9 @@ class Spill:
         """Per partition, its floor, seal and newest durable end: what a new journal repeats."""
         self._unnamed: set[Path] = set()
         """Files whose names a power cut could take."""
-        self._unsynced: dict[MixChannel, None] = {}
-        """Channels with bytes that only the current journal file makes durable."""
-        self._owed: dict[MixChannel, None] | None = None
+        self._unsynced: dict[MixChannel, int] = {}
+        """By channel, the end of the bytes that only the current journal file makes durable."""
+        self._owed: dict[MixChannel, int] | None = None
         """During a checkpoint, those that still rely on an older journal file."""
         self._remember(durable)
 
@@ -56,28 +77,30 @@ class Spill:
         return self._journal.size_bytes
 
     def write(self, pieces: Sequence[Piece]) -> None:
-        """Make the pieces durable: copy, sync, record."""
+        """Take each piece by its route: copy, sync, record."""
         entries = []
         to_sync = []
-        for channel, position, parts, size_bytes, last in pieces:
+        for channel, route, position, parts, size_bytes, last in pieces:
             if channel.dropped:
+                continue
+            end = position + size_bytes
+            if route is Route.JOURNAL:
+                self._unsynced[channel] = end
+                entries.append(Entry(channel.id, position, parts))
                 continue
             if position == 0:
                 self._disk.make_folder(channel.path.parent)
                 self._unnamed.add(channel.path)
             bulk = size_bytes >= BULK_BYTES
             (self._disk.write_bulk if bulk else self._disk.write)(channel.path, position, parts)
-            if last:
-                self._sync(channel)  # Now, since the next piece may create its successor.
-            elif bulk:
-                to_sync.append(channel)
-            else:
-                self._unsynced[channel] = None
-                entries.append(Entry(channel.id, position, parts))
-                continue
-            entries.append(Entry(channel.id, position + size_bytes))
-        for channel in to_sync:
-            self._sync(channel)
+            if route is Route.FILE:
+                entries.append(Entry(channel.id, end))
+                if last:
+                    self._sync(channel, end)  # Now, since the next piece may create its successor.
+                else:
+                    to_sync.append((channel, end))
+        for channel, end in to_sync:
+            self._sync(channel, end)
         self._commit(entries)
         self._advance_checkpoint(_CHECKPOINT_SYNCS_PER_WRITE)
 
@@ -95,7 +118,7 @@ class Spill:
         self._facts = {key: fact for key, fact in self._facts.items() if key[0] != topic_id}
 
     def checkpoint(self) -> None:
-        """Sync every file and leave a journal with no data in it."""
+        """Sync every file. If all is spilled, that leaves a journal with no data in it."""
         self._begin_checkpoint()
         self._advance_checkpoint(None)
 
@@ -110,14 +133,15 @@ class Spill:
                 return
             self._begin_checkpoint()
             assert self._owed is not None
-        for channel in list(islice(self._owed, max_syncs)):
-            self._sync(channel)
+        copied = (c for c, end in self._owed.items() if c.spilled_bytes >= end or c.dropped)
+        for channel in list(islice(copied, max_syncs)):
+            self._sync(channel, channel.spilled_bytes)
         if not self._owed:
             self._journal.commit(self._facts.values())
             self._journal.drop_older()
             self._owed = None
 
-    def _sync(self, channel: MixChannel) -> None:
+    def _sync(self, channel: MixChannel, file_bytes: int) -> None:
         path = channel.path
         if not channel.dropped:
             self._disk.sync(path)
@@ -125,9 +149,9 @@ class Spill:
                 self._disk.sync(path.parent)
                 self._disk.sync(path.parent.parent)
         self._unnamed.discard(path)
-        self._unsynced.pop(channel, None)
-        if self._owed:
-            self._owed.pop(channel, None)
+        for ends in (self._unsynced, self._owed or {}):
+            if channel.dropped or ends.get(channel, 0) <= file_bytes:
+                ends.pop(channel, None)
 
     def _commit(self, entries: Sequence[Entry]) -> None:
         self._journal.commit(entries)

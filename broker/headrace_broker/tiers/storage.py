@@ -67,7 +67,7 @@ class Storage:
         )
 
     def _is_spilling(self) -> bool:
-        return self.migrator.backlog.size_bytes > 0
+        return self.migrator.unspilled_bytes > 0
 
     def channel(self, id: ChannelId, size_bytes: int) -> MixChannel:
         path = self.layout.segment(id)
@@ -127,7 +127,7 @@ class Storage:
                     if self.pool.is_cramped
                     else "the hot tier is full and the disk is not keeping up"
                 )
-            self.migrator.hurry()
+            self.migrator.hurry(needs_blocks=not self.pool.expects_blocks)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_S):
                     await self._progress.wait()
@@ -150,11 +150,18 @@ class Storage:
 
     async def flush(self) -> None:
         """Wait until all that has been appended is durable on disk. Raises `Stalled`."""
-        durable = asyncio.Event()
-        self.migrator.when_durable(durable.set)
-        while not durable.is_set():
+        await self._wait(self.migrator.when_durable)
+
+    async def spill_all(self) -> None:
+        """As `flush`, and until it can all be read from its own files."""
+        await self._wait(self.migrator.when_spilled)
+
+    async def _wait(self, when: Callable[[Callable[[], None]], None]) -> None:
+        done = asyncio.Event()
+        when(done.set)
+        while not done.is_set():
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_S):
-                    await durable.wait()
+                    await done.wait()
             if failure := self.migrator.failure:
                 raise Stalled(f"the disk refuses writes: {failure.strerror}")

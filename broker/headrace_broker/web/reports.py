@@ -19,6 +19,7 @@ def broker_report(node: Node) -> dict[str, Any]:
         "durability": node.settings.durability,
         "promise": node.promise,
         "unsynced_bytes": node.storage.migrator.backlog.size_bytes,
+        "unspilled_bytes": node.storage.migrator.unspilled_bytes,
         "hot_tier": {
             "kind": node.hot_kind,
             "size_bytes": pool.size_bytes,

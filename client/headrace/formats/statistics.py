@@ -31,6 +31,10 @@ def describe(block: pa.RecordBatch) -> bytes:
 
 
 def _bounds(array: pa.Array) -> tuple[float, float]:
+    if _is_number(array.type) and len(array) and not array.null_count:
+        values = array.to_numpy()  # NumPy is many times as fast, but does not pass over NaN.
+        if not isnan(low := float(values.min())):
+            return low, float(values.max())
     if not (_is_number(array.type) or _is_time(array.type) or _is_text(array.type)):
         return _UNKNOWN
     least, greatest = pc.min_max(array).values()

@@ -34,6 +34,7 @@ _SMALL = {
     "tiers.space.RESERVE_BYTES": 8 * KIB,
     "tiers.space._STEP_BYTES": 8 * KIB,
     "tiers.space._KEPT_FOR_DELETING_BYTES": 0,
+    "tiers.migrator._COPIES_PER_SLICE": 2,
     "tiers.migrator._RETRY_S": 0.01,
     "tiers.storage._POLL_S": 0.02,
     "log.logs.UNSAVED_BYTES": 4 * KIB,

@@ -1,0 +1,31 @@
+"""Cutting what is to be written into slices, so that one write keeps nobody waiting for long."""
+
+from collections.abc import Iterable, Iterator
+
+from headrace_broker.tiers.channel import MixChannel
+from headrace_broker.tiers.spill import Piece, Route
+
+
+def slices(work: Iterable[tuple[MixChannel, Route]], slice_bytes: int) -> Iterator[list[Piece]]:
+    """Cut the bytes that each channel's route takes, in order and at block boundaries."""
+    pieces: list[Piece] = []
+    room = slice_bytes
+    for channel, route in work:
+        if channel.dropped:
+            continue
+        position = channel.durable_bytes if route is Route.JOURNAL else channel.spilled_bytes
+        end = channel.durable_bytes if route is Route.COPY else channel.size_bytes
+        parts: list[memoryview] = []
+        for part in channel.unspilled(position, end):
+            if room <= 0:
+                if parts:
+                    pieces.append(Piece(channel, route, position, parts, sum(map(len, parts))))
+                    position = pieces[-1].end_position
+                yield pieces
+                pieces, parts, room = [], [], slice_bytes
+            parts.append(part)
+            room -= len(part)
+        last = channel.sealed and route is Route.FILE
+        pieces.append(Piece(channel, route, position, parts, end - position, last))
+    if pieces:
+        yield pieces

@@ -119,9 +119,9 @@ async def test_a_full_disk_refuses_writes_and_loses_none(storage):
 
 def test_no_write_is_admitted_while_an_older_one_is_overdue():
     backlog = Backlog(1.0)
-    backlog.add(10, now=100.0)
+    backlog.begin_waiting(now=100.0)
     backlog.begin_spill()
-    backlog.add(10, now=100.6)
+    backlog.begin_waiting(now=100.6)
     assert backlog.admits(100.9)
     assert not backlog.admits(101.0)
     backlog.end_spill(dropped_bytes=0)
@@ -132,11 +132,11 @@ def test_no_write_is_admitted_while_an_older_one_is_overdue():
 def test_the_backlog_is_held_to_what_the_disk_can_sync_in_time():
     backlog = Backlog(1.0)
     for _ in range(50):
-        backlog.add(10 * MIB, now=0)
+        backlog.size_bytes += 10 * MIB
         backlog.synced(10 * MIB, elapsed_s=1.0)
-    backlog.add(5 * MIB, now=0)
+    backlog.size_bytes += 5 * MIB
     assert backlog.admits(0)
-    backlog.add(5 * MIB, now=0)
+    backlog.size_bytes += 5 * MIB
     assert not backlog.admits(0)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from headrace.checksum import crc32c
 from headrace.formats import kernel_twin
 from headrace.formats.batch import HEADER_BYTES, stamp
-from tests.support.records import batch_of
+from tests.support.records import altered, batch_of
 
 values = st.lists(st.binary(max_size=200), min_size=1, max_size=5)
 edits = st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), max_size=3)
@@ -50,6 +50,32 @@ def outcome(function, *arguments):
         return function(*arguments)
     except ValueError as error:
         return str(error)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"base_offset": 1},
+        {"magic": 1},
+        {"attributes": 0x100},
+        {"last_offset_delta": 0},
+        {"record_count": 3, "last_offset_delta": 2},
+        {"max_timestamp": 4},
+        {"base_timestamp": 6, "max_timestamp": 6},
+        {"producer_id": 0},
+    ],
+    ids=str,
+)
+def test_a_batch_with_anything_to_refuse_or_correct_is_not_plain(kernel, change):
+    batch = batch_of(b"a", b"b", timestamp=5)
+    assert kernel.is_plain_batch(batch, 5.0, crc32c)
+    assert not kernel.is_plain_batch(memoryview(altered(batch, **change)), 5.0, crc32c)
+
+
+def test_nor_is_a_table_or_a_damaged_batch(kernel):
+    batch = batch_of(b"value", timestamp=5)
+    for other in (batch_of(b"\xff" * 4, timestamp=5), edited(batch, [(-3, 0)]), batch[:-1]):
+        assert not kernel.is_plain_batch(other, 5.0, crc32c)
 
 
 def test_records_are_listed_and_arrow_values_counted(kernel):

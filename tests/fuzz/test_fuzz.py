@@ -46,7 +46,7 @@ def test_batches(scale, tally):
 
 def test_the_kernel(scale, sanitized, tally):
     tally(**(outcomes := fuzz("kernel", 600 * scale, **sanitized)))
-    assert len(outcomes) == 4
+    assert len(outcomes) == 6
 
 
 def test_tables(scale, tally):

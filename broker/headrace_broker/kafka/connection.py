@@ -68,6 +68,7 @@ class Connection(asyncio.BufferedProtocol):
         """Whether it is a Produce, whose batches are still in the inbox."""
         self._held = 0
         """How many groups of responses are waiting for a sync."""
+        self._held_bytes = 0
         self._reading = True
         self._ended = False
         """Whether the client has sent its last byte."""
@@ -139,11 +140,12 @@ class Connection(asyncio.BufferedProtocol):
             self._fail(error)
             return
         self._acknowledge(acks, needs_sync=waits != self._migrator.waits)
-        if not self._task_has_frame:
-            self._inbox.give_back()
-        self._read((self._task is None or self._task_may_park) and not (waiting and self._inbox))
-        held_bytes = self._inbox.held_bytes()
-        if held_bytes or self._visit.held_bytes[Held.RECEIVED]:
+        held_bytes = self._inbox.settle(is_in_use=self._task_has_frame)
+        if waiting or not self._reading:
+            may_go_on = self._task is None or self._task_may_park
+            self._read(may_go_on and not (waiting and self._inbox))
+        if held_bytes or self._held_bytes:
+            self._held_bytes = held_bytes
             self._visit.hold(Held.RECEIVED, held_bytes, bool(acks) or not held_bytes)
         if self._ended and not (waiting or self._held):
             self.close()

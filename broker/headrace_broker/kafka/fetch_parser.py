@@ -2,6 +2,7 @@
 takes twenty times as long over each."""
 
 import struct
+from functools import cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -37,8 +38,7 @@ def _parse(cursor: Cursor, version: int) -> Fetch:
     max_wait_ms, min_bytes, max_bytes, isolation = _LIMITS.unpack_from(data, cursor.position)
     cursor.skip(_LIMITS.size)
     session_epoch = int.from_bytes(cursor.take(8)[4:], signed=True) if version >= 7 else -1
-    skipped_bytes = 8 * (version >= 5) + 4 * flexible  # What only a follower says.
-    layout = struct.Struct(f">i{'i' * (version >= 9)}q{skipped_bytes}xi")
+    layout = _partition_layout(version)
     topics: list[tuple[str | UUID, list[Wanted]]] = []
     for _ in cursor.array(flexible):
         topic = _topic(cursor, version)
@@ -56,6 +56,12 @@ def _parse(cursor: Cursor, version: int) -> Fetch:
         topics.append((topic, partitions))
     _skip_ending(cursor, version)
     return Fetch(max_wait_ms, min_bytes, max_bytes, isolation == 1, session_epoch, topics)
+
+
+@cache
+def _partition_layout(version: int) -> struct.Struct:
+    followers_bytes = 8 * (version >= 5) + 4 * (version >= FLEXIBLE_FROM)
+    return struct.Struct(f">i{'i' * (version >= 9)}q{followers_bytes}xi")
 
 
 def _topic(cursor: Cursor, version: int) -> str | UUID:

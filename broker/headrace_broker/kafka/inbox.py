@@ -35,6 +35,9 @@ class Inbox:
 
     def space(self) -> memoryview:
         """Return room to receive into. Frames that were handed out may be overwritten."""
+        if self._buffer is _NO_BUFFER:
+            self._buffer, self._touched_bytes = _borrow(_READ_BYTES)
+            return self._buffer[:_READ_BYTES]
         start, end = self._start, self._end
         missing_bytes = self._next_frame_bytes - (end - start)
         # Stop at the end of a large frame, so that no part of the next one has to be moved.
@@ -73,17 +76,15 @@ class Inbox:
         self._start += self._next_frame_bytes
         self._next_frame_bytes = 0
 
-    def held_bytes(self) -> int:
+    def settle(self, *, is_in_use: bool) -> int:
+        """Give the buffer back if it is empty and no frame is in use. Return the memory held."""
         if self._end > self._touched_bytes:
             self._touched_bytes = self._end
-        return self._touched_bytes
-
-    def give_back(self) -> None:
-        """Return the buffer if it is empty. No frame may be in use."""
-        if self._start == self._end:
+        if self._start == self._end and not is_in_use:
             if len(self._buffer) == _BUFFER_BYTES and len(_spare) < _MAX_SPARE_BUFFERS:
-                _spare.append((self._buffer, self.held_bytes()))
+                _spare.append((self._buffer, self._touched_bytes))
             self._buffer, self._touched_bytes, self._start, self._end = _NO_BUFFER, 0, 0, 0
+        return self._touched_bytes
 
 
 def _borrow(size_bytes: int) -> tuple[memoryview, int]:

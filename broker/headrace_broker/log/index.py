@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple
 
-from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT, Header
+from headrace.formats.batch import CONTROL_BIT, LENGTH_EXCLUDES, TRANSACTIONAL_BIT, Header
 from headrace.units import KIB
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.config import NEVER
@@ -101,11 +101,8 @@ class Index:
         offset, position = summary.end_offset, summary.size_bytes
         if begins_run or position >= self._next_mark_at:
             self._add_mark()
-        attributes, count, span = (
-            header.attributes,
-            header.record_count,
-            header.last_offset_delta + 1,
-        )
+        _, length, _, _, _, attributes, last_delta, _, newest, _, _, _, count = header
+        span = last_delta + 1
         if attributes & TRANSACTIONAL_BIT or count != span:
             summary.irregular = True
             count *= not attributes & CONTROL_BIT
@@ -116,9 +113,9 @@ class Index:
             count -= len(tables)
         summary.plain_records += count
         summary.end_offset = offset + span
-        summary.size_bytes = position + header.size_bytes
-        if header.max_timestamp > summary.max_timestamp:
-            summary.max_timestamp = header.max_timestamp
+        summary.size_bytes = position + length + LENGTH_EXCLUDES
+        if newest > summary.max_timestamp:
+            summary.max_timestamp = newest
 
     def add_damage(self, size_bytes: int, end_offset: int) -> None:
         """Note bytes that cannot be read. They count as records, so that no reader skips them."""

@@ -10,7 +10,7 @@ from headrace.checksum import crc32c
 from headrace.formats import batch as batches
 from headrace.formats.batch import CODEC_BITS, HEADER_BYTES, LENGTH_EXCLUDES, Header, read_header
 from headrace.formats.compression import Codec, DoesNotFit, decompress, decompress_into
-from headrace.formats.kernel import check_records, list_keys, list_records
+from headrace.formats.kernel import check_records, is_plain_batch, list_keys, list_records
 from headrace.formats.outline import read_outline
 from headrace.formats.table_record import read_statistics
 from headrace.units import KIB, MIB
@@ -57,6 +57,13 @@ def check_batch(batch: memoryview, config: LogConfig, zstd_allowed: bool, quickl
     rather than take long.
     """
     size_bytes = len(batch)
+    if (
+        config.is_usual
+        and size_bytes <= _QUICK_BYTES
+        and size_bytes <= config.max_message_bytes
+        and is_plain_batch(batch, time() * 1000 + config.max_future_ms, crc32c)
+    ):
+        return read_header(batch), ()
     if size_bytes < HEADER_BYTES:
         raise Refused(Code.INVALID_RECORD, "a request needs one whole record batch per partition")
     header = read_header(batch)

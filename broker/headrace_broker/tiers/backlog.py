@@ -34,11 +34,10 @@ class Backlog:
     def admits(self, now: float) -> bool:
         return now < self._deadline and self.size_bytes < self._allowance_bytes
 
-    def add(self, size_bytes: int, now: float) -> None:
-        self.size_bytes += size_bytes
-        if now < self._waiting_since:
-            self._waiting_since = now
-            self._reset_deadline()
+    def begin_waiting(self, now: float) -> None:
+        """Note the first write since the last spill began."""
+        self._waiting_since = now
+        self._reset_deadline()
 
     def begin_spill(self) -> None:
         """Note that everything added so far is now on its way to disk."""

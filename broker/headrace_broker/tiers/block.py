@@ -79,7 +79,10 @@ class Block:
         self.view[start:end] = data
         if self._flush:
             self._flush(start, len(data))
-        self._commit(end - self.data_start)
+            self._commit(end - self.data_start)
+        else:
+            self.length = length = end - self.data_start
+            self._committed[0] = length * _PRIME
         return True
 
     def fill(self, position: int, data: memoryview) -> None:

@@ -55,6 +55,7 @@ class Migrator:
         self._on_progress = on_progress
         self._tick_s = min(_TICK_S, (max_unsynced_s or 1) / 10)
         self._slice_bytes = min(SLICE_BYTES, pool_bytes // 4)
+        self._urgent_bytes = self._slice_bytes // 2
         self._dirty: dict[MixChannel, None] = {}
         self._dirty_bytes = 0
         self._uncopied: dict[MixChannel, int] = {}
@@ -77,12 +78,13 @@ class Migrator:
             raise Backpressure
 
     def appended(self, channel: MixChannel, size_bytes: int) -> None:
-        self.backlog.add(size_bytes, monotonic())
         if not self._dirty:
+            self.backlog.begin_waiting(monotonic())
             self._has_work.set()
         self._dirty[channel] = None
+        self.backlog.size_bytes += size_bytes
         self._dirty_bytes += size_bytes
-        if self._dirty_bytes >= self._slice_bytes // 2:
+        if self._dirty_bytes >= self._urgent_bytes:
             self._urgent.set()
 
     def hurry(self, *, needs_blocks: bool) -> None:
@@ -131,7 +133,7 @@ class Migrator:
         self.backlog.room_bytes = room_bytes
 
     async def spill_round(self) -> None:
-        """Make all that is appended by now durable, and copy what is due. Calls must not overlap."""
+        """Make all that is appended durable, and copy what is due. Calls must not overlap."""
         self._has_work.clear()
         self._urgent.clear()
         await self._make_durable()

@@ -14,7 +14,13 @@ enum {
     MAGIC_AT = 16,
     CRC_AT = 17,
     CRC_COVERS_FROM = 21,
+    ATTRIBUTES_AT = 21,
     LAST_OFFSET_DELTA_AT = 23,
+    BASE_TIMESTAMP_AT = 27,
+    MAX_TIMESTAMP_AT = 35,
+    PRODUCER_ID_AT = 43,
+    BASE_SEQUENCE_AT = 53,
+    RECORD_COUNT_AT = 57,
     HEADER_BYTES = 61,
     /* Below this, releasing the GIL costs more than the walk. */
     RELEASE_GIL_BYTES = 2 << 20,
@@ -86,36 +92,45 @@ static Cursor cursor_over(const Py_buffer *buffer)
     return (Cursor){start, start + buffer->len, 0};
 }
 
+typedef struct {
+    const char *fault; /* A format for the index of the last record that was read. */
+    long long read, newest, marked, keyless;
+} Survey;
+
+static Survey survey(Cursor c, long long count)
+{
+    Survey s = {.newest = INT64_MIN};
+    for (; s.read < count && !s.fault; s.read++) {
+        Record record;
+        if (!read_record(&c, &record))
+            s.fault = "record %lld is malformed";
+        else if (record.offset_delta != s.read)
+            s.fault = "record %lld has the wrong offset delta";
+        else {
+            s.newest = record.timestamp_delta > s.newest ? record.timestamp_delta : s.newest;
+            s.marked += record.value_size >= 4 && memcmp(record.value, ARROW_MARK, 4) == 0;
+            s.keyless += record.key_size < 0;
+        }
+    }
+    if (!s.fault && c.at != c.end)
+        s.fault = "bytes follow record %lld, the last";
+    return s;
+}
+
 static PyObject *check_records(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_buffer buffer;
-    long long count, index, marked = 0, keyless = 0;
+    long long count;
     if (!PyArg_ParseTuple(args, "y*L", &buffer, &count))
         return NULL;
 
-    Cursor c = cursor_over(&buffer);
-    const char *fault = NULL;
-    int64_t newest = INT64_MIN;
     PyThreadState *thread = buffer.len >= RELEASE_GIL_BYTES ? PyEval_SaveThread() : NULL;
-    for (index = 0; index < count && !fault; index++) {
-        Record record;
-        if (!read_record(&c, &record))
-            fault = "record %lld is malformed";
-        else if (record.offset_delta != index)
-            fault = "record %lld has the wrong offset delta";
-        else {
-            newest = record.timestamp_delta > newest ? record.timestamp_delta : newest;
-            marked += record.value_size >= 4 && memcmp(record.value, ARROW_MARK, 4) == 0;
-            keyless += record.key_size < 0;
-        }
-    }
+    Survey s = survey(cursor_over(&buffer), count);
     if (thread)
         PyEval_RestoreThread(thread);
-    if (!fault && c.at != c.end)
-        fault = "bytes follow record %lld, the last";
     PyBuffer_Release(&buffer);
-    return fault ? PyErr_Format(PyExc_ValueError, fault, index - 1)
-                 : Py_BuildValue("LLL", (long long)newest, marked, keyless);
+    return s.fault ? PyErr_Format(PyExc_ValueError, s.fault, s.read - 1)
+                   : Py_BuildValue("LLL", s.newest, s.marked, s.keyless);
 }
 
 /* Makes one record's item of a list. `start` is where the records begin, and `end` where it ends. */
@@ -172,6 +187,11 @@ static inline uint32_t big_endian_32(const uint8_t *p)
     return (uint32_t)p[0] << 24 | (uint32_t)p[1] << 16 | (uint32_t)p[2] << 8 | p[3];
 }
 
+static inline uint64_t big_endian_64(const uint8_t *p)
+{
+    return (uint64_t)big_endian_32(p) << 32 | big_endian_32(p + 4);
+}
+
 /* Return 1 if the batch's checksum holds, 0 if not, and -1 with an exception set. */
 static int checksum_holds(const uint8_t *batch, Py_ssize_t size, PyObject *crc32c)
 {
@@ -188,6 +208,39 @@ static int checksum_holds(const uint8_t *batch, Py_ssize_t size, PyObject *crc32
     return PyErr_Occurred() ? -1 : crc == big_endian_32(batch + CRC_AT);
 }
 
+static int looks_plain(const uint8_t *batch, Py_ssize_t size, double max_time)
+{
+    if (size < HEADER_BYTES || big_endian_64(batch) || batch[MAGIC_AT] != 2 ||
+        (int32_t)big_endian_32(batch + LENGTH_AT) != size - LENGTH_EXCLUDES ||
+        batch[ATTRIBUTES_AT] || batch[ATTRIBUTES_AT + 1])
+        return 0;
+    int64_t count = (int32_t)big_endian_32(batch + RECORD_COUNT_AT);
+    int64_t first = (int64_t)big_endian_64(batch + BASE_TIMESTAMP_AT);
+    int64_t newest = (int64_t)big_endian_64(batch + MAX_TIMESTAMP_AT), found;
+    int lacks_sequence = batch[PRODUCER_ID_AT] < 0x80 && batch[BASE_SEQUENCE_AT] >= 0x80;
+    if (count < 1 || count - 1 != big_endian_32(batch + LAST_OFFSET_DELTA_AT) || lacks_sequence ||
+        (double)newest > max_time)
+        return 0;
+    Survey s = survey((Cursor){batch + HEADER_BYTES, batch + size, 0}, count);
+    return !s.fault && !s.marked && !__builtin_add_overflow(first, s.newest, &found) &&
+           found == newest;
+}
+
+static PyObject *is_plain_batch(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer buffer;
+    double max_time;
+    PyObject *crc32c;
+    if (!PyArg_ParseTuple(args, "y*dO", &buffer, &max_time, &crc32c))
+        return NULL;
+
+    int plain = looks_plain(buffer.buf, buffer.len, max_time)
+                    ? checksum_holds(buffer.buf, buffer.len, crc32c)
+                    : 0;
+    PyBuffer_Release(&buffer);
+    return plain < 0 ? NULL : PyBool_FromLong(plain);
+}
+
 static PyObject *select_batches(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_buffer buffer;
@@ -202,7 +255,7 @@ static PyObject *select_batches(PyObject *Py_UNUSED(module), PyObject *args)
     int intact = 1;
     while ((int64_t)next_offset < end_offset && buffer.len - end >= HEADER_BYTES) {
         const uint8_t *batch = (const uint8_t *)buffer.buf + end;
-        uint64_t base_offset = (uint64_t)big_endian_32(batch) << 32 | big_endian_32(batch + 4);
+        uint64_t base_offset = big_endian_64(batch);
         int64_t size = (int64_t)(int32_t)big_endian_32(batch + LENGTH_AT) + LENGTH_EXCLUDES;
         int32_t last_delta = (int32_t)big_endian_32(batch + LAST_OFFSET_DELTA_AT);
         intact = base_offset == next_offset && size >= HEADER_BYTES && batch[MAGIC_AT] == 2 &&
@@ -235,6 +288,7 @@ static PyObject *select_batches(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyMethodDef functions[] = {
     {"check_records", check_records, METH_VARARGS, NULL},
+    {"is_plain_batch", is_plain_batch, METH_VARARGS, NULL},
     {"list_records", list_records, METH_VARARGS, NULL},
     {"list_keys", list_keys, METH_VARARGS, NULL},
     {"select_batches", select_batches, METH_VARARGS, NULL},

@@ -2,12 +2,24 @@
 
 import logging
 
-__all__ = ["check_records", "list_keys", "list_records", "select_batches"]
+__all__ = ["check_records", "is_plain_batch", "list_keys", "list_records", "select_batches"]
 
 try:
-    from headrace.formats._kernel import check_records, list_keys, list_records, select_batches
+    from headrace.formats._kernel import (
+        check_records,
+        is_plain_batch,
+        list_keys,
+        list_records,
+        select_batches,
+    )
 except ImportError:
-    from headrace.formats.kernel_twin import check_records, list_keys, list_records, select_batches
+    from headrace.formats.kernel_twin import (
+        check_records,
+        is_plain_batch,
+        list_keys,
+        list_records,
+        select_batches,
+    )
 
     logging.getLogger("headrace").warning(
         "Headrace's C module is missing, so records are checked in Python, many times slower; "

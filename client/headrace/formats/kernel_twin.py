@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 _FRAMING = struct.Struct(">qiIbI2xi")
+_HEADER = struct.Struct(">qi4xbIhiqqq2xii")
 _HEADER_BYTES = 61
 _ARROW_MARK = b"\xff\xff\xff\xff"
 
@@ -36,6 +37,30 @@ def check_records(records: memoryview, count: int, /) -> tuple[int, int, int]:
     if position != len(records):
         raise ValueError(f"bytes follow record {max(count, 0) - 1}, the last")
     return newest, marked, keyless
+
+
+def is_plain_batch(
+    batch: memoryview, max_time: float, crc32c: Callable[[memoryview], int], /
+) -> bool:
+    """Say whether a produced batch is sound, and can be stored with nothing more to learn.
+
+    It then has no attributes and no Arrow stream, and its greatest timestamp is as its header says
+    and at most `max_time`. One that is not plain may still be sound.
+    """
+    if len(batch) < _HEADER_BYTES:
+        return False
+    offset, length, magic, crc, attributes, last_delta, first, newest, producer, sequence, count = (
+        _HEADER.unpack_from(batch)
+    )
+    if (offset, length + 12, magic, attributes) != (0, len(batch), 2, 0):
+        return False
+    if count < 1 or count != last_delta + 1 or sequence < 0 <= producer or float(newest) > max_time:
+        return False
+    try:
+        newest_delta, marked, _ = check_records(batch[_HEADER_BYTES:], count)
+    except ValueError:
+        return False
+    return not marked and first + newest_delta == newest and crc32c(batch[21:]) == crc
 
 
 def list_records(records: memoryview, /) -> list[tuple[int, int, int, int]]:

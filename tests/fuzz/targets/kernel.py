@@ -3,7 +3,7 @@
 import ctypes
 import importlib.util
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from headrace.checksum import crc32c
 from headrace.formats import kernel_twin
@@ -69,5 +69,16 @@ def _batches(liar):
     return "batches " + _compare("select_batches", liar.edited(data), *told, _checksum)
 
 
+def _produced(liar):
+    records, newest = write_records(liar, values := some_values(liar.rng)), 0
+    with suppress(ValueError):
+        newest = kernel_twin.check_records(memoryview(records), len(values))[0]
+    batch = write_batch(liar, records, len(values), base_timestamp=0, max_timestamp=newest)
+    max_time = liar.rng.choice([0.0, 1e19, 1e19])
+    _compare("is_plain_batch", bytes(batch), max_time, _checksum)
+    is_plain = kernel_twin.is_plain_batch(memoryview(batch), max_time, crc32c)
+    return "a plain batch" if is_plain else "another batch"
+
+
 def case(rng):
-    return rng.choice([_records, _batches])(Liar(rng))
+    return rng.choice([_records, _batches, _produced])(Liar(rng))

@@ -8,7 +8,6 @@ socket as views of their blocks.
 import asyncio
 import struct
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from uuid import UUID
@@ -33,6 +32,7 @@ MAX_RESPONSE_BYTES = 8 * MIB
 """Bounds the time spent on checksums, and what a reader that stalls can hold."""
 _MAX_WAIT_S = 300.0
 _FULL_FETCH_EPOCHS = (0, -1)
+_HEAD = struct.Struct(">ihqqq")
 _ABORTED = struct.Struct(">qq")
 
 
@@ -180,19 +180,23 @@ def _refuse_zstd(data: memoryview) -> None:
 
 
 async def _next_append(slots: list[_Slot], deadline: float) -> bool:
-    moved = asyncio.Event()
-    wake = moved.set
+    loop = asyncio.get_running_loop()
+    moved: asyncio.Future[bool] = loop.create_future()
+
+    def wake(has_moved: bool = True) -> None:
+        if not moved.done():
+            moved.set_result(has_moved)
+
     watchers = [slot.partition.watchers for slot in slots if slot.partition]
     for each in watchers:
         each.add(wake)
+    timer = loop.call_at(deadline, wake, False)
     try:
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(deadline):
-                await moved.wait()
+        return await moved
     finally:
+        timer.cancel()
         for each in watchers:
             each.discard(wake)
-    return moved.is_set()
 
 
 def _encode(version: int, code: Code, topics: _Topics) -> Body:
@@ -203,7 +207,7 @@ def _encode(version: int, code: Code, topics: _Topics) -> Body:
         return encode_unsigned(value + 1) if flexible else value.to_bytes(width)
 
     nothing = length(0) + no_replica + length(0) + tags
-    head, head_bytes = struct.Struct(">ihqqq").pack, 30 if version >= 5 else 22
+    head, head_bytes = _HEAD.pack, 30 if version >= 5 else 22
     parts: Body = []
     pending = bytearray(4)  # The throttle time.
     if version >= 7:

@@ -106,13 +106,13 @@ class Producer:
         from headrace.formats.statistics import describe
         from headrace.formats.tables import as_table, split_table
 
-        max_bytes = parse_size(str(block_size))
+        max_bytes = min(parse_size(str(block_size)), _MAX_RECORD_BYTES)
         table = as_table(table)
         client = self._client("tables", topic)
         self._schemas.admit(topic, table.schema)
         for block, rows in split_table(table, max_bytes):
             key, headers = dress(block.size, describe(rows))
-            record = _record(block.to_pybytes(), key, headers, partition, None)
+            record = _record(None, key, headers, partition, None) | {"value": block}
             record["on_delivery"] = self._ledger.expect_block(rows.num_rows)
             self._enqueue(client, topic, record)
             client.poll(0)

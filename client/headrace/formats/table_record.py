@@ -6,6 +6,7 @@ trainer can use it where it lies. The key is random, so blocks spread over parti
 """
 
 import secrets
+from functools import lru_cache
 from itertools import product
 
 from headrace.formats.batch import HEADER_BYTES
@@ -22,20 +23,23 @@ _KEY_BYTES = 16
 
 def dress(value_bytes: int, statistics: bytes) -> tuple[bytes, dict[str, bytes]]:
     """Return the key and the headers for a value of this size."""
+    key_bytes, padding = _fit(value_bytes, len(statistics))
+    headers = {HEADER: VERSION + b" " * padding, STATISTICS_HEADER: statistics}
+    return secrets.token_hex(_KEY_BYTES)[:key_bytes].encode(), headers
+
+
+@lru_cache
+def _fit(value_bytes: int, statistics_bytes: int) -> tuple[int, int]:
+    """Return the key's size, and the version's padding."""
     for key_bytes, padding in product(range(_KEY_BYTES, _KEY_BYTES + ALIGNMENT), range(ALIGNMENT)):
-        headers = {HEADER: VERSION + b" " * padding, STATISTICS_HEADER: statistics}
+        fields = (len(HEADER), len(VERSION) + padding, len(STATISTICS_HEADER), statistics_bytes)
         # Attributes, two deltas of 0, the key and the value's length; then the headers.
         before = 3 + _prefixed(key_bytes) + len(encode_signed(value_bytes))
-        record_bytes = (
-            before
-            + value_bytes
-            + 1
-            + sum(_prefixed(len(text)) for pair in headers.items() for text in pair)
-        )
+        record_bytes = before + value_bytes + 1 + sum(map(_prefixed, fields))
         start = HEADER_BYTES + len(encode_signed(record_bytes))
         if (start + before) % ALIGNMENT == (start + record_bytes) % ALIGNMENT == 0:
             break
-    return secrets.token_hex(_KEY_BYTES)[:key_bytes].encode(), headers
+    return key_bytes, padding
 
 
 def read_statistics(records: memoryview, position: int) -> bytes:

@@ -18,10 +18,15 @@ _MARGIN = 0.98
 
 
 def encode_block(batch: pa.RecordBatch) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    return sink.getvalue()
+    def write(sink: pa.NativeFile) -> int:
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        return int(sink.tell())
+
+    # Measured first, since a buffer that grows is copied several times.
+    block = pa.allocate_buffer(write(pa.MockOutputStream()))
+    write(pa.FixedSizeBufferWriter(block))
+    return block
 
 
 def decode_block(value: pa.Buffer, columns: Collection[str] | None = None) -> pa.RecordBatch:

@@ -10,6 +10,7 @@ from headrace_bench.wire import Connection
 from headrace_broker.log import compaction
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.sidecar import SUFFIX
+from headrace_broker.log.sidecar import write as write_sidecar
 from headrace_broker.tiers.disk import LocalDisk
 from tests.support.apis import Api, Transactor, commit, committed, create_topic, set_config
 from tests.support.commands import eventually
@@ -187,7 +188,7 @@ def test_more_keys_than_a_pass_can_hold_take_more_passes(start, monkeypatch):
         )
         [rewritten] = pickle.loads(pickle.dumps(work))()
         rewritten.path.replace(path)
-        path.with_suffix(SUFFIX).write_bytes(rewritten.sidecar)
+        write_sidecar(LocalDisk(), path, rewritten.sidecar)
         clean_offsets.append(rewritten.summary.clean_offset)
     assert clean_offsets == [0, 8, 16, 24, 32, 40]
     assert rewritten.summary.plain_records == 20

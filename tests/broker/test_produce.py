@@ -114,18 +114,19 @@ def test_acks_0_stores_the_good_batches_beside_a_bad_one(broker, wire, topic):
 
 
 @pytest.mark.parametrize("durability", ["hot", "disk"])
-def test_a_disk_that_refuses_writes_gives_a_retriable_error_until_it_works(start, durability):
+@pytest.mark.parametrize("part", ["journal", "partitions"])
+def test_a_disk_that_refuses_writes_gives_a_retriable_error_until_it_works(start, durability, part):
     broker = start(durability=durability)
-    partitions = broker.data_dir / "partitions"
     with Connection(broker.address) as first, Connection(broker.address) as second:
         first.create_topic("t", 1)
-        partitions.rmdir()
+        away = (broker.data_dir / part).rename(broker.data_dir / "away")
         first.socket.sendall(encode_request(PRODUCE, 9, **produce_fields("t", 0, batch_of(b"a"))))
         eventually(lambda: "cannot spill" in broker.log)
         assert produce(second, "t", batch_of(b"b")).error_code == 56
-        with pytest.raises(ConnectionError) if durability == "disk" else nullcontext():
+        is_waiting = (durability, part) == ("disk", "journal")
+        with pytest.raises(ConnectionError) if is_waiting else nullcontext():
             first.read_frame()  # Whoever waits for a sync is cut off, to ask again and be told.
-        partitions.mkdir()
+        away.rename(broker.data_dir / part)
         eventually(lambda: produce(second, "t", batch_of(b"c")).error_code == 0)
     assert stored_values(broker, "t") == [b"a", b"c"]
 

@@ -78,7 +78,7 @@ async def test_it_works_from_asyncio_and_cancelling_loses_nothing(send, open_con
 
 def test_mistakes_are_named(broker, send, open_consumer):
     with pytest.raises(headrace.TopicNotFound):
-        open_consumer(group="g")
+        headrace.Consumer(broker.address, "no-such-topic", group="g")
     send("{", "{}")
     with open_consumer(decode="json") as consumer:
         with pytest.raises(headrace.DataError, match="partition 0, offset 0"):

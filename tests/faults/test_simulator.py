@@ -48,6 +48,11 @@ def flush_headers_only(now, flushed, position, size, flush=ModelMemory.flush_lin
         flush(now, flushed, position, size)
 
 
+def sync_what_is_not_copied_yet(spill, max_syncs, advance=Spill._advance_checkpoint):
+    spill._owed = spill._owed and {each: 1 for each in spill._owed if each.spilled_bytes}
+    advance(spill, max_syncs)
+
+
 async def nothing(*_):
     pass
 
@@ -62,6 +67,10 @@ PLANTED = {
     "no flush of data": (DAX, (ModelMemory, "flush_lines", staticmethod(flush_headers_only))),
     "a stale block": (DAX, (Block, "clear", lambda block: setattr(block, "length", 0))),
     "an old journal over a compacted file": (DISK, (Spill, "supersede", lambda *_: None)),
+    "a journal dropped before it is copied": (
+        DISK,
+        (Spill, "_advance_checkpoint", sync_what_is_not_copied_yet),
+    ),
     "a commit before its data is synced": (EMULATED, (Storage, "make_safe", nothing)),
     "no rewind after a loss": (EMULATED, (Groups, "rewind_lost", nothing)),
     "no new epoch after a loss": (EMULATED, (ModelMetadata, "raise_leader_epochs", lambda *_: 0)),

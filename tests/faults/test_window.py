@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from datetime import timedelta
 from unittest import mock
 
@@ -14,11 +15,9 @@ from tests.support.records import batch_of, list_offset, produce
 # A disk of 5 MB/s, which has nothing of a write until its time is up.
 _SITE = """
 import os, time
-real = os.pwrite
-def pwrite(fd, data, position):
-    time.sleep(len(data) / 5e6)
-    return real(fd, data, position)
-os.pwrite = pwrite
+pwrite, pwritev = os.pwrite, os.pwritev
+os.pwrite = lambda fd, data, at: time.sleep(len(data) / 5e6) or pwrite(fd, data, at)
+os.pwritev = lambda fd, parts, at: time.sleep(sum(map(len, parts)) / 5e6) or pwritev(fd, parts, at)
 """
 
 
@@ -32,11 +31,16 @@ def test_the_loss_spans_no_more_than_max_unsynced(start, tmp_path, hot_dir, sett
         batch, times = batch_of(bytes(100_000)), []
         while not times or times[-1] - times[0] < timedelta(seconds=4):
             times.append(produce(wire, "t", batch).log_append_time)
+        wire.socket.settimeout(0.2)
+        with suppress(TimeoutError):  # When it next waits, the most is at risk.
+            while True:
+                times.append(produce(wire, "t", batch).log_append_time)
     broker.kill()
     shutil.rmtree(hot_dir)
     with Connection(start().address) as wire:
         lost = times[list_offset(wire, "t", -1).offset :]
     # A batch is stamped before it waits its turn, so the next one's stamp says when it was taken.
-    span = lost[-1] - lost[1] if lost[1:] else timedelta()
+    span = lost[-1] - lost[1]
+    assert len(lost) > 2, "the disk kept up"
     assert (span <= timedelta(milliseconds=301)) == (setting != "off")
     tally(**{f"ms lost with {setting}": span // timedelta(milliseconds=1)})

@@ -6,15 +6,16 @@ from unittest import mock
 
 _SITE = """
 import os, time
-real = os.pread
-def pread(fd, size, position):
-    data = real(fd, size, position)
-    if os.readlink(f"/proc/self/fd/{{fd}}").endswith(".log"):
-        time.sleep({delay_s})
-        with open({ledger!r}, "a") as ledger:
-            print(len(data), file=ledger)
-    return data
-os.pread = pread
+def slow(read, size_of):
+    def slowly(fd, *arguments):
+        result = read(fd, *arguments)
+        if os.readlink(f"/proc/self/fd/{{fd}}").endswith(".log"):
+            time.sleep({delay_s})
+            with open({ledger!r}, "a") as ledger:
+                print(size_of(result), file=ledger)
+        return result
+    return slowly
+os.pread, os.preadv = slow(os.pread, len), slow(os.preadv, int)
 """
 
 

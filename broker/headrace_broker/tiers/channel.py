@@ -56,6 +56,7 @@ class MixChannel:
         self._spiller = spiller
         self._blocks: list[Block] = []
         self._tail: Block | None = None
+        self._furthest_read = -1
 
     @property
     def hot_bytes(self) -> int:
@@ -71,8 +72,8 @@ class MixChannel:
         begins_run = self._tail is None or not self._tail.append(data)
         if begins_run:
             self._append_to_new_block(data)
-        self.size_bytes += len(data)
-        self._spiller.appended(self, len(data))
+        self.size_bytes += (size_bytes := len(data))
+        self._spiller.appended(self, size_bytes)
         return begins_run
 
     def _append_to_new_block(self, data: memoryview) -> None:
@@ -111,8 +112,14 @@ class MixChannel:
         return block.read(position, position + max_bytes)
 
     def read_blocking(self, position: int, max_bytes: int) -> memoryview:
-        """Return a copy of bytes for which `read_now` would block. Any thread may call this."""
-        return self._disk.read(self.path, position, min(max_bytes, self.spilled_bytes - position))
+        """Return a copy of bytes for which `read_now` would block. Any thread may call this.
+
+        The first to read a part goes past the page cache. Whoever comes after it fills that cache.
+        """
+        is_first = position > self._furthest_read
+        self._furthest_read = max(position, self._furthest_read)
+        read = self._disk.read_once if is_first else self._disk.read
+        return read(self.path, position, min(max_bytes, self.spilled_bytes - position))
 
     def cold_until(self, position: int) -> int:
         """Return where the bytes from `position` on stop being on disk alone."""

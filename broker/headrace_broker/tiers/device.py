@@ -22,6 +22,9 @@ class Disk(Protocol):
     def read(self, path: Path, position: int, size_bytes: int) -> memoryview:
         """Return fewer bytes than asked only at the end of the file."""
 
+    def read_once(self, path: Path, position: int, size_bytes: int) -> memoryview:
+        """As `read`, for bytes that may never be wanted again, and so are not worth caching."""
+
     def size(self, path: Path) -> int: ...
 
     def space(self, folder: Path) -> tuple[int, int]:

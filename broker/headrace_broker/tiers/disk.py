@@ -11,9 +11,11 @@ from pathlib import Path
 
 from headrace.mapping import address_of
 from headrace_broker.errors import SyncFailed
+from headrace_broker.tiers.buffers import BUFFER_BYTES, borrow
 from headrace_broker.tiers.device import PAGE_BYTES
 
 _MAX_IOVECS = 1024
+_READ_AHEAD_FROM_BYTES = 64 * PAGE_BYTES
 
 
 class LocalDisk:
@@ -57,7 +59,25 @@ class LocalDisk:
 
     def read(self, path: Path, position: int, size_bytes: int) -> memoryview:
         with opened(path, os.O_RDONLY) as fd:
+            if sys.platform == "linux" and size_bytes >= _READ_AHEAD_FROM_BYTES:
+                os.posix_fadvise(
+                    fd, 0, 0, os.POSIX_FADV_SEQUENTIAL
+                )  # A new descriptor cannot tell.
             return memoryview(os.pread(fd, size_bytes, position))
+
+    def read_once(self, path: Path, position: int, size_bytes: int) -> memoryview:
+        lead = position % PAGE_BYTES
+        pages_bytes = lead + size_bytes + -(lead + size_bytes) % PAGE_BYTES
+        if self._direct_flag and BUFFER_BYTES // 2 <= pages_bytes <= BUFFER_BYTES:
+            try:
+                with opened(path, os.O_RDONLY | self._direct_flag) as fd:
+                    buffer = borrow()
+                    end = os.preadv(fd, [buffer[:pages_bytes]], position - lead)
+                return buffer[lead : min(end, lead + size_bytes)].toreadonly()
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+        return self.read(path, position, size_bytes)
 
     def size(self, path: Path) -> int:
         return path.stat().st_size

@@ -88,6 +88,8 @@ class Overlay:
                     found |= {at + n for n, byte in enumerate(old) if byte not in (0, part[n])}
         return sorted(found)
 
+    read_once = read
+
     def size(self, path: Path) -> int:
         return self._open(path).size_bytes
 

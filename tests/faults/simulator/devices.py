@@ -169,6 +169,8 @@ class ModelDisk:
         self.faults.maybe_fail()
         return memoryview(self._find(path.parts).now)[position : position + size_bytes]
 
+    read_once = read
+
     def size(self, path):
         return len(self._find(path.parts).now)
 

@@ -22,7 +22,9 @@ from tests.support import records
 from tests.support.commands import fails
 
 LOAD = Workload(total_bytes=2 * MIB)
-TINY = Plan(16 * MIB, warm_ups=0, repeats=2, many_partitions=20, has_control=False)
+TINY = Plan(
+    16 * MIB, warm_ups=0, repeats=2, many_partitions=20, has_control=False, warming_bytes=MIB // 2
+)
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,5 @@ def settle(contenders: Sequence[Contender], needed_bytes: int = 0) -> None:
             break
     # A virtual machine is slow to hand back pages that have lain idle, which would handicap Kafka's
     # page cache and not Headrace's preallocated pool. So touch and free as many as will be needed.
-    if pages := min(needed_bytes, psutil.virtual_memory().available // 2) // mmap.PAGESIZE:
-        with mmap.mmap(-1, pages * mmap.PAGESIZE, mmap.MAP_PRIVATE) as memory:
-            memory[:: mmap.PAGESIZE] = b"\1" * pages
+    if size_bytes := min(needed_bytes, psutil.virtual_memory().available // 2):
+        mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)).close()

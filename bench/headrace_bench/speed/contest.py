@@ -36,6 +36,8 @@ class Plan(NamedTuple):
     repeats: int
     many_partitions: int
     has_control: bool
+    warming_bytes: int
+    """Sent in single records before anything counts, and sixteen times as much in 16 KiB."""
     parts: Sequence[str] = PARTS
 
     def only(self, parts: Sequence[str]) -> "Plan":
@@ -45,8 +47,10 @@ class Plan(NamedTuple):
         return self._replace(parts=parts or self.parts)
 
 
-FULL = Plan(GIB, warm_ups=1, repeats=5, many_partitions=2000, has_control=True)
-QUICK = Plan(256 * MIB, 0, 3, 200, False, [part for part in PARTS if part != "tools"])
+FULL = Plan(
+    GIB, warm_ups=1, repeats=5, many_partitions=2000, has_control=True, warming_bytes=64 * MIB
+)
+QUICK = Plan(256 * MIB, 0, 3, 200, False, 32 * MIB, [part for part in PARTS if part != "tools"])
 
 
 def compare(
@@ -125,8 +129,10 @@ class _Contest:
         """A JVM compiles a path only once it has run it many thousand times."""
         turns = replace(self.turns, contenders=self.everyone, warm_ups=2, repeats=0)
         turns.say("Warming up")
-        trials.burst(turns, replace(self.single, total_bytes=self.plan.hot_bytes // 64))
-        trials.latency(turns, Workload(total_bytes=self.plan.hot_bytes // 16), 30e6)
+        size_bytes = self.plan.warming_bytes // 3  # A burst has one run that is read back.
+        trials.burst(turns, replace(self.single, total_bytes=size_bytes))
+        trials.burst(turns, replace(self.small, total_bytes=16 * size_bytes))
+        trials.latency(turns, Workload(total_bytes=3 * size_bytes), 30e6)
 
     def burst(self) -> None:
         turns = replace(self.turns, contenders=self.everyone)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from time import perf_counter
 
 from headrace_bench.speed import drives
@@ -108,23 +109,27 @@ def tail_read(turns: Turns, load: Workload) -> Entries:
 
 
 def catch_up(turns: Turns, load: Workload, hot_bytes: int, bytes_per_s: float) -> Entries:
-    """Read what has left the hot tier and the page cache, while writers keep to a rate."""
+    """Read what has left the hot tier and the page cache, while writers keep to a rate.
+
+    Each run reads on from the last, as a consumer would.
+    """
     writing = Workload(total_bytes=int(60 * bytes_per_s), partitions=2, connections=2)
     alone = replace(writing, total_bytes=int(bytes_per_s))
-    starts = dict.fromkeys(range(load.partitions), 0)
+    places = {each: count(0, load.rounds * load.records_per_batch) for each in turns.contenders}
     with (
         turns.topics(load.partitions) as old,
         turns.topics(writing.partitions) as new,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere,
     ):
         for topic in old.values():
-            drives.write(topic, load)
-            drives.write(topic, replace(load, total_bytes=hot_bytes * 5 // 4))
+            unread_bytes = (turns.warm_ups + turns.repeats) * load.total_bytes
+            drives.write(topic, replace(load, total_bytes=unread_bytes + hot_bytes * 5 // 4))
 
         def trial(contender: Contender) -> Figures:
             quiet = drives.offer(new[contender], alone, bytes_per_s, consumed=False)
             contender.drop_cached_files()
             settle(turns.contenders, load.total_bytes)
+            starts = dict.fromkeys(range(load.partitions), next(places[contender]))
             reading = elsewhere.submit(drives.read, old[contender], load, starts)
             busy = drives.offer(
                 new[contender], writing, bytes_per_s, consumed=False, until=reading.done

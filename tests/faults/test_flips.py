@@ -69,7 +69,9 @@ CASES = {
 
 
 def meaningful(path, data):
-    """Return the positions of the bytes that are ever read, which in a block leaves out padding."""
+    """Return the positions of the bytes that are ever read, which leaves out most padding."""
+    if path.suffix == ".journal":
+        return range(min(len(data), len(data.rstrip(b"\0")) + 60))
     if path.suffix != ".block":
         return range(len(data))
     return [*range(48), *range(64, 72), *range(4096, len(data) - 15)]
@@ -107,5 +109,7 @@ def test_a_flipped_bit_costs_at_most_its_batch_until_it_is_repaired(case, reques
 
 
 def is_benign(path, data, bit):
-    """An index whose version has fallen is only out of date."""
+    """An index whose version has fallen is only out of date, and a journal's zeros say nothing."""
+    if path.suffix == ".journal":
+        return bit // 8 >= len(data.rstrip(b"\0"))
     return path.suffix == ".index" and bit // 8 == 4 and data[4] >> bit % 8 & 1

@@ -35,6 +35,9 @@ class Disk(Protocol):
     def sync(self, path: Path) -> None:
         """Make a file's bytes, or a folder's names, durable. Raises `SyncFailed`."""
 
+    def sync_bytes(self, path: Path) -> None:
+        """As `sync`, for a file whose times do not matter."""
+
     def rename(self, source: Path, target: Path) -> None: ...
 
     def remove(self, path: Path) -> None:

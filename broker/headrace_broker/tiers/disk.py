@@ -5,7 +5,7 @@ import fcntl
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -90,12 +90,18 @@ class LocalDisk:
         os.truncate(path, size_bytes)
 
     def sync(self, path: Path) -> None:
+        self._sync(path, os.fsync)
+
+    def sync_bytes(self, path: Path) -> None:
+        self._sync(path, getattr(os, "fdatasync", os.fsync))
+
+    def _sync(self, path: Path, sync: Callable[[int], None]) -> None:
         with opened(path, os.O_RDONLY) as fd:
             try:
                 if sys.platform == "darwin":
                     fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # Its fsync stops at the drive's cache.
                 else:
-                    os.fsync(fd)
+                    sync(fd)
             except OSError as error:
                 raise SyncFailed(
                     f"cannot sync {path}: {error.strerror}; check the disk, then start the broker "

@@ -8,17 +8,19 @@ whole in their own files, and that compaction may have changed those, so older e
 Applying an entry twice is harmless. Only the last write can be torn, since each is synced before
 the next, and each entry of a write is true without the others. So one whose data has more than a
 flipped bit is passed over. A head can be read through a flip, and a file ends at one that is worse.
-A broker never appends to a file that an earlier run wrote.
+Zeros may follow the last entry. A broker never appends to a file that an earlier run wrote.
 """
 
 import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from uuid import UUID
 
 from headrace.checksum import crc32c
+from headrace.units import MIB
 from headrace_broker.errors import require_version
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.device import Disk
@@ -34,6 +36,7 @@ _HEAD = struct.Struct("<16siqqII")
 header, it is followed by its own CRC-32C."""
 FLOOR, SEAL = -1, -2
 """In place of a position."""
+_ROOM_BYTES = MIB
 
 
 class Entry(NamedTuple):
@@ -66,8 +69,16 @@ class Journal:
         self._folder = folder
         self._path: Path | None = None
         self.size_bytes = 0
+        self.older_bytes = 0
+        """In the files that this run has left and not yet dropped."""
+        self._file_bytes = 0
         self.flaws: list[Flaw] = []
         """What `replay` has met."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the current file has no entry."""
+        return self.size_bytes <= _FILE_HEADER.size + CRC_BYTES
 
     def _files(self) -> list[Path]:
         names = self._disk.names(self._folder)
@@ -89,7 +100,8 @@ class Journal:
             return
         require_version(_FILE_HEADER.unpack(header)[1], VERSION, of=path)
         at = _FILE_HEADER.size + CRC_BYTES
-        while at < len(file) and (head := unseal(at, _HEAD.size)):
+        end = len(bytes(file).rstrip(b"\0"))
+        while at < end and (head := unseal(at, _HEAD.size)):
             topic_id, partition, base_offset, position, size, crc = _HEAD.unpack(head)
             channel = ChannelId(UUID(bytes=topic_id), partition, base_offset)
             at += _HEAD.size + CRC_BYTES
@@ -111,20 +123,30 @@ class Journal:
         self._disk.write(path, 0, [memoryview(header)])
         self._disk.sync(path)
         self._disk.sync(self._folder)
-        self._path, self.size_bytes = path, len(header)
+        self.older_bytes += self.size_bytes
+        self._path, self.size_bytes, self._file_bytes = path, len(header), len(header)
 
-    def commit(self, entries: Iterable[Entry]) -> None:
+    def commit(self, entries: Iterable[Entry], *, expects_more: bool = False) -> None:
         assert self._path is not None
-        if parts := [part for entry in entries for part in (_head_of(entry), *entry.parts)]:
-            self._disk.write(self._path, self.size_bytes, parts)
-            self._disk.sync(self._path)
-            self.size_bytes += sum(map(len, parts))
+        parts = [part for entry in entries for part in (_head_of(entry), *entry.parts)]
+        if not parts:
+            return
+        end = self.size_bytes + (size_bytes := sum(map(len, parts)))
+        self._disk.write(self._path, self.size_bytes, parts)
+        if expects_more and end > self._file_bytes and size_bytes < _ROOM_BYTES // 8:
+            # A sync takes half as long if the file has not grown, so it grows seldom.
+            with suppress(OSError):
+                self._disk.write(self._path, end, [memoryview(bytes(_ROOM_BYTES))])
+                self._file_bytes = end + _ROOM_BYTES
+        self._disk.sync_bytes(self._path)
+        self.size_bytes = end
 
     def drop_older(self) -> None:
         for path in self._files():
             if path != self._path:
                 self._disk.remove(path)
         self._disk.sync(self._folder)
+        self.older_bytes = 0
 
 
 def _head_of(entry: Entry) -> memoryview:

@@ -64,6 +64,8 @@ class Migrator:
         self._max_uncopied_bytes = min(_MAX_UNCOPIED_BYTES, pool_bytes // 2)
         self._copy_at = 0.0
         self._needs_blocks = False
+        self._seems_full = False
+        """If so, all is copied before that is believed: the journal can then give its room back."""
         self._next_round: list[Callable[[], None]] = []
         self._after_copying: list[Callable[[], None]] = []
         self._has_work = asyncio.Event()
@@ -121,9 +123,13 @@ class Migrator:
 
     async def measure(self) -> None:
         with suppress(OSError):
-            self._note_room(await self._offload(self._space.measure))
+            room_bytes = await self._offload(self._space.measure)
+            self._note_room(room_bytes, is_final=not self._uncopied)
 
-    def _note_room(self, room_bytes: int) -> None:
+    def _note_room(self, room_bytes: int, *, is_final: bool = False) -> None:
+        self._seems_full = room_bytes <= 0 and not is_final
+        if self._seems_full:
+            return
         if room_bytes > 0:  # What is not copied yet is as good as there, but soon frees as much.
             room_bytes = max(room_bytes - self._uncopied_bytes, 1)
         if room_bytes <= 0 < self.backlog.room_bytes:
@@ -139,6 +145,8 @@ class Migrator:
         await self._make_durable()
         if self._uncopied and self._is_copying_due():
             await self._copy()
+        if self._seems_full:
+            await self.measure()
         while self._after_copying:
             self._after_copying.pop(0)()
         if self._uncopied:
@@ -169,12 +177,13 @@ class Migrator:
         return (
             bool(self._after_copying)
             or self._needs_blocks
+            or self._seems_full
             or self._uncopied_bytes >= min(self._max_uncopied_bytes, self.backlog.room_bytes)
             or (monotonic() >= self._copy_at and not is_busy)
         )
 
     async def _copy(self) -> None:
-        """Copy a slice, and more only if somebody waits for all or the journal holds too much."""
+        """Copy a slice, or more if all is needed or the journal holds too much."""
         self._needs_blocks = False
         while self._uncopied:
             channels = list(islice(self._uncopied, _COPIES_PER_SLICE))
@@ -185,7 +194,8 @@ class Migrator:
             for piece in pieces:
                 self._note_written(piece)
             self._on_progress()
-            if not self._after_copying and self._uncopied_bytes < self._max_uncopied_bytes:
+            needs_all = self._after_copying or self._seems_full
+            if not needs_all and self._uncopied_bytes < self._max_uncopied_bytes:
                 return
 
     def _note_written(self, piece: Piece) -> int:

@@ -74,7 +74,7 @@ class Spill:
 
     @property
     def journal_bytes(self) -> int:
-        return self._journal.size_bytes
+        return self._journal.older_bytes + self._journal.size_bytes
 
     def write(self, pieces: Sequence[Piece]) -> None:
         """Take each piece by its route: copy, sync, record."""
@@ -101,7 +101,7 @@ class Spill:
                     to_sync.append((channel, end))
         for channel, end in to_sync:
             self._sync(channel, end)
-        self._commit(entries)
+        self._commit(entries, expects_more=any(entry.parts for entry in entries))
         self._advance_checkpoint(_CHECKPOINT_SYNCS_PER_WRITE)
 
     def raise_floors(self, floors: Sequence[ChannelId]) -> None:
@@ -119,7 +119,8 @@ class Spill:
 
     def checkpoint(self) -> None:
         """Sync every file. If all is spilled, that leaves a journal with no data in it."""
-        self._begin_checkpoint()
+        if self._owed is None or not self._journal.is_empty:
+            self._begin_checkpoint()
         self._advance_checkpoint(None)
 
     def _begin_checkpoint(self) -> None:
@@ -153,8 +154,8 @@ class Spill:
             if channel.dropped or ends.get(channel, 0) <= file_bytes:
                 ends.pop(channel, None)
 
-    def _commit(self, entries: Sequence[Entry]) -> None:
-        self._journal.commit(entries)
+    def _commit(self, entries: Sequence[Entry], *, expects_more: bool = False) -> None:
+        self._journal.commit(entries, expects_more=expects_more)
         self._remember(entries)
 
     def _remember(self, entries: Sequence[Entry]) -> None:

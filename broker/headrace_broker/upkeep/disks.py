@@ -104,6 +104,8 @@ class Overlay:
     def sync(self, path: Path) -> None:
         pass
 
+    sync_bytes = sync
+
     def rename(self, source: Path, target: Path) -> None:
         self._folders[target.parent][target.name] = self._open(source)
         self.remove(source)

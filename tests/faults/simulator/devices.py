@@ -192,6 +192,9 @@ class ModelDisk:
         entry.sync()
         self.on_step()
 
+    def sync_bytes(self, path):
+        self.sync(path)
+
     def rename(self, source, target):
         self.faults.maybe_fail()
         folder = self._find(source.parts[:-1])

@@ -28,6 +28,7 @@ MAX_UNSYNCED_MS = 100
 _SMALL = {
     "tiers.pool._block_sizes": lambda pool_bytes: [8 * KIB, 16 * KIB],
     "tiers.pool.MIN_POOL_BYTES": 0,
+    "tiers.journal._ROOM_BYTES": 12 * KIB,
     "tiers.spill.BULK_BYTES": 4 * KIB,
     "tiers.spill.JOURNAL_BYTES": 8 * KIB,
     "tiers.spill._CHECKPOINT_SYNCS_PER_WRITE": 1,

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -66,6 +67,8 @@ def serve(
     logging.basicConfig(
         level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s"
     )
+    # kio imports hypothesis wherever that is installed, which would take a third of a start.
+    sys.modules.setdefault("hypothesis", None)  # type: ignore[arg-type]
     from headrace_broker.app import broker  # Here, so that --help need not wait for it.
 
     broker.serve(settings)

@@ -1,5 +1,6 @@
 """The real filesystem, where it takes another path for speed."""
 
+import mmap
 import os
 import random
 
@@ -27,6 +28,20 @@ def test_a_buffer_is_not_reused_while_any_part_of_it_is_held(path):
     disk, starts = LocalDisk(), range(0, 2 * MIB, 100_000)
     held = [disk.read_once(path, start, MIB)[5:50] for start in starts]
     assert held == [DATA[start + 5 : start + 50] for start in starts]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_bulk_parts_of_any_size_and_alignment_land_in_order(tmp_path, seed):
+    rng, memory = random.Random(seed), memoryview(mmap.mmap(-1, len(DATA)))
+    memory[:] = DATA
+    parts = []
+    position = end = rng.choice([0, 1, 4095, 8192])
+    for size in rng.choices([0, 3, 4096, 100_001, 512 * KIB, MIB + 128 * KIB, 2 * MIB + 1], k=8):
+        start = rng.choice([end % 4096, rng.randrange(4096)])
+        parts.append(memory[start : start + size])
+        end += size
+    LocalDisk().write_bulk(path := tmp_path / "file", position, parts)
+    assert path.read_bytes() == bytes(position) + b"".join(parts)
 
 
 @pytest.mark.parametrize("most_bytes", [7, 1500, MIB])

@@ -11,11 +11,11 @@ from headrace_bench.speed.results import UNITS, Results, Scenario
 _WIDTH, _LEFT, _RIGHT, _BAR, _PLOT = 1000, 310, 90, 22, 220
 _STYLE = """
 :root { color-scheme: light dark; --c0: #1c7ed6; --c1: #e8590c; --c2: #868e96; --faint: #8883; }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: auto; padding: 1rem; }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1200px; margin: auto; padding: 1rem; }
 h1 { font-size: 1.5rem; } h2 { font-size: 1.15rem; margin-top: 2.5rem; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { text-align: right; padding: .25rem .5rem; border-bottom: 1px solid var(--faint); }
-.text { text-align: left; } li, td, th { font-size: .9rem; }
+td { white-space: nowrap; } .text { text-align: left; } li, td, th { font-size: .9rem; }
 svg { width: 100%; font-size: 12px; margin: .8rem 0; } text { fill: currentColor; }
 circle { fill: currentColor; } polyline { fill: none; stroke-width: 2; }
 """

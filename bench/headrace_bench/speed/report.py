@@ -40,7 +40,7 @@ def verdict_rows(results: Results) -> list[list[str]]:
             each.scenario,
             UNITS[each.figure],
             each.target,
-            f"{each.ratio:.2f}",
+            f"{each.ratio:.3g}",
             "" if each.share_of_limit is None else f"{each.share_of_limit:.0%}",
             "yes" if each.holds else "NO",
         ]

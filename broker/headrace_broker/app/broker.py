@@ -9,6 +9,7 @@ import gc
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -44,10 +45,15 @@ from headrace_broker.web.server import serve_http
 
 log = logging.getLogger(__name__)
 
+_SWITCH_S = 0.0001
+"""The thread that spills needs the GIL between any two system calls, and a busy loop would keep it
+waiting for Python's usual 5 ms."""
+
 
 def serve(settings: Settings) -> None:
     """Run until SIGINT or SIGTERM. Raises `headrace.Error`."""
     raise_file_limit()
+    sys.setswitchinterval(_SWITCH_S)
     with ExitStack() as stack:
         layout = stack.enter_context(claim_folder(settings.data_dir))
         first = stack.enter_context(claim_port(settings.host, settings.port, flag="--port"))

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from headrace.mapping import address_of
 from headrace_broker.errors import SyncFailed
-from headrace_broker.tiers.buffers import BUFFER_BYTES, borrow
+from headrace_broker.tiers.buffers import BUFFER_BYTES, aligned, borrow
 from headrace_broker.tiers.device import PAGE_BYTES
 
 _MAX_IOVECS = 1024
@@ -48,12 +47,11 @@ class LocalDisk:
             opened(path, os.O_WRONLY | os.O_CREAT) as cached,
             opened(path, os.O_WRONLY | self._direct_flag) as direct,
         ):
-            for part in parts:
+            for part in aligned(parts, position):
                 head = min(-position % PAGE_BYTES, len(part))
                 tail = len(part) - (len(part) - head) % PAGE_BYTES
-                aligned = (address_of(part) - position) % PAGE_BYTES == 0
                 _write_all(cached, part[:head], position)
-                _write_all(direct if aligned else cached, part[head:tail], position + head)
+                _write_all(direct, part[head:tail], position + head)
                 _write_all(cached, part[tail:], position + tail)
                 position += len(part)
 

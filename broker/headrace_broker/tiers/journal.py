@@ -132,7 +132,8 @@ class Journal:
         if not parts:
             return
         end = self.size_bytes + (size_bytes := sum(map(len, parts)))
-        self._disk.write(self._path, self.size_bytes, parts)
+        write = self._disk.write if size_bytes < _ROOM_BYTES else self._disk.write_bulk
+        write(self._path, self.size_bytes, parts)
         if expects_more and end > self._file_bytes and size_bytes < _ROOM_BYTES // 8:
             # A sync takes half as long if the file has not grown, so it grows seldom.
             with suppress(OSError):

@@ -28,6 +28,8 @@ _SLACK_BYTES = 8 * KIB
 """Lets a block of some MiB hold as many of Kafka's largest default batches."""
 _SMALL_BLOCK_BYTES = (32 * KIB, 128 * KIB, 256 * KIB)
 _MAX_BLOCK_BYTES = 8 * MIB
+_FAIR_BLOCK_BYTES = 128 * KIB
+_FAIR_BLOCKS_PER_SHARE = 32
 _MAX_STOCK = 32
 _PROBES_PER_LEASE = 3
 _PROBES_PER_REVIEW = 1024
@@ -116,7 +118,7 @@ class Pool:
         sizes = self._sizes_for(data_bytes, outgrown_bytes)
         best, audience = sizes[-1], (topic_id, self._era)
         self._on_need()
-        while not (block := self._pop_free(best, audience)):
+        while not (block := self._pop_free(best, audience) or self._pop_fair(sizes, audience)):
             if self._limit_bytes - self.allocated_bytes + self._free_bytes >= best:
                 self._wanted[best] += 1
                 break
@@ -145,9 +147,20 @@ class Pool:
         fitting = [size for size in self._sizes if size >= data_bytes + OVERHEAD_BYTES]
         if not fitting:
             return [-(-(data_bytes + OVERHEAD_BYTES - _SLACK_BYTES) // MIB) * MIB + _SLACK_BYTES]
-        share = self._limit_bytes // (4 * (self.writers + 1))
+        share = self._share_bytes()
         steps = sum(size <= outgrown_bytes for size in fitting)
         return fitting[:1] + [size for size in fitting[1 : steps + 1] if size <= share]
+
+    def _share_bytes(self) -> int:
+        return self._limit_bytes // (4 * (self.writers + 1))
+
+    def _pop_fair(self, sizes: list[int], audience: Audience) -> Block | None:
+        """Return a block that is not far too small, if the best would take unmaking others."""
+        if self._limit_bytes - self.allocated_bytes >= sizes[-1]:
+            return None
+        least_bytes = max(_FAIR_BLOCK_BYTES, self._share_bytes() // _FAIR_BLOCKS_PER_SHARE)
+        blocks = (self._pop_free(size, audience) for size in sizes[::-1] if size >= least_bytes)
+        return next(filter(None, blocks), None)
 
     def _pop_free(self, size_bytes: int, audience: Audience | None) -> Block | None:
         for key in ((size_bytes, audience), (size_bytes, None)):

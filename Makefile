@@ -25,7 +25,7 @@ format: $(VENV)/.dev
 
 # The power-cut simulation with many more seeds than `test` gives it.
 faults: $(VENV)/.dev
-	$(BIN)/python -m pytest tests/faults --seeds 10000
+	$(BIN)/python -m pytest tests/faults/test_simulator.py --seeds 10000 -q -n auto
 
 # kill -9 under idempotent and transactional load, many more times than `test` does it.
 kill-rounds: $(VENV)/.dev

@@ -30,6 +30,10 @@ def test_every_promise_survives_a_crash_at_any_step(fault_seed, monkeypatch, tal
     assert world.tally["power cuts"] + world.tally["kills"] >= 3
 
 
+def test_a_floor_that_was_never_synced_deletes_nothing_before_it_is(monkeypatch):
+    World(1537, monkeypatch, share=0.05).run()
+
+
 def test_a_seed_decides_the_whole_run(monkeypatch):
     def outcome():
         (world := World(7, monkeypatch, share=0.05)).run()

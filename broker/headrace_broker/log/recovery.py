@@ -90,7 +90,7 @@ def recover(
     disk.sync(layout.root)
     journal = Journal(disk, layout.journal)
     evidence, hot_damage = _gather(ids, journal, blocks)
-    partitions, facts, filled, guessed = {}, [], [], False
+    partitions, facts, filled, deleted, guessed = {}, [], [], [], False
     for id in ids:
         if seal := evidence[id].seal:  # A cut may leave older journals, but not the one with this.
             facts.append(Entry(ChannelId(*id, seal), SEAL))
@@ -99,6 +99,7 @@ def recover(
         hot_damage |= recovery.hot_damage
         guessed |= recovery.guessed
         filled += recovery.filled
+        deleted += recovery.deleted
         first, last = found.segments[0], found.segments[-1]
         if first.id.base_offset:
             facts.append(Entry(first.id, FLOOR))
@@ -106,6 +107,8 @@ def recover(
             facts.append(Entry(last.id, last.summary.size_bytes))
     spill = Spill(disk, journal, facts)
     spill.checkpoint()
+    for path in deleted:  # Only now: the floor that was read may never have been synced.
+        disk.remove(path)
     return Recovered(partitions, spill, hot_damage, guessed, journal.flaws, filled)
 
 
@@ -140,6 +143,7 @@ class _PartitionRecovery:
     ) -> None:
         self.hot_damage = self.guessed = False
         self.filled: list[Path] = []
+        self.deleted: list[Path] = []
         self._fill = fill
         self._disk = disk
         self._layout = layout
@@ -188,13 +192,13 @@ class _PartitionRecovery:
         return FoundPartition(segments, self._producers)
 
     def _list_files(self) -> tuple[set[int], set[int]]:
-        """Return the base offsets of segments and of sidecars, and finish any deletion."""
+        """Return the base offsets of segments and of sidecars, and note what is below the floor."""
         bases, indexed = set(), set()
         for path in map(self._folder.joinpath, self._disk.names(self._folder)):
             if not _BASE_OFFSET.fullmatch(path.stem):
                 continue
             if int(path.stem) < self._evidence.floor:
-                self._disk.remove(path)
+                self.deleted.append(path)
             elif path.suffix == SEGMENT_SUFFIX:
                 bases.add(int(path.stem))
             elif path.suffix == sidecar.SUFFIX:

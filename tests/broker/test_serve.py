@@ -184,3 +184,9 @@ def test_a_taken_port_is_named_with_its_flag(serve, flag):
 def test_a_bad_setting_gets_one_line(serve, hot_dir, flags, message):
     assert message in serve(*flags)
     assert not list(hot_dir.iterdir())
+
+
+def test_a_stop_while_the_pool_is_being_made_frees_it(start, hot_dir):
+    for _ in range(5):
+        assert start(hot_size="512MiB").stop() == 0
+        assert list(hot_dir.iterdir()) == []

@@ -29,6 +29,7 @@ VERSION = 1
 _SHARED_MEMORY = Path("/dev/shm")
 _MARKER = "in-use"
 _MAX_AUTO_BYTES = GIB
+_REMOVAL_TRIES = 1000
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
@@ -169,7 +170,10 @@ class HotTier:
     def close(self) -> None:
         """Free the memory. Everything in it must be on disk."""
         write_run(LocalDisk(), self._layout, self._run)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        for _ in range(_REMOVAL_TRIES):  # A thread may be making blocks, until the folder is gone.
+            shutil.rmtree(self.folder, ignore_errors=True)
+            if not self.folder.exists():
+                break
         os.close(self._marker)
 
 

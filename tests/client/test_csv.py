@@ -10,6 +10,12 @@ import headrace
 from headrace.files.csv_dialect import CsvOptions
 from headrace.files.inputs import open_inputs
 
+
+def gzipped(data):
+    """With no time in it, since each worker must collect the same cases."""
+    return gzip.compress(data, mtime=0)
+
+
 PLAIN = "city,count,price\nZürich,1,2.5\nOslo,20,0.25\n"
 EXPECTED = {"city": ["Zürich", "Oslo"], "count": [1, 20], "price": [2.5, 0.25]}
 
@@ -38,7 +44,7 @@ def read(tmp_path):
         PLAIN.encode("utf-8-sig"),
         PLAIN.encode("utf-16"),
         PLAIN.encode("utf-16-le"),
-        gzip.compress(PLAIN.encode()),
+        gzipped(PLAIN.encode()),
         PLAIN.replace("\n", "\r\n"),
         PLAIN.replace("\n", "\r"),
         PLAIN.replace(",", "\t"),
@@ -144,7 +150,7 @@ def test_the_user_can_give_types_and_nulls(read):
         (b"\x89PNG\0\0\1\2", "has NUL bytes"),
         ("<!DOCTYPE html>\n", "is XML or HTML"),
         (b"PAR1 cut short", "cannot read"),
-        (gzip.compress(PLAIN.encode() * 100)[:-30], "cannot read"),
+        (gzipped(PLAIN.encode() * 100)[:-30], "cannot read"),
         ('a,b\n1,"never closed\n2,x\n3,y\n', "quote that is never closed"),
     ],
 )

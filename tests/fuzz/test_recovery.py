@@ -5,6 +5,8 @@ And `verify` sees whatever a start or a reader would, and a repair leaves a fold
 
 import logging
 import random
+import shutil
+import sqlite3
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
@@ -120,6 +122,14 @@ def test_a_harmed_folder_is_refused_or_serves_only_true_records(fault_seed, tall
             outcome = check(harmed, values, committed, mixed="swap between partitions" in kinds)
             counts.update(["folders", outcome])
     tally(**counts)
+
+
+def test_text_in_place_of_a_number_is_reported(tmp_path):
+    path = Path(shutil.copy(SAMPLE / "metadata.db", tmp_path))
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("UPDATE topics SET partitions = 'x'")
+    [finding] = survey_folder(Layout(tmp_path)).damage
+    assert "partitions in its topics is not a number" in finding.problem
 
 
 def test_harmed_metadata_is_refused_or_is_as_it_was(fault_seed, tmp_path, tally):

@@ -37,6 +37,8 @@ _SCHEMA = (
     "CREATE TABLE checksum (value INTEGER NOT NULL)",
 )
 
+_INTEGER_COLUMNS = """SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c
+    WHERE t.type = 'table' AND c.type = 'INTEGER'"""
 _EPOCH = "epoch"
 _NOTE = "WHERE kind = ? AND topic_id = ? AND key = ?"
 
@@ -84,6 +86,10 @@ class MetadataStore:
                 f"{self._path} fails its checksum; restore a backup, "
                 "or take it as it is by `headrace verify --repair`"
             )
+        for table, column in db.execute(_INTEGER_COLUMNS).fetchall():
+            odd = f"""SELECT 1 FROM "{table}" WHERE typeof("{column}") NOT IN ('integer', 'null')"""
+            if db.execute(odd).fetchone():
+                raise ValueError(f"{column} in its {table} is not a number")
         checksum.reset()
         return True
 

@@ -40,7 +40,7 @@ dax-check: $(VENV)/.dev
 soak: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/limits -m soak
 
-# The fuzzers, for about five minutes.
+# The fuzzers, for about ten minutes.
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/fuzz --seeds 200
 

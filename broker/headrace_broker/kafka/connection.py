@@ -68,7 +68,6 @@ class Connection(asyncio.BufferedProtocol):
         """Whether it is a Produce, whose batches are still in the inbox."""
         self._held = 0
         """How many groups of responses are waiting for a sync."""
-        self._held_bytes = 0
         self._reading = True
         self._ended = False
         """Whether the client has sent its last byte."""
@@ -144,8 +143,7 @@ class Connection(asyncio.BufferedProtocol):
         if waiting or not self._reading:
             may_go_on = self._task is None or self._task_may_park
             self._read(may_go_on and not (waiting and self._inbox))
-        if held_bytes or self._held_bytes:
-            self._held_bytes = held_bytes
+        if held_bytes or self._visit.held_bytes[Held.RECEIVED]:
             self._visit.hold(Held.RECEIVED, held_bytes, bool(acks) or not held_bytes)
         if self._ended and not (waiting or self._held):
             self.close()

@@ -79,10 +79,7 @@ class Block:
         self.view[start:end] = data
         if self._flush:
             self._flush(start, len(data))
-            self._commit(end - self.data_start)
-        else:
-            self.length = length = end - self.data_start
-            self._committed[0] = length * _PRIME
+        self._commit(end - self.data_start)
         return True
 
     def fill(self, position: int, data: memoryview) -> None:

@@ -58,9 +58,8 @@ class LocalDisk:
     def read(self, path: Path, position: int, size_bytes: int) -> memoryview:
         with opened(path, os.O_RDONLY) as fd:
             if sys.platform == "linux" and size_bytes >= _READ_AHEAD_FROM_BYTES:
-                os.posix_fadvise(
-                    fd, 0, 0, os.POSIX_FADV_SEQUENTIAL
-                )  # A new descriptor cannot tell.
+                # The kernel cannot tell, since each read has a new descriptor.
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
             return memoryview(os.pread(fd, size_bytes, position))
 
     def read_once(self, path: Path, position: int, size_bytes: int) -> memoryview:

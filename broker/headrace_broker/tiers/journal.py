@@ -13,7 +13,7 @@ Zeros may follow the last entry. A broker never appends to a file that an earlie
 
 import re
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -126,7 +126,7 @@ class Journal:
         self.older_bytes += self.size_bytes
         self._path, self.size_bytes, self._file_bytes = path, len(header), len(header)
 
-    def commit(self, entries: Iterable[Entry], *, expects_more: bool = False) -> None:
+    def commit(self, entries: Collection[Entry]) -> None:
         assert self._path is not None
         parts = [part for entry in entries for part in (_head_of(entry), *entry.parts)]
         if not parts:
@@ -134,7 +134,8 @@ class Journal:
         end = self.size_bytes + (size_bytes := sum(map(len, parts)))
         write = self._disk.write if size_bytes < _ROOM_BYTES else self._disk.write_bulk
         write(self._path, self.size_bytes, parts)
-        if expects_more and end > self._file_bytes and size_bytes < _ROOM_BYTES // 8:
+        has_data = any(entry.parts for entry in entries)
+        if has_data and end > self._file_bytes and size_bytes < _ROOM_BYTES // 8:
             # A sync takes half as long if the file has not grown, so it grows seldom.
             with suppress(OSError):
                 self._disk.write(self._path, end, [memoryview(bytes(_ROOM_BYTES))])

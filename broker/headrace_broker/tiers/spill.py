@@ -101,7 +101,7 @@ class Spill:
                     to_sync.append((channel, end))
         for channel, end in to_sync:
             self._sync(channel, end)
-        self._commit(entries, expects_more=any(entry.parts for entry in entries))
+        self._commit(entries)
         self._advance_checkpoint(_CHECKPOINT_SYNCS_PER_WRITE)
 
     def raise_floors(self, floors: Sequence[ChannelId]) -> None:
@@ -154,8 +154,8 @@ class Spill:
             if channel.dropped or ends.get(channel, 0) <= file_bytes:
                 ends.pop(channel, None)
 
-    def _commit(self, entries: Sequence[Entry], *, expects_more: bool = False) -> None:
-        self._journal.commit(entries, expects_more=expects_more)
+    def _commit(self, entries: Sequence[Entry]) -> None:
+        self._journal.commit(entries)
         self._remember(entries)
 
     def _remember(self, entries: Sequence[Entry]) -> None:

@@ -134,9 +134,7 @@ def _partition(node: Node, name: str, index: int, acks: int) -> Partition:
         raise Refused(Code.INVALID_REQUIRED_ACKS, f"acks must be 0, 1 or all, not {acks}")
     if name in INTERNAL:
         require_external(name)
-    topic = node.topics.by_name.get(name) or node.topics.named(name)
-    partitions = topic.partitions
-    return partitions[index] if 0 <= index < len(partitions) else topic.partition(index)
+    return node.topics.named(name).partition(index)
 
 
 def _success(partition: Partition, base_offset: int, checked: Checked, version: int) -> bytes:

@@ -43,6 +43,16 @@ def serve(
         str | None,
         _option("HOST[:PORT]", "Where Kafka clients are told to connect.", "where they came"),
     ] = None,
+    shards: Annotated[
+        str | None, _option("N", "How many broker processes share this host.", Settings.shards)
+    ] = None,
+    node_id: Annotated[
+        str | None, _option("N", "This broker's number in its cluster.", Settings.node_id)
+    ] = None,
+    etcd: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="Join the cluster in this etcd. May be repeated."),
+    ] = None,
     others: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Any other setting. May be repeated."),
@@ -61,6 +71,9 @@ def serve(
         "port": port,
         "http_port": http_port,
         "advertised_address": advertised_address,
+        "shards": shards,
+        "node_id": node_id,
+        "etcd": ",".join(etcd) if etcd else None,
     }
     flags = parse_pairs(others, flag="--set") | {k: v for k, v in named.items() if v is not None}
     settings = load_settings(flags, os.environ, config)

@@ -14,7 +14,8 @@ ENV_PREFIX = "HEADRACE_"
 MAX_PARTITIONS = 50_000
 MIN_SEGMENT_BYTES = KIB
 MAX_SEGMENT_BYTES = 2 * GIB - 1
-_LISTS = ("auth", "super_users", "allowed_hosts")
+MAX_NODE_ID = 2**31 - 1
+_LISTS = ("etcd", "auth", "super_users", "allowed_hosts")
 
 
 class Address(NamedTuple):
@@ -66,6 +67,20 @@ class Settings:
     group_initial_delay: int = 0
     snapshot_expiry: int = 7 * 24 * 60 * 60 * 1000
     stream_hold_time: int = 5 * 60 * 1000
+    node_id: int = 0
+    shards: int = 1
+    etcd: tuple[str, ...] = ()
+    etcd_prefix: str = "/headrace"
+    etcd_ca: Path | None = None
+    etcd_cert: Path | None = None
+    etcd_key: Path | None = None
+    peer_address: Address | None = None
+    rack: str | None = None
+    replication_factor: int | None = None
+    min_insync_replicas: int = 1
+    lease_time: int = 3000
+    replica_lag_time: int = 10_000
+    leader_balance_interval: int | None = 30_000
     log_level: str = "info"
 
 
@@ -89,6 +104,11 @@ def _check_together(settings: Settings) -> None:
         raise InvalidArgument('tls_client_ca would have no effect; add "mtls" to auth')
     if settings.tls_key and not settings.tls_cert:
         raise InvalidArgument("tls_key would have no effect; set tls_cert too")
+    if settings.etcd_key and not settings.etcd_cert:
+        raise InvalidArgument("etcd_key would have no effect; set etcd_cert too")
+    in_the_clear = not settings.etcd or any(url.startswith("http:") for url in settings.etcd)
+    if (settings.etcd_ca or settings.etcd_cert) and in_the_clear:
+        raise InvalidArgument("etcd_ca and etcd_cert are for TLS; give etcd as https://HOST:PORT")
 
 
 def _read_config(path: Path) -> dict[str, object]:
@@ -155,6 +175,15 @@ def _listener(text: str) -> Address:
     if (address := _address(text)).port is None:
         raise InvalidArgument(f"{text!r} has no port; write it like 0.0.0.0:29092")
     return address
+
+
+def _urls(text: str) -> tuple[str, ...]:
+    urls = [each.strip().rstrip("/") for each in text.split(",") if text.lower() not in ("", "off")]
+    for url in urls:
+        if not re.fullmatch(r"https?://(\[[0-9A-Fa-f:.]+\]|[\w.-]+):[0-9]{1,5}", url):
+            shown = url.rpartition("@")[2]  # Not any password.
+            raise InvalidArgument(f"{shown!r} is not an endpoint; write it like http://etcd:2379")
+    return tuple(urls)
 
 
 def _integer(text: str) -> int:
@@ -248,5 +277,19 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "group_initial_delay": _duration(0),
     "snapshot_expiry": _duration(100),
     "stream_hold_time": _duration(100),
+    "node_id": _within(_integer, 0, MAX_NODE_ID),
+    "shards": _within(_integer, 1, 256),
+    "etcd": _urls,
+    "etcd_prefix": lambda text: _text(text).rstrip("/"),
+    "etcd_ca": _or("off", _path),
+    "etcd_cert": _or("off", _path),
+    "etcd_key": _or("off", _path),
+    "peer_address": _or("auto", _address),
+    "rack": _or("off", _text),
+    "replication_factor": _or("auto", _within(_integer, 1, 2**15 - 1)),
+    "min_insync_replicas": _within(_integer, 1, 2**15 - 1),
+    "lease_time": _within(parse_duration_ms, 2000, 3_600_000, "{}ms".format),
+    "replica_lag_time": _duration(500),
+    "leader_balance_interval": _or("off", _duration(100)),
     "log_level": _one_of("debug", "info", "warning", "error"),
 }

@@ -37,7 +37,7 @@ def data(tmp_path):
 def test_the_last_sample_is_of_these_versions():
     """When one rises, add a sample with formats/make.py, and keep the others."""
     versioned = (metadata, journal, hot, archive, records, transactions)
-    assert (SAMPLES[-1].name, [each.VERSION for each in versioned]) == ("1", [1] * 6)
+    assert (SAMPLES[-1].name, [each.VERSION for each in versioned]) == ("2", [1, 2, 1, 1, 1, 1])
 
 
 @pytest.mark.parametrize("kind", ["data", "backup.tar"])
@@ -81,16 +81,16 @@ def test_a_sample_opens_whole(sample, kind, start, tmp_path):
 
 def newer_metadata(data):
     with closing(sqlite3.connect(data / "metadata.db")) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 9")
 
 
 def newer_journal(data):
     [path] = data.glob("journal/*")
-    path.write_bytes(sealed(struct.pack("<4sI", b"HRJL", 2)) + b"who knows what")
+    path.write_bytes(sealed(struct.pack("<4sI", b"HRJL", 9)) + b"who knows what")
 
 
 def newer_run(data):
-    (data / "run.json").write_text(json.dumps({"version": 2}))
+    (data / "run.json").write_text(json.dumps({"version": 9}))
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_newer_file_is_refused_by_name_and_is_not_repaired(data, change, name)
     change(data)
     [finding] = survey_folder(Layout(data)).damage
     assert finding.remedy == "none"
-    assert f"{name} has format version 2, and this Headrace reads up to 1" in finding.problem
+    assert f"{name} has format version 9, and this Headrace reads up to " in finding.problem
 
 
 def test_a_newer_hot_block_is_refused(monkeypatch):

@@ -51,7 +51,7 @@ def recover_logs(
     lost = at_risk and (blocks is None or recovered.hot_damage)
     if lost or recovered.guessed:
         # Before the evidence goes: offsets may now be used again, for other records.
-        metadata.raise_leader_epochs(recovered.end_offsets())
+        metadata.raise_leader_epochs()
     if lost:
         log.warning(
             "the last run did not stop cleanly and its hot tier is %s, so the tail of each "

@@ -9,7 +9,6 @@ import json
 import secrets
 import sqlite3
 import threading
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,7 +38,8 @@ _SCHEMA = (
 
 _INTEGER_COLUMNS = """SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c
     WHERE t.type = 'table' AND c.type = 'INTEGER'"""
-_EPOCH = "epoch"
+LOSS = ("cluster", "loss")
+"""The kind and key of the fact that there has been a loss of which no cluster has been told."""
 _NOTE = "WHERE kind = ? AND topic_id = ? AND key = ?"
 
 
@@ -151,25 +151,11 @@ class MetadataStore:
             row = [topic.partitions, json.dumps(topic.config), topic.id.bytes]
             db.execute("UPDATE topics SET partitions = ?, config = ? WHERE id = ?", row)
 
-    def raise_leader_epochs(self, end_offsets: Mapping[tuple[UUID, int], int]) -> None:
-        """Begin a new epoch in every partition, at its end."""
+    def raise_leader_epochs(self) -> None:
+        """Note that records may have been lost, and that their offsets may be used again."""
         with self._transaction() as db:
             db.execute("UPDATE topics SET leader_epoch = leader_epoch + 1")
-            insert = (
-                "INSERT INTO notes SELECT id, ?, ? || ':' || leader_epoch, ?, 0 "
-                "FROM topics WHERE id = ?"
-            )
-            for (topic_id, index), offset in end_offsets.items():
-                db.execute(insert, [_EPOCH, index, b"%d" % offset, topic_id.bytes])
-
-    def epoch_starts(self) -> dict[tuple[UUID, int], list[int]]:
-        """Return, by partition, where each epoch but its first began."""
-        found = defaultdict(list)
-        for topic_id, key, offset in sorted(
-            self.notes(_EPOCH), key=lambda n: int(n[1].split(":")[1])
-        ):
-            found[topic_id, int(key.split(":")[0])].append(int(offset))
-        return found
+            db.execute("INSERT OR IGNORE INTO facts VALUES (?, ?, x'')", LOSS)
 
     def reserve_producer_ids(self, count: int) -> range:
         with self._transaction() as db:

@@ -83,11 +83,13 @@ HONOURED = {
     "message.timestamp.type": _choice("CreateTime", "LogAppendTime"),
     "min.cleanable.dirty.ratio": Setting(Kind.DOUBLE, 0.5, "a number from 0 to 1", _is_share),
     "min.compaction.lag.ms": _whole(0, 0),
+    "min.insync.replicas": _whole(None, 1, _MAX_INT),
     "remote.storage.enable": _flag("false"),
     "retention.bytes": _whole(None, -NEVER),
     "retention.ms": _whole(None, UNLIMITED),
     "segment.bytes": _whole(None, MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES),
     "segment.ms": _whole(7 * _DAY_MS, 1),
+    "unclean.leader.election.enable": _flag("true", "false"),
 }
 WITHOUT_EFFECT = {
     "compression.gzip.level": _whole(-1, -1, 9),
@@ -102,7 +104,6 @@ WITHOUT_EFFECT = {
     "local.retention.bytes": _whole(-2, -2),
     "local.retention.ms": _whole(-2, -2),
     "max.decompressed.message.bytes": _whole(2**31 - 9, 1, _MAX_INT),
-    "min.insync.replicas": _whole(1, 1, _MAX_INT),
     "preallocate": _flag("true", "false"),
     "remote.copy.lag.bytes": _whole(-1, -1),
     "remote.copy.lag.ms": _whole(0, -1),
@@ -110,7 +111,6 @@ WITHOUT_EFFECT = {
     "remote.log.delete.on.disable": _flag("true", "false"),
     "segment.index.bytes": _whole(10_485_760, 4, _MAX_INT),
     "segment.jitter.ms": _whole(0, 0),
-    "unclean.leader.election.enable": _flag("true", "false"),
 }
 SETTINGS = HONOURED | WITHOUT_EFFECT
 
@@ -119,6 +119,7 @@ def defaults(settings: Settings) -> dict[str, str]:
     values = {name: setting.default for name, setting in SETTINGS.items()} | {
         "durability": settings.durability,
         "max.message.bytes": settings.max_message_size,
+        "min.insync.replicas": settings.min_insync_replicas,
         "retention.bytes": settings.retention_size,
         "retention.ms": settings.retention_time,
         "segment.bytes": settings.segment_size,

@@ -70,9 +70,6 @@ class Topics:
                 await self._erase(record.id, record.partitions)
             else:
                 self._open(record)
-        for (id, index), offsets in (await work(self._metadata.epoch_starts)).items():
-            if topic := self._by_id.get(id):
-                topic.partitions[index].epoch_starts = offsets
         for id, key, offset in await work(partial(self._metadata.notes, _START)):
             if topic := self._by_id.get(id):
                 partition = topic.partitions[int(key)]

@@ -24,9 +24,9 @@ def cleanable(partition: Partition, *, now_ms: int) -> list[Segment]:
     """Return the oldest segments, if a pass over them is due."""
     config = partition.config
     # Nothing that a snapshot holds may change, and dropping a later tombstone would be a change.
-    limit = partition.stable_offset
-    if partition.held_offset is not None:
-        limit = min(limit, partition.held_offset)
+    needed_offset = partition.replicas.needed_offset if partition.replicas else None
+    bounds = (partition.stable_offset, partition.held_offset, needed_offset)
+    limit = min(each for each in bounds if each is not None)
 
     def is_ready(segment: Segment) -> bool:
         summary, lag_ms = segment.summary, config.min_compaction_lag_ms
@@ -93,7 +93,8 @@ class Cleaner:
         try:
             for rewritten in await self._run(work, partition, offload):
                 async with self._logs.reshaping:
-                    if not await self._install(partition, rewritten):
+                    was_cut = segments[-1].channel.dropped
+                    if was_cut or not await self._install(partition, rewritten):
                         break
         finally:
             with suppress(OSError):

@@ -184,7 +184,11 @@ class _Output:
         return self._index.summary.size_bytes
 
     def skip(self, header: Header) -> None:
-        if self._gap and header.end_offset - self._gap.base_offset > _MAX_SPAN:
+        # Replicas compare where each leader epoch begins, so no gap spans two.
+        if self._gap and (
+            header.leader_epoch != self._gap.leader_epoch
+            or header.end_offset - self._gap.base_offset > _MAX_SPAN
+        ):
             self._close_gap()
         nobody = {"producer_id": -1, "producer_epoch": -1, "base_sequence": -1}
         gap = self._gap or _emptied(header)._replace(**nobody)
@@ -194,7 +198,7 @@ class _Output:
         self._close_gap()
         header, summary = batches.read_header(batch), self._index.summary
         assert header.base_offset == summary.end_offset, (header, summary)
-        self._index.add(header, tables_in(header, batch), False)
+        self._index.add(header, header.leader_epoch, tables_in(header, batch), False)
         if header.attributes & DELETE_HORIZON_BIT:
             summary.horizon_ms = min(summary.horizon_ms, header.base_timestamp)
         self._unwritten += batch

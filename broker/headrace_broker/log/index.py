@@ -36,6 +36,8 @@ class Summary:
     """Whether this was learnt by a scan that met damage, and so may lack a marker."""
     aborted: list[Aborted] = field(default_factory=list)
     """The transactions whose markers are here."""
+    epochs: list[tuple[int, int]] = field(default_factory=list)
+    """Each leader epoch that has a batch here, and the offset of its first."""
 
 
 class Mark(NamedTuple):
@@ -95,10 +97,12 @@ class Index:
     def columns(self) -> Sequence["array[int]"]:
         return (self._offsets, self._positions, self._earlier, *self.tables[:-1])
 
-    def add(self, header: Header, tables: Sequence[Table], begins_run: bool) -> None:
-        """Note the segment's next batch. Its own base offset is not consulted."""
+    def add(self, header: Header, epoch: int, tables: Sequence[Table], begins_run: bool) -> None:
+        """Note the segment's next batch. Its header may date from before it was stamped."""
         summary = self.summary
         offset, position = summary.end_offset, summary.size_bytes
+        if not summary.epochs or summary.epochs[-1][0] != epoch:
+            summary.epochs.append((epoch, offset))
         if begins_run or position >= self._next_mark_at:
             self._add_mark()
         _, length, _, _, _, attributes, last_delta, _, newest, _, _, _, count = header

@@ -10,6 +10,7 @@ from uuid import UUID
 from headrace.units import MIB
 from headrace_broker.log import retention, sidecar
 from headrace_broker.log.config import LogConfig
+from headrace_broker.log.cutting import cut_files
 from headrace_broker.log.partition import Partition, now_ms
 from headrace_broker.log.recovery import FoundPartition, PartitionId
 from headrace_broker.log.segment import Segment
@@ -35,23 +36,45 @@ class Logs:
     def open(self, topic_id: UUID, index: int, config: LogConfig, leader_epoch: int) -> Partition:
         """Return a partition as recovery found it, or else a new one."""
         found = self._found.pop((topic_id, index), None)
-        segments = []
-        for each in found.segments if found else ():
-            segment = Segment(self.storage, each.id, each.summary, each.index, now_ms())
-            segment.saved_bytes = each.saved_bytes
-            segment.channel.sealed = each.index is None
-            segments.append(segment)
         partition = Partition(
             self.storage,
             topic_id,
             index,
             config,
             leader_epoch=leader_epoch,
-            segments=segments,
+            segments=self._segments_of(found) if found else (),
             producers=found.producers if found else None,
         )
         self.partitions[partition] = None
         return partition
+
+    def _segments_of(self, found: FoundPartition) -> list[Segment]:
+        segments = []
+        for each in found.segments:
+            segment = Segment(self.storage, each.id, each.summary, each.index, now_ms())
+            segment.saved_bytes = each.saved_bytes
+            segment.channel.sealed = each.index is None
+            segments.append(segment)
+        return segments
+
+    async def cut(self, partition: Partition, offset: int, *, restart: bool = False) -> None:
+        """Remove a follower's batches from an offset on or, with `restart`, all, to go on there.
+
+        Nothing may append meanwhile, and this must not be cancelled. Raises `Refused`.
+        """
+        async with self.reshaping:
+            await self.storage.spill_all()
+            if partition.deleted:
+                return
+            restart |= offset <= partition.segments[0].base_offset
+            start_offset = 0 if restart else min(partition.start_offset, offset)
+            found = await cut_files(self.storage, partition, offset, restart=restart)
+            if not partition.deleted:
+                partition.adopt(self._segments_of(found), found.producers)
+                partition.start_offset = max(partition.start_offset, start_offset)
+                kept_offset = min(partition.high_watermark, partition.end_offset)
+                partition.high_watermark = max(kept_offset, partition.start_offset)
+                partition.rewrites += 1
 
     def drop(self, partitions: Sequence[Partition]) -> None:
         for partition in partitions:
@@ -74,7 +97,8 @@ class Logs:
                 storage.disk.remove(storage.layout.partition(topic_id, index))
             storage.disk.sync(storage.layout.partitions)
 
-        await storage.threads.write(erase)
+        async with self.reshaping:
+            await storage.threads.write(erase)
 
     async def run(self, *, interval_s: float) -> None:
         while True:
@@ -94,6 +118,8 @@ class Logs:
             step = [p for p in partitions[start : start + _PARTITIONS_PER_STEP] if not p.deleted]
             for partition in step:
                 active = partition.segments[-1]
+                if active.channel.dropped:
+                    continue  # It is being cut.
                 unsaved_bytes = active.summary.size_bytes - active.saved_bytes
                 if retention.should_roll(
                     active, partition.config, now_ms=now_ms, start_offset=partition.start_offset
@@ -113,15 +139,14 @@ class Logs:
     async def _apply_retention(self, partitions: Sequence[Partition], now_ms: int) -> None:
         counts = {}
         for p in partitions:
-            held_offset = (
-                p.stable_offset if p.held_offset is None else min(p.held_offset, p.stable_offset)
-            )
+            # A follower deletes only what its leader has, and so holds all that it could lead.
+            bounds = (p.stable_offset if p.is_led else 0, p.held_offset)
             if count := retention.deletable(
                 p.segments,
                 p.config,
                 now_ms=now_ms,
                 start_offset=p.start_offset,
-                held_offset=held_offset,
+                held_offset=min(each for each in bounds if each is not None),
             ):
                 counts[p] = count
                 # Now, so that no snapshot takes them.

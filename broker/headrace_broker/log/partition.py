@@ -4,6 +4,8 @@ Invariants:
 - Offsets have no gaps: each segment starts where the one before it ends, and so does each batch.
 - Readers see nothing at or past the high watermark, which covers only what could be acknowledged.
 - Every transaction with a record below the stable offset has its marker in the log.
+- Leader epochs never fall from one batch to the next, and one leader wrote all of an epoch. So two
+  replicas that have the same epoch at an offset agree on all before it.
 """
 
 import asyncio
@@ -15,7 +17,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from operator import attrgetter
-from typing import TypeVar
+from typing import Protocol, TypeVar
 from uuid import UUID
 
 from headrace.formats.batch import (
@@ -32,6 +34,7 @@ from headrace_broker.log.config import LogConfig
 from headrace_broker.log.damage import DamagedBatch
 from headrace_broker.log.index import INTERVAL_BYTES, Index, Summary, Tables
 from headrace_broker.log.producers import Producers
+from headrace_broker.log.scan import note_producer
 from headrace_broker.log.segment import Batches, Segment, Wanted
 from headrace_broker.log.validation import Checked, Table
 from headrace_broker.tiers.block import ChannelId
@@ -47,6 +50,20 @@ _NOTHING = memoryview(b"")
 
 def now_ms() -> int:
     return time.time_ns() // 1_000_000
+
+
+class Replicas(Protocol):
+    """What a leader knows of its followers."""
+
+    is_short: bool
+    """Whether fewer are in sync than `min.insync.replicas`."""
+    is_alone: bool
+    """Whether no other is in sync."""
+    needed_offset: int | None
+    """Compaction changes nothing from here on, since a follower has yet to copy it."""
+
+    def stored(self, end_offset: int) -> None:
+        """Hear that the leader's own copy could be acknowledged up to here."""
 
 
 class Partition:
@@ -65,23 +82,31 @@ class Partition:
         self.index = index
         self.config = config
         self.leader_epoch = leader_epoch
-        self.epoch_starts: Sequence[int] = ()
-        """The offset at which each of the latest epochs began, ending with the current one."""
-        self.producers = producers or Producers()
+        self.loss_epoch = leader_epoch
+        """Records of earlier leader epochs may have been acknowledged and then lost."""
+        self.is_led = True
+        """By this broker. If not, it holds a follower's copy, or nothing."""
+        self.replicas: Replicas | None = None
+        """While it is led in a cluster."""
         self.deleted = False
         self.held_offset: int | None = None
         """Retention and compaction change nothing from here on."""
         self.rewrites = 0
         """How often compaction has changed it in this run."""
         self.watchers: set[Callable[[], None]] = set()
-        """Called when the high watermark moves or the partition is deleted."""
+        """Called when the high watermark moves, or the partition is deleted or no longer led."""
         self._storage = storage
         self._backlog = storage.migrator.backlog
         self._swap: asyncio.Event | None = None
-        self.segments = list(segments) or [self._new_segment(0)]
-        self.start_offset = self.segments[0].base_offset
+        self.adopt(segments or [self._new_segment(0)], producers or Producers())
         self.high_watermark = self.end_offset
-        self.configure(config)
+
+    def adopt(self, segments: Sequence[Segment], producers: Producers) -> None:
+        """Take the log as its files have it."""
+        self.segments = list(segments)
+        self.producers = producers
+        self.start_offset = self.segments[0].base_offset
+        self.configure(self.config)
 
     def configure(self, config: LogConfig) -> None:
         max_bytes = min(config.max_message_bytes, self._storage.pool.max_append_bytes)
@@ -104,9 +129,15 @@ class Partition:
     def max_timestamp(self) -> int:
         return max(segment.summary.max_timestamp for segment in self.segments)
 
+    @property
+    def clean_offset(self) -> int:
+        """Compaction has rewritten the segments below this."""
+        summaries = (segment.summary for segment in self.segments)
+        return max((each.end_offset for each in summaries if each.clean_offset), default=0)
+
     def is_durable(self, end_offset: int) -> bool:
         """Say whether the segments that have offsets below this would survive a power cut."""
-        channel = self.segments[self._number_at(end_offset - 1)].channel
+        channel = self.segment_at(end_offset - 1).channel
         return channel.durable_bytes == channel.size_bytes  # They become so in order.
 
     def append(self, batch: memoryview, checked: Checked) -> int:
@@ -115,6 +146,8 @@ class Partition:
         Raises `Refused` or `Backpressure`, with nothing appended.
         """
         header, tables = checked
+        if not self.is_led:
+            raise self.not_led()
         if header.producer_id >= 0 and (original := self.producers.check(header)) is not None:
             if self._storage.migrator.failure and not self.config.acks_hot:
                 raise Backpressure
@@ -135,6 +168,19 @@ class Partition:
             self.producers.record(header, base_offset)
         return base_offset
 
+    def append_copy(self, header: Header, batch: memoryview, tables: Sequence[Table]) -> None:
+        """Append the leader's next batch as it is. Raises `Backpressure` or `Stalled`."""
+        segment, backlog = self.segments[-1], self._backlog
+        summary = segment.summary
+        assert header.base_offset == summary.end_offset, (header, summary)
+        if backlog.room_bytes <= 0:
+            raise Stalled("the disk is full")
+        if summary.size_bytes + len(batch) > self.config.roll_bytes and summary.size_bytes:
+            segment = self.roll()
+        segment.append(header, header.leader_epoch, batch, tables)
+        if header.producer_id >= 0:
+            note_producer(header, batch, self.producers, segment.summary)
+
     def end_transaction(self, producer_id: int, epoch: int, *, commit: bool) -> None:
         """Append a marker. Raises `Refused` or `Backpressure`."""
         marker = build_marker(producer_id, epoch, commit=commit, timestamp=now_ms())
@@ -145,28 +191,65 @@ class Partition:
     def _write(self, header: Header, batch: memoryview, tables: Sequence[Table]) -> int:
         if self.deleted:
             raise _deleted()
+        if not self.is_led:
+            raise self.not_led()
         segment = self.segments[-1]
         summary = segment.summary
         base_offset = summary.end_offset
         if summary.size_bytes + len(batch) > self.config.roll_bytes and summary.size_bytes:
             segment = self.roll()
         stamp(batch, base_offset=base_offset, leader_epoch=self.leader_epoch)
-        segment.append(header, batch, tables)
+        segment.append(header, self.leader_epoch, batch, tables)
         self._expose_when_due(segment.summary.end_offset)
         return base_offset
 
     def _expose_when_due(self, end_offset: int) -> None:
-        if self.config.acks_hot:
+        if not self.config.acks_hot:
+            expose = self.replicas.stored if self.replicas else self.expose
+            self._storage.migrator.when_durable(partial(expose, end_offset))
+        elif self.replicas:
+            self.replicas.stored(end_offset)
+        else:
             self.high_watermark = end_offset
             for watcher in self.watchers:
                 watcher()
-        else:
-            self._storage.migrator.when_durable(partial(self._expose, end_offset))
 
-    def _expose(self, end_offset: int) -> None:
+    def expose(self, end_offset: int) -> None:
         self.high_watermark = max(self.high_watermark, end_offset)
-        for watcher in self.watchers:
+        for watcher in list(self.watchers):
             watcher()
+
+    def not_led(self) -> Refused:
+        return Refused(Code.NOT_LEADER_OR_FOLLOWER, f"partition {self.index} is not led here")
+
+    def is_committed(self, end_offset: int, *, epoch: int) -> bool:
+        """Say whether what was appended in an epoch is below the high watermark yet.
+
+        Raises `Refused` if there is no point in waiting for that.
+        """
+        if self.deleted:
+            raise _deleted()
+        if epoch != self.leader_epoch or not self.is_led:
+            raise self.not_led()
+        if self.high_watermark >= end_offset:
+            return True
+        if self.replicas and self.replicas.is_short:
+            cause = "fewer replicas are in sync than min.insync.replicas"
+            raise Refused(Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND, cause)
+        return False
+
+    async def replicated(self) -> None:
+        """Wait until every replica that is in sync has all that is appended. Raises `Refused`."""
+        end_offset, epoch, moved = self.end_offset, self.leader_epoch, asyncio.Event()
+        self.watchers.add(moved.set)
+        try:
+            while self.replicas is not None or not self.is_led:
+                if self.is_committed(end_offset, epoch=epoch):
+                    return
+                moved.clear()
+                await moved.wait()
+        finally:
+            self.watchers.discard(moved.set)
 
     def roll(self) -> Segment:
         self.segments[-1].seal(self.producers, now_ms())
@@ -209,7 +292,7 @@ class Partition:
         self.deleted = True
         for segment in self.segments:
             segment.channel.drop()
-        self._expose(self.high_watermark)
+        self.expose(self.high_watermark)
 
     def check_leader_epoch(self, epoch: int) -> None:
         if epoch not in (-1, self.leader_epoch):
@@ -217,13 +300,27 @@ class Partition:
             code = Code.FENCED_LEADER_EPOCH if old else Code.UNKNOWN_LEADER_EPOCH
             raise Refused(code, f"the leader epoch is {self.leader_epoch}, not {epoch}")
 
-    def end_of_epoch(self, epoch: int) -> int:
-        """Return the offset below which an epoch's records are all still in the log."""
-        later = self.leader_epoch - epoch
-        return min([self.end_offset, *(self.epoch_starts[-later:] if later else ())])
+    @property
+    def last_epoch(self) -> int:
+        """That of the last batch, or -1."""
+        histories = (segment.summary.epochs for segment in reversed(self.segments))
+        return next((epochs[-1][0] for epochs in histories if epochs), -1)
+
+    def end_of_epoch(self, epoch: int) -> tuple[int, int]:
+        """Return the log's last epoch up to this one, or -1, and where its records end."""
+        end_offset = self.end_offset
+        for segment in reversed(self.segments):
+            for found, first_offset in reversed(segment.summary.epochs):
+                if found <= epoch:
+                    return found, end_offset
+                end_offset = first_offset
+        return -1, end_offset
 
     def _number_at(self, offset: int) -> int:
         return max(bisect_right(self.segments, offset, key=_BASE_OFFSET) - 1, 0)
+
+    def segment_at(self, offset: int) -> Segment:
+        return self.segments[self._number_at(offset)]
 
     def summaries(self, start_offset: int, end_offset: int) -> list[Summary]:
         first, last = self._number_at(start_offset), self._number_at(end_offset - 1)
@@ -251,7 +348,7 @@ class Partition:
         self.check_offset(start_offset)
         if start_offset >= end_offset:
             return Batches(_NOTHING, start_offset)
-        segment = self.segments[self._number_at(start_offset)]
+        segment = self.segment_at(start_offset)
         return segment.read_now(Wanted(start_offset, end_offset, max_bytes, self.leader_epoch))
 
     async def read(
@@ -270,9 +367,18 @@ class Partition:
         wanted = Wanted(start_offset, end, max_bytes, self.leader_epoch)
         return await self._with_segment(start_offset, lambda s: s.read(wanted, promote=promote))
 
+    async def read_stored(self, start_offset: int, *, max_bytes: int) -> Batches:
+        """For a follower, which also copies what readers may not see yet, or any longer."""
+        while self._swap:
+            await self._swap.wait()
+        wanted = Wanted(start_offset, self.end_offset, max_bytes, self.leader_epoch)
+        return await self.segment_at(start_offset).read(wanted)
+
     def check_offset(self, offset: int) -> None:
         if self.deleted:
             raise _deleted()
+        if not self.is_led:
+            raise self.not_led()
         if not self.start_offset <= offset <= self.end_offset:
             raise Refused(
                 Code.OFFSET_OUT_OF_RANGE,
@@ -286,7 +392,7 @@ class Partition:
             while self._swap:
                 await self._swap.wait()
             self.check_offset(offset)
-            segment = self.segments[self._number_at(offset)]
+            segment = self.segment_at(offset)
             try:
                 result = await use(segment)
                 if not segment.replaced:  # Or its aborted records would outlive the list of aborts.

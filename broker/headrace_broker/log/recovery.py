@@ -24,7 +24,7 @@ from headrace_broker.log.scan import scan
 from headrace_broker.tiers.block import ChannelId, Remnant, read_remnant
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.flips import one_flip_apart
-from headrace_broker.tiers.journal import FLOOR, SEAL, Entry, Flaw, Flipped, Journal
+from headrace_broker.tiers.journal import CUT, FLOOR, SEAL, Entry, Flaw, Flipped, Journal
 from headrace_broker.tiers.layout import SEGMENT_SUFFIX, Layout
 from headrace_broker.tiers.spill import Spill
 
@@ -58,9 +58,6 @@ class Recovered(NamedTuple):
     """Whether damage at the end of some log may have held offsets that will now be used again."""
     journal_flaws: list[Flaw]
     filled: list[Path]
-
-    def end_offsets(self) -> dict[PartitionId, int]:
-        return {id: found.segments[-1].summary.end_offset for id, found in self.partitions.items()}
 
 
 @dataclass
@@ -112,13 +109,20 @@ def recover(
     return Recovered(partitions, spill, hot_damage, guessed, journal.flaws, filled)
 
 
+def reread(disk: Disk, layout: Layout, floor: ChannelId) -> FoundPartition:
+    """Return a partition that is whole in its synced files."""
+    return _PartitionRecovery(disk, layout, floor[:2], _Evidence(floor.base_offset), False).run()
+
+
 def _gather(
     ids: Collection[PartitionId], journal: Journal, blocks: Iterable[memoryview]
 ) -> tuple[dict[PartitionId, _Evidence], bool]:
     evidence = {id: _Evidence() for id in ids}
     for entry in journal.replay():
         if of := evidence.get(entry.channel[:2]):
-            if entry.kind == FLOOR:
+            if entry.kind == CUT:
+                evidence[entry.channel[:2]] = _Evidence(floor=entry.channel.base_offset)
+            elif entry.kind == FLOOR:
                 of.floor = max(of.floor, entry.channel.base_offset)
             elif entry.kind == SEAL:
                 of.seal = max(of.seal, entry.channel.base_offset)

@@ -10,7 +10,7 @@ from headrace.formats.batch import HEADER_BYTES, Header
 from headrace.formats.kernel import check_records
 from headrace.units import MIB
 from headrace_broker.log.damage import ANY_EPOCH, Damage, Source, measure, mend_in
-from headrace_broker.log.index import Index
+from headrace_broker.log.index import Index, Summary
 from headrace_broker.log.producers import Producers
 from headrace_broker.log.validation import Table, find_tables
 from headrace_broker.tiers.device import Disk
@@ -61,13 +61,18 @@ def scan(
 
 def _note(found: Batch, index: Index, producers: Producers) -> None:
     header, batch = found
+    note_producer(header, batch, producers, index.summary)
+    index.add(header, header.leader_epoch, tables_in(header, batch), False)
+
+
+def note_producer(header: Header, batch: memoryview, producers: Producers, of: Summary) -> None:
+    """Learn from a stored batch what its leader knew of its producer."""
     if header.attributes & batches.CONTROL_BIT:
         commit = batches.marker_commits(header, batch)
         if aborted := producers.end(header, header.base_offset, commit=commit):
-            index.summary.aborted.append(aborted)
+            of.aborted.append(aborted)
     elif header.producer_id >= 0:
         producers.record(header, header.base_offset)
-    index.add(header, tables_in(header, batch), False)
 
 
 def walk(

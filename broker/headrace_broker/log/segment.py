@@ -82,9 +82,15 @@ class Segment:
         self._reported: set[int] = set()
         self._promoting = asyncio.Lock()
 
-    def append(self, header: Header, batch: memoryview, tables: Sequence[Table]) -> None:
+    def append(
+        self, header: Header, epoch: int, batch: memoryview, tables: Sequence[Table]
+    ) -> None:
         assert self._index is not None
-        self._index.add(header, tables, self.channel.append(batch))
+        self._index.add(header, epoch, tables, self.channel.append(batch))
+
+    @property
+    def may_have_tables(self) -> bool:
+        return self._index is None or bool(self._index.tables.offsets)
 
     def seal(self, producers: Producers, now_ms: int) -> None:
         self.channel.seal()

@@ -2,7 +2,8 @@
 
     label  magic, version, and a CRC-32C of the partition's and the segment's names
     head   the summary, the sizes of what follows, the body's CRC-32C,
-           the aborted transactions, the producers as of the summary's end, and a CRC-32C of these
+           the aborted transactions, the leader epochs, the producers as of the summary's end,
+           and a CRC-32C of these
     body   the index's columns: little-endian 64-bit integers; then the tables' statistics,
            as a column of sizes and their bytes end to end
 
@@ -21,12 +22,13 @@ from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.index import Index, Summary
 from headrace_broker.tiers.device import Disk
 
-VERSION = 3
+VERSION = 4
 SUFFIX = ".index"
 _MAGIC = b"HRIX"
 _LABEL = struct.Struct("<4sII")
-_FIELDS = struct.Struct("<qqqq?qq?IIIIII")
+_FIELDS = struct.Struct("<qqqq?qq?IIIIIII")
 _ABORTED = struct.Struct("<qqqq")
+_EPOCH = struct.Struct("<iq")
 _MARK_COLUMNS = 3
 
 assert sys.byteorder == "little"
@@ -59,9 +61,11 @@ def encode(index: Index, producers: bytes) -> bytes:
         len(body),
         crc32c(body),
         len(summary.aborted),
+        len(summary.epochs),
         len(producers),
     )
-    head += b"".join(_ABORTED.pack(*each) for each in summary.aborted) + producers
+    head += b"".join(_ABORTED.pack(*each) for each in summary.aborted)
+    head += b"".join(_EPOCH.pack(*each) for each in summary.epochs) + producers
     return head + crc32c(head).to_bytes(4, "little") + body
 
 
@@ -85,8 +89,9 @@ def read_head(disk: Disk, segment: Path) -> Head | None:
         fields = _FIELDS.unpack(start[_LABEL.size :])
     except (FileNotFoundError, struct.error):
         return None
-    *facts, marks, tables, body_bytes, body_crc, aborts, producers_bytes = fields
-    middle = _FIELDS.size + aborts * _ABORTED.size
+    *facts, marks, tables, body_bytes, body_crc, aborts, epochs, producers_bytes = fields
+    epochs_at = _FIELDS.size + aborts * _ABORTED.size
+    middle = epochs_at + epochs * _EPOCH.size
     end = middle + producers_bytes
     body_at = _LABEL.size + end + 4
     if start[: _LABEL.size] != _label(segment) or body_at > disk.size(path):
@@ -95,7 +100,8 @@ def read_head(disk: Disk, segment: Path) -> Head | None:
     if crc32c(head[:end]) != int.from_bytes(head[end:], "little"):
         return None
     summary = Summary(*facts)
-    summary.aborted += map(Aborted._make, _ABORTED.iter_unpack(head[_FIELDS.size : middle]))
+    summary.aborted += map(Aborted._make, _ABORTED.iter_unpack(head[_FIELDS.size : epochs_at]))
+    summary.epochs += _EPOCH.iter_unpack(head[epochs_at:middle])
     return Head(summary, bytes(head[middle:end]), marks, tables, body_bytes, body_crc, body_at)
 
 

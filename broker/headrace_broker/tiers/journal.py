@@ -4,6 +4,8 @@ An entry says that a channel is durable up to the end of the entry's data. Small
 entry, so their own files can wait. Bytes that were synced in their own file get an empty entry.
 A floor says that a partition's channels below a base offset are deleted. A seal says that they are
 whole in their own files, and that compaction may have changed those, so older entries are void.
+A cut is a floor that voids all that was said of the partition before it, since a replica is about
+to be shortened, and its offsets will be used again.
 
 Applying an entry twice is harmless. Only the last write can be torn, since each is synced before
 the next, and each entry of a write is true without the others. So one whose data has more than a
@@ -26,7 +28,7 @@ from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.flips import CRC_BYTES, is_sealed, matching, sealed, unsealed
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"HRJL"
 _SUFFIX = ".journal"
 _NAME = re.compile(r"[0-9]{12}\.journal")
@@ -34,7 +36,7 @@ _FILE_HEADER = struct.Struct("<4sI")
 _HEAD = struct.Struct("<16siqqII")
 """Topic id, partition, base offset, position, and the data's size and CRC-32C. Like the file's
 header, it is followed by its own CRC-32C."""
-FLOOR, SEAL = -1, -2
+FLOOR, SEAL, CUT = -1, -2, -3
 """In place of a position."""
 _ROOM_BYTES = MIB
 
@@ -46,7 +48,7 @@ class Entry(NamedTuple):
 
     @property
     def kind(self) -> int:
-        """`FLOOR`, `SEAL`, or 0 for data."""
+        """`FLOOR`, `SEAL`, `CUT`, or 0 for data."""
         return min(self.position, 0)
 
 
@@ -147,7 +149,7 @@ class Journal:
         for path in self._files():
             if path != self._path:
                 self._disk.remove(path)
-        self._disk.sync(self._folder)
+                self._disk.sync(self._folder)  # Oldest first, so that no entry outlives its cut.
         self.older_bytes = 0
 
 

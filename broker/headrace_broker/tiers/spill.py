@@ -17,7 +17,7 @@ from headrace.units import KIB, MIB
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.channel import MixChannel
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.journal import FLOOR, SEAL, Entry, Journal
+from headrace_broker.tiers.journal import CUT, FLOOR, SEAL, Entry, Journal
 
 BULK_BYTES = 256 * KIB
 """From this size up, syncing a channel's own file is cheaper than writing its bytes twice."""
@@ -113,6 +113,13 @@ class Spill:
         known = self._facts.get((*successor[:2], SEAL))
         if known is None or known.channel.base_offset < successor.base_offset:
             self._commit([Entry(successor, SEAL)])
+
+    def cut(self, floor: ChannelId) -> None:
+        """Void all that is recorded of a partition. It must be whole in synced files."""
+        self._journal.commit([Entry(floor, CUT)])
+        for kind in (0, SEAL):
+            self._facts.pop((*floor[:2], kind), None)
+        self._remember([Entry(floor, FLOOR)])
 
     def forget(self, topic_id: UUID) -> None:
         self._facts = {key: fact for key, fact in self._facts.items() if key[0] != topic_id}

@@ -52,7 +52,7 @@ def rewrite_logs(
 ) -> None:
     if any(isinstance(patch, Gap) for each in survey.rewrites for patch in each.patches):
         # This fences transactional producers, which might otherwise commit what is partly gone.
-        metadata.raise_leader_epochs(recovered.end_offsets())
+        metadata.raise_leader_epochs()
     # From the last, because a rewrite can remove later sidecars, which their own gaps rely on.
     for rewrite in reversed(survey.rewrites):
         _replace(disk, layout, recovered, rewrite)

@@ -70,9 +70,9 @@ def _fill(disk: LocalDisk, layout: Layout, stream: IO[bytes], of: object) -> arc
     try:
         with closing(MetadataStore(draft)) as metadata:
             _begin_journal(disk, layout, manifest.files)
-            recovered = recover(disk, layout, metadata.partitions(), ())
+            recover(disk, layout, metadata.partitions(), ())
             # Clients that knew the broker after the backup must see that the logs went back.
-            metadata.raise_leader_epochs(recovered.end_offsets())
+            metadata.raise_leader_epochs()
             metadata.reserve_producer_ids(_SKIPPED_PRODUCER_IDS)
     except StartupError as error:
         raise DataError(

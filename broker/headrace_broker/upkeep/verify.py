@@ -49,7 +49,6 @@ def _check_altered(metadata: MetadataStore, path: Path) -> list[Finding]:
     try:
         for topic in metadata.topics():
             topic_config.checked(topic.config)
-        metadata.epoch_starts()
         load_rules(metadata)
     except (ValueError, TypeError, LookupError, OSError, Refused) as error:
         raise StartupError(f"cannot read {path} ({error}); restore a backup") from error

@@ -40,7 +40,7 @@ def _verdict(batch, config, *, quickly):
     assert checksum_holds(header, batch)
     assert len(read_pairs(header, batch)) == header.record_count
     assert tables_in(header, batch) == list(tables), "a scan would find other tables"
-    (index := Index(Summary(0))).add(header, tables, False)
+    (index := Index(Summary(0))).add(header, 0, tables, False)
     sidecar.encode(index, b"")
     return "accepted"
 

@@ -1,4 +1,4 @@
-"""OffsetForLeaderEpoch 2-4, by which a consumer learns that a lost hot tier took what it read."""
+"""OffsetForLeaderEpoch 2-4, by which a consumer learns that what it read has been lost."""
 
 from typing import Any
 
@@ -30,7 +30,9 @@ def _answer(node: Node, request: Request, name: str, wanted: Any) -> Fields:
         return answer | {"error_code": refusal.code}
     if not 0 <= epoch <= partition.leader_epoch:
         return answer
-    return answer | {"leader_epoch": epoch, "end_offset": partition.end_of_epoch(epoch)}
+    found, end_offset = partition.end_of_epoch(epoch)
+    is_unknown = found < 0 or epoch == partition.leader_epoch
+    return answer | {"leader_epoch": epoch if is_unknown else found, "end_offset": end_offset}
 
 
 API = Api(23, range(2, 5), handle)

@@ -1,0 +1,83 @@
+"""Shortening a follower's files, to where its log and its leader's agree.
+
+No intent is recorded. Each step leaves a prefix of the old log, and a follower that finds itself
+too long after a crash is told so again by its leader.
+"""
+
+from functools import partial
+from pathlib import Path
+
+from headrace_broker.errors import SyncFailed
+from headrace_broker.log import sidecar
+from headrace_broker.log.partition import Partition
+from headrace_broker.log.recovery import FoundPartition, reread
+from headrace_broker.log.scan import file_source, read_batches
+from headrace_broker.log.segment import Segment
+from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.storage import Storage
+
+
+async def cut_files(
+    storage: Storage, partition: Partition, offset: int, *, restart: bool
+) -> FoundPartition:
+    """Return the partition as it then is. All of it must have been spilled."""
+    disk, segments = storage.disk, list(partition.segments)
+    floor = segments[0].channel.id
+    written = [each for each in segments if each.summary.size_bytes]
+    kept = None if restart else partition.segment_at(offset - 1)
+    size_bytes = await _size_below(storage, kept, offset) if kept else 0
+
+    def cut() -> None:
+        if written:
+            disk.sync(written[-1].channel.path)  # Until now, the journal may have stood in for it.
+            for folder in (written[-1].channel.path.parent, storage.layout.partitions):
+                disk.sync(folder)
+        storage.space.spend(partial(storage.spill.cut, floor))
+        for segment in reversed(segments):
+            if segment is kept:
+                _shorten(disk, segment.channel.path, size_bytes, segment.saved_bytes)
+                return
+            _remove(disk, segment.channel.path)
+        storage.space.spend(partial(storage.spill.cut, partition.channel_id(offset)))
+
+    # The blocks go first, or a recovery would lay them over the shorter file.
+    for segment in segments:
+        segment.channel.drop()
+    try:
+        await storage.threads.write(cut)
+        start = partition.channel_id(offset) if restart else floor
+        return await storage.threads.work(partial(reread, disk, storage.layout, start))
+    except OSError as error:
+        raise SyncFailed(
+            f"cannot shorten {segments[0].channel.path.parent}: {error.strerror}; check the disk, "
+            "then start the broker again"
+        ) from error
+
+
+async def _size_below(storage: Storage, segment: Segment, offset: int) -> int:
+    """Return the size of the batches that end at or before an offset, and before any damage."""
+    mark = (await segment.index()).by_offset(offset - 1)
+
+    def measure() -> int:
+        file = file_source(storage.disk, segment.channel.path)
+        found = read_batches(
+            file._replace(end_position=mark.end_position), mark.position, mark.offset
+        )
+        return mark.position + sum(len(b) for header, b in found if header.end_offset <= offset)
+
+    return await storage.threads.work(measure)
+
+
+def _remove(disk: Disk, path: Path) -> None:
+    for each in (path.with_suffix(sidecar.SUFFIX), path):
+        if each.name in disk.names(path.parent):
+            disk.remove(each)
+            disk.sync(path.parent)
+
+
+def _shorten(disk: Disk, path: Path, size_bytes: int, indexed_bytes: int) -> None:
+    if not 0 < indexed_bytes <= size_bytes:
+        disk.remove(path.with_suffix(sidecar.SUFFIX))
+        disk.sync(path.parent)
+    disk.truncate(path, size_bytes)
+    disk.sync(path)

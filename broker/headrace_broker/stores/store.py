@@ -1,0 +1,84 @@
+"""What a cluster needs of its store: a small part of etcd's model.
+
+Every commit that changes something has the next revision, and a key remembers the revision at which
+it was last put. A key that is put with a lease is deleted when that lease ends.
+"""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from headrace_broker.errors import Code, Refused
+
+MAX_OPERATIONS = 128
+"""The most conditions, and the most changes, that one commit may have."""
+MAX_COMMIT_BYTES = 1 << 20
+ABSENT = 0
+"""The revision of a key that does not exist."""
+
+
+class Unreachable(Refused):
+    """The store gave no answer in time. If a commit raises this, it may yet have happened."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(Code.REQUEST_TIMED_OUT, cause)
+
+
+class Compacted(Exception):
+    """The store no longer has every change since that revision. List the keys again."""
+
+
+class Entry(NamedTuple):
+    key: str
+    value: bytes | None
+    """None in a change that deleted the key."""
+    revision: int
+
+
+class Listing(NamedTuple):
+    entries: list[Entry]
+    revision: int
+
+
+class Put(NamedTuple):
+    key: str
+    value: bytes
+    lease: int = 0
+
+
+class Delete(NamedTuple):
+    key: str
+    is_prefix: bool = False
+
+
+class Store(Protocol):
+    """Any method may raise `Unreachable`. Reads see every commit that has returned."""
+
+    async def get(self, key: str) -> Entry | None: ...
+
+    async def list(self, prefix: str) -> Listing:
+        """Return the keys that begin so, in order, as they were at one revision."""
+
+    async def commit(
+        self, expect: Mapping[str, int], changes: Sequence[Put | Delete]
+    ) -> int | None:
+        """Make all the changes if each key is at its expected revision, and return theirs.
+
+        Returns None, having changed nothing, if one is not, or if a lease that it names has ended.
+        """
+
+    def watch(self, prefix: str, *, after: int) -> AsyncIterator[Sequence[Entry]]:
+        """Yield the later changes in order, never part of a commit alone. Raises `Compacted`.
+
+        It raises `Unreachable` rather than fall silent. Watch again after the last change seen.
+        """
+
+    async def grant(self, ttl_s: int) -> int:
+        """Return a new lease."""
+
+    async def renew(self, lease: int) -> bool:
+        """Give a lease its whole time again, unless it has ended."""
+
+    async def revoke(self, lease: int) -> None:
+        """End a lease, unless it has ended."""
+
+    async def close(self) -> None: ...

@@ -4,6 +4,7 @@ Every commit that changes something has the next revision, and a key remembers t
 it was last put. A key that is put with a lease is deleted when that lease ends.
 """
 
+from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -64,6 +65,7 @@ class Store(Protocol):
         """Make all the changes if each key is at its expected revision, and return theirs.
 
         Returns None, having changed nothing, if one is not, or if a lease that it names has ended.
+        If there was nothing to change, returns the current revision. See `check_commit` for limits.
         """
 
     def watch(self, prefix: str, *, after: int) -> AsyncIterator[Sequence[Entry]]:
@@ -82,3 +84,27 @@ class Store(Protocol):
         """End a lease, unless it has ended."""
 
     async def close(self) -> None: ...
+
+
+def check_commit(expect: Mapping[str, int], changes: Sequence[Put | Delete]) -> None:
+    """Refuse, for every store alike, a commit that etcd might not take."""
+    puts = [change for change in changes if isinstance(change, Put)]
+    count = max(len(expect), len(changes))
+    size_bytes = sum(len(key.encode()) for key in [*expect, *(change.key for change in changes)])
+    size_bytes += sum(len(put.value) for put in puts)
+    if count > MAX_OPERATIONS or size_bytes > MAX_COMMIT_BYTES:
+        raise Refused(
+            Code.INVALID_REQUEST,
+            f"a change to the cluster's metadata has {count:,} operations and {size_bytes:,} bytes;"
+            f" the limits are {MAX_OPERATIONS} and {MAX_COMMIT_BYTES:,}",
+        )
+    uses = Counter(change.key for change in changes)
+    prefixes = tuple(each.key for each in changes if isinstance(each, Delete) and each.is_prefix)
+    for put in puts:
+        if uses[put.key] > 1 or put.key.startswith(prefixes):
+            raise ValueError(f"a commit that puts {put.key!r} may not change it again")
+
+
+def end_of(prefix: bytes) -> bytes:
+    """Return a bound above the keys that begin so, and below all later ones."""
+    return prefix + b"\xff"  # No UTF-8 text has this byte.

@@ -1,0 +1,104 @@
+"""etcd, alone or as a member of a cluster, from the program on PATH."""
+
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from headrace.errors import Error
+from headrace_bench.brokers.process import BrokerProcess, free_ports
+
+_READY = re.compile("serving client traffic")
+
+
+class EtcdUnavailable(Error):
+    pass
+
+
+class MutualTls(NamedTuple):
+    ca: Path
+    identity: Path
+    """A key and its certificate, which must be good for a client too: the gateway is one."""
+
+
+class Etcd(BrokerProcess):
+    """It keeps its data and its log in `folder`, and is ready once this returns.
+
+    `ports` are for clients and for peers. A member of a cluster is given every member's peer port,
+    and does not wait to be ready, since that takes the others.
+    """
+
+    name = "etcd"
+
+    def __init__(
+        self,
+        folder: Path,
+        launcher: Sequence[str] = (),
+        /,
+        *,
+        host: str = "127.0.0.1",
+        ports: Sequence[int] = (),
+        peer_ports: Sequence[int] = (),
+        tls: MutualTls | None = None,
+        election_timeout_ms: int = 500,
+    ) -> None:
+        if not (program := shutil.which("etcd")):
+            raise EtcdUnavailable("etcd is not installed")
+        folder.mkdir(parents=True, exist_ok=True)
+        self.port, peer_port = ports or free_ports(2)
+        self.address = f"{host}:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://{self.address}"
+        peers = {port: f"http://127.0.0.1:{port}" for port in peer_ports or [peer_port]}
+        flags = {
+            "name": peer_port,
+            "data-dir": folder / "data",
+            "listen-client-urls": self.url,
+            "advertise-client-urls": self.url,
+            "listen-peer-urls": peers[peer_port],
+            "initial-advertise-peer-urls": peers[peer_port],
+            "initial-cluster": ",".join(f"{port}={url}" for port, url in peers.items()),
+            "election-timeout": election_timeout_ms,
+            "heartbeat-interval": election_timeout_ms // 10,
+            "logger": "zap",
+        }
+        if tls:
+            flags |= {"cert-file": tls.identity, "key-file": tls.identity}
+            flags |= {"trusted-ca-file": tls.ca, "client-cert-auth": "true"}
+        self._command = [*launcher, program, *(f"--{k}={v}" for k, v in flags.items())]
+        super().__init__(self._command, folder / "etcd.log")
+        if not peer_ports:
+            self.wait_until_ready()
+
+    def wait_until_ready(self) -> None:
+        # By its log, since it may be in a network namespace that this process cannot reach.
+        try:
+            self.wait_for(lambda: _READY.search(self.log), "start")
+        except BaseException:
+            self.kill()
+            raise
+
+    def restart(self) -> None:
+        """Kill it, if it is running, and start it on the same data and ports."""
+        self.kill()
+        super().__init__(self._command, self._log_path)
+        self.wait_until_ready()
+
+    def __exit__(self, *exception: object) -> None:
+        self.kill()
+
+
+@contextmanager
+def etcd_cluster(folder: Path, size: int = 3) -> Iterator[list[Etcd]]:
+    ports = free_ports(2 * size)
+    with ExitStack() as stack:
+        members = [
+            stack.enter_context(
+                Etcd(folder / str(i), ports=ports[i::size], peer_ports=ports[size:])
+            )
+            for i in range(size)
+        ]
+        for member in members:
+            member.wait_until_ready()
+        yield members

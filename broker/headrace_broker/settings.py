@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from headrace.errors import InvalidArgument, did_you_mean
+from headrace.errors import InvalidArgument, did_you_mean, missing_extra
 from headrace.toml_file import read_toml
 from headrace.units import GIB, KIB, MIB, format_size, parse_duration_ms, parse_size
 
@@ -16,6 +17,17 @@ MIN_SEGMENT_BYTES = KIB
 MAX_SEGMENT_BYTES = 2 * GIB - 1
 MAX_NODE_ID = 2**31 - 1
 _LISTS = ("etcd", "auth", "super_users", "allowed_hosts")
+_AWS_PLACE = {  # Of two for one setting, the later wins.
+    "AWS_ENDPOINT_URL": "object_endpoint",
+    "AWS_ENDPOINT_URL_S3": "object_endpoint",
+    "AWS_DEFAULT_REGION": "object_region",
+    "AWS_REGION": "object_region",
+}
+_AWS_KEYS = {
+    "AWS_ACCESS_KEY_ID": "object_access_key",
+    "AWS_SECRET_ACCESS_KEY": "object_secret_key",
+    "AWS_SESSION_TOKEN": "object_session_token",
+}
 
 
 class Address(NamedTuple):
@@ -81,6 +93,17 @@ class Settings:
     lease_time: int = 3000
     replica_lag_time: int = 10_000
     leader_balance_interval: int | None = 30_000
+    object_store: str | None = None
+    object_endpoint: str | None = None
+    object_region: str | None = None
+    object_access_key: str | None = None
+    object_secret_key: str | None = field(default=None, repr=False)
+    object_session_token: str | None = field(default=None, repr=False)
+    object_host_credentials: bool = False
+    object_cache: int = 128 * MIB
+    remote_storage: bool = False
+    local_retention_time: int | None = None
+    local_retention_size: int | None = None
     log_level: str = "info"
 
 
@@ -91,8 +114,11 @@ def load_settings(
     values = _read_config(config) if config else {}
     values |= _read_environment(environment)
     values |= dict(_parse(key, text, source="the command line") for key, text in flags.items())
+    if values.get("object_store"):
+        values |= _read_aws(environment, values)
     settings = Settings(**values)  # type: ignore[arg-type]
     _check_together(settings)
+    _check_objects(settings)
     return settings
 
 
@@ -109,6 +135,33 @@ def _check_together(settings: Settings) -> None:
     in_the_clear = not settings.etcd or any(url.startswith("http:") for url in settings.etcd)
     if (settings.etcd_ca or settings.etcd_cert) and in_the_clear:
         raise InvalidArgument("etcd_ca and etcd_cert are for TLS; give etcd as https://HOST:PORT")
+
+
+def _check_objects(settings: Settings) -> None:
+    if settings.object_store is None:
+        if settings.remote_storage:
+            raise InvalidArgument("remote_storage needs object_store; set it like s3://BUCKET")
+        return
+    keys = (settings.object_access_key, settings.object_secret_key)
+    if settings.object_host_credentials and any(keys):
+        raise InvalidArgument("object_host_credentials is in place of keys; give one or the other")
+    if not (settings.object_host_credentials or all(keys)):
+        raise InvalidArgument(
+            "object_store needs credentials; set object_access_key and object_secret_key, or "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or object_host_credentials"
+        )
+    if find_spec("obstore") is None:
+        raise missing_extra("object_store", package="obstore", extra="s3")
+
+
+def _read_aws(environment: Mapping[str, str], given: Mapping[str, object]) -> dict[str, object]:
+    """Return what AWS's variables add. Credentials come all from them, or not at all."""
+    has_keys = any(map(given.get, [*_AWS_KEYS.values(), "object_host_credentials"]))
+    return dict(
+        _parse(name, environment[variable], source=variable)
+        for variable, name in (_AWS_PLACE if has_keys else _AWS_PLACE | _AWS_KEYS).items()
+        if environment.get(variable) and not given.get(name)
+    )
 
 
 def _read_config(path: Path) -> dict[str, object]:
@@ -128,7 +181,7 @@ def _read_config(path: Path) -> dict[str, object]:
 
 
 def _read_environment(environment: Mapping[str, str]) -> dict[str, object]:
-    known = {ENV_PREFIX + field.name.upper(): field.name for field in fields(Settings)}
+    known = {ENV_PREFIX + each.name.upper(): each.name for each in fields(Settings)}
     values = {}
     for variable, text in environment.items():
         if variable in known:
@@ -186,6 +239,17 @@ def _urls(text: str) -> tuple[str, ...]:
     return tuple(urls)
 
 
+def _matching(pattern: str, form: str) -> Callable[[str], str]:
+    """For what may hold a secret, and so is never shown."""
+
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise InvalidArgument(f"write it {form}")
+        return text
+
+    return parse
+
+
 def _integer(text: str) -> int:
     try:
         return int(text)
@@ -235,6 +299,12 @@ def _some(parse: Callable[[str], str]) -> Callable[[str], frozenset[str]]:
 def _or(word: str, parse: Callable[[str], object]) -> Callable[[str], object]:
     return lambda text: None if text.lower() == word else parse(text)
 
+
+_BUCKET = _matching(r"s3://[a-z0-9][a-z0-9.-]+(/\w[\w.=-]*)*/?", "like s3://BUCKET/PREFIX")
+_ENDPOINT = _matching(
+    r"https?://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(:[0-9]{1,5})?/?", "like https://HOST:PORT"
+)
+_CREDENTIAL = _matching(r"[!-~]+", "in ASCII, with no spaces")
 
 _PARSERS: dict[str, Callable[[str], object]] = {
     "data_dir": _path,
@@ -291,5 +361,16 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "lease_time": _within(parse_duration_ms, 2000, 3_600_000, "{}ms".format),
     "replica_lag_time": _duration(500),
     "leader_balance_interval": _or("off", _duration(100)),
+    "object_store": _or("off", lambda text: _BUCKET(text).rstrip("/")),
+    "object_endpoint": _or("auto", lambda text: _ENDPOINT(text).rstrip("/")),
+    "object_region": _or("auto", _matching(r"[A-Za-z0-9_-]+", "like us-east-1")),
+    "object_access_key": _or("auto", _CREDENTIAL),
+    "object_secret_key": _or("auto", _CREDENTIAL),
+    "object_session_token": _or("auto", _CREDENTIAL),
+    "object_host_credentials": _boolean,
+    "object_cache": _size(32 * MIB),
+    "remote_storage": _boolean,
+    "local_retention_time": _or("off", _duration(0)),
+    "local_retention_size": _or("off", _size(0)),
     "log_level": _one_of("debug", "info", "warning", "error"),
 }

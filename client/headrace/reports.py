@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class PartitionInfo:
-    """`hot_bytes` and `disk_bytes` overlap: spilled data stays hot until its room is needed."""
+    """The tiers' bytes overlap: what has moved on also stays behind until its room is needed."""
 
     index: int
     start_offset: int
@@ -13,6 +13,7 @@ class PartitionInfo:
     size_bytes: int
     hot_bytes: int
     disk_bytes: int
+    object_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,10 @@ class TopicInfo:
     @property
     def disk_bytes(self) -> int:
         return sum(p.disk_bytes for p in self.partitions)
+
+    @property
+    def object_bytes(self) -> int:
+        return sum(p.object_bytes for p in self.partitions)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -102,17 +102,17 @@ def test_aborted_records_go_and_supersede_nothing_and_open_ones_are_left_alone(s
 
 
 _HELD_READS = """
-import pathlib, time
+import asyncio, pathlib
 from headrace_broker.log.segment import Segment
-read = Segment._read_file
-def held(segment, *arguments):
-    batches, gate = read(segment, *arguments), pathlib.Path({gate!r})
+read = Segment._read_cold
+async def held(segment, *arguments):
+    batches, gate = await read(segment, *arguments), pathlib.Path({gate!r})
     if gate.exists():
         gate.unlink()
         while not segment.replaced:
-            time.sleep(0.01)
+            await asyncio.sleep(0.01)
     return batches
-Segment._read_file = held
+Segment._read_cold = held
 """
 
 

@@ -17,6 +17,7 @@ from headrace_broker.node import Node
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.device import Disk, Memory
 from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.objects import open_objects
 from headrace_broker.tiers.storage import Storage
 from headrace_broker.tiers.threads import Threads
 from headrace_broker.transactions.service import Transactions
@@ -46,6 +47,7 @@ async def assemble(
         pool_bytes=settings.hot_size,
         max_unsynced_s=limit_ms and limit_ms / 1000,
         min_free_bytes=settings.min_free_disk,
+        objects=open_objects(settings, disk, threads),
     )
     logs = Logs(storage, recovered.partitions)
     topics = Topics(metadata, logs, settings)

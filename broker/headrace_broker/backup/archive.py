@@ -25,8 +25,8 @@ _MANIFEST, _SUMS = "headrace-backup.json", "SHA256SUMS"
 _CHUNK_BYTES = MIB
 _MAX_LIST_BYTES = 256 * MIB
 
-Read = Callable[[str, int, int], bytes | memoryview]
-"""By name, position and size."""
+Read = Callable[[str, int, int], bytes | memoryview | None]
+"""By name, position and size. None means that they have not come yet."""
 Write = Callable[[str, int, bytes], None]
 """By name and position. It is called for an empty file too."""
 
@@ -44,25 +44,30 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 
 def pack(manifest: Manifest, read: Read) -> Iterator[bytearray]:
-    """Each step blocks, and gives a chunk however small the files are. Raises `OSError`."""
+    """Each step blocks, and gives a chunk however small the files are. Raises `OSError`.
+
+    When `read` lacks some bytes, it gives what it has, and asks again in the next step.
+    """
     chunk = bytearray()
     for part in _parts(manifest, read):
-        chunk += part
-        if len(chunk) >= _CHUNK_BYTES:
+        chunk += part or b""
+        if part is None or len(chunk) >= _CHUNK_BYTES:
             yield chunk
             chunk = bytearray()
     yield chunk
 
 
-def _parts(manifest: Manifest, read: Read) -> Iterator[bytes | memoryview]:
+def _parts(manifest: Manifest, read: Read) -> Iterator[bytes | memoryview | None]:
     sums: list[bytes] = []
 
-    def member(name: str, size_bytes: int, read: Read) -> Iterator[bytes | memoryview]:
+    def member(name: str, size_bytes: int, read: Read) -> Iterator[bytes | memoryview | None]:
         info, digest = tarfile.TarInfo(name), hashlib.sha256()
         info.size, info.mode, info.mtime = size_bytes, 0o600, manifest.created_ms // 1000
         yield info.tobuf()
         for position in range(0, size_bytes, _CHUNK_BYTES):
-            chunk = read(name, position, wanted := min(_CHUNK_BYTES, size_bytes - position))
+            wanted = min(_CHUNK_BYTES, size_bytes - position)
+            while (chunk := read(name, position, wanted)) is None:
+                yield None
             if len(chunk) < wanted:
                 raise OSError(f"{name} is cut short; see `headrace verify`")
             digest.update(chunk)
@@ -70,7 +75,7 @@ def _parts(manifest: Manifest, read: Read) -> Iterator[bytes | memoryview]:
         yield bytes(-size_bytes % tarfile.BLOCKSIZE)
         sums.append(_sum_line(digest.hexdigest(), name))
 
-    def text(name: str, data: bytes) -> Iterator[bytes | memoryview]:
+    def text(name: str, data: bytes) -> Iterator[bytes | memoryview | None]:
         return member(name, len(data), lambda _, at, size: data[at : at + size])
 
     yield from text(_MANIFEST, msgspec.json.encode(manifest))

@@ -13,6 +13,7 @@ from headrace_broker.tiers.pool import Policy
 
 _DAY_MS = 86_400_000
 _MAX_INT = 2**31 - 1
+_AS_RETENTION = -2
 
 
 class Kind(IntEnum):
@@ -76,6 +77,8 @@ HONOURED = {
     "flush.messages": _whole(NEVER, 1),
     "flush.ms": _whole(NEVER, 0),
     "hot.policy": _choice(*Policy),
+    "local.retention.bytes": _whole(_AS_RETENTION, _AS_RETENTION),
+    "local.retention.ms": _whole(_AS_RETENTION, _AS_RETENTION),
     "max.compaction.lag.ms": _whole(NEVER, 1),
     "max.message.bytes": _whole(None, 0, _MAX_INT),
     "message.timestamp.after.max.ms": _whole(3_600_000, 0),
@@ -84,7 +87,8 @@ HONOURED = {
     "min.cleanable.dirty.ratio": Setting(Kind.DOUBLE, 0.5, "a number from 0 to 1", _is_share),
     "min.compaction.lag.ms": _whole(0, 0),
     "min.insync.replicas": _whole(None, 1, _MAX_INT),
-    "remote.storage.enable": _flag("false"),
+    "remote.log.copy.disable": _flag("true", "false"),
+    "remote.storage.enable": _flag("true", "false"),
     "retention.bytes": _whole(None, -NEVER),
     "retention.ms": _whole(None, UNLIMITED),
     "segment.bytes": _whole(None, MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES),
@@ -101,13 +105,10 @@ WITHOUT_EFFECT = {
     "follower.replication.throttled.replicas": _REPLICAS,
     "index.interval.bytes": _whole(4096, 0, _MAX_INT),
     "leader.replication.throttled.replicas": _REPLICAS,
-    "local.retention.bytes": _whole(-2, -2),
-    "local.retention.ms": _whole(-2, -2),
     "max.decompressed.message.bytes": _whole(2**31 - 9, 1, _MAX_INT),
     "preallocate": _flag("true", "false"),
     "remote.copy.lag.bytes": _whole(-1, -1),
     "remote.copy.lag.ms": _whole(0, -1),
-    "remote.log.copy.disable": _flag("true", "false"),
     "remote.log.delete.on.disable": _flag("true", "false"),
     "segment.index.bytes": _whole(10_485_760, 4, _MAX_INT),
     "segment.jitter.ms": _whole(0, 0),
@@ -120,20 +121,36 @@ def defaults(settings: Settings) -> dict[str, str]:
         "durability": settings.durability,
         "max.message.bytes": settings.max_message_size,
         "min.insync.replicas": settings.min_insync_replicas,
+        "remote.storage.enable": str(settings.remote_storage).lower(),
         "retention.bytes": settings.retention_size,
         "retention.ms": settings.retention_time,
         "segment.bytes": settings.segment_size,
     }
+    local = {"bytes": settings.local_retention_size, "ms": settings.local_retention_time}
+    values |= {f"local.retention.{unit}": n for unit, n in local.items() if n is not None}
     return {name: str(UNLIMITED if value is None else value) for name, value in values.items()}
 
 
-def checked(config: Mapping[str, str | None]) -> dict[str, str]:
+def checked(config: Mapping[str, str | None], *, has_objects: bool = True) -> dict[str, str]:
     """Return the settings as they are stored. Raises `Refused`."""
     values = {name: _checked(name, value) for name, value in config.items()}
     lags = (values.get("min.compaction.lag.ms", 0), values.get("max.compaction.lag.ms", NEVER))
     if int(lags[0]) > int(lags[1]):
         raise Refused(Code.INVALID_CONFIG, "min.compaction.lag.ms is over max.compaction.lag.ms")
+    if values.get("remote.storage.enable") == "true":
+        _check_remote(values, has_objects)
     return values
+
+
+def _check_remote(values: Mapping[str, str], has_objects: bool) -> None:
+    if not has_objects:
+        raise Refused(Code.INVALID_CONFIG, "remote.storage.enable needs the broker's object_store")
+    if "compact" in split_list(values.get("cleanup.policy", "")):
+        raise Refused(Code.INVALID_CONFIG, "remote.storage.enable is not for compacted topics")
+    for name in ("retention.bytes", "retention.ms"):
+        local = int(values.get(f"local.{name}", _AS_RETENTION))
+        if 0 <= int(values.get(name, UNLIMITED)) < (NEVER if local == UNLIMITED else local):
+            raise Refused(Code.INVALID_CONFIG, f"local.{name} is over {name}")
 
 
 def _checked(name: str, value: str | None) -> str:
@@ -160,6 +177,12 @@ def log_config(config: Mapping[str, str]) -> LogConfig:
     # Whoever asks Kafka to flush at all is given the stronger promise of a flush for every write.
     flushes = min(number("flush.messages"), number("flush.ms")) < NEVER
     deletes = "delete" in policies
+    is_remote = config["remote.storage.enable"] == "true" and "compact" not in policies
+
+    def local(name: str) -> int:
+        """A file that is to last as long as its records needs no limit of its own."""
+        return max(number(name), UNLIMITED) if is_remote else UNLIMITED
+
     return LogConfig(
         max_message_bytes=number("max.message.bytes"),
         segment_bytes=number("segment.bytes"),
@@ -176,4 +199,8 @@ def log_config(config: Mapping[str, str]) -> LogConfig:
         min_compaction_lag_ms=number("min.compaction.lag.ms"),
         max_compaction_lag_ms=number("max.compaction.lag.ms"),
         min_dirty_ratio=float(config["min.cleanable.dirty.ratio"]),
+        is_remote=is_remote,
+        uploads=config["remote.log.copy.disable"] == "false",
+        local_retention_bytes=local("local.retention.bytes"),
+        local_retention_ms=local("local.retention.ms"),
     )

@@ -110,11 +110,14 @@ class Topics:
         check_name(name)
         if name in self.by_name:
             raise Refused(Code.TOPIC_ALREADY_EXISTS, f"topic {name!r} already exists")
-        overrides = topic_config.checked(config)
+        overrides = self._checked(config)
         self._require_room(partitions, 0)
         if name in INTERNAL and (partitions, config) != (INTERNAL_PARTITIONS, _INTERNAL_CONFIG):
             raise Refused(Code.INVALID_REQUEST, f"{name!r} is the broker's own to make")
         return overrides
+
+    def _checked(self, config: Mapping[str, str | None]) -> dict[str, str]:
+        return topic_config.checked(config, has_objects=self._logs.storage.objects is not None)
 
     def _require_room(self, partitions: int, had: int) -> None:
         most = had + MAX_PARTITIONS - self._partition_count
@@ -167,7 +170,7 @@ class Topics:
         """Give a topic the settings that `edit` makes of its own, and no others."""
         async with self._changing:
             had = self.by_name[name].overrides if name in self.by_name else {}
-            overrides, topic = topic_config.checked(edit(had)), self.named(name)
+            overrides, topic = self._checked(edit(had)), self.named(name)
             if name in INTERNAL:
                 overrides = _INTERNAL_CONFIG | overrides
                 if overrides["cleanup.policy"] != "compact":

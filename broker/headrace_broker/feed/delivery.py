@@ -1,5 +1,6 @@
 """Gathering the blocks that a trainer asked for: by lease where it can, and by copy otherwise."""
 
+import asyncio
 import os
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -71,7 +72,7 @@ class Delivery:
 
     async def gather(self, node: Node, caller: Caller, read: Read, *, lease: bool) -> None:
         try:
-            async with node.gate.turns:
+            async with _turns_for(node, caller, read):
                 await self._fill(node, caller, read, lease)
         except Refused as refusal:
             self._refusal = refusal
@@ -133,6 +134,23 @@ class Delivery:
         else:
             os.close(fd)
         return Place(number, start + HEADER_BYTES + at, max(size_bytes, 0))
+
+
+def _turns_for(node: Node, caller: Caller, read: Read) -> asyncio.Semaphore:
+    """Whoever needs object storage waits apart, and meanwhile its blocks are on their way."""
+    if tier := node.storage.objects:
+        topic = node.topics.with_id(read.topic_id)
+        caller.require_by_id(Op.READ, topic.name)
+        wanted = [each for each in read.ranges if 0 <= each.partition < len(topic.partitions)]
+        are_far = [
+            topic.partitions[each.partition]
+            .segment_at(each.start_offset)
+            .send_for(each.start_offset)
+            for each in wanted[: feed.MAX_RANGES]
+        ]
+        if any(are_far):
+            return tier.turns
+    return node.gate.turns
 
 
 async def read_block(topic: Topic, block: Range, *, promote: bool = False) -> Batches:

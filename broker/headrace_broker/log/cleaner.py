@@ -31,6 +31,7 @@ def cleanable(partition: Partition, *, now_ms: int) -> list[Segment]:
     def is_ready(segment: Segment) -> bool:
         summary, lag_ms = segment.summary, config.min_compaction_lag_ms
         settled = not lag_ms or now_ms - summary.max_timestamp >= lag_ms
+        settled &= segment.channel.remote is None  # It is on its way back.
         return settled and summary.end_offset <= limit and segment.saved_bytes == summary.size_bytes
 
     segments = list(takewhile(is_ready, partition.segments[:-1]))

@@ -8,6 +8,8 @@ from headrace_broker.tiers.pool import Policy
 
 UNLIMITED = -1
 NEVER = 2**63 - 1
+_MIN_LOCAL_ROLL_MS = 600_000
+"""So that keeping nothing on disk does not make an object of every few records."""
 
 
 @dataclass(frozen=True)
@@ -28,20 +30,25 @@ class LogConfig:
     min_compaction_lag_ms: int = 0
     max_compaction_lag_ms: int = NEVER
     min_dirty_ratio: float = 0.5
+    is_remote: bool = False
+    """Whether its sealed segments belong in object storage."""
+    uploads: bool = True
+    local_retention_bytes: int = UNLIMITED
+    local_retention_ms: int = UNLIMITED
 
     # Only whole segments are deleted, so a tight retention needs short ones to mean anything.
 
     @cached_property
     def roll_bytes(self) -> int:
-        if self.retention_bytes == UNLIMITED:
-            return self.segment_bytes
-        return min(self.segment_bytes, max(self.retention_bytes // 4, MIB))
+        limits = {self.retention_bytes, self.local_retention_bytes} - {UNLIMITED}
+        return min([self.segment_bytes, *(max(limit // 4, MIB) for limit in limits)])
 
     @cached_property
     def roll_ms(self) -> int:
         retention_ms = NEVER if self.retention_ms == UNLIMITED else self.retention_ms
         lag_ms = self.max_compaction_lag_ms if self.compact else NEVER
-        return min(self.segment_ms, retention_ms, lag_ms)
+        local_ms = NEVER if self.local_retention_ms == UNLIMITED else self.local_retention_ms
+        return min(self.segment_ms, retention_ms, lag_ms, max(local_ms, _MIN_LOCAL_ROLL_MS))
 
     @cached_property
     def is_usual(self) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from headrace_broker.errors import SyncFailed
-from headrace_broker.log import sidecar
+from headrace_broker.log import receipt, sidecar
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.recovery import FoundPartition, reread
 from headrace_broker.log.scan import file_source, read_batches
@@ -23,9 +23,10 @@ async def cut_files(
     """Return the partition as it then is. All of it must have been spilled."""
     disk, segments = storage.disk, list(partition.segments)
     floor = segments[0].channel.id
-    written = [each for each in segments if each.summary.size_bytes]
+    written = [each for each in segments if each.channel.disk_bytes]
     kept = None if restart else partition.segment_at(offset - 1)
-    size_bytes = await _size_below(storage, kept, offset) if kept else 0
+    stays_sealed = bool(kept and kept.channel.remote and kept.summary.end_offset <= offset)
+    size_bytes = await _size_below(storage, kept, offset) if kept and not stays_sealed else 0
 
     def cut() -> None:
         if written:
@@ -35,7 +36,8 @@ async def cut_files(
         storage.space.spend(partial(storage.spill.cut, floor))
         for segment in reversed(segments):
             if segment is kept:
-                _shorten(disk, segment.channel.path, size_bytes, segment.saved_bytes)
+                if not stays_sealed:
+                    _shorten(disk, segment.channel.path, size_bytes, segment.saved_bytes)
                 return
             _remove(disk, segment.channel.path)
         storage.space.spend(partial(storage.spill.cut, partition.channel_id(offset)))
@@ -69,13 +71,15 @@ async def _size_below(storage: Storage, segment: Segment, offset: int) -> int:
 
 
 def _remove(disk: Disk, path: Path) -> None:
-    for each in (path.with_suffix(sidecar.SUFFIX), path):
+    # The receipt goes last, since a sidecar with neither it nor its file would mean a loss.
+    for each in (path.with_suffix(sidecar.SUFFIX), path, path.with_suffix(receipt.SUFFIX)):
         if each.name in disk.names(path.parent):
             disk.remove(each)
             disk.sync(path.parent)
 
 
 def _shorten(disk: Disk, path: Path, size_bytes: int, indexed_bytes: int) -> None:
+    receipt.remove(disk, path)
     if not 0 < indexed_bytes <= size_bytes:
         disk.remove(path.with_suffix(sidecar.SUFFIX))
         disk.sync(path.parent)

@@ -8,7 +8,8 @@ from functools import partial
 from uuid import UUID
 
 from headrace.units import MIB
-from headrace_broker.log import retention, sidecar
+from headrace_broker.log import receipt, retention, sidecar
+from headrace_broker.log.archiver import Archiver, attach
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.cutting import cut_files
 from headrace_broker.log.partition import Partition, now_ms
@@ -45,6 +46,8 @@ class Logs:
             segments=self._segments_of(found) if found else (),
             producers=found.producers if found else None,
         )
+        if found:
+            self._attach_uploads(partition, found)
         self.partitions[partition] = None
         return partition
 
@@ -57,20 +60,31 @@ class Logs:
             segments.append(segment)
         return segments
 
+    def _attach_uploads(self, partition: Partition, found: FoundPartition) -> None:
+        for segment, each in zip(partition.segments, found.segments, strict=True):
+            if each.upload:
+                attach(self.storage, partition, segment, each.upload)
+                segment.channel.is_evicted = each.is_evicted
+
     async def cut(self, partition: Partition, offset: int, *, restart: bool = False) -> None:
         """Remove a follower's batches from an offset on or, with `restart`, all, to go on there.
 
+        A cut within a segment that only object storage has removes all of that segment.
         Nothing may append meanwhile, and this must not be cancelled. Raises `Refused`.
         """
         async with self.reshaping:
             await self.storage.spill_all()
             if partition.deleted:
                 return
+            within = partition.segment_at(offset - 1)
+            if not restart and within.channel.is_evicted and offset < within.summary.end_offset:
+                offset = min(offset, within.base_offset)
             restart |= offset <= partition.segments[0].base_offset
             start_offset = 0 if restart else min(partition.start_offset, offset)
             found = await cut_files(self.storage, partition, offset, restart=restart)
             if not partition.deleted:
                 partition.adopt(self._segments_of(found), found.producers)
+                self._attach_uploads(partition, found)
                 partition.start_offset = max(partition.start_offset, start_offset)
                 kept_offset = min(partition.high_watermark, partition.end_offset)
                 partition.high_watermark = max(kept_offset, partition.start_offset)
@@ -101,6 +115,13 @@ class Logs:
             await storage.threads.write(erase)
 
     async def run(self, *, interval_s: float) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            if tier := self.storage.objects:
+                archiver = Archiver(self.storage, tier, self.partitions, self.reshaping)
+                tasks.create_task(archiver.run(interval_s=interval_s))
+            await self._keep_tidy(interval_s)
+
+    async def _keep_tidy(self, interval_s: float) -> None:
         while True:
             await asyncio.sleep(interval_s)
             try:
@@ -165,6 +186,7 @@ class Logs:
     def _remove_files(self, segment: Segment) -> None:
         self.storage.disk.remove(segment.channel.path.with_suffix(sidecar.SUFFIX))
         self.storage.disk.remove(segment.channel.path)
+        self.storage.disk.remove(segment.channel.path.with_suffix(receipt.SUFFIX))
 
     async def _save_sidecars(self, partitions: Sequence[Partition]) -> None:
         for segment in [s for partition in partitions for s in partition.segments if s.draft]:

@@ -372,7 +372,7 @@ class Partition:
         while self._swap:
             await self._swap.wait()
         wanted = Wanted(start_offset, self.end_offset, max_bytes, self.leader_epoch)
-        return await self.segment_at(start_offset).read(wanted)
+        return await self.segment_at(start_offset).read_nearby(wanted)
 
     def check_offset(self, offset: int) -> None:
         if self.deleted:

@@ -9,6 +9,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -17,11 +18,12 @@ from uuid import UUID
 
 from headrace.formats.batch import HEADER_BYTES
 from headrace_broker.errors import StartupError
-from headrace_broker.log import sidecar, swap
+from headrace_broker.log import receipt, sidecar, swap
 from headrace_broker.log.index import Index, Summary
 from headrace_broker.log.producers import Producers
 from headrace_broker.log.scan import scan
 from headrace_broker.tiers.block import ChannelId, Remnant, read_remnant
+from headrace_broker.tiers.bucket import Upload
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.flips import one_flip_apart
 from headrace_broker.tiers.journal import CUT, FLOOR, SEAL, Entry, Flaw, Flipped, Journal
@@ -42,6 +44,8 @@ class FoundSegment:
     index: Index | None
     """Only a partition's last segment comes with its index."""
     saved_bytes: int
+    upload: Upload | None = None
+    is_evicted: bool = False
 
 
 class FoundPartition(NamedTuple):
@@ -155,6 +159,7 @@ class _PartitionRecovery:
         self._evidence = evidence
         self._folder = layout.partition(*id)
         self._producers = Producers()
+        self._receipts: dict[int, receipt.Receipt] = {}
 
     def run(self) -> FoundPartition:
         floor, seal = self._evidence.floor, self._evidence.seal
@@ -164,6 +169,8 @@ class _PartitionRecovery:
         # A seal names a segment that exists, though it may have had no bytes to write yet.
         journalled = self._evidence.entries.keys() | ({seal} if seal else set())
         on_disk = files | indexed | {base for base in journalled if base >= first}
+        # So does a receipt, as only a sealed segment is uploaded.
+        on_disk |= {*self._receipts, *(each.summary.end_offset for each in self._receipts.values())}
         bases = sorted(on_disk | {base for base in self._evidence.remnants if base >= first})
         last_on_disk = max(on_disk, default=floor)
         segments: list[FoundSegment] = []
@@ -207,11 +214,25 @@ class _PartitionRecovery:
                 bases.add(int(path.stem))
             elif path.suffix == sidecar.SUFFIX:
                 indexed.add(int(path.stem))
+            elif path.suffix == receipt.SUFFIX:
+                indexed.add(int(path.stem))
+                self._read_receipt(path, has_file=int(path.stem) in bases)  # Names come in order.
         return bases, indexed
+
+    def _read_receipt(self, path: Path, *, has_file: bool) -> None:
+        try:
+            if found := receipt.read(self._disk, path):
+                self._receipts[int(path.stem)] = found
+        except ValueError as error:
+            if not (has_file or self._fill):
+                raise _lost(str(error)) from None
+            log.error("%s, and is passed over", error)
 
     def _open_sealed(self, id: ChannelId, end_offset: int | None) -> FoundSegment:
         """Open a segment that has a successor on disk, and so is whole and synced."""
         path = self._layout.segment(id)
+        if uploaded := self._receipts.get(id.base_offset):
+            return self._open_uploaded(id, uploaded)
         try:
             size_bytes = self._disk.size(path)
         except FileNotFoundError:
@@ -225,6 +246,13 @@ class _PartitionRecovery:
             self._producers = Producers.decode(head.producers)
             return FoundSegment(id, head.summary, None, size_bytes)
         return self._save(self._scan(id, size_bytes or HEADER_BYTES, end_offset=end_offset))
+
+    def _open_uploaded(self, id: ChannelId, found: receipt.Receipt) -> FoundSegment:
+        size_bytes, is_evicted = found.summary.size_bytes, True
+        with suppress(FileNotFoundError):
+            is_evicted = self._disk.size(self._layout.segment(id)) != size_bytes
+        self._producers = Producers.decode(found.producers)
+        return FoundSegment(id, found.summary, None, size_bytes, found.upload, is_evicted)
 
     def _restore(self, id: ChannelId, *, exists: bool) -> FoundSegment:
         """Rebuild a segment whose file may be behind, or torn past its durable position."""

@@ -1,6 +1,6 @@
-"""When a segment ends, and when it may be deleted."""
+"""When a segment ends, when it may move on, and when it may be deleted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from headrace_broker.log.config import UNLIMITED, LogConfig
 from headrace_broker.log.segment import Segment
@@ -35,8 +35,37 @@ def deletable(
     return len(segments) - 1
 
 
+def uploadable(
+    segments: Sequence[Segment], *, start_offset: int, stable_offset: int
+) -> Iterator[Segment]:
+    """Yield the sealed segments that are still wanted, and that every replica agrees on."""
+    for segment in segments[:-1]:
+        summary = segment.summary
+        settled = segment.saved_bytes == summary.size_bytes > 0 and not segment.channel.dropped
+        if settled and start_offset < summary.end_offset <= stable_offset:
+            yield segment
+
+
+def evictable(segments: Sequence[Segment], config: LogConfig, *, now_ms: int) -> list[Segment]:
+    """Return the uploaded segments whose files may go. `local_retention_bytes` is a floor too."""
+    local = [segment for segment in segments if not segment.channel.is_evicted]
+    left_bytes, found = sum(segment.summary.size_bytes for segment in local), []
+    for segment in local[:-1]:
+        left_bytes -= segment.summary.size_bytes
+        surplus = UNLIMITED != config.local_retention_bytes <= left_bytes
+        if not (surplus or _is_older(segment, config.local_retention_ms, now_ms)):
+            break
+        if segment.channel.remote:
+            found.append(segment)
+    return found
+
+
 def _expired(segment: Segment, config: LogConfig, now_ms: int) -> bool:
+    return _is_older(segment, config.retention_ms, now_ms)
+
+
+def _is_older(segment: Segment, limit_ms: int, now_ms: int) -> bool:
     newest_ms = segment.summary.max_timestamp
     if newest_ms <= 0:
         newest_ms = segment.changed_ms
-    return UNLIMITED != config.retention_ms < now_ms - newest_ms
+    return UNLIMITED != limit_ms < now_ms - newest_ms

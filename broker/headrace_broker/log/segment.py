@@ -8,9 +8,9 @@ Invariants:
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from headrace.checksum import crc32c
 from headrace.formats.batch import Header
 from headrace.formats.kernel import select_batches
 from headrace.units import MIB
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import Code, Refused, warn_seldom
 from headrace_broker.log import sidecar
 from headrace_broker.log.damage import Damage, DamagedBatch, Source
 from headrace_broker.log.index import INTERVAL_BYTES, Index, Mark, Summary
@@ -26,7 +26,9 @@ from headrace_broker.log.producers import Producers
 from headrace_broker.log.scan import scan, walk
 from headrace_broker.log.validation import Table
 from headrace_broker.tiers.block import ChannelId
+from headrace_broker.tiers.bucket import BucketError
 from headrace_broker.tiers.channel import MixChannel, WouldBlock
+from headrace_broker.tiers.objects import NotYet
 from headrace_broker.tiers.pool import Policy
 from headrace_broker.tiers.storage import Storage
 
@@ -110,56 +112,96 @@ class Segment:
 
     async def index(self) -> Index:
         """Raises `Refused`."""
-        if self._index is None:
-            self._index = await self._storage.threads.work(self._load_index)
+        work = self._storage.threads.work
+        while self._index is None:
+            try:
+                self._index = await work(self._load_index) or self._index
+                if self._index is None:
+                    await self.channel.scan(self._rebuild_index, work)
+            except OSError as error:
+                raise self._unreadable(error) from error
         self._index_used = True
         return self._index
 
-    def _load_index(self) -> Index:
-        disk, path = self._storage.disk, self.channel.path
-        try:
-            head = sidecar.read_head(disk, path)
-            if head and head.summary != self.summary:
-                head = None
-            if head and (index := sidecar.read_index(disk, path, head)):
-                return index
-            index, producers = Index(Summary(self.base_offset)), Producers()
-            size_bytes, end_offset = self.summary.size_bytes, self.summary.end_offset
-            scan(disk, path, index, producers, vouched_bytes=size_bytes, end_offset=end_offset)
-        except OSError as error:
-            raise self._unreadable(error) from error
+    def _load_index(self) -> Index | None:
+        head = self._read_head()
+        return head and sidecar.read_index(self._storage.disk, self.channel.path, head)
+
+    def _read_head(self) -> sidecar.Head | None:
+        head = sidecar.read_head(self._storage.disk, self.channel.path)
+        return head if head and head.summary == self.summary else None
+
+    def _rebuild_index(self, file: Path) -> None:
+        """It keeps what it makes, since by then nobody may be waiting for it."""
+        disk, head = self._storage.disk, self._read_head()
+        index, producers = Index(Summary(self.base_offset)), Producers()
+        size_bytes, end_offset = self.summary.size_bytes, self.summary.end_offset
+        scan(disk, file, index, producers, vouched_bytes=size_bytes, end_offset=end_offset)
         if index.summary.size_bytes < size_bytes:  # The file has been cut short.
             index.add_damage(size_bytes - index.summary.size_bytes, end_offset)
         index.summary = self.summary  # A scan of one segment cannot tell all of it.
         data = sidecar.encode(index, head.producers if head else producers.encode())
         self.draft = Draft(self.summary.size_bytes, data)
-        return index
+        self._index, self._index_used = index, True
 
     def read_now(self, wanted: Wanted) -> Batches:
         """Return the batch that holds the start offset, and those after it that fit.
 
-        Raises `WouldBlock` unless they are hot, and `DamagedBatch`.
+        If they may be long in coming, they are sent for and none is returned: the partition's
+        watchers hear when to ask again. Raises `WouldBlock` if they are worth waiting for, and
+        `Refused`.
         """
+        try:
+            if self._index is None:
+                self.channel.not_ready(self.index)
+            self._index_used = True
+            return self._read_with(self.channel.read_ready, self._index, wanted)
+        except NotYet:
+            return Batches(memoryview(b""), wanted.start_offset)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        except DamagedBatch:
+            self.channel.distrust()
+            raise
+
+    async def read_nearby(self, wanted: Wanted) -> Batches:
+        """As `read`, but what only object storage has is sent for, and refused until it comes."""
+        with suppress(WouldBlock):
+            if (batches := self.read_now(wanted)).data:
+                return batches
+            raise Refused(Code.KAFKA_STORAGE_ERROR, "those records are coming from object storage")
+        return await self.read(wanted)
+
+    def send_for(self, offset: int) -> bool:
+        """Say whether a batch must come from object storage, and if so have it on its way."""
+        if not (self.channel.is_evicted and self.base_offset <= offset < self.summary.end_offset):
+            return False
         if self._index is None:
-            raise WouldBlock
-        mark = self._index.by_offset(wanted.start_offset)
-        data = self.channel.read_now(mark.position, _reach(mark, wanted.max_bytes))
+            return True
+        mark = self._index.by_offset(offset)
+        return self.channel.send_for(mark.position, _reach(mark, 0))
+
+    def _read_with(
+        self, read: Callable[[int, int], memoryview], index: Index, wanted: Wanted
+    ) -> Batches:
+        mark = index.by_offset(wanted.start_offset)
+        data = read(mark.position, _reach(mark, wanted.max_bytes))
         start, end, next_offset = self._select(data, mark, wanted)
         return Batches(data[start:end], next_offset, (self.channel, mark.position + start))
 
     async def read(self, wanted: Wanted, *, promote: bool = False) -> Batches:
-        """As `read_now`, from either tier. With `promote`, make them hot if they can be leased."""
+        """As `read_now`, from any tier. With `promote`, make them hot if they can be leased."""
         started, index = monotonic(), await self.index()
         with suppress(WouldBlock):
-            return self.read_now(wanted)
+            return self._read_with(self.channel.read_now, index, wanted)
         mark = index.by_offset(wanted.start_offset)
         if promote and self.channel.policy is not Policy.DRAIN:
             async with self._promoting:  # So that of several who ask, one reads the disk.
                 await self._promote(index, mark)
         try:
-            batches = self.read_now(wanted)
+            batches = self._read_with(self.channel.read_now, self._index or index, wanted)
         except WouldBlock:
-            batches = await self._storage.threads.work(partial(self._read_file, mark, wanted))
+            batches = await self._read_cold(mark, wanted)
         return batches._replace(disk_s=monotonic() - started)
 
     async def _promote(self, index: Index, mark: Mark) -> None:
@@ -171,9 +213,8 @@ class Segment:
         if end <= start or not storage.pool.may_lease(end - start + _PROMOTION_BYTES):
             return
         with suppress(OSError):  # The plain read that follows will meet it, and report it.
-            data = await storage.threads.work(
-                partial(self.channel.read_blocking, start, end - start)
-            )
+            work = storage.threads.work
+            data = await self.channel.read_cold(start, end - start, lambda data: data, work)
 
             def keep() -> None:
                 # Another index, loaded in place of this one, could have its marks elsewhere.
@@ -182,13 +223,19 @@ class Segment:
 
             await storage.if_room(keep)
 
-    def _read_file(self, mark: Mark, wanted: Wanted) -> Batches:
+    async def _read_cold(self, mark: Mark, wanted: Wanted) -> Batches:
+        def select(data: memoryview) -> Batches:
+            start, end, next_offset = self._select(data, mark, wanted)
+            return Batches(data[start:end], next_offset)
+
+        size_bytes, work = _reach(mark, wanted.max_bytes), self._storage.threads.work
         try:
-            data = self.channel.read_blocking(mark.position, _reach(mark, wanted.max_bytes))
+            return await self.channel.read_cold(mark.position, size_bytes, select, work)
         except OSError as error:
             raise self._unreadable(error) from error
-        start, end, next_offset = self._select(data, mark, wanted)
-        return Batches(data[start:end], next_offset)
+        except DamagedBatch:
+            self.channel.distrust()
+            raise
 
     def _select(self, data: memoryview, mark: Mark, wanted: Wanted) -> tuple[int, int, int]:
         try:
@@ -225,6 +272,10 @@ class Segment:
     def _unreadable(self, error: OSError) -> Refused:
         if self.channel.dropped:
             return Refused(Code.OFFSET_OUT_OF_RANGE, "those records have just been deleted")
+        if isinstance(error, BucketError):
+            warn_seldom(f"object storage cannot be read: {error}", by="object storage")
+            cause = "object storage cannot be read; see the broker's log, and try again"
+            return Refused(Code.KAFKA_STORAGE_ERROR, cause)
         log.error("cannot read %s: %s", self.channel.path, error.strerror)
         return Refused(Code.KAFKA_STORAGE_ERROR, f"the disk cannot be read: {error.strerror}")
 

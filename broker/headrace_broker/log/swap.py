@@ -9,16 +9,15 @@ from pathlib import Path
 from uuid import uuid4
 
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.layout import SEGMENT_SUFFIX
+from headrace_broker.tiers.layout import DRAFT_SUFFIX, SEGMENT_SUFFIX
 
-_DRAFT = ".draft"
 _COMMITTED = re.compile(r"([0-9]+)\.([0-9]+)\.swap")
 _OF_SEGMENT = re.compile(r"([0-9]+)\.[a-z]+")
 
 
 def draft_path(segment: Path) -> Path:
     # Unique, since the cleaner of a broker that was killed may still be writing its own.
-    return segment.with_name(f"{segment.stem}.{uuid4().hex}{_DRAFT}")
+    return segment.with_name(f"{segment.stem}.{uuid4().hex}{DRAFT_SUFFIX}")
 
 
 def install(disk: Disk, draft: Path, *, base_offset: int, end_offset: int) -> None:
@@ -40,5 +39,5 @@ def finish(disk: Disk, folder: Path) -> None:
 
 def discard_drafts(disk: Disk, folder: Path) -> None:
     for name in disk.names(folder):
-        if name.endswith(_DRAFT):
+        if name.endswith(DRAFT_SUFFIX):
             disk.remove(folder / name)

@@ -1,4 +1,4 @@
-"""`MixChannel`: one append-only range of bytes, in a disk file and in hot blocks.
+"""`MixChannel`: one append-only range of bytes, in hot blocks, a disk file and object storage.
 
     0                     spilled_bytes   durable_bytes   size_bytes
     |------------- file --------|--- journal ---|
@@ -6,7 +6,8 @@
 
 Invariants:
 - The bytes below `durable_bytes` survive a power cut.
-- The bytes below `spilled_bytes` can also be read from the file.
+- The bytes below `spilled_bytes` can also be read from the file or, once that is evicted, from
+  object storage. Only a sealed channel is uploaded, and only an uploaded one is evicted.
 - The bytes from there on are all in blocks. Blocks below it are a cache, and may have gaps.
 - An append never spans blocks, and a block is whole in the file before it is given up.
 
@@ -15,13 +16,19 @@ then be recycled. To keep the bytes, copy them or take a lease.
 """
 
 from bisect import bisect_right, insort
+from collections.abc import Awaitable, Callable
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Protocol
+from typing import NoReturn, Protocol, TypeVar
 
 from headrace_broker.tiers.block import Block, ChannelId
 from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.objects import Remote
 from headrace_broker.tiers.pool import Policy, Pool
+from headrace_broker.tiers.threads import Offload
+
+T = TypeVar("T")
 
 _POSITION = attrgetter("position")
 
@@ -51,6 +58,8 @@ class MixChannel:
         self.sealed = False
         self.dropped = False
         self.policy = Policy.CACHE
+        self.remote: Remote | None = None
+        self.is_evicted = False
         self._disk = disk
         self._pool = pool
         self._spiller = spiller
@@ -61,6 +70,18 @@ class MixChannel:
     @property
     def hot_bytes(self) -> int:
         return sum(block.length for block in self._blocks)
+
+    @property
+    def disk_bytes(self) -> int:
+        return 0 if self.is_evicted else self.spilled_bytes
+
+    @property
+    def object_bytes(self) -> int:
+        return self.size_bytes if self.remote else 0
+
+    @property
+    def _only_remote(self) -> Remote | None:
+        return self.remote if self.is_evicted else None
 
     def append(self, data: memoryview) -> bool:
         """Append all of `data`, or raise `Backpressure` and append none.
@@ -111,8 +132,59 @@ class MixChannel:
             self._pool.passed(block)
         return block.read(position, position + max_bytes)
 
+    def read_ready(self, position: int, max_bytes: int) -> memoryview:
+        """As `read_now`, for a reader that will wait for the disk but for nothing slower.
+
+        Raises `WouldBlock`, or else `NotYet` or `OSError`.
+        """
+        if self.is_evicted and not self._block_at(position):
+            assert self.remote is not None
+            if self.remote.fits(max_bytes):
+                return self.remote.read_now(position, max_bytes)
+        return self.read_now(position, max_bytes)
+
+    def send_for(self, position: int, size_bytes: int) -> bool:
+        """Say whether only object storage has some bytes, and if so have them on their way."""
+        if (remote := self._only_remote) is None or self._block_at(position):
+            return False
+        remote.send_for(position, size_bytes)
+        return True
+
+    def distrust(self) -> None:
+        """Hear that bytes were damaged. If they are a copy, the next may be good."""
+        if remote := self._only_remote:
+            remote.forget()
+
+    def not_ready(self, prepare: Callable[[], Awaitable[object]]) -> NoReturn:
+        """Raise as `read_ready` does, for a read that needs some preparing first."""
+        if remote := self._only_remote:
+            remote.meanwhile(prepare)
+        raise WouldBlock
+
+    async def read_cold(
+        self, position: int, max_bytes: int, use: Callable[[memoryview], T], work: Offload
+    ) -> T:
+        """Call `use` in a thread, on bytes for which `read_now` would block. Raises `OSError`."""
+        while (remote := self._only_remote) is None:
+            try:
+                return await work(lambda: use(self.read_blocking(position, max_bytes)))
+            except FileNotFoundError:
+                if not self.is_evicted:
+                    raise
+        return await work(partial(use, await remote.read(position, max_bytes)))
+
+    async def scan(self, use: Callable[[Path], None], work: Offload) -> None:
+        """Call `use` in a thread, on a file that has all the spilled bytes. Raises `OSError`."""
+        while (remote := self._only_remote) is None:
+            try:
+                return await work(partial(use, self.path))
+            except FileNotFoundError:
+                if not self.is_evicted:
+                    raise
+        return await remote.scan(use, self.path)
+
     def read_blocking(self, position: int, max_bytes: int) -> memoryview:
-        """Return a copy of bytes for which `read_now` would block. Any thread may call this.
+        """Return a copy of bytes from the file. Any thread may call this.
 
         The first to read a part goes past the page cache. Whoever comes after it fills that cache.
         """

@@ -6,6 +6,7 @@ from uuid import UUID
 from headrace_broker.tiers.block import ChannelId
 
 SEGMENT_SUFFIX = ".log"
+DRAFT_SUFFIX = ".draft"
 
 
 class Layout:
@@ -17,6 +18,7 @@ class Layout:
         self.reserve = root / "reserve"
         self.backup = root / "backup"
         self.removed = root / "removed"
+        self.uploads = root / "uploads"
         self.journal = root / "journal"
         self.partitions = root / "partitions"
 

@@ -1,4 +1,4 @@
-"""Both tiers as one running whole: the pool, the migrator, and the writers who wait for them."""
+"""The tiers as one running whole: the pool, the migrator, and the writers who wait for them."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from headrace_broker.tiers.channel import MixChannel
 from headrace_broker.tiers.device import Disk, Memory
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tiers.migrator import Migrator
+from headrace_broker.tiers.objects import ObjectTier
 from headrace_broker.tiers.pool import Backpressure, Pool
 from headrace_broker.tiers.space import Space, is_full
 from headrace_broker.tiers.spill import Spill
@@ -46,11 +47,13 @@ class Storage:
         pool_bytes: int,
         max_unsynced_s: float | None,
         min_free_bytes: int | None = None,
+        objects: ObjectTier | None = None,
     ) -> None:
         self.disk = disk
         self.layout = layout
         self.spill = spill
         self.threads = threads
+        self.objects = objects
         self.space = Space(disk, layout, spill, min_free_bytes)
         self._needs_stock = asyncio.Event()
         self._progress = asyncio.Event()
@@ -85,6 +88,8 @@ class Storage:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.migrator.run())
+            if self.objects:
+                tasks.create_task(self.objects.run())
             while True:
                 self._needs_stock.clear()
                 if await self.restock():

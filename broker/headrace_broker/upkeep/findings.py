@@ -50,16 +50,31 @@ class Rewrite(NamedTuple):
     patches: list[Mended | Gap]
 
 
+class Evicted(NamedTuple):
+    topic: str | None
+    receipt: Path
+    segment: FoundSegment
+
+
 @dataclass
 class Survey:
     damage: list[Finding] = field(default_factory=list)
     torn: list[Finding] = field(default_factory=list)
     """What an unclean stop explains. It was never durable, and any start discards it."""
     rewrites: list[Rewrite] = field(default_factory=list)
+    discards: list[Path] = field(default_factory=list)
+    """Damaged files that a start can do without."""
+    evicted: list[Evicted] = field(default_factory=list)
+    """The segments that only object storage has. They do not count below."""
+    objects_checked: bool = False
     stopped_cleanly: bool = True
     partitions: int = 0
     records: int = 0
     size_bytes: int = 0
+
+    @property
+    def evicted_bytes(self) -> int:
+        return sum(each.segment.summary.size_bytes for each in self.evicted)
 
     def add_unless_torn(self, finding: Finding) -> None:
         (self.damage if self.stopped_cleanly else self.torn).append(finding)

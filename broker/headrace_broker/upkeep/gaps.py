@@ -15,7 +15,8 @@ from headrace.formats import batch as batches
 from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT, Header
 from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.damage import Damage
-from headrace_broker.log.index import NO_TIMESTAMP
+from headrace_broker.log.index import NO_TIMESTAMP, Summary
+from headrace_broker.log.producers import Producers
 from headrace_broker.log.recovery import FoundPartition
 
 _MAX_SPAN = 2**31 - 1
@@ -83,6 +84,18 @@ class Gaps:
                 self._settle(header.producer_id, batches.marker_commits(header, batch))
         elif header.attributes & TRANSACTIONAL_BIT:
             self._open[header.producer_id] = header
+
+    def skip(self, unseen: Summary, after: Producers) -> None:
+        """Go on past a segment whose batches are not at hand, by what is recorded of it."""
+        self._leader_epoch = unseen.epochs[-1][0] if unseen.epochs else self._leader_epoch
+        for id, last in list(self._open.items()):
+            if after.open.get(id, unseen.end_offset) > last.base_offset:
+                del self._open[id]
+                if id in self._waiting:
+                    self._settle(id, all(each.producer_id != id for each in unseen.aborted))
+        for id, first_offset in after.open.items():
+            first = _EMPTY._replace(base_offset=first_offset, producer_id=id)
+            self._open.setdefault(id, first._replace(producer_epoch=after.epoch(id)))
 
     def lose(self, damage: Damage, first: Header | None, *, is_recorded: bool) -> Gap:
         """`first` is the header that the damaged bytes begin with."""

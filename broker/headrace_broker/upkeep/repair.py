@@ -50,6 +50,9 @@ def keep_originals(disk: Disk, layout: Layout, survey: Survey) -> Path:
 def rewrite_logs(
     disk: Disk, layout: Layout, metadata: MetadataStore, recovered: Recovered, survey: Survey
 ) -> None:
+    for path in survey.discards:
+        disk.remove(path)
+        disk.sync(path.parent)
     if any(isinstance(patch, Gap) for each in survey.rewrites for patch in each.patches):
         # This fences transactional producers, which might otherwise commit what is partly gone.
         metadata.raise_leader_epochs()

@@ -8,14 +8,15 @@ from pathlib import Path
 
 from headrace.formats.batch import CONTROL_BIT, read_header
 from headrace_broker.cluster.metadata import TopicRecord
-from headrace_broker.log import sidecar
+from headrace_broker.log import receipt, sidecar
 from headrace_broker.log.damage import Damage, Source, mend_in
+from headrace_broker.log.producers import Producers
 from headrace_broker.log.recovery import FoundPartition, FoundSegment
 from headrace_broker.log.scan import Batch, file_source, walk
 from headrace_broker.tiers.block import Remnant
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.upkeep.disks import Overlay
-from headrace_broker.upkeep.findings import Finding, Remedy, Rewrite, Survey
+from headrace_broker.upkeep.findings import Evicted, Finding, Remedy, Rewrite, Survey
 from headrace_broker.upkeep.gaps import Gap, Gaps, Mended
 
 
@@ -32,6 +33,7 @@ class PartitionCheck:
         self._survey = survey
         self._disk = disk
         self._layout = layout
+        self._topic = topic.name
         self._max_epoch = topic.leader_epoch
         self._segments = found.segments
         self._base_offsets = {segment.id.base_offset for segment in found.segments}
@@ -43,8 +45,12 @@ class PartitionCheck:
         rewrites = []
         for segment in self._segments:
             path = self._layout.segment(segment.id)
-            self._disk.write(path, 0, [])  # An empty partition has no file.
             self._check_sidecar(path)
+            self._check_receipt(path)
+            if segment.upload:
+                self._check_uploaded(path, segment)
+                continue
+            self._disk.write(path, 0, [])  # An empty partition has no file.
             self._check_tail(path, segment)
             rewrites.append(Rewrite(segment, list(self._check_batches(path, segment))))
         self._gaps.finish()
@@ -74,6 +80,29 @@ class PartitionCheck:
             self._survey.add_unless_torn(
                 self._finding(problem=problem, remedy=Remedy.MEND, file=path)
             )
+
+    def _check_receipt(self, segment: Path) -> None:
+        try:
+            receipt.read(self._disk, segment)
+        except ValueError:  # If the segment is lost with it, that is a finding of its own.
+            self._discard(segment.with_suffix(receipt.SUFFIX), "the upload's receipt is damaged")
+
+    def _check_uploaded(self, path: Path, segment: FoundSegment) -> None:
+        if segment.is_evicted:
+            found = receipt.read(self._disk, path)
+            assert found is not None
+            self._gaps.skip(segment.summary, Producers.decode(found.producers))
+            evicted = Evicted(self._topic, path.with_suffix(receipt.SUFFIX), segment)
+            self._survey.evicted.append(evicted)
+            is_damaged = path.name in self._disk.names(path.parent)  # It has the wrong size.
+        else:
+            is_damaged = bool(list(self._check_batches(path, segment)))
+        if is_damaged:
+            self._discard(path, "the file is damaged, and object storage has a good copy")
+
+    def _discard(self, path: Path, problem: str) -> None:
+        self._survey.damage.append(self._finding(problem=problem, remedy=Remedy.MEND, file=path))
+        self._survey.discards.append(path)
 
     def _check_tail(self, path: Path, segment: FoundSegment) -> None:
         (file, real_bytes), end = self._disk.source(path), segment.summary.size_bytes

@@ -1,6 +1,7 @@
 """`headrace verify`."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -13,9 +14,11 @@ from headrace.cli.options import Json
 from headrace.cli.output import print_json, printable
 from headrace.errors import Error, InvalidArgument
 from headrace.units import format_size
+from headrace_broker.settings import load_settings
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.upkeep.findings import Finding, Remedy, Survey
 from headrace_broker.upkeep.holding import hold
+from headrace_broker.upkeep.objects import check_objects
 from headrace_broker.upkeep.repair import repair_folder
 from headrace_broker.upkeep.verify import survey_folder
 
@@ -29,6 +32,12 @@ def verify(
         bool,
         typer.Option("--repair", help="Mend what can be, and move the rest to DATA_DIR/removed."),
     ] = False,
+    objects: Annotated[
+        bool, typer.Option("--objects", help="Also read back what only object storage has.")
+    ] = False,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The broker's settings, for --objects.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check all of a stopped broker's data. Without --repair, nothing is changed.
@@ -42,6 +51,8 @@ def verify(
             raise InvalidArgument(f"{data_dir} is not a data folder; give a broker's --data-dir")
         with hold(layout, to_change=repair):
             survey = survey_folder(layout)
+            if objects:
+                check_objects(survey, load_settings({}, os.environ, config))
             if repair and survey.damage and _is_repairable(survey):
                 kept = repair_folder(layout, survey)
     except OSError as error:
@@ -71,6 +82,8 @@ def _document(survey: Survey, kept: Path | None) -> dict[str, object]:
         "partitions": survey.partitions,
         "records": survey.records,
         "size_bytes": survey.size_bytes,
+        "evicted_bytes": survey.evicted_bytes,
+        "objects_checked": survey.objects_checked,
         "stopped_cleanly": survey.stopped_cleanly,
         "damage": listed(survey.damage),
         "torn": listed(survey.torn),
@@ -89,6 +102,12 @@ def _lines(survey: Survey, kept: Path | None) -> Iterator[str]:
             f"Checked {survey.records:,} record(s), {format_size(survey.size_bytes)}, "
             f"in {survey.partitions:,} partition(s)."
         )
+    if survey.evicted:
+        what = f"{len(survey.evicted):,} segment(s), {format_size(survey.evicted_bytes)},"
+        if survey.objects_checked:
+            yield f"Checked {what} in object storage."
+        else:
+            yield f"Another {what} are only in object storage; --objects checks those."
     count = Counter(finding.remedy for finding in survey.damage)
     mended, dropped = f"{count[Remedy.MEND]:,} place(s)", f"{count[Remedy.DROP]:,}"
     if not survey.damage:

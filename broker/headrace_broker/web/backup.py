@@ -1,7 +1,6 @@
 """The route that `headrace backup` reads."""
 
 import logging
-from functools import partial
 
 from aiohttp import web
 
@@ -18,14 +17,13 @@ async def download(call: Call) -> web.StreamResponse:
             Code.CLUSTER_AUTHORIZATION_FAILED,
             "a backup holds every record and every user's keys; log in as one of super_users",
         )
-    work = call.node.storage.threads.work
     response = web.StreamResponse(headers={"Content-Type": "application/x-tar"})
     async with cut(call.node) as chunks:
         log.info("sending a backup to %s", call.request.remote)
         call.visit.is_busy = False  # A client that stops reading is closed, and its files freed.
         await response.prepare(call.request)
         try:
-            while (chunk := await work(partial(next, chunks, None))) is not None:
+            async for chunk in chunks:
                 if not call.caller.is_current:
                     call.visit.abort()
                 call.visit.has_stirred = True

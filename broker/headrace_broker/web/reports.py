@@ -52,5 +52,6 @@ def _partition_report(partition: Partition) -> dict[str, int]:
         "end_offset": partition.high_watermark,
         "size_bytes": sum(channel.size_bytes for channel in channels),
         "hot_bytes": sum(channel.hot_bytes for channel in channels),
-        "disk_bytes": sum(channel.spilled_bytes for channel in channels),
+        "disk_bytes": sum(channel.disk_bytes for channel in channels),
+        "object_bytes": sum(channel.object_bytes for channel in channels),
     }

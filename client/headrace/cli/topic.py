@@ -10,7 +10,10 @@ from headrace.admin import Admin
 from headrace.cli.options import Broker, Json, Topic, parse_pairs
 from headrace.cli.output import print_json, print_table
 from headrace.errors import InvalidArgument
+from headrace.reports import PartitionInfo, TopicInfo
 from headrace.units import format_size, parse_duration_ms, parse_size
+
+_SIZES = ("size", "hot", "on disk", "in objects")
 
 app = typer.Typer(
     help="Create, list, describe, alter and delete topics.",
@@ -79,11 +82,8 @@ def list_topics(broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None
         print_json([asdict(topic) for topic in topics])
         return
     print_table(
-        ["topic", "partitions", "records", "size", "hot", "on disk"],
-        [
-            (t.name, len(t.partitions), t.records, *_sizes(t.size_bytes, t.hot_bytes, t.disk_bytes))
-            for t in topics
-        ],
+        ["topic", "partitions", "records", *_SIZES],
+        [(t.name, len(t.partitions), t.records, *_sizes(t)) for t in topics],
     )
 
 
@@ -95,16 +95,8 @@ def describe(name: Topic, broker: Broker = DEFAULT_ADDRESS, as_json: Json = Fals
         print_json(asdict(topic))
         return
     print_table(
-        ["partition", "start offset", "end offset", "size", "hot", "on disk"],
-        [
-            (
-                p.index,
-                p.start_offset,
-                p.end_offset,
-                *_sizes(p.size_bytes, p.hot_bytes, p.disk_bytes),
-            )
-            for p in topic.partitions
-        ],
+        ["partition", "start offset", "end offset", *_SIZES],
+        [(p.index, p.start_offset, p.end_offset, *_sizes(p)) for p in topic.partitions],
     )
     print()
     print_table(["setting", "value"], topic.config.items())
@@ -117,5 +109,5 @@ def delete(name: Topic, broker: Broker = DEFAULT_ADDRESS) -> None:
     print(f"Deleted {name}.")
 
 
-def _sizes(*sizes_bytes: int) -> list[str]:
-    return list(map(format_size, sizes_bytes))
+def _sizes(of: TopicInfo | PartitionInfo) -> list[str]:
+    return list(map(format_size, (of.size_bytes, of.hot_bytes, of.disk_bytes, of.object_bytes)))

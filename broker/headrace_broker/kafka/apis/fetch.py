@@ -150,7 +150,7 @@ async def _fill(slots: list[_Slot], request: Request, max_bytes: int) -> tuple[b
             size_bytes += len(batches.data)
             if batches.source:
                 views.append(slot)
-        enough |= slot.more
+        enough |= slot.more and bool(batches.data)  # If not, they are coming from object storage.
     return enough, size_bytes
 
 

@@ -1,0 +1,66 @@
+"""The `.remote` file beside a segment, which says that object storage has all of it.
+
+    label  magic, version, and a CRC-32C of these
+    body   MessagePack: the upload, the summary and the producers as of its end; and a CRC-32C
+
+Unlike a sidecar it cannot be made again, so it is synced, and every later Headrace must read it.
+It holds all that a start needs of the segment, so that no start needs the sidecar or the bucket.
+"""
+
+import struct
+from pathlib import Path
+
+import msgspec
+
+from headrace_broker.errors import require_version
+from headrace_broker.log import swap
+from headrace_broker.log.index import Summary
+from headrace_broker.tiers.bucket import Upload
+from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.flips import CRC_BYTES, sealed, unsealed
+
+VERSION = 1
+"""It rises with any change to how producers are encoded, too."""
+SUFFIX = ".remote"
+_MAGIC = b"HRRM"
+_LABEL = struct.Struct("<4sI")
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    upload: Upload
+    summary: Summary
+    producers: bytes
+
+
+def write(disk: Disk, segment: Path, receipt: Receipt) -> None:
+    data = sealed(_LABEL.pack(_MAGIC, VERSION)) + sealed(msgspec.msgpack.encode(receipt))
+    draft = swap.draft_path(segment)
+    try:
+        disk.write(draft, 0, [memoryview(data)])
+        disk.sync(draft)
+        disk.rename(draft, segment.with_suffix(SUFFIX))
+    finally:
+        disk.remove(draft)
+    disk.sync(segment.parent)
+
+
+def read(disk: Disk, segment: Path) -> Receipt | None:
+    """Raises `ValueError` if it is damaged or misplaced, and `StartupError` if it is newer."""
+    path = segment.with_suffix(SUFFIX)
+    try:
+        data = disk.read(path, 0, disk.size(path))
+    except FileNotFoundError:
+        return None
+    if label := unsealed(data, _LABEL.size, of=path):
+        require_version(_LABEL.unpack(label)[1], VERSION, of=path)
+        rest = data[_LABEL.size + CRC_BYTES :]
+        if body := unsealed(rest, max(len(rest) - CRC_BYTES, 0), of=path):
+            receipt = msgspec.msgpack.decode(body, type=Receipt)
+            if receipt.upload.key.startswith(f"{segment.parent.name}/{segment.stem}-"):
+                return receipt
+    raise ValueError(f"{path} is damaged")
+
+
+def remove(disk: Disk, segment: Path) -> None:
+    disk.remove(segment.with_suffix(SUFFIX))
+    disk.sync(segment.parent)

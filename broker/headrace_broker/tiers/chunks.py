@@ -1,0 +1,78 @@
+"""The memory for bytes from object storage: what is wanted, and what is likely to be next.
+
+Invariants:
+- It never has more than its limit of chunks, counting those that are on their way.
+- A chunk is kept from when it is asked for until it is read, or for a while if it never is. So
+  however many readers there are, those that were given room get their bytes.
+- Reading ahead leaves half of the room to what is wanted now.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+
+from headrace.units import MIB
+
+CHUNK_BYTES = MIB
+_AWAITED_S = 2.0
+_IDLE_S = 30.0
+
+Name = tuple[str, int]
+"""An upload's key, and the chunk's number."""
+
+
+@dataclass(slots=True)
+class _Chunk:
+    data: memoryview | None = None
+    kept_until: float = inf
+
+
+class Chunks:
+    def __init__(self, size_bytes: int) -> None:
+        self.limit = size_bytes // CHUNK_BYTES
+        self._chunks: OrderedDict[Name, _Chunk] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._chunks)
+
+    def has(self, name: Name) -> bool:
+        return name in self._chunks and self._chunks[name].data is not None
+
+    def take(self, names: Sequence[Name], now: float) -> list[memoryview] | None:
+        """Return all of these, if they have arrived."""
+        found = [self._chunks[name].data for name in names if name in self._chunks]
+        arrived = [data for data in found if data is not None]
+        if len(arrived) < len(names):
+            return None
+        for name in names:
+            self._chunks[name].kept_until = now
+            self._chunks.move_to_end(name)
+        return arrived
+
+    def reserve(self, names: Sequence[Name], now: float, *, ahead: bool = False) -> bool:
+        """Make room for all of these, or for none."""
+        if new := [name for name in names if name not in self._chunks]:
+            spare = [n for n, c in self._chunks.items() if c.kept_until <= now and n not in names]
+            if len(self) - len(spare) + len(new) > (self.limit // 2 if ahead else self.limit):
+                return False
+            for name in spare[: max(len(self) + len(new) - self.limit, 0)]:
+                del self._chunks[name]
+        for name in names:
+            chunk = self._chunks.setdefault(name, _Chunk())
+            chunk.kept_until = max(chunk.kept_until, now + _AWAITED_S)
+        return True
+
+    def arrived(self, name: Name, data: memoryview, now: float) -> None:
+        self._chunks[name] = _Chunk(data, now + _AWAITED_S)
+
+    def give_up(self, name: Name) -> None:
+        self._chunks.pop(name, None)
+
+    def forget(self, key: str) -> None:
+        for name in [name for name in self._chunks if name[0] == key and self.has(name)]:
+            del self._chunks[name]
+
+    def shed(self, now: float) -> None:
+        for name in [n for n, chunk in self._chunks.items() if now - chunk.kept_until > _IDLE_S]:
+            del self._chunks[name]

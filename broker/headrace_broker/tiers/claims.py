@@ -1,0 +1,78 @@
+"""Which uploads are this data folder's to delete: `uploads/IDENTITY/` has an empty file for each.
+
+A claim is durable before its upload begins, and goes only after its objects have. Nothing else in a
+bucket is ever deleted, so any number of brokers may share a prefix. The identity is the folder's
+inode, which a copy of the data folder does not have, so that a copy begins with no claims.
+"""
+
+import fcntl
+import logging
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from uuid import UUID, uuid4
+
+from headrace_broker.tiers.block import ChannelId
+from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.disk import opened
+
+log = logging.getLogger(__name__)
+
+_KEY = re.compile(r"([0-9a-f]{32})-([0-9]+)/([0-9]{20})-[0-9a-f]{32}")
+_FS_IOC_GETVERSION = 0x80087601
+
+
+class Claims:
+    """Its methods block, and one thread at a time may call them."""
+
+    def __init__(self, disk: Disk, folder: Path) -> None:
+        self._disk = disk
+        self._folder = folder
+
+    def load(self) -> set[str]:
+        disk, folder = self._disk, self._folder
+        disk.make_folder(folder)
+        for changed in (folder.parent, folder.parent.parent):
+            disk.sync(changed)
+        for other in map(folder.parent.joinpath, disk.names(folder.parent)):
+            if other != folder and disk.names(other):
+                log.warning(
+                    "this data folder is a copy, so it will upload its own objects and delete none "
+                    "of the original's. If the original is gone, move the files in %s to %s; "
+                    "if not, remove them",
+                    other,
+                    folder,
+                )
+        return set(filter(_KEY.fullmatch, (name.replace(".", "/") for name in disk.names(folder))))
+
+    def add(self, key: str) -> None:
+        self._disk.write(self._path(key), 0, [])
+        self._disk.sync(self._folder)
+
+    def remove(self, key: str) -> None:
+        self._disk.remove(self._path(key))
+
+    def _path(self, key: str) -> Path:
+        return self._folder / key.replace("/", ".")
+
+
+def new_key(id: ChannelId) -> str:
+    return f"{id.topic_id.hex}-{id.partition}/{id.base_offset:020d}-{uuid4().hex}"
+
+
+def channel_of(key: str) -> ChannelId:
+    match = _KEY.fullmatch(key)
+    assert match, key
+    return ChannelId(UUID(match[1]), int(match[2]), int(match[3]))
+
+
+def identity_of(folder: Path) -> str:
+    """Return a name that outlasts restarts, renames and remounts, and that no copy shares."""
+    generation = bytearray(8)
+    with opened(folder, os.O_RDONLY) as fd:
+        if sys.platform == "linux":
+            with suppress(OSError):  # Where there is one, it tells apart two uses of a number.
+                fcntl.ioctl(fd, _FS_IOC_GETVERSION, generation)
+        return f"{os.fstat(fd).st_ino}-{generation[:4].hex()}"

@@ -1,0 +1,53 @@
+"""Slow jobs that go on in the background, so that whoever needs one may stop waiting for it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from dataclasses import dataclass, field
+from time import monotonic
+
+from headrace_broker.errors import Refused
+
+_RETRY_S = 0.5
+
+
+@dataclass(eq=False)
+class Errand:
+    started_at: float = field(default_factory=monotonic)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    failure: OSError | Refused | None = None
+
+
+class Errands:
+    """Their callers bound their number. They run only while `run` does."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Errand] = {}
+        self._new: asyncio.Queue[Callable[[], Coroutine[None, None, None]]] = asyncio.Queue()
+
+    def start(
+        self, name: Hashable, job: Callable[[], Awaitable[object]], then: Callable[[], None]
+    ) -> Errand:
+        """Start a job, unless one of that name is under way or has only just failed."""
+        if errand := self._known.get(name):
+            return errand
+        new = self._known[name] = Errand()
+
+        async def run() -> None:
+            try:
+                await job()
+            except (OSError, Refused) as error:
+                new.failure = error
+            new.ended.set()
+            then()
+            if new.failure:
+                await asyncio.sleep(_RETRY_S)
+            del self._known[name]
+
+        self._new.put_nowait(run)
+        return new
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                job = await self._new.get()
+                tasks.create_task(job())

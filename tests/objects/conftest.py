@@ -1,0 +1,44 @@
+import shutil
+import socket
+import uuid
+
+import pytest
+
+from headrace_bench.brokers.seaweed import Seaweed
+from tests.objects.shelf import Shelf
+
+
+@pytest.fixture(scope="session")
+def seaweed(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS is not installed")
+    with Seaweed(folder := tmp_path_factory.mktemp("seaweed")) as server:
+        yield server
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def shelf(seaweed):
+    return Shelf(seaweed, uuid.uuid4().hex)
+
+
+@pytest.fixture
+def start(start, shelf):
+    """As the usual one, with an object tier. No broker may log a bug."""
+    brokers = []
+
+    def start_tiered(folder="broker", **settings):
+        usual = shelf.settings | {"retention_check_interval": "20ms"}
+        brokers.append(start(folder, **usual | settings))
+        return brokers[-1]
+
+    yield start_tiered
+    assert not [each.log for each in brokers if "Traceback" in each.log]
+
+
+@pytest.fixture
+def refusing():
+    """An endpoint of the test's own, at which nothing listens."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"

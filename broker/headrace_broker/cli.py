@@ -83,5 +83,7 @@ def serve(
     # kio imports hypothesis wherever that is installed, which would take a third of a start.
     sys.modules.setdefault("hypothesis", None)  # type: ignore[arg-type]
     from headrace_broker.app import broker  # Here, so that --help need not wait for it.
+    from headrace_broker.app.shards import check_count, supervise
 
-    broker.serve(settings)
+    check_count(settings)
+    (supervise if settings.shards > 1 else broker.serve)(settings)

@@ -6,6 +6,7 @@ from pathlib import Path
 from headrace_broker.access.service import Access
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.cluster.producer_ids import ProducerIds
+from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.topics import Topics
 from headrace_broker.groups.service import Groups
 from headrace_broker.log.logs import Logs
@@ -17,8 +18,10 @@ from headrace_broker.transactions.service import Transactions
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
-    id: int = 0
+    id: int
     cluster_id: str
+    cluster: Cluster | None
+    """None for a single broker."""
     settings: Settings
     """With the ports that were really bound."""
     metadata: MetadataStore

@@ -24,6 +24,11 @@ SNAPSHOT = "topics/{name}/snapshots/{snapshot:[^/]+}"
 BACKUP = ("GET", "backup")
 NEEDS = {
     ("GET", "broker"): [(Op.DESCRIBE, CLUSTER)],
+    ("GET", "cluster"): [(Op.DESCRIBE, CLUSTER)],
+    **{
+        ("POST", f"cluster/{each}"): [(Op.ALTER, CLUSTER)]
+        for each in ("rebalance", "drain", "undrain", "remove")
+    },
     ("GET", "topics"): [(Op.DESCRIBE, TOPIC)],
     ("GET", "topics/{name}"): [(Op.DESCRIBE, TOPIC)],
     ("GET", "topics/{name}/snapshots"): [(Op.DESCRIBE, TOPIC)],
@@ -109,7 +114,7 @@ def test_a_route_needs_each_of_its_rights_and_no_more(root, topic, call, route):
     for missing in needs:
         lesser = [(Op.DESCRIBE, missing[1])] * (missing[0] is not Op.DESCRIBE)
         assert status([right for right in needs if right != missing] + lesser) == 403
-    assert status(needs) == 200
+    assert status(needs) == (400 if route[1].startswith("cluster") else 200)  # It is alone.
 
 
 def test_what_may_not_be_seen_is_not_suggested_or_shown(guarded, root, topic, call):

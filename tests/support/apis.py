@@ -42,7 +42,9 @@ class Api(IntEnum):
     SaslAuthenticate = 36
     CreatePartitions = 37
     DeleteGroups = 42
+    ElectLeaders = 43
     IncrementalAlterConfigs = 44
+    AlterPartitionReassignments = 45
     ListPartitionReassignments = 46
     OffsetDelete = 47
     DescribeUserScramCredentials = 50
@@ -71,9 +73,9 @@ def error_codes(answer):
             yield from [each] if field.name.endswith("error_code") else error_codes(each)
 
 
-def create_topic(wire, name, partitions=1, config=(), *, version=7, **fields):
+def create_topic(wire, name, partitions=1, config=(), *, version=7, factor=1, **fields):
     configs = [{"name": key, "value": str(value)} for key, value in dict(config).items()]
-    wanted = {"name": name, "num_partitions": partitions, "replication_factor": 1}
+    wanted = {"name": name, "num_partitions": partitions, "replication_factor": factor}
     topic = wanted | {"assignments": [], "configs": configs}
     return wire.call(Api.CreateTopics, version, topics=[topic], **fields).topics[0]
 

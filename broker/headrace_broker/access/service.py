@@ -14,9 +14,10 @@ from headrace.passwords import ITERATIONS, SALT_BYTES
 from headrace_broker.access.acls import Acl, Acls, Op, Resource
 from headrace_broker.access.callers import ANYONE, Caller, User
 from headrace_broker.access.passwords import Passwords
-from headrace_broker.access.rules import Rules, load_rules, store_acls, store_users
+from headrace_broker.access.rules import Keeper, Rules, load_rules, store_acls, store_users
 from headrace_broker.access.scram import Keys, Mechanism, wrong_credentials
 from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.cluster.service import Cluster
 from headrace_broker.errors import Code, Refused, over_limit
 from headrace_broker.log.logs import Logs
 from headrace_broker.settings import Settings
@@ -28,18 +29,23 @@ _MAC_BYTES = 32
 
 
 class Access:
-    def __init__(self, settings: Settings, metadata: MetadataStore, logs: Logs) -> None:
-        """This blocks, to load the rules."""
+    def __init__(
+        self, settings: Settings, metadata: MetadataStore, logs: Logs, cluster: Cluster | None
+    ) -> None:
+        """This blocks, to load the rules. A cluster's view must stand still meanwhile."""
         self.is_on = bool(settings.auth)
         self.takes_passwords = "sasl" in settings.auth
-        self.rules = load_rules(metadata)
+        self.rules = load_rules(cluster or metadata)
         self._super_users = settings.super_users
         self._metadata = metadata
         self._logs = logs
-        self._lasting_secret = metadata.secret()
-        self._secret = secrets.token_bytes()
+        self._cluster = cluster
+        self._lasting_secret = cluster.secret_for("decoys") if cluster else metadata.secret()
+        self._secret = cluster.secret_for("tickets") if cluster else secrets.token_bytes()
         self._passwords = Passwords(logs.storage.threads.work)
         self._changing = asyncio.Lock()
+        if cluster:
+            cluster.view.facts.observers.append(lambda _: self._adopt(load_rules(cluster)))
 
     def user(self, name: str, host: str, *, by_password: bool) -> User:
         is_super = name in self._super_users
@@ -76,7 +82,7 @@ class Access:
         return self.proven(name, keys, host)
 
     def ticket(self, caller: Caller) -> bytes:
-        """Return what stands for a caller at the local socket, until the broker stops."""
+        """Return what stands for a caller at the local socket, while its keys last."""
         if not isinstance(caller, User):
             return b""
         claim = msgspec.msgpack.encode((caller.name, caller.host, caller.keys is not None))
@@ -112,9 +118,7 @@ class Access:
             if keys and len(users) >= MAX_USERS:
                 raise over_limit("limit on users", MAX_USERS)
             rules = self.rules._replace(users=users | ({name: keys} if keys else {}))
-            await self._adopt(rules, partial(store_users, self._metadata, {name: keys}))
-            for each in old:
-                self._passwords.forget(each)
+            await self._store(rules, partial(store_users, users={name: keys}))
             log.info("%s user %r", "set the password of" if keys else "removed", name)
 
     async def change_acls(self, acls: Collection[Acl], *, present: bool) -> None:
@@ -124,14 +128,23 @@ class Access:
             if len(new) > max(MAX_ACLS, len(old)):
                 raise over_limit("limit on ACLs", MAX_ACLS)
             if changed := old ^ new:
-                store = partial(store_acls, self._metadata, changed, present=present)
-                await self._adopt(self.rules._replace(acls=Acls(new)), store)
+                store = partial(store_acls, acls=changed, present=present)
+                await self._store(self.rules._replace(acls=Acls(new)), store)
                 log.info("%s %d ACL(s)", "added" if present else "removed", len(changed))
 
-    async def _adopt(self, rules: Rules, store: Callable[[], None]) -> None:
+    async def _store(self, rules: Rules, store: Callable[[Keeper[Any]], Any]) -> None:
+        if self._cluster:
+            await store(self._cluster)  # The view then has the change, and has had it adopted.
+            return
         try:
-            await self._logs.storage.record(store)
+            await self._logs.storage.record(partial(store, self._metadata))
         except OSError as error:
             raise Refused(Code.KAFKA_STORAGE_ERROR, f"cannot record it: {error}") from error
-        self.rules = rules
+        self._adopt(rules)
+
+    def _adopt(self, rules: Rules) -> None:
+        old, self.rules = self.rules, rules
+        for name, keys in old.users.items():
+            for each in keys if rules.users.get(name) != keys else ():
+                self._passwords.forget(each)
         self._logs.forget_readers()

@@ -7,6 +7,8 @@ from headrace_broker.access.service import Access
 from headrace_broker.app.opening import describe_promise
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.cluster.producer_ids import ProducerIds
+from headrace_broker.cluster.service import Cluster
+from headrace_broker.cluster.shared_topics import SharedTopics
 from headrace_broker.cluster.topics import Topics
 from headrace_broker.errors import Refused, StartupError
 from headrace_broker.groups.service import Groups
@@ -34,6 +36,7 @@ async def assemble(
     gate: Gate,
     hot_kind: str,
     feed_socket: Path,
+    cluster: Cluster | None = None,
 ) -> Node:
     """Return a node with its topics. Its storage must be run before `load_coordinators`."""
     assert settings.hot_size is not None
@@ -50,14 +53,24 @@ async def assemble(
         objects=open_objects(settings, disk, threads),
     )
     logs = Logs(storage, recovered.partitions)
-    topics = Topics(metadata, logs, settings)
+    topics = (
+        SharedTopics(metadata, logs, settings, cluster)
+        if cluster
+        else Topics(metadata, logs, settings)
+    )
     await topics.load()
     await storage.migrator.measure()
-    access = await threads.work(partial(Access, settings, metadata, logs))
-    producer_ids = ProducerIds(metadata, storage.record)
+    access = await threads.work(partial(Access, settings, metadata, logs, cluster))
+
+    async def reserve(count: int) -> range:
+        return await storage.record(partial(metadata.reserve_producer_ids, count))
+
+    producer_ids = ProducerIds(cluster.reserve_producer_ids if cluster else reserve)
     groups = Groups(topics, storage, settings, access.lets_see)
     return Node(
-        cluster_id=metadata.cluster_id,
+        id=settings.node_id,
+        cluster_id=cluster.id if cluster else metadata.cluster_id,
+        cluster=cluster,
         settings=settings,
         metadata=metadata,
         storage=storage,
@@ -65,7 +78,7 @@ async def assemble(
         topics=topics,
         producer_ids=producer_ids,
         groups=groups,
-        transactions=Transactions(topics, storage, producer_ids, groups, settings),
+        transactions=Transactions(topics, storage, producer_ids, groups, settings, cluster),
         access=access,
         gate=gate,
         hot_kind=hot_kind,

@@ -8,12 +8,13 @@ import asyncio
 import gc
 import logging
 import signal
-import socket
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import uvloop
 
@@ -21,20 +22,23 @@ from headrace.errors import Error
 from headrace.units import format_size
 from headrace_broker.access.rules import load_rules
 from headrace_broker.app.assembly import assemble, load_coordinators
-from headrace_broker.app.claims import claim_folder, claim_port, raise_file_limit
+from headrace_broker.app.claims import claim_folder, raise_file_limit
+from headrace_broker.app.clustering import find_cluster, hand_over, take_part
 from headrace_broker.app.exposure import check_exposure, check_rules
 from headrace_broker.app.opening import open_metadata, recover_folder
+from headrace_broker.app.ports import Ports, claim_ports, port_of, ready_line
+from headrace_broker.cluster.joining import read_badge
 from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.cluster.service import Cluster
 from headrace_broker.errors import StartupError
 from headrace_broker.feed import local
 from headrace_broker.feed.service import Feed
-from headrace_broker.kafka.connection import Advertised
 from headrace_broker.kafka.server import serve_kafka
 from headrace_broker.log.cleaner import Cleaner
 from headrace_broker.net.gate import Gate
 from headrace_broker.net.tls import Tls
 from headrace_broker.node import Node
-from headrace_broker.settings import Address, Settings
+from headrace_broker.settings import Settings
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.hot import HotTier
 from headrace_broker.tiers.layout import Layout
@@ -50,31 +54,36 @@ _SWITCH_S = 0.0001
 waiting for Python's usual 5 ms."""
 
 
+class Post(NamedTuple):
+    """What a broker is given by whoever runs it."""
+
+    shared_store: Path | None
+    lifeline: int | None
+    """A pipe whose end tells it to stop."""
+    announce: Callable[[str], object]
+    """Called with a line to print, once it is ready."""
+
+
 def serve(settings: Settings) -> None:
     """Run until SIGINT or SIGTERM. Raises `headrace.Error`."""
+    with claim_folder(settings.data_dir) as layout:
+        store = layout.shared_store if layout.shared_store.exists() else None
+        with claim_ports(settings, is_clustered=bool(settings.etcd or store)) as ports:
+            check_exposure(settings, [*ports.kafka, ports.http])
+            post = Post(store, None, partial(print, flush=True))
+            run_broker(ports.bound(settings), layout, ports, post)
+
+
+def run_broker(settings: Settings, layout: Layout, ports: Ports, post: Post) -> None:
     raise_file_limit()
     sys.setswitchinterval(_SWITCH_S)
-    with ExitStack() as stack:
-        layout = stack.enter_context(claim_folder(settings.data_dir))
-        first = stack.enter_context(claim_port(settings.host, settings.port, flag="--port"))
-        kafka = {first: _advertised(first, settings.host, settings.advertised_address)}
+    with closing(open_metadata(LocalDisk(), layout)) as metadata, start_threads() as threads:
+        if ports.peers is None and not read_badge(metadata):
+            check_rules(settings, load_rules(metadata))
         if second := settings.second_listener:
-            other = stack.enter_context(
-                claim_port(second.host, second.port or 0, flag="second_listener")
-            )
-            kafka[other] = _advertised(other, second.host, settings.second_advertised_address)
-        http = stack.enter_context(
-            claim_port(settings.host, settings.http_port, flag="--http-port")
-        )
-        check_exposure(settings, [*kafka, http])
-        settings = replace(settings, port=first.getsockname()[1], http_port=http.getsockname()[1])
-        metadata = stack.enter_context(closing(open_metadata(LocalDisk(), layout)))
-        check_rules(settings, load_rules(metadata))
-        if second:
-            log.info("also listening on %s, port %d", second.host, other.getsockname()[1])
-        threads = stack.enter_context(start_threads())
+            log.info("also listening on %s, port %d", second.host, port_of(ports.sockets[1]))
         try:
-            uvloop.run(_run(settings, layout, metadata, threads, kafka, http))
+            uvloop.run(_run(settings, layout, metadata, threads, ports, post))
         except* Error as errors:
             cause: BaseException = errors
             while isinstance(cause, BaseExceptionGroup):
@@ -82,33 +91,32 @@ def serve(settings: Settings) -> None:
             raise cause from None
 
 
-def _advertised(listener: socket.socket, bound: str, given: Address | None) -> Advertised:
-    host, port = given or (None if bound in ("0.0.0.0", "::") else bound, None)
-    return Advertised(host, port or listener.getsockname()[1])
-
-
 async def _run(
     settings: Settings,
     layout: Layout,
     metadata: MetadataStore,
     threads: Threads,
-    kafka: Mapping[socket.socket, Advertised],
-    http: socket.socket,
+    ports: Ports,
+    post: Post,
 ) -> None:
-    stopping, gate, tls, door = asyncio.Event(), Gate(settings), Tls(settings), Door(settings)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    if settings.tls_cert:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, tls.reload)
-    async with serve_http(http, door, gate, tls):
+    gate, tls, door = Gate(settings), Tls(settings), Door(settings)
+    stopping = _listen_for_signals(tls if settings.tls_cert else None, post.lifeline)
+    async with (
+        serve_http(ports.http, door, gate, tls),
+        find_cluster(settings, metadata, post.shared_store) as cluster,
+    ):
+        if cluster:
+            check_rules(settings, load_rules(metadata), load_rules(cluster))
         try:
-            node, hot = await _open(settings, layout, metadata, threads, gate)
+            node, hot = await _open(settings, layout, metadata, threads, gate, cluster)
         except OSError as error:
             raise StartupError(f"cannot open {layout.root}: {error}; check that disk") from error
         async with asyncio.TaskGroup() as tasks:
             storage = tasks.create_task(node.storage.run())
-            await load_coordinators(node)
-            await _serve(await Feed.open(node), door, kafka, tls, stopping)
+            if cluster is None:
+                await load_coordinators(node)
+            async with take_part(node, ports) if cluster else nullcontext():
+                await _serve(await Feed.open(node), door, ports, tls, stopping, post)
             try:
                 await node.storage.spill_all()
                 await node.logs.checkpoint()
@@ -122,8 +130,30 @@ async def _run(
     log.info("stopped; everything is on disk")
 
 
+def _listen_for_signals(tls: Tls | None, lifeline: int | None) -> asyncio.Event:
+    """Return what is set when the broker should stop."""
+    stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stopping.set)
+    if tls:
+        loop.add_signal_handler(signal.SIGHUP, tls.reload)
+    if lifeline is not None:
+
+        def hear_the_end() -> None:
+            loop.remove_reader(lifeline)
+            stopping.set()
+
+        loop.add_reader(lifeline, hear_the_end)
+    return stopping
+
+
 async def _open(
-    settings: Settings, layout: Layout, metadata: MetadataStore, threads: Threads, gate: Gate
+    settings: Settings,
+    layout: Layout,
+    metadata: MetadataStore,
+    threads: Threads,
+    gate: Gate,
+    cluster: Cluster | None,
 ) -> tuple[Node, HotTier]:
     recovered = await threads.write(partial(recover_folder, layout, metadata))
     acks_hot = settings.durability == "hot"
@@ -138,6 +168,7 @@ async def _open(
         hot_kind=hot.kind,
         gate=gate,
         feed_socket=(settings.local_socket or hot.folder / "feed.sock").absolute(),
+        cluster=cluster,
     )
     log.info("data: %s, with %d topic(s)", layout.root, len(node.topics.by_name))
     log.info("hot tier: %s, %s, in %s", format_size(hot.size_bytes), hot.kind, hot.folder)
@@ -146,11 +177,7 @@ async def _open(
 
 
 async def _serve(
-    feed: Feed,
-    door: Door,
-    kafka: Mapping[socket.socket, Advertised],
-    tls: Tls,
-    stopping: asyncio.Event,
+    feed: Feed, door: Door, ports: Ports, tls: Tls, stopping: asyncio.Event, post: Post
 ) -> None:
     node = feed.node
     settings = node.settings
@@ -171,11 +198,16 @@ async def _serve(
                 )
             gc.freeze()  # What exists now lasts, so the collector need never walk it again.
             door.feed = feed
-            host = f"[{settings.host}]" if ":" in settings.host else settings.host
-            ready = f"Kafka on {host}:{settings.port}, HTTP on {host}:{settings.http_port}"
-            print(f"Headrace is ready: {ready}", flush=True)
-            await serve_kafka(node, kafka, tls, stopping)
+            post.announce(ready_line(settings))
+            kafka = tasks.create_task(
+                serve_kafka(node, ports.kafka, tls, closed := asyncio.Event())
+            )
+            await stopping.wait()
             log.info("stopping")
+            if node.cluster:
+                await hand_over(node.cluster)
+            closed.set()
+            await kafka
             door.feed = None
             for task in background:
                 task.cancel()

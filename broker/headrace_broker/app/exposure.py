@@ -26,11 +26,13 @@ def check_exposure(settings: Settings, listeners: Iterable[socket.socket]) -> No
         log.warning("there is no tls_cert: data and passwords reach %s in the clear", exposed)
 
 
-def check_rules(settings: Settings, rules: Rules) -> None:
+def check_rules(settings: Settings, *kept: Rules) -> None:
+    """A folder that joins a cluster brings its rules to those that are there."""
+    has_users, has_acls = any(each.users for each in kept), any(each.acls.all for each in kept)
     fix = f"run `headrace user add NAME --data-dir {settings.data_dir}`"
-    if settings.auth == {"sasl"} and not rules.users:
+    if settings.auth == {"sasl"} and not has_users:
         raise StartupError(f"auth is on and there is no user, so nobody could log in; {fix}")
-    if settings.auth and not (settings.super_users or rules.acls.all):
+    if settings.auth and not (settings.super_users or has_acls):
         raise StartupError("auth is on and nobody has any right; name someone in super_users")
-    if rules.acls.all and not settings.auth:
+    if has_acls and not settings.auth:
         log.warning("there are ACLs, but they have no effect while auth is off")

@@ -1,21 +1,35 @@
-"""The topics in which coordinators keep their state. They are made on first use."""
+"""The topics in which coordinators keep their state. They are made on first use.
 
-from collections.abc import AsyncIterator, Callable, Sequence
-from functools import partial
+In a cluster, a key's coordinator is the leader of its partition, once it has replayed that.
+"""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from headrace.formats.batch import TRANSACTIONAL_BIT, Header, build_batch, split_batches
 from headrace.units import MIB
-from headrace_broker.cluster.topics import INTERNAL_PARTITIONS, Topics
+from headrace_broker.cluster.placement import Part
+from headrace_broker.cluster.topics import INTERNAL_PARTITIONS, Topic, Topics
 from headrace_broker.errors import Code, Refused, StartupError
 from headrace_broker.log.damage import DamagedBatch, mend
 from headrace_broker.log.partition import Partition, now_ms
-from headrace_broker.tiers.storage import Stalled, Storage
+from headrace_broker.tiers.storage import Storage
 
 T = TypeVar("T")
 
 Record = tuple[bytes, bytes | None]
 """A key, and its value or a tombstone."""
+
+_PASSING = (
+    Code.KAFKA_STORAGE_ERROR,
+    Code.LEADER_NOT_AVAILABLE,
+    Code.NOT_LEADER_OR_FOLLOWER,
+    Code.NOT_ENOUGH_REPLICAS,
+    Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
+    Code.REQUEST_TIMED_OUT,
+)
 
 
 class Producer(NamedTuple):
@@ -26,15 +40,41 @@ class Producer(NamedTuple):
 class InternalTopic:
     def __init__(self, name: str, topics: Topics, storage: Storage) -> None:
         self.name = name
+        self.loaded: dict[int, Partition] = {}
+        """In a cluster, the partitions whose keys are served here."""
         self._topics = topics
         self._storage = storage
 
-    async def partition(self, key: str) -> Partition:
+    @property
+    def partitions(self) -> Sequence[Partition]:
+        topic = self._topics.by_name.get(self.name)
+        return topic.partitions if topic else ()
+
+    async def topic(self) -> Topic:
         try:
-            topic = await self._topics.on_first_use(self.name)
+            return await self._topics.on_first_use(self.name)
         except Refused as refusal:
             raise Refused(Code.COORDINATOR_NOT_AVAILABLE, str(refusal)) from None
-        return topic.partitions[index_for(key)]
+
+    async def part(self, key: str) -> Part:
+        return (await self.topic()).id, index_for(key)
+
+    async def partition(self, key: str) -> Partition:
+        self.require(key)
+        return (await self.topic()).partitions[index_for(key)]
+
+    def require(self, key: str) -> None:
+        """Refuse a key whose coordinator is another broker, or is not ready."""
+        if self._topics.are_shared and (index := index_for(key)) not in self.loaded:
+            if self.partitions and self.partitions[index].is_led:
+                raise _loading()
+            raise Refused(Code.NOT_COORDINATOR, f"another broker is the coordinator of {key!r}")
+
+    def require_all(self) -> None:
+        """Refuse unless every partition that is led here is loaded."""
+        led = (each.index for each in self.partitions if each.is_led)
+        if self._topics.are_shared and not self.loaded.keys() >= set(led):
+            raise _loading()
 
     async def write(self, key: str, step: Callable[[Partition], T], *, sync: bool = True) -> T:
         """Call `step` with a key's partition until it finds room, and wait as its writes require.
@@ -42,12 +82,18 @@ class InternalTopic:
         The step should check, `append` and apply with no await, so that memory follows the log.
         """
         partition = await self.partition(key)
-        try:
-            result = await self._storage.with_room(partial(step, partition))
-            if sync and not partition.config.acks_hot:
+
+        def checked() -> T:
+            self.require(key)
+            partition.require_enough_replicas()
+            return step(partition)
+
+        with as_coordinator():
+            result = await self._storage.with_room(checked)
+            if sync and partition.replicas:
+                await partition.replicated()
+            elif sync and not partition.config.acks_hot:
                 await self._storage.flush()
-        except Stalled as stalled:
-            raise Refused(Code.COORDINATOR_NOT_AVAILABLE, str(stalled)) from None
         return result
 
     def append(
@@ -70,15 +116,14 @@ class InternalTopic:
         return partition.append_own(batch)
 
     async def replay(
-        self, *, skip_damage: bool
-    ) -> AsyncIterator[tuple[Partition, Header, memoryview]]:
-        topic = self._topics.by_name.get(self.name)
-        for partition in topic.partitions if topic else ():
-            offset = partition.start_offset
-            while offset < partition.high_watermark:
-                data, offset = await self._read(partition, offset, skip_damage)
-                for header, batch in split_batches(data):
-                    yield partition, header, batch
+        self, partition: Partition, *, skip_damage: bool
+    ) -> AsyncIterator[tuple[Header, memoryview]]:
+        """Raises `Refused`, or `StartupError` at damage."""
+        offset = partition.start_offset
+        while offset < partition.high_watermark:
+            data, offset = await self._read(partition, offset, skip_damage)
+            for pair in split_batches(data):
+                yield pair
 
     async def _read(
         self, partition: Partition, offset: int, skip_damage: bool
@@ -95,10 +140,26 @@ class InternalTopic:
                 ) from None
             return batch or memoryview(b""), error.damage.end_offset
         except Refused as refusal:
-            raise StartupError(f"cannot read {where}: {refusal}") from None
+            raise Refused(refusal.code, f"cannot read {where}: {refusal}") from None
         return memoryview(bytes(batches.data)), batches.end_offset
 
 
+@contextmanager
+def as_coordinator() -> Iterator[None]:
+    """Give a partition's troubles the code on which clients find the coordinator and ask again."""
+    try:
+        yield
+    except Refused as refusal:
+        if refusal.code not in _PASSING:
+            raise
+        raise Refused(Code.COORDINATOR_NOT_AVAILABLE, str(refusal)) from None
+
+
+def _loading() -> Refused:
+    return Refused(Code.COORDINATOR_LOAD_IN_PROGRESS, "this broker has just become coordinator")
+
+
+@lru_cache(maxsize=1024)
 def index_for(key: str) -> int:
     """As Kafka does it, by Java's hash of a string, which tools that read these topics repeat."""
     code = 0

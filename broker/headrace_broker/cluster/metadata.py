@@ -38,8 +38,8 @@ _SCHEMA = (
 
 _INTEGER_COLUMNS = """SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c
     WHERE t.type = 'table' AND c.type = 'INTEGER'"""
-LOSS = ("cluster", "loss")
-"""The kind and key of the fact that there has been a loss of which no cluster has been told."""
+MEMBER, LOSS = ("cluster", "member"), ("cluster", "loss")
+"""Facts, by kind and key: this folder's place in a cluster, and a loss that is yet to be told."""
 _NOTE = "WHERE kind = ? AND topic_id = ? AND key = ?"
 
 
@@ -155,7 +155,8 @@ class MetadataStore:
         """Note that records may have been lost, and that their offsets may be used again."""
         with self._transaction() as db:
             db.execute("UPDATE topics SET leader_epoch = leader_epoch + 1")
-            db.execute("INSERT OR IGNORE INTO facts VALUES (?, ?, x'')", LOSS)
+            insert = "INSERT OR IGNORE INTO facts SELECT ?, ?, x'' FROM facts"
+            db.execute(f"{insert} WHERE kind = ? AND key = ?", [*LOSS, *MEMBER])
 
     def reserve_producer_ids(self, count: int) -> range:
         with self._transaction() as db:

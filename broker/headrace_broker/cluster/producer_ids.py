@@ -1,25 +1,24 @@
 """Producer ids. Each is synced before it is used, so not even a lost hot tier repeats one."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterator
 
-from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.errors import Code, Refused
-from headrace_broker.tiers.threads import Offload
+from headrace_broker.stores.store import Unreachable
 
 _RESERVED_AT_ONCE = 1000
 
 
 class ProducerIds:
-    def __init__(self, metadata: MetadataStore, offload: Offload) -> None:
-        self._reserve = partial(metadata.reserve_producer_ids, _RESERVED_AT_ONCE)
-        self._offload = offload
+    def __init__(self, reserve: Callable[[int], Awaitable[range]]) -> None:
+        self._reserve = reserve
         self._reserved: Iterator[int] = iter(())
 
     async def next(self) -> int:
         while (id := next(self._reserved, None)) is None:
             try:
-                self._reserved = iter(await self._offload(self._reserve))
+                self._reserved = iter(await self._reserve(_RESERVED_AT_ONCE))
             except OSError as error:
                 raise Refused(Code.KAFKA_STORAGE_ERROR, str(error)) from error
+            except Unreachable as error:  # This is the code on which clients ask again.
+                raise Refused(Code.COORDINATOR_LOAD_IN_PROGRESS, str(error)) from error
         return id

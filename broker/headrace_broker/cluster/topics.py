@@ -15,7 +15,9 @@ from headrace.errors import InvalidArgument, topic_not_found
 from headrace.names import check_topic_name
 from headrace.units import MIB
 from headrace_broker.cluster import topic_config
+from headrace_broker.cluster.assignment import Replicas
 from headrace_broker.cluster.metadata import MetadataStore, TopicRecord
+from headrace_broker.cluster.placement import Part, Placement, first_placement
 from headrace_broker.errors import Code, Refused
 from headrace_broker.log.logs import Logs
 from headrace_broker.log.partition import Partition, now_ms
@@ -27,7 +29,9 @@ OFFSETS_TOPIC, TRANSACTIONS_TOPIC = INTERNAL = ("__consumer_offsets", "__transac
 INTERNAL_PARTITIONS = 8
 """Keys are placed by it, so it can never change."""
 _INTERNAL_CONFIG = {"cleanup.policy": "compact", "segment.bytes": str(2 * MIB)}
-_START = "start"
+START = "start"
+
+Edit = Callable[[Mapping[str, str]], Mapping[str, str | None]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,20 +46,29 @@ class Topic:
     overrides: Mapping[str, str]
 
     def partition(self, index: int) -> Partition:
+        """Return a partition that is led here. Raises `Refused`."""
+        if 0 <= index < len(self.partitions) and self.partitions[index].is_led:
+            return self.partitions[index]
+        raise self.partitions[self.part(index)[1]].not_led()
+
+    def part(self, index: int) -> Part:
         if not 0 <= index < len(self.partitions):
             raise Refused(
                 Code.UNKNOWN_TOPIC_OR_PARTITION, f"topic {self.name!r} has no partition {index}"
             )
-        return self.partitions[index]
+        return self.id, index
 
 
 class Topics:
+    are_shared = False
+    """With other brokers."""
+
     def __init__(self, metadata: MetadataStore, logs: Logs, settings: Settings) -> None:
         self.by_name: dict[str, Topic] = {}
         self.defaults = topic_config.defaults(settings)
         self.frozen = False
         """Set at a stop, so that it need not wait for a request that changes many topics."""
-        self._default_partitions = settings.num_partitions
+        self._settings = settings
         self._catalog: dict[str, tuple[UUID, int]] | None = None
         self._partition_count = 0
         self._by_id: dict[UUID, Topic] = {}
@@ -70,7 +83,7 @@ class Topics:
                 await self._erase(record.id, record.partitions)
             else:
                 self._open(record)
-        for id, key, offset in await work(partial(self._metadata.notes, _START)):
+        for id, key, offset in await work(partial(self._metadata.notes, START)):
             if topic := self._by_id.get(id):
                 partition = topic.partitions[int(key)]
                 partition.start_offset = max(partition.start_offset, int(offset))
@@ -96,6 +109,37 @@ class Topics:
         if id and (topic := self._by_id.get(id)):
             return topic
         raise Refused(Code.UNKNOWN_TOPIC_ID, "the topic has been deleted, or never existed")
+
+    def find(self, part: Part) -> Partition | None:
+        topic = self._by_id.get(part[0])
+        return topic.partitions[part[1]] if topic and part[1] < len(topic.partitions) else None
+
+    @property
+    def revision(self) -> int:
+        """It changes whenever a placement, or the set of brokers, may have."""
+        return 0
+
+    def placement(self, topic: Topic, index: int) -> Placement:
+        return first_placement((self._settings.node_id,), topic.partitions[index].leader_epoch)
+
+    async def catch_up(self) -> None:
+        """Wait to hear of whatever other brokers have done. Raises `Refused`."""
+
+    @property
+    def default_factor(self) -> int:
+        return 1
+
+    def check_factor(self, factor: int | None) -> int:
+        """Return how many replicas a new topic would have. Raises `Refused`."""
+        if factor not in (None, 1):
+            cause = f"one broker cannot hold {factor} replicas; ask for 1"
+            raise Refused(Code.INVALID_REPLICATION_FACTOR, cause)
+        return 1
+
+    def check_replicas(self, assigned: Sequence[Replicas]) -> None:
+        if any(replicas != (self._settings.node_id,) for replicas in assigned):
+            cause = f"each partition must be on broker {self._settings.node_id} alone"
+            raise Refused(Code.INVALID_REPLICA_ASSIGNMENT, cause)
 
     async def sync(self, ids: Iterable[UUID]) -> None:
         """Wait until all that some topics have by now is on disk. Raises `Stalled`."""
@@ -127,14 +171,27 @@ class Topics:
                 f"this topic cannot be given {partitions} partitions; use from {had + 1} to {most}",
             )
 
-    async def create(self, name: str, partitions: int, config: Mapping[str, str | None]) -> Topic:
+    async def create(
+        self,
+        name: str,
+        partitions: int,
+        config: Mapping[str, str | None],
+        *,
+        factor: int | None = None,
+        assigned: Sequence[Replicas] | None = None,
+    ) -> Topic:
         """Raises `Refused`. No change may be cancelled, or the store and this could disagree."""
         async with self._changing:
             overrides = self.check_new(name, partitions, config)
-            record = TopicRecord(uuid4(), name, partitions, overrides, leader_epoch=0)
-            await self._record(partial(self._metadata.add_topic, record))
-            log.info("created topic %s with %d partition(s)", name, partitions)
-            return self._open(record)
+            await self._add(TopicRecord(uuid4(), name, partitions, overrides, 0), factor, assigned)
+            return self.named(name)
+
+    async def _add(
+        self, record: TopicRecord, factor: int | None, assigned: Sequence[Replicas] | None
+    ) -> None:
+        await self._record(partial(self._metadata.add_topic, record))
+        log.info("created topic %s with %d partition(s)", record.name, record.partitions)
+        self._open(record)
 
     async def on_first_use(self, name: str) -> Topic:
         """Return a topic, and create it with the defaults if need be."""
@@ -142,7 +199,7 @@ class Topics:
             own = (INTERNAL_PARTITIONS, _INTERNAL_CONFIG)
             try:
                 await self.create(
-                    name, *(own if name in INTERNAL else (self._default_partitions, {}))
+                    name, *(own if name in INTERNAL else (self._settings.num_partitions, {}))
                 )
             except Refused:
                 if name not in self.by_name:  # Or someone else has just created it.
@@ -155,18 +212,14 @@ class Topics:
         self._require_room(partitions, had := len(self.named(name).partitions))
         return partitions - had
 
-    async def grow(self, name: str, partitions: int) -> None:
+    async def grow(
+        self, name: str, partitions: int, assigned: Sequence[Replicas] | None = None
+    ) -> None:
         async with self._changing:
             self.check_growth(name, partitions)
-            await self._change(self.named(name), partitions, self.named(name).overrides)
+            await self._change(self.named(name), partitions, self.named(name).overrides, assigned)
 
-    async def alter(
-        self,
-        name: str,
-        edit: Callable[[Mapping[str, str]], Mapping[str, str | None]],
-        *,
-        validate_only: bool,
-    ) -> None:
+    async def alter(self, name: str, edit: Edit, *, validate_only: bool) -> None:
         """Give a topic the settings that `edit` makes of its own, and no others."""
         async with self._changing:
             had = self.by_name[name].overrides if name in self.by_name else {}
@@ -178,7 +231,13 @@ class Topics:
             if not validate_only:
                 await self._change(topic, len(topic.partitions), overrides)
 
-    async def _change(self, topic: Topic, partitions: int, overrides: Mapping[str, str]) -> None:
+    async def _change(
+        self,
+        topic: Topic,
+        partitions: int,
+        overrides: Mapping[str, str],
+        assigned: Sequence[Replicas] | None = None,
+    ) -> None:
         epoch = topic.partitions[0].leader_epoch
         record = TopicRecord(topic.id, topic.name, partitions, overrides, epoch)
         await self._record(partial(self._metadata.change_topic, record))
@@ -196,21 +255,26 @@ class Topics:
             await self._logs.storage.make_safe()  # A log must not start beyond what a cut leaves.
         async with self._changing:
             if end_offset > partition.start_offset:
-                note = {(topic.id, str(partition.index)): b"%d" % end_offset}
-                await self._record(partial(self._metadata.change_notes, _START, note, now_ms()))
+                await self._record_start(partition, end_offset)
                 partition.start_offset = max(partition.start_offset, end_offset)
+
+    async def _record_start(self, partition: Partition, offset: int) -> None:
+        note = {(partition.topic_id, str(partition.index)): b"%d" % offset}
+        await self._record(partial(self._metadata.change_notes, START, note, now_ms()))
 
     async def delete(self, topic: Topic) -> None:
         require_external(topic.name)
         async with self._changing:
-            topic = self.with_id(topic.id)
-            await self._record(partial(self._metadata.mark_deleted, topic.id))
-            del self.by_name[topic.name], self._by_id[topic.id]
-            self._catalog = None
-            self._partition_count -= len(topic.partitions)
-            self._logs.drop(topic.partitions)
-            log.info("deleted topic %s", topic.name)
+            await self._remove(topic := self.with_id(topic.id))
         await self._erase(topic.id, len(topic.partitions))
+
+    async def _remove(self, topic: Topic) -> None:
+        await self._record(partial(self._metadata.mark_deleted, topic.id))
+        del self.by_name[topic.name], self._by_id[topic.id]
+        self._catalog = None
+        self._partition_count -= len(topic.partitions)
+        self._logs.drop(topic.partitions)
+        log.info("deleted topic %s", topic.name)
 
     def _open(self, record: TopicRecord, kept: Sequence[Partition] = ()) -> Topic:
         assert record.name is not None

@@ -46,6 +46,12 @@ class Offsets:
                 if groups.get(group_id, {}).pop(key, None) and not groups[group_id]:
                     del groups[group_id]
 
+    def forget(self, index: int, group_ids: Iterable[str]) -> None:
+        """Let go of an internal partition, and the groups that it has."""
+        self._pending = {key: each for key, each in self._pending.items() if key[1] != index}
+        for group_id in group_ids:
+            self.by_group.pop(group_id, None)
+
     def end_transaction(self, transaction: tuple[int, int], *, commit: bool) -> None:
         for group_id, offsets in self._pending.pop(transaction, {}).items():
             for key, value in offsets.items() if commit else ():

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT, marker_commits, read_pairs
-from headrace_broker.cluster.internal import InternalTopic, Producer
+from headrace_broker.cluster.internal import InternalTopic, Producer, index_for
 from headrace_broker.cluster.topics import OFFSETS_TOPIC, Topics
-from headrace_broker.errors import Refused
+from headrace_broker.errors import Code, Refused
 from headrace_broker.groups import records
 from headrace_broker.groups.consumer import Catalog, Sight
 from headrace_broker.groups.coordinator import Committer, Coordinator, Limits
@@ -58,6 +58,8 @@ class Groups:
         self._saving: dict[str, list[_Answer]] = {}
         self._before_loss: set[tuple[str, int]] = set()
         """The commits, by group and record offset, that are older than a loss of the hot tier."""
+        self._tickets: dict[asyncio.Future[Any], str] = {}
+        """Those that are waited for, with their groups."""
         self._has_work = asyncio.Event()
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
@@ -69,16 +71,33 @@ class Groups:
         """Return a group's offsets in the topics that exist."""
         catalog = self.catalog
         return {
-            key: value
+            key: self._within_log(key, value) if self._topics.are_shared else value
             for key, value in self.coordinator.offsets.of(group_id).items()
             if key[0] in catalog and catalog[key[0]][0] == value.topic_id
         }
 
+    def _within_log(self, key: Key, value: Committed) -> Committed:
+        """What `rewind_lost` is to a single broker."""
+        loss = self._topics.placement(self._topics.named(key[0]), key[1]).loss
+        is_older = (
+            value.commit_ms < loss.elected_ms
+            if value.leader_epoch < 0
+            else value.leader_epoch < loss.leader_epoch
+        )
+        if is_older and 0 <= loss.end_offset < value.offset:
+            return value._replace(offset=loss.end_offset, leader_epoch=-1)
+        return value
+
     async def load(self) -> None:
+        for partition in self.log.partitions:
+            await self.take(partition)
+
+    async def take(self, partition: Partition) -> None:
+        """Replay a partition, and serve its groups. Raises `Refused`."""
         offsets = self.coordinator.offsets
         stored: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
         # Without a damaged commit, its group only reads some records again.
-        async for partition, header, batch in self.log.replay(skip_damage=True):
+        async for header, batch in self.log.replay(partition, skip_damage=True):
             transaction = (header.producer_id, partition.index)
             if header.attributes & CONTROL_BIT:
                 offsets.end_transaction(transaction, commit=marker_commits(header, batch))
@@ -96,13 +115,29 @@ class Groups:
                         pending = transaction if header.attributes & TRANSACTIONAL_BIT else None
                         offsets.put(group_id, where, committed, pending)
                         stored.setdefault(group_id, {})
-                        if header.leader_epoch < partition.leader_epoch:
+                        if header.leader_epoch < partition.loss_epoch and not partition.replicas:
                             self._before_loss.add((group_id, header.base_offset))
         for group_id, parts in stored.items():
             if parts or offsets.of(group_id) or offsets.pending(group_id):
                 self._stored[group_id] = parts
                 self.coordinator.restore(group_id, parts, now_ms=now_ms())
                 self._arm(group_id)
+        self.log.loaded[partition.index] = partition
+
+    def drop(self, partition: Partition) -> None:
+        """Forget a partition's groups, and send whoever waits for one to its next coordinator."""
+        self.log.loaded.pop(partition.index, None)
+        groups, offsets = self.coordinator.groups, self.coordinator.offsets
+        known = {*groups, *offsets.by_group, *self._stored, *self._tickets.values()}
+        gone = {group_id for group_id in known if index_for(group_id) == partition.index}
+        offsets.forget(partition.index, gone)
+        for group_id in gone:
+            for table in (groups, self._stored, self._unsaved):
+                table.pop(group_id, None)
+            self._arm(group_id)
+        for ticket, group_id in self._tickets.items():
+            if group_id in gone and not ticket.done():
+                ticket.set_result(Refused(Code.NOT_COORDINATOR, "the group has moved"))
 
     async def rewind_lost(self) -> None:
         """Move back the offsets that a lost hot tier has left beyond their partitions' ends.
@@ -137,6 +172,7 @@ class Groups:
 
     async def change(self, group_id: str, action: Callable[[int], T]) -> T:
         """Call `action` with the time, and return its result once the group is stored."""
+        self.log.require(group_id)
         try:
             result = action(now_ms())
         finally:
@@ -144,17 +180,26 @@ class Groups:
         if group_id in self._unsaved or group_id in self._saving:
             stored = asyncio.get_running_loop().create_future()
             self._queue(group_id, [(stored, None)])
-            await stored
+            await self._answer_to(stored, group_id)
         return result
 
     async def await_answer(self, group_id: str, action: Callable[[object, int], None]) -> Any:
         """Call `action` with a ticket and the time, and return the answer to that ticket."""
+        self.log.require(group_id)
         ticket = asyncio.get_running_loop().create_future()
         try:
             action(ticket, now_ms())
         finally:
             self._changed(group_id)
-        if isinstance(answer := await ticket, Refused):
+        return await self._answer_to(ticket, group_id)
+
+    async def _answer_to(self, ticket: "asyncio.Future[Any]", group_id: str) -> Any:
+        self._tickets[ticket] = group_id
+        try:
+            answer = await ticket
+        finally:
+            del self._tickets[ticket]
+        if isinstance(answer, Refused):
             raise answer
         return answer
 
@@ -176,8 +221,7 @@ class Groups:
 
     def end_transaction(self, producer_id: int, partition: Partition, *, commit: bool) -> None:
         """Call this in the same step as writing a marker, to any partition."""
-        topic = self._topics.by_name.get(OFFSETS_TOPIC)
-        if topic and topic.id == partition.topic_id:
+        if partition in self.log.partitions:
             self.coordinator.offsets.end_transaction((producer_id, partition.index), commit=commit)
 
     async def delete(self, group_id: str) -> None:
@@ -187,6 +231,7 @@ class Groups:
             self._remove(group_id, {*offsets.of(group_id), *offsets.pending(group_id)}, partition)
             self._drop(group_id)
 
+        self.log.require(group_id)
         self.coordinator.require_empty(group_id)
         await self.log.write(group_id, step)
         await self.change(group_id, lambda _: None)
@@ -200,6 +245,7 @@ class Groups:
             self._remove(group_id, set(keys) - kept, partition)
             return kept
 
+        self.log.require(group_id)
         self.coordinator.named(group_id)
         return await self.log.write(group_id, step)
 
@@ -262,9 +308,12 @@ class Groups:
             try:
                 await self.log.write(group_id, partial(self._store, group_id), sync=False)
             except Refused as refusal:
-                log.error(
-                    "cannot store group %r (%s); a restart will rebalance it", group_id, refusal
-                )
+                if refusal.code != Code.NOT_COORDINATOR:
+                    cause = "cannot store group %r (%s); a restart will rebalance it"
+                    log.error(cause, group_id, refusal)
+        for index in set(map(index_for, self._saving)) & self.log.loaded.keys():
+            with suppress(Refused):
+                await self.log.partitions[index].replicated()
         if waits != self._storage.migrator.waits:
             with suppress(Refused):
                 await self._storage.flush()

@@ -4,7 +4,8 @@ Invariants:
 - Requests take effect in the order they came, and responses leave in that order. At most one
   request is in a task, and the rest wait for it.
 - With `disk` durability, Produce requests go on being appended while earlier ones wait for a sync,
-  which is what lets one sync serve many. Their responses are held until then.
+  which is what lets one sync serve many. Their responses are held until then. The same goes for
+  those that wait for followers.
 - Until it has logged in, it is served nothing but ApiVersions and SASL, in small frames.
 """
 
@@ -13,9 +14,10 @@ import logging
 import struct
 from collections.abc import Awaitable, Coroutine
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from headrace.units import KIB
+from headrace_broker.cluster.records import Listener
 from headrace_broker.errors import Refused, SyncFailed, warn_seldom
 from headrace_broker.kafka.apis import api_versions, produce, sasl_authenticate
 from headrace_broker.kafka.bounds import MAX_ELEMENTS, Malformed
@@ -23,6 +25,7 @@ from headrace_broker.kafka.inbox import Inbox
 from headrace_broker.kafka.messages import Body, Peer, decode_request
 from headrace_broker.kafka.outbox import Outbox
 from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, ProduceParser
+from headrace_broker.kafka.replies import Pending, Replies, Reply
 from headrace_broker.net.gate import Held, Visit, host_of
 from headrace_broker.node import Node
 
@@ -33,14 +36,9 @@ _RESPONSE_HEADER = struct.Struct(">ii").pack
 _FLEXIBLE_RESPONSE_HEADER = struct.Struct(">iix").pack
 _MIN_REQUEST_BYTES = 10
 _MAX_STRANGERS_FRAME_BYTES = 16 * KIB
+_MAX_QUEUED_REPLIES = 1024
 _MAX_OBJECTS_BYTES = 100 * MAX_ELEMENTS
 """Roughly the most that a request costs as Python objects, beyond its bytes."""
-
-
-class Advertised(NamedTuple):
-    host: str | None
-    """None for the address on which each client arrives."""
-    port: int
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -49,13 +47,15 @@ class Connection(asyncio.BufferedProtocol):
         node: Node,
         tasks: asyncio.TaskGroup,
         open: set["Connection"],
-        advertised: Advertised,
+        listener: int,
+        advertised: Listener,
         visit: Visit,
     ) -> None:
         self._visit = visit
         self._is_guarded = node.access.is_on
         self._is_encrypted = node.settings.tls_cert is not None
         self._node = node
+        self._listener = listener
         self._advertised = advertised
         self._tasks = tasks
         self._open = open
@@ -76,13 +76,14 @@ class Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._outbox = Outbox(self._transport, self._visit, encrypted=self._is_encrypted)
+        self._replies = Replies(self._transport, on_sent=self._go_on_after_replies)
         self._visit.abort = self._transport.abort
         self._open.add(self)
-        host, port = self._advertised
+        host, port = self._advertised.host, self._advertised.port
         advertised = (host or host_of(transport, "sockname") or "localhost", port)
         address = host_of(transport)
         caller = self._node.access.on_arrival(address, transport.get_extra_info("peercert"))
-        self._peer = Peer(address, advertised, self._visit, caller)
+        self._peer = Peer(address, self._listener, advertised, self._visit, caller)
         if caller:
             self._visit.welcome()
 
@@ -94,6 +95,7 @@ class Connection(asyncio.BufferedProtocol):
     def close(self) -> None:
         self._closed = True
         self._transport.close()
+        self._replies.abandon()
         self._migrator.on_failure.discard(self.close)
         if self._task and self._task_may_park:
             self._task.cancel()
@@ -130,7 +132,7 @@ class Connection(asyncio.BufferedProtocol):
     def _serve(self) -> None:
         if self._closed:
             return
-        acks: list[bytes] = []
+        acks: list[Reply] = []
         waits = self._migrator.waits  # An append that is not acknowledged hot adds one.
         try:
             waiting = self._serve_frames(acks, waits)
@@ -145,13 +147,14 @@ class Connection(asyncio.BufferedProtocol):
             self._read(may_go_on and not (waiting and self._inbox))
         if held_bytes or self._visit.held_bytes[Held.RECEIVED]:
             self._visit.hold(Held.RECEIVED, held_bytes, bool(acks) or not held_bytes)
-        if self._ended and not (waiting or self._held):
+        if self._ended and not (waiting or self._held or self._replies.queue):
             self.close()
 
-    def _serve_frames(self, acks: list[bytes], waits: int) -> bool:
+    def _serve_frames(self, acks: list[Reply], waits: int) -> bool:
         """Serve the frames that have arrived, and say whether something holds the rest up."""
         inbox, node, peer = self._inbox, self._node, self._peer
-        while self._task is None and self._outbox.is_clear:
+        queue, has_pending = self._replies.queue, False
+        while self._task is None and self._outbox.is_clear and len(queue) < _MAX_QUEUED_REPLIES:
             if self._is_guarded:
                 self._check_login()
             if (frame := inbox.peek()) is None:
@@ -167,12 +170,16 @@ class Connection(asyncio.BufferedProtocol):
                 inbox.advance()
                 caller = peer.caller if self._is_guarded else None
                 body = produce.produce(node, self._parser.parse(frame, version), version, caller)
-                if not isinstance(body, bytes):
+                if isinstance(body, bytes):
+                    if body:
+                        acks += (_header(len(body), correlation_id, version >= FLEXIBLE_FROM), body)
+                elif isinstance(body, Pending):
+                    acks += _framed(body, correlation_id, version)
+                    has_pending = True
+                else:
                     self._start(self._finish_produce(body, correlation_id, version), False)
                     self._task_has_frame = True
-                elif body:
-                    acks += (_header(len(body), correlation_id, version >= FLEXIBLE_FROM), body)
-            elif self._held or (acks and waits != self._migrator.waits):
+            elif self._held or queue or has_pending or (acks and waits != self._migrator.waits):
                 break
             else:
                 inbox.advance()
@@ -186,7 +193,7 @@ class Connection(asyncio.BufferedProtocol):
         self._inbox.max_frame_bytes = limit
 
     def _dispatch(
-        self, frame: memoryview, key: int, version: int, correlation_id: int, acks: list[bytes]
+        self, frame: memoryview, key: int, version: int, correlation_id: int, acks: list[Reply]
     ) -> None:
         api = api_versions.SERVED.get(key)
         if not (self._peer.caller or (api and api.is_for_strangers)):
@@ -220,8 +227,7 @@ class Connection(asyncio.BufferedProtocol):
         try:
             body, needs_sync = await rest
             if body:
-                header = _header(len(body), correlation_id, version >= FLEXIBLE_FROM)
-                self._acknowledge([header, body], needs_sync=needs_sync)
+                self._acknowledge(_framed(body, correlation_id, version), needs_sync=needs_sync)
         except Exception as error:
             self._fail(error)
 
@@ -244,26 +250,31 @@ class Connection(asyncio.BufferedProtocol):
         except Exception as error:
             self._fail(error)
 
-    def _acknowledge(self, acks: list[bytes], *, needs_sync: bool) -> None:
+    def _acknowledge(self, acks: list[Reply], *, needs_sync: bool) -> None:
         if not acks or self._closed:
             return
         if not (needs_sync or self._held):
-            self._transport.write(b"".join(acks))
+            self._replies.send(acks)
         else:
             self._held += 1
             # They could wait for ever. A client that is cut off asks again, and is told why.
             self._migrator.on_failure.add(self.close)
-            self._migrator.when_durable(partial(self._release, b"".join(acks)))
+            self._migrator.when_durable(partial(self._release, acks))
 
-    def _release(self, acks: bytes) -> None:
+    def _release(self, acks: list[Reply]) -> None:
         self._held -= 1
         if not self._closed:
-            self._transport.write(acks)
+            self._replies.send(acks)
             if not self._held:
                 self._migrator.on_failure.discard(self.close)
             if not self._held and (self._inbox or self._ended or not self._reading):
                 # Not now: the migrator's other callbacks must not be overtaken.
                 asyncio.get_running_loop().call_soon(self._serve)
+
+    def _go_on_after_replies(self) -> None:
+        self._visit.has_stirred = True
+        if self._inbox or self._ended or not self._reading:
+            self._serve()
 
     def _read(self, wanted: bool) -> None:
         if wanted != self._reading and not self._ended and not self._transport.is_closing():
@@ -288,6 +299,14 @@ class Connection(asyncio.BufferedProtocol):
 
 async def _stop_the_broker(error: Exception) -> None:
     raise error
+
+
+def _framed(body: Reply, correlation_id: int, version: int) -> list[Reply]:
+    header = _header(len(body), correlation_id, version >= FLEXIBLE_FROM)
+    if isinstance(body, bytes):
+        return [header, body]
+    body.header = header
+    return [body]
 
 
 def _header(body_bytes: int, correlation_id: int, tagged: bool) -> bytes:

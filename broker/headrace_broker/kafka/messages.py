@@ -16,7 +16,7 @@ from kio.serial import entity_reader, entity_writer
 from kio.serial.errors import SerialError
 
 from headrace_broker.access.callers import Caller
-from headrace_broker.errors import Refused
+from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.bounds import Cursor, Malformed, Schema, checked, nested_schema
 from headrace_broker.kafka.login import Login
 from headrace_broker.net.gate import Visit
@@ -35,6 +35,8 @@ class Peer:
     """What lasts from one of a connection's requests to the next."""
 
     address: str
+    listener: int
+    """Which of the broker's it came to."""
     advertised: tuple[str, int]
     """The address by which this client is to know the broker."""
     visit: Visit
@@ -106,6 +108,10 @@ def in_ms(duration: timedelta) -> int:
 
 def failure(refusal: Refused) -> dict[str, Any]:
     return {"error_code": refusal.code, "error_message": str(refusal)[:_MAX_MESSAGE]}
+
+
+def outcome(refusal: Refused | None) -> dict[str, Any]:
+    return failure(refusal) if refusal else {"error_code": Code.NONE, "error_message": None}
 
 
 def encode_response(key: int, version: int, fields: Fields) -> bytes:

@@ -5,26 +5,29 @@ import socket
 from collections.abc import Mapping
 from functools import partial
 
-from headrace_broker.kafka.connection import Advertised, Connection
+from headrace_broker.cluster.records import Listener
+from headrace_broker.kafka.connection import Connection
 from headrace_broker.net.gate import Visit, attach
 from headrace_broker.net.tls import Tls
 from headrace_broker.node import Node
 
 
 async def serve_kafka(
-    node: Node, listeners: Mapping[socket.socket, Advertised], tls: Tls, stopping: asyncio.Event
+    node: Node, listeners: Mapping[socket.socket, Listener], tls: Tls, stopping: asyncio.Event
 ) -> None:
     """Serve until `stopping` is set. Writes that are under way finish before this returns."""
     connections: set[Connection] = set()
     async with asyncio.TaskGroup() as tasks:
 
-        async def serve(advertised: Advertised, accepted: socket.socket, visit: Visit) -> None:
-            protocol = Connection(node, tasks, connections, advertised, visit)
+        async def serve(
+            number: int, advertised: Listener, accepted: socket.socket, visit: Visit
+        ) -> None:
+            protocol = Connection(node, tasks, connections, number, advertised, visit)
             await attach(accepted, visit, protocol, tls.kafka)
 
         accepting = [
-            tasks.create_task(node.gate.accept(listener, partial(serve, advertised)))
-            for listener, advertised in listeners.items()
+            tasks.create_task(node.gate.accept(listener, partial(serve, number, advertised)))
+            for number, (listener, advertised) in enumerate(listeners.items())
         ]
         try:
             await stopping.wait()

@@ -46,6 +46,7 @@ T = TypeVar("T")
 _BASE_OFFSET = attrgetter("base_offset")
 _MARKER_OFFSET = attrgetter("marker_offset")
 _NOTHING = memoryview(b"")
+_TOO_FEW = "fewer replicas are in sync than min.insync.replicas"
 
 
 def now_ms() -> int:
@@ -59,8 +60,14 @@ class Replicas(Protocol):
     """Whether fewer are in sync than `min.insync.replicas`."""
     is_alone: bool
     """Whether no other is in sync."""
-    needed_offset: int | None
-    """Compaction changes nothing from here on, since a follower has yet to copy it."""
+
+    @property
+    def has_caught_up(self) -> bool:
+        """Whether the high watermark is as far on as under any earlier leader, or as it can get."""
+
+    @property
+    def needed_offset(self) -> int | None:
+        """Compaction changes nothing from here on, since a follower has yet to copy it."""
 
     def stored(self, end_offset: int) -> None:
         """Hear that the leader's own copy could be acknowledged up to here."""
@@ -151,7 +158,7 @@ class Partition:
         if header.producer_id >= 0 and (original := self.producers.check(header)) is not None:
             if self._storage.migrator.failure and not self.config.acks_hot:
                 raise Backpressure
-            self._expose_when_due(self.end_offset)  # The original may still await its sync.
+            self.expose_when_due(self.end_offset)  # The original may still await its sync.
             return original
         backlog = self._backlog
         if backlog.size_bytes >= backlog.room_bytes:  # What room is left is for the broker's own.
@@ -200,10 +207,10 @@ class Partition:
             segment = self.roll()
         stamp(batch, base_offset=base_offset, leader_epoch=self.leader_epoch)
         segment.append(header, self.leader_epoch, batch, tables)
-        self._expose_when_due(segment.summary.end_offset)
+        self.expose_when_due(segment.summary.end_offset)
         return base_offset
 
-    def _expose_when_due(self, end_offset: int) -> None:
+    def expose_when_due(self, end_offset: int) -> None:
         if not self.config.acks_hot:
             expose = self.replicas.stored if self.replicas else self.expose
             self._storage.migrator.when_durable(partial(expose, end_offset))
@@ -222,6 +229,15 @@ class Partition:
     def not_led(self) -> Refused:
         return Refused(Code.NOT_LEADER_OR_FOLLOWER, f"partition {self.index} is not led here")
 
+    def require_caught_up(self) -> None:
+        """So that nobody is told of an end that lies before one that it has been told of."""
+        if self.replicas and not self.replicas.has_caught_up:
+            raise Refused(Code.LEADER_NOT_AVAILABLE, f"partition {self.index} has a new leader")
+
+    def require_enough_replicas(self) -> None:
+        if self.replicas and self.replicas.is_short:
+            raise Refused(Code.NOT_ENOUGH_REPLICAS, _TOO_FEW)
+
     def is_committed(self, end_offset: int, *, epoch: int) -> bool:
         """Say whether what was appended in an epoch is below the high watermark yet.
 
@@ -234,8 +250,7 @@ class Partition:
         if self.high_watermark >= end_offset:
             return True
         if self.replicas and self.replicas.is_short:
-            cause = "fewer replicas are in sync than min.insync.replicas"
-            raise Refused(Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND, cause)
+            raise Refused(Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND, _TOO_FEW)
         return False
 
     async def replicated(self) -> None:
@@ -250,6 +265,12 @@ class Partition:
                 await moved.wait()
         finally:
             self.watchers.discard(moved.set)
+
+    async def make_safe(self) -> None:
+        """Wait until all that is appended would outlive this host's power. Raises `Refused`."""
+        await self.replicated()
+        if self.replicas is None or self.replicas.is_alone:
+            await self._storage.make_safe()
 
     def roll(self) -> Segment:
         self.segments[-1].seal(self.producers, now_ms())
@@ -305,6 +326,11 @@ class Partition:
         """That of the last batch, or -1."""
         histories = (segment.summary.epochs for segment in reversed(self.segments))
         return next((epochs[-1][0] for epochs in histories if epochs), -1)
+
+    def epoch_at(self, offset: int) -> int:
+        """Return the leader epoch of a record, or -1 if it has been deleted."""
+        epochs = reversed(self.segment_at(offset).summary.epochs)
+        return next((epoch for epoch, first_offset in epochs if first_offset <= offset), -1)
 
     def end_of_epoch(self, epoch: int) -> tuple[int, int]:
         """Return the log's last epoch up to this one, or -1, and where its records end."""

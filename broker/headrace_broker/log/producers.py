@@ -45,11 +45,7 @@ class Producers:
         if header.attributes & TRANSACTIONAL_BIT or self.open:
             self._check_transaction(header)
         if producer is None:
-            if len(self._by_id) >= MAX_PRODUCERS:
-                self._by_id.pop(next((id for id in self._by_id if id not in self.open), -1), None)
-            # It may start anywhere. But if this batch has to wait and is then refused, the ones
-            # behind it must not overtake its retry.
-            self._by_id[header.producer_id] = _Producer(header.producer_epoch, header.base_sequence)
+            self.expect(header)
             return None
         if header.producer_epoch == producer.epoch:
             if header.base_sequence == producer.next_sequence:
@@ -57,6 +53,8 @@ class Producers:
             for base_sequence, delta, base_offset in producer.batches:
                 if (base_sequence, delta) == (header.base_sequence, header.last_offset_delta):
                     return base_offset
+            if header.base_sequence < producer.next_sequence and not producer.batches:
+                return None  # What was expected of it was only a guess.
             expected = producer.next_sequence
         elif header.producer_epoch < producer.epoch:
             raise Refused(
@@ -71,6 +69,13 @@ class Producers:
             Code.OUT_OF_ORDER_SEQUENCE_NUMBER,
             f"the batch starts at sequence {header.base_sequence}, but {expected} is next",
         )
+
+    def expect(self, header: Header) -> None:
+        """A new producer may start anywhere, but if this batch is refused, none may overtake it."""
+        if header.producer_id not in self._by_id:
+            if len(self._by_id) >= MAX_PRODUCERS:
+                self._by_id.pop(next((id for id in self._by_id if id not in self.open), -1), None)
+            self._by_id[header.producer_id] = _Producer(header.producer_epoch, header.base_sequence)
 
     def _check_transaction(self, header: Header) -> None:
         if header.attributes & TRANSACTIONAL_BIT:

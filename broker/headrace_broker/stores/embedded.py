@@ -9,7 +9,7 @@ import asyncio
 import sqlite3
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -137,7 +137,7 @@ class EmbeddedStore:
         self._wake_watches()
         return revision
 
-    async def watch(self, prefix: str, *, after: int) -> AsyncIterator[Sequence[Entry]]:
+    async def watch(self, prefix: str, *, after: int) -> AsyncGenerator[Sequence[Entry], None]:
         news = asyncio.Event()
         wake = partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
         self._watches.add(wake)

@@ -1,7 +1,7 @@
 """The store of a cluster that spans hosts: etcd, with every key under one prefix."""
 
 import ssl
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 
 from headrace_broker.errors import StartupError
@@ -68,7 +68,7 @@ class EtcdStore:
             return None
         return reply.header.revision if reply.succeeded else None
 
-    async def watch(self, prefix: str, *, after: int) -> AsyncIterator[Sequence[Entry]]:
+    async def watch(self, prefix: str, *, after: int) -> AsyncGenerator[Sequence[Entry], None]:
         # Start one early: etcd lets a watch begin at the very revision that it has compacted,
         # and then leaves out what that revision deleted.
         request = {"create_request": {**self._range(prefix), "start_revision": max(after, 1)}}

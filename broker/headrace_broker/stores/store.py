@@ -5,7 +5,7 @@ it was last put. A key that is put with a lease is deleted when that lease ends.
 """
 
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from headrace_broker.errors import Code, Refused
@@ -68,7 +68,7 @@ class Store(Protocol):
         If there was nothing to change, returns the current revision. See `check_commit` for limits.
         """
 
-    def watch(self, prefix: str, *, after: int) -> AsyncIterator[Sequence[Entry]]:
+    def watch(self, prefix: str, *, after: int) -> AsyncGenerator[Sequence[Entry], None]:
         """Yield the later changes in order, never part of a commit alone. Raises `Compacted`.
 
         It raises `Unreachable` rather than fall silent. Watch again after the last change seen.

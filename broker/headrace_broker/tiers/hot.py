@@ -134,15 +134,7 @@ class HotTier:
         self, layout: Layout, *, parent: Path | None, size_bytes: int | None, acks_hot: bool
     ) -> None:
         self._layout = layout
-        if parent is None:
-            parent = _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else layout.root / "hot"
-        try:
-            parent.mkdir(parents=True, exist_ok=True)
-            dax = is_dax(parent)
-        except OSError as error:
-            raise StartupError(
-                f"cannot use {parent} for the hot tier: {error.strerror}; choose another --hot-dir"
-            ) from error
+        parent, dax = _open_parent(layout, parent)
         self.size_bytes = _choose_size(parent, size_bytes, dax=dax)
         self.folder = parent.resolve() / f"headrace-{secrets.token_hex(8)}"
         flush = libpmem_flush() if dax else None
@@ -175,6 +167,25 @@ class HotTier:
             if not self.folder.exists():
                 break
         os.close(self._marker)
+
+
+def hot_budget(layout: Layout, *, parent: Path | None, size_bytes: int | None) -> int:
+    """Return the size that shards share. Each checks for room once it has freed its last run's."""
+    parent, dax = _open_parent(layout, parent)
+    return size_bytes or _choose_size(parent, None, dax=dax)
+
+
+def _open_parent(layout: Layout, parent: Path | None) -> tuple[Path, bool]:
+    """Return the folder that is to hold the hot tier, and whether it is on DAX."""
+    if parent is None:
+        parent = _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else layout.root / "hot"
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        return parent, is_dax(parent)
+    except OSError as error:
+        raise StartupError(
+            f"cannot use {parent} for the hot tier: {error.strerror}; choose another --hot-dir"
+        ) from error
 
 
 def _choose_size(parent: Path, asked_bytes: int | None, *, dax: bool) -> int:

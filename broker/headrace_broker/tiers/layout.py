@@ -21,6 +21,10 @@ class Layout:
         self.uploads = root / "uploads"
         self.journal = root / "journal"
         self.partitions = root / "partitions"
+        self.shared_store = root / "cluster.db"
+
+    def shard(self, number: int) -> "Layout":
+        return Layout(self.root / "shards" / str(number)) if number else self
 
     def partition(self, topic_id: UUID, index: int) -> Path:
         # By id, not by name: a topic that is deleted and made again shares nothing with its past.

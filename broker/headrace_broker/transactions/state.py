@@ -1,19 +1,18 @@
 """One transactional id's state. Each step returns the next state, or raises `Refused`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
-from uuid import UUID
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from headrace_broker.cluster.placement import Part
 from headrace_broker.errors import Code, Refused
 
 MAX_TIMEOUT_MS = 15 * 60 * 1000
 _LAST_EPOCH = 2**15 - 2
 """That a producer is given. The one after it is kept for fencing that producer."""
-
-Part = tuple[UUID, int]
 
 
 class Phase(StrEnum):
@@ -23,6 +22,27 @@ class Phase(StrEnum):
     ABORTED = "CompleteAbort"
 
 
+class Extent(NamedTuple):
+    """What a transaction has in one partition, once it can write no more there."""
+
+    first_offset: int
+    end_offset: int
+    leader_epoch: int
+    """After a loss, a later epoch may give the same offsets to another transaction."""
+
+
+class Open(NamedTuple):
+    """A transaction that has no marker yet in some partition."""
+
+    part: Part
+    producer_id: int
+    epoch: int
+    offset: int
+    leader_epoch: int
+    start_offset: int
+    """The partition's."""
+
+
 class Commit(msgspec.Struct, frozen=True):
     """The last commit, exactly enough to write its markers again should a crash take them."""
 
@@ -30,6 +50,7 @@ class Commit(msgspec.Struct, frozen=True):
     first_offsets: dict[Part, int] = {}
     end_offsets: dict[Part, int] = {}
     """Each partition's, when it was decided. No later transaction begins below it."""
+    leader_epochs: dict[Part, int] = {}
 
     def names(self, part: Part, *, open_offset: int, start_offset: int) -> bool:
         """Say whether the transaction that a start finds open at an offset is this one."""
@@ -50,6 +71,10 @@ class Transaction(msgspec.Struct, frozen=True):
     partitions: frozenset[Part] = frozenset()
     started_ms: int = -1
     last_commit: Commit = Commit()
+    last_abort: dict[Part, Extent] = {}
+    """That the producer asked for. Whatever else aborts a transaction begins an epoch."""
+    loss_epochs: dict[Part, int] = {}
+    """Each partition's when it was added, unless 0. A later loss may have taken records of this."""
 
     @property
     def is_exhausted(self) -> bool:
@@ -57,6 +82,33 @@ class Transaction(msgspec.Struct, frozen=True):
 
     def has_timed_out(self, now_ms: int) -> bool:
         return self.phase is Phase.ONGOING and now_ms > self.started_ms + self.timeout_ms
+
+    @property
+    def last_marked(self) -> set[Part]:
+        """The partitions that the producer's last commit or abort may have left open."""
+        if self.phase is Phase.COMMITTED:
+            return set(self.last_commit.first_offsets)
+        return set(self.last_abort) if self.phase is Phase.ABORTED else set()
+
+    def outcome(self, open: Open) -> bool | None:
+        """Say whether a transaction was committed, or None if this does not prove how it ended.
+
+        The answer stays true however old this state is, so a marker that comes late does no harm.
+        """
+        commit, abort = self.last_commit, self.last_abort.get(open.part)
+        if (
+            open.producer_id == commit.producer_id
+            and open.leader_epoch <= commit.leader_epochs.get(open.part, open.leader_epoch)
+            and commit.names(open.part, open_offset=open.offset, start_offset=open.start_offset)
+        ):
+            return True
+        is_aborted = open.epoch < self.epoch or (
+            abort and open.offset < abort.end_offset and open.leader_epoch <= abort.leader_epoch
+        )
+        return False if open.producer_id == self.producer_id and is_aborted else None
+
+    def admits(self, part: Part, producer: tuple[int, int]) -> bool:
+        return producer == (self.producer_id, self.epoch) and part in self.partitions
 
     def require_producer(self, producer_id: int, epoch: int) -> None:
         if producer_id != self.producer_id:
@@ -81,11 +133,17 @@ class Transaction(msgspec.Struct, frozen=True):
             id, epoch = spare_id, 0
         return Transaction(id, timeout_ms, epoch, current, last_commit=self.last_commit)
 
-    def including(self, partitions: Iterable[Part], *, now_ms: int) -> "Transaction":
-        if self.phase is Phase.ONGOING:
-            return replace(self, partitions=self.partitions.union(partitions))
+    def including(
+        self, partitions: Iterable[Part], loss_epochs: Mapping[Part, int], *, now_ms: int
+    ) -> "Transaction":
+        started_ms = self.started_ms if self.phase is Phase.ONGOING else now_ms
+        added = {part: n for part, n in loss_epochs.items() if n and part not in self.partitions}
         return replace(
-            self, phase=Phase.ONGOING, partitions=frozenset(partitions), started_ms=now_ms
+            self,
+            phase=Phase.ONGOING,
+            started_ms=started_ms,
+            partitions=self.partitions.union(partitions),
+            loss_epochs=self.loss_epochs | added,
         )
 
     def is_ended(self, *, commit: bool) -> bool:
@@ -94,19 +152,25 @@ class Transaction(msgspec.Struct, frozen=True):
             raise Refused(Code.INVALID_TXN_STATE, f"the transaction is {self.phase}")
         return self.phase is not Phase.ONGOING
 
-    def committed(self, first_offsets: dict[Part, int], ends: dict[Part, int]) -> "Transaction":
-        commit = Commit(self.producer_id, first_offsets, ends)
-        return replace(self, phase=Phase.COMMITTED, partitions=frozenset(), last_commit=commit)
-
-    def aborted(self) -> "Transaction":
-        if self.phase is not Phase.ONGOING:
-            return self
-        return replace(self, phase=Phase.ABORTED, partitions=frozenset())
+    def ended(self, extents: Mapping[Part, Extent], *, commit: bool) -> "Transaction":
+        if not commit:
+            return replace(self._closed(Phase.ABORTED), last_abort=dict(extents))
+        last_commit = Commit(
+            self.producer_id,
+            {part: each.first_offset for part, each in extents.items()},
+            {part: each.end_offset for part, each in extents.items()},
+            {part: each.leader_epoch for part, each in extents.items()},
+        )
+        return replace(self._closed(Phase.COMMITTED), last_commit=last_commit, last_abort={})
 
     def fenced(self) -> "Transaction":
         """Abort without the producer's asking, and keep it from carrying on unaware."""
+        closed = self._closed(Phase.ABORTED) if self.phase is Phase.ONGOING else self
         epoch = min(self.epoch, _LAST_EPOCH) + 1
-        return replace(self.aborted(), epoch=epoch, replaced=(self.producer_id, self.epoch))
+        return replace(closed, epoch=epoch, replaced=(self.producer_id, self.epoch), last_abort={})
+
+    def _closed(self, phase: Phase) -> "Transaction":
+        return replace(self, phase=phase, partitions=frozenset(), loss_epochs={})
 
 
 def unmapped() -> Refused:

@@ -19,6 +19,7 @@ from headrace_broker.access.rules import load_rules, store_acls, store_users
 from headrace_broker.access.scram import Keys, Mechanism
 from headrace_broker.app.claims import claim_folder, require_owner
 from headrace_broker.app.opening import open_metadata
+from headrace_broker.cluster.joining import read_badge
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.tiers.disk import LocalDisk
 
@@ -40,6 +41,10 @@ def open_register(address: str, data_dir: Path | None) -> Iterator[Register]:
         return
     require_owner(data_dir)
     with claim_folder(data_dir) as layout, closing(open_metadata(LocalDisk(), layout)) as metadata:
+        if (badge := read_badge(metadata)) and badge.has_arrived:
+            raise InvalidArgument(
+                f"{data_dir} is part of a cluster, which keeps the users; leave out --data-dir"
+            )
         yield _Stopped(metadata)
 
 

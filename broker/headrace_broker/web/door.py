@@ -40,7 +40,11 @@ class Door:
 
     def __init__(self, settings: Settings) -> None:
         self.feed: Feed | None = None
-        advertised = (settings.advertised_address, settings.second_advertised_address)
+        advertised = (
+            settings.advertised_address,
+            settings.second_advertised_address,
+            settings.peer_address,
+        )
         own = ["localhost", socket.gethostname(), settings.host, *(a.host for a in advertised if a)]
         self._names = {name.lower() for name in own} | settings.allowed_hosts
         self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
@@ -96,6 +100,9 @@ class Door:
 
     async def _ready(self, request: web.Request) -> web.Response:
         node = self._feed.node
+        if node.cluster and (count := node.cluster.count_lagging()):
+            cause = f"this broker is still catching up on {count} partition(s)"
+            raise Refused(Code.KAFKA_STORAGE_ERROR, cause)
         facts = {} if node.access.is_on else {"cluster_id": node.cluster_id}
         return web.json_response({"ready": True, **facts})
 

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from headrace_broker.web import backup, feed, groups, topics
+from headrace_broker.web import backup, cluster, feed, groups, topics
 from headrace_broker.web.calls import Call
 
 Route = Callable[[Call], Awaitable[web.StreamResponse]]
@@ -15,6 +15,11 @@ _GROUP = "groups/{name:[^/]+}"
 ROUTES: dict[tuple[str, str], Route] = {
     ("GET", "broker"): topics.broker,
     ("GET", "backup"): backup.download,
+    ("GET", "cluster"): cluster.status,
+    ("POST", "cluster/rebalance"): cluster.rebalance,
+    ("POST", "cluster/drain"): cluster.drain,
+    ("POST", "cluster/undrain"): cluster.undrain,
+    ("POST", "cluster/remove"): cluster.remove,
     ("GET", "topics"): topics.list_topics,
     ("GET", "topics/{name}"): topics.describe,
     ("GET", "topics/{name}/snapshots"): topics.list_snapshots,

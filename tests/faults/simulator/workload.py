@@ -120,10 +120,12 @@ class Workload:
             transaction = Transaction(id, next(self.serials), producer)
             self.history.transactions.append(transaction)
             for where in [self._some_partition() for _ in range(rng.randint(1, 3))]:
-                await node.transactions.add(id, producer, [self._partition(where)])
+                await node.transactions.add(
+                    id, producer, [(self._partition(where).topic_id, where[1])]
+                )
                 await self._write(where, producer, sequences, transaction)
                 await self._pause(0.001)
-            await node.transactions.add(id, producer, [await node.groups.log.partition(id)])
+            await node.transactions.add(id, producer, [await node.groups.log.part(id)])
             _, offsets = self._offsets(transaction.serial)
             await node.groups.commit(id, Committer(transactional=True), offsets, producer)
             if (fate := rng.choices(["commit", "abort", "vanish"], [6, 2, 1])[0]) == "vanish":

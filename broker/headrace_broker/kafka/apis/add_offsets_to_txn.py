@@ -13,9 +13,9 @@ async def handle(node: Node, request: Request) -> Body:
     async def add() -> None:
         request.caller.require(Op.WRITE, Resource.TRANSACTIONAL_ID, body.transactional_id)
         request.caller.require(Op.READ, Resource.GROUP, body.group_id)
-        partition = await node.groups.log.partition(body.group_id)
+        part = await node.groups.log.part(body.group_id)
         await node.transactions.add(
-            body.transactional_id, Producer(body.producer_id, body.producer_epoch), [partition]
+            body.transactional_id, Producer(body.producer_id, body.producer_epoch), [part]
         )
 
     return request.respond(error_code=fenced_as_known(await code_of(add()), request.version >= 2))

@@ -23,7 +23,7 @@ async def handle(node: Node, request: Request) -> Body:
             request.caller.require(Op.WRITE, Resource.TOPIC, name)
             if name == TRANSACTIONS_TOPIC:
                 require_external(name)
-            partitions.append(node.topics.named(name).partition(index))
+            partitions.append(node.topics.named(name).part(index))
         except Refused as refusal:
             faults[name, index] = refusal.code
     code = Code.OPERATION_NOT_ATTEMPTED

@@ -21,6 +21,7 @@ async def handle(node: Node, request: Request) -> Body:
 def _answer(node: Node, group_id: str, request: Request) -> Fields:
     try:
         request.caller.require(Op.DESCRIBE, Resource.GROUP, group_id)
+        node.groups.log.require(group_id)
         if not isinstance(group := node.groups.coordinator.groups.get(group_id), ConsumerGroup):
             code = Code.GROUP_ID_NOT_FOUND if group_id else Code.INVALID_GROUP_ID
             raise Refused(code, f"there is no consumer group {group_id!r}")

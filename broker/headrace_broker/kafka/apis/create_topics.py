@@ -1,10 +1,11 @@
-"""CreateTopics 2-7. There is one broker, so there is one replica."""
+"""CreateTopics 2-7."""
 
 from collections import Counter
 from typing import Any
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
+from headrace_broker.cluster.assignment import Replicas
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.apis.describe_configs import describe_topic_config
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
@@ -45,37 +46,35 @@ def require_creation(caller: Caller, name: str) -> None:
 
 
 async def _create(node: Node, wanted: Any, validate_only: bool) -> Fields:
-    partitions = _count_partitions(node, wanted)
+    partitions, factor, assigned = _shape(node, wanted)
     config = {entry.name: entry.value for entry in wanted.configs}
-    overrides = node.topics.check_new(wanted.name, partitions, config)
-    topic = None if validate_only else await node.topics.create(wanted.name, partitions, config)
+    overrides, topic = node.topics.check_new(wanted.name, partitions, config), None
+    if not validate_only:
+        topic = await node.topics.create(
+            wanted.name, partitions, config, factor=factor, assigned=assigned
+        )
     return {
         "error_code": Code.NONE,
         "topic_id": topic.id if topic else None,
         "num_partitions": partitions,
-        "replication_factor": 1,
+        "replication_factor": factor,
         "configs": describe_topic_config(node.topics.defaults, overrides),
     }
 
 
-def _count_partitions(node: Node, wanted: Any) -> int:
-    partitions: int = wanted.num_partitions
+def _shape(node: Node, wanted: Any) -> tuple[int, int, list[Replicas] | None]:
+    """Return the counts of partitions and of replicas, and where they go if the request says."""
+    partitions, factor = wanted.num_partitions, wanted.replication_factor
     if not wanted.assignments:
-        if wanted.replication_factor not in (_DEFAULT, 1):
-            raise Refused(
-                Code.INVALID_REPLICATION_FACTOR,
-                f"one broker cannot hold {wanted.replication_factor} replicas; ask for 1",
-            )
-        return node.settings.num_partitions if partitions == _DEFAULT else partitions
-    if (partitions, wanted.replication_factor) != (_DEFAULT, _DEFAULT):
+        factor = node.topics.check_factor(None if factor == _DEFAULT else factor)
+        return node.settings.num_partitions if partitions == _DEFAULT else partitions, factor, None
+    if (partitions, factor) != (_DEFAULT, _DEFAULT):
         raise Refused(Code.INVALID_REQUEST, "give either counts or assignments, not both")
     placed = sorted((entry.partition_index, entry.broker_ids) for entry in wanted.assignments)
-    if placed != [(index, (node.id,)) for index in range(len(placed))]:
-        raise Refused(
-            Code.INVALID_REPLICA_ASSIGNMENT,
-            f"partitions must be numbered from 0, each on broker {node.id} alone",
-        )
-    return len(placed)
+    if [index for index, _ in placed] != list(range(len(placed))):
+        raise Refused(Code.INVALID_REPLICA_ASSIGNMENT, "partitions must be numbered from 0")
+    node.topics.check_replicas(assigned := [replicas for _, replicas in placed])
+    return len(assigned), len(assigned[0]), assigned
 
 
 API = Api(19, range(2, 8), handle)

@@ -4,6 +4,7 @@ from headrace_broker.access.acls import Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import operations
 from headrace_broker.kafka.messages import Api, Body, Request, failure
+from headrace_broker.kafka.roster import require_informed, roster
 from headrace_broker.node import Node
 
 _BROKERS = 1
@@ -15,12 +16,15 @@ async def handle(node: Node, request: Request) -> Body:
             Code.MISMATCHED_ENDPOINT_TYPE, "this is a broker, and there is no controller"
         )
         return request.respond(**failure(refusal), cluster_id="", brokers=[])
-    host, port = request.peer.advertised
+    require_informed(node)
+    brokers, controller_id = roster(node, request.peer)
     return request.respond(
         error_code=Code.NONE,
         cluster_id=node.cluster_id,
-        controller_id=node.id,
-        brokers=[{"broker_id": node.id, "host": host, "port": port, "is_fenced": False}],
+        controller_id=controller_id,
+        brokers=[
+            {"broker_id": each.node_id, "is_fenced": False, **each._asdict()} for each in brokers
+        ],
         cluster_authorized_operations=operations(
             request.caller, request.body.include_cluster_authorized_operations, Resource.CLUSTER
         ),

@@ -28,6 +28,7 @@ def _describe(node: Node, group_id: str, request: Request) -> Fields:
     dead = {"group_state": "Dead", "protocol_type": "", "protocol_data": "", "members": []}
     try:
         request.caller.require(Op.DESCRIBE, Resource.GROUP, group_id)
+        node.groups.log.require(group_id)
     except Refused as refusal:
         return {**dead, **failure(refusal), "group_state": "", "authorized_operations": NOT_ASKED}
     if not isinstance(group := node.groups.coordinator.groups.get(group_id), ClassicGroup):

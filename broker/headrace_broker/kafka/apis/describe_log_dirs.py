@@ -25,7 +25,8 @@ async def handle(node: Node, request: Request) -> Body:
                 "is_future_key": False,
             }
             for each in topic.partitions
-            if wanted is None or (name, each.index) in wanted
+            if (wanted is None or (name, each.index) in wanted)
+            and node.id in node.topics.placement(topic, each.index).holders
         ]:
             topics.append({"name": name, "partitions": partitions})
     folder = {

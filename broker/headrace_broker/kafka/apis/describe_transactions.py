@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.errors import Code
+from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import by_topic
 from headrace_broker.kafka.messages import Api, Body, Fields, Request
 from headrace_broker.node import Node
@@ -21,16 +21,18 @@ async def handle(node: Node, request: Request) -> Body:
 
 
 def _describe(node: Node, caller: Caller, id: str) -> Fields:
-    allowed = caller.may(Op.DESCRIBE, Resource.TRANSACTIONAL_ID, id)
-    found = node.transactions.get(id) if allowed else None
+    code, found = Code.TRANSACTIONAL_ID_NOT_FOUND if id else Code.INVALID_REQUEST, None
+    try:
+        caller.require(Op.DESCRIBE, Resource.TRANSACTIONAL_ID, id)
+        node.transactions.log.require(id)
+        found = node.transactions.get(id)
+    except Refused as refusal:
+        code = refusal.code
     state = found or Transaction(0, 0, started_ms=0)
     catalog = node.topics.catalog.items() if found else ()
     names = {topic_id: name for name, (topic_id, _) in catalog}
-    missing = Code.TRANSACTIONAL_ID_NOT_FOUND if id else Code.INVALID_REQUEST
-    if not allowed:
-        missing = Code.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
     return {
-        "error_code": Code.NONE if found else missing,
+        "error_code": Code.NONE if found else code,
         "transactional_id": id,
         "transaction_state": state.phase if found else "",
         "transaction_timeout": timedelta(milliseconds=state.timeout_ms),

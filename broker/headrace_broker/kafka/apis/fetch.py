@@ -125,7 +125,7 @@ async def _fill(slots: list[_Slot], request: Request, max_bytes: int) -> tuple[b
         if (partition := slot.partition) is None:
             enough = True
             continue
-        if slot.offset == partition.high_watermark and not partition.deleted:
+        if slot.offset == partition.high_watermark and partition.is_led and not partition.deleted:
             continue
         end_offset = partition.stable_offset if fetch.read_committed else partition.high_watermark
         room = max(0, min(slot.max_bytes, max_bytes - read_bytes))

@@ -1,30 +1,37 @@
-"""FindCoordinator 0-4. The answer is always this broker."""
+"""FindCoordinator 0-4. In a cluster, the answer is the leader of the key's internal partition."""
 
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.cluster.internal import as_coordinator
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.kafka.roster import require_informed, roster
 from headrace_broker.node import Node
 
 _KINDS = {0: Resource.GROUP, 1: Resource.TRANSACTIONAL_ID}
 
 
 async def handle(node: Node, request: Request) -> Body:
+    require_informed(node)
     if hasattr(request.body, "key"):
-        return request.respond(**_find(node, request, request.body.key))
+        return request.respond(**await _find(node, request, request.body.key))
     keys = request.body.coordinator_keys
-    return request.respond(coordinators=[_find(node, request, key) for key in keys])
+    return request.respond(coordinators=[await _find(node, request, key) for key in keys])
 
 
-def _find(node: Node, request: Request, key: str) -> Fields:
+async def _find(node: Node, request: Request, key: str) -> Fields:
     try:
         if (kind := _KINDS.get(getattr(request.body, "key_type", 0))) is None:
             raise Refused(Code.INVALID_REQUEST, "only groups and transactions have coordinators")
         request.caller.require(Op.DESCRIBE, kind, key)
+        log = node.groups.log if kind is Resource.GROUP else node.transactions.log
+        with as_coordinator():
+            node_id = node.cluster.leader_of(await log.part(key)) if node.cluster else node.id
+        brokers = roster(node, request.peer).brokers
+        if (found := next((each for each in brokers if each.node_id == node_id), None)) is None:
+            raise Refused(Code.COORDINATOR_NOT_AVAILABLE, f"broker {node_id} is not running")
     except Refused as refusal:
         return {"key": key, **failure(refusal), "node_id": -1, "host": "", "port": -1}
-    host, port = request.peer.advertised
-    found = {"node_id": node.id, "host": host, "port": port}
-    return {"key": key, "error_code": Code.NONE, "error_message": None, **found}
+    return {"key": key, "error_code": Code.NONE, "error_message": None, **found._asdict()}
 
 
 API = Api(10, range(5), handle)

@@ -13,6 +13,7 @@ async def handle(node: Node, request: Request) -> Body:
     try:
         request.caller.require(Op.READ, Resource.GROUP, body.group_id)
         require_group_id(body.group_id)
+        node.groups.log.require(body.group_id)
         group = node.groups.coordinator.classic(body.group_id)
         instance_id = getattr(body, "group_instance_id", None)
         group.heartbeat(body.member_id, instance_id, body.generation_id, now_ms=now_ms())

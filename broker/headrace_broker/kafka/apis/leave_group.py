@@ -28,9 +28,12 @@ async def handle(node: Node, request: Request) -> Body:
         return request.respond(error_code=Code.GROUP_AUTHORIZATION_FAILED, members=[])
     if not body.group_id:
         return request.respond(error_code=Code.INVALID_GROUP_ID, members=[])
-    members = await groups.change(
-        body.group_id, lambda now: [leave(id, instance, now) for id, instance in leaving]
-    )
+    try:
+        members = await groups.change(
+            body.group_id, lambda now: [leave(id, instance, now) for id, instance in leaving]
+        )
+    except Refused as refusal:
+        return request.respond(error_code=refusal.code, members=[])
     code = Code.NONE if request.version >= 3 else members[0]["error_code"]
     return request.respond(error_code=code, members=members)
 

@@ -1,12 +1,16 @@
 """ListGroups 0-5."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code
+from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.node import Node
 
 
 async def handle(node: Node, request: Request) -> Body:
+    try:
+        node.groups.log.require_all()
+    except Refused as refusal:
+        return request.respond(error_code=refusal.code, groups=[])
     states, kinds = (
         {text.strip().lower() for text in getattr(request.body, name, ())}
         for name in ("states_filter", "types_filter")

@@ -26,6 +26,8 @@ async def _answer(node: Node, name: str, wanted: Any, request: Request) -> Field
         request.caller.require(Op.DESCRIBE, Resource.TOPIC, name)
         partition = node.topics.named(name).partition(wanted.partition_index)
         partition.check_leader_epoch(getattr(wanted, "current_leader_epoch", -1))
+        if wanted.timestamp != _EARLIEST:
+            partition.require_caught_up()
         committed = getattr(request.body, "isolation_level", 0) == _READ_COMMITTED
         end_offset = partition.stable_offset if committed else partition.high_watermark
         found = await _find(partition, wanted.timestamp, end_offset, request.version)

@@ -1,7 +1,7 @@
 """ListTransactions 0-1."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code
+from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.log.partition import now_ms
 from headrace_broker.node import Node
@@ -11,6 +11,12 @@ _STATES = (*Phase, "PrepareCommit", "PrepareAbort", "PrepareEpochFence", "Dead")
 
 
 async def handle(node: Node, request: Request) -> Body:
+    try:
+        node.transactions.log.require_all()
+    except Refused as refusal:
+        return request.respond(
+            error_code=refusal.code, unknown_state_filters=(), transaction_states=[]
+        )
     states, producers = request.body.state_filters, request.body.producer_id_filters
     least_ms = getattr(request.body, "duration_filter", -1)
     found = [

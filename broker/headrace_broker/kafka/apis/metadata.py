@@ -1,22 +1,32 @@
 """Metadata 0-12. It is also where topics are created on first use."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.cluster.topics import INTERNAL, Topic, check_name
+from headrace_broker.cluster.placement import NOBODY
+from headrace_broker.cluster.topics import INTERNAL, Topic, Topics, check_name
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import operations
 from headrace_broker.kafka.apis.create_topics import require_creation
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_response
+from headrace_broker.kafka.roster import Roster, require_informed, roster
 from headrace_broker.node import Node
 
 _Missing = tuple[Code, str | None, UUID | None]
 
 
+class _Cluster(NamedTuple):
+    id: str
+    roster: Roster
+    topics: Topics
+    revision: int
+
+
 async def handle(node: Node, request: Request) -> Body:
+    require_informed(node)
     wanted, caller = request.body.topics, request.caller
     topics: list[Topic | _Missing]
     if wanted is None or (request.version == 0 and not wanted):
@@ -25,7 +35,6 @@ async def handle(node: Node, request: Request) -> Body:
         create = node.settings.auto_create_topics
         create &= getattr(request.body, "allow_auto_topic_creation", True)
         topics = list(dict.fromkeys([await _find(node, caller, each, create) for each in wanted]))
-    broker = (node.id, *request.peer.advertised)
     of_cluster, of_topics = (
         getattr(request.body, f"include_{of}_authorized_operations", False)
         for of in ("cluster", "topic")
@@ -37,7 +46,10 @@ async def handle(node: Node, request: Request) -> Body:
     )
     # Clients ask again and again, and a partition takes 15 µs to encode.
     encode = _encode_cached if all(isinstance(topic, Topic) for topic in topics) else _encode
-    return [encode(request.version, node.cluster_id, broker, tuple(topics), allowed)]
+    cluster = _Cluster(
+        node.cluster_id, roster(node, request.peer), node.topics, node.topics.revision
+    )
+    return [encode(request.version, cluster, tuple(topics), allowed)]
 
 
 async def _find(node: Node, caller: Caller, wanted: Any, create: bool) -> Topic | _Missing:
@@ -53,24 +65,23 @@ async def _find(node: Node, caller: Caller, wanted: Any, create: bool) -> Topic 
             return await node.topics.on_first_use(name)
         return node.topics.named(name)
     except Refused as refusal:
-        return refusal.code, name, id
+        is_late = refusal.code in (Code.REQUEST_TIMED_OUT, Code.TOPIC_ALREADY_EXISTS)
+        return Code.LEADER_NOT_AVAILABLE if is_late else refusal.code, name, id
 
 
 def _encode(
     version: int,
-    cluster_id: str,
-    broker: tuple[int, str, int],
+    cluster: _Cluster,
     topics: tuple[Topic | _Missing, ...],
     allowed: tuple[int, ...],
 ) -> bytes:
     """`allowed` has the operations on the cluster, and then those on each topic."""
-    node_id, host, port = broker
     fields = {
-        "brokers": [{"node_id": node_id, "host": host, "port": port}],
-        "cluster_id": cluster_id,
-        "controller_id": node_id,
+        "brokers": [each._asdict() for each in cluster.roster.brokers],
+        "cluster_id": cluster.id,
+        "controller_id": cluster.roster.controller_id,
         "topics": [
-            {**_describe(topic, node_id, version), "topic_authorized_operations": bits}
+            {**_describe(topic, cluster, version), "topic_authorized_operations": bits}
             for topic, bits in zip(topics, allowed[1:], strict=True)
         ],
         "cluster_authorized_operations": allowed[0],
@@ -81,21 +92,24 @@ def _encode(
 _encode_cached = lru_cache(maxsize=16)(_encode)
 
 
-def _describe(topic: Topic | _Missing, node_id: int, version: int) -> Fields:
+def _describe(topic: Topic | _Missing, cluster: _Cluster, version: int) -> Fields:
     if not isinstance(topic, Topic):
         code, name, id = topic
         name = name if version >= 12 else name or ""
         return {"error_code": code, "name": name, "topic_id": id, "partitions": []}
+    live = {each.node_id for each in cluster.roster.brokers}
+    placements = (cluster.topics.placement(topic, each.index) for each in topic.partitions)
     partitions = [
         {
-            "error_code": Code.NONE,
-            "partition_index": partition.index,
-            "leader_id": node_id,
-            "leader_epoch": partition.leader_epoch,
-            "replica_nodes": (node_id,),
-            "isr_nodes": (node_id,),
+            "error_code": Code.NONE if each.leader in live else Code.LEADER_NOT_AVAILABLE,
+            "partition_index": index,
+            "leader_id": each.leader if each.leader in live else NOBODY,
+            "leader_epoch": each.leader_epoch,
+            "replica_nodes": each.holders,
+            "isr_nodes": each.in_sync,
+            "offline_replicas": tuple(id for id in each.holders if id not in live),
         }
-        for partition in topic.partitions
+        for index, each in enumerate(placements)
     ]
     return {
         "error_code": Code.NONE,

@@ -29,6 +29,7 @@ def _of_group(node: Node, request: Request, wanted: Any, stable: bool) -> Fields
     coordinator, group_id = node.groups.coordinator, wanted.group_id
     try:
         request.caller.require(Op.DESCRIBE, Resource.GROUP, group_id)
+        node.groups.log.require(group_id)
         if isinstance(group := coordinator.groups.get(group_id), ConsumerGroup):
             group.check_fetch(
                 getattr(wanted, "member_id", None), getattr(wanted, "member_epoch", -1)

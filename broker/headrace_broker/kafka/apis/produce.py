@@ -1,7 +1,8 @@
 """Produce 3-11. This is the hot path: it needs no task unless it must wait.
 
 Versions 0-2 are listed but not served, as in Kafka 4, because older librdkafka compresses only
-for a broker that lists them.
+for a broker that lists them. A request's timeout is ignored: a wait for followers ends when they
+have the batch or leave the in-sync set.
 """
 
 import asyncio
@@ -11,13 +12,15 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
-from headrace.formats.batch import HEADER_BYTES, read_header
+from headrace.formats.batch import HEADER_BYTES, TRANSACTIONAL_BIT, Header, read_header
 from headrace.formats.varint import encode_unsigned
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
+from headrace_broker.cluster.internal import Producer
 from headrace_broker.cluster.topics import INTERNAL, require_external
 from headrace_broker.errors import BadRecords, Code, Refused
 from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, Parsed
+from headrace_broker.kafka.replies import Pending, Reply, Wait
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.validation import Checked, check_batch
 from headrace_broker.node import Node
@@ -30,6 +33,7 @@ VERSIONS = range(3, 12)
 _ZSTD_FROM = 7
 _BATCHES_PER_TURN = 128
 """After this many of one request, other connections get a turn."""
+_PASSING = (Code.NOT_LEADER_OR_FOLLOWER, Code.NOT_ENOUGH_REPLICAS)
 
 _RESULT = struct.Struct(">ihqqq")
 """Partition, error code, base offset, append time, and from version 5 the log's start offset."""
@@ -42,14 +46,14 @@ class Unacknowledged(Exception):
 class Late(NamedTuple):
     """A response that had to wait."""
 
-    body: bytes
+    body: Reply
     needs_sync: bool
     """A refusal alone must not wait for one: the disk may be why it was refused."""
 
 
 def produce(
     node: Node, request: Parsed, version: int, caller: Caller | None
-) -> bytes | Coroutine[Any, Any, Late]:
+) -> Reply | Coroutine[Any, Any, Late]:
     """Return the response's body, which is empty if none is due.
 
     If some batch must wait or is refused, return a coroutine for the rest. It needs the frame to
@@ -57,6 +61,7 @@ def produce(
     """
     acks, items, ending = request
     parts: list[bytes] = []
+    waits: list[Wait] = []
     for lead, name, index, batch in items:
         checked = None
         try:
@@ -67,10 +72,14 @@ def produce(
             partition = _partition(node, name, index, acks)
             checked = check_batch(batch, partition.config, version >= _ZSTD_FROM, True)
             parts += (lead, _success(partition, partition.append(batch, checked), checked, version))
+            if acks < 0 and partition.replicas:
+                waits += _waits(partition, parts)
         except (Backpressure, WouldBlock, Refused):
-            stored = (_partition(node, each[1], each[2], acks) for each in items[: len(parts) // 2])
+            stored = (_partition(node, each[1], each[2], 1) for each in items[: len(parts) // 2])
             needs_sync = not all(each.config.acks_hot for each in stored)
-            return _finish(node, request, version, caller, parts, checked, needs_sync)
+            return _finish(node, request, version, caller, parts, waits, checked, needs_sync)
+    if waits:
+        return Pending([*parts, ending], waits)
     return b"".join(parts) + ending if acks else b""
 
 
@@ -80,21 +89,31 @@ async def _finish(
     version: int,
     caller: Caller | None,
     parts: list[bytes],
+    waits: list[Wait],
     checked: Checked | None,
     needs_sync: bool,
 ) -> Late:
     """`checked` is for the next item. Its batch may be stamped, so cannot be checked again."""
     acks, items, ending = request
-    started, last_refusal = monotonic(), None
+    started, last_refusal, has_caught_up = monotonic(), None, False
     for done, (lead, name, index, batch) in enumerate(items[len(parts) // 2 :], start=1):
         try:
             if caller:
                 _require_rights(node, caller, name, batch)
+            if node.cluster and not has_caught_up and _find(node, name, index) is None:
+                has_caught_up = True
+                await node.topics.catch_up()
             partition = _partition(node, name, index, acks)
             checked = checked or await _check(node, partition, batch, version)
+            if node.cluster and checked[0].attributes & TRANSACTIONAL_BIT:
+                await _vouch(node, partition, checked[0])
+                if caller:  # Only now may its transactional id be known here.
+                    _require_rights(node, caller, name, batch)
             append = partial(partition.append, batch, checked)
             base_offset = await node.storage.with_room(append, since=started)
-            result = _success(partition, base_offset, checked, version)
+            parts += (lead, _success(partition, base_offset, checked, version))
+            if acks < 0 and partition.replicas:
+                waits += _waits(partition, parts)
             needs_sync |= not partition.config.acks_hot
         except Refused as refusal:
             if (
@@ -103,14 +122,47 @@ async def _finish(
                 and node.transactions.has_fenced(checked[0].producer_id, checked[0].producer_epoch)
             ):
                 refusal.code = Code.INVALID_PRODUCER_EPOCH
-            result, last_refusal = _failure(index, refusal, version), refusal
-        parts += (lead, result)
+            if refusal.code in _PASSING:
+                _expect_again(_find(node, name, index), batch)
+            parts += (lead, _failure(index, last_refusal := refusal, version))
         checked = None
         if not done % _BATCHES_PER_TURN:
             await asyncio.sleep(0)
     if last_refusal and not acks:
         raise Unacknowledged(str(last_refusal))
+    if waits:
+        return Late(Pending([*parts, ending], waits), needs_sync)
     return Late(b"".join(parts) + ending if acks else b"", needs_sync)
+
+
+def _waits(partition: Partition, parts: list[bytes]) -> list[Wait]:
+    if (end_offset := partition.end_offset) <= partition.high_watermark:
+        return []
+    return [Wait(partition, end_offset, partition.leader_epoch, len(parts) - 1)]
+
+
+async def _vouch(node: Node, partition: Partition, header: Header) -> None:
+    try:
+        await node.transactions.vouch(
+            partition, Producer(header.producer_id, header.producer_epoch)
+        )
+    except Refused as refusal:
+        if refusal.code == Code.PRODUCER_FENCED:
+            refusal.code = Code.INVALID_PRODUCER_EPOCH
+        elif refusal.code != Code.INVALID_TXN_STATE:  # As in Kafka: all clients retry on this.
+            refusal.code = Code.NOT_ENOUGH_REPLICAS
+        raise
+
+
+def _expect_again(partition: Partition | None, batch: memoryview) -> None:
+    header = read_header(batch) if len(batch) >= HEADER_BYTES else None
+    if partition and header and min(header.producer_id, header.base_sequence) >= 0:
+        partition.producers.expect(header)
+
+
+def _find(node: Node, name: str, index: int) -> Partition | None:
+    topic = node.topics.by_name.get(name)
+    return node.topics.find((topic.id, index)) if topic and index >= 0 else None
 
 
 async def _check(node: Node, partition: Partition, batch: memoryview, version: int) -> Checked:
@@ -134,7 +186,10 @@ def _partition(node: Node, name: str, index: int, acks: int) -> Partition:
         raise Refused(Code.INVALID_REQUIRED_ACKS, f"acks must be 0, 1 or all, not {acks}")
     if name in INTERNAL:
         require_external(name)
-    return node.topics.named(name).partition(index)
+    partition = node.topics.named(name).partition(index)
+    if partition.replicas and acks < 0:
+        partition.require_enough_replicas()
+    return partition
 
 
 def _success(partition: Partition, base_offset: int, checked: Checked, version: int) -> bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from headrace_broker.cluster.internal import Producer
+from headrace_broker.cluster.internal import Producer, as_coordinator
 from headrace_broker.groups.coordinator import Committer
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.kafka.apis.offset_commit import commit_offsets
@@ -20,7 +20,9 @@ async def handle(node: Node, request: Request) -> Body:
         )
 
     async def commit(offsets: Mapping[Key, Committed]) -> None:
-        node.transactions.verify(body.transactional_id, producer)
+        with as_coordinator():
+            partition = await node.groups.log.partition(body.group_id)
+            await node.transactions.vouch_as(body.transactional_id, producer, partition)
         await node.groups.commit(body.group_id, who, offsets, producer)
 
     return await commit_offsets(node, request, commit)

@@ -1,0 +1,214 @@
+"""Several broker processes on one host, and the process that watches over them.
+
+Shard 0 has the data folder itself, so a single broker's folder can be given shards. The supervisor
+holds every port, so a client waits for a shard that restarts rather than being refused. Shards stop
+when the supervisor ends, however it does.
+"""
+
+import logging
+import os
+import select
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from time import monotonic
+from typing import NoReturn
+
+from headrace.errors import Error
+from headrace.units import MIB, format_size
+from headrace_broker.app.broker import Post, run_broker
+from headrace_broker.app.claims import claim_folder
+from headrace_broker.app.exposure import check_exposure
+from headrace_broker.app.ports import Ports, claim_ports, ready_line
+from headrace_broker.errors import StartupError
+from headrace_broker.settings import MAX_NODE_ID, Address, Settings
+from headrace_broker.tiers.hot import hot_budget
+from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.pool import MIN_POOL_BYTES
+
+log = logging.getLogger(__name__)
+
+_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+_FIRST_PAUSE_S, _MAX_PAUSE_S = 0.1, 10.0
+_MAX_CAUSE_BYTES = 4000
+_READY = b"\0"
+
+
+@dataclass(eq=False)
+class _Shard:
+    number: int
+    settings: Settings
+    ports: Ports
+    pid: int | None = None
+    pipe: int | None = None
+    """On which it says that it is ready, or why it failed."""
+    is_ready: bool = False
+    start_at: float = 0
+    pause_s: float = _FIRST_PAUSE_S
+
+
+def check_count(settings: Settings) -> None:
+    layout = Layout(settings.data_dir)
+    if layout.shard(settings.shards).metadata.exists():
+        count = next(n for n in range(settings.shards, 257) if not layout.shard(n).root.exists())
+        raise StartupError(
+            f"{settings.data_dir} has {count} shards; start it with --shards {count}. To have "
+            "fewer, drain and remove the last (see docs/cluster.md)"
+        )
+
+
+def supervise(settings: Settings) -> None:
+    """Run until SIGINT or SIGTERM. Raises `headrace.Error`."""
+    layout = Layout(settings.data_dir.absolute())
+    with claim_folder(layout.root):
+        is_new = not layout.shard(1).metadata.exists()
+    total_bytes = hot_budget(layout, parent=settings.hot_dir, size_bytes=settings.hot_size)
+    if (share_bytes := total_bytes // settings.shards // MIB * MIB) < MIN_POOL_BYTES:
+        least = format_size(MIN_POOL_BYTES * settings.shards)
+        raise StartupError(f"{settings.shards} shards need a --hot-size of at least {least}")
+    with ExitStack() as stack:
+        shards = []
+        for number in range(settings.shards):
+            own = _settings_of(number, replace(settings, hot_size=share_bytes), layout)
+            ports = stack.enter_context(claim_ports(own, is_clustered=True))
+            shards.append(_Shard(number, ports.bound(own), ports))
+        check_exposure(settings, [*shards[0].ports.kafka, shards[0].ports.http])
+        _Supervisor(shards, layout, stack.enter_context(_caught_signals())).run(is_new=is_new)
+
+
+def _settings_of(number: int, settings: Settings, layout: Layout) -> Settings:
+    def added(port: int) -> int:
+        if port + number > 65535 or settings.node_id + number > MAX_NODE_ID:
+            raise StartupError(f"shard {number} adds {number} to each port and to --node-id")
+        return port and port + number
+
+    def moved(address: Address | None) -> Address | None:
+        return address and address._replace(port=address.port and added(address.port))
+
+    socket = settings.local_socket
+    return replace(
+        settings,
+        data_dir=layout.shard(number).root,
+        node_id=settings.node_id + number,
+        port=added(settings.port),
+        http_port=added(settings.http_port),
+        advertised_address=moved(settings.advertised_address),
+        second_listener=moved(settings.second_listener),
+        second_advertised_address=moved(settings.second_advertised_address),
+        peer_address=moved(settings.peer_address),
+        local_socket=socket.with_name(f"{socket.name}.{number}") if socket and number else socket,
+    )
+
+
+@contextmanager
+def _caught_signals() -> Iterator[int]:
+    """Yield a pipe that has a byte for each signal."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: None)
+    try:
+        yield reader
+    finally:
+        signal.set_wakeup_fd(-1)
+        os.close(reader)
+        os.close(writer)
+
+
+class _Supervisor:
+    def __init__(self, shards: list[_Shard], layout: Layout, signals: int) -> None:
+        self._shards = shards
+        self._layout = layout
+        self._signals = signals
+        self._lifeline, self._held = os.pipe()
+        self._is_ready = self._is_stopping = False
+        self._failure: str | None = None
+
+    def run(self, *, is_new: bool) -> None:
+        shards = self._shards
+        while not self._is_stopping or any(shard.pid for shard in shards):
+            # The first brings the cluster its id and its users.
+            wanted = shards if shards[0].is_ready or not is_new else shards[:1]
+            waiting = [each for each in wanted if not (each.pid or self._is_stopping)]
+            for shard in waiting:
+                if shard.start_at <= monotonic():
+                    self._start(shard)
+            pipes = {shard.pipe: shard for shard in shards if shard.pipe is not None}
+            timeout_s = _FIRST_PAUSE_S if waiting else None
+            for fd in select.select([self._signals, *pipes], [], [], timeout_s)[0]:
+                if fd in pipes:
+                    self._hear(pipes[fd], os.read(fd, _MAX_CAUSE_BYTES))
+                else:
+                    self._pass_on(os.read(fd, 1)[0])
+        if self._failure:
+            raise Error(self._failure)
+
+    def _pass_on(self, number: int) -> None:
+        if number != signal.SIGHUP:
+            self._stop()
+        elif self._shards[0].settings.tls_cert:
+            for shard in self._shards:
+                if shard.pid and shard.is_ready:
+                    os.kill(shard.pid, number)
+
+    def _stop(self) -> None:
+        if not self._is_stopping:
+            self._is_stopping = True
+            os.close(self._held)
+
+    def _hear(self, shard: _Shard, news: bytes) -> None:
+        if news.startswith(_READY):
+            shard.is_ready, shard.pause_s, news = True, _FIRST_PAUSE_S, news[1:]
+            if not self._is_ready and all(each.is_ready for each in self._shards):
+                self._is_ready = True
+                print(ready_line(self._shards[0].settings), flush=True)
+            if not news:
+                return
+        assert shard.pid
+        assert shard.pipe is not None
+        status = os.waitstatus_to_exitcode(os.waitpid(shard.pid, 0)[1])
+        os.close(shard.pipe)
+        shard.pid = shard.pipe = None
+        cause = news.decode(errors="replace") or f"it ended with status {status}"
+        if self._is_stopping or not self._is_ready:
+            if status:
+                self._failure = self._failure or f"shard {shard.number}: {cause}"
+            self._stop()
+            return
+        log.error("shard %d has stopped (%s), and will be started again", shard.number, cause)
+        shard.start_at = monotonic() + shard.pause_s
+        shard.pause_s = min(2 * shard.pause_s, _MAX_PAUSE_S)
+
+    def _start(self, shard: _Shard) -> None:
+        shard.pipe, writer = os.pipe()
+        sys.stdout.flush()
+        if not (pid := os.fork()):
+            self._be(shard, writer)
+        shard.pid = pid
+        os.close(writer)
+
+    def _be(self, shard: _Shard, pipe: int) -> NoReturn:
+        status = 1
+        try:
+            signal.set_wakeup_fd(-1)
+            os.close(self._held)
+            for other in self._shards:
+                for listener in other.ports.sockets if other is not shard else ():
+                    listener.close()
+            for handler in logging.getLogger().handlers:
+                line = f"%(asctime)s %(levelname)s shard {shard.number}: %(message)s"
+                handler.setFormatter(logging.Formatter(line))
+            post = Post(self._layout.shared_store, self._lifeline, lambda _: os.write(pipe, _READY))
+            with claim_folder(shard.settings.data_dir) as layout:
+                run_broker(shard.settings, layout, shard.ports, post)
+            status = 0
+        except Error as error:
+            os.write(pipe, str(error).encode()[:_MAX_CAUSE_BYTES])
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status)

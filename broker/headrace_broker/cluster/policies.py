@@ -1,0 +1,30 @@
+"""How many replicas a cluster's topics have, and how many of those must be in sync."""
+
+from uuid import UUID
+
+from headrace_broker.cluster.placement import Policy
+from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC
+from headrace_broker.cluster.view import View
+from headrace_broker.settings import Settings
+
+_USUAL_FACTOR = 3
+
+
+def default_factor(view: View, settings: Settings) -> int:
+    """A broker that is only down counts, so that no topic is quietly given fewer replicas."""
+    members = sum(not member.is_draining for member in view.members.values())
+    return settings.replication_factor or (min(_USUAL_FACTOR, members) if settings.etcd else 1)
+
+
+def internal_factor(settings: Settings) -> int:
+    """The controller widens the internal topics to this as brokers join."""
+    return max(settings.replication_factor or 1, _USUAL_FACTOR if settings.etcd else 1)
+
+
+def policy_of(view: View, topic_id: UUID, settings: Settings) -> Policy:
+    name = view.names[topic_id]
+    config, least = view.topics[name].config, settings.min_insync_replicas
+    if name == TRANSACTIONS_TOPIC and settings.etcd and len(view.members) >= _USUAL_FACTOR:
+        least = max(least, 2)  # As in Kafka: a decision that is lost could tear a transaction.
+    unclean = config.get("unclean.leader.election.enable") == "true"
+    return Policy(int(config.get("min.insync.replicas", least)), unclean)

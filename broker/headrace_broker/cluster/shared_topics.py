@@ -1,0 +1,194 @@
+"""The topics of a cluster.
+
+The cluster's store decides, and each broker then makes the same change to its own records. Every
+broker has every topic, and an empty stand-in for each partition that it does not hold.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from headrace_broker.cluster.assignment import Replicas, spread
+from headrace_broker.cluster.metadata import MetadataStore, TopicRecord
+from headrace_broker.cluster.placement import NOBODY, Loss, Placement
+from headrace_broker.cluster.policies import default_factor, internal_factor
+from headrace_broker.cluster.records import TopicSpec, unwatched
+from headrace_broker.cluster.service import Cluster
+from headrace_broker.cluster.topics import INTERNAL, START, Edit, Topic, Topics, require_external
+from headrace_broker.errors import Code, Refused
+from headrace_broker.log.logs import Logs
+from headrace_broker.log.partition import Partition
+from headrace_broker.settings import Settings
+from headrace_broker.stores.store import ABSENT, MAX_COMMIT_BYTES, Delete
+
+_GONE = Placement((), NOBODY, 0, (), Loss(0))
+
+
+class _Overtaken(Exception):
+    """Another broker changed the topic first."""
+
+
+class SharedTopics(Topics):
+    are_shared = True
+
+    def __init__(
+        self, metadata: MetadataStore, logs: Logs, settings: Settings, cluster: Cluster
+    ) -> None:
+        super().__init__(metadata, logs, settings)
+        self._cluster = cluster
+        self._view = cluster.view
+        self._revisions: dict[str, int] = {}
+        """Of the specs that the topics here were made from."""
+
+    @property
+    def revision(self) -> int:
+        return self._view.revision
+
+    def placement(self, topic: Topic, index: int) -> Placement:
+        return self._view.placement((topic.id, index)) or _GONE
+
+    async def catch_up(self) -> None:
+        await self._cluster.catch_up()
+
+    @property
+    def default_factor(self) -> int:
+        return default_factor(self._view, self._settings)
+
+    def check_factor(self, factor: int | None) -> int:
+        wanted = self.default_factor if factor is None else factor
+        if not 0 < wanted <= (count := len(self._racks(wanted))):
+            raise Refused(
+                Code.INVALID_REPLICATION_FACTOR,
+                f"{count} broker(s) cannot hold {wanted} replicas; ask for 1 to {count}",
+            )
+        return wanted
+
+    def check_replicas(self, assigned: Sequence[Replicas]) -> None:
+        for replicas in assigned:
+            if not replicas or len(self._view.members.keys() & replicas) != len(replicas):
+                known = ", ".join(map(str, sorted(self._view.members)))
+                cause = f"{list(replicas)} is not a list of distinct brokers; there are {known}"
+                raise Refused(Code.INVALID_REPLICA_ASSIGNMENT, cause)
+        if len({len(replicas) for replicas in assigned}) > 1:
+            cause = "each partition needs the same number of replicas"
+            raise Refused(Code.INVALID_REPLICA_ASSIGNMENT, cause)
+
+    def _racks(self, factor: int) -> dict[int, str]:
+        """Return the brokers that are up or, if they are too few, also those that are down."""
+        if len(usable := self._view.usable_racks()) >= factor:
+            return usable
+        return {id: each.rack for id, each in self._view.members.items() if not each.is_draining}
+
+    def _spread(self, count: int, factor: int | None) -> tuple[Replicas, ...]:
+        factor = self.check_factor(factor)
+        return tuple(spread(count, factor, self._racks(factor), start=self._partition_count))
+
+    async def _add(
+        self, record: TopicRecord, factor: int | None, assigned: Sequence[Replicas] | None
+    ) -> None:
+        assert record.name is not None
+        if record.name in INTERNAL:
+            factor = min(internal_factor(self._settings), len(self._view.usable_racks())) or None
+        replicas = tuple(assigned or self._spread(record.partitions, factor))
+        try:
+            await self._put(
+                record.name, TopicSpec(record.id, dict(record.config), replicas), ABSENT
+            )
+        except _Overtaken:
+            raise Refused(
+                Code.TOPIC_ALREADY_EXISTS, f"topic {record.name!r} already exists"
+            ) from None
+
+    async def grow(
+        self, name: str, partitions: int, assigned: Sequence[Replicas] | None = None
+    ) -> None:
+        await self._until_first(partial(super().grow, name, partitions, assigned))
+
+    async def alter(self, name: str, edit: Edit, *, validate_only: bool) -> None:
+        await self._until_first(partial(super().alter, name, edit, validate_only=validate_only))
+
+    async def delete(self, topic: Topic) -> None:
+        require_external(topic.name)
+        await self._until_first(partial(self._delete, topic))
+
+    async def _until_first(self, change: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            await self._cluster.catch_up()
+            with suppress(_Overtaken):
+                return await change()
+
+    async def _change(
+        self,
+        topic: Topic,
+        partitions: int,
+        overrides: Mapping[str, str],
+        assigned: Sequence[Replicas] | None = None,
+    ) -> None:
+        spec, added = self._spec_of(topic), tuple(assigned or ())
+        if (count := partitions - len(topic.partitions)) and not added:
+            added = self._spread(count, len(self.placement(topic, 0).replicas))
+        new = replace(spec, config=dict(overrides), first_replicas=spec.first_replicas + added)
+        await self._put(topic.name, new, self._revisions[topic.name])
+
+    def _spec_of(self, topic: Topic) -> TopicSpec:
+        if self._view.topics.revision(topic.name) != self._revisions.get(topic.name):
+            raise _Overtaken
+        return self._view.topics[topic.name]
+
+    async def _put(self, name: str, spec: TopicSpec, revision: int) -> None:
+        if len(msgspec.json.encode(spec)) > MAX_COMMIT_BYTES - 1024:
+            raise Refused(Code.INVALID_PARTITIONS, "that is too many replicas for one topic")
+        topics = self._view.topics
+        is_made = await self._view.commit(
+            {topics.path(name): revision}, [topics.change(name, spec)]
+        )
+        await self._cluster.publish()
+        if not is_made:
+            raise _Overtaken
+
+    async def _delete(self, topic: Topic) -> None:
+        view = self._view
+        self._spec_of(self.with_id(topic.id))
+        of_topic = (view.placements.prefix(topic.id), view.notes.prefix(topic.id))
+        changes = [Delete(prefix, is_prefix=True) for prefix in (*of_topic, unwatched(topic.id))]
+        deletion = view.topics.change(topic.name, None)
+        if not await view.commit(view.topics.as_seen(topic.name), [deletion, *changes]):
+            raise _Overtaken
+        await self._cluster.publish()
+
+    async def _record_start(self, partition: Partition, offset: int) -> None:
+        note = (partition.topic_id, START, str(partition.index))
+        await self._view.commit_all([self._view.notes.change(note, b"%d" % offset)])
+
+    def recorded_start(self, partition: Partition) -> int:
+        return int(self._view.notes.get((partition.topic_id, START, str(partition.index)), 0))
+
+    def _open(self, record: TopicRecord, kept: Sequence[Partition] = ()) -> Topic:
+        topic = super()._open(record, kept)
+        for partition in topic.partitions[len(kept) :]:
+            partition.is_led, partition.high_watermark = False, partition.start_offset
+        return topic
+
+    def outdated(self, name: str) -> Topic | None:
+        """Return a topic that is still here, if the cluster has deleted it."""
+        topic, spec = self.by_name.get(name), self._view.topics.get(name)
+        return topic if topic and not (spec and spec.id == topic.id) else None
+
+    async def follow(self, name: str) -> None:
+        """Make a topic here as the view has it. One caller at a time. Raises `Refused`."""
+        if topic := self.outdated(name):
+            await self._remove(topic)
+            self._revisions.pop(name, None)
+            await self._erase(topic.id, len(topic.partitions))
+        spec, revision = self._view.topics.get(name), self._view.topics.revision(name)
+        if spec is None or self.outdated(name):
+            return
+        size = len(spec.first_replicas)
+        if (topic := self.by_name.get(name)) is None:
+            await super()._add(TopicRecord(spec.id, name, size, spec.config, 0), None, None)
+        elif (size, spec.config) != (len(topic.partitions), topic.overrides):
+            await super()._change(topic, max(size, len(topic.partitions)), spec.config)
+        self._revisions[name] = revision

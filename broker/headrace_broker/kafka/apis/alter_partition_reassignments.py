@@ -1,0 +1,59 @@
+"""AlterPartitionReassignments 0. A move ends once every new replica is in sync."""
+
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.cluster import operations
+from headrace_broker.cluster.assignment import Replicas
+from headrace_broker.cluster.placement import Part
+from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.answers import by_topic
+from headrace_broker.kafka.messages import Api, Body, Request, failure, outcome
+from headrace_broker.node import Node
+
+
+async def handle(node: Node, request: Request) -> Body:
+    asked = {
+        (topic.name, each.partition_index): each.replicas
+        for topic in request.body.topics
+        for each in topic.partitions
+    }
+    try:
+        request.caller.require(Op.ALTER, Resource.CLUSTER)
+        refusals = await _reassign(node, asked)
+    except Refused as refusal:
+        return request.respond(**failure(refusal), responses=[])
+    responses = [
+        {
+            "name": name,
+            "partitions": [
+                {"partition_index": index, **outcome(refusals.get((name, index)))}
+                for index in indexes
+            ],
+        }
+        for name, indexes in by_topic(asked).items()
+    ]
+    return request.respond(**outcome(None), responses=responses)
+
+
+async def _reassign(
+    node: Node, asked: dict[tuple[str, int], Replicas | None]
+) -> dict[tuple[str, int], Refused]:
+    keys: dict[Part, tuple[str, int]] = {}
+    refusals = {}
+    for key, replicas in asked.items():
+        try:
+            part = node.topics.named(key[0]).part(key[1])
+            if replicas is not None:
+                node.topics.check_replicas([replicas])
+            elif node.cluster is None:
+                raise Refused(Code.NO_REASSIGNMENT_IN_PROGRESS, "a single broker moves nothing")
+            keys[part] = key
+        except Refused as refusal:
+            refusals[key] = refusal
+    if node.cluster:
+        targets = {part: asked[key] for part, key in keys.items()}
+        for part, late in (await operations.reassign(node.cluster, targets)).items():
+            refusals[keys[part]] = late
+    return refusals
+
+
+API = Api(45, range(1), handle)

@@ -1,0 +1,103 @@
+"""The answers to one connection's Produce requests, in order, while some wait for followers."""
+
+import asyncio
+import struct
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
+
+from headrace_broker.errors import Refused
+from headrace_broker.log.partition import Partition
+
+_OUTCOME = struct.Struct(">ihq")
+"""How a partition's result begins: its index, error code and base offset."""
+
+
+class Wait(NamedTuple):
+    partition: Partition
+    end_offset: int
+    leader_epoch: int
+    result: int
+    """Which of the answer's parts is this partition's."""
+
+
+class Pending:
+    """An answer that says all went well, which may yet have to be corrected."""
+
+    __slots__ = ("header", "parts", "waits")
+
+    def __init__(self, parts: list[bytes], waits: list[Wait]) -> None:
+        self.header = b""
+        self.parts = parts
+        self.waits = waits
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def awaited(self) -> Partition | None:
+        while self.waits:
+            partition, end_offset, leader_epoch, at = self.waits[-1]
+            try:
+                if not partition.is_committed(end_offset, epoch=leader_epoch):
+                    return partition
+            except Refused as refusal:
+                outcome = _OUTCOME.pack(partition.index, refusal.code, -1)
+                self.parts[at] = outcome + self.parts[at][_OUTCOME.size :]
+            self.waits.pop()
+        return None
+
+
+Reply = bytes | Pending
+
+
+class Replies:
+    def __init__(self, transport: asyncio.Transport, *, on_sent: Callable[[], None]) -> None:
+        """`on_sent` is called when some that had to wait have gone."""
+        self.queue: deque[Reply] = deque()
+        self._transport = transport
+        self._on_sent = on_sent
+        self._watched: Partition | None = None
+
+    def send(self, replies: Sequence[Reply]) -> None:
+        if self.queue:
+            self.queue += replies
+        elif Pending in map(type, replies):
+            self.queue += replies
+            self._send_ready()
+        else:
+            self._transport.write(b"".join(cast(Sequence[bytes], replies)))
+
+    def abandon(self) -> None:
+        self.queue.clear()
+        self._watch(None)
+
+    def _watch(self, partition: Partition | None) -> None:
+        if self._watched:
+            self._watched.watchers.discard(self._wake)
+        if partition:
+            partition.watchers.add(self._wake)
+        self._watched = partition
+
+    def _wake(self) -> None:
+        # Not at once: a follower's word may move many partitions, and one write serves them all.
+        self._watch(None)
+        asyncio.get_running_loop().call_soon(self._go_on)
+
+    def _go_on(self) -> None:
+        if self._send_ready():
+            self._on_sent()
+
+    def _send_ready(self) -> bool:
+        ready: list[bytes] = []
+        while self.queue:
+            if isinstance(reply := self.queue[0], bytes):
+                ready.append(reply)
+            elif partition := reply.awaited():
+                self._watch(partition)
+                break
+            else:
+                ready += (reply.header, *reply.parts)
+            self.queue.popleft()
+        if ready and not self._transport.is_closing():
+            self._transport.write(b"".join(ready))
+        return bool(ready)

@@ -1,0 +1,187 @@
+"""A follower's side of its session with one leader.
+
+Once `drop` has returned, nothing more is appended to that partition or acknowledged for it.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from time import monotonic
+
+import msgspec
+
+from headrace.checksum import crc32c
+from headrace.formats.batch import Header, split_batches
+from headrace.formats.kernel import select_batches
+from headrace_broker.cluster.service import Cluster
+from headrace_broker.errors import Refused, warn_seldom
+from headrace_broker.log.config import NEVER
+from headrace_broker.log.partition import Partition
+from headrace_broker.log.scan import tables_in
+from headrace_broker.log.validation import Table
+from headrace_broker.peers.line import Broken, Line
+from headrace_broker.replication.messages import (
+    CONVERSATION,
+    SILENCE_S,
+    Answer,
+    Follow,
+    Pull,
+    Remedy,
+    Run,
+    Verdict,
+)
+from headrace_broker.tiers.storage import Storage
+
+_ANSWER = msgspec.msgpack.Decoder(Answer)
+_RETRY_S = 0.1
+_FOLLOW_AGAIN_S = 0.02
+_MAX_FOLLOW_AGAIN_S = 1.0
+
+Cut = Callable[[Partition, int, bool], None]
+"""Takes a partition from its fetcher, and shortens it to an offset or restarts it there."""
+_Batch = tuple[Header, memoryview, Sequence[Table]]
+
+
+@dataclass(eq=False)
+class Copy:
+    partition: Partition
+    leader: int
+    leader_epoch: int
+    rewrites: int = -1
+    slot: int | None = None
+    retry_at: float = 0
+    pause_s: float = _FOLLOW_AGAIN_S
+
+
+class Fetcher:
+    def __init__(self, leader: int, cluster: Cluster, storage: Storage, cut: Cut) -> None:
+        self._leader = leader
+        self._cluster = cluster
+        self._storage = storage
+        self._cut = cut
+        self._unnamed: dict[Copy, None] = {}
+        self._named: dict[int, Copy] = {}
+        self._dropped: list[int] = []
+        self._slots = count()
+        self._has_work = asyncio.Event()
+
+    def keep(self, copy: Copy) -> None:
+        if copy.slot is None:
+            self._unnamed[copy] = None
+            self._has_work.set()
+
+    def drop(self, copy: Copy) -> None:
+        self._unnamed.pop(copy, None)
+        if copy.slot is not None:
+            del self._named[copy.slot]
+            self._dropped.append(copy.slot)
+            copy.slot = None
+
+    async def run(self) -> None:
+        while True:
+            self._has_work.clear()
+            if not self._unnamed:
+                await self._has_work.wait()
+            try:
+                with closing(
+                    await self._cluster.peers.converse(self._leader, CONVERSATION)
+                ) as line:
+                    await self._converse(line)
+            except Refused as refusal:
+                warn_seldom(f"cannot copy from broker {self._leader}: {refusal}")
+                await asyncio.sleep(_RETRY_S)
+            for copy in list(self._named.values()):
+                self.drop(copy)
+                self.keep(copy)
+            self._dropped.clear()
+
+    async def _converse(self, line: Line) -> None:
+        grown: list[Copy] = []
+        while self._named or self._unnamed:
+            due = [each for each in self._unnamed if each.retry_at <= monotonic()]
+            await self._make_durable([*grown, *due])
+            follows = [self._name(each) for each in due if each in self._unnamed]
+            stored = [(c.slot, c.partition.end_offset) for c in grown if c.slot is not None]
+            dropped, self._dropped = self._dropped, []
+            line.send(Pull(self._cluster.membership.epoch, follows, stored, dropped))
+            answer, body = await line.receive(_ANSWER, SILENCE_S)
+            grown = []
+            for run in answer.runs:
+                data, body = body[: run.size_bytes], body[run.size_bytes :]
+                if (copy := self._named.get(run.slot)) and await self._take(copy, run, data):
+                    grown.append(copy)
+            for verdict in answer.verdicts:
+                if copy := self._named.get(verdict.slot):
+                    self._obey(copy, verdict)
+
+    async def _make_durable(self, copies: Sequence[Copy]) -> None:
+        for partition in (copy.partition for copy in copies):
+            if not (partition.config.acks_hot or partition.is_durable(partition.end_offset)):
+                await self._storage.flush()
+                return
+
+    def _name(self, copy: Copy) -> Follow:
+        del self._unnamed[copy]
+        copy.slot, partition = next(self._slots), copy.partition
+        self._named[copy.slot] = copy
+        place = (partition.topic_id, partition.index, copy.leader_epoch)
+        return Follow(copy.slot, *place, partition.end_offset, partition.last_epoch, copy.rewrites)
+
+    async def _take(self, copy: Copy, run: Run, data: memoryview) -> bool:
+        """Say whether the leader now waits to hear how much was stored."""
+        partition = copy.partition
+        if data:
+            batches: deque[_Batch] = deque((h, batch, ()) for h, batch in split_batches(data))
+            if batches[0][0].base_offset != partition.end_offset:
+                self._cut(partition, 0, True)  # Its offsets fall within a batch of the leader's.
+                return False
+            self._require_intact(copy, data)
+            if run.may_have_tables:
+                batches = await self._storage.threads.work(partial(_with_tables, batches))
+            await self._storage.with_room(partial(self._append, copy, batches))
+            copy.pause_s = _FOLLOW_AGAIN_S
+        if copy.slot is not None:
+            partition.expose(min(run.high_watermark, partition.end_offset))
+            start_offset = min(run.start_offset, partition.high_watermark)
+            partition.start_offset = max(partition.start_offset, start_offset)
+        return bool(data)
+
+    def _require_intact(self, copy: Copy, data: memoryview) -> None:
+        offset = copy.partition.end_offset
+        try:
+            found = select_batches(
+                data, offset, offset, NEVER, len(data), copy.leader_epoch, crc32c
+            )
+        except ValueError:
+            found = (0, 0, 0)
+        if found[1] != len(data):
+            raise Broken("a batch was damaged on its way")
+
+    @staticmethod
+    def _append(copy: Copy, batches: deque[_Batch]) -> None:
+        while batches and copy.slot is not None and not copy.partition.deleted:
+            copy.partition.append_copy(*batches[0])
+            batches.popleft()
+
+    def _obey(self, copy: Copy, verdict: Verdict) -> None:
+        partition = copy.partition
+        if verdict.remedy is Remedy.CUT:
+            own_offset = partition.end_of_epoch(verdict.epoch)[1]
+            self._cut(partition, min(verdict.offset, own_offset), False)
+            return
+        if verdict.remedy is Remedy.RESTART:
+            copy.rewrites = verdict.rewrites
+            self._cut(partition, verdict.offset, True)
+            return
+        self.drop(copy)
+        copy.retry_at = monotonic() + copy.pause_s
+        copy.pause_s = min(2 * copy.pause_s, _MAX_FOLLOW_AGAIN_S)
+        self.keep(copy)
+
+
+def _with_tables(batches: deque[_Batch]) -> deque[_Batch]:
+    return deque((header, batch, tables_in(header, batch)) for header, batch, _ in batches)

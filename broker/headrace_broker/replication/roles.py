@@ -1,0 +1,206 @@
+"""What this broker is to each partition: its leader, a follower, or nothing.
+
+Invariants:
+- A partition has one writer: clients, one fetcher, or a cut. A new role waits for a cut to end.
+- A coordinator's state is dropped in the same step as the leadership that it came from.
+"""
+
+import asyncio
+import logging
+from collections.abc import Coroutine, Iterable, Mapping
+from contextlib import suppress
+from time import monotonic
+from typing import Any, Protocol
+
+from headrace_broker.cluster.placement import NOBODY, Part, Placement, Policy
+from headrace_broker.cluster.policies import policy_of
+from headrace_broker.cluster.service import Cluster
+from headrace_broker.cluster.shared_topics import SharedTopics
+from headrace_broker.errors import Refused, warn_seldom
+from headrace_broker.log.logs import Logs
+from headrace_broker.log.partition import Partition
+from headrace_broker.replication.fetcher import Copy, Fetcher
+from headrace_broker.replication.followers import Followers
+from headrace_broker.replication.leading import Leading
+from headrace_broker.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 0.1
+
+
+class Coordinator(Protocol):
+    """The owner of an internal topic."""
+
+    async def take(self, partition: Partition) -> None:
+        """Load a partition that is now led here, and serve its keys. Raises `Refused`."""
+
+    def drop(self, partition: Partition) -> None: ...
+
+
+class Roles:
+    def __init__(
+        self,
+        cluster: Cluster,
+        topics: SharedTopics,
+        logs: Logs,
+        settings: Settings,
+        coordinators: Mapping[str, Coordinator],
+    ) -> None:
+        self._cluster = cluster
+        self._view = view = cluster.view
+        self._topics = topics
+        self._logs = logs
+        self._settings = settings
+        self._coordinators = coordinators
+        self._leading = Leading(cluster, settings, self._serve)
+        self._copies: dict[Part, Copy] = {}
+        self._fetchers: dict[int, Fetcher] = {}
+        self._cutting: set[Part] = set()
+        self._loading: dict[Part, asyncio.Task[None]] = {}
+        self._stale_topics: set[str] = set()
+        self._stale_parts: set[Part] = set()
+        self._has_work = asyncio.Event()
+        view.topics.observers.append(lambda names: self._note(names=names))
+        view.placements.observers.append(lambda parts: self._note(parts=parts))
+        view.members.observers.append(lambda _: self._note(names=view.topics.keys() & coordinators))
+
+    def _note(self, *, names: Iterable[str] = (), parts: Iterable[Part] = ()) -> None:
+        self._stale_topics.update(names)
+        self._stale_parts.update(parts)
+        self._cluster.is_settled.clear()
+        self._has_work.set()
+
+    async def run(self) -> None:
+        self._note(names=[*self._topics.by_name, *self._view.topics])
+        async with asyncio.TaskGroup() as self._tasks:
+            self._tasks.create_task(self._leading.run())
+            while True:
+                await self._has_work.wait()
+                self._has_work.clear()
+                await self._follow_topics()
+                while self._stale_parts:
+                    self._act(self._stale_parts.pop())
+                if not self._stale_topics:
+                    self._cluster.is_settled.set()
+
+    async def _follow_topics(self) -> None:
+        for name in list(self._stale_topics):
+            self._stale_topics.remove(name)
+            if gone := self._topics.outdated(name):
+                for partition in gone.partitions:
+                    self._give_up((gone.id, partition.index))
+            try:
+                await self._topics.follow(name)
+            except Refused as refusal:
+                warn_seldom(f"cannot do as the cluster has with topic {name!r}: {refusal}")
+                await asyncio.sleep(_RETRY_S)
+                self._note(names=[name])
+                return
+            self._stale_parts.update(self._view.parts([name]))
+
+    def _act(self, part: Part) -> None:
+        placement, node_id = self._view.placement(part), self._cluster.node_id
+        partition = self._topics.find(part)
+        if placement is None or partition is None:
+            self._give_up(part)
+            return
+        if part in self._cutting:
+            return
+        if (led := self._leading.led.get(part)) and led.epoch == placement.leader_epoch:
+            led.place(placement, *self._terms(part), now=monotonic())
+            return
+        copy, is_holder = self._copies.get(part), node_id in placement.holders
+        if copy and copy.leader_epoch == placement.leader_epoch and is_holder:
+            self._fetcher(copy.leader).keep(copy)
+            return
+        self._give_up(part)
+        partition.leader_epoch = placement.leader_epoch
+        partition.loss_epoch = placement.loss.leader_epoch
+        if placement.leader == node_id:
+            self._lead(partition, placement)
+        elif not is_holder:
+            if partition.end_offset:
+                self._cut(partition, 0, True)
+        elif placement.leader != NOBODY:
+            copy = self._copies[part] = Copy(partition, placement.leader, placement.leader_epoch)
+            self._fetcher(placement.leader).keep(copy)
+
+    def _terms(self, part: Part) -> tuple[int, Policy]:
+        return self._view.placements.revision(part), policy_of(self._view, part[0], self._settings)
+
+    def _fetcher(self, leader: int) -> Fetcher:
+        if leader not in self._fetchers:
+            self._fetchers[leader] = Fetcher(leader, self._cluster, self._logs.storage, self._cut)
+            self._tasks.create_task(self._fetchers[leader].run())
+        return self._fetchers[leader]
+
+    def _lead(self, partition: Partition, placement: Placement) -> None:
+        start_offset = min(self._topics.recorded_start(partition), partition.end_offset)
+        partition.start_offset = max(partition.start_offset, start_offset)
+        partition.expose(partition.start_offset)
+        terms = self._terms((partition.topic_id, partition.index))
+        followers = partition.replicas = Followers(partition, placement, *terms, now=monotonic())
+        self._leading.add(followers)
+        partition.expose_when_due(partition.end_offset)
+        self._serve(partition, True)
+
+    def _give_up(self, part: Part) -> None:
+        if copy := self._copies.pop(part, None):
+            self._fetchers[copy.leader].drop(copy)
+        if followers := self._leading.remove(part):
+            followers.partition.replicas = None
+            self._serve(followers.partition, False)
+
+    def _serve(self, partition: Partition, is_led: bool) -> None:
+        """Let clients at a partition, or turn them away."""
+        part = (partition.topic_id, partition.index)
+        partition.is_led = is_led
+        partition.producers.admitted.clear()
+        if coordinator := self._coordinators.get(self._view.names.get(partition.topic_id, "")):
+            if loading := self._loading.pop(part, None):
+                loading.cancel()
+            coordinator.drop(partition)
+            if is_led:
+                self._loading[part] = self._tasks.create_task(_load(coordinator, partition))
+        partition.expose(0)
+
+    def _cut(self, partition: Partition, offset: int, restart: bool) -> None:
+        part = (partition.topic_id, partition.index)
+        if copy := self._copies.get(part):
+            self._fetchers[copy.leader].drop(copy)
+        self._cutting.add(part)
+        self._tasks.create_task(self._shorten(partition, offset, restart))
+
+    async def _shorten(self, partition: Partition, offset: int, restart: bool) -> None:
+        part, end_offset = (partition.topic_id, partition.index), partition.end_offset
+        where = f"{self._view.names.get(partition.topic_id)}-{partition.index}"
+        try:
+            if not partition.segments[0].base_offset == offset == end_offset:
+                await _to_the_end(self._logs.cut(partition, offset, restart=restart))
+                verb = "emptied" if restart else "shortened"
+                log.info("%s this copy of %s, from end %d to %d", verb, where, end_offset, offset)
+        except Refused as refusal:
+            warn_seldom(f"cannot shorten this copy of {where}: {refusal}")
+            await asyncio.sleep(_RETRY_S)
+        self._cutting.remove(part)
+        self._note(parts=[part])
+
+
+async def _to_the_end(work: Coroutine[Any, Any, None]) -> None:
+    """Put off a cancellation until the work is done."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task])
+
+
+async def _load(coordinator: Coordinator, partition: Partition) -> None:
+    while True:
+        with suppress(Refused):
+            await partition.replicated()
+            await coordinator.take(partition)
+            return
+        coordinator.drop(partition)
+        await asyncio.sleep(_RETRY_S)

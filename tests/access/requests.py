@@ -82,7 +82,10 @@ def requests_about(name, topic_id):
         },
         Api.ListPartitionReassignments: {"topics": None},
         Api.AlterPartitionReassignments: topics(replicas=(0,)),
-        Api.ElectLeaders: {"topic_partitions": [{"topic": name, "partitions": (0,)}]},
+        Api.ElectLeaders: {
+            "election_type": 0,
+            "topic_partitions": [{"topic": name, "partitions": (0,)}],
+        },
         Api.DescribeAcls: acls,
         Api.CreateAcls: {"creations": [acl("nobody", Op.READ, Resource.TOPIC, "nothing")]},
         Api.DeleteAcls: {"filters": [acls]},

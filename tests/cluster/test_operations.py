@@ -1,6 +1,7 @@
 """Growing a cluster, shrinking it, and the ways into it that must be refused."""
 
 import json
+import shutil
 
 import confluent_kafka.admin
 import pytest
@@ -29,6 +30,7 @@ from tests.support.clusters import (
     status,
     stored_bytes,
     wait_until_whole,
+    wipe_hot_tier,
     write,
 )
 from tests.support.commands import eventually, fails, succeeds
@@ -102,6 +104,18 @@ def test_leadership_goes_back_to_the_first_replica_on_request(cluster, topic):
     answer = admin.elect_leaders(confluent_kafka.ElectionType.PREFERRED, wanted).result()
     assert list(answer.values()) == [None]
     assert placement(broker, topic).leader_id == 1
+
+
+def test_a_broker_that_lost_its_disk_is_filled_again(cluster, topic):
+    topic_id = create_on(cluster.brokers[0], topic, (0, 1, 2))
+    write(cluster.address, topic, VALUES)
+    cluster.brokers[0].kill()
+    wipe_hot_tier(cluster.brokers[0])
+    shutil.rmtree(cluster.brokers[0].data_dir)
+    cluster.start(0)
+    wait_until_whole(cluster)
+    assert read(cluster.address, topic) == VALUES
+    eventually(lambda: len({stored_bytes(b, topic_id) for b in cluster.brokers.values()}) == 1)
 
 
 def test_writes_go_on_while_etcd_is_down(cluster, topic):

@@ -44,6 +44,14 @@ def test_a_replica_that_left_while_writes_went_on_is_not_elected_unless_that_is_
     assert (unclean.leader, bool(unclean.loss.elected_ms)) == (2, True)
 
 
+@pytest.mark.parametrize("policy", [Policy(1), Policy(1, unclean=True)])
+def test_a_replica_that_is_behind_is_elected_before_one_that_has_lost_its_disk(policy):
+    placement = settled(first_placement((0, 1)), 0, policy=policy)
+    placement = after_restart(placement, 0, Claim(-1, 0, 0))
+    assert settled(placement, 0, 1, policy=policy).leader == 1
+    assert settled(placement, 0, policy=policy).leader == (0 if policy.unclean else NOBODY)
+
+
 def test_a_replica_that_left_once_writes_had_stopped_is_elected_with_no_loss():
     placement = settled(settled(settled(first_placement((0, 1, 2)), 0, 1), 0), 1)
     assert (placement.leader, placement.loss.elected_ms) == (1, 0)

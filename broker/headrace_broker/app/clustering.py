@@ -15,7 +15,7 @@ from headrace_broker.app.ports import Ports, peer_host, port_of
 from headrace_broker.cluster.controller import Controller
 from headrace_broker.cluster.joining import Joining, check_badge, open_charter, read_badge
 from headrace_broker.cluster.metadata import MetadataStore
-from headrace_broker.cluster.placement import NOBODY, Placement
+from headrace_broker.cluster.placement import NOBODY, Placement, awaited
 from headrace_broker.cluster.records import Registration
 from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.shared_topics import SharedTopics
@@ -107,9 +107,7 @@ async def hand_over(cluster: Cluster) -> None:
 
 
 def _awaits_election(node_id: int, placement: Placement) -> bool:
-    claimants = (each.node_id for each in placement.claims)
-    is_candidate = node_id in (*placement.in_sync, *placement.eligible, *claimants)
-    return placement.leader == NOBODY and is_candidate
+    return placement.leader == NOBODY and node_id in (placement.in_sync or awaited(placement))
 
 
 async def _until_none(

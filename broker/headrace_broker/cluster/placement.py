@@ -7,6 +7,7 @@ Invariants:
 """
 
 from collections.abc import Collection, Iterable
+from itertools import chain
 from typing import NamedTuple
 from uuid import UUID
 
@@ -123,19 +124,30 @@ def elected(old: Placement, policy: Policy, *, live: Collection[int], now_ms: in
         if node_id in live:
             return led_by(with_in_sync(old, [node_id], policy), node_id)
     # Nobody who is here is known to have everything. Until the eligible are back, they may.
-    ranked = [(each.node_id, each.end_offset) for each in reversed(old.claims)]
-    if policy.unclean:
-        ranked += [(each, -1) for each in old.holders]
-    else:
-        ranked = [] if old.eligible else ranked[:1]
-    for node_id, end_offset in ranked:
+    for node_id in chain(*_ranks(old)) if policy.unclean else awaited(old):
         if node_id in live:
             new = led_by(old, node_id)
+            end_offset = next((c.end_offset for c in old.claims if c.node_id == node_id), -1)
             loss = Loss(new.leader_epoch, end_offset, now_ms)
             return replace(
                 new, in_sync=(node_id,), eligible=(), claims=(), loss=loss, high_watermark=0
             )
     return old
+
+
+def awaited(placement: Placement) -> tuple[int, ...]:
+    """Return the brokers of which any one could lead a partition that has none in sync."""
+    if placement.in_sync:
+        return ()
+    return placement.eligible or next(filter(None, _ranks(placement)))
+
+
+def _ranks(placement: Placement) -> list[tuple[int, ...]]:
+    """One that is behind comes before one with nothing, which would have the others emptied."""
+    claims = placement.claims[::-1]
+    behind = _without(placement.holders, [each.node_id for each in claims])
+    empty = tuple(each.node_id for each in claims if not each.end_offset)
+    return [*((each.node_id,) for each in claims if each.end_offset), behind, empty]
 
 
 def preferred(old: Placement) -> Placement:

@@ -32,6 +32,8 @@ class Line(asyncio.BufferedProtocol):
     def __init__(self, on_made: Callable[["Line"], object] | None = None) -> None:
         self.node_id: int | None = None
         """Whoever is at the other end, once that is proven."""
+        self.was_left = False
+        """Whether the other end closed it."""
         self._on_made = on_made
         self._buffer = memoryview(bytearray(_FIRST_BUFFER_BYTES))
         self._filled = 0
@@ -49,6 +51,7 @@ class Line(asyncio.BufferedProtocol):
             self._on_made(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.was_left = self.is_open
         self.close("the connection was closed")
 
     def close(self, cause: str = "this broker hung up") -> None:

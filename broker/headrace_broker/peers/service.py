@@ -159,7 +159,8 @@ class Peers:
             try:
                 await self._identity.answer(line)
             except Broken as error:
-                warn_seldom(f"refusing {host} at the brokers' port: {error}", by=host)
+                if not line.was_left:
+                    warn_seldom(f"refusing {host} at the brokers' port: {error}", by=host)
                 return
             finally:
                 self._strangers.pop(line, None)

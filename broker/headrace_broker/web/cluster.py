@@ -10,7 +10,7 @@ from aiohttp import web
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.cluster import operations
 from headrace_broker.cluster.assignment import Replicas
-from headrace_broker.cluster.placement import NOBODY, Part, Placement
+from headrace_broker.cluster.placement import NOBODY, Part, Placement, awaited
 from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.view import View
 from headrace_broker.errors import Code, Refused
@@ -66,7 +66,6 @@ def _broker(view: View, node_id: int) -> dict[str, Any]:
 
 
 def _partition(view: View, part: Part, placement: Placement) -> dict[str, Any]:
-    claimants = (each.node_id for each in placement.claims[-1:])
     loss = placement.loss
     return {
         "topic": view.names[part[0]],
@@ -75,7 +74,7 @@ def _partition(view: View, part: Part, placement: Placement) -> dict[str, Any]:
         "leader_epoch": placement.leader_epoch,
         "replicas": placement.replicas,
         "in_sync": placement.in_sync,
-        "waiting_for": [] if placement.in_sync else placement.eligible or list(claimants),
+        "waiting_for": awaited(placement),
         "moving_to": placement.target or None,
         "loss": msgspec.structs.asdict(loss) if loss.elected_ms else None,
     }

@@ -1,4 +1,7 @@
-"""AlterConfigs 0-2. A topic's settings can change; the broker's need a restart."""
+"""AlterConfigs 0-2. A topic's settings can change; the broker's need a restart.
+
+Removing one of the broker's succeeds, since Kafka's reassignment tool ends by clearing throttles.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -7,7 +10,7 @@ from typing import Any
 
 from headrace_broker.access.acls import Op
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.apis.describe_configs import TOPIC, require_right
+from headrace_broker.kafka.apis.describe_configs import BROKER, TOPIC, require_right
 from headrace_broker.kafka.messages import Api, Body, Request, failure
 from headrace_broker.node import Node
 
@@ -43,13 +46,14 @@ async def alter(node: Node, request: Request, edit: Edit) -> Body:
                 wanted.configs
             ):
                 raise Refused(Code.INVALID_REQUEST, "the request names something more than once")
-            if kind != TOPIC:
+            if kind == TOPIC:
+                await node.topics.alter(
+                    name, partial(edit, wanted), validate_only=request.body.validate_only
+                )
+            elif not (kind == BROKER and wanted.configs and not edit(wanted, {})):
                 raise Refused(
                     Code.INVALID_REQUEST, "only a topic's settings can change while the broker runs"
                 )
-            await node.topics.alter(
-                name, partial(edit, wanted), validate_only=request.body.validate_only
-            )
         except Refused as refusal:
             answer |= failure(refusal)
         responses.append(answer)

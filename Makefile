@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 INPUTS := pyproject.toml constraints.txt client/headrace/formats/_kernel.c
 
-.PHONY: demo test lint format faults fuzz kill-rounds soak dax-check compat bench-broker bench-kernels bench-loader bench-share gpu-check volcano-check constraints
+.PHONY: demo test lint format faults fuzz kill-rounds soak dax-check compat bench-broker bench-cluster bench-kernels bench-loader bench-share gpu-check volcano-check constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/headrace demo
@@ -51,6 +51,9 @@ compat: $(VENV)/.dev
 
 bench-broker: $(VENV)/.demo
 	$(BIN)/headrace bench broker $(ARGS)
+
+bench-cluster: $(VENV)/.demo
+	$(BIN)/headrace bench cluster $(ARGS)
 
 bench-kernels: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/bench/test_kernels.py --benchmark-enable --benchmark-columns=median

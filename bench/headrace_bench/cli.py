@@ -81,6 +81,30 @@ def broker(
 
 
 @bench_app.command()
+def cluster(
+    quick: Quick = False,
+    as_json: Json = False,
+    folder: Folder = Path(),
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PART",
+            help="produce, failover, controller, or a workload such as small. May be repeated.",
+        ),
+    ] = None,
+    alone: Annotated[bool, typer.Option("--alone", help="Leave Apache Kafka out.")] = False,
+) -> None:
+    """Write to three replicas, and kill leaders, in Headrace and Apache Kafka. Needs etcd too."""
+    from headrace_bench.cluster.contest import FULL, QUICK, compare
+    from headrace_bench.speed.report import print_results
+
+    plan = (QUICK if quick else FULL).only(only or ())._replace(has_peer=not alone)
+    with _scratch(folder) as scratch:
+        results = compare(plan, scratch, _say)
+    _show(results, as_json, print_results)
+
+
+@bench_app.command()
 def loader(
     quick: Quick = False,
     as_json: Json = False,

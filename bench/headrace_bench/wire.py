@@ -18,6 +18,7 @@ from headrace_broker.kafka.messages import encode
 
 PRODUCE, FETCH, LIST_OFFSETS, METADATA = range(4)
 API_VERSIONS, CREATE_TOPICS, DELETE_TOPICS, INIT_PRODUCER_ID, DESCRIBE_CONFIGS = 18, 19, 20, 22, 32
+DESCRIBE_QUORUM = 55
 TIMEOUT = timedelta(seconds=30)
 _STILL_LOADING = 14
 
@@ -96,9 +97,10 @@ class Connection:
         answer = self.call(LIST_OFFSETS, 1, replica_id=-1, topics=[wanted])
         return not answer.topics[0].partitions[0].error_code
 
-    def read_partition(self, topic: str, partition: int) -> Iterator[tuple[Header, memoryview]]:
-        """Yield every batch from offset 0 to the high watermark."""
-        offset = 0
+    def read_partition(
+        self, topic: str, partition: int, offset: int = 0
+    ) -> Iterator[tuple[Header, memoryview]]:
+        """Yield every batch from an offset to the high watermark."""
         while True:
             wanted = {
                 "partition": partition,

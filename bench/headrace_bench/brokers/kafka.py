@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from headrace.errors import Error
 from headrace_bench.brokers.process import BrokerProcess, free_ports
@@ -82,29 +83,47 @@ def java(main_class: str, *arguments: str | Path) -> list[str]:
     return ["java", "-cp", str(libraries() / "*"), main_class, *map(str, arguments)]
 
 
+class Seat(NamedTuple):
+    """A node's place in a cluster whose nodes are all controllers too."""
+
+    cluster_id: str
+    node_id: int
+    controller_ports: Sequence[int]
+    """By node id."""
+
+
 class Kafka(BrokerProcess):
     """One node that is its own controller, with Kafka's defaults but for `settings`.
 
-    Given the `ports` of one that has stopped, it starts again on that one's data.
+    Given the `ports` of one that has stopped, it starts again on that one's data. Given a
+    `seat`, it is ready once most of its cluster is.
     """
 
     name = "Kafka"
 
     def __init__(
-        self, folder: Path, settings: dict[str, object] | None = None, ports: Sequence[int] = ()
+        self,
+        folder: Path,
+        settings: dict[str, object] | None = None,
+        ports: Sequence[int] = (),
+        seat: Seat | None = None,
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.port, controller_port = self.ports = ports or free_ports(2)
         self.address = f"127.0.0.1:{self.port}"
         listeners = f"PLAINTEXT://{self.address},CONTROLLER://127.0.0.1:{controller_port}"
+        quorum = {"controller.quorum.bootstrap.servers": f"127.0.0.1:{controller_port}"}
+        if seat:
+            voters = (f"{id}@127.0.0.1:{port}" for id, port in enumerate(seat.controller_ports))
+            quorum = {"controller.quorum.voters": ",".join(voters)}
         properties = {
-            "node.id": 1,
+            "node.id": seat.node_id if seat else 1,
             "process.roles": "broker,controller",
             "log.dirs": folder / "data",
             "listeners": listeners,
             "advertised.listeners": listeners,
             "controller.listener.names": "CONTROLLER",
-            "controller.quorum.bootstrap.servers": f"127.0.0.1:{controller_port}",
+            **quorum,
             "offsets.topic.replication.factor": 1,
             "transaction.state.log.replication.factor": 1,
             "transaction.state.log.min.isr": 1,
@@ -112,7 +131,7 @@ class Kafka(BrokerProcess):
         path = folder / "server.properties"
         path.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
         if not (folder / "data").exists():
-            _format_storage(path)
+            _format_storage(path, seat)
         program, *rest = java("kafka.Kafka", path)
         super().__init__([program, *_JVM_FLAGS, *rest], folder / "kafka.log")
         try:
@@ -132,9 +151,14 @@ class Kafka(BrokerProcess):
         self.kill()  # Its data is scratch, and a clean stop takes seconds.
 
 
-def _format_storage(properties: Path) -> None:
-    cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-    arguments = ["format", "--standalone", f"--config={properties}", f"--cluster-id={cluster_id}"]
+def new_cluster_id() -> str:
+    return base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+
+
+def _format_storage(properties: Path, seat: Seat | None) -> None:
+    cluster_id = seat.cluster_id if seat else new_cluster_id()
+    arguments = ["format", f"--config={properties}", f"--cluster-id={cluster_id}"]
+    arguments += [] if seat else ["--standalone"]
     tool = subprocess.run(
         java("kafka.tools.StorageTool", *arguments), capture_output=True, text=True
     )

@@ -30,6 +30,12 @@ _NOT_BEHIND = Target("mb_per_s", 1, within_spread=True)
 _SHARED_MEMORY = Path("/dev/shm")
 
 
+def check_parts(parts: Sequence[str], known: Sequence[str]) -> None:
+    for part in (part for part in parts if part not in known):
+        fix = did_you_mean(part, known) or f"use {', '.join(known)}"
+        raise InvalidArgument(f"{part!r} is not a part of this benchmark; {fix}")
+
+
 class Plan(NamedTuple):
     hot_bytes: int
     warm_ups: int
@@ -41,9 +47,7 @@ class Plan(NamedTuple):
     parts: Sequence[str] = PARTS
 
     def only(self, parts: Sequence[str]) -> "Plan":
-        for part in (part for part in parts if part not in PARTS):
-            fix = did_you_mean(part, PARTS) or f"use {', '.join(PARTS)}"
-            raise InvalidArgument(f"{part!r} is not a part of this benchmark; {fix}")
+        check_parts(parts, PARTS)
         return self._replace(parts=parts or self.parts)
 
 

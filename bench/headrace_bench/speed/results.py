@@ -19,8 +19,12 @@ UNITS = {
     "ready_s": "s to ready",
     "idle_mb": "MB idle",
     "disk_share": "of it from disk",
+    "resumed_s": "s to a write",
+    "moved_s": "s to move",
+    "after_lease_s": "s of it after the lease",
 }
 _RATES = ("mb_per_s", "requests_per_s")
+_ABSOLUTE = ("slowdown", "resumed_s")
 _OF_THE_LIMIT = 0.8
 
 
@@ -93,7 +97,7 @@ class Results:
 def _judge(scenario: Scenario, target: Target, limits: dict[str, float]) -> Verdict:
     ours, *others = scenario.entries.values()
     figure, is_rate = target.figure, target.figure in _RATES
-    theirs = others[0].runs.get(figure) if others and figure != "slowdown" else None
+    theirs = others[0].runs.get(figure) if others and figure not in _ABSOLUTE else None
     ratio = ours.median(figure) / (statistics.median(theirs) if theirs else 1)
     holds = ratio >= target.ratio if is_rate else ratio <= target.ratio
     words = f"{'at least' if is_rate else 'at most'} {target.ratio:.2g}"

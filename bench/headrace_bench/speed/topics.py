@@ -52,8 +52,8 @@ class Topic:
             ends |= {p.partition_index: p.offset for p in found.partitions if not p.error_code}
         return ends
 
-    def read_back(self, load: Workload) -> None:
-        """Raise unless it holds exactly one run of the load: in order, if from one writer."""
+    def read_back(self, load: Workload, starts: Mapping[int, int] | None = None) -> None:
+        """Raise unless exactly one run of the load follows `starts`: in order, if by one writer."""
         batches = [bytes(batch[HEADER_BYTES:]) for batch in load.batches]
         one_writer = [batch for batch, _ in zip(cycle(batches), range(load.rounds))]
         lanes = self.lanes(load.connections)
@@ -61,7 +61,7 @@ class Topic:
         for address, led in self.leaders.items():
             with Connection(address) as wire:
                 for index in led:
-                    found = wire.read_partition(self.name, index)
+                    found = wire.read_partition(self.name, index, starts[index] if starts else 0)
                     stored = [bytes(batch[HEADER_BYTES:]) for _, batch in found]
                     sent = one_writer * writers[index]
                     if stored != sent and (writers[index] == 1 or sorted(stored) != sorted(sent)):

@@ -53,7 +53,7 @@ class Turns:
             }
 
 
-def _write(contender: Contender, topic: Topic, load: Workload) -> tuple[drives.Written, Figures]:
+def write(contender: Contender, topic: Topic, load: Workload) -> tuple[drives.Written, Figures]:
     """Its CPU time includes what the broker's own process goes on to do."""
     before_s: list[float] = []
     written = drives.write(topic, load, lambda: before_s.append(contender.cpu_s()))
@@ -70,7 +70,7 @@ def burst(turns: Turns, load: Workload, *, synced: bool = False) -> Entries:
             drives.write(topic, load)
             topic.read_back(load)
         return turns.take(
-            lambda each: _write(each, topics[each], load)[1], 2 * load.total_bytes, synced=synced
+            lambda each: write(each, topics[each], load)[1], 2 * load.total_bytes, synced=synced
         )
 
 
@@ -80,7 +80,7 @@ def sustained(turns: Turns, load: Workload) -> Entries:
 
     def trial(contender: Contender) -> Figures:
         with scratch_topic(contender.address, load.partitions) as topic:
-            written, figures = _write(contender, topic, load)
+            written, figures = write(contender, topic, load)
             os.sync()
             mb_per_s = written.size_bytes / (perf_counter() - written.started) / 1e6
         timelines[contender.name] = written.timeline()

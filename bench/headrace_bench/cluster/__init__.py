@@ -1,0 +1,1 @@
+"""`headrace bench cluster`: replicated writes, failover, and the controller at scale."""

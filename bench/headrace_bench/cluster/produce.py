@@ -1,0 +1,72 @@
+"""Writing to three replicas. Every run is read back, and counts only if all three kept up."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from time import perf_counter
+
+from headrace.errors import Error
+from headrace.units import KIB, MIB
+from headrace_bench.cluster.trios import SIZE, Trio
+from headrace_bench.speed import trials
+from headrace_bench.speed.contenders import Contender
+from headrace_bench.speed.drives import Figures
+from headrace_bench.speed.topics import Topic
+from headrace_bench.speed.trials import Entries, Turns
+from headrace_bench.speed.workload import Workload
+
+SUSTAINED = "sustained"
+
+
+def workloads(hot_bytes: int, many_partitions: int) -> dict[str, Workload]:
+    """Those of `bench broker`, but idempotent, and in numbers that three brokers share evenly."""
+    small = Workload(total_bytes=hot_bytes // 4, partitions=6, connections=6, idempotent=True)
+    large = replace(small, total_bytes=hot_bytes // 2, batch_bytes=MIB)
+    short = replace(small, total_bytes=hot_bytes // 8)
+    return {
+        "small": small,
+        "large": large,
+        "single": replace(small, total_bytes=hot_bytes // 256, record_bytes=100, batch_bytes=0),
+        "big-records": replace(large, record_bytes=100 * KIB, partitions=3, connections=3),
+        "tiny-records": replace(short, record_bytes=100, partitions=99),
+        "partitions": replace(short, partitions=many_partitions),
+        "connections": replace(short, partitions=99, connections=198),
+        "lz4": replace(short, codec="lz4"),
+        "zstd": replace(small, codec="zstd", batch_bytes=MIB),
+        SUSTAINED: replace(large, total_bytes=2 * hot_bytes),
+    }
+
+
+def bursts(turns: Turns, trios: Sequence[Trio], load: Workload) -> Entries:
+    with ExitStack() as stack:
+        topics = {each.name: stack.enter_context(each.topic(load.partitions)) for each in trios}
+        return turns.take(lambda each: _run(each, topics[each.name], load), _needed_bytes(load))
+
+
+def sustained(turns: Turns, load: Workload) -> Entries:
+    def trial(trio: Contender) -> Figures:
+        assert isinstance(trio, Trio)
+        with trio.topic(load.partitions) as topic:
+            return _run(trio, topic, load, until_on_disk=True)
+
+    return turns.take(trial, _needed_bytes(load))
+
+
+def _needed_bytes(load: Workload) -> int:
+    """Kafka's three copies, and the generator's requests, which are built before the clock runs."""
+    return (SIZE + 2) * load.total_bytes
+
+
+def _run(trio: Contender, topic: Topic, load: Workload, *, until_on_disk: bool = False) -> Figures:
+    assert isinstance(trio, Trio)
+    starts = topic.end_offsets()
+    written, figures = trials.write(trio, topic, load)
+    if until_on_disk:
+        os.sync()
+        figures["mb_per_s"] = written.size_bytes / (perf_counter() - written.started) / 1e6
+        del figures["requests_per_s"]
+    if not trio.is_whole(topic):
+        raise Error(f"a replica of {trio.name}'s fell out of sync during the run")
+    topic.read_back(load, starts)
+    return figures

@@ -1,0 +1,96 @@
+"""The clusters that are measured: three brokers each, which all hold every partition."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from headrace.errors import Error
+from headrace_bench.brokers.cluster import HeadraceCluster
+from headrace_bench.brokers.kafka_cluster import KafkaCluster
+from headrace_bench.speed.contenders import KAFKA_SETTINGS, Contender
+from headrace_bench.speed.results import OURS, PEER
+from headrace_bench.speed.topics import Topic, scratch_topic
+from headrace_bench.wire import DESCRIBE_QUORUM, METADATA, Connection
+
+SIZE = 3
+_CONFIG = {"min.insync.replicas": "2"}
+_KAFKA_SETTINGS = KAFKA_SETTINGS | {
+    "default.replication.factor": SIZE,
+    # Its defaults, 64 KiB and 1 MiB, would hold its followers back.
+    "replica.socket.receive.buffer.bytes": -1,
+    "replica.fetch.max.bytes": 8 << 20,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trio(Contender):
+    cluster: HeadraceCluster | KafkaCluster
+
+    def cpu_s(self) -> float:
+        """With etcd's, since Kafka's has its controllers'."""
+        etcd_s = self.cluster.etcd.cpu_s() if isinstance(self.cluster, HeadraceCluster) else 0
+        return etcd_s + sum(broker.cpu_s() for broker in self.cluster.brokers.values())
+
+    def finish(self) -> None:
+        if isinstance(self.cluster, HeadraceCluster):
+            for broker in self.cluster.brokers.values():
+                broker.wait_until_spilled()
+
+    def controller_id(self) -> int:
+        with Connection(self.address) as wire:
+            if isinstance(self.cluster, HeadraceCluster):
+                return int(wire.call(METADATA, 4, topics=[]).controller_id)
+            # To Metadata, Kafka names any broker.
+            log = {"topic_name": "__cluster_metadata", "partitions": [{"partition_index": 0}]}
+            return int(
+                wire.call(DESCRIBE_QUORUM, 0, topics=[log]).topics[0].partitions[0].leader_id
+            )
+
+    def is_whole(self, topic: Topic) -> bool:
+        """Say whether every broker has all three replicas of each partition as in sync."""
+        return all(
+            len(found.brokers) == SIZE
+            and {len(each.isr_nodes) for each in found.topics[0].partitions} == {SIZE}
+            for broker in self.cluster.brokers.values()
+            for found in [_describe(broker.address, topic)]
+        )
+
+    def wait_until_whole(self, topic: Topic) -> None:
+        self.cluster.brokers[0].wait_for(lambda: self.is_whole(topic), "get three replicas in sync")
+
+    @contextmanager
+    def topic(self, partitions: int) -> Iterator[Topic]:
+        with scratch_topic(self.address, partitions, _CONFIG) as topic:
+            self.wait_until_whole(topic)
+            if len(topic.leaders) < SIZE:
+                raise Error(f"only {len(topic.leaders)} of {self.name}'s brokers lead {topic.name}")
+            yield topic
+
+
+def _describe(address: str, topic: Topic) -> Any:
+    with Connection(address) as wire:
+        wanted = [{"name": topic.name}]
+        return wire.call(METADATA, 4, topics=wanted, allow_auto_topic_creation=False)
+
+
+@contextmanager
+def headrace_trio(folder: Path, *, hot_bytes: int, lease_s: int) -> Iterator[Trio]:
+    with HeadraceCluster(folder, SIZE, hot_size=hot_bytes, lease_time=f"{lease_s}s") as cluster:
+        first = cluster.brokers[0]
+        kind = first.report()["hot_tier"]["kind"]
+        yield Trio(OURS, first.address, f"hot, {kind}", "1 s", first, cluster=cluster)
+
+
+@contextmanager
+def kafka_trio(folder: Path) -> Iterator[Trio]:
+    with KafkaCluster(folder, SIZE, _KAFKA_SETTINGS) as cluster:
+        first = cluster.brokers[0]
+        first.wait_for(lambda: _count_brokers(first.address) == SIZE, "find the other nodes")
+        yield Trio(PEER, first.address, "page cache", "no bound", first, cluster=cluster)
+
+
+def _count_brokers(address: str) -> int:
+    with Connection(address) as wire:
+        return len(wire.call(METADATA, 4, topics=[]).brokers)

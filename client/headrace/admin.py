@@ -49,17 +49,22 @@ class Admin:
         name: str,
         *,
         partitions: int | None = None,
+        replication_factor: int | None = None,
         config: Mapping[str, str | int] | None = None,
         exist_ok: bool = False,
     ) -> TopicInfo:
         """Create a topic. `config` takes Kafka's names, such as `retention.ms`.
 
+        `replication_factor` is how many brokers hold each partition; the cluster has a default.
         Raises `TopicExists` unless `exist_ok`, which leaves an existing topic as it is.
         """
         check_topic_name(name)
         _check_partitions(partitions)
+        factor = replication_factor
+        if factor is not None and not (isinstance(factor, int) and 0 < factor < 2**15):
+            raise InvalidArgument(f"a topic cannot have {factor!r} replicas; use 1 or more")
         settings = {key: str(value) for key, value in (config or {}).items()}
-        topic = NewTopic(name, partitions or -1, config=settings)
+        topic = NewTopic(name, partitions or -1, factor or -1, config=settings)
         try:
             self._change(
                 name, lambda kafka: kafka.create_topics([topic], request_timeout=TIMEOUT_S)
@@ -116,10 +121,10 @@ class Admin:
     def describe_topic(self, name: str) -> TopicInfo:
         """Raises `TopicNotFound`."""
         check_topic_name(name)
-        return msgspec.json.decode(self._call("GET", "topics", name), type=TopicInfo)
+        return msgspec.json.decode(self._target.call("GET", "topics", name), type=TopicInfo)
 
     def list_topics(self) -> list[TopicInfo]:
-        return msgspec.json.decode(self._call("GET", "topics"), type=list[TopicInfo])
+        return msgspec.json.decode(self._target.call("GET", "topics"), type=list[TopicInfo])
 
     def create_snapshot(self, topic: str, name: str, *, pinned: bool = False) -> SnapshotInfo:
         """Name the topic as it is now, unless the name exists. `pinned` keeps it from expiring."""
@@ -136,11 +141,11 @@ class Admin:
     def list_snapshots(self, topic: str) -> list[SnapshotInfo]:
         check_topic_name(topic)
         return msgspec.json.decode(
-            self._call("GET", "topics", topic, "snapshots"), type=list[SnapshotInfo]
+            self._target.call("GET", "topics", topic, "snapshots"), type=list[SnapshotInfo]
         )
 
     def list_groups(self) -> list[GroupInfo]:
-        return msgspec.json.decode(self._call("GET", "groups"), type=list[GroupInfo])
+        return msgspec.json.decode(self._target.call("GET", "groups"), type=list[GroupInfo])
 
     def describe_group(self, name: str) -> GroupInfo:
         """Raises `GroupNotFound`."""
@@ -171,12 +176,14 @@ class Admin:
             else {"to": to}
         )
         wanted = {**place, "topic": topic, "partition": partition, "dry_run": dry_run}
-        answer = self._call("PUT", "groups", name, "offsets", body=msgspec.json.encode(wanted))
+        answer = self._target.call(
+            "PUT", "groups", name, "offsets", body=msgspec.json.encode(wanted)
+        )
         return msgspec.json.decode(answer, type=list[OffsetInfo])
 
     def _group(self, method: str, name: str) -> bytes:
         try:
-            return self._call(method, "groups", name)
+            return self._target.call(method, "groups", name)
         except TopicNotFound:  # Which is what any 404 becomes.
             raise GroupNotFound(f"there is no group {name!r}; see `headrace group list`") from None
 
@@ -185,14 +192,10 @@ class Admin:
     ) -> SnapshotInfo:
         check_topic_name(topic)
         check_snapshot_name(name)
-        answer = self._call(
+        answer = self._target.call(
             method, "topics", topic, "snapshots", name, body=msgspec.json.encode(change)
         )
         return msgspec.json.decode(answer, type=SnapshotInfo)
-
-    def _call(self, method: str, *path: str, body: bytes | None = None) -> bytes:
-        with self._target.web() as web:
-            return web.call(method, *path, body=body)
 
     def _change(self, name: str, call: Callable[[AdminClient], Mapping[Any, Future[Any]]]) -> None:
         self._target.find_http()

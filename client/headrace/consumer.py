@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence, Set
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self
@@ -13,10 +13,10 @@ import msgspec
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from headrace.credentials import Credentials
-from headrace.errors import CommitFailed, DataError, Error, InvalidArgument
+from headrace.errors import CommitFailed, DataError, Error, InvalidArgument, no_leader
 from headrace.librdkafka import ANSWER_TIMEOUT_S, DENIED, base_config, translate
 from headrace.names import check_topic_name
-from headrace.target import Target
+from headrace.target import FAILOVER_S, Target
 from headrace.units import seconds
 
 _DECODERS: dict[str | None, Callable[[bytes], Any]] = {
@@ -51,7 +51,8 @@ class Consumer:
     partitions in which the group has no offset. With no group, it reads every partition itself.
 
     A loop ends after `idle_timeout` seconds with no record or, unless it is to `follow`, at the end
-    of every partition. One thread or task at a time may use it.
+    of every partition; it then raises `BrokerUnavailable` if one stays without a leader. One thread
+    or task at a time may use it.
     """
 
     def __init__(
@@ -83,6 +84,8 @@ class Consumer:
         """The last record that was handed out, until it is done."""
         self._assigned = group is None
         self._ended: set[tuple[str | None, int | None]] = set()
+        self._waiting_since = 0.0
+        """When it began to wait for the rest, if it does."""
         self._target.check()
         config = base_config(self._target) | {
             "group.id": group or "headrace-unused",
@@ -217,12 +220,26 @@ class Consumer:
     def _is_at_end(self) -> bool:
         if self._follow or not self._assigned:
             return False
-        return all((p.topic, p.partition) in self._ended for p in self._open().assignment())
+        self._waiting_since = self._waiting_since or time.monotonic()
+        left = {(p.topic, p.partition) for p in self._open().assignment()} - self._ended
+        if left and time.monotonic() - self._waiting_since > FAILOVER_S:
+            self._waiting_since = time.monotonic()
+            self._require_leaders(left)
+        return not left
+
+    def _require_leaders(self, places: Set[tuple[str, int]]) -> None:
+        """Without its leader, a partition's end would never come."""
+        with suppress(KafkaException):
+            for name in {name for name, _ in places}:
+                topic = self._open().list_topics(name, timeout=ANSWER_TIMEOUT_S).topics[name]
+                for index, partition in topic.partitions.items():
+                    if partition.leader < 0 and (name, index) in places:
+                        raise no_leader(name, index)
 
     def _take(self, timeout_s: float) -> Record | None:
         self._finish_held()
         while (message := self._open().poll(timeout_s)) is not None:
-            place = (message.topic(), message.partition())
+            place, self._waiting_since = (message.topic(), message.partition()), 0
             if (error := message.error()) is None:
                 self._ended.discard(place)
                 self._held = message

@@ -72,6 +72,12 @@ def topic_not_found(name: str, known: Iterable[str]) -> TopicNotFound:
     return TopicNotFound(f"there is no topic {name!r}; {fix}")
 
 
+def no_leader(topic: str, partition: int) -> BrokerUnavailable:
+    return BrokerUnavailable(
+        f"partition {partition} of {topic!r} has no leader; see `headrace cluster status`"
+    )
+
+
 def did_you_mean(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str | None:
     """Return a question that suggests the nearest known word, if one is near."""
     matches = get_close_matches(word, list(known), n=1, cutoff=cutoff)

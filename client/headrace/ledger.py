@@ -13,7 +13,11 @@ _FIXES = {
     KafkaError.MSG_SIZE_TOO_LARGE: "raise the topic's max.message.bytes, or send smaller ones",
     KafkaError.INVALID_RECORD: "if the topic is compacted, give every record a key",
     KafkaError.TOPIC_AUTHORIZATION_FAILED: "get the right to write; see `headrace user grant`",
-    KafkaError._MSG_TIMED_OUT: "check that the broker is running and that its disk has room",
+    KafkaError._MSG_TIMED_OUT: (
+        "check that the broker is running and that its disk has room or, in a cluster, that the "
+        "partition has a leader"
+    ),
+    KafkaError.NOT_ENOUGH_REPLICAS: "see `headrace cluster status`",
 }
 
 

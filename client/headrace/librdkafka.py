@@ -21,6 +21,7 @@ _INVALID = {
     KafkaError._INVALID_ARG,
     KafkaError.INVALID_CONFIG,
     KafkaError.INVALID_PARTITIONS,
+    KafkaError.INVALID_REPLICATION_FACTOR,
     KafkaError.INVALID_REQUEST,
     KafkaError.TOPIC_EXCEPTION,
 }

@@ -10,7 +10,7 @@ import confluent_kafka
 import msgpack
 from confluent_kafka import KafkaError, KafkaException
 
-from headrace.address import DEFAULT_ADDRESS
+from headrace.address import DEFAULT_ADDRESS, Endpoint
 from headrace.credentials import Credentials
 from headrace.errors import DeliveryFailed, Error, InvalidArgument
 from headrace.formats.table_record import dress
@@ -214,11 +214,14 @@ class Producer:
             # librdkafka asks for a producer id when it is given metadata while connected to the
             # broker proper, and otherwise only every 500 ms. The first answer makes it connect.
             client.list_topics(topic, timeout=ANSWER_TIMEOUT_S)
-            error = client.list_topics(topic, timeout=ANSWER_TIMEOUT_S).topics[topic].error
+            known = client.list_topics(topic, timeout=ANSWER_TIMEOUT_S)
+            error = known.topics[topic].error
         except KafkaException as exception:
             error = exception.args[0]
         if error is not None:
             raise translate(error, topic=topic, target=self._target)
+        if len(brokers := known.brokers.values()) > 1:
+            self._target.learn(Endpoint(each.host, each.port) for each in brokers)
         self._checked[kind, topic] = client
         return client
 

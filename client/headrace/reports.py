@@ -5,11 +5,17 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class PartitionInfo:
-    """The tiers' bytes overlap: what has moved on also stays behind until its room is needed."""
+    """The tiers' bytes overlap: what has moved on also stays behind until its room is needed.
+
+    Offsets and bytes are the leader's. While there is none, they are None and 0.
+    """
 
     index: int
-    start_offset: int
-    end_offset: int
+    leader: int | None
+    replicas: list[int]
+    in_sync: list[int]
+    start_offset: int | None
+    end_offset: int | None
     size_bytes: int
     hot_bytes: int
     disk_bytes: int
@@ -25,7 +31,7 @@ class TopicInfo:
 
     @property
     def records(self) -> int:
-        return sum(p.end_offset - p.start_offset for p in self.partitions)
+        return sum((p.end_offset or 0) - (p.start_offset or 0) for p in self.partitions)
 
     @property
     def size_bytes(self) -> int:
@@ -68,13 +74,16 @@ class MemberInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class OffsetInfo:
-    """`offset` is None where nothing is committed yet. `lag` counts offsets, markers included."""
+    """`offset` is None where nothing is committed yet. `lag` counts offsets, markers included.
+
+    It and `end_offset` are None while the partition has no leader.
+    """
 
     topic: str
     partition: int
     offset: int | None
-    end_offset: int
-    lag: int
+    end_offset: int | None
+    lag: int | None
     member_id: str | None
 
 
@@ -90,4 +99,4 @@ class GroupInfo:
 
     @property
     def lag(self) -> int:
-        return sum(each.lag for each in self.offsets)
+        return sum(each.lag or 0 for each in self.offsets)

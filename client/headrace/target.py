@@ -7,16 +7,19 @@ clients fail at once and with a cause where librdkafka would go on trying.
 import socket
 import ssl
 import struct
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 
 from headrace.address import DEFAULT_PORT, Endpoint, parse_address
 from headrace.credentials import Credentials, tls_context
 from headrace.errors import AccessDenied, BrokerUnavailable, Error, InvalidArgument
 from headrace.formats.feed import HTTP_PORT_CONFIG
-from headrace.web_client import WebClient
+from headrace.web_client import CONNECT_TIMEOUT_S, Unsettled, WebClient
 
-_TIMEOUT_S = 4.0
+FAILOVER_S = 15.0
+"""How long a cluster is given to find a partition its next leader."""
+_RETRY_S = 0.2
 _MAX_ANSWER_BYTES = 4096
 _NO_ERROR = b"\0\0"
 
@@ -31,36 +34,84 @@ _QUESTION = _request(32, 1, struct.pack(">ibhi", 1, 4, 0, 1) + _KEY + b"\0")
 _SASL_HANDSHAKE = _request(17, 1, b"\0\5PLAIN")
 
 
+class _Unreached(Exception):
+    """Nothing accepts a connection there."""
+
+
 class Target:
     def __init__(self, address: str, credentials: Credentials | None = None) -> None:
         if not isinstance(credentials, Credentials | None):
             kind = type(credentials).__name__
             raise InvalidArgument(f"credentials is a {kind}; give a headrace.Credentials")
-        self.endpoints = parse_address(address)
+        self.endpoints = self._turns = parse_address(address)
         self.credentials = credentials or Credentials.from_environment()
 
     def check(self) -> None:
         """Raises `BrokerUnavailable` or `AccessDenied`. Any Kafka broker will do."""
         self._ask()
 
-    def find_http(self) -> Endpoint:
+    def learn(self, endpoints: Iterable[Endpoint]) -> None:
+        """Note a cluster's other brokers, for when those that were given have gone."""
+        self._turns = list(dict.fromkeys([*self._turns, *endpoints]))
+
+    def find(self) -> tuple[Endpoint, Endpoint]:
+        """Return the Kafka and the HTTP address of a broker that answers."""
         endpoint, answer = self._ask()
         value = answer.partition(_KEY)[2]
         if not (port := value[2 : 2 + int.from_bytes(value[:2])]).isdigit():
             raise _not_a_broker(endpoint)
-        return Endpoint(endpoint.host, int(port))
+        return endpoint, Endpoint(endpoint.host, int(port))
+
+    def find_http(self) -> Endpoint:
+        return self.find()[1]
+
+    def pass_over(self) -> None:
+        """Ask another broker first, next time."""
+        turns = self._turns
+        self._turns = turns[1:] + turns[:1]
 
     def web(self) -> closing[WebClient]:
         return closing(WebClient(self.find_http(), self.credentials))
 
+    def call(self, method: str, *path: str, body: bytes | None = None) -> bytes:
+        """Call an HTTP route, and again for as long as a cluster's failover may take."""
+        deadline = time.monotonic() + FAILOVER_S
+        while True:
+            with self.web() as web:
+                try:
+                    return web.call(method, *path, body=body)
+                except BrokerUnavailable as error:
+                    may_pass = isinstance(error, Unsettled) or len(self._turns) > 1
+                    if not may_pass or time.monotonic() >= deadline:
+                        raise
+            self.pass_over()
+            time.sleep(_RETRY_S)
+
     def _ask(self) -> tuple[Endpoint, bytes]:
-        with self._connect() as (connection, endpoint):
+        turns, causes, failure = self._turns, [], None
+        for number, endpoint in enumerate(turns):
+            try:
+                answer = self._ask_at(endpoint)
+            except _Unreached as error:
+                causes.append(f"{endpoint} ({error})")
+            except BrokerUnavailable as error:
+                failure = failure or error
+            else:
+                self._turns = turns[number:] + turns[:number]
+                return endpoint, answer
+        raise failure or BrokerUnavailable(
+            f"cannot reach a broker at {' or '.join(causes)}; "
+            "start one with `headrace serve`, or correct the address"
+        )
+
+    def _ask_at(self, endpoint: Endpoint) -> bytes:
+        with self._connect(endpoint) as connection:
             if self.credentials.user:
                 self._log_in(connection, endpoint)
             if answer := _exchange(connection, _QUESTION):
-                return endpoint, answer
+                return answer
         if not self.credentials.user:  # Kafka's only word to a stranger is to hang up.
-            with self._connect() as (connection, endpoint):
+            with self._connect(endpoint) as connection:
                 if _exchange(connection, _SASL_HANDSHAKE).startswith(_NO_ERROR):
                     raise AccessDenied(
                         f"the broker at {endpoint} asks who you are; set HEADRACE_USER and "
@@ -84,31 +135,21 @@ class Target:
             )
 
     @contextmanager
-    def _connect(self) -> Iterator[tuple[socket.socket, Endpoint]]:
-        connection, endpoint = _first_to_accept(self.endpoints)
+    def _connect(self, endpoint: Endpoint) -> Iterator[socket.socket]:
+        try:
+            connection = socket.create_connection(endpoint, CONNECT_TIMEOUT_S)
+        except (OSError, UnicodeError) as error:
+            raise _Unreached(getattr(error, "strerror", None) or error) from None
         try:
             if context := tls_context(self.credentials, endpoint.host):
                 connection = context.wrap_socket(connection, server_hostname=endpoint.host)
-            yield connection, endpoint
+            yield connection
         except Error:
             raise
         except OSError as error:
             raise _explain(error, endpoint) from error
         finally:
             connection.close()
-
-
-def _first_to_accept(endpoints: list[Endpoint]) -> tuple[socket.socket, Endpoint]:
-    causes = []
-    for endpoint in endpoints:
-        try:
-            return socket.create_connection(endpoint, _TIMEOUT_S), endpoint
-        except (OSError, UnicodeError) as error:
-            causes.append(f"{endpoint} ({getattr(error, 'strerror', None) or error})")
-    raise BrokerUnavailable(
-        f"cannot reach a broker at {' or '.join(causes)}; "
-        "start one with `headrace serve`, or correct the address"
-    )
 
 
 def _exchange(connection: socket.socket, request: bytes) -> bytes:

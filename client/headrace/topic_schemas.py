@@ -31,9 +31,8 @@ class TopicSchemas:
                 admitted.append(schema)
 
     def _stored(self, topic: str) -> list[bytes]:
-        with self._target.web() as web:
-            try:
-                answer = web.call("GET", "feed", "schemas", topic)
-            except TopicNotFound:
-                return []
+        try:
+            answer = self._target.call("GET", "feed", "schemas", topic)
+        except TopicNotFound:
+            return []
         return msgspec.msgpack.decode(answer, type=list[bytes])

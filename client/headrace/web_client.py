@@ -4,9 +4,10 @@ import json
 from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from ssl import SSLEOFError
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote
 
 from headrace.address import Endpoint
@@ -21,8 +22,10 @@ from headrace.errors import (
     SnapshotUnavailable,
     TopicNotFound,
 )
+from headrace.waiting import Watch, WatchedResponse
 
 TIMEOUT_S = 30.0
+CONNECT_TIMEOUT_S = 4.0
 ERRORS: dict[int, type[Error]] = {
     400: InvalidArgument,
     401: AccessDenied,
@@ -34,18 +37,32 @@ ERRORS: dict[int, type[Error]] = {
 }
 
 
+class Unsettled(BrokerUnavailable):
+    """A cluster cannot answer just now, as in a failover."""
+
+
 class WebClient:
     """One thread at a time may use it. It connects on use, also after a failure or `close`."""
 
     def __init__(
-        self, endpoint: Endpoint, credentials: Credentials, *, timeout_s: float = TIMEOUT_S
+        self,
+        endpoint: Endpoint,
+        credentials: Credentials,
+        *,
+        timeout_s: float = TIMEOUT_S,
+        watch: Watch | None = None,
     ) -> None:
+        """Whoever has a `watch` has other brokers to turn to, and soon gives up connecting."""
         self.endpoint = endpoint
+        self._timeout_s = timeout_s
+        connect_s = min(timeout_s, CONNECT_TIMEOUT_S) if watch else timeout_s
         self._connection = (
-            HTTPSConnection(*endpoint, timeout=timeout_s, context=context)
+            HTTPSConnection(*endpoint, timeout=connect_s, context=context)
             if (context := tls_context(credentials, endpoint.host))
-            else HTTPConnection(*endpoint, timeout=timeout_s)
+            else HTTPConnection(*endpoint, timeout=connect_s)
         )
+        if watch:
+            self._connection.response_class = cast(Any, partial(WatchedResponse, watch))
         self._headers = {}
         if credentials.user:
             pair = f"{credentials.user}:{credentials.password}".encode()
@@ -83,13 +100,14 @@ class WebClient:
         try:
             if not reused:
                 self._connection.connect()
+                self._connection.sock.settimeout(self._timeout_s)
                 # The broker answers to any IP address, but only to the names that it knows.
                 peer = Endpoint(*self._connection.sock.getpeername()[:2])
                 self._headers["Host"] = str(peer)
             self._connection.request(method, url, body, self._headers)
             return self._connection.getresponse()
-        except (ConnectionError, SSLEOFError):
-            if not reused:
+        except (ConnectionError, SSLEOFError) as error:
+            if not reused or isinstance(error, Error):
                 raise
             self.close()  # The broker had closed it while it was idle.
             return self._send(method, url, body)
@@ -101,4 +119,5 @@ def _refusal(response: HTTPResponse) -> Error:
         cause = json.loads(text)["error"]
     except (ValueError, LookupError, TypeError):
         cause = f"the broker answered {response.status} {response.reason}"
-    return ERRORS.get(response.status, BrokerUnavailable)(cause)
+    otherwise = Unsettled if response.getheader("Retry-After") else BrokerUnavailable
+    return ERRORS.get(response.status, otherwise)(cause)

@@ -191,13 +191,13 @@ async def _serve(
             background = list(map(tasks.create_task, upkeep))
             try:
                 listener = stack.enter_context(local.listen(node.feed_socket))
-                background.append(tasks.create_task(local.serve_local(node, listener)))
+                background.append(tasks.create_task(local.serve_local(feed, listener)))
             except OSError as error:
                 log.warning(
                     "trainers will be served by HTTP alone: %s: %s", node.feed_socket, error
                 )
             gc.freeze()  # What exists now lasts, so the collector need never walk it again.
-            door.feed = feed
+            door.open(feed)
             post.announce(ready_line(settings))
             kafka = tasks.create_task(
                 serve_kafka(node, ports.kafka, tls, closed := asyncio.Event())

@@ -10,6 +10,7 @@ state/facts/KIND/KEY             users and ACLs, as a single broker keeps them
 state/notes/TOPIC/KIND/KEY       snapshots and deleted records, likewise
 state/clock                      put by every commit, so that a mirror can tell it is current
 unwatched/TOPIC/...              what goes with a topic and is read on demand
+link-pages/...                   when each page of the links there was last added to
 producer-ids                     the next that is free
 """
 

@@ -18,7 +18,7 @@ from headrace_broker.node import Node
 
 _LINK = "link"
 _POLL_S = 0.05
-_MAX_WAIT_MS = 10_000
+MAX_WAIT_MS = 10_000
 
 
 class Chains:
@@ -31,7 +31,7 @@ class Chains:
 
     async def link(self, topic: Topic, wanted: Follow) -> Link | None:
         """Return the link, or None if nothing arrived within the wait. Raises `Refused`."""
-        deadline_ms = now_ms() + min(wanted.wait_ms, _MAX_WAIT_MS)
+        deadline_ms = now_ms() + min(wanted.wait_ms, MAX_WAIT_MS)
         # Where it starts is part of its key, in case a name is dropped and made again.
         key = f"{wanted.number}:{sum(wanted.after.ends)}:{wanted.chain}"
         links_seen = -1

@@ -21,6 +21,7 @@ from headrace_broker.access.acls import Op
 from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Gone, Refused
+from headrace_broker.feed.spans import Spans, check_shape
 from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.segment import Batches
 from headrace_broker.node import Node
@@ -43,6 +44,11 @@ _STATUS = {
     Code.KAFKA_STORAGE_ERROR: 503,
     Code.LEADER_NOT_AVAILABLE: 503,
     Code.REQUEST_TIMED_OUT: 503,
+    Code.NOT_LEADER_OR_FOLLOWER: 503,
+    Code.NOT_COORDINATOR: 503,
+    Code.COORDINATOR_LOAD_IN_PROGRESS: 503,
+    Code.NOT_ENOUGH_REPLICAS: 503,
+    Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND: 503,
 }
 
 
@@ -53,7 +59,8 @@ def http_status(refusal: Refused) -> int:
 class Delivery:
     """An answer in the making. Its descriptors are open until `close`."""
 
-    def __init__(self) -> None:
+    def __init__(self, spans: Spans) -> None:
+        self._spans = spans
         self.files: list[int] = []
         self._file_numbers: dict[tuple[object, int], int] = {}
         self._blocks: list[Place | memoryview] = []
@@ -82,6 +89,12 @@ class Delivery:
     async def _fill(self, node: Node, caller: Caller, read: Read, lease: bool) -> None:
         topic = node.topics.with_id(read.topic_id)
         caller.require_by_id(Op.READ, topic.name)
+        if read.snapshot:
+            check_shape(topic, read.snapshot)
+            for index in {each.partition for each in read.ranges[: feed.MAX_RANGES]}:
+                self._spans.check_mark(topic, index, read.snapshot)
+                if read.query.decode:  # A table is named by its offset, and so cannot be another.
+                    await self._spans.check_seal(topic, index, read.snapshot)
         max_bytes = node.gate.answer_bytes(MAX_ANSWER_BYTES)
         copied = await self._gather(topic, caller, read, lease and not read.query.decode, max_bytes)
         if copied and not read.query.decode:
@@ -104,6 +117,8 @@ class Delivery:
             try:
                 batches = await read_block(topic, block, promote=lease)
                 caller.require_by_id(Op.READ, topic.name)  # It may have lost the right meanwhile.
+                if read.snapshot:
+                    self._spans.check_mark(topic, block.partition, read.snapshot)
             except Refused:
                 if not number:
                     raise

@@ -22,6 +22,7 @@ from headrace.units import KIB
 from headrace_broker.access.callers import Caller
 from headrace_broker.errors import SyncFailed
 from headrace_broker.feed.delivery import Delivery
+from headrace_broker.feed.service import Feed
 from headrace_broker.net.gate import Held, Visit
 from headrace_broker.node import Node
 
@@ -55,22 +56,31 @@ def _is_abandoned(address: str) -> bool:
         return probe.connect_ex(address) == errno.ECONNREFUSED
 
 
-async def serve_local(node: Node, listener: socket.socket) -> None:
+async def serve_local(service: Feed, listener: socket.socket) -> None:
     """Serve until cancelled."""
-    await node.gate.accept(listener, partial(_serve, node))
+    await service.node.gate.accept(listener, partial(_serve, service))
 
 
-async def _serve(node: Node, connection: socket.socket, visit: Visit) -> None:
+def _is_meant(node: Node, door: feed.LocalDoor) -> bool:
+    """Brokers on different hosts may have their sockets at the same path."""
+    own = node.cluster.view.live.get(node.id) if node.cluster else None
+    return door.run_id in (None, own and own.run_id)
+
+
+async def _serve(service: Feed, connection: socket.socket, visit: Visit) -> None:
+    node = service.node
     try:
         with connection, suppress(OSError, EOFError, *_MALFORMED):
             door = await _next(connection, visit, feed.LocalDoor, _MAX_GREETING_BYTES)
             # Hanging up sends the trainer to HTTP, for a new ticket or for the reason.
-            if caller := node.access.holder_of(door.ticket):
+            if _is_meant(node, door) and (caller := node.access.holder_of(door.ticket)):
                 visit.welcome()
                 visit.is_busy = True  # The kernel tells of a peer that has gone, so none is idle.
+                if door.run_id:
+                    connection.send(b"\0")
                 while caller.is_current:
                     read = await _next(connection, visit, feed.Read, feed.MAX_REQUEST_BYTES)
-                    await _answer(node, caller, read, connection, visit)
+                    await _answer(service, caller, read, connection, visit)
     except (SyncFailed, AssertionError):
         raise
     except Exception:
@@ -80,10 +90,10 @@ async def _serve(node: Node, connection: socket.socket, visit: Visit) -> None:
 
 
 async def _answer(
-    node: Node, caller: Caller, read: feed.Read, connection: socket.socket, visit: Visit
+    service: Feed, caller: Caller, read: feed.Read, connection: socket.socket, visit: Visit
 ) -> None:
-    with closing(Delivery()) as delivery:
-        await delivery.gather(node, caller, read, lease=True)
+    with closing(Delivery(service.spans)) as delivery:
+        await delivery.gather(service.node, caller, read, lease=True)
         head, *inline = delivery.parts()
         # The trainer has read all that came before, so the socket has room.
         sent = socket.send_fds(connection, [head], delivery.files)

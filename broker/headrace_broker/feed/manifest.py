@@ -8,24 +8,25 @@ serves every rank and every snapshot that has the block.
 import asyncio
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from types import ModuleType
 from uuid import UUID
 
 import msgspec
 
-from headrace.formats.feed import Blocks, Manifest, Query, Range, Snapshot
+from headrace.formats.feed import Blocks, Manifest, Query, Range, Survey
 from headrace.formats.outline import read_outline
 from headrace.units import MIB, format_size
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Refused
+from headrace_broker.feed.committed import committed_tables, first_record
 from headrace_broker.feed.delivery import owned, read_block, value_at
-from headrace_broker.feed.runs import Cutter, first_record
-from headrace_broker.log.aborts import Aborts
+from headrace_broker.feed.leaders import READING_S, Leaders, Led, Question, parts_of
+from headrace_broker.feed.runs import Cutter
+from headrace_broker.feed.spans import Spans, check_shape
 from headrace_broker.log.index import Tables
-from headrace_broker.log.partition import Partition
 from headrace_broker.tiers.threads import Offload
 
 _REMEMBERED_QUERIES = 32
@@ -37,39 +38,72 @@ _Counts = dict[Range, tuple[int, int]]
 """By block, the rows that it has and those that a query keeps."""
 
 
+class _Listing(msgspec.Struct, array_like=True):
+    """One partition's share of a manifest."""
+
+    blocks: Blocks
+    schemas: list[bytes]
+    """Those that no earlier partition of the same leader has."""
+    bad_records: int
+
+
+_LIST = Question[Survey, _Listing]("list-blocks", Survey, _Listing, READING_S)
+_SCHEMAS = Question[None, list[bytes]]("list-schemas", None, list[bytes], READING_S)
+
+
 class Manifests:
-    def __init__(self, offload: Offload) -> None:
+    def __init__(self, offload: Offload, leaders: Leaders, spans: Spans) -> None:
         self._offload = offload
+        self._leaders = leaders
+        self._spans = spans
         self._cutter = Cutter(offload)
         self._counts: OrderedDict[tuple[UUID, int, Query], tuple[asyncio.Lock, _Counts]] = (
             OrderedDict()
         )
+        leaders.offer(_LIST, self._list)
+        leaders.offer(_SCHEMAS, self._list_schemas)
 
-    async def make(self, topic: Topic, snapshot: Snapshot, query: Query) -> Manifest:
-        """Raises `Refused`."""
-        manifest = Manifest([], [])
-        schemas: dict[int, bytes] = {}
-        for index, (start, end) in enumerate(zip(snapshot.starts, snapshot.ends, strict=True)):
-            whole = Range(index, start, end)
-            if start == end:
-                blocks = Blocks()
-            elif query.decode:
-                blocks, bad_records = await self._runs(topic, whole, query)
-                manifest.bad_records += bad_records
-            else:
-                blocks = await self._tables(topic, whole, query, schemas)
-            manifest.partitions.append(blocks)
-        manifest.schemas = list(schemas.values())
-        return manifest
+    async def make(self, topic: Topic, survey: Survey) -> Manifest:
+        """It is the same whichever replicas lead. Raises `Refused`."""
+        check_shape(topic, survey.snapshot)
+        parts = parts_of(topic)[: len(survey.snapshot.ends)]
+        listings = await self._leaders.ask(_LIST, parts, survey)
+        return Manifest(
+            _distinct(each.schemas for each in listings),
+            [each.blocks for each in listings],
+            sum(each.bad_records for each in listings),
+        )
 
     async def schemas(self, topic: Topic) -> list[bytes]:
+        return _distinct(await self._leaders.ask(_SCHEMAS, parts_of(topic), None))
+
+    async def _list(self, led: Led, survey: Survey) -> list[_Listing]:
+        snapshot, query, listings = survey.snapshot, survey.query, []
+        for topic, partition in led:
+            await self._spans.check(topic, partition, snapshot)
         schemas: dict[int, bytes] = {}
-        for partition in topic.partitions:
-            tables = await _committed_tables(
-                partition, partition.start_offset, partition.stable_offset
-            )
-            await self._read_schemas(topic, partition.index, tables, schemas)
-        return list(schemas.values())
+        for topic, partition in led:
+            index, known = partition.index, len(schemas)
+            whole = Range(index, snapshot.starts[index], snapshot.ends[index])
+            blocks, bad_records = Blocks(), 0
+            if whole.start_offset < whole.end_offset and query.decode:
+                blocks, bad_records = await self._runs(topic, whole, query)
+            elif whole.start_offset < whole.end_offset:
+                blocks = await self._tables(topic, whole, query, schemas)
+            self._spans.check_mark(topic, index, snapshot)
+            listings.append(_Listing(blocks, list(schemas.values())[known:], bad_records))
+        return listings
+
+    async def _list_schemas(self, led: Led, _: None) -> list[list[bytes]]:
+        schemas: dict[int, bytes] = {}
+        found = []
+        for topic, each in led:
+            each.require_caught_up()
+            known = len(schemas)
+            tables = await committed_tables(each, each.start_offset, each.stable_offset)
+            await self._read_schemas(topic, each.index, tables, schemas)
+            found.append(list(schemas.values())[known:])
+        return found
 
     async def _read_schemas(
         self, topic: Topic, index: int, tables: Tables, schemas: dict[int, bytes]
@@ -95,7 +129,7 @@ class Manifests:
     ) -> Blocks:
         index, start, end = whole.partition, whole.start_offset, whole.end_offset
         partition = topic.partitions[index]
-        tables = await _committed_tables(partition, start, end)
+        tables = await committed_tables(partition, start, end)
         if any(summary.plain_records for summary in partition.summaries(start, end)):
             await self._require_only_tables(topic, whole, tables.offsets)
         await self._read_schemas(topic, index, tables, schemas)
@@ -162,6 +196,10 @@ class Manifests:
             return [counts[block] for block in blocks]
 
 
+def _distinct(schemas: Iterable[list[bytes]]) -> list[bytes]:
+    return list(dict.fromkeys(chain.from_iterable(schemas)))
+
+
 def _cutting() -> ModuleType:
     from headrace_broker.feed import cutting  # In a thread, since pyarrow is slow to import.
 
@@ -173,13 +211,3 @@ def _count(job: list[tuple[Range, memoryview]], query: Query) -> list[tuple[int,
     tables = ((block, value_at(data, block.start_offset)) for block, data in job)
     counted: list[tuple[int, int]] = _cutting().count(job if query.decode else tables, query)
     return counted
-
-
-async def _committed_tables(partition: Partition, start_offset: int, end_offset: int) -> Tables:
-    # Before the await: compaction forgets an abort once it has dropped that transaction's tables.
-    aborted = partition.aborted(start_offset, end_offset)
-    tables = await partition.tables(start_offset, end_offset)
-    if not aborted:
-        return tables
-    covered = map(Aborts(aborted).cover, tables.producer_ids, tables.offsets)
-    return tables.where([not each for each in covered])

@@ -6,8 +6,13 @@ from functools import partial
 from typing import Self
 
 from headrace_broker.feed.chains import Chains
+from headrace_broker.feed.leaders import Leaders
 from headrace_broker.feed.manifest import Manifests
+from headrace_broker.feed.own_snapshots import OwnSnapshots
+from headrace_broker.feed.shared_chains import SharedChains
+from headrace_broker.feed.shared_snapshots import SharedSnapshots
 from headrace_broker.feed.snapshots import Snapshots
+from headrace_broker.feed.spans import Spans
 from headrace_broker.log.partition import now_ms
 from headrace_broker.node import Node
 
@@ -15,20 +20,26 @@ from headrace_broker.node import Node
 @dataclass(frozen=True)
 class Feed:
     node: Node
-    snapshots: Snapshots
-    chains: Chains
+    leaders: Leaders
+    spans: Spans
     manifests: Manifests
+    snapshots: Snapshots
+    chains: Chains | SharedChains
 
     @classmethod
     async def open(cls, node: Node) -> Self:
         """This must finish before retention first runs, since it puts the holds in place."""
-        work = node.storage.threads.work
-        snapshots = await work(partial(Snapshots, node))
-        return cls(node, snapshots, Chains(node), Manifests(work))
+        work, leaders = node.storage.threads.work, Leaders(node)
+        spans = Spans(node, leaders)
+        common = (node, leaders, spans, Manifests(work, leaders, spans))
+        if cluster := node.cluster:
+            return cls(*common, SharedSnapshots(node, cluster, spans), SharedChains(cluster, spans))
+        return cls(*common, await work(partial(OwnSnapshots, node)), Chains(node))
 
     async def run(self, *, interval_s: float) -> None:
-        while True:
-            await asyncio.sleep(interval_s)
-            self.snapshots.expire(now_ms())
-            await self.snapshots.save()
-            await self.chains.expire(before_ms=now_ms() - self.node.settings.snapshot_expiry)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.snapshots.run())
+            while True:
+                await asyncio.sleep(interval_s)
+                await self.snapshots.tidy()
+                await self.chains.expire(before_ms=now_ms() - self.node.settings.snapshot_expiry)

@@ -28,6 +28,7 @@ from headrace_broker.feed.delivery import http_status
 from headrace_broker.feed.service import Feed
 from headrace_broker.net.gate import Held
 from headrace_broker.settings import Settings
+from headrace_broker.web import group_desk, reports
 from headrace_broker.web.calls import Call
 from headrace_broker.web.line import Line
 from headrace_broker.web.routes import ROUTES, Route
@@ -40,6 +41,7 @@ class Door:
 
     def __init__(self, settings: Settings) -> None:
         self.feed: Feed | None = None
+        self._is_clustered = bool(settings.etcd)
         advertised = (
             settings.advertised_address,
             settings.second_advertised_address,
@@ -54,6 +56,11 @@ class Door:
             for (method, path), route in ROUTES.items()
         )
 
+    def open(self, feed: Feed) -> None:
+        reports.offer(feed.leaders)
+        group_desk.offer(feed.node, feed.leaders)
+        self.feed, self._is_clustered = feed, feed.node.cluster is not None
+
     @property
     def _feed(self) -> Feed:
         if self.feed is None:
@@ -67,7 +74,10 @@ class Door:
             self._check_source(request)
             return await handler(request)
         except Refused as refusal:
-            return _failure(http_status(refusal), str(refusal))
+            response = _failure(http_status(refusal), str(refusal))
+            if response.status == 503 and self._is_clustered:
+                response.headers["Retry-After"] = "1"  # A failover passes by itself.
+            return response
         except (msgspec.DecodeError, UnicodeError, RecursionError, InvalidArgument) as error:
             return _failure(400, f"the request is malformed: {error}")
         except web.HTTPRequestEntityTooLarge:

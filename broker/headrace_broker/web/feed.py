@@ -5,6 +5,7 @@ from contextlib import closing
 from aiohttp import web
 
 from headrace.formats import feed as messages
+from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.feed.delivery import Delivery
 from headrace_broker.log.partition import now_ms
@@ -23,16 +24,24 @@ async def schemas(call: Call) -> web.StreamResponse:
 async def open_snapshot(call: Call) -> web.StreamResponse:
     wanted, node = call.unpacked(messages.Open), call.node
     topic = call.topic(Op.READ, wanted.topic)
+    if wanted.name is not None:
+        check_snapshot_name(wanted.name)
     snapshot = await call.feed.snapshots.open(topic, wanted.token.hex, wanted.name, wanted.snapshot)
     local = messages.LocalDoor(str(node.feed_socket), node.access.ticket(call.caller))
+    routes = call.feed.leaders.routes(node.topics.with_id(topic.id), call.caller)
     return await call.packed(
-        messages.Opened(snapshot, node.settings.stream_hold_time, now_ms(), local)
+        messages.Opened(snapshot, node.settings.stream_hold_time, now_ms(), local, routes)
     )
+
+
+async def routes(call: Call) -> web.StreamResponse:
+    topic = call.topic(Op.READ, call.path["name"])
+    return await call.packed(call.feed.leaders.routes(topic, call.caller))
 
 
 async def close_snapshot(call: Call) -> web.StreamResponse:
     wanted = call.unpacked(messages.Open)
-    call.feed.snapshots.release(call.topic(Op.READ, wanted.topic).id, wanted.token.hex)
+    await call.feed.snapshots.release(call.topic(Op.READ, wanted.topic).id, wanted.token.hex)
     return await call.packed(None)
 
 
@@ -45,11 +54,10 @@ async def follow(call: Call) -> web.StreamResponse:
 async def manifest(call: Call) -> web.StreamResponse:
     wanted = call.unpacked(messages.Survey)
     topic = call.topic(Op.READ, wanted.snapshot.topic_id)
-    call.feed.snapshots.check(topic, wanted.snapshot)
-    return await call.packed(await call.feed.manifests.make(topic, wanted.snapshot, wanted.query))
+    return await call.packed(await call.feed.manifests.make(topic, wanted))
 
 
 async def read(call: Call) -> web.StreamResponse:
-    with closing(Delivery()) as delivery:
+    with closing(Delivery(call.feed.spans)) as delivery:
         await delivery.gather(call.node, call.caller, call.unpacked(messages.Read), lease=False)
     return await call.send(delivery.parts(), "application/octet-stream")

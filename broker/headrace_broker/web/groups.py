@@ -1,21 +1,20 @@
 """The routes that report, reset and delete consumer groups."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 from aiohttp import web
 
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.cluster.placement import Part
 from headrace_broker.errors import Code, Refused
-from headrace_broker.groups.classic import ClassicGroup
-from headrace_broker.groups.coordinator import Committer, Group
-from headrace_broker.groups.offsets import Committed, Key
-from headrace_broker.log.partition import Partition, now_ms
-from headrace_broker.node import Node
+from headrace_broker.web import group_desk
 from headrace_broker.web.calls import Call
+from headrace_broker.web.group_desk import Facts, Place
+from headrace_broker.web.reports import Extent, extents
 
-_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class Reset(msgspec.Struct, forbid_unknown_fields=True):
@@ -27,17 +26,21 @@ class Reset(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def list_groups(call: Call) -> web.StreamResponse:
-    names = sorted(call.node.groups.coordinator.groups)
-    shown = [name for name in names if call.caller.may(Op.DESCRIBE, Resource.GROUP, name)]
-    return await call.json([_report(call, name) for name in shown])
+    groups = await group_desk.all_groups(call.feed)
+    shown = [each for each in groups if call.caller.may(Op.DESCRIBE, Resource.GROUP, each.name)]
+    return await call.json(await _reports(call, shown))
 
 
 async def describe(call: Call) -> web.StreamResponse:
-    return await call.json(_report(call, _named(call, Op.DESCRIBE)))
+    name = _named(call, Op.DESCRIBE)
+    if (group := await group_desk.find(call.feed, name)) is None:
+        raise group_desk.no_group(name)
+    [report] = await _reports(call, [group])
+    return await call.json(report)
 
 
 async def delete(call: Call) -> web.StreamResponse:
-    await call.node.groups.delete(_named(call, Op.DELETE))
+    await group_desk.delete(call.feed, _named(call, Op.DELETE))
     return await call.json({})
 
 
@@ -46,78 +49,45 @@ def _named(call: Call, operation: Op) -> str:
     return name
 
 
-def _report(call: Call, name: str) -> dict[str, Any]:
-    node = call.node
-    group = node.groups.coordinator.named(name)
-    offsets, catalog = node.groups.offsets(name), node.topics.catalog
-    owners = {
-        (topic, index): member_id
-        for member_id, (topic, index) in _assigned(group)
-        if topic in catalog and 0 <= index < catalog[topic][1]
-    }
-    facts = ("id", "instance_id", "client_id", "client_host")
-    return {
-        "name": name,
-        "protocol": group.kind,
-        "state": group.state,
-        "members": [{fact: getattr(m, fact) for fact in facts} for m in group.members.values()],
-        "offsets": [
-            _offset_report(
-                node, key, offsets[key].offset if key in offsets else None, owners.get(key)
-            )
-            for key in sorted({*offsets, *owners})
-            if call.caller.sees(key[0])
-        ],
-    }
+async def _reports(call: Call, groups: list[Facts]) -> list[dict[str, Any]]:
+    for group in groups:
+        group.offsets = [each for each in group.offsets if call.caller.sees(each.topic)]
+    found = await extents(call.feed, (each.part for group in groups for each in group.offsets))
+    return [
+        msgspec.structs.asdict(group) | {"offsets": _offset_reports(group.offsets, found)}
+        for group in groups
+    ]
 
 
-def _assigned(group: Group) -> Iterator[tuple[str, Key]]:
-    if isinstance(group, ClassicGroup):
-        yield from group.assigned_partitions()
-        return
-    names = {id: name for name, (id, _) in group.facts.topics.items()}
-    for member in group.members.values():
-        yield from ((member.id, (names.get(id, ""), index)) for id, index in member.assigned)
-
-
-def _offset_report(node: Node, key: Key, offset: int | None, owner: str | None) -> dict[str, Any]:
-    partition = node.topics.named(key[0]).partition(key[1])
-    end_offset = partition.high_watermark
-    lag = max(end_offset - max(offset or 0, partition.start_offset), 0)
-    place = {"topic": key[0], "partition": key[1], "offset": offset}
-    return place | {"end_offset": end_offset, "lag": lag, "member_id": owner}
+def _offset_reports(places: Iterable[Place], found: Mapping[Part, Extent]) -> list[dict[str, Any]]:
+    reports = []
+    for place in places:
+        end_offset = lag = None
+        if extent := found.get(place.part):
+            end_offset = extent.end_offset
+            lag = max(end_offset - max(place.offset or 0, extent.start_offset), 0)
+        where = {"topic": place.topic, "partition": place.part[1], "offset": place.offset}
+        reports.append(where | {"end_offset": end_offset, "lag": lag, "member_id": place.member_id})
+    return reports
 
 
 async def reset(call: Call) -> web.StreamResponse:
-    node, name = call.node, _named(call, Op.READ)
-    wanted, coordinator = msgspec.json.decode(call.body, type=Reset), node.groups.coordinator
+    feed, name = call.feed, _named(call, Op.READ)
+    wanted = msgspec.json.decode(call.body, type=Reset)
     if (wanted.to is None) == (wanted.time_ms is None):
         raise Refused(Code.INVALID_REQUEST, 'give either "to" or "time_ms"')
-    if name in coordinator.groups or wanted.topic is None:
-        coordinator.require_empty(name)
-    keys = sorted(key for key in node.groups.offsets(name) if call.caller.sees(key[0]))
+    group = await group_desk.find(feed, name, must_be_empty=True)
     if wanted.topic is not None:
         keys = [(wanted.topic, each.index) for each in call.topic(Op.READ, wanted.topic).partitions]
+    elif group:
+        keys = [(p.topic, p.part[1]) for p in group.offsets if call.caller.sees(p.topic)]
+    else:
+        raise group_desk.no_group(name)
     if not (keys := [key for key in keys if wanted.partition in (None, key[1])]):
         raise Refused(Code.INVALID_REQUEST, "that leaves no partition to reset; name its topic")
-    offsets = {}
-    for key in keys:
-        partition = call.topic(Op.READ, key[0]).partition(key[1])
-        offsets[key] = Committed(
-            await _find(partition, wanted), -1, "", now_ms(), partition.topic_id
-        )
+    places = [Place(topic, call.topic(Op.READ, topic).part(index)) for topic, index in keys]
+    await group_desk.aim(feed, places, wanted.to, wanted.time_ms)
+    found = await extents(feed, (each.part for each in places))
     if not wanted.dry_run:
-        await node.groups.commit(name, Committer(), offsets)
-    return await call.json(
-        [_offset_report(node, key, to.offset, None) for key, to in offsets.items()]
-    )
-
-
-async def _find(partition: Partition, wanted: Reset) -> int:
-    start, end = partition.start_offset, partition.high_watermark
-    if wanted.time_ms is not None:
-        found = await partition.find_time(wanted.time_ms)
-        return found[0] if found else end
-    if isinstance(wanted.to, int):
-        return min(max(wanted.to, start), end)
-    return start if wanted.to == "earliest" else end
+        await group_desk.commit(feed, name, places)
+    return await call.json(_offset_reports(places, found))

@@ -31,6 +31,7 @@ ROUTES: dict[tuple[str, str], Route] = {
     ("DELETE", _GROUP): groups.delete,
     ("PUT", f"{_GROUP}/offsets"): groups.reset,
     ("GET", "feed/schemas/{name}"): feed.schemas,
+    ("GET", "feed/routes/{name}"): feed.routes,
     ("POST", "feed/open"): feed.open_snapshot,
     ("POST", "feed/close"): feed.close_snapshot,
     ("POST", "feed/follow"): feed.follow,

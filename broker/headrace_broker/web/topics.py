@@ -7,11 +7,10 @@ from aiohttp import web
 
 from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.topics import INTERNAL, Topic
 from headrace_broker.errors import Code, Refused
 from headrace_broker.web.calls import Call
-from headrace_broker.web.reports import broker_report, snapshot_report, topic_report
+from headrace_broker.web.reports import broker_report, snapshot_report, topic_reports
 
 
 class _Pinning(msgspec.Struct):
@@ -26,20 +25,24 @@ async def broker(call: Call) -> web.StreamResponse:
 async def list_topics(call: Call) -> web.StreamResponse:
     topics, caller = call.node.topics.by_name, call.caller
     names = filter(caller.sees, sorted(topics.keys() - INTERNAL))
-    return await call.json([_report(topics[name], caller) for name in names])
+    return await call.json(await _reports(call, [topics[name] for name in names]))
 
 
 async def describe(call: Call) -> web.StreamResponse:
-    return await call.json(_report(call.topic(Op.DESCRIBE, call.path["name"]), call.caller))
+    [report] = await _reports(call, [call.topic(Op.DESCRIBE, call.path["name"])])
+    return await call.json(report)
 
 
-def _report(topic: Topic, caller: Caller) -> dict[str, Any]:
-    shows_config = caller.may(Op.DESCRIBE_CONFIGS, Resource.TOPIC, topic.name)
-    return topic_report(topic) | ({} if shows_config else {"config": {}})
+async def _reports(call: Call, topics: list[Topic]) -> list[dict[str, Any]]:
+    reports = await topic_reports(call.feed, topics)
+    for report in reports:
+        if not call.caller.may(Op.DESCRIBE_CONFIGS, Resource.TOPIC, report["name"]):
+            report["config"] = {}
+    return reports
 
 
 async def list_snapshots(call: Call) -> web.StreamResponse:
-    names = call.feed.snapshots.names(call.topic(Op.DESCRIBE, call.path["name"]))
+    names = await call.feed.snapshots.names(call.topic(Op.DESCRIBE, call.path["name"]))
     return await call.json([snapshot_report(*pair) for pair in names.items()])
 
 

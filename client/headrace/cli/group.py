@@ -9,7 +9,7 @@ import typer
 from headrace.address import DEFAULT_ADDRESS
 from headrace.admin import Admin
 from headrace.cli.options import Broker, Json
-from headrace.cli.output import print_json, print_table, printable
+from headrace.cli.output import note_leaderless, print_json, print_table, printable
 from headrace.errors import InvalidArgument
 from headrace.reports import GroupInfo, OffsetInfo
 
@@ -26,6 +26,7 @@ Name = Annotated[str, typer.Argument(metavar="GROUP", show_default=False)]
 def list_groups(broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None:
     """List the groups."""
     groups = Admin(broker).list_groups()
+    _note_unknown_lag(groups)
     if as_json:
         print_json(list(map(_document, groups)))
         return
@@ -38,6 +39,7 @@ def list_groups(broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None
 def describe(name: Name, broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None:
     """Show how far a group is behind in each partition, and who reads it."""
     group = Admin(broker).describe_group(name)
+    _note_unknown_lag([group])
     if as_json:
         print_json(_document(group))
         return
@@ -90,6 +92,10 @@ def _place(text: str) -> str | int | datetime:
         ) from None
 
 
+def _note_unknown_lag(groups: list[GroupInfo]) -> None:
+    note_leaderless((o.topic, o.partition) for g in groups for o in g.offsets if o.lag is None)
+
+
 def _document(group: GroupInfo) -> dict[str, Any]:
     return asdict(group) | {"lag": group.lag}
 
@@ -100,7 +106,7 @@ def _print_offsets(offsets: list[OffsetInfo]) -> None:
             each.topic,
             printable(each.member_id or "-"),
             each.partition,
-            "-" if each.offset is None else each.offset,
+            each.offset,
             each.end_offset,
             each.lag,
         )

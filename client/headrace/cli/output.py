@@ -4,6 +4,7 @@ Markup is off throughout, so that users' names for things stay text.
 """
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,6 +12,8 @@ from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
+
+from headrace.errors import no_leader
 
 _UNWRAPPED_WIDTH = 1000
 
@@ -33,11 +36,21 @@ def print_table(
         justify = "left" if number < text_columns else "right"
         table.add_column(heading, justify=justify, overflow="fold")  # type: ignore[arg-type]
     for row in rows:
-        table.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
+        table.add_row(*map(_cell, row))
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _UNWRAPPED_WIDTH
     console.print(table)
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def note_leaderless(partitions: Iterable[tuple[str, int]]) -> None:
+    if found := sorted(set(partitions)):
+        others = f" (and {len(found) - 1:,} more)" * (len(found) > 1)
+        print(f"note: the figures are incomplete: {no_leader(*found[0])}{others}", file=sys.stderr)
 
 
 @contextmanager

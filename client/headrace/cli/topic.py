@@ -8,7 +8,7 @@ import typer
 from headrace.address import DEFAULT_ADDRESS
 from headrace.admin import Admin
 from headrace.cli.options import Broker, Json, Topic, parse_pairs
-from headrace.cli.output import print_json, print_table
+from headrace.cli.output import note_leaderless, print_json, print_table
 from headrace.errors import InvalidArgument
 from headrace.reports import PartitionInfo, TopicInfo
 from headrace.units import format_size, parse_duration_ms, parse_size
@@ -31,12 +31,17 @@ Config = Annotated[
 def create(
     name: Topic,
     partitions: Annotated[int | None, typer.Option(metavar="N", show_default="1")] = None,
+    replication_factor: Annotated[
+        int | None, typer.Option(metavar="N", help="How many brokers hold each partition.")
+    ] = None,
     config: Config = None,
     broker: Broker = DEFAULT_ADDRESS,
     as_json: Json = False,
 ) -> None:
     """Create a topic."""
-    topic = Admin(broker).create_topic(name, partitions=partitions, config=_settings(config))
+    topic = Admin(broker).create_topic(
+        name, partitions=partitions, replication_factor=replication_factor, config=_settings(config)
+    )
     if as_json:
         print_json(asdict(topic))
     else:
@@ -78,6 +83,7 @@ def _without_unit(key: str, value: str) -> str | int:
 def list_topics(broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None:
     """List the topics, with their bytes in each tier."""
     topics = Admin(broker).list_topics()
+    _note_leaderless(topics)
     if as_json:
         print_json([asdict(topic) for topic in topics])
         return
@@ -91,12 +97,16 @@ def list_topics(broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None
 def describe(name: Topic, broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None:
     """Show a topic's partitions and settings."""
     topic = Admin(broker).describe_topic(name)
+    _note_leaderless([topic])
     if as_json:
         print_json(asdict(topic))
         return
     print_table(
-        ["partition", "start offset", "end offset", *_SIZES],
-        [(p.index, p.start_offset, p.end_offset, *_sizes(p)) for p in topic.partitions],
+        ["partition", "leader", "replicas", "in sync", "start offset", "end offset", *_SIZES],
+        [
+            (p.index, *_brokers(p), p.start_offset, p.end_offset, *_sizes(p))
+            for p in topic.partitions
+        ],
     )
     print()
     print_table(["setting", "value"], topic.config.items())
@@ -107,6 +117,15 @@ def delete(name: Topic, broker: Broker = DEFAULT_ADDRESS) -> None:
     """Delete a topic and all of its records."""
     Admin(broker).delete_topic(name)
     print(f"Deleted {name}.")
+
+
+def _note_leaderless(topics: list[TopicInfo]) -> None:
+    note_leaderless((t.name, p.index) for t in topics for p in t.partitions if p.leader is None)
+
+
+def _brokers(of: PartitionInfo) -> list[str]:
+    lists = ([] if of.leader is None else [of.leader], of.replicas, of.in_sync)
+    return [",".join(map(str, each)) or "none" for each in lists]
 
 
 def _sizes(of: TopicInfo | PartitionInfo) -> list[str]:

@@ -1,7 +1,8 @@
 """What a `Stream` and the broker's feed say to each other, as msgpack.
 
 A stream opens a *snapshot*, asks for its *manifest*, and then reads *blocks*. A block is one table
-record or, in a topic with one row per record, a run of records.
+record or, in a topic with one row per record, a run of records. In a cluster, reads go to each
+partition's leader, and any broker answers the rest.
 
 The answer to a read has the same shape on both transports: an 8-byte length, an
 `Answer`, and then the blocks that travel inline, all padded to multiples of 8 bytes. Over the Unix
@@ -29,12 +30,30 @@ _MAX_SOCKET_PATH_BYTES = 100
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Snapshot(msgspec.Struct, frozen=True):
+class Mark(msgspec.Struct, frozen=True, array_like=True):
+    """The leader epoch of the record before an offset, by which a later leader knows the log."""
+
+    end_offset: _Count
+    leader_epoch: int
+
+
+class Seal(msgspec.Struct, frozen=True, array_like=True):
+    """Which records compaction had left, from a snapshot's start to an offset."""
+
+    partition: _Count
+    end_offset: _Count
+    checksum: int
+
+
+class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
     """A range of offsets in each of a topic's partitions. It covers only durable data."""
 
     topic_id: UUID
     starts: tuple[_Count, ...]
     ends: tuple[_Count, ...]
+    marks: tuple[Mark, ...] = ()
+    seals: tuple[Seal, ...] = ()
+    """Only a cluster's snapshots have these two."""
 
 
 class Open(msgspec.Struct):
@@ -53,6 +72,25 @@ class LocalDoor(msgspec.Struct):
     socket: str
     ticket: bytes
     """It stands for the user until the broker stops."""
+    run_id: UUID | None = None
+    """In a cluster, the broker that is meant, which answers with a byte. Any other hangs up."""
+
+
+class Broker(msgspec.Struct, frozen=True):
+    run_id: UUID
+    listeners: tuple[tuple[str | None, int], ...]
+    """Kafka's. A host of None is the one by which the client reached any other shard."""
+    http_port: int
+    socket: str
+
+
+class Routes(msgspec.Struct):
+    """Where a topic's partitions are read, in a cluster."""
+
+    brokers: dict[int, Broker]
+    """Those that are running."""
+    leaders: list[int]
+    ticket: bytes
 
 
 class Opened(msgspec.Struct):
@@ -60,6 +98,7 @@ class Opened(msgspec.Struct):
     hold_ms: int
     now_ms: int
     local: LocalDoor
+    routes: Routes | None = None
 
 
 class Follow(msgspec.Struct):
@@ -73,9 +112,10 @@ class Follow(msgspec.Struct):
     """If nothing has arrived after the wait, record an empty link, so that every rank stops."""
 
 
-class Link(msgspec.Struct):
+class Link(msgspec.Struct, omit_defaults=True):
     ends: tuple[int, ...]
     made_ms: int
+    marks: tuple[Mark, ...] = ()
 
 
 class Condition(msgspec.Struct, frozen=True, array_like=True):
@@ -135,6 +175,8 @@ class Read(msgspec.Struct):
     topic_id: UUID
     ranges: list[Range]
     query: Query
+    snapshot: Snapshot | None = None
+    """In a cluster, so that the leader can tell whether it still has those very records."""
 
 
 class Place(msgspec.Struct, array_like=True):

@@ -63,7 +63,7 @@ def _chunks(
     )
     fetched = (
         (window, [_pick(source, piece, blocks[source.range(piece.block)]) for piece in pieces])
-        for (window, pieces), blocks in reader.read(source.snapshot.topic_id, groups, crew)
+        for (window, pieces), blocks in reader.read(source.snapshot, groups, crew)
     )
     if share.shuffled:
         return crew.ahead(_mixed(fetched, form), depth=1)

@@ -95,20 +95,22 @@ class Cursor:
             if not self.follow:
                 return
             with probes.span(records.Stage.PRODUCER):
-                number, ends = self._next_link(position, crew)
-            if ends == position.snapshot.ends:
+                number, link = self._next_link(position, crew)
+            if link.ends == position.snapshot.ends:
                 yield IDLE, replace(position, idle_link=number)
                 return
             last = position.snapshot
-            starts = last.starts if grow and stage.line.rows else last.ends
-            added = (0,) * (len(ends) - len(starts))  # The topic may have gained partitions.
-            snapshot = feed.Snapshot(last.topic_id, starts + added, ends)
+            starts, seals = (
+                (last.starts, last.seals) if grow and stage.line.rows else (last.ends, ())
+            )
+            added = (0,) * (len(link.ends) - len(starts))  # The topic may have gained partitions.
+            snapshot = feed.Snapshot(last.topic_id, starts + added, link.ends, link.marks, seals)
             position = replace(position, snapshot=snapshot, link=number, stages=())
             with probes.span(records.Stage.PRODUCER):  # Only who has caught up does this often.
                 hold.take(snapshot)
                 self.source(snapshot)
 
-    def _next_link(self, position: Position, crew: Crew) -> tuple[int, tuple[int, ...]]:
+    def _next_link(self, position: Position, crew: Crew) -> tuple[int, feed.Link]:
         """Return the next link that has records, or an empty one that ends the loop."""
         number, timeout_s = position.link + 1, self.idle_timeout_s
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
@@ -124,5 +126,5 @@ class Cursor:
             # An empty link is some rank's timeout. An old one has had its effect already.
             fresh = link.made_ms >= self.opened_ms and number > position.idle_link
             if link.ends != position.snapshot.ends or (fresh and timeout_s is not None):
-                return number, link.ends
+                return number, link
             number += 1

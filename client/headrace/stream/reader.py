@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from typing import TypeVar
-from uuid import UUID
 
 import pyarrow as pa
 
+from headrace.address import Endpoint
 from headrace.errors import BrokerUnavailable, InvalidArgument
 from headrace.formats import feed
 from headrace.formats.schemas import conform
@@ -17,6 +17,7 @@ from headrace.formats.selection import Selection
 from headrace.formats.tables import decode_block
 from headrace.profiling import probes
 from headrace.profiling.records import Stage
+from headrace.stream.doors import Door
 from headrace.stream.prefetch import Crew
 from headrace.stream.remote import Remote
 from headrace.stream.transports import Block, Local, Network, Received, Transport
@@ -39,7 +40,7 @@ class Reader:
     def __init__(self, remote: Remote, transport: str) -> None:
         if transport not in _TRANSPORTS:
             raise InvalidArgument(f"{transport!r} is not a transport; use {', '.join(_TRANSPORTS)}")
-        self.transport = transport
+        self.transport = self._wanted = transport
         self.schema = pa.schema([])
         self._remote = remote
         self._query = feed.Query()
@@ -54,15 +55,31 @@ class Reader:
         return self.__dict__ | {"_kept": {}, "_kept_bytes": 0}
 
     def choose_transport(self) -> None:
-        if self.transport == "network":
+        """In a cluster it is `local` only if every leader is, and each line still chooses anew."""
+        if self._wanted == "network":
             return
-        try:
-            Local(self._remote.local).close()
-            self.transport = "local"
-        except BrokerUnavailable:
-            if self.transport == "local":
-                raise
+        if failure := self._remote.patiently(self._try_sockets):
+            if self._wanted == "local":
+                raise failure
             self.transport = "network"
+        else:
+            self.transport = "local"
+
+    def _try_sockets(self) -> BrokerUnavailable | None:
+        remote = self._remote
+        for door in remote.doors.of_leaders() if remote.doors else [remote.door(0)]:
+            try:
+                Local(door.local, remote.watch(door.http)).close()
+            except BrokerUnavailable as failure:
+                if remote.doors:  # It is on another host only if it is running.
+                    remote.locate(door.http)
+                    if door not in remote.doors.by_id.values():
+                        raise
+                return failure
+        return None
+
+    def _line(self, stopped: threading.Event) -> "_Line":
+        return _Line(self._remote, self._wanted if self._remote.doors else self.transport, stopped)
 
     def select(self, query: feed.Query) -> None:
         self._query, self._selection = query, Selection(query)
@@ -76,19 +93,16 @@ class Reader:
             self._kept, self._kept_bytes = {}, 0
 
     def read(
-        self, topic_id: UUID, groups: Iterator[tuple[T, Group]], crew: Crew
+        self, snapshot: feed.Snapshot, groups: Iterator[tuple[T, Group]], crew: Crew
     ) -> Iterator[tuple[T, dict[feed.Range, pa.RecordBatch]]]:
         """Yield each group's blocks in order, with the tag that it came with."""
         local = self.transport == "local"
-        lines = [
-            _Line(self._remote, self.transport, crew.stopped)
-            for _ in range(1 if local else _CONNECTIONS)
-        ]
+        lines = [self._line(crew.stopped) for _ in range(1 if local else _CONNECTIONS)]
 
         def fetch(tagged: tuple[T, Group]) -> tuple[T, dict[feed.Range, pa.RecordBatch]]:
             line = lines.pop()
             try:
-                return tagged[0], self._read_group(topic_id, tagged[1], line)
+                return tagged[0], self._read_group(snapshot, tagged[1], line)
             finally:
                 lines.append(line)
 
@@ -100,17 +114,19 @@ class Reader:
             for line in list(lines):
                 line.close()
 
-    def read_raw(self, read: feed.Read) -> list[pa.Buffer]:
-        with closing(_Line(self._remote, self.transport, threading.Event())) as line:
-            return [block.data for block in line.read(read)]
+    def read_raw(
+        self, snapshot: feed.Snapshot, ranges: list[feed.Range], query: feed.Query
+    ) -> list[pa.Buffer]:
+        with closing(self._line(threading.Event())) as line:
+            return [block.data for block in line.read(snapshot, ranges, query)]
 
     def _read_group(
-        self, topic_id: UUID, group: Group, line: "_Line"
+        self, snapshot: feed.Snapshot, group: Group, line: "_Line"
     ) -> dict[feed.Range, pa.RecordBatch]:
         self._used_at = time.monotonic()
         kept = {block: self._kept.get(block) for block in group}
         missing = [block for block, rows in kept.items() if rows is None]
-        found = zip(missing, line.read(feed.Read(topic_id, missing, self._query)), strict=True)
+        found = zip(missing, line.read(snapshot, missing, self._query), strict=True)
         selection = self._selection
         assert selection is not None
         with probes.span(Stage.DECODE):
@@ -135,40 +151,52 @@ class Reader:
 
 
 class _Line:
-    """One connection, made when it is needed and again after the broker restarts."""
+    """A connection to each broker, made when it is needed and again after a failure."""
 
     def __init__(self, remote: Remote, kind: str, stopped: threading.Event) -> None:
         self._remote = remote
         self._kind = kind
         self._stopped = stopped
-        self._transport: Transport | None = None
+        self._transports: dict[Endpoint, Transport] = {}
 
     def close(self) -> None:
-        if self._transport:
-            self._transport.close()
-        self._transport = None
+        while self._transports:
+            self._transports.popitem()[1].close()
 
-    def read(self, read: feed.Read) -> list[Block]:
-        blocks: list[Block] = []
-        while len(blocks) < len(read.ranges):
-            rest = feed.Read(read.topic_id, read.ranges[len(blocks) :], read.query)
+    def read(
+        self, snapshot: feed.Snapshot, ranges: list[feed.Range], query: feed.Query
+    ) -> list[Block]:
+        found: dict[feed.Range, Block] = {}
+        while rest := [each for each in ranges if each not in found]:
             with probes.span(Stage.READ) as span:
-                more, disk_s = self._remote.patiently(partial(self._read_once, rest), self._stopped)
+                attempt = partial(self._read_once, snapshot, rest, query)
+                asked, (blocks, disk_s) = self._remote.patiently(attempt, self._stopped)
                 span.disk_ns = round(disk_s * 1e9)
-            blocks += more
-        return blocks
+            found.update(zip(asked, blocks, strict=False))
+        return [found[each] for each in ranges]
 
-    def _read_once(self, read: feed.Read) -> Received:
-        remote = self._remote
+    def _read_once(
+        self, snapshot: feed.Snapshot, ranges: list[feed.Range], query: feed.Query
+    ) -> tuple[list[feed.Range], Received]:
+        """Ask the leader of the first block for all that it leads."""
+        door = self._remote.door(ranges[0].partition)
+        if doors := self._remote.doors:
+            ranges = [ranges[0], *(r for r in ranges[1:] if doors.leads(door, r.partition))]
+        read = feed.Read(snapshot.topic_id, ranges, query, snapshot if doors else None)
         try:
-            if self._transport is None:
-                local = self._kind == "local"
-                self._transport = (
-                    Local(remote.local)
-                    if local
-                    else Network(remote.http, remote.target.credentials)
-                )
-            return self._transport.read(read)
+            if door.http not in self._transports:
+                self._transports[door.http] = self._connect(door)
+            return ranges, self._transports[door.http].read(read)
         except BrokerUnavailable:
             self.close()
             raise
+
+    def _connect(self, door: Door) -> Transport:
+        watch = self._remote.watch(door.http)
+        if self._kind != "network":
+            try:
+                return Local(door.local, watch)
+            except BrokerUnavailable as error:
+                if self._kind == "local" or isinstance(error.__cause__, BrokerUnavailable):
+                    raise  # The latter is a broker that is here, and frozen.
+        return Network(door.http, self._remote.target.credentials, watch)

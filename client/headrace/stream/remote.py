@@ -1,4 +1,4 @@
-"""A stream's dealings with its broker, other than reading blocks. They outlast a restart."""
+"""A stream's dealings with its brokers, other than reading blocks. They outlast a failover."""
 
 import os
 import threading
@@ -6,22 +6,27 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, TypeVar
 from uuid import uuid4
 
 import msgspec
 
+from headrace.address import Endpoint
 from headrace.errors import BrokerUnavailable, Error
 from headrace.formats import feed
+from headrace.stream.doors import Door, Doors
 from headrace.target import Target
+from headrace.waiting import Watch
 from headrace.web_client import TIMEOUT_S, WebClient
 
 T = TypeVar("T")
 
 _RETRY_S = 0.1
+_RETRY_IN_CLUSTER_S = 0.25
 _COUNT_TIMEOUT_S = 6 * 3600.0
 """Counting a filter's rows can mean reading the whole topic."""
-_CLOSE_TIMEOUT_S = 2.0
+_BRIEF_S = 2.0
 _RENEWALS_PER_HOLD = 10
 
 
@@ -32,42 +37,95 @@ class Remote:
         self.topic = topic
         self.target = target
         self._reconnect_s = reconnect_s
-        self.http = self.target.find_http()
-        self.local = feed.LocalDoor("", b"")
+        self._reached, self._http = target.find()
+        self._local = feed.LocalDoor("", b"")
+        self.doors: Doors | None = None
+        """None for a single broker."""
+        self._silent: Endpoint | None = None
         self._last_open: feed.Open | None = None
 
+    def door(self, partition: int) -> Door:
+        """Raises `BrokerUnavailable` if the partition has no leader."""
+        return self.doors.of_partition(partition) if self.doors else Door(self._http, self._local)
+
+    def watch(self, http: Endpoint) -> Watch | None:
+        """Return what tells a broker that is at work from a frozen one, if there are others."""
+        is_alone = self._last_open is not None and self.doors is None
+        return None if is_alone else partial(self.locate, http)
+
+    def locate(self, http: Endpoint) -> None:
+        """Take one broker's word for who leads what. Raises `BrokerUnavailable`."""
+        try:
+            with closing(WebClient(http, self.target.credentials, timeout_s=_BRIEF_S)) as web:
+                data = web.call("GET", "feed", "routes", self.topic)
+        except BrokerUnavailable:
+            self._silent = http
+            raise
+        self._adopt(msgspec.msgpack.decode(data, type=feed.Routes | None))
+
+    def _adopt(self, routes: feed.Routes | None) -> None:
+        self.doors = Doors(self.topic, routes, self._reached) if routes else None
+
     def patiently(self, work: Callable[[], T], stopped: threading.Event | None = None) -> T:
-        """Repeat `work` while the broker is away, for as long as a restart may take."""
+        """Repeat `work` while a broker is away, for as long as a restart may take."""
         deadline = None
         while True:
+            began = time.monotonic()
             try:
-                if deadline is not None:  # Its ports and its socket may have changed.
-                    self.http = self.target.find_http()
-                    if self._last_open:
-                        self.local = self._call("open", self._last_open, feed.Opened).local
+                if deadline is not None:
+                    self._find_again()
                 return work()
             except BrokerUnavailable:
-                deadline = deadline or time.monotonic() + self._reconnect_s
-                if time.monotonic() >= deadline or (stopped or threading.Event()).wait(_RETRY_S):
+                if deadline is None or time.monotonic() - began > 2 * TIMEOUT_S:  # A long count.
+                    deadline = time.monotonic() + self._reconnect_s
+                pause_s = _RETRY_IN_CLUSTER_S if self.doors else _RETRY_S
+                if time.monotonic() >= deadline or (stopped or threading.Event()).wait(pause_s):
                     raise
 
+    def _find_again(self) -> None:
+        """Ports, sockets and leaders may all have changed."""
+        known = [door.http for door in self.doors.by_id.values()] if self.doors else []
+        # Not always the same one, since it may itself be behind.
+        for http in sorted(known, key=lambda each: (each == self._silent, each == self._http)):
+            with suppress(BrokerUnavailable):
+                self.locate(http)
+                self._http = http
+                return
+        self.target.pass_over()
+        self._reached, self._http = self.target.find()
+        if wanted := self._last_open:
+            self._open(wanted)
+
     def open(self, wanted: feed.Open) -> feed.Opened:
-        opened: feed.Opened = self.patiently(lambda: self._call("open", wanted, feed.Opened))
-        self.local = opened.local
+        opened = self.patiently(partial(self._open, wanted))
         self._last_open = msgspec.structs.replace(wanted, snapshot=opened.snapshot)
+        return opened
+
+    def _open(self, wanted: feed.Open) -> feed.Opened:
+        # In a cluster, taking a snapshot of a compacted topic can mean reading it.
+        timeout_s = TIMEOUT_S if wanted.snapshot else _COUNT_TIMEOUT_S
+        opened: feed.Opened = self._call("open", wanted, feed.Opened, timeout_s)
+        self._local = opened.local
+        self._adopt(opened.routes)
         return opened
 
     def renew(self) -> None:
         with suppress(Error):  # Whatever is wrong, a read will meet it and say so.
-            try:
-                self._call("open", self._last_open, feed.Opened)
-            except BrokerUnavailable:
-                self.http = self.target.find_http()
+            if wanted := self._last_open:
+                try:
+                    self._open(wanted)
+                except BrokerUnavailable:
+                    self._find_again()
 
     def release(self) -> None:
         wanted, self._last_open = self._last_open, None
         with suppress(Error):  # The hold will run out by itself.
-            self._call("close", wanted, None, timeout_s=_CLOSE_TIMEOUT_S)
+            try:
+                self._call("close", wanted, None, _BRIEF_S)
+            except BrokerUnavailable:
+                if self.doors:
+                    self._find_again()
+                    self._call("close", wanted, None, _BRIEF_S)
 
     def manifest(self, snapshot: feed.Snapshot, query: feed.Query) -> feed.Manifest:
         survey = feed.Survey(snapshot, query)
@@ -83,7 +141,9 @@ class Remote:
         return link
 
     def _call(self, route: str, message: object, answer: Any, timeout_s: float = TIMEOUT_S) -> Any:
-        with closing(WebClient(self.http, self.target.credentials, timeout_s=timeout_s)) as web:
+        http, credentials = self._http, self.target.credentials
+        watch = self.watch(http)
+        with closing(WebClient(http, credentials, timeout_s=timeout_s, watch=watch)) as web:
             data = web.call("POST", "feed", route, body=msgspec.msgpack.encode(message))
         return msgspec.msgpack.decode(data, type=answer)
 

@@ -48,7 +48,7 @@ def scan(
             (at, source.group(numbers[at : at + _BLOCKS_PER_READ]))
             for at in numbers[::_BLOCKS_PER_READ]
         )
-        fetched = crew.ahead(reader.read(opened.topic_id, groups, crew), depth=1)
+        fetched = crew.ahead(reader.read(opened, groups, crew), depth=1)
         blocks = (block for _, group in fetched for block in group.values())
         yield Scan(reader.schema, int(source.rows.sum()), blocks)
     finally:

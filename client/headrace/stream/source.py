@@ -117,8 +117,7 @@ class Surveyor:
             for block in np.flatnonzero(partitions == partition)[[0, -1]]
         }
         ranges = [source.range(block) for block in sorted(blocks)]
-        read = feed.Read(source.snapshot.topic_id, ranges, self.asked)
-        found = zip(ranges, reader.read_raw(read), strict=True)
+        found = zip(ranges, reader.read_raw(source.snapshot, ranges, self.asked), strict=True)
         records = [
             r for block, data in found for r in records_in(memoryview(data).cast("B"), block)
         ]

@@ -138,7 +138,7 @@ class Stream:
 
     @property
     def transport(self) -> str:
-        """The transport in use: `local` or `network`."""
+        """The transport in use: `local`, or `network` if any partition's leader was not local."""
         return self._cursor.reader.transport
 
     @property
@@ -195,14 +195,17 @@ class Stream:
                 "to change them, checkpoint a stream that has no workers"
             )
         hold.take(position.snapshot)
-        if position.snapshot != ours.snapshot or schema:
-            cursor.start_over(position.snapshot, schema)
-        if cursor.digest(position.snapshot) != digest:
+        try:
+            if position.snapshot != ours.snapshot or schema:
+                cursor.start_over(position.snapshot, schema)
+            if cursor.digest(position.snapshot) != digest:
+                raise SnapshotUnavailable(
+                    "compaction has changed this state's rows; to hold it off, use a named snapshot"
+                )
+        except SnapshotUnavailable:
             hold.take(ours.snapshot)
             cursor.start_over(ours.snapshot, b"")
-            raise SnapshotUnavailable(
-                "compaction has changed this state's rows; to hold it off, use a named snapshot"
-            )
+            raise
         self._position, self._resuming, self._inherited = position.reshaped(ours.shape), True, False
         if worker is None:
             self._workers.announce(self.epoch, loaded=True)

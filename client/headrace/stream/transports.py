@@ -3,8 +3,9 @@
 import os
 import socket
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -15,7 +16,10 @@ from headrace.credentials import Credentials
 from headrace.errors import BrokerUnavailable, Error
 from headrace.formats import feed
 from headrace.mapping import map_file
+from headrace.waiting import Watch, watched
 from headrace.web_client import ERRORS, TIMEOUT_S, WebClient
+
+T = TypeVar("T")
 
 _mappings: "WeakValueDictionary[tuple[int, int], memoryview]" = WeakValueDictionary()
 """By device and inode. A mapping, and so its lease, lasts as long as some batch uses it."""
@@ -42,8 +46,10 @@ class Transport(Protocol):
 
 
 class Network:
-    def __init__(self, endpoint: Endpoint, credentials: Credentials) -> None:
-        self._web = WebClient(endpoint, credentials)
+    def __init__(
+        self, endpoint: Endpoint, credentials: Credentials, watch: Watch | None = None
+    ) -> None:
+        self._web = WebClient(endpoint, credentials, watch=watch)
 
     def close(self) -> None:
         self._web.close()
@@ -55,36 +61,44 @@ class Network:
 
 
 class Local:
-    def __init__(self, door: feed.LocalDoor) -> None:
+    def __init__(self, door: feed.LocalDoor, watch: Watch | None = None) -> None:
         """Raises `BrokerUnavailable` if the socket is on another host, or out of reach."""
         path = Path(door.socket)
+        self._watch = watch
         self._socket = socket.socket(socket.AF_UNIX)
         try:
             self._socket.settimeout(TIMEOUT_S)
             with feed.socket_address(path) as address:
                 self._socket.connect(address)
             self._socket.sendall(feed.framed(door))
+            if door.run_id and not self._wait(self._socket.recv, 1):
+                raise OSError(0, "another broker has that path on this host")
         except OSError as error:
             self.close()
             raise BrokerUnavailable(
-                f"cannot open the broker's socket, {path} ({error.strerror}); the local transport "
-                "needs a running broker on the same host, and either its user or its local_socket; "
-                'try transport="auto"'
+                f"cannot open the broker's socket, {path} ({error.strerror or error}); the local "
+                "transport needs a running broker on the same host, and either its user or its "
+                'local_socket; try transport="auto"'
             ) from error
 
     def close(self) -> None:
         self._socket.close()
 
+    def _wait(self, receive: Callable[..., T], *arguments: object) -> T:
+        return watched(self._socket, self._watch, partial(receive, *arguments))
+
     def read(self, read: feed.Read) -> Received:
         files: list[int] = []
         try:
             self._socket.sendall(feed.framed(read))
-            length, files, flags, _ = socket.recv_fds(
-                self._socket, feed.LENGTH_BYTES, feed.MAX_FILES
+            length, files, flags, _ = self._wait(
+                socket.recv_fds, self._socket, feed.LENGTH_BYTES, feed.MAX_FILES
             )
             if flags & socket.MSG_CTRUNC:
                 raise OSError("this process has too many open files")
-            return _receive(length, self._socket.recv_into, list(map(_map, files)))
+            return _receive(
+                length, partial(self._wait, self._socket.recv_into), list(map(_map, files))
+            )
         except Error:
             raise
         except OSError as error:

@@ -1,0 +1,81 @@
+"""Finding the committed records in a range, past markers, aborts and what was compacted."""
+
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from headrace.formats.batch import Header, records_of, split_batches
+from headrace.formats.feed import Range
+from headrace.formats.kernel import list_records
+from headrace.units import KIB, MIB
+from headrace_broker.cluster.topics import Topic
+from headrace_broker.log.aborts import Aborts
+from headrace_broker.log.index import Tables
+from headrace_broker.log.partition import Partition
+from headrace_broker.tiers.threads import Offload
+
+
+class First(NamedTuple):
+    offset: int
+    record_bytes: int
+
+
+async def committed_tables(partition: Partition, start_offset: int, end_offset: int) -> Tables:
+    # Before the await: compaction forgets an abort once it has dropped that transaction's tables.
+    aborted = partition.aborted(start_offset, end_offset)
+    tables = await partition.tables(start_offset, end_offset)
+    if not aborted:
+        return tables
+    covered = map(Aborts(aborted).cover, tables.producer_ids, tables.offsets)
+    return tables.where([not each for each in covered])
+
+
+async def committed_offsets(
+    topic: Topic, within: Range, offload: Offload
+) -> AsyncIterator[Sequence[int]]:
+    async for batches in _committed(topic, within, MIB):
+        for offsets in await offload(partial(_offsets_of, batches, within)):
+            yield offsets
+
+
+async def first_record(topic: Topic, within: Range, offload: Offload) -> First | None:
+    async for batches in _committed(topic, within, 32 * KIB):
+        if found := await offload(partial(_first_of, batches, within)):
+            return found
+    return None
+
+
+async def _committed(
+    topic: Topic, within: Range, max_bytes: int
+) -> AsyncIterator[list[tuple[Header, memoryview]]]:
+    partition, offset, end = (
+        topic.partition(within.partition),
+        within.start_offset,
+        within.end_offset,
+    )
+    aborts = Aborts(partition.aborted(offset, end))
+    while offset < end:
+        batches = await partition.read(offset, max_bytes=max_bytes, end_offset=end)
+        offset, copy = batches.end_offset, memoryview(bytes(batches.data))
+        yield [(header, batch) for header, batch in split_batches(copy) if aborts.shows(header)]
+
+
+def _first_of(batches: list[tuple[Header, memoryview]], within: Range) -> First | None:
+    for header, batch in batches:
+        if offsets := _offsets(header, batch, within):
+            return First(offsets[0], len(records_of(header, batch)) // header.record_count)
+    return None
+
+
+def _offsets_of(batches: list[tuple[Header, memoryview]], within: Range) -> list[Sequence[int]]:
+    return [_offsets(header, batch, within) for header, batch in batches]
+
+
+def _offsets(header: Header, batch: memoryview, within: Range) -> Sequence[int]:
+    span = range(
+        max(header.base_offset, within.start_offset), min(header.end_offset, within.end_offset)
+    )
+    if header.record_count == header.last_offset_delta + 1:
+        return span
+    offsets = (header.base_offset + record[0] for record in list_records(records_of(header, batch)))
+    return [offset for offset in offsets if offset in span]

@@ -1,0 +1,190 @@
+"""A snapshot's span of each partition: taking it at the leader, and checking it at a later one.
+
+In a cluster offsets alone do not name records, so a snapshot has two more things:
+
+- A *mark* for each partition. Logs that have the same leader epoch at an offset agree on all before
+  it, so a mark outlasts any failover, and no loss of the records that it covers.
+- A *seal* for each partition that is compacted. Replicas compact at their own times, so the next
+  leader may have more records in the span, or fewer.
+"""
+
+import asyncio
+import zlib
+from array import array
+from collections import OrderedDict
+from uuid import UUID
+
+import msgspec
+
+from headrace.formats.feed import Mark, Range, Seal, Snapshot
+from headrace_broker.cluster.topics import Topic
+from headrace_broker.errors import Code, Gone, Refused
+from headrace_broker.feed.committed import committed_offsets, committed_tables
+from headrace_broker.feed.leaders import READING_S, Leaders, Led, Question, parts_of
+from headrace_broker.log.partition import Partition
+from headrace_broker.node import Node
+from headrace_broker.peers.service import all_of
+
+_REMEMBERED_CHECKSUMS = 4096
+
+
+class _Span(msgspec.Struct, array_like=True):
+    start_offset: int
+    end_offset: int
+    mark: Mark
+    seal: Seal | None = None
+
+
+_TAKE = Question[int, _Span]("take-spans", int, _Span, READING_S)
+_EXTEND = Question[Snapshot, _Span]("extend-spans", Snapshot, _Span)
+
+
+def check_shape(topic: Topic, snapshot: Snapshot) -> None:
+    """Raise unless a snapshot could be this topic's."""
+    if snapshot.topic_id != topic.id:
+        raise Gone(f"the snapshot is of another topic, or of an earlier {topic.name!r}")
+    count = len(snapshot.ends)
+    if len(snapshot.starts) != count or count > len(topic.partitions):
+        raise Refused(Code.INVALID_REQUEST, "a snapshot needs two offsets for each partition")
+    if len(snapshot.marks) not in (0, count):
+        raise Refused(Code.INVALID_REQUEST, "a snapshot needs a mark for each partition, or none")
+
+
+def check_bounds(topic: Topic, each: Partition, snapshot: Snapshot) -> None:
+    start, end = snapshot.starts[each.index], snapshot.ends[each.index]
+    if start > end or end > each.stable_offset or start < min(end, each.start_offset):
+        raise Gone(
+            f"the snapshot has offsets {start} to {end} of partition {each.index}, but "
+            f"{topic.name!r} now has {each.start_offset} to {each.high_watermark}; "
+            "to keep data from retention, use a named snapshot"
+        )
+
+
+class Spans:
+    def __init__(self, node: Node, leaders: Leaders) -> None:
+        self._view = node.cluster.view if node.cluster else None
+        self._offload = node.storage.threads.work
+        self._leaders = leaders
+        self._scanning = asyncio.Lock()
+        self._checksums: OrderedDict[tuple[UUID, Range, int], int] = OrderedDict()
+        leaders.offer(_TAKE, self._take)
+        leaders.offer(_EXTEND, self._extend)
+
+    async def take(self, topic: Topic, *, revision: int) -> Snapshot:
+        """Return a cluster's topic as it is, once its leaders have the store's `revision`."""
+        return _joined(topic, await self._leaders.ask(_TAKE, parts_of(topic), revision))
+
+    async def after(self, topic: Topic, last: Snapshot) -> Snapshot:
+        """Return what a cluster's topic has gained since a snapshot."""
+        check_shape(topic, last)
+        return _joined(topic, await self._leaders.ask(_EXTEND, parts_of(topic), last))
+
+    async def _take(self, led: Led, revision: int) -> list[_Span]:
+        assert self._view
+        await self._view.reach(revision)
+        spans = [_span_of(topic, each.index, each.start_offset) for topic, each in led]
+        await all_of(each.make_safe() for _, each in led)
+        for (topic, each), span in zip(led, spans, strict=True):
+            whole = Range(each.index, span.start_offset, span.end_offset)
+            if each.config.compact or each.clean_offset > span.start_offset:
+                span.seal = Seal(each.index, span.end_offset, await self._checksum(topic, whole))
+        return spans
+
+    async def _extend(self, led: Led, last: Snapshot) -> list[_Span]:
+        spans, grown = [], []
+        for topic, each in led:
+            start_offset = 0
+            if is_known := each.index < len(last.ends):
+                self.check_mark(topic, each.index, last)
+                start_offset = last.ends[each.index]
+            spans.append(span := _span_of(topic, each.index, start_offset))
+            if span.start_offset < span.end_offset:
+                grown.append(each)
+            elif is_known and last.marks:
+                span.mark = last.marks[each.index]
+        await all_of(each.make_safe() for each in grown)
+        return spans
+
+    async def check(self, topic: Topic, partition: Partition, snapshot: Snapshot) -> None:
+        """Raise `Gone` unless all of a span can be read here, or `Refused` if it may be later."""
+        self.check_mark(topic, partition.index, snapshot)
+        check_bounds(topic, partition, snapshot)
+        await self.check_seal(topic, partition.index, snapshot)
+
+    def check_mark(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
+        if self._view is None:
+            return
+        partition = topic.partition(index)
+        if index >= len(snapshot.ends):
+            raise Refused(Code.INVALID_REQUEST, f"the snapshot has no partition {index}")
+        if snapshot.marks:
+            mark = snapshot.marks[index]
+            found = partition.epoch_at(mark.end_offset - 1)
+            is_same = found == mark.leader_epoch or -1 in (found, mark.leader_epoch)
+        else:  # A single broker took it, and then joined this cluster.
+            spec = self._view.topics.get(topic.name)
+            mark = Mark(snapshot.ends[index], spec.first_epoch if spec else -1)
+            is_same = partition.epoch_at(mark.end_offset - 1) <= mark.leader_epoch
+        if not is_same or mark.end_offset > partition.end_offset:
+            if partition.loss_epoch <= mark.leader_epoch:
+                raise partition.not_led()  # Nothing was lost, so there must be a later leader.
+            raise Gone(
+                f"partition {index} of {topic.name!r} has lost records of this snapshot; see "
+                "`headrace cluster status`, and take a new snapshot"
+            )
+        if snapshot.ends[index] > partition.stable_offset:
+            cause = f"partition {index} of {topic.name!r} has a new leader, which awaits a replica"
+            raise Refused(Code.LEADER_NOT_AVAILABLE, cause)
+
+    async def check_seal(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
+        if self._view is None or not snapshot.marks:
+            return
+        start, end = snapshot.starts[index], snapshot.ends[index]
+        is_same = True
+        if seal := next((each for each in snapshot.seals if each.partition == index), None):
+            sealed = Range(index, start, min(seal.end_offset, end))
+            is_same, start = await self._checksum(topic, sealed) == seal.checksum, sealed.end_offset
+        if not is_same or start < min(end, topic.partition(index).clean_offset):
+            raise Gone(
+                f"compaction has left the leader of partition {index} of {topic.name!r} with other "
+                "records than this snapshot has; take a new snapshot"
+            )
+
+    async def _checksum(self, topic: Topic, within: Range) -> int:
+        """Of the offsets of the committed records."""
+        partition = topic.partition(within.partition)
+        start, end = within.start_offset, within.end_offset
+        key = (topic.id, within, partition.rewrites)
+        if key in self._checksums:
+            return self._checksums[key]
+        async with self._scanning:  # Every rank asks at once.
+            if key not in self._checksums:
+                checksum = 0
+                if any(summary.plain_records for summary in partition.summaries(start, end)):
+                    async for offsets in committed_offsets(topic, within, self._offload):
+                        checksum = zlib.crc32(array("q", offsets), checksum)
+                else:
+                    checksum = zlib.crc32((await committed_tables(partition, start, end)).offsets)
+                self._checksums[key] = checksum
+                if len(self._checksums) > _REMEMBERED_CHECKSUMS:
+                    self._checksums.popitem(last=False)
+            return self._checksums[key]
+
+
+def _span_of(topic: Topic, index: int, start_offset: int) -> _Span:
+    partition = topic.partition(index)
+    partition.require_caught_up()
+    end_offset = marked = partition.stable_offset
+    if any(summary.irregular for summary in partition.summaries(start_offset, end_offset)):
+        marked = partition.end_offset  # The markers that decided its transactions may lie beyond.
+    return _Span(start_offset, end_offset, Mark(marked, partition.epoch_at(marked - 1)))
+
+
+def _joined(topic: Topic, spans: list[_Span]) -> Snapshot:
+    return Snapshot(
+        topic.id,
+        tuple(each.start_offset for each in spans),
+        tuple(each.end_offset for each in spans),
+        tuple(each.mark for each in spans),
+        tuple(each.seal for each in spans if each.seal),
+    )

@@ -3,10 +3,20 @@
 #     -e HEADRACE_ALLOW_UNAUTHENTICATED=true headrace
 # The broker listens on all of the container's addresses, so it needs that setting or auth.
 
+# For deploy/compose.yaml.
+FROM debian:bookworm-slim AS etcd
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends etcd-server \
+ && rm -rf /var/lib/apt/lists/* \
+ && install -d -o etcd /data
+USER etcd
+VOLUME /data
+ENTRYPOINT ["etcd"]
+
 FROM python:3.11-bookworm AS build
 COPY . /src
 RUN python -m venv /opt/headrace \
- && /opt/headrace/bin/pip install --no-cache-dir -c /src/constraints.txt /src \
+ && /opt/headrace/bin/pip install --no-cache-dir -c /src/constraints.txt '/src[s3]' \
  && /opt/headrace/bin/python -c "import headrace.formats._kernel"
 
 FROM python:3.11-slim-bookworm
@@ -27,6 +37,7 @@ USER 10001
 VOLUME /data
 EXPOSE 9092 9480
 # With a tls_cert, give the container a check that speaks HTTPS instead.
-HEALTHCHECK CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:9480/ready')"]
+HEALTHCHECK --interval=10s --start-period=5m \
+    CMD ["python", "-c", "import os, urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:%s/ready' % os.getenv('HEADRACE_HTTP_PORT', 9480))"]
 ENTRYPOINT ["headrace"]
 CMD ["serve"]

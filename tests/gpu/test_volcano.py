@@ -1,18 +1,11 @@
-import json
 import os
-import shutil
-import ssl
-import subprocess
-import urllib.error
-import urllib.request
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 import yaml
 
-from headrace_bench.brokers.process import free_ports
-from tests.support.commands import eventually, fails, succeeds
+from tests.support.commands import fails, succeeds
+from tests.support.kubernetes import api_server
 
 JOBS = [
     {"name": "clicks", "command": "python train.py --lr 0.1", "gpu_memory": "4GiB"},
@@ -63,59 +56,21 @@ def test_a_name_that_kubernetes_would_refuse_is_refused(jobs_file):
 
 @pytest.fixture
 def kubernetes(tmp_path):
-    """Yield a function that posts to a real API server, on loopback, with Volcano's CRDs."""
+    """A real API server with Volcano's CRDs."""
     if not (crds := os.environ.get("VOLCANO_CRDS")):
         pytest.skip("VOLCANO_CRDS does not name a folder of Volcano's CRDs")
-    if missing := [n for n in ("etcd", "kube-apiserver", "openssl") if not shutil.which(n)]:
-        pytest.skip(f"{missing[0]} is not installed")
-    store, peer, port = (f"127.0.0.1:{port}" for port in free_ports(3))
-    subprocess.run(["openssl", "genrsa", "-out", "key.pem"], cwd=tmp_path, check=True)
-    (tmp_path / "tokens.csv").write_text("dummy,admin,1,system:masters\n")
-    commands = [
-        f"etcd --data-dir=etcd --listen-client-urls=http://{store} "
-        f"--listen-peer-urls=http://{peer} --advertise-client-urls=http://{store}",
-        f"kube-apiserver --etcd-servers=http://{store} --cert-dir=. --token-auth-file=tokens.csv "
-        f"--bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port[10:]} "
-        "--service-account-key-file=key.pem --service-account-signing-key-file=key.pem "
-        "--service-account-issuer=https://test.invalid --endpoint-reconciler-type=none "
-        "--service-cluster-ip-range=10.0.0.0/24 --disable-admission-plugins=ServiceAccount",
-    ]
-
-    def post(path, document):
-        headers = {"Authorization": "Bearer dummy", "Content-Type": "application/json"}
-        body = json.dumps(document).encode()
-        request = urllib.request.Request(f"https://{port}/{path}", body, headers)
-        trust = ssl.create_default_context(cafile=tmp_path / "apiserver.crt")
-        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
-        try:
-            with urllib.request.build_opener(*handlers).open(request, timeout=30) as response:
-                return response.status, ""
-        except urllib.error.HTTPError as error:
-            return error.code, error.read().decode()
-
-    def created(definition):
-        with suppress(OSError):
-            return (
-                post("apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)[0] == 201
-            )
-
-    with ExitStack() as stack:
-        for command in commands:
-            process = stack.enter_context(subprocess.Popen(command.split(), cwd=tmp_path))
-            stack.callback(process.kill)
+    with api_server(tmp_path) as server:
         for name in ("batch.volcano.sh_jobs.yaml", "scheduling.volcano.sh_queues.yaml"):
             definition = yaml.safe_load(Path(crds, name).read_text())
-            eventually(lambda definition=definition: created(definition), timeout_s=90)
-        yield post
+            path = "apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+            assert server.ask(path, definition) == (201, "")
+        yield server
 
 
 @pytest.mark.volcano
 def test_a_real_api_server_accepts_every_object_and_the_pods_they_make(objects, kubernetes):
     def check(each):
-        group = "api/v1" if each["kind"] == "Pod" else f"apis/{each['apiVersion']}"
-        scope = "" if each["kind"] == "Queue" else "namespaces/default/"
-        path = f"{group}/{scope}{each['kind'].lower()}s?dryRun=All&fieldValidation=Strict"
-        return eventually(lambda: (answer := kubernetes(path, each))[0] != 404 and answer)
+        return kubernetes.dry_run(each, None if each["kind"] == "Queue" else "default")
 
     for each in objects:
         assert check(each) == (201, "")

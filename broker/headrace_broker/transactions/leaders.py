@@ -4,6 +4,8 @@ Invariants:
 - Any state proves some outcomes for ever (`Transaction.outcome`). That a transaction is *not*
   ongoing is believed only from a broker that the store, asked afterwards, has as coordinator.
 - An answer that a close or a mark has overtaken admits nothing.
+- A close is answered only once the followers have a batch of the transaction, or a newer one than
+  the order. A leader that has been replaced unawares knows nothing of what its successor has.
 """
 
 import asyncio
@@ -66,11 +68,19 @@ class Leader:
         return partition.is_led and not is_loading
 
     async def _close_here(self, order: Order) -> dict[Part, Extent] | None:
-        partitions, epochs = self._led(order), order.state.loss_epochs
-        extents = close_here(partitions, order.state)
+        partitions, extents = await self._storage.with_room(partial(self._close, order))
+        epochs = order.state.loss_epochs
         is_torn = any(p.loss_epoch > epochs.get((p.topic_id, p.index), 0) for p in partitions)
         await self._secure(partitions, order)
         return None if is_torn else extents
+
+    def _close(self, order: Order) -> tuple[list[Partition], dict[Part, Extent]]:
+        partitions, state = self._led(order), order.state
+        producer = Producer(state.producer_id, state.epoch)
+        for partition in partitions:
+            if producer.id not in partition.producers.open:  # So this marker ends nothing.
+                write_marker(partition, self._groups, producer, False)
+        return partitions, close_here(partitions, state)
 
     async def _mark_here(self, order: Order) -> None:
         partitions, state = self._led(order), order.state
@@ -96,6 +106,7 @@ class Leader:
             own_epoch = partition.producers.epoch(id)
             epoch = max(own_epoch, state.epoch if id == state.producer_id else 0)
             write_marker(partition, self._groups, Producer(id, epoch), commit)
+            partition.producers.admitted.pop(id, None)  # Its close may have gone to another leader.
 
     async def vouch(self, partition: Partition, producer: Producer, id: str | None = None) -> None:
         """Admit a producer if its coordinator has it in a transaction here, or else refuse it."""

@@ -91,7 +91,7 @@ def open_in(partition: Partition, producer_id: int) -> Open:
     producers, part = partition.producers, (partition.topic_id, partition.index)
     offset, epoch = producers.open[producer_id], producers.epoch(producer_id)
     leader_epoch = partition.epoch_at(offset)
-    return Open(part, producer_id, epoch, offset, leader_epoch, partition.start_offset)
+    return Open(part, producer_id, epoch, offset, leader_epoch)
 
 
 def close_here(partitions: Iterable[Partition], state: Transaction) -> dict[Part, Extent]:

@@ -6,6 +6,9 @@ a commit goes: make the data safe, write the record, make that safe, write the m
 
 After a loss in its own partition, a coordinator fences every producer there, since any of them may
 have been told of writes that are gone.
+
+In a cluster, every success rests on a record that the followers took after the request came. To a
+coordinator that has been replaced unawares, a step of the next transaction looks like a retry.
 """
 
 import asyncio
@@ -177,13 +180,16 @@ class Transactions:
     async def add(self, id: str, producer: Producer, parts: Collection[Part]) -> None:
         async with self._turn(id) as slot:
             state, loss_epochs = self.verify(id, producer), self._participants.loss_epochs(parts)
-            if (wider := state.including(parts, loss_epochs, now_ms=now_ms())) != state:
+            wider = state.including(parts, loss_epochs, now_ms=now_ms())
+            if wider != state or self._leader:
                 await self._write(slot, wider)
             self._admit(id, wider)
 
     async def end(self, id: str, producer: Producer, *, commit: bool) -> None:
         async with self._turn(id) as slot:
             if (state := self.verify(id, producer)).is_ended(commit=commit):
+                if self._leader:
+                    await self._write(slot, state)
                 return
             try:
                 with self._ending(slot, state):

@@ -39,8 +39,6 @@ class Open(NamedTuple):
     epoch: int
     offset: int
     leader_epoch: int
-    start_offset: int
-    """The partition's."""
 
 
 class Commit(msgspec.Struct, frozen=True):
@@ -52,13 +50,12 @@ class Commit(msgspec.Struct, frozen=True):
     """Each partition's, when it was decided. No later transaction begins below it."""
     leader_epochs: dict[Part, int] = {}
 
-    def names(self, part: Part, *, open_offset: int, start_offset: int) -> bool:
-        """Say whether the transaction that a start finds open at an offset is this one."""
-        first_offset = self.first_offsets.get(part)
-        if first_offset is not None and first_offset < start_offset:
-            # Its first records are deleted, so it may seem to begin at any of the others.
-            return first_offset <= open_offset < self.end_offsets.get(part, first_offset + 1)
-        return open_offset == first_offset
+    def names(self, part: Part, open_offset: int) -> bool:
+        """Say whether the transaction that is found open at an offset is this one."""
+        if (first_offset := self.first_offsets.get(part)) is None:
+            return False
+        # With its first records deleted or compacted, it may seem to begin at any of the others.
+        return first_offset <= open_offset < self.end_offsets.get(part, first_offset + 1)
 
 
 class Transaction(msgspec.Struct, frozen=True):
@@ -99,7 +96,7 @@ class Transaction(msgspec.Struct, frozen=True):
         if (
             open.producer_id == commit.producer_id
             and open.leader_epoch <= commit.leader_epochs.get(open.part, open.leader_epoch)
-            and commit.names(open.part, open_offset=open.offset, start_offset=open.start_offset)
+            and commit.names(open.part, open.offset)
         ):
             return True
         is_aborted = open.epoch < self.epoch or (

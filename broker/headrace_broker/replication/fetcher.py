@@ -52,6 +52,8 @@ class Copy:
     leader: int
     leader_epoch: int
     rewrites: int = -1
+    began_empty: bool = False
+    """Whether all that it has came from this leader."""
     slot: int | None = None
     retry_at: float = 0
     pause_s: float = _FOLLOW_AGAIN_S
@@ -128,6 +130,7 @@ class Fetcher:
         del self._unnamed[copy]
         copy.slot, partition = next(self._slots), copy.partition
         self._named[copy.slot] = copy
+        copy.began_empty |= partition.segments[0].base_offset == partition.end_offset
         place = (partition.topic_id, partition.index, copy.leader_epoch)
         return Follow(copy.slot, *place, partition.end_offset, partition.last_epoch, copy.rewrites)
 
@@ -136,8 +139,8 @@ class Fetcher:
         partition = copy.partition
         if data:
             batches: deque[_Batch] = deque((h, batch, ()) for h, batch in split_batches(data))
-            if batches[0][0].base_offset != partition.end_offset:
-                self._cut(partition, 0, True)  # Its offsets fall within a batch of the leader's.
+            if not _go_on_from(batches, copy, run):
+                self._cut(partition, 0, True)
                 return False
             self._require_intact(copy, data)
             if run.may_have_tables:
@@ -181,6 +184,19 @@ class Fetcher:
         copy.retry_at = monotonic() + copy.pause_s
         copy.pause_s = min(2 * copy.pause_s, _MAX_FOLLOW_AGAIN_S)
         self.keep(copy)
+
+
+def _go_on_from(batches: deque[_Batch], copy: Copy, run: Run) -> bool:
+    """Say no if compaction has removed what may be a marker or a tombstone for what is here.
+
+    A leader knows only of its own passes, and may have copied the result of another's.
+    """
+    end_offset = copy.partition.end_offset
+    if batches[0][0].base_offset != end_offset:
+        return False
+    if copy.began_empty or end_offset >= run.high_watermark:
+        return True
+    return all(header.record_count > header.last_offset_delta for header, _, _ in batches)
 
 
 def _with_tables(batches: deque[_Batch]) -> deque[_Batch]:

@@ -79,10 +79,13 @@ class Logs:
             within = partition.segment_at(offset - 1)
             if not restart and within.channel.is_evicted and offset < within.summary.end_offset:
                 offset = min(offset, within.base_offset)
+            is_emptied = restart
             restart |= offset <= partition.segments[0].base_offset
             start_offset = 0 if restart else min(partition.start_offset, offset)
             found = await cut_files(self.storage, partition, offset, restart=restart)
             if not partition.deleted:
+                if not is_emptied:
+                    found.producers.expect_again(partition.producers)
                 partition.adopt(self._segments_of(found), found.producers)
                 self._attach_uploads(partition, found)
                 partition.start_offset = max(partition.start_offset, start_offset)

@@ -77,6 +77,12 @@ class Producers:
                 self._by_id.pop(next((id for id in self._by_id if id not in self.open), -1), None)
             self._by_id[header.producer_id] = _Producer(header.producer_epoch, header.base_sequence)
 
+    def expect_again(self, before: "Producers") -> None:
+        """After a cut, keep the place of each producer of which it has left nothing."""
+        for id, each in before._by_id.items():
+            first_sequence = each.batches[0][0] if each.batches else each.next_sequence
+            self._by_id.setdefault(id, _Producer(each.epoch, first_sequence))
+
     def _check_transaction(self, header: Header) -> None:
         if header.attributes & TRANSACTIONAL_BIT:
             self.require_admitted(header.producer_id, header.producer_epoch)

@@ -25,7 +25,8 @@ format: $(VENV)/.dev
 
 # The power-cut simulation with many more seeds than `test` gives it.
 faults: $(VENV)/.dev
-	$(BIN)/python -m pytest tests/faults/test_simulator.py --seeds 10000 -q -n auto
+	$(BIN)/python -m pytest tests/faults/test_simulator.py --seeds 10000 -q -n auto -k 'not object_storage'
+	$(BIN)/python -m pytest tests/faults/test_simulator.py tests/log --seeds 100 -q -n auto -k 'object_storage or a_cut_survives'
 
 # kill -9 under idempotent and transactional load, many more times than `test` does it.
 kill-rounds: $(VENV)/.dev

@@ -113,17 +113,27 @@ def loader(
         Path | None,
         typer.Option(metavar="DIR", exists=True, help="Also measure your own images, by class."),
     ] = None,
+    objects: Annotated[
+        bool,
+        typer.Option("--objects", help="Read from the object tier instead. Needs SeaweedFS."),
+    ] = False,
     plot: Plot = Path("headrace-loader.png"),
 ) -> None:
     """Feed the same data to a trainer through Stream and through other loaders."""
     _check_plot(plot)
+    if objects and images:
+        raise InvalidArgument("--objects has data of its own; leave out --images")
     os.environ.update(_OFFLINE)
     with _needing_extra():
-        from headrace_bench.loader.contest import FULL, QUICK, compare
+        from headrace_bench.loader.contest import FULL, QUICK, compare, compare_cold
         from headrace_bench.loader.report import plot_results, print_results
 
     with _scratch(folder) as scratch, redirect_stdout(sys.stderr):
-        results = compare(QUICK if quick else FULL, scratch, images, _say)
+        plan = QUICK if quick else FULL
+        if objects:
+            results = compare_cold(plan, scratch, _say)
+        else:
+            results = compare(plan, scratch, images, _say)
     _show(results, as_json, print_results)
     plot_results(results, plot)
     _say(f"The plot is in {plot}.")

@@ -30,6 +30,16 @@ def test_every_promise_survives_a_crash_at_any_step(fault_seed, monkeypatch, tal
     assert world.tally["power cuts"] + world.tally["kills"] >= 3
 
 
+def test_so_it_does_while_segments_move_to_object_storage_and_back(fault_seed, monkeypatch, tally):
+    world = World(fault_seed, monkeypatch, share=0.1, tiered=True)
+    for _ in range(20):
+        world.run(steps=300)
+        if world.tally["evicted segments read"]:
+            break
+    tally(seeds=1, **world.tally)
+    assert world.tally["evicted segments read"]
+
+
 def test_a_floor_that_was_never_synced_deletes_nothing_before_it_is(monkeypatch):
     World(1537, monkeypatch, share=0.05).run()
 

@@ -4,7 +4,6 @@ import random
 
 import numpy as np
 import pyarrow as pa
-import pytest
 
 import headrace
 from headrace_bench.wire import Connection
@@ -97,31 +96,34 @@ def test_streams_and_consumers_read_more_than_the_cache_holds(start, shelf):
     assert pa.concat_tables(tables).equals(table)
 
 
-@pytest.mark.parametrize("at", [5, 30, 700], ids=["offset", "header", "value"])
-def test_a_damaged_batch_is_refused_alone_until_its_object_is_put_right(start, shelf, at):
+def test_a_damaged_batch_is_refused_alone_until_its_object_is_put_right(start, shelf):
     evicted(start)
-    good = shelf.read(name := shelf.names()[1])
-    damaged = bytearray(good)
-    damaged[len(good) // 3 + at] ^= 4
-    shelf.store.put(name, bytes(damaged))
-    with Connection(start().address) as wire:
-        answers = [fetch(wire, "t", offset, wait_s=20, limit=1) for offset in (3, 4, 5)]
-        assert [each.error_code.name for each in answers] == ["none", "corrupt_message", "none"]
-        assert [values_in(each.records) for each in answers] == [VALUES[3:4], [], VALUES[5:6]]
-        assert fetch(wire, "t", 4, wait_s=20).error_code
-        shelf.store.put(name, good)
-        assert values_in(fetch(wire, "t", 4, wait_s=20).records) == VALUES[4:6]
+    good = {name: shelf.read(name) for name in shelf.names()}
+    # In each segment's second batch: its offset, its time, and its value.
+    for (name, data), at in zip(good.items(), (5, 30, 700), strict=True):
+        damaged = bytearray(data)
+        damaged[len(data) // 3 + at] ^= 4
+        shelf.store.put(name, bytes(damaged))
+    broker = start()
+    with Connection(broker.address) as wire:
+        for offset, value in enumerate(VALUES):
+            answer = fetch(wire, "t", offset, wait_s=20, limit=1)
+            expected = ("corrupt_message", []) if offset % 3 == 1 else ("none", [value])
+            assert (answer.error_code.name, values_in(answer.records)) == expected
+        for name, offset in zip(good, (1, 4, 7), strict=True):
+            assert fetch(wire, "t", offset, wait_s=20).error_code
+            shelf.store.put(name, good[name])
+    assert stored_values(broker, "t") == VALUES
 
 
-@pytest.mark.parametrize("cause", ["does not exist", "is cut short"])
-def test_a_lost_object_is_named_and_the_others_are_served(start, shelf, cause):
+def test_a_lost_object_is_named_and_the_others_are_served(start, shelf):
     evicted(start)
-    name = shelf.names()[0]
-    if cause == "is cut short":
-        shelf.store.put(name, shelf.read(name)[:100])
-    else:
-        shelf.store.delete(name)
+    short, missing, _ = shelf.names()
+    shelf.store.put(short, shelf.read(short)[:100])
+    shelf.store.delete(missing)
     with Connection((broker := start()).address) as wire:
-        assert fetch(wire, "t", 0, wait_s=20).error_code.name == "kafka_storage_error"
-        assert values_in(fetch(wire, "t", 3, wait_s=20).records) == VALUES[3:6]
-    assert f"{name.partition('/')[2]} {cause}" in broker.log
+        for offset in (0, 3):
+            assert fetch(wire, "t", offset, wait_s=20).error_code.name == "kafka_storage_error"
+        assert values_in(fetch(wire, "t", 6, wait_s=20).records) == VALUES[6:9]
+    assert f"{short.partition('/')[2]} is cut short" in broker.log
+    assert f"{missing.partition('/')[2]} does not exist" in broker.log

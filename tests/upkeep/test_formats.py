@@ -16,8 +16,12 @@ from headrace_broker.backup import archive
 from headrace_broker.cluster import metadata
 from headrace_broker.errors import StartupError
 from headrace_broker.groups import records
-from headrace_broker.log import sidecar
+from headrace_broker.log import receipt, sidecar
+from headrace_broker.log.aborts import Aborted
+from headrace_broker.log.index import Summary
+from headrace_broker.log.producers import Producers
 from headrace_broker.tiers import block, hot, journal
+from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.flips import sealed
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.transactions import service as transactions
@@ -77,6 +81,29 @@ def test_a_sample_opens_whole(sample, kind, start, tmp_path):
     admin = headrace.Admin(address, **root)
     for group, offset in {"readers": 4, "copiers": 5}.items():
         assert admin.describe_group(group).offsets[0].offset == offset
+
+
+def test_a_receipt_of_the_first_version_is_read_and_a_newer_one_is_refused(tmp_path, monkeypatch):
+    """Nothing can make one again, so a change to a summary or to producers must still read it."""
+    [path] = SAMPLES[0].parent.glob("receipts/*/*.remote")
+    found = receipt.read(disk := LocalDisk(), path)
+    assert found.upload[1:] == (900, 512, (11, 12))
+    assert found.summary == Summary(
+        end_offset=5,
+        size_bytes=900,
+        max_timestamp=1_700_000_000_000,
+        plain_records=3,
+        irregular=True,
+        aborted=[Aborted(6, 0, 1, 2)],
+        epochs=[(3, 0)],
+    )
+    producers = Producers.decode(found.producers)
+    assert (producers.open, producers.epoch(7)) == ({7: 4}, 2)
+    with monkeypatch.context() as newer:
+        newer.setattr(receipt, "VERSION", 9)
+        receipt.write(disk, tmp_path / path.name, found)
+    with pytest.raises(StartupError, match="remote has format version 9"):
+        receipt.read(disk, tmp_path / path.name)
 
 
 def newer_metadata(data):

@@ -22,6 +22,8 @@ class Case:
     model: bool = False
     round_trip_ms: int | None = None
     """None is the same host, and 0 is loopback."""
+    source: str = ""
+    """Where the broker reads it, if not in the hot tier."""
 
     def __str__(self) -> str:
         network = {None: "", 0: "loopback"}.get(self.round_trip_ms, f"{self.round_trip_ms} ms away")
@@ -34,6 +36,7 @@ class Case:
             f"{self.ranks} ranks" * (self.ranks > 1),
             "model" * self.model,
             network,
+            f"from {self.source}" * bool(self.source),
         ]
         return ", ".join(filter(None, parts))
 

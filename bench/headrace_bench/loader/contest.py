@@ -12,8 +12,10 @@ from typing import NamedTuple
 import headrace
 from headrace.units import GIB, MIB
 from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.brokers.seaweed import Seaweed
 from headrace_bench.loader import data, ours, peers
 from headrace_bench.loader.case import Case, Loader, Place
+from headrace_bench.loader.cold import measure_cold
 from headrace_bench.loader.kafka_consumer import KafkaConsumer
 from headrace_bench.loader.proxy import delaying_proxy
 from headrace_bench.loader.scaling import Scaling, measure_scaling
@@ -76,7 +78,7 @@ class Results:
     machine: Machine
     hot_tier: str
     rows: list[Row]
-    scaling: Scaling
+    scaling: Scaling | None
 
 
 def compare(plan: Plan, folder: Path, images: Path | None, say: Callable[[str], None]) -> Results:
@@ -100,6 +102,18 @@ def compare(plan: Plan, folder: Path, images: Path | None, say: Callable[[str], 
         say(f"Scanning {plan.blocks} blocks")
         scaling = measure_scaling(broker.address, plan.blocks)
         return Results(describe_machine(), broker.report()["hot_tier"]["kind"], rows, scaling)
+
+
+def compare_cold(plan: Plan, folder: Path, say: Callable[[str], None]) -> Results:
+    say("Starting SeaweedFS, and storing 32px in it")
+    trials: dict[Case, list[Trial]] = {}
+    sizes = {"scale": plan.scale, "seconds": plan.seconds}
+    with Seaweed(folder / "seaweed") as seaweed:
+        for case, trial in measure_cold(seaweed, folder, **sizes, repeats=plan.repeats):
+            trials.setdefault(case, []).append(trial)
+            say(f"{case}: {trial.samples_per_s:,.0f}")
+    rows = [Row(str(case), {OURS: _median(each)._asdict()}) for case, each in trials.items()]
+    return Results(describe_machine(), "unused", rows, None)
 
 
 def _store(columns: data.Columns, broker: Headrace, folder: Path) -> dict[str, Place]:

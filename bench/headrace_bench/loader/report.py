@@ -32,7 +32,9 @@ def print_results(results: Results) -> None:
                 [row.case, name, *numbers, ""] if name == OURS else ["", name, *numbers, ratio]
             )
     print_table(_HEADINGS, lines, text_columns=2)
-    s = results.scaling
+    if (s := results.scaling) is None:
+        print(f"\n{results.machine}. SeaweedFS shares it, and segment files are in its page cache.")
+        return
     share = s.one_percent_s / s.full_scan_s
     print(
         f"\nOn {s.blocks:,} blocks, a full scan takes {1000 * s.full_scan_s:,.0f} ms, and a filter "
@@ -53,6 +55,8 @@ def plot_results(results: Results, path: Path) -> None:
             for n, row in enumerate(results.rows)
             if name in row.loaders
         ]
+        if not points:
+            continue
         size, layer = (90, 3) if marker in "o|" else (28, 2)
         axes.scatter(*zip(*points, strict=True), label=name, marker=marker, s=size, zorder=layer)
     axes.set_yticks(range(len(results.rows)), [row.case for row in results.rows])

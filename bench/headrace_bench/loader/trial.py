@@ -51,7 +51,9 @@ def _measure(
     samples = size_bytes = 0
     again = time.perf_counter()
     # With a model, whole epochs, so that the wait at the start of each is counted in proportion.
-    deadline = float("inf") if case.model and case.round_trip_ms is not None else again + seconds
+    # From a cold tier too, so that no cache can hold all that is read.
+    is_whole = case.source or (case.model and case.round_trip_ms is not None)
+    deadline = float("inf") if is_whole else again + seconds
     for number in count(2):
         more, more_bytes, _ = consume(opened.epoch(number), deadline)
         samples, size_bytes = samples + more, size_bytes + more_bytes

@@ -67,7 +67,13 @@ class Archiver:
                     failure = error
                 await asyncio.sleep(interval_s)
 
-        await self.load()
+        while True:
+            try:
+                await self.load()
+                break
+            except OSError as error:
+                warn_seldom(f"cannot use {self._storage.layout.uploads}: {error}")
+                await asyncio.sleep(interval_s)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(repeat(self.move, "copying segments to or from object storage"))
             tasks.create_task(repeat(lambda: self.evict(now_ms=now_ms()), "local retention"))
@@ -83,6 +89,8 @@ class Archiver:
             if partition.config.is_remote:
                 segment, move = self._next_upload(partition), self._upload
             else:
+                for each in partition.segments if self._begun else ():
+                    self._begun.pop(each, None)
                 segment, move = self._next_return(partition), self._bring_back
             if segment:
                 with self._about(segment):
@@ -207,6 +215,8 @@ class Archiver:
             await self._disown(segment)
             raise Lost("object storage has lost it, so it will be uploaded again")
         async with self._reshaping:
+            # A run that was killed may have left the receipt's name unsynced.
+            await self._change(partial(self._storage.disk.sync, channel.path.parent))
             if channel.remote is remote and not channel.dropped:
                 channel.is_evicted = True  # First, so that who misses the file knows where to look.
                 try:

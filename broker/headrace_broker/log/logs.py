@@ -81,13 +81,14 @@ class Logs:
                 offset = min(offset, within.base_offset)
             is_emptied = restart
             restart |= offset <= partition.segments[0].base_offset
-            start_offset = 0 if restart else min(partition.start_offset, offset)
+            start_offset = 0 if restart else partition.start_offset
             found = await cut_files(self.storage, partition, offset, restart=restart)
             if not partition.deleted:
                 if not is_emptied:
                     found.producers.expect_again(partition.producers)
                 partition.adopt(self._segments_of(found), found.producers)
                 self._attach_uploads(partition, found)
+                start_offset = min(start_offset, partition.end_offset)
                 partition.start_offset = max(partition.start_offset, start_offset)
                 kept_offset = min(partition.high_watermark, partition.end_offset)
                 partition.high_watermark = max(kept_offset, partition.start_offset)

@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 _PROMOTION_BYTES = MIB
 """One large table, or a run of small ones. More would be read in vain by who shuffles."""
+_RETURN_S = 30.0
+"""How long an index is kept for a reader that was told to ask again."""
 
 
 class Batches(NamedTuple):
@@ -81,6 +83,7 @@ class Segment:
         self._storage = storage
         self._index = index
         self._index_used = False
+        self._awaited_until = 0.0
         self._reported: set[int] = set()
         self._promoting = asyncio.Lock()
 
@@ -106,7 +109,8 @@ class Segment:
     def shed_index(self) -> None:
         """Drop the index from memory if it can be loaded again and was not used since last time."""
         saved = self.channel.sealed and self.saved_bytes == self.summary.size_bytes
-        if self._index and saved and not self._index_used and not self.channel.hot_bytes:
+        is_idle = self._index and not self._index_used and not self.channel.hot_bytes
+        if saved and is_idle and monotonic() > self._awaited_until:
             self._index = None
         self._index_used = False
 
@@ -151,10 +155,21 @@ class Segment:
         watchers hear when to ask again. Raises `WouldBlock` if they are worth waiting for, and
         `Refused`.
         """
+        if self.channel.is_evicted:
+            return self._read_evicted(wanted)
+        if self._index is None:
+            raise WouldBlock
+        return self._read_with(self.channel.read_now, self._index, wanted)
+
+    def _read_evicted(self, wanted: Wanted) -> Batches:
+        async def prepare() -> None:
+            await self.index()
+            self.send_for(wanted.start_offset)
+
+        self._awaited_until = monotonic() + _RETURN_S
         try:
             if self._index is None:
-                self.channel.not_ready(self.index)
-            self._index_used = True
+                self.channel.not_ready(prepare)
             return self._read_with(self.channel.read_ready, self._index, wanted)
         except NotYet:
             return Batches(memoryview(b""), wanted.start_offset)

@@ -1,5 +1,6 @@
 """`Bucket` on S3-compatible storage. Only a broker that has an `object_store` imports this."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -18,6 +19,9 @@ _CONNECT_TIMEOUT = timedelta(seconds=5)
 _RETRIES = 2
 """Few, because whoever asked tries again, and a reader should hear of an outage."""
 _MAX_CAUSE_CHARACTERS = 400
+_OBJECT = re.compile(r"\S*[0-9a-f]{32}-[0-9]+[^\s:]*")
+"""A key or a URL with one, which would leave no room for the cause."""
+_SYSTEM_ERROR = re.compile(r'message: "([^"]+)"')
 
 
 class S3Bucket:
@@ -75,7 +79,9 @@ class S3Bucket:
             raise BucketError(self._cause(error)) from None
 
     def _cause(self, error: Exception) -> str:
-        text = " ".join(str(error).partition("\n\n")[0].split())
+        summary, _, details = str(error).partition("\n\n")
+        causes = [_OBJECT.sub("an object", summary), *_SYSTEM_ERROR.findall(details)]
+        text = " ".join(": ".join(causes).split())
         for secret in self._secrets:  # A server's complaint may quote the request.
             text = text.replace(secret, "***")
         return text[:_MAX_CAUSE_CHARACTERS]

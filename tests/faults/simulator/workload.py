@@ -34,7 +34,8 @@ class Workload:
 
     async def run(self):
         node, rng = self.node, self.rng
-        for name, (partitions, config) in TOPICS.items():
+        for name, (partitions, usual) in TOPICS.items():
+            config = usual | ({"segment.bytes": "3000"} if node.storage.objects else {})
             while name not in node.topics.by_name:
                 with suppress(Refused):
                     await self._create(name, partitions, config)
@@ -42,6 +43,8 @@ class Workload:
         clients = [self._produce, self._commit, self._join, self._trim, self._churn, self._sync]
         clients += [partial(self._transact, id) for id in TRANSACTIONAL_IDS]
         async with asyncio.TaskGroup() as tasks:
+            if node.storage.objects:
+                tasks.create_task(self._keep_up(self._retier, 0.04))
             tasks.create_task(node.groups.run())
             tasks.create_task(node.transactions.run())
             tasks.create_task(node.logs.run(interval_s=0.015))
@@ -186,6 +189,12 @@ class Workload:
         life.doomed = self.clock.moment()
         await self.node.topics.delete(topic)
         life.ended = self.clock.moment()
+
+    async def _retier(self):
+        """Send a topic's segments to object storage, or bring them back."""
+        name, is_remote = self.rng.choice(["kept", "retained"]), self.rng.random() < 0.7
+        config = {"remote.storage.enable": str(is_remote).lower()}
+        await self.node.topics.alter(name, lambda had: {**had, **config}, validate_only=False)
 
     async def _sync(self):
         asked = self.clock.moment()

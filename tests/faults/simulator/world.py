@@ -18,6 +18,7 @@ from headrace_broker.errors import Refused, StartupError, SyncFailed
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.layout import Layout
 from tests.faults.simulator.audit import Audit, Promises
+from tests.faults.simulator.bucket import ModelBucket, check_sweep, object_patches
 from tests.faults.simulator.clock import PROMPT_THREADS, Clock, slow_threads
 from tests.faults.simulator.devices import ROOT, Faults, ModelDisk, ModelMemory, ModelMetadata
 from tests.faults.simulator.history import History
@@ -45,11 +46,14 @@ _SMALL = {
 }
 """So that a short run recycles blocks, rolls segments and turns the journal over."""
 
+_TIERED = {"object_store": "s3://model", "remote_storage": True, "local_retention_size": 0}
+
 
 @dataclass(frozen=True)
 class Crash:
     disk: ModelDisk
     memory: ModelMemory | None
+    bucket: ModelBucket
     metadata: bytes
     at_risk: bool
     promises: Promises
@@ -66,27 +70,34 @@ class Crash:
         )
 
 
+def patch_broker(monkeypatch, clock):
+    """Make it small, and take its time and its random names from the test."""
+    ids = count(1)
+    for name, value in {
+        **_SMALL,
+        **object_patches(clock, ids),
+        "tiers.storage.monotonic": clock.monotonic,
+        "tiers.migrator.monotonic": clock.monotonic,
+        "log.partition.time": clock,
+        "log.swap.uuid4": lambda: UUID(int=next(ids)),
+        "cluster.topics.uuid4": lambda: UUID(int=next(ids)),
+    }.items():
+        monkeypatch.setattr(f"headrace_broker.{name}", value)
+
+
 class World:
-    def __init__(self, seed, monkeypatch, *, mode=None, share=1):
-        """`share` is how many of the steps are cut at."""
+    def __init__(self, seed, monkeypatch, *, mode=None, share=1, tiered=False):
+        """`share` is how many of the steps are cut at. `tiered` adds the object tier."""
         self.rng, self.clock, self.serials = random.Random(seed), Clock(), count(1)
         self.durability, self.persistent = MODES[mode or list(MODES)[seed % len(MODES)]]
-        self.share = share
+        self.share, self.tiered, self.monkeypatch = share, tiered, monkeypatch
         self.tally = Counter()
-        ids = count(1)
-        for name, value in {
-            **_SMALL,
-            "tiers.storage.monotonic": self.clock.monotonic,
-            "tiers.migrator.monotonic": self.clock.monotonic,
-            "log.partition.time": self.clock,
-            "log.swap.uuid4": lambda: UUID(int=next(ids)),
-            "cluster.topics.uuid4": lambda: UUID(int=next(ids)),
-        }.items():
-            monkeypatch.setattr(f"headrace_broker.{name}", value)
+        patch_broker(monkeypatch, self.clock)
 
     def run(self, runs=3, steps=150):
         rng = self.rng
-        crash = Crash(ModelDisk(), None, b"", False, Promises(History(), 0, 0, {}, True), 0)
+        promises = Promises(History(), 0, 0, {}, True)
+        crash = Crash(ModelDisk(), None, ModelBucket(), b"", False, promises, 0)
         for _ in range(runs):
             run = _Run(self, crash, faulty=True)
             self.clock.run(run.until_crash(rng.randint(steps // 10, 2 * steps)))
@@ -111,6 +122,8 @@ class _Run:
         self.disk, self.metadata = crash.disk.copy(), ModelMetadata(crash.metadata)
         self.memory = ModelMemory(persistent=world.persistent)
         self.faults = self.disk.faults = self.metadata.faults = Faults(world.rng)
+        self.bucket = crash.bucket.copy()
+        self.bucket.faults = self.faults if faulty else Faults()
         self.node = self.history = None
         self.recovered = False
         self.steps = 0
@@ -123,12 +136,14 @@ class _Run:
             self.disk, Layout(ROOT), self.metadata, blocks, at_risk=before.at_risk
         )
         self.recovered = True
+        world.monkeypatch.setattr("headrace_broker.tiers.s3.S3Bucket", lambda _: self.bucket)
         self.node = node = await assemble(
             Settings(
                 data_dir=ROOT,
                 hot_size=96 * KIB,
                 durability=world.durability,
                 max_unsynced=MAX_UNSYNCED_MS,
+                **_TIERED if world.tiered else {},
             ),
             disk=self.disk,
             memory=self.memory,
@@ -147,6 +162,10 @@ class _Run:
             if then:
                 self.history = found
                 await then()
+            elif world.tiered:
+                segments = [each for log in node.logs.partitions for each in log.segments]
+                world.tally["evicted segments read"] += sum(s.channel.is_evicted for s in segments)
+                await check_sweep(node.logs)
             storage.cancel()
 
     async def until_crash(self, steps):
@@ -165,6 +184,7 @@ class _Run:
                 self._misbehave()
 
         self.disk.on_step = self.memory.on_step = self.metadata.on_step = step
+        self.bucket.on_step = step
         try:
             await task
         except* asyncio.CancelledError:
@@ -204,7 +224,7 @@ class _Run:
         world, before, history = self.world, self.before, self.history
         memory = self.memory.copy() if self.recovered else before.memory
         at_risk = world.durability == "hot" and (self.recovered or before.at_risk)
-        state = (self.disk.copy(), memory, self.metadata.saved, at_risk)
+        state = (self.disk.copy(), memory, self.bucket.copy(), self.metadata.saved, at_risk)
         if history is None:  # No client has been told anything new.
             synced = before.promises.kept if self.recovered else before.synced
             return Crash(*state, replace(before.promises, audited=True), synced)

@@ -20,7 +20,9 @@ async def handle(node: Node, request: Request) -> Body:
         if partitions := [
             {
                 "partition_index": each.index,
-                "partition_size": sum(segment.summary.size_bytes for segment in each.segments),
+                "partition_size": sum(
+                    s.summary.size_bytes for s in each.segments if not s.channel.is_evicted
+                ),
                 "offset_lag": 0,
                 "is_future_key": False,
             }

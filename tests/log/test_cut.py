@@ -1,0 +1,50 @@
+"""A follower that crashes at any step of a cut, an upload or a deletion has a prefix of its log."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from headrace_broker.errors import Refused, StartupError
+from headrace_broker.log import receipt
+from headrace_broker.tiers.channel import MixChannel
+from headrace_broker.tiers.claims import Claims
+from headrace_broker.tiers.spill import Spill
+from tests.faults.simulator.devices import ModelDisk
+from tests.log.replica import Replica
+
+
+@pytest.mark.parametrize("tiered", [False, True], ids=["on disk", "in objects"])
+def test_a_cut_survives_a_crash_at_any_step(fault_seed, monkeypatch, tally, tiered):
+    (replica := Replica(fault_seed, monkeypatch, tiered=tiered)).run()
+    tally(**replica.tally)
+    assert replica.tally["in a cut"]
+
+
+def truncate_unsynced(disk, path, size_bytes, truncate=ModelDisk.truncate):
+    """As if the sync that follows were missing."""
+    truncate(disk, path, size_bytes)
+    disk.sync = lambda path: delattr(disk, "sync")
+
+
+def receipt_unsynced(disk, *arguments, write=receipt.write):
+    usual = {name: getattr(disk, name) for name in ("write", "rename", "remove")}
+    write(SimpleNamespace(**usual, sync=lambda path: path.suffix or disk.sync(path)), *arguments)
+
+
+PLANTED = {
+    "an old journal over a shorter file": (Spill, "cut", lambda *_: None),
+    "old blocks over a shorter file": (MixChannel, "drop", lambda c: setattr(c, "dropped", True)),
+    "no sync of the shorter file": (ModelDisk, "truncate", truncate_unsynced),
+    "no sync of a receipt": (receipt, "write", receipt_unsynced),
+    "no sync of a claim": (Claims, "add", lambda c, key: c._disk.write(c._path(key), 0, [])),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_it_catches(monkeypatch, fault):
+    monkeypatch.setattr(*PLANTED[fault])
+    with pytest.raises((AssertionError, StartupError, ExceptionGroup)) as caught:  # noqa: PT012
+        for seed in range(20):
+            Replica(seed, monkeypatch, tiered=True).run()
+    error = caught.value
+    assert not isinstance(error, ExceptionGroup) or caught.group_contains((AssertionError, Refused))

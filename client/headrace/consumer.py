@@ -14,7 +14,7 @@ from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from headrace.credentials import Credentials
 from headrace.errors import CommitFailed, DataError, Error, InvalidArgument, no_leader
-from headrace.librdkafka import ANSWER_TIMEOUT_S, DENIED, base_config, translate
+from headrace.librdkafka import ANSWER_TIMEOUT_S, DENIED, base_config, leaderless, translate
 from headrace.names import check_topic_name
 from headrace.target import FAILOVER_S, Target
 from headrace.units import seconds
@@ -229,12 +229,10 @@ class Consumer:
 
     def _require_leaders(self, places: Set[tuple[str, int]]) -> None:
         """Without its leader, a partition's end would never come."""
-        with suppress(KafkaException):
-            for name in {name for name, _ in places}:
-                topic = self._open().list_topics(name, timeout=ANSWER_TIMEOUT_S).topics[name]
-                for index, partition in topic.partitions.items():
-                    if partition.leader < 0 and (name, index) in places:
-                        raise no_leader(name, index)
+        for name in {name for name, _ in places}:
+            for index in leaderless(self._open(), name):
+                if (name, index) in places:
+                    raise no_leader(name, index)
 
     def _take(self, timeout_s: float) -> Record | None:
         self._finish_held()

@@ -7,16 +7,13 @@ from functools import partial
 
 from confluent_kafka import KafkaError, Message
 
-from headrace.errors import DeliveryFailed
+from headrace.errors import DeliveryFailed, Error
 
 _FIXES = {
     KafkaError.MSG_SIZE_TOO_LARGE: "raise the topic's max.message.bytes, or send smaller ones",
     KafkaError.INVALID_RECORD: "if the topic is compacted, give every record a key",
     KafkaError.TOPIC_AUTHORIZATION_FAILED: "get the right to write; see `headrace user grant`",
-    KafkaError._MSG_TIMED_OUT: (
-        "check that the broker is running and that its disk has room or, in a cluster, that the "
-        "partition has a leader"
-    ),
+    KafkaError._MSG_TIMED_OUT: "check that the broker is running and that its disk has room",
     KafkaError.NOT_ENOUGH_REPLICAS: "see `headrace cluster status`",
 }
 
@@ -64,12 +61,14 @@ class Ledger:
             with self._lock:
                 self._failures[message.topic(), error.code(), error.str()] += 1
 
-    def raise_any(self) -> None:
+    def raise_any(self, diagnose: Callable[[str], Error | None]) -> None:
+        """`diagnose` may know why a topic's records have timed out."""
         with self._lock:
             counts, self._failures = self._failures, Counter()
         if counts:
             topic, code, cause = next(iter(counts))
+            found = diagnose(topic) if topic and code == KafkaError._MSG_TIMED_OUT else None
             raise DeliveryFailed(
                 f"{counts.total()} record(s) were not acknowledged, the first of them for "
-                f"{topic!r} ({cause}); {_FIXES.get(code, 'see the log of the broker')}"
+                f"{topic!r} ({cause}); {found or _FIXES.get(code, 'see the log of the broker')}"
             )

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from confluent_kafka import KafkaError
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 
 from headrace.credentials import tls_context
 from headrace.errors import (
@@ -17,6 +17,7 @@ from headrace.errors import (
 from headrace.target import Target
 
 ANSWER_TIMEOUT_S = 8.0
+_GLANCE_S = 1.0
 _INVALID = {
     KafkaError._INVALID_ARG,
     KafkaError.INVALID_CONFIG,
@@ -53,6 +54,15 @@ def base_config(target: Target) -> dict[str, Any]:
         for key, value in config.items()
         if value is not None
     }
+
+
+def leaderless(client: Consumer | Producer, topic: str) -> list[int]:
+    """Return the partitions that a broker says have no leader, if any answers at once."""
+    try:
+        partitions = client.list_topics(topic, timeout=_GLANCE_S).topics[topic].partitions
+    except KafkaException:
+        return []
+    return sorted(index for index, each in partitions.items() if each.leader < 0)
 
 
 def translate(error: KafkaError, *, topic: str, target: Target) -> Error:

@@ -12,10 +12,10 @@ from confluent_kafka import KafkaError, KafkaException
 
 from headrace.address import DEFAULT_ADDRESS, Endpoint
 from headrace.credentials import Credentials
-from headrace.errors import DeliveryFailed, Error, InvalidArgument
+from headrace.errors import DeliveryFailed, Error, InvalidArgument, no_leader
 from headrace.formats.table_record import dress
 from headrace.ledger import Ledger
-from headrace.librdkafka import ANSWER_TIMEOUT_S, base_config, translate
+from headrace.librdkafka import ANSWER_TIMEOUT_S, base_config, leaderless, translate
 from headrace.names import check_topic_name
 from headrace.target import Target
 from headrace.topic_schemas import TopicSchemas
@@ -116,7 +116,7 @@ class Producer:
             record["on_delivery"] = self._ledger.expect_block(rows.num_rows)
             self._enqueue(client, topic, record)
             client.poll(0)
-            self._ledger.raise_any()
+            self._ledger.raise_any(self._diagnose)
 
     @property
     def acknowledged_rows(self) -> list[range]:
@@ -133,7 +133,7 @@ class Producer:
         for client in list(self._clients.values()):
             while client.flush(_WAIT_S):
                 pass
-        self._ledger.raise_any()
+        self._ledger.raise_any(self._diagnose)
 
     def close(self) -> None:
         """Flush, then disconnect."""
@@ -224,6 +224,11 @@ class Producer:
             self._target.learn(Endpoint(each.host, each.port) for each in brokers)
         self._checked[kind, topic] = client
         return client
+
+    def _diagnose(self, topic: str) -> Error | None:
+        clients = list(self._clients.values())
+        found = leaderless(clients[0], topic) if clients else []
+        return no_leader(topic, found[0]) if found else None
 
     def _enqueue(
         self, client: confluent_kafka.Producer, topic: str, record: dict[str, Any]

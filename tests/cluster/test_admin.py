@@ -113,3 +113,7 @@ def test_a_partition_without_a_leader_is_named(start_cluster, monkeypatch):
     ):
         with pytest.raises(headrace.BrokerUnavailable, match=cause):
             attempt()
+    producer = headrace.Producer(cluster.brokers[1].address, timeout=0.3)
+    producer.send("t", b"", partition=lost)
+    with pytest.raises(headrace.DeliveryFailed, match=cause):
+        producer.close()

@@ -1,5 +1,6 @@
 """What a cluster's snapshots hold, and when they refuse to be read."""
 
+import asyncio
 import json
 from itertools import islice
 
@@ -8,6 +9,8 @@ import pytest
 import headrace
 from headrace.formats.tables import encode_block
 from headrace_bench.wire import Connection
+from headrace_broker.settings import Settings
+from headrace_broker.stores.etcd import EtcdStore
 from tests.support.apis import Api
 from tests.support.clusters import create_on, wait_until_whole
 from tests.support.commands import eventually
@@ -17,8 +20,19 @@ from tests.support.tables import ids_of, numbered, publish, read_table
 HASTY = {"retention_check_interval": "50ms"}
 
 
+def links_in(cluster):
+    async def keys():
+        store = EtcdStore([cluster.etcd.url], prefix=Settings().etcd_prefix, tls=None)
+        try:
+            return [entry.key for entry in (await store.list("")).entries]
+        finally:
+            await store.close()
+
+    return [key for key in asyncio.run(keys()) if "link" in key]
+
+
 def test_holds_bind_the_next_leader_and_run_out_there(start_cluster):
-    cluster = start_cluster(2, **HASTY, stream_hold_time="3s", snapshot_expiry="1s")
+    cluster = start_cluster(2, **HASTY, stream_hold_time="3s", snapshot_expiry="2s")
     first, second = cluster.brokers.values()
     names = ("pinned", "open", "abandoned", "brief", "canary")
     for name in names:
@@ -29,6 +43,9 @@ def test_holds_bind_the_next_leader_and_run_out_there(start_cluster):
     admin.create_snapshot("brief", "s")
     stream, abandoned = (headrace.Stream(first.address, n, batch_size=10) for n in names[1:3])
     abandoned._hold._released.set()  # As when its trainer is killed.
+    with headrace.Stream(first.address, "open", batch_size=9, follow=True, idle_timeout=0) as last:
+        assert len(list(last)) == 2
+        assert links_in(cluster)
     for name in names:
         admin.alter_topic(name, config={"retention.ms": 1})
     assert first.stop() == 0
@@ -44,7 +61,7 @@ def test_holds_bind_the_next_leader_and_run_out_there(start_cluster):
         list(abandoned)
     stream.close()
     admin.drop_snapshot("pinned", "s")
-    eventually(lambda: not kept())
+    eventually(lambda: not kept() and not links_in(cluster))
 
 
 def test_a_snapshot_whose_records_were_lost_never_gives_their_successors(start_cluster):

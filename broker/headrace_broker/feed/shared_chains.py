@@ -36,7 +36,7 @@ class _Page(msgspec.Struct, array_like=True):
 
 class SharedChains:
     def __init__(self, cluster: Cluster, spans: Spans) -> None:
-        self._cluster = cluster
+        self._node_id = cluster.node_id
         self._view = cluster.view
         self._store = cluster.view.store
         self._spans = spans
@@ -66,8 +66,8 @@ class SharedChains:
                     return link
 
     async def expire(self, *, before_ms: int) -> None:
-        cluster = self._cluster
-        if self._view.controller_id != cluster.node_id or now_ms() - self._swept_ms < _SWEEP_MS:
+        is_due = self._swept_ms < max(before_ms, now_ms() - _SWEEP_MS)
+        if not is_due or self._view.controller_id != self._node_id:
             return
         self._swept_ms, room_bytes = now_ms(), _MAX_BYTES
         with suppress(Unreachable):  # They can wait.

@@ -44,13 +44,17 @@ class SharedSnapshots(Snapshots):
             (topic_id, kind, name), value = note, self._view.notes.get(note)
             if kind not in (NAME, HOLD):
                 continue
-            topic_ids.add(topic_id)
+            key = (topic_id, name)
             if value is None:
-                (self._named if kind == NAME else self._holds).pop((topic_id, name), None)
+                (self._named if kind == NAME else self._holds).pop(key, None)
             elif kind == NAME:
-                self._named[topic_id, name] = msgspec.json.decode(value, type=Named)
+                self._named[key] = msgspec.json.decode(value, type=Named)
             else:
-                self._holds[topic_id, name] = (msgspec.json.decode(value, type=Snapshot), now_ms())
+                old, held = self._holds.get(key), msgspec.json.decode(value, type=Snapshot)
+                self._holds[key] = (held, now_ms())
+                if old and old[0] == held:
+                    continue
+            topic_ids.add(topic_id)
         for topic_id in topic_ids:
             self._apply_holds(topic_id)
         self._unapplied |= topic_ids

@@ -44,6 +44,9 @@ def check_shape(topic: Topic, snapshot: Snapshot) -> None:
     if snapshot.topic_id != topic.id:
         raise Gone(f"the snapshot is of another topic, or of an earlier {topic.name!r}")
     count = len(snapshot.ends)
+    if snapshot.marks and count > len(topic.partitions):
+        cause = f"this broker has yet to hear that {topic.name!r} has {count} partitions"
+        raise Refused(Code.LEADER_NOT_AVAILABLE, cause)
     if len(snapshot.starts) != count or count > len(topic.partitions):
         raise Refused(Code.INVALID_REQUEST, "a snapshot needs two offsets for each partition")
     if len(snapshot.marks) not in (0, count):

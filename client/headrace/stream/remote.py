@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
+from random import SystemRandom
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -27,6 +28,7 @@ _RETRY_IN_CLUSTER_S = 0.25
 _COUNT_TIMEOUT_S = 6 * 3600.0
 """Counting a filter's rows can mean reading the whole topic."""
 _BRIEF_S = 2.0
+_BROKERS_PER_TRY = 3
 _RENEWALS_PER_HOLD = 10
 
 
@@ -85,8 +87,8 @@ class Remote:
     def _find_again(self) -> None:
         """Ports, sockets and leaders may all have changed."""
         known = [door.http for door in self.doors.by_id.values()] if self.doors else []
-        # Not always the same one, since it may itself be behind.
-        for http in sorted(known, key=lambda each: (each == self._silent, each == self._http)):
+        SystemRandom().shuffle(known)  # Not always the same one, since it may itself be behind.
+        for http in sorted(known, key=lambda each: each == self._silent)[:_BROKERS_PER_TRY]:
             with suppress(BrokerUnavailable):
                 self.locate(http)
                 self._http = http

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 INPUTS := pyproject.toml constraints.txt client/headrace/formats/_kernel.c
 
-.PHONY: demo test lint format faults fuzz kill-rounds soak dax-check compat bench-broker bench-cluster bench-kernels bench-loader bench-share gpu-check volcano-check constraints
+.PHONY: demo test lint format faults fuzz kill-rounds cluster-faults soak dax-check compat bench-broker bench-cluster bench-kernels bench-loader bench-share gpu-check volcano-check constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/headrace demo
@@ -31,6 +31,10 @@ faults: $(VENV)/.dev
 # kill -9 under idempotent and transactional load, many more times than `test` does it.
 kill-rounds: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/faults/test_kill_rounds.py --rounds 200
+
+# Three brokers in network namespaces, through 100 faults. Needs Linux with etcd, ip and nft.
+cluster-faults: $(VENV)/.dev
+	unshare --map-root-user --net $(BIN)/python -m pytest tests/faults/cluster -m namespaces $(ARGS)
 
 # Power cuts on a DAX mount, in QEMU. Needs Debian 12 with qemu-system-x86, cpio and libpmem1. It
 # downloads a kernel and busybox-static, unless DAX_PACKAGES names a folder with their .deb files.

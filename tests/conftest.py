@@ -25,6 +25,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--rounds", type=int, default=3, help="how often the broker is killed under load"
     )
+    parser.addoption("--faults", type=int, default=100, help="how many a cluster goes through")
+    parser.addoption("--seed", type=int, default=0, help="which faults a cluster goes through")
 
 
 def pytest_generate_tests(metafunc):

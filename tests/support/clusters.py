@@ -16,13 +16,13 @@ from tests.support.commands import eventually
 
 
 def status(broker):
-    with urlopen(f"http://127.0.0.1:{broker.http_port}/api/v1/cluster", timeout=30) as answer:
+    with urlopen(f"http://{broker.host}:{broker.http_port}/api/v1/cluster", timeout=30) as answer:
         return json.load(answer)
 
 
 def is_ready(broker):
     try:
-        urlopen(f"http://127.0.0.1:{broker.http_port}/ready", timeout=30).close()
+        urlopen(f"http://{broker.host}:{broker.http_port}/ready", timeout=30).close()
     except HTTPError as refusal:
         refusal.close()
         return False
@@ -34,9 +34,13 @@ def is_running(broker):
 
 
 def wait_until_whole(cluster):
-    """Until every broker runs and knows that every replica is in sync."""
+    eventually(lambda: is_whole(cluster))
 
-    def is_whole(broker):
+
+def is_whole(cluster):
+    """Say whether every broker runs and knows that every replica is in sync."""
+
+    def agrees(broker):
         report = status(broker)
         return all(each["state"] == "up" for each in report["brokers"]) and all(
             len(each["in_sync"]) == len(each["replicas"])
@@ -45,7 +49,7 @@ def wait_until_whole(cluster):
             for each in report["partitions"]
         )
 
-    eventually(lambda: all(map(is_whole, cluster.brokers.values())))
+    return all(map(agrees, cluster.brokers.values()))
 
 
 def metadata(broker, *topics):

@@ -34,10 +34,11 @@ class Headrace(BrokerProcess):
             self.stop()
             raise
         self.port, self.http_port = map(int, ready.groups())
-        self.address = f"127.0.0.1:{self.port}"
+        self.host = str(settings.get("peer_address", "127.0.0.1")).partition(":")[0]
+        self.address = f"{self.host}:{self.port}"
 
     def report(self) -> Any:
-        with closing(WebClient(Endpoint("127.0.0.1", self.http_port), self.credentials)) as web:
+        with closing(WebClient(Endpoint(self.host, self.http_port), self.credentials)) as web:
             return web.get_json("broker")
 
     def wait_until_spilled(self) -> None:

@@ -27,7 +27,7 @@ _VALUE_BYTES = {"kept": 500, "compacted": 500, "trimmed": 2 * KIB}
 _MAX_BURST = 150
 
 
-def _config(address, more):
+def client_config(address, more):
     # After bootstrapping anew, librdkafka 2.16 sends a transaction's offsets to no one, for ever.
     config = {"bootstrap.servers": address, "metadata.recovery.strategy": "none", "log_level": 0}
     backoffs = ("reconnect.backoff", "reconnect.backoff.max", "retry.backoff", "retry.backoff.max")
@@ -81,7 +81,7 @@ class Reader(Client):
         config |= {
             f"fetch.{wait}.ms": 50 for wait in ("wait.max", "error.backoff", "queue.backoff")
         }
-        self.consumer = Consumer(_config(address, config))
+        self.consumer = Consumer(client_config(address, config))
         self.consumer.assign([TopicPartition(*at, start_offsets[at]) for at in PLACES])
 
     def step(self):
@@ -89,7 +89,7 @@ class Reader(Client):
         for message in messages:
             if message.error():
                 raise KafkaException(message.error())
-            self.read[message.topic(), message.partition()].append(_record(message))
+            self.read[message.topic(), message.partition()].append(record_of(message))
         return messages
 
     def finish_at(self, end_offsets):
@@ -123,7 +123,7 @@ class Writer(Client):
 
     def __init__(self, address, ledger, reader, **config):
         super().__init__()
-        self.producer = Producer(_config(address, {"enable.idempotence": True} | config))
+        self.producer = Producer(client_config(address, {"enable.idempotence": True} | config))
         self.ledger = ledger
         self.reader = reader
         self.random = random.Random(self.label)
@@ -150,7 +150,7 @@ class Writer(Client):
         def note(error, message):
             if error:
                 raise KafkaException(error)
-            notes[message.topic(), message.partition()].append(_record(message))
+            notes[message.topic(), message.partition()].append(record_of(message))
 
         for _ in range(self.random.randint(1, _MAX_BURST)):
             topic, partition = self.random.choice(PLACES)
@@ -174,7 +174,7 @@ class TransactionalWriter(Writer):
         config = {"transactional.id": "writer", "transaction.timeout.ms": 600_000}
         super().__init__(address, ledger, reader, **config)
         self.producer.init_transactions(PATIENCE_S)
-        self.consumer = Consumer(_config(address, {"group.id": "writer"}))
+        self.consumer = Consumer(client_config(address, {"group.id": "writer"}))
         self.ended = Counter()
         self._offset = None
 
@@ -184,15 +184,15 @@ class TransactionalWriter(Writer):
         self.send_burst(self.ledger.committed if commits else self.ledger.aborted)
         group = self.consumer.consumer_group_metadata()
         offsets = [TopicPartition("kept", 0, offset)]
-        _retry(self.producer.send_offsets_to_transaction, offsets, group)
-        _retry(self.producer.commit_transaction if commits else self.producer.abort_transaction)
+        retry(self.producer.send_offsets_to_transaction, offsets, group)
+        retry(self.producer.commit_transaction if commits else self.producer.abort_transaction)
         self.ended[commits] += 1
         if commits:
             self._offset = offset
         self.check_offset()
 
     def check_offset(self):
-        [found] = _retry(self.consumer.committed, [TopicPartition("kept", 0)])
+        [found] = retry(self.consumer.committed, [TopicPartition("kept", 0)])
         assert (found.error, found.offset) == (None, self._offset)
 
     def close(self):
@@ -200,7 +200,7 @@ class TransactionalWriter(Writer):
         self.consumer.close()
 
 
-def _retry(call, *arguments):
+def retry(call, *arguments):
     def attempt():
         try:
             return [call(*arguments, PATIENCE_S)]
@@ -211,6 +211,6 @@ def _retry(call, *arguments):
     return eventually(attempt, PATIENCE_S)[0]
 
 
-def _record(message):
+def record_of(message):
     writer, number = message.value().decode().split()
     return Record(message.offset(), message.key(), writer, int(number))

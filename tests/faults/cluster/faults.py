@@ -54,12 +54,16 @@ def cut_from_etcd(site, node, rng):
     return _cut(site, node, {node: [_ETCD]})
 
 
+def cut_between(site, node, others):
+    return _cut(site, node, _between(site, node, others))
+
+
 def cut_from_brokers(site, node, rng):
-    return _cut(site, node, _between(site, node, _others(node)))
+    return cut_between(site, node, _others(node))
 
 
 def cut_from_one_broker(site, node, rng):
-    return _cut(site, node, _between(site, node, [rng.choice(_others(node))]))
+    return cut_between(site, node, [rng.choice(_others(node))])
 
 
 def cut_one_way(site, node, rng):

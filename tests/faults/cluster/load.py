@@ -1,7 +1,9 @@
 """A cluster's clients, taken together."""
 
+import shutil
 import time
-from contextlib import ExitStack
+from collections import Counter
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 
 import headrace
@@ -17,7 +19,7 @@ from tests.faults.cluster.clients import (
     TransactionalWriter,
     Writer,
 )
-from tests.faults.cluster.site import NODES, at_once
+from tests.faults.cluster.site import NODES, Site, at_once
 from tests.faults.rounds.clients import PATIENCE_S
 from tests.support.apis import Api
 from tests.support.clusters import coordinator_of, is_whole, stored_bytes
@@ -32,8 +34,20 @@ GROUPS = {
 _PLAINLY = {"allow_auto_topic_creation": False, "include_topic_authorized_operations": False}
 
 
+@contextmanager
+def under_load(network, folder, hot_dir, *, transactional_ids=TRANSACTIONAL_IDS, **options):
+    with (
+        network(len(NODES)) as places,
+        Site(folder, places, hot_dir=hot_dir, **options) as site,
+        Load(site, transactional_ids) as load,
+    ):
+        load.require_progress()
+        yield load
+    shutil.rmtree(folder)  # After a failure, the logs are there to be read.
+
+
 class Load(ExitStack):
-    def __init__(self, site):
+    def __init__(self, site, transactional_ids):
         super().__init__()
         self.site, address = site, site.address
         with headrace.Admin(address) as admin:
@@ -47,7 +61,7 @@ class Load(ExitStack):
             begin = stack.enter_context
             self.plain = [begin(Writer(address, topic, [topic])) for topic in TOPICS]
             self.transactional = [
-                begin(TransactionalWriter(address, id)) for id in TRANSACTIONAL_IDS
+                begin(TransactionalWriter(address, id)) for id in transactional_ids
             ]
             self.readers = [begin(Reader(address, "all", isolation="read_uncommitted"))]
             self.groups = [
@@ -172,7 +186,7 @@ class Load(ExitStack):
             return sum(len(records) for table in tables for records in table.values())
 
         return {
-            **sum((each.ended for each in self.transactional[1:]), self.transactional[0].ended),
+            **sum((each.ended for each in self.transactional), Counter()),
             "records committed": total(each.committed for each in self.writers),
             "aborted": total(each.aborted for each in self.writers),
             "read": total(each.read for each in (*self.readers, *chain(*self.groups))),

@@ -5,35 +5,22 @@ their aims and their lengths, but not the scheduler.
 """
 
 import random
-import shutil
 import statistics
 import time
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
 
 from headrace_broker.cluster.internal import index_for
 from headrace_broker.cluster.topics import OFFSETS_TOPIC, TRANSACTIONS_TOPIC
 from tests.faults.cluster import faults
-from tests.faults.cluster.load import GROUPS, TRANSACTIONAL_IDS, Load
+from tests.faults.cluster.load import GROUPS, TRANSACTIONAL_IDS, under_load
 from tests.faults.cluster.networks import loopback, namespaces
-from tests.faults.cluster.site import NODES, Site, at_once
+from tests.faults.cluster.site import NODES, at_once
 
 AIMS = ("any broker", "the controller", "a transaction coordinator", "a group coordinator")
 LEASE_S = 2
-
-
-@contextmanager
-def under_load(network, folder, hot_dir, **options):
-    with (
-        network(len(NODES)) as places,
-        Site(folder, places, hot_dir=hot_dir, **options) as site,
-        Load(site) as load,
-    ):
-        load.require_progress()
-        yield load
-    shutil.rmtree(folder)  # After a failure, the logs are there to be read.
 
 
 def find(site, aim, rng):

@@ -2,10 +2,18 @@
 
 import itertools
 import random
+import threading
 import time
 from collections import Counter, defaultdict
 
-from confluent_kafka import OFFSET_INVALID, Consumer, KafkaException, Producer, TopicPartition
+from confluent_kafka import (
+    OFFSET_INVALID,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
 
 from tests.faults.rounds.clients import PATIENCE_S, Client, client_config, record_of, retry
 from tests.support.commands import eventually
@@ -19,6 +27,7 @@ PARTITIONS = 3
 PLACES = list(itertools.product(TOPICS, range(PARTITIONS)))
 _VALUE_BYTES = 300
 _MAX_UNANSWERED = 60
+_DEADLOCKED_S = 10
 
 
 def _config(address, more):
@@ -53,11 +62,16 @@ class Writer(Client):
         return [len(self.committed[at]) for at in self.places]
 
     def step(self):
-        for at in self.places:
-            if self._unanswered[at] < _MAX_UNANSWERED:
-                for _ in range(self.random.randint(0, 5)):
-                    self.send(at, self.committed)
-        self.producer.poll(0)
+        try:
+            for at in self.places:
+                if self._unanswered[at] < _MAX_UNANSWERED:
+                    for _ in range(self.random.randint(0, 5)):
+                        self.send(at, self.committed)
+            self.producer.poll(0)
+        except (KafkaException, SystemError) as error:
+            # It has noticed a loss, and given up. Another goes on, for the audit to say what it was.
+            self.errors.append(str(error))
+            self.producer, self._unanswered = Producer(self._config), Counter()
         self.stopping.wait(0.05)
 
     def send(self, at, notes):
@@ -163,7 +177,12 @@ class TransactionalWriter(Writer):
 
 
 class Reader(Client):
-    """A consumer of every partition, from its start."""
+    """A consumer of every partition, from its start.
+
+    librdkafka 2.16 can deadlock if a broker is unlisted while it is asked where an epoch ends
+    (confluentinc/librdkafka#5476). So a consumer has a thread of its own, makes no call that keeps
+    the interpreter's lock, and is replaced if its statistics stop.
+    """
 
     def __init__(self, address, label, *, isolation="read_committed", **config):
         super().__init__()
@@ -172,34 +191,68 @@ class Reader(Client):
         self.sees_aborted = isolation == "read_uncommitted"
         self.read = defaultdict(list)
         self.passed = dict.fromkeys(PLACES, 0)
+        self.replacements = 0
         config = {"enable.auto.commit": False, "auto.offset.reset": "error"} | config
         config |= {"group.id": label, "isolation.level": isolation, "check.crcs": True}
         config |= {f"fetch.{of}.ms": 100 for of in ("wait.max", "error.backoff", "queue.backoff")}
         config |= {"fetch.min.bytes": 1 if self.sees_aborted else 100_000}  # To spare the CPU.
-        self.consumer = Consumer(_config(address, config))
-        self.begin()
+        config |= {"enable.partition.eof": True, "statistics.interval.ms": 1000}
+        self._config = _config(address, config | {"stats_cb": self._hear})
+        self._lock = threading.Lock()
+        self._start_consumer()
 
-    def begin(self):
-        self.consumer.assign([TopicPartition(*at, 0) for at in PLACES])
+    def _hear(self, statistics=None):
+        self._heard_at = time.monotonic()
+
+    def _start_consumer(self):
+        self._hear()
+        self.begin(consumer := Consumer(self._config))
+        self._thread = threading.Thread(target=self._consume, args=(consumer,), daemon=True)
+        self._thread.start()
+
+    def begin(self, consumer):
+        consumer.assign([TopicPartition(*at, self.passed[at]) for at in PLACES])
+
+    def _consume(self, consumer):
+        try:
+            while self._is_current and not self.stopping.is_set():
+                messages = consumer.consume(2000, 0.1)
+                with self._lock:
+                    self.take(messages)
+            consumer.close()
+        except Exception as error:
+            self.failure = error
+
+    @property
+    def _is_current(self):
+        return threading.current_thread() is self._thread
+
+    def take(self, messages):
+        if self._is_current:  # Or its successor reads them.
+            self.note(messages)
+
+    def note(self, messages):
+        for message in messages:
+            at, error = (message.topic(), message.partition()), message.error()
+            if error and error.code() != KafkaError._PARTITION_EOF:
+                self.errors.append(str(error))
+                continue
+            if not error:
+                self.read[at].append(record_of(message))
+            self.passed[at] = max(self.passed[at], message.offset() + (not error))
 
     @property
     def progress(self):
         return [len(self.read[at]) for at in PLACES]
 
     def step(self):
-        messages = self.consumer.consume(2000, 0.1)
-        for message in messages:
-            if message.error():
-                self.errors.append(str(message.error()))
-            else:
-                self.read[message.topic(), message.partition()].append(record_of(message))
-        for each in self.consumer.position(self.consumer.assignment()):
-            at = each.topic, each.partition
-            self.passed[at] = max(self.passed[at], each.offset)
-        return messages
+        if not self.stopping.wait(0.5) and time.monotonic() - self._heard_at > _DEADLOCKED_S:
+            with self._lock:
+                self.replacements += 1
+                self._start_consumer()
 
     def close(self):
-        self.consumer.close()
+        self._thread.join(_DEADLOCKED_S)
 
 
 class Member(Reader):
@@ -209,5 +262,8 @@ class Member(Reader):
         config |= {"enable.auto.commit": True, "auto.commit.interval.ms": 1000}
         super().__init__(address, label, **config | {"auto.offset.reset": "earliest"})
 
-    def begin(self):
-        self.consumer.subscribe(list(TOPICS))
+    def begin(self, consumer):
+        consumer.subscribe(list(TOPICS))
+
+    def take(self, messages):
+        self.note(messages)

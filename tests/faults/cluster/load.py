@@ -185,9 +185,11 @@ class Load(ExitStack):
         def total(tables):
             return sum(len(records) for table in tables for records in table.values())
 
+        readers = [*self.readers, *chain(*self.groups)]
         return {
             **sum((each.ended for each in self.transactional), Counter()),
             "records committed": total(each.committed for each in self.writers),
             "aborted": total(each.aborted for each in self.writers),
-            "read": total(each.read for each in (*self.readers, *chain(*self.groups))),
+            "read": total(each.read for each in readers),
+            "consumers that deadlocked": sum(each.replacements for each in readers),
         }

@@ -29,6 +29,9 @@ SLICE_BYTES = 32 * MIB
 _MAX_UNCOPIED_BYTES = 512 * MIB
 """Bounds what recovery has to replay."""
 _COPIES_PER_SLICE = 256
+_MANY_FILES = 64
+_MAX_COPY_DELAY_S = 2.0
+_LULL_S = 0.25
 _TICK_S = 0.05
 _RETRY_S = 0.5
 
@@ -63,6 +66,7 @@ class Migrator:
         self._uncopied_bytes = 0
         self._max_uncopied_bytes = min(_MAX_UNCOPIED_BYTES, pool_bytes // 2)
         self._copy_at = 0.0
+        self._uncopied_since = self._stirred_at = 0.0
         self._needs_blocks = False
         self._seems_full = False
         """If so, all is copied before that is believed: the journal can then give its room back."""
@@ -81,7 +85,8 @@ class Migrator:
 
     def appended(self, channel: MixChannel, size_bytes: int) -> None:
         if not self._dirty:
-            self.backlog.begin_waiting(monotonic())
+            self._stirred_at = monotonic()
+            self.backlog.begin_waiting(self._stirred_at)
             self._has_work.set()
         self._dirty[channel] = None
         self.backlog.size_bytes += size_bytes
@@ -142,6 +147,8 @@ class Migrator:
         """Make all that is appended durable, and copy what is due. Calls must not overlap."""
         self._has_work.clear()
         self._urgent.clear()
+        if not self._uncopied:
+            self._uncopied_since = monotonic()
         await self._make_durable()
         if self._uncopied and self._is_copying_due():
             await self._copy()
@@ -173,7 +180,11 @@ class Migrator:
             callback()
 
     def _is_copying_due(self) -> bool:
-        is_busy = self._dirty_bytes >= self._slice_bytes // 4
+        # Each file costs a sync however little it gets, so many wait for a lull, or for more.
+        is_gathering = len(self._uncopied) >= _MANY_FILES and monotonic() < min(
+            self._stirred_at + _LULL_S, self._uncopied_since + _MAX_COPY_DELAY_S
+        )
+        is_busy = is_gathering or self._dirty_bytes >= self._slice_bytes // 4
         return (
             bool(self._after_copying)
             or self._needs_blocks

@@ -31,6 +31,7 @@ _MAX_BLOCK_BYTES = 8 * MIB
 _FAIR_BLOCK_BYTES = 128 * KIB
 _FAIR_BLOCKS_PER_SHARE = 32
 _MAX_STOCK = 32
+_WRITERS_PER_SPARE = 8
 _PROBES_PER_LEASE = 3
 _PROBES_PER_REVIEW = 1024
 
@@ -262,7 +263,9 @@ class Pool:
         job = Restock(self._memory)
         wanted, self._wanted = self._wanted, Counter()
         for size_bytes, blocks in wanted.items():
-            for _ in range(min(blocks, _MAX_STOCK)):
+            # A request stops at the first partition that lacks one, and its others come next.
+            ahead = self.writers // _WRITERS_PER_SPARE if size_bytes in _SMALL_BLOCK_BYTES else 0
+            for _ in range(min(blocks + ahead, _MAX_STOCK)):
                 if self._limit_bytes - self.allocated_bytes + self._free_bytes < size_bytes:
                     break
                 while self._limit_bytes - self.allocated_bytes < size_bytes:

@@ -12,6 +12,8 @@ def history_faults(*, committed, aborted, in_order, in_any_order, uncommitted, c
     `in_order` has what each `read_committed` reader saw, `in_any_order` what each group did, and
     `uncommitted` what each of the other readers did.
     """
+    seen = {r[2:]: r.offset for read in (*in_order, *in_any_order, *uncommitted) for r in read}
+    committed, aborted = _placed(committed, seen), _placed(aborted, seen)
     values = {}
     for records in (committed, aborted, *in_order, *in_any_order, *uncommitted):
         for record in records:
@@ -25,6 +27,22 @@ def history_faults(*, committed, aborted, in_order, in_any_order, uncommitted, c
         yield from faults(kept, committed=committed, aborted=(), compacted=compacted)
         if not compacted:
             yield from (("lost", record) for record in dropped.difference(read))
+
+
+def _placed(records, seen):
+    """librdkafka lets a batch's success stand for those before it, and never learns their offsets.
+
+    Such a record is where readers saw it or, if none did, just after the one before it.
+    """
+    placed, last = [], {}
+    for record in sorted(records, key=lambda each: each[2:]):
+        if record.offset is None:
+            record = record._replace(
+                offset=seen.get(record[2:], last.get(record.writer, -1) + 1e-3)
+            )
+        last[record.writer] = record.offset
+        placed.append(record)
+    return placed
 
 
 def replica_faults(copies, *, compacted):

@@ -69,7 +69,7 @@ class Writer(Client):
                         self.send(at, self.committed)
             self.producer.poll(0)
         except (KafkaException, SystemError) as error:
-            # It has noticed a loss, and given up. Another goes on, for the audit to say what it was.
+            # It has noticed a loss, and given up. Another goes on, so that the audit can name it.
             self.errors.append(str(error))
             self.producer, self._unanswered = Producer(self._config), Counter()
         self.stopping.wait(0.05)
@@ -99,6 +99,19 @@ class Writer(Client):
         del self.producer
 
 
+class _Trail:
+    """What librdkafka says at the start of a wait, to tell its own stalls from the cluster's."""
+
+    def begin(self):
+        self.lines = []
+
+    __init__ = begin
+
+    def log(self, level, form, *values):
+        if len(self.lines) < 1000:
+            self.lines.append(f"{time.strftime('%T')} {form % values}")
+
+
 class TransactionalWriter(Writer):
     """Its group's offsets, which it sends with each transaction, must move only when one commits.
 
@@ -110,6 +123,8 @@ class TransactionalWriter(Writer):
         # Once a group's coordinator is unlisted, librdkafka 2.16 looks for the next only when some
         # connection opens or closes (confluentinc/librdkafka#5511). This makes sure that one does.
         config |= {"connections.max.idle.ms": 2000}
+        self._trail = _Trail()
+        config |= {"debug": "eos,broker", "log_level": 7, "logger": self._trail}
         super().__init__(address, label, ("kept", "compacted"), **config)
         retry(self.producer.init_transactions)
         self.consumer = Consumer(_config(address, {"group.id": f"offsets-of-{label}"}))
@@ -127,7 +142,8 @@ class TransactionalWriter(Writer):
         for at in self.random.sample(self.places, self.random.randint(1, 4)):
             for _ in range(self.random.randint(1, 5)):
                 self.send(at, notes)
-        assert self.producer.flush(PATIENCE_S) == 0
+        self._trail.begin()
+        assert self.producer.flush(PATIENCE_S) == 0, "\n".join(self._trail.lines)
         try:
             group = self.consumer.consumer_group_metadata()
             retry(self.producer.send_offsets_to_transaction, self._offsets(self.steps), group)

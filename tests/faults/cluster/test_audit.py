@@ -30,8 +30,11 @@ OTHER = Record(1, b"k", "someone", 0)
 )
 def test_each_kind_of_reader_is_held_to_its_promise(readers, kinds):
     usual = {"in_order": [[A, B]], "in_any_order": [[A, B]], "uncommitted": [[A, B, ABORTED]]}
-    found = history_faults(committed=[A, B], aborted=[ABORTED], compacted=False, **usual | readers)
-    assert {kind for kind, _ in found} == kinds
+    for told in ([A, B], [A._replace(offset=None), B]):
+        found = history_faults(
+            committed=told, aborted=[ABORTED], compacted=False, **usual | readers
+        )
+        assert {kind for kind, _ in found} == kinds
 
 
 def log_of(**values):

@@ -24,6 +24,7 @@ TOPICS = {
     "synced": {"durability": "disk"},
 }
 PARTITIONS = 3
+METADATA_AGE_S = 1
 PLACES = list(itertools.product(TOPICS, range(PARTITIONS)))
 _VALUE_BYTES = 300
 _MAX_UNANSWERED = 60
@@ -34,7 +35,7 @@ def _config(address, more):
     # A client that has chosen a paused broker would wait for it for half a minute, or a whole one.
     timeouts = {"socket.connection.setup.timeout.ms": 2000, "socket.timeout.ms": 10_000}
     backoffs = {"reconnect.backoff.max.ms": 300, "retry.backoff.max.ms": 300}
-    refresh = {"topic.metadata.refresh.interval.ms": 1000}
+    refresh = {"topic.metadata.refresh.interval.ms": 1000 * METADATA_AGE_S}
     return client_config(address, timeouts | backoffs | refresh | more)
 
 

@@ -15,6 +15,7 @@ import pytest
 from headrace_broker.cluster.internal import index_for
 from headrace_broker.cluster.topics import OFFSETS_TOPIC, TRANSACTIONS_TOPIC
 from tests.faults.cluster import faults
+from tests.faults.cluster.clients import METADATA_AGE_S
 from tests.faults.cluster.load import GROUPS, TRANSACTIONAL_IDS, under_load
 from tests.faults.cluster.networks import loopback, namespaces
 from tests.faults.cluster.site import NODES, at_once
@@ -40,6 +41,9 @@ def go_through(load, kinds, rng, counts):
     site, aim = load.site, rng.choice(AIMS)
     if faults.wipe in kinds or rng.random() < 0.5:
         load.require_whole()
+    if kinds == [faults.kill]:
+        # These clients never bootstrap again, so they must first hear of brokers that are back.
+        time.sleep(2 * METADATA_AGE_S)
     first = find(site, aim, rng)
     nodes = [first, (first + rng.choice([1, 2])) % len(NODES)]
     led = [("kept", index) for index, node in site.leaders("kept").items() if node == first]

@@ -11,8 +11,10 @@ from hypothesis import settings
 
 from headrace_bench.brokers import kafka
 from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.brokers.seaweed import Seaweed
 from headrace_bench.leftovers import removing_openmp_files
 from headrace_bench.wire import Connection
+from tests.support.browser import open_page
 from tests.support.tables import read_flights
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -130,6 +132,22 @@ def kafka_jars():
         return kafka.libraries()
     except kafka.KafkaUnavailable as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def seaweed(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS is not installed")
+    with Seaweed(folder := tmp_path_factory.mktemp("seaweed")) as server:
+        yield server
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def page():
+    """A tab in Chromium. Any error of a script's, or request to another host, fails the test."""
+    with open_page() as page:
+        yield page
 
 
 @pytest.fixture

@@ -105,6 +105,23 @@ def cluster(
 
 
 @bench_app.command()
+def flow(
+    quick: Quick = False,
+    as_json: Json = False,
+    folder: Folder = Path(),
+    example: Annotated[
+        Path, typer.Option(metavar="FILE", exists=True, help="A flow that reads the topic flights.")
+    ] = Path("examples/flights/flow.toml"),
+) -> None:
+    """Time flows, cold and cached, locally and on Dask."""
+    from headrace_bench.flows import measure, print_results
+
+    with _scratch(folder) as scratch:
+        results = measure(example, scratch, quick=quick, say=_say)
+    _show(results, as_json, print_results)
+
+
+@bench_app.command()
 def loader(
     quick: Quick = False,
     as_json: Json = False,

@@ -78,6 +78,11 @@ def no_leader(topic: str, partition: int) -> BrokerUnavailable:
     )
 
 
+def one_line(error: Error) -> str:
+    """Return an error's message, with the notes that were added on its way."""
+    return "; ".join([str(error), *getattr(error, "__notes__", ())])
+
+
 def did_you_mean(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str | None:
     """Return a question that suggests the nearest known word, if one is near."""
     matches = get_close_matches(word, list(known), n=1, cutoff=cutoff)

@@ -1,20 +1,9 @@
-import shutil
 import socket
 import uuid
 
 import pytest
 
-from headrace_bench.brokers.seaweed import Seaweed
 from tests.objects.shelf import Shelf
-
-
-@pytest.fixture(scope="session")
-def seaweed(tmp_path_factory):
-    if not shutil.which("weed"):
-        pytest.skip("SeaweedFS is not installed")
-    with Seaweed(folder := tmp_path_factory.mktemp("seaweed")) as server:
-        yield server
-    shutil.rmtree(folder)
 
 
 @pytest.fixture

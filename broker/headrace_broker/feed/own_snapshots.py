@@ -66,11 +66,11 @@ class OwnSnapshots(Snapshots):
         if self._holds.pop((topic_id, token), None):
             self._changed(HOLD, (topic_id, token))
 
-    async def name(self, topic: Topic, name: str) -> Named:
+    async def name(self, topic: Topic, name: str, held: Snapshot | None = None) -> Named:
         key = (topic.id, name)
         self._require_room(key, self._named)
-        if key not in self._named:
-            self._named[key] = self._new_name(topic, _as_it_is(topic))
+        if self._is_free(key, held):
+            self._named[key] = self._new_name(topic, held or _as_it_is(topic))
             self._changed(NAME, key)
         named = self._live(topic, name)
         self._use(key, named)

@@ -132,14 +132,17 @@ class SharedSnapshots(Snapshots):
             with suppress(Unreachable):
                 await self._view.catch_up()
 
-    async def name(self, topic: Topic, name: str) -> Named:
+    async def name(self, topic: Topic, name: str, held: Snapshot | None = None) -> Named:
         key = (topic.id, name)
         await self.refresh()
-        if key not in self._named:
+        if self._is_free(key, held):
             self._require_room(key, self._named)
-            made = self._new_name(topic, await self._take(topic, token := uuid4().hex))
+            token = uuid4().hex
+            made = self._new_name(topic, held or await self._take(topic, token))
             try:
-                await self._change(topic, name, lambda: self._named.get(key, made))
+                await self._change(
+                    topic, name, lambda: made if self._is_free(key, held) else self._named[key]
+                )
             finally:
                 await self.release(topic.id, token)
         self._live(topic, name)

@@ -48,8 +48,11 @@ class Snapshots(ABC):
     async def release(self, topic_id: UUID, token: str) -> None: ...
 
     @abstractmethod
-    async def name(self, topic: Topic, name: str) -> Named:
-        """Return a named snapshot, making it if this is the first that anyone has asked."""
+    async def name(self, topic: Topic, name: str, held: Snapshot | None = None) -> Named:
+        """Return a named snapshot, making it if this is the first that anyone has asked.
+
+        It is made of the topic as it is, or of `held`, which also brings an expired name back.
+        """
 
     @abstractmethod
     async def pin(self, topic: Topic, name: str, pinned: bool) -> Named: ...
@@ -81,6 +84,10 @@ class Snapshots(ABC):
     def _new_name(self, topic: Topic, snapshot: Snapshot) -> Named:
         epochs = [partition.leader_epoch for partition in topic.partitions]
         return Named(snapshot, epochs, now_ms(), now_ms())
+
+    def _is_free(self, key: Key, held: Snapshot | None) -> bool:
+        named = self._named.get(key)
+        return named is None or (named.expired and named.snapshot == held)
 
     def _is_stale(self, named: Named) -> bool:
         """A use is recorded only this often, so that opening seldom costs a sync."""

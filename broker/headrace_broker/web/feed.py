@@ -27,6 +27,8 @@ async def open_snapshot(call: Call) -> web.StreamResponse:
     if wanted.name is not None:
         check_snapshot_name(wanted.name)
     snapshot = await call.feed.snapshots.open(topic, wanted.token.hex, wanted.name, wanted.snapshot)
+    if wanted.naming and wanted.name:
+        await call.feed.snapshots.name(topic, wanted.name, snapshot)
     local = messages.LocalDoor(str(node.feed_socket), node.access.ticket(call.caller))
     routes = call.feed.leaders.routes(node.topics.with_id(topic.id), call.caller)
     return await call.packed(

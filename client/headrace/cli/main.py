@@ -6,7 +6,7 @@ import sys
 from importlib.metadata import entry_points, version
 from typing import NoReturn
 
-from headrace.errors import Error, InvalidArgument, did_you_mean
+from headrace.errors import Error, InvalidArgument, did_you_mean, one_line
 
 _GROUP = "headrace.commands"
 # Here, because reading them from the commands would import them all.
@@ -20,12 +20,14 @@ _SUMMARIES = {
     "topic": "Create, list, describe, alter and delete topics.",
     "group": "List consumer groups, show their lag, and reset them.",
     "snapshot": "List, make, pin and drop named snapshots.",
+    "cluster": "Show a cluster's brokers, and rebalance or retire them.",
     "user": "Add users, set their passwords, and grant them rights.",
     "verify": "Find damage in a stopped broker's data, and repair it if asked.",
     "backup": "Save a running broker's topics, offsets and users in one file.",
     "restore": "Make a data folder from a backup.",
     "profile": "Show where a trainer waited, and why.",
     "share": "Run several trainers on each GPU.",
+    "flow": "Retrain on fresh data, with a cache, sweeps and lineage.",
     "bench": "Measure Headrace beside its peers.",
 }
 
@@ -69,6 +71,7 @@ def _help(names: list[str]) -> str:
 def _fail(error: Error) -> NoReturn:
     from headrace.cli.output import printable  # Here, so that --help does not load rich.
 
-    text = "; ".join([str(error), *getattr(error, "__notes__", ())])
-    print(f"headrace: {printable(text)}", file=sys.stderr)  # It may quote a file's bytes.
+    print(
+        f"headrace: {printable(one_line(error))}", file=sys.stderr
+    )  # It may quote a file's bytes.
     sys.exit(2 if isinstance(error, InvalidArgument) else 1)

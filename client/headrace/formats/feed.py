@@ -64,6 +64,8 @@ class Open(msgspec.Struct):
     topic: str
     name: str | None = None
     snapshot: Snapshot | None = None
+    naming: bool = False
+    """Give the name to that snapshot, unless it means one already that has not expired."""
 
 
 class LocalDoor(msgspec.Struct):

@@ -111,6 +111,11 @@ class Remote:
         self._adopt(opened.routes)
         return opened
 
+    def name(self, name: str) -> None:
+        """Give the snapshot that is open a name, unless that is taken."""
+        assert self._last_open
+        self.open(msgspec.structs.replace(self._last_open, name=name, naming=True))
+
     def renew(self) -> None:
         with suppress(Error):  # Whatever is wrong, a read will meet it and say so.
             if wanted := self._last_open:

@@ -1,7 +1,9 @@
 """`Stream`: a topic as a dataset."""
 
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, Self
 from uuid import uuid4
 
@@ -119,6 +121,18 @@ class Stream:
         self._inherited = False
         """Whether this is a worker that still has the position that it was started with."""
         make_format(format, self.schema, fill_null)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
+        """Open the snapshot that a flow has given a step as `{in.NAME}`. It needs `batch_size`."""
+        try:
+            given = json.loads(Path(path).read_bytes())
+            address, topic, snapshot = given["address"], given["topic"], given["snapshot"]
+        except OSError as error:
+            raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
+        except (ValueError, LookupError, TypeError):
+            raise InvalidArgument(f'{path} is not a step\'s "topic:NAME" input') from None
+        return cls(address, topic, snapshot=snapshot, **options)
 
     def _open(self, hold: Hold, shape: Shape) -> Position:
         agreed: feed.Snapshot | None = None

@@ -1,0 +1,97 @@
+// Making elements. A string always becomes a text node, so users' text stays text.
+
+const SVG = new Set(["svg", "g", "path", "rect", "text", "line", "circle", "title"]);
+
+/** `h("td.number", {title}, child, ...)`. The attributes are optional; `onclick` and such listen. */
+export function h(name, ...children) {
+  const [tag, ...classes] = name.split(".");
+  const node = SVG.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
+  node.classList.add(...classes.filter(Boolean));
+  const attributes = children[0]?.constructor === Object ? children.shift() : {};
+  for (const [key, value] of Object.entries(attributes)) {
+    if (key.startsWith("on")) (node.listeners ??= {})[key] = node[key] = value;
+    else if (key === "style") Object.assign(node.style, value);
+    else if (isShown(value)) node.setAttribute(key, value === true ? "" : value);
+  }
+  node.append(...children.flat(Infinity).filter(isShown));
+  return node;
+}
+
+const isShown = (value) => value !== null && value !== undefined && value !== false;
+
+/**
+ * Make an element's children like these, changing only what differs. So focus, selections, scroll
+ * positions and what has been typed outlive a refresh. A node with `isKept` is placed as it is.
+ */
+export function patch(parent, ...children) {
+  const wanted = children.flat(Infinity).filter(isShown);
+  wanted.forEach((child, index) => {
+    const [old, fresh] = [parent.childNodes[index], child.nodeType ? child : new Text(child)];
+    if (old === fresh) return;
+    if (!old) parent.append(fresh);
+    else if (old.nodeName !== fresh.nodeName || old.isKept || fresh.isKept) old.replaceWith(fresh);
+    else if (old.nodeType !== Node.TEXT_NODE) patchElement(old, fresh);
+    else if (old.data !== fresh.data) old.data = fresh.data;
+  });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
+function patchElement(old, fresh) {
+  for (const name of old.getAttributeNames()) {
+    if (!fresh.hasAttribute(name) && name !== "open") old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) === value) continue;
+    if (name === "style") old.style.cssText = value;
+    else old.setAttribute(name, value);
+  }
+  for (const key in { ...old.listeners, ...fresh.listeners }) old[key] = fresh[key];
+  old.listeners = fresh.listeners;
+  patch(old, [...fresh.childNodes]);
+}
+
+export const kept = (node) => Object.assign(node, { isKept: true });
+export const badge = (text, tone = "") => h(`span.badge.${tone}`, text);
+export const card = (title, ...children) => h("section.card", title && h("h2", title), children);
+
+export function facts(pairs) {
+  const shown = pairs.filter(([, value]) => isShown(value));
+  return h("dl", shown.map(([name, value]) => [h("dt", name), h("dd", value)]));
+}
+
+/** A column is `[heading, cellOf]`, and a heading that starts with `#` marks figures. */
+export function table(columns, rows, whenEmpty) {
+  if (!rows.length) return h("p.empty", whenEmpty);
+  const kind = (heading) => (heading.startsWith("#") ? ".number" : "");
+  const head = columns.map(([name]) => h(`th${kind(name)}`, { scope: "col" }, name.replace(/^#/, "")));
+  const line = (row, at) => h("tr", columns.map(([name, of]) => h(`td${kind(name)}`, [of(row, at)])));
+  return h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", rows.map(line))));
+}
+
+export const field = (label, attributes) =>
+  h("label", label, h("input", { autocomplete: "off", spellcheck: "false", ...attributes }));
+
+/** Show a form. It stays open, with the cause, if `submit` throws. That is given its `FormData`. */
+export function ask({ title, body, verb, submit, isDangerous = false }) {
+  const trouble = h("p.alert", { role: "alert", hidden: true });
+  const confirm = h(`button.${isDangerous ? "danger" : "primary"}`, verb);
+  const back = h("button", { type: "button", onclick: () => dialog.close() }, "Back");
+  async function onsubmit(event) {
+    event.preventDefault();
+    confirm.disabled = true;
+    try {
+      await submit(new FormData(event.target));
+      dialog.close();
+    } catch (error) {
+      Object.assign(trouble, { textContent: error.message, hidden: false });
+    }
+    confirm.disabled = false;
+  }
+  const buttons = h("div.row", h("span.grow"), back, confirm);
+  const form = h("form.stack", { onsubmit }, h("h2", title), body, trouble, buttons);
+  const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, form);
+  document.body.append(dialog);
+  dialog.showModal();
+}

@@ -1,0 +1,1 @@
+"""What a flow is: its file, its operations, and the graph that they make."""

@@ -1,0 +1,71 @@
+"""The folder of code that a step starts with."""
+
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from headrace.errors import DataError, InvalidArgument
+from headrace_flow.contents import Content, Scanner
+from headrace_flow.definition.model import INPUTS, METRICS, OUTPUTS
+
+STORE_MARK = "flow-index.db"
+_NEVER_CODE = {"__pycache__", ".git"}
+_MARKS = ("pyvenv.cfg", STORE_MARK)
+_RESERVED = (INPUTS, OUTPUTS, METRICS)
+
+
+class CodeReader:
+    """Reads the code that one TOML file names."""
+
+    def __init__(self, folder: Path, scanner: Scanner) -> None:
+        self._folder = folder
+        self._scanner = scanner
+        self._seen: dict[tuple[str, ...], Content] = {}
+
+    def read(self, owner: str, patterns: Sequence[str], command: Sequence[str]) -> Content:
+        """A file that the command names is code too: it could not be found otherwise."""
+        wanted = (*patterns, *filter(self._is_file_here, command))
+        if wanted not in self._seen:
+            members: dict[str, Path] = {}
+            for path in (path for each in wanted for path in self._find(owner, each)):
+                if members.setdefault(name := self._place(path), path) != path:
+                    raise InvalidArgument(f"the code of {owner} has two files named {name!r}")
+            try:
+                self._seen[wanted] = code = self._scanner.gather(members, skip=_is_clutter)
+            except DataError as error:
+                raise InvalidArgument(f"in the code of {owner}, {error}") from error
+            for name in (*(file.path for file in code.files), *code.folders):
+                if name.partition("/")[0] in _RESERVED:
+                    raise InvalidArgument(
+                        f"the code of {owner} has {name!r}, but a step's folder keeps "
+                        f"{', '.join(_RESERVED)} for itself; rename it or leave it out"
+                    )
+        return self._seen[wanted]
+
+    def _is_file_here(self, word: str) -> bool:
+        is_inside = not (word.startswith("/") or ".." in word.split("/"))
+        return is_inside and os.path.isfile(self._folder / word)  # noqa: PTH113, as it never raises
+
+    def _find(self, owner: str, pattern: str) -> list[Path]:
+        if pattern and os.path.lexists(self._folder / pattern):
+            names = [pattern]
+        else:
+            names = glob.glob(pattern, root_dir=self._folder, recursive=True)  # noqa: PTH207
+            names = [name for name in names if not self._is_in_clutter(Path(name))]
+        if not names:
+            raise InvalidArgument(f"the code {pattern!r} of {owner} is not in {self._folder}")
+        return [Path(os.path.normpath(self._folder / name)) for name in names]
+
+    def _is_in_clutter(self, path: Path) -> bool:
+        return any(_is_clutter(self._folder / each) for each in (path, *path.parents[:-1]))
+
+    def _place(self, path: Path) -> str:
+        """What lies outside the folder keeps only its last name."""
+        if not path.is_relative_to(self._folder):
+            return path.name
+        return "/".join(path.relative_to(self._folder).parts)
+
+
+def _is_clutter(path: Path) -> bool:
+    return path.name in _NEVER_CODE or any(os.path.lexists(path / mark) for mark in _MARKS)

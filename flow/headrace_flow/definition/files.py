@@ -1,0 +1,79 @@
+"""Reading a flow's file, and the files of operations that it includes."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from headrace.address import DEFAULT_ADDRESS
+from headrace.errors import InvalidArgument
+from headrace.toml_file import read_toml
+from headrace_flow.contents import Scanner
+from headrace_flow.definition.code import CodeReader
+from headrace_flow.definition.model import Flow, Operation, check_name, unknown
+from headrace_flow.definition.steps import read_operation, read_step
+from headrace_flow.definition.tables import Table, is_value
+
+DEFAULT_PROJECT = "default"
+_KEYS = ("name", "project", "broker", "ttl", "include", "step", "operation")
+_EXAMPLE = 'each step is a [step.NAME] table with run = ["python", "train.py"]'
+
+
+def read_flow(path: Path, scanner: Scanner, published: Callable[[], list[Operation]]) -> Flow:
+    """Its inputs are yet to be fixed. Raises `InvalidArgument`."""
+    path, table = _open(path)
+    operations = _operations(path, table, scanner)
+    for included in table.words("include", '["operations.toml"]'):
+        operations += read_operations(path.parent / included, scanner)
+    find = partial(_find, operations, published)
+    reader, steps, code = CodeReader(path.parent, scanner), {}, {}
+    for name, values in table.tables("step").items():
+        steps[name], content = read_step(name, values, reader, find)
+        code[steps[name].code] = content
+    if not steps:
+        raise InvalidArgument(f"{path} has no steps; {_EXAMPLE}")
+    return Flow(
+        name=table.text("name") or path.stem,
+        project=check_name(table.text("project") or DEFAULT_PROJECT, "a project", dots=True),
+        file=str(path),
+        broker=table.text("broker") or DEFAULT_ADDRESS,
+        ttl_ms=table.duration_ms("ttl", None),
+        steps=steps,
+        code=code,
+    )
+
+
+def read_operations(path: Path, scanner: Scanner) -> list[Operation]:
+    """Raises `InvalidArgument`."""
+    if not (operations := _operations(*_open(path), scanner)):
+        raise InvalidArgument(f"{path} has no [operation.NAME] table")
+    return operations
+
+
+def _open(path: Path) -> tuple[Path, Table]:
+    table = Table(str(path), read_toml(path, example=_EXAMPLE), _KEYS)
+    path = path.parent.resolve() / path.name
+    if not is_value(str(path)):
+        raise InvalidArgument(f"the path {os.fsencode(path)!r} is not UTF-8; rename it")
+    return path, table
+
+
+def _operations(path: Path, table: Table, scanner: Scanner) -> list[Operation]:
+    reader = CodeReader(path.parent, scanner)
+    return [read_operation(*each, reader) for each in table.tables("operation").items()]
+
+
+def _find(
+    own: Sequence[Operation], published: Callable[[], list[Operation]], wanted: str
+) -> Operation:
+    """With no version it is the highest. A flow's own come before the store's."""
+    known: list[str] = []
+    for is_own in (True, False):
+        operations = own if is_own else published()
+        if found := [each for each in operations if wanted in (each.name, str(each))]:
+            best = max(found, key=lambda each: each.version)
+            if any(each != best for each in found if each.version == best.version):
+                raise InvalidArgument(f"two different operations are {best}; change one's version")
+            return best
+        known += map(str, operations)
+    raise unknown("the flow, with its includes and the store,", "operation", wanted, known)

@@ -1,0 +1,108 @@
+"""A flow's steps as a graph, with one node for each point of a step's grid.
+
+A step that takes a plain output of a swept step is swept with it. `best:` and `all:` end a sweep.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from itertools import product
+from math import prod
+from typing import Any
+
+from headrace.errors import InvalidArgument
+from headrace_flow.definition.model import BEST, Flow, Step, unknown
+from headrace_flow.definition.placeholders import as_text
+
+MAX_NODES = 20_000
+Axis = tuple[str, str]
+"""A step, and its parameter."""
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    family: str
+    """The step's name."""
+    step: Step
+    point: dict[Axis, int]
+    """Its place along each axis that it is swept on."""
+    label: str
+    params: dict[str, Any]
+    feeds: dict[str, list[str]]
+    """The nodes behind each input that comes from a step."""
+
+    @property
+    def upstream(self) -> list[str]:
+        return list(dict.fromkeys(name for names in self.feeds.values() for name in names))
+
+
+def expand(flow: Flow) -> dict[str, Node]:
+    """Return the nodes, each after those that it needs. Raises `InvalidArgument`."""
+    families: dict[str, list[Node]] = {}
+    count = 0
+    for name in _in_order(flow.steps):
+        step = flow.steps[name]
+        plain = [link.source for link in step.inputs.values() if not link.kind]
+        inherited = dict.fromkeys(axis for source in plain for axis in families[source][0].point)
+        axes = [*inherited, *((name, param) for param in step.grid)]
+        sizes = [len(flow.steps[owner].grid[param]) for owner, param in axes]
+        if (count := count + prod(sizes)) > MAX_NODES:
+            raise InvalidArgument(
+                f"with {name!r} the flow has over {MAX_NODES:,} steps; sweep less"
+            )
+        points = (dict(zip(axes, each, strict=True)) for each in product(*map(range, sizes)))
+        families[name] = [_node(flow, name, point, families) for point in points]
+        if len({node.name for node in families[name]}) < len(families[name]):
+            raise InvalidArgument(f"the grid of step {name!r} has a point twice; give each once")
+    return {node.name: node for nodes in families.values() for node in nodes}
+
+
+def _node(flow: Flow, name: str, point: dict[Axis, int], done: Mapping[str, list[Node]]) -> Node:
+    step = flow.steps[name]
+    values = {(owner, k): flow.steps[owner].grid[k][at] for (owner, k), at in point.items()}
+    label = ",".join(
+        f"{owner}." * (owner != name) + f"{param}={as_text(value)}"
+        for (owner, param), value in values.items()
+    )
+    feeds = {
+        input: [
+            node.name
+            for node in done[link.source]
+            if all(point.get(axis, at) == at for axis, at in node.point.items())
+        ]
+        for input, link in step.inputs.items()
+        if link.output
+    }
+    params = step.params | {param: values[name, param] for param in step.grid}
+    return Node(f"{name}[{label}]" if point else name, name, step, point, label, params, feeds)
+
+
+def _in_order(steps: Mapping[str, Step]) -> list[str]:
+    sorter = TopologicalSorter[str](dict.fromkeys(steps, ()))
+    for name, step in steps.items():
+        for param in (param for param, values in step.grid.items() if not values):
+            raise InvalidArgument(f"the grid of {name}.{param} is empty; give it values")
+        for input, link in step.inputs.items():
+            if link.output:
+                _check_link(steps, name, input)
+                sorter.add(name, link.source)
+    try:
+        return list(sorter.static_order())
+    except CycleError as error:
+        cycle = " -> ".join(error.args[1])
+        raise InvalidArgument(
+            f"the steps form a cycle: {cycle}; remove one of its inputs"
+        ) from None
+
+
+def _check_link(steps: Mapping[str, Step], name: str, input: str) -> None:
+    link = steps[name].inputs[input]
+    where = f"input {input!r} of step {name!r} is {str(link)!r}, but"
+    if link.source not in steps:
+        raise unknown(f"{where} the flow", "step", link.source, steps)
+    source = steps[link.source]
+    if link.output not in source.outputs:
+        raise unknown(f"{where} {link.source!r}", "output", link.output, source.outputs)
+    if link.kind == BEST and not source.objective:
+        raise InvalidArgument(f'{where} {link.source!r} ranks nothing; give it minimize = "METRIC"')

@@ -1,0 +1,121 @@
+"""A flow as a run keeps it: with its code, its files and its topics all fixed."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from headrace.errors import InvalidArgument, did_you_mean
+from headrace.formats.feed import Snapshot
+from headrace_flow.contents import Artifact, Content
+
+INPUTS, OUTPUTS, METRICS = "in", "out", "metrics.json"
+"""What a step's folder has beside its code."""
+FILE, TOPIC, BEST, ALL = "file", "topic", "best", "all"
+
+_NAME = re.compile(r"\w[\w-]{0,99}")
+_DOTTED_NAME = re.compile(r"\w[\w.-]{0,99}")
+
+
+class Needs(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What is set aside for a step. Zero is nothing, and no limit."""
+
+    cpus: float = 0
+    memory_bytes: int = 0
+    gpu_memory_bytes: int = 0
+
+
+class Objective(msgspec.Struct, frozen=True):
+    metric: str
+    maximize: bool
+
+
+class Link(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where an input comes from."""
+
+    kind: str
+    """`FILE`, `TOPIC`, `BEST` or `ALL`, or empty for a step's output."""
+    source: str
+    """A path, a topic or a step."""
+    output: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind}:" * bool(self.kind) + ".".join(
+            filter(None, (self.source, self.output))
+        )
+
+
+class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    run: tuple[str, ...] = ()
+    code: str = ""
+    """The id of a folder."""
+    inputs: dict[str, Link] = {}
+    outputs: tuple[str, ...] = ()
+    params: dict[str, Any] = {}
+    grid: dict[str, list[Any]] = {}
+    env: dict[str, str] = {}
+    needs: Needs = Needs()
+    timeout_ms: int | None = None
+    retries: int = 0
+    cache: bool = True
+    ttl_ms: int | None = None
+    objective: Objective | None = None
+    operation: str | None = None
+
+
+class Operation(msgspec.Struct, frozen=True):
+    """A step for flows to share. Its inputs have names, and no sources yet."""
+
+    name: str
+    version: int
+    step: Step
+    code: Content
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.version}"
+
+
+class Rows(msgspec.Struct, frozen=True):
+    """A topic at one moment."""
+
+    topic: str
+    name: str
+    """The snapshot's, on the broker."""
+    snapshot: Snapshot
+    id: str
+
+
+class Flow(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    project: str
+    file: str
+    broker: str
+    ttl_ms: int | None
+    steps: dict[str, Step]
+    code: dict[str, Content]
+    files: dict[str, Artifact] = {}
+    topics: dict[str, Rows] = {}
+
+    @property
+    def needs_gpus(self) -> bool:
+        return any(step.needs.gpu_memory_bytes for step in self.steps.values())
+
+    def sources(self, kind: str) -> list[str]:
+        links = (link for step in self.steps.values() for link in step.inputs.values())
+        return list(dict.fromkeys(link.source for link in links if link.kind == kind))
+
+
+def check_name(name: str, what: str, *, dots: bool = False) -> str:
+    if not (_DOTTED_NAME if dots else _NAME).fullmatch(name):
+        marks = "'.', '_' and '-'" if dots else "'_' and '-'"
+        raise InvalidArgument(
+            f"{name!r} cannot name {what}; use up to 100 letters, digits, {marks}"
+        )
+    return name
+
+
+def unknown(owner: str, what: str, name: str, known: Any) -> InvalidArgument:
+    names = list(known)
+    listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
+    fix = did_you_mean(name, names) or (f"it has {listed}" if names else "it has none")
+    return InvalidArgument(f"{owner} has no {what} {name!r}; {fix}")

@@ -1,0 +1,56 @@
+"""Taking outputs and code out of the store."""
+
+import os
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from headrace.errors import InvalidArgument
+from headrace_flow.contents import Content, unpack
+from headrace_flow.definition.model import unknown
+from headrace_flow.engine.reports import RunView
+from headrace_flow.errors import NotFound
+from headrace_flow.store.shelves import Shelves
+
+
+def find(view: RunView, step: str, output: str | None) -> Content:
+    """With no output, it is the step's code. Raises `InvalidArgument` or `NotFound`."""
+    node, shelves = view.node(step), view.store.shelves
+    if output is None:
+        return shelves.content(node.step.code, f"the code of {node.name}")
+    if output not in node.step.outputs:
+        raise unknown(f"step {node.name!r}", "output", output, node.step.outputs)
+    if not (artifact := (record := view.records[node.name]).outputs.get(output)):
+        raise NotFound(f"{node.name} has no outputs in run {view.run.id}: it is {record.status}")
+    return shelves.content(artifact.id, f"{node.name}.{output}")
+
+
+def save(shelves: Shelves, content: Content, to: Path) -> None:
+    """It appears only once it is whole. A file replaces a file, and nothing replaces a folder."""
+    if to.is_dir() or (content.is_folder and os.path.lexists(to)):
+        raise InvalidArgument(f"{to} exists; give a name that does not")
+    try:
+        with tempfile.TemporaryDirectory(dir=to.parent, prefix=".headrace-") as folder:
+            unpack(content, whole := Path(folder, "whole"), shelves.read)
+            whole.rename(to)
+    except OSError as error:
+        raise InvalidArgument(f"cannot write {to}: {error.strerror}") from error
+
+
+def as_one_file(shelves: Shelves, content: Content, name: str) -> Iterator[bytes]:
+    """A folder comes as a tar file."""
+    if not content.is_folder:
+        yield from shelves.read(content.files[0].digest)
+        return
+    for folder in ("", *content.folders):
+        entry = tarfile.TarInfo(f"{name}/{folder}")
+        entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+        yield entry.tobuf()
+    for file in content.files:
+        entry = tarfile.TarInfo(f"{name}/{file.path}")
+        entry.size, entry.mode = file.size_bytes, 0o755 if file.executable else 0o644
+        yield entry.tobuf()
+        yield from shelves.read(file.digest)
+        yield bytes(-file.size_bytes % tarfile.BLOCKSIZE)
+    yield bytes(2 * tarfile.BLOCKSIZE)

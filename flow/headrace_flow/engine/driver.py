@@ -1,0 +1,263 @@
+"""Seeing one run through. It is one thread, which asks the processor and the store in turn.
+
+A step's outputs, its result, its record and the end of its claim are one transaction. So however a
+run dies, a step is either done or has left nothing.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from msgspec.structs import replace
+
+from headrace.errors import DataError, Error, one_line
+from headrace_flow.definition.graph import Node, expand
+from headrace_flow.engine.placement import Place, Placer, require_possible
+from headrace_flow.engine.progress import Progress
+from headrace_flow.engine.recipes import Recipe, recipe_of
+from headrace_flow.engine.tasks import has_moved, make_task, within_quota
+from headrace_flow.errors import OverQuota
+from headrace_flow.processors.attempt import GRACE_S, notice
+from headrace_flow.processors.interface import Outcome, Processor, Task
+from headrace_flow.store.cache import Reservation, Result
+from headrace_flow.store.index import now_ms
+from headrace_flow.store.runs import Maker, RunStatus, StepRecord, StepStatus
+from headrace_flow.store.store import Store
+
+Listener = Callable[[str, StepRecord], None]
+
+_MIN_PAUSE_S, _MAX_PAUSE_S = 0.002, 0.1
+_LOOK_EVERY_S = 2.0
+HOSTLESS_S = 300.0
+"""How long steps wait for a host that could take them, once all such have gone."""
+_MAX_LOSSES = 3
+_CONSIDERED = 256
+"""How far down the queue it looks for a step that fits."""
+
+
+@dataclass(eq=False)
+class _Work:
+    recipe: Recipe
+    key: str
+    is_shared: bool
+    """Whether it takes a cached result, and waits for one that is being made."""
+    claim: str
+    failures: int = 0
+    losses: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.recipe.node.name
+
+
+class Driver:
+    def __init__(self, store: Store, id: int, processor: Processor, listener: Listener) -> None:
+        self._store = store
+        self._id = id
+        self._processor = processor
+        self._listener = listener
+        self._flow = store.runs.flow(id)
+        self._reuses = store.runs.get(id).kind != "reproduction"
+        self._nodes = expand(self._flow)
+        self._progress = Progress(self._nodes, store.runs.steps(id))
+        self._placer = Placer(id, ())
+        self._queue: dict[_Work, None] = {}
+        self._running: dict[_Work, Task] = {}
+        self._news: list[tuple[str, StepRecord]] = []
+        self._looked_at = -_LOOK_EVERY_S
+        self._possible_at = time.monotonic()
+
+    def run(self) -> None:
+        """An interrupt cancels the run, and is raised again once its steps have stopped."""
+        status: RunStatus = "cancelled"
+        cause = None
+        try:
+            pause_s = _MIN_PAUSE_S
+            while not (self._progress.is_over or self._store.runs.is_cancelling(self._id)):
+                if self._turn():
+                    pause_s = _MIN_PAUSE_S
+                else:
+                    time.sleep(pause_s := min(1.2 * pause_s, _MAX_PAUSE_S))
+            if self._progress.is_over:
+                status = "succeeded" if self._progress.is_success else "failed"
+        except Exception as error:
+            status, cause = "failed", str(error)
+            raise
+        finally:
+            self._stop_all()
+            holder = self._store.index.holder.id
+            self._store.runs.end(self._id, status, holder=holder, error=cause)
+
+    def _turn(self) -> bool:
+        """Say whether anything happened."""
+        for work, task in list(self._running.items()):
+            if outcome := self._ask(work, task):
+                self._settle(work, task, outcome)
+        with self._store.index.transaction():
+            while self._progress.unblocked:
+                self._consider(self._progress.unblocked.popleft())
+        if self._queue:
+            self._look_at_hosts()
+            with self._store.index.transaction():
+                placed = self._claim()
+            for work, place in placed:
+                self._start(work, place)
+        news, self._news = self._news, []
+        for name, record in news:
+            self._listener(name, record)
+        return bool(news)
+
+    def _consider(self, node: Node) -> None:
+        if reason := self._progress.hindrance(node):
+            self._end(node.name, "skipped", reason=reason)
+            return
+        try:
+            recipe = recipe_of(node, self._flow, self._nodes, self._progress.records)
+        except DataError as error:
+            self._end(node.name, "failed", reason=str(error))
+            return
+        key, is_shared = recipe.key, node.step.cache and self._reuses
+        work = _Work(recipe, key, is_shared, key if is_shared else f"{self._id} {node.name}")
+        self._progress.records[node.name] = StepRecord("waiting", key, recipe.chosen)
+        if not self._reuse(work):
+            self._queue[work] = None
+
+    def _reuse(self, work: _Work) -> bool:
+        if result := work.is_shared and self._store.cache.find(work.key):
+            self._keep(work, result, "cached", made_by=result.made_by)
+        return bool(result)
+
+    def _look_at_hosts(self) -> None:
+        if (now := time.monotonic()) - self._looked_at < _LOOK_EVERY_S:
+            return
+        steps = {work.name: work.recipe.node.step for work in self._queue}
+        self._placer.hosts, self._looked_at = self._processor.hosts(gpus=self._flow.needs_gpus), now
+        try:
+            require_possible(steps, self._placer.hosts)
+        except Error:
+            if not self._running and now - self._possible_at > HOSTLESS_S:
+                raise
+        else:
+            self._possible_at = now
+
+    def _claim(self) -> list[tuple[_Work, Place]]:
+        cache, placed = self._store.cache, []
+        claims = cache.claims()
+        for work in list(islice(self._queue, _CONSIDERED)):
+            needs = work.recipe.node.step.needs
+            if other := claims.get(work.claim):
+                self._wait(work, f"run {other.run} is making the same result")
+            elif self._reuse(work):
+                del self._queue[work]
+            elif place := self._placer.place(needs, claims.values()):
+                host, gpu = place.host, place.gpu.id if place.gpu else None
+                mine = Reservation(self._id, host.name, host.machine, needs, gpu)
+                cache.claim(work.claim, claims.setdefault(work.claim, mine))
+                del self._queue[work]
+                placed.append((work, place))
+            elif self._placer.hosts and not self._placer.open_hosts(claims.values()):
+                break
+            else:
+                self._wait(work, "no host has room for it yet")
+        return placed
+
+    def _wait(self, work: _Work, reason: str) -> None:
+        if self._progress.records[work.name].reason != reason:
+            self._note(work.name, "waiting", reason=reason)
+
+    def _start(self, work: _Work, place: Place) -> None:
+        try:
+            task = make_task(self._store, self._flow, work.recipe, place)
+        except Error as error:
+            self._fail(work, str(error))
+            return
+        attempts = self._progress.records[work.name].attempts + 1
+        self._note(
+            work.name, "running", attempts=attempts, host=place.host.name, started_ms=now_ms()
+        )
+        self._processor.start(task, place.host)
+        self._running[work] = task
+
+    def _ask(self, work: _Work, task: Task) -> Outcome | None:
+        status = self._processor.status(task)
+        if status.outcome:
+            del self._running[work]
+        if status.log:
+            self._store.logs.append(self._id, work.name, status.log)
+        return status.outcome
+
+    def _settle(self, work: _Work, task: Task, outcome: Outcome) -> None:
+        if outcome.error is None:
+            self._admit(work, outcome)
+            return
+        try:
+            is_blameless = outcome.unreadable and has_moved(self._store, task, outcome.unreadable)
+        except Error as error:
+            self._fail(work, one_line(error))
+            return
+        if outcome.lost or is_blameless:
+            work.losses += 1
+            self._looked_at = -_LOOK_EVERY_S
+        else:
+            work.failures += 1
+        if work.losses > _MAX_LOSSES or work.failures > work.recipe.node.step.retries:
+            self._fail(work, outcome.error)
+            return
+        with self._store.index.transaction():
+            self._store.logs.append(self._id, work.name, notice(f"{outcome.error}; trying again"))
+            self._store.cache.release(work.claim)
+            self._note(work.name, "waiting", reason=f"{outcome.error}; trying again")
+        self._queue[work] = None
+
+    def _admit(self, work: _Work, outcome: Outcome) -> None:
+        store, step = self._store, work.recipe.node.step
+        outputs = {name: content.artifact for name, content in outcome.outputs.items()}
+        result = Result(outputs, outcome.metrics, Maker(self._id, work.name))
+
+        def record() -> None:
+            store.runs.use(self._id, (each.id for each in outputs.values()), step.ttl_ms)
+            within_quota(store, self._flow.project)
+            if step.cache:
+                store.cache.offer(work.key, result)
+            store.cache.release(work.claim)
+            self._keep(work, result, "ran")
+
+        try:
+            store.shelves.admit(outcome.outputs.values(), outcome.copies, record)
+        except OverQuota as error:
+            self._fail(work, str(error))
+
+    def _keep(self, work: _Work, result: Result, status: StepStatus, **facts: Any) -> None:
+        step = work.recipe.node.step
+        kept = [step.code, *(each.id for each in result.outputs.values())]
+        self._store.runs.use(self._id, kept, step.ttl_ms)
+        self._end(work.name, status, outputs=result.outputs, metrics=result.metrics, **facts)
+
+    def _fail(self, work: _Work, reason: str) -> None:
+        with self._store.index.transaction():
+            self._store.cache.release(work.claim)
+            self._end(work.name, "failed", reason=reason)
+
+    def _end(self, name: str, status: StepStatus, **facts: Any) -> None:
+        self._note(name, status, ended_ms=now_ms(), **facts)
+        self._progress.end(name)
+
+    def _note(self, name: str, status: StepStatus, reason: str | None = None, **facts: Any) -> None:
+        records = self._progress.records
+        records[name] = replace(records[name], status=status, reason=reason, **facts)
+        self._store.runs.note(self._id, name, records[name])
+        self._news.append((name, records[name]))
+
+    def _stop_all(self) -> None:
+        deadline = time.monotonic() + 3 * GRACE_S
+        for task in self._running.values():
+            self._processor.stop(task)
+        with suppress(Error):  # The run's own cause is the one to report.
+            while self._running and time.monotonic() < deadline:
+                for work, task in list(self._running.items()):
+                    if (outcome := self._ask(work, task)) and outcome.error is None:
+                        self._admit(work, outcome)
+                time.sleep(_MIN_PAUSE_S)

@@ -1,0 +1,158 @@
+"""The ways to begin a run. Whatever can be refused is refused here, before any step starts."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from headrace.errors import DataError, Error, InvalidArgument
+from headrace_flow.contents import Scanner
+from headrace_flow.definition.changes import Changes, changed
+from headrace_flow.definition.files import read_flow
+from headrace_flow.definition.graph import expand
+from headrace_flow.definition.model import FILE, TOPIC, Flow
+from headrace_flow.engine.driver import Driver, Listener
+from headrace_flow.engine.placement import require_possible
+from headrace_flow.engine.tasks import within_quota
+from headrace_flow.engine.topics import Topics
+from headrace_flow.errors import StoreUnavailable
+from headrace_flow.processors.interface import Processor, open_processor
+from headrace_flow.store.collection import sweep_work
+from headrace_flow.store.runs import DONE, Kind, StepRecord
+from headrace_flow.store.store import Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A run that is recorded, and is yet to be driven."""
+
+    id: int
+    store: Store
+    processor: Processor
+
+    def drive(self, listener: Listener = lambda name, record: None) -> None:
+        try:
+            sweep_work(self.store.index)
+            Driver(self.store, self.id, self.processor, listener).run()
+        finally:
+            self.processor.close()
+        try:
+            self.store.collect_if_due()
+        except StoreUnavailable as error:
+            log.warning("headrace: what has expired was not deleted: %s", error)
+
+
+def read(store: Store, file: Path, changes: Changes, scanner: Scanner | None = None) -> Flow:
+    """Return a file's flow, with its inputs yet to be fixed. Raises `InvalidArgument`."""
+    flow = read_flow(file, scanner or store.shelves.scanner(), store.operations.all)
+    expand(flow := changed(flow, changes))
+    return flow
+
+
+def start(store: Store, file: Path, changes: Changes, *, processor: str) -> Launch:
+    flow = read(store, file, changes, scanner := store.shelves.scanner())
+    return _begin(store, flow, "run", None, processor, scanner)
+
+
+def clone(store: Store, id: int, changes: Changes, *, fresh: bool, processor: str | None) -> Launch:
+    """It has that run's code. With `fresh`, topics and files are taken as they are now."""
+    flow, scanner = changed(store.runs.flow(id), changes), store.shelves.scanner()
+    wanted = processor or store.runs.get(id).processor
+    return _begin(store, flow, "clone", id, wanted, scanner if fresh else None)
+
+
+def reproduce(store: Store, id: int, *, broker: str | None, processor: str | None) -> Launch:
+    """Every step runs again, on the same code, files and rows."""
+    flow = changed(store.runs.flow(id), Changes(broker=broker))
+    for rows in flow.topics.values():
+        Topics(flow.broker).secure(rows)
+    return _begin(store, flow, "reproduction", id, processor or store.runs.get(id).processor, None)
+
+
+def resume(store: Store, id: int, *, processor: str | None) -> Launch:
+    """Steps that are done stay so, even those that are not cached."""
+    flow, runs = store.runs.flow(id), store.runs
+    opened = _processor(store, flow, wanted := processor or runs.get(id).processor)
+    try:
+        with store.index.transaction():
+            runs.take_over(id, processor=wanted)
+            _use_sources(store, id, flow)
+            records = runs.steps(id)
+            for name, node in expand(flow).items():
+                record = records[name]
+                is_whole = all(store.shelves.has(each.id) for each in record.outputs.values())
+                has_grounds = all(records[each].status in DONE for each in node.upstream)
+                if not (record.status in DONE and is_whole and has_grounds):
+                    records[name] = StepRecord("waiting")
+                    runs.note(id, name, records[name])
+                runs.use(id, (a.id for a in records[name].outputs.values()), node.step.ttl_ms)
+    except BaseException:
+        opened.close()
+        raise
+    return Launch(id, store, opened)
+
+
+def _begin(
+    store: Store, flow: Flow, kind: Kind, parent: int | None, wanted: str, fresh: Scanner | None
+) -> Launch:
+    names, ids = list(expand(flow)), []
+
+    def record() -> None:
+        ids.append(store.runs.create(flow, names, kind=kind, parent=parent, processor=wanted))
+        _use_sources(store, ids[-1], flow)
+        if is_more:
+            within_quota(store, flow.project)
+
+    processor = _processor(store, flow, wanted)
+    try:
+        scanner = fresh or Scanner()
+        flow = _as_it_is(flow, scanner) if fresh else flow
+        seen = [scanner.contents[id] for id in _sources(flow) if id in scanner.contents]
+        is_more = not all(store.shelves.has(each.id) for each in seen)
+        store.shelves.bring_in(seen, scanner.paths, record)
+    except BaseException:
+        processor.close()
+        raise
+    return Launch(ids[-1], store, processor)
+
+
+def _processor(store: Store, flow: Flow, wanted: str) -> Processor:
+    processor = open_processor(wanted, store.index.work / store.index.holder.id)
+    try:
+        require_possible(flow.steps, processor.hosts(gpus=flow.needs_gpus))
+    except BaseException:
+        processor.close()
+        raise
+    return processor
+
+
+def _as_it_is(flow: Flow, scanner: Scanner) -> Flow:
+    files, topics = {}, {}
+    for name, step in flow.steps.items():
+        for input, link in step.inputs.items():
+            try:
+                if link.kind == FILE and link.source not in files:
+                    path = Path(flow.file).parent / os.path.expanduser(link.source)  # noqa: PTH111
+                    files[link.source] = scanner.scan(path).artifact
+                elif link.kind == TOPIC and link.source not in topics:
+                    topics[link.source] = Topics(flow.broker).take(link.source)
+            except Error as error:
+                kind = InvalidArgument if isinstance(error, DataError) else type(error)
+                raise kind(f"input {input!r} of step {name!r}: {error}") from error
+    return replace(flow, files=files, topics=topics)
+
+
+def _sources(flow: Flow) -> dict[str, str]:
+    """Return what each content that no step makes is, by its id."""
+    code = {step.code: f"the code of step {name!r}" for name, step in flow.steps.items()}
+    return code | {each.id: f"the input file {path!r}" for path, each in flow.files.items()}
+
+
+def _use_sources(store: Store, id: int, flow: Flow) -> None:
+    for content, what in _sources(flow).items():
+        store.shelves.require(content, what)
+    store.runs.use(id, _sources(flow))

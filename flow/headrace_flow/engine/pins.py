@@ -1,0 +1,34 @@
+"""Keeping a run for good: its contents in the store, and its rows on the broker."""
+
+from contextlib import suppress
+
+from headrace.errors import Error, SnapshotUnavailable, TopicNotFound
+from headrace_flow.engine.topics import Topics
+from headrace_flow.errors import NotFound
+from headrace_flow.store.store import Store
+
+
+def pin(store: Store, id: int) -> None:
+    """If its rows cannot be pinned this raises, and its contents are pinned all the same."""
+    with store.index.transaction():
+        if store.runs.get(id).expired:
+            raise NotFound(f"run {id} has expired, so there is nothing left to pin")
+        store.runs.pin(id, pinned=True)
+    flow = store.runs.flow(id)
+    try:
+        for rows in flow.topics.values():
+            Topics(flow.broker).pin(rows, pinned=True)
+    except Error as error:
+        error.add_note(f"the code and outputs of run {id} are pinned, but not its rows")
+        raise
+
+
+def unpin(store: Store, id: int) -> None:
+    flow = store.runs.flow(id)
+    store.runs.pin(id, pinned=False)
+    others = [store.runs.flow(run.id) for run in store.runs.pinned()]
+    wanted = {rows.name for each in others for rows in each.topics.values()}
+    for rows in flow.topics.values():
+        if rows.name not in wanted:
+            with suppress(SnapshotUnavailable, TopicNotFound):
+                Topics(flow.broker).pin(rows, pinned=False)

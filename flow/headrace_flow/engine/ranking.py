@@ -1,0 +1,18 @@
+"""Putting a sweep's steps in order, the best first."""
+
+from collections.abc import Iterable, Mapping
+
+from headrace_flow.definition.model import Objective
+from headrace_flow.store.runs import StepRecord
+
+
+def ranked(
+    names: Iterable[str], objective: Objective, records: Mapping[str, StepRecord]
+) -> list[str]:
+    """Those without the metric come last, and equals keep the grid's order."""
+
+    def place(name: str) -> tuple[bool, float]:
+        value = records[name].metrics.get(objective.metric)
+        return value is None, (value or 0) * (-1 if objective.maximize else 1)
+
+    return sorted(names, key=place)

@@ -1,0 +1,130 @@
+"""Runs as JSON documents, which the commands print and the API serves."""
+
+from typing import Any
+
+import msgspec
+
+from headrace_flow.definition.graph import Node, expand
+from headrace_flow.definition.model import FILE, TOPIC, Flow, Rows, unknown
+from headrace_flow.engine.ranking import ranked
+from headrace_flow.store.runs import DONE, Run
+from headrace_flow.store.store import Store
+
+Report = dict[str, Any]
+
+
+def _plain(struct: msgspec.Struct) -> Report:
+    return {k: msgspec.to_builtins(v) for k, v in msgspec.structs.asdict(struct).items()}
+
+
+def summary(store: Store, run: Run) -> Report:
+    return _plain(run) | {"counts": store.runs.counts(run.id)}
+
+
+def parameters(flow: Flow) -> Report:
+    """Return what can be changed, by `STEP.PARAM`."""
+    return {
+        f"{name}.{param}": {"value": value, "grid": step.grid.get(param)}
+        for name, step in flow.steps.items()
+        for param, value in step.params.items()
+    }
+
+
+class RunView:
+    """One run, as it is now. Raises `NotFound`."""
+
+    def __init__(self, store: Store, id: int) -> None:
+        self.store = store
+        self.run = store.runs.get(id)
+        self.flow = store.runs.flow(id)
+        self.nodes = expand(self.flow)
+        self.records = store.runs.steps(id)
+        self._original = (
+            store.runs.steps(self.run.parent)
+            if self.run.kind == "reproduction" and self.run.parent
+            else {}
+        )
+
+    def node(self, name: str) -> Node:
+        """A swept step's plain name means its best. Raises `InvalidArgument`."""
+        if name in self.nodes:
+            return self.nodes[name]
+        if name in self.flow.steps and self.flow.steps[name].objective:
+            return self.nodes[self._rankings()[name]["steps"][0]]
+        family = [each.name for each in self.nodes.values() if each.family == name]
+        raise unknown(f"run {self.run.id}", "step", name, family or self.nodes)
+
+    def report(self) -> Report:
+        return summary(self.store, self.run) | {
+            "steps": {name: self._step(node) for name, node in self.nodes.items()},
+            "rankings": self._rankings(),
+            "parameters": parameters(self.flow),
+            "topics": {name: _rows(rows) for name, rows in self.flow.topics.items()},
+            "files": msgspec.to_builtins(self.flow.files),
+        }
+
+    def _step(self, node: Node) -> Report:
+        report = _plain(self.records[node.name])
+        if self.run.kind == "reproduction":
+            report["differs"] = self._differences(node.name)
+        return report | {"step": node.family, "params": node.params, "after": node.upstream}
+
+    def _differences(self, name: str) -> list[str] | None:
+        """Return the outputs that are not the original's, or None if either was not made."""
+        new, old = self.records[name], self._original.get(name)
+        if not (old and old.status in DONE and new.status in DONE):
+            return None
+        return [output for output, each in new.outputs.items() if old.outputs[output] != each]
+
+    def _rankings(self) -> Report:
+        families: dict[str, list[str]] = {}
+        for node in self.nodes.values():
+            families.setdefault(node.family, []).append(node.name)
+        return {
+            family: _plain(objective) | {"steps": ranked(names, objective, self.records)}
+            for family, names in families.items()
+            if (objective := self.flow.steps[family].objective)
+        }
+
+    def log(self, name: str, position: int = 0) -> tuple[bytes, int]:
+        """A cached step's is that of the step that made its result."""
+        maker = self.records[name := self.node(name).name].made_by
+        run, step = (maker.run, maker.step) if maker else (self.run.id, name)
+        return self.store.logs.read(run, step, position)
+
+    def lineage(self, name: str) -> Report:
+        """Return all that went into a step, from that step back."""
+        steps: Report = {}
+        for node in (todo := [self.node(name)]):
+            if node.name not in steps:
+                steps[node.name] = self.making_of(node)
+                inputs = steps[node.name]["inputs"].values()
+                todo += [self.nodes[step] for each in inputs for step in each.get("steps", ())]
+        return {"run": self.run.id, "flow": self.flow.name, "steps": steps}
+
+    def making_of(self, node: Node) -> Report:
+        step, record = node.step, self.records[node.name]
+        inputs: Report = {}
+        for name, link in step.inputs.items():
+            if link.kind == TOPIC:
+                facts = _rows(self.flow.topics[link.source])
+            elif link.kind == FILE:
+                facts = _plain(self.flow.files[link.source])
+            else:
+                facts = {
+                    "steps": [record.chosen[name]] if name in record.chosen else node.feeds[name]
+                }
+            inputs[name] = {"from": str(link), **facts}
+        return self._step(node) | {
+            "command": step.run,
+            "env": step.env,
+            "operation": step.operation,
+            "code": {file.path: file.digest for file in self.flow.code[step.code].files},
+            "inputs": inputs,
+        }
+
+
+def _rows(rows: Rows) -> Report:
+    snapshot = rows.snapshot
+    bounds = {"start_offsets": snapshot.starts, "end_offsets": snapshot.ends}
+    return {"snapshot": rows.name, "topic_id": str(snapshot.topic_id), **bounds}

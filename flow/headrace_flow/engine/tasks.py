@@ -1,0 +1,62 @@
+"""Between the store and a processor: the task for a recipe, and what is kept of its outcome."""
+
+from uuid import uuid4
+
+from headrace_flow.definition.model import Flow
+from headrace_flow.engine.placement import Place
+from headrace_flow.engine.recipes import Recipe
+from headrace_flow.engine.topics import Topics
+from headrace_flow.errors import OverQuota
+from headrace_flow.processors.interface import Task
+from headrace_flow.store.collection import expire
+from headrace_flow.store.index import now_ms
+from headrace_flow.store.store import Store
+
+
+def make_task(store: Store, flow: Flow, recipe: Recipe, place: Place) -> Task:
+    """Raises `headrace.Error` if an input is gone."""
+    step, shelves = recipe.node.step, store.shelves
+    for rows in recipe.topics.values():
+        Topics(flow.broker).secure(rows)
+    with store.index.transaction():
+        contents = {
+            path: shelves.content(id, f"its input {path}" if path else "its code")
+            for path, id in recipe.contents.items()
+        }
+        digests = {file.digest for content in contents.values() for file in content.files}
+        copies = {digest: copy for digest in digests if (copy := shelves.copy_of(digest))}
+    return Task(
+        id=uuid4().hex,
+        writer=store.index.holder.id,
+        command=recipe.command,
+        env=recipe.env,
+        contents=contents,
+        texts=recipe.texts,
+        copies=copies,
+        outputs=step.outputs,
+        destination=shelves.location,
+        needs=step.needs,
+        gpu=place.gpu,
+        timeout_s=step.timeout_ms and step.timeout_ms / 1000,
+    )
+
+
+def has_moved(store: Store, task: Task, digest: str) -> bool:
+    """Say whether an input that a task could not read lies elsewhere now.
+
+    Raises `Damaged` if it is lost, which only the store's own reading is trusted to say.
+    """
+    if store.shelves.copy_of(digest) not in (None, task.copies[digest]):
+        return True
+    for _ in store.shelves.read(digest):
+        pass
+    return False
+
+
+def within_quota(store: Store, project: str) -> None:
+    """Raises `OverQuota`, unless it is enough to let go of what has expired."""
+    try:
+        store.projects.require_within_quota(project)
+    except OverQuota:
+        expire(store.index, now_ms=now_ms())
+        store.projects.require_within_quota(project)

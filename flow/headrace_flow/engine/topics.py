@@ -1,0 +1,105 @@
+"""Topics as inputs. A snapshot is named for its rows, so runs over the same rows share one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from uuid import uuid4
+
+import msgspec
+from msgspec.structs import replace
+
+from headrace.errors import AccessDenied, DataError, SnapshotUnavailable
+from headrace.formats import feed
+from headrace.reports import SnapshotInfo, TopicInfo
+from headrace.stream.remote import Remote
+from headrace.target import FAILOVER_S, Target
+from headrace_flow.contents import fingerprint
+from headrace_flow.definition.model import Rows
+
+_PREFIX = "flow-"
+
+
+class Topics:
+    """Every method raises the client's errors."""
+
+    def __init__(self, address: str) -> None:
+        self._target = Target(address)
+
+    def take(self, topic: str) -> Rows:
+        """Return the topic as it is now, held for as long as the broker keeps a name."""
+        with self._holding(topic, None) as (remote, snapshot):
+            rows = self._name(remote, snapshot)
+        for each in self._names(topic):
+            if each.expired and each.name.startswith(_PREFIX):
+                # They count toward the broker's limit, and `secure` can make one again.
+                with suppress(AccessDenied, SnapshotUnavailable):
+                    self._target.call("DELETE", "topics", topic, "snapshots", each.name)
+        return rows
+
+    def secure(self, rows: Rows) -> None:
+        """See that the name means these rows. Raises `SnapshotUnavailable` if they are gone."""
+        with self._holding(rows.topic, rows.snapshot) as (remote, _):
+            if self._name(remote, rows.snapshot) != rows:
+                raise SnapshotUnavailable(
+                    f"{rows.topic!r} may have been compacted since snapshot {rows.name} expired; "
+                    "to keep a run's rows, pin it"
+                )
+
+    def pin(self, rows: Rows, *, pinned: bool) -> None:
+        if pinned:
+            self.secure(rows)
+        body = msgspec.json.encode({"pinned": pinned})
+        self._target.call("PATCH", "topics", rows.topic, "snapshots", rows.name, body=body)
+
+    def ends(self, topic: str) -> object:
+        """Return something that changes when the topic grows. It costs the broker little."""
+        info = self._describe(topic)
+        return info.id, [partition.end_offset for partition in info.partitions]
+
+    def count_since(self, topic: str, earlier: feed.Snapshot | None) -> int:
+        """Return how many rows have come since, or records if it is not a table topic."""
+        with self._holding(topic, None) as (remote, now):
+            had = earlier.ends if earlier and earlier.topic_id == now.topic_id else ()
+            had += (0,) * (len(now.ends) - len(had))
+            bounds = zip(now.starts, had, now.ends, strict=False)
+            starts = tuple(min(max(start, seen), end) for start, seen, end in bounds)
+            new = replace(now, starts=starts, seals=())
+            try:
+                blocks = remote.manifest(new, feed.Query()).partitions
+            except DataError:
+                blocks = remote.manifest(new, feed.Query(decode="json")).partitions
+        return sum(sum(memoryview(each.rows).cast("q")) for each in blocks)
+
+    @contextmanager
+    def _holding(
+        self, topic: str, given: feed.Snapshot | None
+    ) -> Iterator[tuple[Remote, feed.Snapshot]]:
+        remote = Remote(self._target, topic, reconnect_s=FAILOVER_S)
+        snapshot = remote.open(feed.Open(uuid4(), topic, None, given)).snapshot
+        try:
+            yield remote, snapshot
+        finally:
+            remote.release()
+
+    def _name(self, remote: Remote, snapshot: feed.Snapshot) -> Rows:
+        topic, id = remote.topic, fingerprint(snapshot)
+        name = _PREFIX + id[:24]
+        remote.name(name)
+        named = next((each for each in self._names(topic) if each.name == name), None)
+        if (
+            not named
+            or (*named.start_offsets, *named.end_offsets) != snapshot.starts + snapshot.ends
+        ):
+            raise SnapshotUnavailable(
+                f"snapshot {name} of {topic!r} has been given to other rows; drop it"
+            )
+        if "compact" in self._describe(topic).config.get("cleanup.policy", ""):
+            # The same offsets are the same rows only while one name has held compaction off.
+            id = fingerprint((id, named.created_ms))
+        return Rows(topic, name, snapshot, id)
+
+    def _describe(self, topic: str) -> TopicInfo:
+        return msgspec.json.decode(self._target.call("GET", "topics", topic), type=TopicInfo)
+
+    def _names(self, topic: str) -> list[SnapshotInfo]:
+        answer = self._target.call("GET", "topics", topic, "snapshots")
+        return msgspec.json.decode(answer, type=list[SnapshotInfo])

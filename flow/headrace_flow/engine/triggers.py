@@ -1,0 +1,36 @@
+"""When to run a flow again. It goes by the store's last run, so a restart changes nothing."""
+
+from dataclasses import dataclass, field
+
+from headrace_flow.definition.model import TOPIC, Flow
+from headrace_flow.engine.topics import Topics
+from headrace_flow.store.store import Store
+
+
+@dataclass
+class Trigger:
+    every_ms: int | None
+    after_rows: int | None
+    _counts: dict[str, tuple[object, int]] = field(default_factory=dict)
+
+    def reason(self, store: Store, flow: Flow, *, now_ms: int) -> str | None:
+        """Return why the flow is due, if it is. Raises the client's errors."""
+        runs = store.runs.latest(project=flow.project, flow=flow.name, kind="run", limit=1)
+        if self.every_ms and not (runs and now_ms - runs[0].started_ms < self.every_ms):
+            return "its time has come"
+        if self.after_rows:
+            new = sum(self._new_rows(store, flow, runs[0].id if runs else None).values())
+            if new >= self.after_rows:
+                return f"{new:,} new row(s) have arrived"
+        return None
+
+    def _new_rows(self, store: Store, flow: Flow, last: int | None) -> dict[str, int]:
+        topics, counts = Topics(flow.broker), {}
+        for name in flow.sources(TOPIC):
+            state = (last, topics.ends(name))
+            if self._counts.get(name, (None,))[0] != state:
+                seen = store.runs.flow(last).topics.get(name) if last else None
+                new = topics.count_since(name, seen.snapshot if seen else None)
+                self._counts[name] = (state, new)
+            counts[name] = self._counts[name][1]
+        return counts

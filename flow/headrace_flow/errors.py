@@ -1,0 +1,23 @@
+"""The errors that flows add to the client's."""
+
+from headrace.errors import Error
+
+
+class NotFound(Error, LookupError):
+    """The store has no such run, step or output, or no longer has its contents."""
+
+
+class StoreUnavailable(Error):
+    """The index or a back end cannot be reached or written. Nothing is known to be lost."""
+
+
+class OverQuota(Error):
+    """A project would keep more than it may."""
+
+
+class Damaged(Error):
+    """A stored file is missing, or is not what its digest says."""
+
+    def __init__(self, digest: str, cause: str) -> None:
+        super().__init__(f"the stored file {digest[:12]} {cause}")
+        self.digest = digest

@@ -1,0 +1,176 @@
+"""Running one task on this machine: fill a folder, run the command there, and store its outputs."""
+
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from headrace.errors import Error
+from headrace.gpu.caps import confine
+from headrace.gpu.packing import HEADROOM_BYTES
+from headrace.units import format_size
+from headrace_flow.contents import Scanner, remove_tree, unpack
+from headrace_flow.definition.model import METRICS, OUTPUTS
+from headrace_flow.errors import Damaged
+from headrace_flow.processors.group import Group
+from headrace_flow.processors.interface import Outcome, Task
+from headrace_flow.processors.metrics import read_metrics
+from headrace_flow.store import backends
+from headrace_flow.store.logs import MAX_LOG_BYTES
+
+TOKEN_VARIABLE = "HEADRACE_FLOW_TOKEN"
+GRACE_S = 5.0
+"""From SIGTERM to SIGKILL."""
+_TICK_S = 0.05
+_WEIGH_EVERY_S = 0.25
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_STOPPED = "it was stopped"
+
+
+class _Failed(Error):
+    pass
+
+
+class Attempt:
+    """One thread calls `run`, and any may call the rest."""
+
+    def __init__(self, task: Task, scratch: Path) -> None:
+        self._task = task
+        self._folder = scratch / task.id
+        self._log = bytearray()
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self._is_wanted: Callable[[], bool] = lambda: True
+
+    def run(self, is_wanted: Callable[[], bool] = lambda: True) -> Outcome:
+        """It stops, as at `stop`, once `is_wanted` says no. It leaves nothing behind."""
+        self._is_wanted = is_wanted
+        try:
+            self._fill()
+            self._execute()
+            return self._keep()
+        except Damaged as error:
+            return Outcome(error=str(error), unreadable=error.digest)
+        except Error as error:
+            return Outcome(error=str(error))
+        except OSError as error:
+            return Outcome(error=f"cannot use its folder {self._folder}: {error.strerror}")
+        finally:
+            remove_tree(self._folder)
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def take_log(self) -> bytes:
+        """Return what has been printed since the last call."""
+        with self._lock:
+            data, self._log = bytes(self._log), bytearray()
+        return data
+
+    def _print(self, data: bytes) -> None:
+        with self._lock:
+            self._log += data
+            del self._log[: -2 * MAX_LOG_BYTES]
+
+    @property
+    def _must_stop(self) -> bool:
+        return self._stopping.is_set() or not self._is_wanted()
+
+    def _unless_stopped(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            if self._must_stop:
+                raise _Failed(_STOPPED)
+            yield chunk
+
+    def _fill(self) -> None:
+        task = self._task
+        (self._folder / OUTPUTS).mkdir(parents=True)
+        for path, content in task.contents.items():
+            unpack(
+                content,
+                self._folder / path,
+                lambda digest: self._unless_stopped(backends.read(task.copies[digest])),
+            )
+        for path, text in task.texts.items():
+            (self._folder / path).parent.mkdir(exist_ok=True)
+            (self._folder / path).write_text(text, encoding="utf-8")
+
+    def _environment(self) -> dict[str, str]:
+        task = self._task
+        env = {"PYTHONUNBUFFERED": "1", **os.environ, "PWD": str(self._folder)}
+        env.pop(TOKEN_VARIABLE, None)
+        # So that `python` and `headrace` are those that run the flow, activated or not.
+        env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env.get('PATH', os.defpath)}"
+        if task.needs.cpus:
+            env |= dict.fromkeys(_THREAD_COUNTS, str(math.ceil(task.needs.cpus)))
+        env |= task.env
+        if task.gpu:
+            confine(env, task.gpu, task.needs.gpu_memory_bytes, HEADROOM_BYTES)
+        return env
+
+    def _execute(self) -> None:
+        command = self._task.command
+        try:
+            group = Group(command, self._folder, self._environment())
+        except OSError as error:
+            raise _Failed(f"cannot start {command[0]!r}: {error.strerror}") from error
+        with group:
+            if cause := self._watch(group):
+                group.signal(signal.SIGTERM)
+                self._relay(group, time.monotonic() + GRACE_S)
+            code = group.exit_code
+            group.signal(signal.SIGKILL)  # What it left running could go on changing its outputs.
+            deadline = time.monotonic() + GRACE_S
+            while (data := group.read(0)) and time.monotonic() < deadline:
+                self._print(data)
+        if cause or code:
+            raise _Failed(cause or _ending(code or 0))
+
+    def _relay(self, group: Group, until: float) -> None:
+        while group.exit_code is None and time.monotonic() < until:
+            self._print(group.read(_TICK_S))
+
+    def _watch(self, group: Group) -> str | None:
+        """Return why the step must be stopped, unless it ends first."""
+        timeout_s, limit_bytes = self._task.timeout_s, self._task.needs.memory_bytes
+        began = weighed = time.monotonic()
+        while True:
+            self._relay(group, time.monotonic() + _TICK_S)
+            if group.exit_code is not None:
+                return None
+            if self._must_stop:
+                return _STOPPED
+            if timeout_s and time.monotonic() - began > timeout_s:
+                return f"it ran past its timeout of {timeout_s:g} s"
+            if limit_bytes and time.monotonic() - weighed > _WEIGH_EVERY_S:
+                weighed = time.monotonic()
+                if all(group.memory_bytes(exactly=each) > limit_bytes for each in (False, True)):
+                    return f"it used more than its memory of {format_size(limit_bytes)}"
+
+    def _keep(self) -> Outcome:
+        task, scanner, copies = self._task, Scanner(), {}
+        paths = {name: self._folder / OUTPUTS / name for name in task.outputs}
+        for name in (name for name, path in paths.items() if not path.exists()):
+            raise _Failed(f"it did not write its output {name!r}, whose path is {{out.{name}}}")
+        outputs = {name: scanner.scan(path) for name, path in paths.items()}
+        for digest, path in scanner.paths.items():
+            if self._must_stop:
+                raise _Failed(_STOPPED)
+            copies[digest] = backends.upload(task.destination, digest, path, writer=task.writer)
+        metrics = read_metrics(self._folder / METRICS, lambda text: self._print(notice(text)))
+        return Outcome(outputs=outputs, copies=copies, metrics=metrics)
+
+
+def notice(text: str) -> bytes:
+    """Return a line of Headrace's own, for a step's log."""
+    return f"headrace: {text}\n".encode(errors="replace")
+
+
+def _ending(code: int) -> str:
+    if code > 0:
+        return f"it ended with code {code}"
+    return f"it was killed by signal {-code} ({signal.strsignal(-code)})"

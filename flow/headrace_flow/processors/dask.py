@@ -1,0 +1,130 @@
+"""Steps on the workers of a Dask cluster. Each takes one of a worker's threads.
+
+A worker needs Headrace, and must reach the store's back end and the broker.
+"""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from headrace.errors import Error, InvalidArgument, missing_extra
+from headrace_flow.processors.attempt import Attempt
+from headrace_flow.processors.hosts import this_host
+from headrace_flow.processors.interface import Host, Outcome, Status, Task
+
+try:
+    import distributed
+except ImportError:
+    raise missing_extra("the dask processor", package="distributed", extra="flow") from None
+
+_CONNECT_S = 10
+_ASK_EVERY_S = 0.5
+
+_attempts: dict[str, Attempt] = {}
+"""On a worker."""
+
+
+@dataclass
+class _Sent:
+    future: Any
+    worker: str
+    asked_at: float
+
+
+class Dask:
+    def __init__(self, address: str, scratch: Path) -> None:
+        if not address:
+            raise InvalidArgument("give the scheduler's address, as in dask:tcp://HOST:8786")
+        self._address = address
+        try:
+            self._client = distributed.Client(address, timeout=_CONNECT_S, set_as_default=False)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise Error(f"cannot reach a Dask scheduler at {address}: {error}") from error
+        self._sent: dict[str, _Sent] = {}
+
+    def hosts(self, *, gpus: bool) -> list[Host]:
+        try:
+            found = self._client.run(_describe, gpus, on_error="return")
+        except ImportError as error:
+            found = {"": error}
+        except Exception as error:  # Dask has many ways of saying so.
+            raise self._gone(error) from error
+        if any(isinstance(each, ImportError) for each in found.values()):
+            raise Error(f"a worker of {self._address} lacks Headrace; install it on every one")
+        return [each for each in found.values() if isinstance(each, Host)]
+
+    def start(self, task: Task, host: Host) -> None:
+        try:
+            future = self._client.submit(_run, task, key=f"step-{task.id}", workers=[host.name])
+        except Exception as error:
+            raise self._gone(error) from error
+        self._sent[task.id] = _Sent(future, host.name, time.monotonic())
+
+    def status(self, task: Task) -> Status:
+        sent = self._sent[task.id]
+        try:
+            if sent.future.done():
+                status: Status = sent.future.result(timeout=_CONNECT_S)
+            elif time.monotonic() - sent.asked_at < _ASK_EVERY_S:
+                return Status()
+            else:
+                sent.asked_at = time.monotonic()
+                return Status(self._ask(_take_log, task))
+        except Exception as error:
+            cause = f"its worker {sent.worker} was lost ({type(error).__name__})"
+            status = Status(outcome=Outcome(error=cause, lost=True))
+        with suppress(Exception):
+            self._sent.pop(task.id).future.release()
+        return status
+
+    def stop(self, task: Task) -> None:
+        with suppress(Exception):  # Its status will say what is wrong.
+            if not self._ask(_stop, task):
+                self._sent[task.id].future.cancel()
+
+    def close(self) -> None:
+        with suppress(Exception):
+            self._client.close(timeout=_CONNECT_S)
+
+    def _ask(self, question: Any, task: Task) -> Any:
+        worker = self._sent[task.id].worker
+        if worker not in self._client.nthreads():
+            raise ConnectionError
+        return self._client.run(question, task.id, workers=[worker])[worker]
+
+    def _gone(self, error: Exception) -> Error:
+        return Error(f"the Dask scheduler at {self._address} does not answer: {error}")
+
+
+def _describe(gpus: bool, dask_worker: Any) -> Host:
+    host, threads = this_host(gpus=gpus), dask_worker.state.nthreads
+    memory_bytes = dask_worker.memory_manager.memory_limit or host.memory_bytes
+    return replace(
+        host, name=dask_worker.address, slots=threads, cpus=threads, memory_bytes=memory_bytes
+    )
+
+
+def _run(task: Task) -> Status:
+    worker = distributed.get_worker()
+    state = worker.state.tasks[worker.get_current_task()]
+    attempt = _attempts[task.id] = Attempt(task, Path(worker.local_directory))
+    try:
+        # Dask cannot stop a thread. It only marks the task, as when its client has died.
+        outcome = attempt.run(lambda: state.state == "executing")
+        return Status(attempt.take_log(), outcome)
+    finally:
+        del _attempts[task.id]
+
+
+def _take_log(id: str) -> bytes:
+    return attempt.take_log() if (attempt := _attempts.get(id)) else b""
+
+
+def _stop(id: str) -> bool:
+    if attempt := _attempts.get(id):
+        attempt.stop()
+    return attempt is not None

@@ -1,0 +1,93 @@
+"""What a processor is asked, and what it answers. It never sees the index, or the graph."""
+
+from collections.abc import Sequence
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+
+from headrace.gpu.packing import Device
+from headrace_flow.contents import Content
+from headrace_flow.definition.model import Needs, unknown
+from headrace_flow.store.backends import Copy, Location
+
+GROUP = "headrace.flow.processors"
+DEFAULT_PROCESSOR = "local"
+
+
+class Host(msgspec.Struct, frozen=True, kw_only=True):
+    """Somewhere that steps can run."""
+
+    name: str
+    machine: str
+    """Hosts that have the same one have the same GPUs."""
+    slots: int
+    """How many of a run's steps it takes at once."""
+    cpus: float
+    memory_bytes: int
+    gpus: tuple[Device, ...] = ()
+    mps: bool = False
+
+
+class Task(msgspec.Struct, frozen=True, kw_only=True):
+    """One attempt at a step. Pass it to `Attempt`; it can be pickled, or encoded by msgspec."""
+
+    id: str
+    writer: str
+    command: tuple[str, ...]
+    env: dict[str, str]
+    contents: dict[str, Content]
+    """By their paths in the step's folder, as are `texts`."""
+    texts: dict[str, str]
+    copies: dict[str, Copy]
+    outputs: tuple[str, ...]
+    destination: Location
+    needs: Needs
+    gpu: Device | None
+    timeout_s: float | None
+
+
+class Outcome(msgspec.Struct, frozen=True, kw_only=True):
+    error: str | None = None
+    lost: bool = False
+    """The host went away, through no fault of the step's."""
+    unreadable: str | None = None
+    """The digest of an input that was missing or damaged."""
+    outputs: dict[str, Content] = {}
+    copies: dict[str, Copy] = {}
+    metrics: dict[str, float | None] = {}
+
+
+class Status(msgspec.Struct, frozen=True):
+    log: bytes = b""
+    """What the step has printed since the last status."""
+    outcome: Outcome | None = None
+    """Once there is one, nobody asks about the task again."""
+
+
+class Processor(Protocol):
+    """An entry point in `GROUP` makes one, from the text after `NAME:` and a scratch folder."""
+
+    def hosts(self, *, gpus: bool) -> Sequence[Host]:
+        """Return the hosts as they are now. Their GPUs may be left out unless `gpus`."""
+
+    def start(self, task: Task, host: Host) -> None:
+        """Return at once."""
+
+    def status(self, task: Task) -> Status:
+        """It is asked many times a second."""
+
+    def stop(self, task: Task) -> None:
+        """Return at once. The task's status has an outcome once it has stopped."""
+
+    def close(self) -> None: ...
+
+
+def open_processor(wanted: str, scratch: Path) -> Processor:
+    name, _, argument = wanted.partition(":")
+    known = {entry.name: entry for entry in entry_points(group=GROUP)}
+    if name not in known:
+        raise unknown("Headrace", "processor", name, sorted(known))
+    processor: Processor = known[name].load()(argument, scratch)
+    return processor

@@ -1,0 +1,168 @@
+"""Where stored files lie: a folder, or S3.
+
+A name is used once. It has the file's digest and its writer's id, so that a deletion can never hit
+a newer copy, and what a dead writer left can be told from what a live one has yet to record.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Protocol
+from uuid import uuid4
+
+import msgspec
+
+from headrace.errors import DataError, missing_extra
+from headrace_flow.contents import chunks_of, verified
+from headrace_flow.errors import Damaged, StoreUnavailable
+
+S3 = "s3://"
+
+
+class Location(msgspec.Struct, frozen=True, omit_defaults=True):
+    url: str
+    """A folder's path, or `s3://BUCKET/PREFIX`."""
+    endpoint: str | None = None
+    region: str | None = None
+    host_credentials: bool = False
+
+
+class Copy(msgspec.Struct, frozen=True):
+    location: Location
+    name: str
+
+
+class Backend(Protocol):
+    """Every method raises `StoreUnavailable`."""
+
+    def put(self, name: str, chunks: Iterable[bytes]) -> None:
+        """It is durable once this returns."""
+
+    def get(self, name: str) -> Iterator[bytes]:
+        """Raises `FileNotFoundError` only if the back end is there and the name is not."""
+
+    def delete(self, names: Sequence[str]) -> None: ...
+
+    def sizes(self) -> dict[str, int]: ...
+
+
+@cache
+def backend_at(location: Location) -> Backend:
+    if not location.url.startswith(S3):
+        return Folder(Path(location.url))
+    try:
+        from headrace_flow.store.s3 import Bucket
+    except ImportError:
+        raise missing_extra("a store on S3", package="obstore", extra="flow") from None
+    return Bucket(location)
+
+
+def read(copy: Copy) -> Iterator[bytes]:
+    """Raises `Damaged` or `StoreUnavailable`, before the last chunk at the latest."""
+    digest = copy.name.partition("/")[2].partition(".")[0]
+    wrong = Damaged(digest, f"in {copy.location.url} is damaged")
+    try:
+        yield from verified(backend_at(copy.location).get(copy.name), digest, wrong)
+    except FileNotFoundError:
+        raise Damaged(digest, f"is missing from {copy.location.url}") from None
+
+
+def write(location: Location, digest: str, chunks: Iterable[bytes], *, writer: str) -> Copy:
+    name = f"{digest[:2]}/{digest}.{uuid4().hex[:12]}.{writer}"
+    backend_at(location).put(name, chunks)
+    return Copy(location, name)
+
+
+def upload(location: Location, digest: str, path: Path, *, writer: str) -> Copy:
+    """Raises `DataError` or `StoreUnavailable`."""
+
+    def chunks() -> Iterator[bytes]:
+        changed = DataError(f"{path} changed while it was being stored; try again")
+        try:
+            yield from verified(chunks_of(path), digest, changed)
+        except OSError as error:
+            raise DataError(f"cannot read {path}: {error.strerror}") from error
+
+    return write(location, digest, chunks(), writer=writer)
+
+
+def writer_of(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def delete(copies: Iterable[Copy]) -> None:
+    names: dict[Location, list[str]] = {}
+    for copy in copies:
+        names.setdefault(copy.location, []).append(copy.name)
+    for location, each in names.items():
+        backend_at(location).delete(each)
+
+
+class Folder:
+    """It never makes its root: without one, a volume is not mounted, or this is another host."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def put(self, name: str, chunks: Iterable[bytes]) -> None:
+        path = self._root / name
+        with self._translating():
+            path.parent.mkdir(exist_ok=True)
+            try:
+                with path.open("xb") as file:
+                    file.writelines(chunks)
+                    file.flush()
+                    os.fsync(file.fileno())
+            except BaseException:
+                path.unlink(missing_ok=True)
+                raise
+            sync_folder(path.parent)
+            sync_folder(self._root)
+
+    def get(self, name: str) -> Iterator[bytes]:
+        with self._translating():
+            try:
+                yield from chunks_of(self._root / name)
+            except FileNotFoundError:
+                self._root.stat()
+            else:
+                return
+        raise FileNotFoundError(name)
+
+    def delete(self, names: Sequence[str]) -> None:
+        with self._translating():
+            for name in names:
+                (self._root / name).unlink(missing_ok=True)
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {}
+        with self._translating():
+            self._root.stat()
+            for path in self._root.glob("??/*"):
+                try:
+                    sizes[f"{path.parent.name}/{path.name}"] = path.stat().st_size
+                except FileNotFoundError:
+                    continue
+        return sizes
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise StoreUnavailable(
+                f"the store's folder {self._root} is not on this host; mount it at that path, or "
+                "move the store to S3 with `headrace flow store migrate`"
+            ) from error
+        except OSError as error:
+            raise StoreUnavailable(f"cannot use {self._root}: {error.strerror}") from error
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

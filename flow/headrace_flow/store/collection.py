@@ -1,0 +1,94 @@
+"""Letting go of what has expired, and deleting what nothing uses. Runs may go on meanwhile."""
+
+import os
+import re
+
+import msgspec
+
+from headrace_flow.contents import remove_tree
+from headrace_flow.store import backends
+from headrace_flow.store.backends import Copy
+from headrace_flow.store.index import Index
+from headrace_flow.store.projects import DEFAULT_TTL_MS
+from headrace_flow.store.runs import USUAL_TTL
+from headrace_flow.store.shelves import OWN, Shelves
+
+_OURS = re.compile(r"[0-9a-f]{2}/[0-9a-f]{64}\.[0-9a-f]+\.[0-9a-f]+")
+_AGES = f"""
+    SELECT id, ? - ended_ms AS age_ms,
+        coalesce(runs.ttl_ms, projects.ttl_ms, {DEFAULT_TTL_MS}) AS usual_ms
+    FROM runs JOIN projects ON name = project WHERE status != 'running' AND NOT pinned"""
+
+
+class Collected(msgspec.Struct, frozen=True):
+    files: int
+    size_bytes: int
+
+
+def expire(index: Index, *, now_ms: int) -> None:
+    """A run that has expired keeps its record, which says what it was made of."""
+    with index.transaction():
+        index.run(
+            f"""DELETE FROM uses WHERE rowid IN (
+                SELECT uses.rowid FROM uses JOIN ({_AGES}) ON id = run
+                WHERE age_ms >= coalesce(nullif(ttl_ms, {USUAL_TTL}), usual_ms))""",
+            now_ms,
+        )
+        index.run(
+            f"""UPDATE runs SET expired = 1 WHERE NOT expired AND id IN (
+                SELECT id FROM ({_AGES}) WHERE age_ms >= usual_ms
+                AND id NOT IN (SELECT run FROM uses))""",
+            now_ms,
+        )
+
+
+def collect(index: Index, shelves: Shelves, *, now_ms: int) -> Collected:
+    """Raises `StoreUnavailable`."""
+    with index.transaction():
+        expire(index, now_ms=now_ms)
+        _drop_unused(index)
+        index.set("collected_ms", now_ms)
+    sweep_work(index)
+    for (path,) in index.rows("SELECT path FROM digests"):
+        if not os.path.lexists(path):
+            index.run("DELETE FROM digests WHERE path = ?", path)
+    places = [OWN, *(text for (text,) in index.rows("SELECT location FROM locations"))]
+    sizes = [size for place in places for size in sweep(index, shelves, place)]
+    return Collected(len(sizes), sum(sizes))
+
+
+def _drop_unused(index: Index) -> None:
+    index.run(
+        """DELETE FROM contents WHERE id NOT IN (SELECT content FROM uses)
+        AND id NOT IN (SELECT code FROM operations)"""
+    )
+    index.run("DELETE FROM blobs WHERE digest NOT IN (SELECT digest FROM parts)")
+    index.run(
+        """DELETE FROM results WHERE NOT EXISTS (
+            SELECT 1 FROM steps JOIN runs ON id = steps.run
+            WHERE steps.key = results.key AND NOT expired)"""
+    )
+    index.run(
+        """DELETE FROM logs WHERE run IN (SELECT id FROM runs WHERE expired)
+        AND run NOT IN (SELECT run FROM results)"""
+    )
+
+
+def sweep(index: Index, shelves: Shelves, place: str) -> list[int]:
+    """Delete a back end's strays, and return their sizes."""
+    location = shelves.decode(place)
+    # In this order: whoever is dead by the second step has recorded all that it ever will.
+    sizes = backends.backend_at(location).sizes()
+    live = index.live_holders()
+    named = {name for (name,) in index.rows("SELECT name FROM blobs")}
+    unnamed = filter(_OURS.fullmatch, sizes.keys() - named)
+    strays = [name for name in unnamed if backends.writer_of(name) not in live]
+    backends.delete(Copy(location, name) for name in strays)
+    return [sizes[name] for name in strays]
+
+
+def sweep_work(index: Index) -> None:
+    """Remove the folders of steps whose runs were killed."""
+    for folder in index.work.glob("*"):
+        if not index.is_live(folder.name):
+            remove_tree(folder)

@@ -1,0 +1,178 @@
+"""The store's SQLite file, which any number of processes on its host share.
+
+A file is written before the index names it, and deleted after the index has let go of it. So a
+crash leaves at worst a stray file, for the next collection.
+"""
+
+import sqlite3
+import time
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import msgspec
+
+from headrace_flow.definition.code import STORE_MARK
+from headrace_flow.errors import NotFound, StoreUnavailable
+from headrace_flow.store import holders
+from headrace_flow.store.backends import sync_folder
+
+VERSION = 1
+_BUSY_S = 120.0
+_SCHEMA = """
+CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE projects (name TEXT PRIMARY KEY, quota_bytes INTEGER, ttl_ms INTEGER);
+CREATE TABLE locations (location TEXT PRIMARY KEY);
+CREATE TABLE blobs (digest TEXT PRIMARY KEY, size_bytes INTEGER, location TEXT, name TEXT);
+CREATE TABLE contents (id TEXT PRIMARY KEY, listing TEXT NOT NULL);
+CREATE TABLE parts (
+    content TEXT REFERENCES contents ON DELETE CASCADE, digest TEXT REFERENCES blobs,
+    PRIMARY KEY (content, digest));
+CREATE INDEX parts_by_digest ON parts (digest);
+CREATE TABLE operations (
+    name TEXT, version INTEGER, code TEXT, definition TEXT, PRIMARY KEY (name, version));
+CREATE TABLE runs (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, project TEXT, flow TEXT, file TEXT, kind TEXT,
+    parent INTEGER, processor TEXT, status TEXT, started_ms INTEGER, ended_ms INTEGER,
+    pinned INTEGER DEFAULT 0, expired INTEGER DEFAULT 0, error TEXT, holder TEXT,
+    cancelling INTEGER DEFAULT 0, ttl_ms INTEGER);
+CREATE INDEX runs_by_flow ON runs (project, flow);
+CREATE TABLE definitions (run INTEGER PRIMARY KEY REFERENCES runs ON DELETE CASCADE, flow TEXT);
+CREATE TABLE steps (
+    run INTEGER REFERENCES runs ON DELETE CASCADE, name TEXT, status TEXT, key TEXT, record TEXT,
+    PRIMARY KEY (run, name));
+CREATE INDEX steps_by_key ON steps (key);
+CREATE TABLE uses (
+    run INTEGER REFERENCES runs ON DELETE CASCADE,
+    content TEXT REFERENCES contents ON DELETE CASCADE, ttl_ms INTEGER,
+    PRIMARY KEY (run, content, ttl_ms));
+CREATE INDEX uses_by_content ON uses (content);
+CREATE TABLE origins (
+    content TEXT, run INTEGER REFERENCES runs ON DELETE CASCADE, step TEXT, output TEXT,
+    PRIMARY KEY (run, step, output));
+CREATE INDEX origins_by_content ON origins (content);
+CREATE TABLE logs (
+    run INTEGER REFERENCES runs ON DELETE CASCADE, step TEXT, end_position INTEGER, data BLOB,
+    PRIMARY KEY (run, step, end_position));
+CREATE TABLE results (key TEXT PRIMARY KEY, run INTEGER, result TEXT);
+CREATE TABLE claims (key TEXT PRIMARY KEY, holder TEXT, reservation TEXT);
+CREATE TABLE digests (path BLOB PRIMARY KEY, stamp TEXT, digest TEXT)
+"""
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def encoded(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+class Index:
+    """One thread's at a time. Every method raises `StoreUnavailable`."""
+
+    def __init__(self, folder: Path, *, create: bool) -> None:
+        self.folder = folder.resolve()
+        self.own_contents = self.folder / "contents"
+        self.work = self.folder / "work"
+        self._holders = self.folder / "holders"
+        path = self.folder / STORE_MARK
+        with self._translating():
+            if not (create or path.exists()):
+                raise NotFound(f"there is no store in {folder}; give --store, or run a flow first")
+            self._holders.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(
+                path, timeout=_BUSY_S, isolation_level=None, check_same_thread=False
+            )
+        try:
+            self._set_up()
+        except BaseException:
+            self._db.close()
+            raise
+
+    def _set_up(self) -> None:
+        self.run("PRAGMA foreign_keys = ON")
+        self.run("PRAGMA synchronous = FULL")
+        if not self.value("PRAGMA user_version"):
+            self._create()
+        if (version := self.value("PRAGMA user_version")) != VERSION:
+            raise StoreUnavailable(
+                f"the store in {self.folder} has format version {version}; upgrade Headrace"
+            )
+
+    def _create(self) -> None:
+        # SQLite does not wait its turn to change the journal mode.
+        with self._translating(), holders.alone(self._holders):
+            if self.value("PRAGMA user_version"):
+                return
+            self.own_contents.mkdir(exist_ok=True)
+            sync_folder(self.folder)
+            self.run("PRAGMA journal_mode = WAL")
+            with self.transaction():
+                for statement in _SCHEMA.split(";"):
+                    self.run(statement)
+                self.set("id", uuid4().hex)
+                self.run(f"PRAGMA user_version = {VERSION}")
+
+    def close(self) -> None:
+        if "holder" in vars(self):
+            self.holder.close()
+        self._db.close()
+
+    @cached_property
+    def holder(self) -> holders.Holder:
+        with self._translating():
+            return holders.Holder(self._holders)
+
+    def is_live(self, holder: str) -> bool:
+        with self._translating():
+            return holders.is_live(self._holders, holder)
+
+    def live_holders(self) -> Set[str]:
+        with self._translating():
+            return {path.name for path in self._holders.iterdir() if self.is_live(path.name)}
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """One within another is part of it."""
+        if self._db.in_transaction:
+            yield
+            return
+        try:
+            self.run("BEGIN IMMEDIATE")
+            yield
+            self.run("COMMIT")
+        finally:
+            self._db.rollback()
+
+    def run(self, statement: str, *values: object) -> int:
+        """Return how many rows it changed."""
+        with self._translating():
+            return self._db.execute(statement, values).rowcount
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        with self._translating():
+            return self._db.execute(query, values).fetchall()
+
+    def value(self, query: str, *values: object) -> Any:
+        rows = self.rows(query, *values)
+        return rows[0][0] if rows else None
+
+    def get(self, setting: str) -> Any:
+        return self.value("SELECT value FROM settings WHERE name = ?", setting)
+
+    def set(self, setting: str, value: object) -> None:
+        self.run("REPLACE INTO settings VALUES (?, ?)", setting, value)
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
+            raise
+        except (sqlite3.DatabaseError, OSError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise StoreUnavailable(f"cannot use the store in {self.folder}: {cause}") from error

@@ -1,0 +1,32 @@
+"""What steps print, as they print it. Only the end of a long log is kept."""
+
+from headrace.units import MIB
+from headrace_flow.store.index import Index
+
+MAX_LOG_BYTES = 4 * MIB
+
+
+class Logs:
+    def __init__(self, index: Index) -> None:
+        self._index = index
+
+    def append(self, run: int, step: str, data: bytes) -> None:
+        index, here = self._index, "FROM logs WHERE run = ? AND step = ?"
+        with index.transaction():
+            end = (index.value(f"SELECT max(end_position) {here}", run, step) or 0) + len(data)
+            index.run("INSERT INTO logs VALUES (?, ?, ?, ?)", run, step, end, data)
+            index.run(f"DELETE {here} AND end_position <= ?", run, step, end - MAX_LOG_BYTES)
+
+    def read(self, run: int, step: str, position: int = 0) -> tuple[bytes, int]:
+        """Return what follows a position, and the position after that."""
+        rows = self._index.rows(
+            "SELECT end_position, data FROM logs WHERE run = ? AND step = ? AND end_position > ? "
+            "ORDER BY end_position",
+            *(run, step, position),
+        )
+        if not rows:
+            return b"", position
+        data, end = b"".join(data for _, data in rows), rows[-1][0]
+        if end - position > min(len(data), MAX_LOG_BYTES):
+            return b"headrace: only the end of this log is kept\n" + data[-MAX_LOG_BYTES:], end
+        return data[position - end :], end

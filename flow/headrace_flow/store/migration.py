@@ -1,0 +1,84 @@
+"""Moving a store's contents to another back end, a file at a time, while runs go on."""
+
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from headrace.errors import InvalidArgument
+from headrace_flow.contents import fingerprint
+from headrace_flow.errors import Damaged, StoreUnavailable
+from headrace_flow.store import backends
+from headrace_flow.store.backends import S3, Copy, Location
+from headrace_flow.store.collection import sweep
+from headrace_flow.store.index import Index
+from headrace_flow.store.shelves import OWN, Shelves
+
+_PROBE = "headrace"
+
+
+class Migrated(msgspec.Struct):
+    location: str
+    files: int = 0
+    size_bytes: int = 0
+    damaged: list[str] = []
+    """These were forgotten, so that runs make them again."""
+
+
+def migrate(index: Index, shelves: Shelves, to: Location) -> Migrated:
+    """If it is cut short, everything can still be read, and calling it again finishes it."""
+    location = _prepare(index, shelves, to)
+    place = shelves.encode(location)
+    with index.transaction():
+        index.set("location", place)
+        if place != OWN:
+            index.run("INSERT OR IGNORE INTO locations VALUES (?)", place)
+    report = Migrated(location.url)
+    query = "SELECT digest, size_bytes, location, name FROM blobs WHERE location != ? LIMIT 1000"
+    while rows := index.rows(query, shelves.encode(shelves.location)):
+        for digest, size_bytes, old_place, name in rows:
+            old = Copy(shelves.decode(old_place), name)
+            try:
+                if shelves.move(digest, old):
+                    report.files += 1
+                    report.size_bytes += size_bytes
+            except Damaged as error:
+                if shelves.forget(digest, old):
+                    report.damaged.append(str(error))
+    _leave_others(index, shelves)
+    return report
+
+
+def _prepare(index: Index, shelves: Shelves, to: Location) -> Location:
+    """Each store has a folder or a prefix of its own, since it deletes what it does not know."""
+    id = index.get("id")
+    if to.url.startswith(S3):
+        location = replace(to, url=f"{to.url.rstrip('/')}/{id}")
+    elif "://" in to.url or to != Location(to.url):
+        raise InvalidArgument(f"{to.url!r} is not s3://BUCKET/PREFIX; a folder takes no options")
+    elif (folder := Path(to.url).resolve()) in (index.folder, index.own_contents):
+        location = shelves.decode(OWN)
+    else:
+        location = Location(str(folder / id))
+        try:
+            (folder / id).mkdir(parents=True, exist_ok=True)
+            backends.sync_folder(folder)
+        except OSError as error:
+            raise StoreUnavailable(f"cannot use {folder}: {error.strerror}") from error
+    # Prove that it works before any run is sent there.
+    data = msgspec.json.encode(_PROBE)
+    probe = backends.write(location, fingerprint(_PROBE), [data], writer=index.holder.id)
+    list(backends.read(probe))
+    backends.delete([probe])
+    return location
+
+
+def _leave_others(index: Index, shelves: Shelves) -> None:
+    """Forget the back ends that have nothing left, so that they can be shut down."""
+    for (place,) in index.rows("SELECT location FROM locations"):
+        if place != shelves.encode(shelves.location):
+            sweep(index, shelves, place)
+            used = "SELECT location FROM blobs UNION SELECT value FROM settings"
+            index.run(
+                f"DELETE FROM locations WHERE location = ? AND ? NOT IN ({used})", place, place
+            )

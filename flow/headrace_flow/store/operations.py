@@ -1,0 +1,32 @@
+"""Published operations. A version never changes, and its code never expires."""
+
+import msgspec
+
+from headrace.errors import InvalidArgument
+from headrace_flow.contents import Scanner
+from headrace_flow.definition.model import Operation
+from headrace_flow.store.index import Index, encoded
+from headrace_flow.store.shelves import Shelves
+
+
+class Operations:
+    def __init__(self, index: Index, shelves: Shelves) -> None:
+        self._index = index
+        self._shelves = shelves
+
+    def all(self) -> list[Operation]:
+        rows = self._index.rows("SELECT definition FROM operations ORDER BY name, version")
+        return [msgspec.json.decode(text, type=Operation) for (text,) in rows]
+
+    def publish(self, operations: list[Operation], scanner: Scanner) -> None:
+        """All or none. Raises `InvalidArgument`."""
+
+        def record() -> None:
+            known = {str(each): each for each in self.all()}
+            for each in operations:
+                if known.get(str(each), each) != each:
+                    raise InvalidArgument(f"{each} is published, and differs; raise its version")
+                row = (each.name, each.version, each.code.id, encoded(each))
+                self._index.run("INSERT OR IGNORE INTO operations VALUES (?, ?, ?, ?)", *row)
+
+        self._shelves.bring_in([each.code for each in operations], scanner.paths, record)

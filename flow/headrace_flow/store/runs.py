@@ -1,0 +1,210 @@
+"""The record of every run. It outlives the run's contents and logs."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from headrace.errors import InvalidArgument
+from headrace_flow.contents import Artifact
+from headrace_flow.definition.model import Flow
+from headrace_flow.errors import NotFound
+from headrace_flow.store.index import Index, encoded, now_ms
+
+StepStatus = Literal["waiting", "running", "ran", "cached", "failed", "skipped"]
+RunStatus = Literal["running", "succeeded", "failed", "cancelled", "crashed"]
+Kind = Literal["run", "clone", "reproduction"]
+DONE = ("ran", "cached")
+USUAL_TTL = 0
+"""In `uses`: the flow's, or else the project's."""
+
+
+class Maker(msgspec.Struct, frozen=True):
+    run: int
+    step: str
+
+
+class StepRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    status: StepStatus
+    key: str | None = None
+    chosen: dict[str, str] = {}
+    """The winner that each `best:` input took."""
+    outputs: dict[str, Artifact] = {}
+    metrics: dict[str, float | None] = {}
+    made_by: Maker | None = None
+    """For a cached step."""
+    reason: str | None = None
+    """Why it waits, failed or was skipped."""
+    attempts: int = 0
+    host: str | None = None
+    started_ms: int | None = None
+    ended_ms: int | None = None
+
+    def cut_short(self, how: str) -> "StepRecord":
+        if self.status not in ("waiting", "running"):
+            return self
+        status: StepStatus = "failed" if self.status == "running" else "skipped"
+        return replace(self, status=status, reason=f"the run {how}")
+
+
+class Run(msgspec.Struct, frozen=True):
+    id: int
+    project: str
+    flow: str
+    file: str
+    kind: Kind
+    parent: int | None
+    processor: str
+    status: RunStatus
+    started_ms: int
+    ended_ms: int | None
+    pinned: bool
+    expired: bool
+    error: str | None
+
+
+_COLUMNS = ", ".join(Run.__struct_fields__)
+_MAX_ID = 2**63
+
+
+class Runs:
+    def __init__(self, index: Index) -> None:
+        self._index = index
+
+    def create(
+        self, flow: Flow, steps: Iterable[str], *, kind: Kind, parent: int | None, processor: str
+    ) -> int:
+        index = self._index
+        with index.transaction():
+            index.run("INSERT OR IGNORE INTO projects (name) VALUES (?)", flow.project)
+            id: int = index.value(
+                "INSERT INTO runs (project, flow, file, kind, parent, processor, status, "
+                "started_ms, holder, ttl_ms) VALUES (?, ?, ?, ?, ?, ?, 'running', ?, ?, ?) "
+                "RETURNING id",
+                *(flow.project, flow.name, flow.file, kind, parent, processor),
+                *(now_ms(), index.holder.id, flow.ttl_ms),
+            )
+            index.run("INSERT INTO definitions VALUES (?, ?)", id, encoded(flow))
+            waiting = encoded(StepRecord("waiting"))
+            for name in steps:
+                index.run("INSERT INTO steps VALUES (?, ?, 'waiting', NULL, ?)", id, name, waiting)
+        return id
+
+    def get(self, id: int) -> Run:
+        """Raises `NotFound`."""
+        if not (found := self._select("id = ?", id) if 0 < id < _MAX_ID else []):
+            raise NotFound(f"there is no run {id}; see `headrace flow list`")
+        return found[0]
+
+    def latest(
+        self,
+        *,
+        project: str | None = None,
+        flow: str | None = None,
+        kind: Kind | None = None,
+        before: int | None = None,
+        limit: int,
+    ) -> list[Run]:
+        wanted = {"project = ?": project, "flow = ?": flow, "kind = ?": kind, "id < ?": before}
+        given = {test: value for test, value in wanted.items() if value is not None}
+        tests = " AND ".join(given) or "1"
+        return self._select(f"{tests} ORDER BY id DESC LIMIT ?", *given.values(), limit)
+
+    def last_of_each_flow(self) -> list[Run]:
+        return self._select("id IN (SELECT max(id) FROM runs GROUP BY project, flow) ORDER BY flow")
+
+    def pinned(self) -> list[Run]:
+        return self._select("pinned")
+
+    def _select(self, tests: str, *values: object) -> list[Run]:
+        self.note_crashes()
+        rows = self._index.rows(f"SELECT {_COLUMNS} FROM runs WHERE {tests}", *values)
+        fields = [dict(zip(Run.__struct_fields__, row, strict=True)) for row in rows]
+        return msgspec.convert(fields, list[Run], strict=False)
+
+    def note_crashes(self) -> None:
+        for id, holder in self._index.rows("SELECT id, holder FROM runs WHERE status = 'running'"):
+            if not self._index.is_live(holder):
+                self.end(id, "crashed", holder=holder)
+
+    def flow(self, id: int) -> Flow:
+        self.get(id)
+        text = self._index.value("SELECT flow FROM definitions WHERE run = ?", id)
+        return msgspec.json.decode(text, type=Flow)
+
+    def steps(self, id: int) -> dict[str, StepRecord]:
+        rows = self._index.rows("SELECT name, record FROM steps WHERE run = ? ORDER BY rowid", id)
+        return {name: msgspec.json.decode(text, type=StepRecord) for name, text in rows}
+
+    def counts(self, id: int) -> dict[str, int]:
+        query = "SELECT status, count(*) FROM steps WHERE run = ? GROUP BY status"
+        return dict(self._index.rows(query, id))
+
+    def note(self, id: int, name: str, record: StepRecord) -> None:
+        change = "UPDATE steps SET status = ?, key = ?, record = ? WHERE run = ? AND name = ?"
+        self._index.run(change, record.status, record.key, encoded(record), id, name)
+        for output, artifact in record.outputs.items():
+            origin = (artifact.id, id, name, output)
+            self._index.run("REPLACE INTO origins VALUES (?, ?, ?, ?)", *origin)
+
+    def use(self, id: int, contents: Iterable[str], ttl_ms: int | None = None) -> None:
+        """Keep contents until that long after the run's end."""
+        for content in contents:
+            self._index.run(
+                "INSERT OR IGNORE INTO uses SELECT ?, id, ? FROM contents WHERE id = ?",
+                *(id, ttl_ms or USUAL_TTL, content),
+            )
+
+    def origins(self, content: str) -> list[tuple[int, str, str]]:
+        """Return each run, step and output that has been this content, the oldest first."""
+        query = "SELECT run, step, output FROM origins WHERE content = ? ORDER BY run, rowid"
+        return self._index.rows(query, content)
+
+    def end(self, id: int, status: RunStatus, *, holder: str, error: str | None = None) -> None:
+        index = self._index
+        with index.transaction():
+            if not index.run(
+                "UPDATE runs SET status = ?, ended_ms = ?, error = ? "
+                "WHERE id = ? AND holder = ? AND status = 'running'",
+                *(status, now_ms(), error, id, holder),
+            ):
+                return
+            index.run("DELETE FROM claims WHERE holder = ?", holder)
+            how = "was cancelled" if status == "cancelled" else status
+            for name, record in self.steps(id).items():
+                if (last := record.cut_short(how)) is not record:
+                    self.note(id, name, last)
+
+    def take_over(self, id: int, *, processor: str) -> None:
+        """Raises `InvalidArgument` if it is running, or has nothing left to do."""
+        with self._index.transaction():
+            if (status := self.get(id).status) in ("running", "succeeded"):
+                state = "is running" if status == "running" else "has succeeded"
+                raise InvalidArgument(f"run {id} {state}, so there is nothing to resume")
+            self._index.run(
+                "UPDATE runs SET status = 'running', ended_ms = NULL, error = NULL, expired = 0, "
+                "cancelling = 0, holder = ?, processor = ? WHERE id = ?",
+                *(self._index.holder.id, processor, id),
+            )
+
+    def cancel(self, id: int) -> None:
+        """Ask whoever is running it to stop. Raises `InvalidArgument` if nobody is."""
+        with self._index.transaction():
+            if (status := self.get(id).status) != "running":
+                raise InvalidArgument(f"run {id} is not running; its status is {status}")
+            self._index.run("UPDATE runs SET cancelling = 1 WHERE id = ?", id)
+
+    def is_cancelling(self, id: int) -> bool:
+        return bool(self._index.value("SELECT cancelling FROM runs WHERE id = ?", id))
+
+    def pin(self, id: int, *, pinned: bool) -> None:
+        self._index.run("UPDATE runs SET pinned = ? WHERE id = ?", pinned, id)
+
+    def delete(self, id: int) -> None:
+        """Raises `InvalidArgument`."""
+        with self._index.transaction():
+            if (run := self.get(id)).pinned or run.status == "running":
+                state, fix = ("pinned", "unpin") if run.pinned else ("running", "cancel")
+                raise InvalidArgument(f"run {id} is {state}; {fix} it first")
+            self._index.run("DELETE FROM runs WHERE id = ?", id)

@@ -1,0 +1,42 @@
+"""A store, put together."""
+
+from pathlib import Path
+from typing import Self
+
+from headrace_flow.store.cache import Cache
+from headrace_flow.store.collection import Collected, collect
+from headrace_flow.store.index import Index, now_ms
+from headrace_flow.store.logs import Logs
+from headrace_flow.store.operations import Operations
+from headrace_flow.store.projects import Projects
+from headrace_flow.store.runs import Runs
+from headrace_flow.store.shelves import Shelves
+
+_COLLECT_EVERY_MS = 3_600_000
+
+
+class Store:
+    """It serves one thread at a time, and one run. Open another for the next."""
+
+    def __init__(self, folder: Path, *, create: bool = False) -> None:
+        self.index = index = Index(folder, create=create)
+        self.shelves = Shelves(index)
+        self.runs = Runs(index)
+        self.logs = Logs(index)
+        self.projects = Projects(index)
+        self.cache = Cache(index, self.shelves)
+        self.operations = Operations(index, self.shelves)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.index.close()
+
+    def collect(self) -> Collected:
+        self.runs.note_crashes()
+        return collect(self.index, self.shelves, now_ms=now_ms())
+
+    def collect_if_due(self) -> None:
+        if now_ms() - int(self.index.get("collected_ms") or 0) >= _COLLECT_EVERY_MS:
+            self.collect()

@@ -1,0 +1,1 @@
+"""`headrace flow serve`: the API, and the page that uses it."""

@@ -1,0 +1,149 @@
+"""The routes under /api/v1/. Steps' names travel in the query, since they may hold anything."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+
+from headrace.errors import InvalidArgument
+from headrace.units import KIB
+from headrace_flow.contents import Content
+from headrace_flow.definition.changes import Changes
+from headrace_flow.engine import artifacts, pins
+from headrace_flow.engine.reports import Report, RunView, summary
+from headrace_flow.store.store import Store
+from headrace_flow.web.desk import Desk
+from headrace_flow.web.downloads import Downloads
+
+T = TypeVar("T")
+
+_PAGE = 50
+_PREVIEW_BYTES = 256 * KIB
+_PREVIEW_FILES = 200
+
+
+class _Edits(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    params: dict[str, str] = {}
+    grid: dict[str, str] = {}
+
+    @property
+    def changes(self) -> Changes:
+        return Changes(params=self.params, grid=self.grid)
+
+
+class _Start(_Edits, kw_only=True):
+    project: str
+    flow: str
+
+
+class _Clone(_Edits, kw_only=True):
+    fresh: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    desk: Desk
+    downloads: Downloads
+    store: Store
+    id: int
+    """The run's, if the path has one."""
+    query: Mapping[str, str]
+    body: bytes
+
+    def given(self, name: str) -> str:
+        if name not in self.query:
+            raise InvalidArgument(f"the query lacks {name}=")
+        return self.query[name]
+
+    def number(self, name: str) -> int | None:
+        if (text := self.query.get(name)) is not None and not (text.isdecimal() and len(text) < 19):
+            raise InvalidArgument(f"{name} is {text!r}; give a whole number")
+        return None if text is None else int(text)
+
+    def decoded(self, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(self.body or b"{}", type=kind)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise InvalidArgument(f"the request is malformed: {error}") from None
+
+    @property
+    def view(self) -> RunView:
+        return RunView(self.store, self.id)
+
+    @property
+    def content(self) -> Content:
+        return artifacts.find(self.view, self.given("step"), self.query.get("output"))
+
+
+def _runs(call: Call) -> list[Report]:
+    project, flow, before = call.query.get("project"), call.query.get("flow"), call.number("before")
+    runs = call.store.runs.latest(project=project, flow=flow, before=before, limit=_PAGE)
+    return [summary(call.store, run) for run in runs]
+
+
+def _start(call: Call) -> Report:
+    wanted = call.decoded(_Start)
+    return {"id": call.desk.start(wanted.project, wanted.flow, wanted.changes)}
+
+
+def _clone(call: Call) -> Report:
+    wanted = call.decoded(_Clone)
+    return {"id": call.desk.clone(call.id, wanted.changes, fresh=wanted.fresh)}
+
+
+def _step(call: Call) -> Report:
+    return (view := call.view).making_of(view.node(call.given("step")))
+
+
+def _log(call: Call) -> Report:
+    data, position = call.view.log(call.given("step"), call.number("position") or 0)
+    return {"text": data.decode(errors="replace"), "position": position}
+
+
+def _preview(call: Call) -> Report:
+    content, text = call.content, None
+    if not content.is_folder and content.files[0].size_bytes <= _PREVIEW_BYTES:
+        data = b"".join(call.store.shelves.read(content.files[0].digest))
+        text = None if b"\0" in data else data.decode(errors="replace")
+    files = [{"path": f.path, "size_bytes": f.size_bytes} for f in content.files[:_PREVIEW_FILES]]
+    return {
+        "text": text,
+        "files": files if content.is_folder else None,
+        "count": len(content.files),
+    }
+
+
+def _download(call: Call) -> Report:
+    return {"url": call.downloads.offer(call.content, call.query.get("output", "code"))}
+
+
+def _doing(action: Callable[[Store, int], None]) -> Callable[[Call], Report]:
+    def route(call: Call) -> Report:
+        action(call.store, call.id)
+        return {"id": call.id}
+
+    return route
+
+
+_RUN = r"runs/{id:[0-9]{1,18}}"
+ROUTES: dict[tuple[str, str], Callable[[Call], object]] = {
+    ("GET", "projects"): lambda call: call.desk.projects(call.store),
+    ("GET", "parameters"): lambda call: call.desk.parameters(
+        call.store, call.given("project"), call.given("flow")
+    ),
+    ("GET", "runs"): _runs,
+    ("POST", "runs"): _start,
+    ("GET", _RUN): lambda call: call.view.report(),
+    ("GET", f"{_RUN}/step"): _step,
+    ("GET", f"{_RUN}/lineage"): lambda call: call.view.lineage(call.given("step")),
+    ("GET", f"{_RUN}/log"): _log,
+    ("GET", f"{_RUN}/preview"): _preview,
+    ("POST", f"{_RUN}/download"): _download,
+    ("POST", f"{_RUN}/clone"): _clone,
+    ("POST", f"{_RUN}/reproduce"): lambda call: {"id": call.desk.reproduce(call.id)},
+    ("POST", f"{_RUN}/resume"): lambda call: {"id": call.desk.resume(call.id)},
+    ("POST", f"{_RUN}/cancel"): _doing(lambda store, id: store.runs.cancel(id)),
+    ("POST", f"{_RUN}/pin"): _doing(pins.pin),
+    ("POST", f"{_RUN}/unpin"): _doing(pins.unpin),
+}

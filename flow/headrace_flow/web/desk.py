@@ -1,0 +1,118 @@
+"""What the API does. Each call has a thread and a store of its own, and so has each run."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from headrace.errors import Error, InvalidArgument
+from headrace_flow.definition.changes import Changes
+from headrace_flow.engine import launch
+from headrace_flow.engine.reports import Report, parameters, summary
+from headrace_flow.errors import NotFound
+from headrace_flow.processors.interface import DEFAULT_PROCESSOR
+from headrace_flow.store.projects import DEFAULT_TTL_MS, Project
+from headrace_flow.store.store import Store
+
+log = logging.getLogger(__name__)
+
+MAX_RUNS = 32
+
+
+class Desk:
+    """It starts only the flows that it was given, and those that have run in its store."""
+
+    def __init__(
+        self, folder: Path, files: Sequence[Path], *, broker: str | None, processor: str | None
+    ) -> None:
+        self.folder = folder
+        self._broker = broker
+        self._processor = processor
+        self._driving: dict[int, threading.Thread] = {}
+        self._room = threading.BoundedSemaphore(MAX_RUNS)
+        with Store(folder, create=True) as store:
+            flows = [launch.read(store, file, Changes()) for file in files]
+        self._given = {(flow.project, flow.name): flow.file for flow in flows}
+
+    def projects(self, store: Store) -> list[Report]:
+        last = {(run.project, run.flow): run for run in store.runs.last_of_each_flow()}
+        projects = {name: Project(name, None, DEFAULT_TTL_MS, 0) for name, _ in self._given}
+        projects |= {each.name: each for each in store.projects.all()}
+        flows: dict[str, list[Report]] = {name: [] for name in projects}
+        for key in sorted(last.keys() | self._given.keys()):
+            run = summary(store, last[key]) if key in last else None
+            flows[key[0]].append({"name": key[1], "last_run": run})
+        return [
+            msgspec.to_builtins(projects[name]) | {"flows": flows[name]}
+            for name in sorted(projects)
+        ]
+
+    def parameters(self, store: Store, project: str, flow: str) -> Report:
+        return parameters(launch.read(store, self._file(store, project, flow), Changes()))
+
+    def _file(self, store: Store, project: str, flow: str) -> Path:
+        runs = store.runs.latest(project=project, flow=flow, limit=1)
+        if file := self._given.get((project, flow)) or (runs and runs[0].file):
+            return Path(file)
+        raise NotFound(f"project {project!r} has no flow {flow!r}")
+
+    def start(self, project: str, flow: str, changes: Changes) -> int:
+        changes, wanted = (
+            replace(changes, broker=self._broker),
+            self._processor or DEFAULT_PROCESSOR,
+        )
+        return self._drive(
+            lambda store: launch.start(
+                store, self._file(store, project, flow), changes, processor=wanted
+            )
+        )
+
+    def clone(self, id: int, changes: Changes, *, fresh: bool) -> int:
+        changes = replace(changes, broker=self._broker)
+        return self._drive(
+            lambda store: launch.clone(store, id, changes, fresh=fresh, processor=self._processor)
+        )
+
+    def reproduce(self, id: int) -> int:
+        return self._drive(
+            lambda store: launch.reproduce(
+                store, id, broker=self._broker, processor=self._processor
+            )
+        )
+
+    def resume(self, id: int) -> int:
+        return self._drive(lambda store: launch.resume(store, id, processor=self._processor))
+
+    def _drive(self, begin: Callable[[Store], launch.Launch]) -> int:
+        if not self._room.acquire(blocking=False):
+            raise InvalidArgument(f"this server has {MAX_RUNS} runs going; wait, or cancel one")
+        with ExitStack() as stack:
+            stack.callback(self._room.release)
+            begun = begin(stack.enter_context(Store(self.folder)))
+            thread = threading.Thread(target=self._see_through, args=(begun, stack.pop_all()))
+            self._driving[begun.id] = thread
+            thread.start()
+        return begun.id
+
+    def _see_through(self, begun: launch.Launch, stack: ExitStack) -> None:
+        try:
+            with stack:
+                begun.drive()
+        except Error as error:
+            log.warning("run %d has failed: %s", begun.id, error)
+        finally:
+            if self._driving.get(begun.id) is threading.current_thread():
+                del self._driving[begun.id]
+
+    def close(self) -> None:
+        """Cancel the runs that it started. They can be resumed."""
+        driving = dict(self._driving)
+        for id in driving:
+            with suppress(Error), Store(self.folder) as store:
+                store.runs.cancel(id)
+        for thread in driving.values():
+            thread.join()

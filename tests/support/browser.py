@@ -1,0 +1,50 @@
+"""The system's Chromium, driven by Playwright. It can resolve no name but localhost."""
+
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+
+_FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--disable-background-networking"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1",
+]
+
+
+@contextmanager
+def open_page():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=30_000)
+    faults = []
+
+    def on_console(message):
+        if message.type == "error" and "Failed to load resource" not in message.text:
+            faults.append(message.text)
+
+    def on_request(request):
+        if urlsplit(request.url).hostname not in ("127.0.0.1", "localhost"):
+            faults.append(request.url)
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=_FLAGS)
+        page = browser.new_page(viewport={"width": 1360, "height": 860})
+        page.on("pageerror", faults.append)
+        page.on("console", on_console)
+        page.on("request", on_request)
+        yield page
+        browser.close()
+    assert faults == []
+
+
+def photograph(page, name):
+    """With SCREENSHOTS set to a folder, save the page in light and in dark, to be looked at."""
+    if folder := os.environ.get("SCREENSHOTS"):
+        for scheme in ("dark", "light"):
+            page.emulate_media(color_scheme=scheme)
+            page.screenshot(path=Path(folder, f"{name}-{scheme}.png"), full_page=True)

@@ -206,3 +206,13 @@ def test_runs_collections_and_migrations_at_once_lose_nothing(desk):
             str(n % 2),
             *map(str, range(1, 30)),
         ]
+
+
+def test_a_store_deletes_nothing_that_was_in_its_folder(desk):
+    theirs = [desk.store_dir / name for name in ("work/thesis/draft", "holders/list")]
+    for path in theirs:
+        path.parent.mkdir(parents=True)
+        path.touch()
+    desk.write(**PAIR)
+    desk.run(), desk.do("store", "gc")
+    assert all(path.exists() for path in theirs)

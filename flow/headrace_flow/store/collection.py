@@ -2,11 +2,12 @@
 
 import os
 import re
+from contextlib import suppress
 
 import msgspec
 
 from headrace_flow.contents import remove_tree
-from headrace_flow.store import backends
+from headrace_flow.store import backends, holders
 from headrace_flow.store.backends import Copy
 from headrace_flow.store.index import Index
 from headrace_flow.store.projects import DEFAULT_TTL_MS
@@ -89,6 +90,7 @@ def sweep(index: Index, shelves: Shelves, place: str) -> list[int]:
 
 def sweep_work(index: Index) -> None:
     """Remove the folders of steps whose runs were killed."""
-    for folder in index.work.glob("*"):
-        if not index.is_live(folder.name):
-            remove_tree(folder)
+    with suppress(OSError):  # No step has run here yet, or the next one will say what is wrong.
+        for id in holders.named_in(index.work):
+            if not index.is_live(id):
+                remove_tree(index.work / id)

@@ -2,10 +2,13 @@
 
 import fcntl
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
+
+_ID = re.compile(r"[0-9a-f]{16}")
 
 
 class Holder:
@@ -22,6 +25,11 @@ class Holder:
     def close(self) -> None:
         self._path.unlink(missing_ok=True)
         os.close(self._descriptor)
+
+
+def named_in(folder: Path) -> list[str]:
+    """Return the holders that have an entry there. A store may share its folder with a project."""
+    return [path.name for path in folder.iterdir() if _ID.fullmatch(path.name)]
 
 
 def is_live(folder: Path, id: str) -> bool:

@@ -133,7 +133,7 @@ class Index:
 
     def live_holders(self) -> Set[str]:
         with self._translating():
-            return {path.name for path in self._holders.iterdir() if self.is_live(path.name)}
+            return set(filter(self.is_live, holders.named_in(self._holders)))
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import signal
 
 import pytest
@@ -208,3 +209,11 @@ def test_operations_are_shared_by_file_or_through_the_store_and_a_version_never_
         desk.write(a=step)
         with pytest.raises(headrace.InvalidArgument, match=cause):
             desk.run()
+
+
+def test_an_output_takes_the_place_of_no_pipe_device_or_link(desk, first):
+    os.mkfifo(pipe := desk.folder / "pipe")
+    (link := desk.folder / "stdout").symlink_to("data")
+    for to, cause in [(pipe, "exists"), (link, "exists"), (desk.folder / ("x" * 300), "too long")]:
+        with pytest.raises(headrace.InvalidArgument, match=cause):
+            desk.do("get", 1, "a.x", to)

@@ -27,10 +27,10 @@ def find(view: RunView, step: str, output: str | None) -> Content:
 
 
 def save(shelves: Shelves, content: Content, to: Path) -> None:
-    """It appears only once it is whole. A file replaces a file, and nothing replaces a folder."""
-    if to.is_dir() or (content.is_folder and os.path.lexists(to)):
-        raise InvalidArgument(f"{to} exists; give a name that does not")
+    """It appears only once it is whole. It replaces nothing, but a plain file with a file."""
     try:
+        if os.path.lexists(to) and (content.is_folder or to.is_symlink() or not to.is_file()):
+            raise InvalidArgument(f"{to} exists; give a name that does not")
         with tempfile.TemporaryDirectory(dir=to.parent, prefix=".headrace-") as folder:
             unpack(content, whole := Path(folder, "whole"), shelves.read)
             whole.rename(to)

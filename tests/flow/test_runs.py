@@ -159,6 +159,14 @@ def test_a_sweep_without_its_metric_has_no_best(desk):
     train = sh("echo {param.n} > out/x", grid={"n": [1, 2]}, minimize="loss")
     desk.write(train=train, best=sh("cp in/m out/x", needs={"m": "best:train.x"}))
     assert "no number for 'loss'" in desk.run(fails=True)["steps"]["best"]["reason"]
+    assert ["-", "train[n=1]", "-"] in map(str.split, desk.do("show", 1).splitlines())
+    with pytest.raises(headrace.InvalidArgument, match="no number for 'loss', so it has no best"):
+        desk.output({"id": 1}, "train.x")
+
+
+def test_a_sweep_of_one_point_goes_by_its_plain_name(desk):
+    desk.write(a=sh("echo {param.n} > out/x", grid={"n": [1]}))
+    assert desk.output(desk.run(), "a.x") == "1\n"
 
 
 def test_a_timer_repeats_a_flow_and_remembers_its_last_run(desk):

@@ -48,7 +48,7 @@ def print_run(report: Report) -> None:
                 ["rank", "step", *map(printable, metrics)],
                 [
                     (
-                        str(rank),
+                        "-" if steps[name]["metrics"].get(metrics[0]) is None else str(rank),
                         printable(name),
                         *(_figure(steps[name]["metrics"].get(m)) for m in metrics),
                     )

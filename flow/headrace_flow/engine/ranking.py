@@ -16,3 +16,11 @@ def ranked(
         return value is None, (value or 0) * (-1 if objective.maximize else 1)
 
     return sorted(names, key=place)
+
+
+def best(
+    names: Iterable[str], objective: Objective, records: Mapping[str, StepRecord]
+) -> str | None:
+    """There is none unless one has the metric."""
+    first = ranked(names, objective, records)[0]
+    return None if records[first].metrics.get(objective.metric) is None else first

@@ -12,7 +12,7 @@ from headrace_flow.contents import fingerprint
 from headrace_flow.definition.graph import Node
 from headrace_flow.definition.model import ALL, BEST, FILE, INPUTS, OUTPUTS, TOPIC, Flow, Link, Rows
 from headrace_flow.definition.placeholders import TOPIC_FACTS, as_text, fill
-from headrace_flow.engine.ranking import ranked
+from headrace_flow.engine.ranking import best
 from headrace_flow.store.runs import StepRecord
 
 _SUFFIX = re.compile(r"(?<=.)(\.\w{1,12}(\.(gz|zst|bz2|xz))?)$")
@@ -93,9 +93,8 @@ def _entry(node: Node) -> str:
 def _winner(flow: Flow, link: Link, names: list[str], records: Mapping[str, StepRecord]) -> str:
     objective = flow.steps[link.source].objective
     assert objective
-    best = ranked(names, objective, records)[0]
-    if records[best].metrics.get(objective.metric) is None:
+    if not (winner := best(names, objective, records)):
         raise DataError(
             f"{link.source!r} gave no number for {objective.metric!r}; write it to metrics.json"
         )
-    return best
+    return winner

@@ -4,9 +4,10 @@ from typing import Any
 
 import msgspec
 
+from headrace.errors import InvalidArgument
 from headrace_flow.definition.graph import Node, expand
 from headrace_flow.definition.model import FILE, TOPIC, Flow, Rows, unknown
-from headrace_flow.engine.ranking import ranked
+from headrace_flow.engine.ranking import best, ranked
 from headrace_flow.store.runs import DONE, Run
 from headrace_flow.store.store import Store
 
@@ -46,13 +47,18 @@ class RunView:
         )
 
     def node(self, name: str) -> Node:
-        """A swept step's plain name means its best. Raises `InvalidArgument`."""
+        """A swept step's plain name means its best, or its only. Raises `InvalidArgument`."""
         if name in self.nodes:
             return self.nodes[name]
-        if name in self.flow.steps and self.flow.steps[name].objective:
-            return self.nodes[self._rankings()[name]["steps"][0]]
-        family = [each.name for each in self.nodes.values() if each.family == name]
-        raise unknown(f"run {self.run.id}", "step", name, family or self.nodes)
+        if not (family := [each.name for each in self.nodes.values() if each.family == name]):
+            raise unknown(f"run {self.run.id}", "step", name, self.nodes)
+        if len(family) == 1:
+            return self.nodes[family[0]]
+        objective = self.flow.steps[name].objective
+        if objective and (winner := best(family, objective, self.records)):
+            return self.nodes[winner]
+        why = f"gave no number for {objective.metric!r}" if objective else "ranks nothing"
+        raise InvalidArgument(f"{name!r} {why}, so it has no best; name one, as in {family[0]!r}")
 
     def report(self) -> Report:
         return summary(self.store, self.run) | {

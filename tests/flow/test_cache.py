@@ -1,5 +1,6 @@
 """What runs again, and what does not."""
 
+import json
 import os
 import signal
 
@@ -138,3 +139,18 @@ def test_runs_of_one_store_share_the_machine(desk):
     assert len(desk.started()) == 1
     desk.gate.touch()
     assert ran(finished(first)) == ran(finished(second)) == ["a"]
+
+
+@pytest.mark.parametrize("code", [".", "*"])
+def test_neither_the_flows_file_nor_its_store_is_part_of_a_folder(desk, code):
+    for n, expected in [(1, ["a", "b"]), (2, ["b"])]:
+        desk.write(a=sh("true", out=[], code=[code]), b=sh("true", out=[], param={"n": n}))
+        assert ran(desk.run()) == expected
+    desk.write(a=sh("ls in/d > out/x", needs={"d": "file:."}))
+    assert desk.output(desk.run(), "a.x").split() == ["flow.toml", "journal"]
+
+
+def test_a_table_in_another_order_is_another_parameter(desk):
+    for layers in ({"p": 1, "q": 2}, {"q": 2, "p": 1}):
+        desk.write(a=sh('echo "$1" > out/x', "{param.layers}", param={"layers": layers}))
+        assert desk.output(desk.run(), "a.x") == json.dumps(layers) + "\n"

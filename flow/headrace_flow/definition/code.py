@@ -11,15 +11,15 @@ from headrace_flow.definition.model import INPUTS, METRICS, OUTPUTS
 
 STORE_MARK = "flow-index.db"
 _NEVER_CODE = {"__pycache__", ".git"}
-_MARKS = ("pyvenv.cfg", STORE_MARK)
 _RESERVED = (INPUTS, OUTPUTS, METRICS)
 
 
 class CodeReader:
     """Reads the code that one TOML file names."""
 
-    def __init__(self, folder: Path, scanner: Scanner) -> None:
-        self._folder = folder
+    def __init__(self, file: Path, scanner: Scanner) -> None:
+        self._file = file
+        self._folder = file.parent
         self._scanner = scanner
         self._seen: dict[tuple[str, ...], Content] = {}
 
@@ -32,7 +32,7 @@ class CodeReader:
                 if members.setdefault(name := self._place(path), path) != path:
                     raise InvalidArgument(f"the code of {owner} has two files named {name!r}")
             try:
-                self._seen[wanted] = code = self._scanner.gather(members, skip=_is_clutter)
+                self._seen[wanted] = code = self._scanner.gather(members, skip=self._is_clutter)
             except DataError as error:
                 raise InvalidArgument(f"in the code of {owner}, {error}") from error
             for name in (*(file.path for file in code.files), *code.folders):
@@ -58,7 +58,12 @@ class CodeReader:
         return [Path(os.path.normpath(self._folder / name)) for name in names]
 
     def _is_in_clutter(self, path: Path) -> bool:
-        return any(_is_clutter(self._folder / each) for each in (path, *path.parents[:-1]))
+        return any(self._is_clutter(self._folder / each) for each in (path, *path.parents[:-1]))
+
+    def _is_clutter(self, path: Path) -> bool:
+        """Were the TOML file code, a change to one step would run them all."""
+        is_environment = os.path.lexists(path / "pyvenv.cfg")
+        return path == self._file or path.name in _NEVER_CODE or is_environment or is_store(path)
 
     def _place(self, path: Path) -> str:
         """What lies outside the folder keeps only its last name."""
@@ -67,5 +72,5 @@ class CodeReader:
         return "/".join(path.relative_to(self._folder).parts)
 
 
-def _is_clutter(path: Path) -> bool:
-    return path.name in _NEVER_CODE or any(os.path.lexists(path / mark) for mark in _MARKS)
+def is_store(path: Path) -> bool:
+    return os.path.lexists(path / STORE_MARK)

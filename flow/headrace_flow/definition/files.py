@@ -26,7 +26,7 @@ def read_flow(path: Path, scanner: Scanner, published: Callable[[], list[Operati
     for included in table.words("include", '["operations.toml"]'):
         operations += read_operations(path.parent / included, scanner)
     find = partial(_find, operations, published)
-    reader, steps, code = CodeReader(path.parent, scanner), {}, {}
+    reader, steps, code = CodeReader(path, scanner), {}, {}
     for name, values in table.tables("step").items():
         steps[name], content = read_step(name, values, reader, find)
         code[steps[name].code] = content
@@ -59,7 +59,7 @@ def _open(path: Path) -> tuple[Path, Table]:
 
 
 def _operations(path: Path, table: Table, scanner: Scanner) -> list[Operation]:
-    reader = CodeReader(path.parent, scanner)
+    reader = CodeReader(path, scanner)
     return [read_operation(*each, reader) for each in table.tables("operation").items()]
 
 

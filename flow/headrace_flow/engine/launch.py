@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from headrace.errors import DataError, Error, InvalidArgument
 from headrace_flow.contents import Scanner
 from headrace_flow.definition.changes import Changes, changed
+from headrace_flow.definition.code import is_store
 from headrace_flow.definition.files import read_flow
 from headrace_flow.definition.graph import expand
 from headrace_flow.definition.model import FILE, TOPIC, Flow
@@ -137,7 +138,7 @@ def _as_it_is(flow: Flow, scanner: Scanner) -> Flow:
             try:
                 if link.kind == FILE and link.source not in files:
                     path = Path(flow.file).parent / os.path.expanduser(link.source)  # noqa: PTH111
-                    files[link.source] = scanner.scan(path).artifact
+                    files[link.source] = scanner.gather({"": path}, skip=is_store).artifact
                 elif link.kind == TOPIC and link.source not in topics:
                     topics[link.source] = Topics(flow.broker).take(link.source)
             except Error as error:

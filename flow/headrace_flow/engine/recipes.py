@@ -37,7 +37,9 @@ class Recipe:
         step = self.node.step
         topics = {path: rows.id for path, rows in self.topics.items()}
         outputs = sorted(step.outputs)
-        return fingerprint((step.run, step.env, self.node.params, self.contents, topics, outputs))
+        # As the command gets them: a fingerprint would put a table's keys in order.
+        params = {name: as_text(value) for name, value in self.node.params.items()}
+        return fingerprint((step.run, step.env, params, self.contents, topics, outputs))
 
     @property
     def command(self) -> tuple[str, ...]:

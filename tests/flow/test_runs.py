@@ -8,6 +8,10 @@ import signal
 import pytest
 
 import headrace
+from headrace_flow.definition.changes import Changes
+from headrace_flow.engine import launch
+from headrace_flow.engine.triggers import Trigger
+from headrace_flow.store.index import now_ms
 from tests.flow.desk import finished, is_gone, ran, sh, statuses, toml
 
 SCORED = (
@@ -178,6 +182,19 @@ def test_a_timer_repeats_a_flow_and_remembers_its_last_run(desk):
     for arguments, cause in [((), "say when"), (("--after-rows=1",), "needs a topic")]:
         with pytest.raises(headrace.InvalidArgument, match=cause):
             desk.do("watch", desk.file, *arguments)
+
+
+def test_two_files_of_one_name_are_not_taken_for_each_other(desk):
+    (other := desk.folder / "other/flow.toml").parent.mkdir()
+    for file in (desk.file, other):
+        desk.write(file=file, a=sh("true", out=[]))
+    desk.run()
+    with desk.store() as store:
+        flows = [launch.read(store, file, Changes()) for file in (desk.file, other)]
+        reasons = [Trigger(3_600_000, None).reason(store, f, now_ms=now_ms()) for f in flows]
+    assert reasons == [None, "its time has come"]
+    with pytest.raises(headrace.InvalidArgument, match="are both the flow 'flow'"):
+        desk.do("serve", desk.file, other, "--tls-key=none")
 
 
 def operation(folder, version, word):

@@ -15,7 +15,9 @@ class Trigger:
 
     def reason(self, store: Store, flow: Flow, *, now_ms: int) -> str | None:
         """Return why the flow is due, if it is. Raises the client's errors."""
-        runs = store.runs.latest(project=flow.project, flow=flow.name, kind="run", limit=1)
+        runs = store.runs.latest(
+            project=flow.project, flow=flow.name, file=flow.file, kind="run", limit=1
+        )
         if self.every_ms and not (runs and now_ms - runs[0].started_ms < self.every_ms):
             return "its time has come"
         if self.after_rows:

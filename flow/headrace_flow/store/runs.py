@@ -102,11 +102,13 @@ class Runs:
         *,
         project: str | None = None,
         flow: str | None = None,
+        file: str | None = None,
         kind: Kind | None = None,
         before: int | None = None,
         limit: int,
     ) -> list[Run]:
-        wanted = {"project = ?": project, "flow = ?": flow, "kind = ?": kind, "id < ?": before}
+        wanted: dict[str, object] = {"project = ?": project, "flow = ?": flow, "file = ?": file}
+        wanted |= {"kind = ?": kind, "id < ?": before}
         given = {test: value for test, value in wanted.items() if value is not None}
         tests = " AND ".join(given) or "1"
         return self._select(f"{tests} ORDER BY id DESC LIMIT ?", *given.values(), limit)

@@ -36,7 +36,12 @@ class Desk:
         self._room = threading.BoundedSemaphore(MAX_RUNS)
         with Store(folder, create=True) as store:
             flows = [launch.read(store, file, Changes()) for file in files]
-        self._given = {(flow.project, flow.name): flow.file for flow in flows}
+        self._given: dict[tuple[str, str], str] = {}
+        for flow in flows:
+            if (other := self._given.setdefault((flow.project, flow.name), flow.file)) != flow.file:
+                raise InvalidArgument(
+                    f"{other} and {flow.file} are both the flow {flow.name!r}; give one a `name`"
+                )
 
     def projects(self, store: Store) -> list[Report]:
         last = {(run.project, run.flow): run for run in store.runs.last_of_each_flow()}

@@ -89,3 +89,9 @@ def test_a_file_saved_on_windows_is_the_same_flow(desk, mark):
     text = desk.file.read_text().replace("\n", "\r\n")
     desk.file.write_bytes(mark + text.encode("utf-8" if mark == codecs.BOM_UTF8 else "utf-16-le"))
     assert statuses(desk.run()) == {"a": "cached"}
+
+
+def test_a_check_makes_no_store(desk):
+    desk.write(a=A, b=A | {"in": {"i": "a.x"}})
+    assert desk.ask("check", desk.file)["steps"]["b"]["after"] == ["a"]
+    assert not desk.store_dir.exists()

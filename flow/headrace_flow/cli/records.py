@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -21,8 +22,12 @@ from headrace_flow.cli.options import (
     changes_of,
 )
 from headrace_flow.cli.output import lasted, print_lineage, print_run, tally, when
+from headrace_flow.contents import Scanner
+from headrace_flow.definition.changes import changed
+from headrace_flow.definition.files import read_flow
 from headrace_flow.definition.graph import expand
-from headrace_flow.engine import artifacts, launch
+from headrace_flow.definition.model import Operation
+from headrace_flow.engine import artifacts
 from headrace_flow.engine.reports import RunView, summary
 from headrace_flow.errors import NotFound
 from headrace_flow.store.store import Store
@@ -41,8 +46,13 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Read a flow and show its graph, without running it."""
-    with Store(folder, create=True) as store:
-        nodes = expand(launch.read(store, file, changes_of(sets, grids, None)))
+
+    def published() -> list[Operation]:
+        with suppress(NotFound), Store(folder) as store:
+            return store.operations.all()
+        return []
+
+    nodes = expand(changed(read_flow(file, Scanner(), published), changes_of(sets, grids, None)))
     if as_json:
         steps = {name: {"params": n.params, "after": n.upstream} for name, n in nodes.items()}
         print_json({"steps": steps})

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import signal
+import subprocess
 
 import pytest
 
@@ -242,3 +243,12 @@ def test_an_output_takes_the_place_of_no_pipe_device_or_link(desk, first):
     for to, cause in [(pipe, "exists"), (link, "exists"), (desk.folder / ("x" * 300), "too long")]:
         with pytest.raises(headrace.InvalidArgument, match=cause):
             desk.do("get", 1, "a.x", to)
+
+
+def test_a_run_outlasts_whoever_read_its_progress(desk):
+    desk.write(a=desk.gated(), b=sh("cp in/i out/x", needs={"i": "a.x"}))
+    process = desk.spawn("run", desk.file, "--json", stderr=subprocess.PIPE)
+    desk.started()
+    process.stderr.close()
+    desk.gate.touch()
+    assert ran(json.load(process.stdout)) == ["a", "b"]

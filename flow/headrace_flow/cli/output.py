@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -16,7 +17,9 @@ _SHORT_ID = 12
 
 
 def say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    """A run goes on when nobody reads its progress any more."""
+    with suppress(OSError):
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def say_step(name: str, record: StepRecord) -> None:

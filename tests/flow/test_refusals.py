@@ -57,6 +57,7 @@ A = sh("echo > out/x")
         ({}, ["--set=first.n=nan"], "cannot be 'nan'"),
         ({}, ["--set=first.n=1", "--grid=first.n=1,2"], "both a value and a grid"),
         ({}, ["--minimize=none.loss"], "no step 'none'"),
+        ({}, ["--minimize=first.\udcff"], "is not UTF-8"),
         ({}, ["--processor=ray"], "no processor 'ray'"),
         ({}, ["--processor=dask"], "give the scheduler's address"),
         ({}, ["--processor=local:jobs=0"], "give a number above 0"),
@@ -95,3 +96,10 @@ def test_a_check_makes_no_store(desk):
     desk.write(a=A, b=A | {"in": {"i": "a.x"}})
     assert desk.ask("check", desk.file)["steps"]["b"]["after"] == ["a"]
     assert not desk.store_dir.exists()
+
+
+@pytest.mark.parametrize("place", ["", "s3://", "s3:///prefix"])
+def test_a_store_does_not_move_to_where_an_unset_variable_points(desk, place, monkeypatch):
+    monkeypatch.chdir(desk.folder)
+    with pytest.raises(headrace.InvalidArgument, match="names no place"):
+        desk.do("store", "migrate", place)

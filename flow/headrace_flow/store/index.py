@@ -15,6 +15,7 @@ from uuid import uuid4
 
 import msgspec
 
+from headrace.errors import InvalidArgument
 from headrace_flow.definition.code import STORE_MARK
 from headrace_flow.errors import NotFound, StoreUnavailable
 from headrace_flow.store import holders
@@ -68,7 +69,16 @@ def now_ms() -> int:
 
 
 def encoded(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+    with _as_utf8():
+        return msgspec.json.encode(value).decode()
+
+
+@contextmanager
+def _as_utf8() -> Iterator[None]:
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        raise InvalidArgument(f"{error.object!r} is not UTF-8; give text that is") from None
 
 
 class Index:
@@ -170,7 +180,8 @@ class Index:
     @contextmanager
     def _translating(self) -> Iterator[None]:
         try:
-            yield
+            with _as_utf8():
+                yield
         except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
             raise
         except (sqlite3.DatabaseError, OSError) as error:

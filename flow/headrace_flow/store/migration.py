@@ -52,6 +52,8 @@ def migrate(index: Index, shelves: Shelves, to: Location) -> Migrated:
 def _prepare(index: Index, shelves: Shelves, to: Location) -> Location:
     """Each store has a folder or a prefix of its own, since it deletes what it does not know."""
     id = index.get("id")
+    if to.url in ("", S3) or to.url.startswith(f"{S3}/"):
+        raise InvalidArgument(f"{to.url!r} names no place; give a folder, or s3://BUCKET/PREFIX")
     if to.url.startswith(S3):
         location = replace(to, url=f"{to.url.rstrip('/')}/{id}")
     elif "://" in to.url or to != Location(to.url):

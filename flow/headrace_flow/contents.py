@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from headrace.errors import DataError
 from headrace.units import MIB
@@ -48,6 +49,12 @@ class Content(msgspec.Struct, frozen=True):
             return self.files[0].digest
         # The dash keeps it apart from that of a file which holds this very listing.
         return f"{fingerprint(self)}-tree"
+
+    @property
+    def aliases(self) -> list[str]:
+        """Its id, and those it may have had: a download or another disk changes what can be run."""
+        modes = (tuple(replace(f, executable=x) for f in self.files) for x in (False, True))
+        return [self.id, *(replace(self, files=files).id for files in modes)]
 
     @property
     def artifact(self) -> Artifact:

@@ -60,6 +60,8 @@ def test_a_file_tells_which_data_and_code_made_it(desk, first):
     desk.ask("clone", 1)
     desk.do("get", 2, "b.x", model := desk.folder / "model.bin")
     lineage = desk.ask("lineage", model)
+    model.chmod(0o777)  # As on a share, or a stick.
+    assert desk.ask("lineage", model) == lineage
     assert (lineage["run"], list(lineage["steps"])) == (1, ["b", "a"])
     made = lineage["steps"]["a"]
     assert made["inputs"]["d"]["id"] == hashlib.sha256(b"old\n").hexdigest()

@@ -151,8 +151,8 @@ def lineage(
             if not source.isdecimal():
                 raise InvalidArgument(f"{source!r} is not a run's number; give FILE, or RUN STEP")
             id = int(source)
-        elif origins := store.runs.origins(store.shelves.scanner().scan(Path(source)).id):
-            id, step, _ = origins[0]
+        elif origin := store.runs.origin(store.shelves.scanner().scan(Path(source)).aliases):
+            id, step = origin
         else:
             raise NotFound(f"no run in this store has made {source}")
         (print_json if as_json else print_lineage)(RunView(store, id).lineage(step))

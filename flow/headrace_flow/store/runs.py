@@ -158,10 +158,10 @@ class Runs:
                 *(id, ttl_ms or USUAL_TTL, content),
             )
 
-    def origins(self, content: str) -> list[tuple[int, str, str]]:
-        """Return each run, step and output that has been this content, the oldest first."""
-        query = "SELECT run, step, output FROM origins WHERE content = ? ORDER BY run, rowid"
-        return self._index.rows(query, content)
+    def origin(self, contents: Iterable[str]) -> tuple[int, str] | None:
+        """Return the first run and step to have made a content, trying each in turn."""
+        query = "SELECT run, step FROM origins WHERE content = ? ORDER BY run, rowid LIMIT 1"
+        return next((row for each in contents for row in self._index.rows(query, each)), None)
 
     def end(self, id: int, status: RunStatus, *, holder: str, error: str | None = None) -> None:
         index = self._index

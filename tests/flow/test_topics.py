@@ -62,7 +62,9 @@ def test_a_topic_made_again_is_other_data_and_an_unknown_one_is_refused(desk, br
 
 
 def test_rows_outlive_their_name_until_retention_and_a_pin_holds_that_off(desk, start):
-    broker = start(snapshot_expiry="2s", retention_check_interval="20ms", segment_size="1KiB")
+    broker = start(
+        snapshot_expiry="2s", retention_check_interval="20ms", segment_size="1KiB", max_snapshots=2
+    )
     admin = headrace.Admin(broker.address)
     admin.create_topic("c", config={"cleanup.policy": "compact"})
     compacted = Topics(broker.address).take("c")
@@ -75,6 +77,7 @@ def test_rows_outlive_their_name_until_retention_and_a_pin_holds_that_off(desk, 
     publish(broker, "t", numbered(100))
     Topics(broker.address).take("t")
     assert [each.end_offsets for each in admin.list_snapshots("t")] == [[2]]
+    admin.drop_snapshot("c", compacted.name)
 
     desk.do("pin", 1)
     desk.do("pin", desk.ask("clone", 1)["id"])

@@ -27,13 +27,12 @@ class Topics:
     def take(self, topic: str) -> Rows:
         """Return the topic as it is now, held for as long as the broker keeps a name."""
         with self._holding(topic, None) as (remote, snapshot):
-            rows = self._name(remote, snapshot)
-        for each in self._names(topic):
-            if each.expired and each.name.startswith(_PREFIX):
-                # They count toward the broker's limit, and `secure` can make one again.
-                with suppress(AccessDenied, SnapshotUnavailable):
-                    self._target.call("DELETE", "topics", topic, "snapshots", each.name)
-        return rows
+            # First, since they count toward the broker's limit. `secure` can make one again.
+            for each in self._names(topic):
+                if each.expired and each.name.startswith(_PREFIX):
+                    with suppress(AccessDenied, SnapshotUnavailable):
+                        self._target.call("DELETE", "topics", topic, "snapshots", each.name)
+            return self._name(remote, snapshot)
 
     def secure(self, rows: Rows) -> None:
         """See that the name means these rows. Raises `SnapshotUnavailable` if they are gone."""

@@ -119,6 +119,18 @@ def test_a_damaged_file_is_never_served_and_is_made_again(desk, harm):
     assert ran(report) == ["a", "b"]
 
 
+def test_a_pin_holds_what_another_run_has_made_again(desk):
+    desk.write(a=PAIR["a"] | {"ttl": "1d"}, b=PAIR["b"])
+    first = desk.run()
+    collect_after(desk, 2)
+    desk.do("pin", 1)
+    os.unlink(*desk.stored_files())
+    with pytest.raises(headrace.Error, match="is missing"):
+        desk.output(first, "b.x")
+    assert (ran(desk.run()), collect_after(desk, 99)) == (["a", "b"], 0)
+    assert (desk.output(first, "a.x"), desk.output(first, "b.x")) == ("a1\n", "a1\nb1\n")
+
+
 def test_a_volume_that_is_not_mounted_costs_nothing(desk):
     desk.write(**PAIR)
     desk.do("store", "migrate", volume := desk.folder / "volume")

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from headrace.errors import Error, SnapshotUnavailable, TopicNotFound
+from headrace_flow.definition.graph import expand
 from headrace_flow.engine.topics import Topics
 from headrace_flow.errors import NotFound
 from headrace_flow.store.store import Store
@@ -14,7 +15,9 @@ def pin(store: Store, id: int) -> None:
         if store.runs.get(id).expired:
             raise NotFound(f"run {id} has expired, so there is nothing left to pin")
         store.runs.pin(id, pinned=True)
-    flow = store.runs.flow(id)
+        flow, records = store.runs.flow(id), store.runs.steps(id)
+        for name, node in expand(flow).items():  # One step's TTL may have run out before the rest.
+            store.runs.use(id, (a.id for a in records[name].outputs.values()), node.step.ttl_ms)
     try:
         for rows in flow.topics.values():
             Topics(flow.broker).pin(rows, pinned=True)

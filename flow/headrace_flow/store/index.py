@@ -47,8 +47,7 @@ CREATE TABLE steps (
     PRIMARY KEY (run, name));
 CREATE INDEX steps_by_key ON steps (key);
 CREATE TABLE uses (
-    run INTEGER REFERENCES runs ON DELETE CASCADE,
-    content TEXT REFERENCES contents ON DELETE CASCADE, ttl_ms INTEGER,
+    run INTEGER REFERENCES runs ON DELETE CASCADE, content TEXT, ttl_ms INTEGER,
     PRIMARY KEY (run, content, ttl_ms));
 CREATE INDEX uses_by_content ON uses (content);
 CREATE TABLE origins (

@@ -151,12 +151,10 @@ class Runs:
             self._index.run("REPLACE INTO origins VALUES (?, ?, ?, ?)", *origin)
 
     def use(self, id: int, contents: Iterable[str], ttl_ms: int | None = None) -> None:
-        """Keep contents until that long after the run's end."""
+        """Keep contents until that long after the run's end, even if they are lost and remade."""
         for content in contents:
-            self._index.run(
-                "INSERT OR IGNORE INTO uses SELECT ?, id, ? FROM contents WHERE id = ?",
-                *(id, ttl_ms or USUAL_TTL, content),
-            )
+            row = (id, content, ttl_ms or USUAL_TTL)
+            self._index.run("INSERT OR IGNORE INTO uses VALUES (?, ?, ?)", *row)
 
     def origin(self, contents: Iterable[str]) -> tuple[int, str] | None:
         """Return the first run and step to have made a content, trying each in turn."""

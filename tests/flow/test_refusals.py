@@ -33,6 +33,7 @@ A = sh("echo > out/x")
         ({"a": A | {"retry": 1}}, [], "no setting 'retry'; did you mean 'retries'"),
         ({"a": A | {"retries": -1}}, [], "retries of step 'a' is -1"),
         ({"a": A | {"timeout": "soon"}}, [], "timeout of step 'a' is 'soon'"),
+        ({"a": A | {"timeout": 1e308}}, [], "timeout of step 'a' is 1e.308"),
         ({"a": A | {"memory": 512}}, [], "a size with its unit"),
         ({"a": A | {"cpu": True}}, [], "cpu of step 'a' is True"),
         ({"a": A | {"grid": {"n": []}}}, [], "grid of a.n is empty"),
@@ -60,6 +61,7 @@ A = sh("echo > out/x")
         ({}, ["--minimize=first.\udcff"], "is not UTF-8"),
         ({}, ["--processor=ray"], "no processor 'ray'"),
         ({}, ["--processor=dask"], "give the scheduler's address"),
+        ({}, ["--processor=dask:tcp://127.0.0.1:port"], "give the scheduler's address"),
         ({}, ["--processor=local:jobs=0"], "give a number above 0"),
     ],
 )
@@ -103,3 +105,11 @@ def test_a_store_does_not_move_to_where_an_unset_variable_points(desk, place, mo
     monkeypatch.chdir(desk.folder)
     with pytest.raises(headrace.InvalidArgument, match="names no place"):
         desk.do("store", "migrate", place)
+
+
+def test_a_loop_of_links_is_no_place_for_a_store(desk):
+    (loop := desk.folder / "loop").symlink_to("loop")
+    for folder in (desk.store_dir, loop):
+        desk.store_dir = folder
+        with pytest.raises(headrace.Error, match="cannot use"):
+            desk.do("store", "migrate", loop)

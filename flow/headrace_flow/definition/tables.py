@@ -48,7 +48,7 @@ class Table:
 
     def amount(self, key: str, default: float) -> float:
         value = self._values.get(key, default)
-        if key in self and not (type(value) in (int, float) and 0 < value < math.inf):
+        if key in self and not (type(value) in (int, float) and 0 < value < _MAX_WHOLE):
             self.refuse(key, "a number above 0")
         return float(value)
 

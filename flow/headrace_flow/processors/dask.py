@@ -37,7 +37,12 @@ class _Sent:
 
 class Dask:
     def __init__(self, address: str, scratch: Path) -> None:
-        if not address:
+        try:
+            # A client that is given a wrong one takes a long time to say so, and cannot be closed.
+            host, port = distributed.comm.get_address_host_port(address)
+        except (ValueError, NotImplementedError):
+            host, port = "", 0
+        if not (host and 0 < port < 2**16):
             raise InvalidArgument("give the scheduler's address, as in dask:tcp://HOST:8786")
         self._address = address
         try:

@@ -4,6 +4,7 @@ A file is written before the index names it, and deleted after the index has let
 crash leaves at worst a stray file, for the next collection.
 """
 
+import os
 import sqlite3
 import time
 from collections.abc import Iterator, Set
@@ -84,7 +85,7 @@ class Index:
     """One thread's at a time. Every method raises `StoreUnavailable`."""
 
     def __init__(self, folder: Path, *, create: bool) -> None:
-        self.folder = folder.resolve()
+        self.folder = Path(os.path.realpath(folder))  # `resolve` raises at a loop of links.
         self.own_contents = self.folder / "contents"
         self.work = self.folder / "work"
         self._holders = self.folder / "holders"

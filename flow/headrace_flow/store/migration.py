@@ -1,5 +1,6 @@
 """Moving a store's contents to another back end, a file at a time, while runs go on."""
 
+import os
 from pathlib import Path
 
 import msgspec
@@ -58,7 +59,7 @@ def _prepare(index: Index, shelves: Shelves, to: Location) -> Location:
         location = replace(to, url=f"{to.url.rstrip('/')}/{id}")
     elif "://" in to.url or to != Location(to.url):
         raise InvalidArgument(f"{to.url!r} is not s3://BUCKET/PREFIX; a folder takes no options")
-    elif (folder := Path(to.url).resolve()) in (index.folder, index.own_contents):
+    elif (folder := Path(os.path.realpath(to.url))) in (index.folder, index.own_contents):
         location = shelves.decode(OWN)
     else:
         location = Location(str(folder / id))

@@ -63,7 +63,7 @@ function ranking(run, name, { metric, maximize, steps }, linkTo) {
   const metrics = new Set([metric, ...steps.flatMap((step) => Object.keys(run.steps[step].metrics))]);
   const valueOf = (step, key) => (Object.hasOwn(run.steps[step].metrics, key) ? run.steps[step].metrics[key] : null);
   const columns = [
-    ["Rank", (step, at) => at + 1],
+    ["Rank", (step, at) => (valueOf(step, metric) === null ? "-" : at + 1)],
     ["Step", (step) => h("a", { href: linkTo(step) }, step)],
     ["Status", (step) => status(run.steps[step])],
     ...[...metrics].map((key) => [`#${key}`, (step) => figure(valueOf(step, key))]),

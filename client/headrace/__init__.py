@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from headrace.admin import Admin
     from headrace.consumer import Consumer, Record
     from headrace.credentials import Credentials
+    from headrace.embedding.temporary import TemporaryBroker
     from headrace.gpu.caps import limit_gpu_memory
     from headrace.producer import Producer
     from headrace.profiling.session import Profile, profile
@@ -65,6 +66,7 @@ __all__ = [
     "SnapshotInfo",
     "SnapshotUnavailable",
     "Stream",
+    "TemporaryBroker",
     "TopicExists",
     "TopicInfo",
     "TopicNotFound",
@@ -86,6 +88,7 @@ _MODULES = {
     "Record": "headrace.consumer",
     "SnapshotInfo": "headrace.reports",
     "Stream": "headrace.stream.stream",
+    "TemporaryBroker": "headrace.embedding.temporary",
     "TopicInfo": "headrace.reports",
     "limit_gpu_memory": "headrace.gpu.caps",
     "profile": "headrace.profiling.session",

@@ -1,7 +1,5 @@
 """Headrace, started as a user would start it."""
 
-import re
-import sys
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -9,10 +7,9 @@ from typing import Any
 
 from headrace.address import Endpoint
 from headrace.credentials import Credentials
+from headrace.embedding.serving import serve_command, wait_until_ready
 from headrace.web_client import WebClient
 from headrace_bench.brokers.process import BrokerProcess
-
-_READY = re.compile(r"ready: Kafka on \S+:(\d+), HTTP on \S+:(\d+)\n")
 
 
 class Headrace(BrokerProcess):
@@ -24,16 +21,9 @@ class Headrace(BrokerProcess):
     def __init__(self, folder: Path, launcher: Sequence[str] = (), /, **settings: object) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.data_dir = folder / "data"
-        settings = {"data_dir": self.data_dir, "port": 0, "http_port": 0} | settings
-        flags = [f"--set={key}={value}" for key, value in settings.items()]
-        command = [*launcher, sys.executable, "-P", "-m", "headrace", "serve", *flags]
-        super().__init__(command, folder / "headrace.log")
-        try:
-            ready = self.wait_for(lambda: _READY.search(self.log), "start")
-        except BaseException:
-            self.stop()
-            raise
-        self.port, self.http_port = map(int, ready.groups())
+        command = serve_command({"data_dir": self.data_dir} | settings)
+        super().__init__([*launcher, *command], folder / "headrace.log")
+        self.port, self.http_port = (endpoint.port for endpoint in wait_until_ready(self))
         self.host = str(settings.get("peer_address", "127.0.0.1")).partition(":")[0]
         self.address = f"{self.host}:{self.port}"
 

@@ -66,20 +66,27 @@ def supervise(settings: Settings) -> None:
     with claim_folder(layout.root):
         is_new = not layout.shard(1).metadata.exists()
     total_bytes = hot_budget(layout, parent=settings.hot_dir, size_bytes=settings.hot_size)
-    if (share_bytes := total_bytes // settings.shards // MIB * MIB) < MIN_POOL_BYTES:
-        least = format_size(MIN_POOL_BYTES * settings.shards)
-        raise StartupError(f"{settings.shards} shards need a --hot-size of at least {least}")
+    share_bytes = share_of(total_bytes, shards=settings.shards)
     with ExitStack() as stack:
         shards = []
         for number in range(settings.shards):
-            own = _settings_of(number, replace(settings, hot_size=share_bytes), layout)
+            own = settings_of(number, replace(settings, hot_size=share_bytes), layout)
             ports = stack.enter_context(claim_ports(own, is_clustered=True))
             shards.append(_Shard(number, ports.bound(own), ports))
         check_exposure(settings, [*shards[0].ports.kafka, shards[0].ports.http])
         _Supervisor(shards, layout, stack.enter_context(_caught_signals())).run(is_new=is_new)
 
 
-def _settings_of(number: int, settings: Settings, layout: Layout) -> Settings:
+def share_of(hot_bytes: int, *, shards: int) -> int:
+    if (share_bytes := hot_bytes // shards // MIB * MIB) < MIN_POOL_BYTES:
+        least = format_size(MIN_POOL_BYTES * shards)
+        raise StartupError(
+            f"{shards} shards need a --hot-size of at least {least}; raise it, or use fewer"
+        )
+    return share_bytes
+
+
+def settings_of(number: int, settings: Settings, layout: Layout) -> Settings:
     def added(port: int) -> int:
         if port + number > 65535 or settings.node_id + number > MAX_NODE_ID:
             raise StartupError(f"shard {number} adds {number} to each port and to --node-id")

@@ -84,11 +84,7 @@ def leftover_blocks(
         try:
             marker = stack.enter_context(opened(folder / _MARKER, os.O_RDONLY))
         except FileNotFoundError:
-            if run.at_risk and run.boot_id is None and not folder.exists():
-                raise StartupError(
-                    f"{folder} held acknowledged writes in persistent memory, and is not there; "
-                    "mount it, or if it is lost for good, create it as an empty folder"
-                ) from None
+            require_mounted(run)
             yield None
         else:
             if not try_lock(marker):
@@ -101,6 +97,15 @@ def leftover_blocks(
         if not keep:
             write_run(LocalDisk(), layout, msgspec.structs.replace(run, at_risk=False))
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def require_mounted(run: Run) -> None:
+    """Refuse to take persistent memory that is missing for lost."""
+    if run.at_risk and run.boot_id is None and not Path(run.hot_folder).exists():
+        raise StartupError(
+            f"{run.hot_folder} held acknowledged writes in persistent memory, and is not there; "
+            "mount it, or if it is lost for good, create it as an empty folder"
+        )
 
 
 def _is_copy(run: Run, layout: Layout) -> bool:
@@ -135,7 +140,7 @@ class HotTier:
     ) -> None:
         self._layout = layout
         parent, dax = _open_parent(layout, parent)
-        self.size_bytes = _choose_size(parent, size_bytes, dax=dax)
+        self.size_bytes = choose_size(parent, size_bytes, dax=dax)
         self.folder = parent.resolve() / f"headrace-{secrets.token_hex(8)}"
         flush = libpmem_flush() if dax else None
         self.kind = f"DAX, flushed by {'libpmem' if flush else 'msync'}" if dax else "emulated"
@@ -172,13 +177,16 @@ class HotTier:
 def hot_budget(layout: Layout, *, parent: Path | None, size_bytes: int | None) -> int:
     """Return the size that shards share. Each checks for room once it has freed its last run's."""
     parent, dax = _open_parent(layout, parent)
-    return size_bytes or _choose_size(parent, None, dax=dax)
+    return size_bytes or choose_size(parent, None, dax=dax)
+
+
+def default_parent(layout: Layout) -> Path:
+    return _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else layout.root / "hot"
 
 
 def _open_parent(layout: Layout, parent: Path | None) -> tuple[Path, bool]:
     """Return the folder that is to hold the hot tier, and whether it is on DAX."""
-    if parent is None:
-        parent = _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else layout.root / "hot"
+    parent = parent or default_parent(layout)
     try:
         parent.mkdir(parents=True, exist_ok=True)
         return parent, is_dax(parent)
@@ -188,10 +196,11 @@ def _open_parent(layout: Layout, parent: Path | None) -> tuple[Path, bool]:
         ) from error
 
 
-def _choose_size(parent: Path, asked_bytes: int | None, *, dax: bool) -> int:
-    free_bytes = shutil.disk_usage(parent).free
+def choose_size(parent: Path, asked_bytes: int | None, *, dax: bool, freed_bytes: int = 0) -> int:
+    """`freed_bytes` are in use now, and will be free by the time the tier is made."""
+    free_bytes = shutil.disk_usage(parent).free + freed_bytes
     size_bytes = asked_bytes or auto_size(
-        free_bytes, memory_bytes=None if dax else _available_memory_bytes()
+        free_bytes, memory_bytes=None if dax else available_memory_bytes()
     )
     if size_bytes < MIN_POOL_BYTES:
         raise StartupError(
@@ -215,7 +224,7 @@ def auto_size(free_bytes: int, *, memory_bytes: int | None) -> int:
     return max(size_bytes // MIB * MIB, MIN_POOL_BYTES)
 
 
-def _available_memory_bytes() -> int:
+def available_memory_bytes() -> int:
     available = psutil.virtual_memory().available
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):  # No container, or no limit.

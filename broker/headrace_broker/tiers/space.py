@@ -28,6 +28,10 @@ def is_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
+def auto_min_free(total_bytes: int) -> int:
+    return min(total_bytes // 8, _MAX_AUTO_BYTES)
+
+
 class Space:
     """Its methods block, and only the thread that spills may call them."""
 
@@ -45,7 +49,7 @@ class Space:
         self._refill()
         total_bytes, free_bytes = self._disk.space(self._layout.root)
         if self._min_free_bytes is None:
-            self._min_free_bytes = min(total_bytes // 8, _MAX_AUTO_BYTES)
+            self._min_free_bytes = auto_min_free(total_bytes)
         if free_bytes <= self._min_free_bytes and self._spill.journal_bytes > RESERVE_BYTES // 4:
             with suppress(OSError):
                 self.spend(self._spill.checkpoint)  # What the journal holds is on disk twice.

@@ -12,6 +12,7 @@ _GROUP = "headrace.commands"
 # Here, because reading them from the commands would import them all.
 _SUMMARIES = {
     "serve": "Run a broker.",
+    "doctor": "Check that this host suits a broker, and say what to fix.",
     "demo": "Publish real flight data, and train a model from it.",
     "load": "Write files to a topic, as tables.",
     "export": "Write a table topic to a file.",

@@ -1,0 +1,1 @@
+"""`headrace doctor`: whether this host suits a broker with these settings."""

@@ -1,0 +1,1 @@
+"""Running a broker from Python, always as a child process."""

@@ -1,0 +1,62 @@
+"""A child process that is watched through its log, and is stopped when its `with` block ends."""
+
+import os
+import subprocess
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import IO, Self, TypeVar
+
+from headrace.errors import Error
+
+T = TypeVar("T")
+
+_POLL_S = 0.01
+_STOP_TIMEOUT_S = 60
+
+
+class Child(ABC):
+    """It inherits no `HEADRACE_*` variable, so its settings are those of its command alone."""
+
+    name: str
+
+    def __init__(self, command: Sequence[str], log: IO[bytes], *, detached: bool = False) -> None:
+        """A `detached` child gets none of the signals that a terminal sends to this process."""
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env={k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")},
+            start_new_session=detached,
+        )
+
+    @property
+    @abstractmethod
+    def log(self) -> str: ...
+
+    def wait_for(self, condition: Callable[[], T | None], what: str, timeout_s: float = 90) -> T:
+        deadline = time.monotonic() + timeout_s
+        while not (result := condition()):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                last_lines = " ".join(self.log.strip().splitlines()[-3:])
+                raise Error(f"{self.name} did not {what}; its log ends: {last_lines}")
+            time.sleep(_POLL_S)
+        return result
+
+    def stop(self) -> int:
+        self.process.terminate()
+        try:
+            return self.process.wait(_STOP_TIMEOUT_S)
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()

@@ -1,0 +1,95 @@
+"""A broker that lasts as long as a test or a notebook needs it."""
+
+import os
+import secrets
+import sys
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from headrace.embedding.child import Child
+from headrace.embedding.serving import serve_command, wait_until_ready
+from headrace.errors import Error, InvalidArgument
+
+_KEEPER = Path(__file__).with_name("keeper.py")
+_SHARED_MEMORY = Path("/dev/shm")
+_HOT_SIZE = "32MiB"  # Half of Docker's default /dev/shm.
+_BAD_ARGUMENT = 2
+
+
+class TemporaryBroker:
+    """A real broker on free ports, which is ready once this returns.
+
+    The keywords are settings of `headrace serve`; `HEADRACE_*` variables are not read. Its
+    process, its data and its hot tier go at `close`, or when this process ends in any way.
+    Raises `InvalidArgument` for a bad setting, and `Error` if the broker cannot start.
+    """
+
+    address: str
+    """Kafka's `HOST:PORT`, for every client."""
+    http_address: str
+
+    def __init__(self, **settings: object) -> None:
+        if "data_dir" in settings:
+            raise InvalidArgument(
+                "a temporary broker deletes its data, so it takes no data_dir; "
+                "set TMPDIR to move it, or use `headrace serve` to keep it"
+            )
+        name, scratch = f"headrace-temporary-{secrets.token_hex(8)}", Path(tempfile.gettempdir())
+        usual = _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else scratch
+        folders = {
+            "data_dir": scratch / f"{name}-data",
+            "hot_dir": Path(str(settings.get("hot_dir") or usual)).absolute() / name,
+        }
+        command = serve_command({"hot_size": _HOT_SIZE, **settings, **folders})
+        self._keeper = _Keeper(list(folders.values()), command)
+        self._close = weakref.finalize(self, self._keeper.close)
+        try:
+            self.address, self.http_address = map(str, wait_until_ready(self._keeper))
+        except Error as error:
+            self.close()
+            if self._keeper.process.returncode == _BAD_ARGUMENT:
+                cause = self.log.strip().rpartition("headrace: ")[2]
+                raise InvalidArgument(cause.replace(" in the command line", "")) from error
+            raise
+
+    @property
+    def log(self) -> str:
+        """All that the broker has printed. It can still be read after `close`."""
+        return self._keeper.log
+
+    def close(self) -> None:
+        """Return once the broker and its files are gone."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _Keeper(Child):
+    name = "the temporary broker"
+
+    def __init__(self, folders: Sequence[Path], command: Sequence[str]) -> None:
+        self._owner_pid = os.getpid()
+        self._last_log = ""
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  It has no name to leave behind.
+        script = [sys.executable, "-I", "-S", _KEEPER, self._owner_pid, *folders]
+        super().__init__([*map(str, script), "--", *command], self._file, detached=True)
+
+    @property
+    def log(self) -> str:
+        if self._file.closed:
+            return self._last_log
+        fd = self._file.fileno()  # A plain read would move the position that the broker writes at.
+        return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace")
+
+    def close(self) -> None:
+        if os.getpid() == self._owner_pid:  # A fork's exit leaves its parent's broker alone.
+            self.stop()
+            self._last_log = self.log
+            self._file.close()

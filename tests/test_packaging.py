@@ -44,6 +44,8 @@ def test_an_install_serves_loads_exports_and_runs_the_demo(tmp_path, hot_dir, lo
     shutil.rmtree(source)
     here = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
     run(python, "-c", "import headrace.formats._kernel", **here)
+    if locate is wheel_from_sdist:
+        run(python, ROOT / ".ci/check_wheel.py", **here)
 
     serve = [headrace, "serve", "--port=0", "--http-port=0", f"--hot-dir={hot_dir}"]
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True, **here) as broker:

@@ -1,0 +1,18 @@
+import pytest
+
+from tests.docs.pages import PAGES, ROOT, anchors, links
+
+
+def resolves(page, target):
+    path, _, anchor = target.partition("#")
+    file = (ROOT / page).parent / path if path else ROOT / page
+    return file.exists() and (not anchor or (file.suffix == ".md" and anchor in anchors(file)))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_relative_link_and_anchor_resolves(page):
+    assert [target for target in links(page) if not resolves(page, target)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(PAGES) - set(links("README.md")) == {"README.md"}

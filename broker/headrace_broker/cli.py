@@ -1,6 +1,5 @@
 """`headrace serve`."""
 
-import logging
 import os
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from headrace.cli.options import parse_pairs
+from headrace_broker.logging_format import set_up_logging
 from headrace_broker.settings import Settings, load_settings
 
 app = typer.Typer(add_completion=False)
@@ -77,9 +77,7 @@ def serve(
     }
     flags = parse_pairs(others, flag="--set") | {k: v for k, v in named.items() if v is not None}
     settings = load_settings(flags, os.environ, config)
-    logging.basicConfig(
-        level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s"
-    )
+    set_up_logging(settings)
     # kio imports hypothesis wherever that is installed, which would take a third of a start.
     sys.modules.setdefault("hypothesis", None)  # type: ignore[arg-type]
     from headrace_broker.app import broker  # Here, so that --help need not wait for it.

@@ -10,6 +10,7 @@ from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.topics import Topics
 from headrace_broker.groups.service import Groups
 from headrace_broker.log.logs import Logs
+from headrace_broker.meters import Meters
 from headrace_broker.net.gate import Gate
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.storage import Storage
@@ -33,6 +34,7 @@ class Node:
     transactions: Transactions
     access: Access
     gate: Gate
+    meters: Meters
     hot_kind: str
     promise: str
     """What an acknowledged write survives, in words."""

@@ -105,6 +105,7 @@ class Settings:
     local_retention_time: int | None = None
     local_retention_size: int | None = None
     log_level: str = "info"
+    log_format: str = "text"
 
 
 def load_settings(
@@ -373,4 +374,5 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "local_retention_time": _or("off", _duration(0)),
     "local_retention_size": _or("off", _size(0)),
     "log_level": _one_of("debug", "info", "warning", "error"),
+    "log_format": _one_of("text", "json"),
 }

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         SnapshotInfo,
         TopicInfo,
     )
+    from headrace.stream.scan import read_table
     from headrace.stream.stream import Stream
 
 __all__ = [
@@ -72,6 +73,7 @@ __all__ = [
     "TopicNotFound",
     "limit_gpu_memory",
     "profile",
+    "read_table",
 ]
 
 # Loaded on use: a broker needs none of these, and a trainer has no use for librdkafka.
@@ -92,6 +94,7 @@ _MODULES = {
     "TopicInfo": "headrace.reports",
     "limit_gpu_memory": "headrace.gpu.caps",
     "profile": "headrace.profiling.session",
+    "read_table": "headrace.stream.scan",
 }
 
 if not TYPE_CHECKING:

@@ -2,13 +2,13 @@
 
 import json
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from ssl import SSLEOFError
 from typing import Any, cast
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from headrace.address import Endpoint
 from headrace.credentials import Credentials, tls_context
@@ -75,12 +75,20 @@ class WebClient:
         with self.request(method, *path, body=body) as response:
             return response.read()
 
-    def get_json(self, *path: str) -> Any:
-        return json.loads(self.call("GET", *path))
+    def get_json(self, *path: str, **query: object) -> Any:
+        with self.request("GET", *path, query=query) as response:
+            return json.loads(response.read())
 
     @contextmanager
-    def request(self, method: str, *path: str, body: bytes | None = None) -> Iterator[HTTPResponse]:
+    def request(
+        self,
+        method: str,
+        *path: str,
+        body: bytes | None = None,
+        query: Mapping[str, object] | None = None,
+    ) -> Iterator[HTTPResponse]:
         url = "/api/v1/" + "/".join(quote(part, safe="", errors="replace") for part in path)
+        url += f"?{urlencode(query)}" if query else ""
         try:
             response = self._send(method, url, body)
             if response.status != 200:

@@ -5,6 +5,7 @@ import socket
 import uuid
 from contextlib import closing
 from http.client import HTTPConnection
+from urllib.parse import urljoin
 
 import msgspec
 import pytest
@@ -21,9 +22,25 @@ from tests.support.tables import numbered
 
 TOPIC, GROUP, CLUSTER = Resource.TOPIC, Resource.GROUP, Resource.CLUSTER
 SNAPSHOT = "topics/{name}/snapshots/{snapshot:[^/]+}"
-BACKUP = ("GET", "backup")
+BACKUP, METRICS = ("GET", "backup"), ("GET", "/metrics")
+EVERY = [*ROUTES, METRICS]
 NEEDS = {
     ("GET", "broker"): [(Op.DESCRIBE, CLUSTER)],
+    ("GET", "activity"): [(Op.DESCRIBE, CLUSTER)],
+    METRICS: [(Op.DESCRIBE, CLUSTER)],
+    ("GET", "openapi.json"): [],
+    ("GET", "trainers"): [(Op.DESCRIBE, TOPIC)],
+    ("GET", "snapshots"): [(Op.DESCRIBE, TOPIC)],
+    ("POST", "topics"): [(Op.CREATE, TOPIC)],
+    ("PATCH", "topics/{name}"): [(Op.ALTER, TOPIC), (Op.ALTER_CONFIGS, TOPIC)],
+    ("DELETE", "topics/{name}"): [(Op.DELETE, TOPIC)],
+    ("GET", "topics/{name}/settings"): [(Op.DESCRIBE_CONFIGS, TOPIC)],
+    ("GET", "topics/{name}/partitions"): [(Op.DESCRIBE, TOPIC)],
+    ("POST", "topics/{name}/records"): [(Op.WRITE, TOPIC)],
+    **{
+        ("GET", f"topics/{{name}}/{each}"): [(Op.READ, TOPIC)]
+        for each in ("records", "schema", "table")
+    },
     ("GET", "cluster"): [(Op.DESCRIBE, CLUSTER)],
     **{
         ("POST", f"cluster/{each}"): [(Op.ALTER, CLUSTER)]
@@ -43,7 +60,7 @@ NEEDS = {
     ("GET", "feed/routes/{name}"): [(Op.READ, TOPIC)],
     **{
         ("POST", f"feed/{each}"): [(Op.READ, TOPIC)]
-        for each in ("open", "close", "follow", "manifest", "read")
+        for each in ("open", "close", "follow", "manifest", "read", "progress")
     },
 }
 
@@ -57,9 +74,21 @@ def call(guarded, root, topic):
     admin.create_snapshot(topic, "s")
     commit(root, topic, topic, 0)
     snapshot = feed.Snapshot(uuid.UUID(admin.describe_topic(topic).id), (0,), (1,))
+    counts = dict.fromkeys(
+        ("pid", "rank", "world_size", "epoch", "step", "rows", "waited_ms", "elapsed_ms"), 1
+    )
+    bodies = {
+        ("PATCH", "s"): {"pinned": True},
+        ("PUT", "offsets"): {"to": 0, "topic": topic},
+        ("POST", "topics"): {"name": topic},
+        ("PATCH", topic): {"partitions": 2, "config": {"retention.ms": -1}},
+    }
     packed = {
         "open": feed.Open(uuid.uuid4(), topic),
         "close": feed.Open(uuid.uuid4(), topic),
+        "progress": feed.Progress(
+            token=uuid.uuid4(), topic=topic, job="", host="", transport="local", **counts
+        ),
         "follow": feed.Follow("chain", 0, snapshot, 0, True),
         "manifest": feed.Survey(snapshot, feed.Query()),
         "read": feed.Read(snapshot.topic_id, [feed.Range(0, 0, 1)], feed.Query()),
@@ -69,13 +98,18 @@ def call(guarded, root, topic):
         path = route.replace(":[^/]+", "").format(name=topic, snapshot="s")
         last = path.rpartition("/")[2]
         body = msgspec.msgpack.encode(packed[last]) if last in packed else None
-        if method == "PATCH" or last == "offsets":
-            body = json.dumps({"pinned": True} if method == "PATCH" else {"to": 0, "topic": topic})
-        status, answer = ask(guarded, method, f"/api/v1/{path}", body, headers)
+        body = json.dumps(bodies[method, last]) if (method, last) in bodies else body
+        if last == "trainers":
+            call("POST", "feed/progress", basic(ROOT.user, ROOT.password))
+        status, answer = ask(guarded, method, urljoin("/api/v1/", path), body, headers)
         if last == "read" and status == 200:
             head = answer[8 : 8 + int.from_bytes(answer[:8], "little")]
             status = msgspec.msgpack.decode(head, type=feed.Answer).status
-        hidden = last in ("topics", "groups") and status == 200 and topic.encode() not in answer
+        hidden = (
+            route in ("topics", "groups", "trainers", "snapshots")
+            and status == 200
+            and topic.encode() not in answer
+        )
         return 403 if hidden else status
 
     return call
@@ -91,9 +125,9 @@ def test_a_stranger_is_served_nothing(guarded, call, tally):
         {"Authorization": f"Bearer {ROOT.password.encode().hex()}"},
     ]
     assert call("GET", "broker", basic(ROOT.user, ROOT.password)) == 200  # Which is remembered.
-    assert {call(*route, headers) for route in ROUTES for headers in strangers} == {401}
+    assert {call(*route, headers) for route in EVERY for headers in strangers} == {401}
     assert ask(guarded, "GET", "/ready") == (200, b'{"ready": true}')
-    tally(refusals=len(ROUTES) * len(strangers))
+    tally(refusals=len(EVERY) * len(strangers))
 
 
 def test_a_backup_takes_more_than_every_right(root, call):
@@ -103,7 +137,7 @@ def test_a_backup_takes_more_than_every_right(root, call):
     assert call(*BACKUP, basic(ROOT.user, ROOT.password)) == 200
 
 
-@pytest.mark.parametrize("route", [each for each in ROUTES if each != BACKUP], ids=" ".join)
+@pytest.mark.parametrize("route", [each for each in EVERY if each != BACKUP], ids=" ".join)
 def test_a_route_needs_each_of_its_rights_and_no_more(root, topic, call, route):
     def status(rights):
         user = new_user(root)
@@ -115,7 +149,8 @@ def test_a_route_needs_each_of_its_rights_and_no_more(root, topic, call, route):
     for missing in needs:
         lesser = [(Op.DESCRIBE, missing[1])] * (missing[0] is not Op.DESCRIBE)
         assert status([right for right in needs if right != missing] + lesser) == 403
-    assert status(needs) == (400 if route[1].startswith("cluster") else 200)  # It is alone.
+    is_alone, exists = route[1].startswith("cluster"), route == ("POST", "topics")
+    assert status(needs) == (400 if is_alone else 409 if exists else 200)
 
 
 def test_what_may_not_be_seen_is_not_suggested_or_shown(guarded, root, topic, call):

@@ -44,6 +44,11 @@ class Caller:
         if not self.may(operation, resource, name):
             raise self.denial(operation, resource, name)
 
+    def require_over_topic(self, operation: Op, name: str) -> None:
+        """To make or to delete a topic, that right on the whole cluster will also do."""
+        if not self.may(operation, Resource.CLUSTER):
+            self.require(operation, Resource.TOPIC, name)
+
     def require_by_id(self, operation: Op, topic: str) -> None:
         """As `require`, for whoever has given a topic's id, and may not learn its name."""
         if not self.may(operation, Resource.TOPIC, topic):

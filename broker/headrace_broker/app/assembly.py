@@ -14,6 +14,7 @@ from headrace_broker.errors import Refused, StartupError
 from headrace_broker.groups.service import Groups
 from headrace_broker.log.logs import Logs
 from headrace_broker.log.recovery import Recovered
+from headrace_broker.meters import Meters
 from headrace_broker.net.gate import Gate
 from headrace_broker.node import Node
 from headrace_broker.settings import Settings
@@ -81,6 +82,7 @@ async def assemble(
         transactions=Transactions(topics, storage, producer_ids, groups, settings, cluster),
         access=access,
         gate=gate,
+        meters=Meters(),
         hot_kind=hot_kind,
         promise=describe_promise(settings, persistent=memory.persistent),
         feed_socket=feed_socket,

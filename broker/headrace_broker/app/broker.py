@@ -188,6 +188,7 @@ async def _serve(
                 each.run(interval_s=interval_s) for each in (node.logs, Cleaner(node.logs), feed)
             ]
             upkeep += [node.groups.run(), node.transactions.run(), node.gate.run()]
+            upkeep.append(door.pulse.run(node))
             background = list(map(tasks.create_task, upkeep))
             try:
                 listener = stack.enter_context(local.listen(node.feed_socket))

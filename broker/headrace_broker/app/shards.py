@@ -24,6 +24,7 @@ from headrace_broker.app.claims import claim_folder
 from headrace_broker.app.exposure import check_exposure
 from headrace_broker.app.ports import Ports, claim_ports, ready_line
 from headrace_broker.errors import StartupError
+from headrace_broker.logging_format import set_up_logging
 from headrace_broker.settings import MAX_NODE_ID, Address, Settings
 from headrace_broker.tiers.hot import hot_budget
 from headrace_broker.tiers.layout import Layout
@@ -206,9 +207,7 @@ class _Supervisor:
             for other in self._shards:
                 for listener in other.ports.sockets if other is not shard else ():
                     listener.close()
-            for handler in logging.getLogger().handlers:
-                line = f"%(asctime)s %(levelname)s shard {shard.number}: %(message)s"
-                handler.setFormatter(logging.Formatter(line))
+            set_up_logging(shard.settings, shard=shard.number)
             post = Post(self._layout.shared_store, self._lifeline, lambda _: os.write(pipe, _READY))
             with claim_folder(shard.settings.data_dir) as layout:
                 run_broker(shard.settings, layout, shard.ports, post)

@@ -36,6 +36,7 @@ _STATUS = {
     Code.CLUSTER_AUTHORIZATION_FAILED: 403,
     Code.UNKNOWN_TOPIC_OR_PARTITION: 404,
     Code.GROUP_ID_NOT_FOUND: 404,
+    Code.TOPIC_ALREADY_EXISTS: 409,
     Code.NON_EMPTY_GROUP: 409,
     Code.UNKNOWN_MEMBER_ID: 409,
     Code.COORDINATOR_NOT_AVAILABLE: 503,
@@ -124,6 +125,9 @@ class Delivery:
                     raise
                 break  # The good blocks go first, and the next read fails.
             read_bytes += len(batches.data)
+            topic.partitions[block.partition].traffic.fed.note(
+                block.start_offset, len(batches.data)
+            )
             self._disk_s += batches.disk_s
             if lease and (place := self._lease(batches, block.start_offset)):
                 self._blocks.append(place)

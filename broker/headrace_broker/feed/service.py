@@ -1,7 +1,7 @@
 """The feed's parts, and their upkeep."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
@@ -13,6 +13,7 @@ from headrace_broker.feed.shared_chains import SharedChains
 from headrace_broker.feed.shared_snapshots import SharedSnapshots
 from headrace_broker.feed.snapshots import Snapshots
 from headrace_broker.feed.spans import Spans
+from headrace_broker.feed.trainers import Trainers
 from headrace_broker.log.partition import now_ms
 from headrace_broker.node import Node
 
@@ -25,6 +26,7 @@ class Feed:
     manifests: Manifests
     snapshots: Snapshots
     chains: Chains | SharedChains
+    trainers: Trainers = field(default_factory=Trainers)
 
     @classmethod
     async def open(cls, node: Node) -> Self:

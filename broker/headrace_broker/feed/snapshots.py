@@ -73,13 +73,12 @@ class Snapshots(ABC):
     async def save(self) -> None:  # noqa: B027
         """Save what has changed, or leave it for the next time."""
 
-    async def names(self, topic: Topic) -> dict[str, Named]:
+    async def everything(self) -> list[tuple[Key, Named]]:
         await self.refresh()
-        return {
-            name: named
-            for (id, name), named in sorted(self._named.items(), key=lambda item: item[0])
-            if id == topic.id
-        }
+        return sorted(self._named.items(), key=lambda item: item[0])
+
+    async def names(self, topic: Topic) -> dict[str, Named]:
+        return {name: named for (id, name), named in await self.everything() if id == topic.id}
 
     def _new_name(self, topic: Topic, snapshot: Snapshot) -> Named:
         epochs = [partition.leader_epoch for partition in topic.partitions]

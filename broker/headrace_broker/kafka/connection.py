@@ -14,6 +14,7 @@ import logging
 import struct
 from collections.abc import Awaitable, Coroutine
 from functools import partial
+from time import perf_counter
 from typing import Any, cast
 
 from headrace.units import KIB
@@ -76,7 +77,9 @@ class Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._outbox = Outbox(self._transport, self._visit, encrypted=self._is_encrypted)
-        self._replies = Replies(self._transport, on_sent=self._go_on_after_replies)
+        self._replies = Replies(
+            self._transport, self._node.meters.produce_s, on_sent=self._go_on_after_replies
+        )
         self._visit.abort = self._transport.abort
         self._open.add(self)
         host, port = self._advertised.host, self._advertised.port
@@ -133,14 +136,15 @@ class Connection(asyncio.BufferedProtocol):
         if self._closed:
             return
         acks: list[Reply] = []
+        began = perf_counter()
         waits = self._migrator.waits  # An append that is not acknowledged hot adds one.
         try:
             waiting = self._serve_frames(acks, waits)
         except Exception as error:
-            self._acknowledge(acks, needs_sync=waits != self._migrator.waits)
+            self._acknowledge(acks, began, needs_sync=waits != self._migrator.waits)
             self._fail(error)
             return
-        self._acknowledge(acks, needs_sync=waits != self._migrator.waits)
+        self._acknowledge(acks, began, needs_sync=waits != self._migrator.waits)
         held_bytes = self._inbox.settle(is_in_use=self._task_has_frame)
         if waiting or not self._reading:
             may_go_on = self._task is None or self._task_may_park
@@ -177,7 +181,9 @@ class Connection(asyncio.BufferedProtocol):
                     acks += _framed(body, correlation_id, version)
                     has_pending = True
                 else:
-                    self._start(self._finish_produce(body, correlation_id, version), False)
+                    self._start(
+                        self._finish_produce(body, correlation_id, version, perf_counter()), False
+                    )
                     self._task_has_frame = True
             elif self._held or queue or has_pending or (acks and waits != self._migrator.waits):
                 break
@@ -222,12 +228,14 @@ class Connection(asyncio.BufferedProtocol):
         self._serve()
 
     async def _finish_produce(
-        self, rest: Awaitable[produce.Late], correlation_id: int, version: int
+        self, rest: Awaitable[produce.Late], correlation_id: int, version: int, began: float
     ) -> None:
         try:
             body, needs_sync = await rest
             if body:
-                self._acknowledge(_framed(body, correlation_id, version), needs_sync=needs_sync)
+                self._acknowledge(
+                    _framed(body, correlation_id, version), began, needs_sync=needs_sync
+                )
         except Exception as error:
             self._fail(error)
 
@@ -250,21 +258,21 @@ class Connection(asyncio.BufferedProtocol):
         except Exception as error:
             self._fail(error)
 
-    def _acknowledge(self, acks: list[Reply], *, needs_sync: bool) -> None:
+    def _acknowledge(self, acks: list[Reply], began: float, *, needs_sync: bool) -> None:
         if not acks or self._closed:
             return
         if not (needs_sync or self._held):
-            self._replies.send(acks)
+            self._replies.send(acks, began)
         else:
             self._held += 1
             # They could wait for ever. A client that is cut off asks again, and is told why.
             self._migrator.on_failure.add(self.close)
-            self._migrator.when_durable(partial(self._release, acks))
+            self._migrator.when_durable(partial(self._release, acks, began))
 
-    def _release(self, acks: list[Reply]) -> None:
+    def _release(self, acks: list[Reply], began: float) -> None:
         self._held -= 1
         if not self._closed:
-            self._replies.send(acks)
+            self._replies.send(acks, began)
             if not self._held:
                 self._migrator.on_failure.discard(self.close)
             if not self._held and (self._inbox or self._ended or not self._reading):

@@ -4,10 +4,12 @@ import asyncio
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import NamedTuple, cast
 
 from headrace_broker.errors import Refused
 from headrace_broker.log.partition import Partition
+from headrace_broker.meters import Histogram
 
 _OUTCOME = struct.Struct(">ihq")
 """How a partition's result begins: its index, error code and base offset."""
@@ -50,22 +52,34 @@ class Pending:
 Reply = bytes | Pending
 
 
+class _Timing(NamedTuple):
+    """It follows the answers that it is for."""
+
+    began: float
+    requests: int
+
+
 class Replies:
-    def __init__(self, transport: asyncio.Transport, *, on_sent: Callable[[], None]) -> None:
+    def __init__(
+        self, transport: asyncio.Transport, latency_s: Histogram, *, on_sent: Callable[[], None]
+    ) -> None:
         """`on_sent` is called when some that had to wait have gone."""
-        self.queue: deque[Reply] = deque()
+        self.queue: deque[Reply | _Timing] = deque()
+        self._latency_s = latency_s
         self._transport = transport
         self._on_sent = on_sent
         self._watched: Partition | None = None
 
-    def send(self, replies: Sequence[Reply]) -> None:
-        if self.queue:
-            self.queue += replies
-        elif Pending in map(type, replies):
-            self.queue += replies
-            self._send_ready()
+    def send(self, replies: Sequence[Reply], began: float) -> None:
+        """Each answer is a `Pending`, or a header and a body."""
+        if self.queue or Pending in map(type, replies):
+            is_first, pending = not self.queue, sum(type(each) is Pending for each in replies)
+            self.queue += (*replies, _Timing(began, (len(replies) + pending) // 2))
+            if is_first:
+                self._send_ready()
         else:
             self._transport.write(b"".join(cast(Sequence[bytes], replies)))
+            self._latency_s.add(perf_counter() - began, len(replies) // 2)
 
     def abandon(self) -> None:
         self.queue.clear()
@@ -92,6 +106,8 @@ class Replies:
         while self.queue:
             if isinstance(reply := self.queue[0], bytes):
                 ready.append(reply)
+            elif isinstance(reply, _Timing):
+                self._latency_s.add(perf_counter() - reply.began, reply.requests)
             elif partition := reply.awaited():
                 self._watch(partition)
                 break

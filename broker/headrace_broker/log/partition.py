@@ -37,6 +37,7 @@ from headrace_broker.log.producers import Producers
 from headrace_broker.log.scan import note_producer
 from headrace_broker.log.segment import Batches, Segment, Wanted
 from headrace_broker.log.validation import Checked, Table
+from headrace_broker.meters import Traffic
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.pool import Backpressure
 from headrace_broker.tiers.storage import Stalled, Storage
@@ -102,6 +103,7 @@ class Partition:
         """How often compaction has changed it in this run."""
         self.watchers: set[Callable[[], None]] = set()
         """Called when the high watermark moves, or the partition is deleted or no longer led."""
+        self.traffic = Traffic()
         self._storage = storage
         self._backlog = storage.migrator.backlog
         self._swap: asyncio.Event | None = None
@@ -164,6 +166,7 @@ class Partition:
         if backlog.size_bytes >= backlog.room_bytes:  # What room is left is for the broker's own.
             raise Backpressure if backlog.room_bytes > 0 else Stalled("the disk is full")
         base_offset = self._write(header, batch, tables)
+        self.traffic.produced_bytes += len(batch)
         if header.producer_id >= 0:
             self.producers.record(header, base_offset)
         return base_offset

@@ -2,24 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Annotated, TypeVar
 from uuid import UUID
 
 import msgspec
 from aiohttp import web
 
 from headrace.errors import topic_not_found
+from headrace.pages import HEADERS
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.cluster.topics import Topic
+from headrace_broker.cluster.topics import INTERNAL, Topic
 from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.service import Feed
 from headrace_broker.net.gate import Held, Visit
 from headrace_broker.node import Node
+from headrace_broker.web.pulse import Pulse
 
 T = TypeVar("T")
 
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
 _SLICE_BYTES = 1 << 20
+
+
+class Listing(msgspec.Struct, forbid_unknown_fields=True):
+    summary: bool = False
+    """Totals, in place of each partition."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,7 @@ class Call:
     request: web.Request
     body: bytes
     visit: Visit
+    pulse: Pulse
 
     @property
     def node(self) -> Node:
@@ -52,17 +62,37 @@ class Call:
             raise Refused(Code.UNKNOWN_TOPIC_OR_PARTITION, str(missing))
         return topics.by_name[name]
 
+    def visible_topics(self) -> list[Topic]:
+        topics = self.node.topics.by_name
+        return [topics[name] for name in filter(self.caller.sees, sorted(topics.keys() - INTERNAL))]
+
+    def query(self, kind: type[T]) -> T:
+        """Return the query as a struct, in which a list takes a name that is repeated."""
+        given, lists = self.request.query, getattr(kind, "repeated", ())
+        values = {name: given.getall(name) if name in lists else given[name] for name in given}
+        return msgspec.convert(values, kind, strict=False)
+
     def unpacked(self, kind: type[T]) -> T:
         return msgspec.msgpack.decode(self.body, type=kind)
 
-    async def json(self, message: object) -> web.StreamResponse:
-        return await self.send([msgspec.json.encode(message)], "application/json")
+    async def json(self, message: object, *, status: int = 200) -> web.StreamResponse:
+        return await self.send([msgspec.json.encode(message)], "application/json", status)
 
     async def packed(self, message: object) -> web.StreamResponse:
         return await self.send([msgspec.msgpack.encode(message)], "application/msgpack")
 
-    async def send(self, parts: Sequence[bytes | memoryview], kind: str) -> web.StreamResponse:
-        response = web.StreamResponse(headers={"Content-Type": kind})
+    async def stream(self, response: web.StreamResponse, chunk: bytes) -> None:
+        """Send a part of an answer whose length is not known."""
+        self.visit.is_busy = False
+        self.visit.hold(Held.UNSENT, len(chunk))
+        await response.prepare(self.request)
+        await response.write(chunk)
+        self.visit.is_busy = True
+
+    async def send(
+        self, parts: Sequence[bytes | memoryview], kind: str, status: int = 200
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(status=status, headers=HEADERS | {"Content-Type": kind})
         response.content_length = size_bytes = sum(map(len, parts))
         self.visit.is_busy = False  # It is now the broker that waits.
         self.visit.hold(Held.UNSENT, size_bytes)

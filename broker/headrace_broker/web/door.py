@@ -9,6 +9,7 @@ from base64 import b64decode
 from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address
+from pathlib import Path
 from traceback import clear_frames
 from typing import cast
 from urllib.parse import urlsplit
@@ -17,8 +18,9 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from headrace.errors import InvalidArgument
+from headrace.errors import DataError, InvalidArgument
 from headrace.formats.feed import MAX_REQUEST_BYTES
+from headrace.pages import page_routes
 from headrace.units import format_size
 from headrace_broker.access.callers import Caller
 from headrace_broker.access.scram import wrong_credentials
@@ -28,9 +30,10 @@ from headrace_broker.feed.delivery import http_status
 from headrace_broker.feed.service import Feed
 from headrace_broker.net.gate import Held
 from headrace_broker.settings import Settings
-from headrace_broker.web import group_desk, reports
+from headrace_broker.web import activity, group_desk, metrics, records, reports, tables
 from headrace_broker.web.calls import Call
 from headrace_broker.web.line import Line
+from headrace_broker.web.pulse import Pulse
 from headrace_broker.web.routes import ROUTES, Route
 
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="Headrace", charset="UTF-8"'}
@@ -41,6 +44,7 @@ class Door:
 
     def __init__(self, settings: Settings) -> None:
         self.feed: Feed | None = None
+        self.pulse = Pulse()
         self._is_clustered = bool(settings.etcd)
         advertised = (
             settings.advertised_address,
@@ -50,7 +54,9 @@ class Door:
         own = ["localhost", socket.gethostname(), settings.host, *(a.host for a in advertised if a)]
         self._names = {name.lower() for name in own} | settings.allowed_hosts
         self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
+        self.app.add_routes(page_routes(Path(__file__).with_name("static")))
         self.app.add_routes([web.get("/ready", self._ready)])
+        self.app.add_routes([web.get("/metrics", partial(self._serve, metrics.scrape))])
         self.app.add_routes(
             web.route(method, f"/api/v1/{path}", partial(self._serve, route))
             for (method, path), route in ROUTES.items()
@@ -59,6 +65,9 @@ class Door:
     def open(self, feed: Feed) -> None:
         reports.offer(feed.leaders)
         group_desk.offer(feed.node, feed.leaders)
+        records.offer(feed)
+        tables.offer(feed.leaders)
+        activity.offer(feed, self.pulse)
         self.feed, self._is_clustered = feed, feed.node.cluster is not None
 
     @property
@@ -80,6 +89,10 @@ class Door:
             return response
         except (msgspec.DecodeError, UnicodeError, RecursionError, InvalidArgument) as error:
             return _failure(400, f"the request is malformed: {error}")
+        except DataError as error:
+            return _failure(422, str(error))
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+            return _failure(error.status, "there is no such route; see /api/v1/openapi.json")
         except web.HTTPRequestEntityTooLarge:
             return _failure(413, f"a request may have {format_size(MAX_REQUEST_BYTES)} at most")
         except ConnectionError as error:
@@ -131,7 +144,7 @@ class Door:
         if not caller.is_current:
             raise wrong_credentials()
         line.visit.is_busy = True
-        return await route(Call(feed, caller, request, body, line.visit))
+        return await route(Call(feed, caller, request, body, line.visit, self.pulse))
 
 
 def _line_of(request: web.Request) -> Line:

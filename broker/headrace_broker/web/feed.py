@@ -1,6 +1,7 @@
 """The routes that trainers use. `headrace.formats.feed` has their messages."""
 
 from contextlib import closing
+from time import monotonic
 
 from aiohttp import web
 
@@ -44,6 +45,14 @@ async def routes(call: Call) -> web.StreamResponse:
 async def close_snapshot(call: Call) -> web.StreamResponse:
     wanted = call.unpacked(messages.Open)
     await call.feed.snapshots.release(call.topic(Op.READ, wanted.topic).id, wanted.token.hex)
+    call.feed.trainers.forget(wanted.token)
+    return await call.packed(None)
+
+
+async def progress(call: Call) -> web.StreamResponse:
+    told = call.unpacked(messages.Progress)
+    call.topic(Op.READ, told.topic)
+    call.feed.trainers.hear(told, now=monotonic())
     return await call.packed(None)
 
 

@@ -47,6 +47,8 @@ _LIST = Question[None, list[Facts]]("list-groups", None, list[Facts])
 _FIND = Question[tuple[str, bool], Facts | None]("find-group", tuple[str, bool], Facts | None)
 _DELETE = Question[str, None]("delete-group", str, None)
 _COMMIT = Question[tuple[str, list[Place]], None]("reset-group", tuple[str, list[Place]], None)
+_Commit = tuple[str, Part, int]
+_COMMITTED = Question[list[Part], list[_Commit]]("list-commits", list[Part], list[_Commit])
 _AIM = Question[_Aim, int]("find-offsets", _Aim, int)
 
 
@@ -57,10 +59,21 @@ def no_group(name: str) -> Refused:
 async def all_groups(feed: Feed) -> list[Facts]:
     node = feed.node
     if node.cluster is None:
-        return [_facts(node, name) for name in sorted(node.groups.coordinator.groups)]
+        return coordinated_here(node)
     topic = node.topics.by_name.get(OFFSETS_TOPIC)
     found = await feed.leaders.ask(_LIST, parts_of(topic), None) if topic else []
     return sorted((each for some in found for each in some), key=lambda each: each.name)
+
+
+async def committed(feed: Feed, parts: list[Part]) -> list[_Commit]:
+    """Return each group that has an offset in some of one topic's partitions, with that offset."""
+    topic = feed.node.topics.by_name.get(OFFSETS_TOPIC)
+    found = await feed.leaders.ask(_COMMITTED, parts_of(topic), parts) if topic and parts else []
+    return [each for some in found for each in some]
+
+
+def coordinated_here(node: Node) -> list[Facts]:
+    return [_facts(node, name) for name in sorted(node.groups.coordinator.groups)]
 
 
 async def find(feed: Feed, name: str, *, must_be_empty: bool = False) -> Facts | None:
@@ -99,6 +112,7 @@ def offer(node: Node, leaders: Leaders) -> None:
     leaders.offer(_FIND, partial(_find, node))
     leaders.offer(_DELETE, partial(_delete, node))
     leaders.offer(_COMMIT, partial(_commit, node))
+    leaders.offer(_COMMITTED, partial(_committed, node))
     leaders.offer(_AIM, _aim)
 
 
@@ -106,6 +120,16 @@ async def _list(node: Node, led: Led, _: None) -> list[list[Facts]]:
     node.groups.log.require_all()
     names = node.groups.coordinator.groups
     return [[_facts(node, n) for n in names if index_for(n) == each.index] for _, each in led]
+
+
+async def _committed(node: Node, led: Led, parts: list[Part]) -> list[list[_Commit]]:
+    topic = node.topics.with_id(parts[0][0]).name
+    found: dict[int, list[_Commit]] = {each.index: [] for _, each in led}
+    for name in node.groups.coordinator.groups:
+        offsets = node.groups.offsets(name)
+        kept = ((part, offsets.get((topic, part[1]))) for part in parts)
+        found.get(index_for(name), []).extend((name, part, at.offset) for part, at in kept if at)
+    return list(found.values())
 
 
 async def _find(node: Node, _: Led, wanted: tuple[str, bool]) -> list[Facts | None]:

@@ -1,7 +1,7 @@
 """The routes that report, reset and delete consumer groups."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 from aiohttp import web
@@ -10,32 +10,40 @@ from headrace_broker.access.acls import Op, Resource
 from headrace_broker.cluster.placement import Part
 from headrace_broker.errors import Code, Refused
 from headrace_broker.web import group_desk
-from headrace_broker.web.calls import Call
+from headrace_broker.web.calls import Call, Count, Listing
 from headrace_broker.web.group_desk import Facts, Place
 from headrace_broker.web.reports import Extent, extents
 
-_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-
 
 class Reset(msgspec.Struct, forbid_unknown_fields=True):
-    to: Literal["earliest", "latest"] | _Count | None = None
-    time_ms: _Count | None = None
+    to: Literal["earliest", "latest"] | Count | None = None
+    time_ms: Count | None = None
     topic: str | None = None
-    partition: _Count | None = None
+    partition: Count | None = None
     dry_run: bool = False
 
 
 async def list_groups(call: Call) -> web.StreamResponse:
     groups = await group_desk.all_groups(call.feed)
     shown = [each for each in groups if call.caller.may(Op.DESCRIBE, Resource.GROUP, each.name)]
-    return await call.json(await _reports(call, shown))
+    found = await reports(call, shown)
+    return await call.json(list(map(_summary, found)) if call.query(Listing).summary else found)
+
+
+def _summary(report: dict[str, Any]) -> dict[str, Any]:
+    offsets = report["offsets"]
+    return {name: report[name] for name in ("name", "protocol", "state")} | {
+        "member_count": len(report["members"]),
+        "topics": sorted({each["topic"] for each in offsets}),
+        "lag": sum(each["lag"] or 0 for each in offsets),
+    }
 
 
 async def describe(call: Call) -> web.StreamResponse:
     name = _named(call, Op.DESCRIBE)
     if (group := await group_desk.find(call.feed, name)) is None:
         raise group_desk.no_group(name)
-    [report] = await _reports(call, [group])
+    [report] = await reports(call, [group])
     return await call.json(report)
 
 
@@ -49,7 +57,7 @@ def _named(call: Call, operation: Op) -> str:
     return name
 
 
-async def _reports(call: Call, groups: list[Facts]) -> list[dict[str, Any]]:
+async def reports(call: Call, groups: list[Facts]) -> list[dict[str, Any]]:
     for group in groups:
         group.offsets = [each for each in group.offsets if call.caller.sees(each.topic)]
     found = await extents(call.feed, (each.part for group in groups for each in group.offsets))

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
+from operator import attrgetter
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -10,11 +12,10 @@ from headrace_broker.cluster.placement import NOBODY, Part, Placement
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.feed.leaders import Leaders, Led, Question, parts_of
 from headrace_broker.feed.service import Feed
-from headrace_broker.feed.snapshots import Named
 from headrace_broker.log.partition import Partition
 from headrace_broker.node import Node
 
-_VERSION = version("headrace")
+VERSION = version("headrace")
 
 
 class Extent(msgspec.Struct, array_like=True):
@@ -26,20 +27,35 @@ class Extent(msgspec.Struct, array_like=True):
     hot_bytes: int
     disk_bytes: int
     object_bytes: int
+    evicted_bytes: int
+    """The oldest, which are in object storage alone."""
+    produced_bytes: int
+    fetched_bytes: int
+    fed_bytes: int
+    """These three are counted since the leader started."""
+    fetch_offset: int | None
+    feed_offset: int | None
+    """Where a consumer and a trainer last read, if that was lately."""
 
 
+_UNKNOWN = {name: None if "offset" in name else 0 for name in Extent.__struct_fields__}
+_SUMMED = [name for name in Extent.__struct_fields__ if name.endswith("_bytes")]
 _MEASURE = Question[None, Extent]("measure", None, Extent)
 
 
 def broker_report(node: Node) -> dict[str, Any]:
     pool = node.storage.pool
     return {
-        "version": _VERSION,
+        "version": VERSION,
         "cluster_id": node.cluster_id,
+        "node_id": node.id,
         "durability": node.settings.durability,
         "promise": node.promise,
         "unsynced_bytes": node.storage.migrator.backlog.size_bytes,
         "unspilled_bytes": node.storage.migrator.unspilled_bytes,
+        "at_risk_bytes": at_risk_bytes(node),
+        "trouble": trouble(node),
+        "connections": len(node.gate.visits),
         "hot_tier": {
             "kind": node.hot_kind,
             "size_bytes": pool.size_bytes,
@@ -47,6 +63,21 @@ def broker_report(node: Node) -> dict[str, Any]:
             "leased_bytes": pool.leased_bytes,
         },
     }
+
+
+def at_risk_bytes(node: Node) -> int:
+    """Return at most how much of what was acknowledged a power cut here would take from here."""
+    return 0 if node.storage.pool.persistent else node.storage.migrator.backlog.size_bytes
+
+
+def trouble(node: Node) -> str | None:
+    """Return why this broker refuses writes, if it does."""
+    migrator = node.storage.migrator
+    if migrator.failure:
+        return f"it cannot write to its disk: {migrator.failure.strerror}"
+    if migrator.backlog.room_bytes <= 0:
+        return "its disk is full, going by min_free_disk"
+    return "it is cut off from its cluster" if node.cluster and node.cluster.is_cut_off else None
 
 
 async def topic_reports(feed: Feed, topics: Sequence[Topic]) -> list[dict[str, Any]]:
@@ -58,7 +89,7 @@ async def topic_reports(feed: Feed, topics: Sequence[Topic]) -> list[dict[str, A
             "id": str(topic.id),
             "config": dict(sorted(topic.config.items())),
             "partitions": [
-                _partition_report(
+                partition_report(
                     index, feed.node.topics.placement(topic, index), found.get((id, index))
                 )
                 for id, index in parts_of(topic)
@@ -66,6 +97,25 @@ async def topic_reports(feed: Feed, topics: Sequence[Topic]) -> list[dict[str, A
         }
         for topic in topics
     ]
+
+
+async def topic_summaries(feed: Feed, topics: Sequence[Topic]) -> list[dict[str, Any]]:
+    """Return each topic's totals, without its partitions. Raises `Refused`."""
+    found = await extents(feed, [part for topic in topics for part in parts_of(topic)])
+    summaries = []
+    for topic in topics:
+        known = [extent for part in parts_of(topic) if (extent := found.get(part))]
+        summaries.append(
+            {
+                "name": topic.name,
+                "id": str(topic.id),
+                "partition_count": len(topic.partitions),
+                "leaderless": len(topic.partitions) - len(known),
+                "records": sum(each.end_offset - each.start_offset for each in known),
+                **{name: sum(map(attrgetter(name), known)) for name in _SUMMED},
+            }
+        )
+    return summaries
 
 
 async def extents(feed: Feed, parts: Iterable[Part]) -> dict[Part, Extent]:
@@ -77,23 +127,13 @@ async def extents(feed: Feed, parts: Iterable[Part]) -> dict[Part, Extent]:
     return dict(zip(led, await feed.leaders.ask(_MEASURE, led, None), strict=True))
 
 
-def snapshot_report(name: str, named: Named) -> dict[str, Any]:
-    bounds = {"start_offsets": named.snapshot.starts, "end_offsets": named.snapshot.ends}
-    facts = ("leader_epochs", "created_ms", "used_ms", "pinned", "expired")
-    return {"name": name, **bounds} | {fact: getattr(named, fact) for fact in facts}
-
-
-def _partition_report(index: int, placement: Placement, extent: Extent | None) -> dict[str, Any]:
-    unknown = dict.fromkeys(Extent.__struct_fields__, 0) | {
-        "start_offset": None,
-        "end_offset": None,
-    }
+def partition_report(index: int, placement: Placement, extent: Extent | None) -> dict[str, Any]:
     return {
         "index": index,
         "leader": placement.leader if extent and placement.leader != NOBODY else None,
         "replicas": placement.replicas,
         "in_sync": placement.in_sync,
-        **(msgspec.structs.asdict(extent) if extent else unknown),
+        **(msgspec.structs.asdict(extent) if extent else _UNKNOWN),
     }
 
 
@@ -102,17 +142,24 @@ def offer(leaders: Leaders) -> None:
 
 
 async def _measure(led: Led, _: None) -> list[Extent]:
-    return [_extent(partition) for _, partition in led]
+    for _topic, partition in led:
+        partition.require_caught_up()
+    now = monotonic()
+    return [extent_of(partition, now=now) for _, partition in led]
 
 
-def _extent(partition: Partition) -> Extent:
-    partition.require_caught_up()
-    channels = [segment.channel for segment in partition.segments]
+def extent_of(partition: Partition, *, now: float) -> Extent:
+    size = hot = disk = remote = evicted = 0
+    for segment in partition.segments:
+        channel = segment.channel
+        size += channel.size_bytes
+        hot += channel.hot_bytes
+        disk += channel.disk_bytes
+        remote += channel.object_bytes
+        evicted += channel.size_bytes * channel.is_evicted
+    traffic = partition.traffic
     return Extent(
-        start_offset=partition.start_offset,
-        end_offset=partition.high_watermark,
-        size_bytes=sum(channel.size_bytes for channel in channels),
-        hot_bytes=sum(channel.hot_bytes for channel in channels),
-        disk_bytes=sum(channel.disk_bytes for channel in channels),
-        object_bytes=sum(channel.object_bytes for channel in channels),
+        *(partition.start_offset, partition.high_watermark, size, hot, disk, remote, evicted),
+        *(traffic.produced_bytes, traffic.fetched.size_bytes, traffic.fed.size_bytes),
+        *(traffic.fetched.recent_offset(now=now), traffic.fed.recent_offset(now=now)),
     )

@@ -4,7 +4,18 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from headrace_broker.web import backup, cluster, feed, groups, topics
+from headrace_broker.web import (
+    activity,
+    backup,
+    cluster,
+    feed,
+    groups,
+    openapi,
+    records,
+    snapshots,
+    tables,
+    topics,
+)
 from headrace_broker.web.calls import Call
 
 Route = Callable[[Call], Awaitable[web.StreamResponse]]
@@ -14,6 +25,9 @@ _GROUP = "groups/{name:[^/]+}"
 
 ROUTES: dict[tuple[str, str], Route] = {
     ("GET", "broker"): topics.broker,
+    ("GET", "activity"): activity.report,
+    ("GET", "trainers"): activity.trainers,
+    ("GET", "openapi.json"): openapi.document,
     ("GET", "backup"): backup.download,
     ("GET", "cluster"): cluster.status,
     ("POST", "cluster/rebalance"): cluster.rebalance,
@@ -21,11 +35,21 @@ ROUTES: dict[tuple[str, str], Route] = {
     ("POST", "cluster/undrain"): cluster.undrain,
     ("POST", "cluster/remove"): cluster.remove,
     ("GET", "topics"): topics.list_topics,
+    ("POST", "topics"): topics.create,
     ("GET", "topics/{name}"): topics.describe,
-    ("GET", "topics/{name}/snapshots"): topics.list_snapshots,
-    ("PUT", _SNAPSHOT): topics.change_snapshot,
-    ("PATCH", _SNAPSHOT): topics.change_snapshot,
-    ("DELETE", _SNAPSHOT): topics.change_snapshot,
+    ("PATCH", "topics/{name}"): topics.alter,
+    ("DELETE", "topics/{name}"): topics.delete,
+    ("GET", "topics/{name}/settings"): topics.settings,
+    ("GET", "topics/{name}/partitions"): topics.partitions,
+    ("GET", "topics/{name}/records"): records.read,
+    ("POST", "topics/{name}/records"): records.produce,
+    ("GET", "topics/{name}/schema"): tables.schema,
+    ("GET", "topics/{name}/table"): tables.download,
+    ("GET", "snapshots"): snapshots.list_all,
+    ("GET", "topics/{name}/snapshots"): snapshots.list_of_topic,
+    ("PUT", _SNAPSHOT): snapshots.change,
+    ("PATCH", _SNAPSHOT): snapshots.change,
+    ("DELETE", _SNAPSHOT): snapshots.change,
     ("GET", "groups"): groups.list_groups,
     ("GET", _GROUP): groups.describe,
     ("DELETE", _GROUP): groups.delete,
@@ -34,6 +58,7 @@ ROUTES: dict[tuple[str, str], Route] = {
     ("GET", "feed/routes/{name}"): feed.routes,
     ("POST", "feed/open"): feed.open_snapshot,
     ("POST", "feed/close"): feed.close_snapshot,
+    ("POST", "feed/progress"): feed.progress,
     ("POST", "feed/follow"): feed.follow,
     ("POST", "feed/manifest"): feed.manifest,
     ("POST", "feed/read"): feed.read,

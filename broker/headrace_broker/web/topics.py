@@ -1,65 +1,143 @@
-"""The routes that describe the broker and its topics, and that manage snapshots."""
+"""The routes that describe the broker, and that describe, make, change and delete topics."""
 
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
 
-from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster.topics import INTERNAL, Topic
-from headrace_broker.errors import Code, Refused
-from headrace_broker.web.calls import Call
-from headrace_broker.web.reports import broker_report, snapshot_report, topic_reports
+from headrace_broker.cluster import topic_config
+from headrace_broker.cluster.topics import Topic
+from headrace_broker.errors import Refused
+from headrace_broker.feed.leaders import parts_of
+from headrace_broker.web import group_desk, reports
+from headrace_broker.web.calls import Call, Count, Listing
+
+_Positive = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+_Value = str | int | float | bool
 
 
-class _Pinning(msgspec.Struct):
-    pinned: bool | None = None
+class _Page(msgspec.Struct, forbid_unknown_fields=True):
+    first: Count = 0
+    limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 100
+
+
+class _New(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    partitions: _Positive | None = None
+    replication_factor: _Positive | None = None
+    config: dict[str, _Value] = {}
+
+
+class _Change(msgspec.Struct, forbid_unknown_fields=True):
+    partitions: _Positive | None = None
+    config: dict[str, _Value | None] = {}
 
 
 async def broker(call: Call) -> web.StreamResponse:
     call.caller.require(Op.DESCRIBE, Resource.CLUSTER)
-    return await call.json(broker_report(call.node))
+    return await call.json(reports.broker_report(call.node))
 
 
 async def list_topics(call: Call) -> web.StreamResponse:
-    topics, caller = call.node.topics.by_name, call.caller
-    names = filter(caller.sees, sorted(topics.keys() - INTERNAL))
-    return await call.json(await _reports(call, [topics[name] for name in names]))
+    topics = call.visible_topics()
+    if call.query(Listing).summary:
+        return await call.json(await reports.topic_summaries(call.feed, topics))
+    return await call.json(await _reports(call, topics))
 
 
 async def describe(call: Call) -> web.StreamResponse:
-    [report] = await _reports(call, [call.topic(Op.DESCRIBE, call.path["name"])])
-    return await call.json(report)
+    topics = [call.topic(Op.DESCRIBE, call.path["name"])]
+    if call.query(Listing).summary:
+        return await call.json((await reports.topic_summaries(call.feed, topics))[0])
+    return await call.json((await _reports(call, topics))[0])
 
 
 async def _reports(call: Call, topics: list[Topic]) -> list[dict[str, Any]]:
-    reports = await topic_reports(call.feed, topics)
-    for report in reports:
+    found = await reports.topic_reports(call.feed, topics)
+    for report in found:
         if not call.caller.may(Op.DESCRIBE_CONFIGS, Resource.TOPIC, report["name"]):
             report["config"] = {}
-    return reports
+    return found
 
 
-async def list_snapshots(call: Call) -> web.StreamResponse:
-    names = await call.feed.snapshots.names(call.topic(Op.DESCRIBE, call.path["name"]))
-    return await call.json([snapshot_report(*pair) for pair in names.items()])
+async def partitions(call: Call) -> web.StreamResponse:
+    topic, page = call.topic(Op.DESCRIBE, call.path["name"]), call.query(_Page)
+    parts = parts_of(topic)[page.first : page.first + page.limit]
+    found = await reports.extents(call.feed, parts)
+    offsets: dict[object, dict[str, int]] = {part: {} for part in parts}
+    with suppress(Refused):  # A coordinator's failover need not hide the partitions.
+        for group, part, offset in await group_desk.committed(call.feed, parts):
+            if call.caller.may(Op.DESCRIBE, Resource.GROUP, group):
+                offsets[part][group] = offset
+    listed = [
+        reports.partition_report(
+            part[1], call.node.topics.placement(topic, part[1]), found.get(part)
+        )
+        | {"groups": offsets[part]}
+        for part in parts
+    ]
+    return await call.json({"partition_count": len(topic.partitions), "partitions": listed})
 
 
-async def change_snapshot(call: Call) -> web.StreamResponse:
-    """Any reader may name a snapshot. Keeping it for ever, or taking it from others, is more."""
-    method, name, snapshots = call.request.method, call.path["snapshot"], call.feed.snapshots
-    pinned = msgspec.json.decode(call.body or b"{}", type=_Pinning).pinned
-    topic = call.topic(
-        Op.READ if (method, pinned) == ("PUT", None) else Op.ALTER, call.path["name"]
+async def settings(call: Call) -> web.StreamResponse:
+    topic = call.topic(Op.DESCRIBE_CONFIGS, call.path["name"])
+    return await call.json(
+        [
+            {
+                "name": name,
+                "value": topic.config[name],
+                "default": call.node.topics.defaults[name],
+                "is_set": name in topic.overrides,
+                "has_effect": name in topic_config.HONOURED,
+                "expected": setting.expected,
+            }
+            for name, setting in sorted(topic_config.SETTINGS.items())
+        ]
     )
-    check_snapshot_name(name)
-    if method == "DELETE":
-        named = await snapshots.drop(topic, name)
-    elif method == "PUT":
-        named = await snapshots.name(topic, name)
-    elif pinned is None:
-        raise Refused(Code.INVALID_REQUEST, 'say whether it is to be "pinned"')
-    if method != "DELETE" and pinned is not None:
-        named = await snapshots.pin(topic, name, pinned)
-    return await call.json(snapshot_report(name, named))
+
+
+async def create(call: Call) -> web.StreamResponse:
+    wanted, topics = msgspec.json.decode(call.body, type=_New), call.node.topics
+    call.caller.require_over_topic(Op.CREATE, wanted.name)
+    topic = await topics.create(
+        wanted.name,
+        wanted.partitions or call.node.settings.num_partitions,
+        {name: _as_text(value) for name, value in wanted.config.items()},
+        factor=topics.check_factor(wanted.replication_factor),
+    )
+    return await call.json({"name": topic.name, "id": str(topic.id)}, status=201)
+
+
+async def alter(call: Call) -> web.StreamResponse:
+    """Both changes are checked before either is made."""
+    wanted, topics = msgspec.json.decode(call.body, type=_Change), call.node.topics
+    name = call.topic(Op.ALTER if wanted.partitions else Op.ALTER_CONFIGS, call.path["name"]).name
+
+    def edit(had: Mapping[str, str]) -> dict[str, str | None]:
+        given = {key: _as_text(value) for key, value in wanted.config.items()}
+        # An unknown name stays in, to be refused, even where it is only to be unset.
+        unset = {key for key in topic_config.SETTINGS if wanted.config.get(key, "") is None}
+        return {key: value for key, value in {**had, **given}.items() if key not in unset}
+
+    count = wanted.partitions if wanted.partitions != len(topics.named(name).partitions) else None
+    if count:
+        topics.check_growth(name, count)
+    if wanted.config:
+        call.caller.require(Op.ALTER_CONFIGS, Resource.TOPIC, name)
+        await topics.alter(name, edit, validate_only=False)
+    if count:
+        await topics.grow(name, count, None)
+    return await call.json({})
+
+
+async def delete(call: Call) -> web.StreamResponse:
+    call.caller.require_over_topic(Op.DELETE, name := call.path["name"])
+    await call.node.topics.delete(call.node.topics.named(name))
+    return await call.json({})
+
+
+def _as_text(value: _Value | None) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()

@@ -27,20 +27,26 @@ def print_json(document: object) -> None:
     print(json.dumps(document, indent=2))
 
 
-def print_table(
+def make_table(
     headings: Sequence[str], rows: Iterable[Iterable[object]], *, text_columns: int = 1
-) -> None:
-    """Print a table whose first columns are text and whose others are figures."""
+) -> Table:
+    """Return a table whose first columns are text and whose others are figures."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for number, heading in enumerate(headings):
         justify = "left" if number < text_columns else "right"
         table.add_column(heading, justify=justify, overflow="fold")  # type: ignore[arg-type]
     for row in rows:
         table.add_row(*map(_cell, row))
+    return table
+
+
+def print_table(
+    headings: Sequence[str], rows: Iterable[Iterable[object]], *, text_columns: int = 1
+) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _UNWRAPPED_WIDTH
-    console.print(table)
+    console.print(make_table(headings, rows, text_columns=text_columns))
 
 
 def _cell(value: object) -> str:

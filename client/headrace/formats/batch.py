@@ -12,7 +12,7 @@ from typing import NamedTuple
 from headrace.checksum import crc32c
 from headrace.formats import kernel
 from headrace.formats.compression import decompress
-from headrace.formats.varint import encode_signed
+from headrace.formats.varint import encode_signed, read_field, read_unsigned
 
 HEADER = struct.Struct(">qiibIhiqqqhii")
 HEADER_BYTES = HEADER.size
@@ -28,6 +28,7 @@ CONTROL_BIT = 0x20
 DELETE_HORIZON_BIT = 0x40
 
 _ABORT_KEY, _COMMIT_KEY = b"\0\0\0\0", b"\0\0\0\1"
+_MAX_HEADERS_READ = 1000
 _STAMP = struct.Struct(">qii")
 
 
@@ -59,6 +60,14 @@ class Record(NamedTuple):
     offset: int
     timestamp: int
     value: memoryview | None
+
+
+class WholeRecord(NamedTuple):
+    offset: int
+    timestamp: int
+    key: memoryview | None
+    value: memoryview | None
+    headers: list[tuple[memoryview, memoryview | None]]
 
 
 def read_header(data: memoryview, position: int = 0) -> Header:
@@ -109,6 +118,22 @@ def read_records(header: Header, batch: memoryview) -> Iterator[Record]:
             header.max_timestamp if appended else header.base_timestamp + timestamp_delta,
             records[position : position + size] if size >= 0 else None,
         )
+
+
+def read_whole_records(header: Header, batch: memoryview) -> Iterator[WholeRecord]:
+    """Yield a checked batch's records, with their keys and headers."""
+    records, appended = records_of(header, batch), header.attributes & LOG_APPEND_TIME_BIT
+    for offset_delta, timestamp_delta, *_, after_timestamp, _ in kernel.list_keys(records):
+        key, position = read_field(records, read_unsigned(records, after_timestamp)[1])
+        value, position = read_field(records, position)
+        count, position = read_unsigned(records, position)
+        headers = []
+        for _ in range(min(count >> 1, _MAX_HEADERS_READ)):
+            name, position = read_field(records, position)
+            content, position = read_field(records, position)
+            headers.append((name or memoryview(b""), content))
+        timestamp = header.max_timestamp if appended else header.base_timestamp + timestamp_delta
+        yield WholeRecord(header.base_offset + offset_delta, timestamp, key, value, headers)
 
 
 def read_pairs(header: Header, batch: memoryview) -> list[tuple[bytes | None, bytes | None]]:

@@ -25,9 +25,13 @@ MAX_FILES = 64
 MAX_REQUEST_BYTES = 16 << 20
 INLINE = -1
 MAX_RANGES = 1024
+MAX_LABEL_CHARACTERS = 100
+PROGRESS_EVERY_S = 2.0
 
 _MAX_SOCKET_PATH_BYTES = 100
 _Count = Annotated[int, msgspec.Meta(ge=0)]
+_Whole = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+_Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_CHARACTERS)]
 
 
 class Mark(msgspec.Struct, frozen=True, array_like=True):
@@ -101,6 +105,24 @@ class Opened(msgspec.Struct):
     now_ms: int
     local: LocalDoor
     routes: Routes | None = None
+
+
+class Progress(msgspec.Struct, kw_only=True):
+    """What a trainer says of itself every few seconds. The counts are since it last did."""
+
+    token: UUID
+    topic: str
+    job: _Label
+    host: _Label
+    pid: _Whole
+    rank: _Whole
+    world_size: _Whole
+    transport: Literal["local", "network"]
+    epoch: _Whole
+    step: _Whole
+    rows: _Whole
+    waited_ms: _Whole
+    elapsed_ms: _Whole
 
 
 class Follow(msgspec.Struct):

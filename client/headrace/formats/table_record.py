@@ -11,7 +11,7 @@ from itertools import product
 
 from headrace.formats.batch import HEADER_BYTES
 from headrace.formats.feed import ALIGNMENT
-from headrace.formats.varint import encode_signed, read_unsigned
+from headrace.formats.varint import encode_signed, read_field, read_unsigned
 
 HEADER = "headrace.table"
 VERSION = b"1"
@@ -46,17 +46,14 @@ def read_statistics(records: memoryview, position: int) -> bytes:
     """Return a checked record's statistics, if it has any, given where its value ends."""
     count, position = read_unsigned(records, position)
     for _ in range(min(count >> 1, _MAX_HEADERS_SEARCHED)):
-        key, position = _field(records, position)
-        value, position = _field(records, position)
-        if key == STATISTICS_HEADER.encode() and len(value) <= MAX_STATISTICS_BYTES:
-            return bytes(value)
+        key, position = read_field(records, position)
+        value, position = read_field(records, position)
+        if (
+            bytes(key or b"") == STATISTICS_HEADER.encode()
+            and len(value or b"") <= MAX_STATISTICS_BYTES
+        ):
+            return bytes(value or b"")
     return b""
-
-
-def _field(data: memoryview, position: int) -> tuple[memoryview, int]:
-    zigzag, position = read_unsigned(data, position)
-    end = position + (zigzag >> 1)  # A null, which is 1, comes out empty.
-    return data[position:end], end
 
 
 def _prefixed(size_bytes: int) -> int:

@@ -27,3 +27,10 @@ def read_unsigned(data: memoryview, position: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, position + 1
     raise IndexError("a varint is longer than five bytes")
+
+
+def read_field(data: memoryview, position: int) -> tuple[memoryview | None, int]:
+    """Return the bytes that follow their signed length, or None, and the position after them."""
+    zigzag, position = read_unsigned(data, position)
+    end = position + (zigzag >> 1)
+    return None if zigzag & 1 else data[position:end], end

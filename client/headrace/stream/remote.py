@@ -134,6 +134,15 @@ class Remote:
                     self._find_again()
                     self._call("close", wanted, None, _BRIEF_S)
 
+    def tell(self, progress: feed.Progress) -> None:
+        """Nothing depends on its arriving, so it leaves a broker that is away to the others."""
+        credentials, body = self.target.credentials, msgspec.msgpack.encode(progress)
+        with (
+            suppress(Error),
+            closing(WebClient(self._http, credentials, timeout_s=_BRIEF_S)) as web,
+        ):
+            web.call("POST", "feed", "progress", body=body)
+
     def manifest(self, snapshot: feed.Snapshot, query: feed.Query) -> feed.Manifest:
         survey = feed.Survey(snapshot, query)
         manifest: feed.Manifest = self.patiently(
@@ -162,17 +171,17 @@ class Hold:
         self._remote = remote
         self._name = name
         self._on_tick = on_tick
-        self._token = uuid4()
-        self._released = threading.Event()
+        self.token = uuid4()
+        self.released = threading.Event()
         self._renewing = False
-        self.release = weakref.finalize(self, _release, self._released, os.getpid(), remote)
+        self.release = weakref.finalize(self, _release, self.released, os.getpid(), remote)
 
     def take(self, snapshot: feed.Snapshot | None) -> feed.Opened:
         """Hold a snapshot; with None, the named one or else the topic as it is now."""
-        opened = self._remote.open(feed.Open(self._token, self._remote.topic, self._name, snapshot))
+        opened = self._remote.open(feed.Open(self.token, self._remote.topic, self._name, snapshot))
         if not self._renewing:
             self._renewing = True
-            arguments = (self._remote, self._released, opened.hold_ms / 1000, self._on_tick)
+            arguments = (self._remote, self.released, opened.hold_ms / 1000, self._on_tick)
             threading.Thread(
                 target=_renew, args=arguments, name="headrace-hold", daemon=True
             ).start()

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
-from headrace.names import check_topic_name
+from headrace.credentials import Credentials
+from headrace.names import check_snapshot_name, check_topic_name
 from headrace.stream.prefetch import Crew
 from headrace.stream.reader import Reader
 from headrace.stream.remote import Hold, Remote
@@ -23,6 +24,31 @@ class Scan(NamedTuple):
     blocks: Iterator[pa.RecordBatch]
 
 
+def read_table(
+    address: str,
+    topic: str,
+    *,
+    columns: Sequence[str] | None = None,
+    filters: Sequence[Any] | None = None,
+    snapshot: str | None = None,
+    decode: Literal["json", "msgpack"] | None = None,
+    credentials: Credentials | None = None,
+) -> pa.Table:
+    """Return a topic's rows, partition by partition. The arguments are those of `Stream`."""
+    if snapshot is not None:
+        check_snapshot_name(snapshot)
+    with scan(
+        address,
+        topic,
+        columns=columns,
+        snapshot=snapshot,
+        decode=decode,
+        filters=filters,
+        credentials=credentials,
+    ) as found:
+        return pa.Table.from_batches(found.blocks, found.schema)
+
+
 @contextmanager
 def scan(
     address: str,
@@ -31,22 +57,24 @@ def scan(
     columns: Sequence[str] | None,
     snapshot: str | None,
     decode: str | None,
+    filters: Sequence[Any] | None = None,
+    credentials: Credentials | None = None,
 ) -> Iterator[Scan]:
     check_topic_name(topic)
-    remote = Remote(Target(address), topic, reconnect_s=_RECONNECT_S)
+    remote = Remote(Target(address, credentials), topic, reconnect_s=_RECONNECT_S)
     reader, crew = Reader(remote, "auto"), Crew()
     surveyor = Surveyor(
-        remote, columns=columns, filters=None, decode=decode, schema=None, on_error="raise"
+        remote, columns=columns, filters=filters, decode=decode, schema=None, on_error="raise"
     )
     hold = Hold(remote, snapshot, reader.drop_kept)
     try:
         opened = hold.take(None).snapshot
         reader.choose_transport()
         source = surveyor.survey(opened, reader)
-        numbers = range(len(source.rows))
+        numbers = source.rows.nonzero()[0].tolist()
         groups = (
             (at, source.group(numbers[at : at + _BLOCKS_PER_READ]))
-            for at in numbers[::_BLOCKS_PER_READ]
+            for at in range(0, len(numbers), _BLOCKS_PER_READ)
         )
         fetched = crew.ahead(reader.read(opened, groups, crew), depth=1)
         blocks = (block for _, group in fetched for block in group.values())

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from time import perf_counter
 from typing import Any, Literal, Self
 from uuid import uuid4
 
@@ -20,6 +21,7 @@ from headrace.profiling.records import Stage
 from headrace.stream.cursor import IDLE, Cursor
 from headrace.stream.device import Mover
 from headrace.stream.formats import make_format
+from headrace.stream.odometer import Odometer
 from headrace.stream.plan import Order, Shape
 from headrace.stream.position import Identity, Position, from_state, to_state
 from headrace.stream.prefetch import Crew
@@ -115,6 +117,8 @@ class Stream:
         self._position = self._open(self._hold, shape)
         self._resuming = False
         self._crew: Crew | None = None
+        self._odometer: Odometer | None = None
+        self._rank = rank
         self._closed = False
         self._pid = os.getpid()
         self._workers = WorkerLink()
@@ -261,9 +265,15 @@ class Stream:
             self._crew.stop()
         self._crew = Crew()
         steps = self._cursor.walk(self._position, workers, hold, self._crew)
-        return probes.fetches(self._deliver(steps, self._crew), transport=self.transport)
+        if self._odometer is None:
+            self._odometer = Odometer(self._cursor.remote, hold, self._rank, self._position)
+        self._odometer.transport = self.transport
+        batches = self._deliver(self._odometer.counting(steps), self._crew, self._odometer)
+        return probes.fetches(batches, transport=self.transport)
 
-    def _deliver(self, steps: Iterator[tuple[Any, Position]], crew: Crew) -> Iterator[Any]:
+    def _deliver(
+        self, steps: Iterator[tuple[Any, Position]], crew: Crew, odometer: Odometer
+    ) -> Iterator[Any]:
         mover = None if self._device is None else Mover(self._device)
         transform = self._transform
 
@@ -276,6 +286,7 @@ class Stream:
                     batch = transform(batch)
             return mover.start(batch) if mover else batch, position
 
+        odometer.asked_at = perf_counter()
         try:
             if transform or mover:
                 steps = crew.map(prepare, steps, threads=self._threads if transform else 1)
@@ -285,8 +296,12 @@ class Stream:
                     self._position = replace(self._position, idle_link=position.idle_link)
                     return
                 self._position = position
-                yield mover.finish(batch) if mover else batch
+                batch = mover.finish(batch) if mover else batch
+                odometer.arrive(position)
+                yield batch
+                odometer.asked_at = perf_counter()
         finally:
+            odometer.arrive(self._position)
             crew.stop()
 
     def _settle_in(self) -> Hold:
@@ -294,7 +309,7 @@ class Stream:
         if self._closed:
             raise Error("this stream is closed; open a new one")
         if self._hold is None or self._pid != os.getpid():
-            self._pid, self._crew = os.getpid(), None
+            self._pid, self._crew, self._odometer = os.getpid(), None, None
             self._hold = Hold(self._cursor.remote, self._name, self._cursor.reader.drop_kept)
             self._hold.take(self._position.snapshot)
             if worker := ranks.find_worker():  # Workers take the steps in turn.
@@ -318,7 +333,7 @@ class Stream:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_hold": None, "_crew": None}
+        return self.__dict__ | {"_hold": None, "_crew": None, "_odometer": None}
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -4,7 +4,6 @@ from collections import Counter
 from typing import Any
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.assignment import Replicas
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.apis.describe_configs import describe_topic_config
@@ -27,7 +26,7 @@ async def handle(node: Node, request: Request) -> Body:
         try:
             if mentions[name] > 1:
                 raise Refused(Code.INVALID_REQUEST, f"the request names {name!r} more than once")
-            require_creation(request.caller, name)
+            request.caller.require_over_topic(Op.CREATE, name)
             answer |= await _create(node, wanted, request.body.validate_only)
             if not request.caller.may(Op.DESCRIBE_CONFIGS, Resource.TOPIC, name):
                 answer |= {
@@ -38,11 +37,6 @@ async def handle(node: Node, request: Request) -> Body:
             answer |= failure(refusal)
         answers.append(answer)
     return request.respond(topics=answers)
-
-
-def require_creation(caller: Caller, name: str) -> None:
-    if not caller.may(Op.CREATE, Resource.CLUSTER):
-        caller.require(Op.CREATE, Resource.TOPIC, name)
 
 
 async def _create(node: Node, wanted: Any, validate_only: bool) -> Fields:

@@ -82,6 +82,9 @@ async def handle(node: Node, request: Request) -> Body:
         if not (moved or size_bytes):  # Views do not outlast a wait.
             break
         enough, size_bytes = await fill()
+    for slot in slots:
+        if slot.records and slot.partition:
+            slot.partition.traffic.fetched.note(slot.offset, len(slot.records))
     hungry = (slot.partition for slot in slots if slot.more and not slot.records)
     request.peer.starved = {id(partition): turn for turn, partition in enumerate(hungry)}
     return _encode(request.version, Code.NONE, topics)

@@ -10,7 +10,6 @@ from headrace_broker.cluster.placement import NOBODY
 from headrace_broker.cluster.topics import INTERNAL, Topic, Topics, check_name
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import operations
-from headrace_broker.kafka.apis.create_topics import require_creation
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_response
 from headrace_broker.kafka.roster import Roster, require_informed, roster
 from headrace_broker.node import Node
@@ -61,7 +60,7 @@ async def _find(node: Node, caller: Caller, wanted: Any, create: bool) -> Topic 
         caller.require(Op.DESCRIBE, Resource.TOPIC, name)
         check_name(name)
         if create and name not in node.topics.by_name:
-            require_creation(caller, name)
+            caller.require_over_topic(Op.CREATE, name)
             return await node.topics.on_first_use(name)
         return node.topics.named(name)
     except Refused as refusal:

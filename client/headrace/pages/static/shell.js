@@ -39,7 +39,7 @@ let [turn, timer, shown] = [0, undefined, undefined];
 export let refresh = () => {};
 
 /** `open(place)` returns an async function that draws it. That is called again and again. */
-export function run(open, { everyMs }) {
+export function run(open, { everyMs, restFactor }) {
   let draw;
   refresh = async () => {
     const [mine, began] = [++turn, performance.now()];
@@ -55,7 +55,7 @@ export function run(open, { everyMs }) {
       if (!(error instanceof Refusal)) console.error(error);
     }
     // A page that is slow to make is made seldom, so that it stays a small part of the load.
-    timer = setTimeout(refresh, Math.max(everyMs, Math.min(10 * (performance.now() - began), 15_000)));
+    timer = setTimeout(refresh, Math.max(everyMs, Math.min(restFactor * (performance.now() - began), 15_000)));
   };
   const enter = () => {
     const { page, query } = place();

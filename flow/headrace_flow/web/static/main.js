@@ -48,4 +48,4 @@ function open({ page, query }) {
 
 takeTokenFromAddress();
 addEventListener("hashchange", takeTokenFromAddress);
-run(open, { everyMs: 700 });
+run(open, { everyMs: 700, restFactor: 5 });

@@ -1,0 +1,83 @@
+"""Stored tables as one file of another format. It runs in threads, one call at a time."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from headrace.errors import ColumnNotFound, DataError
+from headrace.files import writers
+from headrace.formats.schemas import conform, merge_schemas, read_schema, select_columns
+from headrace.formats.tables import decode_block
+from headrace_broker.feed.delivery import value_at
+
+_WRITERS: dict[str, writers.Writer] = {
+    "arrow": writers.arrow,
+    "parquet": writers.parquet,
+    "csv": writers.csv,
+    "jsonl": writers.json_lines,
+}
+
+
+def columns_of(messages: Sequence[bytes], topic: str) -> list[dict[str, Any]]:
+    """Raises `DataError`."""
+    schema = _merged(messages, topic)
+    return [{"name": f.name, "type": str(f.type), "nullable": f.nullable} for f in schema]
+
+
+def _merged(messages: Sequence[bytes], topic: str) -> pa.Schema:
+    if not messages:
+        raise DataError(f"topic {topic!r} has no tables, so it has no columns")
+    return merge_schemas(map(read_schema, messages), of=f"topic {topic!r}")
+
+
+class Converter:
+    """Every method raises `DataError`."""
+
+    def __init__(
+        self, messages: Sequence[bytes], topic: str, columns: Sequence[str], format: str
+    ) -> None:
+        self.held_bytes = 0
+        self._format = format
+        self._schema = _merged(messages, topic)
+        self._sink, self._stack = io.BytesIO(), ExitStack()
+        with self._translating():
+            if wanted := list(dict.fromkeys(columns)):
+                self._schema = select_columns(self._schema, wanted, of=f"topic {topic!r}")
+            sink = pa.PythonFile(self._sink, mode="w")
+            self._write = self._stack.enter_context(_WRITERS[format](sink, self._schema))
+
+    def add(self, batches: bytes, offset: int) -> bytes:
+        """Return what can be sent by now."""
+        value = pa.py_buffer(value_at(memoryview(batches), offset))
+        with self._translating():
+            self._write(conform(decode_block(value, self._schema.names), self._schema))
+        chunk = self._take()
+        self.held_bytes = len(value) + (0 if chunk else self.held_bytes)
+        return chunk
+
+    def finish(self) -> bytes:
+        with self._translating():
+            self._stack.close()
+        return self._take()
+
+    def _take(self) -> bytes:
+        data = self._sink.getvalue()
+        self._sink.seek(0)
+        self._sink.truncate()
+        return data
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except DataError:
+            raise
+        except ColumnNotFound as error:
+            raise DataError(str(error)) from None
+        except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+            raise DataError(
+                f"it cannot be written as {self._format} ({error}); use arrow"
+            ) from None

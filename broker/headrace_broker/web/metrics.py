@@ -1,0 +1,157 @@
+"""`GET /metrics`. Each broker tells only of itself, so that a cluster's figures add up."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from time import monotonic
+from types import SimpleNamespace
+from typing import Any
+
+from aiohttp import web
+
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.cluster.placement import NOBODY
+from headrace_broker.errors import Refused
+from headrace_broker.meters import BOUNDS_S
+from headrace_broker.node import Node
+from headrace_broker.web import group_desk, groups, reports
+from headrace_broker.web.calls import Call
+
+_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+_TRAINER_LABELS = ("topic", "job_name", "host", "pid", "rank", "transport")
+Labels = dict[str, object]
+
+
+@dataclass
+class Family:
+    """One whose name ends in `_total` is a counter, and the others are gauges."""
+
+    name: str
+    help: str
+    samples: Iterable[tuple[Labels, float]]
+
+
+def _one(name: str, help: str, value: float) -> Family:
+    return Family(name, help, [({}, value)])
+
+
+async def scrape(call: Call) -> web.StreamResponse:
+    call.caller.require(Op.DESCRIBE, Resource.CLUSTER)
+    node, latency = call.node, call.node.meters.produce_s
+    families = [*_of_broker(node), *_of_cluster(node), *_of_topics(call), *_of_trainers(call)]
+    families += await _of_groups(call)
+    render = partial(_render, families, list(latency.counts), latency.total_s)
+    return await call.send([await node.storage.threads.work(render)], _TEXT)
+
+
+def _of_broker(node: Node) -> Iterator[Family]:
+    pool, migrator, settings = node.storage.pool, node.storage.migrator, node.settings
+    facts: Labels = {"version": reports.VERSION, "cluster_id": node.cluster_id, "node_id": node.id}
+    facts |= {"hot_tier": node.hot_kind, "durability": settings.durability}
+    yield Family("broker_info", "What this broker is.", [(facts, 1)])
+    yield _one("hot_tier_size_bytes", "The hot tier's budget.", pool.size_bytes)
+    yield _one("hot_tier_leased_bytes", "What trainers have mapped of it.", pool.leased_bytes)
+    yield _one("unspilled_bytes", "What is not yet in segment files.", migrator.unspilled_bytes)
+    yield _one("at_risk_bytes", "What a power cut could take here.", reports.at_risk_bytes(node))
+    yield _one("disk_failing", "1 while the disk refuses writes.", migrator.failure is not None)
+    room_bytes = max(migrator.backlog.room_bytes, 0)
+    yield _one("disk_room_bytes", "What may be written before min_free_disk.", room_bytes)
+    yield _one("connections", "Kafka, HTTP and local connections.", len(node.gate.visits))
+    yield _one("max_connections", "How many it allows.", node.gate.max_visits)
+
+
+def _of_cluster(node: Node) -> Iterator[Family]:
+    cluster = node.cluster
+    placements = list(cluster.view.all_placements().values()) if cluster else []
+    short = sum(p.leader == node.id and len(p.in_sync) < len(p.replicas) for p in placements)
+    is_controller = cluster is None or cluster.view.controller_id == node.id
+    offline = sum(each.leader == NOBODY for each in placements) * is_controller
+    yield _one("controller", "1 on the controller, and on a single broker.", is_controller)
+    yield _one("under_replicated_partitions", "Those led here that lack a replica.", short)
+    yield _one("offline_partitions", "Those with no leader, on the controller.", offline)
+    yield _one(
+        "lease_lapsed",
+        "1 while etcd is out of reach.",
+        bool(cluster and cluster.membership.has_lapsed),
+    )
+
+
+def _of_topics(call: Call) -> Iterator[Family]:
+    now, topics = monotonic(), call.visible_topics()
+    held = {t.name: [reports.extent_of(each, now=now) for each in t.partitions] for t in topics}
+
+    def totals(field: str, **labels: str) -> list[tuple[Labels, float]]:
+        return [
+            ({"topic": name, **labels}, sum(getattr(each, field) for each in extents))
+            for name, extents in held.items()
+        ]
+
+    yield Family("produced_bytes_total", "Batches taken from producers.", totals("produced_bytes"))
+    yield Family("fetched_bytes_total", "Batches sent to consumers.", totals("fetched_bytes"))
+    yield Family("fed_bytes_total", "Batches read or mapped for trainers.", totals("fed_bytes"))
+    tiers = [s for tier in ("hot", "disk", "object") for s in totals(f"{tier}_bytes", tier=tier)]
+    yield Family("topic_bytes", "This broker's copies in each tier. Tiers overlap.", tiers)
+    led: list[tuple[Labels, float]] = [
+        ({"topic": t.name}, sum(each.is_led for each in t.partitions)) for t in topics
+    ]
+    yield Family("led_partitions", "Those that this broker leads.", led)
+
+
+def _of_trainers(call: Call) -> Iterator[Family]:
+    rates: dict[tuple[object, ...], float] = {}
+    stalls: dict[tuple[object, ...], float] = {}
+    for each in call.feed.trainers.current(now=monotonic()):
+        if call.caller.sees(each.topic):  # A process may have two streams of one topic.
+            key = (each.topic, each.job, each.host, each.pid, each.rank, each.transport)
+            rates[key] = rates.get(key, 0) + each.rows_per_s
+            stalls[key] = stalls.get(key, 0) + each.stall_share
+    for name, help, values in (
+        ("trainer_rows_per_second", "As the trainer says.", rates),
+        ("trainer_stall_ratio", "The share of its time that it waits for a batch.", stalls),
+    ):
+        samples = [(dict(zip(_TRAINER_LABELS, k, strict=True)), v) for k, v in values.items()]
+        yield Family(name, help, samples)
+
+
+async def _of_groups(call: Call) -> list[Family]:
+    here = group_desk.coordinated_here(call.node)
+    shown = [each for each in here if call.caller.may(Op.DESCRIBE, Resource.GROUP, each.name)]
+    members: list[tuple[Labels, float]] = [({"group": g.name}, len(g.members)) for g in shown]
+    found = []
+    with suppress(Refused):  # While a leader is away, the rest is wanted all the more.
+        found = await groups.reports(call, shown)
+    lags = (
+        ({"group": group["name"], "topic": at["topic"], "partition": at["partition"]}, at["lag"])
+        for group in found
+        for at in group["offsets"]
+        if at["lag"] is not None
+    )
+    return [
+        Family("group_members", "Of each group that this broker coordinates.", members),
+        Family("group_lag", "The offsets that a group has yet to commit.", lags),
+    ]
+
+
+def _render(families: list[Family], latencies: list[int], total_s: float) -> bytes:
+    # Here, so that a broker that is never scraped never pays for it.
+    from prometheus_client import ProcessCollector, generate_latest
+    from prometheus_client.core import HistogramMetricFamily, Metric
+
+    def collect() -> Iterator[Any]:
+        for family in families:
+            name, is_counter = f"headrace_{family.name}", family.name.endswith("_total")
+            metric = Metric(
+                name.removesuffix("_total"), family.help, "counter" if is_counter else "gauge"
+            )
+            for labels, value in family.samples:
+                metric.add_sample(name, {k: str(v) for k, v in labels.items()}, float(value))
+            yield metric
+        buckets = list(zip([*map(str, BOUNDS_S), "+Inf"], accumulate(latencies), strict=True))
+        help = "From reading a Produce request to writing its answer."
+        yield HistogramMetricFamily("headrace_produce_seconds", help, buckets, total_s)
+        yield from ProcessCollector(registry=None).collect()
+
+    collector: Any = SimpleNamespace(collect=collect)
+    return generate_latest(collector)

@@ -1,0 +1,23 @@
+"""The route that serves `openapi.yaml`, as JSON."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from headrace_broker.web.calls import Call
+from headrace_broker.web.reports import VERSION
+
+
+async def document(call: Call) -> web.StreamResponse:
+    return await call.json(await call.node.storage.threads.work(_load))
+
+
+@cache
+def _load() -> Any:
+    import yaml
+
+    loaded = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
+    loaded["info"]["version"] = VERSION
+    return loaded

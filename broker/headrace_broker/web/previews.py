@@ -1,0 +1,62 @@
+"""A key or a value as a person would want to see it, cut short. It runs in a thread."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import msgpack
+
+from headrace.errors import DataError
+from headrace.formats.outline import read_outline
+from headrace.units import KIB
+
+_CHARACTERS = 4096
+_HEX_BYTES = 256
+_MAX_DECODED_BYTES = 64 * KIB
+_ROWS, _COLUMNS, _CELL_CHARACTERS = 5, 40, 60
+
+
+def preview(data: memoryview | None) -> dict[str, Any]:
+    if data is None:
+        return {"kind": "null", "text": ""}
+    with suppress(UnicodeError):
+        return _cut("text", str(data, "utf-8"))
+    if read_outline(data):
+        with suppress(DataError):
+            return _table(data)
+    if len(data) <= _MAX_DECODED_BYTES:
+        with suppress(ValueError, TypeError, RecursionError):
+            if isinstance(value := msgpack.unpackb(data, strict_map_key=False), dict | list):
+                return _cut("msgpack", json.dumps(value, ensure_ascii=False, default=repr))
+    return {"kind": "binary", "text": data[:_HEX_BYTES].hex(" ") + " …" * (len(data) > _HEX_BYTES)}
+
+
+def _cut(kind: str, text: str) -> dict[str, Any]:
+    return {"kind": kind, "text": text[:_CHARACTERS] + "…" * (len(text) > _CHARACTERS)}
+
+
+def _table(data: memoryview) -> dict[str, Any]:
+    import pyarrow as pa  # Here, so that a broker that shows no table never pays for it.
+
+    from headrace.formats.tables import decode_block
+
+    def cell(column: Any, row: int) -> str:
+        kind = getattr(column.type, "storage_type", column.type)
+        if pa.types.is_nested(kind) or column.slice(row, 1).nbytes > _MAX_DECODED_BYTES:
+            return "…"  # As Python objects it could take any amount of memory.
+        try:
+            text = "null" if (value := column[row].as_py()) is None else str(value)
+        except (ValueError, OverflowError, LookupError, pa.ArrowException):
+            return "?"
+        return text[:_CELL_CHARACTERS] + "…" * (len(text) > _CELL_CHARACTERS)
+
+    block = decode_block(pa.py_buffer(data))
+    columns = block.columns[:_COLUMNS]
+    return {
+        "kind": "table",
+        "text": f"{block.num_rows:,} row(s) of {block.num_columns:,} column(s)",
+        "columns": block.schema.names[:_COLUMNS],
+        "rows": [
+            [cell(each, row) for each in columns] for row in range(min(block.num_rows, _ROWS))
+        ],
+    }

@@ -1,0 +1,76 @@
+"""This broker's last five minutes, a second at a time."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from operator import add, sub
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from headrace_broker.meters import quantile_s
+from headrace_broker.node import Node
+
+MAX_BEATS = 300
+_BEAT_S = 1.0
+
+
+class Beat(msgspec.Struct, array_like=True):
+    rates: list[float]
+    """Bytes a second that were produced, fetched and fed."""
+    latencies: list[int]
+    """As a histogram's counts."""
+    unspilled_bytes: int
+
+
+class Pulse:
+    def __init__(self) -> None:
+        self.beats = deque[Beat](maxlen=MAX_BEATS)
+
+    async def run(self, node: Node) -> None:
+        at, totals, counts = monotonic(), _totals(node), list(node.meters.produce_s.counts)
+        while True:
+            await asyncio.sleep(_BEAT_S)
+            elapsed_s, before, counted = monotonic() - at, totals, counts
+            at, totals, counts = at + elapsed_s, _totals(node), list(node.meters.produce_s.counts)
+            # A total falls when a topic is deleted.
+            rates = [max(more, 0) / elapsed_s for more in map(sub, totals, before)]
+            latencies = list(map(sub, counts, counted))
+            self.beats.append(Beat(rates, latencies, node.storage.migrator.unspilled_bytes))
+
+
+def _totals(node: Node) -> tuple[int, int, int]:
+    produced = fetched = fed = 0
+    for topic in node.topics.by_name.values():
+        for partition in topic.partitions:
+            produced += (traffic := partition.traffic).produced_bytes
+            fetched += traffic.fetched.size_bytes
+            fed += traffic.fed.size_bytes
+    return produced, fetched, fed
+
+
+def combined(brokers: Sequence[Sequence[Beat]]) -> list[dict[str, Any]]:
+    """Add brokers' beats up, counting back from the newest, since their clocks may differ."""
+    seconds = []
+    for age in range(max(map(len, brokers), default=0), 0, -1):
+        total, *others = (beats[-age] for beats in brokers if age <= len(beats))
+        for each in others:
+            total = Beat(
+                list(map(add, total.rates, each.rates)),
+                list(map(add, total.latencies, each.latencies)),
+                total.unspilled_bytes + each.unspilled_bytes,
+            )
+        requests = sum(total.latencies)
+        seconds.append(
+            {
+                "produced_bytes": round(total.rates[0]),
+                "fetched_bytes": round(total.rates[1]),
+                "fed_bytes": round(total.rates[2]),
+                "produce_requests": requests,
+                "p50_s": quantile_s(total.latencies, 0.5) if requests else None,
+                "p99_s": quantile_s(total.latencies, 0.99) if requests else None,
+                "unspilled_bytes": total.unspilled_bytes,
+            }
+        )
+    return seconds

@@ -1,0 +1,58 @@
+"""The routes that list, make, pin and drop named snapshots."""
+
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from headrace.names import check_snapshot_name
+from headrace_broker.access.acls import Op
+from headrace_broker.errors import Code, Refused
+from headrace_broker.feed.snapshots import Named
+from headrace_broker.web.calls import Call
+
+
+class _Pinning(msgspec.Struct):
+    pinned: bool | None = None
+
+
+async def list_all(call: Call) -> web.StreamResponse:
+    topics = {topic.id: topic.name for topic in call.visible_topics()}
+    found = await call.feed.snapshots.everything()
+    return await call.json(
+        [
+            {"topic": topics[id]} | _report(name, named)
+            for (id, name), named in found
+            if id in topics
+        ]
+    )
+
+
+async def list_of_topic(call: Call) -> web.StreamResponse:
+    names = await call.feed.snapshots.names(call.topic(Op.DESCRIBE, call.path["name"]))
+    return await call.json([_report(*pair) for pair in names.items()])
+
+
+async def change(call: Call) -> web.StreamResponse:
+    """Any reader may name a snapshot. Keeping it for ever, or taking it from others, is more."""
+    method, name, snapshots = call.request.method, call.path["snapshot"], call.feed.snapshots
+    pinned = msgspec.json.decode(call.body or b"{}", type=_Pinning).pinned
+    topic = call.topic(
+        Op.READ if (method, pinned) == ("PUT", None) else Op.ALTER, call.path["name"]
+    )
+    check_snapshot_name(name)
+    if method == "DELETE":
+        named = await snapshots.drop(topic, name)
+    elif method == "PUT":
+        named = await snapshots.name(topic, name)
+    elif pinned is None:
+        raise Refused(Code.INVALID_REQUEST, 'say whether it is to be "pinned"')
+    if method != "DELETE" and pinned is not None:
+        named = await snapshots.pin(topic, name, pinned)
+    return await call.json(_report(name, named))
+
+
+def _report(name: str, named: Named) -> dict[str, Any]:
+    bounds = {"start_offsets": named.snapshot.starts, "end_offsets": named.snapshot.ends}
+    facts = ("leader_epochs", "created_ms", "used_ms", "pinned", "expired")
+    return {"name": name, **bounds} | {fact: getattr(named, fact) for fact in facts}

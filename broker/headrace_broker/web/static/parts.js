@@ -1,0 +1,58 @@
+// The pieces that the console's pages share.
+
+import { h, kept, table } from "./dom.js";
+import { count, size } from "./format.js";
+import { link, refresh } from "./shell.js";
+
+const PAGE = 50;
+
+export const rate = (bytes) => (bytes === undefined ? "–" : `${size(bytes)}/s`);
+export const sum = (items, of) => items.reduce((total, each) => total + (of(each) ?? 0), 0);
+export const topicLink = (name) => h("a", { href: link("topics", { name }) }, name);
+export const groupLink = (name) => h("a", { href: link("groups", { name }) }, name);
+export const key = (tone, ...text) => h(`span.key.${tone}`, h("span", text));
+
+export const tile = (label, value, remark, tone = "") =>
+  h("section.card", h("span.muted", label), h(`b.${tone}`, value), remark && h("small", remark));
+
+/** Return a function that gives a counter's rate since it was last given that counter. */
+export function rates() {
+  const seen = new Map();
+  return (id, total) => {
+    const [now, before] = [performance.now(), seen.get(id)];
+    if (before && now - before.at < 500) return before.rate;
+    const rate = before && (1000 * Math.max(total - before.total, 0)) / (now - before.at);
+    seen.set(id, { at: now, total, rate });
+    return rate;
+  };
+}
+
+export function pager({ first, shown, total, go, step = PAGE }) {
+  const button = (text, to, isPossible) =>
+    h("button.small", { onclick: () => isPossible && go(to), "aria-disabled": String(!isPossible) }, text);
+  return total > step && h(
+    "div.row.pager",
+    h("span.muted.grow", `${count(first + 1)} to ${count(first + shown)} of ${count(total)}`),
+    button("Previous", Math.max(first - step, 0), first > 0),
+    button("Next", first + step, first + step < total),
+  );
+}
+
+/** Return a function that draws rows fifty at a time, with a search if `textOf` is given. */
+export function listing(label, textOf) {
+  let first = 0;
+  const go = (to) => ((first = to), refresh());
+  const attributes = { type: "search", placeholder: "Search (/)", "aria-label": `Search ${label}` };
+  const search = kept(h("input", { ...attributes, oninput: () => go(0) }));
+  return (columns, all, whenEmpty) => {
+    const wanted = search.value.toLowerCase();
+    const rows = wanted ? all.filter((row) => textOf(row).toLowerCase().includes(wanted)) : all;
+    if (first >= rows.length) first = 0;
+    const shown = rows.slice(first, first + PAGE);
+    return [
+      textOf && h("div.row.tools", search),
+      table(columns, shown, wanted ? "Nothing matches." : whenEmpty),
+      pager({ first, shown: shown.length, total: rows.length, go }),
+    ];
+  };
+}

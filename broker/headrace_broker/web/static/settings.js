@@ -1,0 +1,30 @@
+import { get, of, send } from "./api.js";
+import { ask, badge, card, field, h } from "./dom.js";
+import { duration, size } from "./format.js";
+import { listing } from "./parts.js";
+import { refresh } from "./shell.js";
+
+function meaning({ name, value }) {
+  const [number, format] = [Number(value), name.endsWith(".ms") ? duration : name.endsWith(".bytes") && size];
+  if (!format || number < -1) return null;
+  return h("span.muted", ` ${number === -1 || number > 2 ** 62 ? "no limit" : format(number)}`);
+}
+
+export function settingsTab(topic) {
+  const list = listing("settings", (each) => each.name);
+  const change = (name, value) => send("PATCH", of("topics", topic), { config: { [name]: value } }).then(refresh);
+  function edit({ name, value, expected, default: usual }) {
+    const body = [field(name, { name: "value", value }), h("p.muted", `Give ${expected}, or nothing for the default, ${usual}.`)];
+    ask({ title: `Change ${topic}`, body, verb: "Save", submit: (form) => change(name, form.get("value").trim() || null) });
+  }
+  const columns = [
+    ["Setting", (each) => h("code", each.name)],
+    ["Value", (each) => [h("code", each.value), meaning(each)]],
+    ["From", (each) => (each.is_set ? badge(each.has_effect ? "this topic" : "no effect here", "busy") : h("span.muted", "default"))],
+    ["#Action", (each) => h("button.small", { onclick: () => edit(each), "aria-label": `Change ${each.name}` }, "Change")],
+  ];
+  return async () => {
+    const settings = await get(of("topics", topic, "/settings"));
+    return card(null, list(columns, settings.filter((each) => each.has_effect || each.is_set)));
+  };
+}

@@ -1,0 +1,26 @@
+import { get } from "./api.js";
+import { badge, card, h } from "./dom.js";
+import { count, percent } from "./format.js";
+import { listing, topicLink } from "./parts.js";
+
+const tone = (share) => (share > 0.5 ? "bad" : share > 0.1 ? "warn" : "good");
+
+export const trainerColumns = [
+  ["Trainer", (each) => [each.job || "python", h("span.muted", ` on ${each.host}, process ${each.pid}`)]],
+  ["Topic", (each) => topicLink(each.topic)],
+  ["Rank", (each) => `${each.rank} of ${each.world_size}`],
+  ["Transport", (each) => badge(each.transport, each.transport === "local" ? "good" : "busy")],
+  ["#Epoch", (each) => count(each.epoch)],
+  ["#Step", (each) => count(each.step)],
+  ["#Rows/s", (each) => count(each.rows_per_s)],
+  ["#Stalled", (each) => badge(percent(each.stall_share), tone(each.stall_share))],
+];
+
+export function trainersPage() {
+  const list = listing("trainers", (each) => `${each.job} ${each.host} ${each.topic}`);
+  return async () => [
+    h("h1", "Trainers"),
+    h("div.muted", "Stalled is the share of its time that a loop waits for its next batch. To see why, run it with HEADRACE_PROFILE=trace.json."),
+    card(null, list(trainerColumns, await get("trainers"), "No stream is being read just now.")),
+  ];
+}

@@ -1,0 +1,109 @@
+"""The routes that give a table topic's schema, and all of its rows as one file."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from functools import partial
+from time import monotonic
+from typing import Any, ClassVar, Literal
+from uuid import uuid4
+
+import msgspec
+from aiohttp import web
+
+from headrace.errors import DataError
+from headrace.formats.feed import Query, Range, Snapshot, Survey
+from headrace.pages import HEADERS
+from headrace_broker.access.acls import Op, Resource
+from headrace_broker.cluster.topics import Topic
+from headrace_broker.errors import Gone, Refused, warn_seldom
+from headrace_broker.feed.delivery import read_block
+from headrace_broker.feed.leaders import Leaders, Led, Question
+from headrace_broker.net.gate import Held
+from headrace_broker.web.calls import Call
+
+_TYPES = {
+    "arrow": "application/vnd.apache.arrow.stream",
+    "parquet": "application/vnd.apache.parquet",
+    "csv": "text/csv",
+    "jsonl": "application/x-ndjson",
+}
+_BLOCK = Question[int, bytes]("read-table", int, bytes)
+
+
+class _Wanted(msgspec.Struct, forbid_unknown_fields=True):
+    repeated: ClassVar = ("column",)
+    format: Literal["arrow", "parquet", "csv", "jsonl"] = "arrow"
+    column: list[str] = []
+    snapshot: str | None = None
+
+
+def _conversion() -> Any:
+    """For a thread: a broker pays for pyarrow only when asked, and not on its loop."""
+    from headrace_broker.web import conversion
+
+    return conversion
+
+
+async def schema(call: Call) -> web.StreamResponse:
+    topic = call.topic(Op.READ, call.path["name"])
+    messages, work = await call.feed.manifests.schemas(topic), call.node.storage.threads.work
+    columns = await work(lambda: _conversion().columns_of(messages, topic.name)) if messages else []
+    return await call.json({"columns": columns})
+
+
+async def download(call: Call) -> web.StreamResponse:
+    topic, wanted = call.topic(Op.READ, call.path["name"]), call.query(_Wanted)
+    snapshots, token = call.feed.snapshots, uuid4().hex
+    if wanted.snapshot is not None and wanted.snapshot not in await snapshots.names(topic):
+        raise Gone(f"{topic.name!r} has no snapshot {wanted.snapshot!r}")
+    snapshot = await snapshots.open(topic, token, wanted.snapshot, None)
+    response = web.StreamResponse(headers=HEADERS | {"Content-Type": _TYPES[wanted.format]})
+    response.headers["Content-Disposition"] = f'attachment; filename="{topic.name}.{wanted.format}"'
+    try:
+        async with aclosing(_chunks(call, topic, wanted, snapshot, token)) as chunks:
+            async for chunk in chunks:
+                await call.stream(response, chunk)
+    except (Refused, DataError) as error:
+        if not response.prepared:
+            raise
+        warn_seldom(f"a download of {topic.name!r} was cut short: {error}")
+        call.visit.abort()  # It must not pass for the whole.
+    finally:
+        with suppress(Refused):
+            await snapshots.release(topic.id, token)
+    return response
+
+
+async def _chunks(
+    call: Call, topic: Topic, wanted: _Wanted, snapshot: Snapshot, token: str
+) -> AsyncGenerator[bytes, None]:
+    feed, node = call.feed, call.node
+    manifest = await feed.manifests.make(topic, Survey(snapshot, Query()))
+    work, renewed_at = node.storage.threads.work, monotonic()
+    converter = await work(
+        lambda: _conversion().Converter(manifest.schemas, topic.name, wanted.column, wanted.format)
+    )
+    for index, blocks in enumerate(manifest.partitions):
+        for offset in memoryview(blocks.starts).cast("q"):
+            if monotonic() - renewed_at > node.settings.stream_hold_time / 4000:
+                await feed.snapshots.open(topic, token, wanted.snapshot, snapshot)
+                renewed_at = monotonic()
+            async with node.gate.turns:
+                [data] = await feed.leaders.ask(_BLOCK, [(topic.id, index)], offset)
+                chunk = await work(partial(converter.add, data, offset))
+            call.caller.require(Op.READ, Resource.TOPIC, topic.name)
+            call.visit.hold(Held.WORKING, converter.held_bytes)
+            if chunk:
+                yield chunk
+    yield await work(converter.finish)
+
+
+async def _read_table(led: Led, offset: int) -> list[bytes]:
+    [(topic, partition)] = led
+    batches = await read_block(topic, Range(partition.index, offset, offset + 1))
+    partition.traffic.fed.note(offset, len(batches.data))
+    return [bytes(batches.data)]
+
+
+def offer(leaders: Leaders) -> None:
+    leaders.offer(_BLOCK, _read_table)

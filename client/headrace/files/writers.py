@@ -1,0 +1,67 @@
+"""Writing blocks to a stream of bytes, in the formats that need no seeking."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import msgspec
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+
+from headrace.errors import DataError
+from headrace.units import MIB
+
+_ROW_GROUP_BYTES = 32 * MIB
+
+Write = Callable[[pa.RecordBatch], None]
+Writer = Callable[[pa.NativeFile, pa.Schema], AbstractContextManager[Write]]
+
+
+@contextmanager
+def arrow(sink: pa.NativeFile, schema: pa.Schema) -> Iterator[Write]:
+    with pa.ipc.new_stream(sink, schema) as writer:
+        yield writer.write_batch
+
+
+@contextmanager
+def parquet(sink: pa.NativeFile, schema: pa.Schema) -> Iterator[Write]:
+    group: list[pa.RecordBatch] = []
+    group_bytes = 0
+
+    def flush() -> None:
+        nonlocal group_bytes
+        writer.write_table(pa.Table.from_batches(group, schema))
+        group.clear()
+        group_bytes = 0
+
+    def write(block: pa.RecordBatch) -> None:
+        nonlocal group_bytes
+        if group_bytes >= _ROW_GROUP_BYTES:
+            flush()
+        group.append(block)
+        group_bytes += block.nbytes
+
+    with pyarrow.parquet.ParquetWriter(sink, schema) as writer:
+        yield write
+        flush()
+
+
+@contextmanager
+def csv(sink: pa.NativeFile, schema: pa.Schema) -> Iterator[Write]:
+    for field in schema:
+        if pa.types.is_nested(getattr(field.type, "storage_type", field.type)):
+            raise DataError(
+                f"column {field.name!r} is {field.type}, which CSV cannot hold; "
+                "use Parquet, or choose other columns"
+            )
+    with pyarrow.csv.CSVWriter(sink, schema) as writer:
+        yield writer.write_batch
+
+
+@contextmanager
+def json_lines(sink: pa.NativeFile, schema: pa.Schema) -> Iterator[Write]:
+    # As text already, because Python's own times have no nanoseconds.
+    times = [field.name for field in schema if pa.types.is_timestamp(field.type)]
+    plain = pa.schema([f.with_type(pa.string()) if f.name in times else f for f in schema])
+    encoder = msgspec.json.Encoder()
+    yield lambda block: sink.write(encoder.encode_lines(block.cast(plain).to_pylist()))

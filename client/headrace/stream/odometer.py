@@ -1,0 +1,77 @@
+"""How fast a stream's loop goes and how long it waits, which the broker shows to operators."""
+
+import os
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Literal
+from uuid import UUID
+
+from headrace.formats import feed
+from headrace.stream.cursor import IDLE
+from headrace.stream.position import Position
+from headrace.stream.remote import Hold, Remote
+
+
+class Odometer:
+    """It reports until the hold is released. It keeps neither that nor the stream alive."""
+
+    def __init__(self, remote: Remote, hold: Hold, rank: int, position: Position) -> None:
+        self.transport = "network"
+        self.asked_at: float | None = None
+        """Since when the loop has been waiting, if it is."""
+        self._position = position
+        self._rows = 0
+        self._waited_s = 0.0
+        arguments = (remote, hold.token, hold.released, rank)
+        threading.Thread(
+            target=self._report, args=arguments, name="headrace-progress", daemon=True
+        ).start()
+
+    def counting(self, steps: Iterator[tuple[Any, Position]]) -> Iterator[tuple[Any, Position]]:
+        for step in steps:
+            if (batch := step[0]) is not IDLE:
+                self._rows += len(next(iter(batch.values()), ()) if type(batch) is dict else batch)
+            yield step
+
+    def arrive(self, position: Position) -> None:
+        asked_at, self.asked_at, self._position = self.asked_at, None, position
+        if asked_at is not None:
+            self._waited_s += perf_counter() - asked_at
+
+    def _reading(self) -> tuple[float, int, float]:
+        waited_s, asked_at, now = self._waited_s, self.asked_at, perf_counter()
+        return now, self._rows, waited_s + (0 if asked_at is None else now - asked_at)
+
+    def _report(self, remote: Remote, token: UUID, released: threading.Event, rank: int) -> None:
+        job = _label(os.environ.get("HEADRACE_JOB") or Path(sys.argv[0] if sys.argv else "").name)
+        before = (perf_counter(), 0, 0.0)
+        while not released.wait(feed.PROGRESS_EVERY_S):
+            now, position = self._reading(), self._position
+            transport: Literal["local", "network"] = (
+                "local" if self.transport == "local" else "network"
+            )
+            progress = feed.Progress(
+                token=token,
+                topic=remote.topic,
+                job=job,
+                host=_label(socket.gethostname()),
+                pid=os.getpid(),
+                rank=rank,
+                world_size=position.shape.world_size,
+                transport=transport,
+                epoch=position.epoch,
+                step=position.steps,
+                elapsed_ms=round(1000 * (now[0] - before[0])),
+                rows=now[1] - before[1],
+                waited_ms=max(round(1000 * (now[2] - before[2])), 0),
+            )
+            remote.tell(progress)
+            before = now
+
+
+def _label(text: str) -> str:
+    return text.encode(errors="replace").decode()[: feed.MAX_LABEL_CHARACTERS]

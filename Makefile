@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 INPUTS := pyproject.toml constraints.txt client/headrace/formats/_kernel.c
 
-.PHONY: demo test lint format faults fuzz kill-rounds cluster-faults soak dax-check compat bench-broker bench-cluster bench-flow bench-kernels bench-loader bench-share gpu-check volcano-check constraints
+.PHONY: demo test lint format faults fuzz kill-rounds cluster-faults soak dax-check compat bench-broker bench-cluster bench-console bench-flow bench-kernels bench-loader bench-share gpu-check volcano-check constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/headrace demo
@@ -59,6 +59,9 @@ bench-broker: $(VENV)/.demo
 
 bench-cluster: $(VENV)/.demo
 	$(BIN)/headrace bench cluster $(ARGS)
+
+bench-console: $(VENV)/.demo
+	$(BIN)/headrace bench console $(ARGS)
 
 bench-flow: $(VENV)/.dev
 	$(BIN)/headrace bench flow $(ARGS)

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -57,3 +59,13 @@ def test_the_command_helps():
     for command in ("serve", "demo", "load", "export", "topic", "bench"):
         assert f"\n  {command} " in succeeds("--help")
         assert f"headrace {command}" in succeeds(command, "--help")
+
+
+@pytest.mark.parametrize(("redirection", "status"), [(">&-", 0), (">/dev/full", 1)])
+def test_a_command_whose_output_has_nowhere_to_go_ends_in_a_line_at_most(
+    broker, redirection, status
+):
+    script = f'"$0" -m headrace topic list --json --broker {broker.address} {redirection}'
+    result = subprocess.run(["sh", "-c", script, sys.executable], capture_output=True, text=True)
+    said = ["headrace: cannot write its output: No space left on device"] * status
+    assert (result.returncode, result.stderr.splitlines()) == (status, said)

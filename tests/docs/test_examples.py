@@ -1,6 +1,6 @@
 """The docs' Python and `headrace` commands, run as they are written against a real broker.
 
-Only `localhost:9092` and `/var/lib/headrace` are changed, to places of the test's own. A page's
+Only the ports and `/var/lib/headrace` are changed, to places of the test's own. A page's
 blocks run in order, in one folder, on a broker with no topics. No block runs unless it is listed.
 """
 
@@ -32,6 +32,7 @@ RUN = {
     "gpus#sharing-gpus",
     "gpus#sharing-gpus 2",
     "host#checking-it",
+    "http#tables-in-duckdb-polars-and-pandas",
     "operating#topics-and-retention",
     "operating#records-and-groups",
     "streams#streams",
@@ -76,6 +77,9 @@ def set_the_scene(page, address):
     if page in ("docs/streams.md", "docs/operating.md", "docs/upkeep.md"):
         with headrace.Producer(address) as producer:
             producer.send_table("flights", TRIPS)
+    if page == "docs/http.md":
+        with headrace.Producer(address) as producer:
+            producer.send_table("flights", {"origin": ["JFK"], "dep_delay": [3]})
     if page == "docs/operating.md":
         with headrace.Consumer(address, "flights", group="billing", follow=False) as consumer:
             assert len(list(consumer)) == 1
@@ -116,12 +120,13 @@ def run_shell(script, variables):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if any(b.name in RUN for b in EXAMPLES[p])])
-def test_a_pages_examples_run(page, address, tmp_path, monkeypatch):
+def test_a_pages_examples_run(page, docs_broker, address, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     set_the_scene(page, address)
     variables = {"HEADRACE_BROKER": address, "HEADRACE_PORT": "0", "HEADRACE_HTTP_PORT": "0"}
 
     def moved(code):
+        code = code.replace("localhost:9480", docs_broker.http_address)
         return code.replace("localhost:9092", address).replace("/var/lib/headrace", "data")
 
     for block in (block for block in EXAMPLES[page] if block.name in RUN):

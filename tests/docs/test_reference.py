@@ -20,7 +20,7 @@ def test_it_lists_every_command_and_no_other():
     for [usage], subcommands in rows("Commands"):
         words = tuple(word for word in usage.split()[1:] if word.islower())
         listed |= {(*words, name) for name in subcommands} or {words}
-    assert listed == set(installed()) | {("top",)}
+    assert listed == set(installed())
 
 
 def test_it_lists_every_public_name_and_the_members_of_each_class():

@@ -90,7 +90,9 @@ def test_the_dashboard_the_alerts_and_the_manual_name_only_real_metrics_and_the_
     manual = (
         (ROOT / "docs/monitoring.md").read_text().partition("## Metrics")[2].partition("\n## ")[0]
     )
-    rows = (line.split("|")[1] for line in manual.splitlines() if re.match(r"\| `(?!headrace_`)", line))
+    rows = (
+        line.split("|")[1] for line in manual.splitlines() if re.match(r"\| `(?!headrace_`)", line)
+    )
     listed = {f"headrace_{name}" for row in rows for name in re.findall(r"`(\w+)`", row)}
     assert listed == {n for n in names if n.startswith("headrace_") and not n.endswith("_bucket")}
 

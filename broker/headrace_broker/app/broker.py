@@ -137,6 +137,8 @@ def _listen_for_signals(tls: Tls | None, lifeline: int | None) -> asyncio.Event:
         loop.add_signal_handler(number, stopping.set)
     if tls:
         loop.add_signal_handler(signal.SIGHUP, tls.reload)
+    elif lifeline is None and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As by nohup.
+        loop.add_signal_handler(signal.SIGHUP, stopping.set)  # Its terminal has been closed.
     if lifeline is not None:
 
         def hear_the_end() -> None:

@@ -1,9 +1,12 @@
 """The `headrace` command: find the subcommand, import it alone, and report errors in one line."""
 
+import errno
 import io
+import os
 import signal
 import sys
 from importlib.metadata import entry_points, version
+from pathlib import Path
 from typing import NoReturn
 
 from headrace.errors import Error, InvalidArgument, did_you_mean, one_line
@@ -37,6 +40,8 @@ _SUMMARIES = {
 def main() -> None:
     commands = {entry.name: entry for entry in entry_points(group=_GROUP)}
     name, *arguments = sys.argv[1:] or ["--help"]
+    if sys.stdout is None:  # It was started with that closed.
+        sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name need not fit the locale.
     # So that a command that is told to stop cleans up as it does after Ctrl-C.
@@ -48,14 +53,31 @@ def main() -> None:
             print(f"headrace {version('headrace')}")
         elif name in commands:
             app = commands[name].load()
-            app(arguments, prog_name=f"headrace {name}", help_option_names=["--help", "-h"])
+            try:
+                app(arguments, prog_name=f"headrace {name}", help_option_names=["--help", "-h"])
+            finally:
+                _flush()
         else:
             fix = did_you_mean(name, commands) or "see `headrace --help`"
             raise InvalidArgument(f"{name!r} is not a command; {fix}")
     except Error as error:
         _fail(error)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _fail(Error(f"cannot write {error.filename or 'its output'}: {error.strerror}"))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def _flush() -> None:
+    """Python would do it too late to say in one line what went wrong."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise
 
 
 def _help(names: list[str]) -> str:

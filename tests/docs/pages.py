@@ -31,6 +31,10 @@ class Block:
         is_shell = self.language in ("sh", "")
         return [found[1] for line in self.lines if is_shell and (found := _COMMAND.search(line))]
 
+    @property
+    def needs_curl(self):
+        return self.language == "sh" and "curl" in self.code.split()
+
 
 def read(page):
     return (ROOT / page).read_text()
@@ -55,7 +59,7 @@ def links(page):
 
 
 def examples(page):
-    """Yield the blocks that are Python or that run `headrace`."""
+    """Yield the blocks that are Python or that run `headrace` or `curl`."""
     section, counts = "", Counter()
     for found in _BLOCK_OR_HEADING.finditer(read(page)):
         if found["heading"]:
@@ -63,6 +67,6 @@ def examples(page):
             continue
         name = f"{section} {counts[section] + 1}" if counts[section] else section
         block = Block(name, found["language"], textwrap.dedent(found["code"]))
-        if block.language == "python" or block.commands:
+        if block.language == "python" or block.commands or block.needs_curl:
             counts[section] += 1
             yield block

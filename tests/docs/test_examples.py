@@ -1,4 +1,4 @@
-"""The docs' Python and `headrace` commands, run as they are written against a real broker.
+"""The docs' Python, `headrace` and `curl` commands, run as written against a real broker.
 
 Only the ports and `/var/lib/headrace` are changed, to places of the test's own. A page's
 blocks run in order, in one folder, on a broker with no topics. No block runs unless it is listed.
@@ -32,6 +32,7 @@ RUN = {
     "gpus#sharing-gpus",
     "gpus#sharing-gpus 2",
     "host#checking-it",
+    "http#records",
     "http#tables-in-duckdb-polars-and-pandas",
     "operating#topics-and-retention",
     "operating#records-and-groups",
@@ -112,7 +113,8 @@ def run_python(name, code):
 
 def run_shell(script, variables):
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    command = ["bash", "-exo", "pipefail", "-c", script]
+    strict = 'curl() { command curl --fail --noproxy "*" "$@"; }'  # Or a refusal would pass.
+    command = ["bash", "-exo", "pipefail", "-c", f"{strict}\n{script}"]
     result = subprocess.run(
         command, env=os.environ | path | variables, input="", capture_output=True, text=True
     )
@@ -132,7 +134,7 @@ def test_a_pages_examples_run(page, docs_broker, address, tmp_path, monkeypatch)
     for block in (block for block in EXAMPLES[page] if block.name in RUN):
         if block.language == "python":
             run_python(block.name, moved(block.code))
-        else:
+        elif shutil.which("curl") or not block.needs_curl:
             lines = [line for line in block.lines if not line.startswith(tuple(LINES_NOT_RUN))]
             run_shell(moved("\n".join(lines)), variables)
 

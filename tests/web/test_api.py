@@ -15,6 +15,7 @@ from tests.support.http_api import call, get
 from tests.support.tables import numbered, publish
 
 LINES = {"Content-Type": "application/x-ndjson"}
+GZIP = {"Content-Encoding": "gzip"}
 
 
 def test_the_document_is_valid_and_has_every_route_and_no_other(broker):
@@ -29,6 +30,7 @@ def test_the_document_is_valid_and_has_every_route_and_no_other(broker):
     }
     assert described == routes | {("GET", "/ready"), ("GET", "/metrics")}
     assert ask(broker, "GET", "/api/v1/nothing")[1].startswith(b'{"error": "there is no such route')
+    assert ask(broker, "HEAD", "/api/v1/topics")[0] == 405
 
 
 def test_the_reports_are_as_described(broker, wire, topic):
@@ -92,6 +94,9 @@ def test_a_topic_is_made_changed_and_deleted(broker, topic):
         ("POST", "topics/{}/records", {"body": bytes(2 << 20)}, 422, "max.message.bytes"),
         ("POST", "topics/{}/records", {"body": b"\n", "headers": LINES}, 400, "no lines"),
         ("POST", "topics/{}/records", {"body": b"keyless"}, 422, "key"),
+        ("POST", "topics/{}/records", {"key": b"\xff"}, 400, "utf-8"),
+        ("POST", "topics/{}/records", {"key": "k", "headers": GZIP}, 400, "Content-Encoding"),
+        ("PUT", "topics/{}/snapshots/s", {"body": {"pined": True}}, 400, "unknown field `pined`"),
         ("GET", "topics/{}/records", {"limit": 0}, 400, "limit"),
         ("GET", "topics/{}/records", {"offest": 1}, 400, "unknown field `offest`"),
         ("GET", "topics/{}/table", {}, 422, "has no tables"),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, TypeVar
+from urllib.parse import unquote_to_bytes
 from uuid import UUID
 
 import msgspec
@@ -68,6 +69,8 @@ class Call:
 
     def query(self, kind: type[T]) -> T:
         """Return the query as a struct, in which a list takes a name that is repeated."""
+        # aiohttp replaces what is not UTF-8, which would make one key of several.
+        unquote_to_bytes(self.request.rel_url.raw_query_string).decode()
         given, lists = self.request.query, getattr(kind, "repeated", ())
         values = {name: given.getall(name) if name in lists else given[name] for name in given}
         return msgspec.convert(values, kind, strict=False)

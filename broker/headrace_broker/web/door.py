@@ -56,11 +56,10 @@ class Door:
         self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
         self.app.add_routes(page_routes(Path(__file__).with_name("static")))
         self.app.add_routes([web.get("/ready", self._ready)])
-        self.app.add_routes([web.get("/metrics", partial(self._serve, metrics.scrape))])
-        self.app.add_routes(
-            web.route(method, f"/api/v1/{path}", partial(self._serve, route))
-            for (method, path), route in ROUTES.items()
-        )
+        # Not by add_routes, which adds HEAD: these routes would write their bodies all the same.
+        self.app.router.add_route("GET", "/metrics", partial(self._serve, metrics.scrape))
+        for (method, path), route in ROUTES.items():
+            self.app.router.add_route(method, f"/api/v1/{path}", partial(self._serve, route))
 
     def open(self, feed: Feed) -> None:
         reports.offer(feed.leaders)
@@ -140,6 +139,8 @@ class Door:
         finally:
             line.login = None
         line.visit.welcome()
+        if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+            raise Refused(Code.INVALID_REQUEST, "send the body as it is, with no Content-Encoding")
         body = await request.read()
         if not caller.is_current:
             raise wrong_credentials()

@@ -12,7 +12,7 @@ from headrace_broker.feed.snapshots import Named
 from headrace_broker.web.calls import Call
 
 
-class _Pinning(msgspec.Struct):
+class _Pinning(msgspec.Struct, forbid_unknown_fields=True):
     pinned: bool | None = None
 
 

@@ -1,5 +1,6 @@
 """The HTTP API, as someone with curl uses it."""
 
+import json
 import re
 from base64 import b64decode
 
@@ -93,6 +94,13 @@ def test_a_topic_is_made_changed_and_deleted(broker, topic):
         ("POST", "topics/{}/records", {"partition": 1}, 404, "has no partition 1"),
         ("POST", "topics/{}/records", {"body": bytes(2 << 20)}, 422, "max.message.bytes"),
         ("POST", "topics/{}/records", {"body": b"\n", "headers": LINES}, 400, "no lines"),
+        (
+            "POST",
+            "topics/{}/records",
+            {"body": b"1\n" * 2000, "headers": LINES, "key": "k" * 1000},
+            422,
+            "max.message.bytes",
+        ),
         ("POST", "topics/{}/records", {"body": b"keyless"}, 422, "key"),
         ("POST", "topics/{}/records", {"key": b"\xff"}, 400, "utf-8"),
         ("POST", "topics/{}/records", {"key": "k", "headers": GZIP}, 400, "Content-Encoding"),
@@ -166,6 +174,21 @@ def test_a_page_of_large_records_ends_early_and_loses_none(broker, topic):
         assert len(page["records"]) <= 5
         offsets += [each["offset"] for each in page["records"]]
     assert offsets == list(range(12))
+
+
+def test_what_compresses_to_nothing_does_not_make_a_huge_page(broker, topic):
+    options = {"compression.type": "zstd", "message.max.bytes": 1 << 25}
+    producer = Producer({"bootstrap.servers": broker.address, **options})
+    for _ in range(20):
+        producer.produce(topic, headers=[("h", None)] * 1000)
+    producer.produce(topic, bytes(17 << 20))
+    assert producer.flush(30) == 0
+    path = f"topics/{topic}/records"
+    page = json.loads(ask(broker, "GET", f"/api/v1/{path}")[1])
+    assert page["next_offset"] == len(page["records"]) < 10
+    assert json.loads(ask(broker, "GET", f"/api/v1/{path}?offset=19")[1])["next_offset"] == 20
+    assert "offset 20 is over 16 MiB" in get(broker, path, offset=20, status=422)["error"]
+    assert get(broker, path, offset=20, values="preview")["next_offset"] == 21
 
 
 def test_a_preview_is_short_and_readable(broker, topic):

@@ -1,6 +1,7 @@
 """A key or a value as a person would want to see it, cut short. It runs in a thread."""
 
 import json
+from codecs import utf_8_decode
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +21,8 @@ def preview(data: memoryview | None) -> dict[str, Any]:
     if data is None:
         return {"kind": "null", "text": ""}
     with suppress(UnicodeError):
-        return _cut("text", str(data, "utf-8"))
+        start = data[:_MAX_DECODED_BYTES]
+        return _cut("text", utf_8_decode(start, "strict", len(start) == len(data))[0])
     if read_outline(data):
         with suppress(DataError):
             return _table(data)

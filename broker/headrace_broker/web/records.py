@@ -2,17 +2,25 @@
 
 import random
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from io import BytesIO
 from itertools import islice
 from typing import Annotated, Any, Literal
 
 import msgspec
 from aiohttp import web
 
-from headrace.formats.batch import Header, build_batch, read_whole_records, split_batches
+from headrace.formats.batch import (
+    Header,
+    WholeRecord,
+    build_batch,
+    read_header,
+    read_whole_records,
+    split_batches,
+)
 from headrace.formats.partitioning import partition_for
-from headrace.units import KIB, MIB
+from headrace.units import KIB, MIB, format_size
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.cluster.topics import require_external
 from headrace_broker.errors import Code, Refused
@@ -29,6 +37,13 @@ _LINES = ("application/x-ndjson", "application/jsonl")
 _READ_BYTES = 256 * KIB
 _MAX_PAGE_BYTES = 4 * MIB
 _MAX_PREVIEWED_BYTES = 32 * MIB
+_PREVIEWED_NAME_BYTES = 256
+_MAX_WHOLE_BYTES = 16 * MIB
+"""Of one record. Compressed, it may have been far smaller, and as JSON it can be six times this."""
+_HEADER_COST_BYTES = 512
+"""About what it takes to show a header, however short it is."""
+_MIN_FRAMING_BYTES = 7
+"""What a batch adds to each record."""
 
 
 class _Destination(msgspec.Struct, forbid_unknown_fields=True):
@@ -60,18 +75,32 @@ async def produce(call: Call) -> web.StreamResponse:
     if len(call.body) > (max_bytes := int(topic.config["max.message.bytes"])):
         cause = f"the body has {len(call.body):,} bytes, and max.message.bytes is {max_bytes:,}"
         raise Refused(Code.MESSAGE_TOO_LARGE, cause)
-    is_lines = call.request.content_type in _LINES
-    if not (values := list(filter(None, call.body.splitlines())) if is_lines else [call.body]):
-        raise Refused(Code.INVALID_REQUEST, "the body has no lines")
-    if len(key or b"") * len(values) > max_bytes:
-        raise Refused(Code.MESSAGE_TOO_LARGE, "with its key on every line, the batch is too large")
+    values = _lines(call.body) if call.request.content_type in _LINES else [call.body]
+    async with node.gate.turns:
+        batch = await node.storage.threads.work(partial(_batch_of, values, key, max_bytes))
     if (index := wanted.partition) is None:
         count = len(topic.partitions)
         index = random.randrange(count) if key is None else partition_for(key, count)
-    build = partial(build_batch, values, keys=[key] * len(values), timestamp=now_ms())
-    batch = bytes(await node.storage.threads.work(build))
-    [offset] = await call.feed.leaders.ask(_APPEND, [topic.part(index)], batch)
-    return await call.json({"partition": index, "offset": offset, "count": len(values)})
+    [offset] = await call.feed.leaders.ask(_APPEND, [topic.part(index)], bytes(batch))
+    answer = {"partition": index, "offset": offset, "count": read_header(batch).record_count}
+    return await call.json(answer)
+
+
+def _lines(body: bytes) -> Iterator[bytes]:
+    return filter(None, (line.rstrip(b"\r\n") for line in BytesIO(body)))
+
+
+def _batch_of(values: Iterable[bytes], key: bytes | None, max_bytes: int) -> memoryview:
+    """It stops as soon as they cannot fit, since short lines take many times their size."""
+    taken, room_bytes = [], max_bytes
+    for value in values:
+        taken.append(value)
+        if (room_bytes := room_bytes - _MIN_FRAMING_BYTES - len(key or b"") - len(value)) < 0:
+            cause = f"as records, the body is over max.message.bytes, which is {max_bytes:,}"
+            raise Refused(Code.MESSAGE_TOO_LARGE, cause)
+    if not taken:
+        raise Refused(Code.INVALID_REQUEST, "the body has no lines")
+    return build_batch(taken, keys=[key] * len(taken), timestamp=now_ms())
 
 
 async def _append(node: Node, led: Led, data: bytes) -> list[int]:
@@ -104,13 +133,14 @@ async def _read(node: Node, led: Led, wanted: _Wanted) -> list[dict[str, Any]]:
     async with node.gate.turns:
         while offset < end and len(records) < wanted.limit and room_bytes > 0:
             shown, after, size_bytes = await _committed(partition, offset, end)
-            found = _records(shown, offset, is_whole)
-            rest = islice(_within(found, room_bytes), wanted.limit - len(records))
-            more: list[dict[str, Any]] = await node.storage.threads.work(partial(list, rest))
-            records += more
-            room_bytes -= max(size_bytes, sum(each["size_bytes"] for each in more))
-            is_cut = more and (len(records) == wanted.limit or room_bytes <= 0)
-            offset = records[-1]["offset"] + 1 if is_cut else after
+            found = islice(_records(shown, offset), wanted.limit - len(records))
+            take = partial(_take, found, records, room_bytes, is_whole)
+            cost_bytes, left_at = await node.storage.threads.work(take)
+            room_bytes -= max(size_bytes, cost_bytes)
+            if left_at is not None:
+                offset = left_at
+                break
+            offset = records[-1]["offset"] + 1 if len(records) == wanted.limit else after
     return [{"records": records, "next_offset": offset, "start_offset": start, "end_offset": end}]
 
 
@@ -123,31 +153,46 @@ async def _committed(
     return [each for each in found if aborts.shows(each[0])], batches.end_offset, len(batches.data)
 
 
-def _within(records: Iterator[dict[str, Any]], room_bytes: int) -> Iterator[dict[str, Any]]:
+def _records(batches: list[tuple[Header, memoryview]], start_offset: int) -> Iterator[WholeRecord]:
+    records = (record for batch in batches for record in read_whole_records(*batch))
+    return (record for record in records if record.offset >= start_offset)
+
+
+def _take(
+    records: Iterator[WholeRecord], page: list[dict[str, Any]], room_bytes: int, is_whole: bool
+) -> tuple[int, int | None]:
+    """Add records to a page. Return what they cost, and the offset of the first one left out."""
+    cost_bytes = 0
     for record in records:
-        yield record
-        if (room_bytes := room_bytes - record["size_bytes"]) <= 0:
-            return
+        parts = [record.key, record.value, *(part for each in record.headers for part in each)]
+        size_bytes = sum(len(part or b"") + 1 for part in parts) - 2
+        is_too_large = is_whole and size_bytes > _MAX_WHOLE_BYTES
+        if cost_bytes >= room_bytes or (is_too_large and page):
+            return cost_bytes, record.offset
+        if is_too_large:
+            raise Refused(
+                Code.MESSAGE_TOO_LARGE,
+                f"the record at offset {record.offset} is over {format_size(_MAX_WHOLE_BYTES)}; "
+                "read it with a Kafka client, or with values=preview",
+            )
+        page.append(_shown(record, is_whole) | {"size_bytes": size_bytes})
+        cost_bytes += size_bytes + _HEADER_COST_BYTES * len(record.headers)
+    return cost_bytes, None
 
 
-def _records(
-    batches: list[tuple[Header, memoryview]], start_offset: int, is_whole: bool
-) -> Iterator[dict[str, Any]]:
+def _shown(record: WholeRecord, is_whole: bool) -> dict[str, Any]:
     show = _field if is_whole else lambda name, data: {name: preview(data)}
-    for record in (record for batch in batches for record in read_whole_records(*batch)):
-        if record.offset >= start_offset:
-            parts = [record.key, record.value, *(part for each in record.headers for part in each)]
-            yield {
-                "offset": record.offset,
-                "timestamp_ms": record.timestamp,
-                "size_bytes": sum(len(part or b"") + 1 for part in parts) - 2,
-                **show("key", record.key),
-                **show("value", record.value),
-                "headers": [
-                    {"name": str(name, errors="replace"), **show("value", value)}
-                    for name, value in record.headers
-                ],
-            }
+    name_bytes = None if is_whole else _PREVIEWED_NAME_BYTES
+    return {
+        "offset": record.offset,
+        "timestamp_ms": record.timestamp,
+        **show("key", record.key),
+        **show("value", record.value),
+        "headers": [
+            {"name": str(name[:name_bytes], errors="replace"), **show("value", value)}
+            for name, value in record.headers
+        ],
+    }
 
 
 def _field(name: str, data: memoryview | None) -> dict[str, Any]:

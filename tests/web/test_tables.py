@@ -12,6 +12,9 @@ import pyarrow as pa
 import pytest
 
 import headrace
+from headrace.formats.batch import build_batch
+from headrace.formats.tables import encode_block
+from headrace_broker.web.conversion import Converter
 from tests.support.access import ask
 from tests.support.http_api import get
 from tests.support.tables import numbered, publish
@@ -62,3 +65,12 @@ def test_what_cannot_be_given_is_refused_or_cut_off_and_never_passes_for_whole(b
     publish(broker, late := f"{topic}-late", {"b": [b"fine"]}, {"b": [b"\xff"]})
     with pytest.raises((IncompleteRead, ConnectionError)):
         ask(broker, "GET", f"/api/v1/topics/{late}/table?format=csv")
+
+
+@pytest.mark.parametrize("format", ["csv", "jsonl"])
+def test_a_dense_block_becomes_text_a_little_at_a_time(format):
+    block = pa.record_batch({"flag": np.ones(100_000, bool)})
+    converter = Converter([block.schema.serialize().to_pybytes()], "t", [], format)
+    stored = bytes(build_batch([encode_block(block).to_pybytes()], timestamp=0))
+    counts = [chunk.count(b"true") for chunk in converter.add(stored, 0)]
+    assert (sum(counts), max(counts) < 20_000) == (100_000, True)

@@ -19,6 +19,8 @@ _WRITERS: dict[str, writers.Writer] = {
     "csv": writers.csv,
     "jsonl": writers.json_lines,
 }
+_CELLS_PER_STEP = 16_384
+"""As text a block can be a hundred times its size, and making JSON of it holds the GIL."""
 
 
 def columns_of(messages: Sequence[bytes], topic: str) -> list[dict[str, Any]]:
@@ -49,14 +51,19 @@ class Converter:
             sink = pa.PythonFile(self._sink, mode="w")
             self._write = self._stack.enter_context(_WRITERS[format](sink, self._schema))
 
-    def add(self, batches: bytes, offset: int) -> bytes:
-        """Return what can be sent by now."""
+    def add(self, batches: bytes, offset: int) -> Iterator[bytes]:
+        """Yield what can be sent by now, a step at a time."""
         value = pa.py_buffer(value_at(memoryview(batches), offset))
         with self._translating():
-            self._write(conform(decode_block(value, self._schema.names), self._schema))
-        chunk = self._take()
-        self.held_bytes = len(value) + (0 if chunk else self.held_bytes)
-        return chunk
+            block = conform(decode_block(value, self._schema.names), self._schema)
+        is_text, rows = self._format in ("csv", "jsonl"), max(block.num_rows, 1)
+        step = max(_CELLS_PER_STEP // max(block.num_columns, 1), 1) if is_text else rows
+        for start in range(0, rows, step):
+            with self._translating():
+                self._write(block.slice(start, step))
+            chunk = self._take()
+            self.held_bytes = len(value) + (0 if chunk else self.held_bytes)
+            yield chunk
 
     def finish(self) -> bytes:
         with self._translating():

@@ -90,11 +90,14 @@ async def _chunks(
                 renewed_at = monotonic()
             async with node.gate.turns:
                 [data] = await feed.leaders.ask(_BLOCK, [(topic.id, index)], offset)
-                chunk = await work(partial(converter.add, data, offset))
-            call.caller.require(Op.READ, Resource.TOPIC, topic.name)
-            call.visit.hold(Held.WORKING, converter.held_bytes)
-            if chunk:
-                yield chunk
+                step = partial(next, converter.add(data, offset), None)
+                chunk = await work(step)
+            while chunk is not None:
+                call.caller.require(Op.READ, Resource.TOPIC, topic.name)
+                call.visit.hold(Held.WORKING, converter.held_bytes)
+                if chunk:
+                    yield chunk
+                chunk = await work(step)
     yield await work(converter.finish)
 
 

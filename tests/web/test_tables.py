@@ -74,3 +74,8 @@ def test_a_dense_block_becomes_text_a_little_at_a_time(format):
     stored = bytes(build_batch([encode_block(block).to_pybytes()], timestamp=0))
     counts = [chunk.count(b"true") for chunk in converter.add(stored, 0)]
     assert (sum(counts), max(counts) < 20_000) == (100_000, True)
+
+
+def test_polars_strings_can_be_had_as_csv(broker, topic):
+    publish(broker, topic, pl.DataFrame({"name": ["ada"]}))
+    assert ask(broker, "GET", f"/api/v1/topics/{topic}/table?format=csv")[1] == b'"name"\n"ada"\n'

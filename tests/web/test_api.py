@@ -202,3 +202,18 @@ def test_a_preview_is_short_and_readable(broker, topic):
     assert [each["kind"] for each in found] == ["text", "msgpack", "binary", "binary", "table"]
     assert found[0]["text"] == "é" * 4096 + "…"
     assert (found[4]["columns"], found[4]["rows"][1]) == (["id", "half"], ["1", "0.5"])
+
+
+def test_records_over_http_count_as_traffic(broker, topic):
+    def requests():
+        return float(
+            re.search(rb"produce_seconds_count (.*)", ask(broker, "GET", "/metrics")[1])[1]
+        )
+
+    before = requests()
+    call(broker, "POST", f"topics/{topic}/records", b"hello")
+    assert requests() > before
+    for values in ("preview", "whole"):
+        get(broker, f"topics/{topic}/records", values=values)
+    summary = get(broker, f"topics/{topic}", summary="true")
+    assert summary["fetched_bytes"] == summary["produced_bytes"]

@@ -106,7 +106,7 @@ def _of_trainers(call: Call) -> Iterator[Family]:
         if call.caller.sees(each.topic):  # A process may have two streams of one topic.
             key = (each.topic, each.job, each.host, each.pid, each.rank, each.transport)
             rates[key] = rates.get(key, 0) + each.rows_per_s
-            stalls[key] = stalls.get(key, 0) + each.stall_share
+            stalls[key] = min(stalls.get(key, 0) + each.stall_share, 1)
     for name, help, values in (
         ("trainer_rows_per_second", "As the trainer says.", rates),
         ("trainer_stall_ratio", "The share of its time that it waits for a batch.", stalls),

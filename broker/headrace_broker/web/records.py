@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from io import BytesIO
 from itertools import islice
+from time import perf_counter
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -66,6 +67,7 @@ _READ = Question[_Wanted, dict[str, Any]]("read-records", _Wanted, dict[str, Any
 async def produce(call: Call) -> web.StreamResponse:
     """All of a request's records are one batch, so they are stored together or not at all."""
     node, name, wanted = call.node, call.path["name"], call.query(_Destination)
+    began = perf_counter()
     call.caller.require(Op.WRITE, Resource.TOPIC, name)
     require_external(name)
     if name not in node.topics.by_name and node.settings.auto_create_topics:
@@ -82,6 +84,7 @@ async def produce(call: Call) -> web.StreamResponse:
         count = len(topic.partitions)
         index = random.randrange(count) if key is None else partition_for(key, count)
     [offset] = await call.feed.leaders.ask(_APPEND, [topic.part(index)], bytes(batch))
+    node.meters.produce_s.add(perf_counter() - began, 1)
     answer = {"partition": index, "offset": offset, "count": read_header(batch).record_count}
     return await call.json(answer)
 
@@ -133,6 +136,8 @@ async def _read(node: Node, led: Led, wanted: _Wanted) -> list[dict[str, Any]]:
     async with node.gate.turns:
         while offset < end and len(records) < wanted.limit and room_bytes > 0:
             shown, after, size_bytes = await _committed(partition, offset, end)
+            if is_whole:  # A look from the console is not a consumer's.
+                partition.traffic.fetched.note(offset, size_bytes)
             found = islice(_records(shown, offset), wanted.limit - len(records))
             take = partial(_take, found, records, room_bytes, is_whole)
             cost_bytes, left_at = await node.storage.threads.work(take)

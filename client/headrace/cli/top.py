@@ -133,9 +133,7 @@ def _summary(activity: Look) -> list[RenderableType]:
         bars = "".join(_BARS[round(value * scale)] for value in values)
         return Text.assemble(f"{label:<16}{figure:>16}  ", (bars, "cyan"))
 
-    latency = (
-        f"{1000 * now['p50_s']:.2g}, {1000 * now['p99_s']:.3g} ms" if now.get("p50_s") else "-"
-    )
+    latency = f"{_ms(now['p50_s'])}, {_ms(now['p99_s'])} ms" if now.get("p50_s") else "-"
     troubles = [
         f"Broker {b['node_id']} refuses writes: {b['trouble']}" for b in brokers if b["trouble"]
     ]
@@ -154,6 +152,10 @@ def _summary(activity: Look) -> list[RenderableType]:
         line("spill backlog", total("unspilled_bytes"), "unspilled_bytes"),
         f"{'at risk':<16}{total('at_risk_bytes'):>16}",
     ]
+
+
+def _ms(time_s: float) -> str:
+    return f"{1000 * time_s:.2g}" if time_s < 0.01 else f"{1000 * time_s:.0f}"
 
 
 def _topic(topic: Look) -> list[object]:

@@ -47,6 +47,7 @@ NOT_RUN = {
     "deploying#docker-compose": "needs Docker",
     "flows#flows": "trains for many seconds, and ends in a server on a fixed port",
     "flows#the-store": "needs a bucket",
+    "flows#the-page-and-its-api": "needs a flow server, and a run",
     "gpus#kubernetes": "needs kubectl and a cluster",
     "host#systemd": "installs a user and a service",
     "object-tier#the-object-tier": "needs a bucket",

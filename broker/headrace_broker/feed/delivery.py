@@ -11,8 +11,6 @@ from headrace.formats.batch import (
     CODEC_BITS,
     HEADER_BYTES,
     read_header,
-    read_records,
-    split_batches,
 )
 from headrace.formats.feed import INLINE, Answer, Place, Range, Read
 from headrace.formats.kernel import list_records
@@ -20,41 +18,14 @@ from headrace.units import MIB
 from headrace_broker.access.acls import Op
 from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.topics import Topic
-from headrace_broker.errors import Code, Gone, Refused
+from headrace_broker.errors import Refused
+from headrace_broker.feed.blocks import compacted_away, owned, read_block, value_at
 from headrace_broker.feed.spans import Spans, check_shape
-from headrace_broker.log.aborts import Aborts
+from headrace_broker.feed.statuses import http_status
 from headrace_broker.log.segment import Batches
 from headrace_broker.node import Node
 
 MAX_ANSWER_BYTES = 8 * MIB
-_MAX_BLOCK_BYTES = 512 * MIB
-_STATUS = {
-    Code.INVALID_REQUEST: 400,
-    Code.SASL_AUTHENTICATION_FAILED: 401,
-    Code.TOPIC_AUTHORIZATION_FAILED: 403,
-    Code.GROUP_AUTHORIZATION_FAILED: 403,
-    Code.CLUSTER_AUTHORIZATION_FAILED: 403,
-    Code.UNKNOWN_TOPIC_OR_PARTITION: 404,
-    Code.GROUP_ID_NOT_FOUND: 404,
-    Code.TOPIC_ALREADY_EXISTS: 409,
-    Code.NON_EMPTY_GROUP: 409,
-    Code.UNKNOWN_MEMBER_ID: 409,
-    Code.COORDINATOR_NOT_AVAILABLE: 503,
-    Code.OFFSET_OUT_OF_RANGE: 410,
-    Code.UNKNOWN_TOPIC_ID: 410,
-    Code.KAFKA_STORAGE_ERROR: 503,
-    Code.LEADER_NOT_AVAILABLE: 503,
-    Code.REQUEST_TIMED_OUT: 503,
-    Code.NOT_LEADER_OR_FOLLOWER: 503,
-    Code.NOT_COORDINATOR: 503,
-    Code.COORDINATOR_LOAD_IN_PROGRESS: 503,
-    Code.NOT_ENOUGH_REPLICAS: 503,
-    Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND: 503,
-}
-
-
-def http_status(refusal: Refused) -> int:
-    return _STATUS.get(refusal.code, 422)
 
 
 class Delivery:
@@ -142,7 +113,7 @@ class Delivery:
         records = list_records(batches.data[HEADER_BYTES : header.size_bytes])
         found = bisect_left(records, (offset - header.base_offset,))
         if found == len(records) or header.base_offset + records[found][0] != offset:
-            raise _compacted(offset)
+            raise compacted_away(offset)
         _, _, at, size_bytes = records[found]
         channel, position = batches.source
         if (lease := channel.lease(position)) is None:
@@ -172,56 +143,6 @@ def _turns_for(node: Node, caller: Caller, read: Read) -> asyncio.Semaphore:
         if any(are_far):
             return tier.turns
     return node.gate.turns
-
-
-async def read_block(topic: Topic, block: Range, *, promote: bool = False) -> Batches:
-    """Return the batches that hold a block's committed records. Raises `Refused`."""
-    partition, offset, end_offset = (
-        topic.partition(block.partition),
-        block.start_offset,
-        block.end_offset,
-    )
-    if not partition.start_offset <= offset < end_offset <= partition.stable_offset:
-        raise Gone(f"offset {offset} of partition {block.partition} is no longer in {topic.name!r}")
-    max_bytes = 0 if end_offset - offset == 1 else MIB
-    irregular = any(each.irregular for each in partition.summaries(offset, end_offset))
-    aborts = Aborts(partition.aborted(offset, end_offset)) if irregular else None
-    data, disk_s = bytearray(), 0.0
-    while offset < end_offset:
-        batches = await partition.read(
-            offset, max_bytes=max_bytes, end_offset=end_offset, promote=promote
-        )
-        found = split_batches(batches.data) if aborts else ()
-        shown = [batch for header, batch in found if aborts and aborts.shows(header)]
-        whole = not aborts or sum(map(len, shown)) == len(batches.data)
-        if whole and not data and batches.end_offset >= end_offset:
-            return batches
-        data += batches.data if whole else b"".join(shown)
-        offset, disk_s = batches.end_offset, disk_s + batches.disk_s
-        if len(data) > _MAX_BLOCK_BYTES:
-            raise Refused(
-                Code.MESSAGE_TOO_LARGE, f"the records before offset {offset} are too large"
-            )
-    return Batches(memoryview(data), offset, disk_s=disk_s)
-
-
-def owned(batches: Batches) -> memoryview:
-    """Return bytes that stay valid across an await."""
-    return memoryview(bytes(batches.data)) if batches.source else batches.data
-
-
-def value_at(data: memoryview, offset: int) -> memoryview:
-    for header, batch in split_batches(data):
-        for record in read_records(header, batch):
-            if record.offset == offset:
-                value = record.value or memoryview(b"")
-                # A view would keep all that the batch decompressed to.
-                return memoryview(bytes(value)) if header.attributes & CODEC_BITS else value
-    raise _compacted(offset)
-
-
-def _compacted(offset: int) -> Gone:
-    return Gone(f"the record at offset {offset} was compacted away while nothing held it")
 
 
 def _extract(

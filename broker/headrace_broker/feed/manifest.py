@@ -21,8 +21,8 @@ from headrace.formats.outline import read_outline
 from headrace.units import MIB, format_size
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Refused
+from headrace_broker.feed.blocks import owned, read_block, value_at
 from headrace_broker.feed.committed import committed_tables, first_record
-from headrace_broker.feed.delivery import owned, read_block, value_at
 from headrace_broker.feed.leaders import READING_S, Leaders, Led, Question, parts_of
 from headrace_broker.feed.runs import Cutter
 from headrace_broker.feed.spans import Spans, check_shape

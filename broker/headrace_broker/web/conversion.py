@@ -11,7 +11,7 @@ from headrace.errors import ColumnNotFound, DataError
 from headrace.files import writers
 from headrace.formats.schemas import conform, merge_schemas, read_schema, select_columns
 from headrace.formats.tables import decode_block
-from headrace_broker.feed.delivery import value_at
+from headrace_broker.feed.blocks import value_at
 
 _WRITERS: dict[str, writers.Writer] = {
     "arrow": writers.arrow,

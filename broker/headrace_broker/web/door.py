@@ -26,8 +26,8 @@ from headrace_broker.access.callers import Caller
 from headrace_broker.access.scram import wrong_credentials
 from headrace_broker.access.service import Access
 from headrace_broker.errors import Code, Refused, warn_seldom
-from headrace_broker.feed.delivery import http_status
 from headrace_broker.feed.service import Feed
+from headrace_broker.feed.statuses import http_status
 from headrace_broker.net.gate import Held
 from headrace_broker.settings import Settings
 from headrace_broker.web import activity, group_desk, metrics, records, reports, tables

@@ -16,7 +16,7 @@ from headrace.pages import HEADERS
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Gone, Refused, warn_seldom
-from headrace_broker.feed.delivery import read_block
+from headrace_broker.feed.blocks import read_block
 from headrace_broker.feed.leaders import Leaders, Led, Question
 from headrace_broker.net.gate import Held
 from headrace_broker.web.calls import Call

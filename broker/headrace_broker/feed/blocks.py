@@ -1,0 +1,65 @@
+"""Reading a block from its partition: the batches that hold it, and a table's bytes in them."""
+
+from headrace.formats.batch import (
+    CODEC_BITS,
+    read_records,
+    split_batches,
+)
+from headrace.formats.feed import Range
+from headrace.units import MIB
+from headrace_broker.cluster.topics import Topic
+from headrace_broker.errors import Code, Gone, Refused
+from headrace_broker.log.aborts import Aborts
+from headrace_broker.log.segment import Batches
+
+_MAX_BLOCK_BYTES = 512 * MIB
+
+
+async def read_block(topic: Topic, block: Range, *, promote: bool = False) -> Batches:
+    """Return the batches that hold a block's committed records. Raises `Refused`."""
+    partition, offset, end_offset = (
+        topic.partition(block.partition),
+        block.start_offset,
+        block.end_offset,
+    )
+    if not partition.start_offset <= offset < end_offset <= partition.stable_offset:
+        raise Gone(f"offset {offset} of partition {block.partition} is no longer in {topic.name!r}")
+    max_bytes = 0 if end_offset - offset == 1 else MIB
+    irregular = any(each.irregular for each in partition.summaries(offset, end_offset))
+    aborts = Aborts(partition.aborted(offset, end_offset)) if irregular else None
+    data, disk_s = bytearray(), 0.0
+    while offset < end_offset:
+        batches = await partition.read(
+            offset, max_bytes=max_bytes, end_offset=end_offset, promote=promote
+        )
+        found = split_batches(batches.data) if aborts else ()
+        shown = [batch for header, batch in found if aborts and aborts.shows(header)]
+        whole = not aborts or sum(map(len, shown)) == len(batches.data)
+        if whole and not data and batches.end_offset >= end_offset:
+            return batches
+        data += batches.data if whole else b"".join(shown)
+        offset, disk_s = batches.end_offset, disk_s + batches.disk_s
+        if len(data) > _MAX_BLOCK_BYTES:
+            raise Refused(
+                Code.MESSAGE_TOO_LARGE, f"the records before offset {offset} are too large"
+            )
+    return Batches(memoryview(data), offset, disk_s=disk_s)
+
+
+def owned(batches: Batches) -> memoryview:
+    """Return bytes that stay valid across an await."""
+    return memoryview(bytes(batches.data)) if batches.source else batches.data
+
+
+def value_at(data: memoryview, offset: int) -> memoryview:
+    for header, batch in split_batches(data):
+        for record in read_records(header, batch):
+            if record.offset == offset:
+                value = record.value or memoryview(b"")
+                # A view would keep all that the batch decompressed to.
+                return memoryview(bytes(value)) if header.attributes & CODEC_BITS else value
+    raise compacted_away(offset)
+
+
+def compacted_away(offset: int) -> Gone:
+    return Gone(f"the record at offset {offset} was compacted away while nothing held it")

@@ -10,7 +10,7 @@ from headrace import Error
 from headrace.units import GIB, MIB
 from headrace_bench.brokers.process import free_ports
 from headrace_bench.wire import METADATA, Connection
-from headrace_broker.tiers.hot import auto_size
+from headrace_broker.tiers.sizing import auto_size
 from tests.support.commands import fails
 from tests.support.records import batch_of, produce, stored_values
 

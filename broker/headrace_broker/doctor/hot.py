@@ -12,9 +12,10 @@ from headrace_broker.doctor.logind import check_remove_ipc
 from headrace_broker.doctor.places import Mount, mount_of, nearest, obstacle
 from headrace_broker.errors import StartupError
 from headrace_broker.settings import Settings
-from headrace_broker.tiers.hot import available_memory_bytes, choose_size, default_parent
+from headrace_broker.tiers.hot import default_parent
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tiers.memory import is_dax, libpmem_flush
+from headrace_broker.tiers.sizing import available_memory_bytes, choose_size
 
 _ROOM, _DAX, _LIBPMEM = Check("hot tier"), Check("DAX"), Check("libpmem")
 _GUIDE = "docs/persistent-memory.md"

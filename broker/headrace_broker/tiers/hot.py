@@ -10,25 +10,24 @@ import secrets
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import msgspec
 import psutil
 
 from headrace.mapping import map_file
-from headrace.units import GIB, MIB, format_size
 from headrace_broker.errors import StartupError, require_version
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.disk import LocalDisk, opened, try_lock
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tiers.memory import FolderMemory, is_dax, libpmem_flush, msync_flush
-from headrace_broker.tiers.pool import BLOCK_SUFFIX, MIN_POOL_BYTES
+from headrace_broker.tiers.pool import BLOCK_SUFFIX
+from headrace_broker.tiers.sizing import choose_size
 
 VERSION = 1
 _SHARED_MEMORY = Path("/dev/shm")
 _MARKER = "in-use"
-_MAX_AUTO_BYTES = GIB
 _REMOVAL_TRIES = 1000
 
 
@@ -194,39 +193,3 @@ def _open_parent(layout: Layout, parent: Path | None) -> tuple[Path, bool]:
         raise StartupError(
             f"cannot use {parent} for the hot tier: {error.strerror}; choose another --hot-dir"
         ) from error
-
-
-def choose_size(parent: Path, asked_bytes: int | None, *, dax: bool, freed_bytes: int = 0) -> int:
-    """`freed_bytes` are in use now, and will be free by the time the tier is made."""
-    free_bytes = shutil.disk_usage(parent).free + freed_bytes
-    size_bytes = asked_bytes or auto_size(
-        free_bytes, memory_bytes=None if dax else available_memory_bytes()
-    )
-    if size_bytes < MIN_POOL_BYTES:
-        raise StartupError(
-            f"a hot tier of {format_size(size_bytes)} is too small; "
-            f"set --hot-size to at least {format_size(MIN_POOL_BYTES)}"
-        )
-    if size_bytes > free_bytes:
-        raise StartupError(
-            f"the hot tier needs {format_size(size_bytes)}, but {parent} has only "
-            f"{format_size(free_bytes)} free; lower --hot-size, choose another --hot-dir, "
-            "or in Docker raise --shm-size"
-        )
-    return size_bytes
-
-
-def auto_size(free_bytes: int, *, memory_bytes: int | None) -> int:
-    """Take half of what is free; of volatile memory, at most a quarter, and at most 1 GiB."""
-    size_bytes = free_bytes // 2
-    if memory_bytes is not None:
-        size_bytes = min(size_bytes, memory_bytes // 4, _MAX_AUTO_BYTES)
-    return max(size_bytes // MIB * MIB, MIN_POOL_BYTES)
-
-
-def available_memory_bytes() -> int:
-    available = psutil.virtual_memory().available
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # No container, or no limit.
-            available = min(available, int(Path(limit).read_text()))
-    return available

@@ -24,13 +24,14 @@ from headrace.formats.compression import compress
 from headrace.formats.kernel import list_keys
 from headrace.formats.varint import encode_signed
 from headrace.units import MIB
-from headrace_broker.log import sidecar, swap
+from headrace_broker.log import sidecar
 from headrace_broker.log.aborts import Aborted, Aborts
 from headrace_broker.log.config import NEVER, LogConfig
 from headrace_broker.log.index import NO_TIMESTAMP, Index, Summary
 from headrace_broker.log.producers import Producers
 from headrace_broker.log.scan import file_source, read_batches, tables_in
 from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.layout import draft_path
 
 MAX_KEYS = 500_000
 """Per pass, in about 70 MB. What is left over waits for the next."""
@@ -173,7 +174,7 @@ class _Output:
     def __init__(self, disk: Disk, first: Source) -> None:
         self._disk = disk
         self._base_offset = first.base_offset
-        self._path = swap.draft_path(first.path)
+        self._path = draft_path(first.path)
         self._index = Index(Summary(first.base_offset))
         self._unwritten = bytearray()
         self._gap: Header | None = None

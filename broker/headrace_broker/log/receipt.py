@@ -13,11 +13,11 @@ from pathlib import Path
 import msgspec
 
 from headrace_broker.errors import require_version
-from headrace_broker.log import swap
 from headrace_broker.log.index import Summary
 from headrace_broker.tiers.bucket import Upload
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.flips import CRC_BYTES, sealed, unsealed
+from headrace_broker.tiers.layout import draft_path
 
 VERSION = 1
 """It rises with any change to how producers are encoded, too."""
@@ -34,7 +34,7 @@ class Receipt(msgspec.Struct, frozen=True):
 
 def write(disk: Disk, segment: Path, receipt: Receipt) -> None:
     data = sealed(_LABEL.pack(_MAGIC, VERSION)) + sealed(msgspec.msgpack.encode(receipt))
-    draft = swap.draft_path(segment)
+    draft = draft_path(segment)
     try:
         disk.write(draft, 0, [memoryview(data)])
         disk.sync(draft)

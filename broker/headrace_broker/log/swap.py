@@ -6,18 +6,12 @@ segment from BASE up to END, and recovery finishes the job.
 
 import re
 from pathlib import Path
-from uuid import uuid4
 
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.layout import DRAFT_SUFFIX, SEGMENT_SUFFIX
 
 _COMMITTED = re.compile(r"([0-9]+)\.([0-9]+)\.swap")
 _OF_SEGMENT = re.compile(r"([0-9]+)\.[a-z]+")
-
-
-def draft_path(segment: Path) -> Path:
-    # Unique, since the cleaner of a broker that was killed may still be writing its own.
-    return segment.with_name(f"{segment.stem}.{uuid4().hex}{DRAFT_SUFFIX}")
 
 
 def install(disk: Disk, draft: Path, *, base_offset: int, end_offset: int) -> None:

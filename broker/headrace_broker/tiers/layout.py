@@ -1,7 +1,7 @@
 """Where things are in a data folder."""
 
 from pathlib import Path
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from headrace_broker.tiers.block import ChannelId
 
@@ -33,3 +33,8 @@ class Layout:
     def segment(self, channel: ChannelId) -> Path:
         folder = self.partition(channel.topic_id, channel.partition)
         return folder / f"{channel.base_offset:020d}{SEGMENT_SUFFIX}"
+
+
+def draft_path(segment: Path) -> Path:
+    # Unique, since the cleaner of a broker that was killed may still be writing its own.
+    return segment.with_name(f"{segment.stem}.{uuid4().hex}{DRAFT_SUFFIX}")

@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import NoReturn
-from uuid import uuid4
 
 from headrace.checksum import crc32c
 from headrace_broker.errors import Refused
@@ -31,7 +30,7 @@ from headrace_broker.tiers.chunks import CHUNK_BYTES, Chunks, Name
 from headrace_broker.tiers.claims import Claims, identity_of
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.errands import Errand, Errands
-from headrace_broker.tiers.layout import DRAFT_SUFFIX, Layout
+from headrace_broker.tiers.layout import Layout, draft_path
 from headrace_broker.tiers.threads import Threads
 
 log = logging.getLogger(__name__)
@@ -109,7 +108,7 @@ class ObjectTier:
     @asynccontextmanager
     async def downloaded(self, upload: Upload, beside: Path) -> AsyncIterator[Path]:
         """Yield a draft with all of an upload, not yet synced. Raises `OSError`."""
-        draft = beside.with_name(f"{beside.stem}.{uuid4().hex}{DRAFT_SUFFIX}")
+        draft = draft_path(beside)
         try:
             for number in range(len(upload.checksums)):
                 data = await upload.read_part(self.bucket, number)

@@ -13,7 +13,7 @@ from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.log import sidecar, swap
 from headrace_broker.log.recovery import Recovered
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import Layout, draft_path
 from headrace_broker.upkeep.disks import SalvagingDisk
 from headrace_broker.upkeep.findings import Rewrite, Survey
 from headrace_broker.upkeep.gaps import Gap
@@ -80,7 +80,7 @@ def _replace(disk: Disk, layout: Layout, recovered: Recovered, rewrite: Rewrite)
 
 
 def _write_draft(disk: Disk, path: Path, rewrite: Rewrite) -> Path:
-    draft, read, written = swap.draft_path(path), 0, 0
+    draft, read, written = draft_path(path), 0, 0
     for patch in rewrite.patches:
         written += _copy(disk, path, range(read, patch.damage.position), draft, written)
         batches = list(patch.batches()) if isinstance(patch, Gap) else [patch.batch]

@@ -58,7 +58,6 @@ def object_patches(clock, ids):
         "tiers.objects.CHUNK_BYTES": 3 * KIB,
         "tiers.objects.monotonic": clock.monotonic,
         "tiers.objects.identity_of": lambda folder: "model",
-        "tiers.objects.uuid4": lambda: UUID(int=next(ids)),
         "tiers.claims.uuid4": lambda: UUID(int=next(ids)),
     }
 

@@ -79,7 +79,7 @@ def patch_broker(monkeypatch, clock):
         "tiers.storage.monotonic": clock.monotonic,
         "tiers.migrator.monotonic": clock.monotonic,
         "log.partition.time": clock,
-        "log.swap.uuid4": lambda: UUID(int=next(ids)),
+        "tiers.layout.uuid4": lambda: UUID(int=next(ids)),
         "cluster.topics.uuid4": lambda: UUID(int=next(ids)),
     }.items():
         monkeypatch.setattr(f"headrace_broker.{name}", value)

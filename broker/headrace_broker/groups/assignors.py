@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from uuid import UUID
 
-Part = tuple[UUID, int]
-"""A topic's id and one of its partitions."""
+from headrace_broker.cluster.placement import Part
+
 Assignment = dict[str, set[Part]]
 Assignor = Callable[[Mapping[UUID, int], Mapping[str, Collection[UUID]], Assignment], Assignment]
 """From the topics' sizes, the members' topics and the last assignment, to the next."""

@@ -16,8 +16,9 @@ from uuid import UUID
 import msgspec
 import re2
 
+from headrace_broker.cluster.placement import Part
 from headrace_broker.errors import Code, Refused
-from headrace_broker.groups.assignors import ASSIGNORS, Part
+from headrace_broker.groups.assignors import ASSIGNORS
 
 LEAVE, STEP_OUT = -1, -2
 """Epochs with which a member leaves: for good, or as a static member that will be back."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from headrace_broker.cluster.placement import Part
 from headrace_broker.errors import Code, Refused, over_limit
 from headrace_broker.groups import classic, consumer
-from headrace_broker.groups.assignors import Part
 from headrace_broker.groups.classic import ClassicGroup, Member
 from headrace_broker.groups.consumer import Beat, Catalog, ConsumerGroup, Guidance, Sight
 from headrace_broker.groups.offsets import Key, Offsets

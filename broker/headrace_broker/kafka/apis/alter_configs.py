@@ -11,7 +11,7 @@ from typing import Any
 from headrace_broker.access.acls import Op
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.apis.describe_configs import BROKER, TOPIC, require_right
-from headrace_broker.kafka.messages import Api, Body, Request, failure
+from headrace_broker.kafka.messages import Api, Body, Request, failure, outcome
 from headrace_broker.node import Node
 
 Edit = Callable[[Any, Mapping[str, str]], Mapping[str, str | None]]
@@ -34,12 +34,7 @@ async def alter(node: Node, request: Request, edit: Edit) -> Body:
     responses = []
     for wanted in resources:
         kind, name = wanted.resource_type, wanted.resource_name
-        answer = {
-            "resource_type": kind,
-            "resource_name": name,
-            "error_code": Code.NONE,
-            "error_message": None,
-        }
+        answer = {"resource_type": kind, "resource_name": name, **outcome(None)}
         try:
             require_right(request.caller, Op.ALTER_CONFIGS, kind, name)
             if mentions[kind, name] > 1 or len({each.name for each in wanted.configs}) < len(

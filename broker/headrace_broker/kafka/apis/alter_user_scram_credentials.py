@@ -11,7 +11,7 @@ from headrace.names import check_user_name
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.scram import ITERATIONS, Keys, Mechanism
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
 from headrace_broker.node import Node
 
 _MAX_SALT_BYTES = 1024
@@ -33,7 +33,7 @@ async def _alter(node: Node, request: Request, name: str, changes: Sequence[Any]
         return {"user": name, **failure(Refused(Code.UNACCEPTABLE_CREDENTIAL, str(error)))}
     except Refused as refusal:
         return {"user": name, **failure(refusal)}
-    return {"user": name, "error_code": Code.NONE, "error_message": None}
+    return {"user": name, **outcome(None)}
 
 
 def _edited(changes: Sequence[Any], had: Mapping[Mechanism, Keys]) -> list[Keys]:

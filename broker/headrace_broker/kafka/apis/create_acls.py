@@ -3,9 +3,9 @@
 from typing import Any
 
 from headrace_broker.access.acls import Acl, Op
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import Refused
 from headrace_broker.kafka.apis.describe_acls import require_acls
-from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
 from headrace_broker.node import Node
 
 
@@ -31,7 +31,7 @@ def _check(acl: Acl) -> Fields:
         acl.check()
     except Refused as refusal:
         return failure(refusal)
-    return {"error_code": Code.NONE, "error_message": None}
+    return outcome(None)
 
 
 API = Api(30, range(1, 4), handle)

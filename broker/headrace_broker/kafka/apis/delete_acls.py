@@ -3,12 +3,10 @@
 from typing import Any
 
 from headrace_broker.access.acls import Op
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import Refused
 from headrace_broker.kafka.apis.describe_acls import described, matching, require_acls
-from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
 from headrace_broker.node import Node
-
-_DONE = {"error_code": Code.NONE, "error_message": None}
 
 
 async def handle(node: Node, request: Request) -> Body:
@@ -22,7 +20,8 @@ async def _delete(node: Node, request: Request, wanted: Any) -> Fields:
         await node.access.change_acls(acls := matching(node, wanted), present=False)
     except Refused as refusal:
         return {**failure(refusal), "matching_acls": []}
-    return {**_DONE, "matching_acls": [{**_DONE, **described(acl)} for acl in acls]}
+    done = outcome(None)
+    return {**done, "matching_acls": [{**done, **described(acl)} for acl in acls]}
 
 
 API = Api(31, range(1, 4), handle)

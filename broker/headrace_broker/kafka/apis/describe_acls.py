@@ -8,7 +8,7 @@ from typing import Any
 
 from headrace_broker.access.acls import Acl, Filter, Op, Resource
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
 from headrace_broker.node import Node
 
 FIELDS = (
@@ -32,7 +32,7 @@ async def handle(node: Node, request: Request) -> Body:
     for _, group in groupby(matching(node, request.body), key=lambda acl: acl[:3]):
         acls = list(map(described, group))
         resources.append({**acls[0], "acls": acls})
-    return request.respond(error_code=Code.NONE, error_message=None, resources=resources)
+    return request.respond(**outcome(None), resources=resources)
 
 
 def require_acls(node: Node, request: Request, operation: Op) -> None:

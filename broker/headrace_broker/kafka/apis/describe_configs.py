@@ -13,7 +13,7 @@ from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.topic_config import SETTINGS, Kind
 from headrace_broker.cluster.topics import check_name
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
 from headrace_broker.node import Node
 from headrace_broker.transactions.state import MAX_TIMEOUT_MS
 
@@ -59,7 +59,7 @@ def _result(node: Node, caller: Caller, wanted: Any, synonyms: bool) -> Fields:
         entries = [entry for entry in entries if entry["name"] in wanted.configuration_keys]
     if not synonyms:
         entries = [{**entry, "synonyms": []} for entry in entries]
-    return result | {"error_code": Code.NONE, "error_message": None, "configs": entries}
+    return result | outcome(None) | {"configs": entries}
 
 
 def _entries(node: Node, resource_type: int, name: str) -> list[Fields]:

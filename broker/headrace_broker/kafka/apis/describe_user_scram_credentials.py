@@ -2,7 +2,7 @@
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
 from headrace_broker.node import Node
 
 
@@ -13,7 +13,7 @@ async def handle(node: Node, request: Request) -> Body:
         return request.respond(**failure(refusal), results=[])
     names = [user.name for user in request.body.users or ()] or sorted(node.access.rules.users)
     results = [_describe(node, name) for name in dict.fromkeys(names)]
-    return request.respond(error_code=Code.NONE, error_message=None, results=results)
+    return request.respond(**outcome(None), results=results)
 
 
 def _describe(node: Node, name: str) -> Fields:

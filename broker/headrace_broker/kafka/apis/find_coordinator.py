@@ -3,7 +3,7 @@
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.cluster.internal import as_coordinator
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
 from headrace_broker.kafka.roster import require_informed, roster
 from headrace_broker.node import Node
 
@@ -31,7 +31,7 @@ async def _find(node: Node, request: Request, key: str) -> Fields:
             raise Refused(Code.COORDINATOR_NOT_AVAILABLE, f"broker {node_id} is not running")
     except Refused as refusal:
         return {"key": key, **failure(refusal), "node_id": -1, "host": "", "port": -1}
-    return {"key": key, "error_code": Code.NONE, "error_message": None, **found._asdict()}
+    return {"key": key, **outcome(None), **found._asdict()}
 
 
 API = Api(10, range(5), handle)

@@ -1,7 +1,7 @@
 """SaslAuthenticate 0-2. A failure closes the connection."""
 
 from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.messages import Api, Body, Peer, Request, failure
+from headrace_broker.kafka.messages import Api, Body, Peer, Request, failure, outcome
 from headrace_broker.node import Node
 
 
@@ -11,7 +11,7 @@ async def handle(node: Node, request: Request) -> Body:
     except Refused as refusal:
         request.peer.dismissal = str(refusal)
         return request.respond(**failure(refusal), auth_bytes=b"")
-    return request.respond(error_code=Code.NONE, error_message=None, auth_bytes=token)
+    return request.respond(**outcome(None), auth_bytes=token)
 
 
 async def answer(node: Node, peer: Peer, token: bytes) -> bytes:

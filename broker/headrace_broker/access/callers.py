@@ -54,7 +54,7 @@ class Caller:
         if not self.may(operation, Resource.TOPIC, topic):
             raise self.denial(operation, Resource.TOPIC, topic if self.sees(topic) else "(hidden)")
 
-    def denial(self, operation: Op, resource: Resource, name: str = CLUSTER_NAME) -> Refused:
+    def denial(self, operation: Op, resource: Resource, name: str) -> Refused:
         verb, kind = (each.name.lower().replace("_", " ") for each in (operation, resource))
         what = "the cluster" if resource is Resource.CLUSTER else f"{kind} {name[:_MAX_NAME]!r}"
         return Refused(
@@ -98,7 +98,7 @@ class User(Caller):
         acls = self._rules().acls
         return self.is_super or acls.allow_some(self.name, self.host, operation, resource)
 
-    def denial(self, operation: Op, resource: Resource, name: str = CLUSTER_NAME) -> Refused:
+    def denial(self, operation: Op, resource: Resource, name: str) -> Refused:
         refusal = super().denial(operation, resource, name)
         if not self._has_been_denied:  # Once a connection, since clients go on asking.
             self._has_been_denied = True

@@ -5,7 +5,6 @@ revisions of the records that it was decided on, and fails if any has moved.
 """
 
 import asyncio
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, Generic, TypeVar
@@ -27,8 +26,6 @@ from headrace_broker.stores.store import (
     Store,
     Unreachable,
 )
-
-log = logging.getLogger(__name__)
 
 K = TypeVar("K")
 V = TypeVar("V")

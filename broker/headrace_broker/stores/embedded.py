@@ -38,7 +38,7 @@ _SETTINGS = (
 class _Lane:
     """A connection, and the thread that uses it."""
 
-    def __init__(self, path: Path, *, is_synced: bool = True) -> None:
+    def __init__(self, path: Path, *, is_synced: bool) -> None:
         self._path = path
         self._is_closed = False
         self._thread = ThreadPoolExecutor(1, "store")

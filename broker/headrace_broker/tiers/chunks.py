@@ -50,7 +50,7 @@ class Chunks:
             self._chunks.move_to_end(name)
         return arrived
 
-    def reserve(self, names: Sequence[Name], now: float, *, ahead: bool = False) -> bool:
+    def reserve(self, names: Sequence[Name], now: float, *, ahead: bool) -> bool:
         """Make room for all of these, or for none."""
         if new := [name for name in names if name not in self._chunks]:
             spare = [n for n, c in self._chunks.items() if c.kept_until <= now and n not in names]

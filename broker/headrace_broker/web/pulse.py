@@ -61,15 +61,14 @@ def combined(brokers: Sequence[Sequence[Beat]]) -> list[dict[str, Any]]:
                 list(map(add, total.latencies, each.latencies)),
                 total.unspilled_bytes + each.unspilled_bytes,
             )
-        requests = sum(total.latencies)
         seconds.append(
             {
                 "produced_bytes": round(total.rates[0]),
                 "fetched_bytes": round(total.rates[1]),
                 "fed_bytes": round(total.rates[2]),
-                "produce_requests": requests,
-                "p50_s": quantile_s(total.latencies, 0.5) if requests else None,
-                "p99_s": quantile_s(total.latencies, 0.99) if requests else None,
+                "produce_requests": sum(total.latencies),
+                "p50_s": quantile_s(total.latencies, 0.5),
+                "p99_s": quantile_s(total.latencies, 0.99),
                 "unspilled_bytes": total.unspilled_bytes,
             }
         )

@@ -1,4 +1,4 @@
-"""What a broker claims from its host before it touches any data: a folder and two ports."""
+"""What a broker claims from its host before it touches any data: a folder, ports, open files."""
 
 import errno
 import os

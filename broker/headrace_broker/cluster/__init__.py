@@ -1,1 +1,1 @@
-"""Topics, their settings, and producer ids."""
+"""Topics, their settings and producer ids; and a cluster's members, placements and controller."""

@@ -1,1 +1,1 @@
-"""Partitions and their segments: offsets, indexes, producers, retention and recovery."""
+"""Partitions and their segments: indexes, producers, retention, compaction, uploads, recovery."""

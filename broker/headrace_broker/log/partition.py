@@ -100,7 +100,7 @@ class Partition:
         self.held_offset: int | None = None
         """Retention and compaction change nothing from here on."""
         self.rewrites = 0
-        """How often compaction has changed it in this run."""
+        """How often compaction or a cut has changed it in this run."""
         self.watchers: set[Callable[[], None]] = set()
         """Called when the high watermark moves, or the partition is deleted or no longer led."""
         self.traffic = Traffic()
@@ -388,7 +388,7 @@ class Partition:
         end_offset: int | None = None,
         promote: bool = False,
     ) -> Batches:
-        """As `read_now`, from either tier, and never past the high watermark."""
+        """As `read_now`, from any tier, and never past the high watermark."""
         self.check_offset(start_offset)
         end = self.high_watermark if end_offset is None else min(end_offset, self.high_watermark)
         if start_offset >= end:

@@ -1,1 +1,1 @@
-"""Bytes and where they live: hot blocks, segment files, and the way from one to the other."""
+"""Bytes and where they live: hot blocks, segment files, objects, and the ways between them."""

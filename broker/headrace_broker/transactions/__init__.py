@@ -1,2 +1,2 @@
 """Transactions. `state` decides and `service` keeps the log. `participants` writes the markers of
-a single broker, and `remote` those of a cluster."""
+a single broker. In a cluster, `remote` orders them and `leaders` writes them."""

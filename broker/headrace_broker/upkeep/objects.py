@@ -1,4 +1,4 @@
-"""Checking that object storage has every uploaded byte, as it was."""
+"""Checking that object storage has every byte of the evicted segments, as it was."""
 
 import asyncio
 

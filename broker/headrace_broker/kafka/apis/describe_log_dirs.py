@@ -1,4 +1,4 @@
-"""DescribeLogDirs 1-4. A partition's size counts what is still in the hot tier alone."""
+"""DescribeLogDirs 1-4. A partition's size counts unspilled bytes, and no evicted segment."""
 
 import shutil
 from functools import partial

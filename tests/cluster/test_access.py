@@ -117,6 +117,13 @@ async def test_only_a_broker_of_the_same_cluster_is_heard(identity, is_encrypted
         assert heard == [large, ""]
 
 
+async def test_a_broker_that_says_nothing_is_reported_as_silent():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        peers = Peers(Identity(0, b"ours", Settings()), lambda _: listener.getsockname())
+        with pytest.raises(Broken, match=r"cannot reach broker 1 .*: it does not answer"):
+            await peers.call(1, ECHO, "anyone there?", timeout_s=0.05)
+
+
 @pytest.mark.parametrize(
     "greeting", [b"GET / HTTP/1.1\r\n\r\n", b"\1\0\0\0\0\0\0\0\xc1", b"\xff" * 8]
 )

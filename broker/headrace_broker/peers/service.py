@@ -113,7 +113,7 @@ class Peers:
                 await self._identity.call(line, node_id)
         except (OSError, Broken) as error:
             cause = f"cannot reach broker {node_id} at {address[0]}, port {address[1]}"
-            raise Broken(f"{cause}: {error or 'it does not answer'}") from None
+            raise Broken(f"{cause}: {str(error) or 'it does not answer'}") from None
         finally:
             if line and line.node_id is None:
                 line.close()

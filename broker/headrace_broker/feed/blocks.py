@@ -1,10 +1,6 @@
 """Reading a block from its partition: the batches that hold it, and a table's bytes in them."""
 
-from headrace.formats.batch import (
-    CODEC_BITS,
-    read_records,
-    split_batches,
-)
+from headrace.formats.batch import CODEC_BITS, read_records, split_batches
 from headrace.formats.feed import Range
 from headrace.units import MIB
 from headrace_broker.cluster.topics import Topic

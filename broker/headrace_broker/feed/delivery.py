@@ -7,11 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from headrace.formats import feed
-from headrace.formats.batch import (
-    CODEC_BITS,
-    HEADER_BYTES,
-    read_header,
-)
+from headrace.formats.batch import CODEC_BITS, HEADER_BYTES, read_header
 from headrace.formats.feed import INLINE, Answer, Place, Range, Read
 from headrace.formats.kernel import list_records
 from headrace.units import MIB

@@ -16,7 +16,6 @@ from headrace.units import MIB
 
 _CHUNK_BYTES = 4 * MIB
 _MISFIT = (pa.ArrowException, OverflowError)
-_Cells = dict[str, list[Any]]
 
 
 class JsonTypes:

@@ -3,13 +3,12 @@
 import json
 import math
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from headrace.errors import InvalidArgument
 from headrace.units import parse_duration_ms, parse_size
 from headrace_flow.definition.model import unknown
 
-T = TypeVar("T")
 _MAX_WHOLE = 2**62
 
 

@@ -21,18 +21,18 @@ class Trigger:
         if self.every_ms and not (runs and now_ms - runs[0].started_ms < self.every_ms):
             return "its time has come"
         if self.after_rows:
-            new = sum(self._new_rows(store, flow, runs[0].id if runs else None).values())
+            new = self._new_rows(store, flow, runs[0].id if runs else None)
             if new >= self.after_rows:
                 return f"{new:,} new row(s) have arrived"
         return None
 
-    def _new_rows(self, store: Store, flow: Flow, last: int | None) -> dict[str, int]:
-        topics, counts = Topics(flow.broker), {}
+    def _new_rows(self, store: Store, flow: Flow, last: int | None) -> int:
+        topics, total = Topics(flow.broker), 0
         for name in flow.sources(TOPIC):
             state = (last, topics.ends(name))
             if self._counts.get(name, (None,))[0] != state:
                 seen = store.runs.flow(last).topics.get(name) if last else None
                 new = topics.count_since(name, seen.snapshot if seen else None)
                 self._counts[name] = (state, new)
-            counts[name] = self._counts[name][1]
-        return counts
+            total += self._counts[name][1]
+        return total

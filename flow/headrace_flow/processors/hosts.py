@@ -7,7 +7,6 @@ from pathlib import Path
 
 import psutil
 
-from headrace.errors import MissingExtra
 from headrace.gpu.caps import has_mps
 from headrace.gpu.devices import NoGpu, discover
 from headrace_flow.processors.interface import Host
@@ -26,7 +25,7 @@ def this_host(*, gpus: bool) -> Host:
     with suppress(OSError, ValueError):
         memory_bytes = min(memory_bytes, int((_CONTROL_GROUP / "memory.max").read_text()))
     devices = []
-    with suppress(NoGpu, MissingExtra):
+    with suppress(NoGpu):
         devices = discover(os.environ) if gpus else []
     return Host(
         name=(name := socket.gethostname()),

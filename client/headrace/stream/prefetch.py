@@ -15,6 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _EXIT_WAIT_S = 2.0
+_STOPPED = "this stream is closed, or a newer loop has taken it over"
 _running: "WeakSet[Crew]" = WeakSet()
 
 
@@ -46,7 +47,7 @@ class Crew:
 
     def check(self) -> None:
         if self.stopped.is_set():
-            raise Error("this stream is closed, or a newer loop has taken it over")
+            raise Error(_STOPPED)
 
     def stop(self, *, wait_s: float = 0) -> None:
         """Drop what was fetched. Each thread ends as soon as its current read does."""
@@ -94,7 +95,7 @@ class _Ahead(Generic[T]):
         with self._changed:
             self._changed.wait_for(lambda: self._items or self._end or self._stopped.is_set())
             if self._stopped.is_set():
-                raise Error("this stream is closed, or a newer loop has taken it over")
+                raise Error(_STOPPED)
             if self._items:
                 self._changed.notify_all()
                 return self._items.popleft()

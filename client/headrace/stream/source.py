@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from headrace.errors import DataError, InvalidArgument
 from headrace.formats import feed
@@ -134,9 +135,7 @@ class Surveyor:
         needed = select_columns(
             schema, list(dict.fromkeys([*wanted, *filtered])), of=f"topic {self._remote.topic!r}"
         )
-        columns = self._columns
-        asked = self.asked
-        self.query = feed.Query(
-            needed.serialize().to_pybytes(), columns, asked.filters, asked.decode, asked.skip_bad
+        self.query = replace(
+            self.asked, schema=needed.serialize().to_pybytes(), columns=self._columns
         )
         reader.select(self.query)

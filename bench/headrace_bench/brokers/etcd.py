@@ -11,6 +11,7 @@ from headrace.errors import Error
 from headrace_bench.brokers.process import BrokerProcess, free_ports
 
 _READY = re.compile("serving client traffic")
+_ELECTION_TIMEOUT_MS = 500
 
 
 class EtcdUnavailable(Error):
@@ -35,14 +36,11 @@ class Etcd(BrokerProcess):
     def __init__(
         self,
         folder: Path,
-        launcher: Sequence[str] = (),
-        /,
         *,
         host: str = "127.0.0.1",
         ports: Sequence[int] = (),
         peer_ports: Sequence[int] = (),
         tls: MutualTls | None = None,
-        election_timeout_ms: int = 500,
     ) -> None:
         if not (program := shutil.which("etcd")):
             raise EtcdUnavailable("etcd is not installed")
@@ -59,20 +57,19 @@ class Etcd(BrokerProcess):
             "listen-peer-urls": peers[peer_port],
             "initial-advertise-peer-urls": peers[peer_port],
             "initial-cluster": ",".join(f"{port}={url}" for port, url in peers.items()),
-            "election-timeout": election_timeout_ms,
-            "heartbeat-interval": election_timeout_ms // 10,
+            "election-timeout": _ELECTION_TIMEOUT_MS,
+            "heartbeat-interval": _ELECTION_TIMEOUT_MS // 10,
             "logger": "zap",
         }
         if tls:
             flags |= {"cert-file": tls.identity, "key-file": tls.identity}
             flags |= {"trusted-ca-file": tls.ca, "client-cert-auth": "true"}
-        self._command = [*launcher, program, *(f"--{k}={v}" for k, v in flags.items())]
+        self._command = [program, *(f"--{k}={v}" for k, v in flags.items())]
         super().__init__(self._command, folder / "etcd.log")
         if not peer_ports:
             self.wait_until_ready()
 
     def wait_until_ready(self) -> None:
-        # By its log, since it may be in a network namespace that this process cannot reach.
         try:
             self.wait_for(lambda: _READY.search(self.log), "start")
         except BaseException:

@@ -70,11 +70,7 @@ class Etcd(BrokerProcess):
             self.wait_until_ready()
 
     def wait_until_ready(self) -> None:
-        try:
-            self.wait_for(lambda: _READY.search(self.log), "start")
-        except BaseException:
-            self.kill()
-            raise
+        self._wait_for_start(lambda: _READY.search(self.log))
 
     def restart(self) -> None:
         """Kill it, if it is running, and start it on the same data and ports."""

@@ -134,11 +134,7 @@ class Kafka(BrokerProcess):
             _format_storage(path, seat)
         program, *rest = java("kafka.Kafka", path)
         super().__init__([program, *_JVM_FLAGS, *rest], folder / "kafka.log")
-        try:
-            self.wait_for(self._answers, "start")
-        except BaseException:
-            self.kill()
-            raise
+        self._wait_for_start(self._answers)
 
     def _answers(self) -> bool:
         try:

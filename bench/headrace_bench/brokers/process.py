@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
@@ -26,6 +26,14 @@ class BrokerProcess(Child):
     def cpu_s(self) -> float:
         times = psutil.Process(self.process.pid).cpu_times()
         return times.user + times.system
+
+    def _wait_for_start(self, is_ready: Callable[[], object]) -> None:
+        """If this raises, the process has been killed: no `with` block owns it yet."""
+        try:
+            self.wait_for(is_ready, "start")
+        except BaseException:
+            self.kill()
+            raise
 
 
 def free_ports(count: int) -> list[int]:

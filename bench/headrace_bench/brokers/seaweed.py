@@ -58,13 +58,9 @@ class Seaweed(BrokerProcess):
         )
         self.store = connect(client_options={"allow_http": True})
         hasty = connect(client_options={"allow_http": True, "timeout": timedelta(seconds=0.5)})
-        try:
-            # The first put makes the bucket, and the next has to wait while the master warms up.
-            for _ in range(2):
-                self.wait_for(partial(_takes_objects, hasty), "start")
-        except BaseException:
-            self.kill()
-            raise
+        # The first put makes the bucket, and the next has to wait while the master warms up.
+        for _ in range(2):
+            self._wait_for_start(partial(_takes_objects, hasty))
 
     def settings(self, prefix: str) -> dict[str, str]:
         """Return what a broker needs to keep its objects here."""

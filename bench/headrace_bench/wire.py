@@ -70,6 +70,11 @@ class Connection:
         self.socket.sendall(encode_request(key, version, **fields))
         return lambda: decode_response(key, version, self.read_frame())
 
+    def metadata(self, *topics: str) -> Any:
+        """Describe the brokers, and these topics. It creates none."""
+        wanted = [{"name": name} for name in topics]
+        return self.call(METADATA, 4, topics=wanted, allow_auto_topic_creation=False)
+
     def create_topic(
         self, name: str, partitions: int, config: Mapping[str, str] | None = None
     ) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from headrace.errors import Error
 from headrace_bench.brokers.process import BrokerProcess, free_ports
-from headrace_bench.wire import METADATA, Connection
+from headrace_bench.wire import Connection
 
 VERSION = "4.4.0"
 _LOG4J_VERSION = "2.25.5"
@@ -139,7 +139,7 @@ class Kafka(BrokerProcess):
     def _answers(self) -> bool:
         try:
             with Connection(self.address) as connection:
-                return bool(connection.call(METADATA, 4, topics=[]).brokers)
+                return bool(connection.metadata().brokers)
         except OSError:
             return False
 

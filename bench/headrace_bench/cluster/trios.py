@@ -12,7 +12,7 @@ from headrace_bench.brokers.kafka_cluster import KafkaCluster
 from headrace_bench.speed.contenders import KAFKA_SETTINGS, Contender
 from headrace_bench.speed.results import OURS, PEER
 from headrace_bench.speed.topics import Topic, scratch_topic
-from headrace_bench.wire import DESCRIBE_QUORUM, METADATA, Connection
+from headrace_bench.wire import DESCRIBE_QUORUM, Connection
 
 SIZE = 3
 _CONFIG = {"min.insync.replicas": "2"}
@@ -41,7 +41,7 @@ class Trio(Contender):
     def controller_id(self) -> int:
         with Connection(self.address) as wire:
             if isinstance(self.cluster, HeadraceCluster):
-                return int(wire.call(METADATA, 4, topics=[]).controller_id)
+                return int(wire.metadata().controller_id)
             # To Metadata, Kafka names any broker.
             log = {"topic_name": "__cluster_metadata", "partitions": [{"partition_index": 0}]}
             return int(
@@ -71,8 +71,7 @@ class Trio(Contender):
 
 def _describe(address: str, topic: Topic) -> Any:
     with Connection(address) as wire:
-        wanted = [{"name": topic.name}]
-        return wire.call(METADATA, 4, topics=wanted, allow_auto_topic_creation=False)
+        return wire.metadata(topic.name)
 
 
 @contextmanager
@@ -93,4 +92,4 @@ def kafka_trio(folder: Path) -> Iterator[Trio]:
 
 def _count_brokers(address: str) -> int:
     with Connection(address) as wire:
-        return len(wire.call(METADATA, 4, topics=[]).brokers)
+        return len(wire.metadata().brokers)

@@ -13,7 +13,7 @@ from headrace.address import Endpoint
 from headrace.errors import Error
 from headrace.formats.batch import HEADER_BYTES
 from headrace_bench.speed.workload import Workload
-from headrace_bench.wire import LIST_OFFSETS, METADATA, Connection
+from headrace_bench.wire import LIST_OFFSETS, Connection
 
 _LEAD_TIMEOUT_S = 600
 _POLL_S = 0.05
@@ -89,7 +89,7 @@ def scratch_topic(
 
 def find_topic(address: str, name: str) -> Topic:
     with Connection(address) as wire:
-        found = wire.call(METADATA, 4, topics=[{"name": name}], allow_auto_topic_creation=False)
+        found = wire.metadata(name)
     brokers = {each.node_id: str(Endpoint(each.host, each.port)) for each in found.brokers}
     leaders = defaultdict(list)
     for partition in sorted(found.topics[0].partitions, key=lambda each: each.partition_index):

@@ -41,11 +41,10 @@ class _Arrays:
         return {name: values[index] for name, values in self._columns.items()}
 
 
-class TorchDataLoader:
-    """A map-style dataset of arrays that are already in memory, which is its best case."""
+class _BySample:
+    """PyTorch's DataLoader, over a map-style dataset."""
 
-    def __init__(self, place: Place, case: Case) -> None:
-        dataset = _Arrays(dict(np.load(place.folder / "data.npz", allow_pickle=True)))
+    def __init__(self, place: Place, case: Case, dataset: Any) -> None:
         self._sampler = DistributedSampler(dataset, case.ranks, place.rank, shuffle=case.shuffle)
         options = {
             "sampler": self._sampler,
@@ -54,13 +53,21 @@ class TorchDataLoader:
         }
         self._loader: Iterable[Columns] = DataLoader(dataset, case.batch_size, **options)
 
-    @staticmethod
-    def store(columns: Columns, place: Place) -> None:
-        np.savez(place.folder / "data.npz", **packed(columns))
-
     def epoch(self, number: int) -> Iterable[Columns]:
         self._sampler.set_epoch(number)
         return self._loader
+
+
+class TorchDataLoader(_BySample):
+    """A map-style dataset of arrays that are already in memory, which is its best case."""
+
+    def __init__(self, place: Place, case: Case) -> None:
+        dataset = _Arrays(dict(np.load(place.folder / "data.npz", allow_pickle=True)))
+        super().__init__(place, case, dataset)
+
+    @staticmethod
+    def store(columns: Columns, place: Place) -> None:
+        np.savez(place.folder / "data.npz", **packed(columns))
 
 
 class WebDataset:
@@ -199,20 +206,13 @@ class HuggingFace(_ByBatch):
         return batch
 
 
-class DeepLake:
+class DeepLake(_BySample):
     """In order it has batches of its own. Otherwise it is a map-style dataset."""
 
     def __init__(self, place: Place, case: Case) -> None:
         self._case = case
         self._dataset = deeplake.open_read_only(str(place.folder))
-        samples = self._dataset.pytorch()
-        self._sampler = DistributedSampler(samples, case.ranks, place.rank, shuffle=case.shuffle)
-        options = {
-            "sampler": self._sampler,
-            "collate_fn": partial(_collate, case),
-            **_workers(case),
-        }
-        self._loader: Iterable[Columns] = DataLoader(samples, case.batch_size, **options)
+        super().__init__(place, case, self._dataset.pytorch())
 
     @staticmethod
     def store(columns: Columns, place: Place) -> None:
@@ -235,5 +235,4 @@ class DeepLake:
     def epoch(self, number: int) -> Iterable[Columns]:
         if not self._case.shuffle:
             return map(self._case.finish, self._dataset.batches(self._case.batch_size))
-        self._sampler.set_epoch(number)
-        return self._loader
+        return super().epoch(number)

@@ -120,6 +120,10 @@ class _Contest:
     def single(self) -> Workload:
         return Workload(total_bytes=self.plan.hot_bytes // 128, record_bytes=100, batch_bytes=0)
 
+    @property
+    def few_turns(self) -> Turns:
+        return replace(self.turns, warm_ups=0, repeats=min(self.plan.repeats, 3))
+
     def _add(self, group: str, name: str, how: object, entries: Entries, *targets: Target) -> None:
         if isinstance(how, Workload):
             how = f"{format_size(how.total_bytes)} of {how}"
@@ -169,8 +173,7 @@ class _Contest:
 
     def sustained(self) -> None:
         load = replace(self.large, total_bytes=4 * self.plan.hot_bytes)
-        turns = replace(self.turns, warm_ups=0, repeats=min(self.plan.repeats, 3))
-        entries = trials.sustained(turns, load)
+        entries = trials.sustained(self.few_turns, load)
         self._add("Sustained", "until on disk", load, entries, Target("mb_per_s", 1.2, DISK_WRITE))
         if burst := self._find("1 MiB batches"):
             drained = self.results.scenarios[-1]
@@ -188,16 +191,14 @@ class _Contest:
 
     def latency(self) -> None:
         top = self._find("16 KiB batches")
-        turns = replace(self.turns, warm_ups=0, repeats=min(self.plan.repeats, 3))
-        rates = top.entries if top else trials.burst(turns, self.small)
+        rates = top.entries if top else trials.burst(self.few_turns, self.small)
         mb_per_s = rates[self.turns.contenders[-1].name].median("mb_per_s") / 2
         entries = trials.latency(self.turns, self.small, mb_per_s * 1e6)
         how = f"{mb_per_s:,.0f} MB/s offered, half of Kafka's top rate: {self.small}"
         self._add("Latency", "produce to consume", how, entries, Target("p99_ms", 1 / 3))
 
     def tools(self) -> None:
-        turns = replace(self.turns, warm_ups=0, repeats=min(self.plan.repeats, 3))
-        produced, consumed = perf_tools(turns, size_bytes := self.large.total_bytes)
+        produced, consumed = perf_tools(self.few_turns, size_bytes := self.large.total_bytes)
         how = f"{format_size(size_bytes)} of 1 KiB records, 4 partitions"
         settings = f"{how}, {' '.join(PRODUCER_SETTINGS)}"
         self._add("Kafka's own tools", "producer", settings, produced, _NOT_BEHIND)

@@ -1,4 +1,4 @@
-"""How `headrace user` salts a password, which is all that a broker is ever given of it."""
+"""What a password may be, and how `headrace user` salts one."""
 
 from headrace.errors import InvalidArgument
 

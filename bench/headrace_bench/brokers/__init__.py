@@ -1,1 +1,1 @@
-"""Real brokers as child processes on loopback, for benchmarks, the demo and tests."""
+"""Brokers and other servers as child processes on loopback, for benchmarks, the demo and tests."""

@@ -95,7 +95,6 @@ def _help(names: list[str]) -> str:
 def _fail(error: Error) -> NoReturn:
     from headrace.cli.output import printable  # Here, so that --help does not load rich.
 
-    print(
-        f"headrace: {printable(one_line(error))}", file=sys.stderr
-    )  # It may quote a file's bytes.
+    line = printable(one_line(error))  # It may quote a file's bytes.
+    print(f"headrace: {line}", file=sys.stderr)
     sys.exit(2 if isinstance(error, InvalidArgument) else 1)

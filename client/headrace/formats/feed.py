@@ -4,9 +4,9 @@ A stream opens a *snapshot*, asks for its *manifest*, and then reads *blocks*. A
 record or, in a topic with one row per record, a run of records. In a cluster, reads go to each
 partition's leader, and any broker answers the rest.
 
-The answer to a read has the same shape on both transports: an 8-byte length, an
-`Answer`, and then the blocks that travel inline, all padded to multiples of 8 bytes. Over the Unix
-socket, descriptors of leased files come with the first byte.
+The answer to a read has the same shape on both transports: an 8-byte length, an `Answer`, and then
+the blocks that travel inline, all padded to multiples of 8 bytes. Over the Unix socket, descriptors
+of leased files come with the first byte.
 """
 
 import os
@@ -57,7 +57,7 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
     ends: tuple[_Count, ...]
     marks: tuple[Mark, ...] = ()
     seals: tuple[Seal, ...] = ()
-    """Only a cluster's snapshots have these two."""
+    """Only a cluster's snapshots have marks and seals."""
 
 
 class Open(msgspec.Struct):

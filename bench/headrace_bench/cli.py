@@ -64,19 +64,28 @@ def broker(
     report: Annotated[Path, typer.Option(metavar="FILE", help="Where the page goes.")] = Path(
         "headrace-broker.html"
     ),
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also save its first plot, as an SVG.")
+    ] = None,
 ) -> None:
     """Send the same requests to Headrace and to Apache Kafka. Needs Java 17 and Maven."""
+    from headrace_bench.speed import leads
     from headrace_bench.speed.contest import FULL, QUICK, compare
     from headrace_bench.speed.html_report import render
     from headrace_bench.speed.report import print_results
 
     plan = (QUICK if quick else FULL).only(only or ())
-    if report.is_dir() or not os.access(report.parent, os.W_OK):
-        raise InvalidArgument(f"cannot write {report}; give --report a file in a folder of yours")
+    for flag, path in {"--report": report, "--plot": plot}.items():
+        if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+            raise InvalidArgument(f"cannot write {path}; give {flag} a file in a folder of yours")
+    if plot and (address or plot.suffix != ".svg"):
+        raise InvalidArgument("--plot takes a .svg, and needs Apache Kafka; leave out any --broker")
     with _scratch(folder) as scratch:
         results = compare(plan, scratch, _say, address)
     _show(results, as_json, print_results)
     report.write_text(render(results), encoding="utf-8")
+    if plot:
+        plot.write_text(leads.plot(results), encoding="utf-8")
     _say(f"The report is in {report}.")
 
 

@@ -5,13 +5,14 @@ import re
 import signal
 import threading
 from dataclasses import asdict, replace
+from xml.etree import ElementTree
 
 import pytest
 
 import headrace
 from headrace.units import KIB, MIB
 from headrace_bench.machine import describe_machine
-from headrace_bench.speed import drives
+from headrace_bench.speed import drives, leads
 from headrace_bench.speed.contest import PARTS, Plan, compare
 from headrace_bench.speed.html_report import render
 from headrace_bench.speed.report import print_results
@@ -92,6 +93,20 @@ def test_a_target_holds_only_as_stated(ours, theirs, target, holds):
     entries = {"a": Entry(runs={target.figure: ours}), "b": Entry(runs={target.figure: theirs})}
     results.add(Scenario("", "", "", entries), target)
     assert results.verdicts[0].holds == holds
+
+
+def test_the_plot_shows_losses_as_well_as_leads_and_only_those_to_kafka():
+    results = Results(describe_machine(), {}, "", 0, {})
+    for peer, figure, ours, theirs in [
+        ("Kafka", "mb_per_s", 5, 10),
+        ("Kafka", "p99_ms", 1, 4),
+        ("Kafka", "slowdown", 1, 4),
+        ("another", "ready_s", 1, 4),
+    ]:
+        entries = {"Headrace": Entry(runs={figure: [ours]}), peer: Entry(runs={figure: [theirs]})}
+        results.add(Scenario("a", "<b>", "", entries), Target(figure, 1))
+    words = list(ElementTree.fromstring(leads.plot(results)).itertext())
+    assert words[-5:] == ["8x", "a: <b> (MB/s)", "0.50", "a: <b> (p99 ms)", "4.00"]
 
 
 @pytest.mark.timeout(600)

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from itertools import accumulate, count
 
-from headrace_bench.speed import report
+from headrace_bench.speed import leads, report, svg
 from headrace_bench.speed.drives import TIMELINE_STEP_S
 from headrace_bench.speed.results import UNITS, Results, Scenario
 
-_WIDTH, _LEFT, _RIGHT, _BAR, _PLOT = 1000, 310, 90, 22, 220
+_LEFT, _RIGHT, _BAR, _PLOT = 310, 90, 22, 220
 _STYLE = """
 :root { color-scheme: light dark; --c0: #1c7ed6; --c1: #e8590c; --c2: #868e96; --faint: #8883; }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1200px; margin: auto; padding: 1rem; }
@@ -23,6 +23,8 @@ circle { fill: currentColor; } polyline { fill: none; stroke-width: 2; }
 
 def render(results: Results) -> str:
     parts = [f"<p>{escape(line)}</p>" for line in report.setting(results)]
+    if leads.leads(results):
+        parts.append(leads.plot(results))
     if results.verdicts:
         parts.append("<h2>Targets, as ratios of medians</h2>")
         parts.append(_table(report.VERDICT_HEADINGS, report.verdict_rows(results), 3))
@@ -50,23 +52,14 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns:
     return f"<table>{row('th', headings)}{''.join(row('td', each) for each in rows)}</table>"
 
 
-def _svg(label: str, height: float, parts: Iterable[str]) -> str:
-    view = f'viewBox="0 0 {_WIDTH} {height:.0f}"'
-    return f'<svg role="img" aria-label="{escape(label)}" {view}>{"".join(parts)}</svg>'
-
-
-def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
-
-
 def _bars(scenarios: Sequence[Scenario]) -> str:
     """Each scenario has a scale of its own, since their rates lie far apart."""
     parts, y = [], 0.0
     for scenario in scenarios:
         figure = next(iter(next(iter(scenario.entries.values())).runs))
         most = max(max(entry.runs[figure]) for entry in scenario.entries.values()) or 1
-        scale = (_WIDTH - _LEFT - _RIGHT - 40) / most
-        parts.append(_text(0, y + 15, scenario.name))
+        scale = (svg.WIDTH - _LEFT - _RIGHT - 40) / most
+        parts.append(svg.text(0, y + 15, scenario.name))
         for colour, (name, entry) in enumerate(scenario.entries.items()):
             median, runs = entry.median(figure), entry.runs[figure]
             box = f'x="{_LEFT}" y="{y + 2}" width="{median * scale:.1f}" height="{_BAR - 4}"'
@@ -75,10 +68,13 @@ def _bars(scenarios: Sequence[Scenario]) -> str:
                 f'<circle cx="{_LEFT + run * scale:.1f}" cy="{y + 11}" r="2"/>' for run in runs
             ]
             label = f"{report.number(median)} {UNITS[figure]}"
-            parts += [_text(_LEFT - 8, y + 15, name, "end"), _text(_WIDTH, y + 15, label, "end")]
+            parts += [
+                svg.text(_LEFT - 8, y + 15, name, "end"),
+                svg.text(svg.WIDTH, y + 15, label, "end"),
+            ]
             y += _BAR
         y += _BAR / 2
-    return _svg(scenarios[0].group, y, parts)
+    return svg.drawing(scenarios[0].group, y, parts)
 
 
 def _timeline(scenario: Scenario, hot_bytes: int) -> str:
@@ -89,22 +85,26 @@ def _timeline(scenario: Scenario, hot_bytes: int) -> str:
     left, top = 60, 40
 
     def at(step: float, rate: float) -> tuple[float, float]:
-        return left + step / steps * (_WIDTH - 2 * left), top + _PLOT * (1 - rate / most)
+        return left + step / steps * (svg.WIDTH - 2 * left), top + _PLOT * (1 - rate / most)
 
     def parts() -> Iterator[str]:
-        yield _text(0, 14, "MB/s acknowledged in the last run. A ring marks one hot tier's worth.")
+        yield svg.text(
+            0, 14, "MB/s acknowledged in the last run. A ring marks one hot tier's worth."
+        )
         for share in (0, 0.25, 0.5, 0.75, 1):
             x, y = at(share * steps, share * most)
-            yield f'<path d="M{left} {y:.1f}H{_WIDTH - left}" stroke="var(--faint)"/>'
-            yield _text(left - 8, y + 4, report.number(share * most), "end")
-            yield _text(x, top + _PLOT + 18, f"{share * steps * TIMELINE_STEP_S:.1f} s", "middle")
+            yield f'<path d="M{left} {y:.1f}H{svg.WIDTH - left}" stroke="var(--faint)"/>'
+            yield svg.text(left - 8, y + 4, report.number(share * most), "end")
+            yield svg.text(
+                x, top + _PLOT + 18, f"{share * steps * TIMELINE_STEP_S:.1f} s", "middle"
+            )
         for colour, (name, rates) in enumerate(lines.items()):
             points, pen = list(map(at, count(0.5), rates)), f'stroke="var(--c{colour})"'
             yield f'<polyline {pen} points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in points)}"/>'
             yield f'<path {pen} stroke-width="3" d="M{700 + 130 * colour} 10h20"/>'
-            yield _text(726 + 130 * colour, 14, name)
+            yield svg.text(726 + 130 * colour, 14, name)
             totals = accumulate(rate * TIMELINE_STEP_S * 1e6 for rate in rates)
             x, y = points[min(sum(total < hot_bytes for total in totals), len(points) - 1)]
             yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="6" {pen} style="fill: none"/>'
 
-    return _svg("Throughput over time", top + _PLOT + 26, parts())
+    return svg.drawing("Throughput over time", top + _PLOT + 26, parts())

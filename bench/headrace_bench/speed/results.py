@@ -1,5 +1,6 @@
 """What a run found, and what that comes to beside the targets."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -72,6 +73,14 @@ class Verdict:
     target: str
     share_of_limit: float | None
     holds: bool
+    against: str | None
+    """The contender that the ratio is to, if it is not the figure itself."""
+
+    @property
+    def lead(self) -> float:
+        if self.figure in _RATES:
+            return self.ratio
+        return 1 / self.ratio if self.ratio else math.inf
 
 
 @dataclass(frozen=True)
@@ -110,4 +119,6 @@ def _judge(scenario: Scenario, target: Target, limits: dict[str, float]) -> Verd
     if share is not None:
         holds |= share >= _OF_THE_LIMIT
         words += f", or {_OF_THE_LIMIT:.0%} of {target.limit}"
-    return Verdict(f"{scenario.group}: {scenario.name}", figure, ratio, words, share, holds)
+    name = f"{scenario.group}: {scenario.name}"
+    against = list(scenario.entries)[1] if theirs else None
+    return Verdict(name, figure, ratio, words, share, holds, against)

@@ -72,7 +72,11 @@ def measure(
     with Etcd(folder) as etcd:
         try:
             uvloop.run(trials(etcd.url))
-        except* (Error, Unreachable) as errors:
+        except (Error, Unreachable) as error:
+            raise Error(f"the simulated cluster failed: {error}") from error
+        except ExceptionGroup as errors:
+            if errors.split((Error, Unreachable))[1]:
+                raise
             raise Error(f"the simulated cluster failed: {errors.exceptions[0]}") from errors
     return entries
 

@@ -84,7 +84,10 @@ def run_broker(settings: Settings, layout: Layout, ports: Ports, post: Post) -> 
             log.info("also listening on %s, port %d", second.host, port_of(ports.sockets[1]))
         try:
             uvloop.run(_run(settings, layout, metadata, threads, ports, post))
-        except* Error as errors:
+        except BaseExceptionGroup as errors:
+            # Before Python 3.11.4, what an `except*` raises is put in a group again.
+            if errors.split(Error)[1]:
+                raise
             cause: BaseException = errors
             while isinstance(cause, BaseExceptionGroup):
                 cause = cause.exceptions[0]

@@ -1,5 +1,6 @@
 """`headrace serve`."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -80,8 +81,11 @@ def serve(
     set_up_logging(settings)
     # kio imports hypothesis wherever that is installed, which would take a third of a start.
     sys.modules.setdefault("hypothesis", None)  # type: ignore[arg-type]
+    gc.disable()  # Imports make many objects, and little garbage.
     from headrace_broker.app import broker  # Here, so that --help need not wait for it.
     from headrace_broker.app.shards import check_count, supervise
 
+    gc.freeze()
+    gc.enable()
     check_count(settings)
     (supervise if settings.shards > 1 else broker.serve)(settings)

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from headrace_bench.brokers import kafka
+from headrace_bench.brokers.etcd import EtcdUnavailable
 from headrace_bench.brokers.headrace import Headrace
 from headrace_bench.brokers.seaweed import Seaweed
 from headrace_bench.leftovers import removing_openmp_files
@@ -34,6 +35,18 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "fault_seed" in metafunc.fixturenames:
         metafunc.parametrize("fault_seed", range(metafunc.config.getoption("--seeds")))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Whichever test or fixture starts etcd is skipped without it."""
+    try:
+        return (yield)
+    except EtcdUnavailable as error:
+        pytest.skip(str(error))
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 @pytest.hookimpl(wrapper=True)
@@ -67,6 +80,8 @@ def pytest_terminal_summary(terminalreporter):
 def _no_outside_settings():
     for name in [name for name in os.environ if name.startswith("HEADRACE_")]:
         del os.environ[name]
+    # With this, each of a thousand child processes would compile the project anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session", autouse=True)

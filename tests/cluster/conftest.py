@@ -4,7 +4,6 @@ from contextlib import ExitStack
 import pytest
 
 from headrace_bench.brokers.cluster import HeadraceCluster
-from headrace_bench.brokers.etcd import EtcdUnavailable
 from tests.support.clusters import is_running, wait_until_whole
 
 QUICK = {"hot_size": "16MiB", "lease_time": "2s", "replica_lag_time": "1s"}
@@ -13,10 +12,7 @@ QUICK = {"hot_size": "16MiB", "lease_time": "2s", "replica_lag_time": "1s"}
 def _open(stack, folder, hot_dir, size, settings):
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
     settings = QUICK | {"hot_dir": hot_dir, "leader_balance_interval": "off"} | settings
-    try:
-        cluster = stack.enter_context(HeadraceCluster(folder, size, **settings))
-    except EtcdUnavailable as error:
-        pytest.skip(str(error))
+    cluster = stack.enter_context(HeadraceCluster(folder, size, **settings))
     stack.callback(lambda: [broker.kill() for broker in cluster.brokers.values()])
     return cluster
 

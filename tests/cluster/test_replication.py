@@ -7,6 +7,7 @@ from headrace_broker.errors import Code
 from tests.support.apis import Api, create_topic, delete_records
 from tests.support.clusters import (
     create_on,
+    elect_uncleanly,
     metadata,
     paused,
     placement,
@@ -159,11 +160,7 @@ def test_a_replica_that_fell_behind_leads_only_if_the_operator_says_so(cluster, 
     write(cluster.address, topic, VALUES[10:])
     assert cluster.brokers[0].stop() == 0
     behind = cluster.start(1)
-    assert placement(behind, topic).error_code == Code.LEADER_NOT_AVAILABLE
-    with Connection(behind.address) as wire:
-        wanted = [{"topic": topic, "partitions": (0,)}]
-        answer = wire.call(Api.ElectLeaders, 2, election_type=1, topic_partitions=wanted)
-        assert not answer.replica_election_results[0].partition_result[0].error_code
+    elect_uncleanly(behind, topic)
     assert [each["topic"] for each in status(behind)["partitions"] if each["loss"]] == [topic]
     cluster.start(0)
     wait_until_whole(cluster)

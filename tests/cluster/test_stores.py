@@ -33,8 +33,6 @@ from headrace_broker.stores.store import (
     Unreachable,
 )
 
-needs_etcd = pytest.mark.skipif(not shutil.which("etcd"), reason="etcd is not installed")
-
 
 @pytest.fixture(scope="module")
 def etcd(tmp_path_factory):
@@ -76,7 +74,7 @@ def path(folder):
     return folder / "store.db"
 
 
-@pytest.fixture(params=["embedded", pytest.param("etcd", marks=needs_etcd)])
+@pytest.fixture(params=["embedded", "etcd"])
 def open_store(request, path, closed_later, connect):
     """Each call gives another client of the same, at first empty, store."""
     if request.param == "embedded":
@@ -298,7 +296,6 @@ async def test_closing_a_store_ends_its_watches_and_calls(store):
 # etcd.
 
 
-@needs_etcd
 async def test_clusters_whose_prefixes_begin_alike_do_not_meet(etcd, connect):
     short, long = connect(etcd.url, prefix="/site"), connect(etcd.url, prefix="/site2")
     start = await put(long, "a")
@@ -315,7 +312,6 @@ async def leader_first(members):
     return sorted(members, key=lambda member: follows[members.index(member)])
 
 
-@needs_etcd
 @pytest.mark.parametrize(
     ("victim", "fault"),
     [(0, signal.SIGKILL), (0, signal.SIGSTOP), (1, signal.SIGSTOP)],
@@ -337,7 +333,6 @@ async def test_a_lease_outlives_the_member_that_it_was_renewed_through(
         assert await changes(store, 1, after=start) == [Entry("b", b"", start + 1)]
 
 
-@needs_etcd
 async def test_a_watch_raises_when_its_member_loses_the_quorum(folder, connect, request):
     with etcd_cluster(folder) as members:
         store = connect(members[0].url)
@@ -351,7 +346,6 @@ async def test_a_watch_raises_when_its_member_loses_the_quorum(folder, connect, 
                 await asyncio.wait_for(call, 5)
 
 
-@needs_etcd
 async def test_keys_and_leases_outlive_a_pause_and_a_restart(folder, connect, request, monkeypatch):
     with Etcd(folder) as etcd:
         store = connect(etcd.url)
@@ -388,7 +382,6 @@ async def relay(url, on_commit):
         yield f"http://127.0.0.1:{server.port}"
 
 
-@needs_etcd
 async def test_a_commit_whose_answer_is_lost_is_not_sent_again(etcd, connect):
     async def lose_answer(request, body):
         await post(etcd.url, "kv/txn", body)
@@ -403,7 +396,6 @@ async def test_a_commit_whose_answer_is_lost_is_not_sent_again(etcd, connect):
         assert await store.list("") == ([Entry("a", b"", start + 1)], start + 1)
 
 
-@needs_etcd
 async def test_a_commit_that_was_turned_away_is_sent_again(etcd, connect):
     refusals = [{"code": 14, "message": "etcdserver: no leader"}]
 
@@ -421,7 +413,6 @@ def tls_from(**flags):
     return etcd_tls(load_settings({name: str(value) for name, value in flags.items()}, {}, None))
 
 
-@needs_etcd
 async def test_mutual_tls_needs_trust_both_ways(folder, connect, request):
     authority, ca, identity = trustme.CA(), folder / "ca.pem", folder / "identity.pem"
     authority.cert_pem.write_to_path(ca)

@@ -11,8 +11,7 @@ from headrace.formats.tables import encode_block
 from headrace_bench.wire import Connection
 from headrace_broker.settings import Settings
 from headrace_broker.stores.etcd import EtcdStore
-from tests.support.apis import Api
-from tests.support.clusters import create_on, wait_until_whole
+from tests.support.clusters import create_on, elect_uncleanly, wait_until_whole
 from tests.support.commands import eventually
 from tests.support.records import batch_of, produce
 from tests.support.tables import ids_of, numbered, publish, read_table
@@ -76,9 +75,7 @@ def test_a_snapshot_whose_records_were_lost_never_gives_their_successors(start_c
     following = headrace.Stream(cluster.address, "t", batch_size=8, follow=True)
     assert ids_of(islice(following, 1)) == [list(range(8))]
     assert cluster.brokers[0].stop() == 0
-    with Connection(cluster.start(1).address) as wire:
-        wanted = [{"topic": "t", "partitions": (0,)}]
-        wire.call(Api.ElectLeaders, 2, election_type=1, topic_partitions=wanted)
+    elect_uncleanly(cluster.start(1), "t")
     publish(cluster, "t", numbered(4, 100), numbered(4, 104))
     fresh = headrace.Stream(cluster.address, "t", batch_size=8)
     for attempt in (

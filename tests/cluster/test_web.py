@@ -29,9 +29,8 @@ def test_any_broker_answers_for_all_and_their_metrics_add_up(start_cluster, page
         eventually(lambda: not commit(wire, "g", "t", 1))
     assert get(first, "topics/t/partitions")["partitions"][0]["groups"] == {"g": 1}
     found = [family for each in brokers for family in scrape(each)]
-    assert [
-        value(found, name) for name in ("group_lag", "controller", "produce_seconds_count")
-    ] == [1, 1, 2]
+    assert [value(found, name) for name in ("group_lag", "controller")] == [1, 1]
+    assert value(found, "produce_seconds_count") >= 2  # A producer may batch, or retry.
     eventually(lambda: any(each["produced_bytes"] for each in get(first, "activity")["seconds"]))
 
     second.kill()

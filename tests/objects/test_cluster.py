@@ -1,9 +1,5 @@
 """Each replica has its own objects, and a follower can copy what its leader has evicted."""
 
-import shutil
-
-import pytest
-
 from headrace_bench.brokers.cluster import HeadraceCluster
 from headrace_bench.wire import Connection
 from tests.objects.shelf import TIERED, VALUES, files
@@ -12,7 +8,6 @@ from tests.support.commands import eventually
 from tests.support.records import batch_of, produce, stored_values
 
 
-@pytest.mark.skipif(not shutil.which("etcd"), reason="etcd is not installed")
 def test_a_follower_copies_evicted_segments_and_then_leads_from_its_own(shelf, tmp_path, hot_dir):
     settings = shelf.settings | {"hot_dir": hot_dir, "hot_size": "8MiB", "min_insync_replicas": 1}
 

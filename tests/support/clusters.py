@@ -11,6 +11,7 @@ from urllib.request import urlopen
 import confluent_kafka
 
 from headrace_bench.wire import Connection
+from headrace_broker.errors import Code
 from tests.support.apis import Api
 from tests.support.commands import eventually
 
@@ -75,6 +76,19 @@ def create_on(broker, name, *replicas, **config):
         answer = wire.call(Api.CreateTopics, 7, topics=[wanted]).topics[0]
     assert not answer.error_code, answer.error_message
     return answer.topic_id
+
+
+def elect_uncleanly(broker, topic):
+    """Wait until the controller has found the first partition leaderless, and force an election."""
+    eventually(lambda: placement(broker, topic).error_code == Code.LEADER_NOT_AVAILABLE)
+    wanted = [{"topic": topic, "partitions": (0,)}]
+
+    def refusal():
+        with Connection(broker.address) as wire:
+            answer = wire.call(Api.ElectLeaders, 2, election_type=1, topic_partitions=wanted)
+        return answer.replica_election_results[0].partition_result[0].error_code
+
+    eventually(lambda: not refusal())
 
 
 def coordinator_of(broker, key, *, is_transaction=False):

@@ -5,6 +5,7 @@ import uuid
 from collections import Counter, defaultdict
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -15,6 +16,7 @@ from headrace_bench.brokers.headrace import Headrace
 from headrace_bench.brokers.seaweed import Seaweed
 from headrace_bench.leftovers import removing_openmp_files
 from headrace_bench.wire import Connection
+from tests.support import forks
 from tests.support.browser import open_page
 from tests.support.tables import read_flights
 
@@ -24,6 +26,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+    parser.addoption("--no-forks", action="store_true", help="start each child process afresh")
     parser.addoption("--seeds", type=int, default=3, help="how many seeds each fault test runs")
     parser.addoption(
         "--rounds", type=int, default=3, help="how often the broker is killed under load"
@@ -82,6 +85,15 @@ def _no_outside_settings():
         del os.environ[name]
     # With this, each of a thousand child processes would compile the project anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forks(_no_outside_settings, pytestconfig):
+    with ExitStack() as stack:
+        if not pytestconfig.getoption("--no-forks"):
+            stack.enter_context(forks.forking())
+            stack.enter_context(patch.object(Headrace, "launch", forks.popen))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

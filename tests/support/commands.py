@@ -1,11 +1,12 @@
-import subprocess
 import sys
 import time
+
+from tests.support import forks
 
 
 def headrace_command(*arguments, **options):
     command = [sys.executable, "-m", "headrace", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, **{"timeout": 120} | options)
+    return forks.run(command, **{"timeout": 120} | options)
 
 
 def succeeds(*arguments, **options):

@@ -84,6 +84,7 @@ class Replies:
     def abandon(self) -> None:
         self.queue.clear()
         self._watch(None)
+        self._on_sent = lambda: None  # A cycle would keep the connection's buffers until a GC.
 
     def _watch(self, partition: Partition | None) -> None:
         if self._watched:

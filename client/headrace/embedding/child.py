@@ -19,10 +19,11 @@ class Child(ABC):
     """It inherits no `HEADRACE_*` variable, so its settings are those of its command alone."""
 
     name: str
+    launch: Callable[..., subprocess.Popen[bytes]] = subprocess.Popen
 
     def __init__(self, command: Sequence[str], log: IO[bytes], *, detached: bool = False) -> None:
         """A `detached` child gets none of the signals that a terminal sends to this process."""
-        self.process = subprocess.Popen(
+        self.process = type(self).launch(
             command,
             stdin=subprocess.DEVNULL,
             stdout=log,

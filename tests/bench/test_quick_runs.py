@@ -1,0 +1,29 @@
+"""That `bench flow` and `bench console` run to their end, and leave nothing behind."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import succeeds
+
+ROOT = Path(__file__).parents[2]
+
+
+def quick_run(name, folder):
+    results = json.loads(succeeds("bench", name, "--quick", "--json", "--dir", folder, cwd=ROOT))
+    assert not list(folder.iterdir())
+    return results
+
+
+def test_each_flow_is_timed_cold_and_cached(tmp_path):
+    local, on_dask, graph = quick_run("flow", tmp_path)["cases"]
+    assert local["steps"] == on_dask["steps"] > 4
+    assert (graph["steps"], len(graph["cached_s"])) == (50, 1)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+def test_each_page_has_its_turns(tmp_path):
+    turns = {page["name"]: len(page["ratios"]) for page in quick_run("console", tmp_path)["pages"]}
+    assert turns == {"overview": 2, "topics": 2, "a topic": 2}

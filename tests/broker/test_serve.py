@@ -1,6 +1,8 @@
 import json
 import shutil
+import signal
 import socket
+import sys
 import urllib.error
 import urllib.request
 
@@ -8,6 +10,7 @@ import pytest
 
 from headrace import Error
 from headrace.units import GIB, MIB
+from headrace_bench.brokers.headrace import Headrace
 from headrace_bench.brokers.process import free_ports
 from headrace_bench.wire import METADATA, Connection
 from headrace_broker.tiers.sizing import auto_size
@@ -50,6 +53,24 @@ def test_a_clean_stop_spills_everything_and_frees_the_memory(start, hot_dir):
     assert not list(hot_dir.iterdir())
     [segment] = broker.data_dir.glob("partitions/*/00000000000000000000.log")
     assert b"last words" in segment.read_bytes()
+
+
+@pytest.mark.parametrize("handling", ["SIG_DFL", "SIG_IGN"])
+def test_a_closed_terminal_stops_it_cleanly_unless_under_nohup(tmp_path, hot_dir, handling):
+    launcher = (
+        f"import os, signal, sys; signal.signal(signal.SIGHUP, signal.{handling}); "
+        "os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    with Headrace(
+        tmp_path, [sys.executable, "-c", launcher], hot_dir=hot_dir, hot_size="16MiB"
+    ) as broker:
+        broker.process.send_signal(signal.SIGHUP)
+        if handling == "SIG_DFL":
+            assert broker.process.wait(30) == 0
+            assert not list(hot_dir.iterdir())
+        else:
+            write(broker, b"still here")
+            assert stored_values(broker, "t") == [b"still here"]
 
 
 def test_a_restart_frees_the_memory_of_a_killed_broker(start, hot_dir):

@@ -100,9 +100,12 @@ def forking():
 
 
 def _fork(command, files, env, cwd=None):
-    """Return None for what has a launcher, or variables that its imports might read."""
+    """Return None for what has a launcher, or variables that its imports might read.
+
+    Nor are benchmarks forked: conda's PyTorch cannot load after a wheel has chosen a libstdc++.
+    """
     match [each for number, each in enumerate(command) if (number, each) != (1, "-P")]:
-        case [sys.executable, "-m", "headrace", name, *rest] if _parents:
+        case [sys.executable, "-m", "headrace", name, *rest] if _parents and name != "bench":
             parent = _parents["serve" if name == "serve" else "other"]
             if _read_early(env) == parent.environment:
                 return parent.fork(command, [name, *rest], files, env, cwd)

@@ -26,7 +26,7 @@ class HeadraceCluster:
             self._stack.callback(self._stop_all)
             self._reserve(range(size))
             with ThreadPoolExecutor(max(size, 1)) as threads:
-                list(threads.map(self.start, range(size)))
+                self.brokers = dict(enumerate(threads.map(self.start, range(size))))
         except BaseException:
             self._stack.close()
             raise

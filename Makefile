@@ -1,7 +1,7 @@
 # Each target sets up what it needs, in $(VENV). It takes Python 3.11 or later.
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= 3
+JOBS ?= 4
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 INPUTS := pyproject.toml constraints.txt client/headrace/formats/_kernel.c
@@ -16,7 +16,7 @@ test: $(VENV)/.dev
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	$(BIN)/python -m pytest -q $(FLAGS) -n $(JOBS) --dist loadfile --ignore tests/profiling
+	$(BIN)/python -m pytest -q $(FLAGS) -n $(JOBS) --dist loadfile --no-loadscope-reorder --ignore tests/profiling
 	$(BIN)/python -m pytest -q $(FLAGS) tests/profiling
 endif
 

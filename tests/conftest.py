@@ -40,6 +40,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("fault_seed", range(metafunc.config.getoption("--seeds")))
 
 
+def pytest_collection_modifyitems(items):
+    """Files that ask for more time go first, so that no worker is left to end on one alone."""
+    slow = {item.path for item in items if item.get_closest_marker("timeout")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
     """Whichever test or fixture starts etcd is skipped without it."""

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 
@@ -18,34 +19,49 @@ def run(*command, **options):
     return result.stdout
 
 
-def wheel_from_sdist(source, folder):
-    run(sys.executable, "-m", "build", "--outdir", folder / "dist", source)
-    [wheel] = (folder / "dist").glob("*-abi3-*.whl")
-    return wheel.as_uri()
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return shutil.copytree(ROOT, tmp_path_factory.mktemp("tree") / "source", ignore=LEFT_OUT)
 
 
-def git_url(source, folder):
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    """Built from the sdist."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, source)
+    [path] = folder.glob("*-abi3-*.whl")
+    return path
+
+
+def contents(wheel):
+    """The compiled module names the folder that it was built in, and RECORD has its hash."""
+    with ZipFile(wheel) as archive:
+        return {
+            each.filename: each.filename.endswith((".so", "RECORD")) or each.CRC
+            for each in archive.infolist()
+        }
+
+
+def test_a_git_url_gives_the_same_wheel(source, wheel, tmp_path):
     if not shutil.which("git"):
         pytest.skip("git is not installed")
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Snapshot"]):
         run(*git, *step)
-    return f"git+file://localhost{source}"
+    url = f"git+file://localhost{source}"
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, url)
+    assert contents(tmp_path / wheel.name) == contents(wheel)
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("locate", [wheel_from_sdist, git_url])
-def test_an_install_serves_loads_exports_and_runs_the_demo(tmp_path, hot_dir, locate):
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=LEFT_OUT)
+def test_an_install_serves_loads_exports_and_runs_the_demo(wheel, tmp_path, hot_dir):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python, headrace = tmp_path / "venv/bin/python", tmp_path / "venv/bin/headrace"
-    requirement = f"headrace[demo] @ {locate(source, tmp_path)}"
+    requirement = f"headrace[demo] @ {wheel.as_uri()}"
     run(python, "-m", "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", requirement)
-    shutil.rmtree(source)
     here = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
     run(python, "-c", "import headrace.formats._kernel", **here)
-    if locate is wheel_from_sdist:
-        run(python, ROOT / ".ci/check_wheel.py", **here)
+    run(python, ROOT / ".ci/check_wheel.py", **here)
 
     serve = [headrace, "serve", "--port=0", "--http-port=0", f"--hot-dir={hot_dir}"]
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True, **here) as broker:

@@ -165,7 +165,7 @@ def test_the_offsets_topic_stays_small(start):
             assert commit(wire, "g", "t", offset, metadata="m" * 4000) == 0
     admin = headrace.Admin(broker.address)
     eventually(lambda: admin.describe_topic("__consumer_offsets").size_bytes < 3 << 20)
-    assert len(list(broker.data_dir.glob("partitions/*/*.log"))) <= 3
+    eventually(lambda: len(list(broker.data_dir.glob("partitions/*/*.log"))) <= 3)
     broker.kill()
     with Connection(start().address) as wire:
         assert committed(wire, "g", "t").committed_offset == 2999

@@ -85,6 +85,7 @@ async def take_part(node: Node, ports: Ports) -> AsyncIterator[None]:
                 Roles(cluster, topics, node.logs, settings, coordinators).run,
             ):
                 await _until_none(cluster, partial(_awaits_election, node.id), _ELECTION_S)
+                await cluster.tell_the_others()  # So a topic made from now on counts this broker.
                 yield
         finally:
             await cluster.membership.leave()

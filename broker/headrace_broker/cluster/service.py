@@ -91,13 +91,15 @@ class Cluster:
 
         Whoever is then told of a change finds it at any broker that is well.
         """
+        await self.tell_the_others()
+        await self._act_on(0)
 
+    async def tell_the_others(self) -> None:
         async def tell(node_id: int) -> None:
             with suppress(Refused):
                 await self.peers.call(node_id, _REACH, self.view.revision, timeout_s=_PUBLISH_S)
 
         await asyncio.gather(*map(tell, self.view.live.keys() - {self.node_id}))
-        await self._act_on(0)
 
     def facts(self, kind: str) -> dict[str, bytes]:
         return {key: value for (its, key), value in self.view.facts.items() if its == kind}

@@ -6,8 +6,8 @@ from math import log2
 from headrace_bench.speed import svg
 from headrace_bench.speed.results import OURS, PEER, UNITS, Results
 
-_EVEN, _DOUBLING, _TOP, _ROW = 560, 130, 60, 22
-_TICKS = (0.5, 1, 2, 4, 8)
+_EVEN, _DOUBLING, _TOP, _ROW = 638, 104, 60, 22
+_TICKS = (0.25, 0.5, 1, 2, 4, 8)
 _AHEAD, _BEHIND, _INK = "#1c7ed6", "#e8590c", "#7d8590"
 """They can be read on white and on black."""
 

@@ -69,6 +69,8 @@ class Connection(asyncio.BufferedProtocol):
         """Whether it is a Produce, whose batches are still in the inbox."""
         self._held = 0
         """How many groups of responses are waiting for a sync."""
+        self._received_bytes = 0
+        """What the gate was last told that the inbox holds."""
         self._reading = True
         self._ended = False
         """Whether the client has sent its last byte."""
@@ -149,7 +151,8 @@ class Connection(asyncio.BufferedProtocol):
         if waiting or not self._reading:
             may_go_on = self._task is None or self._task_may_park
             self._read(may_go_on and not (waiting and self._inbox))
-        if held_bytes or self._visit.held_bytes[Held.RECEIVED]:
+        if held_bytes or self._received_bytes:
+            self._received_bytes = held_bytes
             self._visit.hold(Held.RECEIVED, held_bytes, bool(acks) or not held_bytes)
         if self._ended and not (waiting or self._held or self._replies.queue):
             self.close()

@@ -5,7 +5,7 @@ import struct
 from collections import deque
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from headrace_broker.errors import Refused
 from headrace_broker.log.partition import Partition
@@ -78,7 +78,7 @@ class Replies:
             if is_first:
                 self._send_ready()
         else:
-            self._transport.write(b"".join(cast(Sequence[bytes], replies)))
+            self._transport.write(b"".join(replies))  # type: ignore[arg-type]
             self._latency_s.add(perf_counter() - began, len(replies) // 2)
 
     def abandon(self) -> None:

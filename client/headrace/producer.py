@@ -1,6 +1,7 @@
 """Writing records and tables."""
 
 import asyncio
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,7 +16,7 @@ from headrace.credentials import Credentials
 from headrace.errors import DeliveryFailed, Error, InvalidArgument, no_leader
 from headrace.formats.table_record import dress
 from headrace.ledger import Ledger
-from headrace.librdkafka import ANSWER_TIMEOUT_S, base_config, leaderless, translate
+from headrace.librdkafka import ANSWER_TIMEOUT_S, DENIED, base_config, leaderless, translate
 from headrace.names import check_topic_name
 from headrace.target import Target
 from headrace.topic_schemas import TopicSchemas
@@ -27,6 +28,8 @@ _QUEUE_BYTES = 128 * MIB
 _MAX_RECORD_BYTES = 96 * MIB
 _CODECS = ("gzip", "snappy", "lz4", "zstd")
 _WAIT_S = 0.05
+_UNHEARD = logging.Logger("librdkafka", logging.CRITICAL + 1)
+"""No `log_level` keeps a fatal error, which is raised anyway, off standard error."""
 
 
 class Producer:
@@ -61,6 +64,7 @@ class Producer:
             "queue.buffering.max.kbytes": _QUEUE_BYTES // KIB,
             "partitioner": "murmur2_random",  # A key goes where Java's client would put it.
             "reconnect.backoff.max.ms": 1000,
+            "logger": _UNHEARD,
         }
         self._configs = {
             "records": config
@@ -115,7 +119,7 @@ class Producer:
             record = _record(None, key, headers, partition, None) | {"value": block}
             record["on_delivery"] = self._ledger.expect_block(rows.num_rows)
             self._enqueue(client, topic, record)
-            client.poll(0)
+            _serve(client.poll, 0)
             self._ledger.raise_any(self._diagnose)
 
     @property
@@ -131,7 +135,7 @@ class Producer:
     def flush(self) -> None:
         """Wait for every queued record. Raises `DeliveryFailed` if any was not acknowledged."""
         for client in list(self._clients.values()):
-            while client.flush(_WAIT_S):
+            while _serve(client.flush, _WAIT_S):
                 pass
         self._ledger.raise_any(self._diagnose)
 
@@ -234,7 +238,7 @@ class Producer:
         self, client: confluent_kafka.Producer, topic: str, record: dict[str, Any]
     ) -> None:
         while not self._offer(client, topic, record):
-            client.poll(_WAIT_S / 50)
+            _serve(client.poll, _WAIT_S / 50)
 
     def _offer(self, client: confluent_kafka.Producer, topic: str, record: dict[str, Any]) -> bool:
         try:
@@ -247,8 +251,22 @@ class Producer:
             if error.args[0].code() == KafkaError._UNKNOWN_PARTITION:
                 cause = f"topic {topic!r} has no partition {record.get('partition')}"
                 raise InvalidArgument(f"{cause}; see `headrace topic describe`") from None
+            if error.args[0].code() == KafkaError._FATAL:
+                _serve(client.poll, 0)  # Only this says why.
             raise DeliveryFailed(f"cannot send to {topic!r}: {error.args[0].str()}") from None
         return True
+
+
+def _serve(wait: Callable[[float], int], timeout_s: float) -> int:
+    """Poll or flush, which is when librdkafka says that it has given up for good."""
+    try:
+        return wait(timeout_s)
+    except KafkaException as exception:
+        if (error := exception.args[0]).code() in DENIED:
+            cause = "this user may write to no topic; see `headrace user grant`"
+        else:
+            cause = f"this producer has failed ({error.str()}); make a new one"
+        raise DeliveryFailed(cause) from None
 
 
 def _record(

@@ -140,6 +140,16 @@ def test_lines_go_in_and_come_out(broker, topic):
     assert succeeds("consume", *at).endswith("\n4\n")
 
 
+def test_consume_points_the_way_from_tables_and_from_a_typo(broker, topic):
+    with headrace.Producer(broker.address) as producer:
+        for _ in range(2):
+            producer.send_table(topic, {"n": [1]})
+    result = headrace_command("consume", topic, "--json", "--broker", broker.address)
+    assert len(json.loads(result.stdout)) == 2
+    assert result.stderr.count(f"`headrace export {topic} ") == 1
+    assert f"did you mean {topic!r}" in fails("consume", topic + "s", "--broker", broker.address)
+
+
 def test_following_prints_each_record_at_once_and_ends_as_one_document(
     broker, send, topic, tmp_path
 ):

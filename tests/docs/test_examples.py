@@ -67,6 +67,7 @@ LINES_NOT_RUN = {
 EXAMPLES = {page: list(examples(page)) for page in PAGES}
 BLOCKS = [block for blocks in EXAMPLES.values() for block in blocks]
 TRIPS = {"fare": [12.5, 7.0], "tip": [2.0, 0.5]}
+FLIGHTS = {"dep_delay": [3, None], "distance": [1400, 1089], "tailnum": ["N14228", None]}
 
 
 def set_the_scene(page, address):
@@ -78,7 +79,7 @@ def set_the_scene(page, address):
     shutil.copy(ROOT / "examples/jobs.toml", "jobs.toml")
     if page in ("docs/streams.md", "docs/operating.md", "docs/upkeep.md"):
         with headrace.Producer(address) as producer:
-            producer.send_table("flights", TRIPS)
+            producer.send_table("flights", FLIGHTS)
     if page == "docs/http.md":
         with headrace.Producer(address) as producer:
             producer.send_table("flights", {"origin": ["JFK"], "dep_delay": [3]})

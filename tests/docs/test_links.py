@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.docs.pages import PAGES, ROOT, anchors, links
@@ -12,6 +14,11 @@ def resolves(page, target):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_relative_link_and_anchor_resolves(page):
     assert [target for target in links(page) if not resolves(page, target)] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_page_has_the_marks_of_a_merge(page):
+    assert not re.search(r"^(<{7} |={7}$|>{7} )", (ROOT / page).read_text(), re.MULTILINE)
 
 
 def test_the_readme_leads_to_every_page():

@@ -8,6 +8,7 @@ import pytest
 
 import headrace
 from headrace.formats.tables import encode_block
+from tests.support.commands import fails, headrace_command
 from tests.support.records import batch_of, compressed, produce
 from tests.support.tables import numbered, publish, read_table
 
@@ -182,6 +183,33 @@ def test_a_record_that_is_no_table_is_named(broker, wire, topic):
     produce(wire, topic, batch_of(b"\xff\xff\xff\xffplain"))
     with pytest.raises(headrace.DataError, match=r"partition 0, offset 1 .* not an Arrow table"):
         headrace.Stream(broker.address, topic, batch_size=1)
+
+
+def test_records_that_are_no_tables_can_be_skipped(broker, wire, topic, tmp_path):
+    publish(broker, topic, numbered(3))
+    produce(wire, topic, batch_of(b"one", b"two"))
+    publish(broker, topic, numbered(3, 3))
+    produce(wire, topic, batch_of(b"three"))
+    for filters, wanted in ((None, [0, 1, 2, 3, 4, 5]), ([("id", ">", 1)], [2, 3, 4, 5])):
+        with headrace.Stream(
+            broker.address, topic, batch_size=9, filters=filters, on_error="skip"
+        ) as stream:
+            assert ([batch["id"].tolist() for batch in stream], stream.skipped) == ([wanted], 3)
+    assert headrace.read_table(broker.address, topic, on_error="skip") == numbered(6)
+    export = ("export", topic, tmp_path / "out.csv", "--broker", broker.address)
+    assert "--on-error skip" in fails(*export)
+    result = headrace_command(*export, "--on-error", "skip")
+    assert (result.stdout[:15], result.stderr) == ("Exported 6 rows", "note: skipped 3 record(s)\n")
+
+
+@pytest.mark.parametrize(
+    ("filters", "cause"),
+    [(("id", ">", 1), "a condition is a column"), ([("id", ">", "1")], "'id' is int64")],
+)
+def test_a_bad_filter_is_explained(broker, topic, filters, cause):
+    publish(broker, topic, numbered(3))
+    with pytest.raises(headrace.InvalidArgument, match=cause):
+        headrace.Stream(broker.address, topic, batch_size=1, filters=filters)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

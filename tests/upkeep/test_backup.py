@@ -105,12 +105,16 @@ def test_a_backup_that_fails_leaves_the_last_one_as_it_was(start, tmp_path):
         create_topic(wire, "t")
         produce(wire, "t", batch_of(b"a"))
     broker.wait_until_spilled()
-    os.truncate(next(broker.data_dir.glob("partitions/*/*.log")), 10)
     (file := tmp_path / "out/b.tar").parent.mkdir()
-    file.write_text("the last one")
+    for _ in range(2):
+        download(broker.address, file)
+    last = file.read_bytes()
+    os.truncate(next(broker.data_dir.glob("partitions/*/*.log")), 10)
     assert "broke off the backup; see its log" in fails("backup", file, "--broker", broker.address)
     assert "is cut short; see `headrace verify`" in broker.log
-    assert [path.read_text() for path in file.parent.iterdir()] == ["the last one"]
-    for path, cause in {tmp_path: "not a plain file", tmp_path / "no/b": "cannot write"}.items():
+    assert [path.read_bytes() for path in file.parent.iterdir()] == [last]
+    (other := tmp_path / "keep.csv").write_text("a,b\n")
+    causes = {tmp_path: "not a plain file", tmp_path / "no/b": "cannot write", other: "no backup"}
+    for path, cause in causes.items():
         with pytest.raises(headrace.Error, match=cause):
             download(broker.address, path)

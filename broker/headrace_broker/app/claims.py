@@ -16,7 +16,7 @@ _OPEN_FILES = 65_536
 
 
 @contextmanager
-def claim_folder(path: Path) -> Iterator[Layout]:
+def claim_folder(path: Path, *, otherwise: str = "choose another --data-dir") -> Iterator[Layout]:
     layout = Layout(path.absolute())
     with ExitStack() as stack:
         try:
@@ -32,8 +32,7 @@ def claim_folder(path: Path) -> Iterator[Layout]:
         if not try_lock(lock):
             owner = os.read(lock, 20).decode(errors="replace")
             raise StartupError(
-                f"{path} is in use by another broker (process {owner}); "
-                "stop it, or choose another --data-dir"
+                f"{path} is in use by another broker (process {owner}); stop it, or {otherwise}"
             )
         for scratch in (layout.reserve, layout.backup):  # A start needs room, on a full disk too.
             LocalDisk().remove(scratch)

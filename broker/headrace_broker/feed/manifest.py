@@ -22,7 +22,7 @@ from headrace.units import MIB, format_size
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.blocks import owned, read_block, value_at
-from headrace_broker.feed.committed import committed_tables, first_record
+from headrace_broker.feed.committed import committed_offsets, committed_tables, first_record
 from headrace_broker.feed.leaders import READING_S, Leaders, Led, Question, parts_of
 from headrace_broker.feed.runs import Cutter
 from headrace_broker.feed.spans import Spans, check_shape
@@ -89,7 +89,7 @@ class Manifests:
             if whole.start_offset < whole.end_offset and query.decode:
                 blocks, bad_records = await self._runs(topic, whole, query)
             elif whole.start_offset < whole.end_offset:
-                blocks = await self._tables(topic, whole, query, schemas)
+                blocks, bad_records = await self._tables(topic, whole, query, schemas)
             self._spans.check_mark(topic, index, snapshot)
             listings.append(_Listing(blocks, list(schemas.values())[known:], bad_records))
         return listings
@@ -126,12 +126,13 @@ class Manifests:
 
     async def _tables(
         self, topic: Topic, whole: Range, query: Query, schemas: dict[int, bytes]
-    ) -> Blocks:
+    ) -> tuple[Blocks, int]:
         index, start, end = whole.partition, whole.start_offset, whole.end_offset
         partition = topic.partitions[index]
         tables = await committed_tables(partition, start, end)
+        strays = 0
         if any(summary.plain_records for summary in partition.summaries(start, end)):
-            await self._require_only_tables(topic, whole, tables.offsets)
+            strays = await self._count_strays(topic, whole, tables.offsets, query)
         await self._read_schemas(topic, index, tables, schemas)
         offsets, rows, sizes = tables.offsets, tables.rows, tables.sizes
         if query.filters:
@@ -143,20 +144,32 @@ class Manifests:
             ):
                 rows[place], sizes[place] = kept, sizes[place] * kept // max(had, 1)
         ends = array("q", [offset + 1 for offset in offsets])
-        return Blocks(*map(bytes, (offsets, ends, rows, sizes)))
+        return Blocks(*map(bytes, (offsets, ends, rows, sizes))), strays
 
-    async def _require_only_tables(
-        self, topic: Topic, whole: Range, offsets: Sequence[int]
-    ) -> None:
+    async def _count_strays(
+        self, topic: Topic, whole: Range, offsets: Sequence[int], query: Query
+    ) -> int:
+        """Count the records between the tables. Unless they may be skipped, refuse the first."""
+        count = 0
         for before, after in pairwise([whole.start_offset - 1, *offsets, whole.end_offset]):
             gap = Range(whole.partition, before + 1, after)
-            if before + 1 < after and (found := await first_record(topic, gap, self._offload)):
+            if before + 1 == after or not (found := await first_record(topic, gap, self._offload)):
+                continue
+            if not query.skip_bad:
+                fix = (
+                    'skip such records, with on_error="skip" or `headrace export --on-error skip`'
+                    if offsets
+                    else 'read JSON rows with decode="json" or `headrace export --decode json`, '
+                    "and msgpack likewise"
+                )
                 raise Refused(
                     Code.INVALID_RECORD,
                     f"the record at partition {gap.partition}, offset {found.offset} of "
-                    f"{topic.name!r} is not an Arrow table; if each record is one row, pass "
-                    'decode="json" or decode="msgpack"',
+                    f"{topic.name!r} is not an Arrow table; {fix}",
                 )
+            async for strays in committed_offsets(topic, gap, self._offload):
+                count += len(strays)
+        return count
 
     async def _runs(self, topic: Topic, whole: Range, query: Query) -> tuple[Blocks, int]:
         runs, sizes, record_bytes = await self._cutter.cut(topic, whole)

@@ -103,7 +103,8 @@ class Snapshots(ABC):
     def _existing(self, topic: Topic, name: str) -> Named:
         if named := self._named.get((topic.id, name)):
             return named
-        raise Gone(f"{topic.name!r} has no snapshot {name!r}; see `headrace snapshot list`")
+        fix = f"see `headrace snapshot list {topic.name}`"
+        raise Gone(f"{topic.name!r} has no snapshot {name!r}; {fix}")
 
     def _live(self, topic: Topic, name: str) -> Named:
         named = self._existing(topic, name)

@@ -1,6 +1,7 @@
 """Saving a running broker's backup in a file, which appears only once it is whole and checked."""
 
 import os
+import tarfile
 from collections.abc import Generator
 from contextlib import closing
 from http.client import IncompleteRead
@@ -22,6 +23,8 @@ def download(address: str, path: Path) -> archive.Manifest:
     try:
         if path.exists() and not path.is_file():
             raise InvalidArgument(f"{path} is not a plain file; name a file for the backup")
+        if path.exists() and path.stat().st_size and not tarfile.is_tarfile(path):
+            raise InvalidArgument(f"{path} exists and is no backup; name another file")
         with TemporaryDirectory(prefix=".headrace-", dir=path.parent) as scratch:
             (draft := Path(scratch, "draft")).touch(0o600)
             with draft.open("r+b") as file, closing(_chunks(Target(address))) as chunks:

@@ -48,7 +48,10 @@ def verify(
     logging.disable()  # Recovery's warnings come back as findings.
     try:
         if not (layout.metadata.exists() or layout.partitions.exists()):
-            raise InvalidArgument(f"{data_dir} is not a data folder; give a broker's --data-dir")
+            raise InvalidArgument(
+                f"{data_dir} is not a data folder; name a broker's, or restore a backup and "
+                "verify that"
+            )
         with hold(layout, to_change=repair):
             survey = survey_folder(layout)
             if objects:

@@ -122,6 +122,10 @@ def change(
         if not grants and not (acls := acls.intersection(register.acls())):
             raise InvalidArgument(f"{name!r} has no such ACL; see `headrace user list`")
         register.change_acls(acls, present=grants)
+        if grants and name != "*" and name not in (known := register.users()):
+            hint = did_you_mean(name, known) or "see `headrace user add`"
+            note = f"note: {name!r} has no password, and can log in only by certificate; {hint}"
+            print(note, file=sys.stderr)
     print(f"{'Added' if grants else 'Removed'} {len(acls)} ACL(s).")
 
 

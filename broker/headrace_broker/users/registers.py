@@ -40,7 +40,10 @@ def open_register(address: str, data_dir: Path | None) -> Iterator[Register]:
         yield _Running(Target(address))
         return
     require_owner(data_dir)
-    with claim_folder(data_dir) as layout, closing(open_metadata(LocalDisk(), layout)) as metadata:
+    with (
+        claim_folder(data_dir, otherwise="leave out --data-dir") as layout,
+        closing(open_metadata(LocalDisk(), layout)) as metadata,
+    ):
         if (badge := read_badge(metadata)) and badge.has_arrived:
             raise InvalidArgument(
                 f"{data_dir} is part of a cluster, which keeps the users; leave out --data-dir"

@@ -11,9 +11,13 @@ from typing import Annotated, Any
 import typer
 
 from headrace.address import DEFAULT_ADDRESS
+from headrace.admin import Admin
 from headrace.cli.options import Broker, Json, Topic
 from headrace.cli.output import printable
 from headrace.consumer import Consumer, Record
+from headrace.errors import TopicNotFound
+from headrace.formats import table_record
+from headrace.units import format_size
 
 app = typer.Typer(add_completion=False)
 
@@ -52,7 +56,7 @@ def consume(
             decode="msgpack" if msgpack else None,
             follow=follow or latest,
         ) as consumer:
-            records = islice(consumer, count)
+            records = _noting_tables(islice(consumer, count))
             lines = (_line(record, keys, msgpack, on_terminal) for record in records)
             for part in _json_array(records) if as_json else lines:
                 out.write(part)
@@ -62,10 +66,30 @@ def consume(
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())  # Or exiting would flush, and fail.
         sys.exit(_BROKEN_PIPE)
+    except TopicNotFound:
+        Admin(broker).describe_topic(topic)  # Which suggests a near name.
+        raise
+
+
+def _is_table(record: Record) -> bool:
+    return any(name == table_record.HEADER for name, _ in record.headers)
+
+
+def _noting_tables(records: Iterator[Record]) -> Iterator[Record]:
+    for record in records:
+        if is_table := _is_table(record):
+            fix = f"`headrace export {record.topic} rows.csv` writes their rows"
+            print(f"note: these records are Arrow tables; {fix}", file=sys.stderr)
+        yield record
+        if is_table:
+            break
+    yield from records
 
 
 def _line(record: Record, keys: bool, decoded: bool, on_terminal: bool) -> bytes:
     value = _dumps(record.value) if decoded else record.value or b""
+    if on_terminal and _is_table(record):
+        value = f"(a table of {format_size(len(value))})".encode()
     fields = [record.key or b"", value] if keys else [value]
     if on_terminal:
         fields = [printable(field.decode(errors="backslashreplace")).encode() for field in fields]

@@ -1,5 +1,6 @@
 """`headrace export`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,9 @@ def export(
     decode: Annotated[
         str | None, typer.Option(metavar="json|msgpack", help="For one row per record.")
     ] = None,
+    on_error: Annotated[
+        str, typer.Option(metavar="raise|skip", help="For a record that is no table, or no row.")
+    ] = "raise",
     as_json: Json = False,
 ) -> None:
     """Write a table topic to a file, partition by partition.
@@ -38,9 +42,11 @@ def export(
     columns = list(dict.fromkeys(column)) if column else None
     if snapshot and snapshot not in [each.name for each in Admin(broker).list_snapshots(topic)]:
         raise SnapshotUnavailable(
-            f"{topic!r} has no snapshot {snapshot!r}; see `headrace snapshot list`"
+            f"{topic!r} has no snapshot {snapshot!r}; see `headrace snapshot list {topic}`"
         )
-    with scan(broker, topic, columns=columns, snapshot=snapshot, decode=decode) as source:
+    with scan(
+        broker, topic, columns=columns, snapshot=snapshot, decode=decode, on_error=on_error
+    ) as source:
         if not len(source.schema):
             raise DataError(
                 f"topic {topic!r} is empty, so it has no columns; load a file into it first"
@@ -52,6 +58,8 @@ def export(
             for block in source.blocks:
                 write(block)
                 advance(block.num_rows)
+    if source.skipped:
+        print(f"note: skipped {source.skipped:,} record(s)", file=sys.stderr)
     if as_json:
         print_json({"topic": topic, "rows": source.rows, "file": str(file)})
     else:

@@ -36,7 +36,8 @@ def list_snapshots(topic: Topic, broker: Broker = DEFAULT_ADDRESS, as_json: Json
 @app.command()
 def create(topic: Topic, name: Name, broker: Broker = DEFAULT_ADDRESS) -> None:
     """Name the topic as it is now, unless the name exists."""
-    print(f"{name} has {_row(Admin(broker).create_snapshot(topic, name))[-1]:,} record(s).")
+    records = _row(Admin(broker).create_snapshot(topic, name))[-1]
+    print(f"{name} has {records:,} record(s) or block(s) of rows.")
 
 
 @app.command()

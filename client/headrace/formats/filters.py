@@ -25,14 +25,16 @@ def encode_filters(filters: Any) -> Encoded:
         alternatives = [filters] if isinstance(filters[0][0], str) else filters
         if not all(alternatives):
             raise ValueError("an alternative is empty")
-        return tuple(tuple(_encode(*each) for each in conjunction) for conjunction in alternatives)
+        return tuple(tuple(_encode(each) for each in conjunction) for conjunction in alternatives)
     except (pa.ArrowException, TypeError, ValueError, LookupError, OverflowError) as error:
         raise InvalidArgument(
             f'cannot use these filters ({error}); write them like [("dep_delay", ">", 60)]'
         ) from error
 
 
-def _encode(column: str, operator: str, value: Any) -> feed.Condition:
+def _encode(condition: Any) -> feed.Condition:
+    is_triple = not isinstance(condition, str) and len(condition) == 3
+    column, operator, value = condition if is_triple else (None, None, None)
     if not isinstance(column, str) or operator not in _OPERATORS:
         raise ValueError(f"a condition is a column, one of {', '.join(_OPERATORS)}, and a value")
     if operator not in _MEMBERSHIP:

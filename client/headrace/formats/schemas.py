@@ -69,7 +69,8 @@ def check_compatible(known: Sequence[pa.Schema], new: pa.Schema, *, topic: str) 
         return
     merged = {field.name: field for field in merge_schemas(known, of=f"topic {topic!r}")}
     lacking = set(merged).intersection(*(schema.names for schema in known)).difference(new.names)
-    differences = [f"it lacks {name!r}" for name in merged if name in lacking]
+    names = ", ".join(repr(name) for name in merged if name in lacking)
+    differences = [f"it lacks {names}"] if names else []
     for field in new:
         if (old := merged.get(field.name)) is None:
             if not field.nullable:

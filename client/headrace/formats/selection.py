@@ -33,8 +33,11 @@ class Selection:
                 pa.Table.from_batches([no_rows(self._read)]).filter(self._expression)
         except (pa.ArrowException, TypeError, ValueError, LookupError) as error:
             cause = str(error).partition("\n")[0]
+            filtered = {condition.column for each in query.filters for condition in each}
+            types = "".join(f"; {f.name!r} is {f.type}" for f in self._read if f.name in filtered)
             raise InvalidArgument(
-                f"cannot apply the filters ({cause}); compare each column with values of its type"
+                f"cannot apply the filters ({cause}{types}); compare each column with values of "
+                "its type"
             ) from None
 
     def decode(self, data: pa.Buffer, block: feed.Range) -> pa.RecordBatch:

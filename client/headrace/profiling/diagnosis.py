@@ -179,6 +179,6 @@ def fit(ranks: Sequence[Rank]) -> Fit:
     by_memory = min((g.total_bytes // (g.peak_bytes + HEADROOM_BYTES) for g in gpus), default=None)
     if by_memory is not None and by_memory < trainers:
         trainers, reason = max(by_memory, 1), f"{reason}, but memory allows no more"
-    basis = f"on {gpus[0].name}" if gpus else "an estimate from a CPU run: PyTorch used no GPU"
+    basis = f"on {gpus[0].name}" if gpus else "an estimate from a CPU run: no GPU was seen in use"
     count = "1 such trainer" if trainers == 1 else f"{trainers} such trainers"
     return Fit(trainers, f"{count} would fit one GPU: {reason} ({basis}).")

@@ -22,6 +22,7 @@ class Scan(NamedTuple):
     schema: pa.Schema
     rows: int
     blocks: Iterator[pa.RecordBatch]
+    skipped: int
 
 
 def read_table(
@@ -32,6 +33,7 @@ def read_table(
     filters: Sequence[Any] | None = None,
     snapshot: str | None = None,
     decode: Literal["json", "msgpack"] | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
     credentials: Credentials | None = None,
 ) -> pa.Table:
     """Return a topic's rows, partition by partition. The arguments are those of `Stream`."""
@@ -43,6 +45,7 @@ def read_table(
         columns=columns,
         snapshot=snapshot,
         decode=decode,
+        on_error=on_error,
         filters=filters,
         credentials=credentials,
     ) as found:
@@ -57,6 +60,7 @@ def scan(
     columns: Sequence[str] | None,
     snapshot: str | None,
     decode: str | None,
+    on_error: str = "raise",
     filters: Sequence[Any] | None = None,
     credentials: Credentials | None = None,
 ) -> Iterator[Scan]:
@@ -64,7 +68,7 @@ def scan(
     remote = Remote(Target(address, credentials), topic, reconnect_s=_RECONNECT_S)
     reader, crew = Reader(remote, "auto"), Crew()
     surveyor = Surveyor(
-        remote, columns=columns, filters=filters, decode=decode, schema=None, on_error="raise"
+        remote, columns=columns, filters=filters, decode=decode, schema=None, on_error=on_error
     )
     hold = Hold(remote, snapshot, reader.drop_kept)
     try:
@@ -78,7 +82,7 @@ def scan(
         )
         fetched = crew.ahead(reader.read(opened, groups, crew), depth=1)
         blocks = (block for _, group in fetched for block in group.values())
-        yield Scan(reader.schema, int(source.rows.sum()), blocks)
+        yield Scan(reader.schema, int(source.rows.sum()), blocks, source.bad_records)
     finally:
         crew.stop()
         hold.release()

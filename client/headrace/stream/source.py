@@ -72,10 +72,8 @@ class Surveyor:
             raise InvalidArgument(f"decode is {decode!r}; use json or msgpack, or None for tables")
         if on_error not in ("raise", "skip"):
             raise InvalidArgument(f"on_error is {on_error!r}; use raise or skip")
-        if decode is None and (schema is not None or on_error == "skip"):
-            raise InvalidArgument(
-                "schema and on_error are for use with decode; tables have their own"
-            )
+        if decode is None and schema is not None:
+            raise InvalidArgument("schema is for use with decode; tables have their own")
         if columns is not None and (
             isinstance(columns, str)
             or not hasattr(columns, "__len__")
@@ -94,7 +92,11 @@ class Surveyor:
 
     def survey(self, snapshot: feed.Snapshot, reader: Reader) -> Source:
         if self.query is None:
-            manifest = self._remote.manifest(snapshot, feed.Query(decode=self.asked.decode))
+            decode = self.asked.decode
+            skips_strays = self.asked.skip_bad and not decode  # Rows need a schema to be judged.
+            manifest = self._remote.manifest(
+                snapshot, feed.Query(decode=decode, skip_bad=skips_strays)
+            )
             plain = Source.of(snapshot, manifest)
             if not len(plain.rows):
                 return plain
@@ -125,7 +127,8 @@ class Surveyor:
         if not len(schema := infer_schema(records, codec)):
             raise DataError(
                 f"the record at partition {ranges[0].partition}, offset {ranges[0].start_offset} "
-                f"is not a {codec} row, nor are those after it; check decode="
+                f"is not a {codec} row, nor are those after it; decode them otherwise, or not "
+                "at all if they are tables"
             )
         return schema
 

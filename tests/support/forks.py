@@ -77,6 +77,7 @@ class _Parent(ExitStack):
             command = [sys.executable, "-P", __file__, kind]
             self.enter_context(subprocess.Popen(command, stdin=far, stdout=subprocess.DEVNULL))
         self.enter_context(self._line)
+        self.callback(self._line.shutdown, socket.SHUT_RDWR)  # A DataLoader's worker may share it.
 
     def fork(self, command, arguments, files, env, cwd):
         near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)

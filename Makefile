@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 INPUTS := pyproject.toml constraints.txt client/headrace/formats/_kernel.c
 
-.PHONY: demo test lint format faults fuzz kill-rounds cluster-faults soak dax-check compat bench-broker bench-cluster bench-console bench-flow bench-kernels bench-loader bench-share gpu-check volcano-check constraints
+.PHONY: demo test lint format faults fuzz kill-rounds cluster-faults soak dax-check compat bench-check bench-broker bench-cluster bench-console bench-flow bench-kernels bench-loader bench-share gpu-check volcano-check constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/headrace demo
@@ -60,6 +60,10 @@ fuzz: $(VENV)/.dev
 compat: $(VENV)/.dev
 	$(BIN)/python -m pytest -m more_clients --no-skips
 	$(BIN)/python -m pytest tests/compat -m 'not more_clients' --no-skips --seeds 20
+
+# That the three longest benchmarks still run. CI leaves them out, to end in time on a slow host.
+bench-check: $(VENV)/.dev $(VENV)/.bench
+	$(BIN)/python -m pytest -m contest --no-skips
 
 bench-broker: $(VENV)/.demo
 	$(BIN)/headrace bench broker $(ARGS)

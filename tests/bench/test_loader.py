@@ -57,6 +57,7 @@ def test_the_proxy_delays_by_at_least_its_round_trip(broker, topic):
 
 @pytest.mark.timeout(600)
 @pytest.mark.usefixtures("contest")
+@pytest.mark.contest
 def test_the_quick_run_reports_every_loader_and_draws_a_plot(tmp_path):
     results = json.loads(
         succeeds("bench", "loader", "--quick", "--json", cwd=tmp_path, timeout=600)

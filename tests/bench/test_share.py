@@ -7,6 +7,7 @@ from tests.support.commands import succeeds
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.contest
 def test_the_quick_run_trains_real_models_and_labels_its_devices(torch, tmp_path):
     pytest.importorskip("matplotlib", reason="the bench extra is not installed")
     results = json.loads(succeeds("bench", "share", "--quick", "--json", cwd=tmp_path, timeout=600))

@@ -111,6 +111,7 @@ def test_the_plot_shows_losses_as_well_as_leads_and_only_those_to_kafka():
 
 @pytest.mark.timeout(600)
 @pytest.mark.usefixtures("kafka_jars")
+@pytest.mark.contest
 def test_every_part_runs_on_both_brokers_in_turns(tmp_path, capsys):
     said = []
     results = compare(TINY._replace(repeats=1), tmp_path, said.append)

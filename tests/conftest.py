@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -46,6 +47,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path not in slow)
 
 
+def pytest_collection_finish():
+    """Spare the garbage collector from walking every module and test, again and again."""
+    gc.freeze()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
     """Whichever test or fixture starts etcd is skipped without it."""
@@ -91,6 +97,8 @@ def _no_outside_settings():
         del os.environ[name]
     # With this, each of a thousand child processes would compile the project anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    # Or each that imports NumPy starts threads, which spin for as long as the import takes.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

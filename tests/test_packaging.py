@@ -55,10 +55,11 @@ def test_a_git_url_gives_the_same_wheel(source, wheel, tmp_path):
 
 @pytest.mark.timeout(600)
 def test_an_install_serves_loads_exports_and_runs_the_demo(wheel, tmp_path, hot_dir):
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     python, headrace = tmp_path / "venv/bin/python", tmp_path / "venv/bin/headrace"
     requirement = f"headrace[demo] @ {wheel.as_uri()}"
-    run(python, "-m", "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", requirement)
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    run(*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", requirement)
     here = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
     run(python, "-c", "import headrace.formats._kernel", **here)
     run(python, ROOT / ".ci/check_wheel.py", **here)

@@ -46,7 +46,7 @@ class Small:
 
 
 @pytest.fixture
-def small(tmp_path):
+def small(tmp_path, hot_dir):  # Its brokers must end before their hot folder is removed.
     with ExitStack() as stack:
         yield lambda size: Small(stack, tmp_path, size)
 

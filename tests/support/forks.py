@@ -92,6 +92,12 @@ def _read_early(environment):
     return {name: value for name, value in environment.items() if not name.startswith(_READ_LATE)}
 
 
+def _planted(environment):
+    """The code that a test has a broker run first. A fork runs it after the imports."""
+    folder = environment.get("PYTHONPATH")
+    return folder and next(Path(folder).glob("sitecustomize.py"), None)
+
+
 def forking():
     """Return a context within which `popen` and `run` fork what they can."""
     with ExitStack() as stack:
@@ -108,7 +114,10 @@ def _fork(command, files, env, cwd=None):
     match [each for number, each in enumerate(command) if (number, each) != (1, "-P")]:
         case [sys.executable, "-m", "headrace", name, *rest] if _parents and name != "bench":
             parent = _parents["serve" if name == "serve" else "other"]
-            if _read_early(env) == parent.environment:
+            early = _read_early(env)
+            if name == "serve" and _planted(env):
+                del early["PYTHONPATH"]
+            if early == parent.environment:
                 return parent.fork(command, [name, *rest], files, env, cwd)
     return None
 
@@ -124,7 +133,9 @@ def run(command, *, timeout, **options):
     """Run it to its end, and capture its output as text."""
     with ExitStack() as stack:
         files = [stack.enter_context(TemporaryFile("w+")) for _ in range(3)]
-        is_plain = options.keys() <= {"cwd", "env"}
+        files[0].write(options.get("input") or "")
+        files[0].seek(0)
+        is_plain = options.keys() <= {"cwd", "env", "input"}
         env = options.get("env") or os.environ
         if not (fork := is_plain and _fork(command, files, env, options.get("cwd"))):
             return subprocess.run(
@@ -192,4 +203,6 @@ if __name__ == "__main__":
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
+    if planted := _planted(environment):
+        exec(planted.read_text(), {})
     main()

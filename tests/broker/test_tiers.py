@@ -102,6 +102,31 @@ async def test_a_reader_never_sees_another_topic_in_a_file_that_it_was_given(sto
     assert b"\xaa" * 16 not in bytes(view)
 
 
+async def test_a_neighbour_who_takes_all_freed_memory_cannot_wear_the_pool_away(
+    storage, monkeypatch
+):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    async def write(topic, size_bytes, count):
+        channel = storage.channel(ChannelId(UUID(int=topic), 0, 0), 0)
+        for _ in range(count):
+            await storage.with_room(partial(channel.append, memoryview(bytes(size_bytes))))
+        await storage.flush()
+        storage.pool.review()
+
+    await write(0, CHUNK, 30)
+    with monkeypatch.context() as patch:
+        patch.setattr(FolderMemory, "create", refuse)
+        for topic in range(1, 40):
+            await write(topic, 20_000, 20)
+        await write(40, CHUNK, 30)
+        assert storage.pool.allocated_bytes > 4 * MIB
+    await write(41, CHUNK, 30)
+    await write(42, 2 * MIB, 3)
+    assert storage.pool.allocated_bytes > 6 * MIB
+
+
 async def test_a_full_disk_refuses_writes_and_loses_none(storage):
     storage.disk.full = True
     channel = await fill(storage, 1, 5, 2)

@@ -64,10 +64,11 @@ class Restock:
     memory: Memory
     remove: list[Block] = field(default_factory=list)
     create: list[tuple[str, int]] = field(default_factory=list)
+    has_freed_room: bool = False
 
     def run(self) -> list[Block]:
         """Return the new blocks, which are fewer than asked if the filesystem is full."""
-        made = []
+        made, self.has_freed_room = [], bool(self.remove)
         try:
             while self.remove:
                 self.memory.remove(self.remove.pop().name)  # Unmaps it too, in this thread.
@@ -99,6 +100,8 @@ class Pool:
         self._is_spilling = is_spilling
         self._sizes = _block_sizes(size_bytes)
         self._limit_bytes = size_bytes
+        self._is_robbed = False
+        """Whether something else has lately taken the room that it freed for new blocks."""
         self._names = count()
         self._era = 0
         self._free: dict[tuple[int, Audience | None], list[Block]] = {}
@@ -119,6 +122,8 @@ class Pool:
         sizes = self._sizes_for(data_bytes, outgrown_bytes)
         best, audience = sizes[-1], (topic_id, self._era)
         self._on_need()
+        if self._is_robbed and (block := self._make_do(sizes[0], audience)):
+            return block
         while not (block := self._pop_free(best, audience) or self._pop_fair(sizes, audience)):
             if self._limit_bytes - self.allocated_bytes + self._free_bytes >= best:
                 self._wanted[best] += 1
@@ -162,6 +167,15 @@ class Pool:
         least_bytes = max(_FAIR_BLOCK_BYTES, self._share_bytes() // _FAIR_BLOCKS_PER_SHARE)
         blocks = (self._pop_free(size, audience) for size in sizes[::-1] if size >= least_bytes)
         return next(filter(None, blocks), None)
+
+    def _make_do(self, least_bytes: int, audience: Audience) -> Block | None:
+        """Return any block that is large enough, since unmaking one for a better may lose both."""
+        while True:
+            for size in sorted({size for size, _ in self._free if size >= least_bytes}):
+                if block := self._pop_free(size, audience):
+                    return block
+            if not self._evict():
+                return None
 
     def _pop_free(self, size_bytes: int, audience: Audience | None) -> Block | None:
         for key in ((size_bytes, audience), (size_bytes, None)):
@@ -255,6 +269,7 @@ class Pool:
     def review(self) -> None:
         """Look again at what changes without notice: leases, and the filesystem's free space."""
         self._end_leases(self._leases.longest_unprobed(_PROBES_PER_REVIEW))
+        self._is_robbed &= self.is_cramped
         self._limit_bytes = self.size_bytes
         self._on_need()
 
@@ -304,6 +319,7 @@ class Pool:
         if missing := job.create[len(blocks) :]:
             self.allocated_bytes -= sum(size_bytes for _, size_bytes in missing)
             self._limit_bytes = self.allocated_bytes
+            self._is_robbed |= job.has_freed_room
 
 
 def _block_sizes(pool_bytes: int) -> list[int]:

@@ -11,13 +11,15 @@ INPUTS := pyproject.toml constraints.txt client/headrace/formats/_kernel.c
 demo: $(VENV)/.demo
 	$(BIN)/headrace demo
 
-# The profiler's tests plant delays and must see no others, so they have the machine to themselves.
+# These plant delays and must see no others, so they have the machine to themselves.
+ALONE := $(addprefix tests/profiling/,test_ddp.py test_diagnosis.py test_gpu_waits.py)
+
 test: $(VENV)/.dev
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	$(BIN)/python -m pytest -q $(FLAGS) -n $(JOBS) --dist loadfile --no-loadscope-reorder --ignore tests/profiling
-	$(BIN)/python -m pytest -q $(FLAGS) tests/profiling
+	$(BIN)/python -m pytest -q $(FLAGS) -n $(JOBS) --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,$(ALONE))
+	$(BIN)/python -m pytest -q $(FLAGS) $(ALONE)
 endif
 
 lint: $(VENV)/.dev

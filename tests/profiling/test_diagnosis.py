@@ -88,6 +88,15 @@ def test_a_slow_transform_is_named(broker, topic, diagnose, transport):
     assert "transform" in found["summary"]
 
 
+def test_a_loaders_own_work_is_put_down_to_the_loader(torch, broker, topic, tmp_path):
+    publish(broker, topic, numbered(1000))
+    stream = headrace.Stream(broker.address, topic, batch_size=100)
+    loader = torch.utils.data.DataLoader(stream, None, collate_fn=lambda _: time.sleep(0.1))
+    with headrace.profile(tmp_path / "trace.json"):
+        list(loader)
+    assert report(tmp_path / "trace.json")["diagnosis"]["cause"] == "loader"
+
+
 def test_decoding_rows_is_named(broker, topic, diagnose):
     row = {f"field-{n}": float(x) for n, x in enumerate(np.arange(20))}
     with headrace.Producer(broker.address) as producer:

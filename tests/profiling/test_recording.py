@@ -114,13 +114,6 @@ def test_a_dataloader_is_counted_once(torch, open_stream, trace, workers, watche
     assert "loader" in found["diagnosis"]["shares"]
 
 
-def test_a_loaders_own_work_is_put_down_to_the_loader(torch, open_stream, trace):
-    loader = torch.utils.data.DataLoader(open_stream(), None, collate_fn=lambda _: time.sleep(0.1))
-    with headrace.profile(trace):
-        list(loader)
-    assert report(trace)["diagnosis"]["cause"] == "loader"
-
-
 def test_any_kind_of_batch_is_profiled_and_moved(torch, open_stream, trace):
     kind = make_dataclass("Batch", ["x"], frozen=True)
     with headrace.profile(trace):

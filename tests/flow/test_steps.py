@@ -15,7 +15,7 @@ from tests.support.commands import eventually
 
 def test_a_step_has_a_folder_of_its_own_with_its_code_and_inputs(desk):
     for name, text in {
-        "tool.sh": "find . -type f | sort > $1",
+        "tool.sh": "find . -type f > $1",
         "lib/a.py": "",
         "rows.csv.gz": "1",
     }.items():

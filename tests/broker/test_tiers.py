@@ -45,10 +45,10 @@ async def storage(tmp_path, hot_dir):
         running.cancel()
 
 
-async def fill(storage, topic, byte, chunks):
+async def fill(storage, topic, byte, chunks, size_bytes=CHUNK):
     channel = storage.channel(ChannelId(UUID(int=topic), 0, 0), 0)
     for _ in range(chunks):
-        await storage.with_room(lambda: channel.append(memoryview(bytes([byte]) * CHUNK)))
+        await storage.with_room(lambda: channel.append(memoryview(bytes([byte]) * size_bytes)))
     return channel
 
 
@@ -109,9 +109,7 @@ async def test_a_neighbour_who_takes_all_freed_memory_cannot_wear_the_pool_away(
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     async def write(topic, size_bytes, count):
-        channel = storage.channel(ChannelId(UUID(int=topic), 0, 0), 0)
-        for _ in range(count):
-            await storage.with_room(partial(channel.append, memoryview(bytes(size_bytes))))
+        await fill(storage, topic, 0, count, size_bytes)
         await storage.flush()
         storage.pool.review()
 

@@ -61,6 +61,9 @@ class TopicSpec(msgspec.Struct, frozen=True):
     first_replicas: tuple[tuple[int, ...], ...]
     """By partition. With these, a topic of any size is made in one commit."""
     first_epoch: int = 0
+    has_default_factor: bool | None = None
+    """True if nobody chose the topic's replication factor, so that it gains replicas as brokers
+    join. None in a record that does not say; the controller then works it out and stores it."""
 
 
 def unwatched(topic_id: UUID) -> str:

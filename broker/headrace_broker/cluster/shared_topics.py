@@ -90,13 +90,13 @@ class SharedTopics(Topics):
         self, record: TopicRecord, factor: int | None, assigned: Sequence[Replicas] | None
     ) -> None:
         assert record.name is not None
+        is_default = factor is None and not assigned
         if record.name in INTERNAL:
             factor = min(internal_factor(self._settings), len(self._view.usable_racks())) or None
         replicas = tuple(assigned or self._spread(record.partitions, factor))
+        spec = TopicSpec(record.id, dict(record.config), replicas, has_default_factor=is_default)
         try:
-            await self._put(
-                record.name, TopicSpec(record.id, dict(record.config), replicas), ABSENT
-            )
+            await self._put(record.name, spec, ABSENT)
         except _Overtaken:
             raise Refused(
                 Code.TOPIC_ALREADY_EXISTS, f"topic {record.name!r} already exists"
@@ -128,8 +128,11 @@ class SharedTopics(Topics):
         assigned: Sequence[Replicas] | None = None,
     ) -> None:
         spec, added = self._spec_of(topic), tuple(assigned or ())
+        if added and len(added[0]) < self.default_factor:
+            spec = replace(spec, has_default_factor=False)
         if (count := partitions - len(topic.partitions)) and not added:
-            added = self._spread(count, len(self.placement(topic, 0).replicas))
+            first = self.placement(topic, 0)
+            added = self._spread(count, len(first.target or first.replicas))
         new = replace(spec, config=dict(overrides), first_replicas=spec.first_replicas + added)
         await self._put(topic.name, new, self._revisions[topic.name])
 

@@ -102,11 +102,12 @@ async def settings(call: Call) -> web.StreamResponse:
 async def create(call: Call) -> web.StreamResponse:
     wanted, topics = msgspec.json.decode(call.body, type=_New), call.node.topics
     call.caller.require_over_topic(Op.CREATE, wanted.name)
+    topics.check_factor(wanted.replication_factor)
     topic = await topics.create(
         wanted.name,
         wanted.partitions or call.node.settings.num_partitions,
         {name: _as_text(value) for name, value in wanted.config.items()},
-        factor=topics.check_factor(wanted.replication_factor),
+        factor=wanted.replication_factor,
     )
     return await call.json({"name": topic.name, "id": str(topic.id)}, status=201)
 

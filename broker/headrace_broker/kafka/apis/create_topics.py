@@ -44,8 +44,9 @@ async def _create(node: Node, wanted: Any, validate_only: bool) -> Fields:
     config = {entry.name: entry.value for entry in wanted.configs}
     overrides, topic = node.topics.check_new(wanted.name, partitions, config), None
     if not validate_only:
+        chosen = None if wanted.replication_factor == _DEFAULT else factor
         topic = await node.topics.create(
-            wanted.name, partitions, config, factor=factor, assigned=assigned
+            wanted.name, partitions, config, factor=chosen, assigned=assigned
         )
     return {
         "error_code": Code.NONE,

@@ -18,7 +18,14 @@ from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from headrace.address import DEFAULT_ADDRESS
 from headrace.credentials import Credentials
-from headrace.errors import AccessDenied, GroupNotFound, InvalidArgument, TopicExists, TopicNotFound
+from headrace.errors import (
+    AccessDenied,
+    DataError,
+    GroupNotFound,
+    InvalidArgument,
+    TopicExists,
+    TopicNotFound,
+)
 from headrace.librdkafka import base_config, translate
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.reports import GroupInfo, OffsetInfo, SnapshotInfo, TopicInfo
@@ -60,11 +67,9 @@ class Admin:
         """
         check_topic_name(name)
         _check_partitions(partitions)
-        factor = replication_factor
-        if factor is not None and not (isinstance(factor, int) and 0 < factor < 2**15):
-            raise InvalidArgument(f"a topic cannot have {factor!r} replicas; use 1 or more")
+        _check_factor(replication_factor)
         settings = {key: str(value) for key, value in (config or {}).items()}
-        topic = NewTopic(name, partitions or -1, factor or -1, config=settings)
+        topic = NewTopic(name, partitions or -1, replication_factor or -1, config=settings)
         try:
             self._change(
                 name, lambda kafka: kafka.create_topics([topic], request_timeout=TIMEOUT_S)
@@ -81,13 +86,25 @@ class Admin:
         name: str,
         *,
         partitions: int | None = None,
+        replication_factor: int | None = None,
         config: Mapping[str, str | int | None] | None = None,
     ) -> TopicInfo:
-        """Add partitions, up to this many, or change settings. None means a setting's default."""
+        """Add partitions, up to this many, or change settings. None means a setting's default.
+
+        `replication_factor` adds or drops replicas. New ones are still being filled when this
+        returns, and each is listed in its partition's `in_sync` once it is complete.
+        """
         _check_partitions(partitions)
+        _check_factor(replication_factor)
         had = len(self.describe_topic(name).partitions)
         if partitions is not None and partitions < had:
             raise InvalidArgument(f"{name!r} has {had} partitions, and none can be removed")
+        if replication_factor is not None:
+            wanted = msgspec.json.encode({"replication_factor": replication_factor})
+            try:
+                self._target.call("PATCH", "topics", name, body=wanted)
+            except DataError as error:  # The HTTP API answers 422 to a value that it refuses.
+                raise InvalidArgument(str(error)) from None
         changes = [
             ConfigEntry(
                 key,
@@ -206,6 +223,11 @@ class Admin:
             change.result()
         except KafkaException as error:
             raise translate(error.args[0], topic=name, target=self._target) from None
+
+
+def _check_factor(factor: int | None) -> None:
+    if factor is not None and not (isinstance(factor, int) and 0 < factor < 2**15):
+        raise InvalidArgument(f"a topic cannot have {factor!r} replicas; use 1 or more")
 
 
 def _check_partitions(count: int | None) -> None:

@@ -189,7 +189,7 @@ def test_a_single_broker_becomes_a_cluster_and_is_then_drained(start_cluster, tm
         for each in json.loads(succeeds("cluster", "status", "--json", *at))["brokers"]
     ]
     assert max(holds) - min(holds) <= 1
-    assert sum(holds) == 4 + 2 * 8 * 3  # The internal topics have been given three replicas.
+    assert sum(holds) == (4 + 2 * 8) * 3  # Every topic has been given three replicas.
     assert "drain it first" in fails("cluster", "remove", 0, *at)
     assert "add a broker first" in fails("cluster", "drain", 0, 1, *at)
     succeeds("cluster", "drain", 0, *at)

@@ -1,7 +1,7 @@
 """Which brokers hold which partitions. No two replicas share a rack while another has none."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import TypeVar
 
@@ -38,6 +38,13 @@ def widened(replicas: Replicas, factor: int, racks: Racks, candidates: Sequence[
                 chosen.append(each)
                 used[racks[each]] += 1
     return tuple(chosen)
+
+
+def narrowed(replicas: Replicas, factor: int, racks: Racks, *, keep: Collection[int]) -> Replicas:
+    """Choose `factor` of the replicas, in their order: those in `keep` first, on even racks."""
+    chosen = widened((), factor, racks, [each for each in replicas if each in keep])
+    chosen = widened(chosen, factor, racks, replicas)
+    return tuple(each for each in replicas if each in chosen)
 
 
 def _alternating(racks: Racks) -> list[int]:

@@ -14,11 +14,12 @@ from time import monotonic
 
 from msgspec.structs import replace
 
+from headrace_broker.cluster import default_factor
 from headrace_broker.cluster import placement as rules
 from headrace_broker.cluster.assignment import widened
 from headrace_broker.cluster.membership import Membership
 from headrace_broker.cluster.placement import Part, Placement
-from headrace_broker.cluster.policies import internal_factor, policy_of
+from headrace_broker.cluster.policies import full_default_factor, internal_factor, policy_of
 from headrace_broker.cluster.topics import INTERNAL
 from headrace_broker.cluster.view import View
 from headrace_broker.errors import warn_seldom
@@ -101,6 +102,8 @@ class Controller:
         is_done = not await view.place(changes, view.controller.as_seen(None))
         self._report(losses)
         await view.commit_all([view.placements.change(part, None) for part in orphans])
+        # Last, so that no election waits. Each record that this changes is checked again.
+        await default_factor.classify(view, {view.names.get(id, "") for id, _ in parts})
         return is_done
 
     def _decide(self, parts: Collection[Part], balance: bool) -> dict[Part, Placement]:
@@ -109,6 +112,7 @@ class Controller:
         policies = {
             id: policy_of(view, id, settings) for id in {id for id, _ in parts} & {*view.names}
         }
+        factors = {id: self._least_factor(view.names[id]) for id in policies}
         changes = {}
         for part in parts:
             if (old := view.placement(part)) is None:
@@ -118,20 +122,24 @@ class Controller:
             )
             if balance and new.replicas[0] not in stopping:
                 new = rules.preferred(new)
-            if view.names[part[0]] in INTERNAL:
-                new = self._widened(new, part[1])
+            if not new.target and len(new.replicas) < factors[part[0]]:
+                new = self._widened(new, factors[part[0]], turn=part[0].int + part[1])
             if new != old:
                 changes[part] = new
         return changes
 
-    def _widened(self, old: Placement, index: int) -> Placement:
-        """An internal topic may have been made while the cluster was smaller."""
-        factor = internal_factor(self._settings)
-        if old.target or len(old.replicas) >= factor:
-            return old
+    def _least_factor(self, name: str) -> int:
+        """Return how many replicas a topic should come to have, if it was made with fewer."""
+        if name in INTERNAL:
+            return internal_factor(self._settings)
+        is_default = self._view.topics[name].has_default_factor
+        return full_default_factor(self._settings) if is_default else 1
+
+    def _widened(self, old: Placement, factor: int, *, turn: int) -> Placement:
+        """Begin a move that adds replicas. `turn` spreads partitions over the brokers."""
         racks = {node_id: member.rack for node_id, member in self._view.members.items()}
         usable = sorted(self._view.usable_racks())
-        start = index % max(len(usable), 1)
+        start = turn % max(len(usable), 1)
         target = widened(old.replicas, factor, racks, usable[start:] + usable[:start])
         return old if target == old.replicas else replace(old, target=target)
 

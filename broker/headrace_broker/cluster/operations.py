@@ -1,12 +1,14 @@
 """What an operator asks of a cluster. Any broker does it, by the same conditional commits."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
 from msgspec.structs import replace
 
+from headrace_broker.cluster import default_factor
 from headrace_broker.cluster import placement as rules
-from headrace_broker.cluster.assignment import Replicas, rebalanced
+from headrace_broker.cluster.assignment import Replicas, narrowed, rebalanced, widened
 from headrace_broker.cluster.placement import NOBODY, Part, Placement, Policy
 from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.view import View
@@ -19,6 +21,41 @@ Refusals = dict[Part, Refused]
 async def reassign(cluster: Cluster, targets: Mapping[Part, Replicas | None]) -> Refusals:
     """Begin moves, or cancel those that are None."""
     return await _change(cluster, targets, lambda part, old: _moved(old, targets[part]))
+
+
+async def keep_as_assigned(cluster: Cluster, targets: Mapping[Part, Replicas], usual: int) -> None:
+    """Stop the controller from widening topics that are about to be given fewer than `usual`."""
+    view = cluster.view
+    for topic_id in {part[0] for part, replicas in targets.items() if len(replicas) < usual}:
+        await default_factor.opt_out(view, view.names.get(topic_id, ""))
+
+
+async def set_replication_factor(cluster: Cluster, name: str, factor: int) -> None:
+    """Begin the moves that give each of a topic's partitions `factor` replicas, for good.
+
+    The cluster must have that many brokers that are not draining.
+    """
+    view = cluster.view
+    await view.catch_up()
+    await default_factor.opt_out(view, name)
+    racks = {node_id: member.rack for node_id, member in view.members.items()}
+    staying = {node_id for node_id, member in view.members.items() if not member.is_draining}
+    usable = view.usable_racks()
+    load = Counter(id for each in view.all_placements().values() for id in each.holders)
+
+    def resized(_: Part, old: Placement) -> Placement:
+        # A move that was under way to more replicas is given up, rather than finished and undone.
+        had = old.target if 0 < len(old.target) <= factor else old.replicas
+        target = narrowed(had, factor, racks, keep=staying.intersection(old.in_sync))
+        by_load = sorted(staying, key=load.__getitem__)
+        target = widened(target, factor, racks, [each for each in by_load if each in usable])
+        target = widened(target, factor, racks, by_load)
+        load.update(set(target).difference(old.holders))
+        return _moved(old, target)
+
+    # Every placement is written, changed or not, which voids a widening already decided on.
+    for refusal in (await _change(cluster, list(view.parts([name])), resized)).values():
+        raise refusal
 
 
 def _moved(old: Placement, target: Replicas | None) -> Placement:

@@ -16,6 +16,11 @@ def default_factor(view: View, settings: Settings) -> int:
     return settings.replication_factor or (min(_USUAL_FACTOR, members) if settings.etcd else 1)
 
 
+def full_default_factor(settings: Settings) -> int:
+    """The controller widens topics that have the default factor to this as brokers join."""
+    return settings.replication_factor or (_USUAL_FACTOR if settings.etcd else 1)
+
+
 def internal_factor(settings: Settings) -> int:
     """The controller widens the internal topics to this as brokers join."""
     return max(settings.replication_factor or 1, _USUAL_FACTOR if settings.etcd else 1)

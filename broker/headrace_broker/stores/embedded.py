@@ -18,7 +18,15 @@ from typing import TypeVar
 
 from headrace_broker.errors import StartupError, require_version, warn_seldom
 from headrace_broker.stores import embedded_tables as tables
-from headrace_broker.stores.store import Delete, Entry, Listing, Put, Unreachable, check_commit
+from headrace_broker.stores.store import (
+    ABSENT,
+    Delete,
+    Entry,
+    Listing,
+    Put,
+    Unreachable,
+    check_commit,
+)
 
 T = TypeVar("T")
 
@@ -124,6 +132,9 @@ class EmbeddedStore:
 
     async def get(self, key: str) -> Entry | None:
         return await self._reads.run(lambda db: tables.get(db, key), writes=False)
+
+    async def first_revision(self, key: str) -> int:
+        return entry.revision if (entry := await self.get(key)) else ABSENT
 
     async def list(self, prefix: str) -> Listing:
         return await self._reads.run(lambda db: tables.listing(db, prefix), writes=False)

@@ -8,6 +8,7 @@ from headrace_broker.errors import StartupError
 from headrace_broker.settings import Settings
 from headrace_broker.stores.etcd_gateway import Gateway, KeyValue, Missing, Request
 from headrace_broker.stores.store import (
+    ABSENT,
     Compacted,
     Delete,
     Entry,
@@ -33,6 +34,10 @@ class EtcdStore:
     async def get(self, key: str) -> Entry | None:
         reply = await self._gateway.ask("kv/range", self._key(key))
         return self._entry(reply.kvs[0]) if reply.kvs else None
+
+    async def first_revision(self, key: str) -> int:
+        reply = await self._gateway.ask("kv/range", self._key(key))
+        return reply.kvs[0].create_revision if reply.kvs else ABSENT
 
     async def list(self, prefix: str) -> Listing:
         for _ in range(_LIST_ATTEMPTS):

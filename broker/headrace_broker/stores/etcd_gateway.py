@@ -42,6 +42,7 @@ class Header(msgspec.Struct):
 class KeyValue(msgspec.Struct, gc=False):
     key: bytes
     mod_revision: int
+    create_revision: int = 0
     value: bytes = b""
 
 

@@ -56,6 +56,12 @@ class Store(Protocol):
 
     async def get(self, key: str) -> Entry | None: ...
 
+    async def first_revision(self, key: str) -> int:
+        """Return the revision that created a key, or `ABSENT`.
+
+        A store that does not keep it returns the revision at which the key was last put.
+        """
+
     async def list(self, prefix: str) -> Listing:
         """Return the keys that begin so, in order, as they were at one revision."""
 

@@ -186,7 +186,7 @@ paths:
         "200": {description: The topic., content: {application/json: {schema: *topic}}}
         default: *failure
     patch:
-      summary: Add partitions, or change settings. A null gives a setting its default.
+      summary: Add partitions, change settings, or begin to add or drop replicas. A null gives a setting its default.
       requestBody:
         required: true
         content:
@@ -194,6 +194,7 @@ paths:
             schema:
               properties:
                 partitions: *number
+                replication_factor: *number
                 config: {type: object, additionalProperties: {type: [string, number, boolean, "null"]}}
       responses: *done
     delete:

@@ -8,9 +8,10 @@ import msgspec
 from aiohttp import web
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster import topic_config
-from headrace_broker.cluster.topics import Topic
-from headrace_broker.errors import Refused
+from headrace_broker.cluster import operations, topic_config
+from headrace_broker.cluster.policies import internal_factor
+from headrace_broker.cluster.topics import INTERNAL, Topic
+from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.leaders import parts_of
 from headrace_broker.web import group_desk, reports
 from headrace_broker.web.calls import Call, Count, Listing
@@ -33,6 +34,7 @@ class _New(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Change(msgspec.Struct, forbid_unknown_fields=True):
     partitions: _Positive | None = None
+    replication_factor: _Positive | None = None
     config: dict[str, _Value | None] = {}
 
 
@@ -113,9 +115,10 @@ async def create(call: Call) -> web.StreamResponse:
 
 
 async def alter(call: Call) -> web.StreamResponse:
-    """Both changes are checked before either is made."""
+    """All the changes are checked before any is made. Replicas move after the answer."""
     wanted, topics = msgspec.json.decode(call.body, type=_Change), call.node.topics
-    name = call.topic(Op.ALTER if wanted.partitions else Op.ALTER_CONFIGS, call.path["name"]).name
+    is_reshaped = wanted.partitions or wanted.replication_factor
+    name = call.topic(Op.ALTER if is_reshaped else Op.ALTER_CONFIGS, call.path["name"]).name
 
     def edit(had: Mapping[str, str]) -> dict[str, str | None]:
         given = {key: _as_text(value) for key, value in wanted.config.items()}
@@ -126,12 +129,24 @@ async def alter(call: Call) -> web.StreamResponse:
     count = wanted.partitions if wanted.partitions != len(topics.named(name).partitions) else None
     if count:
         topics.check_growth(name, count)
+    if wanted.replication_factor:
+        _check_new_factor(call, name, wanted.replication_factor)
     if wanted.config:
         call.caller.require(Op.ALTER_CONFIGS, Resource.TOPIC, name)
         await topics.alter(name, edit, validate_only=False)
     if count:
         await topics.grow(name, count, None)
+    if wanted.replication_factor and (cluster := call.node.cluster):
+        await operations.set_replication_factor(cluster, name, wanted.replication_factor)
     return await call.json({})
+
+
+def _check_new_factor(call: Call, name: str, factor: int) -> None:
+    call.caller.require(Op.ALTER, Resource.CLUSTER)  # As Kafka does for any reassignment.
+    call.node.topics.check_factor(factor)
+    if name in INTERNAL and factor < (least := internal_factor(call.node.settings)):
+        cause = f"the cluster keeps {least} replicas of {name!r}; ask for {least} or more"
+        raise Refused(Code.INVALID_REPLICATION_FACTOR, cause)
 
 
 async def delete(call: Call) -> web.StreamResponse:

@@ -123,7 +123,7 @@ def _move(action: str, wanted: dict[str, Any], broker: str, *, wait: bool, as_js
             print_table(["topic", "partition", "replicas"], rows, text_columns=3)
             print(flush=True)
         if wait and not wanted["dry_run"]:
-            _wait_for_moves(web)
+            wait_for_moves(web)
     if as_json:
         print_json(moves)
     else:
@@ -131,8 +131,13 @@ def _move(action: str, wanted: dict[str, Any], broker: str, *, wait: bool, as_js
         print(f"{verb} {len(moves):,} partition(s).")
 
 
-def _wait_for_moves(web: WebClient) -> None:
-    while moving := [each for each in web.get_json("cluster")["partitions"] if each["moving_to"]]:
+def wait_for_moves(web: WebClient, *, topic: str | None = None) -> None:
+    """Return once no partition is being moved, or none of one topic."""
+    while moving := [
+        each
+        for each in web.get_json("cluster")["partitions"]
+        if each["moving_to"] and topic in (None, each["topic"])
+    ]:
         if all(each["leader"] is None and each["waiting_for"] for each in moving):
             stuck = moving[0]
             raise BrokerUnavailable(

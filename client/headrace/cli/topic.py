@@ -7,10 +7,12 @@ import typer
 
 from headrace.address import DEFAULT_ADDRESS
 from headrace.admin import Admin
+from headrace.cli.cluster import Wait, wait_for_moves
 from headrace.cli.options import Broker, Json, Topic, parse_pairs
 from headrace.cli.output import note_leaderless, print_json, print_table
 from headrace.errors import InvalidArgument
 from headrace.reports import PartitionInfo, TopicInfo
+from headrace.target import Target
 from headrace.units import format_size, parse_duration_ms, parse_size
 
 _SIZES = ("size", "hot", "on disk", "in objects")
@@ -25,15 +27,16 @@ Config = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY=VALUE", help="A Kafka topic setting, such as retention.ms=2h."),
 ]
+Factor = Annotated[
+    int | None, typer.Option(metavar="N", help="How many brokers hold each partition.")
+]
 
 
 @app.command()
 def create(
     name: Topic,
     partitions: Annotated[int | None, typer.Option(metavar="N", show_default="1")] = None,
-    replication_factor: Annotated[
-        int | None, typer.Option(metavar="N", help="How many brokers hold each partition.")
-    ] = None,
+    replication_factor: Factor = None,
     config: Config = None,
     broker: Broker = DEFAULT_ADDRESS,
     as_json: Json = False,
@@ -52,18 +55,32 @@ def create(
 def alter(
     name: Topic,
     partitions: Annotated[int | None, typer.Option(metavar="N", help="More than it has.")] = None,
+    replication_factor: Factor = None,
     config: Config = None,
     unset: Annotated[
         list[str] | None, typer.Option(metavar="KEY", help="Put a setting back to its default.")
     ] = None,
+    wait: Wait = True,
     broker: Broker = DEFAULT_ADDRESS,
 ) -> None:
-    """Change a topic's settings, or add partitions."""
+    """Change a topic's settings or its replication factor, or add partitions."""
     changes = {**dict.fromkeys(unset or ()), **_settings(config)}
-    if partitions is None and not changes:
-        raise InvalidArgument("there is nothing to change; give --config, --unset or --partitions")
-    Admin(broker).alter_topic(name, partitions=partitions, config=changes)
+    if partitions is None and replication_factor is None and not changes:
+        raise InvalidArgument(
+            "there is nothing to change; "
+            "give --config, --unset, --partitions or --replication-factor"
+        )
+    topic = Admin(broker).alter_topic(
+        name, partitions=partitions, replication_factor=replication_factor, config=changes
+    )
+    if replication_factor and wait and not _is_in_sync_on(topic, replication_factor):
+        with Target(broker).web() as web:
+            wait_for_moves(web, topic=name)
     print(f"Changed {name}.")
+
+
+def _is_in_sync_on(topic: TopicInfo, factor: int) -> bool:
+    return all(len(each.in_sync) == len(each.replicas) == factor for each in topic.partitions)
 
 
 def _settings(pairs: list[str] | None) -> dict[str, str | int]:

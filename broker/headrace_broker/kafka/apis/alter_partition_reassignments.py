@@ -51,6 +51,8 @@ async def _reassign(
             refusals[key] = refusal
     if node.cluster:
         targets = {part: asked[key] for part, key in keys.items()}
+        moves = {part: replicas for part, replicas in targets.items() if replicas}
+        await operations.keep_as_assigned(node.cluster, moves, node.topics.default_factor)
         for part, late in (await operations.reassign(node.cluster, targets)).items():
             refusals[keys[part]] = late
     return refusals

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 
+from headrace.passwords import ITERATIONS, SALT_BYTES
 from headrace_broker.access.acls import Acl, Acls
 from headrace_broker.access.scram import Keys
 
@@ -29,9 +30,25 @@ class Rules(NamedTuple):
 def load_rules(keeper: Keeper[object]) -> Rules:
     decode = msgspec.json.decode
     users = {
-        name: decode(keys, type=tuple[Keys, ...]) for name, keys in keeper.facts(_USER).items()
+        name: _without_replaced(decode(keys, type=tuple[Keys, ...]))
+        for name, keys in keeper.facts(_USER).items()
     }
     return Rules(users, Acls(decode(acl, type=Acl) for acl in keeper.facts(_ACL)))
+
+
+def _without_replaced(stored: tuple[Keys, ...]) -> tuple[Keys, ...]:
+    """Leave out a credential that is known to hold a replaced password.
+
+    Earlier releases kept a user's other credential, behind the new one, when a request set only
+    one. `headrace user` always sets both, so one of its credentials behind another tool's is stale.
+    """
+    is_stale = [*map(_is_from_user_command, stored)] == [False, True]
+    return stored[:1] if is_stale else stored
+
+
+def _is_from_user_command(keys: Keys) -> bool:
+    # Kafka's own salts are letters and digits, and sometimes have the same length.
+    return (keys.iterations, len(keys.salt)) == (ITERATIONS, SALT_BYTES) and not keys.salt.isalnum()
 
 
 def store_users(keeper: Keeper[T_co], users: Mapping[str, Collection[Keys]]) -> T_co:

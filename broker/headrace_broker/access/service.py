@@ -75,7 +75,7 @@ class Access:
         return self.user(name, host, by_password=True)
 
     async def log_in(self, name: str, password: bytes, host: str) -> User:
-        """It is checked against the keys that were set last."""
+        """Check a password against the first of the user's credentials."""
         keys = self.keys_of(name)
         if not await self._passwords.fit(keys, password, user=name, host=host):
             raise wrong_credentials()

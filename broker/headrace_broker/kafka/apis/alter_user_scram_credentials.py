@@ -1,5 +1,9 @@
-"""AlterUserScramCredentials 0. Unlike Kafka, it lets one request change both of a user's
-mechanisms, so that an old password never lingers beside a new one."""
+"""AlterUserScramCredentials 0.
+
+Unlike in Kafka, a user has one password, which PLAIN and HTTP check against the SCRAM credentials.
+A request therefore leaves a user with exactly the credentials that it sets: any other would hold
+the password that is being changed or deleted. One request may set both mechanisms.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -37,7 +41,7 @@ async def _alter(node: Node, request: Request, name: str, changes: Sequence[Any]
 
 
 def _edited(changes: Sequence[Any], had: Mapping[Mechanism, Keys]) -> list[Keys]:
-    keys = dict(had)
+    keys = []
     if len({change.mechanism for change in changes}) < len(changes):
         raise Refused(Code.DUPLICATE_RESOURCE, "the request changes one credential twice")
     for change in changes:
@@ -45,10 +49,10 @@ def _edited(changes: Sequence[Any], had: Mapping[Mechanism, Keys]) -> list[Keys]
             raise Refused(Code.UNSUPPORTED_SASL_MECHANISM, "the SCRAM mechanism is unknown")
         mechanism = Mechanism(change.mechanism)
         if hasattr(change, "salt"):
-            keys[mechanism] = _keys(mechanism, change)
-        elif keys.pop(mechanism, None) is None:
+            keys.append(_keys(mechanism, change))
+        elif mechanism not in had:
             raise Refused(Code.RESOURCE_NOT_FOUND, "the user has no such credential")
-    return sorted(keys.values(), key=lambda each: each in had.values())  # The newest go first.
+    return keys
 
 
 def _keys(mechanism: Mechanism, change: Any) -> Keys:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import socket
@@ -6,14 +7,17 @@ import sys
 import urllib.error
 import urllib.request
 
+import psutil
 import pytest
 
+import headrace
 from headrace import Error
 from headrace.units import GIB, MIB
 from headrace_bench.brokers.headrace import Headrace
 from headrace_bench.brokers.process import free_ports
 from headrace_bench.wire import METADATA, Connection
 from headrace_broker.tiers.sizing import auto_size
+from tests.support.clusters import read
 from tests.support.commands import fails
 from tests.support.records import batch_of, produce, stored_values
 
@@ -57,20 +61,34 @@ def test_a_clean_stop_spills_everything_and_frees_the_memory(start, hot_dir):
 
 @pytest.mark.parametrize("handling", ["SIG_DFL", "SIG_IGN"])
 def test_a_closed_terminal_stops_it_cleanly_unless_under_nohup(tmp_path, hot_dir, handling):
+    window, device = (os.fdopen(fd, "rb") for fd in os.openpty())
     launcher = (
-        f"import os, signal, sys; signal.signal(signal.SIGHUP, signal.{handling}); "
+        f"import os, signal, sys; signal.signal(signal.SIGHUP, signal.{handling}); os.setsid(); "
+        f"os.set_inheritable(os.open({os.ttyname(device.fileno())!r}, os.O_RDWR), True); "
         "os.execv(sys.argv[1], sys.argv[1:])"
     )
-    with Headrace(
-        tmp_path, [sys.executable, "-c", launcher], hot_dir=hot_dir, hot_size="16MiB"
-    ) as broker:
-        broker.process.send_signal(signal.SIGHUP)
+    command = [sys.executable, "-c", launcher]
+    with window, device, Headrace(tmp_path, command, hot_dir=hot_dir, hot_size="16MiB") as broker:
+        window.close()
         if handling == "SIG_DFL":
             assert broker.process.wait(30) == 0
             assert not list(hot_dir.iterdir())
         else:
             write(broker, b"still here")
             assert stored_values(broker, "t") == [b"still here"]
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_sighup_without_tls_does_not_stop_it(start, shards):
+    broker = start(shards=shards)
+    processes = [first := psutil.Process(broker.process.pid), *first.children()]
+    for process in processes:  # As `systemctl kill` does.
+        process.send_signal(signal.SIGHUP)
+    with headrace.Producer(broker.address) as producer:
+        producer.send("t", b"still here")
+    assert read(broker.address, "t") == [b"still here"]
+    assert [first, *first.children()] == processes
+    assert broker.stop() == 0
 
 
 def test_a_restart_frees_the_memory_of_a_killed_broker(start, hot_dir):

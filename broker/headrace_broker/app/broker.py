@@ -7,10 +7,11 @@ leaves it for the next start to recover.
 import asyncio
 import gc
 import logging
+import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -39,7 +40,7 @@ from headrace_broker.net.gate import Gate
 from headrace_broker.net.tls import Tls
 from headrace_broker.node import Node
 from headrace_broker.settings import Settings
-from headrace_broker.tiers.disk import LocalDisk
+from headrace_broker.tiers.disk import LocalDisk, opened
 from headrace_broker.tiers.hot import HotTier
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tiers.storage import Stalled
@@ -141,7 +142,15 @@ def _listen_for_signals(tls: Tls | None, lifeline: int | None) -> asyncio.Event:
     if tls:
         loop.add_signal_handler(signal.SIGHUP, tls.reload)
     elif lifeline is None and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As by nohup.
-        loop.add_signal_handler(signal.SIGHUP, stopping.set)  # Its terminal has been closed.
+        had_terminal = _has_terminal()
+
+        def hear_hangup() -> None:
+            if had_terminal and not _has_terminal():
+                stopping.set()
+            else:  # A service manager or a log rotator asks for a reload.
+                log.info("ignoring SIGHUP: there are no TLS files to read again")
+
+        loop.add_signal_handler(signal.SIGHUP, hear_hangup)
     if lifeline is not None:
 
         def hear_the_end() -> None:
@@ -150,6 +159,13 @@ def _listen_for_signals(tls: Tls | None, lifeline: int | None) -> asyncio.Event:
 
         loop.add_reader(lifeline, hear_the_end)
     return stopping
+
+
+def _has_terminal() -> bool:
+    """Say whether this process has a controlling terminal that has not been closed."""
+    with suppress(OSError), opened(Path(os.ctermid()), os.O_RDONLY | os.O_NONBLOCK):
+        return True
+    return False
 
 
 async def _open(

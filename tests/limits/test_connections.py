@@ -8,14 +8,17 @@ import subprocess
 import sys
 import uuid
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import msgspec
 import pytest
 
 import headrace
+from headrace.embedding.serving import serve_command
 from headrace.formats import feed
+from headrace_bench.brokers.process import BrokerProcess, free_ports
 from headrace_bench.wire import FETCH, METADATA, PRODUCE, Connection, encode_request, produce_fields
-from tests.support.access import GUARDED, ROOT, add_root, ask, basic, logged_in
+from tests.support.access import GUARDED, ROOT, add_root, ask, basic, logged_in, new_user
 from tests.support.commands import eventually
 from tests.support.records import batch_of, fetch, fetch_fields, produce
 from tests.support.tables import numbered, publish, read_table
@@ -129,25 +132,71 @@ def test_a_stopped_trainer_keeps_its_leases_and_nothing_else(start):
     assert trainer.returncode == 0
 
 
-def test_max_connections_counts_every_door(start, connect):
+def test_max_connections_counts_every_door_but_leaves_room_for_probes(start, connect):
     broker = start(max_connections=10)
     held = [connect(broker.port) for _ in range(10)]
     for connection in held:
         connection.sendall(encode_request(METADATA, 1, topics=[]))
         assert connection.recv(1000)
-    assert connect(broker.port).recv(1) == connect(broker.http_port).recv(1) == b""
+    assert connect(broker.port).recv(1) == b""
     assert "max_connections" in broker.log
-    before = descriptors(broker)
+    status, answer = ask(broker, "GET", "/api/v1/topics")
+    assert (status, b"max_connections" in answer) == (503, True)
+    assert [ask(broker, "GET", path)[0] for path in ("/live", "/ready", "/metrics")] == [200] * 3
     held[0].close()
-    eventually(lambda: descriptors(broker) < before)
-    assert ask(broker, "GET", "/ready")[0] == 200
+    eventually(lambda: ask(broker, "GET", "/api/v1/topics")[0] == 200)
+
+
+def test_one_users_clients_lock_out_neither_probes_nor_super_users(start, connect, tmp_path):
+    add_root(tmp_path / "broker")
+    broker = start(max_connections=10, **GUARDED)
+
+    def take_all(credentials):
+        taken = []
+        with suppress(ConnectionError):
+            while True:
+                taken.append(stack.enter_context(logged_in(broker.address, credentials)))
+        return taken
+
+    with ExitStack() as stack:
+        user = new_user(stack.enter_context(logged_in(broker.address, ROOT)))
+        assert len(held := take_all(user)) == 9
+        for port in (broker.port, broker.http_port) * 100:  # Its other clients keep trying.
+            connect(port)
+        assert ask(broker, "GET", "/ready")[0] == 200
+        topics = partial(ask, broker, "GET", "/api/v1/topics")
+        assert topics(headers=basic(user.user, user.password))[0] == 503
+        assert topics(headers=basic(ROOT.user, ROOT.password))[0] == 200
+        with pytest.raises(headrace.BrokerUnavailable, match="max_connections"):
+            headrace.Admin(broker.address, credentials=user).list_topics()
+        headrace.Admin(broker.address, credentials=ROOT).create_topic("t")
+        assert 0 < len(take_all(ROOT)) <= 64
+        assert ask(broker, "GET", "/live")[0] == 200
+        assert all(wire.call(METADATA, 1, topics=[]).brokers for wire in held)
+    assert "Traceback" not in broker.log
+
+
+def test_it_is_live_but_not_ready_while_it_waits_for_its_cluster(tmp_path, hot_dir):
+    with socket.create_server(("127.0.0.1", 0)) as silent_etcd:
+        [http_port] = free_ports(1)
+        settings = {"data_dir": tmp_path / "data", "hot_dir": hot_dir, "http_port": http_port}
+        settings["etcd"] = f"http://127.0.0.1:{silent_etcd.getsockname()[1]}"
+        broker = BrokerProcess(serve_command(settings), tmp_path / "log")
+        broker.http_port = http_port
+        try:
+            silent_etcd.settimeout(60)
+            with silent_etcd.accept()[0]:
+                assert ask(broker, "GET", "/live") == (200, b'{"live": true}')
+                assert ask(broker, "GET", "/ready")[0] == 503
+        finally:
+            broker.kill()
 
 
 def test_strangers_cannot_lock_users_out_or_send_much(start, connect, tmp_path):
     add_root(tmp_path / "broker")
     broker = start(max_connections=10, **GUARDED)
     with logged_in(broker.address, ROOT) as early:
-        strangers = [connect(broker.port) for _ in range(100)]
+        strangers = [connect(broker.port) for _ in range(200)]
         with logged_in(broker.address, ROOT) as late:
             early.create_topic("t", 1)
             assert produce(late, "t", batch_of(b"a")).error_code == 0

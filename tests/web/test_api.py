@@ -29,7 +29,7 @@ def test_the_document_is_valid_and_has_every_route_and_no_other(broker):
     routes = {
         (m, "/api/v1/" + re.sub(r":[^}]+", "", p)) for m, p in ROUTES if not p.startswith("feed/")
     }
-    assert described == routes | {("GET", "/ready"), ("GET", "/metrics")}
+    assert described == routes | {("GET", "/live"), ("GET", "/ready"), ("GET", "/metrics")}
     assert ask(broker, "GET", "/api/v1/nothing")[1].startswith(b'{"error": "there is no such route')
     assert ask(broker, "HEAD", "/api/v1/topics")[0] == 405
 

@@ -89,8 +89,8 @@ class Connection(asyncio.BufferedProtocol):
         address = host_of(transport)
         caller = self._node.access.on_arrival(address, transport.get_extra_info("peercert"))
         self._peer = Peer(address, self._listener, advertised, self._visit, caller)
-        if caller:
-            self._visit.welcome()
+        if caller and not self._visit.welcome(is_super=caller.is_super):
+            self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._open.discard(self)

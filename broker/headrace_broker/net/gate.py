@@ -3,13 +3,18 @@ they hold, and how long they may say nothing.
 
 Nobody waits for room, since those who hold it may never give it back. Answers shrink as it runs
 out, and past the limit the connections that have been stuck the longest are closed.
+
+`max_connections` counts admitted connections. One is admitted when it has logged in or, with auth
+off, when it is known not to be a probe. A reserve beyond the limit lets a full broker still accept
+connections and learn whose they are. Super users may be admitted into half of that reserve. The
+rest always stays for connections that are not admitted: logins under way, and probes.
 """
 
 import asyncio
 import logging
 import resource
 import socket
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from enum import IntEnum
@@ -26,6 +31,10 @@ log = logging.getLogger(__name__)
 
 LOGIN_S = 10.0
 _SPARE_FILES = 1024
+_RESERVED_CONNECTIONS = 128
+_GRACE_S = 0.25
+"""How long a new connection has to log in, or to probe, before a newer one may take its place."""
+_ROOM_POLL_S = 0.005
 _MIN_ANSWER_BYTES = 64 * KIB
 _ANSWERS_PER_ROOM = 32
 _TURNS = 16
@@ -41,7 +50,8 @@ class Held(IntEnum):
 class Visit:
     """One connection."""
 
-    def __init__(self, gate: "Gate", abort: Callable[[], object]) -> None:
+    def __init__(self, gate: "Gate", listener: socket.socket, abort: Callable[[], object]) -> None:
+        self.listener = listener
         self.abort = abort
         self.is_busy = False
         """Whether it is waiting for the broker, and so is not idle."""
@@ -60,16 +70,22 @@ class Gate:
         self._max_bytes = settings.max_buffered
         self._max_idle_s = settings.max_idle / 1000
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.max_visits = min(settings.max_connections, files - min(files // 2, _SPARE_FILES))
+        spare_files = min(files // 2, _SPARE_FILES)
+        self.max_visits = min(settings.max_connections, files - spare_files)
+        reserve = min(_RESERVED_CONNECTIONS, spare_files // 4)
+        self._max_open = self.max_visits + reserve
+        # With auth off everyone is a super user, so none is given the reserve.
+        self._max_with_super_users = self.max_visits + (reserve // 2 if settings.auth else 0)
         if self.max_visits < settings.max_connections:
             log.warning("ulimit -n is %d, which allows %d connections", files, self.max_visits)
-        self._trifle_bytes = self._max_bytes // self.max_visits // 2
+        self._trifle_bytes = self._max_bytes // self._max_open // 2
         """Nobody is closed for holding this much: all such together stay below the limit."""
         self.visits: set[Visit] = set()
         self.turns = asyncio.Semaphore(_TURNS)
         """For making an answer whose size is not known, and so not counted, until it is made."""
         self._asks_login = bool(settings.auth or settings.tls_cert)
-        self._strangers: OrderedDict[Visit, None] = OrderedDict()
+        self._unadmitted = defaultdict[socket.socket, OrderedDict[Visit, None]](OrderedDict)
+        """By listener, and oldest first."""
         self._holders: OrderedDict[Visit, None] = OrderedDict()
         """Those that have been stuck the longest come first."""
 
@@ -78,7 +94,7 @@ class Gate:
         listener: socket.socket,
         serve: Callable[[socket.socket, Visit], Coroutine[Any, Any, None]],
     ) -> NoReturn:
-        """Call `serve` for each connection that there is room for. It must see to `leave`."""
+        """Call `serve` for each connection. It must see to `welcome` and `leave`."""
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
         async with asyncio.TaskGroup() as tasks:
@@ -87,8 +103,8 @@ class Gate:
                     connection, _ = await loop.sock_accept(listener)
                     while True:
                         connection.setblocking(False)
-                        if visit := self._enter(connection):
-                            tasks.create_task(serve(connection, visit))
+                        visit = await self._enter(listener, connection)
+                        tasks.create_task(serve(connection, visit))
                         connection, _ = listener.accept()
                 except (BlockingIOError, ConnectionAbortedError):
                     pass
@@ -96,27 +112,40 @@ class Gate:
                     warn_seldom(f"cannot accept a connection: {error.strerror}")
                     await asyncio.sleep(_RETRY_S)
 
-    def _enter(self, connection: socket.socket) -> Visit | None:
-        if len(self.visits) >= self.max_visits:
-            warn_seldom(f"refusing connections: there are {self.max_visits} (max_connections)")
-            if not self._strangers:
-                connection.close()
-                return None
-            self._expel(next(iter(self._strangers)))  # So that strangers cannot lock users out.
-        self.visits.add(visit := Visit(self, partial(connection.shutdown, socket.SHUT_RDWR)))
-        if self._asks_login:
-            self._strangers[visit] = None
+    async def _enter(self, listener: socket.socket, connection: socket.socket) -> Visit:
+        """Count a new connection, once there is room. Later ones wait in the listener's backlog."""
+        try:
+            while len(self.visits) >= self._max_open:
+                # Take from the busiest listener, so that a flood of one port spares the others.
+                oldest = next(iter(max(self._unadmitted.values(), key=len)))
+                if oldest.listener is listener and monotonic() - oldest.arrived < _GRACE_S:
+                    await asyncio.sleep(_ROOM_POLL_S)
+                else:
+                    warn_seldom("closing connections that have not logged in (max_connections)")
+                    self._expel(oldest)
+        except asyncio.CancelledError:
+            connection.close()
+            raise
+        visit = Visit(self, listener, partial(connection.shutdown, socket.SHUT_RDWR))
+        self.visits.add(visit)
+        self._unadmitted[listener][visit] = None
         return visit
 
-    def welcome(self, visit: Visit) -> None:
-        """Note that it has logged in."""
-        self._strangers.pop(visit, None)
+    def welcome(self, visit: Visit, *, is_super: bool = False) -> bool:
+        """Admit a connection if there is room, and say whether it is admitted."""
+        if visit in (waiting := self._unadmitted[visit.listener]):
+            admitted = len(self.visits) - sum(map(len, self._unadmitted.values()))
+            if admitted >= (self._max_with_super_users if is_super else self.max_visits):
+                warn_seldom(f"refusing connections: there are {self.max_visits} (max_connections)")
+                return False
+            del waiting[visit]
+        return True
 
     def leave(self, visit: Visit) -> None:
         if visit in self.visits:
             self.visits.remove(visit)
             self.held_bytes -= sum(visit.held_bytes)
-            self._strangers.pop(visit, None)
+            self._unadmitted[visit.listener].pop(visit, None)
             self._holders.pop(visit, None)
 
     def _expel(self, visit: Visit) -> None:
@@ -152,10 +181,12 @@ class Gate:
         while True:
             await asyncio.sleep(min(self._max_idle_s, LOGIN_S) / 2)
             now = monotonic()
+            limits_logins = self._asks_login or len(self.visits) > self.max_visits
             for visit in list(self.visits):
                 if visit.has_stirred or visit.is_busy:
                     visit.stirred, visit.has_stirred = now, False
-                late = visit in self._strangers and now - visit.arrived > LOGIN_S
+                must_log_in = limits_logins and visit in self._unadmitted[visit.listener]
+                late = must_log_in and now - visit.arrived > LOGIN_S
                 if late or now - visit.stirred > self._max_idle_s:
                     self._expel(visit)
 

@@ -40,7 +40,7 @@ _CHALLENGE = {"WWW-Authenticate": 'Basic realm="Headrace", charset="UTF-8"'}
 
 
 class Door:
-    """It answers from the start, with 503 until it is given a feed."""
+    """The HTTP routes. Until it is given a feed, /live answers 200 and the others 503."""
 
     def __init__(self, settings: Settings) -> None:
         self.feed: Feed | None = None
@@ -55,7 +55,7 @@ class Door:
         self._names = {name.lower() for name in own} | settings.allowed_hosts
         self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
         self.app.add_routes(page_routes(Path(__file__).with_name("static")))
-        self.app.add_routes([web.get("/ready", self._ready)])
+        self.app.add_routes([web.get("/live", _live), web.get("/ready", self._ready)])
         # Not by add_routes, which adds HEAD: these routes would write their bodies all the same.
         self.app.router.add_route("GET", "/metrics", partial(self._serve, metrics.scrape))
         for (method, path), route in ROUTES.items():
@@ -138,7 +138,11 @@ class Door:
             raise
         finally:
             line.login = None
-        line.visit.welcome()
+        # Metrics are served even to a connection that is not admitted, since they show why.
+        if not line.visit.welcome(is_super=caller.is_super) and route is not metrics.scrape:
+            response = _failure(503, "the broker is at its max_connections; try again later")
+            response.force_close()
+            return response
         if request.headers.get("Content-Encoding", "identity").lower() != "identity":
             raise Refused(Code.INVALID_REQUEST, "send the body as it is, with no Content-Encoding")
         body = await request.read()
@@ -146,6 +150,11 @@ class Door:
             raise wrong_credentials()
         line.visit.is_busy = True
         return await route(Call(feed, caller, request, body, line.visit, self.pulse))
+
+
+async def _live(request: web.Request) -> web.Response:
+    """Show that the event loop runs. A restart would mend nothing else that /ready waits for."""
+    return web.json_response({"live": True})
 
 
 def _line_of(request: web.Request) -> Line:

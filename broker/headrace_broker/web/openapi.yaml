@@ -3,18 +3,25 @@ info:
   title: Headrace
   version: ""
   description: >-
-    A broker's HTTP port. In a cluster any broker answers for all, except in /ready, /metrics,
+    A broker's HTTP port. In a cluster any broker answers for all, except in /live, /ready, /metrics,
     /api/v1/broker and /api/v1/backup. The routes under /api/v1/feed/ are private to headrace.Stream.
   license: {name: Apache-2.0, identifier: Apache-2.0}
 security: [{}, {password: []}, {certificate: []}]
 paths:
+  /live:
+    get:
+      summary: Answer 200 whenever the process answers, even while it starts, recovers or waits for its cluster.
+      security: []
+      responses:
+        "200": {$ref: "#/components/responses/Done"}
+        default: &failure {$ref: "#/components/responses/Failure"}
   /ready:
     get:
       summary: Answer 200 once all data can be served and, in a cluster, this broker's copies are in sync.
       security: []
       responses:
         "200": {$ref: "#/components/responses/Done"}
-        default: &failure {$ref: "#/components/responses/Failure"}
+        default: *failure
   /metrics:
     get:
       summary: Give this broker's metrics, for Prometheus.

@@ -17,10 +17,13 @@ async def handle(node: Node, request: Request) -> Body:
 async def answer(node: Node, peer: Peer, token: bytes) -> bytes:
     if peer.login is None:
         raise Refused(Code.ILLEGAL_SASL_STATE, "a SASL token has come with no handshake")
-    token, peer.caller = await peer.login.answer(node.access, token)
-    if peer.caller:
-        peer.login = None
-        peer.visit.welcome()
+    token, caller = await peer.login.answer(node.access, token)
+    if caller:
+        if not peer.visit.welcome(is_super=caller.is_super):
+            # Hang up with no answer: clients take any error here for a wrong password, and give up.
+            peer.visit.abort()
+            raise Refused(Code.SASL_AUTHENTICATION_FAILED, "the broker is at its max_connections")
+        peer.caller, peer.login = caller, None
     return token
 
 

@@ -1,5 +1,8 @@
+import uuid
+
 import pytest
 
+from headrace_bench.brokers.seaweed import ACCESS_KEY, BUCKET, SECRET_KEY
 from tests.flow.desk import Desk
 
 
@@ -8,3 +11,11 @@ def desk(tmp_path):
     with Desk(tmp_path) as desk:
         yield desk
         desk.gate.touch()
+
+
+@pytest.fixture
+def s3(seaweed, monkeypatch):
+    """The arguments that migrate a store to a prefix of its own."""
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", ACCESS_KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
+    return [f"s3://{BUCKET}/{uuid.uuid4().hex}", "--endpoint", seaweed.address]

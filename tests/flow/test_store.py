@@ -3,7 +3,6 @@
 import os
 import shutil
 import sqlite3
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import count
@@ -11,7 +10,7 @@ from itertools import count
 import pytest
 
 import headrace
-from headrace_bench.brokers.seaweed import ACCESS_KEY, BUCKET, SECRET_KEY
+from headrace_bench.brokers.seaweed import SECRET_KEY
 from headrace_flow.errors import StoreUnavailable
 from headrace_flow.processors.local import Local
 from headrace_flow.store import backends
@@ -29,14 +28,6 @@ PAIR = {
 def collect_after(desk, days):
     with desk.store() as store:
         return collect(store.index, store.shelves, now_ms=now_ms() + days * DAY_MS).files
-
-
-@pytest.fixture
-def s3(seaweed, monkeypatch):
-    """The arguments that migrate a store to a prefix of its own."""
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", ACCESS_KEY)
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
-    return [f"s3://{BUCKET}/{uuid.uuid4().hex}", "--endpoint", seaweed.address]
 
 
 def test_contents_expire_unless_pinned_and_the_record_stays(desk):

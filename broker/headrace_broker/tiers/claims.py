@@ -5,23 +5,17 @@ bucket is ever deleted, so any number of brokers may share a prefix. The identit
 inode, which a copy of the data folder does not have, so that a copy begins with no claims.
 """
 
-import fcntl
 import logging
-import os
 import re
-import sys
-from contextlib import suppress
 from pathlib import Path
 from uuid import UUID, uuid4
 
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.disk import opened
 
 log = logging.getLogger(__name__)
 
 _KEY = re.compile(r"([0-9a-f]{32})-([0-9]+)/([0-9]{20})-[0-9a-f]{32}")
-_FS_IOC_GETVERSION = 0x80087601
 
 
 class Claims:
@@ -66,13 +60,3 @@ def channel_of(key: str) -> ChannelId:
     match = _KEY.fullmatch(key)
     assert match, key
     return ChannelId(UUID(match[1]), int(match[2]), int(match[3]))
-
-
-def identity_of(folder: Path) -> str:
-    """Return a name that outlasts restarts, renames and remounts, and that no copy shares."""
-    generation = bytearray(8)
-    with opened(folder, os.O_RDONLY) as fd:
-        if sys.platform == "linux":
-            with suppress(OSError):  # Where there is one, it tells apart two uses of a number.
-                fcntl.ioctl(fd, _FS_IOC_GETVERSION, generation)
-        return f"{os.fstat(fd).st_ino}-{generation[:4].hex()}"

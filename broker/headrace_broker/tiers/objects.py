@@ -15,6 +15,7 @@ from time import monotonic
 from typing import NoReturn
 
 from headrace.checksum import crc32c
+from headrace.folder_identity import identity_of
 from headrace_broker.errors import Refused
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.bucket import (
@@ -27,7 +28,7 @@ from headrace_broker.tiers.bucket import (
     part_name,
 )
 from headrace_broker.tiers.chunks import CHUNK_BYTES, Chunks, Name
-from headrace_broker.tiers.claims import Claims, identity_of
+from headrace_broker.tiers.claims import Claims
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.errands import Errand, Errands
 from headrace_broker.tiers.layout import Layout, draft_path

@@ -135,10 +135,28 @@ def status(folder: StoreDir = DEFAULT_STORE, as_json: Json = False) -> None:
 
 
 @stores.command()
-def gc(folder: StoreDir = DEFAULT_STORE, as_json: Json = False) -> None:
+def gc(
+    only_copy: Annotated[
+        bool,
+        typer.Option(
+            "--only-copy",
+            help="Every other copy of the store's folder is gone: delete what was kept for them.",
+        ),
+    ] = False,
+    folder: StoreDir = DEFAULT_STORE,
+    as_json: Json = False,
+) -> None:
     """Delete what has expired, and what crashes have left. Runs also do this, hourly."""
     with Store(folder) as store:
+        if only_copy:
+            store.shelves.ownership.reclaim()
         collected = store.collect()
+        borrowed = store.shelves.ownership.borrowed_urls()
+    for url in borrowed:
+        say(
+            f"headrace: nothing is deleted from {url}, which is shared with another copy of this "
+            "store; if every other copy is gone, add --only-copy"
+        )
     if as_json:
         print_json(msgspec.to_builtins(collected))
     else:

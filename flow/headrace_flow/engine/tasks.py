@@ -27,7 +27,7 @@ def make_task(store: Store, flow: Flow, recipe: Recipe, place: Place) -> Task:
         copies = {digest: copy for digest in digests if (copy := shelves.copy_of(digest))}
     return Task(
         id=uuid4().hex,
-        writer=store.index.holder.id,
+        writer=shelves.ownership.writer(),
         command=recipe.command,
         env=recipe.env,
         contents=contents,

@@ -5,6 +5,7 @@ a newer copy, and what a dead writer left can be told from what a live one has y
 """
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -19,6 +20,7 @@ from headrace_flow.contents import chunks_of, verified
 from headrace_flow.errors import Damaged, StoreUnavailable
 
 S3 = "s3://"
+_STORED_NAME = re.compile(r"[0-9a-f]{2}/[0-9a-f]{64}\.[0-9a-f]+\.[0-9a-f]+")
 
 
 class Location(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -37,15 +39,16 @@ class Copy(msgspec.Struct, frozen=True):
 class Backend(Protocol):
     """Every method raises `StoreUnavailable`."""
 
-    def put(self, name: str, chunks: Iterable[bytes]) -> None:
-        """It is durable once this returns."""
+    def put(self, name: str, chunks: Iterable[bytes], size_bytes: int) -> None:
+        """The file is durable once this returns. `size_bytes` sets the size of its parts on S3."""
 
     def get(self, name: str) -> Iterator[bytes]:
         """Raises `FileNotFoundError` only if the back end is there and the name is not."""
 
     def delete(self, names: Sequence[str]) -> None: ...
 
-    def sizes(self) -> dict[str, int]: ...
+    def sizes(self, folder: str | None = None) -> dict[str, int]:
+        """Return the files by name: all of them, or those in one folder."""
 
 
 @cache
@@ -69,9 +72,11 @@ def read(copy: Copy) -> Iterator[bytes]:
         raise Damaged(digest, f"is missing from {copy.location.url}") from None
 
 
-def write(location: Location, digest: str, chunks: Iterable[bytes], *, writer: str) -> Copy:
+def write(
+    location: Location, digest: str, chunks: Iterable[bytes], *, writer: str, size_bytes: int = 0
+) -> Copy:
     name = f"{digest[:2]}/{digest}.{uuid4().hex[:12]}.{writer}"
-    backend_at(location).put(name, chunks)
+    backend_at(location).put(name, chunks, size_bytes)
     return Copy(location, name)
 
 
@@ -85,7 +90,16 @@ def upload(location: Location, digest: str, path: Path, *, writer: str) -> Copy:
         except OSError as error:
             raise DataError(f"cannot read {path}: {error.strerror}") from error
 
-    return write(location, digest, chunks(), writer=writer)
+    try:
+        size_bytes = path.stat().st_size
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from error
+    return write(location, digest, chunks(), writer=writer, size_bytes=size_bytes)
+
+
+def is_stored_name(name: str) -> bool:
+    """Say whether `write` could have made a name. A store deletes no other file."""
+    return bool(_STORED_NAME.fullmatch(name))
 
 
 def writer_of(name: str) -> str:
@@ -106,7 +120,7 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def put(self, name: str, chunks: Iterable[bytes]) -> None:
+    def put(self, name: str, chunks: Iterable[bytes], size_bytes: int) -> None:
         path = self._root / name
         with self._translating():
             path.parent.mkdir(exist_ok=True)
@@ -136,11 +150,11 @@ class Folder:
             for name in names:
                 (self._root / name).unlink(missing_ok=True)
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self, folder: str | None = None) -> dict[str, int]:
         sizes = {}
         with self._translating():
             self._root.stat()
-            for path in self._root.glob("??/*"):
+            for path in self._root.glob(f"{folder or '*'}/*"):
                 try:
                     sizes[f"{path.parent.name}/{path.name}"] = path.stat().st_size
                 except FileNotFoundError:
@@ -158,6 +172,15 @@ class Folder:
             ) from error
         except OSError as error:
             raise StoreUnavailable(f"cannot use {self._root}: {error.strerror}") from error
+
+
+def make_folder(path: Path) -> None:
+    """Make the root of a `Folder`. Raises `StoreUnavailable`."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        sync_folder(path.parent)
+    except OSError as error:
+        raise StoreUnavailable(f"cannot use {path.parent}: {error.strerror}") from error
 
 
 def sync_folder(path: Path) -> None:

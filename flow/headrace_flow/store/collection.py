@@ -1,20 +1,17 @@
 """Letting go of what has expired, and deleting what nothing uses. Runs may go on meanwhile."""
 
 import os
-import re
 from contextlib import suppress
 
 import msgspec
 
 from headrace_flow.contents import remove_tree
 from headrace_flow.store import backends, holders
-from headrace_flow.store.backends import Copy
 from headrace_flow.store.index import Index
 from headrace_flow.store.projects import DEFAULT_TTL_MS
 from headrace_flow.store.runs import USUAL_TTL
 from headrace_flow.store.shelves import OWN, Shelves
 
-_OURS = re.compile(r"[0-9a-f]{2}/[0-9a-f]{64}\.[0-9a-f]+\.[0-9a-f]+")
 _AGES = f"""
     SELECT id, ? - ended_ms AS age_ms,
         coalesce(runs.ttl_ms, projects.ttl_ms, {DEFAULT_TTL_MS}) AS usual_ms
@@ -55,6 +52,7 @@ def collect(index: Index, shelves: Shelves, *, now_ms: int) -> Collected:
             index.run("DELETE FROM digests WHERE path = ?", path)
     places = [OWN, *(text for (text,) in index.rows("SELECT location FROM locations"))]
     sizes = [size for place in places for size in sweep(index, shelves, place)]
+    shelves.ownership.update_keep_lists()
     return Collected(len(sizes), sum(sizes))
 
 
@@ -80,12 +78,13 @@ def sweep(index: Index, shelves: Shelves, place: str) -> list[int]:
     location = shelves.decode(place)
     # In this order: whoever is dead by the second step has recorded all that it ever will.
     sizes = backends.backend_at(location).sizes()
+    if place != OWN and shelves.ownership.fork_if_shared(sizes):
+        return []
     live = index.live_holders()
     named = {name for (name,) in index.rows("SELECT name FROM blobs")}
-    unnamed = filter(_OURS.fullmatch, sizes.keys() - named)
+    unnamed = filter(backends.is_stored_name, sizes.keys() - named)
     strays = [name for name in unnamed if backends.writer_of(name) not in live]
-    backends.delete(Copy(location, name) for name in strays)
-    return [sizes[name] for name in strays]
+    return [sizes[name] for name in shelves.release(place, strays)]
 
 
 def sweep_work(index: Index) -> None:

@@ -17,6 +17,7 @@ from uuid import uuid4
 import msgspec
 
 from headrace.errors import InvalidArgument
+from headrace.folder_identity import identity_of
 from headrace_flow.definition.code import STORE_MARK
 from headrace_flow.errors import NotFound, StoreUnavailable
 from headrace_flow.store import holders
@@ -136,6 +137,11 @@ class Index:
     def holder(self) -> holders.Holder:
         with self._translating():
             return holders.Holder(self._holders)
+
+    def identity(self) -> str:
+        """Return a name that a copy of the store's folder does not share."""
+        with self._translating():
+            return identity_of(self._holders)
 
     def is_live(self, holder: str) -> bool:
         with self._translating():

@@ -1,6 +1,7 @@
 """Moving a store's contents to another back end, a file at a time, while runs go on."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -28,6 +29,9 @@ class Migrated(msgspec.Struct):
 
 def migrate(index: Index, shelves: Shelves, to: Location) -> Migrated:
     """If it is cut short, everything can still be read, and calling it again finishes it."""
+    for (place,) in index.rows("SELECT location FROM locations"):
+        with suppress(StoreUnavailable):  # Moving its files will say so, if it has any.
+            shelves.ownership.fork_if_shared(backends.backend_at(shelves.decode(place)).sizes())
     location = _prepare(index, shelves, to)
     place = shelves.encode(location)
     with index.transaction():
@@ -46,6 +50,7 @@ def migrate(index: Index, shelves: Shelves, to: Location) -> Migrated:
             except Damaged as error:
                 if shelves.forget(digest, old):
                     report.damaged.append(str(error))
+    shelves.ownership.update_keep_lists()
     _leave_others(index, shelves)
     return report
 
@@ -63,14 +68,10 @@ def _prepare(index: Index, shelves: Shelves, to: Location) -> Location:
         location = shelves.decode(OWN)
     else:
         location = Location(str(folder / id))
-        try:
-            (folder / id).mkdir(parents=True, exist_ok=True)
-            backends.sync_folder(folder)
-        except OSError as error:
-            raise StoreUnavailable(f"cannot use {folder}: {error.strerror}") from error
+        backends.make_folder(folder / id)
     # Prove that it works before any run is sent there.
     data = msgspec.json.encode(_PROBE)
-    probe = backends.write(location, fingerprint(_PROBE), [data], writer=index.holder.id)
+    probe = backends.write(location, fingerprint(_PROBE), [data], writer=shelves.ownership.writer())
     list(backends.read(probe))
     backends.delete([probe])
     return location

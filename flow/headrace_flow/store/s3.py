@@ -30,7 +30,7 @@ class Bucket:
                 self._url, endpoint=location.endpoint, region=location.region, keys=self._keys
             )
 
-    def put(self, name: str, chunks: Iterable[bytes]) -> None:
+    def put(self, name: str, chunks: Iterable[bytes], size_bytes: int) -> None:
         failures: list[Error] = []
 
         def watched() -> Iterator[bytes]:
@@ -64,9 +64,9 @@ class Bucket:
         with self._translating():
             self._store.delete(list(names))
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self, folder: str | None = None) -> dict[str, int]:
         with self._translating():
-            return {each["path"]: each["size"] for each in self._store.list().collect()}
+            return {each["path"]: each["size"] for each in self._store.list(folder).collect()}
 
     @contextmanager
     def _translating(self) -> Iterator[None]:

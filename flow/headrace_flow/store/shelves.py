@@ -13,6 +13,7 @@ from headrace_flow.errors import Damaged, NotFound, StoreUnavailable
 from headrace_flow.store import backends
 from headrace_flow.store.backends import Copy, Location
 from headrace_flow.store.index import Index, encoded
+from headrace_flow.store.ownership import Ownership, kept_by_copies
 
 OWN = ""
 """How the index names the store's own folder, so that the store can be moved."""
@@ -27,6 +28,7 @@ class _Collected(Exception):
 class Shelves:
     def __init__(self, index: Index) -> None:
         self._index = index
+        self.ownership = Ownership(index)
 
     @property
     def location(self) -> Location:
@@ -117,7 +119,10 @@ class Shelves:
             for file in (f for each in contents if not self.has(each.id) for f in each.files):
                 if file.digest not in copies and not self.copy_of(file.digest):
                     copies[file.digest] = backends.upload(
-                        self.location, file.digest, paths[file.digest], writer=self._index.holder.id
+                        self.location,
+                        file.digest,
+                        paths[file.digest],
+                        writer=self.ownership.writer(),
                     )
             with suppress(_Collected):
                 return self.admit(contents, copies, record)
@@ -165,12 +170,30 @@ class Shelves:
 
     def move(self, digest: str, old: Copy) -> bool:
         """Bring a file to where new ones go. Say no if someone else has moved or dropped it."""
-        writer = self._index.holder.id
-        new = backends.write(self.location, digest, backends.read(old), writer=writer)
+        size_bytes = self._index.value("SELECT size_bytes FROM blobs WHERE digest = ?", digest) or 0
+        writer, chunks = self.ownership.writer(), backends.read(old)
+        new = backends.write(self.location, digest, chunks, writer=writer, size_bytes=size_bytes)
         change = "UPDATE blobs SET location = ?, name = ? WHERE digest = ? AND name = ?"
         won = self._index.run(change, self.encode(new.location), new.name, digest, old.name)
-        backends.delete([old if won else new])
+        if won:
+            self.release(self.encode(old.location), [old.name])
+        else:
+            backends.delete([new])
         return bool(won)
+
+    def release(self, place: str, names: list[str]) -> list[str]:
+        """Delete files that the index has let go of, unless a copy of the store may need them.
+
+        Returns the names that were deleted.
+        """
+        location = self.decode(place)
+        if names and place != OWN:
+            if self.ownership.is_borrowed(place):
+                return []
+            keep_lists = kept_by_copies(location)
+            names = [name for name in names if not any(name in kept for kept in keep_lists)]
+        backends.delete(Copy(location, name) for name in names)
+        return names
 
 
 def _gone(what: str) -> NotFound:

@@ -26,6 +26,11 @@ class Store:
         self.projects = Projects(index)
         self.cache = Cache(index, self.shelves)
         self.operations = Operations(index, self.shelves)
+        try:
+            self.shelves.ownership.fork_if_copied()
+        except BaseException:
+            index.close()
+            raise
 
     def __enter__(self) -> Self:
         return self

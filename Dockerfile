@@ -1,5 +1,5 @@
 # docker build -t headrace .
-# docker run --shm-size 2g -v headrace:/data -p 127.0.0.1:9092:9092 -p 127.0.0.1:9480:9480 \
+# docker run -v headrace:/data -p 127.0.0.1:9092:9092 -p 127.0.0.1:9480:9480 \
 #     -e HEADRACE_ALLOW_UNAUTHENTICATED=true headrace
 # The broker listens on all of the container's addresses, so it needs that setting or auth.
 
@@ -29,8 +29,11 @@ COPY --from=build /opt/headrace /opt/headrace
 
 # Clients on other hosts or in other containers need their own name for the broker in
 # HEADRACE_ADVERTISED_ADDRESS.
+# The hot tier is on the volume, and so in the host's page cache, which outlives a killed container.
+# A container's /dev/shm does not.
 ENV PATH=/opt/headrace/bin:$PATH \
     HEADRACE_DATA_DIR=/data \
+    HEADRACE_HOT_DIR=/data/hot \
     HEADRACE_HOST=0.0.0.0 \
     HEADRACE_ADVERTISED_ADDRESS=localhost
 USER 10001
@@ -38,6 +41,6 @@ VOLUME /data
 EXPOSE 9092 9480
 # With a tls_cert, give the container a check that speaks HTTPS instead.
 HEALTHCHECK --interval=10s --start-period=5m \
-    CMD ["python", "-c", "import os, urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:%s/ready' % os.getenv('HEADRACE_HTTP_PORT', 9480))"]
+    CMD ["python", "-c", "import os, urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:%s/live' % os.getenv('HEADRACE_HTTP_PORT', 9480))"]
 ENTRYPOINT ["headrace"]
 CMD ["serve"]

@@ -10,8 +10,6 @@ x-broker: &broker
   depends_on: [etcd]
   networks: [default, store]
   restart: unless-stopped
-  # The hot tier, and a little room.
-  shm_size: 576m
   # To hand its partitions over, and to spill the hot tier.
   stop_grace_period: 2m
 

@@ -70,7 +70,7 @@ def kubernetes(tmp_path_factory):
 def made_by(brokers):
     """The claims and the pod, which Kubernetes checks more closely than their templates."""
     claims, pod = (
-        brokers["spec"]["volumeClaimTemplates"],
+        brokers["spec"].get("volumeClaimTemplates", []),
         copy.deepcopy(brokers["spec"]["template"]),
     )
     pod["metadata"]["name"] = f"{brokers['metadata']['name']}-0"
@@ -89,8 +89,12 @@ def made_by(brokers):
 def test_a_real_api_server_accepts_it_and_its_pods_as_restricted(kubernetes, values, release):
     objects = render(values, release)
     kinds = sorted(each["kind"] for each in objects)
-    assert kinds == ["PodDisruptionBudget", "Service", "Service", "StatefulSet"]
-    for each in [*objects, *made_by(stateful_set(objects))]:
+    assert kinds == [
+        *("Deployment", "PodDisruptionBudget", "Role", "RoleBinding"),
+        *("Service", "Service", "ServiceAccount", "StatefulSet"),
+    ]
+    workloads = [each for each in objects if each["kind"] in ("Deployment", "StatefulSet")]
+    for each in [*objects, *(made for workload in workloads for made in made_by(workload))]:
         assert kubernetes.dry_run(each, NAMESPACE) == (201, "")
 
 
@@ -168,12 +172,12 @@ def test_its_pods_form_a_cluster_with_tls_and_a_first_user_and_one_restarts(tmp_
     store = write_secret(tmp_path / "secrets/store", authority, "127.0.0.1")
     secret = write_secret(tmp_path / "secrets/brokers", authority, *hosts)
     (spec,) = stateful_set(objects)["spec"]["template"]["spec"]["containers"]
-    probe, ports = spec["startupProbe"]["httpGet"], {p["name"]: p for p in spec["ports"]}
+    probe, ports = spec["readinessProbe"]["httpGet"], {p["name"]: p for p in spec["ports"]}
     http_port = ports[probe["port"]]["containerPort"]
     trust = ssl.create_default_context(cafile=secret / "ca.crt")
     kubelet = build_opener(ProxyHandler({}), HTTPSHandler(context=trust))
 
-    def is_ready(host):
+    def answers(host, probe):
         url = f"{probe['scheme']}://{host}:{http_port}{probe['path']}"
         with suppress(OSError), kubelet.open(url, timeout=30):
             return True
@@ -191,7 +195,10 @@ def test_its_pods_form_a_cluster_with_tls_and_a_first_user_and_one_restarts(tmp_
             assert first.process.wait(60) == 0, first.log
         brokers = {index: start(index, "containers") for index in indexes}
         for index, broker in brokers.items():
-            broker.wait_for(lambda index=index: is_ready(hosts[index]), "get ready")
+            broker.wait_for(lambda index=index: answers(hosts[index], probe), "get ready")
+            for kind in ("startupProbe", "livenessProbe"):
+                assert spec[kind]["httpGet"]["path"] == "/live"
+                assert answers(hosts[index], spec[kind]["httpGet"])
         return brokers
 
     with ExitStack() as stack:

@@ -27,7 +27,7 @@ class ApiServer(BrokerProcess):
         key, tokens = folder / "key.pem", folder / "tokens.csv"
         subprocess.run(["openssl", "genrsa", "-out", key], check=True)
         tokens.write_text("dummy,admin,1,system:masters\n")
-        (self._port,), self._folder = free_ports(1), folder
+        (self._port,) = free_ports(1)
         flags = {
             "etcd-servers": etcd.url,
             "cert-dir": folder,
@@ -41,20 +41,35 @@ class ApiServer(BrokerProcess):
             "endpoint-reconciler-type": "none",
             "service-cluster-ip-range": "10.0.0.0/24",
             "disable-admission-plugins": "ServiceAccount",
+            "authorization-mode": "RBAC",
         }
+        self.url, self.ca = f"https://127.0.0.1:{self._port}", folder / "apiserver.crt"
+        self.kubeconfig = folder / "kubeconfig"
+        named = {
+            "cluster": {"server": self.url, "certificate-authority": str(self.ca)},
+            "user": {"token": "dummy"},
+            "context": {"cluster": "test", "user": "test"},
+        }
+        config = {f"{kind}s": [{"name": "test", kind: each}] for kind, each in named.items()}
+        self.kubeconfig.write_text(json.dumps(config | {"current-context": "test"}))
         command = [self.name, *(f"--{flag}={value}" for flag, value in flags.items())]
         super().__init__(command, folder / "apiserver.log")
 
     def ask(self, path, document=None):
         """Return the status, and the reason for a refusal. With a document it is a POST."""
-        headers = {"Authorization": "Bearer dummy", "Content-Type": "application/json"}
+        status, text = self.send("POST" if document else "GET", path, document)
+        return status, text if status >= 400 else ""
+
+    def send(self, method, path, document=None):
+        kind = "merge-patch+json" if method == "PATCH" else "json"
+        headers = {"Authorization": "Bearer dummy", "Content-Type": f"application/{kind}"}
         body = document and json.dumps(document).encode()
-        request = urllib.request.Request(f"https://127.0.0.1:{self._port}/{path}", body, headers)
-        trust = ssl.create_default_context(cafile=self._folder / "apiserver.crt")
+        request = urllib.request.Request(f"{self.url}/{path}", body, headers, method=method)
+        trust = ssl.create_default_context(cafile=self.ca)
         handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
         try:
             with urllib.request.build_opener(*handlers).open(request, timeout=30) as response:
-                return response.status, ""
+                return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             with error:
                 return error.code, error.read().decode()

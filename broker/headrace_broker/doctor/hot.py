@@ -33,7 +33,11 @@ def check_hot_tier(settings: Settings) -> Iterator[Finding]:
         return
     mount = mount_of(there)
     yield _check_room(settings, parent, mount, dax=dax)
-    yield judge_dax(parent, mount, dax=dax, devices=sorted(Path("/dev").glob("pmem*")))
+    devices, is_with_data = (
+        sorted(Path("/dev").glob("pmem*")),
+        parent.parent == settings.data_dir.absolute(),
+    )
+    yield judge_dax(parent, mount, dax=dax, devices=devices, is_with_data=is_with_data)
     yield judge_libpmem(dax=dax, installed=libpmem_flush() is not None)
     yield check_remove_ipc(parent)
 
@@ -67,7 +71,10 @@ def _held_bytes(settings: Settings, there: Path) -> int:
     return total_bytes
 
 
-def judge_dax(parent: Path, mount: Mount, *, dax: bool, devices: list[Path]) -> Finding:
+def judge_dax(
+    parent: Path, mount: Mount, *, dax: bool, devices: list[Path], is_with_data: bool = False
+) -> Finding:
+    """A hot tier in the data folder is meant to be on its disk, as in the container image."""
     if dax:
         return _DAX.ok(f"{parent} is on DAX, so the hot tier is persistent")
     if mount.device.startswith("/dev/pmem"):
@@ -75,7 +82,7 @@ def judge_dax(parent: Path, mount: Mount, *, dax: bool, devices: list[Path]) -> 
             f"{mount.device} is mounted without DAX, so the hot tier is emulated",
             f"mount it with -o dax=always, from a namespace in fsdax mode; see {_GUIDE}",
         )
-    if not mount.is_memory:
+    if not (mount.is_memory or is_with_data):
         return _DAX.warn(
             f"{parent} is on {mount.filesystem} without DAX, so the hot tier is emulated on a disk",
             f"set --hot-dir to /dev/shm, or check that the DAX mount is there; see {_GUIDE}",

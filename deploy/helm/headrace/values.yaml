@@ -49,7 +49,7 @@ settings:
   host: 0.0.0.0
   min_insync_replicas: 2
 
-# How long a broker has to recover and catch up, and to hand over (10 s) and spill.
+# How long a new broker may take to answer /live, and a stopping one to hand over (10 s) and spill.
 startSeconds: 1800
 stopSeconds: 120
 

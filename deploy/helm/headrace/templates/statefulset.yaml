@@ -8,6 +8,7 @@
 -}}
 {{- $confined := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) -}}
 {{- $ready := dict "path" "/ready" "port" "http" "scheme" (ternary "HTTP" "HTTPS" (empty $v.tlsSecret)) -}}
+{{- $live := merge (dict "path" "/live") $ready -}}
 {{- $apart := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" (include "headrace.selector" . | fromYaml)) -}}
 {{- $secrets := dict "etcd" $v.etcd.tlsSecret "tls" $v.tlsSecret -}}
 apiVersion: apps/v1
@@ -18,8 +19,10 @@ metadata:
 spec:
   replicas: {{ int $v.brokers }}
   serviceName: {{ include "headrace.name" . }}-brokers
-  # After an outage, a partition may wait for any of its replicas. Updates still go one by one.
+  # After an outage, brokers may wait for each other, so all must be started at once.
   podManagementPolicy: Parallel
+  # A rolling update would then stop one broker while another is down. rollout.yaml takes its place.
+  updateStrategy: { type: OnDelete, rollingUpdate: null }
   selector:
     matchLabels: {{- include "headrace.selector" . | nindent 6 }}
   template:
@@ -108,9 +111,9 @@ spec:
             - { name: kafka, containerPort: 9092 }
             - { name: peers, containerPort: 9093 }
             - { name: http, containerPort: 9480 }
-          # Once a broker has been in sync it stays ready, so /ready then asks only that it answers.
+          # A broker that is recovering, catching up or waiting for its peers is live but not ready.
           startupProbe:
-            httpGet: {{ toJson $ready }}
+            httpGet: {{ toJson $live }}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: {{ div $v.startSeconds 2 }}
@@ -119,7 +122,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {{ toJson $ready }}
+            httpGet: {{ toJson $live }}
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6

@@ -117,7 +117,8 @@ class Gate:
         try:
             while len(self.visits) >= self._max_open:
                 # Take from the busiest listener, so that a flood of one port spares the others.
-                oldest = next(iter(max(self._unadmitted.values(), key=len)))
+                busiest = max(self._unadmitted.values(), key=len)
+                oldest = next(iter(busiest))
                 if oldest.listener is listener and monotonic() - oldest.arrived < _GRACE_S:
                     await asyncio.sleep(_ROOM_POLL_S)
                 else:

@@ -98,6 +98,10 @@ class Refused(Exception):
         super().__init__(message)
         self.code = code
 
+    def __reduce__(self) -> tuple[type["Refused"], tuple[Code, str]]:
+        """Lets a refusal come back from a worker process."""
+        return Refused, (self.code, str(self))
+
 
 class BadRecords(Refused):
     """Some of a batch's records are at fault, and its producer may send the others again."""

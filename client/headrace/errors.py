@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from itertools import islice
+
+_MAX_MISSPELT_CHARACTERS = 100
+_MAX_CANDIDATES = 1000
 
 
 class Error(Exception):
@@ -85,5 +89,8 @@ def one_line(error: Error) -> str:
 
 def did_you_mean(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str | None:
     """Return a question that suggests the nearest known word, if one is near."""
-    matches = get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    # The broker calls this on its event loop, and difflib's time is quadratic in a word's length.
+    if len(word) > _MAX_MISSPELT_CHARACTERS:
+        return None
+    matches = get_close_matches(word, list(islice(known, _MAX_CANDIDATES)), n=1, cutoff=cutoff)
     return f"did you mean {matches[0]!r}?" if matches else None

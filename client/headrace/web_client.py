@@ -33,6 +33,7 @@ ERRORS: dict[int, type[Error]] = {
     404: TopicNotFound,
     409: GroupNotEmpty,
     410: SnapshotUnavailable,
+    413: InvalidArgument,
     422: DataError,
 }
 

@@ -49,6 +49,11 @@ def test_the_kernel(scale, sanitized, tally):
     assert len(outcomes) == 6
 
 
+def test_types(scale, tally):
+    tally(**(outcomes := fuzz("types", 100 * scale)))
+    assert min(outcomes["converted"], outcomes["refused"]) > 10 * scale
+
+
 def test_tables(scale, tally):
     tally(**(outcomes := fuzz("tables", 200 * scale)))
     assert min(outcomes["read"], outcomes["refused"]) > 20 * scale

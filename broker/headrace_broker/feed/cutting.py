@@ -1,4 +1,4 @@
-"""The feed's work that needs pyarrow. It runs in threads, and is imported on first use."""
+"""The feed's work that needs pyarrow. It is imported on first use, in a thread or a sandbox."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +16,7 @@ from headrace.formats.tables import encode_block
 from headrace_broker.errors import Code, Refused
 from headrace_broker.log.index import Tables
 
-_selection = lru_cache(maxsize=32)(Selection)
+_selection = lru_cache(maxsize=8)(Selection)
 
 
 @contextmanager

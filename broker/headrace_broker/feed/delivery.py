@@ -16,6 +16,7 @@ from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Refused
 from headrace_broker.feed.blocks import compacted_away, owned, read_block, value_at
+from headrace_broker.feed.sandbox import Sandbox
 from headrace_broker.feed.spans import Spans, check_shape
 from headrace_broker.feed.statuses import http_status
 from headrace_broker.log.segment import Batches
@@ -27,7 +28,8 @@ MAX_ANSWER_BYTES = 8 * MIB
 class Delivery:
     """An answer in the making. Its descriptors are open until `close`."""
 
-    def __init__(self, spans: Spans) -> None:
+    def __init__(self, spans: Spans, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
         self._spans = spans
         self.files: list[int] = []
         self._file_numbers: dict[tuple[object, int], int] = {}
@@ -49,7 +51,7 @@ class Delivery:
 
     async def gather(self, node: Node, caller: Caller, read: Read, *, lease: bool) -> None:
         try:
-            async with _turns_for(node, caller, read):
+            async with _turns_for(node, caller, read, self._sandbox):
                 await self._fill(node, caller, read, lease)
         except Refused as refusal:
             self._refusal = refusal
@@ -67,8 +69,13 @@ class Delivery:
         copied = await self._gather(topic, caller, read, lease and not read.query.decode, max_bytes)
         if copied and not read.query.decode:
             batches = [(read.ranges[number], data) for number, data in copied.items()]
-            extract = partial(_extract, batches, read.query, max_bytes)
-            tables = await node.storage.threads.work(extract)
+            if read.query.filters:
+                sent = [(block, bytes(data)) for block, data in batches]
+                filtered = await self._sandbox(partial(_filter, sent, read.query, max_bytes))
+                tables = [memoryview(table) for table in filtered]
+            else:
+                extract = partial(_extract, batches, read.query, max_bytes)
+                tables = await node.storage.threads.work(extract)
             for number, table in zip(copied, tables, strict=False):
                 self._blocks[number] = table
             if left_out := list(copied)[len(tables) :]:
@@ -124,7 +131,7 @@ class Delivery:
         return Place(number, start + HEADER_BYTES + at, max(size_bytes, 0))
 
 
-def _turns_for(node: Node, caller: Caller, read: Read) -> asyncio.Semaphore:
+def _turns_for(node: Node, caller: Caller, read: Read, sandbox: Sandbox) -> asyncio.Semaphore:
     """Whoever needs object storage waits apart, and meanwhile its blocks are on their way."""
     if tier := node.storage.objects:
         topic = node.topics.with_id(read.topic_id)
@@ -138,7 +145,13 @@ def _turns_for(node: Node, caller: Caller, read: Read) -> asyncio.Semaphore:
         ]
         if any(are_far):
             return tier.turns
-    return node.gate.turns
+    return sandbox.turns if read.query.filters else node.gate.turns
+
+
+def _filter(batches: list[tuple[Range, bytes]], query: feed.Query, max_bytes: int) -> list[bytes]:
+    """As `_extract`, with arguments and a result that can be pickled."""
+    views = [(block, memoryview(data)) for block, data in batches]
+    return list(map(bytes, _extract(views, query, max_bytes)))
 
 
 def _extract(

@@ -92,7 +92,7 @@ async def _serve(service: Feed, connection: socket.socket, visit: Visit) -> None
 async def _answer(
     service: Feed, caller: Caller, read: feed.Read, connection: socket.socket, visit: Visit
 ) -> None:
-    with closing(Delivery(service.spans)) as delivery:
+    with closing(Delivery(service.spans, service.sandbox)) as delivery:
         await delivery.gather(service.node, caller, read, lease=True)
         head, *inline = delivery.parts()
         # The trainer has read all that came before, so the socket has room.

@@ -1,17 +1,17 @@
 """Manifests: a snapshot's blocks, and how many rows a query keeps of each.
 
 Without a filter this comes from the indexes alone. With one, blocks that their statistics do not
-rule out are read and counted in threads. Blocks never change, so a count is made once and then
+rule out are read and counted in the sandbox. Blocks never change, so a count is made once and then
 serves every rank and every snapshot that has the block.
 """
 
 import asyncio
+import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain, pairwise
-from types import ModuleType
 from uuid import UUID
 
 import msgspec
@@ -25,6 +25,7 @@ from headrace_broker.feed.blocks import owned, read_block, value_at
 from headrace_broker.feed.committed import committed_offsets, committed_tables, first_record
 from headrace_broker.feed.leaders import READING_S, Leaders, Led, Question, parts_of
 from headrace_broker.feed.runs import Cutter
+from headrace_broker.feed.sandbox import Sandbox
 from headrace_broker.feed.spans import Spans, check_shape
 from headrace_broker.log.index import Tables
 from headrace_broker.tiers.threads import Offload
@@ -52,12 +53,13 @@ _SCHEMAS = Question[None, list[bytes]]("list-schemas", None, list[bytes], READIN
 
 
 class Manifests:
-    def __init__(self, offload: Offload, leaders: Leaders, spans: Spans) -> None:
+    def __init__(self, offload: Offload, leaders: Leaders, spans: Spans, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
         self._offload = offload
         self._leaders = leaders
         self._spans = spans
         self._cutter = Cutter(offload)
-        self._counts: OrderedDict[tuple[UUID, int, Query], tuple[asyncio.Lock, _Counts]] = (
+        self._counts: OrderedDict[tuple[UUID, int, bytes], tuple[asyncio.Lock, _Counts]] = (
             OrderedDict()
         )
         leaders.offer(_LIST, self._list)
@@ -136,7 +138,7 @@ class Manifests:
         await self._read_schemas(topic, index, tables, schemas)
         offsets, rows, sizes = tables.offsets, tables.rows, tables.sizes
         if query.filters:
-            places = await self._offload(lambda: _cutting().candidates(tables, schemas, query))
+            places = await self._sandbox(partial(_candidates, tables, schemas, query))
             blocks = [Range(index, offsets[n], offsets[n] + 1) for n in places]
             rows = array("q", bytes(8 * len(offsets)))
             for place, (had, kept) in zip(
@@ -189,7 +191,8 @@ class Manifests:
         self, topic: Topic, blocks: Sequence[Range], query: Query
     ) -> list[tuple[int, int]]:
         rewrites = sum(partition.rewrites for partition in topic.partitions)
-        key = (topic.id, rewrites, msgspec.structs.replace(query, columns=None))
+        query = msgspec.structs.replace(query, columns=None)
+        key = (topic.id, rewrites, hashlib.sha256(msgspec.msgpack.encode(query)).digest())
         counting, counts = self._counts.setdefault(key, (asyncio.Lock(), {}))
         self._counts.move_to_end(key)
         while len(self._counts) > _REMEMBERED_QUERIES:
@@ -202,9 +205,9 @@ class Manifests:
                 job, job_bytes = [], 0
                 while missing and job_bytes < _BYTES_PER_JOB:
                     block = missing.pop()
-                    job.append((block, owned(await read_block(topic, block))))
+                    job.append((block, bytes((await read_block(topic, block)).data)))
                     job_bytes += len(job[-1][1])
-                counted = await self._offload(partial(_count, job, key[2]))
+                counted = await self._sandbox(partial(_count, job, query))
                 counts.update(zip([block for block, _ in job], counted, strict=True))
             return [counts[block] for block in blocks]
 
@@ -213,14 +216,16 @@ def _distinct(schemas: Iterable[list[bytes]]) -> list[bytes]:
     return list(dict.fromkeys(chain.from_iterable(schemas)))
 
 
-def _cutting() -> ModuleType:
-    from headrace_broker.feed import cutting  # In a thread, since pyarrow is slow to import.
+def _candidates(tables: Tables, schemas: dict[int, bytes], query: Query) -> list[int]:
+    from headrace_broker.feed import cutting  # Only the sandbox pays for importing pyarrow.
 
-    return cutting
+    return cutting.candidates(tables, schemas, query)
 
 
-def _count(job: list[tuple[Range, memoryview]], query: Query) -> list[tuple[int, int]]:
+def _count(job: list[tuple[Range, bytes]], query: Query) -> list[tuple[int, int]]:
+    from headrace_broker.feed import cutting
+
+    batches = [(block, memoryview(data)) for block, data in job]
     # One at a time, since each may decompress to far more than the whole job.
-    tables = ((block, value_at(data, block.start_offset)) for block, data in job)
-    counted: list[tuple[int, int]] = _cutting().count(job if query.decode else tables, query)
-    return counted
+    tables = ((block, value_at(data, block.start_offset)) for block, data in batches)
+    return cutting.count(batches if query.decode else tables, query)

@@ -9,6 +9,7 @@ from headrace_broker.feed.chains import Chains
 from headrace_broker.feed.leaders import Leaders
 from headrace_broker.feed.manifest import Manifests
 from headrace_broker.feed.own_snapshots import OwnSnapshots
+from headrace_broker.feed.sandbox import Sandbox
 from headrace_broker.feed.shared_chains import SharedChains
 from headrace_broker.feed.shared_snapshots import SharedSnapshots
 from headrace_broker.feed.snapshots import Snapshots
@@ -23,6 +24,7 @@ class Feed:
     node: Node
     leaders: Leaders
     spans: Spans
+    sandbox: Sandbox
     manifests: Manifests
     snapshots: Snapshots
     chains: Chains | SharedChains
@@ -32,8 +34,8 @@ class Feed:
     async def open(cls, node: Node) -> Self:
         """This must finish before retention first runs, since it puts the holds in place."""
         work, leaders = node.storage.threads.work, Leaders(node)
-        spans = Spans(node, leaders)
-        common = (node, leaders, spans, Manifests(work, leaders, spans))
+        spans, sandbox = Spans(node, leaders), Sandbox()
+        common = (node, leaders, spans, sandbox, Manifests(work, leaders, spans, sandbox))
         if cluster := node.cluster:
             return cls(*common, SharedSnapshots(node, cluster, spans), SharedChains(cluster, spans))
         return cls(*common, await work(partial(OwnSnapshots, node)), Chains(node))
@@ -41,6 +43,7 @@ class Feed:
     async def run(self, *, interval_s: float) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.snapshots.run())
+            tasks.create_task(self.sandbox.run())
             while True:
                 await asyncio.sleep(interval_s)
                 await self.snapshots.tidy()

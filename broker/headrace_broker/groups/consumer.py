@@ -9,16 +9,16 @@ Invariant: a partition is assigned to, or being revoked from, at most one member
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import msgspec
-import re2
 
 from headrace_broker.cluster.placement import Part
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.assignors import ASSIGNORS
+from headrace_broker.groups.patterns import check_pattern, compile_pattern
 
 LEAVE, STEP_OUT = -1, -2
 """Epochs with which a member leaves: for good, or as a static member that will be back."""
@@ -132,7 +132,7 @@ class ConsumerGroup:
         if beat.epoch:
             self._check_epoch(self._member(beat), beat)
         if beat.topic_regex:
-            _compile(beat.topic_regex)
+            check_pattern(beat.topic_regex)
         member, is_new = (self._member(beat), False) if beat.epoch else self._arrive(beat)
         self._expiry[member.id] = now_ms + self._session_ms
         changes = [
@@ -254,7 +254,7 @@ class ConsumerGroup:
 
         @cache
         def matching(regex: str) -> list[str]:
-            return list(filter(_compile(regex).fullmatch, catalog)) if regex else []
+            return list(filter(compile_pattern(regex).fullmatch, catalog)) if regex else []
 
         @cache
         def seen(regex: str, user: str, host: str) -> list[str]:
@@ -311,14 +311,3 @@ class ConsumerGroup:
         self._taken -= member.revoking.keys()
         self._revoke_by.pop(member.id, None)
         member.revoking = {}
-
-
-@lru_cache(maxsize=256)
-def _compile(regex: str) -> Any:
-    """With RE2, as in Kafka: its time is linear, so no pattern can hold up the event loop."""
-    options = re2.Options()
-    options.log_errors = False
-    try:
-        return re2.compile(regex, options)
-    except re2.error:
-        raise Refused(Code.INVALID_REGULAR_EXPRESSION, f"{regex!r} is no RE2 pattern") from None

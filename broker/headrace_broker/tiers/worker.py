@@ -1,78 +1,104 @@
-"""A child process for long Python work, which in a thread would keep the GIL from the event loop.
+"""A child process, for work that would keep the GIL from the event loop or could crash the broker.
 
-Work and its outcome travel pickled, over the child's standard input and output.
+Work and its outcome travel pickled, over the child's standard input and output. A thread does that
+I/O, and pickle's protocol 5 lets it write large buffers without copying them first.
 """
 
 import asyncio
 import os
 import pickle
 import signal
+import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Self, TypeVar
 
 T = TypeVar("T")
 
-_LENGTH_BYTES = 8
-_NICENESS = 10
+_PROTOCOL = 5
+
+
+class WorkerDied(OSError):
+    def __init__(self, status: int) -> None:
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        super().__init__(f"the worker process has died ({cause})")
+        self.status = status
 
 
 class Worker:
-    """It starts on first use, and is killed at the end of its `async with` block."""
+    """Runs one job at a time. The process starts on first use, and again after it has died."""
 
-    def __init__(self) -> None:
-        self._process: asyncio.subprocess.Process | None = None
+    def __init__(self, *, niceness: int = 10, environment: Mapping[str, str] | None = None) -> None:
+        self._command = [sys.executable, "-P", "-m", __name__, str(niceness)]
+        self._environment = {**os.environ, **(environment or {})}
+        self._process: subprocess.Popen[bytes] | None = None
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        await self.stop()
+
+    async def stop(self) -> None:
         if process := self._process:
             self._process = None
-            with suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
+            process.kill()
+            await asyncio.to_thread(_reap, process)
 
     async def __call__(self, work: Callable[[], T], /) -> T:
-        """Return what the work returns, or raise what it raises."""
-        if self._process is None:
-            pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
-            self._process = await asyncio.create_subprocess_exec(
-                sys.executable,
-                "-P",
-                "-m",
-                __name__,
-                **pipes,  # type: ignore[arg-type]
+        """Return what the work returns, or raise what it raises. Raises `WorkerDied`."""
+        if self._process is None or self._process.poll() is not None:
+            await self.stop()
+            self._process = subprocess.Popen(
+                self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self._environment
             )
-        requests, answers = self._process.stdin, self._process.stdout
-        assert requests
-        assert answers
         try:
-            requests.write(pickle.dumps(work))
-            size_bytes = int.from_bytes(await answers.readexactly(_LENGTH_BYTES))
-            outcome: T | Exception = pickle.loads(await answers.readexactly(size_bytes))
-        except (asyncio.IncompleteReadError, RuntimeError):
-            await self.__aexit__()
-            raise OSError("the worker process has died") from None
+            outcome = await asyncio.to_thread(_exchange, self._process, work)
+        except BaseException:
+            # After a cancellation the next job would be given this job's outcome.
+            await self.stop()
+            raise
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
 
-def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The broker decides what Ctrl-C means.
-    os.nice(_NICENESS)
-    with suppress(EOFError, BrokenPipeError):
+def _exchange(process: "subprocess.Popen[bytes]", work: Callable[[], T]) -> T | Exception:
+    assert process.stdin
+    assert process.stdout
+    try:
+        pickle.dump(work, process.stdin, _PROTOCOL)
+        process.stdin.flush()
+        outcome: T | Exception = pickle.load(process.stdout)
+    except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+        process.kill()
+        raise WorkerDied(process.wait()) from None
+    return outcome
+
+
+def _reap(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(BrokenPipeError), process:
+        process.wait()
+
+
+def _serve(niceness: int) -> None:
+    # A terminal and systemd signal the whole group. The broker decides when its workers stop.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    os.nice(niceness)
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
-            work = pickle.load(sys.stdin.buffer)
-            try:
-                outcome = pickle.dumps(work())
-            except Exception as error:
-                outcome = pickle.dumps(error)
-            sys.stdout.buffer.write(len(outcome).to_bytes(_LENGTH_BYTES) + outcome)
+            pickle.dump(_outcome(pickle.load(sys.stdin.buffer)), sys.stdout.buffer, _PROTOCOL)
             sys.stdout.buffer.flush()
 
 
+def _outcome(work: Callable[[], object]) -> object:
+    try:
+        return work()
+    except Exception as error:
+        return error
+
+
 if __name__ == "__main__":
-    _serve()
+    _serve(int(sys.argv[1]))

@@ -84,7 +84,7 @@ class Converter:
             raise
         except ColumnNotFound as error:
             raise DataError(str(error)) from None
-        except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        except (pa.ArrowException, ValueError, TypeError, ArithmeticError, OSError) as error:
             raise DataError(
                 f"it cannot be written as {self._format} ({error}); use arrow"
             ) from None

@@ -69,6 +69,6 @@ async def manifest(call: Call) -> web.StreamResponse:
 
 
 async def read(call: Call) -> web.StreamResponse:
-    with closing(Delivery(call.feed.spans)) as delivery:
+    with closing(Delivery(call.feed.spans, call.feed.sandbox)) as delivery:
         await delivery.gather(call.node, call.caller, call.unpacked(messages.Read), lease=False)
     return await call.send(delivery.parts(), "application/octet-stream")

@@ -48,7 +48,7 @@ def _table(data: memoryview) -> dict[str, Any]:
             return "…"  # As Python objects it could take any amount of memory.
         try:
             text = "null" if (value := column[row].as_py()) is None else str(value)
-        except (ValueError, OverflowError, LookupError, pa.ArrowException):
+        except (ValueError, ArithmeticError, LookupError, pa.ArrowException):
             return "?"
         return text[:_CELL_CHARACTERS] + "…" * (len(text) > _CELL_CHARACTERS)
 

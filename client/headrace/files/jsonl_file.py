@@ -12,6 +12,7 @@ import pyarrow as pa
 from headrace.errors import DataError
 from headrace.files.csv_dialect import not_utf8
 from headrace.files.raw import RawFile
+from headrace.formats.nesting import infer_array
 from headrace.units import MIB
 
 _CHUNK_BYTES = 4 * MIB
@@ -30,13 +31,13 @@ class JsonTypes:
             return pa.array(cells, self.found[name])
         if kind == pa.string():
             cells = [c if c is None or isinstance(c, str) else json.dumps(c) for c in cells]
-        return pa.array(cells).cast(kind)
+        return infer_array(cells).cast(kind)
 
     def observe(self, name: str, cells: list[Any]) -> None:
         if name in self.given:
             self.found[name] = self.to_array(name, cells).type
             return
-        kinds = (self.found.get(name, pa.null()), pa.array(cells).type)
+        kinds = (self.found.get(name, pa.null()), infer_array(cells).type)
         schemas = [pa.schema({name: kind}) for kind in kinds]
         self.found[name] = pa.unify_schemas(schemas, promote_options="permissive")[0].type
 

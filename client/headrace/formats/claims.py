@@ -115,6 +115,8 @@ class _SchemaWalk:
             if kind == _TIMESTAMP:
                 self._text(child(data, each, _TYPE), _TIME_ZONE)
             elif kind == _UNION:
+                if not vector(data, each, _CHILDREN, 4):  # pyarrow crashes in making a null of it.
+                    raise ValueError("it has a union of no types")
                 self.spend(_ENTRY_BYTES + len(vector(data, child(data, each, _TYPE), _TYPE_IDS, 4)))
             self.repeats |= kind in _REPEATING_KINDS or bool(field(data, each, _DICTIONARY))
             self.visit(each, _CHILDREN, _FIELD_METADATA, depth + 1)

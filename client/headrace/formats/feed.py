@@ -18,6 +18,8 @@ from uuid import UUID
 
 import msgspec
 
+from headrace.errors import InvalidArgument
+
 HTTP_PORT_CONFIG = "headrace.http.port"
 ALIGNMENT = 8
 LENGTH_BYTES = 8
@@ -25,11 +27,17 @@ MAX_FILES = 64
 MAX_REQUEST_BYTES = 16 << 20
 INLINE = -1
 MAX_RANGES = 1024
+MAX_CONDITIONS = 1024
+"""In all of a query's filters. pyarrow recurses once for each, and has no limit of its own."""
 MAX_LABEL_CHARACTERS = 100
 PROGRESS_EVERY_S = 2.0
 
 _MAX_SOCKET_PATH_BYTES = 100
-_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_BOUNDED = msgspec.Meta(max_length=100_000)
+"""msgspec checks an array's length before it decodes the items, which holds up the event loop."""
+_FEW = msgspec.Meta(max_length=MAX_CONDITIONS)
+_Name = Annotated[str, msgspec.Meta(max_length=1024)]
 _Whole = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 _Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_CHARACTERS)]
 
@@ -53,10 +61,10 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
     """A range of offsets in each of a topic's partitions. It covers only durable data."""
 
     topic_id: UUID
-    starts: tuple[_Count, ...]
-    ends: tuple[_Count, ...]
-    marks: tuple[Mark, ...] = ()
-    seals: tuple[Seal, ...] = ()
+    starts: Annotated[tuple[_Count, ...], _BOUNDED]
+    ends: Annotated[tuple[_Count, ...], _BOUNDED]
+    marks: Annotated[tuple[Mark, ...], _BOUNDED] = ()
+    seals: Annotated[tuple[Seal, ...], _BOUNDED] = ()
     """Only a cluster's snapshots have marks and seals."""
 
 
@@ -65,8 +73,8 @@ class Open(msgspec.Struct):
 
     token: UUID
     """Opening it again renews or moves the hold."""
-    topic: str
-    name: str | None = None
+    topic: _Name
+    name: _Name | None = None
     snapshot: Snapshot | None = None
     naming: bool = False
     """Give the name to that snapshot, unless it means one already that has not expired."""
@@ -111,7 +119,7 @@ class Progress(msgspec.Struct, kw_only=True):
     """What a trainer says of itself every few seconds. The counts are since it last did."""
 
     token: UUID
-    topic: str
+    topic: _Name
     job: _Label
     host: _Label
     pid: _Whole
@@ -154,10 +162,24 @@ class Query(msgspec.Struct, frozen=True):
 
     schema: bytes = b""
     """An Arrow schema message with every column that is wanted or filtered on."""
-    columns: tuple[str, ...] | None = None
-    filters: tuple[tuple[Condition, ...], ...] = ()
+    columns: Annotated[tuple[str, ...], _BOUNDED] | None = None
+    filters: Annotated[tuple[Annotated[tuple[Condition, ...], _FEW], ...], _FEW] = ()
     decode: Literal["json", "msgpack"] | None = None
     skip_bad: bool = False
+
+    def __post_init__(self) -> None:
+        """Raises `InvalidArgument`, in a client that makes it and in a broker that decodes it."""
+        check_conditions(sum(map(len, self.filters)))
+        if self.columns and len(set(self.columns)) < len(self.columns):
+            raise InvalidArgument("a column is asked for twice; give a list of distinct names")
+
+
+def check_conditions(count: int) -> None:
+    if count > MAX_CONDITIONS:
+        raise InvalidArgument(
+            f"the filters have {count:,} conditions, and may have {MAX_CONDITIONS:,}; to test a "
+            'column against many values, use one condition with "in" or "not in"'
+        )
 
 
 class Survey(msgspec.Struct):
@@ -197,7 +219,7 @@ class Read(msgspec.Struct):
     comes as those Kafka batches that hold its committed records."""
 
     topic_id: UUID
-    ranges: list[Range]
+    ranges: Annotated[list[Range], _BOUNDED]
     query: Query
     snapshot: Snapshot | None = None
     """In a cluster, so that the leader can tell whether it still has those very records."""

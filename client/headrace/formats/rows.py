@@ -10,8 +10,12 @@ import pyarrow as pa
 
 from headrace.errors import DataError
 from headrace.formats import feed
-from headrace.formats.batch import records_of, split_batches
+from headrace.formats.batch import CODEC_BITS, records_of, split_batches
+from headrace.formats.claims import MAX_GROWTH_BYTES
 from headrace.formats.kernel import list_records
+from headrace.formats.nesting import infer_array
+from headrace.formats.repeats import null_bytes
+from headrace.units import format_size
 
 Row = dict[str, Any]
 Record = tuple[int, memoryview]
@@ -35,6 +39,8 @@ def records_in(batches: memoryview, block: feed.Range) -> list[Record]:
     found = []
     for header, batch in split_batches(batches):
         data = records_of(header, batch)
+        if header.attributes & CODEC_BITS:
+            data = memoryview(bytes(data))  # A view would keep 256 MiB of address space per batch.
         found += [
             (offset, data[at : at + max(size, 0)])
             for delta, _, at, size in list_records(data)
@@ -63,7 +69,7 @@ def _usual_type(cells: list[Any]) -> pa.DataType:
     usual = max(kinds.values(), key=len, default=[])
     for sample in (usual, usual[:1]):
         try:
-            return pa.array(sample).type
+            return infer_array(sample).type
         except _BAD:
             continue
     return pa.null()
@@ -73,13 +79,28 @@ def decode_rows(
     records: Sequence[Record], codec: str, schema: pa.Schema, *, partition: int, skip_bad: bool
 ) -> pa.RecordBatch:
     """Return the good records' rows. Fields outside `schema` are ignored. Raises `DataError`."""
+    # A row takes room in every column, however few of them its record has.
+    least_bytes = len(records) * sum(null_bytes(field.type) for field in schema)
+    if least_bytes > MAX_GROWTH_BYTES + sum(len(value) for _, value in records):
+        raise DataError(
+            f"{len(records):,} rows of this schema take {format_size(least_bytes)}, and a block "
+            f"may grow by {format_size(MAX_GROWTH_BYTES)}; ask for fewer or narrower columns"
+        )
+    return _decode_rows(records, codec, schema, partition=partition, skip_bad=skip_bad)
+
+
+def _decode_rows(
+    records: Sequence[Record], codec: str, schema: pa.Schema, *, partition: int, skip_bad: bool
+) -> pa.RecordBatch:
     try:
         return _to_batch([_row(value, codec) for _, value in records], schema)
+    except MemoryError:
+        raise  # pyarrow's is among `_BAD`, and must not get a good record skipped.
     except _BAD as error:
         if len(records) > 1:
             half = len(records) // 2
             decode = partial(
-                decode_rows, codec=codec, schema=schema, partition=partition, skip_bad=skip_bad
+                _decode_rows, codec=codec, schema=schema, partition=partition, skip_bad=skip_bad
             )
             return pa.concat_batches([decode(records[:half]), decode(records[half:])])
         if skip_bad:
@@ -105,6 +126,8 @@ def _to_batch(rows: list[Row], schema: pa.Schema) -> pa.RecordBatch:
         name = field.name
         try:
             arrays.append(_to_array([row.get(name) for row in rows], field.type))
+        except MemoryError:
+            raise
         except _BAD as error:
             raise ValueError(f"{name!r} should be {field.type}: {error}") from None
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
@@ -114,7 +137,7 @@ def _to_array(cells: list[Any], kind: pa.DataType) -> pa.Array:
     """Convert without loss. pyarrow infers the type, since it would cut 1.5 to fit an integer."""
     if pa.types.is_uint64(kind) and float not in map(type, cells):
         return pa.array(cells, kind)
-    array = pa.array(cells)
+    array = infer_array(cells)
     if array.type == pa.null():
         return pa.nulls(len(cells), kind)
     if _family(array.type) != _family(kind) and not pa.types.is_temporal(kind):

@@ -31,6 +31,8 @@ class Selection:
             self._expression = to_expression(self.filters) if self.filters else None
             if self._expression is not None:
                 pa.Table.from_batches([no_rows(self._read)]).filter(self._expression)
+        except InvalidArgument:
+            raise
         except (pa.ArrowException, TypeError, ValueError, LookupError) as error:
             cause = str(error).partition("\n")[0]
             filtered = {condition.column for each in query.filters for condition in each}

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from headrace.errors import DataError, InvalidArgument
 from headrace.formats.claims import check_stream
 from headrace.formats.failures import as_data_error
+from headrace.formats.nesting import check_nesting
 from headrace.formats.repeats import check_repeats
 from headrace.units import format_size
 
@@ -127,6 +128,7 @@ def as_table(data: Any) -> pa.Table:
 
 
 def _as_array(values: Any) -> Any:
+    check_nesting(values)
     if getattr(values, "ndim", 1) < 2:
         return np.asarray(values) if hasattr(values, "detach") else values
     values = np.ascontiguousarray(values)

@@ -1,16 +1,40 @@
 """Reaching S3-compatible storage, for the object tier and for flows. It needs obstore."""
 
+import random
 import re
+import time
+from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from obstore.store import S3Store
 
-_TIMEOUT = timedelta(seconds=60)
+from headrace.units import KIB, MIB
+
+if TYPE_CHECKING:
+    from obstore.store import RetryConfig
+
+MAX_RANGE_BYTES = 8 * MIB
+"""The most that one request may download."""
+_MIN_BYTES_PER_S = 32 * KIB
+"""The slowest transfer that is allowed to finish. Four at once come to 1 Mbit/s."""
 _SILENCE = timedelta(seconds=20)
 _CONNECT_TIMEOUT = timedelta(seconds=5)
-_RETRIES = 2
+_FEW_RETRIES: "RetryConfig" = {"max_retries": 2, "retry_timeout": _SILENCE}
 """Few, because whoever asked tries again, and a reader should hear of an outage."""
+_MANY_RETRIES: "RetryConfig" = {
+    "max_retries": 24,  # With this backoff, about two minutes of refusals.
+    "retry_timeout": timedelta(minutes=10),  # A retry reuses its signature, which lasts for 15.
+    "backoff": {
+        "init_backoff": timedelta(seconds=0.2),
+        "max_backoff": timedelta(seconds=8),
+        "base": 4,
+    },
+}
+PATIENCE_S = 120.0
+"""How long a request is repeated while the server is busy."""
+_FIRST_PAUSE_S, _MAX_PAUSE_S = 0.25, 8.0
+_BUSY_STATUS = re.compile(r"status code: (408|429|50[0234])")
 _MAX_CAUSE_CHARACTERS = 400
 _OBJECT = re.compile(r"\S*[0-9a-f]{32}[^\s:]*")
 """A key or a URL with one, which would leave no room for the cause."""
@@ -24,9 +48,20 @@ class Keys(NamedTuple):
 
 
 def open_bucket(
-    url: str, *, endpoint: str | None, region: str | None, keys: Keys | None
+    url: str,
+    *,
+    endpoint: str | None,
+    region: str | None,
+    keys: Keys | None,
+    upload_bytes: int = 0,
+    multipart: bool = False,
 ) -> S3Store:
-    """This sends nothing. With no keys obstore asks the host: for a pod's role, or for metadata."""
+    """This sends nothing. With no keys obstore asks the host: for a pod's role, or for metadata.
+
+    Uploads need a client of their own, opened with the most `upload_bytes` that one request sends.
+    obstore's `read_timeout` starts with the request, so it has to allow for sending all of them.
+    A client for `multipart` uploads retries for longer, since its caller cannot resend one part.
+    """
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
     # Under both its names, or a variable could overrule the endpoint.
     place = {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint, "region": region}
@@ -39,12 +74,29 @@ def open_bucket(
         client_options={
             "allow_http": (endpoint or "").startswith("http:"),
             "connect_timeout": _CONNECT_TIMEOUT,
-            "read_timeout": _SILENCE,
-            "timeout": _TIMEOUT,
+            "read_timeout": _time_for(upload_bytes),
+            "timeout": _time_for(upload_bytes or MAX_RANGE_BYTES),
         },
-        retry_config={"max_retries": _RETRIES, "retry_timeout": _SILENCE},
+        retry_config=_MANY_RETRIES if multipart else _FEW_RETRIES,
         **options,
     )
+
+
+def _time_for(size_bytes: int) -> timedelta:
+    return _SILENCE + timedelta(seconds=size_bytes / _MIN_BYTES_PER_S)
+
+
+def is_throttled(error: Exception) -> bool:
+    """Say whether the server answered, and asked to be tried later, as with 503 SlowDown."""
+    return bool(_BUSY_STATUS.search(str(error)))
+
+
+def pauses_s(patience_s: float) -> Iterator[float]:
+    """Yield how long to wait before each retry: exponential backoff, with jitter."""
+    deadline, pause_s = time.monotonic() + patience_s, _FIRST_PAUSE_S
+    while time.monotonic() < deadline:
+        yield random.uniform(pause_s / 2, pause_s)
+        pause_s = min(2 * pause_s, _MAX_PAUSE_S)
 
 
 def cause_of(error: Exception, keys: Keys | None) -> str:

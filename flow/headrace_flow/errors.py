@@ -11,6 +11,10 @@ class StoreUnavailable(Error):
     """The index or a back end cannot be reached or written. Nothing is known to be lost."""
 
 
+class StoreBusy(StoreUnavailable):
+    """A back end is throttling requests, failing or out of reach, so a later try may work."""
+
+
 class OverQuota(Error):
     """A project would keep more than it may."""
 

@@ -1,14 +1,16 @@
 """`Bucket` on S3-compatible storage. Only a broker that has an `object_store` imports this."""
 
+import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from obstore.exceptions import BaseError
 
-from headrace.buckets import Keys, cause_of, open_bucket
+from headrace.buckets import PATIENCE_S, Keys, cause_of, is_throttled, open_bucket, pauses_s
 from headrace.errors import InvalidArgument
 from headrace_broker.settings import Settings
-from headrace_broker.tiers.bucket import BucketError, Lost
+from headrace_broker.tiers.bucket import PART_BYTES, BucketError, Lost
 
 
 class S3Bucket:
@@ -19,20 +21,31 @@ class S3Bucket:
         self._keys = Keys(
             settings.object_access_key, settings.object_secret_key, settings.object_session_token
         )
+        connect = partial(
+            open_bucket,
+            settings.object_store,
+            endpoint=settings.object_endpoint,
+            region=settings.object_region,
+            keys=None if settings.object_host_credentials else self._keys,
+        )
         try:
-            self._store = open_bucket(
-                settings.object_store,
-                endpoint=settings.object_endpoint,
-                region=settings.object_region,
-                keys=None if settings.object_host_credentials else self._keys,
-            )
+            self._store, self._uploads = connect(), connect(upload_bytes=PART_BYTES)
         except (BaseError, ValueError) as error:
             cause = cause_of(error, self._keys)
             raise InvalidArgument(f"cannot use {settings.object_store}: {cause}") from None
 
     async def put(self, name: str, data: bytes) -> None:
+        """Waits out throttling, since a part that fails makes the whole segment start again."""
+        pauses = pauses_s(PATIENCE_S)
         with self._translating(name):
-            await self._store.put_async(name, data, use_multipart=False)
+            while True:
+                try:
+                    await self._uploads.put_async(name, data, use_multipart=False)
+                    return
+                except BaseError as error:
+                    if not is_throttled(error) or (pause_s := next(pauses, None)) is None:
+                        raise
+                await asyncio.sleep(pause_s)
 
     async def get(self, name: str, position: int, size_bytes: int) -> memoryview:
         with self._translating(name):

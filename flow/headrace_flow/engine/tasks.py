@@ -10,6 +10,7 @@ from headrace_flow.errors import OverQuota
 from headrace_flow.processors.interface import Task
 from headrace_flow.store.collection import expire
 from headrace_flow.store.index import now_ms
+from headrace_flow.store.shelves import OWN
 from headrace_flow.store.store import Store
 
 
@@ -25,6 +26,7 @@ def make_task(store: Store, flow: Flow, recipe: Recipe, place: Place) -> Task:
         }
         digests = {file.digest for content in contents.values() for file in content.files}
         copies = {digest: copy for digest in digests if (copy := shelves.copy_of(digest))}
+    own = shelves.decode(OWN)
     return Task(
         id=uuid4().hex,
         writer=shelves.ownership.writer(),
@@ -35,6 +37,7 @@ def make_task(store: Store, flow: Flow, recipe: Recipe, place: Place) -> Task:
         copies=copies,
         outputs=step.outputs,
         destination=shelves.location,
+        fallback=None if shelves.location == own else own,
         needs=step.needs,
         gpu=place.gpu,
         timeout_s=step.timeout_ms and step.timeout_ms / 1000,

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from headrace.errors import Error
@@ -15,17 +16,21 @@ from headrace.gpu.packing import HEADROOM_BYTES
 from headrace.units import format_size
 from headrace_flow.contents import Scanner, remove_tree, unpack
 from headrace_flow.definition.model import METRICS, OUTPUTS
-from headrace_flow.errors import Damaged
+from headrace_flow.errors import Damaged, StoreBusy, StoreUnavailable
 from headrace_flow.processors.group import Group
 from headrace_flow.processors.interface import Outcome, Task
 from headrace_flow.processors.metrics import read_metrics
 from headrace_flow.store import backends
+from headrace_flow.store.backends import Copy
 from headrace_flow.store.logs import MAX_LOG_BYTES
 
 TOKEN_VARIABLE = "HEADRACE_FLOW_TOKEN"
 GRACE_S = 5.0
 """From SIGTERM to SIGKILL."""
 _TICK_S = 0.05
+_OUTPUT_PATIENCE_S = 6 * 3600.0
+"""How long a finished step waits for a busy back end, if its outputs have nowhere else to go."""
+_STORE_AGAIN_AFTER_S = 5.0
 _WEIGH_EVERY_S = 0.25
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _STOPPED = "it was stopped"
@@ -41,6 +46,7 @@ class Attempt:
     def __init__(self, task: Task, scratch: Path) -> None:
         self._task = task
         self._folder = scratch / task.id
+        self._destination = task.destination
         self._log = bytearray()
         self._lock = threading.Lock()
         self._stopping = threading.Event()
@@ -158,11 +164,28 @@ class Attempt:
             raise _Failed(f"it did not write its output {name!r}, whose path is {{out.{name}}}")
         outputs = {name: scanner.scan(path) for name, path in paths.items()}
         for digest, path in scanner.paths.items():
-            if self._must_stop:
-                raise _Failed(_STOPPED)
-            copies[digest] = backends.upload(task.destination, digest, path, writer=task.writer)
+            copies[digest] = self._store(digest, path)
         metrics = read_metrics(self._folder / METRICS, lambda text: self._print(notice(text)))
         return Outcome(outputs=outputs, copies=copies, metrics=metrics)
+
+    def _store(self, digest: str, path: Path) -> Copy:
+        """Store one output file. Failing here discards the step's work, so it is a last resort."""
+        task, deadline = self._task, time.monotonic() + _OUTPUT_PATIENCE_S
+        while not self._must_stop:
+            try:
+                return backends.upload(self._destination, digest, path, writer=task.writer)
+            except StoreUnavailable as error:
+                if task.fallback and task.fallback != self._destination:
+                    with suppress(StoreUnavailable):  # A Dask worker may not have that folder.
+                        copy = backends.upload(task.fallback, digest, path, writer=task.writer)
+                        self._destination = task.fallback
+                        self._print(notice(f"{error}; keeping the outputs in {task.fallback.url}"))
+                        return copy
+                if not isinstance(error, StoreBusy) or time.monotonic() > deadline:
+                    raise
+                self._print(notice(f"{error}; keeping the outputs, and trying again"))
+            self._stopping.wait(_STORE_AGAIN_AFTER_S)
+        raise _Failed(_STOPPED)
 
 
 def notice(text: str) -> bytes:

@@ -46,6 +46,8 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     needs: Needs
     gpu: Device | None
     timeout_s: float | None
+    fallback: Location | None = None
+    """The store's own folder, for outputs that `destination` does not take."""
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 import headrace
+from headrace_bench.brokers.cluster import HeadraceCluster
 from headrace_bench.brokers.headrace import Headrace
 from headrace_bench.wire import Connection
 from tests.support.apis import commit, committed, create_topic, delete_records
+from tests.support.clusters import create_on
 from tests.support.commands import eventually
 from tests.support.records import batch_of, produce, stored_values
 from tests.support.tables import numbered, publish, read_table
@@ -147,3 +149,61 @@ def test_full_shared_memory_never_gives_sigbus(small):
     memory.fill()
     with pytest.raises(headrace.Error, match=r"hot.size"):
         memory.start(hot_dir=memory.path, hot_size="16MiB")
+
+
+def write_all(broker, topic, count):
+    with Connection(broker.address) as wire:
+        for number in range(count):
+            assert produce(wire, topic, batch_of(value(number))).error_code == 0, number
+
+
+def hold_expired_data(admin, broker, topic, rows):
+    """Return a stream that holds a topic's rows, under a name, after retention has passed them."""
+    publish(broker, topic, numbered(rows))
+    stream = headrace.Stream(broker.address, topic, batch_size=1000, snapshot="s")
+    admin.alter_topic(topic, config={"retention.ms": 1})
+    return stream
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_holds_on_expired_data_give_way_before_producers_are_refused(small, hot_dir, shards):
+    settings = {"hot_dir": hot_dir, "hot_size": "16MiB", "segment_size": "1MiB", "shards": shards}
+    disk = small("64M")
+    broker = disk.start(data_dir=disk.path, retention_check_interval="200ms", **settings)
+    admin = headrace.Admin(broker.address)
+    # With shards, the expired data is not on the shard that the producer writes to.
+    for topic, shard in {"large": shards - 1, "little": 0, "pinned": 0, "t": 0}.items():
+        create_on(broker, topic, (shard,))
+    large = hold_expired_data(admin, broker, "large", 1_500_000)
+    little = hold_expired_data(admin, broker, "little", 100_000)
+    hold_expired_data(admin, broker, "pinned", 100_000).close()
+    admin.pin_snapshot("pinned", "s")
+
+    write_all(broker, "t", 330)
+    for attempt in (lambda: list(large), lambda: read_table(broker, "large", snapshot="s")):
+        with pytest.raises(headrace.SnapshotUnavailable, match="disk was full"):
+            attempt()
+    assert len(list(little)) == 100
+    assert "refusing producers" not in broker.log
+
+    write_until_refused(broker, "t")
+    assert admin.list_snapshots("little")[0].expired
+    assert read_table(broker, "pinned", snapshot="s") == numbered(100_000)
+    assert broker.stop() == 0
+    assert "Traceback" not in broker.log
+
+
+def test_a_replica_with_a_full_disk_makes_holds_give_way(small, tmp_path, hot_dir):
+    disk = small("48M")
+    settings = {"hot_dir": hot_dir, "hot_size": "16MiB", "segment_size": "1MiB"}
+    settings |= {"retention_check_interval": "200ms"}
+    with HeadraceCluster(tmp_path / "cluster", 1, **settings) as cluster:
+        leader, admin = cluster.brokers[0], headrace.Admin(cluster.address)
+        replica = disk.start(data_dir=disk.path, etcd=cluster.etcd.url, node_id=1, **settings)
+        for topic in ("large", "t"):
+            create_on(leader, topic, (0, 1), min_insync_replicas=2)
+        with hold_expired_data(admin, leader, "large", 1_500_000) as stream:
+            write_all(leader, "t", 250)
+            with pytest.raises(headrace.SnapshotUnavailable, match="disk was full"):
+                list(stream)
+        assert replica.stop() == 0

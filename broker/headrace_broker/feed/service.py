@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
-from headrace_broker.feed.chains import Chains
+from headrace_broker.feed.chains import Chains, OwnChains
+from headrace_broker.feed.footprints import Footprints
 from headrace_broker.feed.leaders import Leaders
 from headrace_broker.feed.manifest import Manifests
 from headrace_broker.feed.own_snapshots import OwnSnapshots
+from headrace_broker.feed.reclaiming import Reclaimer
 from headrace_broker.feed.sandbox import Sandbox
 from headrace_broker.feed.shared_chains import SharedChains
 from headrace_broker.feed.shared_snapshots import SharedSnapshots
@@ -27,7 +29,7 @@ class Feed:
     sandbox: Sandbox
     manifests: Manifests
     snapshots: Snapshots
-    chains: Chains | SharedChains
+    chains: Chains
     trainers: Trainers = field(default_factory=Trainers)
 
     @classmethod
@@ -36,13 +38,17 @@ class Feed:
         work, leaders = node.storage.threads.work, Leaders(node)
         spans, sandbox = Spans(node, leaders), Sandbox()
         common = (node, leaders, spans, sandbox, Manifests(work, leaders, spans, sandbox))
+        footprints = Footprints(leaders)
         if cluster := node.cluster:
-            return cls(*common, SharedSnapshots(node, cluster, spans), SharedChains(cluster, spans))
-        return cls(*common, await work(partial(OwnSnapshots, node)), Chains(node))
+            shared = SharedSnapshots(node, footprints, cluster, spans)
+            return cls(*common, shared, SharedChains(node, cluster, spans))
+        own = await work(partial(OwnSnapshots, node, footprints))
+        return cls(*common, own, await work(partial(OwnChains, node)))
 
     async def run(self, *, interval_s: float) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.snapshots.run())
+            tasks.create_task(Reclaimer(self.node, self.snapshots).run())
             tasks.create_task(self.sandbox.run())
             while True:
                 await asyncio.sleep(interval_s)

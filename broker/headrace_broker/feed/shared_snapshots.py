@@ -1,7 +1,7 @@
-"""A cluster's snapshots, which are notes in its store. Every broker applies all of their holds.
+"""A cluster's holds and names, which are notes in its store. Every broker applies all of them.
 
 A hold is renewed by putting it again, and each broker times that by its own clock. The controller
-ends what has run out.
+moves names and ends what has run out.
 """
 
 import asyncio
@@ -10,25 +10,24 @@ from contextlib import suppress
 from uuid import UUID, uuid4
 
 import msgspec
-from msgspec.structs import replace
 
 from headrace.formats.feed import Snapshot
 from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.cluster.view import View
 from headrace_broker.errors import Code, Refused
-from headrace_broker.feed.snapshots import HOLD, NAME, Key, Named, Snapshots
-from headrace_broker.feed.spans import Spans, check_shape
+from headrace_broker.feed.footprints import Footprints
+from headrace_broker.feed.holds import Hold, Named
+from headrace_broker.feed.snapshots import HOLD, NAME, Edit, Key, Snapshots
+from headrace_broker.feed.spans import Spans
 from headrace_broker.log.partition import now_ms
 from headrace_broker.node import Node
 from headrace_broker.stores.store import Unreachable
 
-_RECORDINGS_PER_HOLD = 4
-
 
 class SharedSnapshots(Snapshots):
-    def __init__(self, node: Node, cluster: Cluster, spans: Spans) -> None:
-        super().__init__(node)
+    def __init__(self, node: Node, footprints: Footprints, cluster: Cluster, spans: Spans) -> None:
+        super().__init__(node, footprints)
         self._cluster = cluster
         self._view = view = cluster.view
         self._spans = spans
@@ -42,19 +41,17 @@ class SharedSnapshots(Snapshots):
         topic_ids = set()
         for note in notes:
             (topic_id, kind, name), value = note, self._view.notes.get(note)
-            if kind not in (NAME, HOLD):
-                continue
             key = (topic_id, name)
-            if value is None:
-                (self._named if kind == NAME else self._holds).pop(key, None)
+            if kind == HOLD:
+                hold = None if value is None else msgspec.json.decode(value, type=Hold)
+                if self._note_hold(key, hold):
+                    topic_ids.add(topic_id)
             elif kind == NAME:
-                self._named[key] = msgspec.json.decode(value, type=Named)
-            else:
-                old, held = self._holds.get(key), msgspec.json.decode(value, type=Snapshot)
-                self._holds[key] = (held, now_ms())
-                if old and old[0] == held:
-                    continue
-            topic_ids.add(topic_id)
+                topic_ids.add(topic_id)
+                if value is None:
+                    self._named.pop(key, None)
+                else:
+                    self._named[key] = msgspec.json.decode(value, type=Named)
         for topic_id in topic_ids:
             self._apply_holds(topic_id)
         self._unapplied |= topic_ids
@@ -69,138 +66,75 @@ class SharedSnapshots(Snapshots):
             while self._unapplied:
                 self._apply_holds(self._unapplied.pop())
 
-    async def open(
-        self, topic: Topic, token: str, name: str | None, given: Snapshot | None
-    ) -> Snapshot:
-        """With a snapshot that is given or has its name, this goes on without the store."""
-        if given is None and name is None:
-            return await self._take(topic, token)
-        if given is None:
-            assert name is not None
-            given = (await self.name(topic, name)).snapshot
-        elif name is not None and (topic.id, name) in self._named:
-            await self._use(topic, name)
-        check_shape(topic, given)
-        if self._is_informed and not self._covers((topic.id, token), given):
-            with suppress(Unreachable):  # The next renewal tries again.
-                await self._hold(topic, token, given.starts)
-        return given
-
     @property
-    def _is_informed(self) -> bool:
+    def _has_store(self) -> bool:
         return not self._cluster.membership.has_lapsed
 
-    def _covers(self, key: Key, snapshot: Snapshot) -> bool:
-        """Say whether a hold can stay as it is. One that follows its topic moves very often."""
-        if key not in self._holds:
-            return False
-        held, renewed_ms = self._holds[key]
-        return (
-            now_ms() - renewed_ms < self._node.settings.stream_hold_time // _RECORDINGS_PER_HOLD
-            and len(held.starts) == len(snapshot.starts)
-            and all(old <= new for old, new in zip(held.starts, snapshot.starts, strict=True))
-        )
+    async def refresh(self) -> None:
+        if self._has_store:
+            with suppress(Unreachable):
+                await self._view.catch_up()
 
-    async def _hold(self, topic: Topic, token: str, starts: tuple[int, ...]) -> None:
-        self._require_room((topic.id, token), self._holds)
-        value = msgspec.json.encode(Snapshot(topic.id, starts, starts))
-        change = self._view.notes.change((topic.id, HOLD, token), value)
-        while not await self._view.commit(while_it_exists(self._view, topic), [change]):
-            pass
+    async def _take(self, topic: Topic, token: str, *, follows: bool) -> Snapshot:
+        snapshot = await self._take_under_hold(topic, token)
+        if follows or any(snapshot.starts):
+            await self._try_to_store(
+                (topic.id, token), Hold(topic.id, snapshot.starts, (), follows)
+            )
+        return snapshot
 
-    async def _take(self, topic: Topic, token: str) -> Snapshot:
-        """The hold comes first, so that nothing can go between the two."""
+    async def _take_named(self, topic: Topic, keep: Callable[[Snapshot], Edit], name: str) -> None:
+        snapshot = await self._take_under_hold(topic, token := uuid4().hex)
+        try:
+            await self._edit_name((topic.id, name), keep(snapshot))
+        finally:
+            await self.release(topic.id, token)
+
+    async def _take_under_hold(self, topic: Topic, token: str) -> Snapshot:
+        """The whole topic is held first, so that nothing can go while the leaders are asked."""
         for partition in topic.partitions:
             self._cluster.leader_of((topic.id, partition.index))
-        await self._hold(topic, token, (0,) * len(topic.partitions))
+        self._require_room(key := (topic.id, token), self._holds)
+        await self._store_hold(key, Hold(topic.id, (0,) * len(topic.partitions), ()))
         try:
             return await self._spans.take(topic, revision=self._view.revision)
         except Refused:
             await self.release(topic.id, token)
             raise
 
-    async def release(self, topic_id: UUID, token: str) -> None:
-        await self.refresh()
-        if self._is_informed and (topic_id, token) in self._holds:
-            with suppress(Unreachable):  # It will run out.
-                await self._view.commit_all(
-                    [self._view.notes.change((topic_id, HOLD, token), None)]
-                )
+    def _check_bounds(self, topic: Topic, snapshot: Snapshot) -> None:
+        """Only the leaders can tell, and they do when the stream asks for its manifest."""
 
-    async def refresh(self) -> None:
-        if self._is_informed:
-            with suppress(Unreachable):
-                await self._view.catch_up()
+    async def _store_hold(self, key: Key, hold: Hold | None) -> None:
+        view, value = self._view, None if hold is None else msgspec.json.encode(hold)
+        change = view.notes.change((key[0], HOLD, key[1]), value)
+        while not await view.commit(while_it_exists(view, key[0]), [change]):
+            pass
 
-    async def name(self, topic: Topic, name: str, held: Snapshot | None = None) -> Named:
-        key = (topic.id, name)
-        await self.refresh()
-        if self._is_free(key, held):
-            self._require_room(key, self._named)
-            token = uuid4().hex
-            made = self._new_name(topic, held or await self._take(topic, token))
-            try:
-                await self._change(
-                    topic, name, lambda: made if self._is_free(key, held) else self._named[key]
-                )
-            finally:
-                await self.release(topic.id, token)
-        self._live(topic, name)
-        await self._use(topic, name)
-        return self._live(topic, name)
+    async def _end_hold(self, key: Key) -> None:
+        notes, note = self._view.notes, (key[0], HOLD, key[1])
+        await self._view.commit(notes.as_seen(note), [notes.change(note, None)])
 
-    async def _use(self, topic: Topic, name: str) -> None:
-        def used() -> Named | None:
-            named = self._named.get((topic.id, name))
-            return replace(named, used_ms=now_ms()) if named and self._is_stale(named) else named
-
-        if self._is_informed:
-            with suppress(Unreachable):
-                await self._change(topic, name, used)
-
-    async def pin(self, topic: Topic, name: str, pinned: bool) -> Named:
-        await self._view.catch_up()
-        await self._change(
-            topic, name, lambda: replace(self._live(topic, name), pinned=pinned, used_ms=now_ms())
-        )
-        return self._live(topic, name)
-
-    async def drop(self, topic: Topic, name: str) -> Named:
-        await self._view.catch_up()
-        named = self._existing(topic, name)
-        await self._change(topic, name, lambda: None)
-        return named
-
-    async def _change(self, topic: Topic, name: str, decide: Callable[[], Named | None]) -> None:
-        """Give a name what `decide` returns, and ask again if another broker was quicker."""
-        view, note = self._view, (topic.id, NAME, name)
-        while (new := decide()) != self._named.get((topic.id, name)):
+    async def _edit_name(self, key: Key, edit: Edit) -> None:
+        view, note = self._view, (key[0], NAME, key[1])
+        while (new := edit(self._named.get(key))) != self._named.get(key):
             change = view.notes.change(note, msgspec.json.encode(new) if new else None)
-            if await view.commit(while_it_exists(view, topic) | view.notes.as_seen(note), [change]):
+            if await view.commit(
+                while_it_exists(view, key[0]) | view.notes.as_seen(note), [change]
+            ):
                 return
 
     async def tidy(self) -> None:
-        view, limit_ms = self._view, self._node.settings.stream_hold_time
-        if not self._is_informed:
+        await super().tidy()
+        if not self._has_store:
             self._informed_since_ms = now_ms()  # Nobody could renew meanwhile.
-        if not self._is_informed or view.controller_id != self._node.id:
-            return
-        changes: dict[tuple[UUID, str, str], bytes | None] = {
-            (topic_id, HOLD, token): None
-            for (topic_id, token), (_, renewed_ms) in self._holds.items()
-            if now_ms() - max(renewed_ms, self._informed_since_ms) > limit_ms
-        }
-        for (topic_id, name), named in self._named.items():
-            if self._has_run_out(named):
-                changes[topic_id, NAME, name] = msgspec.json.encode(replace(named, expired=True))
-        commits = [(view.notes.as_seen(k), view.notes.change(k, v)) for k, v in changes.items()]
-        with suppress(Unreachable):
-            for expect, change in commits:
-                await view.commit(expect, [change])
+        elif self._view.controller_id == self._node.id:
+            with suppress(Refused):
+                await self._move_and_expire(renewable_since_ms=self._informed_since_ms)
 
 
-def while_it_exists(view: View, topic: Topic) -> dict[str, int]:
+def while_it_exists(view: View, topic_id: UUID) -> dict[str, int]:
     """Return the condition under which a record cannot outlive its topic. Raises `Refused`."""
-    if topic.id not in view.names:
+    if topic_id not in view.names:
         raise Refused(Code.UNKNOWN_TOPIC_ID, "the topic has been deleted")
-    return view.topics.as_seen(topic.name)
+    return view.topics.as_seen(view.names[topic_id])

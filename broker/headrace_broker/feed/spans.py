@@ -20,6 +20,7 @@ from headrace.formats.feed import Mark, Range, Seal, Snapshot
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Gone, Refused
 from headrace_broker.feed.committed import committed_offsets, committed_tables
+from headrace_broker.feed.footprints import retained_offset
 from headrace_broker.feed.leaders import READING_S, Leaders, Led, Question, parts_of
 from headrace_broker.log.partition import Partition
 from headrace_broker.node import Node
@@ -85,7 +86,7 @@ class Spans:
     async def _take(self, led: Led, revision: int) -> list[_Span]:
         assert self._view
         await self._view.reach(revision)
-        spans = [_span_of(topic, each.index, each.start_offset) for topic, each in led]
+        spans = [_span_of(topic, each.index, retained_offset(each)) for topic, each in led]
         await all_of(each.make_safe() for _, each in led)
         for (topic, each), span in zip(led, spans, strict=True):
             whole = Range(each.index, span.start_offset, span.end_offset)

@@ -164,7 +164,7 @@ class Partition:
             return original
         backlog = self._backlog
         if backlog.size_bytes >= backlog.room_bytes:  # What room is left is for the broker's own.
-            raise Backpressure if backlog.room_bytes > 0 else Stalled("the disk is full")
+            raise Stalled("the disk is full") if backlog.is_full else Backpressure
         base_offset = self._write(header, batch, tables)
         self.traffic.produced_bytes += len(batch)
         if header.producer_id >= 0:

@@ -112,6 +112,10 @@ class Fetcher:
             line.send(Pull(self._cluster.membership.epoch, follows, stored, dropped))
             answer, body = await line.receive(_ANSWER, SILENCE_S)
             grown = []
+            # First, since a replica with a full disk can append nothing until it has deleted.
+            for run in answer.runs:
+                if copy := self._named.get(run.slot):
+                    _raise_start(copy, run)
             for run in answer.runs:
                 data, body = body[: run.size_bytes], body[run.size_bytes :]
                 if (copy := self._named.get(run.slot)) and await self._take(copy, run, data):
@@ -149,8 +153,7 @@ class Fetcher:
             copy.pause_s = _FOLLOW_AGAIN_S
         if copy.slot is not None:
             partition.expose(min(run.high_watermark, partition.end_offset))
-            start_offset = min(run.start_offset, partition.high_watermark)
-            partition.start_offset = max(partition.start_offset, start_offset)
+            _raise_start(copy, run)
         return bool(data)
 
     def _require_intact(self, copy: Copy, data: memoryview) -> None:
@@ -184,6 +187,12 @@ class Fetcher:
         copy.retry_at = monotonic() + copy.pause_s
         copy.pause_s = min(2 * copy.pause_s, _MAX_FOLLOW_AGAIN_S)
         self.keep(copy)
+
+
+def _raise_start(copy: Copy, run: Run) -> None:
+    partition = copy.partition
+    start_offset = min(run.start_offset, partition.high_watermark)
+    partition.start_offset = max(partition.start_offset, start_offset)
 
 
 def _go_on_from(batches: deque[_Batch], copy: Copy, run: Run) -> bool:

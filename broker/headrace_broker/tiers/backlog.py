@@ -22,6 +22,8 @@ class Backlog:
         self.size_bytes = 0
         self.room_bytes = inf
         """How large producers may make it, going by the disk's free space."""
+        self.is_full = False
+        """Whether producers are refused. Without room, they wait first while room is sought."""
         self._max_age_s = inf if max_unsynced_s is None else max_unsynced_s
         self._spilling_since = inf
         self._waiting_since = inf

@@ -8,8 +8,8 @@ promised anything by that, so under load it waits until the pool needs the block
 
 import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from time import monotonic
@@ -19,7 +19,7 @@ from headrace_broker.tiers.backlog import Backlog
 from headrace_broker.tiers.channel import MixChannel
 from headrace_broker.tiers.pool import Backpressure
 from headrace_broker.tiers.slices import slices
-from headrace_broker.tiers.space import Space
+from headrace_broker.tiers.space import Space, is_full
 from headrace_broker.tiers.spill import Piece, Route, route_of
 from headrace_broker.tiers.threads import Offload
 
@@ -53,6 +53,9 @@ class Migrator:
         """How often anything has waited to be durable."""
         self.on_failure: set[Callable[[], None]] = set()
         """Called at each write that the disk refuses."""
+        self.is_short = asyncio.Event()
+        """Set while the disk has no room for producers."""
+        self._is_reclaiming = False
         self._space = space
         self._offload = offload
         self._on_progress = on_progress
@@ -78,6 +81,11 @@ class Migrator:
     @property
     def unspilled_bytes(self) -> int:
         return self.backlog.size_bytes + self._uncopied_bytes
+
+    @property
+    def may_be_short(self) -> bool:
+        """Whether the disk has no room, or has none unless the journal gives some back."""
+        return self.is_short.is_set() or self._seems_full
 
     def admit(self) -> None:
         if self.failure or not self.backlog.admits(monotonic()):
@@ -137,11 +145,34 @@ class Migrator:
             return
         if room_bytes > 0:  # What is not copied yet is as good as there, but soon frees as much.
             room_bytes = max(room_bytes - self._uncopied_bytes, 1)
-        if room_bytes <= 0 < self.backlog.room_bytes:
-            log.error("the disk is full (min_free_disk); refusing producers until there is room")
-        elif self.backlog.room_bytes <= 0 < room_bytes:
-            log.info("the disk has room again")
         self.backlog.room_bytes = room_bytes
+        if room_bytes <= 0:
+            self.is_short.set()
+            if not self._is_reclaiming:
+                self.refuse_producers()
+        elif self.is_short.is_set():
+            if self.backlog.is_full:
+                log.info("the disk has room again")
+            self.backlog.is_full = False
+            self.is_short.clear()
+            self._on_progress()
+
+    @contextmanager
+    def reclaiming(self) -> Iterator[None]:
+        """Within this, producers wait on a full disk until the caller calls `refuse_producers`."""
+        self._is_reclaiming = True
+        try:
+            yield
+        finally:
+            self._is_reclaiming = False
+            self.refuse_producers()
+
+    def refuse_producers(self) -> None:
+        """Stop making producers wait for room, if there is still none."""
+        if self.backlog.room_bytes <= 0 and not self.backlog.is_full:
+            log.error("the disk is full (min_free_disk); refusing producers until there is room")
+            self.backlog.is_full = True
+            self._on_progress()
 
     async def spill_round(self) -> None:
         """Make all that is appended durable, and copy what is due. Calls must not overlap."""
@@ -234,6 +265,8 @@ class Migrator:
                 if self.failure is None:
                     log.error("cannot spill to disk (%s); refusing writes until it works", error)
                 self.failure = error
+                if is_full(error):
+                    self.is_short.set()
                 for callback in list(self.on_failure):
                     callback()
                 await asyncio.sleep(_RETRY_S)

@@ -27,14 +27,18 @@ async def open_snapshot(call: Call) -> web.StreamResponse:
     topic = call.topic(Op.READ, wanted.topic)
     if wanted.name is not None:
         check_snapshot_name(wanted.name)
-    snapshot = await call.feed.snapshots.open(topic, wanted.token.hex, wanted.name, wanted.snapshot)
+    snapshots, token = call.feed.snapshots, wanted.token.hex
+    snapshot = await snapshots.open(
+        topic, token, wanted.name, wanted.snapshot, follows=wanted.follows, member=wanted.member
+    )
     if wanted.naming and wanted.name:
-        await call.feed.snapshots.name(topic, wanted.name, snapshot)
+        await snapshots.name(topic, wanted.name, snapshot)
     local = messages.LocalDoor(str(node.feed_socket), node.access.ticket(call.caller))
     routes = call.feed.leaders.routes(node.topics.with_id(topic.id), call.caller)
-    return await call.packed(
-        messages.Opened(snapshot, node.settings.stream_hold_time, now_ms(), local, routes)
-    )
+    opened = messages.Opened(snapshot, node.settings.stream_hold_time, now_ms(), local, routes)
+    opened.expiry_ms = node.settings.snapshot_expiry
+    opened.has_moved = snapshots.has_moved(topic, wanted.name, snapshot)
+    return await call.packed(opened)
 
 
 async def routes(call: Call) -> web.StreamResponse:
@@ -44,7 +48,8 @@ async def routes(call: Call) -> web.StreamResponse:
 
 async def close_snapshot(call: Call) -> web.StreamResponse:
     wanted = call.unpacked(messages.Open)
-    await call.feed.snapshots.release(call.topic(Op.READ, wanted.topic).id, wanted.token.hex)
+    topic = call.topic(Op.READ, wanted.topic)
+    await call.feed.snapshots.release(topic.id, wanted.token.hex, wanted.member)
     call.feed.trainers.forget(wanted.token)
     return await call.packed(None)
 

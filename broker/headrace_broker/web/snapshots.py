@@ -8,7 +8,7 @@ from aiohttp import web
 from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op
 from headrace_broker.errors import Code, Refused
-from headrace_broker.feed.snapshots import Named
+from headrace_broker.feed.holds import Named
 from headrace_broker.web.calls import Call
 
 

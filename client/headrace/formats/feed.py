@@ -68,6 +68,15 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
     """Only a cluster's snapshots have marks and seals."""
 
 
+class Member(msgspec.Struct):
+    """A follower's place in its job: the ranks and workers that share a snapshot's name."""
+
+    slot: _Whole
+    slots: _Whole
+    resume_offsets: Annotated[tuple[_Count, ...], _BOUNDED]
+    """Where its latest checkpoint starts in each partition."""
+
+
 class Open(msgspec.Struct):
     """Hold off retention from a snapshot: a given one, a named one, or else the topic as it is."""
 
@@ -78,6 +87,8 @@ class Open(msgspec.Struct):
     snapshot: Snapshot | None = None
     naming: bool = False
     """Give the name to that snapshot, unless it means one already that has not expired."""
+    follows: bool = False
+    member: Member | None = None
 
 
 class LocalDoor(msgspec.Struct):
@@ -113,6 +124,10 @@ class Opened(msgspec.Struct):
     now_ms: int
     local: LocalDoor
     routes: Routes | None = None
+    expiry_ms: int = 0
+    """How long a name lasts unused."""
+    has_moved: bool = False
+    """Whether the name no longer holds this snapshot, since the job that follows it has gone on."""
 
 
 class Progress(msgspec.Struct, kw_only=True):
@@ -133,6 +148,15 @@ class Progress(msgspec.Struct, kw_only=True):
     elapsed_ms: _Whole
 
 
+class Seen(msgspec.Struct, array_like=True):
+    """A link that a stream has been given."""
+
+    number: _Count
+    base: _Count
+    """The sum of the offsets that the link starts at."""
+    made_ms: int
+
+
 class Follow(msgspec.Struct):
     """Ask for a link of a chain of snapshots. Whoever asks first makes it, for all who follow."""
 
@@ -142,6 +166,8 @@ class Follow(msgspec.Struct):
     wait_ms: _Count
     give_up: bool
     """If nothing has arrived after the wait, record an empty link, so that every rank stops."""
+    seen: Seen | None = None
+    """No link is made if the broker has lost this one."""
 
 
 class Link(msgspec.Struct, omit_defaults=True):

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from uuid import UUID
 
 from headrace.formats import feed
-from headrace.stream.cursor import IDLE
+from headrace.stream.cursor import Signal
 from headrace.stream.position import Position
 from headrace.stream.remote import Hold, Remote
 
@@ -33,7 +33,7 @@ class Odometer:
 
     def counting(self, steps: Iterator[tuple[Any, Position]]) -> Iterator[tuple[Any, Position]]:
         for step in steps:
-            if (batch := step[0]) is not IDLE:
+            if type(batch := step[0]) is not Signal:
                 self._rows += len(next(iter(batch.values()), ()) if type(batch) is dict else batch)
             yield step
 

@@ -6,16 +6,18 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from random import SystemRandom
 from typing import Any, TypeVar
-from uuid import uuid4
+from uuid import UUID, uuid4
 
 import msgspec
 
 from headrace.address import Endpoint
-from headrace.errors import BrokerUnavailable, Error
+from headrace.errors import BrokerUnavailable, Error, SnapshotUnavailable
 from headrace.formats import feed
+from headrace.stream.checkpoints import Checkpoints
 from headrace.stream.doors import Door, Doors
 from headrace.target import Target
 from headrace.waiting import Watch
@@ -30,6 +32,8 @@ _COUNT_TIMEOUT_S = 6 * 3600.0
 _BRIEF_S = 2.0
 _BROKERS_PER_TRY = 3
 _RENEWALS_PER_HOLD = 10
+_FOLLOWER_RENEWAL_S = 2.0
+"""At most, so that the broker soon hears what a follower no longer needs."""
 
 
 class Remote:
@@ -84,6 +88,17 @@ class Remote:
                 if time.monotonic() >= deadline or (stopped or threading.Event()).wait(pause_s):
                     raise
 
+    def explain(self, error: SnapshotUnavailable) -> SnapshotUnavailable:
+        """Return why rows have gone, if a renewal can tell, or else the error of the read."""
+        try:
+            if wanted := self._last_open:
+                self._open(wanted)
+        except SnapshotUnavailable as cause:
+            return cause
+        except Error:
+            pass
+        return error
+
     def _find_again(self) -> None:
         """Ports, sockets and leaders may all have changed."""
         known = [door.http for door in self.doors.by_id.values()] if self.doors else []
@@ -116,16 +131,17 @@ class Remote:
         assert self._last_open
         self.open(msgspec.structs.replace(self._last_open, name=name, naming=True))
 
-    def renew(self) -> None:
+    def renew(self, wanted: feed.Open) -> None:
+        self._last_open = wanted
         with suppress(Error):  # Whatever is wrong, a read will meet it and say so.
-            if wanted := self._last_open:
-                try:
-                    self._open(wanted)
-                except BrokerUnavailable:
-                    self._find_again()
+            try:
+                self._open(wanted)
+            except BrokerUnavailable:
+                self._find_again()
 
-    def release(self) -> None:
-        wanted, self._last_open = self._last_open, None
+    def release(self, wanted: feed.Open | None = None) -> None:
+        """End a hold, by default the last that was opened."""
+        wanted, self._last_open = wanted or self._last_open, None
         with suppress(Error):  # The hold will run out by itself.
             try:
                 self._call("close", wanted, None, _BRIEF_S)
@@ -164,39 +180,104 @@ class Remote:
         return msgspec.msgpack.decode(data, type=answer)
 
 
+@dataclass
+class _Terms:
+    """What a hold asks of the broker. The renewing thread has this, but not the `Hold`."""
+
+    remote: Remote
+    name: str | None
+    follows: bool
+    is_handed_over: Callable[[], bool] | None
+    token: UUID = field(default_factory=uuid4)
+    snapshot: feed.Snapshot | None = None
+    """None while nothing is held."""
+    checkpoints: Checkpoints | None = None
+    hold_s: float = 0
+    expiry_s: float = 0
+    sending: threading.Lock = field(default_factory=threading.Lock)
+    """Held during a request, so that a renewal never undoes a later move."""
+
+    def message(self, snapshot: feed.Snapshot | None) -> feed.Open:
+        member = None
+        if self.checkpoints:
+            member = self.checkpoints.member(saving_s=self.hold_s, expiry_s=self.expiry_s)
+        topic = self.remote.topic
+        return feed.Open(
+            self.token, topic, self.name, snapshot, follows=self.follows, member=member
+        )
+
+    def let_go(self) -> None:
+        held, self.snapshot = self.snapshot, None
+        if held is not None:
+            self.remote.release(self.message(held))
+
+
 class Hold:
     """Keeps retention away from one snapshot at a time, until it is released or collected."""
 
-    def __init__(self, remote: Remote, name: str | None, on_tick: Callable[[], None]) -> None:
-        self._remote = remote
-        self._name = name
+    def __init__(
+        self,
+        remote: Remote,
+        name: str | None,
+        on_tick: Callable[[], None],
+        *,
+        follows: bool = False,
+        is_handed_over: Callable[[], bool] | None = None,
+    ) -> None:
+        """The hold ends early once `is_handed_over` says that other processes have their own."""
+        self._terms = terms = _Terms(remote, name, follows, is_handed_over)
         self._on_tick = on_tick
-        self.token = uuid4()
+        self.token = terms.token
         self.released = threading.Event()
         self._renewing = False
-        self.release = weakref.finalize(self, _release, self.released, os.getpid(), remote)
+        self.release = weakref.finalize(self, _release, self.released, os.getpid(), terms)
 
     def take(self, snapshot: feed.Snapshot | None) -> feed.Opened:
         """Hold a snapshot; with None, the named one or else the topic as it is now."""
-        opened = self._remote.open(feed.Open(self.token, self._remote.topic, self._name, snapshot))
+        terms = self._terms
+        with terms.sending:
+            opened = terms.remote.open(terms.message(snapshot))
+            terms.snapshot = opened.snapshot
+        terms.hold_s, terms.expiry_s = opened.hold_ms / 1000, opened.expiry_ms / 1000
         if not self._renewing:
             self._renewing = True
-            arguments = (self._remote, self.released, opened.hold_ms / 1000, self._on_tick)
+            arguments = (terms, self.released, self._on_tick)
             threading.Thread(
                 target=_renew, args=arguments, name="headrace-hold", daemon=True
             ).start()
         return opened
 
+    def advance(self, snapshot: feed.Snapshot) -> None:
+        """Move to the end of the snapshot that is held. The next renewal tells the broker."""
+        if self._terms.snapshot is not None:
+            self._terms.snapshot = snapshot
 
-def _renew(
-    remote: Remote, released: threading.Event, hold_s: float, on_tick: Callable[[], None]
-) -> None:
-    while not released.wait(hold_s / _RENEWALS_PER_HOLD):
-        remote.renew()
+    @property
+    def checkpoints(self) -> Checkpoints | None:
+        """For a follower with a name, what else is held for a resume."""
+        return self._terms.checkpoints
+
+    @checkpoints.setter
+    def checkpoints(self, checkpoints: Checkpoints | None) -> None:
+        self._terms.checkpoints = checkpoints
+
+
+def _renew(terms: _Terms, released: threading.Event, on_tick: Callable[[], None]) -> None:
+    every_s = terms.hold_s / _RENEWALS_PER_HOLD
+    while not released.wait(min(every_s, _FOLLOWER_RENEWAL_S) if terms.follows else every_s):
+        with terms.sending:
+            if terms.is_handed_over and terms.is_handed_over():
+                terms.checkpoints = None
+                terms.let_go()
+            elif (snapshot := terms.snapshot) and not released.is_set():
+                terms.remote.renew(terms.message(snapshot))
         on_tick()
 
 
-def _release(released: threading.Event, pid: int, remote: Remote) -> None:
+def _release(released: threading.Event, pid: int, terms: _Terms) -> None:
     if pid == os.getpid():  # A fork must not release its parent's hold.
         released.set()
-        remote.release()
+        # A renewal that is under way would make the hold again.
+        if terms.sending.acquire(timeout=_BRIEF_S):
+            terms.sending.release()
+        terms.let_go()

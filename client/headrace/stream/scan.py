@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import pyarrow as pa
 
 from headrace.credentials import Credentials
+from headrace.errors import SnapshotUnavailable
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.stream.prefetch import Crew
 from headrace.stream.reader import Reader
@@ -83,6 +84,8 @@ def scan(
         fetched = crew.ahead(reader.read(opened, groups, crew), depth=1)
         blocks = (block for _, group in fetched for block in group.values())
         yield Scan(reader.schema, int(source.rows.sum()), blocks, source.bad_records)
+    except SnapshotUnavailable as error:
+        raise remote.explain(error) from None
     finally:
         crew.stop()
         hold.release()

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Literal, Self
@@ -18,7 +19,8 @@ from headrace.formats import feed
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.profiling import probes, session
 from headrace.profiling.records import Stage
-from headrace.stream.cursor import IDLE, Cursor
+from headrace.stream.checkpoints import Checkpoints
+from headrace.stream.cursor import Cursor, Signal
 from headrace.stream.device import Mover
 from headrace.stream.formats import make_format
 from headrace.stream.odometer import Odometer
@@ -113,7 +115,10 @@ class Stream:
         )
         self._identity = Identity.of(topic, surveyor.asked, order, columns, follow=follow)
         self._name = snapshot
-        self._hold: Hold | None = Hold(remote, snapshot, reader.drop_kept)
+        self._workers = WorkerLink()
+        self._needs_state = False
+        """Whether the job that follows under this name has moved on, and its start is gone."""
+        self._hold: Hold | None = self._new_hold()
         self._position = self._open(self._hold, shape)
         self._resuming = False
         self._crew: Crew | None = None
@@ -121,7 +126,6 @@ class Stream:
         self._rank = rank
         self._closed = False
         self._pid = os.getpid()
-        self._workers = WorkerLink()
         self._inherited = False
         """Whether this is a worker that still has the position that it was started with."""
         make_format(format, self.schema, fill_null)
@@ -138,6 +142,18 @@ class Stream:
             raise InvalidArgument(f'{path} is not a step\'s "topic:NAME" input') from None
         return cls(address, topic, snapshot=snapshot, **options)
 
+    def _new_hold(self) -> Hold:
+        cursor = self._cursor
+        # Workers go on from the main process's position, which would otherwise be held for good.
+        hands_over = cursor.follow and ranks.find_worker() is None
+        return Hold(
+            cursor.remote,
+            self._name,
+            cursor.reader.drop_kept,
+            follows=cursor.follow,
+            is_handed_over=self._workers.have_started if hands_over else None,
+        )
+
     def _open(self, hold: Hold, shape: Shape) -> Position:
         agreed: feed.Snapshot | None = None
         chain = self._name or uuid4().hex
@@ -146,7 +162,12 @@ class Stream:
         opened = hold.take(agreed)
         self._cursor.opened_ms = opened.now_ms
         self._cursor.reader.choose_transport()
-        self._cursor.source(opened.snapshot)
+        try:
+            self._cursor.source(opened.snapshot)
+        except SnapshotUnavailable:
+            if not opened.has_moved:
+                raise
+            self._needs_state = True
         return Position(opened.snapshot, shape, chain=chain if self._cursor.follow else "")
 
     @property
@@ -162,7 +183,8 @@ class Stream:
     @property
     def skipped(self) -> int:
         """How many of the snapshot's records `on_error="skip"` leaves out, over all ranks."""
-        return self._cursor.source(self._position.snapshot).bad_records
+        self._require_start()
+        return self._cursor.facts(self._position.snapshot).bad_records
 
     @property
     def epoch(self) -> int:
@@ -185,14 +207,15 @@ class Stream:
 
         It is the same on every rank. With DataLoader workers, ask a `StatefulDataLoader` instead.
         """
-        self._settle_in()
+        self._require_start()
+        if checkpoints := self._join_job(self._settle_in()):
+            checkpoints.note(self._position.snapshot)
         query = self._cursor.surveyor.query
         # A table snapshot gives its own schema again. An inferred or an earlier one must travel.
         travels = query and (query.decode or self._cursor.follow)
         schema = query.schema if query and travels else b""
-        return to_state(
-            self._identity, self._position, schema, self._cursor.digest(self._position.snapshot)
-        )
+        digest = self._cursor.facts(self._position.snapshot).digest
+        return to_state(self._identity, self._position, schema, digest)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a state, over the same rows as then.
@@ -200,7 +223,7 @@ class Stream:
         The world size and the batch size may differ. Raises `InvalidArgument` if the state is of
         another topic, filter or shuffle, and `SnapshotUnavailable` if its rows are gone.
         """
-        hold = self._settle_in()
+        hold = self._settle_in(will_move=self._cursor.follow)
         position, schema, digest = from_state(state, self._identity)
         ours, cursor, worker = self._position, self._cursor, ranks.find_worker()
         if self._name and not cursor.follow and position.snapshot != ours.snapshot:
@@ -216,17 +239,37 @@ class Stream:
         try:
             if position.snapshot != ours.snapshot or schema:
                 cursor.start_over(position.snapshot, schema)
-            if cursor.digest(position.snapshot) != digest:
+            if cursor.facts(position.snapshot).digest != digest:
                 raise SnapshotUnavailable(
                     "compaction has changed this state's rows; to hold it off, use a named snapshot"
                 )
         except SnapshotUnavailable:
-            hold.take(ours.snapshot)
-            cursor.start_over(ours.snapshot, b"")
+            with suppress(SnapshotUnavailable):  # A follower's own rows may be gone too.
+                hold.take(ours.snapshot)
+                cursor.start_over(ours.snapshot, b"")
             raise
         self._position, self._resuming, self._inherited = position.reshaped(ours.shape), True, False
         if worker is None:
             self._workers.announce(self.epoch, loaded=True)
+        self._needs_state, hold.checkpoints = False, None
+        cursor.forget_links()
+        if checkpoints := self._join_job(hold):
+            checkpoints.note(position.snapshot)
+
+    def _join_job(self, hold: Hold) -> Checkpoints | None:
+        """Make a named follower's hold cover a resume, and count toward where its name moves."""
+        if hold.checkpoints is None and self._name and self._cursor.follow:
+            worker, workers = ranks.find_worker() or (0, 1)
+            slot, slots = self._rank * workers + worker, self._position.shape.world_size * workers
+            hold.checkpoints = Checkpoints(slot, slots, self._position.snapshot)
+        return hold.checkpoints
+
+    def _require_start(self) -> None:
+        if self._needs_state:
+            raise SnapshotUnavailable(
+                f"the job that follows under snapshot {self._name!r} has moved on, and retention "
+                "has deleted its first rows; load the job's state, or use another name"
+            )
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
@@ -246,11 +289,16 @@ class Stream:
             return _failing(error)  # Raised here, it would kill a persistent worker unexplained.
 
     def _begin_loop(self) -> Iterator[Any]:
+        self._require_start()
         hold = self._settle_in()
         worker, workers = ranks.find_worker() or (0, 1)
+        if self._cursor.follow:  # The last loop may have read, and moved the hold, further ahead.
+            self._join_job(hold)
+            hold.take(self._position.snapshot)
         if (epoch := self._workers.new_epoch()) not in (None, self.epoch):
             self._position, self._resuming = replace(self._position, epoch=epoch), False
-        if self._inherited and not self._workers.claim_start(worker):
+        claims = self._inherited or (self._cursor.follow and ranks.find_worker())
+        if claims and not self._workers.claim_start(worker, workers) and self._inherited:
             if self._cursor.follow:
                 raise InvalidArgument(
                     "new workers would repeat what this stream has followed so far; "
@@ -268,18 +316,18 @@ class Stream:
         if self._odometer is None:
             self._odometer = Odometer(self._cursor.remote, hold, self._rank, self._position)
         self._odometer.transport = self.transport
-        batches = self._deliver(self._odometer.counting(steps), self._crew, self._odometer)
+        batches = self._deliver(self._odometer.counting(steps), hold, self._crew, self._odometer)
         return probes.fetches(batches, transport=self.transport)
 
     def _deliver(
-        self, steps: Iterator[tuple[Any, Position]], crew: Crew, odometer: Odometer
+        self, steps: Iterator[tuple[Any, Position]], hold: Hold, crew: Crew, odometer: Odometer
     ) -> Iterator[Any]:
         mover = None if self._device is None else Mover(self._device)
-        transform = self._transform
+        transform, checkpoints = self._transform, hold.checkpoints
 
         def prepare(step: tuple[Any, Position]) -> tuple[Any, Position]:
             batch, position = step
-            if batch is IDLE:
+            if type(batch) is Signal:
                 return step
             if transform:
                 with probes.span(Stage.TRANSFORM):
@@ -292,26 +340,33 @@ class Stream:
                 steps = crew.map(prepare, steps, threads=self._threads if transform else 1)
             for batch, position in steps:
                 crew.check()
-                if batch is IDLE:
+                if batch is Signal.IDLE:
                     self._position = replace(self._position, idle_link=position.idle_link)
                     return
                 self._position = position
+                if checkpoints:
+                    checkpoints.delivered = position.snapshot
+                if batch is Signal.PASSED:
+                    continue
                 batch = mover.finish(batch) if mover else batch
                 odometer.arrive(position)
                 yield batch
                 odometer.asked_at = perf_counter()
+        except SnapshotUnavailable as error:
+            raise self._cursor.remote.explain(error) from None
         finally:
             odometer.arrive(self._position)
             crew.stop()
 
-    def _settle_in(self) -> Hold:
+    def _settle_in(self, *, will_move: bool = False) -> Hold:
         """Return this process's hold. A fork or a copy takes one of its own, on first use."""
         if self._closed:
             raise Error("this stream is closed; open a new one")
         if self._hold is None or self._pid != os.getpid():
             self._pid, self._crew, self._odometer = os.getpid(), None, None
-            self._hold = Hold(self._cursor.remote, self._name, self._cursor.reader.drop_kept)
-            self._hold.take(self._position.snapshot)
+            self._hold = self._new_hold()
+            if not will_move:
+                self._hold.take(self._position.snapshot)
             if worker := ranks.find_worker():  # Workers take the steps in turn.
                 self._inherited = True
                 self._position = replace(self._position, steps=self._position.steps + worker[0])

@@ -1,0 +1,79 @@
+"""How many bytes a hold keeps, and how many of those retention would otherwise have deleted."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+import msgspec
+
+from headrace_broker.cluster.topics import Topic
+from headrace_broker.feed.leaders import Leaders, Led, Question, parts_of
+from headrace_broker.log import retention
+from headrace_broker.log.partition import Partition, now_ms
+from headrace_broker.log.segment import Segment
+
+
+class Footprint(msgspec.Struct, array_like=True):
+    """A partition's oldest segments."""
+
+    retained_offset: int
+    """Where the partition would start if nothing were held."""
+    end_offsets: list[int]
+    positions: list[int]
+    """The bytes before each segment, and then the bytes of all."""
+
+    @classmethod
+    def of(cls, partition: Partition, *, whole: bool = False, local: bool = False) -> "Footprint":
+        """Measure the expired segments, or all with `whole`. `local` counts only bytes on disk."""
+
+        def size_bytes(segment: Segment) -> int:
+            return 0 if local and segment.channel.is_evicted else segment.summary.size_bytes
+
+        offset = retained_offset(partition)
+        segments = [s for s in partition.segments if whole or s.summary.end_offset <= offset]
+        end_offsets = [segment.summary.end_offset for segment in segments]
+        return cls(offset, end_offsets, list(accumulate(map(size_bytes, segments), initial=0)))
+
+    def position(self, offset: int) -> int:
+        """Return the bytes of the segments that lie wholly before an offset."""
+        return self.positions[bisect_right(self.end_offsets, offset)]
+
+    def expired_bytes(self, start_offset: int) -> int:
+        return max(self.position(self.retained_offset) - self.position(start_offset), 0)
+
+
+def retained_offset(partition: Partition) -> int:
+    """Return where retention alone would have a partition start, whatever is held."""
+    count = retention.deletable(
+        partition.segments,
+        partition.config,
+        now_ms=now_ms(),
+        start_offset=partition.start_offset,
+        held_offset=partition.stable_offset,
+    )
+    return max(partition.start_offset, partition.segments[count].base_offset)
+
+
+def held_bytes(footprints: Sequence[Footprint], starts: Sequence[int]) -> int:
+    pairs = zip(footprints, starts, strict=False)
+    return sum(each.positions[-1] - each.position(start) for each, start in pairs)
+
+
+def expired_bytes(footprints: Sequence[Footprint], starts: Sequence[int]) -> int:
+    return sum(map(Footprint.expired_bytes, footprints, starts))
+
+
+_MEASURE = Question[bool, Footprint]("measure-partitions", bool, Footprint, timeout_s=5.0)
+
+
+class Footprints:
+    def __init__(self, leaders: Leaders) -> None:
+        self._leaders = leaders
+        leaders.offer(_MEASURE, self._measure)
+
+    async def of(self, topic: Topic, *, whole: bool = False) -> list[Footprint]:
+        """Ask each partition's leader. Raises `Refused`."""
+        return await self._leaders.ask(_MEASURE, parts_of(topic), whole)
+
+    async def _measure(self, led: Led, whole: bool) -> list[Footprint]:
+        return [Footprint.of(partition, whole=whole) for _, partition in led]

@@ -1,0 +1,165 @@
+"""Making room on a full disk before producers are refused.
+
+When the disk reaches `min_free_disk`, producers wait while this applies retention. If that frees
+too little, unpinned holds and names that keep expired data on this disk are evicted, the largest
+first and no more than are needed. Producers are refused only when none is left.
+
+Other brokers are asked to take part. A replica deletes only what its leader has deleted, and shards
+share one disk, so the expired data may be another shard's.
+"""
+
+import asyncio
+from contextlib import suppress
+from functools import cache, partial
+from math import inf
+from time import monotonic
+from typing import NamedTuple
+
+from headrace_broker.errors import Refused
+from headrace_broker.feed.footprints import Footprint, expired_bytes
+from headrace_broker.feed.holds import Hold, Named, held_from
+from headrace_broker.feed.snapshots import Key, Snapshots
+from headrace_broker.log.partition import now_ms
+from headrace_broker.node import Node
+from headrace_broker.peers.service import Method
+
+_MAKE_ROOM = Method[int, float]("make-room", int, float)
+"""Given the store's revision, a broker applies retention. If its own disk is full too, it answers
+with the bytes that its next eviction would free, or infinity while an eviction is taking effect."""
+_POLL_S = 0.1
+_ASK_S = 2.0
+_LEADER_WAIT_S = 1.5
+"""How long a replica's expired segments, which nothing holds, may wait for its leader's word."""
+_MAX_WAIT_S = 10.0
+"""How long producers wait for room before they are refused."""
+_RETRY_S = 2.0
+
+
+class _Victim(NamedTuple):
+    expired_bytes: int
+    key: Key
+    record: Hold | Named
+
+
+class Reclaimer:
+    def __init__(self, node: Node, snapshots: Snapshots) -> None:
+        self._node = node
+        self._snapshots = snapshots
+        self._migrator = node.storage.migrator
+        self._evicted_at = -inf
+        """When the last eviction was stored, or infinity while one is being stored."""
+        if node.cluster:
+            node.cluster.peers.offer(_MAKE_ROOM, self._help)
+
+    async def run(self) -> None:
+        migrator, loop = self._migrator, asyncio.get_running_loop()
+        with migrator.reclaiming():
+            while True:
+                await migrator.is_short.wait()
+                timer = loop.call_later(_MAX_WAIT_S, migrator.refuse_producers)
+                with suppress(Refused):  # The store is out of reach, so no hold can be evicted.
+                    await self._make_room()
+                timer.cancel()
+                migrator.refuse_producers()
+                retry_at = monotonic() + _RETRY_S
+                while migrator.backlog.is_full and monotonic() < retry_at:
+                    await asyncio.sleep(_POLL_S)
+                await asyncio.sleep(_POLL_S)
+
+    async def _make_room(self) -> None:
+        """Return once the disk has room, or nothing more can give way."""
+        began_at = -inf if self._migrator.backlog.is_full else monotonic()
+        while True:
+            others_bytes = await self._ask_the_others()
+            await self._apply_retention()
+            if not self._migrator.is_short.is_set():
+                return
+            is_patient = monotonic() < max(began_at, self._evicted_at) + _LEADER_WAIT_S
+            if is_patient and self._awaits_a_leader():
+                await asyncio.sleep(_POLL_S)
+            elif (victims := await self._choose()) and victims[0].expired_bytes >= others_bytes:
+                await self._evict(victims)
+            elif others_bytes:
+                await asyncio.sleep(_POLL_S)
+            else:
+                return
+
+    async def _evict(self, victims: list[_Victim]) -> None:
+        self._evicted_at = inf
+        try:
+            for victim in victims:
+                await self._snapshots.evict(victim.key, victim.record)
+        finally:
+            self._evicted_at = monotonic()
+
+    async def _apply_retention(self) -> None:
+        if self._migrator.may_be_short:
+            with suppress(Refused):  # Until it is spilled, the journal and retention free nothing.
+                await self._node.storage.spill_all()
+        with suppress(OSError):  # The regular pass meets the same error, and logs it.
+            await self._node.logs.tidy(now_ms=now_ms())
+        await self._migrator.measure()
+
+    async def _ask_the_others(self) -> float:
+        if (cluster := self._node.cluster) is None:
+            return 0
+
+        async def ask(node_id: int) -> float:
+            try:
+                revision = cluster.view.revision
+                return await cluster.peers.call(node_id, _MAKE_ROOM, revision, timeout_s=_ASK_S)
+            except Refused:
+                return 0
+
+        others = cluster.view.live.keys() - {cluster.node_id}
+        return max(await asyncio.gather(*map(ask, others)), default=0)
+
+    async def _help(self, revision: int) -> float:
+        assert self._node.cluster
+        began_at = monotonic()
+        await self._node.cluster.view.reach(revision)
+        await self._apply_retention()
+        if not self._migrator.is_short.is_set():
+            return 0
+        victims = await self._choose()
+        is_recent = monotonic() < self._evicted_at + _LEADER_WAIT_S
+        if self._evicted_at >= began_at or (is_recent and self._awaits_a_leader()):
+            return inf
+        return victims[0].expired_bytes if victims else 0
+
+    def _awaits_a_leader(self) -> bool:
+        """Say whether a replica here has expired segments that nothing holds."""
+        for partition in self._node.logs.partitions:
+            if not partition.is_led and len(partition.segments) > 1:
+                footprint, held_offset = Footprint.of(partition, local=True), partition.held_offset
+                if footprint.position(partition.end_offset if held_offset is None else held_offset):
+                    return True
+        return False
+
+    async def _choose(self) -> list[_Victim]:
+        """Return the holds that keep the most expired bytes on this disk, beyond what is pinned."""
+        topics, work = self._node.topics, self._node.storage.threads.work
+        victims: list[_Victim] = []
+        for topic_id, records in self._snapshots.holding().items():
+            with suppress(Refused):  # The topic has been deleted.
+                footprints = [
+                    Footprint.of(p, local=True) for p in topics.with_id(topic_id).partitions
+                ]
+                if any(each.positions[-1] for each in footprints):
+                    victims += await work(partial(_victims, footprints, records))
+        most_bytes = max((each.expired_bytes for each in victims), default=0)
+        return [each for each in victims if each.expired_bytes == most_bytes > 0]
+
+
+def _victims(footprints: list[Footprint], records: list[tuple[Key, Hold | Named]]) -> list[_Victim]:
+    """Count for each unpinned record of one topic the expired bytes that no pinned name keeps."""
+    unpinned = []
+    for key, record in records:
+        starts = held_from(record, len(footprints))
+        if isinstance(record, Named) and record.pinned:
+            for footprint, start in zip(footprints, starts, strict=False):
+                footprint.retained_offset = min(footprint.retained_offset, start)
+        else:
+            unpinned.append((starts, key, record))
+    count = cache(partial(expired_bytes, footprints))
+    return [_Victim(count(starts), key, record) for starts, key, record in unpinned]

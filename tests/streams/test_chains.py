@@ -1,0 +1,123 @@
+"""What following leaves in the metadata store, and what happens when the store loses it."""
+
+import asyncio
+import sqlite3
+import uuid
+from contextlib import closing
+from itertools import chain
+
+import msgspec
+import pytest
+
+import headrace
+from headrace.formats import feed
+from headrace_bench.brokers.cluster import HeadraceCluster
+from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.feed import links
+from headrace_broker.settings import Settings
+from headrace_broker.stores.etcd import EtcdStore
+from headrace_broker.stores.store import Delete
+from tests.support.commands import eventually
+from tests.support.tables import ids_of, numbered, publish
+
+
+def follow(broker, topic, **options):
+    usual = {"batch_size": 4, "follow": True, "snapshot": "job", "idle_timeout": 0}
+    return headrace.Stream(broker.address, topic, **usual | options)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, hot_root):
+    folder = tmp_path_factory.mktemp("chains")
+    with HeadraceCluster(folder, 1, hot_dir=hot_root, hot_size="16MiB") as cluster:
+        yield cluster
+
+
+def on_store(cluster, use):
+    async def run():
+        store = EtcdStore([cluster.etcd.url], prefix=Settings().etcd_prefix, tls=None)
+        try:
+            return await use(store)
+        finally:
+            await store.close()
+
+    return asyncio.run(run())
+
+
+def stored_links(service):
+    if isinstance(service, HeadraceCluster):
+        return [e.value for e in on_store(service, lambda store: store.list("unwatched/")).entries]
+    with closing(sqlite3.connect(service.data_dir / "metadata.db")) as db:
+        return [value for [value] in db.execute("SELECT value FROM notes WHERE kind LIKE '%link%'")]
+
+
+@pytest.mark.parametrize("kind", ["single", "cluster"])
+def test_idle_partitions_add_next_to_nothing_to_a_link(request, start, topic, kind, tally):
+    service = start() if kind == "single" else request.getfixturevalue("cluster")
+    headrace.Admin(service.address).create_topic(topic, partitions=1000)
+    with follow(service, topic) as first, follow(service, topic) as second:
+        delivered = []
+        for number in range(3):
+            publish(service, topic, numbered(4, 4 * number))
+            delivered += ids_of(first)
+        assert sorted(chain(*delivered)) == list(range(12))
+        assert [*chain(*(ids_of(second) for _ in range(3)))] == delivered
+    sizes = list(map(len, stored_links(service)))
+    tally(links=len(sizes), bytes=sum(sizes))
+    assert 0 < max(sizes) < 150
+
+
+def test_ranks_get_an_error_when_the_store_has_lost_their_links_and_can_resume(cluster, topic):
+    def ranks():
+        return [follow(cluster, topic, rank=rank, world_size=2) for rank in range(2)]
+
+    publish(cluster, topic, numbered(8))
+    ahead, behind = ranks()
+    done = [*ids_of(ahead), *ids_of(behind)]
+    state = behind.state_dict()
+    publish(cluster, topic, numbered(8, 8))
+    assert len(ids_of(ahead)) == 1
+    on_store(cluster, lambda store: store.commit({}, [Delete("unwatched/", is_prefix=True)]))
+    publish(cluster, topic, numbered(8, 16))
+    for stream in (ahead, behind):
+        with stream, pytest.raises(headrace.SnapshotUnavailable, match="resume them all"):
+            list(stream)
+    for stream in ranks():
+        with stream:
+            stream.load_state_dict(state)
+            done += ids_of(stream)
+    assert sorted(chain(*done)) == list(range(24))
+
+
+def test_a_state_and_unpaged_links_from_an_older_release_resume_with_the_same_batches(start):
+    broker = start()
+    publish(broker, "t", numbered(2))
+    with follow(broker, "t") as stream:
+        state = stream.state_dict()
+    state["position"]["steps"] = 1  # That release stayed on a snapshot after its last batch.
+    publish(broker, "t", numbered(2, 2), numbered(2, 4))
+    topic_id = uuid.UUID(headrace.Admin(broker.address).describe_topic("t").id)
+    assert broker.stop() == 0
+    with closing(MetadataStore(broker.data_dir / "metadata.db")) as store:
+        link = msgspec.json.encode(feed.Link((2,), 2**50))
+        store.change_notes("link", {(topic_id, "1:1:job"): link}, 2**50)
+    with follow(start(), "t") as resumed:
+        resumed.load_state_dict(state)
+        assert ids_of(resumed) == [[2, 3], [4, 5]]
+
+
+def test_a_single_broker_drops_its_oldest_links_at_the_limit(start):
+    broker = start()
+    headrace.Admin(broker.address).create_topic("t")
+    topic_id = uuid.UUID(headrace.Admin(broker.address).describe_topic("t").id)
+    assert broker.stop() == 0
+    # Each page passes for two fifths of the limit. The oldest is the only one of an idle chain.
+    pages = [links.place(*each, 0)[0] for each in [("idle", 0), ("busy", 0), ("busy", 1000)]]
+    with closing(MetadataStore(broker.data_dir / "metadata.db")) as store:
+        for number, page in enumerate(f"{topic_id.hex}/{each}" for each in pages):
+            entry = msgspec.json.encode(links.Page(2**50 + number, links.MAX_BYTES * 2 // 5))
+            store.change_notes("link-page", {(topic_id, page): entry}, 0)
+            store.change_notes(page, {(topic_id, "0:0"): b"link %d" % number}, 0)
+    broker = start(retention_check_interval="20ms")
+    eventually(lambda: len(stored_links(broker)) == 4)
+    assert sorted(v for v in stored_links(broker) if b"link" in v) == [b"link 0", b"link 2"]

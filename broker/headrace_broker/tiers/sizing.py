@@ -1,11 +1,11 @@
 """How large a hot tier is, going by the setting, its filesystem and the host's memory."""
 
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from headrace.cgroups import cap_memory
 from headrace.units import GIB, MIB, format_size
 from headrace_broker.errors import StartupError
 from headrace_broker.tiers.pool import MIN_POOL_BYTES
@@ -42,8 +42,4 @@ def auto_size(free_bytes: int, *, memory_bytes: int | None) -> int:
 
 
 def available_memory_bytes() -> int:
-    available = psutil.virtual_memory().available
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # No container, or no limit.
-            available = min(available, int(Path(limit).read_text()))
-    return available
+    return cap_memory(psutil.virtual_memory().available)

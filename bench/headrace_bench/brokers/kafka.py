@@ -18,15 +18,21 @@ from headrace_bench.wire import Connection
 
 VERSION = "4.4.0"
 _LOG4J_VERSION = "2.25.5"
-_ARTIFACTS = [
-    ("org.apache.kafka", "kafka_2.13", VERSION),
-    ("org.apache.kafka", "kafka-tools", VERSION),
-    ("org.apache.kafka", "kafka-streams", VERSION),
-    # Kafka's logging back end comes in its tarball, but not with its artifacts.
+Artifacts = list[tuple[str, str, str]]
+"""Maven's group, artifact and version. The first one's version is Kafka's."""
+# Kafka's logging back end comes in its tarball, but not with its artifacts.
+_LOGGING = [
     ("org.apache.logging.log4j", "log4j-slf4j-impl", _LOG4J_VERSION),
     ("org.apache.logging.log4j", "log4j-core", _LOG4J_VERSION),
     ("org.apache.logging.log4j", "log4j-1.2-api", _LOG4J_VERSION),
 ]
+_KAFKA = [
+    ("org.apache.kafka", "kafka_2.13", VERSION),
+    ("org.apache.kafka", "kafka-tools", VERSION),
+    ("org.apache.kafka", "kafka-streams", VERSION),
+    *_LOGGING,
+]
+MIRROR_MAKER = [("org.apache.kafka", "connect-mirror", "4.3.2"), *_LOGGING]
 # The heap and the collector's settings that Kafka's own start script gives a broker.
 _JVM_FLAGS = [
     "-Xms1G",
@@ -44,26 +50,27 @@ class KafkaUnavailable(Error):
     """Apache Kafka cannot be run on this machine."""
 
 
-def libraries() -> Path:
+def libraries(artifacts: Artifacts = _KAFKA) -> Path:
     """Return the folder of Kafka's jars, fetching them the first time."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace"
-    folder = cache / f"kafka-{VERSION}-{zlib.crc32(repr(_ARTIFACTS).encode()):08x}"
+    version = artifacts[0][2]
+    folder = cache / f"kafka-{version}-{zlib.crc32(repr(artifacts).encode()):08x}"
     for program in ["java"] if folder.is_dir() else ["java", "mvn"]:
         if not shutil.which(program):
             raise KafkaUnavailable(f"Apache Kafka needs `{program}`; install Java 17 and Maven")
     if not folder.is_dir():
-        print(f"Fetching Apache Kafka {VERSION} into {folder} ...", file=sys.stderr)
+        print(f"Fetching Apache Kafka {version} into {folder} ...", file=sys.stderr)
         cache.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=cache) as draft:
-            _fetch(Path(draft)).rename(folder)
+            _fetch(Path(draft), artifacts).rename(folder)
     return folder
 
 
-def _fetch(draft: Path) -> Path:
+def _fetch(draft: Path, artifacts: Artifacts) -> Path:
     dependencies = "".join(
         f"<dependency><groupId>{group}</groupId><artifactId>{artifact}</artifactId>"
         f"<version>{version}</version></dependency>"
-        for group, artifact, version in _ARTIFACTS
+        for group, artifact, version in artifacts
     )
     (draft / "pom.xml").write_text(
         "<project><modelVersion>4.0.0</modelVersion><groupId>headrace</groupId>"
@@ -74,13 +81,13 @@ def _fetch(draft: Path) -> Path:
     maven = subprocess.run(command, cwd=draft, capture_output=True, text=True)
     if maven.returncode:
         cause = (maven.stdout + maven.stderr).strip().partition("\n")[0]
-        raise KafkaUnavailable(f"Maven cannot fetch Apache Kafka {VERSION}: {cause}")
+        raise KafkaUnavailable(f"Maven cannot fetch Apache Kafka {artifacts[0][2]}: {cause}")
     return draft / "libs"
 
 
-def java(main_class: str, *arguments: str | Path) -> list[str]:
+def java(main_class: str, *arguments: str | Path, artifacts: Artifacts = _KAFKA) -> list[str]:
     """Return the command that runs one of Kafka's programs."""
-    return ["java", "-cp", str(libraries() / "*"), main_class, *map(str, arguments)]
+    return ["java", "-cp", str(libraries(artifacts) / "*"), main_class, *map(str, arguments)]
 
 
 class Seat(NamedTuple):

@@ -89,7 +89,7 @@ class Settings:
     peer_address: Address | None = None
     rack: str | None = None
     replication_factor: int | None = None
-    min_insync_replicas: int = 1
+    min_insync_replicas: int | None = None
     lease_time: int = 3000
     replica_lag_time: int = 10_000
     leader_balance_interval: int | None = 30_000
@@ -358,7 +358,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "peer_address": _or("auto", _address),
     "rack": _or("off", _text),
     "replication_factor": _or("auto", _within(_integer, 1, 2**15 - 1)),
-    "min_insync_replicas": _within(_integer, 1, 2**15 - 1),
+    "min_insync_replicas": _or("auto", _within(_integer, 1, 2**15 - 1)),
     "lease_time": _within(parse_duration_ms, 2000, 3_600_000, "{}ms".format),
     "replica_lag_time": _duration(500),
     "leader_balance_interval": _or("off", _duration(100)),

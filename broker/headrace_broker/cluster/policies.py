@@ -2,8 +2,9 @@
 
 from uuid import UUID
 
-from headrace_broker.cluster.placement import Policy
-from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC
+from headrace_broker.cluster.placement import Placement, Policy
+from headrace_broker.cluster.topic_config import auto_min_in_sync
+from headrace_broker.cluster.topics import fixed_min_in_sync
 from headrace_broker.cluster.view import View
 from headrace_broker.settings import Settings
 
@@ -26,10 +27,16 @@ def internal_factor(settings: Settings) -> int:
     return max(settings.replication_factor or 1, _USUAL_FACTOR if settings.etcd else 1)
 
 
+class _AutoPolicy(Policy):
+    """The minimum ISR follows each partition's number of replicas, which a move can change."""
+
+    def least(self, placement: Placement) -> int:
+        return auto_min_in_sync(len(placement.replicas))
+
+
 def policy_of(view: View, topic_id: UUID, settings: Settings) -> Policy:
     name = view.names[topic_id]
-    config, least = view.topics[name].config, settings.min_insync_replicas
-    if name == TRANSACTIONS_TOPIC and settings.etcd and len(view.members) >= _USUAL_FACTOR:
-        least = max(least, 2)  # As in Kafka: a decision that is lost could tear a transaction.
+    config = view.topics[name].config
     unclean = config.get("unclean.leader.election.enable") == "true"
-    return Policy(int(config.get("min.insync.replicas", least)), unclean)
+    least = config.get("min.insync.replicas") or fixed_min_in_sync(name, settings)
+    return Policy(int(least), unclean) if least else _AutoPolicy(1, unclean)

@@ -116,11 +116,17 @@ WITHOUT_EFFECT = {
 SETTINGS = HONOURED | WITHOUT_EFFECT
 
 
+def auto_min_in_sync(factor: int) -> int:
+    """Return 2 where that still leaves a replica to spare, so that one broker can be down."""
+    return 2 if factor >= 3 else 1
+
+
 def defaults(settings: Settings) -> dict[str, str]:
+    """Return the defaults of a topic with one replica. See `Topics.defaults_for` for any other."""
     values = {name: setting.default for name, setting in SETTINGS.items()} | {
         "durability": settings.durability,
         "max.message.bytes": settings.max_message_size,
-        "min.insync.replicas": settings.min_insync_replicas,
+        "min.insync.replicas": settings.min_insync_replicas or auto_min_in_sync(1),
         "remote.storage.enable": str(settings.remote_storage).lower(),
         "retention.bytes": settings.retention_size,
         "retention.ms": settings.retention_time,

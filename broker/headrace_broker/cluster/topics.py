@@ -42,7 +42,7 @@ class Topic:
     name: str
     partitions: list[Partition]
     config: Mapping[str, str]
-    """Every setting, with its value in effect."""
+    """Every setting. `Topics.config_of` has the `min.insync.replicas` that is in effect."""
     overrides: Mapping[str, str]
 
     def partition(self, index: int) -> Partition:
@@ -121,6 +121,18 @@ class Topics:
 
     def placement(self, topic: Topic, index: int) -> Placement:
         return first_placement((self._settings.node_id,), topic.partitions[index].leader_epoch)
+
+    def defaults_for(self, name: str, factor: int) -> dict[str, str]:
+        """Return the default settings of a topic that has `factor` replicas."""
+        least = fixed_min_in_sync(name, self._settings) or topic_config.auto_min_in_sync(factor)
+        return self.defaults | {"min.insync.replicas": str(least)}
+
+    def defaults_of(self, topic: Topic) -> dict[str, str]:
+        return self.defaults_for(topic.name, len(self.placement(topic, 0).replicas))
+
+    def config_of(self, topic: Topic) -> dict[str, str]:
+        """Return every setting, with its value in effect."""
+        return self.defaults_of(topic) | dict(topic.overrides)
 
     async def catch_up(self) -> None:
         """Wait to hear of whatever other brokers have done. Raises `Refused`."""
@@ -306,6 +318,13 @@ class Topics:
             await self._logs.storage.record(change)
         except OSError as error:
             raise Refused(Code.KAFKA_STORAGE_ERROR, f"cannot record it: {error}") from error
+
+
+def fixed_min_in_sync(name: str, settings: Settings) -> int | None:
+    """Return a topic's default `min.insync.replicas`, or None if its replicas decide that."""
+    if name == TRANSACTIONS_TOPIC and settings.min_insync_replicas == 1:
+        return None  # As in Kafka: a decision that is lost could tear a transaction.
+    return settings.min_insync_replicas
 
 
 def check_name(name: str) -> None:

@@ -61,6 +61,8 @@ class Replicas(Protocol):
     """Whether fewer are in sync than `min.insync.replicas`."""
     is_alone: bool
     """Whether no other is in sync."""
+    needs_sync: bool
+    """Whether a sync must take the place of followers, because none of them is in sync."""
 
     @property
     def has_caught_up(self) -> bool:
@@ -129,6 +131,16 @@ class Partition:
         return self.segments[-1].summary.end_offset
 
     @property
+    def is_volatile(self) -> bool:
+        """Whether records that are only in the hot tier would be lost with this host's memory."""
+        return not self._storage.pool.persistent
+
+    @property
+    def acks_hot(self) -> bool:
+        """Whether an append may now be acknowledged before it is on disk."""
+        return self.config.acks_hot and not (self.replicas and self.replicas.needs_sync)
+
+    @property
     def stable_offset(self) -> int:
         if not (open := self.producers.open):
             return self.high_watermark
@@ -158,7 +170,7 @@ class Partition:
         if not self.is_led:
             raise self.not_led()
         if header.producer_id >= 0 and (original := self.producers.check(header)) is not None:
-            if self._storage.migrator.failure and not self.config.acks_hot:
+            if self._storage.migrator.failure and not self.acks_hot:
                 raise Backpressure
             self.expose_when_due(self.end_offset)  # The original may still await its sync.
             return original
@@ -217,8 +229,11 @@ class Partition:
         if not self.config.acks_hot:
             expose = self.replicas.stored if self.replicas else self.expose
             self._storage.migrator.when_durable(partial(expose, end_offset))
-        elif self.replicas:
-            self.replicas.stored(end_offset)
+        elif replicas := self.replicas:
+            if replicas.needs_sync:
+                self._storage.migrator.when_durable(partial(replicas.stored, end_offset))
+            else:
+                replicas.stored(end_offset)
         else:
             self.high_watermark = end_offset
             for watcher in self.watchers:

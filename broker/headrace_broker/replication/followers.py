@@ -5,6 +5,8 @@ Invariants:
   the store may yet be found to count as in sync.
 - So a follower starts to hold it back before it is proposed, and stops only once it is seen to be
   out of the placement.
+- While a replicated partition's leader is its only in-sync replica, and its hot tier is volatile,
+  the leader counts a record as stored only once that record is on disk.
 """
 
 from collections.abc import Collection
@@ -53,6 +55,7 @@ class Followers:
         self.partition = partition
         self.epoch = placement.leader_epoch
         self.is_over = False
+        self.needs_sync = False
         self.readers: dict[int, Reader] = {}
         self.idle: list[Reader] = []
         """Those that have everything, and wait for more."""
@@ -72,9 +75,19 @@ class Followers:
         self.placement, self._revision, self._policy = placement, revision, policy
         self.is_short = len(placement.in_sync) < policy.least(placement) or bool(placement.eligible)
         self.is_alone = len(placement.in_sync) == 1
+        partition, needed_sync = self.partition, self.needs_sync
+        self.needs_sync = self.is_alone and len(placement.replicas) > 1 and partition.is_volatile
+        # Records that already wait are stored again under the new rule. Otherwise the followers'
+        # leaving would itself acknowledge them. A new leader does this once it has set `replicas`.
+        stores_again = self.needs_sync != needed_sync and partition.replicas is self
+        if stores_again:
+            self._stored_offset = partition.high_watermark
         self._joining &= set(placement.holders).difference(placement.in_sync)
         self._require(now)
-        self.partition.expose(min(placement.high_watermark, self.partition.end_offset))
+        if stores_again:
+            partition.expose_when_due(partition.end_offset)
+            self._advance()
+        partition.expose(min(placement.high_watermark, partition.end_offset))
 
     def _require(self, now: float) -> None:
         required = {*self.placement.in_sync, *self._joining} - {self.placement.leader}
@@ -92,10 +105,11 @@ class Followers:
         return min((each.end_offset for each in self.readers.values()), default=None)
 
     def stored(self, end_offset: int) -> None:
-        self._stored_offset = end_offset
+        if end_offset > self._stored_offset:  # A sync that is no longer needed may report late.
+            self._stored_offset = end_offset
         while self.idle:
             self.idle.pop().has_more()
-        if not (self._goals and self.partition.config.acks_hot):
+        if self.needs_sync or not (self._goals and self.partition.config.acks_hot):
             self._advance()
 
     def copied(self, reader: Reader) -> None:

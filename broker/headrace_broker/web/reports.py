@@ -87,7 +87,7 @@ async def topic_reports(feed: Feed, topics: Sequence[Topic]) -> list[dict[str, A
         {
             "name": topic.name,
             "id": str(topic.id),
-            "config": dict(sorted(topic.config.items())),
+            "config": dict(sorted(feed.node.topics.config_of(topic).items())),
             "partitions": [
                 partition_report(
                     index, feed.node.topics.placement(topic, index), found.get((id, index))

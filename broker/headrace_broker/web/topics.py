@@ -86,12 +86,13 @@ async def partitions(call: Call) -> web.StreamResponse:
 
 async def settings(call: Call) -> web.StreamResponse:
     topic = call.topic(Op.DESCRIBE_CONFIGS, call.path["name"])
+    defaults = call.node.topics.defaults_of(topic)
     return await call.json(
         [
             {
                 "name": name,
-                "value": topic.config[name],
-                "default": call.node.topics.defaults[name],
+                "value": topic.overrides.get(name, defaults[name]),
+                "default": defaults[name],
                 "is_set": name in topic.overrides,
                 "has_effect": name in topic_config.HONOURED,
                 "expected": setting.expected,

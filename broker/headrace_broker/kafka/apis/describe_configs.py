@@ -63,16 +63,17 @@ def _result(node: Node, caller: Caller, wanted: Any, synonyms: bool) -> Fields:
 
 
 def _entries(node: Node, resource_type: int, name: str) -> list[Fields]:
-    defaults = node.topics.defaults
     if resource_type == TOPIC:
         check_name(name)
-        return describe_topic_config(defaults, node.topics.named(name).overrides)
+        topic = node.topics.named(name)
+        return describe_topic_config(node.topics.defaults_of(topic), topic.overrides)
     if resource_type == _GROUP:
         return []
     if (resource_type, name) == (BROKER, ""):  # Whoever knows no broker's id yet asks this way.
         return [_entry(HTTP_PORT_CONFIG, Kind.INT, [(str(node.settings.http_port), _FROM_BROKER)])]
     if (resource_type, name) != (BROKER, str(node.id)):
         raise Refused(Code.INVALID_REQUEST, f"only topics and broker {node.id} have settings")
+    defaults = node.topics.defaults_for("", node.topics.default_factor)
     values = {
         HTTP_PORT_CONFIG: node.settings.http_port,
         "auto.create.topics.enable": str(node.settings.auto_create_topics).lower(),
@@ -83,7 +84,7 @@ def _entries(node: Node, resource_type: int, name: str) -> list[Fields]:
         "log.retention.ms": defaults["retention.ms"],
         "log.segment.bytes": defaults["segment.bytes"],
         "message.max.bytes": defaults["max.message.bytes"],
-        "min.insync.replicas": node.settings.min_insync_replicas,
+        "min.insync.replicas": int(defaults["min.insync.replicas"]),
         "node.id": node.id,
         "num.partitions": node.settings.num_partitions,
         "offsets.retention.minutes": node.settings.offset_retention // 60_000,

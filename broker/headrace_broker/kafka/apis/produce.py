@@ -76,7 +76,7 @@ def produce(
                 waits += _waits(partition, parts)
         except (Backpressure, WouldBlock, Refused):
             stored = (_partition(node, each[1], each[2], 1) for each in items[: len(parts) // 2])
-            needs_sync = not all(each.config.acks_hot for each in stored)
+            needs_sync = not all(each.acks_hot for each in stored)
             return _finish(node, request, version, caller, parts, waits, checked, needs_sync)
     if waits:
         return Pending([*parts, ending], waits)
@@ -114,7 +114,7 @@ async def _finish(
             parts += (lead, _success(partition, base_offset, checked, version))
             if acks < 0 and partition.replicas:
                 waits += _waits(partition, parts)
-            needs_sync |= not partition.config.acks_hot
+            needs_sync |= not partition.acks_hot
         except Refused as refusal:
             if (
                 checked

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from headrace_broker.cluster import default_factor
 from headrace_broker.cluster import placement as rules
 from headrace_broker.cluster.assignment import widened
+from headrace_broker.cluster.departures import Departures
 from headrace_broker.cluster.membership import Membership
 from headrace_broker.cluster.placement import Part, Placement
 from headrace_broker.cluster.policies import full_default_factor, internal_factor, policy_of
@@ -30,7 +31,8 @@ from headrace_broker.stores.store import Unreachable
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.05
-_MAX_SLEEP_S = 3600
+_MAX_SLEEP_S = 60
+"""How late a departed broker's address may be forgotten."""
 _LOSSES_LOGGED = 20
 
 
@@ -40,6 +42,7 @@ class Controller:
         self._membership = membership
         self._settings = settings
         self._epoch = 0
+        self._departures = Departures(view)
         self._unchecked: set[Part] = set()
         self._checks_all = True
         self._has_work = asyncio.Event()
@@ -91,6 +94,7 @@ class Controller:
             return True
         if self._epoch != (epoch := view.controller.revision(None)):
             self._epoch = epoch
+            self._departures.reset()
             log.info("this broker is the controller, in epoch %d", epoch)
         parts = (
             {*view.parts(), *view.placements} if self._checks_all or balance else self._unchecked
@@ -102,6 +106,7 @@ class Controller:
         is_done = not await view.place(changes, view.controller.as_seen(None))
         self._report(losses)
         await view.commit_all([view.placements.change(part, None) for part in orphans])
+        await view.commit_all(self._departures.changes(now=monotonic()))
         # Last, so that no election waits. Each record that this changes is checked again.
         await default_factor.classify(view, {view.names.get(id, "") for id, _ in parts})
         return is_done

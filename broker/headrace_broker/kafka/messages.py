@@ -46,6 +46,8 @@ class Peer:
     has_begun_login: bool = False
     dismissal: str | None = None
     """Why the connection is to close after this answer."""
+    is_librdkafka: bool = False
+    """Going by the software that its ApiVersions request named."""
     starved: dict[int, int] = dataclasses.field(default_factory=dict)
     """By `id`, the turns of the partitions that the last Fetch had no room for."""
 

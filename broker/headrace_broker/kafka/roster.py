@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from headrace_broker.cluster.departures import departed
+from headrace_broker.cluster.records import Listener
+from headrace_broker.cluster.view import View
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Peer
 from headrace_broker.node import Node
@@ -26,11 +29,28 @@ def roster(node: Node, peer: Peer) -> Roster:
         return Roster(tuple(brokers.values()), node.id)
     view = node.cluster.view
     for id, each in view.live.items():
-        listener = each.listeners[min(peer.listener, len(each.listeners) - 1)]
-        rack = view.members[id].rack if id in view.members else None
-        brokers[id] = Broker(id, listener.host or peer.advertised[0], listener.port, rack)
+        brokers[id] = _broker(view, peer, id, each.listeners)
     controller_id = view.controller_id if view.controller_id in brokers else node.id
     return Roster(tuple(sorted(brokers.values())), controller_id)
+
+
+def departed_brokers(node: Node, peer: Peer, running: Roster) -> tuple[Broker, ...]:
+    """Return the brokers that are down and that this client must not forget yet.
+
+    Other clients are told only of running brokers, as by Kafka, since they ask each listed broker
+    for its groups and transactions. A broker whose address another has taken over is left out.
+    """
+    if node.cluster is None or not peer.is_librdkafka:
+        return ()
+    view, taken = node.cluster.view, {(each.host, each.port) for each in running.brokers}
+    found = (_broker(view, peer, id, each) for id, each in departed(view).items() if id != node.id)
+    return tuple(each for each in found if (each.host, each.port) not in taken)
+
+
+def _broker(view: View, peer: Peer, node_id: int, listeners: tuple[Listener, ...]) -> Broker:
+    listener = listeners[min(peer.listener, len(listeners) - 1)]
+    rack = view.members[node_id].rack if node_id in view.members else None
+    return Broker(node_id, listener.host or peer.advertised[0], listener.port, rack)
 
 
 def require_informed(node: Node) -> None:

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import threading
 import time
 from collections import Counter, defaultdict
 
@@ -28,7 +27,6 @@ METADATA_AGE_S = 1
 PLACES = list(itertools.product(TOPICS, range(PARTITIONS)))
 _VALUE_BYTES = 300
 _MAX_UNANSWERED = 60
-_DEADLOCKED_S = 10
 
 
 def _config(address, more):
@@ -121,9 +119,6 @@ class TransactionalWriter(Writer):
 
     def __init__(self, address, label):
         config = {"transactional.id": label, "transaction.timeout.ms": 600_000}
-        # Once a group's coordinator is unlisted, librdkafka 2.16 looks for the next only when some
-        # connection opens or closes (confluentinc/librdkafka#5511). This makes sure that one does.
-        config |= {"connections.max.idle.ms": 2000}
         self._trail = _Trail()
         config |= {"debug": "eos,broker", "log_level": 7, "logger": self._trail}
         super().__init__(address, label, ("kept", "compacted"), **config)
@@ -194,12 +189,7 @@ class TransactionalWriter(Writer):
 
 
 class Reader(Client):
-    """A consumer of every partition, from its start.
-
-    librdkafka 2.16 can deadlock if a broker is unlisted while it is asked where an epoch ends
-    (confluentinc/librdkafka#5476). So a consumer has a thread of its own, makes no call that keeps
-    the interpreter's lock, and is replaced if its statistics stop.
-    """
+    """A consumer of every partition, from its start."""
 
     def __init__(self, address, label, *, isolation="read_committed", **config):
         super().__init__()
@@ -208,45 +198,19 @@ class Reader(Client):
         self.sees_aborted = isolation == "read_uncommitted"
         self.read = defaultdict(list)
         self.passed = dict.fromkeys(PLACES, 0)
-        self.replacements = 0
         config = {"enable.auto.commit": False, "auto.offset.reset": "error"} | config
         config |= {"group.id": label, "isolation.level": isolation, "check.crcs": True}
         config |= {f"fetch.{of}.ms": 100 for of in ("wait.max", "error.backoff", "queue.backoff")}
         config |= {"fetch.min.bytes": 1 if self.sees_aborted else 100_000}  # To spare the CPU.
-        config |= {"enable.partition.eof": True, "statistics.interval.ms": 1000}
-        self._config = _config(address, config | {"stats_cb": self._hear})
-        self._lock = threading.Lock()
-        self._start_consumer()
-
-    def _hear(self, statistics=None):
-        self._heard_at = time.monotonic()
-
-    def _start_consumer(self):
-        self._hear()
-        self.begin(consumer := Consumer(self._config))
-        self._thread = threading.Thread(target=self._consume, args=(consumer,), daemon=True)
-        self._thread.start()
+        config |= {"enable.partition.eof": True}
+        self.consumer = Consumer(_config(address, config))
+        self.begin(self.consumer)
 
     def begin(self, consumer):
         consumer.assign([TopicPartition(*at, self.passed[at]) for at in PLACES])
 
-    def _consume(self, consumer):
-        try:
-            while self._is_current and not self.stopping.is_set():
-                messages = consumer.consume(2000, 0.1)
-                with self._lock:
-                    self.take(messages)
-            consumer.close()
-        except Exception as error:
-            self.failure = error
-
-    @property
-    def _is_current(self):
-        return threading.current_thread() is self._thread
-
-    def take(self, messages):
-        if self._is_current:  # Or its successor reads them.
-            self.note(messages)
+    def step(self):
+        self.note(self.consumer.consume(2000, 0.1))
 
     def note(self, messages):
         for message in messages:
@@ -262,14 +226,8 @@ class Reader(Client):
     def progress(self):
         return [len(self.read[at]) for at in PLACES]
 
-    def step(self):
-        if not self.stopping.wait(0.5) and time.monotonic() - self._heard_at > _DEADLOCKED_S:
-            with self._lock:
-                self.replacements += 1
-                self._start_consumer()
-
     def close(self):
-        self._thread.join(_DEADLOCKED_S)
+        self.consumer.close()
 
 
 class Member(Reader):
@@ -281,6 +239,3 @@ class Member(Reader):
 
     def begin(self, consumer):
         consumer.subscribe(list(TOPICS))
-
-    def take(self, messages):
-        self.note(messages)

@@ -191,5 +191,4 @@ class Load(ExitStack):
             "records committed": total(each.committed for each in self.writers),
             "aborted": total(each.aborted for each in self.writers),
             "read": total(each.read for each in readers),
-            "consumers that deadlocked": sum(each.replacements for each in readers),
         }

@@ -1,5 +1,7 @@
 """ApiVersions 0-4, and the table of what is served. Nothing is listed unless it works."""
 
+import re
+
 from headrace_broker.errors import Code
 from headrace_broker.kafka.apis import (
     add_offsets_to_txn,
@@ -52,8 +54,13 @@ from headrace_broker.kafka.apis import (
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_response
 from headrace_broker.node import Node
 
+_LIBRDKAFKA = re.compile("rdkafka|confluent-kafka", re.IGNORECASE)
+"""Bindings give their own names, such as rust-rdkafka and confluent-kafka-go."""
+
 
 async def handle(node: Node, request: Request) -> Body:
+    software = (getattr(request.body, f"client_software_{of}", "") for of in ("name", "version"))
+    request.peer.is_librdkafka |= any(map(_LIBRDKAFKA.search, software))
     listed = [_listing(produce.KEY, produce.LISTED_VERSIONS)]
     listed += [_listing(api.key, api.versions) for api in SERVED.values()]
     return request.respond(error_code=Code.NONE, api_keys=listed)

@@ -11,7 +11,7 @@ from headrace_broker.cluster.topics import INTERNAL, Topic, Topics, check_name
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import operations
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_response
-from headrace_broker.kafka.roster import Roster, require_informed, roster
+from headrace_broker.kafka.roster import Broker, Roster, departed_brokers, require_informed, roster
 from headrace_broker.node import Node
 
 _Missing = tuple[Code, str | None, UUID | None]
@@ -20,6 +20,7 @@ _Missing = tuple[Code, str | None, UUID | None]
 class _Cluster(NamedTuple):
     id: str
     roster: Roster
+    departed: tuple[Broker, ...]
     topics: Topics
     revision: int
 
@@ -45,9 +46,9 @@ async def handle(node: Node, request: Request) -> Body:
     )
     # Clients ask again and again, and a partition takes 15 µs to encode.
     encode = _encode_cached if all(isinstance(topic, Topic) for topic in topics) else _encode
-    cluster = _Cluster(
-        node.cluster_id, roster(node, request.peer), node.topics, node.topics.revision
-    )
+    running = roster(node, request.peer)
+    departed = departed_brokers(node, request.peer, running)
+    cluster = _Cluster(node.cluster_id, running, departed, node.topics, node.topics.revision)
     return [encode(request.version, cluster, tuple(topics), allowed)]
 
 
@@ -76,7 +77,7 @@ def _encode(
 ) -> bytes:
     """`allowed` has the operations on the cluster, and then those on each topic."""
     fields = {
-        "brokers": [each._asdict() for each in cluster.roster.brokers],
+        "brokers": [each._asdict() for each in cluster.roster.brokers + cluster.departed],
         "cluster_id": cluster.id,
         "controller_id": cluster.roster.controller_id,
         "topics": [

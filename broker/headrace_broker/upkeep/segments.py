@@ -1,6 +1,6 @@
 """Checking every batch of a partition, as a start would leave it, and planning its repair."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -9,7 +9,7 @@ from pathlib import Path
 from headrace.formats.batch import CONTROL_BIT, read_header
 from headrace_broker.cluster.metadata import TopicRecord
 from headrace_broker.log import receipt, sidecar
-from headrace_broker.log.damage import Damage, Source, mend_in
+from headrace_broker.log.damage import ANY_EPOCH, Damage, Source, mend_in
 from headrace_broker.log.producers import Producers
 from headrace_broker.log.recovery import FoundPartition, FoundSegment
 from headrace_broker.log.scan import Batch, file_source, walk
@@ -20,6 +20,30 @@ from headrace_broker.upkeep.findings import Evicted, Finding, Remedy, Rewrite, S
 from headrace_broker.upkeep.gaps import Gap, Gaps, Mended
 
 
+class Epochs:
+    """Which leader epochs a partition's batches may have. No checksum covers that field.
+
+    A single broker records each topic's current epoch, and no batch has a later one. In a cluster,
+    every election raises one partition's epoch and leaves the topic's record alone. There the
+    segments' indexes are the witness, since they note the offset at which each epoch began.
+    """
+
+    def __init__(self, found: FoundPartition, current: int | None) -> None:
+        """`current` is the topic's epoch, or None in a cluster."""
+        self._current = current
+        # A scan notes ANY_EPOCH for a batch whose own epoch is impossible.
+        starts = [at for each in found.segments for at in each.summary.epochs if at[0] != ANY_EPOCH]
+        self._epochs = [epoch for epoch, _ in starts]
+        self._first_offsets = [first_offset for _, first_offset in starts]
+        self.highest = max(self._epochs, default=0) if current is None else current
+
+    def for_repair(self, offset: int) -> int:
+        """Return the epoch to give a batch whose own is damaged. Replicas must agree on it."""
+        if self._current is not None or not self._epochs:
+            return self.highest
+        return self._epochs[max(bisect_right(self._first_offsets, offset) - 1, 0)]
+
+
 class PartitionCheck:
     def __init__(
         self,
@@ -28,13 +52,14 @@ class PartitionCheck:
         layout: Layout,
         topic: TopicRecord,
         found: FoundPartition,
+        epochs: Epochs,
         remnants: Mapping[Path, Remnant],
     ) -> None:
         self._survey = survey
         self._disk = disk
         self._layout = layout
         self._topic = topic.name
-        self._max_epoch = topic.leader_epoch
+        self._epochs = epochs
         self._segments = found.segments
         self._base_offsets = {segment.id.base_offset for segment in found.segments}
         self._remnants = remnants
@@ -116,7 +141,7 @@ class PartitionCheck:
         summary, overruled = segment.summary, self._disk.overruled(path)
         source = file_source(self._disk, path, summary.end_offset)
         position, offset = 0, segment.id.base_offset
-        for found in walk(source, position, offset, self._max_epoch):
+        for found in walk(source, position, offset, self._epochs.highest):
             if isinstance(found, Damage):
                 yield self._patch(source, found, is_recorded=not summary.damaged)
                 position, offset = found.end_position, found.end_offset
@@ -143,7 +168,8 @@ class PartitionCheck:
         claimed = first.base_offset if first and damage.size_bytes == source.end_position else -1
         # A file of one batch that has another segment's offset may be that segment.
         misplaced = claimed != damage.base_offset and claimed in self._base_offsets
-        if not misplaced and (batch := mend_in(source, damage, self._max_epoch)):
+        epoch = self._epochs.for_repair(damage.base_offset)
+        if not misplaced and (batch := mend_in(source, damage, epoch)):
             self._count((read_header(batch), batch))
             return Mended(damage, batch)
         return self._gaps.lose(damage, first, is_recorded=is_recorded)

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from headrace_broker.access.rules import load_rules
 from headrace_broker.app.opening import open_metadata
 from headrace_broker.cluster import topic_config
-from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.cluster.metadata import MEMBER, MetadataStore
 from headrace_broker.errors import Refused, StartupError
 from headrace_broker.log.recovery import PartitionId, recover
 from headrace_broker.tiers.block import Remnant, has_flaw, read_remnant
@@ -23,7 +23,7 @@ from headrace_broker.tiers.journal import Flaw
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.upkeep.disks import Overlay, SalvagingDisk
 from headrace_broker.upkeep.findings import Finding, Remedy, Survey
-from headrace_broker.upkeep.segments import PartitionCheck
+from headrace_broker.upkeep.segments import Epochs, PartitionCheck
 
 
 def survey_folder(layout: Layout) -> Survey:
@@ -97,8 +97,11 @@ def survey_logs(
     for flaw in recovered.journal_flaws:
         _note_journal(survey, flaw)
     remnants = _check_blocks(survey, blocks)
+    is_clustered = MEMBER[1] in metadata.facts(MEMBER[0])
     for id, found in recovered.partitions.items():
-        PartitionCheck(survey, overlay, layout, topics[id[0]], found, remnants[id]).run()
+        topic = topics[id[0]]
+        epochs = Epochs(found, None if is_clustered else topic.leader_epoch)
+        PartitionCheck(survey, overlay, layout, topic, found, epochs, remnants[id]).run()
     rewritten = {layout.segment(each.segment.id) for each in survey.rewrites}
     for path in sorted(set(recovered.filled) - rewritten):
         problem = "the file is cut short, and lacks only zeros"

@@ -35,6 +35,15 @@ groups:
         for: 30s
         labels: {severity: critical}
         annotations: {summary: "{{ $value }} partitions have no leader. See headrace cluster status."}
+      - alert: HeadraceUnderMinIsr
+        expr: headrace_under_min_isr_partitions > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "{{ $value }} partitions that {{ $labels.instance }} leads refuse writes with acks=all, because too few replicas are in sync. See headrace cluster status."}
+      - alert: HeadraceElectionLostRecords
+        expr: time() - headrace_lossy_election_timestamp_seconds < 3600
+        labels: {severity: critical}
+        annotations: {summary: "In the last hour a leader was elected that may lack acknowledged records. headrace cluster status names the partitions and offsets."}
       - alert: HeadraceUnderReplicated
         expr: headrace_under_replicated_partitions > 0
         for: 5m
@@ -45,6 +54,14 @@ groups:
         for: 30s
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} cannot reach etcd, so no failover can happen."}
+      - alert: HeadraceCertificateExpiresSoon
+        expr: headrace_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        labels: {severity: warning}
+        annotations: {summary: "The {{ $labels.setting }} of {{ $labels.instance }} has under 14 days left. Replace the file; then send SIGHUP for tls_cert, or restart for etcd_cert."}
+      - alert: HeadraceCertificateAboutToExpire
+        expr: headrace_certificate_expiry_timestamp_seconds - time() < 2 * 86400
+        labels: {severity: critical}
+        annotations: {summary: "The {{ $labels.setting }} of {{ $labels.instance }} has under two days left, or has expired."}
       - alert: HeadraceNearConnectionLimit
         expr: headrace_connections / headrace_max_connections > 0.9
         for: 5m

@@ -2,6 +2,7 @@
 
 import logging
 import ssl
+from pathlib import Path
 
 from headrace_broker.errors import StartupError
 from headrace_broker.settings import Settings
@@ -13,12 +14,29 @@ class Tls:
     def __init__(self, settings: Settings) -> None:
         """Raises `StartupError`."""
         self._settings = settings
+        self.expiries: dict[str, float] = {}
+        """By setting, the Unix time at which the certificate that is in use expires."""
         self._load()
+        self._note_expiry("etcd_cert", settings.etcd_cert)  # Only a start reads that file.
 
     def _load(self) -> None:
         # HTTP lets a client without a certificate in far enough to be told why, or to ask /ready.
         self.kafka = self._context(requires_certificate=self._settings.auth == {"mtls"})
         self.http = self._context(requires_certificate=False)
+        self._note_expiry("tls_cert", self._settings.tls_cert)
+
+    def _note_expiry(self, setting: str, path: Path | None) -> None:
+        """A chain expires with the first of its certificates to do so."""
+        self.expiries.pop(setting, None)
+        if path is None:
+            return
+        from cryptography import x509  # Here, so that a broker without TLS never pays for it.
+
+        try:
+            chain = x509.load_pem_x509_certificates(path.read_bytes())
+            self.expiries[setting] = min(each.not_valid_after_utc for each in chain).timestamp()
+        except (OSError, ValueError, x509.InvalidVersion) as error:
+            log.warning("cannot tell when %s %s expires: %s", setting, path, error)
 
     def reload(self) -> None:
         """Read the files again, for the connections that follow."""

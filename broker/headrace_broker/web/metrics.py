@@ -15,6 +15,7 @@ from headrace_broker.access.acls import Op, Resource
 from headrace_broker.cluster.placement import NOBODY
 from headrace_broker.errors import Refused
 from headrace_broker.meters import BOUNDS_S
+from headrace_broker.net.tls import Tls
 from headrace_broker.node import Node
 from headrace_broker.web import group_desk, groups, reports
 from headrace_broker.web.calls import Call
@@ -22,6 +23,7 @@ from headrace_broker.web.calls import Call
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _TRAINER_LABELS = ("topic", "job_name", "host", "pid", "rank", "transport")
 Labels = dict[str, object]
+TLS = web.AppKey("tls", Tls)
 
 
 @dataclass
@@ -41,7 +43,7 @@ async def scrape(call: Call) -> web.StreamResponse:
     call.caller.require(Op.DESCRIBE, Resource.CLUSTER)
     node, latency = call.node, call.node.meters.produce_s
     families = [*_of_broker(node), *_of_cluster(node), *_of_topics(call), *_of_trainers(call)]
-    families += await _of_groups(call)
+    families += [_of_certificates(call.request.app[TLS]), *await _of_groups(call)]
     render = partial(_render, families, list(latency.counts), latency.total_s)
     return await call.send([await node.storage.threads.work(render)], _TEXT)
 
@@ -70,12 +72,33 @@ def _of_cluster(node: Node) -> Iterator[Family]:
     offline = sum(each.leader == NOBODY for each in placements) * is_controller
     yield _one("controller", "1 on the controller, and on a single broker.", is_controller)
     yield _one("under_replicated_partitions", "Those led here that lack a replica.", short)
+    yield _one(
+        "under_min_isr_partitions",
+        "Those led here with fewer replicas in sync than min.insync.replicas.",
+        _count_under_min_isr(node),
+    )
+    yield _one(
+        "lossy_election_timestamp_seconds",
+        "When an election last may have lost acknowledged records, on the controller; else 0.",
+        max((each.loss.elected_ms for each in placements), default=0) / 1000 * is_controller,
+    )
     yield _one("offline_partitions", "Those with no leader, on the controller.", offline)
     yield _one(
         "lease_lapsed",
         "1 while etcd is out of reach.",
         bool(cluster and cluster.membership.has_lapsed),
     )
+
+
+def _count_under_min_isr(node: Node) -> int:
+    partitions = (each for topic in node.topics.by_name.values() for each in topic.partitions)
+    return sum(each.replicas.is_short for each in partitions if each.replicas)
+
+
+def _of_certificates(tls: Tls) -> Family:
+    help = "When each certificate that this broker presents expires."
+    samples: list[tuple[Labels, float]] = [({"setting": s}, at) for s, at in tls.expiries.items()]
+    return Family("certificate_expiry_timestamp_seconds", help, samples)
 
 
 def _of_topics(call: Call) -> Iterator[Family]:

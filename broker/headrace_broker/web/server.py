@@ -12,6 +12,7 @@ from aiohttp.http import HttpProcessingError
 
 from headrace_broker.net.gate import Gate, Visit, attach
 from headrace_broker.net.tls import Tls
+from headrace_broker.web import metrics
 from headrace_broker.web.door import Door
 from headrace_broker.web.line import Line
 
@@ -32,6 +33,7 @@ log.addFilter(_is_ours)
 async def serve_http(
     listener: socket.socket, door: Door, gate: Gate, tls: Tls
 ) -> AsyncIterator[None]:
+    door.app[metrics.TLS] = tls
     runner = web.AppRunner(
         door.app, access_log=None, logger=log, auto_decompress=False, shutdown_timeout=_GRACE_S
     )

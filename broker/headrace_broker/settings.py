@@ -86,6 +86,8 @@ class Settings:
     etcd_ca: Path | None = None
     etcd_cert: Path | None = None
     etcd_key: Path | None = None
+    etcd_user: str | None = None
+    etcd_password: str | None = field(default=None, repr=False)
     peer_address: Address | None = None
     rack: str | None = None
     replication_factor: int | None = None
@@ -133,6 +135,8 @@ def _check_together(settings: Settings) -> None:
         raise InvalidArgument("tls_key would have no effect; set tls_cert too")
     if settings.etcd_key and not settings.etcd_cert:
         raise InvalidArgument("etcd_key would have no effect; set etcd_cert too")
+    if bool(settings.etcd_user) != bool(settings.etcd_password):
+        raise InvalidArgument("etcd_user and etcd_password go together; set both, or neither")
     in_the_clear = not settings.etcd or any(url.startswith("http:") for url in settings.etcd)
     if (settings.etcd_ca or settings.etcd_cert) and in_the_clear:
         raise InvalidArgument("etcd_ca and etcd_cert are for TLS; give etcd as https://HOST:PORT")
@@ -355,6 +359,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "etcd_ca": _or("off", _path),
     "etcd_cert": _or("off", _path),
     "etcd_key": _or("off", _path),
+    "etcd_user": _or("off", _text),
+    "etcd_password": _or("off", _matching(r"[^\0\ud800-\udfff]+", "in UTF-8, or leave it out")),
     "peer_address": _or("auto", _address),
     "rack": _or("off", _text),
     "replication_factor": _or("auto", _within(_integer, 1, 2**15 - 1)),

@@ -22,15 +22,22 @@ from tests.deploy.containers import (
     render,
     stateful_set,
 )
+from tests.support.etcd import LOGIN, turn_auth_on
 from tests.support.kubernetes import api_server
 
 PASSWORD = "a $(pass) `word` \\n"
 SECRETS = {
     "first": {"password": PASSWORD},
+    "store-user": {"username": LOGIN["etcd_user"], "password": LOGIN["etcd_password"]},
     "s3": {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy-secret"},
 }
 GUARDED = {
-    "etcd": {"endpoints": ["https://etcd:2379"], "tlsSecret": "store", "clientCertificate": True},
+    "etcd": {
+        "endpoints": ["https://etcd:2379"],
+        "tlsSecret": "store",
+        "clientCertificate": True,
+        "userSecret": "store-user",
+    },
     "auth": {"mode": "sasl", "passwordSecret": "first", "superUsers": ["ada", "bob"]},
     "tlsSecret": "brokers",
 }
@@ -121,6 +128,7 @@ def test_that_server_refuses_a_misspelt_field_and_a_pod_of_roots(kubernetes):
         ({"hot": {"sizeMib": 64}}, "sizeMib"),
         ({"settings": {"hot_size": "8GiB"}}, "sets hot_size itself"),
         ({"settings": {"object_secret_key": "x"}}, "use objectStoreSecret"),
+        ({"settings": {"etcd_password": "x"}}, "use etcd.userSecret"),
     ],
 )
 def test_a_mistake_in_the_values_is_named(values, cause):
@@ -149,6 +157,7 @@ def test_values_reach_a_broker_as_they_were_written():
     assert (settings.replication_factor, settings.min_insync_replicas) == (3, 2)
     assert (settings.auth, settings.super_users) == ({"sasl", "mtls"}, {"ada", "bob"})
     assert (settings.object_secret_key, settings.auto_create_topics) == ("dummy-secret", False)
+    assert {name: getattr(settings, name) for name in LOGIN} == LOGIN
     assert {"feed", "feed.streams.svc.cluster.local", "feed.example"} <= settings.allowed_hosts
     name = stateful_set(objects)["spec"]["serviceName"]
     (headless,) = (each for each in objects if each["metadata"]["name"] == name)
@@ -204,6 +213,9 @@ def test_its_pods_form_a_cluster_with_tls_and_a_first_user_and_one_restarts(tmp_
     with ExitStack() as stack:
         tls = MutualTls(store / "ca.crt", store / "both.pem")
         etcd = stack.enter_context(Etcd(tmp_path / "etcd", tls=tls))
+        administrator = ssl.create_default_context(cafile=tls.ca)
+        administrator.load_cert_chain(tls.identity)
+        turn_auth_on(etcd, f"/headrace/{NAMESPACE}/feed", administrator)
         brokers = start_pods(0, 1, 2)
         ada = headrace.Credentials("ada", PASSWORD, ca_file=secret / "ca.crt")
         address = f"{hosts[0]}:{ports['kafka']['containerPort']}"

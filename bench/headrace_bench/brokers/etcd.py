@@ -28,7 +28,7 @@ class Etcd(BrokerProcess):
     """It keeps its data and its log in `folder`, and is ready once this returns.
 
     `ports` are for clients and for peers. A member of a cluster is given every member's peer port,
-    and does not wait to be ready, since that takes the others.
+    and does not wait to be ready, since that takes the others. `options` are further flags.
     """
 
     name = "etcd"
@@ -41,6 +41,7 @@ class Etcd(BrokerProcess):
         ports: Sequence[int] = (),
         peer_ports: Sequence[int] = (),
         tls: MutualTls | None = None,
+        options: Sequence[str] = (),
     ) -> None:
         if not (program := shutil.which("etcd")):
             raise EtcdUnavailable("etcd is not installed")
@@ -64,7 +65,7 @@ class Etcd(BrokerProcess):
         if tls:
             flags |= {"cert-file": tls.identity, "key-file": tls.identity}
             flags |= {"trusted-ca-file": tls.ca, "client-cert-auth": "true"}
-        self._command = [program, *(f"--{k}={v}" for k, v in flags.items())]
+        self._command = [program, *(f"--{k}={v}" for k, v in flags.items()), *options]
         super().__init__(self._command, folder / "etcd.log")
         if not peer_ports:
             self.wait_until_ready()

@@ -25,7 +25,7 @@ from headrace_broker.node import Node
 from headrace_broker.replication.roles import Coordinator, Roles
 from headrace_broker.settings import Settings
 from headrace_broker.stores.embedded import EmbeddedStore
-from headrace_broker.stores.etcd import EtcdStore, etcd_tls
+from headrace_broker.stores.etcd import open_etcd
 from headrace_broker.stores.store import Store, Unreachable
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ async def find_cluster(
     check_badge(badge, settings, is_clustered=bool(settings.etcd or shared_store))
     store: Store
     if settings.etcd:
-        store = EtcdStore(settings.etcd, prefix=settings.etcd_prefix, tls=etcd_tls(settings))
+        store = open_etcd(settings)
     elif shared_store:
         store = EmbeddedStore(shared_store)
     else:

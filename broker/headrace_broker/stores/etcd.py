@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 
 from headrace_broker.errors import StartupError
 from headrace_broker.settings import Settings
-from headrace_broker.stores.etcd_gateway import Gateway, KeyValue, Missing, Request
+from headrace_broker.stores.etcd_gateway import EtcdUser, Gateway, KeyValue, Missing, Request
 from headrace_broker.stores.store import (
     ABSENT,
     Compacted,
@@ -26,10 +26,15 @@ _LIST_ATTEMPTS = 3
 
 class EtcdStore:
     def __init__(
-        self, endpoints: Sequence[str], *, prefix: str, tls: ssl.SSLContext | None = None
+        self,
+        endpoints: Sequence[str],
+        *,
+        prefix: str,
+        tls: ssl.SSLContext | None = None,
+        user: EtcdUser | None = None,
     ) -> None:
         self._prefix = f"{prefix}/".encode()
-        self._gateway = Gateway(endpoints, probe_key=self._prefix, tls=tls)
+        self._gateway = Gateway(endpoints, probe_key=self._prefix, tls=tls, user=user)
 
     async def get(self, key: str) -> Entry | None:
         reply = await self._gateway.ask("kv/range", self._key(key))
@@ -123,6 +128,13 @@ class EtcdStore:
     def _entry(self, stored: KeyValue, *, is_deleted: bool = False) -> Entry:
         key = stored.key.removeprefix(self._prefix).decode()
         return Entry(key, None if is_deleted else stored.value, stored.mod_revision)
+
+
+def open_etcd(settings: Settings) -> EtcdStore:
+    """Return the store that the settings name. Raises `StartupError`."""
+    name, password = settings.etcd_user, settings.etcd_password
+    user = EtcdUser(name, password) if name and password else None
+    return EtcdStore(settings.etcd, prefix=settings.etcd_prefix, tls=etcd_tls(settings), user=user)
 
 
 def etcd_tls(settings: Settings) -> ssl.SSLContext | None:

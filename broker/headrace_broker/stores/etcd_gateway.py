@@ -11,11 +11,20 @@ import socket
 import ssl
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from itertools import cycle
 
 import aiohttp
 import msgspec
 
+from headrace_broker.stores.etcd_errors import (
+    AUTH_IS_OFF,
+    NO_USER,
+    Rejected,
+    check_rejection,
+    needs_login,
+)
+from headrace_broker.stores.etcd_tokens import Tokens
 from headrace_broker.stores.store import Unreachable
 
 _TIMEOUT_S = 4
@@ -31,8 +40,18 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3}
 _NOT_FOUND, _OUT_OF_RANGE = 5, 11
 _TURNED_AWAY = ("etcdserver: no leader", "etcdserver: too many requests")
 """What a member says before it proposes a request to the others."""
+_GATEWAY_IS_OFF = (
+    "its JSON gateway is off (HTTP 404), or this is not its client port; start etcd with "
+    "--enable-grpc-gateway=true, or put that in its configuration file"
+)
 
 Request = Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class EtcdUser:
+    name: str
+    password: str = field(repr=False)
 
 
 class Header(msgspec.Struct):
@@ -68,6 +87,7 @@ class Reply(msgspec.Struct):
     canceled: bool = False
     cancel_reason: str = ""
     compact_revision: int = 0
+    token: str = ""
     result: "Reply | None" = None
     error: str | _StreamError = ""
     code: int = 0
@@ -84,14 +104,22 @@ class Missing(Exception):
 class _Failed(Unreachable):
     def __init__(self, endpoint: str, cause: str, *, may_have_acted: bool = True) -> None:
         super().__init__(f"etcd at {endpoint}: {cause}")
+        self.cause = cause
         self.may_have_acted = may_have_acted
 
 
 class Gateway:
     def __init__(
-        self, endpoints: Sequence[str], *, probe_key: bytes, tls: ssl.SSLContext | None
+        self,
+        endpoints: Sequence[str],
+        *,
+        probe_key: bytes,
+        tls: ssl.SSLContext | None,
+        user: EtcdUser | None,
     ) -> None:
         assert endpoints
+        self._user = user
+        self._tokens = Tokens(self._log_in)
         self._endpoints = list(endpoints)  # The last to answer comes first.
         self._probe = {"key": probe_key, "count_only": True}
         self._session = aiohttp.ClientSession(
@@ -127,7 +155,9 @@ class Gateway:
         endpoint, _ = await self._race("kv/range", self._probe, _PATIENCE_S, _now() + _TIMEOUT_S)
         with _blaming(endpoint):
             async with asyncio.timeout(_PROBE_TIMEOUT_S):
-                response = await self._post(endpoint, path, request)
+                # The probe has just renewed the token, and etcd checks it only as a stream opens.
+                token = await self._tokens.get(endpoint)
+                response = await self._post(endpoint, path, request, token)
             async with response:
                 _keep_alive(response)
                 # aiohttp's own `readline` refuses a long line.
@@ -174,6 +204,9 @@ class Gateway:
                     failures[endpoint] = str(failure)
                 if done and len(failures) == len(set(self._endpoints)):
                     await asyncio.sleep(_RETRY_S)
+            # An etcd that has been restored waits, and does not answer, if a token is from a later
+            # point in its log.
+            self._tokens.clear()
             silent = {each: f"etcd at {each}: no answer in time" for each in self._endpoints}
             raise Unreachable("; ".join((silent | failures).values()))
         finally:
@@ -184,21 +217,54 @@ class Gateway:
     async def _call(
         self, endpoint: str, path: str, request: Request, timeout_s: float | None
     ) -> Reply:
-        self._require_open()
         with _blaming(endpoint):
-            async with (
-                asyncio.timeout(timeout_s),
-                await self._post(endpoint, path, request) as response,
-            ):
-                return _parse(endpoint, response, await response.read())
+            async with asyncio.timeout(timeout_s):
+                token = await self._tokens.get(endpoint)
+                try:
+                    return await self._exchange(endpoint, path, request, token)
+                except (aiohttp.ClientError, OSError):
+                    self._tokens.discard(endpoint, token)  # The member may be restarting.
+                    raise
+                except _Failed as failure:
+                    if not needs_login(failure.cause):
+                        raise
+                    if self._user is None and NO_USER in failure.cause:
+                        raise Rejected(
+                            "etcd has authentication on; set etcd_user and etcd_password"
+                        ) from None
+                self._tokens.discard(endpoint, token)
+                token = await self._tokens.get(endpoint)
+                return await self._exchange(endpoint, path, request, token)
+
+    async def _log_in(self, endpoint: str) -> str:
+        if self._user is None:
+            return ""
+        login = {"name": self._user.name, "password": self._user.password}
+        try:
+            return (await self._exchange(endpoint, "auth/authenticate", login, "")).token
+        except _Failed as failure:
+            if AUTH_IS_OFF not in failure.cause:
+                raise
+            return ""  # So brokers can be given their user before authentication is turned on.
+
+    async def _exchange(self, endpoint: str, path: str, request: Request, token: str) -> Reply:
+        self._require_open()
+        async with await self._post(endpoint, path, request, token) as response:
+            return _parse(endpoint, response, await response.read())
 
     def _require_open(self) -> None:
         if self._session.closed:
             raise Unreachable("the connection to etcd has been closed")
 
-    async def _post(self, endpoint: str, path: str, request: Request) -> aiohttp.ClientResponse:
-        body = msgspec.json.encode(request)
-        return await self._session.post(f"{endpoint}/v3/{path}", data=body, allow_redirects=False)
+    async def _post(
+        self, endpoint: str, path: str, request: Request, token: str
+    ) -> aiohttp.ClientResponse:
+        return await self._session.post(
+            f"{endpoint}/v3/{path}",
+            data=msgspec.json.encode(request),
+            headers={"Authorization": token} if token else None,
+            allow_redirects=False,
+        )
 
 
 @contextmanager
@@ -219,11 +285,15 @@ def _parse(endpoint: str, response: aiohttp.ClientResponse, body: bytes) -> Repl
         reply = _DECODER.decode(body)
     except msgspec.DecodeError as error:
         said = body[:200].decode(errors="replace").strip()
+        check_rejection(said)
+        if response.status == 404:
+            raise _Failed(endpoint, _GATEWAY_IS_OFF, may_have_acted=False) from error
         raise _Failed(endpoint, f"HTTP {response.status} is not etcd's reply: {said!r}") from error
     message = reply.error.message if isinstance(reply.error, _StreamError) else reply.message
     if reply.code in (_NOT_FOUND, _OUT_OF_RANGE) and message.startswith("etcdserver:"):
         raise Missing(message)
     reply = reply.result or reply
+    check_rejection(message or reply.cancel_reason)
     if not response.ok or reply.header.revision == 0 == reply.compact_revision:
         cause = message or f"HTTP {response.status} is not etcd's reply"
         raise _Failed(endpoint, cause, may_have_acted=message not in _TURNED_AWAY)

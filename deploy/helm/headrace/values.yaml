@@ -15,6 +15,8 @@ etcd:
   # A secret with ca.crt and, for clientCertificate, tls.crt and tls.key.
   tlsSecret: ""
   clientCertificate: false
+  # For an etcd with authentication on: a secret with `username` and `password`.
+  userSecret: ""
 
 auth:
   # "sasl", "mtls" or "sasl,mtls".

@@ -49,6 +49,8 @@
 {{- fail (printf "the chart sets %s itself; take it out of settings, and see values.yaml" $key) -}}
 {{- else if has $key (list "object_access_key" "object_secret_key" "object_session_token") -}}
 {{- fail (printf "%s would show in the pod's command; use objectStoreSecret" $key) -}}
+{{- else if has $key (list "etcd_user" "etcd_password") -}}
+{{- fail (printf "%s would show in the pod's command; use etcd.userSecret" $key) -}}
 {{- end -}}
 {{- end -}}
 {{- $all := mustMergeOverwrite (dict "replication_factor" (min 3 $v.brokers)) (deepCopy $v.settings) $own -}}

@@ -100,6 +100,14 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: { fieldPath: spec.nodeName }
+            {{- with $v.etcd.userSecret }}
+            - name: HEADRACE_ETCD_USER
+              valueFrom:
+                secretKeyRef: { name: {{ quote . }}, key: username }
+            - name: HEADRACE_ETCD_PASSWORD
+              valueFrom:
+                secretKeyRef: { name: {{ quote . }}, key: password }
+            {{- end }}
             {{- if $v.objectStoreSecret }}
             {{- range list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" }}
             - name: {{ . }}

@@ -73,8 +73,8 @@ async def _serve(service: Feed, connection: socket.socket, visit: Visit) -> None
         with connection, suppress(OSError, EOFError, *_MALFORMED):
             door = await _next(connection, visit, feed.LocalDoor, _MAX_GREETING_BYTES)
             # Hanging up sends the trainer to HTTP, for a new ticket or for the reason.
-            if _is_meant(node, door) and (caller := node.access.holder_of(door.ticket)):
-                visit.welcome()
+            caller = node.access.holder_of(door.ticket) if _is_meant(node, door) else None
+            if caller and visit.welcome(is_super=caller.is_super):
                 visit.is_busy = True  # The kernel tells of a peer that has gone, so none is idle.
                 if door.run_id:
                     connection.send(b"\0")

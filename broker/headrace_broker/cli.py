@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -54,6 +55,12 @@ def serve(
         list[str] | None,
         typer.Option(metavar="URL", help="Join the cluster in this etcd. May be repeated."),
     ] = None,
+    recover: Annotated[
+        bool,
+        typer.Option(
+            "--recover", help="Rebuild a restored or lost metadata store from the data folders."
+        ),
+    ] = False,
     others: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Any other setting. May be repeated."),
@@ -75,9 +82,13 @@ def serve(
         "shards": shards,
         "node_id": node_id,
         "etcd": ",".join(etcd) if etcd else None,
+        "recover": "true" if recover else None,
     }
     flags = parse_pairs(others, flag="--set") | {k: v for k, v in named.items() if v is not None}
     settings = load_settings(flags, os.environ, config)
+    if not settings.etcd:  # The shards that start here are the whole cluster.
+        shard_ids = range(settings.node_id, settings.node_id + settings.shards)
+        settings = replace(settings, recover_brokers=tuple(shard_ids))
     set_up_logging(settings)
     # kio imports hypothesis wherever that is installed, which would take a third of a start.
     sys.modules.setdefault("hypothesis", None)  # type: ignore[arg-type]

@@ -16,7 +16,7 @@ MAX_PARTITIONS = 50_000
 MIN_SEGMENT_BYTES = KIB
 MAX_SEGMENT_BYTES = 2 * GIB - 1
 MAX_NODE_ID = 2**31 - 1
-_LISTS = ("etcd", "auth", "super_users", "allowed_hosts")
+_LISTS = ("etcd", "auth", "super_users", "allowed_hosts", "recover_brokers")
 _AWS_PLACE = {  # Of two for one setting, the later wins.
     "AWS_ENDPOINT_URL": "object_endpoint",
     "AWS_ENDPOINT_URL_S3": "object_endpoint",
@@ -55,6 +55,7 @@ class Settings:
     auth: frozenset[str] = frozenset()
     super_users: frozenset[str] = frozenset()
     allow_unauthenticated: bool = False
+    turn_auth_off: bool = False
     allowed_hosts: frozenset[str] = frozenset()
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -88,6 +89,8 @@ class Settings:
     etcd_key: Path | None = None
     etcd_user: str | None = None
     etcd_password: str | None = field(default=None, repr=False)
+    recover: bool = False
+    recover_brokers: tuple[int, ...] = ()
     peer_address: Address | None = None
     rack: str | None = None
     replication_factor: int | None = None
@@ -301,6 +304,10 @@ def _some(parse: Callable[[str], str]) -> Callable[[str], frozenset[str]]:
     return lambda text: frozenset(parse(each.strip()) for each in text.split(",") if each.strip())
 
 
+def _node_ids(text: str) -> tuple[int, ...]:
+    return tuple(sorted(map(_within(_integer, 0, MAX_NODE_ID), _some(str)(text))))
+
+
 def _or(word: str, parse: Callable[[str], object]) -> Callable[[str], object]:
     return lambda text: None if text.lower() == word else parse(text)
 
@@ -328,6 +335,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "auth": lambda text: _some(_one_of("sasl", "mtls"))("" if text.lower() == "off" else text),
     "super_users": _some(lambda name: name.removeprefix("User:")),
     "allow_unauthenticated": _boolean,
+    "turn_auth_off": _boolean,
     "allowed_hosts": _some(lambda name: name if name == "*" else _address(name).host.lower()),
     "tls_cert": _or("off", _path),
     "tls_key": _or("off", _path),
@@ -361,6 +369,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "etcd_key": _or("off", _path),
     "etcd_user": _or("off", _text),
     "etcd_password": _or("off", _matching(r"[^\0\ud800-\udfff]+", "in UTF-8, or leave it out")),
+    "recover": _boolean,
+    "recover_brokers": _node_ids,
     "peer_address": _or("auto", _address),
     "rack": _or("off", _text),
     "replication_factor": _or("auto", _within(_integer, 1, 2**15 - 1)),

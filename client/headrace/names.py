@@ -4,7 +4,8 @@ import re
 
 from headrace.errors import InvalidArgument
 
-_LEGAL = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}")
+MAX_TOPIC_NAME = 249
+_LEGAL = re.compile(rf"(?!\.\.?$)[A-Za-z0-9._-]{{1,{MAX_TOPIC_NAME}}}")
 
 
 def check_topic_name(name: str) -> None:

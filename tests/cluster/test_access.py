@@ -8,6 +8,7 @@ import confluent_kafka
 import pytest
 import trustme
 
+from headrace.errors import Error
 from headrace_bench.brokers.etcd import Etcd, MutualTls
 from headrace_bench.brokers.headrace import Headrace
 from headrace_broker.access.acls import Op, Resource
@@ -16,7 +17,17 @@ from headrace_broker.peers.handshake import Identity
 from headrace_broker.peers.line import Broken
 from headrace_broker.peers.service import Method, Peers
 from headrace_broker.settings import Settings
-from tests.support.access import GUARDED, ROOT, acl, add_root, grant, logged_in, new_user
+from tests.support.access import (
+    GUARDED,
+    ROOT,
+    acl,
+    add_root,
+    ask,
+    basic,
+    grant,
+    logged_in,
+    new_user,
+)
 from tests.support.apis import Api, Transactor, create_topic
 from tests.support.clusters import client_settings
 from tests.support.commands import eventually
@@ -46,6 +57,37 @@ def test_users_and_rights_hold_on_every_broker_and_outlive_the_first(start_clust
         with logged_in(cluster.start(0).address, ROOT) as elsewhere:
             grant(elsewhere, right | {"permission_type": 2})
         assert produce(wire, "t", batch_of(b"denied")).error_code == Code.TOPIC_AUTHORIZATION_FAILED
+
+
+def test_auth_is_on_for_all_of_a_cluster_or_for_none(start_cluster, tmp_path):
+    add_root(tmp_path / "cluster" / "0")
+    cluster = start_cluster(0)
+    guarded = cluster.start(0, **GUARDED)
+    with pytest.raises(Error, match="this cluster has auth on, and this broker has it off"):
+        cluster.start(1, allow_unauthenticated=True)
+    with pytest.raises(Error, match="broker 0 is running with auth on"):
+        cluster.start(1, turn_auth_off=True)
+    assert guarded.stop() == 0
+    with pytest.raises(Error, match="this cluster has auth on"):
+        cluster.start(0)
+    cluster.start(0, turn_auth_off=True)
+    with pytest.raises(Error, match="broker 0 is running with auth off"):
+        cluster.start(1, **GUARDED)
+    assert ask(cluster.start(1), "GET", "/api/v1/topics")[0] == 200
+
+
+def test_a_seeded_folder_does_not_bring_back_a_user_who_was_removed(start_cluster, tmp_path):
+    for node_id in (0, 1):
+        add_root(tmp_path / "cluster" / str(node_id))
+    cluster = start_cluster(0, auth="sasl", super_users="root,ada")
+    with logged_in(cluster.start(0).address, ROOT) as root:
+        ada = new_user(root, "ada")
+        deletions = [{"name": "root", "mechanism": mechanism} for mechanism in (1, 2)]
+        root.call(Api.AlterUserScramCredentials, 0, deletions=deletions, upsertions=[])
+    cluster.start(1)
+    for broker in cluster.brokers.values():
+        assert ask(broker, "GET", "/api/v1/topics", headers=basic("root", ROOT.password))[0] == 401
+        assert ask(broker, "GET", "/api/v1/topics", headers=basic("ada", ada.password))[0] == 200
 
 
 @pytest.fixture

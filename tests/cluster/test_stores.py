@@ -26,6 +26,7 @@ from headrace_broker.stores.store import (
     ABSENT,
     MAX_COMMIT_BYTES,
     MAX_OPERATIONS,
+    AtLeast,
     Compacted,
     Delete,
     Entry,
@@ -143,6 +144,13 @@ async def test_a_commit_needs_every_condition(store):
     assert await store.list("") == ([Entry("a", b"1", created)], created)
     assert await store.commit({"a": created, "b": ABSENT}, [Delete("a")]) == created + 1
     assert await store.commit({"a": ABSENT}, [Put("a", b"3")]) == created + 2
+
+
+async def test_a_condition_may_name_the_oldest_revision_that_will_do(store):
+    assert await store.commit({"a": AtLeast(1)}, []) is None
+    revision = await store.commit({}, [Put("a", b"")])
+    for oldest, holds in {revision - 1: True, revision: True, revision + 1: False}.items():
+        assert (await store.commit({"a": AtLeast(oldest)}, []) is not None) == holds
 
 
 async def test_one_of_many_rivals_wins(store, open_store):

@@ -56,6 +56,7 @@ NOT_RUN = {
     "persistent-memory#setting-it-up": "needs a DAX mount",
     "profiling#profiling": "needs a model under DDP",
     "profiling#profiling 2": "needs torchrun, and the reader's trainer",
+    "recovery#runbook-etcd": "needs the folders of a cluster that has lost its etcd",
     "security#turning-it-on": "asks for passwords, and listens on every address",
     "upkeep#verify-and-repair": "needs the folder of a stopped broker",
 }

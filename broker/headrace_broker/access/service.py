@@ -47,6 +47,11 @@ class Access:
         if cluster:
             cluster.view.facts.observers.append(lambda _: self._adopt(load_rules(cluster)))
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether nobody may log in, since a recovery has yet to settle who the users are."""
+        return self.is_on and self._cluster is not None and self._cluster.view.is_recovering
+
     def user(self, name: str, host: str, *, by_password: bool) -> User:
         is_super = name in self._super_users
         return User(name, host, lambda: self.rules, is_super=is_super, by_password=by_password)

@@ -28,7 +28,7 @@ from headrace_broker.app.clustering import find_cluster, hand_over, take_part
 from headrace_broker.app.exposure import check_exposure, check_rules
 from headrace_broker.app.opening import open_metadata, recover_folder
 from headrace_broker.app.ports import Ports, claim_ports, port_of, ready_line
-from headrace_broker.cluster.joining import read_badge
+from headrace_broker.cluster.admission import read_badge
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.cluster.service import Cluster
 from headrace_broker.errors import StartupError
@@ -50,6 +50,7 @@ from headrace_broker.web.server import serve_http
 
 log = logging.getLogger(__name__)
 
+_CLOSED_POLL_S = 0.05
 _SWITCH_S = 0.0001
 """The thread that spills needs the GIL between any two system calls, and a busy loop would keep it
 waiting for Python's usual 5 ms."""
@@ -68,11 +69,19 @@ class Post(NamedTuple):
 def serve(settings: Settings) -> None:
     """Run until SIGINT or SIGTERM. Raises `headrace.Error`."""
     with claim_folder(settings.data_dir) as layout:
-        store = layout.shared_store if layout.shared_store.exists() else None
+        store = layout.shared_store if _is_a_shard(settings, layout) else None
         with claim_ports(settings, is_clustered=bool(settings.etcd or store)) as ports:
             check_exposure(settings, [*ports.kafka, ports.http])
             post = Post(store, None, partial(print, flush=True))
             run_broker(ports.bound(settings), layout, ports, post)
+
+
+def _is_a_shard(settings: Settings, layout: Layout) -> bool:
+    """Say whether the folder is all that is left of several shards, and so has a `cluster.db`."""
+    if layout.shared_store.exists() or not settings.recover:
+        return layout.shared_store.exists()
+    with closing(open_metadata(LocalDisk(), layout)) as metadata:
+        return read_badge(metadata) is not None
 
 
 def run_broker(settings: Settings, layout: Layout, ports: Ports, post: Post) -> None:
@@ -107,9 +116,9 @@ async def _run(
     stopping = _listen_for_signals(tls if settings.tls_cert else None, post.lifeline)
     async with (
         serve_http(ports.http, door, gate, tls),
-        find_cluster(settings, metadata, post.shared_store) as cluster,
+        find_cluster(settings, metadata, post.shared_store, stopping) as cluster,
     ):
-        if cluster:
+        if cluster and not cluster.view.is_recovering:
             check_rules(settings, load_rules(metadata), load_rules(cluster))
         try:
             node, hot = await _open(settings, layout, metadata, threads, gate, cluster)
@@ -119,7 +128,7 @@ async def _run(
             storage = tasks.create_task(node.storage.run())
             if cluster is None:
                 await load_coordinators(node)
-            async with take_part(node, ports) if cluster else nullcontext():
+            async with take_part(node, ports, stopping) if cluster else nullcontext():
                 await _serve(await Feed.open(node), door, ports, tls, stopping, post)
             try:
                 await node.storage.spill_all()
@@ -132,6 +141,8 @@ async def _run(
             storage.cancel()
     await threads.work(hot.close)
     log.info("stopped; everything is on disk")
+    if cluster and cluster.view.failure:
+        raise cluster.view.failure
 
 
 def _listen_for_signals(tls: Tls | None, lifeline: int | None) -> asyncio.Event:
@@ -221,9 +232,7 @@ async def _serve(
             gc.freeze()  # What exists now lasts, so the collector need never walk it again.
             door.open(feed)
             post.announce(ready_line(settings))
-            kafka = tasks.create_task(
-                serve_kafka(node, ports.kafka, tls, closed := asyncio.Event())
-            )
+            kafka = tasks.create_task(_serve_kafka(node, ports, tls, closed := asyncio.Event()))
             await stopping.wait()
             log.info("stopping")
             if node.cluster:
@@ -234,3 +243,10 @@ async def _serve(
             for task in background:
                 task.cancel()
     await feed.snapshots.save()
+
+
+async def _serve_kafka(node: Node, ports: Ports, tls: Tls, closed: asyncio.Event) -> None:
+    """Leave clients waiting while the users are unknown: a refused login would be fatal to them."""
+    while node.access.is_closed and not closed.is_set():
+        await asyncio.sleep(_CLOSED_POLL_S)
+    await serve_kafka(node, ports.kafka, tls, closed)

@@ -1,96 +1,66 @@
 """A data folder's way into its cluster, at every start. Any step may be cut short and repeated.
 
-A folder that a single broker has used brings its topics, snapshots, users and ACLs with it.
+A folder that a single broker has used brings its topics and snapshots with it. It brings its users
+and ACLs only to a cluster that has never had any, or one that was removed could come back.
 """
 
 import logging
-from collections.abc import Callable
+import socket
 from functools import partial
-from secrets import token_bytes
-from uuid import UUID, uuid4
 
 import msgspec
 from msgspec.structs import replace
 
+from headrace_broker.cluster.admission import RULE_KINDS, Badge, check_auth, has_rules, read_badge
 from headrace_broker.cluster.metadata import LOSS, MEMBER, MetadataStore
 from headrace_broker.cluster.placement import Claim, after_restart
-from headrace_broker.cluster.records import VERSION, Charter, Member, Registration, TopicSpec
+from headrace_broker.cluster.records import Member, Registration, TopicSpec
 from headrace_broker.cluster.service import Cluster
+from headrace_broker.cluster.store_image import has_older_epoch
 from headrace_broker.cluster.topics import Topics
-from headrace_broker.cluster.view import View
+from headrace_broker.cluster.view import StoreBehind
 from headrace_broker.errors import StartupError
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.threads import Offload
 
 log = logging.getLogger(__name__)
 
-_BROUGHT_FACTS = ("user", "acl")
 _BROUGHT_NOTES = ("start", "snapshot", "hold")
-
-
-class Badge(msgspec.Struct, frozen=True):
-    """What a data folder remembers of its cluster."""
-
-    cluster_id: str
-    node_id: int
-    on_etcd: bool
-    folder_id: UUID
-    has_arrived: bool = False
-    """Until then its topics are its own. From then on, one that the cluster lacks is deleted."""
-
-
-def read_badge(metadata: MetadataStore) -> Badge | None:
-    stored = metadata.facts(MEMBER[0]).get(MEMBER[1])
-    return msgspec.json.decode(stored, type=Badge) if stored else None
-
-
-def check_badge(badge: Badge | None, settings: Settings, *, is_clustered: bool) -> None:
-    if badge is None:
-        return
-    whose = f"{settings.data_dir} holds broker {badge.node_id}'s part of a cluster"
-    if not is_clustered or badge.on_etcd != bool(settings.etcd):
-        flags = "its --etcd" if badge.on_etcd else "its --shards, and no --etcd"
-        raise StartupError(f"{whose}; start it with {flags}")
-    if badge.node_id != settings.node_id:
-        raise StartupError(f"{whose}, not broker {settings.node_id}'s; correct --node-id")
-
-
-async def open_charter(view: View, badge: Badge | None, cluster_id: str) -> None:
-    """The first broker founds the cluster, under its own id."""
-    if badge is None and not view.charter:
-        founding = view.charter.change(None, Charter(VERSION, cluster_id, token_bytes()))
-        await view.commit(view.charter.as_seen(None), [founding])
-    found = view.charter.get(None)
-    if badge and (found is None or found.id != badge.cluster_id):
-        has = f"cluster {found.id}" if found else "none"
-        raise StartupError(
-            f"this data folder belongs to cluster {badge.cluster_id}, and the store has {has}; "
-            "correct --etcd and etcd_prefix, or restore the store"
-        )
 
 
 class Joining:
     def __init__(
-        self, cluster: Cluster, topics: Topics, metadata: MetadataStore, record: Offload
+        self,
+        cluster: Cluster,
+        topics: Topics,
+        metadata: MetadataStore,
+        record: Offload,
+        settings: Settings,
     ) -> None:
         self._cluster = cluster
         self._view = cluster.view
         self._topics = topics
         self._metadata = metadata
         self._record = record
+        self._settings = settings
 
-    async def join(
-        self, register: Callable[[UUID], Registration], *, rack: str, on_etcd: bool
-    ) -> None:
-        """Raises `StartupError` or `Unreachable`."""
+    async def register(self, registration: Registration) -> None:
+        """Be reachable by the other brokers, and no more, as a recovery needs."""
+        await self._cluster.membership.evict_last_run(registration)
+        await self._cluster.membership.register(registration)
+
+    async def join(self, registration: Registration) -> None:
+        """Raises `StartupError`, `StoreBehind` or `Unreachable`."""
         cluster, view, node_id = self._cluster, self._view, self._cluster.node_id
         found = await self._record(partial(read_badge, self._metadata))
-        badge = found or Badge(cluster.id, node_id, on_etcd, uuid4())
-        registration = register(badge.folder_id)
+        badge = found or Badge(cluster.id, node_id, bool(self._settings.etcd), view.folder_id)
         await view.catch_up()
         # First: while that registration stands, a leader could count this broker as in sync.
         await cluster.membership.evict_last_run(registration)
-        if not badge.has_arrived:
+        if badge.has_arrived:
+            self._require_known_epochs()
+            await self._sign_charter(brings_rules=False)
+        else:
             self._require_no_clash()
             await self._save(badge)
             await self._bring()
@@ -99,10 +69,37 @@ class Joining:
         if has_lost or not badge.has_arrived:
             await self._save(replace(badge, has_arrived=True))
             await self._record(partial(self._metadata.change_facts, LOSS[0], {LOSS[1]: None}))
-        while (member := view.members.get(node_id)) is None or member.rack != rack:
-            change = view.members.change(node_id, replace(member or Member(rack), rack=rack))
-            await view.commit(view.members.as_seen(node_id), [change])
+        await self._enrol()
         await cluster.membership.register(registration)
+
+    async def _enrol(self) -> None:
+        """Put the member's record even if it is unchanged, so that each run is in the history."""
+        members, node_id = self._view.members, self._cluster.node_id
+        rack = self._settings.rack or socket.gethostname()
+        while True:
+            change = members.change(node_id, replace(members.get(node_id, Member(rack)), rack=rack))
+            if await self._view.commit(members.as_seen(node_id), [change]):
+                return
+
+    async def _sign_charter(self, *, brings_rules: bool) -> bool:
+        """Record whether auth is on, and say whether this folder may bring its users and ACLs."""
+        view = self._view
+        while True:
+            check_auth(view, old := view.charter[None], self._settings)
+            new = replace(old, has_auth=bool(self._settings.auth))
+            if brings_rules and old.rules_from is None and not has_rules(view):
+                new = replace(new, rules_from=view.folder_id)
+            change = view.charter.change(None, new)
+            if new == old or await view.commit(view.charter.as_seen(None), [change]):
+                return new.rules_from == view.folder_id
+
+    def _require_known_epochs(self) -> None:
+        """Catch a store that is behind a folder that has no saved image to compare it with."""
+        for topic in self._topics.by_name.values():
+            for partition in topic.partitions:
+                placement = self._view.placement((topic.id, partition.index))
+                if placement and placement.leader_epoch < partition.last_epoch:
+                    raise StoreBehind(has_older_epoch(topic.name, partition.index))
 
     async def _save(self, badge: Badge) -> None:
         change = {MEMBER[1]: msgspec.json.encode(badge)}
@@ -119,6 +116,7 @@ class Joining:
 
     async def _bring(self) -> None:
         view, metadata, own = self._view, self._metadata, self._topics.by_name
+        await self._bring_rules()
         for name, topic in own.items():
             replicas = ((self._cluster.node_id,),) * len(topic.partitions)
             epoch = topic.partitions[0].leader_epoch
@@ -127,16 +125,22 @@ class Joining:
                 await view.commit(view.topics.as_seen(name), [view.topics.change(name, spec)])
         self._require_no_clash()
         changes = []
-        for kind in _BROUGHT_FACTS:
-            facts = await self._record(partial(metadata.facts, kind))
-            new = {(kind, key): value for key, value in facts.items()}
-            changes += [view.facts.change(k, v) for k, v in new.items() if k not in view.facts]
         for kind in _BROUGHT_NOTES:
             notes = await self._record(partial(metadata.notes, kind))
             changes += [view.notes.change((id, kind, key), value) for id, key, value in notes]
         await view.commit_all(changes)
         if own:
             log.info("brought %d topic(s) into the cluster", len(own))
+
+    async def _bring_rules(self) -> None:
+        changes = []
+        for kind in RULE_KINDS:
+            facts = await self._record(partial(self._metadata.facts, kind))
+            changes += [self._view.facts.change((kind, key), value) for key, value in facts.items()]
+        if await self._sign_charter(brings_rules=bool(changes)):
+            await self._view.commit_all(changes)
+        elif changes:
+            log.info("the cluster has its own users and ACLs, so this folder's are left out")
 
     async def _step_down(self, *, has_lost: bool, is_new: bool) -> None:
         """Give up whatever the last run led, and any place that rests on records now gone."""

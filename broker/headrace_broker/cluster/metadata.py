@@ -148,8 +148,8 @@ class MetadataStore:
 
     def change_topic(self, topic: TopicRecord) -> None:
         with self._transaction() as db:
-            row = [topic.partitions, json.dumps(topic.config), topic.id.bytes]
-            db.execute("UPDATE topics SET partitions = ?, config = ? WHERE id = ?", row)
+            row = [topic.name, topic.partitions, json.dumps(topic.config), topic.id.bytes]
+            db.execute("UPDATE topics SET name = ?, partitions = ?, config = ? WHERE id = ?", row)
 
     def raise_leader_epochs(self) -> None:
         """Note that records may have been lost, and that their offsets may be used again."""

@@ -51,6 +51,9 @@ class Placement(msgspec.Struct, frozen=True, omit_defaults=True):
     """What `replicas` becomes once all of these are in sync."""
     high_watermark: int = 0
     """As of some time when it stood still, so that a later leader can serve that much."""
+    diverged: tuple[int, ...] = ()
+    """Replicas whose logs were written under another branch of the store's history, where the same
+    epochs may name other records. Each sets its log aside, and copies the leader's afresh."""
 
     @property
     def holders(self) -> tuple[int, ...]:
@@ -77,7 +80,8 @@ def with_in_sync(old: Placement, in_sync: Collection[int], policy: Policy) -> Pl
     is_short = len(kept) < policy.least(old)
     eligible = _without(old.eligible + old.in_sync, kept) if is_short else ()
     claims = tuple(each for each in old.claims if each.node_id not in kept)
-    new = replace(old, in_sync=kept, eligible=eligible, claims=claims)
+    diverged = _without(old.diverged, kept)
+    new = replace(old, in_sync=kept, eligible=eligible, claims=claims, diverged=diverged)
     return new if new.leader in kept else led_by(new, NOBODY)
 
 
@@ -126,7 +130,7 @@ def elected(old: Placement, policy: Policy, *, live: Collection[int], now_ms: in
     # Nobody who is here is known to have everything. Until the eligible are back, they may.
     for node_id in chain(*_ranks(old)) if policy.unclean else awaited(old):
         if node_id in live:
-            new = led_by(old, node_id)
+            new = replace(led_by(old, node_id), diverged=_without(old.diverged, [node_id]))
             end_offset = next((c.end_offset for c in old.claims if c.node_id == node_id), -1)
             loss = Loss(new.leader_epoch, end_offset, now_ms)
             return replace(
@@ -145,8 +149,8 @@ def awaited(placement: Placement) -> tuple[int, ...]:
 def _ranks(placement: Placement) -> list[tuple[int, ...]]:
     """One that is behind comes before one with nothing, which would have the others emptied."""
     claims = placement.claims[::-1]
-    behind = _without(placement.holders, [each.node_id for each in claims])
-    empty = tuple(each.node_id for each in claims if not each.end_offset)
+    empty = (*(each.node_id for each in claims if not each.end_offset), *placement.diverged)
+    behind = _without(placement.holders, [*(each.node_id for each in claims), *empty])
     return [*((each.node_id,) for each in claims if each.end_offset), behind, empty]
 
 

@@ -1,17 +1,25 @@
 """What a cluster keeps in its store, as JSON. Every broker mirrors the keys under `state/`.
 
+Durable records, of which each broker also saves a copy in its data folder (`store_image.py`):
+
 state/charter                    `Charter`
-state/controller                 the controller's node id, on its lease
 state/members/NODE               `Member`
-state/live/NODE                  `Registration`, on its lease
 state/topics/NAME                `TopicSpec`
+state/deleted/TOPIC              a tombstone: the name of a topic that has been deleted
 state/partitions/TOPIC/INDEX     `Placement`, once it differs from the first
 state/facts/KIND/KEY             users and ACLs, as a single broker keeps them
 state/notes/TOPIC/KIND/KEY       snapshots and deleted records, likewise
+state/producer-ids               the next producer id that is free
+state/writers/GENERATION/FOLDER  the version vector: put with each change to the records above
+
+Records that a recovery need not bring back:
+
+state/live/NODE                  `Registration`, on its lease
+state/controller                 the controller's node id, on its lease
+state/recovery                   `Recovery`, while the store is being rebuilt
 state/clock                      put by every commit, so that a mirror can tell it is current
 unwatched/TOPIC/...              what goes with a topic and is read on demand
 link-pages/...                   when each page of the links there was last added to
-producer-ids                     the next that is free
 """
 
 from uuid import UUID
@@ -20,12 +28,42 @@ import msgspec
 
 VERSION = 1
 
+STATE = "state/"
+CHARTER = f"{STATE}charter"
+MEMBERS = f"{STATE}members/"
+TOPICS = f"{STATE}topics/"
+DELETED = f"{STATE}deleted/"
+PARTITIONS = f"{STATE}partitions/"
+NOTES = f"{STATE}notes/"
+PRODUCER_IDS = f"{STATE}producer-ids"
+WRITERS = f"{STATE}writers/"
+LIVE = f"{STATE}live/"
+CONTROLLER = f"{STATE}controller"
+RECOVERY = f"{STATE}recovery"
+CLOCK = f"{STATE}clock"
+
+NO_FOLDER = UUID(int=0)
+
 
 class Charter(msgspec.Struct, frozen=True):
     version: int
     id: str
     secret: bytes
     """Whoever can read it is one of the cluster's brokers."""
+    has_auth: bool | None = None
+    """Whether the cluster's brokers authenticate their clients. None until one has said."""
+    rules_from: UUID | None = None
+    """The one data folder that may bring its users and ACLs. None while the cluster has never had
+    any, and `NO_FOLDER` once they have been changed in the cluster itself."""
+
+
+class Recovery(msgspec.Struct, frozen=True):
+    """While this record exists, nothing is led, and no durable record changes but by recovery."""
+
+    brokers: tuple[int, ...] = ()
+    """The brokers to wait for, if an operator has named them. Otherwise it is every member."""
+    awaited: tuple[int, ...] = ()
+    """The brokers that have yet to start, for operators to see."""
 
 
 class Member(msgspec.Struct, frozen=True):

@@ -4,6 +4,7 @@ The cluster's store decides, and each broker then makes the same change to its o
 broker has every topic, and an empty stand-in for each partition that it does not hold.
 """
 
+import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -22,9 +23,12 @@ from headrace_broker.errors import Code, Refused
 from headrace_broker.log.logs import Logs
 from headrace_broker.log.partition import Partition
 from headrace_broker.settings import Settings
-from headrace_broker.stores.store import ABSENT, MAX_COMMIT_BYTES, Delete
+from headrace_broker.stores.store import ABSENT, MAX_CHANGE_BYTES, Delete
+
+log = logging.getLogger(__name__)
 
 _GONE = Placement((), NOBODY, 0, (), Loss(0))
+_KEPT_TOMBSTONES = 1000
 
 
 class _Overtaken(Exception):
@@ -58,8 +62,10 @@ class SharedTopics(Topics):
         return default_factor(self._view, self._settings)
 
     def check_factor(self, factor: int | None) -> int:
+        self._view.require_writable()  # During a recovery the members are not known yet.
         wanted = self.default_factor if factor is None else factor
-        if not 0 < wanted <= (count := len(self._racks(wanted))):
+        count = len(self._racks(wanted))
+        if not 0 < wanted <= count:
             raise Refused(
                 Code.INVALID_REPLICATION_FACTOR,
                 f"{count} broker(s) cannot hold {wanted} replicas; ask for 1 to {count}",
@@ -142,7 +148,7 @@ class SharedTopics(Topics):
         return self._view.topics[topic.name]
 
     async def _put(self, name: str, spec: TopicSpec, revision: int) -> None:
-        if len(msgspec.json.encode(spec)) > MAX_COMMIT_BYTES - 1024:
+        if len(msgspec.json.encode(spec)) + len(self._view.topics.path(name)) > MAX_CHANGE_BYTES:
             raise Refused(Code.INVALID_PARTITIONS, "that is too many replicas for one topic")
         topics = self._view.topics
         is_made = await self._view.commit(
@@ -158,9 +164,13 @@ class SharedTopics(Topics):
         of_topic = (view.placements.prefix(topic.id), view.notes.prefix(topic.id))
         changes = [Delete(prefix, is_prefix=True) for prefix in (*of_topic, unwatched(topic.id))]
         deletion = view.topics.change(topic.name, None)
-        if not await view.commit(view.topics.as_seen(topic.name), [deletion, *changes]):
+        tombstone = view.deleted.change(topic.id, topic.name.encode())
+        if not await view.commit(view.topics.as_seen(topic.name), [deletion, tombstone, *changes]):
             raise _Overtaken
-        await self._cluster.publish()
+        old = sorted(view.deleted, key=view.deleted.revision)[:-_KEPT_TOMBSTONES]
+        # Only once every member has deleted those topics, or one would find the store behind it.
+        if await self._cluster.publish() >= view.members.keys():
+            await view.commit_all([view.deleted.change(topic_id, None) for topic_id in old])
 
     async def _record_start(self, partition: Partition, offset: int) -> None:
         note = (partition.topic_id, START, str(partition.index))
@@ -176,9 +186,19 @@ class SharedTopics(Topics):
         return topic
 
     def outdated(self, name: str) -> Topic | None:
-        """Return a topic that is still here, if the cluster has deleted it."""
-        topic, spec = self.by_name.get(name), self._view.topics.get(name)
-        return topic if topic and not (spec and spec.id == topic.id) else None
+        """Return a topic that is still here, if the store has a tombstone for it."""
+        topic = self.by_name.get(name)
+        return topic if topic and topic.id in self._view.deleted else None
+
+    async def take_recovered_names(self) -> None:
+        """Rename the topics that lost their names to others in a recovery. Raises `Refused`."""
+        for topic in list(self.by_name.values()):
+            if (name := self._view.names.get(topic.id, topic.name)) != topic.name:
+                record = TopicRecord(topic.id, name, len(topic.partitions), topic.overrides, 0)
+                await self._record(partial(self._metadata.change_topic, record))
+                del self.by_name[topic.name]
+                self._open(record, topic.partitions)
+                log.warning("another topic is named %s, so this one is now %s", topic.name, name)
 
     async def follow(self, name: str) -> None:
         """Make a topic here as the view has it. One caller at a time. Raises `Refused`."""
@@ -187,10 +207,11 @@ class SharedTopics(Topics):
             self._revisions.pop(name, None)
             await self._erase(topic.id, len(topic.partitions))
         spec, revision = self._view.topics.get(name), self._view.topics.revision(name)
-        if spec is None or self.outdated(name):
+        topic = self.by_name.get(name)
+        if spec is None or (topic and topic.id != spec.id):
             return
         size = len(spec.first_replicas)
-        if (topic := self.by_name.get(name)) is None:
+        if topic is None:
             await super()._add(TopicRecord(spec.id, name, size, spec.config, 0), None, None)
         elif (size, spec.config) != (len(topic.partitions), topic.overrides):
             await super()._change(topic, max(size, len(topic.partitions)), spec.config)

@@ -4,10 +4,12 @@ No intent is recorded. Each step leaves a prefix of the old log, and a follower 
 too long after a crash is told so again by its leader.
 """
 
+import os
+import shutil
 from functools import partial
 from pathlib import Path
 
-from headrace_broker.errors import SyncFailed
+from headrace_broker.errors import Code, Refused, SyncFailed
 from headrace_broker.log import receipt, sidecar
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.recovery import FoundPartition, reread
@@ -54,6 +56,25 @@ async def cut_files(
             f"cannot shorten {segments[0].channel.path.parent}: {error.strerror}; check the disk, "
             "then start the broker again"
         ) from error
+
+
+async def link_into_removed(storage: Storage, partition: Partition) -> Path:
+    """Keep a partition's files under `removed/`, before it is emptied. Raises `Refused`."""
+    disk, layout = storage.disk, storage.layout
+    source = layout.partition(partition.topic_id, partition.index)
+    target = layout.new_removed() / source.name
+
+    def link() -> None:
+        shutil.copytree(source, target, copy_function=os.link)
+        for folder in (target, target.parent, layout.removed, layout.root):
+            disk.sync(folder)
+
+    await storage.spill_all()
+    try:
+        await storage.threads.write(link)
+    except OSError as error:
+        raise Refused(Code.KAFKA_STORAGE_ERROR, f"cannot keep it in {target}: {error}") from error
+    return target
 
 
 async def _size_below(storage: Storage, segment: Segment, offset: int) -> int:

@@ -2,6 +2,7 @@
 
 Invariants:
 - A partition has one writer: clients, one fetcher, or a cut. A new role waits for a cut to end.
+- A role is taken only under a placement that the data folder has saved (`saved_image.py`).
 - A coordinator's state is dropped in the same step as the leadership that it came from.
 """
 
@@ -17,6 +18,7 @@ from headrace_broker.cluster.policies import policy_of
 from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.shared_topics import SharedTopics
 from headrace_broker.errors import Refused, warn_seldom
+from headrace_broker.log.cutting import link_into_removed
 from headrace_broker.log.logs import Logs
 from headrace_broker.log.partition import Partition
 from headrace_broker.replication.fetcher import Copy, Fetcher
@@ -79,9 +81,12 @@ class Roles:
                 await self._has_work.wait()
                 self._has_work.clear()
                 await self._follow_topics()
-                while self._stale_parts:
-                    self._act(self._stale_parts.pop())
-                if not self._stale_topics:
+                parts, self._stale_parts = self._stale_parts, set()
+                await self._cluster.saver.flush()
+                # A placement that has changed again meanwhile may be unsaved, and waits its turn.
+                for part in parts - self._stale_parts:
+                    self._act(part)
+                if not (self._stale_topics or self._stale_parts):
                     self._cluster.is_settled.set()
 
     async def _follow_topics(self) -> None:
@@ -119,6 +124,8 @@ class Roles:
         partition.loss_epoch = placement.loss.leader_epoch
         if placement.leader == node_id:
             self._lead(partition, placement)
+        elif node_id in placement.diverged and partition.end_offset:
+            self._cut(partition, 0, True, set_aside=True)
         elif not is_holder:
             if partition.end_offset:
                 self._cut(partition, 0, True)
@@ -165,17 +172,28 @@ class Roles:
                 self._loading[part] = self._tasks.create_task(_load(coordinator, partition))
         partition.expose(0)
 
-    def _cut(self, partition: Partition, offset: int, restart: bool) -> None:
+    def _cut(
+        self, partition: Partition, offset: int, restart: bool, *, set_aside: bool = False
+    ) -> None:
         part = (partition.topic_id, partition.index)
         if copy := self._copies.get(part):
             self._fetchers[copy.leader].drop(copy)
         self._cutting.add(part)
-        self._tasks.create_task(self._shorten(partition, offset, restart))
+        self._tasks.create_task(self._shorten(partition, offset, restart, set_aside))
 
-    async def _shorten(self, partition: Partition, offset: int, restart: bool) -> None:
+    async def _shorten(
+        self, partition: Partition, offset: int, restart: bool, set_aside: bool
+    ) -> None:
         part, end_offset = (partition.topic_id, partition.index), partition.end_offset
         where = f"{self._view.names.get(partition.topic_id)}-{partition.index}"
         try:
+            if set_aside:
+                folder = await link_into_removed(self._logs.storage, partition)
+                log.error(
+                    "this copy of %s has diverged from the leader's; it is kept in %s",
+                    where,
+                    folder,
+                )
             if not partition.segments[0].base_offset == offset == end_offset:
                 await _to_the_end(self._logs.cut(partition, offset, restart=restart))
                 verb = "emptied" if restart else "shortened"

@@ -107,7 +107,10 @@ class EmbeddedStore:
             self._open()
         except (sqlite3.Error, OSError) as error:
             cause = getattr(error, "strerror", error)
-            raise StartupError(f"cannot open {path} ({cause})") from error
+            raise StartupError(
+                f"cannot open {path} ({cause}); if it is damaged, remove {path.name}* and start "
+                "with --recover"
+            ) from error
         self._poller = threading.Thread(target=self._poll, name="store-poll", daemon=True)
         self._poller.start()
 

@@ -12,7 +12,16 @@ import time
 from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
 
-from headrace_broker.stores.store import ABSENT, Compacted, Delete, Entry, Listing, Put, end_of
+from headrace_broker.stores.store import (
+    ABSENT,
+    AtLeast,
+    Compacted,
+    Delete,
+    Entry,
+    Listing,
+    Put,
+    end_of,
+)
 
 VERSION = 1
 HISTORY_BYTES = 32 << 20
@@ -80,7 +89,8 @@ def commit(
 ) -> int | None:
     for key, expected in expect.items():
         row = db.execute("SELECT revision FROM keys WHERE key = ?", [key.encode()]).fetchone()
-        if (row[0] if row else ABSENT) != expected:
+        found = row[0] if row else ABSENT
+        if found < expected if isinstance(expected, AtLeast) else found != expected:
             return None
     leases = {change.lease for change in changes if isinstance(change, Put) and change.lease}
     if not all(_is_live(db, lease) for lease in leases):

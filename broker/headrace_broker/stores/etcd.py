@@ -9,6 +9,7 @@ from headrace_broker.settings import Settings
 from headrace_broker.stores.etcd_gateway import EtcdUser, Gateway, KeyValue, Missing, Request
 from headrace_broker.stores.store import (
     ABSENT,
+    AtLeast,
     Compacted,
     Delete,
     Entry,
@@ -64,10 +65,7 @@ class EtcdStore:
         self, expect: Mapping[str, int], changes: Sequence[Put | Delete]
     ) -> int | None:
         check_commit(expect, changes)
-        conditions = [
-            {**self._key(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
-            for key, revision in expect.items()
-        ]
+        conditions = [self._condition(key, revision) for key, revision in expect.items()]
         # With no operation at all, a member would answer from its own copy, however stale.
         operations = [*map(self._operation, changes)] or [{"request_range": self._key("")}]
         try:
@@ -117,6 +115,15 @@ class EtcdStore:
     def _range(self, prefix: str) -> Request:
         start = self._prefix + prefix.encode()
         return {"key": start, "range_end": end_of(start)}
+
+    def _condition(self, key: str, revision: int) -> Request:
+        result, bound = ("GREATER", -1) if isinstance(revision, AtLeast) else ("EQUAL", 0)
+        return {
+            **self._key(key),
+            "target": "MOD",
+            "result": result,
+            "mod_revision": revision + bound,
+        }
 
     def _operation(self, change: Put | Delete) -> Request:
         if isinstance(change, Put):

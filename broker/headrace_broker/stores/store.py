@@ -5,7 +5,7 @@ it was last put. A key that is put with a lease is deleted when that lease ends.
 """
 
 from collections import Counter
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from headrace_broker.errors import Code, Refused
@@ -13,6 +13,9 @@ from headrace_broker.errors import Code, Refused
 MAX_OPERATIONS = 128
 """The most conditions, and the most changes, that one commit may have."""
 MAX_COMMIT_BYTES = 1 << 20
+MAX_CHANGES = MAX_OPERATIONS - 2
+MAX_CHANGE_BYTES = MAX_COMMIT_BYTES - 1024
+"""These two leave room for the conditions and the changes that a view adds to each commit."""
 ABSENT = 0
 """The revision of a key that does not exist."""
 
@@ -26,6 +29,10 @@ class Unreachable(Refused):
 
 class Compacted(Exception):
     """The store no longer has every change since that revision. List the keys again."""
+
+
+class AtLeast(int):
+    """An expected revision that any later one also satisfies."""
 
 
 class Entry(NamedTuple):
@@ -109,6 +116,21 @@ def check_commit(expect: Mapping[str, int], changes: Sequence[Put | Delete]) -> 
     for put in puts:
         if uses[put.key] > 1 or put.key.startswith(prefixes):
             raise ValueError(f"a commit that puts {put.key!r} may not change it again")
+
+
+def in_commits(changes: Iterable[Put | Delete]) -> Iterator[list[Put | Delete]]:
+    """Split changes, in order, into runs that each fit one commit."""
+    run: list[Put | Delete] = []
+    run_bytes = 0
+    for change in changes:
+        size_bytes = len(change.key.encode()) + len(getattr(change, "value", b""))
+        if run and (len(run) == MAX_CHANGES or run_bytes + size_bytes > MAX_CHANGE_BYTES):
+            yield run
+            run, run_bytes = [], 0
+        run.append(change)
+        run_bytes += size_bytes
+    if run:
+        yield run
 
 
 def end_of(prefix: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Where things are in a data folder."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 from uuid import UUID, uuid4
 
@@ -25,6 +26,10 @@ class Layout:
 
     def shard(self, number: int) -> "Layout":
         return Layout(self.root / "shards" / str(number)) if number else self
+
+    def new_removed(self) -> Path:
+        """Return a new folder's name, for originals that are about to be changed or dropped."""
+        return self.removed / datetime.now(UTC).strftime("%Y%m%dT%H%M%S-%f")
 
     def partition(self, topic_id: UUID, index: int) -> Path:
         # By id, not by name: a topic that is deleted and made again shares nothing with its past.

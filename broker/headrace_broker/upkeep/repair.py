@@ -4,7 +4,6 @@ A segment is replaced as compaction replaces one, so a repair may be cut short a
 """
 
 from contextlib import closing, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 
 from headrace.units import MIB
@@ -33,7 +32,7 @@ def repair_folder(layout: Layout, survey: Survey) -> Path:
 
 
 def keep_originals(disk: Disk, layout: Layout, survey: Survey) -> Path:
-    folder = layout.removed / datetime.now(UTC).strftime("%Y%m%dT%H%M%S-%f")
+    folder = layout.new_removed()
     disk.make_folder(layout.removed)
     disk.make_folder(folder)
     for finding in survey.damage + survey.torn:

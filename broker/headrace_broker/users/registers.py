@@ -19,7 +19,7 @@ from headrace_broker.access.rules import load_rules, store_acls, store_users
 from headrace_broker.access.scram import Keys, Mechanism
 from headrace_broker.app.claims import claim_folder, require_owner
 from headrace_broker.app.opening import open_metadata
-from headrace_broker.cluster.joining import read_badge
+from headrace_broker.cluster.admission import read_badge
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.tiers.disk import LocalDisk
 

@@ -26,7 +26,7 @@ async def status(call: Call) -> web.StreamResponse:
     """It lists only the partitions that are not as they should be, or have lost records."""
     cluster = _cluster(call, Op.DESCRIBE)
     view = cluster.view
-    placements = view.all_placements()
+    placements, recovery = view.all_placements(), view.recovery.get(None)
     leads = Counter(each.leader for each in placements.values())
     holds = Counter(id for each in placements.values() for id in each.holders)
     return await call.json(
@@ -34,6 +34,7 @@ async def status(call: Call) -> web.StreamResponse:
             "cluster_id": cluster.id,
             "controller": view.controller.get(None),
             "is_current": not cluster.membership.has_lapsed,
+            "recovery": {"waiting_for": recovery.awaited} if recovery else None,
             "partition_count": len(placements),
             "brokers": [
                 _broker(view, id) | {"leads": leads[id], "holds": holds[id]}

@@ -130,6 +130,10 @@ class Door:
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
         feed, line = self._feed, _line_of(request)
+        if feed.node.access.is_closed:
+            raise Refused(
+                Code.KAFKA_STORAGE_ERROR, "the cluster is recovering its store; try again"
+            )
         line.login = asyncio.current_task()
         try:
             caller = await _identify(feed.node.access, request.headers.get("Authorization"), line)

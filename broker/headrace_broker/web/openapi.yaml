@@ -110,6 +110,11 @@ paths:
                   cluster_id: *text
                   controller: &maybe {type: [integer, "null"]}
                   is_current: *flag
+                  recovery:
+                    description: While the metadata store is being rebuilt, the brokers that have yet to start.
+                    type: [object, "null"]
+                    properties:
+                      waiting_for: {type: array, items: *number}
                   partition_count: *number
                   brokers:
                     type: array

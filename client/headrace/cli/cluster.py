@@ -51,7 +51,11 @@ def status(broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None:
     print_table(["broker", "state", "address", "rack", "leads", "holds"], rows, text_columns=4)
     troubled, count = report["partitions"], report["partition_count"]
     print()
-    if troubled:
+    if recovery := report.get("recovery"):
+        awaited = _listed(recovery["waiting_for"])
+        waits = f" It waits for broker {awaited} to start." if awaited else ""
+        print(f"The cluster is recovering its store, so no partition has a leader.{waits}")
+    elif troubled:
         notes = [(each["topic"], str(each["partition"]), _note(each)) for each in troubled]
         print_table(["topic", "partition", "note"], notes[:_ROWS_SHOWN], text_columns=3)
         print(f"\n{len(troubled):,} of {count:,} partition(s) have a note; --json lists them all.")

@@ -6,9 +6,11 @@ None breaks the terms of the promise: at most one broker at a time is without wh
 import time
 from contextlib import ExitStack, contextmanager
 
+import headrace
 from tests.faults.cluster.networks import HUB, dropping
-from tests.faults.cluster.site import NODES
+from tests.faults.cluster.site import NODES, at_once
 from tests.support.clusters import paused, wipe_hot_tier
+from tests.support.etcd_backups import restore
 
 
 @contextmanager
@@ -50,6 +52,27 @@ def etcd_restart(site, node, rng):
     site.etcd.restart()
 
 
+def store_restored(site, node, rng):
+    return _replace_store(site, rng.choice(site.backups), rng)
+
+
+def store_lost(site, node, rng):
+    return _replace_store(site, None, rng)
+
+
+@contextmanager
+def _replace_store(site, backup, rng):
+    """The brokers stop by themselves, and are started with `--recover` in any order."""
+    site.back_up()
+    with headrace.Admin(site.address) as admin:  # So that the newest backup lacks something too.
+        admin.alter_topic("kept", config={"retention.ms": rng.randrange(10**9, 10**10)})
+    restore(site.etcd, backup)
+    at_once(site.await_halt, NODES)
+    yield
+    for node in rng.sample(NODES, len(NODES)):
+        site.start(node, recover=True)
+
+
 def cut_from_etcd(site, node, rng):
     return _cut(site, node, {node: [_ETCD]})
 
@@ -83,6 +106,7 @@ def cut_from_all_but_clients(site, node, rng):
 
 
 ANYWHERE = (kill, pause, wipe, clean_restart, etcd_restart)
+OF_THE_STORE = (store_restored, store_lost)
 IN_NAMESPACES = (
     cut_from_etcd,
     cut_from_brokers,

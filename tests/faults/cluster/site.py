@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from headrace_bench.brokers.etcd import Etcd
 from headrace_bench.brokers.headrace import Headrace
 from tests.support.clusters import is_running, metadata, status
+from tests.support.etcd_backups import back_up
 
 NODES = (0, 1, 2)
 SETTINGS = {
@@ -42,6 +43,7 @@ class Site:
 
     def __init__(self, folder, places, *, planted="", **settings):
         self.brokers = {}
+        self.backups = []
         self.places = dict(zip(NODES, places[1:], strict=True))
         self.address = ",".join(f"{each.host}:{each.ports[0]}" for each in places[1:])
         self._folder = folder
@@ -56,6 +58,7 @@ class Site:
             self.etcd = stack.enter_context(etcd)
             stack.callback(lambda: [self.kill(node) for node in self.brokers])
             at_once(self.start, NODES)
+            self.back_up()
             self._stack = stack.pop_all()
 
     def __enter__(self):
@@ -76,6 +79,14 @@ class Site:
         where |= {"peer_address": f"{host}:{peer_port}", "etcd": self.etcd.url, "node_id": node}
         launcher = (*launcher, "env", f"PYTHONPATH={folder}")
         self.brokers[node] = Headrace(folder, launcher, **self._settings | where | settings)
+
+    def back_up(self):
+        self.backups.append(back_up(self.etcd, self._folder / f"etcd-{len(self.backups)}.db"))
+
+    def await_halt(self, node):
+        """Wait for a broker to find that the store is behind it, and to stop."""
+        self._end(node, 0, 1)
+        assert "--recover" in self.brokers[node].log.splitlines()[-1]
 
     def kill(self, node):
         self._end(node, signal.SIGKILL, -signal.SIGKILL)

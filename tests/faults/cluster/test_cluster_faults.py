@@ -39,7 +39,7 @@ def find(site, aim, rng):
 def go_through(load, kinds, rng, counts):
     """Do one fault, or two that overlap. Return how long a killed leader's writes stopped for."""
     site, aim = load.site, rng.choice(AIMS)
-    if faults.wipe in kinds or rng.random() < 0.5:
+    if {faults.wipe, *faults.OF_THE_STORE} & {*kinds} or rng.random() < 0.5:
         load.require_whole()
     if kinds == [faults.kill]:
         # These clients never bootstrap again, so they must first hear of brokers that are back.
@@ -74,7 +74,8 @@ def plan(kinds, count, rng):
     del turns[count:]
     while turns:
         some = [turns.pop()]
-        if turns and rng.random() < 0.25 and turns[-1] not in (*some, faults.wipe):
+        may_overlap = turns and not {*some, turns[-1]} & {*faults.OF_THE_STORE}
+        if may_overlap and rng.random() < 0.25 and turns[-1] not in (*some, faults.wipe):
             some.append(turns.pop())
         yield some
 
@@ -97,6 +98,7 @@ def run(load, rounds, seed, tally):
 
 def test_faults_on_loopback_lose_and_repeat_nothing(tmp_path, hot_dir, tally):
     rounds = [[faults.kill], [faults.wipe], [faults.pause, faults.etcd_restart]]
+    rounds.append([faults.store_restored])
     with under_load(loopback, tmp_path / "site", hot_dir) as load:
         run(load, rounds, 0, tally)
 
@@ -105,6 +107,6 @@ def test_faults_on_loopback_lose_and_repeat_nothing(tmp_path, hot_dir, tally):
 @pytest.mark.timeout(0)  # It grows with the faults, and each wait has a deadline of its own.
 def test_faults_in_namespaces_lose_and_repeat_nothing(tmp_path, hot_dir, pytestconfig, tally):
     seed, count = pytestconfig.getoption("--seed"), pytestconfig.getoption("--faults")
-    kinds = [faults.kill, *faults.ANYWHERE, *faults.IN_NAMESPACES]
+    kinds = [faults.kill, *faults.ANYWHERE, *faults.OF_THE_STORE, *faults.IN_NAMESPACES]
     with under_load(namespaces, tmp_path / "site", hot_dir) as load:
         run(load, plan(kinds, count, random.Random(seed)), seed, tally)

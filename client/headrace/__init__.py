@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from headrace.profiling.session import Profile, profile
     from headrace.reports import (
         GroupInfo,
+        HoldInfo,
         MemberInfo,
         OffsetInfo,
         PartitionInfo,
@@ -56,6 +57,7 @@ __all__ = [
     "GroupInfo",
     "GroupNotEmpty",
     "GroupNotFound",
+    "HoldInfo",
     "InvalidArgument",
     "MemberInfo",
     "MissingExtra",
@@ -82,6 +84,7 @@ _MODULES = {
     "Consumer": "headrace.consumer",
     "Credentials": "headrace.credentials",
     "GroupInfo": "headrace.reports",
+    "HoldInfo": "headrace.reports",
     "MemberInfo": "headrace.reports",
     "OffsetInfo": "headrace.reports",
     "PartitionInfo": "headrace.reports",

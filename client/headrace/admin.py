@@ -28,7 +28,7 @@ from headrace.errors import (
 )
 from headrace.librdkafka import base_config, translate
 from headrace.names import check_snapshot_name, check_topic_name
-from headrace.reports import GroupInfo, OffsetInfo, SnapshotInfo, TopicInfo
+from headrace.reports import GroupInfo, HoldInfo, OffsetInfo, SnapshotInfo, TopicInfo
 from headrace.target import Target
 from headrace.web_client import TIMEOUT_S
 
@@ -160,6 +160,10 @@ class Admin:
         return msgspec.json.decode(
             self._target.call("GET", "topics", topic, "snapshots"), type=list[SnapshotInfo]
         )
+
+    def list_holds(self) -> list[HoldInfo]:
+        """Return every topic's live names and open streams, with the bytes that each keeps."""
+        return msgspec.json.decode(self._target.call("GET", "holds"), type=list[HoldInfo])
 
     def list_groups(self) -> list[GroupInfo]:
         return msgspec.json.decode(self._target.call("GET", "groups"), type=list[GroupInfo])

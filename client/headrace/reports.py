@@ -65,6 +65,25 @@ class SnapshotInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HoldInfo:
+    """A named snapshot or an open stream that keeps a topic's data from retention."""
+
+    topic: str
+    kind: str
+    """`snapshot` or `stream`."""
+    name: str | None
+    """The snapshot's, or the one that a stream follows under."""
+    pinned: bool
+    follows: bool
+    used_ms: int
+    start_offsets: list[int]
+    held_bytes: int | None
+    """From those offsets on, in one replica. None while a partition has no leader."""
+    expired_bytes: int | None
+    """Of the held bytes, those that retention would otherwise have deleted."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class MemberInfo:
     id: str
     instance_id: str | None

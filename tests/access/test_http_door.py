@@ -31,6 +31,7 @@ NEEDS = {
     ("GET", "openapi.json"): [],
     ("GET", "trainers"): [(Op.DESCRIBE, TOPIC)],
     ("GET", "snapshots"): [(Op.DESCRIBE, TOPIC)],
+    ("GET", "holds"): [(Op.DESCRIBE, TOPIC)],
     ("POST", "topics"): [(Op.CREATE, TOPIC)],
     ("PATCH", "topics/{name}"): [(Op.ALTER, TOPIC), (Op.ALTER_CONFIGS, TOPIC)],
     ("DELETE", "topics/{name}"): [(Op.DELETE, TOPIC)],
@@ -106,7 +107,7 @@ def call(guarded, root, topic):
             head = answer[8 : 8 + int.from_bytes(answer[:8], "little")]
             status = msgspec.msgpack.decode(head, type=feed.Answer).status
         hidden = (
-            route in ("topics", "groups", "trainers", "snapshots")
+            route in ("topics", "groups", "trainers", "snapshots", "holds")
             and status == 200
             and topic.encode() not in answer
         )

@@ -12,7 +12,7 @@ import headrace
 from headrace_bench.brokers.cluster import HeadraceCluster
 from headrace_bench.brokers.headrace import Headrace
 from headrace_flow.engine.topics import Topics
-from tests.support.commands import eventually
+from tests.support.commands import eventually, succeeds
 from tests.support.tables import ids_of, numbered, publish, read_table
 
 ROWS = 1000
@@ -171,6 +171,28 @@ def test_workers_follow_on_without_their_main_process_holding_the_start(blocks, 
         gc.collect()  # A worker would crash if it collected an earlier test's librdkafka client.
         assert sorted(chain(*ids_of(loader))) == list(range(8 * ROWS))
         blocks.wait_for_start(8 - KEPT)
+
+
+def test_all_holds_are_listed_with_the_bytes_that_each_keeps(blocks):
+    blocks.add(1)
+    blocks.admin.create_snapshot(blocks.name, "first", pinned=True)
+    blocks.add(5)
+    blocks.wait_for_retention()
+    at = ("--broker", blocks.service.address)
+    with headrace.Stream(blocks.service.address, blocks.name, batch_size=ROWS):
+        blocks.add(1)
+        blocks.wait_for_retention()
+        listed = json.loads(succeeds("snapshot", "list", "--json", *at))
+        table = succeeds("snapshot", "list", *at)
+    block_bytes = blocks.admin.describe_topic(blocks.name).size_bytes / 7
+    assert [
+        (h["kind"], h["name"], h["held_bytes"] / block_bytes, h["expired_bytes"] / block_bytes)
+        for h in listed
+        if h["topic"] == blocks.name
+    ] == [("snapshot", "first", 7, 4), ("stream", None, 4, 1)]
+    [line] = [each for each in table.splitlines() if blocks.name in each and "first" in each]
+    assert "pinned snapshot" in line
+    assert line.count("KiB") == 2
 
 
 def test_a_hold_outlasts_a_kill_straight_after_its_stream_opened(start):

@@ -75,7 +75,7 @@ def trouble(node: Node) -> str | None:
     migrator = node.storage.migrator
     if migrator.failure:
         return f"it cannot write to its disk: {migrator.failure.strerror}"
-    if migrator.backlog.room_bytes <= 0:
+    if migrator.backlog.is_full:
         return "its disk is full, going by min_free_disk"
     return "it is cut off from its cluster" if node.cluster and node.cluster.is_cut_off else None
 

@@ -46,6 +46,7 @@ ROUTES: dict[tuple[str, str], Route] = {
     ("GET", "topics/{name}/schema"): tables.schema,
     ("GET", "topics/{name}/table"): tables.download,
     ("GET", "snapshots"): snapshots.list_all,
+    ("GET", "holds"): snapshots.list_holds,
     ("GET", "topics/{name}/snapshots"): snapshots.list_of_topic,
     ("PUT", _SNAPSHOT): snapshots.change,
     ("PATCH", _SNAPSHOT): snapshots.change,

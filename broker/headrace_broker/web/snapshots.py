@@ -1,5 +1,7 @@
-"""The routes that list, make, pin and drop named snapshots."""
+"""The routes that list, make, pin and drop named snapshots, and that list all holds."""
 
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -8,7 +10,8 @@ from aiohttp import web
 from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op
 from headrace_broker.errors import Code, Refused
-from headrace_broker.feed.holds import Named
+from headrace_broker.feed.footprints import Footprint, expired_bytes, held_bytes
+from headrace_broker.feed.holds import Named, Offsets, held_from
 from headrace_broker.web.calls import Call
 
 
@@ -26,6 +29,44 @@ async def list_all(call: Call) -> web.StreamResponse:
             if id in topics
         ]
     )
+
+
+async def list_holds(call: Call) -> web.StreamResponse:
+    snapshots, found = call.feed.snapshots, []
+    await snapshots.refresh()
+    holding = snapshots.holding()
+    for topic in (each for each in call.visible_topics() if each.id in holding):
+        reports: list[dict[str, Any]] = [
+            {
+                "topic": topic.name,
+                "kind": "snapshot" if isinstance(record, Named) else "stream",
+                "name": key[1] if isinstance(record, Named) else record.job,
+                "pinned": isinstance(record, Named) and record.pinned,
+                "follows": record.follows,
+                "used_ms": record.used_ms
+                if isinstance(record, Named)
+                else snapshots.renewed_ms(key),
+                "start_offsets": held_from(record, len(topic.partitions)),
+                "held_bytes": None,
+                "expired_bytes": None,
+            }
+            for key, record in holding[topic.id]
+        ]
+        with suppress(Refused):  # A partition has no leader.
+            footprints = await snapshots.footprints.of(topic, whole=True)
+            await call.node.storage.threads.work(partial(_count_bytes, reports, footprints))
+        found += reports
+    return await call.json(found)
+
+
+def _count_bytes(reports: list[dict[str, Any]], footprints: list[Footprint]) -> None:
+    @cache  # A job's ranks have the same offsets.
+    def count(starts: Offsets) -> dict[str, int]:
+        held, expired = held_bytes(footprints, starts), expired_bytes(footprints, starts)
+        return {"held_bytes": held, "expired_bytes": expired}
+
+    for report in reports:
+        report |= count(report["start_offsets"])
 
 
 async def list_of_topic(call: Call) -> web.StreamResponse:

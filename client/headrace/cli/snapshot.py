@@ -9,8 +9,9 @@ import typer
 from headrace.address import DEFAULT_ADDRESS
 from headrace.admin import Admin
 from headrace.cli.options import Broker, Json, Topic
-from headrace.cli.output import print_json, print_table
-from headrace.reports import SnapshotInfo
+from headrace.cli.output import print_json, print_table, printable
+from headrace.reports import HoldInfo, SnapshotInfo
+from headrace.units import format_size
 
 app = typer.Typer(
     help="List, make, pin and drop a topic's named snapshots.",
@@ -22,8 +23,15 @@ Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False)]
 
 
 @app.command("list")
-def list_snapshots(topic: Topic, broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None:
-    """List a topic's snapshots."""
+def list_snapshots(
+    topic: Annotated[str | None, typer.Argument(metavar="[TOPIC]", show_default=False)] = None,
+    broker: Broker = DEFAULT_ADDRESS,
+    as_json: Json = False,
+) -> None:
+    """List a topic's snapshots or, with no topic, all holds and the bytes that each keeps."""
+    if topic is None:
+        _list_holds(Admin(broker).list_holds(), as_json=as_json)
+        return
     snapshots = Admin(broker).list_snapshots(topic)
     if as_json:
         print_json([asdict(snapshot) for snapshot in snapshots])
@@ -31,6 +39,14 @@ def list_snapshots(topic: Topic, broker: Broker = DEFAULT_ADDRESS, as_json: Json
         print_table(
             ["snapshot", "state", "last used", "records"], map(_row, snapshots), text_columns=3
         )
+
+
+def _list_holds(holds: list[HoldInfo], *, as_json: bool) -> None:
+    if as_json:
+        print_json([asdict(hold) for hold in holds])
+    else:
+        headings = ["topic", "holder", "name", "last used", "keeps", "past retention"]
+        print_table(headings, map(_hold_row, holds), text_columns=4)
 
 
 @app.command()
@@ -63,5 +79,15 @@ def drop(topic: Topic, name: Name, broker: Broker = DEFAULT_ADDRESS) -> None:
 
 def _row(snapshot: SnapshotInfo) -> tuple[str, str, str, int]:
     state = "pinned" if snapshot.pinned else "expired" if snapshot.expired else "live"
-    used = datetime.fromtimestamp(snapshot.used_ms / 1000).strftime("%Y-%m-%d %H:%M")
-    return snapshot.name, state, used, sum(snapshot.end_offsets) - sum(snapshot.start_offsets)
+    records = sum(snapshot.end_offsets) - sum(snapshot.start_offsets)
+    return snapshot.name, state, _minute(snapshot.used_ms), records
+
+
+def _hold_row(hold: HoldInfo) -> list[str | None]:
+    holder = ("pinned " if hold.pinned else "following " if hold.follows else "") + hold.kind
+    sizes = [None if n is None else format_size(n) for n in (hold.held_bytes, hold.expired_bytes)]
+    return [hold.topic, holder, hold.name and printable(hold.name), _minute(hold.used_ms), *sizes]
+
+
+def _minute(time_ms: int) -> str:
+    return datetime.fromtimestamp(time_ms / 1000).strftime("%Y-%m-%d %H:%M")

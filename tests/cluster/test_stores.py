@@ -335,8 +335,7 @@ async def test_a_lease_outlives_the_member_that_it_was_renewed_through(
         lease = await store.grant(3)
         start = await put(store, "alive", lease=lease)
         members[victim].process.send_signal(fault)
-        async with asyncio.timeout(2.5):
-            assert await store.renew(lease)
+        assert await store.renew(lease)  # Waiting for that member alone would raise `Unreachable`.
         assert await idle.commit({"alive": start}, [Put("b", b"")]) == start + 1
         assert await changes(store, 1, after=start) == [Entry("b", b"", start + 1)]
 

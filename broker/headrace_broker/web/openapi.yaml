@@ -314,6 +314,12 @@ paths:
       responses: &snapshots
         "200": {description: The snapshots., content: {application/json: {schema: {type: array, items: &snapshot {$ref: "#/components/schemas/Snapshot"}}}}}
         default: *failure
+  /api/v1/holds:
+    get:
+      summary: List the names and open streams that keep data from retention.
+      responses:
+        "200": {description: The holds., content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Hold"}}}}}
+        default: *failure
   /api/v1/topics/{name}/snapshots:
     parameters: *named
     get:
@@ -446,6 +452,18 @@ components:
         used_ms: *number
         pinned: *flag
         expired: *flag
+    Hold:
+      description: The bytes are those of one replica, and are null while a partition has no leader.
+      properties:
+        topic: *text
+        kind: {enum: [snapshot, stream]}
+        name: {type: [string, "null"]}
+        pinned: *flag
+        follows: *flag
+        used_ms: *number
+        start_offsets: *numbers
+        held_bytes: {type: [integer, "null"]}
+        expired_bytes: {type: [integer, "null"]}
     Group:
       description: A summary has member_count, topics and lag, and no members or offsets.
       properties:

@@ -45,8 +45,10 @@ class Bucket:
         self._keys = Keys(access, secret, token) if access and secret else None
         if not (self._keys or location.host_credentials):
             raise StoreUnavailable(f"{self._url} needs keys; set {_KEYS[0]} and {_KEYS[1]}")
-        place = {"endpoint": location.endpoint, "region": location.region}
-        self._connect = cache(partial(open_bucket, self._url, keys=self._keys, **place))
+        endpoint, region = location.endpoint, location.region
+        self._connect = cache(
+            partial(open_bucket, self._url, endpoint=endpoint, region=region, keys=self._keys)
+        )
         self._has_answered = False
         with self._translating():
             self._store = self._connect()

@@ -67,6 +67,8 @@ class Settings:
     max_groups: int = 100_000
     max_group_size: int = 10_000
     max_transactional_ids: int = 100_000
+    max_group_memory: int = 256 * MIB
+    max_transaction_memory: int = 256 * MIB
     max_snapshots: int = 20_000
     auto_create_topics: bool = True
     num_partitions: int = 1
@@ -353,7 +355,9 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "max_idle": _duration(100),
     "max_groups": _within(_integer, 0),
     "max_group_size": _within(_integer, 1),
+    "max_group_memory": _size(64 * KIB),
     "max_transactional_ids": _within(_integer, 0),
+    "max_transaction_memory": _size(64 * KIB),
     "max_snapshots": _within(_integer, 1),
     "offset_retention": _duration(100),
     "group_session_timeout": _within(parse_duration_ms, 1000, 2**31 - 1, "{}ms".format),

@@ -20,6 +20,10 @@ import msgspec
 
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups import consumer_protocol
+from headrace_broker.groups.budget import RequireRoom, text_bytes
+
+_MEMBER_BYTES, _PROTOCOL_BYTES, _INVITATION_BYTES = 1000, 150, 1000
+"""Estimates of the memory that each takes, apart from what its client chose."""
 
 
 class State(StrEnum):
@@ -39,6 +43,13 @@ class Member(msgspec.Struct):
     protocols: dict[str, bytes]
     """In order of preference, each with its metadata."""
     assignment: bytes = b""
+
+    @property
+    def size_bytes(self) -> int:
+        """What the client chose counts twice, since the coordinator also keeps it as stored."""
+        names = text_bytes(self.id, self.instance_id, self.client_id, *self.protocols)
+        chosen = names + sum(map(len, self.protocols.values())) + len(self.assignment)
+        return _MEMBER_BYTES + _PROTOCOL_BYTES * len(self.protocols) + 2 * chosen
 
 
 class Facts(msgspec.Struct, tag="classic"):
@@ -77,12 +88,21 @@ class MemberIdRequired(Refused):
 class ClassicGroup:
     kind = "classic"
 
-    def __init__(self, facts: Facts, members: Iterable[Member] = (), *, now_ms: int) -> None:
+    def __init__(
+        self,
+        facts: Facts,
+        members: Iterable[Member] = (),
+        *,
+        now_ms: int,
+        require_room: RequireRoom = lambda _: None,
+    ) -> None:
         self.facts = facts
         self.members = {member.id: member for member in members}
         self.state = State.STABLE if self.members else State.EMPTY
         self.outbox: list[tuple[object, Joined | Synced | Refused]] = []
         self.unsaved = False
+        self._require_room = require_room
+        self._member_bytes = sum(member.size_bytes for member in self.members.values())
         self._instances: dict[str | None, str] = {
             m.instance_id: m.id for m in self.members.values() if m.instance_id is not None
         }
@@ -107,6 +127,11 @@ class ClassicGroup:
     def size(self) -> int:
         return len(self.members) + len(self._invited)
 
+    @property
+    def size_bytes(self) -> int:
+        invitations = _INVITATION_BYTES * len(self._invited)
+        return self._member_bytes + invitations + 2 * text_bytes(self.protocol_type)
+
     def stored(self) -> Mapping[str, msgspec.Struct] | None:
         """Return what to store by member id, with the group as "". None while it rebalances."""
         settled = self.state in (State.STABLE, State.EMPTY)
@@ -129,6 +154,8 @@ class ClassicGroup:
         told not to assign.
         """
         self.require_common_protocol(member, protocol_type)
+        replaced = self.members.get(self._instances.get(member.instance_id, ""))
+        self._require_room_to_join(member, protocol_type, replaced)
         if member.instance_id is None and must_return:
             self._invited[member.id] = now_ms + member.session_ms
             raise MemberIdRequired(member.id)
@@ -155,7 +182,9 @@ class ClassicGroup:
         self, member: Member, protocol_type: str, ticket: object, *, now_ms: int, delay_ms: int
     ) -> None:
         self.require_common_protocol(member, protocol_type)
-        if member.instance_id is None and self._invited.pop(member.id, None) is not None:
+        if member.instance_id is None and member.id in self._invited:
+            self._require_room_to_join(member, protocol_type, None)
+            del self._invited[member.id]
             self._await_join(member, protocol_type, ticket, now_ms, delay_ms)
             return
         known = self._member(member.id, member.instance_id)
@@ -165,7 +194,9 @@ class ClassicGroup:
         if same and (content or self.state is State.SYNCING):
             self.outbox.append((ticket, self._joined(member.id)))
             return
-        member.instance_id, member.assignment = known.instance_id, known.assignment
+        member.instance_id = known.instance_id
+        self._require_room_to_join(member, protocol_type, known)
+        member.assignment = known.assignment
         self._await_join(member, protocol_type, ticket, now_ms, 0)
 
     def sync(
@@ -186,13 +217,11 @@ class ClassicGroup:
             raise Refused(Code.INCONSISTENT_GROUP_PROTOCOL, "the group uses another protocol")
         if self.state is State.JOINING:
             raise _rebalancing()
+        if self.state is State.SYNCING and member.id == self.facts.leader:
+            self._assign(assignments, now_ms)
         self._unsynced.discard(member_id)
         self._refuse(member_id, _rebalancing())
         self._tickets[member_id] = ticket
-        if self.state is State.SYNCING and member.id == self.facts.leader:
-            for each in self.members.values():
-                each.assignment = assignments.get(each.id, b"")
-            self.state, self.unsaved = State.STABLE, True
         if self.state is State.STABLE:
             for id in list(self._tickets):
                 self._answer(id, Synced(*ours, self.members[id].assignment), now_ms)
@@ -296,14 +325,42 @@ class ClassicGroup:
         votes = Counter(next(p for p in m.protocols if p in common) for m in self.members.values())
         return votes.most_common(1)[0][0]
 
+    def _require_room_to_join(
+        self, member: Member, protocol_type: str, replaced: Member | None
+    ) -> None:
+        growth_bytes = member.size_bytes
+        growth_bytes += 2 * (text_bytes(protocol_type) - text_bytes(self.protocol_type))
+        if replaced:  # The new member inherits its assignment.
+            growth_bytes -= replaced.size_bytes - 2 * len(replaced.assignment)
+        elif member.id in self._invited:
+            growth_bytes -= _INVITATION_BYTES
+        self._require_room(growth_bytes)
+
+    def _assign(self, assignments: Mapping[str, bytes], now_ms: int) -> None:
+        changes = [(m, assignments.get(m.id, b"")) for m in self.members.values()]
+        growth_bytes = 2 * sum(len(new) - len(member.assignment) for member, new in changes)
+        try:
+            self._require_room(growth_bytes)
+        except Refused:
+            self._begin_joining(now_ms)  # As Kafka does when it cannot store an assignment.
+            raise
+        for member, new in changes:
+            member.assignment = new
+        self._member_bytes += growth_bytes
+        self.state, self.unsaved = State.STABLE, True
+
     def _admit(self, member: Member, now_ms: int) -> None:
+        known = self.members.get(member.id)
+        self._member_bytes += member.size_bytes - (known.size_bytes if known else 0)
         self.members[member.id] = member
         self._expiry[member.id] = now_ms + member.session_ms
         if member.instance_id is not None:
             self._instances[member.instance_id] = member.id
 
     def _forget(self, member_id: str) -> None:
-        self._instances.pop(self.members.pop(member_id).instance_id, None)
+        member = self.members.pop(member_id)
+        self._member_bytes -= member.size_bytes
+        self._instances.pop(member.instance_id, None)
         self._unsynced.discard(member_id)
         del self._expiry[member_id]
 

@@ -14,14 +14,19 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import msgspec
+from msgspec.structs import replace
 
 from headrace_broker.cluster.placement import Part
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.assignors import ASSIGNORS
+from headrace_broker.groups.budget import RequireRoom, text_bytes
 from headrace_broker.groups.patterns import check_pattern, compile_pattern
 
 LEAVE, STEP_OUT = -1, -2
 """Epochs with which a member leaves: for good, or as a static member that will be back."""
+
+_MEMBER_BYTES, _NAME_BYTES, _PARTITION_BYTES = 1500, 150, 400
+"""Estimates of the memory that each takes, apart from what its client chose."""
 
 Catalog = Mapping[str, tuple[UUID, int]]
 """Each topic's id and size. A change gives a new object."""
@@ -44,6 +49,13 @@ class Member(msgspec.Struct):
     assigned: dict[Part, int] = {}
     """With the epoch in which it got each."""
     revoking: dict[Part, int] = {}
+
+    @property
+    def size_bytes(self) -> int:
+        """Without its partitions. Text counts twice: the coordinator also keeps it as stored."""
+        texts = (self.id, self.instance_id, self.rack_id, self.client_id, self.topic_regex)
+        chosen = text_bytes(*texts, *self.topic_names)
+        return _MEMBER_BYTES + _NAME_BYTES * len(self.topic_names) + 2 * chosen
 
 
 class Facts(msgspec.Struct, tag="consumer"):
@@ -96,6 +108,7 @@ class ConsumerGroup:
         now_ms: int,
         session_ms: int,
         sight: Sight = lambda *_: True,
+        require_room: RequireRoom = lambda _: None,
     ) -> None:
         self.facts = facts
         self.members = {member.id: member for member in members}
@@ -103,12 +116,14 @@ class ConsumerGroup:
         self.unsaved = False
         self._session_ms = session_ms
         self._sight = sight
+        self._require_room = require_room
         self._catalog: Catalog | None = None
         self._expiry = dict.fromkeys(self.members, now_ms + session_ms)
         self._revoke_by = {
             m.id: now_ms + m.rebalance_ms for m in self.members.values() if m.revoking
         }
         self._taken = {p for m in self.members.values() for p in (*m.assigned, *m.revoking)}
+        self.size_bytes = self._size_with(self.members.values(), facts.topics)
 
     @property
     def is_empty(self) -> bool:
@@ -133,6 +148,7 @@ class ConsumerGroup:
             self._check_epoch(self._member(beat), beat)
         if beat.topic_regex:
             check_pattern(beat.topic_regex)
+        may_grow = self._require_room_for(beat, catalog)
         member, is_new = (self._member(beat), False) if beat.epoch else self._arrive(beat)
         self._expiry[member.id] = now_ms + self._session_ms
         changes = [
@@ -144,6 +160,8 @@ class ConsumerGroup:
         resubscribed = is_new or any(name in _SUBSCRIPTION for name in changes)
         if resubscribed or catalog is not self._catalog:
             self._retarget(catalog, forced=resubscribed)
+        if may_grow:
+            self.size_bytes = self._size_with(self.members.values(), self.facts.topics)
         before = member.assigned.keys()
         if not self._is_settled(member):
             self._reconcile(member, beat.owned, now_ms)
@@ -185,7 +203,12 @@ class ConsumerGroup:
             self._taken -= {*member.assigned, *member.revoking}
         if member_ids:
             self.facts.emptied_ms = now_ms
+            try:
+                self._require_room_with(self.members.values(), catalog)
+            except Refused:  # Leaving must work, so topics that are new since have to wait.
+                catalog = self.facts.topics
             self._retarget(catalog, forced=True)
+            self.size_bytes = self._size_with(self.members.values(), self.facts.topics)
 
     def find(self, member_id: str, instance_id: str | None) -> Member:
         if instance_id is None:
@@ -249,8 +272,36 @@ class ConsumerGroup:
         if beat.epoch != member.epoch and not missed:
             raise Refused(Code.FENCED_MEMBER_EPOCH, "give up all partitions, and join again")
 
-    def _retarget(self, catalog: Catalog, *, forced: bool) -> None:
-        self._catalog, facts = catalog, self.facts
+    def _require_room_for(self, beat: Beat, catalog: Catalog) -> bool:
+        """Refuse a heartbeat before it changes anything. Say whether it may change the size."""
+        if beat.epoch:
+            old: Member | None = self._member(beat)
+        else:
+            old = self._instance(beat.instance_id) or self.members.get(beat.member_id)
+        changes = {
+            name: value
+            for name in ("instance_id", *_DETAILS)
+            if (value := getattr(beat, name)) not in (None, getattr(old, name, None))
+        }
+        if beat.epoch and not changes and catalog is self._catalog:
+            return False
+        new = replace(old or Member(""), id=beat.member_id, **changes)
+        self._require_room_with([new, *(m for m in self.members.values() if m is not old)], catalog)
+        return True
+
+    def _require_room_with(self, members: Collection[Member], catalog: Catalog) -> None:
+        names = self._subscriptions(members, catalog).values()
+        topics = {name: catalog[name] for each in names for name in each}
+        self._require_room(self._size_with(members, topics) - self.size_bytes)
+
+    def _size_with(self, members: Iterable[Member], topics: Catalog) -> int:
+        # Members hold the partitions of an old subscription until they have revoked them.
+        partitions = max(sum(count for _, count in topics.values()), len(self._taken))
+        assignment_bytes = _PARTITION_BYTES * partitions + _NAME_BYTES * len(topics)
+        return assignment_bytes + text_bytes(*topics) + sum(m.size_bytes for m in members)
+
+    def _subscriptions(self, members: Iterable[Member], catalog: Catalog) -> dict[str, set[str]]:
+        """Return, by member id, the topics that exist and that the member subscribes to."""
 
         @cache
         def matching(regex: str) -> list[str]:
@@ -260,10 +311,15 @@ class ConsumerGroup:
         def seen(regex: str, user: str, host: str) -> list[str]:
             return [name for name in matching(regex) if self._sight(user, host, name)]
 
-        names = {
-            id: catalog.keys() & m.topic_names.union(seen(m.topic_regex, m.user, m.client_host[1:]))
-            for id, m in self.members.items()
+        return {
+            m.id: catalog.keys()
+            & m.topic_names.union(seen(m.topic_regex, m.user, m.client_host[1:]))
+            for m in members
         }
+
+    def _retarget(self, catalog: Catalog, *, forced: bool) -> None:
+        self._catalog, facts = catalog, self.facts
+        names = self._subscriptions(self.members.values(), catalog)
         topics = {name: catalog[name] for each in names.values() for name in each}
         if not forced and topics == facts.topics:
             return

@@ -2,18 +2,24 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
 
+from headrace.units import MIB
 from headrace_broker.cluster.placement import Part
 from headrace_broker.errors import Code, Refused, over_limit
 from headrace_broker.groups import classic, consumer
+from headrace_broker.groups.budget import Budget, text_bytes
 from headrace_broker.groups.classic import ClassicGroup, Member
 from headrace_broker.groups.consumer import Beat, Catalog, ConsumerGroup, Guidance, Sight
-from headrace_broker.groups.offsets import Key, Offsets
+from headrace_broker.groups.offsets import Committed, Key, Offsets
 
 Group = ClassicGroup | ConsumerGroup
+
+_GROUP_BYTES = 2000
+"""An estimate of the memory that a group with no members or offsets takes, apart from its id."""
 
 
 class Committer(NamedTuple):
@@ -33,6 +39,7 @@ class Limits:
     retention_ms: int
     max_groups: int
     max_group_size: int
+    max_group_memory: int = 256 * MIB
 
 
 def require_group_id(group_id: str) -> None:
@@ -43,7 +50,12 @@ def require_group_id(group_id: str) -> None:
 class Coordinator:
     def __init__(self, limits: Limits, sight: Sight) -> None:
         self.groups: dict[str, Group] = {}
-        self.offsets = Offsets()
+        self.budget = Budget("max_group_memory", limits.max_group_memory)
+        self.offsets = Offsets(self.budget)
+        self._charged_bytes: dict[str, int] = {}
+        """What each group is charged, apart from its offsets."""
+        self._stored_bytes: dict[str, int] = {}
+        """Each group's size when it was last stored. That copy outlasts members that leave."""
         self._limits = limits
         self._sight = sight
 
@@ -52,22 +64,63 @@ class Coordinator:
         decode = msgspec.msgpack.decode
         members = [value for member_id, value in stored.items() if member_id]
         if "" not in stored:  # It has nothing but offsets, or that record was damaged.
-            self.groups[group_id] = ClassicGroup(classic.Facts(), now_ms=now_ms)
+            self.groups[group_id] = self._classic(group_id, classic.Facts(), (), now_ms)
             return
         facts = decode(stored[""], type=classic.Facts | consumer.Facts)
         if isinstance(facts, classic.Facts):
             found = (decode(value, type=classic.Member) for value in members)
-            self.groups[group_id] = ClassicGroup(facts, found, now_ms=now_ms)
+            self.groups[group_id] = self._classic(group_id, facts, found, now_ms)
         else:
             others = (decode(value, type=consumer.Member) for value in members)
-            self.groups[group_id] = self._modern(facts, others, now_ms)
+            self.groups[group_id] = self._modern(group_id, facts, others, now_ms)
+
+    def charge(self, group_id: str, *, is_stored: bool = False) -> None:
+        """Update the budget. Call this whenever a group has changed, gone or been stored."""
+        if (group := self.groups.get(group_id)) is None:
+            self._stored_bytes.pop(group_id, None)
+            self.budget.charge(group_id, -self._charged_bytes.pop(group_id, 0))
+            return
+        if is_stored:
+            self._stored_bytes[group_id] = group.size_bytes
+        size_bytes = self._size_bytes(group_id, group.size_bytes)
+        self.budget.charge(group_id, size_bytes - self._charged_bytes.get(group_id, 0))
+        self._charged_bytes[group_id] = size_bytes
+
+    def require_room_to_commit(
+        self, group_id: str, offsets: Mapping[Key, Committed], *, transactional: bool
+    ) -> None:
+        growth_bytes = self.offsets.growth_bytes(group_id, offsets, transactional=transactional)
+        if group_id not in self.groups:
+            growth_bytes += self._size_bytes(group_id, 0)
+        self.budget.require_room(group_id, growth_bytes, Code.INVALID_COMMIT_OFFSET_SIZE)
+
+    def _require_room_to_grow(self, group_id: str, growth_bytes: int) -> None:
+        group = self.groups.get(group_id)
+        size_bytes = self._size_bytes(group_id, (group.size_bytes if group else 0) + growth_bytes)
+        growth_bytes = size_bytes - self._charged_bytes.get(group_id, 0)
+        self.budget.require_room(group_id, growth_bytes, Code.GROUP_MAX_SIZE_REACHED)
+
+    def _size_bytes(self, group_id: str, member_bytes: int) -> int:
+        stored_bytes = self._stored_bytes.get(group_id, 0)
+        return _GROUP_BYTES + 2 * text_bytes(group_id) + max(member_bytes, stored_bytes)
+
+    def _classic(
+        self, group_id: str, facts: classic.Facts, members: Iterable[Member], now_ms: int
+    ) -> ClassicGroup:
+        require_room = partial(self._require_room_to_grow, group_id)
+        return ClassicGroup(facts, members, now_ms=now_ms, require_room=require_room)
 
     def _modern(
-        self, facts: consumer.Facts, members: Iterable[consumer.Member], now_ms: int
+        self, group_id: str, facts: consumer.Facts, members: Iterable[consumer.Member], now_ms: int
     ) -> ConsumerGroup:
         session_ms = self._limits.session_ms
         return ConsumerGroup(
-            facts, members, now_ms=now_ms, session_ms=session_ms, sight=self._sight
+            facts,
+            members,
+            now_ms=now_ms,
+            session_ms=session_ms,
+            sight=self._sight,
+            require_room=partial(self._require_room_to_grow, group_id),
         )
 
     def _require_room(self, group_id: str, instance_id: str | None = None, size: int = 0) -> None:
@@ -103,8 +156,9 @@ class Coordinator:
         size = group.size if isinstance(group, ClassicGroup) else 0
         self._require_room(group_id, member.instance_id, size)
         if not isinstance(group, ClassicGroup):
-            group = ClassicGroup(classic.Facts(emptied_ms=now_ms), now_ms=now_ms)
+            group = self._classic(group_id, classic.Facts(emptied_ms=now_ms), (), now_ms)
             group.require_common_protocol(member, protocol_type)
+            self._require_room_to_grow(group_id, member.size_bytes)
             self.groups[group_id] = group
         return group
 
@@ -118,7 +172,7 @@ class Coordinator:
         if not isinstance(group, ConsumerGroup):
             if beat.epoch != 0:
                 raise Refused(Code.GROUP_ID_NOT_FOUND, f"there is no consumer group {group_id!r}")
-            group = self._modern(consumer.Facts(), (), now_ms)
+            group = self._modern(group_id, consumer.Facts(), (), now_ms)
         if beat.epoch == 0 and beat.member_id not in group.members:
             self._require_room(group_id, beat.instance_id, len(group.members))
         guidance = group.heartbeat(beat, catalog, now_ms=now_ms)
@@ -157,6 +211,7 @@ class Coordinator:
                 raise Refused(code, f"there is no group {group_id!r}")
             self._require_room(group_id)
             self.restore(group_id, {}, now_ms=now_ms)
+            self.charge(group_id)
         if isinstance(group := self.groups[group_id], ClassicGroup):
             group.check_commit(
                 member_id, instance_id, generation, transactional=transactional, now_ms=now_ms

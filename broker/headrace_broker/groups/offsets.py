@@ -4,6 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 from uuid import UUID
 
+from headrace_broker.groups.budget import Budget, text_bytes
+
+_OFFSET_BYTES = 400
+"""An estimate of the memory that one takes, apart from its topic's name and its metadata."""
+_MIN_METADATA_BYTES = 64
+"""Shorter metadata is charged as this much, so that it may vary from one commit to the next."""
+
 Key = tuple[str, int]
 """A topic's name and one of its partitions."""
 
@@ -21,10 +28,13 @@ class Committed(NamedTuple):
 
 
 class Offsets:
-    def __init__(self) -> None:
+    """Every offset is charged to its group in `budget`."""
+
+    def __init__(self, budget: Budget) -> None:
         self.by_group: dict[str, dict[Key, Committed]] = {}
         self._pending: dict[tuple[int, int], dict[str, dict[Key, Committed]]] = {}
         """By producer and internal partition, until the transaction's marker is there."""
+        self._budget = budget
 
     def of(self, group_id: str) -> Mapping[Key, Committed]:
         return self.by_group.get(group_id, {})
@@ -32,27 +42,56 @@ class Offsets:
     def pending(self, group_id: str) -> set[Key]:
         return {key for groups in self._pending.values() for key in groups.get(group_id, ())}
 
+    def growth_bytes(
+        self, group_id: str, offsets: Mapping[Key, Committed], *, transactional: bool
+    ) -> int:
+        """Return how much room a commit needs.
+
+        An offset that replaces another needs none. Nor does the first transaction that is to
+        replace one, so that a group that commits in transactions goes on when there is no room.
+        """
+        replaced, pending = self.of(group_id), self.pending(group_id) if transactional else ()
+        return sum(
+            max(0, _size(key, value) - _size(key, None if key in pending else replaced.get(key)))
+            for key, value in offsets.items()
+        )
+
     def put(
         self, group_id: str, key: Key, value: Committed, transaction: tuple[int, int] | None = None
     ) -> None:
         groups = self._pending.setdefault(transaction, {}) if transaction else self.by_group
         offsets = groups.setdefault(group_id, {})
-        if key not in offsets or offsets[key].record_offset <= value.record_offset:
+        if (old := offsets.get(key)) is None or old.record_offset <= value.record_offset:
             offsets[key] = value
+            if old is None or old.metadata != value.metadata:
+                self._budget.charge(group_id, _size(key, value) - _size(key, old))
 
     def remove(self, group_id: str, keys: Iterable[Key]) -> None:
         for key in keys:
             for groups in (self.by_group, *self._pending.values()):
-                if groups.get(group_id, {}).pop(key, None) and not groups[group_id]:
-                    del groups[group_id]
+                if old := groups.get(group_id, {}).pop(key, None):
+                    self._release(group_id, {key: old})
+                    if not groups[group_id]:
+                        del groups[group_id]
 
     def forget(self, index: int, group_ids: Iterable[str]) -> None:
         """Let go of an internal partition, and the groups that it has."""
-        self._pending = {key: each for key, each in self._pending.items() if key[1] != index}
+        for transaction in [each for each in self._pending if each[1] == index]:
+            self.end_transaction(transaction, commit=False)
         for group_id in group_ids:
-            self.by_group.pop(group_id, None)
+            self._release(group_id, self.by_group.pop(group_id, {}))
 
     def end_transaction(self, transaction: tuple[int, int], *, commit: bool) -> None:
         for group_id, offsets in self._pending.pop(transaction, {}).items():
+            self._release(group_id, offsets)
             for key, value in offsets.items() if commit else ():
                 self.put(group_id, key, value)
+
+    def _release(self, group_id: str, offsets: Mapping[Key, Committed]) -> None:
+        self._budget.charge(group_id, -sum(_size(*pair) for pair in offsets.items()))
+
+
+def _size(key: Key, value: Committed | None) -> int:
+    if value is None:
+        return 0
+    return _OFFSET_BYTES + len(key[0]) + max(text_bytes(value.metadata), _MIN_METADATA_BYTES)

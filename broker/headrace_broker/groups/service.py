@@ -44,6 +44,7 @@ class Groups:
                 settings.offset_retention,
                 settings.max_groups,
                 settings.max_group_size,
+                settings.max_group_memory,
             ),
             sight,
         )
@@ -121,6 +122,7 @@ class Groups:
             if parts or offsets.of(group_id) or offsets.pending(group_id):
                 self._stored[group_id] = parts
                 self.coordinator.restore(group_id, parts, now_ms=now_ms())
+                self.coordinator.charge(group_id, is_stored=True)
                 self._arm(group_id)
         self.log.loaded[partition.index] = partition
 
@@ -134,6 +136,7 @@ class Groups:
         for group_id in gone:
             for table in (groups, self._stored, self._unsaved):
                 table.pop(group_id, None)
+            self.coordinator.charge(group_id)
             self._arm(group_id)
         for ticket, group_id in self._tickets.items():
             if group_id in gone and not ticket.done():
@@ -213,6 +216,7 @@ class Groups:
         def step(partition: Partition) -> None:
             if producer:
                 partition.producers.require_admitted(*producer)
+            self.coordinator.require_room_to_commit(group_id, offsets, transactional=bool(producer))
             parts = [(value.topic_id, index) for (_, index), value in offsets.items()]
             self.coordinator.check_commit(group_id, who, parts, now_ms=now_ms())
             self._put(group_id, offsets, producer, partition)
@@ -274,6 +278,7 @@ class Groups:
 
     def _drop(self, group_id: str) -> None:
         del self.coordinator.groups[group_id]
+        self.coordinator.charge(group_id)
         self._queue(group_id, [])
 
     def _changed(self, group_id: str) -> None:
@@ -281,6 +286,7 @@ class Groups:
         if group and (group.unsaved or group.outbox):
             answers, group.outbox, group.unsaved = group.outbox, [], False
             self._queue(group_id, list(answers))
+        self.coordinator.charge(group_id)
         self._arm(group_id)
 
     def _queue(self, group_id: str, answers: list[_Answer]) -> None:
@@ -333,6 +339,7 @@ class Groups:
             partition, [records.group_record(group_id, id, new.get(id)) for id in changed]
         )
         self._stored[group_id] = new
+        self.coordinator.charge(group_id, is_stored=True)
         if not new:
             del self._stored[group_id]
 

@@ -27,6 +27,7 @@ from headrace_broker.cluster.producer_ids import ProducerIds
 from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC, Topics
 from headrace_broker.errors import Code, Refused, over_limit, require_version
+from headrace_broker.groups.budget import Budget, text_bytes
 from headrace_broker.groups.service import Groups
 from headrace_broker.log.partition import Partition, now_ms
 from headrace_broker.settings import Settings
@@ -43,6 +44,8 @@ VERSION = 1
 _EXPIRY_MS = 7 * 24 * 60 * 60 * 1000
 _TICK_S = 0.5
 _TICKS_PER_SWEEP = 7200
+_ID_BYTES, _PARTITION_BYTES = 1000, 800
+"""Estimates of the memory that each takes. A partition may be in a transaction and the last too."""
 
 
 @dataclass
@@ -71,6 +74,7 @@ class Transactions:
         self._storage = storage
         self._producer_ids = producer_ids
         self._max_ids = settings.max_transactional_ids
+        self.budget = Budget("max_transaction_memory", settings.max_transaction_memory)
         self._slots: dict[str, _Slot] = {}
         self._ids: dict[int, str] = {}
         """By producer id."""
@@ -113,6 +117,7 @@ class Transactions:
         for id, (state, header) in found.items():
             slot = self._slots[id] = _Slot(id, state, header.max_timestamp)
             self._ids[state.producer_id] = id
+            self.budget.charge(id, _size_bytes(id, state))
             if self._leader:  # They are written when the id is next used or inquired about.
                 slot.unmarked = state.last_marked or None
             if header.leader_epoch < partition.loss_epoch:
@@ -129,6 +134,7 @@ class Transactions:
             self._unfinished.discard(id)
             if state := self._slots.pop(id).state:
                 del self._ids[state.producer_id]
+                self.budget.charge(id, -_size_bytes(id, state))
 
     async def init(self, id: str, timeout_ms: int, current: Producer | None) -> Producer:
         if not id:
@@ -294,10 +300,18 @@ class Transactions:
 
     def _append(self, slot: _Slot, state: Transaction | None, partition: Partition) -> None:
         self._require_current(slot)
+        growth_bytes = _size_bytes(slot.id, state) - _size_bytes(slot.id, slot.state)
+        # Only a new id or an added partition is growth, so a transaction can always end.
+        self.budget.require_room(slot.id, growth_bytes, Code.POLICY_VIOLATION)
         value = bytes([VERSION]) + msgspec.msgpack.encode(state) if state else None
         self.log.append(partition, [(slot.id.encode(), value)])
+        self.budget.charge(slot.id, growth_bytes)
         if slot.state:
             del self._ids[slot.state.producer_id]
         if state:
             self._ids[state.producer_id] = slot.id
         slot.state, slot.written_ms, slot.is_unsure = state, now_ms(), True
+
+
+def _size_bytes(id: str, state: Transaction | None) -> int:
+    return _ID_BYTES + 2 * text_bytes(id) + _PARTITION_BYTES * state.widest if state else 0

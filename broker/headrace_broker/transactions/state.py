@@ -77,6 +77,11 @@ class Transaction(msgspec.Struct, frozen=True):
     def is_exhausted(self) -> bool:
         return self.epoch >= _LAST_EPOCH
 
+    @property
+    def widest(self) -> int:
+        """The most partitions that the open transaction, the last commit or the last abort has."""
+        return max(len(self.partitions), len(self.last_commit.first_offsets), len(self.last_abort))
+
     def has_timed_out(self, now_ms: int) -> bool:
         return self.phase is Phase.ONGOING and now_ms > self.started_ms + self.timeout_ms
 

@@ -25,6 +25,7 @@ from headrace_broker.log.segment import Segment, Wanted
 from headrace_broker.tiers.bucket import BucketError, Lost, Upload
 from headrace_broker.tiers.claims import channel_of, new_key
 from headrace_broker.tiers.objects import ObjectTier, Remote
+from headrace_broker.tiers.owner_token import RENEW_EVERY_MS, OwnerToken
 from headrace_broker.tiers.storage import Storage
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,10 @@ class Archiver:
         self._begun: WeakKeyDictionary[Segment, str] = WeakKeyDictionary()
         """The keys of unfinished uploads, so that an outage does not add a claim for each try."""
         self._damaged: WeakSet[Segment] = WeakSet()
+        tokens = storage.layout.owner_tokens / tier.claims.identity
+        self._token = OwnerToken(storage.disk, tokens, tier.bucket)
+        self._token_lock = asyncio.Lock()
+        self._renewed_ms: int | None = None
 
     async def run(self, *, interval_s: float) -> None:
         async def repeat(step: Callable[[], Awaitable[bool]], doing: str) -> None:
@@ -78,9 +83,32 @@ class Archiver:
             tasks.create_task(repeat(self.move, "copying segments to or from object storage"))
             tasks.create_task(repeat(lambda: self.evict(now_ms=now_ms()), "local retention"))
             tasks.create_task(repeat(self.sweep, "deleting from object storage"))
+            tasks.create_task(
+                repeat(lambda: self.renew(now_ms=now_ms()), "renewing the owner token")
+            )
 
     async def load(self) -> None:
         self._claimed = await self._change(self._tier.claims.load)
+        await self._change(self._token.load)
+
+    async def renew(self, *, now_ms: int) -> bool:
+        """Write a new owner token if one is due, which makes every earlier clone a copy."""
+        last_ms = self._renewed_ms
+        if self._claimed and (last_ms is None or abs(now_ms - last_ms) >= RENEW_EVERY_MS):
+            async with self._token_lock:
+                await self._give_up_claims_if_cloned()
+                # A start replaces a token at once. A folder's first token can wait its minute.
+                if last_ms is not None or self._token.found:
+                    await self._change(self._token.prepare)
+                    await self._token.send()
+            self._renewed_ms = now_ms
+        return False
+
+    async def _give_up_claims_if_cloned(self) -> None:
+        if not await self._token.is_current():
+            self._claimed.clear()
+            await self._change(self._tier.claims.give_up)
+            await self._change(self._token.take_new_id)
 
     async def move(self) -> bool:
         """Upload or bring back one segment of each partition, and say whether there was any."""
@@ -227,10 +255,13 @@ class Archiver:
 
     async def sweep(self) -> bool:
         """Delete the orphans."""
-        for key in self._claimed - self._keys_in_use():
+        if orphans := self._claimed - self._keys_in_use():
+            async with self._token_lock:
+                await self._give_up_claims_if_cloned()
+        for key in orphans:
             async with self._reshaping:
                 is_orphan = await self._change(partial(self._lacks_receipt, key))
-            if is_orphan and key not in self._tier.kept:
+            if is_orphan and key in self._claimed and key not in self._tier.kept:
                 await self._tier.delete(key)
                 await self._change(partial(self._tier.claims.remove, key))
                 self._claimed.discard(key)

@@ -3,6 +3,7 @@
 A claim is durable before its upload begins, and goes only after its objects have. Nothing else in a
 bucket is ever deleted, so any number of brokers may share a prefix. The identity is the folder's
 inode, which a copy of the data folder does not have, so that a copy begins with no claims.
+A clone of the whole filesystem does have it, and is found out by `owner_token.py`.
 """
 
 import logging
@@ -24,6 +25,7 @@ class Claims:
     def __init__(self, disk: Disk, folder: Path) -> None:
         self._disk = disk
         self._folder = folder
+        self.identity = folder.name
 
     def load(self) -> set[str]:
         disk, folder = self._disk, self._folder
@@ -40,6 +42,12 @@ class Claims:
                     folder,
                 )
         return set(filter(_KEY.fullmatch, (name.replace(".", "/") for name in disk.names(folder))))
+
+    def give_up(self) -> None:
+        """Set every claim aside, where a copy of the data folder would have them."""
+        self._disk.make_folder(self._folder)
+        self._disk.rename(self._folder, self._folder.with_name(f"cloned-{uuid4().hex[:12]}"))
+        self.load()
 
     def add(self, key: str) -> None:
         self._disk.write(self._path(key), 0, [])

@@ -20,6 +20,7 @@ class Layout:
         self.backup = root / "backup"
         self.removed = root / "removed"
         self.uploads = root / "uploads"
+        self.owner_tokens = root / "owner"
         self.journal = root / "journal"
         self.partitions = root / "partitions"
         self.shared_store = root / "cluster.db"

@@ -1,0 +1,82 @@
+"""Telling a data folder from a clone of its filesystem, which has the same inodes and claims.
+
+Nothing on a cloned disk differs, so the evidence is kept in the bucket. A running broker writes a
+new random token to `owners/ID` every minute, and keeps its latest tokens in its data folder. If the
+bucket has a token that the folder lacks, another folder has gone on from the same state. The folder
+that is behind then gives up its claims, as if it had been copied, and takes a new id.
+
+A token is durable in the folder before it is sent, so no crash makes a folder look like a clone.
+Of two folders that have both the latest token, the first to renew it remains the owner.
+"""
+
+from pathlib import Path
+from uuid import uuid4
+
+from headrace_broker.tiers.bucket import Bucket, Lost
+from headrace_broker.tiers.device import Disk
+
+RENEW_EVERY_MS = 60_000
+_MAX_TOKEN_BYTES = 128
+
+
+class OwnerToken:
+    """A token is `ID.RANDOM`, and is kept as the name of an empty file. The plain methods block."""
+
+    def __init__(self, disk: Disk, folder: Path, bucket: Bucket) -> None:
+        self.found: str | None = None
+        """What the bucket had when it was last asked."""
+        self._disk = disk
+        self._folder = folder
+        self._bucket = bucket
+        self._tokens: list[str] = []
+        self._unsent: str | None = None
+
+    def load(self) -> None:
+        for folder in (self._folder.parent, self._folder):
+            self._disk.make_folder(folder)
+            self._disk.sync(folder.parent)
+        self._tokens = self._disk.names(self._folder) or [self._write(uuid4().hex)]
+        self._disk.sync(self._folder)
+
+    def take_new_id(self) -> None:
+        self._disk.remove(self._folder)
+        self._disk.sync(self._folder.parent)
+        self._unsent = self.found = None
+        self.load()
+
+    async def is_current(self) -> bool:
+        """Say whether this folder is still the owner. Raises `BucketError`."""
+        try:
+            data = await self._bucket.get(self._object_name, 0, _MAX_TOKEN_BYTES)
+            self.found = str(data, "utf-8", "replace")
+        except Lost:
+            self.found = None
+        return self.found is None or self.found in self._tokens
+
+    def prepare(self) -> None:
+        """Make the next token durable. Call this after `is_current`, and then `send`."""
+        if self._unsent is None:
+            self._tokens.append(token := self._write(self._id))
+            self._disk.sync(self._folder)
+            for old in set(self._tokens) - {token, self.found}:
+                self._disk.remove(self._folder / old)
+                self._tokens.remove(old)
+            self._unsent = token
+
+    async def send(self) -> None:
+        """Raises `BucketError`."""
+        assert self._unsent is not None
+        await self._bucket.put(self._object_name, self._unsent.encode())
+        self._unsent = None
+
+    @property
+    def _id(self) -> str:
+        return self._tokens[0].partition(".")[0]
+
+    @property
+    def _object_name(self) -> str:
+        return f"owners/{self._id}"
+
+    def _write(self, id: str) -> str:
+        self._disk.write(self._folder / (token := f"{id}.{uuid4().hex}"), 0, [])
+        return token

@@ -131,11 +131,32 @@ def test_a_moved_data_folder_takes_its_hot_tier_along(start, tmp_path):
     assert "recovered from the hot tier" in start("moved").log
 
 
+def test_a_damaged_record_of_the_hot_tier_is_not_taken_for_its_loss(start):
+    (broker := start()).kill()
+    run = broker.data_dir / "run.json"
+    run.write_text(run.read_text().replace('"boot_id":"', '"boot_id":"0'))
+    with pytest.raises(Error, match=r"run\.json is damaged \(it fails its checksum"):
+        start()
+
+
+def test_a_broker_whose_hot_tier_is_deleted_spills_and_stops(start, hot_dir):
+    broker = start()
+    with headrace.Producer(broker.address) as producer:
+        producer.send("t", b"kept")
+    shutil.rmtree(next(hot_dir.iterdir()), ignore_errors=True)
+    assert broker.process.wait(30) == 1
+    assert "was deleted, so writes would no longer survive" in broker.log
+    broker = start()
+    assert stored_values(broker, "t") == [b"kept"]
+    assert "may have been lost" not in broker.log
+
+
 def test_persistent_memory_that_is_not_mounted_is_waited_for(start, hot_dir):
     broker = start()
     broker.kill()
     run = broker.data_dir / "run.json"
-    run.write_text(json.dumps(json.loads(run.read_text()) | {"boot_id": None}))  # As on DAX.
+    as_on_dax = {"boot_id": None, "checksum": None}
+    run.write_text(json.dumps(json.loads(run.read_text()) | as_on_dax))
     [folder] = hot_dir.iterdir()
     shutil.rmtree(folder)
     with pytest.raises(Error, match="mount it, or if it is lost for good"):

@@ -51,6 +51,7 @@ from headrace_broker.web.server import serve_http
 log = logging.getLogger(__name__)
 
 _CLOSED_POLL_S = 0.05
+_HOT_POLL_S = 0.5
 _SWITCH_S = 0.0001
 """The thread that spills needs the GIL between any two system calls, and a busy loop would keep it
 waiting for Python's usual 5 ms."""
@@ -126,6 +127,7 @@ async def _run(
             raise StartupError(f"cannot open {layout.root}: {error}; check that disk") from error
         async with asyncio.TaskGroup() as tasks:
             storage = tasks.create_task(node.storage.run())
+            watch = tasks.create_task(_stop_if_deleted(hot, stopping))
             if cluster is None:
                 await load_coordinators(node)
             async with take_part(node, ports, stopping) if cluster else nullcontext():
@@ -139,10 +141,23 @@ async def _run(
                     "mend the disk and start the broker again before this host restarts"
                 ) from error
             storage.cancel()
+            watch.cancel()
+    was_deleted = hot.is_deleted
     await threads.work(hot.close)
     log.info("stopped; everything is on disk")
     if cluster and cluster.view.failure:
         raise cluster.view.failure
+    if was_deleted:
+        raise Error(
+            f"{hot.folder} was deleted, so writes would no longer survive a crash; nothing is "
+            "lost, and `headrace doctor` says whether systemd's RemoveIPC did it"
+        )
+
+
+async def _stop_if_deleted(hot: HotTier, stopping: asyncio.Event) -> None:
+    while not hot.is_deleted:
+        await asyncio.sleep(_HOT_POLL_S)
+    stopping.set()
 
 
 def _listen_for_signals(tls: Tls | None, lifeline: int | None) -> asyncio.Event:

@@ -37,7 +37,7 @@ def judge_remove_ipc(hot_dir: Path, *, uid: int, user: str, root: Path) -> Findi
     if (root / "var/lib/systemd/linger" / user).exists():
         return _CHECK.ok(f"it spares {user}, who lingers")
     return _CHECK.warn(
-        f"systemd will delete the hot tier, with what is not yet on disk, when {user} logs out",
+        f"systemd will delete the hot tier, which stops the broker, when {user} logs out",
         f"run `loginctl enable-linger {user}`, or use the service in deploy/systemd",
     )
 

@@ -9,12 +9,14 @@ import os
 import secrets
 import shutil
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import msgspec
 import psutil
+from msgspec.structs import replace
 
 from headrace.mapping import map_file
 from headrace_broker.errors import StartupError, require_version
@@ -43,25 +45,35 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the hot folder may hold acknowledged bytes that the disk does not."""
     acks_hot: bool = True
     """If not, only topics with a `durability` of their own were acknowledged before a sync."""
+    checksum: int | None = None
+    """Of the other fields, since a damaged path or boot id would pass for a lost hot tier."""
+
+
+def _with_checksum(run: Run) -> Run:
+    text = msgspec.json.encode(replace(run, checksum=None))
+    return replace(run, checksum=zlib.crc32(text))
 
 
 def read_run(disk: Disk, layout: Layout) -> Run | None:
     try:
         text = disk.read(layout.run, 0, disk.size(layout.run))
         require_version(msgspec.json.decode(text)["version"], VERSION, of=layout.run)
-        return msgspec.json.decode(text, type=Run)
+        run = msgspec.json.decode(text, type=Run)
+        if run.checksum is not None and run != _with_checksum(run):
+            raise ValueError("it fails its checksum")
     except FileNotFoundError:
         return None
-    except (msgspec.DecodeError, LookupError, TypeError) as error:
+    except (msgspec.DecodeError, LookupError, TypeError, ValueError) as error:
         raise StartupError(
             f"{layout.run} is damaged ({error}); remove it to start without the last run's hot tier"
         ) from error
+    return run
 
 
 def write_run(disk: Disk, layout: Layout, run: Run) -> None:
     draft = layout.run.with_suffix(".new")
     disk.remove(draft)
-    disk.write(draft, 0, [memoryview(msgspec.json.encode(run))])
+    disk.write(draft, 0, [memoryview(msgspec.json.encode(_with_checksum(run)))])
     disk.sync(draft)
     disk.rename(draft, layout.run)
     disk.sync(layout.root)
@@ -94,7 +106,7 @@ def leftover_blocks(
             paths = sorted(folder.glob(f"*{BLOCK_SUFFIX}"))
             yield {path: _map(path) for path in paths} if trusted else None
         if not keep:
-            write_run(LocalDisk(), layout, msgspec.structs.replace(run, at_risk=False))
+            write_run(LocalDisk(), layout, replace(run, at_risk=False))
             shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -161,7 +173,12 @@ class HotTier:
         try_lock(self._marker)
         disk.sync(self.folder)
         disk.sync(parent)
-        write_run(disk, layout, msgspec.structs.replace(self._run, at_risk=True))
+        write_run(disk, layout, replace(self._run, at_risk=True))
+
+    @property
+    def is_deleted(self) -> bool:
+        """Whether another program has removed the folder, whose blocks now end with the process."""
+        return os.fstat(self._marker).st_nlink == 0
 
     def close(self) -> None:
         """Free the memory. Everything in it must be on disk."""

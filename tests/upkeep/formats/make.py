@@ -70,6 +70,7 @@ def make(scratch, sample):
     shutil.rmtree(unsynced.parent)
     run = json.loads((data / "run.json").read_text())
     run |= {"data_dir": "/nowhere/data", "hot_folder": "/nowhere/hot", "boot_id": "another"}
+    del run["checksum"]
     (data / "run.json").write_text(json.dumps(run))
     shutil.copytree(
         data, sample / "data", ignore=shutil.ignore_patterns("lock", "reserve", "backup")

@@ -69,5 +69,6 @@ def test_no_arguments_stop_the_broker_or_raise_in_it(start, shards, request, tal
     assert min(outcomes["answered"], outcomes["refused"]) > cases // 5
     status = Path(f"/proc/{broker.process.pid}/status").read_text()
     assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * KIB < 768 * MIB
+    assert "will be started again" not in broker.log
     assert broker.stop() == 0
     assert "Traceback" not in broker.log

@@ -90,6 +90,16 @@ def test_rows_whose_objects_share_no_keys_do_not_take_quadratic_memory(broker, w
     assert kept.to_pylist() == rows[:1]
 
 
+def test_json_arguments_are_limited_and_records_are_not_held_to_that(broker, topic):
+    config = {"max.message.bytes": 3 << 20}
+    padded = json.dumps({"name": topic, "config": config}).ljust(2 << 20)
+    status, answer = ask(broker, "POST", "/api/v1/topics", padded)
+    assert status == 413
+    assert b"1 MiB" in answer
+    assert ask(broker, "POST", "/api/v1/topics", padded.strip())[0] == 201
+    assert ask(broker, "POST", f"/api/v1/topics/{topic}/records", padded)[0] == 200
+
+
 def test_deep_python_values_never_reach_pyarrow(broker, topic):
     deep = reduce(lambda inner, _: [inner], range(100), 1)
     for filters in ([("id", "==", deep)], [("id", "in", deep)]):

@@ -4,10 +4,12 @@ The cluster's store decides, and each broker then makes the same change to its o
 broker has every topic, and an empty stand-in for each partition that it does not hold.
 """
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from uuid import UUID
 
 import msgspec
 from msgspec.structs import replace
@@ -46,6 +48,8 @@ class SharedTopics(Topics):
         self._view = cluster.view
         self._revisions: dict[str, int] = {}
         """Of the specs that the topics here were made from."""
+        self._deleted: asyncio.Queue[Topic] = asyncio.Queue()
+        self._unerased: set[UUID] = set()
 
     @property
     def revision(self) -> int:
@@ -200,16 +204,26 @@ class SharedTopics(Topics):
                 self._open(record, topic.partitions)
                 log.warning("another topic is named %s, so this one is now %s", topic.name, name)
 
+    async def erase_deleted(self) -> None:
+        """Remove deleted topics' files, until cancelled. Changes of leader do not wait for this."""
+        while True:
+            topic = await self._deleted.get()
+            await self._erase(topic.id, len(topic.partitions))
+            self._unerased.remove(topic.id)
+
     async def follow(self, name: str) -> None:
         """Make a topic here as the view has it. One caller at a time. Raises `Refused`."""
         if topic := self.outdated(name):
             await self._remove(topic)
             self._revisions.pop(name, None)
-            await self._erase(topic.id, len(topic.partitions))
+            self._unerased.add(topic.id)
+            self._deleted.put_nowait(topic)
         spec, revision = self._view.topics.get(name), self._view.topics.revision(name)
         topic = self.by_name.get(name)
         if spec is None or (topic and topic.id != spec.id):
             return
+        if spec.id in self._unerased:
+            raise Refused(Code.KAFKA_STORAGE_ERROR, "its earlier files are still being removed")
         size = len(spec.first_replicas)
         if topic is None:
             await super()._add(TopicRecord(spec.id, name, size, spec.config, 0), None, None)

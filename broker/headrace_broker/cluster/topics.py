@@ -203,6 +203,7 @@ class Topics:
     ) -> None:
         await self._record(partial(self._metadata.add_topic, record))
         log.info("created topic %s with %d partition(s)", record.name, record.partitions)
+        await self._prepare(record, 0)
         self._open(record)
 
     async def on_first_use(self, name: str) -> Topic:
@@ -254,6 +255,7 @@ class Topics:
         record = TopicRecord(topic.id, topic.name, partitions, overrides, epoch)
         await self._record(partial(self._metadata.change_topic, record))
         log.info("topic %s has %d partition(s), and %s", topic.name, partitions, dict(overrides))
+        await self._prepare(record, len(topic.partitions))
         self._open(record, topic.partitions)
 
     async def delete_records(self, topic: Topic, partition: Partition, end_offset: int) -> None:
@@ -288,10 +290,17 @@ class Topics:
         self._logs.drop(topic.partitions)
         log.info("deleted topic %s", topic.name)
 
+    async def _prepare(self, record: TopicRecord, had: int) -> None:
+        config = topic_config.log_config(self.defaults | dict(record.config))
+        indexes = range(had, record.partitions)
+        await self._logs.prepare(record.id, indexes, config, record.leader_epoch)
+
     def _open(self, record: TopicRecord, kept: Sequence[Partition] = ()) -> Topic:
         assert record.name is not None
         config = self.defaults | dict(record.config)
         log_config = topic_config.log_config(config)
+        if record.name in INTERNAL:
+            self._logs.storage.pool.reserved_topics.add(record.id)
         for partition in kept:
             partition.configure(log_config)
         added = [

@@ -70,6 +70,7 @@ class Delivery:
         if copied and not read.query.decode:
             batches = [(read.ranges[number], data) for number, data in copied.items()]
             if read.query.filters:
+                # Copies, since a PickleBuffer of a memoryview can crash Python's collector.
                 sent = [(block, bytes(data)) for block, data in batches]
                 filtered = await self._sandbox(partial(_filter, sent, read.query, max_bytes))
                 tables = [memoryview(table) for table in filtered]

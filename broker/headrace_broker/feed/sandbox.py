@@ -7,6 +7,7 @@ client's request is refused with an error that streams do not retry.
 
 import asyncio
 import errno
+import os
 import resource
 import signal
 from collections.abc import Callable
@@ -21,7 +22,8 @@ from headrace_broker.tiers.worker import Worker, WorkerDied
 
 T = TypeVar("T")
 
-_WORKERS = 4
+_WORKERS = max(2, min((os.cpu_count() or 1) // 2, 4))
+"""At least two, so that one slow query leaves a worker for the rest."""
 _WAITING_READS = 16
 _MAX_MEMORY_BYTES = 2 * GIB
 _MAX_CPU_S = 60

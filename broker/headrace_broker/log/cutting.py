@@ -7,6 +7,7 @@ too long after a crash is told so again by its leader.
 import os
 import shutil
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 from headrace_broker.errors import Code, Refused, SyncFailed
@@ -30,25 +31,28 @@ async def cut_files(
     stays_sealed = bool(kept and kept.channel.remote and kept.summary.end_offset <= offset)
     size_bytes = await _size_below(storage, kept, offset) if kept and not stays_sealed else 0
 
-    def cut() -> None:
+    def begin() -> None:
         if written:
             disk.sync(written[-1].channel.path)  # Until now, the journal may have stood in for it.
             for folder in (written[-1].channel.path.parent, storage.layout.partitions):
                 disk.sync(folder)
         storage.space.spend(partial(storage.spill.cut, floor))
-        for segment in reversed(segments):
-            if segment is kept:
-                if not stays_sealed:
-                    _shorten(disk, segment.channel.path, size_bytes, segment.saved_bytes)
-                return
-            _remove(disk, segment.channel.path)
-        storage.space.spend(partial(storage.spill.cut, partition.channel_id(offset)))
+
+    def finish() -> None:
+        if kept is None:
+            storage.space.spend(partial(storage.spill.cut, partition.channel_id(offset)))
+        elif not stays_sealed:
+            _shorten(disk, kept.channel.path, size_bytes, kept.saved_bytes)
 
     # The blocks go first, or a recovery would lay them over the shorter file.
     for segment in segments:
         segment.channel.drop()
     try:
-        await storage.threads.write(cut)
+        await storage.threads.write(begin)
+        for segment in takewhile(lambda each: each is not kept, reversed(segments)):
+            # Not in the thread that spills, which all writers would then wait for.
+            await storage.threads.work(partial(_remove, disk, segment.channel.path))
+        await storage.threads.write(finish)
         start = partition.channel_id(offset) if restart else floor
         return await storage.threads.work(partial(reread, disk, storage.layout, start))
     except OSError as error:

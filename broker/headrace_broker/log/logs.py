@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 from uuid import UUID
 
 from headrace.units import MIB
@@ -15,14 +16,19 @@ from headrace_broker.log.cutting import cut_files
 from headrace_broker.log.partition import Partition, now_ms
 from headrace_broker.log.recovery import FoundPartition, PartitionId
 from headrace_broker.log.segment import Segment
-from headrace_broker.tiers.storage import Storage
+from headrace_broker.tiers.storage import Stalled, Storage
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 UNSAVED_BYTES = 64 * MIB
 """How far a segment may outgrow its sidecar, and so about the most that a start must scan of it."""
 _EXPIRE_EVERY_MS = 10 * 60 * 1000
 _PARTITIONS_PER_STEP = 256
+"""How many are made or looked at between two turns of the event loop."""
+_ROLLS_PER_ROUND = 16
+"""Each costs a round a few syncs, and other topics' writers wait for that round."""
+_REMOVALS_PER_JOB = 16
 
 
 class Logs:
@@ -32,10 +38,25 @@ class Logs:
         self.reshaping = asyncio.Lock()
         """Held while segments are deleted or replaced, and while their sidecars are written."""
         self._found = found
+        self._prepared: dict[PartitionId, Partition] = {}
+        self._removing = asyncio.Lock()
         self._expired_ms = 0
+
+    async def prepare(self, topic_id: UUID, indexes: range, config: LogConfig, epoch: int) -> None:
+        """Make partitions in steps, so that `open` can then add thousands without a pause."""
+        for count, index in enumerate(indexes, 1):
+            self._prepared[topic_id, index] = self._make(topic_id, index, config, epoch)
+            if count % _PARTITIONS_PER_STEP == 0:
+                await asyncio.sleep(0)
 
     def open(self, topic_id: UUID, index: int, config: LogConfig, leader_epoch: int) -> Partition:
         """Return a partition as recovery found it, or else a new one."""
+        prepared = self._prepared.pop((topic_id, index), None)
+        partition = prepared or self._make(topic_id, index, config, leader_epoch)
+        self.partitions[partition] = None
+        return partition
+
+    def _make(self, topic_id: UUID, index: int, config: LogConfig, leader_epoch: int) -> Partition:
         found = self._found.pop((topic_id, index), None)
         partition = Partition(
             self.storage,
@@ -48,7 +69,6 @@ class Logs:
         )
         if found:
             self._attach_uploads(partition, found)
-        self.partitions[partition] = None
         return partition
 
     def _segments_of(self, found: FoundPartition) -> list[Segment]:
@@ -108,15 +128,40 @@ class Logs:
     async def erase(self, topic_id: UUID, partitions: int) -> None:
         """Remove the files of a topic whose partitions are dropped or were never opened."""
         storage = self.storage
-
-        def erase() -> None:
-            storage.spill.forget(topic_id)
-            for index in range(partitions):
-                storage.disk.remove(storage.layout.partition(topic_id, index))
-            storage.disk.sync(storage.layout.partitions)
-
         async with self.reshaping:
-            await storage.threads.write(erase)
+            await storage.threads.write(partial(storage.spill.forget, topic_id))
+
+        def remove(index: int) -> None:
+            folder = storage.layout.partition(topic_id, index)
+            try:
+                storage.disk.remove(folder)
+            except FileNotFoundError:  # The cleaner has discarded a draft meanwhile.
+                storage.disk.remove(folder)
+
+        await self._remove_each(remove, range(partitions))
+        await storage.threads.work(partial(storage.disk.sync, storage.layout.partitions))
+
+    async def _remove_each(self, remove: Callable[[T], None], items: Sequence[T]) -> None:
+        """Remove dropped channels' files. Raises the last `OSError`, once all have been tried.
+
+        Unlinking many or large files takes seconds, so it stays out of the thread that spills, and
+        all removals together take one other thread. Since the channels were dropped, a job must
+        have passed through the spilling thread: a slice from before that may still write to them.
+        """
+        failures = []
+
+        def remove_some(start: int) -> None:
+            for item in items[start : start + _REMOVALS_PER_JOB]:
+                try:
+                    remove(item)
+                except OSError as error:
+                    failures.append(error)
+
+        for start in range(0, len(items), _REMOVALS_PER_JOB):
+            async with self._removing:
+                await self.storage.threads.work(partial(remove_some, start))
+        if failures:
+            raise failures[-1]
 
     async def run(self, *, interval_s: float) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -138,15 +183,15 @@ class Logs:
         await self.storage.migrator.measure()
         if expire := now_ms - self._expired_ms >= _EXPIRE_EVERY_MS:
             self._expired_ms = now_ms
-        partitions = list(self.partitions)
+        partitions, rolls = list(self.partitions), 0
         for start in range(0, len(partitions), _PARTITIONS_PER_STEP):
             step = [p for p in partitions[start : start + _PARTITIONS_PER_STEP] if not p.deleted]
             for partition in step:
                 active = partition.segments[-1]
                 if active.channel.dropped:
-                    continue  # It is being cut.
+                    continue  # It is being cut, or has just been deleted.
                 unsaved_bytes = active.summary.size_bytes - active.saved_bytes
-                if retention.should_roll(
+                if is_due := retention.should_roll(
                     active, partition.config, now_ms=now_ms, start_offset=partition.start_offset
                 ):
                     partition.roll()
@@ -156,6 +201,9 @@ class Logs:
                     partition.producers.expire(now_ms)
                 for segment in partition.segments:
                     segment.shed_index()
+                if is_due and (rolls := rolls + 1) % _ROLLS_PER_ROUND == 0:
+                    with suppress(Stalled):
+                        await self.storage.flush()
             async with self.reshaping:
                 await self._apply_retention(step, now_ms)
                 await self._save_sidecars(step)
@@ -163,7 +211,7 @@ class Logs:
 
     async def _apply_retention(self, partitions: Sequence[Partition], now_ms: int) -> None:
         counts = {}
-        for p in partitions:
+        for p in (each for each in partitions if not each.deleted):
             # A follower deletes only what its leader has, and so holds all that it could lead.
             bounds = (p.stable_offset if p.is_led else 0, p.held_offset)
             if count := retention.deletable(
@@ -183,9 +231,9 @@ class Logs:
         floors = [partition.segments[count].channel.id for partition, count in counts.items()]
         record = partial(self.storage.spill.raise_floors, floors)
         await self.storage.threads.write(partial(self.storage.space.spend, record))
-        for partition, count in counts.items():
-            for segment in partition.drop_oldest(count):
-                await self.storage.threads.write(partial(self._remove_files, segment))
+        dropped = [segment for p, count in counts.items() for segment in p.drop_oldest(count)]
+        await self.storage.threads.write(lambda: None)  # Waits for a slice that is being written.
+        await self._remove_each(self._remove_files, dropped)
 
     def _remove_files(self, segment: Segment) -> None:
         self.storage.disk.remove(segment.channel.path.with_suffix(sidecar.SUFFIX))

@@ -29,6 +29,8 @@ from headrace_broker.settings import Settings
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.1
+_PARTS_PER_STEP = 256
+"""How many roles change between two turns of the event loop."""
 
 
 class Coordinator(Protocol):
@@ -57,7 +59,7 @@ class Roles:
         self._coordinators = coordinators
         self._leading = Leading(cluster, settings, self._serve)
         self._copies: dict[Part, Copy] = {}
-        self._fetchers: dict[int, Fetcher] = {}
+        self._fetchers: dict[tuple[int, bool], Fetcher] = {}
         self._cutting: set[Part] = set()
         self._loading: dict[Part, asyncio.Task[None]] = {}
         self._stale_topics: set[str] = set()
@@ -77,15 +79,19 @@ class Roles:
         self._note(names=[*self._topics.by_name, *self._view.topics])
         async with asyncio.TaskGroup() as self._tasks:
             self._tasks.create_task(self._leading.run())
+            self._tasks.create_task(self._topics.erase_deleted())
             while True:
                 await self._has_work.wait()
                 self._has_work.clear()
                 await self._follow_topics()
                 parts, self._stale_parts = self._stale_parts, set()
                 await self._cluster.saver.flush()
-                # A placement that has changed again meanwhile may be unsaved, and waits its turn.
-                for part in parts - self._stale_parts:
-                    self._act(part)
+                for count, part in enumerate(parts, 1):
+                    # A placement that has changed again may be unsaved, and waits its turn.
+                    if part not in self._stale_parts:
+                        self._act(part)
+                    if count % _PARTS_PER_STEP == 0:
+                        await asyncio.sleep(0)
                 if not (self._stale_topics or self._stale_parts):
                     self._cluster.is_settled.set()
 
@@ -117,7 +123,7 @@ class Roles:
             return
         copy, is_holder = self._copies.get(part), node_id in placement.holders
         if copy and copy.leader_epoch == placement.leader_epoch and is_holder:
-            self._fetcher(copy.leader).keep(copy)
+            self._fetcher(copy).keep(copy)
             return
         self._give_up(part)
         partition.leader_epoch = placement.leader_epoch
@@ -131,16 +137,19 @@ class Roles:
                 self._cut(partition, 0, True)
         elif placement.leader != NOBODY:
             copy = self._copies[part] = Copy(partition, placement.leader, placement.leader_epoch)
-            self._fetcher(placement.leader).keep(copy)
+            self._fetcher(copy).keep(copy)
 
     def _terms(self, part: Part) -> tuple[int, Policy]:
         return self._view.placements.revision(part), policy_of(self._view, part[0], self._settings)
 
-    def _fetcher(self, leader: int) -> Fetcher:
-        if leader not in self._fetchers:
-            self._fetchers[leader] = Fetcher(leader, self._cluster, self._logs.storage, self._cut)
-            self._tasks.create_task(self._fetchers[leader].run())
-        return self._fetchers[leader]
+    def _fetcher(self, copy: Copy) -> Fetcher:
+        """The internal topics have their own, since the other stops while it waits for a block."""
+        storage = self._logs.storage
+        key = (copy.leader, copy.partition.topic_id in storage.pool.reserved_topics)
+        if key not in self._fetchers:
+            self._fetchers[key] = Fetcher(copy.leader, self._cluster, storage, self._cut)
+            self._tasks.create_task(self._fetchers[key].run())
+        return self._fetchers[key]
 
     def _lead(self, partition: Partition, placement: Placement) -> None:
         start_offset = min(self._topics.recorded_start(partition), partition.end_offset)
@@ -154,7 +163,7 @@ class Roles:
 
     def _give_up(self, part: Part) -> None:
         if copy := self._copies.pop(part, None):
-            self._fetchers[copy.leader].drop(copy)
+            self._fetcher(copy).drop(copy)
         if followers := self._leading.remove(part):
             followers.partition.replicas = None
             self._serve(followers.partition, False)
@@ -177,7 +186,7 @@ class Roles:
     ) -> None:
         part = (partition.topic_id, partition.index)
         if copy := self._copies.get(part):
-            self._fetchers[copy.leader].drop(copy)
+            self._fetcher(copy).drop(copy)
         self._cutting.add(part)
         self._tasks.create_task(self._shorten(partition, offset, restart, set_aside))
 

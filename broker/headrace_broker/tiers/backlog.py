@@ -3,7 +3,8 @@
 A volatile tier promises to lose no more than its last `max_unsynced`. Two rules keep that. No
 write is accepted while the oldest unsynced one is that old, which holds even if the disk hangs. And
 none is accepted while the backlog is more than the disk has lately synced in that time, so that
-what is accepted now also reaches the disk in time.
+what is accepted now also reaches the disk in time. The second rule leaves some headroom, of which
+the internal topics have a reserve, so that commits go on while producers are slowed.
 """
 
 from math import inf
@@ -15,6 +16,8 @@ _MIN_ALLOWANCE_BYTES = 4 * MIB
 _MIN_SAMPLE_BYTES = MIB
 """Smaller spills measure the disk's latency, not its rate."""
 _DECAY = 0.875
+_RESERVE_BYTES = MIB
+"""What the internal topics may add to a full backlog in each round."""
 
 
 class Backlog:
@@ -28,6 +31,7 @@ class Backlog:
         self._spilling_since = inf
         self._waiting_since = inf
         self._deadline = inf
+        self._reserve_left_bytes = _RESERVE_BYTES
         # Until it has been measured, the disk is taken to be a slow SSD.
         self._sample_bytes = 32.0 * MIB
         self._sample_s = 0.125
@@ -35,6 +39,13 @@ class Backlog:
 
     def admits(self, now: float) -> bool:
         return now < self._deadline and self.size_bytes < self._allowance_bytes
+
+    def spend_reserve(self, size_bytes: int, now: float) -> bool:
+        """Admit an internal topic's write beyond the allowance, but never past the deadline."""
+        if now >= self._deadline or size_bytes > self._reserve_left_bytes:
+            return False
+        self._reserve_left_bytes -= size_bytes
+        return True
 
     def begin_waiting(self, now: float) -> None:
         """Note the first write since the last spill began."""
@@ -44,6 +55,7 @@ class Backlog:
     def begin_spill(self) -> None:
         """Note that everything added so far is now on its way to disk."""
         self._spilling_since, self._waiting_since = self._waiting_since, inf
+        self._reserve_left_bytes = _RESERVE_BYTES
 
     def synced(self, size_bytes: int, *, elapsed_s: float) -> None:
         self.size_bytes -= size_bytes

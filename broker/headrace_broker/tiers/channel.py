@@ -25,7 +25,7 @@ from typing import NoReturn, Protocol, TypeVar
 from headrace_broker.tiers.block import Block, ChannelId
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.objects import Remote
-from headrace_broker.tiers.pool import Policy, Pool
+from headrace_broker.tiers.pool import Backpressure, Policy, Pool
 from headrace_broker.tiers.threads import Offload
 
 T = TypeVar("T")
@@ -42,6 +42,9 @@ class Spiller(Protocol):
 
     def admit(self) -> None:
         """Raise `Backpressure` if too much is unsynced."""
+
+    def admit_from_reserve(self, size_bytes: int) -> None:
+        """As `admit`, for an internal topic's write that `admit` has refused."""
 
     def appended(self, channel: "MixChannel", size_bytes: int) -> None: ...
 
@@ -89,7 +92,12 @@ class MixChannel:
         Returns whether it begins a new run. A read never goes past the end of a run, so a reader
         must know where each begins.
         """
-        self._spiller.admit()
+        try:
+            self._spiller.admit()
+        except Backpressure:
+            if self.id.topic_id not in self._pool.reserved_topics:
+                raise
+            self._spiller.admit_from_reserve(len(data))
         begins_run = self._tail is None or not self._tail.append(data)
         if begins_run:
             self._append_to_new_block(data)

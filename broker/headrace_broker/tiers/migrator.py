@@ -91,6 +91,10 @@ class Migrator:
         if self.failure or not self.backlog.admits(monotonic()):
             raise Backpressure
 
+    def admit_from_reserve(self, size_bytes: int) -> None:
+        if self.failure or not self.backlog.spend_reserve(size_bytes, monotonic()):
+            raise Backpressure
+
     def appended(self, channel: MixChannel, size_bytes: int) -> None:
         if not self._dirty:
             self._stirred_at = monotonic()

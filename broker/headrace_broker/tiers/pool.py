@@ -4,6 +4,10 @@ A block is free, held by a channel, or held by a reader's lease after its channe
 count against the budget, so the hot tier never exceeds its size. A channel keeps a spilled block as
 a cache until the pool wants it back. The pool never blocks: files are made and removed by `Restock`
 jobs, which its owner runs in a thread.
+
+A few small blocks are the *reserve*. They are made first, and only `reserved_topics` are given
+them, when the rest of the pool has no block for them. So a commit need not wait for the spill that
+producers are waiting for. A reserved block is never leased or unmade, and returns to the reserve.
 """
 
 import logging
@@ -11,7 +15,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import count
+from itertools import accumulate, count
 from typing import Protocol
 from uuid import UUID
 
@@ -19,6 +23,7 @@ from headrace.units import KIB, MIB
 from headrace_broker.tiers.block import OVERHEAD_BYTES, Audience, Block
 from headrace_broker.tiers.device import Memory
 from headrace_broker.tiers.leases import Leases
+from headrace_broker.tiers.reserve import Reserve
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +36,9 @@ _MAX_BLOCK_BYTES = 8 * MIB
 _FAIR_BLOCK_BYTES = 128 * KIB
 _FAIR_BLOCKS_PER_SHARE = 32
 _MAX_STOCK = 32
+_RESERVE_SHARE = 8
+"""The reserve takes at most one part in this many of the pool."""
+_SMALLEST_PER_LARGER = 8
 _WRITERS_PER_SPARE = 8
 _PROBES_PER_LEASE = 3
 _PROBES_PER_REVIEW = 1024
@@ -112,6 +120,8 @@ class Pool:
         self._leases = Leases(memory)
         self._orphans: set[Block] = set()
         """Leased blocks that no channel holds."""
+        self.reserved_topics: set[UUID] = set()
+        self._reserve = Reserve(_reserve_sizes(size_bytes, self._sizes))
 
     def take(self, data_bytes: int, *, topic_id: UUID, outgrown_bytes: int) -> Block:
         """Return an empty block with room for `data_bytes`. Raises `Backpressure`.
@@ -132,6 +142,8 @@ class Pool:
                 break
         for size in reversed(sizes[:-1]):
             block = block or self._pop_free(size, audience)
+        if block is None and topic_id in self.reserved_topics:
+            block = self._reserve.take(sizes[0])
         if block is None:
             if self._limit_bytes - self.allocated_bytes + self._free_bytes >= sizes[0] != best:
                 self._wanted[sizes[0]] += 1
@@ -204,6 +216,9 @@ class Pool:
 
     def spilled(self, block: Block, holder: Holder) -> None:
         """Note that a block is wholly on disk. It is evicted after those spilled before it."""
+        if block in self._reserve:
+            self._reserve.spilled(block, holder.surrender)
+            return
         self._forget(block)
         queue = self._kept if holder.policy is Policy.KEEP else self._evictable
         queue[block] = holder
@@ -220,6 +235,9 @@ class Pool:
 
     def release(self, block: Block) -> None:
         """Take back a block that its channel no longer holds."""
+        if block in self._reserve:
+            self._reserve.release(block)
+            return
         self._forget(block)
         block.clear()
         if block in self._leases and not self._leases.probe([block]):
@@ -232,6 +250,8 @@ class Pool:
 
         Returns None if that would leave writers less than half of the pool.
         """
+        if block in self._reserve:
+            return None
         if block not in self._leases and not self.may_lease(block.size_bytes):
             return None
         block.show_to((topic_id, self._era))
@@ -276,6 +296,9 @@ class Pool:
     def plan_restock(self) -> Restock | None:
         """Return the next job, whose result must come back through `restocked`."""
         job = Restock(self._memory)
+        for size_bytes in self._reserve.missing.elements():
+            if self._limit_bytes - self.allocated_bytes >= size_bytes:
+                self._order(job, size_bytes)
         wanted, self._wanted = self._wanted, Counter()
         for size_bytes, blocks in wanted.items():
             # A request stops at the first partition that lacks one, and its others come next.
@@ -313,13 +336,22 @@ class Pool:
         self.allocated_bytes += size_bytes
 
     def restocked(self, job: Restock, blocks: list[Block]) -> None:
+        blocks, made = [block for block in blocks if not self._reserve.adopt(block)], len(blocks)
         for block in blocks:
             self._push_free(block)
         self._wanted -= Counter(block.size_bytes for block in blocks)  # Asked for again meanwhile.
-        if missing := job.create[len(blocks) :]:
+        if missing := job.create[made:]:
             self.allocated_bytes -= sum(size_bytes for _, size_bytes in missing)
             self._limit_bytes = self.allocated_bytes
             self._is_robbed |= job.has_freed_room
+
+
+def _reserve_sizes(pool_bytes: int, block_sizes: list[int]) -> list[int]:
+    """These add up to less than the MiB that leases and the largest append leave of the pool."""
+    smallest, *larger = block_sizes[: len(_SMALL_BLOCK_BYTES)]
+    sizes = [size for each in larger for size in [smallest] * _SMALLEST_PER_LARGER + [each]]
+    totals = accumulate(sizes)
+    return sizes[: sum(total <= pool_bytes // _RESERVE_SHARE for total in totals)]
 
 
 def _block_sizes(pool_bytes: int) -> list[int]:

@@ -19,9 +19,9 @@ class Offload(Protocol):
 
 class Threads(NamedTuple):
     write: Offload
-    """For whatever changes the data folder's partitions or journal: one job at a time, in order."""
+    """For whatever changes the journal or a live segment's files: one job at a time, in order."""
     work: Offload
-    """For the rest: reads, decompression, making blocks."""
+    """For the rest: reads, decompression, making blocks, removing dropped segments' files."""
 
 
 @contextmanager

@@ -5,6 +5,7 @@ I/O, and pickle's protocol 5 lets it write large buffers without copying them fi
 """
 
 import asyncio
+import fcntl
 import os
 import pickle
 import signal
@@ -12,7 +13,9 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Self, TypeVar
+from typing import IO, Self, TypeVar
+
+from headrace.units import MIB
 
 T = TypeVar("T")
 
@@ -53,6 +56,7 @@ class Worker:
             self._process = subprocess.Popen(
                 self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self._environment
             )
+            _widen(self._process.stdin, self._process.stdout)
         try:
             outcome = await asyncio.to_thread(_exchange, self._process, work)
         except BaseException:
@@ -62,6 +66,14 @@ class Worker:
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+
+def _widen(*pipes: IO[bytes] | None) -> None:
+    """Each time a pipe fills costs two context switches, and by default one holds 64 KiB."""
+    if sys.platform == "linux":
+        for pipe in filter(None, pipes):
+            with suppress(OSError):
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, MIB)
 
 
 def _exchange(process: "subprocess.Popen[bytes]", work: Callable[[], T]) -> T | Exception:

@@ -21,7 +21,7 @@ from aiohttp.typedefs import Handler
 from headrace.errors import DataError, InvalidArgument
 from headrace.formats.feed import MAX_REQUEST_BYTES
 from headrace.pages import page_routes
-from headrace.units import format_size
+from headrace.units import MIB, format_size
 from headrace_broker.access.callers import Caller
 from headrace_broker.access.scram import wrong_credentials
 from headrace_broker.access.service import Access
@@ -37,6 +37,8 @@ from headrace_broker.web.pulse import Pulse
 from headrace_broker.web.routes import ROUTES, Route
 
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="Headrace", charset="UTF-8"'}
+_MAX_JSON_BYTES = MIB
+"""Decoding and checking arguments holds up the event loop."""
 
 
 class Door:
@@ -93,7 +95,8 @@ class Door:
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
             return _failure(error.status, "there is no such route; see /api/v1/openapi.json")
         except web.HTTPRequestEntityTooLarge:
-            return _failure(413, f"a request may have {format_size(MAX_REQUEST_BYTES)} at most")
+            most = f"{format_size(MAX_REQUEST_BYTES)} at most, and {format_size(_MAX_JSON_BYTES)}"
+            return _failure(413, f"a request may have {most} if its body is JSON arguments")
         except ConnectionError as error:
             # aiohttp keeps the error, and its frames would keep the buffers until a collection.
             clear_frames(error.__traceback__)
@@ -150,10 +153,18 @@ class Door:
         if request.headers.get("Content-Encoding", "identity").lower() != "identity":
             raise Refused(Code.INVALID_REQUEST, "send the body as it is, with no Content-Encoding")
         body = await request.read()
+        if len(body) > _MAX_JSON_BYTES and not _takes_bulk(route):
+            raise web.HTTPRequestEntityTooLarge(_MAX_JSON_BYTES, len(body))
         if not caller.is_current:
             raise wrong_credentials()
         line.visit.is_busy = True
         return await route(Call(feed, caller, request, body, line.visit, self.pulse))
+
+
+def _takes_bulk(route: Route) -> bool:
+    return route is records.produce or any(
+        route is each for (_, path), each in ROUTES.items() if path.startswith("feed/")
+    )
 
 
 async def _live(request: web.Request) -> web.Response:

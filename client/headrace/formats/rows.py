@@ -15,6 +15,7 @@ from headrace.formats.claims import MAX_GROWTH_BYTES
 from headrace.formats.kernel import list_records
 from headrace.formats.nesting import infer_array
 from headrace.formats.repeats import null_bytes
+from headrace.formats.tables import no_rows
 from headrace.units import format_size
 
 Row = dict[str, Any]
@@ -28,7 +29,8 @@ _DECODERS: dict[str, Callable[[memoryview], Any]] = {
 _BAD = (
     ValueError,
     TypeError,
-    OverflowError,
+    ArithmeticError,
+    NotImplementedError,
     RecursionError,
     pa.ArrowException,
     msgspec.DecodeError,
@@ -104,7 +106,7 @@ def _decode_rows(
             )
             return pa.concat_batches([decode(records[:half]), decode(records[half:])])
         if skip_bad:
-            return pa.RecordBatch.from_pylist([], schema)
+            return no_rows(schema)
         raise DataError(
             f"the record at partition {partition}, offset {records[0][0]} is not a {codec} row of "
             f'this stream ({error}); give the right schema=, or on_error="skip"'

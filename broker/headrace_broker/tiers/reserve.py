@@ -1,0 +1,47 @@
+"""The hot blocks that the pool sets aside for the internal topics."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from headrace_broker.tiers.block import Block
+
+
+class Reserve:
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self.missing = Counter(sizes)
+        """By size, how many of its blocks have yet to be made."""
+        self._blocks: list[Block] = []
+        """Smallest first."""
+        self._free: set[Block] = set()
+        self._spilled: dict[Block, Callable[[Block], bool]] = {}
+        """With the function that asks its channel to let go of it."""
+
+    def __contains__(self, block: Block) -> bool:
+        return block in self._blocks
+
+    def adopt(self, block: Block) -> bool:
+        """Keep a new block if one of its size is missing, and say whether it was kept."""
+        if not self.missing[block.size_bytes]:
+            return False
+        self.missing[block.size_bytes] -= 1
+        self._blocks = sorted([*self._blocks, block], key=lambda each: each.size_bytes)
+        self._free.add(block)
+        return True
+
+    def take(self, least_bytes: int) -> Block | None:
+        """Return the smallest block that is large enough, and is free or wholly on disk."""
+        for block in (each for each in self._blocks if each.size_bytes >= least_bytes):
+            if (surrender := self._spilled.pop(block, None)) and surrender(block):
+                self.release(block)
+            if block in self._free:
+                self._free.remove(block)
+                return block
+        return None
+
+    def spilled(self, block: Block, surrender: Callable[[Block], bool]) -> None:
+        self._spilled[block] = surrender
+
+    def release(self, block: Block) -> None:
+        self._spilled.pop(block, None)
+        block.clear()
+        self._free.add(block)

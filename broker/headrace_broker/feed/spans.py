@@ -44,7 +44,7 @@ def check_shape(topic: Topic, snapshot: Snapshot) -> None:
     """Raise unless a snapshot could be this topic's."""
     if snapshot.topic_id != topic.id:
         raise Gone(
-            f"the snapshot is of another topic, or of a {topic.name!r} that has been deleted"
+            f"the snapshot is of another topic, or of an earlier {topic.name!r} that has been deleted"
         )
     count = len(snapshot.ends)
     if snapshot.marks and count > len(topic.partitions):

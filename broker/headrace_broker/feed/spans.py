@@ -43,9 +43,8 @@ _EXTEND = Question[Snapshot, _Span]("extend-spans", Snapshot, _Span)
 def check_shape(topic: Topic, snapshot: Snapshot) -> None:
     """Raise unless a snapshot could be this topic's."""
     if snapshot.topic_id != topic.id:
-        raise Gone(
-            f"the snapshot is of another topic, or of an earlier {topic.name!r} that has been deleted"
-        )
+        earlier = f"an earlier {topic.name!r} that has been deleted"
+        raise Gone(f"the snapshot is of another topic, or of {earlier}")
     count = len(snapshot.ends)
     if snapshot.marks and count > len(topic.partitions):
         cause = f"this broker has yet to hear that {topic.name!r} has {count} partitions"

@@ -160,6 +160,22 @@ def test_running_brokers_stop_even_if_the_restored_store_has_passed_their_revisi
     wait_until_whole(cluster)
 
 
+def test_a_broker_stops_although_a_commit_waits_for_a_follower_that_is_gone(
+    start_cluster, tmp_path
+):
+    cluster = start_cluster(2, lease_time="60s", replica_lag_time="60s")
+    backup = back_up(cluster.etcd, tmp_path / "etcd.db")
+    write(cluster.address, "t", NEW)
+    leader = cluster.brokers[node_id := coordinator_of(cluster.brokers[0], "g")]
+    with Connection(leader.address) as wire, ThreadPoolExecutor(1) as threads:
+        eventually(lambda: not commit(wire, "g", "t", 1))
+        wait_until_whole(cluster)
+        cluster.brokers[1 - node_id].kill()
+        threads.submit(commit, wire, "g", "t", 2)
+        restore(cluster.etcd, backup)
+        assert leader.process.wait(30) == 1
+
+
 def with_a_stale_broker(cluster, tmp_path):
     """Leave every broker stopped, and the store as broker 2 last saw it, when 2 was the leader."""
     topic_id = create_on(cluster.brokers[0], "t", (2, 0, 1), min_insync_replicas=1)

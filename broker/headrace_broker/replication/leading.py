@@ -75,11 +75,12 @@ class Leading:
         cluster, membership = self._cluster, self._cluster.membership
         while True:
             await asyncio.sleep(_TICK_S)
-            if not ((has_lapsed := membership.has_lapsed) or cluster.is_cut_off):
+            has_halted = self._view.failure is not None  # No wait for a follower could end now.
+            if not ((has_lapsed := membership.has_lapsed) or cluster.is_cut_off or has_halted):
                 continue
             since = monotonic() - membership.lease_s
             for followers in self.led.values():
-                is_led = not has_lapsed or followers.is_followed(since=since)
+                is_led = not has_halted and (not has_lapsed or followers.is_followed(since=since))
                 if is_led != followers.partition.is_led:
                     self._serve(followers.partition, is_led)
             if cluster.is_cut_off == all(each.partition.is_led for each in self.led.values()):

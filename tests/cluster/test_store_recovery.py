@@ -1,5 +1,6 @@
 """A metadata store that is restored or lost does no harm, and is rebuilt from the data folders."""
 
+import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -260,6 +261,84 @@ def test_folders_without_an_image_are_recovered_from_their_logs(start_cluster, t
     write(cluster.address, "t", NEW, 1)
     with Connection(cluster.brokers[1].address) as wire:
         assert config_of(wire, "t")["retention.ms"].value == "987654321"
+
+
+def test_a_new_folder_never_ends_a_recovery_by_itself(start_cluster):
+    cluster = start_cluster(3)
+    create_on(cluster.brokers[0], "t", (0, 1, 2))
+    write(cluster.address, "t", OLD)
+    for broker in cluster.brokers.values():
+        broker.kill()
+    restore(cluster.etcd, None)
+    shutil.rmtree(cluster.brokers[0].data_dir)
+    full, empty = cluster.start(1, recover=True), cluster.start(0, recover=True)
+    eventually(lambda: status(empty)["recovery"] == {"waiting_for": [2]})
+    assert full.stop() == 0
+    eventually(lambda: status(empty)["recovery"] == {"waiting_for": [1, 2]})
+    start_all(cluster, [2, 1], recover=True)
+    assert read(cluster.address, "t") == OLD
+
+
+def test_a_folder_that_was_replaced_is_not_taken_for_in_sync_when_it_comes_back(
+    start_cluster, tmp_path
+):
+    cluster = start_cluster(2)
+    create_on(first := cluster.brokers[0], "t", (0, 1))
+    write(cluster.address, "t", OLD)
+    assert first.stop() == 0
+    earlier = shutil.copytree(first.data_dir, tmp_path / "earlier")
+    start_all(cluster, [0])
+    write(cluster.address, "t", NEW)
+    with paused(*cluster.brokers.values()):  # Both are in sync as they die.
+        for broker in cluster.brokers.values():
+            broker.kill()
+    shutil.rmtree(first.data_dir)
+    earlier.rename(first.data_dir)
+    start_all(cluster)
+    assert read(cluster.address, "t") == OLD + NEW
+
+
+def test_folders_without_an_image_do_not_trust_a_store_that_nobody_runs_on(start_cluster, tmp_path):
+    cluster = start_cluster(3)
+    create_on(cluster.brokers[0], "t", (2, 0, 1), retention_ms=987654321)
+    write(cluster.address, "t", OLD)
+    backup = back_up(cluster.etcd, tmp_path / "etcd.db")
+    cluster.brokers[2].kill()
+    write(cluster.brokers[0].address, "t", NEW)
+    with Connection(cluster.brokers[0].address) as wire:
+        assert not set_config(wire, "t", "retention.ms", "-1")
+    for node_id in (0, 1):
+        cluster.brokers[node_id].kill()
+    for broker in cluster.brokers.values():
+        drop_image(broker)
+    restore(cluster.etcd, backup)
+    etcdctl(cluster.etcd, "del", "--prefix", "/headrace/state/writers/")
+    stale = cluster.start(2)
+    eventually(lambda: status(stale)["recovery"] == {"waiting_for": [0, 1]})
+    start_all(cluster, [0, 1])
+    assert read(cluster.address, "t") == OLD + NEW
+    with Connection(stale.address) as wire:
+        assert config_of(wire, "t")["retention.ms"].value == "-1"
+
+
+def test_data_whose_snapshot_was_lost_with_the_store_is_kept_until_a_restart(start_cluster):
+    cluster = start_cluster(1, retention_check_interval="10ms")
+    with headrace.Admin(cluster.address) as admin:
+        admin.create_topic("t")
+        write(cluster.address, "t", OLD)
+        admin.create_snapshot("t", "v1", pinned=True)
+        admin.alter_topic("t", config={"retention.ms": 1})
+    stop_all(cluster)
+    drop_image(cluster.brokers[0])
+    restore(cluster.etcd, None)
+    start_all(cluster, recover=True, recover_brokers="0")
+    write(cluster.address, "t", NEW)
+    assert read(cluster.address, "t") == OLD + NEW
+    assert "retention and compaction are off" in cluster.brokers[0].log
+    stop_all(cluster)
+    start_all(cluster)
+    with headrace.Admin(cluster.address) as admin:
+        eventually(lambda: admin.describe_topic("t").partitions[0].start_offset)
 
 
 def test_users_and_rights_come_back_as_they_last_were_and_nobody_gets_in_before(

@@ -108,6 +108,12 @@ class _Member:
 
     async def _recover(self) -> None:
         cluster, node, view = self.cluster, self._node, self.cluster.view
+        if node.settings.recover and node.topics.by_name and not view.charter:
+            node.logs.keeps_all = True
+            log.warning(
+                "this folder has no copy of the store, so snapshots may be lost; retention and "
+                "compaction are off until this broker is restarted (see docs/recovery.md)"
+            )
         recovery = StoreRecovery(cluster, node.topics, node.metadata, node.storage.threads.work)
         async with _running(view.run):
             await _patiently(self._register)

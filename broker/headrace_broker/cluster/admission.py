@@ -45,6 +45,8 @@ class Badge(msgspec.Struct, frozen=True):
     folder_id: UUID
     has_arrived: bool = False
     """Until then its topics are its own. From then on they are the cluster's."""
+    run_ids: tuple[UUID | None, ...] = ()
+    """What its `Member` record may have: the run that the last start found there, and its own."""
 
 
 def read_badge(metadata: MetadataStore) -> Badge | None:
@@ -105,6 +107,8 @@ class Admission:
         self._has_arrived = bool(badge and badge.has_arrived)
         self._topics: Sequence[TopicRecord] = [each for each in metadata.topics() if each.name]
         self._saved = read_saved_image(metadata)
+        # A member's folder with no image cannot tell that a store has been restored.
+        self._doubts_store = settings.recover or (self._has_arrived and not self._saved)
 
     async def admit(self, stopping: asyncio.Event) -> Cluster:
         """Raises `StartupError`, `StoreBehind` or `Unreachable`."""
@@ -137,9 +141,9 @@ class Admission:
             if not (self._settings.recover or store_image.is_restored(image, known=self._saved)):
                 raise
         else:
-            # A folder that has seen no more than the store cannot tell whether others have. So
-            # `--recover` takes the store as it is only from a broker that is already running on it.
-            if not self._settings.recover or await cluster.tell_the_others(revision=0):
+            # A folder that has seen no more than the store cannot tell whether others have. So one
+            # that doubts the store takes it as it is only if a broker is already running on it.
+            if not self._doubts_store or await cluster.tell_the_others(revision=0):
                 check_auth(cluster.view, charter, self._settings)
                 return cluster
             if others := cluster.view.live.keys() - {cluster.node_id}:

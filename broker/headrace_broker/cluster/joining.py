@@ -7,6 +7,7 @@ and ACLs only to a cluster that has never had any, or one that was removed could
 import logging
 import socket
 from functools import partial
+from uuid import UUID
 
 import msgspec
 from msgspec.structs import replace
@@ -65,19 +66,22 @@ class Joining:
             await self._save(badge)
             await self._bring()
         has_lost = LOSS[1] in await self._record(partial(self._metadata.facts, LOSS[0]))
-        await self._step_down(has_lost=has_lost, is_new=not badge.has_arrived)
-        if has_lost or not badge.has_arrived:
-            await self._save(replace(badge, has_arrived=True))
+        last_run = view.members[node_id].run_id if node_id in view.members else None
+        if is_replaced := badge.has_arrived and last_run not in (None, *badge.run_ids):
+            log.warning("broker %d has run on another data folder since it had this one", node_id)
+        await self._step_down(has_lost=has_lost or is_replaced, is_new=not badge.has_arrived)
+        await self._save(replace(badge, has_arrived=True, run_ids=(last_run, registration.run_id)))
+        if has_lost:
             await self._record(partial(self._metadata.change_facts, LOSS[0], {LOSS[1]: None}))
-        await self._enrol()
+        await self._enrol(registration.run_id)
         await cluster.membership.register(registration)
 
-    async def _enrol(self) -> None:
-        """Put the member's record even if it is unchanged, so that each run is in the history."""
+    async def _enrol(self, run_id: UUID) -> None:
         members, node_id = self._view.members, self._cluster.node_id
         rack = self._settings.rack or socket.gethostname()
         while True:
-            change = members.change(node_id, replace(members.get(node_id, Member(rack)), rack=rack))
+            member = replace(members.get(node_id, Member(rack)), rack=rack, run_id=run_id)
+            change = members.change(node_id, member)
             if await self._view.commit(members.as_seen(node_id), [change]):
                 return
 

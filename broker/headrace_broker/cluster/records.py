@@ -64,6 +64,8 @@ class Recovery(msgspec.Struct, frozen=True):
     """The brokers to wait for, if an operator has named them. Otherwise it is every member."""
     awaited: tuple[int, ...] = ()
     """The brokers that have yet to start, for operators to see."""
+    members: tuple[int, ...] = ()
+    """Every member that a folder has told of, even if that folder's broker has stopped since."""
 
 
 class Member(msgspec.Struct, frozen=True):
@@ -71,6 +73,8 @@ class Member(msgspec.Struct, frozen=True):
 
     rack: str
     is_draining: bool = False
+    run_id: UUID | None = None
+    """Of its last start. Only that run's data folder has what its replicas are said to have."""
 
 
 class Listener(msgspec.Struct, frozen=True, array_like=True):

@@ -19,6 +19,7 @@ any restart of the whole cluster.
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
+from math import inf
 from typing import NamedTuple
 from uuid import UUID
 
@@ -36,6 +37,7 @@ STORE = -1
 """In place of a node id, for the image that the store itself has."""
 EPOCH_GAP = 1000
 """How far leader epochs move on, to pass any that only a lost or absent folder had seen."""
+_USUAL_RETENTION = {"retention.ms": 7 * 24 * 60 * 60 * 1000, "retention.bytes": -1}
 
 
 class LogEnd(NamedTuple):
@@ -179,9 +181,10 @@ def _topics(
     has_image = any(report.versions for report in reports.values())
     for topic_id, copies in held.items():
         if topic_id not in found or not has_image:
-            usual = max(copies, key=copies.count)
+            usual = max(copies, key=lambda copy: (_keeps(copy), copies.count(copy)))
             assert usual.name is not None
-            spec = found[topic_id][1] if topic_id in found else TopicSpec(topic_id, {}, ())
+            unknown = TopicSpec(topic_id, {}, (), has_default_factor=False)
+            spec = found[topic_id][1] if topic_id in found else unknown
             found[topic_id] = usual.name, replace(spec, config=dict(usual.config))
     deleted = set().union(*map(store_image.deleted_topics, heads))
     specs: dict[str, TopicSpec] = {}
@@ -191,6 +194,13 @@ def _topics(
             name = f"{name[: MAX_TOPIC_NAME - 9]}-{topic_id.hex[:8]}"
         specs[name] = spec
     return specs
+
+
+def _keeps(topic: TopicRecord) -> tuple[float, ...]:
+    """Rank a topic's settings by how much they keep, for when folders with no image disagree."""
+    policies = topic.config.get("cleanup.policy", "delete")
+    limits = (int(topic.config.get(name, usual)) for name, usual in _USUAL_RETENTION.items())
+    return "compact" not in policies, *(inf if limit < 0 else limit for limit in limits)
 
 
 def _placements(
@@ -237,6 +247,13 @@ def _from_branches(
     # A branch can have written to the partition only if one of its own brokers could lead it.
     rivals = [each[0] for each in known if each[1] != placement and any(strength(each))]
     diverged = set().union(*map(followers, rivals)).intersection(logs) - followers(branch)
+    # A broker of another branch may have been emptied there, or have a new folder.
+    own = followers(branch)
+    best = max((logs[id] for id in own.intersection(placement.in_sync) if id in logs), default=None)
+    if best:
+        behind = {id for id in reports.keys() - own if id not in logs or logs[id] < best}
+        in_sync = tuple(id for id in placement.in_sync if id not in behind)
+        placement = replace(placement, in_sync=in_sync)
     if not diverged:
         return placement
     return replace(

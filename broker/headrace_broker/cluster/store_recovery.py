@@ -106,10 +106,14 @@ class StoreRecovery:
         candidates = reports | {STORE: FolderReport.of(stored)}
         heads = branch_heads(candidates)
         members = {node_id for head in heads for node_id in candidates[head].members}
-        awaited = tuple(sorted(set(recovery.brokers or members).difference(running)))
-        if awaited and awaited == recovery.awaited:
+        members.update(recovery.members)
+        if not (needed := set(recovery.brokers or members)):
+            return  # Only new folders are running, and they know nothing of the cluster.
+        awaited = tuple(sorted(needed.difference(running)))
+        updated = replace(recovery, awaited=awaited, members=tuple(sorted(members)))
+        if awaited and updated == recovery:
             return
-        update = self._view.recovery.change(None, replace(recovery, awaited=awaited))
+        update = self._view.recovery.change(None, updated)
         revision = await store.commit(expect, [update, Put(records.CLOCK, b"")])
         if revision is None or awaited:
             return

@@ -60,7 +60,7 @@ class Cleaner:
 
     async def clean(self, offload: Offload, *, now_ms: int) -> None:
         for partition in [each for each in self._logs.partitions if each.config.compact]:
-            if partition.deleted or partition in self._damaged:
+            if partition.deleted or partition in self._damaged or self._logs.keeps_all:
                 continue
             try:
                 if segments := cleanable(partition, now_ms=now_ms):

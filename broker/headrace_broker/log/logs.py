@@ -37,6 +37,8 @@ class Logs:
         self.partitions: dict[Partition, None] = {}
         self.reshaping = asyncio.Lock()
         """Held while segments are deleted or replaced, and while their sidecars are written."""
+        self.keeps_all = False
+        """Whether retention and compaction are off, since the holds on the data are unknown."""
         self._found = found
         self._prepared: dict[PartitionId, Partition] = {}
         self._removing = asyncio.Lock()
@@ -205,7 +207,8 @@ class Logs:
                     with suppress(Stalled):
                         await self.storage.flush()
             async with self.reshaping:
-                await self._apply_retention(step, now_ms)
+                if not self.keeps_all:
+                    await self._apply_retention(step, now_ms)
                 await self._save_sidecars(step)
             await asyncio.sleep(0)
 

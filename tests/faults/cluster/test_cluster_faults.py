@@ -85,7 +85,8 @@ def run(load, rounds, seed, tally):
     for number, kinds in enumerate(rounds):
         counts.update(faults=len(kinds), overlaps=len(kinds) - 1)
         waits_s += go_through(load, kinds, random.Random(f"{seed} {number}"), counts)
-    assert load.audit()[:10] == []
+    found = load.audit()
+    assert not found, "\n".join(map(str, found[:100]))
     assert counts["wipes that took a tail"]
     counts["copies shortened"] = len(load.site.logged("shortened this copy"))
     counts["leases lost"] = len(load.site.logged("lease has run out"))

@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from headrace_bench.wire import Connection, produce_fields
 from headrace_broker.errors import Code
 from tests.support.apis import Api, create_topic, delete_records
@@ -71,9 +73,15 @@ def test_a_write_is_neither_acknowledged_nor_read_until_those_in_sync_have_it(cl
         assert sorted(values_in(fetch(second, topic, 0).records)) == [b"all", b"one"]
 
 
-def test_too_few_in_sync_refuse_writes_and_keep_their_order(cluster, topic):
+@pytest.mark.parametrize(
+    ("software", "gap_code"),
+    [("other", Code.OUT_OF_ORDER_SEQUENCE_NUMBER), ("librdkafka", Code.NOT_ENOUGH_REPLICAS)],
+)
+def test_too_few_in_sync_refuse_writes_and_keep_their_order(cluster, topic, software, gap_code):
+    """Told of the gap, librdkafka would take a new epoch, and repeat other partitions' batches."""
     create_on(leader := cluster.brokers[0], topic, (0, 1), min_insync_replicas=2)
     with Connection(leader.address) as wire:
+        wire.call(Api.ApiVersions, 3, client_software_name=software, client_software_version="1")
         producer = wire.new_producer()
         first, second = (batch_of(b"%d" % n, base_sequence=n, **producer) for n in range(2))
         with paused(cluster.brokers[1]):
@@ -82,7 +90,7 @@ def test_too_few_in_sync_refuse_writes_and_keep_their_order(cluster, topic):
             assert produce(wire, topic, first).error_code == Code.NOT_ENOUGH_REPLICAS
             assert list_offset(wire, topic, -1).offset == 0
         eventually(lambda: placement(leader, topic).isr_nodes == (0, 1))
-        assert produce(wire, topic, second).error_code == Code.OUT_OF_ORDER_SEQUENCE_NUMBER
+        assert produce(wire, topic, second).error_code == gap_code
         assert [produce(wire, topic, each).base_offset for each in (first, second)] == [1, 2]
 
 

@@ -176,7 +176,9 @@ class Connection(asyncio.BufferedProtocol):
             if key == produce.KEY and version in produce.VERSIONS and peer.caller:
                 inbox.advance()
                 caller = peer.caller if self._is_guarded else None
-                body = produce.produce(node, self._parser.parse(frame, version), version, caller)
+                body = produce.produce(
+                    node, self._parser.parse(frame, version), version, caller, peer
+                )
                 if isinstance(body, bytes):
                     if body:
                         acks += (_header(len(body), correlation_id, version >= FLEXIBLE_FROM), body)
@@ -248,6 +250,8 @@ class Connection(asyncio.BufferedProtocol):
         try:
             body = await answer()
             size_bytes = sum(map(len, body))
+            if self._closed:  # After a reset, uvloop's transport does not say that it is closing.
+                return
             self._outbox.send([_header(size_bytes, correlation_id, tagged), *body], size_bytes)
             if self._peer.dismissal:
                 raise Malformed(self._peer.dismissal)
@@ -257,7 +261,8 @@ class Connection(asyncio.BufferedProtocol):
     async def _answer_token(self, token: bytes) -> None:
         try:
             token = await sasl_authenticate.answer(self._node, self._peer, token)
-            self._outbox.send([len(token).to_bytes(4), token], len(token))
+            if not self._closed:
+                self._outbox.send([len(token).to_bytes(4), token], len(token))
         except Exception as error:
             self._fail(error)
 

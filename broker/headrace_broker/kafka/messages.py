@@ -9,6 +9,7 @@ import io
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
 from functools import cache
+from math import inf
 from typing import Any, NamedTuple
 
 from kio.index import load_request_schema, load_response_schema
@@ -48,6 +49,8 @@ class Peer:
     """Why the connection is to close after this answer."""
     is_librdkafka: bool = False
     """Going by the software that its ApiVersions request named."""
+    refused_write_at: float = -inf
+    """When a batch of this connection's was last refused for a cause that passes."""
     starved: dict[int, int] = dataclasses.field(default_factory=dict)
     """By `id`, the turns of the partitions that the last Fetch had no room for."""
 

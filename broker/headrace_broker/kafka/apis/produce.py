@@ -19,6 +19,7 @@ from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.internal import Producer
 from headrace_broker.cluster.topics import INTERNAL, require_external
 from headrace_broker.errors import BadRecords, Code, Refused
+from headrace_broker.kafka.messages import Peer
 from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, Parsed
 from headrace_broker.kafka.replies import Pending, Reply, Wait
 from headrace_broker.log.partition import Partition
@@ -34,6 +35,8 @@ _ZSTD_FROM = 7
 _BATCHES_PER_TURN = 128
 """After this many of one request, other connections get a turn."""
 _PASSING = (Code.NOT_LEADER_OR_FOLLOWER, Code.NOT_ENOUGH_REPLICAS)
+_PIPELINED_S = 10.0
+"""How long after a refusal the batches that were sent behind it may still arrive."""
 
 _RESULT = struct.Struct(">ihqqq")
 """Partition, error code, base offset, append time, and from version 5 the log's start offset."""
@@ -52,7 +55,7 @@ class Late(NamedTuple):
 
 
 def produce(
-    node: Node, request: Parsed, version: int, caller: Caller | None
+    node: Node, request: Parsed, version: int, caller: Caller | None, peer: Peer
 ) -> Reply | Coroutine[Any, Any, Late]:
     """Return the response's body, which is empty if none is due.
 
@@ -77,7 +80,7 @@ def produce(
         except (Backpressure, WouldBlock, Refused):
             stored = (_partition(node, each[1], each[2], 1) for each in items[: len(parts) // 2])
             needs_sync = not all(each.acks_hot for each in stored)
-            return _finish(node, request, version, caller, parts, waits, checked, needs_sync)
+            return _finish(node, request, version, caller, peer, parts, waits, checked, needs_sync)
     if waits:
         return Pending([*parts, ending], waits)
     return b"".join(parts) + ending if acks else b""
@@ -88,6 +91,7 @@ async def _finish(
     request: Parsed,
     version: int,
     caller: Caller | None,
+    peer: Peer,
     parts: list[bytes],
     waits: list[Wait],
     checked: Checked | None,
@@ -124,6 +128,9 @@ async def _finish(
                 refusal.code = Code.INVALID_PRODUCER_EPOCH
             if refusal.code in _PASSING:
                 _expect_again(_find(node, name, index), batch)
+                peer.refused_write_at = monotonic()
+            elif refusal.code == Code.OUT_OF_ORDER_SEQUENCE_NUMBER and _may_follow_refusal(peer):
+                refusal.code = Code.NOT_ENOUGH_REPLICAS
             parts += (lead, _failure(index, last_refusal := refusal, version))
         checked = None
         if not done % _BATCHES_PER_TURN:
@@ -152,6 +159,15 @@ async def _vouch(node: Node, partition: Partition, header: Header) -> None:
         elif refusal.code != Code.INVALID_TXN_STATE:  # As in Kafka: all clients retry on this.
             refusal.code = Code.NOT_ENOUGH_REPLICAS
         raise
+
+
+def _may_follow_refusal(peer: Peer) -> bool:
+    """Say whether to have a batch retried that is out of order only since an earlier was refused.
+
+    Told of such a gap, librdkafka bumps its producer's epoch and sends all that is unanswered again
+    with new sequences. Batches that other partitions have stored already would be stored twice.
+    """
+    return peer.is_librdkafka and monotonic() - peer.refused_write_at < _PIPELINED_S
 
 
 def _expect_again(partition: Partition | None, batch: memoryview) -> None:

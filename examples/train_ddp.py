@@ -8,6 +8,7 @@ torchrun --nproc-per-node 2 examples/train_ddp.py flights \
 import argparse
 import json
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--target", required=True)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--batch-size", type=int, default=512)
+    parser.add_argument("--noise", type=float, default=0.01, help="added to each feature")
     parser.add_argument("--checkpoint", type=Path, default=Path("checkpoint.pt"))
     parser.add_argument("--audit", type=Path, help="a folder for each rank's targets, by step")
     return parser.parse_args()
@@ -37,6 +39,13 @@ def save(checkpoint: dict[str, Any], path: Path) -> None:
     draft = path.with_suffix(".new")
     torch.save(checkpoint, draft)
     draft.replace(path)
+
+
+def augment(arguments: argparse.Namespace, batch: dict[str, Any]) -> tuple[Any, Any]:
+    """Return noisy features, and targets. This generator makes the noise the same in every run."""
+    x = torch.stack([batch[name] for name in arguments.features], dim=1).float()
+    noise = torch.randn(x.shape, generator=headrace.transform_rng("torch"))
+    return x + arguments.noise * noise, batch[arguments.target]
 
 
 def train(arguments: argparse.Namespace, stack: ExitStack) -> None:
@@ -52,6 +61,7 @@ def train(arguments: argparse.Namespace, stack: ExitStack) -> None:
         shuffle=True,
         format="torch",
         fill_null=0,
+        transform=partial(augment, arguments),
     )
     stack.enter_context(stream)
     parts = {"model": model, "optimizer": optimizer, "stream": stream}
@@ -67,11 +77,10 @@ def train(arguments: argparse.Namespace, stack: ExitStack) -> None:
 
     for epoch in range(stream.epoch, arguments.epochs):
         stream.set_epoch(epoch)
-        for batch in stream:
+        for x, y in stream:
             if arguments.audit:
-                print(json.dumps(batch[arguments.target].tolist()), file=audit, flush=True)
-            x = torch.stack([batch[name] for name in arguments.features], dim=1).float()
-            loss = (model(x).squeeze(1) - batch[arguments.target]).abs().mean()
+                print(json.dumps(y.tolist()), file=audit, flush=True)
+            loss = (model(x).squeeze(1) - y).abs().mean()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

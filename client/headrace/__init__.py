@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         SnapshotInfo,
         TopicInfo,
     )
+    from headrace.stream.rng import transform_rng
     from headrace.stream.scan import read_table
     from headrace.stream.stream import Stream
 
@@ -76,6 +77,7 @@ __all__ = [
     "limit_gpu_memory",
     "profile",
     "read_table",
+    "transform_rng",
 ]
 
 # Loaded on use: a broker needs none of these, and a trainer has no use for librdkafka.
@@ -98,6 +100,7 @@ _MODULES = {
     "limit_gpu_memory": "headrace.gpu.caps",
     "profile": "headrace.profiling.session",
     "read_table": "headrace.stream.scan",
+    "transform_rng": "headrace.stream.rng",
 }
 
 if not TYPE_CHECKING:

@@ -1,13 +1,19 @@
 """This process's place in its job. PyTorch is used only if the trainer has imported it."""
 
 import os
+import pickle
 import sys
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from headrace.errors import Error, InvalidArgument
 
 T = TypeVar("T")
+
+_FRAMEWORKS = ("accelerate", "lightning", "pytorch_lightning", "transformers")
+"""They initialise torch.distributed themselves, often after the user has made the dataset."""
+_agreements: Counter[str] = Counter()
 
 
 def process_group_module() -> Any:
@@ -16,12 +22,16 @@ def process_group_module() -> Any:
     return module if module and module.is_available() and module.is_initialized() else None
 
 
-def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def find_rank(
+    rank: int | None, world_size: int | None, *, may_be_unknown: bool = False
+) -> tuple[int, int]:
+    """With `may_be_unknown`, a missing `RANK` counts as 0. Lightning sets only `WORLD_SIZE`."""
     if distributed := process_group_module():
         found = distributed.get_rank(), distributed.get_world_size()
     else:
         try:
-            found = int(os.environ.get("RANK", -1)), int(os.environ.get("WORLD_SIZE", 1))
+            default = 0 if may_be_unknown else -1
+            found = int(os.environ.get("RANK", default)), int(os.environ.get("WORLD_SIZE", 1))
         except ValueError:
             raise InvalidArgument("RANK and WORLD_SIZE must be whole numbers") from None
     world_size = found[1] if world_size is None else world_size
@@ -35,24 +45,44 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return int(rank), int(world_size)
 
 
-def from_first_rank(make: Callable[[], T]) -> T:
-    """Return what the job's first process makes, or raise what it raises, in every process."""
+def may_join_later(rank: int | None, world_size: int | None) -> bool:
+    """Say whether a process group that does not exist yet would decide this process's rank."""
+    if rank is not None or world_size is not None or process_group_module():
+        return False
+    # With `WORLD_SIZE`, ranks that cannot agree are told at once, unless a framework may yet help.
+    return "WORLD_SIZE" not in os.environ or not sys.modules.keys().isdisjoint(_FRAMEWORKS)
+
+
+def from_first_rank(subject: str, make: Callable[[], T]) -> T:
+    """Return what the job's first process makes, or raise what it raises, in every process.
+
+    It travels through the group's key-value store. A broadcast would need each rank's GPU to be
+    chosen already under NCCL, and would have to keep its place among the trainer's collectives.
+    """
     if (distributed := process_group_module()) is None:
-        raise InvalidArgument(
-            "ranks must read the same rows; give them one snapshot name, as in "
-            'snapshot="run-1", or initialise torch.distributed first'
-        )
-    box: list[Any] = [None]
+        raise no_agreement()
+    _agreements[subject] += 1
+    key = f"headrace/{subject}/{_agreements[subject]}"
+    store = distributed.distributed_c10d._get_default_store()
+    made: T | Error
     if distributed.get_rank() == 0:
         try:
-            box[0] = make()
+            made = make()
         except Error as error:
-            box[0] = error
-    distributed.broadcast_object_list(box, src=0)
-    if isinstance(box[0], Error):
-        raise box[0]
-    made: T = box[0]
+            made = error
+        store.set(key, pickle.dumps(made))
+    else:
+        made = pickle.loads(store.get(key))
+    if isinstance(made, Error):
+        raise made
     return made
+
+
+def no_agreement() -> InvalidArgument:
+    return InvalidArgument(
+        "ranks must read the same rows; give them one snapshot name, as in "
+        'snapshot="run-1", or initialise torch.distributed first'
+    )
 
 
 def find_worker() -> tuple[int, int] | None:

@@ -22,7 +22,7 @@ from headrace.errors import (
     SnapshotUnavailable,
     TopicNotFound,
 )
-from headrace.waiting import Watch, WatchedResponse
+from headrace.waiting import Watch, WatchedResponse, make_cancellable
 
 TIMEOUT_S = 30.0
 CONNECT_TIMEOUT_S = 4.0
@@ -109,6 +109,7 @@ class WebClient:
         try:
             if not reused:
                 self._connection.connect()
+                make_cancellable(self._connection.sock)
                 self._connection.sock.settimeout(self._timeout_s)
                 # The broker answers to any IP address, but only to the names that it knows.
                 peer = Endpoint(*self._connection.sock.getpeername()[:2])

@@ -38,6 +38,7 @@ RUN = {
     "operating#records-and-groups",
     "streams#streams",
     "streams#snapshots",
+    "streams#transforms",
     "upkeep#backup-and-restore",
 }
 NOT_RUN = {
@@ -48,6 +49,10 @@ NOT_RUN = {
     "flows#flows": "trains for many seconds, and ends in a server on a fixed port",
     "flows#the-store": "needs a bucket",
     "flows#the-page-and-its-api": "needs a flow server, and a run",
+    **{
+        f"frameworks#{name}": "needs two ranks; tests/streams/test_frameworks.py runs it"
+        for name in ("pytorch", "lightning", "accelerate", "trainer")
+    },
     "gpus#kubernetes": "needs kubectl and a cluster",
     "host#systemd": "installs a user and a service",
     "object-tier#the-object-tier": "needs a bucket",

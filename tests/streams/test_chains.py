@@ -92,8 +92,9 @@ def test_ranks_get_an_error_when_the_store_has_lost_their_links_and_can_resume(c
 def test_a_state_and_unpaged_links_from_an_older_release_resume_with_the_same_batches(start):
     broker = start()
     publish(broker, "t", numbered(2))
-    with follow(broker, "t") as stream:
-        state = stream.state_dict()
+    with follow(broker, "t", batch_size=2) as stream:
+        state = stream.state_dict() | {"version": 1}
+    del state["position"]["carried"], state["position"]["full_batches"]
     state["position"]["steps"] = 1  # That release stayed on a snapshot after its last batch.
     publish(broker, "t", numbered(2, 2), numbered(2, 4))
     topic_id = uuid.UUID(headrace.Admin(broker.address).describe_topic("t").id)
@@ -101,9 +102,10 @@ def test_a_state_and_unpaged_links_from_an_older_release_resume_with_the_same_ba
     with closing(MetadataStore(broker.data_dir / "metadata.db")) as store:
         link = msgspec.json.encode(feed.Link((2,), 2**50))
         store.change_notes("link", {(topic_id, "1:1:job"): link}, 2**50)
-    with follow(start(), "t") as resumed:
+    with follow(start(), "t", batch_size=2) as resumed:
         resumed.load_state_dict(state)
-        assert ids_of(resumed) == [[2, 3], [4, 5]]
+        steps = [(b["id"].tolist(), resumed.state_dict()["position"]["link"]) for b in resumed]
+        assert steps == [([2, 3], 1), ([4, 5], 2)]
 
 
 def test_a_single_broker_drops_its_oldest_links_at_the_limit(start):

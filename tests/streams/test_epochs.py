@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import headrace
 import headrace.stream.reader
 from headrace_bench.datasets import read_mnist
+from tests.support.commands import eventually
 from tests.support.tables import ids_of, numbered, publish
 
 ROWS = 3000
@@ -197,3 +198,30 @@ def test_the_default_shuffle_trains_on_sorted_mnist_as_a_full_one_does(broker, t
     print(f"full {full:.3f}, default {ours:.3f}, in order {streamed():.3f}")
     assert ours > full - 0.02
     assert streamed() < full - 0.3
+
+
+def test_epochs_move_on_by_themselves_until_one_is_chosen(broker, topic):
+    publish(broker, topic, numbered(100))
+    automatic, chosen = (
+        headrace.Stream(broker.address, topic, batch_size=10, shuffle=True) for _ in "12"
+    )
+    for epoch in range(3):
+        chosen.set_epoch(epoch)
+        assert automatic.epoch == epoch
+        assert ids_of(islice(automatic, 9)) == ids_of(chosen)[:9]  # It is not finished.
+        assert ids_of(automatic) == ids_of(chosen)
+    automatic.set_epoch(2)
+    assert ids_of(automatic) == ids_of(automatic) == ids_of(chosen)
+
+
+def test_a_stream_whose_rows_have_all_expired_says_so(broker, topic):
+    admin = headrace.Admin(broker.address)
+    admin.create_topic(topic, config={"retention.ms": -1})
+    assert list(headrace.Stream(broker.address, topic, batch_size=1)) == []
+    publish(broker, topic, numbered(3))
+    admin.alter_topic(topic, config={"retention.ms": 1})
+    eventually(lambda: admin.describe_topic(topic).partitions[0].start_offset)
+    stream = headrace.Stream(broker.address, topic, batch_size=1)
+    for use in (len, lambda stream: next(iter(stream))):
+        with pytest.raises(headrace.SnapshotUnavailable, match="have expired"):
+            use(stream)

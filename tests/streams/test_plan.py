@@ -6,7 +6,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from headrace import InvalidArgument
-from headrace.stream.plan import Order, Shape, Share, Stage
+from headrace.stream.plan import Line, Order, Shape, Share, Stage
 
 layouts = st.lists(st.integers(0, 40), max_size=12)
 orders = st.builds(Order, st.booleans(), st.integers(-5, 2**40), st.integers(1, 900))
@@ -15,7 +15,13 @@ shapes = st.builds(Shape, st.integers(1, 9), st.integers(1, 12), st.booleans())
 
 def first_stage(layout, order, shape):
     rows = np.array(layout, np.int64)
-    return Stage.first(rows, 8 * rows, order, [order.seed], shape)
+    return Stage.first(
+        Line.of_blocks(np.flatnonzero(rows), rows),
+        np.full(len(rows), 8.0),
+        order,
+        [order.seed],
+        shape,
+    )
 
 
 def batches_of(stage, rank, first_step=0):

@@ -1,6 +1,8 @@
 import json
 import subprocess
 import sys
+import threading
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -22,6 +24,18 @@ def open_stream(torch, broker, topic):
     return lambda **options: headrace.Stream(broker.address, topic, **usual | options)
 
 
+def epoch_of(open_stream, epoch):
+    with open_stream() as stream:
+        stream.set_epoch(epoch)
+        return ids_of(stream)
+
+
+@pytest.fixture
+def stateful():
+    reason = "torchdata is not installed"
+    return pytest.importorskip("torchdata.stateful_dataloader", reason=reason).StatefulDataLoader
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -37,10 +51,14 @@ def test_a_dataloader_gives_the_same_batches_as_the_bare_stream(torch, open_stre
     next(running)  # Its threads are alive when the workers fork.
     loader = torch.utils.data.DataLoader(stream, batch_size=None, **options)
     assert len(loader) == 32
-    for epoch in range(2):
+    for _ in range(2):
+        assert ids_of(islice(loader, 3)) == ids_of(islice(bare, 3))  # It is not finished.
+        assert ids_of(islice(loader, 32)) == ids_of(bare)
+    for epoch in (1, 0):
         bare.set_epoch(epoch)
         stream.set_epoch(epoch)
         assert ids_of(loader) == ids_of(bare)
+    assert ids_of(loader) == epoch_of(open_stream, 0)
 
 
 def test_workers_go_on_from_a_state_that_was_loaded_before_they_started(torch, open_stream):
@@ -55,26 +73,93 @@ def test_workers_go_on_from_a_state_that_was_loaded_before_they_started(torch, o
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("taken", [1, 8])
-def test_a_stateful_dataloader_resumes(open_stream, workers, taken):
-    module = pytest.importorskip(
-        "torchdata.stateful_dataloader", reason="torchdata is not installed"
-    )
-    first, second = (
-        module.StatefulDataLoader(open_stream(), batch_size=None, num_workers=workers) for _ in "12"
-    )
+def test_a_stateful_dataloader_resumes(open_stream, stateful, workers, taken):
+    first, second = (stateful(open_stream(), batch_size=None, num_workers=workers) for _ in "12")
     before = ids_of(islice(first, taken))
     second.load_state_dict(first.state_dict())
     expected = ids_of(open_stream())
     assert before + ids_of(second) == expected
-    assert ids_of(second) == expected
+    assert ids_of(second) == epoch_of(open_stream, 1)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+)
+@pytest.mark.parametrize("is_chosen", [False, True], ids=["automatic", "set_epoch"])
+def test_a_stateful_dataloader_goes_on_to_the_epoch_after_a_finished_one(
+    open_stream, stateful, options, is_chosen
+):
+    first, second = (stateful(open_stream(), batch_size=None, **options) for _ in "12")
+    if is_chosen:
+        first.dataset.set_epoch(0)
+    ids_of(first)
+    second.load_state_dict(first.state_dict())
+    for epoch in (1, 2):
+        if is_chosen:
+            second.dataset.set_epoch(epoch)
+        assert ids_of(second) == epoch_of(open_stream, epoch)
+
+
+def test_a_state_that_would_repeat_what_workers_delivered_is_refused(torch, open_stream):
+    stream = open_stream()
+    ids_of(islice(torch.utils.data.DataLoader(stream, None, num_workers=2), 10))
+    with pytest.raises(headrace.InvalidArgument, match="StatefulDataLoader"):
+        stream.state_dict()
+    stream.set_epoch(1)
+    assert stream.state_dict()["position"]["epoch"] == 1
+
+
+def test_workers_agree_on_the_epoch_of_a_loop_that_is_over_before_one_has_started(
+    torch, open_stream
+):
+    def start_late(worker):
+        if worker == 0:  # The other has the last step.
+            eventually(lambda: stream._workers.shared.next_epoch == 1)
+
+    stream = open_stream(batch_size=500)
+    loader = torch.utils.data.DataLoader(stream, None, num_workers=2, worker_init_fn=start_late)
+    assert ids_of(loader) == ids_of(open_stream(batch_size=500))
+
+
+def test_a_transforms_generator_depends_on_the_seed_epoch_rank_and_step_alone(torch, open_stream):
+    def draw(_):
+        numbers = headrace.transform_rng().random(), headrace.transform_rng().random()
+        return (*numbers, torch.rand(1, generator=headrace.transform_rng("torch")).item())
+
+    def draws(epoch=0, workers=0, skip=0, **options):
+        usual = {"transform": draw, "snapshot": "run", "world_size": 2, "rank": 0}
+        with open_stream(**usual | options) as stream:
+            stream.set_epoch(epoch)
+            list(islice(stream, skip))
+            stream.load_state_dict(stream.state_dict())
+            return list(map(tuple, torch.utils.data.DataLoader(stream, None, num_workers=workers)))
+
+    first = draws(transform_threads=1)
+    assert draws(transform_threads=8) == draws(workers=2) == first
+    assert draws(skip=5) == first[5:]
+    all_draws = [*first, *draws(epoch=1), *draws(rank=1), *draws(seed=1)]
+    assert len({number for each in all_draws for number in each}) == 3 * len(all_draws)
+    with pytest.raises(headrace.InvalidArgument, match="in a stream's transform"):
+        headrace.transform_rng()
+
+
+def test_a_transform_runs_on_the_trainers_gpu(torch, open_stream, monkeypatch):
+    """CUDA is simulated: its current device belongs to a thread, and starts at 0."""
+    current = threading.local()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: getattr(current, "index", 0))
+    monkeypatch.setattr(torch.cuda, "set_device", partial(setattr, current, "index"))
+    torch.cuda.set_device(3)
+    assert set(open_stream(transform=lambda _: torch.cuda.current_device())) == {3}
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_changing_a_tensor_in_place_changes_no_other_batch(open_stream, shuffle):
-    stream = open_stream(shuffle=shuffle)
+@pytest.mark.parametrize("format", ["torch", "numpy"])
+def test_changing_a_tensor_in_place_changes_no_other_batch(torch, open_stream, shuffle, format):
+    stream = open_stream(shuffle=shuffle, format=format)
     for _ in range(3):
         seen = []
-        for batch in stream:
+        for batch in stream if format == "torch" else torch.utils.data.DataLoader(stream, None):
             seen += batch["id"].tolist()
             batch["id"].zero_()
         assert sorted(seen) == list(range(1000))
@@ -149,7 +234,7 @@ def test_a_loaded_state_is_for_one_loop_of_workers(torch, open_stream):
     assert [len(ids_of(loader)) for _ in range(2)] == [27, 32]
 
 
-def test_what_workers_cannot_do_right_is_refused(torch, open_stream):
+def test_what_workers_cannot_do_right_is_refused(torch, open_stream, stateful):
     loader = torch.utils.data.DataLoader(
         open_stream(follow=True, idle_timeout="50ms"), None, num_workers=2
     )
@@ -160,17 +245,11 @@ def test_what_workers_cannot_do_right_is_refused(torch, open_stream):
     stream = open_stream()
     loader = torch.utils.data.DataLoader(stream, None, num_workers=2, persistent_workers=True)
     ids_of(loader)
-    stream.load_state_dict(stream.state_dict())
+    stream.load_state_dict(open_stream().state_dict())
     with pytest.raises(headrace.InvalidArgument, match="before the first loop"):
         ids_of(loader)
 
-    module = pytest.importorskip(
-        "torchdata.stateful_dataloader", reason="torchdata is not installed"
-    )
-    first, second = (
-        module.StatefulDataLoader(open_stream(batch_size=size), None, num_workers=2)
-        for size in (32, 16)
-    )
+    first, second = (stateful(open_stream(batch_size=n), None, num_workers=2) for n in (32, 16))
     next(iter(first))
     second.load_state_dict(first.state_dict())
     with pytest.raises(headrace.InvalidArgument, match="the same world_size, batch_size"):

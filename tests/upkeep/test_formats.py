@@ -11,6 +11,7 @@ import pytest
 
 import headrace
 from headrace.formats.batch import rewrite_header, split_batches
+from headrace.stream import position
 from headrace.target import Target
 from headrace_broker.backup import archive
 from headrace_broker.cluster import metadata
@@ -81,6 +82,18 @@ def test_a_sample_opens_whole(sample, kind, start, tmp_path):
     admin = headrace.Admin(address, **root)
     for group, offset in {"readers": 4, "copiers": 5}.items():
         assert admin.describe_group(group).offsets[0].offset == offset
+
+
+def test_a_following_streams_state_of_each_version_resumes(data, start):
+    """Each was taken after one step of the last sample's table, and lists the later steps."""
+    address = start(auth="sasl", super_users="root").address
+    paths = sorted(SAMPLES[0].parent.glob("states/*.json"))
+    assert paths[-1].stem == str(position.VERSION)
+    for sample in (json.loads(path.read_text()) for path in paths):
+        root = headrace.Credentials("root", PASSWORD)
+        with headrace.Stream(address, "table", credentials=root, **sample["options"]) as stream:
+            stream.load_state_dict(sample["state"])
+            assert [batch["x"].tolist() for batch in stream] == sample["rest"]
 
 
 def test_a_receipt_of_the_first_version_is_read_and_a_newer_one_is_refused(tmp_path, monkeypatch):

@@ -4,14 +4,17 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from headrace.errors import SnapshotUnavailable
 from headrace.formats import feed
 from headrace.formats.schemas import read_schema
 from headrace.profiling import probes, records
 from headrace.stream.batching import batches
+from headrace.stream.carry import carry_over, owed_rows, undelivered
 from headrace.stream.formats import make_format
 from headrace.stream.plan import Order, Share, Stage
 from headrace.stream.position import Position
@@ -21,6 +24,8 @@ from headrace.stream.remote import Hold, Remote
 from headrace.stream.source import Source, Surveyor
 
 _POLL_S = 2.0
+_FLUSH_AFTER_S = 5.0
+"""How long a topic must be quiet before carried rows make short batches, if no timeout says."""
 _NO_BLOCKS_DIGEST = 0
 _REMEMBERED_SNAPSHOTS = 256
 
@@ -29,9 +34,19 @@ class Signal(Enum):
     """What a following stream yields in place of a batch."""
 
     IDLE = auto()
-    """The ranks have agreed to end this loop."""
+    """The ranks have agreed to end this loop, and this is its last step."""
     PASSED = auto()
     """The position has moved past a snapshot in which this reader had no batch."""
+
+
+class Step(NamedTuple):
+    batch: Any
+    """Or a `Signal`."""
+    position: Position
+    """That of the step which would follow."""
+    seed: tuple[int, ...] = ()
+    is_last: bool = False
+    """Of its epoch."""
 
 
 class Facts(NamedTuple):
@@ -88,69 +103,121 @@ class Cursor:
         self.source(snapshot)
 
     def stage(self, position: Position) -> Stage:
-        source = self.source(position.snapshot)
+        source, is_full = self.source(position.snapshot), position.full_batches
         shapes = [*(shape for shape, _ in position.stages), position.shape]
+        shapes = [shape._replace(drop_last=shape.drop_last or is_full) for shape in shapes]
         seed = [self.order.seed, position.epoch, position.link]
-        stage = Stage.first(source.rows, source.sizes, self.order, seed, shapes[0])
+        line = undelivered(source, position.carried)
+        stage = Stage.first(line, source.row_bytes, self.order, seed, shapes[0], keeps_tail=is_full)
         for (_, steps), shape in zip(position.stages, shapes[1:], strict=True):
             stage = stage.after(steps, shape)
         return stage
 
+    def require_unexpired(self, snapshot: feed.Snapshot) -> None:
+        """A loop of no steps would pass for training, on a topic that once had rows."""
+        has_no_blocks = snapshot.starts == snapshot.ends or self.surveyor.query is None
+        if has_no_blocks and any(snapshot.starts):
+            raise SnapshotUnavailable(
+                f"all the rows of topic {self.remote.topic!r} have expired or been deleted; write "
+                "them again, and keep them with `headrace topic alter --config retention.ms=-1`"
+            )
+
+    def count_steps(self, position: Position) -> int:
+        return self.stage(position).steps
+
     def walk(
-        self, position: Position, stride: int, hold: Hold, crew: Crew
-    ) -> Iterator[tuple[Any, Position]]:
-        """Yield every `stride`th batch, each with the position of the one that would follow it."""
+        self, position: Position, stride: int, hold: Hold, crew: Crew, *, writable: bool
+    ) -> Iterator[Step]:
+        """Yield every `stride`th step, from a position on."""
         self.reader.begin_pass()
+        take = partial(self._take, stride=stride, crew=crew, writable=writable)
+        if not self.follow:
+            (stage := self.stage(position)).require_possible()
+            yield from take(position, stage)
+            return
+        is_shared, idle_link = stride > 1 or position.shape.world_size > 1, None
         while True:
             stage = self.stage(position)
-            # A link that is too small for all the ranks waits for the next to join it.
-            grow = self.follow and not position.stages and not (stage.steps and stage.is_possible)
-            steps = range(0)
-            if not grow:
-                stage.require_possible()
-                steps = range(position.steps, stage.steps, stride)
-                source, share = self.source(position.snapshot), Share(stage, self.rank)
-                form = make_format(self.format, self.reader.schema, self.fill_null)
-                end = replace(position, steps=position.steps + len(steps) * stride - stage.steps)
-                end = self._past(end) if self.follow else end
-                for step, batch in zip(
-                    steps, batches(source, share, steps, self.reader, form, crew), strict=False
-                ):
-                    is_past = self.follow and step == steps[-1]
-                    yield batch, end if is_past else replace(position, steps=step + stride)
-                position = end
-            elif not stage.line.rows:
-                position = self._past(position)
-            if not self.follow:
+            end = self._past(position, stage, stride)
+            has_batches = stage.is_possible and position.steps < stage.steps
+            if has_batches:
+                yield from take(position, stage, end=end)
+            hold.advance(end.snapshot)
+            if not has_batches:
+                yield Step(Signal.PASSED, end)
+            if idle_link is not None:
+                yield Step(Signal.IDLE, replace(end, idle_link=idle_link))
                 return
-            hold.advance(position.snapshot)
-            if not steps:
-                yield Signal.PASSED, position
-            with probes.span(records.Stage.PRODUCER):
-                is_shared = stride > 1 or position.shape.world_size > 1
-                number, link = self._next_link(position, crew, is_shared=is_shared)
-            if link.ends == (last := position.snapshot).ends:
-                yield Signal.IDLE, replace(position, idle_link=number)
-                return
-            added = (0,) * (len(link.ends) - len(last.starts))  # The topic may have gained some.
-            snapshot = replace(last, starts=last.starts + added, ends=link.ends, marks=link.marks)
-            position = replace(position, snapshot=snapshot, link=number, stages=())
-            with probes.span(records.Stage.PRODUCER):  # Only who has caught up does this often.
-                hold.take(snapshot)
-                self.source(snapshot)
+            with probes.span(records.Stage.PRODUCER):  # Only who has caught up waits here often.
+                number, link = self._next_link(end, crew, is_shared=is_shared)
+                position = self._enter(end, number, link, hold)
+            if link.ends == end.snapshot.ends and self._ends_loop(end, number, link):
+                idle_link = number
 
-    def _past(self, position: Position) -> Position:
-        """Return the position after a snapshot's last row. A resume from it needs none of them."""
-        done = position.snapshot
-        empty = replace(done, starts=done.ends, seals=())
-        self._remember(empty, Facts(_NO_BLOCKS_DIGEST, self.facts(done).bad_records))
-        return replace(position, snapshot=empty, stages=())
+    def _take(
+        self,
+        position: Position,
+        stage: Stage,
+        *,
+        stride: int,
+        crew: Crew,
+        writable: bool,
+        end: Position | None = None,
+    ) -> Iterator[Step]:
+        """Yield a stage's steps. `end` is the position after the last of them, when following."""
+        numbers = range(position.steps, stage.steps, stride)
+        source, share = self.source(position.snapshot), Share(stage, self.rank)
+        form = make_format(self.format, self.reader.schema, self.fill_null, writable=writable)
+        for number, batch in zip(
+            numbers, batches(source, share, numbers, self.reader, form, crew), strict=False
+        ):
+            after = (
+                end if end and number == numbers[-1] else replace(position, steps=number + stride)
+            )
+            is_last = not end and number == stage.steps - 1
+            yield Step(batch, after, (*stage.seed, self.rank, number), is_last)
+
+    def _past(self, position: Position, stage: Stage, stride: int) -> Position:
+        """Return the position after a link's last step. It needs only the rows that are carried."""
+        source, steps = self.source(position.snapshot), stage.steps if stage.is_possible else 0
+        starts, carried = carry_over(source, stage.unused if steps else stage.line)
+        rest = replace(position.snapshot, starts=starts, seals=())
+        if rest != position.snapshot:
+            digest = (
+                self.surveyor.survey(rest, self.reader).digest if carried else _NO_BLOCKS_DIGEST
+            )
+            self._remember(rest, Facts(digest, source.bad_records))
+        # Workers go on taking turns, so each starts the next link as far in as it is past this one.
+        steps = position.steps + len(range(position.steps, steps, stride)) * stride - steps
+        return replace(
+            position, snapshot=rest, steps=steps, stages=(), carried=carried, full_batches=True
+        )
+
+    def _enter(self, position: Position, number: int, link: feed.Link, hold: Hold) -> Position:
+        """Return the position at a link's start. An empty link lets the carried rows go."""
+        last = position.snapshot
+        if link.ends == last.ends:
+            return replace(position, link=number, full_batches=False)
+        added = (0,) * (len(link.ends) - len(last.starts))  # The topic may have gained some.
+        snapshot = replace(last, starts=last.starts + added, ends=link.ends, marks=link.marks)
+        hold.take(snapshot)
+        self.source(snapshot)
+        return replace(position, snapshot=snapshot, link=number)
+
+    def _ends_loop(self, position: Position, number: int, link: feed.Link) -> bool:
+        """An empty link is some rank's timeout. An old one has had its effect already."""
+        is_fresh = link.made_ms >= self.opened_ms and number > position.idle_link
+        return is_fresh and self.idle_timeout_s is not None
 
     def _next_link(
         self, position: Position, crew: Crew, *, is_shared: bool
     ) -> tuple[int, feed.Link]:
-        """Return the next link that has records, or an empty one that ends the loop."""
+        """Return the next link that has records, or an empty one that has an effect."""
         number, timeout_s, after = position.link + 1, self.idle_timeout_s, position.snapshot
+        shape = position.shape
+        can_flush = not shape.drop_last and owed_rows(position.carried) >= shape.world_size
+        if timeout_s is None and can_flush:
+            timeout_s = _FLUSH_AFTER_S
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         while True:
             crew.check()
@@ -164,8 +231,6 @@ class Cursor:
             # A lone reader gets every row once from any links, so it need not ask for a check.
             if is_shared and (self._seen is None or number > self._seen.number):
                 self._seen = feed.Seen(number, sum(after.ends), link.made_ms)
-            # An empty link is some rank's timeout. An old one has had its effect already.
-            fresh = link.made_ms >= self.opened_ms and number > position.idle_link
-            if link.ends != after.ends or (fresh and timeout_s is not None):
+            if link.ends != after.ends or can_flush or self._ends_loop(position, number, link):
                 return number, link
             number += 1

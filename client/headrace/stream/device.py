@@ -1,5 +1,6 @@
 """Moving batches to a device ahead of the trainer."""
 
+import sys
 from collections.abc import Callable, Mapping
 from copy import copy as shallow_copy
 from dataclasses import fields, is_dataclass
@@ -42,7 +43,6 @@ class Mover:
             if self._side is None:
                 started = self._stamp()
                 return Copy(self._each(batch, lambda t: t.to(self._device)), None, started)
-            self._torch.cuda.set_device(self._device)  # Or this thread makes a context on GPU 0.
             pinned = self._each(batch, self._ready)
             with self._torch.cuda.stream(self._side):
                 started = self._stamp()
@@ -90,6 +90,19 @@ class Mover:
             items = [self._each(item, change) for item in value]
             return getattr(type(value), "_make", type(value))(items)
         return value
+
+
+def device_for_threads(device: Any) -> Callable[[], None]:
+    """Return what puts a thread on a stream's GPU or, if it has none, on the caller's.
+
+    CUDA's current device belongs to a thread, and in a new one it is GPU 0.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return lambda: None
+    is_gpu = device is not None and torch.device(device).type == "cuda"
+    index = torch.device(device).index if is_gpu else None
+    return partial(torch.cuda.set_device, torch.cuda.current_device() if index is None else index)
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import InvalidArgument, missing_extra
+from headrace.errors import InvalidArgument, MissingExtra, missing_extra
 from headrace.formats.failures import as_data_error
 from headrace.stream import copies
 from headrace.stream.arrays import Array, make_columns
@@ -63,16 +63,17 @@ class NumpyFormat:
         return pieces[0] if len(pieces) == 1 else copies.join(pieces)
 
 
-class TorchFormat(NumpyFormat):
-    """What is read-only is copied: writing to a mapping would crash the trainer."""
+class WritableFormat(NumpyFormat):
+    """For arrays that will become tensors, where a write to a read-only mapping is a crash."""
 
+    def join(self, pieces: Sequence[Columns]) -> dict[str, Any]:
+        return {name: _writable(values) for name, values in super().join(pieces).items()}
+
+
+class TorchFormat(NumpyFormat):
     def __init__(self, schema: pa.Schema, fill_null: Any) -> None:
-        try:
-            import torch
-        except ImportError:
-            raise missing_extra('format="torch"', package="PyTorch", extra="torch") from None
+        self._from_numpy = import_torch().from_numpy
         super().__init__(schema, fill_null)
-        self._from_numpy = torch.from_numpy
 
     def join(self, pieces: Sequence[Columns]) -> dict[str, Any]:
         return {name: self._tensor(values) for name, values in super().join(pieces).items()}
@@ -80,14 +81,30 @@ class TorchFormat(NumpyFormat):
     def _tensor(self, values: Array) -> Any:
         if values.dtype == object:
             return [self._tensor(v) if isinstance(v, np.ndarray) else v for v in values]
-        values = values if values.flags.writeable else values.copy()
+        values = _writable(values)
         return self._from_numpy(values.view(np.int64) if values.dtype.kind in "mM" else values)
 
 
-def make_format(name: str, schema: pa.Schema, fill_null: Any) -> Format:
+def _writable(values: Array) -> Array:
+    if values.ndim == 1 and len(values) and isinstance(values[0], np.ndarray):  # A list column.
+        return np.fromiter(map(_writable, values), object, len(values))
+    return values if values.flags.writeable else values.copy()
+
+
+def import_torch() -> Any:
+    try:
+        import torch
+    except ImportError as error:
+        if error.name == "torch" and isinstance(error, ModuleNotFoundError):
+            raise missing_extra('format="torch"', package="PyTorch", extra="torch") from None
+        raise MissingExtra(f"PyTorch is installed, but cannot be imported: {error}") from error
+    return torch
+
+
+def make_format(name: str, schema: pa.Schema, fill_null: Any, *, writable: bool = False) -> Format:
     match name:
         case "numpy":
-            return NumpyFormat(schema, fill_null)
+            return (WritableFormat if writable else NumpyFormat)(schema, fill_null)
         case "torch":
             return TorchFormat(schema, fill_null)
         case "arrow":

@@ -5,13 +5,14 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Literal
+from typing import Literal
 from uuid import UUID
 
 from headrace.formats import feed
-from headrace.stream.cursor import Signal
+from headrace.stream.cursor import Signal, Step
 from headrace.stream.position import Position
 from headrace.stream.remote import Hold, Remote
 
@@ -26,14 +27,12 @@ class Odometer:
         self._position = position
         self._rows = 0
         self._waited_s = 0.0
-        arguments = (remote, hold.token, hold.released, rank)
-        threading.Thread(
-            target=self._report, args=arguments, name="headrace-progress", daemon=True
-        ).start()
+        report = partial(self._report, remote, hold.token, hold.crew.stopped, rank)
+        hold.crew.spawn("progress", report)
 
-    def counting(self, steps: Iterator[tuple[Any, Position]]) -> Iterator[tuple[Any, Position]]:
+    def counting(self, steps: Iterator[Step]) -> Iterator[Step]:
         for step in steps:
-            if type(batch := step[0]) is not Signal:
+            if type(batch := step.batch) is not Signal:
                 self._rows += len(next(iter(batch.values()), ()) if type(batch) is dict else batch)
             yield step
 

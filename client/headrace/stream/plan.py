@@ -89,6 +89,12 @@ class Line:
         line.counts[-1] -= ends[last] - end
         return line
 
+    def shuffled(self, seed: Sequence[int]) -> "Line":
+        """Return the pieces in another order."""
+        order = _permutation(seed, len(self.blocks))
+        blocks, starts, counts, picks = (column[order] for column in self._columns)
+        return Line(blocks, starts, counts, picks, self.subsets)
+
     def pieces(self) -> Iterator[Piece]:
         for block, start, count, pick in zip(*(c.data for c in self._columns), strict=True):
             rows = slice(start, start + count)
@@ -172,12 +178,28 @@ class Stage:
 
     @classmethod
     def first(
-        cls, rows: Ints, sizes: Ints, order: Order, seed: Sequence[int], shape: Shape
+        cls,
+        line: Line,
+        row_bytes: NDArray[np.float64],
+        order: Order,
+        seed: Sequence[int],
+        shape: Shape,
+        *,
+        keeps_tail: bool = False,
     ) -> "Stage":
-        blocks = np.flatnonzero(rows)
-        if order.shuffle:
-            blocks = blocks[_permutation(seed, len(blocks))]
-        return cls(Line.of_blocks(blocks, rows), sizes / np.maximum(rows, 1), order, seed, shape)
+        """With `keeps_tail`, the rows that `drop_last` leaves are the last before the shuffle."""
+        stage = cls(line, row_bytes, order, seed, shape)
+        if order.shuffle and keeps_tail:
+            used = line.stretch(0, stage.used_rows)
+            stage.line = Line.join([used.shuffled(seed), stage.unused], line.subsets)
+        elif order.shuffle:
+            stage.line = line.shuffled(seed)
+        return stage
+
+    @property
+    def unused(self) -> Line:
+        """The rows that `drop_last` leaves out."""
+        return self.line.stretch(self.used_rows, self.line.rows)
 
     @property
     def is_possible(self) -> bool:
@@ -199,7 +221,7 @@ class Stage:
             share = Share(self, rank)
             for window in share.windows(share.row_at(steps)):
                 lines.append(_unused(window, subsets) if window.skip else window.line)
-        lines.append(self.line.stretch(self.used_rows, self.line.rows))
+        lines.append(self.unused)
         return Stage(
             Line.join(lines, subsets), self.row_bytes, self.order, [*self.seed, steps], shape
         )
@@ -222,8 +244,11 @@ def _unused(window: Window, subsets: list[Ints]) -> Line:
     return Line(line.blocks[kept], np.zeros_like(counts[kept]), counts[kept], picks[kept])
 
 
+def seed_words(seed: Sequence[int]) -> list[int]:
+    """The length comes first, because NumPy's SeedSequence ignores trailing zeros."""
+    return [word for value in (len(seed), *seed) for word in divmod(value % 2**64, 2**32)]
+
+
 def _permutation(seed: Sequence[int], count: int) -> Ints:
-    # NumPy promises that RandomState, unlike Generator, draws the same in every release. The
-    # length is in the seed because SeedSequence ignores trailing zeros.
-    words = [word for value in (len(seed), *seed) for word in divmod(value % 2**64, 2**32)]
-    return RandomState(PCG64(words)).permutation(count)
+    # NumPy promises that RandomState, unlike Generator, draws the same in every release.
+    return RandomState(PCG64(seed_words(seed))).permutation(count)

@@ -9,9 +9,11 @@ import msgspec
 
 from headrace.errors import InvalidArgument
 from headrace.formats import feed
+from headrace.stream.carry import Carry
 from headrace.stream.plan import Order, Shape
 
-VERSION = 1
+VERSION = 2
+"""Only a following stream's state needs it. Any other is written as version 1."""
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -29,10 +31,17 @@ class Position(msgspec.Struct, frozen=True):
     """When following: the number of the last link that `snapshot` takes in."""
     idle_link: int = 0
     """And of the last empty link that ended a loop."""
+    carried: tuple[Carry, ...] = ()
+    """Which rows of `snapshot` an earlier link had too."""
+    full_batches: bool = False
+    """Whether this link's rows that cannot fill a step are carried over to the next."""
 
     def reshaped(self, shape: Shape) -> "Position":
         if shape == self.shape:
             return self
+        if not self.steps and self.stages and self.stages[-1][0] == shape:  # Changed, and back.
+            steps = self.stages[-1][1]
+            return msgspec.structs.replace(self, shape=shape, steps=steps, stages=self.stages[:-1])
         stages = (*self.stages, (self.shape, self.steps)) if self.steps else self.stages
         return msgspec.structs.replace(self, shape=shape, steps=0, stages=stages)
 
@@ -81,9 +90,10 @@ class _State(msgspec.Struct):
 
 
 def to_state(identity: Identity, position: Position, schema: bytes, digest: int) -> dict[str, Any]:
+    version = VERSION if identity.follow else 1
     state: dict[str, Any] = msgspec.json.decode(
         msgspec.json.encode(
-            _State(VERSION, identity, position, schema and zlib.compress(schema), digest)
+            _State(version, identity, position, schema and zlib.compress(schema), digest)
         )
     )
     return state

@@ -1,47 +1,84 @@
-"""Running iterators ahead of their consumer, in threads that all stop together."""
+"""A stream's threads: running iterators ahead of their consumer, and ending all of them.
+
+A thread that is inside pyarrow when the interpreter ends aborts the process. So every thread of a
+stream belongs to a `Crew`, and both closing the stream and exiting wait until they have ended.
+Threads are found by their names, which also covers those that a pool is just starting.
+"""
 
 import atexit
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, TypeVar
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+from uuid import uuid4
 from weakref import WeakSet
 
 from headrace.errors import Error
+from headrace.waiting import Cancellation
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_EXIT_WAIT_S = 2.0
+_PREFIX = "headrace-stream-"
 _STOPPED = "this stream is closed, or a newer loop has taken it over"
-_running: "WeakSet[Crew]" = WeakSet()
+_crews: "WeakSet[Crew]" = WeakSet()
+
+
+class Threads:
+    """All the threads of one stream."""
+
+    def __init__(self) -> None:
+        self._prefix = f"{_PREFIX}{uuid4().hex[:8]}-"
+
+    def new_crew(self) -> "Crew":
+        return Crew(self._prefix)
+
+    def join(self) -> None:
+        """Stop every crew, and wait for its threads."""
+        _join(self._prefix)
 
 
 class Crew:
-    """The threads of one pass over a stream."""
+    """Threads that stop together, such as those of one loop over a stream."""
 
-    def __init__(self) -> None:
-        self.stopped = threading.Event()
-        self._queues: WeakSet[_Ahead[object]] = WeakSet()
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self._cancellation = Cancellation()
+        self.stopped = self._cancellation.requested
+        self._queues: WeakSet[_Ahead[Any]] = WeakSet()
+        self._pools: WeakSet[ThreadPoolExecutor] = WeakSet()
         self._pid = os.getpid()
-        _running.add(self)
+        _crews.add(self)
+
+    def spawn(self, role: str, work: Callable[[], None]) -> None:
+        """Run work in a thread. It must return soon after `stopped` is set."""
+
+        def run() -> None:
+            self._cancellation.bind()
+            work()
+
+        threading.Thread(target=run, name=self.prefix + role, daemon=True).start()
 
     def ahead(self, source: Iterator[T], *, depth: int) -> Iterator[T]:
         """Yield what `source` yields and raise what it raises, at most `depth` items behind it."""
         self.check()
-        queue = _Ahead(source, depth, self.stopped)
-        self._queues.add(queue)  # type: ignore[arg-type]
+        self._queues.add(queue := _Ahead(source, depth, self.stopped))
+        self.spawn("prefetch", queue.fill)
         return queue
 
     def map(self, function: Callable[[T], R], source: Iterator[T], *, threads: int) -> Iterator[R]:
         """Apply a function on a pool of threads, and yield the results in order."""
-        pool = ThreadPoolExecutor(threads, "headrace-work")
+        pool = ThreadPoolExecutor(threads, self.prefix + "work", self._cancellation.bind)
+        self._pools.add(pool)
         try:
             futures = (pool.submit(function, item) for item in source)
             for future in self.ahead(futures, depth=2 * threads):
                 yield future.result()
+        except CancelledError:
+            self.check()
+            raise
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -49,31 +86,33 @@ class Crew:
         if self.stopped.is_set():
             raise Error(_STOPPED)
 
-    def stop(self, *, wait_s: float = 0) -> None:
-        """Drop what was fetched. Each thread ends as soon as its current read does."""
+    def stop(self) -> None:
+        """Drop what was fetched, and interrupt reads. This does not wait for the threads."""
         if self._pid != os.getpid():
             return  # A fork has none of the threads, and their locks may be held for ever.
-        self.stopped.set()
+        self._cancellation.request()
         for queue in list(self._queues):
-            queue.stop(wait_s)
+            queue.stop()
+        for pool in list(self._pools):
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 class _Ahead(Generic[T]):
     def __init__(self, source: Iterator[T], depth: int, stopped: threading.Event) -> None:
+        self._source = source
         self._depth = depth
         self._stopped = stopped
         self._items: deque[T] = deque()
         self._end: BaseException | None = None
         self._changed = threading.Condition()
-        self._thread = threading.Thread(
-            target=self._run, args=[source], name="headrace-prefetch", daemon=True
-        )
-        self._thread.start()
 
-    def _run(self, source: Iterator[T]) -> None:
+    def fill(self) -> None:
+        source, self._source = self._source, iter(())
         try:
             while self._put(next(source)):
                 pass
+            if isinstance(source, Generator):
+                source.close()
         except BaseException as end:
             with self._changed:
                 self._end = StopIteration() if isinstance(end, StopIteration) else end
@@ -102,16 +141,25 @@ class _Ahead(Generic[T]):
             assert self._end is not None
             raise StopIteration if isinstance(self._end, StopIteration) else self._end
 
-    def stop(self, wait_s: float) -> None:
+    def stop(self) -> None:
         with self._changed:
             self._items.clear()
             self._changed.notify_all()
-        if wait_s:
-            self._thread.join(wait_s)
 
 
-@atexit.register
-def _stop_all() -> None:
-    """A thread that is still inside pyarrow when the interpreter ends would abort the process."""
-    for crew in list(_running):
-        crew.stop(wait_s=_EXIT_WAIT_S)
+def _join(prefix: str) -> None:
+    for crew in list(_crews):
+        if crew.prefix.startswith(prefix):
+            crew.stop()
+    # One that is ending may have started another.
+    while running := [
+        thread
+        for thread in threading.enumerate()
+        if thread.name.startswith(prefix)
+        and thread.is_alive()
+        and thread is not threading.current_thread()
+    ]:
+        running[0].join()
+
+
+atexit.register(_join, _PREFIX)

@@ -22,6 +22,7 @@ from headrace.stream.prefetch import Crew
 from headrace.stream.remote import Remote
 from headrace.stream.transports import Block, Local, Network, Received, Transport
 from headrace.units import MIB
+from headrace.waiting import cancelled
 
 T = TypeVar("T")
 
@@ -117,7 +118,7 @@ class Reader:
     def read_raw(
         self, snapshot: feed.Snapshot, ranges: list[feed.Range], query: feed.Query
     ) -> list[pa.Buffer]:
-        with closing(self._line(threading.Event())) as line:
+        with closing(self._line(cancelled())) as line:
             return [block.data for block in line.read(snapshot, ranges, query)]
 
     def _read_group(

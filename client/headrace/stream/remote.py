@@ -19,8 +19,9 @@ from headrace.errors import BrokerUnavailable, Error, SnapshotUnavailable
 from headrace.formats import feed
 from headrace.stream.checkpoints import Checkpoints
 from headrace.stream.doors import Door, Doors
+from headrace.stream.prefetch import Crew
 from headrace.target import Target
-from headrace.waiting import Watch
+from headrace.waiting import Watch, cancelled
 from headrace.web_client import TIMEOUT_S, WebClient
 
 T = TypeVar("T")
@@ -85,7 +86,7 @@ class Remote:
                 if deadline is None or time.monotonic() - began > 2 * TIMEOUT_S:  # A long count.
                     deadline = time.monotonic() + self._reconnect_s
                 pause_s = _RETRY_IN_CLUSTER_S if self.doors else _RETRY_S
-                if time.monotonic() >= deadline or (stopped or threading.Event()).wait(pause_s):
+                if time.monotonic() >= deadline or (stopped or cancelled()).wait(pause_s):
                     raise
 
     def explain(self, error: SnapshotUnavailable) -> SnapshotUnavailable:
@@ -220,6 +221,7 @@ class Hold:
         remote: Remote,
         name: str | None,
         on_tick: Callable[[], None],
+        crew: Crew,
         *,
         follows: bool = False,
         is_handed_over: Callable[[], bool] | None = None,
@@ -228,9 +230,10 @@ class Hold:
         self._terms = terms = _Terms(remote, name, follows, is_handed_over)
         self._on_tick = on_tick
         self.token = terms.token
-        self.released = threading.Event()
+        self.crew = crew
+        """Its threads last as long as the hold."""
         self._renewing = False
-        self.release = weakref.finalize(self, _release, self.released, os.getpid(), terms)
+        self.release = weakref.finalize(self, _release, crew, os.getpid(), terms)
 
     def take(self, snapshot: feed.Snapshot | None) -> feed.Opened:
         """Hold a snapshot; with None, the named one or else the topic as it is now."""
@@ -241,10 +244,7 @@ class Hold:
         terms.hold_s, terms.expiry_s = opened.hold_ms / 1000, opened.expiry_ms / 1000
         if not self._renewing:
             self._renewing = True
-            arguments = (terms, self.released, self._on_tick)
-            threading.Thread(
-                target=_renew, args=arguments, name="headrace-hold", daemon=True
-            ).start()
+            self.crew.spawn("hold", partial(_renew, terms, self.crew.stopped, self._on_tick))
         return opened
 
     def advance(self, snapshot: feed.Snapshot) -> None:
@@ -274,10 +274,11 @@ def _renew(terms: _Terms, released: threading.Event, on_tick: Callable[[], None]
         on_tick()
 
 
-def _release(released: threading.Event, pid: int, terms: _Terms) -> None:
+def _release(crew: Crew, pid: int, terms: _Terms) -> None:
     if pid == os.getpid():  # A fork must not release its parent's hold.
-        released.set()
+        crew.stopped.set()
         # A renewal that is under way would make the hold again.
         if terms.sending.acquire(timeout=_BRIEF_S):
             terms.sending.release()
+        crew.stop()
         terms.let_go()

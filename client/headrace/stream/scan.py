@@ -9,7 +9,7 @@ import pyarrow as pa
 from headrace.credentials import Credentials
 from headrace.errors import SnapshotUnavailable
 from headrace.names import check_snapshot_name, check_topic_name
-from headrace.stream.prefetch import Crew
+from headrace.stream.prefetch import Threads
 from headrace.stream.reader import Reader
 from headrace.stream.remote import Hold, Remote
 from headrace.stream.source import Surveyor
@@ -67,11 +67,12 @@ def scan(
 ) -> Iterator[Scan]:
     check_topic_name(topic)
     remote = Remote(Target(address, credentials), topic, reconnect_s=_RECONNECT_S)
-    reader, crew = Reader(remote, "auto"), Crew()
+    reader, threads = Reader(remote, "auto"), Threads()
+    crew = threads.new_crew()
     surveyor = Surveyor(
         remote, columns=columns, filters=filters, decode=decode, schema=None, on_error=on_error
     )
-    hold = Hold(remote, snapshot, reader.drop_kept)
+    hold = Hold(remote, snapshot, reader.drop_kept, threads.new_crew())
     try:
         opened = hold.take(None).snapshot
         reader.choose_transport()
@@ -89,3 +90,4 @@ def scan(
     finally:
         crew.stop()
         hold.release()
+        threads.join()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from headrace.errors import DataError, InvalidArgument
 from headrace.formats import feed
@@ -47,6 +48,10 @@ class Source:
     def digest(self) -> int:
         """Of the blocks' rows. Only compaction changes them, where no one held it off."""
         return zlib.crc32(self.rows.tobytes(), zlib.crc32(self.ranges.tobytes()))
+
+    @cached_property
+    def row_bytes(self) -> NDArray[np.float64]:
+        return self.sizes / np.maximum(self.rows, 1)
 
     def range(self, block: int) -> feed.Range:
         return feed.Range(*self.ranges[block].tolist())

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Literal, Self
@@ -19,16 +20,19 @@ from headrace.formats import feed
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.profiling import probes, session
 from headrace.profiling.records import Stage
+from headrace.stream import callers, huggingface
 from headrace.stream.checkpoints import Checkpoints
-from headrace.stream.cursor import Cursor, Signal
-from headrace.stream.device import Mover
+from headrace.stream.cursor import Cursor, Signal, Step
+from headrace.stream.device import Mover, device_for_threads
 from headrace.stream.formats import make_format
 from headrace.stream.odometer import Odometer
 from headrace.stream.plan import Order, Shape
 from headrace.stream.position import Identity, Position, from_state, to_state
-from headrace.stream.prefetch import Crew
+from headrace.stream.prefetch import Crew, Threads
+from headrace.stream.progress import Progress
 from headrace.stream.reader import Reader
 from headrace.stream.remote import Hold, Remote
+from headrace.stream.rng import seeded
 from headrace.stream.source import Surveyor
 from headrace.stream.workers import WorkerLink
 from headrace.target import Target
@@ -41,7 +45,7 @@ class Stream:
     In each epoch every row goes to exactly one rank, and every rank takes `len(stream)` steps. The
     order depends on the snapshot, the seed, the epoch and these settings alone. Each loop over the
     stream starts the current epoch afresh, except the first after `load_state_dict`, and except
-    when following.
+    when following. Until `set_epoch` is called, each finished loop moves on to the next epoch.
 
     NumPy and Arrow batches may be read-only views of the broker's memory, and stay valid while
     they are held. Torch batches are the trainer's own. `docs/streams.md` explains each argument.
@@ -84,13 +88,16 @@ class Stream:
         if idle_timeout is not None and not follow:
             raise InvalidArgument("idle_timeout is for use with follow=True")
         idle_s = None if idle_timeout is None else seconds("idle_timeout", idle_timeout)
-        rank, world_size = ranks.find_rank(rank, world_size)
+        self._awaits_group = ranks.may_join_later(rank, world_size)
+        """Whether the rank and the snapshot stand only until torch.distributed is initialised."""
+        rank, world_size = ranks.find_rank(rank, world_size, may_be_unknown=self._awaits_group)
         shape = Shape(world_size, _whole("batch_size", batch_size, 1), bool(drop_last))
         window_bytes = _whole("shuffle_memory", parse_size(str(shuffle_memory)), 1)
         order = Order(bool(shuffle), _whole("seed", seed, -(2**63)), window_bytes)
         make_format(format, pa.schema([]), None)
         threads = min(os.cpu_count() or 1, 8) if transform_threads is None else transform_threads
-        self._transform, self._threads = transform, _whole("transform_threads", threads, 1)
+        self._transform = transform
+        self._transform_threads = _whole("transform_threads", threads, 1)
         self._device = device
         if device is not None:
             Mover(device)
@@ -116,19 +123,20 @@ class Stream:
         self._identity = Identity.of(topic, surveyor.asked, order, columns, follow=follow)
         self._name = snapshot
         self._workers = WorkerLink()
+        self._threads = Threads()
         self._needs_state = False
         """Whether the job that follows under this name has moved on, and its start is gone."""
+        self._is_agreed = snapshot is not None
+        """Whether every rank is sure to have this snapshot."""
         self._hold: Hold | None = self._new_hold()
-        self._position = self._open(self._hold, shape)
-        self._resuming = False
+        count_steps = None if follow else self._cursor.count_steps
+        self._progress = Progress(self._open(self._hold, shape), self._workers, count_steps)
         self._crew: Crew | None = None
         self._odometer: Odometer | None = None
-        self._rank = rank
         self._closed = False
-        self._pid = os.getpid()
-        self._inherited = False
-        """Whether this is a worker that still has the position that it was started with."""
+        self._pid: int | None = os.getpid()
         make_format(format, self.schema, fill_null)
+        huggingface.adapt_imported()
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
@@ -150,6 +158,7 @@ class Stream:
             cursor.remote,
             self._name,
             cursor.reader.drop_kept,
+            self._threads.new_crew(),
             follows=cursor.follow,
             is_handed_over=self._workers.have_started if hands_over else None,
         )
@@ -157,8 +166,8 @@ class Stream:
     def _open(self, hold: Hold, shape: Shape) -> Position:
         agreed: feed.Snapshot | None = None
         chain = self._name or uuid4().hex
-        if shape.world_size > 1 and self._name is None:
-            agreed, chain = ranks.from_first_rank(lambda: (hold.take(None).snapshot, chain))
+        if shape.world_size > 1 and not (self._is_agreed or self._awaits_group):
+            agreed, chain = self._agree(lambda: (hold.take(None).snapshot, chain))
         opened = hold.take(agreed)
         self._cursor.opened_ms = opened.now_ms
         self._cursor.reader.choose_transport()
@@ -168,7 +177,45 @@ class Stream:
             if not opened.has_moved:
                 raise
             self._needs_state = True
-        return Position(opened.snapshot, shape, chain=chain if self._cursor.follow else "")
+        if not self._cursor.follow:
+            return Position(opened.snapshot, shape)
+        return Position(opened.snapshot, shape, chain=chain, full_batches=True)
+
+    def _agree(self, choose: Callable[[], tuple[feed.Snapshot, str]]) -> tuple[feed.Snapshot, str]:
+        """Return the snapshot and the chain that rank 0 chooses."""
+        self._is_agreed = True
+        return ranks.from_first_rank(repr(self._identity), choose)
+
+    def _join_group(self) -> None:
+        """Take this process's rank, if torch.distributed has been initialised since opening.
+
+        Lightning and Trainer do that only after the user has made the dataset.
+        """
+        if not (self._awaits_group and ranks.process_group_module()):
+            return
+        rank, world_size = ranks.find_rank(None, None)
+        cursor, ours = self._cursor, self._progress.position
+        needs_agreement = world_size > 1 and not self._is_agreed
+        if ranks.find_worker():
+            if needs_agreement or (rank, world_size) != (cursor.rank, ours.shape.world_size):
+                raise InvalidArgument(
+                    "this stream was opened before torch.distributed was initialised, and workers "
+                    "cannot ask that for their rank; open the stream afterwards"
+                )
+            return
+        self._awaits_group, cursor.rank = False, rank
+        hold = self._settle_in()
+        if needs_agreement:
+            snapshot, chain = self._agree(lambda: (ours.snapshot, ours.chain))
+            if snapshot != ours.snapshot:
+                hold.take(snapshot)
+                cursor.start_over(snapshot, b"")
+            self._progress.position = replace(ours, snapshot=snapshot, chain=chain)
+        self._reshape(world_size=world_size)
+
+    def _reshape(self, **changes: int) -> None:
+        position = self._progress.position
+        self._progress.position = position.reshaped(position.shape._replace(**changes))
 
     @property
     def schema(self) -> pa.Schema:
@@ -184,38 +231,40 @@ class Stream:
     def skipped(self) -> int:
         """How many of the snapshot's records `on_error="skip"` leaves out, over all ranks."""
         self._require_start()
-        return self._cursor.facts(self._position.snapshot).bad_records
+        return self._cursor.facts(self._progress.position.snapshot).bad_records
 
     @property
     def epoch(self) -> int:
-        return self._position.epoch
+        return self._progress.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next loop. Setting a restored epoch keeps its position."""
-        if _whole("epoch", epoch, 0) != self.epoch and self._cursor.follow:
-            raise InvalidArgument(
-                "a stream that follows its topic has no epochs; leave out set_epoch"
-            )
-        if epoch != self.epoch or not (self._resuming or self._cursor.follow):
-            self._position = replace(self._position, epoch=int(epoch), steps=0, stages=())
-            self._resuming = False
-        if ranks.find_worker() is None:
-            self._workers.announce(self.epoch, loaded=False)
+        """Choose the order of loops from now on. Setting a restored epoch keeps its position."""
+        self._enter_process()
+        self._join_group()
+        self._progress.set_epoch(_whole("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """Return, as plain JSON values, the place after the last batch that was delivered.
 
-        It is the same on every rank. With DataLoader workers, ask a `StatefulDataLoader` instead.
+        It is the same on every rank. Raises `InvalidArgument` if DataLoader workers have delivered
+        batches since, of which only a `StatefulDataLoader` knows.
         """
         self._require_start()
-        if checkpoints := self._join_job(self._settle_in()):
-            checkpoints.note(self._position.snapshot)
+        self._join_group()
+        hold, position = self._settle_in(), self._progress.position
+        if self._progress.is_behind_workers:
+            raise InvalidArgument(
+                "this process cannot see how far the DataLoader's workers have come; use "
+                "torchdata's StatefulDataLoader and save its state, or use num_workers=0"
+            )
+        if checkpoints := self._join_job(hold):
+            checkpoints.note(position.snapshot)
         query = self._cursor.surveyor.query
         # A table snapshot gives its own schema again. An inferred or an earlier one must travel.
         travels = query and (query.decode or self._cursor.follow)
         schema = query.schema if query and travels else b""
-        digest = self._cursor.facts(self._position.snapshot).digest
-        return to_state(self._identity, self._position, schema, digest)
+        digest = self._cursor.facts(position.snapshot).digest
+        return to_state(self._identity, position, schema, digest)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a state, over the same rows as then.
@@ -223,9 +272,10 @@ class Stream:
         The world size and the batch size may differ. Raises `InvalidArgument` if the state is of
         another topic, filter or shuffle, and `SnapshotUnavailable` if its rows are gone.
         """
+        self._join_group()
         hold = self._settle_in(will_move=self._cursor.follow)
         position, schema, digest = from_state(state, self._identity)
-        ours, cursor, worker = self._position, self._cursor, ranks.find_worker()
+        ours, cursor, worker = self._progress.position, self._cursor, ranks.find_worker()
         if self._name and not cursor.follow and position.snapshot != ours.snapshot:
             raise InvalidArgument(
                 f"this state is not of snapshot {self._name!r}; open the stream as it was then"
@@ -248,9 +298,9 @@ class Stream:
                 hold.take(ours.snapshot)
                 cursor.start_over(ours.snapshot, b"")
             raise
-        self._position, self._resuming, self._inherited = position.reshaped(ours.shape), True, False
-        if worker is None:
-            self._workers.announce(self.epoch, loaded=True)
+        is_deferred = callers.is_stateful_data_loader()
+        self._progress.load(position.reshaped(ours.shape), is_deferred=is_deferred)
+        self._is_agreed = True
         self._needs_state, hold.checkpoints = False, None
         cursor.forget_links()
         if checkpoints := self._join_job(hold):
@@ -260,8 +310,9 @@ class Stream:
         """Make a named follower's hold cover a resume, and count toward where its name moves."""
         if hold.checkpoints is None and self._name and self._cursor.follow:
             worker, workers = ranks.find_worker() or (0, 1)
-            slot, slots = self._rank * workers + worker, self._position.shape.world_size * workers
-            hold.checkpoints = Checkpoints(slot, slots, self._position.snapshot)
+            rank, position = self._cursor.rank, self._progress.position
+            slot, slots = rank * workers + worker, position.shape.world_size * workers
+            hold.checkpoints = Checkpoints(slot, slots, position.snapshot)
         return hold.checkpoints
 
     def _require_start(self) -> None:
@@ -275,7 +326,10 @@ class Stream:
         """The steps in a whole epoch."""
         if self._cursor.follow:
             raise _Endless("a stream that follows its topic has no length")
-        stage = self._cursor.stage(replace(self._position, stages=()))
+        self._join_group()
+        self._progress.ends_at_last_batch |= callers.is_lightning()
+        self._cursor.require_unexpired(self._progress.position.snapshot)
+        stage = self._cursor.stage(replace(self._progress.position, stages=()))
         stage.require_possible()
         return stage.steps
 
@@ -290,96 +344,118 @@ class Stream:
 
     def _begin_loop(self) -> Iterator[Any]:
         self._require_start()
-        hold = self._settle_in()
-        worker, workers = ranks.find_worker() or (0, 1)
+        self._join_group()
+        hold, progress = self._settle_in(), self._progress
+        self._check_ranks()
+        if progress.resumes and callers.is_accelerate_skipping():
+            raise InvalidArgument(
+                "the loaded state already skips the batches that were taken; leave out "
+                "skip_first_batches, or call it on the Accelerator"
+            )
         if self._cursor.follow:  # The last loop may have read, and moved the hold, further ahead.
             self._join_job(hold)
-            hold.take(self._position.snapshot)
-        if (epoch := self._workers.new_epoch()) not in (None, self.epoch):
-            self._position, self._resuming = replace(self._position, epoch=epoch), False
-        claims = self._inherited or (self._cursor.follow and ranks.find_worker())
-        if claims and not self._workers.claim_start(worker, workers) and self._inherited:
-            if self._cursor.follow:
-                raise InvalidArgument(
-                    "new workers would repeat what this stream has followed so far; "
-                    "give the DataLoader persistent_workers=True"
-                )
-            self._resuming = False
-        self._inherited = False
-        if not (self._resuming or self._cursor.follow):
-            self._position = replace(self._position, steps=worker, stages=())
-        self._resuming = False
+            hold.take(progress.position.snapshot)
+        else:
+            self._cursor.require_unexpired(progress.position.snapshot)
+        progress.open_loop()
         if self._crew:
             self._crew.stop()
-        self._crew = Crew()
-        steps = self._cursor.walk(self._position, workers, hold, self._crew)
+        self._crew = self._threads.new_crew()
+        return probes.fetches(self._deliver(hold, self._crew), transport=self.transport)
+
+    def _check_ranks(self) -> None:
+        if self._progress.position.shape.world_size == 1:
+            return
+        if not self._is_agreed:
+            raise ranks.no_agreement()
+        if self._awaits_group:
+            self._cursor.rank, _ = ranks.find_rank(None, None)
+        if callers.is_accelerate_sharing():
+            raise InvalidArgument(
+                "Accelerate would share out this rank's rows again, and lose the rest; import it "
+                "first, and write accelerator.prepare(DataLoader(stream, batch_size=None)) or "
+                "Trainer(train_dataset=stream), with any work on batches in the stream's transform"
+            )
+
+    def _deliver(self, hold: Hold, crew: Crew) -> Iterator[Any]:
+        crew.check()
+        self._awaits_group = False
+        cursor, progress, checkpoints = self._cursor, self._progress, hold.checkpoints
+        start, (_, workers) = progress.start_loop(), ranks.find_worker() or (0, 1)
         if self._odometer is None:
-            self._odometer = Odometer(self._cursor.remote, hold, self._rank, self._position)
-        self._odometer.transport = self.transport
-        batches = self._deliver(self._odometer.counting(steps), hold, self._crew, self._odometer)
-        return probes.fetches(batches, transport=self.transport)
-
-    def _deliver(
-        self, steps: Iterator[tuple[Any, Position]], hold: Hold, crew: Crew, odometer: Odometer
-    ) -> Iterator[Any]:
-        mover = None if self._device is None else Mover(self._device)
-        transform, checkpoints = self._transform, hold.checkpoints
-
-        def prepare(step: tuple[Any, Position]) -> tuple[Any, Position]:
-            batch, position = step
-            if type(batch) is Signal:
-                return step
-            if transform:
-                with probes.span(Stage.TRANSFORM):
-                    batch = transform(batch)
-            return mover.start(batch) if mover else batch, position
-
-        odometer.asked_at = perf_counter()
+            self._odometer = Odometer(cursor.remote, hold, cursor.rank, start)
+        odometer, mover = self._odometer, None if self._device is None else Mover(self._device)
+        odometer.transport, odometer.asked_at = self.transport, perf_counter()
         try:
-            if transform or mover:
-                steps = crew.map(prepare, steps, threads=self._threads if transform else 1)
-            for batch, position in steps:
+            steps = cursor.walk(start, workers, hold, crew, writable=callers.is_data_loader())
+            for batch, position, _, is_last in self._prepared(
+                odometer.counting(steps), mover, crew
+            ):
                 crew.check()
-                if batch is Signal.IDLE:
-                    self._position = replace(self._position, idle_link=position.idle_link)
-                    return
-                self._position = position
+                progress.arrive(position, is_last=is_last)
                 if checkpoints:
                     checkpoints.delivered = position.snapshot
-                if batch is Signal.PASSED:
-                    continue
-                batch = mover.finish(batch) if mover else batch
-                odometer.arrive(position)
-                yield batch
-                odometer.asked_at = perf_counter()
+                if type(batch) is not Signal:
+                    batch = mover.finish(batch) if mover else batch
+                    odometer.arrive(position)
+                    yield batch
+                    odometer.asked_at = perf_counter()
+            if not crew.stopped.is_set():  # A newer loop would own the position.
+                progress.end_loop()
         except SnapshotUnavailable as error:
-            raise self._cursor.remote.explain(error) from None
+            raise cursor.remote.explain(error) from None
         finally:
-            odometer.arrive(self._position)
+            odometer.arrive(progress.position)
             crew.stop()
 
+    def _prepared(self, steps: Iterator[Step], mover: Mover | None, crew: Crew) -> Iterator[Step]:
+        """Run the transform, and start the copy to the device, ahead of the trainer."""
+        if not ((transform := self._transform) or mover):
+            return steps
+        choose_device = device_for_threads(self._device)
+
+        def prepare(step: Step) -> Step:
+            if type(batch := step.batch) is Signal:
+                return step
+            choose_device()
+            if transform:
+                with probes.span(Stage.TRANSFORM), seeded(step.seed):
+                    batch = transform(batch)
+            return step._replace(batch=mover.start(batch) if mover else batch)
+
+        return crew.map(prepare, steps, threads=self._transform_threads if transform else 1)
+
+    def _enter_process(self) -> None:
+        """A fork or a copy has none of the original's threads, and needs a hold of its own."""
+        if self._pid != os.getpid():
+            self._pid, self._hold, self._crew, self._odometer = os.getpid(), None, None, None
+            self._threads = Threads()
+            self._progress.enter_process()
+
     def _settle_in(self, *, will_move: bool = False) -> Hold:
-        """Return this process's hold. A fork or a copy takes one of its own, on first use."""
+        """Return this process's hold, which it takes on first use."""
         if self._closed:
             raise Error("this stream is closed; open a new one")
-        if self._hold is None or self._pid != os.getpid():
-            self._pid, self._crew, self._odometer = os.getpid(), None, None
+        self._enter_process()
+        if self._hold is None:
             self._hold = self._new_hold()
             if not will_move:
-                self._hold.take(self._position.snapshot)
-            if worker := ranks.find_worker():  # Workers take the steps in turn.
-                self._inherited = True
-                self._position = replace(self._position, steps=self._position.steps + worker[0])
+                self._hold.take(self._progress.position.snapshot)
         return self._hold
 
     def close(self) -> None:
-        """Stop reading and let go of the snapshot. Batches that were delivered stay valid."""
+        """Stop reading, let go of the snapshot, and wait for the stream's threads to end.
+
+        Batches that were delivered stay valid.
+        """
         self._closed = True
+        self._enter_process()
         if self._crew:
             self._crew.stop()
-        self._cursor.reader.drop_kept(idle_s=0)
         if self._hold:
             self._hold.release()
+        self._threads.join()
+        self._cursor.reader.drop_kept(idle_s=0)
 
     def __enter__(self) -> Self:
         return self
@@ -388,13 +464,16 @@ class Stream:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_hold": None, "_crew": None, "_odometer": None}
+        if get_spawning_popen():
+            self._join_group()  # A spawned worker has no process group to ask.
+        return self.__dict__ | dict.fromkeys(["_pid", "_hold", "_crew", "_odometer"])
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         # A DataLoader asks whether this is an IterableDataset, and `isinstance` looks here first.
         # That is the moment to say so: inheriting would make every trainer import PyTorch.
         ranks.register_as_dataset(Stream)
+        huggingface.adapt_imported()
         return type(self)
 
 

@@ -16,7 +16,7 @@ from headrace.credentials import Credentials
 from headrace.errors import BrokerUnavailable, Error
 from headrace.formats import feed
 from headrace.mapping import map_file
-from headrace.waiting import Watch, watched
+from headrace.waiting import Watch, make_cancellable, watched
 from headrace.web_client import ERRORS, TIMEOUT_S, WebClient
 
 T = TypeVar("T")
@@ -70,6 +70,7 @@ class Local:
             self._socket.settimeout(TIMEOUT_S)
             with feed.socket_address(path) as address:
                 self._socket.connect(address)
+            make_cancellable(self._socket)
             self._socket.sendall(feed.framed(door))
             if door.run_id and not self._wait(self._socket.recv, 1):
                 raise OSError(0, "another broker has that path on this host")

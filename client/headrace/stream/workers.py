@@ -1,59 +1,53 @@
 """What a stream and its copies in DataLoader workers tell each other, through shared memory."""
 
+from ctypes import Structure, c_bool, c_int64
 from multiprocessing.context import get_spawning_popen
-from multiprocessing.sharedctypes import RawArray
+from multiprocessing.sharedctypes import RawValue
 from typing import Any
 
-from headrace.errors import InvalidArgument
-
-_EPOCH, _LOADS, _WORKERS, _FIRST_WORKER = range(4)
+NOT_CHOSEN = -1
 _MAX_WORKERS = 256
+
+
+class Shared(Structure):
+    """There is no lock. `progress.py` says who writes each field, and when."""
+
+    _fields_ = (
+        ("chosen_epoch", c_int64),  # The last argument of `set_epoch`.
+        ("next_epoch", c_int64),  # The first that no loop has finished.
+        ("loop_epoch", c_int64),  # That of the loop which persistent workers are starting.
+        ("loads", c_int64),  # How many states the main process has loaded, plus one.
+        ("workers_moved", c_bool),  # Whether the main process's position is out of date.
+        ("workers", c_int64),
+        ("starts", c_int64 * _MAX_WORKERS),  # By worker: `loads` when one last started.
+    )
 
 
 class WorkerLink:
     def __init__(self) -> None:
-        self._epoch_seen = 0
-        self._loads_seen = 1
-        self._shared: Any = None
-        self._share()
-
-    def _share(self) -> None:
-        self._shared = RawArray("q", _FIRST_WORKER + _MAX_WORKERS)
-        self._shared[:_WORKERS] = self._epoch_seen, self._loads_seen
+        self.shared: Any = RawValue(Shared, NOT_CHOSEN, 0, 0, 1)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy that is not for a child process is a stream of its own.
-        return self.__dict__ | {"_shared": self._shared if get_spawning_popen() else None}
+        return {"shared": self.shared if get_spawning_popen() else bytes(self.shared)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state
-        if self._shared is None:
-            self._share()
+        self.shared = state["shared"]
+        if isinstance(self.shared, bytes):
+            self.detach()
 
-    def announce(self, epoch: int, *, loaded: bool) -> None:
-        """Only the main process calls this."""
-        self._epoch_seen = epoch
-        self._loads_seen += loaded
-        self._shared[:_WORKERS] = self._epoch_seen, self._loads_seen
-
-    def new_epoch(self) -> int | None:
-        """Return the epoch that the main process has set since this worker last looked, if any."""
-        epoch, loads = self._shared[:_WORKERS]
-        if loads != self._loads_seen:
-            raise InvalidArgument(
-                "a state was loaded after these workers started; load it before the first loop"
-            )
-        changed, self._epoch_seen = epoch != self._epoch_seen, epoch
-        return epoch if changed else None
+    def detach(self) -> None:
+        """Go on with a copy of the fields, which other processes do not see."""
+        data, self.shared = bytes(self.shared), RawValue(Shared)
+        memoryview(self.shared).cast("B")[:] = data
 
     def claim_start(self, worker: int, workers: int) -> bool:
         """Say whether this is the first worker of its number to start from the main's position."""
-        self._shared[_WORKERS] = min(workers, _MAX_WORKERS)
-        slot = _FIRST_WORKER + worker % _MAX_WORKERS
-        first, self._shared[slot] = self._shared[slot] != self._loads_seen, self._loads_seen
+        shared, slot = self.shared, worker % _MAX_WORKERS
+        shared.workers = min(workers, _MAX_WORKERS)
+        first, shared.starts[slot] = shared.starts[slot] != shared.loads, shared.loads
         return bool(first)
 
     def have_started(self) -> bool:
         """Say whether every worker has taken over from the main process's position."""
-        starts = self._shared[_FIRST_WORKER : _FIRST_WORKER + self._shared[_WORKERS]]
-        return set(starts) == {self._loads_seen}
+        return set(self.shared.starts[: self.shared.workers]) == {self.shared.loads}

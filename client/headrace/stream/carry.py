@@ -1,0 +1,64 @@
+"""The rows that a following stream carries from one snapshot to the next, to keep batches full.
+
+Rows that are too few for a step of every rank are left over. The next snapshot then starts, in each
+partition, at the first block that has such rows, and a `Carry` says which of its rows are still
+owed. Rows are counted from the partition's start in that snapshot, and not by block, because a
+topic with one row per record is cut into other blocks as it grows.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.stream.plan import Ints, Line
+from headrace.stream.source import Source
+
+
+class Carry(NamedTuple):
+    partition: int
+    seen_rows: int
+    """How many rows an earlier snapshot had too. All were delivered, except those in `owed`."""
+    owed: tuple[tuple[int, int], ...]
+    """Ranges of rows, in order."""
+
+
+def owed_rows(carried: tuple[Carry, ...]) -> int:
+    return sum(end - start for carry in carried for start, end in carry.owed)
+
+
+def undelivered(source: Source, carried: tuple[Carry, ...]) -> Line:
+    """Return a snapshot's rows that are still to come, with the carried ones first."""
+    partitions = source.ranges[:, 0]
+    is_new = ~np.isin(partitions, [carry.partition for carry in carried]) & (source.rows > 0)
+    owed, new = [], [Line.of_blocks(np.flatnonzero(is_new), source.rows)]
+    for carry in carried:
+        blocks = np.flatnonzero((partitions == carry.partition) & (source.rows > 0))
+        line = Line.of_blocks(blocks, source.rows)
+        owed += [line.stretch(start, end) for start, end in carry.owed]
+        new.append(line.stretch(carry.seen_rows, line.rows))
+    return Line.join([*owed, *new], ())
+
+
+def carry_over(source: Source, left: Line) -> tuple[tuple[int, ...], tuple[Carry, ...]]:
+    """Return the next snapshot's start offsets, and what it owes of the rows that are `left`."""
+    partitions, row_ends = source.ranges[:, 0], np.cumsum(source.rows)
+    first_rows = row_ends - source.rows
+    rows_by_partition: dict[int, list[Ints]] = defaultdict(list)
+    for block, rows in left.pieces():
+        numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        rows_by_partition[int(partitions[block])].append(first_rows[block] + numbers)
+    starts, carried = list(source.snapshot.ends), []
+    for partition, pieces in sorted(rows_by_partition.items()):
+        owed = np.sort(np.concatenate(pieces))
+        first_block = int(np.searchsorted(row_ends, owed[0], "right"))
+        last_block = np.searchsorted(partitions, partition, "right") - 1
+        starts[partition] = source.range(first_block).start_offset
+        seen_rows = int(row_ends[last_block] - first_rows[first_block])
+        carried.append(Carry(partition, seen_rows, _ranges(owed - first_rows[first_block])))
+    return tuple(starts), tuple(carried)
+
+
+def _ranges(numbers: Ints) -> tuple[tuple[int, int], ...]:
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs)

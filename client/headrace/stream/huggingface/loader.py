@@ -1,0 +1,111 @@
+"""What `accelerator.prepare` returns for a stream's DataLoader."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from accelerate.data_loader import DataLoaderStateMixin
+from accelerate.state import GradientState
+from accelerate.utils import send_to_device
+from msgspec.structs import replace
+from torch.utils.data import DataLoader
+
+from headrace.errors import InvalidArgument
+from headrace.stream.plan import Share
+from headrace.stream.stream import Stream
+
+_KEPT_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
+
+class StreamLoader(DataLoaderStateMixin):  # type: ignore[misc]
+    """Unlike Accelerate's own loaders it reads no batch ahead, so the stream's state stays exact.
+
+    It knows an epoch's last batch by counting. For workers, it tells the stream of each delivery.
+    """
+
+    use_stateful_dataloader = True
+    """Makes `accelerator.save_state` and `load_state` include the stream's state."""
+
+    def __init__(
+        self, given: Any, collate: Callable[[Any], Any], *, device: Any, non_blocking: bool
+    ) -> None:
+        self.dataset: Stream = given.dataset
+        options = {name: getattr(given, name) for name in _KEPT_OPTIONS}
+        self._loader = DataLoader(self.dataset, batch_size=None, collate_fn=collate, **options)
+        self.device = device
+        self._non_blocking = non_blocking
+        self.gradient_state = GradientState()
+        self.skip_batches = 0
+        """For the next loop, unless a loaded state says where that starts."""
+        self.short_batch_rows: int | None = None
+        """The rows of the batch that was last delivered, if it was not a full one."""
+        self.reset()
+        self._progress = self.dataset._progress
+        if given.num_workers and self._progress.follows:
+            raise InvalidArgument(
+                "Accelerate cannot checkpoint workers that follow a topic; use num_workers=0, "
+                "and give their work to the stream's transform"
+            )
+        self._progress.counts_for_workers = True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    @property
+    def rows_per_batch(self) -> int:
+        return self._progress.position.shape.batch_size
+
+    @property
+    def total_batch_size(self) -> int:
+        return self.rows_per_batch * self._progress.position.shape.world_size
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self._progress.follows:
+            self.dataset.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.dataset.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.dataset.load_state_dict(state)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.reset()
+        self.gradient_state._add_dataloader(self)
+        try:
+            for batch in self._loader if self._progress.follows else self._epoch():
+                if self.device is not None:
+                    batch = send_to_device(batch, self.device, non_blocking=self._non_blocking)
+                yield batch
+        finally:
+            self.end()
+
+    def _epoch(self) -> Iterator[Any]:
+        progress, cursor = self._progress, self.dataset._cursor
+        skipped, self.skip_batches = self.skip_batches, 0
+        if skipped and not progress.resumes:
+            progress.load(replace(progress.next_start(), steps=skipped))
+        start = progress.next_start()
+        stage = cursor.stage(start)
+        share = Share(stage, cursor.rank)
+        for step, batch in enumerate(self._loader, start.steps):
+            self.end_of_dataloader = step == stage.steps - 1
+            rows = share.row_at(step + 1) - share.row_at(step)
+            self.short_batch_rows = rows if rows < self.rows_per_batch else None
+            if self._loader.num_workers:
+                progress.arrive(replace(start, steps=step + 1), is_last=self.end_of_dataloader)
+            yield batch
+        progress.end_loop()

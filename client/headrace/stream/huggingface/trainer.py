@@ -1,0 +1,76 @@
+"""Adapts Transformers' `Trainer`, on being imported, so that its checkpoints resume a stream.
+
+Trainer finds its place by arithmetic on its step count and the dataset's length. That is wrong for
+a topic that has grown, so the stream's state goes into `trainer_state.json`, and is loaded before
+Trainer asks for the length.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import transformers.trainer
+from transformers.trainer_callback import ExportableState, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from headrace.errors import InvalidArgument
+from headrace.stream.huggingface import wrap
+from headrace.stream.huggingface.accelerator import skip_first_batches
+from headrace.stream.huggingface.loader import StreamLoader
+from headrace.stream.stream import Stream
+
+
+class HeadraceStreamCallback(TrainerCallback, ExportableState):  # type: ignore[misc]
+    """Checkpoints hold the stream's state under this class's name."""
+
+    def __init__(self) -> None:
+        self._loader: StreamLoader | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        state.stateful_callbacks.setdefault(type(self).__name__, {})
+        if not isinstance(loader := parts["train_dataloader"], StreamLoader):
+            return
+        self._loader, progress = loader, loader.dataset._progress
+        if state.global_step and progress.position.stages and not progress.follows:
+            world_size, batch_size, _ = progress.position.stages[-1][0]
+            raise InvalidArgument(
+                f"Trainer resumes by counting steps, and took those with {world_size} processes "
+                f"and batches of {batch_size}; resume with the same, or load only the weights"
+            )
+
+    def state(self) -> dict[str, Any]:
+        stream = None if self._loader is None else self._loader.state_dict()
+        return {"args": {}, "attributes": {}, "stream": stream}
+
+
+def _train(
+    original: Callable[..., Any],
+    self: Any,
+    resume_from_checkpoint: Any = None,
+    *arguments: Any,
+    **options: Any,
+) -> Any:
+    if isinstance(stream := self.train_dataset, Stream):
+        self.remove_callback(HeadraceStreamCallback)
+        self.add_callback(HeadraceStreamCallback)
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = get_last_checkpoint(self.args.output_dir)
+        if folder and not self.args.ignore_data_skip and (state := _saved_state(Path(folder))):
+            stream.load_state_dict(state)
+    return original(self, resume_from_checkpoint, *arguments, **options)
+
+
+def _saved_state(checkpoint: Path) -> Any:
+    try:
+        saved = json.loads((checkpoint / transformers.trainer.TRAINER_STATE_NAME).read_bytes())
+    except FileNotFoundError:  # Trainer then starts from the weights alone, or says what is wrong.
+        return None
+    return (
+        saved.get("stateful_callbacks", {}).get(HeadraceStreamCallback.__name__, {}).get("stream")
+    )
+
+
+wrap(transformers.trainer.Trainer, "train", _train)
+wrap(transformers.trainer, "skip_first_batches", skip_first_batches)

@@ -1,0 +1,223 @@
+"""Where a stream is, and where its next loop starts.
+
+A loop *resumes* if a state has been loaded since the last one, or if the stream follows its topic.
+Any other loop starts an epoch afresh: the one given to `set_epoch`, or, if that has never been
+called, the first that no loop has finished. A loop is finished once its last batch is delivered.
+
+DataLoader workers take a rank's steps in turn, each with a copy of this object. All the workers of
+one loop must choose the same epoch, although the first may finish before the last has started:
+
+- The worker that has the epoch's last step raises `next_epoch`, and no other writes it.
+- New workers use the `next_epoch` that the main process read before it started them.
+- Persistent workers use `loop_epoch`. The worker that raised `next_epoch` copies it there in
+  `iter`, and all read it at their first `next`. A DataLoader waits for every worker in between.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+from msgspec.structs import replace
+
+from headrace import ranks
+from headrace.errors import InvalidArgument
+from headrace.stream.position import Position
+from headrace.stream.workers import NOT_CHOSEN, WorkerLink
+
+_all: "WeakSet[Progress]" = WeakSet()
+
+
+class Progress:
+    def __init__(
+        self, position: Position, link: WorkerLink, count_steps: Callable[[Position], int] | None
+    ) -> None:
+        """`count_steps` gives the steps in a position's stage. A following stream has none."""
+        self.position = position
+        """After the last batch that this process delivered."""
+        self.link = link
+        self.ends_at_last_batch = False
+        """Whether the trainer never asks for the batch after an epoch's last."""
+        self.counts_for_workers = False
+        """Whether a loader reports here each batch that workers deliver."""
+        self._count_steps = count_steps
+        self._has_loaded = False
+        self._was_loaded = False
+        """Whether the loop that a worker has opened starts from a state."""
+        self._loads_seen = 1
+        self._is_inherited = False
+        """Whether this is a worker that still has the position that it was started with."""
+        self._epoch_for_workers = 0
+        self._is_epoch_settled = True
+        self._raised_next_epoch = False
+        _all.add(self)
+
+    @property
+    def follows(self) -> bool:
+        return self._count_steps is None
+
+    @property
+    def is_behind_workers(self) -> bool:
+        """Whether this is a main process that does not know how far its workers have come."""
+        is_unseen = self.link.shared.workers_moved and not self.counts_for_workers
+        return is_unseen and ranks.find_worker() is None
+
+    @property
+    def resumes(self) -> bool:
+        return self.follows or (self._has_loaded and not self.is_behind_workers)
+
+    @property
+    def epoch(self) -> int:
+        return self._fresh_epoch() if self.is_behind_workers else self.position.epoch
+
+    def _fresh_epoch(self, automatic: int | None = None) -> int:
+        shared = self.link.shared
+        if shared.chosen_epoch != NOT_CHOSEN:
+            return int(shared.chosen_epoch)
+        return int(shared.next_epoch if automatic is None else automatic)
+
+    def _start_of(self, epoch: int) -> Position:
+        worker, _ = ranks.find_worker() or (0, 1)
+        return replace(self.position, epoch=epoch, steps=worker, stages=())
+
+    def next_start(self) -> Position:
+        """Return where a loop would start now."""
+        return self.position if self.resumes else self._start_of(self._fresh_epoch())
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.follows:
+            if epoch != self.epoch:
+                raise InvalidArgument(
+                    "a stream that follows its topic has no epochs; leave out set_epoch"
+                )
+            return
+        if not (self.resumes and epoch == self.position.epoch):
+            self.position, self._has_loaded = self._start_of(epoch), False
+        self.link.shared.chosen_epoch = epoch
+        if ranks.find_worker() is None:
+            self.link.shared.workers_moved = False
+
+    def load(self, position: Position, *, is_deferred: bool = False) -> None:
+        """A deferred load was asked for before the last `set_epoch`, and arrives only now."""
+        shared, worker = self.link.shared, ranks.find_worker()
+        self.position, self._has_loaded, self._is_inherited = position, True, False
+        if worker is None:
+            shared.loads = self._loads_seen = shared.loads + 1
+            shared.workers_moved = False
+        if self._count_steps is None:
+            return
+        stride = worker[1] if worker else 1
+        past_last_step = position.steps - (self._count_steps(position) - 1)
+        if past_last_step % stride == 0:
+            self._set_next_epoch(position.epoch + (past_last_step > 0))
+        if not is_deferred and shared.chosen_epoch != NOT_CHOSEN:
+            shared.chosen_epoch = position.epoch
+        elif is_deferred and shared.chosen_epoch > position.epoch:
+            self.position, self._has_loaded = self._start_of(shared.chosen_epoch), False
+
+    def enter_process(self) -> None:
+        """Call this on first use in a fork, or of a copy."""
+        if worker := ranks.find_worker():
+            self._is_inherited = True
+            self.position = replace(self.position, steps=self.position.steps + worker[0])
+        else:
+            self.link.detach()  # The ranks that one process starts each have their own epochs.
+
+    def open_loop(self) -> None:
+        """Call this in `iter`. A StatefulDataLoader takes a state before the first batch."""
+        if worker := ranks.find_worker():
+            self._open_in_worker(*worker)
+            return
+        self.position, self._has_loaded = self.next_start(), self.resumes
+        self.link.shared.workers_moved = False
+        if self._count_steps is None:
+            return
+        position, steps = self.position, self._count_steps(self.position)
+        if position.steps >= steps:  # A StatefulDataLoader goes on to make a second iterator.
+            self._has_loaded = False
+        if self.ends_at_last_batch and position.stages:
+            steps += sum(taken for _, taken in position.stages)
+            if steps > self._count_steps(replace(position, stages=())):
+                raise InvalidArgument(
+                    "Lightning resumes by counting steps, and would end this epoch early; resume "
+                    "with no more ranks and no larger batches, or from an epoch's end"
+                )
+
+    def _open_in_worker(self, worker: int, workers: int) -> None:
+        shared = self.link.shared
+        if shared.loads != self._loads_seen:
+            raise InvalidArgument(
+                "a state was loaded after these workers started; load it before the first loop"
+            )
+        shared.workers_moved = True
+        is_new, self._is_inherited = self._is_inherited, False
+        if (is_new or self.follows) and not self.link.claim_start(worker, workers) and is_new:
+            if self.follows:
+                raise InvalidArgument(
+                    "new workers would repeat what this stream has followed so far; "
+                    "give the DataLoader persistent_workers=True"
+                )
+            self._has_loaded = False
+        if is_new:
+            shared.loop_epoch = self._epoch_for_workers
+        elif self._raised_next_epoch:
+            shared.loop_epoch, self._raised_next_epoch = shared.next_epoch, False
+        self._is_epoch_settled = is_new or self.follows
+        if not self.resumes:
+            epoch = self._fresh_epoch(self._epoch_for_workers if is_new else None)
+            self.position = self._start_of(epoch)
+            self._is_epoch_settled |= shared.chosen_epoch != NOT_CHOSEN
+        self._was_loaded, self._has_loaded = self._has_loaded, False
+
+    def start_loop(self) -> Position:
+        """Call this at the first `next`. It returns where the loop starts."""
+        self._has_loaded = False
+        if self._is_epoch_settled or self._count_steps is None:
+            return self.position
+        position, loop_epoch = self.position, self.link.shared.loop_epoch
+        if not self._was_loaded:
+            self.position = self._start_of(loop_epoch)
+        elif self.ends_at_last_batch and loop_epoch > position.epoch:
+            # The DataLoader goes on asking the workers in turn, so each keeps its place in line.
+            steps = position.steps - self._count_steps(position)
+            self.position = replace(self._start_of(self._fresh_epoch(loop_epoch)), steps=steps)
+        return self.position
+
+    def arrive(self, position: Position, *, is_last: bool) -> None:
+        """Note a batch that is being delivered."""
+        self.position, self._has_loaded = position, False
+        if is_last:
+            self._set_next_epoch(position.epoch + 1)
+            if self.ends_at_last_batch:
+                self.end_loop()
+
+    def end_loop(self) -> None:
+        """Call this when a loop has run out. A worker's position stays, for the others' sake."""
+        if not self.follows and ranks.find_worker() is None:
+            self.position, self._has_loaded = self._start_of(self._fresh_epoch()), False
+
+    def _set_next_epoch(self, epoch: int) -> None:
+        self.link.shared.next_epoch = epoch
+        if ranks.find_worker():
+            self._raised_next_epoch = True
+        else:
+            self.link.shared.loop_epoch = epoch
+
+    def _before_starting_workers(self) -> None:
+        self._epoch_for_workers = self.link.shared.next_epoch
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._before_starting_workers()
+        return self.__dict__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        _all.add(self)
+
+
+def _before_fork() -> None:
+    for progress in list(_all):
+        progress._before_starting_workers()
+
+
+os.register_at_fork(before=_before_fork)

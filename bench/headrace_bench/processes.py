@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from headrace.errors import Error
+from headrace.process import kill_with_descendants
 
 T = TypeVar("T")
 
@@ -48,9 +49,7 @@ def in_processes(work: Callable[..., T], jobs: list[tuple[Any, ...]]) -> tuple[l
         raise Error("a trial's process died") from None
     finally:
         for root in roots:
-            with suppress(psutil.Error):
-                for process in (*root.children(recursive=True), root):
-                    process.kill()
+            kill_with_descendants(root.pid)
     for failure in results:
         if isinstance(failure, Error):
             raise failure

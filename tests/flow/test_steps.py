@@ -11,6 +11,7 @@ from headrace_flow.processors import attempt
 from headrace_flow.store import logs
 from tests.flow.desk import finished, is_gone, sh, statuses
 from tests.support.commands import eventually
+from tests.support.trainers import TRAINER
 
 
 def test_a_step_has_a_folder_of_its_own_with_its_code_and_inputs(desk):
@@ -115,12 +116,23 @@ def test_a_step_is_tried_again_in_a_clean_folder(desk):
 
 def test_nothing_that_a_step_started_outlives_it(desk, monkeypatch):
     monkeypatch.setattr(attempt, "GRACE_S", 0.1)
-    stubborn = f"trap '' TERM; setsid sleep 60 & echo $! $$ >> {desk.journal}; sleep 60"
-    desk.write(
-        a=sh(f"sleep 60 & echo $! >> {desk.journal}; echo > out/x"), b=sh(stubborn, timeout=0.5)
-    )
+    stubborn = f"trap '' TERM; (setsid sleep 60 & echo $! $$ >> {desk.journal}); sleep 60"
+    leaves = f"setsid sleep 60 & echo $! >> {desk.journal}; echo > out/x"
+    desk.write(a=sh(leaves), b=sh(stubborn, timeout=0.5))
     assert statuses(desk.run(fails=True)) == {"a": "ran", "b": "failed"}
     eventually(lambda: all(map(is_gone, desk.started(3))))
+
+
+@pytest.mark.usefixtures("torch")
+def test_a_cancelled_step_saves_its_checkpoint_while_its_workers_still_run(desk):
+    (desk.folder / "train.py").write_text(TRAINER)
+    saved = desk.folder / "saved"
+    desk.write(a=sh(f'python train.py "$1" >> {desk.journal}; true', saved, code=["train.py"]))
+    running = desk.spawn_run()
+    eventually(desk.journal.read_text, 90)
+    desk.do("cancel", 1)
+    assert running.wait(60)
+    assert saved.read_text() == "2 workers"
 
 
 def test_independent_steps_run_at_once(desk):
@@ -150,11 +162,12 @@ def test_steps_wait_for_room(desk, limit, needs):
 
 
 def test_a_gpu_step_is_confined_as_headrace_share_would_on_simulated_gpus(desk):
-    script = "echo $CUDA_VISIBLE_DEVICES $HEADRACE_GPU_MEMORY $OMP_NUM_THREADS > out/x # {param.n}"
+    script = "echo $CUDA_DEVICE_ORDER $CUDA_VISIBLE_DEVICES $HEADRACE_GPU_MEMORY $OMP_NUM_THREADS"
+    script += " > out/x # {param.n}"
     desk.write(a=sh(script, grid={"n": [1, 2]}, gpu_memory="4GiB", cpu=0.5))
     report = desk.run("--processor=local:gpus=2x16GiB")
     seen = {desk.output(report, f"a[n={n}].x") for n in (1, 2)}
-    assert seen == {f"{gpu} {4 << 30} 1\n" for gpu in (0, 1)}
+    assert seen == {f"PCI_BUS_ID {gpu} {4 << 30} 1\n" for gpu in (0, 1)}
 
 
 @pytest.mark.parametrize(

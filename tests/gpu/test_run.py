@@ -1,6 +1,7 @@
 """`headrace share run`, with real processes on simulated GPUs."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from headrace.units import GIB
 from tests.support.commands import eventually, headrace_command
 from tests.support.profiles import rows_of
 from tests.support.tables import numbered, publish
+from tests.support.trainers import TRAINER
 
 SHOW = "import json, os; print(json.dumps(dict(os.environ)))"
 WAIT = "import time; print('up'); time.sleep(150)"
@@ -106,13 +108,19 @@ def test_described_gpus_stay_within_those_that_are_visible(jobs_file, monkeypatc
     assert "allow only '3'" in run(file, "--gpus", "2x16GiB").stderr
 
 
+def test_a_described_gpus_number_means_to_cuda_what_it_does_to_nvml(jobs_file, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "FASTEST_FIRST")
+    found = environments(run(jobs_file(job("a", SHOW)), "--gpus", "16GiB"))
+    assert found["a"]["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
+
+
 def test_jobs_are_stopped_even_while_nobody_reads_the_logs(jobs_file):
     file = jobs_file(job("a", "while True: print('x' * 999)"))
     command = [sys.executable, "-m", "headrace", "share", "run", file, "--gpus", "16GiB"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
             process.stdout.readline()
-            [child] = psutil.Process(process.pid).children()
+            [_keeper, child] = psutil.Process(process.pid).children(recursive=True)
             eventually(lambda: child.status() == psutil.STATUS_SLEEPING)
             process.terminate()
             eventually(lambda: is_gone(child.pid))
@@ -169,14 +177,88 @@ def test_other_signals_are_passed_on_and_stop_nothing(jobs_file, tmp_path):
 
 
 def test_no_process_outlives_its_job_or_the_command(jobs_file, tmp_path):
-    leaves = "import subprocess; print(subprocess.Popen(['sleep', '150']).pid)"
-    result = run(jobs_file(job("a", leaves)), "--gpus", "16GiB")
-    assert eventually(lambda: is_gone(int(result.stdout.split()[1])))
+    orphan = ["sh", "-c", "setsid sleep 150 & echo $!"]
+    result = run(jobs_file(job("a", "", command=orphan)), "--gpus", "16GiB")
+    assert is_gone(int(result.stdout.split()[1]))
 
-    with running(tmp_path, jobs_file(job("a", WAIT)), "--gpus", "16GiB") as (process, log):
+    stubborn = ["sh", "-c", "trap '' TERM; (setsid sleep 150 & echo $! $$ up); sleep 150"]
+    file = jobs_file(job("a", "", command=stubborn))
+    with running(tmp_path, file, "--gpus", "16GiB", "--grace", "100ms") as (_, log):
+        pids = eventually(lambda: re.search(r"(\d+) (\d+) up", log())).groups()
+    eventually(lambda: all(is_gone(int(pid)) for pid in pids))
+
+
+@pytest.mark.usefixtures("torch")
+def test_a_trainer_saves_its_checkpoint_while_its_workers_still_run(jobs_file, tmp_path):
+    file = jobs_file(job("a", "", command=[sys.executable, "-c", TRAINER, str(tmp_path / "saved")]))
+    with running(tmp_path, file, "--gpus", "16GiB") as (process, log):
+        eventually(lambda: "[a] up" in log(), 90)
+        process.terminate()
+        assert process.wait(60) == 0, log()
+    assert (tmp_path / "saved").read_text() == "2 workers"
+
+
+RANK = """
+import os, signal, time
+signal.signal(signal.SIGTERM, lambda *_: os.write(1, b"asked\\n"))
+os.write(1, b"rank %d\\n" % os.getpid())
+time.sleep(150)
+"""
+
+
+@pytest.mark.usefixtures("torch")
+def test_torchruns_ranks_are_asked_to_stop_and_then_killed(jobs_file, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*torchrun, f"--log-dir={tmp_path}", sys.executable, "-c", RANK]
+    with running(tmp_path, jobs_file(job("a", "", command=command)), "--gpus", "16GiB") as started:
+        process, log = started
+        eventually(lambda: log().count("[a] rank ") == 2, 90)
+        process.terminate()
+        eventually(lambda: log().count("[a] asked") == 2)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 137
+    ranks = [int(pid) for pid in re.findall(r"\[a\] rank (\d+)", log())]
+    assert [pid for pid in ranks if not is_gone(pid)] == []
+
+
+SAVES = """
+import os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+if not (worker := os.fork()):
+    os.execvp("sleep", ["sleep", "150"])
+print("up")
+number = signal.sigwait({signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
+signal.sigtimedwait({signal.SIGUSR2}, 0.3)  # A wrapper has ended by now, if it is going to.
+pending = open(f"/proc/{worker}/status").read().split("ShdPnd:")[1].split()[0]
+print("saved on", number, "and its worker has signals", int(pending, 16))
+os.kill(worker, signal.SIGKILL)
+"""
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "number"),
+    [
+        (["sh", "-c", '"$@"; echo went on', "sh"], signal.SIGTERM),
+        (["bash", "-c", '"$@"; true', "bash"], signal.SIGINT),
+        (["sh", "-c", '"$@"; true', "sh"], signal.SIGUSR1),
+        (["bash", "-c", 'trap true TERM; "$@" | tee /dev/null', "bash"], signal.SIGTERM),
+        (
+            [sys.executable, "-c", "import subprocess as s, sys; s.run(sys.argv[1:])"],
+            signal.SIGTERM,
+        ),
+    ],
+)
+def test_a_signal_reaches_a_trainer_under_a_wrapper_and_not_its_worker(
+    jobs_file, tmp_path, wrapper, number
+):
+    file = jobs_file(job("a", "", command=[*wrapper, sys.executable, "-c", SAVES]))
+    with running(tmp_path, file, "--gpus", "16GiB") as (process, log):
         eventually(lambda: "[a] up" in log())
-        [child] = psutil.Process(process.pid).children()
-    assert eventually(lambda: is_gone(child.pid))
+        process.send_signal(number)
+        process.wait(60)
+    assert f"[a] saved on {number} and its worker has signals 0\n" in log()
+    assert "went on" not in log()
 
 
 def test_each_job_gets_a_profile_of_its_own(broker, topic, jobs_file, tmp_path, monkeypatch):

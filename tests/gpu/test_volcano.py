@@ -44,6 +44,13 @@ def test_each_job_requests_its_memory_in_a_queue_for_its_priority(objects):
     assert container(jobs[1])["command"] == ["a: b", "$$(X) $$$ $5", "no"]
 
 
+def test_each_pod_has_shared_memory_for_its_workers(objects):
+    for job in objects[-len(JOBS) :]:
+        [volume] = job["spec"]["tasks"][0]["template"]["spec"]["volumes"]
+        assert volume["emptyDir"] == {"medium": "Memory"}
+        assert container(job)["volumeMounts"] == [{"name": volume["name"], "mountPath": "/dev/shm"}]
+
+
 def test_the_plugins_memory_factor_rounds_up(jobs_file, tmp_path):
     succeeds("share", "volcano", jobs_file(JOBS[0]), "--memory-factor", 10, "-o", tmp_path / "o")
     _, job = yaml.safe_load_all((tmp_path / "o").read_text())

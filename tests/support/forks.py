@@ -125,8 +125,10 @@ def _fork(command, files, env, cwd=None):
 def popen(command, *, stdout, env, **options):
     """Start a `Child`."""
     with Path(os.devnull).open() as nothing:
-        fork = not options["start_new_session"] and _fork(command, (nothing, stdout, stdout), env)
-    return fork or subprocess.Popen(command, stdout=stdout, env=env, **options)
+        fork = _fork(command, (nothing, stdout, stdout), env)
+    return fork or subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=stdout, env=env, **options
+    )
 
 
 def run(command, *, timeout, **options):

@@ -5,9 +5,11 @@ import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import IO, Self, TypeVar
 
 from headrace.errors import Error
+from headrace.process import ProcessTree, kill_with_descendants
 
 T = TypeVar("T")
 
@@ -19,17 +21,15 @@ class Child(ABC):
     """It inherits no `HEADRACE_*` variable, so its settings are those of its command alone."""
 
     name: str
-    launch: Callable[..., subprocess.Popen[bytes]] = subprocess.Popen
+    launch: Callable[..., subprocess.Popen[bytes] | ProcessTree] = partial(
+        subprocess.Popen, stdin=subprocess.DEVNULL
+    )
 
-    def __init__(self, command: Sequence[str], log: IO[bytes], *, detached: bool = False) -> None:
-        """A `detached` child gets none of the signals that a terminal sends to this process."""
+    def __init__(self, command: Sequence[str], log: IO[bytes], **options: object) -> None:
+        """The `options` are for `launch`."""
+        env = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
         self.process = type(self).launch(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            env={k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")},
-            start_new_session=detached,
+            command, stdout=log, stderr=subprocess.STDOUT, env=env, **options
         )
 
     @property
@@ -49,10 +49,13 @@ class Child(ABC):
         self.process.terminate()
         try:
             return self.process.wait(_STOP_TIMEOUT_S)
-        finally:
-            self.kill()
+        except BaseException:
+            kill_with_descendants(self.process.pid)
+            self.process.wait()
+            raise
 
     def kill(self) -> None:
+        """Kill as a crash would: a child with no keeper leaves its own children running."""
         self.process.kill()
         self.process.wait()
 

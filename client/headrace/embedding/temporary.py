@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -12,8 +11,8 @@ from typing import Self
 from headrace.embedding.child import Child
 from headrace.embedding.serving import serve_command, wait_until_ready
 from headrace.errors import Error, InvalidArgument
+from headrace.process import ProcessTree
 
-_KEEPER = Path(__file__).with_name("keeper.py")
 _SHARED_MEMORY = Path("/dev/shm")
 _HOT_SIZE = "32MiB"  # Half of Docker's default /dev/shm.
 _BAD_ARGUMENT = 2
@@ -44,13 +43,13 @@ class TemporaryBroker:
             "hot_dir": Path(str(settings.get("hot_dir") or usual)).absolute() / name,
         }
         command = serve_command({"hot_size": _HOT_SIZE, **settings, **folders})
-        self._keeper = _Keeper(list(folders.values()), command)
-        self._close = weakref.finalize(self, self._keeper.close)
+        self._server = _Server(list(folders.values()), command)
+        self._close = weakref.finalize(self, self._server.close)
         try:
-            self.address, self.http_address = map(str, wait_until_ready(self._keeper))
+            self.address, self.http_address = map(str, wait_until_ready(self._server))
         except Error as error:
             self.close()
-            if self._keeper.process.returncode == _BAD_ARGUMENT:
+            if self._server.process.returncode == _BAD_ARGUMENT:
                 cause = self.log.strip().rpartition("headrace: ")[2]
                 raise InvalidArgument(cause.replace(" in the command line", "")) from error
             raise
@@ -58,7 +57,7 @@ class TemporaryBroker:
     @property
     def log(self) -> str:
         """All that the broker has printed. It can still be read after `close`."""
-        return self._keeper.log
+        return self._server.log
 
     def close(self) -> None:
         """Return once the broker and its files are gone."""
@@ -71,15 +70,20 @@ class TemporaryBroker:
         self.close()
 
 
-class _Keeper(Child):
+class _Server(Child):
     name = "the temporary broker"
+    launch = ProcessTree
 
     def __init__(self, folders: Sequence[Path], command: Sequence[str]) -> None:
         self._owner_pid = os.getpid()
         self._last_log = ""
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  It has no name to leave behind.
-        script = [sys.executable, "-I", "-S", _KEEPER, self._owner_pid, *folders]
-        super().__init__([*map(str, script), "--", *command], self._file, detached=True)
+        try:
+            # There is no grace, since a clean stop would save what is about to go.
+            super().__init__(command, self._file, grace_s=0, scratch=folders)
+        except OSError as error:
+            self._file.close()
+            raise Error(f"cannot use {error.filename}: {error.strerror}") from error
 
     @property
     def log(self) -> str:

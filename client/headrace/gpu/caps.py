@@ -107,6 +107,8 @@ def confine(
 ) -> None:
     """Make an environment that of a job on one device."""
     environment["CUDA_VISIBLE_DEVICES"] = device.id
+    if device.id.isdecimal():  # NVML numbers GPUs by their bus, and CUDA by default by their speed.
+        environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     environment[VARIABLE] = str(cap_bytes)
     # So that a TensorFlow job that lacks its line does not take the whole card at once.
     environment.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")

@@ -4,6 +4,7 @@ import os
 import selectors
 import signal
 import socket
+import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,11 +16,11 @@ from headrace.gpu.caps import confine
 from headrace.gpu.devices import NoGpu
 from headrace.gpu.jobs import Job
 from headrace.gpu.packing import Device, Packer, Placement
-from headrace.gpu.trainer import Trainer, write_all
+from headrace.gpu.relay import Relay, write_all
+from headrace.process import STOP_SIGNALS, USER_SIGNALS, ProcessTree
 from headrace.units import format_size
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_PASSED_ON = (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2)
+_PASSED_ON = (*STOP_SIGNALS, *USER_SIGNALS)
 _LOOK_EVERY_S = 2.0
 _PROFILE = "HEADRACE_PROFILE"
 
@@ -44,10 +45,11 @@ class Supervisor:
         self._environment = environment
         self._grace_s = grace_s
         self._placed: Placement = {}
-        self._trainers: dict[Job, Trainer] = {}
+        self._trainers: dict[Job, ProcessTree] = {}
+        self._relays: dict[Job, list[Relay]] = {}
         self._queued: set[Job] = set()
         self._failures: dict[str, int] = {}
-        self._stopping = False
+        self._stop_signal: int | None = None
         self._look_at = 0.0
         self._selector = selectors.DefaultSelector()
 
@@ -59,7 +61,7 @@ class Supervisor:
                 while self._waiting or self._trainers:
                     self._turn(signals)
             finally:
-                self._signal_all(signal.SIGKILL)
+                self._kill_all()
         if self._failures:
             say("failed: " + ", ".join(f"{name} ({code})" for name, code in self._failures.items()))
         return next(iter(self._failures.values()), 0)
@@ -74,7 +76,7 @@ class Supervisor:
             elif key.data.pump() is None:
                 self._selector.unregister(key.fileobj)
         self._reap()
-        if self._waiting and not self._stopping and time.monotonic() >= self._look_at:
+        if self._waiting and not self._stop_signal and time.monotonic() >= self._look_at:
             self._look_at = time.monotonic() + _LOOK_EVERY_S
             self._start_what_fits()
 
@@ -105,14 +107,25 @@ class Supervisor:
         environment |= job.env
         confine(environment, device, job.memory_bytes, self._packer.headroom_bytes)
         try:
-            trainer = self._trainers[job] = Trainer(job, environment)
+            trainer = self._trainers[job] = ProcessTree(
+                job.command,
+                grace_s=self._grace_s,
+                env=environment,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+            )
         except OSError as error:
             say(f"{job.name} cannot start {job.command[0]!r}: {error.strerror}")
             self._failures[job.name] = 127 if isinstance(error, FileNotFoundError) else 126
             self._look_at = 0
             return
+        if self._stop_signal:  # The signal came while the job was starting.
+            trainer.send_signal(self._stop_signal)
+        assert trainer.stdout
+        assert trainer.stderr
         self._placed[job] = device
-        for relay in trainer.relays:
+        self._relays[job] = [Relay(trainer.stdout, 1, job.name), Relay(trainer.stderr, 2, job.name)]
+        for relay in self._relays[job]:
             self._selector.register(relay.pipe, selectors.EVENT_READ, relay)
         where = f"{device.label} ({device.name})"
         cap = format_size(job.memory_bytes)
@@ -120,10 +133,11 @@ class Supervisor:
 
     def _reap(self) -> None:
         for job, trainer in list(self._trainers.items()):
-            if (code := trainer.exit_code()) is None:
+            if (code := trainer.poll()) is None:
                 continue
+            code = code if code >= 0 else 128 - code  # As a shell would give it.
             del self._trainers[job], self._placed[job]
-            for relay in trainer.relays:
+            for relay in self._relays.pop(job):
                 with suppress(KeyError):
                     self._selector.unregister(relay.pipe)
                 relay.close()
@@ -134,16 +148,16 @@ class Supervisor:
 
     def _pass_on(self, number: int) -> None:
         """This runs in the handler, so that jobs can be stopped while a write of logs is stuck."""
-        if number == signal.SIGALRM or (number == signal.SIGINT and self._stopping):
-            self._signal_all(signal.SIGKILL)
+        if number == signal.SIGINT and self._stop_signal:
+            self._kill_all()
         elif number in _PASSED_ON:
-            self._signal_all(number)
-        if number in _STOPPING and not self._stopping:
-            self._stopping = True
-            signal.setitimer(signal.ITIMER_REAL, max(self._grace_s, 0.001))
+            for trainer in list(self._trainers.values()):
+                trainer.send_signal(number)
+        if number in STOP_SIGNALS:
+            self._stop_signal = number
 
     def _on_signal(self, number: int) -> None:
-        if number not in _STOPPING:
+        if number not in STOP_SIGNALS:
             return
         say(f"passed on {signal.Signals(number).name}; jobs have {self._grace_s:g} s to end")
         while self._waiting:
@@ -151,9 +165,9 @@ class Supervisor:
             say(f"{job.name} will not start")
             self._failures[job.name] = 128 + number
 
-    def _signal_all(self, number: int) -> None:
+    def _kill_all(self) -> None:
         for trainer in list(self._trainers.values()):
-            trainer.signal(number)
+            trainer.kill()
 
 
 def _trace_of(job: Job, given: str) -> str:
@@ -174,13 +188,11 @@ def _signals(handle: Callable[[int], None]) -> Iterator[socket.socket]:
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         caught = [number for number in _PASSED_ON if not (number == signal.SIGHUP and under_nohup)]
         before = {
-            n: signal.signal(n, lambda number, _: handle(number))
-            for n in (*caught, signal.SIGCHLD, signal.SIGALRM)
+            n: signal.signal(n, lambda number, _: handle(number)) for n in (*caught, signal.SIGCHLD)
         }
         try:
             yield ours
         finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
             signal.set_wakeup_fd(-1)
             for number, handler in before.items():
                 signal.signal(number, handler)

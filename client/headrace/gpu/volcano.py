@@ -75,8 +75,11 @@ def _job(job: Job, name: str, cluster: Cluster) -> dict[str, Any]:
         "command": list(map(_literal, job.command)),
         "env": [{"name": key, "value": _literal(value)} for key, value in variables.items()],
         "resources": {"limits": {"volcano.sh/vgpu-number": 1, "volcano.sh/vgpu-memory": units}},
+        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
     }
-    pod = {"spec": {"restartPolicy": "Never", "containers": [container]}}
+    # A DataLoader's workers pass batches through /dev/shm, which otherwise holds only 64 MiB.
+    volumes = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
+    pod = {"spec": {"restartPolicy": "Never", "containers": [container], "volumes": volumes}}
     namespace = {"namespace": cluster.namespace} if cluster.namespace else {}
     return {
         "apiVersion": "batch.volcano.sh/v1alpha1",

@@ -17,9 +17,9 @@ from headrace.units import format_size
 from headrace_flow.contents import Scanner, remove_tree, unpack
 from headrace_flow.definition.model import METRICS, OUTPUTS
 from headrace_flow.errors import Damaged, StoreBusy, StoreUnavailable
-from headrace_flow.processors.group import Group
 from headrace_flow.processors.interface import Outcome, Task
 from headrace_flow.processors.metrics import read_metrics
+from headrace_flow.processors.step_processes import StepProcesses
 from headrace_flow.store import backends
 from headrace_flow.store.backends import Copy
 from headrace_flow.store.logs import MAX_LOG_BYTES
@@ -121,32 +121,31 @@ class Attempt:
     def _execute(self) -> None:
         command = self._task.command
         try:
-            group = Group(command, self._folder, self._environment())
+            step = StepProcesses(command, self._folder, self._environment(), grace_s=GRACE_S)
         except OSError as error:
             raise _Failed(f"cannot start {command[0]!r}: {error.strerror}") from error
-        with group:
-            if cause := self._watch(group):
-                group.signal(signal.SIGTERM)
-                self._relay(group, time.monotonic() + GRACE_S)
-            code = group.exit_code
-            group.signal(signal.SIGKILL)  # What it left running could go on changing its outputs.
+        with step:
+            if cause := self._watch(step):
+                step.terminate()
+                self._relay(step, time.monotonic() + 2 * GRACE_S)
+            code = step.poll()
             deadline = time.monotonic() + GRACE_S
-            while (data := group.read(0)) and time.monotonic() < deadline:
+            while (data := step.read(0)) and time.monotonic() < deadline:
                 self._print(data)
         if cause or code:
             raise _Failed(cause or _ending(code or 0))
 
-    def _relay(self, group: Group, until: float) -> None:
-        while group.exit_code is None and time.monotonic() < until:
-            self._print(group.read(_TICK_S))
+    def _relay(self, step: StepProcesses, until: float) -> None:
+        while step.poll() is None and time.monotonic() < until:
+            self._print(step.read(_TICK_S))
 
-    def _watch(self, group: Group) -> str | None:
+    def _watch(self, step: StepProcesses) -> str | None:
         """Return why the step must be stopped, unless it ends first."""
         timeout_s, limit_bytes = self._task.timeout_s, self._task.needs.memory_bytes
         began = weighed = time.monotonic()
         while True:
-            self._relay(group, time.monotonic() + _TICK_S)
-            if group.exit_code is not None:
+            self._relay(step, time.monotonic() + _TICK_S)
+            if step.poll() is not None:
                 return None
             if self._must_stop:
                 return _STOPPED
@@ -154,7 +153,7 @@ class Attempt:
                 return f"it ran past its timeout of {timeout_s:g} s"
             if limit_bytes and time.monotonic() - weighed > _WEIGH_EVERY_S:
                 weighed = time.monotonic()
-                if all(group.memory_bytes(exactly=each) > limit_bytes for each in (False, True)):
+                if all(step.memory_bytes(exactly=each) > limit_bytes for each in (False, True)):
                     return f"it used more than its memory of {format_size(limit_bytes)}"
 
     def _keep(self) -> Outcome:

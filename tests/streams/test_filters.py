@@ -1,7 +1,9 @@
 import datetime
+from decimal import Decimal
 from math import inf, nan
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -35,9 +37,11 @@ OTHERS = {
 @st.composite
 def conditions(draw):
     column = draw(st.sampled_from(list(VALUES)))
-    value = st.sampled_from(VALUES[column] + OTHERS.get(column, []))
+    values = [each for each in VALUES[column] + OTHERS.get(column, []) if each is not nan]
     operator = draw(st.sampled_from(["==", "!=", "<", "<=", ">", ">=", "in", "not in"]))
-    return column, operator, draw(st.lists(value, max_size=3) if "in" in operator else value)
+    if "in" in operator:
+        return column, operator, draw(st.lists(st.sampled_from(values), max_size=3))
+    return column, operator, draw(st.sampled_from([each for each in values if each is not None]))
 
 
 filter_lists = st.lists(st.lists(conditions(), min_size=1, max_size=2), min_size=1, max_size=2)
@@ -84,6 +88,46 @@ def test_a_filter_keeps_exactly_what_pyarrow_does(broker, awkward, filters, tran
     if (ids := expected_ids(filters)) is not None:
         table = read_table(broker, awkward, filters=filters, columns=["id"], transport=transport)
         assert table.to_pydict() == {"id": ids}
+
+
+@pytest.mark.parametrize("transport", ["local", "network"])
+def test_is_and_is_not_split_the_rows_by_null_or_by_nan(broker, awkward, transport):
+    rows = pa.Table.from_batches(BLOCKS).to_pylist()
+    cases = [(column, None) for column in VALUES] + [("float", nan), ("single", nan)]
+    for column, value in cases:
+        wanted = [row["id"] for row in rows if repr(row[column]) == repr(value)]
+        rest = [row["id"] for row in rows if row["id"] not in wanted]
+        assert wanted
+        for operator, ids in {"is": wanted, "is not": rest}.items():
+            options = {"filters": [(column, operator, value)], "transport": transport}
+            assert read_table(broker, awkward, columns=["id"], **options)["id"].to_pylist() == ids
+
+
+def test_is_not_none_skips_the_blocks_that_have_only_nulls():
+    filters = decode_filters(encode_filters([("text", "is not", None)]))
+    has_text = [each["text"].null_count < len(each) for each in BLOCKS]
+    assert may_match(STATISTICS, SCHEMA, filters).tolist() == has_text
+    assert not all(has_text)
+
+
+def test_every_spelling_of_null_and_of_nan_is_found(broker, topic):
+    columns = {"id": [1, 2, 3], "x": pa.array([nan, -nan, None]), "s": ["a", "b", None]}
+    publish(broker, topic, {"id": [0]}, pa.table(columns))
+    for condition, ids in [
+        (("x", "is", np.float32("nan")), [1, 2]),
+        (("x", "is", pd.NA), [0, 3]),
+        (("s", "in", [None]), [0, 3]),
+        (("s", "not in", ["a", pd.NA]), [2]),
+    ]:
+        assert read_table(broker, topic, filters=[condition])["id"].to_pylist() == ids
+
+
+@pytest.mark.parametrize("operator", ["=", "==", "!=", "<", "<=", ">", ">="])
+def test_a_comparison_with_null_or_nan_is_refused(operator):
+    nulls = [None, pd.NA, pd.NaT, np.datetime64("NaT", "s"), pa.scalar(None, pa.int8())]
+    for value in [*nulls, nan, np.float32("nan"), Decimal("nan")]:
+        with pytest.raises(headrace.InvalidArgument, match=r"""write \('x', "is( not)?", """):
+            encode_filters([("x", operator, value)])
 
 
 def test_blocks_that_cannot_match_are_not_even_read(start):
@@ -138,6 +182,10 @@ def test_a_column_that_was_added_later_can_be_filtered_on(broker, topic):
         ([("id", "~", 1)], "write them like"),
         ("id > 1", "write them like"),
         ([("id", "in", "12")], "takes a list"),
+        ([("id", "in", None)], "takes a list"),
+        ([("id", "is", 1)], "takes None or NaN"),
+        ([("float", "not in", [1.0, nan])], "cannot test for NaN"),
+        ([("text", "is", nan)], "values of its type"),
         ([("id", ">", "one")], "values of its type"),
     ],
 )

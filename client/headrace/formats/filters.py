@@ -1,6 +1,13 @@
-"""Filters in pyarrow's list form: conditions that all hold, or a list of such alternatives."""
+"""Filters in pyarrow's list form: conditions that all hold, or a list of such alternatives.
 
-from collections.abc import Sequence
+Beyond pyarrow's operators, "is" and "is not" test for null and for NaN, which no comparison can.
+"""
+
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from functools import reduce
+from math import nan
+from operator import and_, eq, ge, gt, le, lt, ne, or_
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +23,9 @@ Conditions = Sequence[Sequence[tuple[str, str, pa.Array]]]
 Encoded = tuple[tuple[feed.Condition, ...], ...]
 
 _MEMBERSHIP = ("in", "not in")
-_OPERATORS = ("=", "==", "!=", "<", "<=", ">", ">=", *_MEMBERSHIP)
+_IDENTITY = ("is", "is not")
+_COMPARISONS = {"=": eq, "==": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
+_OPERATORS = (*_COMPARISONS, *_MEMBERSHIP, *_IDENTITY)
 
 
 def encode_filters(filters: Any) -> Encoded:
@@ -53,17 +62,63 @@ def _encode(condition: Any) -> feed.Condition:
         raise ValueError(f"a condition is a column, one of {', '.join(_OPERATORS)}, and a value")
     if operator not in _MEMBERSHIP:
         check_nesting([value])
-        values = pa.repeat(value if isinstance(value, pa.Scalar) else pa.scalar(value), 1)
-    elif isinstance(value, str | bytes):
+        values = pa.repeat(_scalar(value), 1)
+    elif isinstance(value, str | bytes) or not isinstance(value, Iterable):
         raise ValueError(f"{operator!r} takes a list of values")
     else:
-        # A set's order differs between processes, and a filter must have one identity in all.
-        values = infer_array(
-            sorted(value, key=repr) if isinstance(value, set | frozenset) else value
-        )
+        values = _array(value)
+    _check_missing(column, operator, values)
+    if operator in _IDENTITY:
+        values = pa.nulls(1) if values.null_count else pa.array([nan])
     return feed.Condition(
         column, operator, encode_block(pa.record_batch({"": values})).to_pybytes()
     )
+
+
+def _scalar(value: Any) -> pa.Scalar:
+    if isinstance(value, pa.Scalar):
+        return value
+    try:
+        return pa.scalar(value)
+    except (pa.ArrowException, ValueError):
+        if (scalar := pa.scalar(value, from_pandas=True)).is_valid:
+            raise
+        # Without from_pandas, pyarrow refuses pandas.NA, pandas.NaT and a Decimal's NaN.
+        return pa.scalar(nan) if isinstance(value, Decimal) else scalar
+
+
+def _array(values: Iterable[Any]) -> pa.Array:
+    # A set's order differs between processes, and a filter must have one identity in all.
+    cells = sorted(values, key=repr) if isinstance(values, set | frozenset) else values
+    try:
+        return infer_array(cells)
+    except (pa.ArrowException, ValueError):
+        check_nesting(cells)
+        if not isinstance(cells, list | tuple):
+            raise
+        return pa.array([cell if _scalar(cell).is_valid else None for cell in cells])
+
+
+def _check_missing(column: str, operator: str, values: pa.Array) -> None:
+    """Refuse a null or a NaN that would not find the rows that have one."""
+    has_nan = pa.types.is_floating(values.type) and pc.any(pc.is_nan(values)).as_py()
+    test = "is not" if operator in ("!=", "not in") else "is"
+    if operator in _IDENTITY:
+        if not (has_nan or values.null_count):
+            raise InvalidArgument(
+                f'the filter on {column!r} has "{operator}", which takes None or NaN; for any '
+                'other value, use "==" or "!="'
+            )
+    # "in" finds only the NaNs that have the same bits, so it misses the result of 0.0 / 0.0.
+    elif has_nan:
+        raise InvalidArgument(
+            f'"{operator}" cannot test for NaN; write ({column!r}, "{test}", float("nan")) or, for '
+            f'a value that is missing in pandas, ({column!r}, "{test}", None)'
+        )
+    elif values.null_count and operator in _COMPARISONS:
+        raise InvalidArgument(
+            f'"{operator}" with a null matches no row; write ({column!r}, "{test}", None)'
+        )
 
 
 def decode_filters(filters: Encoded) -> Conditions:
@@ -82,11 +137,20 @@ def decode_filters(filters: Encoded) -> Conditions:
 
 
 def to_expression(filters: Conditions) -> pc.Expression:
-    from pyarrow.parquet import filters_to_expression  # Slow to import, and seldom needed.
+    """Raises `ValueError` or `LookupError` for what `encode_filters` would not have made."""
+    return reduce(or_, (reduce(and_, (_test(*each) for each in part)) for part in filters))
 
-    return filters_to_expression(
-        [
-            [(name, op, values if op in _MEMBERSHIP else values[0]) for name, op, values in each]
-            for each in filters
-        ]
-    )
+
+def _test(column: str, operator: str, values: pa.Array) -> pc.Expression:
+    field = pc.field(column)
+    if operator in _COMPARISONS:
+        return _COMPARISONS[operator](field, values[0])
+    if operator not in _OPERATORS:
+        raise ValueError(f"{operator!r} is not an operator")
+    if len(values) and pa.types.is_null(values.type):
+        found = field.is_null()
+    elif operator in _IDENTITY:
+        found = field.is_valid() & field.is_nan()
+    else:
+        found = field.isin(values)
+    return ~found if "not" in operator else found

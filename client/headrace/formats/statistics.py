@@ -82,6 +82,11 @@ def may_match(
 
 
 def _may_hold(bounds: NDArray[Any], kind: pa.DataType, operator: str, values: pa.Array) -> Any:
+    low, high = bounds.T
+    if operator in ("is", "is not"):
+        # A block with no bounds has only nulls, unless the column can hold NaN.
+        wants_values = operator == "is not" and values.null_count
+        return low <= high if wants_values and not pa.types.is_floating(kind) else True
     keys = _keys(values, kind)
     # Nulls and NaN are outside the statistics, and these can match them.
     if keys is None or operator in ("!=", "not in"):
@@ -89,7 +94,6 @@ def _may_hold(bounds: NDArray[Any], kind: pa.DataType, operator: str, values: pa
     slack = 0.0
     if pa.types.is_floating(kind) or pa.types.is_floating(values.type):
         slack = np.nan_to_num(np.abs(keys)) * _ROUNDING + float(np.finfo(np.float32).tiny)
-    low, high = bounds.T
     if operator in ("<", "<="):
         return low <= (keys + slack)[0]
     if operator in (">", ">="):

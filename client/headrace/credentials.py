@@ -77,9 +77,18 @@ def tls_context(credentials: Credentials, host: str) -> ssl.SSLContext | None:
 def _load(
     ca_file: str | None, cert_file: str | None, key_file: str | None, *, changed: object
 ) -> ssl.SSLContext:
-    context = ssl.create_default_context(cafile=ca_file)
+    context = verifying_context(ca_file)
     if cert_file:
         context.load_cert_chain(cert_file, key_file, password="")
+    return context
+
+
+def verifying_context(ca_file: _File) -> ssl.SSLContext:
+    """Return a client's context that trusts this authority, or else the system's."""
+    context = ssl.create_default_context(cafile=ca_file)
+    # Python 3.13 turns on RFC 5280's strict checks. They refuse authorities that librdkafka, Java,
+    # Go and curl accept, such as one from plain `openssl req -x509`, which has no keyUsage.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     return context
 
 

@@ -147,7 +147,7 @@ class Target:
         except Error:
             raise
         except OSError as error:
-            raise _explain(error, endpoint) from error
+            raise _explain(error, endpoint, self.credentials) from error
         finally:
             connection.close()
 
@@ -172,11 +172,16 @@ def _not_a_broker(endpoint: Endpoint) -> Error:
     )
 
 
-def _explain(error: OSError, endpoint: Endpoint) -> Error:
+def _explain(error: OSError, endpoint: Endpoint, credentials: Credentials) -> Error:
     if isinstance(error, ssl.SSLCertVerificationError):
+        fix = (
+            f"check that the authority in {credentials.ca_file} signed it and that both are current"
+            if credentials.ca_file
+            else "set HEADRACE_CA_FILE to its authority's"
+        )
         return AccessDenied(
-            f"the certificate of {endpoint} cannot be trusted ({error.verify_message}); set "
-            "HEADRACE_CA_FILE to its authority's, and use a host name that it lists"
+            f"the certificate of {endpoint} cannot be trusted ({error.verify_message}); {fix}, "
+            "and use a host name that it lists"
         )
     if isinstance(error, ssl.SSLError) and "ALERT" in (error.reason or ""):
         return AccessDenied(

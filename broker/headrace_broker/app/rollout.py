@@ -11,7 +11,6 @@ node drain from each taking a broker at the same moment. Nothing is remembered b
 
 import asyncio
 import logging
-import ssl
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import aiohttp
 
+from headrace.credentials import verifying_context
 from headrace_broker.errors import warn_seldom
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class Rollout:
 
 async def run(api_url: str, account: Path, name: str) -> NoReturn:
     """`account` is the folder in which Kubernetes puts a service account's credentials."""
-    connector = aiohttp.TCPConnector(ssl=ssl.create_default_context(cafile=account / "ca.crt"))
+    connector = aiohttp.TCPConnector(ssl=verifying_context(account / "ca.crt"))
     async with aiohttp.ClientSession(api_url, connector=connector, timeout=_TIMEOUT) as session:
         rollout = Rollout(session, account, name)
         log.info("keeping the pods of %s up to date", name)

@@ -4,6 +4,7 @@ import ssl
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 
+from headrace.credentials import verifying_context
 from headrace_broker.errors import StartupError
 from headrace_broker.settings import Settings
 from headrace_broker.stores.etcd_gateway import EtcdUser, Gateway, KeyValue, Missing, Request
@@ -150,7 +151,7 @@ def etcd_tls(settings: Settings) -> ssl.SSLContext | None:
         return None
     files = f"etcd_ca {settings.etcd_ca}"
     try:
-        context = ssl.create_default_context(cafile=settings.etcd_ca)
+        context = verifying_context(settings.etcd_ca)
         if settings.etcd_cert:
             files = f"etcd_cert {settings.etcd_cert} with etcd_key {settings.etcd_key or 'in it'}"
             # With no password, an encrypted key would wait for one on the terminal.

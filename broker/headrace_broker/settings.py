@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from headrace.errors import InvalidArgument, did_you_mean, missing_extra
+from headrace.errors import InvalidArgument, did_you_mean, importing_extra
 from headrace.toml_file import read_toml
 from headrace.units import GIB, KIB, MIB, format_size, parse_duration_ms, parse_size
 
@@ -72,8 +72,8 @@ class Settings:
     max_snapshots: int = 20_000
     auto_create_topics: bool = True
     num_partitions: int = 1
-    retention_time: int | None = 7 * 24 * 60 * 60 * 1000
-    retention_size: int | None = None
+    retention_time: int | Literal["auto"] | None = "auto"
+    retention_size: int | Literal["auto"] | None = "auto"
     retention_check_interval: int = 5000
     segment_size: int = GIB
     max_message_size: int = MIB + 12
@@ -160,8 +160,8 @@ def _check_objects(settings: Settings) -> None:
             "object_store needs credentials; set object_access_key and object_secret_key, or "
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or object_host_credentials"
         )
-    if find_spec("obstore") is None:
-        raise missing_extra("object_store", package="obstore", extra="s3")
+    with importing_extra("object_store", extra="s3", obstore="obstore"):
+        import_module("obstore")
 
 
 def _read_aws(environment: Mapping[str, str], given: Mapping[str, object]) -> dict[str, object]:
@@ -314,6 +314,11 @@ def _or(word: str, parse: Callable[[str], object]) -> Callable[[str], object]:
     return lambda text: None if text.lower() == word else parse(text)
 
 
+def _auto_or(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """For a setting in which None already stands for "off"."""
+    return lambda text: "auto" if text.lower() == "auto" else parse(text)
+
+
 _BUCKET = _matching(r"s3://[a-z0-9][a-z0-9.-]+(/\w[\w.=-]*)*/?", "like s3://BUCKET/PREFIX")
 _ENDPOINT = _matching(
     r"https?://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(:[0-9]{1,5})?/?", "like https://HOST:PORT"
@@ -344,8 +349,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "tls_client_ca": _or("off", _path),
     "auto_create_topics": _boolean,
     "num_partitions": _within(_integer, 1, MAX_PARTITIONS),
-    "retention_time": _or("off", _duration(1)),
-    "retention_size": _or("off", _size(0)),
+    "retention_time": _auto_or(_or("off", _duration(1))),
+    "retention_size": _auto_or(_or("off", _size(0))),
     "retention_check_interval": _duration(10),
     "segment_size": _size(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES),
     "max_message_size": _size(KIB, GIB),

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from confluent_kafka import KafkaError, KafkaException
 
 from headrace.address import DEFAULT_ADDRESS, Endpoint
 from headrace.credentials import Credentials
-from headrace.errors import DeliveryFailed, Error, InvalidArgument, no_leader
+from headrace.errors import DeliveryFailed, Error, InvalidArgument, TopicNotFound, no_leader
 from headrace.formats.table_record import dress
 from headrace.ledger import Ledger
 from headrace.librdkafka import ANSWER_TIMEOUT_S, DENIED, base_config, leaderless, translate
@@ -104,7 +105,8 @@ class Producer:
 
         An array with more than one dimension becomes a tensor column. Blocks are spread over the
         topic's partitions unless `partition` is given. Raises `DataError`, and sends nothing, if
-        the table does not fit the topic's schema.
+        the table does not fit the topic's schema. A topic that this creates keeps its data, unless
+        the broker has been given a retention.
         """
         # Here, because pyarrow is slow to import.
         from headrace.formats.statistics import describe
@@ -209,6 +211,9 @@ class Producer:
             raise Error("this producer is closed; make a new one")
         check_topic_name(topic)
         self._target.check()
+        if kind == "tables":  # Before librdkafka makes the topic, with the retention of records.
+            with suppress(TopicNotFound):  # A broker of an earlier release has no such route.
+                self._target.call("PUT", "feed", "topics", topic)
         with self._lock:
             if kind not in self._clients:
                 config = self._configs[kind] | {"on_delivery": self._ledger.note}

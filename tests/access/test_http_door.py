@@ -58,6 +58,7 @@ NEEDS = {
     ("PUT", "groups/{name:[^/]+}/offsets"): [(Op.READ, GROUP), (Op.READ, TOPIC)],
     ("DELETE", "groups/{name:[^/]+}"): [(Op.DELETE, GROUP)],
     ("GET", "feed/schemas/{name}"): [(Op.WRITE, TOPIC)],
+    ("PUT", "feed/topics/{name}"): [(Op.DESCRIBE, TOPIC)],
     ("GET", "feed/routes/{name}"): [(Op.READ, TOPIC)],
     **{
         ("POST", f"feed/{each}"): [(Op.READ, TOPIC)]

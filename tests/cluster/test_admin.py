@@ -1,6 +1,7 @@
 """The Python client and the commands, at any broker of a cluster that asks who you are."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import pyarrow.parquet as pq
@@ -117,3 +118,13 @@ def test_a_partition_without_a_leader_is_named(start_cluster, monkeypatch):
     producer.send("t", b"", partition=lost)
     with pytest.raises(headrace.DeliveryFailed, match=cause):
         producer.close()
+
+
+def test_producers_that_race_on_every_broker_make_one_table_topic_that_keeps_its_data(
+    cluster, topic
+):
+    with ThreadPoolExecutor() as threads:
+        brokers = cluster.brokers.values()
+        list(threads.map(lambda broker: publish(broker, topic, numbered(5)), brokers))
+    described = headrace.Admin(cluster.brokers[0].address).describe_topic(topic)
+    assert (described.config["retention.ms"], described.records) == ("-1", 3)

@@ -12,6 +12,7 @@ from headrace_broker.settings import MAX_SEGMENT_BYTES, MIN_SEGMENT_BYTES, Setti
 from headrace_broker.tiers.pool import Policy
 
 _DAY_MS = 86_400_000
+_WEEK_MS = 7 * _DAY_MS
 _MAX_INT = 2**31 - 1
 _AS_RETENTION = -2
 
@@ -92,7 +93,7 @@ HONOURED = {
     "retention.bytes": _whole(None, -NEVER),
     "retention.ms": _whole(None, UNLIMITED),
     "segment.bytes": _whole(None, MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES),
-    "segment.ms": _whole(7 * _DAY_MS, 1),
+    "segment.ms": _whole(_WEEK_MS, 1),
     "unclean.leader.election.enable": _flag("true", "false"),
 }
 WITHOUT_EFFECT = {
@@ -128,13 +129,19 @@ def defaults(settings: Settings) -> dict[str, str]:
         "max.message.bytes": settings.max_message_size,
         "min.insync.replicas": settings.min_insync_replicas or auto_min_in_sync(1),
         "remote.storage.enable": str(settings.remote_storage).lower(),
-        "retention.bytes": settings.retention_size,
-        "retention.ms": settings.retention_time,
+        "retention.bytes": None if settings.retention_size == "auto" else settings.retention_size,
+        "retention.ms": _WEEK_MS if settings.retention_time == "auto" else settings.retention_time,
         "segment.bytes": settings.segment_size,
     }
     local = {"bytes": settings.local_retention_size, "ms": settings.local_retention_time}
     values |= {f"local.retention.{unit}": n for unit, n in local.items() if n is not None}
     return {name: str(UNLIMITED if value is None else value) for name, value in values.items()}
+
+
+def for_tables(settings: Settings) -> dict[str, str]:
+    """Return the settings of a topic that is made for tables, which keeps its data by default."""
+    is_left_open = settings.retention_time == settings.retention_size == "auto"
+    return {"retention.ms": str(UNLIMITED)} if is_left_open else {}
 
 
 def checked(config: Mapping[str, str | None], *, has_objects: bool = True) -> dict[str, str]:

@@ -206,13 +206,14 @@ class Topics:
         await self._prepare(record, 0)
         self._open(record)
 
-    async def on_first_use(self, name: str) -> Topic:
+    async def on_first_use(self, name: str, *, for_tables: bool = False) -> Topic:
         """Return a topic, and create it with the defaults if need be."""
         if name not in self.by_name:
+            config = topic_config.for_tables(self._settings) if for_tables else {}
             own = (INTERNAL_PARTITIONS, _INTERNAL_CONFIG)
             try:
                 await self.create(
-                    name, *(own if name in INTERNAL else (self._settings.num_partitions, {}))
+                    name, *(own if name in INTERNAL else (self._settings.num_partitions, config))
                 )
             except Refused:
                 if name not in self.by_name:  # Or someone else has just created it.

@@ -8,6 +8,7 @@ from aiohttp import web
 from headrace.formats import feed as messages
 from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.delivery import Delivery
 from headrace_broker.log.partition import now_ms
 from headrace_broker.web.calls import Call
@@ -20,6 +21,20 @@ async def schemas(call: Call) -> web.StreamResponse:
         Op.WRITE if call.caller.may(Op.WRITE, Resource.TOPIC, name) else Op.READ, name
     )
     return await call.packed(await call.feed.manifests.schemas(topic))
+
+
+async def prepare_for_tables(call: Call) -> web.StreamResponse:
+    """Create a topic for `send_table` if Kafka's Metadata request would, with the same rights."""
+    node, name = call.node, call.path["name"]
+    call.caller.require(Op.DESCRIBE, Resource.TOPIC, name)
+    if node.settings.auto_create_topics and name not in node.topics.by_name:
+        call.caller.require_over_topic(Op.CREATE, name)
+        try:
+            await node.topics.on_first_use(name, for_tables=True)
+        except Refused as refusal:
+            if refusal.code != Code.TOPIC_ALREADY_EXISTS:  # Another broker has just created it.
+                raise
+    return await call.packed(None)
 
 
 async def open_snapshot(call: Call) -> web.StreamResponse:

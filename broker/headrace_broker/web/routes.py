@@ -56,6 +56,7 @@ ROUTES: dict[tuple[str, str], Route] = {
     ("DELETE", _GROUP): groups.delete,
     ("PUT", f"{_GROUP}/offsets"): groups.reset,
     ("GET", "feed/schemas/{name}"): feed.schemas,
+    ("PUT", "feed/topics/{name}"): feed.prepare_for_tables,
     ("GET", "feed/routes/{name}"): feed.routes,
     ("POST", "feed/open"): feed.open_snapshot,
     ("POST", "feed/close"): feed.close_snapshot,

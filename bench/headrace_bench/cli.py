@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +13,7 @@ import typer
 
 from headrace.cli.options import Json
 from headrace.cli.output import print_json
-from headrace.errors import InvalidArgument, missing_extra
+from headrace.errors import InvalidArgument, importing_extra
 from headrace.units import parse_rate, seconds
 from headrace_bench.leftovers import removing_openmp_files
 
@@ -250,12 +250,11 @@ def _show(results: Any, as_json: bool, print_results: Callable[[Any], None]) -> 
         print_results(results)
 
 
-@contextmanager
-def _needing_extra() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise missing_extra("this benchmark", package=str(error.name), extra="bench") from error
+def _needing_extra() -> AbstractContextManager[None]:
+    modules = ("datasets", "deeplake", "litdata", "matplotlib", "torch", "torchdata", "webdataset")
+    renamed = {"mmap_ninja": "mmap-ninja", "PIL": "pillow", "pynvml": "nvidia-ml-py"}
+    packages = {module: module for module in (*modules, "obstore")} | renamed
+    return importing_extra("this benchmark", extra="bench", **packages)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from enum import IntEnum
 
-from headrace.errors import Error
+from headrace.errors import Error, shorten
 
 _WARNINGS_PER_MINUTE = _HOSTS_PER_MINUTE = 30
 _warned: dict[int, dict[str | None, set[str]]] = {}
@@ -95,7 +95,7 @@ class Refused(Exception):
     """One part of a request cannot be served. The door turns this into that part's answer."""
 
     def __init__(self, code: Code, message: str) -> None:
-        super().__init__(message)
+        super().__init__(shorten(message))
         self.code = code
 
     def __reduce__(self) -> tuple[type["Refused"], tuple[Code, str]]:
@@ -136,7 +136,7 @@ def warn_seldom(message: str, *, by: str | None = None) -> None:
     sources = _warned.setdefault(minute, {None: set()})
     if by not in sources and len(sources) > _HOSTS_PER_MINUTE:
         return
-    said = sources.setdefault(by, set())
+    said, message = sources.setdefault(by, set()), shorten(message)
     if message not in said and len(said) < _WARNINGS_PER_MINUTE:
         said.add(message)
         logging.getLogger(__name__).warning("%s", message)

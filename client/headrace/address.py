@@ -25,6 +25,7 @@ def _parse_endpoint(text: str) -> Endpoint:
     host, colon, port = text.rpartition(":")
     if not colon or text.endswith("]"):
         host, port = text, str(DEFAULT_PORT)
-    if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
+    is_port = port.isdecimal() and len(port) < 10 and 0 < int(port) < 65536
+    if not (host and "/" not in host and is_port):
         raise InvalidArgument(f"{text!r} is not an address; write it like {DEFAULT_ADDRESS}")
     return Endpoint(host.strip("[]"), int(port))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import datetime
+from operator import index
 from typing import Any, Self
 
 import msgspec
@@ -26,11 +27,14 @@ from headrace.errors import (
     TopicExists,
     TopicNotFound,
 )
-from headrace.librdkafka import base_config, translate
+from headrace.librdkafka import base_config, check_string, translate
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.reports import GroupInfo, HoldInfo, OffsetInfo, SnapshotInfo, TopicInfo
 from headrace.target import Target
 from headrace.web_client import TIMEOUT_S
+
+_MAX_PARTITIONS, _MAX_REPLICAS = 100_000, 10_000
+"""librdkafka's limits. The broker's may be lower."""
 
 
 class Admin:
@@ -68,6 +72,7 @@ class Admin:
         check_topic_name(name)
         _check_partitions(partitions)
         _check_factor(replication_factor)
+        _check_settings(config)
         settings = {key: str(value) for key, value in (config or {}).items()}
         topic = NewTopic(name, partitions or -1, replication_factor or -1, config=settings)
         try:
@@ -96,6 +101,7 @@ class Admin:
         """
         _check_partitions(partitions)
         _check_factor(replication_factor)
+        _check_settings(config)
         had = len(self.describe_topic(name).partitions)
         if partitions is not None and partitions < had:
             raise InvalidArgument(f"{name!r} has {had} partitions, and none can be removed")
@@ -189,6 +195,9 @@ class Admin:
 
         With a `topic`, the group need not exist yet. Raises `GroupNotEmpty` if it has members.
         """
+        if not isinstance(to, str | datetime):
+            to = _whole("to", to)
+        partition = None if partition is None else _whole("partition", partition)
         if topic is None or not name:
             self.describe_group(name)
         place = (
@@ -230,10 +239,28 @@ class Admin:
 
 
 def _check_factor(factor: int | None) -> None:
-    if factor is not None and not (isinstance(factor, int) and 0 < factor < 2**15):
-        raise InvalidArgument(f"a topic cannot have {factor!r} replicas; use 1 or more")
+    _check_count(factor, "replicas", _MAX_REPLICAS, "use from 1 to the number of brokers")
 
 
 def _check_partitions(count: int | None) -> None:
-    if count is not None and not (isinstance(count, int) and 0 < count < 2**31):
-        raise InvalidArgument(f"a topic cannot have {count!r} partitions; use 1 or more")
+    _check_count(count, "partitions", _MAX_PARTITIONS, "use fewer")
+
+
+def _check_count(count: int | None, of: str, most: int, if_too_many: str) -> None:
+    if count is not None and not (isinstance(count, int) and 0 < count <= most):
+        fix = if_too_many if isinstance(count, int) and count > most else "use 1 or more"
+        raise InvalidArgument(f"a topic cannot have {count!r} {of}; {fix}")
+
+
+def _check_settings(config: Mapping[str, object] | None) -> None:
+    for name, value in (config or {}).items():
+        check_string("the setting", str(name))
+        check_string(f"{name} =", str(value))
+
+
+def _whole(name: str, value: Any) -> int:
+    """JSON has no form for NumPy's integers, and would turn NaN and infinity into "not given"."""
+    try:
+        return index(value)
+    except TypeError:
+        raise InvalidArgument(f"{name} is {value!r}; give a whole number") from None

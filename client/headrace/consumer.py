@@ -14,7 +14,14 @@ from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from headrace.credentials import Credentials
 from headrace.errors import CommitFailed, DataError, Error, InvalidArgument, no_leader
-from headrace.librdkafka import ANSWER_TIMEOUT_S, DENIED, base_config, leaderless, translate
+from headrace.librdkafka import (
+    ANSWER_TIMEOUT_S,
+    DENIED,
+    base_config,
+    check_string,
+    leaderless,
+    translate,
+)
 from headrace.names import check_topic_name
 from headrace.target import FAILOVER_S, Target
 from headrace.units import seconds
@@ -77,6 +84,7 @@ class Consumer:
             raise InvalidArgument(f"decode is {decode!r}; use text, json or msgpack, or None")
         if group is not None and not (isinstance(group, str) and group and "\0" not in group):
             raise InvalidArgument(f"group is {group!r}; give a name, or None to read alone")
+        check_string("the group", group or "")
         self._idle_s = None if idle_timeout is None else seconds("idle_timeout", idle_timeout)
         self._group, self._decode, self._follow = group, decode, follow
         self._target = Target(address, credentials)

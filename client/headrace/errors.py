@@ -1,15 +1,26 @@
 """Every error that Headrace raises on purpose. A message is one line: the cause, then the fix."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from itertools import islice
 
 _MAX_MISSPELT_CHARACTERS = 100
 _MAX_CANDIDATES = 1000
+_PLAIN_CHARACTERS = 1000
+"""A message of up to this length is left as it is."""
+_MAX_CHARACTERS = 2000
+_MAX_QUOTED_CHARACTERS = 260
+"""Enough for any legal name."""
+_QUOTED_OR_WORD = re.compile(r"""(['"])(?:\\.|(?!\1)[^\\])*+\1|[^\s(\[=]+""")
 
 
 class Error(Exception):
-    """The base of all of Headrace's errors."""
+    """The base of all of Headrace's errors. Whatever a message quotes, it stays short."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(shorten(each) if isinstance(each, str) else each for each in args))
 
 
 class InvalidArgument(Error, ValueError):
@@ -61,7 +72,7 @@ class DataError(Error, ValueError):
 
 
 class MissingExtra(Error, ImportError):
-    """An optional dependency is not installed."""
+    """An optional dependency is not installed, or cannot be imported."""
 
 
 def missing_extra(feature: str, *, package: str, extra: str) -> MissingExtra:
@@ -69,6 +80,25 @@ def missing_extra(feature: str, *, package: str, extra: str) -> MissingExtra:
         f"{feature} needs {package}; install Headrace's `{extra}` extra, "
         f'as in pip install ".[{extra}]"'
     )
+
+
+@contextmanager
+def importing_extra(feature: str, *, extra: str, **packages: str) -> Iterator[None]:
+    """Turn a failure of the block's imports into `MissingExtra`, with its true cause.
+
+    `packages` names the package of each top-level module, as in `pynvml="nvidia-ml-py"`. Only the
+    absence of one of those modules leads to the advice to install the extra.
+    """
+    try:
+        yield
+    except Exception as error:  # A broken package can raise anything, such as OSError from dlopen.
+        if isinstance(error, ModuleNotFoundError) and error.name in packages:
+            raise missing_extra(feature, package=packages[error.name], extra=extra) from None
+        needed = " ".join(packages.values()) if len(packages) == 1 else f"the `{extra}` extra"
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise MissingExtra(
+            f"{feature} needs {needed}, which fails to import ({cause}); repair that installation"
+        ) from error
 
 
 def topic_not_found(name: str, known: Iterable[str]) -> TopicNotFound:
@@ -84,7 +114,25 @@ def no_leader(topic: str, partition: int) -> BrokerUnavailable:
 
 def one_line(error: Error) -> str:
     """Return an error's message, with the notes that were added on its way."""
-    return "; ".join([str(error), *getattr(error, "__notes__", ())])
+    return "; ".join([str(error), *map(shorten, getattr(error, "__notes__", ()))])
+
+
+def shorten(message: str) -> str:
+    """Abbreviate each overlong name or value in a message, and keep the cause and the fix."""
+    if len(message) <= _PLAIN_CHARACTERS:
+        return message
+    # The broker calls this on its event loop, so the search is given only the message's two ends.
+    message = _QUOTED_OR_WORD.sub(_abbreviate, _elide(message, 2 * _MAX_CHARACTERS))
+    return _elide(message, _MAX_CHARACTERS)
+
+
+def _abbreviate(match: re.Match[str]) -> str:
+    return _elide(match[0], 60) if len(match[0]) > _MAX_QUOTED_CHARACTERS else match[0]
+
+
+def _elide(text: str, length: int) -> str:
+    end = (length - 3) // 2
+    return text if len(text) <= length else f"{text[:end]}...{text[-end:]}"
 
 
 def did_you_mean(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str | None:

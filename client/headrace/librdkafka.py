@@ -18,6 +18,7 @@ from headrace.target import Target
 
 ANSWER_TIMEOUT_S = 8.0
 _GLANCE_S = 1.0
+_MAX_STRING_BYTES = 2**15 - 1
 _INVALID = {
     KafkaError._INVALID_ARG,
     KafkaError.INVALID_CONFIG,
@@ -54,6 +55,14 @@ def base_config(target: Target) -> dict[str, Any]:
         for key, value in config.items()
         if value is not None
     }
+
+
+def check_string(what: str, text: str) -> None:
+    """Refuse text that Kafka's protocol cannot carry. librdkafka would garble its length."""
+    if len(text.encode(errors="replace")) > _MAX_STRING_BYTES:
+        raise InvalidArgument(
+            f"{what} {text!r} is too long; use {_MAX_STRING_BYTES:,} bytes at most"
+        )
 
 
 def leaderless(client: Consumer | Producer, topic: str) -> list[int]:

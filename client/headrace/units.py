@@ -1,6 +1,7 @@
 """Sizes and durations as people write them: `512MiB`, `30s`."""
 
 import re
+import sys
 from collections.abc import Mapping
 from decimal import Decimal
 
@@ -54,7 +55,7 @@ def seconds(name: str, value: object) -> float:
         return parse_duration_ms(value) / 1000
     if not (isinstance(value, int | float) and value >= 0):
         raise InvalidArgument(f"{name} is {value!r}; give seconds, or a duration like '30s'")
-    return value
+    return min(value, sys.float_info.max)  # A larger int cannot be added to a clock's time.
 
 
 def format_size(size_bytes: float) -> str:
@@ -70,4 +71,6 @@ def _parse(text: str, units: Mapping[str, int], expected: str) -> int:
     match = _QUANTITY.fullmatch(text.strip().lower())
     if match is None or match[2] not in units:
         raise InvalidArgument(f"{text!r} is not {expected}")
+    if Decimal(match[1]) >= Decimal(2**63) / units[match[2]]:
+        raise InvalidArgument(f"{text!r} is too large for {expected}")
     return int(Decimal(match[1]) * units[match[2]])

@@ -26,6 +26,8 @@ from headrace.waiting import Watch, WatchedResponse, make_cancellable
 
 TIMEOUT_S = 30.0
 CONNECT_TIMEOUT_S = 4.0
+_MAX_URL_BYTES = 8190
+"""The broker's limit, which is aiohttp's."""
 ERRORS: dict[int, type[Error]] = {
     400: InvalidArgument,
     401: AccessDenied,
@@ -90,6 +92,10 @@ class WebClient:
     ) -> Iterator[HTTPResponse]:
         url = "/api/v1/" + "/".join(quote(part, safe="", errors="replace") for part in path)
         url += f"?{urlencode(query)}" if query else ""
+        if len(url) > _MAX_URL_BYTES:
+            raise InvalidArgument(
+                f"{max(path, key=len)!r} is too long for the broker's HTTP API; use a shorter name"
+            )
         try:
             response = self._send(method, url, body)
             if response.status != 200:

@@ -1,5 +1,7 @@
 """What the broker and a topic may be told of the object tier."""
 
+import sys
+
 import pytest
 
 from headrace import InvalidArgument
@@ -44,7 +46,7 @@ def test_a_mistake_is_named_and_no_secret_is(flags, message):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr(settings, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(MissingExtra, match="`s3` extra"):
         load_settings(STORE | KEYS, {}, None)
 

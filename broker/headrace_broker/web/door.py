@@ -18,7 +18,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from headrace.errors import DataError, InvalidArgument
+from headrace.errors import DataError, InvalidArgument, shorten
 from headrace.formats.feed import MAX_REQUEST_BYTES
 from headrace.pages import page_routes
 from headrace.units import MIB, format_size
@@ -192,4 +192,4 @@ async def _identify(access: Access, authorization: str | None, line: Line) -> Ca
 
 def _failure(status: int, cause: str) -> web.Response:
     headers = _CHALLENGE if status == 401 else None
-    return web.json_response({"error": cause}, status=status, headers=headers)
+    return web.json_response({"error": shorten(cause)}, status=status, headers=headers)

@@ -9,16 +9,14 @@ from urllib.parse import quote
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import DataError, missing_extra
+from headrace.errors import DataError, importing_extra
 from headrace.stream.arrays import Array, make_columns
 
 
 @contextmanager
 def ninja(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.RecordBatch], None]]:
-    try:
+    with importing_extra("a .ninja export", extra="ninja", mmap_ninja="mmap-ninja"):
         import mmap_ninja
-    except ImportError:
-        raise missing_extra("a .ninja export", package="mmap-ninja", extra="ninja") from None
     # It has no nulls. NaN says the same of a float, and nothing does of the other types.
     fills = {field.name: np.nan for field in schema if pa.types.is_floating(field.type)}
     columns = make_columns(schema, fills)

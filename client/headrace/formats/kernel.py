@@ -12,7 +12,7 @@ try:
         list_records,
         select_batches,
     )
-except ImportError:
+except ImportError as error:
     from headrace.formats.kernel_twin import (
         check_records,
         is_plain_batch,
@@ -22,6 +22,7 @@ except ImportError:
     )
 
     logging.getLogger("headrace").warning(
-        "Headrace's C module is missing, so records are checked in Python, many times slower; "
-        "install a C compiler and reinstall Headrace"
+        "Headrace's C module %s, so records are checked in Python, many times slower; "
+        "install a C compiler and reinstall Headrace",
+        "is missing" if isinstance(error, ModuleNotFoundError) else f"does not load ({error})",
     )

@@ -73,15 +73,16 @@ def _cap_tensorflow(tensorflow: Any, cap_bytes: int) -> None:
 
 
 def _cap_jax(jax: Any, cap_bytes: int) -> None:
-    with suppress(NoGpu):
+    try:
         total_bytes = max(device.total_bytes for device in discover(os.environ))
-        if _set_jax_fraction(os.environ, cap_bytes, total_bytes):
-            bridge = sys.modules.get("jax._src.xla_bridge")
-            if getattr(bridge, "backends_are_initialized", bool)():
-                raise Error(f"cannot cap JAX, which has taken its memory already; {_TOO_LATE}")
+    except NoGpu as error:
+        if not (os.environ.keys() & {_JAX_FRACTION, _JAX_NEWER_FRACTION}):
+            warnings.warn(f"JAX is not capped: {error.cause}", stacklevel=3)
         return
-    if not (os.environ.keys() & {_JAX_FRACTION, _JAX_NEWER_FRACTION}):
-        warnings.warn("JAX is not capped: that needs a GPU, and the `gpu` extra", stacklevel=3)
+    if _set_jax_fraction(os.environ, cap_bytes, total_bytes):
+        bridge = sys.modules.get("jax._src.xla_bridge")
+        if getattr(bridge, "backends_are_initialized", bool)():
+            raise Error(f"cannot cap JAX, which has taken its memory already; {_TOO_LATE}")
 
 
 def _set_jax_fraction(environment: MutableMapping[str, str], cap_bytes: int, total: int) -> bool:

@@ -6,17 +6,22 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from headrace.errors import Error, InvalidArgument, missing_extra
+from headrace.errors import Error, InvalidArgument, MissingExtra, importing_extra
 from headrace.gpu.packing import Device
 from headrace.gpu.pod import pod_limit_bytes, pod_slices
 from headrace.units import MIB, parse_size
 
 _GROUP = re.compile(r"(?:([0-9]{1,4})\s*[x*\u00d7]\s*)?(.+)", re.IGNORECASE)
-_WITHOUT = "to go on without one, describe them, as in --gpus 2x16GiB"
+_WITHOUT = "to go on without NVML, describe the GPUs, as in --gpus 2x16GiB"
 
 
 class NoGpu(Error):
     """This machine has no GPU that can be used."""
+
+    @property
+    def cause(self) -> str:
+        """The message without its advice for `headrace share`."""
+        return str(self).removesuffix(f"; {_WITHOUT}")
 
 
 def described(text: str, environment: Mapping[str, str]) -> list[Device]:
@@ -45,10 +50,10 @@ def described(text: str, environment: Mapping[str, str]) -> list[Device]:
 @contextmanager
 def nvml() -> Iterator[Any]:
     try:
-        import pynvml
-    except ImportError:
-        error = missing_extra("finding GPUs", package="nvidia-ml-py", extra="gpu")
-        raise NoGpu(f"{error}, or describe them, as in --gpus 2x16GiB") from None
+        with importing_extra("finding GPUs", extra="gpu", pynvml="nvidia-ml-py"):
+            import pynvml
+    except MissingExtra as error:
+        raise NoGpu(f"{error}; {_WITHOUT}") from error.__cause__
     try:
         pynvml.nvmlInit()
         try:

@@ -26,6 +26,11 @@ def require_possible(steps: Mapping[str, Step], hosts: Sequence[Host]) -> None:
         raise InvalidArgument("the processor has no hosts; start a worker")
     for name, step in steps.items():
         needs = step.needs
+        if needs.gpu_memory_bytes and all(host.no_gpu_cause for host in hosts):
+            raise InvalidArgument(
+                f"step {name!r} needs {_in_words(needs, needs)}, and no host has a GPU: "
+                f"{hosts[0].no_gpu_cause}"
+            )
         if not any(_could_fit(needs, host) for host in hosts):
             most = Needs(
                 max(host.cpus for host in hosts),

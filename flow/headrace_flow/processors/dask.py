@@ -11,15 +11,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from headrace.errors import Error, InvalidArgument, missing_extra
+from headrace.errors import Error, InvalidArgument, importing_extra
 from headrace_flow.processors.attempt import Attempt
 from headrace_flow.processors.hosts import this_host
 from headrace_flow.processors.interface import Host, Outcome, Status, Task
 
-try:
+with importing_extra("the dask processor", extra="flow", distributed="distributed"):
     import distributed
-except ImportError:
-    raise missing_extra("the dask processor", package="distributed", extra="flow") from None
 
 _CONNECT_S = 10
 _ASK_EVERY_S = 0.5
@@ -58,8 +56,11 @@ class Dask:
             found = {"": error}
         except Exception as error:  # Dask has many ways of saying so.
             raise self._gone(error) from error
-        if any(isinstance(each, ImportError) for each in found.values()):
-            raise Error(f"a worker of {self._address} lacks Headrace; install it on every one")
+        for failure in (each for each in found.values() if isinstance(each, ImportError)):
+            raise Error(
+                f"a worker of {self._address} cannot import Headrace ({failure}); "
+                "every worker needs Headrace and its dependencies"
+            )
         return [each for each in found.values() if isinstance(each, Host)]
 
     def start(self, task: Task, host: Host) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import socket
-from contextlib import suppress
 
 import psutil
 
@@ -17,9 +16,10 @@ _MIN_SLOTS = 4
 
 def this_host(*, gpus: bool) -> Host:
     cpus = cap_cpus(len(os.sched_getaffinity(0)))
-    devices = []
-    with suppress(NoGpu):
-        devices = discover(os.environ) if gpus else []
+    try:
+        devices, no_gpu_cause = discover(os.environ) if gpus else [], None
+    except NoGpu as error:
+        devices, no_gpu_cause = [], error.cause
     return Host(
         name=(name := socket.gethostname()),
         machine=name,
@@ -27,5 +27,6 @@ def this_host(*, gpus: bool) -> Host:
         cpus=cpus,
         memory_bytes=cap_memory(psutil.virtual_memory().total),
         gpus=tuple(devices),
+        no_gpu_cause=no_gpu_cause,
         mps=has_mps(os.environ),
     )

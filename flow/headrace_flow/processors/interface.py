@@ -27,6 +27,8 @@ class Host(msgspec.Struct, frozen=True, kw_only=True):
     cpus: float
     memory_bytes: int
     gpus: tuple[Device, ...] = ()
+    no_gpu_cause: str | None = None
+    """Why no GPU was found, if any was looked for."""
     mps: bool = False
 
 

@@ -15,7 +15,7 @@ from uuid import uuid4
 
 import msgspec
 
-from headrace.errors import DataError, missing_extra
+from headrace.errors import DataError, importing_extra
 from headrace_flow.contents import chunks_of, verified
 from headrace_flow.errors import Damaged, StoreUnavailable
 
@@ -55,10 +55,8 @@ class Backend(Protocol):
 def backend_at(location: Location) -> Backend:
     if not location.url.startswith(S3):
         return Folder(Path(location.url))
-    try:
+    with importing_extra("a store on S3", extra="flow", obstore="obstore"):
         from headrace_flow.store.s3 import Bucket
-    except ImportError:
-        raise missing_extra("a store on S3", package="obstore", extra="flow") from None
     return Bucket(location)
 
 

@@ -9,7 +9,8 @@ file as a script, the *keeper*, and the keeper starts the leader. The keeper is 
 The owner directs the keeper with signals. A stop goes like this, as it does when the owner dies:
 
 1. The leader is sent the signal, and stops its children as it sees fit. A shell does not pass
-   signals on, so the commands that it is running are sent the signal too.
+   signals on, so the commands that it is running are sent the signal too. torchrun passes them on
+   to each rank's whole group, so its ranks are sent the signal in its place.
 2. If the leader ends first, as a wrapper does, each orphan is sent the signal in the same way.
 3. Whatever remains after the grace is killed.
 
@@ -42,6 +43,8 @@ USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _KILL_SIGNAL = signal.SIGALRM
 """Tells the keeper to kill the tree now. SIGKILL would kill only the keeper."""
 _SHELLS = {"sh", "ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "mksh", "tcsh", "zsh"}
+_MAX_RESTARTS = "TORCHELASTIC_MAX_RESTARTS"
+"""A variable that torchrun gives its ranks."""
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.05
 _REMOVAL_TRIES = 40
@@ -80,7 +83,7 @@ class ProcessTree:
             with far:
                 self._keeper = subprocess.Popen(
                     [sys.executable, "-I", "-S", __file__],
-                    stdin=far,
+                    stdin=far.fileno(),
                     stdout=stdout,
                     stderr=stderr,
                     start_new_session=True,
@@ -168,7 +171,7 @@ class _Keeper:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         self.leader = subprocess.Popen(**leader, stdin=subprocess.DEVNULL, process_group=0)
-        self._asked: set[psutil.Process] = set()
+        self._asked: set[int] = set()
 
     def watch(self, signals: int, *, owner_pid: int, grace_s: float) -> None:
         """Return when whatever remains is to be killed. `signals` is a pipe of their numbers."""
@@ -223,12 +226,16 @@ class _Keeper:
         import psutil
 
         heads = [self.leader.pid] if self.leader.returncode is None else _own_children()
+        # What a shell starts once it has been asked is its clean-up, which is left to run.
+        heads = [pid for pid in heads if again or pid not in self._asked]
         for process in [each for pid in heads for each in _recipients(pid, number)]:
-            if again or process not in self._asked:
+            if again or process.pid not in self._asked:
                 with suppress(psutil.Error):
                     process.send_signal(number)
             if number in STOP_SIGNALS:
-                self._asked.add(process)
+                self._asked.add(process.pid)
+        if number in STOP_SIGNALS:
+            self._asked.update(heads)
 
 
 def _own_children() -> list[int]:
@@ -240,16 +247,30 @@ def _recipients(pid: int, number: int) -> Iterator["psutil.Process"]:
     import psutil
 
     with suppress(psutil.NoSuchProcess):
-        process, program = psutil.Process(pid), ""
+        process, program, ranks = psutil.Process(pid), "", []
         with suppress(psutil.AccessDenied):
             program = Path(process.exe()).name  # name() would give a script's name.
-        commands = process.children() if program in _SHELLS else []
+            ranks = _ranks(process)
+        commands = process.children() if program in _SHELLS else ranks
         # tee ends with its input, and without it a trainer's next print would fail. A shell that
         # has no trap for a user signal would die of it, and the job with it.
-        if program != "tee" and (not commands or number in STOP_SIGNALS or _traps(pid, number)):
+        is_spared = program == "tee" or bool(ranks)
+        if not is_spared and (not commands or number in STOP_SIGNALS or _traps(pid, number)):
             yield process
         for command in commands:
             yield from _recipients(command.pid, number)
+
+
+def _ranks(process: "psutil.Process") -> list["psutil.Process"]:
+    """Return the ranks, if the process is a torchrun that will end with them, not restart them."""
+    import psutil
+
+    ranks = []
+    for child in process.children() if _MAX_RESTARTS not in process.environ() else ():
+        with suppress(psutil.Error):
+            if child.environ().get(_MAX_RESTARTS) == "0":
+                ranks.append(child)
+    return ranks
 
 
 def _traps(pid: int, number: int) -> bool:

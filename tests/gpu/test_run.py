@@ -188,9 +188,16 @@ def test_no_process_outlives_its_job_or_the_command(jobs_file, tmp_path):
     eventually(lambda: all(is_gone(int(pid)) for pid in pids))
 
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--log-dir={}"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
 @pytest.mark.usefixtures("torch")
-def test_a_trainer_saves_its_checkpoint_while_its_workers_still_run(jobs_file, tmp_path):
-    file = jobs_file(job("a", "", command=[sys.executable, "-c", TRAINER, str(tmp_path / "saved")]))
+@pytest.mark.parametrize("launcher", [[], TORCHRUN], ids=["alone", "torchrun"])
+def test_a_trainer_saves_its_checkpoint_while_its_workers_still_run(jobs_file, tmp_path, launcher):
+    launcher = [word.format(tmp_path) for word in launcher]
+    command = [*launcher, sys.executable, "-c", TRAINER, str(tmp_path / "saved")]
+    file = jobs_file(job("a", "", command=command))
     with running(tmp_path, file, "--gpus", "16GiB") as (process, log):
         eventually(lambda: "[a] up" in log(), 90)
         process.terminate()
@@ -208,9 +215,8 @@ time.sleep(150)
 
 @pytest.mark.usefixtures("torch")
 def test_torchruns_ranks_are_asked_to_stop_and_then_killed(jobs_file, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*torchrun, f"--log-dir={tmp_path}", sys.executable, "-c", RANK]
+    torchrun = [word.format(tmp_path) for word in TORCHRUN]
+    command = [*torchrun, "--nproc-per-node=2", sys.executable, "-c", RANK]
     with running(tmp_path, jobs_file(job("a", "", command=command)), "--gpus", "16GiB") as started:
         process, log = started
         eventually(lambda: log().count("[a] rank ") == 2, 90)
@@ -259,6 +265,16 @@ def test_a_signal_reaches_a_trainer_under_a_wrapper_and_not_its_worker(
         process.wait(60)
     assert f"[a] saved on {number} and its worker has signals 0\n" in log()
     assert "went on" not in log()
+
+
+def test_the_clean_up_of_a_shell_that_was_asked_to_stop_is_left_to_run(jobs_file, tmp_path):
+    script = "trap 'sleep 0.3 && echo cleaned; exit' TERM; sh -c 'echo up; exec sleep 150'"
+    file = jobs_file(job("a", "", command=["sh", "-c", 'sh -c "$1"; true', "sh", script]))
+    with running(tmp_path, file, "--gpus", "16GiB") as (process, log):
+        eventually(lambda: "[a] up" in log())
+        process.terminate()
+        process.wait(60)
+    assert "[a] cleaned" in log()
 
 
 def test_each_job_gets_a_profile_of_its_own(broker, topic, jobs_file, tmp_path, monkeypatch):

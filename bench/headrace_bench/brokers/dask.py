@@ -15,7 +15,7 @@ class _Process(BrokerProcess):
 
     def stop(self) -> int:
         self.kill()  # A clean stop takes it seconds.
-        return self.process.returncode
+        return self.process.wait()
 
 
 class DaskCluster(ExitStack):

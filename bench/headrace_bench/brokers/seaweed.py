@@ -73,7 +73,7 @@ class Seaweed(BrokerProcess):
 
     def stop(self) -> int:
         self.kill()  # Its data is not wanted, and a clean stop takes it many seconds.
-        return self.process.returncode
+        return self.process.wait()
 
     def kill(self) -> None:
         super().kill()

@@ -5,8 +5,7 @@ import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import IO, Self, TypeVar
+from typing import IO, Any, Self, TypeVar
 
 from headrace.errors import Error
 from headrace.process import ProcessTree, kill_with_descendants
@@ -17,13 +16,15 @@ _POLL_S = 0.01
 _STOP_TIMEOUT_S = 60
 
 
+def _popen(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
+
+
 class Child(ABC):
     """It inherits no `HEADRACE_*` variable, so its settings are those of its command alone."""
 
     name: str
-    launch: Callable[..., subprocess.Popen[bytes] | ProcessTree] = partial(
-        subprocess.Popen, stdin=subprocess.DEVNULL
-    )
+    launch: Callable[..., subprocess.Popen[bytes] | ProcessTree] = _popen
 
     def __init__(self, command: Sequence[str], log: IO[bytes], **options: object) -> None:
         """The `options` are for `launch`."""

@@ -15,7 +15,7 @@ from confluent_kafka import KafkaError, KafkaException
 from headrace.address import DEFAULT_ADDRESS, Endpoint
 from headrace.credentials import Credentials
 from headrace.errors import DeliveryFailed, Error, InvalidArgument, TopicNotFound, no_leader
-from headrace.formats.table_record import dress
+from headrace.formats.table_record import MAX_RECORD_BYTES, dress
 from headrace.ledger import Ledger
 from headrace.librdkafka import ANSWER_TIMEOUT_S, DENIED, base_config, leaderless, translate
 from headrace.names import check_topic_name
@@ -26,7 +26,6 @@ from headrace.units import KIB, MIB, format_size, parse_size, seconds
 Value = bytes | bytearray | memoryview | str | Mapping[str, Any] | None
 
 _QUEUE_BYTES = 128 * MIB
-_MAX_RECORD_BYTES = 96 * MIB
 _CODECS = ("gzip", "snappy", "lz4", "zstd")
 _WAIT_S = 0.05
 _UNHEARD = logging.Logger("librdkafka", logging.CRITICAL + 1)
@@ -61,7 +60,7 @@ class Producer:
         config = base_config(self._target) | {
             "enable.idempotence": True,
             "message.timeout.ms": int(timeout * 1000),
-            "message.max.bytes": _MAX_RECORD_BYTES + MIB,
+            "message.max.bytes": MAX_RECORD_BYTES + MIB,
             "queue.buffering.max.kbytes": _QUEUE_BYTES // KIB,
             "partitioner": "murmur2_random",  # A key goes where Java's client would put it.
             "reconnect.backoff.max.ms": 1000,
@@ -112,12 +111,12 @@ class Producer:
         from headrace.formats.statistics import describe
         from headrace.formats.tables import as_table, split_table
 
-        max_bytes = min(parse_size(str(block_size)), _MAX_RECORD_BYTES)
+        max_bytes = min(parse_size(str(block_size)), MAX_RECORD_BYTES)
         table = as_table(table)
         client = self._client("tables", topic)
         self._schemas.admit(topic, table.schema)
         for block, rows in split_table(table, max_bytes):
-            key, headers = dress(block.size, describe(rows))
+            key, headers = dress(block.size, describe(rows) + self._mark(rows.num_rows))
             record = _record(None, key, headers, partition, None) | {"value": block}
             record["on_delivery"] = self._ledger.expect_block(rows.num_rows)
             self._enqueue(client, topic, record)
@@ -234,6 +233,10 @@ class Producer:
         self._checked[kind, topic] = client
         return client
 
+    def _mark(self, rows: int) -> bytes:
+        """Return the load mark of the next block. Only `headrace load` has any."""
+        return b""
+
     def _diagnose(self, topic: str) -> Error | None:
         clients = list(self._clients.values())
         found = leaderless(clients[0], topic) if clients else []
@@ -305,8 +308,8 @@ def _encode(value: Value) -> bytes | str | None:
         raise InvalidArgument(
             f"cannot send a {type(value).__name__}; pass bytes, text or a dict, or use send_table"
         )
-    if len(value) > _MAX_RECORD_BYTES:
-        raise InvalidArgument(f"a record may have {format_size(_MAX_RECORD_BYTES)} at most")
+    if len(value) > MAX_RECORD_BYTES:
+        raise InvalidArgument(f"a record may have {format_size(MAX_RECORD_BYTES)} at most")
     return value
 
 

@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 import headrace
-from headrace.formats import feed
+from headrace.formats import feed, loads
 from headrace_bench.brokers.headrace import Headrace
 from headrace_bench.wire import Connection
 from headrace_broker.access.acls import Op, Resource
@@ -59,6 +59,7 @@ NEEDS = {
     ("DELETE", "groups/{name:[^/]+}"): [(Op.DELETE, GROUP)],
     ("GET", "feed/schemas/{name}"): [(Op.WRITE, TOPIC)],
     ("PUT", "feed/topics/{name}"): [(Op.DESCRIBE, TOPIC)],
+    ("POST", "feed/loads"): [(Op.WRITE, TOPIC)],
     ("GET", "feed/routes/{name}"): [(Op.READ, TOPIC)],
     **{
         ("POST", f"feed/{each}"): [(Op.READ, TOPIC)]
@@ -86,6 +87,7 @@ def call(guarded, root, topic):
         ("PATCH", topic): {"partitions": 2, "config": {"retention.ms": -1}},
     }
     packed = {
+        "loads": loads.Question(topic),
         "open": feed.Open(uuid.uuid4(), topic),
         "close": feed.Open(uuid.uuid4(), topic),
         "progress": feed.Progress(

@@ -53,6 +53,9 @@ def read(tmp_path):
         PLAIN.replace("\n", ",\n"),
         PLAIN.replace("\n", "\n  \n"),
         PLAIN.replace(",", ", "),
+        PLAIN.replace("20", "\uff12\uff10"),
+        PLAIN + "Total,21,2.75\n",
+        PLAIN.replace("price\n", "price\n,pcs,$\n"),
         "Sales report\n\n" + PLAIN,
         "Sales report,,\n,,\n" + PLAIN + ",,\n\n",
         '"city", count ,"price"\n"Zürich", 1 ,"2.5"\n"Oslo","20",.25\n',
@@ -79,6 +82,27 @@ def test_one_table_saved_many_ways_reads_the_same(read, content):
         (["2013-01-02"], [datetime.date(2013, 1, 2)]),
         (["2013-01-02 03:04:05.5"], [datetime.datetime(2013, 1, 2, 3, 4, 5, 500_000)]),
         (["01/02/2013"], ["01/02/2013"]),
+        (["31/01/2024", "1/2/2024"], [datetime.date(2024, 1, 31), datetime.date(2024, 2, 1)]),
+        (["1/31/2024", "1/2/2024"], [datetime.date(2024, 1, 31), datetime.date(2024, 1, 2)]),
+        *(
+            ([text, ""], [datetime.date(2024, 1, 31), None])
+            for text in ("31.01.2024", "2024/01/31", "31 Jan 2024", '"January 31, 2024"')
+        ),
+        (["02/02/2024"], [datetime.date(2024, 2, 2)]),
+        (["1/31/2024 12:05 AM"], [datetime.datetime(2024, 1, 31, 0, 5)]),
+        (["31-JAN-2024 1:05:06.25 pm"], [datetime.datetime(2024, 1, 31, 13, 5, 6, 250_000)]),
+        (["31.01.2024 01:00 +01:00"], [datetime.datetime(2024, 1, 31, tzinfo=datetime.UTC)]),
+        (["31/01/2024", "01/31/2024"], ["31/01/2024", "01/31/2024"]),
+        (["31/02/2024"], ["31/02/2024"]),
+        (["31/01/24"], ["31/01/24"]),
+        (["31 Foo 2024"], ["31 Foo 2024"]),
+        (["(0.25)", "1.5-", "2"], [-0.25, -1.5, 2.0]),
+        (["(1)", "2"], ["(1)", "2"]),
+        (["1e999", "1"], ["1e999", "1"]),
+        (["1e-999", "0"], ["1e-999", "0"]),
+        (['"12,345,678,901,234,567,891"'], ["12,345,678,901,234,567,891"]),
+        (["padded\0"], ["padded\0"]),
+        (['5" disk', '"a ""b"""'], ['5" disk', 'a "b"']),
         (['"two\nlines"'], ["two\nlines"]),
     ],
 )
@@ -110,6 +134,43 @@ def test_the_user_is_told_why_a_column_stays_text(read, cells, note):
 def test_a_date_format_applies_to_the_columns_that_fit_it(read):
     table = read("a,b,c\n01/02/2013,31/02/2013,\N{MINUS SIGN}5\n,,1\n", date_format="%d/%m/%Y")
     assert table.to_pylist()[0] == {"a": datetime.date(2013, 2, 1), "b": "31/02/2013", "c": -5}
+
+
+def test_a_date_format_that_fits_nothing_is_refused(read):
+    with pytest.raises(headrace.InvalidArgument, match=r"fits no CSV column .'a' has '2/30/2013'"):
+        read("a,b\n1/2/2013,x\n2/30/2013,y\n", date_format="%m/%d/%Y")
+    with pytest.raises(headrace.InvalidArgument, match="has a field twice"):
+        read("a\n1\n", date_format="%d%d")
+
+
+def test_a_date_format_keeps_fractions_and_serves_a_given_type(read):
+    table = read("a\n01/02/2013 0.5\n", date_format="%d/%m/%Y %S.%f")
+    assert table["a"].to_pylist() == [datetime.datetime(2013, 2, 1, 0, 0, 0, 500_000)]
+    types = {"a": "timestamp[ms]"}
+    table = read("a\n01/02/2013\n", date_format="%d/%m/%Y", types=types)
+    assert table["a"].to_pylist() == [datetime.datetime(2013, 2, 1)]
+    with pytest.raises(headrace.DataError, match="the day or the month first"):
+        read("a\n01/02/2013\n", types=types)
+
+
+def test_only_a_last_row_of_true_sums_is_left_out(read):
+    assert read(PLAIN + "Total,21,2.75\n").num_rows == 2
+    assert "--keep-totals" in read.notes[0]
+    assert read(PLAIN + "Total,21,2.75\n", keep_totals=True).num_rows == 3
+    assert read(PLAIN + "Total,21,9.5\n").num_rows == 3
+
+
+def test_labels_over_groups_of_columns_are_not_the_header(read):
+    assert read("Who,,Sales,\na,b,c,d\nx,y,1,2\n").column_names == ["a", "b", "c", "d"]
+    assert read(",,c,d\nx,y,NA,NA\nx,z,1,2\n").num_rows == 2
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_rows_and_quoted_lines_may_straddle_chunks(read, end):
+    texts = ["a" * 3_000_000, f'"{end}' * 2_000_000, None, "b"]
+    cells = ['"' + text.replace('"', '""') + '"' if text else "" for text in texts]
+    rows = [f"{n},{cell}" for n, cell in enumerate(["first"] * 9 + cells)]
+    assert read(end.join(["n,x", *rows]))["x"].to_pylist()[9:] == texts
 
 
 def test_a_header_alone_is_an_empty_table(read):

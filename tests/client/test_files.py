@@ -8,26 +8,18 @@ import tarfile
 
 import mmap_ninja
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
 import headrace
-from headrace.files.csv_dialect import CsvOptions
-from headrace.files.inputs import open_inputs
 from tests.support.commands import fails, succeeds
+from tests.support.files import read
 from tests.support.tables import numbered, publish, read_table
 
 IMAGES = np.arange(24, dtype=np.uint8).reshape(4, 2, 3)
-
-
-def read(*paths, columns=None, **options):
-    with open_inputs(paths, CsvOptions(**options), columns) as inputs:
-        inputs.survey(lambda rows: None)
-        table = pa.concat_tables(inputs.tables())
-    assert table.num_rows == inputs.rows
-    return table
 
 
 def tensors(column):
@@ -53,12 +45,57 @@ def test_json_lines_widen_and_gain_fields_late_in_the_file(tmp_path, encode):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [(b'[\n{"a": 1}\n]', "an array"), (b'{"a": 1}\r{"a": 2}', "bare CR"), (b"// notes", "notes")],
+    [
+        (b"// notes", "notes"),
+        (b'[\n{"a": 1},\n2]', "line 3 of .* an object"),
+        (b'[{"a": 1}, {"a": 2}', "at the end"),
+        (b'[{"a": 1} {"a": 2}]', "Expecting ','"),
+        (b'{\n"a": 1,\n}', "line [23] of"),
+    ],
 )
-def test_what_is_not_json_lines_is_refused_with_the_cause(tmp_path, text, cause):
+def test_what_is_not_json_objects_is_refused_with_the_cause(tmp_path, text, cause):
     (tmp_path / "in.jsonl").write_bytes(text)
     with pytest.raises(headrace.DataError, match=cause):
         read(tmp_path / "in.jsonl")
+
+
+ROWS = [{"a": 1, "b": "é]},"}, {"a": 2, "b": None}]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(ROWS),
+        json.dumps(ROWS, indent=2),
+        "\r".join(map(json.dumps, ROWS)),
+        "\n".join(json.dumps(row, indent=2) for row in ROWS),
+        *(pd.DataFrame(ROWS).to_json(orient=each) for each in (None, "index", "split", "records")),
+        pd.DataFrame(ROWS).to_json(indent=2),
+        pd.DataFrame(ROWS).to_json(orient="table", index=False),
+    ],
+)
+def test_json_arrays_and_frames_from_pandas_are_rows(tmp_path, text):
+    (tmp_path / "in.json").write_text(text)
+    assert read(tmp_path / "in.json").to_pylist() == ROWS
+
+
+def test_a_json_array_may_be_longer_than_a_chunk_and_so_may_its_objects(tmp_path):
+    rows = [{"n": n, "text": "é" * (5_000_000 if n == 7 else 1000)} for n in range(3000)]
+    (tmp_path / "in").write_text(json.dumps(rows, ensure_ascii=False), "utf-8")
+    assert read(tmp_path / "in").to_pylist() == rows
+
+
+@pytest.mark.parametrize("index", [[7, 3], ["x", "y"]])
+def test_an_index_from_pandas_that_says_something_is_kept(tmp_path, index):
+    pd.DataFrame({"a": [1, 2]}, index).to_json(tmp_path / "in.json")
+    assert read(tmp_path / "in.json").to_pydict() == {"index": index, "a": [1, 2]}
+
+
+def test_one_json_line_of_structs_is_still_one_row_and_an_empty_object_is_a_row(tmp_path):
+    row = {"start": {"x": 1}, "end": {"x": 2}}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    (tmp_path / "b.jsonl").write_text("{}")
+    assert read(tmp_path).to_pylist() == [row, dict.fromkeys(row)]
 
 
 def test_json_that_has_no_one_type_is_refused_until_it_is_kept_as_text(tmp_path):
@@ -157,20 +194,6 @@ def test_an_image_that_is_too_large_is_refused_with_the_flag_that_takes_it(broke
     assert "give --block-size 2MiB" in fails("load", topic, pets, "--broker", broker.address)
     succeeds("load", topic, pets, "--block-size", "2MiB", "--broker", broker.address)
     assert read_table(broker, topic).num_rows == 4
-
-
-def test_a_failed_load_says_exactly_what_was_written(broker, topic, tmp_path):
-    pq.write_table(
-        pa.table({"x": [bytes(100_000)] * 400 + [bytes(2_000_000)]}), tmp_path / "in.parquet"
-    )
-    message = fails("load", topic, tmp_path / "in.parquet", "--broker", broker.address)
-    written = read_table(broker, topic).num_rows
-    assert written > 0
-    assert message.endswith(f"rows 1-{written} of 401 were written")
-    (tmp_path / "other.csv").write_text("x\n1\n")
-    message = fails("load", topic, tmp_path / "other.csv", "--broker", broker.address)
-    assert "'x' is int64, not binary" in message
-    assert message.endswith("no rows were written")
 
 
 def test_json_lines_and_mmap_ninja_are_exported(broker, topic, tmp_path):

@@ -30,7 +30,7 @@ from headrace_broker.feed.service import Feed
 from headrace_broker.feed.statuses import http_status
 from headrace_broker.net.gate import Held
 from headrace_broker.settings import Settings
-from headrace_broker.web import activity, group_desk, metrics, records, reports, tables
+from headrace_broker.web import activity, group_desk, loads, metrics, records, reports, tables
 from headrace_broker.web.calls import Call
 from headrace_broker.web.line import Line
 from headrace_broker.web.pulse import Pulse
@@ -67,6 +67,7 @@ class Door:
         reports.offer(feed.leaders)
         group_desk.offer(feed.node, feed.leaders)
         records.offer(feed)
+        loads.offer(feed)
         tables.offer(feed.leaders)
         activity.offer(feed, self.pulse)
         self.feed, self._is_clustered = feed, feed.node.cluster is not None

@@ -7,20 +7,19 @@ from typing import Annotated
 import typer
 
 from headrace.address import DEFAULT_ADDRESS
-from headrace.admin import Admin
 from headrace.cli.options import Broker, Json, Topic, parse_pairs
 from headrace.cli.output import print_json, row_progress
-from headrace.errors import DataError, Error
+from headrace.errors import InvalidArgument
 from headrace.files.csv_dialect import CsvOptions
-from headrace.files.inputs import Inputs, open_inputs
+from headrace.files.inputs import open_inputs
+from headrace.files.loading import Loader, Mode
+from headrace.formats.table_record import MAX_RECORD_BYTES
 from headrace.names import check_topic_name
-from headrace.producer import Producer
 from headrace.target import Target
-from headrace.units import MIB, format_size, parse_size
+from headrace.units import parse_size
 
 app = typer.Typer(add_completion=False)
 
-_BLOCK_OVERHEAD_BYTES = 4096
 _CSV = "Text files (each is detected unless given)"
 
 
@@ -34,6 +33,15 @@ def load(
     ] = "900KiB",
     column: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only this column. May be repeated.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Write only the rows that an earlier load left out.")
+    ] = False,
+    append: Annotated[
+        bool, typer.Option("--append", help="Write every row, despite an unfinished load.")
+    ] = False,
+    sheet: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of an .xlsx workbook that has several.")
     ] = None,
     as_json: Json = False,
     delimiter: Annotated[
@@ -71,12 +79,16 @@ def load(
         bool,
         typer.Option("--keep-empty-rows", help="Load them as nulls.", rich_help_panel=_CSV),
     ] = False,
+    keep_totals: Annotated[
+        bool,
+        typer.Option("--keep-totals", help="Load a last row of sums.", rich_help_panel=_CSV),
+    ] = False,
 ) -> None:
     """Write files to a topic, as tables.
 
-    It reads CSV, TSV, JSON Lines, Parquet, Arrow, .npy and .npz, WebDataset tar files, and folders
-    of images by class, zipped or compressed too. Text is checked to its end before anything is
-    written. A topic that this creates keeps its data until it is deleted.
+    It reads CSV, TSV, JSON, JSON Lines, Parquet, Arrow, .xlsx, .npy and .npz, WebDataset tar files,
+    Hive folders and folders of images by class, zipped or compressed too. Every file is checked to
+    its end before anything is written. A topic that this creates keeps its data until deleted.
     """
     options = CsvOptions(
         delimiter=delimiter,
@@ -88,54 +100,34 @@ def load(
         nulls=null,
         types=parse_pairs(types, flag="--type"),
         keep_empty_rows=keep_empty_rows,
+        keep_totals=keep_totals,
+        sheet=sheet,
     )
-    block_bytes = parse_size(block_size)
+    if resume and append:
+        raise InvalidArgument("--resume and --append exclude each other; give one")
+    mode: Mode = "resume" if resume else "append" if append else "new"
+    block_bytes = min(parse_size(block_size), MAX_RECORD_BYTES)
     check_topic_name(topic)
     Target(broker).find_http()  # Before the files are read, which can take long.
     with open_inputs(files, options, list(dict.fromkeys(column or ()))) as inputs:
         with row_progress("Checking", None) as advance:
             inputs.survey(advance)
-        for note in inputs.notes:
-            print(f"note: {note}", file=sys.stderr)
-        _write(inputs, broker, topic, block_bytes)
+        inputs.check_block_size(block_bytes)
+        loader = Loader(inputs, broker, topic, mode=mode, block_bytes=block_bytes)
+        _print_notes(inputs.notes)
+        with row_progress("Loading", loader.missing_rows) as advance:
+            loader.write(advance)
+        _print_notes(loader.notes)
     if as_json:
         columns = {field.name: str(field.type) for field in inputs.schema}
-        print_json({"topic": topic, "rows": inputs.rows, "columns": columns})
+        counts = {"rows": inputs.rows, "written_rows": loader.missing_rows}
+        print_json({"topic": topic, **counts, "columns": columns})
     else:
-        print(f"Loaded {inputs.rows:,} rows of {len(inputs.schema)} column(s) into {topic}.")
+        earlier = inputs.rows - loader.missing_rows
+        rest = f", of which {earlier:,} were there already" if earlier else ""
+        print(f"Loaded {inputs.rows:,} rows of {len(inputs.schema)} column(s) into {topic}{rest}.")
 
 
-def _write(inputs: Inputs, broker: str, topic: str, block_bytes: int) -> None:
-    if inputs.largest_row_bytes > block_bytes - _BLOCK_OVERHEAD_BYTES > 0:
-        enough = -(-(inputs.largest_row_bytes + _BLOCK_OVERHEAD_BYTES) // MIB)
-        raise DataError(
-            f"a row takes {format_size(inputs.largest_row_bytes)}, which is more than a block "
-            f"holds; give --block-size {enough}MiB"
-        )
-    config = {"retention.ms": -1}
-    if block_bytes > 1_000_000:
-        config["max.message.bytes"] = block_bytes + 65_536
-    Admin(broker).create_topic(topic, config=config, exist_ok=True)
-    producer = Producer(broker)
-    try:
-        with producer, row_progress("Loading", inputs.rows) as advance:
-            for table in inputs.tables():
-                producer.send_table(topic, table, block_size=block_bytes)
-                advance(table.num_rows)
-    except (Error, KeyboardInterrupt, SystemExit) as error:
-        failure = error if isinstance(error, Error) else Error("the load was interrupted")
-        failure.add_note(_what_was_written(producer, inputs.rows))
-        raise failure from None
-
-
-def _what_was_written(producer: Producer, total_rows: int) -> str:
-    def spans(rows: list[range]) -> str:
-        return ", ".join(f"{span.start + 1:,}-{span.stop:,}" for span in rows)
-
-    written, unknown = producer.acknowledged_rows, producer.unconfirmed_rows
-    text = (
-        f"rows {spans(written)} of {total_rows:,} were written"
-        if written
-        else "no rows were written"
-    )
-    return f"{text}, but rows {spans(unknown)} got no answer and may have been" if unknown else text
+def _print_notes(notes: list[str]) -> None:
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr)

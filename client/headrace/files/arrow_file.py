@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from headrace.files.input import Columns, Tally, tally_batch
 from headrace.files.raw import RawFile
 
 FILE_MAGIC = b"ARROW1"
@@ -11,26 +12,27 @@ STREAM_MAGIC = b"\xff\xff\xff\xff"
 
 
 class ArrowFile:
-    def __init__(self, file: RawFile) -> None:
+    def __init__(self, file: RawFile, columns: Columns) -> None:
         self.name = file.name
         self._file = file
+        self._columns = columns
         self._seekable = file.head(len(FILE_MAGIC)) == FILE_MAGIC
-        with file.open() as source:
+        with file.open_native() as source:
             self._schema = self._open(source).schema
 
     def _open(self, source: pa.NativeFile) -> pa.RecordBatchReader:
         return (pa.ipc.open_file if self._seekable else pa.ipc.open_stream)(source)
 
-    def survey(self) -> Iterator[int]:
+    def survey(self) -> Iterator[Tally]:
         for batch in self.batches():
             batch.validate(full=True)
-            yield batch.num_rows
+            yield tally_batch(batch, self._columns)
 
     def schema(self) -> pa.Schema:
         return self._schema
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        with self._file.open() as source:
+        with self._file.open_native() as source:
             reader = self._open(source)
             yield from (
                 map(reader.get_batch, range(reader.num_record_batches))

@@ -17,6 +17,8 @@ _DELIMITERS = "\t;|,"
 _SAMPLE_ROWS = 200
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 _NUMBER = re.compile(r"[+-]?[0-9.,]*[0-9]([eE][+-]?[0-9]+)?")
+_UNIT = re.compile(r"[(\[]?[^0-9\s][^\s]{0,9}")
+_NULL_WORDS = re.compile(r"\W*|n/?a|nan|#n/a|null|none|\\n|-?inf(inity)?", re.IGNORECASE)
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -38,6 +40,8 @@ class CsvOptions:
     nulls: Sequence[str] | None = None
     types: Mapping[str, str] = field(default_factory=dict)
     keep_empty_rows: bool = False
+    keep_totals: bool = False
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if self.delimiter in ("tab", r"\t"):
@@ -63,6 +67,8 @@ class Dialect(NamedTuple):
     title_lines: int
     spaced: bool
     """Whether a space follows each delimiter."""
+    has_units: bool
+    """Whether a row of units under the header has been skipped."""
 
 
 class _Row(NamedTuple):
@@ -91,7 +97,8 @@ def not_utf8(name: str) -> DataError:
 def detect_dialect(name: str, sample: bytes, options: CsvOptions) -> Dialect:
     """`sample` is whole lines of UTF-8 from the start of the file."""
     text = sample.decode("utf-8-sig", "surrogateescape")
-    if "\0" in text:
+    # Fixed-width exports pad values with NUL, but not names, and they are otherwise text.
+    if "\0" in text and re.search("\\A[^\r\n]*\0|[\udc80-\udcff]", text):
         raise DataError(
             f"{name} has NUL bytes, so it is not text; see `headrace load --help` for the formats"
         )
@@ -112,15 +119,20 @@ def detect_dialect(name: str, sample: bytes, options: CsvOptions) -> Dialect:
     titles = 0
     if options.skip_rows is None and options.header is not False:
         titles = next((n for n, row in enumerate(rows) if not _is_title(row, width)), 0)
+        titles += _is_group_header(rows[titles:])
     first = rows[titles]
     if options.header is False:
         names, data_line = [f"column_{n}" for n in range(len(first.cells))], first.start_line
     else:
         names, data_line = _names(name, first, width, options), first.end_line
+    is_detected = options.skip_rows is None and options.header is None
+    if has_units := is_detected and _is_units(rows[titles + 1 :]):
+        data_line = rows[titles + 1].end_line
     data_start = len("".join(lines[:data_line]).encode("utf-8", "surrogateescape"))
     data_start += len(codecs.BOM_UTF8) * sample.startswith(codecs.BOM_UTF8)
     spaced = width > 1 and all(cell.startswith(" ") for cell in first.cells[1:])
-    return Dialect(delimiter, names, data_start, first.start_line if titles else 0, spaced)
+    title_lines = first.start_line if titles else 0
+    return Dialect(delimiter, names, data_start, title_lines, spaced, has_units)
 
 
 def _split(lines: list[str], skipped: int, delimiter: str) -> list[_Row]:
@@ -148,6 +160,36 @@ def _is_title(row: _Row, width: int) -> bool:
     if len(row.cells) != width:
         return len(row.cells) == 1 or row.cells[0].startswith("#")
     return width > 2 and not any(map(str.strip, row.cells[1:]))  # Padded by a spreadsheet.
+
+
+def _number_columns(rows: list[_Row]) -> set[int]:
+    """Return the places of the columns that have numbers, and nothing else, in these rows."""
+    columns = zip(*(row.cells for row in rows), strict=False)
+    filled = ([cell.strip() for cell in cells if cell.strip()] for cells in columns)
+    return {n for n, cells in enumerate(filled) if cells and all(map(_NUMBER.fullmatch, cells))}
+
+
+def _is_group_header(rows: list[_Row]) -> bool:
+    """Say whether the first row only labels groups of columns, as merged cells do."""
+    if len(rows) < 3 or len(rows[0].cells) != len(rows[1].cells):
+        return False
+    groups, names = ([cell.strip() for cell in row.cells] for row in rows[:2])
+    are_names = not any(_NUMBER.fullmatch(n) or _NULL_WORDS.fullmatch(n) for n in names)
+    is_sparse = 2 * groups.count("") >= len(groups) > 2
+    return is_sparse and are_names and bool(_number_columns(rows[2:]))
+
+
+def _is_units(rows: list[_Row]) -> bool:
+    """Say whether the first row has only words such as kg, over columns of numbers."""
+    if len(rows) < 3:
+        return False
+    units = {n: cell.strip() for n, cell in enumerate(rows[0].cells) if cell.strip()}
+    return (
+        1 < len(units) < len(rows[0].cells)
+        and units.keys() <= _number_columns(rows[1:])
+        and all(map(_UNIT.fullmatch, units.values()))
+        and any(re.search("[$€£¥%]", u) or not _NULL_WORDS.fullmatch(u) for u in units.values())
+    )
 
 
 def _names(name: str, row: _Row, width: int, options: CsvOptions) -> list[str]:

@@ -6,8 +6,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _NUMBER = "^[-+]?[0-9,]*[.]?[0-9,]*[0-9]$"
-_DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}\b|\d{1,2}[ -][A-Z][a-z]{2,8}[ -]\d{2,4}\b")
+_DATE = re.compile(
+    r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}(?!\d)"
+    r"|(\d{1,2}[ /-][A-Za-z]{3,9}\.?,?[ /-]|[A-Za-z]{3,9}\.? \d{1,2},? )\d{2,4}(?!\d)"
+)
 _AMOUNT = re.compile(r"-?[$€£¥] ?[\d.,]+|-?[\d.,]+ ?[%$€£¥]")
+
+
+def looks_like_date(value: str) -> bool:
+    return bool(_DATE.match(value))
 
 
 class Doubt:
@@ -27,7 +34,7 @@ class Doubt:
 
     def explain(self, name: str) -> str | None:
         value = self._first_other
-        if _DATE.match(value):
+        if looks_like_date(value):
             return f"column {name!r} stays text, since {value!r} is no ISO date (--date-format)"
         if _AMOUNT.fullmatch(value) or 0 < self._others < self._numbers:
             return f"column {name!r} stays text, since {value!r} is no number (--null, --type)"

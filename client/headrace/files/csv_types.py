@@ -6,16 +6,19 @@ would lose information fits: not an id with leading zeros, nor an integer too lo
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import DataError, InvalidArgument
+from headrace.files.csv_dates import LAYOUTS
 from headrace.files.csv_dialect import CsvOptions
-from headrace.files.csv_doubts import Doubt
+from headrace.files.csv_doubts import Doubt, looks_like_date
 
 _USUAL_NULLS = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", r"\N")
 _SPACES = " \t\u00a0\u202f"
@@ -27,6 +30,12 @@ class _Reading(NamedTuple):
     prepare: Callable[[pa.Array], pa.Array] = lambda values: values
     decimal: str | None = None
     """The decimal mark that it assumes, if it assumes one."""
+    order: str | None = None
+    """Whether it assumes the day or the month first, if it assumes either."""
+    is_layout: bool = False
+    """Whether it reads dates that are not in ISO 8601."""
+    is_accounting: bool = False
+    """Whether it takes (1.50) and 1.50- for negative."""
 
     def convert(self, values: pa.Array) -> pa.Array:
         return self.prepare(values).cast(self.type)
@@ -48,24 +57,49 @@ def _unsigned(values: pa.Array) -> pa.Array:
 def _numbers(decimal: str) -> list[_Reading]:
     group = "," if decimal == "." else "."
     grouped = f"[1-9][0-9]{{0,2}}(?:[{group}\u00a0\u202f'][0-9]{{3}})+"
-    mantissa = f"(?:0|[1-9][0-9]*|{grouped})?[{decimal}][0-9]+|(?:0|[1-9][0-9]{{0,14}})[{decimal}]?"
-    real = f"(?:{mantissa}|{grouped})(?:[eE][+-]?[0-9]+)?|(?i:nan|inf|infinity)"
+    # Whole numbers have 15 digits at most, which a float holds exactly.
+    whole = f"0|[1-9][0-9]{{0,14}}|{grouped.removesuffix('+')}{{1,4}}"
+    mantissa = f"(?:0|[1-9][0-9]*|{grouped})?[{decimal}][0-9]+|(?:{whole})[{decimal}]?"
+    real = f"(?:{mantissa})(?:[eE][+-]?[0-9]+)?|(?i:nan|inf|infinity)"
+    signed = f"-?(?:{real})|[+](?:{grouped}|[0-9]*)[{decimal}][0-9]+"
 
     def prepare(values: pa.Array) -> pa.Array:
         values = pc.replace_substring_regex(values, f"[{group}\u00a0\u202f']|^\\+", "")
         return pc.replace_substring(values, ",", ".") if decimal == "," else values
 
+    def prepare_real(values: pa.Array) -> pa.Array:
+        numbers = prepare(values).cast(pa.float64())
+        extreme = values.filter(pc.or_(pc.is_inf(numbers), pc.equal(numbers, 0)))
+        if pc.any(pc.match_substring_regex(extreme, "^[^eE]*[1-9]")).as_py():
+            raise ValueError("a number is beyond the range of a float")
+        return numbers
+
+    def prepare_amount(values: pa.Array) -> pa.Array:
+        return prepare_real(pc.replace_substring_regex(values, r"^\(?([^()]+)[)-]$", r"-\1"))
+
+    amount = f"{signed}|[(](?:{mantissa})[)]|(?:{mantissa})-"
     return [
         _Reading(pa.int64(), f"-?(?:0|[1-9][0-9]*|{grouped})", prepare, decimal),
-        _Reading(
-            pa.float64(), f"-?(?:{real})|[+](?:{grouped}|[0-9]*)[{decimal}][0-9]+", prepare, decimal
-        ),
+        _Reading(pa.float64(), signed, prepare_real, decimal),
+        _Reading(pa.float64(), amount, prepare_amount, decimal, is_accounting=True),
     ]
 
 
+def as_floats(cells: pa.Array, decimal: str) -> pa.Array:
+    """Raises `ValueError` unless each cell is a number or a usual word for null."""
+    values = _nulled(_tidied(cells), pa.array(["", *_USUAL_NULLS]))
+    return _numbers(decimal)[-1].convert(values)
+
+
 def _dates(format: str) -> _Reading:
-    timed = re.search("%[HIMSTR]", format)
-    kind = pa.timestamp("s", "UTC" if "%z" in format else None) if timed else pa.date32()
+    try:
+        with suppress(ValueError):
+            datetime.strptime("", format)
+    except re.error:
+        raise InvalidArgument(f"--date-format {format!r} has a field twice; correct it") from None
+    timed = re.search("%[HIMSTRXcfz]", format)
+    unit, zone = "us" if "%f" in format else "s", "UTC" if "%z" in format else None
+    kind = pa.timestamp(unit, zone) if timed else pa.date32()
 
     def parse(values: pa.Array) -> pa.Array:
         # Not pyarrow's strptime, which turns 31 February into a day in March.
@@ -79,6 +113,7 @@ def _dates(format: str) -> _Reading:
 
 
 _DAY = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
+_TIMESTAMPS = [pa.timestamp(unit, zone) for zone in (None, "UTC") for unit in ("s", "us", "ns")]
 # No plus sign here: a column of whole numbers that have one is telephone numbers.
 _INTEGER = _Reading(pa.int64(), "-?(?:0|[1-9][0-9]*)")
 _READINGS = [
@@ -87,10 +122,18 @@ _READINGS = [
     *_numbers(","),
     _Reading(pa.bool_(), "(?i:true|false)"),
     _Reading(pa.date32(), _DAY),
+    *(_Reading(kind, f"{_DAY}.*") for kind in _TIMESTAMPS),
     *(
-        _Reading(pa.timestamp(unit, zone), f"{_DAY}.*")
-        for zone in (None, "UTC")
-        for unit in ("s", "us", "ns")
+        _Reading(
+            kind,
+            layout.pattern(timed=timed),
+            partial(layout.to_iso, timed=timed),
+            order=layout.order,
+            is_layout=True,
+        )
+        for kind in (pa.date32(), *_TIMESTAMPS)
+        for timed in [kind != pa.date32()]
+        for layout in LAYOUTS
     ),
 ]
 
@@ -102,6 +145,10 @@ class _Column:
     example: str | None = None
     null_tokens: set[str] = field(default_factory=set)
     has_comma: bool = False
+    misfit_date: str | None = None
+    """What looks like a date, and does not fit --date-format."""
+    is_two_dates: bool = False
+    """Whether some value is one date with the day first, and another with the month first."""
     doubt: Doubt = field(default_factory=Doubt)
 
 
@@ -110,8 +157,9 @@ class TypeSurvey:
         self._notes = notes
         self._decimal = options.decimal
         self._readings = [r for r in _READINGS if r.decimal in (None, options.decimal or r.decimal)]
-        if options.date_format:
-            self._readings.insert(0, _dates(options.date_format))
+        self._given_dates = _dates(options.date_format) if options.date_format else None
+        if self._given_dates:
+            self._readings.insert(0, self._given_dates)
         self._given_nulls = options.nulls
         self._nulls = pa.array(["", *(_USUAL_NULLS if options.nulls is None else options.nulls)])
         self._given_types = {name: named_type(name, text) for name, text in options.types.items()}
@@ -120,10 +168,25 @@ class TypeSurvey:
         self._chosen: dict[str, _Reading | None] = {}
         self._text_nulls = pa.array([], pa.string())
 
-    def begin_file(self, names: Sequence[str], delimiter: str) -> None:
+    def begin_file(self, names: Sequence[str], delimiter: str, decimal: str | None = None) -> None:
+        """`decimal` is this file's mark, if that is known."""
         self._delimiters.add(delimiter)
         for name in names:
-            self._columns.setdefault(name, _Column(self._candidates(name)))
+            column = self._columns.setdefault(name, _Column(self._candidates(name)))
+            if decimal:
+                column.readings = [r for r in column.readings if r.decimal in (None, decimal)]
+
+    @property
+    def uses_date_format(self) -> bool:
+        return any(map(self._is_given_format, self._chosen.values()))
+
+    def _is_given_format(self, reading: _Reading | None) -> bool:
+        return bool(reading and self._given_dates and reading.prepare is self._given_dates.prepare)
+
+    def date_format_misfit(self) -> str:
+        """Return a clause that quotes a date which --date-format does not fit, if there is one."""
+        misfits = ((name, column.misfit_date) for name, column in self._columns.items())
+        return next((f" ({name!r} has {date!r})" for name, date in misfits if date), "")
 
     def _candidates(self, name: str) -> list[_Reading]:
         if (kind := self._given_types.get(name)) is None:
@@ -133,7 +196,11 @@ class TypeSurvey:
         numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
         if numeric and self._decimal:
             return [_Reading(kind, "(?s:.*)", _numbers(self._decimal)[0].prepare)]
-        return [_Reading(kind, "(?s:.*)", _unsigned)]
+        plain = _Reading(kind, "(?s:.*)", _unsigned)
+        if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+            dates = [r for r in self._readings if _can_widen(r.type, kind)]
+            return [plain, *(reading._replace(type=kind) for reading in dates)]
+        return [plain]
 
     def observe(self, name: str, cells: pa.Array, file: str) -> bool:
         """Narrow a column's readings by some of its cells, and say whether any had a value."""
@@ -144,7 +211,12 @@ class TypeSurvey:
         values = values.filter(pc.invert(absent))
         column.doubt.observe(values)
         if len(values) and column.readings:
-            column.readings = self._narrow(name, column, values, file)
+            before, column.readings = column.readings, self._narrow(name, column, values, file)
+            if self._is_given_format(given := before[0]) and given not in column.readings:
+                misfit = _misfit(given, values)
+                column.misfit_date = misfit if looks_like_date(misfit) else None
+            if not column.is_two_dates and (ways := _both_orders(column.readings)):
+                column.is_two_dates = ways[0].convert(values) != ways[1].convert(values)
             marked = values.filter(pc.match_substring_regex(values, "[.,]"))
             column.has_comma |= bool(pc.any(pc.match_substring(marked, ",")).as_py())
             column.example = marked[0].as_py() if len(marked) else column.example
@@ -153,14 +225,14 @@ class TypeSurvey:
         return len(values) > 0
 
     def _narrow(self, name: str, column: _Column, values: pa.Array, file: str) -> list[_Reading]:
-        left = [r for r in column.readings if r.fits(values[:8]) and r.fits(values)]
+        # Most columns are spared the layouts, whose many patterns are slow to compile.
+        is_date = looks_like_date(values[0].as_py())
+        tried = [r for r in column.readings if is_date or not r.is_layout]
+        left = [r for r in tried if r.fits(values[:8]) and r.fits(values)]
         if not left and name in self._given_types:
-            [reading] = column.readings
-            while len(values) > 1:
-                half = len(values) // 2
-                values = values[half:] if reading.fits(values[:half]) else values[:half]
+            reading = column.readings[0]
             raise DataError(
-                f"column {name!r} of {file} has {values[0].as_py()!r}, which is not "
+                f"column {name!r} of {file} has {_misfit(reading, values)!r}, which is not "
                 f"{reading.type}; mend it, name it with --null, or change --type"
             )
         return left
@@ -190,9 +262,19 @@ class TypeSurvey:
         readings = column.readings
         if not readings or (column.example is None and name not in self._given_types):
             return None
+        if readings[0].order and column.is_two_dates and _both_orders(readings):
+            if name in self._given_types:
+                raise DataError(
+                    f"{column.example!r} in column {name!r} could have the day or the month "
+                    "first; give --date-format, such as %d/%m/%Y"
+                )
+            return None
+        has_mark = any(mark in (column.example or "") for mark in ".,")
+        if readings[0].is_accounting and not has_mark:
+            return None  # (1) and 3- are as often a footnote and a grade.
         if readings[0].decimal is None or len({r.decimal for r in readings}) == 1:
             return readings[0]
-        if not any(mark in (column.example or "") for mark in ".,"):
+        if not has_mark:
             return readings[0]  # No value has a mark, so both ways read the same.
         if len(evident) == 1:
             [mark] = evident
@@ -222,8 +304,35 @@ class TypeSurvey:
         return _nulled(cells, self._text_nulls)
 
 
+def _can_widen(found: pa.DataType, given: pa.DataType) -> bool:
+    """Say whether dates or times of one type can be given another without losing their time."""
+    if pa.types.is_timestamp(found):
+        return pa.types.is_timestamp(given) and (found.tz is None) == (given.tz is None)
+    return pa.types.is_date(found) and getattr(given, "tz", None) is None
+
+
+def _both_orders(readings: list[_Reading]) -> list[_Reading]:
+    """Return the best reading with the day first and the best with the month, or else neither."""
+    best = {reading.order: reading for reading in reversed(readings) if reading.order}
+    return list(best.values()) if len(best) == 2 else []
+
+
+def _misfit(reading: _Reading, values: pa.Array) -> str:
+    """Return a value that does not fit, given that there is one."""
+    while len(values) > 1:
+        half = len(values) // 2
+        values = values[half:] if reading.fits(values[:half]) else values[:half]
+    return str(values[0].as_py())
+
+
 def _tidied(cells: pa.Array) -> pa.Array:
-    return pc.replace_substring(pc.utf8_trim(cells, _SPACES), "\N{MINUS SIGN}", "-")
+    values = pc.utf8_trim(cells, _SPACES)
+    if pc.all(pc.string_is_ascii(values), min_count=0).as_py():
+        return values
+    is_fullwidth = pc.match_substring_regex(values, "^[ -~]*[\uff01-\uff5e][ -~\uff01-\uff5e]*$")
+    if pc.any(is_fullwidth).as_py():
+        values = pc.if_else(is_fullwidth, pc.utf8_normalize(values, "NFKC"), values)
+    return pc.replace_substring(values, "\N{MINUS SIGN}", "-")
 
 
 def _nulled(values: pa.Array, tokens: pa.Array) -> pa.Array:

@@ -1,39 +1,27 @@
 """What each path of a load is: by its first bytes where they say, and otherwise by its name."""
 
+import hashlib
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
-from typing import Protocol
 
-import pyarrow as pa
-
-from headrace.errors import ColumnNotFound, DataError
-from headrace.files import arrow_file, numpy_files, raw
+from headrace.errors import ColumnNotFound, DataError, InvalidArgument
+from headrace.files import arrow_file, excel, hive, numpy_files, parquet_file, raw
 from headrace.files.csv_dialect import CsvOptions, detect_encoding
 from headrace.files.csv_file import CsvFile
 from headrace.files.csv_types import TypeSurvey, named_type
-from headrace.files.jsonl_file import JsonLinesFile, JsonTypes
-from headrace.files.parquet_file import ParquetFile
+from headrace.files.input import Input
+from headrace.files.json_file import JsonFile, JsonTypes
 from headrace.files.raw import RawFile
 from headrace.files.samples import ImageFolder, WebDatasetFile, is_image
 
 _TAR_MAGIC_AT = 257
+_OLE_MAGIC = b"\xd0\xcf\x11\xe0"
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*["}]|\[\s*\{)')
-
-
-class Input(Protocol):
-    name: str
-
-    def survey(self) -> Iterator[int]:
-        """Check the file as far as is cheap, yielding counts of rows as it goes."""
-
-    def schema(self) -> pa.Schema:
-        """Known once every input has been surveyed."""
-
-    def batches(self) -> Iterator[pa.RecordBatch]: ...
 
 
 class Detector:
@@ -42,6 +30,13 @@ class Detector:
     ) -> None:
         self.notes: list[str] = []
         self.csv_types = TypeSurvey(options, self.notes)
+        self.partition_types = hive.partition_types(options)
+        self.paths: list[Path] = []
+        """Of each file and each folder of images, in order."""
+        self._digests: list[Callable[[], bytes]] = []
+        self._partition_keys: dict[str, None] = {}
+        self._has_workbook = False
+        self._int96_times = parquet_file.Int96Times()
         self._json_types = JsonTypes(
             {name: named_type(name, text) for name, text in options.types.items()}
         )
@@ -61,55 +56,90 @@ class Detector:
                     if not isinstance(found, RawFile):
                         inputs.append(found)
                     elif not found.head(8).startswith(numpy_files.MAGIC):
-                        inputs.append(self._open_file(found))
+                        inputs.append(self._partitioned(self._open_file(found)))
                     else:
                         stem = PurePosixPath(found.name).name.partition(".")[0]
                         name = re.sub(r"[-_]?\d+$", "", stem) or "data"
-                        key = stem.removeprefix(name)
+                        key = f"{hive.partition_values(found.name)}{stem.removeprefix(name)}"
                         while name in parts.setdefault(key, {}):
                             key += "+"
                         parts[key][name] = raw.uncompressed(found, self._scratch)
-        return [*inputs, *map(self._open_arrays, parts.values())]
+        if self._options.sheet is not None and not self._has_workbook:
+            raise InvalidArgument("--sheet is for .xlsx files, and these are none; leave it out")
+        inputs += map(self._open_arrays, parts.values())
+        if keys := ", ".join(map(repr, self._partition_keys)):
+            self.notes.append(f"took the column(s) {keys} from the names of folders")
+        return inputs
+
+    def digest(self) -> bytes:
+        """Return a digest of the inputs' bytes and partitions, once they have been surveyed."""
+        return hashlib.sha256(b"".join(digest() for digest in self._digests)).digest()
 
     def _expand(self, path: Path) -> Iterator[Input | RawFile]:
-        if path.is_dir():
-            found = {str(p.relative_to(path)): p for p in raw.walk(path)}
-            sizes = {name: p.stat().st_size for name, p in found.items()}
-            if images := self._images(
-                str(path.absolute()), sizes, lambda name: found[name].read_bytes()
-            ):
-                yield images
-                return
-            if not found or any("/" in name for name in found):
-                raise DataError(f"{path} has neither images nor files of its own; name the files")
-            for name in sorted(found):
-                if not name.startswith("_"):
-                    yield from self._expand(found[name])
+        if not path.is_dir():
+            file = raw.open_raw(path, self._scratch)
+            self.paths.append(path)
+            self._digests.append(file.digest)
+            yield from self._unpack(file)
             return
-        file = raw.open_raw(path, self._scratch)
+        found = {str(p.relative_to(path)): p for p in raw.walk(path)}
+        if images := self._images(str(path.absolute()), found, lambda n: found[n].read_bytes()):
+            self.paths.append(path)
+            yield images
+            return
+        for name in _data_files(path, found):
+            with raw.reading(found[name]):
+                yield from self._expand(found[name])
+
+    def _unpack(self, file: RawFile) -> Iterator[Input | RawFile]:
         if not file.head(4).startswith(raw.ZIP_MAGIC):
             yield file
             return
+        file = raw.uncompressed(file, self._scratch)
         archive = self._stack.enter_context(zipfile.ZipFile(file.path))
-        sizes = raw.zip_members(file.name, archive)
-        if images := self._images(file.name, sizes, archive.read):
+        if excel.is_workbook(archive):
+            archive.close()
+            yield self._partitioned(self._open_workbook(file))
+            return
+        names = raw.zip_members(file.name, archive)
+        if images := self._images(file.name, names, archive.read):
             yield images
             return
-        members = {name: raw.extract(file.name, archive, name, self._scratch) for name in sizes}
+        members = {name: raw.extract(file.name, archive, name, self._scratch) for name in names}
+        archive.close()
         if all(name.endswith(".npy") for name in members):
             yield self._open_arrays({name.removesuffix(".npy"): f for name, f in members.items()})
-        else:
-            yield from (members[name] for name in sorted(members))
+            return
+        for name, member in sorted(members.items()):
+            if name.lower().endswith(".xlsx"):
+                yield self._partitioned(self._open_workbook(member))
+            elif PurePosixPath(name).name != "_SUCCESS":
+                yield member
 
     def _images(
-        self, name: str, sizes: Mapping[str, int], read: Callable[[str], bytes]
+        self, name: str, paths: Collection[str], read: Callable[[str], bytes]
     ) -> Input | None:
-        images = {path: size for path, size in sizes.items() if is_image(path)}
-        if 2 * len(images) < len(sizes) or not images:
+        images = list(filter(is_image, paths))
+        if 2 * len(images) < len(paths) or not images:
             return None
-        if others := len(sizes) - len(images):
+        if others := len(paths) - len(images):
             self.notes.append(f"left out {others} file(s) of {name} that are not images")
-        return ImageFolder(name, images, read, self._classes)
+        folder = ImageFolder(name, images, read, self._columns, self._classes)
+        self._digests.append(folder.digest)
+        return folder
+
+    def _partitioned(self, file: Input, path: str | None = None) -> Input:
+        if not (values := hive.partition_values(path or file.name)):
+            return file
+        self._partition_keys |= dict.fromkeys(values)
+        self._digests.append(repr(values).encode)
+        return hive.Partitioned(file, values, self.partition_types)
+
+    def _open_workbook(self, file: RawFile) -> Input:
+        self._has_workbook = True
+        text = excel.sheet_as_csv(file, self._options.sheet, self._scratch, self.notes)
+        options = replace(self._options, delimiter=",", decimal=".")
+        return CsvFile(text, options, self._columns, self.csv_types, self.notes)
 
     def _open_arrays(self, arrays: Mapping[str, RawFile]) -> Input:
         wanted = {n: file for n, file in arrays.items() if n in (self._columns or arrays)}
@@ -117,18 +147,48 @@ class Detector:
             raise ColumnNotFound(
                 f"--column names none of the arrays, which are {', '.join(arrays)}"
             )
-        return numpy_files.NumpyFiles(wanted or arrays)
+        self._digests.append(repr(list(arrays)).encode)
+        first = next(iter(arrays.values()))
+        return self._partitioned(numpy_files.NumpyFiles(wanted or arrays), first.name)
 
     def _open_file(self, file: RawFile) -> Input:
-        head, name = file.head(512), file.name.lower()
-        if head.startswith(b"PAR1") or name.endswith(".parquet"):
-            return ParquetFile(raw.uncompressed(file, self._scratch))
+        head, name, columns = file.head(512), file.name.lower(), self._columns
+        if parquet_file.is_parquet(file) or name.endswith(".parquet"):
+            file = raw.uncompressed(file, self._scratch)
+            return parquet_file.ParquetFile(file, columns, self._int96_times)
         if head.startswith((arrow_file.FILE_MAGIC, arrow_file.STREAM_MAGIC)):
-            return arrow_file.ArrowFile(raw.uncompressed(file, self._scratch))
+            return arrow_file.ArrowFile(raw.uncompressed(file, self._scratch), columns)
         if head.startswith(b"ustar", _TAR_MAGIC_AT):
-            return WebDatasetFile(file)
+            return WebDatasetFile(file, columns, self.notes)
+        if head.startswith(_OLE_MAGIC):
+            raise DataError(
+                f"{file.name} is an .xls workbook, or has a password; save it as a plain .xlsx"
+            )
         if encoding := self._options.encoding or detect_encoding(head[:64]):
             file = raw.as_utf8(file, encoding, self._scratch)
         if _JSON.match(file.head(512)) or re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", name):
-            return JsonLinesFile(file, self._json_types)
-        return CsvFile(file, self._options, self.csv_types, self.notes)
+            return JsonFile(file, columns, self._json_types)
+        return CsvFile(file, self._options, columns, self.csv_types, self.notes)
+
+
+def _data_files(folder: Path, names: Collection[str]) -> list[str]:
+    """Return a folder's own files and those of its Hive partitions, without _SUCCESS or such."""
+    if (folder / "_delta_log").exists():
+        raise DataError(
+            f"{folder} is a Delta table, whose files include deleted rows; export it to Parquet"
+        )
+    kept = []
+    for name in sorted(names):
+        *folders, file = name.split("/")
+        others = [each for each in folders if not hive.is_partition(each)]
+        if any(each.startswith("_") for each in (*others, file)):
+            continue
+        if others:
+            raise DataError(
+                f"{folder} has the folder {others[0]!r}, which is neither a class of images nor a "
+                "partition such as year=2024; name the files"
+            )
+        kept.append(name)
+    if not kept:
+        raise DataError(f"{folder} has neither images nor files of its own; name the files")
+    return kept

@@ -1,7 +1,10 @@
 """The files of one load, as tables of one schema."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,11 +12,16 @@ import pyarrow as pa
 from headrace.errors import DataError, InvalidArgument, did_you_mean
 from headrace.files.csv_dialect import CsvOptions
 from headrace.files.detection import Detector
+from headrace.files.input import Input
 from headrace.files.raw import reading
 from headrace.formats.schemas import conform, merge_schemas, select_columns
-from headrace.units import MIB
+from headrace.formats.table_record import MAX_RECORD_BYTES
+from headrace.formats.tables import encode_block, no_rows
+from headrace.units import MIB, format_size
 
 _TABLE_BYTES = 16 * MIB
+_COLUMN_BYTES = 48
+"""What a block of one row spends on each column's padding, offsets and validity."""
 
 
 class Inputs:
@@ -30,35 +38,69 @@ class Inputs:
         self._columns = columns
         self.notes = self._detector.notes
         """What was decided on the user's behalf."""
+        self._largest_row = (0, "these files")
         self.rows = 0
         self.schema = pa.schema([])
 
-    @property
-    def largest_row_bytes(self) -> int:
-        """As far as the survey could tell."""
-        return max((getattr(file, "largest_row_bytes", 0) for file in self._files), default=0)
-
     def survey(self, advance: Callable[[int], None]) -> None:
-        """Find `rows` and `schema`. Raises `DataError`."""
+        """Check every file, and find `rows` and `schema`. Raises `DataError`."""
         for file in self._files:
             with reading(file.name):
-                for rows in file.survey():
+                for rows, row_bytes in file.survey():
                     self.rows += rows
+                    self._largest_row = max(self._largest_row, (row_bytes, file.name))
+                    if row_bytes > MAX_RECORD_BYTES:
+                        self.check_block_size(MAX_RECORD_BYTES)
                     advance(rows)
-        self._detector.csv_types.decide()
-        schema = merge_schemas((file.schema() for file in self._files), of="these files")
+        surveys = (self._detector.csv_types, self._detector.partition_types)
+        for survey in surveys:
+            survey.decide()
+        schema = merge_schemas(map(_schema_of, self._files), of="these files")
         if not len(schema):
             raise DataError("these files have no rows and no columns; check that they are complete")
         for name in self._options.types.keys() - set(schema.names):
             fix = did_you_mean(name, schema.names) or "check the header"
             raise InvalidArgument(f"--type names {name!r}, which no file has; {fix}")
+        if self.rows and self._options.date_format and not any(s.uses_date_format for s in surveys):
+            raise InvalidArgument(
+                f"--date-format {self._options.date_format!r} fits no CSV column"
+                f"{surveys[0].date_format_misfit()}; correct it, or leave it out"
+            )
         self.schema = (
             select_columns(schema, self._columns, of="this load") if self._columns else schema
         )
 
+    def check_block_size(self, block_bytes: int) -> None:
+        """Raise `DataError` unless every row that has been surveyed fits a block."""
+        row_bytes, name = self._largest_row
+        empty_bytes = encode_block(no_rows(self.schema)).size
+        needed = row_bytes + empty_bytes + _COLUMN_BYTES * len(self.schema)
+        if needed > min(block_bytes, MAX_RECORD_BYTES):
+            fix = (
+                f"give --block-size {-(-needed // MIB)}MiB"
+                if needed <= MAX_RECORD_BYTES
+                else f"none holds over {format_size(MAX_RECORD_BYTES)}, so split the row"
+            )
+            raise DataError(
+                f"a row of {name} takes {format_size(needed)}, which is more than a block holds; "
+                f"{fix}"
+            )
+
+    @cached_property
+    def digest(self) -> int:
+        """After the survey: the same for two loads only if they have the same rows in one order."""
+        with reading("these files"):
+            contents = self._detector.digest()
+        how = (self._options, self.rows, [(field.name, str(field.type)) for field in self.schema])
+        return _short_digest(contents + ascii(how).encode())
+
+    @cached_property
+    def path_digests(self) -> list[int]:
+        return [_short_digest(bytes(path.resolve())) for path in self._detector.paths]
+
     def tables(self) -> Iterator[pa.Table]:
         group: list[pa.RecordBatch] = []
-        group_bytes = 0
+        group_bytes = rows = 0
         for file in self._files:
             with reading(file.name):
                 for batch in file.batches():
@@ -67,7 +109,26 @@ class Inputs:
                         group, group_bytes = [], 0
                     group.append(conform(batch, self.schema))
                     group_bytes += batch.nbytes
+                    rows += batch.num_rows
+        if rows != self.rows:
+            raise DataError(
+                f"these files had {self.rows:,} rows when they were checked, and have {rows:,} "
+                "now; load them once they have stopped changing"
+            )
         yield pa.Table.from_batches(group, self.schema)
+
+
+def _schema_of(file: Input) -> pa.Schema:
+    with reading(file.name):
+        schema = file.schema()
+    for name, count in Counter(schema.names).most_common(1):
+        if count > 1:
+            raise DataError(f"{file.name} has {count} columns named {name!r}; rename them")
+    return schema
+
+
+def _short_digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8])
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import DataError
+from headrace.files.input import Tally
 from headrace.files.raw import RawFile
 from headrace.formats.tables import as_table
 from headrace.units import MIB
@@ -26,7 +27,7 @@ class NumpyFiles:
                 f"arrays need the same number of rows, but {lengths}; choose with --column"
             )
         self._rows = len(next(iter(arrays.values())))
-        self.largest_row_bytes = sum(array[:1].nbytes for array in arrays.values())
+        self._row_bytes = sum(array[:1].nbytes for array in arrays.values())
 
     def _map(self) -> dict[str, Any]:
         arrays = {}
@@ -46,13 +47,13 @@ class NumpyFiles:
                 columns[field] = np.array(values, values.dtype.newbyteorder("="), order="C")
         return as_table(columns)
 
-    def survey(self) -> Iterator[int]:
-        yield self._rows
+    def survey(self) -> Iterator[Tally]:
+        yield Tally(self._rows, self._row_bytes)
 
     def schema(self) -> pa.Schema:
         return self._slice(0, 1).schema
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        step = max(1, _BATCH_BYTES // max(self.largest_row_bytes, 1))
+        step = max(1, _BATCH_BYTES // max(self._row_bytes, 1))
         for start in range(0, self._rows, step):
             yield from self._slice(start, start + step).to_batches()

@@ -1,28 +1,29 @@
-"""An input's bytes, unpacked. They can be read more than once, and always by pyarrow's own streams.
+"""An input's bytes, unpacked. They can be read more than once.
 
-pyarrow reads ahead in threads, which can crash the interpreter at exit if they call into Python.
-So a pipe, a zip member or another encoding is first written out to a scratch file.
+A pipe, a zip member or another encoding is first written out to a scratch file.
 """
 
-import codecs
+import hashlib
+import io
+import lzma
 import os
 import shutil
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import IO
+from typing import IO, Any, BinaryIO
 
 import pyarrow as pa
+from xopen import xopen
 
 from headrace.errors import DataError, Error
-from headrace.units import MIB
+from headrace.units import KIB, MIB
 
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
 ZIP_MAGIC = b"PK\x03\x04"
 
 
@@ -31,23 +32,54 @@ class RawFile:
     name: str
     """As the user knows it."""
     path: Path
-    compression: str | None = None
 
-    def open(self) -> pa.NativeFile:
-        file = pa.OSFile(os.fsencode(self.path))
-        return pa.CompressedInputStream(file, self.compression) if self.compression else file
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """Yield the bytes, decompressed. Reading them to the end verifies their checksums."""
+        # By descriptor, since xopen would believe a name over the contents.
+        with (
+            os.fdopen(os.open(self.path, os.O_RDONLY), "rb") as file,
+            xopen(file, "rb", threads=0) as source,
+        ):
+            if source is file:
+                yield source
+                return
+            # Python's bz2 and lzma take a damaged later stream for padding, and end early.
+            if reader := getattr(getattr(source, "_buffer", None), "raw", None):
+                with suppress(AttributeError):
+                    reader._trailing_error = ()
+            yield io.BufferedReader(_Decompressed(self.name, source), 64 * KIB)
+
+    def open_native(self) -> pa.NativeFile:
+        """For pyarrow, whose threads can crash the interpreter at exit if they call into Python."""
+        return pa.OSFile(os.fsencode(self.path))
 
     def head(self, size_bytes: int) -> bytes:
         with self.open() as file:
-            data: bytes = file.read(size_bytes)
-        return data
+            return file.read(size_bytes)
 
-    def tail(self) -> bytes:
-        last = b""
-        with self.open() as file:
-            while chunk := file.read(MIB):
-                last = last[-MIB:] + chunk
-        return last
+    def digest(self) -> bytes:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+
+class _Decompressed(io.RawIOBase):
+    """Gives the errors of every codec, which have no common base, as `DataError`."""
+
+    def __init__(self, name: str, source: BinaryIO) -> None:
+        self._name = name
+        self._source = source
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._source.read(len(buffer))
+        except Exception as error:
+            raise DataError(f"cannot read {self._name}: {error}; get an undamaged copy") from error
+        buffer[: len(data)] = data
+        return len(data)
 
 
 @contextmanager
@@ -64,6 +96,7 @@ def reading(name: object) -> Iterator[None]:
         pa.ArrowException,
         zipfile.BadZipFile,
         tarfile.TarError,
+        lzma.LZMAError,
         zlib.error,
         EOFError,
         RuntimeError,
@@ -72,21 +105,16 @@ def reading(name: object) -> Iterator[None]:
 
 
 def open_raw(path: Path, scratch: Path) -> RawFile:
-    name = str(path)
-    if not path.is_file():
-        with path.open("rb") as pipe:
-            path = _spool(pipe, scratch)
-    start = RawFile(name, path).head(8)
-    compression = next((c for magic, c in _COMPRESSIONS.items() if start.startswith(magic)), None)
-    return RawFile(name, path, compression)
+    if path.is_file():
+        return RawFile(str(path), path)
+    with path.open("rb") as pipe:
+        return RawFile(str(path), _spool(pipe, scratch))
 
 
 def uncompressed(file: RawFile, scratch: Path) -> RawFile:
     """Return a file that can be read out of order."""
-    if not file.compression:
-        return file
     with file.open() as source:
-        return RawFile(file.name, _spool(source, scratch))
+        return file if source.seekable() else RawFile(file.name, _spool(source, scratch))
 
 
 def is_hidden(path: str) -> bool:
@@ -100,19 +128,20 @@ def walk(folder: Path) -> Iterator[Path]:
             yield from walk(path) if path.is_dir() else [path]
 
 
-def zip_members(name: str, archive: zipfile.ZipFile) -> dict[str, int]:
-    """Return the sizes of an archive's files."""
+def zip_members(name: str, archive: zipfile.ZipFile) -> list[str]:
     if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
-        raise DataError(f"{name} is a spreadsheet or a document; save it as CSV")
+        raise DataError(f"{name} is a spreadsheet or a document; save it as .xlsx or CSV")
     files = [info for info in archive.infolist() if not (info.is_dir() or is_hidden(info.filename))]
     if not files:
         raise DataError(f"{name} holds no files")
-    return {info.filename: info.file_size for info in files}
+    if len(names := [info.filename for info in files]) > len(set(names)):
+        raise DataError(f"{name} holds two files of one name; unpack it, and name the files")
+    return names
 
 
 def extract(name: str, archive: zipfile.ZipFile, member: str, scratch: Path) -> RawFile:
     with archive.open(member) as source:
-        return replace(open_raw(_spool(source, scratch), scratch), name=f"{name}/{member}")
+        return RawFile(f"{name}/{member}", _spool(source, scratch))
 
 
 def _spool(source: IO[bytes], scratch: Path) -> Path:
@@ -122,12 +151,13 @@ def _spool(source: IO[bytes], scratch: Path) -> Path:
 
 
 def as_utf8(file: RawFile, encoding: str, scratch: Path) -> RawFile:
-    decoder = codecs.getincrementaldecoder(encoding)()
-    with file.open() as source, NamedTemporaryFile(dir=scratch, delete=False) as copy:
+    with (
+        file.open() as source,
+        io.TextIOWrapper(source, encoding, newline="") as text,
+        NamedTemporaryFile("w", encoding="utf-8", newline="", dir=scratch, delete=False) as copy,
+    ):
         try:
-            while chunk := source.read(MIB):
-                copy.write(decoder.decode(chunk).encode())
-            decoder.decode(b"", final=True)
+            shutil.copyfileobj(text, copy, MIB)
         except UnicodeError as error:
             raise DataError(f"{file.name} is not {encoding} text; give its --encoding") from error
     return RawFile(file.name, Path(copy.name))

@@ -1,14 +1,16 @@
 """Collections of small files as input: WebDataset tar files, and folders of images by class."""
 
+import hashlib
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
 from headrace.errors import DataError
+from headrace.files.input import Columns, Tally, is_wanted
 from headrace.files.raw import RawFile, is_hidden
 from headrace.units import MIB
 
@@ -46,24 +48,47 @@ def _batched(rows: Iterable[dict[str, Any]], schema: pa.Schema) -> Iterator[pa.R
     yield pa.RecordBatch.from_pylist(group, schema)
 
 
-def _size(row: Mapping[str, Any]) -> int:
-    return sum(8 if isinstance(value, int) else len(value) for value in row.values())
+def _size(row: Mapping[str, Any], columns: Columns = None) -> int:
+    values = (value for name, value in row.items() if is_wanted(name, columns))
+    return sum(
+        8 if isinstance(v, int) else len(v.encode() if isinstance(v, str) else v) for v in values
+    )
+
+
+class _CheckedHeader(tarfile.TarInfo):
+    """tarfile takes a header that is cut short, or fails its checksum, for the archive's end."""
+
+    @classmethod
+    def fromtarfile(cls, archive: Any) -> Self:
+        is_after_end, archive.is_at_end = getattr(archive, "is_at_end", False), False
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            archive.is_at_end = True
+            raise
+        except tarfile.HeaderError as error:
+            if is_after_end and isinstance(error, tarfile.EmptyHeaderError):  # type: ignore[attr-defined]
+                raise
+            raise tarfile.ReadError(f"it is damaged or cut short ({error})") from None
 
 
 class WebDatasetFile:
     """Neighbouring files with one stem are a row, and their extensions are its columns."""
 
-    def __init__(self, file: RawFile) -> None:
+    def __init__(self, file: RawFile, columns: Columns, notes: list[str]) -> None:
         self.name = file.name
-        self.largest_row_bytes = 0
+        self._wanted = columns
+        self._notes = notes
+        self._unnamed = 0
         self._file = file
         self._columns = {_KEY: None}
 
-    def survey(self) -> Iterator[int]:
+    def survey(self) -> Iterator[Tally]:
         for row in self._rows():
             self._columns |= dict.fromkeys(row)
-            self.largest_row_bytes = max(self.largest_row_bytes, _size(row))
-            yield 1
+            yield Tally(1, _size(row, self._wanted))
+        if self._unnamed:
+            self._notes.append(f"left out {self._unnamed} file(s) of {self.name} with no extension")
 
     def schema(self) -> pa.Schema:
         return pa.schema({n: pa.string() if n == _KEY else _type_of(n) for n in self._columns})
@@ -93,12 +118,27 @@ class WebDatasetFile:
             yield row
 
     def _members(self) -> Iterator[tuple[str, str, bytes]]:
-        with self._file.open() as source, tarfile.open(fileobj=source, mode="r|") as archive:
+        # Reading on past the zeros finds archives that were joined, and a compressor's checksum.
+        with (
+            self._file.open() as source,
+            tarfile.open(
+                fileobj=source, mode="r|", tarinfo=_CheckedHeader, ignore_zeros=True
+            ) as archive,
+        ):
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
                 path = PurePosixPath(member.name)
                 stem, _, extension = path.name.partition(".")
-                if member.isfile() and extension and not is_hidden(str(path)):
+                if member.isdir() or is_hidden(str(path)):
+                    continue
+                if not extension:
+                    self._unnamed += 1
+                elif not member.isfile():
+                    raise DataError(
+                        f"{path} in {self.name} is a link, not a file; make the archive with "
+                        "tar --dereference --hard-dereference"
+                    )
+                else:
                     content = archive.extractfile(member)
                     yield (
                         str(path.with_name(stem)),
@@ -115,12 +155,18 @@ class ImageFolder:
     """The first folder in which the images' paths differ names their class."""
 
     def __init__(
-        self, name: str, sizes: Mapping[str, int], read: Callable[[str], bytes], classes: set[str]
+        self,
+        name: str,
+        paths: Iterable[str],
+        read: Callable[[str], bytes],
+        columns: Columns,
+        classes: set[str],
     ) -> None:
         """`classes` is shared by all the folders of a load, so that they agree on the labels."""
         self.name = name
-        self.largest_row_bytes = max(sizes.values())
-        self._paths = sorted(sizes)
+        self._wanted = columns
+        self._paths = sorted(paths)
+        self._digest = hashlib.sha256()
         self._read = read
         self._depth = _class_depth([path.split("/") for path in self._paths])
         self._classes = classes
@@ -131,8 +177,15 @@ class ImageFolder:
     def _class_of(self, path: str) -> str:
         return path.split("/")[self._depth] if self._depth >= 0 else PurePosixPath(self.name).stem
 
-    def survey(self) -> Iterator[int]:
-        yield len(self._paths)
+    def survey(self) -> Iterator[Tally]:
+        for row in self._rows():
+            self._digest.update(f"{row['class']}/{row['path']}/{len(row['image'])}/".encode())
+            self._digest.update(row["image"])
+            yield Tally(1, _size(row, self._wanted))
+
+    def digest(self) -> bytes:
+        """Known once it has been surveyed."""
+        return self._digest.digest()
 
     def schema(self) -> pa.Schema:
         return pa.schema(
@@ -140,8 +193,11 @@ class ImageFolder:
         )
 
     def batches(self) -> Iterator[pa.RecordBatch]:
+        return _batched(self._rows(), self.schema())
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
         labels = {name: label for label, name in enumerate(sorted(self._classes))}
-        rows = (
+        return (
             {
                 "image": self._read(path),
                 "label": labels[name],
@@ -150,7 +206,6 @@ class ImageFolder:
             }
             for path, name in zip(self._paths, map(self._class_of, self._paths), strict=True)
         )
-        return _batched(rows, self.schema())
 
 
 def _text(name: str) -> str:

@@ -42,7 +42,7 @@ def parquet(sink: pa.NativeFile, schema: pa.Schema) -> Iterator[Write]:
         group.append(block)
         group_bytes += block.nbytes
 
-    with pyarrow.parquet.ParquetWriter(sink, schema) as writer:
+    with pyarrow.parquet.ParquetWriter(sink, schema, write_page_checksum=True) as writer:
         yield write
         flush()
 

@@ -15,9 +15,38 @@ _MAX_NAMES_SHOWN = 30
 def merge_schemas(schemas: Iterable[pa.Schema], *, of: str) -> pa.Schema:
     """A column that some blocks lack is null in those. Raises `DataError` if types conflict."""
     merged = None
-    for schema in schemas:
+    for schema in map(with_wide_indices, schemas):
         merged = schema if merged is None else _merge(merged, schema, of)
     return pa.schema([]) if merged is None else merged
+
+
+def with_wide_indices(schema: pa.Schema) -> pa.Schema:
+    """Give dictionaries indices of 32 bits or more, so that blocks' dictionaries can be joined.
+
+    pandas chooses the narrowest index that counts one frame's categories, and not those of two.
+    """
+    return pa.schema(map(_widened_field, schema), schema.metadata)
+
+
+def _widened_field(field: pa.Field) -> pa.Field:
+    return field.with_type(_widened(field.type))
+
+
+def _widened(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        values = kind.value_type
+        can_join = not (values.num_fields or isinstance(values, pa.BaseExtensionType))
+        is_narrow = kind.index_type.bit_width < 32
+        return pa.dictionary(pa.int32(), values, kind.ordered) if is_narrow and can_join else kind
+    if pa.types.is_struct(kind):
+        return pa.struct(map(_widened_field, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(*map(_widened_field, (kind.key_field, kind.item_field)), kind.keys_sorted)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(_widened_field(kind.value_field))
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.list_(_widened_field(kind.value_field), getattr(kind, "list_size", -1))
+    return kind
 
 
 def _merge(old: pa.Schema, new: pa.Schema, of: str) -> pa.Schema:
@@ -41,6 +70,10 @@ def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return first
     if first == pa.null():
         return second
+    if _widened(first) == _widened(second):
+        return _widened(first)
+    if pa.types.is_dictionary(first) or pa.types.is_dictionary(second):
+        return _common_dictionary(first, second)
     # pandas and pyarrow differ in which of these they make from the same text.
     for kinds in (
         (pa.string(), pa.large_string(), pa.string_view()),
@@ -49,6 +82,16 @@ def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         if first in kinds and second in kinds:
             return first
     return None
+
+
+def _common_dictionary(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """A column that is a dictionary in only some tables is plain in all."""
+    encoded = [kind for kind in (first, second) if pa.types.is_dictionary(kind)]
+    values = _common_type(*(k.value_type if k in encoded else k for k in (first, second)))
+    if values is None or len(encoded) == 1:
+        return values
+    index = max(pa.int32(), first.index_type, second.index_type, key=lambda kind: kind.bit_width)
+    return pa.dictionary(index, values, first.ordered and second.ordered)
 
 
 def read_schema(message: bytes) -> pa.Schema:
@@ -117,5 +160,13 @@ def _conformed(block: pa.RecordBatch, schema: pa.Schema) -> list[pa.Array]:
                 f"column {field.name!r} was {field.type} when this stream began, and is "
                 f"{array.type} now; open a new stream"
             )
-        arrays.append(array if array.type == field.type else array.cast(field.type))
+        arrays.append(array if array.type == field.type else _cast(array, field.type))
     return arrays
+
+
+def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """pyarrow cannot decode a dictionary of views, which is what Polars makes."""
+    if pa.types.is_dictionary(array.type) and not pa.types.is_dictionary(kind):
+        plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+        array = array.dictionary.cast(plain.get(kind, kind)).take(array.indices)
+    return array.cast(kind)

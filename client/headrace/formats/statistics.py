@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from headrace.formats.filters import Conditions
+from headrace.formats.loads import MARK_BYTES
 from headrace.formats.table_record import MAX_STATISTICS_BYTES
 
 _MAX_COLUMNS = MAX_STATISTICS_BYTES // 16
@@ -69,7 +70,8 @@ def may_match(
     """Say, for each of some blocks of one schema, whether a row of it could pass."""
     columns = min(len(schema), _MAX_COLUMNS)
     unknown = np.array([_UNKNOWN] * columns, "<f8").tobytes()
-    data = b"".join(each if len(each) == len(unknown) else unknown for each in statistics)
+    size = len(unknown)
+    data = b"".join(s[:size] if len(s) - size in (0, MARK_BYTES) else unknown for s in statistics)
     bounds = np.frombuffer(data, "<f8").reshape(len(statistics), columns, 2)
     possible = np.zeros(len(statistics), bool)
     for conjunction in filters:

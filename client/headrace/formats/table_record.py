@@ -11,12 +11,15 @@ from itertools import product
 
 from headrace.formats.batch import HEADER_BYTES
 from headrace.formats.feed import ALIGNMENT
+from headrace.formats.loads import MARK_BYTES
 from headrace.formats.varint import encode_signed, read_field, read_unsigned
 
 HEADER = "headrace.table"
 VERSION = b"1"
 STATISTICS_HEADER = "headrace.statistics"
 MAX_STATISTICS_BYTES = 2048
+MAX_RECORD_BYTES = 96 << 20
+"""The most that a `Producer` sends as one value."""
 _MAX_HEADERS_SEARCHED = 16
 _KEY_BYTES = 16
 
@@ -50,7 +53,7 @@ def read_statistics(records: memoryview, position: int) -> bytes:
         value, position = read_field(records, position)
         if (
             bytes(key or b"") == STATISTICS_HEADER.encode()
-            and len(value or b"") <= MAX_STATISTICS_BYTES
+            and len(value or b"") <= MAX_STATISTICS_BYTES + MARK_BYTES
         ):
             return bytes(value or b"")
     return b""

@@ -13,6 +13,7 @@ from headrace.formats.claims import check_stream
 from headrace.formats.failures import as_data_error
 from headrace.formats.nesting import check_nesting
 from headrace.formats.repeats import check_repeats
+from headrace.formats.schemas import conform, with_wide_indices
 from headrace.units import format_size
 
 _MARGIN = 0.98
@@ -46,7 +47,28 @@ def decode_block(value: pa.Buffer, columns: Collection[str] | None = None) -> pa
             check_repeats(batches)
         for batch in batches:
             batch.validate(full=True)
-        return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+        if repeats:
+            batches = list(map(_joinable, batches))
+        if len(batches) == 1:
+            return batches[0]
+        schema = with_wide_indices(batches[0].schema)
+        return pa.concat_batches([conform(batch, schema) for batch in batches])
+
+
+def _joinable(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Move nulls from dictionaries to their indices: pyarrow cannot join those that have any."""
+    for place, array in enumerate(batch.columns):
+        if pa.types.is_dictionary(array.type) and array.dictionary.null_count:
+            is_valid = array.dictionary.is_valid()
+            kept = pc.subtract(pc.cumulative_sum(is_valid.cast(pa.int64())), 1)
+            indices = pc.if_else(is_valid, kept, None).take(array.indices)
+            array = pa.DictionaryArray.from_arrays(
+                indices.cast(array.type.index_type),
+                array.dictionary.drop_null(),
+                ordered=array.type.ordered,
+            )
+            batch = batch.set_column(place, batch.schema.field(place), array)
+    return batch
 
 
 def no_rows(schema: pa.Schema) -> pa.RecordBatch:
@@ -58,6 +80,8 @@ def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, pa
     if not table.num_rows:
         empty = no_rows(table.schema)
         yield encode_block(empty), empty
+    if any(column.num_chunks > 1 for column in table.columns):
+        table = _with_joinable_chunks(table)
     start = 0
     rows = max(1, int(table.num_rows * _MARGIN * max_bytes / max(table.nbytes, 1)))
     while start < table.num_rows:
@@ -77,6 +101,14 @@ def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, pa
                 f"{format_size(max_bytes)}; raise the block size and the topic's max.message.bytes"
             )
         rows = max(1, int(batch.num_rows * _MARGIN * max_bytes / block.size))
+
+
+def _with_joinable_chunks(table: pa.Table) -> pa.Table:
+    schema = with_wide_indices(table.schema)
+    if schema == table.schema and not any(map(pa.types.is_dictionary, schema.types)):
+        return table
+    batches = (conform(_joinable(batch), schema) for batch in table.to_batches())
+    return pa.Table.from_batches(batches, schema)
 
 
 def _is_within_limits(block: pa.Buffer, batch: pa.RecordBatch) -> bool:

@@ -1,0 +1,73 @@
+"""A JSON file as input. It is read twice: once for its types, and once for its values."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from headrace.errors import DataError
+from headrace.files.input import Columns, Tally, batch_of, tally
+from headrace.files.json_text import read_chunks
+from headrace.files.raw import RawFile
+from headrace.formats.nesting import infer_array
+
+_MISFIT = (pa.ArrowException, OverflowError, ValueError)
+
+
+class JsonTypes:
+    """The types of the fields of every JSON file in a load. Integers widen to floats."""
+
+    def __init__(self, given: Mapping[str, pa.DataType]) -> None:
+        self.given = given
+        self.found: dict[str, pa.DataType] = {}
+
+    def to_array(self, name: str, cells: list[Any]) -> pa.Array:
+        if (kind := self.given.get(name)) is None:
+            return pa.array(cells, self.found[name])
+        if kind == pa.string():
+            cells = [c if c is None or isinstance(c, str) else json.dumps(c) for c in cells]
+        return infer_array(cells).cast(kind)
+
+    def observe(self, name: str, cells: list[Any]) -> pa.Array:
+        """Return the cells with the type that they have by themselves."""
+        if name in self.given:
+            array = self.to_array(name, cells)
+            self.found[name] = array.type
+            return array
+        array = infer_array(cells)
+        kinds = (self.found.get(name, pa.null()), array.type)
+        schemas = [pa.schema({name: kind}) for kind in kinds]
+        self.found[name] = pa.unify_schemas(schemas, promote_options="permissive")[0].type
+        return array
+
+
+class JsonFile:
+    def __init__(self, file: RawFile, columns: Columns, types: JsonTypes) -> None:
+        self.name = file.name
+        self._file = file
+        self._columns = columns
+        self._types = types
+        self._names: dict[str, None] = {}
+
+    def survey(self) -> Iterator[Tally]:
+        for place, rows in read_chunks(self._file):
+            self._names |= dict.fromkeys(name for row in rows for name in row)
+            arrays = {}
+            for name in self._names:
+                try:
+                    arrays[name] = self._types.observe(name, [row.get(name) for row in rows])
+                except _MISFIT as error:
+                    raise DataError(
+                        f"field {name!r} has no one type by {place} of {self.name} ({error}); "
+                        f"keep it as text with --type {name}=string"
+                    ) from error
+            yield tally(len(rows), arrays, self._columns)
+
+    def schema(self) -> pa.Schema:
+        return pa.schema({name: self._types.found[name] for name in self._names})
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        for _, rows in read_chunks(self._file):
+            arrays = {n: self._types.to_array(n, [row.get(n) for row in rows]) for n in self._names}
+            yield batch_of(len(rows), arrays)

@@ -1,0 +1,191 @@
+"""The rows in JSON text: one object to a line, an array of objects, or a DataFrame from pandas."""
+
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby, islice
+from typing import Any, TextIO
+
+import msgspec
+
+from headrace.errors import DataError
+from headrace.files.csv_dialect import not_utf8
+from headrace.files.raw import RawFile
+from headrace.units import MIB
+
+Row = dict[str, Any]
+Chunk = tuple[str, list[Row]]
+"""Where in the file some rows are, in words, and the rows."""
+
+_CHUNK_CHARACTERS = 4 * MIB
+_FRAME_ROWS = 16_384
+_SPACE = re.compile(r"[ \t\r\n]*")
+_WHOLE_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
+_SPLIT_KEYS = {"columns", "index", "data"}
+_NOT_LINES = re.compile(r"\[|\{[^\r\n]*+(?<=[{\[,:])[\r\n]")
+"""An array, or an object that goes on past its first line."""
+_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
+
+
+def read_chunks(file: RawFile) -> Iterator[Chunk]:
+    """Only a DataFrame is held in memory whole. Raises `DataError`."""
+    with file.open() as source, io.TextIOWrapper(source, "utf-8-sig") as text:
+        start = file.head(4096).decode("utf-8-sig", "ignore").lstrip()
+        is_lines = not _NOT_LINES.match(re.sub(r"[ \t]", "", start))
+        try:
+            chunks = _lines(file.name, text) if is_lines else _Values(file.name, text).chunks()
+            first = list(islice((chunk for chunk in chunks if chunk[1]), 2))
+            if len(first) == 1 and len(first[0][1]) == 1 and not start.startswith("["):
+                yield from _document(file.name, first[0][1][0])
+            else:
+                yield from chain(first, chunks)
+        except UnicodeDecodeError:
+            raise not_utf8(file.name) from None
+
+
+def _lines(name: str, text: TextIO) -> Iterator[Chunk]:
+    first = 1
+    while lines := text.readlines(_CHUNK_CHARACTERS):
+        stripped = (line.removeprefix("\ufeff").strip() for line in lines)
+        rows = [_parse_line(name, n, line) for n, line in enumerate(stripped, first) if line]
+        yield f"lines {first}-{first + len(lines) - 1}", rows
+        first += len(lines)
+
+
+def _parse_line(name: str, number: int, line: str) -> Row:
+    try:
+        try:
+            row = msgspec.json.decode(line)
+        except msgspec.DecodeError:
+            row = json.loads(line)  # Slower, but it reads the NaN that Python writes.
+    except (ValueError, RecursionError):
+        row = None
+    if not isinstance(row, dict):
+        raise DataError(
+            f"line {number} of {name} is not a JSON object; write one object per line, and "
+            f"nothing else (it is {line[:60]!r})"
+        )
+    return row
+
+
+class _Values:
+    """Objects that are not one to a line: the items of arrays, or indented one after another."""
+
+    def __init__(self, name: str, text: TextIO) -> None:
+        self._name = name
+        self._text = text
+        self._window = ""
+        self._position = 0
+        self._earlier_lines = 0
+        self._refills = 0
+        self._decoder = json.JSONDecoder()
+
+    def chunks(self) -> Iterator[Chunk]:
+        first = 1
+        for _, group in groupby(self._objects(), key=lambda _: self._refills):
+            rows = list(group)
+            yield f"objects {first}-{first + len(rows) - 1}", rows
+            first += len(rows)
+
+    def _objects(self) -> Iterator[Row]:
+        while self._peek():
+            if not self._take("["):
+                yield self._object()
+            elif not self._take("]"):
+                yield self._object()
+                while self._take(","):
+                    yield self._object()
+                if not self._take("]"):
+                    raise self._refusal("Expecting ',' or ']'", self._position)
+
+    def _object(self) -> Row:
+        if self._peek() != "{":
+            raise self._refusal("Expecting an object", self._position)
+        row: Row
+        while True:
+            try:
+                row, self._position = self._decoder.raw_decode(self._window, self._position)
+                return row
+            except json.JSONDecodeError as error:
+                is_cut = error.pos > len(self._window) - 16 or error.msg.startswith("Unterminated")
+                if not (is_cut and self._refill()):
+                    raise self._refusal(error.msg.removesuffix(" at"), error.pos) from None
+            except (ValueError, RecursionError) as error:
+                raise self._refusal(str(error), self._position) from None
+
+    def _peek(self) -> str:
+        """Return the next character that is not a space, or nothing at the end of the file."""
+        while True:
+            self._position += len(_SPACE.match(self._window, self._position)[0])  # type: ignore[index]
+            if self._position < len(self._window) or not self._refill():
+                return self._window[self._position : self._position + 1]
+
+    def _take(self, character: str) -> bool:
+        found = self._peek() == character
+        self._position += found
+        return found
+
+    def _refill(self) -> bool:
+        """The window at least doubles for a long object, so that parsing it stays linear."""
+        left = self._window[self._position :]
+        if more := self._text.read(max(len(left), _CHUNK_CHARACTERS)):
+            self._earlier_lines += self._window.count("\n", 0, self._position)
+            self._window, self._position = left + more, 0
+            self._refills += 1
+        return bool(more)
+
+    def _refusal(self, cause: str, position: int) -> DataError:
+        line = self._earlier_lines + self._window.count("\n", 0, position) + 1
+        found = self._window[position : position + 30]
+        return DataError(
+            f"line {line} of {self._name} is not valid as JSON objects ({cause}, at "
+            f"{repr(found) if found else 'the end'}); mend it"
+        )
+
+
+def _document(name: str, document: Row) -> Iterator[Chunk]:
+    """Yield the rows of a file that is one object: a DataFrame's, or else the object itself."""
+    rows, first = iter(_frame_rows(document, is_lines=bool(_LINES_NAME.search(name)))), 1
+    while chunk := list(islice(rows, _FRAME_ROWS)):
+        yield f"rows {first}-{first + len(chunk) - 1}", chunk
+        first += len(chunk)
+
+
+def _frame_rows(document: Row, *, is_lines: bool) -> Iterable[Row]:
+    """Recognize what pandas' `to_json` writes for each `orient`."""
+    match document:
+        case {"schema": {"fields": list()}, "data": list(rows)} if len(document) == 2:
+            if all(isinstance(row, dict) for row in rows):
+                return rows
+        case {"columns": list(names), "data": list(rows)} if document.keys() <= _SPLIT_KEYS:
+            names, labels = list(map(str, names)), document.get("index", [*range(len(rows))])
+            is_even = all(isinstance(row, list) and len(row) == len(set(names)) for row in rows)
+            if is_even and isinstance(labels, list) and len(labels) == len(rows):
+                return _indexed(labels, names, rows)
+    parts = list(document.values())
+    if not (parts and all(isinstance(p, dict) and p.keys() == parts[0].keys() for p in parts)):
+        return [document]
+    outer, inner = list(document), list(parts[0])
+    if _are_numbers(outer) and not _are_numbers(inner):
+        rows = ([part[name] for name in inner] for part in parts)
+        return _indexed(list(map(int, outer)), inner, rows)
+    if is_lines and inner != list(map(str, range(max(len(inner), 1)))):
+        return [document]
+    rows = ([part[label] for part in parts] for label in inner)
+    return _indexed(list(map(int, inner)) if _are_numbers(inner) else inner, outer, rows)
+
+
+def _are_numbers(labels: list[str]) -> bool:
+    return all(map(_WHOLE_NUMBER.fullmatch, labels))
+
+
+def _indexed(labels: list[Any], names: list[str], rows: Iterable[list[Any]]) -> Iterator[Row]:
+    """An index that only counts the rows is left out. Any other becomes the first column."""
+    if labels != list(range(len(labels))):
+        index = "index"
+        while index in names:
+            index += "_"
+        names = [index, *names]
+        rows = ([label, *row] for label, row in zip(labels, rows, strict=True))
+    return (dict(zip(names, row, strict=True)) for row in rows)

@@ -1,0 +1,225 @@
+"""Writing a load's rows to a topic so that each is there once, however often the load is stopped.
+
+Every block carries a mark (`formats/loads.py`) with its load and its first row. The marks are the
+only record of a load. An acknowledgement is none: a broker that loses its hot tier loses the end
+of each partition, which leaves gaps among acknowledged rows. So a load asks the broker which rows
+the topic holds, before it writes and again afterwards, and `--resume` writes the gaps.
+
+The last block is sent only once all the others are acknowledged. In a topic from which retention
+has deleted records, that block alone says whether an earlier load finished.
+"""
+
+import secrets
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Literal
+
+import msgspec
+import pyarrow as pa
+
+from headrace.admin import Admin
+from headrace.errors import AccessDenied, BrokerUnavailable, DataError, Error, TopicNotFound
+from headrace.files.inputs import Inputs
+from headrace.formats.loads import Load, Question, Stored, encode_mark
+from headrace.producer import Producer
+from headrace.reports import TopicInfo
+from headrace.target import Target
+from headrace.units import KIB
+
+Mode = Literal["new", "resume", "append"]
+
+_USUAL_RECORD_BYTES = 1_000_000
+"""A block of this size fits a topic that has the default max.message.bytes."""
+_RECORD_OVERHEAD_BYTES = 64 * KIB
+_MAX_SPANS_SHOWN = 4
+_RESUME = "run the same command with --resume to write the rest"
+
+
+class _MarkingProducer(Producer):
+    def __init__(self, address: str, load: Load) -> None:
+        super().__init__(address)
+        self._load = load
+        self.next_row = 0
+
+    def _mark(self, rows: int) -> bytes:
+        first_row, self.next_row = self.next_row, self.next_row + rows
+        if self.next_row == self._load.rows:
+            self.flush()
+        return encode_mark(self._load, first_row)
+
+
+class Loader:
+    """Making one prepares the topic. It raises `Error` if the load may not begin."""
+
+    def __init__(
+        self, inputs: Inputs, address: str, topic: str, *, mode: Mode, block_bytes: int
+    ) -> None:
+        self.notes: list[str] = []
+        self._inputs = inputs
+        self._address = address
+        self._topic = topic
+        self._block_bytes = block_bytes
+        self._target, self._admin = Target(address), Admin(address)
+        config = {"retention.ms": -1}
+        if block_bytes > _USUAL_RECORD_BYTES:
+            config["max.message.bytes"] = block_bytes + _RECORD_OVERHEAD_BYTES
+        self._before = self._admin.create_topic(topic, config=config, exist_ok=True)
+        self._can_ask = True
+        self._load, self._gaps = self._choose(mode)
+        self._make_room(config.get("max.message.bytes", 0))
+
+    @property
+    def missing_rows(self) -> int:
+        """How many rows this run is to write."""
+        return sum(map(len, self._gaps))
+
+    def _choose(self, mode: Mode) -> tuple[Load, list[range]]:
+        inputs, known = self._inputs, self._known_loads(mode)
+        paths = set(inputs.path_digests)
+        known.sort(key=lambda stored: stored.load.number)
+        same = [s for s in known if s.load.contents == inputs.digest]
+        if mode == "resume" and same:
+            return same[-1].load, _missing(self._spans(same[-1].load), inputs.rows)
+        # Only the latest load of these files matters, since --append supersedes those before it.
+        related = [
+            s for s in known if s.load.contents == inputs.digest or s.load.first_path in paths
+        ]
+        # --resume with nothing to go on from is a first load, unless it has mistaken the files.
+        for stored in {"new": related[-1:], "resume": related[-1:] or known, "append": []}[mode]:
+            if not self._is_finished(stored):
+                raise self._unfinished(stored, is_same=stored in same)
+        if mode == "new" and same:
+            self.notes.append(f"{self._topic} had these rows already, and now has them again")
+        number = min(max((s.load.number for s in known), default=0) + 1, 2**32 - 1)
+        load = Load(
+            inputs.digest, inputs.path_digests[0], number, secrets.randbits(32), inputs.rows
+        )
+        return load, _missing([], inputs.rows)
+
+    def _known_loads(self, mode: Mode) -> list[Stored]:
+        """Brokers of an earlier release keep marks, but cannot be asked for them."""
+        try:
+            return self._ask(None)
+        except (TopicNotFound, BrokerUnavailable) as error:
+            if mode == "resume" and isinstance(error, TopicNotFound):
+                raise Error("this broker cannot say which rows it has; upgrade it") from None
+            if mode != "append" and isinstance(error, BrokerUnavailable):
+                raise
+            self._can_ask = False
+            return []
+
+    def _is_finished(self, stored: Stored) -> bool:
+        has_expired = any(partition.start_offset for partition in self._before.partitions)
+        return stored.rows >= stored.load.rows or (has_expired and stored.has_last_row)
+
+    def _unfinished(self, stored: Stored, *, is_same: bool) -> DataError:
+        what = f"topic {self._topic!r} has {stored.rows:,} of the {stored.load.rows:,} rows"
+        if is_same:
+            return DataError(
+                f"{what} of an unfinished load of these files; give --resume to write the rest, "
+                "or --append to write them all again"
+            )
+        return DataError(
+            f"{what} of an unfinished load whose files or options differ from these; --resume "
+            "it as it was, delete the topic, or give --append to write all of these rows too"
+        )
+
+    def _make_room(self, record_bytes: int) -> None:
+        """Let a topic that existed already take the blocks that --block-size asks for."""
+        if int(self._before.config.get("max.message.bytes", record_bytes)) < record_bytes:
+            with suppress(AccessDenied):  # The blocks may still be small enough.
+                self._admin.alter_topic(self._topic, config={"max.message.bytes": record_bytes})
+                self.notes.append(f"raised max.message.bytes of {self._topic} to {record_bytes}")
+
+    def write(self, advance: Callable[[int], None]) -> None:
+        """Raises `Error`, with a note of what the topic holds, unless it has every row once."""
+        producer = _MarkingProducer(self._address, self._load)
+        failure: Error | None = None
+        try:
+            with producer:
+                for first_row, table in self._missing_tables():
+                    producer.next_row = first_row
+                    producer.send_table(self._topic, table, block_size=self._block_bytes)
+                    advance(table.num_rows)
+        except (Error, KeyboardInterrupt, SystemExit) as error:
+            failure = error if isinstance(error, Error) else Error("the load was interrupted")
+        if self._can_ask:
+            failure = self._verify(failure, is_settled=not producer.unconfirmed_rows)
+        if failure:
+            raise failure
+
+    def _missing_tables(self) -> Iterator[tuple[int, pa.Table]]:
+        if not self._inputs.rows:  # One empty block still gives the topic its columns.
+            yield from enumerate(self._inputs.tables())
+        gaps, start = deque(self._gaps), 0
+        for table in self._inputs.tables() if gaps else ():
+            end = start + table.num_rows
+            while gaps and gaps[0].start < end:
+                gap = gaps.popleft()
+                yield gap.start, table[gap.start - start : gap.stop - start]
+                if gap.stop > end:
+                    gaps.appendleft(range(end, gap.stop))
+            start = end
+
+    def _verify(self, failure: Error | None, *, is_settled: bool) -> Error | None:
+        """Return the failure to report, given the rows that the topic turns out to hold."""
+        total = self._load.rows
+        try:
+            spans = self._spans(self._load)
+            after = self._admin.describe_topic(self._topic)
+        except Error as error:
+            failure = failure or error
+            failure.add_note(f"the broker cannot say which rows it has kept, so {_RESUME}")
+            return failure
+        gaps = _missing(spans, total)
+        held = total - sum(map(len, gaps))
+        if twice := sum(end - start for start, end in spans) - held:
+            return DataError(
+                f"{twice:,} rows are in topic {self._topic!r} twice, since two commands wrote this "
+                "load at once; delete the topic, and load it again"
+            )
+        if not gaps:  # Then a late interrupt or a lost acknowledgement has done no harm.
+            return failure if isinstance(failure, DataError) or not total else None
+        if failure is None and _has_moved_start(self._before, after):
+            self.notes.append(f"retention has already deleted {total - held:,} of these rows")
+            return None
+        failure = failure or Error("the broker has lost rows that it had acknowledged")
+        if held:
+            failure.add_note(_RESUME)
+        written = _missing(((gap.start, gap.stop) for gap in gaps), total)
+        failure.add_note(_describe(written, total) + ("" if is_settled else " so far"))
+        return failure
+
+    def _ask(self, detailed: Load | None) -> list[Stored]:
+        body = msgspec.msgpack.encode(Question(self._topic, detailed))
+        answer = self._target.call("POST", "feed", "loads", body=body)
+        return msgspec.msgpack.decode(answer, type=list[Stored])
+
+    def _spans(self, load: Load) -> list[tuple[int, int]]:
+        return [span for stored in self._ask(load) for span in stored.spans]
+
+
+def _has_moved_start(before: TopicInfo, after: TopicInfo) -> bool:
+    """Say whether records that were written since `before` have been deleted."""
+    ends = {partition.index: partition.end_offset for partition in before.partitions}
+    return any((p.start_offset or 0) > (ends.get(p.index) or 0) for p in after.partitions)
+
+
+def _missing(spans: Iterable[tuple[int, int]], total: int) -> list[range]:
+    """Return the rows below `total` that no span covers."""
+    gaps, covered = [], 0
+    for start, end in [*sorted(spans), (total, total)]:
+        if start > covered:
+            gaps.append(range(covered, start))
+        covered = max(covered, end)
+    return gaps
+
+
+def _describe(written: list[range], total: int) -> str:
+    if not written:
+        return "no rows were written"
+    if len(written) > _MAX_SPANS_SHOWN:
+        return f"{sum(map(len, written)):,} rows of {total:,} were written"
+    spans = ", ".join(f"{span.start + 1:,}-{span.stop:,}" for span in written)
+    return f"rows {spans} of {total:,} were written"

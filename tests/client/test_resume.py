@@ -1,0 +1,143 @@
+"""A load that is stopped, or refused: the topic ends up with each row once, or with none."""
+
+import json
+import re
+import shutil
+import signal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import headrace
+from headrace.files.csv_dialect import CsvOptions
+from headrace.files.inputs import open_inputs
+from headrace.files.loading import Loader
+from headrace.formats.filters import decode_filters, encode_filters
+from headrace.formats.loads import Load, encode_mark
+from headrace.formats.statistics import describe, may_match
+from tests.support.commands import fails, succeeds
+from tests.support.files import ROWS, loading, stored_ids, write_ids
+
+
+def stop_a_load(broker, topic, path, number):
+    headrace.Admin(broker.address).create_topic(topic, partitions=3)
+    with loading(broker.address, topic, path) as load:
+        load.send_signal(number)
+        return load.communicate()[1]
+
+
+def rows_in(message):
+    """Count the rows that a failed load says were written."""
+    said = message.rpartition("; ")[2].replace(",", "")
+    if spans := re.findall(r"(\d+)-(\d+)", said):
+        return sum(int(last) - int(first) + 1 for first, last in spans)
+    return int(said.split()[0])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_load_asks_for_resume_which_gives_each_row_once(broker, topic, tmp_path, number):
+    path, at = write_ids(tmp_path / "in.parquet"), ("--broker", broker.address)
+    message = stop_a_load(broker, topic, path, number)
+    refusal = fails("load", topic, path, *at)
+    held = len(stored_ids(broker.address, topic))
+    assert f"has {held:,} of the {ROWS:,} rows" in refusal
+    assert "--resume" in refusal
+    assert number == signal.SIGKILL or rows_in(message) == held
+    moved = path.rename(tmp_path / "moved.parquet")
+    for written in (ROWS - held, 0):
+        report = json.loads(succeeds("load", topic, moved, "--resume", "--json", *at))
+        assert (report["rows"], report["written_rows"]) == (ROWS, written)
+        assert np.array_equal(stored_ids(broker.address, topic), np.arange(ROWS))
+
+
+def test_an_unfinished_load_is_not_resumed_from_other_rows(broker, topic, tmp_path):
+    path, at = write_ids(tmp_path / "in.parquet"), ("--broker", broker.address)
+    stop_a_load(broker, topic, path, signal.SIGKILL)
+    write_ids(path, start=ROWS)
+    other = write_ids(tmp_path / "other.parquet", start=2 * ROWS)
+    for arguments in ([path], [path, "--resume"], [other, path], [other, "--resume"]):
+        assert "files or options differ" in fails("load", topic, *arguments, *at)
+    held = len(stored_ids(broker.address, topic))
+    for arguments in ([other], [path, "--append"], [path]):
+        succeeds("load", topic, *arguments, *at)
+    assert len(stored_ids(broker.address, topic)) == held + 3 * ROWS
+
+
+def test_a_load_counts_and_resumes_from_what_a_lost_hot_tier_left(start, hot_dir, tmp_path):
+    brokers = [start(num_partitions=3, hot_size="64MiB")]
+    address, path = brokers[0].address, tmp_path / "in.parquet"
+    ids = np.arange(2_500_000)
+    pq.write_table(pa.table({"id": ids}), path)
+
+    def crash_once(rows):
+        """After the first table, lose the hot tier and with it a partition's unsynced end."""
+        if len(brokers) == 1:
+            brokers[0].kill()
+            shutil.rmtree(hot_dir)
+            brokers.append(start(port=brokers[0].port, hot_size="64MiB"))
+            raise KeyboardInterrupt
+
+    with open_inputs([path], CsvOptions()) as inputs:
+        inputs.survey(lambda rows: None)
+        loader = Loader(inputs, address, "t", mode="new", block_bytes=100_000)
+        with pytest.raises(headrace.Error) as failure:
+            loader.write(crash_once)
+    assert rows_in(failure.value.__notes__[-1]) == len(stored_ids(address, "t")) < len(ids)
+    succeeds("load", "t", path, "--resume", "--broker", address)
+    assert np.array_equal(stored_ids(address, "t"), ids)
+
+
+def test_two_commands_that_resume_one_load_at_once_are_found_out(broker, topic, tmp_path):
+    path = write_ids(tmp_path / "in.parquet")
+    stop_a_load(broker, topic, path, signal.SIGKILL)
+    with open_inputs([path], CsvOptions()) as inputs:
+        inputs.survey(lambda rows: None)
+        first, second = (
+            Loader(inputs, broker.address, topic, mode="resume", block_bytes=500_000)
+            for _ in range(2)
+        )
+        first.write(lambda rows: None)
+        with pytest.raises(headrace.DataError, match="twice"):
+            second.write(lambda rows: None)
+
+
+def test_a_mark_leaves_a_blocks_statistics_in_use():
+    block = pa.record_batch({"x": [1, 2]})
+    marked = describe(block) + encode_mark(Load(1, 2, 3, 4, 5), 0)
+    for value, expected in ((2, True), (3, False)):
+        filters = decode_filters(encode_filters([("x", "==", value)]))
+        assert may_match([marked], block.schema, filters).tolist() == [expected]
+
+
+def test_a_table_that_does_not_fit_the_topic_writes_nothing(broker, topic, tmp_path):
+    path, at = tmp_path / "in.csv", ("--broker", broker.address)
+    path.write_text("x\na\n")
+    succeeds("load", topic, path, *at)
+    path.write_text("x\n1\n")
+    message = fails("load", topic, path, *at)
+    assert "'x' is int64, not string" in message
+    assert message.endswith("no rows were written")
+
+
+WRITERS = {
+    "csv": lambda path, texts: path.write_text("\n".join(["x", *texts])),
+    "jsonl": lambda path, texts: path.write_text("\n".join(json.dumps({"x": t}) for t in texts)),
+    "parquet": lambda path, texts: pq.write_table(pa.table({"x": texts}), path),
+}
+
+
+@pytest.mark.parametrize(("kind", "mib"), [("csv", 5), ("jsonl", 2), ("parquet", 2)])
+def test_a_long_row_leaves_no_topic_and_the_advised_size_takes_it(
+    broker, topic, tmp_path, kind, mib
+):
+    path, at = tmp_path / f"in.{kind}", ("--broker", broker.address)
+    WRITERS[kind](path, texts := ["a", "b" * (mib << 20), "c"])
+    assert fails("load", topic, path, *at).endswith(f"give --block-size {mib + 1}MiB")
+    with pytest.raises(headrace.TopicNotFound):
+        headrace.Admin(broker.address).describe_topic(topic)
+    if kind == "jsonl":  # The advice holds for a topic that exists, too.
+        headrace.Admin(broker.address).create_topic(topic)
+    succeeds("load", topic, path, "--block-size", f"{mib + 1}MiB", *at)
+    assert headrace.read_table(broker.address, topic)["x"].to_pylist() == texts

@@ -1,13 +1,18 @@
 """CSV files as people save them: read right, or refused with the flag that settles it."""
 
+import csv
 import datetime
 import gzip
+import io
 
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import headrace
 from headrace.files.csv_dialect import CsvOptions
+from headrace.files.csv_rows import whole_rows
 from headrace.files.inputs import open_inputs
 
 
@@ -173,6 +178,20 @@ def test_rows_and_quoted_lines_may_straddle_chunks(read, end):
     assert read(end.join(["n,x", *rows]))["x"].to_pylist()[9:] == texts
 
 
+@given(st.text('a,"\r\n', max_size=30), st.integers(1, 8))
+def test_chunks_end_only_where_rows_do(text, chunk_bytes):
+    def parse(text):
+        return list(csv.reader(io.StringIO(text, newline="")))
+
+    try:
+        chunks = list(whole_rows("x", io.BytesIO(text.encode()), ",", chunk_bytes=chunk_bytes))
+    except headrace.DataError:
+        assert parse(text + "\nend")[-1] != ["end"]  # A quote is open.
+    else:
+        assert parse(text + "\nend")[-1] == ["end"]
+        assert [row for chunk in chunks for row in parse(chunk.decode())] == parse(text)
+
+
 def test_a_header_alone_is_an_empty_table(read):
     assert read("a,b\n").to_pydict() == {"a": [], "b": []}
 
@@ -199,6 +218,7 @@ def test_what_is_unclear_is_refused_until_a_flag_settles_it(
 def test_the_user_can_give_types_and_nulls(read):
     table = read("a,b,c\n1,NA,-\n007,x,2\n", types={"a": "int8"}, nulls=["-"])
     assert table.to_pydict() == {"a": [1, 7], "b": ["NA", "x"], "c": [None, 2]}
+    assert read("a\n-$1.5\n2 €\n", types={"a": "float64"})["a"].to_pylist() == [-1.5, 2]
     with pytest.raises(headrace.DataError, match="has '300', which is not int8"):
         read("a\n1\n300\n2\n", types={"a": "int8"})
 

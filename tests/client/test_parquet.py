@@ -96,6 +96,17 @@ def test_an_int96_day_is_signed_as_spark_writes_it(tmp_path):
     assert read(path)["t"].cast(pa.int64()).to_pylist() == [expected, None]
 
 
+def test_a_row_group_with_fewer_rows_than_it_claims_is_refused(tmp_path):
+    path = write(tmp_path / "in", x=["a"] * 37)
+    data = path.read_bytes()
+    footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    # In Thrift, the next field as an i64, and twice its value.
+    path.write_bytes(data[:footer] + data[footer:].replace(bytes([0x16, 74]), bytes([0x16, 80])))
+    assert pq.read_metadata(path).row_group(0).num_rows == 40
+    with pytest.raises(headrace.DataError):
+        read(path)
+
+
 def test_two_columns_of_one_name_are_refused(tmp_path):
     pq.write_table(pa.table([[1], [2]], names=["x", "x"]), tmp_path / "a")
     with pytest.raises(headrace.DataError, match="2 columns named 'x'"):

@@ -9,23 +9,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from confluent_kafka import TopicPartition
+from confluent_kafka.admin import AdminClient
 
 import headrace
-from headrace.files.csv_dialect import CsvOptions
-from headrace.files.inputs import open_inputs
-from headrace.files.loading import Loader
 from headrace.formats.filters import decode_filters, encode_filters
 from headrace.formats.loads import Load, encode_mark
 from headrace.formats.statistics import describe, may_match
-from tests.support.commands import fails, succeeds
-from tests.support.files import ROWS, loading, stored_ids, write_ids
+from tests.support.commands import eventually, fails, succeeds
+from tests.support.loads import ROWS, load, loader, loading, stored_ids, write_ids
+from tests.support.slow_disk import slow_writes
 
 
 def stop_a_load(broker, topic, path, number):
     headrace.Admin(broker.address).create_topic(topic, partitions=3)
-    with loading(broker.address, topic, path) as load:
-        load.send_signal(number)
-        return load.communicate()[1]
+    with loading(broker.address, topic, path) as process:
+        process.send_signal(number)
+        return process.communicate()[1]
 
 
 def rows_in(message):
@@ -36,71 +36,69 @@ def rows_in(message):
     return int(said.split()[0])
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_load_asks_for_resume_which_gives_each_row_once(broker, topic, tmp_path, number):
+def test_a_stopped_load_asks_for_resume_which_gives_each_row_once(broker, topic, tmp_path):
     path, at = write_ids(tmp_path / "in.parquet"), ("--broker", broker.address)
-    message = stop_a_load(broker, topic, path, number)
-    refusal = fails("load", topic, path, *at)
+    message = stop_a_load(broker, topic, path, signal.SIGINT)
     held = len(stored_ids(broker.address, topic))
-    assert f"has {held:,} of the {ROWS:,} rows" in refusal
-    assert "--resume" in refusal
-    assert number == signal.SIGKILL or rows_in(message) == held
+    assert rows_in(message) == held
+    assert re.search(f"has {held:,} of the {ROWS:,} .*--resume", fails("load", topic, path, *at))
     moved = path.rename(tmp_path / "moved.parquet")
-    for written in (ROWS - held, 0):
-        report = json.loads(succeeds("load", topic, moved, "--resume", "--json", *at))
-        assert (report["rows"], report["written_rows"]) == (ROWS, written)
-        assert np.array_equal(stored_ids(broker.address, topic), np.arange(ROWS))
+    report = json.loads(succeeds("load", topic, moved, "--resume", "--json", *at))
+    assert (report["rows"], report["written_rows"]) == (ROWS, ROWS - held)
+    load(broker.address, topic, moved, mode="resume")
+    assert np.array_equal(stored_ids(broker.address, topic), np.arange(ROWS))
 
 
 def test_an_unfinished_load_is_not_resumed_from_other_rows(broker, topic, tmp_path):
-    path, at = write_ids(tmp_path / "in.parquet"), ("--broker", broker.address)
+    address, path = broker.address, write_ids(tmp_path / "in.parquet")
     stop_a_load(broker, topic, path, signal.SIGKILL)
     write_ids(path, start=ROWS)
     other = write_ids(tmp_path / "other.parquet", start=2 * ROWS)
-    for arguments in ([path], [path, "--resume"], [other, path], [other, "--resume"]):
-        assert "files or options differ" in fails("load", topic, *arguments, *at)
-    held = len(stored_ids(broker.address, topic))
-    for arguments in ([other], [path, "--append"], [path]):
-        succeeds("load", topic, *arguments, *at)
-    assert len(stored_ids(broker.address, topic)) == held + 3 * ROWS
+    for mode, *paths in (("new", path), ("resume", path), ("new", other, path), ("resume", other)):
+        with pytest.raises(headrace.DataError, match="files or options differ"):
+            load(address, topic, *paths, mode=mode)
+    load(address, topic, other)
+    succeeds("load", topic, path, "--append", "--broker", address)
+    load(address, topic, path)
+    assert (stored_ids(address, topic) >= ROWS).sum() == 3 * ROWS
 
 
 def test_a_load_counts_and_resumes_from_what_a_lost_hot_tier_left(start, hot_dir, tmp_path):
-    brokers = [start(num_partitions=3, hot_size="64MiB")]
+    with slow_writes(tmp_path, bytes_per_s=1e6):
+        brokers = [start(num_partitions=3, hot_size="64MiB", max_unsynced="off")]
     address, path = brokers[0].address, tmp_path / "in.parquet"
-    ids = np.arange(2_500_000)
-    pq.write_table(pa.table({"id": ids}), path)
+    pq.write_table(pa.table({"id": (ids := np.arange(2_500_000))}), path)
 
-    def crash_once(rows):
-        """After the first table, lose the hot tier and with it a partition's unsynced end."""
+    def lose_the_hot_tier_once(rows):
         if len(brokers) == 1:
+            eventually(lambda: headrace.Admin(address).describe_topic("t").records > 25)
             brokers[0].kill()
             shutil.rmtree(hot_dir)
             brokers.append(start(port=brokers[0].port, hot_size="64MiB"))
-            raise KeyboardInterrupt
 
-    with open_inputs([path], CsvOptions()) as inputs:
-        inputs.survey(lambda rows: None)
-        loader = Loader(inputs, address, "t", mode="new", block_bytes=100_000)
-        with pytest.raises(headrace.Error) as failure:
-            loader.write(crash_once)
+    with pytest.raises(headrace.Error) as failure:
+        load(address, "t", path, advance=lose_the_hot_tier_once)
     assert rows_in(failure.value.__notes__[-1]) == len(stored_ids(address, "t")) < len(ids)
-    succeeds("load", "t", path, "--resume", "--broker", address)
+    load(address, "t", path, mode="resume")
     assert np.array_equal(stored_ids(address, "t"), ids)
 
 
+def test_a_finished_load_whose_first_rows_have_expired_is_not_unfinished(broker, topic, tmp_path):
+    load(broker.address, topic, path := write_ids(tmp_path / "in.parquet"))
+    kafka = AdminClient({"bootstrap.servers": broker.address})
+    [deletion] = kafka.delete_records([TopicPartition(topic, 0, 1)]).values()
+    deletion.result()
+    left = len(stored_ids(broker.address, topic))
+    load(broker.address, topic, path)
+    assert len(stored_ids(broker.address, topic)) == left + ROWS < 2 * ROWS
+
+
 def test_two_commands_that_resume_one_load_at_once_are_found_out(broker, topic, tmp_path):
-    path = write_ids(tmp_path / "in.parquet")
-    stop_a_load(broker, topic, path, signal.SIGKILL)
-    with open_inputs([path], CsvOptions()) as inputs:
-        inputs.survey(lambda rows: None)
-        first, second = (
-            Loader(inputs, broker.address, topic, mode="resume", block_bytes=500_000)
-            for _ in range(2)
-        )
-        first.write(lambda rows: None)
+    stop_a_load(broker, topic, path := write_ids(tmp_path / "in.parquet"), signal.SIGKILL)
+    with loader(broker.address, topic, path, mode="resume") as slower:
+        load(broker.address, topic, path, mode="resume")
         with pytest.raises(headrace.DataError, match="twice"):
-            second.write(lambda rows: None)
+            slower.write(lambda rows: None)
 
 
 def test_a_mark_leaves_a_blocks_statistics_in_use():

@@ -5,7 +5,7 @@ import numpy as np
 import headrace
 from tests.support.clusters import wipe_hot_tier
 from tests.support.commands import fails, succeeds
-from tests.support.files import ROWS, loading, stored_ids, write_ids
+from tests.support.loads import ROWS, loading, stored_ids, write_ids
 
 
 def test_a_load_resumes_after_a_leader_and_its_hot_tier_are_lost(start_cluster, tmp_path):

@@ -1,30 +1,20 @@
 """How much a lost hot tier takes, when producers are faster than the disk."""
 
-import os
 import shutil
 from contextlib import suppress
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 
 from headrace_bench.wire import Connection
 from tests.support.apis import create_topic
 from tests.support.records import batch_of, list_offset, produce
-
-# A disk of 5 MB/s, which has nothing of a write until its time is up.
-_SITE = """
-import os, time
-pwrite, pwritev = os.pwrite, os.pwritev
-os.pwrite = lambda fd, data, at: time.sleep(len(data) / 5e6) or pwrite(fd, data, at)
-os.pwritev = lambda fd, parts, at: time.sleep(sum(map(len, parts)) / 5e6) or pwritev(fd, parts, at)
-"""
+from tests.support.slow_disk import slow_writes
 
 
 @pytest.mark.parametrize("setting", ["300ms", "off"])
 def test_the_loss_spans_no_more_than_max_unsynced(start, tmp_path, hot_dir, setting, tally):
-    (tmp_path / "sitecustomize.py").write_text(_SITE)
-    with mock.patch.dict(os.environ, PYTHONPATH=str(tmp_path)):
+    with slow_writes(tmp_path, bytes_per_s=5e6):
         broker = start(hot_size="32MiB", max_unsynced=setting)
     with Connection(broker.address) as wire:
         create_topic(wire, "t", config={"message.timestamp.type": "LogAppendTime"})

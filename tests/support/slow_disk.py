@@ -1,4 +1,4 @@
-"""A real broker whose segment reads are slow, and are written down."""
+"""A real broker whose segment reads are slow, and are written down, or whose writes are slow."""
 
 import os
 from contextlib import contextmanager
@@ -17,6 +17,12 @@ def slow(read, size_of):
     return slowly
 os.pread, os.preadv = slow(os.pread, len), slow(os.preadv, int)
 """
+_WRITES_SITE = """
+import os, time
+def slow(write, size_of):
+    return lambda fd, data, at: time.sleep(size_of(data) / {bytes_per_s}) or write(fd, data, at)
+os.pwrite, os.pwritev = slow(os.pwrite, len), slow(os.pwritev, lambda parts: sum(map(len, parts)))
+"""
 
 
 @contextmanager
@@ -27,3 +33,11 @@ def slow_disk(folder, delay_s):
     (folder / "sitecustomize.py").write_text(_SITE.format(delay_s=delay_s, ledger=str(ledger)))
     with mock.patch.dict(os.environ, PYTHONPATH=str(folder)):
         yield lambda: sum(map(int, ledger.read_text().split()))
+
+
+@contextmanager
+def slow_writes(folder, *, bytes_per_s):
+    """Brokers started within have a disk that has nothing of a write until its time is up."""
+    (folder / "sitecustomize.py").write_text(_WRITES_SITE.format(bytes_per_s=bytes_per_s))
+    with mock.patch.dict(os.environ, PYTHONPATH=str(folder)):
+        yield

@@ -8,14 +8,16 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
+import numpy as np
+
 from headrace.errors import DataError
 from headrace.formats.table_record import MAX_RECORD_BYTES
 from headrace.units import MIB, format_size
 
-_CHUNK_BYTES = 4 * MIB
 
-
-def whole_rows(name: str, source: BinaryIO, delimiter: str) -> Iterator[bytes]:
+def whole_rows(
+    name: str, source: BinaryIO, delimiter: str, *, chunk_bytes: int = 4 * MIB
+) -> Iterator[bytes]:
     """Raises `DataError` at a quote that is never closed."""
     # As for pyarrow, a quote opens a value only at the start of a field.
     inside = rb"[^%s\r\n]" % re.escape(delimiter.encode())
@@ -23,11 +25,9 @@ def whole_rows(name: str, source: BinaryIO, delimiter: str) -> Iterator[bytes]:
     # A CR at the end of what has been read may be half of a CRLF.
     rows, last_row = re.compile(rb"(?:%s(?:\r?\n|\r(?!\Z)))*+" % row), re.compile(row + rb"\r?")
     left = b""
-    while len(left) <= MAX_RECORD_BYTES and (more := source.read(max(len(left), _CHUNK_BYTES))):
+    while len(left) <= MAX_RECORD_BYTES and (more := source.read(max(len(left), chunk_bytes))):
         data = left + more
-        if b'"' not in data:
-            end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-        else:
+        if (end := _end_by_counting_quotes(data, delimiter)) is None:
             end = rows.match(data).end()  # type: ignore[union-attr]  # It can match nothing.
         if end:
             yield data[:end]
@@ -43,6 +43,25 @@ def whole_rows(name: str, source: BinaryIO, delimiter: str) -> Iterator[bytes]:
         )
     if left:
         yield left
+
+
+def _end_by_counting_quotes(data: bytes, delimiter: str) -> int | None:
+    """Return where the last whole row ends, many times as fast as the pattern does.
+
+    Returns None if a quote is within an unquoted value, as in 5" disk, and so opens nothing.
+    """
+    if b'"' not in data:
+        return max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
+    octets = np.frombuffer(data, np.uint8)
+    quotes = np.flatnonzero(octets == ord('"'))
+    opening = quotes[::2]
+    if not np.isin(octets[opening[opening > 0] - 1], list(f'{delimiter}"\r\n'.encode())).all():
+        return None
+    ends = np.flatnonzero((octets == ord("\n")) | (octets == ord("\r")))
+    ends = ends[np.searchsorted(quotes, ends) % 2 == 0]
+    if data.endswith(b"\r"):
+        ends = ends[ends < len(data) - 1]
+    return int(ends[-1]) + 1 if len(ends) else 0
 
 
 def _start(row: bytes) -> str:

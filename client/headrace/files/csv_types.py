@@ -54,6 +54,10 @@ def _unsigned(values: pa.Array) -> pa.Array:
     return pc.utf8_ltrim(values, "+")
 
 
+def _without_currency(values: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(values, "^(-?)[$€£¥] ?|[ \u00a0]?[$€£¥]$", r"\1")
+
+
 def _numbers(decimal: str) -> list[_Reading]:
     group = "," if decimal == "." else "."
     grouped = f"[1-9][0-9]{{0,2}}(?:[{group}\u00a0\u202f'][0-9]{{3}})+"
@@ -116,6 +120,7 @@ _DAY = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _TIMESTAMPS = [pa.timestamp(unit, zone) for zone in (None, "UTC") for unit in ("s", "us", "ns")]
 # No plus sign here: a column of whole numbers that have one is telephone numbers.
 _INTEGER = _Reading(pa.int64(), "-?(?:0|[1-9][0-9]*)")
+_SHORT_INTEGER = _Reading(pa.int64(), "-?(?:0|[1-9][0-9]{0,14})")
 _READINGS = [
     _INTEGER,
     *_numbers("."),
@@ -194,8 +199,9 @@ class TypeSurvey:
         if pa.types.is_string(kind):
             return []
         numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-        if numeric and self._decimal:
-            return [_Reading(kind, "(?s:.*)", _numbers(self._decimal)[0].prepare)]
+        if numeric:
+            prepare = _numbers(self._decimal)[0].prepare if self._decimal else _unsigned
+            return [_Reading(kind, "(?s:.*)", lambda values: prepare(_without_currency(values)))]
         plain = _Reading(kind, "(?s:.*)", _unsigned)
         if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
             dates = [r for r in self._readings if _can_widen(r.type, kind)]
@@ -225,6 +231,8 @@ class TypeSurvey:
         return len(values) > 0
 
     def _narrow(self, name: str, column: _Column, values: pa.Array, file: str) -> list[_Reading]:
+        if column.readings[0] is _INTEGER and _SHORT_INTEGER.fits(values):
+            return [r for r in column.readings if r is _INTEGER or r.decimal]  # All of these fit.
         # Most columns are spared the layouts, whose many patterns are slow to compile.
         is_date = looks_like_date(values[0].as_py())
         tried = [r for r in column.readings if is_date or not r.is_layout]

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby, islice
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 import msgspec
 
@@ -102,11 +102,10 @@ class _Values:
     def _object(self) -> Row:
         if self._peek() != "{":
             raise self._refusal("Expecting an object", self._position)
-        row: Row
         while True:
             try:
                 row, self._position = self._decoder.raw_decode(self._window, self._position)
-                return row
+                return cast(Row, row)
             except json.JSONDecodeError as error:
                 is_cut = error.pos > len(self._window) - 16 or error.msg.startswith("Unterminated")
                 if not (is_cut and self._refill()):
@@ -168,12 +167,11 @@ def _frame_rows(document: Row, *, is_lines: bool) -> Iterable[Row]:
         return [document]
     outer, inner = list(document), list(parts[0])
     if _are_numbers(outer) and not _are_numbers(inner):
-        rows = ([part[name] for name in inner] for part in parts)
-        return _indexed(list(map(int, outer)), inner, rows)
+        return _indexed(list(map(int, outer)), inner, ([p[n] for n in inner] for p in parts))
     if is_lines and inner != list(map(str, range(max(len(inner), 1)))):
         return [document]
-    rows = ([part[label] for part in parts] for label in inner)
-    return _indexed(list(map(int, inner)) if _are_numbers(inner) else inner, outer, rows)
+    cells = ([part[label] for part in parts] for label in inner)
+    return _indexed(list(map(int, inner)) if _are_numbers(inner) else inner, outer, cells)
 
 
 def _are_numbers(labels: list[str]) -> bool:

@@ -64,7 +64,10 @@ class Loader:
         config = {"retention.ms": -1}
         if block_bytes > _USUAL_RECORD_BYTES:
             config["max.message.bytes"] = block_bytes + _RECORD_OVERHEAD_BYTES
-        self._before = self._admin.create_topic(topic, config=config, exist_ok=True)
+        try:  # Describing needs no controller, which a cluster may be without after a crash.
+            self._before = self._admin.describe_topic(topic)
+        except (TopicNotFound, AccessDenied):
+            self._before = self._admin.create_topic(topic, config=config, exist_ok=True)
         self._can_ask = True
         self._load, self._gaps = self._choose(mode)
         self._make_room(config.get("max.message.bytes", 0))

@@ -88,10 +88,18 @@ class ParquetFile:
             for number in range(self._metadata.num_row_groups):
                 group = self._metadata.row_group(number)
                 rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
+                left = group.num_rows
                 # By number, since pyarrow takes a name with a dot for a nested field too.
-                yield from file.reader.iter_batches(
+                for batch in file.reader.iter_batches(
                     min(max(rows, 1), _MAX_BATCH_ROWS), [number], column_indices=leaves
-                )
+                ):
+                    left -= batch.num_rows
+                    yield batch
+                if left:  # pyarrow stops, in silence, at the end of the shortest column.
+                    raise DataError(
+                        f"row group {number} of {self.name} lacks {left:,} of its rows; "
+                        "get an undamaged copy"
+                    )
 
     def survey(self) -> Iterator[Tally]:
         if len(self._leaves) == self._metadata.num_columns:

@@ -99,6 +99,7 @@ def test_one_table_saved_many_ways_reads_the_same(read, content):
         (["31.01.2024 01:00 +01:00"], [datetime.datetime(2024, 1, 31, tzinfo=datetime.UTC)]),
         (["31/01/2024", "01/31/2024"], ["31/01/2024", "01/31/2024"]),
         (["31/02/2024"], ["31/02/2024"]),
+        (["1234-5-6"], ["1234-5-6"]),
         (["31/01/24"], ["31/01/24"]),
         (["31 Foo 2024"], ["31 Foo 2024"]),
         (["(0.25)", "1.5-", "2"], [-0.25, -1.5, 2.0]),
@@ -165,9 +166,10 @@ def test_only_a_last_row_of_true_sums_is_left_out(read):
     assert read(PLAIN + "Total,21,9.5\n").num_rows == 3
 
 
-def test_labels_over_groups_of_columns_are_not_the_header(read):
+def test_labels_over_groups_of_columns_are_skipped_but_sparse_rows_are_not(read):
     assert read("Who,,Sales,\na,b,c,d\nx,y,1,2\n").column_names == ["a", "b", "c", "d"]
     assert read(",,c,d\nx,y,NA,NA\nx,z,1,2\n").num_rows == 2
+    assert read("a,b,c\n,TBD,TBD\nx,1,2\ny,3,4\n").num_rows == 3
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_YEAR, _DAY = "(?P<year>[0-9]{4})", "(?P<day>[0-9]{1,2})"
+_YEAR = "(?P<year>(?:1[5-9]|2[0-9])[0-9]{2}|0001|9999)"
+"""With the years that stand for never. Other numbers are more likely part of a code."""
+_DAY = "(?P<day>[0-9]{1,2})"
 _MONTH, _NAME = "(?P<month>[0-9]{1,2})", "(?P<month>[A-Za-z]{3,9})[.]?"
 _TIME = (
     "(?:(?:T|,? +)(?P<hour>[0-9]{1,2}):(?P<minute>[0-9]{2})"

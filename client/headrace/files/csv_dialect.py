@@ -17,7 +17,7 @@ _DELIMITERS = "\t;|,"
 _SAMPLE_ROWS = 200
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 _NUMBER = re.compile(r"[+-]?[0-9.,]*[0-9]([eE][+-]?[0-9]+)?")
-_UNIT = re.compile(r"[(\[]?[^0-9\s][^\s]{0,9}")
+_UNIT = re.compile(r"[(\[].*[)\]]|[^0-9\s]\S{0,3}(/\S{1,4})?")
 _NULL_WORDS = re.compile(r"\W*|n/?a|nan|#n/a|null|none|\\n|-?inf(inity)?", re.IGNORECASE)
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -186,6 +186,7 @@ def _is_units(rows: list[_Row]) -> bool:
     units = {n: cell.strip() for n, cell in enumerate(rows[0].cells) if cell.strip()}
     return (
         1 < len(units) < len(rows[0].cells)
+        and not (len(words := set(units.values())) == 1 and min(words).isalpha())  # Such as TBD.
         and units.keys() <= _number_columns(rows[1:])
         and all(map(_UNIT.fullmatch, units.values()))
         and any(re.search("[$€£¥%]", u) or not _NULL_WORDS.fullmatch(u) for u in units.values())

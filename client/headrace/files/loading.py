@@ -68,7 +68,7 @@ class Loader:
             self._before = self._admin.describe_topic(topic)
         except (TopicNotFound, AccessDenied):
             self._before = self._admin.create_topic(topic, config=config, exist_ok=True)
-        self._can_ask = True
+        self._could_ask = True
         self._load, self._gaps = self._choose(mode)
         self._make_room(config.get("max.message.bytes", 0))
 
@@ -109,7 +109,7 @@ class Loader:
                 raise Error("this broker cannot say which rows it has; upgrade it") from None
             if mode != "append" and isinstance(error, BrokerUnavailable):
                 raise
-            self._can_ask = False
+            self._could_ask = False
             return []
 
     def _is_finished(self, stored: Stored) -> bool:
@@ -147,9 +147,7 @@ class Loader:
                     advance(table.num_rows)
         except (Error, KeyboardInterrupt, SystemExit) as error:
             failure = error if isinstance(error, Error) else Error("the load was interrupted")
-        if self._can_ask:
-            failure = self._verify(failure, is_settled=not producer.unconfirmed_rows)
-        if failure:
+        if failure := self._verify(failure, is_settled=not producer.unconfirmed_rows):
             raise failure
 
     def _missing_tables(self) -> Iterator[tuple[int, pa.Table]]:
@@ -172,6 +170,8 @@ class Loader:
             spans = self._spans(self._load)
             after = self._admin.describe_topic(self._topic)
         except Error as error:
+            if not self._could_ask:
+                return failure
             failure = failure or error
             failure.add_note(f"the broker cannot say which rows it has kept, so {_RESUME}")
             return failure

@@ -99,6 +99,7 @@ def reading(name: object) -> Iterator[None]:
         lzma.LZMAError,
         zlib.error,
         EOFError,
+        UnicodeError,
         RuntimeError,
     ) as error:
         raise DataError(f"cannot read {name}: {error}") from error

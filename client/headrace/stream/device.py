@@ -11,6 +11,7 @@ from headrace.errors import InvalidArgument
 from headrace.profiling import probes, recorder
 from headrace.profiling.clocks import Clock, clock_of, recording_on
 from headrace.profiling.records import COPY, Stage, Transfer
+from headrace.stream.formats import import_torch
 
 
 class Copy(NamedTuple):
@@ -25,9 +26,7 @@ class Mover:
     """On CUDA, copies go through pinned memory on a side stream, and overlap the trainer's work."""
 
     def __init__(self, device: Any) -> None:
-        import torch
-
-        self._torch = torch
+        self._torch = torch = import_torch()
         try:
             self._device = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError, TypeError) as error:

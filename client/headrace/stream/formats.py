@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from headrace.errors import InvalidArgument, MissingExtra, missing_extra
+from headrace.errors import InvalidArgument, importing_extra
 from headrace.formats.failures import as_data_error
 from headrace.stream import copies
 from headrace.stream.arrays import Array, make_columns
@@ -92,12 +92,8 @@ def _writable(values: Array) -> Array:
 
 
 def import_torch() -> Any:
-    try:
+    with importing_extra('format="torch"', extra="torch", torch="PyTorch"):
         import torch
-    except ImportError as error:
-        if error.name == "torch" and isinstance(error, ModuleNotFoundError):
-            raise missing_extra('format="torch"', package="PyTorch", extra="torch") from None
-        raise MissingExtra(f"PyTorch is installed, but cannot be imported: {error}") from error
     return torch
 
 

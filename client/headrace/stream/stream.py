@@ -213,7 +213,7 @@ class Stream:
             self._progress.position = replace(ours, snapshot=snapshot, chain=chain)
         self._reshape(world_size=world_size)
 
-    def _reshape(self, **changes: int) -> None:
+    def _reshape(self, **changes: Any) -> None:
         position = self._progress.position
         self._progress.position = position.reshaped(position.shape._replace(**changes))
 

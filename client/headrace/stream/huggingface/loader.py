@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from headrace.errors import InvalidArgument
 from headrace.stream.plan import Share
+from headrace.stream.progress import Progress
 from headrace.stream.stream import Stream
 
 _KEPT_OPTIONS = (
@@ -48,7 +49,7 @@ class StreamLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self.short_batch_rows: int | None = None
         """The rows of the batch that was last delivered, if it was not a full one."""
         self.reset()
-        self._progress = self.dataset._progress
+        self._progress: Progress = self.dataset._progress
         if given.num_workers and self._progress.follows:
             raise InvalidArgument(
                 "Accelerate cannot checkpoint workers that follow a topic; use num_workers=0, "

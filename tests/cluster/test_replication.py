@@ -90,6 +90,7 @@ def test_too_few_in_sync_refuse_writes_and_keep_their_order(cluster, topic, soft
             assert produce(wire, topic, first).error_code == Code.NOT_ENOUGH_REPLICAS
             assert list_offset(wire, topic, -1).offset == 0
         eventually(lambda: placement(leader, topic).isr_nodes == (0, 1))
+        eventually(lambda: list_offset(wire, topic, -1).offset == 1)  # The leader acts on it.
         assert produce(wire, topic, second).error_code == gap_code
         assert [produce(wire, topic, each).base_offset for each in (first, second)] == [1, 2]
 

@@ -11,8 +11,6 @@ from headrace.errors import Error, InvalidArgument
 
 T = TypeVar("T")
 
-_FRAMEWORKS = ("accelerate", "lightning", "pytorch_lightning", "transformers")
-"""They initialise torch.distributed themselves, often after the user has made the dataset."""
 _agreements: Counter[str] = Counter()
 
 
@@ -49,8 +47,8 @@ def may_join_later(rank: int | None, world_size: int | None) -> bool:
     """Say whether a process group that does not exist yet would decide this process's rank."""
     if rank is not None or world_size is not None or process_group_module():
         return False
-    # With `WORLD_SIZE`, ranks that cannot agree are told at once, unless a framework may yet help.
-    return "WORLD_SIZE" not in os.environ or not sys.modules.keys().isdisjoint(_FRAMEWORKS)
+    # Ranks that have no address to meet at are told at once that they cannot agree.
+    return "WORLD_SIZE" not in os.environ or "MASTER_ADDR" in os.environ
 
 
 def from_first_rank(subject: str, make: Callable[[], T]) -> T:

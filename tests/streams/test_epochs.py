@@ -214,6 +214,21 @@ def test_epochs_move_on_by_themselves_until_one_is_chosen(broker, topic):
     assert ids_of(automatic) == ids_of(automatic) == ids_of(chosen)
 
 
+@pytest.mark.parametrize("is_chosen", [False, True], ids=["automatic", "set_epoch"])
+def test_a_state_from_after_a_loop_does_not_repeat_its_epoch(broker, topic, is_chosen):
+    publish(broker, topic, numbered(4))
+    first, second = (headrace.Stream(broker.address, topic, batch_size=2) for _ in "12")
+    if is_chosen:
+        first.set_epoch(0)
+    list(first)
+    second.load_state_dict(first.state_dict())
+    steps = 0
+    for epoch in range(second.epoch, 2):
+        second.set_epoch(epoch)
+        steps += len(ids_of(second))
+    assert steps == 2
+
+
 def test_a_stream_whose_rows_have_all_expired_says_so(broker, topic):
     admin = headrace.Admin(broker.address)
     admin.create_topic(topic, config={"retention.ms": -1})

@@ -108,6 +108,16 @@ VARIATIONS = {
         "lightning",
         {"(), stream,": f"(), {STATEFUL}(stream, {WORKERS}),"},
     ),
+    "pytorch, stateful workers, stream made first": (
+        "pytorch",
+        {
+            "dist.init_process_group()\n": "",
+            "model = torch": "dist.init_process_group()\n"
+            f"loader = {STATEFUL}(stream, {WORKERS})\nlen(loader)\nmodel = torch",
+            '"stream": stream': '"loader": loader',
+            "enumerate(stream": "enumerate(loader",
+        },
+    ),
     "accelerate, workers": ("accelerate", {"batch_size=None": WORKERS}),
     "accelerate, skipping too": (
         "accelerate",
@@ -132,6 +142,7 @@ VARIATIONS = {
 )
 def test_so_does_a_variation(job, name, kill_at):
     job.is_killed(*VARIATIONS[name], at=kill_at)
+    job.add_rows(ROWS, ROWS + 100)
     job.succeeds(*VARIATIONS[name])
     job.check_epochs()
 
@@ -199,10 +210,41 @@ def test_what_accelerate_cannot_do_right_raises_before_the_first_step(job, chang
     assert job.steps(0) == job.steps(1) == {}
 
 
-@pytest.mark.parametrize("recipe", ["lightning", "trainer"])
-def test_a_resume_that_the_framework_would_miscount_raises(job, recipe):
-    job.is_killed(recipe, at=7)
-    codes, log = job.run(recipe, {"batch_size=32": "batch_size=64"})
-    assert any(codes)
-    assert "resumes by counting steps" in log
-    assert max(job.steps(0)) == 6
+def test_a_resume_that_trainer_would_miscount_raises(job):
+    job.is_killed("trainer", at=7)
+    for change in ("batch_size=64, num", "batch_size=32, gradient_accumulation_steps=2, num"):
+        codes, log = job.run("trainer", {"batch_size=32, num": change})
+        assert any(codes)
+        assert "resumes by counting steps" in log
+        assert max(job.steps(0)) == 6
+
+
+def test_lightning_resumes_a_plain_dataloader_only_on_a_named_snapshot(job):
+    plain = {"(), stream,": "(), torch.utils.data.DataLoader(stream, None),"}
+    job.is_killed("lightning", plain, at=17)
+    assert "lacks this stream's state" in job.run("lightning", plain)[1]
+    job.succeeds("lightning", plain | {"shuffle=True": "shuffle=True, snapshot='run'"})
+    job.check_epochs()
+
+
+def test_lightning_goes_on_to_a_new_order_from_an_epochs_end(job):
+    for epochs in (1, 3):
+        changes = {"every_n_train_steps=5, ": "", "max_epochs=3": f"max_epochs={epochs}"}
+        job.succeeds("lightning", changes)
+    job.check_epochs()
+
+
+@pytest.mark.parametrize("batch_size", [16, 64])
+def test_lightning_finishes_and_validates_an_epoch_that_it_resumes_in_other_steps(job, batch_size):
+    validating = {
+        "    def configure": "    def validation_step(self, batch):\n"
+        "        print('validated', self.global_step)\n\n    def configure",
+        "(), stream,": "(), stream, [0],",
+        "max_epochs=3": "max_epochs=1, num_sanity_val_steps=0",
+    }
+    job.is_killed("lightning", validating, at=7)
+    codes, log = job.run("lightning", validating | {"=32": f"={batch_size}"})
+    steps = {16: 5 + 9, 64: 5 + 3}[batch_size]
+    assert (codes, f"validated {steps}" in log) == ([0, 0], True), log
+    seen = [id for rank in (0, 1) for step in range(steps) for id in job.steps(rank)[step]]
+    assert sorted(seen) == list(range(ROWS))

@@ -94,6 +94,7 @@ def test_a_stateful_dataloader_goes_on_to_the_epoch_after_a_finished_one(
         first.dataset.set_epoch(0)
     ids_of(first)
     second.load_state_dict(first.state_dict())
+    assert second.dataset.epoch == 1
     for epoch in (1, 2):
         if is_chosen:
             second.dataset.set_epoch(epoch)
@@ -254,3 +255,11 @@ def test_what_workers_cannot_do_right_is_refused(torch, open_stream, stateful):
     second.load_state_dict(first.state_dict())
     with pytest.raises(headrace.InvalidArgument, match="the same world_size, batch_size"):
         ids_of(second)
+
+
+def test_a_pytorch_that_fails_to_import_is_not_called_missing(broker, topic, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("raise ImportError('libcudnn.so.9 is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    with pytest.raises(headrace.MissingExtra, match="libcudnn"):
+        headrace.Stream(broker.address, topic, batch_size=1, format="torch")

@@ -97,6 +97,17 @@ class Progress:
         if ranks.find_worker() is None:
             self.link.shared.workers_moved = False
 
+    def catch_up(self, epoch: int) -> None:
+        """Count the epochs before this one as finished, as a framework says that they are."""
+        if epoch > self.link.shared.next_epoch and not self.resumes:
+            self._set_next_epoch(epoch)
+            self.position = self._start_of(self._fresh_epoch())
+
+    def restart(self, epoch: int) -> None:
+        """Make fresh loops take this epoch, in place of the state that has just been loaded."""
+        self.load(self._start_of(epoch))
+        self._has_loaded = False
+
     def load(self, position: Position, *, is_deferred: bool = False) -> None:
         """A deferred load was asked for before the last `set_epoch`, and arrives only now."""
         shared, worker = self.link.shared, ranks.find_worker()
@@ -130,18 +141,9 @@ class Progress:
             return
         self.position, self._has_loaded = self.next_start(), self.resumes
         self.link.shared.workers_moved = False
-        if self._count_steps is None:
-            return
-        position, steps = self.position, self._count_steps(self.position)
-        if position.steps >= steps:  # A StatefulDataLoader goes on to make a second iterator.
+        # A StatefulDataLoader makes an iterator from a finished state, and then another.
+        if self._count_steps and self.position.steps >= self._count_steps(self.position):
             self._has_loaded = False
-        if self.ends_at_last_batch and position.stages:
-            steps += sum(taken for _, taken in position.stages)
-            if steps > self._count_steps(replace(position, stages=())):
-                raise InvalidArgument(
-                    "Lightning resumes by counting steps, and would end this epoch early; resume "
-                    "with no more ranks and no larger batches, or from an epoch's end"
-                )
 
     def _open_in_worker(self, worker: int, workers: int) -> None:
         shared = self.link.shared
@@ -193,7 +195,8 @@ class Progress:
 
     def end_loop(self) -> None:
         """Call this when a loop has run out. A worker's position stays, for the others' sake."""
-        if not self.follows and ranks.find_worker() is None:
+        moves_on = self.link.shared.chosen_epoch == NOT_CHOSEN or self.ends_at_last_batch
+        if moves_on and not self.follows and ranks.find_worker() is None:
             self.position, self._has_loaded = self._start_of(self._fresh_epoch()), False
 
     def _set_next_epoch(self, epoch: int) -> None:

@@ -20,7 +20,7 @@ from headrace.formats import feed
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.profiling import probes, session
 from headrace.profiling.records import Stage
-from headrace.stream import callers, huggingface
+from headrace.stream import adapters, callers
 from headrace.stream.checkpoints import Checkpoints
 from headrace.stream.cursor import Cursor, Signal, Step
 from headrace.stream.device import Mover, device_for_threads
@@ -136,7 +136,7 @@ class Stream:
         self._closed = False
         self._pid: int | None = os.getpid()
         make_format(format, self.schema, fill_null)
-        huggingface.adapt_imported()
+        adapters.adapt_imported()
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
@@ -473,7 +473,7 @@ class Stream:
         # A DataLoader asks whether this is an IterableDataset, and `isinstance` looks here first.
         # That is the moment to say so: inheriting would make every trainer import PyTorch.
         ranks.register_as_dataset(Stream)
-        huggingface.adapt_imported()
+        adapters.adapt_imported()
         return type(self)
 
 

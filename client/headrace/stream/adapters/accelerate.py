@@ -1,4 +1,4 @@
-"""Adapts Accelerate, on being imported."""
+"""Adapts Accelerate, so that each rank reads its own share and nothing is shared out again."""
 
 import inspect
 import warnings
@@ -6,19 +6,24 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import accelerate.accelerator
 import pyarrow as pa
 import torch
 from accelerate.utils import gather, pad_across_processes, recursively_apply
 
 from headrace.errors import InvalidArgument
 from headrace.stream import callers
-from headrace.stream.huggingface import wrap
-from headrace.stream.huggingface.loader import StreamLoader
+from headrace.stream.adapters import wrap
+from headrace.stream.adapters.accelerate_loader import StreamLoader
 from headrace.stream.stream import Stream
 
 _MODEL_PARALLEL = {"tp", "cp", "sp"}
 """The dimensions of a device mesh along which processes need the same batch."""
+
+
+def adapt(accelerator: Any) -> None:
+    wrap(accelerator, "prepare_data_loader", _prepare)
+    wrap(accelerator, "skip_first_batches", skip_first_batches)
+    wrap(accelerator.Accelerator, "gather_for_metrics", _gather_for_metrics)
 
 
 def _prepare(original: Callable[..., Any], given: Any, *arguments: Any, **options: Any) -> Any:
@@ -117,8 +122,3 @@ def _gather_uneven(values: Any) -> Any:
     sizes = gather(torch.tensor([len(values)], device=values.device)).tolist()
     parts = gather(pad_across_processes(values)).tensor_split(len(sizes))
     return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
-
-
-wrap(accelerate.accelerator, "prepare_data_loader", _prepare)
-wrap(accelerate.accelerator, "skip_first_batches", skip_first_batches)
-wrap(accelerate.accelerator.Accelerator, "gather_for_metrics", _gather_for_metrics)

@@ -1,4 +1,4 @@
-"""Adapts Transformers' `Trainer`, on being imported, so that its checkpoints resume a stream.
+"""Adapts Transformers' `Trainer`, so that its checkpoints resume a stream.
 
 Trainer finds its place by arithmetic on its step count and the dataset's length. That is wrong for
 a topic that has grown, so the stream's state goes into `trainer_state.json`, and is loaded before
@@ -10,15 +10,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import transformers.trainer
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from headrace.errors import InvalidArgument
-from headrace.stream.huggingface import wrap
-from headrace.stream.huggingface.accelerator import skip_first_batches
-from headrace.stream.huggingface.loader import StreamLoader
+from headrace.stream.adapters import wrap
+from headrace.stream.adapters.accelerate import skip_first_batches
+from headrace.stream.adapters.accelerate_loader import StreamLoader
 from headrace.stream.stream import Stream
+
+
+def adapt(trainer: Any) -> None:
+    wrap(trainer.Trainer, "train", _train)
+    wrap(trainer, "skip_first_batches", skip_first_batches)
 
 
 class HeadraceStreamCallback(TrainerCallback, ExportableState):  # type: ignore[misc]
@@ -26,22 +31,28 @@ class HeadraceStreamCallback(TrainerCallback, ExportableState):  # type: ignore[
 
     def __init__(self) -> None:
         self._loader: StreamLoader | None = None
+        self._accumulation = 1
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        state.stateful_callbacks.setdefault(type(self).__name__, {})
+        saved = state.stateful_callbacks.setdefault(type(self).__name__, {})
         if not isinstance(loader := parts["train_dataloader"], StreamLoader):
             return
-        self._loader, progress = loader, loader.dataset._progress
-        if state.global_step and progress.position.stages and not progress.follows:
-            world_size, batch_size, _ = progress.position.stages[-1][0]
+        self._loader, self._accumulation = loader, args.gradient_accumulation_steps
+        progress = loader.dataset._progress
+        if not saved.get("stream") or args.ignore_data_skip or progress.follows:
+            return
+        world_size, batch_size, _ = saved["stream"]["position"]["shape"]
+        was = (world_size, batch_size, saved["accumulation"])
+        if was != (*progress.position.shape[:2], self._accumulation):
             raise InvalidArgument(
-                f"Trainer resumes by counting steps, and took those with {world_size} processes "
-                f"and batches of {batch_size}; resume with the same, or load only the weights"
+                "Trainer resumes by counting steps, and took those with {} process(es), batches of "
+                "{} and {} accumulation step(s); resume with the same, or load only the "
+                "weights".format(*was)
             )
 
     def state(self) -> dict[str, Any]:
         stream = None if self._loader is None else self._loader.state_dict()
-        return {"args": {}, "attributes": {}, "stream": stream}
+        return {"args": {}, "attributes": {}, "stream": stream, "accumulation": self._accumulation}
 
 
 def _train(
@@ -54,6 +65,8 @@ def _train(
     if isinstance(stream := self.train_dataset, Stream):
         self.remove_callback(HeadraceStreamCallback)
         self.add_callback(HeadraceStreamCallback)
+        if self.args.dataloader_drop_last:
+            stream._reshape(drop_last=True)
         folder = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
@@ -64,13 +77,9 @@ def _train(
 
 def _saved_state(checkpoint: Path) -> Any:
     try:
-        saved = json.loads((checkpoint / transformers.trainer.TRAINER_STATE_NAME).read_bytes())
+        saved = json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
     except FileNotFoundError:  # Trainer then starts from the weights alone, or says what is wrong.
         return None
     return (
         saved.get("stateful_callbacks", {}).get(HeadraceStreamCallback.__name__, {}).get("stream")
     )
-
-
-wrap(transformers.trainer.Trainer, "train", _train)
-wrap(transformers.trainer, "skip_first_batches", skip_first_batches)

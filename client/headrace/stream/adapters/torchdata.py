@@ -1,0 +1,26 @@
+"""Adapts torchdata's StatefulDataLoader, which gives a dataset its state only at the next loop.
+
+By then the trainer has read `stream.epoch` and `len(stream)`, and workers would keep the state to
+themselves. So the stream takes the state's snapshot and epoch at once.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from headrace.stream.adapters import stream_states, wrap
+from headrace.stream.stream import Stream
+
+
+def adapt(module: Any) -> None:
+    wrap(module.StatefulDataLoader, "load_state_dict", _load_state_dict)
+
+
+def _load_state_dict(
+    original: Callable[..., None], self: Any, state_dict: Mapping[str, Any]
+) -> None:
+    stream, state = self.dataset, next(stream_states(state_dict), None)
+    if state and isinstance(stream, Stream) and not stream._progress.follows:
+        stream.load_state_dict(state)
+        is_finished = state_dict.get("_iterator_finished") and state["position"]["steps"]
+        stream._progress.restart(stream.epoch + bool(is_finished))
+    original(self, state_dict)

@@ -21,6 +21,8 @@ def view(block):
         pa.array(np.arange(5000)),
         pa.array(WORDS),
         pa.array(WORDS, pa.string_view()),
+        pa.array([[word] for word in WORDS], pa.list_(pa.string_view())),
+        pa.array(WORDS, pa.string_view()).dictionary_encode(),
         pa.array([*WORDS, None]).dictionary_encode(),
         pa.array([b""] * 5000 + [bytes(9000)] * 20),
         pa.chunked_array([[[n, None]] * 10 for n in range(500)]),
@@ -36,7 +38,8 @@ def test_a_table_is_cut_into_blocks_that_fit_and_join_up(column):
         len(rows) for _, rows in blocks
     ]
     joined = pa.Table.from_batches(decode_block(block) for block, _ in blocks)
-    assert (joined.schema, joined.to_pylist()) == (table.schema, table.to_pylist())
+    assert joined.to_pylist() == table.to_pylist()
+    assert str(joined["x"].type) == str(column.type).replace("string_view", "large_string")
 
 
 def test_a_row_that_cannot_fit_is_named():

@@ -12,7 +12,6 @@ from headrace.errors import DataError
 from headrace.units import MIB
 
 _ROW_GROUP_BYTES = 32 * MIB
-_UNVIEWED = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 
 Write = Callable[[pa.RecordBatch], None]
 Writer = Callable[[pa.NativeFile, pa.Schema], AbstractContextManager[Write]]
@@ -55,10 +54,8 @@ def csv(sink: pa.NativeFile, schema: pa.Schema) -> Iterator[Write]:
                 f"column {field.name!r} is {field.type}, which CSV cannot hold; "
                 "use Parquet, or choose other columns"
             )
-    # Polars makes its strings views, which pyarrow cannot write.
-    plain = pa.schema([f.with_type(_UNVIEWED.get(f.type.id, f.type)) for f in schema])
-    with pyarrow.csv.CSVWriter(sink, plain) as writer:
-        yield lambda block: writer.write_batch(block if plain == schema else block.cast(plain))
+    with pyarrow.csv.CSVWriter(sink, schema) as writer:
+        yield writer.write_batch
 
 
 @contextmanager

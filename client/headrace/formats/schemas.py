@@ -1,6 +1,6 @@
 """A table topic's schema: the columns of all its blocks, in order of first appearance."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import pyarrow as pa
 
@@ -10,43 +10,66 @@ from headrace.formats.failures import as_data_error
 from headrace.formats.repeats import null_bytes
 
 _MAX_NAMES_SHOWN = 30
+_UNVIEWED = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 
 
 def merge_schemas(schemas: Iterable[pa.Schema], *, of: str) -> pa.Schema:
     """A column that some blocks lack is null in those. Raises `DataError` if types conflict."""
     merged = None
-    for schema in map(with_wide_indices, schemas):
+    for schema in map(with_read_types, schemas):
         merged = schema if merged is None else _merge(merged, schema, of)
     return pa.schema([]) if merged is None else merged
 
 
-def with_wide_indices(schema: pa.Schema) -> pa.Schema:
-    """Give dictionaries indices of 32 bits or more, so that blocks' dictionaries can be joined.
+def with_read_types(schema: pa.Schema) -> pa.Schema:
+    """Return the types in which blocks are read: with no views, and with wide dictionary indices.
 
     pandas chooses the narrowest index that counts one frame's categories, and not those of two.
     """
-    return pa.schema(map(_widened_field, schema), schema.metadata)
+    return pa.schema([field.with_type(_read_type(field.type)) for field in schema], schema.metadata)
 
 
-def _widened_field(field: pa.Field) -> pa.Field:
-    return field.with_type(_widened(field.type))
+def _read_type(kind: pa.DataType) -> pa.DataType:
+    return _replace_leaves(without_views(kind), _with_wide_index)
 
 
-def _widened(kind: pa.DataType) -> pa.DataType:
+def without_views(kind: pa.DataType) -> pa.DataType:
+    """Polars makes its text and bytes views, which pyarrow cannot filter, shuffle or write out."""
+    return _replace_leaves(kind, _unviewed)
+
+
+def _unviewed(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, without_views(kind.value_type), kind.ordered)
+    if isinstance(kind, pa.BaseExtensionType):
+        storage = without_views(kind.storage_type)
+        return kind if storage == kind.storage_type else storage
+    return _UNVIEWED.get(kind.id, kind)
+
+
+def _with_wide_index(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
         values = kind.value_type
-        can_join = not (values.num_fields or isinstance(values, pa.BaseExtensionType))
-        is_narrow = kind.index_type.bit_width < 32
-        return pa.dictionary(pa.int32(), values, kind.ordered) if is_narrow and can_join else kind
-    if pa.types.is_struct(kind):
-        return pa.struct(map(_widened_field, kind))
-    if pa.types.is_map(kind):
-        return pa.map_(*map(_widened_field, (kind.key_field, kind.item_field)), kind.keys_sorted)
-    if pa.types.is_large_list(kind):
-        return pa.large_list(_widened_field(kind.value_field))
-    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
-        return pa.list_(_widened_field(kind.value_field), getattr(kind, "list_size", -1))
+        if not (values.num_fields or isinstance(values, pa.BaseExtensionType)):  # Else unjoinable.
+            return pa.dictionary(pa.int32(), values, kind.ordered)
     return kind
+
+
+def _replace_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """Apply `change` to a type or, in a struct, a map or a list, to the types within it."""
+
+    def changed(field: pa.Field) -> pa.Field:
+        return field.with_type(_replace_leaves(field.type, change))
+
+    if pa.types.is_struct(kind):
+        return pa.struct(map(changed, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(changed(kind.key_field), changed(kind.item_field), kind.keys_sorted)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(changed(kind.value_field))
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.list_(changed(kind.value_field), getattr(kind, "list_size", -1))
+    return change(kind)
 
 
 def _merge(old: pa.Schema, new: pa.Schema, of: str) -> pa.Schema:
@@ -70,10 +93,6 @@ def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return first
     if first == pa.null():
         return second
-    if _widened(first) == _widened(second):
-        return _widened(first)
-    if pa.types.is_dictionary(first) or pa.types.is_dictionary(second):
-        return _common_dictionary(first, second)
     # pandas and pyarrow differ in which of these they make from the same text.
     for kinds in (
         (pa.string(), pa.large_string(), pa.string_view()),
@@ -81,6 +100,10 @@ def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     ):
         if first in kinds and second in kinds:
             return first
+    if _read_type(first) == _read_type(second):
+        return _read_type(first)
+    if pa.types.is_dictionary(first) or pa.types.is_dictionary(second):
+        return _common_dictionary(first, second)
     return None
 
 
@@ -167,6 +190,5 @@ def _conformed(block: pa.RecordBatch, schema: pa.Schema) -> list[pa.Array]:
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
     """pyarrow cannot decode a dictionary of views, which is what Polars makes."""
     if pa.types.is_dictionary(array.type) and not pa.types.is_dictionary(kind):
-        plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-        array = array.dictionary.cast(plain.get(kind, kind)).take(array.indices)
+        array = array.dictionary.cast(without_views(kind)).take(array.indices)
     return array.cast(kind)

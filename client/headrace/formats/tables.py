@@ -13,7 +13,7 @@ from headrace.formats.claims import check_stream
 from headrace.formats.failures import as_data_error
 from headrace.formats.nesting import check_nesting
 from headrace.formats.repeats import check_repeats
-from headrace.formats.schemas import conform, with_wide_indices
+from headrace.formats.schemas import conform, with_read_types, without_views
 from headrace.units import format_size
 
 _MARGIN = 0.98
@@ -51,7 +51,7 @@ def decode_block(value: pa.Buffer, columns: Collection[str] | None = None) -> pa
             batches = list(map(_joinable, batches))
         if len(batches) == 1:
             return batches[0]
-        schema = with_wide_indices(batches[0].schema)
+        schema = with_read_types(batches[0].schema)
         return pa.concat_batches([conform(batch, schema) for batch in batches])
 
 
@@ -64,10 +64,10 @@ def _joinable(batch: pa.RecordBatch) -> pa.RecordBatch:
             indices = pc.if_else(is_valid, kept, None).take(array.indices)
             array = pa.DictionaryArray.from_arrays(
                 indices.cast(array.type.index_type),
-                array.dictionary.drop_null(),
+                array.dictionary.cast(without_views(array.type.value_type)).drop_null(),
                 ordered=array.type.ordered,
             )
-            batch = batch.set_column(place, batch.schema.field(place), array)
+            batch = batch.set_column(place, batch.schema.field(place).with_type(array.type), array)
     return batch
 
 
@@ -80,7 +80,8 @@ def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, pa
     if not table.num_rows:
         empty = no_rows(table.schema)
         yield encode_block(empty), empty
-    if any(column.num_chunks > 1 for column in table.columns):
+    # A slice of views would take the text of the whole column into its block.
+    if any(c.num_chunks > 1 or without_views(c.type) != c.type for c in table.columns):
         table = _with_joinable_chunks(table)
     start = 0
     rows = max(1, int(table.num_rows * _MARGIN * max_bytes / max(table.nbytes, 1)))
@@ -104,7 +105,7 @@ def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, pa
 
 
 def _with_joinable_chunks(table: pa.Table) -> pa.Table:
-    schema = with_wide_indices(table.schema)
+    schema = with_read_types(table.schema)
     if schema == table.schema and not any(map(pa.types.is_dictionary, schema.types)):
         return table
     batches = (conform(_joinable(batch), schema) for batch in table.to_batches())
@@ -127,8 +128,6 @@ def _standalone(column: pa.ChunkedArray, max_bytes: int) -> pa.Array:
     """Return a slice as one array, without the data that it shares with the rest of its table."""
     array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     kind = array.type
-    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
-        return array.cast(pa.large_binary()).cast(kind)
     if pa.types.is_dictionary(kind) and array.dictionary.nbytes > max_bytes // 8:
         used = array.indices.unique().drop_null().sort()
         indices = pc.index_in(array.indices, used).cast(kind.index_type)

@@ -62,6 +62,7 @@ def read(tmp_path):
         PLAIN + "Total,21,2.75\n",
         PLAIN.replace("price\n", "price\n,pcs,$\n"),
         "Sales report\n\n" + PLAIN,
+        "Sales report\n" + PLAIN.replace(",", ";"),
         "Sales report,,\n,,\n" + PLAIN + ",,\n\n",
         '"city", count ,"price"\n"Zürich", 1 ,"2.5"\n"Oslo","20",.25\n',
     ],
@@ -83,6 +84,10 @@ def test_one_table_saved_many_ways_reads_the_same(read, content):
         (['"1,234.5"', "7"], [1234.5, 7.0]),
         (['"1,234,567"', "7"], [1_234_567, 7]),
         (["1.234"], [1.234]),
+        (["1.50", "2.5", "2", "2.00"], [1.5, 2.5, 2.0, 2.0]),
+        (["1e16", "2e5"], [1e16, 2e5]),
+        (["7E2", "1.5E3"], [700.0, 1500.0]),
+        (["7E2", "1E-3"], [700.0, 0.001]),
         (["TRUE", "false"], [True, False]),
         (["2013-01-02"], [datetime.date(2013, 1, 2)]),
         (["2013-01-02 03:04:05.5"], [datetime.datetime(2013, 1, 2, 3, 4, 5, 500_000)]),
@@ -127,6 +132,11 @@ def test_a_type_can_change_a_million_rows_in_or_in_another_file(read):
     [
         (["1", "2", "Total"], "'Total' is no number"),
         (["$1.50"], "'$1.50' is no number"),
+        (["3.10", "3.9", "3.1"], "'3.1' and '3.10' would be one number"),
+        (["250.00", "250.0"], "'250.0' and '250.00' would be one number"),
+        (["1.10", "1.100"], "'1.10' and '1.100' would be one number"),
+        (["12", "7E2"], "'7E2' may be a code"),
+        (["1234", "12e4"], "'12e4' may be a code"),
         (["01/02/2013"], "--date-format"),
         (["01.02.2013"], "--date-format"),
     ],
@@ -135,6 +145,16 @@ def test_the_user_is_told_why_a_column_stays_text(read, cells, note):
     assert read("\n".join(["x", *cells]))["x"].to_pylist() == cells
     [said] = read.notes
     assert note in said
+
+
+def test_files_may_pad_their_numbers_differently_and_a_type_makes_numbers_of_codes(read):
+    assert read("x\n1.5\n", "x\n1.50\n")["x"].to_pylist() == [1.5, 1.5]
+    assert read("x\n1.5\n1.50\n", types={"x": "float64"})["x"].to_pylist() == [1.5, 1.5]
+
+
+@pytest.mark.parametrize("cells", [["good; fun", "dull; long"], ["a|b", "c|d|e", "f|g", "h|i"]])
+def test_one_column_may_have_a_delimiter_in_every_row(read, cells):
+    assert read("\n".join(["x", *cells])).to_pydict() == {"x": cells}
 
 
 def test_a_date_format_applies_to_the_columns_that_fit_it(read):
@@ -205,6 +225,8 @@ def test_a_header_alone_is_an_empty_table(read):
         ("a;b\n1,234;x\n", "--decimal", {"decimal": ","}, {"a": [1.234], "b": ["x"]}),
         ("a;b\n1.234;x\n", "--decimal", {"decimal": ","}, {"a": [1234], "b": ["x"]}),
         ("1,2\n3,4\n", "--no-header", {"header": False}, {"column_0": [1, 3], "column_1": [2, 4]}),
+        ("x\na;b\nc;d\n", "--delimiter , if", {"delimiter": ","}, {"x": ["a;b", "c;d"]}),
+        ("x\na;b\nc;d\n", "--skip-rows 1 if", {"skip_rows": 1}, {"a": ["c"], "b": ["d"]}),
         ("By,me\n" + PLAIN, "--skip-rows", {"skip_rows": 1}, EXPECTED),
         ("x\n1,5\n2,5\n", "--no-header|--delimiter", {"delimiter": ";"}, {"x": [1.5, 2.5]}),
     ],

@@ -85,10 +85,43 @@ def test_a_json_array_may_be_longer_than_a_chunk_and_so_may_its_objects(tmp_path
     assert read(tmp_path / "in").to_pylist() == rows
 
 
+@pytest.mark.parametrize("orient", ["columns", "index"])
 @pytest.mark.parametrize("index", [[7, 3], ["x", "y"]])
-def test_an_index_from_pandas_that_says_something_is_kept(tmp_path, index):
-    pd.DataFrame({"a": [1, 2]}, index).to_json(tmp_path / "in.json")
-    assert read(tmp_path / "in.json").to_pydict() == {"index": index, "a": [1, 2]}
+def test_an_index_from_pandas_that_says_something_is_kept(tmp_path, index, orient):
+    columns = {"a": [1, 2], "b": [0.5, 1.0]}
+    pd.DataFrame(columns, index).to_json(tmp_path / "in.json", orient=orient)
+    assert read(tmp_path / "in.json").to_pydict() == {"index": index} | columns
+
+
+@pytest.mark.parametrize(
+    ("name", "orient"), [("a", "columns"), ("a", "index"), ("2024", "columns")]
+)
+def test_a_frame_that_could_be_transposed_is_refused_until_its_orient_is_given(
+    tmp_path, name, orient
+):
+    pd.DataFrame({name: [1, 2]}, ["x", "y"]).to_json(tmp_path / "in.json", orient=orient)
+    with pytest.raises(headrace.DataError, match="a column or a row; give --orient"):
+        read(tmp_path / "in.json")
+    assert read(tmp_path / "in.json", orient=orient).to_pydict() == {
+        "index": ["x", "y"],
+        name: [1, 2],
+    }
+
+
+def test_dates_in_json_stay_text_until_they_are_given_a_type(tmp_path):
+    row = {"day": "2024-01-31", "at": "2024-01-31T00:00:00.000", "ms": 1_706_659_200_000}
+    (tmp_path / "in.jsonl").write_text(json.dumps(row))
+    assert read(tmp_path).to_pylist() == [row]
+    table = read(tmp_path, types={"day": "date32", "at": "timestamp[ms]", "ms": "timestamp[ms]"})
+    at = pd.Timestamp("2024-01-31")
+    assert table.to_pylist() == [{"day": at.date(), "at": at, "ms": at}]
+
+
+def test_partitions_that_would_be_one_number_stay_text(tmp_path):
+    for version in ("3.1", "3.10"):
+        (tmp_path / f"v={version}").mkdir()
+        (tmp_path / f"v={version}/part.csv").write_text("x\n1\n")
+    assert read(tmp_path)["v"].to_pylist() == ["3.1", "3.10"]
 
 
 def test_one_json_line_of_structs_is_still_one_row_and_an_empty_object_is_a_row(tmp_path):

@@ -44,6 +44,10 @@ def load(
         str | None, typer.Option(metavar="NAME", help="Of an .xlsx workbook that has several.")
     ] = None,
     as_json: Json = False,
+    orient: Annotated[
+        str | None,
+        typer.Option(metavar="columns|index", help="What a pandas JSON file's outer keys are."),
+    ] = None,
     delimiter: Annotated[
         str | None, typer.Option(metavar="CHAR", help="Or the word tab.", rich_help_panel=_CSV)
     ] = None,
@@ -102,6 +106,7 @@ def load(
         keep_empty_rows=keep_empty_rows,
         keep_totals=keep_totals,
         sheet=sheet,
+        orient=orient,
     )
     if resume and append:
         raise InvalidArgument("--resume and --append exclude each other; give one")

@@ -15,6 +15,8 @@ from headrace.errors import DataError, InvalidArgument
 _DELIMITERS = "\t;|,"
 """In order of preference: where another splits the rows as evenly, commas are part of the data."""
 _SAMPLE_ROWS = 200
+_EVEN = 0.9
+"""The share of rows that have the usual width, below which they are no table."""
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 _NUMBER = re.compile(r"[+-]?[0-9.,]*[0-9]([eE][+-]?[0-9]+)?")
 _UNIT = re.compile(r"[(\[].*[)\]]|[^0-9\s]\S{0,3}(/\S{1,4})?")
@@ -42,6 +44,7 @@ class CsvOptions:
     keep_empty_rows: bool = False
     keep_totals: bool = False
     sheet: str | None = None
+    orient: str | None = None
 
     def __post_init__(self) -> None:
         if self.delimiter in ("tab", r"\t"):
@@ -50,6 +53,8 @@ class CsvOptions:
             raise InvalidArgument(f"--delimiter {self.delimiter!r} must be one character, or tab")
         if self.decimal not in (None, ".", ","):
             raise InvalidArgument(f"--decimal {self.decimal!r} must be a point or a comma")
+        if self.orient not in (None, "columns", "index"):
+            raise InvalidArgument(f"--orient {self.orient!r} must be columns or index")
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
@@ -113,9 +118,11 @@ def detect_dialect(name: str, sample: bytes, options: CsvOptions) -> Dialect:
     if not rows:
         raise DataError(f"{name} has no rows, not even a header")
     width = _usual_width(rows)
-    if width == 1 and not options.delimiter:
-        delimiter = ","
-        rows = _split(lines, skipped, delimiter)
+    if not options.delimiter:
+        plain = _split(lines, skipped, ",")
+        may_have_title = not skipped and options.skip_rows is None and options.header is not False
+        if width == 1 or (may_have_title and _is_one_column(name, rows, plain, delimiter)):
+            delimiter, rows, width = ",", plain, 1
     titles = 0
     if options.skip_rows is None and options.header is not False:
         titles = next((n for n, row in enumerate(rows) if not _is_title(row, width)), 0)
@@ -156,6 +163,29 @@ def _evenness(rows: list[_Row]) -> float:
     return sum(len(row.cells) == width for row in rows) / len(rows) if width > 1 else 0
 
 
+def _is_one_column(name: str, rows: list[_Row], plain: list[_Row], delimiter: str) -> bool:
+    """Say whether a first line with no delimiter is the header of one column, and not a title.
+
+    `plain` is the same rows split at commas. Raises `DataError` if the line could be either.
+    """
+    if len(rows[0].cells) > 1 or any(len(row.cells) > 1 for row in plain):
+        return False
+    start = next(n for n, row in enumerate(rows) if len(row.cells) > 1)
+    header, *body = table = rows[start:]
+    has_names = _number_columns(body) - _number_columns([header])
+    if rows[0].cells[0].startswith("#") or (has_names and _evenness(table) >= _EVEN):
+        return False
+    is_prose = delimiter == ";" and all(c.startswith(" ") for row in table for c in row.cells[1:])
+    if is_prose or _evenness(table) < _EVEN:
+        return True
+    if header.start_line > rows[start - 1].end_line:  # A blank line sets a title off.
+        return False
+    raise DataError(
+        f"line 1 of {name} has no {delimiter!r}, and the rows below it have; give --delimiter , if "
+        f"it is the header of one column, or --skip-rows {header.start_line} if it is a title"
+    )
+
+
 def _is_title(row: _Row, width: int) -> bool:
     if len(row.cells) != width:
         return len(row.cells) == 1 or row.cells[0].startswith("#")
@@ -174,6 +204,8 @@ def _is_group_header(rows: list[_Row]) -> bool:
     if len(rows) < 3 or len(rows[0].cells) != len(rows[1].cells):
         return False
     groups, names = ([cell.strip() for cell in row.cells] for row in rows[:2])
+    if not (groups[0] or names[0]):
+        names = names[1:]  # pandas leaves its index unnamed.
     are_names = not any(_NUMBER.fullmatch(n) or _NULL_WORDS.fullmatch(n) for n in names)
     is_sparse = 2 * groups.count("") >= len(groups) > 2
     return is_sparse and are_names and bool(_number_columns(rows[2:]))

@@ -1,7 +1,7 @@
 """A CSV file as input. It is read twice: once for its types, and once for its values."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import reduce
 
 import pyarrow as pa
@@ -30,7 +30,10 @@ class CsvFile:
         columns: Columns,
         types: TypeSurvey,
         notes: list[str],
+        numerals: Mapping[int, str] | None = None,
     ) -> None:
+        """`numerals` are cells that a sheet stores as text, by their column's place."""
+        self._numerals = numerals or {}
         self.name = file.name
         self._file = file
         self._dialect = detect_dialect(file.name, _sample(file), options)
@@ -52,6 +55,8 @@ class CsvFile:
 
     def survey(self) -> Iterator[Tally]:
         self._types.begin_file(self._names, self._dialect.delimiter, self._options.decimal)
+        for place, numeral in self._numerals.items():
+            self._types.forbid_numbers(self._names[place], f"{self.name} has {numeral!r} as text")
         for rows in self._rows():
             for name, values in zip(self._names, rows.columns, strict=True):
                 if self._types.observe(name, values, self.name):

@@ -1,7 +1,7 @@
 """The types of CSV columns, from every value in every file of a load.
 
-A column gets the first reading that fits all its values, and otherwise stays text. Nothing that
-would lose information fits: not an id with leading zeros, nor an integer too long for 64 bits.
+A column gets the first reading that fits all its values, and otherwise stays text. No reading
+fits an id with leading zeros, an integer too long for 64 bits, or codes such as 3.1 beside 3.10.
 """
 
 import re
@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from headrace.errors import DataError, InvalidArgument
 from headrace.files.csv_dates import LAYOUTS
 from headrace.files.csv_dialect import CsvOptions
-from headrace.files.csv_doubts import Doubt, looks_like_date
+from headrace.files.csv_doubts import Codes, Doubt, looks_like_date
 
 _USUAL_NULLS = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", r"\N")
 _SPACES = " \t\u00a0\u202f"
@@ -155,6 +155,7 @@ class _Column:
     is_two_dates: bool = False
     """Whether some value is one date with the day first, and another with the month first."""
     doubt: Doubt = field(default_factory=Doubt)
+    codes: Codes = field(default_factory=Codes)
 
 
 class TypeSurvey:
@@ -178,8 +179,13 @@ class TypeSurvey:
         self._delimiters.add(delimiter)
         for name in names:
             column = self._columns.setdefault(name, _Column(self._candidates(name)))
+            column.codes.begin_file()
             if decimal:
                 column.readings = [r for r in column.readings if r.decimal in (None, decimal)]
+
+    def forbid_numbers(self, name: str, cause: str) -> None:
+        """Only --type will make numbers of this column."""
+        self._columns[name].codes.cause = cause
 
     @property
     def uses_date_format(self) -> bool:
@@ -223,6 +229,8 @@ class TypeSurvey:
                 column.misfit_date = misfit if looks_like_date(misfit) else None
             if not column.is_two_dates and (ways := _both_orders(column.readings)):
                 column.is_two_dates = ways[0].convert(values) != ways[1].convert(values)
+            if column.readings and column.readings[0].type == pa.float64():
+                column.codes.observe(values)
             marked = values.filter(pc.match_substring_regex(values, "[.,]"))
             column.has_comma |= bool(pc.any(pc.match_substring(marked, ",")).as_py())
             column.example = marked[0].as_py() if len(marked) else column.example
@@ -247,6 +255,13 @@ class TypeSurvey:
 
     def decide(self) -> None:
         """Choose each column's type. Raises `DataError` if its numbers can be read two ways."""
+        for name, column in self._columns.items():
+            is_number = any(r.type in (pa.int64(), pa.float64()) for r in column.readings)
+            if is_number and name not in self._given_types and (cause := column.codes.explain()):
+                column.readings = [r for r in column.readings if self._is_given_format(r)]
+                if not column.readings:
+                    column.doubt = Doubt()
+                    self._notes.append(f"column {name!r} stays text, since {cause} (--type)")
         marks = [{r.decimal for r in column.readings} for column in self._columns.values()]
         evident = {mark for found in marks if len(found) == 1 for mark in found if mark}
         for name, column in self._columns.items():

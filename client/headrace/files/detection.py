@@ -34,7 +34,7 @@ class Detector:
         self.paths: list[Path] = []
         """Of each file and each folder of images, in order."""
         self._digests: list[Callable[[], bytes]] = []
-        self._partition_keys: dict[str, None] = {}
+        self._partitions: dict[str, list[str | None]] = {}
         self._has_workbook = False
         self._int96_times = parquet_file.Int96Times()
         self._json_types = JsonTypes(
@@ -67,7 +67,8 @@ class Detector:
         if self._options.sheet is not None and not self._has_workbook:
             raise InvalidArgument("--sheet is for .xlsx files, and these are none; leave it out")
         inputs += map(self._open_arrays, parts.values())
-        if keys := ", ".join(map(repr, self._partition_keys)):
+        hive.survey_partitions(self._partitions, self.partition_types)
+        if keys := ", ".join(map(repr, self._partitions)):
             self.notes.append(f"took the column(s) {keys} from the names of folders")
         return inputs
 
@@ -131,15 +132,18 @@ class Detector:
     def _partitioned(self, file: Input, path: str | None = None) -> Input:
         if not (values := hive.partition_values(path or file.name)):
             return file
-        self._partition_keys |= dict.fromkeys(values)
+        for key, value in values.items():
+            self._partitions.setdefault(key, []).append(value)
         self._digests.append(repr(values).encode)
         return hive.Partitioned(file, values, self.partition_types)
 
     def _open_workbook(self, file: RawFile) -> Input:
         self._has_workbook = True
-        text = excel.sheet_as_csv(file, self._options.sheet, self._scratch, self.notes)
+        sheet = excel.read_sheet(file, self._options, self._scratch, self.notes)
         options = replace(self._options, delimiter=",", decimal=".")
-        return CsvFile(text, options, self._columns, self.csv_types, self.notes)
+        return CsvFile(
+            sheet.csv, options, self._columns, self.csv_types, self.notes, sheet.numerals
+        )
 
     def _open_arrays(self, arrays: Mapping[str, RawFile]) -> Input:
         wanted = {n: file for n, file in arrays.items() if n in (self._columns or arrays)}
@@ -167,7 +171,7 @@ class Detector:
         if encoding := self._options.encoding or detect_encoding(head[:64]):
             file = raw.as_utf8(file, encoding, self._scratch)
         if _JSON.match(file.head(512)) or re.search(r"\.(jsonl?|ndjson)(\.\w+)?$", name):
-            return JsonFile(file, columns, self._json_types)
+            return JsonFile(file, columns, self._json_types, self._options.orient)
         return CsvFile(file, self._options, columns, self.csv_types, self.notes)
 
 

@@ -5,25 +5,35 @@ import zipfile
 from datetime import timedelta
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import DataError, did_you_mean, missing_extra
+from headrace.files.csv_dialect import CsvOptions
+from headrace.files.excel_xml import Merge, inspect_sheet
 from headrace.files.raw import RawFile
 
 _TIME = r"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
 _MIDNIGHT = " 00:00:00"
 _DAY_ZERO = "1899-12-31 "
 """The date that a time of day comes with."""
+_NUMERAL = r"^\PL*\pN\PL*([eE]\PL+)?$"
+
+
+class Sheet(NamedTuple):
+    csv: RawFile
+    numerals: dict[int, str]
+    """By a column's place: a cell of it that is stored as text, and might read as a number."""
 
 
 def is_workbook(archive: zipfile.ZipFile) -> bool:
     return "xl/workbook.xml" in archive.namelist()
 
 
-def sheet_as_csv(file: RawFile, sheet: str | None, scratch: Path, notes: list[str]) -> RawFile:
+def read_sheet(file: RawFile, options: CsvOptions, scratch: Path, notes: list[str]) -> Sheet:
     """The sheet is held in memory. Raises `DataError` or `MissingExtra`."""
     try:
         import fastexcel
@@ -32,16 +42,53 @@ def sheet_as_csv(file: RawFile, sheet: str | None, scratch: Path, notes: list[st
     with zipfile.ZipFile(file.path) as archive:
         if damaged := archive.testzip():
             raise DataError(f"{file.name} has a wrong checksum in {damaged}; get an undamaged copy")
-    try:
-        book = fastexcel.read_excel(file.path.read_bytes())
-        columns = _cells(book, _choose(file.name, book, sheet), file.name, notes)
-    except fastexcel.FastExcelError as error:
-        raise DataError(f"cannot read {file.name}: {str(error).splitlines()[0]}") from error
+        try:
+            book = fastexcel.read_excel(file.path.read_bytes())
+            sheet = _choose(file.name, book, options.sheet)
+            merges = inspect_sheet(file.name, archive, sheet)
+            columns, are_text = _cells(book, sheet, file.name, notes)
+        except fastexcel.FastExcelError as error:
+            raise DataError(f"cannot read {file.name}: {str(error).splitlines()[0]}") from error
+    data_row = _first_data_row(list(columns.values()), options)
+    numerals = {}
+    for place, (cells, is_text) in enumerate(zip(columns.values(), are_text, strict=True)):
+        texts = cells[data_row:].filter(is_text[data_row:]).unique()
+        found = texts.filter(pc.match_substring_regex(texts, _NUMERAL)).to_pylist()
+        if numeral := next((text for text in found if text not in (options.nulls or ())), None):
+            numerals[place] = numeral
+    if merges and columns:
+        _fill_down(columns, [merge for merge in merges if merge.start_row >= data_row])
+        notes.append(
+            f"took each of {len(merges)} merged cell(s) of {file.name} to be in its first column, "
+            "and in every row of data that it spans"
+        )
     with NamedTemporaryFile("w", encoding="utf-8", newline="", dir=scratch, delete=False) as copy:
         writer = csv.writer(copy)
-        for batch in pa.table(columns).to_batches(4096):
+        for batch in pa.table({str(n): cells for n, cells in columns.items()}).to_batches(4096):
             writer.writerows(zip(*batch.to_pydict().values(), strict=True))
-    return RawFile(file.name, Path(copy.name))
+    return Sheet(RawFile(file.name, Path(copy.name)), numerals)
+
+
+def _first_data_row(columns: list[pa.Array], options: CsvOptions) -> int:
+    """The header is the first row that has a cell outside the first column, where titles are."""
+    skipped = options.skip_rows or 0
+    if options.header is False:
+        return skipped
+    firsts = (pc.index(c.is_valid(), True, start=skipped).as_py() for c in columns[1:] or columns)
+    return 1 + int(min((row for row in firsts if row >= 0), default=skipped))
+
+
+def _fill_down(columns: dict[int, pa.Array], merges: list[Merge]) -> None:
+    """Repeat merged cells in the rows that they span, except those with no cell of their own."""
+    has_cells = np.any([cells.is_valid() for cells in columns.values()], axis=0)
+    rows = np.arange(len(has_cells))
+    sources = {column: rows.copy() for column in columns.keys() & {m.column for m in merges}}
+    for merge in merges:
+        if merge.column in sources:
+            sources[merge.column][merge.start_row : merge.end_row] = merge.start_row
+    for column, source in sources.items():
+        cells = columns[column]
+        columns[column] = pc.coalesce(cells, cells.take(np.where(has_cells, source, rows)))
 
 
 def _load(book: Any, sheet: str, **options: Any) -> Any:
@@ -65,13 +112,17 @@ def _choose(name: str, book: Any, sheet: str | None) -> str:
     return sheet
 
 
-def _cells(book: Any, sheet: str, name: str, notes: list[str]) -> dict[str, pa.Array]:
-    """Return every cell as text that loses nothing.
+def _cells(
+    book: Any, sheet: str, name: str, notes: list[str]
+) -> tuple[dict[int, pa.Array], list[pa.Array]]:
+    """Return every cell as text that loses nothing, by column from A, and which are no numbers.
 
     fastexcel's own text has nine decimals at most, so the numbers are read again as floats. Text
     such as 007 reads as a float too, but only numbers and booleans read as booleans.
     """
-    texts, errors = _load(book, sheet, dtypes="string").to_arrow_with_errors()
+    loaded = _load(book, sheet, dtypes="string")
+    places = [column.absolute_index for column in loaded.selected_columns]
+    texts, errors = loaded.to_arrow_with_errors()
     if errors:
         notes.append(f"took {len(errors.errors)} error cell(s) of {name}, such as #N/A, for null")
     floats, flags = (_load(book, sheet, dtypes=kind).to_arrow() for kind in ("float", "boolean"))
@@ -82,8 +133,8 @@ def _cells(book: Any, sheet: str, name: str, notes: list[str]) -> dict[str, pa.A
         numbers = pc.if_else(pc.and_not(flags[key].is_valid(), is_word), floats[key], None)
         is_whole = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 2.0**53))
         exact = pc.coalesce(pc.if_else(is_whole, text, numbers.cast(pa.string())), text)
-        columns[key] = _with_times(book, sheet, index, exact)
-    return columns
+        columns[places[index]] = _with_times(book, sheet, index, exact)
+    return columns, [flag.is_null() for flag in flags.columns]
 
 
 def _with_times(book: Any, sheet: str, index: int, text: pa.Array) -> pa.Array:

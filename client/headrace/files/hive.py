@@ -35,6 +35,13 @@ def partition_types(options: CsvOptions) -> TypeSurvey:
     return TypeSurvey(replace(options, nulls=(), decimal="."), [])
 
 
+def survey_partitions(values: Mapping[str, list[str | None]], types: TypeSurvey) -> None:
+    """A key's values are seen together, so that 3.1 and 3.10 are told apart."""
+    types.begin_file(list(values), "/")
+    for key, cells in values.items():
+        types.observe(key, pa.array(cells, pa.string()), "the folders' names")
+
+
 class Partitioned:
     """A file with its folders' columns. A column that the file has itself is left as it is."""
 
@@ -45,9 +52,6 @@ class Partitioned:
         self._types = types
 
     def survey(self) -> Iterator[Tally]:
-        self._types.begin_file(list(self._cells), "/")
-        for key, cell in self._cells.items():
-            self._types.observe(key, cell, self.name)
         return self._file.survey()
 
     def _added(self) -> list[pa.Field]:

@@ -43,7 +43,10 @@ class JsonTypes:
 
 
 class JsonFile:
-    def __init__(self, file: RawFile, columns: Columns, types: JsonTypes) -> None:
+    def __init__(
+        self, file: RawFile, columns: Columns, types: JsonTypes, orient: str | None
+    ) -> None:
+        self._orient = orient
         self.name = file.name
         self._file = file
         self._columns = columns
@@ -51,7 +54,7 @@ class JsonFile:
         self._names: dict[str, None] = {}
 
     def survey(self) -> Iterator[Tally]:
-        for place, rows in read_chunks(self._file):
+        for place, rows in read_chunks(self._file, self._orient):
             self._names |= dict.fromkeys(name for row in rows for name in row)
             arrays = {}
             for name in self._names:
@@ -68,6 +71,6 @@ class JsonFile:
         return pa.schema({name: self._types.found[name] for name in self._names})
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        for _, rows in read_chunks(self._file):
+        for _, rows in read_chunks(self._file, self._orient):
             arrays = {n: self._types.to_array(n, [row.get(n) for row in rows]) for n in self._names}
             yield batch_of(len(rows), arrays)

@@ -22,13 +22,14 @@ _CHUNK_CHARACTERS = 4 * MIB
 _FRAME_ROWS = 16_384
 _SPACE = re.compile(r"[ \t\r\n]*")
 _WHOLE_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\dT")
 _SPLIT_KEYS = {"columns", "index", "data"}
 _NOT_LINES = re.compile(r"\[|\{[^\r\n]*+(?<=[{\[,:])[\r\n]")
 """An array, or an object that goes on past its first line."""
 _LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 
-def read_chunks(file: RawFile) -> Iterator[Chunk]:
+def read_chunks(file: RawFile, orient: str | None) -> Iterator[Chunk]:
     """Only a DataFrame is held in memory whole. Raises `DataError`."""
     with file.open() as source, io.TextIOWrapper(source, "utf-8-sig") as text:
         start = file.head(4096).decode("utf-8-sig", "ignore").lstrip()
@@ -37,7 +38,7 @@ def read_chunks(file: RawFile) -> Iterator[Chunk]:
             chunks = _lines(file.name, text) if is_lines else _Values(file.name, text).chunks()
             first = list(islice((chunk for chunk in chunks if chunk[1]), 2))
             if len(first) == 1 and len(first[0][1]) == 1 and not start.startswith("["):
-                yield from _document(file.name, first[0][1][0])
+                yield from _document(file.name, first[0][1][0], orient)
             else:
                 yield from chain(first, chunks)
         except UnicodeDecodeError:
@@ -143,15 +144,15 @@ class _Values:
         )
 
 
-def _document(name: str, document: Row) -> Iterator[Chunk]:
+def _document(name: str, document: Row, orient: str | None) -> Iterator[Chunk]:
     """Yield the rows of a file that is one object: a DataFrame's, or else the object itself."""
-    rows, first = iter(_frame_rows(document, is_lines=bool(_LINES_NAME.search(name)))), 1
+    rows, first = iter(_frame_rows(name, document, orient)), 1
     while chunk := list(islice(rows, _FRAME_ROWS)):
         yield f"rows {first}-{first + len(chunk) - 1}", chunk
         first += len(chunk)
 
 
-def _frame_rows(document: Row, *, is_lines: bool) -> Iterable[Row]:
+def _frame_rows(name: str, document: Row, orient: str | None) -> Iterable[Row]:
     """Recognize what pandas' `to_json` writes for each `orient`."""
     match document:
         case {"schema": {"fields": list()}, "data": list(rows)} if len(document) == 2:
@@ -166,12 +167,42 @@ def _frame_rows(document: Row, *, is_lines: bool) -> Iterable[Row]:
     if not (parts and all(isinstance(p, dict) and p.keys() == parts[0].keys() for p in parts)):
         return [document]
     outer, inner = list(document), list(parts[0])
-    if _are_numbers(outer) and not _are_numbers(inner):
-        return _indexed(list(map(int, outer)), inner, ([p[n] for n in inner] for p in parts))
-    if is_lines and inner != list(map(str, range(max(len(inner), 1)))):
+    if not orient and _LINES_NAME.search(name) and not (_counts(outer) or _counts(inner)):
         return [document]
-    cells = ([part[label] for part in parts] for label in inner)
-    return _indexed(list(map(int, inner)) if _are_numbers(inner) else inner, outer, cells)
+    by_outer = [[part[key] for key in inner] for part in parts]
+    if (orient or _orient(name, outer, inner, by_outer)) == "index":
+        return _indexed(_labels(outer), inner, by_outer)
+    return _indexed(_labels(inner), outer, map(list, zip(*by_outer, strict=True)))
+
+
+def _orient(name: str, outer: list[str], inner: list[str], by_outer: list[list[Any]]) -> str:
+    """Say whether the outer keys are the columns or the index. Raises `DataError` if unclear."""
+    is_outer_index, is_inner_index = (
+        _are_numbers(keys) or all(map(_ISO_TIME.match, keys)) for keys in (outer, inner)
+    )
+    if not inner or (is_inner_index and not is_outer_index):
+        return "columns"
+    if _counts(outer) and not is_inner_index:  # Other numbers could be columns, such as years.
+        return "index"
+    outer_fits, inner_fits = _have_one_type(by_outer), _have_one_type(zip(*by_outer, strict=True))
+    if outer_fits != inner_fits:
+        return "columns" if outer_fits else "index"
+    raise DataError(
+        f"{outer[0]!r} in {name} could name a column or a row; give --orient columns, which is "
+        "what pandas writes by default, or --orient index"
+    )
+
+
+def _have_one_type(columns: Iterable[Iterable[Any]]) -> bool:
+    return all(len({type(cell) for cell in cells if cell is not None}) < 2 for cells in columns)
+
+
+def _counts(keys: list[str]) -> bool:
+    return keys == list(map(str, range(max(len(keys), 1))))
+
+
+def _labels(keys: list[str]) -> list[Any]:
+    return list(map(int, keys)) if _are_numbers(keys) else keys
 
 
 def _are_numbers(labels: list[str]) -> bool:

@@ -84,7 +84,7 @@ def test_one_table_saved_many_ways_reads_the_same(read, content):
         (['"1,234.5"', "7"], [1234.5, 7.0]),
         (['"1,234,567"', "7"], [1_234_567, 7]),
         (["1.234"], [1.234]),
-        (["1.50", "2.5", "2", "2.00"], [1.5, 2.5, 2.0, 2.0]),
+        (["1.50", "1.5", "2", "2.00"], [1.5, 1.5, 2.0, 2.0]),
         (["1e16", "2e5"], [1e16, 2e5]),
         (["7E2", "1.5E3"], [700.0, 1500.0]),
         (["7E2", "1E-3"], [700.0, 0.001]),
@@ -132,9 +132,6 @@ def test_a_type_can_change_a_million_rows_in_or_in_another_file(read):
     [
         (["1", "2", "Total"], "'Total' is no number"),
         (["$1.50"], "'$1.50' is no number"),
-        (["3.10", "3.9", "3.1"], "'3.1' and '3.10' would be one number"),
-        (["250.00", "250.0"], "'250.0' and '250.00' would be one number"),
-        (["1.10", "1.100"], "'1.10' and '1.100' would be one number"),
         (["12", "7E2"], "'7E2' may be a code"),
         (["1234", "12e4"], "'12e4' may be a code"),
         (["01/02/2013"], "--date-format"),
@@ -147,9 +144,8 @@ def test_the_user_is_told_why_a_column_stays_text(read, cells, note):
     assert note in said
 
 
-def test_files_may_pad_their_numbers_differently_and_a_type_makes_numbers_of_codes(read):
-    assert read("x\n1.5\n", "x\n1.50\n")["x"].to_pylist() == [1.5, 1.5]
-    assert read("x\n1.5\n1.50\n", types={"x": "float64"})["x"].to_pylist() == [1.5, 1.5]
+def test_a_type_makes_numbers_of_codes(read):
+    assert read("x\n7E2\n12\n", types={"x": "float64"})["x"].to_pylist() == [700.0, 12.0]
 
 
 @pytest.mark.parametrize("cells", [["good; fun", "dull; long"], ["a|b", "c|d|e", "f|g", "h|i"]])

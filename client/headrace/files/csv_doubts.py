@@ -11,8 +11,6 @@ _DATE = re.compile(
     r"|(\d{1,2}[ /-][A-Za-z]{3,9}\.?,?[ /-]|[A-Za-z]{3,9}\.? \d{1,2},? )\d{2,4}(?!\d)"
 )
 _AMOUNT = re.compile(r"-?[$€£¥] ?[\d.,]+|-?[\d.,]+ ?[%$€£¥]")
-_PADDED = r"^(-?[0-9]+[.,][0-9]+?)0+$"
-_RECENT_VALUES = 256
 _CODE = r"^([0-9]+E|[0-9]{2,}e)[0-9]+$"
 
 
@@ -21,48 +19,23 @@ def looks_like_date(value: str) -> bool:
 
 
 class Codes:
-    """Watches a column that reads as floats for signs that it holds codes, such as versions."""
+    """Watches a column that reads as floats for signs that it holds codes, such as 7E2."""
 
     def __init__(self) -> None:
         self.cause: str | None = None
         self._code: str | None = None
         self._has_reals = False
-        self._recent: list[str] = []
-
-    def begin_file(self) -> None:
-        """Two files may pad the same numbers differently."""
-        self._recent = []
 
     def observe(self, values: pa.Array) -> None:
-        """To bound memory, values are compared only with each other and with the last few."""
         if not self._has_reals:
             self._has_reals = pc.any(pc.match_substring_regex(values, "[^0-9eE]")).as_py()
             codes = values.filter(pc.match_substring_regex(values, _CODE))
             self._code = codes[0].as_py() if len(codes) else self._code
-        values = pa.concat_arrays([pa.array(self._recent, pa.string()), values])
-        self._recent = values[-_RECENT_VALUES:].to_pylist()
-        self.cause = self.cause or _twins(values)
 
     def explain(self) -> str | None:
         # Programs write an exponent with a sign, or after a point, or as in 1e16.
         is_code = self._code and not self._has_reals
         return self.cause or (f"{self._code!r} may be a code" if is_code else None)
-
-
-def _twins(values: pa.Array) -> str | None:
-    """Quote two decimals that differ only in their trailing zeros, if there are any."""
-    zeros = values.filter(pc.ends_with(values, "0"))
-    padded = zeros.filter(pc.match_substring_regex(zeros, _PADDED)).unique()
-    if not len(padded):
-        return None
-    short = pc.replace_substring_regex(padded, _PADDED, r"\1")
-    twins = values.filter(pc.is_in(values, short))
-    if len(twins) or len(short.unique()) < len(short):
-        seen: dict[str, str] = {}
-        for text in pa.concat_arrays([twins, padded]).to_pylist():
-            if (other := seen.setdefault(text.rstrip("0"), text)) != text:
-                return f"{other!r} and {text!r} would be one number"
-    return None
 
 
 class Doubt:

@@ -1,7 +1,7 @@
 """The types of CSV columns, from every value in every file of a load.
 
 A column gets the first reading that fits all its values, and otherwise stays text. No reading
-fits an id with leading zeros, an integer too long for 64 bits, or codes such as 3.1 beside 3.10.
+fits an id with leading zeros, an integer too long for 64 bits, or a code such as 7E2.
 """
 
 import re
@@ -179,7 +179,6 @@ class TypeSurvey:
         self._delimiters.add(delimiter)
         for name in names:
             column = self._columns.setdefault(name, _Column(self._candidates(name)))
-            column.codes.begin_file()
             if decimal:
                 column.readings = [r for r in column.readings if r.decimal in (None, decimal)]
 

@@ -1,7 +1,9 @@
 """Hive partitioning: a folder named `year=2024` gives the rows of its files a column."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal, InvalidOperation
 from pathlib import PurePosixPath
 from urllib.parse import unquote
 
@@ -40,6 +42,10 @@ def survey_partitions(values: Mapping[str, list[str | None]], types: TypeSurvey)
     types.begin_file(list(values), "/")
     for key, cells in values.items():
         types.observe(key, pa.array(cells, pa.string()), "the folders' names")
+        spellings = set(filter(None, cells))
+        with suppress(InvalidOperation, TypeError):
+            if len(set(map(Decimal, spellings))) < len(spellings):
+                types.forbid_numbers(key, "two folders' names would be one number")
 
 
 class Partitioned:

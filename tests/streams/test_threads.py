@@ -13,13 +13,14 @@ from tests.support.tables import numbered, publish
 LEAVES_ITS_LOOP = """
 import atexit, sys, threading, time
 atexit.register(lambda: print(threading.active_count()))  # The first registered runs last.
-import headrace, headrace.stream.formats as formats
+import headrace, headrace.stream.transports as transports
 
-mix = formats.NumpyFormat.mix
-formats.NumpyFormat.mix = lambda *arguments: time.sleep(0.3) or mix(*arguments)
 stream = headrace.Stream(*sys.argv[1:], batch_size=8, shuffle=True, shuffle_memory="4KiB")
+is_ending = threading.Event()  # A thread that is letting go of its blocks is slow about it.
+transports.Local.close = lambda _: is_ending.set() or time.sleep(0.5)
 for batch in stream:
     break
+is_ending.wait()
 """
 
 

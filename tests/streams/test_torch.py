@@ -1,3 +1,4 @@
+import builtins
 import json
 import subprocess
 import sys
@@ -257,9 +258,12 @@ def test_what_workers_cannot_do_right_is_refused(torch, open_stream, stateful):
         ids_of(second)
 
 
-def test_a_pytorch_that_fails_to_import_is_not_called_missing(broker, topic, tmp_path, monkeypatch):
-    (tmp_path / "torch.py").write_text("raise ImportError('libcudnn.so.9 is missing')")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "torch", raising=False)
+def test_a_pytorch_that_fails_to_import_is_not_called_missing(broker, topic, monkeypatch):
+    def failing(name, *arguments, real=builtins.__import__, **options):
+        if name == "torch":
+            raise ImportError("libcudnn.so.9 is missing")
+        return real(name, *arguments, **options)
+
+    monkeypatch.setattr(builtins, "__import__", failing)
     with pytest.raises(headrace.MissingExtra, match="libcudnn"):
         headrace.Stream(broker.address, topic, batch_size=1, format="torch")

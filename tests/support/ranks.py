@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import runpy
 import sys
+import tempfile
 from contextlib import suppress
 from multiprocessing.connection import wait
 
@@ -30,7 +31,10 @@ def run_ranks(folder, script, world_size=2, **variables):
     (log := folder / "ranks.log").write_text("")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
+    # A rank that is killed leaves its sockets behind.
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     variables |= {
+        "TMPDIR": scratch.name,
         "WORLD_SIZE": world_size,
         "LOCAL_WORLD_SIZE": world_size,
         "GROUP_RANK": 0,
@@ -58,11 +62,13 @@ def run_ranks(folder, script, world_size=2, **variables):
                     child.kill()
             rank.kill()
             rank.join()
+        scratch.cleanup()
     return [rank.exitcode for rank in ranks], log.read_text()
 
 
 def _run(log, variables):
     os.environ.update({name: str(value) for name, value in variables.items()})
+    tempfile.tempdir = None
     os.chdir(log.parent)
     with log.open("a") as file:
         for fd in (1, 2):

@@ -40,6 +40,10 @@ def test_so_it_does_while_segments_move_to_object_storage_and_back(fault_seed, m
     assert world.tally["evicted segments read"]
 
 
+def test_a_floor_that_was_never_synced_leaves_no_aborted_record_visible(monkeypatch):
+    World(2676, monkeypatch, share=0.05).run()
+
+
 def test_a_floor_that_was_never_synced_deletes_nothing_before_it_is(monkeypatch):
     World(1537, monkeypatch, share=0.05).run()
 

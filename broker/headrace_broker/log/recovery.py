@@ -91,7 +91,7 @@ def recover(
     disk.sync(layout.root)
     journal = Journal(disk, layout.journal)
     evidence, hot_damage = _gather(ids, journal, blocks)
-    partitions, facts, filled, deleted, guessed = {}, [], [], [], False
+    partitions, facts, filled, deleted, sidecars, guessed = {}, [], [], [], [], False
     for id in ids:
         if seal := evidence[id].seal:  # A cut may leave older journals, but not the one with this.
             facts.append(Entry(ChannelId(*id, seal), SEAL))
@@ -101,6 +101,7 @@ def recover(
         guessed |= recovery.guessed
         filled += recovery.filled
         deleted += recovery.deleted
+        sidecars += recovery.sidecars
         first, last = found.segments[0], found.segments[-1]
         if first.id.base_offset:
             facts.append(Entry(first.id, FLOOR))
@@ -108,14 +109,22 @@ def recover(
             facts.append(Entry(last.id, last.summary.size_bytes))
     spill = Spill(disk, journal, facts)
     spill.checkpoint()
-    for path in deleted:  # Only now: the floor that was read may never have been synced.
+    # Only now, since a floor that was read may never have been synced. If the segments below it
+    # came back, a sidecar that was made without them would lack their aborted transactions.
+    for path, data in sidecars:
+        sidecar.write(disk, path, data)
+    for path in deleted:
         disk.remove(path)
     return Recovered(partitions, spill, hot_damage, guessed, journal.flaws, filled)
 
 
 def reread(disk: Disk, layout: Layout, floor: ChannelId) -> FoundPartition:
     """Return a partition that is whole in its synced files."""
-    return _PartitionRecovery(disk, layout, floor[:2], _Evidence(floor.base_offset), False).run()
+    recovery = _PartitionRecovery(disk, layout, floor[:2], _Evidence(floor.base_offset), False)
+    found = recovery.run()
+    for path, data in recovery.sidecars:
+        sidecar.write(disk, path, data)
+    return found
 
 
 def _gather(
@@ -152,6 +161,8 @@ class _PartitionRecovery:
         self.hot_damage = self.guessed = False
         self.filled: list[Path] = []
         self.deleted: list[Path] = []
+        self.sidecars: list[tuple[Path, bytes]] = []
+        """For the caller to write, each beside its segment."""
         self._fill = fill
         self._disk = disk
         self._layout = layout
@@ -314,7 +325,7 @@ class _PartitionRecovery:
     def _save(self, found: FoundSegment) -> FoundSegment:
         assert found.index is not None
         data = sidecar.encode(found.index, self._producers.encode())
-        sidecar.write(self._disk, self._layout.segment(found.id), data)
+        self.sidecars.append((self._layout.segment(found.id), data))
         return replace(found, index=None, saved_bytes=found.summary.size_bytes)
 
 

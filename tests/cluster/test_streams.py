@@ -103,6 +103,8 @@ def test_followers_decoders_and_workers_go_on_too(cluster, table, torch):
         write(cluster.address, rows, [b'{"id": %d}' % n for n in range(index, 90, 3)], index)
     decoded = headrace.Stream(first.address, rows, **MIXED, decode="json")
     loaded = headrace.Stream(first.address, table, **MIXED)
+    for stream in (decoded, loaded):
+        stream.set_epoch(0)
     expected = ids_of(decoded), ids_of(loaded)
     following = MIXED | {"follow": True, "snapshot": "run", "world_size": 2}
     ranks = [

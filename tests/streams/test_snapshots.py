@@ -23,6 +23,7 @@ def retention_has_run(broker):
 
 def test_a_name_means_the_same_rows_to_all_and_outlasts_a_crash_and_retention(start, hot_dir):
     broker = start()
+    headrace.Admin(broker.address).create_topic("t")  # Or it would be made to keep its data.
     publish(broker, "t", numbered(10))
     assert read_table(broker, "t", snapshot="run/1") == numbered(10)
     publish(broker, "t", numbered(10, 10))

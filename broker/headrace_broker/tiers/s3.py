@@ -70,3 +70,15 @@ class S3Bucket:
             raise Lost(f"{missing} does not exist") from None
         except (BaseError, OSError, ValueError) as error:
             raise BucketError(cause_of(error, self._keys)) from None
+
+
+class BlockingS3Bucket(S3Bucket):
+    """For a command that exits straight after its reads.
+
+    obstore ends an asynchronous call from a thread of its own, which aborts the process if it is
+    still waiting for the GIL when the interpreter ends.
+    """
+
+    async def get(self, name: str, position: int, size_bytes: int) -> memoryview:
+        with self._translating(name):
+            return memoryview(self._store.get_range(name, start=position, length=size_bytes))

@@ -12,9 +12,9 @@ def check_objects(survey: Survey, settings: Settings) -> None:
     """Add what is wrong with the evicted segments. Raises `OSError` if that cannot be told."""
     if settings.object_store is None:
         raise InvalidArgument("--objects needs object_store; give the broker's --config")
-    from headrace_broker.tiers.s3 import S3Bucket
+    from headrace_broker.tiers.s3 import BlockingS3Bucket
 
-    asyncio.run(_check(survey, S3Bucket(settings)))
+    asyncio.run(_check(survey, BlockingS3Bucket(settings)))
     survey.objects_checked = True
 
 

@@ -20,6 +20,10 @@ def test_a_cut_survives_a_crash_at_any_step(fault_seed, monkeypatch, tally, tier
     assert replica.tally["in a cut"]
 
 
+def test_deleted_segments_stay_deleted_when_an_empty_log_restarts_below_them(monkeypatch):
+    Replica(5, monkeypatch, tiered=True).run()
+
+
 def truncate_unsynced(disk, path, size_bytes, truncate=ModelDisk.truncate):
     """As if the sync that follows were missing."""
     truncate(disk, path, size_bytes)

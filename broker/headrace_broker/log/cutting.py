@@ -6,6 +6,7 @@ too long after a crash is told so again by its leader.
 
 import os
 import shutil
+from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -36,6 +37,9 @@ async def cut_files(
             disk.sync(written[-1].channel.path)  # Until now, the journal may have stood in for it.
             for folder in (written[-1].channel.path.parent, storage.layout.partitions):
                 disk.sync(folder)
+        elif floor.base_offset:  # What retention has deleted must not come back above a new floor.
+            with suppress(FileNotFoundError):
+                disk.sync(segments[0].channel.path.parent)
         storage.space.spend(partial(storage.spill.cut, floor))
 
     def finish() -> None:

@@ -7,7 +7,6 @@ DataLoader worker still has the frames that started it.
 
 import sys
 from collections.abc import Iterator
-from traceback import walk_stack
 
 _SHARING_LOADERS = ("DataLoaderDispatcher.", "IterableDatasetShard.")
 _SKIPPING_LOADERS = ("SkipDataLoader.",)
@@ -15,7 +14,9 @@ _SKIPPING_LOADERS = ("SkipDataLoader.",)
 
 def _functions(*packages: str) -> Iterator[str]:
     """Yield the qualified names of the callers that are in any of these packages."""
-    for frame, _ in walk_stack(sys._getframe()):
+    frame = sys._getframe()
+    while caller := frame.f_back:
+        frame = caller
         if str(frame.f_globals.get("__name__")).startswith(packages):
             yield frame.f_code.co_qualname
 

@@ -29,6 +29,8 @@ def owed_rows(carried: tuple[Carry, ...]) -> int:
 
 def undelivered(source: Source, carried: tuple[Carry, ...]) -> Line:
     """Return a snapshot's rows that are still to come, with the carried ones first."""
+    if not carried:
+        return Line.of_blocks(np.flatnonzero(source.rows), source.rows)
     partitions = source.ranges[:, 0]
     is_new = ~np.isin(partitions, [carry.partition for carry in carried]) & (source.rows > 0)
     owed, new = [], [Line.of_blocks(np.flatnonzero(is_new), source.rows)]

@@ -142,8 +142,8 @@ class Progress:
         self.position, self._has_loaded = self.next_start(), self.resumes
         self.link.shared.workers_moved = False
         # A StatefulDataLoader makes an iterator from a finished state, and then another.
-        if self._count_steps and self.position.steps >= self._count_steps(self.position):
-            self._has_loaded = False
+        if self._has_loaded and self._count_steps:
+            self._has_loaded = self.position.steps < self._count_steps(self.position)
 
     def _open_in_worker(self, worker: int, workers: int) -> None:
         shared = self.link.shared

@@ -20,7 +20,7 @@ from uuid import UUID
 
 from msgspec.structs import replace
 
-from headrace.formats.feed import Member, Snapshot
+from headrace.formats.feed import JobSlot, Snapshot
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Gone, Refused, over_limit
 from headrace_broker.feed import holds
@@ -103,7 +103,7 @@ class Snapshots(ABC):
         given: Snapshot | None,
         *,
         follows: bool = False,
-        member: Member | None = None,
+        member: JobSlot | None = None,
     ) -> Snapshot:
         """Hold a snapshot: the given one, the named one, or else the topic as it is."""
         if given is None:
@@ -173,7 +173,7 @@ class Snapshots(ABC):
         frees = expired_bytes(expired, new) < expired_bytes(expired, old)
         return frees or holds.goes_back(old, new)
 
-    async def release(self, topic_id: UUID, token: str, last: Member | None = None) -> None:
+    async def release(self, topic_id: UUID, token: str, last: JobSlot | None = None) -> None:
         """End a hold. For a job's stream, `last` says where that stream would resume."""
         await self.refresh()
         if not self._has_store or (old := self._holds.get(key := (topic_id, token))) is None:

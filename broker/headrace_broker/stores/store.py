@@ -15,7 +15,7 @@ MAX_OPERATIONS = 128
 MAX_COMMIT_BYTES = 1 << 20
 MAX_CHANGES = MAX_OPERATIONS - 2
 MAX_CHANGE_BYTES = MAX_COMMIT_BYTES - 1024
-"""These two leave room for the conditions and the changes that a view adds to each commit."""
+"""`MAX_CHANGES` and `MAX_CHANGE_BYTES` leave room for what a view adds to each commit."""
 ABSENT = 0
 """The revision of a key that does not exist."""
 

@@ -347,7 +347,7 @@ class Pool:
 
 
 def _reserve_sizes(pool_bytes: int, block_sizes: list[int]) -> list[int]:
-    """These add up to less than the MiB that leases and the largest append leave of the pool."""
+    """Return reserved block sizes that fit in the MiB left by leases and the largest append."""
     smallest, *larger = block_sizes[: len(_SMALL_BLOCK_BYTES)]
     sizes = [size for each in larger for size in [smallest] * _SMALLEST_PER_LARGER + [each]]
     totals = accumulate(sizes)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 Columns = Collection[str] | None
-"""Those that are to be loaded. None means all."""
+"""The names of the columns to load. None means all."""
 
 _VIEWS = (pa.string_view(), pa.binary_view())
 

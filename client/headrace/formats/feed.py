@@ -68,7 +68,7 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
     """Only a cluster's snapshots have marks and seals."""
 
 
-class Member(msgspec.Struct):
+class JobSlot(msgspec.Struct):
     """A follower's place in its job: the ranks and workers that share a snapshot's name."""
 
     slot: _Whole
@@ -88,7 +88,7 @@ class Open(msgspec.Struct):
     naming: bool = False
     """Give the name to that snapshot, unless it means one already that has not expired."""
     follows: bool = False
-    member: Member | None = None
+    member: JobSlot | None = None
 
 
 class LocalDoor(msgspec.Struct):

@@ -19,7 +19,7 @@ class Checkpoints:
         """Hear that the trainer has taken or loaded a state."""
         self._taken.append((snapshot, monotonic()))
 
-    def member(self, *, saving_s: float, expiry_s: float) -> feed.Member:
+    def member(self, *, saving_s: float, expiry_s: float) -> feed.JobSlot:
         """Return this slot's place in its job.
 
         The last state is good for `expiry_s`. The one before it is good until the last has had
@@ -30,4 +30,4 @@ class Checkpoints:
         if age_s < expiry_s:
             needed += [snapshot for snapshot, _ in (taken if age_s < saving_s else taken[-1:])]
         offsets = map(min, zip(*(snapshot.starts for snapshot in needed), strict=False))
-        return feed.Member(self.slot, self.slots, tuple(offsets))
+        return feed.JobSlot(self.slot, self.slots, tuple(offsets))

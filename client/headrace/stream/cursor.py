@@ -41,15 +41,15 @@ class Signal(Enum):
 
 class Step(NamedTuple):
     batch: Any
-    """Or a `Signal`."""
+    """The batch, or a `Signal` in its place."""
     position: Position
-    """That of the step which would follow."""
+    """The stream's position once this batch has been delivered."""
     seed: tuple[int, ...] = ()
     is_last: bool = False
-    """Of its epoch."""
+    """Whether this is the epoch's last step."""
 
 
-class Facts(NamedTuple):
+class SnapshotFacts(NamedTuple):
     digest: int
     bad_records: int
 
@@ -70,25 +70,25 @@ class Cursor:
     _source: Source | None = None
     _seen: feed.Seen | None = None
     """The furthest link that this stream has been given since it was opened or resumed."""
-    _facts: dict[feed.Snapshot, Facts] = field(default_factory=dict)
+    _facts: dict[feed.Snapshot, SnapshotFacts] = field(default_factory=dict)
     """Of the latest snapshots: when following, the reading runs ahead of the trainer."""
 
     def source(self, snapshot: feed.Snapshot) -> Source:
         source = self._source
         if source is None or source.snapshot != snapshot:
             source = self._source = self.surveyor.survey(snapshot, self.reader)
-            self._remember(snapshot, Facts(source.digest, source.bad_records))
+            self._remember(snapshot, SnapshotFacts(source.digest, source.bad_records))
         return source
 
-    def _remember(self, snapshot: feed.Snapshot, facts: Facts) -> None:
+    def _remember(self, snapshot: feed.Snapshot, facts: SnapshotFacts) -> None:
         latest = list(self._facts.items())[-_REMEMBERED_SNAPSHOTS:]
         self._facts = dict([*latest, (snapshot, facts)])
 
-    def facts(self, snapshot: feed.Snapshot) -> Facts:
+    def facts(self, snapshot: feed.Snapshot) -> SnapshotFacts:
         if facts := self._facts.get(snapshot):
             return facts
         source = self.source(snapshot)
-        return Facts(source.digest, source.bad_records)
+        return SnapshotFacts(source.digest, source.bad_records)
 
     def forget_links(self) -> None:
         """Ranks that resume from one state agree, even if the broker has lost the links."""
@@ -186,7 +186,7 @@ class Cursor:
             digest = (
                 self.surveyor.survey(rest, self.reader).digest if carried else _NO_BLOCKS_DIGEST
             )
-            self._remember(rest, Facts(digest, source.bad_records))
+            self._remember(rest, SnapshotFacts(digest, source.bad_records))
         # Workers go on taking turns, so each starts the next link as far in as it is past this one.
         steps = position.steps + len(range(position.steps, steps, stride)) * stride - steps
         return replace(

@@ -231,7 +231,7 @@ class Hold:
         self._on_tick = on_tick
         self.token = terms.token
         self.crew = crew
-        """Its threads last as long as the hold."""
+        """The threads that renew the hold and report progress. Releasing the hold stops them."""
         self._renewing = False
         self.release = weakref.finalize(self, _release, crew, os.getpid(), terms)
 

@@ -15,7 +15,7 @@ class Shared(Structure):
     _fields_ = (
         ("chosen_epoch", c_int64),  # The last argument of `set_epoch`.
         ("next_epoch", c_int64),  # The first that no loop has finished.
-        ("loop_epoch", c_int64),  # That of the loop which persistent workers are starting.
+        ("loop_epoch", c_int64),  # The epoch of the loop that persistent workers are starting.
         ("loads", c_int64),  # How many states the main process has loaded, plus one.
         ("workers_moved", c_bool),  # Whether the main process's position is out of date.
         ("workers", c_int64),

@@ -1,5 +1,6 @@
 """Clients that stall neither stop the others nor grow the broker past `max_buffered`."""
 
+import asyncio
 import os
 import resource
 import signal
@@ -12,12 +13,15 @@ from functools import partial
 
 import msgspec
 import pytest
+import uvloop
 
 import headrace
 from headrace.embedding.serving import serve_command
 from headrace.formats import feed
 from headrace_bench.brokers.process import BrokerProcess, free_ports
 from headrace_bench.wire import FETCH, METADATA, PRODUCE, Connection, encode_request, produce_fields
+from headrace_broker.net.gate import Gate, Visit, attach
+from headrace_broker.settings import Settings
 from tests.support.access import GUARDED, ROOT, add_root, ask, basic, logged_in, new_user
 from tests.support.commands import eventually
 from tests.support.records import batch_of, fetch, fetch_fields, produce
@@ -240,3 +244,38 @@ def test_an_idle_connection_is_closed_but_not_one_that_waits_for_the_broker(star
         answer = wire.send(FETCH, 12, **fetch_fields("t", {0: 0}, wait_s=2))
         assert connect(broker.port).recv(1) == connect(broker.http_port).recv(1) == b""
         assert answer().responses[0].partitions[0].error_code == 0
+
+
+@pytest.mark.parametrize("turns", range(5))
+def test_a_connection_accepted_as_the_broker_stops_is_usable_or_known_to_be_lost(turns):
+    class Protocol(asyncio.Protocol):
+        transport = visit = None
+
+        def connection_made(self, transport):
+            self.transport = transport
+            self.visit.connection_made(transport)
+
+        def connection_lost(self, exc):
+            self.transport = None
+
+    async def answer(listener, client):
+        protocol, (accepted, _) = Protocol(), listener.accept()
+        protocol.visit = Visit(Gate(Settings()), listener, accepted.close)
+        attaching = asyncio.create_task(attach(accepted, protocol.visit, protocol, None))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        attaching.cancel()
+        await asyncio.wait([attaching])
+        if protocol.transport:
+            protocol.transport.write(b"!")
+            assert client.recv(1) == b"!"
+            protocol.transport.close()
+        else:
+            accepted.close()
+            assert client.recv(1) == b""
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname(), timeout=10) as client,
+    ):
+        uvloop.run(answer(listener, client))

@@ -82,7 +82,7 @@ class Connection(asyncio.BufferedProtocol):
         self._replies = Replies(
             self._transport, self._node.meters.produce_s, on_sent=self._go_on_after_replies
         )
-        self._visit.abort = self._transport.abort
+        self._visit.connection_made(transport)
         self._open.add(self)
         host, port = self._advertised.host, self._advertised.port
         advertised = (host or host_of(transport, "sockname") or "localhost", port)
@@ -250,7 +250,7 @@ class Connection(asyncio.BufferedProtocol):
         try:
             body = await answer()
             size_bytes = sum(map(len, body))
-            if self._closed:  # After a reset, uvloop's transport does not say that it is closing.
+            if self._closed:
                 return
             self._outbox.send([_header(size_bytes, correlation_id, tagged), *body], size_bytes)
             if self._peer.dismissal:

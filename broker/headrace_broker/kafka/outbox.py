@@ -35,9 +35,7 @@ class Outbox:
         if transport.is_closing():
             return
         if size_bytes < _COPY_BELOW_BYTES:
-            # After a reset, uvloop's transport raises this until it has called `connection_lost`.
-            with suppress(RuntimeError):
-                transport.write(b"".join(parts))
+            transport.write(b"".join(parts))
             return
         if not (self._encrypted or transport.get_write_buffer_size()):
             with suppress(OSError):  # The transport will meet the same error, or wait.

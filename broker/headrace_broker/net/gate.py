@@ -21,7 +21,7 @@ from enum import IntEnum
 from functools import partial
 from ssl import SSLContext
 from time import monotonic
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from headrace.units import KIB, format_size
 from headrace_broker.errors import warn_seldom
@@ -53,6 +53,7 @@ class Visit:
     def __init__(self, gate: "Gate", listener: socket.socket, abort: Callable[[], object]) -> None:
         self.listener = listener
         self.abort = abort
+        self.has_transport = False
         self.is_busy = False
         """Whether it is waiting for the broker, and so is not idle."""
         self.has_stirred = True
@@ -62,6 +63,9 @@ class Visit:
         self.hold = partial(gate.hold, self)
         self.leave = partial(gate.leave, self)
         self.welcome = partial(gate.welcome, self)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.abort, self.has_transport = cast(asyncio.Transport, transport).abort, True
 
 
 class Gate:
@@ -207,6 +211,12 @@ async def attach(
             warn_seldom(f"the TLS handshake with {host} failed: {reason}", by=host)
         visit.leave()
         connection.close()
+    except asyncio.CancelledError:
+        # Cancelled here, uvloop closes a plain socket without telling the protocol, and without
+        # setting `is_closing`. The protocol's next write would raise.
+        if visit.has_transport and not tls:
+            protocol.connection_lost(None)
+        raise
 
 
 def host_of(transport: asyncio.BaseTransport, end: str = "peername") -> str:

@@ -1,7 +1,7 @@
 """One HTTP connection, as the gate sees it. aiohttp's own protocol does the rest."""
 
 import asyncio
-from typing import Any, cast
+from typing import Any
 
 from headrace_broker.net.gate import Held, Visit, host_of
 
@@ -16,7 +16,7 @@ class Line(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.host = host_of(transport)
         self.certificate = transport.get_extra_info("peercert")
-        self.visit.abort = cast(asyncio.Transport, transport).abort
+        self.visit.connection_made(transport)
         self._inner.connection_made(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -69,7 +69,6 @@ def broker(
     ] = None,
 ) -> None:
     """Send the same requests to Headrace and to Apache Kafka. Needs Java 17 and Maven."""
-    from headrace_bench.speed import leads
     from headrace_bench.speed.contest import FULL, QUICK, compare
     from headrace_bench.speed.html_report import render
     from headrace_bench.speed.report import print_results
@@ -80,12 +79,14 @@ def broker(
             raise InvalidArgument(f"cannot write {path}; give {flag} a file in a folder of yours")
     if plot and (address or plot.suffix != ".svg"):
         raise InvalidArgument("--plot takes a .svg, and needs Apache Kafka; leave out any --broker")
+    if plot:  # Imported now, so that a missing matplotlib is reported before the run.
+        from headrace_bench.speed.plots import plot_leads
     with _scratch(folder) as scratch:
         results = compare(plan, scratch, _say, address)
     _show(results, as_json, print_results)
     report.write_text(render(results), encoding="utf-8")
     if plot:
-        plot.write_text(leads.plot(results), encoding="utf-8")
+        plot.write_text(plot_leads(results), encoding="utf-8")
     _say(f"The report is in {report}.")
 
 

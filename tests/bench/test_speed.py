@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import sys
 import threading
 from dataclasses import asdict, replace
 from xml.etree import ElementTree
@@ -12,9 +13,10 @@ import pytest
 import headrace
 from headrace.units import KIB, MIB
 from headrace_bench.machine import describe_machine
-from headrace_bench.speed import drives, leads
+from headrace_bench.speed import drives
 from headrace_bench.speed.contest import PARTS, Plan, compare
 from headrace_bench.speed.html_report import render
+from headrace_bench.speed.plots import plot_leads
 from headrace_bench.speed.report import print_results
 from headrace_bench.speed.results import Entry, Results, Scenario, Target
 from headrace_bench.speed.topics import Topic, scratch_topic
@@ -105,8 +107,39 @@ def test_the_plot_shows_losses_as_well_as_leads_and_only_those_to_kafka():
     ]:
         entries = {"Headrace": Entry(runs={figure: [ours]}), peer: Entry(runs={figure: [theirs]})}
         results.add(Scenario("a", "<b>", "", entries), Target(figure, 1))
-    words = list(ElementTree.fromstring(leads.plot(results)).itertext())
-    assert words[-5:] == ["8x", "a: <b> (MB/s)", "0.50", "a: <b> (p99 ms)", "4.00"]
+    words = words_of(plot_leads(results))
+    assert words[5:-1] == ["8x", "a: <b> (MB/s)", "a: <b> (p99 ms)", "0.50", "4.00"]
+
+
+def words_of(svg):
+    return [text.text for text in ElementTree.fromstring(svg).iterfind(".//{*}text")]
+
+
+def made_up_results():
+    results = Results(describe_machine(), {}, "", 10**8, {})
+    entries = {
+        "Headrace": Entry(runs={"mb_per_s": [590, 600, 640]}, timeline=[900, 600, 300]),
+        "Kafka": Entry(runs={"mb_per_s": [200]}, timeline=[200, 200]),
+    }
+    results.add(Scenario("Sustained", "$1 to $2", "", entries), Target("mb_per_s", 1))
+    return results
+
+
+def test_the_page_holds_its_plots_and_needs_nothing_else():
+    page = render(made_up_results())
+    leads, medians, timeline = map(words_of, re.findall("<svg.*?</svg>", page, re.DOTALL))
+    assert "3.00" in leads
+    assert {"$1 to $2", "600 MB/s", "200 MB/s"} <= set(medians)
+    assert {"Headrace", "Kafka", "seconds"} <= set(timeline)
+    assert not re.search(r'<script|src=|href="[^#]|url\([^#]', page)
+
+
+def test_without_matplotlib_the_page_has_its_tables_and_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.delitem(sys.modules, plot_leads.__module__)
+    page = render(made_up_results())
+    assert "600 (590-640)" in page
+    assert "`demo` extra" in page
 
 
 @pytest.mark.timeout(600)
@@ -127,7 +160,6 @@ def test_every_part_runs_on_both_brokers_in_turns(tmp_path, capsys):
     for words in ("hot, emulated", "max_unsynced", "disk, synced", "445 MB/s (modelled)", "4.4.0"):
         assert words in text
         assert words in page
-    assert not re.search(r"<script|src=|href=|url\(", page)
     assert json.loads(json.dumps(asdict(results)))["limits"]["disk write"] > 0
 
 

@@ -98,6 +98,14 @@ class Results:
         self.scenarios.append(scenario)
         self.verdicts.extend(_judge(scenario, target, self.limits) for target in targets)
 
+    def leads(self) -> dict[str, float]:
+        """How many times better than Kafka Headrace is: faster at a rate, and otherwise smaller."""
+        return {
+            f"{verdict.scenario} ({UNITS[verdict.figure]})": verdict.lead
+            for verdict in self.verdicts
+            if verdict.against == PEER
+        }
+
     def groups(self) -> Iterator[tuple[str, list[Scenario]]]:
         for group in dict.fromkeys(scenario.group for scenario in self.scenarios):
             yield group, [scenario for scenario in self.scenarios if scenario.group == group]

@@ -57,7 +57,12 @@ def backend_at(location: Location) -> Backend:
         return Folder(Path(location.url))
     with importing_extra("a store on S3", extra="flow", obstore="obstore"):
         from headrace_flow.store.s3 import Bucket
-    return Bucket(location)
+    return Bucket(
+        location.url,
+        endpoint=location.endpoint,
+        region=location.region,
+        host_credentials=location.host_credentials,
+    )
 
 
 def read(copy: Copy) -> Iterator[bytes]:

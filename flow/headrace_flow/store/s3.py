@@ -25,7 +25,6 @@ from headrace.errors import Error
 from headrace.units import MIB
 from headrace_flow.contents import CHUNK_BYTES
 from headrace_flow.errors import StoreBusy, StoreUnavailable
-from headrace_flow.store.backends import Location
 
 T = TypeVar("T")
 
@@ -39,13 +38,14 @@ _NO_ANSWER = "HTTP error"
 
 
 class Bucket:
-    def __init__(self, location: Location) -> None:
-        self._url = location.url
+    def __init__(
+        self, url: str, *, endpoint: str | None, region: str | None, host_credentials: bool
+    ) -> None:
+        self._url = url
         access, secret, token = map(os.environ.get, _KEYS)
         self._keys = Keys(access, secret, token) if access and secret else None
-        if not (self._keys or location.host_credentials):
+        if not (self._keys or host_credentials):
             raise StoreUnavailable(f"{self._url} needs keys; set {_KEYS[0]} and {_KEYS[1]}")
-        endpoint, region = location.endpoint, location.region
         self._connect = cache(
             partial(open_bucket, self._url, endpoint=endpoint, region=region, keys=self._keys)
         )

@@ -11,10 +11,13 @@ from typing import Self
 
 from headrace.errors import InvalidArgument
 from headrace.names import check_user_name
-from headrace.passwords import encode_password
 
 _File = str | os.PathLike[str] | None
 _SWITCH = {"": None, "1": True, "true": True, "0": False, "false": False}
+ITERATIONS = 8192
+SALT_BYTES = 24
+"""With `ITERATIONS`, how `headrace user` salts a password."""
+_MAX_PASSWORD_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,15 @@ class Credentials:
         if (tls := environment.get("HEADRACE_TLS", "").lower()) not in _SWITCH:
             raise InvalidArgument(f"HEADRACE_TLS is {tls!r}; use true or false")
         return cls(**given, tls=_SWITCH[tls])
+
+
+def encode_password(password: str) -> bytes:
+    data = password.encode(errors="surrogateescape") if isinstance(password, str) else b""
+    if not 0 < len(data) <= _MAX_PASSWORD_BYTES or not password.isprintable():
+        raise InvalidArgument(
+            f"a password needs from 1 to {_MAX_PASSWORD_BYTES} printable characters"
+        )
+    return data
 
 
 def tls_context(credentials: Credentials, host: str) -> ssl.SSLContext | None:

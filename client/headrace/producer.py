@@ -3,25 +3,28 @@
 import asyncio
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import confluent_kafka
 import msgpack
-from confluent_kafka import KafkaError, KafkaException
+import msgspec
+from confluent_kafka import KafkaError, KafkaException, Message
 
 from headrace.address import DEFAULT_ADDRESS, Endpoint
 from headrace.credentials import Credentials
 from headrace.errors import DeliveryFailed, Error, InvalidArgument, TopicNotFound, no_leader
 from headrace.formats.table_record import MAX_RECORD_BYTES, dress
-from headrace.ledger import Ledger
 from headrace.librdkafka import ANSWER_TIMEOUT_S, DENIED, base_config, leaderless, translate
 from headrace.names import check_topic_name
 from headrace.target import Target
-from headrace.topic_schemas import TopicSchemas
 from headrace.units import KIB, MIB, format_size, parse_size, seconds
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Value = bytes | bytearray | memoryview | str | Mapping[str, Any] | None
 
@@ -30,6 +33,13 @@ _CODECS = ("gzip", "snappy", "lz4", "zstd")
 _WAIT_S = 0.05
 _UNHEARD = logging.Logger("librdkafka", logging.CRITICAL + 1)
 """No `log_level` keeps a fatal error, which is raised anyway, off standard error."""
+_FIXES = {
+    KafkaError.MSG_SIZE_TOO_LARGE: "raise the topic's max.message.bytes, or send smaller ones",
+    KafkaError.INVALID_RECORD: "if the topic is compacted, give every record a key",
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: "get the right to write; see `headrace user grant`",
+    KafkaError._MSG_TIMED_OUT: "check that the broker is running and that its disk has room",
+    KafkaError.NOT_ENOUGH_REPLICAS: "see `headrace cluster status`",
+}
 
 
 class Producer:
@@ -263,6 +273,92 @@ class Producer:
                 _serve(client.poll, 0)  # Only this says why.
             raise DeliveryFailed(f"cannot send to {topic!r}: {error.args[0].str()}") from None
         return True
+
+
+class Spans:
+    """A set of row numbers that mostly arrive in order."""
+
+    def __init__(self) -> None:
+        self._starts_by_end: dict[int, int] = {}
+        self._ends_by_start: dict[int, int] = {}
+
+    def add(self, rows: range) -> None:
+        if rows:
+            start = self._starts_by_end.pop(rows.start, rows.start)
+            end = self._ends_by_start.pop(rows.stop, rows.stop)
+            self._starts_by_end[end], self._ends_by_start[start] = start, end
+
+    def ranges(self) -> list[range]:
+        return [range(*pair) for pair in sorted(self._ends_by_start.items())]
+
+
+class Ledger:
+    """What became of a producer's records."""
+
+    def __init__(self) -> None:
+        self.acknowledged = Spans()
+        self.unconfirmed = Spans()
+        self._rows = 0
+        self._failures: Counter[tuple[str | None, int, str]] = Counter()
+        self._lock = threading.RLock()
+
+    def expect_block(self, rows: int) -> Callable[[KafkaError | None, Message], None]:
+        with self._lock:
+            self._rows += rows
+            return partial(self._note_block, range(self._rows - rows, self._rows))
+
+    def _note_block(self, rows: range, error: KafkaError | None, message: Message) -> None:
+        with self._lock:
+            if error is None:
+                self.acknowledged.add(rows)
+            elif error.code() in (KafkaError._MSG_TIMED_OUT, KafkaError._TIMED_OUT):
+                self.unconfirmed.add(rows)
+            self.note(error, message)
+
+    def note(self, error: KafkaError | None, message: Message) -> None:
+        if error is not None:
+            with self._lock:
+                self._failures[message.topic(), error.code(), error.str()] += 1
+
+    def raise_any(self, diagnose: Callable[[str], Error | None]) -> None:
+        """`diagnose` may know why a topic's records have timed out."""
+        with self._lock:
+            counts, self._failures = self._failures, Counter()
+        if counts:
+            topic, code, cause = next(iter(counts))
+            found = diagnose(topic) if topic and code == KafkaError._MSG_TIMED_OUT else None
+            raise DeliveryFailed(
+                f"{counts.total()} record(s) were not acknowledged, the first of them for "
+                f"{topic!r} ({cause}); {found or _FIXES.get(code, 'see the log of the broker')}"
+            )
+
+
+class TopicSchemas:
+    """The schemas of a producer's topics, by which it refuses a table that no reader could use."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._admitted: dict[str, list[pa.Schema]] = {}
+        self._lock = threading.Lock()
+
+    def admit(self, topic: str, schema: "pa.Schema") -> None:
+        """Raises `DataError`. The broker is asked once per topic and schema."""
+        from headrace.formats.schemas import check_compatible, read_schema
+
+        with self._lock:
+            admitted = self._admitted.setdefault(topic, [])
+            if schema not in admitted:
+                # What was admitted here may not have reached the broker yet.
+                known = [*map(read_schema, self._stored(topic)), *admitted]
+                check_compatible(known, schema, topic=topic)
+                admitted.append(schema)
+
+    def _stored(self, topic: str) -> list[bytes]:
+        try:
+            answer = self._target.call("GET", "feed", "schemas", topic)
+        except TopicNotFound:
+            return []
+        return msgspec.msgpack.decode(answer, type=list[bytes])
 
 
 def _serve(wait: Callable[[float], int], timeout_s: float) -> int:

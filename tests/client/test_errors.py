@@ -80,7 +80,7 @@ USES = """
 import sys
 from pathlib import Path
 import headrace
-from headrace.files.ninja_output import ninja
+from headrace.files.outputs import ninja
 from headrace.gpu.devices import discover
 from headrace_broker.settings import load_settings
 from headrace_flow.processors.hosts import this_host

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from headrace.passwords import ITERATIONS, SALT_BYTES
+from headrace.credentials import ITERATIONS, SALT_BYTES
 from headrace_broker.access.acls import Acl, Acls, Op, Resource
 from headrace_broker.access.callers import ANYONE, Caller, User
 from headrace_broker.access.passwords import Passwords

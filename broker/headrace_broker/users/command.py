@@ -10,9 +10,9 @@ import typer
 from headrace.address import DEFAULT_ADDRESS
 from headrace.cli.options import Broker, Json
 from headrace.cli.output import print_json, print_table, printable
+from headrace.credentials import encode_password
 from headrace.errors import InvalidArgument, did_you_mean
 from headrace.names import check_user_name
-from headrace.passwords import encode_password
 from headrace_broker.access.acls import ALLOW, CLUSTER_NAME, Resource
 from headrace_broker.users.registers import Register, open_register
 from headrace_broker.users.rights import RIGHTS, describe, make_acls

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka import admin as confluent_admin
 
+from headrace.credentials import ITERATIONS, SALT_BYTES
 from headrace.errors import InvalidArgument
 from headrace.librdkafka import base_config, translate
-from headrace.passwords import ITERATIONS, SALT_BYTES
 from headrace.target import Target
 from headrace_broker.access.acls import ANY, Acl
 from headrace_broker.access.rules import load_rules, store_acls, store_users

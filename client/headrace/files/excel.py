@@ -1,19 +1,23 @@
 """A sheet of an .xlsx workbook, written out as CSV so that it is read by the same rules."""
 
 import csv
+import io
+import posixpath
+import re
 import zipfile
 from datetime import timedelta
+from functools import reduce
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.errors import DataError, did_you_mean, missing_extra
+from headrace.errors import DataError, did_you_mean, importing_extra
 from headrace.files.csv_dialect import CsvOptions
-from headrace.files.excel_xml import Merge, inspect_sheet
 from headrace.files.raw import RawFile
 
 _TIME = r"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
@@ -21,6 +25,8 @@ _MIDNIGHT = " 00:00:00"
 _DAY_ZERO = "1899-12-31 "
 """The date that a time of day comes with."""
 _NUMERAL = r"^\PL*\pN\PL*([eE]\PL+)?$"
+_FORMULA_OR_MERGE = re.compile(rb"[<:](?:f|mergeCell)[\s/>]")
+_RANGE = re.compile(r"([A-Z]{1,3})([1-9][0-9]{0,6}):[A-Z]+([1-9][0-9]{0,6})")
 
 
 class Sheet(NamedTuple):
@@ -29,23 +35,29 @@ class Sheet(NamedTuple):
     """By a column's place: a cell of it that is stored as text, and might read as a number."""
 
 
+class Merge(NamedTuple):
+    """The first column of a range of merged cells, and its rows. A1 is column 0 of row 0."""
+
+    column: int
+    start_row: int
+    end_row: int
+
+
 def is_workbook(archive: zipfile.ZipFile) -> bool:
     return "xl/workbook.xml" in archive.namelist()
 
 
 def read_sheet(file: RawFile, options: CsvOptions, scratch: Path, notes: list[str]) -> Sheet:
     """The sheet is held in memory. Raises `DataError` or `MissingExtra`."""
-    try:
+    with importing_extra(f"reading {file.name}", extra="excel", fastexcel="fastexcel"):
         import fastexcel
-    except ImportError:
-        raise missing_extra(f"reading {file.name}", package="fastexcel", extra="excel") from None
     with zipfile.ZipFile(file.path) as archive:
         if damaged := archive.testzip():
             raise DataError(f"{file.name} has a wrong checksum in {damaged}; get an undamaged copy")
         try:
             book = fastexcel.read_excel(file.path.read_bytes())
             sheet = _choose(file.name, book, options.sheet)
-            merges = inspect_sheet(file.name, archive, sheet)
+            merges = _inspect_sheet(file.name, archive, sheet)
             columns, are_text = _cells(book, sheet, file.name, notes)
         except fastexcel.FastExcelError as error:
             raise DataError(f"cannot read {file.name}: {str(error).splitlines()[0]}") from error
@@ -162,3 +174,51 @@ def _hours(span: timedelta | None) -> str | None:
         return None
     hours, rest = divmod(abs(span), timedelta(hours=1))
     return f"{'-' * (span < timedelta())}{hours:02}{str(rest)[1:]}"
+
+
+def _inspect_sheet(name: str, archive: zipfile.ZipFile, sheet: str) -> list[Merge]:
+    """Return a sheet's merged ranges. Raises `DataError` if a formula was never calculated.
+
+    fastexcel tells of neither, so this reads the sheet's XML.
+    """
+    try:
+        book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+        xml = archive.read(_part(archive, book, sheet))
+        if not _FORMULA_OR_MERGE.search(xml):  # Most sheets are spared the slow parse.
+            return []
+        is_stale = any(c.get("fullCalcOnLoad") in ("1", "true") for c in book.findall("{*}calcPr"))
+        merges = []
+        for _, element in ElementTree.iterparse(io.BytesIO(xml)):
+            tag = element.tag.rpartition("}")[2]
+            if tag == "c" and _is_uncalculated(element, is_stale=is_stale):
+                raise DataError(
+                    f"the formula in cell {element.get('r', '?')} of {name} was never calculated; "
+                    "recalculate and save the file in a spreadsheet program, or write values"
+                )
+            if tag == "mergeCell" and (found := _RANGE.fullmatch(element.get("ref", ""))):
+                column = reduce(lambda n, letter: 26 * n + ord(letter) - ord("@"), found[1], 0)
+                merges.append(Merge(column - 1, int(found[2]) - 1, int(found[3])))
+            elif tag == "row":
+                element.clear()
+        return merges
+    except (ElementTree.ParseError, KeyError) as error:
+        raise DataError(f"cannot read {name}: {error}; save it again as .xlsx") from error
+
+
+def _part(archive: zipfile.ZipFile, book: ElementTree.Element, sheet: str) -> str:
+    """Return the member of the archive that holds a sheet."""
+    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    targets = {link.attrib["Id"]: link.attrib["Target"] for link in links}
+    entry = {each.get("name"): each for each in book.iterfind("{*}sheets/{*}sheet")}[sheet]
+    link = {key.rpartition("}")[2]: value for key, value in entry.items()}["id"]
+    return posixpath.normpath(posixpath.join("/xl", targets[link])).lstrip("/")
+
+
+def _is_uncalculated(cell: ElementTree.Element, *, is_stale: bool) -> bool:
+    """openpyxl leaves the result out. XlsxWriter puts 0, and marks the workbook as stale."""
+    if cell.find("{*}f") is None or cell.get("t") == "inlineStr":
+        return False
+    result = cell.findtext("{*}v")
+    if not result:
+        return result is None or cell.get("t") != "str"
+    return is_stale and result == "0" and cell.get("t", "n") == "n"

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import Error, InvalidArgument
-from headrace.gpu.devices import NoGpu, discover
+from headrace.gpu.devices import NoGpu, discover, pod_limit_bytes, pod_slices, size_in
 from headrace.gpu.packing import HEADROOM_BYTES, Device
-from headrace.gpu.pod import pod_limit_bytes, pod_slices, size_in
 from headrace.units import MIB, parse_size
 
 VARIABLE = "HEADRACE_GPU_MEMORY"

@@ -1,4 +1,4 @@
-"""Finding GPUs. NVML is only ever asked, never told."""
+"""Finding GPUs, from NVML and Kubernetes' device plugins. NVML is only ever asked, never told."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,11 +8,11 @@ from typing import Any
 
 from headrace.errors import Error, InvalidArgument, MissingExtra, importing_extra
 from headrace.gpu.packing import Device
-from headrace.gpu.pod import pod_limit_bytes, pod_slices
 from headrace.units import MIB, parse_size
 
 _GROUP = re.compile(r"(?:([0-9]{1,4})\s*[x*\u00d7]\s*)?(.+)", re.IGNORECASE)
 _WITHOUT = "to go on without NVML, describe the GPUs, as in --gpus 2x16GiB"
+_ALLOCATED = "VOLCANO_GPU_ALLOCATED"
 
 
 class NoGpu(Error):
@@ -126,3 +126,26 @@ def _device(library: Any, handle: Any, number: int) -> Device:
     return Device(
         number, uuid, name, memory.total, memory.total - memory.free, reserved_bytes, exclusive
     )
+
+
+def pod_limit_bytes(environment: Mapping[str, str]) -> int | None:
+    """Return the GPU memory that the container was granted, its CUDA context included."""
+    for name in ("CUDA_DEVICE_MEMORY_LIMIT_0", "CUDA_DEVICE_MEMORY_LIMIT"):
+        if text := environment.get(name):
+            return size_in(name, text) or None
+    # Without the total, Volcano's older plugin means a number of whole cards by this.
+    if "VOLCANO_GPU_MEMORY_TOTAL" in environment and (text := environment.get(_ALLOCATED)):
+        return size_in(_ALLOCATED, text) * MIB or None
+    return None
+
+
+def pod_slices(environment: Mapping[str, str]) -> list[str]:
+    names = environment.get("NVIDIA_VISIBLE_DEVICES", "").split(",")
+    return [name.strip() for name in names if name.strip().startswith("MIG-")]
+
+
+def size_in(variable: str, text: str) -> int:
+    try:
+        return parse_size(text)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"the variable {variable}: {error}") from None

@@ -1,12 +1,14 @@
 """What a stream calls as it works. With no profile running, each costs a look at one variable."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
-from functools import partial
+from functools import cache, partial, wraps
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from headrace.profiling.records import FETCH, UNFINISHED, Span, Stage, Transfer
 T = TypeVar("T")
 
 _SAMPLED_ITEMS = 4
+_stopwatches: "WeakKeyDictionary[Any, Stopwatch]" = WeakKeyDictionary()
 
 
 @contextmanager
@@ -111,6 +114,29 @@ def fetches(batches: Iterator[T], *, transport: str | None = None) -> Iterator[T
     finally:
         if close := getattr(batches, "close", None):
             close()
+
+
+def watch_data_loaders() -> None:
+    """Time the waits on PyTorch's DataLoaders, whose streams may be in other processes.
+
+    PyTorch has no hook there, so the loaders' iterator is wrapped, once and for good.
+    """
+    if kind := getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", None):
+        _watch(kind)
+
+
+@cache
+def _watch(kind: Any) -> None:
+    advance = kind.__next__
+
+    @wraps(advance)
+    def timed(iterator: Any) -> Any:
+        stopwatch = _stopwatches.pop(iterator, None) or Stopwatch()
+        batch = stopwatch.time(partial(advance, iterator))
+        _stopwatches[iterator] = stopwatch  # Not at an epoch's end: persistent workers start anew.
+        return batch
+
+    kind.__next__ = timed
 
 
 def size_of(value: Any) -> int:

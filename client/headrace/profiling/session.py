@@ -18,8 +18,7 @@ from headrace import ranks
 from headrace.errors import Error, InvalidArgument
 from headrace.profiling import all_reduce, recorder, trace_file
 from headrace.profiling.clocks import trainers_gpu
-from headrace.profiling.data_loaders import watch_data_loaders
-from headrace.profiling.probes import fetches
+from headrace.profiling.probes import fetches, watch_data_loaders
 from headrace.profiling.recorder import Recorder
 from headrace.profiling.records import Gpu, Rank
 

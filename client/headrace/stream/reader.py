@@ -17,9 +17,8 @@ from headrace.formats.selection import Selection
 from headrace.formats.tables import decode_block
 from headrace.profiling import probes
 from headrace.profiling.records import Stage
-from headrace.stream.doors import Door
 from headrace.stream.prefetch import Crew
-from headrace.stream.remote import Remote
+from headrace.stream.remote import Door, Remote
 from headrace.stream.transports import Block, Local, Network, Received, Transport
 from headrace.units import MIB
 from headrace.waiting import cancelled

@@ -4,21 +4,20 @@ import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from random import SystemRandom
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from uuid import UUID, uuid4
 
 import msgspec
 
 from headrace.address import Endpoint
-from headrace.errors import BrokerUnavailable, Error, SnapshotUnavailable
+from headrace.errors import BrokerUnavailable, Error, SnapshotUnavailable, no_leader
 from headrace.formats import feed
-from headrace.stream.checkpoints import Checkpoints
-from headrace.stream.doors import Door, Doors
 from headrace.stream.prefetch import Crew
 from headrace.target import Target
 from headrace.waiting import Watch, cancelled
@@ -35,6 +34,50 @@ _BROKERS_PER_TRY = 3
 _RENEWALS_PER_HOLD = 10
 _FOLLOWER_RENEWAL_S = 2.0
 """At most, so that the broker soon hears what a follower no longer needs."""
+
+
+class Door(NamedTuple):
+    http: Endpoint
+    local: feed.LocalDoor
+
+
+class Doors:
+    """Where a stream finds each of a cluster's brokers."""
+
+    def __init__(self, topic: str, routes: feed.Routes, reached: Endpoint) -> None:
+        """Brokers are taken by the same kind of listener as the Kafka address that was reached."""
+        self._topic = topic
+        self._leaders = routes.leaders
+        likeness = [
+            (port == reached.port, host in (None, reached.host), -number)
+            for broker in routes.brokers.values()
+            for number, (host, port) in enumerate(broker.listeners)
+        ]
+        kind = -max(likeness, default=(0, 0, 0))[2]
+        self.by_id = {
+            node_id: Door(
+                Endpoint(
+                    broker.listeners[min(kind, len(broker.listeners) - 1)][0] or reached.host,
+                    broker.http_port,
+                ),
+                feed.LocalDoor(broker.socket, routes.ticket, broker.run_id),
+            )
+            for node_id, broker in routes.brokers.items()
+        }
+
+    def of_leaders(self) -> list[Door]:
+        return [self.by_id[node_id] for node_id in sorted(self.by_id.keys() & self._leaders)]
+
+    def of_partition(self, index: int) -> Door:
+        if door := self._find(index):
+            return door
+        raise no_leader(self._topic, index)
+
+    def leads(self, door: Door, index: int) -> bool:
+        return self._find(index) is door
+
+    def _find(self, index: int) -> Door | None:
+        return self.by_id.get(self._leaders[index]) if index < len(self._leaders) else None
 
 
 class Remote:
@@ -179,6 +222,36 @@ class Remote:
         with closing(WebClient(http, credentials, timeout_s=timeout_s, watch=watch)) as web:
             data = web.call("POST", "feed", route, body=msgspec.msgpack.encode(message))
         return msgspec.msgpack.decode(data, type=answer)
+
+
+class Checkpoints:
+    """Which rows a following stream must keep held, so that its trainer can resume.
+
+    The trainer's thread writes to this, and the thread that renews the hold reads it.
+    """
+
+    def __init__(self, slot: int, slots: int, delivered: feed.Snapshot) -> None:
+        self.slot, self.slots = slot, slots
+        self.delivered = delivered
+        """The snapshot that a state would have if it were taken now."""
+        self._taken: deque[tuple[feed.Snapshot, float]] = deque(maxlen=2)
+
+    def note(self, snapshot: feed.Snapshot) -> None:
+        """Hear that the trainer has taken or loaded a state."""
+        self._taken.append((snapshot, time.monotonic()))
+
+    def member(self, *, saving_s: float, expiry_s: float) -> feed.JobSlot:
+        """Return this slot's place in its job.
+
+        The last state is good for `expiry_s`. The one before it is good until the last has had
+        `saving_s` to reach the trainer's disk.
+        """
+        needed, taken = [self.delivered], list(self._taken)
+        age_s = time.monotonic() - taken[-1][1] if taken else 0
+        if age_s < expiry_s:
+            needed += [snapshot for snapshot, _ in (taken if age_s < saving_s else taken[-1:])]
+        offsets = map(min, zip(*(snapshot.starts for snapshot in needed), strict=False))
+        return feed.JobSlot(self.slot, self.slots, tuple(offsets))
 
 
 @dataclass

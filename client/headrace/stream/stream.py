@@ -21,7 +21,6 @@ from headrace.names import check_snapshot_name, check_topic_name
 from headrace.profiling import probes, session
 from headrace.profiling.records import Stage
 from headrace.stream import adapters, callers
-from headrace.stream.checkpoints import Checkpoints
 from headrace.stream.cursor import Cursor, Signal, Step
 from headrace.stream.device import Mover, device_for_threads
 from headrace.stream.formats import make_format
@@ -29,12 +28,11 @@ from headrace.stream.odometer import Odometer
 from headrace.stream.plan import Order, Shape
 from headrace.stream.position import Identity, Position, from_state, to_state
 from headrace.stream.prefetch import Crew, Threads
-from headrace.stream.progress import Progress
+from headrace.stream.progress import Progress, WorkerLink
 from headrace.stream.reader import Reader
-from headrace.stream.remote import Hold, Remote
+from headrace.stream.remote import Checkpoints, Hold, Remote
 from headrace.stream.rng import seeded
 from headrace.stream.source import Surveyor
-from headrace.stream.workers import WorkerLink
 from headrace.target import Target
 from headrace.units import parse_size, seconds
 

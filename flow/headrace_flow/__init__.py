@@ -4,7 +4,6 @@ The names exported here are for writing a processor, and are the public API. Sub
 """
 
 from headrace_flow.processors.attempt import Attempt
-from headrace_flow.processors.hosts import this_host
-from headrace_flow.processors.interface import Host, Outcome, Processor, Status, Task
+from headrace_flow.processors.interface import Host, Outcome, Processor, Status, Task, this_host
 
 __all__ = ["Attempt", "Host", "Outcome", "Processor", "Status", "Task", "this_host"]

@@ -83,7 +83,7 @@ import headrace
 from headrace.files.outputs import ninja
 from headrace.gpu.devices import discover
 from headrace_broker.settings import load_settings
-from headrace_flow.processors.hosts import this_host
+from headrace_flow.processors.interface import this_host
 from headrace_flow.store.backends import Location, backend_at
 
 keys = {"object_access_key": "a", "object_secret_key": "b", "object_endpoint": "http://127.0.0.1:1"}

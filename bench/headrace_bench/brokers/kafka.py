@@ -8,9 +8,10 @@ import sys
 import uuid
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from headrace.errors import Error
 from headrace_bench.brokers.process import BrokerProcess, free_ports
@@ -152,6 +153,37 @@ class Kafka(BrokerProcess):
 
     def __exit__(self, *exception: object) -> None:
         self.kill()  # Its data is scratch, and a clean stop takes seconds.
+
+
+class KafkaCluster:
+    """Nodes 0 to `size` - 1, each a broker and a controller, which are ready once this returns."""
+
+    def __init__(self, folder: Path, size: int, settings: dict[str, object]) -> None:
+        self.brokers: dict[int, Kafka] = {}
+        self._folder = folder
+        self._settings = settings
+        self._id = new_cluster_id()
+        ports = free_ports(2 * size)
+        self._ports, self._controller_ports = ports[:size], ports[size:]
+        try:
+            with ThreadPoolExecutor(size) as threads:
+                list(threads.map(self.start, range(size)))
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def start(self, node_id: int) -> None:
+        """Start one that has ended."""
+        ports = self._ports[node_id], self._controller_ports[node_id]
+        seat = Seat(self._id, node_id, self._controller_ports)
+        self.brokers[node_id] = Kafka(self._folder / str(node_id), self._settings, ports, seat)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for broker in self.brokers.values():
+            broker.kill()
 
 
 def new_cluster_id() -> str:

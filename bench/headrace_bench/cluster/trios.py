@@ -8,7 +8,7 @@ from typing import Any
 
 from headrace.errors import Error
 from headrace_bench.brokers.cluster import HeadraceCluster
-from headrace_bench.brokers.kafka_cluster import KafkaCluster
+from headrace_bench.brokers.kafka import KafkaCluster
 from headrace_bench.speed.contenders import KAFKA_SETTINGS, Contender
 from headrace_bench.speed.results import OURS, PEER
 from headrace_bench.speed.topics import Topic, scratch_topic

@@ -1,25 +1,29 @@
 """Running one task on this machine: fill a folder, run the command there, and store its outputs."""
 
+import json
 import math
 import os
+import selectors
 import signal
+import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from headrace.errors import Error
 from headrace.gpu.caps import confine
 from headrace.gpu.packing import HEADROOM_BYTES
-from headrace.units import format_size
+from headrace.process import ProcessTree
+from headrace.units import KIB, MIB, format_size
 from headrace_flow.contents import Scanner, remove_tree, unpack
 from headrace_flow.definition.model import METRICS, OUTPUTS
 from headrace_flow.errors import Damaged, StoreBusy, StoreUnavailable
 from headrace_flow.processors.interface import Outcome, Task
-from headrace_flow.processors.metrics import read_metrics
-from headrace_flow.processors.step_processes import StepProcesses
 from headrace_flow.store import backends
 from headrace_flow.store.backends import Copy
 from headrace_flow.store.logs import MAX_LOG_BYTES
@@ -34,10 +38,54 @@ _STORE_AGAIN_AFTER_S = 5.0
 _WEIGH_EVERY_S = 0.25
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _STOPPED = "it was stopped"
+_MAX_METRICS_BYTES = 64 * MIB
+_MAX_METRICS = 1000
 
 
 class _Failed(Error):
     pass
+
+
+class StepProcesses(ProcessTree):
+    """A step's processes: their output, and the memory that they use."""
+
+    def __init__(
+        self, command: Sequence[str], folder: Path, env: Mapping[str, str], *, grace_s: float
+    ) -> None:
+        """Raises `OSError` if the command cannot start."""
+        super().__init__(
+            command,
+            grace_s=grace_s,
+            env=env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=folder,
+        )
+        assert self.stdout
+        self._output_fd = self.stdout.fileno()
+        self._selector = selectors.PollSelector()
+        self._selector.register(self._output_fd, selectors.EVENT_READ)
+
+    def read(self, timeout_s: float) -> bytes:
+        """Wait for output, or for the step to end."""
+        if not self._selector.get_map():
+            with suppress(subprocess.TimeoutExpired):
+                self.wait(timeout_s)
+        elif self._selector.select(timeout_s):
+            if data := os.read(self._output_fd, 64 * KIB):
+                return data
+            self._selector.unregister(self._output_fd)
+        return b""
+
+    def memory_bytes(self, *, exactly: bool) -> int:
+        """Mapped files and hot blocks do not count. What forks share counts once, if `exactly`."""
+        total = 0
+        for process in self.processes():
+            with suppress(psutil.Error):
+                memory = process.memory_info()
+                own = memory.rss - memory.shared
+                total += min(own, process.memory_full_info().pss) if exactly else own
+        return total
 
 
 class Attempt:
@@ -185,6 +233,39 @@ class Attempt:
                 self._print(notice(f"{error}; keeping the outputs, and trying again"))
             self._stopping.wait(_STORE_AGAIN_AFTER_S)
         raise _Failed(_STOPPED)
+
+
+def read_metrics(path: Path, warn: Callable[[str], None]) -> dict[str, float | None]:
+    """Read a step's `metrics.json`: an object of numbers, or several, of which the later win.
+
+    A fault here is only warned of, since the step's outputs may have taken hours.
+    """
+    found: dict[str, object] = {}
+    try:
+        if path.is_file():
+            with path.open(encoding="utf-8-sig") as file:
+                text = file.read(_MAX_METRICS_BYTES).strip()
+            position, decoder = 0, json.JSONDecoder()
+            while position < len(text):
+                if text[position].isspace():
+                    position += 1
+                    continue
+                values, position = decoder.raw_decode(text, position)
+                if not isinstance(values, dict):
+                    raise ValueError('it must hold objects like {"loss": 0.25}')
+                found |= values
+    except (OSError, ValueError, RecursionError) as error:
+        warn(f"cannot read all of {path.name}: {error}")
+    metrics: dict[str, float | None] = {}
+    for name, value in found.items():
+        if not (isinstance(value, int | float) and name.isprintable()):
+            warn(f"the metric {name!r} is left out: it needs a printable name, and a number")
+        elif len(metrics) == _MAX_METRICS:
+            warn(f"only the first {_MAX_METRICS:,} metrics are kept")
+            break
+        else:
+            metrics[name] = float(value) if abs(value) < 1e308 else None  # Or NaN.
+    return metrics
 
 
 def notice(text: str) -> bytes:

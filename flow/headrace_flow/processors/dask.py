@@ -13,8 +13,7 @@ from msgspec.structs import replace
 
 from headrace.errors import Error, InvalidArgument, importing_extra
 from headrace_flow.processors.attempt import Attempt
-from headrace_flow.processors.hosts import this_host
-from headrace_flow.processors.interface import Host, Outcome, Status, Task
+from headrace_flow.processors.interface import Host, Outcome, Status, Task, this_host
 
 with importing_extra("the dask processor", extra="flow", distributed="distributed"):
     import distributed

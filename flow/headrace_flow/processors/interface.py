@@ -1,12 +1,18 @@
 """What a processor is asked, and what it answers. It never sees the index, or the graph."""
 
+import os
+import socket
 from collections.abc import Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Protocol
 
 import msgspec
+import psutil
 
+from headrace.cgroups import cap_cpus, cap_memory
+from headrace.gpu.caps import has_mps
+from headrace.gpu.devices import NoGpu, discover
 from headrace.gpu.packing import Device
 from headrace_flow.contents import Content
 from headrace_flow.definition.model import Needs, unknown
@@ -14,6 +20,8 @@ from headrace_flow.store.backends import Copy, Location
 
 GROUP = "headrace.flow.processors"
 DEFAULT_PROCESSOR = "local"
+_MIN_SLOTS = 4
+"""Steps that declare no CPUs often wait more than they compute."""
 
 
 class Host(msgspec.Struct, frozen=True, kw_only=True):
@@ -86,6 +94,25 @@ class Processor(Protocol):
         """Return at once. The task's status has an outcome once it has stopped."""
 
     def close(self) -> None: ...
+
+
+def this_host(*, gpus: bool) -> Host:
+    """Return what this machine has to offer."""
+    cpus = cap_cpus(len(os.sched_getaffinity(0)))
+    try:
+        devices, no_gpu_cause = discover(os.environ) if gpus else [], None
+    except NoGpu as error:
+        devices, no_gpu_cause = [], error.cause
+    return Host(
+        name=(name := socket.gethostname()),
+        machine=name,
+        slots=max(int(cpus), _MIN_SLOTS),
+        cpus=cpus,
+        memory_bytes=cap_memory(psutil.virtual_memory().total),
+        gpus=tuple(devices),
+        no_gpu_cause=no_gpu_cause,
+        mps=has_mps(os.environ),
+    )
 
 
 def open_processor(wanted: str, scratch: Path) -> Processor:

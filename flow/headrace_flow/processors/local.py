@@ -14,8 +14,7 @@ from headrace.units import parse_size
 from headrace_flow.contents import remove_tree
 from headrace_flow.definition.model import unknown
 from headrace_flow.processors.attempt import Attempt
-from headrace_flow.processors.hosts import this_host
-from headrace_flow.processors.interface import Host, Outcome, Status, Task
+from headrace_flow.processors.interface import Host, Outcome, Status, Task, this_host
 
 _LIMITS = {
     "jobs": ("slots", int),

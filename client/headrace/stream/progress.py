@@ -153,13 +153,25 @@ class Progress:
             self._set_next_epoch(epoch)
             self.position = self._start_of(self._fresh_epoch())
 
+    def reshape(self, **changes: Any) -> None:
+        """Go on with another world size, batch size or `drop_last`."""
+        self.position = self.position.reshaped(self.position.shape._replace(**changes))
+
+    def skip(self, steps: int) -> None:
+        """Start the next loop after this many steps of its epoch."""
+        self.load(replace(self.next_start(), steps=steps))
+
     def restart(self, epoch: int) -> None:
         """Make fresh loops take this epoch, in place of the state that has just been loaded."""
         self.load(self._start_of(epoch))
         self._has_loaded = False
 
     def load(self, position: Position, *, is_deferred: bool = False) -> None:
-        """A deferred load was asked for before the last `set_epoch`, and arrives only now."""
+        """A deferred load was asked for before the last `set_epoch`, and arrives only now.
+
+        A StatefulDataLoader defers every load to its next loop. Its adapter loads the state early
+        as well, but sees only a stream that is the loader's own dataset, and not one within it.
+        """
         shared, worker = self.link.shared, ranks.find_worker()
         self.position, self._has_loaded, self._is_inherited = position, True, False
         if worker is None:

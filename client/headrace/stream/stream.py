@@ -37,7 +37,7 @@ from headrace.target import Target
 from headrace.units import parse_size, seconds
 
 
-class Stream:
+class Stream(adapters.Adaptable):
     """A fixed range of a topic's rows, in batches, shared among the ranks of a job.
 
     In each epoch every row goes to exactly one rank, and every rank takes `len(stream)` steps. The
@@ -209,11 +209,16 @@ class Stream:
                 hold.take(snapshot)
                 cursor.start_over(snapshot, b"")
             self._progress.position = replace(ours, snapshot=snapshot, chain=chain)
-        self._reshape(world_size=world_size)
+        self._progress.reshape(world_size=world_size)
 
-    def _reshape(self, **changes: Any) -> None:
-        position = self._progress.position
-        self._progress.position = position.reshaped(position.shape._replace(**changes))
+    def _take_rank(self) -> None:
+        self._enter_process()
+        self._join_group()
+
+    def _control(self) -> adapters.StreamControl:
+        return adapters.StreamControl(
+            self._progress, self._cursor, self._identity, self._name is not None, self._take_rank
+        )
 
     @property
     def schema(self) -> pa.Schema:
@@ -237,8 +242,7 @@ class Stream:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of loops from now on. Setting a restored epoch keeps its position."""
-        self._enter_process()
-        self._join_group()
+        self._take_rank()
         self._progress.set_epoch(_whole("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,13 +5,19 @@ find their place by counting steps, and torchdata holds a loaded state back unti
 None has a hook by which a dataset can do otherwise. Once a program has both a stream and one of
 these libraries, a few of its functions are therefore wrapped. For anything but a stream, each
 wrapper only calls the original.
+
+An adapter knows a stream by `control_of`, and uses only that control and the public methods.
 """
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, wraps
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
+
+from headrace.stream.cursor import Cursor
+from headrace.stream.position import Identity
+from headrace.stream.progress import Progress
 
 _ADAPTERS = {
     "accelerate.accelerator": "accelerate",
@@ -21,6 +27,29 @@ _ADAPTERS = {
     "transformers.trainer": "transformers",
 }
 """By the module that each adapts."""
+
+
+class StreamControl(NamedTuple):
+    """The parts of a stream that adapters need, and that its public API leaves out."""
+
+    progress: Progress
+    cursor: Cursor
+    identity: Identity
+    is_named: bool
+    take_rank: Callable[[], None]
+    """Makes the stream this process's own, with the rank that torch.distributed now gives it."""
+
+
+class Adaptable:
+    """The base of `Stream`, which loads the adapters, so that they need not import it in turn."""
+
+    def _control(self) -> StreamControl:
+        raise NotImplementedError
+
+
+def control_of(dataset: object) -> StreamControl | None:
+    """Return None unless the dataset is a stream."""
+    return dataset._control() if isinstance(dataset, Adaptable) else None
 
 
 def adapt_imported() -> None:

@@ -12,9 +12,9 @@ from accelerate.utils import gather, pad_across_processes, recursively_apply
 
 from headrace.errors import InvalidArgument
 from headrace.stream import callers
-from headrace.stream.adapters import wrap
+from headrace.stream.adapters import control_of, wrap
 from headrace.stream.adapters.accelerate_loader import StreamLoader
-from headrace.stream.stream import Stream
+from headrace.stream.progress import Progress
 
 _MODEL_PARALLEL = {"tp", "cp", "sp"}
 """The dimensions of a device mesh along which processes need the same batch."""
@@ -27,12 +27,11 @@ def adapt(accelerator: Any) -> None:
 
 
 def _prepare(original: Callable[..., Any], given: Any, *arguments: Any, **options: Any) -> Any:
-    stream = getattr(given, "dataset", None)
-    if not isinstance(stream, Stream):
+    if not (control := control_of(getattr(given, "dataset", None))):
         return original(given, *arguments, **options)
     asked = inspect.signature(original).bind(given, *arguments, **options).arguments
-    stream._join_group()
-    world_size, processes = stream._progress.position.shape.world_size, asked["num_processes"]
+    control.take_rank()
+    world_size, processes = control.progress.position.shape.world_size, asked["num_processes"]
     mesh = asked.get("torch_device_mesh")
     if mesh is not None and _MODEL_PARALLEL & {*mesh.mesh_dim_names}:
         if world_size == processes > 1:
@@ -46,15 +45,16 @@ def _prepare(original: Callable[..., Any], given: Any, *arguments: Any, **option
         raise InvalidArgument("a stream's batch_size is for one rank; leave out split_batches=True")
     return StreamLoader(
         given,
-        _choose_collate(given, stream),
+        control,
+        _choose_collate(given, control.progress),
         device=asked.get("device") if asked.get("put_on_device") else None,
         non_blocking=asked.get("non_blocking", False),
     )
 
 
-def _choose_collate(given: Any, stream: Stream) -> Callable[[Any], Any]:
+def _choose_collate(given: Any, progress: Progress) -> Callable[[Any], Any]:
     """Return what turns one of the stream's batches into one of the loader's."""
-    ours, theirs = stream._progress.position.shape.batch_size, given.batch_size
+    ours, theirs = progress.position.shape.batch_size, given.batch_size
     collate: Callable[[Any], Any] = given.collate_fn
     if theirs is None:
         return collate
@@ -68,7 +68,7 @@ def _choose_collate(given: Any, stream: Stream) -> Callable[[Any], Any]:
         warnings.warn(
             f"Trainer's batch size of {theirs} replaces the stream's {ours}", stacklevel=1
         )
-    stream._reshape(batch_size=theirs)
+    progress.reshape(batch_size=theirs)
     return partial(_collate_rows, collate)
 
 

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from torch.utils.data import DataLoader
 
 from headrace.errors import InvalidArgument
+from headrace.stream.adapters import StreamControl
 from headrace.stream.plan import Share
-from headrace.stream.progress import Progress
-from headrace.stream.stream import Stream
 
 _KEPT_OPTIONS = (
     "num_workers",
@@ -36,9 +35,15 @@ class StreamLoader(DataLoaderStateMixin):  # type: ignore[misc]
     """Makes `accelerator.save_state` and `load_state` include the stream's state."""
 
     def __init__(
-        self, given: Any, collate: Callable[[Any], Any], *, device: Any, non_blocking: bool
+        self,
+        given: Any,
+        control: StreamControl,
+        collate: Callable[[Any], Any],
+        *,
+        device: Any,
+        non_blocking: bool,
     ) -> None:
-        self.dataset: Stream = given.dataset
+        self.dataset = given.dataset
         options = {name: getattr(given, name) for name in _KEPT_OPTIONS}
         self._loader = DataLoader(self.dataset, batch_size=None, collate_fn=collate, **options)
         self.device = device
@@ -49,13 +54,13 @@ class StreamLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self.short_batch_rows: int | None = None
         """The rows of the batch that was last delivered, if it was not a full one."""
         self.reset()
-        self._progress: Progress = self.dataset._progress
-        if given.num_workers and self._progress.follows:
+        self.progress, self._cursor = control.progress, control.cursor
+        if given.num_workers and self.progress.follows:
             raise InvalidArgument(
                 "Accelerate cannot checkpoint workers that follow a topic; use num_workers=0, "
                 "and give their work to the stream's transform"
             )
-        self._progress.counts_for_workers = True
+        self.progress.counts_for_workers = True
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -64,20 +69,20 @@ class StreamLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
     @property
     def rows_per_batch(self) -> int:
-        return self._progress.position.shape.batch_size
+        return self.progress.position.shape.batch_size
 
     @property
     def total_batch_size(self) -> int:
-        return self.rows_per_batch * self._progress.position.shape.world_size
+        return self.rows_per_batch * self.progress.position.shape.world_size
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def set_epoch(self, epoch: int) -> None:
-        if not self._progress.follows:
+        if not self.progress.follows:
             self.dataset.set_epoch(epoch)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Any:
         return self.dataset.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -87,7 +92,7 @@ class StreamLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self.reset()
         self.gradient_state._add_dataloader(self)
         try:
-            for batch in self._loader if self._progress.follows else self._epoch():
+            for batch in self._loader if self.progress.follows else self._epoch():
                 if self.device is not None:
                     batch = send_to_device(batch, self.device, non_blocking=self._non_blocking)
                 yield batch
@@ -95,10 +100,10 @@ class StreamLoader(DataLoaderStateMixin):  # type: ignore[misc]
             self.end()
 
     def _epoch(self) -> Iterator[Any]:
-        progress, cursor = self._progress, self.dataset._cursor
+        progress, cursor = self.progress, self._cursor
         skipped, self.skip_batches = self.skip_batches, 0
         if skipped and not progress.resumes:
-            progress.load(replace(progress.next_start(), steps=skipped))
+            progress.skip(skipped)
         start = progress.next_start()
         stage = cursor.stage(start)
         share = Share(stage, cursor.rank)

@@ -7,8 +7,7 @@ themselves. So the stream takes the state's snapshot and epoch at once.
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from headrace.stream.adapters import stream_states, wrap
-from headrace.stream.stream import Stream
+from headrace.stream.adapters import control_of, stream_states, wrap
 
 
 def adapt(module: Any) -> None:
@@ -19,8 +18,8 @@ def _load_state_dict(
     original: Callable[..., None], self: Any, state_dict: Mapping[str, Any]
 ) -> None:
     stream, state = self.dataset, next(stream_states(state_dict), None)
-    if state and isinstance(stream, Stream) and not stream._progress.follows:
+    if state and (control := control_of(stream)) and not control.progress.follows:
         stream.load_state_dict(state)
         is_finished = state_dict.get("_iterator_finished") and state["position"]["steps"]
-        stream._progress.restart(stream.epoch + bool(is_finished))
+        control.progress.restart(stream.epoch + bool(is_finished))
     original(self, state_dict)

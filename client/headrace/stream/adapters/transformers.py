@@ -15,10 +15,9 @@ from transformers.trainer_callback import ExportableState, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from headrace.errors import InvalidArgument
-from headrace.stream.adapters import wrap
+from headrace.stream.adapters import control_of, wrap
 from headrace.stream.adapters.accelerate import skip_first_batches
 from headrace.stream.adapters.accelerate_loader import StreamLoader
-from headrace.stream.stream import Stream
 
 
 def adapt(trainer: Any) -> None:
@@ -38,7 +37,7 @@ class HeadraceStreamCallback(TrainerCallback, ExportableState):  # type: ignore[
         if not isinstance(loader := parts["train_dataloader"], StreamLoader):
             return
         self._loader, self._accumulation = loader, args.gradient_accumulation_steps
-        progress = loader.dataset._progress
+        progress = loader.progress
         if not saved.get("stream") or args.ignore_data_skip or progress.follows:
             return
         world_size, batch_size, _ = saved["stream"]["position"]["shape"]
@@ -62,11 +61,11 @@ def _train(
     *arguments: Any,
     **options: Any,
 ) -> Any:
-    if isinstance(stream := self.train_dataset, Stream):
+    if control := control_of(stream := self.train_dataset):
         self.remove_callback(HeadraceStreamCallback)
         self.add_callback(HeadraceStreamCallback)
         if self.args.dataloader_drop_last:
-            stream._reshape(drop_last=True)
+            control.progress.reshape(drop_last=True)
         folder = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)

@@ -1,6 +1,7 @@
 """The plots of `headrace bench broker`, as SVG that can be read on white and on black."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from io import StringIO
 
 import numpy as np
@@ -32,7 +33,13 @@ _STYLE = {
 }
 
 
-@rc_context(_STYLE)
+@contextmanager
+def _styled() -> Iterator[None]:
+    with rc_context(_STYLE):
+        yield
+
+
+@_styled()
 def plot_leads(results: Results) -> str:
     """Draw every target that is set against Apache Kafka, met or not."""
     leads = results.leads()
@@ -51,7 +58,7 @@ def plot_leads(results: Results) -> str:
     return _as_svg(figure)
 
 
-@rc_context(_STYLE)
+@_styled()
 def plot_group(scenarios: Sequence[Scenario], hot_bytes: int) -> str:
     """Draw a group's medians, and the timeline of each scenario that has one."""
     timed = [each for each in scenarios if any(e.timeline for e in each.entries.values())]

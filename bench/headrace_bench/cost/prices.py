@@ -2,14 +2,14 @@
 
 import json
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from headrace.errors import InvalidArgument, did_you_mean
-from headrace.toml_file import read_toml
-from headrace.units import parse_duration_ms, parse_rate, parse_size
+from headrace.config import Rule, Size, convert_settings, read_toml
+from headrace.errors import InvalidArgument
+from headrace.units import parse_duration_ms, parse_rate
 from headrace_bench.cost.model import System
 
 PAFKA, FOR_RESULTS = (Path(__file__).with_name(name) for name in ("pafka.toml", "measured.toml"))
@@ -17,26 +17,23 @@ _EXAMPLE = "write [system.NAME], and under it lines like server_dollars = 10000"
 _SCENARIOS = {"broker_rate": "1 MiB batches", "disk_rate": "until on disk"}
 _REQUIRED = ("server_dollars", "disk_rate", "disk_size", "network")
 
-
-def _dollars(text: str) -> float:
-    try:
-        if 0 <= float(text) < inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise InvalidArgument(f"{text!r} is not a price; write it like 10000")
+_Dollars = Annotated[
+    float, Rule("a price; write it like 10000", parse=float, check=lambda n: 0 <= n < inf)
+]
+_Rate = Annotated[float, Rule(parse=parse_rate)]
 
 
-_PARSERS: dict[str, Callable[[str], float]] = {
-    "server_dollars": _dollars,
-    "hot_dollars_per_gb": _dollars,
-    "broker_rate": parse_rate,
-    "disk_rate": parse_rate,
-    "network": parse_rate,
-    "hot_size": parse_size,
-    "disk_size": parse_size,
-    "max_unsynced": lambda text: parse_duration_ms(text) / 1000,
-}
+class _SystemTable:
+    server_dollars: _Dollars
+    hot_dollars_per_gb: _Dollars
+    broker_rate: _Rate
+    disk_rate: _Rate
+    network: _Rate
+    hot_size: Size
+    disk_size: Size
+    max_unsynced: Annotated[float, Rule(parse=lambda text: parse_duration_ms(text) / 1000)]
+    measured: str
+    quoted: frozenset[str]
 
 
 def read_systems(prices: Path, results: Path | None) -> list[System]:
@@ -44,40 +41,34 @@ def read_systems(prices: Path, results: Path | None) -> list[System]:
     tables = document.get("system")
     if document.keys() != {"system"} or not (isinstance(tables, dict) and tables):
         raise InvalidArgument(f"{prices} must hold systems and nothing else; {_EXAMPLE}")
-    systems = []
-    for name, table in tables.items():
-        try:
-            systems.append(_system(name, table, results))
-        except InvalidArgument as error:
-            raise InvalidArgument(f"system {name!r} in {prices}: {error}") from None
+    systems = [
+        _system(name, table, results, where=f"system {name!r} in {prices}")
+        for name, table in tables.items()
+    ]
     if results and not any("measured" in table for table in tables.values()):
         raise InvalidArgument(f'nothing in {prices} uses {results}; add measured = "Headrace"')
     return systems
 
 
-def _system(name: str, table: object, results: Path | None) -> System:
+def _system(name: str, table: object, results: Path | None, *, where: str) -> System:
     if not isinstance(table, dict):
-        raise InvalidArgument(f"it is not a section; {_EXAMPLE}")
-    stated = {key: value for key, value in table.items() if key not in ("quoted", "measured")}
-    quoted = table.get("quoted", [])
-    if not (isinstance(quoted, list) and set(map(str, quoted)) <= stated.keys()):
-        raise InvalidArgument('quoted must list figures that it gives, like ["server_dollars"]')
-    figures = _measured(str(table["measured"]), results) if "measured" in table else {}
-    sources = dict.fromkeys(figures, "measured")
-    for key, value in stated.items():
-        if key not in _PARSERS:
-            fix = did_you_mean(key, _PARSERS) or f"use {', '.join(_PARSERS)}"
-            raise InvalidArgument(f"{key!r} is not a figure; {fix}")
-        figures[key] = _PARSERS[key](str(value))
-        sources[key] = "quoted" if key in quoted else "assumed"
+        raise InvalidArgument(f"{where} is not a section; {_EXAMPLE}")
+    texts = {key: value if key == "quoted" else str(value) for key, value in table.items()}
+    stated = convert_settings(texts, _SystemTable, source=where)
+    quoted, contender = stated.pop("quoted", set()), stated.pop("measured", None)
+    if not quoted <= stated.keys():
+        raise InvalidArgument(f'{where}: quoted must list figures that it gives, like ["network"]')
+    measured = _measured(contender, results, where=where) if contender else {}
+    figures = measured | stated
     if missing := [key for key in _REQUIRED if not figures.get(key)]:
-        raise InvalidArgument(f"it needs {' and '.join(missing)}, above zero")
-    return System(name=name, sources=sources, **figures)
+        raise InvalidArgument(f"{where} needs {' and '.join(missing)}, above zero")
+    sources = {key: "quoted" if key in quoted else "assumed" for key in stated}
+    return System(name=name, sources=dict.fromkeys(measured, "measured") | sources, **figures)
 
 
-def _measured(contender: str, results: Path | None) -> dict[str, float]:
+def _measured(contender: str, results: Path | None, *, where: str) -> dict[str, float]:
     if results is None:
-        raise InvalidArgument("it is to be measured; give --results")
+        raise InvalidArgument(f"{where} is to be measured; give --results")
     try:
         found: Mapping[str, Any] = {
             each["name"]: each["entries"] for each in json.loads(results.read_bytes())["scenarios"]
@@ -87,9 +78,9 @@ def _measured(contender: str, results: Path | None) -> dict[str, float]:
             for figure, scenario in _SCENARIOS.items()
         }
     except OSError as error:
-        raise InvalidArgument(f"cannot read {results}: {error.strerror}") from None
+        raise InvalidArgument(f"{where}: cannot read {results}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError):
         raise InvalidArgument(
-            f"{results} has no burst and sustained rate of {contender!r}; "
+            f"{where}: {results} has no burst and sustained rate of {contender!r}; "
             "save it with `headrace bench broker --json`"
         ) from None

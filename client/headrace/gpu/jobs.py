@@ -3,30 +3,62 @@
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from headrace.errors import InvalidArgument, did_you_mean
-from headrace.toml_file import read_toml
-from headrace.units import MIB, parse_size
+import msgspec
+
+from headrace.config import Rule, Size, Text, VariableName, convert_table, read_toml
+from headrace.errors import InvalidArgument
+from headrace.units import MIB
 
 _EXAMPLE = 'each job is a [[job]] table with name, command and gpu_memory = "4GiB"'
-_REQUIRED = ("name", "command", "gpu_memory")
-_KEYS = (*_REQUIRED, "priority", "env", "image")
 _PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>&1"}
 
 
-@dataclass(frozen=True)
-class Job:
-    name: str
-    command: tuple[str, ...]
-    memory_bytes: int
-    priority: int = 0
+def _words(command: object) -> list[str]:
+    if not isinstance(command, str):
+        return [str(word) for word in msgspec.convert(command, list[_Word])]
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise InvalidArgument(f"it cannot be split into words: {error}") from None
+    unquoted: list[str] = []
+    with suppress(ValueError):  # This way of splitting is the stricter, and only gives a hint.
+        unquoted = shlex.split(command, posix=False)
+    for word in sorted(_SHELL_WORDS.intersection(unquoted)):
+        raise InvalidArgument(f"no shell reads its {word!r}; quote that, or write sh -c '...'")
+    return words
+
+
+def _variables(env: object) -> dict[str, str]:
+    return {name: str(value) for name, value in msgspec.convert(env, dict[str, _Word]).items()}
+
+
+def _priority(value: object) -> object:
+    return _PRIORITIES.get(str(value).lower(), value)
+
+
+_Word = str | int | float
+_LABEL = Rule("one line of text, in quotes", check=lambda text: text.strip() and text.isprintable())
+_COMMAND = Rule('words like ["python", "train.py"]', parse=_words, check=lambda w: w and w[0])
+_MEMORY = Rule('1 MiB or more, and give a unit, as in "4GiB"')
+_ENV = Rule('a table like { NAME = "value" }', parse=_variables)
+
+
+class Job(msgspec.Struct, frozen=True):
+    name: Annotated[str, _LABEL]
+    command: Annotated[tuple[Text, ...], _COMMAND]
+    memory_bytes: Annotated[Size, msgspec.Meta(ge=MIB), _MEMORY] = msgspec.field(name="gpu_memory")
+    priority: Annotated[int, Rule('a whole number, "low" or "high"', parse=_priority)] = 0
     """The higher goes first."""
-    env: Mapping[str, str] = field(default_factory=dict, hash=False)
-    image: str | None = None
+    env: Annotated[dict[VariableName, Text], _ENV] = {}
+    image: Annotated[str, _LABEL] | None = None
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # msgspec would hash every field, and `env` is a dict.
 
 
 def gather_jobs(file: Path | None, commands: Sequence[str], sizes: Sequence[str]) -> list[Job]:
@@ -59,82 +91,8 @@ def _read_jobs(path: Path) -> list[Job]:
     ]
 
 
-def _job(table: Mapping[str, Any], where: str) -> Job:
+def _job(table: Mapping[str, object], where: str) -> Job:
     try:
-        for key in table:
-            if key not in _KEYS:
-                fix = did_you_mean(key.lower(), _KEYS) or f"the keys are {', '.join(_KEYS)}"
-                raise InvalidArgument(f"{key!r} is not a key; {fix}")
-        if missing := [key for key in _REQUIRED if key not in table]:
-            raise InvalidArgument(f"it has no {missing[0]}; {_EXAMPLE}")
-        return Job(
-            _label("name", table["name"]),
-            _command(table["command"]),
-            _memory(table["gpu_memory"]),
-            _priority(table.get("priority", 0)),
-            _env(table.get("env", {})),
-            _label("image", table["image"]) if "image" in table else None,
-        )
+        return convert_table(table, Job)
     except InvalidArgument as error:
         raise InvalidArgument(f"{where}: {error}") from None
-
-
-def _label(key: str, value: object) -> str:
-    if not (isinstance(value, str) and value.strip() and value.isprintable()):
-        raise InvalidArgument(f"{key} is {value!r}; give one line of text, in quotes")
-    return value
-
-
-def _command(value: object) -> tuple[str, ...]:
-    if isinstance(value, str):
-        if shell := _SHELL_WORDS.intersection(_words(value, keep_quotes=True)):
-            raise InvalidArgument(
-                f"its command has {min(shell)!r}, but no shell runs it; quote that, or write "
-                "sh -c '...'"
-            )
-        value = _words(value, keep_quotes=False)
-    if not (isinstance(value, list) and value and all(map(_is_word, value)) and value[0] != ""):
-        raise InvalidArgument(f'command is {value!r}; write it like ["python", "train.py"]')
-    return tuple(map(str, value))
-
-
-def _words(command: str, *, keep_quotes: bool) -> list[str]:
-    try:
-        return shlex.split(command, posix=not keep_quotes)
-    except ValueError as error:
-        if keep_quotes:
-            return []  # That way of splitting is the stricter, and is only there to give a hint.
-        raise InvalidArgument(f"its command cannot be split into words: {error}") from None
-
-
-def _is_word(value: object) -> bool:
-    return type(value) in (str, int, float) and "\0" not in str(value)
-
-
-def _memory(value: object) -> int:
-    try:
-        size_bytes = parse_size(str(value))
-    except InvalidArgument as error:
-        raise InvalidArgument(f"gpu_memory {error}") from None
-    if size_bytes < MIB:
-        raise InvalidArgument(f'gpu_memory {value!r} is under 1 MiB; give a unit, as in "4GiB"')
-    return size_bytes
-
-
-def _priority(value: object) -> int:
-    if isinstance(value, str) and value.lower() in _PRIORITIES:
-        return _PRIORITIES[value.lower()]
-    if type(value) is not int:
-        raise InvalidArgument(f'priority is {value!r}; give a whole number, "low" or "high"')
-    return value
-
-
-def _env(value: object) -> dict[str, str]:
-    if not (
-        isinstance(value, dict)
-        and all(
-            key and "=" not in key and _is_word(key) and _is_word(v) for key, v in value.items()
-        )
-    ):
-        raise InvalidArgument(f'env is {value!r}; write it like {{ NAME = "value" }}')
-    return {key: str(each) for key, each in value.items()}

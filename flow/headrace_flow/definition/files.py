@@ -1,21 +1,20 @@
 """Reading a flow's file, and the files of operations that it includes."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 
 from headrace.address import DEFAULT_ADDRESS
+from headrace.config import convert_table, read_toml
 from headrace.errors import InvalidArgument
-from headrace.toml_file import read_toml
 from headrace_flow.contents import Scanner
 from headrace_flow.definition.code import CodeReader
 from headrace_flow.definition.model import Flow, Operation, check_name, unknown
 from headrace_flow.definition.steps import read_operation, read_step
-from headrace_flow.definition.tables import Table, is_value
+from headrace_flow.definition.tables import FlowTable, is_value
 
 DEFAULT_PROJECT = "default"
-_KEYS = ("name", "project", "broker", "ttl", "include", "step", "operation")
 _EXAMPLE = 'each step is a [step.NAME] table with run = ["python", "train.py"]'
 
 
@@ -23,44 +22,53 @@ def read_flow(path: Path, scanner: Scanner, published: Callable[[], list[Operati
     """Its inputs are yet to be fixed. Raises `InvalidArgument`."""
     path, table = _open(path)
     operations = _operations(path, table, scanner)
-    for included in table.words("include", '["operations.toml"]'):
+    for included in table.include:
         operations += read_operations(path.parent / included, scanner)
     find = partial(_find, operations, published)
     reader, steps, code = CodeReader(path, scanner), {}, {}
-    for name, values in table.tables("step").items():
+    for name, values in table.step.items():
         steps[name], content = read_step(name, values, reader, find)
         code[steps[name].code] = content
     if not steps:
         raise InvalidArgument(f"{path} has no steps; {_EXAMPLE}")
     return Flow(
-        name=table.text("name") or path.stem,
-        project=check_name(table.text("project") or DEFAULT_PROJECT, "a project", dots=True),
+        name=table.name or path.stem,
+        project=check_name(table.project or DEFAULT_PROJECT, "a project", dots=True),
         file=str(path),
-        broker=table.text("broker") or DEFAULT_ADDRESS,
-        ttl_ms=table.duration_ms("ttl", None),
+        broker=table.broker or DEFAULT_ADDRESS,
+        ttl_ms=table.ttl,
         steps=steps,
         code=code,
     )
 
 
 def read_operations(path: Path, scanner: Scanner) -> list[Operation]:
-    """Raises `InvalidArgument`."""
-    if not (operations := _operations(*_open(path), scanner)):
+    """The file may be another flow's, whose own settings are ignored. Raises `InvalidArgument`."""
+    opened = _open(path, ignore={*FlowTable.__struct_fields__} - {"operation"})
+    if not (operations := _operations(*opened, scanner)):
         raise InvalidArgument(f"{path} has no [operation.NAME] table")
     return operations
 
 
-def _open(path: Path) -> tuple[Path, Table]:
-    table = Table(str(path), read_toml(path, example=_EXAMPLE), _KEYS)
+def _open(path: Path, *, ignore: Collection[str] = ()) -> tuple[Path, FlowTable]:
+    values = {k: v for k, v in read_toml(path, example=_EXAMPLE).items() if k not in ignore}
+    for kind in ("step", "operation"):
+        if not isinstance(tables := values.get(kind, {}), dict):
+            raise InvalidArgument(f"{kind!r} in {path} needs a name, as in [{kind}.NAME]")
+        for name in (name for name in tables if not isinstance(tables[name], dict)):
+            raise InvalidArgument(
+                f"{kind} {name!r} is not a table; put its name in single brackets"
+            )
+    table = convert_table(values, FlowTable, owner=str(path))
     path = path.parent.resolve() / path.name
     if not is_value(str(path)):
         raise InvalidArgument(f"the path {os.fsencode(path)!r} is not UTF-8; rename it")
     return path, table
 
 
-def _operations(path: Path, table: Table, scanner: Scanner) -> list[Operation]:
+def _operations(path: Path, table: FlowTable, scanner: Scanner) -> list[Operation]:
     reader = CodeReader(path, scanner)
-    return [read_operation(*each, reader) for each in table.tables("operation").items()]
+    return [read_operation(*each, reader) for each in table.operation.items()]
 
 
 def _find(

@@ -1,100 +1,15 @@
-"""Taking values from a TOML table, with errors that say where the fault is."""
+"""The tables of a flow's file, as users write them. A setting left out is None or empty."""
 
 import json
 import math
-from collections.abc import Callable, Collection
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import Annotated, Any
 
+from msgspec import Meta, Struct, convert, field
+
+from headrace.config import LARGEST, Rule, Size, Text, VariableName
 from headrace.errors import InvalidArgument
-from headrace.units import parse_duration_ms, parse_size
-from headrace_flow.definition.model import unknown
-
-_MAX_WHOLE = 2**62
-
-
-class Table:
-    """Every method raises `InvalidArgument`."""
-
-    def __init__(self, owner: str, values: object, keys: Collection[str]) -> None:
-        if not isinstance(values, dict):
-            raise InvalidArgument(f"{owner} is not a table; put its name in single brackets")
-        for key in values.keys() - set(keys):
-            raise unknown(owner, "setting", key, keys)
-        self.owner = owner
-        self._values: dict[str, Any] = values
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._values
-
-    def refuse(self, key: str, wanted: str) -> NoReturn:
-        raise InvalidArgument(f"{key} of {self.owner} is {self._values[key]!r}; give {wanted}")
-
-    def text(self, key: str) -> str | None:
-        if key in self and not (_is_text(self._values[key]) and self._values[key]):
-            self.refuse(key, "text in quotes")
-        return self._values.get(key)
-
-    def flag(self, key: str, default: bool) -> bool:
-        if not isinstance(value := self._values.get(key, default), bool):
-            self.refuse(key, "true or false")
-        return value
-
-    def whole(self, key: str, default: int) -> int:
-        value = self._values.get(key, default)
-        if type(value) is not int or not 0 <= value < _MAX_WHOLE:
-            self.refuse(key, "a whole number, from 0")
-        return value
-
-    def amount(self, key: str, default: float) -> float:
-        value = self._values.get(key, default)
-        if key in self and not (type(value) in (int, float) and 0 < value < _MAX_WHOLE):
-            self.refuse(key, "a number above 0")
-        return float(value)
-
-    def size_bytes(self, key: str, default: int) -> int:
-        return self._with_unit(key, parse_size, 'a size, like "4GiB"') or default
-
-    def duration_ms(self, key: str, default: int | None) -> int | None:
-        if type(self._values.get(key)) in (int, float):
-            return min(math.ceil(1000 * self.amount(key, 0)), _MAX_WHOLE)
-        return self._with_unit(key, parse_duration_ms, 'seconds, or a time like "2h"') or default
-
-    def words(self, key: str, example: str) -> tuple[str, ...]:
-        value = self._values.get(key, [])
-        if not (isinstance(value, list) and all(map(_is_text, value))):
-            self.refuse(key, f"a list of words in quotes, like {example}")
-        return tuple(value)
-
-    def texts(self, key: str, example: str) -> dict[str, str]:
-        return self._mapping(key, _is_text, example)
-
-    def values(self, key: str, example: str) -> dict[str, Any]:
-        return self._mapping(key, is_value, example)
-
-    def lists(self, key: str, example: str) -> dict[str, list[Any]]:
-        return self._mapping(key, lambda v: isinstance(v, list) and is_value(v), example)
-
-    def tables(self, key: str) -> dict[str, object]:
-        if not isinstance(value := self._values.get(key, {}), dict):
-            raise InvalidArgument(f"{key!r} in {self.owner} needs a name, as in [{key}.NAME]")
-        return value
-
-    def _mapping(self, key: str, is_right: Callable[[Any], bool], example: str) -> dict[str, Any]:
-        value = self._values.get(key, {})
-        if not (isinstance(value, dict) and all(map(is_right, value.values()))):
-            self.refuse(key, f"a table like {example}")
-        return value
-
-    def _with_unit(self, key: str, parse: Callable[[str], int], wanted: str) -> int | None:
-        if key not in self:
-            return None
-        try:
-            amount = parse(str(self._values[key]))
-        except InvalidArgument:
-            amount = 0
-        if not 0 < amount < _MAX_WHOLE:
-            self.refuse(key, wanted)
-        return amount
+from headrace.units import MIB, parse_duration_ms
 
 
 def is_value(value: object) -> bool:
@@ -103,8 +18,71 @@ def is_value(value: object) -> bool:
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (TypeError, ValueError):
         return False
-    return not isinstance(value, str) or _is_text(value)
+    return not (isinstance(value, str) and "\0" in value)
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and "\0" not in value
+def _in_ms(value: object) -> int | None:
+    if not isinstance(value, str):
+        return min(math.ceil(1000 * convert(value, _Amount)), LARGEST)
+    with suppress(InvalidArgument):
+        return parse_duration_ms(value)
+    return None  # msgspec refuses None, so the error names both ways to write a time.
+
+
+_Name = Annotated[Text, Meta(min_length=1), Rule("text in quotes")]
+_Whole = Annotated[int, Meta(ge=0, lt=LARGEST), Rule("a whole number, from 0")]
+_Amount = Annotated[float, Meta(gt=0, le=LARGEST), Rule("a number above 0")]
+_Memory = Annotated[Size, Meta(ge=MIB, lt=LARGEST), Rule('a size with its unit, like "4GiB"')]
+_Time = Annotated[
+    int, Meta(gt=0, le=LARGEST), Rule('seconds above 0, or a time like "2h"', parse=_in_ms)
+]
+_Words = tuple[Text, ...]
+_WORDS = "a list of words in quotes, like "
+_OUT = Rule(_WORDS + '["model"], each name once', check=lambda out: len(set(out)) == len(out))
+_PARAM = Rule(
+    'a table like { rate = 0.1, since = "2013-01-01" }',
+    check=lambda params: all(map(is_value, params.values())),
+)
+_GRID = Rule("a table like { rate = [0.1, 0.01] }", check=is_value)
+_ENV = Rule("a table like { SEED = \"1\" }, with no '=' in a name")
+_LINKS = Rule('a table like { rows = "topic:flights" }')
+
+
+class FlowTable(Struct):
+    name: _Name | None = None
+    project: _Name | None = None
+    broker: _Name | None = None
+    ttl: _Time | None = None
+    include: Annotated[_Words, Rule(_WORDS + '["operations.toml"]')] = ()
+    step: dict[str, Any] = {}
+    operation: dict[str, Any] = {}
+
+
+class SharedTable(Struct):
+    """The settings that steps and operations both have."""
+
+    run: Annotated[_Words, Rule(_WORDS + '["python", "train.py"], since no shell splits it')] = ()
+    code: Annotated[_Words, Rule(_WORDS + '["train.py"]')] = ()
+    out: Annotated[_Words, _OUT] = ()
+    param: Annotated[dict[str, Any], _PARAM] = {}
+    env: Annotated[dict[VariableName, Text], _ENV] = {}
+    cpu: _Amount | None = None
+    memory: _Memory | None = None
+    gpu_memory: _Memory | None = None
+    timeout: _Time | None = None
+    retries: _Whole | None = None
+    cache: Annotated[bool, Rule("true or false")] | None = None
+    ttl: _Time | None = None
+    minimize: _Name | None = None
+    maximize: _Name | None = None
+
+
+class StepTable(SharedTable):
+    inputs: Annotated[dict[str, Text], _LINKS] = field(name="in", default={})
+    use: _Name | None = None
+    grid: Annotated[dict[str, list[Any]], _GRID] = {}
+
+
+class OperationTable(SharedTable):
+    inputs: Annotated[_Words, Rule(_WORDS + '["x"]')] = field(name="in", default=())
+    version: _Whole = 1

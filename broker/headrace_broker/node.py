@@ -7,6 +7,7 @@ from headrace_broker.access.service import Access
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.cluster.producer_ids import ProducerIds
 from headrace_broker.cluster.service import Cluster
+from headrace_broker.cluster.topic_admin import TopicAdmin
 from headrace_broker.cluster.topics import Topics
 from headrace_broker.groups.service import Groups
 from headrace_broker.log.logs import Logs
@@ -20,15 +21,14 @@ from headrace_broker.transactions.service import Transactions
 @dataclass(frozen=True, kw_only=True)
 class Node:
     id: int
-    cluster_id: str
-    cluster: Cluster | None
-    """None for a single broker."""
+    cluster: Cluster
     settings: Settings
     """With the ports that were really bound."""
     metadata: MetadataStore
     storage: Storage
     logs: Logs
     topics: Topics
+    topic_admin: TopicAdmin
     producer_ids: ProducerIds
     groups: Groups
     transactions: Transactions

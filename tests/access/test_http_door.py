@@ -153,8 +153,8 @@ def test_a_route_needs_each_of_its_rights_and_no_more(root, topic, call, route):
     for missing in needs:
         lesser = [(Op.DESCRIBE, missing[1])] * (missing[0] is not Op.DESCRIBE)
         assert status([right for right in needs if right != missing] + lesser) == 403
-    is_alone, exists = route[1].startswith("cluster"), route == ("POST", "topics")
-    assert status(needs) == (400 if is_alone else 409 if exists else 200)
+    exists = route == ("POST", "topics")
+    assert status(needs) == (409 if exists else 200)
 
 
 def test_what_may_not_be_seen_is_not_suggested_or_shown(guarded, root, topic, call):

@@ -20,7 +20,7 @@ from headrace_bench.brokers.etcd import Etcd, MutualTls, etcd_cluster
 from headrace_broker.errors import Refused, StartupError
 from headrace_broker.settings import load_settings
 from headrace_broker.stores import embedded_tables, etcd_gateway
-from headrace_broker.stores.embedded import EmbeddedStore
+from headrace_broker.stores.embedded import EmbeddedStore, SharedEmbeddedStore, open_database
 from headrace_broker.stores.etcd import EtcdStore, etcd_tls
 from headrace_broker.stores.store import (
     ABSENT,
@@ -79,7 +79,7 @@ def path(folder):
 def open_store(request, path, closed_later, connect):
     """Each call gives another client of the same, at first empty, store."""
     if request.param == "embedded":
-        return lambda: closed_later(EmbeddedStore(path))
+        return lambda: closed_later(SharedEmbeddedStore(path))
     url = request.getfixturevalue("etcd").url
     return lambda: connect(url)
 
@@ -277,8 +277,8 @@ async def test_a_revoked_lease_takes_its_keys_and_is_of_no_more_use(store):
     assert await keys_of(store) == ["freed"]
 
 
-async def test_a_watch_raises_rather_than_skip_forgotten_changes(store, request, monkeypatch):
-    monkeypatch.setattr(embedded_tables, "HISTORY_BYTES", 1)
+async def test_a_watch_raises_rather_than_skip_forgotten_changes(store, request):
+    store.history_bytes = 1
     start = await put(store, "a")
     await store.commit({}, [Delete("a")])
     last = await put(store, "b")
@@ -450,11 +450,11 @@ def test_a_bad_tls_file_is_named(folder, setting):
 
 COUNTER = """
 import asyncio, os, pathlib, sys
-from headrace_broker.stores.embedded import EmbeddedStore
+from headrace_broker.stores.embedded import SharedEmbeddedStore
 from headrace_broker.stores.store import ABSENT, Put
 
 async def count():
-    store = EmbeddedStore(pathlib.Path(sys.argv[1]))
+    store = SharedEmbeddedStore(pathlib.Path(sys.argv[1]))
     lease = await store.grant(1)
     await store.commit({}, [Put(f"alive/{os.getpid()}", b"", lease)])
     while await store.renew(lease):
@@ -474,7 +474,7 @@ async def test_killed_processes_leave_their_commits_whole_and_their_leases_to_en
     counters = [await asyncio.create_subprocess_exec(*command, stdout=PIPE) for _ in range(2)]
     try:
         told = [await each.stdout.readline() for each in counters for _ in range(20)]
-        store = closed_later(EmbeddedStore(path))
+        store = closed_later(SharedEmbeddedStore(path))
     finally:
         for each in counters:
             each.kill()
@@ -490,18 +490,41 @@ async def test_killed_processes_leave_their_commits_whole_and_their_leases_to_en
 
 
 async def test_a_lease_from_before_a_reboot_has_ended(path, closed_later):
-    store = EmbeddedStore(path)
+    store = SharedEmbeddedStore(path)
     await put(store, "leased", lease=await store.grant(60))
     await put(store, "plain")
     await store.close()
     with closing(sqlite3.connect(path)) as db, db:
         db.execute("UPDATE leases SET renewed_s = ?", [time.monotonic() + 86_400])
-    assert await keys_of(closed_later(EmbeddedStore(path))) == ["plain"]
+    await (store := closed_later(SharedEmbeddedStore(path))).end_leases()
+    assert await keys_of(store) == ["plain"]
 
 
-async def test_the_files_are_private_and_their_history_is_bounded(path, closed_later, monkeypatch):
-    monkeypatch.setattr(embedded_tables, "HISTORY_BYTES", 200_000)
-    store = closed_later(EmbeddedStore(path))
+async def test_a_single_brokers_lease_lasts_until_the_file_is_next_opened(path, closed_later):
+    store = EmbeddedStore(open_database(path))
+    await put(store, "leased", lease=await store.grant(0))
+    assert await keys_of(store) == ["leased"]
+    await store.close()
+    await (store := closed_later(EmbeddedStore(open_database(path)))).end_leases()
+    assert await keys_of(store) == []
+
+
+@pytest.mark.parametrize("change", ["UPDATE keys SET value = x'00'", "DELETE FROM keys"])
+async def test_a_changed_row_fails_the_checksum(path, change):
+    store = SharedEmbeddedStore(path)
+    for value in (b"1", b"2"):
+        await put(store, "a", value=value)
+    await store.close()
+    open_database(path).close()
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute(change)
+    with pytest.raises(StartupError, match="fails its checksum"):
+        open_database(path)
+
+
+async def test_the_files_are_private_and_their_history_is_bounded(path, closed_later):
+    store = closed_later(SharedEmbeddedStore(path))
+    store.history_bytes = 200_000
     for _ in range(50):
         await put(store, "a", value=bytes(100_000))
     assert {file.stat().st_mode & 0o777 for file in path.parent.iterdir()} == {0o600}
@@ -510,9 +533,9 @@ async def test_the_files_are_private_and_their_history_is_bounded(path, closed_l
 
 
 async def test_a_full_disk_fails_a_commit_and_loses_nothing(path, closed_later):
-    store = closed_later(EmbeddedStore(path))
+    store = closed_later(SharedEmbeddedStore(path))
     start = await put(store, "a")
-    store._commits.db.execute("PRAGMA max_page_count = 20")
+    store._commits._db.execute("PRAGMA max_page_count = 20")
     with pytest.raises(Unreachable, match=f"{path}.*full"):
         await store.commit({}, [Delete("a"), Put("b", bytes(500_000))])
     assert await store.commit({"a": start, "b": ABSENT}, [Put("c", b"")]) == start + 1
@@ -522,12 +545,12 @@ def test_a_newer_format_is_refused_and_left_alone(path):
     with closing(sqlite3.connect(path)) as db:
         db.execute(f"PRAGMA user_version = {embedded_tables.VERSION + 1}")
     before = path.read_bytes()
-    with pytest.raises(StartupError, match=f"{path} has format version 2"):
-        EmbeddedStore(path)
+    with pytest.raises(StartupError, match=f"{path} has format version 3"):
+        SharedEmbeddedStore(path)
     assert path.read_bytes() == before
 
 
 def test_a_file_that_is_no_store_is_refused(path):
     path.write_text("junk" * 100)
     with pytest.raises(StartupError, match=f"{path}.*not a database"):
-        EmbeddedStore(path)
+        SharedEmbeddedStore(path)

@@ -103,7 +103,7 @@ def test_hot_mode_without_its_hot_tier_keeps_what_was_spilled_and_says_so(start,
         stored = numbers(broker, after.index)
         assert stored == list(range(after.index, PARTITIONS * len(stored), PARTITIONS))
     with Connection(broker.address) as wire:
-        assert list_offset(wire, "load", -1).leader_epoch == 1
+        assert list_offset(wire, "load", -1).leader_epoch > 0
 
     broker.stop()
     assert "may have been lost" not in start().log

@@ -21,17 +21,17 @@ def _quiet(caplog):
     caplog.set_level(logging.CRITICAL, "headrace_broker")
 
 
-def test_every_promise_survives_a_crash_at_any_step(fault_seed, monkeypatch, tally):
+def test_every_promise_survives_a_crash_at_any_step(fault_seed, tally):
     """An audit takes as long as twenty steps, so most seeds of a long run draw their steps."""
     exhaustive = fault_seed % 100 < 3
-    world = World(fault_seed, monkeypatch, share=1 if exhaustive else 0.05)
+    world = World(fault_seed, share=1 if exhaustive else 0.05)
     world.run()
     tally(seeds=1, **{"cut at every step": exhaustive}, **world.tally)
     assert world.tally["power cuts"] + world.tally["kills"] >= 3
 
 
-def test_so_it_does_while_segments_move_to_object_storage_and_back(fault_seed, monkeypatch, tally):
-    world = World(fault_seed, monkeypatch, share=0.1, tiered=True)
+def test_so_it_does_while_segments_move_to_object_storage_and_back(fault_seed, tally):
+    world = World(fault_seed, share=0.1, tiered=True)
     for _ in range(20):
         world.run(steps=300)
         if world.tally["evicted segments read"]:
@@ -40,17 +40,17 @@ def test_so_it_does_while_segments_move_to_object_storage_and_back(fault_seed, m
     assert world.tally["evicted segments read"]
 
 
-def test_a_floor_that_was_never_synced_leaves_no_aborted_record_visible(monkeypatch):
-    World(2676, monkeypatch, share=0.05).run()
+def test_a_floor_that_was_never_synced_leaves_no_aborted_record_visible():
+    World(2676, share=0.05).run()
 
 
-def test_a_floor_that_was_never_synced_deletes_nothing_before_it_is(monkeypatch):
-    World(1537, monkeypatch, share=0.05).run()
+def test_a_floor_that_was_never_synced_deletes_nothing_before_it_is():
+    World(1537, share=0.05).run()
 
 
-def test_a_seed_decides_the_whole_run(monkeypatch):
+def test_a_seed_decides_the_whole_run():
     def outcome():
-        (world := World(7, monkeypatch, share=0.05)).run()
+        (world := World(7, share=0.05)).run()
         return world.tally, world.clock.now
 
     assert outcome() == outcome()
@@ -104,7 +104,7 @@ def test_it_catches(monkeypatch, fault):
     monkeypatch.setattr(*change)
     with pytest.raises((AssertionError, StartupError, ExceptionGroup)) as caught:  # noqa: PT012
         for seed in range(FIRST_SEEDS.get(fault, 0), 300):
-            World(seed, monkeypatch, mode=mode, share=0.1).run()
+            World(seed, mode=mode, share=0.1).run()
     error = caught.value
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]

@@ -142,7 +142,7 @@ def test_harmed_metadata_is_refused_or_is_as_it_was(fault_seed, tmp_path, tally)
         with closing(MetadataStore(path)) as metadata:
             notes = [metadata.notes(kind) for kind in ("snapshot", "start", "epoch")]
             rules = [metadata.facts(kind) for kind in ("user", "acl")]
-            return metadata.cluster_id, metadata.secret(), metadata.topics(), notes, rules
+            return metadata.cluster_id, metadata.topics(), notes, rules
 
     truth = rows(good)
     for _ in range(100):

@@ -21,13 +21,10 @@ from headrace_broker.log.producers import Producers
 from headrace_broker.log.recovery import recover
 from headrace_broker.log.scan import note_producer
 from headrace_broker.log.segment import Wanted
-from headrace_broker.tiers.claims import Claims
-from headrace_broker.tiers.objects import ObjectTier
 from headrace_broker.tiers.storage import Storage
-from tests.faults.simulator.bucket import ModelBucket, check_sweep, load_archiver
+from tests.faults.simulator.bucket import ModelBucket, check_sweep, load_archiver, model_objects
 from tests.faults.simulator.clock import PROMPT_THREADS, Clock
-from tests.faults.simulator.devices import ModelDisk, ModelMemory
-from tests.faults.simulator.world import patch_broker
+from tests.faults.simulator.devices import SMALL, ModelDisk, ModelMemory
 from tests.support.folders import LAYOUT, TOPIC
 
 CONFIG = LogConfig(max_message_bytes=4 * KIB, segment_bytes=5 * KIB, segment_ms=2**60)
@@ -69,12 +66,11 @@ NOTHING = Crash(ModelDisk(), None, ModelBucket(), Copy())
 
 
 class Replica:
-    def __init__(self, seed, monkeypatch, *, tiered):
+    def __init__(self, seed, *, tiered):
         self.rng, self.clock, self.tally = random.Random(seed), Clock(), Counter()
         self.persistent = seed % 2 == 0
         self.config = replace(CONFIG, is_remote=tiered, local_retention_bytes=KIB)
         self._epochs = count()
-        patch_broker(monkeypatch, self.clock)
 
     def run(self, runs=3, moves=40):
         crash = NOTHING
@@ -98,13 +94,11 @@ class Replica:
         """Recover, and check what is found."""
         disk, self.bucket = crash.disk.copy(), crash.bucket.copy()
         self.memory = ModelMemory(persistent=self.persistent)
-        found = recover(disk, LAYOUT, [(TOPIC, 0)], crash.memory.blocks() if crash.memory else ())
-        disk.make_folder(LAYOUT.uploads)
-        claims = Claims(disk, LAYOUT.uploads / "model")
-        tier = ObjectTier(self.bucket, claims, disk, PROMPT_THREADS, cache_bytes=2**25)
-        limits = {"pool_bytes": 96 * KIB, "max_unsynced_s": None, "objects": tier}
+        blocks = crash.memory.blocks() if crash.memory else ()
+        found = recover(disk, LAYOUT, [(TOPIC, 0)], blocks, tuning=SMALL)
+        tier = model_objects(self.bucket, disk, PROMPT_THREADS)
+        limits = {"pool_bytes": 96 * KIB, "max_unsynced_s": None, "objects": tier, "tuning": SMALL}
         self.storage = Storage(disk, self.memory, LAYOUT, found.spill, PROMPT_THREADS, **limits)
-        self.storage.pool.max_append_bytes = 8 * KIB
         self.logs = Logs(self.storage, found.partitions)
         self.partition = self.logs.open(TOPIC, 0, self.config, 2**30)
         async with asyncio.TaskGroup() as tasks:

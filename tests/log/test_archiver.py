@@ -12,9 +12,9 @@ from tests.log.replica import NOTHING, Replica
 
 
 @pytest.fixture
-def scenario(monkeypatch):
+def scenario():
     """Run a function on a replica that has four sealed segments, and has uploaded none."""
-    replica = Replica(1, monkeypatch, tiered=True)
+    replica = Replica(1, tiered=True)
 
     async def play(act):
         async with replica.start(NOTHING):

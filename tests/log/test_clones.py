@@ -7,8 +7,8 @@ from tests.log.replica import NOTHING, Crash, Replica
 
 
 @pytest.fixture
-def replica(monkeypatch):
-    return Replica(1, monkeypatch, tiered=True)
+def replica():
+    return Replica(1, tiered=True)
 
 
 async def upload_some(replica):

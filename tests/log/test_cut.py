@@ -14,14 +14,14 @@ from tests.log.replica import Replica
 
 
 @pytest.mark.parametrize("tiered", [False, True], ids=["on disk", "in objects"])
-def test_a_cut_survives_a_crash_at_any_step(fault_seed, monkeypatch, tally, tiered):
-    (replica := Replica(fault_seed, monkeypatch, tiered=tiered)).run()
+def test_a_cut_survives_a_crash_at_any_step(fault_seed, tally, tiered):
+    (replica := Replica(fault_seed, tiered=tiered)).run()
     tally(**replica.tally)
     assert replica.tally["in a cut"]
 
 
-def test_deleted_segments_stay_deleted_when_an_empty_log_restarts_below_them(monkeypatch):
-    Replica(5, monkeypatch, tiered=True).run()
+def test_deleted_segments_stay_deleted_when_an_empty_log_restarts_below_them():
+    Replica(5, tiered=True).run()
 
 
 def truncate_unsynced(disk, path, size_bytes, truncate=ModelDisk.truncate):
@@ -49,6 +49,6 @@ def test_it_catches(monkeypatch, fault):
     monkeypatch.setattr(*PLANTED[fault])
     with pytest.raises((AssertionError, StartupError, ExceptionGroup)) as caught:  # noqa: PT012
         for seed in range(20):
-            Replica(seed, monkeypatch, tiered=True).run()
+            Replica(seed, tiered=True).run()
     error = caught.value
     assert not isinstance(error, ExceptionGroup) or caught.group_contains((AssertionError, Refused))

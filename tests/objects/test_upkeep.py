@@ -23,7 +23,7 @@ def values_of(broker):
 def repair(broker):
     """Return the problems that there were."""
     survey = survey_folder(layout := Layout(broker.data_dir))
-    repair_folder(layout, survey)
+    repair_folder(layout, survey, layout.new_removed())
     assert survey_folder(layout).damage == []
     return [finding.problem for finding in survey.damage]
 

@@ -12,11 +12,16 @@ import pytest
 import headrace
 from headrace.formats import feed
 from headrace_bench.brokers.cluster import HeadraceCluster
-from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.app.store_opening import leave_cluster, stopped_view
+from headrace_broker.cluster.admission import read_badge
+from headrace_broker.cluster.metadata import MetadataStore, Note
 from headrace_broker.feed import links
 from headrace_broker.settings import Settings
+from headrace_broker.stores import embedded_tables
+from headrace_broker.stores.embedded import EmbeddedStore, open_database
 from headrace_broker.stores.etcd import EtcdStore
-from headrace_broker.stores.store import Delete
+from headrace_broker.stores.store import Delete, Put
+from headrace_broker.tiers.layout import Layout
 from tests.support.commands import eventually
 from tests.support.tables import ids_of, numbered, publish
 
@@ -47,8 +52,8 @@ def on_store(cluster, use):
 def stored_links(service):
     if isinstance(service, HeadraceCluster):
         return [e.value for e in on_store(service, lambda store: store.list("unwatched/")).entries]
-    with closing(sqlite3.connect(service.data_dir / "metadata.db")) as db:
-        return [value for [value] in db.execute("SELECT value FROM notes WHERE kind LIKE '%link%'")]
+    with closing(sqlite3.connect(service.data_dir / "cluster.db")) as db:
+        return [entry.value for entry in embedded_tables.listing(db, "unwatched/").entries]
 
 
 @pytest.mark.parametrize("kind", ["single", "cluster"])
@@ -89,6 +94,11 @@ def test_ranks_get_an_error_when_the_store_has_lost_their_links_and_can_resume(c
     assert sorted(chain(*done)) == list(range(24))
 
 
+async def as_the_first_release(layout, metadata):
+    async with stopped_view(layout, metadata, badge := read_badge(metadata)) as view:
+        await leave_cluster(view, metadata, badge)
+
+
 def test_a_state_and_unpaged_links_from_an_older_release_resume_with_the_same_batches(start):
     broker = start()
     publish(broker, "t", numbered(2))
@@ -99,9 +109,10 @@ def test_a_state_and_unpaged_links_from_an_older_release_resume_with_the_same_ba
     publish(broker, "t", numbered(2, 2), numbered(2, 4))
     topic_id = uuid.UUID(headrace.Admin(broker.address).describe_topic("t").id)
     assert broker.stop() == 0
-    with closing(MetadataStore(broker.data_dir / "metadata.db")) as store:
+    with closing(MetadataStore(broker.data_dir / "metadata.db")) as metadata:
+        asyncio.run(as_the_first_release(Layout(broker.data_dir), metadata))
         link = msgspec.json.encode(feed.Link((2,), 2**50))
-        store.change_notes("link", {(topic_id, "1:1:job"): link}, 2**50)
+        metadata.add_notes("link", [Note(topic_id, "1:1:job", link)])
     with follow(start(), "t", batch_size=2) as resumed:
         resumed.load_state_dict(state)
         steps = [(b["id"].tolist(), resumed.state_dict()["position"]["link"]) for b in resumed]
@@ -115,11 +126,11 @@ def test_a_single_broker_drops_its_oldest_links_at_the_limit(start):
     assert broker.stop() == 0
     # Each page passes for two fifths of the limit. The oldest is the only one of an idle chain.
     pages = [links.place(*each, 0)[0] for each in [("idle", 0), ("busy", 0), ("busy", 1000)]]
-    with closing(MetadataStore(broker.data_dir / "metadata.db")) as store:
-        for number, page in enumerate(f"{topic_id.hex}/{each}" for each in pages):
-            entry = msgspec.json.encode(links.Page(2**50 + number, links.MAX_BYTES * 2 // 5))
-            store.change_notes("link-page", {(topic_id, page): entry}, 0)
-            store.change_notes(page, {(topic_id, "0:0"): b"link %d" % number}, 0)
+    puts = []
+    for number, page in enumerate(f"unwatched/{topic_id.hex}/{each}" for each in pages):
+        entry = msgspec.json.encode(links.Page(2**50 + number, links.MAX_BYTES * 2 // 5))
+        puts += Put(f"link-pages/{page}", entry), Put(f"{page}0:0", b"link %d" % number)
+    with closing(database := open_database(broker.data_dir / "cluster.db")):
+        asyncio.run(EmbeddedStore(database).commit({}, puts))
     broker = start(retention_check_interval="20ms")
-    eventually(lambda: len(stored_links(broker)) == 4)
-    assert sorted(v for v in stored_links(broker) if b"link" in v) == [b"link 0", b"link 2"]
+    eventually(lambda: sorted(stored_links(broker)) == [b"link 0", b"link 2"])

@@ -115,7 +115,7 @@ class Folder:
 
     def repair(self):
         if (survey := self.verify()).damage:
-            keep_originals(self.disk, LAYOUT, survey)
+            keep_originals(self.disk, survey, LAYOUT.new_removed())
             rewrite_logs(self.disk, LAYOUT, self.metadata, self._recover(fill=True), survey)
 
 

@@ -1,5 +1,6 @@
 """A bad archive is refused in one line, and leaves nothing behind."""
 
+import asyncio
 import gzip
 import io
 import random
@@ -17,6 +18,7 @@ from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.upkeep.restore import restore_folder
 from headrace_broker.upkeep.verify import survey_folder
+from tests.faults.simulator.clock import PROMPT_THREADS
 from tests.support.commands import fails
 
 SAMPLE = Path(__file__).with_name("formats") / "1/backup.tar"
@@ -34,7 +36,14 @@ def repacked(edit, **fields):
     files = edit(files)
     sizes = {name: len(data) for name, data in files.items()}
     manifest = msgspec.structs.replace(manifest, files=sizes, **fields)
-    return b"".join(archive.pack(manifest, lambda name, at, size: files[name][at:][:size]))
+
+    async def read(name, position, size_bytes):
+        return files[name][position:][:size_bytes]
+
+    async def pack():
+        return b"".join([each async for each in archive.pack(manifest, read, PROMPT_THREADS.work)])
+
+    return asyncio.run(pack())
 
 
 def with_a_link():

@@ -146,12 +146,43 @@ def test_what_only_a_backup_can_mend_stops_a_repair(data):
 
 
 def test_metadata_that_was_altered_stops_a_start_until_a_repair_takes_it(data, start):
-    overwrite(data, b'"3500"', b'"3501"', ".db")
+    overwrite(data, b'"segment.bytes": "3500"', b'"segment.bytes": "3501"', "metadata.db")
     with pytest.raises(headrace.Error, match="fails its checksum"):
         start()
     [finding] = verify(data, "--repair")["damage"]
     assert finding["file"] == str(data / "metadata.db")
     assert survey_folder(Layout(data)).damage == []
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("harm", ["a changed row", "a lost page"])
+def test_a_damaged_store_stops_a_start_and_is_rebuilt_after_a_repair(start, shards, harm):
+    fill(broker := start())
+    assert broker.stop() == 0
+    start(shards=shards).stop()
+    store = broker.data_dir / "cluster.db"
+    if harm == "a lost page":
+        os.truncate(store, 5000)
+    else:
+        store.write_bytes(store.read_bytes().replace(b'"3500"', b'"3501"'))
+    with pytest.raises(headrace.Error, match=r"cluster\.db is damaged.*verify --repair"):
+        start(shards=shards)
+    before = contents(broker.data_dir)
+    [finding] = verify(broker.data_dir)["damage"]
+    assert (finding["file"], contents(broker.data_dir)) == (str(store), before)
+    assert verify(broker.data_dir, "--repair")["repaired"]
+    broker = start(shards=shards, **{"recover": True} if shards > 1 else {})
+    assert list(consumed(broker).values()) == VALUES
+    assert headrace.Admin(broker.address).describe_topic("t").config["segment.bytes"] == "3500"
+
+
+def test_an_older_copy_of_the_folders_metadata_costs_no_topic(start, tmp_path):
+    (broker := start()).stop()
+    older = (broker.data_dir / "metadata.db").read_bytes()
+    fill(broker := start())
+    assert broker.stop() == 0
+    (broker.data_dir / "metadata.db").write_bytes(older)
+    assert list(consumed(start()).values()) == VALUES
 
 
 def test_it_names_a_folder_that_is_not_a_brokers(tmp_path):

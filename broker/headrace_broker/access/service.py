@@ -5,20 +5,19 @@ import hmac
 import logging
 import secrets
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
 from typing import Any
 
 import msgspec
 
 from headrace.credentials import ITERATIONS, SALT_BYTES
-from headrace_broker.access.acls import Acl, Acls, Op, Resource
+from headrace_broker.access.acls import Acl, Op, Resource
 from headrace_broker.access.callers import ANYONE, Caller, User
 from headrace_broker.access.passwords import Passwords
-from headrace_broker.access.rules import Keeper, Rules, load_rules, store_acls, store_users
+from headrace_broker.access.rules import load_rules, store_acls, store_users
 from headrace_broker.access.scram import Keys, Mechanism, wrong_credentials
-from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.cluster.portable import RULE_KINDS
 from headrace_broker.cluster.service import Cluster
-from headrace_broker.errors import Code, Refused, over_limit
+from headrace_broker.errors import over_limit
 from headrace_broker.log.logs import Logs
 from headrace_broker.settings import Settings
 
@@ -29,28 +28,24 @@ _MAC_BYTES = 32
 
 
 class Access:
-    def __init__(
-        self, settings: Settings, metadata: MetadataStore, logs: Logs, cluster: Cluster | None
-    ) -> None:
-        """This blocks, to load the rules. A cluster's view must stand still meanwhile."""
+    def __init__(self, settings: Settings, logs: Logs, cluster: Cluster) -> None:
+        """This blocks, to load the rules. The cluster's view must stand still meanwhile."""
         self.is_on = bool(settings.auth)
         self.takes_passwords = "sasl" in settings.auth
-        self.rules = load_rules(cluster or metadata)
+        self.rules = load_rules(cluster)
         self._super_users = settings.super_users
-        self._metadata = metadata
         self._logs = logs
         self._cluster = cluster
-        self._lasting_secret = cluster.secret_for("decoys") if cluster else metadata.secret()
-        self._secret = cluster.secret_for("tickets") if cluster else secrets.token_bytes()
+        self._lasting_secret = cluster.secret_for("decoys")
+        self._secret = cluster.secret_for("tickets")
         self._passwords = Passwords(logs.storage.threads.work)
         self._changing = asyncio.Lock()
-        if cluster:
-            cluster.view.facts.observers.append(lambda _: self._adopt(load_rules(cluster)))
+        cluster.view.facts.observers.append(self._reload)
 
     @property
     def is_closed(self) -> bool:
         """Whether nobody may log in, since a recovery has yet to settle who the users are."""
-        return self.is_on and self._cluster is not None and self._cluster.view.is_recovering
+        return self.is_on and self._cluster.view.is_recovering
 
     def user(self, name: str, host: str, *, by_password: bool) -> User:
         is_super = name in self._super_users
@@ -122,8 +117,7 @@ class Access:
             keys = tuple(edit({each.mechanism: each for each in old}))
             if keys and len(users) >= MAX_USERS:
                 raise over_limit("limit on users", MAX_USERS)
-            rules = self.rules._replace(users=users | ({name: keys} if keys else {}))
-            await self._store(rules, partial(store_users, users={name: keys}))
+            await store_users(self._cluster, {name: keys})
             log.info("%s user %r", "set the password of" if keys else "removed", name)
 
     async def change_acls(self, acls: Collection[Acl], *, present: bool) -> None:
@@ -133,22 +127,13 @@ class Access:
             if len(new) > max(MAX_ACLS, len(old)):
                 raise over_limit("limit on ACLs", MAX_ACLS)
             if changed := old ^ new:
-                store = partial(store_acls, acls=changed, present=present)
-                await self._store(self.rules._replace(acls=Acls(new)), store)
+                await store_acls(self._cluster, changed, present=present)
                 log.info("%s %d ACL(s)", "added" if present else "removed", len(changed))
 
-    async def _store(self, rules: Rules, store: Callable[[Keeper[Any]], Any]) -> None:
-        if self._cluster:
-            await store(self._cluster)  # The view then has the change, and has had it adopted.
+    def _reload(self, changed: Collection[tuple[str, str]]) -> None:
+        if not any(kind in RULE_KINDS for kind, _ in changed):
             return
-        try:
-            await self._logs.storage.record(partial(store, self._metadata))
-        except OSError as error:
-            raise Refused(Code.KAFKA_STORAGE_ERROR, f"cannot record it: {error}") from error
-        self._adopt(rules)
-
-    def _adopt(self, rules: Rules) -> None:
-        old, self.rules = self.rules, rules
+        old, self.rules = self.rules, (rules := load_rules(self._cluster))
         for name, keys in old.users.items():
             for each in keys if rules.users.get(name) != keys else ():
                 self._passwords.forget(each)

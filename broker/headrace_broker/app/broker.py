@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,13 +22,13 @@ import uvloop
 from headrace.errors import Error
 from headrace.units import format_size
 from headrace_broker.access.rules import load_rules
-from headrace_broker.app.assembly import assemble, load_coordinators
+from headrace_broker.app.assembly import Devices, assemble
 from headrace_broker.app.claims import claim_folder, raise_file_limit
 from headrace_broker.app.clustering import find_cluster, hand_over, take_part
 from headrace_broker.app.exposure import check_exposure, check_rules
-from headrace_broker.app.opening import open_metadata, recover_folder
+from headrace_broker.app.opening import list_unlisted_topics, open_metadata, recover_folder
 from headrace_broker.app.ports import Ports, claim_ports, port_of, ready_line
-from headrace_broker.cluster.admission import read_badge
+from headrace_broker.app.store_opening import open_store
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.cluster.service import Cluster
 from headrace_broker.errors import StartupError
@@ -43,6 +43,7 @@ from headrace_broker.settings import Settings
 from headrace_broker.tiers.disk import LocalDisk, opened
 from headrace_broker.tiers.hot import HotTier
 from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.objects import open_objects
 from headrace_broker.tiers.storage import Stalled
 from headrace_broker.tiers.threads import Threads, start_threads
 from headrace_broker.web.door import Door
@@ -60,7 +61,8 @@ waiting for Python's usual 5 ms."""
 class Post(NamedTuple):
     """What a broker is given by whoever runs it."""
 
-    shared_store: Path | None
+    store_path: Path
+    """The `cluster.db` to use unless there is an etcd."""
     lifeline: int | None
     """A pipe whose end tells it to stop."""
     announce: Callable[[str], object]
@@ -69,28 +71,16 @@ class Post(NamedTuple):
 
 def serve(settings: Settings) -> None:
     """Run until SIGINT or SIGTERM. Raises `headrace.Error`."""
-    with claim_folder(settings.data_dir) as layout:
-        store = layout.shared_store if _is_a_shard(settings, layout) else None
-        with claim_ports(settings, is_clustered=bool(settings.etcd or store)) as ports:
-            check_exposure(settings, [*ports.kafka, ports.http])
-            post = Post(store, None, partial(print, flush=True))
-            run_broker(ports.bound(settings), layout, ports, post)
-
-
-def _is_a_shard(settings: Settings, layout: Layout) -> bool:
-    """Say whether the folder is all that is left of several shards, and so has a `cluster.db`."""
-    if layout.shared_store.exists() or not settings.recover:
-        return layout.shared_store.exists()
-    with closing(open_metadata(LocalDisk(), layout)) as metadata:
-        return read_badge(metadata) is not None
+    with claim_folder(settings.data_dir) as layout, claim_ports(settings) as ports:
+        check_exposure(settings, [*ports.kafka, ports.http])
+        post = Post(layout.store, None, partial(print, flush=True))
+        run_broker(ports.bound(settings), layout, ports, post)
 
 
 def run_broker(settings: Settings, layout: Layout, ports: Ports, post: Post) -> None:
     raise_file_limit()
     sys.setswitchinterval(_SWITCH_S)
     with closing(open_metadata(LocalDisk(), layout)) as metadata, start_threads() as threads:
-        if ports.peers is None and not read_badge(metadata):
-            check_rules(settings, load_rules(metadata))
         if second := settings.second_listener:
             log.info("also listening on %s, port %d", second.host, port_of(ports.sockets[1]))
         try:
@@ -117,9 +107,10 @@ async def _run(
     stopping = _listen_for_signals(tls if settings.tls_cert else None, post.lifeline)
     async with (
         serve_http(ports.http, door, gate, tls),
-        find_cluster(settings, metadata, post.shared_store, stopping) as cluster,
+        open_store(settings, metadata, post.store_path) as store,
     ):
-        if cluster and not cluster.view.is_recovering:
+        cluster = await find_cluster(settings, metadata, store, stopping)
+        if not cluster.view.is_recovering:
             check_rules(settings, load_rules(metadata), load_rules(cluster))
         try:
             node, hot = await _open(settings, layout, metadata, threads, gate, cluster)
@@ -128,10 +119,9 @@ async def _run(
         async with asyncio.TaskGroup() as tasks:
             storage = tasks.create_task(node.storage.run())
             watch = tasks.create_task(_stop_if_deleted(hot, stopping))
-            if cluster is None:
-                await load_coordinators(node)
-            async with take_part(node, ports, stopping) if cluster else nullcontext():
-                await _serve(await Feed.open(node), door, ports, tls, stopping, post)
+            async with take_part(node, ports.kafka.values(), ports.peers, stopping):
+                if not stopping.is_set():
+                    await _serve(Feed.open(node), door, ports, tls, stopping, post)
             try:
                 await node.storage.spill_all()
                 await node.logs.checkpoint()
@@ -145,7 +135,7 @@ async def _run(
     was_deleted = hot.is_deleted
     await threads.work(hot.close)
     log.info("stopped; everything is on disk")
-    if cluster and cluster.view.failure:
+    if cluster.view.failure:
         raise cluster.view.failure
     if was_deleted:
         raise Error(
@@ -200,16 +190,16 @@ async def _open(
     metadata: MetadataStore,
     threads: Threads,
     gate: Gate,
-    cluster: Cluster | None,
+    cluster: Cluster,
 ) -> tuple[Node, HotTier]:
+    await threads.write(partial(list_unlisted_topics, layout, metadata, cluster.view))
     recovered = await threads.write(partial(recover_folder, layout, metadata))
     acks_hot = settings.durability == "hot"
     hot = HotTier(layout, parent=settings.hot_dir, size_bytes=settings.hot_size, acks_hot=acks_hot)
+    settings, disk = replace(settings, data_dir=layout.root, hot_size=hot.size_bytes), LocalDisk()
     node = await assemble(
-        replace(settings, data_dir=layout.root, hot_size=hot.size_bytes),
-        disk=LocalDisk(),
-        memory=hot.memory,
-        threads=threads,
+        settings,
+        Devices(disk, hot.memory, open_objects(settings, disk, threads), threads),
         metadata=metadata,
         recovered=recovered,
         hot_kind=hot.kind,
@@ -250,14 +240,12 @@ async def _serve(
             kafka = tasks.create_task(_serve_kafka(node, ports, tls, closed := asyncio.Event()))
             await stopping.wait()
             log.info("stopping")
-            if node.cluster:
-                await hand_over(node.cluster)
+            await hand_over(node.cluster)
             closed.set()
             await kafka
             door.feed = None
             for task in background:
                 task.cancel()
-    await feed.snapshots.save()
 
 
 async def _serve_kafka(node: Node, ports: Ports, tls: Tls, closed: asyncio.Event) -> None:

@@ -2,32 +2,29 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from pathlib import Path
-from time import monotonic
 from typing import Any, TypeVar
-from uuid import UUID, uuid4
 
 from headrace.errors import Error
-from headrace_broker.app.ports import Ports, peer_host, port_of
-from headrace_broker.cluster.admission import Admission, check_auth, check_badge, read_badge
+from headrace_broker.app.ports import peer_host, port_of
+from headrace_broker.clock import monotonic, new_id
+from headrace_broker.cluster.admission import Admission, check_auth
 from headrace_broker.cluster.controller import Controller
 from headrace_broker.cluster.joining import Joining
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.cluster.placement import NOBODY, Placement, awaited
-from headrace_broker.cluster.records import Registration
+from headrace_broker.cluster.records import Listener, Registration
 from headrace_broker.cluster.service import Cluster
-from headrace_broker.cluster.shared_topics import SharedTopics
 from headrace_broker.cluster.store_recovery import StoreRecovery
 from headrace_broker.cluster.view import list_state
-from headrace_broker.errors import StartupError, warn_seldom
+from headrace_broker.errors import Refused, StartupError, warn_seldom
+from headrace_broker.feed.links import page_unpaged
 from headrace_broker.node import Node
 from headrace_broker.replication.roles import Coordinator, Roles
 from headrace_broker.settings import Settings
-from headrace_broker.stores.embedded import EmbeddedStore
-from headrace_broker.stores.etcd import open_etcd
 from headrace_broker.stores.store import Store, Unreachable
 
 log = logging.getLogger(__name__)
@@ -40,58 +37,49 @@ _HAND_OVER_S = 10.0
 _RETRY_S = 0.2
 
 
-@asynccontextmanager
 async def find_cluster(
-    settings: Settings, metadata: MetadataStore, shared_store: Path | None, stopping: asyncio.Event
-) -> AsyncIterator[Cluster | None]:
-    """Yield None for a single broker. Nothing in the data folder is changed."""
-    badge = read_badge(metadata)
-    if badge and shared_store and not (shared_store.exists() or settings.recover):
-        shared_store = None
-    check_badge(badge, settings, is_clustered=bool(settings.etcd or shared_store))
-    store: Store
-    if settings.etcd:
-        store = open_etcd(settings)
-    elif shared_store:
-        store = EmbeddedStore(shared_store)
-    else:
-        yield None
-        return
-    try:
-        yield await _patiently(partial(Admission(store, metadata, settings).admit, stopping))
-    finally:
-        await store.close()
+    settings: Settings, metadata: MetadataStore, store: Store, stopping: asyncio.Event
+) -> Cluster:
+    """Return the cluster in a store, or found one there. The data folder is not changed."""
+    return await _patiently(partial(Admission(store, metadata, settings).admit, stopping), settings)
 
 
 @asynccontextmanager
-async def take_part(node: Node, ports: Ports, stopping: asyncio.Event) -> AsyncIterator[None]:
+async def take_part(
+    node: Node,
+    listeners: Iterable[Listener],
+    peer_socket: socket.socket | None,
+    stopping: asyncio.Event,
+) -> AsyncIterator[None]:
     """Be one of the cluster's brokers for as long as the block lasts.
 
     If the view halts, this sets `stopping`, and the caller raises the view's failure once it has
     stopped cleanly.
     """
-    member = _Member(node, ports)
-    view = member.cluster.view
+    cluster = node.cluster
+    member = _Member(node, _registration(node, listeners, peer_socket))
 
     async def stop_at_halt() -> None:
-        await view.has_halted.wait()
+        await cluster.view.has_halted.wait()
         stopping.set()
 
-    assert ports.peers
+    async def start_no_further() -> None:
+        await stopping.wait()
+        member.has_started.set()
+
+    jobs = [member.run, stop_at_halt, start_no_further]
+    if peer_socket:
+        jobs.insert(0, partial(cluster.peers.serve, peer_socket))
     try:
-        async with _running(
-            partial(member.cluster.peers.serve, ports.peers), member.run, stop_at_halt
-        ):
+        async with _running(*jobs):
             await member.has_started.wait()
             yield
     finally:
-        await member.cluster.membership.leave()
+        await cluster.membership.leave()
 
 
 class _Member:
-    def __init__(self, node: Node, ports: Ports) -> None:
-        assert node.cluster
-        assert isinstance(node.topics, SharedTopics)
+    def __init__(self, node: Node, registration: Registration) -> None:
         self.cluster = cluster = node.cluster
         self.has_started = asyncio.Event()
         self._node = node
@@ -99,7 +87,7 @@ class _Member:
         self._joining = Joining(
             cluster, node.topics, node.metadata, node.storage.record, node.settings
         )
-        self._registration = _registration(node, ports, cluster.view.folder_id)
+        self._registration = registration
 
     async def run(self) -> None:
         if self.cluster.view.is_recovering:
@@ -116,12 +104,15 @@ class _Member:
             )
         recovery = StoreRecovery(cluster, node.topics, node.metadata, node.storage.threads.work)
         async with _running(view.run):
-            await _patiently(self._register)
+            await _patiently(self._register, node.settings)
             async with _running(cluster.membership.run):
-                self.has_started.set()
+                if not cluster.is_standalone:  # The others may be started only after this one.
+                    self.has_started.set()
                 await recovery.run()
         await cluster.membership.leave()
-        view.adopt(await _patiently(partial(list_state, view.store)), is_recovering=False)
+        view.adopt(
+            await _patiently(partial(list_state, view.store), node.settings), is_recovering=False
+        )
         try:
             check_auth(view, view.charter[None], node.settings)
         except StartupError as error:
@@ -145,16 +136,29 @@ class _Member:
             log.info("this is broker %d of cluster %s", node.id, cluster.id)
             view.charter.observers.append(self._check_auth)
             self._check_auth()
+            roles = Roles(cluster, self._topics, node.logs, node.settings, coordinators)
             async with _running(
                 cluster.membership.run,
                 partial(cluster.saver.run, node.metadata, node.storage.record),
                 Controller(view, cluster.membership, node.settings).run,
-                Roles(cluster, self._topics, node.logs, node.settings, coordinators).run,
+                roles.run,
             ):
-                await _until_none(cluster, partial(_awaits_election, node.id), _ELECTION_S)
+                # A single broker waits for nobody else, so it need not give up.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(None if cluster.is_standalone else _ELECTION_S):
+                        await self._take_up_partitions(roles)
                 await cluster.tell_the_others()  # So a topic made from now on counts this broker.
                 self.has_started.set()
                 await asyncio.Event().wait()
+
+    async def _take_up_partitions(self, roles: Roles) -> None:
+        """Lead what waits for this broker, and finish what the last run's crash cut short."""
+        node = self._node
+        await _until_none(self.cluster, partial(_awaits_election, node.id))
+        await roles.coordinators_loaded()
+        await node.transactions.leader.resolve_open()
+        with suppress(Refused):  # The group coordinator tries again.
+            await node.groups.rewind_lost()
 
     async def _join(self) -> None:
         async def join() -> None:
@@ -163,7 +167,8 @@ class _Member:
             await self._joining.join(self._registration)
             await self._topics.take_recovered_names()
 
-        await _patiently(join)
+        await self._node.storage.record(partial(page_unpaged, self._node.metadata))
+        await _patiently(join, self._node.settings)
 
     def _check_auth(self, _: object = None) -> None:
         """Stop if a broker that started while this one was out of touch has changed `auth`."""
@@ -175,18 +180,19 @@ class _Member:
 async def hand_over(cluster: Cluster) -> None:
     """Wait until other brokers lead whatever they can, and writes no longer wait for this one."""
     live = cluster.view.live
-    if cluster.view.failure or cluster.view.is_recovering:
+    if cluster.view.failure or cluster.view.is_recovering or cluster.is_standalone:
         return
 
     def is_needed(placement: Placement) -> bool:
         staying = (id for id in placement.in_sync if id in live and not live[id].is_stopping)
         return cluster.node_id in placement.in_sync and any(True for _ in staying)
 
-    with suppress(Unreachable):
+    with suppress(Unreachable, TimeoutError):
         await cluster.membership.announce_stop()
-        if await _until_none(cluster, is_needed, _HAND_OVER_S):
-            await cluster.publish()
-            return
+        async with asyncio.timeout(_HAND_OVER_S):
+            await _until_none(cluster, is_needed)
+        await cluster.publish()
+        return
     log.warning("cannot hand this broker's partitions over; they will move when its lease ends")
 
 
@@ -194,31 +200,27 @@ def _awaits_election(node_id: int, placement: Placement) -> bool:
     return placement.leader == NOBODY and node_id in (placement.in_sync or awaited(placement))
 
 
-async def _until_none(
-    cluster: Cluster, matches: Callable[[Placement], bool], timeout_s: float
-) -> bool:
-    """Say whether no placement matched in time."""
+async def _until_none(cluster: Cluster, matches: Callable[[Placement], bool]) -> None:
+    """Wait until each placement has ceased to match, and this broker has acted on that."""
     view = cluster.view
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            while any(map(matches, view.all_placements().values())):
-                with suppress(Unreachable):
-                    await view.reach(view.revision + 1)
-            await cluster.is_settled.wait()
-            return True
-    return False
+    for part in list(view.parts()):
+        while (placement := view.placement(part)) and matches(placement) and not view.failure:
+            with suppress(Unreachable):
+                await view.reach(view.revision + 1)
+    await cluster.is_settled.wait()
 
 
-def _registration(node: Node, ports: Ports, folder_id: UUID) -> Registration:
-    assert ports.peers
+def _registration(
+    node: Node, listeners: Iterable[Listener], peer_socket: socket.socket | None
+) -> Registration:
     return Registration(
-        folder_id=folder_id,
-        run_id=uuid4(),
-        listeners=tuple(ports.kafka.values()),
+        folder_id=node.cluster.view.folder_id,
+        run_id=new_id(),
+        listeners=tuple(listeners),
         http_port=node.settings.http_port,
         feed_socket=str(node.feed_socket),
         peer_host=peer_host(node.settings),
-        peer_port=port_of(ports.peers),
+        peer_port=port_of(peer_socket) if peer_socket else 0,
     )
 
 
@@ -231,13 +233,14 @@ async def _running(*jobs: Callable[[], Coroutine[Any, Any, None]]) -> AsyncItera
             task.cancel()
 
 
-async def _patiently(step: Callable[[], Awaitable[T]]) -> T:
+async def _patiently(step: Callable[[], Awaitable[T]], settings: Settings) -> T:
     deadline = monotonic() + _PATIENCE_S
     while True:
         try:
             return await step()
         except Unreachable as error:
             if monotonic() > deadline:
-                raise StartupError(f"cannot join the cluster: {error}; check --etcd") from None
+                fix = "check --etcd" if settings.etcd else "check that disk"
+                raise StartupError(f"cannot join the cluster: {error}; {fix}") from None
             warn_seldom(f"waiting to join the cluster: {error}")
             await asyncio.sleep(_RETRY_S)

@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Sequence
 
-from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.cluster.metadata import MetadataStore, TopicRecord
+from headrace_broker.cluster.store_image import lacks_topic
+from headrace_broker.cluster.view import StoreBehind, View
 from headrace_broker.errors import StartupError
 from headrace_broker.log.recovery import Recovered, recover
 from headrace_broker.settings import Settings
@@ -11,6 +13,7 @@ from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.hot import leftover_blocks, read_run
 from headrace_broker.tiers.layout import Layout
+from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,31 @@ def open_metadata(disk: Disk, layout: Layout, *, as_it_is: bool = False) -> Meta
             "restore it from a copy, or choose another --data-dir"
         )
     return MetadataStore(layout.metadata, as_it_is=as_it_is)
+
+
+def list_unlisted_topics(layout: Layout, metadata: MetadataStore, view: View) -> None:
+    """Add the topics and partitions that have files here, but are newer than `metadata.db`.
+
+    That file is then an older copy. Partitions that it lacks would be made anew, over their files.
+    """
+    listed, folders = (
+        {each.id: each for each in metadata.topics()},
+        set(LocalDisk().names(layout.partitions)),
+    )
+    for name, spec in view.topics.items():
+        old, size = listed.get(spec.id), len(spec.first_replicas)
+        unlisted = range(old.partitions if old else 0, size)
+        if not any(layout.partition(spec.id, index).name in folders for index in unlisted):
+            continue
+        with metadata.transaction():
+            for other in (
+                each for each in listed.values() if each.name == name and each is not old
+            ):
+                if other.id not in view.deleted:
+                    raise StoreBehind(lacks_topic(name))
+                metadata.mark_deleted(other.id)
+            metadata.forget(spec.id)
+            metadata.add_topic(TopicRecord(spec.id, name, size, spec.config, 0))
 
 
 def recover_folder(
@@ -45,13 +73,14 @@ def recover_logs(
     *,
     at_risk: bool,
     fill: bool = False,
+    tuning: Tuning = DEFAULT_TUNING,
 ) -> Recovered:
     """`at_risk` says whether the blocks, which are None if lost, held acknowledged writes."""
-    recovered = recover(disk, layout, metadata.partitions(), blocks or (), fill=fill)
+    recovered = recover(disk, layout, metadata.partitions(), blocks or (), fill=fill, tuning=tuning)
     lost = at_risk and (blocks is None or recovered.hot_damage)
     if lost or recovered.guessed:
         # Before the evidence goes: offsets may now be used again, for other records.
-        metadata.raise_leader_epochs()
+        metadata.record_loss()
     if lost:
         log.warning(
             "the last run did not stop cleanly and its hot tier is %s, so the tail of each "

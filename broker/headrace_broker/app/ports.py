@@ -29,7 +29,7 @@ class Ports:
 
 
 @contextmanager
-def claim_ports(settings: Settings, *, is_clustered: bool) -> Iterator[Ports]:
+def claim_ports(settings: Settings) -> Iterator[Ports]:
     with ExitStack() as stack:
 
         def claim(host: str, port: int | None, flag: str) -> socket.socket:
@@ -46,7 +46,7 @@ def claim_ports(settings: Settings, *, is_clustered: bool) -> Iterator[Ports]:
             other = claim(*second, "second_listener")
             kafka[other] = advertise(other, second.host, settings.second_advertised_address)
         http, peers = claim(settings.host, settings.http_port, "--http-port"), None
-        if is_clustered:
+        if settings.etcd or settings.shards > 1:
             port = settings.peer_address and settings.peer_address.port
             peers = claim(settings.host if settings.etcd else _LOOPBACK, port, "peer_address")
         yield Ports(kafka, http, peers)

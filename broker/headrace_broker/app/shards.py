@@ -72,7 +72,7 @@ def supervise(settings: Settings) -> None:
         shards = []
         for number in range(settings.shards):
             own = settings_of(number, replace(settings, hot_size=share_bytes), layout)
-            ports = stack.enter_context(claim_ports(own, is_clustered=True))
+            ports = stack.enter_context(claim_ports(own))
             shards.append(_Shard(number, ports.bound(own), ports))
         check_exposure(settings, [*shards[0].ports.kafka, shards[0].ports.http])
         _Supervisor(shards, layout, stack.enter_context(_caught_signals())).run(is_new=is_new)
@@ -208,7 +208,7 @@ class _Supervisor:
                 for listener in other.ports.sockets if other is not shard else ():
                     listener.close()
             set_up_logging(shard.settings, shard=shard.number)
-            post = Post(self._layout.shared_store, self._lifeline, lambda _: os.write(pipe, _READY))
+            post = Post(self._layout.store, self._lifeline, lambda _: os.write(pipe, _READY))
             with claim_folder(shard.settings.data_dir) as layout:
                 run_broker(shard.settings, layout, shard.ports, post)
             status = 0

@@ -1,1 +1,1 @@
-"""Backups of a running broker: `cut` decides what is in one, and `archive` is its format."""
+"""Backups: `cut` takes one, `leaders` is each broker's part in that, and `archive` the format."""

@@ -1,7 +1,7 @@
 """A backup: a plain tar, written and read in one pass.
 
 headrace-backup.json        the manifest: the version, and the size of each file that follows
-metadata.db
+metadata.db                 of a folder that belongs to no cluster (`portable.py`)
 partitions/ID-N/OFFSET.log  as in a data folder; sidecars and the journal are made anew
 SHA256SUMS                  of all the above, as `sha256sum --check` reads it
 """
@@ -9,14 +9,16 @@ SHA256SUMS                  of all the above, as `sha256sum --check` reads it
 import hashlib
 import re
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import IO
 
 import msgspec
 
 from headrace.errors import DataError
 from headrace.units import KIB, MIB
-from headrace_broker.errors import require_version
+from headrace_broker.errors import Code, Refused, require_version
+from headrace_broker.tiers.threads import Offload
 
 VERSION = 1
 METADATA = "metadata.db"
@@ -25,8 +27,8 @@ _MANIFEST, _SUMS = "headrace-backup.json", "SHA256SUMS"
 _CHUNK_BYTES = MIB
 _MAX_LIST_BYTES = 256 * MIB
 
-Read = Callable[[str, int, int], bytes | memoryview | None]
-"""By name, position and size. None means that they have not come yet."""
+Read = Callable[[str, int, int], Awaitable[bytes | memoryview]]
+"""By name, position and size."""
 Write = Callable[[str, int, bytes], None]
 """By name and position. It is called for an empty file too."""
 
@@ -43,46 +45,45 @@ class Manifest(msgspec.Struct, kw_only=True):
     files: dict[str, int]
 
 
-def pack(manifest: Manifest, read: Read) -> Iterator[bytearray]:
-    """Each step blocks, and gives a chunk however small the files are. Raises `OSError`.
-
-    When `read` lacks some bytes, it gives what it has, and asks again in the next step.
-    """
+async def pack(manifest: Manifest, read: Read, offload: Offload) -> AsyncIterator[bytearray]:
+    """Yield chunks of about 1 MiB, however small the files are. Raises `Refused`."""
     chunk = bytearray()
-    for part in _parts(manifest, read):
-        chunk += part or b""
-        if part is None or len(chunk) >= _CHUNK_BYTES:
+    async for part in _parts(manifest, read, offload):
+        chunk += part
+        if len(chunk) >= _CHUNK_BYTES:
             yield chunk
             chunk = bytearray()
     yield chunk
 
 
-def _parts(manifest: Manifest, read: Read) -> Iterator[bytes | memoryview | None]:
-    sums: list[bytes] = []
-
-    def member(name: str, size_bytes: int, read: Read) -> Iterator[bytes | memoryview | None]:
-        info, digest = tarfile.TarInfo(name), hashlib.sha256()
+async def _parts(
+    manifest: Manifest, read: Read, offload: Offload
+) -> AsyncIterator[bytes | memoryview]:
+    def header(name: str, size_bytes: int) -> bytes:
+        info = tarfile.TarInfo(name)
         info.size, info.mode, info.mtime = size_bytes, 0o600, manifest.created_ms // 1000
-        yield info.tobuf()
+        return info.tobuf()
+
+    def padding(size_bytes: int) -> bytes:
+        return bytes(-size_bytes % tarfile.BLOCKSIZE)
+
+    text = msgspec.json.encode(manifest)
+    sums = bytearray(_sum_line(hashlib.sha256(text).hexdigest(), _MANIFEST))
+    yield header(_MANIFEST, len(text)) + text + padding(len(text))
+    for name, size_bytes in manifest.files.items():
+        yield header(name, size_bytes)
+        digest = hashlib.sha256()
         for position in range(0, size_bytes, _CHUNK_BYTES):
             wanted = min(_CHUNK_BYTES, size_bytes - position)
-            while (chunk := read(name, position, wanted)) is None:
-                yield None
-            if len(chunk) < wanted:
-                raise OSError(f"{name} is cut short; see `headrace verify`")
-            digest.update(chunk)
-            yield chunk
-        yield bytes(-size_bytes % tarfile.BLOCKSIZE)
-        sums.append(_sum_line(digest.hexdigest(), name))
-
-    def text(name: str, data: bytes) -> Iterator[bytes | memoryview | None]:
-        return member(name, len(data), lambda _, at, size: data[at : at + size])
-
-    yield from text(_MANIFEST, msgspec.json.encode(manifest))
-    for name, size_bytes in manifest.files.items():
-        yield from member(name, size_bytes, read)
-    yield from text(_SUMS, b"".join(sums))
-    yield bytes(2 * tarfile.BLOCKSIZE)
+            if len(data := await read(name, position, wanted)) < wanted:
+                raise Refused(
+                    Code.KAFKA_STORAGE_ERROR, f"{name} is cut short; see `headrace verify`"
+                )
+            await offload(partial(digest.update, data))
+            yield data
+        yield padding(size_bytes)
+        sums += _sum_line(digest.hexdigest(), name)
+    yield header(_SUMS, len(sums)) + sums + padding(len(sums)) + bytes(2 * tarfile.BLOCKSIZE)
 
 
 def unpack(stream: IO[bytes], write: Write, *, of: object) -> Manifest:

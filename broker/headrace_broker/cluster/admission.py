@@ -5,15 +5,18 @@ takes part in a recovery (`store_recovery.py`), or refuses to start and names `-
 """
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from secrets import token_bytes
-from uuid import UUID, uuid4
+from uuid import UUID
 
 import msgspec
 from msgspec.structs import replace
 
+from headrace_broker.clock import new_id
 from headrace_broker.cluster import store_image
 from headrace_broker.cluster.metadata import MEMBER, MetadataStore, TopicRecord
+from headrace_broker.cluster.portable import RULE_KINDS
 from headrace_broker.cluster.records import (
     CHARTER,
     CLOCK,
@@ -31,8 +34,8 @@ from headrace_broker.errors import StartupError, warn_seldom
 from headrace_broker.settings import Settings
 from headrace_broker.stores.store import ABSENT, AtLeast, Listing, Put, Store
 
-RULE_KINDS = ("user", "acl")
-"""The kinds of fact that say who may do what."""
+log = logging.getLogger(__name__)
+
 _POLL_S = 0.2
 
 
@@ -54,7 +57,11 @@ def read_badge(metadata: MetadataStore) -> Badge | None:
     return msgspec.json.decode(stored, type=Badge) if stored else None
 
 
-def check_badge(badge: Badge | None, settings: Settings, *, is_clustered: bool) -> None:
+def write_badge(metadata: MetadataStore, badge: Badge | None) -> None:
+    metadata.change_facts(MEMBER[0], {MEMBER[1]: msgspec.json.encode(badge) if badge else None})
+
+
+def check_badge(badge: Badge | None, settings: Settings) -> None:
     if badge is None:
         return
     whose = f"{settings.data_dir} holds broker {badge.node_id}'s part of a cluster"
@@ -62,11 +69,6 @@ def check_badge(badge: Badge | None, settings: Settings, *, is_clustered: bool) 
         raise StartupError(f"{whose}; start it with its --etcd, and --recover if that is lost")
     if not badge.on_etcd and settings.etcd:
         raise StartupError(f"{whose}; start it with its --shards, and no --etcd")
-    if not is_clustered:
-        raise StartupError(
-            f"{whose}, and there is no cluster.db; start it with its --shards, and with --recover "
-            "if that file is lost"
-        )
     if badge.node_id != settings.node_id:
         raise StartupError(f"{whose}, not broker {settings.node_id}'s; correct --node-id")
 
@@ -103,12 +105,18 @@ class Admission:
         self._settings = settings
         self._badge = badge = read_badge(metadata)
         self._cluster_id = badge.cluster_id if badge else metadata.cluster_id
-        self._folder_id = badge.folder_id if badge else uuid4()
+        self._folder_id = badge.folder_id if badge else new_id()
         self._has_arrived = bool(badge and badge.has_arrived)
         self._topics: Sequence[TopicRecord] = [each for each in metadata.topics() if each.name]
         self._saved = read_saved_image(metadata)
         # A member's folder with no image cannot tell that a store has been restored.
-        self._doubts_store = settings.recover or (self._has_arrived and not self._saved)
+        self._doubts_store = store.is_shared and (
+            settings.recover or (self._has_arrived and not self._saved)
+        )
+        # A single broker has nobody to wait for and no address to get wrong, so it needs no flag.
+        members = store_image.under(self._saved, MEMBERS).keys()
+        is_single = not store.is_shared and members == {str(settings.node_id)}
+        self._may_recover = settings.recover or is_single
 
     async def admit(self, stopping: asyncio.Event) -> Cluster:
         """Raises `StartupError`, `StoreBehind` or `Unreachable`."""
@@ -138,7 +146,7 @@ class Admission:
             cluster.view.adopt(listing, is_recovering=False)
             self._require_own_topics(cluster.view)
         except StoreBehind:
-            if not (self._settings.recover or store_image.is_restored(image, known=self._saved)):
+            if not (self._may_recover or store_image.is_restored(image, known=self._saved)):
                 raise
         else:
             # A folder that has seen no more than the store cannot tell whether others have. So one
@@ -157,15 +165,23 @@ class Admission:
 
     async def _fill_empty_store(self) -> None:
         new = Charter(VERSION, self._cluster_id, token_bytes())
-        if self._badge and self._settings.recover:
+        # A single broker whose first start was cut short still has all its metadata in its folder.
+        is_member = self._badge is not None and (self._has_arrived or self._store.is_shared)
+        if is_member and self._may_recover:
             await self._begin_recovery({}, charter=store_image.charter_of(self._saved) or new)
-        elif self._badge:
+        elif is_member and not self._settings.etcd:
+            raise StartupError(
+                f"{self._settings.data_dir} holds broker {self._settings.node_id}'s part of a "
+                "cluster, and there is no cluster.db; start it with its --shards, and with "
+                "--recover if that file is lost"
+            )
+        elif is_member:
             raise StartupError(
                 f"this data folder belongs to cluster {self._cluster_id}, and the store has none; "
                 "correct --etcd and etcd_prefix or, if the store is lost, start every broker with "
                 "--recover (see docs/recovery.md)"
             )
-        elif self._settings.recover:
+        elif self._settings.recover and self._store.is_shared:
             warn_seldom(
                 "the store is empty and this folder is new; waiting for one to recover from"
             )
@@ -180,6 +196,7 @@ class Admission:
                 raise StoreBehind(store_image.lacks_topic(topic.name or ""))
 
     async def _begin_recovery(self, image: Image, *, charter: Charter | None) -> None:
+        log.warning("the metadata store is being rebuilt from the brokers' data folders")
         brokers = self._settings.recover_brokers
         if not (brokers or store_image.under({**image, **self._saved}, MEMBERS)):
             raise StartupError(

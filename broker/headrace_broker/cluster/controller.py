@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 from math import inf
-from time import monotonic
 
 from msgspec.structs import replace
 
+from headrace_broker.clock import monotonic, now_ms
 from headrace_broker.cluster import default_factor
 from headrace_broker.cluster import placement as rules
 from headrace_broker.cluster.assignment import widened
@@ -24,7 +24,6 @@ from headrace_broker.cluster.policies import full_default_factor, internal_facto
 from headrace_broker.cluster.topics import INTERNAL
 from headrace_broker.cluster.view import View
 from headrace_broker.errors import warn_seldom
-from headrace_broker.log.partition import now_ms
 from headrace_broker.settings import Settings
 from headrace_broker.stores.store import Unreachable
 

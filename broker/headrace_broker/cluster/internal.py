@@ -1,6 +1,6 @@
 """The topics in which coordinators keep their state. They are made on first use.
 
-In a cluster, a key's coordinator is the leader of its partition, once it has replayed that.
+A key's coordinator is the leader of its partition, once it has replayed that.
 """
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -10,12 +10,16 @@ from typing import NamedTuple, TypeVar
 
 from headrace.formats.batch import TRANSACTIONAL_BIT, Header, build_batch, split_batches
 from headrace.units import MIB
+from headrace_broker.clock import now_ms
 from headrace_broker.cluster.placement import Part
-from headrace_broker.cluster.topics import INTERNAL_PARTITIONS, Topic, Topics
+from headrace_broker.cluster.service import Cluster
+from headrace_broker.cluster.topic_admin import TopicAdmin
+from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Refused, StartupError
 from headrace_broker.log.damage import DamagedBatch, mend
-from headrace_broker.log.partition import Partition, now_ms
+from headrace_broker.log.partition import Partition
 from headrace_broker.tiers.storage import Storage
+from headrace_broker.tuning import DEFAULT_TUNING
 
 T = TypeVar("T")
 
@@ -38,34 +42,42 @@ class Producer(NamedTuple):
 
 
 class InternalTopic:
-    def __init__(self, name: str, topics: Topics, storage: Storage) -> None:
+    def __init__(self, name: str, cluster: Cluster, admin: TopicAdmin, storage: Storage) -> None:
         self.name = name
         self.loaded: dict[int, Partition] = {}
-        """In a cluster, the partitions whose keys are served here."""
-        self._topics = topics
+        """The partitions whose keys are served here."""
+        self._is_standalone = cluster.is_standalone
+        self._admin = admin
         self._storage = storage
 
     @property
     def partitions(self) -> Sequence[Partition]:
-        topic = self._topics.by_name.get(self.name)
+        topic = self._admin.topics.by_name.get(self.name)
         return topic.partitions if topic else ()
+
+    def index_of(self, key: str) -> int:
+        return index_for(key, self._storage.tuning.internal_partitions)
 
     async def topic(self) -> Topic:
         try:
-            return await self._topics.on_first_use(self.name)
+            return await self._admin.on_first_use(self.name)
         except Refused as refusal:
             raise Refused(Code.COORDINATOR_NOT_AVAILABLE, str(refusal)) from None
 
     async def part(self, key: str) -> Part:
-        return (await self.topic()).id, index_for(key)
+        return (await self.topic()).id, self.index_of(key)
 
     async def partition(self, key: str) -> Partition:
+        """Return a key's partition, which must be loaded here before the key's state changes."""
+        await self.topic()
         self.require(key)
-        return (await self.topic()).partitions[index_for(key)]
+        return self.loaded[self.index_of(key)]
 
     def require(self, key: str) -> None:
         """Refuse a key whose coordinator is another broker, or is not ready."""
-        if self._topics.are_shared and (index := index_for(key)) not in self.loaded:
+        if (index := self.index_of(key)) not in self.loaded:
+            if self._is_standalone and not self.partitions:
+                return  # No key has any state yet.
             if self.partitions and self.partitions[index].is_led:
                 raise _loading()
             raise Refused(Code.NOT_COORDINATOR, f"another broker is the coordinator of {key!r}")
@@ -73,7 +85,7 @@ class InternalTopic:
     def require_all(self) -> None:
         """Refuse unless every partition that is led here is loaded."""
         led = (each.index for each in self.partitions if each.is_led)
-        if self._topics.are_shared and not self.loaded.keys() >= set(led):
+        if not self.loaded.keys() >= set(led):
             raise _loading()
 
     async def write(self, key: str, step: Callable[[Partition], T], *, sync: bool = True) -> T:
@@ -160,9 +172,9 @@ def _loading() -> Refused:
 
 
 @lru_cache(maxsize=1024)
-def index_for(key: str) -> int:
+def index_for(key: str, partitions: int = DEFAULT_TUNING.internal_partitions) -> int:
     """As Kafka does it, by Java's hash of a string, which tools that read these topics repeat."""
     code = 0
     for unit in memoryview(key.encode("utf-16-le")).cast("H"):
         code = (31 * code + unit) % 2**32
-    return min(code, 2**32 - code) % 2**31 % INTERNAL_PARTITIONS
+    return min(code, 2**32 - code) % 2**31 % partitions

@@ -1,7 +1,7 @@
 """A data folder's way into its cluster, at every start. Any step may be cut short and repeated.
 
-A folder that a single broker has used brings its topics and snapshots with it. It brings its users
-and ACLs only to a cluster that has never had any, or one that was removed could come back.
+A folder that belongs to no cluster brings its topics and snapshots (`portable.py`). It brings its
+users and ACLs only to a cluster that has never had any, or one that was removed could come back.
 """
 
 import logging
@@ -9,13 +9,13 @@ import socket
 from functools import partial
 from uuid import UUID
 
-import msgspec
 from msgspec.structs import replace
 
-from headrace_broker.cluster.admission import RULE_KINDS, Badge, check_auth, has_rules, read_badge
-from headrace_broker.cluster.metadata import LOSS, MEMBER, MetadataStore
+from headrace_broker.cluster import portable
+from headrace_broker.cluster.admission import Badge, check_auth, has_rules, read_badge, write_badge
+from headrace_broker.cluster.metadata import LOSS, MetadataStore
 from headrace_broker.cluster.placement import Claim, after_restart
-from headrace_broker.cluster.records import Member, Registration, TopicSpec
+from headrace_broker.cluster.records import Member, Registration
 from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.store_image import has_older_epoch
 from headrace_broker.cluster.topics import Topics
@@ -25,8 +25,6 @@ from headrace_broker.settings import Settings
 from headrace_broker.tiers.threads import Offload
 
 log = logging.getLogger(__name__)
-
-_BROUGHT_NOTES = ("start", "snapshot", "hold")
 
 
 class Joining:
@@ -63,22 +61,23 @@ class Joining:
             await self._sign_charter(brings_rules=False)
         else:
             self._require_no_clash()
-            await self._save(badge)
+            await self._record(partial(write_badge, self._metadata, badge))
             await self._bring()
         has_lost = LOSS[1] in await self._record(partial(self._metadata.facts, LOSS[0]))
         last_run = view.members[node_id].run_id if node_id in view.members else None
         if is_replaced := badge.has_arrived and last_run not in (None, *badge.run_ids):
             log.warning("broker %d has run on another data folder since it had this one", node_id)
-        await self._step_down(has_lost=has_lost or is_replaced, is_new=not badge.has_arrived)
-        await self._save(replace(badge, has_arrived=True, run_ids=(last_run, registration.run_id)))
-        if has_lost:
-            await self._record(partial(self._metadata.change_facts, LOSS[0], {LOSS[1]: None}))
+        # Without a follower to have copied from the last run, that run's epochs can go on.
+        if has_lost or is_replaced or view.members.keys() - {node_id}:
+            await self._step_down(has_lost=has_lost or is_replaced, is_new=not badge.has_arrived)
+        badge = replace(badge, has_arrived=True, run_ids=(last_run, registration.run_id))
+        await self._record(partial(self._record_arrival, badge))
         await self._enrol(registration.run_id)
         await cluster.membership.register(registration)
 
     async def _enrol(self, run_id: UUID) -> None:
         members, node_id = self._view.members, self._cluster.node_id
-        rack = self._settings.rack or socket.gethostname()
+        rack = self._settings.rack or ("" if self._cluster.is_standalone else socket.gethostname())
         while True:
             member = replace(members.get(node_id, Member(rack)), rack=rack, run_id=run_id)
             change = members.change(node_id, member)
@@ -105,9 +104,11 @@ class Joining:
                 if placement and placement.leader_epoch < partition.last_epoch:
                     raise StoreBehind(has_older_epoch(topic.name, partition.index))
 
-    async def _save(self, badge: Badge) -> None:
-        change = {MEMBER[1]: msgspec.json.encode(badge)}
-        await self._record(partial(self._metadata.change_facts, MEMBER[0], change))
+    def _record_arrival(self, badge: Badge) -> None:
+        with self._metadata.transaction():
+            write_badge(self._metadata, badge)
+            portable.clear(self._metadata)
+            self._metadata.change_facts(LOSS[0], {LOSS[1]: None})
 
     def _require_no_clash(self) -> None:
         specs = self._view.topics
@@ -119,31 +120,24 @@ class Joining:
             )
 
     async def _bring(self) -> None:
-        view, metadata, own = self._view, self._metadata, self._topics.by_name
         await self._bring_rules()
-        for name, topic in own.items():
-            replicas = ((self._cluster.node_id,),) * len(topic.partitions)
-            epoch = topic.partitions[0].leader_epoch
-            spec = TopicSpec(topic.id, dict(topic.overrides), replicas, epoch)
-            while name not in view.topics:
-                await view.commit(view.topics.as_seen(name), [view.topics.change(name, spec)])
+        topics = await self._record(self._metadata.topics)
+        await portable.bring_topics(self._view, topics, self._cluster.node_id)
         self._require_no_clash()
-        changes = []
-        for kind in _BROUGHT_NOTES:
-            notes = await self._record(partial(metadata.notes, kind))
-            changes += [view.notes.change((id, kind, key), value) for id, key, value in notes]
-        await view.commit_all(changes)
-        if own:
-            log.info("brought %d topic(s) into the cluster", len(own))
+        await portable.bring_notes(self._view, self._metadata, self._record)
+        if count := len(self._topics.by_name):
+            log.info("added this folder's %d topic(s) to the metadata store", count)
 
     async def _bring_rules(self) -> None:
-        changes = []
-        for kind in RULE_KINDS:
+        view, own = self._view, dict[tuple[str, str], bytes]()
+        for kind in portable.RULE_KINDS:
             facts = await self._record(partial(self._metadata.facts, kind))
-            changes += [self._view.facts.change((kind, key), value) for key, value in facts.items()]
-        if await self._sign_charter(brings_rules=bool(changes)):
-            await self._view.commit_all(changes)
-        elif changes:
+            own |= {(kind, key): value for key, value in facts.items()}
+        if await self._sign_charter(brings_rules=bool(own)):
+            # An attempt that was cut short may have brought a user who has been removed since.
+            keys = own.keys() | {key for key in view.facts if key[0] in portable.RULE_KINDS}
+            await view.commit_all([view.facts.change(key, own.get(key)) for key in sorted(keys)])
+        elif own:
             log.info("the cluster has its own users and ACLs, so this folder's are left out")
 
     async def _step_down(self, *, has_lost: bool, is_new: bool) -> None:

@@ -7,11 +7,11 @@ when others stop waiting.
 import asyncio
 import logging
 from contextlib import suppress
-from time import monotonic
 
 from msgspec.structs import replace
 
 from headrace.errors import Error
+from headrace_broker.clock import monotonic
 from headrace_broker.cluster.records import Registration
 from headrace_broker.cluster.view import View
 from headrace_broker.errors import StartupError, warn_seldom
@@ -36,7 +36,7 @@ class Membership:
     @property
     def has_lapsed(self) -> bool:
         """Whether others may by now take this broker for dead."""
-        return monotonic() - self._renewed_at > self.lease_s
+        return self._view.store.is_shared and monotonic() - self._renewed_at > self.lease_s
 
     @property
     def epoch(self) -> int:
@@ -73,7 +73,7 @@ class Membership:
 
     async def run(self) -> None:
         pause_s = 0.0
-        while True:
+        while self._view.store.is_shared:
             await asyncio.sleep(pause_s)
             asked_at, pause_s = monotonic(), self.lease_s / _RENEWALS_PER_LEASE
             try:

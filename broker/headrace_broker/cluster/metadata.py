@@ -1,25 +1,34 @@
-"""The metadata store: the few facts that are not in any partition, in SQLite.
+"""A data folder's own metadata, in the SQLite file `metadata.db`.
 
-Its methods block, return once their change is synced, and raise `OSError` if it cannot be.
+The file always lists the topics that have partitions in the folder. What else it holds depends on
+whether the folder belongs to a cluster, even a cluster of one:
+
+- A member's folder has its identity (`admission.py`) and a copy of the store (`saved_image.py`).
+- Any other folder has its users, ACLs, snapshots and producer ids in the tables here, and brings
+  them to the cluster that it founds or joins (`portable.py`).
+
+The methods block, return once their change is synced, and raise `OSError` if it cannot be.
 """
 
 import base64
 import errno
 import json
-import secrets
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
-from uuid import UUID, uuid4
+from uuid import UUID
 
-from headrace_broker.cluster.row_sum import RowSum
+from headrace_broker.clock import new_id, now_ms
 from headrace_broker.errors import StartupError, require_version
+from headrace_broker.stores.row_sum import RowSum
 
 VERSION = 1
 _SCHEMA = (
+    # `secret` is not read.
     """CREATE TABLE cluster (
         id TEXT NOT NULL, next_producer_id INTEGER NOT NULL, secret BLOB NOT NULL)""",
     # A topic without a name is deleted, and its files may not all be gone yet.
@@ -35,12 +44,11 @@ _SCHEMA = (
     "CREATE TABLE facts (kind TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (kind, key))",
     "CREATE TABLE checksum (value INTEGER NOT NULL)",
 )
-
+_TABLES = ("cluster", "topics", "notes", "facts")
 _INTEGER_COLUMNS = """SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c
     WHERE t.type = 'table' AND c.type = 'INTEGER'"""
 MEMBER, LOSS = ("cluster", "member"), ("cluster", "loss")
 """Facts, by kind and key: this folder's place in a cluster, and a loss that is yet to be told."""
-_NOTE = "WHERE kind = ? AND topic_id = ? AND key = ?"
 
 
 class TopicRecord(NamedTuple):
@@ -51,21 +59,32 @@ class TopicRecord(NamedTuple):
     leader_epoch: int
 
 
+class Note(NamedTuple):
+    topic_id: UUID
+    key: str
+    value: bytes
+
+
 class MetadataStore:
-    def __init__(self, path: Path, *, as_it_is: bool = False) -> None:
-        """With `as_it_is`, rows that fail their checksum are taken, and given a new one."""
+    def __init__(self, path: Path | None, *, as_it_is: bool = False) -> None:
+        """Open a file, or with None make a store in memory. Raises `StartupError`.
+
+        With `as_it_is`, rows that fail their checksum are taken, and given a new one.
+        """
         self._path = path
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         try:
-            if not path.exists():
+            if path and not path.exists():
                 path.touch(0o600)  # SQLite would let everyone read it.
-            self._db = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+            self._db = sqlite3.connect(
+                path or ":memory:", check_same_thread=False, isolation_level=None
+            )
             self._db.execute("PRAGMA synchronous = EXTRA")
             self._db.execute("PRAGMA fullfsync = ON")
             self._db.execute("PRAGMA secure_delete = ON")
             self._db.execute("PRAGMA foreign_keys = ON")
             self._db.execute("PRAGMA temp_store = MEMORY")
-            with self._transaction() as db:
+            with self.transaction() as db:
                 [version] = db.execute("PRAGMA user_version").fetchone()
                 require_version(version, VERSION, of=path)
                 if version == 0:
@@ -77,9 +96,7 @@ class MetadataStore:
             raise StartupError(f"cannot open {path} ({cause}); restore a backup") from error
 
     def _check(self, db: sqlite3.Connection, *, as_it_is: bool) -> bool:
-        if (fault := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-            raise ValueError(fault)
-        if (checksum := RowSum(db)).holds():
+        if (checksum := RowSum(db, _TABLES)).holds():
             return False
         if not as_it_is:
             raise StartupError(
@@ -97,8 +114,8 @@ class MetadataStore:
     def _create(db: sqlite3.Connection) -> None:
         for statement in _SCHEMA:
             db.execute(statement)
-        cluster_id = base64.urlsafe_b64encode(uuid4().bytes).decode().rstrip("=")
-        db.execute("INSERT INTO cluster VALUES (?, 0, ?)", [cluster_id, secrets.token_bytes()])
+        cluster_id = base64.urlsafe_b64encode(new_id().bytes).decode().rstrip("=")
+        db.execute("INSERT INTO cluster VALUES (?, 0, x'')", [cluster_id])
         db.execute(f"PRAGMA user_version = {VERSION}")
 
     def image(self) -> bytes:
@@ -110,10 +127,13 @@ class MetadataStore:
         self._db.close()
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """Make the changes within the block, and those of nested blocks, all or none."""
         try:
-            with self._lock, self._db:
-                self._db.execute("BEGIN IMMEDIATE")
+            with self._lock, ExitStack() as stack:
+                if not self._db.in_transaction:
+                    stack.enter_context(self._db)
+                    self._db.execute("BEGIN IMMEDIATE")
                 yield self._db
         except sqlite3.DatabaseError as error:
             is_full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
@@ -121,7 +141,7 @@ class MetadataStore:
             raise OSError(number, str(error), str(self._path)) from error
 
     def topics(self) -> list[TopicRecord]:
-        with self._transaction() as db:
+        with self.transaction() as db:
             rows = db.execute("SELECT * FROM topics").fetchall()
         return [
             TopicRecord(UUID(bytes=id), name, partitions, json.loads(config), leader_epoch)
@@ -134,75 +154,82 @@ class MetadataStore:
 
     def add_topic(self, topic: TopicRecord) -> None:
         id, name, partitions, config, leader_epoch = topic
-        with self._transaction() as db:
+        with self.transaction() as db:
             row = [id.bytes, name, partitions, json.dumps(config), leader_epoch]
             db.execute("INSERT INTO topics VALUES (?, ?, ?, ?, ?)", row)
 
     def mark_deleted(self, topic_id: UUID) -> None:
-        with self._transaction() as db:
+        with self.transaction() as db:
             db.execute("UPDATE topics SET name = NULL WHERE id = ?", [topic_id.bytes])
 
     def forget(self, topic_id: UUID) -> None:
-        with self._transaction() as db:
+        with self.transaction() as db:
             db.execute("DELETE FROM topics WHERE id = ?", [topic_id.bytes])
 
     def change_topic(self, topic: TopicRecord) -> None:
-        with self._transaction() as db:
+        with self.transaction() as db:
             row = [topic.name, topic.partitions, json.dumps(topic.config), topic.id.bytes]
             db.execute("UPDATE topics SET name = ?, partitions = ?, config = ? WHERE id = ?", row)
 
     def raise_leader_epochs(self) -> None:
-        """Note that records may have been lost, and that their offsets may be used again."""
-        with self._transaction() as db:
+        """Raise the epochs in which the folder's topics will begin in a cluster."""
+        with self.transaction() as db:
             db.execute("UPDATE topics SET leader_epoch = leader_epoch + 1")
-            insert = "INSERT OR IGNORE INTO facts SELECT ?, ?, x'' FROM facts"
-            db.execute(f"{insert} WHERE kind = ? AND key = ?", [*LOSS, *MEMBER])
+
+    def record_loss(self) -> None:
+        """Note that records may have been lost, for the next start to tell its cluster."""
+        self.change_facts(LOSS[0], {LOSS[1]: b""})
+
+    def replace_contents(self, cluster_id: str, topics: Iterable[TopicRecord]) -> None:
+        """Take another cluster id and list of topics. Topics that are being erased stay."""
+        with self.transaction() as db:
+            db.execute("UPDATE cluster SET id = ?", [cluster_id])
+            db.execute("UPDATE topics SET name = NULL")
+            for topic in topics:
+                self.forget(topic.id)
+                self.add_topic(topic)
+        self.cluster_id = cluster_id
 
     def reserve_producer_ids(self, count: int) -> range:
-        with self._transaction() as db:
+        with self.transaction() as db:
             [start] = db.execute("SELECT next_producer_id FROM cluster").fetchone()
             db.execute("UPDATE cluster SET next_producer_id = ?", [start + count])
         return range(start, start + count)
 
-    def secret(self) -> bytes:
-        with self._transaction() as db:
-            return bytes(db.execute("SELECT secret FROM cluster").fetchone()[0])
-
     def facts(self, kind: str) -> dict[str, bytes]:
-        with self._transaction() as db:
+        with self.transaction() as db:
             return dict(db.execute("SELECT key, value FROM facts WHERE kind = ?", [kind]))
 
     def change_facts(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
         """Write facts by key, or remove those that are None."""
-        with self._transaction() as db:
+        with self.transaction() as db:
             for key, value in changes.items():
                 db.execute("DELETE FROM facts WHERE kind = ? AND key = ?", [kind, key])
                 if value is not None:
                     db.execute("INSERT INTO facts VALUES (?, ?, ?)", [kind, key, value])
 
-    def notes(self, kind: str) -> list[tuple[UUID, str, bytes]]:
-        with self._transaction() as db:
-            rows = db.execute("SELECT topic_id, key, value FROM notes WHERE kind = ?", [kind])
-            return [(UUID(bytes=topic_id), key, value) for topic_id, key, value in rows]
+    def drop_facts(self, kind: str) -> None:
+        with self.transaction() as db:
+            db.execute("DELETE FROM facts WHERE kind = ?", [kind])
 
-    def note(self, kind: str, topic_id: UUID, key: str) -> bytes | None:
-        with self._transaction() as db:
-            row = db.execute(
-                f"SELECT value FROM notes {_NOTE}", [kind, topic_id.bytes, key]
-            ).fetchone()
-        return row[0] if row else None
+    def notes(self, kind: str, *, max_bytes: float = inf) -> list[Note]:
+        """Return the newest notes of a kind whose values fit in `max_bytes`, newest first."""
+        query = "SELECT topic_id, key, value FROM notes WHERE kind = ? ORDER BY written_ms DESC"
+        found = []
+        with self.transaction() as db, closing(db.execute(query, [kind])) as rows:
+            for topic_id, key, value in rows:
+                if (max_bytes := max_bytes - len(value)) < 0:
+                    break
+                found.append(Note(UUID(bytes=topic_id), key, value))
+        return found
 
-    def change_notes(
-        self, kind: str, changes: Mapping[tuple[UUID, str], bytes | None], now_ms: int
-    ) -> None:
-        """Write notes by topic and key, or remove those that are None."""
-        with self._transaction() as db:
-            for (topic_id, key), value in changes.items():
-                db.execute(f"DELETE FROM notes {_NOTE}", [kind, topic_id.bytes, key])
-                if value is not None:
-                    insert = "INSERT INTO notes SELECT id, ?, ?, ?, ? FROM topics WHERE id = ?"
-                    db.execute(insert, [kind, key, value, now_ms, topic_id.bytes])
+    def add_notes(self, kind: str, notes: Iterable[Note]) -> None:
+        """Add notes that are not there yet. Those of unknown topics are left out."""
+        insert = "INSERT OR IGNORE INTO notes SELECT id, ?, ?, ?, ? FROM topics WHERE id = ?"
+        with self.transaction() as db:
+            for topic_id, key, value in notes:
+                db.execute(insert, [kind, key, value, now_ms(), topic_id.bytes])
 
-    def drop_notes(self, kind: str, *, before_ms: int) -> None:
-        with self._transaction() as db:
-            db.execute("DELETE FROM notes WHERE kind = ? AND written_ms < ?", [kind, before_ms])
+    def drop_notes(self) -> None:
+        with self.transaction() as db:
+            db.execute("DELETE FROM notes")

@@ -6,6 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from headrace_broker.clock import now_ms
 from headrace_broker.cluster import default_factor
 from headrace_broker.cluster import placement as rules
 from headrace_broker.cluster.assignment import Replicas, narrowed, rebalanced, widened
@@ -13,7 +14,6 @@ from headrace_broker.cluster.placement import NOBODY, Part, Placement, Policy
 from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.view import View
 from headrace_broker.errors import Code, Refused
-from headrace_broker.log.partition import now_ms
 
 Refusals = dict[Part, Refused]
 

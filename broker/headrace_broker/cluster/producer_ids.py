@@ -17,8 +17,6 @@ class ProducerIds:
         while (id := next(self._reserved, None)) is None:
             try:
                 self._reserved = iter(await self._reserve(_RESERVED_AT_ONCE))
-            except OSError as error:
-                raise Refused(Code.KAFKA_STORAGE_ERROR, str(error)) from error
             except Unreachable as error:  # This is the code on which clients ask again.
                 raise Refused(Code.COORDINATOR_LOAD_IN_PROGRESS, str(error)) from error
         return id

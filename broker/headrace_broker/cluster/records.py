@@ -7,8 +7,8 @@ state/members/NODE               `Member`
 state/topics/NAME                `TopicSpec`
 state/deleted/TOPIC              a tombstone: the name of a topic that has been deleted
 state/partitions/TOPIC/INDEX     `Placement`, once it differs from the first
-state/facts/KIND/KEY             users and ACLs, as a single broker keeps them
-state/notes/TOPIC/KIND/KEY       snapshots and deleted records, likewise
+state/facts/KIND/KEY             users, ACLs and brokers' last addresses
+state/notes/TOPIC/KIND/KEY       named snapshots, holds and log start offsets
 state/producer-ids               the next producer id that is free
 state/writers/GENERATION/FOLDER  the version vector: put with each change to the records above
 
@@ -41,6 +41,8 @@ LIVE = f"{STATE}live/"
 CONTROLLER = f"{STATE}controller"
 RECOVERY = f"{STATE}recovery"
 CLOCK = f"{STATE}clock"
+UNWATCHED = "unwatched/"
+LINK_PAGES = "link-pages/"
 
 NO_FOLDER = UUID(int=0)
 
@@ -109,4 +111,4 @@ class TopicSpec(msgspec.Struct, frozen=True):
 
 
 def unwatched(topic_id: UUID) -> str:
-    return f"unwatched/{topic_id.hex}/"
+    return f"{UNWATCHED}{topic_id.hex}/"

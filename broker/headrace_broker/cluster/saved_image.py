@@ -11,7 +11,7 @@ works as the controller.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from headrace_broker.cluster.metadata import MetadataStore
@@ -33,6 +33,20 @@ def read_saved_image(metadata: MetadataStore) -> Image:
     }
 
 
+def save_image(metadata: MetadataStore, image: Image) -> None:
+    """Replace the whole saved image, while no broker runs."""
+    with metadata.transaction():
+        metadata.drop_facts(_KIND)
+        metadata.change_facts(_KIND, _rows(image.values()))
+
+
+def _rows(changes: Iterable[Entry]) -> dict[str, bytes | None]:
+    return {
+        key: None if value is None else revision.to_bytes(_REVISION_BYTES) + value
+        for key, value, revision in changes
+    }
+
+
 class ImageSaver:
     def __init__(self) -> None:
         self._unsaved: dict[str, bytes | None] = {}
@@ -42,9 +56,7 @@ class ImageSaver:
         self._has_saved = asyncio.Event()
 
     def note(self, changes: Sequence[Entry]) -> None:
-        for key, value, revision in changes:
-            prefix = revision.to_bytes(_REVISION_BYTES)
-            self._unsaved[key] = None if value is None else prefix + value
+        self._unsaved |= _rows(changes)
         self._noted += 1
         self._has_work.set()
 

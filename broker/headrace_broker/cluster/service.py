@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from headrace_broker.clock import now_ms
 from headrace_broker.cluster.membership import Membership
 from headrace_broker.cluster.placement import NOBODY, Part
 from headrace_broker.cluster.records import NO_FOLDER, Charter
 from headrace_broker.cluster.saved_image import ImageSaver
 from headrace_broker.cluster.view import View
 from headrace_broker.errors import Code, Refused
-from headrace_broker.log.partition import now_ms
 from headrace_broker.peers.handshake import Identity
 from headrace_broker.peers.service import Method, Peers
 from headrace_broker.settings import Settings
@@ -43,6 +43,11 @@ class Cluster:
         self.peers.offer(_REACH, self._confirm)
         view.durable_observers.append(self.saver.note)
         view.live.observers.append(self._hang_up_on_the_dead)
+
+    @property
+    def is_standalone(self) -> bool:
+        """Whether this is a single broker, which no other can join while it runs."""
+        return not self.view.store.is_shared
 
     def secret_for(self, purpose: str) -> bytes:
         return hmac.digest(self.secret, purpose.encode(), "sha256")
@@ -120,16 +125,10 @@ class Cluster:
         return confirmed
 
     def facts(self, kind: str) -> dict[str, bytes]:
-        return {key: value for (its, key), value in self.view.facts.items() if its == kind}
+        return self.view.facts_of(kind)
 
     async def change_facts(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
-        view = self.view
-        view.require_writable()
-        # First, or a folder that joins later could bring back a user who is removed now.
-        while (charter := view.charter[None]).rules_from != NO_FOLDER:
-            change = view.charter.change(None, replace(charter, rules_from=NO_FOLDER))
-            await view.commit(view.charter.as_seen(None), [change])
-        await view.commit_all([view.facts.change((kind, k), v) for k, v in changes.items()])
+        await change_rules(self.view, kind, changes)
         await self.publish()
 
     async def reserve_producer_ids(self, count: int) -> range:
@@ -140,6 +139,16 @@ class Cluster:
             if await view.commit(next_free.as_seen(None), [next_free.change(None, start + count)]):
                 await _in_time(self.saver.flush())
                 return range(start, start + count)
+
+
+async def change_rules(view: View, kind: str, changes: Mapping[str, bytes | None]) -> None:
+    """Put users or ACLs by key, or remove those that are None."""
+    view.require_writable()
+    # First, or a folder that joins later could bring back a user who is removed now.
+    while (charter := view.charter[None]).rules_from != NO_FOLDER:
+        change = view.charter.change(None, replace(charter, rules_from=NO_FOLDER))
+        await view.commit(view.charter.as_seen(None), [change])
+    await view.commit_all([view.facts.change((kind, k), v) for k, v in changes.items()])
 
 
 async def _in_time(wait: Awaitable[object]) -> None:

@@ -21,7 +21,7 @@ from uuid import UUID
 import msgspec
 
 from headrace_broker.cluster import records
-from headrace_broker.cluster.placement import Placement
+from headrace_broker.cluster.placement import Part, Placement
 from headrace_broker.cluster.records import Charter, TopicSpec
 from headrace_broker.stores.store import ABSENT, Entry
 
@@ -59,6 +59,15 @@ def under(image: Image, prefix: str) -> dict[str, bytes]:
 def topic_specs(image: Image) -> dict[str, TopicSpec]:
     specs = under(image, records.TOPICS)
     return {name: msgspec.json.decode(value, type=TopicSpec) for name, value in specs.items()}
+
+
+def leader_epochs(image: Image) -> dict[Part, int]:
+    specs = topic_specs(image).values()
+    epochs = {(s.id, index): s.first_epoch for s in specs for index in range(len(s.first_replicas))}
+    for key, value in under(image, records.PARTITIONS).items():
+        topic, index = key.split("/")
+        epochs[UUID(topic), int(index)] = _PLACEMENT.decode(value).leader_epoch
+    return epochs
 
 
 def deleted_topics(image: Image) -> set[UUID]:

@@ -21,6 +21,7 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
+from headrace_broker.clock import now_ms
 from headrace_broker.cluster import records, store_image
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.cluster.records import Recovery
@@ -37,7 +38,6 @@ from headrace_broker.cluster.store_image import Image
 from headrace_broker.cluster.topics import Topics
 from headrace_broker.cluster.view import list_state
 from headrace_broker.errors import Refused, warn_seldom
-from headrace_broker.log.partition import now_ms
 from headrace_broker.peers.service import Method, all_of
 from headrace_broker.stores.store import Delete, Entry, Put, in_commits
 from headrace_broker.tiers.threads import Offload

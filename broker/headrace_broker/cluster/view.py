@@ -12,12 +12,13 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, Generic, TypeVar
-from uuid import UUID, uuid4
+from uuid import UUID
 
 import msgspec
 from msgspec.structs import replace
 
 from headrace.errors import Error
+from headrace_broker.clock import new_id
 from headrace_broker.cluster import store_image
 from headrace_broker.cluster.placement import NOBODY, Part, Placement, first_placement
 from headrace_broker.cluster.records import (
@@ -35,7 +36,7 @@ from headrace_broker.cluster.records import (
     TopicSpec,
 )
 from headrace_broker.cluster.store_image import Image, is_durable
-from headrace_broker.errors import require_version, warn_seldom
+from headrace_broker.errors import Code, Refused, require_version, warn_seldom
 from headrace_broker.stores.store import (
     ABSENT,
     MAX_CHANGES,
@@ -168,7 +169,7 @@ class View:
     ) -> None:
         """`saved` is what the broker's data folder knows, which the store must include."""
         self.store = store
-        self.folder_id = folder_id or uuid4()
+        self.folder_id = folder_id or new_id()
         self.revision = 0
         self.is_recovering = False
         self.failure: Error | None = None
@@ -218,6 +219,15 @@ class View:
 
     def all_placements(self) -> dict[Part, Placement]:
         return {part: found for part in self.parts() if (found := self.placement(part))}
+
+    def facts_of(self, kind: str) -> dict[str, bytes]:
+        return {key: value for (its_kind, key), value in self.facts.items() if its_kind == kind}
+
+    def while_it_exists(self, topic_id: UUID) -> dict[str, int]:
+        """Return the condition under which a record cannot outlive its topic. Raises `Refused`."""
+        if topic_id not in self.names:
+            raise Refused(Code.UNKNOWN_TOPIC_ID, "the topic has been deleted")
+        return self.topics.as_seen(self.names[topic_id])
 
     def usable_racks(self) -> dict[int, str]:
         """Return the brokers that may be given more partitions, and where each is."""

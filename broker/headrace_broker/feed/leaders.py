@@ -1,4 +1,4 @@
-"""Questions about partitions, each of which goes to its leader. A single broker asks itself."""
+"""Questions about partitions, each of which goes to its leader."""
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
@@ -39,7 +39,6 @@ class Question(NamedTuple, Generic[Q, A]):
 class Leaders:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._handlers: dict[str, Handler[Any, Any]] = {}
 
     def offer(self, question: Question[Q, A], handle: Handler[Q, A]) -> None:
         async def answer(asked: tuple[list[Part], Q]) -> list[A]:
@@ -47,9 +46,7 @@ class Leaders:
                 raise Refused(Code.LEADER_NOT_AVAILABLE, "a topic is being made or deleted")
             return await handle(self._led(asked[0]), asked[1])
 
-        self._handlers[question.name] = handle
-        if cluster := self._node.cluster:
-            cluster.peers.offer(question.method, answer)
+        self._node.cluster.peers.offer(question.method, answer)
 
     def _led(self, parts: Sequence[Part]) -> Led:
         topics = self._node.topics
@@ -57,9 +54,7 @@ class Leaders:
 
     async def ask(self, question: Question[Q, A], parts: Sequence[Part], detail: Q) -> list[A]:
         """Return an answer for each partition, in order. Raises `Refused`."""
-        if (cluster := self._node.cluster) is None:
-            return await self._handlers[question.name](self._led(parts), detail)
-        shares = defaultdict(list)
+        cluster, shares = self._node.cluster, defaultdict(list)
         for part in parts:
             shares[cluster.leader_of(part)].append(part)
         found: dict[Part, A] = {}
@@ -76,8 +71,8 @@ class Leaders:
     def routes(self, topic: Topic, caller: Caller) -> Routes | None:
         """Return where a trainer finds a topic's partitions. Raises `Refused`."""
         node = self._node
-        if node.cluster is None:
-            return None
+        if node.cluster.is_standalone:
+            return None  # The trainer keeps the address that it came by, which may be a proxy's.
         if node.cluster.is_cut_off:
             raise Refused(Code.LEADER_NOT_AVAILABLE, "this broker is cut off from its cluster")
         brokers = {

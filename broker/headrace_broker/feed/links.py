@@ -9,14 +9,18 @@ take `MAX_BYTES`. A chain whose links are large even when packed makes fewer of 
 
 import zlib
 from array import array
+from collections import defaultdict
 from collections.abc import Mapping
 from hashlib import sha256
 from itertools import zip_longest
+from uuid import UUID
 
 import msgspec
 
 from headrace.formats.feed import Link, Mark, Seen
 from headrace.units import KIB, MIB
+from headrace_broker.cluster.metadata import MetadataStore, Note
+from headrace_broker.cluster.portable import LINK_PAGES_KIND, LINKS_KIND
 from headrace_broker.errors import Gone
 
 MAX_BYTES = 32 * MIB
@@ -28,6 +32,7 @@ _MAX_JSON_BYTES = 256
 _BYTES_PER_S = 4 * KIB
 """Of one chain's links."""
 _MAX_PAUSE_S = 5.0
+_UNPAGED_KIND = "link"
 
 
 class Page(msgspec.Struct, array_like=True):
@@ -110,6 +115,22 @@ def surplus(pages: Mapping[str, Page], *, before_ms: int) -> list[str]:
         if pages[key].made_ms < before_ms or room_bytes < 0:
             found.append(key)
     return found
+
+
+def page_unpaged(metadata: MetadataStore) -> None:
+    """Put a single broker's links of the first release in pages, for its cluster to be given."""
+    pages: dict[tuple[UUID, str], Page] = defaultdict(Page)
+    paged = []
+    for topic_id, old_key, value in reversed(metadata.notes(_UNPAGED_KIND, max_bytes=MAX_BYTES)):
+        number, base, chain = old_key.split(":", 2)
+        page, key = place(chain, int(number), int(base))
+        paged.append(Note(topic_id, page + key, value))
+        link = msgspec.json.decode(value, type=Link)
+        pages[topic_id, page] = pages[topic_id, page].plus(link, value)
+    entries = (Note(*key, msgspec.json.encode(page)) for key, page in pages.items())
+    with metadata.transaction():
+        metadata.add_notes(LINKS_KIND, paged)
+        metadata.add_notes(LINK_PAGES_KIND, entries)
 
 
 def _read(value: bytes) -> Link | _Packed:

@@ -63,7 +63,7 @@ async def serve_local(service: Feed, listener: socket.socket) -> None:
 
 def _is_meant(node: Node, door: feed.LocalDoor) -> bool:
     """Brokers on different hosts may have their sockets at the same path."""
-    own = node.cluster.view.live.get(node.id) if node.cluster else None
+    own = node.cluster.view.live.get(node.id)
     return door.run_id in (None, own and own.run_id)
 
 

@@ -12,14 +12,14 @@ import asyncio
 from contextlib import suppress
 from functools import cache, partial
 from math import inf
-from time import monotonic
 from typing import NamedTuple
 
+from headrace_broker.clock import monotonic, now_ms
 from headrace_broker.errors import Refused
 from headrace_broker.feed.footprints import Footprint, expired_bytes
+from headrace_broker.feed.hold_table import HoldKey
 from headrace_broker.feed.holds import Hold, Named, held_from
-from headrace_broker.feed.snapshots import Key, Snapshots
-from headrace_broker.log.partition import now_ms
+from headrace_broker.feed.snapshots import Snapshots
 from headrace_broker.node import Node
 from headrace_broker.peers.service import Method
 
@@ -37,7 +37,7 @@ _RETRY_S = 2.0
 
 class _Victim(NamedTuple):
     expired_bytes: int
-    key: Key
+    key: HoldKey
     record: Hold | Named
 
 
@@ -48,8 +48,7 @@ class Reclaimer:
         self._migrator = node.storage.migrator
         self._evicted_at = -inf
         """When the last eviction was stored, or infinity while one is being stored."""
-        if node.cluster:
-            node.cluster.peers.offer(_MAKE_ROOM, self._help)
+        node.cluster.peers.offer(_MAKE_ROOM, self._help)
 
     async def run(self) -> None:
         migrator, loop = self._migrator, asyncio.get_running_loop()
@@ -101,8 +100,7 @@ class Reclaimer:
         await self._migrator.measure()
 
     async def _ask_the_others(self) -> float:
-        if (cluster := self._node.cluster) is None:
-            return 0
+        cluster = self._node.cluster
 
         async def ask(node_id: int) -> float:
             try:
@@ -115,7 +113,6 @@ class Reclaimer:
         return max(await asyncio.gather(*map(ask, others)), default=0)
 
     async def _help(self, revision: int) -> float:
-        assert self._node.cluster
         began_at = monotonic()
         await self._node.cluster.view.reach(revision)
         await self._apply_retention()
@@ -151,7 +148,9 @@ class Reclaimer:
         return [each for each in victims if each.expired_bytes == most_bytes > 0]
 
 
-def _victims(footprints: list[Footprint], records: list[tuple[Key, Hold | Named]]) -> list[_Victim]:
+def _victims(
+    footprints: list[Footprint], records: list[tuple[HoldKey, Hold | Named]]
+) -> list[_Victim]:
     """Count for each unpinned record of one topic the expired bytes that no pinned name keeps."""
     unpinned = []
     for key, record in records:

@@ -13,10 +13,10 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from time import monotonic
 from typing import TypeVar
 
 from headrace.units import GIB, format_size
+from headrace_broker.clock import monotonic
 from headrace_broker.errors import Code, Refused, warn_seldom
 from headrace_broker.tiers.worker import Worker, WorkerDied
 

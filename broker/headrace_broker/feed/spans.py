@@ -1,6 +1,6 @@
 """A snapshot's span of each partition: taking it at the leader, and checking it at a later one.
 
-In a cluster offsets alone do not name records, so a snapshot has two more things:
+Offsets alone do not name records, so a snapshot has two more things:
 
 - A *mark* for each partition. Logs that have the same leader epoch at an offset agree on all before
   it, so a mark outlasts any failover, and no loss of the records that it covers.
@@ -22,9 +22,8 @@ from headrace_broker.errors import Code, Gone, Refused
 from headrace_broker.feed.committed import committed_offsets, committed_tables
 from headrace_broker.feed.footprints import retained_offset
 from headrace_broker.feed.leaders import READING_S, Leaders, Led, Question, parts_of
-from headrace_broker.log.partition import Partition
+from headrace_broker.log.partition import Partition, all_durable
 from headrace_broker.node import Node
-from headrace_broker.peers.service import all_of
 
 _REMEMBERED_CHECKSUMS = 4096
 
@@ -67,7 +66,8 @@ def check_bounds(topic: Topic, each: Partition, snapshot: Snapshot) -> None:
 
 class Spans:
     def __init__(self, node: Node, leaders: Leaders) -> None:
-        self._view = node.cluster.view if node.cluster else None
+        self._view = node.cluster.view
+        self._storage = node.storage
         self._offload = node.storage.threads.work
         self._leaders = leaders
         self._scanning = asyncio.Lock()
@@ -76,19 +76,18 @@ class Spans:
         leaders.offer(_EXTEND, self._extend)
 
     async def take(self, topic: Topic, *, revision: int) -> Snapshot:
-        """Return a cluster's topic as it is, once its leaders have the store's `revision`."""
+        """Return a topic as it is, once its leaders have the store's `revision`."""
         return _joined(topic, await self._leaders.ask(_TAKE, parts_of(topic), revision))
 
     async def after(self, topic: Topic, last: Snapshot) -> Snapshot:
-        """Return what a cluster's topic has gained since a snapshot."""
+        """Return what a topic has gained since a snapshot."""
         check_shape(topic, last)
         return _joined(topic, await self._leaders.ask(_EXTEND, parts_of(topic), last))
 
     async def _take(self, led: Led, revision: int) -> list[_Span]:
-        assert self._view
         await self._view.reach(revision)
         spans = [_span_of(topic, each.index, retained_offset(each)) for topic, each in led]
-        await all_of(each.make_safe() for _, each in led)
+        await all_durable([each for _, each in led], self._storage)
         for (topic, each), span in zip(led, spans, strict=True):
             whole = Range(each.index, span.start_offset, span.end_offset)
             if each.config.compact or each.clean_offset > span.start_offset:
@@ -107,7 +106,7 @@ class Spans:
                 grown.append(each)
             elif is_known and last.marks:
                 span.mark = last.marks[each.index]
-        await all_of(each.make_safe() for each in grown)
+        await all_durable(grown, self._storage)
         return spans
 
     async def check(self, topic: Topic, partition: Partition, snapshot: Snapshot) -> None:
@@ -117,8 +116,6 @@ class Spans:
         await self.check_seal(topic, partition.index, snapshot)
 
     def check_mark(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
-        if self._view is None:
-            return
         partition = topic.partition(index)
         if index >= len(snapshot.ends):
             raise Refused(Code.INVALID_REQUEST, f"the snapshot has no partition {index}")
@@ -126,23 +123,23 @@ class Spans:
             mark = snapshot.marks[index]
             found = partition.epoch_at(mark.end_offset - 1)
             is_same = found == mark.leader_epoch or -1 in (found, mark.leader_epoch)
-        else:  # A single broker took it, and then joined this cluster.
+        else:  # A single broker of the first release took the snapshot.
             spec = self._view.topics.get(topic.name)
             mark = Mark(snapshot.ends[index], spec.first_epoch if spec else -1)
             is_same = partition.epoch_at(mark.end_offset - 1) <= mark.leader_epoch
         if not is_same or mark.end_offset > partition.end_offset:
-            if partition.loss_epoch <= mark.leader_epoch:
+            if partition.replicas and partition.loss_epoch <= mark.leader_epoch:
                 raise partition.not_led()  # Nothing was lost, so there must be a later leader.
             raise Gone(
                 f"partition {index} of {topic.name!r} has lost records of this snapshot; see "
                 "`headrace cluster status`, and take a new snapshot"
             )
-        if snapshot.ends[index] > partition.stable_offset:
+        if partition.replicas and snapshot.ends[index] > partition.stable_offset:
             cause = f"partition {index} of {topic.name!r} has a new leader, which awaits a replica"
             raise Refused(Code.LEADER_NOT_AVAILABLE, cause)
 
     async def check_seal(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
-        if self._view is None or not snapshot.marks:
+        if not snapshot.marks:
             return
         start, end = snapshot.starts[index], snapshot.ends[index]
         is_same = True

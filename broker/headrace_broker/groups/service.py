@@ -8,7 +8,7 @@ cannot write, they are answered all the same, so that a full disk does not stop 
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -16,14 +16,18 @@ from typing import Any, TypeVar
 import msgspec
 
 from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT, marker_commits, read_pairs
-from headrace_broker.cluster.internal import InternalTopic, Producer, index_for
-from headrace_broker.cluster.topics import OFFSETS_TOPIC, Topics
+from headrace_broker.clock import now_ms
+from headrace_broker.cluster.internal import InternalTopic, Producer
+from headrace_broker.cluster.placement import Part
+from headrace_broker.cluster.service import Cluster
+from headrace_broker.cluster.topic_admin import TopicAdmin
+from headrace_broker.cluster.topics import OFFSETS_TOPIC
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups import records
 from headrace_broker.groups.consumer import Catalog, Sight
 from headrace_broker.groups.coordinator import Committer, Coordinator, Limits
 from headrace_broker.groups.offsets import Committed, Key
-from headrace_broker.log.partition import Partition, now_ms
+from headrace_broker.log.partition import Partition, all_durable
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.storage import Storage
 
@@ -32,12 +36,20 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MAX_SWEEP_INTERVAL_S = 600
+_REWIND_INTERVAL_S = 0.5
 _RECORDS_PER_BATCH = 1000
 _Answer = tuple[Any, object]
 
 
 class Groups:
-    def __init__(self, topics: Topics, storage: Storage, settings: Settings, sight: Sight) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        admin: TopicAdmin,
+        storage: Storage,
+        settings: Settings,
+        sight: Sight,
+    ) -> None:
         self.coordinator = Coordinator(
             Limits(
                 settings.group_session_timeout,
@@ -48,8 +60,9 @@ class Groups:
             ),
             sight,
         )
-        self.log = InternalTopic(OFFSETS_TOPIC, topics, storage)
-        self._topics = topics
+        self.log = InternalTopic(OFFSETS_TOPIC, cluster, admin, storage)
+        self._view = cluster.view
+        self._topics = admin.topics
         self._storage = storage
         self._sweep_interval_s = min(_MAX_SWEEP_INTERVAL_S, settings.offset_retention / 4000)
         self._stored: dict[str, dict[str, bytes]] = {}
@@ -57,12 +70,13 @@ class Groups:
         self._unsaved: dict[str, list[_Answer]] = {}
         """The groups to be written, with the answers that wait for that."""
         self._saving: dict[str, list[_Answer]] = {}
-        self._before_loss: set[tuple[str, int]] = set()
-        """The commits, by group and record offset, that are older than a loss of the hot tier."""
+        self._may_be_past_ends = asyncio.Event()
+        """Set when a committed offset may lie beyond the end of a partition that lost records."""
         self._tickets: dict[asyncio.Future[Any], str] = {}
         """Those that are waited for, with their groups."""
         self._has_work = asyncio.Event()
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        cluster.view.placements.observers.append(self._notice_losses)
 
     @property
     def catalog(self) -> Catalog:
@@ -72,14 +86,19 @@ class Groups:
         """Return a group's offsets in the topics that exist."""
         catalog = self.catalog
         return {
-            key: self._within_log(key, value) if self._topics.are_shared else value
+            key: self._within_log(key, value)
             for key, value in self.coordinator.offsets.of(group_id).items()
             if key[0] in catalog and catalog[key[0]][0] == value.topic_id
         }
 
     def _within_log(self, key: Key, value: Committed) -> Committed:
-        """What `rewind_lost` is to a single broker."""
-        loss = self._topics.placement(self._topics.named(key[0]), key[1]).loss
+        """Move an offset back to where its partition ended after losing the records up to it.
+
+        Otherwise the group would skip the new records that come to have those offsets.
+        """
+        if (placement := self._view.placements.get((value.topic_id, key[1]))) is None:
+            return value
+        loss = placement.loss
         is_older = (
             value.commit_ms < loss.elected_ms
             if value.leader_epoch < 0
@@ -88,10 +107,6 @@ class Groups:
         if is_older and 0 <= loss.end_offset < value.offset:
             return value._replace(offset=loss.end_offset, leader_epoch=-1)
         return value
-
-    async def load(self) -> None:
-        for partition in self.log.partitions:
-            await self.take(partition)
 
     async def take(self, partition: Partition) -> None:
         """Replay a partition, and serve its groups. Raises `Refused`."""
@@ -116,8 +131,6 @@ class Groups:
                         pending = transaction if header.attributes & TRANSACTIONAL_BIT else None
                         offsets.put(group_id, where, committed, pending)
                         stored.setdefault(group_id, {})
-                        if header.leader_epoch < partition.loss_epoch and not partition.replicas:
-                            self._before_loss.add((group_id, header.base_offset))
         for group_id, parts in stored.items():
             if parts or offsets.of(group_id) or offsets.pending(group_id):
                 self._stored[group_id] = parts
@@ -125,13 +138,14 @@ class Groups:
                 self.coordinator.charge(group_id, is_stored=True)
                 self._arm(group_id)
         self.log.loaded[partition.index] = partition
+        self._may_be_past_ends.set()
 
     def drop(self, partition: Partition) -> None:
         """Forget a partition's groups, and send whoever waits for one to its next coordinator."""
         self.log.loaded.pop(partition.index, None)
         groups, offsets = self.coordinator.groups, self.coordinator.offsets
         known = {*groups, *offsets.by_group, *self._stored, *self._tickets.values()}
-        gone = {group_id for group_id in known if index_for(group_id) == partition.index}
+        gone = {group_id for group_id in known if self.log.index_of(group_id) == partition.index}
         offsets.forget(partition.index, gone)
         for group_id in gone:
             for table in (groups, self._stored, self._unsaved):
@@ -142,29 +156,53 @@ class Groups:
             if group_id in gone and not ticket.done():
                 ticket.set_result(Refused(Code.NOT_COORDINATOR, "the group has moved"))
 
-    async def rewind_lost(self) -> None:
-        """Move back the offsets that a lost hot tier has left beyond their partitions' ends.
+    def _notice_losses(self, parts: Iterable[Part]) -> None:
+        placements = filter(None, map(self._view.placements.get, parts))
+        if any(
+            each.loss.leader_epoch == each.leader_epoch and each.loss.elected_ms
+            for each in placements
+        ):
+            self._may_be_past_ends.set()
 
-        Otherwise their groups would skip the new records that come to have those offsets.
+    async def rewind_lost(self) -> None:
+        """Store the offsets that `offsets` moves back, since a partition records only one loss.
+
+        Raises `Refused`.
         """
-        before_loss, self._before_loss = self._before_loss, set()
-        rewound = False
-        for group_id in {group_id for group_id, _ in before_loss}:
-            changes = {}
-            for (topic, index), value in self.offsets(group_id).items():
-                end_offset = self._topics.named(topic).partition(index).end_offset
-                if (group_id, value.record_offset) in before_loss and value.offset > end_offset:
-                    changes[topic, index] = value._replace(offset=end_offset, leader_epoch=-1)
-            if changes:
-                rewound = True
-                log.warning("moving %d offset(s) of %r back to the end", len(changes), group_id)
-                await self.log.write(group_id, partial(self._put, group_id, changes, None))
-        if rewound:
-            await self._storage.flush()
+
+        def rewound(group_id: str) -> dict[Key, Committed]:
+            stored = self.coordinator.offsets.of(group_id)
+            return {key: new for key, new in self.offsets(group_id).items() if new != stored[key]}
+
+        def rewind(group_id: str, partition: Partition) -> Partition:
+            changes = rewound(group_id)
+            self._put(group_id, changes, None, partition)
+            log.warning("moving %d offset(s) of %r back to the end", len(changes), group_id)
+            return partition
+
+        self._may_be_past_ends.clear()
+        if not any(each.loss.elected_ms for each in self._view.placements.values()):
+            return
+        written = set()
+        for group_id in list(self.coordinator.offsets.by_group):
+            if rewound(group_id):
+                written.add(await self.log.write(group_id, partial(rewind, group_id)))
+            await asyncio.sleep(0)
+        await all_durable(written, self._storage)
+
+    async def _keep_rewinding(self) -> None:
+        while True:
+            await self._may_be_past_ends.wait()
+            try:
+                await self.rewind_lost()
+            except Refused:
+                self._may_be_past_ends.set()
+            await asyncio.sleep(_REWIND_INTERVAL_S)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_sweeping())
+            tasks.create_task(self._keep_rewinding())
             try:
                 while True:
                     await self._has_work.wait()
@@ -175,7 +213,7 @@ class Groups:
 
     async def change(self, group_id: str, action: Callable[[int], T]) -> T:
         """Call `action` with the time, and return its result once the group is stored."""
-        self.log.require(group_id)
+        await self.log.partition(group_id)
         try:
             result = action(now_ms())
         finally:
@@ -188,7 +226,7 @@ class Groups:
 
     async def await_answer(self, group_id: str, action: Callable[[object, int], None]) -> Any:
         """Call `action` with a ticket and the time, and return the answer to that ticket."""
-        self.log.require(group_id)
+        await self.log.partition(group_id)
         ticket = asyncio.get_running_loop().create_future()
         try:
             action(ticket, now_ms())
@@ -317,7 +355,7 @@ class Groups:
                 if refusal.code != Code.NOT_COORDINATOR:
                     cause = "cannot store group %r (%s); a restart will rebalance it"
                     log.error(cause, group_id, refusal)
-        for index in set(map(index_for, self._saving)) & self.log.loaded.keys():
+        for index in set(map(self.log.index_of, self._saving)) & self.log.loaded.keys():
             with suppress(Refused):
                 await self.log.partitions[index].replicated()
         if waits != self._storage.migrator.waits:

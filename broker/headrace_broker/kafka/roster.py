@@ -25,8 +25,6 @@ class Roster(NamedTuple):
 
 def roster(node: Node, peer: Peer) -> Roster:
     brokers = {node.id: Broker(node.id, *peer.advertised, node.settings.rack)}
-    if node.cluster is None:
-        return Roster(tuple(brokers.values()), node.id)
     view = node.cluster.view
     for id, each in view.live.items():
         brokers[id] = _broker(view, peer, id, each.listeners)
@@ -40,7 +38,7 @@ def departed_brokers(node: Node, peer: Peer, running: Roster) -> tuple[Broker, .
     Other clients are told only of running brokers, as by Kafka, since they ask each listed broker
     for its groups and transactions. A broker whose address another has taken over is left out.
     """
-    if node.cluster is None or not peer.is_librdkafka:
+    if not peer.is_librdkafka:
         return ()
     view, taken = node.cluster.view, {(each.host, each.port) for each in running.brokers}
     found = (_broker(view, peer, id, each) for id, each in departed(view).items() if id != node.id)
@@ -49,11 +47,11 @@ def departed_brokers(node: Node, peer: Peer, running: Roster) -> tuple[Broker, .
 
 def _broker(view: View, peer: Peer, node_id: int, listeners: tuple[Listener, ...]) -> Broker:
     listener = listeners[min(peer.listener, len(listeners) - 1)]
-    rack = view.members[node_id].rack if node_id in view.members else None
+    rack = (view.members[node_id].rack or None) if node_id in view.members else None
     return Broker(node_id, listener.host or peer.advertised[0], listener.port, rack)
 
 
 def require_informed(node: Node) -> None:
     """Close the connection rather than mislead. The client then asks another broker."""
-    if node.cluster and node.cluster.is_cut_off:
+    if node.cluster.is_cut_off:
         raise Refused(Code.LEADER_NOT_AVAILABLE, "this broker is cut off from its cluster")

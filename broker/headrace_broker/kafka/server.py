@@ -32,7 +32,7 @@ async def serve_kafka(
         try:
             await stopping.wait()
         finally:
-            node.topics.frozen = True
+            node.topic_admin.is_stopping = True
             for task in accepting:
                 task.cancel()
             await asyncio.wait(accepting)

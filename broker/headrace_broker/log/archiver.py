@@ -17,10 +17,11 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from headrace.units import MIB
+from headrace_broker.clock import now_ms
 from headrace_broker.errors import Refused, warn_seldom
 from headrace_broker.log import receipt, retention, sidecar
 from headrace_broker.log.damage import ANY_EPOCH, DamagedBatch
-from headrace_broker.log.partition import Partition, now_ms
+from headrace_broker.log.partition import Partition
 from headrace_broker.log.segment import Segment, Wanted
 from headrace_broker.tiers.bucket import BucketError, Lost, Upload
 from headrace_broker.tiers.claims import channel_of, new_key

@@ -8,11 +8,12 @@ from functools import partial
 from itertools import takewhile
 from weakref import WeakSet
 
+from headrace_broker.clock import now_ms
 from headrace_broker.errors import Refused, SyncFailed
 from headrace_broker.log import sidecar, swap
 from headrace_broker.log.compaction import Pass, Rewritten, Source
 from headrace_broker.log.logs import Logs
-from headrace_broker.log.partition import Partition, now_ms
+from headrace_broker.log.partition import Partition
 from headrace_broker.log.segment import Segment
 from headrace_broker.tiers.threads import Offload
 from headrace_broker.tiers.worker import Worker

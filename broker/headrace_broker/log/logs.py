@@ -8,12 +8,12 @@ from functools import partial
 from typing import TypeVar
 from uuid import UUID
 
-from headrace.units import MIB
+from headrace_broker.clock import now_ms
 from headrace_broker.log import receipt, retention, sidecar
 from headrace_broker.log.archiver import Archiver, attach
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.cutting import cut_files
-from headrace_broker.log.partition import Partition, now_ms
+from headrace_broker.log.partition import Partition
 from headrace_broker.log.recovery import FoundPartition, PartitionId
 from headrace_broker.log.segment import Segment
 from headrace_broker.tiers.storage import Stalled, Storage
@@ -21,8 +21,6 @@ from headrace_broker.tiers.storage import Stalled, Storage
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-UNSAVED_BYTES = 64 * MIB
-"""How far a segment may outgrow its sidecar, and so about the most that a start must scan of it."""
 _EXPIRE_EVERY_MS = 10 * 60 * 1000
 _PARTITIONS_PER_STEP = 256
 """How many are made or looked at between two turns of the event loop."""
@@ -104,6 +102,7 @@ class Logs:
             is_emptied = restart
             restart |= offset <= partition.segments[0].base_offset
             start_offset = 0 if restart else partition.start_offset
+            partition.truncations += not restart
             found = await cut_files(self.storage, partition, offset, restart=restart)
             if not partition.deleted:
                 if not is_emptied:
@@ -197,7 +196,7 @@ class Logs:
                     active, partition.config, now_ms=now_ms, start_offset=partition.start_offset
                 ):
                     partition.roll()
-                elif unsaved_bytes >= UNSAVED_BYTES and active.draft is None:
+                elif unsaved_bytes >= self.storage.tuning.unindexed_bytes and active.draft is None:
                     active.draft_sidecar(partition.producers)
                 if expire:
                     partition.producers.expire(now_ms)

@@ -9,9 +9,8 @@ Invariants:
 """
 
 import asyncio
-import time
 from bisect import bisect_left, bisect_right
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -28,6 +27,7 @@ from headrace.formats.batch import (
     split_batches,
     stamp,
 )
+from headrace_broker.clock import now_ms
 from headrace_broker.errors import Code, Refused
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.config import LogConfig
@@ -38,6 +38,7 @@ from headrace_broker.log.scan import note_producer
 from headrace_broker.log.segment import Batches, Segment, Wanted
 from headrace_broker.log.validation import Checked, Table
 from headrace_broker.meters import Traffic
+from headrace_broker.peers.service import all_of
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.pool import Backpressure
 from headrace_broker.tiers.storage import Stalled, Storage
@@ -48,10 +49,6 @@ _BASE_OFFSET = attrgetter("base_offset")
 _MARKER_OFFSET = attrgetter("marker_offset")
 _NOTHING = memoryview(b"")
 _TOO_FEW = "fewer replicas are in sync than min.insync.replicas"
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 class Replicas(Protocol):
@@ -97,12 +94,15 @@ class Partition:
         self.is_led = True
         """By this broker. If not, it holds a follower's copy, or nothing."""
         self.replicas: Replicas | None = None
-        """While it is led in a cluster."""
+        """While the partition is led here and has followers. With none, an append is committed
+        as soon as it is stored."""
         self.deleted = False
         self.held_offset: int | None = None
         """Retention and compaction change nothing from here on."""
         self.rewrites = 0
         """How often compaction or a cut has changed it in this run."""
+        self.truncations = 0
+        """How often this run has shortened a segment file in place, as a follower."""
         self.watchers: set[Callable[[], None]] = set()
         """Called when the high watermark moves, or the partition is deleted or no longer led."""
         self.traffic = Traffic()
@@ -284,11 +284,11 @@ class Partition:
         finally:
             self.watchers.discard(moved.set)
 
-    async def make_safe(self) -> None:
-        """Wait until all that is appended would outlive this host's power. Raises `Refused`."""
-        await self.replicated()
-        if self.replicas is None or self.replicas.is_alone:
-            await self._storage.make_safe()
+    @property
+    def needs_sync(self) -> bool:
+        """Whether some records have no copy that would outlive this host's power."""
+        is_only_copy = self.replicas is None or self.replicas.is_alone
+        return is_only_copy and not self.is_durable(self.end_offset)
 
     def roll(self) -> Segment:
         self.segments[-1].seal(self.producers, now_ms())
@@ -476,6 +476,18 @@ class Partition:
             found.extend(index.tables.between(start_offset, end_offset))
             start_offset = index.summary.end_offset
         return found
+
+
+async def all_replicated(partitions: Iterable[Partition]) -> None:
+    """As `Partition.replicated`, for each of them."""
+    await all_of(p.replicated() for p in partitions if p.replicas or not p.is_led)
+
+
+async def all_durable(partitions: Collection[Partition], storage: Storage) -> None:
+    """Wait until all that is appended would outlive this host's power. Raises `Refused`."""
+    await all_replicated(partitions)
+    if any(each.needs_sync for each in partitions):
+        await storage.make_safe()
 
 
 def _deleted() -> Refused:

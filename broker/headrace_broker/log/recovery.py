@@ -29,6 +29,7 @@ from headrace_broker.tiers.flips import one_flip_apart
 from headrace_broker.tiers.journal import CUT, FLOOR, SEAL, Entry, Flaw, Flipped, Journal
 from headrace_broker.tiers.layout import SEGMENT_SUFFIX, Layout
 from headrace_broker.tiers.spill import Spill
+from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +82,7 @@ def recover(
     blocks: Iterable[memoryview],
     *,
     fill: bool = False,
+    tuning: Tuning = DEFAULT_TUNING,
 ) -> Recovered:
     """Raises `StartupError` if a file that had been made durable is missing or cut short.
 
@@ -89,7 +91,7 @@ def recover(
     disk.make_folder(layout.journal)
     disk.make_folder(layout.partitions)
     disk.sync(layout.root)
-    journal = Journal(disk, layout.journal)
+    journal = Journal(disk, layout.journal, tuning)
     evidence, hot_damage = _gather(ids, journal, blocks)
     partitions, facts, filled, deleted, sidecars, guessed = {}, [], [], [], [], False
     for id in ids:
@@ -107,7 +109,7 @@ def recover(
             facts.append(Entry(first.id, FLOOR))
         if last.summary.size_bytes:
             facts.append(Entry(last.id, last.summary.size_bytes))
-    spill = Spill(disk, journal, facts)
+    spill = Spill(disk, journal, facts, tuning)
     spill.checkpoint()
     # Only now, since a floor that was read may never have been synced. If the segments below it
     # came back, a sidecar that was made without them would lack their aborted transactions.

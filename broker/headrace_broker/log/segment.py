@@ -11,13 +11,13 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from time import monotonic
 from typing import NamedTuple
 
 from headrace.checksum import crc32c
 from headrace.formats.batch import Header
 from headrace.formats.kernel import select_batches
 from headrace.units import MIB
+from headrace_broker.clock import monotonic
 from headrace_broker.errors import Code, Refused, warn_seldom
 from headrace_broker.log import sidecar
 from headrace_broker.log.damage import Damage, DamagedBatch, Source

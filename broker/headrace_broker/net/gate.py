@@ -20,10 +20,10 @@ from contextlib import suppress
 from enum import IntEnum
 from functools import partial
 from ssl import SSLContext
-from time import monotonic
 from typing import Any, NoReturn, cast
 
 from headrace.units import KIB, format_size
+from headrace_broker.clock import monotonic
 from headrace_broker.errors import warn_seldom
 from headrace_broker.settings import Settings
 

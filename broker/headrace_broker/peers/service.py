@@ -4,8 +4,8 @@ import asyncio
 import logging
 import socket
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, closing, suppress
 from functools import cache, partial
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
@@ -100,6 +100,24 @@ class Peers:
             raise
         return line
 
+    @asynccontextmanager
+    async def stream(self, node_id: int, name: str) -> AsyncIterator[Line]:
+        """As `converse`, for a block, and with any broker, this one included."""
+        if node_id != self._identity.node_id:
+            with closing(await self.converse(node_id, name)) as line:
+                yield line
+            return
+        connect = partial(asyncio.get_running_loop().create_connection, Line)
+        (_, near), (_, far) = [await connect(sock=end) for end in socket.socketpair()]
+        near.node_id = far.node_id = node_id
+        serving = asyncio.ensure_future(self._conversations[name](far))
+        serving.add_done_callback(lambda _: far.transport.close())
+        try:
+            yield near
+        finally:
+            near.close()
+            await serving
+
     async def _dial(self, node_id: int, timeout_s: float) -> Line:
         if (address := self._address_of(node_id)) is None:
             raise Broken(f"broker {node_id} is not running")
@@ -191,6 +209,8 @@ class Peers:
 
 async def all_of(work: Iterable[Awaitable[A]]) -> list[A]:
     """Let each run to its end, and then raise the first failure."""
+    if len(work := list(work)) < 2:  # The usual case needs no task.
+        return [await each for each in work]
     results = []
     for result in await asyncio.gather(*work, return_exceptions=True):
         if isinstance(result, BaseException):

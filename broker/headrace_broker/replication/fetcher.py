@@ -10,13 +10,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from time import monotonic
 
 import msgspec
 
 from headrace.checksum import crc32c
 from headrace.formats.batch import Header, split_batches
 from headrace.formats.kernel import select_batches
+from headrace_broker.clock import monotonic
 from headrace_broker.cluster.service import Cluster
 from headrace_broker.errors import Refused, warn_seldom
 from headrace_broker.log.config import NEVER

@@ -7,8 +7,8 @@ it. That is safe, since a new leader is one of those, and it keeps a cluster up 
 import asyncio
 import logging
 from collections.abc import Callable
-from time import monotonic
 
+from headrace_broker.clock import monotonic
 from headrace_broker.cluster.placement import Part, Placement
 from headrace_broker.cluster.service import Cluster
 from headrace_broker.errors import warn_seldom
@@ -32,22 +32,24 @@ class Leading:
     ) -> None:
         """`serve` lets clients at a partition, or turns them away."""
         self.led: dict[Part, Followers] = {}
+        """The partitions that are led here and have followers."""
         self._cluster = cluster
         self._view = cluster.view
         self._max_lag_s = settings.replica_lag_time / 1000
         self._serve = serve
         self._sessions: set[Session] = set()
+        self._has_followers = asyncio.Event()
         cluster.peers.offer_conversation(CONVERSATION, self._converse)
 
     def add(self, followers: Followers) -> None:
         self.led[followers.partition.topic_id, followers.partition.index] = followers
+        self._has_followers.set()
         for session in self._sessions:
             session.expect_follows()
 
-    def remove(self, part: Part) -> Followers | None:
+    def remove(self, part: Part) -> None:
         if followers := self.led.pop(part, None):
             followers.is_over = True
-        return followers
 
     async def _converse(self, line: Line) -> None:
         self._sessions.add(session := Session(line, self.led.get, self._is_live))
@@ -62,6 +64,7 @@ class Leading:
         return is_same and not live[node_id].is_stopping
 
     async def run(self) -> None:
+        await self._has_followers.wait()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch_lease())
             while True:

@@ -9,14 +9,13 @@ Invariants:
 import asyncio
 import logging
 from collections.abc import Coroutine, Iterable, Mapping
-from contextlib import suppress
-from time import monotonic
 from typing import Any, Protocol
 
+from headrace_broker.clock import monotonic
 from headrace_broker.cluster.placement import NOBODY, Part, Placement, Policy
 from headrace_broker.cluster.policies import policy_of
 from headrace_broker.cluster.service import Cluster
-from headrace_broker.cluster.shared_topics import SharedTopics
+from headrace_broker.cluster.topics import Topic, Topics
 from headrace_broker.errors import Refused, warn_seldom
 from headrace_broker.log.cutting import link_into_removed
 from headrace_broker.log.logs import Logs
@@ -46,7 +45,7 @@ class Roles:
     def __init__(
         self,
         cluster: Cluster,
-        topics: SharedTopics,
+        topics: Topics,
         logs: Logs,
         settings: Settings,
         coordinators: Mapping[str, Coordinator],
@@ -58,19 +57,23 @@ class Roles:
         self._settings = settings
         self._coordinators = coordinators
         self._leading = Leading(cluster, settings, self._serve)
+        self._led: dict[Part, Partition] = {}
         self._copies: dict[Part, Copy] = {}
         self._fetchers: dict[tuple[int, bool], Fetcher] = {}
         self._cutting: set[Part] = set()
-        self._loading: dict[Part, asyncio.Task[None]] = {}
-        self._stale_topics: set[str] = set()
+        self._loading: dict[Part, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        """The loads of coordinators' partitions, each with whether its first try has ended."""
+        self._stale_topics: dict[str, None] = {}
         self._stale_parts: set[Part] = set()
         self._has_work = asyncio.Event()
         view.topics.observers.append(lambda names: self._note(names=names))
         view.placements.observers.append(lambda parts: self._note(parts=parts))
-        view.members.observers.append(lambda _: self._note(names=view.topics.keys() & coordinators))
+        view.members.observers.append(
+            lambda _: self._note(names=filter(view.topics.get, coordinators))
+        )
 
     def _note(self, *, names: Iterable[str] = (), parts: Iterable[Part] = ()) -> None:
-        self._stale_topics.update(names)
+        self._stale_topics |= dict.fromkeys(names)
         self._stale_parts.update(parts)
         self._cluster.is_settled.clear()
         self._has_work.set()
@@ -92,16 +95,24 @@ class Roles:
                         self._act(part)
                     if count % _PARTS_PER_STEP == 0:
                         await asyncio.sleep(0)
+                # So that a request that made an internal topic finds its coordinator ready.
+                for part in parts & self._loading.keys():
+                    if part in self._loading and self._led[part].end_offset == 0:
+                        await self._loading[part][1].wait()
                 if not (self._stale_topics or self._stale_parts):
                     self._cluster.is_settled.set()
 
+    async def coordinators_loaded(self) -> None:
+        """Wait until each internal partition that is led here has loaded, or has failed to once."""
+        for _, has_tried in list(self._loading.values()):
+            await has_tried.wait()
+
     async def _follow_topics(self) -> None:
         for name in list(self._stale_topics):
-            self._stale_topics.remove(name)
-            if gone := self._topics.outdated(name):
-                for partition in gone.partitions:
-                    self._give_up((gone.id, partition.index))
+            del self._stale_topics[name]
             try:
+                if gone := self._topics.outdated(name):
+                    await self._remove(gone)
                 await self._topics.follow(name)
             except Refused as refusal:
                 warn_seldom(f"cannot do as the cluster has with topic {name!r}: {refusal}")
@@ -109,6 +120,13 @@ class Roles:
                 self._note(names=[name])
                 return
             self._stale_parts.update(self._view.parts([name]))
+
+    async def _remove(self, topic: Topic) -> None:
+        try:
+            await self._topics.remove(topic)
+        finally:  # Afterwards, so that waiting clients are told of the deletion, not of a move.
+            for partition in topic.partitions:
+                self._give_up((topic.id, partition.index))
 
     def _act(self, part: Part) -> None:
         placement, node_id = self._view.placement(part), self._cluster.node_id
@@ -118,8 +136,11 @@ class Roles:
             return
         if part in self._cutting:
             return
-        if (led := self._leading.led.get(part)) and led.epoch == placement.leader_epoch:
-            led.place(placement, *self._terms(part), now=monotonic())
+        if part in self._led and partition.leader_epoch == placement.leader_epoch:
+            if followers := self._leading.led.get(part):
+                followers.place(placement, *self._terms(part), now=monotonic())
+            elif len(placement.holders) > 1:
+                self._track_followers(partition, placement)
             return
         copy, is_holder = self._copies.get(part), node_id in placement.holders
         if copy and copy.leader_epoch == placement.leader_epoch and is_holder:
@@ -154,19 +175,27 @@ class Roles:
     def _lead(self, partition: Partition, placement: Placement) -> None:
         start_offset = min(self._topics.recorded_start(partition), partition.end_offset)
         partition.start_offset = max(partition.start_offset, start_offset)
-        partition.expose(partition.start_offset)
+        self._led[partition.topic_id, partition.index] = partition
+        if len(placement.holders) == 1 and partition.is_durable(partition.end_offset):
+            partition.expose(partition.end_offset)
+        else:
+            partition.expose(partition.start_offset)
+            self._track_followers(partition, placement)
+        self._serve(partition, True)
+
+    def _track_followers(self, partition: Partition, placement: Placement) -> None:
         terms = self._terms((partition.topic_id, partition.index))
         followers = partition.replicas = Followers(partition, placement, *terms, now=monotonic())
         self._leading.add(followers)
         partition.expose_when_due(partition.end_offset)
-        self._serve(partition, True)
 
     def _give_up(self, part: Part) -> None:
         if copy := self._copies.pop(part, None):
             self._fetcher(copy).drop(copy)
-        if followers := self._leading.remove(part):
-            followers.partition.replicas = None
-            self._serve(followers.partition, False)
+        if partition := self._led.pop(part, None):
+            self._leading.remove(part)
+            partition.replicas = None
+            self._serve(partition, False)
 
     def _serve(self, partition: Partition, is_led: bool) -> None:
         """Let clients at a partition, or turn them away."""
@@ -175,10 +204,12 @@ class Roles:
         partition.producers.admitted.clear()
         if coordinator := self._coordinators.get(self._view.names.get(partition.topic_id, "")):
             if loading := self._loading.pop(part, None):
-                loading.cancel()
+                loading[0].cancel()
+                loading[1].set()
             coordinator.drop(partition)
             if is_led:
-                self._loading[part] = self._tasks.create_task(_load(coordinator, partition))
+                load = _load(coordinator, partition, has_tried := asyncio.Event())
+                self._loading[part] = self._tasks.create_task(load), has_tried
         partition.expose(0)
 
     def _cut(
@@ -223,11 +254,15 @@ async def _to_the_end(work: Coroutine[Any, Any, None]) -> None:
         await asyncio.wait([task])
 
 
-async def _load(coordinator: Coordinator, partition: Partition) -> None:
+async def _load(coordinator: Coordinator, partition: Partition, has_tried: asyncio.Event) -> None:
     while True:
-        with suppress(Refused):
+        try:
             await partition.replicated()
             await coordinator.take(partition)
+            has_tried.set()
             return
+        except Refused as refusal:
+            warn_seldom(f"cannot load a coordinator's partition yet: {refusal}")
+        has_tried.set()
         coordinator.drop(partition)
         await asyncio.sleep(_RETRY_S)

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
 
 import msgspec
 
 from headrace.units import MIB
+from headrace_broker.clock import monotonic
 from headrace_broker.cluster.placement import Part
 from headrace_broker.errors import Refused
 from headrace_broker.peers.line import Line

@@ -2,6 +2,7 @@
 
 `keys` is the present, and `changes` the recent past. `commits` runs without a gap from the oldest
 revision that a watch may start after to the current one, and counts the bytes changed up to each.
+`checksum` covers `keys` (`row_sum.py`), and version 1 lacks only that table.
 
 Leases are timed by the monotonic clock, which a host's processes share and nobody can set. It
 starts again with the host, so a lease that was renewed in its future has ended too.
@@ -12,6 +13,7 @@ import time
 from collections.abc import Mapping, Sequence
 from sqlite3 import Connection
 
+from headrace_broker.stores.row_sum import RowSum
 from headrace_broker.stores.store import (
     ABSENT,
     AtLeast,
@@ -23,9 +25,7 @@ from headrace_broker.stores.store import (
     end_of,
 )
 
-VERSION = 1
-HISTORY_BYTES = 32 << 20
-"""How much history is kept, beyond its oldest commit. A watch from before that is `Compacted`."""
+VERSION = 2
 _ROW_BYTES = 64
 _REVISIONS_PER_READ = 1000
 
@@ -38,8 +38,10 @@ _SCHEMA = (
     "CREATE TABLE commits (revision INTEGER PRIMARY KEY, total_bytes INTEGER NOT NULL)",
     "CREATE TABLE leases (id INTEGER PRIMARY KEY, ttl_s INTEGER NOT NULL, renewed_s REAL NOT NULL)",
     "INSERT INTO commits VALUES (1, 0)",
-    f"PRAGMA user_version = {VERSION}",
 )
+# Not INSERT OR REPLACE, whose deletion would not run the checksum's trigger.
+_PUT = """INSERT INTO keys VALUES (?1, ?2, ?3, ?4)
+    ON CONFLICT (key) DO UPDATE SET value = ?2, revision = ?3, lease = ?4"""
 _IS_LIVE = "(:now BETWEEN renewed_s AND renewed_s + ttl_s)"
 
 _Change = tuple[bytes, bytes | None]
@@ -49,10 +51,18 @@ def version(db: Connection) -> int:
     return int(db.execute("PRAGMA user_version").fetchone()[0])
 
 
-def create(db: Connection) -> None:
-    if version(db) == 0:
-        for statement in _SCHEMA:
-            db.execute(statement)
+def prepare(db: Connection) -> RowSum:
+    """Make or upgrade the tables, and have this connection keep their checksum."""
+    found = version(db)
+    for statement in _SCHEMA if found == 0 else ():
+        db.execute(statement)
+    if found < VERSION:
+        db.execute("CREATE TABLE checksum (value INTEGER NOT NULL)")
+        db.execute(f"PRAGMA user_version = {VERSION}")
+    checksum = RowSum(db, ["keys"])
+    if found < VERSION:
+        checksum.reset()
+    return checksum
 
 
 def revision(db: Connection) -> int:
@@ -70,8 +80,8 @@ def listing(db: Connection, prefix: str) -> Listing:
     return Listing([Entry(key.decode(), value, at) for key, value, at in rows], revision(db))
 
 
-def history(db: Connection, prefix: str, after: int) -> Listing:
-    """Return some of the changes that follow a revision, and the revision that they reach."""
+def history(db: Connection, prefix: str, after: int) -> tuple[list[Entry], int, bool]:
+    """Return some changes that follow a revision, the revision reached, and whether it is last."""
     [oldest], newest = db.execute("SELECT min(revision) FROM commits").fetchone(), revision(db)
     if not oldest <= max(after, 1) <= newest:
         raise Compacted(f"the store's history runs from revision {oldest} to {newest}")
@@ -81,7 +91,7 @@ def history(db: Connection, prefix: str, after: int) -> Listing:
         " ORDER BY revision, rowid",
         [after, reached, *_bounds(prefix)],
     )
-    return Listing([Entry(key.decode(), value, at) for key, value, at in rows], reached)
+    return [Entry(key.decode(), value, at) for key, value, at in rows], reached, reached == newest
 
 
 def commit(
@@ -101,7 +111,7 @@ def commit(
         encoded = change.key.encode()
         if isinstance(change, Put):
             row = encoded, change.value, next_revision, change.lease
-            db.execute("INSERT OR REPLACE INTO keys VALUES (?, ?, ?, ?)", row)
+            db.execute(_PUT, row)
             made.append((encoded, change.value))
         elif change.is_prefix:
             made += _delete(db, "key >= ? AND key < ?", _bounds(change.key))
@@ -132,8 +142,10 @@ def overdue(db: Connection) -> list[int]:
     return [lease for [lease] in rows]
 
 
-def expire(db: Connection) -> None:
-    for lease in overdue(db):
+def expire(db: Connection, *, everything: bool = False) -> None:
+    for lease in (
+        [id for [id] in db.execute("SELECT id FROM leases")] if everything else overdue(db)
+    ):
         revoke(db, lease)
 
 
@@ -163,10 +175,16 @@ def _record(db: Connection, made: Sequence[_Change]) -> int:
     total_bytes += sum(_ROW_BYTES + len(key) + len(value or b"") for key, value in made)
     db.executemany("INSERT INTO changes VALUES (?, ?, ?)", [(*each, newest) for each in made])
     db.execute("INSERT INTO commits VALUES (?, ?)", [newest, total_bytes])
+    return newest
+
+
+def trim_history(db: Connection, kept_bytes: int) -> None:
+    """Keep the newest commits' changes: `kept_bytes` of them, and the whole of the oldest."""
     [oldest_kept] = db.execute(
-        "SELECT revision FROM commits WHERE total_bytes > ? ORDER BY revision LIMIT 1",
-        [total_bytes - HISTORY_BYTES],
+        "SELECT revision FROM commits WHERE total_bytes + ? >"
+        " (SELECT total_bytes FROM commits ORDER BY revision DESC LIMIT 1)"
+        " ORDER BY revision LIMIT 1",
+        [kept_bytes],
     ).fetchone()
     db.execute("DELETE FROM changes WHERE revision < ?", [oldest_kept])
     db.execute("DELETE FROM commits WHERE revision < ?", [oldest_kept - 1])
-    return newest

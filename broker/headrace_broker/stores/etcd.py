@@ -27,6 +27,8 @@ _LIST_ATTEMPTS = 3
 
 
 class EtcdStore:
+    is_shared = True
+
     def __init__(
         self,
         endpoints: Sequence[str],

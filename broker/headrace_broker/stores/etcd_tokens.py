@@ -7,8 +7,8 @@ since a member forgets its tokens when it restarts and expires them by its own c
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from time import monotonic
 
+from headrace_broker.clock import monotonic
 from headrace_broker.stores.etcd_errors import Rejected
 
 _REJECTION_S = 2.0

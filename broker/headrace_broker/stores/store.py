@@ -23,8 +23,8 @@ ABSENT = 0
 class Unreachable(Refused):
     """The store gave no answer in time. If a commit raises this, it may yet have happened."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(Code.REQUEST_TIMED_OUT, cause)
+    def __init__(self, cause: str, code: Code = Code.REQUEST_TIMED_OUT) -> None:
+        super().__init__(code, cause)
 
 
 class Compacted(Exception):
@@ -60,6 +60,9 @@ class Delete(NamedTuple):
 
 class Store(Protocol):
     """Any method may raise `Unreachable`. Reads see every commit that has returned."""
+
+    is_shared: bool
+    """Whether other brokers can use the store. If not, a lease lasts without being renewed."""
 
     async def get(self, key: str) -> Entry | None: ...
 

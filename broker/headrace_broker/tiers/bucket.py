@@ -9,9 +9,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from headrace.checksum import crc32c
-from headrace.units import MIB
-
-PART_BYTES = 8 * MIB
 
 
 class BucketError(OSError):

@@ -12,9 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 
-from headrace.units import MIB
-
-CHUNK_BYTES = MIB
 _AWAITED_S = 2.0
 _IDLE_S = 30.0
 
@@ -29,8 +26,9 @@ class _Chunk:
 
 
 class Chunks:
-    def __init__(self, size_bytes: int) -> None:
-        self.limit = size_bytes // CHUNK_BYTES
+    def __init__(self, size_bytes: int, *, chunk_bytes: int) -> None:
+        self.chunk_bytes = chunk_bytes
+        self.limit = size_bytes // chunk_bytes
         self._chunks: OrderedDict[Name, _Chunk] = OrderedDict()
 
     def __len__(self) -> int:

@@ -9,8 +9,9 @@ A clone of the whole filesystem does have it, and is found out by `owner_token.p
 import logging
 import re
 from pathlib import Path
-from uuid import UUID, uuid4
+from uuid import UUID
 
+from headrace_broker.clock import new_id
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.device import Disk
 
@@ -46,7 +47,7 @@ class Claims:
     def give_up(self) -> None:
         """Set every claim aside, where a copy of the data folder would have them."""
         self._disk.make_folder(self._folder)
-        self._disk.rename(self._folder, self._folder.with_name(f"cloned-{uuid4().hex[:12]}"))
+        self._disk.rename(self._folder, self._folder.with_name(f"cloned-{new_id().hex[:12]}"))
         self.load()
 
     def add(self, key: str) -> None:
@@ -61,7 +62,7 @@ class Claims:
 
 
 def new_key(id: ChannelId) -> str:
-    return f"{id.topic_id.hex}-{id.partition}/{id.base_offset:020d}-{uuid4().hex}"
+    return f"{id.topic_id.hex}-{id.partition}/{id.base_offset:020d}-{new_id().hex}"
 
 
 def channel_of(key: str) -> ChannelId:

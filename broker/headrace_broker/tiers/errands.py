@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from dataclasses import dataclass, field
-from time import monotonic
 
+from headrace_broker.clock import monotonic
 from headrace_broker.errors import Refused
 
 _RETRY_S = 0.5

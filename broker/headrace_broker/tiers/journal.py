@@ -22,11 +22,11 @@ from typing import NamedTuple
 from uuid import UUID
 
 from headrace.checksum import crc32c
-from headrace.units import MIB
 from headrace_broker.errors import require_version
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.flips import CRC_BYTES, is_sealed, matching, sealed, unsealed
+from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 VERSION = 2
 _MAGIC = b"HRJL"
@@ -38,7 +38,6 @@ _HEAD = struct.Struct("<16siqqII")
 header, it is followed by its own CRC-32C."""
 FLOOR, SEAL, CUT = -1, -2, -3
 """In place of a position."""
-_ROOM_BYTES = MIB
 
 
 class Entry(NamedTuple):
@@ -66,7 +65,8 @@ class Flaw(NamedTuple):
 class Journal:
     """Its methods block, and one thread at a time may call them."""
 
-    def __init__(self, disk: Disk, folder: Path) -> None:
+    def __init__(self, disk: Disk, folder: Path, tuning: Tuning = DEFAULT_TUNING) -> None:
+        self._growth_bytes = tuning.journal_growth_bytes
         self._disk = disk
         self._folder = folder
         self._path: Path | None = None
@@ -134,14 +134,14 @@ class Journal:
         if not parts:
             return
         end = self.size_bytes + (size_bytes := sum(map(len, parts)))
-        write = self._disk.write if size_bytes < _ROOM_BYTES else self._disk.write_bulk
+        write = self._disk.write if size_bytes < self._growth_bytes else self._disk.write_bulk
         write(self._path, self.size_bytes, parts)
         has_data = any(entry.parts for entry in entries)
-        if has_data and end > self._file_bytes and size_bytes < _ROOM_BYTES // 8:
+        if has_data and end > self._file_bytes and size_bytes < self._growth_bytes // 8:
             # A sync takes half as long if the file has not grown, so it grows seldom.
             with suppress(OSError):
-                self._disk.write(self._path, end, [memoryview(bytes(_ROOM_BYTES))])
-                self._file_bytes = end + _ROOM_BYTES
+                self._disk.write(self._path, end, [memoryview(bytes(self._growth_bytes))])
+                self._file_bytes = end + self._growth_bytes
         self._disk.sync_bytes(self._path)
         self.size_bytes = end
 

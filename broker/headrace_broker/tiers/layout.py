@@ -2,8 +2,9 @@
 
 from datetime import UTC, datetime
 from pathlib import Path
-from uuid import UUID, uuid4
+from uuid import UUID
 
+from headrace_broker.clock import new_id
 from headrace_broker.tiers.block import ChannelId
 
 SEGMENT_SUFFIX = ".log"
@@ -23,10 +24,19 @@ class Layout:
         self.owner_tokens = root / "owner"
         self.journal = root / "journal"
         self.partitions = root / "partitions"
-        self.shared_store = root / "cluster.db"
+        self.store = root / "cluster.db"
+
+    def store_files(self) -> list[Path]:
+        """Return those that exist of the store and SQLite's files beside it, the store last."""
+        return sorted(self.root.glob(f"{self.store.name}*"), reverse=True)
 
     def shard(self, number: int) -> "Layout":
         return Layout(self.root / "shards" / str(number)) if number else self
+
+    def shards(self) -> list["Layout"]:
+        """Return this folder, and those of its further shards."""
+        others = (each for each in self.root.glob("shards/*") if each.name.isdecimal())
+        return [self, *map(Layout, sorted(others, key=lambda each: int(each.name)))]
 
     def new_removed(self) -> Path:
         """Return a new folder's name, for originals that are about to be changed or dropped."""
@@ -43,4 +53,4 @@ class Layout:
 
 def draft_path(segment: Path) -> Path:
     # Unique, since the cleaner of a broker that was killed may still be writing its own.
-    return segment.with_name(f"{segment.stem}.{uuid4().hex}{DRAFT_SUFFIX}")
+    return segment.with_name(f"{segment.stem}.{new_id().hex}{DRAFT_SUFFIX}")

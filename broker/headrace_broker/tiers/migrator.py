@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
-from time import monotonic
 
 from headrace.units import MIB
+from headrace_broker.clock import current_clock
 from headrace_broker.tiers.backlog import Backlog
 from headrace_broker.tiers.channel import MixChannel
 from headrace_broker.tiers.pool import Backpressure
@@ -22,18 +22,17 @@ from headrace_broker.tiers.slices import slices
 from headrace_broker.tiers.space import Space, is_full
 from headrace_broker.tiers.spill import Piece, Route, route_of
 from headrace_broker.tiers.threads import Offload
+from headrace_broker.tuning import Tuning
 
 log = logging.getLogger(__name__)
 
 SLICE_BYTES = 32 * MIB
 _MAX_UNCOPIED_BYTES = 512 * MIB
 """Bounds what recovery has to replay."""
-_COPIES_PER_SLICE = 256
 _MANY_FILES = 64
 _MAX_COPY_DELAY_S = 2.0
 _LULL_S = 0.25
 _TICK_S = 0.05
-_RETRY_S = 0.5
 
 
 class Migrator:
@@ -41,6 +40,7 @@ class Migrator:
         self,
         space: Space,
         offload: Offload,
+        tuning: Tuning,
         *,
         pool_bytes: int,
         max_unsynced_s: float | None,
@@ -57,6 +57,8 @@ class Migrator:
         """Set while the disk has no room for producers."""
         self._is_reclaiming = False
         self._space = space
+        self._tuning = tuning
+        self._now = current_clock().monotonic
         self._offload = offload
         self._on_progress = on_progress
         self._tick_s = min(_TICK_S, (max_unsynced_s or 1) / 10)
@@ -88,16 +90,16 @@ class Migrator:
         return self.is_short.is_set() or self._seems_full
 
     def admit(self) -> None:
-        if self.failure or not self.backlog.admits(monotonic()):
+        if self.failure or not self.backlog.admits(self._now()):
             raise Backpressure
 
     def admit_from_reserve(self, size_bytes: int) -> None:
-        if self.failure or not self.backlog.spend_reserve(size_bytes, monotonic()):
+        if self.failure or not self.backlog.spend_reserve(size_bytes, self._now()):
             raise Backpressure
 
     def appended(self, channel: MixChannel, size_bytes: int) -> None:
         if not self._dirty:
-            self._stirred_at = monotonic()
+            self._stirred_at = self._now()
             self.backlog.begin_waiting(self._stirred_at)
             self._has_work.set()
         self._dirty[channel] = None
@@ -108,7 +110,7 @@ class Migrator:
 
     def hurry(self, *, needs_blocks: bool) -> None:
         """Start the next round without waiting for the tick."""
-        self._needs_blocks |= needs_blocks and self.backlog.admits(monotonic())
+        self._needs_blocks |= needs_blocks and self.backlog.admits(self._now())
         if self._dirty or (self._uncopied and self._needs_blocks):
             self._urgent.set()
 
@@ -128,7 +130,7 @@ class Migrator:
         while True:
             while self.backlog.room_bytes <= 0 and not self._has_work.is_set():
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_RETRY_S):
+                    async with asyncio.timeout(self._tuning.spill_retry_s):
                         await self._has_work.wait()
                 await self.measure()
             await self._has_work.wait()
@@ -183,7 +185,7 @@ class Migrator:
         self._has_work.clear()
         self._urgent.clear()
         if not self._uncopied:
-            self._uncopied_since = monotonic()
+            self._uncopied_since = self._now()
         await self._make_durable()
         if self._uncopied and self._is_copying_due():
             await self._copy()
@@ -196,11 +198,12 @@ class Migrator:
             if self._is_copying_due():
                 self._urgent.set()
         else:
-            self._needs_blocks, self._copy_at = False, monotonic() + self._tick_s
+            self._needs_blocks, self._copy_at = False, self._now() + self._tick_s
 
     async def _make_durable(self) -> None:
         callbacks, self._next_round = self._next_round, []
-        work = list(slices(((each, route_of(each)) for each in self._dirty), self._slice_bytes))
+        routes = ((each, route_of(each, self._tuning)) for each in self._dirty)
+        work = list(slices(routes, self._slice_bytes))
         unsynced_bytes, self._dirty, self._dirty_bytes = self._dirty_bytes, {}, 0
         self.backlog.begin_spill()
         for pieces in work:
@@ -216,7 +219,7 @@ class Migrator:
 
     def _is_copying_due(self) -> bool:
         # Each file costs a sync however little it gets, so many wait for a lull, or for more.
-        is_gathering = len(self._uncopied) >= _MANY_FILES and monotonic() < min(
+        is_gathering = len(self._uncopied) >= _MANY_FILES and self._now() < min(
             self._stirred_at + _LULL_S, self._uncopied_since + _MAX_COPY_DELAY_S
         )
         is_busy = is_gathering or self._dirty_bytes >= self._slice_bytes // 4
@@ -225,14 +228,14 @@ class Migrator:
             or self._needs_blocks
             or self._seems_full
             or self._uncopied_bytes >= min(self._max_uncopied_bytes, self.backlog.room_bytes)
-            or (monotonic() >= self._copy_at and not is_busy)
+            or (self._now() >= self._copy_at and not is_busy)
         )
 
     async def _copy(self) -> None:
         """Copy a slice, or more if all is needed or the journal holds too much."""
         self._needs_blocks = False
         while self._uncopied:
-            channels = list(islice(self._uncopied, _COPIES_PER_SLICE))
+            channels = list(islice(self._uncopied, self._tuning.copies_per_slice))
             for channel in (each for each in channels if each.dropped):
                 self._uncopied_bytes -= self._uncopied.pop(channel)
             pieces = next(slices(((each, Route.COPY) for each in channels), self._slice_bytes), [])
@@ -262,7 +265,7 @@ class Migrator:
     async def _write(self, pieces: list[Piece]) -> float:
         """Write a slice, for as long as that takes: its bytes are safe in their blocks."""
         while True:
-            started = monotonic()
+            started = self._now()
             try:
                 self._note_room(await self._offload(partial(self._space.spill, pieces)))
             except OSError as error:
@@ -273,9 +276,9 @@ class Migrator:
                     self.is_short.set()
                 for callback in list(self.on_failure):
                     callback()
-                await asyncio.sleep(_RETRY_S)
+                await asyncio.sleep(self._tuning.spill_retry_s)
             else:
                 if self.failure is not None:
                     log.info("spilling works again")
                 self.failure = None
-                return monotonic() - started
+                return self._now() - started

@@ -11,15 +11,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from time import monotonic
 from typing import NoReturn
 
 from headrace.checksum import crc32c
 from headrace.folder_identity import identity_of
+from headrace_broker.clock import monotonic
 from headrace_broker.errors import Refused
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.bucket import (
-    PART_BYTES,
     Bucket,
     BucketError,
     Lost,
@@ -27,12 +26,13 @@ from headrace_broker.tiers.bucket import (
     joined,
     part_name,
 )
-from headrace_broker.tiers.chunks import CHUNK_BYTES, Chunks, Name
+from headrace_broker.tiers.chunks import Chunks, Name
 from headrace_broker.tiers.claims import Claims
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.errands import Errand, Errands
 from headrace_broker.tiers.layout import Layout, draft_path
 from headrace_broker.tiers.threads import Threads
+from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 log = logging.getLogger(__name__)
 
@@ -52,13 +52,21 @@ class NotYet(Exception):
 
 class ObjectTier:
     def __init__(
-        self, bucket: Bucket, claims: Claims, disk: Disk, threads: Threads, *, cache_bytes: int
+        self,
+        bucket: Bucket,
+        claims: Claims,
+        disk: Disk,
+        threads: Threads,
+        *,
+        cache_bytes: int,
+        tuning: Tuning = DEFAULT_TUNING,
     ) -> None:
+        self._part_bytes = tuning.object_part_bytes
         self.bucket = bucket
         self.claims = claims
         self.disk = disk
         self.threads = threads
-        self.chunks = Chunks(cache_bytes)
+        self.chunks = Chunks(cache_bytes, chunk_bytes=tuning.object_chunk_bytes)
         self.errands = Errands()
         self.is_failing = False
         self.kept: Counter[str] = Counter()
@@ -90,7 +98,7 @@ class ObjectTier:
         puts: list[asyncio.Task[None]] = []
         size_bytes = 0
         try:
-            async for part in _parts(source):
+            async for part in _parts(source, self._part_bytes):
                 name = part_name(key, len(checksums))
                 puts.append(asyncio.create_task(self.bucket.put(name, part)))
                 checksums.append(crc32c(part))
@@ -104,7 +112,7 @@ class ObjectTier:
             raise
         finally:  # A put that was given up could land after its key was swept.
             await asyncio.gather(*puts, return_exceptions=True)
-        return Upload(key, size_bytes, PART_BYTES, tuple(checksums))
+        return Upload(key, size_bytes, self._part_bytes, tuple(checksums))
 
     @asynccontextmanager
     async def downloaded(self, upload: Upload, beside: Path) -> AsyncIterator[Path]:
@@ -153,9 +161,13 @@ class Remote:
             raise BucketError("the segment is in object storage, and object_store is not set")
         return self._given_tier
 
+    @property
+    def _chunk_bytes(self) -> int:
+        return self._tier.chunks.chunk_bytes
+
     def fits(self, size_bytes: int) -> bool:
         """Say whether so much at once may go through the cache."""
-        return size_bytes <= self._tier.chunks.limit * CHUNK_BYTES // 3
+        return size_bytes <= self._tier.chunks.limit * self._chunk_bytes // 3
 
     def read_now(self, position: int, size_bytes: int) -> memoryview:
         """Raises `NotYet`."""
@@ -197,15 +209,17 @@ class Remote:
             await _outcome(tier.errands.start((self, "scan"), scan, self.on_arrival))
 
     def _names(self, position: int, size_bytes: int) -> list[Name]:
-        last = (min(position + size_bytes, self.upload.size_bytes) - 1) // CHUNK_BYTES
-        return [(self.upload.key, number) for number in range(position // CHUNK_BYTES, last + 1)]
+        last = (min(position + size_bytes, self.upload.size_bytes) - 1) // self._chunk_bytes
+        return [
+            (self.upload.key, number) for number in range(position // self._chunk_bytes, last + 1)
+        ]
 
     def _take(self, names: list[Name], position: int, size_bytes: int) -> memoryview | None:
         if (found := self._tier.chunks.take(names, monotonic())) is None:
             return None
         self._read_ahead(names)
-        start = position % CHUNK_BYTES
-        found[-1] = found[-1][: start + size_bytes - (len(found) - 1) * CHUNK_BYTES]
+        start = position % self._chunk_bytes
+        found[-1] = found[-1][: start + size_bytes - (len(found) - 1) * self._chunk_bytes]
         found[0] = found[0][start:]
         return joined(found)
 
@@ -213,7 +227,7 @@ class Remote:
         (key, first), (_, last) = names[0], names[-1]
         in_order = first == 0 or self._tier.chunks.has((key, first - 1))
         self._ahead = min(2 * self._ahead or 1, _MAX_AHEAD_CHUNKS) if in_order else 0
-        for name in self._names((last + 1) * CHUNK_BYTES, self._ahead * CHUNK_BYTES):
+        for name in self._names((last + 1) * self._chunk_bytes, self._ahead * self._chunk_bytes):
             if self._ask([name], ahead=True) is None:
                 break
 
@@ -231,7 +245,7 @@ class Remote:
 
     async def _fetch(self, name: Name) -> None:
         try:
-            data = await self._get(name[1] * CHUNK_BYTES, CHUNK_BYTES)
+            data = await self._get(name[1] * self._chunk_bytes, self._chunk_bytes)
         except BucketError:
             self._tier.chunks.give_up(name)
             raise
@@ -260,17 +274,17 @@ def open_objects(settings: Settings, disk: Disk, threads: Threads) -> ObjectTier
     return ObjectTier(S3Bucket(settings), claims, disk, threads, cache_bytes=settings.object_cache)
 
 
-async def _parts(source: AsyncIterator[memoryview]) -> AsyncIterator[bytes]:
+async def _parts(source: AsyncIterator[memoryview], part_bytes: int) -> AsyncIterator[bytes]:
     pieces: list[memoryview] = []
-    room = PART_BYTES
+    room = part_bytes
     async for data in source:
         rest = memoryview(bytes(data))
         while len(rest) >= room:
             yield b"".join([*pieces, rest[:room]])
-            pieces, rest, room = [], rest[room:], PART_BYTES
+            pieces, rest, room = [], rest[room:], part_bytes
         pieces.append(rest)
         room -= len(rest)
-    if room < PART_BYTES:
+    if room < part_bytes:
         yield b"".join(pieces)
 
 

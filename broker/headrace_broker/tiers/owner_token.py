@@ -10,8 +10,8 @@ Of two folders that have both the latest token, the first to renew it remains th
 """
 
 from pathlib import Path
-from uuid import uuid4
 
+from headrace_broker.clock import new_id
 from headrace_broker.tiers.bucket import Bucket, Lost
 from headrace_broker.tiers.device import Disk
 
@@ -35,7 +35,7 @@ class OwnerToken:
         for folder in (self._folder.parent, self._folder):
             self._disk.make_folder(folder)
             self._disk.sync(folder.parent)
-        self._tokens = self._disk.names(self._folder) or [self._write(uuid4().hex)]
+        self._tokens = self._disk.names(self._folder) or [self._write(new_id().hex)]
         self._disk.sync(self._folder)
 
     def take_new_id(self) -> None:
@@ -78,5 +78,5 @@ class OwnerToken:
         return f"owners/{self._id}"
 
     def _write(self, id: str) -> str:
-        self._disk.write(self._folder / (token := f"{id}.{uuid4().hex}"), 0, [])
+        self._disk.write(self._folder / (token := f"{id}.{new_id().hex}"), 0, [])
         return token

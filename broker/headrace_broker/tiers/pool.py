@@ -24,6 +24,7 @@ from headrace_broker.tiers.block import OVERHEAD_BYTES, Audience, Block
 from headrace_broker.tiers.device import Memory
 from headrace_broker.tiers.leases import Leases
 from headrace_broker.tiers.reserve import Reserve
+from headrace_broker.tuning import Tuning
 
 log = logging.getLogger(__name__)
 
@@ -92,21 +93,23 @@ class Pool:
         self,
         memory: Memory,
         size_bytes: int,
+        tuning: Tuning,
         *,
         on_need: Callable[[], None],
         is_spilling: Callable[[], bool],
     ) -> None:
-        assert size_bytes >= MIN_POOL_BYTES, size_bytes
+        assert tuning.block_sizes or size_bytes >= MIN_POOL_BYTES, size_bytes
         self.size_bytes = size_bytes
         self.persistent = memory.persistent
-        self.max_append_bytes = size_bytes // 2 // MIB * MIB - MIB + _SLACK_BYTES - OVERHEAD_BYTES
+        largest_bytes = size_bytes // 2 // MIB * MIB - MIB + _SLACK_BYTES
+        self.max_append_bytes = max(tuning.block_sizes, default=largest_bytes) - OVERHEAD_BYTES
         self.allocated_bytes = 0
         self.writers = 0
         """How many channels have a block open for appends."""
         self._memory = memory
         self._on_need = on_need
         self._is_spilling = is_spilling
-        self._sizes = _block_sizes(size_bytes)
+        self._sizes = list(tuning.block_sizes) or _block_sizes(size_bytes)
         self._limit_bytes = size_bytes
         self._is_robbed = False
         """Whether something else has lately taken the room that it freed for new blocks."""

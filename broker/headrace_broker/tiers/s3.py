@@ -10,7 +10,8 @@ from obstore.exceptions import BaseError
 from headrace.buckets import PATIENCE_S, Keys, cause_of, is_throttled, open_bucket, pauses_s
 from headrace.errors import InvalidArgument
 from headrace_broker.settings import Settings
-from headrace_broker.tiers.bucket import PART_BYTES, BucketError, Lost
+from headrace_broker.tiers.bucket import BucketError, Lost
+from headrace_broker.tuning import DEFAULT_TUNING
 
 
 class S3Bucket:
@@ -29,7 +30,8 @@ class S3Bucket:
             keys=None if settings.object_host_credentials else self._keys,
         )
         try:
-            self._store, self._uploads = connect(), connect(upload_bytes=PART_BYTES)
+            part_bytes = DEFAULT_TUNING.object_part_bytes
+            self._store, self._uploads = connect(), connect(upload_bytes=part_bytes)
         except (BaseError, ValueError) as error:
             cause = cause_of(error, self._keys)
             raise InvalidArgument(f"cannot use {settings.object_store}: {cause}") from None

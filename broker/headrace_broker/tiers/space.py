@@ -15,12 +15,11 @@ from headrace.units import KIB, MIB
 from headrace_broker.tiers.device import PAGE_BYTES, Disk
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tiers.spill import Piece, Spill
+from headrace_broker.tuning import Tuning
 
 T = TypeVar("T")
 
-RESERVE_BYTES = 4 * MIB
 _STEP_BYTES = 256 * KIB
-_KEPT_FOR_DELETING_BYTES = MIB
 _MAX_AUTO_BYTES = 128 * MIB
 
 
@@ -36,8 +35,9 @@ class Space:
     """Its methods block, and only the thread that spills may call them."""
 
     def __init__(
-        self, disk: Disk, layout: Layout, spill: Spill, min_free_bytes: int | None
+        self, disk: Disk, layout: Layout, spill: Spill, min_free_bytes: int | None, tuning: Tuning
     ) -> None:
+        self._tuning = tuning
         self._disk = disk
         self._layout = layout
         self._spill = spill
@@ -50,7 +50,8 @@ class Space:
         total_bytes, free_bytes = self._disk.space(self._layout.root)
         if self._min_free_bytes is None:
             self._min_free_bytes = auto_min_free(total_bytes)
-        if free_bytes <= self._min_free_bytes and self._spill.journal_bytes > RESERVE_BYTES // 4:
+        has_large_journal = self._spill.journal_bytes > self._tuning.disk_reserve_bytes // 4
+        if free_bytes <= self._min_free_bytes and has_large_journal:
             with suppress(OSError):
                 self.spend(self._spill.checkpoint)  # What the journal holds is on disk twice.
                 _, free_bytes = self._disk.space(self._layout.root)
@@ -59,7 +60,7 @@ class Space:
     def spill(self, pieces: list[Piece]) -> int:
         """Write pieces, out of the reserve if they leave enough of it, and then `measure`."""
         most_bytes = sum(2 * (piece.size_bytes + PAGE_BYTES) for piece in pieces)
-        if most_bytes + _KEPT_FOR_DELETING_BYTES <= self._held_bytes:
+        if most_bytes + self._tuning.deletion_reserve_bytes <= self._held_bytes:
             self.spend(lambda: self._spill.write(pieces))
         else:
             self._spill.write(pieces)
@@ -72,6 +73,10 @@ class Space:
         except OSError as error:
             if not (is_full(error) and self._held_bytes):
                 raise
+        return self.without_reserve(work)
+
+    def without_reserve(self, work: Callable[[], T]) -> T:
+        """Do some work with the reserve given up, and then take back what is left of it."""
         self._disk.remove(self._layout.reserve)
         self._held_bytes = 0
         try:
@@ -81,7 +86,8 @@ class Space:
 
     def _refill(self) -> None:
         with suppress(OSError):
-            while self._held_bytes < RESERVE_BYTES:
-                noise = memoryview(os.urandom(_STEP_BYTES))  # A filesystem may compress.
+            while (missing_bytes := self._tuning.disk_reserve_bytes - self._held_bytes) > 0:
+                # Random bytes, because a filesystem may compress zeros.
+                noise = memoryview(os.urandom(min(missing_bytes, _STEP_BYTES)))
                 self._disk.write(self._layout.reserve, self._held_bytes, [noise])
                 self._held_bytes += len(noise)

@@ -13,16 +13,11 @@ from pathlib import Path
 from typing import NamedTuple
 from uuid import UUID
 
-from headrace.units import KIB, MIB
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.channel import MixChannel
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.journal import CUT, FLOOR, SEAL, Entry, Journal
-
-BULK_BYTES = 256 * KIB
-"""From this size up, syncing a channel's own file is cheaper than writing its bytes twice."""
-JOURNAL_BYTES = 64 * MIB
-_CHECKPOINT_SYNCS_PER_WRITE = 32
+from headrace_broker.tuning import Tuning
 
 
 class Route(Enum):
@@ -34,9 +29,9 @@ class Route(Enum):
     """Write and sync the channel's file."""
 
 
-def route_of(channel: MixChannel) -> Route:
+def route_of(channel: MixChannel, tuning: Tuning) -> Route:
     """Return the cheapest way to make a channel's newest bytes durable."""
-    is_bulk = channel.size_bytes - channel.durable_bytes >= BULK_BYTES
+    is_bulk = channel.size_bytes - channel.durable_bytes >= tuning.bulk_bytes
     return Route.FILE if is_bulk or channel.sealed else Route.JOURNAL
 
 
@@ -59,7 +54,10 @@ class Piece(NamedTuple):
 class Spill:
     """Its methods block, and one thread at a time may call them. Any may be repeated."""
 
-    def __init__(self, disk: Disk, journal: Journal, durable: Sequence[Entry]) -> None:
+    def __init__(
+        self, disk: Disk, journal: Journal, durable: Sequence[Entry], tuning: Tuning
+    ) -> None:
+        self._tuning = tuning
         self._disk = disk
         self._journal = journal
         self._facts: dict[tuple[UUID, int, int], Entry] = {}
@@ -91,7 +89,7 @@ class Spill:
             if position == 0:
                 self._disk.make_folder(channel.path.parent)
                 self._unnamed.add(channel.path)
-            bulk = size_bytes >= BULK_BYTES
+            bulk = size_bytes >= self._tuning.bulk_bytes
             (self._disk.write_bulk if bulk else self._disk.write)(channel.path, position, parts)
             if route is Route.FILE:
                 entries.append(Entry(channel.id, end))
@@ -102,7 +100,7 @@ class Spill:
         for channel, end in to_sync:
             self._sync(channel, end)
         self._commit(entries)
-        self._advance_checkpoint(_CHECKPOINT_SYNCS_PER_WRITE)
+        self._advance_checkpoint(self._tuning.checkpoint_syncs_per_write)
 
     def raise_floors(self, floors: Sequence[ChannelId]) -> None:
         """Record that these partitions' earlier channels are deleted, before their files go."""
@@ -137,7 +135,7 @@ class Spill:
     def _advance_checkpoint(self, max_syncs: int | None) -> None:
         """Take a few steps only: syncing thousands of files at once would stall spilling."""
         if self._owed is None:
-            if self._journal.size_bytes < JOURNAL_BYTES:
+            if self._journal.size_bytes < self._tuning.journal_bytes:
                 return
             self._begin_checkpoint()
             assert self._owed is not None

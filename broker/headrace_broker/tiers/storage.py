@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
 from typing import TypeVar
 
+from headrace_broker.clock import monotonic
 from headrace_broker.errors import Code, Refused
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.channel import MixChannel
@@ -17,10 +17,10 @@ from headrace_broker.tiers.pool import Backpressure, Pool
 from headrace_broker.tiers.space import Space, is_full
 from headrace_broker.tiers.spill import Spill
 from headrace_broker.tiers.threads import Threads
+from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 T = TypeVar("T")
 
-_POLL_S = 0.25
 _CACHE_WAIT_S = 1.0
 _STALL_S = 5.0
 """How long a writer waits while nothing is spilled or restocked."""
@@ -48,22 +48,25 @@ class Storage:
         max_unsynced_s: float | None,
         min_free_bytes: int | None = None,
         objects: ObjectTier | None = None,
+        tuning: Tuning = DEFAULT_TUNING,
     ) -> None:
+        self.tuning = tuning
         self.disk = disk
         self.layout = layout
         self.spill = spill
         self.threads = threads
         self.objects = objects
-        self.space = Space(disk, layout, spill, min_free_bytes)
+        self.space = Space(disk, layout, spill, min_free_bytes, tuning)
         self._needs_stock = asyncio.Event()
         self._progress = asyncio.Event()
         self._progress_at = monotonic()
         self.pool = Pool(
-            memory, pool_bytes, on_need=self._needs_stock.set, is_spilling=self._is_spilling
+            memory, pool_bytes, tuning, on_need=self._needs_stock.set, is_spilling=self._is_spilling
         )
         self.migrator = Migrator(
             self.space,
             threads.write,
+            tuning,
             pool_bytes=pool_bytes,
             max_unsynced_s=max_unsynced_s,
             on_progress=self._made_progress,
@@ -83,7 +86,10 @@ class Storage:
         except OSError as error:
             if not is_full(error):
                 raise
-        return await self.threads.write(lambda: self.space.spend(change))
+        return await self.with_reserve(change)
+
+    async def with_reserve(self, change: Callable[[], T]) -> T:
+        return await self.threads.write(lambda: self.space.without_reserve(change))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -134,7 +140,7 @@ class Storage:
                 )
             self.migrator.hurry(needs_blocks=not self.pool.expects_blocks)
             with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_S):
+                async with asyncio.timeout(self.tuning.writer_poll_s):
                     await self._progress.wait()
 
     async def if_room(self, cache: Callable[[], None]) -> None:
@@ -166,7 +172,7 @@ class Storage:
         when(done.set)
         while not done.is_set():
             with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_S):
+                async with asyncio.timeout(self.tuning.writer_poll_s):
                     await done.wait()
             if failure := self.migrator.failure:
                 raise Stalled(f"the disk refuses writes: {failure.strerror}")

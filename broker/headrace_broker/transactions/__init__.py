@@ -1,2 +1,2 @@
-"""Transactions. `state` decides and `service` keeps the log. `participants` writes the markers of
-a single broker. In a cluster, `remote` orders them and `leaders` writes them."""
+"""Transactions. `state` decides, `service` is the coordinator, `participants` sends its orders, and
+`leaders` carries them out."""

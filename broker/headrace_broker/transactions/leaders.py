@@ -21,12 +21,11 @@ from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC, Topics
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.service import Groups
-from headrace_broker.log.partition import Partition
+from headrace_broker.log.partition import Partition, all_durable, all_replicated
 from headrace_broker.peers.service import all_of
 from headrace_broker.tiers.storage import Storage
 from headrace_broker.transactions.orders import CLOSE, INQUIRE, MARK, Finding, Order
-from headrace_broker.transactions.participants import close_here, open_in, write_marker
-from headrace_broker.transactions.state import Extent, Transaction
+from headrace_broker.transactions.state import Extent, Open, Transaction
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +49,12 @@ class Leader:
         cluster.peers.offer(CLOSE, self._close_here)
         cluster.peers.offer(MARK, self._mark_here)
 
-    def _led(self, order: Order) -> list[Partition]:
+    def _led(self, state: Transaction, parts: list[Part]) -> list[Partition]:
         for overtaken, producer_id in self._inquiries.items():
-            if producer_id == order.state.producer_id:
+            if producer_id == state.producer_id:
                 overtaken.set()
         partitions = []
-        for part in order.parts:
+        for part in parts:
             if (partition := self._topics.find(part)) is None or not self._is_ready(partition):
                 raise Refused(Code.NOT_LEADER_OR_FOLLOWER, "a partition is changing its leader")
             partitions.append(partition)
@@ -75,28 +74,48 @@ class Leader:
         return None if is_torn else extents
 
     def _close(self, order: Order) -> tuple[list[Partition], dict[Part, Extent]]:
-        partitions, state = self._led(order), order.state
+        partitions, state = self._led(order.state, order.parts), order.state
         producer = Producer(state.producer_id, state.epoch)
         for partition in partitions:
             if producer.id not in partition.producers.open:  # So this marker ends nothing.
-                write_marker(partition, self._groups, producer, False)
-        return partitions, close_here(partitions, state)
+                self._write_marker(partition, producer, False)
+        extents = {}
+        for partition in partitions:
+            partition.producers.admitted.pop(producer.id, None)
+            if (offset := partition.producers.open.get(producer.id)) is not None:
+                extent = Extent(offset, partition.end_offset, partition.leader_epoch)
+                extents[partition.topic_id, partition.index] = extent
+        return partitions, extents
 
     async def _mark_here(self, order: Order) -> None:
-        partitions, state = self._led(order), order.state
+        await self._secure(await self._write_markers(order.state, order.parts), order)
+
+    async def mark_without_sync(self, state: Transaction, parts: list[Part]) -> None:
+        """Write a commit's markers for a coordinator on this broker, which syncs them later."""
+        await all_replicated(await self._write_markers(state, parts))
+
+    async def _write_markers(self, state: Transaction, parts: list[Part]) -> list[Partition]:
+        partitions = self._led(state, parts)
         for partition in partitions:
             admitted = partition.producers.admitted
             if admitted.get(state.producer_id, state.epoch) < state.epoch:
                 del admitted[state.producer_id]
             await self._storage.with_room(partial(self._end, partition, state.producer_id, state))
-        await self._secure(partitions, order)
+        return partitions
 
     async def _secure(self, partitions: Collection[Partition], order: Order) -> None:
         """Raises `Refused` unless each is still led in the epoch that it is in now."""
         epochs = [partition.leader_epoch for partition in partitions]
-        await all_of(p.make_safe() if order.commit else p.replicated() for p in partitions)
+        await (
+            all_durable(partitions, self._storage) if order.commit else all_replicated(partitions)
+        )
         for partition, epoch in zip(partitions, epochs, strict=True):
             partition.is_committed(0, epoch=epoch)
+
+    def _write_marker(self, partition: Partition, producer: Producer, commit: bool) -> None:
+        if not partition.deleted:
+            partition.end_transaction(*producer, commit=commit)
+            self._groups.end_transaction(producer.id, partition, commit=commit)
 
     def _end(self, partition: Partition, id: int, state: Transaction) -> None:
         """Write the marker of what a producer has open, if a state proves its outcome."""
@@ -105,7 +124,7 @@ class Leader:
                 raise partition.not_led()
             own_epoch = partition.producers.epoch(id)
             epoch = max(own_epoch, state.epoch if id == state.producer_id else 0)
-            write_marker(partition, self._groups, Producer(id, epoch), commit)
+            self._write_marker(partition, Producer(id, epoch), commit)
             partition.producers.admitted.pop(id, None)  # Its close may have gone to another leader.
 
     async def vouch(self, partition: Partition, producer: Producer, id: str | None = None) -> None:
@@ -125,13 +144,29 @@ class Leader:
                 if not partition.is_led:
                     raise partition.not_led()
                 if not overtaken.is_set():
-                    self._admit_all(found, found.state)
+                    self._admit_all(found.id or "", found.state)
+            if _is_open_since_loss(partition, producer.id):
+                await self._resolve(producer.id, {partition: _standing(partition, producer.id)})
 
-    def _admit_all(self, found: Finding, state: Transaction) -> None:
-        self.ids[state.producer_id] = found.id or ""
+    @contextmanager
+    def admitting(self, id: str, state: Transaction) -> Iterator[None]:
+        """Admit a transaction to the partitions led here, once the block has stored its state.
+
+        For a coordinator on this broker, whose producers' writes then need no inquiry.
+        """
+        with self._inquiry(state.producer_id) as overtaken:
+            yield
+            if not overtaken.is_set():
+                self._admit_all(id, state)
+
+    def _admit_all(self, id: str, state: Transaction) -> None:
+        producer_id = state.producer_id
+        self.ids[producer_id] = id
         for each in filter(None, map(self._topics.find, state.partitions)):
-            if each.is_led and _outcome(each, state.producer_id, state) is None:
-                each.producers.admitted[state.producer_id] = state.epoch
+            # New records must not join an earlier transaction that still lacks its marker.
+            has_ended = _outcome(each, producer_id, state) is not None
+            if each.is_led and not (has_ended or _is_open_since_loss(each, producer_id)):
+                each.producers.admitted[producer_id] = state.epoch
 
     @contextmanager
     def _inquiry(self, producer_id: int) -> Iterator[asyncio.Event]:
@@ -150,7 +185,7 @@ class Leader:
         ask: Callable[[int], Awaitable[Finding]]
         ask = partial(cluster.peers.call, method=INQUIRE, question=producer_id)
         if logs and (id := id or self.ids.get(producer_id)):
-            found = await ask(cluster.leader_of(logs[index_for(id)]))
+            found = await ask(cluster.leader_of(logs[index_for(id, len(logs))]))
             if found.state:
                 return found
         leaders = {each.leader for each in map(cluster.view.placement, logs) if each} - {NOBODY}
@@ -172,7 +207,7 @@ class Leader:
         view = self._cluster.view
         await view.catch_up()
         logs = self._logs()
-        for part in [logs[index_for(found.id)]] if found.id else logs:
+        for part in [logs[index_for(found.id, len(logs))]] if found.id else logs:
             placement = view.placement(part)
             if not placement or placement.leader_epoch != found.leader_epochs.get(part[1]):
                 raise Refused(Code.LEADER_NOT_AVAILABLE, "the transaction's coordinator is moving")
@@ -182,18 +217,25 @@ class Leader:
         before: dict[int, _Standing] = {}
         while True:
             await asyncio.sleep(_SWEEP_S)
-            now = self._standings()
+            now = self._standings() if TRANSACTIONS_TOPIC in self._topics.by_name else {}
             self.ids = {id: name for id, name in self.ids.items() if id in now or id in before}
             still = [
                 (id, same)
                 for id in now.keys() & before.keys()
                 if (same := {p: how for p, how in now[id].items() if before[id].get(p) == how})
             ]
-            for start in range(0, len(still), _INQUIRIES_AT_ONCE):
-                with suppress(Refused):  # There is a next time.
-                    some = still[start : start + _INQUIRIES_AT_ONCE]
-                    await all_of(self._resolve(*each) for each in some)
+            await self._resolve_each(still)
             before = now
+
+    async def resolve_open(self) -> None:
+        """Inquire at once about every open transaction, and write the markers that are missing."""
+        await self._resolve_each(list(self._standings().items()))
+
+    async def _resolve_each(self, standings: list[tuple[int, _Standing]]) -> None:
+        for start in range(0, len(standings), _INQUIRIES_AT_ONCE):
+            with suppress(Refused):  # The next sweep asks again.
+                some = standings[start : start + _INQUIRIES_AT_ONCE]
+                await all_of(self._resolve(*each) for each in some)
 
     def _standings(self) -> dict[int, _Standing]:
         found: defaultdict[int, _Standing] = defaultdict(dict)
@@ -216,7 +258,8 @@ class Leader:
                     partition.producers.epoch(id) if id in partition.producers.open else admitted
                 )
                 part = (partition.topic_id, partition.index)
-                if not (state and epoch is not None and state.admits(part, (id, epoch))):
+                is_admitted = state and epoch is not None and state.admits(part, (id, epoch))
+                if not is_admitted or _is_open_since_loss(partition, id):
                     strays.append(partition)
             if strays:
                 await self._require_current(found)
@@ -229,10 +272,18 @@ class Leader:
             return
         if id in partition.producers.open:
             log.info("aborting what producer %d has open, which is in no transaction", id)
-            write_marker(
-                partition, self._groups, Producer(id, partition.producers.epoch(id)), False
-            )
+            self._write_marker(partition, Producer(id, partition.producers.epoch(id)), False)
         partition.producers.admitted.pop(id, None)
+
+
+def _is_open_since_loss(partition: Partition, id: int) -> bool:
+    """Say whether a producer's open transaction began before the partition lost records.
+
+    Unless a coordinator has committed it already, such a transaction can only be aborted. Either
+    its marker was lost, or it is ongoing and its close will find it torn.
+    """
+    offset = partition.producers.open.get(id)
+    return offset is not None and 0 <= partition.epoch_at(offset) < partition.loss_epoch
 
 
 def _standing(partition: Partition, id: int) -> tuple[int, int | None, int | None]:
@@ -241,4 +292,7 @@ def _standing(partition: Partition, id: int) -> tuple[int, int | None, int | Non
 
 
 def _outcome(partition: Partition, id: int, state: Transaction) -> bool | None:
-    return state.outcome(open_in(partition, id)) if id in partition.producers.open else None
+    if (offset := partition.producers.open.get(id)) is None:
+        return None
+    part, epoch = (partition.topic_id, partition.index), partition.producers.epoch(id)
+    return state.outcome(Open(part, id, epoch, offset, partition.epoch_at(offset)))

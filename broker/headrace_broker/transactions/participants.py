@@ -1,104 +1,79 @@
-"""The partitions of transactions, as their coordinator sees them."""
+"""The partitions of a transaction, as its coordinator reaches them through their leaders."""
 
-from collections.abc import Collection, Iterable
-from functools import partial
-from typing import Protocol
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeVar
 
-from headrace_broker.cluster.internal import Producer
-from headrace_broker.cluster.placement import Part
-from headrace_broker.cluster.topics import Topics
-from headrace_broker.groups.service import Groups
-from headrace_broker.log.partition import Partition
-from headrace_broker.tiers.storage import Storage
-from headrace_broker.transactions.state import Extent, Open, Phase, Transaction
+from headrace_broker.cluster.placement import NOBODY, Part
+from headrace_broker.cluster.service import Cluster
+from headrace_broker.peers.service import Method, all_of
+from headrace_broker.transactions.leaders import Leader
+from headrace_broker.transactions.orders import CLOSE, MARK, Order
+from headrace_broker.transactions.state import Extent, Phase, Transaction
+
+T = TypeVar("T")
 
 
 class Torn(Exception):
     """A partition may have lost some of a transaction's records."""
 
 
-class Participants(Protocol):
-    """Whatever waits may raise `Refused`, and may then be called again."""
+class Participants:
+    """A method that waits may raise `Refused`, and may then be called again."""
 
-    def loss_epochs(self, parts: Iterable[Part]) -> dict[Part, int]: ...
-
-    def admit(self, state: Transaction) -> None: ...
-
-    async def close(self, state: Transaction, *, commit: bool) -> dict[Part, Extent]:
-        """Stop a transaction's writes and, for a commit, make them safe. Raises `Torn`."""
-
-    def dismiss(self, state: Transaction) -> None:
-        """Stop the writes of a transaction whose producer is about to be fenced."""
-
-    async def mark(self, state: Transaction, unmarked: set[Part]) -> None:
-        """Write the markers of a state's last transaction, taking each from `unmarked`."""
-
-
-class LocalParticipants:
-    """Those of a single broker. Markers need no sync, since `settle_open` writes them again."""
-
-    def __init__(self, topics: Topics, storage: Storage, groups: Groups) -> None:
-        self._topics = topics
-        self._storage = storage
-        self._groups = groups
+    def __init__(self, cluster: Cluster, local: Leader) -> None:
+        self._cluster = cluster
+        self._local = local
 
     def loss_epochs(self, parts: Iterable[Part]) -> dict[Part, int]:
-        return {}  # After a loss, a start fences every producer.
-
-    def admit(self, state: Transaction) -> None:
-        for partition in filter(None, map(self._topics.find, state.partitions)):
-            partition.producers.admitted[state.producer_id] = state.epoch
+        placements = ((part, self._cluster.view.placement(part)) for part in parts)
+        return {part: found.loss.leader_epoch for part, found in placements if found}
 
     async def close(self, state: Transaction, *, commit: bool) -> dict[Part, Extent]:
-        extents = close_here(filter(None, map(self._topics.find, state.partitions)), state)
-        if commit:
-            await self._storage.make_safe()  # And with the data, the last commit's markers.
-        return extents
+        """Stop a transaction's writes and, for a commit, make them durable. Raises `Torn`."""
+        answers = await all_of(
+            self._call(leader, CLOSE, Order(state, parts, commit))
+            for leader, parts in self._by_leader(state.partitions).items()
+        )
+        if None in answers:
+            raise Torn
+        return {part: extent for each in answers if each for part, extent in each.items()}
 
-    def dismiss(self, state: Transaction) -> None:
-        close_here(filter(None, map(self._topics.find, state.partitions)), state)
+    async def mark(self, state: Transaction, unmarked: set[Part], unsynced: set[Part]) -> None:
+        """Write the markers of a state's last transaction, taking each partition from `unmarked`.
 
-    async def mark(self, state: Transaction, unmarked: set[Part]) -> None:
-        commit, producer = state.phase is Phase.COMMITTED, Producer(state.producer_id, state.epoch)
-        for part in sorted(unmarked):
-            if partition := self._topics.find(part):
-                await self._mark(partition, producer, commit)
-            unmarked.remove(part)
+        Commit markers on this broker are not synced. Their partitions are added to `unsynced`.
+        """
+        commit = state.phase is Phase.COMMITTED
 
-    async def settle_open(self, states: Collection[Transaction]) -> None:
-        """At a start: commit what a record names, keep what is ongoing, and abort the rest."""
-        commits = {each.last_commit.producer_id: each for each in states}
-        for topic in list(self._topics.by_name.values()):
-            for partition in topic.partitions:
-                producers = partition.producers
-                for id in list(producers.open):
-                    commit = id in commits and bool(commits[id].outcome(open_in(partition, id)))
-                    if commit or producers.admitted.get(id) != producers.epoch(id):
-                        await self._mark(partition, Producer(id, producers.epoch(id)), commit)
+        async def mark(leader: int, parts: list[Part]) -> None:
+            if commit and leader == self._cluster.node_id:
+                unsynced.update(parts)
+                await self._local.mark_without_sync(state, parts)
+            else:
+                await self._call(leader, MARK, Order(state, parts, commit))
+                unsynced.difference_update(parts if commit else ())
+            unmarked.difference_update(parts)
 
-    async def _mark(self, partition: Partition, producer: Producer, commit: bool) -> None:
-        write = partial(write_marker, partition, self._groups, producer, commit)
-        await self._storage.with_room(write)
+        await all_of(mark(*each) for each in self._by_leader(unmarked).items())
 
+    async def sync_markers(self, state: Transaction, unsynced: set[Part]) -> None:
+        """Make the last commit's markers durable, and write again any that have been lost."""
+        await all_of(
+            self._call(leader, MARK, Order(state, parts, True))
+            for leader, parts in self._by_leader(unsynced).items()
+        )
+        unsynced.clear()
 
-def write_marker(partition: Partition, groups: Groups, producer: Producer, commit: bool) -> None:
-    if not partition.deleted:
-        partition.end_transaction(*producer, commit=commit)
-        groups.end_transaction(producer.id, partition, commit=commit)
+    def _by_leader(self, parts: Iterable[Part]) -> dict[int, list[Part]]:
+        """The partitions of deleted topics are left out."""
+        found = defaultdict(list)
+        for part in parts:
+            if placement := self._cluster.view.placement(part):
+                found[placement.leader].append(part)
+        return found
 
-
-def open_in(partition: Partition, producer_id: int) -> Open:
-    producers, part = partition.producers, (partition.topic_id, partition.index)
-    offset, epoch = producers.open[producer_id], producers.epoch(producer_id)
-    leader_epoch = partition.epoch_at(offset)
-    return Open(part, producer_id, epoch, offset, leader_epoch)
-
-
-def close_here(partitions: Iterable[Partition], state: Transaction) -> dict[Part, Extent]:
-    extents = {}
-    for partition in partitions:
-        partition.producers.admitted.pop(state.producer_id, None)
-        if (offset := partition.producers.open.get(state.producer_id)) is not None:
-            extent = Extent(offset, partition.end_offset, partition.leader_epoch)
-            extents[partition.topic_id, partition.index] = extent
-    return extents
+    async def _call(self, leader: int, method: Method[Order, T], order: Order) -> T:
+        if leader == NOBODY:
+            leader = self._cluster.leader_of(order.parts[0])
+        return await self._cluster.peers.call(leader, method, order)

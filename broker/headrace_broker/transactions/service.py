@@ -13,30 +13,34 @@ coordinator that has been replaced unawares, a step of the next transaction look
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Awaitable, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import msgspec
 
 from headrace.formats.batch import Header, read_pairs
-from headrace_broker.cluster.internal import InternalTopic, Producer, as_coordinator, index_for
+from headrace_broker.clock import now_ms
+from headrace_broker.cluster.internal import InternalTopic, Producer, as_coordinator
 from headrace_broker.cluster.placement import Part
 from headrace_broker.cluster.producer_ids import ProducerIds
 from headrace_broker.cluster.service import Cluster
-from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC, Topics
+from headrace_broker.cluster.topic_admin import TopicAdmin
+from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC
 from headrace_broker.errors import Code, Refused, over_limit, require_version
 from headrace_broker.groups.budget import Budget, text_bytes
 from headrace_broker.groups.service import Groups
-from headrace_broker.log.partition import Partition, now_ms
+from headrace_broker.log.partition import Partition, all_durable
+from headrace_broker.peers.service import all_of
 from headrace_broker.settings import Settings
+from headrace_broker.tiers.pool import Backpressure
 from headrace_broker.tiers.storage import Storage
 from headrace_broker.transactions.leaders import Leader
 from headrace_broker.transactions.orders import INQUIRE, Finding
-from headrace_broker.transactions.participants import LocalParticipants, Participants, Torn
-from headrace_broker.transactions.remote import RemoteParticipants
-from headrace_broker.transactions.state import MAX_TIMEOUT_MS, Phase, Transaction, unmapped
+from headrace_broker.transactions.participants import Participants, Torn
+from headrace_broker.transactions.state import MAX_TIMEOUT_MS, Extent, Phase, Transaction, unmapped
 
 log = logging.getLogger(__name__)
 
@@ -58,19 +62,21 @@ class _Slot:
     """Whether a failover could still undo the state."""
     unmarked: set[Part] | None = None
     """Once it is decided, and until that is safe and every partition has its marker."""
+    unsynced: set[Part] = field(default_factory=set)
+    """The partitions in which a power cut could still take the last commit's marker."""
 
 
 class Transactions:
     def __init__(
         self,
-        topics: Topics,
+        cluster: Cluster,
+        admin: TopicAdmin,
         storage: Storage,
         producer_ids: ProducerIds,
         groups: Groups,
         settings: Settings,
-        cluster: Cluster | None,
     ) -> None:
-        self.log = InternalTopic(TRANSACTIONS_TOPIC, topics, storage)
+        self.log = InternalTopic(TRANSACTIONS_TOPIC, cluster, admin, storage)
         self._storage = storage
         self._producer_ids = producer_ids
         self._max_ids = settings.max_transactional_ids
@@ -79,11 +85,11 @@ class Transactions:
         self._ids: dict[int, str] = {}
         """By producer id."""
         self._unfinished: set[str] = set()
-        self._local = LocalParticipants(topics, storage, groups)
-        self._participants: Participants = RemoteParticipants(cluster) if cluster else self._local
-        self._leader = Leader(topics, storage, groups, cluster) if cluster else None
-        if cluster:
-            cluster.peers.offer(INQUIRE, self._answer_inquiry)
+        self._may_commit = asyncio.Event()
+        self._may_commit.set()
+        self.leader = Leader(admin.topics, storage, groups, cluster)
+        self._participants = Participants(cluster, self.leader)
+        cluster.peers.offer(INQUIRE, self._answer_inquiry)
 
     def get(self, id: str) -> Transaction | None:
         return self._slots[id].state if id in self._slots else None
@@ -92,18 +98,11 @@ class Transactions:
         return {id: slot.state for id, slot in self._slots.items() if slot.state}
 
     def id_of(self, producer_id: int) -> str | None:
-        elsewhere = self._leader.ids if self._leader else {}
-        return self._ids.get(producer_id) or elsewhere.get(producer_id)
+        return self._ids.get(producer_id) or self.leader.ids.get(producer_id)
 
     def has_fenced(self, producer_id: int, epoch: int) -> bool:
         state = self.get(self._ids.get(producer_id, ""))
         return state is not None and (state.producer_id, state.epoch) != (producer_id, epoch)
-
-    async def load(self) -> None:
-        """Groups must be loaded first, to hear of the markers that this writes."""
-        for partition in self.log.partitions:
-            await self.take(partition)
-        await self._local.settle_open(self.all().values())
 
     async def take(self, partition: Partition) -> None:
         """Replay a partition, and serve its ids. Raises `Refused`."""
@@ -118,19 +117,20 @@ class Transactions:
             slot = self._slots[id] = _Slot(id, state, header.max_timestamp)
             self._ids[state.producer_id] = id
             self.budget.charge(id, _size_bytes(id, state))
-            if self._leader:  # They are written when the id is next used or inquired about.
-                slot.unmarked = state.last_marked or None
+            # These markers are written when the id is next used or inquired about.
+            slot.unmarked = state.last_marked or None
+            slot.unsynced = set(state.last_commit.first_offsets)
             if header.leader_epoch < partition.loss_epoch:
                 await self._storage.with_room(
                     partial(self._append, slot, state.fenced(), partition)
                 )
-            else:
-                self._admit(id, state)
+            elif state.phase is Phase.ONGOING:
+                self._unfinished.add(id)
         self.log.loaded[partition.index] = partition
 
     def drop(self, partition: Partition) -> None:
         self.log.loaded.pop(partition.index, None)
-        for id in [id for id in self._slots if index_for(id) == partition.index]:
+        for id in [id for id in self._slots if self.log.index_of(id) == partition.index]:
             self._unfinished.discard(id)
             if state := self._slots.pop(id).state:
                 del self._ids[state.producer_id]
@@ -150,7 +150,10 @@ class Transactions:
                 slot.state.require_known(current)
                 if slot.state.phase is Phase.ONGOING:
                     await self._fence(slot)
-                spare_id = await self._producer_ids.next() if slot.state.is_exhausted else None
+                spare_id = None
+                if slot.state.is_exhausted:  # No inquiry will find this state by its old id.
+                    await self._participants.sync_markers(slot.state, slot.unsynced)
+                    spare_id = await self._producer_ids.next()
                 state = slot.state.renewed(timeout_ms, current, spare_id)
             await self._write(slot, state)
             await self._make_safe(slot)  # An epoch that was handed out must not come again.
@@ -162,23 +165,17 @@ class Transactions:
         state.require_producer(*producer)
         return state
 
-    async def vouch(self, partition: Partition, producer: Producer) -> None:
-        """Call this before a transactional write that a partition has not admitted."""
-        if self._leader:
-            await self._leader.vouch(partition, producer)
-
     async def vouch_as(self, id: str, producer: Producer, partition: Partition) -> None:
-        """As `vouch`, and the producer must have this id."""
-        if self._leader is None:
-            self.verify(id, producer)
-        else:
-            await self._leader.vouch(partition, producer, id)
-            if self.id_of(producer.id) != id:
-                raise unmapped()
+        """As `Leader.vouch`, and the producer must have this id."""
+        await self.leader.vouch(partition, producer, id)
+        if self.id_of(producer.id) != id:
+            raise unmapped()
 
     async def _answer_inquiry(self, producer_id: int) -> Finding:
         finding = Finding({index: each.leader_epoch for index, each in self.log.loaded.items()})
-        if (id := self._ids.get(producer_id)) is None or index_for(id) not in finding.leader_epochs:
+        if (id := self._ids.get(producer_id)) is None or self.log.index_of(
+            id
+        ) not in finding.leader_epochs:
             return finding
         async with self._turn(id) as slot:
             return Finding(finding.leader_epochs, id, slot.state)
@@ -187,19 +184,20 @@ class Transactions:
         async with self._turn(id) as slot:
             state, loss_epochs = self.verify(id, producer), self._participants.loss_epochs(parts)
             wider = state.including(parts, loss_epochs, now_ms=now_ms())
-            if wider != state or self._leader:
+            self._unfinished.add(id)
+            with self.leader.admitting(id, wider):
                 await self._write(slot, wider)
-            self._admit(id, wider)
 
     async def end(self, id: str, producer: Producer, *, commit: bool) -> None:
         async with self._turn(id) as slot:
             if (state := self.verify(id, producer)).is_ended(commit=commit):
-                if self._leader:
-                    await self._write(slot, state)
+                await self._write(slot, state)
                 return
             try:
                 with self._ending(slot, state):
-                    extents = await self._participants.close(state, commit=commit)
+                    extents = await self._close(slot, state, commit=commit)
+                    if commit:
+                        await self._may_commit.wait()
                     await self._write(slot, state.ended(extents, commit=commit))
             except Torn:
                 log.warning("aborting the transaction of %r, which may have lost records", id)
@@ -207,10 +205,28 @@ class Transactions:
                 self.verify(id, producer)
             await self._finish(slot)
 
+    async def _close(self, slot: _Slot, state: Transaction, *, commit: bool) -> dict[Part, Extent]:
+        close = self._participants.close(state, commit=commit)
+        if not (commit and slot.unsynced):
+            return await close
+        # The decision will replace `last_commit`, from which a lost marker is written again.
+        # The markers are synced beside the data, so that one sync serves both.
+        steps: list[Awaitable[Any]] = [close, self._participants.sync_markers(state, slot.unsynced)]
+        extents: dict[Part, Extent] = (await all_of(steps))[0]
+        return extents
+
+    @contextmanager
+    def commits_paused(self) -> Iterator[None]:
+        """Make commits wait before their decision, for a backup. One caller at a time."""
+        self._may_commit.clear()
+        try:
+            yield
+        finally:
+            self._may_commit.set()
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            if self._leader:
-                tasks.create_task(self._leader.run())
+            tasks.create_task(self.leader.run())
             while True:
                 for _ in range(_TICKS_PER_SWEEP):
                     await asyncio.sleep(_TICK_S)
@@ -234,7 +250,7 @@ class Transactions:
     async def _turn(self, id: str) -> AsyncIterator[_Slot]:
         """Yield an id's slot to one caller at a time, with its last transaction finished."""
         while True:
-            self.log.require(id)
+            await self.log.partition(id)
             slot = self._slots.setdefault(id, _Slot(id))
             async with slot.lock:
                 if self._slots.get(id) is not slot:
@@ -248,27 +264,19 @@ class Transactions:
                     if slot.state is None and self._slots.get(id) is slot:
                         del self._slots[id]
 
-    def _admit(self, id: str, state: Transaction) -> None:
-        self._participants.admit(state)
-        if state.phase is Phase.ONGOING:
-            self._unfinished.add(id)
-
     @contextmanager
     def _ending(self, slot: _Slot, state: Transaction) -> Iterator[None]:
         """However the block ends, the transaction then either goes on or awaits its markers."""
         try:
             yield
         finally:
-            if slot.state is state:
-                self._participants.admit(state)
-            else:
+            if slot.state is not state:
                 slot.unmarked = set(state.partitions)
 
     async def _fence(self, slot: _Slot) -> None:
         state = slot.state
         assert state is not None
         with self._ending(slot, state):
-            self._participants.dismiss(state)
             await self._write(slot, state.fenced())
         await self._finish(slot)
 
@@ -279,15 +287,17 @@ class Transactions:
             slot.is_unsure = False
         if slot.unmarked is None or (state := slot.state) is None:
             return
-        if state.phase is Phase.COMMITTED or self._leader:
+        # An abort needs no sync: if its record is lost, the producer is fenced.
+        if state.phase is Phase.COMMITTED:
             await self._make_safe(slot)
-        await self._participants.mark(state, slot.unmarked)
+        await self._participants.mark(state, slot.unmarked, slot.unsynced)
         self._require_current(slot)
         slot.unmarked = None
-        self._unfinished.discard(slot.id)
+        if state.phase is not Phase.ONGOING:
+            self._unfinished.discard(slot.id)
 
     async def _make_safe(self, slot: _Slot) -> None:
-        await (await self.log.partition(slot.id)).make_safe()
+        await all_durable([await self.log.partition(slot.id)], self._storage)
         self._require_current(slot)
 
     def _require_current(self, slot: _Slot) -> None:
@@ -300,6 +310,8 @@ class Transactions:
 
     def _append(self, slot: _Slot, state: Transaction | None, partition: Partition) -> None:
         self._require_current(slot)
+        if state and state.phase is Phase.COMMITTED and not self._may_commit.is_set():
+            raise Backpressure  # The pause began while this commit was waiting for room.
         growth_bytes = _size_bytes(slot.id, state) - _size_bytes(slot.id, slot.state)
         # Only a new id or an added partition is growth, so a transaction can always end.
         self.budget.require_room(slot.id, growth_bytes, Code.POLICY_VIOLATION)

@@ -24,7 +24,7 @@ File = Annotated[Path, typer.Argument(metavar="FILE", show_default=False)]
 
 @backup_app.command()
 def backup(file: File, broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None:
-    """Save one moment of a running broker, as a tar: records, offsets, snapshots and users."""
+    """Save one moment of a running broker or cluster as a tar: records, offsets and metadata."""
     _report("Saved", download(broker, file), file, as_json)
 
 

@@ -1,5 +1,6 @@
 """What `headrace verify` finds, and what a repair is to do about it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -71,6 +72,21 @@ class Survey:
     partitions: int = 0
     records: int = 0
     size_bytes: int = 0
+
+    @classmethod
+    def combined(cls, surveys: Collection["Survey"]) -> "Survey":
+        """Return what several shards' surveys have to report."""
+        return cls(
+            damage=[finding for each in surveys for finding in each.damage],
+            torn=[finding for each in surveys for finding in each.torn],
+            evicted=[segment for each in surveys for segment in each.evicted],
+            objects_checked=all(each.objects_checked for each in surveys),
+            stopped_cleanly=all(each.stopped_cleanly for each in surveys),
+            # Every shard has a log, if only an empty one, for every partition.
+            partitions=max(each.partitions for each in surveys),
+            records=sum(each.records for each in surveys),
+            size_bytes=sum(each.size_bytes for each in surveys),
+        )
 
     @property
     def evicted_bytes(self) -> int:

@@ -20,30 +20,37 @@ from headrace_broker.upkeep.gaps import Gap
 _COPY_BYTES = 4 * MIB
 
 
-def repair_folder(layout: Layout, survey: Survey) -> Path:
-    """Return where the original bytes are. The folder must have been held since its survey."""
+def repair_folder(layout: Layout, survey: Survey, kept: Path) -> None:
+    """Keep the original bytes in the folder `kept`. `layout` must be held since its survey."""
     disk = SalvagingDisk()
     disk.remove(layout.reserve)  # For room. A start makes it again.
-    kept = keep_originals(disk, layout, survey)
+    keep_originals(disk, survey, kept)
+    if any(finding.file == layout.store for finding in survey.damage):
+        _remove_store(disk, layout)
     with closing(open_metadata(disk, layout, as_it_is=True)) as metadata:
         recovered = recover_folder(layout, metadata, disk=disk, fill=True)
         rewrite_logs(disk, layout, metadata, recovered, survey)
-    return kept
 
 
-def keep_originals(disk: Disk, layout: Layout, survey: Survey) -> Path:
-    folder = layout.new_removed()
-    disk.make_folder(layout.removed)
-    disk.make_folder(folder)
+def _remove_store(disk: Disk, layout: Layout) -> None:
+    """A start rebuilds the store from the folders' copies of it."""
+    for path in layout.store_files():
+        disk.remove(path)
+    disk.sync(layout.root)
+
+
+def keep_originals(disk: Disk, survey: Survey, folder: Path) -> None:
+    made = [each for each in (folder, *folder.parents) if not disk.names(each)]
+    for each in reversed(made):
+        disk.make_folder(each)
     for finding in survey.damage + survey.torn:
         path, start, size_bytes = finding.file, finding.position, finding.size_bytes
         target = folder / f"{path.parent.name}.{path.name}.from-{start}"
         with suppress(FileNotFoundError):
             if _copy(disk, path, range(start, disk.size(path))[:size_bytes], target, 0):
                 disk.sync(target)
-    for changed in (folder, layout.removed, layout.root):
+    for changed in (folder, *(each.parent for each in made)):
         disk.sync(changed)
-    return folder
 
 
 def rewrite_logs(
@@ -54,7 +61,7 @@ def rewrite_logs(
         disk.sync(path.parent)
     if any(isinstance(patch, Gap) for each in survey.rewrites for patch in each.patches):
         # This fences transactional producers, which might otherwise commit what is partly gone.
-        metadata.raise_leader_epochs()
+        metadata.record_loss()
     # From the last, because a rewrite can remove later sidecars, which their own gaps rely on.
     for rewrite in reversed(survey.rewrites):
         _replace(disk, layout, recovered, rewrite)

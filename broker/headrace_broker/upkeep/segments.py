@@ -23,23 +23,21 @@ from headrace_broker.upkeep.gaps import Gap, Gaps, Mended
 class Epochs:
     """Which leader epochs a partition's batches may have. No checksum covers that field.
 
-    A single broker records each topic's current epoch, and no batch has a later one. In a cluster,
-    every election raises one partition's epoch and leaves the topic's record alone. There the
-    segments' indexes are the witness, since they note the offset at which each epoch began.
+    No batch is later than the partition's epoch in the folder's copy of the store. A folder of the
+    first release has no copy, and there the segments' indexes are the only witness.
     """
 
     def __init__(self, found: FoundPartition, current: int | None) -> None:
-        """`current` is the topic's epoch, or None in a cluster."""
-        self._current = current
         # A scan notes ANY_EPOCH for a batch whose own epoch is impossible.
-        starts = [at for each in found.segments for at in each.summary.epochs if at[0] != ANY_EPOCH]
+        most = ANY_EPOCH - 1 if current is None else current
+        starts = [at for each in found.segments for at in each.summary.epochs if at[0] <= most]
         self._epochs = [epoch for epoch, _ in starts]
         self._first_offsets = [first_offset for _, first_offset in starts]
         self.highest = max(self._epochs, default=0) if current is None else current
 
     def for_repair(self, offset: int) -> int:
         """Return the epoch to give a batch whose own is damaged. Replicas must agree on it."""
-        if self._current is not None or not self._epochs:
+        if not self._epochs:
             return self.highest
         return self._epochs[max(bisect_right(self._first_offsets, offset) - 1, 0)]
 

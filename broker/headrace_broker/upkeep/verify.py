@@ -13,9 +13,13 @@ from tempfile import TemporaryDirectory
 from headrace_broker.access.rules import load_rules
 from headrace_broker.app.opening import open_metadata
 from headrace_broker.cluster import topic_config
-from headrace_broker.cluster.metadata import MEMBER, MetadataStore
+from headrace_broker.cluster.admission import read_badge
+from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.cluster.saved_image import read_saved_image
+from headrace_broker.cluster.store_image import leader_epochs
 from headrace_broker.errors import Refused, StartupError
 from headrace_broker.log.recovery import PartitionId, recover
+from headrace_broker.stores.embedded import StoreDamaged, open_database
 from headrace_broker.tiers.block import Remnant, has_flaw, read_remnant
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.hot import leftover_blocks, read_run
@@ -39,8 +43,28 @@ def survey_folder(layout: Layout) -> Survey:
                 survey = survey_logs(disk, layout, metadata, blocks or {}, stopped_cleanly=clean)
     except StartupError as error:
         return Survey([Finding(problem=str(error), remedy=Remedy.NONE, file=file)])
-    survey.damage += altered
+    survey.damage += [*altered, *_check_store(layout)]
     return survey
+
+
+def _check_store(layout: Layout) -> list[Finding]:
+    if not layout.store.exists():
+        return []
+    with TemporaryDirectory(prefix="headrace-verify-") as scratch:
+        for path in layout.store_files():
+            shutil.copyfile(path, Path(scratch, path.name))
+        try:
+            open_database(Path(scratch, layout.store.name)).close()
+        except StoreDamaged as error:
+            problem = (
+                f"it is damaged ({error.cause}); after a repair the next start rebuilds it, "
+                "for which shards need --recover"
+            )
+            return [Finding(problem=problem, remedy=Remedy.MEND, file=layout.store)]
+        except StartupError as error:
+            problem = str(error).replace(scratch, str(layout.root))
+            return [Finding(problem=problem, remedy=Remedy.NONE, file=layout.store)]
+    return []
 
 
 def _check_altered(metadata: MetadataStore, path: Path) -> list[Finding]:
@@ -97,16 +121,24 @@ def survey_logs(
     for flaw in recovered.journal_flaws:
         _note_journal(survey, flaw)
     remnants = _check_blocks(survey, blocks)
-    is_clustered = MEMBER[1] in metadata.facts(MEMBER[0])
+    highest_epochs = _highest_epochs(metadata)
     for id, found in recovered.partitions.items():
         topic = topics[id[0]]
-        epochs = Epochs(found, None if is_clustered else topic.leader_epoch)
+        epochs = Epochs(found, highest_epochs.get(id))
         PartitionCheck(survey, overlay, layout, topic, found, epochs, remnants[id]).run()
     rewritten = {layout.segment(each.segment.id) for each in survey.rewrites}
     for path in sorted(set(recovered.filled) - rewritten):
         problem = "the file is cut short, and lacks only zeros"
         survey.damage.append(Finding(problem=problem, remedy=Remedy.MEND, file=path, size_bytes=0))
     return survey
+
+
+def _highest_epochs(metadata: MetadataStore) -> dict[PartitionId, int]:
+    """Return the leader epoch that no batch can exceed, where the folder knows it."""
+    if (badge := read_badge(metadata)) and badge.has_arrived:
+        return leader_epochs(read_saved_image(metadata))
+    topics = metadata.topics()
+    return {(t.id, index): t.leader_epoch for t in topics for index in range(t.partitions)}
 
 
 def _note_journal(survey: Survey, flaw: Flaw) -> None:

@@ -4,6 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -40,9 +41,9 @@ def verify(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Check all of a stopped broker's data. Without --repair, nothing is changed.
+    """Check all of a stopped broker's data, with its shards'.
 
-    The exit status is 1 if damage remains.
+    Without --repair, nothing is changed. The exit status is 1 if damage remains.
     """
     layout, kept = Layout(data_dir.absolute()), None
     logging.disable()  # Recovery's warnings come back as findings.
@@ -52,12 +53,18 @@ def verify(
                 f"{data_dir} is not a data folder; name a broker's, or restore a backup and "
                 "verify that"
             )
-        with hold(layout, to_change=repair):
-            survey = survey_folder(layout)
-            if objects:
-                check_objects(survey, load_settings({}, os.environ, config))
+        with ExitStack() as held:
+            for shard in layout.shards():
+                held.enter_context(hold(shard, to_change=repair))
+            surveys = {shard: survey_folder(shard) for shard in layout.shards()}
+            for each in surveys.values() if objects else ():
+                check_objects(each, load_settings({}, os.environ, config))
+            survey = Survey.combined(surveys.values())
             if repair and survey.damage and _is_repairable(survey):
-                kept = repair_folder(layout, survey)
+                kept = layout.new_removed()
+                for shard, each in surveys.items():
+                    if each.damage:
+                        repair_folder(shard, each, kept / shard.root.relative_to(layout.root))
     except OSError as error:
         raise Error(
             f"cannot {'repair' if repair else 'verify'} {data_dir}: {error}; "

@@ -1,9 +1,11 @@
 """The two places where users and ACLs can be edited."""
 
+import asyncio
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,13 +17,19 @@ from headrace.errors import InvalidArgument
 from headrace.librdkafka import base_config, translate
 from headrace.target import Target
 from headrace_broker.access.acls import ANY, Acl
-from headrace_broker.access.rules import load_rules, store_acls, store_users
+from headrace_broker.access.rules import Keeper, load_rules, store_acls, store_users
 from headrace_broker.access.scram import Keys, Mechanism
 from headrace_broker.app.claims import claim_folder, require_owner
 from headrace_broker.app.opening import open_metadata
-from headrace_broker.cluster.admission import read_badge
+from headrace_broker.app.store_opening import stopped_view
+from headrace_broker.cluster.admission import Badge, read_badge
 from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.cluster.saved_image import save_image
+from headrace_broker.cluster.service import change_rules
+from headrace_broker.cluster.store_image import image_of
+from headrace_broker.cluster.view import list_state
 from headrace_broker.tiers.disk import LocalDisk
+from headrace_broker.tiers.layout import Layout
 
 kafka: Any = confluent_admin  # It does not export the names that it documents.
 
@@ -44,23 +52,56 @@ def open_register(address: str, data_dir: Path | None) -> Iterator[Register]:
         claim_folder(data_dir, otherwise="leave out --data-dir") as layout,
         closing(open_metadata(LocalDisk(), layout)) as metadata,
     ):
-        if (badge := read_badge(metadata)) and badge.has_arrived:
+        badge = read_badge(metadata)
+        if not (badge and badge.has_arrived):
+            yield _Stopped(metadata)
+        elif badge.on_etcd or not layout.store.exists():
             raise InvalidArgument(
                 f"{data_dir} is part of a cluster, which keeps the users; leave out --data-dir"
             )
-        yield _Stopped(metadata)
+        else:
+            yield _Stopped(_EmbeddedRules(layout, metadata, badge))
+
+
+class _EmbeddedRules:
+    """The users and ACLs in the `cluster.db` of a stopped single broker, or of stopped shards."""
+
+    def __init__(self, layout: Layout, metadata: MetadataStore, badge: Badge) -> None:
+        self._metadata = metadata
+        self._open_view = partial(stopped_view, layout, metadata, badge)
+
+    def facts(self, kind: str) -> dict[str, bytes]:
+        async def read() -> dict[str, bytes]:
+            async with self._open_view() as view:
+                return view.facts_of(kind)
+
+        return asyncio.run(read())
+
+    def change_facts(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
+        async def change() -> None:
+            async with self._open_view() as view:
+                following = asyncio.create_task(view.run())
+                try:
+                    await change_rules(view, kind, changes)
+                finally:
+                    following.cancel()
+                    await asyncio.wait([following])
+                # Or a recovery of the store would bring back a user who is now removed.
+                save_image(self._metadata, image_of((await list_state(view.store)).entries))
+
+        asyncio.run(change())
 
 
 class _Stopped:
-    def __init__(self, metadata: MetadataStore) -> None:
-        self._metadata = metadata
+    def __init__(self, keeper: Keeper[None]) -> None:
+        self._keeper = keeper
 
     def users(self) -> dict[str, list[Mechanism]]:
-        users = load_rules(self._metadata).users
+        users = load_rules(self._keeper).users
         return {name: [each.mechanism for each in keys] for name, keys in users.items()}
 
     def acls(self) -> Collection[Acl]:
-        return load_rules(self._metadata).acls.all
+        return load_rules(self._keeper).acls.all
 
     def set_password(self, name: str, password: bytes) -> None:
         salts = {mechanism: secrets.token_bytes(SALT_BYTES) for mechanism in Mechanism}
@@ -68,13 +109,13 @@ class _Stopped:
             Keys.of(mechanism, salt, ITERATIONS, mechanism.salted(password, salt, ITERATIONS))
             for mechanism, salt in salts.items()
         ]
-        store_users(self._metadata, {name: keys})
+        store_users(self._keeper, {name: keys})
 
     def remove_password(self, name: str) -> None:
-        store_users(self._metadata, {name: ()})
+        store_users(self._keeper, {name: ()})
 
     def change_acls(self, acls: Collection[Acl], *, present: bool) -> None:
-        store_acls(self._metadata, acls, present=present)
+        store_acls(self._keeper, acls, present=present)
 
 
 class _Running:

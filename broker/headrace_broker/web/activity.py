@@ -2,13 +2,13 @@
 
 import asyncio
 from contextlib import suppress
-from time import monotonic
 from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
 
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.clock import monotonic
 from headrace_broker.errors import Refused
 from headrace_broker.feed.service import Feed
 from headrace_broker.feed.trainers import Trainer
@@ -36,10 +36,10 @@ _STATE = Method[int, _State]("state", int, _State)
 async def report(call: Call) -> web.StreamResponse:
     call.caller.require(Op.DESCRIBE, Resource.CLUSTER)
     states, cluster = await _gather(call, call.query(_Span).seconds), call.node.cluster
-    silent = set(cluster.view.members if cluster else ()).difference(states)
+    silent = set(cluster.view.members).difference(states)
     return await call.json(
         {
-            "is_cluster": cluster is not None,
+            "is_cluster": not cluster.is_standalone,
             "brokers": [states[id].report for id in sorted(states)],
             "silent": sorted(silent),
             "seconds": combined([each.beats for each in states.values()]),
@@ -55,13 +55,13 @@ async def trainers(call: Call) -> web.StreamResponse:
 
 async def _gather(call: Call, seconds: int) -> dict[int, _State]:
     states = {call.node.id: _state(call.feed, call.pulse, seconds)}
-    if cluster := call.node.cluster:
+    cluster = call.node.cluster
 
-        async def ask(id: int) -> None:
-            with suppress(Refused):
-                states[id] = await cluster.peers.call(id, _STATE, seconds, timeout_s=_PATIENCE_S)
+    async def ask(id: int) -> None:
+        with suppress(Refused):
+            states[id] = await cluster.peers.call(id, _STATE, seconds, timeout_s=_PATIENCE_S)
 
-        await asyncio.gather(*(ask(id) for id in list(cluster.view.live) if id not in states))
+    await asyncio.gather(*(ask(id) for id in list(cluster.view.live) if id not in states))
     return states
 
 
@@ -74,5 +74,4 @@ def offer(feed: Feed, pulse: Pulse) -> None:
     async def answer(seconds: int) -> _State:
         return _state(feed, pulse, seconds)
 
-    if cluster := feed.node.cluster:
-        cluster.peers.offer(_STATE, answer)
+    feed.node.cluster.peers.offer(_STATE, answer)

@@ -17,11 +17,6 @@ async def download(call: Call) -> web.StreamResponse:
             Code.CLUSTER_AUTHORIZATION_FAILED,
             "a backup holds every record and every user's keys; log in as one of super_users",
         )
-    if call.node.cluster:
-        raise Refused(
-            Code.INVALID_REQUEST,
-            "a backup is of a single broker; copy a cluster's topics with `headrace export`",
-        )
     response = web.StreamResponse(headers={"Content-Type": "application/x-tar"})
     async with cut(call.node) as chunks:
         log.info("sending a backup to %s", call.request.remote)
@@ -33,9 +28,7 @@ async def download(call: Call) -> web.StreamResponse:
                     call.visit.abort()
                 call.visit.has_stirred = True
                 await response.write(chunk)
-        except ConnectionError:
-            raise
-        except OSError as error:
+        except Refused as error:
             log.error("cannot finish a backup: %s", error)
             call.visit.abort()
     return response

@@ -13,7 +13,6 @@ from headrace_broker.cluster.assignment import Replicas
 from headrace_broker.cluster.placement import NOBODY, Part, Placement, awaited
 from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.view import View
-from headrace_broker.errors import Code, Refused
 from headrace_broker.web.calls import Call
 
 
@@ -109,9 +108,6 @@ async def remove(call: Call) -> web.StreamResponse:
 
 def _cluster(call: Call, operation: Op) -> Cluster:
     call.caller.require(operation, Resource.CLUSTER)
-    if call.node.cluster is None:
-        cause = "this broker is alone; start it with --shards or --etcd to have a cluster"
-        raise Refused(Code.INVALID_REQUEST, cause)
     return call.node.cluster
 
 

@@ -25,6 +25,7 @@ from headrace.units import MIB, format_size
 from headrace_broker.access.callers import Caller
 from headrace_broker.access.scram import wrong_credentials
 from headrace_broker.access.service import Access
+from headrace_broker.backup import leaders as backup_leaders
 from headrace_broker.errors import Code, Refused, warn_seldom
 from headrace_broker.feed.service import Feed
 from headrace_broker.feed.statuses import http_status
@@ -68,9 +69,10 @@ class Door:
         group_desk.offer(feed.node, feed.leaders)
         records.offer(feed)
         loads.offer(feed)
+        backup_leaders.offer(feed.node)
         tables.offer(feed.leaders)
         activity.offer(feed, self.pulse)
-        self.feed, self._is_clustered = feed, feed.node.cluster is not None
+        self.feed, self._is_clustered = feed, not feed.node.cluster.is_standalone
 
     @property
     def _feed(self) -> Feed:
@@ -126,10 +128,10 @@ class Door:
 
     async def _ready(self, request: web.Request) -> web.Response:
         node = self._feed.node
-        if node.cluster and (count := node.cluster.count_lagging()):
+        if count := node.cluster.count_lagging():
             cause = f"this broker is still catching up on {count} partition(s)"
             raise Refused(Code.KAFKA_STORAGE_ERROR, cause)
-        facts = {} if node.access.is_on else {"cluster_id": node.cluster_id}
+        facts = {} if node.access.is_on else {"cluster_id": node.cluster.id}
         return web.json_response({"ready": True, **facts})
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:

@@ -1,16 +1,15 @@
 """The routes that trainers use. `headrace.formats.feed` has their messages."""
 
 from contextlib import closing
-from time import monotonic
 
 from aiohttp import web
 
 from headrace.formats import feed as messages
 from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.clock import monotonic, now_ms
 from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.delivery import Delivery
-from headrace_broker.log.partition import now_ms
 from headrace_broker.web.calls import Call
 
 
@@ -30,7 +29,7 @@ async def prepare_for_tables(call: Call) -> web.StreamResponse:
     if node.settings.auto_create_topics and name not in node.topics.by_name:
         call.caller.require_over_topic(Op.CREATE, name)
         try:
-            await node.topics.on_first_use(name, for_tables=True)
+            await node.topic_admin.on_first_use(name, for_tables=True)
         except Refused as refusal:
             if refusal.code != Code.TOPIC_ALREADY_EXISTS:  # Another broker has just created it.
                 raise

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from headrace_broker.cluster.internal import index_for
+from headrace_broker.clock import now_ms
 from headrace_broker.cluster.placement import Part
 from headrace_broker.cluster.topics import OFFSETS_TOPIC
 from headrace_broker.errors import Code, Refused
@@ -18,7 +18,6 @@ from headrace_broker.feed.service import Feed
 from headrace_broker.groups.classic import ClassicGroup
 from headrace_broker.groups.coordinator import Committer, Group
 from headrace_broker.groups.offsets import Committed, Key
-from headrace_broker.log.partition import now_ms
 from headrace_broker.node import Node
 
 Q = TypeVar("Q")
@@ -57,10 +56,7 @@ def no_group(name: str) -> Refused:
 
 
 async def all_groups(feed: Feed) -> list[Facts]:
-    node = feed.node
-    if node.cluster is None:
-        return coordinated_here(node)
-    topic = node.topics.by_name.get(OFFSETS_TOPIC)
+    topic = feed.node.topics.by_name.get(OFFSETS_TOPIC)
     found = await feed.leaders.ask(_LIST, parts_of(topic), None) if topic else []
     return sorted((each for some in found for each in some), key=lambda each: each.name)
 
@@ -77,12 +73,9 @@ def coordinated_here(node: Node) -> list[Facts]:
 
 
 async def find(feed: Feed, name: str, *, must_be_empty: bool = False) -> Facts | None:
-    node = feed.node
-    if node.cluster is None:
-        return (await _find(node, (), (name, must_be_empty)))[0]
-    return (
-        await _ask(feed, name, _FIND, (name, must_be_empty)) if node.groups.log.partitions else None
-    )
+    if not feed.node.groups.log.partitions:
+        return None
+    return await _ask(feed, name, _FIND, (name, must_be_empty))
 
 
 async def delete(feed: Feed, name: str) -> None:
@@ -119,7 +112,10 @@ def offer(node: Node, leaders: Leaders) -> None:
 async def _list(node: Node, led: Led, _: None) -> list[list[Facts]]:
     node.groups.log.require_all()
     names = node.groups.coordinator.groups
-    return [[_facts(node, n) for n in names if index_for(n) == each.index] for _, each in led]
+    return [
+        [_facts(node, n) for n in names if node.groups.log.index_of(n) == each.index]
+        for _, each in led
+    ]
 
 
 async def _committed(node: Node, led: Led, parts: list[Part]) -> list[list[_Commit]]:
@@ -128,7 +124,9 @@ async def _committed(node: Node, led: Led, parts: list[Part]) -> list[list[_Comm
     for name in node.groups.coordinator.groups:
         offsets = node.groups.offsets(name)
         kept = ((part, offsets.get((topic, part[1]))) for part in parts)
-        found.get(index_for(name), []).extend((name, part, at.offset) for part, at in kept if at)
+        found.get(node.groups.log.index_of(name), []).extend(
+            (name, part, at.offset) for part, at in kept if at
+        )
     return list(found.values())
 
 

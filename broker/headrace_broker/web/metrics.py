@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from time import monotonic
 from types import SimpleNamespace
 from typing import Any
 
 from aiohttp import web
 
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.clock import monotonic
 from headrace_broker.cluster.placement import NOBODY
 from headrace_broker.errors import Refused
 from headrace_broker.meters import BOUNDS_S
@@ -50,7 +50,7 @@ async def scrape(call: Call) -> web.StreamResponse:
 
 def _of_broker(node: Node) -> Iterator[Family]:
     pool, migrator, settings = node.storage.pool, node.storage.migrator, node.settings
-    facts: Labels = {"version": reports.VERSION, "cluster_id": node.cluster_id, "node_id": node.id}
+    facts: Labels = {"version": reports.VERSION, "cluster_id": node.cluster.id, "node_id": node.id}
     facts |= {"hot_tier": node.hot_kind, "durability": settings.durability}
     yield Family("broker_info", "What this broker is.", [(facts, 1)])
     yield _one("hot_tier_size_bytes", "The hot tier's budget.", pool.size_bytes)
@@ -66,9 +66,9 @@ def _of_broker(node: Node) -> Iterator[Family]:
 
 def _of_cluster(node: Node) -> Iterator[Family]:
     cluster = node.cluster
-    placements = list(cluster.view.all_placements().values()) if cluster else []
+    placements = list(cluster.view.all_placements().values())
     short = sum(p.leader == node.id and len(p.in_sync) < len(p.replicas) for p in placements)
-    is_controller = cluster is None or cluster.view.controller_id == node.id
+    is_controller = cluster.view.controller_id == node.id
     offline = sum(each.leader == NOBODY for each in placements) * is_controller
     yield _one("controller", "1 on the controller, and on a single broker.", is_controller)
     yield _one("under_replicated_partitions", "Those led here that lack a replica.", short)
@@ -86,7 +86,7 @@ def _of_cluster(node: Node) -> Iterator[Family]:
     yield _one(
         "lease_lapsed",
         "1 while etcd is out of reach.",
-        bool(cluster and cluster.membership.has_lapsed),
+        cluster.membership.has_lapsed,
     )
 
 

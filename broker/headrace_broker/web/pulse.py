@@ -4,11 +4,11 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 from operator import add, sub
-from time import monotonic
 from typing import Any
 
 import msgspec
 
+from headrace_broker.clock import monotonic
 from headrace_broker.meters import quantile_s
 from headrace_broker.node import Node
 

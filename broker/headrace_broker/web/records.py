@@ -23,12 +23,13 @@ from headrace.formats.batch import (
 from headrace.formats.partitioning import partition_for
 from headrace.units import KIB, MIB, format_size
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster.topics import require_external
+from headrace_broker.clock import now_ms
+from headrace_broker.cluster.topic_admin import require_external
 from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.leaders import Led, Question
 from headrace_broker.feed.service import Feed
 from headrace_broker.log.aborts import Aborts
-from headrace_broker.log.partition import Partition, now_ms
+from headrace_broker.log.partition import Partition
 from headrace_broker.log.validation import check_batch
 from headrace_broker.node import Node
 from headrace_broker.web.calls import Call, Count
@@ -72,7 +73,7 @@ async def produce(call: Call) -> web.StreamResponse:
     require_external(name)
     if name not in node.topics.by_name and node.settings.auto_create_topics:
         call.caller.require_over_topic(Op.CREATE, name)
-        await node.topics.on_first_use(name)
+        await node.topic_admin.on_first_use(name)
     topic, key = call.topic(Op.WRITE, name), None if wanted.key is None else wanted.key.encode()
     if len(call.body) > (max_bytes := int(topic.config["max.message.bytes"])):
         cause = f"the body has {len(call.body):,} bytes, and max.message.bytes is {max_bytes:,}"

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from operator import attrgetter
-from time import monotonic
 from typing import Any
 
 import msgspec
 
+from headrace_broker.clock import monotonic
 from headrace_broker.cluster.placement import NOBODY, Part, Placement
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.feed.leaders import Leaders, Led, Question, parts_of
@@ -47,7 +47,7 @@ def broker_report(node: Node) -> dict[str, Any]:
     pool = node.storage.pool
     return {
         "version": VERSION,
-        "cluster_id": node.cluster_id,
+        "cluster_id": node.cluster.id,
         "node_id": node.id,
         "durability": node.settings.durability,
         "promise": node.promise,
@@ -77,7 +77,7 @@ def trouble(node: Node) -> str | None:
         return f"it cannot write to its disk: {migrator.failure.strerror}"
     if migrator.backlog.is_full:
         return "its disk is full, going by min_free_disk"
-    return "it is cut off from its cluster" if node.cluster and node.cluster.is_cut_off else None
+    return "it is cut off from its cluster" if node.cluster.is_cut_off else None
 
 
 async def topic_reports(feed: Feed, topics: Sequence[Topic]) -> list[dict[str, Any]]:
@@ -120,10 +120,8 @@ async def topic_summaries(feed: Feed, topics: Sequence[Topic]) -> list[dict[str,
 
 async def extents(feed: Feed, parts: Iterable[Part]) -> dict[Part, Extent]:
     """Leave out the partitions that have no leader. Raises `Refused`."""
-    led = list(dict.fromkeys(parts))
-    if cluster := feed.node.cluster:
-        placements = {part: cluster.view.placement(part) for part in led}
-        led = [part for part, each in placements.items() if each and each.leader != NOBODY]
+    placements = {part: feed.node.cluster.view.placement(part) for part in parts}
+    led = [part for part, each in placements.items() if each and each.leader != NOBODY]
     return dict(zip(led, await feed.leaders.ask(_MEASURE, led, None), strict=True))
 
 

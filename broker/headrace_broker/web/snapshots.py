@@ -33,7 +33,7 @@ async def list_all(call: Call) -> web.StreamResponse:
 
 async def list_holds(call: Call) -> web.StreamResponse:
     snapshots, found = call.feed.snapshots, []
-    await snapshots.refresh()
+    await snapshots.table.refresh()
     holding = snapshots.holding()
     for topic in (each for each in call.visible_topics() if each.id in holding):
         reports: list[dict[str, Any]] = [

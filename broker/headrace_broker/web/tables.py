@@ -3,9 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from functools import partial
-from time import monotonic
 from typing import Any, ClassVar, Literal
-from uuid import uuid4
 
 import msgspec
 from aiohttp import web
@@ -14,6 +12,7 @@ from headrace.errors import DataError
 from headrace.formats.feed import Query, Range, Snapshot, Survey
 from headrace.pages import HEADERS
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.clock import monotonic, new_id
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Gone, Refused, warn_seldom
 from headrace_broker.feed.blocks import read_block
@@ -53,7 +52,7 @@ async def schema(call: Call) -> web.StreamResponse:
 
 async def download(call: Call) -> web.StreamResponse:
     topic, wanted = call.topic(Op.READ, call.path["name"]), call.query(_Wanted)
-    snapshots, token = call.feed.snapshots, uuid4().hex
+    snapshots, token = call.feed.snapshots, new_id().hex
     if wanted.snapshot is not None and wanted.snapshot not in await snapshots.names(topic):
         raise Gone(f"{topic.name!r} has no snapshot {wanted.snapshot!r}")
     snapshot = await snapshots.open(topic, token, wanted.snapshot, None)

@@ -103,10 +103,10 @@ async def settings(call: Call) -> web.StreamResponse:
 
 
 async def create(call: Call) -> web.StreamResponse:
-    wanted, topics = msgspec.json.decode(call.body, type=_New), call.node.topics
+    wanted, admin = msgspec.json.decode(call.body, type=_New), call.node.topic_admin
     call.caller.require_over_topic(Op.CREATE, wanted.name)
-    topics.check_factor(wanted.replication_factor)
-    topic = await topics.create(
+    admin.check_factor(wanted.replication_factor)
+    topic = await admin.create(
         wanted.name,
         wanted.partitions or call.node.settings.num_partitions,
         {name: _as_text(value) for name, value in wanted.config.items()},
@@ -117,7 +117,7 @@ async def create(call: Call) -> web.StreamResponse:
 
 async def alter(call: Call) -> web.StreamResponse:
     """All the changes are checked before any is made. Replicas move after the answer."""
-    wanted, topics = msgspec.json.decode(call.body, type=_Change), call.node.topics
+    wanted, admin = msgspec.json.decode(call.body, type=_Change), call.node.topic_admin
     is_reshaped = wanted.partitions or wanted.replication_factor
     name = call.topic(Op.ALTER if is_reshaped else Op.ALTER_CONFIGS, call.path["name"]).name
 
@@ -127,24 +127,25 @@ async def alter(call: Call) -> web.StreamResponse:
         unset = {key for key in topic_config.SETTINGS if wanted.config.get(key, "") is None}
         return {key: value for key, value in {**had, **given}.items() if key not in unset}
 
-    count = wanted.partitions if wanted.partitions != len(topics.named(name).partitions) else None
+    had = len(call.node.topics.named(name).partitions)
+    count = wanted.partitions if wanted.partitions != had else None
     if count:
-        topics.check_growth(name, count)
+        admin.check_growth(name, count)
     if wanted.replication_factor:
         _check_new_factor(call, name, wanted.replication_factor)
     if wanted.config:
         call.caller.require(Op.ALTER_CONFIGS, Resource.TOPIC, name)
-        await topics.alter(name, edit, validate_only=False)
+        await admin.alter(name, edit, validate_only=False)
     if count:
-        await topics.grow(name, count, None)
-    if wanted.replication_factor and (cluster := call.node.cluster):
-        await operations.set_replication_factor(cluster, name, wanted.replication_factor)
+        await admin.grow(name, count, None)
+    if wanted.replication_factor:
+        await operations.set_replication_factor(call.node.cluster, name, wanted.replication_factor)
     return await call.json({})
 
 
 def _check_new_factor(call: Call, name: str, factor: int) -> None:
     call.caller.require(Op.ALTER, Resource.CLUSTER)  # As Kafka does for any reassignment.
-    call.node.topics.check_factor(factor)
+    call.node.topic_admin.check_factor(factor)
     if name in INTERNAL and factor < (least := internal_factor(call.node.settings)):
         cause = f"the cluster keeps {least} replicas of {name!r}; ask for {least} or more"
         raise Refused(Code.INVALID_REPLICATION_FACTOR, cause)
@@ -152,7 +153,7 @@ def _check_new_factor(call: Call, name: str, factor: int) -> None:
 
 async def delete(call: Call) -> web.StreamResponse:
     call.caller.require_over_topic(Op.DELETE, name := call.path["name"])
-    await call.node.topics.delete(call.node.topics.named(name))
+    await call.node.topic_admin.delete(call.node.topics.named(name))
     return await call.json({})
 
 

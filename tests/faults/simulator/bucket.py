@@ -1,12 +1,12 @@
 """Object storage that fails before or after it has acted, and what it must hold in the end."""
 
 import asyncio
-from uuid import UUID
 
-from headrace.units import KIB
 from headrace_broker.log.archiver import Archiver
 from headrace_broker.tiers.bucket import BucketError, Lost, part_name
-from tests.faults.simulator.devices import ROOT, Faults
+from headrace_broker.tiers.claims import Claims
+from headrace_broker.tiers.objects import ObjectTier
+from tests.faults.simulator.devices import ROOT, SMALL, Faults
 
 ANOTHERS = {f"{1:032x}-0/{0:020d}-{0:032x}/00000": b"of another broker, with the same topic"}
 
@@ -51,15 +51,10 @@ class ModelBucket:
             self.on_step()
 
 
-def object_patches(clock, ids):
-    """By name within the broker, what makes the tier small and its runs repeatable."""
-    return {
-        "tiers.objects.PART_BYTES": 4 * KIB,
-        "tiers.objects.CHUNK_BYTES": 3 * KIB,
-        "tiers.objects.monotonic": clock.monotonic,
-        "tiers.objects.identity_of": lambda folder: "model",
-        "tiers.claims.uuid4": lambda: UUID(int=next(ids)),
-    }
+def model_objects(bucket, disk, threads):
+    disk.make_folder(ROOT / "uploads")
+    claims = Claims(disk, ROOT / "uploads/model")
+    return ObjectTier(bucket, claims, disk, threads, cache_bytes=2**25, tuning=SMALL)
 
 
 async def load_archiver(logs):

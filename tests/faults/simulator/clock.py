@@ -1,13 +1,17 @@
 """Time that passes only when everything waits, so that a seed decides every interleaving."""
 
 import asyncio
+from itertools import count
+from uuid import UUID
 
+from headrace_broker.clock import use_clock
 from headrace_broker.tiers.threads import Threads
 
 
 class Clock:
     def __init__(self):
         self.now = 0.0
+        self._ids = count(1)
 
     def monotonic(self):
         return self.now
@@ -15,13 +19,16 @@ class Clock:
     def time_ns(self):
         return int((1_700_000_000 + self.now) * 1e9)
 
+    def new_id(self):
+        return UUID(int=next(self._ids))
+
     def moment(self):
         """Return a time that is later than every earlier one."""
         self.now += 1e-6
         return self.now
 
     def run(self, work):
-        with asyncio.Runner(loop_factory=lambda: _Loop(self)) as runner:
+        with use_clock(self), asyncio.Runner(loop_factory=lambda: _Loop(self)) as runner:
             return runner.get_loop().run_until_complete(work)
 
 

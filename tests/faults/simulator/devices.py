@@ -1,4 +1,4 @@
-"""Both tiers and the metadata store, as devices that keep only what was synced or flushed.
+"""Both tiers and the SQLite files, as devices that keep only what was synced or flushed.
 
 Each calls `on_step` at whatever changes it. `copy` gives the device as a killed process leaves it,
 and `after_power_cut` one of the states that real hardware could be left in at that moment.
@@ -8,19 +8,40 @@ import errno
 import os
 import sqlite3
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from headrace.units import KIB
 from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.errors import SyncFailed
+from headrace_broker.stores import embedded_tables
 from headrace_broker.tiers.device import Region
+from headrace_broker.tuning import Tuning
 
 SECTOR_BYTES = 512
 CACHE_LINE_BYTES = 64
 ROOT = Path("/data")
+SMALL = Tuning(
+    block_sizes=(8 * KIB, 16 * KIB),
+    bulk_bytes=4 * KIB,
+    copies_per_slice=2,
+    spill_retry_s=0.01,
+    writer_poll_s=0.02,
+    journal_bytes=8 * KIB,
+    journal_growth_bytes=12 * KIB,
+    checkpoint_syncs_per_write=1,
+    unindexed_bytes=4 * KIB,
+    disk_reserve_bytes=8 * KIB,
+    deletion_reserve_bytes=0,
+    object_part_bytes=4 * KIB,
+    object_chunk_bytes=3 * KIB,
+    internal_partitions=1,
+    internal_segment_bytes=KIB,
+)
+"""So that a short run recycles blocks, rolls segments and turns the journal over."""
 
 
 def tear(old, new, unit, rng, keep):
@@ -265,27 +286,61 @@ class ModelMemory:
         self.on_step()
 
 
-class ModelMetadata(MetadataStore):
-    """The real store in memory. SQLite is trusted to make each change whole and durable."""
+class _ModelSqlite:
+    """A database in memory. SQLite is trusted to make each transaction whole and durable."""
 
-    def __init__(self, image):
-        self._path, self._lock, self.cluster_id = ROOT, threading.Lock(), ""
+    def _load(self, image):
         self._db = sqlite3.connect(":memory:", isolation_level=None)
-        if image:
-            self._db.deserialize(image)
-        else:
-            self._create(self._db)
-        self._db.execute("PRAGMA foreign_keys = ON")
-        self.saved = image or self.image()
+        self._db.deserialize(image)
+        self.saved = image
         self.faults = Faults()
         self.on_step = lambda: None
 
     @contextmanager
-    def _transaction(self):
-        before = self._db.total_changes
-        with super()._transaction() as db:
-            yield db
-            self.faults.maybe_fail(grows=db.total_changes != before)
-        if self._db.total_changes != before:
-            self.saved = self.image()
+    def _saving(self, transaction):
+        before, is_nested = self._db.total_changes, self._db.in_transaction
+        with transaction:
+            yield self._db
+            self.faults.maybe_fail(grows=self._db.total_changes != before)
+        if self._db.total_changes != before and not is_nested:
+            self.saved = self._db.serialize()
             self.on_step()
+
+
+def _new_database(create):
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
+        db.execute("PRAGMA page_size = 512")  # Each crash keeps an image.
+        create(db)
+        return db.serialize()
+
+
+class ModelMetadata(_ModelSqlite, MetadataStore):
+    def __init__(self, image):
+        self._path, self._lock = ROOT, threading.RLock()
+        self._load(image or _new_database(self._create))
+        self._db.execute("PRAGMA foreign_keys = ON")
+        [self.cluster_id] = self._db.execute("SELECT id FROM cluster").fetchone()
+
+    def transaction(self):
+        return self._saving(super().transaction())
+
+
+class ModelStoreFile(_ModelSqlite):
+    """`cluster.db`, as the embedded store's `Database`."""
+
+    path = ROOT / "cluster.db"
+
+    def __init__(self, image, offload):
+        self.offload = offload
+        self._load(image or _new_database(embedded_tables.prepare))
+
+    def transact(self, query, *, writes):
+        try:
+            with self._saving(self._db) as db:
+                db.execute("BEGIN")
+                return query(db)
+        except OSError as error:
+            failure = sqlite3.OperationalError(error.strerror)
+            is_full = error.errno == errno.ENOSPC
+            failure.sqlite_errorcode = sqlite3.SQLITE_FULL if is_full else sqlite3.SQLITE_IOERR
+            raise failure from error

@@ -5,12 +5,12 @@ from contextlib import suppress
 from functools import partial
 
 from headrace.formats.batch import TRANSACTIONAL_BIT, build_batch, read_header
+from headrace_broker.clock import now_ms
 from headrace_broker.errors import Refused
 from headrace_broker.groups.consumer import Beat
 from headrace_broker.groups.coordinator import Committer
 from headrace_broker.groups.offsets import Committed
 from headrace_broker.log.cleaner import Cleaner
-from headrace_broker.log.partition import now_ms
 from tests.faults.simulator.history import Commit, Life, Record, Transaction
 
 TOPICS = {
@@ -170,13 +170,15 @@ class Workload:
         partition = self._partition(where := ("kept", 1))
         offset = self.rng.randint(0, partition.high_watermark)
         self.history.trims.append((where, offset, life := Life(doomed=self.clock.moment())))
-        await self.node.topics.delete_records(self.node.topics.named("kept"), partition, offset)
+        await self.node.topic_admin.delete_records(
+            self.node.topics.named("kept"), partition, offset
+        )
         life.ended = self.clock.moment()
         await self._pause(0.05)
 
     async def _create(self, name, partitions, config):
         life = self.history.topics[name] = Life()
-        topic = await self.node.topics.create(name, partitions, config)
+        topic = await self.node.topic_admin.create(name, partitions, config)
         life.began = self.clock.moment()
         return topic, life
 
@@ -187,14 +189,14 @@ class Workload:
         await self._write((name, 0), producer, {})
         await self._pause(0.01)
         life.doomed = self.clock.moment()
-        await self.node.topics.delete(topic)
+        await self.node.topic_admin.delete(topic)
         life.ended = self.clock.moment()
 
     async def _retier(self):
         """Send a topic's segments to object storage, or bring them back."""
         name, is_remote = self.rng.choice(["kept", "retained"]), self.rng.random() < 0.7
         config = {"remote.storage.enable": str(is_remote).lower()}
-        await self.node.topics.alter(name, lambda had: {**had, **config}, validate_only=False)
+        await self.node.topic_admin.alter(name, lambda had: {**had, **config}, validate_only=False)
 
     async def _sync(self):
         asked = self.clock.moment()

@@ -2,6 +2,7 @@
 
 At a step of a run, recovery included, the devices are copied. Each copy then loses power,
 or only its process, and a new broker on it is audited. One copy goes on as the next run.
+Now and then that copy first leaves its cluster of one, so that the next run has to migrate it.
 """
 
 import asyncio
@@ -9,43 +10,35 @@ import random
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import count
-from uuid import UUID
 
 from headrace.units import KIB
-from headrace_broker.app.assembly import assemble, load_coordinators
+from headrace_broker.app.assembly import Devices, assemble
+from headrace_broker.app.clustering import find_cluster, take_part
 from headrace_broker.app.opening import recover_logs
+from headrace_broker.app.store_opening import leave_cluster
+from headrace_broker.cluster.admission import read_badge
+from headrace_broker.cluster.view import View
 from headrace_broker.errors import Refused, StartupError, SyncFailed
 from headrace_broker.settings import Settings
+from headrace_broker.stores.embedded import EmbeddedStore
 from headrace_broker.tiers.layout import Layout
 from tests.faults.simulator.audit import Audit, Promises
-from tests.faults.simulator.bucket import ModelBucket, check_sweep, object_patches
+from tests.faults.simulator.bucket import ModelBucket, check_sweep, model_objects
 from tests.faults.simulator.clock import PROMPT_THREADS, Clock, slow_threads
-from tests.faults.simulator.devices import ROOT, Faults, ModelDisk, ModelMemory, ModelMetadata
+from tests.faults.simulator.devices import (
+    ROOT,
+    SMALL,
+    Faults,
+    ModelDisk,
+    ModelMemory,
+    ModelMetadata,
+    ModelStoreFile,
+)
 from tests.faults.simulator.history import History
 from tests.faults.simulator.workload import Workload
 
 MODES = {"hot on DAX": ("hot", True), "hot, emulated": ("hot", False), "disk": ("disk", False)}
 MAX_UNSYNCED_MS = 100
-_SMALL = {
-    "tiers.pool._block_sizes": lambda pool_bytes: [8 * KIB, 16 * KIB],
-    "tiers.pool.MIN_POOL_BYTES": 0,
-    "tiers.journal._ROOM_BYTES": 12 * KIB,
-    "tiers.spill.BULK_BYTES": 4 * KIB,
-    "tiers.spill.JOURNAL_BYTES": 8 * KIB,
-    "tiers.spill._CHECKPOINT_SYNCS_PER_WRITE": 1,
-    "tiers.space.RESERVE_BYTES": 8 * KIB,
-    "tiers.space._STEP_BYTES": 8 * KIB,
-    "tiers.space._KEPT_FOR_DELETING_BYTES": 0,
-    "tiers.migrator._COPIES_PER_SLICE": 2,
-    "tiers.migrator._RETRY_S": 0.01,
-    "tiers.storage._POLL_S": 0.02,
-    "log.logs.UNSAVED_BYTES": 4 * KIB,
-    "cluster.topics.INTERNAL_PARTITIONS": 1,
-    "cluster.internal.INTERNAL_PARTITIONS": 1,
-    "cluster.topics._INTERNAL_CONFIG": {"cleanup.policy": "compact", "segment.bytes": "1024"},
-}
-"""So that a short run recycles blocks, rolls segments and turns the journal over."""
-
 _TIERED = {"object_store": "s3://model", "remote_storage": True, "local_retention_size": 0}
 
 
@@ -55,6 +48,7 @@ class Crash:
     memory: ModelMemory | None
     bucket: ModelBucket
     metadata: bytes
+    store: bytes
     at_risk: bool
     promises: Promises
     synced: float
@@ -70,34 +64,18 @@ class Crash:
         )
 
 
-def patch_broker(monkeypatch, clock):
-    """Make it small, and take its time and its random names from the test."""
-    ids = count(1)
-    for name, value in {
-        **_SMALL,
-        **object_patches(clock, ids),
-        "tiers.storage.monotonic": clock.monotonic,
-        "tiers.migrator.monotonic": clock.monotonic,
-        "log.partition.time": clock,
-        "tiers.layout.uuid4": lambda: UUID(int=next(ids)),
-        "cluster.topics.uuid4": lambda: UUID(int=next(ids)),
-    }.items():
-        monkeypatch.setattr(f"headrace_broker.{name}", value)
-
-
 class World:
-    def __init__(self, seed, monkeypatch, *, mode=None, share=1, tiered=False):
+    def __init__(self, seed, *, mode=None, share=1, tiered=False):
         """`share` is how many of the steps are cut at. `tiered` adds the object tier."""
         self.rng, self.clock, self.serials = random.Random(seed), Clock(), count(1)
         self.durability, self.persistent = MODES[mode or list(MODES)[seed % len(MODES)]]
-        self.share, self.tiered, self.monkeypatch = share, tiered, monkeypatch
+        self.share, self.tiered = share, tiered
         self.tally = Counter()
-        patch_broker(monkeypatch, self.clock)
 
     def run(self, runs=3, steps=150):
         rng = self.rng
         promises = Promises(History(), 0, 0, {}, True)
-        crash = Crash(ModelDisk(), None, ModelBucket(), b"", False, promises, 0)
+        crash = Crash(ModelDisk(), None, ModelBucket(), b"", b"", False, promises, 0)
         for _ in range(runs):
             run = _Run(self, crash, faulty=True)
             self.clock.run(run.until_crash(rng.randint(steps // 10, 2 * steps)))
@@ -106,12 +84,23 @@ class World:
                 self._audit(each)
             crash = run.crashes[-1]
             crash = crash.without_power(rng) if rng.random() < 0.6 else crash
+            if run.history and not crash.promises.audited and rng.random() < 0.1:
+                self.tally["migrations"] += 1
+                crash = self.clock.run(_without_cluster(crash))
 
     def _audit(self, crash):
         powered = self.rng.random() < 0.2
         self.tally["kills" if powered else "power cuts"] += 1
         crash = crash if powered else crash.without_power(self.rng)
         self.clock.run(_Run(self, crash, faulty=False).recover())
+
+
+async def _without_cluster(crash):
+    metadata = ModelMetadata(crash.metadata)
+    view = View(EmbeddedStore(ModelStoreFile(crash.store, PROMPT_THREADS.work)))
+    await view.load()
+    await leave_cluster(view, metadata, read_badge(metadata))
+    return replace(crash, metadata=metadata.saved, store=b"")
 
 
 class _Run:
@@ -121,7 +110,10 @@ class _Run:
         self.world, self.before, self.faulty = world, crash, faulty
         self.disk, self.metadata = crash.disk.copy(), ModelMetadata(crash.metadata)
         self.memory = ModelMemory(persistent=world.persistent)
-        self.faults = self.disk.faults = self.metadata.faults = Faults(world.rng)
+        self.threads = slow_threads(world.rng) if faulty else PROMPT_THREADS
+        self.store = ModelStoreFile(crash.store, self.threads.work)
+        self.faults = Faults(world.rng)
+        self.disk.faults = self.metadata.faults = self.store.faults = self.faults
         self.bucket = crash.bucket.copy()
         self.bucket.faults = self.faults if faulty else Faults()
         self.node = self.history = None
@@ -129,43 +121,49 @@ class _Run:
         self.steps = 0
         self.crashes = []
 
-    async def recover(self, then=None):
+    async def _open(self):
         world, before = self.world, self.before
+        world.clock.now += 1  # No host restarts within a millisecond.
+        settings = Settings(
+            data_dir=ROOT,
+            hot_size=96 * KIB,
+            durability=world.durability,
+            max_unsynced=MAX_UNSYNCED_MS,
+            **_TIERED if world.tiered else {},
+        )
+        await (store := EmbeddedStore(self.store)).end_leases()
+        cluster = await find_cluster(settings, self.metadata, store, asyncio.Event())
         blocks = before.memory and before.memory.blocks()
         recovered = recover_logs(
-            self.disk, Layout(ROOT), self.metadata, blocks, at_risk=before.at_risk
+            self.disk, Layout(ROOT), self.metadata, blocks, at_risk=before.at_risk, tuning=SMALL
         )
         self.recovered = True
-        world.monkeypatch.setattr("headrace_broker.tiers.s3.S3Bucket", lambda _: self.bucket)
-        self.node = node = await assemble(
-            Settings(
-                data_dir=ROOT,
-                hot_size=96 * KIB,
-                durability=world.durability,
-                max_unsynced=MAX_UNSYNCED_MS,
-                **_TIERED if world.tiered else {},
-            ),
-            disk=self.disk,
-            memory=self.memory,
-            threads=slow_threads(world.rng) if self.faulty else PROMPT_THREADS,
+        objects = model_objects(self.bucket, self.disk, self.threads) if world.tiered else None
+        return await assemble(
+            settings,
+            Devices(self.disk, self.memory, objects, self.threads, SMALL),
+            cluster=cluster,
             metadata=self.metadata,
             recovered=recovered,
             gate=None,
             hot_kind="model",
             feed_socket=ROOT,
         )
-        node.storage.pool.max_append_bytes = 8 * KIB
+
+    async def recover(self, then=None):
+        self.node = node = await self._open()
         async with asyncio.TaskGroup() as tasks:
             storage = tasks.create_task(node.storage.run())
-            await load_coordinators(node)
-            found = await Audit(node, before.promises).run()
-            if then:
-                self.history = found
-                await then()
-            elif world.tiered:
-                segments = [each for log in node.logs.partitions for each in log.segments]
-                world.tally["evicted segments read"] += sum(s.channel.is_evicted for s in segments)
-                await check_sweep(node.logs)
+            async with take_part(node, (), None, asyncio.Event()):
+                found = await Audit(node, self.before.promises).run()
+                if then:
+                    self.history = found
+                    await then()
+                elif self.world.tiered:
+                    segments = [each for log in node.logs.partitions for each in log.segments]
+                    evicted = sum(each.channel.is_evicted for each in segments)
+                    self.world.tally["evicted segments read"] += evicted
+                    await check_sweep(node.logs)
             storage.cancel()
 
     async def until_crash(self, steps):
@@ -184,7 +182,7 @@ class _Run:
                 self._misbehave()
 
         self.disk.on_step = self.memory.on_step = self.metadata.on_step = step
-        self.bucket.on_step = step
+        self.bucket.on_step = self.store.on_step = step
         try:
             await task
         except* asyncio.CancelledError:
@@ -224,7 +222,14 @@ class _Run:
         world, before, history = self.world, self.before, self.history
         memory = self.memory.copy() if self.recovered else before.memory
         at_risk = world.durability == "hot" and (self.recovered or before.at_risk)
-        state = (self.disk.copy(), memory, self.bucket.copy(), self.metadata.saved, at_risk)
+        state = (
+            self.disk.copy(),
+            memory,
+            self.bucket.copy(),
+            self.metadata.saved,
+            self.store.saved,
+            at_risk,
+        )
         if history is None:  # No client has been told anything new.
             synced = before.promises.kept if self.recovered else before.synced
             return Crash(*state, replace(before.promises, audited=True), synced)

@@ -2,7 +2,8 @@
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.cluster.internal import Producer
-from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC, require_external
+from headrace_broker.cluster.topic_admin import require_external
+from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import by_topic, code_of, fenced_as_known
 from headrace_broker.kafka.messages import Api, Body, Request

@@ -42,7 +42,7 @@ async def alter(node: Node, request: Request, edit: Edit) -> Body:
             ):
                 raise Refused(Code.INVALID_REQUEST, "the request names something more than once")
             if kind == TOPIC:
-                await node.topics.alter(
+                await node.topic_admin.alter(
                     name, partial(edit, wanted), validate_only=request.body.validate_only
                 )
             elif not (kind == BROKER and wanted.configs and not edit(wanted, {})):

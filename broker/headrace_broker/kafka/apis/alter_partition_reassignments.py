@@ -4,7 +4,7 @@ from headrace_broker.access.acls import Op, Resource
 from headrace_broker.cluster import operations
 from headrace_broker.cluster.assignment import Replicas
 from headrace_broker.cluster.placement import Part
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import Refused
 from headrace_broker.kafka.answers import by_topic
 from headrace_broker.kafka.messages import Api, Body, Request, failure, outcome
 from headrace_broker.node import Node
@@ -43,18 +43,15 @@ async def _reassign(
         try:
             part = node.topics.named(key[0]).part(key[1])
             if replicas is not None:
-                node.topics.check_replicas([replicas])
-            elif node.cluster is None:
-                raise Refused(Code.NO_REASSIGNMENT_IN_PROGRESS, "a single broker moves nothing")
+                node.topic_admin.check_replicas([replicas])
             keys[part] = key
         except Refused as refusal:
             refusals[key] = refusal
-    if node.cluster:
-        targets = {part: asked[key] for part, key in keys.items()}
-        moves = {part: replicas for part, replicas in targets.items() if replicas}
-        await operations.keep_as_assigned(node.cluster, moves, node.topics.default_factor)
-        for part, late in (await operations.reassign(node.cluster, targets)).items():
-            refusals[keys[part]] = late
+    targets = {part: asked[key] for part, key in keys.items()}
+    moves = {part: replicas for part, replicas in targets.items() if replicas}
+    await operations.keep_as_assigned(node.cluster, moves, node.topic_admin.default_factor)
+    for part, late in (await operations.reassign(node.cluster, targets)).items():
+        refusals[keys[part]] = late
     return refusals
 
 

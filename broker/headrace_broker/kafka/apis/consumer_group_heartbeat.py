@@ -1,9 +1,9 @@
 """ConsumerGroupHeartbeat 0-1 (KIP-848). A group cannot mix this with the classic protocol."""
 
 from datetime import timedelta
-from uuid import uuid4
 
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.clock import new_id
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.assignors import ASSIGNORS
 from headrace_broker.groups.consumer import STEP_OUT, Beat, ConsumerGroup
@@ -68,7 +68,7 @@ def _beat(request: Request) -> Beat:
     if body.server_assignor not in (None, *ASSIGNORS):
         raise Refused(Code.UNSUPPORTED_ASSIGNOR, f"the assignors are {' and '.join(ASSIGNORS)}")
     return Beat(
-        body.member_id or str(uuid4()),
+        body.member_id or str(new_id()),
         epoch,
         body.instance_id,
         body.rack_id,

@@ -25,14 +25,14 @@ async def handle(node: Node, request: Request) -> Body:
 
 
 async def _grow(node: Node, wanted: Any, validate_only: bool) -> None:
-    added = node.topics.check_growth(wanted.name, wanted.count)
+    added = node.topic_admin.check_growth(wanted.name, wanted.count)
     assigned = None
     if wanted.assignments is not None:
         if len(assigned := [each.broker_ids for each in wanted.assignments]) != added:
             raise Refused(Code.INVALID_REPLICA_ASSIGNMENT, f"assign {added} partition(s)")
-        node.topics.check_replicas(assigned)
+        node.topic_admin.check_replicas(assigned)
     if not validate_only:
-        await node.topics.grow(wanted.name, wanted.count, assigned)
+        await node.topic_admin.grow(wanted.name, wanted.count, assigned)
 
 
 API = Api(37, range(4), handle)

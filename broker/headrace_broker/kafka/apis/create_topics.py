@@ -42,10 +42,10 @@ async def handle(node: Node, request: Request) -> Body:
 async def _create(node: Node, wanted: Any, validate_only: bool) -> Fields:
     partitions, factor, assigned = _shape(node, wanted)
     config = {entry.name: entry.value for entry in wanted.configs}
-    overrides, topic = node.topics.check_new(wanted.name, partitions, config), None
+    overrides, topic = node.topic_admin.check_new(wanted.name, partitions, config), None
     if not validate_only:
         chosen = None if wanted.replication_factor == _DEFAULT else factor
-        topic = await node.topics.create(
+        topic = await node.topic_admin.create(
             wanted.name, partitions, config, factor=chosen, assigned=assigned
         )
     return {
@@ -61,14 +61,14 @@ def _shape(node: Node, wanted: Any) -> tuple[int, int, list[Replicas] | None]:
     """Return the counts of partitions and of replicas, and where they go if the request says."""
     partitions, factor = wanted.num_partitions, wanted.replication_factor
     if not wanted.assignments:
-        factor = node.topics.check_factor(None if factor == _DEFAULT else factor)
+        factor = node.topic_admin.check_factor(None if factor == _DEFAULT else factor)
         return node.settings.num_partitions if partitions == _DEFAULT else partitions, factor, None
     if (partitions, factor) != (_DEFAULT, _DEFAULT):
         raise Refused(Code.INVALID_REQUEST, "give either counts or assignments, not both")
     placed = sorted((entry.partition_index, entry.broker_ids) for entry in wanted.assignments)
     if [index for index, _ in placed] != list(range(len(placed))):
         raise Refused(Code.INVALID_REPLICA_ASSIGNMENT, "partitions must be numbered from 0")
-    node.topics.check_replicas(assigned := [replicas for _, replicas in placed])
+    node.topic_admin.check_replicas(assigned := [replicas for _, replicas in placed])
     return len(assigned), len(assigned[0]), assigned
 
 

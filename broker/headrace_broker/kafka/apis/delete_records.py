@@ -30,7 +30,7 @@ async def _delete(node: Node, request: Request, name: str, wanted: Any) -> Field
         topic = node.topics.named(name)
         partition = topic.partition(wanted.partition_index)
         offset = partition.high_watermark if wanted.offset == _HIGH_WATERMARK else wanted.offset
-        await node.topics.delete_records(topic, partition, offset)
+        await node.topic_admin.delete_records(topic, partition, offset)
     except Refused as refusal:
         return answer | {"error_code": refusal.code, "low_watermark": -1}
     return answer | {"error_code": Code.NONE, "low_watermark": partition.start_offset}

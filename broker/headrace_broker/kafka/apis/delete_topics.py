@@ -29,7 +29,7 @@ async def _delete(node: Node, caller: Caller, name: str | None, id: UUID | None)
                 caller.require_by_id(Op.DELETE, named)
             caller.require(Op.DELETE, Resource.TOPIC, named)
         topic = node.topics.named(named)
-        await node.topics.delete(topic)
+        await node.topic_admin.delete(topic)
     except Refused as error:
         return {"name": name, "topic_id": id, **failure(error)}
     return {"name": topic.name, "topic_id": topic.id, "error_code": Code.NONE}

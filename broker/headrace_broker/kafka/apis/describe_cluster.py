@@ -20,7 +20,7 @@ async def handle(node: Node, request: Request) -> Body:
     brokers, controller_id = roster(node, request.peer)
     return request.respond(
         error_code=Code.NONE,
-        cluster_id=node.cluster_id,
+        cluster_id=node.cluster.id,
         controller_id=controller_id,
         brokers=[
             {"broker_id": each.node_id, "is_fenced": False, **each._asdict()} for each in brokers

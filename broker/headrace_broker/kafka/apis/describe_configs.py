@@ -10,8 +10,8 @@ from typing import Any
 from headrace.formats.feed import HTTP_PORT_CONFIG
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
+from headrace_broker.cluster.topic_admin import check_name
 from headrace_broker.cluster.topic_config import SETTINGS, Kind
-from headrace_broker.cluster.topics import check_name
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
 from headrace_broker.node import Node
@@ -73,11 +73,11 @@ def _entries(node: Node, resource_type: int, name: str) -> list[Fields]:
         return [_entry(HTTP_PORT_CONFIG, Kind.INT, [(str(node.settings.http_port), _FROM_BROKER)])]
     if (resource_type, name) != (BROKER, str(node.id)):
         raise Refused(Code.INVALID_REQUEST, f"only topics and broker {node.id} have settings")
-    defaults = node.topics.defaults_for("", node.topics.default_factor)
+    defaults = node.topics.defaults_for("", node.topic_admin.default_factor)
     values = {
         HTTP_PORT_CONFIG: node.settings.http_port,
         "auto.create.topics.enable": str(node.settings.auto_create_topics).lower(),
-        "default.replication.factor": node.topics.default_factor,
+        "default.replication.factor": node.topic_admin.default_factor,
         "group.initial.rebalance.delay.ms": node.settings.group_initial_delay,
         "log.cleanup.policy": defaults["cleanup.policy"],
         "log.retention.bytes": defaults["retention.bytes"],

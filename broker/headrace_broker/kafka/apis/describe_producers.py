@@ -1,10 +1,10 @@
 """DescribeProducers 0. The time of a last write is right to about ten minutes."""
 
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.clock import now_ms
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import by_topic
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
-from headrace_broker.log.partition import now_ms
 from headrace_broker.node import Node
 
 

@@ -52,9 +52,7 @@ async def _elect(node: Node, wanted: list[_Key], *, unclean: bool) -> dict[_Key,
             keys[node.topics.named(key[0]).part(key[1])] = key
         except Refused as refusal:
             refusals[key] = refusal
-    late = dict.fromkeys(keys, Refused(Code.ELECTION_NOT_NEEDED, "a single broker leads them all"))
-    if node.cluster:
-        late = await operations.elect(node.cluster, keys, unclean=unclean)
+    late = await operations.elect(node.cluster, keys, unclean=unclean)
     return refusals | {keys[part]: refusal for part, refusal in late.items()}
 
 

@@ -1,4 +1,4 @@
-"""FindCoordinator 0-4. In a cluster, the answer is the leader of the key's internal partition."""
+"""FindCoordinator 0-4. The answer is the leader of the key's internal partition."""
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.cluster.internal import as_coordinator
@@ -25,7 +25,7 @@ async def _find(node: Node, request: Request, key: str) -> Fields:
         request.caller.require(Op.DESCRIBE, kind, key)
         log = node.groups.log if kind is Resource.GROUP else node.transactions.log
         with as_coordinator():
-            node_id = node.cluster.leader_of(await log.part(key)) if node.cluster else node.id
+            node_id = node.cluster.leader_of(await log.part(key))
         brokers = roster(node, request.peer).brokers
         if (found := next((each for each in brokers if each.node_id == node_id), None)) is None:
             raise Refused(Code.COORDINATOR_NOT_AVAILABLE, f"broker {node_id} is not running")

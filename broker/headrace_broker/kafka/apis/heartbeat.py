@@ -1,10 +1,10 @@
 """Heartbeat 0-4. It only puts off a deadline, so it needs neither the log nor a new timer."""
 
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.clock import now_ms
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.coordinator import require_group_id
 from headrace_broker.kafka.messages import Api, Body, Request
-from headrace_broker.log.partition import now_ms
 from headrace_broker.node import Node
 
 

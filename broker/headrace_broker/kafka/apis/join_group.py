@@ -1,9 +1,9 @@
 """JoinGroup 0-9. The answer waits until the other members have joined."""
 
 from functools import partial
-from uuid import uuid4
 
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.clock import new_id
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.classic import Joined, Member, MemberIdRequired
 from headrace_broker.groups.coordinator import require_group_id
@@ -55,7 +55,7 @@ def _join(node: Node, request: Request, ticket: object, now: int) -> None:
         raise Refused(Code.INVALID_SESSION_TIMEOUT, "a session lasts from 6 s to 30 minutes")
     instance_id = getattr(body, "group_instance_id", None)
     member = Member(
-        body.member_id or f"{(instance_id or request.client_id)[:_MAX_PREFIX]}-{uuid4()}",
+        body.member_id or f"{(instance_id or request.client_id)[:_MAX_PREFIX]}-{new_id()}",
         instance_id,
         request.client_id,
         request.peer.host,

@@ -1,9 +1,9 @@
 """ListTransactions 0-1."""
 
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.clock import now_ms
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Api, Body, Request
-from headrace_broker.log.partition import now_ms
 from headrace_broker.node import Node
 from headrace_broker.transactions.state import Phase
 

@@ -7,7 +7,8 @@ from uuid import UUID
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.placement import NOBODY
-from headrace_broker.cluster.topics import INTERNAL, Topic, Topics, check_name
+from headrace_broker.cluster.topic_admin import check_name
+from headrace_broker.cluster.topics import INTERNAL, Topic, Topics
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import operations
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_response
@@ -48,7 +49,7 @@ async def handle(node: Node, request: Request) -> Body:
     encode = _encode_cached if all(isinstance(topic, Topic) for topic in topics) else _encode
     running = roster(node, request.peer)
     departed = departed_brokers(node, request.peer, running)
-    cluster = _Cluster(node.cluster_id, running, departed, node.topics, node.topics.revision)
+    cluster = _Cluster(node.cluster.id, running, departed, node.topics, node.cluster.view.revision)
     return [encode(request.version, cluster, tuple(topics), allowed)]
 
 
@@ -62,7 +63,7 @@ async def _find(node: Node, caller: Caller, wanted: Any, create: bool) -> Topic 
         check_name(name)
         if create and name not in node.topics.by_name:
             caller.require_over_topic(Op.CREATE, name)
-            return await node.topics.on_first_use(name)
+            return await node.topic_admin.on_first_use(name)
         return node.topics.named(name)
     except Refused as refusal:
         is_late = refusal.code in (Code.REQUEST_TIMED_OUT, Code.TOPIC_ALREADY_EXISTS)

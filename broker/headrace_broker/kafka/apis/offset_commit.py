@@ -5,12 +5,12 @@ from datetime import timedelta
 from functools import partial
 
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.clock import now_ms
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.coordinator import Committer
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.kafka.answers import code_of
 from headrace_broker.kafka.messages import Api, Body, Request, in_ms
-from headrace_broker.log.partition import now_ms
 from headrace_broker.node import Node
 
 _MAX_METADATA = 4096

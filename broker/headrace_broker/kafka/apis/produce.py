@@ -9,15 +9,16 @@ import asyncio
 import struct
 from collections.abc import Coroutine, Sequence
 from functools import partial
-from time import monotonic
 from typing import Any, NamedTuple
 
 from headrace.formats.batch import HEADER_BYTES, TRANSACTIONAL_BIT, Header, read_header
 from headrace.formats.varint import encode_unsigned
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
+from headrace_broker.clock import monotonic
 from headrace_broker.cluster.internal import Producer
-from headrace_broker.cluster.topics import INTERNAL, require_external
+from headrace_broker.cluster.topic_admin import require_external
+from headrace_broker.cluster.topics import INTERNAL
 from headrace_broker.errors import BadRecords, Code, Refused
 from headrace_broker.kafka.messages import Peer
 from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, Parsed
@@ -104,12 +105,12 @@ async def _finish(
         try:
             if caller:
                 _require_rights(node, caller, name, batch)
-            if node.cluster and not has_caught_up and _find(node, name, index) is None:
+            if not has_caught_up and _find(node, name, index) is None:
                 has_caught_up = True
-                await node.topics.catch_up()
+                await node.cluster.catch_up()
             partition = _partition(node, name, index, acks)
             checked = checked or await _check(node, partition, batch, version)
-            if node.cluster and checked[0].attributes & TRANSACTIONAL_BIT:
+            if checked[0].attributes & TRANSACTIONAL_BIT:
                 await _vouch(node, partition, checked[0])
                 if caller:  # Only now may its transactional id be known here.
                     _require_rights(node, caller, name, batch)
@@ -150,7 +151,7 @@ def _waits(partition: Partition, parts: list[bytes]) -> list[Wait]:
 
 async def _vouch(node: Node, partition: Partition, header: Header) -> None:
     try:
-        await node.transactions.vouch(
+        await node.transactions.leader.vouch(
             partition, Producer(header.producer_id, header.producer_epoch)
         )
     except Refused as refusal:

@@ -5,6 +5,7 @@ They belong to the connection, so the file stays plain SQLite, and an edit by ha
 """
 
 import sqlite3
+from collections.abc import Sequence
 
 from headrace.checksum import crc32c
 
@@ -12,12 +13,11 @@ _TERMS = {"INSERT": "+ {new}", "DELETE": "- {old}", "UPDATE": "+ {new} - {old}"}
 
 
 class RowSum:
-    def __init__(self, db: sqlite3.Connection) -> None:
+    def __init__(self, db: sqlite3.Connection, tables: Sequence[str]) -> None:
         """The file must have the table `checksum`, with one row and the one column `value`."""
         self._db = db
         db.create_function("crc32c", 1, crc32c, deterministic=True)
-        tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name != 'checksum'"
-        self._tables = [name for [name] in db.execute(tables)]
+        self._tables = tables
         for table in self._tables:
             crcs = {row: self._crc(table, row) for row in ("new", "old")}
             for event, terms in _TERMS.items():
@@ -27,6 +27,9 @@ class RowSum:
                 )
 
     def holds(self) -> bool:
+        """Raises `ValueError` if the file's pages or indexes are themselves damaged."""
+        if (fault := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise ValueError(fault)
         return self._db.execute("SELECT value FROM checksum").fetchall() == [(self._total(),)]
 
     def reset(self) -> None:

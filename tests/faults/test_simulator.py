@@ -1,17 +1,19 @@
 """The simulator finds no fault in the broker, and finds each one that is planted."""
 
 import logging
+import re
+from typing import NamedTuple
 
 import pytest
 
-from headrace_broker.errors import Refused, StartupError
+from headrace_broker.cluster import portable
 from headrace_broker.groups.service import Groups
 from headrace_broker.tiers.backlog import Backlog
 from headrace_broker.tiers.block import Block
 from headrace_broker.tiers.spill import Spill
 from headrace_broker.tiers.storage import Storage
 from tests.faults.simulator.devices import ModelDisk, ModelMemory, ModelMetadata
-from tests.faults.simulator.world import World
+from tests.faults.simulator.world import World, first_failure
 
 DAX, EMULATED, DISK = "hot on DAX", "hot, emulated", "disk"
 
@@ -75,37 +77,57 @@ async def nothing(*_):
     pass
 
 
+class Planted(NamedTuple):
+    mode: str
+    change: tuple
+    reason: str
+    """A pattern for the message with which the simulator must catch the fault."""
+    first_seed: int = 0
+    """Where to begin the search, for a fault that few seeds meet."""
+
+
+CUT_SHORT, MISSING = r"\.log is cut short .* within what was synced", r"\.log is missing"
+LOST, DAMAGED = "lost promised offset|a promised commit is lost", "is damaged|has a stale record"
 PLANTED = {
-    "no sync of segments": (DISK, without_sync_of(".log")),
-    "no sync of the journal": (DISK, without_sync_of(".journal")),
-    "no sync of a compacted file": (DISK, without_sync_of(".draft")),
-    "no sync of the journal's name": (DISK, without_sync_of("journal")),
-    "no sync of a segment's name": (DISK, without_sync_of("-0")),
-    "no sync of a partition's name": (DISK, without_sync_of("partitions")),
-    "no flush of data": (DAX, (ModelMemory, "flush_lines", staticmethod(flush_headers_only))),
-    "a stale block": (DAX, (Block, "clear", lambda block: setattr(block, "length", 0))),
-    "an old journal over a compacted file": (DISK, (Spill, "supersede", lambda *_: None)),
-    "a journal dropped before it is copied": (
-        DISK,
-        (Spill, "_advance_checkpoint", sync_what_is_not_copied_yet),
+    "no sync of segments": Planted(DISK, without_sync_of(".log"), CUT_SHORT),
+    "no sync of the journal": Planted(DISK, without_sync_of(".journal"), LOST),
+    "no sync of a compacted file": Planted(DISK, without_sync_of(".draft"), CUT_SHORT),
+    "no sync of the journal's name": Planted(DISK, without_sync_of("journal"), LOST),
+    "no sync of a segment's name": Planted(DISK, without_sync_of("-0"), MISSING),
+    "no sync of a partition's name": Planted(DISK, without_sync_of("partitions"), MISSING),
+    "no flush of data": Planted(
+        DAX, (ModelMemory, "flush_lines", staticmethod(flush_headers_only)), DAMAGED
     ),
-    "a commit before its data is synced": (EMULATED, (Storage, "make_safe", nothing)),
-    "no rewind after a loss": (EMULATED, (Groups, "rewind_lost", nothing)),
-    "no new epoch after a loss": (EMULATED, (ModelMetadata, "raise_leader_epochs", lambda *_: 0)),
-    "no bound on what is unsynced": (EMULATED, (Backlog, "admits", lambda *_: True)),
+    "a stale block": Planted(
+        DAX, (Block, "clear", lambda block: setattr(block, "length", 0)), DAMAGED
+    ),
+    "an old journal over a compacted file": Planted(
+        DISK, (Spill, "supersede", lambda *_: None), f"{MISSING}|{CUT_SHORT}|{DAMAGED}"
+    ),
+    "a journal dropped before it is copied": Planted(
+        DISK, (Spill, "_advance_checkpoint", sync_what_is_not_copied_yet), CUT_SHORT
+    ),
+    "a commit before its data is synced": Planted(
+        EMULATED, (Storage, "make_safe", nothing), "a transaction (is torn|lacks its offsets)"
+    ),
+    "no rewind after a loss": Planted(
+        EMULATED, (Groups, "_within_log", lambda _, key, at: at), "a group would skip new records"
+    ),
+    "no new epoch after a loss": Planted(
+        EMULATED, (ModelMetadata, "record_loss", lambda _: None), "consumers cannot tell of a loss"
+    ),
+    "no bound on what is unsynced": Planted(
+        EMULATED, (Backlog, "admits", lambda *_: True), LOST, 10
+    ),
+    "a migration that forgets log starts": Planted(
+        DISK, (portable, "bring_notes", nothing), "deleted records are back", 9
+    ),
 }
-FIRST_SEEDS = {"an old journal over a compacted file": 13, "no rewind after a loss": 11}
-"""Where to begin the search for the faults that few seeds meet."""
 
 
 @pytest.mark.parametrize("fault", PLANTED)
-def test_it_catches(monkeypatch, fault):
-    mode, change = PLANTED[fault]
+def test_a_planted_fault_is_caught_for_its_own_reason(monkeypatch, fault):
+    mode, change, reason, first_seed = PLANTED[fault]
     monkeypatch.setattr(*change)
-    with pytest.raises((AssertionError, StartupError, ExceptionGroup)) as caught:  # noqa: PT012
-        for seed in range(FIRST_SEEDS.get(fault, 0), 300):
-            World(seed, mode=mode, share=0.1).run()
-    error = caught.value
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-    assert isinstance(error, AssertionError | StartupError | Refused)
+    worlds = (World(seed, mode=mode, share=0.1) for seed in range(first_seed, first_seed + 100))
+    assert re.search(reason, first_failure(worlds))

@@ -123,10 +123,12 @@ class Replica:
             read = await partition.segment_at(offset).read(wanted)
             found += [(header, bytes(data)) for header, data in batches.split_batches(read.data)]
             offset = read.end_offset
-        assert copy.first_offset <= start_offset <= max(copy.first_offset, copy.trimmed_offset)
+        last_start_offset = max(copy.first_offset, copy.trimmed_offset)
+        assert copy.first_offset <= start_offset <= last_start_offset, "the log starts elsewhere"
         assert offset >= copy.least_offset, "promised batches are lost"
         copy = copy.until(offset)
-        assert found == [pair for pair in copy.batches if pair[0].base_offset >= start_offset]
+        wanted = [pair for pair in copy.batches if pair[0].base_offset >= start_offset]
+        assert found == wanted, "the log has batches that were cut, or never written"
         assert partition.last_epoch == (found[-1][0].leader_epoch if found else -1)
         if start_offset == copy.first_offset:  # Deleted segments take their producers with them.
             producers, summary = _replay(copy)

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from headrace_broker.errors import Refused, StartupError
 from headrace_broker.log import receipt
 from headrace_broker.tiers.channel import MixChannel
 from headrace_broker.tiers.claims import Claims
 from headrace_broker.tiers.spill import Spill
 from tests.faults.simulator.devices import ModelDisk
+from tests.faults.simulator.world import first_failure
 from tests.log.replica import Replica
 
 
@@ -35,20 +35,28 @@ def receipt_unsynced(disk, *arguments, write=receipt.write):
     write(SimpleNamespace(**usual, sync=lambda path: path.suffix or disk.sync(path)), *arguments)
 
 
+STALE, LEAKED = "batches that were cut", "objects are leaked or lost"
 PLANTED = {
-    "an old journal over a shorter file": (Spill, "cut", lambda *_: None),
-    "old blocks over a shorter file": (MixChannel, "drop", lambda c: setattr(c, "dropped", True)),
-    "no sync of the shorter file": (ModelDisk, "truncate", truncate_unsynced),
-    "no sync of a receipt": (receipt, "write", receipt_unsynced),
-    "no sync of a claim": (Claims, "add", lambda c, key: c._disk.write(c._path(key), 0, [])),
+    "an old journal over a shorter file": (Spill, "cut", lambda *_: None, STALE),
+    "old blocks over a shorter file": (
+        MixChannel,
+        "drop",
+        lambda c: setattr(c, "dropped", True),
+        STALE,
+    ),
+    "no sync of the shorter file": (ModelDisk, "truncate", truncate_unsynced, STALE),
+    "no sync of a receipt": (receipt, "write", receipt_unsynced, LEAKED),
+    "no sync of a claim": (
+        Claims,
+        "add",
+        lambda c, key: c._disk.write(c._path(key), 0, []),
+        LEAKED,
+    ),
 }
 
 
 @pytest.mark.parametrize("fault", PLANTED)
-def test_it_catches(monkeypatch, fault):
-    monkeypatch.setattr(*PLANTED[fault])
-    with pytest.raises((AssertionError, StartupError, ExceptionGroup)) as caught:  # noqa: PT012
-        for seed in range(20):
-            Replica(seed, tiered=True).run()
-    error = caught.value
-    assert not isinstance(error, ExceptionGroup) or caught.group_contains((AssertionError, Refused))
+def test_a_planted_fault_is_caught_for_its_own_reason(monkeypatch, fault):
+    *change, reason = PLANTED[fault]
+    monkeypatch.setattr(*change)
+    assert reason in first_failure(Replica(seed, tiered=True) for seed in range(20))

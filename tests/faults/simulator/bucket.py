@@ -69,5 +69,9 @@ async def check_sweep(logs):
     remotes = [s.channel.remote for each in logs.partitions for s in each.segments]
     uploads = [remote.upload for remote in remotes if remote]
     parts = {part_name(each.key, n) for each in uploads for n in range(len(each.checksums))}
-    assert logs.storage.objects.bucket.objects.keys() == parts | ANOTHERS.keys()
-    assert len(logs.storage.disk.names(ROOT / "uploads/model")) == len(uploads)
+    assert logs.storage.objects.bucket.objects.keys() == parts | ANOTHERS.keys(), (
+        "objects are leaked or lost"
+    )
+    assert len(logs.storage.disk.names(ROOT / "uploads/model")) == len(uploads), (
+        "an upload has no claim"
+    )

@@ -84,7 +84,7 @@ class World:
                 self._audit(each)
             crash = run.crashes[-1]
             crash = crash.without_power(rng) if rng.random() < 0.6 else crash
-            if run.history and not crash.promises.audited and rng.random() < 0.1:
+            if run.history and not crash.promises.audited and rng.random() < 0.2:
                 self.tally["migrations"] += 1
                 crash = self.clock.run(_without_cluster(crash))
 
@@ -93,6 +93,21 @@ class World:
         self.tally["kills" if powered else "power cuts"] += 1
         crash = crash if powered else crash.without_power(self.rng)
         self.clock.run(_Run(self, crash, faulty=False).recover())
+
+
+def first_failure(worlds):
+    """Run each in turn, and return the message of the first audit or start that fails."""
+    for world in worlds:
+        try:
+            world.run()
+        except* (AssertionError, StartupError, Refused) as errors:
+            while isinstance(errors, BaseExceptionGroup):
+                errors = errors.exceptions[0]
+            message = str(errors)
+        else:
+            continue
+        return message
+    return "nothing was caught"
 
 
 async def _without_cluster(crash):

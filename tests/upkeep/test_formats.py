@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import struct
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,6 @@ import pytest
 import headrace
 from headrace.formats.batch import rewrite_header, split_batches
 from headrace.stream import position
-from headrace.target import Target
 from headrace_broker.backup import archive
 from headrace_broker.cluster import metadata
 from headrace_broker.errors import StartupError
@@ -21,6 +21,7 @@ from headrace_broker.log import receipt, sidecar
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.index import Summary
 from headrace_broker.log.producers import Producers
+from headrace_broker.stores import embedded_tables
 from headrace_broker.tiers import block, hot, journal
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.flips import sealed
@@ -29,9 +30,10 @@ from headrace_broker.transactions import service as transactions
 from headrace_broker.upkeep.restore import restore_folder
 from headrace_broker.upkeep.verify import survey_folder
 from tests.support.folders import Writer
-from tests.upkeep.formats.make import PASSWORD
+from tests.upkeep.formats import contents
 
-SAMPLES = sorted(Path(__file__).with_name("formats").glob("[0-9]*"), key=lambda p: int(p.name))
+FORMATS = Path(__file__).with_name("formats")
+SAMPLES = sorted(FORMATS.glob("[0-9]*"), key=lambda p: int(p.name))
 
 
 @pytest.fixture
@@ -41,8 +43,8 @@ def data(tmp_path):
 
 def test_the_last_sample_is_of_these_versions():
     """When one rises, add a sample with formats/make.py, and keep the others."""
-    versioned = (metadata, journal, hot, archive, records, transactions)
-    assert (SAMPLES[-1].name, [each.VERSION for each in versioned]) == ("2", [1, 2, 1, 1, 1, 1])
+    versioned = (metadata, embedded_tables, journal, hot, archive, records, transactions)
+    assert (SAMPLES[-1].name, [each.VERSION for each in versioned]) == ("3", [1, 2, 2, 1, 1, 1, 1])
 
 
 @pytest.mark.parametrize("kind", ["data", "backup.tar"])
@@ -55,50 +57,44 @@ def test_a_sample_opens_whole(sample, kind, start, tmp_path):
         with (sample / kind).open("rb") as stream:
             restore_folder(stream, layout, of=kind)
     assert survey_folder(layout).damage == []
-    address = start(auth="sasl", super_users="root", offset_retention="36500d").address
-    root, ada = ({"credentials": headrace.Credentials(n, PASSWORD)} for n in ("root", "ada"))
-
-    def read(*topics, **who):
-        with headrace.Consumer(address, topics, follow=False, **who) as consumer:
-            return sorted((r.topic, r.partition, r.offset, r.value[:20]) for r in consumer)
-
-    assert read("plain", **root) == [
-        *(("plain", 0, offset, b"%d" % offset * 20) for offset in (3, 4, 5)),
-        ("plain", 0, 6, b"in the journal too"),
-        ("plain", 1, 0, b"only in the journal"),
-    ]
-    assert headrace.Admin(address, **ada).describe_topic("plain")
-    with pytest.raises(headrace.AccessDenied):
-        headrace.Admin(address, **ada).describe_topic("table")
-    assert read("compacted", "transactions", **root) == [
-        *(("compacted", 0, offset, b"%d" % (offset + 1) * 20) for offset in (1, 2, 3)),
-        ("transactions", 0, 2, b"committed"),
-    ]
-    for snapshot, rows in {"first": [1, 2, 3], None: [1, 2, 3, 4]}.items():
-        with headrace.Stream(address, "table", batch_size=9, snapshot=snapshot, **root) as stream:
-            assert [batch["x"].tolist() for batch in stream] == [rows]
-    with Target(address, **ada).web() as web, pytest.raises(headrace.AccessDenied, match="super_"):
-        web.call("GET", "backup")
-    admin = headrace.Admin(address, **root)
-    for group, offset in {"readers": 4, "copiers": 5}.items():
-        assert admin.describe_group(group).offsets[0].offset == offset
+    contents.check(address := start(**contents.SETTINGS).address)
+    if (states := sample / "states.json").exists():
+        contents.check_streams(address, json.loads(states.read_text()))
 
 
-def test_a_following_streams_state_of_each_version_resumes(data, start):
-    """Each was taken after one step of the last sample's table, and lists the later steps."""
-    address = start(auth="sasl", super_users="root").address
-    paths = sorted(SAMPLES[0].parent.glob("states/*.json"))
+@pytest.mark.parametrize("sample", sorted(FORMATS.glob("shards-*")), ids=lambda sample: sample.name)
+def test_a_sample_of_shards_opens_whole(sample, start, tmp_path):
+    layout = Layout(shutil.copytree(sample / "data", tmp_path / "broker/data"))
+    assert store_version(layout.root) == int(sample.name.removeprefix("shards-"))
+    assert [survey_folder(shard).damage for shard in layout.shards()] == [[], []]
+    with start(shards=2, hot_size="16MiB", **contents.SETTINGS) as broker:
+        contents.check(broker.address)
+        contents.check_streams(broker.address, json.loads((sample / "states.json").read_text()))
+    assert store_version(layout.root) == embedded_tables.VERSION
+    assert [survey_folder(shard).damage for shard in layout.shards()] == [[], []]
+
+
+def store_version(data):
+    with closing(sqlite3.connect(data / "cluster.db")) as db:
+        return embedded_tables.version(db)
+
+
+def test_a_following_streams_state_of_each_version_resumes(start, tmp_path):
+    """Each was taken after one step of sample 2's table, and lists the later steps."""
+    shutil.copytree(FORMATS / "2/data", tmp_path / "broker/data")
+    address = start(**contents.SETTINGS).address
+    paths = sorted(FORMATS.glob("states/*.json"))
     assert paths[-1].stem == str(position.VERSION)
     for sample in (json.loads(path.read_text()) for path in paths):
-        root = headrace.Credentials("root", PASSWORD)
-        with headrace.Stream(address, "table", credentials=root, **sample["options"]) as stream:
+        options = sample["options"] | {"credentials": contents.ROOT}
+        with headrace.Stream(address, "table", **options) as stream:
             stream.load_state_dict(sample["state"])
             assert [batch["x"].tolist() for batch in stream] == sample["rest"]
 
 
 def test_a_receipt_of_the_first_version_is_read_and_a_newer_one_is_refused(tmp_path, monkeypatch):
     """Nothing can make one again, so a change to a summary or to producers must still read it."""
-    [path] = SAMPLES[0].parent.glob("receipts/*/*.remote")
+    [path] = FORMATS.glob("receipts/*/*.remote")
     found = receipt.read(disk := LocalDisk(), path)
     assert found.upload[1:] == (900, 512, (11, 12))
     assert found.summary == Summary(
@@ -119,8 +115,8 @@ def test_a_receipt_of_the_first_version_is_read_and_a_newer_one_is_refused(tmp_p
         receipt.read(disk, tmp_path / path.name)
 
 
-def newer_metadata(data):
-    with closing(sqlite3.connect(data / "metadata.db")) as db:
+def newer_database(name, data):
+    with closing(sqlite3.connect(data / name)) as db:
         db.execute("PRAGMA user_version = 9")
 
 
@@ -135,7 +131,11 @@ def newer_run(data):
 
 @pytest.mark.parametrize(
     ("change", "name"),
-    [(newer_metadata, "metadata.db"), (newer_journal, ".journal"), (newer_run, "run.json")],
+    [
+        *((partial(newer_database, name), name) for name in ("metadata.db", "cluster.db")),
+        (newer_journal, ".journal"),
+        (newer_run, "run.json"),
+    ],
 )
 def test_a_newer_file_is_refused_by_name_and_is_not_repaired(data, change, name):
     change(data)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from headrace_broker.cluster import portable
 from headrace_broker.cluster.admission import Badge, check_badge, read_badge, write_badge
-from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.cluster.metadata import FORMER_IDS, MetadataStore
 from headrace_broker.cluster.saved_image import read_saved_image, save_image
 from headrace_broker.cluster.view import StoreBehind, View
 from headrace_broker.errors import Refused, StartupError
@@ -101,5 +101,6 @@ async def leave_cluster(view: View, metadata: MetadataStore, badge: Badge) -> No
         if any(each.claims for each in view.placements.values()):
             metadata.record_loss()  # The last run ended before it had elected after a loss.
         write_badge(metadata, None)
+        metadata.change_facts(FORMER_IDS, {badge.folder_id.hex: b""})
         save_image(metadata, {})
         metadata.change_facts(_LEFT[0], {_LEFT[1]: b""})

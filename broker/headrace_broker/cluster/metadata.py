@@ -49,6 +49,8 @@ _INTEGER_COLUMNS = """SELECT t.name, c.name FROM sqlite_master t, pragma_table_i
     WHERE t.type = 'table' AND c.type = 'INTEGER'"""
 MEMBER, LOSS = ("cluster", "member"), ("cluster", "loss")
 """Facts, by kind and key: this folder's place in a cluster, and a loss that is yet to be told."""
+FORMER_IDS = "former-folder-id"
+"""A kind of fact. Its keys are the ids that this folder had in clusters that it has left."""
 
 
 class TopicRecord(NamedTuple):

@@ -91,6 +91,11 @@ def generation_of(writer_keys: Iterable[str]) -> int:
     return max(map(int, generations), default=0)
 
 
+def writer_ids(image: Image) -> set[UUID]:
+    """Return the ids of the folders that have changed the image's records."""
+    return {UUID(key.rpartition("/")[2]) for key in version_vector(image)}
+
+
 def includes(newer: VersionVector, older: VersionVector) -> bool:
     return all(newer.get(key, ABSENT) >= revision for key, revision in older.items())
 

@@ -17,13 +17,14 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from functools import partial
+from uuid import UUID
 
 import msgspec
 from msgspec.structs import replace
 
 from headrace_broker.clock import now_ms
 from headrace_broker.cluster import records, store_image
-from headrace_broker.cluster.metadata import MetadataStore
+from headrace_broker.cluster.metadata import FORMER_IDS, MetadataStore
 from headrace_broker.cluster.records import Recovery
 from headrace_broker.cluster.recovery_plan import (
     STORE,
@@ -103,7 +104,9 @@ class StoreRecovery:
         answers = await all_of(ask(node_id, _REPORT) for node_id in running)
         reports = dict(zip(running, answers, strict=True))
         stored = store_image.image_of((await list_state(store)).entries)
-        candidates = reports | {STORE: FolderReport.of(stored)}
+        candidates = dict(reports)
+        if not await self._is_superseded(stored):
+            candidates[STORE] = FolderReport.of(stored)
         heads = branch_heads(candidates)
         members = {node_id for head in heads for node_id in candidates[head].members}
         members.update(recovery.members)
@@ -126,6 +129,15 @@ class StoreRecovery:
         images = [stored if head == STORE else await ask(head, _IMAGE) for head in heads]
         wanted = await self._offload(partial(rebuild, images, reports, now_ms=now_ms()))
         await self._write(stored, wanted, {records.RECOVERY: revision})
+
+    async def _is_superseded(self, stored: Image) -> bool:
+        """Say whether the store is a copy from a cluster of one that this folder has since left.
+
+        The folder took all of that cluster's metadata along, but not its version vector. Merged as
+        a branch, the copy would bring back the users and topics that have been removed since.
+        """
+        former_ids = await self._offload(partial(self._metadata.facts, FORMER_IDS))
+        return not store_image.writer_ids(stored).isdisjoint(map(UUID, former_ids))
 
     async def _write(
         self, stored: Image, wanted: dict[str, bytes], expect: Mapping[str, int]

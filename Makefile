@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 INPUTS := pyproject.toml constraints.txt client/headrace/formats/_kernel.c
 
-.PHONY: demo test lint format faults fuzz kill-rounds cluster-faults soak dax-check compat bench-check bench-broker bench-cluster bench-console bench-flow bench-kernels bench-loader bench-share gpu-check volcano-check constraints
+.PHONY: demo test lint format faults fuzz kill-rounds cluster-faults soak dax-check upgrade-check compat bench-check bench-broker bench-cluster bench-console bench-flow bench-kernels bench-loader bench-share gpu-check volcano-check constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/headrace demo
@@ -49,6 +49,11 @@ cluster-faults: $(VENV)/.dev
 # downloads a kernel and busybox-static, unless DAX_PACKAGES names a folder with their .deb files.
 dax-check: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/faults/dax -m dax --no-skips $(ARGS)
+
+# The last release's folders, backups and stream states under today's code, and a rolling upgrade.
+# Needs etcd, etcdctl and the project's Git history.
+upgrade-check: $(VENV)/.dev
+	$(BIN)/python -m pytest tests/upgrade -m upgrade --no-skips $(ARGS)
 
 # Twenty minutes of mixed load, or SOAK_MINUTES, with memory and descriptors watched.
 soak: $(VENV)/.dev

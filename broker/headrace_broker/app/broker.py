@@ -22,6 +22,7 @@ import uvloop
 from headrace.errors import Error
 from headrace.units import format_size
 from headrace_broker.access.rules import load_rules
+from headrace_broker.admin.handlers import register_admin_handlers
 from headrace_broker.app.assembly import Devices, assemble
 from headrace_broker.app.claims import claim_folder, raise_file_limit
 from headrace_broker.app.clustering import find_cluster, hand_over, take_part
@@ -235,6 +236,7 @@ async def _serve(
                     "trainers will be served by HTTP alone: %s: %s", node.feed_socket, error
                 )
             gc.freeze()  # What exists now lasts, so the collector need never walk it again.
+            register_admin_handlers(feed, door.pulse)
             door.open(feed)
             post.announce(ready_line(settings))
             kafka = tasks.create_task(_serve_kafka(node, ports, tls, closed := asyncio.Event()))

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from headrace.errors import Error
 from headrace_broker.app.ports import peer_host, port_of
@@ -26,6 +26,7 @@ from headrace_broker.node import Node
 from headrace_broker.replication.roles import Coordinator, Roles
 from headrace_broker.settings import Settings
 from headrace_broker.stores.store import Store, Unreachable
+from headrace_broker.tasks import running
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ async def take_part(
     if peer_socket:
         jobs.insert(0, partial(cluster.peers.serve, peer_socket))
     try:
-        async with _running(*jobs):
+        async with running(*jobs):
             await member.has_started.wait()
             yield
     finally:
@@ -103,9 +104,9 @@ class _Member:
                 "compaction are off until this broker is restarted (see docs/recovery.md)"
             )
         recovery = StoreRecovery(cluster, node.topics, node.metadata, node.storage.threads.work)
-        async with _running(view.run):
+        async with running(view.run):
             await _patiently(self._register, node.settings)
-            async with _running(cluster.membership.run):
+            async with running(cluster.membership.run):
                 if not cluster.is_standalone:  # The others may be started only after this one.
                     self.has_started.set()
                 await recovery.run()
@@ -131,13 +132,13 @@ class _Member:
             node.groups.log.name: node.groups,
             node.transactions.log.name: node.transactions,
         }
-        async with _running(view.run):
+        async with running(view.run):
             await self._join()
             log.info("this is broker %d of cluster %s", node.id, cluster.id)
             view.charter.observers.append(self._check_auth)
             self._check_auth()
             roles = Roles(cluster, self._topics, node.logs, node.settings, coordinators)
-            async with _running(
+            async with running(
                 cluster.membership.run,
                 partial(cluster.saver.run, node.metadata, node.storage.record),
                 Controller(view, cluster.membership, node.settings).run,
@@ -222,15 +223,6 @@ def _registration(
         peer_host=peer_host(node.settings),
         peer_port=port_of(peer_socket) if peer_socket else 0,
     )
-
-
-@asynccontextmanager
-async def _running(*jobs: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(job()) for job in jobs]
-        yield
-        for task in tasks:
-            task.cancel()
 
 
 async def _patiently(step: Callable[[], Awaitable[T]], settings: Settings) -> T:

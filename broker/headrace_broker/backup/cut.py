@@ -34,7 +34,7 @@ from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.topics import OFFSETS_TOPIC
 from headrace_broker.errors import Code, Refused
 from headrace_broker.node import Node
-from headrace_broker.peers.service import all_of
+from headrace_broker.tasks import all_of
 
 _PATIENCE_S = 10.0
 _RETRY_S = 0.2

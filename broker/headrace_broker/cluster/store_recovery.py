@@ -39,8 +39,9 @@ from headrace_broker.cluster.store_image import Image
 from headrace_broker.cluster.topics import Topics
 from headrace_broker.cluster.view import list_state
 from headrace_broker.errors import Refused, warn_seldom
-from headrace_broker.peers.service import Method, all_of
+from headrace_broker.peers.service import Method
 from headrace_broker.stores.store import Delete, Entry, Put, in_commits
+from headrace_broker.tasks import all_of
 from headrace_broker.tiers.threads import Offload
 
 log = logging.getLogger(__name__)

@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from headrace.formats.feed import Broker, Routes
-from headrace_broker.access.callers import Caller
 from headrace_broker.cluster.placement import Part
-from headrace_broker.cluster.topics import Topic
+from headrace_broker.cluster.service import Cluster
+from headrace_broker.cluster.topics import Topic, Topics
 from headrace_broker.errors import Code, Refused
 from headrace_broker.log.partition import Partition
-from headrace_broker.node import Node
-from headrace_broker.peers.service import Method, all_of
+from headrace_broker.peers.service import Method
+from headrace_broker.tasks import all_of
 
 Q = TypeVar("Q")
 A = TypeVar("A")
@@ -37,24 +36,25 @@ class Question(NamedTuple, Generic[Q, A]):
 
 
 class Leaders:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, cluster: Cluster, topics: Topics) -> None:
+        self._cluster = cluster
+        self._topics = topics
 
     def offer(self, question: Question[Q, A], handle: Handler[Q, A]) -> None:
         async def answer(asked: tuple[list[Part], Q]) -> list[A]:
-            if not all(map(self._node.topics.find, asked[0])):
+            if not all(map(self._topics.find, asked[0])):
                 raise Refused(Code.LEADER_NOT_AVAILABLE, "a topic is being made or deleted")
             return await handle(self._led(asked[0]), asked[1])
 
-        self._node.cluster.peers.offer(question.method, answer)
+        self._cluster.peers.offer(question.method, answer)
 
     def _led(self, parts: Sequence[Part]) -> Led:
-        topics = self._node.topics
+        topics = self._topics
         return [(topic := topics.with_id(id), topic.partition(index)) for id, index in parts]
 
     async def ask(self, question: Question[Q, A], parts: Sequence[Part], detail: Q) -> list[A]:
         """Return an answer for each partition, in order. Raises `Refused`."""
-        cluster, shares = self._node.cluster, defaultdict(list)
+        cluster, shares = self._cluster, defaultdict(list)
         for part in parts:
             shares[cluster.leader_of(part)].append(part)
         found: dict[Part, A] = {}
@@ -67,25 +67,6 @@ class Leaders:
 
         await all_of(ask_one(*each) for each in shares.items())
         return [found[part] for part in parts]
-
-    def routes(self, topic: Topic, caller: Caller) -> Routes | None:
-        """Return where a trainer finds a topic's partitions. Raises `Refused`."""
-        node = self._node
-        if node.cluster.is_standalone:
-            return None  # The trainer keeps the address that it came by, which may be a proxy's.
-        if node.cluster.is_cut_off:
-            raise Refused(Code.LEADER_NOT_AVAILABLE, "this broker is cut off from its cluster")
-        brokers = {
-            node_id: Broker(
-                each.run_id,
-                tuple((listener.host, listener.port) for listener in each.listeners),
-                each.http_port,
-                each.feed_socket,
-            )
-            for node_id, each in node.cluster.view.live.items()
-        }
-        leaders = [node.topics.placement(topic, each.index).leader for each in topic.partitions]
-        return Routes(brokers, leaders, node.access.ticket(caller))
 
 
 def parts_of(topic: Topic) -> list[Part]:

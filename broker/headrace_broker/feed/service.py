@@ -31,7 +31,7 @@ class Feed:
     @classmethod
     def open(cls, node: Node) -> Self:
         """Call this before retention first runs, since it puts the holds in place."""
-        leaders, sandbox = Leaders(node), Sandbox()
+        leaders, sandbox = Leaders(node.cluster, node.topics), Sandbox()
         spans = Spans(node, leaders)
         manifests = Manifests(node.storage.threads.work, leaders, spans, sandbox)
         snapshots = Snapshots(node, Footprints(leaders), spans)

@@ -38,7 +38,7 @@ from headrace_broker.log.scan import note_producer
 from headrace_broker.log.segment import Batches, Segment, Wanted
 from headrace_broker.log.validation import Checked, Table
 from headrace_broker.meters import Traffic
-from headrace_broker.peers.service import all_of
+from headrace_broker.tasks import all_of
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.pool import Backpressure
 from headrace_broker.tiers.storage import Stalled, Storage

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from functools import cache, partial
 from typing import Any, Generic, NamedTuple, TypeVar, cast
@@ -205,18 +205,6 @@ class Peers:
             line.send((Code.NONE, "", await handle(_decoder(kind).decode(bytes(data)))))
         except Refused as refusal:
             line.send((refusal.code, str(refusal), None))
-
-
-async def all_of(work: Iterable[Awaitable[A]]) -> list[A]:
-    """Let each run to its end, and then raise the first failure."""
-    if len(work := list(work)) < 2:  # The usual case needs no task.
-        return [await each for each in work]
-    results = []
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
 
 
 async def _ask(line: Line, name: str, question: object, timeout_s: float) -> msgspec.Raw:

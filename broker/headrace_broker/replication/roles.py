@@ -8,8 +8,8 @@ Invariants:
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping
+from typing import Protocol
 
 from headrace_broker.clock import monotonic
 from headrace_broker.cluster.placement import NOBODY, Part, Placement, Policy
@@ -24,6 +24,7 @@ from headrace_broker.replication.fetcher import Copy, Fetcher
 from headrace_broker.replication.followers import Followers
 from headrace_broker.replication.leading import Leading
 from headrace_broker.settings import Settings
+from headrace_broker.tasks import uninterrupted
 
 log = logging.getLogger(__name__)
 
@@ -235,7 +236,7 @@ class Roles:
                     folder,
                 )
             if not partition.segments[0].base_offset == offset == end_offset:
-                await _to_the_end(self._logs.cut(partition, offset, restart=restart))
+                await uninterrupted(self._logs.cut(partition, offset, restart=restart))
                 verb = "emptied" if restart else "shortened"
                 log.info("%s this copy of %s, from end %d to %d", verb, where, end_offset, offset)
         except Refused as refusal:
@@ -243,15 +244,6 @@ class Roles:
             await asyncio.sleep(_RETRY_S)
         self._cutting.remove(part)
         self._note(parts=[part])
-
-
-async def _to_the_end(work: Coroutine[Any, Any, None]) -> None:
-    """Put off a cancellation until the work is done."""
-    task = asyncio.create_task(work)
-    try:
-        await asyncio.shield(task)
-    finally:
-        await asyncio.wait([task])
 
 
 async def _load(coordinator: Coordinator, partition: Partition, has_tried: asyncio.Event) -> None:

@@ -22,7 +22,7 @@ from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC, Topics
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.service import Groups
 from headrace_broker.log.partition import Partition, all_durable, all_replicated
-from headrace_broker.peers.service import all_of
+from headrace_broker.tasks import all_of
 from headrace_broker.tiers.storage import Storage
 from headrace_broker.transactions.orders import CLOSE, INQUIRE, MARK, Finding, Order
 from headrace_broker.transactions.state import Extent, Open, Transaction

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from headrace_broker.cluster.placement import NOBODY, Part
 from headrace_broker.cluster.service import Cluster
-from headrace_broker.peers.service import Method, all_of
+from headrace_broker.peers.service import Method
+from headrace_broker.tasks import all_of
 from headrace_broker.transactions.leaders import Leader
 from headrace_broker.transactions.orders import CLOSE, MARK, Order
 from headrace_broker.transactions.state import Extent, Phase, Transaction

@@ -33,8 +33,8 @@ from headrace_broker.errors import Code, Refused, over_limit, require_version
 from headrace_broker.groups.budget import Budget, text_bytes
 from headrace_broker.groups.service import Groups
 from headrace_broker.log.partition import Partition, all_durable
-from headrace_broker.peers.service import all_of
 from headrace_broker.settings import Settings
+from headrace_broker.tasks import all_of
 from headrace_broker.tiers.pool import Backpressure
 from headrace_broker.tiers.storage import Storage
 from headrace_broker.transactions.leaders import Leader

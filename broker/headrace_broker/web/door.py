@@ -25,13 +25,12 @@ from headrace.units import MIB, format_size
 from headrace_broker.access.callers import Caller
 from headrace_broker.access.scram import wrong_credentials
 from headrace_broker.access.service import Access
-from headrace_broker.backup import leaders as backup_leaders
 from headrace_broker.errors import Code, Refused, warn_seldom
 from headrace_broker.feed.service import Feed
 from headrace_broker.feed.statuses import http_status
 from headrace_broker.net.gate import Held
 from headrace_broker.settings import Settings
-from headrace_broker.web import activity, group_desk, loads, metrics, records, reports, tables
+from headrace_broker.web import metrics, records
 from headrace_broker.web.calls import Call
 from headrace_broker.web.line import Line
 from headrace_broker.web.pulse import Pulse
@@ -65,13 +64,6 @@ class Door:
             self.app.router.add_route(method, f"/api/v1/{path}", partial(self._serve, route))
 
     def open(self, feed: Feed) -> None:
-        reports.offer(feed.leaders)
-        group_desk.offer(feed.node, feed.leaders)
-        records.offer(feed)
-        loads.offer(feed)
-        backup_leaders.offer(feed.node)
-        tables.offer(feed.leaders)
-        activity.offer(feed, self.pulse)
         self.feed, self._is_clustered = feed, not feed.node.cluster.is_standalone
 
     @property

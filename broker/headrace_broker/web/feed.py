@@ -10,6 +10,7 @@ from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import monotonic, now_ms
 from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.delivery import Delivery
+from headrace_broker.feed.routes import routes_of
 from headrace_broker.web.calls import Call
 
 
@@ -48,7 +49,7 @@ async def open_snapshot(call: Call) -> web.StreamResponse:
     if wanted.naming and wanted.name:
         await snapshots.name(topic, wanted.name, snapshot)
     local = messages.LocalDoor(str(node.feed_socket), node.access.ticket(call.caller))
-    routes = call.feed.leaders.routes(node.topics.with_id(topic.id), call.caller)
+    routes = routes_of(call.node, node.topics.with_id(topic.id), call.caller)
     opened = messages.Opened(snapshot, node.settings.stream_hold_time, now_ms(), local, routes)
     opened.expiry_ms = node.settings.snapshot_expiry
     opened.has_moved = snapshots.has_moved(topic, wanted.name, snapshot)
@@ -57,7 +58,7 @@ async def open_snapshot(call: Call) -> web.StreamResponse:
 
 async def routes(call: Call) -> web.StreamResponse:
     topic = call.topic(Op.READ, call.path["name"])
-    return await call.packed(call.feed.leaders.routes(topic, call.caller))
+    return await call.packed(routes_of(call.node, topic, call.caller))
 
 
 async def close_snapshot(call: Call) -> web.StreamResponse:

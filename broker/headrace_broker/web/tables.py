@@ -9,14 +9,13 @@ import msgspec
 from aiohttp import web
 
 from headrace.errors import DataError
-from headrace.formats.feed import Query, Range, Snapshot, Survey
+from headrace.formats.feed import Query, Snapshot, Survey
 from headrace.pages import HEADERS
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.admin.records import READ_TABLE
 from headrace_broker.clock import monotonic, new_id
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Gone, Refused, warn_seldom
-from headrace_broker.feed.blocks import read_block
-from headrace_broker.feed.leaders import Leaders, Led, Question
 from headrace_broker.net.gate import Held
 from headrace_broker.web.calls import Call
 
@@ -26,7 +25,6 @@ _TYPES = {
     "csv": "text/csv",
     "jsonl": "application/x-ndjson",
 }
-_BLOCK = Question[int, bytes]("read-table", int, bytes)
 
 
 class _Wanted(msgspec.Struct, forbid_unknown_fields=True):
@@ -88,7 +86,7 @@ async def _chunks(
                 await feed.snapshots.open(topic, token, wanted.snapshot, snapshot)
                 renewed_at = monotonic()
             async with node.gate.turns:
-                [data] = await feed.leaders.ask(_BLOCK, [(topic.id, index)], offset)
+                [data] = await feed.leaders.ask(READ_TABLE, [(topic.id, index)], offset)
                 step = partial(next, converter.add(data, offset), None)
                 chunk = await work(step)
             while chunk is not None:
@@ -98,14 +96,3 @@ async def _chunks(
                     yield chunk
                 chunk = await work(step)
     yield await work(converter.finish)
-
-
-async def _read_table(led: Led, offset: int) -> list[bytes]:
-    [(topic, partition)] = led
-    batches = await read_block(topic, Range(partition.index, offset, offset + 1))
-    partition.traffic.fed.note(offset, len(batches.data))
-    return [bytes(batches.data)]
-
-
-def offer(leaders: Leaders) -> None:
-    leaders.offer(_BLOCK, _read_table)

@@ -1,0 +1,1 @@
+"""Operations that span brokers: describing, resetting offsets, browsing records, and backups."""

@@ -1,0 +1,157 @@
+"""Appending and browsing a partition's records at its leader, for the HTTP routes."""
+
+from base64 import b64encode
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from headrace.formats.batch import (
+    Header,
+    WholeRecord,
+    read_whole_records,
+    split_batches,
+)
+from headrace.formats.feed import Range
+from headrace.units import KIB, MIB, format_size
+from headrace_broker.errors import Code, Refused
+from headrace_broker.feed.blocks import read_block
+from headrace_broker.feed.leaders import Led, Question
+from headrace_broker.feed.service import Feed
+from headrace_broker.log.aborts import Aborts
+from headrace_broker.log.partition import Partition
+from headrace_broker.log.validation import check_batch
+from headrace_broker.node import Node
+from headrace_broker.web.previews import preview
+
+_READ_BYTES = 256 * KIB
+_MAX_PAGE_BYTES = 4 * MIB
+_MAX_PREVIEWED_BYTES = 32 * MIB
+_PREVIEWED_NAME_BYTES = 256
+_MAX_WHOLE_BYTES = 16 * MIB
+"""Of one record. Compressed, it may have been far smaller, and as JSON it can be six times this."""
+_HEADER_COST_BYTES = 512
+"""About what it takes to show a header, however short it is."""
+
+
+class PageRequest(msgspec.Struct, forbid_unknown_fields=True):
+    partition: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] = 0
+    offset: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] = 0
+    """Below zero, it counts back from the end."""
+    limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 100
+    values: Literal["whole", "preview"] = "whole"
+
+
+APPEND = Question[bytes, int]("append", bytes, int)
+READ = Question[PageRequest, dict[str, Any]]("read-records", PageRequest, dict[str, Any])
+
+READ_TABLE = Question[int, bytes]("read-table", int, bytes)
+
+
+async def _append(node: Node, led: Led, data: bytes) -> list[int]:
+    [(_, partition)], batch = led, memoryview(bytearray(data))
+    checked = await node.storage.threads.work(
+        partial(check_batch, batch, partition.config, True, False)
+    )
+    partition.require_enough_replicas()
+    offset = await node.storage.with_room(partial(partition.append, batch, checked))
+    await partition.replicated()
+    if not partition.config.acks_hot:
+        await node.storage.flush()
+    return [offset]
+
+
+async def _read(node: Node, led: Led, wanted: PageRequest) -> list[dict[str, Any]]:
+    [(_, partition)] = led
+    partition.require_caught_up()
+    start, end = partition.start_offset, partition.stable_offset
+    offset = min(max(wanted.offset + end * (wanted.offset < 0), start), end)
+    is_whole, records = wanted.values == "whole", list[dict[str, Any]]()
+    room_bytes = _MAX_PAGE_BYTES if is_whole else _MAX_PREVIEWED_BYTES
+    async with node.gate.turns:
+        while offset < end and len(records) < wanted.limit and room_bytes > 0:
+            shown, after, size_bytes = await _committed(partition, offset, end)
+            if is_whole:  # A look from the console is not a consumer's.
+                partition.traffic.fetched.note(offset, size_bytes)
+            found = islice(_records(shown, offset), wanted.limit - len(records))
+            take = partial(_take, found, records, room_bytes, is_whole)
+            cost_bytes, left_at = await node.storage.threads.work(take)
+            room_bytes -= max(size_bytes, cost_bytes)
+            if left_at is not None:
+                offset = left_at
+                break
+            offset = records[-1]["offset"] + 1 if len(records) == wanted.limit else after
+    return [{"records": records, "next_offset": offset, "start_offset": start, "end_offset": end}]
+
+
+async def _committed(
+    partition: Partition, offset: int, end_offset: int
+) -> tuple[list[tuple[Header, memoryview]], int, int]:
+    aborts = Aborts(partition.aborted(offset, end_offset))
+    batches = await partition.read(offset, max_bytes=_READ_BYTES, end_offset=end_offset)
+    found = split_batches(memoryview(bytes(batches.data)))
+    return [each for each in found if aborts.shows(each[0])], batches.end_offset, len(batches.data)
+
+
+def _records(batches: list[tuple[Header, memoryview]], start_offset: int) -> Iterator[WholeRecord]:
+    records = (record for batch in batches for record in read_whole_records(*batch))
+    return (record for record in records if record.offset >= start_offset)
+
+
+def _take(
+    records: Iterator[WholeRecord], page: list[dict[str, Any]], room_bytes: int, is_whole: bool
+) -> tuple[int, int | None]:
+    """Add records to a page. Return what they cost, and the offset of the first one left out."""
+    cost_bytes = 0
+    for record in records:
+        parts = [record.key, record.value, *(part for each in record.headers for part in each)]
+        size_bytes = sum(len(part or b"") + 1 for part in parts) - 2
+        is_too_large = is_whole and size_bytes > _MAX_WHOLE_BYTES
+        if cost_bytes >= room_bytes or (is_too_large and page):
+            return cost_bytes, record.offset
+        if is_too_large:
+            raise Refused(
+                Code.MESSAGE_TOO_LARGE,
+                f"the record at offset {record.offset} is over {format_size(_MAX_WHOLE_BYTES)}; "
+                "read it with a Kafka client, or with values=preview",
+            )
+        page.append(_shown(record, is_whole) | {"size_bytes": size_bytes})
+        cost_bytes += size_bytes + _HEADER_COST_BYTES * len(record.headers)
+    return cost_bytes, None
+
+
+def _shown(record: WholeRecord, is_whole: bool) -> dict[str, Any]:
+    show = _field if is_whole else lambda name, data: {name: preview(data)}
+    name_bytes = None if is_whole else _PREVIEWED_NAME_BYTES
+    return {
+        "offset": record.offset,
+        "timestamp_ms": record.timestamp,
+        **show("key", record.key),
+        **show("value", record.value),
+        "headers": [
+            {"name": str(name[:name_bytes], errors="replace"), **show("value", value)}
+            for name, value in record.headers
+        ],
+    }
+
+
+def _field(name: str, data: memoryview | None) -> dict[str, Any]:
+    try:
+        return {name: None if data is None else str(data, "utf-8")}
+    except UnicodeError:
+        return {f"{name}_base64": b64encode(data or b"").decode()}
+
+
+async def _read_table(led: Led, offset: int) -> list[bytes]:
+    [(topic, partition)] = led
+    batches = await read_block(topic, Range(partition.index, offset, offset + 1))
+    partition.traffic.fed.note(offset, len(batches.data))
+    return [bytes(batches.data)]
+
+
+def offer(feed: Feed) -> None:
+    feed.leaders.offer(APPEND, partial(_append, feed.node))
+    feed.leaders.offer(READ, partial(_read, feed.node))
+    feed.leaders.offer(READ_TABLE, _read_table)

@@ -1,0 +1,39 @@
+"""Ways of running several coroutines that asyncio lacks."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Let each run to its end, and then raise the first failure."""
+    if len(work := list(work)) < 2:  # The usual case needs no task.
+        return [await each for each in work]
+    results = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results
+
+
+@asynccontextmanager
+async def running(*jobs: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
+    """Run jobs for as long as the block lasts. One that fails ends the block."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(job()) for job in jobs]
+        yield
+        for task in tasks:
+            task.cancel()
+
+
+async def uninterrupted(work: Coroutine[Any, Any, None]) -> None:
+    """Put off a cancellation until the work is done."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task])

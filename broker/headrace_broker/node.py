@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headrace_broker.access.service import Access
-from headrace_broker.cluster.metadata import MetadataStore
-from headrace_broker.cluster.producer_ids import ProducerIds
-from headrace_broker.cluster.service import Cluster
-from headrace_broker.cluster.topic_admin import TopicAdmin
-from headrace_broker.cluster.topics import Topics
 from headrace_broker.groups.service import Groups
 from headrace_broker.log.logs import Logs
+from headrace_broker.metadata.cluster import Cluster
+from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.metadata.producer_ids import ProducerIds
+from headrace_broker.metadata.topic_admin import TopicAdmin
+from headrace_broker.metadata.topics import Topics
 from headrace_broker.meters import Meters
-from headrace_broker.net.gate import Gate
+from headrace_broker.net.connection_quotas import Gate
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.storage import Storage
-from headrace_broker.transactions.service import Transactions
+from headrace_broker.transactions.coordinator import Transactions
 
 
 @dataclass(frozen=True, kw_only=True)

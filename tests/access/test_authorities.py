@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 import headrace
+from headrace_broker.metadata.stores.etcd import etcd_tls
 from headrace_broker.settings import load_settings
-from headrace_broker.stores.etcd import etcd_tls
 from tests.support.tables import numbered
 
 

@@ -9,7 +9,7 @@ import pytest
 from headrace_bench.wire import Connection
 from headrace_broker.access.rules import store_users
 from headrace_broker.access.scram import Keys, Mechanism
-from headrace_broker.app.opening import open_metadata
+from headrace_broker.app.data_folder import open_metadata
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.layout import Layout
 from tests.support.access import GUARDED, ROOT, add_root, ask, basic, log_in, logged_in

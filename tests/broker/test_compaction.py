@@ -9,8 +9,8 @@ from headrace.formats.batch import read_pairs
 from headrace_bench.wire import Connection
 from headrace_broker.log import compaction
 from headrace_broker.log.config import LogConfig
-from headrace_broker.log.sidecar import SUFFIX
-from headrace_broker.log.sidecar import write as write_sidecar
+from headrace_broker.log.index_file import SUFFIX
+from headrace_broker.log.index_file import write as write_sidecar
 from headrace_broker.tiers.disk import LocalDisk
 from tests.support.apis import Api, Transactor, commit, committed, create_topic, set_config
 from tests.support.commands import eventually

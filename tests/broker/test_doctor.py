@@ -9,15 +9,15 @@ from pathlib import Path
 import pytest
 
 from headrace.units import MIB
-from headrace_broker.doctor import hot
-from headrace_broker.doctor.checks import examine
-from headrace_broker.doctor.logind import judge_remove_ipc
-from headrace_broker.doctor.network import judge_advertised
-from headrace_broker.doctor.places import Mount
 from headrace_broker.settings import Address, load_settings
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.hot import Run, write_run
 from headrace_broker.tiers.layout import Layout
+from headrace_broker.tools.doctor import hot
+from headrace_broker.tools.doctor.checks import examine
+from headrace_broker.tools.doctor.logind import judge_remove_ipc
+from headrace_broker.tools.doctor.network import judge_advertised
+from headrace_broker.tools.doctor.places import Mount
 from tests.support.commands import fails, headrace_command
 
 SHARED_MEMORY = Mount("tmpfs", Path("/dev/shm"), "tmpfs")

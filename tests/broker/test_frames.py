@@ -10,7 +10,7 @@ import pytest
 
 from headrace_bench import wire as api
 from headrace_bench.wire import Connection, decode_response, encode_request, produce_fields
-from headrace_broker.cluster.topic_config import HONOURED, WITHOUT_EFFECT
+from headrace_broker.metadata.topic_config import HONOURED, WITHOUT_EFFECT
 from tests.support.apis import Api, ms, offsets_field
 from tests.support.records import batch_of, fetch_fields, stored_values
 

@@ -13,9 +13,9 @@ from headrace_bench.brokers.etcd import Etcd, MutualTls
 from headrace_bench.brokers.headrace import Headrace
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
-from headrace_broker.peers.handshake import Identity
-from headrace_broker.peers.line import Broken
-from headrace_broker.peers.service import Method, Peers
+from headrace_broker.net.peer_connection import Broken
+from headrace_broker.net.peer_handshake import Identity
+from headrace_broker.net.peer_rpc import Method, Peers
 from headrace_broker.settings import Settings
 from tests.support.access import (
     GUARDED,

@@ -9,7 +9,7 @@ import pytest
 
 import headrace
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster.internal import index_for
+from headrace_broker.metadata.internal_topics import index_for
 from tests.support.access import GUARDED, ROOT, acl, add_root, grant, logged_in, new_user
 from tests.support.commands import headrace_command, succeeds
 from tests.support.tables import numbered, publish, read_table

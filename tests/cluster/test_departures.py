@@ -7,10 +7,10 @@ from uuid import uuid4
 
 from confluent_kafka.admin import AdminClient
 
-from headrace_broker.cluster.departures import LISTED_S, Departures, departed
-from headrace_broker.cluster.records import Listener, Registration
-from headrace_broker.cluster.view import View
-from headrace_broker.stores.embedded import EmbeddedStore
+from headrace_broker.controller.departures import LISTED_S, Departures, departed
+from headrace_broker.metadata.cache import View
+from headrace_broker.metadata.records import Listener, Registration
+from headrace_broker.metadata.stores.embedded import EmbeddedStore
 from tests.support.clusters import client_settings, coordinator_of, create_on, metadata, placement
 from tests.support.commands import eventually
 

@@ -9,10 +9,10 @@ import trustme
 
 from headrace.errors import InvalidArgument
 from headrace_bench.brokers.etcd import Etcd, MutualTls
+from headrace_broker.metadata.stores import etcd_gateway
+from headrace_broker.metadata.stores.etcd import etcd_tls, open_etcd
+from headrace_broker.metadata.stores.store import Compacted, Entry, Put, Unreachable
 from headrace_broker.settings import load_settings
-from headrace_broker.stores import etcd_gateway
-from headrace_broker.stores.etcd import etcd_tls, open_etcd
-from headrace_broker.stores.store import Compacted, Entry, Put, Unreachable
 from tests.support.commands import eventually
 from tests.support.etcd import LOGIN, call, log_in, turn_auth_on
 

@@ -5,10 +5,10 @@ from uuid import UUID
 
 import pytest
 
-from headrace_broker.cluster.records import WRITERS
-from headrace_broker.cluster.recovery_plan import FolderReport, branch_heads, rebuild
-from headrace_broker.cluster.store_image import includes, under, version_vector, writer_key
-from headrace_broker.stores.store import Entry
+from headrace_broker.controller.recovery_plan import FolderReport, branch_heads, rebuild
+from headrace_broker.metadata.records import WRITERS
+from headrace_broker.metadata.store_image import includes, under, version_vector, writer_key
+from headrace_broker.metadata.stores.store import Entry
 
 USERS = "state/facts/user/"
 

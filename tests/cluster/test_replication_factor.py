@@ -7,8 +7,8 @@ import pytest
 
 import headrace
 from headrace_bench.brokers.headrace import Headrace
-from headrace_broker.stores.etcd import EtcdStore
-from headrace_broker.stores.store import Put
+from headrace_broker.metadata.stores.etcd import EtcdStore
+from headrace_broker.metadata.stores.store import Put
 from tests.cluster.test_operations import reassign
 from tests.support.clusters import create_on, metadata, read, wait_until_whole, write
 from tests.support.commands import eventually, fails, succeeds

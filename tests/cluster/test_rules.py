@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace_broker.cluster.assignment import rebalanced, spread
-from headrace_broker.cluster.placement import (
+from headrace_broker.metadata.assignment import rebalanced, spread
+from headrace_broker.metadata.partition_state import (
     NOBODY,
     Claim,
     Policy,

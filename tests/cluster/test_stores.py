@@ -18,11 +18,14 @@ from aiohttp.test_utils import TestServer
 
 from headrace_bench.brokers.etcd import Etcd, MutualTls, etcd_cluster
 from headrace_broker.errors import Refused, StartupError
-from headrace_broker.settings import load_settings
-from headrace_broker.stores import embedded_tables, etcd_gateway
-from headrace_broker.stores.embedded import EmbeddedStore, SharedEmbeddedStore, open_database
-from headrace_broker.stores.etcd import EtcdStore, etcd_tls
-from headrace_broker.stores.store import (
+from headrace_broker.metadata.stores import embedded_tables, etcd_gateway
+from headrace_broker.metadata.stores.embedded import (
+    EmbeddedStore,
+    SharedEmbeddedStore,
+    open_database,
+)
+from headrace_broker.metadata.stores.etcd import EtcdStore, etcd_tls
+from headrace_broker.metadata.stores.store import (
     ABSENT,
     MAX_COMMIT_BYTES,
     MAX_OPERATIONS,
@@ -33,6 +36,7 @@ from headrace_broker.stores.store import (
     Put,
     Unreachable,
 )
+from headrace_broker.settings import load_settings
 
 
 @pytest.fixture(scope="module")
@@ -450,8 +454,8 @@ def test_a_bad_tls_file_is_named(folder, setting):
 
 COUNTER = """
 import asyncio, os, pathlib, sys
-from headrace_broker.stores.embedded import SharedEmbeddedStore
-from headrace_broker.stores.store import ABSENT, Put
+from headrace_broker.metadata.stores.embedded import SharedEmbeddedStore
+from headrace_broker.metadata.stores.store import ABSENT, Put
 
 async def count():
     store = SharedEmbeddedStore(pathlib.Path(sys.argv[1]))

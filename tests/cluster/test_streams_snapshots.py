@@ -9,8 +9,8 @@ import pytest
 import headrace
 from headrace.formats.tables import encode_block
 from headrace_bench.wire import Connection
+from headrace_broker.metadata.stores.etcd import EtcdStore
 from headrace_broker.settings import Settings
-from headrace_broker.stores.etcd import EtcdStore
 from tests.support.clusters import create_on, elect_uncleanly, wait_until_whole
 from tests.support.commands import eventually
 from tests.support.records import batch_of, produce

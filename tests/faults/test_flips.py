@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from headrace_broker.upkeep.findings import Remedy
+from headrace_broker.tools.verify.findings import Remedy
 from tests.support.folders import Writer
 
 

@@ -8,7 +8,7 @@ import random
 import pytest
 
 from headrace_broker.tiers.disk import LocalDisk
-from headrace_broker.upkeep.disks import SalvagingDisk
+from headrace_broker.tools.verify.disks import SalvagingDisk
 from tests.support.folders import LAYOUT, Writer
 
 RUBBISH = b"\xa5" * 78

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pytest
 
-from headrace_broker.cluster import portable
 from headrace_broker.groups.service import Groups
+from headrace_broker.metadata import portable
 from headrace_broker.tiers.backlog import Backlog
 from headrace_broker.tiers.block import Block
 from headrace_broker.tiers.spill import Spill

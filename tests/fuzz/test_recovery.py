@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.errors import StartupError
+from headrace_broker.metadata.folder_metadata import MetadataStore
 from headrace_broker.tiers.layout import Layout
-from headrace_broker.upkeep.findings import Remedy
-from headrace_broker.upkeep.verify import survey_folder
+from headrace_broker.tools.verify.findings import Remedy
+from headrace_broker.tools.verify.survey import survey_folder
 from tests.support.folders import LAYOUT, Writer
 
 FOLDERS_PER_SEED, HARMS_PER_FOLDER = 3, 20

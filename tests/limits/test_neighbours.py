@@ -9,12 +9,12 @@ import pytest
 
 from headrace.units import KIB, MIB
 from headrace_broker.app.assembly import Devices, assemble
-from headrace_broker.app.clustering import find_cluster, take_part
-from headrace_broker.app.opening import open_metadata
-from headrace_broker.app.store_opening import open_store
+from headrace_broker.app.cluster_member import find_cluster, take_part
+from headrace_broker.app.data_folder import open_metadata
+from headrace_broker.app.metadata_store import open_store
 from headrace_broker.clock import now_ms, use_clock
-from headrace_broker.cluster.topics import OFFSETS_TOPIC, TRANSACTIONS_TOPIC
 from headrace_broker.log.recovery import recover
+from headrace_broker.metadata.topics import OFFSETS_TOPIC, TRANSACTIONS_TOPIC
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.layout import Layout

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from headrace_broker.log import receipt
+from headrace_broker.log import remote_metadata
 from headrace_broker.tiers.channel import MixChannel
-from headrace_broker.tiers.claims import Claims
+from headrace_broker.tiers.owned_uploads import Claims
 from headrace_broker.tiers.spill import Spill
 from tests.faults.simulator.devices import ModelDisk
 from tests.faults.simulator.world import first_failure
@@ -30,7 +30,7 @@ def truncate_unsynced(disk, path, size_bytes, truncate=ModelDisk.truncate):
     disk.sync = lambda path: delattr(disk, "sync")
 
 
-def receipt_unsynced(disk, *arguments, write=receipt.write):
+def receipt_unsynced(disk, *arguments, write=remote_metadata.write):
     usual = {name: getattr(disk, name) for name in ("write", "rename", "remove")}
     write(SimpleNamespace(**usual, sync=lambda path: path.suffix or disk.sync(path)), *arguments)
 
@@ -45,7 +45,7 @@ PLANTED = {
         STALE,
     ),
     "no sync of the shorter file": (ModelDisk, "truncate", truncate_unsynced, STALE),
-    "no sync of a receipt": (receipt, "write", receipt_unsynced, LEAKED),
+    "no sync of a receipt": (remote_metadata, "write", receipt_unsynced, LEAKED),
     "no sync of a claim": (
         Claims,
         "add",

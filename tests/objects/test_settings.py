@@ -7,8 +7,8 @@ import pytest
 from headrace import InvalidArgument
 from headrace.errors import MissingExtra
 from headrace_broker import settings
-from headrace_broker.cluster import topic_config
 from headrace_broker.errors import Refused
+from headrace_broker.metadata import topic_config
 from headrace_broker.settings import load_settings
 
 STORE = {"object_store": "s3://bucket/prefix"}

@@ -5,10 +5,10 @@ import json
 import headrace
 from headrace_bench.wire import Connection
 from headrace_broker.tiers.layout import Layout
-from headrace_broker.upkeep.download import download
-from headrace_broker.upkeep.repair import repair_folder
-from headrace_broker.upkeep.restore import restore_folder
-from headrace_broker.upkeep.verify import survey_folder
+from headrace_broker.tools.backup.download import download
+from headrace_broker.tools.backup.restore import restore_folder
+from headrace_broker.tools.verify.repair import repair_folder
+from headrace_broker.tools.verify.survey import survey_folder
 from tests.objects.shelf import TIERED, VALUES, await_eviction, evicted, files, fill
 from tests.support.apis import Transactor, create_topic
 from tests.support.commands import eventually, headrace_command, succeeds

@@ -12,15 +12,15 @@ import pytest
 import headrace
 from headrace.formats import feed
 from headrace_bench.brokers.cluster import HeadraceCluster
-from headrace_broker.app.store_opening import leave_cluster, stopped_view
-from headrace_broker.cluster.admission import read_badge
-from headrace_broker.cluster.metadata import MetadataStore, Note
-from headrace_broker.feed import links
+from headrace_broker.app.metadata_store import leave_cluster, stopped_view
+from headrace_broker.controller.admission import read_badge
+from headrace_broker.feed import increments
+from headrace_broker.metadata.folder_metadata import MetadataStore, Note
+from headrace_broker.metadata.stores import embedded_tables
+from headrace_broker.metadata.stores.embedded import EmbeddedStore, open_database
+from headrace_broker.metadata.stores.etcd import EtcdStore
+from headrace_broker.metadata.stores.store import Delete, Put
 from headrace_broker.settings import Settings
-from headrace_broker.stores import embedded_tables
-from headrace_broker.stores.embedded import EmbeddedStore, open_database
-from headrace_broker.stores.etcd import EtcdStore
-from headrace_broker.stores.store import Delete, Put
 from headrace_broker.tiers.layout import Layout
 from tests.support.commands import eventually
 from tests.support.tables import ids_of, numbered, publish
@@ -125,10 +125,10 @@ def test_a_single_broker_drops_its_oldest_links_at_the_limit(start):
     topic_id = uuid.UUID(headrace.Admin(broker.address).describe_topic("t").id)
     assert broker.stop() == 0
     # Each page passes for two fifths of the limit. The oldest is the only one of an idle chain.
-    pages = [links.place(*each, 0)[0] for each in [("idle", 0), ("busy", 0), ("busy", 1000)]]
+    pages = [increments.place(*each, 0)[0] for each in [("idle", 0), ("busy", 0), ("busy", 1000)]]
     puts = []
     for number, page in enumerate(f"unwatched/{topic_id.hex}/{each}" for each in pages):
-        entry = msgspec.json.encode(links.Page(2**50 + number, links.MAX_BYTES * 2 // 5))
+        entry = msgspec.json.encode(increments.Page(2**50 + number, increments.MAX_BYTES * 2 // 5))
         puts += Put(f"link-pages/{page}", entry), Put(f"{page}0:0", b"link %d" % number)
     with closing(database := open_database(broker.data_dir / "cluster.db")):
         asyncio.run(EmbeddedStore(database).commit({}, puts))

@@ -7,15 +7,15 @@ from uuid import UUID
 from headrace.formats import batch as batches
 from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT
 from headrace.units import MIB
-from headrace_broker.app.opening import recover_logs
-from headrace_broker.cluster.metadata import TopicRecord
+from headrace_broker.app.data_folder import recover_logs
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.damage import DamagedBatch
 from headrace_broker.log.logs import Logs
+from headrace_broker.metadata.folder_metadata import TopicRecord
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tiers.storage import Storage
-from headrace_broker.upkeep.repair import keep_originals, rewrite_logs
-from headrace_broker.upkeep.verify import survey_logs
+from headrace_broker.tools.verify.repair import keep_originals, rewrite_logs
+from headrace_broker.tools.verify.survey import survey_logs
 from tests.faults.simulator.clock import PROMPT_THREADS
 from tests.faults.simulator.devices import ROOT, ModelDisk, ModelMemory, ModelMetadata
 

@@ -154,7 +154,7 @@ def run(command, *, timeout, **options):
 def _import(kind):
     if kind == "serve":
         sys.modules["hypothesis"] = None  # As `serve` does.
-        modules = ["headrace_broker.cli", "headrace_broker.app.broker"]
+        modules = ["headrace_broker.app.serve_command", "headrace_broker.app.broker"]
     else:
         modules = [each.module for each in entry_points(group="headrace.commands")]
         modules += ["confluent_kafka", "numpy", "pyarrow", "rich.table"]

@@ -26,11 +26,11 @@ import headrace_flow
 from headrace.formats import feed
 from headrace_bench.datasets import flights_path
 from headrace_broker.errors import Code
-from headrace_broker.feed.leaders import Question
-from headrace_broker.peers.service import Method
+from headrace_broker.metadata.leader_router import Question
+from headrace_broker.net.peer_rpc import Method
 from headrace_broker.replication.messages import CONVERSATION
 from headrace_broker.settings import Settings
-from headrace_broker.web.door import Door
+from headrace_broker.web.http_app import Door
 from headrace_flow.web.desk import Desk
 from headrace_flow.web.server import _app as flows_app
 from tests.docs.commands import installed

@@ -17,9 +17,9 @@ import headrace
 from headrace_bench.brokers.cluster import HeadraceCluster
 from headrace_bench.wire import Connection
 from headrace_broker.tiers.layout import Layout
-from headrace_broker.upkeep.download import download
-from headrace_broker.upkeep.restore import restore_folder
-from headrace_broker.upkeep.verify import survey_folder
+from headrace_broker.tools.backup.download import download
+from headrace_broker.tools.backup.restore import restore_folder
+from headrace_broker.tools.verify.survey import survey_folder
 from tests.support.apis import Api, Transactor, committed, create_topic, delete_records
 from tests.support.clusters import placement
 from tests.support.commands import eventually, fails, succeeds

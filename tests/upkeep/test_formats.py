@@ -13,22 +13,22 @@ import pytest
 import headrace
 from headrace.formats.batch import rewrite_header, split_batches
 from headrace.stream import position
-from headrace_broker.backup import archive
-from headrace_broker.cluster import metadata
+from headrace_broker.admin.backup import archive
 from headrace_broker.errors import StartupError
 from headrace_broker.groups import records
-from headrace_broker.log import receipt, sidecar
+from headrace_broker.log import index_file, remote_metadata
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.index import Summary
 from headrace_broker.log.producers import Producers
-from headrace_broker.stores import embedded_tables
+from headrace_broker.metadata import folder_metadata
+from headrace_broker.metadata.stores import embedded_tables
 from headrace_broker.tiers import block, hot, journal
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.flips import sealed
 from headrace_broker.tiers.layout import Layout
-from headrace_broker.transactions import service as transactions
-from headrace_broker.upkeep.restore import restore_folder
-from headrace_broker.upkeep.verify import survey_folder
+from headrace_broker.tools.backup.restore import restore_folder
+from headrace_broker.tools.verify.survey import survey_folder
+from headrace_broker.transactions import coordinator as transactions
 from tests.support.folders import Writer
 from tests.upkeep.formats import contents
 
@@ -43,7 +43,7 @@ def data(tmp_path):
 
 def test_the_last_sample_is_of_these_versions():
     """When one rises, add a sample with formats/make.py, and keep the others."""
-    versioned = (metadata, embedded_tables, journal, hot, archive, records, transactions)
+    versioned = (folder_metadata, embedded_tables, journal, hot, archive, records, transactions)
     assert (SAMPLES[-1].name, [each.VERSION for each in versioned]) == ("3", [1, 2, 2, 1, 1, 1, 1])
 
 
@@ -95,7 +95,7 @@ def test_a_following_streams_state_of_each_version_resumes(start, tmp_path):
 def test_a_receipt_of_the_first_version_is_read_and_a_newer_one_is_refused(tmp_path, monkeypatch):
     """Nothing can make one again, so a change to a summary or to producers must still read it."""
     [path] = FORMATS.glob("receipts/*/*.remote")
-    found = receipt.read(disk := LocalDisk(), path)
+    found = remote_metadata.read(disk := LocalDisk(), path)
     assert found.upload[1:] == (900, 512, (11, 12))
     assert found.summary == Summary(
         end_offset=5,
@@ -109,10 +109,10 @@ def test_a_receipt_of_the_first_version_is_read_and_a_newer_one_is_refused(tmp_p
     producers = Producers.decode(found.producers)
     assert (producers.open, producers.epoch(7)) == ({7: 4}, 2)
     with monkeypatch.context() as newer:
-        newer.setattr(receipt, "VERSION", 9)
-        receipt.write(disk, tmp_path / path.name, found)
+        newer.setattr(remote_metadata, "VERSION", 9)
+        remote_metadata.write(disk, tmp_path / path.name, found)
     with pytest.raises(StartupError, match="remote has format version 9"):
-        receipt.read(disk, tmp_path / path.name)
+        remote_metadata.read(disk, tmp_path / path.name)
 
 
 def newer_database(name, data):
@@ -155,14 +155,14 @@ def test_a_newer_hot_block_is_refused(monkeypatch):
 @pytest.mark.parametrize("step", [-1, 1])
 def test_an_index_of_another_version_is_made_again(monkeypatch, step):
     with monkeypatch.context() as other:
-        other.setattr(sidecar, "VERSION", sidecar.VERSION + step)
+        other.setattr(index_file, "VERSION", index_file.VERSION + step)
         (writer := Writer()).write(b"a")
         writer.roll()
         writer.write(b"b")
         folder = writer.stop()
     assert list(folder.serve().values.values()) == [b"a", b"b"]
     folder.open()
-    assert folder.read(folder.named(".index")[0])[4] == sidecar.VERSION
+    assert folder.read(folder.named(".index")[0])[4] == index_file.VERSION
 
 
 def test_a_newer_transaction_record_is_refused_at_the_start(data, start):

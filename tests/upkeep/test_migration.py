@@ -15,7 +15,7 @@ from headrace_bench.brokers.headrace import Headrace
 from headrace_bench.wire import Connection
 from headrace_broker.errors import Code
 from headrace_broker.tiers.layout import Layout
-from headrace_broker.upkeep.verify import survey_folder
+from headrace_broker.tools.verify.survey import survey_folder
 from tests.support.access import log_in
 from tests.support.commands import succeeds
 from tests.upkeep.formats import contents

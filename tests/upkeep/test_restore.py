@@ -12,12 +12,12 @@ import msgspec
 import pytest
 
 from headrace.errors import Error
-from headrace_broker.app.opening import open_metadata
-from headrace_broker.backup import archive
+from headrace_broker.admin.backup import archive
+from headrace_broker.app.data_folder import open_metadata
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.layout import Layout
-from headrace_broker.upkeep.restore import restore_folder
-from headrace_broker.upkeep.verify import survey_folder
+from headrace_broker.tools.backup.restore import restore_folder
+from headrace_broker.tools.verify.survey import survey_folder
 from tests.faults.simulator.clock import PROMPT_THREADS
 from tests.support.commands import fails
 

@@ -10,8 +10,8 @@ import headrace
 from headrace_bench.brokers.headrace import Headrace
 from headrace_bench.wire import Connection
 from headrace_broker.tiers.layout import Layout
-from headrace_broker.upkeep.holding import hold
-from headrace_broker.upkeep.verify import survey_folder
+from headrace_broker.tools.folder_lock import hold
+from headrace_broker.tools.verify.survey import survey_folder
 from tests.support.apis import Transactor, commit, committed, create_topic
 from tests.support.commands import eventually, fails, headrace_command, succeeds
 from tests.support.records import batch_of, produce

@@ -23,15 +23,15 @@ from headrace.errors import Error
 from headrace_bench.brokers.etcd import Etcd
 from headrace_bench.speed.drives import Figures
 from headrace_bench.speed.results import Entry
-from headrace_broker.cluster.assignment import spread
-from headrace_broker.cluster.controller import Controller
-from headrace_broker.cluster.membership import Membership
-from headrace_broker.cluster.placement import NOBODY, preferred
-from headrace_broker.cluster.records import VERSION, Charter, Member, Registration, TopicSpec
-from headrace_broker.cluster.view import View
+from headrace_broker.controller.controller import Controller
+from headrace_broker.metadata.assignment import spread
+from headrace_broker.metadata.cache import View
+from headrace_broker.metadata.lease import Membership
+from headrace_broker.metadata.partition_state import NOBODY, preferred
+from headrace_broker.metadata.records import VERSION, Charter, Member, Registration, TopicSpec
+from headrace_broker.metadata.stores.etcd import EtcdStore
+from headrace_broker.metadata.stores.store import Unreachable
 from headrace_broker.settings import Settings
-from headrace_broker.stores.etcd import EtcdStore
-from headrace_broker.stores.store import Unreachable
 
 REPLICAS = 3
 CANDIDATES = 2

@@ -15,10 +15,10 @@ from headrace_broker.access.callers import ANYONE, Caller, User
 from headrace_broker.access.passwords import Passwords
 from headrace_broker.access.rules import load_rules, store_acls, store_users
 from headrace_broker.access.scram import Keys, Mechanism, wrong_credentials
-from headrace_broker.cluster.portable import RULE_KINDS
-from headrace_broker.cluster.service import Cluster
 from headrace_broker.errors import over_limit
 from headrace_broker.log.logs import Logs
+from headrace_broker.metadata.cluster import Cluster
+from headrace_broker.metadata.portable import RULE_KINDS
 from headrace_broker.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
+from headrace_broker.admin.metrics_history import Beat, Pulse
+from headrace_broker.admin.reports import broker_report
 from headrace_broker.clock import monotonic
 from headrace_broker.errors import Refused
 from headrace_broker.feed.service import Feed
 from headrace_broker.feed.trainers import Trainer
-from headrace_broker.peers.service import Method
-from headrace_broker.web.pulse import Beat, Pulse
-from headrace_broker.web.reports import broker_report
+from headrace_broker.net.peer_rpc import Method
 
 _PATIENCE_S = 1.0
 

@@ -3,8 +3,8 @@
 from functools import partial
 
 from headrace.formats import loads
-from headrace_broker.feed.leaders import READING_S, Led, Question
 from headrace_broker.feed.service import Feed
+from headrace_broker.metadata.leader_router import READING_S, Led, Question
 from headrace_broker.node import Node
 
 LIST_LOADS = Question[loads.Load | None, list[loads.Stored]](

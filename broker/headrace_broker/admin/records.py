@@ -16,15 +16,15 @@ from headrace.formats.batch import (
 )
 from headrace.formats.feed import Range
 from headrace.units import KIB, MIB, format_size
+from headrace_broker.admin.previews import preview
 from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.blocks import read_block
-from headrace_broker.feed.leaders import Led, Question
 from headrace_broker.feed.service import Feed
 from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.validation import check_batch
+from headrace_broker.metadata.leader_router import Led, Question
 from headrace_broker.node import Node
-from headrace_broker.web.previews import preview
 
 _READ_BYTES = 256 * KIB
 _MAX_PAGE_BYTES = 4 * MIB

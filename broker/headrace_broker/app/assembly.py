@@ -5,26 +5,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace_broker.access.service import Access
-from headrace_broker.app.opening import describe_promise
-from headrace_broker.cluster.metadata import MetadataStore
-from headrace_broker.cluster.producer_ids import ProducerIds
-from headrace_broker.cluster.service import Cluster
-from headrace_broker.cluster.topic_admin import TopicAdmin
-from headrace_broker.cluster.topics import Topics
+from headrace_broker.app.data_folder import describe_promise
 from headrace_broker.groups.service import Groups
 from headrace_broker.log.logs import Logs
 from headrace_broker.log.recovery import Recovered
+from headrace_broker.metadata.cluster import Cluster
+from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.metadata.producer_ids import ProducerIds
+from headrace_broker.metadata.stores.embedded import EmbeddedStore
+from headrace_broker.metadata.topic_admin import TopicAdmin
+from headrace_broker.metadata.topics import Topics
 from headrace_broker.meters import Meters
-from headrace_broker.net.gate import Gate
+from headrace_broker.net.connection_quotas import Gate
 from headrace_broker.node import Node
 from headrace_broker.settings import Settings
-from headrace_broker.stores.embedded import EmbeddedStore
 from headrace_broker.tiers.device import Disk, Memory
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tiers.objects import ObjectTier
 from headrace_broker.tiers.storage import Storage
 from headrace_broker.tiers.threads import Threads
-from headrace_broker.transactions.service import Transactions
+from headrace_broker.transactions.coordinator import Transactions
 from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 

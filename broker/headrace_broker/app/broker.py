@@ -24,20 +24,20 @@ from headrace.units import format_size
 from headrace_broker.access.rules import load_rules
 from headrace_broker.admin.handlers import register_admin_handlers
 from headrace_broker.app.assembly import Devices, assemble
-from headrace_broker.app.claims import claim_folder, raise_file_limit
-from headrace_broker.app.clustering import find_cluster, hand_over, take_part
+from headrace_broker.app.cluster_member import find_cluster, hand_over, take_part
+from headrace_broker.app.data_folder import list_unlisted_topics, open_metadata, recover_folder
 from headrace_broker.app.exposure import check_exposure, check_rules
-from headrace_broker.app.opening import list_unlisted_topics, open_metadata, recover_folder
+from headrace_broker.app.host_resources import claim_folder, raise_file_limit
+from headrace_broker.app.metadata_store import open_store
 from headrace_broker.app.ports import Ports, claim_ports, port_of, ready_line
-from headrace_broker.app.store_opening import open_store
-from headrace_broker.cluster.metadata import MetadataStore
-from headrace_broker.cluster.service import Cluster
 from headrace_broker.errors import StartupError
 from headrace_broker.feed import local
 from headrace_broker.feed.service import Feed
 from headrace_broker.kafka.server import serve_kafka
 from headrace_broker.log.cleaner import Cleaner
-from headrace_broker.net.gate import Gate
+from headrace_broker.metadata.cluster import Cluster
+from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.net.connection_quotas import Gate
 from headrace_broker.net.tls import Tls
 from headrace_broker.node import Node
 from headrace_broker.settings import Settings
@@ -47,7 +47,7 @@ from headrace_broker.tiers.layout import Layout
 from headrace_broker.tiers.objects import open_objects
 from headrace_broker.tiers.storage import Stalled
 from headrace_broker.tiers.threads import Threads, start_threads
-from headrace_broker.web.door import Door
+from headrace_broker.web.http_app import Door
 from headrace_broker.web.server import serve_http
 
 log = logging.getLogger(__name__)

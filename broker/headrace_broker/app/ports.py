@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-from headrace_broker.app.claims import claim_port
-from headrace_broker.cluster.records import Listener
+from headrace_broker.app.host_resources import claim_port
+from headrace_broker.metadata.records import Listener
 from headrace_broker.settings import Address, Settings
 
 _ANY_ADDRESS = ("0.0.0.0", "::")

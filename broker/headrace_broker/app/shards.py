@@ -20,8 +20,8 @@ from typing import NoReturn
 from headrace.errors import Error
 from headrace.units import MIB, format_size
 from headrace_broker.app.broker import Post, run_broker
-from headrace_broker.app.claims import claim_folder
 from headrace_broker.app.exposure import check_exposure
+from headrace_broker.app.host_resources import claim_folder
 from headrace_broker.app.ports import Ports, claim_ports, ready_line
 from headrace_broker.errors import StartupError
 from headrace_broker.logging_format import set_up_logging

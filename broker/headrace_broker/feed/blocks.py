@@ -3,10 +3,10 @@
 from headrace.formats.batch import CODEC_BITS, read_records, split_batches
 from headrace.formats.feed import Range
 from headrace.units import MIB
-from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Gone, Refused
 from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.segment import Batches
+from headrace_broker.metadata.topics import Topic
 
 _MAX_BLOCK_BYTES = 512 * MIB
 

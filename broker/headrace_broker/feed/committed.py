@@ -8,10 +8,10 @@ from headrace.formats.batch import Header, records_of, split_batches
 from headrace.formats.feed import Range
 from headrace.formats.kernel import list_records
 from headrace.units import KIB, MIB
-from headrace_broker.cluster.topics import Topic
 from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.index import Tables
 from headrace_broker.log.partition import Partition
+from headrace_broker.metadata.topics import Topic
 from headrace_broker.tiers.threads import Offload
 
 

@@ -13,13 +13,13 @@ from headrace.formats.kernel import list_records
 from headrace.units import MIB
 from headrace_broker.access.acls import Op
 from headrace_broker.access.callers import Caller
-from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Refused
 from headrace_broker.feed.blocks import compacted_away, owned, read_block, value_at
 from headrace_broker.feed.sandbox import Sandbox
 from headrace_broker.feed.spans import Spans, check_shape
 from headrace_broker.feed.statuses import http_status
 from headrace_broker.log.segment import Batches
+from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
 
 MAX_ANSWER_BYTES = 8 * MIB
@@ -164,7 +164,7 @@ def _extract(
         table = value_at(data, block.start_offset)
         if query.columns is not None or query.filters:
             # Here, so that a broker that never cuts a table never pays for pyarrow.
-            from headrace_broker.feed.cutting import cut
+            from headrace_broker.feed.projection import cut
 
             table = cut(table, block, query)
         tables.append(table)

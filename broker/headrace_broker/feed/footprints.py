@@ -7,11 +7,11 @@ from itertools import accumulate
 import msgspec
 
 from headrace_broker.clock import now_ms
-from headrace_broker.cluster.topics import Topic
-from headrace_broker.feed.leaders import Leaders, Led, Question, parts_of
 from headrace_broker.log import retention
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.segment import Segment
+from headrace_broker.metadata.leader_router import Leaders, Led, Question, parts_of
+from headrace_broker.metadata.topics import Topic
 
 
 class Footprint(msgspec.Struct, array_like=True):

@@ -11,11 +11,11 @@ from uuid import UUID
 import msgspec
 
 from headrace_broker.clock import now_ms
-from headrace_broker.cluster.service import Cluster
-from headrace_broker.cluster.topics import Topics
 from headrace_broker.errors import Refused
 from headrace_broker.feed.holds import Hold, Named, held_from
-from headrace_broker.stores.store import Unreachable
+from headrace_broker.metadata.cluster import Cluster
+from headrace_broker.metadata.stores.store import Unreachable
+from headrace_broker.metadata.topics import Topics
 
 HoldKey = tuple[UUID, str]
 """A topic's id, and a snapshot's name or a stream's token."""

@@ -23,7 +23,7 @@ from headrace_broker.access.callers import Caller
 from headrace_broker.errors import SyncFailed
 from headrace_broker.feed.delivery import Delivery
 from headrace_broker.feed.service import Feed
-from headrace_broker.net.gate import Held, Visit
+from headrace_broker.net.connection_quotas import Held, Visit
 from headrace_broker.node import Node
 
 T = TypeVar("T")

@@ -19,15 +19,15 @@ import msgspec
 from headrace.formats.feed import Blocks, Manifest, Query, Range, Survey
 from headrace.formats.outline import read_outline
 from headrace.units import MIB, format_size
-from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.blocks import owned, read_block, value_at
 from headrace_broker.feed.committed import committed_offsets, committed_tables, first_record
-from headrace_broker.feed.leaders import READING_S, Leaders, Led, Question, parts_of
-from headrace_broker.feed.runs import Cutter
+from headrace_broker.feed.record_blocks import Cutter
 from headrace_broker.feed.sandbox import Sandbox
 from headrace_broker.feed.spans import Spans, check_shape
 from headrace_broker.log.index import Tables
+from headrace_broker.metadata.leader_router import READING_S, Leaders, Led, Question, parts_of
+from headrace_broker.metadata.topics import Topic
 from headrace_broker.tiers.threads import Offload
 
 _REMEMBERED_QUERIES = 32
@@ -217,15 +217,15 @@ def _distinct(schemas: Iterable[list[bytes]]) -> list[bytes]:
 
 
 def _candidates(tables: Tables, schemas: dict[int, bytes], query: Query) -> list[int]:
-    from headrace_broker.feed import cutting  # Only the sandbox pays for importing pyarrow.
+    from headrace_broker.feed import projection
 
-    return cutting.candidates(tables, schemas, query)
+    return projection.candidates(tables, schemas, query)
 
 
 def _count(job: list[tuple[Range, bytes]], query: Query) -> list[tuple[int, int]]:
-    from headrace_broker.feed import cutting
+    from headrace_broker.feed import projection
 
     batches = [(block, memoryview(data)) for block, data in job]
     # One at a time, since each may decompress to far more than the whole job.
     tables = ((block, value_at(data, block.start_offset)) for block, data in batches)
-    return cutting.count(batches if query.decode else tables, query)
+    return projection.count(batches if query.decode else tables, query)

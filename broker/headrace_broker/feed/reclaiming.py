@@ -20,8 +20,8 @@ from headrace_broker.feed.footprints import Footprint, expired_bytes
 from headrace_broker.feed.hold_table import HoldKey
 from headrace_broker.feed.holds import Hold, Named, held_from
 from headrace_broker.feed.snapshots import Snapshots
+from headrace_broker.net.peer_rpc import Method
 from headrace_broker.node import Node
-from headrace_broker.peers.service import Method
 
 _MAKE_ROOM = Method[int, float]("make-room", int, float)
 """Given the store's revision, a broker applies retention. If its own disk is full too, it answers

@@ -2,8 +2,8 @@
 
 from headrace.formats.feed import Broker, Routes
 from headrace_broker.access.callers import Caller
-from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Refused
+from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
 
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from headrace_broker.clock import now_ms
-from headrace_broker.feed.chains import Chains
+from headrace_broker.feed.follow_log import Chains
 from headrace_broker.feed.footprints import Footprints
-from headrace_broker.feed.leaders import Leaders
 from headrace_broker.feed.manifest import Manifests
 from headrace_broker.feed.reclaiming import Reclaimer
 from headrace_broker.feed.sandbox import Sandbox
 from headrace_broker.feed.snapshots import Snapshots
 from headrace_broker.feed.spans import Spans
 from headrace_broker.feed.trainers import Trainers
+from headrace_broker.metadata.leader_router import Leaders
 from headrace_broker.node import Node
 
 

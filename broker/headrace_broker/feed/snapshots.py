@@ -19,13 +19,13 @@ from msgspec.structs import replace
 
 from headrace.formats.feed import JobSlot, Snapshot
 from headrace_broker.clock import new_id, now_ms
-from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Gone, Refused, over_limit
 from headrace_broker.feed import holds
 from headrace_broker.feed.footprints import Footprint, Footprints, expired_bytes
 from headrace_broker.feed.hold_table import HoldKey, HoldTable, NameEdit
 from headrace_broker.feed.holds import Hold, Named, Offsets
 from headrace_broker.feed.spans import Spans, check_bounds, check_shape
+from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
 
 log = logging.getLogger(__name__)

@@ -17,12 +17,12 @@ from uuid import UUID
 import msgspec
 
 from headrace.formats.feed import Mark, Range, Seal, Snapshot
-from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Gone, Refused
 from headrace_broker.feed.committed import committed_offsets, committed_tables
 from headrace_broker.feed.footprints import retained_offset
-from headrace_broker.feed.leaders import READING_S, Leaders, Led, Question, parts_of
 from headrace_broker.log.partition import Partition, all_durable
+from headrace_broker.metadata.leader_router import READING_S, Leaders, Led, Question, parts_of
+from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
 
 _REMEMBERED_CHECKSUMS = 4096

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from uuid import UUID
 
-from headrace_broker.cluster.placement import Part
+from headrace_broker.metadata.partition_state import Part
 
 Assignment = dict[str, set[Part]]
 Assignor = Callable[[Mapping[UUID, int], Mapping[str, Collection[UUID]], Assignment], Assignment]

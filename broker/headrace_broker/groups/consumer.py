@@ -16,11 +16,11 @@ from uuid import UUID
 import msgspec
 from msgspec.structs import replace
 
-from headrace_broker.cluster.placement import Part
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.assignors import ASSIGNORS
 from headrace_broker.groups.budget import RequireRoom, text_bytes
 from headrace_broker.groups.patterns import check_pattern, compile_pattern
+from headrace_broker.metadata.partition_state import Part
 
 LEAVE, STEP_OUT = -1, -2
 """Epochs with which a member leaves: for good, or as a static member that will be back."""

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import msgspec
 
 from headrace.units import MIB
-from headrace_broker.cluster.placement import Part
 from headrace_broker.errors import Code, Refused, over_limit
 from headrace_broker.groups import classic, consumer
 from headrace_broker.groups.budget import Budget, text_bytes
 from headrace_broker.groups.classic import ClassicGroup, Member
 from headrace_broker.groups.consumer import Beat, Catalog, ConsumerGroup, Guidance, Sight
 from headrace_broker.groups.offsets import Committed, Key, Offsets
+from headrace_broker.metadata.partition_state import Part
 
 Group = ClassicGroup | ConsumerGroup
 

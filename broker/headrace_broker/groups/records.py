@@ -11,9 +11,9 @@ from uuid import UUID
 import msgspec
 
 from headrace.formats.varint import encode_unsigned, read_unsigned
-from headrace_broker.cluster.internal import Record
 from headrace_broker.errors import require_version
 from headrace_broker.groups.offsets import Committed, Key
+from headrace_broker.metadata.internal_topics import Record
 
 VERSION = 1
 _OFFSET, _GROUP = b"\0\1", b"HR"

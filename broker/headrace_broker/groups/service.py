@@ -17,17 +17,17 @@ import msgspec
 
 from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT, marker_commits, read_pairs
 from headrace_broker.clock import now_ms
-from headrace_broker.cluster.internal import InternalTopic, Producer
-from headrace_broker.cluster.placement import Part
-from headrace_broker.cluster.service import Cluster
-from headrace_broker.cluster.topic_admin import TopicAdmin
-from headrace_broker.cluster.topics import OFFSETS_TOPIC
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups import records
 from headrace_broker.groups.consumer import Catalog, Sight
 from headrace_broker.groups.coordinator import Committer, Coordinator, Limits
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.log.partition import Partition, all_durable
+from headrace_broker.metadata.cluster import Cluster
+from headrace_broker.metadata.internal_topics import InternalTopic, Producer
+from headrace_broker.metadata.partition_state import Part
+from headrace_broker.metadata.topic_admin import TopicAdmin
+from headrace_broker.metadata.topics import OFFSETS_TOPIC
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.storage import Storage
 

@@ -18,7 +18,6 @@ from time import perf_counter
 from typing import Any, cast
 
 from headrace.units import KIB
-from headrace_broker.cluster.records import Listener
 from headrace_broker.errors import Refused, SyncFailed, warn_seldom
 from headrace_broker.kafka.apis import api_versions, produce, sasl_authenticate
 from headrace_broker.kafka.bounds import MAX_ELEMENTS, Malformed
@@ -27,7 +26,8 @@ from headrace_broker.kafka.messages import Body, Peer, decode_request
 from headrace_broker.kafka.outbox import Outbox
 from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, ProduceParser
 from headrace_broker.kafka.replies import Pending, Replies, Reply
-from headrace_broker.net.gate import Held, Visit, host_of
+from headrace_broker.metadata.records import Listener
+from headrace_broker.net.connection_quotas import Held, Visit, host_of
 from headrace_broker.node import Node
 
 log = logging.getLogger(__name__)

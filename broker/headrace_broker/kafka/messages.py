@@ -20,7 +20,7 @@ from headrace_broker.access.callers import Caller
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.bounds import Cursor, Malformed, Schema, checked, nested_schema
 from headrace_broker.kafka.login import Login
-from headrace_broker.net.gate import Visit
+from headrace_broker.net.connection_quotas import Visit
 from headrace_broker.node import Node
 
 Fields = Mapping[str, Any]

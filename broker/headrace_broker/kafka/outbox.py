@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from headrace.units import KIB
 from headrace_broker.kafka.messages import Body
-from headrace_broker.net.gate import Held, Visit
+from headrace_broker.net.connection_quotas import Held, Visit
 
 _COPY_BELOW_BYTES = 32 * KIB
 _SLICE_BYTES = 256 * KIB

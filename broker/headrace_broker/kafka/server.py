@@ -5,9 +5,9 @@ import socket
 from collections.abc import Mapping
 from functools import partial
 
-from headrace_broker.cluster.records import Listener
 from headrace_broker.kafka.connection import Connection
-from headrace_broker.net.gate import Visit, attach
+from headrace_broker.metadata.records import Listener
+from headrace_broker.net.connection_quotas import Visit, attach
 from headrace_broker.net.tls import Tls
 from headrace_broker.node import Node
 

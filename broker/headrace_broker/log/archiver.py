@@ -19,13 +19,13 @@ from weakref import WeakKeyDictionary, WeakSet
 from headrace.units import MIB
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import Refused, warn_seldom
-from headrace_broker.log import receipt, retention, sidecar
+from headrace_broker.log import index_file, remote_metadata, retention
 from headrace_broker.log.damage import ANY_EPOCH, DamagedBatch
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.segment import Segment, Wanted
 from headrace_broker.tiers.bucket import BucketError, Lost, Upload
-from headrace_broker.tiers.claims import channel_of, new_key
 from headrace_broker.tiers.objects import ObjectTier, Remote
+from headrace_broker.tiers.owned_uploads import channel_of, new_key
 from headrace_broker.tiers.owner_token import RENEW_EVERY_MS, OwnerToken
 from headrace_broker.tiers.storage import Storage
 
@@ -178,9 +178,9 @@ class Archiver:
 
         def record() -> None:
             with suppress(FileNotFoundError):  # Without it, a read would first fetch everything.
-                storage.disk.sync(channel.path.with_suffix(sidecar.SUFFIX))
-            made = receipt.Receipt(upload, segment.summary, producers)
-            receipt.write(storage.disk, channel.path, made)
+                storage.disk.sync(channel.path.with_suffix(index_file.SUFFIX))
+            made = remote_metadata.Receipt(upload, segment.summary, producers)
+            remote_metadata.write(storage.disk, channel.path, made)
 
         async with self._reshaping:
             if partition.config.is_remote and not channel.dropped:
@@ -191,9 +191,9 @@ class Archiver:
     def _producers_after(self, segment: Segment) -> bytes:
         disk, path = self._storage.disk, segment.channel.path
         with suppress(ValueError):
-            if earlier := receipt.read(disk, path):
+            if earlier := remote_metadata.read(disk, path):
                 return earlier.producers
-        head = sidecar.read_head(disk, path)
+        head = index_file.read_head(disk, path)
         if head is None or head.summary != segment.summary:
             raise OSError("its index is not saved yet")
         return head.producers
@@ -217,10 +217,10 @@ class Archiver:
         index = await segment.index()
 
         def disown() -> None:
-            data = sidecar.encode(index, self._producers_after(segment))
-            sidecar.write(disk, channel.path, data)
+            data = index_file.encode(index, self._producers_after(segment))
+            index_file.write(disk, channel.path, data)
             disk.sync(channel.path.parent)  # The file's name, before the receipt's goes.
-            receipt.remove(disk, channel.path)
+            remote_metadata.remove(disk, channel.path)
 
         async with self._reshaping:
             if not (channel.dropped or channel.is_evicted):
@@ -278,7 +278,7 @@ class Archiver:
         disk, layout = self._storage.disk, self._storage.layout
         path = layout.segment(channel_of(key))
         try:
-            if (found := receipt.read(disk, path)) and found.upload.key == key:
+            if (found := remote_metadata.read(disk, path)) and found.upload.key == key:
                 return False
         except ValueError:
             return False

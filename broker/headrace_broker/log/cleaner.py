@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import Refused, SyncFailed
-from headrace_broker.log import sidecar, swap
+from headrace_broker.log import index_file, swap
 from headrace_broker.log.compaction import Pass, Rewritten, Source
 from headrace_broker.log.logs import Logs
 from headrace_broker.log.partition import Partition
@@ -143,7 +143,7 @@ class Cleaner:
                     "broker again to finish it"
                 ) from error
             with suppress(OSError):  # It can be rebuilt.
-                sidecar.write(storage.disk, segment.channel.path, new.sidecar)
+                index_file.write(storage.disk, segment.channel.path, new.sidecar)
 
         with partition.replacing(segment):
             await storage.threads.write(install)

@@ -24,7 +24,7 @@ from headrace.formats.compression import compress
 from headrace.formats.kernel import list_keys
 from headrace.formats.varint import encode_signed
 from headrace.units import MIB
-from headrace_broker.log import sidecar
+from headrace_broker.log import index_file as sidecar
 from headrace_broker.log.aborts import Aborted, Aborts
 from headrace_broker.log.config import NEVER, LogConfig
 from headrace_broker.log.index import NO_TIMESTAMP, Index, Summary

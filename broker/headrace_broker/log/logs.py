@@ -9,13 +9,13 @@ from typing import TypeVar
 from uuid import UUID
 
 from headrace_broker.clock import now_ms
-from headrace_broker.log import receipt, retention, sidecar
+from headrace_broker.log import index_file, remote_metadata, retention
 from headrace_broker.log.archiver import Archiver, attach
 from headrace_broker.log.config import LogConfig
-from headrace_broker.log.cutting import cut_files
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.recovery import FoundPartition, PartitionId
 from headrace_broker.log.segment import Segment
+from headrace_broker.log.truncation import cut_files
 from headrace_broker.tiers.storage import Stalled, Storage
 
 T = TypeVar("T")
@@ -238,15 +238,15 @@ class Logs:
         await self._remove_each(self._remove_files, dropped)
 
     def _remove_files(self, segment: Segment) -> None:
-        self.storage.disk.remove(segment.channel.path.with_suffix(sidecar.SUFFIX))
+        self.storage.disk.remove(segment.channel.path.with_suffix(index_file.SUFFIX))
         self.storage.disk.remove(segment.channel.path)
-        self.storage.disk.remove(segment.channel.path.with_suffix(receipt.SUFFIX))
+        self.storage.disk.remove(segment.channel.path.with_suffix(remote_metadata.SUFFIX))
 
     async def _save_sidecars(self, partitions: Sequence[Partition]) -> None:
         for segment in [s for partition in partitions for s in partition.segments if s.draft]:
             draft, channel = segment.draft, segment.channel
             if draft and draft.size_bytes <= channel.spilled_bytes and not channel.dropped:
-                write = partial(sidecar.write, self.storage.disk, channel.path, draft.data)
+                write = partial(index_file.write, self.storage.disk, channel.path, draft.data)
                 await self.storage.threads.write(write)
                 segment.saved_bytes = draft.size_bytes
                 if segment.draft is draft:

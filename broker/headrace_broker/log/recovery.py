@@ -18,7 +18,7 @@ from uuid import UUID
 
 from headrace.formats.batch import HEADER_BYTES
 from headrace_broker.errors import StartupError
-from headrace_broker.log import receipt, sidecar, swap
+from headrace_broker.log import index_file, remote_metadata, swap
 from headrace_broker.log.index import Index, Summary
 from headrace_broker.log.producers import Producers
 from headrace_broker.log.scan import scan
@@ -114,7 +114,7 @@ def recover(
     # Only now, since a floor that was read may never have been synced. If the segments below it
     # came back, a sidecar that was made without them would lack their aborted transactions.
     for path, data in sidecars:
-        sidecar.write(disk, path, data)
+        index_file.write(disk, path, data)
     for path in deleted:
         disk.remove(path)
     return Recovered(partitions, spill, hot_damage, guessed, journal.flaws, filled)
@@ -125,7 +125,7 @@ def reread(disk: Disk, layout: Layout, floor: ChannelId) -> FoundPartition:
     recovery = _PartitionRecovery(disk, layout, floor[:2], _Evidence(floor.base_offset), False)
     found = recovery.run()
     for path, data in recovery.sidecars:
-        sidecar.write(disk, path, data)
+        index_file.write(disk, path, data)
     return found
 
 
@@ -172,7 +172,7 @@ class _PartitionRecovery:
         self._evidence = evidence
         self._folder = layout.partition(*id)
         self._producers = Producers()
-        self._receipts: dict[int, receipt.Receipt] = {}
+        self._receipts: dict[int, remote_metadata.Receipt] = {}
 
     def run(self) -> FoundPartition:
         floor, seal = self._evidence.floor, self._evidence.seal
@@ -225,16 +225,16 @@ class _PartitionRecovery:
                 self.deleted.append(path)
             elif path.suffix == SEGMENT_SUFFIX:
                 bases.add(int(path.stem))
-            elif path.suffix == sidecar.SUFFIX:
+            elif path.suffix == index_file.SUFFIX:
                 indexed.add(int(path.stem))
-            elif path.suffix == receipt.SUFFIX:
+            elif path.suffix == remote_metadata.SUFFIX:
                 indexed.add(int(path.stem))
                 self._read_receipt(path, has_file=int(path.stem) in bases)  # Names come in order.
         return bases, indexed
 
     def _read_receipt(self, path: Path, *, has_file: bool) -> None:
         try:
-            if found := receipt.read(self._disk, path):
+            if found := remote_metadata.read(self._disk, path):
                 self._receipts[int(path.stem)] = found
         except ValueError as error:
             if not (has_file or self._fill):
@@ -254,13 +254,13 @@ class _PartitionRecovery:
             self._disk.make_folder(self._folder)
             self._disk.write(path, 0, [])
             size_bytes = 0
-        head = sidecar.read_head(self._disk, path)
+        head = index_file.read_head(self._disk, path)
         if head and head.summary.size_bytes == size_bytes:
             self._producers = Producers.decode(head.producers)
             return FoundSegment(id, head.summary, None, size_bytes)
         return self._save(self._scan(id, size_bytes or HEADER_BYTES, end_offset=end_offset))
 
-    def _open_uploaded(self, id: ChannelId, found: receipt.Receipt) -> FoundSegment:
+    def _open_uploaded(self, id: ChannelId, found: remote_metadata.Receipt) -> FoundSegment:
         size_bytes, is_evicted = found.summary.size_bytes, True
         with suppress(FileNotFoundError):
             is_evicted = self._disk.size(self._layout.segment(id)) != size_bytes
@@ -306,7 +306,7 @@ class _PartitionRecovery:
         self, id: ChannelId, vouched_bytes: int, *, end_offset: int | None = None
     ) -> FoundSegment:
         disk, path = self._disk, self._layout.segment(id)
-        head = sidecar.read_head(disk, path)
+        head = index_file.read_head(disk, path)
         vouched_bytes = max(vouched_bytes, head.summary.size_bytes if head else 0)
         if (size_bytes := disk.size(path)) < vouched_bytes:
             if not self._fill:
@@ -314,7 +314,7 @@ class _PartitionRecovery:
             disk.write(path, vouched_bytes - 1, [memoryview(b"\0")])
             disk.sync(path)
             self.filled.append(path)
-        if head and (index := sidecar.read_index(disk, path, head)):
+        if head and (index := index_file.read_index(disk, path, head)):
             self._producers = Producers.decode(head.producers)
         else:
             index = Index(Summary(id.base_offset))
@@ -326,7 +326,7 @@ class _PartitionRecovery:
 
     def _save(self, found: FoundSegment) -> FoundSegment:
         assert found.index is not None
-        data = sidecar.encode(found.index, self._producers.encode())
+        data = index_file.encode(found.index, self._producers.encode())
         self.sidecars.append((self._layout.segment(found.id), data))
         return replace(found, index=None, saved_bytes=found.summary.size_bytes)
 

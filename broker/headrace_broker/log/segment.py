@@ -19,7 +19,7 @@ from headrace.formats.kernel import select_batches
 from headrace.units import MIB
 from headrace_broker.clock import monotonic
 from headrace_broker.errors import Code, Refused, warn_seldom
-from headrace_broker.log import sidecar
+from headrace_broker.log import index_file
 from headrace_broker.log.damage import Damage, DamagedBatch, Source
 from headrace_broker.log.index import INTERVAL_BYTES, Index, Mark, Summary
 from headrace_broker.log.producers import Producers
@@ -104,7 +104,9 @@ class Segment:
 
     def draft_sidecar(self, producers: Producers) -> None:
         assert self._index is not None
-        self.draft = Draft(self.summary.size_bytes, sidecar.encode(self._index, producers.encode()))
+        self.draft = Draft(
+            self.summary.size_bytes, index_file.encode(self._index, producers.encode())
+        )
 
     def shed_index(self) -> None:
         """Drop the index from memory if it can be loaded again and was not used since last time."""
@@ -129,10 +131,10 @@ class Segment:
 
     def _load_index(self) -> Index | None:
         head = self._read_head()
-        return head and sidecar.read_index(self._storage.disk, self.channel.path, head)
+        return head and index_file.read_index(self._storage.disk, self.channel.path, head)
 
-    def _read_head(self) -> sidecar.Head | None:
-        head = sidecar.read_head(self._storage.disk, self.channel.path)
+    def _read_head(self) -> index_file.Head | None:
+        head = index_file.read_head(self._storage.disk, self.channel.path)
         return head if head and head.summary == self.summary else None
 
     def _rebuild_index(self, file: Path) -> None:
@@ -144,7 +146,7 @@ class Segment:
         if index.summary.size_bytes < size_bytes:  # The file has been cut short.
             index.add_damage(size_bytes - index.summary.size_bytes, end_offset)
         index.summary = self.summary  # A scan of one segment cannot tell all of it.
-        data = sidecar.encode(index, head.producers if head else producers.encode())
+        data = index_file.encode(index, head.producers if head else producers.encode())
         self.draft = Draft(self.summary.size_bytes, data)
         self._index, self._index_used = index, True
 

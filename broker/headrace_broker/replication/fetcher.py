@@ -17,13 +17,13 @@ from headrace.checksum import crc32c
 from headrace.formats.batch import Header, split_batches
 from headrace.formats.kernel import select_batches
 from headrace_broker.clock import monotonic
-from headrace_broker.cluster.service import Cluster
 from headrace_broker.errors import Refused, warn_seldom
 from headrace_broker.log.config import NEVER
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.scan import tables_in
 from headrace_broker.log.validation import Table
-from headrace_broker.peers.line import Broken, Line
+from headrace_broker.metadata.cluster import Cluster
+from headrace_broker.net.peer_connection import Broken, Line
 from headrace_broker.replication.messages import (
     CONVERSATION,
     SILENCE_S,

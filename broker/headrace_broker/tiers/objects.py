@@ -18,6 +18,7 @@ from headrace.folder_identity import identity_of
 from headrace_broker.clock import monotonic
 from headrace_broker.errors import Refused
 from headrace_broker.settings import Settings
+from headrace_broker.tiers.background_jobs import Errand, Errands
 from headrace_broker.tiers.bucket import (
     Bucket,
     BucketError,
@@ -27,10 +28,9 @@ from headrace_broker.tiers.bucket import (
     part_name,
 )
 from headrace_broker.tiers.chunks import Chunks, Name
-from headrace_broker.tiers.claims import Claims
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.errands import Errand, Errands
 from headrace_broker.tiers.layout import Layout, draft_path
+from headrace_broker.tiers.owned_uploads import Claims
 from headrace_broker.tiers.threads import Threads
 from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from headrace_broker.cluster.placement import Part
 from headrace_broker.errors import Code, Refused
+from headrace_broker.metadata.partition_state import Part
 
 MAX_TIMEOUT_MS = 15 * 60 * 1000
 _LAST_EPOCH = 2**15 - 2

@@ -7,8 +7,8 @@ from aiohttp import web
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.admin.activity import gather
+from headrace_broker.admin.metrics_history import MAX_BEATS, combined
 from headrace_broker.web.calls import Call
-from headrace_broker.web.pulse import MAX_BEATS, combined
 
 
 class _Span(msgspec.Struct, forbid_unknown_fields=True):

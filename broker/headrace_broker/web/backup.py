@@ -4,7 +4,7 @@ import logging
 
 from aiohttp import web
 
-from headrace_broker.backup.cut import cut
+from headrace_broker.admin.backup.cut import cut
 from headrace_broker.errors import Code, Refused
 from headrace_broker.web.calls import Call
 

@@ -13,12 +13,12 @@ from headrace.errors import topic_not_found
 from headrace.pages import HEADERS
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.cluster.topics import INTERNAL, Topic
+from headrace_broker.admin.metrics_history import Pulse
 from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.service import Feed
-from headrace_broker.net.gate import Held, Visit
+from headrace_broker.metadata.topics import INTERNAL, Topic
+from headrace_broker.net.connection_quotas import Held, Visit
 from headrace_broker.node import Node
-from headrace_broker.web.pulse import Pulse
 
 T = TypeVar("T")
 

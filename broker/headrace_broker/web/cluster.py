@@ -8,11 +8,11 @@ import msgspec
 from aiohttp import web
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster import operations
-from headrace_broker.cluster.assignment import Replicas
-from headrace_broker.cluster.placement import NOBODY, Part, Placement, awaited
-from headrace_broker.cluster.service import Cluster
-from headrace_broker.cluster.view import View
+from headrace_broker.controller import reassignment
+from headrace_broker.metadata.assignment import Replicas
+from headrace_broker.metadata.cache import View
+from headrace_broker.metadata.cluster import Cluster
+from headrace_broker.metadata.partition_state import NOBODY, Part, Placement, awaited
 from headrace_broker.web.calls import Call
 
 
@@ -82,27 +82,27 @@ def _partition(view: View, part: Part, placement: Placement) -> dict[str, Any]:
 
 async def rebalance(call: Call) -> web.StreamResponse:
     cluster, wanted = _change(call)
-    moves = await operations.rebalance(cluster, even=True, dry_run=wanted.dry_run)
+    moves = await reassignment.rebalance(cluster, even=True, dry_run=wanted.dry_run)
     return await _answer(call, cluster, moves)
 
 
 async def drain(call: Call) -> web.StreamResponse:
     cluster, wanted = _change(call)
-    moves = await operations.drain(cluster, wanted.brokers, dry_run=wanted.dry_run)
+    moves = await reassignment.drain(cluster, wanted.brokers, dry_run=wanted.dry_run)
     return await _answer(call, cluster, moves)
 
 
 async def undrain(call: Call) -> web.StreamResponse:
     cluster, wanted = _change(call)
     for node_id in () if wanted.dry_run else wanted.brokers:
-        await operations.set_draining(cluster, node_id, False)
+        await reassignment.set_draining(cluster, node_id, False)
     return await _answer(call, cluster, {})
 
 
 async def remove(call: Call) -> web.StreamResponse:
     cluster, wanted = _change(call)
     for node_id in () if wanted.dry_run else wanted.brokers:
-        await operations.remove(cluster, node_id)
+        await reassignment.remove(cluster, node_id)
     return await _answer(call, cluster, {})
 
 

@@ -7,12 +7,12 @@ import msgspec
 from aiohttp import web
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster.placement import Part
+from headrace_broker.admin import groups as group_desk
+from headrace_broker.admin.groups import Facts, Place
+from headrace_broker.admin.reports import Extent, extents
 from headrace_broker.errors import Code, Refused
-from headrace_broker.web import group_desk
+from headrace_broker.metadata.partition_state import Part
 from headrace_broker.web.calls import Call, Count, Listing
-from headrace_broker.web.group_desk import Facts, Place
-from headrace_broker.web.reports import Extent, extents
 
 
 class Reset(msgspec.Struct, forbid_unknown_fields=True):

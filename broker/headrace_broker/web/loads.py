@@ -7,7 +7,7 @@ from aiohttp import web
 from headrace.formats import loads
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.admin.loads import LIST_LOADS
-from headrace_broker.feed.leaders import parts_of
+from headrace_broker.metadata.leader_router import parts_of
 from headrace_broker.web.calls import Call
 
 

@@ -11,13 +11,15 @@ from typing import Any
 from aiohttp import web
 
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.admin import groups as group_desk
+from headrace_broker.admin import reports
 from headrace_broker.clock import monotonic
-from headrace_broker.cluster.placement import NOBODY
 from headrace_broker.errors import Refused
+from headrace_broker.metadata.partition_state import NOBODY
 from headrace_broker.meters import BOUNDS_S
 from headrace_broker.net.tls import Tls
 from headrace_broker.node import Node
-from headrace_broker.web import group_desk, groups, reports
+from headrace_broker.web import groups
 from headrace_broker.web.calls import Call
 
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"

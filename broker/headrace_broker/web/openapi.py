@@ -6,8 +6,8 @@ from typing import Any
 
 from aiohttp import web
 
+from headrace_broker.admin.reports import VERSION
 from headrace_broker.web.calls import Call
-from headrace_broker.web.reports import VERSION
 
 
 async def document(call: Call) -> web.StreamResponse:

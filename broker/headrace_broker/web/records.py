@@ -17,8 +17,8 @@ from headrace.formats.partitioning import partition_for
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.admin.records import APPEND, READ, PageRequest
 from headrace_broker.clock import now_ms
-from headrace_broker.cluster.topic_admin import require_external
 from headrace_broker.errors import Code, Refused
+from headrace_broker.metadata.topic_admin import require_external
 from headrace_broker.web.calls import Call, Count
 
 _LINES = ("application/x-ndjson", "application/jsonl")

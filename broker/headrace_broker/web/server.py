@@ -10,11 +10,11 @@ from typing import cast
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from headrace_broker.net.gate import Gate, Visit, attach
+from headrace_broker.net.connection_quotas import Gate, Visit, attach
 from headrace_broker.net.tls import Tls
 from headrace_broker.web import metrics
-from headrace_broker.web.door import Door
-from headrace_broker.web.line import Line
+from headrace_broker.web.connection import Line
+from headrace_broker.web.http_app import Door
 
 _GRACE_S = 1.0
 

@@ -14,9 +14,9 @@ from headrace.pages import HEADERS
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.admin.records import READ_TABLE
 from headrace_broker.clock import monotonic, new_id
-from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Gone, Refused, warn_seldom
-from headrace_broker.net.gate import Held
+from headrace_broker.metadata.topics import Topic
+from headrace_broker.net.connection_quotas import Held
 from headrace_broker.web.calls import Call
 
 _TYPES = {

@@ -8,12 +8,13 @@ import msgspec
 from aiohttp import web
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster import operations, topic_config
-from headrace_broker.cluster.policies import internal_factor
-from headrace_broker.cluster.topics import INTERNAL, Topic
+from headrace_broker.admin import groups, reports
+from headrace_broker.controller import reassignment
 from headrace_broker.errors import Code, Refused
-from headrace_broker.feed.leaders import parts_of
-from headrace_broker.web import group_desk, reports
+from headrace_broker.metadata import topic_config
+from headrace_broker.metadata.leader_router import parts_of
+from headrace_broker.metadata.policies import internal_factor
+from headrace_broker.metadata.topics import INTERNAL, Topic
 from headrace_broker.web.calls import Call, Count, Listing
 
 _Positive = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
@@ -71,7 +72,7 @@ async def partitions(call: Call) -> web.StreamResponse:
     found = await reports.extents(call.feed, parts)
     offsets: dict[object, dict[str, int]] = {part: {} for part in parts}
     with suppress(Refused):  # A coordinator's failover need not hide the partitions.
-        for group, part, offset in await group_desk.committed(call.feed, parts):
+        for group, part, offset in await groups.committed(call.feed, parts):
             if call.caller.may(Op.DESCRIBE, Resource.GROUP, group):
                 offsets[part][group] = offset
     listed = [
@@ -139,7 +140,9 @@ async def alter(call: Call) -> web.StreamResponse:
     if count:
         await admin.grow(name, count, None)
     if wanted.replication_factor:
-        await operations.set_replication_factor(call.node.cluster, name, wanted.replication_factor)
+        await reassignment.set_replication_factor(
+            call.node.cluster, name, wanted.replication_factor
+        )
     return await call.json({})
 
 

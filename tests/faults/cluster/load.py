@@ -8,7 +8,7 @@ from itertools import chain
 
 import headrace
 from headrace_bench.wire import Connection
-from headrace_broker.cluster.topics import INTERNAL
+from headrace_broker.metadata.topics import INTERNAL
 from tests.faults.cluster.audit import history_faults, replica_faults
 from tests.faults.cluster.clients import (
     PARTITIONS,

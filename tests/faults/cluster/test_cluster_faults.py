@@ -12,8 +12,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from headrace_broker.cluster.internal import index_for
-from headrace_broker.cluster.topics import OFFSETS_TOPIC, TRANSACTIONS_TOPIC
+from headrace_broker.metadata.internal_topics import index_for
+from headrace_broker.metadata.topics import OFFSETS_TOPIC, TRANSACTIONS_TOPIC
 from tests.faults.cluster import faults
 from tests.faults.cluster.clients import METADATA_AGE_S
 from tests.faults.cluster.load import GROUPS, TRANSACTIONAL_IDS, under_load

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 import pytest
 
 from headrace_bench.wire import Connection
-from headrace_broker.cluster.internal import index_for
-from headrace_broker.cluster.placement import Policy, led_by, with_in_sync
-from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC
-from headrace_broker.cluster.view import View
 from headrace_broker.errors import Code
-from headrace_broker.stores.etcd import EtcdStore
+from headrace_broker.metadata.cache import View
+from headrace_broker.metadata.internal_topics import index_for
+from headrace_broker.metadata.partition_state import Policy, led_by, with_in_sync
+from headrace_broker.metadata.stores.etcd import EtcdStore
+from headrace_broker.metadata.topics import TRANSACTIONS_TOPIC
 from tests.faults.cluster.networks import loopback
 from tests.faults.cluster.site import NODES, Site
 from tests.support.apis import Transactor
@@ -24,7 +24,7 @@ from tests.support.records import batch_of, produce
 _DEAFNESS = """
 import asyncio, pathlib
 from headrace_broker.errors import Code
-from headrace_broker.stores.etcd import EtcdStore
+from headrace_broker.metadata.stores.etcd import EtcdStore
 async def watch(*arguments, watch=EtcdStore.watch, **options):
     async for changes in watch(*arguments, **options):
         while pathlib.Path(__file__).with_name("deaf").exists():

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from headrace.formats.batch import read_pairs, read_records, split_batches
-from headrace_broker.cluster.topics import INTERNAL
 from headrace_broker.errors import Code, Refused
 from headrace_broker.log.aborts import Aborts
+from headrace_broker.metadata.topics import INTERNAL
 from tests.faults.simulator.history import Commit, History, Life, Record
 from tests.faults.simulator.workload import GROUP, MEMBERS, READ, TRANSACTIONAL_IDS
 

@@ -4,8 +4,8 @@ import asyncio
 
 from headrace_broker.log.archiver import Archiver
 from headrace_broker.tiers.bucket import BucketError, Lost, part_name
-from headrace_broker.tiers.claims import Claims
 from headrace_broker.tiers.objects import ObjectTier
+from headrace_broker.tiers.owned_uploads import Claims
 from tests.faults.simulator.devices import ROOT, SMALL, Faults
 
 ANOTHERS = {f"{1:032x}-0/{0:020d}-{0:032x}/00000": b"of another broker, with the same topic"}

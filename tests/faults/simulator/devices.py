@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from headrace.units import KIB
-from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.errors import SyncFailed
-from headrace_broker.stores import embedded_tables
+from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.metadata.stores import embedded_tables
 from headrace_broker.tiers.device import Region
 from headrace_broker.tuning import Tuning
 

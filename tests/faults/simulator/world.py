@@ -13,14 +13,14 @@ from itertools import count
 
 from headrace.units import KIB
 from headrace_broker.app.assembly import Devices, assemble
-from headrace_broker.app.clustering import find_cluster, take_part
-from headrace_broker.app.opening import recover_logs
-from headrace_broker.app.store_opening import leave_cluster
-from headrace_broker.cluster.admission import read_badge
-from headrace_broker.cluster.view import View
+from headrace_broker.app.cluster_member import find_cluster, take_part
+from headrace_broker.app.data_folder import recover_logs
+from headrace_broker.app.metadata_store import leave_cluster
+from headrace_broker.controller.admission import read_badge
 from headrace_broker.errors import Refused, StartupError, SyncFailed
+from headrace_broker.metadata.cache import View
+from headrace_broker.metadata.stores.embedded import EmbeddedStore
 from headrace_broker.settings import Settings
-from headrace_broker.stores.embedded import EmbeddedStore
 from headrace_broker.tiers.layout import Layout
 from tests.faults.simulator.audit import Audit, Promises
 from tests.faults.simulator.bucket import ModelBucket, check_sweep, model_objects

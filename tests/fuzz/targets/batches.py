@@ -9,7 +9,7 @@ from headrace.formats.batch import checksum_holds, read_header, read_pairs
 from headrace.formats.compression import Codec, compress
 from headrace.formats.tables import encode_block
 from headrace_broker.errors import Refused
-from headrace_broker.log import sidecar
+from headrace_broker.log import index_file
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.index import Index, Summary
 from headrace_broker.log.scan import tables_in
@@ -41,7 +41,7 @@ def _verdict(batch, config, *, quickly):
     assert len(read_pairs(header, batch)) == header.record_count
     assert tables_in(header, batch) == list(tables), "a scan would find other tables"
     (index := Index(Summary(0))).add(header, 0, tables, False)
-    sidecar.encode(index, b"")
+    index_file.encode(index, b"")
     return "accepted"
 
 

@@ -14,7 +14,7 @@ from headrace.formats.selection import Selection
 from headrace.formats.tables import decode_block
 from headrace.stream.formats import make_format
 from headrace_broker.errors import Refused
-from headrace_broker.feed import cutting
+from headrace_broker.feed import projection
 from headrace_broker.log.index import Tables
 from tests.fuzz.streams import some_stream, spoiled, stream_of
 
@@ -48,9 +48,9 @@ def _serve(rng, value, query):
     outline = read_outline(memoryview(value))
     if outline and query.filters:
         (tables := Tables.empty()).extend([[0]] * 5 + [[rng.randbytes(16 * rng.randrange(5))]])
-        cutting.candidates(tables, {0: bytes(outline.schema)}, query)
-    cutting.count([(_BLOCK, memoryview(value))], query)
-    cutting.cut(memoryview(value), _BLOCK, query)
+        projection.candidates(tables, {0: bytes(outline.schema)}, query)
+    projection.count([(_BLOCK, memoryview(value))], query)
+    projection.cut(memoryview(value), _BLOCK, query)
 
 
 def _train(rng, values, query):

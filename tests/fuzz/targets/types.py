@@ -8,10 +8,10 @@ import pyarrow as pa
 from headrace.errors import DataError
 from headrace.formats import feed
 from headrace.formats.batch import build_batch
+from headrace_broker.admin.previews import preview
 from headrace_broker.errors import Refused
-from headrace_broker.feed import cutting
+from headrace_broker.feed import projection
 from headrace_broker.web.conversion import Converter, columns_of
-from headrace_broker.web.previews import preview
 from tests.fuzz.arguments import TABLE, some_type
 from tests.fuzz.streams import stream_of
 
@@ -30,7 +30,7 @@ def case(rng):
         for value in values:
             preview(memoryview(value))
         for value in values:
-            cutting.cut(memoryview(value), feed.Range(0, 0, 1), feed.Query(schema, ("odd",)))
+            projection.cut(memoryview(value), feed.Range(0, 0, 1), feed.Query(schema, ("odd",)))
         columns_of(schemas, "t")
         converter = Converter(schemas, "t", (), rng.choice(["arrow", "parquet", "csv", "jsonl"]))
         for value in values:

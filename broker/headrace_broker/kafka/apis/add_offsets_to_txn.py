@@ -1,9 +1,9 @@
 """AddOffsetsToTxn 0-3. It adds the internal partition that holds a group's offsets."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster.internal import Producer
 from headrace_broker.kafka.answers import code_of, fenced_as_known
 from headrace_broker.kafka.messages import Api, Body, Request
+from headrace_broker.metadata.internal_topics import Producer
 from headrace_broker.node import Node
 
 

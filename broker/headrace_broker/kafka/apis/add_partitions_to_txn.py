@@ -1,12 +1,12 @@
 """AddPartitionsToTxn 0-3. Later versions are for brokers alone."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster.internal import Producer
-from headrace_broker.cluster.topic_admin import require_external
-from headrace_broker.cluster.topics import TRANSACTIONS_TOPIC
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import by_topic, code_of, fenced_as_known
 from headrace_broker.kafka.messages import Api, Body, Request
+from headrace_broker.metadata.internal_topics import Producer
+from headrace_broker.metadata.topic_admin import require_external
+from headrace_broker.metadata.topics import TRANSACTIONS_TOPIC
 from headrace_broker.node import Node
 
 

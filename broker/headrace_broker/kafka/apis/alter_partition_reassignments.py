@@ -1,12 +1,12 @@
 """AlterPartitionReassignments 0. A move ends once every new replica is in sync."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster import operations
-from headrace_broker.cluster.assignment import Replicas
-from headrace_broker.cluster.placement import Part
+from headrace_broker.controller import reassignment
 from headrace_broker.errors import Refused
 from headrace_broker.kafka.answers import by_topic
 from headrace_broker.kafka.messages import Api, Body, Request, failure, outcome
+from headrace_broker.metadata.assignment import Replicas
+from headrace_broker.metadata.partition_state import Part
 from headrace_broker.node import Node
 
 
@@ -49,8 +49,8 @@ async def _reassign(
             refusals[key] = refusal
     targets = {part: asked[key] for part, key in keys.items()}
     moves = {part: replicas for part, replicas in targets.items() if replicas}
-    await operations.keep_as_assigned(node.cluster, moves, node.topic_admin.default_factor)
-    for part, late in (await operations.reassign(node.cluster, targets)).items():
+    await reassignment.keep_as_assigned(node.cluster, moves, node.topic_admin.default_factor)
+    for part, late in (await reassignment.reassign(node.cluster, targets)).items():
         refusals[keys[part]] = late
     return refusals
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster.placement import Part
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups.consumer import ConsumerGroup
 from headrace_broker.kafka.answers import by_topic, operations
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.metadata.partition_state import Part
 from headrace_broker.node import Node
 
 _SPEAKS_CONSUMER_PROTOCOL = 1

@@ -4,10 +4,10 @@ from collections import Counter
 from typing import Any
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster.assignment import Replicas
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.apis.describe_configs import describe_topic_config
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
+from headrace_broker.metadata.assignment import Replicas
 from headrace_broker.node import Node
 
 _DEFAULT = -1

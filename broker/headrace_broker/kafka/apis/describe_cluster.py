@@ -3,8 +3,8 @@
 from headrace_broker.access.acls import Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import operations
+from headrace_broker.kafka.broker_list import require_informed, roster
 from headrace_broker.kafka.messages import Api, Body, Request, failure
-from headrace_broker.kafka.roster import require_informed, roster
 from headrace_broker.node import Node
 
 _BROKERS = 1

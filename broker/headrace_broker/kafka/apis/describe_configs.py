@@ -10,10 +10,10 @@ from typing import Any
 from headrace.formats.feed import HTTP_PORT_CONFIG
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.cluster.topic_admin import check_name
-from headrace_broker.cluster.topic_config import SETTINGS, Kind
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
+from headrace_broker.metadata.topic_admin import check_name
+from headrace_broker.metadata.topic_config import SETTINGS, Kind
 from headrace_broker.node import Node
 from headrace_broker.transactions.state import MAX_TIMEOUT_MS
 

@@ -1,11 +1,11 @@
 """ElectLeaders 0-2. An unclean election gives up whatever only the absent replicas have."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster import operations
-from headrace_broker.cluster.placement import Part
+from headrace_broker.controller import reassignment
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import by_topic
 from headrace_broker.kafka.messages import Api, Body, Request, outcome
+from headrace_broker.metadata.partition_state import Part
 from headrace_broker.node import Node
 
 _PREFERRED, _UNCLEAN = 0, 1
@@ -52,7 +52,7 @@ async def _elect(node: Node, wanted: list[_Key], *, unclean: bool) -> dict[_Key,
             keys[node.topics.named(key[0]).part(key[1])] = key
         except Refused as refusal:
             refusals[key] = refusal
-    late = await operations.elect(node.cluster, keys, unclean=unclean)
+    late = await reassignment.elect(node.cluster, keys, unclean=unclean)
     return refusals | {keys[part]: refusal for part, refusal in late.items()}
 
 

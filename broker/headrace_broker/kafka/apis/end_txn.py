@@ -1,9 +1,9 @@
 """EndTxn 0-3. The answer comes once the markers are written."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster.internal import Producer
 from headrace_broker.kafka.answers import code_of, fenced_as_known
 from headrace_broker.kafka.messages import Api, Body, Request
+from headrace_broker.metadata.internal_topics import Producer
 from headrace_broker.node import Node
 
 

@@ -24,7 +24,7 @@ from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.segment import Batches
-from headrace_broker.net.gate import Held
+from headrace_broker.net.connection_quotas import Held
 from headrace_broker.node import Node
 from headrace_broker.tiers.channel import WouldBlock
 

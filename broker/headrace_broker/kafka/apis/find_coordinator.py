@@ -1,10 +1,10 @@
 """FindCoordinator 0-4. The answer is the leader of the key's internal partition."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster.internal import as_coordinator
 from headrace_broker.errors import Code, Refused
+from headrace_broker.kafka.broker_list import require_informed, roster
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
-from headrace_broker.kafka.roster import require_informed, roster
+from headrace_broker.metadata.internal_topics import as_coordinator
 from headrace_broker.node import Node
 
 _KINDS = {0: Resource.GROUP, 1: Resource.TRANSACTIONAL_ID}

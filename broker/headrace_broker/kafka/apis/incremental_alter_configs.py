@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from headrace_broker.cluster.topic_config import SETTINGS, Kind, split_list
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.apis.alter_configs import alter
 from headrace_broker.kafka.messages import Api, Body, Request
+from headrace_broker.metadata.topic_config import SETTINGS, Kind, split_list
 from headrace_broker.node import Node
 
 _SET, _DELETE, _APPEND, _SUBTRACT = range(4)

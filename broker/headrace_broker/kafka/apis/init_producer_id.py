@@ -2,10 +2,10 @@
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.cluster.internal import Producer
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import fenced_as_known
 from headrace_broker.kafka.messages import Api, Body, Request, in_ms
+from headrace_broker.metadata.internal_topics import Producer
 from headrace_broker.node import Node
 
 

@@ -1,9 +1,9 @@
 """ListPartitionReassignments 0."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.cluster.placement import Placement
 from headrace_broker.errors import Refused
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
+from headrace_broker.metadata.partition_state import Placement
 from headrace_broker.node import Node
 
 

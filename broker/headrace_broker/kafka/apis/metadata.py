@@ -6,13 +6,19 @@ from uuid import UUID
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.cluster.placement import NOBODY
-from headrace_broker.cluster.topic_admin import check_name
-from headrace_broker.cluster.topics import INTERNAL, Topic, Topics
 from headrace_broker.errors import Code, Refused
 from headrace_broker.kafka.answers import operations
+from headrace_broker.kafka.broker_list import (
+    Broker,
+    Roster,
+    departed_brokers,
+    require_informed,
+    roster,
+)
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_response
-from headrace_broker.kafka.roster import Broker, Roster, departed_brokers, require_informed, roster
+from headrace_broker.metadata.partition_state import NOBODY
+from headrace_broker.metadata.topic_admin import check_name
+from headrace_broker.metadata.topics import INTERNAL, Topic, Topics
 from headrace_broker.node import Node
 
 _Missing = tuple[Code, str | None, UUID | None]

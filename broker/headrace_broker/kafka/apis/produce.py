@@ -16,15 +16,15 @@ from headrace.formats.varint import encode_unsigned
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
 from headrace_broker.clock import monotonic
-from headrace_broker.cluster.internal import Producer
-from headrace_broker.cluster.topic_admin import require_external
-from headrace_broker.cluster.topics import INTERNAL
 from headrace_broker.errors import BadRecords, Code, Refused
 from headrace_broker.kafka.messages import Peer
 from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, Parsed
 from headrace_broker.kafka.replies import Pending, Reply, Wait
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.validation import Checked, check_batch
+from headrace_broker.metadata.internal_topics import Producer
+from headrace_broker.metadata.topic_admin import require_external
+from headrace_broker.metadata.topics import INTERNAL
 from headrace_broker.node import Node
 from headrace_broker.tiers.channel import WouldBlock
 from headrace_broker.tiers.pool import Backpressure

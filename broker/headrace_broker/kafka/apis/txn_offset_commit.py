@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from headrace_broker.cluster.internal import Producer, as_coordinator
 from headrace_broker.groups.coordinator import Committer
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.kafka.apis.offset_commit import commit_offsets
 from headrace_broker.kafka.messages import Api, Body, Request
+from headrace_broker.metadata.internal_topics import Producer, as_coordinator
 from headrace_broker.node import Node
 
 

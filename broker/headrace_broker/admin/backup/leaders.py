@@ -1,0 +1,189 @@
+"""One leader's share of a backup, and both ends of the stream on which it is asked for it.
+
+`cut.py` describes the steps. If the stream closes or falls silent, the leader undoes them all.
+"""
+
+import shutil
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import msgspec
+
+from headrace_broker.clock import new_id
+from headrace_broker.errors import Code, Refused
+from headrace_broker.log.partition import Partition
+from headrace_broker.metadata.cluster import Cluster
+from headrace_broker.metadata.partition_state import Part
+from headrace_broker.net.peer_connection import Broken, Line
+from headrace_broker.node import Node
+from headrace_broker.tiers.bucket import Upload
+
+_STREAM = "backup"
+_PAUSED_S = 3.0
+"""How long a leader whose commits are paused waits for the next step."""
+_LOCKED_S = 30.0
+_SPILL_S = 600.0
+_HELD_S = 7 * 24 * 3600.0
+"""A leader is asked for its files only once those of the leaders before it have been sent."""
+
+_STEP = msgspec.msgpack.Decoder(None)
+_EPOCHS = msgspec.msgpack.Decoder(dict[Part, int])
+_READ = msgspec.msgpack.Decoder(tuple[str, int, int])
+_REPLY = msgspec.msgpack.Decoder(tuple[int, str, dict[str, int]])
+"""An error code, its message, and after the last step each file's size by its name."""
+
+
+class Share:
+    """The asking broker's end. The methods raise `Refused`."""
+
+    def __init__(self, line: Line) -> None:
+        self._line = line
+
+    @classmethod
+    @asynccontextmanager
+    async def locked(cls, cluster: Cluster, leader: int) -> AsyncIterator[Self]:
+        async with cluster.peers.stream(leader, _STREAM) as line:
+            await (share := cls(line))._ask(None, _LOCKED_S)
+            yield share
+
+    async def pause(self) -> None:
+        await self._ask(None, _PAUSED_S)
+
+    async def cut(self, leader_epochs: Mapping[Part, int]) -> None:
+        await self._ask(leader_epochs, _PAUSED_S)
+
+    async def resume(self) -> dict[str, int]:
+        """Return the size of each file, by its name in the archive."""
+        return (await self._ask(None, _SPILL_S))[0]
+
+    async def read(self, name: str, position: int, size_bytes: int) -> memoryview:
+        """The bytes are valid until the next call."""
+        return (await self._ask((name, position, size_bytes), _SPILL_S))[1]
+
+    async def _ask(self, request: object, timeout_s: float) -> tuple[dict[str, int], memoryview]:
+        self._line.send(request)
+        (code, cause, sizes), body = await self._line.receive(_REPLY, timeout_s)
+        if code:
+            raise Refused(Code(code), cause)
+        return sizes, body
+
+
+def offer(node: Node) -> None:
+    async def serve(line: Line) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                await _Leader(node, line, stack).serve()
+        except Broken:
+            return
+        except Refused as refusal:
+            line.send((refusal.code, str(refusal), {}))
+        except OSError as error:
+            cause = f"broker {node.id} cannot hold or read its files: {error}"
+            line.send((Code.KAFKA_STORAGE_ERROR, cause, {}))
+
+    node.cluster.peers.offer_conversation(_STREAM, serve)
+
+
+class _File(NamedTuple):
+    """A segment, as far as the cut."""
+
+    path: Path
+    size_bytes: int
+    upload: Upload | None
+    """If only object storage has the segment."""
+    partition: Partition
+    truncations: int
+
+
+class _Leader:
+    def __init__(self, node: Node, line: Line, stack: AsyncExitStack) -> None:
+        self._node = node
+        self._storage = node.storage
+        self._line = line
+        self._stack = stack
+        self._files: dict[str, _File] = {}
+        self._links = node.storage.layout.backup / new_id().hex
+        self._part: tuple[Upload, int, memoryview] | None = None
+        """The part of an upload that was read last, with its number."""
+
+    async def serve(self) -> None:
+        node, line, work = self._node, self._line, self._storage.threads.work
+        self._stack.push_async_callback(self._unlink)
+        node.cluster.view.live.observers.append(self._close_if_caller_left)
+        self._stack.callback(node.cluster.view.live.observers.remove, self._close_if_caller_left)
+        await line.receive(_STEP, _LOCKED_S)
+        async with node.logs.reshaping:
+            await self._next_step(_STEP, _LOCKED_S)
+            with node.transactions.commits_paused():
+                self._cut(await self._next_step(_EPOCHS, _PAUSED_S))
+                self._cut(await self._next_step(_EPOCHS, _PAUSED_S))
+                await self._next_step(_STEP, _PAUSED_S)
+            self._keep_objects()
+            await self._storage.spill_all()
+            await work(self._link)
+        line.send((Code.NONE, "", {name: file.size_bytes for name, file in self._files.items()}))
+        while True:
+            request, _ = await line.receive(_READ, _HELD_S)
+            line.send((Code.NONE, "", {}), [await self._read(*request)])
+
+    async def _next_step(self, decoder: "msgspec.msgpack.Decoder[Any]", timeout_s: float) -> Any:
+        self._line.send((Code.NONE, "", {}))
+        return (await self._line.receive(decoder, timeout_s))[0]
+
+    def _close_if_caller_left(self, _: object) -> None:
+        if self._line.node_id not in self._node.cluster.view.live:
+            self._line.close("it has left the cluster")
+
+    def _cut(self, leader_epochs: Mapping[Part, int]) -> None:
+        root = self._storage.layout.root
+        for part, leader_epoch in leader_epochs.items():
+            if (partition := self._node.topics.find(part)) is None:
+                raise Refused(Code.LEADER_NOT_AVAILABLE, "a topic is being made or deleted")
+            partition.is_committed(0, epoch=leader_epoch)
+            # An empty segment has no file yet, but its name says where its log ends.
+            for segment in (each for each in partition.segments if each.summary.end_offset):
+                channel, size_bytes = segment.channel, segment.summary.size_bytes
+                upload = channel.remote.upload if channel.remote and channel.is_evicted else None
+                file = _File(channel.path, size_bytes, upload, partition, partition.truncations)
+                self._files[str(channel.path.relative_to(root))] = file
+
+    def _keep_objects(self) -> None:
+        if keys := [file.upload.key for file in self._files.values() if file.upload]:
+            if (tier := self._storage.objects) is None:
+                cause = "some segments are in object storage, and object_store is not set"
+                raise Refused(Code.KAFKA_STORAGE_ERROR, cause)
+            self._stack.enter_context(tier.keeping(keys))
+
+    def _link(self) -> None:
+        """Keep the segments' bytes from retention and compaction, which only unlink files."""
+        for folder in (self._links.parent, self._links):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        for name, file in self._files.items():
+            if file.partition.deleted:
+                raise Refused(Code.LEADER_NOT_AVAILABLE, "a topic is being deleted")
+            if file.size_bytes and not file.upload:
+                self._link_path(name).hardlink_to(file.path)
+
+    async def _unlink(self) -> None:
+        await self._storage.threads.work(partial(shutil.rmtree, self._links, ignore_errors=True))
+
+    def _link_path(self, name: str) -> Path:
+        return self._links / name.replace("/", ".")
+
+    async def _read(self, name: str, position: int, size_bytes: int) -> bytes:
+        file, storage = self._files[name], self._storage
+        if file.upload and storage.objects:
+            number, start = divmod(position, file.upload.part_bytes)
+            if not self._part or self._part[:2] != (file.upload, number):
+                part = await file.upload.read_part(storage.objects.bucket, number)
+                self._part = file.upload, number, part
+            return bytes(self._part[2][start : start + size_bytes])
+        read = partial(storage.disk.read, self._link_path(name), position, size_bytes)
+        data = bytes(await storage.threads.work(read))
+        if file.partition.truncations != file.truncations:
+            cause = f"broker {self._node.id} has truncated {name} after a failover; try again"
+            raise Refused(Code.LEADER_NOT_AVAILABLE, cause)
+        return data

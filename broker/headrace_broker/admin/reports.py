@@ -1,0 +1,163 @@
+"""What the broker says about itself and its topics."""
+
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from headrace_broker.clock import monotonic
+from headrace_broker.feed.service import Feed
+from headrace_broker.log.partition import Partition
+from headrace_broker.metadata.leader_router import Leaders, Led, Question, parts_of
+from headrace_broker.metadata.partition_state import NOBODY, Part, Placement
+from headrace_broker.metadata.topics import Topic
+from headrace_broker.node import Node
+
+VERSION = version("headrace")
+
+
+class Extent(msgspec.Struct, array_like=True):
+    """What a partition's leader has of it."""
+
+    start_offset: int
+    end_offset: int
+    size_bytes: int
+    hot_bytes: int
+    disk_bytes: int
+    object_bytes: int
+    evicted_bytes: int
+    """The oldest, which are in object storage alone."""
+    produced_bytes: int
+    fetched_bytes: int
+    fed_bytes: int
+    """These three are counted since the leader started."""
+    fetch_offset: int | None
+    feed_offset: int | None
+    """Where a consumer and a trainer last read, if that was lately."""
+
+
+_UNKNOWN = {name: None if "offset" in name else 0 for name in Extent.__struct_fields__}
+_SUMMED = [name for name in Extent.__struct_fields__ if name.endswith("_bytes")]
+_MEASURE = Question[None, Extent]("measure", None, Extent)
+
+
+def broker_report(node: Node) -> dict[str, Any]:
+    pool = node.storage.pool
+    return {
+        "version": VERSION,
+        "cluster_id": node.cluster.id,
+        "node_id": node.id,
+        "durability": node.settings.durability,
+        "promise": node.promise,
+        "unsynced_bytes": node.storage.migrator.backlog.size_bytes,
+        "unspilled_bytes": node.storage.migrator.unspilled_bytes,
+        "at_risk_bytes": at_risk_bytes(node),
+        "trouble": trouble(node),
+        "connections": len(node.gate.visits),
+        "hot_tier": {
+            "kind": node.hot_kind,
+            "size_bytes": pool.size_bytes,
+            "allocated_bytes": pool.allocated_bytes,
+            "leased_bytes": pool.leased_bytes,
+        },
+    }
+
+
+def at_risk_bytes(node: Node) -> int:
+    """Return at most how much of what was acknowledged a power cut here would take from here."""
+    return 0 if node.storage.pool.persistent else node.storage.migrator.backlog.size_bytes
+
+
+def trouble(node: Node) -> str | None:
+    """Return why this broker refuses writes, if it does."""
+    migrator = node.storage.migrator
+    if migrator.failure:
+        return f"it cannot write to its disk: {migrator.failure.strerror}"
+    if migrator.backlog.is_full:
+        return "its disk is full, going by min_free_disk"
+    return "it is cut off from its cluster" if node.cluster.is_cut_off else None
+
+
+async def topic_reports(feed: Feed, topics: Sequence[Topic]) -> list[dict[str, Any]]:
+    """Raises `Refused`."""
+    found = await extents(feed, [part for topic in topics for part in parts_of(topic)])
+    return [
+        {
+            "name": topic.name,
+            "id": str(topic.id),
+            "config": dict(sorted(feed.node.topics.config_of(topic).items())),
+            "partitions": [
+                partition_report(
+                    index, feed.node.topics.placement(topic, index), found.get((id, index))
+                )
+                for id, index in parts_of(topic)
+            ],
+        }
+        for topic in topics
+    ]
+
+
+async def topic_summaries(feed: Feed, topics: Sequence[Topic]) -> list[dict[str, Any]]:
+    """Return each topic's totals, without its partitions. Raises `Refused`."""
+    found = await extents(feed, [part for topic in topics for part in parts_of(topic)])
+    summaries = []
+    for topic in topics:
+        known = [extent for part in parts_of(topic) if (extent := found.get(part))]
+        summaries.append(
+            {
+                "name": topic.name,
+                "id": str(topic.id),
+                "partition_count": len(topic.partitions),
+                "leaderless": len(topic.partitions) - len(known),
+                "records": sum(each.end_offset - each.start_offset for each in known),
+                **{name: sum(map(attrgetter(name), known)) for name in _SUMMED},
+            }
+        )
+    return summaries
+
+
+async def extents(feed: Feed, parts: Iterable[Part]) -> dict[Part, Extent]:
+    """Leave out the partitions that have no leader. Raises `Refused`."""
+    placements = {part: feed.node.cluster.view.placement(part) for part in parts}
+    led = [part for part, each in placements.items() if each and each.leader != NOBODY]
+    return dict(zip(led, await feed.leaders.ask(_MEASURE, led, None), strict=True))
+
+
+def partition_report(index: int, placement: Placement, extent: Extent | None) -> dict[str, Any]:
+    return {
+        "index": index,
+        "leader": placement.leader if extent and placement.leader != NOBODY else None,
+        "replicas": placement.replicas,
+        "in_sync": placement.in_sync,
+        **(msgspec.structs.asdict(extent) if extent else _UNKNOWN),
+    }
+
+
+def offer(leaders: Leaders) -> None:
+    leaders.offer(_MEASURE, _measure)
+
+
+async def _measure(led: Led, _: None) -> list[Extent]:
+    for _topic, partition in led:
+        partition.require_caught_up()
+    now = monotonic()
+    return [extent_of(partition, now=now) for _, partition in led]
+
+
+def extent_of(partition: Partition, *, now: float) -> Extent:
+    size = hot = disk = remote = evicted = 0
+    for segment in partition.segments:
+        channel = segment.channel
+        size += channel.size_bytes
+        hot += channel.hot_bytes
+        disk += channel.disk_bytes
+        remote += channel.object_bytes
+        evicted += channel.size_bytes * channel.is_evicted
+    traffic = partition.traffic
+    return Extent(
+        *(partition.start_offset, partition.high_watermark, size, hot, disk, remote, evicted),
+        *(traffic.produced_bytes, traffic.fetched.size_bytes, traffic.fed.size_bytes),
+        *(traffic.fetched.recent_offset(now=now), traffic.fed.recent_offset(now=now)),
+    )

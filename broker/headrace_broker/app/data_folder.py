@@ -1,0 +1,110 @@
+"""Opening a data folder: what the last run left is recovered before the new hot tier is made."""
+
+import logging
+from collections.abc import Sequence
+
+from headrace_broker.errors import StartupError
+from headrace_broker.log.recovery import Recovered, recover
+from headrace_broker.metadata.cache import StoreBehind, View
+from headrace_broker.metadata.folder_metadata import MetadataStore, TopicRecord
+from headrace_broker.metadata.store_image import lacks_topic
+from headrace_broker.settings import Settings
+from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.disk import LocalDisk
+from headrace_broker.tiers.hot import leftover_blocks, read_run
+from headrace_broker.tiers.layout import Layout
+from headrace_broker.tuning import DEFAULT_TUNING, Tuning
+
+log = logging.getLogger(__name__)
+
+
+def open_metadata(disk: Disk, layout: Layout, *, as_it_is: bool = False) -> MetadataStore:
+    present = layout.metadata.exists() and layout.metadata.stat().st_size
+    if not present and disk.names(layout.partitions):
+        raise StartupError(
+            f"{layout.metadata} is missing, and the partitions beside it mean nothing without it; "
+            "restore it from a copy, or choose another --data-dir"
+        )
+    return MetadataStore(layout.metadata, as_it_is=as_it_is)
+
+
+def list_unlisted_topics(layout: Layout, metadata: MetadataStore, view: View) -> None:
+    """Add the topics and partitions that have files here, but are newer than `metadata.db`.
+
+    That file is then an older copy. Partitions that it lacks would be made anew, over their files.
+    """
+    listed, folders = (
+        {each.id: each for each in metadata.topics()},
+        set(LocalDisk().names(layout.partitions)),
+    )
+    for name, spec in view.topics.items():
+        old, size = listed.get(spec.id), len(spec.first_replicas)
+        unlisted = range(old.partitions if old else 0, size)
+        if not any(layout.partition(spec.id, index).name in folders for index in unlisted):
+            continue
+        with metadata.transaction():
+            for other in (
+                each for each in listed.values() if each.name == name and each is not old
+            ):
+                if other.id not in view.deleted:
+                    raise StoreBehind(lacks_topic(name))
+                metadata.mark_deleted(other.id)
+            metadata.forget(spec.id)
+            metadata.add_topic(TopicRecord(spec.id, name, size, spec.config, 0))
+
+
+def recover_folder(
+    layout: Layout, metadata: MetadataStore, *, disk: Disk | None = None, fill: bool = False
+) -> Recovered:
+    disk = disk or LocalDisk()
+    run = read_run(disk, layout)
+    with leftover_blocks(run, layout) as found:
+        blocks = None if found is None else list(found.values())
+        any_hot = any(topic.config.get("durability") == "hot" for topic in metadata.topics())
+        at_risk = bool(run and run.at_risk and (run.acks_hot or any_hot))
+        return recover_logs(disk, layout, metadata, blocks, at_risk=at_risk, fill=fill)
+
+
+def recover_logs(
+    disk: Disk,
+    layout: Layout,
+    metadata: MetadataStore,
+    blocks: Sequence[memoryview] | None,
+    *,
+    at_risk: bool,
+    fill: bool = False,
+    tuning: Tuning = DEFAULT_TUNING,
+) -> Recovered:
+    """`at_risk` says whether the blocks, which are None if lost, held acknowledged writes."""
+    recovered = recover(disk, layout, metadata.partitions(), blocks or (), fill=fill, tuning=tuning)
+    lost = at_risk and (blocks is None or recovered.hot_damage)
+    if lost or recovered.guessed:
+        # Before the evidence goes: offsets may now be used again, for other records.
+        metadata.record_loss()
+    if lost:
+        log.warning(
+            "the last run did not stop cleanly and its hot tier is %s, so the tail of each "
+            "partition may have been lost; everything that had been spilled is kept",
+            "damaged" if blocks else "gone",
+        )
+    elif blocks:
+        log.info("recovered from the hot tier of a run that did not stop cleanly")
+    return recovered
+
+
+def describe_promise(settings: Settings, *, persistent: bool) -> str:
+    if settings.durability == "disk":
+        return "an acknowledged write is in a synced file: it survives kill -9 and power loss"
+    if persistent:
+        return (
+            "an acknowledged write is in persistent memory, flushed: "
+            "it survives kill -9 and power loss"
+        )
+    if settings.max_unsynced is None:
+        at_risk = "all that is not yet spilled (max_unsynced is off)"
+    else:
+        at_risk = f"the last {settings.max_unsynced / 1000:g} s (max_unsynced)"
+    return (
+        "an acknowledged write is in shared memory: "
+        f"it survives kill -9, and power loss can take {at_risk}"
+    )

@@ -1,0 +1,1 @@
+"""Membership, leader elections, reassignment, and the recovery of a lost metadata store."""

@@ -1,0 +1,57 @@
+"""The addresses of brokers that have stopped or died, which librdkafka must still be told of.
+
+From 2.10, librdkafka destroys its handle for a broker as soon as a Metadata response omits that
+broker, and two of its bugs follow. A consumer deadlocks if an OffsetForLeaderEpoch request to the
+broker is outstanding (confluentinc/librdkafka#5476). A transactional producer waits for ever if it
+has cached the broker as a group's coordinator (confluentinc/librdkafka#5511).
+
+So a departed broker stays in the broker list that librdkafka gets, though never as a leader, a
+coordinator or the controller, until its requests have timed out and its cache entries have expired.
+The controller keeps each broker's address in the store. All brokers therefore give the same list,
+even one that started after the departure.
+"""
+
+import msgspec
+
+from headrace_broker.metadata.cache import View
+from headrace_broker.metadata.records import Listener
+from headrace_broker.metadata.stores.store import Delete, Put
+
+LISTED_S = 20 * 60
+"""Longer than librdkafka keeps an unused coordinator: `metadata.max.age.ms`, 15 min by default."""
+
+_KIND = "address"
+_LISTENERS = msgspec.json.Decoder(tuple[Listener, ...])
+
+
+class Departures:
+    """Brokers' last addresses, as the store has them. Only the controller calls `changes`."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._noticed_at: dict[int, float] = {}
+        """By departed broker, when this controller first found it gone."""
+
+    def changes(self, *, now: float) -> list[Put | Delete]:
+        """Record the addresses of running brokers, and forget those of long departed ones."""
+        view, changes = self._view, []
+        for node_id, running in view.live.items():
+            key, address = (_KIND, str(node_id)), msgspec.json.encode(running.listeners)
+            if view.facts.get(key) != address:
+                changes.append(view.facts.change(key, address))
+        self._noticed_at = {id: self._noticed_at.get(id, now) for id in departed(view)}
+        expired = (id for id, since in self._noticed_at.items() if now - since >= LISTED_S)
+        return changes + [view.facts.change((_KIND, str(id)), None) for id in expired]
+
+    def reset(self) -> None:
+        """Forget the times, since a broker may return and depart again under another controller."""
+        self._noticed_at.clear()
+
+
+def departed(view: View) -> dict[int, tuple[Listener, ...]]:
+    """Return the last listeners of the brokers that have departed lately."""
+    return {
+        int(key): _LISTENERS.decode(value)
+        for (kind, key), value in view.facts.items()
+        if kind == _KIND and int(key) not in view.live
+    }

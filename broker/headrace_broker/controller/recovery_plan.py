@@ -1,0 +1,277 @@
+"""What a recovered store is to hold, given what the data folders know. There is no I/O here.
+
+Each folder has an image of the store at some revision, and the store itself is one more. Normally
+one image includes all the others (`store_image.py`), and it is the result: no broker acts on a
+record before it has saved it, so nothing later than that image has shaped any log.
+
+Two cases need more.
+
+- *The history has branched*, because some brokers ran on a restored store before any broker that
+  knew better was started. Records are merged from where the branches forked. Each partition goes
+  with the branch that has more of its in-sync replicas, and any other log is set aside.
+- *No image accounts for a log*, as when a folder was last used before images were saved. The logs
+  then decide: the replica with the highest leader epoch and end offset has every committed record.
+
+Every partition comes out with no leader and a higher epoch, for the controller to elect as after
+any restart of the whole cluster.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from math import inf
+from typing import NamedTuple
+from uuid import UUID
+
+import msgspec
+from msgspec.structs import replace
+
+from headrace.names import MAX_TOPIC_NAME
+from headrace_broker.metadata import records, store_image
+from headrace_broker.metadata.folder_metadata import TopicRecord
+from headrace_broker.metadata.partition_state import NOBODY, Loss, Part, Placement, first_placement
+from headrace_broker.metadata.records import TopicSpec
+from headrace_broker.metadata.store_image import Image, VersionVector, includes
+
+STORE = -1
+"""In place of a node id, for the image that the store itself has."""
+EPOCH_GAP = 1000
+"""How far leader epochs move on, to pass any that only a lost or absent folder had seen."""
+_USUAL_RETENTION = {"retention.ms": 7 * 24 * 60 * 60 * 1000, "retention.bytes": -1}
+
+
+class LogEnd(NamedTuple):
+    last_epoch: int
+    end_offset: int
+
+
+class FolderReport(msgspec.Struct, frozen=True):
+    """What a data folder knows, short of its whole image."""
+
+    versions: dict[str, int]
+    """The version vector of its image. Empty if the folder has no image."""
+    last_revision: int
+    members: list[int]
+    topics: list[TopicRecord] = []
+    logs: dict[Part, LogEnd] = {}
+    """Of the partitions that are not empty."""
+
+    @classmethod
+    def of(cls, image: Image) -> "FolderReport":
+        last_revision = max((entry.revision for entry in image.values()), default=0)
+        members = list(map(int, store_image.under(image, records.MEMBERS)))
+        return cls(store_image.version_vector(image), last_revision, members)
+
+
+Reports = Mapping[int, FolderReport]
+"""By node id."""
+
+
+def branch_heads(reports: Reports) -> list[int]:
+    """Return whose images no other includes, starting with the one that most folders are behind."""
+
+    def followers(head: int) -> int:
+        versions = reports[head].versions
+        return sum(includes(versions, r.versions) for id, r in reports.items() if id != STORE)
+
+    # An image sorts before those that it includes. On a tie a folder comes before the store.
+    newest_first = sorted(
+        reports,
+        key=lambda id: (sum(reports[id].versions.values()), reports[id].last_revision, id),
+        reverse=True,
+    )
+    heads: list[int] = []
+    for id in newest_first:
+        if not any(includes(reports[head].versions, reports[id].versions) for head in heads):
+            heads.append(id)
+    return sorted(heads, key=followers, reverse=True)
+
+
+def rebuild(heads: Sequence[Image], reports: Reports, *, now_ms: int) -> dict[str, bytes]:
+    """Return the store's durable records. `heads` are the images that `branch_heads` named."""
+    branches = [_Branch.of(image) for image in heads]
+    merged = reduce(_merge, branches)
+    specs = _topics([merged, *branches], heads, reports)
+    kept_notes = tuple(f"{records.NOTES}{spec.id.hex}/" for spec in specs.values())
+    result = {
+        key: record.value
+        for key, record in merged.records.items()
+        if not key.startswith((records.TOPICS, records.PARTITIONS, records.NOTES))
+        or key.startswith(kept_notes)
+    }
+    for name, spec in specs.items():
+        placements = list(_placements(spec, branches, reports, now_ms))
+        added = tuple(each.replicas for each in placements[len(spec.first_replicas) :])
+        whole = replace(spec, first_replicas=spec.first_replicas + added)
+        result[records.TOPICS + name] = msgspec.json.encode(whole)
+        for index, placement in enumerate(placements):
+            result[f"{records.PARTITIONS}{spec.id.hex}/{index}"] = msgspec.json.encode(placement)
+    if reserved := [int(e.value or 0) for each in heads if (e := each.get(records.PRODUCER_IDS))]:
+        result[records.PRODUCER_IDS] = b"%d" % max(reserved)
+    return result | {key: b"%d" % revision for key, revision in merged.versions.items()}
+
+
+class _Record(NamedTuple):
+    version: tuple[int, int]
+    """The generation and the revision at which it was put."""
+    value: bytes
+
+
+class _Branch(NamedTuple):
+    records: Mapping[str, _Record]
+    versions: VersionVector
+    specs: Mapping[UUID, tuple[str, TopicSpec]]
+    """Each topic's name and record."""
+
+    @classmethod
+    def of(cls, image: Image) -> "_Branch":
+        versions = store_image.version_vector(image)
+        generation = store_image.generation_of(versions)
+        found = {k: _Record((generation, e.revision), e.value or b"") for k, e in image.items()}
+        return cls.having(found, versions)
+
+    @classmethod
+    def having(cls, found: Mapping[str, _Record], versions: VersionVector) -> "_Branch":
+        specs = {}
+        for key, record in found.items():
+            if key.startswith(records.TOPICS):
+                spec = msgspec.json.decode(record.value, type=TopicSpec)
+                specs[spec.id] = key.removeprefix(records.TOPICS), spec
+        return cls(found, versions, specs)
+
+    def placement(self, part: Part) -> Placement | None:
+        topic_id, index = part
+        if record := self.records.get(f"{records.PARTITIONS}{topic_id.hex}/{index}"):
+            return msgspec.json.decode(record.value, type=Placement)
+        if topic_id in self.specs and index < len((spec := self.specs[topic_id][1]).first_replicas):
+            return first_placement(spec.first_replicas[index], spec.first_epoch)
+        return None
+
+
+def _merge(first: _Branch, second: _Branch) -> _Branch:
+    """Keep what either branch did after the fork. Where both changed a key, `first` wins."""
+    # A folder writes on one branch only, so the lesser of its two entries is from before the fork.
+    fork = max(
+        (
+            (store_image.generation_of([key]), min(first.versions[key], second.versions[key]))
+            for key in first.versions.keys() & second.versions.keys()
+        ),
+        default=(0, 0),
+    )
+    merged = {}
+    for key in first.records.keys() | second.records.keys():
+        found = [each.records[key] for each in (first, second) if key in each.records]
+        changed = [record for record in found if record.version > fork]
+        if changed or len(found) == 2:  # Otherwise one branch has deleted it.
+            merged[key] = (changed or found)[0]
+    return _Branch.having(merged, Counter(first.versions) | Counter(second.versions))
+
+
+def _topics(
+    branches: Sequence[_Branch], heads: Sequence[Image], reports: Reports
+) -> dict[str, TopicSpec]:
+    """Return every topic that a branch or a folder has, unless a tombstone says it was deleted."""
+    found: dict[UUID, tuple[str, TopicSpec]] = {}
+    for branch in reversed(branches):
+        found |= branch.specs
+    held: dict[UUID, list[TopicRecord]] = {}
+    for report in reports.values():
+        for topic in report.topics:
+            held.setdefault(topic.id, []).append(topic)
+    has_image = any(report.versions for report in reports.values())
+    for topic_id, copies in held.items():
+        if topic_id not in found or not has_image:
+            usual = max(copies, key=lambda copy: (_keeps(copy), copies.count(copy)))
+            assert usual.name is not None
+            unknown = TopicSpec(topic_id, {}, (), has_default_factor=False)
+            spec = found[topic_id][1] if topic_id in found else unknown
+            found[topic_id] = usual.name, replace(spec, config=dict(usual.config))
+    deleted = set().union(*map(store_image.deleted_topics, heads))
+    specs: dict[str, TopicSpec] = {}
+    for topic_id in sorted(found.keys() - deleted, key=lambda id: (-len(held.get(id, ())), id)):
+        name, spec = found[topic_id]
+        if name in specs:  # Two branches made a topic of one name. The one on fewer brokers yields.
+            name = f"{name[: MAX_TOPIC_NAME - 9]}-{topic_id.hex[:8]}"
+        specs[name] = spec
+    return specs
+
+
+def _keeps(topic: TopicRecord) -> tuple[float, ...]:
+    """Rank a topic's settings by how much they keep, for when folders with no image disagree."""
+    policies = topic.config.get("cleanup.policy", "delete")
+    limits = (int(topic.config.get(name, usual)) for name, usual in _USUAL_RETENTION.items())
+    return "compact" not in policies, *(inf if limit < 0 else limit for limit in limits)
+
+
+def _placements(
+    spec: TopicSpec, branches: Sequence[_Branch], reports: Reports, now_ms: int
+) -> Iterator[Placement]:
+    sizes = [len(b.specs[spec.id][1].first_replicas) for b in branches if spec.id in b.specs]
+    sizes += [t.partitions for report in reports.values() for t in report.topics if t.id == spec.id]
+    parts = [(spec.id, index) for index in range(max(sizes))]
+    all_logs = [{id: r.logs[p] for id, r in reports.items() if p in r.logs} for p in parts]
+    brokers, widest = sorted(reports), max(map(len, all_logs)) or 1
+    for part, logs in zip(parts, all_logs, strict=True):
+        known = [(branch, found) for branch in branches if (found := branch.placement(part))]
+        epochs = [each.leader_epoch for _, each in known]
+        epoch = max(epochs + [end.last_epoch for end in logs.values()], default=0) + EPOCH_GAP
+        is_recorded = all(
+            reports[id].versions and end.last_epoch <= max(epochs, default=-1)
+            for id, end in logs.items()
+        )
+        if known and is_recorded:
+            placement = _from_branches(known, logs, reports, Loss(epoch, elected_ms=now_ms))
+        else:
+            turn = part[1] % len(brokers)
+            spread = tuple(brokers[turn:] + brokers[:turn])[:widest]
+            placement = _from_logs(known[0][1] if known else first_placement(spread), logs)
+        yield replace(placement, leader=NOBODY, leader_epoch=epoch)
+
+
+def _from_branches(
+    known: Sequence[tuple[_Branch, Placement]],
+    logs: Mapping[int, LogEnd],
+    reports: Reports,
+    loss: Loss,
+) -> Placement:
+    def followers(branch: _Branch) -> set[int]:
+        return {id for id, report in reports.items() if includes(branch.versions, report.versions)}
+
+    def strength(candidate: tuple[_Branch, Placement]) -> tuple[int, int]:
+        branch, placement = candidate
+        complete = followers(branch).intersection(placement.in_sync + placement.eligible)
+        ends = [logs[id].end_offset for id in complete if id in logs]
+        return len(ends), max(ends, default=0)
+
+    branch, placement = max(known, key=strength)
+    # A branch can have written to the partition only if one of its own brokers could lead it.
+    rivals = [each[0] for each in known if each[1] != placement and any(strength(each))]
+    diverged = set().union(*map(followers, rivals)).intersection(logs) - followers(branch)
+    # A broker of another branch may have been emptied there, or have a new folder.
+    own = followers(branch)
+    best = max((logs[id] for id in own.intersection(placement.in_sync) if id in logs), default=None)
+    if best:
+        behind = {id for id in reports.keys() - own if id not in logs or logs[id] < best}
+        in_sync = tuple(id for id in placement.in_sync if id not in behind)
+        placement = replace(placement, in_sync=in_sync)
+    if not diverged:
+        return placement
+    return replace(
+        placement,
+        in_sync=tuple(id for id in placement.in_sync if id not in diverged),
+        eligible=tuple(id for id in placement.eligible if id not in diverged),
+        claims=tuple(each for each in placement.claims if each.node_id not in diverged),
+        diverged=tuple(sorted(diverged.union(placement.diverged))),
+        loss=loss,
+    )
+
+
+def _from_logs(guess: Placement, logs: Mapping[int, LogEnd]) -> Placement:
+    """Keep every log as a replica, with as many of the guessed replicas as leave its factor."""
+    spare = [id for id in guess.replicas if id not in logs][
+        : max(len(guess.replicas) - len(logs), 0)
+    ]
+    replicas = tuple(id for id in dict.fromkeys([*guess.replicas, *logs]) if id in (*logs, *spare))
+    best = max(logs.values(), default=None)
+    in_sync = tuple(id for id in replicas if logs.get(id) == best)
+    return Placement(replicas, NOBODY, 0, in_sync, guess.loss)

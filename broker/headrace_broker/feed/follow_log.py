@@ -1,0 +1,96 @@
+"""Chains of snapshots, for streams that follow a topic.
+
+Each link is recorded by whoever asks for it first, so every rank, and every resumed run, trains on
+the same links. A link holds no data: the stream that reads it does. Links are in the metadata
+store, where no broker mirrors them, and `increments.py` bounds their size.
+"""
+
+import asyncio
+from contextlib import suppress
+
+import msgspec
+
+from headrace.formats.feed import Follow, Link, Snapshot
+from headrace_broker.clock import now_ms
+from headrace_broker.feed import increments
+from headrace_broker.feed.increments import Page
+from headrace_broker.feed.spans import Spans
+from headrace_broker.metadata.records import LINK_PAGES, unwatched
+from headrace_broker.metadata.stores.store import ABSENT, Delete, Put, Unreachable
+from headrace_broker.metadata.topics import Topic
+from headrace_broker.node import Node
+
+_MAX_WAIT_MS = 10_000
+_POLL_S, _SHARED_STORE_POLL_S = 0.05, 0.2
+"""How often a waiting request looks for news. In a shared store, which all brokers wait for, that
+is also the least time between a chain's links."""
+_SWEEP_MS = 60_000
+
+
+class Chains:
+    def __init__(self, node: Node, spans: Spans) -> None:
+        self._node = node
+        self._view = node.cluster.view
+        self._store = node.cluster.view.store
+        self._spans = spans
+        self._swept_ms = 0
+
+    async def link(self, topic: Topic, wanted: Follow) -> Link | None:
+        """Return the link, or None if nothing arrived within the wait. Raises `Refused`."""
+        deadline_ms, after = now_ms() + min(wanted.wait_ms, _MAX_WAIT_MS), wanted.after
+        which, is_over = (wanted.chain, wanted.number, sum(after.ends)), False
+        while (value := await self._get(topic, *which)) is None:
+            if is_over:
+                return None
+            if self._store.is_shared:
+                await asyncio.sleep(_SHARED_STORE_POLL_S)
+            elif not _has_grown_here(topic, after) and now_ms() < deadline_ms:
+                await asyncio.sleep(_POLL_S)
+                continue
+            gained = await self._spans.after(topic, after)
+            is_over = now_ms() >= deadline_ms
+            if gained.ends != after.ends or (is_over and wanted.give_up):
+                await self._make(topic, wanted, Link(gained.ends, now_ms(), gained.marks))
+        return increments.decode(value, after.ends)
+
+    async def _get(self, topic: Topic, chain: str, number: int, base: int) -> bytes | None:
+        key = unwatched(topic.id) + "".join(increments.place(chain, number, base))
+        return found.value if (found := await self._store.get(key)) else None
+
+    async def _make(self, topic: Topic, wanted: Follow, link: Link) -> None:
+        """Store a link and its page's new entry, unless another request stores that link first."""
+        if seen := wanted.seen:
+            last_seen = await self._get(topic, wanted.chain, seen.number, seen.base)
+            expired_before_ms = now_ms() - self._node.settings.snapshot_expiry
+            increments.check_unbroken(seen, last_seen, expired_before_ms=expired_before_ms)
+        page, key = increments.place(wanted.chain, wanted.number, sum(wanted.after.ends))
+        page = unwatched(topic.id) + page
+        found = await self._store.get(LINK_PAGES + page)
+        entry = msgspec.json.decode(found.value, type=Page) if found and found.value else Page()
+        value = increments.encode(link, wanted.after.ends)
+        if pause_s := entry.pause_s(link, value):
+            await asyncio.sleep(pause_s)
+            link.made_ms = now_ms()
+            value = increments.encode(link, wanted.after.ends)
+        new_entry = msgspec.json.encode(entry.plus(link, value))
+        expect = {page + key: ABSENT} | self._view.while_it_exists(topic.id)
+        await self._store.commit(
+            expect, [Put(page + key, value), Put(LINK_PAGES + page, new_entry)]
+        )
+
+    async def expire(self, *, before_ms: int) -> None:
+        """Drop the links that are older than this, and the oldest of any over the limit."""
+        is_due = self._swept_ms < max(before_ms, now_ms() - _SWEEP_MS)
+        if not is_due or self._view.controller_id != self._node.id:
+            return
+        self._swept_ms = now_ms()
+        with suppress(Unreachable):  # The next sweep drops them.
+            entries = {each.key: each for each in (await self._store.list(LINK_PAGES)).entries}
+            pages = {k: msgspec.json.decode(v.value or b"", type=Page) for k, v in entries.items()}
+            for key in increments.surplus(pages, before_ms=before_ms):
+                page = Delete(key.removeprefix(LINK_PAGES), is_prefix=True)
+                await self._store.commit({key: entries[key].revision}, [page, Delete(key)])
+
+
+def _has_grown_here(topic: Topic, after: Snapshot) -> bool:
+    return tuple(each.stable_offset for each in topic.partitions) != after.ends

@@ -1,0 +1,62 @@
+"""Cutting a topic with one row per record into blocks: runs of equally many committed records.
+
+Where every offset is such a record, that is arithmetic. Where there are transactions or compaction
+the batches are read through once, and the runs come out the same if there prove to be no holes.
+"""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+from uuid import UUID
+
+from headrace.formats.feed import Range
+from headrace.units import KIB
+from headrace_broker.feed.committed import First, committed_offsets, first_record
+from headrace_broker.metadata.topics import Topic
+from headrace_broker.tiers.threads import Offload
+
+_RUN_BYTES = 900 * KIB
+_MAX_RUN_RECORDS = 8192
+_REMEMBERED_RANGES = 4096
+
+
+class Runs(NamedTuple):
+    ranges: list[Range]
+    records: list[int]
+    record_bytes: int
+    """Going by the first batch."""
+
+
+class Cutter:
+    def __init__(self, offload: Offload) -> None:
+        self._offload = offload
+        self._scanning = asyncio.Lock()
+        self._scanned: OrderedDict[tuple[UUID, Range, int], Runs] = OrderedDict()
+
+    async def cut(self, topic: Topic, whole: Range) -> Runs:
+        if (first := await first_record(topic, whole, self._offload)) is None:
+            return Runs([], [], 0)
+        index, start, end = whole.partition, whole.start_offset, whole.end_offset
+        partition = topic.partition(index)
+        step = max(1, min(_RUN_BYTES // first.record_bytes, _MAX_RUN_RECORDS))
+        if not any(summary.irregular for summary in partition.summaries(start, end)):
+            return _runs(whole, range(start, end, step), step, end - start, first)
+        key = (topic.id, whole, partition.rewrites)
+        async with self._scanning:  # Every rank asks at once.
+            if key not in self._scanned:
+                starts: list[int] = []
+                count = 0
+                async for offsets in committed_offsets(topic, whole, self._offload):
+                    starts += offsets[-count % step :: step]
+                    count += len(offsets)
+                self._scanned[key] = _runs(whole, starts, step, count, first)
+                if len(self._scanned) > _REMEMBERED_RANGES:
+                    self._scanned.popitem(last=False)
+            return self._scanned[key]
+
+
+def _runs(whole: Range, starts: Sequence[int], step: int, count: int, first: First) -> Runs:
+    ends = [*starts[1:], whole.end_offset]
+    ranges = [Range(whole.partition, *pair) for pair in zip(starts, ends, strict=True)]
+    return Runs(ranges, [min(step, count - at) for at in range(0, count, step)], first.record_bytes)

@@ -1,0 +1,180 @@
+"""The topics in which coordinators keep their state. They are made on first use.
+
+A key's coordinator is the leader of its partition, once it has replayed that.
+"""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
+
+from headrace.formats.batch import TRANSACTIONAL_BIT, Header, build_batch, split_batches
+from headrace.units import MIB
+from headrace_broker.clock import now_ms
+from headrace_broker.errors import Code, Refused, StartupError
+from headrace_broker.log.damage import DamagedBatch, mend
+from headrace_broker.log.partition import Partition
+from headrace_broker.metadata.cluster import Cluster
+from headrace_broker.metadata.partition_state import Part
+from headrace_broker.metadata.topic_admin import TopicAdmin
+from headrace_broker.metadata.topics import Topic
+from headrace_broker.tiers.storage import Storage
+from headrace_broker.tuning import DEFAULT_TUNING
+
+T = TypeVar("T")
+
+Record = tuple[bytes, bytes | None]
+"""A key, and its value or a tombstone."""
+
+_PASSING = (
+    Code.KAFKA_STORAGE_ERROR,
+    Code.LEADER_NOT_AVAILABLE,
+    Code.NOT_LEADER_OR_FOLLOWER,
+    Code.NOT_ENOUGH_REPLICAS,
+    Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
+    Code.REQUEST_TIMED_OUT,
+)
+
+
+class Producer(NamedTuple):
+    id: int
+    epoch: int
+
+
+class InternalTopic:
+    def __init__(self, name: str, cluster: Cluster, admin: TopicAdmin, storage: Storage) -> None:
+        self.name = name
+        self.loaded: dict[int, Partition] = {}
+        """The partitions whose keys are served here."""
+        self._is_standalone = cluster.is_standalone
+        self._admin = admin
+        self._storage = storage
+
+    @property
+    def partitions(self) -> Sequence[Partition]:
+        topic = self._admin.topics.by_name.get(self.name)
+        return topic.partitions if topic else ()
+
+    def index_of(self, key: str) -> int:
+        return index_for(key, self._storage.tuning.internal_partitions)
+
+    async def topic(self) -> Topic:
+        try:
+            return await self._admin.on_first_use(self.name)
+        except Refused as refusal:
+            raise Refused(Code.COORDINATOR_NOT_AVAILABLE, str(refusal)) from None
+
+    async def part(self, key: str) -> Part:
+        return (await self.topic()).id, self.index_of(key)
+
+    async def partition(self, key: str) -> Partition:
+        """Return a key's partition, which must be loaded here before the key's state changes."""
+        await self.topic()
+        self.require(key)
+        return self.loaded[self.index_of(key)]
+
+    def require(self, key: str) -> None:
+        """Refuse a key whose coordinator is another broker, or is not ready."""
+        if (index := self.index_of(key)) not in self.loaded:
+            if self._is_standalone and not self.partitions:
+                return  # No key has any state yet.
+            if self.partitions and self.partitions[index].is_led:
+                raise _loading()
+            raise Refused(Code.NOT_COORDINATOR, f"another broker is the coordinator of {key!r}")
+
+    def require_all(self) -> None:
+        """Refuse unless every partition that is led here is loaded."""
+        led = (each.index for each in self.partitions if each.is_led)
+        if not self.loaded.keys() >= set(led):
+            raise _loading()
+
+    async def write(self, key: str, step: Callable[[Partition], T], *, sync: bool = True) -> T:
+        """Call `step` with a key's partition until it finds room, and wait as its writes require.
+
+        The step should check, `append` and apply with no await, so that memory follows the log.
+        """
+        partition = await self.partition(key)
+
+        def checked() -> T:
+            self.require(key)
+            partition.require_enough_replicas()
+            return step(partition)
+
+        with as_coordinator():
+            result = await self._storage.with_room(checked)
+            if sync and partition.replicas:
+                await partition.replicated()
+            elif sync and not partition.config.acks_hot:
+                await self._storage.flush()
+        return result
+
+    def append(
+        self, partition: Partition, records: Sequence[Record], producer: Producer | None = None
+    ) -> int:
+        """Append one batch, in a transaction if it has a producer. Returns its base offset."""
+        if not records:
+            return partition.end_offset
+        keys, values = zip(*records, strict=True)
+        batch = build_batch(
+            values,
+            keys=keys,
+            timestamp=now_ms(),
+            attributes=TRANSACTIONAL_BIT if producer else 0,
+            producer_id=producer.id if producer else -1,
+            producer_epoch=producer.epoch if producer else -1,
+        )
+        if len(batch) > self._storage.pool.max_append_bytes:
+            raise Refused(Code.MESSAGE_TOO_LARGE, "that is more than the hot tier takes at once")
+        return partition.append_own(batch)
+
+    async def replay(
+        self, partition: Partition, *, skip_damage: bool
+    ) -> AsyncIterator[tuple[Header, memoryview]]:
+        """Raises `Refused`, or `StartupError` at damage."""
+        offset = partition.start_offset
+        while offset < partition.high_watermark:
+            data, offset = await self._read(partition, offset, skip_damage)
+            for pair in split_batches(data):
+                yield pair
+
+    async def _read(
+        self, partition: Partition, offset: int, skip_damage: bool
+    ) -> tuple[memoryview, int]:
+        where = f"{self.name} in {partition.segments[0].channel.path.parent}"
+        try:
+            batches = await partition.read(offset, max_bytes=MIB)
+        except DamagedBatch as error:
+            batch = mend(error.data, error.damage, partition.leader_epoch)
+            if batch is None and not skip_damage:
+                raise StartupError(
+                    f"cannot read {where}: {error.damage}; restore a backup, or go on without "
+                    "that batch by `headrace verify --repair`"
+                ) from None
+            return batch or memoryview(b""), error.damage.end_offset
+        except Refused as refusal:
+            raise Refused(refusal.code, f"cannot read {where}: {refusal}") from None
+        return memoryview(bytes(batches.data)), batches.end_offset
+
+
+@contextmanager
+def as_coordinator() -> Iterator[None]:
+    """Give a partition's troubles the code on which clients find the coordinator and ask again."""
+    try:
+        yield
+    except Refused as refusal:
+        if refusal.code not in _PASSING:
+            raise
+        raise Refused(Code.COORDINATOR_NOT_AVAILABLE, str(refusal)) from None
+
+
+def _loading() -> Refused:
+    return Refused(Code.COORDINATOR_LOAD_IN_PROGRESS, "this broker has just become coordinator")
+
+
+@lru_cache(maxsize=1024)
+def index_for(key: str, partitions: int = DEFAULT_TUNING.internal_partitions) -> int:
+    """As Kafka does it, by Java's hash of a string, which tools that read these topics repeat."""
+    code = 0
+    for unit in memoryview(key.encode("utf-16-le")).cast("H"):
+        code = (31 * code + unit) % 2**32
+    return min(code, 2**32 - code) % 2**31 % partitions

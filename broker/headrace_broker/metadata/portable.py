@@ -1,0 +1,124 @@
+"""The metadata that a data folder carries while it belongs to no cluster.
+
+Such a folder has every partition of its topics, and keeps their metadata in `metadata.db`. A new
+folder is one. So are a restored backup, a single broker's folder from the first release, and a
+single broker's folder that is on its way to another cluster.
+
+`export` takes that metadata from a cluster, and `bring` puts it into one. Placements are not kept:
+each topic begins again on one broker, at a leader epoch that no batch of the topic exceeds.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from uuid import UUID
+
+from headrace_broker.metadata.cache import View
+from headrace_broker.metadata.folder_metadata import MetadataStore, Note, TopicRecord
+from headrace_broker.metadata.records import LINK_PAGES, UNWATCHED, TopicSpec, unwatched
+from headrace_broker.metadata.stores.store import ABSENT, Delete, Put, Store, in_commits
+from headrace_broker.tiers.threads import Offload
+
+RULE_KINDS = ("user", "acl")
+"""The kinds of cluster record that say who may do what."""
+LINKS_KIND, LINK_PAGES_KIND = "unwatched", "link-pages"
+
+_WATCHED_KINDS = ("start", "snapshot", "hold")
+_UNWATCHED_KINDS = {LINKS_KIND: "", LINK_PAGES_KIND: LINK_PAGES}
+"""With what precedes `unwatched/TOPIC/` in the store's keys. A note's key is what follows."""
+
+Notes = dict[str, list[Note]]
+"""By kind."""
+
+
+@dataclass(frozen=True)
+class PortableMetadata:
+    cluster_id: str
+    topics: list[TopicRecord]
+    rules: dict[str, dict[str, bytes]]
+    notes: Notes
+    next_producer_id: int
+
+    def write_to(self, metadata: MetadataStore) -> None:
+        with metadata.transaction():
+            clear(metadata)
+            metadata.replace_contents(self.cluster_id, self.topics)
+            metadata.reserve_producer_ids(
+                max(self.next_producer_id - metadata.reserve_producer_ids(0).start, 0)
+            )
+            for kind, records in self.rules.items():
+                metadata.change_facts(kind, records)
+            for kind, notes in self.notes.items():
+                metadata.add_notes(kind, notes)
+
+
+async def read_unwatched(store: Store) -> Notes:
+    """Return the records that no broker mirrors. Raises `Unreachable`."""
+    found: Notes = {}
+    for kind, prefix in _UNWATCHED_KINDS.items():
+        found[kind] = []
+        for entry in (await store.list(prefix + UNWATCHED)).entries:
+            topic_id, _, key = entry.key.removeprefix(prefix + UNWATCHED).partition("/")
+            found[kind].append(Note(UUID(topic_id), key, entry.value or b""))
+    return found
+
+
+def export(view: View, unwatched_notes: Notes) -> PortableMetadata:
+    epochs = {spec.id: spec.first_epoch for spec in view.topics.values()}
+    for (topic_id, _), placement in view.placements.items():
+        epochs[topic_id] = max(epochs.get(topic_id, 0), placement.leader_epoch)
+    topics = [
+        TopicRecord(spec.id, name, len(spec.first_replicas), spec.config, epochs[spec.id])
+        for name, spec in view.topics.items()
+    ]
+    notes = defaultdict(list, unwatched_notes)
+    for (topic_id, kind, key), value in view.notes.items():
+        notes[kind].append(Note(topic_id, key, value))
+    rules = {kind: view.facts_of(kind) for kind in RULE_KINDS}
+    return PortableMetadata(
+        view.charter[None].id, topics, rules, notes, view.producer_ids.get(None, 0)
+    )
+
+
+def clear(metadata: MetadataStore) -> None:
+    """Remove what a cluster's store now has, so that no removed user's keys stay behind."""
+    with metadata.transaction():
+        metadata.drop_notes()
+        for kind in RULE_KINDS:
+            metadata.drop_facts(kind)
+
+
+async def bring_topics(view: View, topics: list[TopicRecord], node_id: int) -> None:
+    """Add each topic, on one broker, unless the cluster has one of its name."""
+    specs = {
+        topic.name: TopicSpec(
+            topic.id,
+            dict(topic.config),
+            ((node_id,),) * topic.partitions,
+            topic.leader_epoch,
+            has_default_factor=True,
+        )
+        for topic in topics
+        if topic.name
+    }
+    while missing := [name for name in specs if name not in view.topics]:
+        for puts in in_commits(view.topics.change(name, specs[name]) for name in missing):
+            await view.commit({put.key: ABSENT for put in puts}, puts)
+
+
+async def bring_notes(view: View, metadata: MetadataStore, offload: Offload) -> None:
+    """Add the topics' snapshots, holds, links and log starts, and reserve the used producer ids."""
+
+    def read() -> Iterator[Put | Delete]:
+        for kind in _WATCHED_KINDS:
+            for topic_id, key, value in metadata.notes(kind):
+                yield view.notes.change((topic_id, kind, key), value)
+        for kind, prefix in _UNWATCHED_KINDS.items():
+            for topic_id, key, value in metadata.notes(kind):
+                yield Put(prefix + unwatched(topic_id) + key, value)
+
+    await view.commit_all(await offload(partial(list, read())))
+    used, next_free = await offload(partial(metadata.reserve_producer_ids, 0)), view.producer_ids
+    while next_free.get(None, 0) < used.start:
+        await view.commit(next_free.as_seen(None), [next_free.change(None, used.start)])

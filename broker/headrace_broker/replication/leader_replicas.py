@@ -1,0 +1,111 @@
+"""All that this broker leads: its followers' sessions, and the changes to who is in sync.
+
+A leader that cannot reach the store goes on for as long as every follower in sync still copies from
+it. That is safe, since a new leader is one of those, and it keeps a cluster up while etcd is down.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from headrace_broker.clock import monotonic
+from headrace_broker.errors import warn_seldom
+from headrace_broker.log.partition import Partition
+from headrace_broker.metadata.cluster import Cluster
+from headrace_broker.metadata.partition_state import Part, Placement
+from headrace_broker.metadata.stores.store import Unreachable
+from headrace_broker.net.peer_connection import Line
+from headrace_broker.replication.fetch_sessions import Session
+from headrace_broker.replication.isr_tracker import Followers
+from headrace_broker.replication.messages import CONVERSATION
+from headrace_broker.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 0.2
+_MAX_JOINERS = 64
+
+
+class Leading:
+    def __init__(
+        self, cluster: Cluster, settings: Settings, serve: Callable[[Partition, bool], None]
+    ) -> None:
+        """`serve` lets clients at a partition, or turns them away."""
+        self.led: dict[Part, Followers] = {}
+        """The partitions that are led here and have followers."""
+        self._cluster = cluster
+        self._view = cluster.view
+        self._max_lag_s = settings.replica_lag_time / 1000
+        self._serve = serve
+        self._sessions: set[Session] = set()
+        self._has_followers = asyncio.Event()
+        cluster.peers.offer_conversation(CONVERSATION, self._converse)
+
+    def add(self, followers: Followers) -> None:
+        self.led[followers.partition.topic_id, followers.partition.index] = followers
+        self._has_followers.set()
+        for session in self._sessions:
+            session.expect_follows()
+
+    def remove(self, part: Part) -> None:
+        if followers := self.led.pop(part, None):
+            followers.is_over = True
+
+    async def _converse(self, line: Line) -> None:
+        self._sessions.add(session := Session(line, self.led.get, self._is_live))
+        try:
+            await session.run()
+        finally:
+            self._sessions.remove(session)
+
+    def _is_live(self, node_id: int, broker_epoch: int) -> bool:
+        live = self._view.live
+        is_same = node_id in live and live.revision(node_id) == broker_epoch
+        return is_same and not live[node_id].is_stopping
+
+    async def run(self) -> None:
+        await self._has_followers.wait()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._watch_lease())
+            while True:
+                await asyncio.sleep(_TICK_S)
+                try:
+                    await self._review()
+                except Unreachable as error:
+                    warn_seldom(f"cannot record which replicas are in sync: {error}")
+
+    async def _watch_lease(self) -> None:
+        cluster, membership = self._cluster, self._cluster.membership
+        while True:
+            await asyncio.sleep(_TICK_S)
+            has_halted = self._view.failure is not None  # No wait for a follower could end now.
+            if not ((has_lapsed := membership.has_lapsed) or cluster.is_cut_off or has_halted):
+                continue
+            since = monotonic() - membership.lease_s
+            for followers in self.led.values():
+                is_led = not has_halted and (not has_lapsed or followers.is_followed(since=since))
+                if is_led != followers.partition.is_led:
+                    self._serve(followers.partition, is_led)
+            if cluster.is_cut_off == all(each.partition.is_led for each in self.led.values()):
+                cluster.is_cut_off = not cluster.is_cut_off
+                log.warning(
+                    "this broker is %s its cluster",
+                    "cut off from" if cluster.is_cut_off else "back in",
+                )
+
+    async def _review(self) -> None:
+        view, now = self._view, monotonic()
+        if not self._cluster.is_settled.is_set():
+            return  # A proposal must be made of the very placement that it is to replace.
+        changes: dict[Part, Placement] = {}
+        joiners: dict[str, int] = {}
+        for part, followers in self.led.items():
+            if len(followers.placement.holders) == 1 or len(joiners) >= _MAX_JOINERS:
+                continue
+            if found := followers.review(now=now, max_lag_s=self._max_lag_s):
+                changes[part], added = found
+                for node_id in added:  # It may since have restarted with less than it had.
+                    joiners |= view.live.as_seen(node_id)
+                if late := set(followers.placement.in_sync).difference(changes[part].in_sync):
+                    warn_seldom(f"broker {min(late)} lags, and writes will not wait for it")
+        await view.place(changes, joiners)

@@ -1,0 +1,56 @@
+"""`headrace backup` and `headrace restore`."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from headrace.address import DEFAULT_ADDRESS
+from headrace.cli.options import Broker, Json
+from headrace.cli.output import print_json, printable
+from headrace.errors import Error
+from headrace.units import format_size
+from headrace_broker.admin.backup.archive import Manifest
+from headrace_broker.tiers.layout import Layout
+from headrace_broker.tools.backup.download import download
+from headrace_broker.tools.backup.restore import restore_folder
+
+backup_app = typer.Typer(add_completion=False)
+restore_app = typer.Typer(add_completion=False)
+
+File = Annotated[Path, typer.Argument(metavar="FILE", show_default=False)]
+
+
+@backup_app.command()
+def backup(file: File, broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None:
+    """Save one moment of a running broker or cluster as a tar: records, offsets and metadata."""
+    _report("Saved", download(broker, file), file, as_json)
+
+
+@restore_app.command()
+def restore(
+    file: File,
+    data_dir: Annotated[Path, typer.Argument(metavar="DATA_DIR", show_default=False)],
+    as_json: Json = False,
+) -> None:
+    """Make a new data folder from a backup, for `headrace serve --data-dir`."""
+    try:
+        with file.open("rb") as stream:
+            manifest = restore_folder(stream, Layout(data_dir.absolute()), of=file)
+    except OSError as error:
+        raise Error(
+            f"cannot restore {file} to {data_dir}: {error}; put that right, and run this again"
+        ) from error
+    _report("Restored", manifest, data_dir, as_json)
+
+
+def _report(verb: str, manifest: Manifest, path: Path, as_json: bool) -> None:
+    size_bytes = sum(manifest.files.values())
+    if as_json:
+        facts = {name: getattr(manifest, name) for name in ("cluster_id", "created_ms", "topics")}
+        print_json({"path": str(path.absolute()), **facts, "size_bytes": size_bytes})
+    else:
+        time = datetime.fromtimestamp(manifest.created_ms // 1000)
+        what = f"{manifest.topics:,} topic(s), {format_size(size_bytes)}, as of {time}"
+        print(printable(f"{verb} {what}, to {path}."))

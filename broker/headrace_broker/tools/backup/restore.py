@@ -1,0 +1,97 @@
+"""Making a data folder from a backup.
+
+The metadata waits among the partitions until all else is synced. So a broker refuses a folder whose
+restore was killed, rather than start on a part of it.
+"""
+
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import IO
+from uuid import UUID
+
+from headrace.errors import DataError, InvalidArgument
+from headrace_broker.admin.backup import archive
+from headrace_broker.errors import StartupError
+from headrace_broker.log.recovery import PartitionId, recover
+from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.tiers.block import ChannelId
+from headrace_broker.tiers.disk import LocalDisk
+from headrace_broker.tiers.journal import FLOOR, Entry, Journal
+from headrace_broker.tiers.layout import Layout
+from headrace_broker.tools.folder_lock import hold
+
+_SKIPPED_PRODUCER_IDS = 2**32
+"""More than the broker can have handed out since, so that none is used twice."""
+
+
+def restore_folder(stream: IO[bytes], layout: Layout, *, of: object) -> archive.Manifest:
+    """Raises `headrace.Error` or `OSError`, and then leaves nothing behind."""
+    disk, root = LocalDisk(), layout.root
+    _require_empty(layout)
+    made = [folder for folder in (root, *root.parents) if not folder.exists()]
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with hold(layout, to_change=True):
+        _require_empty(layout)
+        try:
+            manifest = _fill(disk, layout, stream, of)
+            for folder in (layout.partitions, root, *(each.parent for each in made)):
+                disk.sync(folder)
+        except BaseException:
+            with suppress(OSError):
+                for path in (layout.metadata, layout.journal, layout.partitions, layout.lock):
+                    disk.remove(path)
+                for folder in made:
+                    folder.rmdir()
+            raise
+    return manifest
+
+
+def _require_empty(layout: Layout) -> None:
+    if set(LocalDisk().names(layout.root)) - {layout.lock.name, "lost+found"}:
+        raise InvalidArgument(f"{layout.root} is not empty; restore to a new or an empty folder")
+
+
+def _fill(disk: LocalDisk, layout: Layout, stream: IO[bytes], of: object) -> archive.Manifest:
+    draft = layout.partitions / archive.METADATA
+
+    def place(name: str) -> Path:
+        return draft if name == archive.METADATA else layout.root / name
+
+    def write(name: str, position: int, data: bytes) -> None:
+        disk.make_folder(place(name).parent)
+        disk.write(place(name), position, [memoryview(data)])
+
+    disk.make_folder(layout.partitions)
+    manifest = archive.unpack(stream, write, of=of)
+    paths = list(map(place, manifest.files))
+    for path in (*paths, *{path.parent for path in paths}):
+        disk.sync(path)
+    try:
+        with closing(MetadataStore(draft)) as metadata:
+            _begin_journal(disk, layout, manifest.files)
+            recover(disk, layout, metadata.partitions(), ())
+            # Clients that knew the broker after the backup must see that the logs went back.
+            metadata.raise_leader_epochs()
+            metadata.reserve_producer_ids(_SKIPPED_PRODUCER_IDS)
+    except StartupError as error:
+        raise DataError(
+            f"cannot restore {of}: {error}".replace(f"{draft}", f"its {draft.name}")
+        ) from None
+    disk.rename(draft, layout.metadata)
+    return manifest
+
+
+def _begin_journal(disk: LocalDisk, layout: Layout, files: Mapping[str, int]) -> None:
+    """Say where each log starts and ends, so that damage in it is not taken for a torn tail."""
+    floors: dict[PartitionId, Entry] = {}
+    ends: dict[PartitionId, Entry] = {}
+    for name, size_bytes in sorted(files.items()):
+        if match := archive.SEGMENT.fullmatch(name):
+            channel = ChannelId(UUID(match[1]), int(match[2]), int(match[3]))
+            floors.setdefault(channel[:2], Entry(channel, FLOOR))
+            ends[channel[:2]] = Entry(channel, size_bytes)
+    disk.make_folder(layout.journal)
+    journal = Journal(disk, layout.journal)
+    journal.rotate()
+    journal.commit([*floors.values(), *ends.values()])

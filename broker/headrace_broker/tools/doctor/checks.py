@@ -1,0 +1,19 @@
+"""Every check, in the order in which they are shown. Where a start has a rule, they call it."""
+
+from headrace_broker.settings import Settings
+from headrace_broker.tools.doctor.data import check_data, running_broker
+from headrace_broker.tools.doctor.findings import Finding
+from headrace_broker.tools.doctor.hot import check_hot_tier
+from headrace_broker.tools.doctor.network import check_network
+from headrace_broker.tools.doctor.process import check_file_limit, check_kernel
+
+
+def examine(settings: Settings) -> list[Finding]:
+    running = running_broker(settings)
+    return [
+        *check_data(settings, running),
+        *check_hot_tier(settings),
+        check_kernel(),
+        check_file_limit(settings),
+        *check_network(settings, running),
+    ]

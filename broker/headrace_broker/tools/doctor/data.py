@@ -1,0 +1,82 @@
+"""The data folder, and the broker that may be running in it."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
+
+from headrace.units import format_size
+from headrace_broker.app.host_resources import require_owner
+from headrace_broker.app.shards import check_count
+from headrace_broker.errors import StartupError
+from headrace_broker.settings import Settings
+from headrace_broker.tiers.disk import LocalDisk
+from headrace_broker.tiers.hot import Run, read_run, require_mounted
+from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.space import auto_min_free
+from headrace_broker.tools.doctor.findings import Check, Finding
+from headrace_broker.tools.doctor.places import mount_of, nearest, obstacle
+
+_FOLDER, _DISK = Check("data folder"), Check("disk")
+_NETWORKED = ("nfs", "nfs4", "cifs", "smb3", "9p", "fuse.sshfs")
+
+
+def running_broker(settings: Settings) -> psutil.Process | None:
+    """Find it by its open files: to try the lock could turn away a broker that is starting."""
+    with suppress(OSError, ValueError, psutil.Error):
+        lock = Layout(settings.data_dir).lock.resolve()
+        process = psutil.Process(int(lock.read_text()))
+        if any(file.path == str(lock) for file in process.open_files()):
+            return process
+    return None
+
+
+def last_runs(settings: Settings) -> list[Run]:
+    """Return each shard's. Raises `StartupError` and `OSError`."""
+    layouts = map(Layout(settings.data_dir).shard, range(settings.shards))
+    return [run for layout in layouts if (run := read_run(LocalDisk(), layout))]
+
+
+def check_data(settings: Settings, running: psutil.Process | None) -> Iterator[Finding]:
+    folder = settings.data_dir.absolute()
+    fix = "run this as the broker's user, give that user the folder, or choose another --data-dir"
+    if cause := obstacle(folder):
+        yield _FOLDER.fail(cause, fix)
+        return
+    try:
+        require_owner(folder)
+        check_count(settings)
+        for run in last_runs(settings):
+            require_mounted(run)
+    except StartupError as error:
+        yield _FOLDER.refusal(error)
+    except OSError as error:
+        yield _FOLDER.fail(f"cannot read {error.filename}: {error.strerror}", fix)
+    else:
+        if running:
+            yield _FOLDER.ok(f"{folder} is in use by a running broker (process {running.pid})")
+        else:
+            yield _FOLDER.ok(f"{folder} can be {'used' if folder.exists() else 'made'}")
+    yield _check_disk(settings)
+
+
+def _check_disk(settings: Settings) -> Finding:
+    there = nearest(settings.data_dir)
+    mount, usage = mount_of(there), shutil.disk_usage(there)
+    floor_bytes = settings.min_free_disk
+    if floor_bytes is None:
+        floor_bytes = auto_min_free(usage.total)
+    free = f"{format_size(usage.free)} free on {mount.filesystem} at {mount.point}"
+    if usage.free <= floor_bytes:
+        return _DISK.fail(
+            f"{free}, and producers are refused at {format_size(floor_bytes)}",
+            "free some space, lower min_free_disk, or choose another --data-dir",
+        )
+    if mount.is_memory:
+        return _DISK.warn(f"{free}, which a restart empties", "put --data-dir on an SSD")
+    if mount.filesystem in _NETWORKED:
+        return _DISK.warn(
+            f"{free}, whose locks and syncs depend on a server", "put --data-dir on a local SSD"
+        )
+    return _DISK.ok(free)

@@ -1,0 +1,35 @@
+"""What a broker's process would have: the C module, and enough open files."""
+
+import resource
+from importlib import import_module
+
+from headrace_broker.app.host_resources import raise_file_limit
+from headrace_broker.net.connection_quotas import Gate
+from headrace_broker.settings import Settings
+from headrace_broker.tools.doctor.findings import Check, Finding
+
+_KERNEL, _FILES = Check("C module"), Check("open files")
+
+
+def check_kernel() -> Finding:
+    try:
+        import_module("headrace.formats._kernel")
+    except ImportError as error:
+        return _KERNEL.warn(
+            f"records would be checked in Python, many times slower ({error})",
+            "install a C compiler and Python's headers, and reinstall Headrace",
+        )
+    return _KERNEL.ok("loaded")
+
+
+def check_file_limit(settings: Settings) -> Finding:
+    raise_file_limit()  # This process's own, as a broker does.
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    connections = Gate(settings).max_visits
+    found = f"a limit of {files:,} allows {connections:,} connections"
+    if connections < settings.max_connections:
+        return _FILES.warn(
+            f"{found}, and max_connections is {settings.max_connections:,}",
+            "raise it with `ulimit -n`, systemd's LimitNOFILE or Docker's --ulimit nofile",
+        )
+    return _FILES.ok(found)

@@ -1,0 +1,186 @@
+"""The two places where users and ACLs can be edited."""
+
+import asyncio
+import secrets
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka import admin as confluent_admin
+
+from headrace.credentials import ITERATIONS, SALT_BYTES
+from headrace.errors import InvalidArgument
+from headrace.librdkafka import base_config, translate
+from headrace.target import Target
+from headrace_broker.access.acls import ANY, Acl
+from headrace_broker.access.rules import Keeper, load_rules, store_acls, store_users
+from headrace_broker.access.scram import Keys, Mechanism
+from headrace_broker.app.data_folder import open_metadata
+from headrace_broker.app.host_resources import claim_folder, require_owner
+from headrace_broker.app.metadata_store import stopped_view
+from headrace_broker.controller.admission import Badge, read_badge
+from headrace_broker.metadata.cache import list_state
+from headrace_broker.metadata.cluster import change_rules
+from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.metadata.saved_image import save_image
+from headrace_broker.metadata.store_image import image_of
+from headrace_broker.tiers.disk import LocalDisk
+from headrace_broker.tiers.layout import Layout
+
+kafka: Any = confluent_admin  # It does not export the names that it documents.
+
+
+class Register(Protocol):
+    def users(self) -> dict[str, list[Mechanism]]: ...
+    def acls(self) -> Collection[Acl]: ...
+    def set_password(self, name: str, password: bytes) -> None: ...
+    def remove_password(self, name: str) -> None: ...
+    def change_acls(self, acls: Collection[Acl], *, present: bool) -> None: ...
+
+
+@contextmanager
+def open_register(address: str, data_dir: Path | None) -> Iterator[Register]:
+    if data_dir is None:
+        yield _Running(Target(address))
+        return
+    require_owner(data_dir)
+    with (
+        claim_folder(data_dir, otherwise="leave out --data-dir") as layout,
+        closing(open_metadata(LocalDisk(), layout)) as metadata,
+    ):
+        badge = read_badge(metadata)
+        if not (badge and badge.has_arrived):
+            yield _Stopped(metadata)
+        elif badge.on_etcd or not layout.store.exists():
+            raise InvalidArgument(
+                f"{data_dir} is part of a cluster, which keeps the users; leave out --data-dir"
+            )
+        else:
+            yield _Stopped(_EmbeddedRules(layout, metadata, badge))
+
+
+class _EmbeddedRules:
+    """The users and ACLs in the `cluster.db` of a stopped single broker, or of stopped shards."""
+
+    def __init__(self, layout: Layout, metadata: MetadataStore, badge: Badge) -> None:
+        self._metadata = metadata
+        self._open_view = partial(stopped_view, layout, metadata, badge)
+
+    def facts(self, kind: str) -> dict[str, bytes]:
+        async def read() -> dict[str, bytes]:
+            async with self._open_view() as view:
+                return view.facts_of(kind)
+
+        return asyncio.run(read())
+
+    def change_facts(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
+        async def change() -> None:
+            async with self._open_view() as view:
+                following = asyncio.create_task(view.run())
+                try:
+                    await change_rules(view, kind, changes)
+                finally:
+                    following.cancel()
+                    await asyncio.wait([following])
+                # Or a recovery of the store would bring back a user who is now removed.
+                save_image(self._metadata, image_of((await list_state(view.store)).entries))
+
+        asyncio.run(change())
+
+
+class _Stopped:
+    def __init__(self, keeper: Keeper[None]) -> None:
+        self._keeper = keeper
+
+    def users(self) -> dict[str, list[Mechanism]]:
+        users = load_rules(self._keeper).users
+        return {name: [each.mechanism for each in keys] for name, keys in users.items()}
+
+    def acls(self) -> Collection[Acl]:
+        return load_rules(self._keeper).acls.all
+
+    def set_password(self, name: str, password: bytes) -> None:
+        salts = {mechanism: secrets.token_bytes(SALT_BYTES) for mechanism in Mechanism}
+        keys = [
+            Keys.of(mechanism, salt, ITERATIONS, mechanism.salted(password, salt, ITERATIONS))
+            for mechanism, salt in salts.items()
+        ]
+        store_users(self._keeper, {name: keys})
+
+    def remove_password(self, name: str) -> None:
+        store_users(self._keeper, {name: ()})
+
+    def change_acls(self, acls: Collection[Acl], *, present: bool) -> None:
+        store_acls(self._keeper, acls, present=present)
+
+
+class _Running:
+    """By Kafka's own calls. A password is salted here, and never travels."""
+
+    def __init__(self, target: Target) -> None:
+        target.check()
+        self._target = target
+        self._client = kafka.AdminClient(base_config(target))
+
+    def users(self) -> dict[str, list[Mechanism]]:
+        found = self._wait(self._client.describe_user_scram_credentials())
+        return {
+            name: [Mechanism(each.mechanism.value) for each in user.scram_credential_infos]
+            for name, user in found.items()
+        }
+
+    def acls(self) -> Collection[Acl]:
+        everything = kafka.AclBindingFilter(ANY, None, ANY, None, None, ANY, ANY)
+        answer = self._client.describe_acls(everything)
+        if (error := answer.exception()) and _means_auth_is_off(error):
+            return ()
+        return list(map(_acl, self._wait(answer)))
+
+    def set_password(self, name: str, password: bytes) -> None:
+        kinds = [kafka.ScramCredentialInfo(kafka.ScramMechanism(m), ITERATIONS) for m in Mechanism]
+        self._alter(
+            [
+                kafka.UserScramCredentialUpsertion(
+                    name, kind, password, secrets.token_bytes(SALT_BYTES)
+                )
+                for kind in kinds
+            ]
+        )
+
+    def remove_password(self, name: str) -> None:
+        kinds = map(kafka.ScramMechanism, self.users()[name])
+        self._alter([kafka.UserScramCredentialDeletion(name, kind) for kind in kinds])
+
+    def change_acls(self, acls: Collection[Acl], *, present: bool) -> None:
+        kind = kafka.AclBinding if present else kafka.AclBindingFilter
+        change = self._client.create_acls if present else self._client.delete_acls
+        for answer in change([kind(*acl) for acl in acls]).values() if acls else ():
+            self._wait(answer)
+
+    def _alter(self, changes: list[object]) -> None:
+        for answer in self._client.alter_user_scram_credentials(changes).values():
+            self._wait(answer)
+
+    def _wait(self, answer: "Future[Any]") -> Any:
+        try:
+            return answer.result()
+        except KafkaException as error:
+            if _means_auth_is_off(error):
+                raise InvalidArgument(
+                    "this broker has auth off; turn it on, or stop the broker and use --data-dir"
+                ) from None
+            raise translate(error.args[0], topic="", target=self._target) from None
+
+
+def _means_auth_is_off(error: BaseException) -> bool:
+    return bool(error.args[0].code() == KafkaError.SECURITY_DISABLED)
+
+
+def _acl(found: Any) -> Acl:
+    where = (found.restype.value, found.name, found.resource_pattern_type.value)
+    who = (found.principal, found.host)
+    return Acl(*where, *who, found.operation.value, found.permission_type.value)

@@ -1,0 +1,1 @@
+"""`headrace verify`: finding and repairing the damage in a stopped broker's data folder."""

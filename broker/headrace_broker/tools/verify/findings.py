@@ -1,0 +1,96 @@
+"""What `headrace verify` finds, and what a repair is to do about it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from headrace_broker.log.recovery import FoundSegment
+from headrace_broker.tools.verify.gaps import Gap, Mended
+
+
+class Remedy(StrEnum):
+    """What a repair would do."""
+
+    MEND = "mend"
+    """Nothing is lost."""
+    DROP = "drop"
+    """What it held is lost, and the rest goes on without it."""
+    NONE = "none"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    problem: str
+    remedy: Remedy
+    file: Path
+    position: int = 0
+    size_bytes: int | None = None
+    """None for all that follows."""
+    topic: str | None = None
+    partition: int | None = None
+    start_offset: int | None = None
+    end_offset: int | None = None
+
+    def __str__(self) -> str:
+        place = [] if self.topic is None else [f"topic {self.topic}, partition {self.partition}"]
+        if self.start_offset is not None and self.end_offset:
+            first, last = self.start_offset, self.end_offset - 1
+            if first <= last:
+                place.append(f"offset {first}" if first == last else f"offsets {first} to {last}")
+        if str(self.file) not in self.problem:
+            place.append(
+                f"{self.file} at byte {self.position}" if self.position else f"{self.file}"
+            )
+        return f"{', '.join(place)}: {self.problem}".removeprefix(": ")
+
+
+class Rewrite(NamedTuple):
+    segment: FoundSegment
+    patches: list[Mended | Gap]
+
+
+class Evicted(NamedTuple):
+    topic: str | None
+    receipt: Path
+    segment: FoundSegment
+
+
+@dataclass
+class Survey:
+    damage: list[Finding] = field(default_factory=list)
+    torn: list[Finding] = field(default_factory=list)
+    """What an unclean stop explains. It was never durable, and any start discards it."""
+    rewrites: list[Rewrite] = field(default_factory=list)
+    discards: list[Path] = field(default_factory=list)
+    """Damaged files that a start can do without."""
+    evicted: list[Evicted] = field(default_factory=list)
+    """The segments that only object storage has. They do not count below."""
+    objects_checked: bool = False
+    stopped_cleanly: bool = True
+    partitions: int = 0
+    records: int = 0
+    size_bytes: int = 0
+
+    @classmethod
+    def combined(cls, surveys: Collection["Survey"]) -> "Survey":
+        """Return what several shards' surveys have to report."""
+        return cls(
+            damage=[finding for each in surveys for finding in each.damage],
+            torn=[finding for each in surveys for finding in each.torn],
+            evicted=[segment for each in surveys for segment in each.evicted],
+            objects_checked=all(each.objects_checked for each in surveys),
+            stopped_cleanly=all(each.stopped_cleanly for each in surveys),
+            # Every shard has a log, if only an empty one, for every partition.
+            partitions=max(each.partitions for each in surveys),
+            records=sum(each.records for each in surveys),
+            size_bytes=sum(each.size_bytes for each in surveys),
+        )
+
+    @property
+    def evicted_bytes(self) -> int:
+        return sum(each.segment.summary.size_bytes for each in self.evicted)
+
+    def add_unless_torn(self, finding: Finding) -> None:
+        (self.damage if self.stopped_cleanly else self.torn).append(finding)

@@ -1,0 +1,41 @@
+"""Checking that object storage has every byte of the evicted segments, as it was."""
+
+import asyncio
+
+from headrace.errors import InvalidArgument
+from headrace_broker.settings import Settings
+from headrace_broker.tiers.bucket import Bucket, Lost, Upload
+from headrace_broker.tools.verify.findings import Finding, Remedy, Survey
+
+
+def check_objects(survey: Survey, settings: Settings) -> None:
+    """Add what is wrong with the evicted segments. Raises `OSError` if that cannot be told."""
+    if settings.object_store is None:
+        raise InvalidArgument("--objects needs object_store; give the broker's --config")
+    from headrace_broker.tiers.s3 import BlockingS3Bucket
+
+    asyncio.run(_check(survey, BlockingS3Bucket(settings)))
+    survey.objects_checked = True
+
+
+async def _check(survey: Survey, bucket: Bucket) -> None:
+    for topic, path, segment in survey.evicted:
+        assert segment.upload is not None
+        try:
+            await _read_through(bucket, segment.upload)
+        except Lost as error:
+            finding = Finding(
+                problem=f"{error}; put it back, or remove this file to give the segment up",
+                remedy=Remedy.NONE,
+                file=path,
+                topic=topic,
+                partition=segment.id.partition,
+                start_offset=segment.id.base_offset,
+                end_offset=segment.summary.end_offset,
+            )
+            survey.damage.append(finding)
+
+
+async def _read_through(bucket: Bucket, upload: Upload) -> None:
+    for number in range(len(upload.checksums)):
+        await upload.read_part(bucket, number)

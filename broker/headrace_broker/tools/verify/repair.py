@@ -1,0 +1,104 @@
+"""Repair: keep the damaged bytes, recover as a start does, and rewrite the damaged segments.
+
+A segment is replaced as compaction replaces one, so a repair may be cut short and run again.
+"""
+
+from contextlib import closing, suppress
+from pathlib import Path
+
+from headrace.units import MIB
+from headrace_broker.app.data_folder import open_metadata, recover_folder, recover_logs
+from headrace_broker.log import index_file, swap
+from headrace_broker.log.recovery import Recovered
+from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.layout import Layout, draft_path
+from headrace_broker.tools.verify.disks import SalvagingDisk
+from headrace_broker.tools.verify.findings import Rewrite, Survey
+from headrace_broker.tools.verify.gaps import Gap
+
+_COPY_BYTES = 4 * MIB
+
+
+def repair_folder(layout: Layout, survey: Survey, kept: Path) -> None:
+    """Keep the original bytes in the folder `kept`. `layout` must be held since its survey."""
+    disk = SalvagingDisk()
+    disk.remove(layout.reserve)  # For room. A start makes it again.
+    keep_originals(disk, survey, kept)
+    if any(finding.file == layout.store for finding in survey.damage):
+        _remove_store(disk, layout)
+    with closing(open_metadata(disk, layout, as_it_is=True)) as metadata:
+        recovered = recover_folder(layout, metadata, disk=disk, fill=True)
+        rewrite_logs(disk, layout, metadata, recovered, survey)
+
+
+def _remove_store(disk: Disk, layout: Layout) -> None:
+    """A start rebuilds the store from the folders' copies of it."""
+    for path in layout.store_files():
+        disk.remove(path)
+    disk.sync(layout.root)
+
+
+def keep_originals(disk: Disk, survey: Survey, folder: Path) -> None:
+    made = [each for each in (folder, *folder.parents) if not disk.names(each)]
+    for each in reversed(made):
+        disk.make_folder(each)
+    for finding in survey.damage + survey.torn:
+        path, start, size_bytes = finding.file, finding.position, finding.size_bytes
+        target = folder / f"{path.parent.name}.{path.name}.from-{start}"
+        with suppress(FileNotFoundError):
+            if _copy(disk, path, range(start, disk.size(path))[:size_bytes], target, 0):
+                disk.sync(target)
+    for changed in (folder, *(each.parent for each in made)):
+        disk.sync(changed)
+
+
+def rewrite_logs(
+    disk: Disk, layout: Layout, metadata: MetadataStore, recovered: Recovered, survey: Survey
+) -> None:
+    for path in survey.discards:
+        disk.remove(path)
+        disk.sync(path.parent)
+    if any(isinstance(patch, Gap) for each in survey.rewrites for patch in each.patches):
+        # This fences transactional producers, which might otherwise commit what is partly gone.
+        metadata.record_loss()
+    # From the last, because a rewrite can remove later sidecars, which their own gaps rely on.
+    for rewrite in reversed(survey.rewrites):
+        _replace(disk, layout, recovered, rewrite)
+    for finding in survey.damage + survey.torn:
+        if finding.file.suffix == index_file.SUFFIX:
+            disk.remove(finding.file)
+    recover_logs(disk, layout, metadata, (), at_risk=False)  # It makes the sidecars again.
+
+
+def _replace(disk: Disk, layout: Layout, recovered: Recovered, rewrite: Rewrite) -> None:
+    id, end_offset = rewrite.segment.id, rewrite.segment.summary.end_offset
+    path = layout.segment(id)
+    draft = _write_draft(disk, path, rewrite)
+    recovered.spill.supersede(id._replace(base_offset=end_offset))
+    if any(isinstance(patch, Gap) and patch.interrupts for patch in rewrite.patches):
+        for later in recovered.partitions[id[:2]].segments:
+            if later.id > id:  # Its transactions may now begin elsewhere.
+                disk.remove(layout.segment(later.id).with_suffix(index_file.SUFFIX))
+    disk.sync(path.parent)
+    disk.sync(layout.partitions)
+    swap.install(disk, draft, base_offset=id.base_offset, end_offset=end_offset)
+
+
+def _write_draft(disk: Disk, path: Path, rewrite: Rewrite) -> Path:
+    draft, read, written = draft_path(path), 0, 0
+    for patch in rewrite.patches:
+        written += _copy(disk, path, range(read, patch.damage.position), draft, written)
+        batches = list(patch.batches()) if isinstance(patch, Gap) else [patch.batch]
+        disk.write(draft, written, batches)
+        read, written = patch.damage.end_position, written + sum(map(len, batches))
+    _copy(disk, path, range(read, disk.size(path)), draft, written)
+    disk.sync(draft)
+    return draft
+
+
+def _copy(disk: Disk, source: Path, span: range, target: Path, position: int) -> int:
+    for at in span[::_COPY_BYTES]:
+        data = disk.read(source, at, min(_COPY_BYTES, span.stop - at))
+        disk.write(target, position + at - span.start, [data])
+    return len(span)

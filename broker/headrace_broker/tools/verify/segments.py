@@ -1,0 +1,213 @@
+"""Checking every batch of a partition, as a start would leave it, and planning its repair."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from headrace.formats.batch import CONTROL_BIT, read_header
+from headrace_broker.log import index_file, remote_metadata
+from headrace_broker.log.damage import ANY_EPOCH, Damage, Source, mend_in
+from headrace_broker.log.producers import Producers
+from headrace_broker.log.recovery import FoundPartition, FoundSegment
+from headrace_broker.log.scan import Batch, file_source, walk
+from headrace_broker.metadata.folder_metadata import TopicRecord
+from headrace_broker.tiers.block import Remnant
+from headrace_broker.tiers.layout import Layout
+from headrace_broker.tools.verify.disks import Overlay
+from headrace_broker.tools.verify.findings import Evicted, Finding, Remedy, Rewrite, Survey
+from headrace_broker.tools.verify.gaps import Gap, Gaps, Mended
+
+
+class Epochs:
+    """Which leader epochs a partition's batches may have. No checksum covers that field.
+
+    No batch is later than the partition's epoch in the folder's copy of the store. A folder of the
+    first release has no copy, and there the segments' indexes are the only witness.
+    """
+
+    def __init__(self, found: FoundPartition, current: int | None) -> None:
+        # A scan notes ANY_EPOCH for a batch whose own epoch is impossible.
+        most = ANY_EPOCH - 1 if current is None else current
+        starts = [at for each in found.segments for at in each.summary.epochs if at[0] <= most]
+        self._epochs = [epoch for epoch, _ in starts]
+        self._first_offsets = [first_offset for _, first_offset in starts]
+        self.highest = max(self._epochs, default=0) if current is None else current
+
+    def for_repair(self, offset: int) -> int:
+        """Return the epoch to give a batch whose own is damaged. Replicas must agree on it."""
+        if not self._epochs:
+            return self.highest
+        return self._epochs[max(bisect_right(self._first_offsets, offset) - 1, 0)]
+
+
+class PartitionCheck:
+    def __init__(
+        self,
+        survey: Survey,
+        disk: Overlay,
+        layout: Layout,
+        topic: TopicRecord,
+        found: FoundPartition,
+        epochs: Epochs,
+        remnants: Mapping[Path, Remnant],
+    ) -> None:
+        self._survey = survey
+        self._disk = disk
+        self._layout = layout
+        self._topic = topic.name
+        self._epochs = epochs
+        self._segments = found.segments
+        self._base_offsets = {segment.id.base_offset for segment in found.segments}
+        self._remnants = remnants
+        self._gaps = Gaps(found)
+        self._finding = partial(Finding, topic=topic.name, partition=found.segments[0].id.partition)
+
+    def run(self) -> None:
+        rewrites = []
+        for segment in self._segments:
+            path = self._layout.segment(segment.id)
+            self._check_sidecar(path)
+            self._check_receipt(path)
+            if segment.upload:
+                self._check_uploaded(path, segment)
+                continue
+            self._disk.write(path, 0, [])  # An empty partition has no file.
+            self._check_tail(path, segment)
+            rewrites.append(Rewrite(segment, list(self._check_batches(path, segment))))
+        self._gaps.finish()
+        self._survey.partitions += 1
+        for segment, patches in rewrites:
+            self._survey.damage += (self._describe(segment, patch) for patch in patches)
+        self._survey.rewrites += (each for each in rewrites if each.patches)
+        self._check_blocks(self._segments[-1])
+
+    def _check_blocks(self, last: FoundSegment) -> None:
+        for path, (channel, position, data) in self._remnants.items():
+            if (channel, position + len(data)) > (last.id, last.summary.size_bytes):
+                problem = "the hot block follows one that is lost, and is lost with it"
+                finding = self._finding(problem=problem, remedy=Remedy.DROP, file=path)
+                self._survey.damage.append(finding)
+
+    def _check_sidecar(self, segment: Path) -> None:
+        disk, path = self._disk.real, segment.with_suffix(index_file.SUFFIX)
+        try:
+            if not disk.size(path) or index_file.is_outdated(disk, segment):
+                return
+        except FileNotFoundError:
+            return
+        head = index_file.read_head(disk, segment)
+        if not (head and index_file.read_index(disk, segment, head)):
+            problem = "the index is damaged"
+            self._survey.add_unless_torn(
+                self._finding(problem=problem, remedy=Remedy.MEND, file=path)
+            )
+
+    def _check_receipt(self, segment: Path) -> None:
+        try:
+            remote_metadata.read(self._disk, segment)
+        except ValueError:  # If the segment is lost with it, that is a finding of its own.
+            self._discard(
+                segment.with_suffix(remote_metadata.SUFFIX), "the upload's receipt is damaged"
+            )
+
+    def _check_uploaded(self, path: Path, segment: FoundSegment) -> None:
+        if segment.is_evicted:
+            found = remote_metadata.read(self._disk, path)
+            assert found is not None
+            self._gaps.skip(segment.summary, Producers.decode(found.producers))
+            evicted = Evicted(self._topic, path.with_suffix(remote_metadata.SUFFIX), segment)
+            self._survey.evicted.append(evicted)
+            is_damaged = path.name in self._disk.names(path.parent)  # It has the wrong size.
+        else:
+            is_damaged = bool(list(self._check_batches(path, segment)))
+        if is_damaged:
+            self._discard(path, "the file is damaged, and object storage has a good copy")
+
+    def _discard(self, path: Path, problem: str) -> None:
+        self._survey.damage.append(self._finding(problem=problem, remedy=Remedy.MEND, file=path))
+        self._survey.discards.append(path)
+
+    def _check_tail(self, path: Path, segment: FoundSegment) -> None:
+        (file, real_bytes), end = self._disk.source(path), segment.summary.size_bytes
+        if real_bytes and real_bytes > end:
+            problem = f"{real_bytes - end:,} byte(s) follow the last whole batch"
+            self._survey.add_unless_torn(
+                self._finding(problem=problem, remedy=Remedy.DROP, file=file, position=end)
+            )
+
+    def _check_batches(self, path: Path, segment: FoundSegment) -> Iterator[Mended | Gap]:
+        summary, overruled = segment.summary, self._disk.overruled(path)
+        source = file_source(self._disk, path, summary.end_offset)
+        position, offset = 0, segment.id.base_offset
+        for found in walk(source, position, offset, self._epochs.highest):
+            if isinstance(found, Damage):
+                yield self._patch(source, found, is_recorded=not summary.damaged)
+                position, offset = found.end_position, found.end_offset
+                continue
+            self._count(found)
+            end_position, end_offset = position + len(found[1]), found[0].end_offset
+            if bisect_left(overruled, position) < bisect_left(overruled, end_position):
+                place = Damage(position, end_position, offset, end_offset)
+                problem = "a batch is damaged, and the journal or the hot tier has a good copy"
+                self._survey.damage.append(self._at(place, path, problem, Remedy.MEND))
+            position, offset = end_position, end_offset
+        if offset < summary.end_offset:
+            rest = Damage(position, position, offset, summary.end_offset)
+            yield self._patch(source, rest, is_recorded=not summary.damaged)
+        self._survey.size_bytes += position
+
+    def _count(self, found: Batch) -> None:
+        self._gaps.see(*found)
+        if not found[0].attributes & CONTROL_BIT:
+            self._survey.records += found[0].record_count
+
+    def _patch(self, source: Source, damage: Damage, *, is_recorded: bool) -> Mended | Gap:
+        first = source.header(damage.position)
+        claimed = first.base_offset if first and damage.size_bytes == source.end_position else -1
+        # A file of one batch that has another segment's offset may be that segment.
+        misplaced = claimed != damage.base_offset and claimed in self._base_offsets
+        epoch = self._epochs.for_repair(damage.base_offset)
+        if not misplaced and (batch := mend_in(source, damage, epoch)):
+            self._count((read_header(batch), batch))
+            return Mended(damage, batch)
+        return self._gaps.lose(damage, first, is_recorded=is_recorded)
+
+    def _describe(self, segment: FoundSegment, patch: Mended | Gap) -> Finding:
+        path, damage = self._layout.segment(segment.id), patch.damage
+        real_bytes, block = self._disk.source(path)[1], self._block_with(segment, damage)
+        remedy = Remedy.DROP
+        if isinstance(patch, Mended):
+            problem, remedy = "a batch is damaged, and can be put right", Remedy.MEND
+        elif damage.base_offset == damage.end_offset:
+            problem, remedy = "these bytes belong to no batch", Remedy.MEND
+        elif not block and real_bytes is None:
+            problem = "the file is missing"
+        elif not block and (real_bytes or 0) < damage.end_position:
+            problem = "the file is cut short"
+        else:
+            problem = "the records are damaged"
+        if isinstance(patch, Gap) and patch.doubtful:
+            problem += f"; {patch.doubtful} transaction(s) that may end here count as aborted"
+        finding = self._at(damage, path, problem, remedy)
+        return replace(finding, file=block, position=0, size_bytes=None) if block else finding
+
+    def _block_with(self, segment: FoundSegment, damage: Damage) -> Path | None:
+        """Return the hot block that some damage is in, unless it is in the segment's file."""
+        if (self._disk.source(self._layout.segment(segment.id))[1] or 0) < damage.end_position:
+            for path, (channel, position, data) in self._remnants.items():
+                if channel == segment.id and position <= damage.position < position + len(data):
+                    return path
+        return None
+
+    def _at(self, place: Damage, path: Path, problem: str, remedy: Remedy) -> Finding:
+        return self._finding(
+            problem=problem,
+            remedy=remedy,
+            file=self._disk.source(path)[0],
+            position=place.position,
+            size_bytes=place.size_bytes,
+            start_offset=place.base_offset,
+            end_offset=place.end_offset,
+        )

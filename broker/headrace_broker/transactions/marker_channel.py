@@ -1,0 +1,80 @@
+"""The partitions of a transaction, as its coordinator reaches them through their leaders."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeVar
+
+from headrace_broker.metadata.cluster import Cluster
+from headrace_broker.metadata.partition_state import NOBODY, Part
+from headrace_broker.net.peer_rpc import Method
+from headrace_broker.tasks import all_of
+from headrace_broker.transactions.messages import CLOSE, MARK, Order
+from headrace_broker.transactions.partition_leader import Leader
+from headrace_broker.transactions.state import Extent, Phase, Transaction
+
+T = TypeVar("T")
+
+
+class Torn(Exception):
+    """A partition may have lost some of a transaction's records."""
+
+
+class Participants:
+    """A method that waits may raise `Refused`, and may then be called again."""
+
+    def __init__(self, cluster: Cluster, local: Leader) -> None:
+        self._cluster = cluster
+        self._local = local
+
+    def loss_epochs(self, parts: Iterable[Part]) -> dict[Part, int]:
+        placements = ((part, self._cluster.view.placement(part)) for part in parts)
+        return {part: found.loss.leader_epoch for part, found in placements if found}
+
+    async def close(self, state: Transaction, *, commit: bool) -> dict[Part, Extent]:
+        """Stop a transaction's writes and, for a commit, make them durable. Raises `Torn`."""
+        answers = await all_of(
+            self._call(leader, CLOSE, Order(state, parts, commit))
+            for leader, parts in self._by_leader(state.partitions).items()
+        )
+        if None in answers:
+            raise Torn
+        return {part: extent for each in answers if each for part, extent in each.items()}
+
+    async def mark(self, state: Transaction, unmarked: set[Part], unsynced: set[Part]) -> None:
+        """Write the markers of a state's last transaction, taking each partition from `unmarked`.
+
+        Commit markers on this broker are not synced. Their partitions are added to `unsynced`.
+        """
+        commit = state.phase is Phase.COMMITTED
+
+        async def mark(leader: int, parts: list[Part]) -> None:
+            if commit and leader == self._cluster.node_id:
+                unsynced.update(parts)
+                await self._local.mark_without_sync(state, parts)
+            else:
+                await self._call(leader, MARK, Order(state, parts, commit))
+                unsynced.difference_update(parts if commit else ())
+            unmarked.difference_update(parts)
+
+        await all_of(mark(*each) for each in self._by_leader(unmarked).items())
+
+    async def sync_markers(self, state: Transaction, unsynced: set[Part]) -> None:
+        """Make the last commit's markers durable, and write again any that have been lost."""
+        await all_of(
+            self._call(leader, MARK, Order(state, parts, True))
+            for leader, parts in self._by_leader(unsynced).items()
+        )
+        unsynced.clear()
+
+    def _by_leader(self, parts: Iterable[Part]) -> dict[int, list[Part]]:
+        """The partitions of deleted topics are left out."""
+        found = defaultdict(list)
+        for part in parts:
+            if placement := self._cluster.view.placement(part):
+                found[placement.leader].append(part)
+        return found
+
+    async def _call(self, leader: int, method: Method[Order, T], order: Order) -> T:
+        if leader == NOBODY:
+            leader = self._cluster.leader_of(order.parts[0])
+        return await self._cluster.peers.call(leader, method, order)

@@ -1,1 +1,0 @@
-"""Looking after data from outside the broker: verify, repair, backup and restore."""

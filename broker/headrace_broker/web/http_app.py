@@ -1,0 +1,190 @@
+"""What every HTTP request passes before its route: where it is from, and who sends it.
+
+A failure is a JSON object whose `error` names the cause.
+"""
+
+import asyncio
+import socket
+from base64 import b64decode
+from contextlib import suppress
+from functools import partial
+from ipaddress import ip_address
+from pathlib import Path
+from traceback import clear_frames
+from typing import cast
+from urllib.parse import urlsplit
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from headrace.errors import DataError, InvalidArgument, shorten
+from headrace.formats.feed import MAX_REQUEST_BYTES
+from headrace.pages import page_routes
+from headrace.units import MIB, format_size
+from headrace_broker.access.callers import Caller
+from headrace_broker.access.scram import wrong_credentials
+from headrace_broker.access.service import Access
+from headrace_broker.admin.metrics_history import Pulse
+from headrace_broker.errors import Code, Refused, warn_seldom
+from headrace_broker.feed.service import Feed
+from headrace_broker.feed.statuses import http_status
+from headrace_broker.net.connection_quotas import Held
+from headrace_broker.settings import Settings
+from headrace_broker.web import metrics, records
+from headrace_broker.web.calls import Call
+from headrace_broker.web.connection import Line
+from headrace_broker.web.routes import ROUTES, Route
+
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="Headrace", charset="UTF-8"'}
+_MAX_JSON_BYTES = MIB
+"""Decoding and checking arguments holds up the event loop."""
+
+
+class Door:
+    """The HTTP routes. Until it is given a feed, /live answers 200 and the others 503."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.feed: Feed | None = None
+        self.pulse = Pulse()
+        self._is_clustered = bool(settings.etcd)
+        advertised = (
+            settings.advertised_address,
+            settings.second_advertised_address,
+            settings.peer_address,
+        )
+        own = ["localhost", socket.gethostname(), settings.host, *(a.host for a in advertised if a)]
+        self._names = {name.lower() for name in own} | settings.allowed_hosts
+        self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
+        self.app.add_routes(page_routes(Path(__file__).with_name("static")))
+        self.app.add_routes([web.get("/live", _live), web.get("/ready", self._ready)])
+        # Not by add_routes, which adds HEAD: these routes would write their bodies all the same.
+        self.app.router.add_route("GET", "/metrics", partial(self._serve, metrics.scrape))
+        for (method, path), route in ROUTES.items():
+            self.app.router.add_route(method, f"/api/v1/{path}", partial(self._serve, route))
+
+    def open(self, feed: Feed) -> None:
+        self.feed, self._is_clustered = feed, not feed.node.cluster.is_standalone
+
+    @property
+    def _feed(self) -> Feed:
+        if self.feed is None:
+            raise Refused(Code.KAFKA_STORAGE_ERROR, "the broker is starting or stopping; try again")
+        return self.feed
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        line = _line_of(request)
+        try:
+            self._check_source(request)
+            return await handler(request)
+        except Refused as refusal:
+            response = _failure(http_status(refusal), str(refusal))
+            if response.status == 503 and self._is_clustered:
+                response.headers["Retry-After"] = "1"  # A failover passes by itself.
+            return response
+        except (msgspec.DecodeError, UnicodeError, RecursionError, InvalidArgument) as error:
+            return _failure(400, f"the request is malformed: {error}")
+        except DataError as error:
+            return _failure(422, str(error))
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+            return _failure(error.status, "there is no such route; see /api/v1/openapi.json")
+        except web.HTTPRequestEntityTooLarge:
+            most = f"{format_size(MAX_REQUEST_BYTES)} at most, and {format_size(_MAX_JSON_BYTES)}"
+            return _failure(413, f"a request may have {most} if its body is JSON arguments")
+        except ConnectionError as error:
+            # aiohttp keeps the error, and its frames would keep the buffers until a collection.
+            clear_frames(error.__traceback__)
+            return _failure(400, "the connection is lost")
+        finally:
+            line.visit.is_busy, line.visit.has_stirred = False, True
+            for kind in Held:
+                line.visit.hold(kind, 0)
+
+    def _check_source(self, request: web.Request) -> None:
+        """Keep out the pages that a browser loads: by DNS rebinding, or from another origin."""
+        host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
+        if not self._answers_to(host):
+            cause = f"this broker is not known as {host[:300]!r}; add that name to allowed_hosts"
+        elif origin is not None and origin.partition("://")[2].lower() != host.lower():
+            cause = "a page from another origin may not use this broker"
+        else:
+            return
+        raise Refused(Code.CLUSTER_AUTHORIZATION_FAILED, cause)
+
+    def _answers_to(self, host: str) -> bool:
+        with suppress(ValueError):
+            name = urlsplit(f"//{host}").hostname or ""
+            return bool({name, "*"} & self._names or ip_address(name))
+        return False
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        node = self._feed.node
+        if count := node.cluster.count_lagging():
+            cause = f"this broker is still catching up on {count} partition(s)"
+            raise Refused(Code.KAFKA_STORAGE_ERROR, cause)
+        facts = {} if node.access.is_on else {"cluster_id": node.cluster.id}
+        return web.json_response({"ready": True, **facts})
+
+    async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
+        feed, line = self._feed, _line_of(request)
+        if feed.node.access.is_closed:
+            raise Refused(
+                Code.KAFKA_STORAGE_ERROR, "the cluster is recovering its store; try again"
+            )
+        line.login = asyncio.current_task()
+        try:
+            caller = await _identify(feed.node.access, request.headers.get("Authorization"), line)
+        except Refused as refusal:
+            warn_seldom(f"refusing a request from {line.host}: {refusal}", by=line.host)
+            raise
+        finally:
+            line.login = None
+        # Metrics are served even to a connection that is not admitted, since they show why.
+        if not line.visit.welcome(is_super=caller.is_super) and route is not metrics.scrape:
+            response = _failure(503, "the broker is at its max_connections; try again later")
+            response.force_close()
+            return response
+        if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+            raise Refused(Code.INVALID_REQUEST, "send the body as it is, with no Content-Encoding")
+        body = await request.read()
+        if len(body) > _MAX_JSON_BYTES and not _takes_bulk(route):
+            raise web.HTTPRequestEntityTooLarge(_MAX_JSON_BYTES, len(body))
+        if not caller.is_current:
+            raise wrong_credentials()
+        line.visit.is_busy = True
+        return await route(Call(feed, caller, request, body, line.visit, self.pulse))
+
+
+def _takes_bulk(route: Route) -> bool:
+    return route is records.produce or any(
+        route is each for (_, path), each in ROUTES.items() if path.startswith("feed/")
+    )
+
+
+async def _live(request: web.Request) -> web.Response:
+    """Show that the event loop runs. A restart would mend nothing else that /ready waits for."""
+    return web.json_response({"live": True})
+
+
+def _line_of(request: web.Request) -> Line:
+    if request.transport is None or request.transport.is_closing():
+        raise ConnectionResetError
+    return cast(Line, request.transport.get_protocol())
+
+
+async def _identify(access: Access, authorization: str | None, line: Line) -> Caller:
+    scheme, _, token = (authorization or "").partition(" ")
+    if scheme.lower() == "basic" and access.takes_passwords:
+        with suppress(ValueError):
+            name, _, password = b64decode(token).partition(b":")
+            return await access.log_in(name.decode(), password, line.host)
+    elif caller := access.on_arrival(line.host, line.certificate):
+        return caller
+    wanted = "a user and a password" if access.takes_passwords else "a client certificate"
+    raise Refused(Code.SASL_AUTHENTICATION_FAILED, f"this broker needs {wanted}")
+
+
+def _failure(status: int, cause: str) -> web.Response:
+    headers = _CHALLENGE if status == 401 else None
+    return web.json_response({"error": shorten(cause)}, status=status, headers=headers)

@@ -4,7 +4,7 @@ VENV ?= .venv
 JOBS ?= 4
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-INPUTS := pyproject.toml constraints.txt client/headrace/formats/_kernel.c
+INPUTS := pyproject.toml constraints.txt client/headrace/records/_kernel.c
 
 .PHONY: demo test lint format faults fuzz kill-rounds cluster-faults soak dax-check upgrade-check compat bench-check bench-broker bench-cluster bench-console bench-flow bench-kernels bench-loader bench-share gpu-check volcano-check constraints
 

@@ -32,7 +32,7 @@ def missing_files() -> list[str]:
 
 
 def main() -> None:
-    kernel = import_module("headrace.formats._kernel").__file__
+    kernel = import_module("headrace.records._kernel").__file__
     assert str(kernel).endswith(".abi3.so"), f"{kernel} is tied to one version of Python"
     assert not (missing := missing_files()), f"the install lacks {', '.join(missing)}"
     with headrace.TemporaryBroker() as broker:

@@ -11,12 +11,12 @@ from unittest.mock import patch
 import pytest
 from hypothesis import settings
 
-from headrace_bench.brokers import kafka
-from headrace_bench.brokers.etcd import EtcdUnavailable
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.brokers.seaweed import Seaweed
+from headrace_bench.harness import kafka
+from headrace_bench.harness.etcd import EtcdUnavailable
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.seaweed import Seaweed
+from headrace_bench.harness.wire import Connection
 from headrace_bench.leftovers import removing_openmp_files
-from headrace_bench.wire import Connection
 from tests.support import forks
 from tests.support.browser import open_page
 from tests.support.tables import read_flights

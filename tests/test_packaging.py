@@ -61,7 +61,7 @@ def test_an_install_serves_loads_exports_and_runs_the_demo(wheel, tmp_path, hot_
     pip = [sys.executable, "-m", "pip", "--python", python]
     run(*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", requirement)
     here = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
-    run(python, "-c", "import headrace.formats._kernel", **here)
+    run(python, "-c", "import headrace.records._kernel", **here)
     run(python, ROOT / ".ci/check_wheel.py", **here)
 
     serve = [headrace, "serve", "--port=0", "--http-port=0", f"--hot-dir={hot_dir}"]

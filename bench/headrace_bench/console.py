@@ -17,8 +17,8 @@ from pathlib import Path
 from headrace.cli.output import print_table
 from headrace.errors import Error
 from headrace.units import MIB
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.brokers.process import BrokerProcess
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.process import BrokerProcess
 from headrace_bench.machine import Machine, describe_machine
 from headrace_bench.speed import trials
 from headrace_bench.speed.contenders import Contender

@@ -12,8 +12,8 @@ import headrace
 from headrace.files.csv_dialect import CsvOptions
 from headrace.files.inputs import open_inputs
 from headrace.units import MIB, format_size
-from headrace_bench.brokers.headrace import Headrace
 from headrace_bench.datasets import flights_path
+from headrace_bench.harness.headrace import Headrace
 
 Floats = NDArray[np.float64]
 

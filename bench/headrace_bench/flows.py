@@ -12,9 +12,9 @@ from time import perf_counter
 
 from headrace.cli.output import print_table
 from headrace.errors import Error
-from headrace_bench.brokers.dask import DaskCluster
-from headrace_bench.brokers.headrace import Headrace
 from headrace_bench.datasets import flights_path
+from headrace_bench.harness.dask import DaskCluster
+from headrace_bench.harness.headrace import Headrace
 from headrace_bench.machine import Machine, describe_machine
 
 _EXAMPLE_AIM_S, _GRAPH_AIM_S = 2, 5

@@ -25,8 +25,8 @@ from headrace.errors import (
 
 if TYPE_CHECKING:
     from headrace.admin import Admin
+    from headrace.connection.credentials import Credentials
     from headrace.consumer import Consumer, Record
-    from headrace.credentials import Credentials
     from headrace.embedding.temporary import TemporaryBroker
     from headrace.gpu.caps import limit_gpu_memory
     from headrace.producer import Producer
@@ -84,7 +84,7 @@ __all__ = [
 _MODULES = {
     "Admin": "headrace.admin",
     "Consumer": "headrace.consumer",
-    "Credentials": "headrace.credentials",
+    "Credentials": "headrace.connection.credentials",
     "GroupInfo": "headrace.reports",
     "HoldInfo": "headrace.reports",
     "MemberInfo": "headrace.reports",

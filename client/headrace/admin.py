@@ -17,8 +17,11 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 )
 from confluent_kafka.cimpl import NewPartitions, NewTopic
 
-from headrace.address import DEFAULT_ADDRESS
-from headrace.credentials import Credentials
+from headrace.connection.address import DEFAULT_ADDRESS
+from headrace.connection.bootstrap import Target
+from headrace.connection.credentials import Credentials
+from headrace.connection.librdkafka import base_config, check_string, translate
+from headrace.connection.web_client import TIMEOUT_S
 from headrace.errors import (
     AccessDenied,
     DataError,
@@ -27,11 +30,8 @@ from headrace.errors import (
     TopicExists,
     TopicNotFound,
 )
-from headrace.librdkafka import base_config, check_string, translate
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.reports import GroupInfo, HoldInfo, OffsetInfo, SnapshotInfo, TopicInfo
-from headrace.target import Target
-from headrace.web_client import TIMEOUT_S
 
 _MAX_PARTITIONS, _MAX_REPLICAS = 100_000, 10_000
 """librdkafka's limits. The broker's may be lower."""

@@ -12,9 +12,9 @@ import msgpack
 import msgspec
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
-from headrace.credentials import Credentials
-from headrace.errors import CommitFailed, DataError, Error, InvalidArgument, no_leader
-from headrace.librdkafka import (
+from headrace.connection.bootstrap import FAILOVER_S, Target
+from headrace.connection.credentials import Credentials
+from headrace.connection.librdkafka import (
     ANSWER_TIMEOUT_S,
     DENIED,
     base_config,
@@ -22,8 +22,8 @@ from headrace.librdkafka import (
     leaderless,
     translate,
 )
+from headrace.errors import CommitFailed, DataError, Error, InvalidArgument, no_leader
 from headrace.names import check_topic_name
-from headrace.target import FAILOVER_S, Target
 from headrace.units import seconds
 
 _DECODERS: dict[str | None, Callable[[bytes], Any]] = {

@@ -14,13 +14,19 @@ import msgpack
 import msgspec
 from confluent_kafka import KafkaError, KafkaException, Message
 
-from headrace.address import DEFAULT_ADDRESS, Endpoint
-from headrace.credentials import Credentials
+from headrace.connection.address import DEFAULT_ADDRESS, Endpoint
+from headrace.connection.bootstrap import Target
+from headrace.connection.credentials import Credentials
+from headrace.connection.librdkafka import (
+    ANSWER_TIMEOUT_S,
+    DENIED,
+    base_config,
+    leaderless,
+    translate,
+)
 from headrace.errors import DeliveryFailed, Error, InvalidArgument, TopicNotFound, no_leader
-from headrace.formats.table_record import MAX_RECORD_BYTES, dress
-from headrace.librdkafka import ANSWER_TIMEOUT_S, DENIED, base_config, leaderless, translate
 from headrace.names import check_topic_name
-from headrace.target import Target
+from headrace.records.table_record import MAX_RECORD_BYTES, dress
 from headrace.units import KIB, MIB, format_size, parse_size, seconds
 
 if TYPE_CHECKING:
@@ -118,8 +124,8 @@ class Producer:
         the broker has been given a retention.
         """
         # Here, because pyarrow is slow to import.
-        from headrace.formats.statistics import describe
-        from headrace.formats.tables import as_table, split_table
+        from headrace.tables.blocks import as_table, split_table
+        from headrace.tables.statistics import describe
 
         max_bytes = min(parse_size(str(block_size)), MAX_RECORD_BYTES)
         table = as_table(table)
@@ -343,7 +349,7 @@ class TopicSchemas:
 
     def admit(self, topic: str, schema: "pa.Schema") -> None:
         """Raises `DataError`. The broker is asked once per topic and schema."""
-        from headrace.formats.schemas import check_compatible, read_schema
+        from headrace.tables.schemas import check_compatible, read_schema
 
         with self._lock:
             admitted = self._admitted.setdefault(topic, [])

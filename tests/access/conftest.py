@@ -1,6 +1,6 @@
 import pytest
 
-from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.harness.headrace import Headrace
 from tests.support.access import GUARDED, ROOT, add_root, logged_in
 
 

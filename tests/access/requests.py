@@ -5,7 +5,7 @@ Those that destroy come last, so that a walk by someone who is allowed finds the
 
 from datetime import timedelta
 
-from headrace_bench.wire import produce_fields
+from headrace_bench.harness.wire import produce_fields
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.kafka.apis import produce
 from headrace_broker.kafka.apis.api_versions import SERVED

@@ -16,8 +16,8 @@ from cryptography.hazmat.primitives import serialization as pem
 
 import headrace
 from headrace import Credentials
-from headrace.credentials import tls_context
-from headrace_bench.brokers.headrace import Headrace
+from headrace.connection.credentials import tls_context
+from headrace_bench.harness.headrace import Headrace
 from tests.support.access import ROOT, add_root, ask
 from tests.support.commands import eventually, succeeds
 from tests.support.tables import numbered

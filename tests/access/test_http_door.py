@@ -11,9 +11,10 @@ import msgspec
 import pytest
 
 import headrace
-from headrace.formats import feed, loads
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.wire import Connection
+from headrace.connection import feed
+from headrace.records import loads
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.wire import Connection
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.web.routes import ROUTES
 from tests.support.access import ROOT, acl, ask, basic, grant, new_user

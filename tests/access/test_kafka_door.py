@@ -8,9 +8,9 @@ import pytest
 from kio.serial.errors import SerialError
 
 import headrace
-from headrace_bench.brokers.kafka import Kafka
-from headrace_bench.brokers.process import free_ports
-from headrace_bench.wire import Connection, encode_request
+from headrace_bench.harness.kafka import Kafka
+from headrace_bench.harness.process import free_ports
+from headrace_bench.harness.wire import Connection, encode_request
 from headrace_broker.access.acls import DENY, PREFIXED, Op, Resource
 from headrace_broker.access.scram import Mechanism
 from tests.access.requests import DENIALS, FOR_STRANGERS, VERSIONS, requests_about

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import headrace
-from headrace.formats import feed
+from headrace.connection import feed
 from headrace.stream.transports import Local
-from headrace_bench.brokers.process import free_ports
+from headrace_bench.harness.process import free_ports
 from headrace_broker.access.acls import DENY, Op, Resource
 from tests.support.access import (
     GUARDED,

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from headrace_broker.access.rules import store_users
 from headrace_broker.access.scram import Keys, Mechanism
 from headrace_broker.app.data_folder import open_metadata

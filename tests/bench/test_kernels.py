@@ -6,8 +6,8 @@ In any other run each is called once, for its answer.
 import pytest
 
 from headrace.checksum import crc32c
-from headrace.formats import kernel, kernel_twin
-from headrace.formats.batch import HEADER_BYTES
+from headrace.records import kernel, kernel_twin
+from headrace.records.batch import HEADER_BYTES
 from tests.support.records import batch_of
 
 RECORDS = 150

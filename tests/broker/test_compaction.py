@@ -5,8 +5,8 @@ import confluent_kafka
 import pytest
 
 import headrace
-from headrace.formats.batch import read_pairs
-from headrace_bench.wire import Connection
+from headrace.records.batch import read_pairs
+from headrace_bench.harness.wire import Connection
 from headrace_broker.log import compaction
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.index_file import SUFFIX

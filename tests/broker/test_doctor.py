@@ -104,7 +104,7 @@ def test_shared_memory_that_the_host_cannot_back_fails(check, monkeypatch):
 
 
 def test_a_missing_c_module_is_a_warning(check, monkeypatch):
-    monkeypatch.setitem(sys.modules, "headrace.formats._kernel", None)
+    monkeypatch.setitem(sys.modules, "headrace.records._kernel", None)
     finding = check()["C module"]
     assert (finding.status, "compiler" in finding.fix) == ("warn", True)
 

@@ -4,7 +4,7 @@ import socket
 import psutil
 import pytest
 
-from headrace_bench.wire import FETCH, METADATA, Connection, decode_response, encode_request
+from headrace_bench.harness.wire import FETCH, METADATA, Connection, decode_response, encode_request
 from tests.support.apis import Api, create_topic
 from tests.support.commands import eventually
 from tests.support.records import (

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from headrace_bench import wire as api
-from headrace_bench.wire import Connection, decode_response, encode_request, produce_fields
+from headrace_bench.harness import wire as api
+from headrace_bench.harness.wire import Connection, decode_response, encode_request, produce_fields
 from headrace_broker.metadata.topic_config import HONOURED, WITHOUT_EFFECT
 from tests.support.apis import Api, ms, offsets_field
 from tests.support.records import batch_of, fetch_fields, stored_values

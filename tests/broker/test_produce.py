@@ -3,8 +3,8 @@ from contextlib import nullcontext, suppress
 
 import pytest
 
-from headrace.formats.batch import read_header
-from headrace_bench.wire import (
+from headrace.records.batch import read_header
+from headrace_bench.harness.wire import (
     API_VERSIONS,
     INIT_PRODUCER_ID,
     METADATA,

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.formats.batch import read_header
+from headrace.records.batch import read_header
 from headrace_broker.errors import Refused
 from headrace_broker.log.producers import EXPIRY_MS, Producers
 from tests.support.records import batch_of

@@ -13,9 +13,9 @@ import pytest
 import headrace
 from headrace import Error
 from headrace.units import GIB, MIB
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.brokers.process import free_ports
-from headrace_bench.wire import METADATA, Connection
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.process import free_ports
+from headrace_bench.harness.wire import METADATA, Connection
 from headrace_broker.tiers.sizing import auto_size
 from tests.support.clusters import read
 from tests.support.commands import fails

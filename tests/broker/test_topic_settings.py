@@ -6,7 +6,7 @@ import time
 import pytest
 
 import headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from tests.support.apis import create_topic, delete_records
 from tests.support.commands import eventually, fails, succeeds
 from tests.support.records import batch_of, fetch, produce, stored_values

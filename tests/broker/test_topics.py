@@ -1,8 +1,8 @@
 import pytest
 
 import headrace
-from headrace_bench import wire as api
-from headrace_bench.wire import Connection
+from headrace_bench.harness import wire as api
+from headrace_bench.harness.wire import Connection
 from tests.support.commands import eventually
 from tests.support.records import batch_of, fetch, list_offset, produce, stored_values
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.checksum import crc32c
-from headrace.formats import kernel_twin
-from headrace.formats.batch import HEADER_BYTES, stamp
+from headrace.records import kernel_twin
+from headrace.records.batch import HEADER_BYTES, stamp
 from tests.support.records import altered, batch_of
 
 values = st.lists(st.binary(max_size=200), min_size=1, max_size=5)
@@ -18,7 +18,7 @@ edits = st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), max_size
 @pytest.fixture(scope="module")
 def compiled():
     try:
-        return importlib.import_module("headrace.formats._kernel")
+        return importlib.import_module("headrace.records._kernel")
     except ImportError:
         pytest.skip("the C module was not built")
 

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 
 import headrace
-from headrace.formats.batch import HEADER_BYTES
-from headrace.formats.kernel import list_records
-from headrace_bench.brokers.process import free_ports
+from headrace.records.batch import HEADER_BYTES
+from headrace.records.kernel import list_records
+from headrace_bench.harness.process import free_ports
 from tests.support.records import stored_values
 from tests.support.tables import numbered, publish, read_table
 

@@ -13,9 +13,9 @@ from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient
 
 import headrace
-from headrace.formats.filters import decode_filters, encode_filters
-from headrace.formats.loads import Load, encode_mark
-from headrace.formats.statistics import describe, may_match
+from headrace.records.loads import Load, encode_mark
+from headrace.tables.filters import decode_filters, encode_filters
+from headrace.tables.statistics import describe, may_match
 from tests.support.commands import eventually, fails, succeeds
 from tests.support.loads import ROWS, load, loader, loading, stored_ids, write_ids
 from tests.support.slow_disk import slow_writes

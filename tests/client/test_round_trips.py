@@ -10,8 +10,8 @@ import pytest
 
 import headrace
 from headrace.units import GIB, MIB
-from headrace_bench.brokers.process import free_ports
 from headrace_bench.datasets import flights_path
+from headrace_bench.harness.process import free_ports
 from tests.support.commands import fails, succeeds
 from tests.support.tables import numbered, publish, read_table
 

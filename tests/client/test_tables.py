@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import DataError
-from headrace.formats.outline import read_outline
-from headrace.formats.tables import decode_block, encode_block, split_table
+from headrace.tables.blocks import decode_block, encode_block, split_table
+from headrace.tables.outline import read_outline
 
 WORDS = [f"word-{number:020}" for number in range(5000)]
 

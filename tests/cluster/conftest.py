@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from headrace_bench.brokers.cluster import HeadraceCluster
+from headrace_bench.harness.cluster import HeadraceCluster
 from tests.support.clusters import is_running, wait_until_whole
 
 QUICK = {"hot_size": "16MiB", "lease_time": "2s", "replica_lag_time": "1s"}

@@ -9,8 +9,8 @@ import pytest
 import trustme
 
 from headrace.errors import Error
-from headrace_bench.brokers.etcd import Etcd, MutualTls
-from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.harness.etcd import Etcd, MutualTls
+from headrace_bench.harness.headrace import Headrace
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code, Refused
 from headrace_broker.net.peer_connection import Broken

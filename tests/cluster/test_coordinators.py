@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from headrace_broker.errors import Code
 from tests.support.apis import Api, Transactor, commit, committed, ms
 from tests.support.clusters import (

@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from headrace.errors import InvalidArgument
-from headrace_bench.brokers.etcd import Etcd, MutualTls
+from headrace_bench.harness.etcd import Etcd, MutualTls
 from headrace_broker.metadata.stores import etcd_gateway
 from headrace_broker.metadata.stores.etcd import etcd_tls, open_etcd
 from headrace_broker.metadata.stores.store import Compacted, Entry, Put, Unreachable

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import headrace
-from headrace_bench.wire import Connection, produce_fields
+from headrace_bench.harness.wire import Connection, produce_fields
 from headrace_broker.errors import Code
 from tests.support.apis import Api, config_of, create_topic
 from tests.support.clusters import (

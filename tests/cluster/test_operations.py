@@ -7,8 +7,8 @@ import confluent_kafka.admin
 import pytest
 
 from headrace.errors import Error
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.wire import Connection
 from headrace_broker.errors import Code
 from tests.support.apis import (
     Api,

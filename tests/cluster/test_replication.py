@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from headrace_bench.wire import Connection, produce_fields
+from headrace_bench.harness.wire import Connection, produce_fields
 from headrace_broker.errors import Code
 from tests.support.apis import Api, create_topic, delete_records
 from tests.support.clusters import (

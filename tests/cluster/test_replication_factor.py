@@ -6,7 +6,7 @@ import json
 import pytest
 
 import headrace
-from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.harness.headrace import Headrace
 from headrace_broker.metadata.stores.etcd import EtcdStore
 from headrace_broker.metadata.stores.store import Put
 from tests.cluster.test_operations import reassign

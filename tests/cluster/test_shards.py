@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from headrace.errors import Error
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.wire import Connection
 from tests.support.apis import commit, committed, create_topic
 from tests.support.clusters import metadata, read, status, write
 from tests.support.commands import eventually, succeeds

@@ -9,8 +9,8 @@ import pytest
 
 import headrace
 from headrace.errors import Error
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.wire import Connection
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code
 from tests.support.access import (

@@ -16,7 +16,7 @@ import trustme
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from headrace_bench.brokers.etcd import Etcd, MutualTls, etcd_cluster
+from headrace_bench.harness.etcd import Etcd, MutualTls, etcd_cluster
 from headrace_broker.errors import Refused, StartupError
 from headrace_broker.metadata.stores import embedded_tables, etcd_gateway
 from headrace_broker.metadata.stores.embedded import (

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import headrace
-from headrace.formats import feed
+from headrace.connection import feed
 from headrace.stream.transports import Local
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.wire import Connection
 from tests.support.apis import Api
 from tests.support.clusters import create_on, paused, placement, status, write
 from tests.support.commands import eventually

@@ -7,8 +7,8 @@ from itertools import islice
 import pytest
 
 import headrace
-from headrace.formats.tables import encode_block
-from headrace_bench.wire import Connection
+from headrace.tables.blocks import encode_block
+from headrace_bench.harness.wire import Connection
 from headrace_broker.metadata.stores.etcd import EtcdStore
 from headrace_broker.settings import Settings
 from tests.support.clusters import create_on, elect_uncleanly, wait_until_whole

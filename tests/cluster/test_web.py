@@ -3,7 +3,7 @@
 import pyarrow as pa
 from playwright.sync_api import expect
 
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from tests.support.access import ask
 from tests.support.apis import commit
 from tests.support.browser import photograph

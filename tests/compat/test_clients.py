@@ -9,8 +9,8 @@ import pytest
 from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 
 import headrace
-from headrace.formats.batch import CODEC_BITS
-from headrace.formats.compression import Codec
+from headrace.records.batch import CODEC_BITS
+from headrace.records.compression import Codec
 from tests.support.commands import eventually
 from tests.support.records import stored_values
 

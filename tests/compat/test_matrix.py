@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import headrace
-from headrace.formats.batch import CODEC_BITS
-from headrace.formats.compression import Codec
-from headrace_bench.brokers.kafka import java
+from headrace.records.batch import CODEC_BITS
+from headrace.records.compression import Codec
+from headrace_bench.harness.kafka import java
 from tests.compat import python_clients
 from tests.compat.python_clients import values_for
 from tests.support.records import stored_values

@@ -9,9 +9,9 @@ import confluent_kafka
 import pytest
 
 import headrace
-from headrace_bench.brokers.cluster import HeadraceCluster
-from headrace_bench.brokers.kafka import MIRROR_MAKER, Kafka, java
-from headrace_bench.wire import Connection
+from headrace_bench.harness.cluster import HeadraceCluster
+from headrace_bench.harness.kafka import MIRROR_MAKER, Kafka, java
+from headrace_bench.harness.wire import Connection
 from tests.support.apis import create_topic
 from tests.support.clusters import client_settings, read, write
 from tests.support.commands import eventually

@@ -4,9 +4,9 @@ from uuid import UUID
 
 import pytest
 
-from headrace_bench import wire as api
-from headrace_bench.brokers.kafka import Kafka
-from headrace_bench.wire import Connection
+from headrace_bench.harness import wire as api
+from headrace_bench.harness.kafka import Kafka
+from headrace_bench.harness.wire import Connection
 from tests.support.bad_batches import BAD_BATCHES
 from tests.support.records import batch_of, compressed, fetch, list_offset, produce, values_in
 

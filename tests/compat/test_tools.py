@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import headrace
-from headrace_bench.brokers.kafka import java
-from headrace_bench.brokers.process import free_ports
-from headrace_bench.wire import Connection
+from headrace_bench.harness.kafka import java
+from headrace_bench.harness.process import free_ports
+from headrace_bench.harness.wire import Connection
 from tests.support.apis import Transactor, commit, create_topic
 from tests.support.commands import eventually
 from tests.support.tools import run_tool

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import yaml
 
-from headrace_bench.brokers.process import BrokerProcess
+from headrace_bench.harness.process import BrokerProcess
 from headrace_broker.settings import load_settings
 from tests.support.kubernetes import require
 

@@ -10,10 +10,10 @@ import pytest
 import trustme
 
 import headrace
-from headrace.address import Endpoint
+from headrace.connection.address import Endpoint
+from headrace.connection.web_client import WebClient
 from headrace.units import MIB
-from headrace.web_client import WebClient
-from headrace_bench.brokers.etcd import Etcd, MutualTls
+from headrace_bench.harness.etcd import Etcd, MutualTls
 from tests.deploy.containers import (
     NAMESPACE,
     Container,

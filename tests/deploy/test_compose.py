@@ -10,7 +10,7 @@ import yaml
 
 import headrace
 from headrace.embedding.serving import wait_until_ready
-from headrace_bench.wire import METADATA, Connection
+from headrace_bench.harness.wire import METADATA, Connection
 from tests.deploy.containers import DOCKERFILE, IMAGE_VARIABLES, ROOT, Container, loopback_addresses
 from tests.support.clusters import read
 from tests.support.commands import eventually

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from headrace_bench.brokers.process import BrokerProcess
+from headrace_bench.harness.process import BrokerProcess
 from headrace_broker.app.rollout import Pod, to_replace
 from tests.deploy.containers import CHART, LEAST
 from tests.support.commands import eventually

@@ -12,7 +12,7 @@ import pytest
 
 import headrace
 from headrace.embedding.serving import wait_until_ready
-from headrace_bench.brokers.process import BrokerProcess
+from headrace_bench.harness.process import BrokerProcess
 from headrace_broker.settings import load_settings
 from tests.deploy.containers import ROOT
 from tests.support.kubernetes import require

@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.errors import Error
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from tests.support.records import (
     YESTERDAY_MS,
     batch_of,

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import headrace
-from headrace_bench.brokers.cluster import HeadraceCluster
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.cluster import HeadraceCluster
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.wire import Connection
 from tests.support.apis import commit, committed, create_topic, delete_records
 from tests.support.clusters import create_on
 from tests.support.commands import eventually

@@ -7,8 +7,8 @@ import confluent_kafka
 import pytest
 
 import headrace
-from headrace_bench.brokers.process import free_ports
-from headrace_bench.wire import Connection
+from headrace_bench.harness.process import free_ports
+from headrace_bench.harness.wire import Connection
 from tests.support.commands import eventually
 from tests.support.records import batch_of, list_offset, produce, stored_values
 

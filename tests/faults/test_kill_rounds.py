@@ -12,7 +12,7 @@ from collections import Counter
 import pytest
 
 import headrace
-from headrace_bench.brokers.process import BrokerProcess
+from headrace_bench.harness.process import BrokerProcess
 from tests.faults.rounds.audit import Record, faults
 from tests.faults.rounds.clients import (
     PARTITIONS,

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from tests.support.apis import Api, Transactor, commit, committed, create_topic, delete_records
 from tests.support.commands import eventually
 from tests.support.records import batch_of, list_offset, produce

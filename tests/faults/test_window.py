@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from tests.support.apis import create_topic
 from tests.support.records import batch_of, list_offset, produce
 from tests.support.slow_disk import slow_writes

@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from headrace_bench.brokers.seaweed import ACCESS_KEY, BUCKET, SECRET_KEY
+from headrace_bench.harness.seaweed import ACCESS_KEY, BUCKET, SECRET_KEY
 from tests.flow.desk import Desk
 
 

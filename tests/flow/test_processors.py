@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import headrace
-from headrace_bench.brokers.dask import DaskCluster
+from headrace_bench.harness.dask import DaskCluster
 from headrace_flow.processors import dask
 from tests.flow.desk import finished, is_gone, ran, sh, statuses
 from tests.support.commands import eventually

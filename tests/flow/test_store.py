@@ -10,7 +10,7 @@ from itertools import count
 import pytest
 
 import headrace
-from headrace_bench.brokers.seaweed import SECRET_KEY
+from headrace_bench.harness.seaweed import SECRET_KEY
 from headrace_flow.errors import StoreUnavailable
 from headrace_flow.processors.local import Local
 from headrace_flow.store import backends

@@ -1,6 +1,6 @@
 """Two ways to spoil an input: lying about a number while writing it, and editing its bytes."""
 
-from headrace.formats.varint import encode_signed, encode_unsigned
+from headrace.records.varint import encode_signed, encode_unsigned
 
 _EDGES = [
     sign * 2**bits + step

@@ -1,6 +1,6 @@
 """Records and batches, as a `Liar` writes them."""
 
-from headrace.formats.batch import HEADER_BYTES, LENGTH_EXCLUDES, read_header
+from headrace.records.batch import HEADER_BYTES, LENGTH_EXCLUDES, read_header
 from tests.support.records import altered, batch_of
 
 _EMPTY = batch_of(timestamp=1_700_000_000_000)

@@ -10,9 +10,9 @@ from pathlib import Path
 import msgpack
 import pytest
 
-from headrace.formats.feed import LENGTH_BYTES, MAX_REQUEST_BYTES
+from headrace.connection.feed import LENGTH_BYTES, MAX_REQUEST_BYTES
 from headrace.units import KIB, MIB
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from tests.fuzz.arguments import JSON_ROWS, TABLE, some_request
 from tests.fuzz.streams import stream_of
 from tests.support.access import ask

@@ -5,11 +5,11 @@ import struct
 import pytest
 
 from headrace.checksum import crc32c
-from headrace.formats import kernel, kernel_twin
-from headrace.formats.compression import MAX_DECOMPRESSED_BYTES, Codec, compress
-from headrace.formats.varint import encode_unsigned
+from headrace.records import kernel, kernel_twin
+from headrace.records.compression import MAX_DECOMPRESSED_BYTES, Codec, compress
+from headrace.records.varint import encode_unsigned
 from headrace.units import GIB, MIB
-from headrace_bench.wire import FETCH, METADATA, PRODUCE, encode_request, produce_fields
+from headrace_bench.harness.wire import FETCH, METADATA, PRODUCE, encode_request, produce_fields
 from headrace_broker.errors import Refused
 from headrace_broker.kafka.apis.api_versions import SERVED
 from headrace_broker.kafka.bounds import MAX_ELEMENTS, Malformed

@@ -8,15 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from headrace.connection import feed
+from headrace.connection.bootstrap import Target
 from headrace.errors import DataError
-from headrace.formats import feed, flatbuffers
-from headrace.formats.outline import HEADER, split_messages
-from headrace.formats.schemas import conform, read_schema
-from headrace.formats.tables import decode_block, split_table
 from headrace.stream.transports import Network
-from headrace.target import Target
+from headrace.tables import flatbuffers
+from headrace.tables.blocks import decode_block, split_table
+from headrace.tables.outline import HEADER, split_messages
+from headrace.tables.schemas import conform, read_schema
 from headrace.units import KIB, MIB
-from headrace_bench.wire import METADATA
+from headrace_bench.harness.wire import METADATA
 from tests.fuzz.streams import COLUMNS, stream_of
 from tests.support.records import batch_of, compressed, produce
 from tests.support.tables import publish, read_table

@@ -16,10 +16,17 @@ import pytest
 import uvloop
 
 import headrace
+from headrace.connection import feed
 from headrace.embedding.serving import serve_command
-from headrace.formats import feed
-from headrace_bench.brokers.process import BrokerProcess, free_ports
-from headrace_bench.wire import FETCH, METADATA, PRODUCE, Connection, encode_request, produce_fields
+from headrace_bench.harness.process import BrokerProcess, free_ports
+from headrace_bench.harness.wire import (
+    FETCH,
+    METADATA,
+    PRODUCE,
+    Connection,
+    encode_request,
+    produce_fields,
+)
 from headrace_broker.net.connection_quotas import Gate, Visit, attach
 from headrace_broker.settings import Settings
 from tests.support.access import GUARDED, ROOT, add_root, ask, basic, logged_in, new_user

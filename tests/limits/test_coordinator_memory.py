@@ -6,7 +6,7 @@ import pytest
 
 import headrace
 from headrace.units import KIB, MIB
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from headrace_broker.errors import Code
 from tests.support.apis import Api, Transactor, commit, committed, create_topic, ms
 from tests.support.commands import eventually

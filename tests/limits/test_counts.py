@@ -5,7 +5,7 @@ import resource
 import pytest
 
 import headrace
-from headrace_bench.wire import FETCH, PRODUCE, Connection
+from headrace_bench.harness.wire import FETCH, PRODUCE, Connection
 from tests.support.apis import Api, Transactor, commit, create_topic, error_codes, ms
 from tests.support.records import batch_of, fetch_fields, values_in
 from tests.support.tables import numbered, publish

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 import headrace
-from headrace.formats.filters import encode_filters
-from headrace_bench.wire import Connection
+from headrace.tables.filters import encode_filters
+from headrace_bench.harness.wire import Connection
 from tests.support.access import ask
 from tests.support.apis import Api, ms
 from tests.support.records import batch_of, produce

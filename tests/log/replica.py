@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
-from headrace.formats import batch as batches
+from headrace.records import batch as batches
 from headrace.units import KIB
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.index import Summary

@@ -4,7 +4,7 @@ import signal
 from contextlib import contextmanager
 
 import headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from tests.support.apis import create_topic
 from tests.support.commands import eventually
 from tests.support.records import batch_of, produce

@@ -1,7 +1,7 @@
 """Each replica has its own objects, and a follower can copy what its leader has evicted."""
 
-from headrace_bench.brokers.cluster import HeadraceCluster
-from headrace_bench.wire import Connection
+from headrace_bench.harness.cluster import HeadraceCluster
+from headrace_bench.harness.wire import Connection
 from tests.objects.shelf import TIERED, VALUES, files
 from tests.support.clusters import create_on, placement
 from tests.support.commands import eventually

@@ -3,7 +3,7 @@
 import shutil
 
 import headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from tests.objects.shelf import VALUES, await_eviction, claims, evicted, files, fill
 from tests.support.apis import delete_records, set_config
 from tests.support.commands import eventually

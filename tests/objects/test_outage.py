@@ -4,7 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from tests.objects.shelf import TIERED, VALUES, await_eviction, claims, evicted, files, fill
 from tests.support.apis import Api, create_topic
 from tests.support.commands import eventually, fails

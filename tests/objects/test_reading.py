@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 import headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from tests.objects.shelf import TIERED, VALUES, await_eviction, describe, evicted, files, fill
 from tests.support.apis import Transactor, create_topic
 from tests.support.records import (

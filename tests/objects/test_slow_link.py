@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from headrace.units import MIB
-from headrace_bench.brokers.seaweed import ACCESS_KEY, SECRET_KEY
+from headrace_bench.harness.seaweed import ACCESS_KEY, SECRET_KEY
 from headrace_flow.contents import digest_of
 from headrace_flow.store import backends
 from tests.objects.shelf import files, fill

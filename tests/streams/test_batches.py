@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import headrace
-from headrace.formats.tables import encode_block
+from headrace.tables.blocks import encode_block
 from tests.support.commands import fails, headrace_command
 from tests.support.records import batch_of, compressed, produce
 from tests.support.tables import numbered, publish, read_table

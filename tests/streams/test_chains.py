@@ -10,8 +10,8 @@ import msgspec
 import pytest
 
 import headrace
-from headrace.formats import feed
-from headrace_bench.brokers.cluster import HeadraceCluster
+from headrace.connection import feed
+from headrace_bench.harness.cluster import HeadraceCluster
 from headrace_broker.app.metadata_store import leave_cluster, stopped_view
 from headrace_broker.controller.admission import read_badge
 from headrace_broker.feed import increments

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import headrace
 import headrace.stream.transports
-from headrace.formats.filters import decode_filters, encode_filters
-from headrace.formats.statistics import describe, may_match
+from headrace.tables.filters import decode_filters, encode_filters
+from headrace.tables.statistics import describe, may_match
 from tests.support.tables import numbered, publish, read_table
 
 DAY = datetime.datetime(2020, 1, 1)

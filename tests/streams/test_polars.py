@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import headrace
-from headrace.formats.tables import encode_block
+from headrace.tables.blocks import encode_block
 from tests.support.commands import succeeds
 from tests.support.tables import publish
 

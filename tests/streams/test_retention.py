@@ -9,8 +9,8 @@ from itertools import chain, islice
 import pytest
 
 import headrace
-from headrace_bench.brokers.cluster import HeadraceCluster
-from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.harness.cluster import HeadraceCluster
+from headrace_bench.harness.headrace import Headrace
 from headrace_flow.engine.topics import Topics
 from tests.support.commands import eventually, succeeds
 from tests.support.tables import ids_of, numbered, publish, read_table

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import headrace
-from headrace_bench.brokers.process import free_ports
+from headrace_bench.harness.process import free_ports
 from tests.support.commands import eventually
 from tests.support.tables import ids_of, numbered, publish
 

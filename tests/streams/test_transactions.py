@@ -6,8 +6,8 @@ import random
 import pytest
 
 import headrace
-from headrace.formats.tables import encode_block
-from headrace_bench.wire import Connection
+from headrace.tables.blocks import encode_block
+from headrace_bench.harness.wire import Connection
 from tests.support.apis import Transactor, create_topic, delete_records
 from tests.support.commands import eventually
 from tests.support.records import batch_of, produce

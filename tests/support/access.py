@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
 import headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from headrace_broker.access.acls import ALLOW, CLUSTER_NAME, LITERAL, Resource
 from headrace_broker.access.scram import Mechanism
 from tests.support.apis import Api, error_codes

@@ -4,7 +4,7 @@ import dataclasses
 from datetime import timedelta
 from enum import IntEnum
 
-from headrace.formats.batch import TRANSACTIONAL_BIT
+from headrace.records.batch import TRANSACTIONAL_BIT
 from tests.support.records import batch_of, produce
 
 

@@ -10,7 +10,7 @@ from urllib.request import urlopen
 
 import confluent_kafka
 
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from headrace_broker.errors import Code
 from tests.support.apis import Api
 from tests.support.commands import eventually

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from uuid import UUID
 
-from headrace.formats import batch as batches
-from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT
+from headrace.records import batch as batches
+from headrace.records.batch import CONTROL_BIT, TRANSACTIONAL_BIT
 from headrace.units import MIB
 from headrace_broker.app.data_folder import recover_logs
 from headrace_broker.log.config import LogConfig

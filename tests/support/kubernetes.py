@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from headrace_bench.brokers.etcd import Etcd
-from headrace_bench.brokers.process import BrokerProcess, free_ports
+from headrace_bench.harness.etcd import Etcd
+from headrace_bench.harness.process import BrokerProcess, free_ports
 from tests.support.commands import eventually
 
 

@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 
 import psutil
 
-from headrace_bench.brokers.process import free_ports
+from headrace_bench.harness.process import free_ports
 
 _PRELOADED = [
     "torch",

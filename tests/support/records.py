@@ -3,7 +3,7 @@ from datetime import timedelta
 
 import cramjam
 
-from headrace.formats.batch import (
+from headrace.records.batch import (
     HEADER_BYTES,
     LENGTH_EXCLUDES,
     build_batch,
@@ -12,7 +12,7 @@ from headrace.formats.batch import (
     rewrite_header,
     split_batches,
 )
-from headrace_bench.wire import FETCH, LIST_OFFSETS, PRODUCE, Connection, produce_fields
+from headrace_bench.harness.wire import FETCH, LIST_OFFSETS, PRODUCE, Connection, produce_fields
 
 YESTERDAY_MS = time.time_ns() // 1_000_000 - 86_400_000
 COMPRESSORS = {

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from headrace_bench.brokers.kafka import java
+from headrace_bench.harness.kafka import java
 
 
 def run_tool(name, *arguments, text=""):

@@ -23,7 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import headrace
 import headrace_broker
 import headrace_flow
-from headrace.formats import feed
+from headrace.connection import feed
 from headrace_bench.datasets import flights_path
 from headrace_broker.errors import Code
 from headrace_broker.metadata.leader_router import Question

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from headrace_bench.brokers.etcd import Etcd
+from headrace_bench.harness.etcd import Etcd
 from tests.faults.cluster.site import at_once
 from tests.support.clusters import wipe_hot_tier
 from tests.support.commands import eventually, succeeds

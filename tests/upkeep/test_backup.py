@@ -14,8 +14,8 @@ import confluent_kafka
 import pytest
 
 import headrace
-from headrace_bench.brokers.cluster import HeadraceCluster
-from headrace_bench.wire import Connection
+from headrace_bench.harness.cluster import HeadraceCluster
+from headrace_bench.harness.wire import Connection
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tools.backup.download import download
 from headrace_broker.tools.backup.restore import restore_folder

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import headrace
-from headrace.formats.batch import rewrite_header, split_batches
+from headrace.records.batch import rewrite_header, split_batches
 from headrace.stream import position
 from headrace_broker.admin.backup import archive
 from headrace_broker.errors import StartupError

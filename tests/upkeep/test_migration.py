@@ -10,9 +10,9 @@ from unittest import mock
 import pytest
 
 import headrace
-from headrace_bench.brokers.etcd import Etcd
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.etcd import Etcd
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.wire import Connection
 from headrace_broker.errors import Code
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tools.verify.survey import survey_folder

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 import headrace
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.wire import Connection
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tools.folder_lock import hold
 from headrace_broker.tools.verify.survey import survey_folder

@@ -5,8 +5,8 @@ import pytest
 from playwright.sync_api import expect
 
 import headrace
-from headrace.formats import feed
-from headrace_bench.wire import Connection
+from headrace.connection import feed
+from headrace_bench.harness.wire import Connection
 from tests.support.access import GUARDED, ROOT, add_root
 from tests.support.apis import commit, create_topic
 from tests.support.browser import photograph

@@ -15,8 +15,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import headrace
-from headrace.formats import feed
-from headrace_bench.wire import Connection
+from headrace.connection import feed
+from headrace_bench.harness.wire import Connection
 from headrace_broker.meters import BOUNDS_S, Histogram, quantile_s
 from tests.support.access import ask
 from tests.support.apis import commit

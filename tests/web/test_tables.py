@@ -12,8 +12,8 @@ import pyarrow as pa
 import pytest
 
 import headrace
-from headrace.formats.batch import build_batch
-from headrace.formats.tables import encode_block
+from headrace.records.batch import build_batch
+from headrace.tables.blocks import encode_block
 from headrace_broker.web.conversion import Converter
 from tests.support.access import ask
 from tests.support.http_api import get

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.units import MIB, format_size
-from headrace_bench.brokers import kafka
 from headrace_bench.cluster import crowd, produce
 from headrace_bench.cluster.failover import kill_a_leader
 from headrace_bench.cluster.trios import Trio, headrace_trio, kafka_trio
+from headrace_bench.harness import kafka
 from headrace_bench.machine import describe_machine
 from headrace_bench.speed.contenders import settle
 from headrace_bench.speed.contest import check_parts

@@ -20,7 +20,7 @@ import uvloop
 from msgspec.structs import replace
 
 from headrace.errors import Error
-from headrace_bench.brokers.etcd import Etcd
+from headrace_bench.harness.etcd import Etcd
 from headrace_bench.speed.drives import Figures
 from headrace_bench.speed.results import Entry
 from headrace_broker.controller.controller import Controller

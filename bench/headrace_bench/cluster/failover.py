@@ -6,9 +6,9 @@ import confluent_kafka
 
 from headrace.errors import Error
 from headrace_bench.cluster.trios import SIZE, Trio
+from headrace_bench.harness.wire import Connection
 from headrace_bench.speed.drives import Figures
 from headrace_bench.speed.topics import find_topic
-from headrace_bench.wire import Connection
 
 _PATIENCE_S = 60
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import Error
-from headrace_bench.brokers.cluster import HeadraceCluster
-from headrace_bench.brokers.kafka import KafkaCluster
+from headrace_bench.harness.cluster import HeadraceCluster
+from headrace_bench.harness.kafka import KafkaCluster
+from headrace_bench.harness.wire import DESCRIBE_QUORUM, Connection
 from headrace_bench.speed.contenders import KAFKA_SETTINGS, Contender
 from headrace_bench.speed.results import OURS, PEER
 from headrace_bench.speed.topics import Topic, scratch_topic
-from headrace_bench.wire import DESCRIBE_QUORUM, Connection
 
 SIZE = 3
 _CONFIG = {"min.insync.replicas": "2"}

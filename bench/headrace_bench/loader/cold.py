@@ -5,8 +5,8 @@ from pathlib import Path
 
 import headrace
 from headrace.units import MIB
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.brokers.seaweed import Seaweed
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.seaweed import Seaweed
 from headrace_bench.loader import data
 from headrace_bench.loader.case import Case, Place
 from headrace_bench.loader.ours import HeadraceStream

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import headrace
 from headrace.units import GIB, MIB
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.brokers.seaweed import Seaweed
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.seaweed import Seaweed
 from headrace_bench.loader import data, ours, peers
 from headrace_bench.loader.case import Case, Loader, Place
 from headrace_bench.loader.cold import measure_cold

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 import headrace
-from headrace.formats.tables import as_table, split_table
 from headrace.stream import copies
+from headrace.tables.blocks import as_table, split_table
 from headrace.units import KIB, MIB
 from headrace_bench.loader.case import WANTED_LABEL, Case, Place
 from headrace_bench.loader.data import ENCODED, Columns

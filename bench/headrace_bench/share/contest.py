@@ -12,7 +12,7 @@ import torch
 
 import headrace
 from headrace.units import GIB, MIB
-from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.harness.headrace import Headrace
 from headrace_bench.loader.case import Place
 from headrace_bench.loader.kafka_consumer import KafkaConsumer
 from headrace_bench.machine import Machine, describe_machine

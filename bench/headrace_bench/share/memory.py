@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 import psutil
 
 import headrace
-from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.harness.headrace import Headrace
 
 _BLOCK = ".block"
 _WARM_UP = "warm-up"

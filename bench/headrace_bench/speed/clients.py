@@ -14,17 +14,17 @@ from time import perf_counter
 from typing import Protocol
 
 from headrace.errors import Error
-from headrace.formats.batch import HEADER_BYTES, assemble, read_header
+from headrace.records.batch import HEADER_BYTES, assemble, read_header
 from headrace.units import MIB
-from headrace_bench.speed.topics import Lane
-from headrace_bench.speed.workload import Workload
-from headrace_bench.wire import (
+from headrace_bench.harness.wire import (
     FETCH,
     PRODUCE,
     TIMEOUT,
     Connection,
     encode_request,
 )
+from headrace_bench.speed.topics import Lane
+from headrace_bench.speed.workload import Workload
 
 _PRODUCE_VERSION, _FETCH_VERSION = 7, 11
 _RESULT_BYTES = 30

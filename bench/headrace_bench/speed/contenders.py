@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.brokers.process import BrokerProcess
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.process import BrokerProcess
 from headrace_bench.speed.results import Entry
 
 KAFKA_SETTINGS: dict[str, object] = {

@@ -8,11 +8,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from headrace.connection.bootstrap import Target as Reachable
 from headrace.errors import InvalidArgument, did_you_mean
-from headrace.target import Target as Reachable
 from headrace.units import GIB, KIB, MIB, format_size
-from headrace_bench.brokers import kafka
-from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.harness import kafka
+from headrace_bench.harness.headrace import Headrace
 from headrace_bench.machine import describe_machine
 from headrace_bench.speed import footprint, tables, trials
 from headrace_bench.speed.contenders import KAFKA_SETTINGS, Contender

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from headrace.errors import Error
+from headrace_bench.harness.wire import Connection
 from headrace_bench.speed.clients import Reader, Writer, run
 from headrace_bench.speed.topics import Topic
 from headrace_bench.speed.workload import Workload
-from headrace_bench.wire import Connection
 
 Figures = dict[str, float]
 TIMELINE_STEP_S = 0.1

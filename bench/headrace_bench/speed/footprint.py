@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 
 from headrace.units import format_size
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.brokers.kafka import Kafka
-from headrace_bench.brokers.process import BrokerProcess
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.kafka import Kafka
+from headrace_bench.harness.process import BrokerProcess
+from headrace_bench.harness.wire import Connection
 from headrace_bench.speed import drives
 from headrace_bench.speed.contenders import KAFKA_SETTINGS, own_mb
 from headrace_bench.speed.drives import Figures
 from headrace_bench.speed.results import OURS, PEER, Entry
 from headrace_bench.speed.topics import find_topic
 from headrace_bench.speed.workload import Workload
-from headrace_bench.wire import Connection
 
 _IDLE_S = 1.0
 

@@ -8,9 +8,9 @@ import psutil
 import pyarrow as pa
 
 import headrace
-from headrace.formats.tables import split_table
+from headrace.tables.blocks import split_table
 from headrace.units import KIB, MIB
-from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.harness.headrace import Headrace
 from headrace_bench.speed import drives
 from headrace_bench.speed.contenders import Contender, settle
 from headrace_bench.speed.results import Entry

@@ -5,7 +5,7 @@ import subprocess
 
 from headrace.errors import Error
 from headrace.units import KIB
-from headrace_bench.brokers.kafka import java
+from headrace_bench.harness.kafka import java
 from headrace_bench.speed.contenders import Contender
 from headrace_bench.speed.drives import Figures
 from headrace_bench.speed.trials import Entries, Turns

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import NamedTuple
 
-from headrace.address import Endpoint
+from headrace.connection.address import Endpoint
 from headrace.errors import Error
-from headrace.formats.batch import HEADER_BYTES
+from headrace.records.batch import HEADER_BYTES
+from headrace_bench.harness.wire import LIST_OFFSETS, Connection
 from headrace_bench.speed.workload import Workload
-from headrace_bench.wire import LIST_OFFSETS, Connection
 
 _LEAD_TIMEOUT_S = 600
 _POLL_S = 0.05

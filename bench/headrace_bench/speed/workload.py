@@ -5,8 +5,8 @@ import time
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
-from headrace.formats.batch import HEADER_BYTES, assemble, build_batch, read_header
-from headrace.formats.compression import Codec, compress
+from headrace.records.batch import HEADER_BYTES, assemble, build_batch, read_header
+from headrace.records.compression import Codec, compress
 from headrace.units import KIB, MIB, format_size
 
 _DISTINCT_BATCHES = 7

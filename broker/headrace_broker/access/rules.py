@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 
-from headrace.credentials import ITERATIONS, SALT_BYTES
+from headrace.connection.credentials import ITERATIONS, SALT_BYTES
 from headrace_broker.access.acls import Acl, Acls
 from headrace_broker.access.scram import Keys
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from headrace.credentials import ITERATIONS, SALT_BYTES
+from headrace.connection.credentials import ITERATIONS, SALT_BYTES
 from headrace_broker.access.acls import Acl, Op, Resource
 from headrace_broker.access.callers import ANYONE, Caller, User
 from headrace_broker.access.passwords import Passwords

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from headrace.formats import loads
+from headrace.records import loads
 from headrace_broker.feed.service import Feed
 from headrace_broker.metadata.leader_router import READING_S, Led, Question
 from headrace_broker.node import Node

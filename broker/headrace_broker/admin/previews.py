@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 
 from headrace.errors import DataError
-from headrace.formats.outline import read_outline
+from headrace.tables.outline import read_outline
 from headrace.units import KIB
 
 _CHARACTERS = 4096
@@ -40,7 +40,7 @@ def _cut(kind: str, text: str) -> dict[str, Any]:
 def _table(data: memoryview) -> dict[str, Any]:
     import pyarrow as pa  # Here, so that a broker that shows no table never pays for it.
 
-    from headrace.formats.tables import decode_block
+    from headrace.tables.blocks import decode_block
 
     def cell(column: Any, row: int) -> str:
         kind = getattr(column.type, "storage_type", column.type)

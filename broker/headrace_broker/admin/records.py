@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from headrace.formats.batch import (
+from headrace.connection.feed import Range
+from headrace.records.batch import (
     Header,
     WholeRecord,
     read_whole_records,
     split_batches,
 )
-from headrace.formats.feed import Range
 from headrace.units import KIB, MIB, format_size
 from headrace_broker.admin.previews import preview
 from headrace_broker.errors import Code, Refused

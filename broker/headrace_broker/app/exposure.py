@@ -4,7 +4,7 @@ import logging
 import socket
 from collections.abc import Iterable
 
-from headrace.credentials import is_loopback
+from headrace.connection.credentials import is_loopback
 from headrace_broker.access.rules import Rules
 from headrace_broker.errors import StartupError
 from headrace_broker.settings import Settings

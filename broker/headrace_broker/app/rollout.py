@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import aiohttp
 
-from headrace.credentials import verifying_context
+from headrace.connection.credentials import verifying_context
 from headrace_broker.errors import warn_seldom
 
 log = logging.getLogger(__name__)

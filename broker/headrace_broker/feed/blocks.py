@@ -1,7 +1,7 @@
 """Reading a block from its partition: the batches that hold it, and a table's bytes in them."""
 
-from headrace.formats.batch import CODEC_BITS, read_records, split_batches
-from headrace.formats.feed import Range
+from headrace.connection.feed import Range
+from headrace.records.batch import CODEC_BITS, read_records, split_batches
 from headrace.units import MIB
 from headrace_broker.errors import Code, Gone, Refused
 from headrace_broker.log.aborts import Aborts

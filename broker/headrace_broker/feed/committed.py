@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from headrace.formats.batch import Header, records_of, split_batches
-from headrace.formats.feed import Range
-from headrace.formats.kernel import list_records
+from headrace.connection.feed import Range
+from headrace.records.batch import Header, records_of, split_batches
+from headrace.records.kernel import list_records
 from headrace.units import KIB, MIB
 from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.index import Tables

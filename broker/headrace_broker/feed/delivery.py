@@ -6,10 +6,10 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 
-from headrace.formats import feed
-from headrace.formats.batch import CODEC_BITS, HEADER_BYTES, read_header
-from headrace.formats.feed import INLINE, Answer, Place, Range, Read
-from headrace.formats.kernel import list_records
+from headrace.connection import feed
+from headrace.connection.feed import INLINE, Answer, Place, Range, Read
+from headrace.records.batch import CODEC_BITS, HEADER_BYTES, read_header
+from headrace.records.kernel import list_records
 from headrace.units import MIB
 from headrace_broker.access.acls import Op
 from headrace_broker.access.callers import Caller

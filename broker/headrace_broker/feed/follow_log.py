@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import msgspec
 
-from headrace.formats.feed import Follow, Link, Snapshot
+from headrace.connection.feed import Follow, Link, Snapshot
 from headrace_broker.clock import now_ms
 from headrace_broker.feed import increments
 from headrace_broker.feed.increments import Page

@@ -13,7 +13,7 @@ from uuid import UUID
 
 import msgspec
 
-from headrace.formats.feed import Snapshot
+from headrace.connection.feed import Snapshot
 
 Offsets = tuple[int, ...]
 """One for each partition. A topic may since have gained more."""

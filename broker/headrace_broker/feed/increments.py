@@ -17,7 +17,7 @@ from uuid import UUID
 
 import msgspec
 
-from headrace.formats.feed import Link, Mark, Seen
+from headrace.connection.feed import Link, Mark, Seen
 from headrace.units import KIB, MIB
 from headrace_broker.errors import Gone
 from headrace_broker.metadata.folder_metadata import MetadataStore, Note

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import msgspec
 
-from headrace.formats import feed
+from headrace.connection import feed
 from headrace.units import KIB
 from headrace_broker.access.callers import Caller
 from headrace_broker.errors import SyncFailed

@@ -16,8 +16,8 @@ from uuid import UUID
 
 import msgspec
 
-from headrace.formats.feed import Blocks, Manifest, Query, Range, Survey
-from headrace.formats.outline import read_outline
+from headrace.connection.feed import Blocks, Manifest, Query, Range, Survey
+from headrace.tables.outline import read_outline
 from headrace.units import MIB, format_size
 from headrace_broker.errors import Code, Refused
 from headrace_broker.feed.blocks import owned, read_block, value_at

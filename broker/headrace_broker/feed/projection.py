@@ -7,12 +7,12 @@ from functools import lru_cache
 
 import pyarrow as pa
 
+from headrace.connection.feed import Query, Range
+from headrace.decoding.selection import Selection
 from headrace.errors import DataError, InvalidArgument
-from headrace.formats.feed import Query, Range
-from headrace.formats.schemas import read_schema
-from headrace.formats.selection import Selection
-from headrace.formats.statistics import may_match
-from headrace.formats.tables import encode_block
+from headrace.tables.blocks import encode_block
+from headrace.tables.schemas import read_schema
+from headrace.tables.statistics import may_match
 from headrace_broker.errors import Code, Refused
 from headrace_broker.log.index import Tables
 

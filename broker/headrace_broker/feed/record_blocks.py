@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from uuid import UUID
 
-from headrace.formats.feed import Range
+from headrace.connection.feed import Range
 from headrace.units import KIB
 from headrace_broker.feed.committed import First, committed_offsets, first_record
 from headrace_broker.metadata.topics import Topic

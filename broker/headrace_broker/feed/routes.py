@@ -1,6 +1,6 @@
 """Where a trainer finds the leaders of a topic's partitions."""
 
-from headrace.formats.feed import Broker, Routes
+from headrace.connection.feed import Broker, Routes
 from headrace_broker.access.callers import Caller
 from headrace_broker.errors import Code, Refused
 from headrace_broker.metadata.topics import Topic

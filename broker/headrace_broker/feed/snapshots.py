@@ -17,7 +17,7 @@ from uuid import UUID
 
 from msgspec.structs import replace
 
-from headrace.formats.feed import JobSlot, Snapshot
+from headrace.connection.feed import JobSlot, Snapshot
 from headrace_broker.clock import new_id, now_ms
 from headrace_broker.errors import Code, Gone, Refused, over_limit
 from headrace_broker.feed import holds

@@ -16,7 +16,7 @@ from uuid import UUID
 
 import msgspec
 
-from headrace.formats.feed import Mark, Range, Seal, Snapshot
+from headrace.connection.feed import Mark, Range, Seal, Snapshot
 from headrace_broker.errors import Code, Gone, Refused
 from headrace_broker.feed.committed import committed_offsets, committed_tables
 from headrace_broker.feed.footprints import retained_offset

@@ -4,7 +4,7 @@ from uuid import UUID
 
 import msgspec
 
-from headrace.formats.feed import PROGRESS_EVERY_S, Progress
+from headrace.connection.feed import PROGRESS_EVERY_S, Progress
 
 _MAX_TRAINERS = 4096
 _SILENCE_S = 5 * PROGRESS_EVERY_S

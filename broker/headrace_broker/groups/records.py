@@ -10,7 +10,7 @@ from uuid import UUID
 
 import msgspec
 
-from headrace.formats.varint import encode_unsigned, read_unsigned
+from headrace.records.varint import encode_unsigned, read_unsigned
 from headrace_broker.errors import require_version
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.metadata.internal_topics import Record

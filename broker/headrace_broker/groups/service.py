@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT, marker_commits, read_pairs
+from headrace.records.batch import CONTROL_BIT, TRANSACTIONAL_BIT, marker_commits, read_pairs
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import Code, Refused
 from headrace_broker.groups import records

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, get_args, get_origin
 
-from headrace.formats.varint import read_unsigned
+from headrace.records.varint import read_unsigned
 
 MAX_ELEMENTS = 100_000
 """In all of one request's arrays. It bounds the time that a request can hold the event loop."""

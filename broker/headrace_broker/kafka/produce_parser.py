@@ -2,7 +2,7 @@
 
 import struct
 
-from headrace.formats.varint import read_unsigned
+from headrace.records.varint import read_unsigned
 from headrace_broker.kafka.bounds import MAX_ELEMENTS, Cursor, Malformed
 from headrace_broker.kafka.messages import CLIENT_ID_AT
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT, Header
+from headrace.records.batch import CONTROL_BIT, TRANSACTIONAL_BIT, Header
 
 
 class Aborted(NamedTuple):

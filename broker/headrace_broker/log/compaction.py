@@ -18,11 +18,11 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import NamedTuple
 
-from headrace.formats import batch as batches
-from headrace.formats.batch import CODEC_BITS, DELETE_HORIZON_BIT, TRANSACTIONAL_BIT, Header
-from headrace.formats.compression import compress
-from headrace.formats.kernel import list_keys
-from headrace.formats.varint import encode_signed
+from headrace.records import batch as batches
+from headrace.records.batch import CODEC_BITS, DELETE_HORIZON_BIT, TRANSACTIONAL_BIT, Header
+from headrace.records.compression import compress
+from headrace.records.kernel import list_keys
+from headrace.records.varint import encode_signed
 from headrace.units import MIB
 from headrace_broker.log import index_file as sidecar
 from headrace_broker.log.aborts import Aborted, Aborts

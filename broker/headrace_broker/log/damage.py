@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from headrace.formats import batch as batches
-from headrace.formats.batch import HEADER_BYTES, LENGTH_EXCLUDES, Header, checksum_holds
+from headrace.records import batch as batches
+from headrace.records.batch import HEADER_BYTES, LENGTH_EXCLUDES, Header, checksum_holds
 from headrace.units import KIB, MIB
 from headrace_broker.errors import Code, Refused
 from headrace_broker.tiers.flips import matching

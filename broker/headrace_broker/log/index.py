@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple
 
-from headrace.formats.batch import CONTROL_BIT, LENGTH_EXCLUDES, TRANSACTIONAL_BIT, Header
+from headrace.records.batch import CONTROL_BIT, LENGTH_EXCLUDES, TRANSACTIONAL_BIT, Header
 from headrace.units import KIB
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.config import NEVER

@@ -19,7 +19,7 @@ from operator import attrgetter
 from typing import Protocol, TypeVar
 from uuid import UUID
 
-from headrace.formats.batch import (
+from headrace.records.batch import (
     Header,
     build_marker,
     read_header,

@@ -4,7 +4,7 @@ import struct
 from collections import deque
 from collections.abc import Iterator
 
-from headrace.formats.batch import TRANSACTIONAL_BIT, Header
+from headrace.records.batch import TRANSACTIONAL_BIT, Header
 from headrace_broker.errors import Code, Refused
 from headrace_broker.log.aborts import Aborted
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 from uuid import UUID
 
-from headrace.formats.batch import HEADER_BYTES
+from headrace.records.batch import HEADER_BYTES
 from headrace_broker.errors import StartupError
 from headrace_broker.log import index_file, remote_metadata, swap
 from headrace_broker.log.index import Index, Summary

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from headrace.formats import batch as batches
-from headrace.formats.batch import HEADER_BYTES, Header
-from headrace.formats.kernel import check_records
+from headrace.records import batch as batches
+from headrace.records.batch import HEADER_BYTES, Header
+from headrace.records.kernel import check_records
 from headrace.units import MIB
 from headrace_broker.log.damage import ANY_EPOCH, Damage, Source, measure, mend_in
 from headrace_broker.log.index import Index, Summary

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.checksum import crc32c
-from headrace.formats.batch import Header
-from headrace.formats.kernel import select_batches
+from headrace.records.batch import Header
+from headrace.records.kernel import select_batches
 from headrace.units import MIB
 from headrace_broker.clock import monotonic
 from headrace_broker.errors import Code, Refused, warn_seldom

@@ -7,12 +7,12 @@ from time import time
 from typing import NamedTuple
 
 from headrace.checksum import crc32c
-from headrace.formats import batch as batches
-from headrace.formats.batch import CODEC_BITS, HEADER_BYTES, LENGTH_EXCLUDES, Header, read_header
-from headrace.formats.compression import Codec, DoesNotFit, decompress, decompress_into
-from headrace.formats.kernel import check_records, is_plain_batch, list_keys, list_records
-from headrace.formats.outline import read_outline
-from headrace.formats.table_record import read_statistics
+from headrace.records import batch as batches
+from headrace.records.batch import CODEC_BITS, HEADER_BYTES, LENGTH_EXCLUDES, Header, read_header
+from headrace.records.compression import Codec, DoesNotFit, decompress, decompress_into
+from headrace.records.kernel import check_records, is_plain_batch, list_keys, list_records
+from headrace.records.table_record import read_statistics
+from headrace.tables.outline import read_outline
 from headrace.units import KIB, MIB
 from headrace_broker.errors import BadRecords, Code, Refused
 from headrace_broker.log.config import NEVER, LogConfig

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from headrace.formats.batch import TRANSACTIONAL_BIT, Header, build_batch, split_batches
+from headrace.records.batch import TRANSACTIONAL_BIT, Header, build_batch, split_batches
 from headrace.units import MIB
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import Code, Refused, StartupError

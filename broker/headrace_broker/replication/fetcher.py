@@ -14,8 +14,8 @@ from itertools import count
 import msgspec
 
 from headrace.checksum import crc32c
-from headrace.formats.batch import Header, split_batches
-from headrace.formats.kernel import select_batches
+from headrace.records.batch import Header, split_batches
+from headrace.records.kernel import select_batches
 from headrace_broker.clock import monotonic
 from headrace_broker.errors import Refused, warn_seldom
 from headrace_broker.log.config import NEVER

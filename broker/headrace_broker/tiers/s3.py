@@ -7,7 +7,14 @@ from functools import partial
 
 from obstore.exceptions import BaseError
 
-from headrace.buckets import PATIENCE_S, Keys, cause_of, is_throttled, open_bucket, pauses_s
+from headrace.connection.buckets import (
+    PATIENCE_S,
+    Keys,
+    cause_of,
+    is_throttled,
+    open_bucket,
+    pauses_s,
+)
 from headrace.errors import InvalidArgument
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.bucket import BucketError, Lost

@@ -21,7 +21,7 @@ from typing import Any
 
 import msgspec
 
-from headrace.formats.batch import Header, read_pairs
+from headrace.records.batch import Header, read_pairs
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import Code, Refused, over_limit, require_version
 from headrace_broker.groups.budget import Budget, text_bytes

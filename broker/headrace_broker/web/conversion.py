@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from headrace.errors import ColumnNotFound, DataError
 from headrace.files import writers
-from headrace.formats.schemas import conform, merge_schemas, read_schema, select_columns
-from headrace.formats.tables import decode_block
+from headrace.tables.blocks import decode_block
+from headrace.tables.schemas import conform, merge_schemas, read_schema, select_columns
 from headrace_broker.feed.blocks import value_at
 
 _WRITERS: dict[str, writers.Writer] = {

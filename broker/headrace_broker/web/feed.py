@@ -1,10 +1,10 @@
-"""The routes that trainers use. `headrace.formats.feed` has their messages."""
+"""The routes that trainers use. `headrace.connection.feed` has their messages."""
 
 from contextlib import closing
 
 from aiohttp import web
 
-from headrace.formats import feed as messages
+from headrace.connection import feed as messages
 from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import monotonic, now_ms

@@ -18,8 +18,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from headrace.connection.feed import MAX_REQUEST_BYTES
 from headrace.errors import DataError, InvalidArgument, shorten
-from headrace.formats.feed import MAX_REQUEST_BYTES
 from headrace.pages import page_routes
 from headrace.units import MIB, format_size
 from headrace_broker.access.callers import Caller

@@ -4,7 +4,7 @@ from functools import partial
 
 from aiohttp import web
 
-from headrace.formats import loads
+from headrace.records import loads
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.admin.loads import LIST_LOADS
 from headrace_broker.metadata.leader_router import parts_of

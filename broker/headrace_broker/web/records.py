@@ -9,11 +9,11 @@ from time import perf_counter
 import msgspec
 from aiohttp import web
 
-from headrace.formats.batch import (
+from headrace.records.batch import (
     build_batch,
     read_header,
 )
-from headrace.formats.partitioning import partition_for
+from headrace.records.partitioning import partition_for
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.admin.records import APPEND, READ, PageRequest
 from headrace_broker.clock import now_ms

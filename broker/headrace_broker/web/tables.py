@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from aiohttp import web
 
+from headrace.connection.feed import Query, Snapshot, Survey
 from headrace.errors import DataError
-from headrace.formats.feed import Query, Snapshot, Survey
 from headrace.pages import HEADERS
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.admin.records import READ_TABLE

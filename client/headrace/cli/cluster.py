@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from headrace.address import DEFAULT_ADDRESS
 from headrace.cli.options import Broker, Json
 from headrace.cli.output import print_json, print_table, printable
+from headrace.connection.address import DEFAULT_ADDRESS
+from headrace.connection.bootstrap import Target
+from headrace.connection.web_client import WebClient
 from headrace.errors import BrokerUnavailable
-from headrace.target import Target
-from headrace.web_client import WebClient
 
 app = typer.Typer(
     help="Show a cluster's health, level its brokers, and drain or remove one.",

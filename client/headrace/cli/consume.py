@@ -10,13 +10,13 @@ from typing import Annotated, Any
 
 import typer
 
-from headrace.address import DEFAULT_ADDRESS
 from headrace.admin import Admin
 from headrace.cli.options import Broker, Json, Topic
 from headrace.cli.output import printable
+from headrace.connection.address import DEFAULT_ADDRESS
 from headrace.consumer import Consumer, Record
 from headrace.errors import TopicNotFound
-from headrace.formats import table_record
+from headrace.records import table_record
 from headrace.units import format_size
 
 app = typer.Typer(add_completion=False)

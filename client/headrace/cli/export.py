@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from headrace.address import DEFAULT_ADDRESS
 from headrace.admin import Admin
 from headrace.cli.options import Broker, Json, Topic
 from headrace.cli.output import print_json, row_progress
+from headrace.connection.address import DEFAULT_ADDRESS
 from headrace.errors import DataError, SnapshotUnavailable
 from headrace.files.outputs import open_output
 from headrace.stream.scan import scan

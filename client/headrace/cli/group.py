@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from headrace.address import DEFAULT_ADDRESS
 from headrace.admin import Admin
 from headrace.cli.options import Broker, Json
 from headrace.cli.output import note_leaderless, print_json, print_table, printable
+from headrace.connection.address import DEFAULT_ADDRESS
 from headrace.errors import InvalidArgument
 from headrace.reports import GroupInfo, OffsetInfo
 

@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from headrace.address import DEFAULT_ADDRESS
 from headrace.cli.options import Broker, Json, Topic, parse_pairs
 from headrace.cli.output import print_json, row_progress
+from headrace.connection.address import DEFAULT_ADDRESS
+from headrace.connection.bootstrap import Target
 from headrace.errors import InvalidArgument
 from headrace.files.csv_dialect import CsvOptions
 from headrace.files.inputs import open_inputs
 from headrace.files.loading import Loader, Mode
-from headrace.formats.table_record import MAX_RECORD_BYTES
 from headrace.names import check_topic_name
-from headrace.target import Target
+from headrace.records.table_record import MAX_RECORD_BYTES
 from headrace.units import parse_size
 
 app = typer.Typer(add_completion=False)

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from headrace.address import DEFAULT_ADDRESS
 from headrace.cli.options import Broker, Topic, parse_pairs
+from headrace.connection.address import DEFAULT_ADDRESS
 from headrace.errors import DataError, InvalidArgument
 from headrace.producer import Producer
 

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from headrace.address import DEFAULT_ADDRESS
 from headrace.admin import Admin
 from headrace.cli.options import Broker, Json, Topic
 from headrace.cli.output import print_json, print_table, printable
+from headrace.connection.address import DEFAULT_ADDRESS
 from headrace.reports import HoldInfo, SnapshotInfo
 from headrace.units import format_size
 

@@ -10,11 +10,11 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from headrace.address import DEFAULT_ADDRESS
 from headrace.cli.options import Broker, Json
 from headrace.cli.output import make_table, print_json, printable
+from headrace.connection.address import DEFAULT_ADDRESS
+from headrace.connection.bootstrap import Target
 from headrace.errors import BrokerUnavailable, InvalidArgument
-from headrace.target import Target
 from headrace.units import format_size, seconds
 
 app = typer.Typer(add_completion=False)

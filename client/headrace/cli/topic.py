@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from headrace.address import DEFAULT_ADDRESS
 from headrace.admin import Admin
 from headrace.cli.cluster import Wait, wait_for_moves
 from headrace.cli.options import Broker, Json, Topic, parse_pairs
 from headrace.cli.output import note_leaderless, print_json, print_table
+from headrace.connection.address import DEFAULT_ADDRESS
+from headrace.connection.bootstrap import Target
 from headrace.errors import InvalidArgument
 from headrace.reports import PartitionInfo, TopicInfo
-from headrace.target import Target
 from headrace.units import format_size, parse_duration_ms, parse_size
 
 _SIZES = ("size", "hot", "on disk", "in objects")

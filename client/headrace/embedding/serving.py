@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Mapping
 
-from headrace.address import Endpoint, parse_address
+from headrace.connection.address import Endpoint, parse_address
 from headrace.embedding.child import Child
 
 _READY = re.compile(r"ready: Kafka on (\S+), HTTP on (\S+)\n")

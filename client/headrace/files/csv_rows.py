@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from headrace.errors import DataError
-from headrace.formats.table_record import MAX_RECORD_BYTES
+from headrace.records.table_record import MAX_RECORD_BYTES
 from headrace.units import MIB, format_size
 
 

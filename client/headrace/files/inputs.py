@@ -14,9 +14,9 @@ from headrace.files.csv_dialect import CsvOptions
 from headrace.files.detection import Detector
 from headrace.files.input import Input
 from headrace.files.raw import reading
-from headrace.formats.schemas import conform, merge_schemas, select_columns
-from headrace.formats.table_record import MAX_RECORD_BYTES
-from headrace.formats.tables import encode_block, no_rows
+from headrace.records.table_record import MAX_RECORD_BYTES
+from headrace.tables.blocks import encode_block, no_rows
+from headrace.tables.schemas import conform, merge_schemas, select_columns
 from headrace.units import MIB, format_size
 
 _TABLE_BYTES = 16 * MIB

@@ -10,7 +10,7 @@ from headrace.errors import DataError
 from headrace.files.input import Columns, Tally, batch_of, tally
 from headrace.files.json_text import read_chunks
 from headrace.files.raw import RawFile
-from headrace.formats.nesting import infer_array
+from headrace.tables.nesting import infer_array
 
 _MISFIT = (pa.ArrowException, OverflowError, ValueError)
 

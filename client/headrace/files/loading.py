@@ -1,6 +1,6 @@
 """Writing a load's rows to a topic so that each is there once, however often the load is stopped.
 
-Every block carries a mark (`formats/loads.py`) with its load and its first row. The marks are the
+Every block carries a mark (`records/loads.py`) with its load and its first row. The marks are the
 only record of a load. An acknowledgement is none: a broker that loses its hot tier loses the end
 of each partition, which leaves gaps among acknowledged rows. So a load asks the broker which rows
 the topic holds, before it writes and again afterwards, and `--resume` writes the gaps.
@@ -19,12 +19,12 @@ import msgspec
 import pyarrow as pa
 
 from headrace.admin import Admin
+from headrace.connection.bootstrap import Target
 from headrace.errors import AccessDenied, BrokerUnavailable, DataError, Error, TopicNotFound
 from headrace.files.inputs import Inputs
-from headrace.formats.loads import Load, Question, Stored, encode_mark
 from headrace.producer import Producer
+from headrace.records.loads import Load, Question, Stored, encode_mark
 from headrace.reports import TopicInfo
-from headrace.target import Target
 from headrace.units import KIB
 
 Mode = Literal["new", "resume", "append"]

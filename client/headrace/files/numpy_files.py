@@ -9,7 +9,7 @@ import pyarrow as pa
 from headrace.errors import DataError
 from headrace.files.input import Tally
 from headrace.files.raw import RawFile
-from headrace.formats.tables import as_table
+from headrace.tables.blocks import as_table
 from headrace.units import MIB
 
 MAGIC = b"\x93NUMPY"

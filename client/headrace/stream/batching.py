@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from headrace.connection import feed
 from headrace.errors import DataError
-from headrace.formats import feed
-from headrace.formats.failures import as_data_error
 from headrace.profiling import probes
 from headrace.profiling.records import Stage
 from headrace.stream.formats import Format
@@ -15,6 +14,7 @@ from headrace.stream.plan import Piece, Share, Window
 from headrace.stream.prefetch import Crew
 from headrace.stream.reader import Reader
 from headrace.stream.source import Source
+from headrace.tables.failures import as_data_error
 from headrace.units import MIB
 
 _GROUP_BYTES = 4 * MIB

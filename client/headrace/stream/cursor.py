@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from headrace.connection import feed
 from headrace.errors import SnapshotUnavailable
-from headrace.formats import feed
-from headrace.formats.schemas import read_schema
 from headrace.profiling import probes, records
 from headrace.stream.batching import batches
 from headrace.stream.carry import carry_over, owed_rows, undelivered
@@ -22,6 +21,7 @@ from headrace.stream.prefetch import Crew
 from headrace.stream.reader import Reader
 from headrace.stream.remote import Hold, Remote
 from headrace.stream.source import Source, Surveyor
+from headrace.tables.schemas import read_schema
 
 _POLL_S = 2.0
 _FLUSH_AFTER_S = 5.0

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import InvalidArgument, importing_extra
-from headrace.formats.failures import as_data_error
 from headrace.stream import copies
 from headrace.stream.arrays import Array, make_columns
 from headrace.stream.copies import Columns
 from headrace.stream.plan import Ints
+from headrace.tables.failures import as_data_error
 
 
 class Format(Protocol):

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Literal
 from uuid import UUID
 
-from headrace.formats import feed
+from headrace.connection import feed
 from headrace.stream.cursor import Signal, Step
 from headrace.stream.position import Position
 from headrace.stream.remote import Hold, Remote

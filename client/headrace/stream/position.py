@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from headrace.connection import feed
 from headrace.errors import InvalidArgument
-from headrace.formats import feed
 from headrace.stream.carry import Carry
 from headrace.stream.plan import Order, Shape
 

@@ -15,8 +15,8 @@ from typing import Any, Generic, TypeVar
 from uuid import uuid4
 from weakref import WeakSet
 
+from headrace.connection.waiting import Cancellation
 from headrace.errors import Error
-from headrace.waiting import Cancellation
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -9,19 +9,19 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from headrace.address import Endpoint
+from headrace.connection import feed
+from headrace.connection.address import Endpoint
+from headrace.connection.waiting import cancelled
+from headrace.decoding.selection import Selection
 from headrace.errors import BrokerUnavailable, InvalidArgument
-from headrace.formats import feed
-from headrace.formats.schemas import conform
-from headrace.formats.selection import Selection
-from headrace.formats.tables import decode_block
 from headrace.profiling import probes
 from headrace.profiling.records import Stage
 from headrace.stream.prefetch import Crew
 from headrace.stream.remote import Door, Remote
 from headrace.stream.transports import Block, Local, Network, Received, Transport
+from headrace.tables.blocks import decode_block
+from headrace.tables.schemas import conform
 from headrace.units import MIB
-from headrace.waiting import cancelled
 
 T = TypeVar("T")
 

@@ -15,13 +15,13 @@ from uuid import UUID, uuid4
 
 import msgspec
 
-from headrace.address import Endpoint
+from headrace.connection import feed
+from headrace.connection.address import Endpoint
+from headrace.connection.bootstrap import Target
+from headrace.connection.waiting import Watch, cancelled
+from headrace.connection.web_client import TIMEOUT_S, WebClient
 from headrace.errors import BrokerUnavailable, Error, SnapshotUnavailable, no_leader
-from headrace.formats import feed
 from headrace.stream.prefetch import Crew
-from headrace.target import Target
-from headrace.waiting import Watch, cancelled
-from headrace.web_client import TIMEOUT_S, WebClient
 
 T = TypeVar("T")
 

@@ -6,14 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
-from headrace.credentials import Credentials
+from headrace.connection.bootstrap import Target
+from headrace.connection.credentials import Credentials
 from headrace.errors import SnapshotUnavailable
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.stream.prefetch import Threads
 from headrace.stream.reader import Reader
 from headrace.stream.remote import Hold, Remote
 from headrace.stream.source import Surveyor
-from headrace.target import Target
 
 _RECONNECT_S = 10
 _BLOCKS_PER_READ = 8

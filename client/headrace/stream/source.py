@@ -11,14 +11,14 @@ import pyarrow as pa
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from headrace.connection import feed
+from headrace.decoding.rows import infer_schema, records_in
 from headrace.errors import DataError, InvalidArgument
-from headrace.formats import feed
-from headrace.formats.filters import encode_filters
-from headrace.formats.rows import infer_schema, records_in
-from headrace.formats.schemas import merge_schemas, read_schema, select_columns
 from headrace.stream.plan import Ints
 from headrace.stream.reader import Group, Reader
 from headrace.stream.remote import Remote
+from headrace.tables.filters import encode_filters
+from headrace.tables.schemas import merge_schemas, read_schema, select_columns
 
 _SAMPLED_PARTITIONS = 8
 

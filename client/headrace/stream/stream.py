@@ -14,9 +14,10 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from headrace import ranks
-from headrace.credentials import Credentials
+from headrace.connection import feed
+from headrace.connection.bootstrap import Target
+from headrace.connection.credentials import Credentials
 from headrace.errors import Error, InvalidArgument, SnapshotUnavailable
-from headrace.formats import feed
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.profiling import probes, session
 from headrace.profiling.records import Stage
@@ -33,7 +34,6 @@ from headrace.stream.reader import Reader
 from headrace.stream.remote import Checkpoints, Hold, Remote
 from headrace.stream.rng import seeded
 from headrace.stream.source import Surveyor
-from headrace.target import Target
 from headrace.units import parse_size, seconds
 
 

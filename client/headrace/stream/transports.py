@@ -11,13 +11,13 @@ from weakref import WeakValueDictionary
 import msgspec
 import pyarrow as pa
 
-from headrace.address import Endpoint
-from headrace.credentials import Credentials
+from headrace.connection import feed
+from headrace.connection.address import Endpoint
+from headrace.connection.credentials import Credentials
+from headrace.connection.waiting import Watch, make_cancellable, watched
+from headrace.connection.web_client import ERRORS, TIMEOUT_S, WebClient
 from headrace.errors import BrokerUnavailable, Error
-from headrace.formats import feed
 from headrace.mapping import map_file
-from headrace.waiting import Watch, make_cancellable, watched
-from headrace.web_client import ERRORS, TIMEOUT_S, WebClient
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 
-from headrace.address import DEFAULT_ADDRESS
 from headrace.config import convert_table, read_toml
+from headrace.connection.address import DEFAULT_ADDRESS
 from headrace.errors import InvalidArgument
 from headrace_flow.contents import Scanner
 from headrace_flow.definition.code import CodeReader

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
+from headrace.connection.feed import Snapshot
 from headrace.errors import InvalidArgument, did_you_mean
-from headrace.formats.feed import Snapshot
 from headrace_flow.contents import Artifact, Content
 
 INPUTS, OUTPUTS, METRICS = "in", "out", "metrics.json"

@@ -7,11 +7,11 @@ from uuid import uuid4
 import msgspec
 from msgspec.structs import replace
 
+from headrace.connection import feed
+from headrace.connection.bootstrap import FAILOVER_S, Target
 from headrace.errors import AccessDenied, DataError, SnapshotUnavailable
-from headrace.formats import feed
 from headrace.reports import SnapshotInfo, TopicInfo
 from headrace.stream.remote import Remote
-from headrace.target import FAILOVER_S, Target
 from headrace_flow.contents import fingerprint
 from headrace_flow.definition.model import Rows
 

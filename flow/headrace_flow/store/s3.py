@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from obstore.exceptions import BaseError, GenericError
 
-from headrace.buckets import (
+from headrace.connection.buckets import (
     MAX_RANGE_BYTES,
     PATIENCE_S,
     Keys,

@@ -17,7 +17,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from headrace.address import Endpoint
+from headrace.connection.address import Endpoint
 from headrace.errors import Error, InvalidArgument, one_line
 from headrace.pages import HEADERS, page_routes
 from headrace_flow.errors import NotFound, StoreUnavailable

@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from enum import Enum
 from itertools import count
 
-from headrace.formats.batch import CONTROL_BIT, read_pairs, split_batches
-from headrace_bench.wire import Connection
+from headrace.records.batch import CONTROL_BIT, read_pairs, split_batches
+from headrace_bench.harness.wire import Connection
 from tests.support.apis import Api, config_of, create_topic, error_codes, set_config
 from tests.support.commands import eventually
 from tests.support.records import fetch

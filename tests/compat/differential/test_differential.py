@@ -5,8 +5,8 @@ All scripts run up to their first `yield`, both brokers restart, and so on. `--s
 
 import pytest
 
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.brokers.kafka import Kafka
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.kafka import Kafka
 from tests.compat.differential import group_scripts, topic_scripts, transaction_scripts
 from tests.compat.differential.side import Side
 

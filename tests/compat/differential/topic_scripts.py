@@ -1,6 +1,6 @@
 """Topics that come, change and go, and the records in them. Each `yield` is a restart."""
 
-from headrace_bench.wire import produce_fields
+from headrace_bench.harness.wire import produce_fields
 from tests.support.apis import (
     Api,
     commit,

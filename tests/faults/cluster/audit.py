@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from headrace.formats.batch import read_pairs, read_records, split_batches
+from headrace.records.batch import read_pairs, read_records, split_batches
 from tests.faults.rounds.audit import faults
 
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain
 
 import headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from headrace_broker.metadata.topics import INTERNAL
 from tests.faults.cluster.audit import history_faults, replica_faults
 from tests.faults.cluster.clients import (

@@ -4,8 +4,8 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
-from headrace_bench.brokers.etcd import Etcd
-from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.harness.etcd import Etcd
+from headrace_bench.harness.headrace import Headrace
 from tests.support.clusters import is_running, metadata, status
 from tests.support.etcd_backups import back_up
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from headrace.formats.batch import build_batch, stamp
+from headrace.records.batch import build_batch, stamp
 from tests.faults.cluster import faults
 from tests.faults.cluster.audit import history_faults, replica_faults
 from tests.faults.cluster.load import under_load

@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from headrace.formats.batch import build_batch, read_pairs
-from headrace_bench.wire import Connection
+from headrace.records.batch import build_batch, read_pairs
+from headrace_bench.harness.wire import Connection
 from tests.faults.cluster.networks import loopback
 from tests.faults.cluster.site import NODES, Site
 from tests.support.clusters import create_on, placement, stored_bytes

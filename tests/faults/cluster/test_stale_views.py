@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from headrace_broker.errors import Code
 from headrace_broker.metadata.cache import View
 from headrace_broker.metadata.internal_topics import index_for

@@ -11,7 +11,7 @@ import sys
 import uuid
 
 from headrace.units import GIB, MIB
-from headrace_bench.brokers.process import BrokerProcess, free_ports
+from headrace_bench.harness.process import BrokerProcess, free_ports
 
 PATIENCE_S = 600
 _NVDIMM_BYTES = 256 * MIB

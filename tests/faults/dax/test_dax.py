@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 import headrace
-from headrace_bench.wire import Connection
+from headrace_bench.harness.wire import Connection
 from tests.faults.dax.guest import PATIENCE_S, Guest, Machine
 from tests.faults.dax.image import build_image
 from tests.faults.test_kill import PARTITIONS, Load, numbers

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from headrace.formats.batch import read_pairs, read_records, split_batches
+from headrace.records.batch import read_pairs, read_records, split_batches
 from headrace_broker.errors import Code, Refused
 from headrace_broker.log.aborts import Aborts
 from headrace_broker.metadata.topics import INTERNAL

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import inf
 
-from headrace.formats.batch import Header
+from headrace.records.batch import Header
 
 
 @dataclass(eq=False)

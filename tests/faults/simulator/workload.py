@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 
-from headrace.formats.batch import TRANSACTIONAL_BIT, build_batch, read_header
+from headrace.records.batch import TRANSACTIONAL_BIT, build_batch, read_header
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import Refused
 from headrace_broker.groups.consumer import Beat

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from headrace.formats.batch import checksum_holds, read_header, read_pairs
-from headrace.formats.compression import Codec, compress
-from headrace.formats.tables import encode_block
+from headrace.records.batch import checksum_holds, read_header, read_pairs
+from headrace.records.compression import Codec, compress
+from headrace.tables.blocks import encode_block
 from headrace_broker.errors import Refused
 from headrace_broker.log import index_file
 from headrace_broker.log.config import LogConfig

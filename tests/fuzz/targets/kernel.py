@@ -6,7 +6,7 @@ import os
 from contextlib import contextmanager, suppress
 
 from headrace.checksum import crc32c
-from headrace.formats import kernel_twin
+from headrace.records import kernel_twin
 from tests.fuzz.mutation import Liar
 from tests.fuzz.records import some_values, write_batch, write_records
 

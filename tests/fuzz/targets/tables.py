@@ -5,14 +5,14 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from headrace.connection import feed
+from headrace.decoding.selection import Selection
 from headrace.errors import Error
-from headrace.formats import feed
-from headrace.formats.filters import encode_filters
-from headrace.formats.outline import read_outline
-from headrace.formats.schemas import merge_schemas, read_schema
-from headrace.formats.selection import Selection
-from headrace.formats.tables import decode_block
 from headrace.stream.formats import make_format
+from headrace.tables.blocks import decode_block
+from headrace.tables.filters import encode_filters
+from headrace.tables.outline import read_outline
+from headrace.tables.schemas import merge_schemas, read_schema
 from headrace_broker.errors import Refused
 from headrace_broker.feed import projection
 from headrace_broker.log.index import Tables

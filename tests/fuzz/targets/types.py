@@ -5,9 +5,9 @@ A schema needs no data, so it can have types of which pyarrow could not make an 
 
 import pyarrow as pa
 
+from headrace.connection import feed
 from headrace.errors import DataError
-from headrace.formats import feed
-from headrace.formats.batch import build_batch
+from headrace.records.batch import build_batch
 from headrace_broker.admin.previews import preview
 from headrace_broker.errors import Refused
 from headrace_broker.feed import projection

@@ -14,8 +14,8 @@ from itertools import chain
 import pytest
 
 import headrace
-from headrace.target import Target
-from headrace_bench.wire import Connection
+from headrace.connection.bootstrap import Target
+from headrace_bench.harness.wire import Connection
 from headrace_broker.errors import Code
 from tests.support.access import logged_in
 from tests.support.apis import (

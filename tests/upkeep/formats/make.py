@@ -15,7 +15,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from headrace_bench.brokers.headrace import Headrace
+from headrace_bench.harness.headrace import Headrace
 from tests.upgrade.release import Release
 from tests.upkeep.formats import contents
 

@@ -7,7 +7,7 @@ address finds the feed. Any user may ask for that one.
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.formats.feed import HTTP_PORT_CONFIG
+from headrace.connection.feed import HTTP_PORT_CONFIG
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
 from headrace_broker.errors import Code, Refused

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import partial
 from uuid import UUID
 
-from headrace.formats.batch import CODEC_BITS, read_header, split_batches
-from headrace.formats.compression import Codec
-from headrace.formats.varint import encode_unsigned
+from headrace.records.batch import CODEC_BITS, read_header, split_batches
+from headrace.records.compression import Codec
+from headrace.records.varint import encode_unsigned
 from headrace.units import MIB
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller

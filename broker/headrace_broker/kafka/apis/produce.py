@@ -11,8 +11,8 @@ from collections.abc import Coroutine, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from headrace.formats.batch import HEADER_BYTES, TRANSACTIONAL_BIT, Header, read_header
-from headrace.formats.varint import encode_unsigned
+from headrace.records.batch import HEADER_BYTES, TRANSACTIONAL_BIT, Header, read_header
+from headrace.records.varint import encode_unsigned
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
 from headrace_broker.clock import monotonic

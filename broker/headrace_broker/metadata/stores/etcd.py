@@ -4,7 +4,7 @@ import ssl
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 
-from headrace.credentials import verifying_context
+from headrace.connection.credentials import verifying_context
 from headrace_broker.errors import StartupError
 from headrace_broker.metadata.stores.etcd_gateway import (
     EtcdUser,

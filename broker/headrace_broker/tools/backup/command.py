@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from headrace.address import DEFAULT_ADDRESS
 from headrace.cli.options import Broker, Json
 from headrace.cli.output import print_json, printable
+from headrace.connection.address import DEFAULT_ADDRESS
 from headrace.errors import Error
 from headrace.units import format_size
 from headrace_broker.admin.backup.archive import Manifest

@@ -8,10 +8,10 @@ from http.client import IncompleteRead
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from headrace.connection.bootstrap import Target
+from headrace.connection.web_client import WebClient
 from headrace.errors import BrokerUnavailable, Error, InvalidArgument
-from headrace.target import Target
 from headrace.units import MIB
-from headrace.web_client import WebClient
 from headrace_broker.admin.backup import archive
 from headrace_broker.tiers.disk import LocalDisk
 

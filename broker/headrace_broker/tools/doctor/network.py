@@ -12,8 +12,8 @@ from ipaddress import ip_address
 
 import psutil
 
-from headrace.address import Endpoint
-from headrace.credentials import is_loopback
+from headrace.connection.address import Endpoint
+from headrace.connection.credentials import is_loopback
 from headrace_broker.app.exposure import check_exposure, check_rules
 from headrace_broker.app.host_resources import claim_port
 from headrace_broker.app.ports import peer_host

@@ -13,7 +13,7 @@ _KERNEL, _FILES = Check("C module"), Check("open files")
 
 def check_kernel() -> Finding:
     try:
-        import_module("headrace.formats._kernel")
+        import_module("headrace.records._kernel")
     except ImportError as error:
         return _KERNEL.warn(
             f"records would be checked in Python, many times slower ({error})",

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from headrace.address import DEFAULT_ADDRESS
 from headrace.cli.options import Broker, Json
 from headrace.cli.output import print_json, print_table, printable
-from headrace.credentials import encode_password
+from headrace.connection.address import DEFAULT_ADDRESS
+from headrace.connection.credentials import encode_password
 from headrace.errors import InvalidArgument, did_you_mean
 from headrace.names import check_user_name
 from headrace_broker.access.acls import ALLOW, CLUSTER_NAME, Resource

@@ -12,10 +12,10 @@ from typing import Any, Protocol
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka import admin as confluent_admin
 
-from headrace.credentials import ITERATIONS, SALT_BYTES
+from headrace.connection.bootstrap import Target
+from headrace.connection.credentials import ITERATIONS, SALT_BYTES
+from headrace.connection.librdkafka import base_config, translate
 from headrace.errors import InvalidArgument
-from headrace.librdkafka import base_config, translate
-from headrace.target import Target
 from headrace_broker.access.acls import ANY, Acl
 from headrace_broker.access.rules import Keeper, load_rules, store_acls, store_users
 from headrace_broker.access.scram import Keys, Mechanism

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headrace.formats import batch as batches
-from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT, Header
+from headrace.records import batch as batches
+from headrace.records.batch import CONTROL_BIT, TRANSACTIONAL_BIT, Header
 from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.damage import Damage
 from headrace_broker.log.index import NO_TIMESTAMP, Summary

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from headrace.formats.batch import CONTROL_BIT, read_header
+from headrace.records.batch import CONTROL_BIT, read_header
 from headrace_broker.log import index_file, remote_metadata
 from headrace_broker.log.damage import ANY_EPOCH, Damage, Source, mend_in
 from headrace_broker.log.producers import Producers

@@ -5,7 +5,7 @@ import logging
 __all__ = ["check_records", "is_plain_batch", "list_keys", "list_records", "select_batches"]
 
 try:
-    from headrace.formats._kernel import (
+    from headrace.records._kernel import (
         check_records,
         is_plain_batch,
         list_keys,
@@ -13,7 +13,7 @@ try:
         select_batches,
     )
 except ImportError as error:
-    from headrace.formats.kernel_twin import (
+    from headrace.records.kernel_twin import (
         check_records,
         is_plain_batch,
         list_keys,

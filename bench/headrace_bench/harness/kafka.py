@@ -14,8 +14,8 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple, Self
 
 from headrace.errors import Error
-from headrace_bench.brokers.process import BrokerProcess, free_ports
-from headrace_bench.wire import Connection
+from headrace_bench.harness.process import BrokerProcess, free_ports
+from headrace_bench.harness.wire import Connection
 
 VERSION = "4.4.0"
 _LOG4J_VERSION = "2.25.5"

@@ -6,13 +6,13 @@ the two always agree.
 
 import pyarrow as pa
 
+from headrace.connection import feed
+from headrace.decoding.rows import decode_rows, records_in
 from headrace.errors import InvalidArgument
-from headrace.formats import feed
-from headrace.formats.failures import as_data_error
-from headrace.formats.filters import decode_filters, to_expression
-from headrace.formats.rows import decode_rows, records_in
-from headrace.formats.schemas import conform, read_schema
-from headrace.formats.tables import decode_block, no_rows
+from headrace.tables.blocks import decode_block, no_rows
+from headrace.tables.failures import as_data_error
+from headrace.tables.filters import decode_filters, to_expression
+from headrace.tables.schemas import conform, read_schema
 
 _CANNOT_FILTER = "the filters cannot be applied to a table"
 

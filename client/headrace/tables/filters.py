@@ -13,10 +13,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.connection import feed
 from headrace.errors import InvalidArgument
-from headrace.formats import feed
-from headrace.formats.nesting import check_nesting, infer_array
-from headrace.formats.tables import decode_block, encode_block
+from headrace.tables.blocks import decode_block, encode_block
+from headrace.tables.nesting import check_nesting, infer_array
 from headrace.units import format_size
 
 Conditions = Sequence[Sequence[tuple[str, str, pa.Array]]]

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 import pyarrow as pa
 
 from headrace.errors import ColumnNotFound, DataError, did_you_mean
-from headrace.formats.claims import MAX_GROWTH_BYTES, check_schema, too_large
-from headrace.formats.failures import as_data_error
-from headrace.formats.repeats import null_bytes
+from headrace.tables.declared_sizes import MAX_GROWTH_BYTES, check_schema, too_large
+from headrace.tables.failures import as_data_error
+from headrace.tables.repeats import null_bytes
 
 _MAX_NAMES_SHOWN = 30
 _UNVIEWED = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}

@@ -10,8 +10,9 @@ from ssl import SSLEOFError
 from typing import Any, cast
 from urllib.parse import quote, urlencode
 
-from headrace.address import Endpoint
-from headrace.credentials import Credentials, tls_context
+from headrace.connection.address import Endpoint
+from headrace.connection.credentials import Credentials, tls_context
+from headrace.connection.waiting import Watch, WatchedResponse, make_cancellable
 from headrace.errors import (
     AccessDenied,
     BrokerUnavailable,
@@ -22,7 +23,6 @@ from headrace.errors import (
     SnapshotUnavailable,
     TopicNotFound,
 )
-from headrace.waiting import Watch, WatchedResponse, make_cancellable
 
 TIMEOUT_S = 30.0
 CONNECT_TIMEOUT_S = 4.0

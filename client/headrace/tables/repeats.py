@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
-from headrace.formats.claims import MAX_GROWTH_BYTES, too_large
+from headrace.tables.declared_sizes import MAX_GROWTH_BYTES, too_large
 
 _POINTER_BYTES = 8
 _OFFSETS = {pa.string(): "u4", pa.binary(): "u4", pa.large_string(): "u8", pa.large_binary(): "u8"}

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from struct import unpack_from
 
-from headrace.formats.flatbuffers import child, field, follow, scalar, vector
-from headrace.formats.outline import DICTIONARY_BATCH, HEADER, split_messages
+from headrace.tables.flatbuffers import child, field, follow, scalar, vector
+from headrace.tables.outline import DICTIONARY_BATCH, HEADER, split_messages
 from headrace.units import MIB, format_size
 
 MAX_GROWTH_BYTES = 256 * MIB

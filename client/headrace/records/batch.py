@@ -10,9 +10,9 @@ from itertools import repeat
 from typing import NamedTuple
 
 from headrace.checksum import crc32c
-from headrace.formats import kernel
-from headrace.formats.compression import decompress
-from headrace.formats.varint import encode_signed, read_field, read_unsigned
+from headrace.records import kernel
+from headrace.records.compression import decompress
+from headrace.records.varint import encode_signed, read_field, read_unsigned
 
 HEADER = struct.Struct(">qiibIhiqqqhii")
 HEADER_BYTES = HEADER.size

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.errors import Error
-from headrace_bench.brokers.process import BrokerProcess, free_ports
+from headrace_bench.harness.process import BrokerProcess, free_ports
 
 _READY = re.compile("serving client traffic")
 _ELECTION_TIMEOUT_MS = 500

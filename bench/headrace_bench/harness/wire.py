@@ -10,9 +10,9 @@ from typing import Any, Self
 from kio.index import load_request_schema, load_response_schema
 from kio.serial import entity_reader
 
-from headrace.address import parse_address
+from headrace.connection.address import parse_address
 from headrace.errors import Error
-from headrace.formats.batch import Header, split_batches
+from headrace.records.batch import Header, split_batches
 from headrace.units import MIB
 from headrace_broker.kafka.messages import encode
 

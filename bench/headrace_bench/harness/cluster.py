@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from headrace_bench.brokers.etcd import Etcd
-from headrace_bench.brokers.headrace import Headrace
-from headrace_bench.brokers.process import free_ports
+from headrace_bench.harness.etcd import Etcd
+from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.process import free_ports
 
 
 class HeadraceCluster:

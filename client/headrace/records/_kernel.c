@@ -297,7 +297,7 @@ static PyMethodDef functions[] = {
 
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
-    .m_name = "headrace.formats._kernel",
+    .m_name = "headrace.records._kernel",
     .m_methods = functions,
 };
 

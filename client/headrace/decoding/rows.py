@@ -8,14 +8,14 @@ import msgpack
 import msgspec
 import pyarrow as pa
 
+from headrace.connection import feed
 from headrace.errors import DataError
-from headrace.formats import feed
-from headrace.formats.batch import CODEC_BITS, records_of, split_batches
-from headrace.formats.claims import MAX_GROWTH_BYTES
-from headrace.formats.kernel import list_records
-from headrace.formats.nesting import infer_array
-from headrace.formats.repeats import null_bytes
-from headrace.formats.tables import no_rows
+from headrace.records.batch import CODEC_BITS, records_of, split_batches
+from headrace.records.kernel import list_records
+from headrace.tables.blocks import no_rows
+from headrace.tables.declared_sizes import MAX_GROWTH_BYTES
+from headrace.tables.nesting import infer_array
+from headrace.tables.repeats import null_bytes
 from headrace.units import format_size
 
 Row = dict[str, Any]

@@ -5,11 +5,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from headrace.address import Endpoint
-from headrace.credentials import Credentials
+from headrace.connection.address import Endpoint
+from headrace.connection.credentials import Credentials
+from headrace.connection.web_client import WebClient
 from headrace.embedding.serving import serve_command, wait_until_ready
-from headrace.web_client import WebClient
-from headrace_bench.brokers.process import BrokerProcess
+from headrace_bench.harness.process import BrokerProcess
 
 
 class Headrace(BrokerProcess):

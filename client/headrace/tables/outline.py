@@ -7,7 +7,7 @@ and decompress bodies to answer the same question.
 import struct
 from typing import NamedTuple
 
-from headrace.formats.flatbuffers import child, follow, scalar
+from headrace.tables.flatbuffers import child, follow, scalar
 
 _PREFIX = struct.Struct("<II")
 _CONTINUATION = 0xFFFF_FFFF

@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from headrace.formats.filters import Conditions
-from headrace.formats.loads import MARK_BYTES
-from headrace.formats.table_record import MAX_STATISTICS_BYTES
+from headrace.records.loads import MARK_BYTES
+from headrace.records.table_record import MAX_STATISTICS_BYTES
+from headrace.tables.filters import Conditions
 
 _MAX_COLUMNS = MAX_STATISTICS_BYTES // 16
 _UNKNOWN = (-inf, inf)

@@ -9,10 +9,10 @@ import secrets
 from functools import lru_cache
 from itertools import product
 
-from headrace.formats.batch import HEADER_BYTES
-from headrace.formats.feed import ALIGNMENT
-from headrace.formats.loads import MARK_BYTES
-from headrace.formats.varint import encode_signed, read_field, read_unsigned
+from headrace.connection.feed import ALIGNMENT
+from headrace.records.batch import HEADER_BYTES
+from headrace.records.loads import MARK_BYTES
+from headrace.records.varint import encode_signed, read_field, read_unsigned
 
 HEADER = "headrace.table"
 VERSION = b"1"

@@ -11,11 +11,11 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 
-from headrace.address import DEFAULT_PORT, Endpoint, parse_address
-from headrace.credentials import Credentials, tls_context
+from headrace.connection.address import DEFAULT_PORT, Endpoint, parse_address
+from headrace.connection.credentials import Credentials, tls_context
+from headrace.connection.feed import HTTP_PORT_CONFIG
+from headrace.connection.web_client import CONNECT_TIMEOUT_S, Unsettled, WebClient
 from headrace.errors import AccessDenied, BrokerUnavailable, Error, InvalidArgument
-from headrace.formats.feed import HTTP_PORT_CONFIG
-from headrace.web_client import CONNECT_TIMEOUT_S, Unsettled, WebClient
 
 FAILOVER_S = 15.0
 """How long a cluster is given to find a partition its next leader."""

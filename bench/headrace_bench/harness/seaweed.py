@@ -11,7 +11,7 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from headrace.errors import Error
-from headrace_bench.brokers.process import BrokerProcess, free_ports
+from headrace_bench.harness.process import BrokerProcess, free_ports
 
 ACCESS_KEY, SECRET_KEY, BUCKET = "dummy-access-key", "dummy-secret-key", "headrace"
 _SERVICES = ("master", "volume", "filer", "s3")

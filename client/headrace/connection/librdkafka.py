@@ -5,7 +5,8 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 
-from headrace.credentials import tls_context
+from headrace.connection.bootstrap import Target
+from headrace.connection.credentials import tls_context
 from headrace.errors import (
     AccessDenied,
     BrokerUnavailable,
@@ -14,7 +15,6 @@ from headrace.errors import (
     TopicExists,
     topic_not_found,
 )
-from headrace.target import Target
 
 ANSWER_TIMEOUT_S = 8.0
 _GLANCE_S = 1.0

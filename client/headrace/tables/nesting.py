@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from headrace.formats.claims import MAX_DEPTH, MAX_FREE_VALUES
+from headrace.tables.declared_sizes import MAX_DEPTH, MAX_FREE_VALUES
 
 _LISTS = (list, tuple, set)
 

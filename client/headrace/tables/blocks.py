@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import DataError, InvalidArgument
-from headrace.formats.claims import check_stream
-from headrace.formats.failures import as_data_error
-from headrace.formats.nesting import check_nesting
-from headrace.formats.repeats import check_repeats
-from headrace.formats.schemas import conform, with_read_types, without_views
+from headrace.tables.declared_sizes import check_stream
+from headrace.tables.failures import as_data_error
+from headrace.tables.nesting import check_nesting
+from headrace.tables.repeats import check_repeats
+from headrace.tables.schemas import conform, with_read_types, without_views
 from headrace.units import format_size
 
 _MARGIN = 0.98

@@ -1,0 +1,1 @@
+"""Reaching a broker: addresses, credentials, HTTP, librdkafka, and the feed's messages."""

@@ -1,0 +1,1 @@
+"""Turning records of JSON or msgpack into Arrow rows."""

@@ -1,1 +1,0 @@
-"""The byte formats that clients and brokers share."""

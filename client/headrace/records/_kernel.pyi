@@ -1,0 +1,5 @@
+from headrace.records.kernel_twin import check_records as check_records
+from headrace.records.kernel_twin import is_plain_batch as is_plain_batch
+from headrace.records.kernel_twin import list_keys as list_keys
+from headrace.records.kernel_twin import list_records as list_records
+from headrace.records.kernel_twin import select_batches as select_batches

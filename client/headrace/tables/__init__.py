@@ -1,0 +1,1 @@
+"""Arrow blocks: their schemas, filters and statistics, and the checks on untrusted ones."""

@@ -91,19 +91,19 @@ class Code(IntEnum):
     INVALID_REGULAR_EXPRESSION = 128
 
 
-class Refused(Exception):
+class ApiError(Exception):
     """One part of a request cannot be served. The door turns this into that part's answer."""
 
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(shorten(message))
         self.code = code
 
-    def __reduce__(self) -> tuple[type["Refused"], tuple[Code, str]]:
+    def __reduce__(self) -> tuple[type["ApiError"], tuple[Code, str]]:
         """Lets a refusal come back from a worker process."""
-        return Refused, (self.code, str(self))
+        return ApiError, (self.code, str(self))
 
 
-class BadRecords(Refused):
+class InvalidRecords(ApiError):
     """Some of a batch's records are at fault, and its producer may send the others again."""
 
     def __init__(self, code: Code, message: str, indexes: Sequence[int]) -> None:
@@ -111,7 +111,7 @@ class BadRecords(Refused):
         self.indexes = indexes
 
 
-class Gone(Refused):
+class SnapshotGone(ApiError):
     """A snapshot does not exist, has expired, or has lost its data."""
 
     def __init__(self, message: str) -> None:
@@ -142,10 +142,10 @@ def warn_seldom(message: str, *, by: str | None = None) -> None:
         logging.getLogger(__name__).warning("%s", message)
 
 
-def over_limit(setting: str, limit: int, code: Code = Code.POLICY_VIOLATION) -> Refused:
+def over_limit(setting: str, limit: int, code: Code = Code.POLICY_VIOLATION) -> ApiError:
     """Return a refusal, and log it, since many of Kafka's answers have no room for a message."""
     warn_seldom(message := f"the broker has reached its {setting} of {limit:,}")
-    return Refused(code, message)
+    return ApiError(code, message)
 
 
 def require_version(found: int, supported: int, *, of: object) -> None:

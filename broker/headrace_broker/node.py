@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headrace_broker.access.service import Access
-from headrace_broker.groups.service import Groups
-from headrace_broker.log.logs import Logs
+from headrace_broker.groups.service import GroupCoordinator
+from headrace_broker.log.logs import LogManager
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.metadata.producer_ids import ProducerIds
 from headrace_broker.metadata.topic_admin import TopicAdmin
-from headrace_broker.metadata.topics import Topics
+from headrace_broker.metadata.topics import TopicCatalog
 from headrace_broker.meters import Meters
-from headrace_broker.net.connection_quotas import Gate
+from headrace_broker.net.connection_quotas import ConnectionQuotas
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.storage import Storage
-from headrace_broker.transactions.coordinator import Transactions
+from headrace_broker.transactions.coordinator import TransactionCoordinator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,16 +24,16 @@ class Node:
     cluster: Cluster
     settings: Settings
     """With the ports that were really bound."""
-    metadata: MetadataStore
+    metadata: FolderMetadata
     storage: Storage
-    logs: Logs
-    topics: Topics
+    logs: LogManager
+    topics: TopicCatalog
     topic_admin: TopicAdmin
     producer_ids: ProducerIds
-    groups: Groups
-    transactions: Transactions
+    groups: GroupCoordinator
+    transactions: TransactionCoordinator
     access: Access
-    gate: Gate
+    quotas: ConnectionQuotas
     meters: Meters
     hot_kind: str
     promise: str

@@ -89,14 +89,14 @@ def call(guarded, root, topic):
     }
     packed = {
         "loads": loads.Question(topic),
-        "open": feed.Open(uuid.uuid4(), topic),
-        "close": feed.Open(uuid.uuid4(), topic),
-        "progress": feed.Progress(
+        "open": feed.OpenRequest(uuid.uuid4(), topic),
+        "close": feed.OpenRequest(uuid.uuid4(), topic),
+        "progress": feed.TrainerProgress(
             token=uuid.uuid4(), topic=topic, job="", host="", transport="local", **counts
         ),
-        "follow": feed.Follow("chain", 0, snapshot, 0, True),
-        "manifest": feed.Survey(snapshot, feed.Query()),
-        "read": feed.Read(snapshot.topic_id, [feed.Range(0, 0, 1)], feed.Query()),
+        "follow": feed.FollowRequest("chain", 0, snapshot, 0, True),
+        "manifest": feed.ManifestRequest(snapshot, feed.Query()),
+        "read": feed.ReadRequest(snapshot.topic_id, [feed.Range(0, 0, 1)], feed.Query()),
     }
 
     def call(method, route, headers):
@@ -109,7 +109,7 @@ def call(guarded, root, topic):
         status, answer = ask(guarded, method, urljoin("/api/v1/", path), body, headers)
         if last == "read" and status == 200:
             head = answer[8 : 8 + int.from_bytes(answer[:8], "little")]
-            status = msgspec.msgpack.decode(head, type=feed.Answer).status
+            status = msgspec.msgpack.decode(head, type=feed.ReadResponse).status
         hidden = (
             route in ("topics", "groups", "trainers", "snapshots", "holds")
             and status == 200

@@ -39,7 +39,7 @@ def publish(broker, topic, table):
     with headrace.Producer(broker.address, credentials=ROOT) as producer:
         producer.send_table(topic, table)
     topic_id = headrace.Admin(broker.address, credentials=ROOT).describe_topic(topic).id
-    return feed.Read(uuid.UUID(topic_id), [feed.Range(0, 0, 1)], feed.Query())
+    return feed.ReadRequest(uuid.UUID(topic_id), [feed.Range(0, 0, 1)], feed.Query())
 
 
 def reader_of(root, topic):
@@ -49,9 +49,9 @@ def reader_of(root, topic):
 
 
 def door_for(broker, user, topic):
-    body = msgspec.msgpack.encode(feed.Open(uuid.uuid4(), topic))
+    body = msgspec.msgpack.encode(feed.OpenRequest(uuid.uuid4(), topic))
     _, answer = ask(broker, "POST", "/api/v1/feed/open", body, basic(user.user, user.password))
-    return msgspec.msgpack.decode(answer, type=feed.Opened).local
+    return msgspec.msgpack.decode(answer, type=feed.OpenResponse).local
 
 
 def test_a_reader_maps_only_what_it_may_read(guarded, root, topic):
@@ -74,7 +74,7 @@ def test_a_ticket_cannot_be_made_up_or_outlive_its_password(guarded, root, topic
         if ticket == door.ticket:
             new_user(root, user.user)
         with pytest.raises(headrace.BrokerUnavailable):
-            Local(feed.LocalDoor(door.socket, ticket)).read(read)
+            Local(feed.LocalSocket(door.socket, ticket)).read(read)
 
 
 def test_a_file_that_was_handed_out_never_shows_what_its_reader_may_not_see(guarded, root, topic):

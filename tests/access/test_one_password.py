@@ -8,10 +8,10 @@ import pytest
 
 from headrace_bench.harness.wire import Connection
 from headrace_broker.access.rules import store_users
-from headrace_broker.access.scram import Keys, Mechanism
+from headrace_broker.access.scram import Mechanism, ScramCredential
 from headrace_broker.app.data_folder import open_metadata
 from headrace_broker.tiers.disk import LocalDisk
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from tests.support.access import GUARDED, ROOT, add_root, ask, basic, log_in, logged_in
 from tests.support.apis import Api, error_codes
 from tests.support.commands import succeeds
@@ -82,7 +82,9 @@ def test_deleting_one_credential_ends_the_password_by_every_mechanism(guarded, r
 
 def test_a_replaced_password_that_an_earlier_release_kept_no_longer_works(start, tmp_path):
     def keys(mechanism, password, salt):
-        return Keys.of(mechanism, salt, 8192, mechanism.salted(password.encode(), salt, 8192))
+        return ScramCredential.of(
+            mechanism, salt, 8192, mechanism.salted(password.encode(), salt, 8192)
+        )
 
     by_headrace, by_kafka = bytes(range(24)), b"k" * 24
     stored = {
@@ -93,7 +95,7 @@ def test_a_replaced_password_that_an_earlier_release_kept_no_longer_works(start,
         "both": [keys(each, OLD, by_kafka) for each in Mechanism],
     }
     add_root(tmp_path / "broker")
-    with closing(open_metadata(LocalDisk(), Layout(tmp_path / "broker/data"))) as metadata:
+    with closing(open_metadata(LocalDisk(), FolderLayout(tmp_path / "broker/data"))) as metadata:
         store_users(metadata, stored)
     broker = start(**GUARDED)
     assert ways_in(broker, "changed", OLD) == set()

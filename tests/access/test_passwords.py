@@ -1,9 +1,11 @@
 import asyncio
 
 from headrace_broker.access.passwords import Passwords
-from headrace_broker.access.scram import Keys, Mechanism
+from headrace_broker.access.scram import Mechanism, ScramCredential
 
-KEYS = Keys.of(Mechanism.SHA256, b"salt", 1, Mechanism.SHA256.salted(b"right", b"salt", 1))
+KEYS = ScramCredential.of(
+    Mechanism.SHA256, b"salt", 1, Mechanism.SHA256.salted(b"right", b"salt", 1)
+)
 
 
 async def test_hanging_up_does_not_make_guessing_quicker():

@@ -182,8 +182,8 @@ def test_more_keys_than_a_pass_can_hold_take_more_passes(start, monkeypatch):
     [path] = broker.data_dir.glob("partitions/*/*.log")
     clean_offsets = [0]
     while clean_offsets[-1] < 40:
-        source = compaction.Source(path, 0, 40, path.stat().st_size)
-        work = compaction.Pass(
+        source = compaction.SourceSegment(path, 0, 40, path.stat().st_size)
+        work = compaction.CompactionPass(
             LocalDisk(), [source], clean_offsets[-1], [], {}, LogConfig(1, 10**6, 1), 0
         )
         [rewritten] = pickle.loads(pickle.dumps(work))()

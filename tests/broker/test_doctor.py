@@ -11,8 +11,8 @@ import pytest
 from headrace.units import MIB
 from headrace_broker.settings import Address, load_settings
 from headrace_broker.tiers.disk import LocalDisk
-from headrace_broker.tiers.hot import Run, write_run
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.hot import RunRecord, write_run
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.doctor import hot
 from headrace_broker.tools.doctor.checks import examine
 from headrace_broker.tools.doctor.logind import judge_remove_ipc
@@ -79,8 +79,8 @@ def test_a_port_is_taken_unless_this_folders_broker_has_it(check, broker):
 
 def leave_run(folder, hot_folder, *, boot_id):
     folder.mkdir()
-    run = Run(data_dir=str(folder), hot_folder=str(hot_folder), boot_id=boot_id, at_risk=True)
-    write_run(LocalDisk(), Layout(folder), run)
+    run = RunRecord(data_dir=str(folder), hot_folder=str(hot_folder), boot_id=boot_id, at_risk=True)
+    write_run(LocalDisk(), FolderLayout(folder), run)
 
 
 def test_room_that_a_crashed_run_holds_counts_as_free(check, tmp_path, hot_dir, monkeypatch):

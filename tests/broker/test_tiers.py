@@ -11,12 +11,12 @@ from headrace.mapping import map_file
 from headrace.units import MIB
 from headrace_broker.log.recovery import recover
 from headrace_broker.tiers.backlog import Backlog
-from headrace_broker.tiers.block import Block, ChannelId, read_remnant
+from headrace_broker.tiers.block import ChannelId, HotBlock, read_remnant
 from headrace_broker.tiers.disk import LocalDisk
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.memory import FolderMemory, is_dax, libpmem_flush, msync_flush
 from headrace_broker.tiers.pool import Backpressure
-from headrace_broker.tiers.storage import Stalled, Storage
+from headrace_broker.tiers.storage import Storage, StorageStalled
 from headrace_broker.tiers.threads import start_threads
 
 CHUNK = 500_000
@@ -33,7 +33,7 @@ class FullableDisk(LocalDisk):
 
 @pytest.fixture
 async def storage(tmp_path, hot_dir):
-    disk, layout = FullableDisk(), Layout(tmp_path)
+    disk, layout = FullableDisk(), FolderLayout(tmp_path)
     spill = recover(disk, layout, [], []).spill
     memory = FolderMemory(hot_dir, flush=None)
     with start_threads() as threads:
@@ -128,7 +128,7 @@ async def test_a_neighbour_who_takes_all_freed_memory_cannot_wear_the_pool_away(
 async def test_a_full_disk_refuses_writes_and_loses_none(storage):
     storage.disk.full = True
     channel = await fill(storage, 1, 5, 2)
-    with pytest.raises(Stalled, match="No space left"):
+    with pytest.raises(StorageStalled, match="No space left"):
         await storage.flush()
     with pytest.raises(Backpressure):
         channel.append(memoryview(b"more"))
@@ -171,7 +171,7 @@ def test_shared_memory_is_not_taken_for_dax(hot_dir):
 def test_both_flushes_run_on_a_real_mapping(tmp_path, make_flush):
     if (flush := make_flush()) is None:
         pytest.skip("libpmem is not installed")
-    block = Block(FolderMemory(tmp_path, flush=flush).create("0.block", 32_768))
+    block = HotBlock(FolderMemory(tmp_path, flush=flush).create("0.block", 32_768))
     channel = ChannelId(UUID(int=9), 2, 30)
     block.assign(channel, 5000)
     assert block.append(memoryview(b"flushed"))

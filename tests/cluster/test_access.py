@@ -12,10 +12,10 @@ from headrace.errors import Error
 from headrace_bench.harness.etcd import Etcd, MutualTls
 from headrace_bench.harness.headrace import Headrace
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
-from headrace_broker.net.peer_connection import Broken
-from headrace_broker.net.peer_handshake import Identity
-from headrace_broker.net.peer_rpc import Method, Peers
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.net.peer_connection import PeerUnavailable
+from headrace_broker.net.peer_handshake import PeerAuthenticator
+from headrace_broker.net.peer_rpc import PeerMethod, PeerRpc
 from headrace_broker.settings import Settings
 from tests.support.access import (
     GUARDED,
@@ -33,7 +33,7 @@ from tests.support.clusters import client_settings
 from tests.support.commands import eventually
 from tests.support.records import batch_of, produce
 
-ECHO = Method("echo", str, str)
+ECHO = PeerMethod("echo", str, str)
 
 
 def test_users_and_rights_hold_on_every_broker_and_outlive_the_first(start_cluster, tmp_path):
@@ -129,10 +129,10 @@ async def serving(secret, settings):
     async def echo(text):
         heard.append(text)
         if not text:
-            raise Refused(Code.INVALID_REQUEST, "say something")
+            raise ApiError(Code.INVALID_REQUEST, "say something")
         return text
 
-    peers = Peers(Identity(1, secret, settings), lambda _: None)
+    peers = PeerRpc(PeerAuthenticator(1, secret, settings), lambda _: None)
     peers.offer(ECHO, echo)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address, task = listener.getsockname(), asyncio.create_task(peers.serve(listener))
@@ -147,13 +147,15 @@ async def serving(secret, settings):
 async def test_only_a_broker_of_the_same_cluster_is_heard(identity, is_encrypted):
     settings = Settings(tls_cert=identity.identity if is_encrypted else None)
     async with serving(b"ours", settings) as (address, heard):
-        own, other = (Peers(Identity(0, s, settings), lambda _: address) for s in (b"ours", b"x"))
+        own, other = (
+            PeerRpc(PeerAuthenticator(0, s, settings), lambda _: address) for s in (b"ours", b"x")
+        )
         assert await own.call(1, ECHO, large := "x" * 100_000) == large
-        with pytest.raises(Refused, match="say something"):
+        with pytest.raises(ApiError, match="say something"):
             await own.call(1, ECHO, "")
-        with pytest.raises(Broken):
+        with pytest.raises(PeerUnavailable):
             await other.call(1, ECHO, "of another cluster")
-        with pytest.raises(Broken):
+        with pytest.raises(PeerUnavailable):
             await own.call(2, ECHO, "meant for another broker")
         own.hang_up(1)
         assert heard == [large, ""]
@@ -161,8 +163,8 @@ async def test_only_a_broker_of_the_same_cluster_is_heard(identity, is_encrypted
 
 async def test_a_broker_that_says_nothing_is_reported_as_silent():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        peers = Peers(Identity(0, b"ours", Settings()), lambda _: listener.getsockname())
-        with pytest.raises(Broken, match=r"cannot reach broker 1 .*: it does not answer"):
+        peers = PeerRpc(PeerAuthenticator(0, b"ours", Settings()), lambda _: listener.getsockname())
+        with pytest.raises(PeerUnavailable, match=r"cannot reach broker 1 .*: it does not answer"):
             await peers.call(1, ECHO, "anyone there?", timeout_s=0.05)
 
 

@@ -8,8 +8,8 @@ from uuid import uuid4
 from confluent_kafka.admin import AdminClient
 
 from headrace_broker.controller.departures import LISTED_S, Departures, departed
-from headrace_broker.metadata.cache import View
-from headrace_broker.metadata.records import Listener, Registration
+from headrace_broker.metadata.cache import MetadataCache
+from headrace_broker.metadata.records import BrokerRegistration, Listener
 from headrace_broker.metadata.stores.embedded import EmbeddedStore
 from tests.support.clusters import client_settings, coordinator_of, create_on, metadata, placement
 from tests.support.commands import eventually
@@ -65,20 +65,23 @@ def test_only_librdkafka_is_told_of_a_dead_broker_and_never_as_a_leader(cluster,
 
 
 async def test_a_departed_broker_is_listed_for_a_limited_time_after_each_departure(tmp_path):
-    view, listeners = View(EmbeddedStore(tmp_path / "cluster.db")), (Listener("host", 9092),)
+    cache, listeners = (
+        MetadataCache(EmbeddedStore(tmp_path / "cluster.db")),
+        (Listener("host", 9092),),
+    )
     ports = {"http_port": 1, "feed_socket": "", "peer_host": "host", "peer_port": 2}
-    running = Registration(folder_id=uuid4(), run_id=uuid4(), listeners=listeners, **ports)
-    departures = Departures(view)
+    running = BrokerRegistration(folder_id=uuid4(), run_id=uuid4(), listeners=listeners, **ports)
+    departures = Departures(cache)
 
     async def listed_at(now, registration):
-        await view.store.commit({}, [view.live.change(7, registration)])
-        await view.load()
-        await view.store.commit({}, departures.changes(now=now))
-        await view.load()
-        return departed(view)
+        await cache.store.commit({}, [cache.live.change(7, registration)])
+        await cache.load()
+        await cache.store.commit({}, departures.changes(now=now))
+        await cache.load()
+        return departed(cache)
 
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(view.store.close)
+        stack.push_async_callback(cache.store.close)
         assert await listed_at(0, running) == {}
         assert await listed_at(10, None) == {7: listeners}
         assert await listed_at(20, running) == {}

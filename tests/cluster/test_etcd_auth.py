@@ -11,7 +11,7 @@ from headrace.errors import InvalidArgument
 from headrace_bench.harness.etcd import Etcd, MutualTls
 from headrace_broker.metadata.stores import etcd_gateway
 from headrace_broker.metadata.stores.etcd import etcd_tls, open_etcd
-from headrace_broker.metadata.stores.store import Compacted, Entry, Put, Unreachable
+from headrace_broker.metadata.stores.store import Compacted, Put, StoreEntry, StoreUnavailable
 from headrace_broker.settings import load_settings
 from tests.support.commands import eventually
 from tests.support.etcd import LOGIN, call, log_in, turn_auth_on
@@ -65,16 +65,16 @@ async def test_a_role_on_the_prefix_is_enough_and_tokens_are_renewed(
     lease = await store.grant(60)
     async with aclosing(store.watch("", after=first)) as watch:
         assert await put(store, "b", lease=lease) == first + 1
-        assert await anext(watch) == [Entry("b", b"", first + 1)]
+        assert await anext(watch) == [StoreEntry("b", b"", first + 1)]
         wait_until_tokens_expire(etcd)
         assert await store.renew(lease)
         assert await put(store, "c") == first + 2
-        assert await anext(watch) == [Entry("c", b"", first + 2)]
+        assert await anext(watch) == [StoreEntry("c", b"", first + 2)]
     call(etcd, "auth/role/add", log_in(etcd, "root"), name="other")  # Outdates every JWT.
     await store.revoke(lease)
     etcd.restart()  # Forgets every simple token.
     async with aclosing(store.watch("", after=first + 2)) as watch:
-        assert await anext(watch) == [Entry("b", None, first + 3)]
+        assert await anext(watch) == [StoreEntry("b", None, first + 3)]
     assert [entry.key for entry in (await store.list("")).entries] == ["a", "c"]
 
 
@@ -90,7 +90,7 @@ async def test_a_watch_notices_a_restored_etcd_that_never_issued_its_token(
     shutil.rmtree(tmp_path / "data")
     (tmp_path / "backup").rename(tmp_path / "data")
     etcd.restart()
-    with monkeypatch.context() as patch, suppress(Unreachable):
+    with monkeypatch.context() as patch, suppress(StoreUnavailable):
         patch.setattr(etcd_gateway, "_TIMEOUT_S", 0.5)
         await store.get("a")
     with pytest.raises(Compacted, match="gone back"):
@@ -108,23 +108,23 @@ async def test_a_missing_user_a_wrong_password_and_a_missing_right_are_named(sta
     for cause, settings in mistakes.items():
         store = connect(etcd, **settings)
         for attempt in (store.list(""), put(store, "a"), anext(store.watch("", after=1))):
-            with pytest.raises(Unreachable, match=cause):
+            with pytest.raises(StoreUnavailable, match=cause):
                 await attempt
 
 
 async def test_a_spent_quota_is_named_and_reads_go_on(start_etcd, connect):
     store = connect(start_etcd("--quota-backend-bytes=400000"))
     await put(store, "a")
-    with pytest.raises(Unreachable, match=r"quota is spent.*alarm disarm"):
+    with pytest.raises(StoreUnavailable, match=r"quota is spent.*alarm disarm"):
         await put(store, "large", bytes(500_000))
-    with pytest.raises(Unreachable, match="quota is spent"):
+    with pytest.raises(StoreUnavailable, match="quota is spent"):
         await store.grant(10)
     assert await store.get("a")
 
 
 async def test_a_gateway_that_is_off_is_named(start_etcd, connect):
     store = connect(start_etcd("--enable-grpc-gateway=false"))
-    with pytest.raises(Unreachable, match=r"gateway is off.*--enable-grpc-gateway"):
+    with pytest.raises(StoreUnavailable, match=r"gateway is off.*--enable-grpc-gateway"):
         await store.get("a")
 
 
@@ -139,7 +139,7 @@ async def test_a_certificate_that_the_gateway_refuses_is_named(start_etcd, conne
     trust = {"etcd_ca": str(ca), "etcd_cert": str(plain)}
     turn_auth_on(etcd, tls=etcd_tls(load_settings({"etcd": etcd.url} | trust, {}, None)))
     assert await put(connect(etcd, **LOGIN, **trust), "a")
-    with pytest.raises(Unreachable, match="common name"):
+    with pytest.raises(StoreUnavailable, match="common name"):
         await put(connect(etcd, **LOGIN, etcd_ca=ca, etcd_cert=named), "a")
 
 

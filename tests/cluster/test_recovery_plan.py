@@ -8,7 +8,7 @@ import pytest
 from headrace_broker.controller.recovery_plan import FolderReport, branch_heads, rebuild
 from headrace_broker.metadata.records import WRITERS
 from headrace_broker.metadata.store_image import includes, under, version_vector, writer_key
-from headrace_broker.metadata.stores.store import Entry
+from headrace_broker.metadata.stores.store import StoreEntry
 
 USERS = "state/facts/user/"
 
@@ -17,8 +17,8 @@ def committed(image, revision, writer, name, value):
     """Return an image after a broker has put a user, or with None removed one."""
     key = writer_key(0, UUID(int=writer))
     new = image | {
-        key: Entry(key, b"", revision),
-        USERS + name: Entry(USERS + name, value, revision),
+        key: StoreEntry(key, b"", revision),
+        USERS + name: StoreEntry(USERS + name, value, revision),
     }
     return {key: entry for key, entry in new.items() if entry.value is not None}
 
@@ -37,7 +37,7 @@ def history(image, rng, *, writers, names, first_revision):
 def recovered(*images):
     reports = dict(enumerate(map(FolderReport.of, images)))
     result = rebuild([images[head] for head in branch_heads(reports)], reports, now_ms=0)
-    return {key: Entry(key, value, 1) for key, value in result.items()}
+    return {key: StoreEntry(key, value, 1) for key, value in result.items()}
 
 
 @pytest.mark.parametrize("seed", range(20))

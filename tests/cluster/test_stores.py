@@ -17,7 +17,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from headrace_bench.harness.etcd import Etcd, MutualTls, etcd_cluster
-from headrace_broker.errors import Refused, StartupError
+from headrace_broker.errors import ApiError, StartupError
 from headrace_broker.metadata.stores import embedded_tables, etcd_gateway
 from headrace_broker.metadata.stores.embedded import (
     EmbeddedStore,
@@ -32,9 +32,9 @@ from headrace_broker.metadata.stores.store import (
     AtLeast,
     Compacted,
     Delete,
-    Entry,
     Put,
-    Unreachable,
+    StoreEntry,
+    StoreUnavailable,
 )
 from headrace_broker.settings import load_settings
 
@@ -136,8 +136,8 @@ async def test_a_key_has_its_value_and_the_revision_of_its_last_put(store, open_
     first = await put(store, "a", "é/\0", value=bytes(range(256)))
     second = await put(store, "a", value=b"")
     assert second == first + 1
-    assert await open_store().get("a") == Entry("a", b"", second)
-    assert await store.get("é/\0") == Entry("é/\0", bytes(range(256)), first)
+    assert await open_store().get("a") == StoreEntry("a", b"", second)
+    assert await store.get("é/\0") == StoreEntry("é/\0", bytes(range(256)), first)
 
 
 async def test_a_commit_needs_every_condition(store):
@@ -145,7 +145,7 @@ async def test_a_commit_needs_every_condition(store):
     for expect in ({"a": ABSENT}, {"a": created - 1}, {"a": created, "b": created}):
         assert await store.commit(expect, [Put("b", b"2"), Delete("a")]) is None
         assert await store.commit(expect, []) is None
-    assert await store.list("") == ([Entry("a", b"1", created)], created)
+    assert await store.list("") == ([StoreEntry("a", b"1", created)], created)
     assert await store.commit({"a": created, "b": ABSENT}, [Delete("a")]) == created + 1
     assert await store.commit({"a": ABSENT}, [Put("a", b"3")]) == created + 2
 
@@ -164,7 +164,7 @@ async def test_one_of_many_rivals_wins(store, open_store):
         *(each.commit({"a": seen}, [Put("a", b"%d" % i)]) for i, each in enumerate(rivals))
     )
     [winner] = [i for i, revision in enumerate(results) if revision is not None]
-    assert await store.get("a") == Entry("a", b"%d" % winner, seen + 1)
+    assert await store.get("a") == StoreEntry("a", b"%d" % winner, seen + 1)
 
 
 async def test_a_commit_that_changes_nothing_returns_the_current_revision(store):
@@ -190,7 +190,7 @@ async def test_a_commit_may_reach_the_limits_but_not_pass_them(store):
         ({}, [Delete(key) for key in [*keys, "x"]]),
         (expect, [*puts[1:], Put(keys[0], value + b"!")]),
     ):
-        with pytest.raises(Refused, match="the limits are 128 and 1,048,576"):
+        with pytest.raises(ApiError, match="the limits are 128 and 1,048,576"):
             await store.commit(*too_much)
     assert await store.commit(expect, puts)
     assert await keys_of(store) == keys
@@ -208,10 +208,10 @@ async def test_a_watch_gives_what_followed_its_revision_under_its_prefix(store):
     await put(store, "elsewhere")
     await store.commit({}, [Delete("w/old", is_prefix=True), Delete("w/never")])
     assert await changes(store, 4, prefix="w/", after=start) == [
-        Entry("w/b", b"", start + 1),
-        Entry("w/a", b"", start + 1),
-        Entry("w/old", None, start + 3),
-        Entry("w/older", None, start + 3),
+        StoreEntry("w/b", b"", start + 1),
+        StoreEntry("w/a", b"", start + 1),
+        StoreEntry("w/old", None, start + 3),
+        StoreEntry("w/older", None, start + 3),
     ]
 
 
@@ -243,12 +243,12 @@ async def test_a_long_listing_is_of_one_revision_and_its_deletion_is_one_batch(s
     assert max(entry.revision for entry in entries) == revision
     await store.commit({}, [Delete("p/", is_prefix=True)])
     [batch] = await batches(store, len(keys), after=last)
-    assert batch == [Entry(key, None, last + 1) for key in keys]
+    assert batch == [StoreEntry(key, None, last + 1) for key in keys]
 
 
 async def test_many_megabytes_can_be_listed_and_watched(store):
     value = bytes(range(250)) * 4000
-    expected = [Entry(key, value, await put(store, key, value=value)) for key in "abcdefgh"]
+    expected = [StoreEntry(key, value, await put(store, key, value=value)) for key in "abcdefgh"]
     assert (await store.list("")).entries == expected
     assert await changes(store, 8, after=expected[0].revision - 1) == expected
 
@@ -264,7 +264,7 @@ async def test_a_lease_lasts_only_while_it_is_renewed(store, open_store):
     while not ending.done():
         assert await store.renew(kept)
         await asyncio.wait([ending], timeout=0.1)
-    assert ending.result() == [Entry("a", None, start + 1), Entry("b", None, start + 1)]
+    assert ending.result() == [StoreEntry("a", None, start + 1), StoreEntry("b", None, start + 1)]
     assert not await store.renew(dropped)
     assert await keys_of(store) == ["kept"]
     await store.revoke(kept)  # Or its end would take a revision in the middle of another test.
@@ -292,7 +292,7 @@ async def test_a_watch_raises_rather_than_skip_forgotten_changes(store, request)
     for after in (0, start, last + 1):
         with pytest.raises(Compacted):
             await changes(store, 1, after=after)
-    assert await changes(store, 1, after=start + 1) == [Entry("b", b"v", last)]
+    assert await changes(store, 1, after=start + 1) == [StoreEntry("b", b"v", last)]
 
 
 async def test_closing_a_store_ends_its_watches_and_calls(store):
@@ -301,7 +301,7 @@ async def test_closing_a_store_ends_its_watches_and_calls(store):
     waiting = asyncio.ensure_future(anext(watch))
     await store.close()
     for call in (waiting, store.get("a"), put(store, "a")):
-        with pytest.raises(Unreachable):
+        with pytest.raises(StoreUnavailable):
             await call
 
 
@@ -315,7 +315,7 @@ async def test_clusters_whose_prefixes_begin_alike_do_not_meet(etcd, connect):
     await put(long, "b")
     await put(short, "c")
     assert (await keys_of(short), await keys_of(long)) == (["c"], ["a", "b"])
-    assert await changes(short, 1, after=start) == [Entry("c", b"v", start + 2)]
+    assert await changes(short, 1, after=start) == [StoreEntry("c", b"v", start + 2)]
 
 
 async def leader_first(members):
@@ -339,9 +339,11 @@ async def test_a_lease_outlives_the_member_that_it_was_renewed_through(
         lease = await store.grant(3)
         start = await put(store, "alive", lease=lease)
         members[victim].process.send_signal(fault)
-        assert await store.renew(lease)  # Waiting for that member alone would raise `Unreachable`.
+        assert await store.renew(
+            lease
+        )  # Waiting for that member alone would raise `StoreUnavailable`.
         assert await idle.commit({"alive": start}, [Put("b", b"")]) == start + 1
-        assert await changes(store, 1, after=start) == [Entry("b", b"", start + 1)]
+        assert await changes(store, 1, after=start) == [StoreEntry("b", b"", start + 1)]
 
 
 async def test_a_watch_raises_when_its_member_loses_the_quorum(folder, connect, request):
@@ -353,7 +355,7 @@ async def test_a_watch_raises_when_its_member_loses_the_quorum(folder, connect, 
         members[1].kill()
         members[2].kill()
         for call in (anext(watch), store.get("a"), put(store, "a")):
-            with pytest.raises(Unreachable, match=members[0].url):
+            with pytest.raises(StoreUnavailable, match=members[0].url):
                 await asyncio.wait_for(call, 5)
 
 
@@ -366,10 +368,10 @@ async def test_keys_and_leases_outlive_a_pause_and_a_restart(folder, connect, re
         await anext(watch)
         request.getfixturevalue("impatient")
         etcd.process.send_signal(signal.SIGSTOP)
-        with pytest.raises(Unreachable, match=f"{etcd.url}: no answer"):
+        with pytest.raises(StoreUnavailable, match=f"{etcd.url}: no answer"):
             await asyncio.wait_for(anext(watch), 5)
         etcd.kill()
-        with pytest.raises(Unreachable, match=f"{etcd.url}: connection refused"):
+        with pytest.raises(StoreUnavailable, match=f"{etcd.url}: connection refused"):
             await put(store, "b")
         monkeypatch.undo()
         etcd.restart()
@@ -402,9 +404,9 @@ async def test_a_commit_whose_answer_is_lost_is_not_sent_again(etcd, connect):
     async with relay(etcd.url, lose_answer) as url:
         store = connect(url, etcd.url)
         start = (await store.list("")).revision
-        with pytest.raises(Unreachable, match=url):
+        with pytest.raises(StoreUnavailable, match=url):
             await store.commit({"a": ABSENT}, [Put("a", b"")])
-        assert await store.list("") == ([Entry("a", b"", start + 1)], start + 1)
+        assert await store.list("") == ([StoreEntry("a", b"", start + 1)], start + 1)
 
 
 async def test_a_commit_that_was_turned_away_is_sent_again(etcd, connect):
@@ -431,13 +433,13 @@ async def test_mutual_tls_needs_trust_both_ways(folder, connect, request):
     with Etcd(folder, tls=MutualTls(ca, identity)) as etcd:
         store = connect(etcd.url, tls=tls_from(etcd=etcd.url, etcd_ca=ca, etcd_cert=identity))
         revision = await put(store, "a")
-        assert await changes(store, 1, after=revision - 1) == [Entry("a", b"v", revision)]
+        assert await changes(store, 1, after=revision - 1) == [StoreEntry("a", b"v", revision)]
         request.getfixturevalue("impatient")
         for given, lacking in (
             ({"etcd_ca": ca}, "etcd_cert"),
             ({"etcd_cert": identity}, "etcd_ca"),
         ):
-            with pytest.raises(Unreachable, match=f"{etcd.url}: .*TLS.*check {lacking}"):
+            with pytest.raises(StoreUnavailable, match=f"{etcd.url}: .*TLS.*check {lacking}"):
                 await connect(etcd.url, tls=tls_from(etcd=etcd.url, **given)).get("a")
 
 
@@ -540,7 +542,7 @@ async def test_a_full_disk_fails_a_commit_and_loses_nothing(path, closed_later):
     store = closed_later(SharedEmbeddedStore(path))
     start = await put(store, "a")
     store._commits._db.execute("PRAGMA max_page_count = 20")
-    with pytest.raises(Unreachable, match=f"{path}.*full"):
+    with pytest.raises(StoreUnavailable, match=f"{path}.*full"):
         await store.commit({}, [Delete("a"), Put("b", bytes(500_000))])
     assert await store.commit({"a": start, "b": ABSENT}, [Put("c", b"")]) == start + 1
 

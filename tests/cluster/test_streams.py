@@ -155,7 +155,7 @@ def test_a_leader_whose_socket_is_out_of_reach_is_read_over_the_network(cluster,
     with headrace.Stream(cluster.address, table, **MIXED) as stream:
         doors = stream._cursor.remote.doors.by_id
     with pytest.raises(headrace.BrokerUnavailable, match="another broker has that path"):
-        Local(feed.LocalDoor(doors[0].local.socket, b"", doors[1].local.run_id))
+        Local(feed.LocalSocket(doors[0].local.socket, b"", doors[1].local.run_id))
     socket = Path(doors[2].local.socket)
     hidden = socket.rename(socket.with_suffix(".hidden"))
     try:

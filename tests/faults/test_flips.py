@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from headrace_broker.tools.verify.findings import Remedy
+from headrace_broker.tools.verify.findings import RepairAction
 from tests.support.folders import Writer
 
 
@@ -102,7 +102,7 @@ def test_a_flipped_bit_costs_at_most_its_batch_until_it_is_repaired(case, reques
         damage = harmed.verify().damage
         assert harmed.files() == before
         assert damage or is_benign(path, data, bit), bit
-        assert all(finding.remedy is Remedy.MEND for finding in damage), bit
+        assert all(finding.remedy is RepairAction.MEND for finding in damage), bit
         harmed.repair()
         assert (harmed.serve(), harmed.verify().damage) == (truth, []), bit
     tally(flips=len(bits))

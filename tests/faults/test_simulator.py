@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import pytest
 
-from headrace_broker.groups.service import Groups
+from headrace_broker.groups.service import GroupCoordinator
 from headrace_broker.metadata import portable
 from headrace_broker.tiers.backlog import Backlog
-from headrace_broker.tiers.block import Block
+from headrace_broker.tiers.block import HotBlock
 from headrace_broker.tiers.spill import Spill
 from headrace_broker.tiers.storage import Storage
 from tests.faults.simulator.devices import ModelDisk, ModelMemory, ModelMetadata
@@ -99,7 +99,7 @@ PLANTED = {
         DAX, (ModelMemory, "flush_lines", staticmethod(flush_headers_only)), DAMAGED
     ),
     "a stale block": Planted(
-        DAX, (Block, "clear", lambda block: setattr(block, "length", 0)), DAMAGED
+        DAX, (HotBlock, "clear", lambda block: setattr(block, "length", 0)), DAMAGED
     ),
     "an old journal over a compacted file": Planted(
         DISK, (Spill, "supersede", lambda *_: None), f"{MISSING}|{CUT_SHORT}|{DAMAGED}"
@@ -108,10 +108,14 @@ PLANTED = {
         DISK, (Spill, "_advance_checkpoint", sync_what_is_not_copied_yet), CUT_SHORT
     ),
     "a commit before its data is synced": Planted(
-        EMULATED, (Storage, "make_safe", nothing), "a transaction (is torn|lacks its offsets)"
+        EMULATED,
+        (Storage, "wait_until_durable", nothing),
+        "a transaction (is torn|lacks its offsets)",
     ),
     "no rewind after a loss": Planted(
-        EMULATED, (Groups, "_within_log", lambda _, key, at: at), "a group would skip new records"
+        EMULATED,
+        (GroupCoordinator, "_within_log", lambda _, key, at: at),
+        "a group would skip new records",
     ),
     "no new epoch after a loss": Planted(
         EMULATED, (ModelMetadata, "record_loss", lambda _: None), "consumers cannot tell of a loss"
@@ -120,7 +124,7 @@ PLANTED = {
         EMULATED, (Backlog, "admits", lambda *_: True), LOST, 10
     ),
     "a migration that forgets log starts": Planted(
-        DISK, (portable, "bring_notes", nothing), "deleted records are back", 9
+        DISK, (portable, "bring_topic_records", nothing), "deleted records are back", 9
     ),
 }
 

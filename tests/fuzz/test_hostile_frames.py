@@ -10,7 +10,7 @@ from headrace.records.compression import MAX_DECOMPRESSED_BYTES, Codec, compress
 from headrace.records.varint import encode_unsigned
 from headrace.units import GIB, MIB
 from headrace_bench.harness.wire import FETCH, METADATA, PRODUCE, encode_request, produce_fields
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 from headrace_broker.kafka.apis.api_versions import SERVED
 from headrace_broker.kafka.bounds import MAX_ELEMENTS, Malformed
 from headrace_broker.kafka.messages import decode_request
@@ -78,7 +78,7 @@ def test_decompression_stops_at_its_limit(codec):
     bomb = altered(
         batch_of(b""), records=once + more * (MAX_DECOMPRESSED_BYTES // MIB), attributes=codec
     )
-    with pytest.raises(Refused, match="decompress to more than 256"):
+    with pytest.raises(ApiError, match="decompress to more than 256"):
         check_batch(bomb, LogConfig(GIB, GIB, 1), True, False)
 
 

@@ -151,7 +151,7 @@ def test_a_stream_raises_and_the_broker_goes_on(broker, wire, topic, name, filte
     assert produce(wire, topic, batch_of(HOSTILE[name][0]())).error_code == 0
     with pytest.raises(DataError, match="not a valid Arrow table"):
         read_table(broker, topic, filters=filters, transport=transport, format="numpy")
-    assert wire.is_led(topic, 0)
+    assert wire.is_leader(topic, 0)
 
 
 def test_columns_need_names_of_their_own():
@@ -202,7 +202,7 @@ def test_an_answer_ends_early_when_its_tables_decompress_to_much(broker, wire, t
             .topics[0]
             .topic_id
         )
-        assert len(network.read(feed.Read(topic_id, ranges, feed.Query())).blocks) == 2
+        assert len(network.read(feed.ReadRequest(topic_id, ranges, feed.Query())).blocks) == 2
     assert len(read_table(broker, topic, batch_size=1)) == 3
 
 

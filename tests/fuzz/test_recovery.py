@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 
 from headrace_broker.errors import StartupError
-from headrace_broker.metadata.folder_metadata import MetadataStore
-from headrace_broker.tiers.layout import Layout
-from headrace_broker.tools.verify.findings import Remedy
+from headrace_broker.metadata.folder_metadata import FolderMetadata
+from headrace_broker.tiers.layout import FolderLayout
+from headrace_broker.tools.verify.findings import RepairAction
 from headrace_broker.tools.verify.survey import survey_folder
 from tests.support.folders import LAYOUT, Writer
 
@@ -101,7 +101,7 @@ def check(folder, values, committed, *, mixed):
     damage = folder.verify().damage
     assert folder.files() == before
     assert damage or (served and not served.refused)
-    assert all(finding.remedy is not Remedy.NONE for finding in damage)
+    assert all(finding.remedy is not RepairAction.NONE for finding in damage)
     folder.repair()
     require_true(repaired := folder.serve())
     assert (repaired.refused, folder.verify().damage) == (set(), [])
@@ -128,7 +128,7 @@ def test_text_in_place_of_a_number_is_reported(tmp_path):
     path = Path(shutil.copy(SAMPLE / "metadata.db", tmp_path))
     with closing(sqlite3.connect(path)) as db, db:
         db.execute("UPDATE topics SET partitions = 'x'")
-    [finding] = survey_folder(Layout(tmp_path)).damage
+    [finding] = survey_folder(FolderLayout(tmp_path)).damage
     assert "partitions in its topics is not a number" in finding.problem
 
 
@@ -139,9 +139,9 @@ def test_harmed_metadata_is_refused_or_is_as_it_was(fault_seed, tmp_path, tally)
 
     def rows(data):
         path.write_bytes(data)
-        with closing(MetadataStore(path)) as metadata:
-            notes = [metadata.notes(kind) for kind in ("snapshot", "start", "epoch")]
-            rules = [metadata.facts(kind) for kind in ("user", "acl")]
+        with closing(FolderMetadata(path)) as metadata:
+            notes = [metadata.topic_records(kind) for kind in ("snapshot", "start", "epoch")]
+            rules = [metadata.cluster_records(kind) for kind in ("user", "acl")]
             return metadata.cluster_id, metadata.topics(), notes, rules
 
     truth = rows(good)
@@ -154,6 +154,6 @@ def test_harmed_metadata_is_refused_or_is_as_it_was(fault_seed, tmp_path, tally)
             counts["harmless"] += 1
         except StartupError as error:
             assert "\n" not in str(error)  # noqa: PT017
-            assert survey_folder(Layout(tmp_path)).damage
+            assert survey_folder(FolderLayout(tmp_path)).damage
             counts["refused"] += 1
     tally(**counts)

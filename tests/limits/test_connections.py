@@ -27,7 +27,7 @@ from headrace_bench.harness.wire import (
     encode_request,
     produce_fields,
 )
-from headrace_broker.net.connection_quotas import Gate, Visit, attach
+from headrace_broker.net.connection_quotas import ConnectionQuotas, ConnectionState, attach
 from headrace_broker.settings import Settings
 from tests.support.access import GUARDED, ROOT, add_root, ask, basic, logged_in, new_user
 from tests.support.commands import eventually
@@ -78,7 +78,7 @@ def unread_fetches(broker):
 def unread_feed(broker):
     topic_id = uuid.UUID(headrace.Admin(broker.address).describe_topic("t").id)
     ranges = [feed.Range(0, offset, offset + 1) for offset in range(9)]
-    body = msgspec.msgpack.encode(feed.Read(topic_id, ranges, feed.Query()))
+    body = msgspec.msgpack.encode(feed.ReadRequest(topic_id, ranges, feed.Query()))
     return broker.http_port, post("feed/read", body, len(body)) * 50
 
 
@@ -267,7 +267,7 @@ def test_a_connection_accepted_as_the_broker_stops_is_usable_or_known_to_be_lost
 
     async def answer(listener, client):
         protocol, (accepted, _) = Protocol(), listener.accept()
-        protocol.visit = Visit(Gate(Settings()), listener, accepted.close)
+        protocol.visit = ConnectionState(ConnectionQuotas(Settings()), listener, accepted.close)
         attaching = asyncio.create_task(attach(accepted, protocol.visit, protocol, None))
         for _ in range(turns):
             await asyncio.sleep(0)

@@ -17,7 +17,7 @@ from headrace_broker.log.recovery import recover
 from headrace_broker.metadata.topics import OFFSETS_TOPIC, TRANSACTIONS_TOPIC
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.disk import LocalDisk
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.memory import FolderMemory
 from headrace_broker.tiers.pool import Backpressure
 from headrace_broker.tiers.threads import start_threads
@@ -53,7 +53,7 @@ class HeldDisk(LocalDisk):
 def running(tmp_path, hot_dir):
     @asynccontextmanager
     async def running(pool_bytes=8 * MIB, max_unsynced=None):
-        disk, layout, memory = HeldDisk(), Layout(tmp_path), FolderMemory(hot_dir, flush=None)
+        disk, layout, memory = HeldDisk(), FolderLayout(tmp_path), FolderMemory(hot_dir, flush=None)
         settings = Settings(data_dir=tmp_path, hot_size=pool_bytes, max_unsynced=max_unsynced)
         async with AsyncExitStack() as stack:
             metadata = stack.enter_context(closing(open_metadata(disk, layout)))
@@ -65,11 +65,11 @@ def running(tmp_path, hot_dir):
                 cluster=await find_cluster(settings, metadata, store, asyncio.Event()),
                 metadata=metadata,
                 recovered=recover(disk, layout, [], []),
-                gate=None,
+                quotas=None,
                 hot_kind="emulated",
                 feed_socket=tmp_path,
             )
-            while await node.storage.restock():
+            while await node.storage.allocate():
                 pass
             stack.callback(asyncio.create_task(node.storage.run()).cancel)
             await stack.enter_async_context(take_part(node, (), None, asyncio.Event()))
@@ -117,7 +117,7 @@ async def test_retention_seals_few_segments_for_any_one_round_to_sync(running):
         spill.write = lambda pieces: sizes.append(len(pieces)) or write_pieces(pieces)
         await logs.tidy(now_ms=now_ms() + 1000)
         await logs.storage.flush()
-        assert all(each.start_offset == 1 for each in big.partitions)
+        assert all(each.log_start_offset == 1 for each in big.partitions)
         assert 0 < max(sizes) <= 16
 
 
@@ -160,7 +160,7 @@ async def test_commits_go_on_while_producers_wait(running, name, limits):
 
             for size_bytes in (200 * KIB, 20 * KIB, 1):
                 is_first = True
-                while is_first or storage.pool.expects_blocks or await storage.restock():
+                while is_first or storage.pool.expects_blocks or await storage.allocate():
                     is_first = False
                     await asyncio.sleep(0.001)
                     with pytest.raises(Backpressure):

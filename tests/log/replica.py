@@ -15,12 +15,12 @@ from itertools import count
 from headrace.records import batch as batches
 from headrace.units import KIB
 from headrace_broker.log.config import LogConfig
-from headrace_broker.log.index import Summary
-from headrace_broker.log.logs import Logs
-from headrace_broker.log.producers import Producers
+from headrace_broker.log.index import SegmentSummary
+from headrace_broker.log.logs import LogManager
+from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.recovery import recover
 from headrace_broker.log.scan import note_producer
-from headrace_broker.log.segment import Wanted
+from headrace_broker.log.segment import ReadRange
 from headrace_broker.tiers.storage import Storage
 from tests.faults.simulator.bucket import ModelBucket, check_sweep, load_archiver, model_objects
 from tests.faults.simulator.clock import PROMPT_THREADS, Clock
@@ -99,7 +99,7 @@ class Replica:
         tier = model_objects(self.bucket, disk, PROMPT_THREADS)
         limits = {"pool_bytes": 96 * KIB, "max_unsynced_s": None, "objects": tier, "tuning": SMALL}
         self.storage = Storage(disk, self.memory, LAYOUT, found.spill, PROMPT_THREADS, **limits)
-        self.logs = Logs(self.storage, found.partitions)
+        self.logs = LogManager(self.storage, found.partitions)
         self.partition = self.logs.open(TOPIC, 0, self.config, 2**30)
         async with asyncio.TaskGroup() as tasks:
             running = tasks.create_task(self.storage.run())
@@ -119,7 +119,7 @@ class Replica:
         if start_offset == partition.end_offset == copy.restart_offset:
             copy = Copy(start_offset)
         while offset < partition.end_offset:
-            wanted = Wanted(offset, partition.end_offset, 2**20, partition.leader_epoch)
+            wanted = ReadRange(offset, partition.end_offset, 2**20, partition.leader_epoch)
             read = await partition.segment_at(offset).read(wanted)
             found += [(header, bytes(data)) for header, data in batches.split_batches(read.data)]
             offset = read.end_offset
@@ -190,7 +190,7 @@ class Replica:
         await self.flush()
         await self.logs.tidy(now_ms=0)
         # As if the leader that said so was to lose these batches, as after an unclean election.
-        self.partition.expose(self.partition.end_offset)
+        self.partition.advance_high_watermark(self.partition.end_offset)
         while await self.archiver.move():
             pass
         await self.archiver.evict(now_ms=0)
@@ -198,9 +198,9 @@ class Replica:
 
     async def trim(self):
         await self.flush()
-        offset = self.rng.randint(self.partition.start_offset, self.partition.end_offset)
-        self.partition.expose(offset)
-        self.partition.start_offset = offset
+        offset = self.rng.randint(self.partition.log_start_offset, self.partition.end_offset)
+        self.partition.advance_high_watermark(offset)
+        self.partition.log_start_offset = offset
         self.copy = replace(self.copy, trimmed_offset=max(offset, self.copy.trimmed_offset))
 
     async def cut(self):
@@ -216,16 +216,16 @@ class Replica:
             self.tally["cuts in objects"] += 1
         least_offset = min(end_offset, copy.least_offset)
         self.copy = replace(copy, least_offset=least_offset, is_cutting=True)
-        await self.logs.cut(partition, offset)
+        await self.logs.truncate_to(partition, offset)
         assert partition.end_offset == end_offset
-        assert partition.start_offset <= partition.high_watermark <= end_offset
+        assert partition.log_start_offset <= partition.high_watermark <= end_offset
         await self._go_on(copy.until(end_offset))
 
     async def restart(self):
         offset = self.rng.randint(0, self.copy.end_offset + 10)
         self.copy = replace(self.copy, least_offset=0, restart_offset=offset, is_cutting=True)
-        await self.logs.cut(self.partition, offset, restart=True)
-        assert self.partition.start_offset == self.partition.end_offset == offset
+        await self.logs.truncate_to(self.partition, offset, restart=True)
+        assert self.partition.log_start_offset == self.partition.end_offset == offset
         await self._go_on(Copy(offset, least_offset=offset))
 
     async def _go_on(self, copy):
@@ -234,7 +234,7 @@ class Replica:
 
 
 def _replay(copy):
-    producers, summary = Producers(), Summary(copy.first_offset)
+    producers, summary = ProducerStates(), SegmentSummary(copy.first_offset)
     for header, batch in copy.batches:
         note_producer(header, memoryview(batch), producers, summary)
     return producers, summary

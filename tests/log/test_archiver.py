@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from tests.faults.simulator.bucket import ANOTHERS, check_sweep
 from tests.log.replica import NOTHING, Replica
 
@@ -34,7 +34,7 @@ def uploaded(partition):
 def test_nothing_is_uploaded_past_the_high_watermark_or_while_copying_is_off(scenario):
     async def act(replica, partition):
         assert not await replica.archiver.move()
-        partition.expose(partition.segments[2].summary.end_offset - 1)
+        partition.advance_high_watermark(partition.segments[2].summary.end_offset - 1)
         while await replica.archiver.move():
             pass
         assert uploaded(partition) == partition.segments[:2]
@@ -57,7 +57,7 @@ def test_a_followers_read_never_waits_for_the_bucket(scenario):
                 try:
                     found = await replica.partition.read_stored(offset, max_bytes=4096)
                     stored, offset = stored + found.data, found.end_offset
-                except Refused as refusal:
+                except ApiError as refusal:
                     refusals += refusal.code is Code.KAFKA_STORAGE_ERROR
                     assert refusals < 20, "what it sends for is gone by the time it asks again"
                     for _ in range(5):
@@ -78,7 +78,7 @@ def test_a_cut_within_an_evicted_segment_needs_no_bucket(scenario, monkeypatch):
         assert segment.channel.is_evicted
         with monkeypatch.context() as outage:
             outage.setattr(replica.bucket, "_travel", None)
-            await replica.logs.cut(partition, segment.summary.end_offset - 1)
+            await replica.logs.truncate_to(partition, segment.summary.end_offset - 1)
         assert partition.end_offset == partition.high_watermark == segment.base_offset
         await check_sweep(replica.logs)
 
@@ -94,10 +94,10 @@ def test_an_upload_that_its_segment_does_not_outlive_is_swept_only_once_it_has_e
             await put(*arguments)
 
         replica.bucket.put = late_put
-        partition.expose(partition.end_offset)
+        partition.advance_high_watermark(partition.end_offset)
         moving = asyncio.create_task(replica.archiver.move())
         await asyncio.sleep(1)
-        await replica.logs.cut(partition, 0)
+        await replica.logs.truncate_to(partition, 0)
         await replica.archiver.sweep()
         released.set()
         await moving

@@ -6,7 +6,7 @@ import pytest
 
 from headrace_broker.log import remote_metadata
 from headrace_broker.tiers.channel import MixChannel
-from headrace_broker.tiers.owned_uploads import Claims
+from headrace_broker.tiers.owned_uploads import OwnedUploads
 from headrace_broker.tiers.spill import Spill
 from tests.faults.simulator.devices import ModelDisk
 from tests.faults.simulator.world import first_failure
@@ -47,7 +47,7 @@ PLANTED = {
     "no sync of the shorter file": (ModelDisk, "truncate", truncate_unsynced, STALE),
     "no sync of a receipt": (remote_metadata, "write", receipt_unsynced, LEAKED),
     "no sync of a claim": (
-        Claims,
+        OwnedUploads,
         "add",
         lambda c, key: c._disk.write(c._path(key), 0, []),
         LEAKED,

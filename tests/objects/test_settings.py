@@ -7,7 +7,7 @@ import pytest
 from headrace import InvalidArgument
 from headrace.errors import MissingExtra
 from headrace_broker import settings
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 from headrace_broker.metadata import topic_config
 from headrace_broker.settings import load_settings
 
@@ -61,7 +61,7 @@ def test_a_missing_extra_is_named(monkeypatch):
     ],
 )
 def test_a_topic_is_refused_what_kafka_refuses(config):
-    with pytest.raises(Refused, match=r"compacted|local\.retention"):
+    with pytest.raises(ApiError, match=r"compacted|local\.retention"):
         topic_config.checked({"remote.storage.enable": "true"} | config)
 
 

@@ -4,7 +4,7 @@ import json
 
 import headrace
 from headrace_bench.harness.wire import Connection
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.backup.download import download
 from headrace_broker.tools.backup.restore import restore_folder
 from headrace_broker.tools.verify.repair import repair_folder
@@ -22,7 +22,7 @@ def values_of(broker):
 
 def repair(broker):
     """Return the problems that there were."""
-    survey = survey_folder(layout := Layout(broker.data_dir))
+    survey = survey_folder(layout := FolderLayout(broker.data_dir))
     repair_folder(layout, survey, layout.new_removed())
     assert survey_folder(layout).damage == []
     return [finding.problem for finding in survey.damage]
@@ -42,9 +42,9 @@ def test_a_backup_holds_evicted_segments_and_restores_without_the_bucket(start, 
     await_eviction(broker)
     download(broker.address, tmp_path / "b.tar")
     broker.stop()
-    assert survey_folder(Layout(broker.data_dir)).damage == []
+    assert survey_folder(FolderLayout(broker.data_dir)).damage == []
     with (tmp_path / "b.tar").open("rb") as stream:
-        restore_folder(stream, Layout(tmp_path / "restored/data"), of="it")
+        restore_folder(stream, FolderLayout(tmp_path / "restored/data"), of="it")
     assert values_of(start("restored", object_store="off")) == VALUES[:5]
 
 

@@ -13,15 +13,15 @@ import headrace
 from headrace.connection import feed
 from headrace_bench.harness.cluster import HeadraceCluster
 from headrace_broker.app.metadata_store import leave_cluster, stopped_view
-from headrace_broker.controller.admission import read_badge
+from headrace_broker.controller.admission import read_node_identity
 from headrace_broker.feed import increments
-from headrace_broker.metadata.folder_metadata import MetadataStore, Note
+from headrace_broker.metadata.folder_metadata import FolderMetadata, KeyedRecord
 from headrace_broker.metadata.stores import embedded_tables
 from headrace_broker.metadata.stores.embedded import EmbeddedStore, open_database
 from headrace_broker.metadata.stores.etcd import EtcdStore
 from headrace_broker.metadata.stores.store import Delete, Put
 from headrace_broker.settings import Settings
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from tests.support.commands import eventually
 from tests.support.tables import ids_of, numbered, publish
 
@@ -95,7 +95,7 @@ def test_ranks_get_an_error_when_the_store_has_lost_their_links_and_can_resume(c
 
 
 async def as_the_first_release(layout, metadata):
-    async with stopped_view(layout, metadata, badge := read_badge(metadata)) as view:
+    async with stopped_view(layout, metadata, badge := read_node_identity(metadata)) as view:
         await leave_cluster(view, metadata, badge)
 
 
@@ -109,10 +109,10 @@ def test_a_state_and_unpaged_links_from_an_older_release_resume_with_the_same_ba
     publish(broker, "t", numbered(2, 2), numbered(2, 4))
     topic_id = uuid.UUID(headrace.Admin(broker.address).describe_topic("t").id)
     assert broker.stop() == 0
-    with closing(MetadataStore(broker.data_dir / "metadata.db")) as metadata:
-        asyncio.run(as_the_first_release(Layout(broker.data_dir), metadata))
-        link = msgspec.json.encode(feed.Link((2,), 2**50))
-        metadata.add_notes("link", [Note(topic_id, "1:1:job", link)])
+    with closing(FolderMetadata(broker.data_dir / "metadata.db")) as metadata:
+        asyncio.run(as_the_first_release(FolderLayout(broker.data_dir), metadata))
+        link = msgspec.json.encode(feed.Increment((2,), 2**50))
+        metadata.add_topic_records("link", [KeyedRecord(topic_id, "1:1:job", link)])
     with follow(start(), "t", batch_size=2) as resumed:
         resumed.load_state_dict(state)
         steps = [(b["id"].tolist(), resumed.state_dict()["position"]["link"]) for b in resumed]
@@ -128,7 +128,9 @@ def test_a_single_broker_drops_its_oldest_links_at_the_limit(start):
     pages = [increments.place(*each, 0)[0] for each in [("idle", 0), ("busy", 0), ("busy", 1000)]]
     puts = []
     for number, page in enumerate(f"unwatched/{topic_id.hex}/{each}" for each in pages):
-        entry = msgspec.json.encode(increments.Page(2**50 + number, increments.MAX_BYTES * 2 // 5))
+        entry = msgspec.json.encode(
+            increments.IncrementPage(2**50 + number, increments.MAX_BYTES * 2 // 5)
+        )
         puts += Put(f"link-pages/{page}", entry), Put(f"{page}0:0", b"link %d" % number)
     with closing(database := open_database(broker.data_dir / "cluster.db")):
         asyncio.run(EmbeddedStore(database).commit({}, puts))

@@ -10,16 +10,16 @@ from headrace.units import MIB
 from headrace_broker.app.data_folder import recover_logs
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.damage import DamagedBatch
-from headrace_broker.log.logs import Logs
-from headrace_broker.metadata.folder_metadata import TopicRecord
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.log.logs import LogManager
+from headrace_broker.metadata.folder_metadata import LocalTopic
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.storage import Storage
 from headrace_broker.tools.verify.repair import keep_originals, rewrite_logs
 from headrace_broker.tools.verify.survey import survey_logs
 from tests.faults.simulator.clock import PROMPT_THREADS
 from tests.faults.simulator.devices import ROOT, ModelDisk, ModelMemory, ModelMetadata
 
-LAYOUT, HOT, TOPIC = Layout(ROOT), ROOT / "hot", UUID(int=1)
+LAYOUT, HOT, TOPIC = FolderLayout(ROOT), ROOT / "hot", UUID(int=1)
 _CONFIG = LogConfig(max_message_bytes=MIB, segment_bytes=MIB, segment_ms=2**60)
 
 
@@ -97,7 +97,7 @@ class Folder:
             pool_bytes=4 * MIB,
             max_unsynced_s=None,
         )
-        logs, [topic] = Logs(storage, recovered.partitions), self.metadata.topics()
+        logs, [topic] = LogManager(storage, recovered.partitions), self.metadata.topics()
         for index in range(topic.partitions):
             logs.open(TOPIC, index, _CONFIG, topic.leader_epoch)
         return logs
@@ -120,7 +120,7 @@ class Folder:
 
 
 def _consume(partition, served):
-    offset, aborting = partition.start_offset, set()
+    offset, aborting = partition.log_start_offset, set()
     aborted = sorted(partition.aborted(offset, partition.end_offset), key=lambda a: a.first_offset)
     while offset < partition.end_offset:
         try:
@@ -138,7 +138,10 @@ def _consume(partition, served):
                 continue
             for record in batches.read_records(header, batch):
                 served.values[place := (partition.index, record.offset)] = bytes(record.value)
-                if header.producer_id not in aborting and record.offset < partition.stable_offset:
+                if (
+                    header.producer_id not in aborting
+                    and record.offset < partition.last_stable_offset
+                ):
                     served.committed.add(place)
         offset = read.end_offset
 
@@ -148,7 +151,7 @@ class Writer:
 
     def __init__(self, partitions=1):
         self._folder = Folder(ModelDisk(), ModelMetadata(b""), True)
-        self._folder.metadata.add_topic(TopicRecord(TOPIC, "t", partitions, {}, 0))
+        self._folder.metadata.add_topic(LocalTopic(TOPIC, "t", partitions, {}, 0))
         self._memory = ModelMemory(persistent=False)
         self._logs = self._folder.open(self._memory)
         self._logs.storage.space._refill = lambda: None
@@ -157,7 +160,7 @@ class Writer:
         """Each one's partition, offsets and bytes."""
 
     def _append(self, index, write):
-        while run(self._logs.storage.restock()):
+        while run(self._logs.storage.allocate()):
             pass
         partition = self.partitions[index]
         offset = partition.end_offset

@@ -26,11 +26,11 @@ import headrace_flow
 from headrace.connection import feed
 from headrace_bench.datasets import flights_path
 from headrace_broker.errors import Code
-from headrace_broker.metadata.leader_router import Question
-from headrace_broker.net.peer_rpc import Method
-from headrace_broker.replication.messages import CONVERSATION
+from headrace_broker.metadata.leader_router import LeaderRpc
+from headrace_broker.net.peer_rpc import PeerMethod
+from headrace_broker.replication.messages import REPLICATION_STREAM
 from headrace_broker.settings import Settings
-from headrace_broker.web.http_app import Door
+from headrace_broker.web.http_app import HttpApp
 from headrace_flow.web.desk import Desk
 from headrace_flow.web.server import _app as flows_app
 from tests.docs.commands import installed
@@ -150,7 +150,7 @@ def routes(app):
 
 
 def test_the_broker_keeps_its_routes():
-    check("broker_routes", routes(Door(Settings()).app))
+    check("broker_routes", routes(HttpApp(Settings()).app))
 
 
 def test_the_flows_server_keeps_its_routes(tmp_path):
@@ -201,5 +201,5 @@ def test_error_codes_keep_their_names_and_numbers():
 def test_calls_between_brokers_keep_their_names():
     modules = pkgutil.walk_packages(headrace_broker.__path__, "headrace_broker.")
     values = [value for each in modules for value in vars(import_module(each.name)).values()]
-    calls = [each.name for each in values if isinstance(each, Method | Question)]
-    check("peer_calls", [*calls, CONVERSATION])
+    calls = [each.name for each in values if isinstance(each, PeerMethod | LeaderRpc)]
+    check("peer_calls", [*calls, REPLICATION_STREAM])

@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 from unittest import mock
 
-from headrace.formats import _kernel
+from headrace.records import _kernel
 
 COMMIT = "40d85b8"
 

@@ -16,7 +16,7 @@ import pytest
 import headrace
 from headrace_bench.harness.cluster import HeadraceCluster
 from headrace_bench.harness.wire import Connection
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.backup.download import download
 from headrace_broker.tools.backup.restore import restore_folder
 from headrace_broker.tools.verify.survey import survey_folder
@@ -57,7 +57,7 @@ def source(request, start, tmp_path, hot_dir):
     settings = {"retention_check_interval": "50ms", "hot_size": "16MiB"}
     if request.param != "a cluster":
         broker = start(shards=3 if request.param == "shards" else 1, **settings)
-        yield broker, [each.root for each in Layout(broker.data_dir).shards()]
+        yield broker, [each.root for each in FolderLayout(broker.data_dir).shards()]
         return
     with HeadraceCluster(tmp_path / "cluster", 3, hot_dir=hot_dir, **settings) as cluster:
         yield cluster.brokers[1], [each.data_dir for each in cluster.brokers.values()]
@@ -89,7 +89,7 @@ def test_under_transactions_and_compaction_nothing_is_torn_and_offsets_match(
         assert stat.S_IMODE(file.stat().st_mode) == 0o600
         restored = succeeds("restore", file, path := tmp_path / file.stem / "data", "--json")
         assert json.loads(restored) == saved | {"path": str(path)}
-        assert survey_folder(Layout(path)).damage == []
+        assert survey_folder(FolderLayout(path)).damage == []
         copy, numbers = start(file.stem, shards=shards), {part: [] for part in PARTS}
         with headrace.Consumer(copy.address, ["a", "b"], follow=False) as consumer:
             for record in consumer:
@@ -142,7 +142,7 @@ def test_a_slow_backup_outlasts_deletion_and_one_that_is_dropped_frees_its_files
         with urlopen(url) as slow, urlopen(url):
             wire.delete_topic("t")
             assert len(list(broker.data_dir.glob("backup/*"))) == 2
-            restore_folder(slow, Layout(tmp_path / "copy/data"), of=url)
+            restore_folder(slow, FolderLayout(tmp_path / "copy/data"), of=url)
     eventually(lambda: not any((broker.data_dir / "backup").iterdir()))
     assert "Traceback" not in broker.log
     copy = start("copy")

@@ -18,14 +18,14 @@ from headrace_broker.errors import StartupError
 from headrace_broker.groups import records
 from headrace_broker.log import index_file, remote_metadata
 from headrace_broker.log.aborts import Aborted
-from headrace_broker.log.index import Summary
-from headrace_broker.log.producers import Producers
+from headrace_broker.log.index import SegmentSummary
+from headrace_broker.log.producers import ProducerStates
 from headrace_broker.metadata import folder_metadata
 from headrace_broker.metadata.stores import embedded_tables
 from headrace_broker.tiers import block, hot, journal
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.flips import sealed
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.backup.restore import restore_folder
 from headrace_broker.tools.verify.survey import survey_folder
 from headrace_broker.transactions import coordinator as transactions
@@ -50,7 +50,7 @@ def test_the_last_sample_is_of_these_versions():
 @pytest.mark.parametrize("kind", ["data", "backup.tar"])
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
 def test_a_sample_opens_whole(sample, kind, start, tmp_path):
-    layout = Layout(tmp_path / "broker/data")
+    layout = FolderLayout(tmp_path / "broker/data")
     if kind == "data":
         shutil.copytree(sample / kind, layout.root)
     else:
@@ -64,7 +64,7 @@ def test_a_sample_opens_whole(sample, kind, start, tmp_path):
 
 @pytest.mark.parametrize("sample", sorted(FORMATS.glob("shards-*")), ids=lambda sample: sample.name)
 def test_a_sample_of_shards_opens_whole(sample, start, tmp_path):
-    layout = Layout(shutil.copytree(sample / "data", tmp_path / "broker/data"))
+    layout = FolderLayout(shutil.copytree(sample / "data", tmp_path / "broker/data"))
     assert store_version(layout.root) == int(sample.name.removeprefix("shards-"))
     assert [survey_folder(shard).damage for shard in layout.shards()] == [[], []]
     with start(shards=2, hot_size="16MiB", **contents.SETTINGS) as broker:
@@ -97,7 +97,7 @@ def test_a_receipt_of_the_first_version_is_read_and_a_newer_one_is_refused(tmp_p
     [path] = FORMATS.glob("receipts/*/*.remote")
     found = remote_metadata.read(disk := LocalDisk(), path)
     assert found.upload[1:] == (900, 512, (11, 12))
-    assert found.summary == Summary(
+    assert found.summary == SegmentSummary(
         end_offset=5,
         size_bytes=900,
         max_timestamp=1_700_000_000_000,
@@ -106,7 +106,7 @@ def test_a_receipt_of_the_first_version_is_read_and_a_newer_one_is_refused(tmp_p
         aborted=[Aborted(6, 0, 1, 2)],
         epochs=[(3, 0)],
     )
-    producers = Producers.decode(found.producers)
+    producers = ProducerStates.decode(found.producers)
     assert (producers.open, producers.epoch(7)) == ({7: 4}, 2)
     with monkeypatch.context() as newer:
         newer.setattr(remote_metadata, "VERSION", 9)
@@ -139,7 +139,7 @@ def newer_run(data):
 )
 def test_a_newer_file_is_refused_by_name_and_is_not_repaired(data, change, name):
     change(data)
-    [finding] = survey_folder(Layout(data)).damage
+    [finding] = survey_folder(FolderLayout(data)).damage
     assert finding.remedy == "none"
     assert f"{name} has format version 9, and this Headrace reads up to " in finding.problem
 

@@ -14,7 +14,7 @@ from headrace_bench.harness.etcd import Etcd
 from headrace_bench.harness.headrace import Headrace
 from headrace_bench.harness.wire import Connection
 from headrace_broker.errors import Code
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.verify.survey import survey_folder
 from tests.support.access import log_in
 from tests.support.commands import succeeds
@@ -61,7 +61,7 @@ class Original:
             contents.check_streams(broker.address, self.saved, has_links=has_links)
             self.writers.finish(broker.address)
         assert (broker.process.returncode, "Traceback" in broker.log) == (0, False), broker.log
-        for shard in Layout(broker.data_dir).shards():
+        for shard in FolderLayout(broker.data_dir).shards():
             assert survey_folder(shard).damage == []
 
 
@@ -90,7 +90,7 @@ def test_a_folder_keeps_everything_under_another_node_id(original, data, start):
 def test_a_folder_brings_everything_to_etcd(original, data, start, tmp_path):
     with Etcd(tmp_path / "etcd") as etcd:
         original.check(start(etcd=etcd.url, **SETTINGS))
-    assert Layout(data).store_files() == []
+    assert FolderLayout(data).store_files() == []
 
 
 def test_a_folder_keeps_everything_when_it_is_given_shards(original, data, start):
@@ -145,7 +145,7 @@ def test_a_released_folder_opens_whole_wherever_its_first_start_is_killed(start,
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     for number in count(1):
         shutil.rmtree(folder, ignore_errors=True)
-        layout = Layout(shutil.copytree(sample, folder / "data"))
+        layout = FolderLayout(shutil.copytree(sample, folder / "data"))
         (tmp_path / "sitecustomize.py").write_text(_DIE_AT_COMMIT.format(number=number))
         with mock.patch.dict(os.environ, PYTHONPATH=path), suppress(headrace.Error):
             if start(**SETTINGS).stop() == 0:

@@ -15,7 +15,7 @@ from headrace.errors import Error
 from headrace_broker.admin.backup import archive
 from headrace_broker.app.data_folder import open_metadata
 from headrace_broker.tiers.disk import LocalDisk
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.backup.restore import restore_folder
 from headrace_broker.tools.verify.survey import survey_folder
 from tests.faults.simulator.clock import PROMPT_THREADS
@@ -26,7 +26,7 @@ GOOD = SAMPLE.read_bytes()
 
 
 def restore(data, folder):
-    return restore_folder(io.BytesIO(data), Layout(folder), of="b.tar")
+    return restore_folder(io.BytesIO(data), FolderLayout(folder), of="b.tar")
 
 
 def repacked(edit, **fields):
@@ -108,7 +108,7 @@ def test_damage_that_was_backed_up_costs_nothing_after_it(tmp_path):
         return {name: data.replace(b"aborted", b"ABORTED") for name, data in files.items()}
 
     restore(repacked(harm), tmp_path)
-    [finding] = survey_folder(Layout(tmp_path)).damage
+    [finding] = survey_folder(FolderLayout(tmp_path)).damage
     assert (finding.topic, finding.start_offset, finding.end_offset) == ("transactions", 0, 1)
 
 
@@ -117,7 +117,7 @@ def test_no_broker_starts_on_a_restore_that_was_killed(tmp_path, monkeypatch):
 
     def before_the_last_step(disk, source, target):
         with pytest.raises(Error, match=r"metadata\.db is missing"):
-            open_metadata(disk, Layout(tmp_path))
+            open_metadata(disk, FolderLayout(tmp_path))
         rename(disk, source, target)
 
     monkeypatch.setattr(LocalDisk, "rename", before_the_last_step)

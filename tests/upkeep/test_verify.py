@@ -9,7 +9,7 @@ import pytest
 import headrace
 from headrace_bench.harness.headrace import Headrace
 from headrace_bench.harness.wire import Connection
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.folder_lock import hold
 from headrace_broker.tools.verify.survey import survey_folder
 from tests.support.apis import Transactor, commit, committed, create_topic
@@ -151,7 +151,7 @@ def test_metadata_that_was_altered_stops_a_start_until_a_repair_takes_it(data, s
         start()
     [finding] = verify(data, "--repair")["damage"]
     assert finding["file"] == str(data / "metadata.db")
-    assert survey_folder(Layout(data)).damage == []
+    assert survey_folder(FolderLayout(data)).damage == []
 
 
 @pytest.mark.parametrize("shards", [1, 2])
@@ -191,7 +191,7 @@ def test_it_names_a_folder_that_is_not_a_brokers(tmp_path):
 
 def test_only_the_owner_may_change_a_folder(data, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: data.stat().st_uid + 1)
-    with hold(Layout(data), to_change=False):
+    with hold(FolderLayout(data), to_change=False):
         pass
-    with pytest.raises(headrace.Error, match="run it as"), hold(Layout(data), to_change=True):
+    with pytest.raises(headrace.Error, match="run it as"), hold(FolderLayout(data), to_change=True):
         pass

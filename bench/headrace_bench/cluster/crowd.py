@@ -1,8 +1,8 @@
 """The controller of a large cluster whose brokers are **simulated**.
 
 A simulated broker is a registration on a lease, which this process renews. It has no data, and no
-mirror of the store. Two of them also have a process each, with a broker's own `View` and
-`Controller`. etcd is real, and a third `View`, here, sees what they do.
+mirror of the store. Two of them also have a process each, with a broker's own `MetadataCache` and
+`Controller`. etcd is real, and a third `MetadataCache`, here, sees what they do.
 """
 
 import asyncio
@@ -25,12 +25,18 @@ from headrace_bench.speed.drives import Figures
 from headrace_bench.speed.results import Entry
 from headrace_broker.controller.controller import Controller
 from headrace_broker.metadata.assignment import spread
-from headrace_broker.metadata.cache import View
-from headrace_broker.metadata.lease import Membership
-from headrace_broker.metadata.partition_state import NOBODY, preferred
-from headrace_broker.metadata.records import VERSION, Charter, Member, Registration, TopicSpec
+from headrace_broker.metadata.cache import MetadataCache
+from headrace_broker.metadata.lease import BrokerLease
+from headrace_broker.metadata.partition_state import NO_LEADER, preferred
+from headrace_broker.metadata.records import (
+    VERSION,
+    BrokerRecord,
+    BrokerRegistration,
+    ClusterIdentity,
+    TopicSpec,
+)
 from headrace_broker.metadata.stores.etcd import EtcdStore
-from headrace_broker.metadata.stores.store import Unreachable
+from headrace_broker.metadata.stores.store import StoreUnavailable
 from headrace_broker.settings import Settings
 
 REPLICAS = 3
@@ -53,15 +59,15 @@ def measure(
     entries = {False: Entry(), True: Entry()}
 
     async def trials(url: str) -> None:
-        async with _mirror(url) as (view, tasks):
-            crowd = _Crowd(url, view, tasks, lease_s)
+        async with _mirror(url) as (cache, tasks):
+            crowd = _Crowd(url, cache, tasks, lease_s)
             try:
                 await crowd.gather(scale)
                 for turn in range(repeats):
                     bystander = CANDIDATES + turn % (scale.brokers - CANDIDATES)
                     for is_controller, entry in entries.items():
                         figures = await crowd.lose(
-                            view.controller_id if is_controller else bystander
+                            cache.controller_id if is_controller else bystander
                         )
                         say(f"  run {turn + 1} of {repeats}: {figures['moved_s']:.3g} s")
                         entry.note(figures)
@@ -72,83 +78,89 @@ def measure(
     with Etcd(folder) as etcd:
         try:
             uvloop.run(trials(etcd.url))
-        except (Error, Unreachable) as error:
+        except (Error, StoreUnavailable) as error:
             raise Error(f"the simulated cluster failed: {error}") from error
         except ExceptionGroup as errors:
-            if errors.split((Error, Unreachable))[1]:
+            if errors.split((Error, StoreUnavailable))[1]:
                 raise
             raise Error(f"the simulated cluster failed: {errors.exceptions[0]}") from errors
     return entries
 
 
 @asynccontextmanager
-async def _mirror(url: str) -> AsyncIterator[tuple[View, asyncio.TaskGroup]]:
-    view = View(EtcdStore([url], prefix=Settings().etcd_prefix))
+async def _mirror(url: str) -> AsyncIterator[tuple[MetadataCache, asyncio.TaskGroup]]:
+    cache = MetadataCache(EtcdStore([url], prefix=Settings().etcd_prefix))
     try:
-        await view.load()
+        await cache.load()
         async with asyncio.TaskGroup() as tasks:
-            following = tasks.create_task(view.run())
-            yield view, tasks
+            following = tasks.create_task(cache.run())
+            yield cache, tasks
             following.cancel()
     finally:
-        await view.store.close()
+        await cache.store.close()
 
 
 def _campaign(url: str, node_id: int, lease: int, has_loaded: Event) -> None:
     async def run() -> None:
         settings = Settings(node_id=node_id, etcd=(url,), min_insync_replicas=2)
-        async with _mirror(url) as (view, _):
-            membership = Membership(view, node_id, lease_ms=settings.lease_time)
-            membership.lease = lease
+        async with _mirror(url) as (cache, _):
+            own = BrokerLease(cache, node_id, lease_ms=settings.lease_time)
+            own.id = lease
             has_loaded.set()
-            await Controller(view, membership, settings).run()
+            await Controller(cache, own, settings).run()
 
     with suppress(KeyboardInterrupt):
         uvloop.run(run())
 
 
 class _Crowd:
-    def __init__(self, url: str, view: View, tasks: asyncio.TaskGroup, lease_s: int) -> None:
+    def __init__(
+        self, url: str, cache: MetadataCache, tasks: asyncio.TaskGroup, lease_s: int
+    ) -> None:
         self._url = url
-        self._view = view
+        self._cache = cache
         self._tasks = tasks
         self._lease_s = lease_s
         self._renewing: dict[int, asyncio.Task[None]] = {}
         self._candidates: dict[int, BaseProcess] = {}
 
     async def gather(self, scale: Scale) -> None:
-        view = self._view
+        cache = self._cache
         racks = {node_id: f"rack-{node_id % REPLICAS}" for node_id in range(scale.brokers)}
         placed = spread(scale.partitions, REPLICAS, racks, start=0)
-        changes = [view.charter.change(None, Charter(VERSION, "simulated", b""))]
-        changes += [view.members.change(node_id, Member(rack)) for node_id, rack in racks.items()]
+        changes = [cache.identity.change(None, ClusterIdentity(VERSION, "simulated", b""))]
+        changes += [
+            cache.members.change(node_id, BrokerRecord(rack)) for node_id, rack in racks.items()
+        ]
         for start in range(0, scale.partitions, _TOPIC_PARTITIONS):
             spec = TopicSpec(uuid4(), {}, tuple(placed[start : start + _TOPIC_PARTITIONS]))
-            changes.append(view.topics.change(f"topic-{start}", spec))
-        await view.commit_all(changes)
+            changes.append(cache.topics.change(f"topic-{start}", spec))
+        await cache.commit_all(changes)
         # As in a cluster that has aged, every partition has a record of its own.
-        await view.place(view.all_placements(), {})
+        await cache.place(cache.all_partition_states(), {})
         for node_id in racks:
             await self._register(node_id)
         for node_id in range(CANDIDATES):
             await self._nominate(node_id)
-        await self._until(lambda: view.controller_id != NOBODY, "elect a controller")
+        await self._until(lambda: cache.controller_id != NO_LEADER, "elect a controller")
 
     async def lose(self, node_id: int) -> Figures:
         """Let a broker die just after a renewal, which is the worst time, and bring it back."""
-        view = self._view
-        held = {p: each for p, each in view.all_placements().items() if node_id in each.replicas}
+        cache = self._cache
+        held = {
+            p: each for p, each in cache.all_partition_states().items() if node_id in each.replicas
+        }
         if not any(each.leader == node_id for each in held.values()):
             raise Error(f"broker {node_id} leads nothing, so there is nothing to measure")
 
         def has_moved() -> bool:
-            found = (view.placements[part] for part in held)
-            return all(node_id not in p.in_sync and p.leader in view.live for p in found)
+            found = (cache.partition_states[part] for part in held)
+            return all(node_id not in p.isr and p.leader in cache.live for p in found)
 
         self.end(node_id)
         renewed_at = perf_counter()
-        await self._renew(view.live[node_id].lease)
-        await self._until(lambda: node_id not in view.live, "end a lease")
+        await self._renew(cache.live[node_id].lease)
+        await self._until(lambda: node_id not in cache.live, "end a lease")
         lapsed_at = perf_counter()
         await self._until(has_moved, "move a dead broker's partitions")
         moved_at = perf_counter()
@@ -157,8 +169,8 @@ class _Crowd:
             await self._nominate(node_id)
         # What the partitions' leaders would do once it had caught up.
         while held:
-            back = {p: replace(view.placements[p], in_sync=held[p].replicas) for p in held}
-            left = await view.place({p: preferred(each) for p, each in back.items()}, {})
+            back = {p: replace(cache.partition_states[p], isr=held[p].replicas) for p in held}
+            left = await cache.place({p: preferred(each) for p, each in back.items()}, {})
             held = {part: held[part] for part in left}
         return {"moved_s": moved_at - renewed_at, "after_lease_s": moved_at - lapsed_at}
 
@@ -170,10 +182,10 @@ class _Crowd:
             process.join()
 
     async def _register(self, node_id: int) -> None:
-        view = self._view
-        lease = await view.store.grant(self._lease_s)
+        cache = self._cache
+        lease = await cache.store.grant(self._lease_s)
         self._renewing[node_id] = self._tasks.create_task(self._keep(lease))
-        registration = Registration(
+        registration = BrokerRegistration(
             folder_id=uuid4(),
             run_id=uuid4(),
             lease=lease,
@@ -183,7 +195,7 @@ class _Crowd:
             peer_host="",
             peer_port=0,
         )
-        await view.commit({}, [view.live.change(node_id, registration, lease)])
+        await cache.commit({}, [cache.live.change(node_id, registration, lease)])
 
     async def _keep(self, lease: int) -> None:
         while True:
@@ -191,12 +203,12 @@ class _Crowd:
             await self._renew(lease)
 
     async def _renew(self, lease: int) -> None:
-        if not await self._view.store.renew(lease):
+        if not await self._cache.store.renew(lease):
             raise Error("a lease ran out before it was renewed; this machine is too busy")
 
     async def _nominate(self, node_id: int) -> None:
         has_loaded = _SPAWN.Event()
-        job = self._url, node_id, self._view.live[node_id].lease, has_loaded
+        job = self._url, node_id, self._cache.live[node_id].lease, has_loaded
         process = _SPAWN.Process(target=_campaign, args=job, daemon=True)
         process.start()
         self._candidates[node_id] = process
@@ -208,5 +220,5 @@ class _Crowd:
         while not holds():
             if perf_counter() > deadline:
                 raise Error(f"it did not {what} within {_PATIENCE_S} s")
-            with suppress(Unreachable):
-                await self._view.reach(self._view.revision + 1)
+            with suppress(StoreUnavailable):
+                await self._cache.reach(self._cache.revision + 1)

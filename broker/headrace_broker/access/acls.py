@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 
 ANY = 1
 """In a filter, for any of the numbered fields."""
@@ -81,7 +81,7 @@ class Acl(NamedTuple):
             "a shorter principal and host": len(self.principal + self.host) <= _MAX_NAME,
         }
         for needed in (each for each, holds in faults.items() if not holds):
-            raise Refused(Code.INVALID_REQUEST, f"an ACL needs {needed}")
+            raise ApiError(Code.INVALID_REQUEST, f"an ACL needs {needed}")
 
 
 class Filter(NamedTuple):

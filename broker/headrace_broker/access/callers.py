@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from headrace_broker.access.acls import CLUSTER_NAME, Op, Resource
 from headrace_broker.access.rules import Rules
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +54,10 @@ class Caller:
         if not self.may(operation, Resource.TOPIC, topic):
             raise self.denial(operation, Resource.TOPIC, topic if self.sees(topic) else "(hidden)")
 
-    def denial(self, operation: Op, resource: Resource, name: str) -> Refused:
+    def denial(self, operation: Op, resource: Resource, name: str) -> ApiError:
         verb, kind = (each.name.lower().replace("_", " ") for each in (operation, resource))
         what = "the cluster" if resource is Resource.CLUSTER else f"{kind} {name[:_MAX_NAME]!r}"
-        return Refused(
+        return ApiError(
             _CODES[resource],
             f"user {self.name!r} has no right to {verb} on {what}; see `headrace user grant`",
         )
@@ -98,7 +98,7 @@ class User(Caller):
         acls = self._rules().acls
         return self.is_super or acls.allow_some(self.name, self.host, operation, resource)
 
-    def denial(self, operation: Op, resource: Resource, name: str) -> Refused:
+    def denial(self, operation: Op, resource: Resource, name: str) -> ApiError:
         refusal = super().denial(operation, resource, name)
         if not self._has_been_denied:  # Once a connection, since clients go on asking.
             self._has_been_denied = True

@@ -10,7 +10,7 @@ import hmac
 import secrets
 from functools import partial
 
-from headrace_broker.access.scram import Keys
+from headrace_broker.access.scram import ScramCredential
 from headrace_broker.tiers.threads import Offload
 
 PAUSE_S = 0.1
@@ -20,11 +20,11 @@ class Passwords:
     def __init__(self, work: Offload) -> None:
         self._work = work
         self._secret = secrets.token_bytes()
-        self._fitted: dict[Keys, bytes] = {}
+        self._fitted: dict[ScramCredential, bytes] = {}
         self._pauses: dict[tuple[str, str], asyncio.Event] = {}
         self._hashing = asyncio.Lock()
 
-    async def fit(self, keys: Keys, password: bytes, *, user: str, host: str) -> bool:
+    async def fit(self, keys: ScramCredential, password: bytes, *, user: str, host: str) -> bool:
         """Cancel this when its connection ends: nothing else bounds how many wait."""
         while pause := self._pauses.get((user, host)):
             await pause.wait()
@@ -38,5 +38,5 @@ class Passwords:
                 self._fitted[keys] = hashed
         return fits
 
-    def forget(self, keys: Keys) -> None:
+    def forget(self, keys: ScramCredential) -> None:
         self._fitted.pop(keys, None)

@@ -15,7 +15,7 @@ from typing import Self
 
 import msgspec
 
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 
 ITERATIONS = range(4096, 16384 + 1)
 """Kafka's limits."""
@@ -41,7 +41,7 @@ class Mechanism(IntEnum):
         return hashlib.pbkdf2_hmac(self.name, password, salt, iterations)
 
 
-class Keys(msgspec.Struct, frozen=True):
+class ScramCredential(msgspec.Struct, frozen=True):
     """Enough to check a password, and not enough to log in with."""
 
     mechanism: Mechanism
@@ -62,14 +62,14 @@ class Keys(msgspec.Struct, frozen=True):
         return hmac.compare_digest(trial.stored_key, self.stored_key)
 
 
-def wrong_credentials() -> Refused:
-    return Refused(Code.SASL_AUTHENTICATION_FAILED, "the user name or the password is wrong")
+def wrong_credentials() -> ApiError:
+    return ApiError(Code.SASL_AUTHENTICATION_FAILED, "the user name or the password is wrong")
 
 
 class Exchange:
-    """The server's side, from the client's first message. Both steps raise `Refused`."""
+    """The server's side, from the client's first message. Both steps raise `ApiError`."""
 
-    def __init__(self, first: bytes, find: Callable[[str], Keys]) -> None:
+    def __init__(self, first: bytes, find: Callable[[str], ScramCredential]) -> None:
         match = _FIRST.fullmatch(first.decode(errors="replace"))
         if match is None or match[2] not in (None, match[4]):
             raise wrong_credentials()

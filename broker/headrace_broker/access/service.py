@@ -14,9 +14,9 @@ from headrace_broker.access.acls import Acl, Op, Resource
 from headrace_broker.access.callers import ANYONE, Caller, User
 from headrace_broker.access.passwords import Passwords
 from headrace_broker.access.rules import load_rules, store_acls, store_users
-from headrace_broker.access.scram import Keys, Mechanism, wrong_credentials
+from headrace_broker.access.scram import Mechanism, ScramCredential, wrong_credentials
 from headrace_broker.errors import over_limit
-from headrace_broker.log.logs import Logs
+from headrace_broker.log.logs import LogManager
 from headrace_broker.metadata.cluster import Cluster
 from headrace_broker.metadata.portable import RULE_KINDS
 from headrace_broker.settings import Settings
@@ -28,7 +28,7 @@ _MAC_BYTES = 32
 
 
 class Access:
-    def __init__(self, settings: Settings, logs: Logs, cluster: Cluster) -> None:
+    def __init__(self, settings: Settings, logs: LogManager, cluster: Cluster) -> None:
         """This blocks, to load the rules. The cluster's view must stand still meanwhile."""
         self.is_on = bool(settings.auth)
         self.takes_passwords = "sasl" in settings.auth
@@ -40,12 +40,12 @@ class Access:
         self._secret = cluster.secret_for("tickets")
         self._passwords = Passwords(logs.storage.threads.work)
         self._changing = asyncio.Lock()
-        cluster.view.facts.observers.append(self._reload)
+        cluster.cache.cluster_records.observers.append(self._reload)
 
     @property
     def is_closed(self) -> bool:
         """Whether nobody may log in, since a recovery has yet to settle who the users are."""
-        return self.is_on and self._cluster.view.is_recovering
+        return self.is_on and self._cluster.cache.is_recovering
 
     def user(self, name: str, host: str, *, by_password: bool) -> User:
         is_super = name in self._super_users
@@ -59,16 +59,16 @@ class Access:
         names = [value for part in subject for key, value in part if key == "commonName"]
         return self.user(names[0], host, by_password=False) if len(names) == 1 else None
 
-    def keys_of(self, name: str, mechanism: Mechanism | None = None) -> Keys:
+    def keys_of(self, name: str, mechanism: Mechanism | None = None) -> ScramCredential:
         """Return a user's keys, or a decoy that no password fits, so that no name is given away."""
         for keys in self.rules.users.get(name, ()):
             if mechanism in (None, keys.mechanism):
                 return keys
         mechanism = mechanism or Mechanism.SHA256
         salt = mechanism.mac(self._lasting_secret, name.encode())[:SALT_BYTES]
-        return Keys.of(mechanism, salt, ITERATIONS, secrets.token_bytes())
+        return ScramCredential.of(mechanism, salt, ITERATIONS, secrets.token_bytes())
 
-    def proven(self, name: str, keys: Keys, host: str) -> User:
+    def proven(self, name: str, keys: ScramCredential, host: str) -> User:
         """Return a user who has shown that they know the password of these keys."""
         if not (self.takes_passwords and keys in self.rules.users.get(name, ())):
             raise wrong_credentials()
@@ -109,7 +109,9 @@ class Access:
         return self.rules.acls.allow(name, host, Op.DESCRIBE, Resource.TOPIC, topic)
 
     async def change_user(
-        self, name: str, edit: Callable[[Mapping[Mechanism, Keys]], Collection[Keys]]
+        self,
+        name: str,
+        edit: Callable[[Mapping[Mechanism, ScramCredential]], Collection[ScramCredential]],
     ) -> None:
         async with self._changing:
             users = dict(self.rules.users)

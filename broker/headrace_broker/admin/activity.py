@@ -6,46 +6,46 @@ from typing import Any
 
 import msgspec
 
-from headrace_broker.admin.metrics_history import Beat, Pulse
+from headrace_broker.admin.metrics_history import MetricsHistory, MetricsSample
 from headrace_broker.admin.reports import broker_report
 from headrace_broker.clock import monotonic
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 from headrace_broker.feed.service import Feed
 from headrace_broker.feed.trainers import Trainer
-from headrace_broker.net.peer_rpc import Method
+from headrace_broker.net.peer_rpc import PeerMethod
 
 _PATIENCE_S = 1.0
 
 
 class BrokerActivity(msgspec.Struct):
     report: dict[str, Any]
-    beats: list[Beat]
+    samples: list[MetricsSample] = msgspec.field(name="beats")
     trainers: list[Trainer]
 
 
-_STATE = Method[int, BrokerActivity]("state", int, BrokerActivity)
+_STATE = PeerMethod[int, BrokerActivity]("state", int, BrokerActivity)
 
 
-async def gather(feed: Feed, pulse: Pulse, seconds: int) -> dict[int, BrokerActivity]:
+async def gather(feed: Feed, history: MetricsHistory, seconds: int) -> dict[int, BrokerActivity]:
     """Return the activity of each broker that answers in time, by node id."""
-    states = {feed.node.id: _state(feed, pulse, seconds)}
+    states = {feed.node.id: _state(feed, history, seconds)}
     cluster = feed.node.cluster
 
     async def ask(id: int) -> None:
-        with suppress(Refused):
+        with suppress(ApiError):
             states[id] = await cluster.peers.call(id, _STATE, seconds, timeout_s=_PATIENCE_S)
 
-    await asyncio.gather(*(ask(id) for id in list(cluster.view.live) if id not in states))
+    await asyncio.gather(*(ask(id) for id in list(cluster.cache.live) if id not in states))
     return states
 
 
-def _state(feed: Feed, pulse: Pulse, seconds: int) -> BrokerActivity:
-    beats = list(pulse.beats)[max(len(pulse.beats) - seconds, 0) :]
-    return BrokerActivity(broker_report(feed.node), beats, feed.trainers.current(now=monotonic()))
+def _state(feed: Feed, history: MetricsHistory, seconds: int) -> BrokerActivity:
+    samples = list(history.samples)[max(len(history.samples) - seconds, 0) :]
+    return BrokerActivity(broker_report(feed.node), samples, feed.trainers.current(now=monotonic()))
 
 
-def offer(feed: Feed, pulse: Pulse) -> None:
+def register_handlers(feed: Feed, history: MetricsHistory) -> None:
     async def answer(seconds: int) -> BrokerActivity:
-        return _state(feed, pulse, seconds)
+        return _state(feed, history, seconds)
 
-    feed.node.cluster.peers.offer(_STATE, answer)
+    feed.node.cluster.peers.register_handler(_STATE, answer)

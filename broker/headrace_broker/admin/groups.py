@@ -1,6 +1,6 @@
 """What the routes ask of a group's coordinator, whichever broker that is.
 
-Rights are the routes' to check. Each function raises `Refused`.
+Rights are the routes' to check. Each function raises `ApiError`.
 """
 
 from collections.abc import Iterator
@@ -10,13 +10,13 @@ from typing import TypeVar
 import msgspec
 
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed.service import Feed
 from headrace_broker.groups.classic import ClassicGroup
 from headrace_broker.groups.coordinator import Committer, Group
 from headrace_broker.groups.offsets import Committed, Key
-from headrace_broker.metadata.leader_router import Leaders, Led, Question, parts_of
-from headrace_broker.metadata.partition_state import Part
+from headrace_broker.metadata.leader_router import LeaderRouter, LeaderRpc, LedPartitions, parts_of
+from headrace_broker.metadata.partition_state import TopicIdPartition
 from headrace_broker.metadata.topics import OFFSETS_TOPIC
 from headrace_broker.node import Node
 
@@ -26,53 +26,59 @@ A = TypeVar("A")
 _MEMBER_FACTS = ("id", "instance_id", "client_id", "client_host")
 
 
-class Place(msgspec.Struct, array_like=True):
+class GroupPartition(msgspec.Struct, array_like=True):
     topic: str
-    part: Part
+    part: TopicIdPartition
     offset: int | None = None
     member_id: str | None = None
 
 
-class Facts(msgspec.Struct):
+class GroupDescription(msgspec.Struct):
     name: str
     protocol: str
     state: str
     members: list[dict[str, str | None]]
-    offsets: list[Place]
+    offsets: list[GroupPartition]
 
 
 _Aim = tuple[str | int | None, int | None]
-_LIST = Question[None, list[Facts]]("list-groups", None, list[Facts])
-_FIND = Question[tuple[str, bool], Facts | None]("find-group", tuple[str, bool], Facts | None)
-_DELETE = Question[str, None]("delete-group", str, None)
-_COMMIT = Question[tuple[str, list[Place]], None]("reset-group", tuple[str, list[Place]], None)
-_Commit = tuple[str, Part, int]
-_COMMITTED = Question[list[Part], list[_Commit]]("list-commits", list[Part], list[_Commit])
-_AIM = Question[_Aim, int]("find-offsets", _Aim, int)
+_LIST = LeaderRpc[None, list[GroupDescription]]("list-groups", None, list[GroupDescription])
+_FIND = LeaderRpc[tuple[str, bool], GroupDescription | None](
+    "find-group", tuple[str, bool], GroupDescription | None
+)
+_DELETE = LeaderRpc[str, None]("delete-group", str, None)
+_COMMIT = LeaderRpc[tuple[str, list[GroupPartition]], None](
+    "reset-group", tuple[str, list[GroupPartition]], None
+)
+_Commit = tuple[str, TopicIdPartition, int]
+_COMMITTED = LeaderRpc[list[TopicIdPartition], list[_Commit]](
+    "list-commits", list[TopicIdPartition], list[_Commit]
+)
+_AIM = LeaderRpc[_Aim, int]("find-offsets", _Aim, int)
 
 
-def no_group(name: str) -> Refused:
-    return Refused(Code.GROUP_ID_NOT_FOUND, f"there is no group {name!r}")
+def no_group(name: str) -> ApiError:
+    return ApiError(Code.GROUP_ID_NOT_FOUND, f"there is no group {name!r}")
 
 
-async def all_groups(feed: Feed) -> list[Facts]:
+async def all_groups(feed: Feed) -> list[GroupDescription]:
     topic = feed.node.topics.by_name.get(OFFSETS_TOPIC)
     found = await feed.leaders.ask(_LIST, parts_of(topic), None) if topic else []
     return sorted((each for some in found for each in some), key=lambda each: each.name)
 
 
-async def committed(feed: Feed, parts: list[Part]) -> list[_Commit]:
+async def committed(feed: Feed, parts: list[TopicIdPartition]) -> list[_Commit]:
     """Return each group that has an offset in some of one topic's partitions, with that offset."""
     topic = feed.node.topics.by_name.get(OFFSETS_TOPIC)
     found = await feed.leaders.ask(_COMMITTED, parts_of(topic), parts) if topic and parts else []
     return [each for some in found for each in some]
 
 
-def coordinated_here(node: Node) -> list[Facts]:
+def coordinated_here(node: Node) -> list[GroupDescription]:
     return [_facts(node, name) for name in sorted(node.groups.coordinator.groups)]
 
 
-async def find(feed: Feed, name: str, *, must_be_empty: bool = False) -> Facts | None:
+async def find(feed: Feed, name: str, *, must_be_empty: bool = False) -> GroupDescription | None:
     if not feed.node.groups.log.partitions:
         return None
     return await _ask(feed, name, _FIND, (name, must_be_empty))
@@ -84,32 +90,34 @@ async def delete(feed: Feed, name: str) -> None:
     await _ask(feed, name, _DELETE, name)
 
 
-async def aim(feed: Feed, places: list[Place], to: str | int | None, time_ms: int | None) -> None:
+async def resolve_reset_offsets(
+    feed: Feed, places: list[GroupPartition], to: str | int | None, time_ms: int | None
+) -> None:
     """Give each place the offset that is meant."""
     offsets = await feed.leaders.ask(_AIM, [each.part for each in places], (to, time_ms))
     for place, offset in zip(places, offsets, strict=True):
         place.offset = offset
 
 
-async def commit(feed: Feed, name: str, places: list[Place]) -> None:
+async def commit(feed: Feed, name: str, places: list[GroupPartition]) -> None:
     await _ask(feed, name, _COMMIT, (name, places))
 
 
-async def _ask(feed: Feed, name: str, question: Question[Q, A], detail: Q) -> A:
+async def _ask(feed: Feed, name: str, question: LeaderRpc[Q, A], detail: Q) -> A:
     [answer] = await feed.leaders.ask(question, [await feed.node.groups.log.part(name)], detail)
     return answer
 
 
-def offer(node: Node, leaders: Leaders) -> None:
-    leaders.offer(_LIST, partial(_list, node))
-    leaders.offer(_FIND, partial(_find, node))
-    leaders.offer(_DELETE, partial(_delete, node))
-    leaders.offer(_COMMIT, partial(_commit, node))
-    leaders.offer(_COMMITTED, partial(_committed, node))
-    leaders.offer(_AIM, _aim)
+def register_handlers(node: Node, leaders: LeaderRouter) -> None:
+    leaders.register_handler(_LIST, partial(_list, node))
+    leaders.register_handler(_FIND, partial(_find, node))
+    leaders.register_handler(_DELETE, partial(_delete, node))
+    leaders.register_handler(_COMMIT, partial(_commit, node))
+    leaders.register_handler(_COMMITTED, partial(_committed, node))
+    leaders.register_handler(_AIM, _aim)
 
 
-async def _list(node: Node, led: Led, _: None) -> list[list[Facts]]:
+async def _list(node: Node, led: LedPartitions, _: None) -> list[list[GroupDescription]]:
     node.groups.log.require_all()
     names = node.groups.coordinator.groups
     return [
@@ -118,7 +126,9 @@ async def _list(node: Node, led: Led, _: None) -> list[list[Facts]]:
     ]
 
 
-async def _committed(node: Node, led: Led, parts: list[Part]) -> list[list[_Commit]]:
+async def _committed(
+    node: Node, led: LedPartitions, parts: list[TopicIdPartition]
+) -> list[list[_Commit]]:
     topic = node.topics.with_id(parts[0][0]).name
     found: dict[int, list[_Commit]] = {each.index: [] for _, each in led}
     for name in node.groups.coordinator.groups:
@@ -130,7 +140,9 @@ async def _committed(node: Node, led: Led, parts: list[Part]) -> list[list[_Comm
     return list(found.values())
 
 
-async def _find(node: Node, _: Led, wanted: tuple[str, bool]) -> list[Facts | None]:
+async def _find(
+    node: Node, _: LedPartitions, wanted: tuple[str, bool]
+) -> list[GroupDescription | None]:
     name, must_be_empty = wanted
     node.groups.log.require(name)
     if name not in node.groups.coordinator.groups:
@@ -140,12 +152,14 @@ async def _find(node: Node, _: Led, wanted: tuple[str, bool]) -> list[Facts | No
     return [_facts(node, name)]
 
 
-async def _delete(node: Node, _: Led, name: str) -> list[None]:
+async def _delete(node: Node, _: LedPartitions, name: str) -> list[None]:
     await node.groups.delete(name)
     return [None]
 
 
-async def _commit(node: Node, _: Led, wanted: tuple[str, list[Place]]) -> list[None]:
+async def _commit(
+    node: Node, _: LedPartitions, wanted: tuple[str, list[GroupPartition]]
+) -> list[None]:
     name, places = wanted
     offsets = {
         (each.topic, each.part[1]): Committed(each.offset or 0, -1, "", now_ms(), each.part[0])
@@ -155,11 +169,11 @@ async def _commit(node: Node, _: Led, wanted: tuple[str, list[Place]]) -> list[N
     return [None]
 
 
-async def _aim(led: Led, wanted: _Aim) -> list[int]:
+async def _aim(led: LedPartitions, wanted: _Aim) -> list[int]:
     (to, time_ms), offsets = wanted, []
     for _, partition in led:
         partition.require_caught_up()
-        start, end = partition.start_offset, partition.high_watermark
+        start, end = partition.log_start_offset, partition.high_watermark
         if time_ms is not None:
             found = await partition.find_time(time_ms)
             offsets.append(found[0] if found else end)
@@ -170,7 +184,7 @@ async def _aim(led: Led, wanted: _Aim) -> list[int]:
     return offsets
 
 
-def _facts(node: Node, name: str) -> Facts:
+def _facts(node: Node, name: str) -> GroupDescription:
     group = node.groups.coordinator.named(name)
     offsets, catalog = node.groups.offsets(name), node.topics.catalog
     owners = {
@@ -180,7 +194,7 @@ def _facts(node: Node, name: str) -> Facts:
     }
     members = [{fact: getattr(m, fact) for fact in _MEMBER_FACTS} for m in group.members.values()]
     places = [
-        Place(
+        GroupPartition(
             key[0],
             (catalog[key[0]][0], key[1]),
             offsets[key].offset if key in offsets else None,
@@ -188,7 +202,7 @@ def _facts(node: Node, name: str) -> Facts:
         )
         for key in sorted({*offsets, *owners})
     ]
-    return Facts(name, group.kind, group.state, members, places)
+    return GroupDescription(name, group.kind, group.state, members, places)
 
 
 def _assigned(group: Group) -> Iterator[tuple[str, Key]]:

@@ -2,14 +2,14 @@
 
 from headrace_broker.admin import activity, groups, loads, records, reports
 from headrace_broker.admin.backup import leaders as backup_leaders
-from headrace_broker.admin.metrics_history import Pulse
+from headrace_broker.admin.metrics_history import MetricsHistory
 from headrace_broker.feed.service import Feed
 
 
-def register_admin_handlers(feed: Feed, pulse: Pulse) -> None:
-    reports.offer(feed.leaders)
-    groups.offer(feed.node, feed.leaders)
-    records.offer(feed)
-    loads.offer(feed)
-    activity.offer(feed, pulse)
-    backup_leaders.offer(feed.node)
+def register_admin_handlers(feed: Feed, history: MetricsHistory) -> None:
+    reports.register_handlers(feed.leaders)
+    groups.register_handlers(feed.node, feed.leaders)
+    records.register_handlers(feed)
+    loads.register_handlers(feed)
+    activity.register_handlers(feed, history)
+    backup_leaders.register_handlers(feed.node)

@@ -12,11 +12,11 @@ from headrace_broker.clock import monotonic
 from headrace_broker.meters import quantile_s
 from headrace_broker.node import Node
 
-MAX_BEATS = 300
+MAX_SAMPLES = 300
 _BEAT_S = 1.0
 
 
-class Beat(msgspec.Struct, array_like=True):
+class MetricsSample(msgspec.Struct, array_like=True):
     rates: list[float]
     """Bytes a second that were produced, fetched and fed."""
     latencies: list[int]
@@ -24,9 +24,9 @@ class Beat(msgspec.Struct, array_like=True):
     unspilled_bytes: int
 
 
-class Pulse:
+class MetricsHistory:
     def __init__(self) -> None:
-        self.beats = deque[Beat](maxlen=MAX_BEATS)
+        self.samples = deque[MetricsSample](maxlen=MAX_SAMPLES)
 
     async def run(self, node: Node) -> None:
         at, totals, counts = monotonic(), _totals(node), list(node.meters.produce_s.counts)
@@ -37,7 +37,9 @@ class Pulse:
             # A total falls when a topic is deleted.
             rates = [max(more, 0) / elapsed_s for more in map(sub, totals, before)]
             latencies = list(map(sub, counts, counted))
-            self.beats.append(Beat(rates, latencies, node.storage.migrator.unspilled_bytes))
+            self.samples.append(
+                MetricsSample(rates, latencies, node.storage.migrator.unspilled_bytes)
+            )
 
 
 def _totals(node: Node) -> tuple[int, int, int]:
@@ -50,13 +52,13 @@ def _totals(node: Node) -> tuple[int, int, int]:
     return produced, fetched, fed
 
 
-def combined(brokers: Sequence[Sequence[Beat]]) -> list[dict[str, Any]]:
+def combined(brokers: Sequence[Sequence[MetricsSample]]) -> list[dict[str, Any]]:
     """Add brokers' beats up, counting back from the newest, since their clocks may differ."""
     seconds = []
     for age in range(max(map(len, brokers), default=0), 0, -1):
-        total, *others = (beats[-age] for beats in brokers if age <= len(beats))
+        total, *others = (samples[-age] for samples in brokers if age <= len(samples))
         for each in others:
-            total = Beat(
+            total = MetricsSample(
                 list(map(add, total.rates, each.rates)),
                 list(map(add, total.latencies, each.latencies)),
                 total.unspilled_bytes + each.unspilled_bytes,

@@ -17,13 +17,13 @@ from headrace.records.batch import (
 )
 from headrace.units import KIB, MIB, format_size
 from headrace_broker.admin.previews import preview
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed.blocks import read_block
 from headrace_broker.feed.service import Feed
 from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.validation import check_batch
-from headrace_broker.metadata.leader_router import Led, Question
+from headrace_broker.metadata.leader_router import LeaderRpc, LedPartitions
 from headrace_broker.node import Node
 
 _READ_BYTES = 256 * KIB
@@ -44,13 +44,13 @@ class PageRequest(msgspec.Struct, forbid_unknown_fields=True):
     values: Literal["whole", "preview"] = "whole"
 
 
-APPEND = Question[bytes, int]("append", bytes, int)
-READ = Question[PageRequest, dict[str, Any]]("read-records", PageRequest, dict[str, Any])
+APPEND = LeaderRpc[bytes, int]("append", bytes, int)
+READ = LeaderRpc[PageRequest, dict[str, Any]]("read-records", PageRequest, dict[str, Any])
 
-READ_TABLE = Question[int, bytes]("read-table", int, bytes)
+READ_TABLE = LeaderRpc[int, bytes]("read-table", int, bytes)
 
 
-async def _append(node: Node, led: Led, data: bytes) -> list[int]:
+async def _append(node: Node, led: LedPartitions, data: bytes) -> list[int]:
     [(_, partition)], batch = led, memoryview(bytearray(data))
     checked = await node.storage.threads.work(
         partial(check_batch, batch, partition.config, True, False)
@@ -63,14 +63,14 @@ async def _append(node: Node, led: Led, data: bytes) -> list[int]:
     return [offset]
 
 
-async def _read(node: Node, led: Led, wanted: PageRequest) -> list[dict[str, Any]]:
+async def _read(node: Node, led: LedPartitions, wanted: PageRequest) -> list[dict[str, Any]]:
     [(_, partition)] = led
     partition.require_caught_up()
-    start, end = partition.start_offset, partition.stable_offset
+    start, end = partition.log_start_offset, partition.last_stable_offset
     offset = min(max(wanted.offset + end * (wanted.offset < 0), start), end)
     is_whole, records = wanted.values == "whole", list[dict[str, Any]]()
     room_bytes = _MAX_PAGE_BYTES if is_whole else _MAX_PREVIEWED_BYTES
-    async with node.gate.turns:
+    async with node.quotas.turns:
         while offset < end and len(records) < wanted.limit and room_bytes > 0:
             shown, after, size_bytes = await _committed(partition, offset, end)
             if is_whole:  # A look from the console is not a consumer's.
@@ -112,7 +112,7 @@ def _take(
         if cost_bytes >= room_bytes or (is_too_large and page):
             return cost_bytes, record.offset
         if is_too_large:
-            raise Refused(
+            raise ApiError(
                 Code.MESSAGE_TOO_LARGE,
                 f"the record at offset {record.offset} is over {format_size(_MAX_WHOLE_BYTES)}; "
                 "read it with a Kafka client, or with values=preview",
@@ -144,14 +144,14 @@ def _field(name: str, data: memoryview | None) -> dict[str, Any]:
         return {f"{name}_base64": b64encode(data or b"").decode()}
 
 
-async def _read_table(led: Led, offset: int) -> list[bytes]:
+async def _read_table(led: LedPartitions, offset: int) -> list[bytes]:
     [(topic, partition)] = led
     batches = await read_block(topic, Range(partition.index, offset, offset + 1))
     partition.traffic.fed.note(offset, len(batches.data))
     return [bytes(batches.data)]
 
 
-def offer(feed: Feed) -> None:
-    feed.leaders.offer(APPEND, partial(_append, feed.node))
-    feed.leaders.offer(READ, partial(_read, feed.node))
-    feed.leaders.offer(READ_TABLE, _read_table)
+def register_handlers(feed: Feed) -> None:
+    feed.leaders.register_handler(APPEND, partial(_append, feed.node))
+    feed.leaders.register_handler(READ, partial(_read, feed.node))
+    feed.leaders.register_handler(READ_TABLE, _read_table)

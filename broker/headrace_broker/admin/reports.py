@@ -10,15 +10,15 @@ import msgspec
 from headrace_broker.clock import monotonic
 from headrace_broker.feed.service import Feed
 from headrace_broker.log.partition import Partition
-from headrace_broker.metadata.leader_router import Leaders, Led, Question, parts_of
-from headrace_broker.metadata.partition_state import NOBODY, Part, Placement
+from headrace_broker.metadata.leader_router import LeaderRouter, LeaderRpc, LedPartitions, parts_of
+from headrace_broker.metadata.partition_state import NO_LEADER, PartitionState, TopicIdPartition
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
 
 VERSION = version("headrace")
 
 
-class Extent(msgspec.Struct, array_like=True):
+class PartitionUsage(msgspec.Struct, array_like=True):
     """What a partition's leader has of it."""
 
     start_offset: int
@@ -38,9 +38,9 @@ class Extent(msgspec.Struct, array_like=True):
     """Where a consumer and a trainer last read, if that was lately."""
 
 
-_UNKNOWN = {name: None if "offset" in name else 0 for name in Extent.__struct_fields__}
-_SUMMED = [name for name in Extent.__struct_fields__ if name.endswith("_bytes")]
-_MEASURE = Question[None, Extent]("measure", None, Extent)
+_UNKNOWN = {name: None if "offset" in name else 0 for name in PartitionUsage.__struct_fields__}
+_SUMMED = [name for name in PartitionUsage.__struct_fields__ if name.endswith("_bytes")]
+_MEASURE = LeaderRpc[None, PartitionUsage]("measure", None, PartitionUsage)
 
 
 def broker_report(node: Node) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def broker_report(node: Node) -> dict[str, Any]:
         "unspilled_bytes": node.storage.migrator.unspilled_bytes,
         "at_risk_bytes": at_risk_bytes(node),
         "trouble": trouble(node),
-        "connections": len(node.gate.visits),
+        "connections": len(node.quotas.connections),
         "hot_tier": {
             "kind": node.hot_kind,
             "size_bytes": pool.size_bytes,
@@ -90,7 +90,7 @@ async def topic_reports(feed: Feed, topics: Sequence[Topic]) -> list[dict[str, A
             "config": dict(sorted(feed.node.topics.config_of(topic).items())),
             "partitions": [
                 partition_report(
-                    index, feed.node.topics.placement(topic, index), found.get((id, index))
+                    index, feed.node.topics.partition_state(topic, index), found.get((id, index))
                 )
                 for id, index in parts_of(topic)
             ],
@@ -118,35 +118,41 @@ async def topic_summaries(feed: Feed, topics: Sequence[Topic]) -> list[dict[str,
     return summaries
 
 
-async def extents(feed: Feed, parts: Iterable[Part]) -> dict[Part, Extent]:
+async def extents(
+    feed: Feed, parts: Iterable[TopicIdPartition]
+) -> dict[TopicIdPartition, PartitionUsage]:
     """Leave out the partitions that have no leader. Raises `Refused`."""
-    placements = {part: feed.node.cluster.view.placement(part) for part in parts}
-    led = [part for part, each in placements.items() if each and each.leader != NOBODY]
+    partition_states = {part: feed.node.cluster.cache.partition_state(part) for part in parts}
+    led = [part for part, each in partition_states.items() if each and each.leader != NO_LEADER]
     return dict(zip(led, await feed.leaders.ask(_MEASURE, led, None), strict=True))
 
 
-def partition_report(index: int, placement: Placement, extent: Extent | None) -> dict[str, Any]:
+def partition_report(
+    index: int, partition_state: PartitionState, extent: PartitionUsage | None
+) -> dict[str, Any]:
     return {
         "index": index,
-        "leader": placement.leader if extent and placement.leader != NOBODY else None,
-        "replicas": placement.replicas,
-        "in_sync": placement.in_sync,
+        "leader": partition_state.leader
+        if extent and partition_state.leader != NO_LEADER
+        else None,
+        "replicas": partition_state.replicas,
+        "in_sync": partition_state.isr,
         **(msgspec.structs.asdict(extent) if extent else _UNKNOWN),
     }
 
 
-def offer(leaders: Leaders) -> None:
-    leaders.offer(_MEASURE, _measure)
+def register_handlers(leaders: LeaderRouter) -> None:
+    leaders.register_handler(_MEASURE, _measure)
 
 
-async def _measure(led: Led, _: None) -> list[Extent]:
+async def _measure(led: LedPartitions, _: None) -> list[PartitionUsage]:
     for _topic, partition in led:
         partition.require_caught_up()
     now = monotonic()
     return [extent_of(partition, now=now) for _, partition in led]
 
 
-def extent_of(partition: Partition, *, now: float) -> Extent:
+def extent_of(partition: Partition, *, now: float) -> PartitionUsage:
     size = hot = disk = remote = evicted = 0
     for segment in partition.segments:
         channel = segment.channel
@@ -156,8 +162,8 @@ def extent_of(partition: Partition, *, now: float) -> Extent:
         remote += channel.object_bytes
         evicted += channel.size_bytes * channel.is_evicted
     traffic = partition.traffic
-    return Extent(
-        *(partition.start_offset, partition.high_watermark, size, hot, disk, remote, evicted),
+    return PartitionUsage(
+        *(partition.log_start_offset, partition.high_watermark, size, hot, disk, remote, evicted),
         *(traffic.produced_bytes, traffic.fetched.size_bytes, traffic.fed.size_bytes),
         *(traffic.fetched.recent_offset(now=now), traffic.fed.recent_offset(now=now)),
     )

@@ -6,25 +6,25 @@ from typing import NamedTuple
 
 from headrace_broker.access.service import Access
 from headrace_broker.app.data_folder import describe_promise
-from headrace_broker.groups.service import Groups
-from headrace_broker.log.logs import Logs
+from headrace_broker.groups.service import GroupCoordinator
+from headrace_broker.log.logs import LogManager
 from headrace_broker.log.recovery import Recovered
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.metadata.producer_ids import ProducerIds
 from headrace_broker.metadata.stores.embedded import EmbeddedStore
 from headrace_broker.metadata.topic_admin import TopicAdmin
-from headrace_broker.metadata.topics import Topics
+from headrace_broker.metadata.topics import TopicCatalog
 from headrace_broker.meters import Meters
-from headrace_broker.net.connection_quotas import Gate
+from headrace_broker.net.connection_quotas import ConnectionQuotas
 from headrace_broker.node import Node
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.device import Disk, Memory
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.objects import ObjectTier
 from headrace_broker.tiers.storage import Storage
-from headrace_broker.tiers.threads import Threads
-from headrace_broker.transactions.coordinator import Transactions
+from headrace_broker.tiers.threads import IoThreads
+from headrace_broker.transactions.coordinator import TransactionCoordinator
 from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 
@@ -34,7 +34,7 @@ class Devices(NamedTuple):
     disk: Disk
     memory: Memory
     objects: ObjectTier | None
-    threads: Threads
+    threads: IoThreads
     tuning: Tuning = DEFAULT_TUNING
 
 
@@ -43,9 +43,9 @@ async def assemble(
     devices: Devices,
     *,
     cluster: Cluster,
-    metadata: MetadataStore,
+    metadata: FolderMetadata,
     recovered: Recovered,
-    gate: Gate,
+    quotas: ConnectionQuotas,
     hot_kind: str,
     feed_socket: Path,
 ) -> Node:
@@ -55,7 +55,7 @@ async def assemble(
     storage = Storage(
         devices.disk,
         devices.memory,
-        Layout(settings.data_dir),
+        FolderLayout(settings.data_dir),
         recovered.spill,
         devices.threads,
         pool_bytes=settings.hot_size,
@@ -64,16 +64,16 @@ async def assemble(
         objects=devices.objects,
         tuning=devices.tuning,
     )
-    if isinstance(store := cluster.view.store, EmbeddedStore):
+    if isinstance(store := cluster.cache.store, EmbeddedStore):
         store.with_reserve = storage.with_reserve
-    logs = Logs(storage, recovered.partitions)
-    topics = Topics(cluster.view, metadata, logs, settings)
+    logs = LogManager(storage, recovered.partitions)
+    topics = TopicCatalog(cluster.cache, metadata, logs, settings)
     await topics.load()
     await storage.migrator.measure()
     access = await devices.threads.work(partial(Access, settings, logs, cluster))
     admin = TopicAdmin(cluster, topics, storage, settings)
     producer_ids = ProducerIds(cluster.reserve_producer_ids)
-    groups = Groups(cluster, admin, storage, settings, access.lets_see)
+    groups = GroupCoordinator(cluster, admin, storage, settings, access.lets_see)
     return Node(
         id=settings.node_id,
         cluster=cluster,
@@ -85,9 +85,11 @@ async def assemble(
         topic_admin=admin,
         producer_ids=producer_ids,
         groups=groups,
-        transactions=Transactions(cluster, admin, storage, producer_ids, groups, settings),
+        transactions=TransactionCoordinator(
+            cluster, admin, storage, producer_ids, groups, settings
+        ),
         access=access,
-        gate=gate,
+        quotas=quotas,
         meters=Meters(),
         hot_kind=hot_kind,
         promise=describe_promise(settings, persistent=devices.memory.persistent),

@@ -36,18 +36,18 @@ from headrace_broker.feed.service import Feed
 from headrace_broker.kafka.server import serve_kafka
 from headrace_broker.log.cleaner import Cleaner
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.folder_metadata import MetadataStore
-from headrace_broker.net.connection_quotas import Gate
+from headrace_broker.metadata.folder_metadata import FolderMetadata
+from headrace_broker.net.connection_quotas import ConnectionQuotas
 from headrace_broker.net.tls import Tls
 from headrace_broker.node import Node
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.disk import LocalDisk, opened
 from headrace_broker.tiers.hot import HotTier
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.objects import open_objects
-from headrace_broker.tiers.storage import Stalled
-from headrace_broker.tiers.threads import Threads, start_threads
-from headrace_broker.web.http_app import Door
+from headrace_broker.tiers.storage import StorageStalled
+from headrace_broker.tiers.threads import IoThreads, start_threads
+from headrace_broker.web.http_app import HttpApp
 from headrace_broker.web.server import serve_http
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ _SWITCH_S = 0.0001
 waiting for Python's usual 5 ms."""
 
 
-class Post(NamedTuple):
+class SupervisorLink(NamedTuple):
     """What a broker is given by whoever runs it."""
 
     store_path: Path
@@ -74,18 +74,20 @@ def serve(settings: Settings) -> None:
     """Run until SIGINT or SIGTERM. Raises `headrace.Error`."""
     with claim_folder(settings.data_dir) as layout, claim_ports(settings) as ports:
         check_exposure(settings, [*ports.kafka, ports.http])
-        post = Post(layout.store, None, partial(print, flush=True))
-        run_broker(ports.bound(settings), layout, ports, post)
+        supervisor_link = SupervisorLink(layout.store, None, partial(print, flush=True))
+        run_broker(ports.bound(settings), layout, ports, supervisor_link)
 
 
-def run_broker(settings: Settings, layout: Layout, ports: Ports, post: Post) -> None:
+def run_broker(
+    settings: Settings, layout: FolderLayout, ports: Ports, supervisor_link: SupervisorLink
+) -> None:
     raise_file_limit()
     sys.setswitchinterval(_SWITCH_S)
     with closing(open_metadata(LocalDisk(), layout)) as metadata, start_threads() as threads:
         if second := settings.second_listener:
             log.info("also listening on %s, port %d", second.host, port_of(ports.sockets[1]))
         try:
-            uvloop.run(_run(settings, layout, metadata, threads, ports, post))
+            uvloop.run(_run(settings, layout, metadata, threads, ports, supervisor_link))
         except BaseExceptionGroup as errors:
             # Before Python 3.11.4, what an `except*` raises is put in a group again.
             if errors.split(Error)[1]:
@@ -98,23 +100,23 @@ def run_broker(settings: Settings, layout: Layout, ports: Ports, post: Post) -> 
 
 async def _run(
     settings: Settings,
-    layout: Layout,
-    metadata: MetadataStore,
-    threads: Threads,
+    layout: FolderLayout,
+    metadata: FolderMetadata,
+    threads: IoThreads,
     ports: Ports,
-    post: Post,
+    supervisor_link: SupervisorLink,
 ) -> None:
-    gate, tls, door = Gate(settings), Tls(settings), Door(settings)
-    stopping = _listen_for_signals(tls if settings.tls_cert else None, post.lifeline)
+    quotas, tls, http_app = ConnectionQuotas(settings), Tls(settings), HttpApp(settings)
+    stopping = _listen_for_signals(tls if settings.tls_cert else None, supervisor_link.lifeline)
     async with (
-        serve_http(ports.http, door, gate, tls),
-        open_store(settings, metadata, post.store_path) as store,
+        serve_http(ports.http, http_app, quotas, tls),
+        open_store(settings, metadata, supervisor_link.store_path) as store,
     ):
         cluster = await find_cluster(settings, metadata, store, stopping)
-        if not cluster.view.is_recovering:
+        if not cluster.cache.is_recovering:
             check_rules(settings, load_rules(metadata), load_rules(cluster))
         try:
-            node, hot = await _open(settings, layout, metadata, threads, gate, cluster)
+            node, hot = await _open(settings, layout, metadata, threads, quotas, cluster)
         except OSError as error:
             raise StartupError(f"cannot open {layout.root}: {error}; check that disk") from error
         async with asyncio.TaskGroup() as tasks:
@@ -122,11 +124,11 @@ async def _run(
             watch = tasks.create_task(_stop_if_deleted(hot, stopping))
             async with take_part(node, ports.kafka.values(), ports.peers, stopping):
                 if not stopping.is_set():
-                    await _serve(Feed.open(node), door, ports, tls, stopping, post)
+                    await _serve(Feed.open(node), http_app, ports, tls, stopping, supervisor_link)
             try:
                 await node.storage.spill_all()
                 await node.logs.checkpoint()
-            except (Stalled, OSError) as error:
+            except (StorageStalled, OSError) as error:
                 raise Error(
                     f"cannot spill everything ({error}), so {hot.folder} is kept; "
                     "mend the disk and start the broker again before this host restarts"
@@ -136,8 +138,8 @@ async def _run(
     was_deleted = hot.is_deleted
     await threads.work(hot.close)
     log.info("stopped; everything is on disk")
-    if cluster.view.failure:
-        raise cluster.view.failure
+    if cluster.cache.failure:
+        raise cluster.cache.failure
     if was_deleted:
         raise Error(
             f"{hot.folder} was deleted, so writes would no longer survive a crash; nothing is "
@@ -187,13 +189,13 @@ def _has_terminal() -> bool:
 
 async def _open(
     settings: Settings,
-    layout: Layout,
-    metadata: MetadataStore,
-    threads: Threads,
-    gate: Gate,
+    layout: FolderLayout,
+    metadata: FolderMetadata,
+    threads: IoThreads,
+    quotas: ConnectionQuotas,
     cluster: Cluster,
 ) -> tuple[Node, HotTier]:
-    await threads.write(partial(list_unlisted_topics, layout, metadata, cluster.view))
+    await threads.write(partial(list_unlisted_topics, layout, metadata, cluster.cache))
     recovered = await threads.write(partial(recover_folder, layout, metadata))
     acks_hot = settings.durability == "hot"
     hot = HotTier(layout, parent=settings.hot_dir, size_bytes=settings.hot_size, acks_hot=acks_hot)
@@ -204,7 +206,7 @@ async def _open(
         metadata=metadata,
         recovered=recovered,
         hot_kind=hot.kind,
-        gate=gate,
+        quotas=quotas,
         feed_socket=(settings.local_socket or hot.folder / "feed.sock").absolute(),
         cluster=cluster,
     )
@@ -215,7 +217,12 @@ async def _open(
 
 
 async def _serve(
-    feed: Feed, door: Door, ports: Ports, tls: Tls, stopping: asyncio.Event, post: Post
+    feed: Feed,
+    http_app: HttpApp,
+    ports: Ports,
+    tls: Tls,
+    stopping: asyncio.Event,
+    supervisor_link: SupervisorLink,
 ) -> None:
     node = feed.node
     settings = node.settings
@@ -225,8 +232,8 @@ async def _serve(
             upkeep = [
                 each.run(interval_s=interval_s) for each in (node.logs, Cleaner(node.logs), feed)
             ]
-            upkeep += [node.groups.run(), node.transactions.run(), node.gate.run()]
-            upkeep.append(door.pulse.run(node))
+            upkeep += [node.groups.run(), node.transactions.run(), node.quotas.run()]
+            upkeep.append(http_app.history.run(node))
             background = list(map(tasks.create_task, upkeep))
             try:
                 listener = stack.enter_context(local.listen(node.feed_socket))
@@ -236,16 +243,16 @@ async def _serve(
                     "trainers will be served by HTTP alone: %s: %s", node.feed_socket, error
                 )
             gc.freeze()  # What exists now lasts, so the collector need never walk it again.
-            register_admin_handlers(feed, door.pulse)
-            door.open(feed)
-            post.announce(ready_line(settings))
+            register_admin_handlers(feed, http_app.history)
+            http_app.open(feed)
+            supervisor_link.announce(ready_line(settings))
             kafka = tasks.create_task(_serve_kafka(node, ports, tls, closed := asyncio.Event()))
             await stopping.wait()
             log.info("stopping")
             await hand_over(node.cluster)
             closed.set()
             await kafka
-            door.feed = None
+            http_app.feed = None
             for task in background:
                 task.cancel()
 

@@ -15,16 +15,16 @@ from headrace_broker.controller.admission import Admission, check_auth
 from headrace_broker.controller.controller import Controller
 from headrace_broker.controller.joining import Joining
 from headrace_broker.controller.store_recovery import StoreRecovery
-from headrace_broker.errors import Refused, StartupError, warn_seldom
+from headrace_broker.errors import ApiError, StartupError, warn_seldom
 from headrace_broker.feed.increments import page_unpaged
 from headrace_broker.metadata.cache import list_state
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.folder_metadata import MetadataStore
-from headrace_broker.metadata.partition_state import NOBODY, Placement, awaited
-from headrace_broker.metadata.records import Listener, Registration
-from headrace_broker.metadata.stores.store import Store, Unreachable
+from headrace_broker.metadata.folder_metadata import FolderMetadata
+from headrace_broker.metadata.partition_state import NO_LEADER, PartitionState, awaited
+from headrace_broker.metadata.records import BrokerRegistration, Listener
+from headrace_broker.metadata.stores.store import MetadataStore, StoreUnavailable
 from headrace_broker.node import Node
-from headrace_broker.replication.replica_manager import Coordinator, Roles
+from headrace_broker.replication.replica_manager import PartitionListener, ReplicaManager
 from headrace_broker.settings import Settings
 from headrace_broker.tasks import running
 
@@ -39,7 +39,7 @@ _RETRY_S = 0.2
 
 
 async def find_cluster(
-    settings: Settings, metadata: MetadataStore, store: Store, stopping: asyncio.Event
+    settings: Settings, metadata: FolderMetadata, store: MetadataStore, stopping: asyncio.Event
 ) -> Cluster:
     """Return the cluster in a store, or found one there. The data folder is not changed."""
     return await _patiently(partial(Admission(store, metadata, settings).admit, stopping), settings)
@@ -58,10 +58,10 @@ async def take_part(
     stopped cleanly.
     """
     cluster = node.cluster
-    member = _Member(node, _registration(node, listeners, peer_socket))
+    member = _ClusterMember(node, _registration(node, listeners, peer_socket))
 
     async def stop_at_halt() -> None:
-        await cluster.view.has_halted.wait()
+        await cluster.cache.has_halted.wait()
         stopping.set()
 
     async def start_no_further() -> None:
@@ -76,11 +76,11 @@ async def take_part(
             await member.has_started.wait()
             yield
     finally:
-        await cluster.membership.leave()
+        await cluster.lease.leave()
 
 
-class _Member:
-    def __init__(self, node: Node, registration: Registration) -> None:
+class _ClusterMember:
+    def __init__(self, node: Node, registration: BrokerRegistration) -> None:
         self.cluster = cluster = node.cluster
         self.has_started = asyncio.Event()
         self._node = node
@@ -91,57 +91,57 @@ class _Member:
         self._registration = registration
 
     async def run(self) -> None:
-        if self.cluster.view.is_recovering:
+        if self.cluster.cache.is_recovering:
             await self._recover()
         await self._replicate()
 
     async def _recover(self) -> None:
-        cluster, node, view = self.cluster, self._node, self.cluster.view
-        if node.settings.recover and node.topics.by_name and not view.charter:
+        cluster, node, cache = self.cluster, self._node, self.cluster.cache
+        if node.settings.recover and node.topics.by_name and not cache.identity:
             node.logs.keeps_all = True
             log.warning(
                 "this folder has no copy of the store, so snapshots may be lost; retention and "
                 "compaction are off until this broker is restarted (see docs/recovery.md)"
             )
         recovery = StoreRecovery(cluster, node.topics, node.metadata, node.storage.threads.work)
-        async with running(view.run):
+        async with running(cache.run):
             await _patiently(self._register, node.settings)
-            async with running(cluster.membership.run):
+            async with running(cluster.lease.run):
                 if not cluster.is_standalone:  # The others may be started only after this one.
                     self.has_started.set()
                 await recovery.run()
-        await cluster.membership.leave()
-        view.adopt(
-            await _patiently(partial(list_state, view.store), node.settings), is_recovering=False
+        await cluster.lease.leave()
+        cache.adopt(
+            await _patiently(partial(list_state, cache.store), node.settings), is_recovering=False
         )
         try:
-            check_auth(view, view.charter[None], node.settings)
+            check_auth(cache, cache.identity[None], node.settings)
         except StartupError as error:
-            view.halt(error)  # At once, since clients are already being served.
+            cache.halt(error)  # At once, since clients are already being served.
 
     async def _register(self) -> None:
         try:
             await self._joining.register(self._registration)
-        except Unreachable:
-            if self.cluster.view.recovery:  # Or it has just ended, without this broker.
+        except StoreUnavailable:
+            if self.cluster.cache.recovery:  # Or it has just ended, without this broker.
                 raise
 
     async def _replicate(self) -> None:
-        cluster, node, view = self.cluster, self._node, self.cluster.view
-        coordinators: dict[str, Coordinator] = {
+        cluster, node, cache = self.cluster, self._node, self.cluster.cache
+        coordinators: dict[str, PartitionListener] = {
             node.groups.log.name: node.groups,
             node.transactions.log.name: node.transactions,
         }
-        async with running(view.run):
+        async with running(cache.run):
             await self._join()
             log.info("this is broker %d of cluster %s", node.id, cluster.id)
-            view.charter.observers.append(self._check_auth)
+            cache.identity.observers.append(self._check_auth)
             self._check_auth()
-            roles = Roles(cluster, self._topics, node.logs, node.settings, coordinators)
+            roles = ReplicaManager(cluster, self._topics, node.logs, node.settings, coordinators)
             async with running(
-                cluster.membership.run,
+                cluster.lease.run,
                 partial(cluster.saver.run, node.metadata, node.storage.record),
-                Controller(view, cluster.membership, node.settings).run,
+                Controller(cache, cluster.lease, node.settings).run,
                 roles.run,
             ):
                 # A single broker waits for nobody else, so it need not give up.
@@ -152,18 +152,18 @@ class _Member:
                 self.has_started.set()
                 await asyncio.Event().wait()
 
-    async def _take_up_partitions(self, roles: Roles) -> None:
+    async def _take_up_partitions(self, roles: ReplicaManager) -> None:
         """Lead what waits for this broker, and finish what the last run's crash cut short."""
         node = self._node
         await _until_none(self.cluster, partial(_awaits_election, node.id))
         await roles.coordinators_loaded()
         await node.transactions.leader.resolve_open()
-        with suppress(Refused):  # The group coordinator tries again.
+        with suppress(ApiError):  # The group coordinator tries again.
             await node.groups.rewind_lost()
 
     async def _join(self) -> None:
         async def join() -> None:
-            if failure := self.cluster.view.failure:
+            if failure := self.cluster.cache.failure:
                 raise failure
             await self._joining.join(self._registration)
             await self._topics.take_recovered_names()
@@ -173,23 +173,25 @@ class _Member:
 
     def _check_auth(self, _: object = None) -> None:
         """Stop if a broker that started while this one was out of touch has changed `auth`."""
-        view = self.cluster.view
-        if view.charter[None].has_auth != bool(self._node.settings.auth):
-            view.halt(Error("auth has been changed in this broker's cluster; give it that setting"))
+        cache = self.cluster.cache
+        if cache.identity[None].has_auth != bool(self._node.settings.auth):
+            cache.halt(
+                Error("auth has been changed in this broker's cluster; give it that setting")
+            )
 
 
 async def hand_over(cluster: Cluster) -> None:
     """Wait until other brokers lead whatever they can, and writes no longer wait for this one."""
-    live = cluster.view.live
-    if cluster.view.failure or cluster.view.is_recovering or cluster.is_standalone:
+    live = cluster.cache.live
+    if cluster.cache.failure or cluster.cache.is_recovering or cluster.is_standalone:
         return
 
-    def is_needed(placement: Placement) -> bool:
-        staying = (id for id in placement.in_sync if id in live and not live[id].is_stopping)
-        return cluster.node_id in placement.in_sync and any(True for _ in staying)
+    def is_needed(partition_state: PartitionState) -> bool:
+        staying = (id for id in partition_state.isr if id in live and not live[id].is_stopping)
+        return cluster.node_id in partition_state.isr and any(True for _ in staying)
 
-    with suppress(Unreachable, TimeoutError):
-        await cluster.membership.announce_stop()
+    with suppress(StoreUnavailable, TimeoutError):
+        await cluster.lease.announce_stop()
         async with asyncio.timeout(_HAND_OVER_S):
             await _until_none(cluster, is_needed)
         await cluster.publish()
@@ -197,25 +199,31 @@ async def hand_over(cluster: Cluster) -> None:
     log.warning("cannot hand this broker's partitions over; they will move when its lease ends")
 
 
-def _awaits_election(node_id: int, placement: Placement) -> bool:
-    return placement.leader == NOBODY and node_id in (placement.in_sync or awaited(placement))
+def _awaits_election(node_id: int, partition_state: PartitionState) -> bool:
+    return partition_state.leader == NO_LEADER and node_id in (
+        partition_state.isr or awaited(partition_state)
+    )
 
 
-async def _until_none(cluster: Cluster, matches: Callable[[Placement], bool]) -> None:
+async def _until_none(cluster: Cluster, matches: Callable[[PartitionState], bool]) -> None:
     """Wait until each placement has ceased to match, and this broker has acted on that."""
-    view = cluster.view
-    for part in list(view.parts()):
-        while (placement := view.placement(part)) and matches(placement) and not view.failure:
-            with suppress(Unreachable):
-                await view.reach(view.revision + 1)
+    cache = cluster.cache
+    for part in list(cache.parts()):
+        while (
+            (partition_state := cache.partition_state(part))
+            and matches(partition_state)
+            and not cache.failure
+        ):
+            with suppress(StoreUnavailable):
+                await cache.reach(cache.revision + 1)
     await cluster.is_settled.wait()
 
 
 def _registration(
     node: Node, listeners: Iterable[Listener], peer_socket: socket.socket | None
-) -> Registration:
-    return Registration(
-        folder_id=node.cluster.view.folder_id,
+) -> BrokerRegistration:
+    return BrokerRegistration(
+        folder_id=node.cluster.cache.folder_id,
         run_id=new_id(),
         listeners=tuple(listeners),
         http_port=node.settings.http_port,
@@ -230,7 +238,7 @@ async def _patiently(step: Callable[[], Awaitable[T]], settings: Settings) -> T:
     while True:
         try:
             return await step()
-        except Unreachable as error:
+        except StoreUnavailable as error:
             if monotonic() > deadline:
                 fix = "check --etcd" if settings.etcd else "check that disk"
                 raise StartupError(f"cannot join the cluster: {error}; {fix}") from None

@@ -5,30 +5,32 @@ from collections.abc import Sequence
 
 from headrace_broker.errors import StartupError
 from headrace_broker.log.recovery import Recovered, recover
-from headrace_broker.metadata.cache import StoreBehind, View
-from headrace_broker.metadata.folder_metadata import MetadataStore, TopicRecord
+from headrace_broker.metadata.cache import MetadataCache, StoreBehind
+from headrace_broker.metadata.folder_metadata import FolderMetadata, LocalTopic
 from headrace_broker.metadata.store_image import lacks_topic
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.hot import leftover_blocks, read_run
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 log = logging.getLogger(__name__)
 
 
-def open_metadata(disk: Disk, layout: Layout, *, as_it_is: bool = False) -> MetadataStore:
+def open_metadata(disk: Disk, layout: FolderLayout, *, as_it_is: bool = False) -> FolderMetadata:
     present = layout.metadata.exists() and layout.metadata.stat().st_size
     if not present and disk.names(layout.partitions):
         raise StartupError(
             f"{layout.metadata} is missing, and the partitions beside it mean nothing without it; "
             "restore it from a copy, or choose another --data-dir"
         )
-    return MetadataStore(layout.metadata, as_it_is=as_it_is)
+    return FolderMetadata(layout.metadata, as_it_is=as_it_is)
 
 
-def list_unlisted_topics(layout: Layout, metadata: MetadataStore, view: View) -> None:
+def list_unlisted_topics(
+    layout: FolderLayout, metadata: FolderMetadata, cache: MetadataCache
+) -> None:
     """Add the topics and partitions that have files here, but are newer than `metadata.db`.
 
     That file is then an older copy. Partitions that it lacks would be made anew, over their files.
@@ -37,7 +39,7 @@ def list_unlisted_topics(layout: Layout, metadata: MetadataStore, view: View) ->
         {each.id: each for each in metadata.topics()},
         set(LocalDisk().names(layout.partitions)),
     )
-    for name, spec in view.topics.items():
+    for name, spec in cache.topics.items():
         old, size = listed.get(spec.id), len(spec.first_replicas)
         unlisted = range(old.partitions if old else 0, size)
         if not any(layout.partition(spec.id, index).name in folders for index in unlisted):
@@ -46,15 +48,15 @@ def list_unlisted_topics(layout: Layout, metadata: MetadataStore, view: View) ->
             for other in (
                 each for each in listed.values() if each.name == name and each is not old
             ):
-                if other.id not in view.deleted:
+                if other.id not in cache.deleted:
                     raise StoreBehind(lacks_topic(name))
                 metadata.mark_deleted(other.id)
             metadata.forget(spec.id)
-            metadata.add_topic(TopicRecord(spec.id, name, size, spec.config, 0))
+            metadata.add_topic(LocalTopic(spec.id, name, size, spec.config, 0))
 
 
 def recover_folder(
-    layout: Layout, metadata: MetadataStore, *, disk: Disk | None = None, fill: bool = False
+    layout: FolderLayout, metadata: FolderMetadata, *, disk: Disk | None = None, fill: bool = False
 ) -> Recovered:
     disk = disk or LocalDisk()
     run = read_run(disk, layout)
@@ -67,8 +69,8 @@ def recover_folder(
 
 def recover_logs(
     disk: Disk,
-    layout: Layout,
-    metadata: MetadataStore,
+    layout: FolderLayout,
+    metadata: FolderMetadata,
     blocks: Sequence[memoryview] | None,
     *,
     at_risk: bool,

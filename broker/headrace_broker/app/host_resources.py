@@ -10,14 +10,16 @@ from pathlib import Path
 
 from headrace_broker.errors import StartupError
 from headrace_broker.tiers.disk import LocalDisk, opened, try_lock
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 
 _OPEN_FILES = 65_536
 
 
 @contextmanager
-def claim_folder(path: Path, *, otherwise: str = "choose another --data-dir") -> Iterator[Layout]:
-    layout = Layout(path.absolute())
+def claim_folder(
+    path: Path, *, otherwise: str = "choose another --data-dir"
+) -> Iterator[FolderLayout]:
+    layout = FolderLayout(path.absolute())
     with ExitStack() as stack:
         try:
             missing = [folder for folder in (path, *path.parents) if not folder.exists()]
@@ -45,7 +47,7 @@ def claim_folder(path: Path, *, otherwise: str = "choose another --data-dir") ->
 def require_owner(path: Path) -> None:
     """Files are private, so any that another user made would be closed to the broker."""
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-        if (owner := Layout(path).metadata.stat().st_uid) != os.geteuid():
+        if (owner := FolderLayout(path).metadata.stat().st_uid) != os.geteuid():
             raise StartupError(f"{path} belongs to user {owner}; run this command as that user")
 
 

@@ -13,11 +13,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from headrace_broker.controller.admission import Badge, check_badge, read_badge, write_badge
-from headrace_broker.errors import Refused, StartupError
+from headrace_broker.controller.admission import (
+    NodeIdentity,
+    check_node_identity,
+    read_node_identity,
+    write_node_identity,
+)
+from headrace_broker.errors import ApiError, StartupError
 from headrace_broker.metadata import portable
-from headrace_broker.metadata.cache import StoreBehind, View
-from headrace_broker.metadata.folder_metadata import FORMER_IDS, MetadataStore
+from headrace_broker.metadata.cache import MetadataCache, StoreBehind
+from headrace_broker.metadata.folder_metadata import FORMER_IDS, FolderMetadata
 from headrace_broker.metadata.saved_image import read_saved_image, save_image
 from headrace_broker.metadata.stores.embedded import (
     EmbeddedStore,
@@ -25,10 +30,10 @@ from headrace_broker.metadata.stores.embedded import (
     open_database,
 )
 from headrace_broker.metadata.stores.etcd import open_etcd
-from headrace_broker.metadata.stores.store import Store
+from headrace_broker.metadata.stores.store import MetadataStore
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.disk import LocalDisk
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 
 _LEFT = ("cluster", "left")
 """A record in `metadata.db` while `cluster.db` is of a cluster that the folder has left."""
@@ -36,14 +41,14 @@ _LEFT = ("cluster", "left")
 
 @asynccontextmanager
 async def open_store(
-    settings: Settings, metadata: MetadataStore, store_path: Path
-) -> AsyncIterator[Store]:
+    settings: Settings, metadata: FolderMetadata, store_path: Path
+) -> AsyncIterator[MetadataStore]:
     """Raises `StartupError`."""
-    layout = Layout(settings.data_dir.absolute())
+    layout = FolderLayout(settings.data_dir.absolute())
     if store_path == layout.store:
         await _leave_if_moving(settings, metadata, layout)
-    check_badge(read_badge(metadata), settings)
-    store: Store
+    check_node_identity(read_node_identity(metadata), settings)
+    store: MetadataStore
     if settings.etcd:
         store = open_etcd(settings)
     elif settings.shards > 1:
@@ -59,52 +64,56 @@ async def open_store(
 
 
 @asynccontextmanager
-async def stopped_view(
-    layout: Layout, metadata: MetadataStore, badge: Badge
-) -> AsyncIterator[View]:
+async def stopped_cache(
+    layout: FolderLayout, metadata: FolderMetadata, node_identity: NodeIdentity
+) -> AsyncIterator[MetadataCache]:
     """Yield the view of a folder's own `cluster.db` while no broker runs. Raises `StartupError`."""
     fix = "start and stop its broker once, as it last ran"
     if not layout.store.exists():
         raise StartupError(f"{layout.store} is missing; {fix}")
     store = EmbeddedStore(open_database(layout.store))
     try:
-        view = View(store, read_saved_image(metadata), badge.folder_id)
-        await view.load()
-        yield view
-    except (StoreBehind, Refused) as error:
+        cache = MetadataCache(store, read_saved_image(metadata), node_identity.folder_id)
+        await cache.load()
+        yield cache
+    except (StoreBehind, ApiError) as error:
         raise StartupError(f"cannot use {layout.store} ({error}); {fix}") from error
     finally:
         await store.close()
 
 
-async def _leave_if_moving(settings: Settings, metadata: MetadataStore, layout: Layout) -> None:
-    badge = read_badge(metadata)
+async def _leave_if_moving(
+    settings: Settings, metadata: FolderMetadata, layout: FolderLayout
+) -> None:
+    node_identity = read_node_identity(metadata)
     try:
-        is_moving = badge and (settings.etcd or badge.node_id != settings.node_id)
-        if badge and is_moving and not badge.on_etcd and layout.store.exists():
-            async with stopped_view(layout, metadata, badge) as view:
-                if view.members.keys() <= {badge.node_id}:
-                    await leave_cluster(view, metadata, badge)
-        if _LEFT[1] in metadata.facts(_LEFT[0]):
+        is_moving = node_identity and (settings.etcd or node_identity.node_id != settings.node_id)
+        if node_identity and is_moving and not node_identity.on_etcd and layout.store.exists():
+            async with stopped_cache(layout, metadata, node_identity) as cache:
+                if cache.members.keys() <= {node_identity.node_id}:
+                    await leave_cluster(cache, metadata, node_identity)
+        if _LEFT[1] in metadata.cluster_records(_LEFT[0]):
             for path in layout.store_files():
                 path.unlink()
             LocalDisk().sync(layout.root)
-            metadata.change_facts(_LEFT[0], {_LEFT[1]: None})
+            metadata.change_cluster_records(_LEFT[0], {_LEFT[1]: None})
     except OSError as error:
         raise StartupError(f"cannot change {layout.root}: {error}; check that disk") from error
 
 
-async def leave_cluster(view: View, metadata: MetadataStore, badge: Badge) -> None:
+async def leave_cluster(
+    cache: MetadataCache, metadata: FolderMetadata, node_identity: NodeIdentity
+) -> None:
     """Make a single broker's folder one that belongs to no cluster, in one transaction."""
     exported = None
-    if badge.has_arrived:
-        exported = portable.export(view, await portable.read_unwatched(view.store))
+    if node_identity.is_migrated:
+        exported = portable.export(cache, await portable.read_unwatched(cache.store))
     with metadata.transaction():
         if exported:
             exported.write_to(metadata)
-        if any(each.claims for each in view.placements.values()):
+        if any(each.log_ends for each in cache.partition_states.values()):
             metadata.record_loss()  # The last run ended before it had elected after a loss.
-        write_badge(metadata, None)
-        metadata.change_facts(FORMER_IDS, {badge.folder_id.hex: b""})
+        write_node_identity(metadata, None)
+        metadata.change_cluster_records(FORMER_IDS, {node_identity.folder_id.hex: b""})
         save_image(metadata, {})
-        metadata.change_facts(_LEFT[0], {_LEFT[1]: b""})
+        metadata.change_cluster_records(_LEFT[0], {_LEFT[1]: b""})

@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from headrace.errors import Error
 from headrace.units import MIB, format_size
-from headrace_broker.app.broker import Post, run_broker
+from headrace_broker.app.broker import SupervisorLink, run_broker
 from headrace_broker.app.exposure import check_exposure
 from headrace_broker.app.host_resources import claim_folder
 from headrace_broker.app.ports import Ports, claim_ports, ready_line
@@ -27,7 +27,7 @@ from headrace_broker.errors import StartupError
 from headrace_broker.logging_format import set_up_logging
 from headrace_broker.settings import MAX_NODE_ID, Address, Settings
 from headrace_broker.tiers.hot import hot_budget
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.pool import MIN_POOL_BYTES
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class _Shard:
 
 
 def check_count(settings: Settings) -> None:
-    layout = Layout(settings.data_dir)
+    layout = FolderLayout(settings.data_dir)
     if layout.shard(settings.shards).metadata.exists():
         count = next(n for n in range(settings.shards, 257) if not layout.shard(n).root.exists())
         raise StartupError(
@@ -63,7 +63,7 @@ def check_count(settings: Settings) -> None:
 
 def supervise(settings: Settings) -> None:
     """Run until SIGINT or SIGTERM. Raises `headrace.Error`."""
-    layout = Layout(settings.data_dir.absolute())
+    layout = FolderLayout(settings.data_dir.absolute())
     with claim_folder(layout.root):
         is_new = not layout.shard(1).metadata.exists()
     total_bytes = hot_budget(layout, parent=settings.hot_dir, size_bytes=settings.hot_size)
@@ -87,7 +87,7 @@ def share_of(hot_bytes: int, *, shards: int) -> int:
     return share_bytes
 
 
-def settings_of(number: int, settings: Settings, layout: Layout) -> Settings:
+def settings_of(number: int, settings: Settings, layout: FolderLayout) -> Settings:
     def added(port: int) -> int:
         if port + number > 65535 or settings.node_id + number > MAX_NODE_ID:
             raise StartupError(f"shard {number} adds {number} to each port and to --node-id")
@@ -128,7 +128,7 @@ def _caught_signals() -> Iterator[int]:
 
 
 class _Supervisor:
-    def __init__(self, shards: list[_Shard], layout: Layout, signals: int) -> None:
+    def __init__(self, shards: list[_Shard], layout: FolderLayout, signals: int) -> None:
         self._shards = shards
         self._layout = layout
         self._signals = signals
@@ -208,9 +208,11 @@ class _Supervisor:
                 for listener in other.ports.sockets if other is not shard else ():
                     listener.close()
             set_up_logging(shard.settings, shard=shard.number)
-            post = Post(self._layout.store, self._lifeline, lambda _: os.write(pipe, _READY))
+            supervisor_link = SupervisorLink(
+                self._layout.store, self._lifeline, lambda _: os.write(pipe, _READY)
+            )
             with claim_folder(shard.settings.data_dir) as layout:
-                run_broker(shard.settings, layout, shard.ports, post)
+                run_broker(shard.settings, layout, shard.ports, supervisor_link)
             status = 0
         except Error as error:
             os.write(pipe, str(error).encode()[:_MAX_CAUSE_BYTES])

@@ -16,22 +16,22 @@ from msgspec.structs import replace
 from headrace_broker.clock import new_id
 from headrace_broker.errors import StartupError, warn_seldom
 from headrace_broker.metadata import store_image
-from headrace_broker.metadata.cache import StoreBehind, View, begin_recovery, list_state
+from headrace_broker.metadata.cache import MetadataCache, StoreBehind, begin_recovery, list_state
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.folder_metadata import MEMBER, MetadataStore, TopicRecord
+from headrace_broker.metadata.folder_metadata import MEMBER, FolderMetadata, LocalTopic
 from headrace_broker.metadata.portable import RULE_KINDS
 from headrace_broker.metadata.records import (
-    CHARTER,
     CLOCK,
+    CLUSTER_IDENTITY,
     MEMBERS,
     RECOVERY,
     VERSION,
-    Charter,
-    Recovery,
+    ClusterIdentity,
+    RecoveryRecord,
 )
 from headrace_broker.metadata.saved_image import read_saved_image
 from headrace_broker.metadata.store_image import Image
-from headrace_broker.metadata.stores.store import ABSENT, AtLeast, Listing, Put, Store
+from headrace_broker.metadata.stores.store import ABSENT, AtLeast, MetadataStore, Put, StoreListing
 from headrace_broker.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -39,52 +39,54 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.2
 
 
-class Badge(msgspec.Struct, frozen=True):
+class NodeIdentity(msgspec.Struct, frozen=True):
     """What a data folder remembers of its cluster."""
 
     cluster_id: str
     node_id: int
     on_etcd: bool
     folder_id: UUID
-    has_arrived: bool = False
+    is_migrated: bool = msgspec.field(default=False, name="has_arrived")
     """Until then its topics are its own. From then on they are the cluster's."""
     run_ids: tuple[UUID | None, ...] = ()
     """What its `Member` record may have: the run that the last start found there, and its own."""
 
 
-def read_badge(metadata: MetadataStore) -> Badge | None:
-    stored = metadata.facts(MEMBER[0]).get(MEMBER[1])
-    return msgspec.json.decode(stored, type=Badge) if stored else None
+def read_node_identity(metadata: FolderMetadata) -> NodeIdentity | None:
+    stored = metadata.cluster_records(MEMBER[0]).get(MEMBER[1])
+    return msgspec.json.decode(stored, type=NodeIdentity) if stored else None
 
 
-def write_badge(metadata: MetadataStore, badge: Badge | None) -> None:
-    metadata.change_facts(MEMBER[0], {MEMBER[1]: msgspec.json.encode(badge) if badge else None})
+def write_node_identity(metadata: FolderMetadata, node_identity: NodeIdentity | None) -> None:
+    metadata.change_cluster_records(
+        MEMBER[0], {MEMBER[1]: msgspec.json.encode(node_identity) if node_identity else None}
+    )
 
 
-def check_badge(badge: Badge | None, settings: Settings) -> None:
-    if badge is None:
+def check_node_identity(node_identity: NodeIdentity | None, settings: Settings) -> None:
+    if node_identity is None:
         return
-    whose = f"{settings.data_dir} holds broker {badge.node_id}'s part of a cluster"
-    if badge.on_etcd and not settings.etcd:
+    whose = f"{settings.data_dir} holds broker {node_identity.node_id}'s part of a cluster"
+    if node_identity.on_etcd and not settings.etcd:
         raise StartupError(f"{whose}; start it with its --etcd, and --recover if that is lost")
-    if not badge.on_etcd and settings.etcd:
+    if not node_identity.on_etcd and settings.etcd:
         raise StartupError(f"{whose}; start it with its --shards, and no --etcd")
-    if badge.node_id != settings.node_id:
+    if node_identity.node_id != settings.node_id:
         raise StartupError(f"{whose}, not broker {settings.node_id}'s; correct --node-id")
 
 
-def has_rules(view: View) -> bool:
-    return any(kind in RULE_KINDS for kind, _ in view.facts)
+def has_rules(cache: MetadataCache) -> bool:
+    return any(kind in RULE_KINDS for kind, _ in cache.cluster_records)
 
 
-def check_auth(view: View, charter: Charter, settings: Settings) -> None:
+def check_auth(cache: MetadataCache, identity: ClusterIdentity, settings: Settings) -> None:
     """Refuse a broker that would let clients past the authentication of the others, or the reverse.
 
     Shards are exempt: one command starts them all, with the same settings.
     """
     is_on = bool(settings.auth)
     # A charter that does not say is taken to have auth on if the cluster has users or ACLs.
-    was_on = has_rules(view) if charter.has_auth is None else charter.has_auth
+    was_on = has_rules(cache) if identity.has_auth is None else identity.has_auth
     if not settings.etcd or is_on == was_on:
         return
     if was_on and not settings.turn_auth_off:
@@ -92,7 +94,7 @@ def check_auth(view: View, charter: Charter, settings: Settings) -> None:
             "this cluster has auth on, and this broker has it off; give it the auth setting of the "
             "others. To open the cluster to everyone, see turn_auth_off in docs/security.md"
         )
-    if charter.has_auth is not None and (others := view.live.keys() - {settings.node_id}):
+    if identity.has_auth is not None and (others := cache.live.keys() - {settings.node_id}):
         raise StartupError(
             f"broker {min(others)} is running with auth {'on' if was_on else 'off'}, and a "
             "cluster's brokers must agree; to change that, stop them all first"
@@ -100,18 +102,18 @@ def check_auth(view: View, charter: Charter, settings: Settings) -> None:
 
 
 class Admission:
-    def __init__(self, store: Store, metadata: MetadataStore, settings: Settings) -> None:
+    def __init__(self, store: MetadataStore, metadata: FolderMetadata, settings: Settings) -> None:
         self._store = store
         self._settings = settings
-        self._badge = badge = read_badge(metadata)
-        self._cluster_id = badge.cluster_id if badge else metadata.cluster_id
-        self._folder_id = badge.folder_id if badge else new_id()
-        self._has_arrived = bool(badge and badge.has_arrived)
-        self._topics: Sequence[TopicRecord] = [each for each in metadata.topics() if each.name]
+        self._node_identity = node_identity = read_node_identity(metadata)
+        self._cluster_id = node_identity.cluster_id if node_identity else metadata.cluster_id
+        self._folder_id = node_identity.folder_id if node_identity else new_id()
+        self._is_migrated = bool(node_identity and node_identity.is_migrated)
+        self._topics: Sequence[LocalTopic] = [each for each in metadata.topics() if each.name]
         self._saved = read_saved_image(metadata)
         # A member's folder with no image cannot tell that a store has been restored.
         self._doubts_store = store.is_shared and (
-            settings.recover or (self._has_arrived and not self._saved)
+            settings.recover or (self._is_migrated and not self._saved)
         )
         # A single broker has nobody to wait for and no address to get wrong, so it needs no flag.
         members = store_image.under(self._saved, MEMBERS).keys()
@@ -125,26 +127,28 @@ class Admission:
                 raise StartupError("stopped while waiting to join the cluster")
         return cluster
 
-    async def _step(self, listing: Listing) -> Cluster | None:
+    async def _step(self, listing: StoreListing) -> Cluster | None:
         """Return the cluster, or else change the store towards having one to join."""
         image = store_image.image_of(listing.entries)
-        if (charter := store_image.charter_of(image)) is None:
+        if (identity := store_image.cluster_identity_of(image)) is None:
             await self._fill_empty_store()
             return None
-        if self._badge and charter.id != self._cluster_id:
+        if self._node_identity and identity.id != self._cluster_id:
             raise StartupError(
                 f"this data folder belongs to cluster {self._cluster_id}, and the store has "
-                f"cluster {charter.id}; correct --etcd and etcd_prefix, or see docs/recovery.md"
+                f"cluster {identity.id}; correct --etcd and etcd_prefix, or see docs/recovery.md"
             )
-        cluster = Cluster(View(self._store, self._saved, self._folder_id), charter, self._settings)
+        cluster = Cluster(
+            MetadataCache(self._store, self._saved, self._folder_id), identity, self._settings
+        )
         if any(entry.key == RECOVERY for entry in listing.entries):
-            cluster.view.adopt(listing, is_recovering=True)
-            await self._take_part_in_recovery(cluster.view)
-            check_auth(cluster.view, cluster.view.charter.get(None, charter), self._settings)
+            cluster.cache.adopt(listing, is_recovering=True)
+            await self._take_part_in_recovery(cluster.cache)
+            check_auth(cluster.cache, cluster.cache.identity.get(None, identity), self._settings)
             return cluster
         try:
-            cluster.view.adopt(listing, is_recovering=False)
-            self._require_own_topics(cluster.view)
+            cluster.cache.adopt(listing, is_recovering=False)
+            self._require_own_topics(cluster.cache)
         except StoreBehind:
             if not (self._may_recover or store_image.is_restored(image, known=self._saved)):
                 raise
@@ -152,23 +156,25 @@ class Admission:
             # A folder that has seen no more than the store cannot tell whether others have. So one
             # that doubts the store takes it as it is only if a broker is already running on it.
             if not self._doubts_store or await cluster.tell_the_others(revision=0):
-                check_auth(cluster.view, charter, self._settings)
+                check_auth(cluster.cache, identity, self._settings)
                 return cluster
-            if others := cluster.view.live.keys() - {cluster.node_id}:
+            if others := cluster.cache.live.keys() - {cluster.node_id}:
                 # Each will answer or lose its lease. A backup has the leases of its time.
                 for node_id in others:
-                    cluster.peers.hang_up(node_id)
+                    cluster.peers.disconnect(node_id)
                 await asyncio.sleep(_POLL_S)
                 return None
-        await self._begin_recovery(image, charter=None)
+        await self._begin_recovery(image, identity=None)
         return None
 
     async def _fill_empty_store(self) -> None:
-        new = Charter(VERSION, self._cluster_id, token_bytes())
+        new = ClusterIdentity(VERSION, self._cluster_id, token_bytes())
         # A single broker whose first start was cut short still has all its metadata in its folder.
-        is_member = self._badge is not None and (self._has_arrived or self._store.is_shared)
+        is_member = self._node_identity is not None and (self._is_migrated or self._store.is_shared)
         if is_member and self._may_recover:
-            await self._begin_recovery({}, charter=store_image.charter_of(self._saved) or new)
+            await self._begin_recovery(
+                {}, identity=store_image.cluster_identity_of(self._saved) or new
+            )
         elif is_member and not self._settings.etcd:
             raise StartupError(
                 f"{self._settings.data_dir} holds broker {self._settings.node_id}'s part of a "
@@ -187,15 +193,15 @@ class Admission:
             )
             await asyncio.sleep(_POLL_S)
         else:  # The first broker founds the cluster, under its own id.
-            founding = [Put(CHARTER, msgspec.json.encode(new)), Put(CLOCK, b"")]
-            await self._store.commit({CHARTER: ABSENT}, founding)
+            founding = [Put(CLUSTER_IDENTITY, msgspec.json.encode(new)), Put(CLOCK, b"")]
+            await self._store.commit({CLUSTER_IDENTITY: ABSENT}, founding)
 
-    def _require_own_topics(self, view: View) -> None:
-        for topic in self._topics if self._has_arrived else ():
-            if topic.id not in view.names and topic.id not in view.deleted:
+    def _require_own_topics(self, cache: MetadataCache) -> None:
+        for topic in self._topics if self._is_migrated else ():
+            if topic.id not in cache.names and topic.id not in cache.deleted:
                 raise StoreBehind(store_image.lacks_topic(topic.name or ""))
 
-    async def _begin_recovery(self, image: Image, *, charter: Charter | None) -> None:
+    async def _begin_recovery(self, image: Image, *, identity: ClusterIdentity | None) -> None:
         log.warning("the metadata store is being rebuilt from the brokers' data folders")
         brokers = self._settings.recover_brokers
         if not (brokers or store_image.under({**image, **self._saved}, MEMBERS)):
@@ -203,14 +209,14 @@ class Admission:
                 "neither the store nor this data folder knows the cluster's brokers; name them "
                 "all, like --set recover_brokers=0,1,2"
             )
-        await begin_recovery(self._store, Recovery(brokers), charter=charter)
+        await begin_recovery(self._store, RecoveryRecord(brokers), identity=identity)
 
-    async def _take_part_in_recovery(self, view: View) -> None:
-        if self._topics and not self._badge:
+    async def _take_part_in_recovery(self, cache: MetadataCache) -> None:
+        if self._topics and not self._node_identity:
             raise StartupError(
                 "the cluster is recovering its store; bring this folder's topics once it is done"
             )
-        recovery, brokers = view.recovery[None], self._settings.recover_brokers
+        recovery, brokers = cache.recovery[None], self._settings.recover_brokers
         if brokers and brokers != recovery.brokers:
-            change = view.recovery.change(None, replace(recovery, brokers=brokers))
+            change = cache.recovery.change(None, replace(recovery, brokers=brokers))
             await self._store.commit({RECOVERY: AtLeast(1)}, [change, Put(CLOCK, b"")])

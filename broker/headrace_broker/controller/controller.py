@@ -19,11 +19,11 @@ from headrace_broker.controller.departures import Departures
 from headrace_broker.errors import warn_seldom
 from headrace_broker.metadata import partition_state as rules
 from headrace_broker.metadata.assignment import widened
-from headrace_broker.metadata.cache import View
-from headrace_broker.metadata.lease import Membership
-from headrace_broker.metadata.partition_state import Part, Placement
+from headrace_broker.metadata.cache import MetadataCache
+from headrace_broker.metadata.lease import BrokerLease
+from headrace_broker.metadata.partition_state import PartitionState, TopicIdPartition
 from headrace_broker.metadata.policies import full_default_factor, internal_factor, policy_of
-from headrace_broker.metadata.stores.store import Unreachable
+from headrace_broker.metadata.stores.store import StoreUnavailable
 from headrace_broker.metadata.topics import INTERNAL
 from headrace_broker.settings import Settings
 
@@ -36,29 +36,29 @@ _LOSSES_LOGGED = 20
 
 
 class Controller:
-    def __init__(self, view: View, membership: Membership, settings: Settings) -> None:
-        self._view = view
-        self._membership = membership
+    def __init__(self, cache: MetadataCache, lease: BrokerLease, settings: Settings) -> None:
+        self._cache = cache
+        self._lease = lease
         self._settings = settings
         self._epoch = 0
-        self._departures = Departures(view)
-        self._unchecked: set[Part] = set()
+        self._departures = Departures(cache)
+        self._unchecked: set[TopicIdPartition] = set()
         self._checks_all = True
         self._has_work = asyncio.Event()
-        for table in (view.live, view.members, view.controller):
+        for table in (cache.live, cache.members, cache.controller):
             table.observers.append(self._check_all)
-        view.topics.observers.append(lambda names: self._check(view.parts(names)))
-        view.placements.observers.append(self._check)
+        cache.topics.observers.append(lambda names: self._check(cache.parts(names)))
+        cache.partition_states.observers.append(self._check)
 
     @property
     def _is_elected(self) -> bool:
-        return self._view.controller_id == self._settings.node_id
+        return self._cache.controller_id == self._settings.node_id
 
     def _check_all(self, _: object = None) -> None:
         self._checks_all = True
         self._has_work.set()
 
-    def _check(self, parts: Iterable[Part]) -> None:
+    def _check(self, parts: Iterable[TopicIdPartition]) -> None:
         if self._is_elected:
             self._unchecked.update(parts)
             self._has_work.set()
@@ -72,7 +72,7 @@ class Controller:
                 balance_at = monotonic() + interval_s
             try:
                 is_done = await self._step(balance=is_due)
-            except Unreachable as error:
+            except StoreUnavailable as error:
                 warn_seldom(f"the controller cannot reach the cluster's store: {error}")
                 is_done = False
             if not is_done:
@@ -84,45 +84,53 @@ class Controller:
 
     async def _step(self, *, balance: bool) -> bool:
         """Say whether all that was decided was also committed."""
-        view, node_id = self._view, self._settings.node_id
-        if not view.controller and node_id in view.live:
-            claim = view.controller.change(None, node_id, self._membership.lease)
-            await view.commit(view.controller.as_seen(None), [claim])
-            return bool(view.controller)
+        cache, node_id = self._cache, self._settings.node_id
+        if not cache.controller and node_id in cache.live:
+            claim = cache.controller.change(None, node_id, self._lease.id)
+            await cache.commit(cache.controller.as_seen(None), [claim])
+            return bool(cache.controller)
         if not self._is_elected:
             return True
-        if self._epoch != (epoch := view.controller.revision(None)):
+        if self._epoch != (epoch := cache.controller.revision(None)):
             self._epoch = epoch
             self._departures.reset()
             log.info("this broker is the controller, in epoch %d", epoch)
         parts = (
-            {*view.parts(), *view.placements} if self._checks_all or balance else self._unchecked
+            {*cache.parts(), *cache.partition_states}
+            if self._checks_all or balance
+            else self._unchecked
         )
         self._checks_all, self._unchecked = False, set()
-        orphans = [part for part in parts if part[0] not in view.names and part in view.placements]
+        orphans = [
+            part for part in parts if part[0] not in cache.names and part in cache.partition_states
+        ]
         changes = self._decide(parts, balance)
-        losses = {p: n for p, n in changes.items() if n.loss != (view.placement(p) or n).loss}
-        is_done = not await view.place(changes, view.controller.as_seen(None))
+        losses = {
+            p: n for p, n in changes.items() if n.loss != (cache.partition_state(p) or n).loss
+        }
+        is_done = not await cache.place(changes, cache.controller.as_seen(None))
         self._report(losses)
-        await view.commit_all([view.placements.change(part, None) for part in orphans])
-        await view.commit_all(self._departures.changes(now=monotonic()))
+        await cache.commit_all([cache.partition_states.change(part, None) for part in orphans])
+        await cache.commit_all(self._departures.changes(now=monotonic()))
         # Last, so that no election waits. Each record that this changes is checked again.
-        await default_factor.classify(view, {view.names.get(id, "") for id, _ in parts})
+        await default_factor.classify(cache, {cache.names.get(id, "") for id, _ in parts})
         return is_done
 
-    def _decide(self, parts: Collection[Part], balance: bool) -> dict[Part, Placement]:
-        view, settings, now = self._view, self._settings, now_ms()
-        stopping = {node_id for node_id, each in view.live.items() if each.is_stopping}
+    def _decide(
+        self, parts: Collection[TopicIdPartition], balance: bool
+    ) -> dict[TopicIdPartition, PartitionState]:
+        cache, settings, now = self._cache, self._settings, now_ms()
+        stopping = {node_id for node_id, each in cache.live.items() if each.is_stopping}
         policies = {
-            id: policy_of(view, id, settings) for id in {id for id, _ in parts} & {*view.names}
+            id: policy_of(cache, id, settings) for id in {id for id, _ in parts} & {*cache.names}
         }
-        factors = {id: self._least_factor(view.names[id]) for id in policies}
+        factors = {id: self._least_factor(cache.names[id]) for id in policies}
         changes = {}
         for part in parts:
-            if (old := view.placement(part)) is None:
+            if (old := cache.partition_state(part)) is None:
                 continue
             new = rules.reconciled(
-                old, policies[part[0]], live=view.live, stopping=stopping, now_ms=now
+                old, policies[part[0]], live=cache.live, stopping=stopping, now_ms=now
             )
             if balance and new.replicas[0] not in stopping:
                 new = rules.preferred(new)
@@ -136,25 +144,27 @@ class Controller:
         """Return how many replicas a topic should come to have, if it was made with fewer."""
         if name in INTERNAL:
             return internal_factor(self._settings)
-        is_default = self._view.topics[name].has_default_factor
+        is_default = self._cache.topics[name].has_default_factor
         return full_default_factor(self._settings) if is_default else 1
 
-    def _widened(self, old: Placement, factor: int, *, turn: int) -> Placement:
+    def _widened(self, old: PartitionState, factor: int, *, turn: int) -> PartitionState:
         """Begin a move that adds replicas. `turn` spreads partitions over the brokers."""
-        racks = {node_id: member.rack for node_id, member in self._view.members.items()}
-        usable = sorted(self._view.usable_racks())
+        racks = {node_id: member.rack for node_id, member in self._cache.members.items()}
+        usable = sorted(self._cache.usable_racks())
         start = turn % max(len(usable), 1)
         target = widened(old.replicas, factor, racks, usable[start:] + usable[:start])
         return old if target == old.replicas else replace(old, target=target)
 
-    def _report(self, decided: Mapping[Part, Placement]) -> None:
-        view = self._view
-        made = ((p, n) for p, n in decided.items() if (view.placement(p) or n).loss == n.loss)
+    def _report(self, decided: Mapping[TopicIdPartition, PartitionState]) -> None:
+        cache = self._cache
+        made = (
+            (p, n) for p, n in decided.items() if (cache.partition_state(p) or n).loss == n.loss
+        )
         for (topic_id, index), new in islice(made, _LOSSES_LOGGED):
             log.error(
                 "%s-%d may have lost acknowledged records: no replica is known to have them all, "
                 "and broker %d leads with what it has; see `headrace cluster status`",
-                view.names.get(topic_id),
+                cache.names.get(topic_id),
                 index,
                 new.leader,
             )

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from headrace_broker.metadata.cache import View
+from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.records import TopicSpec
 
 
@@ -24,25 +24,25 @@ def may_have_default_factor(spec: TopicSpec, earlier_members: Collection[int]) -
     return was_brought or len(replicas) >= len(earlier_members)
 
 
-async def classify(view: View, names: Iterable[str]) -> None:
+async def classify(cache: MetadataCache, names: Iterable[str]) -> None:
     """Store `has_default_factor` for those of the topics whose records lack it."""
-    topics, members = view.topics, view.members
+    topics, members = cache.topics, cache.members
     for name in names:
         while (spec := topics.get(name)) and spec.has_default_factor is None:
             seen = topics.as_seen(name)
-            created = await view.store.first_revision(topics.path(name))
+            created = await cache.store.first_revision(topics.path(name))
             earlier = [
                 node_id
                 for node_id in list(members)
-                if await view.store.first_revision(members.path(node_id)) < created
+                if await cache.store.first_revision(members.path(node_id)) < created
             ]
             new = replace(spec, has_default_factor=may_have_default_factor(spec, earlier))
-            await view.commit(seen, [topics.change(name, new)])
+            await cache.commit(seen, [topics.change(name, new)])
 
 
-async def opt_out(view: View, name: str) -> None:
+async def opt_out(cache: MetadataCache, name: str) -> None:
     """Record that a topic's replicas are chosen, so that the controller adds none."""
-    topics = view.topics
+    topics = cache.topics
     while (spec := topics.get(name)) and spec.has_default_factor is not False:
         change = topics.change(name, replace(spec, has_default_factor=False))
-        await view.commit(topics.as_seen(name), [change])
+        await cache.commit(topics.as_seen(name), [change])

@@ -13,7 +13,7 @@ even one that started after the departure.
 
 import msgspec
 
-from headrace_broker.metadata.cache import View
+from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.records import Listener
 from headrace_broker.metadata.stores.store import Delete, Put
 
@@ -27,31 +27,31 @@ _LISTENERS = msgspec.json.Decoder(tuple[Listener, ...])
 class Departures:
     """Brokers' last addresses, as the store has them. Only the controller calls `changes`."""
 
-    def __init__(self, view: View) -> None:
-        self._view = view
+    def __init__(self, cache: MetadataCache) -> None:
+        self._cache = cache
         self._noticed_at: dict[int, float] = {}
         """By departed broker, when this controller first found it gone."""
 
     def changes(self, *, now: float) -> list[Put | Delete]:
         """Record the addresses of running brokers, and forget those of long departed ones."""
-        view, changes = self._view, []
-        for node_id, running in view.live.items():
+        cache, changes = self._cache, []
+        for node_id, running in cache.live.items():
             key, address = (_KIND, str(node_id)), msgspec.json.encode(running.listeners)
-            if view.facts.get(key) != address:
-                changes.append(view.facts.change(key, address))
-        self._noticed_at = {id: self._noticed_at.get(id, now) for id in departed(view)}
+            if cache.cluster_records.get(key) != address:
+                changes.append(cache.cluster_records.change(key, address))
+        self._noticed_at = {id: self._noticed_at.get(id, now) for id in departed(cache)}
         expired = (id for id, since in self._noticed_at.items() if now - since >= LISTED_S)
-        return changes + [view.facts.change((_KIND, str(id)), None) for id in expired]
+        return changes + [cache.cluster_records.change((_KIND, str(id)), None) for id in expired]
 
     def reset(self) -> None:
         """Forget the times, since a broker may return and depart again under another controller."""
         self._noticed_at.clear()
 
 
-def departed(view: View) -> dict[int, tuple[Listener, ...]]:
+def departed(cache: MetadataCache) -> dict[int, tuple[Listener, ...]]:
     """Return the last listeners of the brokers that have departed lately."""
     return {
         int(key): _LISTENERS.decode(value)
-        for (kind, key), value in view.facts.items()
-        if kind == _KIND and int(key) not in view.live
+        for (kind, key), value in cache.cluster_records.items()
+        if kind == _KIND and int(key) not in cache.live
     }

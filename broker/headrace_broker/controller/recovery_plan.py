@@ -28,8 +28,14 @@ from msgspec.structs import replace
 
 from headrace.names import MAX_TOPIC_NAME
 from headrace_broker.metadata import records, store_image
-from headrace_broker.metadata.folder_metadata import TopicRecord
-from headrace_broker.metadata.partition_state import NOBODY, Loss, Part, Placement, first_placement
+from headrace_broker.metadata.folder_metadata import LocalTopic
+from headrace_broker.metadata.partition_state import (
+    NO_LEADER,
+    PartitionState,
+    TopicIdPartition,
+    UncleanElection,
+    initial_state,
+)
 from headrace_broker.metadata.records import TopicSpec
 from headrace_broker.metadata.store_image import Image, VersionVector, includes
 
@@ -52,8 +58,8 @@ class FolderReport(msgspec.Struct, frozen=True):
     """The version vector of its image. Empty if the folder has no image."""
     last_revision: int
     members: list[int]
-    topics: list[TopicRecord] = []
-    logs: dict[Part, LogEnd] = {}
+    topics: list[LocalTopic] = []
+    logs: dict[TopicIdPartition, LogEnd] = {}
     """Of the partitions that are not empty."""
 
     @classmethod
@@ -100,25 +106,27 @@ def rebuild(heads: Sequence[Image], reports: Reports, *, now_ms: int) -> dict[st
         or key.startswith(kept_notes)
     }
     for name, spec in specs.items():
-        placements = list(_placements(spec, branches, reports, now_ms))
-        added = tuple(each.replicas for each in placements[len(spec.first_replicas) :])
+        partition_states = list(_placements(spec, branches, reports, now_ms))
+        added = tuple(each.replicas for each in partition_states[len(spec.first_replicas) :])
         whole = replace(spec, first_replicas=spec.first_replicas + added)
         result[records.TOPICS + name] = msgspec.json.encode(whole)
-        for index, placement in enumerate(placements):
-            result[f"{records.PARTITIONS}{spec.id.hex}/{index}"] = msgspec.json.encode(placement)
+        for index, partition_state in enumerate(partition_states):
+            result[f"{records.PARTITIONS}{spec.id.hex}/{index}"] = msgspec.json.encode(
+                partition_state
+            )
     if reserved := [int(e.value or 0) for each in heads if (e := each.get(records.PRODUCER_IDS))]:
         result[records.PRODUCER_IDS] = b"%d" % max(reserved)
     return result | {key: b"%d" % revision for key, revision in merged.versions.items()}
 
 
-class _Record(NamedTuple):
+class _VersionedValue(NamedTuple):
     version: tuple[int, int]
     """The generation and the revision at which it was put."""
     value: bytes
 
 
 class _Branch(NamedTuple):
-    records: Mapping[str, _Record]
+    records: Mapping[str, _VersionedValue]
     versions: VersionVector
     specs: Mapping[UUID, tuple[str, TopicSpec]]
     """Each topic's name and record."""
@@ -127,11 +135,13 @@ class _Branch(NamedTuple):
     def of(cls, image: Image) -> "_Branch":
         versions = store_image.version_vector(image)
         generation = store_image.generation_of(versions)
-        found = {k: _Record((generation, e.revision), e.value or b"") for k, e in image.items()}
+        found = {
+            k: _VersionedValue((generation, e.revision), e.value or b"") for k, e in image.items()
+        }
         return cls.having(found, versions)
 
     @classmethod
-    def having(cls, found: Mapping[str, _Record], versions: VersionVector) -> "_Branch":
+    def having(cls, found: Mapping[str, _VersionedValue], versions: VersionVector) -> "_Branch":
         specs = {}
         for key, record in found.items():
             if key.startswith(records.TOPICS):
@@ -139,12 +149,12 @@ class _Branch(NamedTuple):
                 specs[spec.id] = key.removeprefix(records.TOPICS), spec
         return cls(found, versions, specs)
 
-    def placement(self, part: Part) -> Placement | None:
+    def partition_state(self, part: TopicIdPartition) -> PartitionState | None:
         topic_id, index = part
         if record := self.records.get(f"{records.PARTITIONS}{topic_id.hex}/{index}"):
-            return msgspec.json.decode(record.value, type=Placement)
+            return msgspec.json.decode(record.value, type=PartitionState)
         if topic_id in self.specs and index < len((spec := self.specs[topic_id][1]).first_replicas):
-            return first_placement(spec.first_replicas[index], spec.first_epoch)
+            return initial_state(spec.first_replicas[index], spec.first_epoch)
         return None
 
 
@@ -174,7 +184,7 @@ def _topics(
     found: dict[UUID, tuple[str, TopicSpec]] = {}
     for branch in reversed(branches):
         found |= branch.specs
-    held: dict[UUID, list[TopicRecord]] = {}
+    held: dict[UUID, list[LocalTopic]] = {}
     for report in reports.values():
         for topic in report.topics:
             held.setdefault(topic.id, []).append(topic)
@@ -196,7 +206,7 @@ def _topics(
     return specs
 
 
-def _keeps(topic: TopicRecord) -> tuple[float, ...]:
+def _keeps(topic: LocalTopic) -> tuple[float, ...]:
     """Rank a topic's settings by how much they keep, for when folders with no image disagree."""
     policies = topic.config.get("cleanup.policy", "delete")
     limits = (int(topic.config.get(name, usual)) for name, usual in _USUAL_RETENTION.items())
@@ -205,14 +215,14 @@ def _keeps(topic: TopicRecord) -> tuple[float, ...]:
 
 def _placements(
     spec: TopicSpec, branches: Sequence[_Branch], reports: Reports, now_ms: int
-) -> Iterator[Placement]:
+) -> Iterator[PartitionState]:
     sizes = [len(b.specs[spec.id][1].first_replicas) for b in branches if spec.id in b.specs]
     sizes += [t.partitions for report in reports.values() for t in report.topics if t.id == spec.id]
     parts = [(spec.id, index) for index in range(max(sizes))]
     all_logs = [{id: r.logs[p] for id, r in reports.items() if p in r.logs} for p in parts]
     brokers, widest = sorted(reports), max(map(len, all_logs)) or 1
     for part, logs in zip(parts, all_logs, strict=True):
-        known = [(branch, found) for branch in branches if (found := branch.placement(part))]
+        known = [(branch, found) for branch in branches if (found := branch.partition_state(part))]
         epochs = [each.leader_epoch for _, each in known]
         epoch = max(epochs + [end.last_epoch for end in logs.values()], default=0) + EPOCH_GAP
         is_recorded = all(
@@ -220,58 +230,62 @@ def _placements(
             for id, end in logs.items()
         )
         if known and is_recorded:
-            placement = _from_branches(known, logs, reports, Loss(epoch, elected_ms=now_ms))
+            partition_state = _from_branches(
+                known, logs, reports, UncleanElection(epoch, elected_ms=now_ms)
+            )
         else:
             turn = part[1] % len(brokers)
             spread = tuple(brokers[turn:] + brokers[:turn])[:widest]
-            placement = _from_logs(known[0][1] if known else first_placement(spread), logs)
-        yield replace(placement, leader=NOBODY, leader_epoch=epoch)
+            partition_state = _from_logs(known[0][1] if known else initial_state(spread), logs)
+        yield replace(partition_state, leader=NO_LEADER, leader_epoch=epoch)
 
 
 def _from_branches(
-    known: Sequence[tuple[_Branch, Placement]],
+    known: Sequence[tuple[_Branch, PartitionState]],
     logs: Mapping[int, LogEnd],
     reports: Reports,
-    loss: Loss,
-) -> Placement:
+    loss: UncleanElection,
+) -> PartitionState:
     def followers(branch: _Branch) -> set[int]:
         return {id for id, report in reports.items() if includes(branch.versions, report.versions)}
 
-    def strength(candidate: tuple[_Branch, Placement]) -> tuple[int, int]:
-        branch, placement = candidate
-        complete = followers(branch).intersection(placement.in_sync + placement.eligible)
+    def strength(candidate: tuple[_Branch, PartitionState]) -> tuple[int, int]:
+        branch, partition_state = candidate
+        complete = followers(branch).intersection(partition_state.isr + partition_state.elr)
         ends = [logs[id].end_offset for id in complete if id in logs]
         return len(ends), max(ends, default=0)
 
-    branch, placement = max(known, key=strength)
+    branch, partition_state = max(known, key=strength)
     # A branch can have written to the partition only if one of its own brokers could lead it.
-    rivals = [each[0] for each in known if each[1] != placement and any(strength(each))]
+    rivals = [each[0] for each in known if each[1] != partition_state and any(strength(each))]
     diverged = set().union(*map(followers, rivals)).intersection(logs) - followers(branch)
     # A broker of another branch may have been emptied there, or have a new folder.
     own = followers(branch)
-    best = max((logs[id] for id in own.intersection(placement.in_sync) if id in logs), default=None)
+    best = max(
+        (logs[id] for id in own.intersection(partition_state.isr) if id in logs), default=None
+    )
     if best:
         behind = {id for id in reports.keys() - own if id not in logs or logs[id] < best}
-        in_sync = tuple(id for id in placement.in_sync if id not in behind)
-        placement = replace(placement, in_sync=in_sync)
+        isr = tuple(id for id in partition_state.isr if id not in behind)
+        partition_state = replace(partition_state, isr=isr)
     if not diverged:
-        return placement
+        return partition_state
     return replace(
-        placement,
-        in_sync=tuple(id for id in placement.in_sync if id not in diverged),
-        eligible=tuple(id for id in placement.eligible if id not in diverged),
-        claims=tuple(each for each in placement.claims if each.node_id not in diverged),
-        diverged=tuple(sorted(diverged.union(placement.diverged))),
+        partition_state,
+        isr=tuple(id for id in partition_state.isr if id not in diverged),
+        elr=tuple(id for id in partition_state.elr if id not in diverged),
+        log_ends=tuple(each for each in partition_state.log_ends if each.node_id not in diverged),
+        diverged=tuple(sorted(diverged.union(partition_state.diverged))),
         loss=loss,
     )
 
 
-def _from_logs(guess: Placement, logs: Mapping[int, LogEnd]) -> Placement:
+def _from_logs(guess: PartitionState, logs: Mapping[int, LogEnd]) -> PartitionState:
     """Keep every log as a replica, with as many of the guessed replicas as leave its factor."""
     spare = [id for id in guess.replicas if id not in logs][
         : max(len(guess.replicas) - len(logs), 0)
     ]
     replicas = tuple(id for id in dict.fromkeys([*guess.replicas, *logs]) if id in (*logs, *spare))
     best = max(logs.values(), default=None)
-    in_sync = tuple(id for id in replicas if logs.get(id) == best)
-    return Placement(replicas, NOBODY, 0, in_sync, guess.loss)
+    isr = tuple(id for id in replicas if logs.get(id) == best)
+    return PartitionState(replicas, NO_LEADER, 0, isr, guess.loss)

@@ -1,15 +1,15 @@
 """Rebuilding a restored or an empty store from the brokers' data folders.
 
-1. A broker puts the `Recovery` record. From then on no durable record changes, and any broker that
+1. A broker puts the `RecoveryRecord` record. From then on no durable record changes, and any broker that
    is running stops.
 2. Brokers start, register, and offer their folders' reports. They lead nothing, and change nothing.
 3. The running broker with the lowest id waits until every member is running, since any folder may
    be the only one to have seen the last change. It then writes the result of `recovery_plan.py`.
-4. Its last commit removes the `Recovery` record and every registration, and begins a generation.
+4. Its last commit removes the `RecoveryRecord` record and every registration, and begins a generation.
    Each broker then joins as at any start.
 
 The folders stay as they were until step 4, so a recovery that is cut short is simply done again.
-Each write is conditional on the revision of the `Recovery` record, which a broker takes over before
+Each write is conditional on the revision of the `RecoveryRecord` record, which a broker takes over before
 it writes, so two brokers that both take themselves for the lowest cannot mix their results.
 """
 
@@ -30,39 +30,39 @@ from headrace_broker.controller.recovery_plan import (
     branch_heads,
     rebuild,
 )
-from headrace_broker.errors import Refused, warn_seldom
+from headrace_broker.errors import ApiError, warn_seldom
 from headrace_broker.metadata import records, store_image
 from headrace_broker.metadata.cache import list_state
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.folder_metadata import FORMER_IDS, MetadataStore
-from headrace_broker.metadata.records import Recovery
+from headrace_broker.metadata.folder_metadata import FORMER_IDS, FolderMetadata
+from headrace_broker.metadata.records import RecoveryRecord
 from headrace_broker.metadata.saved_image import read_saved_image
 from headrace_broker.metadata.store_image import Image
-from headrace_broker.metadata.stores.store import Delete, Entry, Put, in_commits
-from headrace_broker.metadata.topics import Topics
-from headrace_broker.net.peer_rpc import Method
+from headrace_broker.metadata.stores.store import Delete, Put, StoreEntry, in_commits
+from headrace_broker.metadata.topics import TopicCatalog
+from headrace_broker.net.peer_rpc import PeerMethod
 from headrace_broker.tasks import all_of
 from headrace_broker.tiers.threads import Offload
 
 log = logging.getLogger(__name__)
 
-_REPORT = Method[None, FolderReport]("folder-report", None, FolderReport)
-_IMAGE = Method[None, Image]("saved-image", None, dict[str, Entry])
+_REPORT = PeerMethod[None, FolderReport]("folder-report", None, FolderReport)
+_IMAGE = PeerMethod[None, Image]("saved-image", None, dict[str, StoreEntry])
 _POLL_S = 0.1
 _CALL_S = 60.0
 
 
 class StoreRecovery:
     def __init__(
-        self, cluster: Cluster, topics: Topics, metadata: MetadataStore, offload: Offload
+        self, cluster: Cluster, topics: TopicCatalog, metadata: FolderMetadata, offload: Offload
     ) -> None:
         self._cluster = cluster
-        self._view = cluster.view
+        self._cache = cluster.cache
         self._topics = topics
         self._metadata = metadata
         self._offload = offload
-        cluster.peers.offer(_REPORT, self._report)
-        cluster.peers.offer(_IMAGE, self._saved_image)
+        cluster.peers.register_handler(_REPORT, self._report)
+        cluster.peers.register_handler(_IMAGE, self._saved_image)
 
     async def _saved_image(self, _: None = None) -> Image:
         return await self._offload(partial(read_saved_image, self._metadata))
@@ -79,8 +79,8 @@ class StoreRecovery:
 
     async def run(self) -> None:
         """Return once the store has been rebuilt, by this broker or by another."""
-        view, attempted_at, logged = self._view, None, None
-        while recovery := view.recovery.get(None):
+        cache, attempted_at, logged = self._cache, None, None
+        while recovery := cache.recovery.get(None):
             if recovery.awaited and recovery.awaited != logged:
                 logged = recovery.awaited
                 log.warning(
@@ -88,19 +88,19 @@ class StoreRecovery:
                     "(see docs/recovery.md if one is gone for good)",
                     ", ".join(map(str, logged)),
                 )
-            is_lowest = min(view.live, default=None) == self._cluster.node_id
-            if is_lowest and attempted_at != (revision := view.revision):
+            is_lowest = min(cache.live, default=None) == self._cluster.node_id
+            if is_lowest and attempted_at != (revision := cache.revision):
                 try:
-                    await self._attempt(recovery, view.recovery.as_seen(None))
+                    await self._attempt(recovery, cache.recovery.as_seen(None))
                     attempted_at = revision
-                except Refused as refusal:
+                except ApiError as refusal:
                     warn_seldom(f"cannot recover the cluster's store yet: {refusal}")
             await asyncio.sleep(_POLL_S)
         log.info("the cluster's store has been recovered")
 
-    async def _attempt(self, recovery: Recovery, expect: Mapping[str, int]) -> None:
+    async def _attempt(self, recovery: RecoveryRecord, expect: Mapping[str, int]) -> None:
         """Rebuild the store if every broker is here. Otherwise record which are awaited."""
-        store, running = self._view.store, list(self._view.live)
+        store, running = self._cache.store, list(self._cache.live)
         ask = partial(self._cluster.peers.call, question=None, timeout_s=_CALL_S)
         answers = await all_of(ask(node_id, _REPORT) for node_id in running)
         reports = dict(zip(running, answers, strict=True))
@@ -117,7 +117,7 @@ class StoreRecovery:
         updated = replace(recovery, awaited=awaited, members=tuple(sorted(members)))
         if awaited and updated == recovery:
             return
-        update = self._view.recovery.change(None, updated)
+        update = self._cache.recovery.change(None, updated)
         revision = await store.commit(expect, [update, Put(records.CLOCK, b"")])
         if revision is None or awaited:
             return
@@ -137,15 +137,19 @@ class StoreRecovery:
         The folder took all of that cluster's metadata along, but not its version vector. Merged as
         a branch, the copy would bring back the users and topics that have been removed since.
         """
-        former_ids = await self._offload(partial(self._metadata.facts, FORMER_IDS))
+        former_ids = await self._offload(partial(self._metadata.cluster_records, FORMER_IDS))
         return not store_image.writer_ids(stored).isdisjoint(map(UUID, former_ids))
 
     async def _write(
         self, stored: Image, wanted: dict[str, bytes], expect: Mapping[str, int]
     ) -> None:
         # The running brokers have proved to each other the secret that the store has now.
-        charter = msgspec.json.decode(wanted[records.CHARTER], type=records.Charter)
-        wanted[records.CHARTER] = msgspec.json.encode(replace(charter, secret=self._cluster.secret))
+        identity = msgspec.json.decode(
+            wanted[records.CLUSTER_IDENTITY], type=records.ClusterIdentity
+        )
+        wanted[records.CLUSTER_IDENTITY] = msgspec.json.encode(
+            replace(identity, secret=self._cluster.secret)
+        )
         changes: list[Put | Delete] = [Delete(key) for key in stored if key not in wanted]
         # The version vector comes last, so that the store never claims history that it lacks.
         for key in sorted(wanted, key=lambda key: (key.startswith(records.WRITERS), key)):
@@ -153,12 +157,12 @@ class StoreRecovery:
                 changes.append(Put(key, wanted[key]))
         generation = store_image.generation_of(k for k in wanted if k.startswith(records.WRITERS))
         last: list[Put | Delete] = [
-            Put(store_image.writer_key(generation + 1, self._view.folder_id), b""),
+            Put(store_image.writer_key(generation + 1, self._cache.folder_id), b""),
             Delete(records.LIVE, is_prefix=True),
             Delete(records.CONTROLLER),
             Delete(records.RECOVERY),
             Put(records.CLOCK, b""),
         ]
         for some in [*in_commits(changes), last]:
-            if await self._view.store.commit(expect, some) is None:
+            if await self._cache.store.commit(expect, some) is None:
                 return

@@ -3,7 +3,7 @@
 from headrace.connection.feed import Range
 from headrace.records.batch import CODEC_BITS, read_records, split_batches
 from headrace.units import MIB
-from headrace_broker.errors import Code, Gone, Refused
+from headrace_broker.errors import ApiError, Code, SnapshotGone
 from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.segment import Batches
 from headrace_broker.metadata.topics import Topic
@@ -12,14 +12,16 @@ _MAX_BLOCK_BYTES = 512 * MIB
 
 
 async def read_block(topic: Topic, block: Range, *, promote: bool = False) -> Batches:
-    """Return the batches that hold a block's committed records. Raises `Refused`."""
+    """Return the batches that hold a block's committed records. Raises `ApiError`."""
     partition, offset, end_offset = (
         topic.partition(block.partition),
         block.start_offset,
         block.end_offset,
     )
-    if not partition.start_offset <= offset < end_offset <= partition.stable_offset:
-        raise Gone(f"offset {offset} of partition {block.partition} is no longer in {topic.name!r}")
+    if not partition.log_start_offset <= offset < end_offset <= partition.last_stable_offset:
+        raise SnapshotGone(
+            f"offset {offset} of partition {block.partition} is no longer in {topic.name!r}"
+        )
     max_bytes = 0 if end_offset - offset == 1 else MIB
     irregular = any(each.irregular for each in partition.summaries(offset, end_offset))
     aborts = Aborts(partition.aborted(offset, end_offset)) if irregular else None
@@ -36,7 +38,7 @@ async def read_block(topic: Topic, block: Range, *, promote: bool = False) -> Ba
         data += batches.data if whole else b"".join(shown)
         offset, disk_s = batches.end_offset, disk_s + batches.disk_s
         if len(data) > _MAX_BLOCK_BYTES:
-            raise Refused(
+            raise ApiError(
                 Code.MESSAGE_TOO_LARGE, f"the records before offset {offset} are too large"
             )
     return Batches(memoryview(data), offset, disk_s=disk_s)
@@ -57,5 +59,5 @@ def value_at(data: memoryview, offset: int) -> memoryview:
     raise compacted_away(offset)
 
 
-def compacted_away(offset: int) -> Gone:
-    return Gone(f"the record at offset {offset} was compacted away while nothing held it")
+def compacted_away(offset: int) -> SnapshotGone:
+    return SnapshotGone(f"the record at offset {offset} was compacted away while nothing held it")

@@ -9,18 +9,18 @@ from headrace.records.batch import Header, records_of, split_batches
 from headrace.records.kernel import list_records
 from headrace.units import KIB, MIB
 from headrace_broker.log.aborts import Aborts
-from headrace_broker.log.index import Tables
+from headrace_broker.log.index import TableIndex
 from headrace_broker.log.partition import Partition
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.tiers.threads import Offload
 
 
-class First(NamedTuple):
+class FirstRecord(NamedTuple):
     offset: int
     record_bytes: int
 
 
-async def committed_tables(partition: Partition, start_offset: int, end_offset: int) -> Tables:
+async def committed_tables(partition: Partition, start_offset: int, end_offset: int) -> TableIndex:
     # Before the await: compaction forgets an abort once it has dropped that transaction's tables.
     aborted = partition.aborted(start_offset, end_offset)
     tables = await partition.tables(start_offset, end_offset)
@@ -38,7 +38,7 @@ async def committed_offsets(
             yield offsets
 
 
-async def first_record(topic: Topic, within: Range, offload: Offload) -> First | None:
+async def first_record(topic: Topic, within: Range, offload: Offload) -> FirstRecord | None:
     async for batches in _committed(topic, within, 32 * KIB):
         if found := await offload(partial(_first_of, batches, within)):
             return found
@@ -60,10 +60,10 @@ async def _committed(
         yield [(header, batch) for header, batch in split_batches(copy) if aborts.shows(header)]
 
 
-def _first_of(batches: list[tuple[Header, memoryview]], within: Range) -> First | None:
+def _first_of(batches: list[tuple[Header, memoryview]], within: Range) -> FirstRecord | None:
     for header, batch in batches:
         if offsets := _offsets(header, batch, within):
-            return First(offsets[0], len(records_of(header, batch)) // header.record_count)
+            return FirstRecord(offsets[0], len(records_of(header, batch)) // header.record_count)
     return None
 
 

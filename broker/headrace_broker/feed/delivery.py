@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from functools import partial
 
 from headrace.connection import feed
-from headrace.connection.feed import INLINE, Answer, Place, Range, Read
+from headrace.connection.feed import INLINE, BlockLocation, Range, ReadRequest, ReadResponse
 from headrace.records.batch import CODEC_BITS, HEADER_BYTES, read_header
 from headrace.records.kernel import list_records
 from headrace.units import MIB
 from headrace_broker.access.acls import Op
 from headrace_broker.access.callers import Caller
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 from headrace_broker.feed.blocks import compacted_away, owned, read_block, value_at
 from headrace_broker.feed.sandbox import Sandbox
-from headrace_broker.feed.spans import Spans, check_shape
+from headrace_broker.feed.spans import SnapshotRanges, check_shape
 from headrace_broker.feed.statuses import http_status
 from headrace_broker.log.segment import Batches
 from headrace_broker.metadata.topics import Topic
@@ -28,13 +28,13 @@ MAX_ANSWER_BYTES = 8 * MIB
 class Delivery:
     """An answer in the making. Its descriptors are open until `close`."""
 
-    def __init__(self, spans: Spans, sandbox: Sandbox) -> None:
+    def __init__(self, spans: SnapshotRanges, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
         self._spans = spans
         self.files: list[int] = []
         self._file_numbers: dict[tuple[object, int], int] = {}
-        self._blocks: list[Place | memoryview] = []
-        self._refusal: Refused | None = None
+        self._blocks: list[BlockLocation | memoryview] = []
+        self._refusal: ApiError | None = None
         self._disk_s = 0.0
 
     def close(self) -> None:
@@ -43,20 +43,23 @@ class Delivery:
 
     def parts(self) -> list[bytes | memoryview]:
         if refusal := self._refusal:
-            return [feed.framed(Answer([], str(refusal), http_status(refusal)))]
-        places = [b if isinstance(b, Place) else Place(INLINE, 0, len(b)) for b in self._blocks]
+            return [feed.framed(ReadResponse([], str(refusal), http_status(refusal)))]
+        places = [
+            b if isinstance(b, BlockLocation) else BlockLocation(INLINE, 0, len(b))
+            for b in self._blocks
+        ]
         copies = [block for block in self._blocks if isinstance(block, memoryview)]
         inline = [part for copy in copies for part in (copy, feed.padding(len(copy))) if part]
-        return [feed.framed(Answer(places, disk_s=self._disk_s)), *inline]
+        return [feed.framed(ReadResponse(places, disk_s=self._disk_s)), *inline]
 
-    async def gather(self, node: Node, caller: Caller, read: Read, *, lease: bool) -> None:
+    async def gather(self, node: Node, caller: Caller, read: ReadRequest, *, lease: bool) -> None:
         try:
             async with _turns_for(node, caller, read, self._sandbox):
                 await self._fill(node, caller, read, lease)
-        except Refused as refusal:
+        except ApiError as refusal:
             self._refusal = refusal
 
-    async def _fill(self, node: Node, caller: Caller, read: Read, lease: bool) -> None:
+    async def _fill(self, node: Node, caller: Caller, read: ReadRequest, lease: bool) -> None:
         topic = node.topics.with_id(read.topic_id)
         caller.require_by_id(Op.READ, topic.name)
         if read.snapshot:
@@ -65,7 +68,7 @@ class Delivery:
                 self._spans.check_mark(topic, index, read.snapshot)
                 if read.query.decode:  # A table is named by its offset, and so cannot be another.
                     await self._spans.check_seal(topic, index, read.snapshot)
-        max_bytes = node.gate.answer_bytes(MAX_ANSWER_BYTES)
+        max_bytes = node.quotas.answer_bytes(MAX_ANSWER_BYTES)
         copied = await self._gather(topic, caller, read, lease and not read.query.decode, max_bytes)
         if copied and not read.query.decode:
             batches = [(read.ranges[number], data) for number, data in copied.items()]
@@ -83,7 +86,7 @@ class Delivery:
                 del self._blocks[left_out[0] :]
 
     async def _gather(
-        self, topic: Topic, caller: Caller, read: Read, lease: bool, max_bytes: int
+        self, topic: Topic, caller: Caller, read: ReadRequest, lease: bool, max_bytes: int
     ) -> dict[int, memoryview]:
         """Return the batches that were copied, by their place in the answer."""
         copied, read_bytes = {}, 0
@@ -95,7 +98,7 @@ class Delivery:
                 caller.require_by_id(Op.READ, topic.name)  # It may have lost the right meanwhile.
                 if read.snapshot:
                     self._spans.check_mark(topic, block.partition, read.snapshot)
-            except Refused:
+            except ApiError:
                 if not number:
                     raise
                 break  # The good blocks go first, and the next read fails.
@@ -111,7 +114,7 @@ class Delivery:
                 self._blocks.append(copied[number])
         return copied
 
-    def _lease(self, batches: Batches, offset: int) -> Place | None:
+    def _lease(self, batches: Batches, offset: int) -> BlockLocation | None:
         if batches.source is None or (header := read_header(batches.data)).attributes & CODEC_BITS:
             return None
         records = list_records(batches.data[HEADER_BYTES : header.size_bytes])
@@ -129,10 +132,12 @@ class Delivery:
             self.files.append(fd)
         else:
             os.close(fd)
-        return Place(number, start + HEADER_BYTES + at, max(size_bytes, 0))
+        return BlockLocation(number, start + HEADER_BYTES + at, max(size_bytes, 0))
 
 
-def _turns_for(node: Node, caller: Caller, read: Read, sandbox: Sandbox) -> asyncio.Semaphore:
+def _turns_for(
+    node: Node, caller: Caller, read: ReadRequest, sandbox: Sandbox
+) -> asyncio.Semaphore:
     """Whoever needs object storage waits apart, and meanwhile its blocks are on their way."""
     if tier := node.storage.objects:
         topic = node.topics.with_id(read.topic_id)
@@ -146,7 +151,7 @@ def _turns_for(node: Node, caller: Caller, read: Read, sandbox: Sandbox) -> asyn
         ]
         if any(are_far):
             return tier.turns
-    return sandbox.turns if read.query.filters else node.gate.turns
+    return sandbox.turns if read.query.filters else node.quotas.turns
 
 
 def _filter(batches: list[tuple[Range, bytes]], query: feed.Query, max_bytes: int) -> list[bytes]:

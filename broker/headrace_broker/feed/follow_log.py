@@ -10,13 +10,13 @@ from contextlib import suppress
 
 import msgspec
 
-from headrace.connection.feed import Follow, Link, Snapshot
+from headrace.connection.feed import FollowRequest, Increment, Snapshot
 from headrace_broker.clock import now_ms
 from headrace_broker.feed import increments
-from headrace_broker.feed.increments import Page
-from headrace_broker.feed.spans import Spans
+from headrace_broker.feed.increments import IncrementPage
+from headrace_broker.feed.spans import SnapshotRanges
 from headrace_broker.metadata.records import LINK_PAGES, unwatched
-from headrace_broker.metadata.stores.store import ABSENT, Delete, Put, Unreachable
+from headrace_broker.metadata.stores.store import ABSENT, Delete, Put, StoreUnavailable
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
 
@@ -27,15 +27,15 @@ is also the least time between a chain's links."""
 _SWEEP_MS = 60_000
 
 
-class Chains:
-    def __init__(self, node: Node, spans: Spans) -> None:
+class FollowLog:
+    def __init__(self, node: Node, spans: SnapshotRanges) -> None:
         self._node = node
-        self._view = node.cluster.view
-        self._store = node.cluster.view.store
+        self._cache = node.cluster.cache
+        self._store = node.cluster.cache.store
         self._spans = spans
         self._swept_ms = 0
 
-    async def link(self, topic: Topic, wanted: Follow) -> Link | None:
+    async def link(self, topic: Topic, wanted: FollowRequest) -> Increment | None:
         """Return the link, or None if nothing arrived within the wait. Raises `Refused`."""
         deadline_ms, after = now_ms() + min(wanted.wait_ms, _MAX_WAIT_MS), wanted.after
         which, is_over = (wanted.chain, wanted.number, sum(after.ends)), False
@@ -50,14 +50,14 @@ class Chains:
             gained = await self._spans.after(topic, after)
             is_over = now_ms() >= deadline_ms
             if gained.ends != after.ends or (is_over and wanted.give_up):
-                await self._make(topic, wanted, Link(gained.ends, now_ms(), gained.marks))
+                await self._make(topic, wanted, Increment(gained.ends, now_ms(), gained.marks))
         return increments.decode(value, after.ends)
 
     async def _get(self, topic: Topic, chain: str, number: int, base: int) -> bytes | None:
         key = unwatched(topic.id) + "".join(increments.place(chain, number, base))
         return found.value if (found := await self._store.get(key)) else None
 
-    async def _make(self, topic: Topic, wanted: Follow, link: Link) -> None:
+    async def _make(self, topic: Topic, wanted: FollowRequest, link: Increment) -> None:
         """Store a link and its page's new entry, unless another request stores that link first."""
         if seen := wanted.seen:
             last_seen = await self._get(topic, wanted.chain, seen.number, seen.base)
@@ -66,14 +66,18 @@ class Chains:
         page, key = increments.place(wanted.chain, wanted.number, sum(wanted.after.ends))
         page = unwatched(topic.id) + page
         found = await self._store.get(LINK_PAGES + page)
-        entry = msgspec.json.decode(found.value, type=Page) if found and found.value else Page()
+        entry = (
+            msgspec.json.decode(found.value, type=IncrementPage)
+            if found and found.value
+            else IncrementPage()
+        )
         value = increments.encode(link, wanted.after.ends)
         if pause_s := entry.pause_s(link, value):
             await asyncio.sleep(pause_s)
             link.made_ms = now_ms()
             value = increments.encode(link, wanted.after.ends)
         new_entry = msgspec.json.encode(entry.plus(link, value))
-        expect = {page + key: ABSENT} | self._view.while_it_exists(topic.id)
+        expect = {page + key: ABSENT} | self._cache.while_topic_exists(topic.id)
         await self._store.commit(
             expect, [Put(page + key, value), Put(LINK_PAGES + page, new_entry)]
         )
@@ -81,16 +85,19 @@ class Chains:
     async def expire(self, *, before_ms: int) -> None:
         """Drop the links that are older than this, and the oldest of any over the limit."""
         is_due = self._swept_ms < max(before_ms, now_ms() - _SWEEP_MS)
-        if not is_due or self._view.controller_id != self._node.id:
+        if not is_due or self._cache.controller_id != self._node.id:
             return
         self._swept_ms = now_ms()
-        with suppress(Unreachable):  # The next sweep drops them.
+        with suppress(StoreUnavailable):  # The next sweep drops them.
             entries = {each.key: each for each in (await self._store.list(LINK_PAGES)).entries}
-            pages = {k: msgspec.json.decode(v.value or b"", type=Page) for k, v in entries.items()}
+            pages = {
+                k: msgspec.json.decode(v.value or b"", type=IncrementPage)
+                for k, v in entries.items()
+            }
             for key in increments.surplus(pages, before_ms=before_ms):
                 page = Delete(key.removeprefix(LINK_PAGES), is_prefix=True)
                 await self._store.commit({key: entries[key].revision}, [page, Delete(key)])
 
 
 def _has_grown_here(topic: Topic, after: Snapshot) -> bool:
-    return tuple(each.stable_offset for each in topic.partitions) != after.ends
+    return tuple(each.last_stable_offset for each in topic.partitions) != after.ends

@@ -10,7 +10,7 @@ from headrace_broker.clock import now_ms
 from headrace_broker.log import retention
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.segment import Segment
-from headrace_broker.metadata.leader_router import Leaders, Led, Question, parts_of
+from headrace_broker.metadata.leader_router import LeaderRouter, LeaderRpc, LedPartitions, parts_of
 from headrace_broker.metadata.topics import Topic
 
 
@@ -49,10 +49,10 @@ def retained_offset(partition: Partition) -> int:
         partition.segments,
         partition.config,
         now_ms=now_ms(),
-        start_offset=partition.start_offset,
-        held_offset=partition.stable_offset,
+        start_offset=partition.log_start_offset,
+        held_offset=partition.last_stable_offset,
     )
-    return max(partition.start_offset, partition.segments[count].base_offset)
+    return max(partition.log_start_offset, partition.segments[count].base_offset)
 
 
 def held_bytes(footprints: Sequence[Footprint], starts: Sequence[int]) -> int:
@@ -64,17 +64,17 @@ def expired_bytes(footprints: Sequence[Footprint], starts: Sequence[int]) -> int
     return sum(map(Footprint.expired_bytes, footprints, starts))
 
 
-_MEASURE = Question[bool, Footprint]("measure-partitions", bool, Footprint, timeout_s=5.0)
+_MEASURE = LeaderRpc[bool, Footprint]("measure-partitions", bool, Footprint, timeout_s=5.0)
 
 
 class Footprints:
-    def __init__(self, leaders: Leaders) -> None:
+    def __init__(self, leaders: LeaderRouter) -> None:
         self._leaders = leaders
-        leaders.offer(_MEASURE, self._measure)
+        leaders.register_handler(_MEASURE, self._measure)
 
     async def of(self, topic: Topic, *, whole: bool = False) -> list[Footprint]:
         """Ask each partition's leader. Raises `Refused`."""
         return await self._leaders.ask(_MEASURE, parts_of(topic), whole)
 
-    async def _measure(self, led: Led, whole: bool) -> list[Footprint]:
+    async def _measure(self, led: LedPartitions, whole: bool) -> list[Footprint]:
         return [Footprint.of(partition, whole=whole) for _, partition in led]

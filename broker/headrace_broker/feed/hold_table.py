@@ -11,64 +11,66 @@ from uuid import UUID
 import msgspec
 
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Refused
-from headrace_broker.feed.holds import Hold, Named, held_from
+from headrace_broker.errors import ApiError
+from headrace_broker.feed.holds import NamedSnapshot, StreamHold, held_from
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.stores.store import Unreachable
-from headrace_broker.metadata.topics import Topics
+from headrace_broker.metadata.stores.store import StoreUnavailable
+from headrace_broker.metadata.topics import TopicCatalog
 
 HoldKey = tuple[UUID, str]
 """A topic's id, and a snapshot's name or a stream's token."""
-NameEdit = Callable[[Named | None], Named | None]
+NameEdit = Callable[[NamedSnapshot | None], NamedSnapshot | None]
 
 _NAME, _HOLD = "snapshot", "hold"
 
 
 class HoldTable:
-    """The methods that change the store raise `Refused`."""
+    """The methods that change the store raise `ApiError`."""
 
-    def __init__(self, cluster: Cluster, topics: Topics) -> None:
-        self.named: dict[HoldKey, Named] = {}
-        self.holds: dict[HoldKey, Hold] = {}
+    def __init__(self, cluster: Cluster, topics: TopicCatalog) -> None:
+        self.named: dict[HoldKey, NamedSnapshot] = {}
+        self.holds: dict[HoldKey, StreamHold] = {}
         self.renewed_ms: dict[HoldKey, int] = {}
         self._cluster = cluster
-        self._view = view = cluster.view
+        self._cache = cache = cluster.cache
         self._topics = topics
         self._unapplied: set[UUID] = set()
         self._has_work = asyncio.Event()
-        self._mirror(view.notes)
-        view.notes.observers.append(self._mirror)
-        view.topics.observers.append(self._hold_new_partitions)
+        self._mirror(cache.topic_records)
+        cache.topic_records.observers.append(self._mirror)
+        cache.topics.observers.append(self._hold_new_partitions)
 
     @property
     def has_store(self) -> bool:
         """False while the store is known to be out of reach. Open streams go on without it."""
-        return not self._cluster.membership.has_lapsed
+        return not self._cluster.lease.has_lapsed
 
     async def refresh(self) -> None:
         """Learn what other brokers have changed, if the store can be reached."""
         if self.has_store:
-            with suppress(Unreachable):
-                await self._view.catch_up()
+            with suppress(StoreUnavailable):
+                await self._cache.catch_up()
 
-    async def put_hold(self, key: HoldKey, hold: Hold | None) -> None:
+    async def put_hold(self, key: HoldKey, hold: StreamHold | None) -> None:
         """Put a hold, which also renews it, or with None remove it."""
-        view, value = self._view, None if hold is None else msgspec.json.encode(hold)
-        change = view.notes.change((key[0], _HOLD, key[1]), value)
-        while not await view.commit(view.while_it_exists(key[0]), [change]):
+        cache, value = self._cache, None if hold is None else msgspec.json.encode(hold)
+        change = cache.topic_records.change((key[0], _HOLD, key[1]), value)
+        while not await cache.commit(cache.while_topic_exists(key[0]), [change]):
             pass
 
     async def expire_hold(self, key: HoldKey) -> None:
         """Remove a hold, unless it is renewed first."""
-        notes, note = self._view.notes, (key[0], _HOLD, key[1])
-        await self._view.commit(notes.as_seen(note), [notes.change(note, None)])
+        notes, note = self._cache.topic_records, (key[0], _HOLD, key[1])
+        await self._cache.commit(notes.as_seen(note), [notes.change(note, None)])
 
     async def edit_name(self, key: HoldKey, edit: NameEdit) -> None:
         """Store what `edit` makes of a name's record. `edit` may be called more than once."""
-        view, note = self._view, (key[0], _NAME, key[1])
+        cache, note = self._cache, (key[0], _NAME, key[1])
         while (new := edit(self.named.get(key))) != self.named.get(key):
-            change = view.notes.change(note, msgspec.json.encode(new) if new else None)
-            if await view.commit(view.while_it_exists(key[0]) | view.notes.as_seen(note), [change]):
+            change = cache.topic_records.change(note, msgspec.json.encode(new) if new else None)
+            if await cache.commit(
+                cache.while_topic_exists(key[0]) | cache.topic_records.as_seen(note), [change]
+            ):
                 return
 
     async def run(self) -> None:
@@ -83,13 +85,13 @@ class HoldTable:
     def _mirror(self, notes: Iterable[tuple[UUID, str, str]]) -> None:
         changed = set()
         for note in notes:
-            (topic_id, kind, name), value = note, self._view.notes.get(note)
+            (topic_id, kind, name), value = note, self._cache.topic_records.get(note)
             key = (topic_id, name)
             if kind == _HOLD:
                 old = self.holds.pop(key, None)
                 self.renewed_ms.pop(key, None)
                 if value is not None:
-                    self.holds[key] = msgspec.json.decode(value, type=Hold)
+                    self.holds[key] = msgspec.json.decode(value, type=StreamHold)
                     self.renewed_ms[key] = now_ms()
                 if self.holds.get(key) != old:
                     changed.add(topic_id)
@@ -97,14 +99,14 @@ class HoldTable:
                 changed.add(topic_id)
                 self.named.pop(key, None)
                 if value is not None:
-                    self.named[key] = msgspec.json.decode(value, type=Named)
+                    self.named[key] = msgspec.json.decode(value, type=NamedSnapshot)
         for topic_id in changed:
             self._apply(topic_id)
         if not self._cluster.is_settled.is_set():
             self._apply_later(changed)
 
     def _hold_new_partitions(self, names: Iterable[str]) -> None:
-        self._apply_later(spec.id for spec in map(self._view.topics.get, names) if spec)
+        self._apply_later(spec.id for spec in map(self._cache.topics.get, names) if spec)
 
     def _apply_later(self, topic_ids: Iterable[UUID]) -> None:
         self._unapplied.update(topic_ids)
@@ -114,9 +116,9 @@ class HoldTable:
         """Give each of a topic's partitions the least offset that anything holds it from."""
         try:
             partitions = self._topics.with_id(topic_id).partitions
-        except Refused:
+        except ApiError:
             return
-        records: list[Hold | Named] = [
+        records: list[StreamHold | NamedSnapshot] = [
             *(n for key, n in self.named.items() if key[0] == topic_id and not n.expired),
             *(hold for key, hold in self.holds.items() if key[0] == topic_id and hold.is_active),
         ]

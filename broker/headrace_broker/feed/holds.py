@@ -19,7 +19,7 @@ Offsets = tuple[int, ...]
 """One for each partition. A topic may since have gained more."""
 
 
-class Hold(msgspec.Struct, frozen=True, omit_defaults=True):
+class StreamHold(msgspec.Struct, frozen=True, omit_defaults=True):
     topic_id: UUID
     starts: Offsets
     ends: Offsets
@@ -39,7 +39,7 @@ class Hold(msgspec.Struct, frozen=True, omit_defaults=True):
         return not (self.closed or self.evicted)
 
 
-class Named(msgspec.Struct):
+class NamedSnapshot(msgspec.Struct):
     snapshot: Snapshot
     leader_epochs: list[int]
     created_ms: int
@@ -72,7 +72,7 @@ class Named(msgspec.Struct):
         return self.fixed_ms is not None
 
 
-def held_from(record: Hold | Named, partitions: int) -> Offsets:
+def held_from(record: StreamHold | NamedSnapshot, partitions: int) -> Offsets:
     """Return a record's first held offset in each partition, as far as it holds any."""
     starts = record.starts
     return starts + (0,) * (partitions - len(starts)) if record.follows else starts
@@ -88,7 +88,7 @@ def goes_back(old: Offsets, new: Offsets) -> bool:
     return any(old[len(new) :]) or any(a > b for a, b in zip(old, new, strict=False))
 
 
-def resume_offsets(current: Offsets, holds: Sequence[Hold]) -> Offsets:
+def resume_offsets(current: Offsets, holds: Sequence[StreamHold]) -> Offsets:
     """Return where a job's name should hold from, given its holds, most recently renewed last.
 
     The name moves forward only when every slot has a hold, since a rank that has yet to open, or

@@ -17,10 +17,10 @@ from uuid import UUID
 
 import msgspec
 
-from headrace.connection.feed import Link, Mark, Seen
+from headrace.connection.feed import EpochEndOffset, Increment, SeenIncrement
 from headrace.units import KIB, MIB
-from headrace_broker.errors import Gone
-from headrace_broker.metadata.folder_metadata import MetadataStore, Note
+from headrace_broker.errors import SnapshotGone
+from headrace_broker.metadata.folder_metadata import FolderMetadata, KeyedRecord
 from headrace_broker.metadata.portable import LINK_PAGES_KIND, LINKS_KIND
 
 MAX_BYTES = 32 * MIB
@@ -35,15 +35,15 @@ _MAX_PAUSE_S = 5.0
 _UNPAGED_KIND = "link"
 
 
-class Page(msgspec.Struct, array_like=True):
+class IncrementPage(msgspec.Struct, array_like=True):
     made_ms: int = 0
     """When the newest link was made."""
     size_bytes: int = _RECORD_BYTES
 
-    def plus(self, link: Link, value: bytes) -> "Page":
-        return Page(link.made_ms, self.size_bytes + len(value) + _RECORD_BYTES)
+    def plus(self, link: Increment, value: bytes) -> "IncrementPage":
+        return IncrementPage(link.made_ms, self.size_bytes + len(value) + _RECORD_BYTES)
 
-    def pause_s(self, link: Link, value: bytes) -> float:
+    def pause_s(self, link: Increment, value: bytes) -> float:
         """Return how long to wait before a link is added, to keep its chain within the rate."""
         elapsed_s = max(link.made_ms - self.made_ms, 0) / 1000
         return max(min(len(value) / _BYTES_PER_S, _MAX_PAUSE_S) - elapsed_s, 0)
@@ -67,7 +67,7 @@ def place(chain: str, number: int, base: int) -> tuple[str, str]:
     return page, f"{number}:{base}"
 
 
-def encode(link: Link, after: tuple[int, ...]) -> bytes:
+def encode(link: Increment, after: tuple[int, ...]) -> bytes:
     if len(plain := msgspec.json.encode(link)) <= _MAX_JSON_BYTES:
         return plain
     packed = _Packed(
@@ -80,19 +80,21 @@ def encode(link: Link, after: tuple[int, ...]) -> bytes:
     return zlib.compress(msgspec.msgpack.encode(packed))
 
 
-def decode(value: bytes, after: tuple[int, ...]) -> Link:
-    """Raises `Gone` if the link does not start where the stream is."""
-    if isinstance(stored := _read(value), Link):
+def decode(value: bytes, after: tuple[int, ...]) -> Increment:
+    """Raises `SnapshotGone` if the link does not start where the stream is."""
+    if isinstance(stored := _read(value), Increment):
         return stored
     if stored.base_checksum != _checksum(after):
         raise _diverged()
     ends = tuple(map(sum, zip_longest(stored.gains, after, fillvalue=0)))
     marks = zip(ends, stored.mark_leads, stored.leader_epochs, strict=False)
-    return Link(ends, stored.made_ms, tuple(Mark(end + lead, epoch) for end, lead, epoch in marks))
+    return Increment(
+        ends, stored.made_ms, tuple(EpochEndOffset(end + lead, epoch) for end, lead, epoch in marks)
+    )
 
 
-def check_unbroken(seen: Seen, last_seen: bytes | None, *, expired_before_ms: int) -> None:
-    """Raise `Gone` unless the store still has the last link that a stream was given.
+def check_unbroken(seen: SeenIncrement, last_seen: bytes | None, *, expired_before_ms: int) -> None:
+    """Raise `SnapshotGone` unless the store still has the last link that a stream was given.
 
     If the store has lost links, a new one could differ from what other ranks have trained on.
     """
@@ -104,7 +106,7 @@ def check_unbroken(seen: Seen, last_seen: bytes | None, *, expired_before_ms: in
         raise _diverged()
 
 
-def surplus(pages: Mapping[str, Page], *, before_ms: int) -> list[str]:
+def surplus(pages: Mapping[str, IncrementPage], *, before_ms: int) -> list[str]:
     """Return the pages to drop. Over the limit, each chain's newest page is the last to go."""
     newest_first = sorted(pages, key=lambda key: -pages[key].made_ms)
     newest = set({key.rsplit("/", 2)[0]: key for key in reversed(newest_first)}.values())
@@ -117,25 +119,27 @@ def surplus(pages: Mapping[str, Page], *, before_ms: int) -> list[str]:
     return found
 
 
-def page_unpaged(metadata: MetadataStore) -> None:
+def page_unpaged(metadata: FolderMetadata) -> None:
     """Put a single broker's links of the first release in pages, for its cluster to be given."""
-    pages: dict[tuple[UUID, str], Page] = defaultdict(Page)
+    pages: dict[tuple[UUID, str], IncrementPage] = defaultdict(IncrementPage)
     paged = []
-    for topic_id, old_key, value in reversed(metadata.notes(_UNPAGED_KIND, max_bytes=MAX_BYTES)):
+    for topic_id, old_key, value in reversed(
+        metadata.topic_records(_UNPAGED_KIND, max_bytes=MAX_BYTES)
+    ):
         number, base, chain = old_key.split(":", 2)
         page, key = place(chain, int(number), int(base))
-        paged.append(Note(topic_id, page + key, value))
-        link = msgspec.json.decode(value, type=Link)
+        paged.append(KeyedRecord(topic_id, page + key, value))
+        link = msgspec.json.decode(value, type=Increment)
         pages[topic_id, page] = pages[topic_id, page].plus(link, value)
-    entries = (Note(*key, msgspec.json.encode(page)) for key, page in pages.items())
+    entries = (KeyedRecord(*key, msgspec.json.encode(page)) for key, page in pages.items())
     with metadata.transaction():
-        metadata.add_notes(LINKS_KIND, paged)
-        metadata.add_notes(LINK_PAGES_KIND, entries)
+        metadata.add_topic_records(LINKS_KIND, paged)
+        metadata.add_topic_records(LINK_PAGES_KIND, entries)
 
 
-def _read(value: bytes) -> Link | _Packed:
+def _read(value: bytes) -> Increment | _Packed:
     if value.startswith(b"{"):
-        return msgspec.json.decode(value, type=Link)
+        return msgspec.json.decode(value, type=Increment)
     return msgspec.msgpack.decode(zlib.decompress(value), type=_Packed)
 
 
@@ -143,8 +147,8 @@ def _checksum(offsets: tuple[int, ...]) -> int:
     return zlib.crc32(array("Q", offsets))
 
 
-def _diverged() -> Gone:
-    return Gone(
+def _diverged() -> SnapshotGone:
+    return SnapshotGone(
         "the broker no longer has the chain of snapshots that this stream's ranks share, as after "
         "a restore of its metadata, so they could repeat or miss rows; resume them all from a state"
     )

@@ -23,7 +23,7 @@ from headrace_broker.access.callers import Caller
 from headrace_broker.errors import SyncFailed
 from headrace_broker.feed.delivery import Delivery
 from headrace_broker.feed.service import Feed
-from headrace_broker.net.connection_quotas import Held, Visit
+from headrace_broker.net.connection_quotas import BufferKind, ConnectionState
 from headrace_broker.node import Node
 
 T = TypeVar("T")
@@ -58,63 +58,69 @@ def _is_abandoned(address: str) -> bool:
 
 async def serve_local(service: Feed, listener: socket.socket) -> None:
     """Serve until cancelled."""
-    await service.node.gate.accept(listener, partial(_serve, service))
+    await service.node.quotas.accept(listener, partial(_serve, service))
 
 
-def _is_meant(node: Node, door: feed.LocalDoor) -> bool:
+def _is_meant(node: Node, http_app: feed.LocalSocket) -> bool:
     """Brokers on different hosts may have their sockets at the same path."""
-    own = node.cluster.view.live.get(node.id)
-    return door.run_id in (None, own and own.run_id)
+    own = node.cluster.cache.live.get(node.id)
+    return http_app.run_id in (None, own and own.run_id)
 
 
-async def _serve(service: Feed, connection: socket.socket, visit: Visit) -> None:
+async def _serve(service: Feed, connection: socket.socket, state: ConnectionState) -> None:
     node = service.node
     try:
         with connection, suppress(OSError, EOFError, *_MALFORMED):
-            door = await _next(connection, visit, feed.LocalDoor, _MAX_GREETING_BYTES)
+            http_app = await _next(connection, state, feed.LocalSocket, _MAX_GREETING_BYTES)
             # Hanging up sends the trainer to HTTP, for a new ticket or for the reason.
-            caller = node.access.holder_of(door.ticket) if _is_meant(node, door) else None
-            if caller and visit.welcome(is_super=caller.is_super):
-                visit.is_busy = True  # The kernel tells of a peer that has gone, so none is idle.
-                if door.run_id:
+            caller = node.access.holder_of(http_app.ticket) if _is_meant(node, http_app) else None
+            if caller and state.welcome(is_super=caller.is_super):
+                state.is_busy = True  # The kernel tells of a peer that has gone, so none is idle.
+                if http_app.run_id:
                     connection.send(b"\0")
                 while caller.is_current:
-                    read = await _next(connection, visit, feed.Read, feed.MAX_REQUEST_BYTES)
-                    await _answer(service, caller, read, connection, visit)
+                    read = await _next(connection, state, feed.ReadRequest, feed.MAX_REQUEST_BYTES)
+                    await _answer(service, caller, read, connection, state)
     except (SyncFailed, AssertionError):
         raise
     except Exception:
         log.exception("closing a local trainer's connection after a bug")
     finally:
-        visit.leave()
+        state.leave()
 
 
 async def _answer(
-    service: Feed, caller: Caller, read: feed.Read, connection: socket.socket, visit: Visit
+    service: Feed,
+    caller: Caller,
+    read: feed.ReadRequest,
+    connection: socket.socket,
+    state: ConnectionState,
 ) -> None:
     with closing(Delivery(service.spans, service.sandbox)) as delivery:
         await delivery.gather(service.node, caller, read, lease=True)
         head, *inline = delivery.parts()
         # The trainer has read all that came before, so the socket has room.
         sent = socket.send_fds(connection, [head], delivery.files)
-    visit.hold(Held.UNSENT, sum(map(len, inline)))
+    state.hold(BufferKind.UNSENT, sum(map(len, inline)))
     for part in filter(None, (head[sent:], *inline)):
         await asyncio.get_running_loop().sock_sendall(connection, part)
-    visit.hold(Held.UNSENT, 0)
+    state.hold(BufferKind.UNSENT, 0)
 
 
-async def _next(connection: socket.socket, visit: Visit, kind: type[T], max_bytes: int) -> T:
-    size_bytes = int.from_bytes(await _receive(connection, visit, feed.LENGTH_BYTES), "little")
+async def _next(
+    connection: socket.socket, state: ConnectionState, kind: type[T], max_bytes: int
+) -> T:
+    size_bytes = int.from_bytes(await _receive(connection, state, feed.LENGTH_BYTES), "little")
     if size_bytes > max_bytes:
         raise EOFError
-    data = await _receive(connection, visit, feed.padded(size_bytes))
+    data = await _receive(connection, state, feed.padded(size_bytes))
     return msgspec.msgpack.decode(data[:size_bytes], type=kind)
 
 
-async def _receive(connection: socket.socket, visit: Visit, size_bytes: int) -> bytearray:
+async def _receive(connection: socket.socket, state: ConnectionState, size_bytes: int) -> bytearray:
     data, loop = bytearray(), asyncio.get_running_loop()
     while missing := size_bytes - len(data):
-        visit.hold(Held.RECEIVED, len(data), advanced=not data)
+        state.hold(BufferKind.RECEIVED, len(data), advanced=not data)
         if not (chunk := await loop.sock_recv(connection, min(missing, _CHUNK_BYTES))):
             raise EOFError
         data += chunk

@@ -16,17 +16,23 @@ from uuid import UUID
 
 import msgspec
 
-from headrace.connection.feed import Blocks, Manifest, Query, Range, Survey
+from headrace.connection.feed import Blocks, Manifest, ManifestRequest, Query, Range
 from headrace.tables.outline import read_outline
 from headrace.units import MIB, format_size
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed.blocks import owned, read_block, value_at
 from headrace_broker.feed.committed import committed_offsets, committed_tables, first_record
-from headrace_broker.feed.record_blocks import Cutter
+from headrace_broker.feed.record_blocks import RecordBlockPlanner
 from headrace_broker.feed.sandbox import Sandbox
-from headrace_broker.feed.spans import Spans, check_shape
-from headrace_broker.log.index import Tables
-from headrace_broker.metadata.leader_router import READING_S, Leaders, Led, Question, parts_of
+from headrace_broker.feed.spans import SnapshotRanges, check_shape
+from headrace_broker.log.index import TableIndex
+from headrace_broker.metadata.leader_router import (
+    READING_S,
+    LeaderRouter,
+    LeaderRpc,
+    LedPartitions,
+    parts_of,
+)
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.tiers.threads import Offload
 
@@ -48,25 +54,27 @@ class _Listing(msgspec.Struct, array_like=True):
     bad_records: int
 
 
-_LIST = Question[Survey, _Listing]("list-blocks", Survey, _Listing, READING_S)
-_SCHEMAS = Question[None, list[bytes]]("list-schemas", None, list[bytes], READING_S)
+_LIST = LeaderRpc[ManifestRequest, _Listing]("list-blocks", ManifestRequest, _Listing, READING_S)
+_SCHEMAS = LeaderRpc[None, list[bytes]]("list-schemas", None, list[bytes], READING_S)
 
 
 class Manifests:
-    def __init__(self, offload: Offload, leaders: Leaders, spans: Spans, sandbox: Sandbox) -> None:
+    def __init__(
+        self, offload: Offload, leaders: LeaderRouter, spans: SnapshotRanges, sandbox: Sandbox
+    ) -> None:
         self._sandbox = sandbox
         self._offload = offload
         self._leaders = leaders
         self._spans = spans
-        self._cutter = Cutter(offload)
+        self._cutter = RecordBlockPlanner(offload)
         self._counts: OrderedDict[tuple[UUID, int, bytes], tuple[asyncio.Lock, _Counts]] = (
             OrderedDict()
         )
-        leaders.offer(_LIST, self._list)
-        leaders.offer(_SCHEMAS, self._list_schemas)
+        leaders.register_handler(_LIST, self._list)
+        leaders.register_handler(_SCHEMAS, self._list_schemas)
 
-    async def make(self, topic: Topic, survey: Survey) -> Manifest:
-        """It is the same whichever replicas lead. Raises `Refused`."""
+    async def make(self, topic: Topic, survey: ManifestRequest) -> Manifest:
+        """It is the same whichever replicas lead. Raises `ApiError`."""
         check_shape(topic, survey.snapshot)
         parts = parts_of(topic)[: len(survey.snapshot.ends)]
         listings = await self._leaders.ask(_LIST, parts, survey)
@@ -79,7 +87,7 @@ class Manifests:
     async def schemas(self, topic: Topic) -> list[bytes]:
         return _distinct(await self._leaders.ask(_SCHEMAS, parts_of(topic), None))
 
-    async def _list(self, led: Led, survey: Survey) -> list[_Listing]:
+    async def _list(self, led: LedPartitions, survey: ManifestRequest) -> list[_Listing]:
         snapshot, query, listings = survey.snapshot, survey.query, []
         for topic, partition in led:
             await self._spans.check(topic, partition, snapshot)
@@ -96,19 +104,19 @@ class Manifests:
             listings.append(_Listing(blocks, list(schemas.values())[known:], bad_records))
         return listings
 
-    async def _list_schemas(self, led: Led, _: None) -> list[list[bytes]]:
+    async def _list_schemas(self, led: LedPartitions, _: None) -> list[list[bytes]]:
         schemas: dict[int, bytes] = {}
         found = []
         for topic, each in led:
             each.require_caught_up()
             known = len(schemas)
-            tables = await committed_tables(each, each.start_offset, each.stable_offset)
+            tables = await committed_tables(each, each.log_start_offset, each.last_stable_offset)
             await self._read_schemas(topic, each.index, tables, schemas)
             found.append(list(schemas.values())[known:])
         return found
 
     async def _read_schemas(
-        self, topic: Topic, index: int, tables: Tables, schemas: dict[int, bytes]
+        self, topic: Topic, index: int, tables: TableIndex, schemas: dict[int, bytes]
     ) -> None:
         for schema_id in dict.fromkeys(tables.schema_ids):
             if schema_id not in schemas:
@@ -119,7 +127,7 @@ class Manifests:
                 outline = read_outline(await self._offload(partial(value_at, data, offset)))
                 assert outline is not None, offset
                 if len(outline.schema) + sum(map(len, schemas.values())) > _MAX_SCHEMAS_BYTES:
-                    raise Refused(
+                    raise ApiError(
                         Code.INVALID_RECORD,
                         f"the schemas in {topic.name!r} take over {format_size(_MAX_SCHEMAS_BYTES)}"
                         "; write tables of one schema to a topic",
@@ -164,7 +172,7 @@ class Manifests:
                     else 'read JSON rows with decode="json" or `headrace export --decode json`, '
                     "and msgpack likewise"
                 )
-                raise Refused(
+                raise ApiError(
                     Code.INVALID_RECORD,
                     f"the record at partition {gap.partition}, offset {found.offset} of "
                     f"{topic.name!r} is not an Arrow table; {fix}",
@@ -216,7 +224,7 @@ def _distinct(schemas: Iterable[list[bytes]]) -> list[bytes]:
     return list(dict.fromkeys(chain.from_iterable(schemas)))
 
 
-def _candidates(tables: Tables, schemas: dict[int, bytes], query: Query) -> list[int]:
+def _candidates(tables: TableIndex, schemas: dict[int, bytes], query: Query) -> list[int]:
     from headrace_broker.feed import projection
 
     return projection.candidates(tables, schemas, query)

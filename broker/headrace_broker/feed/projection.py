@@ -13,8 +13,8 @@ from headrace.errors import DataError, InvalidArgument
 from headrace.tables.blocks import encode_block
 from headrace.tables.schemas import read_schema
 from headrace.tables.statistics import may_match
-from headrace_broker.errors import Code, Refused
-from headrace_broker.log.index import Tables
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.log.index import TableIndex
 
 _selection = lru_cache(maxsize=8)(Selection)
 
@@ -24,9 +24,9 @@ def _refusing() -> Iterator[None]:
     try:
         yield
     except InvalidArgument as error:
-        raise Refused(Code.INVALID_REQUEST, str(error)) from None
+        raise ApiError(Code.INVALID_REQUEST, str(error)) from None
     except (DataError, pa.ArrowException) as error:
-        raise Refused(Code.INVALID_RECORD, str(error)) from None
+        raise ApiError(Code.INVALID_RECORD, str(error)) from None
 
 
 def cut(table: memoryview, block: Range, query: Query) -> memoryview:
@@ -44,7 +44,7 @@ def count(blocks: Iterable[tuple[Range, memoryview]], query: Query) -> list[tupl
         return [(rows.num_rows, selection.count(rows)) for rows in decoded]
 
 
-def candidates(tables: Tables, schemas: Mapping[int, bytes], query: Query) -> list[int]:
+def candidates(tables: TableIndex, schemas: Mapping[int, bytes], query: Query) -> list[int]:
     """Return the places of the tables that their statistics do not rule out."""
     by_schema = defaultdict(list)
     for place, schema_id in enumerate(tables.schema_ids):

@@ -15,15 +15,15 @@ from math import inf
 from typing import NamedTuple
 
 from headrace_broker.clock import monotonic, now_ms
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 from headrace_broker.feed.footprints import Footprint, expired_bytes
 from headrace_broker.feed.hold_table import HoldKey
-from headrace_broker.feed.holds import Hold, Named, held_from
+from headrace_broker.feed.holds import NamedSnapshot, StreamHold, held_from
 from headrace_broker.feed.snapshots import Snapshots
-from headrace_broker.net.peer_rpc import Method
+from headrace_broker.net.peer_rpc import PeerMethod
 from headrace_broker.node import Node
 
-_MAKE_ROOM = Method[int, float]("make-room", int, float)
+_MAKE_ROOM = PeerMethod[int, float]("make-room", int, float)
 """Given the store's revision, a broker applies retention. If its own disk is full too, it answers
 with the bytes that its next eviction would free, or infinity while an eviction is taking effect."""
 _POLL_S = 0.1
@@ -38,7 +38,7 @@ _RETRY_S = 2.0
 class _Victim(NamedTuple):
     expired_bytes: int
     key: HoldKey
-    record: Hold | Named
+    record: StreamHold | NamedSnapshot
 
 
 class Reclaimer:
@@ -48,15 +48,15 @@ class Reclaimer:
         self._migrator = node.storage.migrator
         self._evicted_at = -inf
         """When the last eviction was stored, or infinity while one is being stored."""
-        node.cluster.peers.offer(_MAKE_ROOM, self._help)
+        node.cluster.peers.register_handler(_MAKE_ROOM, self._help)
 
     async def run(self) -> None:
         migrator, loop = self._migrator, asyncio.get_running_loop()
         with migrator.reclaiming():
             while True:
-                await migrator.is_short.wait()
+                await migrator.is_disk_short.wait()
                 timer = loop.call_later(_MAX_WAIT_S, migrator.refuse_producers)
-                with suppress(Refused):  # The store is out of reach, so no hold can be evicted.
+                with suppress(ApiError):  # The store is out of reach, so no hold can be evicted.
                     await self._make_room()
                 timer.cancel()
                 migrator.refuse_producers()
@@ -71,7 +71,7 @@ class Reclaimer:
         while True:
             others_bytes = await self._ask_the_others()
             await self._apply_retention()
-            if not self._migrator.is_short.is_set():
+            if not self._migrator.is_disk_short.is_set():
                 return
             is_patient = monotonic() < max(began_at, self._evicted_at) + _LEADER_WAIT_S
             if is_patient and self._awaits_a_leader():
@@ -93,7 +93,7 @@ class Reclaimer:
 
     async def _apply_retention(self) -> None:
         if self._migrator.may_be_short:
-            with suppress(Refused):  # Until it is spilled, the journal and retention free nothing.
+            with suppress(ApiError):  # Until it is spilled, the journal and retention free nothing.
                 await self._node.storage.spill_all()
         with suppress(OSError):  # The regular pass meets the same error, and logs it.
             await self._node.logs.tidy(now_ms=now_ms())
@@ -104,19 +104,19 @@ class Reclaimer:
 
         async def ask(node_id: int) -> float:
             try:
-                revision = cluster.view.revision
+                revision = cluster.cache.revision
                 return await cluster.peers.call(node_id, _MAKE_ROOM, revision, timeout_s=_ASK_S)
-            except Refused:
+            except ApiError:
                 return 0
 
-        others = cluster.view.live.keys() - {cluster.node_id}
+        others = cluster.cache.live.keys() - {cluster.node_id}
         return max(await asyncio.gather(*map(ask, others)), default=0)
 
     async def _help(self, revision: int) -> float:
         began_at = monotonic()
-        await self._node.cluster.view.reach(revision)
+        await self._node.cluster.cache.reach(revision)
         await self._apply_retention()
-        if not self._migrator.is_short.is_set():
+        if not self._migrator.is_disk_short.is_set():
             return 0
         victims = await self._choose()
         is_recent = monotonic() < self._evicted_at + _LEADER_WAIT_S
@@ -127,7 +127,7 @@ class Reclaimer:
     def _awaits_a_leader(self) -> bool:
         """Say whether a replica here has expired segments that nothing holds."""
         for partition in self._node.logs.partitions:
-            if not partition.is_led and len(partition.segments) > 1:
+            if not partition.is_leader and len(partition.segments) > 1:
                 footprint, held_offset = Footprint.of(partition, local=True), partition.held_offset
                 if footprint.position(partition.end_offset if held_offset is None else held_offset):
                     return True
@@ -138,7 +138,7 @@ class Reclaimer:
         topics, work = self._node.topics, self._node.storage.threads.work
         victims: list[_Victim] = []
         for topic_id, records in self._snapshots.holding().items():
-            with suppress(Refused):  # The topic has been deleted.
+            with suppress(ApiError):  # The topic has been deleted.
                 footprints = [
                     Footprint.of(p, local=True) for p in topics.with_id(topic_id).partitions
                 ]
@@ -149,13 +149,13 @@ class Reclaimer:
 
 
 def _victims(
-    footprints: list[Footprint], records: list[tuple[HoldKey, Hold | Named]]
+    footprints: list[Footprint], records: list[tuple[HoldKey, StreamHold | NamedSnapshot]]
 ) -> list[_Victim]:
     """Count for each unpinned record of one topic the expired bytes that no pinned name keeps."""
     unpinned = []
     for key, record in records:
         starts = held_from(record, len(footprints))
-        if isinstance(record, Named) and record.pinned:
+        if isinstance(record, NamedSnapshot) and record.pinned:
             for footprint, start in zip(footprints, starts, strict=False):
                 footprint.retained_offset = min(footprint.retained_offset, start)
         else:

@@ -12,7 +12,7 @@ from uuid import UUID
 
 from headrace.connection.feed import Range
 from headrace.units import KIB
-from headrace_broker.feed.committed import First, committed_offsets, first_record
+from headrace_broker.feed.committed import FirstRecord, committed_offsets, first_record
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.tiers.threads import Offload
 
@@ -21,22 +21,22 @@ _MAX_RUN_RECORDS = 8192
 _REMEMBERED_RANGES = 4096
 
 
-class Runs(NamedTuple):
+class RecordBlocks(NamedTuple):
     ranges: list[Range]
     records: list[int]
     record_bytes: int
     """Going by the first batch."""
 
 
-class Cutter:
+class RecordBlockPlanner:
     def __init__(self, offload: Offload) -> None:
         self._offload = offload
         self._scanning = asyncio.Lock()
-        self._scanned: OrderedDict[tuple[UUID, Range, int], Runs] = OrderedDict()
+        self._scanned: OrderedDict[tuple[UUID, Range, int], RecordBlocks] = OrderedDict()
 
-    async def cut(self, topic: Topic, whole: Range) -> Runs:
+    async def cut(self, topic: Topic, whole: Range) -> RecordBlocks:
         if (first := await first_record(topic, whole, self._offload)) is None:
-            return Runs([], [], 0)
+            return RecordBlocks([], [], 0)
         index, start, end = whole.partition, whole.start_offset, whole.end_offset
         partition = topic.partition(index)
         step = max(1, min(_RUN_BYTES // first.record_bytes, _MAX_RUN_RECORDS))
@@ -56,7 +56,11 @@ class Cutter:
             return self._scanned[key]
 
 
-def _runs(whole: Range, starts: Sequence[int], step: int, count: int, first: First) -> Runs:
+def _runs(
+    whole: Range, starts: Sequence[int], step: int, count: int, first: FirstRecord
+) -> RecordBlocks:
     ends = [*starts[1:], whole.end_offset]
     ranges = [Range(whole.partition, *pair) for pair in zip(starts, ends, strict=True)]
-    return Runs(ranges, [min(step, count - at) for at in range(0, count, step)], first.record_bytes)
+    return RecordBlocks(
+        ranges, [min(step, count - at) for at in range(0, count, step)], first.record_bytes
+    )

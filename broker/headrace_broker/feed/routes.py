@@ -1,26 +1,26 @@
 """Where a trainer finds the leaders of a topic's partitions."""
 
-from headrace.connection.feed import Broker, Routes
+from headrace.connection.feed import BrokerRoute, Routes
 from headrace_broker.access.callers import Caller
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
 
 
 def routes_of(node: Node, topic: Topic, caller: Caller) -> Routes | None:
-    """Raises `Refused`."""
+    """Raises `ApiError`."""
     if node.cluster.is_standalone:
         return None  # The trainer keeps the address that it came by, which may be a proxy's.
     if node.cluster.is_cut_off:
-        raise Refused(Code.LEADER_NOT_AVAILABLE, "this broker is cut off from its cluster")
+        raise ApiError(Code.LEADER_NOT_AVAILABLE, "this broker is cut off from its cluster")
     brokers = {
-        node_id: Broker(
+        node_id: BrokerRoute(
             each.run_id,
             tuple((listener.host, listener.port) for listener in each.listeners),
             each.http_port,
             each.feed_socket,
         )
-        for node_id, each in node.cluster.view.live.items()
+        for node_id, each in node.cluster.cache.live.items()
     }
-    leaders = [node.topics.placement(topic, each.index).leader for each in topic.partitions]
+    leaders = [node.topics.partition_state(topic, each.index).leader for each in topic.partitions]
     return Routes(brokers, leaders, node.access.ticket(caller))

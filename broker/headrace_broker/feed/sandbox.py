@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from headrace.units import GIB, format_size
 from headrace_broker.clock import monotonic
-from headrace_broker.errors import Code, Refused, warn_seldom
+from headrace_broker.errors import ApiError, Code, warn_seldom
 from headrace_broker.tiers.worker import Worker, WorkerDied
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Sandbox:
         """Each with when it was last used. The last is reused first, so spare ones age."""
 
     async def __call__(self, work: Callable[[], T], /) -> T:
-        """Return what the work returns. Raises `Refused`."""
+        """Return what the work returns. Raises `ApiError`."""
         async with self._slots:
             worker = self._idle.pop()[1] if self._idle else _new_worker()
             try:
@@ -56,13 +56,13 @@ class Sandbox:
                 cause = f"needs over {format_size(_MAX_MEMORY_BYTES)} of memory"
             except OSError as error:
                 if not isinstance(error, WorkerDied) or error.status == -signal.SIGKILL:
-                    raise Refused(Code.KAFKA_STORAGE_ERROR, f"cannot query: {error}") from error
+                    raise ApiError(Code.KAFKA_STORAGE_ERROR, f"cannot query: {error}") from error
                 is_slow = error.status == -signal.SIGPROF
                 cause = f"takes over {_MAX_CPU_S} s" if is_slow else f"fails, since {error}"
             finally:
                 self._idle.append((monotonic(), worker))
         warn_seldom(message := f"a step of a stream's query {cause}; {_FIX}")
-        raise Refused(Code.INVALID_REQUEST, message)
+        raise ApiError(Code.INVALID_REQUEST, message)
 
     async def run(self) -> None:
         """Stop the workers that go unused, and all of them when cancelled."""

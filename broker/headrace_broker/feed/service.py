@@ -5,37 +5,37 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from headrace_broker.clock import now_ms
-from headrace_broker.feed.follow_log import Chains
+from headrace_broker.feed.follow_log import FollowLog
 from headrace_broker.feed.footprints import Footprints
 from headrace_broker.feed.manifest import Manifests
 from headrace_broker.feed.reclaiming import Reclaimer
 from headrace_broker.feed.sandbox import Sandbox
 from headrace_broker.feed.snapshots import Snapshots
-from headrace_broker.feed.spans import Spans
+from headrace_broker.feed.spans import SnapshotRanges
 from headrace_broker.feed.trainers import Trainers
-from headrace_broker.metadata.leader_router import Leaders
+from headrace_broker.metadata.leader_router import LeaderRouter
 from headrace_broker.node import Node
 
 
 @dataclass(frozen=True)
 class Feed:
     node: Node
-    leaders: Leaders
-    spans: Spans
+    leaders: LeaderRouter
+    spans: SnapshotRanges
     sandbox: Sandbox
     manifests: Manifests
     snapshots: Snapshots
-    chains: Chains
+    follow_log: FollowLog
     trainers: Trainers = field(default_factory=Trainers)
 
     @classmethod
     def open(cls, node: Node) -> Self:
         """Call this before retention first runs, since it puts the holds in place."""
-        leaders, sandbox = Leaders(node.cluster, node.topics), Sandbox()
-        spans = Spans(node, leaders)
+        leaders, sandbox = LeaderRouter(node.cluster, node.topics), Sandbox()
+        spans = SnapshotRanges(node, leaders)
         manifests = Manifests(node.storage.threads.work, leaders, spans, sandbox)
         snapshots = Snapshots(node, Footprints(leaders), spans)
-        return cls(node, leaders, spans, sandbox, manifests, snapshots, Chains(node, spans))
+        return cls(node, leaders, spans, sandbox, manifests, snapshots, FollowLog(node, spans))
 
     async def run(self, *, interval_s: float) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -45,4 +45,6 @@ class Feed:
             while True:
                 await asyncio.sleep(interval_s)
                 await self.snapshots.tidy()
-                await self.chains.expire(before_ms=now_ms() - self.node.settings.snapshot_expiry)
+                await self.follow_log.expire(
+                    before_ms=now_ms() - self.node.settings.snapshot_expiry
+                )

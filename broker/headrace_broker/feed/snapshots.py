@@ -19,12 +19,12 @@ from msgspec.structs import replace
 
 from headrace.connection.feed import JobSlot, Snapshot
 from headrace_broker.clock import new_id, now_ms
-from headrace_broker.errors import Code, Gone, Refused, over_limit
+from headrace_broker.errors import ApiError, Code, SnapshotGone, over_limit
 from headrace_broker.feed import holds
 from headrace_broker.feed.footprints import Footprint, Footprints, expired_bytes
 from headrace_broker.feed.hold_table import HoldKey, HoldTable, NameEdit
-from headrace_broker.feed.holds import Hold, Named, Offsets
-from headrace_broker.feed.spans import Spans, check_bounds, check_shape
+from headrace_broker.feed.holds import NamedSnapshot, Offsets, StreamHold
+from headrace_broker.feed.spans import SnapshotRanges, check_bounds, check_shape
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
 
@@ -35,9 +35,9 @@ _GAVE_WAY = "gave way to producers, since a broker's disk was full and its data 
 
 
 class Snapshots:
-    """Any method may raise `Refused`."""
+    """Any method may raise `ApiError`."""
 
-    def __init__(self, node: Node, footprints: Footprints, spans: Spans) -> None:
+    def __init__(self, node: Node, footprints: Footprints, spans: SnapshotRanges) -> None:
         self.footprints = footprints
         self._node = node
         self._spans = spans
@@ -69,17 +69,17 @@ class Snapshots:
         elif name is not None:
             await self._use((topic.id, name), follows=follows)
         check_shape(topic, given)
-        key, hold = (topic.id, token), Hold(topic.id, given.starts, (), follows)
+        key, hold = (topic.id, token), StreamHold(topic.id, given.starts, (), follows)
         if member and follows and name is not None:
             if member.slot >= member.slots:
-                raise Refused(Code.INVALID_REQUEST, "a job has no such slot")
+                raise ApiError(Code.INVALID_REQUEST, "a job has no such slot")
             starts = holds.least([given.starts, member.resume_offsets])
             hold = replace(hold, starts=starts, job=name, slot=member.slot, slots=member.slots)
         await self._check_eviction(topic, key, given)
         # A job that resumes opens its name's first rows before it loads its state.
         if not (follows and self.has_moved(topic, name, given)):
             for partition in topic.partitions[: len(given.ends)]:
-                if partition.is_led and not partition.replicas:  # The manifest checks the rest.
+                if partition.is_leader and not partition.followers:  # The manifest checks the rest.
                     check_bounds(topic, partition, given)
         self._require_room(key, self._holds)
         if self.table.has_store and not self._can_stay(key, hold):
@@ -90,7 +90,7 @@ class Snapshots:
         """Hold the topic as it is."""
         snapshot = await self._take_under_hold(topic, token)
         if follows or any(snapshot.starts):
-            hold = Hold(topic.id, snapshot.starts, (), follows)
+            hold = StreamHold(topic.id, snapshot.starts, (), follows)
             await self._try_to_store((topic.id, token), hold)
         return snapshot
 
@@ -110,10 +110,10 @@ class Snapshots:
         for partition in topic.partitions:
             cluster.leader_of((topic.id, partition.index))
         self._require_room(key := (topic.id, token), self._holds)
-        await self.table.put_hold(key, Hold(topic.id, (0,) * len(topic.partitions), ()))
+        await self.table.put_hold(key, StreamHold(topic.id, (0,) * len(topic.partitions), ()))
         try:
-            return await self._spans.take(topic, revision=cluster.view.revision)
-        except Refused:
+            return await self._spans.take(topic, revision=cluster.cache.revision)
+        except ApiError:
             await self.release(topic.id, token)
             raise
 
@@ -122,9 +122,9 @@ class Snapshots:
         named = self._named.get((topic.id, name or ""))
         return named is not None and named.has_moved and named.snapshot == snapshot
 
-    async def _try_to_store(self, key: HoldKey, hold: Hold | None) -> None:
+    async def _try_to_store(self, key: HoldKey, hold: StreamHold | None) -> None:
         """Reading goes on if the store fails: a renewal tries again, and a hold runs out."""
-        with suppress(Refused):
+        with suppress(ApiError):
             await self.table.put_hold(key, hold)
 
     async def _check_eviction(self, topic: Topic, key: HoldKey, given: Snapshot) -> None:
@@ -136,12 +136,12 @@ class Snapshots:
         if any(start < min(end, each.retained_offset) for each, start, end in spans):
             if self.table.has_store and self._is_due(self._renewed_ms.get(key, 0)):
                 await self._try_to_store(key, old)
-            raise Gone(
+            raise SnapshotGone(
                 f"this stream's hold on {topic.name!r} {_GAVE_WAY}; open a new stream, and to "
                 "keep data whatever happens, pin a named snapshot"
             )
 
-    def _can_stay(self, key: HoldKey, new: Hold) -> bool:
+    def _can_stay(self, key: HoldKey, new: StreamHold) -> bool:
         """Say whether a stored hold can stay as it is. A follower moves several times a second."""
         old = self._holds.get(key)
         if old is None or self._is_due(self._renewed_ms[key]):
@@ -175,18 +175,20 @@ class Snapshots:
 
     async def name(
         self, topic: Topic, name: str, held: Snapshot | None = None, *, follows: bool = False
-    ) -> Named:
+    ) -> NamedSnapshot:
         """Return a named snapshot, making it if this is the first that anyone has asked.
 
         It is made of the topic as it is, or of `held`, which also brings an expired name back.
         """
 
-        def is_free(named: Named | None) -> bool:
+        def is_free(named: NamedSnapshot | None) -> bool:
             return named is None or (named.expired and named.snapshot == held)
 
         def keep(snapshot: Snapshot) -> NameEdit:
             epochs = [partition.leader_epoch for partition in topic.partitions]
-            made = Named(snapshot, epochs, now_ms(), now_ms(), fixed_ms=0 if follows else None)
+            made = NamedSnapshot(
+                snapshot, epochs, now_ms(), now_ms(), fixed_ms=0 if follows else None
+            )
             return lambda named: made if is_free(named) else named
 
         key = (topic.id, name)
@@ -208,7 +210,7 @@ class Snapshots:
         def is_stale(used_ms: int) -> bool:
             return now_ms() - used_ms >= self._node.settings.snapshot_expiry // 1000
 
-        def used(named: Named | None) -> Named | None:
+        def used(named: NamedSnapshot | None) -> NamedSnapshot | None:
             if named is None or named.expired:
                 return named
             if follows and named.fixed_ms is None:
@@ -221,10 +223,10 @@ class Snapshots:
             return replace(named, used_ms=now_ms()) if is_stale(named.used_ms) else named
 
         if self.table.has_store and used(named := self._named.get(key)) != named:
-            with suppress(Refused):
+            with suppress(ApiError):
                 await self.table.edit_name(key, used)
 
-    async def pin(self, topic: Topic, name: str, pinned: bool) -> Named:
+    async def pin(self, topic: Topic, name: str, pinned: bool) -> NamedSnapshot:
         await self.table.refresh()
         await self.table.edit_name(
             key := (topic.id, name),
@@ -232,37 +234,37 @@ class Snapshots:
         )
         return _live(topic, name, self._named.get(key))
 
-    async def drop(self, topic: Topic, name: str) -> Named:
+    async def drop(self, topic: Topic, name: str) -> NamedSnapshot:
         await self.table.refresh()
         named = _existing(topic, name, self._named.get(key := (topic.id, name)))
         await self.table.edit_name(key, lambda _: None)
         return named
 
-    async def evict(self, key: HoldKey, record: Hold | Named) -> None:
+    async def evict(self, key: HoldKey, record: StreamHold | NamedSnapshot) -> None:
         """End an unpinned hold or name early, and leave word of why."""
 
-        def evicted(named: Named | None) -> Named | None:
+        def evicted(named: NamedSnapshot | None) -> NamedSnapshot | None:
             if named is None or named.pinned or named.expired:
                 return named
             return replace(named, expired=True, evicted=True)
 
-        if isinstance(record, Named):
+        if isinstance(record, NamedSnapshot):
             await self.table.edit_name(key, evicted)
         elif hold := self._holds.get(key):
             await self.table.put_hold(key, replace(hold, starts=(), evicted=True))
-        what = f"snapshot {key[1]!r}" if isinstance(record, Named) else "a stream's hold"
+        what = f"snapshot {key[1]!r}" if isinstance(record, NamedSnapshot) else "a stream's hold"
         log.warning("%s on topic %s %s", what, self._node.topics.with_id(key[0]).name, _GAVE_WAY)
 
-    async def everything(self) -> list[tuple[HoldKey, Named]]:
+    async def everything(self) -> list[tuple[HoldKey, NamedSnapshot]]:
         await self.table.refresh()
         return sorted(self._named.items(), key=lambda item: item[0])
 
-    async def names(self, topic: Topic) -> dict[str, Named]:
+    async def names(self, topic: Topic) -> dict[str, NamedSnapshot]:
         return {name: named for (id, name), named in await self.everything() if id == topic.id}
 
-    def holding(self) -> dict[UUID, list[tuple[HoldKey, Hold | Named]]]:
+    def holding(self) -> dict[UUID, list[tuple[HoldKey, StreamHold | NamedSnapshot]]]:
         """Return, by topic, the names and then the holds that keep data."""
-        found: dict[UUID, list[tuple[HoldKey, Hold | Named]]] = defaultdict(list)
+        found: dict[UUID, list[tuple[HoldKey, StreamHold | NamedSnapshot]]] = defaultdict(list)
         for key, named in self._named.items():
             if not named.expired:
                 found[key[0]].append((key, named))
@@ -278,18 +280,18 @@ class Snapshots:
         """Measure what followers' holds keep and, on the controller, end what has run out."""
         lagging, self._lagging, expired = self._lagging, set(), {}
         for topic_id in lagging:
-            with suppress(Refused):
+            with suppress(ApiError):
                 expired[topic_id] = await self.footprints.of(self._node.topics.with_id(topic_id))
         self._expired = expired
         if not self.table.has_store:
             self._renewable_since_ms = now_ms()
-        elif self._node.cluster.view.controller_id == self._node.id:
-            with suppress(Refused):
+        elif self._node.cluster.cache.controller_id == self._node.id:
+            with suppress(ApiError):
                 await self._move_and_expire()
 
     async def _move_and_expire(self) -> None:
         """Move jobs' names, and end what has run out."""
-        jobs: dict[HoldKey, list[Hold]] = defaultdict(list)
+        jobs: dict[HoldKey, list[StreamHold]] = defaultdict(list)
         for key in sorted(self._holds, key=self._renewed_ms.__getitem__):
             if (hold := self._holds[key]).job is not None and not hold.evicted:
                 jobs[key[0], hold.job].append(hold)
@@ -304,7 +306,7 @@ class Snapshots:
             if self._aged(named) is not named:
                 await self.table.edit_name(key, self._aged)
 
-    async def _move_name(self, key: HoldKey, members: Sequence[Hold]) -> None:
+    async def _move_name(self, key: HoldKey, members: Sequence[StreamHold]) -> None:
         named = self._named.get(key)
         if named is None or (named.expired and not named.evicted):
             return
@@ -323,7 +325,7 @@ class Snapshots:
         await self.table.edit_name(key, partial(_if_still, named, moved))
         self._name_moved_ms[key] = now_ms()
 
-    def _aged(self, named: Named | None) -> Named | None:
+    def _aged(self, named: NamedSnapshot | None) -> NamedSnapshot | None:
         oldest_ms = now_ms() - self._node.settings.snapshot_expiry
         if named is None or named.pinned or named.expired:
             return named
@@ -336,20 +338,22 @@ class Snapshots:
             raise over_limit("max_snapshots", limit)
 
 
-def _if_still(old: Named, new: Named, found: Named | None) -> Named | None:
+def _if_still(
+    old: NamedSnapshot, new: NamedSnapshot, found: NamedSnapshot | None
+) -> NamedSnapshot | None:
     return new if found == old else found
 
 
-def _existing(topic: Topic, name: str, named: Named | None) -> Named:
+def _existing(topic: Topic, name: str, named: NamedSnapshot | None) -> NamedSnapshot:
     if named is None:
         fix = f"see `headrace snapshot list {topic.name}`"
-        raise Gone(f"{topic.name!r} has no snapshot {name!r}; {fix}")
+        raise SnapshotGone(f"{topic.name!r} has no snapshot {name!r}; {fix}")
     return named
 
 
-def _live(topic: Topic, name: str, named: Named | None) -> Named:
+def _live(topic: Topic, name: str, named: NamedSnapshot | None) -> NamedSnapshot:
     if (named := _existing(topic, name, named)).expired:
-        raise Gone(
+        raise SnapshotGone(
             f"snapshot {name!r} of {topic.name!r} {_GAVE_WAY if named.evicted else 'has expired'}; "
             "use another name, or drop this one with `headrace snapshot drop` so that it can mean "
             "the topic as it is now"

@@ -16,64 +16,70 @@ from uuid import UUID
 
 import msgspec
 
-from headrace.connection.feed import Mark, Range, Seal, Snapshot
-from headrace_broker.errors import Code, Gone, Refused
+from headrace.connection.feed import CompactionChecksum, EpochEndOffset, Range, Snapshot
+from headrace_broker.errors import ApiError, Code, SnapshotGone
 from headrace_broker.feed.committed import committed_offsets, committed_tables
 from headrace_broker.feed.footprints import retained_offset
 from headrace_broker.log.partition import Partition, all_durable
-from headrace_broker.metadata.leader_router import READING_S, Leaders, Led, Question, parts_of
+from headrace_broker.metadata.leader_router import (
+    READING_S,
+    LeaderRouter,
+    LeaderRpc,
+    LedPartitions,
+    parts_of,
+)
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
 
 _REMEMBERED_CHECKSUMS = 4096
 
 
-class _Span(msgspec.Struct, array_like=True):
+class _PartitionRange(msgspec.Struct, array_like=True):
     start_offset: int
     end_offset: int
-    mark: Mark
-    seal: Seal | None = None
+    mark: EpochEndOffset
+    seal: CompactionChecksum | None = None
 
 
-_TAKE = Question[int, _Span]("take-spans", int, _Span, READING_S)
-_EXTEND = Question[Snapshot, _Span]("extend-spans", Snapshot, _Span)
+_TAKE = LeaderRpc[int, _PartitionRange]("take-spans", int, _PartitionRange, READING_S)
+_EXTEND = LeaderRpc[Snapshot, _PartitionRange]("extend-spans", Snapshot, _PartitionRange)
 
 
 def check_shape(topic: Topic, snapshot: Snapshot) -> None:
     """Raise unless a snapshot could be this topic's."""
     if snapshot.topic_id != topic.id:
         earlier = f"an earlier {topic.name!r} that has been deleted"
-        raise Gone(f"the snapshot is of another topic, or of {earlier}")
+        raise SnapshotGone(f"the snapshot is of another topic, or of {earlier}")
     count = len(snapshot.ends)
     if snapshot.marks and count > len(topic.partitions):
         cause = f"this broker has yet to hear that {topic.name!r} has {count} partitions"
-        raise Refused(Code.LEADER_NOT_AVAILABLE, cause)
+        raise ApiError(Code.LEADER_NOT_AVAILABLE, cause)
     if len(snapshot.starts) != count or count > len(topic.partitions):
-        raise Refused(Code.INVALID_REQUEST, "a snapshot needs two offsets for each partition")
+        raise ApiError(Code.INVALID_REQUEST, "a snapshot needs two offsets for each partition")
     if len(snapshot.marks) not in (0, count):
-        raise Refused(Code.INVALID_REQUEST, "a snapshot needs a mark for each partition, or none")
+        raise ApiError(Code.INVALID_REQUEST, "a snapshot needs a mark for each partition, or none")
 
 
 def check_bounds(topic: Topic, each: Partition, snapshot: Snapshot) -> None:
     start, end = snapshot.starts[each.index], snapshot.ends[each.index]
-    if start > end or end > each.stable_offset or start < min(end, each.start_offset):
-        raise Gone(
+    if start > end or end > each.last_stable_offset or start < min(end, each.log_start_offset):
+        raise SnapshotGone(
             f"the snapshot has offsets {start} to {end} of partition {each.index}, but "
-            f"{topic.name!r} now has {each.start_offset} to {each.high_watermark}; "
+            f"{topic.name!r} now has {each.log_start_offset} to {each.high_watermark}; "
             "to keep data from retention, use a named snapshot"
         )
 
 
-class Spans:
-    def __init__(self, node: Node, leaders: Leaders) -> None:
-        self._view = node.cluster.view
+class SnapshotRanges:
+    def __init__(self, node: Node, leaders: LeaderRouter) -> None:
+        self._cache = node.cluster.cache
         self._storage = node.storage
         self._offload = node.storage.threads.work
         self._leaders = leaders
         self._scanning = asyncio.Lock()
         self._checksums: OrderedDict[tuple[UUID, Range, int], int] = OrderedDict()
-        leaders.offer(_TAKE, self._take)
-        leaders.offer(_EXTEND, self._extend)
+        leaders.register_handler(_TAKE, self._take)
+        leaders.register_handler(_EXTEND, self._extend)
 
     async def take(self, topic: Topic, *, revision: int) -> Snapshot:
         """Return a topic as it is, once its leaders have the store's `revision`."""
@@ -84,17 +90,19 @@ class Spans:
         check_shape(topic, last)
         return _joined(topic, await self._leaders.ask(_EXTEND, parts_of(topic), last))
 
-    async def _take(self, led: Led, revision: int) -> list[_Span]:
-        await self._view.reach(revision)
+    async def _take(self, led: LedPartitions, revision: int) -> list[_PartitionRange]:
+        await self._cache.reach(revision)
         spans = [_span_of(topic, each.index, retained_offset(each)) for topic, each in led]
         await all_durable([each for _, each in led], self._storage)
         for (topic, each), span in zip(led, spans, strict=True):
             whole = Range(each.index, span.start_offset, span.end_offset)
             if each.config.compact or each.clean_offset > span.start_offset:
-                span.seal = Seal(each.index, span.end_offset, await self._checksum(topic, whole))
+                span.seal = CompactionChecksum(
+                    each.index, span.end_offset, await self._checksum(topic, whole)
+                )
         return spans
 
-    async def _extend(self, led: Led, last: Snapshot) -> list[_Span]:
+    async def _extend(self, led: LedPartitions, last: Snapshot) -> list[_PartitionRange]:
         spans, grown = [], []
         for topic, each in led:
             start_offset = 0
@@ -110,7 +118,7 @@ class Spans:
         return spans
 
     async def check(self, topic: Topic, partition: Partition, snapshot: Snapshot) -> None:
-        """Raise `Gone` unless all of a span can be read here, or `Refused` if it may be later."""
+        """Raise `SnapshotGone` unless all of a span can be read here, or `ApiError` if it may be later."""
         self.check_mark(topic, partition.index, snapshot)
         check_bounds(topic, partition, snapshot)
         await self.check_seal(topic, partition.index, snapshot)
@@ -118,25 +126,25 @@ class Spans:
     def check_mark(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
         partition = topic.partition(index)
         if index >= len(snapshot.ends):
-            raise Refused(Code.INVALID_REQUEST, f"the snapshot has no partition {index}")
+            raise ApiError(Code.INVALID_REQUEST, f"the snapshot has no partition {index}")
         if snapshot.marks:
             mark = snapshot.marks[index]
             found = partition.epoch_at(mark.end_offset - 1)
             is_same = found == mark.leader_epoch or -1 in (found, mark.leader_epoch)
         else:  # A single broker of the first release took the snapshot.
-            spec = self._view.topics.get(topic.name)
-            mark = Mark(snapshot.ends[index], spec.first_epoch if spec else -1)
+            spec = self._cache.topics.get(topic.name)
+            mark = EpochEndOffset(snapshot.ends[index], spec.first_epoch if spec else -1)
             is_same = partition.epoch_at(mark.end_offset - 1) <= mark.leader_epoch
         if not is_same or mark.end_offset > partition.end_offset:
-            if partition.replicas and partition.loss_epoch <= mark.leader_epoch:
-                raise partition.not_led()  # Nothing was lost, so there must be a later leader.
-            raise Gone(
+            if partition.followers and partition.loss_epoch <= mark.leader_epoch:
+                raise partition.not_leader_error()  # Nothing was lost, so there must be a later leader.
+            raise SnapshotGone(
                 f"partition {index} of {topic.name!r} has lost records of this snapshot; see "
                 "`headrace cluster status`, and take a new snapshot"
             )
-        if partition.replicas and snapshot.ends[index] > partition.stable_offset:
+        if partition.followers and snapshot.ends[index] > partition.last_stable_offset:
             cause = f"partition {index} of {topic.name!r} has a new leader, which awaits a replica"
-            raise Refused(Code.LEADER_NOT_AVAILABLE, cause)
+            raise ApiError(Code.LEADER_NOT_AVAILABLE, cause)
 
     async def check_seal(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
         if not snapshot.marks:
@@ -147,7 +155,7 @@ class Spans:
             sealed = Range(index, start, min(seal.end_offset, end))
             is_same, start = await self._checksum(topic, sealed) == seal.checksum, sealed.end_offset
         if not is_same or start < min(end, topic.partition(index).clean_offset):
-            raise Gone(
+            raise SnapshotGone(
                 f"compaction has left the leader of partition {index} of {topic.name!r} with other "
                 "records than this snapshot has; take a new snapshot"
             )
@@ -173,16 +181,18 @@ class Spans:
             return self._checksums[key]
 
 
-def _span_of(topic: Topic, index: int, start_offset: int) -> _Span:
+def _span_of(topic: Topic, index: int, start_offset: int) -> _PartitionRange:
     partition = topic.partition(index)
     partition.require_caught_up()
-    end_offset = marked = partition.stable_offset
+    end_offset = marked = partition.last_stable_offset
     if any(summary.irregular for summary in partition.summaries(start_offset, end_offset)):
         marked = partition.end_offset  # The markers that decided its transactions may lie beyond.
-    return _Span(start_offset, end_offset, Mark(marked, partition.epoch_at(marked - 1)))
+    return _PartitionRange(
+        start_offset, end_offset, EpochEndOffset(marked, partition.epoch_at(marked - 1))
+    )
 
 
-def _joined(topic: Topic, spans: list[_Span]) -> Snapshot:
+def _joined(topic: Topic, spans: list[_PartitionRange]) -> Snapshot:
     return Snapshot(
         topic.id,
         tuple(each.start_offset for each in spans),

@@ -1,6 +1,6 @@
 """The HTTP status of each refusal. The feed's answers carry it on the local socket too."""
 
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 
 _STATUS = {
     Code.INVALID_REQUEST: 400,
@@ -27,5 +27,5 @@ _STATUS = {
 }
 
 
-def http_status(refusal: Refused) -> int:
+def http_status(refusal: ApiError) -> int:
     return _STATUS.get(refusal.code, 422)

@@ -4,7 +4,7 @@ from uuid import UUID
 
 import msgspec
 
-from headrace.connection.feed import PROGRESS_EVERY_S, Progress
+from headrace.connection.feed import PROGRESS_EVERY_S, TrainerProgress
 
 _MAX_TRAINERS = 4096
 _SILENCE_S = 5 * PROGRESS_EVERY_S
@@ -29,7 +29,7 @@ class Trainers:
     def __init__(self) -> None:
         self._heard: dict[UUID, tuple[float, Trainer]] = {}
 
-    def hear(self, told: Progress, *, now: float) -> None:
+    def hear(self, told: TrainerProgress, *, now: float) -> None:
         self.forget(told.token)
         if len(self._heard) >= _MAX_TRAINERS:
             self.forget(next(iter(self._heard)))

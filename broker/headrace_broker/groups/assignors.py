@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from uuid import UUID
 
-from headrace_broker.metadata.partition_state import Part
+from headrace_broker.metadata.partition_state import TopicIdPartition
 
-Assignment = dict[str, set[Part]]
+Assignment = dict[str, set[TopicIdPartition]]
 Assignor = Callable[[Mapping[UUID, int], Mapping[str, Collection[UUID]], Assignment], Assignment]
 """From the topics' sizes, the members' topics and the last assignment, to the next."""
 _Held = dict[str, dict[UUID, list[int]]]

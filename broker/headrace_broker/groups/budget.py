@@ -11,10 +11,10 @@ that already exist, so that a client that fills the rest does not stop their reb
 from collections.abc import Callable
 
 from headrace.units import format_size
-from headrace_broker.errors import Code, Refused, warn_seldom
+from headrace_broker.errors import ApiError, Code, warn_seldom
 
 RequireRoom = Callable[[int], None]
-"""Given the bytes by which one owner is about to grow, raises `Refused` unless they fit."""
+"""Given the bytes by which one owner is about to grow, raises `ApiError` unless they fit."""
 
 _SMALL_OWNER_SHARE = 256
 """An owner may use the reserve while it has no more than the limit divided by this."""
@@ -47,7 +47,7 @@ class Budget:
         else:
             return
         warn_seldom(message := f"{cause} {self._setting} of {format_size(limit_bytes)}")
-        raise Refused(code, message)
+        raise ApiError(code, message)
 
 
 def text_bytes(*texts: str | None) -> int:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.groups import consumer_protocol
 from headrace_broker.groups.budget import RequireRoom, text_bytes
 
@@ -33,7 +33,7 @@ class State(StrEnum):
     STABLE = "Stable"
 
 
-class Member(msgspec.Struct):
+class ClassicMember(msgspec.Struct):
     id: str
     instance_id: str | None
     client_id: str
@@ -52,7 +52,7 @@ class Member(msgspec.Struct):
         return _MEMBER_BYTES + _PROTOCOL_BYTES * len(self.protocols) + 2 * chosen
 
 
-class Facts(msgspec.Struct, tag="classic"):
+class ClassicGroupMetadata(msgspec.Struct, tag="classic"):
     """What is stored of the group itself."""
 
     generation: int = 0
@@ -79,7 +79,7 @@ class Synced(NamedTuple):
     assignment: bytes
 
 
-class MemberIdRequired(Refused):
+class MemberIdRequired(ApiError):
     def __init__(self, member_id: str) -> None:
         super().__init__(Code.MEMBER_ID_REQUIRED, "join again with this id")
         self.member_id = member_id
@@ -90,8 +90,8 @@ class ClassicGroup:
 
     def __init__(
         self,
-        facts: Facts,
-        members: Iterable[Member] = (),
+        facts: ClassicGroupMetadata,
+        members: Iterable[ClassicMember] = (),
         *,
         now_ms: int,
         require_room: RequireRoom = lambda _: None,
@@ -99,7 +99,7 @@ class ClassicGroup:
         self.facts = facts
         self.members = {member.id: member for member in members}
         self.state = State.STABLE if self.members else State.EMPTY
-        self.outbox: list[tuple[object, Joined | Synced | Refused]] = []
+        self.outbox: list[tuple[object, Joined | Synced | ApiError]] = []
         self.unsaved = False
         self._require_room = require_room
         self._member_bytes = sum(member.size_bytes for member in self.members.values())
@@ -139,7 +139,7 @@ class ClassicGroup:
 
     def join_anew(
         self,
-        member: Member,
+        member: ClassicMember,
         protocol_type: str,
         ticket: object,
         *,
@@ -163,7 +163,7 @@ class ClassicGroup:
             self._await_join(member, protocol_type, ticket, now_ms, delay_ms)
             return
         old, leader = self.members[self._instances[member.instance_id]], self.facts.leader or ""
-        self._refuse(old.id, Refused(Code.FENCED_INSTANCE_ID, "another process is this instance"))
+        self._refuse(old.id, ApiError(Code.FENCED_INSTANCE_ID, "another process is this instance"))
         self._forget(old.id)
         member.assignment = old.assignment
         self._admit(member, now_ms)
@@ -179,7 +179,13 @@ class ClassicGroup:
         self.outbox.append((ticket, joined if may_skip else plain))
 
     def rejoin(
-        self, member: Member, protocol_type: str, ticket: object, *, now_ms: int, delay_ms: int
+        self,
+        member: ClassicMember,
+        protocol_type: str,
+        ticket: object,
+        *,
+        now_ms: int,
+        delay_ms: int,
     ) -> None:
         self.require_common_protocol(member, protocol_type)
         if member.instance_id is None and member.id in self._invited:
@@ -214,7 +220,7 @@ class ClassicGroup:
         member = self._current(member_id, instance_id, generation)
         ours = (self.facts.protocol_type, self.facts.protocol)
         if any(theirs not in (None, our) for theirs, our in zip(protocol, ours, strict=True)):
-            raise Refused(Code.INCONSISTENT_GROUP_PROTOCOL, "the group uses another protocol")
+            raise ApiError(Code.INCONSISTENT_GROUP_PROTOCOL, "the group uses another protocol")
         if self.state is State.JOINING:
             raise _rebalancing()
         if self.state is State.SYNCING and member.id == self.facts.leader:
@@ -257,7 +263,9 @@ class ClassicGroup:
             member = self._current(member_id, instance_id, generation)
             self._expiry[member_id] = now_ms + member.session_ms
         elif not transactional:
-            raise Refused(Code.UNKNOWN_MEMBER_ID, "the group has members, and only they may commit")
+            raise ApiError(
+                Code.UNKNOWN_MEMBER_ID, "the group has members, and only they may commit"
+            )
         if self.state is State.SYNCING and not transactional:
             raise _rebalancing()
 
@@ -296,26 +304,26 @@ class ClassicGroup:
             self._remove(gone, now_ms)
         self._finish_joining_if_due(now_ms)
 
-    def _member(self, member_id: str, instance_id: str | None) -> Member:
+    def _member(self, member_id: str, instance_id: str | None) -> ClassicMember:
         if instance_id is not None and self._instances.get(instance_id, member_id) != member_id:
-            raise Refused(Code.FENCED_INSTANCE_ID, "another process is this instance")
+            raise ApiError(Code.FENCED_INSTANCE_ID, "another process is this instance")
         member = self.members.get(member_id)
         if member is None or instance_id not in (None, member.instance_id):
-            raise Refused(Code.UNKNOWN_MEMBER_ID, f"the group has no member {member_id!r}")
+            raise ApiError(Code.UNKNOWN_MEMBER_ID, f"the group has no member {member_id!r}")
         return member
 
-    def _current(self, member_id: str, instance_id: str | None, generation: int) -> Member:
+    def _current(self, member_id: str, instance_id: str | None, generation: int) -> ClassicMember:
         member = self._member(member_id, instance_id)
         if generation != self.facts.generation:
-            raise Refused(Code.ILLEGAL_GENERATION, f"the generation is {self.facts.generation}")
+            raise ApiError(Code.ILLEGAL_GENERATION, f"the generation is {self.facts.generation}")
         return member
 
-    def require_common_protocol(self, member: Member, protocol_type: str) -> None:
+    def require_common_protocol(self, member: ClassicMember, protocol_type: str) -> None:
         usable = self._common_protocols(member.protocols)
         if not (
             protocol_type and usable and (self.is_empty or protocol_type == self.protocol_type)
         ):
-            raise Refused(Code.INCONSISTENT_GROUP_PROTOCOL, "the members share no protocol")
+            raise ApiError(Code.INCONSISTENT_GROUP_PROTOCOL, "the members share no protocol")
 
     def _common_protocols(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if all(name in m.protocols for m in self.members.values())]
@@ -326,7 +334,7 @@ class ClassicGroup:
         return votes.most_common(1)[0][0]
 
     def _require_room_to_join(
-        self, member: Member, protocol_type: str, replaced: Member | None
+        self, member: ClassicMember, protocol_type: str, replaced: ClassicMember | None
     ) -> None:
         growth_bytes = member.size_bytes
         growth_bytes += 2 * (text_bytes(protocol_type) - text_bytes(self.protocol_type))
@@ -341,7 +349,7 @@ class ClassicGroup:
         growth_bytes = 2 * sum(len(new) - len(member.assignment) for member, new in changes)
         try:
             self._require_room(growth_bytes)
-        except Refused:
+        except ApiError:
             self._begin_joining(now_ms)  # As Kafka does when it cannot store an assignment.
             raise
         for member, new in changes:
@@ -349,7 +357,7 @@ class ClassicGroup:
         self._member_bytes += growth_bytes
         self.state, self.unsaved = State.STABLE, True
 
-    def _admit(self, member: Member, now_ms: int) -> None:
+    def _admit(self, member: ClassicMember, now_ms: int) -> None:
         known = self.members.get(member.id)
         self._member_bytes += member.size_bytes - (known.size_bytes if known else 0)
         self.members[member.id] = member
@@ -365,7 +373,7 @@ class ClassicGroup:
         del self._expiry[member_id]
 
     def _await_join(
-        self, member: Member, protocol_type: str, ticket: object, now_ms: int, delay_ms: int
+        self, member: ClassicMember, protocol_type: str, ticket: object, now_ms: int, delay_ms: int
     ) -> None:
         first = self.is_empty or self._not_before_ms
         self.facts.protocol_type = protocol_type
@@ -380,7 +388,7 @@ class ClassicGroup:
     def _remove(self, member_ids: Iterable[str], now_ms: int) -> None:
         self._begin_joining(now_ms)
         for id in list(member_ids):
-            self._refuse(id, Refused(Code.UNKNOWN_MEMBER_ID, "the member has left"))
+            self._refuse(id, ApiError(Code.UNKNOWN_MEMBER_ID, "the member has left"))
             self._forget(id)
         self._finish_joining_if_due(now_ms)
 
@@ -426,14 +434,14 @@ class ClassicGroup:
         listed = [(m.id, m.instance_id, m.protocols[protocol]) for m in members]
         return Joined(member_id, generation, protocol_type, protocol, leader, listed)
 
-    def _answer(self, member_id: str, answer: Joined | Synced | Refused, now_ms: int) -> None:
+    def _answer(self, member_id: str, answer: Joined | Synced | ApiError, now_ms: int) -> None:
         self.outbox.append((self._tickets.pop(member_id), answer))
         self._expiry[member_id] = now_ms + self.members[member_id].session_ms
 
-    def _refuse(self, member_id: str, refusal: Refused) -> None:
+    def _refuse(self, member_id: str, refusal: ApiError) -> None:
         if member_id in self._tickets:
             self.outbox.append((self._tickets.pop(member_id), refusal))
 
 
-def _rebalancing() -> Refused:
-    return Refused(Code.REBALANCE_IN_PROGRESS, "the group is rebalancing")
+def _rebalancing() -> ApiError:
+    return ApiError(Code.REBALANCE_IN_PROGRESS, "the group is rebalancing")

@@ -16,11 +16,11 @@ from uuid import UUID
 import msgspec
 from msgspec.structs import replace
 
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.groups.assignors import ASSIGNORS
 from headrace_broker.groups.budget import RequireRoom, text_bytes
 from headrace_broker.groups.patterns import check_pattern, compile_pattern
-from headrace_broker.metadata.partition_state import Part
+from headrace_broker.metadata.partition_state import TopicIdPartition
 
 LEAVE, STEP_OUT = -1, -2
 """Epochs with which a member leaves: for good, or as a static member that will be back."""
@@ -32,7 +32,7 @@ Catalog = Mapping[str, tuple[UUID, int]]
 """Each topic's id and size. A change gives a new object."""
 
 
-class Member(msgspec.Struct):
+class ConsumerMember(msgspec.Struct):
     id: str
     instance_id: str | None = None
     rack_id: str | None = None
@@ -45,10 +45,10 @@ class Member(msgspec.Struct):
     assignor: str | None = None
     epoch: int = 0
     previous_epoch: int = 0
-    target: frozenset[Part] = frozenset()
-    assigned: dict[Part, int] = {}
+    target: frozenset[TopicIdPartition] = frozenset()
+    assigned: dict[TopicIdPartition, int] = {}
     """With the epoch in which it got each."""
-    revoking: dict[Part, int] = {}
+    revoking: dict[TopicIdPartition, int] = {}
 
     @property
     def size_bytes(self) -> int:
@@ -58,7 +58,7 @@ class Member(msgspec.Struct):
         return _MEMBER_BYTES + _NAME_BYTES * len(self.topic_names) + 2 * chosen
 
 
-class Facts(msgspec.Struct, tag="consumer"):
+class ConsumerGroupMetadata(msgspec.Struct, tag="consumer"):
     epoch: int = 1
     assignor: str = next(iter(ASSIGNORS))
     topics: dict[str, tuple[UUID, int]] = {}
@@ -66,7 +66,7 @@ class Facts(msgspec.Struct, tag="consumer"):
     emptied_ms: int = 0
 
 
-class Beat(NamedTuple):
+class HeartbeatRequest(NamedTuple):
     """A heartbeat. None means that a field has not changed."""
 
     member_id: str
@@ -79,17 +79,17 @@ class Beat(NamedTuple):
     topic_names: frozenset[str] | None = None
     topic_regex: str | None = None
     assignor: str | None = None
-    owned: frozenset[Part] | None = None
+    owned: frozenset[TopicIdPartition] | None = None
     user: str | None = None
 
 
-Sight = Callable[[str, str, str], bool]
+TopicAuthorizer = Callable[[str, str, str], bool]
 """Whether a user at an address may know of a topic. A regular expression matches no others."""
 
 
-class Guidance(NamedTuple):
+class HeartbeatResponse(NamedTuple):
     epoch: int
-    assigned: Collection[Part] | None
+    assigned: Collection[TopicIdPartition] | None
     """None if the member knows it."""
 
 
@@ -102,12 +102,12 @@ class ConsumerGroup:
 
     def __init__(
         self,
-        facts: Facts,
-        members: Iterable[Member] = (),
+        facts: ConsumerGroupMetadata,
+        members: Iterable[ConsumerMember] = (),
         *,
         now_ms: int,
         session_ms: int,
-        sight: Sight = lambda *_: True,
+        authorizer: TopicAuthorizer = lambda *_: True,
         require_room: RequireRoom = lambda _: None,
     ) -> None:
         self.facts = facts
@@ -115,7 +115,7 @@ class ConsumerGroup:
         self.outbox: list[tuple[object, Any]] = []
         self.unsaved = False
         self._session_ms = session_ms
-        self._sight = sight
+        self._authorizer = authorizer
         self._require_room = require_room
         self._catalog: Catalog | None = None
         self._expiry = dict.fromkeys(self.members, now_ms + session_ms)
@@ -140,10 +140,12 @@ class ConsumerGroup:
     def subscribed_topics(self) -> set[str]:
         return set(self.facts.topics).union(*(m.topic_names for m in self.members.values()))
 
-    def heartbeat(self, beat: Beat, catalog: Catalog, *, now_ms: int) -> Guidance:
+    def heartbeat(
+        self, beat: HeartbeatRequest, catalog: Catalog, *, now_ms: int
+    ) -> HeartbeatResponse:
         if beat.epoch < 0:
             self._leave(self._member(beat), beat.epoch, catalog, now_ms)
-            return Guidance(beat.epoch, None)
+            return HeartbeatResponse(beat.epoch, None)
         if beat.epoch:
             self._check_epoch(self._member(beat), beat)
         if beat.topic_regex:
@@ -169,14 +171,14 @@ class ConsumerGroup:
         subscribes = beat.topic_names is not None or beat.topic_regex is not None
         full = beat.epoch == 0 or (subscribes and None not in (beat.rebalance_ms, beat.owned))
         told = full or member.assigned.keys() != before
-        return Guidance(member.epoch, list(member.assigned) if told else None)
+        return HeartbeatResponse(member.epoch, list(member.assigned) if told else None)
 
     def is_waiting(self, member_id: str) -> bool:
         """Say whether a member's target has partitions that others have yet to give up."""
         member = self.members.get(member_id)
         return member is not None and not self._is_settled(member)
 
-    def check_commit(self, member_id: str, epoch: int, parts: Iterable[Part]) -> None:
+    def check_commit(self, member_id: str, epoch: int, parts: Iterable[TopicIdPartition]) -> None:
         if epoch < 0 and self.is_empty:
             return
         member = self._named(member_id)
@@ -184,11 +186,11 @@ class ConsumerGroup:
         since = member.assigned | member.revoking
         owns = epoch < member.epoch and all(since.get(part, epoch + 1) <= epoch for part in parts)
         if epoch != member.epoch and not owns:
-            raise Refused(Code.STALE_MEMBER_EPOCH, f"the member's epoch is {member.epoch}")
+            raise ApiError(Code.STALE_MEMBER_EPOCH, f"the member's epoch is {member.epoch}")
 
     def check_fetch(self, member_id: str | None, epoch: int) -> None:
         if (member_id is not None or epoch >= 0) and self._named(member_id or "").epoch != epoch:
-            raise Refused(Code.STALE_MEMBER_EPOCH, "the member has a newer epoch")
+            raise ApiError(Code.STALE_MEMBER_EPOCH, "the member has a newer epoch")
 
     def next_deadline_ms(self) -> int | None:
         return min([*self._expiry.values(), *self._revoke_by.values()], default=None)
@@ -205,59 +207,59 @@ class ConsumerGroup:
             self.facts.emptied_ms = now_ms
             try:
                 self._require_room_with(self.members.values(), catalog)
-            except Refused:  # Leaving must work, so topics that are new since have to wait.
+            except ApiError:  # Leaving must work, so topics that are new since have to wait.
                 catalog = self.facts.topics
             self._retarget(catalog, forced=True)
             self.size_bytes = self._size_with(self.members.values(), self.facts.topics)
 
-    def find(self, member_id: str, instance_id: str | None) -> Member:
+    def find(self, member_id: str, instance_id: str | None) -> ConsumerMember:
         if instance_id is None:
             return self._named(member_id)
         if (member := self._instance(instance_id)) is None:
-            raise Refused(Code.UNKNOWN_MEMBER_ID, f"the group has no instance {instance_id!r}")
+            raise ApiError(Code.UNKNOWN_MEMBER_ID, f"the group has no instance {instance_id!r}")
         if member_id not in ("", member.id):
-            raise Refused(Code.FENCED_INSTANCE_ID, "another process is this instance")
+            raise ApiError(Code.FENCED_INSTANCE_ID, "another process is this instance")
         return member
 
-    def _member(self, beat: Beat) -> Member:
+    def _member(self, beat: HeartbeatRequest) -> ConsumerMember:
         member = self.members.get(beat.member_id)
         if member and beat.instance_id in (None, member.instance_id):
             return member
         return self.find(beat.member_id, beat.instance_id)
 
-    def _named(self, member_id: str) -> Member:
+    def _named(self, member_id: str) -> ConsumerMember:
         if member := self.members.get(member_id):
             return member
-        raise Refused(Code.UNKNOWN_MEMBER_ID, f"the group has no member {member_id!r}")
+        raise ApiError(Code.UNKNOWN_MEMBER_ID, f"the group has no member {member_id!r}")
 
-    def _instance(self, instance_id: str | None) -> Member | None:
+    def _instance(self, instance_id: str | None) -> ConsumerMember | None:
         members = self.members.values() if instance_id is not None else ()
         return next((each for each in members if each.instance_id == instance_id), None)
 
-    def _forget(self, member_id: str) -> Member:
+    def _forget(self, member_id: str) -> ConsumerMember:
         self._expiry.pop(member_id, None)
         self._revoke_by.pop(member_id, None)
         return self.members.pop(member_id)
 
-    def _arrive(self, beat: Beat) -> tuple[Member, bool]:
+    def _arrive(self, beat: HeartbeatRequest) -> tuple[ConsumerMember, bool]:
         """Return the member that joins, and whether it is new to the group."""
         self.unsaved = True
         if old := self._instance(beat.instance_id):
             if old.epoch != STEP_OUT:
-                raise Refused(Code.UNRELEASED_INSTANCE_ID, "this instance has not left yet")
+                raise ApiError(Code.UNRELEASED_INSTANCE_ID, "this instance has not left yet")
             if beat.member_id in self.members.keys() - {old.id}:
-                raise Refused(Code.INVALID_REQUEST, "another member has this id")
+                raise ApiError(Code.INVALID_REQUEST, "another member has this id")
             # Keep its place in the order, on which the range assignor depends.
             self.members = {beat.member_id if m is old else id: m for id, m in self.members.items()}
             del self._expiry[old.id]
             old.id, old.epoch, old.previous_epoch = beat.member_id, 0, 0
             return old, False
         is_new = beat.member_id not in self.members
-        member = self.members.setdefault(beat.member_id, Member(beat.member_id))
+        member = self.members.setdefault(beat.member_id, ConsumerMember(beat.member_id))
         member.instance_id = beat.instance_id or member.instance_id
         return member, is_new
 
-    def _leave(self, member: Member, epoch: int, catalog: Catalog, now_ms: int) -> None:
+    def _leave(self, member: ConsumerMember, epoch: int, catalog: Catalog, now_ms: int) -> None:
         if epoch == LEAVE:
             self.remove([member.id], catalog, now_ms=now_ms)
             return
@@ -265,17 +267,17 @@ class ConsumerGroup:
         member.epoch, member.assigned = STEP_OUT, dict.fromkeys(member.assigned, 0)
         self.unsaved = True
 
-    def _check_epoch(self, member: Member, beat: Beat) -> None:
+    def _check_epoch(self, member: ConsumerMember, beat: HeartbeatRequest) -> None:
         # The answer that raised its epoch may have been lost. That is safe if it owns no more.
         owns_no_more = beat.owned is not None and beat.owned <= member.assigned.keys()
         missed = beat.epoch == member.previous_epoch < member.epoch and owns_no_more
         if beat.epoch != member.epoch and not missed:
-            raise Refused(Code.FENCED_MEMBER_EPOCH, "give up all partitions, and join again")
+            raise ApiError(Code.FENCED_MEMBER_EPOCH, "give up all partitions, and join again")
 
-    def _require_room_for(self, beat: Beat, catalog: Catalog) -> bool:
+    def _require_room_for(self, beat: HeartbeatRequest, catalog: Catalog) -> bool:
         """Refuse a heartbeat before it changes anything. Say whether it may change the size."""
         if beat.epoch:
-            old: Member | None = self._member(beat)
+            old: ConsumerMember | None = self._member(beat)
         else:
             old = self._instance(beat.instance_id) or self.members.get(beat.member_id)
         changes = {
@@ -285,22 +287,24 @@ class ConsumerGroup:
         }
         if beat.epoch and not changes and catalog is self._catalog:
             return False
-        new = replace(old or Member(""), id=beat.member_id, **changes)
+        new = replace(old or ConsumerMember(""), id=beat.member_id, **changes)
         self._require_room_with([new, *(m for m in self.members.values() if m is not old)], catalog)
         return True
 
-    def _require_room_with(self, members: Collection[Member], catalog: Catalog) -> None:
+    def _require_room_with(self, members: Collection[ConsumerMember], catalog: Catalog) -> None:
         names = self._subscriptions(members, catalog).values()
         topics = {name: catalog[name] for each in names for name in each}
         self._require_room(self._size_with(members, topics) - self.size_bytes)
 
-    def _size_with(self, members: Iterable[Member], topics: Catalog) -> int:
+    def _size_with(self, members: Iterable[ConsumerMember], topics: Catalog) -> int:
         # Members hold the partitions of an old subscription until they have revoked them.
         partitions = max(sum(count for _, count in topics.values()), len(self._taken))
         assignment_bytes = _PARTITION_BYTES * partitions + _NAME_BYTES * len(topics)
         return assignment_bytes + text_bytes(*topics) + sum(m.size_bytes for m in members)
 
-    def _subscriptions(self, members: Iterable[Member], catalog: Catalog) -> dict[str, set[str]]:
+    def _subscriptions(
+        self, members: Iterable[ConsumerMember], catalog: Catalog
+    ) -> dict[str, set[str]]:
         """Return, by member id, the topics that exist and that the member subscribes to."""
 
         @cache
@@ -309,7 +313,7 @@ class ConsumerGroup:
 
         @cache
         def seen(regex: str, user: str, host: str) -> list[str]:
-            return [name for name in matching(regex) if self._sight(user, host, name)]
+            return [name for name in matching(regex) if self._authorizer(user, host, name)]
 
         return {
             m.id: catalog.keys()
@@ -338,12 +342,14 @@ class ConsumerGroup:
             if member.target != targets[id]:
                 member.target = frozenset(targets[id])
 
-    def _is_settled(self, member: Member) -> bool:
+    def _is_settled(self, member: ConsumerMember) -> bool:
         whole = len(member.assigned) == len(member.target)
         return member.epoch == self.facts.epoch and whole and not member.revoking
 
-    def _reconcile(self, member: Member, owned: frozenset[Part] | None, now_ms: int) -> None:
-        def still_owns(parts: Iterable[Part]) -> bool:
+    def _reconcile(
+        self, member: ConsumerMember, owned: frozenset[TopicIdPartition] | None, now_ms: int
+    ) -> None:
+        def still_owns(parts: Iterable[TopicIdPartition]) -> bool:
             return owned is None or not owned.isdisjoint(parts)
 
         if member.revoking and still_owns(member.revoking):
@@ -363,7 +369,7 @@ class ConsumerGroup:
             self._taken |= free
         self.unsaved |= before != (member.epoch, member.assigned, member.revoking)
 
-    def _release(self, member: Member) -> None:
+    def _release(self, member: ConsumerMember) -> None:
         self._taken -= member.revoking.keys()
         self._revoke_by.pop(member.id, None)
         member.revoking = {}

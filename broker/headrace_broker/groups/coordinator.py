@@ -8,13 +8,19 @@ from typing import NamedTuple
 import msgspec
 
 from headrace.units import MIB
-from headrace_broker.errors import Code, Refused, over_limit
+from headrace_broker.errors import ApiError, Code, over_limit
 from headrace_broker.groups import classic, consumer
 from headrace_broker.groups.budget import Budget, text_bytes
-from headrace_broker.groups.classic import ClassicGroup, Member
-from headrace_broker.groups.consumer import Beat, Catalog, ConsumerGroup, Guidance, Sight
+from headrace_broker.groups.classic import ClassicGroup, ClassicMember
+from headrace_broker.groups.consumer import (
+    Catalog,
+    ConsumerGroup,
+    HeartbeatRequest,
+    HeartbeatResponse,
+    TopicAuthorizer,
+)
 from headrace_broker.groups.offsets import Committed, Key, Offsets
-from headrace_broker.metadata.partition_state import Part
+from headrace_broker.metadata.partition_state import TopicIdPartition
 
 Group = ClassicGroup | ConsumerGroup
 
@@ -44,11 +50,11 @@ class Limits:
 
 def require_group_id(group_id: str) -> None:
     if not group_id:
-        raise Refused(Code.INVALID_GROUP_ID, "a group id cannot be empty")
+        raise ApiError(Code.INVALID_GROUP_ID, "a group id cannot be empty")
 
 
-class Coordinator:
-    def __init__(self, limits: Limits, sight: Sight) -> None:
+class GroupMetadataManager:
+    def __init__(self, limits: Limits, authorizer: TopicAuthorizer) -> None:
         self.groups: dict[str, Group] = {}
         self.budget = Budget("max_group_memory", limits.max_group_memory)
         self.offsets = Offsets(self.budget)
@@ -57,21 +63,25 @@ class Coordinator:
         self._stored_bytes: dict[str, int] = {}
         """Each group's size when it was last stored. That copy outlasts members that leave."""
         self._limits = limits
-        self._sight = sight
+        self._authorizer = authorizer
 
     def restore(self, group_id: str, stored: Mapping[str, bytes], *, now_ms: int) -> None:
         """Bring back a group from what `stored` gave."""
         decode = msgspec.msgpack.decode
         members = [value for member_id, value in stored.items() if member_id]
         if "" not in stored:  # It has nothing but offsets, or that record was damaged.
-            self.groups[group_id] = self._classic(group_id, classic.Facts(), (), now_ms)
+            self.groups[group_id] = self._classic(
+                group_id, classic.ClassicGroupMetadata(), (), now_ms
+            )
             return
-        facts = decode(stored[""], type=classic.Facts | consumer.Facts)
-        if isinstance(facts, classic.Facts):
-            found = (decode(value, type=classic.Member) for value in members)
+        facts = decode(
+            stored[""], type=classic.ClassicGroupMetadata | consumer.ConsumerGroupMetadata
+        )
+        if isinstance(facts, classic.ClassicGroupMetadata):
+            found = (decode(value, type=classic.ClassicMember) for value in members)
             self.groups[group_id] = self._classic(group_id, facts, found, now_ms)
         else:
-            others = (decode(value, type=consumer.Member) for value in members)
+            others = (decode(value, type=consumer.ConsumerMember) for value in members)
             self.groups[group_id] = self._modern(group_id, facts, others, now_ms)
 
     def charge(self, group_id: str, *, is_stored: bool = False) -> None:
@@ -105,13 +115,21 @@ class Coordinator:
         return _GROUP_BYTES + 2 * text_bytes(group_id) + max(member_bytes, stored_bytes)
 
     def _classic(
-        self, group_id: str, facts: classic.Facts, members: Iterable[Member], now_ms: int
+        self,
+        group_id: str,
+        facts: classic.ClassicGroupMetadata,
+        members: Iterable[ClassicMember],
+        now_ms: int,
     ) -> ClassicGroup:
         require_room = partial(self._require_room_to_grow, group_id)
         return ClassicGroup(facts, members, now_ms=now_ms, require_room=require_room)
 
     def _modern(
-        self, group_id: str, facts: consumer.Facts, members: Iterable[consumer.Member], now_ms: int
+        self,
+        group_id: str,
+        facts: consumer.ConsumerGroupMetadata,
+        members: Iterable[consumer.ConsumerMember],
+        now_ms: int,
     ) -> ConsumerGroup:
         session_ms = self._limits.session_ms
         return ConsumerGroup(
@@ -119,7 +137,7 @@ class Coordinator:
             members,
             now_ms=now_ms,
             session_ms=session_ms,
-            sight=self._sight,
+            authorizer=self._authorizer,
             require_room=partial(self._require_room_to_grow, group_id),
         )
 
@@ -137,42 +155,46 @@ class Coordinator:
     def named(self, group_id: str) -> Group:
         if group := self.groups.get(group_id):
             return group
-        raise Refused(Code.GROUP_ID_NOT_FOUND, f"there is no group {group_id!r}")
+        raise ApiError(Code.GROUP_ID_NOT_FOUND, f"there is no group {group_id!r}")
 
     def classic(self, group_id: str) -> ClassicGroup:
         if isinstance(group := self.groups.get(group_id), ClassicGroup):
             return group
-        raise Refused(Code.UNKNOWN_MEMBER_ID, f"there is no classic group {group_id!r}")
+        raise ApiError(Code.UNKNOWN_MEMBER_ID, f"there is no classic group {group_id!r}")
 
     def open_to_classic(
-        self, group_id: str, member: Member, protocol_type: str, *, now_ms: int
+        self, group_id: str, member: ClassicMember, protocol_type: str, *, now_ms: int
     ) -> ClassicGroup:
         """Return the group for a new member to join. An empty one changes its protocol for it."""
         group = self.groups.get(group_id)
         if isinstance(group, ConsumerGroup) and not group.is_empty:
-            raise Refused(
+            raise ApiError(
                 Code.INCONSISTENT_GROUP_PROTOCOL, "its members use group.protocol=consumer"
             )
         size = group.size if isinstance(group, ClassicGroup) else 0
         self._require_room(group_id, member.instance_id, size)
         if not isinstance(group, ClassicGroup):
-            group = self._classic(group_id, classic.Facts(emptied_ms=now_ms), (), now_ms)
+            group = self._classic(
+                group_id, classic.ClassicGroupMetadata(emptied_ms=now_ms), (), now_ms
+            )
             group.require_common_protocol(member, protocol_type)
             self._require_room_to_grow(group_id, member.size_bytes)
             self.groups[group_id] = group
         return group
 
-    def heartbeat(self, group_id: str, beat: Beat, catalog: Catalog, *, now_ms: int) -> Guidance:
+    def heartbeat(
+        self, group_id: str, beat: HeartbeatRequest, catalog: Catalog, *, now_ms: int
+    ) -> HeartbeatResponse:
         group = self.groups.get(group_id)
         if isinstance(group, ClassicGroup) and not group.is_empty:
-            raise Refused(
+            raise ApiError(
                 Code.GROUP_ID_NOT_FOUND,
                 f"the members of {group_id!r} use group.protocol=classic; stop them all first",
             )
         if not isinstance(group, ConsumerGroup):
             if beat.epoch != 0:
-                raise Refused(Code.GROUP_ID_NOT_FOUND, f"there is no consumer group {group_id!r}")
-            group = self._modern(group_id, consumer.Facts(), (), now_ms)
+                raise ApiError(Code.GROUP_ID_NOT_FOUND, f"there is no consumer group {group_id!r}")
+            group = self._modern(group_id, consumer.ConsumerGroupMetadata(), (), now_ms)
         if beat.epoch == 0 and beat.member_id not in group.members:
             self._require_room(group_id, beat.instance_id, len(group.members))
         guidance = group.heartbeat(beat, catalog, now_ms=now_ms)
@@ -200,7 +222,7 @@ class Coordinator:
             group.tick(now_ms)
 
     def check_commit(
-        self, group_id: str, who: Committer, parts: Iterable[Part], *, now_ms: int
+        self, group_id: str, who: Committer, parts: Iterable[TopicIdPartition], *, now_ms: int
     ) -> None:
         """Whoever commits with no generation to a group that does not exist makes it."""
         member_id, instance_id, generation, knows_epochs, transactional = who
@@ -208,7 +230,7 @@ class Coordinator:
             if generation >= 0:
                 modern = knows_epochs and not transactional
                 code = Code.GROUP_ID_NOT_FOUND if modern else Code.ILLEGAL_GENERATION
-                raise Refused(code, f"there is no group {group_id!r}")
+                raise ApiError(code, f"there is no group {group_id!r}")
             self._require_room(group_id)
             self.restore(group_id, {}, now_ms=now_ms)
             self.charge(group_id)
@@ -220,17 +242,17 @@ class Coordinator:
         if transactional and (member_id, instance_id, generation) == ("", None, -1):
             return
         if not knows_epochs and member_id in group.members:
-            raise Refused(Code.UNSUPPORTED_VERSION, "this group needs OffsetCommit version 9")
+            raise ApiError(Code.UNSUPPORTED_VERSION, "this group needs OffsetCommit version 9")
         try:
             group.check_commit(member_id, generation, parts)
-        except Refused as refusal:
+        except ApiError as refusal:
             if transactional and refusal.code == Code.STALE_MEMBER_EPOCH:
-                raise Refused(Code.ILLEGAL_GENERATION, str(refusal)) from None
+                raise ApiError(Code.ILLEGAL_GENERATION, str(refusal)) from None
             raise
 
     def require_empty(self, group_id: str) -> None:
         if not self.named(group_id).is_empty:
-            raise Refused(Code.NON_EMPTY_GROUP, f"group {group_id!r} has members; stop them first")
+            raise ApiError(Code.NON_EMPTY_GROUP, f"group {group_id!r} has members; stop them first")
 
     def topics_in_use(self, group_id: str) -> set[str] | None:
         """Return the topics whose offsets may not be deleted. None means all of them."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import re2
 
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 
 _MAX_CHARACTERS = 8192
 _MAX_UNICODE_CLASSES = 16
@@ -29,7 +29,7 @@ def check_pattern(regex: str) -> None:
         cause = f"compiles to over {_MAX_INSTRUCTIONS:,} instructions"
     else:
         return
-    raise Refused(Code.INVALID_REGULAR_EXPRESSION, f"the pattern {cause}; use a simpler one")
+    raise ApiError(Code.INVALID_REGULAR_EXPRESSION, f"the pattern {cause}; use a simpler one")
 
 
 @lru_cache(maxsize=256)
@@ -45,4 +45,4 @@ def _compile(regex: str, max_memory_bytes: int) -> Any:
         return re2.compile(regex, options)
     except re2.error as error:
         cause = f"{regex!r} is no RE2 pattern ({error.args[0].decode(errors='replace')})"
-        raise Refused(Code.INVALID_REGULAR_EXPRESSION, cause) from None
+        raise ApiError(Code.INVALID_REGULAR_EXPRESSION, cause) from None

@@ -17,15 +17,15 @@ import msgspec
 
 from headrace.records.batch import CONTROL_BIT, TRANSACTIONAL_BIT, marker_commits, read_pairs
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.groups import records
-from headrace_broker.groups.consumer import Catalog, Sight
-from headrace_broker.groups.coordinator import Committer, Coordinator, Limits
+from headrace_broker.groups.consumer import Catalog, TopicAuthorizer
+from headrace_broker.groups.coordinator import Committer, GroupMetadataManager, Limits
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.log.partition import Partition, all_durable
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.internal_topics import InternalTopic, Producer
-from headrace_broker.metadata.partition_state import Part
+from headrace_broker.metadata.internal_topics import InternalTopic, ProducerIdAndEpoch
+from headrace_broker.metadata.partition_state import TopicIdPartition
 from headrace_broker.metadata.topic_admin import TopicAdmin
 from headrace_broker.metadata.topics import OFFSETS_TOPIC
 from headrace_broker.settings import Settings
@@ -41,16 +41,16 @@ _RECORDS_PER_BATCH = 1000
 _Answer = tuple[Any, object]
 
 
-class Groups:
+class GroupCoordinator:
     def __init__(
         self,
         cluster: Cluster,
         admin: TopicAdmin,
         storage: Storage,
         settings: Settings,
-        sight: Sight,
+        authorizer: TopicAuthorizer,
     ) -> None:
-        self.coordinator = Coordinator(
+        self.coordinator = GroupMetadataManager(
             Limits(
                 settings.group_session_timeout,
                 settings.offset_retention,
@@ -58,10 +58,10 @@ class Groups:
                 settings.max_group_size,
                 settings.max_group_memory,
             ),
-            sight,
+            authorizer,
         )
         self.log = InternalTopic(OFFSETS_TOPIC, cluster, admin, storage)
-        self._view = cluster.view
+        self._cache = cluster.cache
         self._topics = admin.topics
         self._storage = storage
         self._sweep_interval_s = min(_MAX_SWEEP_INTERVAL_S, settings.offset_retention / 4000)
@@ -76,7 +76,7 @@ class Groups:
         """Those that are waited for, with their groups."""
         self._has_work = asyncio.Event()
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        cluster.view.placements.observers.append(self._notice_losses)
+        cluster.cache.partition_states.observers.append(self._notice_losses)
 
     @property
     def catalog(self) -> Catalog:
@@ -96,9 +96,9 @@ class Groups:
 
         Otherwise the group would skip the new records that come to have those offsets.
         """
-        if (placement := self._view.placements.get((value.topic_id, key[1]))) is None:
+        if (partition_state := self._cache.partition_states.get((value.topic_id, key[1]))) is None:
             return value
-        loss = placement.loss
+        loss = partition_state.loss
         is_older = (
             value.commit_ms < loss.elected_ms
             if value.leader_epoch < 0
@@ -108,8 +108,8 @@ class Groups:
             return value._replace(offset=loss.end_offset, leader_epoch=-1)
         return value
 
-    async def take(self, partition: Partition) -> None:
-        """Replay a partition, and serve its groups. Raises `Refused`."""
+    async def on_election(self, partition: Partition) -> None:
+        """Replay a partition, and serve its groups. Raises `ApiError`."""
         offsets = self.coordinator.offsets
         stored: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
         # Without a damaged commit, its group only reads some records again.
@@ -140,7 +140,7 @@ class Groups:
         self.log.loaded[partition.index] = partition
         self._may_be_past_ends.set()
 
-    def drop(self, partition: Partition) -> None:
+    def on_resignation(self, partition: Partition) -> None:
         """Forget a partition's groups, and send whoever waits for one to its next coordinator."""
         self.log.loaded.pop(partition.index, None)
         groups, offsets = self.coordinator.groups, self.coordinator.offsets
@@ -154,20 +154,20 @@ class Groups:
             self._arm(group_id)
         for ticket, group_id in self._tickets.items():
             if group_id in gone and not ticket.done():
-                ticket.set_result(Refused(Code.NOT_COORDINATOR, "the group has moved"))
+                ticket.set_result(ApiError(Code.NOT_COORDINATOR, "the group has moved"))
 
-    def _notice_losses(self, parts: Iterable[Part]) -> None:
-        placements = filter(None, map(self._view.placements.get, parts))
+    def _notice_losses(self, parts: Iterable[TopicIdPartition]) -> None:
+        partition_states = filter(None, map(self._cache.partition_states.get, parts))
         if any(
             each.loss.leader_epoch == each.leader_epoch and each.loss.elected_ms
-            for each in placements
+            for each in partition_states
         ):
             self._may_be_past_ends.set()
 
     async def rewind_lost(self) -> None:
         """Store the offsets that `offsets` moves back, since a partition records only one loss.
 
-        Raises `Refused`.
+        Raises `ApiError`.
         """
 
         def rewound(group_id: str) -> dict[Key, Committed]:
@@ -181,7 +181,7 @@ class Groups:
             return partition
 
         self._may_be_past_ends.clear()
-        if not any(each.loss.elected_ms for each in self._view.placements.values()):
+        if not any(each.loss.elected_ms for each in self._cache.partition_states.values()):
             return
         written = set()
         for group_id in list(self.coordinator.offsets.by_group):
@@ -195,7 +195,7 @@ class Groups:
             await self._may_be_past_ends.wait()
             try:
                 await self.rewind_lost()
-            except Refused:
+            except ApiError:
                 self._may_be_past_ends.set()
             await asyncio.sleep(_REWIND_INTERVAL_S)
 
@@ -240,7 +240,7 @@ class Groups:
             answer = await ticket
         finally:
             del self._tickets[ticket]
-        if isinstance(answer, Refused):
+        if isinstance(answer, ApiError):
             raise answer
         return answer
 
@@ -249,7 +249,7 @@ class Groups:
         group_id: str,
         who: Committer,
         offsets: Mapping[Key, Committed],
-        producer: Producer | None = None,
+        producer: ProducerIdAndEpoch | None = None,
     ) -> None:
         def step(partition: Partition) -> None:
             if producer:
@@ -295,7 +295,7 @@ class Groups:
         self,
         group_id: str,
         offsets: Mapping[Key, Committed],
-        producer: Producer | None,
+        producer: ProducerIdAndEpoch | None,
         partition: Partition,
     ) -> None:
         batch = [records.offset_record(group_id, key, value) for key, value in offsets.items()]
@@ -351,15 +351,15 @@ class Groups:
         for group_id in self._saving:
             try:
                 await self.log.write(group_id, partial(self._store, group_id), sync=False)
-            except Refused as refusal:
+            except ApiError as refusal:
                 if refusal.code != Code.NOT_COORDINATOR:
                     cause = "cannot store group %r (%s); a restart will rebalance it"
                     log.error(cause, group_id, refusal)
         for index in set(map(self.log.index_of, self._saving)) & self.log.loaded.keys():
-            with suppress(Refused):
+            with suppress(ApiError):
                 await self.log.partitions[index].replicated()
         if waits != self._storage.migrator.waits:
-            with suppress(Refused):
+            with suppress(ApiError):
                 await self._storage.flush()
         answers, self._saving = self._saving, {}
         for ticket, answer in (pair for pairs in answers.values() for pair in pairs):
@@ -385,7 +385,7 @@ class Groups:
         while True:
             await asyncio.sleep(self._sweep_interval_s)
             for group_id in list(self.coordinator.groups):
-                with suppress(Refused):  # There is a next time.
+                with suppress(ApiError):  # There is a next time.
                     await self.log.write(group_id, partial(self._sweep, group_id), sync=False)
                 await asyncio.sleep(0)
 

@@ -7,7 +7,7 @@ from uuid import UUID
 
 from headrace_broker.access.acls import CLUSTER_NAME, Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 
 T = TypeVar("T", str, UUID)
 
@@ -46,7 +46,7 @@ def by_topic(partitions: Iterable[tuple[T, int]]) -> dict[T, tuple[int, ...]]:
 async def code_of(work: Awaitable[object]) -> Code:
     try:
         await work
-    except Refused as refusal:
+    except ApiError as refusal:
         return refusal.code
     return Code.NONE
 

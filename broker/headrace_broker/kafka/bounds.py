@@ -41,7 +41,7 @@ class Malformed(Exception):
     """A frame cannot be understood, so its connection must close."""
 
 
-class Cursor:
+class BoundedReader:
     def __init__(self, data: memoryview, position: int = 0) -> None:
         self.data = data
         self.position = position
@@ -101,7 +101,7 @@ class Cursor:
 
 def checked(schema: Schema, data: memoryview) -> bytes:
     """Return the message at the start of `data`, safe for kio to read. Raises `Malformed`."""
-    cursor = Cursor(data)
+    cursor = BoundedReader(data)
     _skipper(schema)(cursor)
     parts, position = [], 0
     for start, end in cursor.tags:
@@ -117,16 +117,18 @@ def nested_schema(annotation: Any) -> Schema | None:
     return next(filter(None, map(nested_schema, get_args(annotation))), None)
 
 
-Skip = Callable[[Cursor], object]
+Skip = Callable[[BoundedReader], object]
 
 
 @cache
 def _skipper(schema: Schema) -> Skip:
     flexible = schema.__flexible__
     fields = [field for field in dataclasses.fields(schema) if "tag" not in field.metadata]
-    steps = [_field_skipper(field, flexible) for field in fields] + [Cursor.skip_tags] * flexible
+    steps = [_field_skipper(field, flexible) for field in fields] + [
+        BoundedReader.skip_tags
+    ] * flexible
 
-    def skip(cursor: Cursor) -> None:
+    def skip(cursor: BoundedReader) -> None:
         for step in steps:
             step(cursor)
 
@@ -141,7 +143,7 @@ def _field_skipper(field: "dataclasses.Field[Any]", flexible: bool) -> Skip:
 
     nullable = type(None) in get_args(field.type)
 
-    def skip_array(cursor: Cursor) -> None:
+    def skip_array(cursor: BoundedReader) -> None:
         for _ in cursor.array(flexible, nullable=nullable):
             element(cursor)
 

@@ -18,16 +18,16 @@ from time import perf_counter
 from typing import Any, cast
 
 from headrace.units import KIB
-from headrace_broker.errors import Refused, SyncFailed, warn_seldom
+from headrace_broker.errors import ApiError, SyncFailed, warn_seldom
 from headrace_broker.kafka.apis import api_versions, produce, sasl_authenticate
 from headrace_broker.kafka.bounds import MAX_ELEMENTS, Malformed
 from headrace_broker.kafka.inbox import Inbox
-from headrace_broker.kafka.messages import Body, Peer, decode_request
+from headrace_broker.kafka.messages import Body, ClientSession, decode_request
 from headrace_broker.kafka.outbox import Outbox
 from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, ProduceParser
-from headrace_broker.kafka.replies import Pending, Replies, Reply
+from headrace_broker.kafka.replies import PendingResponse, ProduceResponses, Reply
 from headrace_broker.metadata.records import Listener
-from headrace_broker.net.connection_quotas import Held, Visit, host_of
+from headrace_broker.net.connection_quotas import BufferKind, ConnectionState, host_of
 from headrace_broker.node import Node
 
 log = logging.getLogger(__name__)
@@ -42,17 +42,17 @@ _MAX_OBJECTS_BYTES = 100 * MAX_ELEMENTS
 """Roughly the most that a request costs as Python objects, beyond its bytes."""
 
 
-class Connection(asyncio.BufferedProtocol):
+class KafkaConnection(asyncio.BufferedProtocol):
     def __init__(
         self,
         node: Node,
         tasks: asyncio.TaskGroup,
-        open: set["Connection"],
+        open: set["KafkaConnection"],
         listener: int,
         advertised: Listener,
-        visit: Visit,
+        state: ConnectionState,
     ) -> None:
-        self._visit = visit
+        self._state = state
         self._is_guarded = node.access.is_on
         self._is_encrypted = node.settings.tls_cert is not None
         self._node = node
@@ -78,23 +78,23 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._outbox = Outbox(self._transport, self._visit, encrypted=self._is_encrypted)
-        self._replies = Replies(
+        self._outbox = Outbox(self._transport, self._state, encrypted=self._is_encrypted)
+        self._replies = ProduceResponses(
             self._transport, self._node.meters.produce_s, on_sent=self._go_on_after_replies
         )
-        self._visit.connection_made(transport)
+        self._state.connection_made(transport)
         self._open.add(self)
         host, port = self._advertised.host, self._advertised.port
         advertised = (host or host_of(transport, "sockname") or "localhost", port)
         address = host_of(transport)
         caller = self._node.access.on_arrival(address, transport.get_extra_info("peercert"))
-        self._peer = Peer(address, self._listener, advertised, self._visit, caller)
-        if caller and not self._visit.welcome(is_super=caller.is_super):
+        self._peer = ClientSession(address, self._listener, advertised, self._state, caller)
+        if caller and not self._state.welcome(is_super=caller.is_super):
             self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._open.discard(self)
-        self._visit.leave()
+        self._state.leave()
         self.close()
 
     def close(self) -> None:
@@ -111,7 +111,7 @@ class Connection(asyncio.BufferedProtocol):
         return self._inbox.space()
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._visit.has_stirred = True
+        self._state.had_activity = True
         self._inbox.received(nbytes)
         self._serve()
 
@@ -153,7 +153,7 @@ class Connection(asyncio.BufferedProtocol):
             self._read(may_go_on and not (waiting and self._inbox))
         if held_bytes or self._received_bytes:
             self._received_bytes = held_bytes
-            self._visit.hold(Held.RECEIVED, held_bytes, bool(acks) or not held_bytes)
+            self._state.hold(BufferKind.RECEIVED, held_bytes, bool(acks) or not held_bytes)
         if self._ended and not (waiting or self._held or self._replies.queue):
             self.close()
 
@@ -182,7 +182,7 @@ class Connection(asyncio.BufferedProtocol):
                 if isinstance(body, bytes):
                     if body:
                         acks += (_header(len(body), correlation_id, version >= FLEXIBLE_FROM), body)
-                elif isinstance(body, Pending):
+                elif isinstance(body, PendingResponse):
                     acks += _framed(body, correlation_id, version)
                     has_pending = True
                 else:
@@ -214,7 +214,9 @@ class Connection(asyncio.BufferedProtocol):
             tagged = request.flexible and api is not api_versions.API
             answer = partial(api.handle, self._node, request)
             self._start(self._respond(answer, correlation_id, tagged), api.may_park)
-            self._visit.hold(Held.WORKING, len(frame) + min(8 * len(frame), _MAX_OBJECTS_BYTES))
+            self._state.hold(
+                BufferKind.WORKING, len(frame) + min(8 * len(frame), _MAX_OBJECTS_BYTES)
+            )
         elif api is api_versions.API:
             body = b"".join(api_versions.refuse_version())
             acks += (_header(len(body), correlation_id, False), body)
@@ -224,16 +226,20 @@ class Connection(asyncio.BufferedProtocol):
     def _start(self, work: Coroutine[Any, Any, None], may_park: bool) -> None:
         self._task, self._task_may_park = self._tasks.create_task(work), may_park
         self._task.add_done_callback(self._task_done)
-        self._visit.is_busy = True
+        self._state.is_busy = True
 
     def _task_done(self, task: "asyncio.Task[None]") -> None:
-        self._task, self._visit.is_busy, self._visit.has_stirred = None, False, True
+        self._task, self._state.is_busy, self._state.had_activity = None, False, True
         self._task_has_frame = False
-        self._visit.hold(Held.WORKING, 0)
+        self._state.hold(BufferKind.WORKING, 0)
         self._serve()
 
     async def _finish_produce(
-        self, rest: Awaitable[produce.Late], correlation_id: int, version: int, began: float
+        self,
+        rest: Awaitable[produce.DelayedResponse],
+        correlation_id: int,
+        version: int,
+        began: float,
     ) -> None:
         try:
             body, needs_sync = await rest
@@ -288,7 +294,7 @@ class Connection(asyncio.BufferedProtocol):
                 asyncio.get_running_loop().call_soon(self._serve)
 
     def _go_on_after_replies(self) -> None:
-        self._visit.has_stirred = True
+        self._state.had_activity = True
         if self._inbox or self._ended or not self._reading:
             self._serve()
 
@@ -298,7 +304,7 @@ class Connection(asyncio.BufferedProtocol):
             (self._transport.resume_reading if wanted else self._transport.pause_reading)()
 
     def _fail(self, error: Exception) -> None:
-        if isinstance(error, Malformed | Refused | produce.Unacknowledged):
+        if isinstance(error, Malformed | ApiError | produce.Unacknowledged):
             warn_seldom(
                 f"closing the connection from {self._peer.address}: {error}", by=self._peer.address
             )

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from headrace_broker.kafka.bounds import Cursor, Malformed
+from headrace_broker.kafka.bounds import BoundedReader, Malformed
 
 FLEXIBLE_FROM = 12
 _IDS_FROM = 13
@@ -28,12 +28,12 @@ class Fetch(NamedTuple):
 def parse_fetch(body: memoryview, version: int) -> Fetch:
     """Raises `Malformed`."""
     try:
-        return _parse(Cursor(body, 4 * (version < 15)), version)  # After the replica's id.
+        return _parse(BoundedReader(body, 4 * (version < 15)), version)  # After the replica's id.
     except (struct.error, IndexError, ValueError):
         raise Malformed("a Fetch request is cut short or garbled") from None
 
 
-def _parse(cursor: Cursor, version: int) -> Fetch:
+def _parse(cursor: BoundedReader, version: int) -> Fetch:
     data, flexible = cursor.data, version >= FLEXIBLE_FROM
     max_wait_ms, min_bytes, max_bytes, isolation = _LIMITS.unpack_from(data, cursor.position)
     cursor.skip(_LIMITS.size)
@@ -64,13 +64,13 @@ def _partition_layout(version: int) -> struct.Struct:
     return struct.Struct(f">i{'i' * (version >= 9)}q{followers_bytes}xi")
 
 
-def _topic(cursor: Cursor, version: int) -> str | UUID:
+def _topic(cursor: BoundedReader, version: int) -> str | UUID:
     if version >= _IDS_FROM:
         return UUID(bytes=bytes(cursor.take(16)))
     return str(cursor.string(version >= FLEXIBLE_FROM), "utf-8")
 
 
-def _skip_ending(cursor: Cursor, version: int) -> None:
+def _skip_ending(cursor: BoundedReader, version: int) -> None:
     """Check what nothing reads: the partitions that a session is to forget, and the rack."""
     flexible = version >= FLEXIBLE_FROM
     for _ in cursor.array(flexible) if version >= 7 else ():

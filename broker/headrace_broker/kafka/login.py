@@ -7,7 +7,7 @@ from headrace_broker.access.callers import Caller
 from headrace_broker.access.passwords import PAUSE_S
 from headrace_broker.access.scram import Exchange, Mechanism, wrong_credentials
 from headrace_broker.access.service import Access
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 
 MECHANISMS = {"PLAIN": None} | {each.sasl_name: each for each in Mechanism}
 
@@ -15,7 +15,7 @@ MECHANISMS = {"PLAIN": None} | {each.sasl_name: each for each in Mechanism}
 class Login:
     def __init__(self, mechanism: str, host: str, *, is_bare: bool) -> None:
         if mechanism not in MECHANISMS:
-            raise Refused(Code.UNSUPPORTED_SASL_MECHANISM, "it asks for an unknown SASL mechanism")
+            raise ApiError(Code.UNSUPPORTED_SASL_MECHANISM, "it asks for an unknown SASL mechanism")
         self.is_bare = is_bare
         """Whether tokens come as frames of their own, as they do after SaslHandshake 0."""
         self._mechanism = MECHANISMS[mechanism]
@@ -23,7 +23,7 @@ class Login:
         self._exchange: Exchange | None = None
 
     async def answer(self, access: Access, token: bytes) -> tuple[bytes, Caller | None]:
-        """Return the next token, and the user if that was the last step. Raises `Refused`."""
+        """Return the next token, and the user if that was the last step. Raises `ApiError`."""
         try:
             if self._mechanism is None:
                 return b"", await access.log_in(*_plain(token), self._host)
@@ -32,7 +32,7 @@ class Login:
                 self._exchange = Exchange(token, find)
                 return self._exchange.challenge.encode(), None
             return exchange.finish(token), access.proven(exchange.user, exchange.keys, self._host)
-        except Refused:
+        except ApiError:
             await asyncio.sleep(PAUSE_S)
             raise
 

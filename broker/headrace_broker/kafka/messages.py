@@ -17,10 +17,10 @@ from kio.serial import entity_reader, entity_writer
 from kio.serial.errors import SerialError
 
 from headrace_broker.access.callers import Caller
-from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.bounds import Cursor, Malformed, Schema, checked, nested_schema
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.kafka.bounds import BoundedReader, Malformed, Schema, checked, nested_schema
 from headrace_broker.kafka.login import Login
-from headrace_broker.net.connection_quotas import Visit
+from headrace_broker.net.connection_quotas import ConnectionState
 from headrace_broker.node import Node
 
 Fields = Mapping[str, Any]
@@ -32,7 +32,7 @@ _MAX_CLIENT_ID = _MAX_MESSAGE = 1000
 
 
 @dataclasses.dataclass
-class Peer:
+class ClientSession:
     """What lasts from one of a connection's requests to the next."""
 
     address: str
@@ -40,7 +40,7 @@ class Peer:
     """Which of the broker's it came to."""
     advertised: tuple[str, int]
     """The address by which this client is to know the broker."""
-    visit: Visit
+    state: ConnectionState
     caller: Caller | None
     """None until it has logged in."""
     login: Login | None = None
@@ -65,7 +65,7 @@ class Request(NamedTuple):
     flexible: bool
     client_id: str
     body: Any
-    peer: Peer
+    peer: ClientSession
 
     @property
     def caller(self) -> Caller:
@@ -88,10 +88,10 @@ class Api(NamedTuple):
     """Whether it is served before a login."""
 
 
-def decode_request(frame: memoryview, api: Api, version: int, peer: Peer) -> Request:
+def decode_request(frame: memoryview, api: Api, version: int, peer: ClientSession) -> Request:
     """Raises `Malformed`."""
     schema = _request_schema(api.key, version)
-    header = Cursor(frame, CLIENT_ID_AT)
+    header = BoundedReader(frame, CLIENT_ID_AT)
     client_id = str(header.take(header.length(2)), "utf-8", "replace")[:_MAX_CLIENT_ID]
     if schema.__flexible__:
         header.skip_tags()
@@ -111,11 +111,11 @@ def in_ms(duration: timedelta) -> int:
     return duration // timedelta(milliseconds=1)
 
 
-def failure(refusal: Refused) -> dict[str, Any]:
+def failure(refusal: ApiError) -> dict[str, Any]:
     return {"error_code": refusal.code, "error_message": str(refusal)[:_MAX_MESSAGE]}
 
 
-def outcome(refusal: Refused | None) -> dict[str, Any]:
+def outcome(refusal: ApiError | None) -> dict[str, Any]:
     return failure(refusal) if refusal else {"error_code": Code.NONE, "error_message": None}
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from headrace.units import KIB
 from headrace_broker.kafka.messages import Body
-from headrace_broker.net.connection_quotas import Held, Visit
+from headrace_broker.net.connection_quotas import BufferKind, ConnectionState
 
 _COPY_BELOW_BYTES = 32 * KIB
 _SLICE_BYTES = 256 * KIB
@@ -19,11 +19,13 @@ _NOTHING = memoryview(b"")
 
 
 class Outbox:
-    def __init__(self, transport: asyncio.Transport, visit: Visit, *, encrypted: bool) -> None:
+    def __init__(
+        self, transport: asyncio.Transport, state: ConnectionState, *, encrypted: bool
+    ) -> None:
         self.is_clear = True
         """Whether another answer may follow."""
         self._transport = transport
-        self._visit = visit
+        self._state = state
         self._encrypted = encrypted
         self._paused = False
         self._rest = _NOTHING
@@ -63,5 +65,5 @@ class Outbox:
         self.is_clear = not (self._paused or self._rest)
         if self.is_clear:
             self._rest, self._held_bytes = _NOTHING, 0
-        self._visit.has_stirred = True
-        self._visit.hold(Held.UNSENT, self._held_bytes)
+        self._state.had_activity = True
+        self._state.hold(BufferKind.UNSENT, self._held_bytes)

@@ -3,7 +3,7 @@
 import struct
 
 from headrace.records.varint import read_unsigned
-from headrace_broker.kafka.bounds import MAX_ELEMENTS, Cursor, Malformed
+from headrace_broker.kafka.bounds import MAX_ELEMENTS, BoundedReader, Malformed
 from headrace_broker.kafka.messages import CLIENT_ID_AT
 
 FLEXIBLE_FROM = 9
@@ -57,7 +57,7 @@ class ProduceParser:
 
     def _parse_in_full(self, frame: memoryview, version: int) -> Parsed:
         flexible = version >= FLEXIBLE_FROM
-        tags = Cursor(frame)  # One for all, so that they share one limit.
+        tags = BoundedReader(frame)  # One for all, so that they share one limit.
         size, at = _length(frame, CLIENT_ID_AT, False, 2, nullable=True)
         at = _skip_tags(tags, at + size) if flexible else at + size
         size, at = _length(frame, at, flexible, 2, nullable=True)  # The transactional id.
@@ -110,7 +110,7 @@ def _length(
     raise Malformed("a length is negative, or a string is too long")
 
 
-def _skip_tags(cursor: Cursor, at: int) -> int:
+def _skip_tags(cursor: BoundedReader, at: int) -> int:
     if not cursor.data[at]:
         return at + 1
     cursor.position = at

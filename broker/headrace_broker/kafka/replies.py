@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import NamedTuple
 
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 from headrace_broker.log.partition import Partition
 from headrace_broker.meters import Histogram
 
@@ -15,7 +15,7 @@ _OUTCOME = struct.Struct(">ihq")
 """How a partition's result begins: its index, error code and base offset."""
 
 
-class Wait(NamedTuple):
+class ReplicationWait(NamedTuple):
     partition: Partition
     end_offset: int
     leader_epoch: int
@@ -23,12 +23,12 @@ class Wait(NamedTuple):
     """Which of the answer's parts is this partition's."""
 
 
-class Pending:
+class PendingResponse:
     """An answer that says all went well, which may yet have to be corrected."""
 
     __slots__ = ("header", "parts", "waits")
 
-    def __init__(self, parts: list[bytes], waits: list[Wait]) -> None:
+    def __init__(self, parts: list[bytes], waits: list[ReplicationWait]) -> None:
         self.header = b""
         self.parts = parts
         self.waits = waits
@@ -42,14 +42,14 @@ class Pending:
             try:
                 if not partition.is_committed(end_offset, epoch=leader_epoch):
                     return partition
-            except Refused as refusal:
+            except ApiError as refusal:
                 outcome = _OUTCOME.pack(partition.index, refusal.code, -1)
                 self.parts[at] = outcome + self.parts[at][_OUTCOME.size :]
             self.waits.pop()
         return None
 
 
-Reply = bytes | Pending
+Reply = bytes | PendingResponse
 
 
 class _Timing(NamedTuple):
@@ -59,7 +59,7 @@ class _Timing(NamedTuple):
     requests: int
 
 
-class Replies:
+class ProduceResponses:
     def __init__(
         self, transport: asyncio.Transport, latency_s: Histogram, *, on_sent: Callable[[], None]
     ) -> None:
@@ -71,9 +71,12 @@ class Replies:
         self._watched: Partition | None = None
 
     def send(self, replies: Sequence[Reply], began: float) -> None:
-        """Each answer is a `Pending`, or a header and a body."""
-        if self.queue or Pending in map(type, replies):
-            is_first, pending = not self.queue, sum(type(each) is Pending for each in replies)
+        """Each answer is a `PendingResponse`, or a header and a body."""
+        if self.queue or PendingResponse in map(type, replies):
+            is_first, pending = (
+                not self.queue,
+                sum(type(each) is PendingResponse for each in replies),
+            )
             self.queue += (*replies, _Timing(began, (len(replies) + pending) // 2))
             if is_first:
                 self._send_ready()

@@ -5,9 +5,9 @@ import socket
 from collections.abc import Mapping
 from functools import partial
 
-from headrace_broker.kafka.connection import Connection
+from headrace_broker.kafka.connection import KafkaConnection
 from headrace_broker.metadata.records import Listener
-from headrace_broker.net.connection_quotas import Visit, attach
+from headrace_broker.net.connection_quotas import ConnectionState, attach
 from headrace_broker.net.tls import Tls
 from headrace_broker.node import Node
 
@@ -16,17 +16,17 @@ async def serve_kafka(
     node: Node, listeners: Mapping[socket.socket, Listener], tls: Tls, stopping: asyncio.Event
 ) -> None:
     """Serve until `stopping` is set. Writes that are under way finish before this returns."""
-    connections: set[Connection] = set()
+    connections: set[KafkaConnection] = set()
     async with asyncio.TaskGroup() as tasks:
 
         async def serve(
-            number: int, advertised: Listener, accepted: socket.socket, visit: Visit
+            number: int, advertised: Listener, accepted: socket.socket, state: ConnectionState
         ) -> None:
-            protocol = Connection(node, tasks, connections, number, advertised, visit)
-            await attach(accepted, visit, protocol, tls.kafka)
+            protocol = KafkaConnection(node, tasks, connections, number, advertised, state)
+            await attach(accepted, state, protocol, tls.kafka)
 
         accepting = [
-            tasks.create_task(node.gate.accept(listener, partial(serve, number, advertised)))
+            tasks.create_task(node.quotas.accept(listener, partial(serve, number, advertised)))
             for number, (listener, advertised) in enumerate(listeners.items())
         ]
         try:

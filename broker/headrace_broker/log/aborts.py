@@ -12,7 +12,7 @@ class Aborted(NamedTuple):
     producer_id: int
     first_offset: int
     marker_offset: int
-    stable_offset: int
+    last_stable_offset: int
     """The partition's, just after. No transaction that ends later began before it."""
 
 

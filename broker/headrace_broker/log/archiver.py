@@ -18,13 +18,13 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from headrace.units import MIB
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Refused, warn_seldom
+from headrace_broker.errors import ApiError, warn_seldom
 from headrace_broker.log import index_file, remote_metadata, retention
 from headrace_broker.log.damage import ANY_EPOCH, DamagedBatch
 from headrace_broker.log.partition import Partition
-from headrace_broker.log.segment import Segment, Wanted
-from headrace_broker.tiers.bucket import BucketError, Lost, Upload
-from headrace_broker.tiers.objects import ObjectTier, Remote
+from headrace_broker.log.segment import ReadRange, Segment
+from headrace_broker.tiers.bucket import BucketError, ObjectMissing, Upload
+from headrace_broker.tiers.objects import ObjectTier, RemoteSegment
 from headrace_broker.tiers.owned_uploads import channel_of, new_key
 from headrace_broker.tiers.owner_token import RENEW_EVERY_MS, OwnerToken
 from headrace_broker.tiers.storage import Storage
@@ -67,7 +67,7 @@ class Archiver:
                     if failure:
                         log.info("%s works again", doing)
                     failure = None
-                except (OSError, Refused) as error:
+                except (OSError, ApiError) as error:
                     if failure is None:
                         log.error("%s has failed, and will be tried again: %s", doing, error)
                     failure = error
@@ -135,8 +135,8 @@ class Archiver:
         except DamagedBatch:
             self._damaged.add(segment)
             log.error("%s is not uploaded, because it is damaged", segment.channel.path)
-        except (OSError, Refused) as error:
-            if isinstance(error, BucketError) and not isinstance(error, Lost):
+        except (OSError, ApiError) as error:
+            if isinstance(error, BucketError) and not isinstance(error, ObjectMissing):
                 raise
             if not segment.channel.dropped:
                 warn_seldom(f"cannot move {segment.channel.path} between tiers: {error}")
@@ -148,7 +148,10 @@ class Archiver:
     def _next_upload(self, partition: Partition) -> Segment | None:
         if not partition.config.uploads:
             return None
-        bounds = {"start_offset": partition.start_offset, "stable_offset": partition.stable_offset}
+        bounds = {
+            "start_offset": partition.log_start_offset,
+            "last_stable_offset": partition.last_stable_offset,
+        }
         due = retention.uploadable(partition.segments, **bounds)
         # One that came with a copy of a data folder lasts only as long as the original wants it.
         wanted = (each for each in due if not (self._is_ours(each) or each in self._damaged))
@@ -174,12 +177,14 @@ class Archiver:
         with self._tier.keeping([key]):
             upload = await self._tier.upload(key, _batches_of(segment))
         if upload.size_bytes != channel.size_bytes:
-            raise Lost(f"{upload.size_bytes} of its {channel.size_bytes} bytes are in batches")
+            raise ObjectMissing(
+                f"{upload.size_bytes} of its {channel.size_bytes} bytes are in batches"
+            )
 
         def record() -> None:
             with suppress(FileNotFoundError):  # Without it, a read would first fetch everything.
                 storage.disk.sync(channel.path.with_suffix(index_file.SUFFIX))
-            made = remote_metadata.Receipt(upload, segment.summary, producers)
+            made = remote_metadata.RemoteSegmentMetadata(upload, segment.summary, producers)
             remote_metadata.write(storage.disk, channel.path, made)
 
         async with self._reshaping:
@@ -242,7 +247,7 @@ class Archiver:
         # The upload may be old, and the bucket emptied or exchanged since.
         if not await remote.upload.is_in(self._tier.bucket):
             await self._disown(segment)
-            raise Lost("object storage has lost it, so it will be uploaded again")
+            raise ObjectMissing("object storage has lost it, so it will be uploaded again")
         async with self._reshaping:
             # A run that was killed may have left the receipt's name unsynced.
             await self._change(partial(self._storage.disk.sync, channel.path.parent))
@@ -294,14 +299,16 @@ class Archiver:
 
 def attach(storage: Storage, partition: Partition, segment: Segment, upload: Upload) -> None:
     """Tell a segment's channel of its upload. Who watches the partition hears when bytes come."""
-    segment.channel.remote = Remote(upload, storage.objects, partial(partition.expose, 0))
+    segment.channel.remote = RemoteSegment(
+        upload, storage.objects, partial(partition.advance_high_watermark, 0)
+    )
 
 
 async def _batches_of(segment: Segment) -> AsyncIterator[memoryview]:
     """As any reader gets them, so that no damage goes where a repair could not reach it."""
     offset, end_offset = segment.base_offset, segment.summary.end_offset
     while offset < end_offset:
-        batches = await segment.read(Wanted(offset, end_offset, _READ_BYTES, ANY_EPOCH))
+        batches = await segment.read(ReadRange(offset, end_offset, _READ_BYTES, ANY_EPOCH))
         offset = batches.end_offset
         yield batches.data
         await asyncio.sleep(0)  # Hot reads never wait.

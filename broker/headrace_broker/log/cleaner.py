@@ -9,10 +9,10 @@ from itertools import takewhile
 from weakref import WeakSet
 
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Refused, SyncFailed
+from headrace_broker.errors import ApiError, SyncFailed
 from headrace_broker.log import index_file, swap
-from headrace_broker.log.compaction import Pass, Rewritten, Source
-from headrace_broker.log.logs import Logs
+from headrace_broker.log.compaction import CompactionPass, Rewritten, SourceSegment
+from headrace_broker.log.logs import LogManager
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.segment import Segment
 from headrace_broker.tiers.threads import Offload
@@ -25,8 +25,8 @@ def cleanable(partition: Partition, *, now_ms: int) -> list[Segment]:
     """Return the oldest segments, if a pass over them is due."""
     config = partition.config
     # Nothing that a snapshot holds may change, and dropping a later tombstone would be a change.
-    needed_offset = partition.replicas.needed_offset if partition.replicas else None
-    bounds = (partition.stable_offset, partition.held_offset, needed_offset)
+    needed_offset = partition.followers.needed_offset if partition.followers else None
+    bounds = (partition.last_stable_offset, partition.held_offset, needed_offset)
     limit = min(each for each in bounds if each is not None)
 
     def is_ready(segment: Segment) -> bool:
@@ -48,7 +48,7 @@ def cleanable(partition: Partition, *, now_ms: int) -> list[Segment]:
 
 
 class Cleaner:
-    def __init__(self, logs: Logs) -> None:
+    def __init__(self, logs: LogManager) -> None:
         self._logs = logs
         self._storage = logs.storage
         self._damaged: WeakSet[Partition] = WeakSet()
@@ -66,7 +66,7 @@ class Cleaner:
             try:
                 if segments := cleanable(partition, now_ms=now_ms):
                     await self._compact(partition, segments, offload, now_ms)
-            except (OSError, Refused) as error:
+            except (OSError, ApiError) as error:
                 if not (partition.deleted or segments[0].channel.dropped):
                     log.error("cannot compact %s (%s)", segments[0].channel.path.parent, error)
 
@@ -79,10 +79,12 @@ class Cleaner:
             for each in segments
             if each.summary.clean_offset < each.summary.end_offset
         )
-        work = Pass(
+        work = CompactionPass(
             storage.disk,
             [
-                Source(s.channel.path, s.base_offset, s.summary.end_offset, s.summary.size_bytes)
+                SourceSegment(
+                    s.channel.path, s.base_offset, s.summary.end_offset, s.summary.size_bytes
+                )
                 for s in segments
             ],
             next(dirty_offsets, end_offset),
@@ -103,7 +105,9 @@ class Cleaner:
                 folder = segments[0].channel.path.parent
                 await storage.threads.write(partial(swap.discard_drafts, storage.disk, folder))
 
-    async def _run(self, work: Pass, partition: Partition, offload: Offload) -> list[Rewritten]:
+    async def _run(
+        self, work: CompactionPass, partition: Partition, offload: Offload
+    ) -> list[Rewritten]:
         try:
             return await offload(work)
         except OSError:
@@ -143,7 +147,7 @@ class Cleaner:
                     "broker again to finish it"
                 ) from error
             with suppress(OSError):  # It can be rebuilt.
-                index_file.write(storage.disk, segment.channel.path, new.sidecar)
+                index_file.write(storage.disk, segment.channel.path, new.index_bytes)
 
         with partition.replacing(segment):
             await storage.threads.write(install)

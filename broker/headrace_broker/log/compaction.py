@@ -24,11 +24,11 @@ from headrace.records.compression import compress
 from headrace.records.kernel import list_keys
 from headrace.records.varint import encode_signed
 from headrace.units import MIB
-from headrace_broker.log import index_file as sidecar
+from headrace_broker.log import index_file
 from headrace_broker.log.aborts import Aborted, Aborts
 from headrace_broker.log.config import NEVER, LogConfig
-from headrace_broker.log.index import NO_TIMESTAMP, Index, Summary
-from headrace_broker.log.producers import Producers
+from headrace_broker.log.index import NO_TIMESTAMP, SegmentIndex, SegmentSummary
+from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.scan import file_source, read_batches, tables_in
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.layout import draft_path
@@ -42,11 +42,11 @@ _EARLIEST_MS = -(2**62)
 """So that the distance from any horizon fits 64 bits."""
 
 
-class Damaged(Exception):
+class DamagedSegment(Exception):
     """A segment cannot be read to its end."""
 
 
-class Source(NamedTuple):
+class SourceSegment(NamedTuple):
     path: Path
     base_offset: int
     end_offset: int
@@ -58,14 +58,14 @@ class Rewritten(NamedTuple):
 
     path: Path
     base_offset: int
-    summary: Summary
-    sidecar: bytes
+    summary: SegmentSummary
+    index_bytes: bytes
 
 
 @dataclass(frozen=True)
-class Pass:
+class CompactionPass:
     disk: Disk
-    sources: Sequence[Source]
+    sources: Sequence[SourceSegment]
     """From the start of the log. All are sealed, synced, and below the last stable offset."""
     dirty_offset: int
     aborted: Sequence[Aborted]
@@ -75,7 +75,7 @@ class Pass:
     now_ms: int
 
     def __call__(self) -> list[Rewritten]:
-        """Raises `Damaged` or `OSError`."""
+        """Raises `DamagedSegment` or `OSError`."""
         aborts = Aborts(self.aborted)
         latest, mapped_offset = self._map_keys(aborts)
         outputs: list[_Output] = []
@@ -95,13 +95,13 @@ class Pass:
             output.end_source(source)
         return [output.finish(mapped_offset) for output in outputs]
 
-    def _read(self, source: Source) -> Iterator[tuple[Header, memoryview]]:
+    def _read(self, source: SourceSegment) -> Iterator[tuple[Header, memoryview]]:
         offset = source.base_offset
         for header, batch in read_batches(file_source(self.disk, source.path), 0, offset):
             yield header, batch
             offset = header.end_offset
         if offset != source.end_offset:
-            raise Damaged(f"{source.path}: the batch at offset {offset} is damaged")
+            raise DamagedSegment(f"{source.path}: the batch at offset {offset} is damaged")
 
     def _map_keys(self, aborts: Aborts) -> tuple[dict[bytes, int], int]:
         """Return the keys' last offsets, and the offset up to which that is all of them."""
@@ -171,11 +171,11 @@ def _emptied(header: Header) -> Header:
 class _Output:
     """One new segment, and its index."""
 
-    def __init__(self, disk: Disk, first: Source) -> None:
+    def __init__(self, disk: Disk, first: SourceSegment) -> None:
         self._disk = disk
         self._base_offset = first.base_offset
         self._path = draft_path(first.path)
-        self._index = Index(Summary(first.base_offset))
+        self._index = SegmentIndex(SegmentSummary(first.base_offset))
         self._unwritten = bytearray()
         self._gap: Header | None = None
         self._producers = b""
@@ -215,11 +215,11 @@ class _Output:
         data, self._unwritten = memoryview(self._unwritten), bytearray()
         self._disk.write(self._path, self.size_bytes - len(data), [data])
 
-    def end_source(self, source: Source) -> None:
+    def end_source(self, source: SourceSegment) -> None:
         self._write()
-        if (head := sidecar.read_head(self._disk, source.path)) is None:
-            raise Damaged(f"{source.path}: its index is damaged")
-        producers = Producers.decode(head.producers)
+        if (head := index_file.read_head(self._disk, source.path)) is None:
+            raise DamagedSegment(f"{source.path}: its index is damaged")
+        producers = ProducerStates.decode(head.producers)
         producers.open.clear()  # Their markers are going, so a scan from here would never end them.
         self._producers = producers.encode()
 
@@ -229,5 +229,5 @@ class _Output:
         self._disk.sync(self._path)
         summary = self._index.summary
         summary.clean_offset = min(summary.end_offset, mapped_offset)
-        data = sidecar.encode(self._index, self._producers)
+        data = index_file.encode(self._index, self._producers)
         return Rewritten(self._path, self._base_offset, summary, data)

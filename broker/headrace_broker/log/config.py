@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from headrace.units import MIB
-from headrace_broker.tiers.pool import Policy
+from headrace_broker.tiers.pool import EvictionPolicy
 
 UNLIMITED = -1
 NEVER = 2**63 - 1
@@ -20,7 +20,7 @@ class LogConfig:
     retention_bytes: int = UNLIMITED
     retention_ms: int = UNLIMITED
     acks_hot: bool = True
-    hot_policy: Policy = Policy.CACHE
+    hot_policy: EvictionPolicy = EvictionPolicy.CACHE
     append_time: bool = False
     max_past_ms: int = NEVER
     max_future_ms: int = 3_600_000

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from headrace.records import batch as batches
 from headrace.records.batch import HEADER_BYTES, LENGTH_EXCLUDES, Header, checksum_holds
 from headrace.units import KIB, MIB
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.tiers.flips import matching
 
 ANY_EPOCH = 2**31 - 1
@@ -23,7 +23,7 @@ _EPOCH_AND_MAGIC = re.compile(rb"\0(?=\0..\x02)", re.DOTALL)
 _EPOCH_AT = 12
 
 
-class Source(NamedTuple):
+class SegmentBytes(NamedTuple):
     """Some of a segment, up to the end of a batch."""
 
     read: Callable[[int, int], memoryview]
@@ -57,14 +57,14 @@ class Damage(NamedTuple):
         return f"the batch at offset {self.base_offset} is damaged, up to offset {self.end_offset}"
 
 
-class DamagedBatch(Refused):
+class DamagedBatch(ApiError):
     def __init__(self, damage: Damage, data: bytes) -> None:
         super().__init__(Code.CORRUPT_MESSAGE, f"{damage}; see `headrace verify`")
         self.damage = damage
         self.data = data
 
 
-def measure(source: Source, position: int, offset: int) -> Damage:
+def measure(source: SegmentBytes, position: int, offset: int) -> Damage:
     """Return the damage that begins where the batch with `offset` should."""
     header = source.header(position)
     size_bytes, count = (header and _size_and_count(source, position, offset, header)) or (0, 0)
@@ -82,7 +82,7 @@ def measure(source: Source, position: int, offset: int) -> Damage:
 
 
 def _size_and_count(
-    source: Source, position: int, offset: int, header: Header
+    source: SegmentBytes, position: int, offset: int, header: Header
 ) -> tuple[int, int] | None:
     """Return a batch's size, and how many offsets it has or else 0, if its header tells."""
     span, count = header.last_offset_delta + 1, header.record_count
@@ -109,7 +109,7 @@ def _size_and_count(
     return header.size_bytes, 0
 
 
-def _candidates(source: Source, position: int, offset: int) -> Iterator[int]:
+def _candidates(source: SegmentBytes, position: int, offset: int) -> Iterator[int]:
     """Yield where intact batches begin. One that leads nowhere is some record's value."""
     last_offset = 2**62 if source.end_offset is None else source.end_offset - 1
     for start in range(position + HEADER_BYTES, source.end_position, _SEARCH_BYTES):
@@ -145,7 +145,7 @@ def mend(data: bytes | memoryview, damage: Damage, max_epoch: int) -> memoryview
     return batch if batches.read_header(batch).end_offset == damage.end_offset else None
 
 
-def mend_in(source: Source, damage: Damage, max_epoch: int) -> memoryview | None:
+def mend_in(source: SegmentBytes, damage: Damage, max_epoch: int) -> memoryview | None:
     """As `mend`, without reading what is too large to be one batch."""
     if damage.size_bytes > _MAX_BATCH_BYTES:
         return None

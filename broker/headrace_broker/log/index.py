@@ -11,14 +11,14 @@ from headrace.records.batch import CONTROL_BIT, LENGTH_EXCLUDES, TRANSACTIONAL_B
 from headrace.units import KIB
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.config import NEVER
-from headrace_broker.log.validation import Table
+from headrace_broker.log.validation import TableRecordInfo
 
 INTERVAL_BYTES = 32 * KIB
 NO_TIMESTAMP = -1
 
 
 @dataclass(slots=True)
-class Summary:
+class SegmentSummary:
     """The part that is always in memory."""
 
     end_offset: int
@@ -40,7 +40,7 @@ class Summary:
     """Each leader epoch that has a batch here, and the offset of its first."""
 
 
-class Mark(NamedTuple):
+class IndexEntry(NamedTuple):
     """A place to start reading."""
 
     offset: int
@@ -50,7 +50,7 @@ class Mark(NamedTuple):
     """Where the next mark is. Every batch starts less than `INTERVAL_BYTES` after its mark."""
 
 
-class Tables(NamedTuple):
+class TableIndex(NamedTuple):
     """One column per fact, one row per table record."""
 
     offsets: "array[int]"
@@ -62,15 +62,15 @@ class Tables(NamedTuple):
     statistics: list[bytes]
 
     @classmethod
-    def empty(cls) -> "Tables":
+    def empty(cls) -> "TableIndex":
         return cls(array("q"), array("q"), array("q"), array("q"), array("q"), [])
 
-    def between(self, start_offset: int, end_offset: int) -> "Tables":
+    def between(self, start_offset: int, end_offset: int) -> "TableIndex":
         start, end = bisect_left(self.offsets, start_offset), bisect_left(self.offsets, end_offset)
-        return Tables._make(column[start:end] for column in self)
+        return TableIndex._make(column[start:end] for column in self)
 
-    def where(self, wanted: Sequence[bool]) -> "Tables":
-        found = Tables.empty()
+    def where(self, wanted: Sequence[bool]) -> "TableIndex":
+        found = TableIndex.empty()
         found.extend(list(compress(column, wanted)) for column in self)
         return found
 
@@ -81,12 +81,12 @@ class Tables(NamedTuple):
             column.extend(values)
 
 
-class Index:
+class SegmentIndex:
     """Sparse marks by offset and by time, and every table record."""
 
-    def __init__(self, summary: Summary) -> None:
+    def __init__(self, summary: SegmentSummary) -> None:
         self.summary = summary
-        self.tables = Tables.empty()
+        self.tables = TableIndex.empty()
         self._offsets = array("q")
         self._positions = array("q")
         self._earlier = array("q")
@@ -97,7 +97,9 @@ class Index:
     def columns(self) -> Sequence["array[int]"]:
         return (self._offsets, self._positions, self._earlier, *self.tables[:-1])
 
-    def add(self, header: Header, epoch: int, tables: Sequence[Table], begins_run: bool) -> None:
+    def add(
+        self, header: Header, epoch: int, tables: Sequence[TableRecordInfo], begins_run: bool
+    ) -> None:
         """Note the segment's next batch. Its header may date from before it was stamped."""
         summary = self.summary
         offset, position = summary.end_offset, summary.size_bytes
@@ -138,7 +140,7 @@ class Index:
         self._earlier.append(summary.max_timestamp)
         self._next_mark_at = summary.size_bytes + INTERVAL_BYTES
 
-    def by_offset(self, offset: int) -> Mark:
+    def by_offset(self, offset: int) -> IndexEntry:
         return self._mark(bisect_right(self._offsets, offset) - 1)
 
     def last_boundary(self, position: int) -> int:
@@ -147,12 +149,16 @@ class Index:
             return self.summary.size_bytes
         return self._positions[bisect_right(self._positions, position) - 1]
 
-    def by_time(self, timestamp: int) -> Mark:
+    def by_time(self, timestamp: int) -> IndexEntry:
         """Return the mark of the first batch that reaches `timestamp`, or else the last mark."""
         return self._mark(max(bisect_left(self._earlier, timestamp) - 1, 0))
 
-    def _mark(self, number: int) -> Mark:
+    def _mark(self, number: int) -> IndexEntry:
         offsets, positions, summary = self._offsets, self._positions, self.summary
         if number + 1 == len(positions):
-            return Mark(offsets[number], positions[number], summary.end_offset, summary.size_bytes)
-        return Mark(offsets[number], positions[number], offsets[number + 1], positions[number + 1])
+            return IndexEntry(
+                offsets[number], positions[number], summary.end_offset, summary.size_bytes
+            )
+        return IndexEntry(
+            offsets[number], positions[number], offsets[number + 1], positions[number + 1]
+        )

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from headrace.checksum import crc32c
 from headrace_broker.log.aborts import Aborted
-from headrace_broker.log.index import Index, Summary
+from headrace_broker.log.index import SegmentIndex, SegmentSummary
 from headrace_broker.tiers.device import Disk
 
 VERSION = 4
@@ -35,7 +35,7 @@ assert sys.byteorder == "little"
 
 
 class Head(NamedTuple):
-    summary: Summary
+    summary: SegmentSummary
     producers: bytes
     marks: int
     tables: int
@@ -44,7 +44,7 @@ class Head(NamedTuple):
     body_position: int
 
 
-def encode(index: Index, producers: bytes) -> bytes:
+def encode(index: SegmentIndex, producers: bytes) -> bytes:
     summary, statistics = index.summary, index.tables.statistics
     body = b"".join([*index.columns, array("q", map(len, statistics)), *statistics])
     head = _FIELDS.pack(
@@ -99,14 +99,14 @@ def read_head(disk: Disk, segment: Path) -> Head | None:
     head = disk.read(path, _LABEL.size, end + 4)
     if crc32c(head[:end]) != int.from_bytes(head[end:], "little"):
         return None
-    summary = Summary(*facts)
+    summary = SegmentSummary(*facts)
     summary.aborted += map(Aborted._make, _ABORTED.iter_unpack(head[_FIELDS.size : epochs_at]))
     summary.epochs += _EPOCH.iter_unpack(head[epochs_at:middle])
     return Head(summary, bytes(head[middle:end]), marks, tables, body_bytes, body_crc, body_at)
 
 
-def read_index(disk: Disk, segment: Path, head: Head) -> Index | None:
-    index = Index(head.summary)
+def read_index(disk: Disk, segment: Path, head: Head) -> SegmentIndex | None:
+    index = SegmentIndex(head.summary)
     body = disk.read(segment.with_suffix(SUFFIX), head.body_position, head.body_bytes)
     if crc32c(body) != head.body_crc:
         return None

@@ -15,8 +15,8 @@ from headrace_broker.log.config import LogConfig
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.recovery import FoundPartition, PartitionId
 from headrace_broker.log.segment import Segment
-from headrace_broker.log.truncation import cut_files
-from headrace_broker.tiers.storage import Stalled, Storage
+from headrace_broker.log.truncation import truncate_files
+from headrace_broker.tiers.storage import Storage, StorageStalled
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _ROLLS_PER_ROUND = 16
 _REMOVALS_PER_JOB = 16
 
 
-class Logs:
+class LogManager:
     def __init__(self, storage: Storage, found: dict[PartitionId, FoundPartition]) -> None:
         self.storage = storage
         self.partitions: dict[Partition, None] = {}
@@ -86,7 +86,9 @@ class Logs:
                 attach(self.storage, partition, segment, each.upload)
                 segment.channel.is_evicted = each.is_evicted
 
-    async def cut(self, partition: Partition, offset: int, *, restart: bool = False) -> None:
+    async def truncate_to(
+        self, partition: Partition, offset: int, *, restart: bool = False
+    ) -> None:
         """Remove a follower's batches from an offset on or, with `restart`, all, to go on there.
 
         A cut within a segment that only object storage has removes all of that segment.
@@ -101,18 +103,18 @@ class Logs:
                 offset = min(offset, within.base_offset)
             is_emptied = restart
             restart |= offset <= partition.segments[0].base_offset
-            start_offset = 0 if restart else partition.start_offset
+            start_offset = 0 if restart else partition.log_start_offset
             partition.truncations += not restart
-            found = await cut_files(self.storage, partition, offset, restart=restart)
+            found = await truncate_files(self.storage, partition, offset, restart=restart)
             if not partition.deleted:
                 if not is_emptied:
                     found.producers.expect_again(partition.producers)
                 partition.adopt(self._segments_of(found), found.producers)
                 self._attach_uploads(partition, found)
                 start_offset = min(start_offset, partition.end_offset)
-                partition.start_offset = max(partition.start_offset, start_offset)
+                partition.log_start_offset = max(partition.log_start_offset, start_offset)
                 kept_offset = min(partition.high_watermark, partition.end_offset)
-                partition.high_watermark = max(kept_offset, partition.start_offset)
+                partition.high_watermark = max(kept_offset, partition.log_start_offset)
                 partition.rewrites += 1
 
     def drop(self, partitions: Sequence[Partition]) -> None:
@@ -193,45 +195,45 @@ class Logs:
                     continue  # It is being cut, or has just been deleted.
                 unsaved_bytes = active.summary.size_bytes - active.saved_bytes
                 if is_due := retention.should_roll(
-                    active, partition.config, now_ms=now_ms, start_offset=partition.start_offset
+                    active, partition.config, now_ms=now_ms, start_offset=partition.log_start_offset
                 ):
                     partition.roll()
                 elif unsaved_bytes >= self.storage.tuning.unindexed_bytes and active.draft is None:
-                    active.draft_sidecar(partition.producers)
+                    active.draft_index(partition.producers)
                 if expire:
                     partition.producers.expire(now_ms)
                 for segment in partition.segments:
                     segment.shed_index()
                 if is_due and (rolls := rolls + 1) % _ROLLS_PER_ROUND == 0:
-                    with suppress(Stalled):
+                    with suppress(StorageStalled):
                         await self.storage.flush()
             async with self.reshaping:
                 if not self.keeps_all:
                     await self._apply_retention(step, now_ms)
-                await self._save_sidecars(step)
+                await self._save_indexes(step)
             await asyncio.sleep(0)
 
     async def _apply_retention(self, partitions: Sequence[Partition], now_ms: int) -> None:
         counts = {}
         for p in (each for each in partitions if not each.deleted):
             # A follower deletes only what its leader has, and so holds all that it could lead.
-            bounds = (p.stable_offset if p.is_led else 0, p.held_offset)
+            bounds = (p.last_stable_offset if p.is_leader else 0, p.held_offset)
             if count := retention.deletable(
                 p.segments,
                 p.config,
                 now_ms=now_ms,
-                start_offset=p.start_offset,
+                start_offset=p.log_start_offset,
                 held_offset=min(each for each in bounds if each is not None),
             ):
                 counts[p] = count
                 # Now, so that no snapshot takes them.
-                p.start_offset = max(p.start_offset, p.segments[count].base_offset)
+                p.log_start_offset = max(p.log_start_offset, p.segments[count].base_offset)
         if not counts:
             return
         # Record the new starts first. Without them, a log whose files are all gone would start
         # again from offset 0, and the journal could bring back pieces of a deleted file.
         floors = [partition.segments[count].channel.id for partition, count in counts.items()]
-        record = partial(self.storage.spill.raise_floors, floors)
+        record = partial(self.storage.spill.record_log_starts, floors)
         await self.storage.threads.write(partial(self.storage.space.spend, record))
         dropped = [segment for p, count in counts.items() for segment in p.drop_oldest(count)]
         await self.storage.threads.write(lambda: None)  # Waits for a slice that is being written.
@@ -242,7 +244,7 @@ class Logs:
         self.storage.disk.remove(segment.channel.path)
         self.storage.disk.remove(segment.channel.path.with_suffix(remote_metadata.SUFFIX))
 
-    async def _save_sidecars(self, partitions: Sequence[Partition]) -> None:
+    async def _save_indexes(self, partitions: Sequence[Partition]) -> None:
         for segment in [s for partition in partitions for s in partition.segments if s.draft]:
             draft, channel = segment.draft, segment.channel
             if draft and draft.size_bytes <= channel.spilled_bytes and not channel.dropped:
@@ -257,8 +259,8 @@ class Logs:
         for partition in self.partitions:
             active = partition.segments[-1]
             if active.summary.size_bytes > active.saved_bytes:
-                active.draft_sidecar(partition.producers)
+                active.draft_index(partition.producers)
         storage = self.storage
         await storage.threads.write(partial(storage.space.spend, storage.spill.checkpoint))
         with suppress(OSError):  # They only save time.
-            await self._save_sidecars(list(self.partitions))
+            await self._save_indexes(list(self.partitions))

@@ -28,20 +28,20 @@ from headrace.records.batch import (
     stamp,
 )
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.damage import DamagedBatch
-from headrace_broker.log.index import INTERVAL_BYTES, Index, Summary, Tables
-from headrace_broker.log.producers import Producers
+from headrace_broker.log.index import INTERVAL_BYTES, SegmentIndex, SegmentSummary, TableIndex
+from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.scan import note_producer
-from headrace_broker.log.segment import Batches, Segment, Wanted
-from headrace_broker.log.validation import Checked, Table
+from headrace_broker.log.segment import Batches, ReadRange, Segment
+from headrace_broker.log.validation import Checked, TableRecordInfo
 from headrace_broker.meters import Traffic
 from headrace_broker.tasks import all_of
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.pool import Backpressure
-from headrace_broker.tiers.storage import Stalled, Storage
+from headrace_broker.tiers.storage import Storage, StorageStalled
 
 T = TypeVar("T")
 
@@ -51,10 +51,10 @@ _NOTHING = memoryview(b"")
 _TOO_FEW = "fewer replicas are in sync than min.insync.replicas"
 
 
-class Replicas(Protocol):
+class FollowerTracker(Protocol):
     """What a leader knows of its followers."""
 
-    is_short: bool
+    is_under_min_isr: bool
     """Whether fewer are in sync than `min.insync.replicas`."""
     is_alone: bool
     """Whether no other is in sync."""
@@ -83,7 +83,7 @@ class Partition:
         *,
         leader_epoch: int,
         segments: Sequence[Segment] = (),
-        producers: Producers | None = None,
+        producers: ProducerStates | None = None,
     ) -> None:
         self.topic_id = topic_id
         self.index = index
@@ -91,9 +91,9 @@ class Partition:
         self.leader_epoch = leader_epoch
         self.loss_epoch = leader_epoch
         """Records of earlier leader epochs may have been acknowledged and then lost."""
-        self.is_led = True
+        self.is_leader = True
         """By this broker. If not, it holds a follower's copy, or nothing."""
-        self.replicas: Replicas | None = None
+        self.followers: FollowerTracker | None = None
         """While the partition is led here and has followers. With none, an append is committed
         as soon as it is stored."""
         self.deleted = False
@@ -109,14 +109,14 @@ class Partition:
         self._storage = storage
         self._backlog = storage.migrator.backlog
         self._swap: asyncio.Event | None = None
-        self.adopt(segments or [self._new_segment(0)], producers or Producers())
+        self.adopt(segments or [self._new_segment(0)], producers or ProducerStates())
         self.high_watermark = self.end_offset
 
-    def adopt(self, segments: Sequence[Segment], producers: Producers) -> None:
+    def adopt(self, segments: Sequence[Segment], producers: ProducerStates) -> None:
         """Take the log as its files have it."""
         self.segments = list(segments)
         self.producers = producers
-        self.start_offset = self.segments[0].base_offset
+        self.log_start_offset = self.segments[0].base_offset
         self.configure(self.config)
 
     def configure(self, config: LogConfig) -> None:
@@ -138,13 +138,13 @@ class Partition:
     @property
     def acks_hot(self) -> bool:
         """Whether an append may now be acknowledged before it is on disk."""
-        return self.config.acks_hot and not (self.replicas and self.replicas.needs_sync)
+        return self.config.acks_hot and not (self.followers and self.followers.needs_sync)
 
     @property
-    def stable_offset(self) -> int:
+    def last_stable_offset(self) -> int:
         if not (open := self.producers.open):
             return self.high_watermark
-        return min(self.high_watermark, max(min(open.values()), self.start_offset))
+        return min(self.high_watermark, max(min(open.values()), self.log_start_offset))
 
     @property
     def max_timestamp(self) -> int:
@@ -164,19 +164,19 @@ class Partition:
     def append(self, batch: memoryview, checked: Checked) -> int:
         """Append a client's checked batch, unless it is a retry, and return its base offset.
 
-        Raises `Refused` or `Backpressure`, with nothing appended.
+        Raises `ApiError` or `Backpressure`, with nothing appended.
         """
         header, tables = checked
-        if not self.is_led:
-            raise self.not_led()
+        if not self.is_leader:
+            raise self.not_leader_error()
         if header.producer_id >= 0 and (original := self.producers.check(header)) is not None:
             if self._storage.migrator.failure and not self.acks_hot:
                 raise Backpressure
-            self.expose_when_due(self.end_offset)  # The original may still await its sync.
+            self.advance_when_stored(self.end_offset)  # The original may still await its sync.
             return original
         backlog = self._backlog
         if backlog.size_bytes >= backlog.room_bytes:  # What room is left is for the broker's own.
-            raise Stalled("the disk is full") if backlog.is_full else Backpressure
+            raise StorageStalled("the disk is full") if backlog.is_full else Backpressure
         base_offset = self._write(header, batch, tables)
         self.traffic.produced_bytes += len(batch)
         if header.producer_id >= 0:
@@ -190,13 +190,15 @@ class Partition:
             self.producers.record(header, base_offset)
         return base_offset
 
-    def append_copy(self, header: Header, batch: memoryview, tables: Sequence[Table]) -> None:
-        """Append the leader's next batch as it is. Raises `Backpressure` or `Stalled`."""
+    def append_copy(
+        self, header: Header, batch: memoryview, tables: Sequence[TableRecordInfo]
+    ) -> None:
+        """Append the leader's next batch as it is. Raises `Backpressure` or `StorageStalled`."""
         segment, backlog = self.segments[-1], self._backlog
         summary = segment.summary
         assert header.base_offset == summary.end_offset, (header, summary)
         if backlog.room_bytes <= 0:
-            raise Stalled("the disk is full")
+            raise StorageStalled("the disk is full")
         if summary.size_bytes + len(batch) > self.config.roll_bytes and summary.size_bytes:
             segment = self.roll()
         segment.append(header, header.leader_epoch, batch, tables)
@@ -204,17 +206,17 @@ class Partition:
             note_producer(header, batch, self.producers, segment.summary)
 
     def end_transaction(self, producer_id: int, epoch: int, *, commit: bool) -> None:
-        """Append a marker. Raises `Refused` or `Backpressure`."""
+        """Append a marker. Raises `ApiError` or `Backpressure`."""
         marker = build_marker(producer_id, epoch, commit=commit, timestamp=now_ms())
         offset = self._write(header := read_header(marker), marker, ())
         if aborted := self.producers.end(header, offset, commit=commit):
             self.segments[-1].summary.aborted.append(aborted)
 
-    def _write(self, header: Header, batch: memoryview, tables: Sequence[Table]) -> int:
+    def _write(self, header: Header, batch: memoryview, tables: Sequence[TableRecordInfo]) -> int:
         if self.deleted:
             raise _deleted()
-        if not self.is_led:
-            raise self.not_led()
+        if not self.is_leader:
+            raise self.not_leader_error()
         segment = self.segments[-1]
         summary = segment.summary
         base_offset = summary.end_offset
@@ -222,14 +224,16 @@ class Partition:
             segment = self.roll()
         stamp(batch, base_offset=base_offset, leader_epoch=self.leader_epoch)
         segment.append(header, self.leader_epoch, batch, tables)
-        self.expose_when_due(segment.summary.end_offset)
+        self.advance_when_stored(segment.summary.end_offset)
         return base_offset
 
-    def expose_when_due(self, end_offset: int) -> None:
+    def advance_when_stored(self, end_offset: int) -> None:
         if not self.config.acks_hot:
-            expose = self.replicas.stored if self.replicas else self.expose
-            self._storage.migrator.when_durable(partial(expose, end_offset))
-        elif replicas := self.replicas:
+            advance_high_watermark = (
+                self.followers.stored if self.followers else self.advance_high_watermark
+            )
+            self._storage.migrator.when_durable(partial(advance_high_watermark, end_offset))
+        elif replicas := self.followers:
             if replicas.needs_sync:
                 self._storage.migrator.when_durable(partial(replicas.stored, end_offset))
             else:
@@ -239,44 +243,44 @@ class Partition:
             for watcher in self.watchers:
                 watcher()
 
-    def expose(self, end_offset: int) -> None:
+    def advance_high_watermark(self, end_offset: int) -> None:
         self.high_watermark = max(self.high_watermark, end_offset)
         for watcher in list(self.watchers):
             watcher()
 
-    def not_led(self) -> Refused:
-        return Refused(Code.NOT_LEADER_OR_FOLLOWER, f"partition {self.index} is not led here")
+    def not_leader_error(self) -> ApiError:
+        return ApiError(Code.NOT_LEADER_OR_FOLLOWER, f"partition {self.index} is not led here")
 
     def require_caught_up(self) -> None:
         """So that nobody is told of an end that lies before one that it has been told of."""
-        if self.replicas and not self.replicas.has_caught_up:
-            raise Refused(Code.LEADER_NOT_AVAILABLE, f"partition {self.index} has a new leader")
+        if self.followers and not self.followers.has_caught_up:
+            raise ApiError(Code.LEADER_NOT_AVAILABLE, f"partition {self.index} has a new leader")
 
     def require_enough_replicas(self) -> None:
-        if self.replicas and self.replicas.is_short:
-            raise Refused(Code.NOT_ENOUGH_REPLICAS, _TOO_FEW)
+        if self.followers and self.followers.is_under_min_isr:
+            raise ApiError(Code.NOT_ENOUGH_REPLICAS, _TOO_FEW)
 
     def is_committed(self, end_offset: int, *, epoch: int) -> bool:
         """Say whether what was appended in an epoch is below the high watermark yet.
 
-        Raises `Refused` if there is no point in waiting for that.
+        Raises `ApiError` if there is no point in waiting for that.
         """
         if self.deleted:
             raise _deleted()
-        if epoch != self.leader_epoch or not self.is_led:
-            raise self.not_led()
+        if epoch != self.leader_epoch or not self.is_leader:
+            raise self.not_leader_error()
         if self.high_watermark >= end_offset:
             return True
-        if self.replicas and self.replicas.is_short:
-            raise Refused(Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND, _TOO_FEW)
+        if self.followers and self.followers.is_under_min_isr:
+            raise ApiError(Code.NOT_ENOUGH_REPLICAS_AFTER_APPEND, _TOO_FEW)
         return False
 
     async def replicated(self) -> None:
-        """Wait until every replica that is in sync has all that is appended. Raises `Refused`."""
+        """Wait until every replica that is in sync has all that is appended. Raises `ApiError`."""
         end_offset, epoch, moved = self.end_offset, self.leader_epoch, asyncio.Event()
         self.watchers.add(moved.set)
         try:
-            while self.replicas is not None or not self.is_led:
+            while self.followers is not None or not self.is_leader:
                 if self.is_committed(end_offset, epoch=epoch):
                     return
                 moved.clear()
@@ -287,7 +291,7 @@ class Partition:
     @property
     def needs_sync(self) -> bool:
         """Whether some records have no copy that would outlive this host's power."""
-        is_only_copy = self.replicas is None or self.replicas.is_alone
+        is_only_copy = self.followers is None or self.followers.is_alone
         return is_only_copy and not self.is_durable(self.end_offset)
 
     def roll(self) -> Segment:
@@ -299,7 +303,7 @@ class Partition:
         return ChannelId(self.topic_id, self.index, base_offset)
 
     def _new_segment(self, base_offset: int) -> Segment:
-        index, id = Index(Summary(base_offset)), self.channel_id(base_offset)
+        index, id = SegmentIndex(SegmentSummary(base_offset)), self.channel_id(base_offset)
         segment = Segment(self._storage, id, index.summary, index, now_ms())
         segment.channel.policy = self.config.hot_policy
         return segment
@@ -331,13 +335,13 @@ class Partition:
         self.deleted = True
         for segment in self.segments:
             segment.channel.drop()
-        self.expose(self.high_watermark)
+        self.advance_high_watermark(self.high_watermark)
 
     def check_leader_epoch(self, epoch: int) -> None:
         if epoch not in (-1, self.leader_epoch):
             old = epoch < self.leader_epoch
             code = Code.FENCED_LEADER_EPOCH if old else Code.UNKNOWN_LEADER_EPOCH
-            raise Refused(code, f"the leader epoch is {self.leader_epoch}, not {epoch}")
+            raise ApiError(code, f"the leader epoch is {self.leader_epoch}, not {epoch}")
 
     @property
     def last_epoch(self) -> int:
@@ -366,7 +370,7 @@ class Partition:
     def segment_at(self, offset: int) -> Segment:
         return self.segments[self._number_at(offset)]
 
-    def summaries(self, start_offset: int, end_offset: int) -> list[Summary]:
+    def summaries(self, start_offset: int, end_offset: int) -> list[SegmentSummary]:
         first, last = self._number_at(start_offset), self._number_at(end_offset - 1)
         return [segment.summary for segment in self.segments[first : last + 1]]
 
@@ -380,20 +384,20 @@ class Partition:
             ):
                 if (each := aborted[number]).first_offset < end_offset:
                     found.append(each)
-                if each.stable_offset >= end_offset:
+                if each.last_stable_offset >= end_offset:
                     return found
         return found
 
     def read_now(self, start_offset: int, *, max_bytes: int, end_offset: int) -> Batches:
         """Return the batch that holds `start_offset`, and some after it, up to `end_offset`.
 
-        Raises `Refused`, or `WouldBlock` if they are not in the hot tier.
+        Raises `ApiError`, or `WouldBlock` if they are not in the hot tier.
         """
         self.check_offset(start_offset)
         if start_offset >= end_offset:
             return Batches(_NOTHING, start_offset)
         segment = self.segment_at(start_offset)
-        return segment.read_now(Wanted(start_offset, end_offset, max_bytes, self.leader_epoch))
+        return segment.read_now(ReadRange(start_offset, end_offset, max_bytes, self.leader_epoch))
 
     async def read(
         self,
@@ -408,25 +412,25 @@ class Partition:
         end = self.high_watermark if end_offset is None else min(end_offset, self.high_watermark)
         if start_offset >= end:
             return Batches(_NOTHING, start_offset)
-        wanted = Wanted(start_offset, end, max_bytes, self.leader_epoch)
+        wanted = ReadRange(start_offset, end, max_bytes, self.leader_epoch)
         return await self._with_segment(start_offset, lambda s: s.read(wanted, promote=promote))
 
     async def read_stored(self, start_offset: int, *, max_bytes: int) -> Batches:
         """For a follower, which also copies what readers may not see yet, or any longer."""
         while self._swap:
             await self._swap.wait()
-        wanted = Wanted(start_offset, self.end_offset, max_bytes, self.leader_epoch)
+        wanted = ReadRange(start_offset, self.end_offset, max_bytes, self.leader_epoch)
         return await self.segment_at(start_offset).read_nearby(wanted)
 
     def check_offset(self, offset: int) -> None:
         if self.deleted:
             raise _deleted()
-        if not self.is_led:
-            raise self.not_led()
-        if not self.start_offset <= offset <= self.end_offset:
-            raise Refused(
+        if not self.is_leader:
+            raise self.not_leader_error()
+        if not self.log_start_offset <= offset <= self.end_offset:
+            raise ApiError(
                 Code.OFFSET_OUT_OF_RANGE,
-                f"partition {self.index} has offsets {self.start_offset} to {self.end_offset}, "
+                f"partition {self.index} has offsets {self.log_start_offset} to {self.end_offset}, "
                 f"not {offset}",
             )
 
@@ -441,21 +445,21 @@ class Partition:
                 result = await use(segment)
                 if not segment.replaced:  # Or its aborted records would outlive the list of aborts.
                     return result
-            except Refused:
+            except ApiError:
                 if not segment.replaced:
                     raise
 
     async def find_time(self, timestamp: int) -> tuple[int, int, int] | None:
         """Return the offset, time and leader epoch of the first record at or after a time."""
-        offset = self.start_offset
+        offset = self.log_start_offset
         while True:
             later = (s for s in self.segments if s.summary.end_offset > offset)
             segment = next((s for s in later if s.summary.max_timestamp >= timestamp), None)
             if segment is None:
                 return None
-            offset = max(offset, segment.base_offset, self.start_offset)
+            offset = max(offset, segment.base_offset, self.log_start_offset)
             mark = (await self._with_segment(offset, Segment.index)).by_time(timestamp)
-            offset = max(offset, mark.offset, self.start_offset)
+            offset = max(offset, mark.offset, self.log_start_offset)
             try:
                 batches = await self.read(offset, max_bytes=INTERVAL_BYTES)
             except DamagedBatch as damaged:
@@ -468,9 +472,9 @@ class Partition:
                 return found
             offset = batches.end_offset
 
-    async def tables(self, start_offset: int, end_offset: int) -> Tables:
+    async def tables(self, start_offset: int, end_offset: int) -> TableIndex:
         """Return what the indexes know of the table records in a range."""
-        found = Tables.empty()
+        found = TableIndex.empty()
         while start_offset < end_offset:
             index = await self._with_segment(start_offset, Segment.index)
             found.extend(index.tables.between(start_offset, end_offset))
@@ -480,18 +484,18 @@ class Partition:
 
 async def all_replicated(partitions: Iterable[Partition]) -> None:
     """As `Partition.replicated`, for each of them."""
-    await all_of(p.replicated() for p in partitions if p.replicas or not p.is_led)
+    await all_of(p.replicated() for p in partitions if p.followers or not p.is_leader)
 
 
 async def all_durable(partitions: Collection[Partition], storage: Storage) -> None:
-    """Wait until all that is appended would outlive this host's power. Raises `Refused`."""
+    """Wait until all that is appended would outlive this host's power. Raises `ApiError`."""
     await all_replicated(partitions)
     if any(each.needs_sync for each in partitions):
-        await storage.make_safe()
+        await storage.wait_until_durable()
 
 
-def _deleted() -> Refused:
-    return Refused(Code.UNKNOWN_TOPIC_OR_PARTITION, "the topic has been deleted")
+def _deleted() -> ApiError:
+    return ApiError(Code.UNKNOWN_TOPIC_OR_PARTITION, "the topic has been deleted")
 
 
 def _first_since(data: memoryview, timestamp: int, offset: int) -> tuple[int, int, int] | None:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from headrace.records.batch import TRANSACTIONAL_BIT, Header
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.log.aborts import Aborted
 
 REMEMBERED_BATCHES = 5
@@ -31,7 +31,7 @@ class _Producer:
         self.seen_ms = _JUST_NOW
 
 
-class Producers:
+class ProducerStates:
     def __init__(self) -> None:
         self._by_id: dict[int, _Producer] = {}
         self.open: dict[int, int] = {}
@@ -40,7 +40,7 @@ class Producers:
         """By producer, the epoch in which its coordinator has added this partition."""
 
     def check(self, header: Header) -> int | None:
-        """Return the base offset that a batch already has, if it is a retry. Raises `Refused`."""
+        """Return the base offset that a batch already has, if it is a retry. Raises `ApiError`."""
         producer = self._by_id.get(header.producer_id)
         if header.attributes & TRANSACTIONAL_BIT or self.open:
             self._check_transaction(header)
@@ -57,7 +57,7 @@ class Producers:
                 return None  # What was expected of it was only a guess.
             expected = producer.next_sequence
         elif header.producer_epoch < producer.epoch:
-            raise Refused(
+            raise ApiError(
                 Code.INVALID_PRODUCER_EPOCH,
                 f"epoch {header.producer_epoch} is older than this producer's {producer.epoch}",
             )
@@ -65,7 +65,7 @@ class Producers:
             return None
         else:
             expected = 0
-        raise Refused(
+        raise ApiError(
             Code.OUT_OF_ORDER_SEQUENCE_NUMBER,
             f"the batch starts at sequence {header.base_sequence}, but {expected} is next",
         )
@@ -77,7 +77,7 @@ class Producers:
                 self._by_id.pop(next((id for id in self._by_id if id not in self.open), -1), None)
             self._by_id[header.producer_id] = _Producer(header.producer_epoch, header.base_sequence)
 
-    def expect_again(self, before: "Producers") -> None:
+    def expect_again(self, before: "ProducerStates") -> None:
         """After a cut, keep the place of each producer of which it has left nothing."""
         for id, each in before._by_id.items():
             first_sequence = each.batches[0][0] if each.batches else each.next_sequence
@@ -87,7 +87,7 @@ class Producers:
         if header.attributes & TRANSACTIONAL_BIT:
             self.require_admitted(header.producer_id, header.producer_epoch)
         elif header.producer_id in self.open:
-            raise Refused(Code.INVALID_TXN_STATE, "this producer's transaction is still open")
+            raise ApiError(Code.INVALID_TXN_STATE, "this producer's transaction is still open")
 
     def require_admitted(self, producer_id: int, epoch: int) -> None:
         """A stray write would open a transaction that no coordinator ever ends."""
@@ -95,8 +95,8 @@ class Producers:
             return
         producer = self._by_id.get(producer_id)
         if admitted is not None or (producer and epoch < producer.epoch):
-            raise Refused(Code.INVALID_PRODUCER_EPOCH, "a newer producer has this one's id")
-        raise Refused(Code.INVALID_TXN_STATE, "the partition is not in an open transaction")
+            raise ApiError(Code.INVALID_PRODUCER_EPOCH, "a newer producer has this one's id")
+        raise ApiError(Code.INVALID_TXN_STATE, "the partition is not in an open transaction")
 
     def record(self, header: Header, base_offset: int) -> None:
         _, _, _, _, _, attributes, delta, _, _, producer_id, epoch, base_sequence, _ = header
@@ -152,7 +152,7 @@ class Producers:
         return b"".join(parts)
 
     @classmethod
-    def decode(cls, data: bytes) -> "Producers":
+    def decode(cls, data: bytes) -> "ProducerStates":
         producers = cls()
         position = 0
         while position < len(data):

@@ -19,15 +19,23 @@ from uuid import UUID
 from headrace.records.batch import HEADER_BYTES
 from headrace_broker.errors import StartupError
 from headrace_broker.log import index_file, remote_metadata, swap
-from headrace_broker.log.index import Index, Summary
-from headrace_broker.log.producers import Producers
+from headrace_broker.log.index import SegmentIndex, SegmentSummary
+from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.scan import scan
-from headrace_broker.tiers.block import ChannelId, Remnant, read_remnant
+from headrace_broker.tiers.block import ChannelId, RecoveredBlock, read_remnant
 from headrace_broker.tiers.bucket import Upload
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.flips import one_flip_apart
-from headrace_broker.tiers.journal import CUT, FLOOR, SEAL, Entry, Flaw, Flipped, Journal
-from headrace_broker.tiers.layout import SEGMENT_SUFFIX, Layout
+from headrace_broker.tiers.journal import (
+    COMPACTED,
+    LOG_START,
+    TRUNCATED,
+    Flaw,
+    Flipped,
+    Journal,
+    JournalEntry,
+)
+from headrace_broker.tiers.layout import SEGMENT_SUFFIX, FolderLayout
 from headrace_broker.tiers.spill import Spill
 from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
@@ -41,8 +49,8 @@ _BASE_OFFSET = re.compile(r"[0-9]{20}")
 @dataclass(frozen=True)
 class FoundSegment:
     id: ChannelId
-    summary: Summary
-    index: Index | None
+    summary: SegmentSummary
+    index: SegmentIndex | None
     """Only a partition's last segment comes with its index."""
     saved_bytes: int
     upload: Upload | None = None
@@ -51,7 +59,7 @@ class FoundSegment:
 
 class FoundPartition(NamedTuple):
     segments: list[FoundSegment]
-    producers: Producers
+    producers: ProducerStates
 
 
 class Recovered(NamedTuple):
@@ -71,13 +79,13 @@ class _Evidence:
 
     floor: int = 0
     seal: int = 0
-    entries: dict[int, list[Entry]] = field(default_factory=lambda: defaultdict(list))
-    remnants: dict[int, list[Remnant]] = field(default_factory=lambda: defaultdict(list))
+    entries: dict[int, list[JournalEntry]] = field(default_factory=lambda: defaultdict(list))
+    remnants: dict[int, list[RecoveredBlock]] = field(default_factory=lambda: defaultdict(list))
 
 
 def recover(
     disk: Disk,
-    layout: Layout,
+    layout: FolderLayout,
     ids: Collection[PartitionId],
     blocks: Iterable[memoryview],
     *,
@@ -96,7 +104,7 @@ def recover(
     partitions, facts, filled, deleted, sidecars, guessed = {}, [], [], [], [], False
     for id in ids:
         if seal := evidence[id].seal:  # A cut may leave older journals, but not the one with this.
-            facts.append(Entry(ChannelId(*id, seal), SEAL))
+            facts.append(JournalEntry(ChannelId(*id, seal), COMPACTED))
         recovery = _PartitionRecovery(disk, layout, id, evidence.pop(id), fill)
         found = partitions[id] = recovery.run()
         hot_damage |= recovery.hot_damage
@@ -106,9 +114,9 @@ def recover(
         sidecars += recovery.sidecars
         first, last = found.segments[0], found.segments[-1]
         if first.id.base_offset:
-            facts.append(Entry(first.id, FLOOR))
+            facts.append(JournalEntry(first.id, LOG_START))
         if last.summary.size_bytes:
-            facts.append(Entry(last.id, last.summary.size_bytes))
+            facts.append(JournalEntry(last.id, last.summary.size_bytes))
     spill = Spill(disk, journal, facts, tuning)
     spill.checkpoint()
     # Only now, since a floor that was read may never have been synced. If the segments below it
@@ -120,7 +128,7 @@ def recover(
     return Recovered(partitions, spill, hot_damage, guessed, journal.flaws, filled)
 
 
-def reread(disk: Disk, layout: Layout, floor: ChannelId) -> FoundPartition:
+def reread(disk: Disk, layout: FolderLayout, floor: ChannelId) -> FoundPartition:
     """Return a partition that is whole in its synced files."""
     recovery = _PartitionRecovery(disk, layout, floor[:2], _Evidence(floor.base_offset), False)
     found = recovery.run()
@@ -135,11 +143,11 @@ def _gather(
     evidence = {id: _Evidence() for id in ids}
     for entry in journal.replay():
         if of := evidence.get(entry.channel[:2]):
-            if entry.kind == CUT:
+            if entry.kind == TRUNCATED:
                 evidence[entry.channel[:2]] = _Evidence(floor=entry.channel.base_offset)
-            elif entry.kind == FLOOR:
+            elif entry.kind == LOG_START:
                 of.floor = max(of.floor, entry.channel.base_offset)
-            elif entry.kind == SEAL:
+            elif entry.kind == COMPACTED:
                 of.seal = max(of.seal, entry.channel.base_offset)
             else:
                 of.entries[entry.channel.base_offset].append(entry)
@@ -158,7 +166,7 @@ def _gather(
 
 class _PartitionRecovery:
     def __init__(
-        self, disk: Disk, layout: Layout, id: PartitionId, evidence: _Evidence, fill: bool
+        self, disk: Disk, layout: FolderLayout, id: PartitionId, evidence: _Evidence, fill: bool
     ) -> None:
         self.hot_damage = self.guessed = False
         self.filled: list[Path] = []
@@ -171,8 +179,8 @@ class _PartitionRecovery:
         self._id = id
         self._evidence = evidence
         self._folder = layout.partition(*id)
-        self._producers = Producers()
-        self._receipts: dict[int, remote_metadata.Receipt] = {}
+        self._producers = ProducerStates()
+        self._receipts: dict[int, remote_metadata.RemoteSegmentMetadata] = {}
 
     def run(self) -> FoundPartition:
         floor, seal = self._evidence.floor, self._evidence.seal
@@ -211,7 +219,7 @@ class _PartitionRecovery:
                     segments[-1] = self._save(segments[-1])
                 segments.append(self._restore(id, exists=base in files))
         if not segments:
-            index = Index(Summary(floor))
+            index = SegmentIndex(SegmentSummary(floor))
             segments.append(FoundSegment(ChannelId(*self._id, floor), index.summary, index, 0))
         return FoundPartition(segments, self._producers)
 
@@ -256,15 +264,17 @@ class _PartitionRecovery:
             size_bytes = 0
         head = index_file.read_head(self._disk, path)
         if head and head.summary.size_bytes == size_bytes:
-            self._producers = Producers.decode(head.producers)
+            self._producers = ProducerStates.decode(head.producers)
             return FoundSegment(id, head.summary, None, size_bytes)
         return self._save(self._scan(id, size_bytes or HEADER_BYTES, end_offset=end_offset))
 
-    def _open_uploaded(self, id: ChannelId, found: remote_metadata.Receipt) -> FoundSegment:
+    def _open_uploaded(
+        self, id: ChannelId, found: remote_metadata.RemoteSegmentMetadata
+    ) -> FoundSegment:
         size_bytes, is_evicted = found.summary.size_bytes, True
         with suppress(FileNotFoundError):
             is_evicted = self._disk.size(self._layout.segment(id)) != size_bytes
-        self._producers = Producers.decode(found.producers)
+        self._producers = ProducerStates.decode(found.producers)
         return FoundSegment(id, found.summary, None, size_bytes, found.upload, is_evicted)
 
     def _restore(self, id: ChannelId, *, exists: bool) -> FoundSegment:
@@ -315,9 +325,9 @@ class _PartitionRecovery:
             disk.sync(path)
             self.filled.append(path)
         if head and (index := index_file.read_index(disk, path, head)):
-            self._producers = Producers.decode(head.producers)
+            self._producers = ProducerStates.decode(head.producers)
         else:
-            index = Index(Summary(id.base_offset))
+            index = SegmentIndex(SegmentSummary(id.base_offset))
         saved_bytes = index.summary.size_bytes
         self.guessed |= scan(
             disk, path, index, self._producers, vouched_bytes=vouched_bytes, end_offset=end_offset
@@ -331,7 +341,7 @@ class _PartitionRecovery:
         return replace(found, index=None, saved_bytes=found.summary.size_bytes)
 
 
-def _position(remnant: Remnant) -> int:
+def _position(remnant: RecoveredBlock) -> int:
     return remnant.position
 
 

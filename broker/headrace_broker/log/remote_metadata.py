@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from headrace_broker.errors import require_version
-from headrace_broker.log.index import Summary
+from headrace_broker.log.index import SegmentSummary
 from headrace_broker.tiers.bucket import Upload
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.flips import CRC_BYTES, sealed, unsealed
@@ -26,13 +26,13 @@ _MAGIC = b"HRRM"
 _LABEL = struct.Struct("<4sI")
 
 
-class Receipt(msgspec.Struct, frozen=True):
+class RemoteSegmentMetadata(msgspec.Struct, frozen=True):
     upload: Upload
-    summary: Summary
+    summary: SegmentSummary
     producers: bytes
 
 
-def write(disk: Disk, segment: Path, receipt: Receipt) -> None:
+def write(disk: Disk, segment: Path, receipt: RemoteSegmentMetadata) -> None:
     data = sealed(_LABEL.pack(_MAGIC, VERSION)) + sealed(msgspec.msgpack.encode(receipt))
     draft = draft_path(segment)
     try:
@@ -44,7 +44,7 @@ def write(disk: Disk, segment: Path, receipt: Receipt) -> None:
     disk.sync(segment.parent)
 
 
-def read(disk: Disk, segment: Path) -> Receipt | None:
+def read(disk: Disk, segment: Path) -> RemoteSegmentMetadata | None:
     """Raises `ValueError` if it is damaged or misplaced, and `StartupError` if it is newer."""
     path = segment.with_suffix(SUFFIX)
     try:
@@ -55,7 +55,7 @@ def read(disk: Disk, segment: Path) -> Receipt | None:
         require_version(_LABEL.unpack(label)[1], VERSION, of=path)
         rest = data[_LABEL.size + CRC_BYTES :]
         if body := unsealed(rest, max(len(rest) - CRC_BYTES, 0), of=path):
-            receipt = msgspec.msgpack.decode(body, type=Receipt)
+            receipt = msgspec.msgpack.decode(body, type=RemoteSegmentMetadata)
             if receipt.upload.key.startswith(f"{segment.parent.name}/{segment.stem}-"):
                 return receipt
     raise ValueError(f"{path} is damaged")

@@ -36,13 +36,13 @@ def deletable(
 
 
 def uploadable(
-    segments: Sequence[Segment], *, start_offset: int, stable_offset: int
+    segments: Sequence[Segment], *, start_offset: int, last_stable_offset: int
 ) -> Iterator[Segment]:
     """Yield the sealed segments that are still wanted, and that every replica agrees on."""
     for segment in segments[:-1]:
         summary = segment.summary
         settled = segment.saved_bytes == summary.size_bytes > 0 and not segment.channel.dropped
-        if settled and start_offset < summary.end_offset <= stable_offset:
+        if settled and start_offset < summary.end_offset <= last_stable_offset:
             yield segment
 
 

@@ -9,10 +9,10 @@ from headrace.records import batch as batches
 from headrace.records.batch import HEADER_BYTES, Header
 from headrace.records.kernel import check_records
 from headrace.units import MIB
-from headrace_broker.log.damage import ANY_EPOCH, Damage, Source, measure, mend_in
-from headrace_broker.log.index import Index, Summary
-from headrace_broker.log.producers import Producers
-from headrace_broker.log.validation import Table, find_tables
+from headrace_broker.log.damage import ANY_EPOCH, Damage, SegmentBytes, measure, mend_in
+from headrace_broker.log.index import SegmentIndex, SegmentSummary
+from headrace_broker.log.producers import ProducerStates
+from headrace_broker.log.validation import TableRecordInfo, find_tables
 from headrace_broker.tiers.device import Disk
 
 log = logging.getLogger(__name__)
@@ -22,15 +22,15 @@ _READ_BYTES = 4 * MIB
 Batch = tuple[Header, memoryview]
 
 
-def file_source(disk: Disk, path: Path, end_offset: int | None = None) -> Source:
-    return Source(partial(disk.read, path), disk.size(path), end_offset)
+def file_source(disk: Disk, path: Path, end_offset: int | None = None) -> SegmentBytes:
+    return SegmentBytes(partial(disk.read, path), disk.size(path), end_offset)
 
 
 def scan(
     disk: Disk,
     path: Path,
-    index: Index,
-    producers: Producers,
+    index: SegmentIndex,
+    producers: ProducerStates,
     *,
     vouched_bytes: int,
     end_offset: int | None = None,
@@ -59,13 +59,15 @@ def scan(
     return guessed
 
 
-def _note(found: Batch, index: Index, producers: Producers) -> None:
+def _note(found: Batch, index: SegmentIndex, producers: ProducerStates) -> None:
     header, batch = found
     note_producer(header, batch, producers, index.summary)
     index.add(header, header.leader_epoch, tables_in(header, batch), False)
 
 
-def note_producer(header: Header, batch: memoryview, producers: Producers, of: Summary) -> None:
+def note_producer(
+    header: Header, batch: memoryview, producers: ProducerStates, of: SegmentSummary
+) -> None:
     """Learn from a stored batch what its leader knew of its producer."""
     if header.attributes & batches.CONTROL_BIT:
         commit = batches.marker_commits(header, batch)
@@ -76,7 +78,7 @@ def note_producer(header: Header, batch: memoryview, producers: Producers, of: S
 
 
 def walk(
-    source: Source, position: int, offset: int, max_epoch: int = ANY_EPOCH
+    source: SegmentBytes, position: int, offset: int, max_epoch: int = ANY_EPOCH
 ) -> Iterator[Batch | Damage]:
     """Yield intact batches and the damage between them, from a position to the source's end."""
     while position < source.end_position:
@@ -89,7 +91,7 @@ def walk(
 
 
 def read_batches(
-    source: Source, position: int, offset: int, max_epoch: int = ANY_EPOCH
+    source: SegmentBytes, position: int, offset: int, max_epoch: int = ANY_EPOCH
 ) -> Iterator[Batch]:
     """Yield batches up to the first that is cut short, out of place or damaged."""
     ahead = memoryview(b"")
@@ -115,7 +117,7 @@ def read_batches(
         ahead, position, offset = ahead[size_bytes:], position + size_bytes, header.end_offset
 
 
-def tables_in(header: Header, batch: memoryview) -> list[Table]:
+def tables_in(header: Header, batch: memoryview) -> list[TableRecordInfo]:
     records = batches.records_of(header, batch)
     whole = header.record_count == header.last_offset_delta + 1
     if whole and not check_records(records, header.record_count)[1]:

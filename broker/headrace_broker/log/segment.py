@@ -18,18 +18,18 @@ from headrace.records.batch import Header
 from headrace.records.kernel import select_batches
 from headrace.units import MIB
 from headrace_broker.clock import monotonic
-from headrace_broker.errors import Code, Refused, warn_seldom
+from headrace_broker.errors import ApiError, Code, warn_seldom
 from headrace_broker.log import index_file
-from headrace_broker.log.damage import Damage, DamagedBatch, Source
-from headrace_broker.log.index import INTERVAL_BYTES, Index, Mark, Summary
-from headrace_broker.log.producers import Producers
+from headrace_broker.log.damage import Damage, DamagedBatch, SegmentBytes
+from headrace_broker.log.index import INTERVAL_BYTES, IndexEntry, SegmentIndex, SegmentSummary
+from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.scan import scan, walk
-from headrace_broker.log.validation import Table
+from headrace_broker.log.validation import TableRecordInfo
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.bucket import BucketError
 from headrace_broker.tiers.channel import MixChannel, WouldBlock
-from headrace_broker.tiers.objects import NotYet
-from headrace_broker.tiers.pool import Policy
+from headrace_broker.tiers.objects import FetchPending
+from headrace_broker.tiers.pool import EvictionPolicy
 from headrace_broker.tiers.storage import Storage
 
 log = logging.getLogger(__name__)
@@ -52,14 +52,14 @@ class Batches(NamedTuple):
     """How long its reader waited, because it was not hot."""
 
 
-class Wanted(NamedTuple):
+class ReadRange(NamedTuple):
     start_offset: int
     end_offset: int
     max_bytes: int
     max_epoch: int
 
 
-class Draft(NamedTuple):
+class IndexDraft(NamedTuple):
     """A sidecar that may be written once the bytes that it describes are durable."""
 
     size_bytes: int
@@ -68,7 +68,12 @@ class Draft(NamedTuple):
 
 class Segment:
     def __init__(
-        self, storage: Storage, id: ChannelId, summary: Summary, index: Index | None, now_ms: int
+        self,
+        storage: Storage,
+        id: ChannelId,
+        summary: SegmentSummary,
+        index: SegmentIndex | None,
+        now_ms: int,
     ) -> None:
         self.base_offset = id.base_offset
         self.summary = summary
@@ -77,7 +82,7 @@ class Segment:
         """When it was opened, or sealed if it is."""
         self.saved_bytes = 0
         """How much of it the sidecar describes."""
-        self.draft: Draft | None = None
+        self.draft: IndexDraft | None = None
         self.replaced = False
         """By compaction, so that its file's name now means another file."""
         self._storage = storage
@@ -88,7 +93,7 @@ class Segment:
         self._promoting = asyncio.Lock()
 
     def append(
-        self, header: Header, epoch: int, batch: memoryview, tables: Sequence[Table]
+        self, header: Header, epoch: int, batch: memoryview, tables: Sequence[TableRecordInfo]
     ) -> None:
         assert self._index is not None
         self._index.add(header, epoch, tables, self.channel.append(batch))
@@ -97,14 +102,14 @@ class Segment:
     def may_have_tables(self) -> bool:
         return self._index is None or bool(self._index.tables.offsets)
 
-    def seal(self, producers: Producers, now_ms: int) -> None:
+    def seal(self, producers: ProducerStates, now_ms: int) -> None:
         self.channel.seal()
         self.changed_ms = now_ms
-        self.draft_sidecar(producers)
+        self.draft_index(producers)
 
-    def draft_sidecar(self, producers: Producers) -> None:
+    def draft_index(self, producers: ProducerStates) -> None:
         assert self._index is not None
-        self.draft = Draft(
+        self.draft = IndexDraft(
             self.summary.size_bytes, index_file.encode(self._index, producers.encode())
         )
 
@@ -116,8 +121,8 @@ class Segment:
             self._index = None
         self._index_used = False
 
-    async def index(self) -> Index:
-        """Raises `Refused`."""
+    async def index(self) -> SegmentIndex:
+        """Raises `ApiError`."""
         work = self._storage.threads.work
         while self._index is None:
             try:
@@ -129,7 +134,7 @@ class Segment:
         self._index_used = True
         return self._index
 
-    def _load_index(self) -> Index | None:
+    def _load_index(self) -> SegmentIndex | None:
         head = self._read_head()
         return head and index_file.read_index(self._storage.disk, self.channel.path, head)
 
@@ -140,22 +145,22 @@ class Segment:
     def _rebuild_index(self, file: Path) -> None:
         """It keeps what it makes, since by then nobody may be waiting for it."""
         disk, head = self._storage.disk, self._read_head()
-        index, producers = Index(Summary(self.base_offset)), Producers()
+        index, producers = SegmentIndex(SegmentSummary(self.base_offset)), ProducerStates()
         size_bytes, end_offset = self.summary.size_bytes, self.summary.end_offset
         scan(disk, file, index, producers, vouched_bytes=size_bytes, end_offset=end_offset)
         if index.summary.size_bytes < size_bytes:  # The file has been cut short.
             index.add_damage(size_bytes - index.summary.size_bytes, end_offset)
         index.summary = self.summary  # A scan of one segment cannot tell all of it.
         data = index_file.encode(index, head.producers if head else producers.encode())
-        self.draft = Draft(self.summary.size_bytes, data)
+        self.draft = IndexDraft(self.summary.size_bytes, data)
         self._index, self._index_used = index, True
 
-    def read_now(self, wanted: Wanted) -> Batches:
+    def read_now(self, wanted: ReadRange) -> Batches:
         """Return the batch that holds the start offset, and those after it that fit.
 
         If they may be long in coming, they are sent for and none is returned: the partition's
         watchers hear when to ask again. Raises `WouldBlock` if they are worth waiting for, and
-        `Refused`.
+        `ApiError`.
         """
         if self.channel.is_evicted:
             return self._read_evicted(wanted)
@@ -163,7 +168,7 @@ class Segment:
             raise WouldBlock
         return self._read_with(self.channel.read_now, self._index, wanted)
 
-    def _read_evicted(self, wanted: Wanted) -> Batches:
+    def _read_evicted(self, wanted: ReadRange) -> Batches:
         async def prepare() -> None:
             await self.index()
             self.send_for(wanted.start_offset)
@@ -173,7 +178,7 @@ class Segment:
             if self._index is None:
                 self.channel.not_ready(prepare)
             return self._read_with(self.channel.read_ready, self._index, wanted)
-        except NotYet:
+        except FetchPending:
             return Batches(memoryview(b""), wanted.start_offset)
         except OSError as error:
             raise self._unreadable(error) from error
@@ -181,12 +186,12 @@ class Segment:
             self.channel.distrust()
             raise
 
-    async def read_nearby(self, wanted: Wanted) -> Batches:
+    async def read_nearby(self, wanted: ReadRange) -> Batches:
         """As `read`, but what only object storage has is sent for, and refused until it comes."""
         with suppress(WouldBlock):
             if (batches := self.read_now(wanted)).data:
                 return batches
-            raise Refused(Code.KAFKA_STORAGE_ERROR, "those records are coming from object storage")
+            raise ApiError(Code.KAFKA_STORAGE_ERROR, "those records are coming from object storage")
         return await self.read(wanted)
 
     def send_for(self, offset: int) -> bool:
@@ -199,20 +204,20 @@ class Segment:
         return self.channel.send_for(mark.position, _reach(mark, 0))
 
     def _read_with(
-        self, read: Callable[[int, int], memoryview], index: Index, wanted: Wanted
+        self, read: Callable[[int, int], memoryview], index: SegmentIndex, wanted: ReadRange
     ) -> Batches:
         mark = index.by_offset(wanted.start_offset)
         data = read(mark.position, _reach(mark, wanted.max_bytes))
         start, end, next_offset = self._select(data, mark, wanted)
         return Batches(data[start:end], next_offset, (self.channel, mark.position + start))
 
-    async def read(self, wanted: Wanted, *, promote: bool = False) -> Batches:
+    async def read(self, wanted: ReadRange, *, promote: bool = False) -> Batches:
         """As `read_now`, from any tier. With `promote`, make them hot if they can be leased."""
         started, index = monotonic(), await self.index()
         with suppress(WouldBlock):
             return self._read_with(self.channel.read_now, index, wanted)
         mark = index.by_offset(wanted.start_offset)
-        if promote and self.channel.policy is not Policy.DRAIN:
+        if promote and self.channel.policy is not EvictionPolicy.DRAIN:
             async with self._promoting:  # So that of several who ask, one reads the disk.
                 await self._promote(index, mark)
         try:
@@ -221,7 +226,7 @@ class Segment:
             batches = await self._read_cold(mark, wanted)
         return batches._replace(disk_s=monotonic() - started)
 
-    async def _promote(self, index: Index, mark: Mark) -> None:
+    async def _promote(self, index: SegmentIndex, mark: IndexEntry) -> None:
         storage, start = self._storage, mark.position
         # From one mark to another, since a read never goes on from one block into the next.
         end = index.last_boundary(
@@ -240,7 +245,7 @@ class Segment:
 
             await storage.if_room(keep)
 
-    async def _read_cold(self, mark: Mark, wanted: Wanted) -> Batches:
+    async def _read_cold(self, mark: IndexEntry, wanted: ReadRange) -> Batches:
         def select(data: memoryview) -> Batches:
             start, end, next_offset = self._select(data, mark, wanted)
             return Batches(data[start:end], next_offset)
@@ -254,7 +259,9 @@ class Segment:
             self.channel.distrust()
             raise
 
-    def _select(self, data: memoryview, mark: Mark, wanted: Wanted) -> tuple[int, int, int]:
+    def _select(
+        self, data: memoryview, mark: IndexEntry, wanted: ReadRange
+    ) -> tuple[int, int, int]:
         try:
             found = select_batches(data, mark.offset, *wanted, crc32c)
             if found[0] < found[1]:
@@ -264,10 +271,10 @@ class Segment:
         return self._select_past_damage(data[: mark.end_position - mark.position], mark, wanted)
 
     def _select_past_damage(
-        self, data: memoryview, mark: Mark, wanted: Wanted
+        self, data: memoryview, mark: IndexEntry, wanted: ReadRange
     ) -> tuple[int, int, int]:
         """Find the one batch that is wanted, unless it is the damaged one."""
-        source = Source(lambda at, size: data[at : at + size], len(data), mark.end_offset)
+        source = SegmentBytes(lambda at, size: data[at : at + size], len(data), mark.end_offset)
         position, offset = 0, mark.offset
         for found in walk(source, position, offset, wanted.max_epoch):
             if isinstance(found, Damage):
@@ -286,17 +293,17 @@ class Segment:
             log.error("%s: %s", self.channel.path, damage)
         return DamagedBatch(damage, bytes(data))
 
-    def _unreadable(self, error: OSError) -> Refused:
+    def _unreadable(self, error: OSError) -> ApiError:
         if self.channel.dropped:
-            return Refused(Code.OFFSET_OUT_OF_RANGE, "those records have just been deleted")
+            return ApiError(Code.OFFSET_OUT_OF_RANGE, "those records have just been deleted")
         if isinstance(error, BucketError):
             warn_seldom(f"object storage cannot be read: {error}", by="object storage")
             cause = "object storage cannot be read; see the broker's log, and try again"
-            return Refused(Code.KAFKA_STORAGE_ERROR, cause)
+            return ApiError(Code.KAFKA_STORAGE_ERROR, cause)
         log.error("cannot read %s: %s", self.channel.path, error.strerror)
-        return Refused(Code.KAFKA_STORAGE_ERROR, f"the disk cannot be read: {error.strerror}")
+        return ApiError(Code.KAFKA_STORAGE_ERROR, f"the disk cannot be read: {error.strerror}")
 
 
-def _reach(mark: Mark, max_bytes: int) -> int:
+def _reach(mark: IndexEntry, max_bytes: int) -> int:
     """Return how far to read from a mark, so that the first wanted batch is whole."""
     return max(mark.end_position - mark.position, INTERVAL_BYTES + max_bytes)

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
-from headrace_broker.errors import Code, Refused, SyncFailed
+from headrace_broker.errors import ApiError, Code, SyncFailed
 from headrace_broker.log import index_file, remote_metadata
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.recovery import FoundPartition, reread
@@ -21,7 +21,7 @@ from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.storage import Storage
 
 
-async def cut_files(
+async def truncate_files(
     storage: Storage, partition: Partition, offset: int, *, restart: bool
 ) -> FoundPartition:
     """Return the partition as it then is. All of it must have been spilled."""
@@ -67,7 +67,7 @@ async def cut_files(
 
 
 async def link_into_removed(storage: Storage, partition: Partition) -> Path:
-    """Keep a partition's files under `removed/`, before it is emptied. Raises `Refused`."""
+    """Keep a partition's files under `removed/`, before it is emptied. Raises `ApiError`."""
     disk, layout = storage.disk, storage.layout
     source = layout.partition(partition.topic_id, partition.index)
     target = layout.new_removed() / source.name
@@ -81,7 +81,7 @@ async def link_into_removed(storage: Storage, partition: Partition) -> Path:
     try:
         await storage.threads.write(link)
     except OSError as error:
-        raise Refused(Code.KAFKA_STORAGE_ERROR, f"cannot keep it in {target}: {error}") from error
+        raise ApiError(Code.KAFKA_STORAGE_ERROR, f"cannot keep it in {target}: {error}") from error
     return target
 
 

@@ -14,7 +14,7 @@ from headrace.records.kernel import check_records, is_plain_batch, list_keys, li
 from headrace.records.table_record import read_statistics
 from headrace.tables.outline import read_outline
 from headrace.units import KIB, MIB
-from headrace_broker.errors import BadRecords, Code, Refused
+from headrace_broker.errors import ApiError, Code, InvalidRecords
 from headrace_broker.log.config import NEVER, LogConfig
 from headrace_broker.tiers.channel import WouldBlock
 
@@ -37,7 +37,7 @@ class _Scratch(threading.local):
 _THREADS_SCRATCH = _Scratch()
 
 
-class Table(NamedTuple):
+class TableRecordInfo(NamedTuple):
     """A record whose value is an Arrow stream."""
 
     offset_delta: int
@@ -47,13 +47,13 @@ class Table(NamedTuple):
     statistics: bytes
 
 
-Checked = tuple[Header, Sequence[Table]]
+Checked = tuple[Header, Sequence[TableRecordInfo]]
 
 
 def check_batch(batch: memoryview, config: LogConfig, zstd_allowed: bool, quickly: bool) -> Checked:
     """Check one batch from end to end, and correct its timestamp fields as Kafka does.
 
-    Raises `Refused`. With `quickly`, which is for the event loop alone, it raises `WouldBlock`
+    Raises `ApiError`. With `quickly`, which is for the event loop alone, it raises `WouldBlock`
     rather than take long.
     """
     size_bytes = len(batch)
@@ -65,7 +65,7 @@ def check_batch(batch: memoryview, config: LogConfig, zstd_allowed: bool, quickl
     ):
         return read_header(batch), ()
     if size_bytes < HEADER_BYTES:
-        raise Refused(Code.INVALID_RECORD, "a request needs one whole record batch per partition")
+        raise ApiError(Code.INVALID_RECORD, "a request needs one whole record batch per partition")
     header = read_header(batch)
     _, length, _, magic, crc, attributes, last_delta, base_timestamp, newest, _, _, _, count = (
         header
@@ -73,18 +73,18 @@ def check_batch(batch: memoryview, config: LogConfig, zstd_allowed: bool, quickl
     if length + LENGTH_EXCLUDES != size_bytes or magic != batches.MAGIC:
         raise _misframed(header, size_bytes)
     if size_bytes > (max_bytes := config.max_message_bytes):
-        raise Refused(
+        raise ApiError(
             Code.MESSAGE_TOO_LARGE,
             f"the batch is {size_bytes} bytes, and the limit (max.message.bytes) is {max_bytes}",
         )
     if size_bytes > _QUICK_BYTES and quickly:
         raise WouldBlock
     if crc32c(batch[batches.CRC_COVERS_FROM :]) != crc:
-        raise Refused(Code.CORRUPT_MESSAGE, "the batch's checksum does not match its bytes")
+        raise ApiError(Code.CORRUPT_MESSAGE, "the batch's checksum does not match its bytes")
     if header.base_offset or count != last_delta + 1 or count < 1:
-        raise Refused(Code.INVALID_RECORD, "a batch's offsets must run from 0 to its last record")
+        raise ApiError(Code.INVALID_RECORD, "a batch's offsets must run from 0 to its last record")
     if header.base_sequence < 0 <= header.producer_id:
-        raise Refused(Code.INVALID_RECORD, "a batch with a producer id needs a sequence number")
+        raise ApiError(Code.INVALID_RECORD, "a batch with a producer id needs a sequence number")
     records = batch[HEADER_BYTES:]
     try:
         if attributes:
@@ -92,14 +92,14 @@ def check_batch(batch: memoryview, config: LogConfig, zstd_allowed: bool, quickl
             records = _decompressed(attributes & CODEC_BITS, records, quickly)
         newest_delta, marked, keyless = check_records(records, count)
     except ValueError as error:
-        raise Refused(Code.INVALID_RECORD, str(error)) from None
+        raise ApiError(Code.INVALID_RECORD, str(error)) from None
     now_ms, latest = time() * 1000, base_timestamp + newest_delta
     if not config.is_usual:
         _check_rarer_rules(header, records, config, keyless, quickly)
     if config.append_time:
         header = _correct_timestamp(batch, header, int(now_ms), batches.LOG_APPEND_TIME_BIT)
     elif latest - now_ms > config.max_future_ms:
-        raise Refused(
+        raise ApiError(
             Code.INVALID_TIMESTAMP,
             f"a record's timestamp is more than {config.max_future_ms} ms ahead "
             "(message.timestamp.after.max.ms); it must be in milliseconds",
@@ -124,18 +124,18 @@ def _check_rarer_rules(
     if lacks_keys:
         indexes = [index for index, _, key, *_ in list_keys(records) if key is None]
         cause = "the topic is compacted, so every record needs a key"
-        raise BadRecords(Code.INVALID_RECORD, cause, indexes[:_QUICK_RECORDS])
+        raise InvalidRecords(Code.INVALID_RECORD, cause, indexes[:_QUICK_RECORDS])
     times = (header.base_timestamp + delta for _, delta, _, _ in list_records(records))
     if any(at != -1 and time() * 1000 - at > config.max_past_ms for at in times):
-        raise Refused(
+        raise ApiError(
             Code.INVALID_TIMESTAMP,
             f"a record is more than {config.max_past_ms} ms old (message.timestamp.before.max.ms)",
         )
 
 
-def find_tables(records: memoryview) -> list[Table]:
+def find_tables(records: memoryview) -> list[TableRecordInfo]:
     return [
-        Table(
+        TableRecordInfo(
             offset_delta,
             outline.rows,
             size_bytes,
@@ -147,13 +147,13 @@ def find_tables(records: memoryview) -> list[Table]:
     ]
 
 
-def _misframed(header: Header, size_bytes: int) -> Refused:
+def _misframed(header: Header, size_bytes: int) -> ApiError:
     if header.size_bytes < HEADER_BYTES and header.magic == batches.MAGIC:
-        return Refused(Code.CORRUPT_MESSAGE, "the batch's length is less than its header's")
+        return ApiError(Code.CORRUPT_MESSAGE, "the batch's length is less than its header's")
     if header.magic != batches.MAGIC:
         code = Code.INVALID_RECORD if header.magic in (0, 1) else Code.CORRUPT_MESSAGE
-        return Refused(code, f"the batch has format {header.magic}; only 2 is accepted")
-    return Refused(
+        return ApiError(code, f"the batch has format {header.magic}; only 2 is accepted")
+    return ApiError(
         Code.INVALID_RECORD,
         f"the batch says that it has {header.size_bytes} bytes, but {size_bytes} were sent",
     )
@@ -162,11 +162,11 @@ def _misframed(header: Header, size_bytes: int) -> Refused:
 def _check_attributes(header: Header, zstd_allowed: bool) -> None:
     attributes = header.attributes
     if attributes & batches.CONTROL_BIT:
-        raise Refused(Code.INVALID_RECORD, "clients may not write control batches")
+        raise ApiError(Code.INVALID_RECORD, "clients may not write control batches")
     if attributes & batches.TRANSACTIONAL_BIT and header.producer_id < 0:
-        raise Refused(Code.INVALID_RECORD, "a transactional batch needs a producer id")
+        raise ApiError(Code.INVALID_RECORD, "a transactional batch needs a producer id")
     if attributes & CODEC_BITS == Codec.ZSTD and not zstd_allowed:
-        raise Refused(Code.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Produce version 7 or later")
+        raise ApiError(Code.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Produce version 7 or later")
 
 
 def _decompressed(codec: int, data: memoryview, quickly: bool) -> memoryview:
@@ -187,7 +187,7 @@ def _decompressed(codec: int, data: memoryview, quickly: bool) -> memoryview:
 
 def _correct_timestamp(batch: memoryview, header: Header, timestamp: int, flag: int) -> Header:
     if timestamp < -(2**63):
-        raise Refused(Code.INVALID_TIMESTAMP, "a record's timestamp does not fit in 64 bits")
+        raise ApiError(Code.INVALID_TIMESTAMP, "a record's timestamp does not fit in 64 bits")
     attributes = header.attributes & ~_BROKERS_BITS | flag
     return batches.rewrite_header(
         batch, header._replace(attributes=attributes, max_timestamp=timestamp)

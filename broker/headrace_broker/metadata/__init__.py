@@ -1,1 +1,1 @@
-"""What a cluster knows of itself: the stores, each broker's cache of them, topics and producer ids."""
+"""A cluster's metadata: the stores, each broker's cache of them, topics and producer ids."""

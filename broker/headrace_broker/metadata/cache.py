@@ -19,21 +19,26 @@ from msgspec.structs import replace
 
 from headrace.errors import Error
 from headrace_broker.clock import new_id
-from headrace_broker.errors import Code, Refused, require_version, warn_seldom
+from headrace_broker.errors import ApiError, Code, require_version, warn_seldom
 from headrace_broker.metadata import store_image
-from headrace_broker.metadata.partition_state import NOBODY, Part, Placement, first_placement
+from headrace_broker.metadata.partition_state import (
+    NO_LEADER,
+    PartitionState,
+    TopicIdPartition,
+    initial_state,
+)
 from headrace_broker.metadata.records import (
-    CHARTER,
     CLOCK,
+    CLUSTER_IDENTITY,
     RECOVERY,
     STATE,
     TOPICS,
     VERSION,
     WRITERS,
-    Charter,
-    Member,
-    Recovery,
-    Registration,
+    BrokerRecord,
+    BrokerRegistration,
+    ClusterIdentity,
+    RecoveryRecord,
     TopicSpec,
 )
 from headrace_broker.metadata.store_image import Image, is_durable
@@ -43,11 +48,11 @@ from headrace_broker.metadata.stores.store import (
     AtLeast,
     Compacted,
     Delete,
-    Entry,
-    Listing,
+    MetadataStore,
     Put,
-    Store,
-    Unreachable,
+    StoreEntry,
+    StoreListing,
+    StoreUnavailable,
     in_commits,
 )
 
@@ -71,7 +76,7 @@ class StoreBehind(Error):
 LOST_HISTORY = "it lacks changes that this broker has seen, as it would after a restore"
 
 
-class Table(dict[K, V], Generic[K, V]):
+class CacheTable(dict[K, V], Generic[K, V]):
     """One kind of record. Only the view changes it."""
 
     def __init__(
@@ -110,7 +115,7 @@ class Table(dict[K, V], Generic[K, V]):
         data = value if isinstance(value, bytes) else msgspec.json.encode(value)
         return Put(self.path(key), data, lease)
 
-    def apply(self, rest: str, entry: Entry) -> K:
+    def apply(self, rest: str, entry: StoreEntry) -> K:
         key = self._parse(rest)
         if (data := entry.value) is None:
             self.pop(key, None)
@@ -121,7 +126,7 @@ class Table(dict[K, V], Generic[K, V]):
         return key
 
 
-def _part(text: str) -> Part:
+def _part(text: str) -> TopicIdPartition:
     topic, index = text.split("/")
     return UUID(topic), int(index)
 
@@ -140,32 +145,34 @@ def _path(key: Iterable[object]) -> str:
     return "".join(f"/{each.hex if isinstance(each, UUID) else each}" for each in key)
 
 
-def _single(name: str, kind: type[V]) -> Table[None, V]:
-    return Table(name, kind, lambda _: None, lambda _: "")
+def _single(name: str, kind: type[V]) -> CacheTable[None, V]:
+    return CacheTable(name, kind, lambda _: None, lambda _: "")
 
 
-async def list_state(store: Store) -> Listing:
-    """Raises `Unreachable`, or `StartupError` if the store's format is too new."""
+async def list_state(store: MetadataStore) -> StoreListing:
+    """Raises `StoreUnavailable`, or `StartupError` if the store's format is too new."""
     listing = await store.list(STATE)
-    charter = next((each.value for each in listing.entries if each.key == CHARTER), None)
-    found = msgspec.json.decode(charter) if charter else {}
+    identity = next((each.value for each in listing.entries if each.key == CLUSTER_IDENTITY), None)
+    found = msgspec.json.decode(identity) if identity else {}
     require_version(found.get("version", VERSION), VERSION, of="the cluster's store")
     return listing
 
 
-async def begin_recovery(store: Store, recovery: Recovery, *, charter: Charter | None) -> None:
+async def begin_recovery(
+    store: MetadataStore, recovery: RecoveryRecord, *, identity: ClusterIdentity | None
+) -> None:
     """Stop the cluster until its store is rebuilt, unless that has been done.
 
-    An empty store needs a `charter`, whose secret lets the brokers talk to each other.
+    An empty store needs a `identity`, whose secret lets the brokers talk to each other.
     """
-    wanted = {RECOVERY: recovery} | ({CHARTER: charter} if charter else {})
+    wanted = {RECOVERY: recovery} | ({CLUSTER_IDENTITY: identity} if identity else {})
     puts = [Put(key, msgspec.json.encode(value)) for key, value in wanted.items()]
     await store.commit(dict.fromkeys(wanted, ABSENT), [*puts, Put(CLOCK, b"")])
 
 
-class View:
+class MetadataCache:
     def __init__(
-        self, store: Store, saved: Image | None = None, folder_id: UUID | None = None
+        self, store: MetadataStore, saved: Image | None = None, folder_id: UUID | None = None
     ) -> None:
         """`saved` is what the broker's data folder knows, which the store must include."""
         self.store = store
@@ -175,58 +182,64 @@ class View:
         self.failure: Error | None = None
         """Why the view has halted."""
         self.has_halted = asyncio.Event()
-        self.durable_observers: list[Callable[[Sequence[Entry]], None]] = []
+        self.durable_observers: list[Callable[[Sequence[StoreEntry]], None]] = []
         """Called with each run of changes to durable records, before the tables' observers."""
-        self.charter = _single("charter", Charter)
+        self.identity = _single("charter", ClusterIdentity)
         self.controller = _single("controller", int)
-        self.recovery = _single("recovery", Recovery)
+        self.recovery = _single("recovery", RecoveryRecord)
         self.producer_ids = _single("producer-ids", int)
-        self.members = Table[int, Member]("members", Member, int)
-        self.live = Table[int, Registration]("live", Registration, int)
-        self.topics = Table[str, TopicSpec]("topics", TopicSpec, str)
-        self.deleted = Table[UUID, bytes]("deleted", bytes, UUID, lambda id: _path([id]))
-        self.placements = Table[Part, Placement]("partitions", Placement, _part, _path)
-        self.facts = Table[tuple[str, str], bytes]("facts", bytes, _fact, _path)
-        self.notes = Table[tuple[UUID, str, str], bytes]("notes", bytes, _note, _path)
+        self.members = CacheTable[int, BrokerRecord]("members", BrokerRecord, int)
+        self.live = CacheTable[int, BrokerRegistration]("live", BrokerRegistration, int)
+        self.topics = CacheTable[str, TopicSpec]("topics", TopicSpec, str)
+        self.deleted = CacheTable[UUID, bytes]("deleted", bytes, UUID, lambda id: _path([id]))
+        self.partition_states = CacheTable[TopicIdPartition, PartitionState](
+            "partitions", PartitionState, _part, _path
+        )
+        self.cluster_records = CacheTable[tuple[str, str], bytes]("facts", bytes, _fact, _path)
+        self.topic_records = CacheTable[tuple[UUID, str, str], bytes]("notes", bytes, _note, _path)
         self.names: dict[UUID, str] = {}
-        self._tables: dict[str, Table[Any, Any]] = {
-            each.name: each for each in vars(self).values() if isinstance(each, Table)
+        self._tables: dict[str, CacheTable[Any, Any]] = {
+            each.name: each for each in vars(self).values() if isinstance(each, CacheTable)
         }
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, StoreEntry] = {}
         self._generation = 0
         self._moved = asyncio.Event()
         self._apply(list((saved or {}).values()), 0)
 
     @property
     def controller_id(self) -> int:
-        return self.controller.get(None, NOBODY)
+        return self.controller.get(None, NO_LEADER)
 
-    def placement(self, part: Part) -> Placement | None:
+    def partition_state(self, part: TopicIdPartition) -> PartitionState | None:
         """Return None for a partition that does not exist."""
         if (name := self.names.get(part[0])) is None:
             return None
-        if (placement := self.placements.get(part)) is None:
+        if (partition_state := self.partition_states.get(part)) is None:
             spec = self.topics[name]
             if not 0 <= part[1] < len(spec.first_replicas):
                 return None
-            placement = first_placement(spec.first_replicas[part[1]], spec.first_epoch)
-        return replace(placement, leader=NOBODY) if self.is_recovering else placement
+            partition_state = initial_state(spec.first_replicas[part[1]], spec.first_epoch)
+        return replace(partition_state, leader=NO_LEADER) if self.is_recovering else partition_state
 
-    def parts(self, names: Iterable[str] | None = None) -> Iterator[Part]:
+    def parts(self, names: Iterable[str] | None = None) -> Iterator[TopicIdPartition]:
         for name in self.topics if names is None else names:
             if spec := self.topics.get(name):
                 yield from ((spec.id, index) for index in range(len(spec.first_replicas)))
 
-    def all_placements(self) -> dict[Part, Placement]:
-        return {part: found for part in self.parts() if (found := self.placement(part))}
+    def all_partition_states(self) -> dict[TopicIdPartition, PartitionState]:
+        return {part: found for part in self.parts() if (found := self.partition_state(part))}
 
-    def facts_of(self, kind: str) -> dict[str, bytes]:
-        return {key: value for (its_kind, key), value in self.facts.items() if its_kind == kind}
+    def cluster_records_of(self, kind: str) -> dict[str, bytes]:
+        return {
+            key: value
+            for (its_kind, key), value in self.cluster_records.items()
+            if its_kind == kind
+        }
 
-    def while_it_exists(self, topic_id: UUID) -> dict[str, int]:
-        """Return the condition under which a record cannot outlive its topic. Raises `Refused`."""
+    def while_topic_exists(self, topic_id: UUID) -> dict[str, int]:
+        """Return the condition under which a record cannot outlive its topic. Raises `ApiError`."""
         if topic_id not in self.names:
-            raise Refused(Code.UNKNOWN_TOPIC_ID, "the topic has been deleted")
+            raise ApiError(Code.UNKNOWN_TOPIC_ID, "the topic has been deleted")
         return self.topics.as_seen(self.names[topic_id])
 
     def usable_racks(self) -> dict[int, str]:
@@ -238,10 +251,10 @@ class View:
         }
 
     async def load(self) -> None:
-        """Raises `Unreachable` or `StoreBehind`, as does `adopt`."""
+        """Raises `StoreUnavailable` or `StoreBehind`, as does `adopt`."""
         self.adopt(await list_state(self.store), is_recovering=self.is_recovering)
 
-    def adopt(self, listing: Listing, *, is_recovering: bool) -> None:
+    def adopt(self, listing: StoreListing, *, is_recovering: bool) -> None:
         """Take the whole store as listed. Only here does a view begin or end a recovery."""
         listed = {entry.key: entry for entry in listing.entries}
         changes = store_image.differences(self._entries, listed, listing.revision)
@@ -259,7 +272,7 @@ class View:
                 await self.load()
                 with suppress(Compacted):
                     await self._watch()
-            except Unreachable as error:
+            except StoreUnavailable as error:
                 warn_seldom(f"cannot follow the cluster's store: {error}")
                 await asyncio.sleep(_RETRY_S)
             except StoreBehind as error:
@@ -275,7 +288,7 @@ class View:
                     self._check(changes, is_marked=any(e.key == RECOVERY for e in changes))
                 self._apply(changes, revision)
 
-    def _check(self, changes: Sequence[Entry], *, is_marked: bool) -> None:
+    def _check(self, changes: Sequence[StoreEntry], *, is_marked: bool) -> None:
         if store_image.loses_history(self._entries, changes):
             raise StoreBehind(LOST_HISTORY)
         if is_marked:
@@ -285,7 +298,7 @@ class View:
         if not is_rebuilt and (how := store_image.lost_record(self._entries, changes)):
             raise StoreBehind(how)
 
-    async def _add_tombstones(self, changes: Sequence[Entry]) -> list[Entry]:
+    async def _add_tombstones(self, changes: Sequence[StoreEntry]) -> list[StoreEntry]:
         """Record the deletions of a broker that has yet to be upgraded, which leaves no tombstone.
 
         The clock tells a broker's commit from a key that somebody has deleted by hand.
@@ -298,22 +311,22 @@ class View:
                 spec = self.topics.get(name := key.removeprefix(TOPICS))
                 if spec and (path := self.deleted.path(spec.id)) not in keys:
                     await self.store.commit({path: ABSENT}, [Put(path, name.encode())])
-                    tombstones.append(Entry(path, name.encode(), revision))
+                    tombstones.append(StoreEntry(path, name.encode(), revision))
         return tombstones
 
     async def _stop_the_others(self) -> None:
         """Keep brokers that have seen less than this one from carrying on with a restored store."""
-        with suppress(Unreachable):
+        with suppress(StoreUnavailable):
             image = store_image.image_of((await list_state(self.store)).entries)
             if store_image.is_restored(image, known=self._entries):
-                await begin_recovery(self.store, Recovery(), charter=None)
+                await begin_recovery(self.store, RecoveryRecord(), identity=None)
 
     def halt(self, failure: Error) -> None:
         self.failure = self.failure or failure
         self.has_halted.set()
         self._wake()
 
-    def _apply(self, changes: Sequence[Entry], revision: int) -> None:
+    def _apply(self, changes: Sequence[StoreEntry], revision: int) -> None:
         if self.failure:
             return
         durable = [each for each in changes if is_durable(each.key)]
@@ -345,13 +358,13 @@ class View:
         self._moved.clear()
 
     def require_writable(self) -> None:
-        """Raises `Unreachable`, as do the methods below."""
+        """Raises `StoreUnavailable`, as do the methods below."""
         if self.failure:
-            raise Unreachable(str(self.failure))
+            raise StoreUnavailable(str(self.failure))
         if self.is_recovering:
-            awaited = ", ".join(map(str, self.recovery.get(None, Recovery()).awaited))
+            awaited = ", ".join(map(str, self.recovery.get(None, RecoveryRecord()).awaited))
             waits = f", and waits for broker {awaited}" if awaited else ""
-            raise Unreachable(f"the cluster is recovering its store{waits}")
+            raise StoreUnavailable(f"the cluster is recovering its store{waits}")
 
     async def reach(self, revision: int) -> None:
         try:
@@ -359,9 +372,9 @@ class View:
                 while self.revision < revision and not self.failure:
                     await self._moved.wait()
         except TimeoutError:
-            raise Unreachable("the cluster's store does not tell of its changes") from None
+            raise StoreUnavailable("the cluster's store does not tell of its changes") from None
         if self.failure:
-            raise Unreachable(str(self.failure))
+            raise StoreUnavailable(str(self.failure))
 
     async def catch_up(self) -> None:
         """Wait until this has every commit that has returned, to anyone."""
@@ -382,7 +395,7 @@ class View:
             await self.reach(revision)
             return True
         if await self.store.commit(guards, []) is None:
-            raise Unreachable("the cluster's store has been restored, or is being recovered")
+            raise StoreUnavailable("the cluster's store has been restored, or is being recovered")
         await self.catch_up()
         return False
 
@@ -391,7 +404,9 @@ class View:
         for some in in_commits(changes):
             await self.commit({}, some)
 
-    async def place(self, changes: Mapping[Part, Placement], also: Mapping[str, int]) -> set[Part]:
+    async def place(
+        self, changes: Mapping[TopicIdPartition, PartitionState], also: Mapping[str, int]
+    ) -> set[TopicIdPartition]:
         """Replace placements, each only if it is as it is here now, and return those that were not.
 
         `also` has further conditions.
@@ -401,11 +416,13 @@ class View:
         for start in range(0, len(parts), step):
             some, expect = parts[start : start + step], dict(also)
             for part in some:
-                expect |= self.placements.as_seen(part)
-            commits.append((some, expect, [self.placements.change(p, changes[p]) for p in some]))
+                expect |= self.partition_states.as_seen(part)
+            commits.append(
+                (some, expect, [self.partition_states.change(p, changes[p]) for p in some])
+            )
         failed = [some for some, expect, puts in commits if not await self.commit(expect, puts)]
         return {part for some in failed for part in some}
 
 
-def _generation_in(changes: Sequence[Entry]) -> int:
+def _generation_in(changes: Sequence[StoreEntry]) -> int:
     return store_image.generation_of(key for key, _, _ in changes if key.startswith(WRITERS))

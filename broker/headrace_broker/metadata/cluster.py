@@ -8,96 +8,96 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Code, Refused
-from headrace_broker.metadata.cache import View
-from headrace_broker.metadata.lease import Membership
-from headrace_broker.metadata.partition_state import NOBODY, Part
-from headrace_broker.metadata.records import NO_FOLDER, Charter
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.metadata.cache import MetadataCache
+from headrace_broker.metadata.lease import BrokerLease
+from headrace_broker.metadata.partition_state import NO_LEADER, TopicIdPartition
+from headrace_broker.metadata.records import NO_FOLDER, ClusterIdentity
 from headrace_broker.metadata.saved_image import ImageSaver
-from headrace_broker.metadata.stores.store import Unreachable
-from headrace_broker.net.peer_handshake import Identity
-from headrace_broker.net.peer_rpc import Method, Peers
+from headrace_broker.metadata.stores.store import StoreUnavailable
+from headrace_broker.net.peer_handshake import PeerAuthenticator
+from headrace_broker.net.peer_rpc import PeerMethod, PeerRpc
 from headrace_broker.settings import Settings
 
-_REACH = Method[int, None]("reach", int, None)
+_REACH = PeerMethod[int, None]("reach", int, None)
 _PUBLISH_S = 2.0
 _ACT_S = 10.0
 _PRODUCER_IDS_PER_MS = 1000
 
 
 class Cluster:
-    def __init__(self, view: View, charter: Charter, settings: Settings) -> None:
-        self.id, self.secret = charter.id, charter.secret
+    def __init__(self, cache: MetadataCache, identity: ClusterIdentity, settings: Settings) -> None:
+        self.id, self.secret = identity.id, identity.secret
         self.node_id = settings.node_id
-        self.view = view
+        self.cache = cache
         self.saver = ImageSaver()
-        self.membership = Membership(view, self.node_id, lease_ms=settings.lease_time)
-        self.peers = Peers(
-            Identity(self.node_id, self.secret_for("peers"), settings), self._address_of
+        self.lease = BrokerLease(cache, self.node_id, lease_ms=settings.lease_time)
+        self.peers = PeerRpc(
+            PeerAuthenticator(self.node_id, self.secret_for("peers"), settings), self._address_of
         )
         self.is_cut_off = False
         """Whether it has stopped leading something, for want of word from the others."""
         self.is_settled = asyncio.Event()
         """Set while this broker has acted on every topic and placement in its view."""
         self._has_been_in_sync = False
-        self.peers.offer(_REACH, self._confirm)
-        view.durable_observers.append(self.saver.note)
-        view.live.observers.append(self._hang_up_on_the_dead)
+        self.peers.register_handler(_REACH, self._confirm)
+        cache.durable_observers.append(self.saver.note)
+        cache.live.observers.append(self._hang_up_on_the_dead)
 
     @property
     def is_standalone(self) -> bool:
         """Whether this is a single broker, which no other can join while it runs."""
-        return not self.view.store.is_shared
+        return not self.cache.store.is_shared
 
     def secret_for(self, purpose: str) -> bytes:
         return hmac.digest(self.secret, purpose.encode(), "sha256")
 
     def _address_of(self, node_id: int) -> tuple[str, int] | None:
-        found = self.view.live.get(node_id)
+        found = self.cache.live.get(node_id)
         return (found.peer_host, found.peer_port) if found else None
 
     def _hang_up_on_the_dead(self, changed: set[int]) -> None:
-        for node_id in changed - self.view.live.keys():
-            self.peers.hang_up(node_id)
+        for node_id in changed - self.cache.live.keys():
+            self.peers.disconnect(node_id)
 
-    def leader_of(self, part: Part) -> int:
-        """Raises `Refused`."""
-        if self.view.is_recovering:
-            raise Refused(Code.LEADER_NOT_AVAILABLE, "the cluster is recovering its store")
-        if (placement := self.view.placement(part)) is None:
-            raise Refused(Code.UNKNOWN_TOPIC_ID, "the topic has been deleted, or never existed")
-        if placement.leader == NOBODY:
-            name = self.view.names[part[0]]
+    def leader_of(self, part: TopicIdPartition) -> int:
+        """Raises `ApiError`."""
+        if self.cache.is_recovering:
+            raise ApiError(Code.LEADER_NOT_AVAILABLE, "the cluster is recovering its store")
+        if (partition_state := self.cache.partition_state(part)) is None:
+            raise ApiError(Code.UNKNOWN_TOPIC_ID, "the topic has been deleted, or never existed")
+        if partition_state.leader == NO_LEADER:
+            name = self.cache.names[part[0]]
             cause = f"partition {part[1]} of {name!r} has no leader; see `headrace cluster status`"
-            raise Refused(Code.LEADER_NOT_AVAILABLE, cause)
-        return placement.leader
+            raise ApiError(Code.LEADER_NOT_AVAILABLE, cause)
+        return partition_state.leader
 
     def count_lagging(self) -> int:
         """Return how many of its copies are not in sync, or 0 if all have been since it started."""
-        if self._has_been_in_sync or self.view.is_recovering:
+        if self._has_been_in_sync or self.cache.is_recovering:
             return 0
-        placements = self.view.all_placements().values()
+        partition_states = self.cache.all_partition_states().values()
         count = sum(
-            each.leader != NOBODY and self.node_id in set(each.replicas).difference(each.in_sync)
-            for each in placements
+            each.leader != NO_LEADER and self.node_id in set(each.replicas).difference(each.isr)
+            for each in partition_states
         )
         self._has_been_in_sync = not count
         return count
 
     async def catch_up(self) -> None:
-        """Wait until this broker has acted on every commit that has returned. Raises `Refused`."""
-        await self.view.catch_up()
+        """Wait until this broker has acted on every commit that has returned. Raises `ApiError`."""
+        await self.cache.catch_up()
         await self._act_on(0)
 
     async def _act_on(self, revision: int) -> None:
-        self.view.require_writable()
-        await self.view.reach(revision)
+        self.cache.require_writable()
+        await self.cache.reach(revision)
         await _in_time(self.is_settled.wait())
 
     async def _confirm(self, revision: int) -> None:
         """Answer another broker once this one has saved a revision, and acted on it."""
-        if self.membership.has_lapsed:
-            raise Refused(Code.REQUEST_TIMED_OUT, "this broker cannot reach the cluster's store")
+        if self.lease.has_lapsed:
+            raise ApiError(Code.REQUEST_TIMED_OUT, "this broker cannot reach the cluster's store")
         await self._act_on(revision)
         await _in_time(self.saver.flush())
 
@@ -114,41 +114,43 @@ class Cluster:
 
     async def tell_the_others(self, *, revision: int | None = None) -> set[int]:
         """Return the other brokers that soon confirm a revision, by default this view's."""
-        confirmed, wanted = set(), self.view.revision if revision is None else revision
+        confirmed, wanted = set(), self.cache.revision if revision is None else revision
 
         async def tell(node_id: int) -> None:
-            with suppress(Refused):
+            with suppress(ApiError):
                 await self.peers.call(node_id, _REACH, wanted, timeout_s=_PUBLISH_S)
                 confirmed.add(node_id)
 
-        await asyncio.gather(*map(tell, self.view.live.keys() - {self.node_id}))
+        await asyncio.gather(*map(tell, self.cache.live.keys() - {self.node_id}))
         return confirmed
 
-    def facts(self, kind: str) -> dict[str, bytes]:
-        return self.view.facts_of(kind)
+    def cluster_records(self, kind: str) -> dict[str, bytes]:
+        return self.cache.cluster_records_of(kind)
 
-    async def change_facts(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
-        await change_rules(self.view, kind, changes)
+    async def change_cluster_records(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
+        await change_rules(self.cache, kind, changes)
         await self.publish()
 
     async def reserve_producer_ids(self, count: int) -> range:
         """The clock is a floor. It keeps ids apart even where no folder recalls a reservation."""
-        view, next_free = self.view, self.view.producer_ids
+        cache, next_free = self.cache, self.cache.producer_ids
         while True:
             start = max(next_free.get(None, 0), now_ms() * _PRODUCER_IDS_PER_MS)
-            if await view.commit(next_free.as_seen(None), [next_free.change(None, start + count)]):
+            if await cache.commit(next_free.as_seen(None), [next_free.change(None, start + count)]):
                 await _in_time(self.saver.flush())
                 return range(start, start + count)
 
 
-async def change_rules(view: View, kind: str, changes: Mapping[str, bytes | None]) -> None:
+async def change_rules(
+    cache: MetadataCache, kind: str, changes: Mapping[str, bytes | None]
+) -> None:
     """Put users or ACLs by key, or remove those that are None."""
-    view.require_writable()
+    cache.require_writable()
     # First, or a folder that joins later could bring back a user who is removed now.
-    while (charter := view.charter[None]).rules_from != NO_FOLDER:
-        change = view.charter.change(None, replace(charter, rules_from=NO_FOLDER))
-        await view.commit(view.charter.as_seen(None), [change])
-    await view.commit_all([view.facts.change((kind, k), v) for k, v in changes.items()])
+    while (identity := cache.identity[None]).rules_from != NO_FOLDER:
+        change = cache.identity.change(None, replace(identity, rules_from=NO_FOLDER))
+        await cache.commit(cache.identity.as_seen(None), [change])
+    await cache.commit_all([cache.cluster_records.change((kind, k), v) for k, v in changes.items()])
 
 
 async def _in_time(wait: Awaitable[object]) -> None:
@@ -156,4 +158,4 @@ async def _in_time(wait: Awaitable[object]) -> None:
         async with asyncio.timeout(_ACT_S):
             await wait
     except TimeoutError:
-        raise Unreachable("this broker lags its cluster") from None
+        raise StoreUnavailable("this broker lags its cluster") from None

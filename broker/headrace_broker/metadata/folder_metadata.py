@@ -53,7 +53,7 @@ FORMER_IDS = "former-folder-id"
 """A kind of fact. Its keys are the ids that this folder had in clusters that it has left."""
 
 
-class TopicRecord(NamedTuple):
+class LocalTopic(NamedTuple):
     id: UUID
     name: str | None
     partitions: int
@@ -61,13 +61,13 @@ class TopicRecord(NamedTuple):
     leader_epoch: int
 
 
-class Note(NamedTuple):
+class KeyedRecord(NamedTuple):
     topic_id: UUID
     key: str
     value: bytes
 
 
-class MetadataStore:
+class FolderMetadata:
     def __init__(self, path: Path | None, *, as_it_is: bool = False) -> None:
         """Open a file, or with None make a store in memory. Raises `StartupError`.
 
@@ -142,11 +142,11 @@ class MetadataStore:
             number = errno.ENOSPC if is_full else errno.EIO
             raise OSError(number, str(error), str(self._path)) from error
 
-    def topics(self) -> list[TopicRecord]:
+    def topics(self) -> list[LocalTopic]:
         with self.transaction() as db:
             rows = db.execute("SELECT * FROM topics").fetchall()
         return [
-            TopicRecord(UUID(bytes=id), name, partitions, json.loads(config), leader_epoch)
+            LocalTopic(UUID(bytes=id), name, partitions, json.loads(config), leader_epoch)
             for id, name, partitions, config, leader_epoch in rows
         ]
 
@@ -154,7 +154,7 @@ class MetadataStore:
         live = (topic for topic in self.topics() if topic.name is not None)
         return [(topic.id, index) for topic in live for index in range(topic.partitions)]
 
-    def add_topic(self, topic: TopicRecord) -> None:
+    def add_topic(self, topic: LocalTopic) -> None:
         id, name, partitions, config, leader_epoch = topic
         with self.transaction() as db:
             row = [id.bytes, name, partitions, json.dumps(config), leader_epoch]
@@ -168,7 +168,7 @@ class MetadataStore:
         with self.transaction() as db:
             db.execute("DELETE FROM topics WHERE id = ?", [topic_id.bytes])
 
-    def change_topic(self, topic: TopicRecord) -> None:
+    def change_topic(self, topic: LocalTopic) -> None:
         with self.transaction() as db:
             row = [topic.name, topic.partitions, json.dumps(topic.config), topic.id.bytes]
             db.execute("UPDATE topics SET name = ?, partitions = ?, config = ? WHERE id = ?", row)
@@ -180,9 +180,9 @@ class MetadataStore:
 
     def record_loss(self) -> None:
         """Note that records may have been lost, for the next start to tell its cluster."""
-        self.change_facts(LOSS[0], {LOSS[1]: b""})
+        self.change_cluster_records(LOSS[0], {LOSS[1]: b""})
 
-    def replace_contents(self, cluster_id: str, topics: Iterable[TopicRecord]) -> None:
+    def replace_contents(self, cluster_id: str, topics: Iterable[LocalTopic]) -> None:
         """Take another cluster id and list of topics. Topics that are being erased stay."""
         with self.transaction() as db:
             db.execute("UPDATE cluster SET id = ?", [cluster_id])
@@ -198,11 +198,11 @@ class MetadataStore:
             db.execute("UPDATE cluster SET next_producer_id = ?", [start + count])
         return range(start, start + count)
 
-    def facts(self, kind: str) -> dict[str, bytes]:
+    def cluster_records(self, kind: str) -> dict[str, bytes]:
         with self.transaction() as db:
             return dict(db.execute("SELECT key, value FROM facts WHERE kind = ?", [kind]))
 
-    def change_facts(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
+    def change_cluster_records(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
         """Write facts by key, or remove those that are None."""
         with self.transaction() as db:
             for key, value in changes.items():
@@ -210,11 +210,11 @@ class MetadataStore:
                 if value is not None:
                     db.execute("INSERT INTO facts VALUES (?, ?, ?)", [kind, key, value])
 
-    def drop_facts(self, kind: str) -> None:
+    def drop_cluster_records(self, kind: str) -> None:
         with self.transaction() as db:
             db.execute("DELETE FROM facts WHERE kind = ?", [kind])
 
-    def notes(self, kind: str, *, max_bytes: float = inf) -> list[Note]:
+    def topic_records(self, kind: str, *, max_bytes: float = inf) -> list[KeyedRecord]:
         """Return the newest notes of a kind whose values fit in `max_bytes`, newest first."""
         query = "SELECT topic_id, key, value FROM notes WHERE kind = ? ORDER BY written_ms DESC"
         found = []
@@ -222,16 +222,16 @@ class MetadataStore:
             for topic_id, key, value in rows:
                 if (max_bytes := max_bytes - len(value)) < 0:
                     break
-                found.append(Note(UUID(bytes=topic_id), key, value))
+                found.append(KeyedRecord(UUID(bytes=topic_id), key, value))
         return found
 
-    def add_notes(self, kind: str, notes: Iterable[Note]) -> None:
+    def add_topic_records(self, kind: str, notes: Iterable[KeyedRecord]) -> None:
         """Add notes that are not there yet. Those of unknown topics are left out."""
         insert = "INSERT OR IGNORE INTO notes SELECT id, ?, ?, ?, ? FROM topics WHERE id = ?"
         with self.transaction() as db:
             for topic_id, key, value in notes:
                 db.execute(insert, [kind, key, value, now_ms(), topic_id.bytes])
 
-    def drop_notes(self) -> None:
+    def drop_topic_records(self) -> None:
         with self.transaction() as db:
             db.execute("DELETE FROM notes")

@@ -11,11 +11,11 @@ from typing import NamedTuple, TypeVar
 from headrace.records.batch import TRANSACTIONAL_BIT, Header, build_batch, split_batches
 from headrace.units import MIB
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Code, Refused, StartupError
+from headrace_broker.errors import ApiError, Code, StartupError
 from headrace_broker.log.damage import DamagedBatch, mend
 from headrace_broker.log.partition import Partition
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.partition_state import Part
+from headrace_broker.metadata.partition_state import TopicIdPartition
 from headrace_broker.metadata.topic_admin import TopicAdmin
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.tiers.storage import Storage
@@ -36,7 +36,7 @@ _PASSING = (
 )
 
 
-class Producer(NamedTuple):
+class ProducerIdAndEpoch(NamedTuple):
     id: int
     epoch: int
 
@@ -61,10 +61,10 @@ class InternalTopic:
     async def topic(self) -> Topic:
         try:
             return await self._admin.on_first_use(self.name)
-        except Refused as refusal:
-            raise Refused(Code.COORDINATOR_NOT_AVAILABLE, str(refusal)) from None
+        except ApiError as refusal:
+            raise ApiError(Code.COORDINATOR_NOT_AVAILABLE, str(refusal)) from None
 
-    async def part(self, key: str) -> Part:
+    async def part(self, key: str) -> TopicIdPartition:
         return (await self.topic()).id, self.index_of(key)
 
     async def partition(self, key: str) -> Partition:
@@ -78,13 +78,13 @@ class InternalTopic:
         if (index := self.index_of(key)) not in self.loaded:
             if self._is_standalone and not self.partitions:
                 return  # No key has any state yet.
-            if self.partitions and self.partitions[index].is_led:
+            if self.partitions and self.partitions[index].is_leader:
                 raise _loading()
-            raise Refused(Code.NOT_COORDINATOR, f"another broker is the coordinator of {key!r}")
+            raise ApiError(Code.NOT_COORDINATOR, f"another broker is the coordinator of {key!r}")
 
     def require_all(self) -> None:
         """Refuse unless every partition that is led here is loaded."""
-        led = (each.index for each in self.partitions if each.is_led)
+        led = (each.index for each in self.partitions if each.is_leader)
         if not self.loaded.keys() >= set(led):
             raise _loading()
 
@@ -102,14 +102,17 @@ class InternalTopic:
 
         with as_coordinator():
             result = await self._storage.with_room(checked)
-            if sync and partition.replicas:
+            if sync and partition.followers:
                 await partition.replicated()
             elif sync and not partition.config.acks_hot:
                 await self._storage.flush()
         return result
 
     def append(
-        self, partition: Partition, records: Sequence[Record], producer: Producer | None = None
+        self,
+        partition: Partition,
+        records: Sequence[Record],
+        producer: ProducerIdAndEpoch | None = None,
     ) -> int:
         """Append one batch, in a transaction if it has a producer. Returns its base offset."""
         if not records:
@@ -124,14 +127,14 @@ class InternalTopic:
             producer_epoch=producer.epoch if producer else -1,
         )
         if len(batch) > self._storage.pool.max_append_bytes:
-            raise Refused(Code.MESSAGE_TOO_LARGE, "that is more than the hot tier takes at once")
+            raise ApiError(Code.MESSAGE_TOO_LARGE, "that is more than the hot tier takes at once")
         return partition.append_own(batch)
 
     async def replay(
         self, partition: Partition, *, skip_damage: bool
     ) -> AsyncIterator[tuple[Header, memoryview]]:
-        """Raises `Refused`, or `StartupError` at damage."""
-        offset = partition.start_offset
+        """Raises `ApiError`, or `StartupError` at damage."""
+        offset = partition.log_start_offset
         while offset < partition.high_watermark:
             data, offset = await self._read(partition, offset, skip_damage)
             for pair in split_batches(data):
@@ -151,8 +154,8 @@ class InternalTopic:
                     "that batch by `headrace verify --repair`"
                 ) from None
             return batch or memoryview(b""), error.damage.end_offset
-        except Refused as refusal:
-            raise Refused(refusal.code, f"cannot read {where}: {refusal}") from None
+        except ApiError as refusal:
+            raise ApiError(refusal.code, f"cannot read {where}: {refusal}") from None
         return memoryview(bytes(batches.data)), batches.end_offset
 
 
@@ -161,14 +164,14 @@ def as_coordinator() -> Iterator[None]:
     """Give a partition's troubles the code on which clients find the coordinator and ask again."""
     try:
         yield
-    except Refused as refusal:
+    except ApiError as refusal:
         if refusal.code not in _PASSING:
             raise
-        raise Refused(Code.COORDINATOR_NOT_AVAILABLE, str(refusal)) from None
+        raise ApiError(Code.COORDINATOR_NOT_AVAILABLE, str(refusal)) from None
 
 
-def _loading() -> Refused:
-    return Refused(Code.COORDINATOR_LOAD_IN_PROGRESS, "this broker has just become coordinator")
+def _loading() -> ApiError:
+    return ApiError(Code.COORDINATOR_LOAD_IN_PROGRESS, "this broker has just become coordinator")
 
 
 @lru_cache(maxsize=1024)

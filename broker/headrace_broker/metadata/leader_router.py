@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.log.partition import Partition
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.partition_state import Part
-from headrace_broker.metadata.topics import Topic, Topics
-from headrace_broker.net.peer_rpc import Method
+from headrace_broker.metadata.partition_state import TopicIdPartition
+from headrace_broker.metadata.topics import Topic, TopicCatalog
+from headrace_broker.net.peer_rpc import PeerMethod
 from headrace_broker.tasks import all_of
 
 Q = TypeVar("Q")
@@ -19,11 +19,11 @@ QUICK_S = 15.0
 READING_S = 6 * 3600.0
 """For an answer that can mean reading a whole topic. A leader's death ends the wait at once."""
 
-Led = Sequence[tuple[Topic, Partition]]
-Handler = Callable[[Led, Q], Awaitable[list[A]]]
+LedPartitions = Sequence[tuple[Topic, Partition]]
+Handler = Callable[[LedPartitions, Q], Awaitable[list[A]]]
 
 
-class Question(NamedTuple, Generic[Q, A]):
+class LeaderRpc(NamedTuple, Generic[Q, A]):
     name: str
     detail: Any
     answer: Any
@@ -31,35 +31,37 @@ class Question(NamedTuple, Generic[Q, A]):
     timeout_s: float = QUICK_S
 
     @property
-    def method(self) -> Method[tuple[list[Part], Q], list[A]]:
-        return Method(self.name, tuple[list[Part], self.detail], list[self.answer])  # type: ignore[name-defined]
+    def method(self) -> PeerMethod[tuple[list[TopicIdPartition], Q], list[A]]:
+        return PeerMethod(self.name, tuple[list[TopicIdPartition], self.detail], list[self.answer])  # type: ignore[name-defined]
 
 
-class Leaders:
-    def __init__(self, cluster: Cluster, topics: Topics) -> None:
+class LeaderRouter:
+    def __init__(self, cluster: Cluster, topics: TopicCatalog) -> None:
         self._cluster = cluster
         self._topics = topics
 
-    def offer(self, question: Question[Q, A], handle: Handler[Q, A]) -> None:
-        async def answer(asked: tuple[list[Part], Q]) -> list[A]:
+    def register_handler(self, question: LeaderRpc[Q, A], handle: Handler[Q, A]) -> None:
+        async def answer(asked: tuple[list[TopicIdPartition], Q]) -> list[A]:
             if not all(map(self._topics.find, asked[0])):
-                raise Refused(Code.LEADER_NOT_AVAILABLE, "a topic is being made or deleted")
+                raise ApiError(Code.LEADER_NOT_AVAILABLE, "a topic is being made or deleted")
             return await handle(self._led(asked[0]), asked[1])
 
-        self._cluster.peers.offer(question.method, answer)
+        self._cluster.peers.register_handler(question.method, answer)
 
-    def _led(self, parts: Sequence[Part]) -> Led:
+    def _led(self, parts: Sequence[TopicIdPartition]) -> LedPartitions:
         topics = self._topics
         return [(topic := topics.with_id(id), topic.partition(index)) for id, index in parts]
 
-    async def ask(self, question: Question[Q, A], parts: Sequence[Part], detail: Q) -> list[A]:
-        """Return an answer for each partition, in order. Raises `Refused`."""
+    async def ask(
+        self, question: LeaderRpc[Q, A], parts: Sequence[TopicIdPartition], detail: Q
+    ) -> list[A]:
+        """Return an answer for each partition, in order. Raises `ApiError`."""
         cluster, shares = self._cluster, defaultdict(list)
         for part in parts:
             shares[cluster.leader_of(part)].append(part)
-        found: dict[Part, A] = {}
+        found: dict[TopicIdPartition, A] = {}
 
-        async def ask_one(leader: int, share: list[Part]) -> None:
+        async def ask_one(leader: int, share: list[TopicIdPartition]) -> None:
             answers = await cluster.peers.call(
                 leader, question.method, (share, detail), timeout_s=question.timeout_s
             )
@@ -69,5 +71,5 @@ class Leaders:
         return [found[part] for part in parts]
 
 
-def parts_of(topic: Topic) -> list[Part]:
+def parts_of(topic: Topic) -> list[TopicIdPartition]:
     return [(topic.id, partition.index) for partition in topic.partitions]

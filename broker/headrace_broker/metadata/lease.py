@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from headrace.errors import Error
 from headrace_broker.clock import monotonic
 from headrace_broker.errors import StartupError, warn_seldom
-from headrace_broker.metadata.cache import View
-from headrace_broker.metadata.records import Registration
-from headrace_broker.metadata.stores.store import Unreachable
+from headrace_broker.metadata.cache import MetadataCache
+from headrace_broker.metadata.records import BrokerRegistration
+from headrace_broker.metadata.stores.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +24,11 @@ _RETRY_S = 0.1
 _EXPIRY_SLACK_S = 2.0
 
 
-class Membership:
-    def __init__(self, view: View, node_id: int, *, lease_ms: int) -> None:
-        self.lease = 0
-        self.lease_s = -(-lease_ms // 1000)
-        self._view = view
+class BrokerLease:
+    def __init__(self, cache: MetadataCache, node_id: int, *, lease_ms: int) -> None:
+        self.id = 0
+        self.ttl_s = -(-lease_ms // 1000)
+        self._cache = cache
         self._node_id = node_id
         self._renewed_at = 0.0
         self._changing = asyncio.Lock()
@@ -36,18 +36,18 @@ class Membership:
     @property
     def has_lapsed(self) -> bool:
         """Whether others may by now take this broker for dead."""
-        return self._view.store.is_shared and monotonic() - self._renewed_at > self.lease_s
+        return self._cache.store.is_shared and monotonic() - self._renewed_at > self.ttl_s
 
     @property
     def epoch(self) -> int:
-        return self._view.live.revision(self._node_id)
+        return self._cache.live.revision(self._node_id)
 
-    async def evict_last_run(self, registration: Registration) -> None:
+    async def evict_last_run(self, registration: BrokerRegistration) -> None:
         """End this data folder's earlier lease. Another folder's must run out by itself."""
-        deadline = monotonic() + self.lease_s + _EXPIRY_SLACK_S
-        while found := self._view.live.get(self._node_id):
+        deadline = monotonic() + self.ttl_s + _EXPIRY_SLACK_S
+        while found := self._cache.live.get(self._node_id):
             if found.folder_id == registration.folder_id:
-                await self._view.store.revoke(found.lease)
+                await self._cache.store.revoke(found.lease)
             if monotonic() > deadline:
                 raise StartupError(
                     f"broker {self._node_id} is already running, on {found.peer_host}; "
@@ -55,35 +55,35 @@ class Membership:
                 )
             await asyncio.sleep(_RETRY_S / 10)
 
-    async def register(self, registration: Registration) -> None:
+    async def register(self, registration: BrokerRegistration) -> None:
         asked_at = monotonic()
         self._registration = registration
-        self.lease = await self._view.store.grant(self.lease_s)
+        self.id = await self._cache.store.grant(self.ttl_s)
         await self._announce()
         self._renewed_at = asked_at
 
     async def _announce(self) -> None:
-        live, wanted = self._view.live, replace(self._registration, lease=self.lease)
+        live, wanted = self._cache.live, replace(self._registration, lease=self.id)
         async with self._changing:
             if (found := live.get(self._node_id)) and found.run_id != wanted.run_id:
                 raise Error(f"another broker, on {found.peer_host}, has taken this one's --node-id")
             if found != wanted:
-                change = live.change(self._node_id, wanted, self.lease)
-                await self._view.commit(live.as_seen(self._node_id), [change])
+                change = live.change(self._node_id, wanted, self.id)
+                await self._cache.commit(live.as_seen(self._node_id), [change])
 
     async def run(self) -> None:
         pause_s = 0.0
-        while self._view.store.is_shared:
+        while self._cache.store.is_shared:
             await asyncio.sleep(pause_s)
-            asked_at, pause_s = monotonic(), self.lease_s / _RENEWALS_PER_LEASE
+            asked_at, pause_s = monotonic(), self.ttl_s / _RENEWALS_PER_LEASE
             try:
-                if await self._view.store.renew(self.lease):
+                if await self._cache.store.renew(self.id):
                     self._renewed_at = asked_at
                     await self._announce()
                 else:
                     log.warning("this broker's lease has run out; it is joining again")
                     await self.register(self._registration)
-            except Unreachable as error:
+            except StoreUnavailable as error:
                 warn_seldom(f"cannot renew this broker's lease: {error}")
                 pause_s = _RETRY_S
 
@@ -93,5 +93,5 @@ class Membership:
 
     async def leave(self) -> None:
         """`run` must have ended."""
-        with suppress(Unreachable):  # It will run out.
-            await self._view.store.revoke(self.lease)
+        with suppress(StoreUnavailable):  # It will run out.
+            await self._cache.store.revoke(self.id)

@@ -2,8 +2,8 @@
 
 from uuid import UUID
 
-from headrace_broker.metadata.cache import View
-from headrace_broker.metadata.partition_state import Placement, Policy
+from headrace_broker.metadata.cache import MetadataCache
+from headrace_broker.metadata.partition_state import IsrPolicy, PartitionState
 from headrace_broker.metadata.topic_config import auto_min_in_sync
 from headrace_broker.metadata.topics import fixed_min_in_sync
 from headrace_broker.settings import Settings
@@ -11,9 +11,9 @@ from headrace_broker.settings import Settings
 _USUAL_FACTOR = 3
 
 
-def default_factor(view: View, settings: Settings) -> int:
+def default_factor(cache: MetadataCache, settings: Settings) -> int:
     """A broker that is only down counts, so that no topic is quietly given fewer replicas."""
-    members = sum(not member.is_draining for member in view.members.values())
+    members = sum(not member.is_draining for member in cache.members.values())
     return settings.replication_factor or (min(_USUAL_FACTOR, members) if settings.etcd else 1)
 
 
@@ -27,16 +27,16 @@ def internal_factor(settings: Settings) -> int:
     return max(settings.replication_factor or 1, _USUAL_FACTOR if settings.etcd else 1)
 
 
-class _AutoPolicy(Policy):
+class _AutoPolicy(IsrPolicy):
     """The minimum ISR follows each partition's number of replicas, which a move can change."""
 
-    def least(self, placement: Placement) -> int:
-        return auto_min_in_sync(len(placement.replicas))
+    def least(self, partition_state: PartitionState) -> int:
+        return auto_min_in_sync(len(partition_state.replicas))
 
 
-def policy_of(view: View, topic_id: UUID, settings: Settings) -> Policy:
-    name = view.names[topic_id]
-    config = view.topics[name].config
+def policy_of(cache: MetadataCache, topic_id: UUID, settings: Settings) -> IsrPolicy:
+    name = cache.names[topic_id]
+    config = cache.topics[name].config
     unclean = config.get("unclean.leader.election.enable") == "true"
     least = config.get("min.insync.replicas") or fixed_min_in_sync(name, settings)
-    return Policy(int(least), unclean) if least else _AutoPolicy(1, unclean)
+    return IsrPolicy(int(least), unclean) if least else _AutoPolicy(1, unclean)

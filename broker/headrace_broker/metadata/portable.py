@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from functools import partial
 from uuid import UUID
 
-from headrace_broker.metadata.cache import View
-from headrace_broker.metadata.folder_metadata import MetadataStore, Note, TopicRecord
+from headrace_broker.metadata.cache import MetadataCache
+from headrace_broker.metadata.folder_metadata import FolderMetadata, KeyedRecord, LocalTopic
 from headrace_broker.metadata.records import LINK_PAGES, UNWATCHED, TopicSpec, unwatched
-from headrace_broker.metadata.stores.store import ABSENT, Delete, Put, Store, in_commits
+from headrace_broker.metadata.stores.store import ABSENT, Delete, MetadataStore, Put, in_commits
 from headrace_broker.tiers.threads import Offload
 
 RULE_KINDS = ("user", "acl")
@@ -28,19 +28,19 @@ _WATCHED_KINDS = ("start", "snapshot", "hold")
 _UNWATCHED_KINDS = {LINKS_KIND: "", LINK_PAGES_KIND: LINK_PAGES}
 """With what precedes `unwatched/TOPIC/` in the store's keys. A note's key is what follows."""
 
-Notes = dict[str, list[Note]]
+Notes = dict[str, list[KeyedRecord]]
 """By kind."""
 
 
 @dataclass(frozen=True)
 class PortableMetadata:
     cluster_id: str
-    topics: list[TopicRecord]
+    topics: list[LocalTopic]
     rules: dict[str, dict[str, bytes]]
     notes: Notes
     next_producer_id: int
 
-    def write_to(self, metadata: MetadataStore) -> None:
+    def write_to(self, metadata: FolderMetadata) -> None:
         with metadata.transaction():
             clear(metadata)
             metadata.replace_contents(self.cluster_id, self.topics)
@@ -48,48 +48,48 @@ class PortableMetadata:
                 max(self.next_producer_id - metadata.reserve_producer_ids(0).start, 0)
             )
             for kind, records in self.rules.items():
-                metadata.change_facts(kind, records)
+                metadata.change_cluster_records(kind, records)
             for kind, notes in self.notes.items():
-                metadata.add_notes(kind, notes)
+                metadata.add_topic_records(kind, notes)
 
 
-async def read_unwatched(store: Store) -> Notes:
+async def read_unwatched(store: MetadataStore) -> Notes:
     """Return the records that no broker mirrors. Raises `Unreachable`."""
     found: Notes = {}
     for kind, prefix in _UNWATCHED_KINDS.items():
         found[kind] = []
         for entry in (await store.list(prefix + UNWATCHED)).entries:
             topic_id, _, key = entry.key.removeprefix(prefix + UNWATCHED).partition("/")
-            found[kind].append(Note(UUID(topic_id), key, entry.value or b""))
+            found[kind].append(KeyedRecord(UUID(topic_id), key, entry.value or b""))
     return found
 
 
-def export(view: View, unwatched_notes: Notes) -> PortableMetadata:
-    epochs = {spec.id: spec.first_epoch for spec in view.topics.values()}
-    for (topic_id, _), placement in view.placements.items():
-        epochs[topic_id] = max(epochs.get(topic_id, 0), placement.leader_epoch)
+def export(cache: MetadataCache, unwatched_notes: Notes) -> PortableMetadata:
+    epochs = {spec.id: spec.first_epoch for spec in cache.topics.values()}
+    for (topic_id, _), partition_state in cache.partition_states.items():
+        epochs[topic_id] = max(epochs.get(topic_id, 0), partition_state.leader_epoch)
     topics = [
-        TopicRecord(spec.id, name, len(spec.first_replicas), spec.config, epochs[spec.id])
-        for name, spec in view.topics.items()
+        LocalTopic(spec.id, name, len(spec.first_replicas), spec.config, epochs[spec.id])
+        for name, spec in cache.topics.items()
     ]
     notes = defaultdict(list, unwatched_notes)
-    for (topic_id, kind, key), value in view.notes.items():
-        notes[kind].append(Note(topic_id, key, value))
-    rules = {kind: view.facts_of(kind) for kind in RULE_KINDS}
+    for (topic_id, kind, key), value in cache.topic_records.items():
+        notes[kind].append(KeyedRecord(topic_id, key, value))
+    rules = {kind: cache.cluster_records_of(kind) for kind in RULE_KINDS}
     return PortableMetadata(
-        view.charter[None].id, topics, rules, notes, view.producer_ids.get(None, 0)
+        cache.identity[None].id, topics, rules, notes, cache.producer_ids.get(None, 0)
     )
 
 
-def clear(metadata: MetadataStore) -> None:
+def clear(metadata: FolderMetadata) -> None:
     """Remove what a cluster's store now has, so that no removed user's keys stay behind."""
     with metadata.transaction():
-        metadata.drop_notes()
+        metadata.drop_topic_records()
         for kind in RULE_KINDS:
-            metadata.drop_facts(kind)
+            metadata.drop_cluster_records(kind)
 
 
-async def bring_topics(view: View, topics: list[TopicRecord], node_id: int) -> None:
+async def bring_topics(cache: MetadataCache, topics: list[LocalTopic], node_id: int) -> None:
     """Add each topic, on one broker, unless the cluster has one of its name."""
     specs = {
         topic.name: TopicSpec(
@@ -102,23 +102,25 @@ async def bring_topics(view: View, topics: list[TopicRecord], node_id: int) -> N
         for topic in topics
         if topic.name
     }
-    while missing := [name for name in specs if name not in view.topics]:
-        for puts in in_commits(view.topics.change(name, specs[name]) for name in missing):
-            await view.commit({put.key: ABSENT for put in puts}, puts)
+    while missing := [name for name in specs if name not in cache.topics]:
+        for puts in in_commits(cache.topics.change(name, specs[name]) for name in missing):
+            await cache.commit({put.key: ABSENT for put in puts}, puts)
 
 
-async def bring_notes(view: View, metadata: MetadataStore, offload: Offload) -> None:
+async def bring_topic_records(
+    cache: MetadataCache, metadata: FolderMetadata, offload: Offload
+) -> None:
     """Add the topics' snapshots, holds, links and log starts, and reserve the used producer ids."""
 
     def read() -> Iterator[Put | Delete]:
         for kind in _WATCHED_KINDS:
-            for topic_id, key, value in metadata.notes(kind):
-                yield view.notes.change((topic_id, kind, key), value)
+            for topic_id, key, value in metadata.topic_records(kind):
+                yield cache.topic_records.change((topic_id, kind, key), value)
         for kind, prefix in _UNWATCHED_KINDS.items():
-            for topic_id, key, value in metadata.notes(kind):
+            for topic_id, key, value in metadata.topic_records(kind):
                 yield Put(prefix + unwatched(topic_id) + key, value)
 
-    await view.commit_all(await offload(partial(list, read())))
-    used, next_free = await offload(partial(metadata.reserve_producer_ids, 0)), view.producer_ids
+    await cache.commit_all(await offload(partial(list, read())))
+    used, next_free = await offload(partial(metadata.reserve_producer_ids, 0)), cache.producer_ids
     while next_free.get(None, 0) < used.start:
-        await view.commit(next_free.as_seen(None), [next_free.change(None, used.start)])
+        await cache.commit(next_free.as_seen(None), [next_free.change(None, used.start)])

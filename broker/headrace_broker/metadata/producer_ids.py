@@ -2,8 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 
-from headrace_broker.errors import Code, Refused
-from headrace_broker.metadata.stores.store import Unreachable
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.metadata.stores.store import StoreUnavailable
 
 _RESERVED_AT_ONCE = 1000
 
@@ -17,6 +17,6 @@ class ProducerIds:
         while (id := next(self._reserved, None)) is None:
             try:
                 self._reserved = iter(await self._reserve(_RESERVED_AT_ONCE))
-            except Unreachable as error:  # This is the code on which clients ask again.
-                raise Refused(Code.COORDINATOR_LOAD_IN_PROGRESS, str(error)) from error
+            except StoreUnavailable as error:  # This is the code on which clients ask again.
+                raise ApiError(Code.COORDINATOR_LOAD_IN_PROGRESS, str(error)) from error
         return id

@@ -2,8 +2,8 @@
 
 Durable records, of which each broker also saves a copy in its data folder (`store_image.py`):
 
-state/charter                    `Charter`
-state/members/NODE               `Member`
+state/charter                    `ClusterIdentity`
+state/members/NODE               `BrokerRecord`
 state/topics/NAME                `TopicSpec`
 state/deleted/TOPIC              a tombstone: the name of a topic that has been deleted
 state/partitions/TOPIC/INDEX     `Placement`, once it differs from the first
@@ -14,9 +14,9 @@ state/writers/GENERATION/FOLDER  the version vector: put with each change to the
 
 Records that a recovery need not bring back:
 
-state/live/NODE                  `Registration`, on its lease
+state/live/NODE                  `BrokerRegistration`, on its lease
 state/controller                 the controller's node id, on its lease
-state/recovery                   `Recovery`, while the store is being rebuilt
+state/recovery                   `RecoveryRecord`, while the store is being rebuilt
 state/clock                      put by every commit, so that a mirror can tell it is current
 unwatched/TOPIC/...              what goes with a topic and is read on demand
 link-pages/...                   when each page of the links there was last added to
@@ -29,7 +29,7 @@ import msgspec
 VERSION = 1
 
 STATE = "state/"
-CHARTER = f"{STATE}charter"
+CLUSTER_IDENTITY = f"{STATE}charter"
 MEMBERS = f"{STATE}members/"
 TOPICS = f"{STATE}topics/"
 DELETED = f"{STATE}deleted/"
@@ -47,7 +47,7 @@ LINK_PAGES = "link-pages/"
 NO_FOLDER = UUID(int=0)
 
 
-class Charter(msgspec.Struct, frozen=True):
+class ClusterIdentity(msgspec.Struct, frozen=True):
     version: int
     id: str
     secret: bytes
@@ -59,7 +59,7 @@ class Charter(msgspec.Struct, frozen=True):
     any, and `NO_FOLDER` once they have been changed in the cluster itself."""
 
 
-class Recovery(msgspec.Struct, frozen=True):
+class RecoveryRecord(msgspec.Struct, frozen=True):
     """While this record exists, nothing is led, and no durable record changes but by recovery."""
 
     brokers: tuple[int, ...] = ()
@@ -70,7 +70,7 @@ class Recovery(msgspec.Struct, frozen=True):
     """Every member that a folder has told of, even if that folder's broker has stopped since."""
 
 
-class Member(msgspec.Struct, frozen=True):
+class BrokerRecord(msgspec.Struct, frozen=True):
     """A broker that has joined, whether or not it is running."""
 
     rack: str
@@ -85,7 +85,7 @@ class Listener(msgspec.Struct, frozen=True, array_like=True):
     port: int
 
 
-class Registration(msgspec.Struct, frozen=True, kw_only=True):
+class BrokerRegistration(msgspec.Struct, frozen=True, kw_only=True):
     """A running broker. The revision of this record is its *broker epoch*."""
 
     folder_id: UUID

@@ -15,9 +15,9 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from headrace_broker.errors import warn_seldom
-from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.metadata.store_image import Image
-from headrace_broker.metadata.stores.store import Entry
+from headrace_broker.metadata.stores.store import StoreEntry
 from headrace_broker.tiers.threads import Offload
 
 _KIND = "store"
@@ -26,21 +26,21 @@ _REVISION_BYTES = 8
 _RETRY_S = 0.2
 
 
-def read_saved_image(metadata: MetadataStore) -> Image:
+def read_saved_image(metadata: FolderMetadata) -> Image:
     return {
-        key: Entry(key, row[_REVISION_BYTES:], int.from_bytes(row[:_REVISION_BYTES]))
-        for key, row in metadata.facts(_KIND).items()
+        key: StoreEntry(key, row[_REVISION_BYTES:], int.from_bytes(row[:_REVISION_BYTES]))
+        for key, row in metadata.cluster_records(_KIND).items()
     }
 
 
-def save_image(metadata: MetadataStore, image: Image) -> None:
+def save_image(metadata: FolderMetadata, image: Image) -> None:
     """Replace the whole saved image, while no broker runs."""
     with metadata.transaction():
-        metadata.drop_facts(_KIND)
-        metadata.change_facts(_KIND, _rows(image.values()))
+        metadata.drop_cluster_records(_KIND)
+        metadata.change_cluster_records(_KIND, _rows(image.values()))
 
 
-def _rows(changes: Iterable[Entry]) -> dict[str, bytes | None]:
+def _rows(changes: Iterable[StoreEntry]) -> dict[str, bytes | None]:
     return {
         key: None if value is None else revision.to_bytes(_REVISION_BYTES) + value
         for key, value, revision in changes
@@ -55,7 +55,7 @@ class ImageSaver:
         self._has_work = asyncio.Event()
         self._has_saved = asyncio.Event()
 
-    def note(self, changes: Sequence[Entry]) -> None:
+    def note(self, changes: Sequence[StoreEntry]) -> None:
         self._unsaved |= _rows(changes)
         self._noted += 1
         self._has_work.set()
@@ -66,13 +66,13 @@ class ImageSaver:
         while self._saved < wanted:
             await self._has_saved.wait()
 
-    async def run(self, metadata: MetadataStore, record: Offload) -> None:
+    async def run(self, metadata: FolderMetadata, record: Offload) -> None:
         while True:
             await self._has_work.wait()
             self._has_work.clear()
             rows, noted, self._unsaved = self._unsaved, self._noted, {}
             try:
-                await record(partial(metadata.change_facts, _KIND, rows))
+                await record(partial(metadata.change_cluster_records, _KIND, rows))
             except OSError as error:
                 warn_seldom(f"cannot save the cluster's metadata in the data folder: {error}")
                 self._unsaved = rows | self._unsaved

@@ -21,32 +21,32 @@ from uuid import UUID
 import msgspec
 
 from headrace_broker.metadata import records
-from headrace_broker.metadata.partition_state import Part, Placement
-from headrace_broker.metadata.records import Charter, TopicSpec
-from headrace_broker.metadata.stores.store import ABSENT, Entry
+from headrace_broker.metadata.partition_state import PartitionState, TopicIdPartition
+from headrace_broker.metadata.records import ClusterIdentity, TopicSpec
+from headrace_broker.metadata.stores.store import ABSENT, StoreEntry
 
-Image = Mapping[str, Entry]
+Image = Mapping[str, StoreEntry]
 """Durable records, by key."""
 VersionVector = Mapping[str, int]
 """Revisions, by `writers` key."""
 
 _EPHEMERAL = (records.LIVE, records.CONTROLLER, records.RECOVERY, records.CLOCK)
-_PLACEMENT = msgspec.json.Decoder(Placement)
+_PLACEMENT = msgspec.json.Decoder(PartitionState)
 
 
 def is_durable(key: str) -> bool:
     return not key.startswith(_EPHEMERAL)
 
 
-def image_of(entries: Iterable[Entry]) -> dict[str, Entry]:
+def image_of(entries: Iterable[StoreEntry]) -> dict[str, StoreEntry]:
     """Return the durable records that a run of changes leaves."""
     last = {entry.key: entry for entry in entries if is_durable(entry.key)}
     return {key: entry for key, entry in last.items() if entry.value is not None}
 
 
-def differences(old: Image, new: Image, revision: int) -> list[Entry]:
+def differences(old: Image, new: Image, revision: int) -> list[StoreEntry]:
     """Return the changes that turn `old` into `new`. Deletions get `revision`."""
-    deleted = [Entry(key, None, revision) for key in old if key not in new]
+    deleted = [StoreEntry(key, None, revision) for key in old if key not in new]
     return deleted + [entry for key, entry in new.items() if old.get(key) != entry]
 
 
@@ -61,7 +61,7 @@ def topic_specs(image: Image) -> dict[str, TopicSpec]:
     return {name: msgspec.json.decode(value, type=TopicSpec) for name, value in specs.items()}
 
 
-def leader_epochs(image: Image) -> dict[Part, int]:
+def leader_epochs(image: Image) -> dict[TopicIdPartition, int]:
     specs = topic_specs(image).values()
     epochs = {(s.id, index): s.first_epoch for s in specs for index in range(len(s.first_replicas))}
     for key, value in under(image, records.PARTITIONS).items():
@@ -82,7 +82,7 @@ def version_vector(image: Image) -> dict[str, int]:
     return {key: _version(each) for key, each in image.items() if key.startswith(records.WRITERS)}
 
 
-def _version(writer: Entry) -> int:
+def _version(writer: StoreEntry) -> int:
     return ABSENT if writer.value is None else int(writer.value or writer.revision)
 
 
@@ -100,9 +100,9 @@ def includes(newer: VersionVector, older: VersionVector) -> bool:
     return all(newer.get(key, ABSENT) >= revision for key, revision in older.items())
 
 
-def charter_of(image: Image) -> Charter | None:
-    entry = image.get(records.CHARTER)
-    return msgspec.json.decode(entry.value or b"", type=Charter) if entry else None
+def cluster_identity_of(image: Image) -> ClusterIdentity | None:
+    entry = image.get(records.CLUSTER_IDENTITY)
+    return msgspec.json.decode(entry.value or b"", type=ClusterIdentity) if entry else None
 
 
 def is_restored(image: Image, *, known: Image) -> bool:
@@ -111,21 +111,21 @@ def is_restored(image: Image, *, known: Image) -> bool:
     A later generation is not, even if it lacks something: that cluster was recovered without the
     folder that knows more, and only an operator may stop it again.
     """
-    charter, own = charter_of(image), charter_of(known)
+    identity, own = cluster_identity_of(image), cluster_identity_of(known)
     has, needs = version_vector(image), version_vector(known)
-    is_same_cluster = charter is not None and own is not None and charter.id == own.id
+    is_same_cluster = identity is not None and own is not None and identity.id == own.id
     return (
         is_same_cluster and generation_of(has) <= generation_of(needs) and not includes(has, needs)
     )
 
 
-def loses_history(image: Image, changes: Sequence[Entry]) -> bool:
+def loses_history(image: Image, changes: Sequence[StoreEntry]) -> bool:
     """Say whether the changes take an entry of the image's version vector back."""
     writers = (each for each in changes if each.key.startswith(records.WRITERS))
     return any(w.key in image and _version(w) < _version(image[w.key]) for w in writers)
 
 
-def lost_record(image: Image, changes: Sequence[Entry]) -> str | None:
+def lost_record(image: Image, changes: Sequence[StoreEntry]) -> str | None:
     """Describe a change that no broker would make, such as a key that was deleted by hand.
 
     A topic goes only with a tombstone, and a partition's leader epoch never falls.
@@ -134,7 +134,7 @@ def lost_record(image: Image, changes: Sequence[Entry]) -> str | None:
     if not suspects:
         return None
     after = image_of([*image.values(), *changes])
-    if records.CHARTER not in after:
+    if records.CLUSTER_IDENTITY not in after:
         return "the cluster has been deleted from it"
     names, tombstones = (
         {s.id: name for name, s in topic_specs(after).items()},
@@ -152,16 +152,16 @@ def lost_record(image: Image, changes: Sequence[Entry]) -> str | None:
     return None
 
 
-def _is_undone(old: Entry, new: Entry) -> bool:
+def _is_undone(old: StoreEntry, new: StoreEntry) -> bool:
     if new.key.startswith(records.PARTITIONS):
         was = _PLACEMENT.decode(old.value or b"")
         return new.value is None or _PLACEMENT.decode(new.value).leader_epoch < was.leader_epoch
     if new.key.startswith(records.TOPICS):
         return new.value is None or _topic_id(new) != _topic_id(old)
-    return new.key == records.CHARTER and new.value is None
+    return new.key == records.CLUSTER_IDENTITY and new.value is None
 
 
-def _topic_id(entry: Entry) -> UUID:
+def _topic_id(entry: StoreEntry) -> UUID:
     return msgspec.json.decode(entry.value or b"", type=TopicSpec).id
 
 

@@ -1,7 +1,7 @@
 """Creating, changing and deleting topics. Any broker does so, by a commit to the metadata store.
 
 A change returns once this broker has applied it (`topics.py`), and the others have had a moment to.
-Every public method raises `Refused`.
+Every public method raises `ApiError`.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from headrace.errors import InvalidArgument
 from headrace.names import check_topic_name
 from headrace_broker.clock import new_id
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.log.partition import Partition
 from headrace_broker.metadata import topic_config
 from headrace_broker.metadata.assignment import Replicas, spread
@@ -22,7 +22,7 @@ from headrace_broker.metadata.cluster import Cluster
 from headrace_broker.metadata.policies import default_factor, internal_factor
 from headrace_broker.metadata.records import TopicSpec, unwatched
 from headrace_broker.metadata.stores.store import ABSENT, MAX_CHANGE_BYTES, Delete
-from headrace_broker.metadata.topics import INTERNAL, START, Topic, Topics
+from headrace_broker.metadata.topics import INTERNAL, START, Topic, TopicCatalog
 from headrace_broker.settings import MAX_PARTITIONS, Settings
 from headrace_broker.tiers.storage import Storage
 
@@ -37,13 +37,13 @@ class _RevisionConflict(Exception):
 
 class TopicAdmin:
     def __init__(
-        self, cluster: Cluster, topics: Topics, storage: Storage, settings: Settings
+        self, cluster: Cluster, topics: TopicCatalog, storage: Storage, settings: Settings
     ) -> None:
         self.topics = topics
         self.is_stopping = False
         """Set at a stop, which then need not wait for a request that changes many topics."""
         self._cluster = cluster
-        self._view = cluster.view
+        self._cache = cluster.cache
         self._storage = storage
         self._settings = settings
         self._changing = asyncio.Lock()
@@ -55,7 +55,7 @@ class TopicAdmin:
 
     @property
     def default_factor(self) -> int:
-        return default_factor(self._view, self._settings)
+        return default_factor(self._cache, self._settings)
 
     def check_new(
         self, name: str, partitions: int, config: Mapping[str, str | None]
@@ -68,7 +68,7 @@ class TopicAdmin:
         self._require_room(partitions, 0)
         is_as_internal = (partitions, config) == (self._internal_partitions, self._internal_config)
         if name in INTERNAL and not is_as_internal:
-            raise Refused(Code.INVALID_REQUEST, f"{name!r} is the broker's own to make")
+            raise ApiError(Code.INVALID_REQUEST, f"{name!r} is the broker's own to make")
         return overrides
 
     def check_growth(self, name: str, partitions: int) -> int:
@@ -79,24 +79,24 @@ class TopicAdmin:
 
     def check_factor(self, factor: int | None) -> int:
         """Return how many replicas a new topic would have."""
-        self._view.require_writable()  # During a recovery the members are not known yet.
+        self._cache.require_writable()  # During a recovery the members are not known yet.
         wanted = self.default_factor if factor is None else factor
         count = len(self._racks(wanted))
         if not 0 < wanted <= count:
             choice = "1" if count == 1 else f"1 to {count}"
             cause = f"{count} broker(s) cannot hold {wanted} replicas; ask for {choice}"
-            raise Refused(Code.INVALID_REPLICATION_FACTOR, cause)
+            raise ApiError(Code.INVALID_REPLICATION_FACTOR, cause)
         return wanted
 
     def check_replicas(self, assigned: Sequence[Replicas]) -> None:
         for replicas in assigned:
-            if not replicas or len(self._view.members.keys() & replicas) != len(replicas):
-                known = ", ".join(map(str, sorted(self._view.members)))
+            if not replicas or len(self._cache.members.keys() & replicas) != len(replicas):
+                known = ", ".join(map(str, sorted(self._cache.members)))
                 cause = f"{list(replicas)} is not a list of distinct brokers; there are {known}"
-                raise Refused(Code.INVALID_REPLICA_ASSIGNMENT, cause)
+                raise ApiError(Code.INVALID_REPLICA_ASSIGNMENT, cause)
         if len({len(replicas) for replicas in assigned}) > 1:
             cause = "each partition needs the same number of replicas"
-            raise Refused(Code.INVALID_REPLICA_ASSIGNMENT, cause)
+            raise ApiError(Code.INVALID_REPLICA_ASSIGNMENT, cause)
 
     async def create(
         self,
@@ -111,7 +111,7 @@ class TopicAdmin:
             overrides = self.check_new(name, partitions, config)
             is_default = factor is None and not assigned
             if name in INTERNAL:
-                usable = len(self._view.usable_racks())
+                usable = len(self._cache.usable_racks())
                 factor = min(internal_factor(self._settings), usable) or None
             replicas = tuple(assigned or self._spread(partitions, factor))
             spec = TopicSpec(new_id(), overrides, replicas, has_default_factor=is_default)
@@ -130,7 +130,7 @@ class TopicAdmin:
                 partitions, config = self._internal_partitions, self._internal_config
             try:
                 await self.create(name, partitions, config)
-            except Refused:
+            except ApiError:
                 if name not in self.topics.by_name:  # Otherwise another request has created it.
                     raise
         return self.topics.named(name)
@@ -142,7 +142,7 @@ class TopicAdmin:
             count = self.check_growth(name, partitions)
             spec, added = self._spec_of(name), tuple(assigned or ())
             if not added:
-                first = self.topics.placement(self.topics.named(name), 0)
+                first = self.topics.partition_state(self.topics.named(name), 0)
                 added = self._spread(count, len(first.target or first.replicas))
             elif len(added[0]) < self.default_factor:
                 spec = replace(spec, has_default_factor=False)
@@ -161,7 +161,7 @@ class TopicAdmin:
             if name in INTERNAL:
                 overrides = self._internal_config | overrides
                 if overrides["cleanup.policy"] != "compact":
-                    raise Refused(Code.INVALID_CONFIG, f"{name!r} has to be compacted")
+                    raise ApiError(Code.INVALID_CONFIG, f"{name!r} has to be compacted")
             if not validate_only:
                 await self._put(name, replace(spec, config=overrides), self.topics.revisions[name])
 
@@ -169,21 +169,24 @@ class TopicAdmin:
 
     async def delete(self, topic: Topic) -> None:
         async def delete() -> None:
-            view = self._view
+            cache = self._cache
             self._spec_of(self.topics.with_id(topic.id).name)
             self._require_running()
-            prefixes = (view.placements.prefix(topic.id), view.notes.prefix(topic.id))
+            prefixes = (
+                cache.partition_states.prefix(topic.id),
+                cache.topic_records.prefix(topic.id),
+            )
             changes = [
-                view.topics.change(topic.name, None),
-                view.deleted.change(topic.id, topic.name.encode()),
+                cache.topics.change(topic.name, None),
+                cache.deleted.change(topic.id, topic.name.encode()),
                 *(Delete(each, is_prefix=True) for each in (*prefixes, unwatched(topic.id))),
             ]
-            if not await view.commit(view.topics.as_seen(topic.name), changes):
+            if not await cache.commit(cache.topics.as_seen(topic.name), changes):
                 raise _RevisionConflict
-            old = sorted(view.deleted, key=view.deleted.revision)[:-_KEPT_TOMBSTONES]
+            old = sorted(cache.deleted, key=cache.deleted.revision)[:-_KEPT_TOMBSTONES]
             # A member that had yet to delete those topics would find the store behind its folder.
-            if await self._cluster.publish() >= view.members.keys():
-                await view.commit_all([view.deleted.change(topic_id, None) for topic_id in old])
+            if await self._cluster.publish() >= cache.members.keys():
+                await cache.commit_all([cache.deleted.change(topic_id, None) for topic_id in old])
 
         require_external(topic.name)
         await self._retry_on_conflict(delete)
@@ -192,18 +195,20 @@ class TopicAdmin:
         """Move a partition's log start offset. Retention then deletes the segments before it."""
         require_external(topic.name)
         if topic.config["cleanup.policy"] == "compact":
-            raise Refused(Code.POLICY_VIOLATION, "the topic's cleanup.policy does not delete")
+            raise ApiError(Code.POLICY_VIOLATION, "the topic's cleanup.policy does not delete")
         if not 0 <= end_offset <= partition.high_watermark:
-            raise Refused(Code.OFFSET_OUT_OF_RANGE, f"the end is at {partition.high_watermark}")
+            raise ApiError(Code.OFFSET_OUT_OF_RANGE, f"the end is at {partition.high_watermark}")
         # A log must not start beyond the records that a power cut would leave.
         if not partition.is_durable(end_offset):
-            await self._storage.make_safe()
+            await self._storage.wait_until_durable()
         async with self._changing:
-            if end_offset > partition.start_offset:
+            if end_offset > partition.log_start_offset:
                 self._require_running()
                 key = (partition.topic_id, START, str(partition.index))
-                await self._view.commit_all([self._view.notes.change(key, b"%d" % end_offset)])
-                partition.start_offset = max(partition.start_offset, end_offset)
+                await self._cache.commit_all(
+                    [self._cache.topic_records.change(key, b"%d" % end_offset)]
+                )
+                partition.log_start_offset = max(partition.log_start_offset, end_offset)
 
     async def _retry_on_conflict(self, change: Callable[[], Awaitable[None]]) -> None:
         while True:
@@ -215,23 +220,25 @@ class TopicAdmin:
     def _spec_of(self, name: str) -> TopicSpec:
         """Return the store's record of a topic, if the topic here was made from that record."""
         self.topics.named(name)
-        if self._view.topics.revision(name) != self.topics.revisions.get(name):
+        if self._cache.topics.revision(name) != self.topics.revisions.get(name):
             raise _RevisionConflict
-        return self._view.topics[name]
+        return self._cache.topics[name]
 
     async def _put(self, name: str, spec: TopicSpec, revision: int) -> None:
         self._require_running()
-        path = self._view.topics.path(name)
+        path = self._cache.topics.path(name)
         if len(msgspec.json.encode(spec)) + len(path) > MAX_CHANGE_BYTES:
-            raise Refused(Code.INVALID_PARTITIONS, "that is too many replicas for one topic")
-        is_made = await self._view.commit({path: revision}, [self._view.topics.change(name, spec)])
+            raise ApiError(Code.INVALID_PARTITIONS, "that is too many replicas for one topic")
+        is_made = await self._cache.commit(
+            {path: revision}, [self._cache.topics.change(name, spec)]
+        )
         await self._cluster.publish()
         if not is_made:
             raise _RevisionConflict
 
     def _require_running(self) -> None:
         if self.is_stopping:
-            raise Refused(Code.KAFKA_STORAGE_ERROR, "the broker is stopping")
+            raise ApiError(Code.KAFKA_STORAGE_ERROR, "the broker is stopping")
 
     def _checked(self, config: Mapping[str, str | None]) -> dict[str, str]:
         return topic_config.checked(config, has_objects=self._storage.objects is not None)
@@ -239,33 +246,33 @@ class TopicAdmin:
     def _require_room(self, partitions: int, had: int) -> None:
         most = had + MAX_PARTITIONS - self.topics.partition_count
         if not had < partitions <= most:
-            raise Refused(
+            raise ApiError(
                 Code.INVALID_PARTITIONS,
                 f"this topic cannot be given {partitions} partitions; use from {had + 1} to {most}",
             )
 
     def _racks(self, factor: int) -> dict[int, str]:
         """Return the brokers that are up or, if they are too few, also those that are down."""
-        if len(usable := self._view.usable_racks()) >= factor:
+        if len(usable := self._cache.usable_racks()) >= factor:
             return usable
-        return {id: each.rack for id, each in self._view.members.items() if not each.is_draining}
+        return {id: each.rack for id, each in self._cache.members.items() if not each.is_draining}
 
     def _spread(self, count: int, factor: int | None) -> tuple[Replicas, ...]:
         factor = self.check_factor(factor)
         return tuple(spread(count, factor, self._racks(factor), start=self.topics.partition_count))
 
 
-def _already_exists(name: str) -> Refused:
-    return Refused(Code.TOPIC_ALREADY_EXISTS, f"topic {name!r} already exists")
+def _already_exists(name: str) -> ApiError:
+    return ApiError(Code.TOPIC_ALREADY_EXISTS, f"topic {name!r} already exists")
 
 
 def check_name(name: str) -> None:
     try:
         check_topic_name(name)
     except InvalidArgument as error:
-        raise Refused(Code.INVALID_TOPIC, str(error)) from None
+        raise ApiError(Code.INVALID_TOPIC, str(error)) from None
 
 
 def require_external(name: str) -> None:
     if name in INTERNAL:
-        raise Refused(Code.INVALID_TOPIC, f"{name!r} is the broker's own, and only it changes it")
+        raise ApiError(Code.INVALID_TOPIC, f"{name!r} is the broker's own, and only it changes it")

@@ -6,10 +6,10 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from headrace.errors import did_you_mean
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.log.config import NEVER, UNLIMITED, LogConfig
 from headrace_broker.settings import MAX_SEGMENT_BYTES, MIN_SEGMENT_BYTES, Settings
-from headrace_broker.tiers.pool import Policy
+from headrace_broker.tiers.pool import EvictionPolicy
 
 _DAY_MS = 86_400_000
 _WEEK_MS = 7 * _DAY_MS
@@ -17,7 +17,7 @@ _MAX_INT = 2**31 - 1
 _AS_RETENTION = -2
 
 
-class Kind(IntEnum):
+class ConfigType(IntEnum):
     """As DescribeConfigs numbers them."""
 
     BOOLEAN = 1
@@ -28,34 +28,36 @@ class Kind(IntEnum):
     LIST = 7
 
 
-class Setting(NamedTuple):
-    kind: Kind
+class ConfigDef(NamedTuple):
+    kind: ConfigType
     default: object
     expected: str
     is_valid: Callable[[str], bool]
 
 
-def _whole(default: int | None, low: int, high: int = NEVER) -> Setting:
+def _whole(default: int | None, low: int, high: int = NEVER) -> ConfigDef:
     def is_valid(text: str) -> bool:
         return bool(re.fullmatch(r"[+-]?[0-9]{1,19}", text)) and low <= int(text) <= high
 
-    kind = Kind.INT if high <= _MAX_INT else Kind.LONG
-    return Setting(kind, default, f"a whole number from {low} to {high}", is_valid)
+    kind = ConfigType.INT if high <= _MAX_INT else ConfigType.LONG
+    return ConfigDef(kind, default, f"a whole number from {low} to {high}", is_valid)
 
 
-def _choice(*choices: str) -> Setting:
-    return Setting(Kind.STRING, choices[0], " or ".join(choices), choices.__contains__)
+def _choice(*choices: str) -> ConfigDef:
+    return ConfigDef(ConfigType.STRING, choices[0], " or ".join(choices), choices.__contains__)
 
 
-def _flag(*choices: str) -> Setting:
-    return Setting(Kind.BOOLEAN, "false", " or ".join(choices), lambda t: t.lower() in choices)
+def _flag(*choices: str) -> ConfigDef:
+    return ConfigDef(
+        ConfigType.BOOLEAN, "false", " or ".join(choices), lambda t: t.lower() in choices
+    )
 
 
-def _list(default: str, expected: str, item: str) -> Setting:
+def _list(default: str, expected: str, item: str) -> ConfigDef:
     def is_valid(text: str) -> bool:
         return all(re.fullmatch(item, each) for each in split_list(text))
 
-    return Setting(Kind.LIST, default, expected, is_valid)
+    return ConfigDef(ConfigType.LIST, default, expected, is_valid)
 
 
 def _is_share(text: str) -> bool:
@@ -77,7 +79,7 @@ HONOURED = {
     "durability": _choice("hot", "disk"),
     "flush.messages": _whole(NEVER, 1),
     "flush.ms": _whole(NEVER, 0),
-    "hot.policy": _choice(*Policy),
+    "hot.policy": _choice(*EvictionPolicy),
     "local.retention.bytes": _whole(_AS_RETENTION, _AS_RETENTION),
     "local.retention.ms": _whole(_AS_RETENTION, _AS_RETENTION),
     "max.compaction.lag.ms": _whole(NEVER, 1),
@@ -85,7 +87,9 @@ HONOURED = {
     "message.timestamp.after.max.ms": _whole(3_600_000, 0),
     "message.timestamp.before.max.ms": _whole(NEVER, 0),
     "message.timestamp.type": _choice("CreateTime", "LogAppendTime"),
-    "min.cleanable.dirty.ratio": Setting(Kind.DOUBLE, 0.5, "a number from 0 to 1", _is_share),
+    "min.cleanable.dirty.ratio": ConfigDef(
+        ConfigType.DOUBLE, 0.5, "a number from 0 to 1", _is_share
+    ),
     "min.compaction.lag.ms": _whole(0, 0),
     "min.insync.replicas": _whole(None, 1, _MAX_INT),
     "remote.log.copy.disable": _flag("true", "false"),
@@ -145,11 +149,11 @@ def for_tables(settings: Settings) -> dict[str, str]:
 
 
 def checked(config: Mapping[str, str | None], *, has_objects: bool = True) -> dict[str, str]:
-    """Return the settings as they are stored. Raises `Refused`."""
+    """Return the settings as they are stored. Raises `ApiError`."""
     values = {name: _checked(name, value) for name, value in config.items()}
     lags = (values.get("min.compaction.lag.ms", 0), values.get("max.compaction.lag.ms", NEVER))
     if int(lags[0]) > int(lags[1]):
-        raise Refused(Code.INVALID_CONFIG, "min.compaction.lag.ms is over max.compaction.lag.ms")
+        raise ApiError(Code.INVALID_CONFIG, "min.compaction.lag.ms is over max.compaction.lag.ms")
     if values.get("remote.storage.enable") == "true":
         _check_remote(values, has_objects)
     return values
@@ -157,29 +161,29 @@ def checked(config: Mapping[str, str | None], *, has_objects: bool = True) -> di
 
 def _check_remote(values: Mapping[str, str], has_objects: bool) -> None:
     if not has_objects:
-        raise Refused(Code.INVALID_CONFIG, "remote.storage.enable needs the broker's object_store")
+        raise ApiError(Code.INVALID_CONFIG, "remote.storage.enable needs the broker's object_store")
     if "compact" in split_list(values.get("cleanup.policy", "")):
-        raise Refused(Code.INVALID_CONFIG, "remote.storage.enable is not for compacted topics")
+        raise ApiError(Code.INVALID_CONFIG, "remote.storage.enable is not for compacted topics")
     for name in ("retention.bytes", "retention.ms"):
         local = int(values.get(f"local.{name}", _AS_RETENTION))
         if 0 <= int(values.get(name, UNLIMITED)) < (NEVER if local == UNLIMITED else local):
-            raise Refused(Code.INVALID_CONFIG, f"local.{name} is over {name}")
+            raise ApiError(Code.INVALID_CONFIG, f"local.{name} is over {name}")
 
 
 def _checked(name: str, value: str | None) -> str:
     if (setting := SETTINGS.get(name)) is None:
         fix = did_you_mean(name, SETTINGS, cutoff=0.8) or "see `headrace topic describe`"
-        raise Refused(Code.INVALID_CONFIG, f"{name!r} is not a topic setting; {fix}")
+        raise ApiError(Code.INVALID_CONFIG, f"{name!r} is not a topic setting; {fix}")
     if value is None or not setting.is_valid(text := value.strip()):
-        raise Refused(Code.INVALID_CONFIG, f"{name} must be {setting.expected}, not {value!r}")
+        raise ApiError(Code.INVALID_CONFIG, f"{name} must be {setting.expected}, not {value!r}")
     match setting.kind:
-        case Kind.INT | Kind.LONG:
+        case ConfigType.INT | ConfigType.LONG:
             return str(int(text))
-        case Kind.DOUBLE:
+        case ConfigType.DOUBLE:
             return str(float(text))
-        case Kind.LIST:
+        case ConfigType.LIST:
             return ",".join(dict.fromkeys(split_list(text)))
-    return text.lower() if setting.kind is Kind.BOOLEAN else text
+    return text.lower() if setting.kind is ConfigType.BOOLEAN else text
 
 
 def log_config(config: Mapping[str, str]) -> LogConfig:
@@ -203,7 +207,7 @@ def log_config(config: Mapping[str, str]) -> LogConfig:
         retention_bytes=max(number("retention.bytes"), UNLIMITED) if deletes else UNLIMITED,
         retention_ms=number("retention.ms") if deletes else UNLIMITED,
         acks_hot=config["durability"] == "hot" and not flushes,
-        hot_policy=Policy(config["hot.policy"]),
+        hot_policy=EvictionPolicy(config["hot.policy"]),
         append_time=config["message.timestamp.type"] == "LogAppendTime",
         max_past_ms=number("message.timestamp.before.max.ms"),
         max_future_ms=number("message.timestamp.after.max.ms"),

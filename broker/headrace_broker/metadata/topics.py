@@ -15,13 +15,18 @@ from functools import partial
 from uuid import UUID
 
 from headrace.errors import topic_not_found
-from headrace_broker.errors import Code, Refused
-from headrace_broker.log.logs import Logs
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.log.logs import LogManager
 from headrace_broker.log.partition import Partition
 from headrace_broker.metadata import topic_config
-from headrace_broker.metadata.cache import View
-from headrace_broker.metadata.folder_metadata import MetadataStore, TopicRecord
-from headrace_broker.metadata.partition_state import NOBODY, Loss, Part, Placement
+from headrace_broker.metadata.cache import MetadataCache
+from headrace_broker.metadata.folder_metadata import FolderMetadata, LocalTopic
+from headrace_broker.metadata.partition_state import (
+    NO_LEADER,
+    PartitionState,
+    TopicIdPartition,
+    UncleanElection,
+)
 from headrace_broker.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -29,7 +34,7 @@ log = logging.getLogger(__name__)
 OFFSETS_TOPIC, TRANSACTIONS_TOPIC = INTERNAL = ("__consumer_offsets", "__transaction_state")
 START = "start"
 """The kind of topic record that holds the log start offset that DeleteRecords has set."""
-_DELETED = Placement((), NOBODY, 0, (), Loss(0))
+_DELETED = PartitionState((), NO_LEADER, 0, (), UncleanElection(0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,31 +45,33 @@ class Topic:
     name: str
     partitions: list[Partition]
     config: Mapping[str, str]
-    """Every setting. `Topics.config_of` has the `min.insync.replicas` that is in effect."""
+    """Every setting. `TopicCatalog.config_of` has the `min.insync.replicas` that is in effect."""
     overrides: Mapping[str, str]
 
     def partition(self, index: int) -> Partition:
-        """Return a partition that is led here. Raises `Refused`."""
-        if 0 <= index < len(self.partitions) and self.partitions[index].is_led:
+        """Return a partition that is led here. Raises `ApiError`."""
+        if 0 <= index < len(self.partitions) and self.partitions[index].is_leader:
             return self.partitions[index]
-        raise self.partitions[self.part(index)[1]].not_led()
+        raise self.partitions[self.part(index)[1]].not_leader_error()
 
-    def part(self, index: int) -> Part:
+    def part(self, index: int) -> TopicIdPartition:
         if not 0 <= index < len(self.partitions):
-            raise Refused(
+            raise ApiError(
                 Code.UNKNOWN_TOPIC_OR_PARTITION, f"topic {self.name!r} has no partition {index}"
             )
         return self.id, index
 
 
-class Topics:
-    def __init__(self, view: View, metadata: MetadataStore, logs: Logs, settings: Settings) -> None:
+class TopicCatalog:
+    def __init__(
+        self, cache: MetadataCache, metadata: FolderMetadata, logs: LogManager, settings: Settings
+    ) -> None:
         self.by_name: dict[str, Topic] = {}
         self.defaults = topic_config.defaults(settings)
         self.partition_count = 0
         self.revisions: dict[str, int] = {}
         """By name, the revision of the store's record that the topic here was made from."""
-        self._view = view
+        self._cache = cache
         self._metadata = metadata
         self._logs = logs
         self._settings = settings
@@ -90,22 +97,24 @@ class Topics:
     def named(self, name: str) -> Topic:
         if topic := self.by_name.get(name):
             return topic
-        raise Refused(Code.UNKNOWN_TOPIC_OR_PARTITION, str(topic_not_found(name, ())))
+        raise ApiError(Code.UNKNOWN_TOPIC_OR_PARTITION, str(topic_not_found(name, ())))
 
     def with_id(self, id: UUID | None) -> Topic:
         if id and (topic := self._by_id.get(id)):
             return topic
-        raise Refused(Code.UNKNOWN_TOPIC_ID, "the topic has been deleted, or never existed")
+        raise ApiError(Code.UNKNOWN_TOPIC_ID, "the topic has been deleted, or never existed")
 
-    def find(self, part: Part) -> Partition | None:
+    def find(self, part: TopicIdPartition) -> Partition | None:
         topic = self._by_id.get(part[0])
         return topic.partitions[part[1]] if topic and part[1] < len(topic.partitions) else None
 
-    def placement(self, topic: Topic, index: int) -> Placement:
-        return self._view.placement((topic.id, index)) or _DELETED
+    def partition_state(self, topic: Topic, index: int) -> PartitionState:
+        return self._cache.partition_state((topic.id, index)) or _DELETED
 
     def recorded_start(self, partition: Partition) -> int:
-        return int(self._view.notes.get((partition.topic_id, START, str(partition.index)), 0))
+        return int(
+            self._cache.topic_records.get((partition.topic_id, START, str(partition.index)), 0)
+        )
 
     def defaults_for(self, name: str, factor: int) -> dict[str, str]:
         """Return the default settings of a topic that has `factor` replicas."""
@@ -113,7 +122,7 @@ class Topics:
         return self.defaults | {"min.insync.replicas": str(least)}
 
     def defaults_of(self, topic: Topic) -> dict[str, str]:
-        return self.defaults_for(topic.name, len(self.placement(topic, 0).replicas))
+        return self.defaults_for(topic.name, len(self.partition_state(topic, 0).replicas))
 
     def config_of(self, topic: Topic) -> dict[str, str]:
         """Return every setting, with its value in effect."""
@@ -122,22 +131,22 @@ class Topics:
     def outdated(self, name: str) -> Topic | None:
         """Return a topic that is still here, if the store has a tombstone for it."""
         topic = self.by_name.get(name)
-        return topic if topic and topic.id in self._view.deleted else None
+        return topic if topic and topic.id in self._cache.deleted else None
 
     async def follow(self, name: str) -> None:
         """Create or change a topic here, as the view has it. One caller at a time.
 
-        Raises `Refused`, as does `remove`.
+        Raises `ApiError`, as does `remove`.
         """
-        spec, revision = self._view.topics.get(name), self._view.topics.revision(name)
+        spec, revision = self._cache.topics.get(name), self._cache.topics.revision(name)
         topic = self.by_name.get(name)
         if spec is None or (topic and topic.id != spec.id):
             return
         if spec.id in self._unerased:
-            raise Refused(Code.KAFKA_STORAGE_ERROR, "its earlier files are still being removed")
+            raise ApiError(Code.KAFKA_STORAGE_ERROR, "its earlier files are still being removed")
         kept = topic.partitions if topic else []
         size = max(len(spec.first_replicas), len(kept))
-        record = TopicRecord(spec.id, name, size, spec.config, 0)
+        record = LocalTopic(spec.id, name, size, spec.config, 0)
         if topic is None:
             await self._record(partial(self._metadata.add_topic, record))
             log.info("created topic %s with %d partition(s)", name, size)
@@ -149,10 +158,10 @@ class Topics:
         self.revisions[name] = revision
 
     async def take_recovered_names(self) -> None:
-        """Rename the topics that lost their names to others in a recovery. Raises `Refused`."""
+        """Rename the topics that lost their names to others in a recovery. Raises `ApiError`."""
         for topic in list(self.by_name.values()):
-            if (name := self._view.names.get(topic.id, topic.name)) != topic.name:
-                record = TopicRecord(topic.id, name, len(topic.partitions), topic.overrides, 0)
+            if (name := self._cache.names.get(topic.id, topic.name)) != topic.name:
+                record = LocalTopic(topic.id, name, len(topic.partitions), topic.overrides, 0)
                 await self._record(partial(self._metadata.change_topic, record))
                 del self.by_name[topic.name]
                 self._open(record, topic.partitions)
@@ -177,13 +186,13 @@ class Topics:
         self._deleted.put_nowait(topic)
         log.info("deleted topic %s", topic.name)
 
-    async def _open_in_steps(self, record: TopicRecord, kept: Sequence[Partition]) -> None:
+    async def _open_in_steps(self, record: LocalTopic, kept: Sequence[Partition]) -> None:
         config = topic_config.log_config(self.defaults | dict(record.config))
         indexes = range(len(kept), record.partitions)
         await self._logs.prepare(record.id, indexes, config, record.leader_epoch)
         self._open(record, kept)
 
-    def _open(self, record: TopicRecord, kept: Sequence[Partition] = ()) -> None:
+    def _open(self, record: LocalTopic, kept: Sequence[Partition] = ()) -> None:
         """New partitions serve nobody until the replica manager gives them a role."""
         assert record.name is not None
         config = self.defaults | dict(record.config)
@@ -197,7 +206,7 @@ class Topics:
             for index in range(len(kept), record.partitions)
         ]
         for partition in added:
-            partition.is_led, partition.high_watermark = False, partition.start_offset
+            partition.is_leader, partition.high_watermark = False, partition.log_start_offset
         topic = Topic(record.id, record.name, [*kept, *added], config, record.config)
         self.by_name[topic.name] = self._by_id[topic.id] = topic
         self._catalog = None
@@ -214,7 +223,7 @@ class Topics:
         try:
             await self._logs.storage.record(change)
         except OSError as error:
-            raise Refused(Code.KAFKA_STORAGE_ERROR, f"cannot record it: {error}") from error
+            raise ApiError(Code.KAFKA_STORAGE_ERROR, f"cannot record it: {error}") from error
 
 
 def fixed_min_in_sync(name: str, settings: Settings) -> int | None:

@@ -41,62 +41,66 @@ _TURNS = 16
 _RETRY_S = 0.5
 
 
-class Held(IntEnum):
+class BufferKind(IntEnum):
     RECEIVED = 0
     WORKING = 1
     UNSENT = 2
 
 
-class Visit:
+class ConnectionState:
     """One connection."""
 
-    def __init__(self, gate: "Gate", listener: socket.socket, abort: Callable[[], object]) -> None:
+    def __init__(
+        self, quotas: "ConnectionQuotas", listener: socket.socket, abort: Callable[[], object]
+    ) -> None:
         self.listener = listener
         self.abort = abort
         self.has_transport = False
         self.is_busy = False
         """Whether it is waiting for the broker, and so is not idle."""
-        self.has_stirred = True
+        self.had_activity = True
         """Set this whenever bytes move. It spares that path the clock."""
         self.arrived = self.stirred = monotonic()
-        self.held_bytes = [0] * len(Held)
-        self.hold = partial(gate.hold, self)
-        self.leave = partial(gate.leave, self)
-        self.welcome = partial(gate.welcome, self)
+        self.held_bytes = [0] * len(BufferKind)
+        self.hold = partial(quotas.hold, self)
+        self.leave = partial(quotas.leave, self)
+        self.welcome = partial(quotas.welcome, self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.abort, self.has_transport = cast(asyncio.Transport, transport).abort, True
 
 
-class Gate:
+class ConnectionQuotas:
     def __init__(self, settings: Settings) -> None:
         self.held_bytes = 0
         self._max_bytes = settings.max_buffered
         self._max_idle_s = settings.max_idle / 1000
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         spare_files = min(files // 2, _SPARE_FILES)
-        self.max_visits = min(settings.max_connections, files - spare_files)
+        self.max_connections = min(settings.max_connections, files - spare_files)
         reserve = min(_RESERVED_CONNECTIONS, spare_files // 4)
-        self._max_open = self.max_visits + reserve
+        self._max_open = self.max_connections + reserve
         # With auth off everyone is a super user, so none is given the reserve.
-        self._max_with_super_users = self.max_visits + (reserve // 2 if settings.auth else 0)
-        if self.max_visits < settings.max_connections:
-            log.warning("ulimit -n is %d, which allows %d connections", files, self.max_visits)
-        self._trifle_bytes = self._max_bytes // self._max_open // 2
+        self._max_with_super_users = self.max_connections + (reserve // 2 if settings.auth else 0)
+        if self.max_connections < settings.max_connections:
+            log.warning("ulimit -n is %d, which allows %d connections", files, self.max_connections)
+        self._min_evictable_bytes = self._max_bytes // self._max_open // 2
         """Nobody is closed for holding this much: all such together stay below the limit."""
-        self.visits: set[Visit] = set()
+        self.connections: set[ConnectionState] = set()
         self.turns = asyncio.Semaphore(_TURNS)
         """For making an answer whose size is not known, and so not counted, until it is made."""
         self._asks_login = bool(settings.auth or settings.tls_cert)
-        self._unadmitted = defaultdict[socket.socket, OrderedDict[Visit, None]](OrderedDict)
+        self._unadmitted = defaultdict[socket.socket, OrderedDict[ConnectionState, None]](
+            OrderedDict
+        )
         """By listener, and oldest first."""
-        self._holders: OrderedDict[Visit, None] = OrderedDict()
+        self._holders: OrderedDict[ConnectionState, None] = OrderedDict()
         """Those that have been stuck the longest come first."""
 
     async def accept(
         self,
         listener: socket.socket,
-        serve: Callable[[socket.socket, Visit], Coroutine[Any, Any, None]],
+        serve: Callable[[socket.socket, ConnectionState], Coroutine[Any, Any, None]],
     ) -> NoReturn:
         """Call `serve` for each connection. It must see to `welcome` and `leave`."""
         loop = asyncio.get_running_loop()
@@ -107,8 +111,8 @@ class Gate:
                     connection, _ = await loop.sock_accept(listener)
                     while True:
                         connection.setblocking(False)
-                        visit = await self._enter(listener, connection)
-                        tasks.create_task(serve(connection, visit))
+                        state = await self._enter(listener, connection)
+                        tasks.create_task(serve(connection, state))
                         connection, _ = listener.accept()
                 except (BlockingIOError, ConnectionAbortedError):
                     pass
@@ -116,10 +120,10 @@ class Gate:
                     warn_seldom(f"cannot accept a connection: {error.strerror}")
                     await asyncio.sleep(_RETRY_S)
 
-    async def _enter(self, listener: socket.socket, connection: socket.socket) -> Visit:
+    async def _enter(self, listener: socket.socket, connection: socket.socket) -> ConnectionState:
         """Count a new connection, once there is room. Later ones wait in the listener's backlog."""
         try:
-            while len(self.visits) >= self._max_open:
+            while len(self.connections) >= self._max_open:
                 # Take from the busiest listener, so that a flood of one port spares the others.
                 busiest = max(self._unadmitted.values(), key=len)
                 oldest = next(iter(busiest))
@@ -131,45 +135,49 @@ class Gate:
         except asyncio.CancelledError:
             connection.close()
             raise
-        visit = Visit(self, listener, partial(connection.shutdown, socket.SHUT_RDWR))
-        self.visits.add(visit)
-        self._unadmitted[listener][visit] = None
-        return visit
+        state = ConnectionState(self, listener, partial(connection.shutdown, socket.SHUT_RDWR))
+        self.connections.add(state)
+        self._unadmitted[listener][state] = None
+        return state
 
-    def welcome(self, visit: Visit, *, is_super: bool = False) -> bool:
+    def welcome(self, state: ConnectionState, *, is_super: bool = False) -> bool:
         """Admit a connection if there is room, and say whether it is admitted."""
-        if visit in (waiting := self._unadmitted[visit.listener]):
-            admitted = len(self.visits) - sum(map(len, self._unadmitted.values()))
-            if admitted >= (self._max_with_super_users if is_super else self.max_visits):
-                warn_seldom(f"refusing connections: there are {self.max_visits} (max_connections)")
+        if state in (waiting := self._unadmitted[state.listener]):
+            admitted = len(self.connections) - sum(map(len, self._unadmitted.values()))
+            if admitted >= (self._max_with_super_users if is_super else self.max_connections):
+                warn_seldom(
+                    f"refusing connections: there are {self.max_connections} (max_connections)"
+                )
                 return False
-            del waiting[visit]
+            del waiting[state]
         return True
 
-    def leave(self, visit: Visit) -> None:
-        if visit in self.visits:
-            self.visits.remove(visit)
-            self.held_bytes -= sum(visit.held_bytes)
-            self._unadmitted[visit.listener].pop(visit, None)
-            self._holders.pop(visit, None)
+    def leave(self, state: ConnectionState) -> None:
+        if state in self.connections:
+            self.connections.remove(state)
+            self.held_bytes -= sum(state.held_bytes)
+            self._unadmitted[state.listener].pop(state, None)
+            self._holders.pop(state, None)
 
-    def _expel(self, visit: Visit) -> None:
-        self.leave(visit)
+    def _expel(self, state: ConnectionState) -> None:
+        self.leave(state)
         with suppress(OSError):
-            visit.abort()
+            state.abort()
 
-    def hold(self, visit: Visit, kind: Held, size_bytes: int, advanced: bool = True) -> None:
+    def hold(
+        self, state: ConnectionState, kind: BufferKind, size_bytes: int, advanced: bool = True
+    ) -> None:
         """Note how much it now holds, and whether a request or an answer has just moved on."""
-        held, holders = visit.held_bytes, self._holders
-        if visit not in self.visits:
+        held, holders = state.held_bytes, self._holders
+        if state not in self.connections:
             return
         self.held_bytes += size_bytes - held[kind]
         held[kind] = size_bytes
-        is_holder = sum(held) > self._trifle_bytes
+        is_holder = sum(held) > self._min_evictable_bytes
         if advanced or not is_holder:
-            holders.pop(visit, None)
+            holders.pop(state, None)
         if is_holder:
-            holders[visit] = None
+            holders[state] = None
         if self.held_bytes <= self._max_bytes or sum(held) > self._max_bytes:
             return  # Closing all the others would not make room for one that is too large alone.
         while self.held_bytes > self._max_bytes and len(holders) > 1:
@@ -186,18 +194,21 @@ class Gate:
         while True:
             await asyncio.sleep(min(self._max_idle_s, LOGIN_S) / 2)
             now = monotonic()
-            limits_logins = self._asks_login or len(self.visits) > self.max_visits
-            for visit in list(self.visits):
-                if visit.has_stirred or visit.is_busy:
-                    visit.stirred, visit.has_stirred = now, False
-                must_log_in = limits_logins and visit in self._unadmitted[visit.listener]
-                late = must_log_in and now - visit.arrived > LOGIN_S
-                if late or now - visit.stirred > self._max_idle_s:
-                    self._expel(visit)
+            limits_logins = self._asks_login or len(self.connections) > self.max_connections
+            for state in list(self.connections):
+                if state.had_activity or state.is_busy:
+                    state.stirred, state.had_activity = now, False
+                must_log_in = limits_logins and state in self._unadmitted[state.listener]
+                late = must_log_in and now - state.arrived > LOGIN_S
+                if late or now - state.stirred > self._max_idle_s:
+                    self._expel(state)
 
 
 async def attach(
-    connection: socket.socket, visit: Visit, protocol: asyncio.BaseProtocol, tls: SSLContext | None
+    connection: socket.socket,
+    state: ConnectionState,
+    protocol: asyncio.BaseProtocol,
+    tls: SSLContext | None,
 ) -> None:
     """Give a TCP connection to a protocol, once any handshake is done."""
     host = "a client"
@@ -209,12 +220,12 @@ async def attach(
     except OSError as error:
         if reason := getattr(error, "reason", None):
             warn_seldom(f"the TLS handshake with {host} failed: {reason}", by=host)
-        visit.leave()
+        state.leave()
         connection.close()
     except asyncio.CancelledError:
         # Cancelled here, uvloop closes a plain socket without telling the protocol, and without
         # setting `is_closing`. The protocol's next write would raise.
-        if visit.has_transport and not tls:
+        if state.has_transport and not tls:
             protocol.connection_lost(None)
         raise
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 import msgspec
 
 from headrace.units import GIB, KIB, MIB
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 
 _SIZES = struct.Struct("<II")
 _STRANGERS_FRAME_BYTES = KIB
@@ -21,15 +21,15 @@ _FIRST_BUFFER_BYTES = 4 * KIB
 _MAX_KEPT_BYTES = 32 * MIB
 
 
-class Broken(Refused):
+class PeerUnavailable(ApiError):
     """A broker could not be reached, or did not answer. It may have done what it was asked."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(Code.LEADER_NOT_AVAILABLE, cause)
 
 
-class Line(asyncio.BufferedProtocol):
-    def __init__(self, on_made: Callable[["Line"], object] | None = None) -> None:
+class PeerConnection(asyncio.BufferedProtocol):
+    def __init__(self, on_made: Callable[["PeerConnection"], object] | None = None) -> None:
         self.node_id: int | None = None
         """Whoever is at the other end, once that is proven."""
         self.was_left = False
@@ -100,7 +100,7 @@ class Line(asyncio.BufferedProtocol):
     ) -> tuple[Any, memoryview]:
         """Return the next head and body. The body is valid until the next `send`.
 
-        Raises `Broken`, and the line is then closed.
+        Raises `PeerUnavailable`, and the line is then closed.
         """
         if self._frame is None and self.is_open:
             loop = asyncio.get_running_loop()
@@ -116,6 +116,6 @@ class Line(asyncio.BufferedProtocol):
                 return decoder.decode(frame[0]), frame[1]
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 self.close(f"its message is not understood ({error})")
-        raise Broken(
+        raise PeerUnavailable(
             f"{'a stranger' if self.node_id is None else f'broker {self.node_id}'}: {self._cause}"
         )

@@ -12,7 +12,7 @@ import ssl
 import msgspec
 
 from headrace_broker.errors import StartupError
-from headrace_broker.net.peer_connection import Broken, Line
+from headrace_broker.net.peer_connection import PeerConnection, PeerUnavailable
 from headrace_broker.settings import Settings
 
 TIMEOUT_S = 3.0
@@ -21,7 +21,7 @@ _BYTES = msgspec.msgpack.Decoder(bytes)
 _CLAIM = msgspec.msgpack.Decoder(tuple[int, bytes, bytes])
 
 
-class Identity:
+class PeerAuthenticator:
     def __init__(self, node_id: int, secret: bytes, settings: Settings) -> None:
         self.node_id = node_id
         self.as_server: ssl.SSLContext | None = None
@@ -41,8 +41,8 @@ class Identity:
     def _proof(self, *facts: object) -> bytes:
         return hmac.digest(self._secret, msgspec.msgpack.encode(["peer", *facts]), "sha256")
 
-    async def call(self, line: Line, node_id: int) -> None:
-        """Raises `Broken`, as does `answer`."""
+    async def call(self, line: PeerConnection, node_id: int) -> None:
+        """Raises `PeerUnavailable`, as does `answer`."""
         tls = line.transport.get_extra_info("ssl_object")
         theirs, _ = await line.receive(_BYTES, TIMEOUT_S)
         ours, certificate = secrets.token_bytes(), tls.getpeercert(True) if tls else b""
@@ -51,7 +51,7 @@ class Identity:
         proof, _ = await line.receive(_BYTES, TIMEOUT_S)
         self._require(line, node_id, proof, self._proof("called", *facts))
 
-    async def answer(self, line: Line) -> None:
+    async def answer(self, line: PeerConnection) -> None:
         line.send(ours := secrets.token_bytes())
         (node_id, theirs, proof), _ = await line.receive(_CLAIM, TIMEOUT_S)
         facts = (node_id, self.node_id, theirs, ours, self._certificate)
@@ -59,7 +59,7 @@ class Identity:
         line.send(self._proof("called", *facts))
 
     @staticmethod
-    def _require(line: Line, node_id: int, proof: bytes, expected: bytes) -> None:
+    def _require(line: PeerConnection, node_id: int, proof: bytes, expected: bytes) -> None:
         if not hmac.compare_digest(proof, expected):
-            raise Broken("it is not the broker of this cluster that it should be")
+            raise PeerUnavailable("it is not the broker of this cluster that it should be")
         line.node_id = node_id

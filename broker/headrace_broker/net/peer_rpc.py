@@ -11,9 +11,9 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import msgspec
 
-from headrace_broker.errors import Code, Refused, SyncFailed, warn_seldom
-from headrace_broker.net.peer_connection import Broken, Line
-from headrace_broker.net.peer_handshake import TIMEOUT_S, Identity
+from headrace_broker.errors import ApiError, Code, SyncFailed, warn_seldom
+from headrace_broker.net.peer_connection import PeerConnection, PeerUnavailable
+from headrace_broker.net.peer_handshake import TIMEOUT_S, PeerAuthenticator
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _QUESTION = msgspec.msgpack.Decoder(tuple[str, msgspec.Raw])
 _ANSWER = msgspec.msgpack.Decoder(tuple[int, str, msgspec.Raw])
 
 
-class Method(NamedTuple, Generic[Q, A]):
+class PeerMethod(NamedTuple, Generic[Q, A]):
     name: str
     question: Any
     answer: Any
@@ -40,30 +40,34 @@ def _decoder(kind: Any) -> "msgspec.msgpack.Decoder[Any]":
     return msgspec.msgpack.Decoder(kind)
 
 
-class Peers:
+class PeerRpc:
     def __init__(
-        self, identity: Identity, address_of: Callable[[int], tuple[str, int] | None]
+        self, identity: PeerAuthenticator, address_of: Callable[[int], tuple[str, int] | None]
     ) -> None:
         self._identity = identity
         self._address_of = address_of
         self._methods: dict[str, tuple[Any, Callable[[Any], Awaitable[Any]]]] = {}
-        self._conversations: dict[str, Callable[[Line], Awaitable[None]]] = {}
-        self._dialled: defaultdict[int, set[Line]] = defaultdict(set)
-        self._idle: defaultdict[int, list[Line]] = defaultdict(list)
-        self._strangers: dict[Line, None] = {}
+        self._stream_handlers: dict[str, Callable[[PeerConnection], Awaitable[None]]] = {}
+        self._dialled: defaultdict[int, set[PeerConnection]] = defaultdict(set)
+        self._idle: defaultdict[int, list[PeerConnection]] = defaultdict(list)
+        self._strangers: dict[PeerConnection, None] = {}
 
-    def offer(self, method: Method[Q, A], handle: Callable[[Q], Awaitable[A]]) -> None:
+    def register_handler(
+        self, method: PeerMethod[Q, A], handle: Callable[[Q], Awaitable[A]]
+    ) -> None:
         """What `handle` refuses is raised at the caller. It runs on even if that has gone."""
         self._methods[method.name] = (method.question, handle)
 
-    def offer_conversation(self, name: str, converse: Callable[[Line], Awaitable[None]]) -> None:
-        """`converse` is given a line for as long as it lasts. The caller speaks first."""
-        self._conversations[name] = converse
+    def register_stream(
+        self, name: str, open_stream: Callable[[PeerConnection], Awaitable[None]]
+    ) -> None:
+        """`open_stream` is given a line for as long as it lasts. The caller speaks first."""
+        self._stream_handlers[name] = open_stream
 
     async def call(
-        self, node_id: int, method: Method[Q, A], question: Q, *, timeout_s: float = _CALL_S
+        self, node_id: int, method: PeerMethod[Q, A], question: Q, *, timeout_s: float = _CALL_S
     ) -> A:
-        """Ask any broker, this one included. Raises `Refused`, of which `Broken` is one."""
+        """Ask any broker, this one included. Raises `ApiError`, of which `PeerUnavailable` is one."""
         answer: A
         if node_id == self._identity.node_id:
             answer = await self._methods[method.name][1](question)
@@ -74,7 +78,7 @@ class Peers:
         line = idle.pop() if idle else await self._dial(node_id, min(timeout_s, TIMEOUT_S))
         try:
             data = await _ask(line, method.name, question, timeout_s)
-        except Refused:
+        except ApiError:
             self._keep(node_id, line)
             raise
         except BaseException:
@@ -84,14 +88,14 @@ class Peers:
         self._keep(node_id, line)
         return answer
 
-    def _keep(self, node_id: int, line: Line) -> None:
+    def _keep(self, node_id: int, line: PeerConnection) -> None:
         if line.is_open and len(self._idle[node_id]) < _MAX_IDLE_LINES:
             self._idle[node_id].append(line)
         else:
             line.close()
 
-    async def converse(self, node_id: int, name: str) -> Line:
-        """Return a line that is the caller's to close. Raises `Refused`."""
+    async def open_stream(self, node_id: int, name: str) -> PeerConnection:
+        """Return a line that is the caller's to close. Raises `ApiError`."""
         line = await self._dial(node_id, TIMEOUT_S)
         try:
             await _ask(line, name, None, TIMEOUT_S)
@@ -101,16 +105,16 @@ class Peers:
         return line
 
     @asynccontextmanager
-    async def stream(self, node_id: int, name: str) -> AsyncIterator[Line]:
-        """As `converse`, for a block, and with any broker, this one included."""
+    async def stream(self, node_id: int, name: str) -> AsyncIterator[PeerConnection]:
+        """As `open_stream`, for a block, and with any broker, this one included."""
         if node_id != self._identity.node_id:
-            with closing(await self.converse(node_id, name)) as line:
+            with closing(await self.open_stream(node_id, name)) as line:
                 yield line
             return
-        connect = partial(asyncio.get_running_loop().create_connection, Line)
+        connect = partial(asyncio.get_running_loop().create_connection, PeerConnection)
         (_, near), (_, far) = [await connect(sock=end) for end in socket.socketpair()]
         near.node_id = far.node_id = node_id
-        serving = asyncio.ensure_future(self._conversations[name](far))
+        serving = asyncio.ensure_future(self._stream_handlers[name](far))
         serving.add_done_callback(lambda _: far.transport.close())
         try:
             yield near
@@ -118,26 +122,26 @@ class Peers:
             near.close()
             await serving
 
-    async def _dial(self, node_id: int, timeout_s: float) -> Line:
+    async def _dial(self, node_id: int, timeout_s: float) -> PeerConnection:
         if (address := self._address_of(node_id)) is None:
-            raise Broken(f"broker {node_id} is not running")
-        connect = partial(asyncio.get_running_loop().create_connection, Line, *address)
-        line: Line | None = None
+            raise PeerUnavailable(f"broker {node_id} is not running")
+        connect = partial(asyncio.get_running_loop().create_connection, PeerConnection, *address)
+        line: PeerConnection | None = None
         try:
             async with asyncio.timeout(timeout_s):
                 _, line = await connect(ssl=self._identity.as_client)
                 self._dialled[node_id] = {each for each in self._dialled[node_id] if each.is_open}
                 self._dialled[node_id].add(line)
                 await self._identity.call(line, node_id)
-        except (OSError, Broken) as error:
+        except (OSError, PeerUnavailable) as error:
             cause = f"cannot reach broker {node_id} at {address[0]}, port {address[1]}"
-            raise Broken(f"{cause}: {str(error) or 'it does not answer'}") from None
+            raise PeerUnavailable(f"{cause}: {str(error) or 'it does not answer'}") from None
         finally:
             if line and line.node_id is None:
                 line.close()
-        return cast(Line, line)
+        return cast(PeerConnection, line)
 
-    def hang_up(self, node_id: int) -> None:
+    def disconnect(self, node_id: int) -> None:
         """End the calls to a broker at once, since it is taken for dead."""
         for line in self._dialled.pop(node_id, ()):
             line.close("it has left the cluster")
@@ -147,7 +151,7 @@ class Peers:
         tls = self._identity.as_server
         async with asyncio.TaskGroup() as tasks:
 
-            def greet(line: Line) -> None:
+            def greet(line: PeerConnection) -> None:
                 if not server.is_serving():
                     line.close()
                     return
@@ -158,7 +162,7 @@ class Peers:
                 tasks.create_task(self._serve(line))
 
             server = await asyncio.get_running_loop().create_server(
-                partial(Line, greet),
+                partial(PeerConnection, greet),
                 sock=listener,
                 backlog=socket.SOMAXCONN,
                 ssl=tls,
@@ -169,20 +173,20 @@ class Peers:
             finally:
                 server.close()
                 for node_id in list(self._dialled):
-                    self.hang_up(node_id)
+                    self.disconnect(node_id)
 
-    async def _serve(self, line: Line) -> None:
+    async def _serve(self, line: PeerConnection) -> None:
         host = (line.transport.get_extra_info("peername") or ("a stranger",))[0]
         try:
             try:
                 await self._identity.answer(line)
-            except Broken as error:
+            except PeerUnavailable as error:
                 if not line.was_left:
                     warn_seldom(f"refusing {host} at the brokers' port: {error}", by=host)
                 return
             finally:
                 self._strangers.pop(line, None)
-            with suppress(Broken):
+            with suppress(PeerUnavailable):
                 while True:
                     await self._answer(line)
         except (SyncFailed, AssertionError):
@@ -192,24 +196,26 @@ class Peers:
         finally:
             line.close()
 
-    async def _answer(self, line: Line) -> None:
+    async def _answer(self, line: PeerConnection) -> None:
         (name, data), _ = await line.receive(_QUESTION, _IDLE_S)
-        if converse := self._conversations.get(name):
+        if open_stream := self._stream_handlers.get(name):
             line.send((Code.NONE, "", None))
-            await converse(line)
+            await open_stream(line)
             return
         try:
             if name not in self._methods:
-                raise Broken(f"broker {self._identity.node_id} does not offer {name!r} yet")
+                raise PeerUnavailable(
+                    f"broker {self._identity.node_id} does not offer {name!r} yet"
+                )
             kind, handle = self._methods[name]
             line.send((Code.NONE, "", await handle(_decoder(kind).decode(bytes(data)))))
-        except Refused as refusal:
+        except ApiError as refusal:
             line.send((refusal.code, str(refusal), None))
 
 
-async def _ask(line: Line, name: str, question: object, timeout_s: float) -> msgspec.Raw:
+async def _ask(line: PeerConnection, name: str, question: object, timeout_s: float) -> msgspec.Raw:
     line.send((name, question))
     (code, cause, data), _ = await line.receive(_ANSWER, timeout_s)
     if code:
-        raise Refused(Code(code), cause)
+        raise ApiError(Code(code), cause)
     return cast(msgspec.Raw, data)

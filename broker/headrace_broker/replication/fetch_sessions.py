@@ -8,32 +8,34 @@ import msgspec
 
 from headrace.units import MIB
 from headrace_broker.clock import monotonic
-from headrace_broker.errors import Refused
-from headrace_broker.metadata.partition_state import Part
-from headrace_broker.net.peer_connection import Line
-from headrace_broker.replication.isr_tracker import Followers
+from headrace_broker.errors import ApiError
+from headrace_broker.metadata.partition_state import TopicIdPartition
+from headrace_broker.net.peer_connection import PeerConnection
+from headrace_broker.replication.isr_tracker import IsrTracker
 from headrace_broker.replication.messages import (
     MAX_WAIT_S,
     SILENCE_S,
-    Answer,
-    Follow,
-    Pull,
-    Remedy,
-    Run,
-    Verdict,
+    FetchError,
+    FetchPartition,
+    PartitionData,
+    PartitionError,
+    ReplicaFetchRequest,
+    ReplicaFetchResponse,
 )
 
-_PULL = msgspec.msgpack.Decoder(Pull)
+_PULL = msgspec.msgpack.Decoder(ReplicaFetchRequest)
 _ANSWER_BYTES = 4 * MIB
 _RUN_BYTES = 2 * MIB
 _RESTLESS_S = 1.0
 _RESTLESS_WAIT_S = 0.01
 
 
-class Cursor:
+class SessionPartition:
     """One partition's slot."""
 
-    def __init__(self, session: "Session", followers: Followers, follow: Follow) -> None:
+    def __init__(
+        self, session: "ReplicaFetchSession", followers: IsrTracker, follow: FetchPartition
+    ) -> None:
         self.session = session
         self.node_id = session.node_id
         self.followers = followers
@@ -64,7 +66,7 @@ class Cursor:
     def has_news(self) -> None:
         self.session.uninformed[self] = None
 
-    def restart(self) -> Verdict | None:
+    def restart(self) -> PartitionError | None:
         """Tell it to start again, if what it needs next is no longer as it was written.
 
         Compaction drops markers and tombstones, so half of an old log and half of a new is neither.
@@ -75,14 +77,16 @@ class Cursor:
         first_offset = partition.segments[0].base_offset
         if self.rewrites == partition.rewrites and self.end_offset >= first_offset:
             return None
-        return Verdict(self.slot, Remedy.RESTART, first_offset, rewrites=partition.rewrites)
+        return PartitionError(
+            self.slot, FetchError.OFFSET_OUT_OF_RANGE, first_offset, rewrites=partition.rewrites
+        )
 
 
-class Session:
+class ReplicaFetchSession:
     def __init__(
         self,
-        line: Line,
-        led: Callable[[Part], Followers | None],
+        line: PeerConnection,
+        led: Callable[[TopicIdPartition], IsrTracker | None],
         is_live: Callable[[int, int], bool],
     ) -> None:
         """`is_live` takes a broker's id and epoch."""
@@ -90,13 +94,13 @@ class Session:
         self.node_id = line.node_id
         self.broker_epoch = 0
         self.heard_at = monotonic()
-        self.hungry: dict[Cursor, None] = {}
-        self.uninformed: dict[Cursor, None] = {}
+        self.hungry: dict[SessionPartition, None] = {}
+        self.uninformed: dict[SessionPartition, None] = {}
         self._line = line
         self._led = led
         self._is_live = is_live
-        self._cursors: dict[int, Cursor] = {}
-        self._verdicts: list[Verdict] = []
+        self._cursors: dict[int, SessionPartition] = {}
+        self._verdicts: list[PartitionError] = []
         self._waiter: asyncio.Future[None] | None = None
         self._restless_until = 0.0
 
@@ -119,12 +123,12 @@ class Session:
                     await self._wait()
                 runs, body = await self._gather()
                 verdicts, self._verdicts = self._verdicts, []
-                self._line.send(Answer(runs, verdicts), body)
+                self._line.send(ReplicaFetchResponse(runs, verdicts), body)
         finally:
             for slot in list(self._cursors):
                 self._drop(slot)
 
-    def _hear(self, pull: Pull) -> None:
+    def _hear(self, pull: ReplicaFetchRequest) -> None:
         self.heard_at, self.broker_epoch = monotonic(), pull.broker_epoch
         for slot in pull.dropped:
             self._drop(slot)
@@ -136,18 +140,20 @@ class Session:
             if verdict := self._admit(follow):
                 self._verdicts.append(verdict)
 
-    def _admit(self, follow: Follow) -> Verdict | None:
+    def _admit(self, follow: FetchPartition) -> PartitionError | None:
         followers = self._led((follow.topic_id, follow.index))
         if followers is None or followers.epoch != follow.leader_epoch:
-            return Verdict(follow.slot, Remedy.RETRY)
+            return PartitionError(follow.slot, FetchError.RETRY)
         partition = followers.partition
         if follow.last_epoch >= 0:
             epoch, end_offset = partition.end_of_epoch(follow.last_epoch)
             if end_offset < follow.end_offset or -1 < epoch < follow.last_epoch:
-                return Verdict(follow.slot, Remedy.CUT, end_offset, epoch)
+                return PartitionError(follow.slot, FetchError.DIVERGING_EPOCH, end_offset, epoch)
         elif follow.end_offset > partition.end_offset:
-            return Verdict(follow.slot, Remedy.RESTART, partition.segments[0].base_offset)
-        cursor = Cursor(self, followers, follow)
+            return PartitionError(
+                follow.slot, FetchError.OFFSET_OUT_OF_RANGE, partition.segments[0].base_offset
+            )
+        cursor = SessionPartition(self, followers, follow)
         if verdict := cursor.restart():
             return verdict
         self._cursors[follow.slot] = followers.readers[self.node_id] = cursor
@@ -155,10 +161,10 @@ class Session:
         self._go_on(cursor)
         return None
 
-    def _go_on(self, cursor: Cursor) -> None:
+    def _go_on(self, cursor: SessionPartition) -> None:
         followers = cursor.followers
         if followers.readers.get(self.node_id) is not cursor or followers.is_over:
-            self._end(cursor, Verdict(cursor.slot, Remedy.RETRY))
+            self._end(cursor, PartitionError(cursor.slot, FetchError.RETRY))
             return
         cursor.has_kept_up = cursor.end_offset >= cursor.offered_offset
         followers.copied(cursor)
@@ -171,7 +177,7 @@ class Session:
     def is_current(self) -> bool:
         return self._is_live(self.node_id, self.broker_epoch)
 
-    def _end(self, cursor: Cursor, verdict: Verdict) -> None:
+    def _end(self, cursor: SessionPartition, verdict: PartitionError) -> None:
         self._drop(cursor.slot)
         self._verdicts.append(verdict)
 
@@ -194,7 +200,7 @@ class Session:
         finally:
             timer.cancel()
 
-    async def _gather(self) -> tuple[list[Run], list[bytes]]:
+    async def _gather(self) -> tuple[list[PartitionData], list[bytes]]:
         runs, body, room = [], [], _ANSWER_BYTES
         while self.hungry and room > 0:
             del self.hungry[cursor := next(iter(self.hungry))]
@@ -208,24 +214,24 @@ class Session:
         self.uninformed.clear()
         return runs, body
 
-    async def _read(self, cursor: Cursor, max_bytes: int) -> tuple[bytes, bool] | None:
+    async def _read(self, cursor: SessionPartition, max_bytes: int) -> tuple[bytes, bool] | None:
         followers, partition = cursor.followers, cursor.followers.partition
         verdict = None
         if not followers.is_over and not (verdict := cursor.restart()):
             if cursor.end_offset == partition.end_offset:
                 followers.idle.append(cursor)
                 return None
-            with suppress(Refused):
+            with suppress(ApiError):
                 batches = await partition.read_stored(cursor.end_offset, max_bytes=max_bytes)
                 if not followers.is_over and cursor.rewrites == partition.rewrites:
                     cursor.offered_offset = partition.end_offset
                     segment = partition.segment_at(cursor.end_offset)
                     return bytes(batches.data), segment.may_have_tables
-        self._end(cursor, verdict or Verdict(cursor.slot, Remedy.RETRY))
+        self._end(cursor, verdict or PartitionError(cursor.slot, FetchError.RETRY))
         return None
 
 
-def _run(cursor: Cursor, size_bytes: int, may_have_tables: bool) -> Run:
+def _run(cursor: SessionPartition, size_bytes: int, may_have_tables: bool) -> PartitionData:
     partition = cursor.followers.partition
-    bounds = (partition.high_watermark, partition.start_offset)
-    return Run(cursor.slot, size_bytes, *bounds, may_have_tables)
+    bounds = (partition.high_watermark, partition.log_start_offset)
+    return PartitionData(cursor.slot, size_bytes, *bounds, may_have_tables)

@@ -17,37 +17,37 @@ from headrace.checksum import crc32c
 from headrace.records.batch import Header, split_batches
 from headrace.records.kernel import select_batches
 from headrace_broker.clock import monotonic
-from headrace_broker.errors import Refused, warn_seldom
+from headrace_broker.errors import ApiError, warn_seldom
 from headrace_broker.log.config import NEVER
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.scan import tables_in
-from headrace_broker.log.validation import Table
+from headrace_broker.log.validation import TableRecordInfo
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.net.peer_connection import Broken, Line
+from headrace_broker.net.peer_connection import PeerConnection, PeerUnavailable
 from headrace_broker.replication.messages import (
-    CONVERSATION,
+    REPLICATION_STREAM,
     SILENCE_S,
-    Answer,
-    Follow,
-    Pull,
-    Remedy,
-    Run,
-    Verdict,
+    FetchError,
+    FetchPartition,
+    PartitionData,
+    PartitionError,
+    ReplicaFetchRequest,
+    ReplicaFetchResponse,
 )
 from headrace_broker.tiers.storage import Storage
 
-_ANSWER = msgspec.msgpack.Decoder(Answer)
+_ANSWER = msgspec.msgpack.Decoder(ReplicaFetchResponse)
 _RETRY_S = 0.1
 _FOLLOW_AGAIN_S = 0.02
 _MAX_FOLLOW_AGAIN_S = 1.0
 
 Cut = Callable[[Partition, int, bool], None]
 """Takes a partition from its fetcher, and shortens it to an offset or restarts it there."""
-_Batch = tuple[Header, memoryview, Sequence[Table]]
+_Batch = tuple[Header, memoryview, Sequence[TableRecordInfo]]
 
 
 @dataclass(eq=False)
-class Copy:
+class FollowerReplica:
     partition: Partition
     leader: int
     leader_epoch: int
@@ -59,24 +59,24 @@ class Copy:
     pause_s: float = _FOLLOW_AGAIN_S
 
 
-class Fetcher:
-    def __init__(self, leader: int, cluster: Cluster, storage: Storage, cut: Cut) -> None:
+class ReplicaFetcher:
+    def __init__(self, leader: int, cluster: Cluster, storage: Storage, truncate_to: Cut) -> None:
         self._leader = leader
         self._cluster = cluster
         self._storage = storage
-        self._cut = cut
-        self._unnamed: dict[Copy, None] = {}
-        self._named: dict[int, Copy] = {}
+        self._truncate = truncate_to
+        self._unnamed: dict[FollowerReplica, None] = {}
+        self._named: dict[int, FollowerReplica] = {}
         self._dropped: list[int] = []
         self._slots = count()
         self._has_work = asyncio.Event()
 
-    def keep(self, copy: Copy) -> None:
+    def keep(self, copy: FollowerReplica) -> None:
         if copy.slot is None:
             self._unnamed[copy] = None
             self._has_work.set()
 
-    def drop(self, copy: Copy) -> None:
+    def drop(self, copy: FollowerReplica) -> None:
         self._unnamed.pop(copy, None)
         if copy.slot is not None:
             del self._named[copy.slot]
@@ -90,10 +90,10 @@ class Fetcher:
                 await self._has_work.wait()
             try:
                 with closing(
-                    await self._cluster.peers.converse(self._leader, CONVERSATION)
+                    await self._cluster.peers.open_stream(self._leader, REPLICATION_STREAM)
                 ) as line:
-                    await self._converse(line)
-            except Refused as refusal:
+                    await self._serve_stream(line)
+            except ApiError as refusal:
                 warn_seldom(f"cannot copy from broker {self._leader}: {refusal}")
                 await asyncio.sleep(_RETRY_S)
             for copy in list(self._named.values()):
@@ -101,15 +101,15 @@ class Fetcher:
                 self.keep(copy)
             self._dropped.clear()
 
-    async def _converse(self, line: Line) -> None:
-        grown: list[Copy] = []
+    async def _serve_stream(self, line: PeerConnection) -> None:
+        grown: list[FollowerReplica] = []
         while self._named or self._unnamed:
             due = [each for each in self._unnamed if each.retry_at <= monotonic()]
             await self._make_durable([*grown, *due])
             follows = [self._name(each) for each in due if each in self._unnamed]
             stored = [(c.slot, c.partition.end_offset) for c in grown if c.slot is not None]
             dropped, self._dropped = self._dropped, []
-            line.send(Pull(self._cluster.membership.epoch, follows, stored, dropped))
+            line.send(ReplicaFetchRequest(self._cluster.lease.epoch, follows, stored, dropped))
             answer, body = await line.receive(_ANSWER, SILENCE_S)
             grown = []
             # First, since a replica with a full disk can append nothing until it has deleted.
@@ -124,27 +124,29 @@ class Fetcher:
                 if copy := self._named.get(verdict.slot):
                     self._obey(copy, verdict)
 
-    async def _make_durable(self, copies: Sequence[Copy]) -> None:
+    async def _make_durable(self, copies: Sequence[FollowerReplica]) -> None:
         for partition in (copy.partition for copy in copies):
             if not (partition.config.acks_hot or partition.is_durable(partition.end_offset)):
                 await self._storage.flush()
                 return
 
-    def _name(self, copy: Copy) -> Follow:
+    def _name(self, copy: FollowerReplica) -> FetchPartition:
         del self._unnamed[copy]
         copy.slot, partition = next(self._slots), copy.partition
         self._named[copy.slot] = copy
         copy.began_empty |= partition.segments[0].base_offset == partition.end_offset
         place = (partition.topic_id, partition.index, copy.leader_epoch)
-        return Follow(copy.slot, *place, partition.end_offset, partition.last_epoch, copy.rewrites)
+        return FetchPartition(
+            copy.slot, *place, partition.end_offset, partition.last_epoch, copy.rewrites
+        )
 
-    async def _take(self, copy: Copy, run: Run, data: memoryview) -> bool:
+    async def _take(self, copy: FollowerReplica, run: PartitionData, data: memoryview) -> bool:
         """Say whether the leader now waits to hear how much was stored."""
         partition = copy.partition
         if data:
             batches: deque[_Batch] = deque((h, batch, ()) for h, batch in split_batches(data))
             if not _go_on_from(batches, copy, run):
-                self._cut(partition, 0, True)
+                self._truncate(partition, 0, True)
                 return False
             self._require_intact(copy, data)
             if run.may_have_tables:
@@ -152,11 +154,11 @@ class Fetcher:
             await self._storage.with_room(partial(self._append, copy, batches))
             copy.pause_s = _FOLLOW_AGAIN_S
         if copy.slot is not None:
-            partition.expose(min(run.high_watermark, partition.end_offset))
+            partition.advance_high_watermark(min(run.high_watermark, partition.end_offset))
             _raise_start(copy, run)
         return bool(data)
 
-    def _require_intact(self, copy: Copy, data: memoryview) -> None:
+    def _require_intact(self, copy: FollowerReplica, data: memoryview) -> None:
         offset = copy.partition.end_offset
         try:
             found = select_batches(
@@ -165,23 +167,23 @@ class Fetcher:
         except ValueError:
             found = (0, 0, 0)
         if found[1] != len(data):
-            raise Broken("a batch was damaged on its way")
+            raise PeerUnavailable("a batch was damaged on its way")
 
     @staticmethod
-    def _append(copy: Copy, batches: deque[_Batch]) -> None:
+    def _append(copy: FollowerReplica, batches: deque[_Batch]) -> None:
         while batches and copy.slot is not None and not copy.partition.deleted:
             copy.partition.append_copy(*batches[0])
             batches.popleft()
 
-    def _obey(self, copy: Copy, verdict: Verdict) -> None:
+    def _obey(self, copy: FollowerReplica, verdict: PartitionError) -> None:
         partition = copy.partition
-        if verdict.remedy is Remedy.CUT:
+        if verdict.remedy is FetchError.DIVERGING_EPOCH:
             own_offset = partition.end_of_epoch(verdict.epoch)[1]
-            self._cut(partition, min(verdict.offset, own_offset), False)
+            self._truncate(partition, min(verdict.offset, own_offset), False)
             return
-        if verdict.remedy is Remedy.RESTART:
+        if verdict.remedy is FetchError.OFFSET_OUT_OF_RANGE:
             copy.rewrites = verdict.rewrites
-            self._cut(partition, verdict.offset, True)
+            self._truncate(partition, verdict.offset, True)
             return
         self.drop(copy)
         copy.retry_at = monotonic() + copy.pause_s
@@ -189,13 +191,13 @@ class Fetcher:
         self.keep(copy)
 
 
-def _raise_start(copy: Copy, run: Run) -> None:
+def _raise_start(copy: FollowerReplica, run: PartitionData) -> None:
     partition = copy.partition
     start_offset = min(run.start_offset, partition.high_watermark)
-    partition.start_offset = max(partition.start_offset, start_offset)
+    partition.log_start_offset = max(partition.log_start_offset, start_offset)
 
 
-def _go_on_from(batches: deque[_Batch], copy: Copy, run: Run) -> bool:
+def _go_on_from(batches: deque[_Batch], copy: FollowerReplica, run: PartitionData) -> bool:
     """Say no if compaction has removed what may be a marker or a tombstone for what is here.
 
     A leader knows only of its own passes, and may have copied the result of another's.

@@ -15,10 +15,10 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from headrace_broker.log.partition import Partition
-from headrace_broker.metadata.partition_state import Placement, Policy, with_in_sync
+from headrace_broker.metadata.partition_state import IsrPolicy, PartitionState, with_isr
 
 
-class Reader(Protocol):
+class FollowerPosition(Protocol):
     """A follower's slot in a session."""
 
     end_offset: int
@@ -42,55 +42,61 @@ class Reader(Protocol):
         """Hear that the high watermark or the start has moved, which can wait."""
 
 
-class Followers:
+class IsrTracker:
     def __init__(
         self,
         partition: Partition,
-        placement: Placement,
+        partition_state: PartitionState,
         revision: int,
-        policy: Policy,
+        policy: IsrPolicy,
         *,
         now: float,
     ) -> None:
         self.partition = partition
-        self.epoch = placement.leader_epoch
+        self.epoch = partition_state.leader_epoch
         self.is_over = False
         self.needs_sync = False
-        self.readers: dict[int, Reader] = {}
-        self.idle: list[Reader] = []
+        self.readers: dict[int, FollowerPosition] = {}
+        self.idle: list[FollowerPosition] = []
         """Those that have everything, and wait for more."""
         self._revision = revision
         self._first_offset = partition.end_offset
         self._stored_offset = partition.high_watermark
-        self._told_start_offset = partition.start_offset
+        self._told_start_offset = partition.log_start_offset
         self._joining: set[int] = set()
         self._proposed: set[int] = set()
         self._goals: dict[int, tuple[int, float]] = {}
         """By follower, the leader's end when it last caught up, and when that was."""
-        self.place(placement, revision, policy, now=now)
+        self.place(partition_state, revision, policy, now=now)
 
-    def place(self, placement: Placement, revision: int, policy: Policy, *, now: float) -> None:
+    def place(
+        self, partition_state: PartitionState, revision: int, policy: IsrPolicy, *, now: float
+    ) -> None:
         if revision != self._revision:  # What was proposed can no longer be committed.
             self._proposed.clear()
-        self.placement, self._revision, self._policy = placement, revision, policy
-        self.is_short = len(placement.in_sync) < policy.least(placement) or bool(placement.eligible)
-        self.is_alone = len(placement.in_sync) == 1
+        self.partition_state, self._revision, self._policy = partition_state, revision, policy
+        self.is_under_min_isr = len(partition_state.isr) < policy.least(partition_state) or bool(
+            partition_state.elr
+        )
+        self.is_alone = len(partition_state.isr) == 1
         partition, needed_sync = self.partition, self.needs_sync
-        self.needs_sync = self.is_alone and len(placement.replicas) > 1 and partition.is_volatile
+        self.needs_sync = (
+            self.is_alone and len(partition_state.replicas) > 1 and partition.is_volatile
+        )
         # Records that already wait are stored again under the new rule. Otherwise the followers'
         # leaving would itself acknowledge them. A new leader does this once it has set `replicas`.
-        stores_again = self.needs_sync != needed_sync and partition.replicas is self
+        stores_again = self.needs_sync != needed_sync and partition.followers is self
         if stores_again:
             self._stored_offset = partition.high_watermark
-        self._joining &= set(placement.holders).difference(placement.in_sync)
+        self._joining &= set(partition_state.all_replicas).difference(partition_state.isr)
         self._require(now)
         if stores_again:
-            partition.expose_when_due(partition.end_offset)
+            partition.advance_when_stored(partition.end_offset)
             self._advance()
-        partition.expose(min(placement.high_watermark, partition.end_offset))
+        partition.advance_high_watermark(min(partition_state.high_watermark, partition.end_offset))
 
     def _require(self, now: float) -> None:
-        required = {*self.placement.in_sync, *self._joining} - {self.placement.leader}
+        required = {*self.partition_state.isr, *self._joining} - {self.partition_state.leader}
         goal = (self.partition.end_offset, now)
         self._goals = {node_id: self._goals.get(node_id, goal) for node_id in required}
         self._advance()
@@ -98,7 +104,7 @@ class Followers:
     @property
     def has_caught_up(self) -> bool:
         """Whether the high watermark is at least where any earlier leader had it."""
-        return self.partition.high_watermark >= self._first_offset or self.is_short
+        return self.partition.high_watermark >= self._first_offset or self.is_under_min_isr
 
     @property
     def needed_offset(self) -> int | None:
@@ -112,29 +118,31 @@ class Followers:
         if self.needs_sync or not (self._goals and self.partition.config.acks_hot):
             self._advance()
 
-    def copied(self, reader: Reader) -> None:
+    def copied(self, reader: FollowerPosition) -> None:
         if reader.node_id in self._goals:
             self._advance()
 
     def _advance(self) -> None:
-        if self.is_short or self.is_over:
+        if self.is_under_min_isr or self.is_over:
             return
         offset, readers = self._stored_offset, self.readers
         for node_id in self._goals:
             offset = min(offset, readers[node_id].end_offset if node_id in readers else 0)
         if offset > self.partition.high_watermark:
-            self.partition.expose(offset)
+            self.partition.advance_high_watermark(offset)
             for reader in readers.values():
                 reader.has_news()
 
-    def review(self, *, now: float, max_lag_s: float) -> tuple[Placement, Collection[int]] | None:
+    def review(
+        self, *, now: float, max_lag_s: float
+    ) -> tuple[PartitionState, Collection[int]] | None:
         """Return the placement to propose, if it should change, and whom that adds."""
-        partition, old = self.partition, self.placement
-        if partition.start_offset != self._told_start_offset:
-            self._told_start_offset = partition.start_offset
+        partition, old = self.partition, self.partition_state
+        if partition.log_start_offset != self._told_start_offset:
+            self._told_start_offset = partition.log_start_offset
             for each in self.readers.values():
                 each.has_news()
-        if len(old.in_sync) < len(old.holders):
+        if len(old.isr) < len(old.all_replicas):
             self._invite(now)
         lagging, ready = set(), set()
         for node_id, (goal_offset, since) in self._goals.items():
@@ -148,7 +156,7 @@ class Followers:
                     lagging.add(node_id)
                 elif reader.end_offset >= max(partition.high_watermark, self._first_offset):
                     ready.add(node_id)
-        is_unrecorded = self.is_short and partition.high_watermark > old.high_watermark
+        is_unrecorded = self.is_under_min_isr and partition.high_watermark > old.high_watermark
         if not (lagging or ready or is_unrecorded):
             return None
         if given_up := lagging & self._joining - self._proposed:
@@ -156,20 +164,20 @@ class Followers:
             self._require(now)
         ready -= lagging
         self._proposed |= ready
-        new = with_in_sync(old, {*old.in_sync, *ready} - lagging, self._policy)
+        new = with_isr(old, {*old.isr, *ready} - lagging, self._policy)
         new = replace(new, high_watermark=max(partition.high_watermark, old.high_watermark))
         # Even if that changes nothing: only a commit voids a proposal whose fate is unknown.
-        is_needed = self._proposed or is_unrecorded or new.in_sync != old.in_sync
+        is_needed = self._proposed or is_unrecorded or new.isr != old.isr
         return (new, ready) if is_needed else None
 
     def _invite(self, now: float) -> None:
         """Let those that are close hold back the high watermark, or none might reach it."""
-        outside = (self.readers.keys() & self.placement.holders) - self._goals.keys()
+        outside = (self.readers.keys() & self.partition_state.all_replicas) - self._goals.keys()
         if close := {node_id for node_id in outside if self.readers[node_id].may_join}:
             self._joining |= close
             self._require(now)
 
     def is_followed(self, *, since: float) -> bool:
         """Say whether all those in sync have asked lately, as they would not of an old leader."""
-        others = (each for each in self.placement.in_sync if each != self.placement.leader)
+        others = (each for each in self.partition_state.isr if each != self.partition_state.leader)
         return all(each in self.readers and self.readers[each].heard_at >= since for each in others)

@@ -12,12 +12,12 @@ from headrace_broker.clock import monotonic
 from headrace_broker.errors import warn_seldom
 from headrace_broker.log.partition import Partition
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.partition_state import Part, Placement
-from headrace_broker.metadata.stores.store import Unreachable
-from headrace_broker.net.peer_connection import Line
-from headrace_broker.replication.fetch_sessions import Session
-from headrace_broker.replication.isr_tracker import Followers
-from headrace_broker.replication.messages import CONVERSATION
+from headrace_broker.metadata.partition_state import PartitionState, TopicIdPartition
+from headrace_broker.metadata.stores.store import StoreUnavailable
+from headrace_broker.net.peer_connection import PeerConnection
+from headrace_broker.replication.fetch_sessions import ReplicaFetchSession
+from headrace_broker.replication.isr_tracker import IsrTracker
+from headrace_broker.replication.messages import REPLICATION_STREAM
 from headrace_broker.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -26,40 +26,40 @@ _TICK_S = 0.2
 _MAX_JOINERS = 64
 
 
-class Leading:
+class LeaderReplicas:
     def __init__(
         self, cluster: Cluster, settings: Settings, serve: Callable[[Partition, bool], None]
     ) -> None:
         """`serve` lets clients at a partition, or turns them away."""
-        self.led: dict[Part, Followers] = {}
+        self.led: dict[TopicIdPartition, IsrTracker] = {}
         """The partitions that are led here and have followers."""
         self._cluster = cluster
-        self._view = cluster.view
+        self._cache = cluster.cache
         self._max_lag_s = settings.replica_lag_time / 1000
         self._serve = serve
-        self._sessions: set[Session] = set()
+        self._sessions: set[ReplicaFetchSession] = set()
         self._has_followers = asyncio.Event()
-        cluster.peers.offer_conversation(CONVERSATION, self._converse)
+        cluster.peers.register_stream(REPLICATION_STREAM, self._serve_stream)
 
-    def add(self, followers: Followers) -> None:
+    def add(self, followers: IsrTracker) -> None:
         self.led[followers.partition.topic_id, followers.partition.index] = followers
         self._has_followers.set()
         for session in self._sessions:
             session.expect_follows()
 
-    def remove(self, part: Part) -> None:
+    def remove(self, part: TopicIdPartition) -> None:
         if followers := self.led.pop(part, None):
             followers.is_over = True
 
-    async def _converse(self, line: Line) -> None:
-        self._sessions.add(session := Session(line, self.led.get, self._is_live))
+    async def _serve_stream(self, line: PeerConnection) -> None:
+        self._sessions.add(session := ReplicaFetchSession(line, self.led.get, self._is_live))
         try:
             await session.run()
         finally:
             self._sessions.remove(session)
 
     def _is_live(self, node_id: int, broker_epoch: int) -> bool:
-        live = self._view.live
+        live = self._cache.live
         is_same = node_id in live and live.revision(node_id) == broker_epoch
         return is_same and not live[node_id].is_stopping
 
@@ -71,22 +71,24 @@ class Leading:
                 await asyncio.sleep(_TICK_S)
                 try:
                     await self._review()
-                except Unreachable as error:
+                except StoreUnavailable as error:
                     warn_seldom(f"cannot record which replicas are in sync: {error}")
 
     async def _watch_lease(self) -> None:
-        cluster, membership = self._cluster, self._cluster.membership
+        cluster, lease = self._cluster, self._cluster.lease
         while True:
             await asyncio.sleep(_TICK_S)
-            has_halted = self._view.failure is not None  # No wait for a follower could end now.
-            if not ((has_lapsed := membership.has_lapsed) or cluster.is_cut_off or has_halted):
+            has_halted = self._cache.failure is not None  # No wait for a follower could end now.
+            if not ((has_lapsed := lease.has_lapsed) or cluster.is_cut_off or has_halted):
                 continue
-            since = monotonic() - membership.lease_s
+            since = monotonic() - lease.ttl_s
             for followers in self.led.values():
-                is_led = not has_halted and (not has_lapsed or followers.is_followed(since=since))
-                if is_led != followers.partition.is_led:
-                    self._serve(followers.partition, is_led)
-            if cluster.is_cut_off == all(each.partition.is_led for each in self.led.values()):
+                is_leader = not has_halted and (
+                    not has_lapsed or followers.is_followed(since=since)
+                )
+                if is_leader != followers.partition.is_leader:
+                    self._serve(followers.partition, is_leader)
+            if cluster.is_cut_off == all(each.partition.is_leader for each in self.led.values()):
                 cluster.is_cut_off = not cluster.is_cut_off
                 log.warning(
                     "this broker is %s its cluster",
@@ -94,18 +96,18 @@ class Leading:
                 )
 
     async def _review(self) -> None:
-        view, now = self._view, monotonic()
+        cache, now = self._cache, monotonic()
         if not self._cluster.is_settled.is_set():
             return  # A proposal must be made of the very placement that it is to replace.
-        changes: dict[Part, Placement] = {}
+        changes: dict[TopicIdPartition, PartitionState] = {}
         joiners: dict[str, int] = {}
         for part, followers in self.led.items():
-            if len(followers.placement.holders) == 1 or len(joiners) >= _MAX_JOINERS:
+            if len(followers.partition_state.all_replicas) == 1 or len(joiners) >= _MAX_JOINERS:
                 continue
             if found := followers.review(now=now, max_lag_s=self._max_lag_s):
                 changes[part], added = found
                 for node_id in added:  # It may since have restarted with less than it had.
-                    joiners |= view.live.as_seen(node_id)
-                if late := set(followers.placement.in_sync).difference(changes[part].in_sync):
+                    joiners |= cache.live.as_seen(node_id)
+                if late := set(followers.partition_state.isr).difference(changes[part].isr):
                     warn_seldom(f"broker {min(late)} lags, and writes will not wait for it")
-        await view.place(changes, joiners)
+        await cache.place(changes, joiners)

@@ -9,14 +9,14 @@ from uuid import UUID
 
 import msgspec
 
-CONVERSATION = "replicate"
+REPLICATION_STREAM = "replicate"
 MAX_WAIT_S = 0.25
 """A leader answers at least this often."""
 SILENCE_S = 10.0
 """After this long without a word, either side begins a new session."""
 
 
-class Follow(msgspec.Struct, array_like=True):
+class FetchPartition(msgspec.Struct, array_like=True):
     slot: int
     topic_id: UUID
     index: int
@@ -27,15 +27,15 @@ class Follow(msgspec.Struct, array_like=True):
     """As this leader gave it when it last told the follower to restart, or else -1."""
 
 
-class Pull(msgspec.Struct, array_like=True):
+class ReplicaFetchRequest(msgspec.Struct, array_like=True):
     broker_epoch: int
-    follows: list[Follow]
+    follows: list[FetchPartition]
     stored: list[tuple[int, int]]
     """A slot, and the end of what it now has as durably as its topic asks."""
     dropped: list[int]
 
 
-class Run(msgspec.Struct, array_like=True):
+class PartitionData(msgspec.Struct, array_like=True):
     """Some batches, which may be none. Their bytes are in the answer's body, in order."""
 
     slot: int
@@ -45,24 +45,24 @@ class Run(msgspec.Struct, array_like=True):
     may_have_tables: bool
 
 
-class Remedy(IntEnum):
+class FetchError(IntEnum):
     RETRY = 0
-    CUT = 1
+    DIVERGING_EPOCH = 1
     """The logs differ. The leader's records of `epoch`, its last in common, end at `offset`."""
-    RESTART = 2
+    OFFSET_OUT_OF_RANGE = 2
     """What comes next has been deleted or compacted. Drop everything, and go on at `offset`."""
 
 
-class Verdict(msgspec.Struct, array_like=True):
+class PartitionError(msgspec.Struct, array_like=True):
     """It ends a slot."""
 
     slot: int
-    remedy: Remedy
+    remedy: FetchError
     offset: int = -1
     epoch: int = -1
     rewrites: int = -1
 
 
-class Answer(msgspec.Struct, array_like=True):
-    runs: list[Run]
-    verdicts: list[Verdict]
+class ReplicaFetchResponse(msgspec.Struct, array_like=True):
+    runs: list[PartitionData]
+    verdicts: list[PartitionError]

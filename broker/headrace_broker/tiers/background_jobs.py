@@ -5,37 +5,37 @@ from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from dataclasses import dataclass, field
 
 from headrace_broker.clock import monotonic
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 
 _RETRY_S = 0.5
 
 
 @dataclass(eq=False)
-class Errand:
+class BackgroundJob:
     started_at: float = field(default_factory=monotonic)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
-    failure: OSError | Refused | None = None
+    failure: OSError | ApiError | None = None
 
 
-class Errands:
+class BackgroundJobs:
     """Their callers bound their number. They run only while `run` does."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, Errand] = {}
+        self._known: dict[Hashable, BackgroundJob] = {}
         self._new: asyncio.Queue[Callable[[], Coroutine[None, None, None]]] = asyncio.Queue()
 
     def start(
         self, name: Hashable, job: Callable[[], Awaitable[object]], then: Callable[[], None]
-    ) -> Errand:
+    ) -> BackgroundJob:
         """Start a job, unless one of that name is under way or has only just failed."""
-        if errand := self._known.get(name):
-            return errand
-        new = self._known[name] = Errand()
+        if background_job := self._known.get(name):
+            return background_job
+        new = self._known[name] = BackgroundJob()
 
         async def run() -> None:
             try:
                 await job()
-            except (OSError, Refused) as error:
+            except (OSError, ApiError) as error:
                 new.failure = error
             new.ended.set()
             then()

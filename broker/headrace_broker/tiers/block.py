@@ -39,11 +39,11 @@ class ChannelId(NamedTuple):
     base_offset: int
 
 
-Audience = tuple[UUID, int]
+ReaderScope = tuple[UUID, int]
 """A topic's readers, between one change in who may read it and the next."""
 
 
-class Block:
+class HotBlock:
     def __init__(self, region: Region) -> None:
         self.name = region.name
         self.view = region.view
@@ -54,7 +54,7 @@ class Block:
         self.length = 0
         self.data_start = 0
         """Where in the block's file the data begins."""
-        self.shown_to: Audience | None = None
+        self.shown_to: ReaderScope | None = None
         """Those who have had this file, and so can see all that it ever holds."""
 
     @property
@@ -106,7 +106,7 @@ class Block:
         shift = self.data_start - self.position
         return self.view[position + shift : min(end_position, self.end_position) + shift]
 
-    def show_to(self, audience: Audience) -> None:
+    def show_to(self, audience: ReaderScope) -> None:
         """Erase what other topics left around the data, before a reader is given the file."""
         if self.shown_to is None:
             self.shown_to = audience
@@ -115,7 +115,7 @@ class Block:
             self.view[data_end:] = bytes(self.size_bytes - data_end)
 
 
-class Remnant(NamedTuple):
+class RecoveredBlock(NamedTuple):
     """What a block held when its broker stopped."""
 
     channel: ChannelId
@@ -123,7 +123,7 @@ class Remnant(NamedTuple):
     data: memoryview
 
 
-def read_remnant(view: memoryview) -> Remnant | None:
+def read_remnant(view: memoryview) -> RecoveredBlock | None:
     """Return a block's committed bytes, or None if it is free. Raises `ValueError` on damage."""
     word = view[_COMMITTED_AT : _COMMITTED_AT + 8]
     if not _is_length(word):
@@ -140,7 +140,7 @@ def read_remnant(view: memoryview) -> Remnant | None:
     if (start := _data_start(position)) + length > len(view):
         raise ValueError("it is cut short")
     channel = ChannelId(UUID(bytes=topic_id), partition, base_offset)
-    return Remnant(channel, position, view[start : start + length])
+    return RecoveredBlock(channel, position, view[start : start + length])
 
 
 def has_flaw(view: memoryview) -> bool:

@@ -15,7 +15,7 @@ class BucketError(OSError):
     """Object storage cannot do what was asked, at least for now."""
 
 
-class Lost(BucketError):
+class ObjectMissing(BucketError):
     """It works, and does not have what was uploaded."""
 
 
@@ -49,14 +49,14 @@ class Upload(NamedTuple):
             name, wanted = part_name(self.key, number), min(end - position, self.part_bytes - start)
             pieces.append(await bucket.get(name, start, wanted))
             if len(pieces[-1]) != wanted:
-                raise Lost(f"the object {name} is cut short")
+                raise ObjectMissing(f"the object {name} is cut short")
             position += wanted
         return joined(pieces)
 
     async def read_part(self, bucket: Bucket, number: int) -> memoryview:
         data = await self.read(bucket, number * self.part_bytes, self.part_bytes)
         if crc32c(data) != self.checksums[number]:
-            raise Lost(f"the object {part_name(self.key, number)} fails its checksum")
+            raise ObjectMissing(f"the object {part_name(self.key, number)} fails its checksum")
         return data
 
     async def is_in(self, bucket: Bucket) -> bool:

@@ -22,10 +22,10 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NoReturn, Protocol, TypeVar
 
-from headrace_broker.tiers.block import Block, ChannelId
+from headrace_broker.tiers.block import ChannelId, HotBlock
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.objects import Remote
-from headrace_broker.tiers.pool import Backpressure, Policy, Pool
+from headrace_broker.tiers.objects import RemoteSegment
+from headrace_broker.tiers.pool import Backpressure, EvictionPolicy, Pool
 from headrace_broker.tiers.threads import Offload
 
 T = TypeVar("T")
@@ -60,14 +60,14 @@ class MixChannel:
         self.spilled_bytes = size_bytes
         self.sealed = False
         self.dropped = False
-        self.policy = Policy.CACHE
-        self.remote: Remote | None = None
+        self.policy = EvictionPolicy.CACHE
+        self.remote: RemoteSegment | None = None
         self.is_evicted = False
         self._disk = disk
         self._pool = pool
         self._spiller = spiller
-        self._blocks: list[Block] = []
-        self._tail: Block | None = None
+        self._blocks: list[HotBlock] = []
+        self._tail: HotBlock | None = None
         self._furthest_read = -1
 
     @property
@@ -83,7 +83,7 @@ class MixChannel:
         return self.size_bytes if self.remote else 0
 
     @property
-    def _only_remote(self) -> Remote | None:
+    def _only_remote(self) -> RemoteSegment | None:
         return self.remote if self.is_evicted else None
 
     def append(self, data: memoryview) -> bool:
@@ -114,7 +114,7 @@ class MixChannel:
         self._blocks.append(block)
         self._set_tail(block)
 
-    def _set_tail(self, block: Block | None) -> None:
+    def _set_tail(self, block: HotBlock | None) -> None:
         self._pool.writers += (block is not None) - (self._tail is not None)
         self._tail = block
 
@@ -223,7 +223,7 @@ class MixChannel:
             return None
         return fd, block.data_start + position - block.position
 
-    def _block_at(self, position: int) -> Block | None:
+    def _block_at(self, position: int) -> HotBlock | None:
         index = bisect_right(self._blocks, position, key=_POSITION) - 1
         if index >= 0 and position < self._blocks[index].end_position:
             return self._blocks[index]
@@ -244,10 +244,10 @@ class MixChannel:
             self._pool.spilled(block, self)
         self.spilled_bytes = end_position
 
-    def _blocks_after(self, position: int) -> list[Block]:
+    def _blocks_after(self, position: int) -> list[HotBlock]:
         return self._blocks[bisect_right(self._blocks, position, key=attrgetter("end_position")) :]
 
-    def surrender(self, block: Block) -> bool:
+    def surrender(self, block: HotBlock) -> bool:
         if block.end_position > self.spilled_bytes:
             return False  # It has been appended to since it was spilled.
         if block is self._tail:

@@ -20,7 +20,7 @@ Name = tuple[str, int]
 
 
 @dataclass(slots=True)
-class _Chunk:
+class _CachedChunk:
     data: memoryview | None = None
     kept_until: float = inf
 
@@ -29,7 +29,7 @@ class Chunks:
     def __init__(self, size_bytes: int, *, chunk_bytes: int) -> None:
         self.chunk_bytes = chunk_bytes
         self.limit = size_bytes // chunk_bytes
-        self._chunks: OrderedDict[Name, _Chunk] = OrderedDict()
+        self._chunks: OrderedDict[Name, _CachedChunk] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._chunks)
@@ -57,12 +57,12 @@ class Chunks:
             for name in spare[: max(len(self) + len(new) - self.limit, 0)]:
                 del self._chunks[name]
         for name in names:
-            chunk = self._chunks.setdefault(name, _Chunk())
+            chunk = self._chunks.setdefault(name, _CachedChunk())
             chunk.kept_until = max(chunk.kept_until, now + _AWAITED_S)
         return True
 
     def arrived(self, name: Name, data: memoryview, now: float) -> None:
-        self._chunks[name] = _Chunk(data, now + _AWAITED_S)
+        self._chunks[name] = _CachedChunk(data, now + _AWAITED_S)
 
     def give_up(self, name: Name) -> None:
         self._chunks.pop(name, None)

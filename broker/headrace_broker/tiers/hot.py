@@ -22,7 +22,7 @@ from headrace.mapping import map_file
 from headrace_broker.errors import StartupError, require_version
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.disk import LocalDisk, opened, try_lock
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.memory import FolderMemory, is_dax, libpmem_flush, msync_flush
 from headrace_broker.tiers.pool import BLOCK_SUFFIX
 from headrace_broker.tiers.sizing import choose_size
@@ -33,7 +33,7 @@ _MARKER = "in-use"
 _REMOVAL_TRIES = 1000
 
 
-class Run(msgspec.Struct, frozen=True, kw_only=True):
+class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
     """What `run.json` says about the last run."""
 
     version: int = VERSION
@@ -49,16 +49,16 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     """Of the other fields, since a damaged path or boot id would pass for a lost hot tier."""
 
 
-def _with_checksum(run: Run) -> Run:
+def _with_checksum(run: RunRecord) -> RunRecord:
     text = msgspec.json.encode(replace(run, checksum=None))
     return replace(run, checksum=zlib.crc32(text))
 
 
-def read_run(disk: Disk, layout: Layout) -> Run | None:
+def read_run(disk: Disk, layout: FolderLayout) -> RunRecord | None:
     try:
         text = disk.read(layout.run, 0, disk.size(layout.run))
         require_version(msgspec.json.decode(text)["version"], VERSION, of=layout.run)
-        run = msgspec.json.decode(text, type=Run)
+        run = msgspec.json.decode(text, type=RunRecord)
         if run.checksum is not None and run != _with_checksum(run):
             raise ValueError("it fails its checksum")
     except FileNotFoundError:
@@ -70,7 +70,7 @@ def read_run(disk: Disk, layout: Layout) -> Run | None:
     return run
 
 
-def write_run(disk: Disk, layout: Layout, run: Run) -> None:
+def write_run(disk: Disk, layout: FolderLayout, run: RunRecord) -> None:
     draft = layout.run.with_suffix(".new")
     disk.remove(draft)
     disk.write(draft, 0, [memoryview(msgspec.json.encode(_with_checksum(run)))])
@@ -81,7 +81,7 @@ def write_run(disk: Disk, layout: Layout, run: Run) -> None:
 
 @contextmanager
 def leftover_blocks(
-    run: Run | None, layout: Layout, *, keep: bool = False
+    run: RunRecord | None, layout: FolderLayout, *, keep: bool = False
 ) -> Iterator[dict[Path, memoryview] | None]:
     """Yield the last run's blocks, or None if they are gone or cannot be trusted.
 
@@ -110,7 +110,7 @@ def leftover_blocks(
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def require_mounted(run: Run) -> None:
+def require_mounted(run: RunRecord) -> None:
     """Refuse to take persistent memory that is missing for lost."""
     if run.at_risk and run.boot_id is None and not Path(run.hot_folder).exists():
         raise StartupError(
@@ -119,9 +119,9 @@ def require_mounted(run: Run) -> None:
         )
 
 
-def _is_copy(run: Run, layout: Layout) -> bool:
+def _is_copy(run: RunRecord, layout: FolderLayout) -> bool:
     """Say whether the hot folder still belongs to the data folder that this one was copied from."""
-    original = Layout(Path(run.data_dir))
+    original = FolderLayout(Path(run.data_dir))
     try:
         owner = read_run(LocalDisk(), original)
     except (StartupError, OSError):
@@ -147,7 +147,7 @@ class HotTier:
     """This run's folder. Unless `close` is called, it stays for the next run to recover."""
 
     def __init__(
-        self, layout: Layout, *, parent: Path | None, size_bytes: int | None, acks_hot: bool
+        self, layout: FolderLayout, *, parent: Path | None, size_bytes: int | None, acks_hot: bool
     ) -> None:
         self._layout = layout
         parent, dax = _open_parent(layout, parent)
@@ -158,7 +158,7 @@ class HotTier:
         self.memory = FolderMemory(
             self.folder, flush=flush or msync_flush() if dax else None, dax=dax
         )
-        self._run = Run(
+        self._run = RunRecord(
             data_dir=str(layout.root.resolve()),
             hot_folder=str(self.folder),
             boot_id=None if dax else _boot_id(),
@@ -190,17 +190,17 @@ class HotTier:
         os.close(self._marker)
 
 
-def hot_budget(layout: Layout, *, parent: Path | None, size_bytes: int | None) -> int:
+def hot_budget(layout: FolderLayout, *, parent: Path | None, size_bytes: int | None) -> int:
     """Return the size that shards share. Each checks for room once it has freed its last run's."""
     parent, dax = _open_parent(layout, parent)
     return size_bytes or choose_size(parent, None, dax=dax)
 
 
-def default_parent(layout: Layout) -> Path:
+def default_parent(layout: FolderLayout) -> Path:
     return _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else layout.root / "hot"
 
 
-def _open_parent(layout: Layout, parent: Path | None) -> tuple[Path, bool]:
+def _open_parent(layout: FolderLayout, parent: Path | None) -> tuple[Path, bool]:
     """Return the folder that is to hold the hot tier, and whether it is on DAX."""
     parent = parent or default_parent(layout)
     try:

@@ -36,22 +36,22 @@ _FILE_HEADER = struct.Struct("<4sI")
 _HEAD = struct.Struct("<16siqqII")
 """Topic id, partition, base offset, position, and the data's size and CRC-32C. Like the file's
 header, it is followed by its own CRC-32C."""
-FLOOR, SEAL, CUT = -1, -2, -3
+LOG_START, COMPACTED, TRUNCATED = -1, -2, -3
 """In place of a position."""
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     channel: ChannelId
     position: int
     parts: Sequence[memoryview] = ()
 
     @property
     def kind(self) -> int:
-        """`FLOOR`, `SEAL`, `CUT`, or 0 for data."""
+        """`LOG_START`, `COMPACTED`, `TRUNCATED`, or 0 for data."""
         return min(self.position, 0)
 
 
-class Flipped(Entry):
+class Flipped(JournalEntry):
     """An entry whose data seems to have one flipped bit. Rarely, a torn write seems so too."""
 
 
@@ -86,11 +86,11 @@ class Journal:
         names = self._disk.names(self._folder)
         return [self._folder / name for name in names if _NAME.fullmatch(name)]
 
-    def replay(self) -> Iterator[Entry]:
+    def replay(self) -> Iterator[JournalEntry]:
         for path in self._files():
             yield from self._decode(path, self._disk.read(path, 0, self._disk.size(path)))
 
-    def _decode(self, path: Path, file: memoryview) -> Iterator[Entry]:
+    def _decode(self, path: Path, file: memoryview) -> Iterator[JournalEntry]:
         def unseal(at: int, size_bytes: int) -> memoryview | None:
             if is_sealed(file[at:], size_bytes):
                 return file[at : at + size_bytes]
@@ -109,7 +109,7 @@ class Journal:
             at += _HEAD.size + CRC_BYTES
             data = file[at : at + size]
             if len(data) == size and crc32c(data) == crc:
-                yield Entry(channel, position, [data])
+                yield JournalEntry(channel, position, [data])
             else:
                 is_flip = len(data) == size and matching(data, crc) is not None
                 self.flaws.append(Flaw(path, at, is_flip))
@@ -128,7 +128,7 @@ class Journal:
         self.older_bytes += self.size_bytes
         self._path, self.size_bytes, self._file_bytes = path, len(header), len(header)
 
-    def commit(self, entries: Collection[Entry]) -> None:
+    def commit(self, entries: Collection[JournalEntry]) -> None:
         assert self._path is not None
         parts = [part for entry in entries for part in (_head_of(entry), *entry.parts)]
         if not parts:
@@ -153,7 +153,7 @@ class Journal:
         self.older_bytes = 0
 
 
-def _head_of(entry: Entry) -> memoryview:
+def _head_of(entry: JournalEntry) -> memoryview:
     (topic_id, partition, base_offset), position, parts = entry
     size_bytes = crc = 0
     for part in parts:

@@ -11,7 +11,7 @@ SEGMENT_SUFFIX = ".log"
 DRAFT_SUFFIX = ".draft"
 
 
-class Layout:
+class FolderLayout:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.lock = root / "lock"
@@ -30,13 +30,13 @@ class Layout:
         """Return those that exist of the store and SQLite's files beside it, the store last."""
         return sorted(self.root.glob(f"{self.store.name}*"), reverse=True)
 
-    def shard(self, number: int) -> "Layout":
-        return Layout(self.root / "shards" / str(number)) if number else self
+    def shard(self, number: int) -> "FolderLayout":
+        return FolderLayout(self.root / "shards" / str(number)) if number else self
 
-    def shards(self) -> list["Layout"]:
+    def shards(self) -> list["FolderLayout"]:
         """Return this folder, and those of its further shards."""
         others = (each for each in self.root.glob("shards/*") if each.name.isdecimal())
-        return [self, *map(Layout, sorted(others, key=lambda each: int(each.name)))]
+        return [self, *map(FolderLayout, sorted(others, key=lambda each: int(each.name)))]
 
     def new_removed(self) -> Path:
         """Return a new folder's name, for originals that are about to be changed or dropped."""

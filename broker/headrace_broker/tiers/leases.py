@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import islice
 
-from headrace_broker.tiers.block import Block
+from headrace_broker.tiers.block import HotBlock
 from headrace_broker.tiers.device import Memory
 
 
@@ -16,21 +16,21 @@ class Leases:
     def __init__(self, memory: Memory) -> None:
         self.size_bytes = 0
         self._memory = memory
-        self._blocks: OrderedDict[Block, None] = OrderedDict()
+        self._blocks: OrderedDict[HotBlock, None] = OrderedDict()
         """Those that were probed longest ago come first."""
 
-    def __contains__(self, block: Block) -> bool:
+    def __contains__(self, block: HotBlock) -> bool:
         return block in self._blocks
 
-    def add(self, block: Block) -> None:
+    def add(self, block: HotBlock) -> None:
         if block not in self._blocks:
             self.size_bytes += block.size_bytes
             self._blocks[block] = None
 
-    def longest_unprobed(self, count: int) -> list[Block]:
+    def longest_unprobed(self, count: int) -> list[HotBlock]:
         return list(islice(self._blocks, count))
 
-    def probe(self, blocks: Iterable[Block]) -> list[Block]:
+    def probe(self, blocks: Iterable[HotBlock]) -> list[HotBlock]:
         """Forget those of some leased blocks whose leases have ended, and return them."""
         ended = []
         for block in blocks:

@@ -20,7 +20,7 @@ from headrace_broker.tiers.channel import MixChannel
 from headrace_broker.tiers.pool import Backpressure
 from headrace_broker.tiers.slices import slices
 from headrace_broker.tiers.space import Space, is_full
-from headrace_broker.tiers.spill import Piece, Route, route_of
+from headrace_broker.tiers.spill import Route, SpillPiece, route_of
 from headrace_broker.tiers.threads import Offload
 from headrace_broker.tuning import Tuning
 
@@ -53,7 +53,7 @@ class Migrator:
         """How often anything has waited to be durable."""
         self.on_failure: set[Callable[[], None]] = set()
         """Called at each write that the disk refuses."""
-        self.is_short = asyncio.Event()
+        self.is_disk_short = asyncio.Event()
         """Set while the disk has no room for producers."""
         self._is_reclaiming = False
         self._space = space
@@ -87,7 +87,7 @@ class Migrator:
     @property
     def may_be_short(self) -> bool:
         """Whether the disk has no room, or has none unless the journal gives some back."""
-        return self.is_short.is_set() or self._seems_full
+        return self.is_disk_short.is_set() or self._seems_full
 
     def admit(self) -> None:
         if self.failure or not self.backlog.admits(self._now()):
@@ -153,14 +153,14 @@ class Migrator:
             room_bytes = max(room_bytes - self._uncopied_bytes, 1)
         self.backlog.room_bytes = room_bytes
         if room_bytes <= 0:
-            self.is_short.set()
+            self.is_disk_short.set()
             if not self._is_reclaiming:
                 self.refuse_producers()
-        elif self.is_short.is_set():
+        elif self.is_disk_short.is_set():
             if self.backlog.is_full:
                 log.info("the disk has room again")
             self.backlog.is_full = False
-            self.is_short.clear()
+            self.is_disk_short.clear()
             self._on_progress()
 
     @contextmanager
@@ -247,7 +247,7 @@ class Migrator:
             if not needs_all and self._uncopied_bytes < self._max_uncopied_bytes:
                 return
 
-    def _note_written(self, piece: Piece) -> int:
+    def _note_written(self, piece: SpillPiece) -> int:
         """Return how many bytes it has made durable."""
         channel, end = piece.channel, piece.end_position
         gained_bytes = max(end - channel.durable_bytes, 0)
@@ -262,7 +262,7 @@ class Migrator:
             self._uncopied.pop(channel, None)
         return gained_bytes
 
-    async def _write(self, pieces: list[Piece]) -> float:
+    async def _write(self, pieces: list[SpillPiece]) -> float:
         """Write a slice, for as long as that takes: its bytes are safe in their blocks."""
         while True:
             started = self._now()
@@ -273,7 +273,7 @@ class Migrator:
                     log.error("cannot spill to disk (%s); refusing writes until it works", error)
                 self.failure = error
                 if is_full(error):
-                    self.is_short.set()
+                    self.is_disk_short.set()
                 for callback in list(self.on_failure):
                     callback()
                 await asyncio.sleep(self._tuning.spill_retry_s)

@@ -16,22 +16,22 @@ from typing import NoReturn
 from headrace.checksum import crc32c
 from headrace.folder_identity import identity_of
 from headrace_broker.clock import monotonic
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 from headrace_broker.settings import Settings
-from headrace_broker.tiers.background_jobs import Errand, Errands
+from headrace_broker.tiers.background_jobs import BackgroundJob, BackgroundJobs
 from headrace_broker.tiers.bucket import (
     Bucket,
     BucketError,
-    Lost,
+    ObjectMissing,
     Upload,
     joined,
     part_name,
 )
 from headrace_broker.tiers.chunks import Chunks, Name
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.layout import Layout, draft_path
-from headrace_broker.tiers.owned_uploads import Claims
-from headrace_broker.tiers.threads import Threads
+from headrace_broker.tiers.layout import FolderLayout, draft_path
+from headrace_broker.tiers.owned_uploads import OwnedUploads
+from headrace_broker.tiers.threads import IoThreads
 from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ _MAX_AHEAD_CHUNKS = 16
 _SHED_EVERY_S = 10.0
 
 
-class NotYet(Exception):
+class FetchPending(Exception):
     """The bytes are on their way, and may be too long in coming to wait for."""
 
 
@@ -54,9 +54,9 @@ class ObjectTier:
     def __init__(
         self,
         bucket: Bucket,
-        claims: Claims,
+        claims: OwnedUploads,
         disk: Disk,
-        threads: Threads,
+        threads: IoThreads,
         *,
         cache_bytes: int,
         tuning: Tuning = DEFAULT_TUNING,
@@ -67,7 +67,7 @@ class ObjectTier:
         self.disk = disk
         self.threads = threads
         self.chunks = Chunks(cache_bytes, chunk_bytes=tuning.object_chunk_bytes)
-        self.errands = Errands()
+        self.background_jobs = BackgroundJobs()
         self.is_failing = False
         self.kept: Counter[str] = Counter()
         """The keys that must outlast their segments."""
@@ -78,7 +78,7 @@ class ObjectTier:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.errands.run())
+            tasks.create_task(self.background_jobs.run())
             while True:
                 await asyncio.sleep(_SHED_EVERY_S)
                 self.chunks.shed(monotonic())
@@ -142,7 +142,7 @@ class ObjectTier:
             raise _too_slow() from None
 
 
-class Remote:
+class RemoteSegment:
     """One channel's bytes in the object tier. Its methods raise `BucketError`."""
 
     def __init__(
@@ -150,7 +150,7 @@ class Remote:
     ) -> None:
         self.upload = upload
         self.on_arrival = on_arrival
-        """Called when what raised `NotYet` is worth trying again."""
+        """Called when what raised `FetchPending` is worth trying again."""
         self._given_tier = tier
         self._ahead = 0
         """In chunks. It doubles with each that is read in order."""
@@ -170,7 +170,7 @@ class Remote:
         return size_bytes <= self._tier.chunks.limit * self._chunk_bytes // 3
 
     def read_now(self, position: int, size_bytes: int) -> memoryview:
-        """Raises `NotYet`."""
+        """Raises `FetchPending`."""
         names = self._names(position, size_bytes)
         if (data := self._take(names, position, size_bytes)) is None:
             _not_yet(self._ask(names) or ())
@@ -180,10 +180,10 @@ class Remote:
         tier, names = self._tier, self._names(position, size_bytes)
         async with tier.patience():
             while (data := self._take(names, position, size_bytes)) is None:
-                if not self.fits(size_bytes) or (errands := self._ask(names)) is None:
+                if not self.fits(size_bytes) or (background_jobs := self._ask(names)) is None:
                     return await self._get(position, size_bytes)
-                for errand in errands:
-                    await _outcome(errand)
+                for background_job in background_jobs:
+                    await _outcome(background_job)
         return data
 
     def send_for(self, position: int, size_bytes: int) -> None:
@@ -194,8 +194,8 @@ class Remote:
         self._tier.chunks.forget(self.upload.key)
 
     def meanwhile(self, job: Callable[[], Awaitable[object]]) -> NoReturn:
-        """Start a job that a read needs first, and raise `NotYet`."""
-        _not_yet([self._tier.errands.start((self, "first"), job, self.on_arrival)])
+        """Start a job that a read needs first, and raise `FetchPending`."""
+        _not_yet([self._tier.background_jobs.start((self, "first"), job, self.on_arrival)])
 
     async def scan(self, use: Callable[[Path], None], beside: Path) -> None:
         """Call `use` in a thread, on a file of all the bytes, even if this gives up waiting."""
@@ -206,7 +206,7 @@ class Remote:
                 await tier.threads.work(partial(use, draft))
 
         async with tier.patience():
-            await _outcome(tier.errands.start((self, "scan"), scan, self.on_arrival))
+            await _outcome(tier.background_jobs.start((self, "scan"), scan, self.on_arrival))
 
     def _names(self, position: int, size_bytes: int) -> list[Name]:
         last = (min(position + size_bytes, self.upload.size_bytes) - 1) // self._chunk_bytes
@@ -231,17 +231,19 @@ class Remote:
             if self._ask([name], ahead=True) is None:
                 break
 
-    def _ask(self, names: list[Name], *, ahead: bool = False) -> list[Errand] | None:
+    def _ask(self, names: list[Name], *, ahead: bool = False) -> list[BackgroundJob] | None:
         """Return what fetches those that have not arrived, unless there is no room for them."""
         tier = self._tier
         if not tier.chunks.reserve(names, monotonic(), ahead=ahead):
             return None
-        errands = []
+        background_jobs = []
         for name in (name for name in names if not tier.chunks.has(name)):
-            errands.append(tier.errands.start(name, partial(self._fetch, name), self.on_arrival))
-            if errands[-1].ended.is_set():  # It has only just failed.
+            background_jobs.append(
+                tier.background_jobs.start(name, partial(self._fetch, name), self.on_arrival)
+            )
+            if background_jobs[-1].ended.is_set():  # It has only just failed.
                 tier.chunks.give_up(name)
-        return errands
+        return background_jobs
 
     async def _fetch(self, name: Name) -> None:
         try:
@@ -256,20 +258,20 @@ class Remote:
         try:
             data = await self.upload.read(tier.bucket, position, size_bytes)
         except BucketError as error:
-            tier.is_failing = not isinstance(error, Lost)
+            tier.is_failing = not isinstance(error, ObjectMissing)
             raise
         tier.is_failing = False
         return data
 
 
-def open_objects(settings: Settings, disk: Disk, threads: Threads) -> ObjectTier | None:
+def open_objects(settings: Settings, disk: Disk, threads: IoThreads) -> ObjectTier | None:
     """Return the tier that the settings ask for, if any, without a word to the bucket."""
     if settings.object_store is None:
         return None
     from headrace_broker.tiers.s3 import S3Bucket  # Here, so that no other broker pays for it.
 
-    disk.make_folder(folder := Layout(settings.data_dir).uploads)
-    claims = Claims(disk, folder / identity_of(folder))
+    disk.make_folder(folder := FolderLayout(settings.data_dir).uploads)
+    claims = OwnedUploads(disk, folder / identity_of(folder))
     log.info("object tier: %s at %s", settings.object_store, settings.object_endpoint or "AWS")
     return ObjectTier(S3Bucket(settings), claims, disk, threads, cache_bytes=settings.object_cache)
 
@@ -288,24 +290,24 @@ async def _parts(source: AsyncIterator[memoryview], part_bytes: int) -> AsyncIte
         yield b"".join(pieces)
 
 
-async def _outcome(errand: Errand) -> None:
-    await errand.ended.wait()
-    _raise_failure(errand)
+async def _outcome(background_job: BackgroundJob) -> None:
+    await background_job.ended.wait()
+    _raise_failure(background_job)
 
 
-def _raise_failure(errand: Errand) -> None:
-    if isinstance(errand.failure, Refused):
-        raise Refused(errand.failure.code, str(errand.failure))
-    if errand.failure:
-        raise BucketError(str(errand.failure))
+def _raise_failure(background_job: BackgroundJob) -> None:
+    if isinstance(background_job.failure, ApiError):
+        raise ApiError(background_job.failure.code, str(background_job.failure))
+    if background_job.failure:
+        raise BucketError(str(background_job.failure))
 
 
-def _not_yet(errands: Iterable[Errand]) -> NoReturn:
-    for errand in errands:
-        _raise_failure(errand)
-        if monotonic() - errand.started_at > _OVERDUE_S:
+def _not_yet(background_jobs: Iterable[BackgroundJob]) -> NoReturn:
+    for background_job in background_jobs:
+        _raise_failure(background_job)
+        if monotonic() - background_job.started_at > _OVERDUE_S:
             raise _too_slow()
-    raise NotYet
+    raise FetchPending
 
 
 def _too_slow() -> BucketError:

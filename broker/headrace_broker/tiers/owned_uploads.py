@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _KEY = re.compile(r"([0-9a-f]{32})-([0-9]+)/([0-9]{20})-[0-9a-f]{32}")
 
 
-class Claims:
+class OwnedUploads:
     """Its methods block, and one thread at a time may call them."""
 
     def __init__(self, disk: Disk, folder: Path) -> None:

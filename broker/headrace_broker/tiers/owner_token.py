@@ -12,7 +12,7 @@ Of two folders that have both the latest token, the first to renew it remains th
 from pathlib import Path
 
 from headrace_broker.clock import new_id
-from headrace_broker.tiers.bucket import Bucket, Lost
+from headrace_broker.tiers.bucket import Bucket, ObjectMissing
 from headrace_broker.tiers.device import Disk
 
 RENEW_EVERY_MS = 60_000
@@ -49,7 +49,7 @@ class OwnerToken:
         try:
             data = await self._bucket.get(self._object_name, 0, _MAX_TOKEN_BYTES)
             self.found = str(data, "utf-8", "replace")
-        except Lost:
+        except ObjectMissing:
             self.found = None
         return self.found is None or self.found in self._tokens
 

@@ -2,7 +2,7 @@
 
 A block is free, held by a channel, or held by a reader's lease after its channel let go. All three
 count against the budget, so the hot tier never exceeds its size. A channel keeps a spilled block as
-a cache until the pool wants it back. The pool never blocks: files are made and removed by `Restock`
+a cache until the pool wants it back. The pool never blocks: files are made and removed by `AllocationJob`
 jobs, which its owner runs in a thread.
 
 A few small blocks are the *reserve*. They are made first, and only `reserved_topics` are given
@@ -20,7 +20,7 @@ from typing import Protocol
 from uuid import UUID
 
 from headrace.units import KIB, MIB
-from headrace_broker.tiers.block import OVERHEAD_BYTES, Audience, Block
+from headrace_broker.tiers.block import OVERHEAD_BYTES, HotBlock, ReaderScope
 from headrace_broker.tiers.device import Memory
 from headrace_broker.tiers.leases import Leases
 from headrace_broker.tiers.reserve import Reserve
@@ -49,7 +49,7 @@ class Backpressure(Exception):
     """The write must wait for spilling or restocking. Nothing was written."""
 
 
-class Policy(StrEnum):
+class EvictionPolicy(StrEnum):
     """What becomes of a block once it is on disk."""
 
     CACHE = "cache"
@@ -59,30 +59,30 @@ class Policy(StrEnum):
     """It is the first to go."""
 
 
-class Holder(Protocol):
-    policy: Policy
+class BlockHolder(Protocol):
+    policy: EvictionPolicy
 
-    def surrender(self, block: Block) -> bool:
+    def surrender(self, block: HotBlock) -> bool:
         """Let go of a block, unless it holds bytes that are not on disk."""
 
 
 @dataclass
-class Restock:
+class AllocationJob:
     """Files to remove, then to make."""
 
     memory: Memory
-    remove: list[Block] = field(default_factory=list)
+    remove: list[HotBlock] = field(default_factory=list)
     create: list[tuple[str, int]] = field(default_factory=list)
     has_freed_room: bool = False
 
-    def run(self) -> list[Block]:
+    def run(self) -> list[HotBlock]:
         """Return the new blocks, which are fewer than asked if the filesystem is full."""
         made, self.has_freed_room = [], bool(self.remove)
         try:
             while self.remove:
                 self.memory.remove(self.remove.pop().name)  # Unmaps it too, in this thread.
             for name, size_bytes in self.create:
-                made.append(Block(self.memory.create(name, size_bytes)))
+                made.append(HotBlock(self.memory.create(name, size_bytes)))
         except OSError as error:
             log.warning("the hot tier cannot grow (%s); going on with what it has", error)
         return made
@@ -111,31 +111,31 @@ class Pool:
         self._is_spilling = is_spilling
         self._sizes = list(tuning.block_sizes) or _block_sizes(size_bytes)
         self._limit_bytes = size_bytes
-        self._is_robbed = False
+        self._freed_space_was_taken = False
         """Whether something else has lately taken the room that it freed for new blocks."""
         self._names = count()
-        self._era = 0
-        self._free: dict[tuple[int, Audience | None], list[Block]] = {}
+        self._acl_generation = 0
+        self._free: dict[tuple[int, ReaderScope | None], list[HotBlock]] = {}
         self._free_bytes = 0
         self._wanted: Counter[int] = Counter()
-        self._evictable: OrderedDict[Block, Holder] = OrderedDict()
-        self._kept: OrderedDict[Block, Holder] = OrderedDict()
+        self._evictable: OrderedDict[HotBlock, BlockHolder] = OrderedDict()
+        self._kept: OrderedDict[HotBlock, BlockHolder] = OrderedDict()
         self._leases = Leases(memory)
-        self._orphans: set[Block] = set()
+        self._orphans: set[HotBlock] = set()
         """Leased blocks that no channel holds."""
         self.reserved_topics: set[UUID] = set()
         self._reserve = Reserve(_reserve_sizes(size_bytes, self._sizes))
 
-    def take(self, data_bytes: int, *, topic_id: UUID, outgrown_bytes: int) -> Block:
+    def take(self, data_bytes: int, *, topic_id: UUID, outgrown_bytes: int) -> HotBlock:
         """Return an empty block with room for `data_bytes`. Raises `Backpressure`.
 
         A channel that has just filled a block of `outgrown_bytes` gets the next size up, as far
         as its share of the pool allows.
         """
         sizes = self._sizes_for(data_bytes, outgrown_bytes)
-        best, audience = sizes[-1], (topic_id, self._era)
+        best, audience = sizes[-1], (topic_id, self._acl_generation)
         self._on_need()
-        if self._is_robbed and (block := self._make_do(sizes[0], audience)):
+        if self._freed_space_was_taken and (block := self._take_any_fitting(sizes[0], audience)):
             return block
         while not (block := self._pop_free(best, audience) or self._pop_fair(sizes, audience)):
             if self._limit_bytes - self.allocated_bytes + self._free_bytes >= best:
@@ -159,7 +159,7 @@ class Pool:
         return bool(self._wanted)
 
     @property
-    def is_cramped(self) -> bool:
+    def is_filesystem_full(self) -> bool:
         """Whether its filesystem has lately refused it a block."""
         return self._limit_bytes < self.size_bytes
 
@@ -175,7 +175,7 @@ class Pool:
     def _share_bytes(self) -> int:
         return self._limit_bytes // (4 * (self.writers + 1))
 
-    def _pop_fair(self, sizes: list[int], audience: Audience) -> Block | None:
+    def _pop_fair(self, sizes: list[int], audience: ReaderScope) -> HotBlock | None:
         """Return a block that is not far too small, if the best would take unmaking others."""
         if self._limit_bytes - self.allocated_bytes >= sizes[-1]:
             return None
@@ -183,7 +183,7 @@ class Pool:
         blocks = (self._pop_free(size, audience) for size in sizes[::-1] if size >= least_bytes)
         return next(filter(None, blocks), None)
 
-    def _make_do(self, least_bytes: int, audience: Audience) -> Block | None:
+    def _take_any_fitting(self, least_bytes: int, audience: ReaderScope) -> HotBlock | None:
         """Return any block that is large enough, since unmaking one for a better may lose both."""
         while True:
             for size in sorted({size for size, _ in self._free if size >= least_bytes}):
@@ -192,7 +192,7 @@ class Pool:
             if not self._evict():
                 return None
 
-    def _pop_free(self, size_bytes: int, audience: Audience | None) -> Block | None:
+    def _pop_free(self, size_bytes: int, audience: ReaderScope | None) -> HotBlock | None:
         for key in ((size_bytes, audience), (size_bytes, None)):
             if blocks := self._free.get(key):
                 self._free_bytes -= size_bytes
@@ -201,7 +201,7 @@ class Pool:
                 return blocks.pop()
         return None
 
-    def _push_free(self, block: Block) -> None:
+    def _push_free(self, block: HotBlock) -> None:
         self._free.setdefault((block.size_bytes, block.shown_to), []).append(block)
         self._free_bytes += block.size_bytes
 
@@ -217,26 +217,26 @@ class Pool:
         kept_bytes = sum(block.size_bytes for block in self._kept)
         return kept_bytes > self._limit_bytes // 2 or not self._is_spilling()
 
-    def spilled(self, block: Block, holder: Holder) -> None:
+    def spilled(self, block: HotBlock, holder: BlockHolder) -> None:
         """Note that a block is wholly on disk. It is evicted after those spilled before it."""
         if block in self._reserve:
             self._reserve.spilled(block, holder.surrender)
             return
         self._forget(block)
-        queue = self._kept if holder.policy is Policy.KEEP else self._evictable
+        queue = self._kept if holder.policy is EvictionPolicy.KEEP else self._evictable
         queue[block] = holder
-        queue.move_to_end(block, last=holder.policy is not Policy.DRAIN)
+        queue.move_to_end(block, last=holder.policy is not EvictionPolicy.DRAIN)
 
-    def _forget(self, block: Block) -> None:
+    def _forget(self, block: HotBlock) -> None:
         self._evictable.pop(block, None)
         self._kept.pop(block, None)
 
-    def passed(self, block: Block) -> None:
+    def passed(self, block: HotBlock) -> None:
         """Note that a reader has finished with a block, which makes it the first to evict."""
         if block in self._evictable:
             self._evictable.move_to_end(block, last=False)
 
-    def release(self, block: Block) -> None:
+    def release(self, block: HotBlock) -> None:
         """Take back a block that its channel no longer holds."""
         if block in self._reserve:
             self._reserve.release(block)
@@ -248,7 +248,7 @@ class Pool:
         else:
             self._push_free(block)
 
-    def lease(self, block: Block, topic_id: UUID) -> int | None:
+    def lease(self, block: HotBlock, topic_id: UUID) -> int | None:
         """Return a descriptor that keeps the block's bytes as they are while it is open or mapped.
 
         Returns None if that would leave writers less than half of the pool.
@@ -257,7 +257,7 @@ class Pool:
             return None
         if block not in self._leases and not self.may_lease(block.size_bytes):
             return None
-        block.show_to((topic_id, self._era))
+        block.show_to((topic_id, self._acl_generation))
         try:
             fd = self._memory.lease(block.name)
         except OSError:
@@ -267,7 +267,7 @@ class Pool:
 
     def forget_readers(self) -> None:
         """Reuse no file that has been handed out, since its reader may no longer be entitled."""
-        self._era += 1
+        self._acl_generation += 1
 
     def may_lease(self, size_bytes: int) -> bool:
         while self.leased_bytes + size_bytes > self._limit_bytes // 2:
@@ -281,7 +281,7 @@ class Pool:
     def leased_bytes(self) -> int:
         return self._leases.size_bytes
 
-    def _end_leases(self, blocks: list[Block]) -> bool:
+    def _end_leases(self, blocks: list[HotBlock]) -> bool:
         """Forget those of some leases that have ended, and say whether that freed a block."""
         freed = self._orphans.intersection(self._leases.probe(blocks))
         self._orphans -= freed
@@ -292,13 +292,13 @@ class Pool:
     def review(self) -> None:
         """Look again at what changes without notice: leases, and the filesystem's free space."""
         self._end_leases(self._leases.longest_unprobed(_PROBES_PER_REVIEW))
-        self._is_robbed &= self.is_cramped
+        self._freed_space_was_taken &= self.is_filesystem_full
         self._limit_bytes = self.size_bytes
         self._on_need()
 
-    def plan_restock(self) -> Restock | None:
-        """Return the next job, whose result must come back through `restocked`."""
-        job = Restock(self._memory)
+    def plan_allocation(self) -> AllocationJob | None:
+        """Return the next job, whose result must come back through `allocated`."""
+        job = AllocationJob(self._memory)
         for size_bytes in self._reserve.missing.elements():
             if self._limit_bytes - self.allocated_bytes >= size_bytes:
                 self._order(job, size_bytes)
@@ -316,14 +316,14 @@ class Pool:
             self._order_stock(job)
         return job if job.create else None
 
-    def _discard_free(self) -> Block:
+    def _discard_free(self) -> HotBlock:
         key = max(self._free, key=lambda key: (key[1] is not None, key[0]))
         block = self._pop_free(*key)
         assert block is not None
         self.allocated_bytes -= block.size_bytes
         return block
 
-    def _order_stock(self, job: Restock) -> None:
+    def _order_stock(self, job: AllocationJob) -> None:
         """Spend unallocated budget on a few blocks of each small size, then on the largest."""
         *small_sizes, largest = self._sizes
         for size_bytes in small_sizes:
@@ -334,11 +334,11 @@ class Pool:
         if not job.create and self._limit_bytes - self.allocated_bytes >= largest:
             self._order(job, largest)
 
-    def _order(self, job: Restock, size_bytes: int) -> None:
+    def _order(self, job: AllocationJob, size_bytes: int) -> None:
         job.create.append((f"{next(self._names)}{BLOCK_SUFFIX}", size_bytes))
         self.allocated_bytes += size_bytes
 
-    def restocked(self, job: Restock, blocks: list[Block]) -> None:
+    def allocated(self, job: AllocationJob, blocks: list[HotBlock]) -> None:
         blocks, made = [block for block in blocks if not self._reserve.adopt(block)], len(blocks)
         for block in blocks:
             self._push_free(block)
@@ -346,7 +346,7 @@ class Pool:
         if missing := job.create[made:]:
             self.allocated_bytes -= sum(size_bytes for _, size_bytes in missing)
             self._limit_bytes = self.allocated_bytes
-            self._is_robbed |= job.has_freed_room
+            self._freed_space_was_taken |= job.has_freed_room
 
 
 def _reserve_sizes(pool_bytes: int, block_sizes: list[int]) -> list[int]:

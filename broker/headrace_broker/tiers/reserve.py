@@ -3,23 +3,23 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from headrace_broker.tiers.block import Block
+from headrace_broker.tiers.block import HotBlock
 
 
 class Reserve:
     def __init__(self, sizes: Iterable[int]) -> None:
         self.missing = Counter(sizes)
         """By size, how many of its blocks have yet to be made."""
-        self._blocks: list[Block] = []
+        self._blocks: list[HotBlock] = []
         """Smallest first."""
-        self._free: set[Block] = set()
-        self._spilled: dict[Block, Callable[[Block], bool]] = {}
+        self._free: set[HotBlock] = set()
+        self._spilled: dict[HotBlock, Callable[[HotBlock], bool]] = {}
         """With the function that asks its channel to let go of it."""
 
-    def __contains__(self, block: Block) -> bool:
+    def __contains__(self, block: HotBlock) -> bool:
         return block in self._blocks
 
-    def adopt(self, block: Block) -> bool:
+    def adopt(self, block: HotBlock) -> bool:
         """Keep a new block if one of its size is missing, and say whether it was kept."""
         if not self.missing[block.size_bytes]:
             return False
@@ -28,7 +28,7 @@ class Reserve:
         self._free.add(block)
         return True
 
-    def take(self, least_bytes: int) -> Block | None:
+    def take(self, least_bytes: int) -> HotBlock | None:
         """Return the smallest block that is large enough, and is free or wholly on disk."""
         for block in (each for each in self._blocks if each.size_bytes >= least_bytes):
             if (surrender := self._spilled.pop(block, None)) and surrender(block):
@@ -38,10 +38,10 @@ class Reserve:
                 return block
         return None
 
-    def spilled(self, block: Block, surrender: Callable[[Block], bool]) -> None:
+    def spilled(self, block: HotBlock, surrender: Callable[[HotBlock], bool]) -> None:
         self._spilled[block] = surrender
 
-    def release(self, block: Block) -> None:
+    def release(self, block: HotBlock) -> None:
         self._spilled.pop(block, None)
         block.clear()
         self._free.add(block)

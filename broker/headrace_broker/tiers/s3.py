@@ -17,7 +17,7 @@ from headrace.connection.buckets import (
 )
 from headrace.errors import InvalidArgument
 from headrace_broker.settings import Settings
-from headrace_broker.tiers.bucket import BucketError, Lost
+from headrace_broker.tiers.bucket import BucketError, ObjectMissing
 from headrace_broker.tuning import DEFAULT_TUNING
 
 
@@ -76,7 +76,7 @@ class S3Bucket:
             yield
         except FileNotFoundError as error:
             missing = "the bucket" if "NoSuchBucket" in str(error) else f"the object {name}"
-            raise Lost(f"{missing} does not exist") from None
+            raise ObjectMissing(f"{missing} does not exist") from None
         except (BaseError, OSError, ValueError) as error:
             raise BucketError(cause_of(error, self._keys)) from None
 

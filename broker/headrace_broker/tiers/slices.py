@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from headrace_broker.tiers.channel import MixChannel
-from headrace_broker.tiers.spill import Piece, Route
+from headrace_broker.tiers.spill import Route, SpillPiece
 
 
-def slices(work: Iterable[tuple[MixChannel, Route]], slice_bytes: int) -> Iterator[list[Piece]]:
+def slices(
+    work: Iterable[tuple[MixChannel, Route]], slice_bytes: int
+) -> Iterator[list[SpillPiece]]:
     """Cut the bytes that each channel's route takes, in order and at block boundaries."""
-    pieces: list[Piece] = []
+    pieces: list[SpillPiece] = []
     room = slice_bytes
     for channel, route in work:
         if channel.dropped:
@@ -19,13 +21,13 @@ def slices(work: Iterable[tuple[MixChannel, Route]], slice_bytes: int) -> Iterat
         for part in channel.unspilled(position, end):
             if room <= 0:
                 if parts:
-                    pieces.append(Piece(channel, route, position, parts, sum(map(len, parts))))
+                    pieces.append(SpillPiece(channel, route, position, parts, sum(map(len, parts))))
                     position = pieces[-1].end_position
                 yield pieces
                 pieces, parts, room = [], [], slice_bytes
             parts.append(part)
             room -= len(part)
         last = channel.sealed and route is Route.FILE
-        pieces.append(Piece(channel, route, position, parts, end - position, last))
+        pieces.append(SpillPiece(channel, route, position, parts, end - position, last))
     if pieces:
         yield pieces

@@ -13,8 +13,8 @@ from typing import TypeVar
 
 from headrace.units import KIB, MIB
 from headrace_broker.tiers.device import PAGE_BYTES, Disk
-from headrace_broker.tiers.layout import Layout
-from headrace_broker.tiers.spill import Piece, Spill
+from headrace_broker.tiers.layout import FolderLayout
+from headrace_broker.tiers.spill import Spill, SpillPiece
 from headrace_broker.tuning import Tuning
 
 T = TypeVar("T")
@@ -35,7 +35,12 @@ class Space:
     """Its methods block, and only the thread that spills may call them."""
 
     def __init__(
-        self, disk: Disk, layout: Layout, spill: Spill, min_free_bytes: int | None, tuning: Tuning
+        self,
+        disk: Disk,
+        layout: FolderLayout,
+        spill: Spill,
+        min_free_bytes: int | None,
+        tuning: Tuning,
     ) -> None:
         self._tuning = tuning
         self._disk = disk
@@ -57,7 +62,7 @@ class Space:
                 _, free_bytes = self._disk.space(self._layout.root)
         return free_bytes - self._min_free_bytes
 
-    def spill(self, pieces: list[Piece]) -> int:
+    def spill(self, pieces: list[SpillPiece]) -> int:
         """Write pieces, out of the reserve if they leave enough of it, and then `measure`."""
         most_bytes = sum(2 * (piece.size_bytes + PAGE_BYTES) for piece in pieces)
         if most_bytes + self._tuning.deletion_reserve_bytes <= self._held_bytes:

@@ -16,7 +16,7 @@ from uuid import UUID
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.channel import MixChannel
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.journal import CUT, FLOOR, SEAL, Entry, Journal
+from headrace_broker.tiers.journal import COMPACTED, LOG_START, TRUNCATED, Journal, JournalEntry
 from headrace_broker.tuning import Tuning
 
 
@@ -35,7 +35,7 @@ def route_of(channel: MixChannel, tuning: Tuning) -> Route:
     return Route.FILE if is_bulk or channel.sealed else Route.JOURNAL
 
 
-class Piece(NamedTuple):
+class SpillPiece(NamedTuple):
     """Consecutive bytes of one channel, on their way to disk."""
 
     channel: MixChannel
@@ -55,12 +55,12 @@ class Spill:
     """Its methods block, and one thread at a time may call them. Any may be repeated."""
 
     def __init__(
-        self, disk: Disk, journal: Journal, durable: Sequence[Entry], tuning: Tuning
+        self, disk: Disk, journal: Journal, durable: Sequence[JournalEntry], tuning: Tuning
     ) -> None:
         self._tuning = tuning
         self._disk = disk
         self._journal = journal
-        self._facts: dict[tuple[UUID, int, int], Entry] = {}
+        self._facts: dict[tuple[UUID, int, int], JournalEntry] = {}
         """Per partition, its floor, seal and newest durable end: what a new journal repeats."""
         self._unnamed: set[Path] = set()
         """Files whose names a power cut could take."""
@@ -74,7 +74,7 @@ class Spill:
     def journal_bytes(self) -> int:
         return self._journal.older_bytes + self._journal.size_bytes
 
-    def write(self, pieces: Sequence[Piece]) -> None:
+    def write(self, pieces: Sequence[SpillPiece]) -> None:
         """Take each piece by its route: copy, sync, record."""
         entries = []
         to_sync = []
@@ -84,7 +84,7 @@ class Spill:
             end = position + size_bytes
             if route is Route.JOURNAL:
                 self._unsynced[channel] = end
-                entries.append(Entry(channel.id, position, parts))
+                entries.append(JournalEntry(channel.id, position, parts))
                 continue
             if position == 0:
                 self._disk.make_folder(channel.path.parent)
@@ -92,7 +92,7 @@ class Spill:
             bulk = size_bytes >= self._tuning.bulk_bytes
             (self._disk.write_bulk if bulk else self._disk.write)(channel.path, position, parts)
             if route is Route.FILE:
-                entries.append(Entry(channel.id, end))
+                entries.append(JournalEntry(channel.id, end))
                 if last:
                     self._sync(channel, end)  # Now, since the next piece may create its successor.
                 else:
@@ -102,22 +102,22 @@ class Spill:
         self._commit(entries)
         self._advance_checkpoint(self._tuning.checkpoint_syncs_per_write)
 
-    def raise_floors(self, floors: Sequence[ChannelId]) -> None:
+    def record_log_starts(self, floors: Sequence[ChannelId]) -> None:
         """Record that these partitions' earlier channels are deleted, before their files go."""
-        self._commit([Entry(channel, FLOOR) for channel in floors])
+        self._commit([JournalEntry(channel, LOG_START) for channel in floors])
 
     def supersede(self, successor: ChannelId) -> None:
         """Record that the channels before this one are synced, before their files are replaced."""
-        known = self._facts.get((*successor[:2], SEAL))
+        known = self._facts.get((*successor[:2], COMPACTED))
         if known is None or known.channel.base_offset < successor.base_offset:
-            self._commit([Entry(successor, SEAL)])
+            self._commit([JournalEntry(successor, COMPACTED)])
 
     def cut(self, floor: ChannelId) -> None:
         """Void all that is recorded of a partition. It must be whole in synced files."""
-        self._journal.commit([Entry(floor, CUT)])
-        for kind in (0, SEAL):
+        self._journal.commit([JournalEntry(floor, TRUNCATED)])
+        for kind in (0, COMPACTED):
             self._facts.pop((*floor[:2], kind), None)
-        self._remember([Entry(floor, FLOOR)])
+        self._remember([JournalEntry(floor, LOG_START)])
 
     def forget(self, topic_id: UUID) -> None:
         self._facts = {key: fact for key, fact in self._facts.items() if key[0] != topic_id}
@@ -159,12 +159,12 @@ class Spill:
             if channel.dropped or ends.get(channel, 0) <= file_bytes:
                 ends.pop(channel, None)
 
-    def _commit(self, entries: Sequence[Entry]) -> None:
+    def _commit(self, entries: Sequence[JournalEntry]) -> None:
         self._journal.commit(entries)
         self._remember(entries)
 
-    def _remember(self, entries: Sequence[Entry]) -> None:
+    def _remember(self, entries: Sequence[JournalEntry]) -> None:
         for entry in entries:
             channel, position, parts = entry
             key = (channel.topic_id, channel.partition, entry.kind)
-            self._facts[key] = Entry(channel, position + sum(map(len, parts)))
+            self._facts[key] = JournalEntry(channel, position + sum(map(len, parts)))

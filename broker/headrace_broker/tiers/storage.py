@@ -6,17 +6,17 @@ from contextlib import suppress
 from typing import TypeVar
 
 from headrace_broker.clock import monotonic
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.channel import MixChannel
 from headrace_broker.tiers.device import Disk, Memory
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.migrator import Migrator
 from headrace_broker.tiers.objects import ObjectTier
 from headrace_broker.tiers.pool import Backpressure, Pool
 from headrace_broker.tiers.space import Space, is_full
 from headrace_broker.tiers.spill import Spill
-from headrace_broker.tiers.threads import Threads
+from headrace_broker.tiers.threads import IoThreads
 from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _MAX_WAIT_S = 20.0
 """How long it waits in any case. Kafka's clients give up on a request after 30 s."""
 
 
-class Stalled(Refused):
+class StorageStalled(ApiError):
     """Storage is making no progress. A client may try again."""
 
     def __init__(self, cause: str) -> None:
@@ -40,9 +40,9 @@ class Storage:
         self,
         disk: Disk,
         memory: Memory,
-        layout: Layout,
+        layout: FolderLayout,
         spill: Spill,
-        threads: Threads,
+        threads: IoThreads,
         *,
         pool_bytes: int,
         max_unsynced_s: float | None,
@@ -57,11 +57,15 @@ class Storage:
         self.threads = threads
         self.objects = objects
         self.space = Space(disk, layout, spill, min_free_bytes, tuning)
-        self._needs_stock = asyncio.Event()
+        self._needs_blocks = asyncio.Event()
         self._progress = asyncio.Event()
         self._progress_at = monotonic()
         self.pool = Pool(
-            memory, pool_bytes, tuning, on_need=self._needs_stock.set, is_spilling=self._is_spilling
+            memory,
+            pool_bytes,
+            tuning,
+            on_need=self._needs_blocks.set,
+            is_spilling=self._is_spilling,
         )
         self.migrator = Migrator(
             self.space,
@@ -97,20 +101,20 @@ class Storage:
             if self.objects:
                 tasks.create_task(self.objects.run())
             while True:
-                self._needs_stock.clear()
-                if await self.restock():
+                self._needs_blocks.clear()
+                if await self.allocate():
                     # Writers go first, or the next job could discard what was made for them.
                     await asyncio.sleep(0)
                 else:
-                    await self._needs_stock.wait()
+                    await self._needs_blocks.wait()
 
-    async def restock(self) -> bool:
+    async def allocate(self) -> bool:
         """Do the pool's next job, and say whether there was one."""
-        job = self.pool.plan_restock()
+        job = self.pool.plan_allocation()
         if job is None:
             return False
         blocks = await self.threads.work(job.run)
-        self.pool.restocked(job, blocks)
+        self.pool.allocated(job, blocks)
         if blocks:
             self._made_progress()
         return True
@@ -121,7 +125,7 @@ class Storage:
         self._progress.clear()
 
     async def with_room(self, write: Callable[[], T], *, since: float | None = None) -> T:
-        """Call `write` until it stops raising `Backpressure`. Raises `Stalled`.
+        """Call `write` until it stops raising `Backpressure`. Raises `StorageStalled`.
 
         `since` is when the wait began, on the monotonic clock, if that was before this call.
         """
@@ -130,12 +134,12 @@ class Storage:
             with suppress(Backpressure):
                 return write()
             if failure := self.migrator.failure:
-                raise Stalled(f"the disk refuses writes: {failure.strerror}")
+                raise StorageStalled(f"the disk refuses writes: {failure.strerror}")
             now = monotonic()
             if now - max(started, self._progress_at) > _STALL_S or now - started > _MAX_WAIT_S:
-                raise Stalled(
+                raise StorageStalled(
                     "the hot tier's filesystem is full"
-                    if self.pool.is_cramped
+                    if self.pool.is_filesystem_full
                     else "the hot tier is full and the disk is not keeping up"
                 )
             self.migrator.hurry(needs_blocks=not self.pool.expects_blocks)
@@ -154,13 +158,13 @@ class Storage:
                         return None
                     await self._progress.wait()
 
-    async def make_safe(self) -> None:
-        """Wait until all that has been appended would survive a power cut. Raises `Stalled`."""
+    async def wait_until_durable(self) -> None:
+        """Wait until all that has been appended would survive a power cut. Raises `StorageStalled`."""
         if not self.pool.persistent:
             await self.flush()
 
     async def flush(self) -> None:
-        """Wait until all that has been appended is durable on disk. Raises `Stalled`."""
+        """Wait until all that has been appended is durable on disk. Raises `StorageStalled`."""
         await self._wait(self.migrator.when_durable)
 
     async def spill_all(self) -> None:
@@ -175,4 +179,4 @@ class Storage:
                 async with asyncio.timeout(self.tuning.writer_poll_s):
                     await done.wait()
             if failure := self.migrator.failure:
-                raise Stalled(f"the disk refuses writes: {failure.strerror}")
+                raise StorageStalled(f"the disk refuses writes: {failure.strerror}")

@@ -17,7 +17,7 @@ class Offload(Protocol):
     def __call__(self, work: Callable[[], T], /) -> Awaitable[T]: ...
 
 
-class Threads(NamedTuple):
+class IoThreads(NamedTuple):
     write: Offload
     """For whatever changes the journal or a live segment's files: one job at a time, in order."""
     work: Offload
@@ -25,12 +25,12 @@ class Threads(NamedTuple):
 
 
 @contextmanager
-def start_threads() -> Iterator[Threads]:
+def start_threads() -> Iterator[IoThreads]:
     with (
         ThreadPoolExecutor(1, "headrace-write") as write,
         ThreadPoolExecutor(_WORKERS, "headrace-work") as work,
     ):
-        yield Threads(_offload_to(write), _offload_to(work))
+        yield IoThreads(_offload_to(write), _offload_to(work))
 
 
 def _offload_to(executor: ThreadPoolExecutor) -> Offload:

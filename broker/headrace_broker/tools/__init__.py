@@ -1,1 +1,1 @@
-"""The commands that work on a broker's folders or host: doctor, verify, backup, restore and user."""
+"""Commands that work on a broker's folders or host: doctor, verify, backup, restore and user."""

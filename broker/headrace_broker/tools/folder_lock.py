@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 from headrace.errors import Error
 from headrace_broker.tiers.disk import opened, try_lock
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 
 
 @contextmanager
-def hold(layout: Layout, *, to_change: bool) -> Iterator[None]:
+def hold(layout: FolderLayout, *, to_change: bool) -> Iterator[None]:
     """Unless it is to be changed, this leaves no trace in it. Raises `Error` or `OSError`."""
     if to_change:
         _require_owner(layout)
@@ -26,7 +26,7 @@ def hold(layout: Layout, *, to_change: bool) -> Iterator[None]:
         yield
 
 
-def _require_owner(layout: Layout) -> None:
+def _require_owner(layout: FolderLayout) -> None:
     owners = {path.stat().st_uid for path in (layout.root, layout.metadata) if path.exists()}
     if len(owners) > 1 or not layout.metadata.exists():
         owners.discard(0)  # A mounted volume is often root's, whoever fills it.

@@ -23,13 +23,17 @@ import msgspec
 
 from headrace.records.batch import Header, read_pairs
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Code, Refused, over_limit, require_version
+from headrace_broker.errors import ApiError, Code, over_limit, require_version
 from headrace_broker.groups.budget import Budget, text_bytes
-from headrace_broker.groups.service import Groups
+from headrace_broker.groups.service import GroupCoordinator
 from headrace_broker.log.partition import Partition, all_durable
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.internal_topics import InternalTopic, Producer, as_coordinator
-from headrace_broker.metadata.partition_state import Part
+from headrace_broker.metadata.internal_topics import (
+    InternalTopic,
+    ProducerIdAndEpoch,
+    as_coordinator,
+)
+from headrace_broker.metadata.partition_state import TopicIdPartition
 from headrace_broker.metadata.producer_ids import ProducerIds
 from headrace_broker.metadata.topic_admin import TopicAdmin
 from headrace_broker.metadata.topics import TRANSACTIONS_TOPIC
@@ -37,10 +41,16 @@ from headrace_broker.settings import Settings
 from headrace_broker.tasks import all_of
 from headrace_broker.tiers.pool import Backpressure
 from headrace_broker.tiers.storage import Storage
-from headrace_broker.transactions.marker_channel import Participants, Torn
-from headrace_broker.transactions.messages import INQUIRE, Finding
-from headrace_broker.transactions.partition_leader import Leader
-from headrace_broker.transactions.state import MAX_TIMEOUT_MS, Extent, Phase, Transaction, unmapped
+from headrace_broker.transactions.marker_channel import MarkerChannel, TransactionDataLost
+from headrace_broker.transactions.messages import INQUIRE, ProducerTxnState
+from headrace_broker.transactions.partition_leader import TxnPartitionLeader
+from headrace_broker.transactions.state import (
+    MAX_TIMEOUT_MS,
+    Phase,
+    Transaction,
+    TxnOffsetRange,
+    unmapped,
+)
 
 log = logging.getLogger(__name__)
 
@@ -53,27 +63,27 @@ _ID_BYTES, _PARTITION_BYTES = 1000, 800
 
 
 @dataclass
-class _Slot:
+class _TxnEntry:
     id: str
     state: Transaction | None = None
     written_ms: int = 0
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     is_unsure: bool = False
     """Whether a failover could still undo the state."""
-    unmarked: set[Part] | None = None
+    unmarked: set[TopicIdPartition] | None = None
     """Once it is decided, and until that is safe and every partition has its marker."""
-    unsynced: set[Part] = field(default_factory=set)
+    unsynced: set[TopicIdPartition] = field(default_factory=set)
     """The partitions in which a power cut could still take the last commit's marker."""
 
 
-class Transactions:
+class TransactionCoordinator:
     def __init__(
         self,
         cluster: Cluster,
         admin: TopicAdmin,
         storage: Storage,
         producer_ids: ProducerIds,
-        groups: Groups,
+        groups: GroupCoordinator,
         settings: Settings,
     ) -> None:
         self.log = InternalTopic(TRANSACTIONS_TOPIC, cluster, admin, storage)
@@ -81,15 +91,15 @@ class Transactions:
         self._producer_ids = producer_ids
         self._max_ids = settings.max_transactional_ids
         self.budget = Budget("max_transaction_memory", settings.max_transaction_memory)
-        self._slots: dict[str, _Slot] = {}
+        self._slots: dict[str, _TxnEntry] = {}
         self._ids: dict[int, str] = {}
         """By producer id."""
         self._unfinished: set[str] = set()
         self._may_commit = asyncio.Event()
         self._may_commit.set()
-        self.leader = Leader(admin.topics, storage, groups, cluster)
-        self._participants = Participants(cluster, self.leader)
-        cluster.peers.offer(INQUIRE, self._answer_inquiry)
+        self.leader = TxnPartitionLeader(admin.topics, storage, groups, cluster)
+        self._participants = MarkerChannel(cluster, self.leader)
+        cluster.peers.register_handler(INQUIRE, self._answer_inquiry)
 
     def get(self, id: str) -> Transaction | None:
         return self._slots[id].state if id in self._slots else None
@@ -104,8 +114,8 @@ class Transactions:
         state = self.get(self._ids.get(producer_id, ""))
         return state is not None and (state.producer_id, state.epoch) != (producer_id, epoch)
 
-    async def take(self, partition: Partition) -> None:
-        """Replay a partition, and serve its ids. Raises `Refused`."""
+    async def on_election(self, partition: Partition) -> None:
+        """Replay a partition, and serve its ids. Raises `ApiError`."""
         found: dict[str, tuple[Transaction, Header]] = {}
         async for header, batch in self.log.replay(partition, skip_damage=False):
             for key, value in read_pairs(header, batch):
@@ -114,7 +124,7 @@ class Transactions:
                     require_version(value[0], VERSION, of="a transaction's record")
                     found[id] = msgspec.msgpack.decode(value[1:], type=Transaction), header
         for id, (state, header) in found.items():
-            slot = self._slots[id] = _Slot(id, state, header.max_timestamp)
+            slot = self._slots[id] = _TxnEntry(id, state, header.max_timestamp)
             self._ids[state.producer_id] = id
             self.budget.charge(id, _size_bytes(id, state))
             # These markers are written when the id is next used or inquired about.
@@ -128,7 +138,7 @@ class Transactions:
                 self._unfinished.add(id)
         self.log.loaded[partition.index] = partition
 
-    def drop(self, partition: Partition) -> None:
+    def on_resignation(self, partition: Partition) -> None:
         self.log.loaded.pop(partition.index, None)
         for id in [id for id in self._slots if self.log.index_of(id) == partition.index]:
             self._unfinished.discard(id)
@@ -136,11 +146,13 @@ class Transactions:
                 del self._ids[state.producer_id]
                 self.budget.charge(id, -_size_bytes(id, state))
 
-    async def init(self, id: str, timeout_ms: int, current: Producer | None) -> Producer:
+    async def init(
+        self, id: str, timeout_ms: int, current: ProducerIdAndEpoch | None
+    ) -> ProducerIdAndEpoch:
         if not id:
-            raise Refused(Code.INVALID_REQUEST, "a transactional id cannot be empty")
+            raise ApiError(Code.INVALID_REQUEST, "a transactional id cannot be empty")
         if not 0 < timeout_ms <= MAX_TIMEOUT_MS:
-            raise Refused(Code.INVALID_TRANSACTION_TIMEOUT, f"the most is {MAX_TIMEOUT_MS} ms")
+            raise ApiError(Code.INVALID_TRANSACTION_TIMEOUT, f"the most is {MAX_TIMEOUT_MS} ms")
         async with self._turn(id) as slot:
             if slot.state is None:
                 if len(self._ids) >= self._max_ids:
@@ -157,30 +169,36 @@ class Transactions:
                 state = slot.state.renewed(timeout_ms, current, spare_id)
             await self._write(slot, state)
             await self._make_safe(slot)  # An epoch that was handed out must not come again.
-            return Producer(state.producer_id, state.epoch)
+            return ProducerIdAndEpoch(state.producer_id, state.epoch)
 
-    def verify(self, id: str, producer: Producer) -> Transaction:
+    def verify(self, id: str, producer: ProducerIdAndEpoch) -> Transaction:
         if (state := self.get(id)) is None:
             raise unmapped()
         state.require_producer(*producer)
         return state
 
-    async def vouch_as(self, id: str, producer: Producer, partition: Partition) -> None:
-        """As `Leader.vouch`, and the producer must have this id."""
-        await self.leader.vouch(partition, producer, id)
+    async def verify_transactional_id(
+        self, id: str, producer: ProducerIdAndEpoch, partition: Partition
+    ) -> None:
+        """As `TxnPartitionLeader.verify_transaction`, and the producer must have this id."""
+        await self.leader.verify_transaction(partition, producer, id)
         if self.id_of(producer.id) != id:
             raise unmapped()
 
-    async def _answer_inquiry(self, producer_id: int) -> Finding:
-        finding = Finding({index: each.leader_epoch for index, each in self.log.loaded.items()})
+    async def _answer_inquiry(self, producer_id: int) -> ProducerTxnState:
+        finding = ProducerTxnState(
+            {index: each.leader_epoch for index, each in self.log.loaded.items()}
+        )
         if (id := self._ids.get(producer_id)) is None or self.log.index_of(
             id
         ) not in finding.leader_epochs:
             return finding
         async with self._turn(id) as slot:
-            return Finding(finding.leader_epochs, id, slot.state)
+            return ProducerTxnState(finding.leader_epochs, id, slot.state)
 
-    async def add(self, id: str, producer: Producer, parts: Collection[Part]) -> None:
+    async def add(
+        self, id: str, producer: ProducerIdAndEpoch, parts: Collection[TopicIdPartition]
+    ) -> None:
         async with self._turn(id) as slot:
             state, loss_epochs = self.verify(id, producer), self._participants.loss_epochs(parts)
             wider = state.including(parts, loss_epochs, now_ms=now_ms())
@@ -188,7 +206,7 @@ class Transactions:
             with self.leader.admitting(id, wider):
                 await self._write(slot, wider)
 
-    async def end(self, id: str, producer: Producer, *, commit: bool) -> None:
+    async def end(self, id: str, producer: ProducerIdAndEpoch, *, commit: bool) -> None:
         async with self._turn(id) as slot:
             if (state := self.verify(id, producer)).is_ended(commit=commit):
                 await self._write(slot, state)
@@ -199,20 +217,22 @@ class Transactions:
                     if commit:
                         await self._may_commit.wait()
                     await self._write(slot, state.ended(extents, commit=commit))
-            except Torn:
+            except TransactionDataLost:
                 log.warning("aborting the transaction of %r, which may have lost records", id)
                 await self._fence(slot)
                 self.verify(id, producer)
             await self._finish(slot)
 
-    async def _close(self, slot: _Slot, state: Transaction, *, commit: bool) -> dict[Part, Extent]:
+    async def _close(
+        self, slot: _TxnEntry, state: Transaction, *, commit: bool
+    ) -> dict[TopicIdPartition, TxnOffsetRange]:
         close = self._participants.close(state, commit=commit)
         if not (commit and slot.unsynced):
             return await close
         # The decision will replace `last_commit`, from which a lost marker is written again.
         # The markers are synced beside the data, so that one sync serves both.
         steps: list[Awaitable[Any]] = [close, self._participants.sync_markers(state, slot.unsynced)]
-        extents: dict[Part, Extent] = (await all_of(steps))[0]
+        extents: dict[TopicIdPartition, TxnOffsetRange] = (await all_of(steps))[0]
         return extents
 
     @contextmanager
@@ -238,7 +258,7 @@ class Transactions:
         for id in ids:
             if id in self._slots and self._slots[id].lock.locked():
                 continue  # It may be waiting for a broker, and the others must not.
-            with suppress(Refused):  # There is a next time.
+            with suppress(ApiError):  # There is a next time.
                 async with self._turn(id) as slot:
                     if slot.state and slot.state.has_timed_out(now_ms()):
                         log.info("aborting the transaction of %r, which has timed out", id)
@@ -247,11 +267,11 @@ class Transactions:
                         await self._write(slot, None)
 
     @asynccontextmanager
-    async def _turn(self, id: str) -> AsyncIterator[_Slot]:
+    async def _turn(self, id: str) -> AsyncIterator[_TxnEntry]:
         """Yield an id's slot to one caller at a time, with its last transaction finished."""
         while True:
             await self.log.partition(id)
-            slot = self._slots.setdefault(id, _Slot(id))
+            slot = self._slots.setdefault(id, _TxnEntry(id))
             async with slot.lock:
                 if self._slots.get(id) is not slot:
                     continue
@@ -265,7 +285,7 @@ class Transactions:
                         del self._slots[id]
 
     @contextmanager
-    def _ending(self, slot: _Slot, state: Transaction) -> Iterator[None]:
+    def _ending(self, slot: _TxnEntry, state: Transaction) -> Iterator[None]:
         """However the block ends, the transaction then either goes on or awaits its markers."""
         try:
             yield
@@ -273,14 +293,14 @@ class Transactions:
             if slot.state is not state:
                 slot.unmarked = set(state.partitions)
 
-    async def _fence(self, slot: _Slot) -> None:
+    async def _fence(self, slot: _TxnEntry) -> None:
         state = slot.state
         assert state is not None
         with self._ending(slot, state):
             await self._write(slot, state.fenced())
         await self._finish(slot)
 
-    async def _finish(self, slot: _Slot) -> None:
+    async def _finish(self, slot: _TxnEntry) -> None:
         if slot.is_unsure:
             await (await self.log.partition(slot.id)).replicated()
             self._require_current(slot)
@@ -296,19 +316,19 @@ class Transactions:
         if state.phase is not Phase.ONGOING:
             self._unfinished.discard(slot.id)
 
-    async def _make_safe(self, slot: _Slot) -> None:
+    async def _make_safe(self, slot: _TxnEntry) -> None:
         await all_durable([await self.log.partition(slot.id)], self._storage)
         self._require_current(slot)
 
-    def _require_current(self, slot: _Slot) -> None:
+    def _require_current(self, slot: _TxnEntry) -> None:
         if self._slots.get(slot.id) is not slot:
-            raise Refused(Code.NOT_COORDINATOR, "the transactional id has moved")
+            raise ApiError(Code.NOT_COORDINATOR, "the transactional id has moved")
 
-    async def _write(self, slot: _Slot, state: Transaction | None) -> None:
+    async def _write(self, slot: _TxnEntry, state: Transaction | None) -> None:
         await self.log.write(slot.id, partial(self._append, slot, state))
         slot.is_unsure = False
 
-    def _append(self, slot: _Slot, state: Transaction | None, partition: Partition) -> None:
+    def _append(self, slot: _TxnEntry, state: Transaction | None, partition: Partition) -> None:
         self._require_current(slot)
         if state and state.phase is Phase.COMMITTED and not self._may_commit.is_set():
             raise Backpressure  # The pause began while this commit was waiting for room.

@@ -7,18 +7,18 @@ It also inquires about whatever stays open, so a marker that a failover lost is 
 
 import msgspec
 
-from headrace_broker.metadata.partition_state import Part
-from headrace_broker.net.peer_rpc import Method
-from headrace_broker.transactions.state import Extent, Transaction
+from headrace_broker.metadata.partition_state import TopicIdPartition
+from headrace_broker.net.peer_rpc import PeerMethod
+from headrace_broker.transactions.state import Transaction, TxnOffsetRange
 
 
-class Order(msgspec.Struct, array_like=True):
+class TxnMarkerRequest(msgspec.Struct, array_like=True):
     state: Transaction
-    parts: list[Part]
+    parts: list[TopicIdPartition]
     commit: bool
 
 
-class Finding(msgspec.Struct, array_like=True):
+class ProducerTxnState(msgspec.Struct, array_like=True):
     """What one broker knows of a producer id."""
 
     leader_epochs: dict[int, int]
@@ -27,7 +27,9 @@ class Finding(msgspec.Struct, array_like=True):
     state: Transaction | None = None
 
 
-CLOSE = Method[Order, dict[Part, Extent] | None]("close", Order, dict[Part, Extent] | None)
+CLOSE = PeerMethod[TxnMarkerRequest, dict[TopicIdPartition, TxnOffsetRange] | None](
+    "close", TxnMarkerRequest, dict[TopicIdPartition, TxnOffsetRange] | None
+)
 """The answer is None if a partition may have lost some of the transaction."""
-MARK = Method[Order, None]("mark", Order, None)
-INQUIRE = Method[int, Finding]("inquire", int, Finding)
+MARK = PeerMethod[TxnMarkerRequest, None]("mark", TxnMarkerRequest, None)
+INQUIRE = PeerMethod[int, ProducerTxnState]("inquire", int, ProducerTxnState)

@@ -15,17 +15,23 @@ from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from headrace_broker.errors import Code, Refused
-from headrace_broker.groups.service import Groups
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.groups.service import GroupCoordinator
 from headrace_broker.log.partition import Partition, all_durable, all_replicated
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.internal_topics import Producer, index_for
-from headrace_broker.metadata.partition_state import NOBODY, Part
-from headrace_broker.metadata.topics import TRANSACTIONS_TOPIC, Topics
+from headrace_broker.metadata.internal_topics import ProducerIdAndEpoch, index_for
+from headrace_broker.metadata.partition_state import NO_LEADER, TopicIdPartition
+from headrace_broker.metadata.topics import TRANSACTIONS_TOPIC, TopicCatalog
 from headrace_broker.tasks import all_of
 from headrace_broker.tiers.storage import Storage
-from headrace_broker.transactions.messages import CLOSE, INQUIRE, MARK, Finding, Order
-from headrace_broker.transactions.state import Extent, Open, Transaction
+from headrace_broker.transactions.messages import (
+    CLOSE,
+    INQUIRE,
+    MARK,
+    ProducerTxnState,
+    TxnMarkerRequest,
+)
+from headrace_broker.transactions.state import OpenTxn, Transaction, TxnOffsetRange
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +42,10 @@ _Standing = dict[Partition, tuple[int, int | None, int | None]]
 """A producer's: the leader epoch, where it has a transaction open, and its admitted epoch."""
 
 
-class Leader:
-    def __init__(self, topics: Topics, storage: Storage, groups: Groups, cluster: Cluster) -> None:
+class TxnPartitionLeader:
+    def __init__(
+        self, topics: TopicCatalog, storage: Storage, groups: GroupCoordinator, cluster: Cluster
+    ) -> None:
         self._topics = topics
         self._storage = storage
         self._groups = groups
@@ -46,17 +54,17 @@ class Leader:
         self._cluster = cluster
         self._inquiries: dict[asyncio.Event, int] = {}
         """Those under way, with their producer ids. One that is set has been overtaken."""
-        cluster.peers.offer(CLOSE, self._close_here)
-        cluster.peers.offer(MARK, self._mark_here)
+        cluster.peers.register_handler(CLOSE, self._close_here)
+        cluster.peers.register_handler(MARK, self._mark_here)
 
-    def _led(self, state: Transaction, parts: list[Part]) -> list[Partition]:
+    def _led(self, state: Transaction, parts: list[TopicIdPartition]) -> list[Partition]:
         for overtaken, producer_id in self._inquiries.items():
             if producer_id == state.producer_id:
                 overtaken.set()
         partitions = []
         for part in parts:
             if (partition := self._topics.find(part)) is None or not self._is_ready(partition):
-                raise Refused(Code.NOT_LEADER_OR_FOLLOWER, "a partition is changing its leader")
+                raise ApiError(Code.NOT_LEADER_OR_FOLLOWER, "a partition is changing its leader")
             partitions.append(partition)
         return partitions
 
@@ -64,18 +72,22 @@ class Leader:
         """A marker among a group's offsets must also reach them in memory."""
         offsets = self._groups.log
         is_loading = partition in offsets.partitions and partition.index not in offsets.loaded
-        return partition.is_led and not is_loading
+        return partition.is_leader and not is_loading
 
-    async def _close_here(self, order: Order) -> dict[Part, Extent] | None:
+    async def _close_here(
+        self, order: TxnMarkerRequest
+    ) -> dict[TopicIdPartition, TxnOffsetRange] | None:
         partitions, extents = await self._storage.with_room(partial(self._close, order))
         epochs = order.state.loss_epochs
         is_torn = any(p.loss_epoch > epochs.get((p.topic_id, p.index), 0) for p in partitions)
         await self._secure(partitions, order)
         return None if is_torn else extents
 
-    def _close(self, order: Order) -> tuple[list[Partition], dict[Part, Extent]]:
+    def _close(
+        self, order: TxnMarkerRequest
+    ) -> tuple[list[Partition], dict[TopicIdPartition, TxnOffsetRange]]:
         partitions, state = self._led(order.state, order.parts), order.state
-        producer = Producer(state.producer_id, state.epoch)
+        producer = ProducerIdAndEpoch(state.producer_id, state.epoch)
         for partition in partitions:
             if producer.id not in partition.producers.open:  # So this marker ends nothing.
                 self._write_marker(partition, producer, False)
@@ -83,18 +95,20 @@ class Leader:
         for partition in partitions:
             partition.producers.admitted.pop(producer.id, None)
             if (offset := partition.producers.open.get(producer.id)) is not None:
-                extent = Extent(offset, partition.end_offset, partition.leader_epoch)
+                extent = TxnOffsetRange(offset, partition.end_offset, partition.leader_epoch)
                 extents[partition.topic_id, partition.index] = extent
         return partitions, extents
 
-    async def _mark_here(self, order: Order) -> None:
+    async def _mark_here(self, order: TxnMarkerRequest) -> None:
         await self._secure(await self._write_markers(order.state, order.parts), order)
 
-    async def mark_without_sync(self, state: Transaction, parts: list[Part]) -> None:
+    async def mark_without_sync(self, state: Transaction, parts: list[TopicIdPartition]) -> None:
         """Write a commit's markers for a coordinator on this broker, which syncs them later."""
         await all_replicated(await self._write_markers(state, parts))
 
-    async def _write_markers(self, state: Transaction, parts: list[Part]) -> list[Partition]:
+    async def _write_markers(
+        self, state: Transaction, parts: list[TopicIdPartition]
+    ) -> list[Partition]:
         partitions = self._led(state, parts)
         for partition in partitions:
             admitted = partition.producers.admitted
@@ -103,8 +117,8 @@ class Leader:
             await self._storage.with_room(partial(self._end, partition, state.producer_id, state))
         return partitions
 
-    async def _secure(self, partitions: Collection[Partition], order: Order) -> None:
-        """Raises `Refused` unless each is still led in the epoch that it is in now."""
+    async def _secure(self, partitions: Collection[Partition], order: TxnMarkerRequest) -> None:
+        """Raises `ApiError` unless each is still led in the epoch that it is in now."""
         epochs = [partition.leader_epoch for partition in partitions]
         await (
             all_durable(partitions, self._storage) if order.commit else all_replicated(partitions)
@@ -112,7 +126,9 @@ class Leader:
         for partition, epoch in zip(partitions, epochs, strict=True):
             partition.is_committed(0, epoch=epoch)
 
-    def _write_marker(self, partition: Partition, producer: Producer, commit: bool) -> None:
+    def _write_marker(
+        self, partition: Partition, producer: ProducerIdAndEpoch, commit: bool
+    ) -> None:
         if not partition.deleted:
             partition.end_transaction(*producer, commit=commit)
             self._groups.end_transaction(producer.id, partition, commit=commit)
@@ -121,13 +137,15 @@ class Leader:
         """Write the marker of what a producer has open, if a state proves its outcome."""
         if (commit := _outcome(partition, id, state)) is not None:
             if not self._is_ready(partition):
-                raise partition.not_led()
+                raise partition.not_leader_error()
             own_epoch = partition.producers.epoch(id)
             epoch = max(own_epoch, state.epoch if id == state.producer_id else 0)
-            self._write_marker(partition, Producer(id, epoch), commit)
+            self._write_marker(partition, ProducerIdAndEpoch(id, epoch), commit)
             partition.producers.admitted.pop(id, None)  # Its close may have gone to another leader.
 
-    async def vouch(self, partition: Partition, producer: Producer, id: str | None = None) -> None:
+    async def verify_transaction(
+        self, partition: Partition, producer: ProducerIdAndEpoch, id: str | None = None
+    ) -> None:
         """Admit a producer if its coordinator has it in a transaction here, or else refuse it."""
         part = (partition.topic_id, partition.index)
         while partition.producers.admitted.get(producer.id) != producer.epoch:
@@ -137,12 +155,12 @@ class Leader:
                     await self._require_current(found)
                     if found.state:
                         found.state.require_producer(*producer)
-                    raise Refused(Code.INVALID_TXN_STATE, "the partition is not in a transaction")
+                    raise ApiError(Code.INVALID_TXN_STATE, "the partition is not in a transaction")
                 await self._storage.with_room(
                     partial(self._end, partition, producer.id, found.state)
                 )
-                if not partition.is_led:
-                    raise partition.not_led()
+                if not partition.is_leader:
+                    raise partition.not_leader_error()
                 if not overtaken.is_set():
                     self._admit_all(found.id or "", found.state)
             if _is_open_since_loss(partition, producer.id):
@@ -165,7 +183,7 @@ class Leader:
         for each in filter(None, map(self._topics.find, state.partitions)):
             # New records must not join an earlier transaction that still lacks its marker.
             has_ended = _outcome(each, producer_id, state) is not None
-            if each.is_led and not (has_ended or _is_open_since_loss(each, producer_id)):
+            if each.is_leader and not (has_ended or _is_open_since_loss(each, producer_id)):
                 each.producers.admitted[producer_id] = state.epoch
 
     @contextmanager
@@ -176,24 +194,26 @@ class Leader:
         finally:
             del self._inquiries[overtaken]
 
-    def _logs(self) -> list[Part]:
-        return list(self._cluster.view.parts([TRANSACTIONS_TOPIC]))
+    def _logs(self) -> list[TopicIdPartition]:
+        return list(self._cluster.cache.parts([TRANSACTIONS_TOPIC]))
 
-    async def _find(self, producer_id: int, id: str | None = None) -> Finding:
+    async def _find(self, producer_id: int, id: str | None = None) -> ProducerTxnState:
         """Ask an id's coordinator or, if the id is not known here, every coordinator."""
         cluster, logs = self._cluster, self._logs()
-        ask: Callable[[int], Awaitable[Finding]]
+        ask: Callable[[int], Awaitable[ProducerTxnState]]
         ask = partial(cluster.peers.call, method=INQUIRE, question=producer_id)
         if logs and (id := id or self.ids.get(producer_id)):
             found = await ask(cluster.leader_of(logs[index_for(id, len(logs))]))
             if found.state:
                 return found
-        leaders = {each.leader for each in map(cluster.view.placement, logs) if each} - {NOBODY}
-        nothing = Finding({})
+        leaders = {each.leader for each in map(cluster.cache.partition_state, logs) if each} - {
+            NO_LEADER
+        }
+        nothing = ProducerTxnState({})
         asking = [asyncio.ensure_future(ask(leader)) for leader in leaders]
         try:
             for answer in asyncio.as_completed(asking):
-                with suppress(Refused):  # Then its partitions stay unaccounted for.
+                with suppress(ApiError):  # Then its partitions stay unaccounted for.
                     if (found := await answer).state:
                         return found
                     nothing.leader_epochs |= found.leader_epochs
@@ -203,14 +223,16 @@ class Leader:
             await asyncio.gather(*asking, return_exceptions=True)
         return nothing
 
-    async def _require_current(self, found: Finding) -> None:
-        view = self._cluster.view
-        await view.catch_up()
+    async def _require_current(self, found: ProducerTxnState) -> None:
+        cache = self._cluster.cache
+        await cache.catch_up()
         logs = self._logs()
         for part in [logs[index_for(found.id, len(logs))]] if found.id else logs:
-            placement = view.placement(part)
-            if not placement or placement.leader_epoch != found.leader_epochs.get(part[1]):
-                raise Refused(Code.LEADER_NOT_AVAILABLE, "the transaction's coordinator is moving")
+            partition_state = cache.partition_state(part)
+            if not partition_state or partition_state.leader_epoch != found.leader_epochs.get(
+                part[1]
+            ):
+                raise ApiError(Code.LEADER_NOT_AVAILABLE, "the transaction's coordinator is moving")
 
     async def run(self) -> None:
         """Inquire about each producer that has not moved since the last look."""
@@ -233,7 +255,7 @@ class Leader:
 
     async def _resolve_each(self, standings: list[tuple[int, _Standing]]) -> None:
         for start in range(0, len(standings), _INQUIRIES_AT_ONCE):
-            with suppress(Refused):  # The next sweep asks again.
+            with suppress(ApiError):  # The next sweep asks again.
                 some = standings[start : start + _INQUIRIES_AT_ONCE]
                 await all_of(self._resolve(*each) for each in some)
 
@@ -272,7 +294,9 @@ class Leader:
             return
         if id in partition.producers.open:
             log.info("aborting what producer %d has open, which is in no transaction", id)
-            self._write_marker(partition, Producer(id, partition.producers.epoch(id)), False)
+            self._write_marker(
+                partition, ProducerIdAndEpoch(id, partition.producers.epoch(id)), False
+            )
         partition.producers.admitted.pop(id, None)
 
 
@@ -295,4 +319,4 @@ def _outcome(partition: Partition, id: int, state: Transaction) -> bool | None:
     if (offset := partition.producers.open.get(id)) is None:
         return None
     part, epoch = (partition.topic_id, partition.index), partition.producers.epoch(id)
-    return state.outcome(Open(part, id, epoch, offset, partition.epoch_at(offset)))
+    return state.outcome(OpenTxn(part, id, epoch, offset, partition.epoch_at(offset)))

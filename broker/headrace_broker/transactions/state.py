@@ -1,4 +1,4 @@
-"""One transactional id's state. Each step returns the next state, or raises `Refused`."""
+"""One transactional id's state. Each step returns the next state, or raises `ApiError`."""
 
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from headrace_broker.errors import Code, Refused
-from headrace_broker.metadata.partition_state import Part
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.metadata.partition_state import TopicIdPartition
 
 MAX_TIMEOUT_MS = 15 * 60 * 1000
 _LAST_EPOCH = 2**15 - 2
@@ -22,7 +22,7 @@ class Phase(StrEnum):
     ABORTED = "CompleteAbort"
 
 
-class Extent(NamedTuple):
+class TxnOffsetRange(NamedTuple):
     """What a transaction has in one partition, once it can write no more there."""
 
     first_offset: int
@@ -31,10 +31,10 @@ class Extent(NamedTuple):
     """After a loss, a later epoch may give the same offsets to another transaction."""
 
 
-class Open(NamedTuple):
+class OpenTxn(NamedTuple):
     """A transaction that has no marker yet in some partition."""
 
-    part: Part
+    part: TopicIdPartition
     producer_id: int
     epoch: int
     offset: int
@@ -45,12 +45,12 @@ class Commit(msgspec.Struct, frozen=True):
     """The last commit, exactly enough to write its markers again should a crash take them."""
 
     producer_id: int = -1
-    first_offsets: dict[Part, int] = {}
-    end_offsets: dict[Part, int] = {}
+    first_offsets: dict[TopicIdPartition, int] = {}
+    end_offsets: dict[TopicIdPartition, int] = {}
     """Each partition's, when it was decided. No later transaction begins below it."""
-    leader_epochs: dict[Part, int] = {}
+    leader_epochs: dict[TopicIdPartition, int] = {}
 
-    def names(self, part: Part, open_offset: int) -> bool:
+    def names(self, part: TopicIdPartition, open_offset: int) -> bool:
         """Say whether the transaction that is found open at an offset is this one."""
         if (first_offset := self.first_offsets.get(part)) is None:
             return False
@@ -65,12 +65,12 @@ class Transaction(msgspec.Struct, frozen=True):
     replaced: tuple[int, int] | None = None
     """The id and epoch of the producer that this epoch was made for, which may ask for it."""
     phase: Phase = Phase.EMPTY
-    partitions: frozenset[Part] = frozenset()
+    partitions: frozenset[TopicIdPartition] = frozenset()
     started_ms: int = -1
     last_commit: Commit = Commit()
-    last_abort: dict[Part, Extent] = {}
+    last_abort: dict[TopicIdPartition, TxnOffsetRange] = {}
     """That the producer asked for. Whatever else aborts a transaction begins an epoch."""
-    loss_epochs: dict[Part, int] = {}
+    loss_epochs: dict[TopicIdPartition, int] = {}
     """Each partition's when it was added, unless 0. A later loss may have taken records of this."""
 
     @property
@@ -86,13 +86,13 @@ class Transaction(msgspec.Struct, frozen=True):
         return self.phase is Phase.ONGOING and now_ms > self.started_ms + self.timeout_ms
 
     @property
-    def last_marked(self) -> set[Part]:
+    def last_marked(self) -> set[TopicIdPartition]:
         """The partitions that the producer's last commit or abort may have left open."""
         if self.phase is Phase.COMMITTED:
             return set(self.last_commit.first_offsets)
         return set(self.last_abort) if self.phase is Phase.ABORTED else set()
 
-    def outcome(self, open: Open) -> bool | None:
+    def outcome(self, open: OpenTxn) -> bool | None:
         """Say whether a transaction was committed, or None if this does not prove how it ended.
 
         The answer stays true however old this state is, so a marker that comes late does no harm.
@@ -109,7 +109,7 @@ class Transaction(msgspec.Struct, frozen=True):
         )
         return False if open.producer_id == self.producer_id and is_aborted else None
 
-    def admits(self, part: Part, producer: tuple[int, int]) -> bool:
+    def admits(self, part: TopicIdPartition, producer: tuple[int, int]) -> bool:
         return producer == (self.producer_id, self.epoch) and part in self.partitions
 
     def require_producer(self, producer_id: int, epoch: int) -> None:
@@ -136,7 +136,11 @@ class Transaction(msgspec.Struct, frozen=True):
         return Transaction(id, timeout_ms, epoch, current, last_commit=self.last_commit)
 
     def including(
-        self, partitions: Iterable[Part], loss_epochs: Mapping[Part, int], *, now_ms: int
+        self,
+        partitions: Iterable[TopicIdPartition],
+        loss_epochs: Mapping[TopicIdPartition, int],
+        *,
+        now_ms: int,
     ) -> "Transaction":
         started_ms = self.started_ms if self.phase is Phase.ONGOING else now_ms
         added = {part: n for part, n in loss_epochs.items() if n and part not in self.partitions}
@@ -151,10 +155,12 @@ class Transaction(msgspec.Struct, frozen=True):
     def is_ended(self, *, commit: bool) -> bool:
         """Say whether a request to end it is a retry."""
         if self.phase not in (Phase.ONGOING, Phase.COMMITTED if commit else Phase.ABORTED):
-            raise Refused(Code.INVALID_TXN_STATE, f"the transaction is {self.phase}")
+            raise ApiError(Code.INVALID_TXN_STATE, f"the transaction is {self.phase}")
         return self.phase is not Phase.ONGOING
 
-    def ended(self, extents: Mapping[Part, Extent], *, commit: bool) -> "Transaction":
+    def ended(
+        self, extents: Mapping[TopicIdPartition, TxnOffsetRange], *, commit: bool
+    ) -> "Transaction":
         if not commit:
             return replace(self._closed(Phase.ABORTED), last_abort=dict(extents))
         last_commit = Commit(
@@ -175,11 +181,13 @@ class Transaction(msgspec.Struct, frozen=True):
         return replace(self, phase=phase, partitions=frozenset(), loss_epochs={})
 
 
-def unmapped() -> Refused:
-    return Refused(Code.INVALID_PRODUCER_ID_MAPPING, "the transactional id has another producer id")
+def unmapped() -> ApiError:
+    return ApiError(
+        Code.INVALID_PRODUCER_ID_MAPPING, "the transactional id has another producer id"
+    )
 
 
-def _fenced() -> Refused:
-    return Refused(
+def _fenced() -> ApiError:
+    return ApiError(
         Code.PRODUCER_FENCED, "a newer producer has this id, or its transaction timed out"
     )

@@ -5,30 +5,30 @@ import logging
 from aiohttp import web
 
 from headrace_broker.admin.backup.cut import cut
-from headrace_broker.errors import Code, Refused
-from headrace_broker.web.calls import Call
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.web.calls import HttpCall
 
 log = logging.getLogger(__name__)
 
 
-async def download(call: Call) -> web.StreamResponse:
+async def download(call: HttpCall) -> web.StreamResponse:
     if not call.caller.is_super:
-        raise Refused(
+        raise ApiError(
             Code.CLUSTER_AUTHORIZATION_FAILED,
             "a backup holds every record and every user's keys; log in as one of super_users",
         )
     response = web.StreamResponse(headers={"Content-Type": "application/x-tar"})
     async with cut(call.node) as chunks:
         log.info("sending a backup to %s", call.request.remote)
-        call.visit.is_busy = False  # A client that stops reading is closed, and its files freed.
+        call.state.is_busy = False  # A client that stops reading is closed, and its files freed.
         await response.prepare(call.request)
         try:
             async for chunk in chunks:
                 if not call.caller.is_current:
-                    call.visit.abort()
-                call.visit.has_stirred = True
+                    call.state.abort()
+                call.state.had_activity = True
                 await response.write(chunk)
-        except Refused as error:
+        except ApiError as error:
             log.error("cannot finish a backup: %s", error)
-            call.visit.abort()
+            call.state.abort()
     return response

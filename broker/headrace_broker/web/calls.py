@@ -13,11 +13,11 @@ from headrace.errors import topic_not_found
 from headrace.pages import HEADERS
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.admin.metrics_history import Pulse
-from headrace_broker.errors import Code, Refused
+from headrace_broker.admin.metrics_history import MetricsHistory
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed.service import Feed
 from headrace_broker.metadata.topics import INTERNAL, Topic
-from headrace_broker.net.connection_quotas import Held, Visit
+from headrace_broker.net.connection_quotas import BufferKind, ConnectionState
 from headrace_broker.node import Node
 
 T = TypeVar("T")
@@ -27,21 +27,21 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _SLICE_BYTES = 1 << 20
 
 
-class Listing(msgspec.Struct, forbid_unknown_fields=True):
+class ListQuery(msgspec.Struct, forbid_unknown_fields=True):
     summary: bool = False
     """Totals, in place of each partition."""
 
 
 @dataclass(frozen=True)
-class Call:
+class HttpCall:
     """A whole request, from someone who has logged in."""
 
     feed: Feed
     caller: Caller
     request: web.Request
     body: bytes
-    visit: Visit
-    pulse: Pulse
+    state: ConnectionState
+    history: MetricsHistory
 
     @property
     def node(self) -> Node:
@@ -60,7 +60,7 @@ class Call:
         self.caller.require(operation, Resource.TOPIC, name := which)
         if name not in topics.by_name:
             missing = topic_not_found(name, filter(self.caller.sees, topics.by_name))
-            raise Refused(Code.UNKNOWN_TOPIC_OR_PARTITION, str(missing))
+            raise ApiError(Code.UNKNOWN_TOPIC_OR_PARTITION, str(missing))
         return topics.by_name[name]
 
     def visible_topics(self) -> list[Topic]:
@@ -86,19 +86,19 @@ class Call:
 
     async def stream(self, response: web.StreamResponse, chunk: bytes) -> None:
         """Send a part of an answer whose length is not known."""
-        self.visit.is_busy = False
-        self.visit.hold(Held.UNSENT, len(chunk))
+        self.state.is_busy = False
+        self.state.hold(BufferKind.UNSENT, len(chunk))
         await response.prepare(self.request)
         await response.write(chunk)
-        self.visit.is_busy = True
+        self.state.is_busy = True
 
     async def send(
         self, parts: Sequence[bytes | memoryview], kind: str, status: int = 200
     ) -> web.StreamResponse:
         response = web.StreamResponse(status=status, headers=HEADERS | {"Content-Type": kind})
         response.content_length = size_bytes = sum(map(len, parts))
-        self.visit.is_busy = False  # It is now the broker that waits.
-        self.visit.hold(Held.UNSENT, size_bytes)
+        self.state.is_busy = False  # It is now the broker that waits.
+        self.state.hold(BufferKind.UNSENT, size_bytes)
         await response.prepare(self.request)
         for part in parts:
             for start in range(0, len(part), _SLICE_BYTES):

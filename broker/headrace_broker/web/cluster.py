@@ -10,49 +10,54 @@ from aiohttp import web
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.controller import reassignment
 from headrace_broker.metadata.assignment import Replicas
-from headrace_broker.metadata.cache import View
+from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.partition_state import NOBODY, Part, Placement, awaited
-from headrace_broker.web.calls import Call
+from headrace_broker.metadata.partition_state import (
+    NO_LEADER,
+    PartitionState,
+    TopicIdPartition,
+    awaited,
+)
+from headrace_broker.web.calls import HttpCall
 
 
-class _Wanted(msgspec.Struct, forbid_unknown_fields=True):
+class _BrokerChange(msgspec.Struct, forbid_unknown_fields=True):
     brokers: list[int] = []
     dry_run: bool = False
 
 
-async def status(call: Call) -> web.StreamResponse:
+async def status(call: HttpCall) -> web.StreamResponse:
     """It lists only the partitions that are not as they should be, or have lost records."""
     cluster = _cluster(call, Op.DESCRIBE)
-    view = cluster.view
-    placements, recovery = view.all_placements(), view.recovery.get(None)
-    leads = Counter(each.leader for each in placements.values())
-    holds = Counter(id for each in placements.values() for id in each.holders)
+    cache = cluster.cache
+    partition_states, recovery = cache.all_partition_states(), cache.recovery.get(None)
+    leads = Counter(each.leader for each in partition_states.values())
+    holds = Counter(id for each in partition_states.values() for id in each.all_replicas)
     return await call.json(
         {
             "cluster_id": cluster.id,
-            "controller": view.controller.get(None),
-            "is_current": not cluster.membership.has_lapsed,
+            "controller": cache.controller.get(None),
+            "is_current": not cluster.lease.has_lapsed,
             "recovery": {"waiting_for": recovery.awaited} if recovery else None,
-            "partition_count": len(placements),
+            "partition_count": len(partition_states),
             "brokers": [
-                _broker(view, id) | {"leads": leads[id], "holds": holds[id]}
-                for id in sorted(view.members)
+                _broker(cache, id) | {"leads": leads[id], "holds": holds[id]}
+                for id in sorted(cache.members)
             ],
             "partitions": [
-                _partition(view, part, each)
-                for part, each in placements.items()
+                _partition(cache, part, each)
+                for part, each in partition_states.items()
                 if each.target
                 or each.loss.elected_ms
-                or len(each.in_sync) < len(each.replicas)
-                or each.leader == NOBODY
+                or len(each.isr) < len(each.replicas)
+                or each.leader == NO_LEADER
             ],
         }
     )
 
 
-def _broker(view: View, node_id: int) -> dict[str, Any]:
-    member, running = view.members[node_id], view.live.get(node_id)
+def _broker(cache: MetadataCache, node_id: int) -> dict[str, Any]:
+    member, running = cache.members[node_id], cache.live.get(node_id)
     state = "down" if running is None else "stopping" if running.is_stopping else "up"
     return {
         "node_id": node_id,
@@ -65,60 +70,62 @@ def _broker(view: View, node_id: int) -> dict[str, Any]:
     }
 
 
-def _partition(view: View, part: Part, placement: Placement) -> dict[str, Any]:
-    loss = placement.loss
+def _partition(
+    cache: MetadataCache, part: TopicIdPartition, partition_state: PartitionState
+) -> dict[str, Any]:
+    loss = partition_state.loss
     return {
-        "topic": view.names[part[0]],
+        "topic": cache.names[part[0]],
         "partition": part[1],
-        "leader": None if placement.leader == NOBODY else placement.leader,
-        "leader_epoch": placement.leader_epoch,
-        "replicas": placement.replicas,
-        "in_sync": placement.in_sync,
-        "waiting_for": awaited(placement),
-        "moving_to": placement.target or None,
+        "leader": None if partition_state.leader == NO_LEADER else partition_state.leader,
+        "leader_epoch": partition_state.leader_epoch,
+        "replicas": partition_state.replicas,
+        "in_sync": partition_state.isr,
+        "waiting_for": awaited(partition_state),
+        "moving_to": partition_state.target or None,
         "loss": msgspec.structs.asdict(loss) if loss.elected_ms else None,
     }
 
 
-async def rebalance(call: Call) -> web.StreamResponse:
+async def rebalance(call: HttpCall) -> web.StreamResponse:
     cluster, wanted = _change(call)
     moves = await reassignment.rebalance(cluster, even=True, dry_run=wanted.dry_run)
     return await _answer(call, cluster, moves)
 
 
-async def drain(call: Call) -> web.StreamResponse:
+async def drain(call: HttpCall) -> web.StreamResponse:
     cluster, wanted = _change(call)
     moves = await reassignment.drain(cluster, wanted.brokers, dry_run=wanted.dry_run)
     return await _answer(call, cluster, moves)
 
 
-async def undrain(call: Call) -> web.StreamResponse:
+async def undrain(call: HttpCall) -> web.StreamResponse:
     cluster, wanted = _change(call)
     for node_id in () if wanted.dry_run else wanted.brokers:
         await reassignment.set_draining(cluster, node_id, False)
     return await _answer(call, cluster, {})
 
 
-async def remove(call: Call) -> web.StreamResponse:
+async def remove(call: HttpCall) -> web.StreamResponse:
     cluster, wanted = _change(call)
     for node_id in () if wanted.dry_run else wanted.brokers:
         await reassignment.remove(cluster, node_id)
     return await _answer(call, cluster, {})
 
 
-def _cluster(call: Call, operation: Op) -> Cluster:
+def _cluster(call: HttpCall, operation: Op) -> Cluster:
     call.caller.require(operation, Resource.CLUSTER)
     return call.node.cluster
 
 
-def _change(call: Call) -> tuple[Cluster, _Wanted]:
-    return _cluster(call, Op.ALTER), msgspec.json.decode(call.body or b"{}", type=_Wanted)
+def _change(call: HttpCall) -> tuple[Cluster, _BrokerChange]:
+    return _cluster(call, Op.ALTER), msgspec.json.decode(call.body or b"{}", type=_BrokerChange)
 
 
 async def _answer(
-    call: Call, cluster: Cluster, moves: Mapping[Part, Replicas]
+    call: HttpCall, cluster: Cluster, moves: Mapping[TopicIdPartition, Replicas]
 ) -> web.StreamResponse:
-    names = cluster.view.names
+    names = cluster.cache.names
     listed = [
         {"topic": names[topic_id], "partition": index, "replicas": replicas}
         for (topic_id, index), replicas in moves.items()

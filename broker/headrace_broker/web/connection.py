@@ -3,12 +3,12 @@
 import asyncio
 from typing import Any
 
-from headrace_broker.net.connection_quotas import Held, Visit, host_of
+from headrace_broker.net.connection_quotas import BufferKind, ConnectionState, host_of
 
 
-class Line(asyncio.Protocol):
-    def __init__(self, inner: asyncio.Protocol, visit: Visit) -> None:
-        self.visit = visit
+class HttpConnection(asyncio.Protocol):
+    def __init__(self, inner: asyncio.Protocol, state: ConnectionState) -> None:
+        self.state = state
         self.login: asyncio.Task[Any] | None = None
         """A request that is waiting for its password to be checked."""
         self._inner = inner
@@ -16,19 +16,21 @@ class Line(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.host = host_of(transport)
         self.certificate = transport.get_extra_info("peercert")
-        self.visit.connection_made(transport)
+        self.state.connection_made(transport)
         self._inner.connection_made(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.visit.leave()
+        self.state.leave()
         if self.login:
             self.login.cancel()
         self._inner.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        visit = self.visit
-        visit.has_stirred = True
-        visit.hold(Held.RECEIVED, visit.held_bytes[Held.RECEIVED] + len(data), advanced=False)
+        state = self.state
+        state.had_activity = True
+        state.hold(
+            BufferKind.RECEIVED, state.held_bytes[BufferKind.RECEIVED] + len(data), advanced=False
+        )
         self._inner.data_received(data)
 
     def eof_received(self) -> bool | None:
@@ -38,6 +40,6 @@ class Line(asyncio.Protocol):
         self._inner.pause_writing()
 
     def resume_writing(self) -> None:
-        self.visit.has_stirred = True
-        self.visit.hold(Held.UNSENT, self.visit.held_bytes[Held.UNSENT])
+        self.state.had_activity = True
+        self.state.hold(BufferKind.UNSENT, self.state.held_bytes[BufferKind.UNSENT])
         self._inner.resume_writing()

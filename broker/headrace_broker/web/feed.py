@@ -8,13 +8,13 @@ from headrace.connection import feed as messages
 from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import monotonic, now_ms
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed.delivery import Delivery
 from headrace_broker.feed.routes import routes_of
-from headrace_broker.web.calls import Call
+from headrace_broker.web.calls import HttpCall
 
 
-async def schemas(call: Call) -> web.StreamResponse:
+async def schemas(call: HttpCall) -> web.StreamResponse:
     """A writer needs these too, to check that its tables fit."""
     name = call.path["name"]
     topic = call.topic(
@@ -23,7 +23,7 @@ async def schemas(call: Call) -> web.StreamResponse:
     return await call.packed(await call.feed.manifests.schemas(topic))
 
 
-async def prepare_for_tables(call: Call) -> web.StreamResponse:
+async def prepare_for_tables(call: HttpCall) -> web.StreamResponse:
     """Create a topic for `send_table` if Kafka's Metadata request would, with the same rights."""
     node, name = call.node, call.path["name"]
     call.caller.require(Op.DESCRIBE, Resource.TOPIC, name)
@@ -31,14 +31,14 @@ async def prepare_for_tables(call: Call) -> web.StreamResponse:
         call.caller.require_over_topic(Op.CREATE, name)
         try:
             await node.topic_admin.on_first_use(name, for_tables=True)
-        except Refused as refusal:
+        except ApiError as refusal:
             if refusal.code != Code.TOPIC_ALREADY_EXISTS:  # Another broker has just created it.
                 raise
     return await call.packed(None)
 
 
-async def open_snapshot(call: Call) -> web.StreamResponse:
-    wanted, node = call.unpacked(messages.Open), call.node
+async def open_snapshot(call: HttpCall) -> web.StreamResponse:
+    wanted, node = call.unpacked(messages.OpenRequest), call.node
     topic = call.topic(Op.READ, wanted.topic)
     if wanted.name is not None:
         check_snapshot_name(wanted.name)
@@ -48,47 +48,51 @@ async def open_snapshot(call: Call) -> web.StreamResponse:
     )
     if wanted.naming and wanted.name:
         await snapshots.name(topic, wanted.name, snapshot)
-    local = messages.LocalDoor(str(node.feed_socket), node.access.ticket(call.caller))
+    local = messages.LocalSocket(str(node.feed_socket), node.access.ticket(call.caller))
     routes = routes_of(call.node, node.topics.with_id(topic.id), call.caller)
-    opened = messages.Opened(snapshot, node.settings.stream_hold_time, now_ms(), local, routes)
+    opened = messages.OpenResponse(
+        snapshot, node.settings.stream_hold_time, now_ms(), local, routes
+    )
     opened.expiry_ms = node.settings.snapshot_expiry
     opened.has_moved = snapshots.has_moved(topic, wanted.name, snapshot)
     return await call.packed(opened)
 
 
-async def routes(call: Call) -> web.StreamResponse:
+async def routes(call: HttpCall) -> web.StreamResponse:
     topic = call.topic(Op.READ, call.path["name"])
     return await call.packed(routes_of(call.node, topic, call.caller))
 
 
-async def close_snapshot(call: Call) -> web.StreamResponse:
-    wanted = call.unpacked(messages.Open)
+async def close_snapshot(call: HttpCall) -> web.StreamResponse:
+    wanted = call.unpacked(messages.OpenRequest)
     topic = call.topic(Op.READ, wanted.topic)
     await call.feed.snapshots.release(topic.id, wanted.token.hex, wanted.member)
     call.feed.trainers.forget(wanted.token)
     return await call.packed(None)
 
 
-async def progress(call: Call) -> web.StreamResponse:
-    told = call.unpacked(messages.Progress)
+async def progress(call: HttpCall) -> web.StreamResponse:
+    told = call.unpacked(messages.TrainerProgress)
     call.topic(Op.READ, told.topic)
     call.feed.trainers.hear(told, now=monotonic())
     return await call.packed(None)
 
 
-async def follow(call: Call) -> web.StreamResponse:
-    wanted = call.unpacked(messages.Follow)
+async def follow(call: HttpCall) -> web.StreamResponse:
+    wanted = call.unpacked(messages.FollowRequest)
     topic = call.topic(Op.READ, wanted.after.topic_id)
-    return await call.packed(await call.feed.chains.link(topic, wanted))
+    return await call.packed(await call.feed.follow_log.link(topic, wanted))
 
 
-async def manifest(call: Call) -> web.StreamResponse:
-    wanted = call.unpacked(messages.Survey)
+async def manifest(call: HttpCall) -> web.StreamResponse:
+    wanted = call.unpacked(messages.ManifestRequest)
     topic = call.topic(Op.READ, wanted.snapshot.topic_id)
     return await call.packed(await call.feed.manifests.make(topic, wanted))
 
 
-async def read(call: Call) -> web.StreamResponse:
+async def read(call: HttpCall) -> web.StreamResponse:
     with closing(Delivery(call.feed.spans, call.feed.sandbox)) as delivery:
-        await delivery.gather(call.node, call.caller, call.unpacked(messages.Read), lease=False)
+        await delivery.gather(
+            call.node, call.caller, call.unpacked(messages.ReadRequest), lease=False
+        )
     return await call.send(delivery.parts(), "application/octet-stream")

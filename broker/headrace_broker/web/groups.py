@@ -7,12 +7,12 @@ import msgspec
 from aiohttp import web
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.admin import groups as group_desk
-from headrace_broker.admin.groups import Facts, Place
-from headrace_broker.admin.reports import Extent, extents
-from headrace_broker.errors import Code, Refused
-from headrace_broker.metadata.partition_state import Part
-from headrace_broker.web.calls import Call, Count, Listing
+from headrace_broker.admin import groups as group_admin
+from headrace_broker.admin.groups import GroupDescription, GroupPartition
+from headrace_broker.admin.reports import PartitionUsage, extents
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.metadata.partition_state import TopicIdPartition
+from headrace_broker.web.calls import Count, HttpCall, ListQuery
 
 
 class Reset(msgspec.Struct, forbid_unknown_fields=True):
@@ -23,11 +23,11 @@ class Reset(msgspec.Struct, forbid_unknown_fields=True):
     dry_run: bool = False
 
 
-async def list_groups(call: Call) -> web.StreamResponse:
-    groups = await group_desk.all_groups(call.feed)
+async def list_groups(call: HttpCall) -> web.StreamResponse:
+    groups = await group_admin.all_groups(call.feed)
     shown = [each for each in groups if call.caller.may(Op.DESCRIBE, Resource.GROUP, each.name)]
     found = await reports(call, shown)
-    return await call.json(list(map(_summary, found)) if call.query(Listing).summary else found)
+    return await call.json(list(map(_summary, found)) if call.query(ListQuery).summary else found)
 
 
 def _summary(report: dict[str, Any]) -> dict[str, Any]:
@@ -39,25 +39,25 @@ def _summary(report: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-async def describe(call: Call) -> web.StreamResponse:
+async def describe(call: HttpCall) -> web.StreamResponse:
     name = _named(call, Op.DESCRIBE)
-    if (group := await group_desk.find(call.feed, name)) is None:
-        raise group_desk.no_group(name)
+    if (group := await group_admin.find(call.feed, name)) is None:
+        raise group_admin.no_group(name)
     [report] = await reports(call, [group])
     return await call.json(report)
 
 
-async def delete(call: Call) -> web.StreamResponse:
-    await group_desk.delete(call.feed, _named(call, Op.DELETE))
+async def delete(call: HttpCall) -> web.StreamResponse:
+    await group_admin.delete(call.feed, _named(call, Op.DELETE))
     return await call.json({})
 
 
-def _named(call: Call, operation: Op) -> str:
+def _named(call: HttpCall, operation: Op) -> str:
     call.caller.require(operation, Resource.GROUP, name := call.path["name"])
     return name
 
 
-async def reports(call: Call, groups: list[Facts]) -> list[dict[str, Any]]:
+async def reports(call: HttpCall, groups: list[GroupDescription]) -> list[dict[str, Any]]:
     for group in groups:
         group.offsets = [each for each in group.offsets if call.caller.sees(each.topic)]
     found = await extents(call.feed, (each.part for group in groups for each in group.offsets))
@@ -67,7 +67,9 @@ async def reports(call: Call, groups: list[Facts]) -> list[dict[str, Any]]:
     ]
 
 
-def _offset_reports(places: Iterable[Place], found: Mapping[Part, Extent]) -> list[dict[str, Any]]:
+def _offset_reports(
+    places: Iterable[GroupPartition], found: Mapping[TopicIdPartition, PartitionUsage]
+) -> list[dict[str, Any]]:
     reports = []
     for place in places:
         end_offset = lag = None
@@ -79,23 +81,25 @@ def _offset_reports(places: Iterable[Place], found: Mapping[Part, Extent]) -> li
     return reports
 
 
-async def reset(call: Call) -> web.StreamResponse:
+async def reset(call: HttpCall) -> web.StreamResponse:
     feed, name = call.feed, _named(call, Op.READ)
     wanted = msgspec.json.decode(call.body, type=Reset)
     if (wanted.to is None) == (wanted.time_ms is None):
-        raise Refused(Code.INVALID_REQUEST, 'give either "to" or "time_ms"')
-    group = await group_desk.find(feed, name, must_be_empty=True)
+        raise ApiError(Code.INVALID_REQUEST, 'give either "to" or "time_ms"')
+    group = await group_admin.find(feed, name, must_be_empty=True)
     if wanted.topic is not None:
         keys = [(wanted.topic, each.index) for each in call.topic(Op.READ, wanted.topic).partitions]
     elif group:
         keys = [(p.topic, p.part[1]) for p in group.offsets if call.caller.sees(p.topic)]
     else:
-        raise group_desk.no_group(name)
+        raise group_admin.no_group(name)
     if not (keys := [key for key in keys if wanted.partition in (None, key[1])]):
-        raise Refused(Code.INVALID_REQUEST, "that leaves no partition to reset; name its topic")
-    places = [Place(topic, call.topic(Op.READ, topic).part(index)) for topic, index in keys]
-    await group_desk.aim(feed, places, wanted.to, wanted.time_ms)
+        raise ApiError(Code.INVALID_REQUEST, "that leaves no partition to reset; name its topic")
+    places = [
+        GroupPartition(topic, call.topic(Op.READ, topic).part(index)) for topic, index in keys
+    ]
+    await group_admin.resolve_reset_offsets(feed, places, wanted.to, wanted.time_ms)
     found = await extents(feed, (each.part for each in places))
     if not wanted.dry_run:
-        await group_desk.commit(feed, name, places)
+        await group_admin.commit(feed, name, places)
     return await call.json(_offset_reports(places, found))

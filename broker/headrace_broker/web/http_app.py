@@ -25,15 +25,15 @@ from headrace.units import MIB, format_size
 from headrace_broker.access.callers import Caller
 from headrace_broker.access.scram import wrong_credentials
 from headrace_broker.access.service import Access
-from headrace_broker.admin.metrics_history import Pulse
-from headrace_broker.errors import Code, Refused, warn_seldom
+from headrace_broker.admin.metrics_history import MetricsHistory
+from headrace_broker.errors import ApiError, Code, warn_seldom
 from headrace_broker.feed.service import Feed
 from headrace_broker.feed.statuses import http_status
-from headrace_broker.net.connection_quotas import Held
+from headrace_broker.net.connection_quotas import BufferKind
 from headrace_broker.settings import Settings
 from headrace_broker.web import metrics, records
-from headrace_broker.web.calls import Call
-from headrace_broker.web.connection import Line
+from headrace_broker.web.calls import HttpCall
+from headrace_broker.web.connection import HttpConnection
 from headrace_broker.web.routes import ROUTES, Route
 
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="Headrace", charset="UTF-8"'}
@@ -41,12 +41,12 @@ _MAX_JSON_BYTES = MIB
 """Decoding and checking arguments holds up the event loop."""
 
 
-class Door:
+class HttpApp:
     """The HTTP routes. Until it is given a feed, /live answers 200 and the others 503."""
 
     def __init__(self, settings: Settings) -> None:
         self.feed: Feed | None = None
-        self.pulse = Pulse()
+        self.history = MetricsHistory()
         self._is_clustered = bool(settings.etcd)
         advertised = (
             settings.advertised_address,
@@ -69,7 +69,9 @@ class Door:
     @property
     def _feed(self) -> Feed:
         if self.feed is None:
-            raise Refused(Code.KAFKA_STORAGE_ERROR, "the broker is starting or stopping; try again")
+            raise ApiError(
+                Code.KAFKA_STORAGE_ERROR, "the broker is starting or stopping; try again"
+            )
         return self.feed
 
     @web.middleware
@@ -78,7 +80,7 @@ class Door:
         try:
             self._check_source(request)
             return await handler(request)
-        except Refused as refusal:
+        except ApiError as refusal:
             response = _failure(http_status(refusal), str(refusal))
             if response.status == 503 and self._is_clustered:
                 response.headers["Retry-After"] = "1"  # A failover passes by itself.
@@ -97,9 +99,9 @@ class Door:
             clear_frames(error.__traceback__)
             return _failure(400, "the connection is lost")
         finally:
-            line.visit.is_busy, line.visit.has_stirred = False, True
-            for kind in Held:
-                line.visit.hold(kind, 0)
+            line.state.is_busy, line.state.had_activity = False, True
+            for kind in BufferKind:
+                line.state.hold(kind, 0)
 
     def _check_source(self, request: web.Request) -> None:
         """Keep out the pages that a browser loads: by DNS rebinding, or from another origin."""
@@ -110,7 +112,7 @@ class Door:
             cause = "a page from another origin may not use this broker"
         else:
             return
-        raise Refused(Code.CLUSTER_AUTHORIZATION_FAILED, cause)
+        raise ApiError(Code.CLUSTER_AUTHORIZATION_FAILED, cause)
 
     def _answers_to(self, host: str) -> bool:
         with suppress(ValueError):
@@ -122,38 +124,38 @@ class Door:
         node = self._feed.node
         if count := node.cluster.count_lagging():
             cause = f"this broker is still catching up on {count} partition(s)"
-            raise Refused(Code.KAFKA_STORAGE_ERROR, cause)
+            raise ApiError(Code.KAFKA_STORAGE_ERROR, cause)
         facts = {} if node.access.is_on else {"cluster_id": node.cluster.id}
         return web.json_response({"ready": True, **facts})
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
         feed, line = self._feed, _line_of(request)
         if feed.node.access.is_closed:
-            raise Refused(
+            raise ApiError(
                 Code.KAFKA_STORAGE_ERROR, "the cluster is recovering its store; try again"
             )
         line.login = asyncio.current_task()
         try:
             caller = await _identify(feed.node.access, request.headers.get("Authorization"), line)
-        except Refused as refusal:
+        except ApiError as refusal:
             warn_seldom(f"refusing a request from {line.host}: {refusal}", by=line.host)
             raise
         finally:
             line.login = None
         # Metrics are served even to a connection that is not admitted, since they show why.
-        if not line.visit.welcome(is_super=caller.is_super) and route is not metrics.scrape:
+        if not line.state.welcome(is_super=caller.is_super) and route is not metrics.scrape:
             response = _failure(503, "the broker is at its max_connections; try again later")
             response.force_close()
             return response
         if request.headers.get("Content-Encoding", "identity").lower() != "identity":
-            raise Refused(Code.INVALID_REQUEST, "send the body as it is, with no Content-Encoding")
+            raise ApiError(Code.INVALID_REQUEST, "send the body as it is, with no Content-Encoding")
         body = await request.read()
         if len(body) > _MAX_JSON_BYTES and not _takes_bulk(route):
             raise web.HTTPRequestEntityTooLarge(_MAX_JSON_BYTES, len(body))
         if not caller.is_current:
             raise wrong_credentials()
-        line.visit.is_busy = True
-        return await route(Call(feed, caller, request, body, line.visit, self.pulse))
+        line.state.is_busy = True
+        return await route(HttpCall(feed, caller, request, body, line.state, self.history))
 
 
 def _takes_bulk(route: Route) -> bool:
@@ -167,13 +169,13 @@ async def _live(request: web.Request) -> web.Response:
     return web.json_response({"live": True})
 
 
-def _line_of(request: web.Request) -> Line:
+def _line_of(request: web.Request) -> HttpConnection:
     if request.transport is None or request.transport.is_closing():
         raise ConnectionResetError
-    return cast(Line, request.transport.get_protocol())
+    return cast(HttpConnection, request.transport.get_protocol())
 
 
-async def _identify(access: Access, authorization: str | None, line: Line) -> Caller:
+async def _identify(access: Access, authorization: str | None, line: HttpConnection) -> Caller:
     scheme, _, token = (authorization or "").partition(" ")
     if scheme.lower() == "basic" and access.takes_passwords:
         with suppress(ValueError):
@@ -182,7 +184,7 @@ async def _identify(access: Access, authorization: str | None, line: Line) -> Ca
     elif caller := access.on_arrival(line.host, line.certificate):
         return caller
     wanted = "a user and a password" if access.takes_passwords else "a client certificate"
-    raise Refused(Code.SASL_AUTHENTICATION_FAILED, f"this broker needs {wanted}")
+    raise ApiError(Code.SASL_AUTHENTICATION_FAILED, f"this broker needs {wanted}")
 
 
 def _failure(status: int, cause: str) -> web.Response:

@@ -8,10 +8,10 @@ from headrace.records import loads
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.admin.loads import LIST_LOADS
 from headrace_broker.metadata.leader_router import parts_of
-from headrace_broker.web.calls import Call
+from headrace_broker.web.calls import HttpCall
 
 
-async def list_loads(call: Call) -> web.StreamResponse:
+async def list_loads(call: HttpCall) -> web.StreamResponse:
     wanted = call.unpacked(loads.Question)
     may_write = call.caller.may(Op.WRITE, Resource.TOPIC, wanted.topic)
     topic = call.topic(Op.WRITE if may_write else Op.READ, wanted.topic)

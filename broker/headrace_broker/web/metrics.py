@@ -11,16 +11,16 @@ from typing import Any
 from aiohttp import web
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.admin import groups as group_desk
+from headrace_broker.admin import groups as group_admin
 from headrace_broker.admin import reports
 from headrace_broker.clock import monotonic
-from headrace_broker.errors import Refused
-from headrace_broker.metadata.partition_state import NOBODY
+from headrace_broker.errors import ApiError
+from headrace_broker.metadata.partition_state import NO_LEADER
 from headrace_broker.meters import BOUNDS_S
 from headrace_broker.net.tls import Tls
 from headrace_broker.node import Node
 from headrace_broker.web import groups
-from headrace_broker.web.calls import Call
+from headrace_broker.web.calls import HttpCall
 
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _TRAINER_LABELS = ("topic", "job_name", "host", "pid", "rank", "transport")
@@ -41,7 +41,7 @@ def _one(name: str, help: str, value: float) -> Family:
     return Family(name, help, [({}, value)])
 
 
-async def scrape(call: Call) -> web.StreamResponse:
+async def scrape(call: HttpCall) -> web.StreamResponse:
     call.caller.require(Op.DESCRIBE, Resource.CLUSTER)
     node, latency = call.node, call.node.meters.produce_s
     families = [*_of_broker(node), *_of_cluster(node), *_of_topics(call), *_of_trainers(call)]
@@ -62,16 +62,16 @@ def _of_broker(node: Node) -> Iterator[Family]:
     yield _one("disk_failing", "1 while the disk refuses writes.", migrator.failure is not None)
     room_bytes = max(migrator.backlog.room_bytes, 0)
     yield _one("disk_room_bytes", "What may be written before min_free_disk.", room_bytes)
-    yield _one("connections", "Kafka, HTTP and local connections.", len(node.gate.visits))
-    yield _one("max_connections", "How many it allows.", node.gate.max_visits)
+    yield _one("connections", "Kafka, HTTP and local connections.", len(node.quotas.connections))
+    yield _one("max_connections", "How many it allows.", node.quotas.max_connections)
 
 
 def _of_cluster(node: Node) -> Iterator[Family]:
     cluster = node.cluster
-    placements = list(cluster.view.all_placements().values())
-    short = sum(p.leader == node.id and len(p.in_sync) < len(p.replicas) for p in placements)
-    is_controller = cluster.view.controller_id == node.id
-    offline = sum(each.leader == NOBODY for each in placements) * is_controller
+    partition_states = list(cluster.cache.all_partition_states().values())
+    short = sum(p.leader == node.id and len(p.isr) < len(p.replicas) for p in partition_states)
+    is_controller = cluster.cache.controller_id == node.id
+    offline = sum(each.leader == NO_LEADER for each in partition_states) * is_controller
     yield _one("controller", "1 on the controller, and on a single broker.", is_controller)
     yield _one("under_replicated_partitions", "Those led here that lack a replica.", short)
     yield _one(
@@ -82,19 +82,19 @@ def _of_cluster(node: Node) -> Iterator[Family]:
     yield _one(
         "lossy_election_timestamp_seconds",
         "When an election last may have lost acknowledged records, on the controller; else 0.",
-        max((each.loss.elected_ms for each in placements), default=0) / 1000 * is_controller,
+        max((each.loss.elected_ms for each in partition_states), default=0) / 1000 * is_controller,
     )
     yield _one("offline_partitions", "Those with no leader, on the controller.", offline)
     yield _one(
         "lease_lapsed",
         "1 while etcd is out of reach.",
-        cluster.membership.has_lapsed,
+        cluster.lease.has_lapsed,
     )
 
 
 def _count_under_min_isr(node: Node) -> int:
     partitions = (each for topic in node.topics.by_name.values() for each in topic.partitions)
-    return sum(each.replicas.is_short for each in partitions if each.replicas)
+    return sum(each.followers.is_under_min_isr for each in partitions if each.followers)
 
 
 def _of_certificates(tls: Tls) -> Family:
@@ -103,7 +103,7 @@ def _of_certificates(tls: Tls) -> Family:
     return Family("certificate_expiry_timestamp_seconds", help, samples)
 
 
-def _of_topics(call: Call) -> Iterator[Family]:
+def _of_topics(call: HttpCall) -> Iterator[Family]:
     now, topics = monotonic(), call.visible_topics()
     held = {t.name: [reports.extent_of(each, now=now) for each in t.partitions] for t in topics}
 
@@ -119,12 +119,12 @@ def _of_topics(call: Call) -> Iterator[Family]:
     tiers = [s for tier in ("hot", "disk", "object") for s in totals(f"{tier}_bytes", tier=tier)]
     yield Family("topic_bytes", "This broker's copies in each tier. Tiers overlap.", tiers)
     led: list[tuple[Labels, float]] = [
-        ({"topic": t.name}, sum(each.is_led for each in t.partitions)) for t in topics
+        ({"topic": t.name}, sum(each.is_leader for each in t.partitions)) for t in topics
     ]
     yield Family("led_partitions", "Those that this broker leads.", led)
 
 
-def _of_trainers(call: Call) -> Iterator[Family]:
+def _of_trainers(call: HttpCall) -> Iterator[Family]:
     rates: dict[tuple[object, ...], float] = {}
     stalls: dict[tuple[object, ...], float] = {}
     for each in call.feed.trainers.current(now=monotonic()):
@@ -140,12 +140,12 @@ def _of_trainers(call: Call) -> Iterator[Family]:
         yield Family(name, help, samples)
 
 
-async def _of_groups(call: Call) -> list[Family]:
-    here = group_desk.coordinated_here(call.node)
+async def _of_groups(call: HttpCall) -> list[Family]:
+    here = group_admin.coordinated_here(call.node)
     shown = [each for each in here if call.caller.may(Op.DESCRIBE, Resource.GROUP, each.name)]
     members: list[tuple[Labels, float]] = [({"group": g.name}, len(g.members)) for g in shown]
     found = []
-    with suppress(Refused):  # While a leader is away, the rest is wanted all the more.
+    with suppress(ApiError):  # While a leader is away, the rest is wanted all the more.
         found = await groups.reports(call, shown)
     lags = (
         ({"group": group["name"], "topic": at["topic"], "partition": at["partition"]}, at["lag"])

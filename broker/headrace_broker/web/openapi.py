@@ -7,10 +7,10 @@ from typing import Any
 from aiohttp import web
 
 from headrace_broker.admin.reports import VERSION
-from headrace_broker.web.calls import Call
+from headrace_broker.web.calls import HttpCall
 
 
-async def document(call: Call) -> web.StreamResponse:
+async def document(call: HttpCall) -> web.StreamResponse:
     return await call.json(await call.node.storage.threads.work(_load))
 
 

@@ -17,9 +17,9 @@ from headrace.records.partitioning import partition_for
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.admin.records import APPEND, READ, PageRequest
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.metadata.topic_admin import require_external
-from headrace_broker.web.calls import Call, Count
+from headrace_broker.web.calls import Count, HttpCall
 
 _LINES = ("application/x-ndjson", "application/jsonl")
 _MIN_FRAMING_BYTES = 7
@@ -31,7 +31,7 @@ class _Destination(msgspec.Struct, forbid_unknown_fields=True):
     partition: Count | None = None
 
 
-async def produce(call: Call) -> web.StreamResponse:
+async def produce(call: HttpCall) -> web.StreamResponse:
     """All of a request's records are one batch, so they are stored together or not at all."""
     node, name, wanted = call.node, call.path["name"], call.query(_Destination)
     began = perf_counter()
@@ -43,9 +43,9 @@ async def produce(call: Call) -> web.StreamResponse:
     topic, key = call.topic(Op.WRITE, name), None if wanted.key is None else wanted.key.encode()
     if len(call.body) > (max_bytes := int(topic.config["max.message.bytes"])):
         cause = f"the body has {len(call.body):,} bytes, and max.message.bytes is {max_bytes:,}"
-        raise Refused(Code.MESSAGE_TOO_LARGE, cause)
+        raise ApiError(Code.MESSAGE_TOO_LARGE, cause)
     values = _lines(call.body) if call.request.content_type in _LINES else [call.body]
-    async with node.gate.turns:
+    async with node.quotas.turns:
         batch = await node.storage.threads.work(partial(_batch_of, values, key, max_bytes))
     if (index := wanted.partition) is None:
         count = len(topic.partitions)
@@ -67,13 +67,13 @@ def _batch_of(values: Iterable[bytes], key: bytes | None, max_bytes: int) -> mem
         taken.append(value)
         if (room_bytes := room_bytes - _MIN_FRAMING_BYTES - len(key or b"") - len(value)) < 0:
             cause = f"as records, the body is over max.message.bytes, which is {max_bytes:,}"
-            raise Refused(Code.MESSAGE_TOO_LARGE, cause)
+            raise ApiError(Code.MESSAGE_TOO_LARGE, cause)
     if not taken:
-        raise Refused(Code.INVALID_REQUEST, "the body has no lines")
+        raise ApiError(Code.INVALID_REQUEST, "the body has no lines")
     return build_batch(taken, keys=[key] * len(taken), timestamp=now_ms())
 
 
-async def read(call: Call) -> web.StreamResponse:
+async def read(call: HttpCall) -> web.StreamResponse:
     topic, wanted = call.topic(Op.READ, call.path["name"]), call.query(PageRequest)
     [page] = await call.feed.leaders.ask(READ, [topic.part(wanted.partition)], wanted)
     call.caller.require(Op.READ, Resource.TOPIC, topic.name)  # It may have lost the right since.

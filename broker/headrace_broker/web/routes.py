@@ -17,9 +17,9 @@ from headrace_broker.web import (
     tables,
     topics,
 )
-from headrace_broker.web.calls import Call
+from headrace_broker.web.calls import HttpCall
 
-Route = Callable[[Call], Awaitable[web.StreamResponse]]
+Route = Callable[[HttpCall], Awaitable[web.StreamResponse]]
 
 _SNAPSHOT = "topics/{name}/snapshots/{snapshot:[^/]+}"
 _GROUP = "groups/{name:[^/]+}"

@@ -10,11 +10,11 @@ from typing import cast
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from headrace_broker.net.connection_quotas import Gate, Visit, attach
+from headrace_broker.net.connection_quotas import ConnectionQuotas, ConnectionState, attach
 from headrace_broker.net.tls import Tls
 from headrace_broker.web import metrics
-from headrace_broker.web.connection import Line
-from headrace_broker.web.http_app import Door
+from headrace_broker.web.connection import HttpConnection
+from headrace_broker.web.http_app import HttpApp
 
 _GRACE_S = 1.0
 
@@ -31,20 +31,22 @@ log.addFilter(_is_ours)
 
 @asynccontextmanager
 async def serve_http(
-    listener: socket.socket, door: Door, gate: Gate, tls: Tls
+    listener: socket.socket, http_app: HttpApp, quotas: ConnectionQuotas, tls: Tls
 ) -> AsyncIterator[None]:
-    door.app[metrics.TLS] = tls
+    http_app.app[metrics.TLS] = tls
     runner = web.AppRunner(
-        door.app, access_log=None, logger=log, auto_decompress=False, shutdown_timeout=_GRACE_S
+        http_app.app, access_log=None, logger=log, auto_decompress=False, shutdown_timeout=_GRACE_S
     )
     await runner.setup()
 
-    async def serve(connection: socket.socket, visit: Visit) -> None:
-        await attach(connection, visit, Line(cast(web.Server, runner.server)(), visit), tls.http)
+    async def serve(connection: socket.socket, state: ConnectionState) -> None:
+        await attach(
+            connection, state, HttpConnection(cast(web.Server, runner.server)(), state), tls.http
+        )
 
     try:
         async with asyncio.TaskGroup() as tasks:
-            accepting = tasks.create_task(gate.accept(listener, serve))
+            accepting = tasks.create_task(quotas.accept(listener, serve))
             yield
             accepting.cancel()
     finally:

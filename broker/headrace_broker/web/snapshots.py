@@ -9,17 +9,17 @@ from aiohttp import web
 
 from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed.footprints import Footprint, expired_bytes, held_bytes
-from headrace_broker.feed.holds import Named, Offsets, held_from
-from headrace_broker.web.calls import Call
+from headrace_broker.feed.holds import NamedSnapshot, Offsets, held_from
+from headrace_broker.web.calls import HttpCall
 
 
 class _Pinning(msgspec.Struct, forbid_unknown_fields=True):
     pinned: bool | None = None
 
 
-async def list_all(call: Call) -> web.StreamResponse:
+async def list_all(call: HttpCall) -> web.StreamResponse:
     topics = {topic.id: topic.name for topic in call.visible_topics()}
     found = await call.feed.snapshots.everything()
     return await call.json(
@@ -31,7 +31,7 @@ async def list_all(call: Call) -> web.StreamResponse:
     )
 
 
-async def list_holds(call: Call) -> web.StreamResponse:
+async def list_holds(call: HttpCall) -> web.StreamResponse:
     snapshots, found = call.feed.snapshots, []
     await snapshots.table.refresh()
     holding = snapshots.holding()
@@ -39,12 +39,12 @@ async def list_holds(call: Call) -> web.StreamResponse:
         reports: list[dict[str, Any]] = [
             {
                 "topic": topic.name,
-                "kind": "snapshot" if isinstance(record, Named) else "stream",
-                "name": key[1] if isinstance(record, Named) else record.job,
-                "pinned": isinstance(record, Named) and record.pinned,
+                "kind": "snapshot" if isinstance(record, NamedSnapshot) else "stream",
+                "name": key[1] if isinstance(record, NamedSnapshot) else record.job,
+                "pinned": isinstance(record, NamedSnapshot) and record.pinned,
                 "follows": record.follows,
                 "used_ms": record.used_ms
-                if isinstance(record, Named)
+                if isinstance(record, NamedSnapshot)
                 else snapshots.renewed_ms(key),
                 "start_offsets": held_from(record, len(topic.partitions)),
                 "held_bytes": None,
@@ -52,7 +52,7 @@ async def list_holds(call: Call) -> web.StreamResponse:
             }
             for key, record in holding[topic.id]
         ]
-        with suppress(Refused):  # A partition has no leader.
+        with suppress(ApiError):  # A partition has no leader.
             footprints = await snapshots.footprints.of(topic, whole=True)
             await call.node.storage.threads.work(partial(_count_bytes, reports, footprints))
         found += reports
@@ -69,12 +69,12 @@ def _count_bytes(reports: list[dict[str, Any]], footprints: list[Footprint]) -> 
         report |= count(report["start_offsets"])
 
 
-async def list_of_topic(call: Call) -> web.StreamResponse:
+async def list_of_topic(call: HttpCall) -> web.StreamResponse:
     names = await call.feed.snapshots.names(call.topic(Op.DESCRIBE, call.path["name"]))
     return await call.json([_report(*pair) for pair in names.items()])
 
 
-async def change(call: Call) -> web.StreamResponse:
+async def change(call: HttpCall) -> web.StreamResponse:
     """Any reader may name a snapshot. Keeping it for ever, or taking it from others, is more."""
     method, name, snapshots = call.request.method, call.path["snapshot"], call.feed.snapshots
     pinned = msgspec.json.decode(call.body or b"{}", type=_Pinning).pinned
@@ -87,13 +87,13 @@ async def change(call: Call) -> web.StreamResponse:
     elif method == "PUT":
         named = await snapshots.name(topic, name)
     elif pinned is None:
-        raise Refused(Code.INVALID_REQUEST, 'say whether it is to be "pinned"')
+        raise ApiError(Code.INVALID_REQUEST, 'say whether it is to be "pinned"')
     if method != "DELETE" and pinned is not None:
         named = await snapshots.pin(topic, name, pinned)
     return await call.json(_report(name, named))
 
 
-def _report(name: str, named: Named) -> dict[str, Any]:
+def _report(name: str, named: NamedSnapshot) -> dict[str, Any]:
     bounds = {"start_offsets": named.snapshot.starts, "end_offsets": named.snapshot.ends}
     facts = ("leader_epochs", "created_ms", "used_ms", "pinned", "expired")
     return {"name": name, **bounds} | {fact: getattr(named, fact) for fact in facts}

@@ -8,16 +8,16 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from aiohttp import web
 
-from headrace.connection.feed import Query, Snapshot, Survey
+from headrace.connection.feed import ManifestRequest, Query, Snapshot
 from headrace.errors import DataError
 from headrace.pages import HEADERS
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.admin.records import READ_TABLE
 from headrace_broker.clock import monotonic, new_id
-from headrace_broker.errors import Gone, Refused, warn_seldom
+from headrace_broker.errors import ApiError, SnapshotGone, warn_seldom
 from headrace_broker.metadata.topics import Topic
-from headrace_broker.net.connection_quotas import Held
-from headrace_broker.web.calls import Call
+from headrace_broker.net.connection_quotas import BufferKind
+from headrace_broker.web.calls import HttpCall
 
 _TYPES = {
     "arrow": "application/vnd.apache.arrow.stream",
@@ -27,7 +27,7 @@ _TYPES = {
 }
 
 
-class _Wanted(msgspec.Struct, forbid_unknown_fields=True):
+class _DownloadQuery(msgspec.Struct, forbid_unknown_fields=True):
     repeated: ClassVar = ("column",)
     format: Literal["arrow", "parquet", "csv", "jsonl"] = "arrow"
     column: list[str] = []
@@ -41,18 +41,18 @@ def _conversion() -> Any:
     return conversion
 
 
-async def schema(call: Call) -> web.StreamResponse:
+async def schema(call: HttpCall) -> web.StreamResponse:
     topic = call.topic(Op.READ, call.path["name"])
     messages, work = await call.feed.manifests.schemas(topic), call.node.storage.threads.work
     columns = await work(lambda: _conversion().columns_of(messages, topic.name)) if messages else []
     return await call.json({"columns": columns})
 
 
-async def download(call: Call) -> web.StreamResponse:
-    topic, wanted = call.topic(Op.READ, call.path["name"]), call.query(_Wanted)
+async def download(call: HttpCall) -> web.StreamResponse:
+    topic, wanted = call.topic(Op.READ, call.path["name"]), call.query(_DownloadQuery)
     snapshots, token = call.feed.snapshots, new_id().hex
     if wanted.snapshot is not None and wanted.snapshot not in await snapshots.names(topic):
-        raise Gone(f"{topic.name!r} has no snapshot {wanted.snapshot!r}")
+        raise SnapshotGone(f"{topic.name!r} has no snapshot {wanted.snapshot!r}")
     snapshot = await snapshots.open(topic, token, wanted.snapshot, None)
     response = web.StreamResponse(headers=HEADERS | {"Content-Type": _TYPES[wanted.format]})
     response.headers["Content-Disposition"] = f'attachment; filename="{topic.name}.{wanted.format}"'
@@ -60,22 +60,22 @@ async def download(call: Call) -> web.StreamResponse:
         async with aclosing(_chunks(call, topic, wanted, snapshot, token)) as chunks:
             async for chunk in chunks:
                 await call.stream(response, chunk)
-    except (Refused, DataError) as error:
+    except (ApiError, DataError) as error:
         if not response.prepared:
             raise
         warn_seldom(f"a download of {topic.name!r} was cut short: {error}")
-        call.visit.abort()  # It must not pass for the whole.
+        call.state.abort()  # It must not pass for the whole.
     finally:
-        with suppress(Refused):
+        with suppress(ApiError):
             await snapshots.release(topic.id, token)
     return response
 
 
 async def _chunks(
-    call: Call, topic: Topic, wanted: _Wanted, snapshot: Snapshot, token: str
+    call: HttpCall, topic: Topic, wanted: _DownloadQuery, snapshot: Snapshot, token: str
 ) -> AsyncGenerator[bytes, None]:
     feed, node = call.feed, call.node
-    manifest = await feed.manifests.make(topic, Survey(snapshot, Query()))
+    manifest = await feed.manifests.make(topic, ManifestRequest(snapshot, Query()))
     work, renewed_at = node.storage.threads.work, monotonic()
     converter = await work(
         lambda: _conversion().Converter(manifest.schemas, topic.name, wanted.column, wanted.format)
@@ -85,13 +85,13 @@ async def _chunks(
             if monotonic() - renewed_at > node.settings.stream_hold_time / 4000:
                 await feed.snapshots.open(topic, token, wanted.snapshot, snapshot)
                 renewed_at = monotonic()
-            async with node.gate.turns:
+            async with node.quotas.turns:
                 [data] = await feed.leaders.ask(READ_TABLE, [(topic.id, index)], offset)
                 step = partial(next, converter.add(data, offset), None)
                 chunk = await work(step)
             while chunk is not None:
                 call.caller.require(Op.READ, Resource.TOPIC, topic.name)
-                call.visit.hold(Held.WORKING, converter.held_bytes)
+                call.state.hold(BufferKind.WORKING, converter.held_bytes)
                 if chunk:
                     yield chunk
                 chunk = await work(step)

@@ -10,12 +10,12 @@ from aiohttp import web
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.admin import groups, reports
 from headrace_broker.controller import reassignment
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.metadata import topic_config
 from headrace_broker.metadata.leader_router import parts_of
 from headrace_broker.metadata.policies import internal_factor
 from headrace_broker.metadata.topics import INTERNAL, Topic
-from headrace_broker.web.calls import Call, Count, Listing
+from headrace_broker.web.calls import Count, HttpCall, ListQuery
 
 _Positive = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 _Value = str | int | float | bool
@@ -39,26 +39,26 @@ class _Change(msgspec.Struct, forbid_unknown_fields=True):
     config: dict[str, _Value | None] = {}
 
 
-async def broker(call: Call) -> web.StreamResponse:
+async def broker(call: HttpCall) -> web.StreamResponse:
     call.caller.require(Op.DESCRIBE, Resource.CLUSTER)
     return await call.json(reports.broker_report(call.node))
 
 
-async def list_topics(call: Call) -> web.StreamResponse:
+async def list_topics(call: HttpCall) -> web.StreamResponse:
     topics = call.visible_topics()
-    if call.query(Listing).summary:
+    if call.query(ListQuery).summary:
         return await call.json(await reports.topic_summaries(call.feed, topics))
     return await call.json(await _reports(call, topics))
 
 
-async def describe(call: Call) -> web.StreamResponse:
+async def describe(call: HttpCall) -> web.StreamResponse:
     topics = [call.topic(Op.DESCRIBE, call.path["name"])]
-    if call.query(Listing).summary:
+    if call.query(ListQuery).summary:
         return await call.json((await reports.topic_summaries(call.feed, topics))[0])
     return await call.json((await _reports(call, topics))[0])
 
 
-async def _reports(call: Call, topics: list[Topic]) -> list[dict[str, Any]]:
+async def _reports(call: HttpCall, topics: list[Topic]) -> list[dict[str, Any]]:
     found = await reports.topic_reports(call.feed, topics)
     for report in found:
         if not call.caller.may(Op.DESCRIBE_CONFIGS, Resource.TOPIC, report["name"]):
@@ -66,18 +66,18 @@ async def _reports(call: Call, topics: list[Topic]) -> list[dict[str, Any]]:
     return found
 
 
-async def partitions(call: Call) -> web.StreamResponse:
+async def partitions(call: HttpCall) -> web.StreamResponse:
     topic, page = call.topic(Op.DESCRIBE, call.path["name"]), call.query(_Page)
     parts = parts_of(topic)[page.first : page.first + page.limit]
     found = await reports.extents(call.feed, parts)
     offsets: dict[object, dict[str, int]] = {part: {} for part in parts}
-    with suppress(Refused):  # A coordinator's failover need not hide the partitions.
+    with suppress(ApiError):  # A coordinator's failover need not hide the partitions.
         for group, part, offset in await groups.committed(call.feed, parts):
             if call.caller.may(Op.DESCRIBE, Resource.GROUP, group):
                 offsets[part][group] = offset
     listed = [
         reports.partition_report(
-            part[1], call.node.topics.placement(topic, part[1]), found.get(part)
+            part[1], call.node.topics.partition_state(topic, part[1]), found.get(part)
         )
         | {"groups": offsets[part]}
         for part in parts
@@ -85,7 +85,7 @@ async def partitions(call: Call) -> web.StreamResponse:
     return await call.json({"partition_count": len(topic.partitions), "partitions": listed})
 
 
-async def settings(call: Call) -> web.StreamResponse:
+async def settings(call: HttpCall) -> web.StreamResponse:
     topic = call.topic(Op.DESCRIBE_CONFIGS, call.path["name"])
     defaults = call.node.topics.defaults_of(topic)
     return await call.json(
@@ -103,7 +103,7 @@ async def settings(call: Call) -> web.StreamResponse:
     )
 
 
-async def create(call: Call) -> web.StreamResponse:
+async def create(call: HttpCall) -> web.StreamResponse:
     wanted, admin = msgspec.json.decode(call.body, type=_New), call.node.topic_admin
     call.caller.require_over_topic(Op.CREATE, wanted.name)
     admin.check_factor(wanted.replication_factor)
@@ -116,7 +116,7 @@ async def create(call: Call) -> web.StreamResponse:
     return await call.json({"name": topic.name, "id": str(topic.id)}, status=201)
 
 
-async def alter(call: Call) -> web.StreamResponse:
+async def alter(call: HttpCall) -> web.StreamResponse:
     """All the changes are checked before any is made. Replicas move after the answer."""
     wanted, admin = msgspec.json.decode(call.body, type=_Change), call.node.topic_admin
     is_reshaped = wanted.partitions or wanted.replication_factor
@@ -146,15 +146,15 @@ async def alter(call: Call) -> web.StreamResponse:
     return await call.json({})
 
 
-def _check_new_factor(call: Call, name: str, factor: int) -> None:
+def _check_new_factor(call: HttpCall, name: str, factor: int) -> None:
     call.caller.require(Op.ALTER, Resource.CLUSTER)  # As Kafka does for any reassignment.
     call.node.topic_admin.check_factor(factor)
     if name in INTERNAL and factor < (least := internal_factor(call.node.settings)):
         cause = f"the cluster keeps {least} replicas of {name!r}; ask for {least} or more"
-        raise Refused(Code.INVALID_REPLICATION_FACTOR, cause)
+        raise ApiError(Code.INVALID_REPLICATION_FACTOR, cause)
 
 
-async def delete(call: Call) -> web.StreamResponse:
+async def delete(call: HttpCall) -> web.StreamResponse:
     call.caller.require_over_topic(Op.DELETE, name := call.path["name"])
     await call.node.topic_admin.delete(call.node.topics.named(name))
     return await call.json({})

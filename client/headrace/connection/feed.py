@@ -4,7 +4,7 @@ A stream opens a *snapshot*, asks for its *manifest*, and then reads *blocks*. A
 record or, in a topic with one row per record, a run of records. In a cluster, reads go to each
 partition's leader, and any broker answers the rest.
 
-The answer to a read has the same shape on both transports: an 8-byte length, an `Answer`, and then
+The answer to a read has the same shape on both transports: an 8-byte length, an `ReadResponse`, and then
 the blocks that travel inline, all padded to multiples of 8 bytes. Over the Unix socket, descriptors
 of leased files come with the first byte.
 """
@@ -42,14 +42,14 @@ _Whole = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 _Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_CHARACTERS)]
 
 
-class Mark(msgspec.Struct, frozen=True, array_like=True):
+class EpochEndOffset(msgspec.Struct, frozen=True, array_like=True):
     """The leader epoch of the record before an offset, by which a later leader knows the log."""
 
     end_offset: _Count
     leader_epoch: int
 
 
-class Seal(msgspec.Struct, frozen=True, array_like=True):
+class CompactionChecksum(msgspec.Struct, frozen=True, array_like=True):
     """Which records compaction had left, from a snapshot's start to an offset."""
 
     partition: _Count
@@ -63,8 +63,8 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
     topic_id: UUID
     starts: Annotated[tuple[_Count, ...], _BOUNDED]
     ends: Annotated[tuple[_Count, ...], _BOUNDED]
-    marks: Annotated[tuple[Mark, ...], _BOUNDED] = ()
-    seals: Annotated[tuple[Seal, ...], _BOUNDED] = ()
+    marks: Annotated[tuple[EpochEndOffset, ...], _BOUNDED] = ()
+    seals: Annotated[tuple[CompactionChecksum, ...], _BOUNDED] = ()
     """Only a cluster's snapshots have marks and seals."""
 
 
@@ -77,7 +77,7 @@ class JobSlot(msgspec.Struct):
     """Where its latest checkpoint starts in each partition."""
 
 
-class Open(msgspec.Struct):
+class OpenRequest(msgspec.Struct):
     """Hold off retention from a snapshot: a given one, a named one, or else the topic as it is."""
 
     token: UUID
@@ -91,7 +91,7 @@ class Open(msgspec.Struct):
     member: JobSlot | None = None
 
 
-class LocalDoor(msgspec.Struct):
+class LocalSocket(msgspec.Struct):
     """Where a trainer on the broker's host can be given leases. It is also the first thing said."""
 
     socket: str
@@ -101,7 +101,7 @@ class LocalDoor(msgspec.Struct):
     """In a cluster, the broker that is meant, which answers with a byte. Any other hangs up."""
 
 
-class Broker(msgspec.Struct, frozen=True):
+class BrokerRoute(msgspec.Struct, frozen=True):
     run_id: UUID
     listeners: tuple[tuple[str | None, int], ...]
     """Kafka's. A host of None is the one by which the client reached any other shard."""
@@ -112,17 +112,17 @@ class Broker(msgspec.Struct, frozen=True):
 class Routes(msgspec.Struct):
     """Where a topic's partitions are read, in a cluster."""
 
-    brokers: dict[int, Broker]
+    brokers: dict[int, BrokerRoute]
     """Those that are running."""
     leaders: list[int]
     ticket: bytes
 
 
-class Opened(msgspec.Struct):
+class OpenResponse(msgspec.Struct):
     snapshot: Snapshot
     hold_ms: int
     now_ms: int
-    local: LocalDoor
+    local: LocalSocket
     routes: Routes | None = None
     expiry_ms: int = 0
     """How long a name lasts unused."""
@@ -130,7 +130,7 @@ class Opened(msgspec.Struct):
     """Whether the name no longer holds this snapshot, since the job that follows it has gone on."""
 
 
-class Progress(msgspec.Struct, kw_only=True):
+class TrainerProgress(msgspec.Struct, kw_only=True):
     """What a trainer says of itself every few seconds. The counts are since it last did."""
 
     token: UUID
@@ -148,7 +148,7 @@ class Progress(msgspec.Struct, kw_only=True):
     elapsed_ms: _Whole
 
 
-class Seen(msgspec.Struct, array_like=True):
+class SeenIncrement(msgspec.Struct, array_like=True):
     """A link that a stream has been given."""
 
     number: _Count
@@ -157,7 +157,7 @@ class Seen(msgspec.Struct, array_like=True):
     made_ms: int
 
 
-class Follow(msgspec.Struct):
+class FollowRequest(msgspec.Struct):
     """Ask for a link of a chain of snapshots. Whoever asks first makes it, for all who follow."""
 
     chain: Annotated[str, msgspec.Meta(max_length=256)]
@@ -166,14 +166,14 @@ class Follow(msgspec.Struct):
     wait_ms: _Count
     give_up: bool
     """If nothing has arrived after the wait, record an empty link, so that every rank stops."""
-    seen: Seen | None = None
+    seen: SeenIncrement | None = None
     """No link is made if the broker has lost this one."""
 
 
-class Link(msgspec.Struct, omit_defaults=True):
+class Increment(msgspec.Struct, omit_defaults=True):
     ends: tuple[int, ...]
     made_ms: int
-    marks: tuple[Mark, ...] = ()
+    marks: tuple[EpochEndOffset, ...] = ()
 
 
 class Condition(msgspec.Struct, frozen=True, array_like=True):
@@ -208,7 +208,7 @@ def check_conditions(count: int) -> None:
         )
 
 
-class Survey(msgspec.Struct):
+class ManifestRequest(msgspec.Struct):
     snapshot: Snapshot
     query: Query
 
@@ -240,7 +240,7 @@ class Range(msgspec.Struct, frozen=True, array_like=True):
     end_offset: _Count
 
 
-class Read(msgspec.Struct):
+class ReadRequest(msgspec.Struct):
     """Tables that are copied are cut to the query. Leased ones are whole, and a run of records
     comes as those Kafka batches that hold its committed records."""
 
@@ -251,15 +251,15 @@ class Read(msgspec.Struct):
     """In a cluster, so that the leader can tell whether it still has those very records."""
 
 
-class Place(msgspec.Struct, array_like=True):
+class BlockLocation(msgspec.Struct, array_like=True):
     file: int
     """Which of the answer's descriptors holds the block, or `INLINE`."""
     position: int
     size_bytes: int
 
 
-class Answer(msgspec.Struct):
-    places: list[Place] = []
+class ReadResponse(msgspec.Struct):
+    places: list[BlockLocation] = []
     """The first of the blocks that were asked for, in order; at least one unless it failed."""
     error: str | None = None
     status: int = 200

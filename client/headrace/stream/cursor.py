@@ -68,7 +68,7 @@ class Cursor:
     opened_ms: int = 0
     """On the broker's clock."""
     _source: Source | None = None
-    _seen: feed.Seen | None = None
+    _seen: feed.SeenIncrement | None = None
     """The furthest link that this stream has been given since it was opened or resumed."""
     _facts: dict[feed.Snapshot, SnapshotFacts] = field(default_factory=dict)
     """Of the latest snapshots: when following, the reading runs ahead of the trainer."""
@@ -193,7 +193,7 @@ class Cursor:
             position, snapshot=rest, steps=steps, stages=(), carried=carried, full_batches=True
         )
 
-    def _enter(self, position: Position, number: int, link: feed.Link, hold: Hold) -> Position:
+    def _enter(self, position: Position, number: int, link: feed.Increment, hold: Hold) -> Position:
         """Return the position at a link's start. An empty link lets the carried rows go."""
         last = position.snapshot
         if link.ends == last.ends:
@@ -204,14 +204,14 @@ class Cursor:
         self.source(snapshot)
         return replace(position, snapshot=snapshot, link=number)
 
-    def _ends_loop(self, position: Position, number: int, link: feed.Link) -> bool:
+    def _ends_loop(self, position: Position, number: int, link: feed.Increment) -> bool:
         """An empty link is some rank's timeout. An old one has had its effect already."""
         is_fresh = link.made_ms >= self.opened_ms and number > position.idle_link
         return is_fresh and self.idle_timeout_s is not None
 
     def _next_link(
         self, position: Position, crew: Crew, *, is_shared: bool
-    ) -> tuple[int, feed.Link]:
+    ) -> tuple[int, feed.Increment]:
         """Return the next link that has records, or an empty one that has an effect."""
         number, timeout_s, after = position.link + 1, self.idle_timeout_s, position.snapshot
         shape = position.shape
@@ -224,13 +224,13 @@ class Cursor:
             left_s = max(0, deadline - time.monotonic())
             wait = (int(min(left_s, _POLL_S) * 1000), left_s <= _POLL_S)
             link = self.remote.follow(
-                feed.Follow(position.chain, number, after, *wait, self._seen), crew.stopped
+                feed.FollowRequest(position.chain, number, after, *wait, self._seen), crew.stopped
             )
             if link is None:
                 continue
             # A lone reader gets every row once from any links, so it need not ask for a check.
             if is_shared and (self._seen is None or number > self._seen.number):
-                self._seen = feed.Seen(number, sum(after.ends), link.made_ms)
+                self._seen = feed.SeenIncrement(number, sum(after.ends), link.made_ms)
             if link.ends != after.ends or can_flush or self._ends_loop(position, number, link):
                 return number, link
             number += 1

@@ -53,7 +53,7 @@ class Odometer:
             transport: Literal["local", "network"] = (
                 "local" if self.transport == "local" else "network"
             )
-            progress = feed.Progress(
+            progress = feed.TrainerProgress(
                 token=token,
                 topic=remote.topic,
                 job=job,

@@ -183,7 +183,7 @@ class _Line:
         if doors := self._remote.doors:
             ranges = [ranges[0], *(r for r in ranges[1:] if doors.leads(door, r.partition))]
         ranges = ranges[: feed.MAX_RANGES]
-        read = feed.Read(snapshot.topic_id, ranges, query, snapshot if doors else None)
+        read = feed.ReadRequest(snapshot.topic_id, ranges, query, snapshot if doors else None)
         try:
             if door.http not in self._transports:
                 self._transports[door.http] = self._connect(door)

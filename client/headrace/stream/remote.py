@@ -38,7 +38,7 @@ _FOLLOWER_RENEWAL_S = 2.0
 
 class Door(NamedTuple):
     http: Endpoint
-    local: feed.LocalDoor
+    local: feed.LocalSocket
 
 
 class Doors:
@@ -60,7 +60,7 @@ class Doors:
                     broker.listeners[min(kind, len(broker.listeners) - 1)][0] or reached.host,
                     broker.http_port,
                 ),
-                feed.LocalDoor(broker.socket, routes.ticket, broker.run_id),
+                feed.LocalSocket(broker.socket, routes.ticket, broker.run_id),
             )
             for node_id, broker in routes.brokers.items()
         }
@@ -88,11 +88,11 @@ class Remote:
         self.target = target
         self._reconnect_s = reconnect_s
         self._reached, self._http = target.find()
-        self._local = feed.LocalDoor("", b"")
+        self._local = feed.LocalSocket("", b"")
         self.doors: Doors | None = None
         """None for a single broker."""
         self._silent: Endpoint | None = None
-        self._last_open: feed.Open | None = None
+        self._last_open: feed.OpenRequest | None = None
 
     def door(self, partition: int) -> Door:
         """Raises `BrokerUnavailable` if the partition has no leader."""
@@ -157,15 +157,15 @@ class Remote:
         if wanted := self._last_open:
             self._open(wanted)
 
-    def open(self, wanted: feed.Open) -> feed.Opened:
+    def open(self, wanted: feed.OpenRequest) -> feed.OpenResponse:
         opened = self.patiently(partial(self._open, wanted))
         self._last_open = msgspec.structs.replace(wanted, snapshot=opened.snapshot)
         return opened
 
-    def _open(self, wanted: feed.Open) -> feed.Opened:
+    def _open(self, wanted: feed.OpenRequest) -> feed.OpenResponse:
         # In a cluster, taking a snapshot of a compacted topic can mean reading it.
         timeout_s = TIMEOUT_S if wanted.snapshot else _COUNT_TIMEOUT_S
-        opened: feed.Opened = self._call("open", wanted, feed.Opened, timeout_s)
+        opened: feed.OpenResponse = self._call("open", wanted, feed.OpenResponse, timeout_s)
         self._local = opened.local
         self._adopt(opened.routes)
         return opened
@@ -175,7 +175,7 @@ class Remote:
         assert self._last_open
         self.open(msgspec.structs.replace(self._last_open, name=name, naming=True))
 
-    def renew(self, wanted: feed.Open) -> None:
+    def renew(self, wanted: feed.OpenRequest) -> None:
         self._last_open = wanted
         with suppress(Error):  # Whatever is wrong, a read will meet it and say so.
             try:
@@ -183,7 +183,7 @@ class Remote:
             except BrokerUnavailable:
                 self._find_again()
 
-    def release(self, wanted: feed.Open | None = None) -> None:
+    def release(self, wanted: feed.OpenRequest | None = None) -> None:
         """End a hold, by default the last that was opened."""
         wanted, self._last_open = wanted or self._last_open, None
         with suppress(Error):  # The hold will run out by itself.
@@ -194,7 +194,7 @@ class Remote:
                     self._find_again()
                     self._call("close", wanted, None, _BRIEF_S)
 
-    def tell(self, progress: feed.Progress) -> None:
+    def tell(self, progress: feed.TrainerProgress) -> None:
         """Nothing depends on its arriving, so it leaves a broker that is away to the others."""
         credentials, body = self.target.credentials, msgspec.msgpack.encode(progress)
         with (
@@ -204,15 +204,15 @@ class Remote:
             web.call("POST", "feed", "progress", body=body)
 
     def manifest(self, snapshot: feed.Snapshot, query: feed.Query) -> feed.Manifest:
-        survey = feed.Survey(snapshot, query)
+        survey = feed.ManifestRequest(snapshot, query)
         manifest: feed.Manifest = self.patiently(
             lambda: self._call("manifest", survey, feed.Manifest, timeout_s=_COUNT_TIMEOUT_S)
         )
         return manifest
 
-    def follow(self, wanted: feed.Follow, stopped: threading.Event) -> feed.Link | None:
-        link: feed.Link | None = self.patiently(
-            lambda: self._call("follow", wanted, feed.Link | None), stopped
+    def follow(self, wanted: feed.FollowRequest, stopped: threading.Event) -> feed.Increment | None:
+        link: feed.Increment | None = self.patiently(
+            lambda: self._call("follow", wanted, feed.Increment | None), stopped
         )
         return link
 
@@ -271,12 +271,12 @@ class _Terms:
     sending: threading.Lock = field(default_factory=threading.Lock)
     """Held during a request, so that a renewal never undoes a later move."""
 
-    def message(self, snapshot: feed.Snapshot | None) -> feed.Open:
+    def message(self, snapshot: feed.Snapshot | None) -> feed.OpenRequest:
         member = None
         if self.checkpoints:
             member = self.checkpoints.member(saving_s=self.hold_s, expiry_s=self.expiry_s)
         topic = self.remote.topic
-        return feed.Open(
+        return feed.OpenRequest(
             self.token, topic, self.name, snapshot, follows=self.follows, member=member
         )
 
@@ -308,7 +308,7 @@ class Hold:
         self._renewing = False
         self.release = weakref.finalize(self, _release, crew, os.getpid(), terms)
 
-    def take(self, snapshot: feed.Snapshot | None) -> feed.Opened:
+    def take(self, snapshot: feed.Snapshot | None) -> feed.OpenResponse:
         """Hold a snapshot; with None, the named one or else the topic as it is now."""
         terms = self._terms
         with terms.sending:

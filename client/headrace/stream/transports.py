@@ -39,7 +39,7 @@ class Received(NamedTuple):
 class Transport(Protocol):
     """One thread at a time may use it."""
 
-    def read(self, read: feed.Read) -> Received:
+    def read(self, read: feed.ReadRequest) -> Received:
         """Return the first of the blocks that were asked for: at least one."""
 
     def close(self) -> None: ...
@@ -54,14 +54,14 @@ class Network:
     def close(self) -> None:
         self._web.close()
 
-    def read(self, read: feed.Read) -> Received:
+    def read(self, read: feed.ReadRequest) -> Received:
         body = msgspec.msgpack.encode(read)
         with self._web.request("POST", "feed", "read", body=body) as response:
             return _receive(response.read(feed.LENGTH_BYTES), response.readinto, ())
 
 
 class Local:
-    def __init__(self, door: feed.LocalDoor, watch: Watch | None = None) -> None:
+    def __init__(self, door: feed.LocalSocket, watch: Watch | None = None) -> None:
         """Raises `BrokerUnavailable` if the socket is on another host, or out of reach."""
         path = Path(door.socket)
         self._watch = watch
@@ -88,7 +88,7 @@ class Local:
     def _wait(self, receive: Callable[..., T], *arguments: object) -> T:
         return watched(self._socket, self._watch, partial(receive, *arguments))
 
-    def read(self, read: feed.Read) -> Received:
+    def read(self, read: feed.ReadRequest) -> Received:
         files: list[int] = []
         try:
             self._socket.sendall(feed.framed(read))
@@ -126,7 +126,7 @@ def _receive(
         raise ConnectionError("the connection was closed")
     size_bytes = int.from_bytes(length, "little")
     head = _read_exactly(read_into, feed.padded(size_bytes))
-    answer = msgspec.msgpack.decode(head[:size_bytes], type=feed.Answer)
+    answer = msgspec.msgpack.decode(head[:size_bytes], type=feed.ReadResponse)
     if answer.error:
         raise ERRORS.get(answer.status, BrokerUnavailable)(answer.error)
     blocks = []

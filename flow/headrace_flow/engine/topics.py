@@ -73,7 +73,7 @@ class Topics:
         self, topic: str, given: feed.Snapshot | None
     ) -> Iterator[tuple[Remote, feed.Snapshot]]:
         remote = Remote(self._target, topic, reconnect_s=FAILOVER_S)
-        snapshot = remote.open(feed.Open(uuid4(), topic, None, given)).snapshot
+        snapshot = remote.open(feed.OpenRequest(uuid4(), topic, None, given)).snapshot
         try:
             yield remote, snapshot
         finally:

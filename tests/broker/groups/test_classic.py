@@ -2,18 +2,27 @@
 
 import pytest
 
-from headrace_broker.errors import Code, Refused
-from headrace_broker.groups.classic import ClassicGroup, Facts, Member, MemberIdRequired
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.groups.classic import (
+    ClassicGroup,
+    ClassicGroupMetadata,
+    ClassicMember,
+    MemberIdRequired,
+)
 
 SESSION_MS, REBALANCE_MS = 10_000, 60_000
 
 
 class Story:
     def __init__(self, delay_ms=0):
-        self.group, self.now, self.delay_ms = ClassicGroup(Facts(), now_ms=0), 0, delay_ms
+        self.group, self.now, self.delay_ms = (
+            ClassicGroup(ClassicGroupMetadata(), now_ms=0),
+            0,
+            delay_ms,
+        )
 
     def join(self, name, instance_id=None, must_return=False):
-        member = Member(name, instance_id, "", "", SESSION_MS, REBALANCE_MS, {"range": b""})
+        member = ClassicMember(name, instance_id, "", "", SESSION_MS, REBALANCE_MS, {"range": b""})
         times = {"now_ms": self.now, "delay_ms": self.delay_ms}
         if name in self.group.members:
             self.group.rejoin(member, "consumer", name, **times)
@@ -39,7 +48,7 @@ class Story:
             for name in set(beating) & set(self.group.members):
                 try:
                     self.group.heartbeat(name, None, self.group.facts.generation, now_ms=self.now)
-                except Refused as refusal:
+                except ApiError as refusal:
                     assert refusal.code == Code.REBALANCE_IN_PROGRESS  # noqa: PT017
 
     def answered(self):

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 from headrace_broker.groups.assignors import assign_range, assign_uniform
-from headrace_broker.groups.consumer import Beat
-from headrace_broker.groups.coordinator import Coordinator, Limits
+from headrace_broker.groups.consumer import HeartbeatRequest
+from headrace_broker.groups.coordinator import GroupMetadataManager, Limits
 
 LIMITS = Limits(session_ms=45_000, retention_ms=10**9, max_groups=100, max_group_size=100)
 
@@ -57,9 +57,9 @@ class Client:
         whole = {"rebalance_ms": 10_000, "topic_regex": "t.*", "owned": self.owned}
         try:
             answer = coordinator.heartbeat(
-                "g", Beat(self.id, self.epoch, **whole), catalog, now_ms=now_ms
+                "g", HeartbeatRequest(self.id, self.epoch, **whole), catalog, now_ms=now_ms
             )
-        except Refused:
+        except ApiError:
             self.__init__(self.id)
             return
         if not lost:
@@ -69,7 +69,7 @@ class Client:
 
 @pytest.mark.parametrize("seed", range(30))
 def test_no_partition_ever_has_two_owners_and_all_find_one(seed):
-    rng, coordinator, clients = random.Random(seed), Coordinator(LIMITS, sees_all), []
+    rng, coordinator, clients = random.Random(seed), GroupMetadataManager(LIMITS, sees_all), []
     catalog = {"t0": (TOPICS[0], 5), "other": (UUID(int=9), 3)}
     for step in range(300):
         choice = rng.random()
@@ -79,7 +79,7 @@ def test_no_partition_ever_has_two_owners_and_all_find_one(seed):
         elif choice < 0.08:
             leaver = clients.pop(rng.randrange(len(clients)))
             if leaver.id in coordinator.groups["g"].members:
-                coordinator.heartbeat("g", Beat(leaver.id, -1), catalog, now_ms=0)
+                coordinator.heartbeat("g", HeartbeatRequest(leaver.id, -1), catalog, now_ms=0)
         elif choice < 0.11:
             name = f"t{(number := rng.randrange(4))}"
             catalog = catalog | {name: (TOPICS[number], catalog.get(name, (0, 0))[1] + 2)}
@@ -87,7 +87,7 @@ def test_no_partition_ever_has_two_owners_and_all_find_one(seed):
             stored = {
                 k: msgspec.msgpack.encode(v) for k, v in coordinator.groups["g"].stored().items()
             }
-            (coordinator := Coordinator(LIMITS, sees_all)).restore("g", stored, now_ms=0)
+            (coordinator := GroupMetadataManager(LIMITS, sees_all)).restore("g", stored, now_ms=0)
         elif choice < 0.4:
             client = rng.choice(clients)
             client.owned = client.told
@@ -104,7 +104,7 @@ def test_no_partition_ever_has_two_owners_and_all_find_one(seed):
 
 
 def test_a_member_that_is_silent_or_will_not_let_go_is_removed():
-    coordinator, catalog = Coordinator(LIMITS, sees_all), {"t": (TOPICS[0], 2)}
+    coordinator, catalog = GroupMetadataManager(LIMITS, sees_all), {"t": (TOPICS[0], 2)}
     stubborn, patient = Client("stubborn"), Client("patient")
     for client in (stubborn, patient, stubborn):
         client.beat(coordinator, catalog)

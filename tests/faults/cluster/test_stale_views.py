@@ -9,9 +9,9 @@ import pytest
 
 from headrace_bench.harness.wire import Connection
 from headrace_broker.errors import Code
-from headrace_broker.metadata.cache import View
+from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.internal_topics import index_for
-from headrace_broker.metadata.partition_state import Policy, led_by, with_in_sync
+from headrace_broker.metadata.partition_state import IsrPolicy, led_by, with_isr
 from headrace_broker.metadata.stores.etcd import EtcdStore
 from headrace_broker.metadata.topics import TRANSACTIONS_TOPIC
 from tests.faults.cluster.networks import loopback
@@ -65,15 +65,15 @@ def producer(site, wires, topic):
     return producer
 
 
-async def _elect(site, topic, index, leader, in_sync=NODES):
+async def _elect(site, topic, index, leader, isr=NODES):
     """Do as a controller would."""
-    view = View(EtcdStore([site.etcd.url], prefix="/headrace"))
-    await view.load()
-    old = view.placement(part := (view.topics[topic].id, index))
-    new = led_by(with_in_sync(old, in_sync, Policy(2)), leader)
-    change = view.placements.change(part, new)
-    assert await view.store.commit(view.placements.as_seen(part), [change])
-    await view.store.close()
+    cache = MetadataCache(EtcdStore([site.etcd.url], prefix="/headrace"))
+    await cache.load()
+    old = cache.partition_state(part := (cache.topics[topic].id, index))
+    new = led_by(with_isr(old, isr, IsrPolicy(2)), leader)
+    change = cache.partition_states.change(part, new)
+    assert await cache.store.commit(cache.partition_states.as_seen(part), [change])
+    await cache.store.close()
 
 
 @contextmanager
@@ -141,6 +141,6 @@ def test_no_batch_overtakes_a_producers_first_that_was_cut(site, wires, topic):
         assert produce(wires[0], topic, first, acks=1).base_offset == 0
     eventually(lambda: 0 in placement(site.brokers[1], topic).isr_nodes)
     asyncio.run(_elect(site, topic, 0, 0))
-    eventually(lambda: wires[0].is_led(topic, 0))
+    eventually(lambda: wires[0].is_leader(topic, 0))
     assert produce(wires[0], topic, second).error_code == Code.OUT_OF_ORDER_SEQUENCE_NUMBER
     assert [produce(wires[0], topic, each).base_offset for each in (first, second)] == [1, 2]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from headrace.records.batch import read_pairs, read_records, split_batches
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.log.aborts import Aborts
 from headrace_broker.metadata.topics import INTERNAL
 from tests.faults.simulator.history import Commit, History, Life, Record
@@ -55,7 +55,7 @@ class Audit:
                 try:
                     await transactions.end(each.id, each.producer, commit=True)
                     retried.add(each)
-                except Refused as refusal:
+                except ApiError as refusal:
                     fenced = refusal.code in (
                         Code.PRODUCER_FENCED,
                         Code.INVALID_PRODUCER_ID_MAPPING,
@@ -119,7 +119,7 @@ class Audit:
         last_batches, gap = {}, False
         for offset, record in written.items():
             replaced = partition.config.compact and last_of_key.get(record.key, -1) > offset
-            if offset < partition.start_offset:
+            if offset < partition.log_start_offset:
                 continue
             if offset in visible or replaced:
                 assert not gap, f"{where} has a hole before {offset}"
@@ -143,10 +143,10 @@ class Audit:
         least = max((offset for offset, life in trims if life.ended <= moment), default=0)
         most = max((offset for offset, life in trims if life.doomed <= moment), default=0)
         most = max(most, self.promises.starts.get(where, 0))
-        assert least <= partition.start_offset, "deleted records are back"
-        assert partition.start_offset <= min(most, partition.end_offset), "too much was deleted"
+        assert least <= partition.log_start_offset, "deleted records are back"
+        assert partition.log_start_offset <= min(most, partition.end_offset), "too much was deleted"
         self.found.trims.append((where, least, Life(0, 0, 0)))
-        self.found.trims.append((where, partition.start_offset, Life(doomed=0)))
+        self.found.trims.append((where, partition.log_start_offset, Life(doomed=0)))
 
     def _offset_of(self, group_id):
         if (found := self.node.groups.offsets(group_id).get(READ)) is None:
@@ -177,8 +177,8 @@ def _check_lives(alive, lives, kept, moment):
 
 async def _read_committed(partition):
     """Return each key and value by its offset."""
-    assert partition.stable_offset == partition.end_offset, "a transaction hangs"
-    visible, offset = {}, partition.start_offset
+    assert partition.last_stable_offset == partition.end_offset, "a transaction hangs"
+    visible, offset = {}, partition.log_start_offset
     aborts = Aborts(partition.aborted(offset, partition.end_offset))
     while offset < partition.end_offset:
         batches = await partition.read(offset, max_bytes=2**20)
@@ -187,4 +187,4 @@ async def _read_committed(partition):
                 offsets = (record.offset for record in read_records(header, batch))
                 visible |= dict(zip(offsets, read_pairs(header, batch), strict=True))
         offset = batches.end_offset
-    return {at: pair for at, pair in visible.items() if at >= partition.start_offset}
+    return {at: pair for at, pair in visible.items() if at >= partition.log_start_offset}

@@ -3,9 +3,9 @@
 import asyncio
 
 from headrace_broker.log.archiver import Archiver
-from headrace_broker.tiers.bucket import BucketError, Lost, part_name
+from headrace_broker.tiers.bucket import BucketError, ObjectMissing, part_name
 from headrace_broker.tiers.objects import ObjectTier
-from headrace_broker.tiers.owned_uploads import Claims
+from headrace_broker.tiers.owned_uploads import OwnedUploads
 from tests.faults.simulator.devices import ROOT, SMALL, Faults
 
 ANOTHERS = {f"{1:032x}-0/{0:020d}-{0:032x}/00000": b"of another broker, with the same topic"}
@@ -37,7 +37,7 @@ class ModelBucket:
     async def get(self, name, position, size_bytes):
         await self._travel()
         if name not in self.objects:
-            raise Lost(f"the object {name} does not exist; see verify")
+            raise ObjectMissing(f"the object {name} does not exist; see verify")
         return memoryview(self.objects[name])[position : position + size_bytes]
 
     async def sizes(self, key):
@@ -53,7 +53,7 @@ class ModelBucket:
 
 def model_objects(bucket, disk, threads):
     disk.make_folder(ROOT / "uploads")
-    claims = Claims(disk, ROOT / "uploads/model")
+    claims = OwnedUploads(disk, ROOT / "uploads/model")
     return ObjectTier(bucket, claims, disk, threads, cache_bytes=2**25, tuning=SMALL)
 
 

@@ -5,7 +5,7 @@ from itertools import count
 from uuid import UUID
 
 from headrace_broker.clock import use_clock
-from headrace_broker.tiers.threads import Threads
+from headrace_broker.tiers.threads import IoThreads
 
 
 class Clock:
@@ -66,11 +66,11 @@ def slow_threads(rng):
         async with writing:
             return await work(job)
 
-    return Threads(write, work)
+    return IoThreads(write, work)
 
 
 async def _at_once(job):
     return job()
 
 
-PROMPT_THREADS = Threads(_at_once, _at_once)
+PROMPT_THREADS = IoThreads(_at_once, _at_once)

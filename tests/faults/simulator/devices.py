@@ -16,7 +16,7 @@ import numpy as np
 
 from headrace.units import KIB
 from headrace_broker.errors import SyncFailed
-from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.metadata.stores import embedded_tables
 from headrace_broker.tiers.device import Region
 from headrace_broker.tuning import Tuning
@@ -314,7 +314,7 @@ def _new_database(create):
         return db.serialize()
 
 
-class ModelMetadata(_ModelSqlite, MetadataStore):
+class ModelMetadata(_ModelSqlite, FolderMetadata):
     def __init__(self, image):
         self._path, self._lock = ROOT, threading.RLock()
         self._load(image or _new_database(self._create))

@@ -6,8 +6,8 @@ from functools import partial
 
 from headrace.records.batch import TRANSACTIONAL_BIT, build_batch, read_header
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Refused
-from headrace_broker.groups.consumer import Beat
+from headrace_broker.errors import ApiError
+from headrace_broker.groups.consumer import HeartbeatRequest
 from headrace_broker.groups.coordinator import Committer
 from headrace_broker.groups.offsets import Committed
 from headrace_broker.log.cleaner import Cleaner
@@ -37,7 +37,7 @@ class Workload:
         for name, (partitions, usual) in TOPICS.items():
             config = usual | ({"segment.bytes": "3000"} if node.storage.objects else {})
             while name not in node.topics.by_name:
-                with suppress(Refused):
+                with suppress(ApiError):
                     await self._create(name, partitions, config)
                 await self._pause(0.001)
         clients = [self._produce, self._commit, self._join, self._trim, self._churn, self._sync]
@@ -56,7 +56,7 @@ class Workload:
     async def _keep_up(self, client, pause_s):
         while True:
             await self._pause(pause_s)
-            with suppress(Refused):
+            with suppress(ApiError):
                 await client()
 
     async def _pause(self, mean_s):
@@ -154,7 +154,7 @@ class Workload:
         life = self.history.members[id] = Life()
 
         async def beat(epoch):
-            beat = Beat(id, epoch, rebalance_ms=1000, topic_names=frozenset(["kept"]))
+            beat = HeartbeatRequest(id, epoch, rebalance_ms=1000, topic_names=frozenset(["kept"]))
             await groups.change(
                 MEMBERS,
                 lambda now: groups.coordinator.heartbeat(MEMBERS, beat, groups.catalog, now_ms=now),

@@ -16,12 +16,12 @@ from headrace_broker.app.assembly import Devices, assemble
 from headrace_broker.app.cluster_member import find_cluster, take_part
 from headrace_broker.app.data_folder import recover_logs
 from headrace_broker.app.metadata_store import leave_cluster
-from headrace_broker.controller.admission import read_badge
-from headrace_broker.errors import Refused, StartupError, SyncFailed
-from headrace_broker.metadata.cache import View
+from headrace_broker.controller.admission import read_node_identity
+from headrace_broker.errors import ApiError, StartupError, SyncFailed
+from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.stores.embedded import EmbeddedStore
 from headrace_broker.settings import Settings
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from tests.faults.simulator.audit import Audit, Promises
 from tests.faults.simulator.bucket import ModelBucket, check_sweep, model_objects
 from tests.faults.simulator.clock import PROMPT_THREADS, Clock, slow_threads
@@ -100,7 +100,7 @@ def first_failure(worlds):
     for world in worlds:
         try:
             world.run()
-        except* (AssertionError, StartupError, Refused) as errors:
+        except* (AssertionError, StartupError, ApiError) as errors:
             while isinstance(errors, BaseExceptionGroup):
                 errors = errors.exceptions[0]
             message = str(errors)
@@ -112,9 +112,9 @@ def first_failure(worlds):
 
 async def _without_cluster(crash):
     metadata = ModelMetadata(crash.metadata)
-    view = View(EmbeddedStore(ModelStoreFile(crash.store, PROMPT_THREADS.work)))
-    await view.load()
-    await leave_cluster(view, metadata, read_badge(metadata))
+    cache = MetadataCache(EmbeddedStore(ModelStoreFile(crash.store, PROMPT_THREADS.work)))
+    await cache.load()
+    await leave_cluster(cache, metadata, read_node_identity(metadata))
     return replace(crash, metadata=metadata.saved, store=b"")
 
 
@@ -150,7 +150,12 @@ class _Run:
         cluster = await find_cluster(settings, self.metadata, store, asyncio.Event())
         blocks = before.memory and before.memory.blocks()
         recovered = recover_logs(
-            self.disk, Layout(ROOT), self.metadata, blocks, at_risk=before.at_risk, tuning=SMALL
+            self.disk,
+            FolderLayout(ROOT),
+            self.metadata,
+            blocks,
+            at_risk=before.at_risk,
+            tuning=SMALL,
         )
         self.recovered = True
         objects = model_objects(self.bucket, self.disk, self.threads) if world.tiered else None
@@ -160,7 +165,7 @@ class _Run:
             cluster=cluster,
             metadata=self.metadata,
             recovered=recovered,
-            gate=None,
+            quotas=None,
             hot_kind="model",
             feed_socket=ROOT,
         )
@@ -202,7 +207,7 @@ class _Run:
             await task
         except* asyncio.CancelledError:
             pass
-        except* (SyncFailed, OSError, StartupError, Refused) as errors:
+        except* (SyncFailed, OSError, StartupError, ApiError) as errors:
             self._require_cause(errors)
             if self.steps < steps:
                 self.crashes.append(self._crash())
@@ -252,7 +257,7 @@ class _Run:
         if world.durability == "hot" and not world.persistent:
             synced = max(history.safe, history.last_write - MAX_UNSYNCED_MS / 1000 - 1e-4)
         starts = {
-            (name, partition.index): partition.start_offset
+            (name, partition.index): partition.log_start_offset
             for name, topic in self.node.topics.by_name.items()
             for partition in topic.partitions
         }

@@ -8,10 +8,10 @@ import pyarrow as pa
 from headrace.records.batch import checksum_holds, read_header, read_pairs
 from headrace.records.compression import Codec, compress
 from headrace.tables.blocks import encode_block
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 from headrace_broker.log import index_file
 from headrace_broker.log.config import LogConfig
-from headrace_broker.log.index import Index, Summary
+from headrace_broker.log.index import SegmentIndex, SegmentSummary
 from headrace_broker.log.scan import tables_in
 from headrace_broker.log.validation import check_batch
 from headrace_broker.tiers.channel import WouldBlock
@@ -34,13 +34,13 @@ def _verdict(batch, config, *, quickly):
     batch = memoryview(bytearray(batch))
     try:
         header, tables = check_batch(batch, config, True, quickly)
-    except Refused as refusal:
+    except ApiError as refusal:
         return refusal.code.name
     assert header == read_header(batch)
     assert checksum_holds(header, batch)
     assert len(read_pairs(header, batch)) == header.record_count
     assert tables_in(header, batch) == list(tables), "a scan would find other tables"
-    (index := Index(Summary(0))).add(header, 0, tables, False)
+    (index := SegmentIndex(SegmentSummary(0))).add(header, 0, tables, False)
     index_file.encode(index, b"")
     return "accepted"
 

@@ -9,7 +9,7 @@ from uuid import UUID
 from kio.index import load_request_schema, load_response_schema
 from kio.serial import entity_reader
 
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.apis import fetch, produce
 from headrace_broker.kafka.apis.api_versions import SERVED
 from headrace_broker.kafka.bounds import _WIDTHS, Malformed, checked, nested_schema
@@ -19,7 +19,7 @@ from headrace_broker.kafka.produce_parser import ProduceParser
 from tests.fuzz.mutation import Liar
 
 _PRODUCE = Api(produce.KEY, produce.VERSIONS, None)
-_REFUSAL = Refused(Code.INVALID_RECORD, "")
+_REFUSAL = ApiError(Code.INVALID_RECORD, "")
 
 
 def _write_struct(liar, schema):

@@ -13,9 +13,9 @@ from headrace.tables.blocks import decode_block
 from headrace.tables.filters import encode_filters
 from headrace.tables.outline import read_outline
 from headrace.tables.schemas import merge_schemas, read_schema
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 from headrace_broker.feed import projection
-from headrace_broker.log.index import Tables
+from headrace_broker.log.index import TableIndex
 from tests.fuzz.streams import some_stream, spoiled, stream_of
 
 _BLOCK = feed.Range(0, 0, 1)
@@ -47,7 +47,7 @@ def _query(rng, value):
 def _serve(rng, value, query):
     outline = read_outline(memoryview(value))
     if outline and query.filters:
-        (tables := Tables.empty()).extend([[0]] * 5 + [[rng.randbytes(16 * rng.randrange(5))]])
+        (tables := TableIndex.empty()).extend([[0]] * 5 + [[rng.randbytes(16 * rng.randrange(5))]])
         projection.candidates(tables, {0: bytes(outline.schema)}, query)
     projection.count([(_BLOCK, memoryview(value))], query)
     projection.cut(memoryview(value), _BLOCK, query)
@@ -68,14 +68,14 @@ def case(rng):
     value = spoiled(rng, sound)
     assert len(decode_block(pa.py_buffer(sound))) == read_outline(memoryview(sound)).rows
     # A read by offset reaches any record, so the feed cannot rely on the log's verdict.
-    _typed(Refused, partial(_serve, rng, value, _query(rng, sound)))
+    _typed(ApiError, partial(_serve, rng, value, _query(rng, sound)))
     if not read_outline(memoryview(value)):
         return "not tables"
 
     def read():
         query = _query(rng, value)
         for each in (value, _NEIGHBOUR):
-            _typed(Refused, partial(_serve, rng, each, query))
+            _typed(ApiError, partial(_serve, rng, each, query))
         _train(rng, [value, _NEIGHBOUR][: rng.randint(1, 2)], query)
 
     return "read" if _typed(Error, read) else "refused"

@@ -9,7 +9,7 @@ from headrace.connection import feed
 from headrace.errors import DataError
 from headrace.records.batch import build_batch
 from headrace_broker.admin.previews import preview
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 from headrace_broker.feed import projection
 from headrace_broker.web.conversion import Converter, columns_of
 from tests.fuzz.arguments import TABLE, some_type
@@ -36,6 +36,6 @@ def case(rng):
         for value in values:
             list(converter.add(bytes(build_batch([value], timestamp=0)), 0))
         converter.finish()
-    except (DataError, Refused):
+    except (DataError, ApiError):
         return "refused"
     return "converted"

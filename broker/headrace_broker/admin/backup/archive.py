@@ -17,7 +17,7 @@ import msgspec
 
 from headrace.errors import DataError
 from headrace.units import KIB, MIB
-from headrace_broker.errors import Code, Refused, require_version
+from headrace_broker.errors import ApiError, Code, require_version
 from headrace_broker.tiers.threads import Offload
 
 VERSION = 1
@@ -37,7 +37,7 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class Manifest(msgspec.Struct, kw_only=True):
+class BackupManifest(msgspec.Struct, kw_only=True):
     version: int = VERSION
     cluster_id: str
     created_ms: int
@@ -45,8 +45,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     files: dict[str, int]
 
 
-async def pack(manifest: Manifest, read: Read, offload: Offload) -> AsyncIterator[bytearray]:
-    """Yield chunks of about 1 MiB, however small the files are. Raises `Refused`."""
+async def pack(manifest: BackupManifest, read: Read, offload: Offload) -> AsyncIterator[bytearray]:
+    """Yield chunks of about 1 MiB, however small the files are. Raises `ApiError`."""
     chunk = bytearray()
     async for part in _parts(manifest, read, offload):
         chunk += part
@@ -57,7 +57,7 @@ async def pack(manifest: Manifest, read: Read, offload: Offload) -> AsyncIterato
 
 
 async def _parts(
-    manifest: Manifest, read: Read, offload: Offload
+    manifest: BackupManifest, read: Read, offload: Offload
 ) -> AsyncIterator[bytes | memoryview]:
     def header(name: str, size_bytes: int) -> bytes:
         info = tarfile.TarInfo(name)
@@ -76,7 +76,7 @@ async def _parts(
         for position in range(0, size_bytes, _CHUNK_BYTES):
             wanted = min(_CHUNK_BYTES, size_bytes - position)
             if len(data := await read(name, position, wanted)) < wanted:
-                raise Refused(
+                raise ApiError(
                     Code.KAFKA_STORAGE_ERROR, f"{name} is cut short; see `headrace verify`"
                 )
             await offload(partial(digest.update, data))
@@ -86,7 +86,7 @@ async def _parts(
     yield header(_SUMS, len(sums)) + sums + padding(len(sums)) + bytes(2 * tarfile.BLOCKSIZE)
 
 
-def unpack(stream: IO[bytes], write: Write, *, of: object) -> Manifest:
+def unpack(stream: IO[bytes], write: Write, *, of: object) -> BackupManifest:
     """Nothing that was written may be trusted until this returns. Raises `headrace.Error`."""
     try:
         with tarfile.open(fileobj=stream, mode="r|*", bufsize=64 * KIB) as tar:
@@ -95,7 +95,7 @@ def unpack(stream: IO[bytes], write: Write, *, of: object) -> Manifest:
         raise _bad(of, str(error)) from error
 
 
-def _unpack(tar: tarfile.TarFile, write: Write, of: object) -> Manifest:
+def _unpack(tar: tarfile.TarFile, write: Write, of: object) -> BackupManifest:
     def next_file(name: str, sizes: range) -> IO[bytes]:
         if (info := tar.next()) is None:
             raise _bad(of, f"it ends before {name}")
@@ -107,7 +107,7 @@ def _unpack(tar: tarfile.TarFile, write: Write, of: object) -> Manifest:
 
     text = next_file(_MANIFEST, range(_MAX_LIST_BYTES)).read()
     require_version(msgspec.json.decode(text, type=_Versioned).version, VERSION, of=of)
-    manifest = msgspec.json.decode(text, type=Manifest)
+    manifest = msgspec.json.decode(text, type=BackupManifest)
     if stray := [
         name for name in manifest.files if name != METADATA and not SEGMENT.fullmatch(name)
     ]:

@@ -25,13 +25,13 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
 
 from headrace_broker.admin.backup import archive
-from headrace_broker.admin.backup.leaders import Share
+from headrace_broker.admin.backup.leaders import BackupClient
 from headrace_broker.clock import monotonic, now_ms
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.metadata import portable
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.folder_metadata import MetadataStore
-from headrace_broker.metadata.partition_state import Part
+from headrace_broker.metadata.folder_metadata import FolderMetadata
+from headrace_broker.metadata.partition_state import TopicIdPartition
 from headrace_broker.metadata.topics import OFFSETS_TOPIC
 from headrace_broker.node import Node
 from headrace_broker.tasks import all_of
@@ -42,15 +42,15 @@ _RETRY_S = 0.2
 
 @asynccontextmanager
 async def cut(node: Node) -> AsyncIterator[AsyncIterator[bytearray]]:
-    """Yield the chunks of an archive. Both this and they may raise `Refused`."""
+    """Yield the chunks of an archive. Both this and they may raise `ApiError`."""
     deadline = monotonic() + _PATIENCE_S
     while True:
         async with AsyncExitStack() as streams:
             try:
                 chunks = await _take(node, streams)
-            except Refused as refusal:
+            except ApiError as refusal:
                 if refusal.code == Code.KAFKA_STORAGE_ERROR or monotonic() > deadline:
-                    raise Refused(refusal.code, f"cannot take a backup: {refusal}") from None
+                    raise ApiError(refusal.code, f"cannot take a backup: {refusal}") from None
             else:
                 yield chunks
                 return
@@ -58,26 +58,26 @@ async def cut(node: Node) -> AsyncIterator[AsyncIterator[bytearray]]:
 
 
 async def _take(node: Node, streams: AsyncExitStack) -> AsyncIterator[bytearray]:
-    cluster, view, work = node.cluster, node.cluster.view, node.storage.threads.work
+    cluster, cache, work = node.cluster, node.cluster.cache, node.storage.threads.work
     await cluster.catch_up()
-    links = await portable.read_unwatched(view.store)
-    shares: dict[int, Share] = {}
-    for leader in sorted(set(map(cluster.leader_of, view.parts()))):
-        shares[leader] = await streams.enter_async_context(Share.locked(cluster, leader))
+    links = await portable.read_unwatched(cache.store)
+    shares: dict[int, BackupClient] = {}
+    for leader in sorted(set(map(cluster.leader_of, cache.parts()))):
+        shares[leader] = await streams.enter_async_context(BackupClient.locked(cluster, leader))
     await all_of(share.pause() for share in shares.values())
 
-    await view.catch_up()
-    metadata, created_ms = portable.export(view, links), now_ms()
-    leaders, offsets = _leaders(cluster), set(view.parts([OFFSETS_TOPIC]))
+    await cache.catch_up()
+    metadata, created_ms = portable.export(cache, links), now_ms()
+    leaders, offsets = _leaders(cluster), set(cache.parts([OFFSETS_TOPIC]))
     await _cut(shares, {part: led for part, led in leaders.items() if part in offsets})
     await _cut(shares, {part: led for part, led in leaders.items() if part not in offsets})
     held = await all_of(share.resume() for share in shares.values())
 
-    await view.catch_up()  # A leader that has been replaced does not know that it lacks records.
+    await cache.catch_up()  # A leader that has been replaced does not know that it lacks records.
     if not leaders.items() <= _leaders(cluster).items():
         raise _changing()
     image = await work(partial(_image_of, metadata))
-    holders = {
+    all_replicas = {
         name: share for share, sizes in zip(shares.values(), held, strict=True) for name in sizes
     }
     files = {name: size_bytes for sizes in held for name, size_bytes in sizes.items()}
@@ -85,9 +85,9 @@ async def _take(node: Node, streams: AsyncExitStack) -> AsyncIterator[bytearray]
     async def read(name: str, position: int, size_bytes: int) -> bytes | memoryview:
         if name == archive.METADATA:
             return image[position : position + size_bytes]
-        return await holders[name].read(name, position, size_bytes)
+        return await all_replicas[name].read(name, position, size_bytes)
 
-    manifest = archive.Manifest(
+    manifest = archive.BackupManifest(
         cluster_id=cluster.id,
         created_ms=created_ms,
         topics=len(metadata.topics),
@@ -96,14 +96,16 @@ async def _take(node: Node, streams: AsyncExitStack) -> AsyncIterator[bytearray]
     return archive.pack(manifest, read, work)
 
 
-def _leaders(cluster: Cluster) -> dict[Part, tuple[int, int]]:
+def _leaders(cluster: Cluster) -> dict[TopicIdPartition, tuple[int, int]]:
     """Return each partition's leader and leader epoch."""
-    placements = cluster.view.all_placements()
-    return {part: (each.leader, each.leader_epoch) for part, each in placements.items()}
+    partition_states = cluster.cache.all_partition_states()
+    return {part: (each.leader, each.leader_epoch) for part, each in partition_states.items()}
 
 
-async def _cut(shares: Mapping[int, Share], leaders: Mapping[Part, tuple[int, int]]) -> None:
-    epochs: dict[int, dict[Part, int]] = defaultdict(dict)
+async def _cut(
+    shares: Mapping[int, BackupClient], leaders: Mapping[TopicIdPartition, tuple[int, int]]
+) -> None:
+    epochs: dict[int, dict[TopicIdPartition, int]] = defaultdict(dict)
     for part, (leader, leader_epoch) in leaders.items():
         epochs[leader][part] = leader_epoch
     if epochs.keys() - shares.keys():
@@ -112,10 +114,10 @@ async def _cut(shares: Mapping[int, Share], leaders: Mapping[Part, tuple[int, in
 
 
 def _image_of(metadata: portable.PortableMetadata) -> bytes:
-    with closing(MetadataStore(None)) as store:
+    with closing(FolderMetadata(None)) as store:
         metadata.write_to(store)
         return store.image()
 
 
-def _changing() -> Refused:
-    return Refused(Code.LEADER_NOT_AVAILABLE, "partitions keep changing their leaders; try again")
+def _changing() -> ApiError:
+    return ApiError(Code.LEADER_NOT_AVAILABLE, "partitions keep changing their leaders; try again")

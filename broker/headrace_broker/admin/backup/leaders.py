@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from headrace_broker.clock import new_id
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.log.partition import Partition
 from headrace_broker.metadata.cluster import Cluster
-from headrace_broker.metadata.partition_state import Part
-from headrace_broker.net.peer_connection import Broken, Line
+from headrace_broker.metadata.partition_state import TopicIdPartition
+from headrace_broker.net.peer_connection import PeerConnection, PeerUnavailable
 from headrace_broker.node import Node
 from headrace_broker.tiers.bucket import Upload
 
@@ -30,16 +30,16 @@ _HELD_S = 7 * 24 * 3600.0
 """A leader is asked for its files only once those of the leaders before it have been sent."""
 
 _STEP = msgspec.msgpack.Decoder(None)
-_EPOCHS = msgspec.msgpack.Decoder(dict[Part, int])
+_EPOCHS = msgspec.msgpack.Decoder(dict[TopicIdPartition, int])
 _READ = msgspec.msgpack.Decoder(tuple[str, int, int])
 _REPLY = msgspec.msgpack.Decoder(tuple[int, str, dict[str, int]])
 """An error code, its message, and after the last step each file's size by its name."""
 
 
-class Share:
-    """The asking broker's end. The methods raise `Refused`."""
+class BackupClient:
+    """The asking broker's end. The methods raise `ApiError`."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: PeerConnection) -> None:
         self._line = line
 
     @classmethod
@@ -52,7 +52,7 @@ class Share:
     async def pause(self) -> None:
         await self._ask(None, _PAUSED_S)
 
-    async def cut(self, leader_epochs: Mapping[Part, int]) -> None:
+    async def cut(self, leader_epochs: Mapping[TopicIdPartition, int]) -> None:
         await self._ask(leader_epochs, _PAUSED_S)
 
     async def resume(self) -> dict[str, int]:
@@ -67,27 +67,27 @@ class Share:
         self._line.send(request)
         (code, cause, sizes), body = await self._line.receive(_REPLY, timeout_s)
         if code:
-            raise Refused(Code(code), cause)
+            raise ApiError(Code(code), cause)
         return sizes, body
 
 
-def offer(node: Node) -> None:
-    async def serve(line: Line) -> None:
+def register_handlers(node: Node) -> None:
+    async def serve(line: PeerConnection) -> None:
         try:
             async with AsyncExitStack() as stack:
-                await _Leader(node, line, stack).serve()
-        except Broken:
+                await _BackupServer(node, line, stack).serve()
+        except PeerUnavailable:
             return
-        except Refused as refusal:
+        except ApiError as refusal:
             line.send((refusal.code, str(refusal), {}))
         except OSError as error:
             cause = f"broker {node.id} cannot hold or read its files: {error}"
             line.send((Code.KAFKA_STORAGE_ERROR, cause, {}))
 
-    node.cluster.peers.offer_conversation(_STREAM, serve)
+    node.cluster.peers.register_stream(_STREAM, serve)
 
 
-class _File(NamedTuple):
+class _HeldSegment(NamedTuple):
     """A segment, as far as the cut."""
 
     path: Path
@@ -98,13 +98,13 @@ class _File(NamedTuple):
     truncations: int
 
 
-class _Leader:
-    def __init__(self, node: Node, line: Line, stack: AsyncExitStack) -> None:
+class _BackupServer:
+    def __init__(self, node: Node, line: PeerConnection, stack: AsyncExitStack) -> None:
         self._node = node
         self._storage = node.storage
         self._line = line
         self._stack = stack
-        self._files: dict[str, _File] = {}
+        self._files: dict[str, _HeldSegment] = {}
         self._links = node.storage.layout.backup / new_id().hex
         self._part: tuple[Upload, int, memoryview] | None = None
         """The part of an upload that was read last, with its number."""
@@ -112,8 +112,8 @@ class _Leader:
     async def serve(self) -> None:
         node, line, work = self._node, self._line, self._storage.threads.work
         self._stack.push_async_callback(self._unlink)
-        node.cluster.view.live.observers.append(self._close_if_caller_left)
-        self._stack.callback(node.cluster.view.live.observers.remove, self._close_if_caller_left)
+        node.cluster.cache.live.observers.append(self._close_if_caller_left)
+        self._stack.callback(node.cluster.cache.live.observers.remove, self._close_if_caller_left)
         await line.receive(_STEP, _LOCKED_S)
         async with node.logs.reshaping:
             await self._next_step(_STEP, _LOCKED_S)
@@ -134,27 +134,29 @@ class _Leader:
         return (await self._line.receive(decoder, timeout_s))[0]
 
     def _close_if_caller_left(self, _: object) -> None:
-        if self._line.node_id not in self._node.cluster.view.live:
+        if self._line.node_id not in self._node.cluster.cache.live:
             self._line.close("it has left the cluster")
 
-    def _cut(self, leader_epochs: Mapping[Part, int]) -> None:
+    def _cut(self, leader_epochs: Mapping[TopicIdPartition, int]) -> None:
         root = self._storage.layout.root
         for part, leader_epoch in leader_epochs.items():
             if (partition := self._node.topics.find(part)) is None:
-                raise Refused(Code.LEADER_NOT_AVAILABLE, "a topic is being made or deleted")
+                raise ApiError(Code.LEADER_NOT_AVAILABLE, "a topic is being made or deleted")
             partition.is_committed(0, epoch=leader_epoch)
             # An empty segment has no file yet, but its name says where its log ends.
             for segment in (each for each in partition.segments if each.summary.end_offset):
                 channel, size_bytes = segment.channel, segment.summary.size_bytes
                 upload = channel.remote.upload if channel.remote and channel.is_evicted else None
-                file = _File(channel.path, size_bytes, upload, partition, partition.truncations)
+                file = _HeldSegment(
+                    channel.path, size_bytes, upload, partition, partition.truncations
+                )
                 self._files[str(channel.path.relative_to(root))] = file
 
     def _keep_objects(self) -> None:
         if keys := [file.upload.key for file in self._files.values() if file.upload]:
             if (tier := self._storage.objects) is None:
                 cause = "some segments are in object storage, and object_store is not set"
-                raise Refused(Code.KAFKA_STORAGE_ERROR, cause)
+                raise ApiError(Code.KAFKA_STORAGE_ERROR, cause)
             self._stack.enter_context(tier.keeping(keys))
 
     def _link(self) -> None:
@@ -163,7 +165,7 @@ class _Leader:
             folder.mkdir(mode=0o700, exist_ok=True)
         for name, file in self._files.items():
             if file.partition.deleted:
-                raise Refused(Code.LEADER_NOT_AVAILABLE, "a topic is being deleted")
+                raise ApiError(Code.LEADER_NOT_AVAILABLE, "a topic is being deleted")
             if file.size_bytes and not file.upload:
                 self._link_path(name).hardlink_to(file.path)
 
@@ -185,5 +187,5 @@ class _Leader:
         data = bytes(await storage.threads.work(read))
         if file.partition.truncations != file.truncations:
             cause = f"broker {self._node.id} has truncated {name} after a failover; try again"
-            raise Refused(Code.LEADER_NOT_AVAILABLE, cause)
+            raise ApiError(Code.LEADER_NOT_AVAILABLE, cause)
         return data

@@ -1,10 +1,10 @@
 """AddPartitionsToTxn 0-3. Later versions are for brokers alone."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.answers import by_topic, code_of, fenced_as_known
 from headrace_broker.kafka.messages import Api, Body, Request
-from headrace_broker.metadata.internal_topics import Producer
+from headrace_broker.metadata.internal_topics import ProducerIdAndEpoch
 from headrace_broker.metadata.topic_admin import require_external
 from headrace_broker.metadata.topics import TRANSACTIONS_TOPIC
 from headrace_broker.node import Node
@@ -25,11 +25,13 @@ async def handle(node: Node, request: Request) -> Body:
             if name == TRANSACTIONS_TOPIC:
                 require_external(name)
             partitions.append(node.topics.named(name).part(index))
-        except Refused as refusal:
+        except ApiError as refusal:
             faults[name, index] = refusal.code
     code = Code.OPERATION_NOT_ATTEMPTED
     if partitions and not faults:
-        producer = Producer(body.v3_and_below_producer_id, body.v3_and_below_producer_epoch)
+        producer = ProducerIdAndEpoch(
+            body.v3_and_below_producer_id, body.v3_and_below_producer_epoch
+        )
         code = await code_of(
             node.transactions.add(body.v3_and_below_transactional_id, producer, partitions)
         )

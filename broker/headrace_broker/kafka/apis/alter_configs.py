@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from headrace_broker.access.acls import Op
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.apis.describe_configs import BROKER, TOPIC, require_right
 from headrace_broker.kafka.messages import Api, Body, Request, failure, outcome
 from headrace_broker.node import Node
@@ -40,16 +40,16 @@ async def alter(node: Node, request: Request, edit: Edit) -> Body:
             if mentions[kind, name] > 1 or len({each.name for each in wanted.configs}) < len(
                 wanted.configs
             ):
-                raise Refused(Code.INVALID_REQUEST, "the request names something more than once")
+                raise ApiError(Code.INVALID_REQUEST, "the request names something more than once")
             if kind == TOPIC:
                 await node.topic_admin.alter(
                     name, partial(edit, wanted), validate_only=request.body.validate_only
                 )
             elif not (kind == BROKER and wanted.configs and not edit(wanted, {})):
-                raise Refused(
+                raise ApiError(
                     Code.INVALID_REQUEST, "only a topic's settings can change while the broker runs"
                 )
-        except Refused as refusal:
+        except ApiError as refusal:
             answer |= failure(refusal)
         responses.append(answer)
     return request.respond(responses=responses)

@@ -2,11 +2,11 @@
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.controller import reassignment
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 from headrace_broker.kafka.answers import by_topic
 from headrace_broker.kafka.messages import Api, Body, Request, failure, outcome
 from headrace_broker.metadata.assignment import Replicas
-from headrace_broker.metadata.partition_state import Part
+from headrace_broker.metadata.partition_state import TopicIdPartition
 from headrace_broker.node import Node
 
 
@@ -19,7 +19,7 @@ async def handle(node: Node, request: Request) -> Body:
     try:
         request.caller.require(Op.ALTER, Resource.CLUSTER)
         refusals = await _reassign(node, asked)
-    except Refused as refusal:
+    except ApiError as refusal:
         return request.respond(**failure(refusal), responses=[])
     responses = [
         {
@@ -36,8 +36,8 @@ async def handle(node: Node, request: Request) -> Body:
 
 async def _reassign(
     node: Node, asked: dict[tuple[str, int], Replicas | None]
-) -> dict[tuple[str, int], Refused]:
-    keys: dict[Part, tuple[str, int]] = {}
+) -> dict[tuple[str, int], ApiError]:
+    keys: dict[TopicIdPartition, tuple[str, int]] = {}
     refusals = {}
     for key, replicas in asked.items():
         try:
@@ -45,7 +45,7 @@ async def _reassign(
             if replicas is not None:
                 node.topic_admin.check_replicas([replicas])
             keys[part] = key
-        except Refused as refusal:
+        except ApiError as refusal:
             refusals[key] = refusal
     targets = {part: asked[key] for part, key in keys.items()}
     moves = {part: replicas for part, replicas in targets.items() if replicas}

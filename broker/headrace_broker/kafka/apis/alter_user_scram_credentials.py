@@ -13,8 +13,8 @@ from typing import Any
 from headrace.errors import InvalidArgument
 from headrace.names import check_user_name
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.access.scram import ITERATIONS, Keys, Mechanism
-from headrace_broker.errors import Code, Refused
+from headrace_broker.access.scram import ITERATIONS, Mechanism, ScramCredential
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
 from headrace_broker.node import Node
 
@@ -34,34 +34,36 @@ async def _alter(node: Node, request: Request, name: str, changes: Sequence[Any]
         check_user_name(name)
         await node.access.change_user(name, partial(_edited, changes))
     except InvalidArgument as error:
-        return {"user": name, **failure(Refused(Code.UNACCEPTABLE_CREDENTIAL, str(error)))}
-    except Refused as refusal:
+        return {"user": name, **failure(ApiError(Code.UNACCEPTABLE_CREDENTIAL, str(error)))}
+    except ApiError as refusal:
         return {"user": name, **failure(refusal)}
     return {"user": name, **outcome(None)}
 
 
-def _edited(changes: Sequence[Any], had: Mapping[Mechanism, Keys]) -> list[Keys]:
+def _edited(
+    changes: Sequence[Any], had: Mapping[Mechanism, ScramCredential]
+) -> list[ScramCredential]:
     keys = []
     if len({change.mechanism for change in changes}) < len(changes):
-        raise Refused(Code.DUPLICATE_RESOURCE, "the request changes one credential twice")
+        raise ApiError(Code.DUPLICATE_RESOURCE, "the request changes one credential twice")
     for change in changes:
         if change.mechanism not in tuple(Mechanism):
-            raise Refused(Code.UNSUPPORTED_SASL_MECHANISM, "the SCRAM mechanism is unknown")
+            raise ApiError(Code.UNSUPPORTED_SASL_MECHANISM, "the SCRAM mechanism is unknown")
         mechanism = Mechanism(change.mechanism)
         if hasattr(change, "salt"):
             keys.append(_keys(mechanism, change))
         elif mechanism not in had:
-            raise Refused(Code.RESOURCE_NOT_FOUND, "the user has no such credential")
+            raise ApiError(Code.RESOURCE_NOT_FOUND, "the user has no such credential")
     return keys
 
 
-def _keys(mechanism: Mechanism, change: Any) -> Keys:
+def _keys(mechanism: Mechanism, change: Any) -> ScramCredential:
     if change.iterations not in ITERATIONS or not 0 < len(change.salt) <= _MAX_SALT_BYTES:
-        raise Refused(
+        raise ApiError(
             Code.UNACCEPTABLE_CREDENTIAL,
             f"it needs a salt, and from {ITERATIONS[0]} to {ITERATIONS[-1]} iterations",
         )
-    return Keys.of(mechanism, change.salt, change.iterations, change.salted_password)
+    return ScramCredential.of(mechanism, change.salt, change.iterations, change.salted_password)
 
 
 API = Api(51, range(1), handle)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.groups.consumer import ConsumerGroup
 from headrace_broker.kafka.answers import by_topic, operations
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
-from headrace_broker.metadata.partition_state import Part
+from headrace_broker.metadata.partition_state import TopicIdPartition
 from headrace_broker.node import Node
 
 _SPEAKS_CONSUMER_PROTOCOL = 1
@@ -24,10 +24,10 @@ def _answer(node: Node, group_id: str, request: Request) -> Fields:
         node.groups.log.require(group_id)
         if not isinstance(group := node.groups.coordinator.groups.get(group_id), ConsumerGroup):
             code = Code.GROUP_ID_NOT_FOUND if group_id else Code.INVALID_GROUP_ID
-            raise Refused(code, f"there is no consumer group {group_id!r}")
+            raise ApiError(code, f"there is no consumer group {group_id!r}")
         if not all(map(request.caller.sees, group.facts.topics)):
-            raise Refused(Code.TOPIC_AUTHORIZATION_FAILED, "it reads a topic that is hidden")
-    except Refused as refusal:
+            raise ApiError(Code.TOPIC_AUTHORIZATION_FAILED, "it reads a topic that is hidden")
+    except ApiError as refusal:
         blank = {"group_state": "", "group_epoch": 0, "assignment_epoch": 0, "assignor_name": ""}
         return {"group_id": group_id, **blank, "members": [], **failure(refusal)}
     return _describe(group, group_id, request)
@@ -36,7 +36,7 @@ def _answer(node: Node, group_id: str, request: Request) -> Fields:
 def _describe(group: ConsumerGroup, group_id: str, request: Request) -> Fields:
     names = {id: name for name, (id, _) in group.facts.topics.items()}
 
-    def listed(parts: Iterable[Part]) -> Fields:
+    def listed(parts: Iterable[TopicIdPartition]) -> Fields:
         topics = [
             {"topic_id": id, "topic_name": names[id], "partitions": each}
             for id, each in by_topic(parts).items()

@@ -4,9 +4,9 @@ from datetime import timedelta
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import new_id
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.groups.assignors import ASSIGNORS
-from headrace_broker.groups.consumer import STEP_OUT, Beat, ConsumerGroup
+from headrace_broker.groups.consumer import STEP_OUT, ConsumerGroup, HeartbeatRequest
 from headrace_broker.kafka.answers import by_topic
 from headrace_broker.kafka.messages import Api, Body, Request, failure, in_ms
 from headrace_broker.node import Node
@@ -28,7 +28,7 @@ async def handle(node: Node, request: Request) -> Body:
             group_id,
             lambda now: groups.coordinator.heartbeat(group_id, beat, groups.catalog, now_ms=now),
         )
-    except Refused as refusal:
+    except ApiError as refusal:
         return request.respond(**failure(refusal), member_epoch=0, heartbeat_interval=timedelta())
     interval_ms = min(node.settings.group_session_timeout // _BEATS_PER_SESSION, _MAX_INTERVAL_MS)
     group = groups.coordinator.groups.get(group_id)
@@ -44,7 +44,7 @@ async def handle(node: Node, request: Request) -> Body:
     )
 
 
-def _beat(request: Request) -> Beat:
+def _beat(request: Request) -> HeartbeatRequest:
     body, epoch = request.body, request.body.member_epoch
     regex, names, owned = (
         getattr(body, "subscribed_topic_regex", None),
@@ -64,10 +64,10 @@ def _beat(request: Request) -> Beat:
         "no epoch is below -2": epoch < STEP_OUT,
     }
     for fault in filter(faults.__getitem__, faults):
-        raise Refused(Code.INVALID_REQUEST, fault)
+        raise ApiError(Code.INVALID_REQUEST, fault)
     if body.server_assignor not in (None, *ASSIGNORS):
-        raise Refused(Code.UNSUPPORTED_ASSIGNOR, f"the assignors are {' and '.join(ASSIGNORS)}")
-    return Beat(
+        raise ApiError(Code.UNSUPPORTED_ASSIGNOR, f"the assignors are {' and '.join(ASSIGNORS)}")
+    return HeartbeatRequest(
         body.member_id or str(new_id()),
         epoch,
         body.instance_id,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace_broker.access.acls import Acl, Op
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 from headrace_broker.kafka.apis.describe_acls import require_acls
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
 from headrace_broker.node import Node
@@ -16,7 +16,7 @@ async def handle(node: Node, request: Request) -> Body:
         require_acls(node, request, Op.ALTER)
         good = [acl for acl, result in zip(acls, results, strict=True) if not result["error_code"]]
         await node.access.change_acls(good, present=True)
-    except Refused as refusal:
+    except ApiError as refusal:
         results = [failure(refusal)] * len(acls)
     return request.respond(results=results)
 
@@ -29,7 +29,7 @@ def _acl(wanted: Any) -> Acl:
 def _check(acl: Acl) -> Fields:
     try:
         acl.check()
-    except Refused as refusal:
+    except ApiError as refusal:
         return failure(refusal)
     return outcome(None)
 

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.apis.describe_configs import describe_topic_config
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
 from headrace_broker.metadata.assignment import Replicas
@@ -25,7 +25,7 @@ async def handle(node: Node, request: Request) -> Body:
         }
         try:
             if mentions[name] > 1:
-                raise Refused(Code.INVALID_REQUEST, f"the request names {name!r} more than once")
+                raise ApiError(Code.INVALID_REQUEST, f"the request names {name!r} more than once")
             request.caller.require_over_topic(Op.CREATE, name)
             answer |= await _create(node, wanted, request.body.validate_only)
             if not request.caller.may(Op.DESCRIBE_CONFIGS, Resource.TOPIC, name):
@@ -33,7 +33,7 @@ async def handle(node: Node, request: Request) -> Body:
                     "configs": [],
                     "topic_config_error_code": Code.TOPIC_AUTHORIZATION_FAILED,
                 }
-        except Refused as refusal:
+        except ApiError as refusal:
             answer |= failure(refusal)
         answers.append(answer)
     return request.respond(topics=answers)
@@ -64,10 +64,10 @@ def _shape(node: Node, wanted: Any) -> tuple[int, int, list[Replicas] | None]:
         factor = node.topic_admin.check_factor(None if factor == _DEFAULT else factor)
         return node.settings.num_partitions if partitions == _DEFAULT else partitions, factor, None
     if (partitions, factor) != (_DEFAULT, _DEFAULT):
-        raise Refused(Code.INVALID_REQUEST, "give either counts or assignments, not both")
+        raise ApiError(Code.INVALID_REQUEST, "give either counts or assignments, not both")
     placed = sorted((entry.partition_index, entry.broker_ids) for entry in wanted.assignments)
     if [index for index, _ in placed] != list(range(len(placed))):
-        raise Refused(Code.INVALID_REPLICA_ASSIGNMENT, "partitions must be numbered from 0")
+        raise ApiError(Code.INVALID_REPLICA_ASSIGNMENT, "partitions must be numbered from 0")
     node.topic_admin.check_replicas(assigned := [replicas for _, replicas in placed])
     return len(assigned), len(assigned[0]), assigned
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.messages import Api, Body, Fields, Request
 from headrace_broker.node import Node
 
@@ -31,9 +31,9 @@ async def _delete(node: Node, request: Request, name: str, wanted: Any) -> Field
         partition = topic.partition(wanted.partition_index)
         offset = partition.high_watermark if wanted.offset == _HIGH_WATERMARK else wanted.offset
         await node.topic_admin.delete_records(topic, partition, offset)
-    except Refused as refusal:
+    except ApiError as refusal:
         return answer | {"error_code": refusal.code, "low_watermark": -1}
-    return answer | {"error_code": Code.NONE, "low_watermark": partition.start_offset}
+    return answer | {"error_code": Code.NONE, "low_watermark": partition.log_start_offset}
 
 
 API = Api(21, range(3), handle)

@@ -4,7 +4,7 @@ from uuid import UUID
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
 from headrace_broker.node import Node
 
@@ -22,7 +22,7 @@ async def handle(node: Node, request: Request) -> Body:
 async def _delete(node: Node, caller: Caller, name: str | None, id: UUID | None) -> Fields:
     try:
         if (name is None) == (id is None):
-            raise Refused(Code.INVALID_REQUEST, "give either a topic's name or its id")
+            raise ApiError(Code.INVALID_REQUEST, "give either a topic's name or its id")
         named = node.topics.with_id(id).name if name is None else name
         if not caller.may(Op.DELETE, Resource.CLUSTER):
             if name is None:
@@ -30,7 +30,7 @@ async def _delete(node: Node, caller: Caller, name: str | None, id: UUID | None)
             caller.require(Op.DELETE, Resource.TOPIC, named)
         topic = node.topics.named(named)
         await node.topic_admin.delete(topic)
-    except Refused as error:
+    except ApiError as error:
         return {"name": name, "topic_id": id, **failure(error)}
     return {"name": topic.name, "topic_id": topic.id, "error_code": Code.NONE}
 

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from headrace_broker.access.acls import Acl, Filter, Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
 from headrace_broker.node import Node
 
@@ -26,7 +26,7 @@ FIELDS = (
 async def handle(node: Node, request: Request) -> Body:
     try:
         require_acls(node, request, Op.DESCRIBE)
-    except Refused as refusal:
+    except ApiError as refusal:
         return request.respond(**failure(refusal), resources=[])
     resources = []
     for _, group in groupby(matching(node, request.body), key=lambda acl: acl[:3]):
@@ -37,7 +37,7 @@ async def handle(node: Node, request: Request) -> Body:
 
 def require_acls(node: Node, request: Request, operation: Op) -> None:
     if not node.access.is_on:
-        raise Refused(Code.SECURITY_DISABLED, "this broker has auth off, and so has no ACLs")
+        raise ApiError(Code.SECURITY_DISABLED, "this broker has auth off, and so has no ACLs")
     request.caller.require(operation, Resource.CLUSTER)
 
 

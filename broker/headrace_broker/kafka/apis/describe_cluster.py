@@ -1,9 +1,9 @@
 """DescribeCluster 0-2."""
 
 from headrace_broker.access.acls import Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.answers import operations
-from headrace_broker.kafka.broker_list import require_informed, roster
+from headrace_broker.kafka.broker_list import require_informed, running_brokers
 from headrace_broker.kafka.messages import Api, Body, Request, failure
 from headrace_broker.node import Node
 
@@ -12,12 +12,12 @@ _BROKERS = 1
 
 async def handle(node: Node, request: Request) -> Body:
     if getattr(request.body, "endpoint_type", _BROKERS) != _BROKERS:
-        refusal = Refused(
+        refusal = ApiError(
             Code.MISMATCHED_ENDPOINT_TYPE, "this is a broker, and there is no controller"
         )
         return request.respond(**failure(refusal), cluster_id="", brokers=[])
     require_informed(node)
-    brokers, controller_id = roster(node, request.peer)
+    brokers, controller_id = running_brokers(node, request.peer)
     return request.respond(
         error_code=Code.NONE,
         cluster_id=node.cluster.id,

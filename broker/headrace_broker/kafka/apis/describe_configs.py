@@ -10,10 +10,10 @@ from typing import Any
 from headrace.connection.feed import HTTP_PORT_CONFIG
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
 from headrace_broker.metadata.topic_admin import check_name
-from headrace_broker.metadata.topic_config import SETTINGS, Kind
+from headrace_broker.metadata.topic_config import SETTINGS, ConfigType
 from headrace_broker.node import Node
 from headrace_broker.transactions.state import MAX_TIMEOUT_MS
 
@@ -53,7 +53,7 @@ def _result(node: Node, caller: Caller, wanted: Any, synonyms: bool) -> Fields:
         if (wanted.resource_type, wanted.configuration_keys) != (BROKER, (HTTP_PORT_CONFIG,)):
             require_right(caller, Op.DESCRIBE_CONFIGS, wanted.resource_type, wanted.resource_name)
         entries = _entries(node, wanted.resource_type, wanted.resource_name)
-    except Refused as refusal:
+    except ApiError as refusal:
         return result | failure(refusal) | {"configs": []}
     if wanted.configuration_keys:
         entries = [entry for entry in entries if entry["name"] in wanted.configuration_keys]
@@ -70,9 +70,11 @@ def _entries(node: Node, resource_type: int, name: str) -> list[Fields]:
     if resource_type == _GROUP:
         return []
     if (resource_type, name) == (BROKER, ""):  # Whoever knows no broker's id yet asks this way.
-        return [_entry(HTTP_PORT_CONFIG, Kind.INT, [(str(node.settings.http_port), _FROM_BROKER)])]
+        return [
+            _entry(HTTP_PORT_CONFIG, ConfigType.INT, [(str(node.settings.http_port), _FROM_BROKER)])
+        ]
     if (resource_type, name) != (BROKER, str(node.id)):
-        raise Refused(Code.INVALID_REQUEST, f"only topics and broker {node.id} have settings")
+        raise ApiError(Code.INVALID_REQUEST, f"only topics and broker {node.id} have settings")
     defaults = node.topics.defaults_for("", node.topic_admin.default_factor)
     values = {
         HTTP_PORT_CONFIG: node.settings.http_port,
@@ -93,13 +95,15 @@ def _entries(node: Node, resource_type: int, name: str) -> list[Fields]:
     }
     return [
         _entry(
-            name, Kind.LONG if isinstance(value, int) else Kind.STRING, [(str(value), _FROM_BROKER)]
+            name,
+            ConfigType.LONG if isinstance(value, int) else ConfigType.STRING,
+            [(str(value), _FROM_BROKER)],
         )
         for name, value in values.items()
     ]
 
 
-def _entry(name: str, kind: Kind, layers: list[tuple[str, int]]) -> Fields:
+def _entry(name: str, kind: ConfigType, layers: list[tuple[str, int]]) -> Fields:
     """`layers` are the values and their sources, starting with the one in effect."""
     value, source = layers[0]
     return {

@@ -1,7 +1,7 @@
 """DescribeGroups 0-6, for classic groups. Any other is "Dead"."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.groups.classic import ClassicGroup, State
 from headrace_broker.kafka.answers import NOT_ASKED, operations
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
@@ -29,12 +29,12 @@ def _describe(node: Node, group_id: str, request: Request) -> Fields:
     try:
         request.caller.require(Op.DESCRIBE, Resource.GROUP, group_id)
         node.groups.log.require(group_id)
-    except Refused as refusal:
+    except ApiError as refusal:
         return {**dead, **failure(refusal), "group_state": "", "authorized_operations": NOT_ASKED}
     if not isinstance(group := node.groups.coordinator.groups.get(group_id), ClassicGroup):
         if request.version < _NOT_FOUND_FROM:
             return dead
-        missing = Refused(Code.GROUP_ID_NOT_FOUND, f"there is no classic group {group_id!r}")
+        missing = ApiError(Code.GROUP_ID_NOT_FOUND, f"there is no classic group {group_id!r}")
         return {**dead, **failure(missing), "authorized_operations": NOT_ASKED}
     protocol = group.facts.protocol if group.state is State.STABLE else None
     members = [

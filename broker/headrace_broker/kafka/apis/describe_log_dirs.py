@@ -28,7 +28,7 @@ async def handle(node: Node, request: Request) -> Body:
             }
             for each in topic.partitions
             if (wanted is None or (name, each.index) in wanted)
-            and node.id in node.topics.placement(topic, each.index).holders
+            and node.id in node.topics.partition_state(topic, each.index).all_replicas
         ]:
             topics.append({"name": name, "partitions": partitions})
     folder = {

@@ -2,7 +2,7 @@
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.answers import by_topic
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure
 from headrace_broker.node import Node
@@ -24,7 +24,7 @@ def _describe(node: Node, request: Request, name: str, index: int) -> Fields:
     try:
         request.caller.require(Op.READ, Resource.TOPIC, name)
         producers = node.topics.named(name).partition(index).producers
-    except Refused as refusal:
+    except ApiError as refusal:
         return {"partition_index": index, **failure(refusal), "active_producers": []}
     active = [
         {

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.answers import by_topic
 from headrace_broker.kafka.messages import Api, Body, Fields, Request
 from headrace_broker.node import Node
@@ -26,7 +26,7 @@ def _describe(node: Node, caller: Caller, id: str) -> Fields:
         caller.require(Op.DESCRIBE, Resource.TRANSACTIONAL_ID, id)
         node.transactions.log.require(id)
         found = node.transactions.get(id)
-    except Refused as refusal:
+    except ApiError as refusal:
         code = refusal.code
     state = found or Transaction(0, 0, started_ms=0)
     catalog = node.topics.catalog.items() if found else ()

@@ -1,7 +1,7 @@
 """DescribeUserScramCredentials 0."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, failure, outcome
 from headrace_broker.node import Node
 
@@ -9,7 +9,7 @@ from headrace_broker.node import Node
 async def handle(node: Node, request: Request) -> Body:
     try:
         request.caller.require(Op.DESCRIBE, Resource.CLUSTER)
-    except Refused as refusal:
+    except ApiError as refusal:
         return request.respond(**failure(refusal), results=[])
     names = [user.name for user in request.body.users or ()] or sorted(node.access.rules.users)
     results = [_describe(node, name) for name in dict.fromkeys(names)]

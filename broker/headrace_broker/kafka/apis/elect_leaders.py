@@ -2,10 +2,10 @@
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.controller import reassignment
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.answers import by_topic
 from headrace_broker.kafka.messages import Api, Body, Request, outcome
-from headrace_broker.metadata.partition_state import Part
+from headrace_broker.metadata.partition_state import TopicIdPartition
 from headrace_broker.node import Node
 
 _PREFERRED, _UNCLEAN = 0, 1
@@ -21,13 +21,13 @@ async def handle(node: Node, request: Request) -> Body:
             _PREFERRED,
             _UNCLEAN,
         ):
-            raise Refused(Code.INVALID_REQUEST, "an election is either preferred or unclean")
+            raise ApiError(Code.INVALID_REQUEST, "an election is either preferred or unclean")
         if asked is None:
             keys = [
                 (name, n) for name, (_, size) in node.topics.catalog.items() for n in range(size)
             ]
         refusals = await _elect(node, keys, unclean=kind == _UNCLEAN)
-    except Refused as refusal:
+    except ApiError as refusal:
         code, refusals = refusal.code, dict.fromkeys(keys, refusal)
     if asked is None:
         needless = {key for key, each in refusals.items() if each.code == Code.ELECTION_NOT_NEEDED}
@@ -44,13 +44,13 @@ async def handle(node: Node, request: Request) -> Body:
     return request.respond(error_code=code, replica_election_results=results)
 
 
-async def _elect(node: Node, wanted: list[_Key], *, unclean: bool) -> dict[_Key, Refused]:
-    keys: dict[Part, _Key] = {}
+async def _elect(node: Node, wanted: list[_Key], *, unclean: bool) -> dict[_Key, ApiError]:
+    keys: dict[TopicIdPartition, _Key] = {}
     refusals = {}
     for key in wanted:
         try:
             keys[node.topics.named(key[0]).part(key[1])] = key
-        except Refused as refusal:
+        except ApiError as refusal:
             refusals[key] = refusal
     late = await reassignment.elect(node.cluster, keys, unclean=unclean)
     return refusals | {keys[part]: refusal for part, refusal in late.items()}

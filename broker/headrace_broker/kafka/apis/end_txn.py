@@ -3,13 +3,13 @@
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.kafka.answers import code_of, fenced_as_known
 from headrace_broker.kafka.messages import Api, Body, Request
-from headrace_broker.metadata.internal_topics import Producer
+from headrace_broker.metadata.internal_topics import ProducerIdAndEpoch
 from headrace_broker.node import Node
 
 
 async def handle(node: Node, request: Request) -> Body:
     body = request.body
-    producer = Producer(body.producer_id, body.producer_epoch)
+    producer = ProducerIdAndEpoch(body.producer_id, body.producer_epoch)
 
     async def end() -> None:
         request.caller.require(Op.WRITE, Resource.TRANSACTIONAL_ID, body.transactional_id)

@@ -18,13 +18,13 @@ from headrace.records.varint import encode_unsigned
 from headrace.units import MIB
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.fetch_parser import FLEXIBLE_FROM, Fetch, Wanted, parse_fetch
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.segment import Batches
-from headrace_broker.net.connection_quotas import Held
+from headrace_broker.net.connection_quotas import BufferKind
 from headrace_broker.node import Node
 from headrace_broker.tiers.channel import WouldBlock
 
@@ -37,7 +37,7 @@ _ABORTED = struct.Struct(">qq")
 
 
 @dataclass(slots=True, eq=False)
-class _Slot:
+class _PartitionFetch:
     """One partition's part of the answer."""
 
     index: int
@@ -50,7 +50,7 @@ class _Slot:
     more: bool = False
 
 
-_Topics = list[tuple[str | UUID, list[_Slot]]]
+_Topics = list[tuple[str | UUID, list[_PartitionFetch]]]
 
 
 async def handle(node: Node, request: Request) -> Body:
@@ -64,7 +64,7 @@ async def handle(node: Node, request: Request) -> Body:
     if starved := request.peer.starved:
         slots.sort(key=lambda slot: starved.get(id(slot.partition), len(starved)))
     loop, rules = asyncio.get_running_loop(), node.access.rules
-    max_bytes = node.gate.answer_bytes(min(fetch.max_bytes, MAX_RESPONSE_BYTES))
+    max_bytes = node.quotas.answer_bytes(min(fetch.max_bytes, MAX_RESPONSE_BYTES))
     fill = partial(_fill, slots, request, max_bytes)
     deadline = loop.time() + min(fetch.max_wait_ms / 1000, _MAX_WAIT_S)
     enough, size_bytes = await fill()
@@ -90,47 +90,55 @@ async def handle(node: Node, request: Request) -> Body:
     return _encode(request.version, Code.NONE, topics)
 
 
-def _locate(node: Node, caller: Caller, topic: str | UUID, wanted: list[Wanted]) -> list[_Slot]:
+def _locate(
+    node: Node, caller: Caller, topic: str | UUID, wanted: list[Wanted]
+) -> list[_PartitionFetch]:
     try:
         name = topic if isinstance(topic, str) else node.topics.with_id(topic).name
         caller.require(Op.READ, Resource.TOPIC, name)
         found = node.topics.named(name)
-    except Refused as refusal:
-        return [_Slot(each[0], 0, 0, code=refusal.code) for each in wanted]
+    except ApiError as refusal:
+        return [_PartitionFetch(each[0], 0, 0, code=refusal.code) for each in wanted]
     slots = []
     for index, epoch, offset, max_bytes in wanted:
         try:
             partition = found.partition(index)
             if epoch != partition.leader_epoch:
                 partition.check_leader_epoch(epoch)
-            slots.append(_Slot(index, offset, max_bytes, partition))
-        except Refused as refusal:
-            slots.append(_Slot(index, 0, 0, code=refusal.code))
+            slots.append(_PartitionFetch(index, offset, max_bytes, partition))
+        except ApiError as refusal:
+            slots.append(_PartitionFetch(index, 0, 0, code=refusal.code))
     return slots
 
 
-async def _fill(slots: list[_Slot], request: Request, max_bytes: int) -> tuple[bool, int]:
+async def _fill(slots: list[_PartitionFetch], request: Request, max_bytes: int) -> tuple[bool, int]:
     """Read each slot's records. Return whether waiting would be in vain, and the records' size.
 
     Views are valid until the next await.
     """
     fetch, size_bytes, read_bytes = request.body, 0, 0
-    views: list[_Slot] = []
+    views: list[_PartitionFetch] = []
     enough = False
 
     def before_waiting() -> None:
         while views:  # Their blocks may be recycled while the disk is read.
             held = views.pop()
             held.records = bytes(held.records)
-        request.peer.visit.hold(Held.WORKING, read_bytes + room)
+        request.peer.state.hold(BufferKind.WORKING, read_bytes + room)
 
     for slot in slots:
         if (partition := slot.partition) is None:
             enough = True
             continue
-        if slot.offset == partition.high_watermark and partition.is_led and not partition.deleted:
+        if (
+            slot.offset == partition.high_watermark
+            and partition.is_leader
+            and not partition.deleted
+        ):
             continue
-        end_offset = partition.stable_offset if fetch.read_committed else partition.high_watermark
+        end_offset = (
+            partition.last_stable_offset if fetch.read_committed else partition.high_watermark
+        )
         room = max(0, min(slot.max_bytes, max_bytes - read_bytes))
         slot.records, slot.aborted, slot.more = b"", (), slot.offset < end_offset
         try:
@@ -141,7 +149,7 @@ async def _fill(slots: list[_Slot], request: Request, max_bytes: int) -> tuple[b
             batches = await _read(partition, slot.offset, end_offset, room, before_waiting)
             if request.version < 10:
                 _refuse_zstd(batches.data)
-        except Refused as refusal:
+        except ApiError as refusal:
             slot.code, enough = refusal.code, True
             continue
         read_bytes += len(batches.data)  # Even if it does not fit, so that the work is bounded.
@@ -179,10 +187,10 @@ async def _read(
 
 def _refuse_zstd(data: memoryview) -> None:
     if any(header.attributes & CODEC_BITS == Codec.ZSTD for header, _ in split_batches(data)):
-        raise Refused(Code.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Fetch version 10 or later")
+        raise ApiError(Code.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Fetch version 10 or later")
 
 
-async def _next_append(slots: list[_Slot], deadline: float) -> bool:
+async def _next_append(slots: list[_PartitionFetch], deadline: float) -> bool:
     loop = asyncio.get_running_loop()
     moved: asyncio.Future[bool] = loop.create_future()
 
@@ -223,7 +231,7 @@ def _encode(version: int, code: Code, topics: _Topics) -> Body:
         for slot in slots:
             if (log := slot.partition) and not slot.code:
                 fields = head(
-                    slot.index, 0, log.high_watermark, log.stable_offset, log.start_offset
+                    slot.index, 0, log.high_watermark, log.last_stable_offset, log.log_start_offset
                 )
             else:
                 fields = head(slot.index, slot.code, -1, -1, -1)

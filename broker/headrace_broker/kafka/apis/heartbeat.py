@@ -2,7 +2,7 @@
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.groups.coordinator import require_group_id
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.node import Node
@@ -17,7 +17,7 @@ async def handle(node: Node, request: Request) -> Body:
         group = node.groups.coordinator.classic(body.group_id)
         instance_id = getattr(body, "group_instance_id", None)
         group.heartbeat(body.member_id, instance_id, body.generation_id, now_ms=now_ms())
-    except Refused as refusal:
+    except ApiError as refusal:
         return request.respond(error_code=refusal.code)
     return request.respond(error_code=Code.NONE)
 

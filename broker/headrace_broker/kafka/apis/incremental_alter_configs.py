@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.apis.alter_configs import alter
 from headrace_broker.kafka.messages import Api, Body, Request
-from headrace_broker.metadata.topic_config import SETTINGS, Kind, split_list
+from headrace_broker.metadata.topic_config import SETTINGS, ConfigType, split_list
 from headrace_broker.node import Node
 
 _SET, _DELETE, _APPEND, _SUBTRACT = range(4)
@@ -23,11 +23,11 @@ def _edited(wanted: Any, own: Mapping[str, str]) -> dict[str, str | None]:
         if operation == _DELETE:
             config.pop(name, None)
         elif each.value is None or operation not in (_SET, _APPEND, _SUBTRACT):
-            raise Refused(Code.INVALID_REQUEST, f"{name} needs a value and a known operation")
+            raise ApiError(Code.INVALID_REQUEST, f"{name} needs a value and a known operation")
         elif operation == _SET:
             config[name] = each.value
-        elif name not in SETTINGS or SETTINGS[name].kind is not Kind.LIST:
-            raise Refused(Code.INVALID_CONFIG, f"{name!r} is not a list")
+        elif name not in SETTINGS or SETTINGS[name].kind is not ConfigType.LIST:
+            raise ApiError(Code.INVALID_CONFIG, f"{name!r} is not a list")
         else:
             old, given = (
                 split_list(own.get(name, str(SETTINGS[name].default))),

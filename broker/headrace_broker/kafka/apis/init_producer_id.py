@@ -2,28 +2,30 @@
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.answers import fenced_as_known
 from headrace_broker.kafka.messages import Api, Body, Request, in_ms
-from headrace_broker.metadata.internal_topics import Producer
+from headrace_broker.metadata.internal_topics import ProducerIdAndEpoch
 from headrace_broker.node import Node
 
 
 async def handle(node: Node, request: Request) -> Body:
     body = request.body
-    current = Producer(getattr(body, "producer_id", -1), getattr(body, "producer_epoch", -1))
+    current = ProducerIdAndEpoch(
+        getattr(body, "producer_id", -1), getattr(body, "producer_epoch", -1)
+    )
     try:
         _require_right(request.caller, body.transactional_id)
         if current.count(-1) == 1:
-            raise Refused(Code.INVALID_REQUEST, "give both a producer id and an epoch, or neither")
+            raise ApiError(Code.INVALID_REQUEST, "give both a producer id and an epoch, or neither")
         if body.transactional_id is None:
-            producer = Producer(await node.producer_ids.next(), 0)
+            producer = ProducerIdAndEpoch(await node.producer_ids.next(), 0)
         else:
             known = None if current.id == -1 else current
             producer = await node.transactions.init(
                 body.transactional_id, in_ms(body.transaction_timeout), known
             )
-    except Refused as refusal:
+    except ApiError as refusal:
         code = fenced_as_known(refusal.code, request.version >= 4)
         return request.respond(error_code=code, producer_id=-1, producer_epoch=-1)
     return request.respond(

@@ -4,8 +4,8 @@ from functools import partial
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import new_id
-from headrace_broker.errors import Code, Refused
-from headrace_broker.groups.classic import Joined, Member, MemberIdRequired
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.groups.classic import ClassicMember, Joined, MemberIdRequired
 from headrace_broker.groups.coordinator import require_group_id
 from headrace_broker.kafka.messages import Api, Body, Request, in_ms
 from headrace_broker.node import Node
@@ -21,7 +21,7 @@ async def handle(node: Node, request: Request) -> Body:
         joined: Joined = await node.groups.await_answer(
             request.body.group_id, partial(_join, node, request)
         )
-    except Refused as refusal:
+    except ApiError as refusal:
         member_id = (
             refusal.member_id if isinstance(refusal, MemberIdRequired) else request.body.member_id
         )
@@ -52,9 +52,9 @@ def _join(node: Node, request: Request, ticket: object, now: int) -> None:
     body, coordinator = request.body, node.groups.coordinator
     require_group_id(body.group_id)
     if (session_ms := in_ms(body.session_timeout)) not in _SESSION_MS:
-        raise Refused(Code.INVALID_SESSION_TIMEOUT, "a session lasts from 6 s to 30 minutes")
+        raise ApiError(Code.INVALID_SESSION_TIMEOUT, "a session lasts from 6 s to 30 minutes")
     instance_id = getattr(body, "group_instance_id", None)
-    member = Member(
+    member = ClassicMember(
         body.member_id or f"{(instance_id or request.client_id)[:_MAX_PREFIX]}-{new_id()}",
         instance_id,
         request.client_id,

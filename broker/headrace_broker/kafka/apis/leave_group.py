@@ -1,7 +1,7 @@
 """LeaveGroup 0-5. Operators use it to remove members too, under either protocol."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.messages import Api, Body, Fields, Request
 from headrace_broker.node import Node
 
@@ -20,7 +20,7 @@ async def handle(node: Node, request: Request) -> Body:
             groups.coordinator.leave(
                 body.group_id, member_id, instance_id, groups.catalog, now_ms=now
             )
-        except Refused as refusal:
+        except ApiError as refusal:
             return answer | {"error_code": refusal.code}
         return answer | {"error_code": Code.NONE}
 
@@ -32,7 +32,7 @@ async def handle(node: Node, request: Request) -> Body:
         members = await groups.change(
             body.group_id, lambda now: [leave(id, instance, now) for id, instance in leaving]
         )
-    except Refused as refusal:
+    except ApiError as refusal:
         return request.respond(error_code=refusal.code, members=[])
     code = Code.NONE if request.version >= 3 else members[0]["error_code"]
     return request.respond(error_code=code, members=members)

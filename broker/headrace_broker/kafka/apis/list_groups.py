@@ -1,7 +1,7 @@
 """ListGroups 0-5."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.node import Node
 
@@ -9,7 +9,7 @@ from headrace_broker.node import Node
 async def handle(node: Node, request: Request) -> Body:
     try:
         node.groups.log.require_all()
-    except Refused as refusal:
+    except ApiError as refusal:
         return request.respond(error_code=refusal.code, groups=[])
     states, kinds = (
         {text.strip().lower() for text in getattr(request.body, name, ())}

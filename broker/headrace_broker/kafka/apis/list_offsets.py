@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.messages import Api, Body, Fields, Request
 from headrace_broker.log.partition import Partition
 from headrace_broker.node import Node
@@ -29,9 +29,9 @@ async def _answer(node: Node, name: str, wanted: Any, request: Request) -> Field
         if wanted.timestamp != _EARLIEST:
             partition.require_caught_up()
         committed = getattr(request.body, "isolation_level", 0) == _READ_COMMITTED
-        end_offset = partition.stable_offset if committed else partition.high_watermark
+        end_offset = partition.last_stable_offset if committed else partition.high_watermark
         found = await _find(partition, wanted.timestamp, end_offset, request.version)
-    except Refused as refusal:
+    except ApiError as refusal:
         return answer | {"error_code": refusal.code}
     return answer | dict(zip(("offset", "timestamp", "leader_epoch"), found or (), strict=False))
 
@@ -42,11 +42,11 @@ async def _find(
     if timestamp == _LATEST:
         return end_offset, -1, partition.leader_epoch
     if timestamp == _EARLIEST:
-        return partition.start_offset, -1, partition.leader_epoch
+        return partition.log_start_offset, -1, partition.leader_epoch
     if timestamp == _MAX_TIMESTAMP and version >= 7:
         timestamp = max(partition.max_timestamp, 0)
     elif timestamp < 0:
-        raise Refused(Code.UNSUPPORTED_VERSION, f"{timestamp} means nothing in this version")
+        raise ApiError(Code.UNSUPPORTED_VERSION, f"{timestamp} means nothing in this version")
     found = await partition.find_time(timestamp)
     return found if found and found[0] < end_offset else None
 

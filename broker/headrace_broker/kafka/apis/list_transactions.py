@@ -2,7 +2,7 @@
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.node import Node
 from headrace_broker.transactions.state import Phase
@@ -13,7 +13,7 @@ _STATES = (*Phase, "PrepareCommit", "PrepareAbort", "PrepareEpochFence", "Dead")
 async def handle(node: Node, request: Request) -> Body:
     try:
         node.transactions.log.require_all()
-    except Refused as refusal:
+    except ApiError as refusal:
         return request.respond(
             error_code=refusal.code, unknown_state_filters=(), transaction_states=[]
         )

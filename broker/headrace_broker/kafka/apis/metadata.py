@@ -6,19 +6,19 @@ from uuid import UUID
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.answers import operations
 from headrace_broker.kafka.broker_list import (
-    Broker,
-    Roster,
+    BrokerEndpoint,
+    BrokerList,
     departed_brokers,
     require_informed,
-    roster,
+    running_brokers,
 )
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_response
-from headrace_broker.metadata.partition_state import NOBODY
+from headrace_broker.metadata.partition_state import NO_LEADER
 from headrace_broker.metadata.topic_admin import check_name
-from headrace_broker.metadata.topics import INTERNAL, Topic, Topics
+from headrace_broker.metadata.topics import INTERNAL, Topic, TopicCatalog
 from headrace_broker.node import Node
 
 _Missing = tuple[Code, str | None, UUID | None]
@@ -26,9 +26,9 @@ _Missing = tuple[Code, str | None, UUID | None]
 
 class _Cluster(NamedTuple):
     id: str
-    roster: Roster
-    departed: tuple[Broker, ...]
-    topics: Topics
+    running: BrokerList
+    departed: tuple[BrokerEndpoint, ...]
+    topics: TopicCatalog
     revision: int
 
 
@@ -53,9 +53,9 @@ async def handle(node: Node, request: Request) -> Body:
     )
     # Clients ask again and again, and a partition takes 15 µs to encode.
     encode = _encode_cached if all(isinstance(topic, Topic) for topic in topics) else _encode
-    running = roster(node, request.peer)
+    running = running_brokers(node, request.peer)
     departed = departed_brokers(node, request.peer, running)
-    cluster = _Cluster(node.cluster.id, running, departed, node.topics, node.cluster.view.revision)
+    cluster = _Cluster(node.cluster.id, running, departed, node.topics, node.cluster.cache.revision)
     return [encode(request.version, cluster, tuple(topics), allowed)]
 
 
@@ -71,7 +71,7 @@ async def _find(node: Node, caller: Caller, wanted: Any, create: bool) -> Topic 
             caller.require_over_topic(Op.CREATE, name)
             return await node.topic_admin.on_first_use(name)
         return node.topics.named(name)
-    except Refused as refusal:
+    except ApiError as refusal:
         is_late = refusal.code in (Code.REQUEST_TIMED_OUT, Code.TOPIC_ALREADY_EXISTS)
         return Code.LEADER_NOT_AVAILABLE if is_late else refusal.code, name, id
 
@@ -84,9 +84,9 @@ def _encode(
 ) -> bytes:
     """`allowed` has the operations on the cluster, and then those on each topic."""
     fields = {
-        "brokers": [each._asdict() for each in cluster.roster.brokers + cluster.departed],
+        "brokers": [each._asdict() for each in cluster.running.brokers + cluster.departed],
         "cluster_id": cluster.id,
-        "controller_id": cluster.roster.controller_id,
+        "controller_id": cluster.running.controller_id,
         "topics": [
             {**_describe(topic, cluster, version), "topic_authorized_operations": bits}
             for topic, bits in zip(topics, allowed[1:], strict=True)
@@ -104,19 +104,21 @@ def _describe(topic: Topic | _Missing, cluster: _Cluster, version: int) -> Field
         code, name, id = topic
         name = name if version >= 12 else name or ""
         return {"error_code": code, "name": name, "topic_id": id, "partitions": []}
-    live = {each.node_id for each in cluster.roster.brokers}
-    placements = (cluster.topics.placement(topic, each.index) for each in topic.partitions)
+    live = {each.node_id for each in cluster.running.brokers}
+    partition_states = (
+        cluster.topics.partition_state(topic, each.index) for each in topic.partitions
+    )
     partitions = [
         {
             "error_code": Code.NONE if each.leader in live else Code.LEADER_NOT_AVAILABLE,
             "partition_index": index,
-            "leader_id": each.leader if each.leader in live else NOBODY,
+            "leader_id": each.leader if each.leader in live else NO_LEADER,
             "leader_epoch": each.leader_epoch,
-            "replica_nodes": each.holders,
-            "isr_nodes": each.in_sync,
-            "offline_replicas": tuple(id for id in each.holders if id not in live),
+            "replica_nodes": each.all_replicas,
+            "isr_nodes": each.isr,
+            "offline_replicas": tuple(id for id in each.all_replicas if id not in live),
         }
-        for index, each in enumerate(placements)
+        for index, each in enumerate(partition_states)
     ]
     return {
         "error_code": Code.NONE,

@@ -6,7 +6,7 @@ from functools import partial
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import now_ms
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.groups.coordinator import Committer
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.kafka.answers import code_of
@@ -84,7 +84,7 @@ def _denial(request: Request, topic: str) -> Code:
             caller.require(Op.WRITE, Resource.TRANSACTIONAL_ID, body.transactional_id)
         caller.require(Op.READ, Resource.GROUP, body.group_id)
         caller.require(Op.READ, Resource.TOPIC, topic)
-    except Refused as refusal:
+    except ApiError as refusal:
         return refusal.code
     return Code.NONE
 

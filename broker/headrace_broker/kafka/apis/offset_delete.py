@@ -1,7 +1,7 @@
 """OffsetDelete 0."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.groups.coordinator import require_group_id
 from headrace_broker.kafka.answers import by_topic
 from headrace_broker.kafka.messages import Api, Body, Request
@@ -19,7 +19,7 @@ async def handle(node: Node, request: Request) -> Body:
         request.caller.require(Op.DELETE, Resource.GROUP, body.group_id)
         require_group_id(body.group_id)
         kept = await node.groups.delete_offsets(body.group_id, known - denied)
-    except Refused as refusal:
+    except ApiError as refusal:
         return request.respond(error_code=refusal.code, topics=[])
     codes = dict.fromkeys(known, Code.NONE) | dict.fromkeys(kept, Code.GROUP_SUBSCRIBED_TO_TOPIC)
     codes |= dict.fromkeys(denied, Code.TOPIC_AUTHORIZATION_FAILED)

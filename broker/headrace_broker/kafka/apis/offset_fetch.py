@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.groups.consumer import ConsumerGroup
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.kafka.answers import by_topic
@@ -34,7 +34,7 @@ def _of_group(node: Node, request: Request, wanted: Any, stable: bool) -> Fields
             group.check_fetch(
                 getattr(wanted, "member_id", None), getattr(wanted, "member_epoch", -1)
             )
-    except Refused as refusal:
+    except ApiError as refusal:
         # Version 1 has no place for a group's error, so each partition is given it.
         topics = [
             {"name": t.name, "partitions": [_answer(n, refusal.code) for n in t.partition_indexes]}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.messages import Api, Body, Fields, Request
 from headrace_broker.node import Node
 
@@ -26,7 +26,7 @@ def _answer(node: Node, request: Request, name: str, wanted: Any) -> Fields:
             request.caller.require(Op.DESCRIBE, Resource.TOPIC, name)
         partition = node.topics.named(name).partition(wanted.partition)
         partition.check_leader_epoch(wanted.current_leader_epoch)
-    except Refused as refusal:
+    except ApiError as refusal:
         return answer | {"error_code": refusal.code}
     if not 0 <= epoch <= partition.leader_epoch:
         return answer

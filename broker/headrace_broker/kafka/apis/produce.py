@@ -16,13 +16,13 @@ from headrace.records.varint import encode_unsigned
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
 from headrace_broker.clock import monotonic
-from headrace_broker.errors import BadRecords, Code, Refused
-from headrace_broker.kafka.messages import Peer
+from headrace_broker.errors import ApiError, Code, InvalidRecords
+from headrace_broker.kafka.messages import ClientSession
 from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, Parsed
-from headrace_broker.kafka.replies import Pending, Reply, Wait
+from headrace_broker.kafka.replies import PendingResponse, ReplicationWait, Reply
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.validation import Checked, check_batch
-from headrace_broker.metadata.internal_topics import Producer
+from headrace_broker.metadata.internal_topics import ProducerIdAndEpoch
 from headrace_broker.metadata.topic_admin import require_external
 from headrace_broker.metadata.topics import INTERNAL
 from headrace_broker.node import Node
@@ -47,7 +47,7 @@ class Unacknowledged(Exception):
     """A write with acks=0 failed. Closing the connection is the only way to say so."""
 
 
-class Late(NamedTuple):
+class DelayedResponse(NamedTuple):
     """A response that had to wait."""
 
     body: Reply
@@ -56,8 +56,8 @@ class Late(NamedTuple):
 
 
 def produce(
-    node: Node, request: Parsed, version: int, caller: Caller | None, peer: Peer
-) -> Reply | Coroutine[Any, Any, Late]:
+    node: Node, request: Parsed, version: int, caller: Caller | None, peer: ClientSession
+) -> Reply | Coroutine[Any, Any, DelayedResponse]:
     """Return the response's body, which is empty if none is due.
 
     If some batch must wait or is refused, return a coroutine for the rest. It needs the frame to
@@ -65,7 +65,7 @@ def produce(
     """
     acks, items, ending = request
     parts: list[bytes] = []
-    waits: list[Wait] = []
+    waits: list[ReplicationWait] = []
     for lead, name, index, batch in items:
         checked = None
         try:
@@ -76,14 +76,14 @@ def produce(
             partition = _partition(node, name, index, acks)
             checked = check_batch(batch, partition.config, version >= _ZSTD_FROM, True)
             parts += (lead, _success(partition, partition.append(batch, checked), checked, version))
-            if acks < 0 and partition.replicas:
+            if acks < 0 and partition.followers:
                 waits += _waits(partition, parts)
-        except (Backpressure, WouldBlock, Refused):
+        except (Backpressure, WouldBlock, ApiError):
             stored = (_partition(node, each[1], each[2], 1) for each in items[: len(parts) // 2])
             needs_sync = not all(each.acks_hot for each in stored)
             return _finish(node, request, version, caller, peer, parts, waits, checked, needs_sync)
     if waits:
-        return Pending([*parts, ending], waits)
+        return PendingResponse([*parts, ending], waits)
     return b"".join(parts) + ending if acks else b""
 
 
@@ -92,12 +92,12 @@ async def _finish(
     request: Parsed,
     version: int,
     caller: Caller | None,
-    peer: Peer,
+    peer: ClientSession,
     parts: list[bytes],
-    waits: list[Wait],
+    waits: list[ReplicationWait],
     checked: Checked | None,
     needs_sync: bool,
-) -> Late:
+) -> DelayedResponse:
     """`checked` is for the next item. Its batch may be stamped, so cannot be checked again."""
     acks, items, ending = request
     started, last_refusal, has_caught_up = monotonic(), None, False
@@ -111,16 +111,16 @@ async def _finish(
             partition = _partition(node, name, index, acks)
             checked = checked or await _check(node, partition, batch, version)
             if checked[0].attributes & TRANSACTIONAL_BIT:
-                await _vouch(node, partition, checked[0])
+                await _verify_transaction(node, partition, checked[0])
                 if caller:  # Only now may its transactional id be known here.
                     _require_rights(node, caller, name, batch)
             append = partial(partition.append, batch, checked)
             base_offset = await node.storage.with_room(append, since=started)
             parts += (lead, _success(partition, base_offset, checked, version))
-            if acks < 0 and partition.replicas:
+            if acks < 0 and partition.followers:
                 waits += _waits(partition, parts)
             needs_sync |= not partition.acks_hot
-        except Refused as refusal:
+        except ApiError as refusal:
             if (
                 checked
                 and refusal.code == Code.INVALID_TXN_STATE
@@ -139,22 +139,22 @@ async def _finish(
     if last_refusal and not acks:
         raise Unacknowledged(str(last_refusal))
     if waits:
-        return Late(Pending([*parts, ending], waits), needs_sync)
-    return Late(b"".join(parts) + ending if acks else b"", needs_sync)
+        return DelayedResponse(PendingResponse([*parts, ending], waits), needs_sync)
+    return DelayedResponse(b"".join(parts) + ending if acks else b"", needs_sync)
 
 
-def _waits(partition: Partition, parts: list[bytes]) -> list[Wait]:
+def _waits(partition: Partition, parts: list[bytes]) -> list[ReplicationWait]:
     if (end_offset := partition.end_offset) <= partition.high_watermark:
         return []
-    return [Wait(partition, end_offset, partition.leader_epoch, len(parts) - 1)]
+    return [ReplicationWait(partition, end_offset, partition.leader_epoch, len(parts) - 1)]
 
 
-async def _vouch(node: Node, partition: Partition, header: Header) -> None:
+async def _verify_transaction(node: Node, partition: Partition, header: Header) -> None:
     try:
-        await node.transactions.leader.vouch(
-            partition, Producer(header.producer_id, header.producer_epoch)
+        await node.transactions.leader.verify_transaction(
+            partition, ProducerIdAndEpoch(header.producer_id, header.producer_epoch)
         )
-    except Refused as refusal:
+    except ApiError as refusal:
         if refusal.code == Code.PRODUCER_FENCED:
             refusal.code = Code.INVALID_PRODUCER_EPOCH
         elif refusal.code != Code.INVALID_TXN_STATE:  # As in Kafka: all clients retry on this.
@@ -162,7 +162,7 @@ async def _vouch(node: Node, partition: Partition, header: Header) -> None:
         raise
 
 
-def _may_follow_refusal(peer: Peer) -> bool:
+def _may_follow_refusal(peer: ClientSession) -> bool:
     """Say whether to have a batch retried that is out of order only since an earlier was refused.
 
     Told of such a gap, librdkafka bumps its producer's epoch and sends all that is unanswered again
@@ -200,24 +200,24 @@ def _require_rights(node: Node, caller: Caller, name: str, batch: memoryview) ->
 
 def _partition(node: Node, name: str, index: int, acks: int) -> Partition:
     if not -1 <= acks <= 1:
-        raise Refused(Code.INVALID_REQUIRED_ACKS, f"acks must be 0, 1 or all, not {acks}")
+        raise ApiError(Code.INVALID_REQUIRED_ACKS, f"acks must be 0, 1 or all, not {acks}")
     if name in INTERNAL:
         require_external(name)
     partition = node.topics.named(name).partition(index)
-    if partition.replicas and acks < 0:
+    if partition.followers and acks < 0:
         partition.require_enough_replicas()
     return partition
 
 
 def _success(partition: Partition, base_offset: int, checked: Checked, version: int) -> bytes:
     append_time = checked[0].max_timestamp if partition.config.append_time else -1
-    result = _RESULT.pack(partition.index, 0, base_offset, append_time, partition.start_offset)
+    result = _RESULT.pack(partition.index, 0, base_offset, append_time, partition.log_start_offset)
     return result + _NO_ERRORS[version] if version >= 5 else result[:-8]
 
 
-def _failure(index: int, refusal: Refused, version: int) -> bytes:
+def _failure(index: int, refusal: ApiError, version: int) -> bytes:
     result = _RESULT.pack(index, refusal.code, -1, -1, -1)
-    indexes = refusal.indexes if isinstance(refusal, BadRecords) else ()
+    indexes = refusal.indexes if isinstance(refusal, InvalidRecords) else ()
     return result + _errors(str(refusal)[:500], indexes, version) if version >= 5 else result[:-8]
 
 

@@ -1,28 +1,28 @@
 """SaslAuthenticate 0-2. A failure closes the connection."""
 
-from headrace_broker.errors import Code, Refused
-from headrace_broker.kafka.messages import Api, Body, Peer, Request, failure, outcome
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.kafka.messages import Api, Body, ClientSession, Request, failure, outcome
 from headrace_broker.node import Node
 
 
 async def handle(node: Node, request: Request) -> Body:
     try:
         token = await answer(node, request.peer, request.body.auth_bytes)
-    except Refused as refusal:
+    except ApiError as refusal:
         request.peer.dismissal = str(refusal)
         return request.respond(**failure(refusal), auth_bytes=b"")
     return request.respond(**outcome(None), auth_bytes=token)
 
 
-async def answer(node: Node, peer: Peer, token: bytes) -> bytes:
+async def answer(node: Node, peer: ClientSession, token: bytes) -> bytes:
     if peer.login is None:
-        raise Refused(Code.ILLEGAL_SASL_STATE, "a SASL token has come with no handshake")
+        raise ApiError(Code.ILLEGAL_SASL_STATE, "a SASL token has come with no handshake")
     token, caller = await peer.login.answer(node.access, token)
     if caller:
-        if not peer.visit.welcome(is_super=caller.is_super):
+        if not peer.state.welcome(is_super=caller.is_super):
             # Hang up with no answer: clients take any error here for a wrong password, and give up.
-            peer.visit.abort()
-            raise Refused(Code.SASL_AUTHENTICATION_FAILED, "the broker is at its max_connections")
+            peer.state.abort()
+            raise ApiError(Code.SASL_AUTHENTICATION_FAILED, "the broker is at its max_connections")
         peer.caller, peer.login = caller, None
     return token
 

@@ -1,6 +1,6 @@
 """SaslHandshake 0-1. A connection logs in once: sessions do not expire, so none is renewed."""
 
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.login import MECHANISMS, Login
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.node import Node
@@ -10,10 +10,10 @@ async def handle(node: Node, request: Request) -> Body:
     peer, offered = request.peer, tuple(MECHANISMS) * node.access.takes_passwords
     try:
         if not offered or peer.has_begun_login:
-            raise Refused(Code.ILLEGAL_SASL_STATE, "it begins a SASL login that is not expected")
+            raise ApiError(Code.ILLEGAL_SASL_STATE, "it begins a SASL login that is not expected")
         peer.has_begun_login = True
         peer.login = Login(request.body.mechanism, peer.address, is_bare=request.version == 0)
-    except Refused as refusal:
+    except ApiError as refusal:
         peer.dismissal = str(refusal)
         return request.respond(error_code=refusal.code, mechanisms=offered)
     peer.caller = None  # A password is to decide who it is, whatever its certificate says.

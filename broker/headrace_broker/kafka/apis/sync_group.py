@@ -1,7 +1,7 @@
 """SyncGroup 0-5. A follower's answer waits for the leader's assignment."""
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 from headrace_broker.groups.coordinator import require_group_id
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.node import Node
@@ -12,7 +12,7 @@ async def handle(node: Node, request: Request) -> Body:
 
     def sync(ticket: object, now: int) -> None:
         if request.version >= 5 and None in (body.protocol_type, body.protocol_name):
-            raise Refused(Code.INCONSISTENT_GROUP_PROTOCOL, "this version must name the protocol")
+            raise ApiError(Code.INCONSISTENT_GROUP_PROTOCOL, "this version must name the protocol")
         require_group_id(body.group_id)
         node.groups.coordinator.classic(body.group_id).sync(
             body.member_id,
@@ -27,7 +27,7 @@ async def handle(node: Node, request: Request) -> Body:
     try:
         request.caller.require(Op.READ, Resource.GROUP, body.group_id)
         protocol_type, protocol, assignment = await node.groups.await_answer(body.group_id, sync)
-    except Refused as refusal:
+    except ApiError as refusal:
         return request.respond(error_code=refusal.code, assignment=b"")
     return request.respond(
         error_code=Code.NONE,

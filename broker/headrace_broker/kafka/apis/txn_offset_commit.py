@@ -6,13 +6,13 @@ from headrace_broker.groups.coordinator import Committer
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.kafka.apis.offset_commit import commit_offsets
 from headrace_broker.kafka.messages import Api, Body, Request
-from headrace_broker.metadata.internal_topics import Producer, as_coordinator
+from headrace_broker.metadata.internal_topics import ProducerIdAndEpoch, as_coordinator
 from headrace_broker.node import Node
 
 
 async def handle(node: Node, request: Request) -> Body:
     body = request.body
-    producer = Producer(body.producer_id, body.producer_epoch)
+    producer = ProducerIdAndEpoch(body.producer_id, body.producer_epoch)
     who = Committer(transactional=True)
     if request.version >= 3:
         who = Committer(
@@ -22,7 +22,9 @@ async def handle(node: Node, request: Request) -> Body:
     async def commit(offsets: Mapping[Key, Committed]) -> None:
         with as_coordinator():
             partition = await node.groups.log.partition(body.group_id)
-            await node.transactions.vouch_as(body.transactional_id, producer, partition)
+            await node.transactions.verify_transactional_id(
+                body.transactional_id, producer, partition
+            )
         await node.groups.commit(body.group_id, who, offsets, producer)
 
     return await commit_offsets(node, request, commit)

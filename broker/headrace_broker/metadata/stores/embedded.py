@@ -26,10 +26,10 @@ from headrace_broker.metadata.stores.row_sum import RowSum
 from headrace_broker.metadata.stores.store import (
     ABSENT,
     Delete,
-    Entry,
-    Listing,
     Put,
-    Unreachable,
+    StoreEntry,
+    StoreListing,
+    StoreUnavailable,
     check_commit,
 )
 from headrace_broker.tiers.threads import Offload
@@ -163,7 +163,7 @@ class EmbeddedStore:
 
     async def _run(self, database: Database, query: Query[T], *, writes: bool = False) -> T:
         if self._is_closed:
-            raise Unreachable(f"{database.path} has been closed")
+            raise StoreUnavailable(f"{database.path} has been closed")
 
         def work() -> T:
             result = database.transact(query, writes=writes)
@@ -182,17 +182,17 @@ class EmbeddedStore:
         except sqlite3.DatabaseError as error:
             is_busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
             code = Code.REQUEST_TIMED_OUT if is_busy else Code.KAFKA_STORAGE_ERROR
-            raise Unreachable(f"cannot use {database.path} ({error})", code) from error
+            raise StoreUnavailable(f"cannot use {database.path} ({error})", code) from error
         except TimeoutError as error:
-            raise Unreachable(f"cannot use {database.path} (no answer in time)") from error
+            raise StoreUnavailable(f"cannot use {database.path} (no answer in time)") from error
 
-    async def get(self, key: str) -> Entry | None:
+    async def get(self, key: str) -> StoreEntry | None:
         return await self._run(self._reads, lambda db: tables.get(db, key))
 
     async def first_revision(self, key: str) -> int:
         return entry.revision if (entry := await self.get(key)) else ABSENT
 
-    async def list(self, prefix: str) -> Listing:
+    async def list(self, prefix: str) -> StoreListing:
         return await self._run(self._reads, lambda db: tables.listing(db, prefix))
 
     async def commit(
@@ -208,7 +208,7 @@ class EmbeddedStore:
 
         return await self._run(self._commits, commit, writes=True)
 
-    async def watch(self, prefix: str, *, after: int) -> AsyncGenerator[Sequence[Entry], None]:
+    async def watch(self, prefix: str, *, after: int) -> AsyncGenerator[Sequence[StoreEntry], None]:
         news = asyncio.Event()
         wake = partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
         self._watches.add(wake)

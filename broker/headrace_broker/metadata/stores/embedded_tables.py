@@ -19,9 +19,9 @@ from headrace_broker.metadata.stores.store import (
     AtLeast,
     Compacted,
     Delete,
-    Entry,
-    Listing,
     Put,
+    StoreEntry,
+    StoreListing,
     end_of,
 )
 
@@ -69,18 +69,20 @@ def revision(db: Connection) -> int:
     return int(db.execute("SELECT max(revision) FROM commits").fetchone()[0])
 
 
-def get(db: Connection, key: str) -> Entry | None:
+def get(db: Connection, key: str) -> StoreEntry | None:
     row = db.execute("SELECT value, revision FROM keys WHERE key = ?", [key.encode()]).fetchone()
-    return Entry(key, *row) if row else None
+    return StoreEntry(key, *row) if row else None
 
 
-def listing(db: Connection, prefix: str) -> Listing:
+def listing(db: Connection, prefix: str) -> StoreListing:
     query = "SELECT key, value, revision FROM keys WHERE key >= ? AND key < ? ORDER BY key"
     rows = db.execute(query, _bounds(prefix))
-    return Listing([Entry(key.decode(), value, at) for key, value, at in rows], revision(db))
+    return StoreListing(
+        [StoreEntry(key.decode(), value, at) for key, value, at in rows], revision(db)
+    )
 
 
-def history(db: Connection, prefix: str, after: int) -> tuple[list[Entry], int, bool]:
+def history(db: Connection, prefix: str, after: int) -> tuple[list[StoreEntry], int, bool]:
     """Return some changes that follow a revision, the revision reached, and whether it is last."""
     [oldest], newest = db.execute("SELECT min(revision) FROM commits").fetchone(), revision(db)
     if not oldest <= max(after, 1) <= newest:
@@ -91,7 +93,11 @@ def history(db: Connection, prefix: str, after: int) -> tuple[list[Entry], int, 
         " ORDER BY revision, rowid",
         [after, reached, *_bounds(prefix)],
     )
-    return [Entry(key.decode(), value, at) for key, value, at in rows], reached, reached == newest
+    return (
+        [StoreEntry(key.decode(), value, at) for key, value, at in rows],
+        reached,
+        reached == newest,
+    )
 
 
 def commit(

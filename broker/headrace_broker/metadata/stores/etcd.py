@@ -18,10 +18,10 @@ from headrace_broker.metadata.stores.store import (
     AtLeast,
     Compacted,
     Delete,
-    Entry,
-    Listing,
     Put,
-    Unreachable,
+    StoreEntry,
+    StoreListing,
+    StoreUnavailable,
     check_commit,
     end_of,
 )
@@ -46,7 +46,7 @@ class EtcdStore:
         self._prefix = f"{prefix}/".encode()
         self._gateway = Gateway(endpoints, probe_key=self._prefix, tls=tls, user=user)
 
-    async def get(self, key: str) -> Entry | None:
+    async def get(self, key: str) -> StoreEntry | None:
         reply = await self._gateway.ask("kv/range", self._key(key))
         return self._entry(reply.kvs[0]) if reply.kvs else None
 
@@ -54,16 +54,16 @@ class EtcdStore:
         reply = await self._gateway.ask("kv/range", self._key(key))
         return reply.kvs[0].create_revision if reply.kvs else ABSENT
 
-    async def list(self, prefix: str) -> Listing:
+    async def list(self, prefix: str) -> StoreListing:
         for _ in range(_LIST_ATTEMPTS):
             with suppress(Missing):
                 return await self._read_pages(prefix)
-        raise Unreachable("etcd compacts its history faster than the keys can be listed")
+        raise StoreUnavailable("etcd compacts its history faster than the keys can be listed")
 
-    async def _read_pages(self, prefix: str) -> Listing:
+    async def _read_pages(self, prefix: str) -> StoreListing:
         request = {**self._range(prefix), "limit": _PAGE_KEYS}
         page = await self._gateway.ask("kv/range", request, patience_s=_PAGE_PATIENCE_S)
-        listing = Listing([*map(self._entry, page.kvs)], page.header.revision)
+        listing = StoreListing([*map(self._entry, page.kvs)], page.header.revision)
         while page.more:
             request |= {"key": page.kvs[-1].key + b"\0", "revision": listing.revision}
             page = await self._gateway.ask("kv/range", request, patience_s=_PAGE_PATIENCE_S)
@@ -85,7 +85,7 @@ class EtcdStore:
             return None
         return reply.header.revision if reply.succeeded else None
 
-    async def watch(self, prefix: str, *, after: int) -> AsyncGenerator[Sequence[Entry], None]:
+    async def watch(self, prefix: str, *, after: int) -> AsyncGenerator[Sequence[StoreEntry], None]:
         # Start one early: etcd lets a watch begin at the very revision that it has compacted,
         # and then leaves out what that revision deleted.
         request = {"create_request": {**self._range(prefix), "start_revision": max(after, 1)}}
@@ -94,7 +94,7 @@ class EtcdStore:
                 if reply.compact_revision:
                     raise Compacted(f"etcd's history begins at {reply.compact_revision}")
                 if reply.canceled:
-                    raise Unreachable(f"etcd cancelled a watch: {reply.cancel_reason}")
+                    raise StoreUnavailable(f"etcd cancelled a watch: {reply.cancel_reason}")
                 if reply.header.revision < after:
                     raise Compacted(f"etcd has gone back to revision {reply.header.revision}")
                 if changes := [
@@ -141,9 +141,9 @@ class EtcdStore:
         keys = self._range(change.key) if change.is_prefix else self._key(change.key)
         return {"request_delete_range": keys}
 
-    def _entry(self, stored: KeyValue, *, is_deleted: bool = False) -> Entry:
+    def _entry(self, stored: KeyValue, *, is_deleted: bool = False) -> StoreEntry:
         key = stored.key.removeprefix(self._prefix).decode()
-        return Entry(key, None if is_deleted else stored.value, stored.mod_revision)
+        return StoreEntry(key, None if is_deleted else stored.value, stored.mod_revision)
 
 
 def open_etcd(settings: Settings) -> EtcdStore:

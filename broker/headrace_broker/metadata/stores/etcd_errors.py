@@ -1,6 +1,6 @@
 """What etcd's error messages mean, and what an operator can do about them."""
 
-from headrace_broker.metadata.stores.store import Unreachable
+from headrace_broker.metadata.stores.store import StoreUnavailable
 
 AUTH_IS_OFF = "authentication is not enabled"
 NO_USER = "user name is empty"
@@ -22,7 +22,7 @@ _REJECTIONS = {
 }
 
 
-class Rejected(Unreachable):
+class Rejected(StoreUnavailable):
     """Every member would refuse the call until an operator acts, so no other is asked."""
 
 

@@ -25,7 +25,7 @@ from headrace_broker.metadata.stores.etcd_errors import (
     needs_login,
 )
 from headrace_broker.metadata.stores.etcd_tokens import Tokens
-from headrace_broker.metadata.stores.store import Unreachable
+from headrace_broker.metadata.stores.store import StoreUnavailable
 
 _TIMEOUT_S = 4
 _CONNECT_TIMEOUT_S = 2
@@ -54,7 +54,7 @@ class EtcdUser:
     password: str = field(repr=False)
 
 
-class Header(msgspec.Struct):
+class ResponseHeader(msgspec.Struct):
     revision: int = 0
 
 
@@ -77,7 +77,7 @@ class _StreamError(msgspec.Struct):
 class Reply(msgspec.Struct):
     """The fields that we read, of every kind of reply. The gateway leaves out each default."""
 
-    header: Header = msgspec.field(default_factory=Header)
+    header: ResponseHeader = msgspec.field(default_factory=ResponseHeader)
     kvs: list[KeyValue] = []
     more: bool = False
     succeeded: bool = False
@@ -101,7 +101,7 @@ class Missing(Exception):
     """The lease or the revision that a request names is gone. Any member would say so."""
 
 
-class _Failed(Unreachable):
+class _EndpointFailed(StoreUnavailable):
     def __init__(self, endpoint: str, cause: str, *, may_have_acted: bool = True) -> None:
         super().__init__(f"etcd at {endpoint}: {cause}")
         self.cause = cause
@@ -145,7 +145,7 @@ class Gateway:
             try:
                 timeout_s = max(deadline - _now(), _PROBE_TIMEOUT_S)
                 return await self._call(endpoint, path, request, timeout_s)
-            except _Failed as failure:
+            except _EndpointFailed as failure:
                 if failure.may_have_acted or _now() + 2 * _RETRY_S > deadline:
                     raise
             await asyncio.sleep(_RETRY_S)
@@ -170,7 +170,7 @@ class Gateway:
                     unfinished += rest
                 if unfinished and not response.ok:
                     _parse(endpoint, response, bytes(unfinished))
-        raise _Failed(endpoint, "it ended the stream")
+        raise _EndpointFailed(endpoint, "it ended the stream")
 
     async def _read(self, endpoint: str, response: aiohttp.ClientResponse) -> bytes:
         while True:
@@ -198,7 +198,7 @@ class Gateway:
                 )
                 for call in done:
                     endpoint = calls.pop(call)
-                    if not isinstance(failure := call.exception(), _Failed):
+                    if not isinstance(failure := call.exception(), _EndpointFailed):
                         self._endpoints.sort(key=endpoint.__ne__)
                         return endpoint, call.result()
                     failures[endpoint] = str(failure)
@@ -208,7 +208,7 @@ class Gateway:
             # point in its log.
             self._tokens.clear()
             silent = {each: f"etcd at {each}: no answer in time" for each in self._endpoints}
-            raise Unreachable("; ".join((silent | failures).values()))
+            raise StoreUnavailable("; ".join((silent | failures).values()))
         finally:
             for call in calls:
                 call.cancel()
@@ -225,7 +225,7 @@ class Gateway:
                 except (aiohttp.ClientError, OSError):
                     self._tokens.discard(endpoint, token)  # The member may be restarting.
                     raise
-                except _Failed as failure:
+                except _EndpointFailed as failure:
                     if not needs_login(failure.cause):
                         raise
                     if self._user is None and NO_USER in failure.cause:
@@ -242,7 +242,7 @@ class Gateway:
         login = {"name": self._user.name, "password": self._user.password}
         try:
             return (await self._exchange(endpoint, "auth/authenticate", login, "")).token
-        except _Failed as failure:
+        except _EndpointFailed as failure:
             if AUTH_IS_OFF not in failure.cause:
                 raise
             return ""  # So brokers can be given their user before authentication is turned on.
@@ -254,7 +254,7 @@ class Gateway:
 
     def _require_open(self) -> None:
         if self._session.closed:
-            raise Unreachable("the connection to etcd has been closed")
+            raise StoreUnavailable("the connection to etcd has been closed")
 
     async def _post(
         self, endpoint: str, path: str, request: Request, token: str
@@ -273,7 +273,9 @@ def _blaming(endpoint: str) -> Iterator[None]:
         yield
     except (aiohttp.ClientError, OSError) as error:
         unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
-        raise _Failed(endpoint, _cause(endpoint, error), may_have_acted=not unsent) from error
+        raise _EndpointFailed(
+            endpoint, _cause(endpoint, error), may_have_acted=not unsent
+        ) from error
 
 
 def _now() -> float:
@@ -287,8 +289,10 @@ def _parse(endpoint: str, response: aiohttp.ClientResponse, body: bytes) -> Repl
         said = body[:200].decode(errors="replace").strip()
         check_rejection(said)
         if response.status == 404:
-            raise _Failed(endpoint, _GATEWAY_IS_OFF, may_have_acted=False) from error
-        raise _Failed(endpoint, f"HTTP {response.status} is not etcd's reply: {said!r}") from error
+            raise _EndpointFailed(endpoint, _GATEWAY_IS_OFF, may_have_acted=False) from error
+        raise _EndpointFailed(
+            endpoint, f"HTTP {response.status} is not etcd's reply: {said!r}"
+        ) from error
     message = reply.error.message if isinstance(reply.error, _StreamError) else reply.message
     if reply.code in (_NOT_FOUND, _OUT_OF_RANGE) and message.startswith("etcdserver:"):
         raise Missing(message)
@@ -296,7 +300,7 @@ def _parse(endpoint: str, response: aiohttp.ClientResponse, body: bytes) -> Repl
     check_rejection(message or reply.cancel_reason)
     if not response.ok or reply.header.revision == 0 == reply.compact_revision:
         cause = message or f"HTTP {response.status} is not etcd's reply"
-        raise _Failed(endpoint, cause, may_have_acted=message not in _TURNED_AWAY)
+        raise _EndpointFailed(endpoint, cause, may_have_acted=message not in _TURNED_AWAY)
     return reply
 
 

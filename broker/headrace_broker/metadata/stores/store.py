@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from headrace_broker.errors import Code, Refused
+from headrace_broker.errors import ApiError, Code
 
 MAX_OPERATIONS = 128
 """The most conditions, and the most changes, that one commit may have."""
@@ -20,7 +20,7 @@ ABSENT = 0
 """The revision of a key that does not exist."""
 
 
-class Unreachable(Refused):
+class StoreUnavailable(ApiError):
     """The store gave no answer in time. If a commit raises this, it may yet have happened."""
 
     def __init__(self, cause: str, code: Code = Code.REQUEST_TIMED_OUT) -> None:
@@ -35,15 +35,15 @@ class AtLeast(int):
     """An expected revision that any later one also satisfies."""
 
 
-class Entry(NamedTuple):
+class StoreEntry(NamedTuple):
     key: str
     value: bytes | None
     """None in a change that deleted the key."""
     revision: int
 
 
-class Listing(NamedTuple):
-    entries: list[Entry]
+class StoreListing(NamedTuple):
+    entries: list[StoreEntry]
     revision: int
 
 
@@ -58,13 +58,13 @@ class Delete(NamedTuple):
     is_prefix: bool = False
 
 
-class Store(Protocol):
-    """Any method may raise `Unreachable`. Reads see every commit that has returned."""
+class MetadataStore(Protocol):
+    """Any method may raise `StoreUnavailable`. Reads see every commit that has returned."""
 
     is_shared: bool
     """Whether other brokers can use the store. If not, a lease lasts without being renewed."""
 
-    async def get(self, key: str) -> Entry | None: ...
+    async def get(self, key: str) -> StoreEntry | None: ...
 
     async def first_revision(self, key: str) -> int:
         """Return the revision that created a key, or `ABSENT`.
@@ -72,7 +72,7 @@ class Store(Protocol):
         A store that does not keep it returns the revision at which the key was last put.
         """
 
-    async def list(self, prefix: str) -> Listing:
+    async def list(self, prefix: str) -> StoreListing:
         """Return the keys that begin so, in order, as they were at one revision."""
 
     async def commit(
@@ -84,10 +84,10 @@ class Store(Protocol):
         If there was nothing to change, returns the current revision. See `check_commit` for limits.
         """
 
-    def watch(self, prefix: str, *, after: int) -> AsyncGenerator[Sequence[Entry], None]:
+    def watch(self, prefix: str, *, after: int) -> AsyncGenerator[Sequence[StoreEntry], None]:
         """Yield the later changes in order, never part of a commit alone. Raises `Compacted`.
 
-        It raises `Unreachable` rather than fall silent. Watch again after the last change seen.
+        It raises `StoreUnavailable` rather than fall silent. Watch again after the last change seen.
         """
 
     async def grant(self, ttl_s: int) -> int:
@@ -109,7 +109,7 @@ def check_commit(expect: Mapping[str, int], changes: Sequence[Put | Delete]) -> 
     size_bytes = sum(len(key.encode()) for key in [*expect, *(change.key for change in changes)])
     size_bytes += sum(len(put.value) for put in puts)
     if count > MAX_OPERATIONS or size_bytes > MAX_COMMIT_BYTES:
-        raise Refused(
+        raise ApiError(
             Code.INVALID_REQUEST,
             f"a change to the cluster's metadata has {count:,} operations and {size_bytes:,} bytes;"
             f" the limits are {MAX_OPERATIONS} and {MAX_COMMIT_BYTES:,}",

@@ -11,8 +11,8 @@ from headrace.cli.output import print_json, printable
 from headrace.connection.address import DEFAULT_ADDRESS
 from headrace.errors import Error
 from headrace.units import format_size
-from headrace_broker.admin.backup.archive import Manifest
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.admin.backup.archive import BackupManifest
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.backup.download import download
 from headrace_broker.tools.backup.restore import restore_folder
 
@@ -37,7 +37,7 @@ def restore(
     """Make a new data folder from a backup, for `headrace serve --data-dir`."""
     try:
         with file.open("rb") as stream:
-            manifest = restore_folder(stream, Layout(data_dir.absolute()), of=file)
+            manifest = restore_folder(stream, FolderLayout(data_dir.absolute()), of=file)
     except OSError as error:
         raise Error(
             f"cannot restore {file} to {data_dir}: {error}; put that right, and run this again"
@@ -45,7 +45,7 @@ def restore(
     _report("Restored", manifest, data_dir, as_json)
 
 
-def _report(verb: str, manifest: Manifest, path: Path, as_json: bool) -> None:
+def _report(verb: str, manifest: BackupManifest, path: Path, as_json: bool) -> None:
     size_bytes = sum(manifest.files.values())
     if as_json:
         facts = {name: getattr(manifest, name) for name in ("cluster_id", "created_ms", "topics")}

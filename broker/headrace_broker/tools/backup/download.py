@@ -19,7 +19,7 @@ _TIMEOUT_S = 600
 """The broker says nothing until its hot tier is spilled."""
 
 
-def download(address: str, path: Path) -> archive.Manifest:
+def download(address: str, path: Path) -> archive.BackupManifest:
     try:
         if path.exists() and not path.is_file():
             raise InvalidArgument(f"{path} is not a plain file; name a file for the backup")

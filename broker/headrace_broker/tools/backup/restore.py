@@ -14,18 +14,20 @@ from headrace.errors import DataError, InvalidArgument
 from headrace_broker.admin.backup import archive
 from headrace_broker.errors import StartupError
 from headrace_broker.log.recovery import PartitionId, recover
-from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.disk import LocalDisk
-from headrace_broker.tiers.journal import FLOOR, Entry, Journal
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.journal import LOG_START, Journal, JournalEntry
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.folder_lock import hold
 
 _SKIPPED_PRODUCER_IDS = 2**32
 """More than the broker can have handed out since, so that none is used twice."""
 
 
-def restore_folder(stream: IO[bytes], layout: Layout, *, of: object) -> archive.Manifest:
+def restore_folder(
+    stream: IO[bytes], layout: FolderLayout, *, of: object
+) -> archive.BackupManifest:
     """Raises `headrace.Error` or `OSError`, and then leaves nothing behind."""
     disk, root = LocalDisk(), layout.root
     _require_empty(layout)
@@ -47,12 +49,14 @@ def restore_folder(stream: IO[bytes], layout: Layout, *, of: object) -> archive.
     return manifest
 
 
-def _require_empty(layout: Layout) -> None:
+def _require_empty(layout: FolderLayout) -> None:
     if set(LocalDisk().names(layout.root)) - {layout.lock.name, "lost+found"}:
         raise InvalidArgument(f"{layout.root} is not empty; restore to a new or an empty folder")
 
 
-def _fill(disk: LocalDisk, layout: Layout, stream: IO[bytes], of: object) -> archive.Manifest:
+def _fill(
+    disk: LocalDisk, layout: FolderLayout, stream: IO[bytes], of: object
+) -> archive.BackupManifest:
     draft = layout.partitions / archive.METADATA
 
     def place(name: str) -> Path:
@@ -68,7 +72,7 @@ def _fill(disk: LocalDisk, layout: Layout, stream: IO[bytes], of: object) -> arc
     for path in (*paths, *{path.parent for path in paths}):
         disk.sync(path)
     try:
-        with closing(MetadataStore(draft)) as metadata:
+        with closing(FolderMetadata(draft)) as metadata:
             _begin_journal(disk, layout, manifest.files)
             recover(disk, layout, metadata.partitions(), ())
             # Clients that knew the broker after the backup must see that the logs went back.
@@ -82,15 +86,15 @@ def _fill(disk: LocalDisk, layout: Layout, stream: IO[bytes], of: object) -> arc
     return manifest
 
 
-def _begin_journal(disk: LocalDisk, layout: Layout, files: Mapping[str, int]) -> None:
+def _begin_journal(disk: LocalDisk, layout: FolderLayout, files: Mapping[str, int]) -> None:
     """Say where each log starts and ends, so that damage in it is not taken for a torn tail."""
-    floors: dict[PartitionId, Entry] = {}
-    ends: dict[PartitionId, Entry] = {}
+    floors: dict[PartitionId, JournalEntry] = {}
+    ends: dict[PartitionId, JournalEntry] = {}
     for name, size_bytes in sorted(files.items()):
         if match := archive.SEGMENT.fullmatch(name):
             channel = ChannelId(UUID(match[1]), int(match[2]), int(match[3]))
-            floors.setdefault(channel[:2], Entry(channel, FLOOR))
-            ends[channel[:2]] = Entry(channel, size_bytes)
+            floors.setdefault(channel[:2], JournalEntry(channel, LOG_START))
+            ends[channel[:2]] = JournalEntry(channel, size_bytes)
     disk.make_folder(layout.journal)
     journal = Journal(disk, layout.journal)
     journal.rotate()

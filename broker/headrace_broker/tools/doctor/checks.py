@@ -2,13 +2,13 @@
 
 from headrace_broker.settings import Settings
 from headrace_broker.tools.doctor.data import check_data, running_broker
-from headrace_broker.tools.doctor.findings import Finding
+from headrace_broker.tools.doctor.findings import CheckResult
 from headrace_broker.tools.doctor.hot import check_hot_tier
 from headrace_broker.tools.doctor.network import check_network
 from headrace_broker.tools.doctor.process import check_file_limit, check_kernel
 
 
-def examine(settings: Settings) -> list[Finding]:
+def examine(settings: Settings) -> list[CheckResult]:
     running = running_broker(settings)
     return [
         *check_data(settings, running),

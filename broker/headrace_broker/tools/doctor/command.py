@@ -14,7 +14,7 @@ from headrace.cli.options import Json, parse_pairs
 from headrace.cli.output import print_json, printable
 from headrace_broker.app.serve_command import serve
 from headrace_broker.settings import load_settings
-from headrace_broker.tools.doctor.findings import Finding, Status
+from headrace_broker.tools.doctor.findings import CheckResult, CheckStatus
 
 app = typer.Typer(add_completion=False)
 
@@ -39,7 +39,7 @@ def doctor(*, as_json: Json = False, **options: Any) -> None:
     )
 
     findings = examine(settings)
-    ok = all(finding.status is not Status.FAIL for finding in findings)
+    ok = all(finding.status is not CheckStatus.FAIL for finding in findings)
     if as_json:
         print_json({"ok": ok, "findings": list(map(asdict, findings))})
     else:
@@ -56,15 +56,17 @@ doctor.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
 app.command()(doctor)
 
 
-def _lines(findings: list[Finding]) -> Iterator[str]:
+def _lines(findings: list[CheckResult]) -> Iterator[str]:
     width = max(len(finding.check) for finding in findings)
     for finding in findings:
-        status = finding.status if finding.status is Status.OK else finding.status.upper()
+        status = finding.status if finding.status is CheckStatus.OK else finding.status.upper()
         yield f"{status:<4}  {finding.check:<{width}}  {finding.found}"
         if finding.fix:
             yield f"{'':<4}  {'':<{width}}  fix: {finding.fix}"
     count = Counter(finding.status for finding in findings)
-    verdict = f"{count[Status.FAIL]} problem(s)" if count[Status.FAIL] else "Nothing"
-    warnings = f", and {count[Status.WARN]} warning(s) deserve a look" * bool(count[Status.WARN])
+    verdict = f"{count[CheckStatus.FAIL]} problem(s)" if count[CheckStatus.FAIL] else "Nothing"
+    warnings = f", and {count[CheckStatus.WARN]} warning(s) deserve a look" * bool(
+        count[CheckStatus.WARN]
+    )
     yield ""
     yield f"{verdict} here would stop or break a broker{warnings}."

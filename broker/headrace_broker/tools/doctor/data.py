@@ -12,10 +12,10 @@ from headrace_broker.app.shards import check_count
 from headrace_broker.errors import StartupError
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.disk import LocalDisk
-from headrace_broker.tiers.hot import Run, read_run, require_mounted
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.hot import RunRecord, read_run, require_mounted
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.space import auto_min_free
-from headrace_broker.tools.doctor.findings import Check, Finding
+from headrace_broker.tools.doctor.findings import Check, CheckResult
 from headrace_broker.tools.doctor.places import mount_of, nearest, obstacle
 
 _FOLDER, _DISK = Check("data folder"), Check("disk")
@@ -25,20 +25,20 @@ _NETWORKED = ("nfs", "nfs4", "cifs", "smb3", "9p", "fuse.sshfs")
 def running_broker(settings: Settings) -> psutil.Process | None:
     """Find it by its open files: to try the lock could turn away a broker that is starting."""
     with suppress(OSError, ValueError, psutil.Error):
-        lock = Layout(settings.data_dir).lock.resolve()
+        lock = FolderLayout(settings.data_dir).lock.resolve()
         process = psutil.Process(int(lock.read_text()))
         if any(file.path == str(lock) for file in process.open_files()):
             return process
     return None
 
 
-def last_runs(settings: Settings) -> list[Run]:
+def last_runs(settings: Settings) -> list[RunRecord]:
     """Return each shard's. Raises `StartupError` and `OSError`."""
-    layouts = map(Layout(settings.data_dir).shard, range(settings.shards))
+    layouts = map(FolderLayout(settings.data_dir).shard, range(settings.shards))
     return [run for layout in layouts if (run := read_run(LocalDisk(), layout))]
 
 
-def check_data(settings: Settings, running: psutil.Process | None) -> Iterator[Finding]:
+def check_data(settings: Settings, running: psutil.Process | None) -> Iterator[CheckResult]:
     folder = settings.data_dir.absolute()
     fix = "run this as the broker's user, give that user the folder, or choose another --data-dir"
     if cause := obstacle(folder):
@@ -61,7 +61,7 @@ def check_data(settings: Settings, running: psutil.Process | None) -> Iterator[F
     yield _check_disk(settings)
 
 
-def _check_disk(settings: Settings) -> Finding:
+def _check_disk(settings: Settings) -> CheckResult:
     there = nearest(settings.data_dir)
     mount, usage = mount_of(there), shutil.disk_usage(there)
     floor_bytes = settings.min_free_disk

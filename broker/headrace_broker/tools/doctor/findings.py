@@ -6,7 +6,7 @@ from enum import StrEnum
 from headrace.errors import Error
 
 
-class Status(StrEnum):
+class CheckStatus(StrEnum):
     OK = "ok"
     WARN = "warn"
     """A broker would run, but slowly, or at a risk that may be meant."""
@@ -15,9 +15,9 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     check: str
-    status: Status
+    status: CheckStatus
     found: str
     fix: str | None = None
 
@@ -28,16 +28,16 @@ class Check:
 
     name: str
 
-    def ok(self, found: str) -> Finding:
-        return Finding(self.name, Status.OK, found)
+    def ok(self, found: str) -> CheckResult:
+        return CheckResult(self.name, CheckStatus.OK, found)
 
-    def warn(self, found: str, fix: str) -> Finding:
-        return Finding(self.name, Status.WARN, found, fix)
+    def warn(self, found: str, fix: str) -> CheckResult:
+        return CheckResult(self.name, CheckStatus.WARN, found, fix)
 
-    def fail(self, found: str, fix: str) -> Finding:
-        return Finding(self.name, Status.FAIL, found, fix)
+    def fail(self, found: str, fix: str) -> CheckResult:
+        return CheckResult(self.name, CheckStatus.FAIL, found, fix)
 
-    def refusal(self, error: Error) -> Finding:
+    def refusal(self, error: Error) -> CheckResult:
         """Report what a start would raise, whose message is the cause and then the fix."""
         cause, _, fix = str(error).partition("; ")
         return self.fail(cause, fix or "change that setting")

@@ -9,11 +9,11 @@ from headrace_broker.app.shards import share_of
 from headrace_broker.errors import StartupError
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.hot import default_parent
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.memory import is_dax, libpmem_flush
 from headrace_broker.tiers.sizing import available_memory_bytes, choose_size
 from headrace_broker.tools.doctor.data import last_runs
-from headrace_broker.tools.doctor.findings import Check, Finding
+from headrace_broker.tools.doctor.findings import Check, CheckResult
 from headrace_broker.tools.doctor.logind import check_remove_ipc
 from headrace_broker.tools.doctor.places import Mount, mount_of, nearest, obstacle
 
@@ -21,8 +21,8 @@ _ROOM, _DAX, _LIBPMEM = Check("hot tier"), Check("DAX"), Check("libpmem")
 _GUIDE = "docs/persistent-memory.md"
 
 
-def check_hot_tier(settings: Settings) -> Iterator[Finding]:
-    parent = (settings.hot_dir or default_parent(Layout(settings.data_dir))).absolute()
+def check_hot_tier(settings: Settings) -> Iterator[CheckResult]:
+    parent = (settings.hot_dir or default_parent(FolderLayout(settings.data_dir))).absolute()
     there, cause, dax = nearest(parent), obstacle(parent), False
     try:
         dax = not cause and is_dax(there)  # Its probe is a file with no name.
@@ -42,7 +42,7 @@ def check_hot_tier(settings: Settings) -> Iterator[Finding]:
     yield check_remove_ipc(parent)
 
 
-def _check_room(settings: Settings, parent: Path, mount: Mount, *, dax: bool) -> Finding:
+def _check_room(settings: Settings, parent: Path, mount: Mount, *, dax: bool) -> CheckResult:
     there = nearest(parent)
     held_bytes = _held_bytes(settings, there)
     try:
@@ -73,7 +73,7 @@ def _held_bytes(settings: Settings, there: Path) -> int:
 
 def judge_dax(
     parent: Path, mount: Mount, *, dax: bool, devices: list[Path], is_with_data: bool = False
-) -> Finding:
+) -> CheckResult:
     """A hot tier in the data folder is meant to be on its disk, as in the container image."""
     if dax:
         return _DAX.ok(f"{parent} is on DAX, so the hot tier is persistent")
@@ -95,7 +95,7 @@ def judge_dax(
     return _DAX.ok("this host has no persistent memory, so the hot tier is emulated")
 
 
-def judge_libpmem(*, dax: bool, installed: bool) -> Finding:
+def judge_libpmem(*, dax: bool, installed: bool) -> CheckResult:
     if installed:
         return _LIBPMEM.ok("installed" if dax else "installed, and not needed without DAX")
     if not dax:

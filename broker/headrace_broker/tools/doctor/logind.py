@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from headrace_broker.tools.doctor.findings import Check, Finding
+from headrace_broker.tools.doctor.findings import Check, CheckResult
 
 _CHECK = Check("RemoveIPC")
 _LAST_SYSTEM_UID = 999
@@ -16,7 +16,7 @@ _SETTING = re.compile(r"^[ \t]*RemoveIPC[ \t]*=[ \t]*(\w+)", re.MULTILINE)
 _OFF = ("0", "no", "n", "false", "f", "off")
 
 
-def check_remove_ipc(hot_dir: Path) -> Finding:
+def check_remove_ipc(hot_dir: Path) -> CheckResult:
     uid = os.geteuid()
     try:
         user = pwd.getpwuid(uid).pw_name
@@ -25,7 +25,7 @@ def check_remove_ipc(hot_dir: Path) -> Finding:
     return judge_remove_ipc(hot_dir.resolve(), uid=uid, user=user, root=Path("/"))
 
 
-def judge_remove_ipc(hot_dir: Path, *, uid: int, user: str, root: Path) -> Finding:
+def judge_remove_ipc(hot_dir: Path, *, uid: int, user: str, root: Path) -> CheckResult:
     if not hot_dir.is_relative_to(Path("/dev/shm").resolve()):
         return _CHECK.ok("it does not reach outside /dev/shm")
     if not (root / "run/systemd/system").is_dir():

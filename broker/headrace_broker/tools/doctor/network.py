@@ -21,13 +21,13 @@ from headrace_broker.app.shards import settings_of
 from headrace_broker.errors import StartupError
 from headrace_broker.net.tls import Tls
 from headrace_broker.settings import Address, Settings
-from headrace_broker.tiers.layout import Layout
-from headrace_broker.tools.doctor.findings import Check, Finding
+from headrace_broker.tiers.layout import FolderLayout
+from headrace_broker.tools.doctor.findings import Check, CheckResult
 
 _PORTS, _ACCESS, _ADVERTISED = Check("ports"), Check("access"), Check("advertised address")
 
 
-def check_network(settings: Settings, running: psutil.Process | None) -> Iterator[Finding]:
+def check_network(settings: Settings, running: psutil.Process | None) -> Iterator[CheckResult]:
     held = _ports_of(running)
     with ExitStack() as stack:
         try:
@@ -62,7 +62,7 @@ def _ports_of(broker: psutil.Process | None) -> set[int]:
 
 def _wanted_ports(settings: Settings) -> Iterator[tuple[str, int, str]]:
     for number in range(settings.shards):
-        own = settings_of(number, settings, Layout(settings.data_dir))
+        own = settings_of(number, settings, FolderLayout(settings.data_dir))
         yield own.host, own.port, "--port"
         yield own.host, own.http_port, "--http-port"
         if second := own.second_listener:
@@ -71,11 +71,11 @@ def _wanted_ports(settings: Settings) -> Iterator[tuple[str, int, str]]:
             yield own.host, own.peer_address.port, "peer_address"
 
 
-def _check_access(settings: Settings, listeners: list[socket.socket]) -> Finding:
+def _check_access(settings: Settings, listeners: list[socket.socket]) -> CheckResult:
     try:
         check_exposure(settings, listeners)
         Tls(settings)
-        if not (settings.etcd or os.path.lexists(Layout(settings.data_dir).metadata)):
+        if not (settings.etcd or os.path.lexists(FolderLayout(settings.data_dir).metadata)):
             check_rules(settings)  # To read those of a used folder would write to its database.
     except StartupError as error:
         return _ACCESS.refusal(error)
@@ -92,7 +92,7 @@ def _check_access(settings: Settings, listeners: list[socket.socket]) -> Finding
 
 def judge_advertised(
     bound: str, given: Address | None, own_addresses: Collection[str], *, setting: str
-) -> Finding:
+) -> CheckResult:
     """Only a warning where a proxy or a published port could make it right."""
     if given is None:
         return _ADVERTISED.ok(f"clients are told {'where they came' if _is_any(bound) else bound}")

@@ -4,14 +4,14 @@ import resource
 from importlib import import_module
 
 from headrace_broker.app.host_resources import raise_file_limit
-from headrace_broker.net.connection_quotas import Gate
+from headrace_broker.net.connection_quotas import ConnectionQuotas
 from headrace_broker.settings import Settings
-from headrace_broker.tools.doctor.findings import Check, Finding
+from headrace_broker.tools.doctor.findings import Check, CheckResult
 
 _KERNEL, _FILES = Check("C module"), Check("open files")
 
 
-def check_kernel() -> Finding:
+def check_kernel() -> CheckResult:
     try:
         import_module("headrace.records._kernel")
     except ImportError as error:
@@ -22,10 +22,10 @@ def check_kernel() -> Finding:
     return _KERNEL.ok("loaded")
 
 
-def check_file_limit(settings: Settings) -> Finding:
+def check_file_limit(settings: Settings) -> CheckResult:
     raise_file_limit()  # This process's own, as a broker does.
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    connections = Gate(settings).max_visits
+    connections = ConnectionQuotas(settings).max_connections
     found = f"a limit of {files:,} allows {connections:,} connections"
     if connections < settings.max_connections:
         return _FILES.warn(

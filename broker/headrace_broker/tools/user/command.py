@@ -15,7 +15,7 @@ from headrace.errors import InvalidArgument, did_you_mean
 from headrace.names import check_user_name
 from headrace_broker.access.acls import ALLOW, CLUSTER_NAME, Resource
 from headrace_broker.tools.user.rights import RIGHTS, describe, make_acls
-from headrace_broker.tools.user.rule_stores import Register, open_register
+from headrace_broker.tools.user.rule_stores import RuleStore, open_rule_store
 
 app = typer.Typer(
     help="Add users, set their passwords, and grant them rights. A password is asked for, or "
@@ -38,7 +38,7 @@ Names = Annotated[
 def add(name: Name, broker: Broker = DEFAULT_ADDRESS, data_dir: Folder = None) -> None:
     """Add a user, with no rights."""
     check_user_name(name)
-    with open_register(broker, data_dir) as register:
+    with open_rule_store(broker, data_dir) as register:
         if name in register.users():
             raise InvalidArgument(f"user {name!r} exists; see `headrace user password`")
         register.set_password(name, _ask_password(name))
@@ -48,7 +48,7 @@ def add(name: Name, broker: Broker = DEFAULT_ADDRESS, data_dir: Folder = None) -
 @app.command()
 def password(name: Name, broker: Broker = DEFAULT_ADDRESS, data_dir: Folder = None) -> None:
     """Change a password, and end the sessions that used the old one."""
-    with open_register(broker, data_dir) as register:
+    with open_rule_store(broker, data_dir) as register:
         if name not in register.users():
             raise _no_such_user(name, register)
         register.set_password(name, _ask_password(name))
@@ -58,7 +58,7 @@ def password(name: Name, broker: Broker = DEFAULT_ADDRESS, data_dir: Folder = No
 @app.command()
 def remove(name: Name, broker: Broker = DEFAULT_ADDRESS, data_dir: Folder = None) -> None:
     """Remove a user's password and rights, and end their sessions. Denials stay."""
-    with open_register(broker, data_dir) as register:
+    with open_rule_store(broker, data_dir) as register:
         acls = [
             acl
             for acl in register.acls()
@@ -77,7 +77,7 @@ def list_users(
     broker: Broker = DEFAULT_ADDRESS, data_dir: Folder = None, as_json: Json = False
 ) -> None:
     """List the users and their rights. Super users need none."""
-    with open_register(broker, data_dir) as register:
+    with open_rule_store(broker, data_dir) as register:
         passwords, acls = register.users(), sorted(register.acls())
     rights: dict[str, list[dict[str, str]]] = {name: [] for name in passwords}
     for acl in acls:
@@ -118,7 +118,7 @@ def change(
         Resource.CLUSTER: [CLUSTER_NAME] * cluster,
     }
     acls, grants = make_acls(name, rights, names, deny=deny), context.info_name == "grant"
-    with open_register(broker, data_dir) as register:
+    with open_rule_store(broker, data_dir) as register:
         if not grants and not (acls := acls.intersection(register.acls())):
             raise InvalidArgument(f"{name!r} has no such ACL; see `headrace user list`")
         register.change_acls(acls, present=grants)
@@ -129,7 +129,7 @@ def change(
     print(f"{'Added' if grants else 'Removed'} {len(acls)} ACL(s).")
 
 
-def _no_such_user(name: str, register: Register) -> InvalidArgument:
+def _no_such_user(name: str, register: RuleStore) -> InvalidArgument:
     fix = did_you_mean(name, register.users()) or "see `headrace user list`"
     return InvalidArgument(f"there is no user {name!r}; {fix}")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from headrace.errors import InvalidArgument, did_you_mean
 from headrace_broker.access.acls import ALLOW, DENY, LITERAL, PREFIXED, Acl, Op, Resource
-from headrace_broker.errors import Refused
+from headrace_broker.errors import ApiError
 
 _COMMON = (Op.ALL, Op.DESCRIBE)
 _CONFIGS = (Op.DESCRIBE_CONFIGS, Op.ALTER_CONFIGS)
@@ -43,7 +43,7 @@ def make_acls(
     try:
         for acl in acls:
             acl.check()
-    except Refused as refusal:
+    except ApiError as refusal:
         raise InvalidArgument(str(refusal)) from None
     return acls
 

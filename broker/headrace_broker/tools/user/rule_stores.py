@@ -17,24 +17,24 @@ from headrace.connection.credentials import ITERATIONS, SALT_BYTES
 from headrace.connection.librdkafka import base_config, translate
 from headrace.errors import InvalidArgument
 from headrace_broker.access.acls import ANY, Acl
-from headrace_broker.access.rules import Keeper, load_rules, store_acls, store_users
-from headrace_broker.access.scram import Keys, Mechanism
+from headrace_broker.access.rules import RuleRecords, load_rules, store_acls, store_users
+from headrace_broker.access.scram import Mechanism, ScramCredential
 from headrace_broker.app.data_folder import open_metadata
 from headrace_broker.app.host_resources import claim_folder, require_owner
-from headrace_broker.app.metadata_store import stopped_view
-from headrace_broker.controller.admission import Badge, read_badge
+from headrace_broker.app.metadata_store import stopped_cache
+from headrace_broker.controller.admission import NodeIdentity, read_node_identity
 from headrace_broker.metadata.cache import list_state
 from headrace_broker.metadata.cluster import change_rules
-from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.metadata.saved_image import save_image
 from headrace_broker.metadata.store_image import image_of
 from headrace_broker.tiers.disk import LocalDisk
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 
 kafka: Any = confluent_admin  # It does not export the names that it documents.
 
 
-class Register(Protocol):
+class RuleStore(Protocol):
     def users(self) -> dict[str, list[Mechanism]]: ...
     def acls(self) -> Collection[Acl]: ...
     def set_password(self, name: str, password: bytes) -> None: ...
@@ -43,7 +43,7 @@ class Register(Protocol):
 
 
 @contextmanager
-def open_register(address: str, data_dir: Path | None) -> Iterator[Register]:
+def open_rule_store(address: str, data_dir: Path | None) -> Iterator[RuleStore]:
     if data_dir is None:
         yield _Running(Target(address))
         return
@@ -52,48 +52,50 @@ def open_register(address: str, data_dir: Path | None) -> Iterator[Register]:
         claim_folder(data_dir, otherwise="leave out --data-dir") as layout,
         closing(open_metadata(LocalDisk(), layout)) as metadata,
     ):
-        badge = read_badge(metadata)
-        if not (badge and badge.has_arrived):
+        node_identity = read_node_identity(metadata)
+        if not (node_identity and node_identity.is_migrated):
             yield _Stopped(metadata)
-        elif badge.on_etcd or not layout.store.exists():
+        elif node_identity.on_etcd or not layout.store.exists():
             raise InvalidArgument(
                 f"{data_dir} is part of a cluster, which keeps the users; leave out --data-dir"
             )
         else:
-            yield _Stopped(_EmbeddedRules(layout, metadata, badge))
+            yield _Stopped(_EmbeddedRules(layout, metadata, node_identity))
 
 
 class _EmbeddedRules:
     """The users and ACLs in the `cluster.db` of a stopped single broker, or of stopped shards."""
 
-    def __init__(self, layout: Layout, metadata: MetadataStore, badge: Badge) -> None:
+    def __init__(
+        self, layout: FolderLayout, metadata: FolderMetadata, node_identity: NodeIdentity
+    ) -> None:
         self._metadata = metadata
-        self._open_view = partial(stopped_view, layout, metadata, badge)
+        self._open_view = partial(stopped_cache, layout, metadata, node_identity)
 
-    def facts(self, kind: str) -> dict[str, bytes]:
+    def cluster_records(self, kind: str) -> dict[str, bytes]:
         async def read() -> dict[str, bytes]:
-            async with self._open_view() as view:
-                return view.facts_of(kind)
+            async with self._open_view() as cache:
+                return cache.cluster_records_of(kind)
 
         return asyncio.run(read())
 
-    def change_facts(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
+    def change_cluster_records(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
         async def change() -> None:
-            async with self._open_view() as view:
-                following = asyncio.create_task(view.run())
+            async with self._open_view() as cache:
+                following = asyncio.create_task(cache.run())
                 try:
-                    await change_rules(view, kind, changes)
+                    await change_rules(cache, kind, changes)
                 finally:
                     following.cancel()
                     await asyncio.wait([following])
                 # Or a recovery of the store would bring back a user who is now removed.
-                save_image(self._metadata, image_of((await list_state(view.store)).entries))
+                save_image(self._metadata, image_of((await list_state(cache.store)).entries))
 
         asyncio.run(change())
 
 
 class _Stopped:
-    def __init__(self, keeper: Keeper[None]) -> None:
+    def __init__(self, keeper: RuleRecords[None]) -> None:
         self._keeper = keeper
 
     def users(self) -> dict[str, list[Mechanism]]:
@@ -106,7 +108,9 @@ class _Stopped:
     def set_password(self, name: str, password: bytes) -> None:
         salts = {mechanism: secrets.token_bytes(SALT_BYTES) for mechanism in Mechanism}
         keys = [
-            Keys.of(mechanism, salt, ITERATIONS, mechanism.salted(password, salt, ITERATIONS))
+            ScramCredential.of(
+                mechanism, salt, ITERATIONS, mechanism.salted(password, salt, ITERATIONS)
+            )
             for mechanism, salt in salts.items()
         ]
         store_users(self._keeper, {name: keys})

@@ -16,9 +16,9 @@ from headrace.cli.output import print_json, printable
 from headrace.errors import Error, InvalidArgument
 from headrace.units import format_size
 from headrace_broker.settings import load_settings
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.folder_lock import hold
-from headrace_broker.tools.verify.findings import Finding, Remedy, Survey
+from headrace_broker.tools.verify.findings import DamageReport, RepairAction, VerifyReport
 from headrace_broker.tools.verify.objects import check_objects
 from headrace_broker.tools.verify.repair import repair_folder
 from headrace_broker.tools.verify.survey import survey_folder
@@ -45,7 +45,7 @@ def verify(
 
     Without --repair, nothing is changed. The exit status is 1 if damage remains.
     """
-    layout, kept = Layout(data_dir.absolute()), None
+    layout, kept = FolderLayout(data_dir.absolute()), None
     logging.disable()  # Recovery's warnings come back as findings.
     try:
         if not (layout.metadata.exists() or layout.partitions.exists()):
@@ -59,7 +59,7 @@ def verify(
             surveys = {shard: survey_folder(shard) for shard in layout.shards()}
             for each in surveys.values() if objects else ():
                 check_objects(each, load_settings({}, os.environ, config))
-            survey = Survey.combined(surveys.values())
+            survey = VerifyReport.combined(surveys.values())
             if repair and survey.damage and _is_repairable(survey):
                 kept = layout.new_removed()
                 for shard, each in surveys.items():
@@ -79,12 +79,12 @@ def verify(
         raise typer.Exit(1)
 
 
-def _is_repairable(survey: Survey) -> bool:
-    return all(finding.remedy is not Remedy.NONE for finding in survey.damage)
+def _is_repairable(survey: VerifyReport) -> bool:
+    return all(finding.remedy is not RepairAction.NONE for finding in survey.damage)
 
 
-def _document(survey: Survey, kept: Path | None) -> dict[str, object]:
-    def listed(findings: list[Finding]) -> list[dict[str, object]]:
+def _document(survey: VerifyReport, kept: Path | None) -> dict[str, object]:
+    def listed(findings: list[DamageReport]) -> list[dict[str, object]]:
         return [asdict(each) | {"file": str(each.file)} for each in findings]
 
     return {
@@ -102,7 +102,7 @@ def _document(survey: Survey, kept: Path | None) -> dict[str, object]:
     }
 
 
-def _lines(survey: Survey, kept: Path | None) -> Iterator[str]:
+def _lines(survey: VerifyReport, kept: Path | None) -> Iterator[str]:
     yield from map(str, survey.damage)
     if not survey.stopped_cleanly:
         torn = f", and a start discards {len(survey.torn)} torn write(s)" * bool(survey.torn)
@@ -119,7 +119,7 @@ def _lines(survey: Survey, kept: Path | None) -> Iterator[str]:
         else:
             yield f"Another {what} are only in object storage; --objects checks those."
     count = Counter(finding.remedy for finding in survey.damage)
-    mended, dropped = f"{count[Remedy.MEND]:,} place(s)", f"{count[Remedy.DROP]:,}"
+    mended, dropped = f"{count[RepairAction.MEND]:,} place(s)", f"{count[RepairAction.DROP]:,}"
     if not survey.damage:
         yield "No damage."
     elif kept:

@@ -10,7 +10,7 @@ from headrace_broker.log.recovery import FoundSegment
 from headrace_broker.tools.verify.gaps import Gap, Mended
 
 
-class Remedy(StrEnum):
+class RepairAction(StrEnum):
     """What a repair would do."""
 
     MEND = "mend"
@@ -21,9 +21,9 @@ class Remedy(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finding:
+class DamageReport:
     problem: str
-    remedy: Remedy
+    remedy: RepairAction
     file: Path
     position: int = 0
     size_bytes: int | None = None
@@ -58,9 +58,9 @@ class Evicted(NamedTuple):
 
 
 @dataclass
-class Survey:
-    damage: list[Finding] = field(default_factory=list)
-    torn: list[Finding] = field(default_factory=list)
+class VerifyReport:
+    damage: list[DamageReport] = field(default_factory=list)
+    torn: list[DamageReport] = field(default_factory=list)
     """What an unclean stop explains. It was never durable, and any start discards it."""
     rewrites: list[Rewrite] = field(default_factory=list)
     discards: list[Path] = field(default_factory=list)
@@ -74,7 +74,7 @@ class Survey:
     size_bytes: int = 0
 
     @classmethod
-    def combined(cls, surveys: Collection["Survey"]) -> "Survey":
+    def combined(cls, surveys: Collection["VerifyReport"]) -> "VerifyReport":
         """Return what several shards' surveys have to report."""
         return cls(
             damage=[finding for each in surveys for finding in each.damage],
@@ -92,5 +92,5 @@ class Survey:
     def evicted_bytes(self) -> int:
         return sum(each.segment.summary.size_bytes for each in self.evicted)
 
-    def add_unless_torn(self, finding: Finding) -> None:
+    def add_unless_torn(self, finding: DamageReport) -> None:
         (self.damage if self.stopped_cleanly else self.torn).append(finding)

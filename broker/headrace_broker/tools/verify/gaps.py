@@ -15,8 +15,8 @@ from headrace.records import batch as batches
 from headrace.records.batch import CONTROL_BIT, TRANSACTIONAL_BIT, Header
 from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.damage import Damage
-from headrace_broker.log.index import NO_TIMESTAMP, Summary
-from headrace_broker.log.producers import Producers
+from headrace_broker.log.index import NO_TIMESTAMP, SegmentSummary
+from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.recovery import FoundPartition
 
 _MAX_SPAN = 2**31 - 1
@@ -85,7 +85,7 @@ class Gaps:
         elif header.attributes & TRANSACTIONAL_BIT:
             self._open[header.producer_id] = header
 
-    def skip(self, unseen: Summary, after: Producers) -> None:
+    def skip(self, unseen: SegmentSummary, after: ProducerStates) -> None:
         """Go on past a segment whose batches are not at hand, by what is recorded of it."""
         self._leader_epoch = unseen.epochs[-1][0] if unseen.epochs else self._leader_epoch
         for id, last in list(self._open.items()):

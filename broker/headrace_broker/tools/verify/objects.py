@@ -4,11 +4,11 @@ import asyncio
 
 from headrace.errors import InvalidArgument
 from headrace_broker.settings import Settings
-from headrace_broker.tiers.bucket import Bucket, Lost, Upload
-from headrace_broker.tools.verify.findings import Finding, Remedy, Survey
+from headrace_broker.tiers.bucket import Bucket, ObjectMissing, Upload
+from headrace_broker.tools.verify.findings import DamageReport, RepairAction, VerifyReport
 
 
-def check_objects(survey: Survey, settings: Settings) -> None:
+def check_objects(survey: VerifyReport, settings: Settings) -> None:
     """Add what is wrong with the evicted segments. Raises `OSError` if that cannot be told."""
     if settings.object_store is None:
         raise InvalidArgument("--objects needs object_store; give the broker's --config")
@@ -18,15 +18,15 @@ def check_objects(survey: Survey, settings: Settings) -> None:
     survey.objects_checked = True
 
 
-async def _check(survey: Survey, bucket: Bucket) -> None:
+async def _check(survey: VerifyReport, bucket: Bucket) -> None:
     for topic, path, segment in survey.evicted:
         assert segment.upload is not None
         try:
             await _read_through(bucket, segment.upload)
-        except Lost as error:
-            finding = Finding(
+        except ObjectMissing as error:
+            finding = DamageReport(
                 problem=f"{error}; put it back, or remove this file to give the segment up",
-                remedy=Remedy.NONE,
+                remedy=RepairAction.NONE,
                 file=path,
                 topic=topic,
                 partition=segment.id.partition,

@@ -10,17 +10,17 @@ from headrace.units import MIB
 from headrace_broker.app.data_folder import open_metadata, recover_folder, recover_logs
 from headrace_broker.log import index_file, swap
 from headrace_broker.log.recovery import Recovered
-from headrace_broker.metadata.folder_metadata import MetadataStore
+from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.layout import Layout, draft_path
+from headrace_broker.tiers.layout import FolderLayout, draft_path
 from headrace_broker.tools.verify.disks import SalvagingDisk
-from headrace_broker.tools.verify.findings import Rewrite, Survey
+from headrace_broker.tools.verify.findings import Rewrite, VerifyReport
 from headrace_broker.tools.verify.gaps import Gap
 
 _COPY_BYTES = 4 * MIB
 
 
-def repair_folder(layout: Layout, survey: Survey, kept: Path) -> None:
+def repair_folder(layout: FolderLayout, survey: VerifyReport, kept: Path) -> None:
     """Keep the original bytes in the folder `kept`. `layout` must be held since its survey."""
     disk = SalvagingDisk()
     disk.remove(layout.reserve)  # For room. A start makes it again.
@@ -32,14 +32,14 @@ def repair_folder(layout: Layout, survey: Survey, kept: Path) -> None:
         rewrite_logs(disk, layout, metadata, recovered, survey)
 
 
-def _remove_store(disk: Disk, layout: Layout) -> None:
+def _remove_store(disk: Disk, layout: FolderLayout) -> None:
     """A start rebuilds the store from the folders' copies of it."""
     for path in layout.store_files():
         disk.remove(path)
     disk.sync(layout.root)
 
 
-def keep_originals(disk: Disk, survey: Survey, folder: Path) -> None:
+def keep_originals(disk: Disk, survey: VerifyReport, folder: Path) -> None:
     made = [each for each in (folder, *folder.parents) if not disk.names(each)]
     for each in reversed(made):
         disk.make_folder(each)
@@ -54,7 +54,11 @@ def keep_originals(disk: Disk, survey: Survey, folder: Path) -> None:
 
 
 def rewrite_logs(
-    disk: Disk, layout: Layout, metadata: MetadataStore, recovered: Recovered, survey: Survey
+    disk: Disk,
+    layout: FolderLayout,
+    metadata: FolderMetadata,
+    recovered: Recovered,
+    survey: VerifyReport,
 ) -> None:
     for path in survey.discards:
         disk.remove(path)
@@ -71,7 +75,7 @@ def rewrite_logs(
     recover_logs(disk, layout, metadata, (), at_risk=False)  # It makes the sidecars again.
 
 
-def _replace(disk: Disk, layout: Layout, recovered: Recovered, rewrite: Rewrite) -> None:
+def _replace(disk: Disk, layout: FolderLayout, recovered: Recovered, rewrite: Rewrite) -> None:
     id, end_offset = rewrite.segment.id, rewrite.segment.summary.end_offset
     path = layout.segment(id)
     draft = _write_draft(disk, path, rewrite)

@@ -8,15 +8,21 @@ from pathlib import Path
 
 from headrace.records.batch import CONTROL_BIT, read_header
 from headrace_broker.log import index_file, remote_metadata
-from headrace_broker.log.damage import ANY_EPOCH, Damage, Source, mend_in
-from headrace_broker.log.producers import Producers
+from headrace_broker.log.damage import ANY_EPOCH, Damage, SegmentBytes, mend_in
+from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.recovery import FoundPartition, FoundSegment
 from headrace_broker.log.scan import Batch, file_source, walk
-from headrace_broker.metadata.folder_metadata import TopicRecord
-from headrace_broker.tiers.block import Remnant
-from headrace_broker.tiers.layout import Layout
+from headrace_broker.metadata.folder_metadata import LocalTopic
+from headrace_broker.tiers.block import RecoveredBlock
+from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.verify.disks import Overlay
-from headrace_broker.tools.verify.findings import Evicted, Finding, Remedy, Rewrite, Survey
+from headrace_broker.tools.verify.findings import (
+    DamageReport,
+    Evicted,
+    RepairAction,
+    Rewrite,
+    VerifyReport,
+)
 from headrace_broker.tools.verify.gaps import Gap, Gaps, Mended
 
 
@@ -45,13 +51,13 @@ class Epochs:
 class PartitionCheck:
     def __init__(
         self,
-        survey: Survey,
+        survey: VerifyReport,
         disk: Overlay,
-        layout: Layout,
-        topic: TopicRecord,
+        layout: FolderLayout,
+        topic: LocalTopic,
         found: FoundPartition,
         epochs: Epochs,
-        remnants: Mapping[Path, Remnant],
+        remnants: Mapping[Path, RecoveredBlock],
     ) -> None:
         self._survey = survey
         self._disk = disk
@@ -62,7 +68,9 @@ class PartitionCheck:
         self._base_offsets = {segment.id.base_offset for segment in found.segments}
         self._remnants = remnants
         self._gaps = Gaps(found)
-        self._finding = partial(Finding, topic=topic.name, partition=found.segments[0].id.partition)
+        self._finding = partial(
+            DamageReport, topic=topic.name, partition=found.segments[0].id.partition
+        )
 
     def run(self) -> None:
         rewrites = []
@@ -87,7 +95,7 @@ class PartitionCheck:
         for path, (channel, position, data) in self._remnants.items():
             if (channel, position + len(data)) > (last.id, last.summary.size_bytes):
                 problem = "the hot block follows one that is lost, and is lost with it"
-                finding = self._finding(problem=problem, remedy=Remedy.DROP, file=path)
+                finding = self._finding(problem=problem, remedy=RepairAction.DROP, file=path)
                 self._survey.damage.append(finding)
 
     def _check_sidecar(self, segment: Path) -> None:
@@ -101,7 +109,7 @@ class PartitionCheck:
         if not (head and index_file.read_index(disk, segment, head)):
             problem = "the index is damaged"
             self._survey.add_unless_torn(
-                self._finding(problem=problem, remedy=Remedy.MEND, file=path)
+                self._finding(problem=problem, remedy=RepairAction.MEND, file=path)
             )
 
     def _check_receipt(self, segment: Path) -> None:
@@ -116,7 +124,7 @@ class PartitionCheck:
         if segment.is_evicted:
             found = remote_metadata.read(self._disk, path)
             assert found is not None
-            self._gaps.skip(segment.summary, Producers.decode(found.producers))
+            self._gaps.skip(segment.summary, ProducerStates.decode(found.producers))
             evicted = Evicted(self._topic, path.with_suffix(remote_metadata.SUFFIX), segment)
             self._survey.evicted.append(evicted)
             is_damaged = path.name in self._disk.names(path.parent)  # It has the wrong size.
@@ -126,7 +134,9 @@ class PartitionCheck:
             self._discard(path, "the file is damaged, and object storage has a good copy")
 
     def _discard(self, path: Path, problem: str) -> None:
-        self._survey.damage.append(self._finding(problem=problem, remedy=Remedy.MEND, file=path))
+        self._survey.damage.append(
+            self._finding(problem=problem, remedy=RepairAction.MEND, file=path)
+        )
         self._survey.discards.append(path)
 
     def _check_tail(self, path: Path, segment: FoundSegment) -> None:
@@ -134,7 +144,7 @@ class PartitionCheck:
         if real_bytes and real_bytes > end:
             problem = f"{real_bytes - end:,} byte(s) follow the last whole batch"
             self._survey.add_unless_torn(
-                self._finding(problem=problem, remedy=Remedy.DROP, file=file, position=end)
+                self._finding(problem=problem, remedy=RepairAction.DROP, file=file, position=end)
             )
 
     def _check_batches(self, path: Path, segment: FoundSegment) -> Iterator[Mended | Gap]:
@@ -151,7 +161,7 @@ class PartitionCheck:
             if bisect_left(overruled, position) < bisect_left(overruled, end_position):
                 place = Damage(position, end_position, offset, end_offset)
                 problem = "a batch is damaged, and the journal or the hot tier has a good copy"
-                self._survey.damage.append(self._at(place, path, problem, Remedy.MEND))
+                self._survey.damage.append(self._at(place, path, problem, RepairAction.MEND))
             position, offset = end_position, end_offset
         if offset < summary.end_offset:
             rest = Damage(position, position, offset, summary.end_offset)
@@ -163,7 +173,7 @@ class PartitionCheck:
         if not found[0].attributes & CONTROL_BIT:
             self._survey.records += found[0].record_count
 
-    def _patch(self, source: Source, damage: Damage, *, is_recorded: bool) -> Mended | Gap:
+    def _patch(self, source: SegmentBytes, damage: Damage, *, is_recorded: bool) -> Mended | Gap:
         first = source.header(damage.position)
         claimed = first.base_offset if first and damage.size_bytes == source.end_position else -1
         # A file of one batch that has another segment's offset may be that segment.
@@ -174,14 +184,14 @@ class PartitionCheck:
             return Mended(damage, batch)
         return self._gaps.lose(damage, first, is_recorded=is_recorded)
 
-    def _describe(self, segment: FoundSegment, patch: Mended | Gap) -> Finding:
+    def _describe(self, segment: FoundSegment, patch: Mended | Gap) -> DamageReport:
         path, damage = self._layout.segment(segment.id), patch.damage
         real_bytes, block = self._disk.source(path)[1], self._block_with(segment, damage)
-        remedy = Remedy.DROP
+        remedy = RepairAction.DROP
         if isinstance(patch, Mended):
-            problem, remedy = "a batch is damaged, and can be put right", Remedy.MEND
+            problem, remedy = "a batch is damaged, and can be put right", RepairAction.MEND
         elif damage.base_offset == damage.end_offset:
-            problem, remedy = "these bytes belong to no batch", Remedy.MEND
+            problem, remedy = "these bytes belong to no batch", RepairAction.MEND
         elif not block and real_bytes is None:
             problem = "the file is missing"
         elif not block and (real_bytes or 0) < damage.end_position:
@@ -201,7 +211,7 @@ class PartitionCheck:
                     return path
         return None
 
-    def _at(self, place: Damage, path: Path, problem: str, remedy: Remedy) -> Finding:
+    def _at(self, place: Damage, path: Path, problem: str, remedy: RepairAction) -> DamageReport:
         return self._finding(
             problem=problem,
             remedy=remedy,

@@ -4,9 +4,11 @@ import errno
 import logging
 import os
 import random
+from contextlib import suppress
 
 import pytest
 
+from headrace_broker.errors import StartupError
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.upkeep.disks import SalvagingDisk
 from tests.support.folders import LAYOUT, Writer
@@ -63,7 +65,8 @@ def test_a_lost_marker_is_written_again_from_the_index(first, second):
 def test_a_transaction_whose_end_nothing_knows_is_aborted(first, started):
     folder = with_a_lost_marker(first=first, second=True, indexed=False)
     if started:
-        folder.open()  # It makes indexes, which are none the wiser.
+        with pytest.raises(StartupError, match=r"0\.log: .* `headrace verify --repair`"):
+            folder.open()
     [finding] = folder.verify().damage
     assert "1 transaction(s) that may end here count as aborted" in finding.problem
     folder.repair()
@@ -87,6 +90,57 @@ def test_a_repair_that_loses_power_at_any_step_can_be_run_again(indexed, request
         assert cut.verify().damage == []
         assert RUBBISH in cut.files(LAYOUT.removed).values()
     tally(**{"power cuts": len(cuts)})
+
+
+def two_transactions(writer):
+    writer.write(b"aborted", producer=1)
+    writer.end(1, commit=False)
+    writer.write(b"committed", producer=1)
+    writer.end(1, commit=True)
+    return writer
+
+
+@pytest.mark.parametrize("place", ["a journal entry", "a hot block's label", "a marker"])
+def test_mending_a_flip_may_lose_power_at_any_step_and_never_exposes_an_abort(place, tally):
+    rng, cuts, writer = random.Random(0), [], two_transactions(Writer())
+    if place == "a journal entry":
+        writer.spill()
+        folder = writer.cut_power(rng)
+        [path] = folder.named(".journal")
+    else:
+        writer.roll()  # So that a recovery could write an index, which would hide the marker.
+        writer.write(b"plain")
+        folder = writer.kill()
+        [path] = (each for each in folder.named(".block") if b"aborted" in folder.read(each))
+    truth, marker_at = committed(folder), folder.read(path).index(writer.batches[1][2])
+    folder.flip(path, 8 * (10 if place == "a hot block's label" else marker_at + 70))
+    folder.disk.on_step = lambda: cuts.extend(
+        folder.copy(folder.disk.after_power_cut(rng, keep)) for keep in (0, 0.5, 1)
+    )
+    folder.repair()
+    for cut in cuts:
+        with suppress(StartupError):
+            assert committed(cut) == truth
+        cut.repair()
+        assert (committed(cut), cut.verify().damage, cut.has_recorded_loss) == (truth, [], False)
+    assert b"committed" in truth
+    tally(**{"power cuts": len(cuts)})
+
+
+def test_a_flipped_marker_does_not_mislead_the_repair_of_a_gap_before_it():
+    writer = Writer()
+    writer.write(b"aborted", producer=1)
+    writer.write(b"lost")
+    writer.write(b"lost too")
+    writer.roll()
+    folder = two_transactions(writer).stop()
+    first, last = folder.named(".log")
+    lost = writer.batches[1][2] + writer.batches[2][2]
+    folder.put(first, folder.read(first).replace(lost, b"\xa5" * len(lost)))
+    folder.flip(last, 8 * (folder.read(last).index(writer.batches[4][2]) + 70))
+    folder.disk.remove(last.with_suffix(".index"))
+    folder.repair()
+    assert committed(folder) == [b"committed"]
 
 
 def test_a_bad_sector_costs_only_its_page(tmp_path, monkeypatch):

@@ -8,13 +8,13 @@ from headrace.formats import batch as batches
 from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT
 from headrace.units import MIB
 from headrace_broker.app.opening import recover_logs
-from headrace_broker.cluster.metadata import TopicRecord
+from headrace_broker.cluster.metadata import LOSS, TopicRecord
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.damage import DamagedBatch
 from headrace_broker.log.logs import Logs
 from headrace_broker.tiers.layout import Layout
 from headrace_broker.tiers.storage import Storage
-from headrace_broker.upkeep.repair import keep_originals, rewrite_logs
+from headrace_broker.upkeep.repair import correct_bits, keep_originals, rewrite_logs
 from headrace_broker.upkeep.verify import survey_logs
 from tests.faults.simulator.clock import PROMPT_THREADS
 from tests.faults.simulator.devices import ROOT, ModelDisk, ModelMemory, ModelMetadata
@@ -79,7 +79,7 @@ class Folder:
         return {path: memoryview(data) for path, data in self.files(HOT).items()}
 
     def _recover(self, fill=False):
-        blocks, at_risk = list(self._blocks().values()), not self.stopped_cleanly
+        blocks, at_risk = self._blocks(), not self.stopped_cleanly
         found = recover_logs(self.disk, LAYOUT, self.metadata, blocks, at_risk=at_risk, fill=fill)
         self.stopped_cleanly = True
         self.disk.remove(HOT)
@@ -102,12 +102,17 @@ class Folder:
             logs.open(TOPIC, index, _CONFIG, topic.leader_epoch)
         return logs
 
-    def serve(self):
-        """Start on a copy, and read everything as a Kafka client would. Raises `StartupError`."""
+    def serve(self, *, on_a_copy=True):
+        """Start, and read everything as a Kafka client would. Raises `StartupError`."""
         served = Served()
-        for partition in self.copy().open().partitions:
+        for partition in (self.copy() if on_a_copy else self).open().partitions:
             _consume(partition, served)
         return served
+
+    @property
+    def has_recorded_loss(self):
+        """Whether the next election will tell consumers that records may be missing."""
+        return LOSS[1] in self.metadata.facts(LOSS[0])
 
     def verify(self):
         clean = self.stopped_cleanly
@@ -116,6 +121,7 @@ class Folder:
     def repair(self):
         if (survey := self.verify()).damage:
             keep_originals(self.disk, survey, LAYOUT.new_removed())
+            correct_bits(self.disk, survey)
             rewrite_logs(self.disk, LAYOUT, self.metadata, self._recover(fill=True), survey)
 
 

@@ -120,13 +120,28 @@ def test_a_broker_whose_transactions_are_damaged_starts_after_a_repair(data, sta
         Transactor(wire, "transactor").write("t", b"new")
 
 
-def test_after_a_kill_it_reads_the_hot_tier_and_leaves_it_for_the_next_start(start, hot_dir):
+def test_a_flip_in_a_committed_offset_stops_a_start_until_a_repair_mends_it(data, start):
+    [path] = (each for each in data.rglob("*.log") if b"\0\1g\0\1t" in each.read_bytes())
+    log = bytearray(path.read_bytes())
+    log[-2] ^= 1
+    path.write_bytes(log)
+    with pytest.raises(headrace.Error, match=f"{path}: .*headrace verify --repair"):
+        start()
+    [finding] = verify(data, "--repair")["damage"]
+    assert (finding["topic"], finding["remedy"]) == ("__consumer_offsets", "mend")
+    with Connection(start().address) as wire:
+        assert committed(wire, "g", "t").committed_offset == 2
+
+
+def test_after_a_kill_it_reads_the_hot_tier_and_mends_a_block_that_stops_a_start(start, hot_dir):
     fill(broker := start())
     assert "is in use by a broker" in fails("verify", broker.data_dir)
     broker.kill()
     block = holding(hot_dir, b"value-011", ".block")
     with block.open("r+b") as file:
         file.write(b"I")
+    with pytest.raises(headrace.Error, match=r"hot block .*headrace verify --repair"):
+        start()
     before = contents(broker.data_dir, hot_dir)
     report = verify(broker.data_dir)
     assert ([each["file"] for each in report["damage"]], report["records"]) == ([str(block)], 14)

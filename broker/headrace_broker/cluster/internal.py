@@ -16,7 +16,7 @@ from headrace_broker.cluster.service import Cluster
 from headrace_broker.cluster.topic_admin import TopicAdmin
 from headrace_broker.cluster.topics import Topic
 from headrace_broker.errors import Code, Refused, StartupError
-from headrace_broker.log.damage import DamagedBatch, mend
+from headrace_broker.log.damage import DamagedBatch
 from headrace_broker.log.partition import Partition
 from headrace_broker.tiers.storage import Storage
 from headrace_broker.tuning import DEFAULT_TUNING
@@ -130,27 +130,26 @@ class InternalTopic:
     async def replay(
         self, partition: Partition, *, skip_damage: bool
     ) -> AsyncIterator[tuple[Header, memoryview]]:
-        """Raises `Refused`, or `StartupError` at damage."""
+        """Raises `Refused`, or `StartupError` at damage.
+
+        No coordinator can skip a damaged batch, whatever `skip_damage` says. Clients would be given
+        an older offset or transaction state, or an aborted one, with no way to tell.
+        """
         offset = partition.start_offset
         while offset < partition.high_watermark:
-            data, offset = await self._read(partition, offset, skip_damage)
+            data, offset = await self._read(partition, offset)
             for pair in split_batches(data):
                 yield pair
 
-    async def _read(
-        self, partition: Partition, offset: int, skip_damage: bool
-    ) -> tuple[memoryview, int]:
+    async def _read(self, partition: Partition, offset: int) -> tuple[memoryview, int]:
         where = f"{self.name} in {partition.segments[0].channel.path.parent}"
         try:
             batches = await partition.read(offset, max_bytes=MIB)
         except DamagedBatch as error:
-            batch = mend(error.data, error.damage, partition.leader_epoch)
-            if batch is None and not skip_damage:
-                raise StartupError(
-                    f"cannot read {where}: {error.damage}; restore a backup, or go on without "
-                    "that batch by `headrace verify --repair`"
-                ) from None
-            return batch or memoryview(b""), error.damage.end_offset
+            path = partition.segment_at(offset).channel.path
+            raise StartupError(
+                f"cannot read {self.name} in {path}: {error.damage}; run `headrace verify --repair`"
+            ) from None
         except Refused as refusal:
             raise Refused(refusal.code, f"cannot read {where}: {refusal}") from None
         return memoryview(bytes(batches.data)), batches.end_offset

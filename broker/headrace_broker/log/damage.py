@@ -1,7 +1,8 @@
-"""Where damage ends, so that it costs none of the batches after it.
+"""Measuring damage in a segment, so that it costs none of the batches after it.
 
-A batch's length and offsets lead to the next one, and may be what is damaged. So each is believed
-only where the checksum or the next batch bears it out. Failing that, the next is searched for.
+A batch's length and offsets lead to the next batch, and may themselves be damaged. So each is
+trusted only where the checksum or the next batch confirms it. Failing that, the next intact batch
+is searched for. Nothing here changes a batch: `upkeep/crc_repair.py` does, for `headrace verify`.
 """
 
 import re
@@ -10,24 +11,21 @@ from typing import NamedTuple
 
 from headrace.formats import batch as batches
 from headrace.formats.batch import HEADER_BYTES, LENGTH_EXCLUDES, Header, checksum_holds
-from headrace.units import KIB, MIB
+from headrace.units import MIB
 from headrace_broker.errors import Code, Refused
-from headrace_broker.tiers.flips import matching
 
 ANY_EPOCH = 2**31 - 1
-_MAX_BATCH_BYTES = 128 * MIB
-_MAX_UNFLIPPED_BYTES = 16 * KIB
-"""Up to here, wider damage passes for one flip less than once in 30,000 times."""
+MARKER_BYTES = len(batches.build_marker(0, 0, commit=True, timestamp=0))
 _SEARCH_BYTES = 4 * MIB
 _EPOCH_AND_MAGIC = re.compile(rb"\0(?=\0..\x02)", re.DOTALL)
 _EPOCH_AT = 12
 
 
 class Source(NamedTuple):
-    """Some of a segment, up to the end of a batch."""
+    """A readable part of a segment, which ends where a batch does."""
 
     read: Callable[[int, int], memoryview]
-    """By position and size."""
+    """Returns the bytes at a position, up to a size."""
     end_position: int
     end_offset: int | None = None
 
@@ -36,7 +34,7 @@ class Source(NamedTuple):
         return batches.read_header(self.read(position, HEADER_BYTES)) if fits else None
 
     def leads_on(self, position: int, *offsets: int) -> bool:
-        """Say whether this is the end, or the start of a batch with one of these offsets."""
+        """Say whether the source ends at `position`, or a batch there has one of `offsets`."""
         header = self.header(position)
         return header.base_offset in offsets if header else position == self.end_position
 
@@ -47,7 +45,7 @@ class Damage(NamedTuple):
     base_offset: int
     end_offset: int
     guessed: bool = False
-    """Whether it may have held more offsets than these."""
+    """Whether the damaged bytes may have held offsets past `end_offset`."""
 
     @property
     def size_bytes(self) -> int:
@@ -100,7 +98,7 @@ def _size_and_count(
         return None
     if end < source.end_position or span == count:
         return header.size_bytes, max(span, 0) * (span == count)
-    # Nothing follows it, and it gives two counts. With the right one, its checksum will hold.
+    # The batch is the last, and its two counts disagree. The right one satisfies its checksum.
     copy = memoryview(bytearray(source.read(position, header.size_bytes)))
     for each in (span, count):
         trial = header._replace(last_offset_delta=each - 1, record_count=each)
@@ -110,7 +108,7 @@ def _size_and_count(
 
 
 def _candidates(source: Source, position: int, offset: int) -> Iterator[int]:
-    """Yield where intact batches begin. One that leads nowhere is some record's value."""
+    """Yield where intact batches begin. A batch that leads to no other is a record's value."""
     last_offset = 2**62 if source.end_offset is None else source.end_offset - 1
     for start in range(position + HEADER_BYTES, source.end_position, _SEARCH_BYTES):
         chunk = source.read(start + _EPOCH_AT, _SEARCH_BYTES + HEADER_BYTES)
@@ -123,30 +121,3 @@ def _candidates(source: Source, position: int, offset: int) -> Iterator[int]:
                 and checksum_holds(header, source.read(at, header.size_bytes))
             ):
                 yield at
-
-
-def mend(data: bytes | memoryview, damage: Damage, max_epoch: int) -> memoryview | None:
-    """Return the batch as it was, if the damage lies outside its checksum or is one small flip."""
-    if not HEADER_BYTES <= len(data) == damage.size_bytes:
-        return None
-    batch = memoryview(bytearray(data))
-    found = batches.read_header(batch)
-    if ((found.base_offset ^ damage.base_offset) % 2**64).bit_count() > 1:
-        return None  # It may be whole, but it belongs elsewhere.
-    epoch = found.leader_epoch if 0 <= found.leader_epoch <= max_epoch else max_epoch
-    batches.stamp(batch, base_offset=damage.base_offset, leader_epoch=epoch)
-    batch[batches.MAGIC_AT] = batches.MAGIC
-    if not checksum_holds(found, batch):
-        covered = batch[batches.CRC_COVERS_FROM :]
-        if len(batch) > _MAX_UNFLIPPED_BYTES or not (mended := matching(covered, found.crc)):
-            return None
-        covered[:] = mended
-        batches.rewrite_header(batch, batches.read_header(batch))
-    return batch if batches.read_header(batch).end_offset == damage.end_offset else None
-
-
-def mend_in(source: Source, damage: Damage, max_epoch: int) -> memoryview | None:
-    """As `mend`, without reading what is too large to be one batch."""
-    if damage.size_bytes > _MAX_BATCH_BYTES:
-        return None
-    return mend(source.read(damage.position, damage.size_bytes), damage, max_epoch)

@@ -3,8 +3,8 @@
     label  magic, version, and a CRC-32C of these
     body   MessagePack: the upload, the summary and the producers as of its end; and a CRC-32C
 
-Unlike a sidecar it cannot be made again, so it is synced, and every later Headrace must read it.
-It holds all that a start needs of the segment, so that no start needs the sidecar or the bucket.
+Unlike a sidecar, a receipt cannot be made again, so it is synced, and every later Headrace must
+read it. It holds all that a start needs of the segment, so a start needs no sidecar or bucket.
 """
 
 import struct
@@ -15,15 +15,17 @@ import msgspec
 from headrace_broker.errors import require_version
 from headrace_broker.log.index import Summary
 from headrace_broker.tiers.bucket import Upload
+from headrace_broker.tiers.crc import CRC_BYTES, verify_crc, with_crc
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.flips import CRC_BYTES, sealed, unsealed
 from headrace_broker.tiers.layout import draft_path
 
 VERSION = 1
-"""It rises with any change to how producers are encoded, too."""
+"""The version also rises with any change to how producers are encoded."""
 SUFFIX = ".remote"
 _MAGIC = b"HRRM"
 _LABEL = struct.Struct("<4sI")
+LABEL_BYTES = _LABEL.size
+BODY_AT = LABEL_BYTES + CRC_BYTES
 
 
 class Receipt(msgspec.Struct, frozen=True):
@@ -33,7 +35,7 @@ class Receipt(msgspec.Struct, frozen=True):
 
 
 def write(disk: Disk, segment: Path, receipt: Receipt) -> None:
-    data = sealed(_LABEL.pack(_MAGIC, VERSION)) + sealed(msgspec.msgpack.encode(receipt))
+    data = with_crc(_LABEL.pack(_MAGIC, VERSION)) + with_crc(msgspec.msgpack.encode(receipt))
     draft = draft_path(segment)
     try:
         disk.write(draft, 0, [memoryview(data)])
@@ -45,16 +47,15 @@ def write(disk: Disk, segment: Path, receipt: Receipt) -> None:
 
 
 def read(disk: Disk, segment: Path) -> Receipt | None:
-    """Raises `ValueError` if it is damaged or misplaced, and `StartupError` if it is newer."""
+    """Raises `ValueError` if the receipt is damaged or misplaced, and `StartupError` if newer."""
     path = segment.with_suffix(SUFFIX)
     try:
         data = disk.read(path, 0, disk.size(path))
     except FileNotFoundError:
         return None
-    if label := unsealed(data, _LABEL.size, of=path):
+    if label := verify_crc(data, LABEL_BYTES):
         require_version(_LABEL.unpack(label)[1], VERSION, of=path)
-        rest = data[_LABEL.size + CRC_BYTES :]
-        if body := unsealed(rest, max(len(rest) - CRC_BYTES, 0), of=path):
+        if body := verify_crc(data[BODY_AT:], max(len(data) - BODY_AT - CRC_BYTES, 0)):
             receipt = msgspec.msgpack.decode(body, type=Receipt)
             if receipt.upload.key.startswith(f"{segment.parent.name}/{segment.stem}-"):
                 return receipt

@@ -1,14 +1,18 @@
 """Recovery: bring every segment file up to date from the journal and the last run's hot blocks.
 
-Disk wins up to its durable position, and the hot tier after it. When this ends, all is in synced
-files and the hot blocks may be discarded. It may be cut short at any step and run again, because
-it finishes and syncs each segment before it touches the next, as spilling does.
+Disk wins up to its durable position, and the hot tier after it. When recovery ends, all is in
+synced files and the hot blocks may be discarded. It may be cut short at any step and run again,
+because it finishes and syncs each segment before it touches the next, as spilling does.
+
+Recovery corrects no damage. A damaged batch keeps its offsets and its bytes, and its readers are
+told. Damage that could cost more than its own batch stops the start, before the journal or the hot
+blocks are given up, so that `headrace verify --repair` finds all that it needs.
 """
 
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -25,8 +29,7 @@ from headrace_broker.log.scan import scan
 from headrace_broker.tiers.block import ChannelId, Remnant, read_remnant
 from headrace_broker.tiers.bucket import Upload
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.flips import one_flip_apart
-from headrace_broker.tiers.journal import CUT, FLOOR, SEAL, Entry, Flaw, Flipped, Journal
+from headrace_broker.tiers.journal import CUT, FLOOR, SEAL, Cause, Entry, Flaw, Journal
 from headrace_broker.tiers.layout import SEGMENT_SUFFIX, Layout
 from headrace_broker.tiers.spill import Spill
 from headrace_broker.tuning import DEFAULT_TUNING, Tuning
@@ -34,6 +37,8 @@ from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 log = logging.getLogger(__name__)
 
 PartitionId = tuple[UUID, int]
+Blocks = Mapping[Path, memoryview] | Collection[memoryview]
+"""The last run's hot blocks, by file if they have files."""
 
 _BASE_OFFSET = re.compile(r"[0-9]{20}")
 
@@ -60,7 +65,7 @@ class Recovered(NamedTuple):
     hot_damage: bool
     """Whether some of the hot tier's bytes were damaged, and so are lost."""
     guessed: bool
-    """Whether damage at the end of some log may have held offsets that will now be used again."""
+    """Whether damage may have taken acknowledged records, whose offsets will be used again."""
     journal_flaws: list[Flaw]
     filled: list[Path]
 
@@ -79,21 +84,30 @@ def recover(
     disk: Disk,
     layout: Layout,
     ids: Collection[PartitionId],
-    blocks: Iterable[memoryview],
+    blocks: Blocks,
     *,
     fill: bool = False,
     tuning: Tuning = DEFAULT_TUNING,
 ) -> Recovered:
-    """Raises `StartupError` if a file that had been made durable is missing or cut short.
+    """Raises `StartupError` if a durable file is missing or cut short, or at unsafe damage.
 
-    With `fill`, zeros take the place of what is missing, which makes it damage like any other.
+    `fill` is for a repair, and goes on regardless. Zeros take the place of what is missing, which
+    makes it damage like any other, and unreadable journal entries and hot blocks are passed over.
+    No sidecar is written then, since a later start would trust it and never see the damage.
     """
     disk.make_folder(layout.journal)
     disk.make_folder(layout.partitions)
     disk.sync(layout.root)
     journal = Journal(disk, layout.journal, tuning)
-    evidence, hot_damage = _gather(ids, journal, blocks)
-    partitions, facts, filled, deleted, sidecars, guessed = {}, [], [], [], [], False
+    entries, flaws = journal.replay()
+    evidence = _gather_entries(ids, entries)
+    hot_damage = _gather_remnants(evidence, blocks, fill=fill)
+    flaws = [_reconsider(flaw, evidence, has_hot_tier=bool(blocks)) for flaw in flaws]
+    for flaw in flaws:
+        if flaw.cause is Cause.DAMAGE and not fill:
+            raise _needs_repair(f"{flaw.path} is damaged at byte {flaw.position}")
+    guessed = any(flaw.cause is not Cause.TEAR for flaw in flaws)
+    partitions, facts, filled, deleted, sidecars = {}, [], [], [], []
     for id in ids:
         if seal := evidence[id].seal:  # A cut may leave older journals, but not the one with this.
             facts.append(Entry(ChannelId(*id, seal), SEAL))
@@ -103,7 +117,7 @@ def recover(
         guessed |= recovery.guessed
         filled += recovery.filled
         deleted += recovery.deleted
-        sidecars += recovery.sidecars
+        sidecars += [] if fill else recovery.sidecars
         first, last = found.segments[0], found.segments[-1]
         if first.id.base_offset:
             facts.append(Entry(first.id, FLOOR))
@@ -117,7 +131,7 @@ def recover(
         sidecar.write(disk, path, data)
     for path in deleted:
         disk.remove(path)
-    return Recovered(partitions, spill, hot_damage, guessed, journal.flaws, filled)
+    return Recovered(partitions, spill, hot_damage, guessed, flaws, filled)
 
 
 def reread(disk: Disk, layout: Layout, floor: ChannelId) -> FoundPartition:
@@ -129,11 +143,11 @@ def reread(disk: Disk, layout: Layout, floor: ChannelId) -> FoundPartition:
     return found
 
 
-def _gather(
-    ids: Collection[PartitionId], journal: Journal, blocks: Iterable[memoryview]
-) -> tuple[dict[PartitionId, _Evidence], bool]:
+def _gather_entries(
+    ids: Collection[PartitionId], entries: Iterable[Entry]
+) -> dict[PartitionId, _Evidence]:
     evidence = {id: _Evidence() for id in ids}
-    for entry in journal.replay():
+    for entry in entries:
         if of := evidence.get(entry.channel[:2]):
             if entry.kind == CUT:
                 evidence[entry.channel[:2]] = _Evidence(floor=entry.channel.base_offset)
@@ -143,17 +157,46 @@ def _gather(
                 of.seal = max(of.seal, entry.channel.base_offset)
             else:
                 of.entries[entry.channel.base_offset].append(entry)
-    damage = False
-    for block in blocks:
+    return evidence
+
+
+def _gather_remnants(
+    evidence: Mapping[PartitionId, _Evidence], blocks: Blocks, *, fill: bool
+) -> bool:
+    """Add the hot blocks' contents to the evidence, and say whether any block was passed over."""
+    passed_over = False
+    for name, block in blocks.items() if isinstance(blocks, Mapping) else enumerate(blocks):
         try:
             remnant = read_remnant(block)
         except ValueError as error:
-            log.error("a block of the hot tier is unreadable: %s", error)
-            damage = True
+            if not fill:
+                raise _needs_repair(f"cannot read hot block {name} ({error})") from None
+            passed_over = True
         else:
             if remnant and (of := evidence.get(remnant.channel[:2])):
                 of.remnants[remnant.channel.base_offset].append(remnant)
-    return evidence, damage
+    return passed_over
+
+
+def _reconsider(
+    flaw: Flaw, evidence: Mapping[PartitionId, _Evidence], *, has_hot_tier: bool
+) -> Flaw:
+    """Settle by the hot tier, if it has survived, what the journal alone could not.
+
+    A block is kept until its bytes are durable. So the hot tier has every byte of a torn entry,
+    and an entry of which it lacks some was synced.
+    """
+    if flaw.cause is not Cause.EITHER or flaw.entry is None or not has_hot_tier:
+        return flaw
+    channel, start, [data] = flaw.entry
+    if of := evidence.get(channel[:2]):
+        overlaps = (
+            min(start + len(data), position + len(held)) - max(start, position)
+            for _, position, held in of.remnants.get(channel.base_offset, ())
+        )
+        if sum(max(size_bytes, 0) for size_bytes in overlaps) < len(data):
+            return flaw._replace(cause=Cause.DAMAGE)
+    return flaw._replace(cause=Cause.TEAR)  # Whichever it was, no record is missing.
 
 
 class _PartitionRecovery:
@@ -164,7 +207,7 @@ class _PartitionRecovery:
         self.filled: list[Path] = []
         self.deleted: list[Path] = []
         self.sidecars: list[tuple[Path, bytes]] = []
-        """For the caller to write, each beside its segment."""
+        """Each segment's path, and a sidecar that the caller is to write beside it."""
         self._fill = fill
         self._disk = disk
         self._layout = layout
@@ -192,7 +235,7 @@ class _PartitionRecovery:
             id = ChannelId(*self._id, base)
             expected = segments[-1].summary.end_offset if segments else floor
             if base != expected and base not in on_disk:
-                self.hot_damage = True  # The blocks that came before these are unreadable.
+                self.hot_damage = True  # The blocks that came before this segment's are gone.
                 break
             if base < expected:
                 raise StartupError(
@@ -217,7 +260,7 @@ class _PartitionRecovery:
 
     def _list_files(self) -> tuple[set[int], set[int]]:
         """Return the base offsets of segments and of sidecars, and note what is below the floor."""
-        bases, indexed = set(), set()
+        bases, indexed, receipts = set(), set(), []
         for path in map(self._folder.joinpath, self._disk.names(self._folder)):
             if not _BASE_OFFSET.fullmatch(path.stem):
                 continue
@@ -229,16 +272,21 @@ class _PartitionRecovery:
                 indexed.add(int(path.stem))
             elif path.suffix == receipt.SUFFIX:
                 indexed.add(int(path.stem))
-                self._read_receipt(path, has_file=int(path.stem) in bases)  # Names come in order.
+                receipts.append(path)
+        last_base = max(bases, default=0)
+        for path in receipts:
+            # The last file would be opened for appends, and so outgrow a receipt that was repaired.
+            base = int(path.stem)
+            self._read_receipt(path, is_needed=base not in bases or base == last_base)
         return bases, indexed
 
-    def _read_receipt(self, path: Path, *, has_file: bool) -> None:
+    def _read_receipt(self, path: Path, *, is_needed: bool) -> None:
         try:
             if found := receipt.read(self._disk, path):
                 self._receipts[int(path.stem)] = found
         except ValueError as error:
-            if not (has_file or self._fill):
-                raise _lost(str(error)) from None
+            if is_needed and not self._fill:
+                raise _needs_repair(str(error)) from None
             log.error("%s, and is passed over", error)
 
     def _open_sealed(self, id: ChannelId, end_offset: int | None) -> FoundSegment:
@@ -273,16 +321,9 @@ class _PartitionRecovery:
         if not exists:
             disk.make_folder(self._folder)
             disk.write(path, 0, [])
-        vouched_bytes = flipped_bytes = 0
-        for entry in self._evidence.entries[id.base_offset]:
-            _, position, [data] = entry
-            if isinstance(entry, Flipped):
-                # In case it is torn after all, the hot tier is still laid over it.
-                flipped_bytes = position + len(data)
-                if one_flip_apart(disk.read(path, position, len(data)), data):
-                    continue
-            else:
-                vouched_bytes = max(vouched_bytes, position + len(data))
+        vouched_bytes = 0
+        for _, position, [data] in self._evidence.entries[id.base_offset]:
+            vouched_bytes = max(vouched_bytes, position + len(data))
             if data:
                 disk.write(path, position, [data])
         hot_bytes = vouched_bytes
@@ -291,7 +332,7 @@ class _PartitionRecovery:
             if position <= vouched_bytes < hot_bytes:
                 disk.write(path, vouched_bytes, [data[vouched_bytes - position :]])
                 vouched_bytes = hot_bytes
-        found = self._scan(id, max(vouched_bytes, flipped_bytes))
+        found = self._scan(id, vouched_bytes)
         self.hot_damage |= found.summary.size_bytes < hot_bytes
         if not found.saved_bytes or disk.size(path) != found.saved_bytes or self._replayed(id):
             disk.truncate(path, found.summary.size_bytes)
@@ -320,7 +361,13 @@ class _PartitionRecovery:
             index = Index(Summary(id.base_offset))
         saved_bytes = index.summary.size_bytes
         self.guessed |= scan(
-            disk, path, index, self._producers, vouched_bytes=vouched_bytes, end_offset=end_offset
+            disk,
+            path,
+            index,
+            self._producers,
+            vouched_bytes=vouched_bytes,
+            end_offset=end_offset,
+            strict=not self._fill,
         )
         return FoundSegment(id, index.summary, index, saved_bytes)
 
@@ -333,6 +380,10 @@ class _PartitionRecovery:
 
 def _position(remnant: Remnant) -> int:
     return remnant.position
+
+
+def _needs_repair(cause: str) -> StartupError:
+    return StartupError(f"{cause}; run `headrace verify --repair`")
 
 
 def _lost(cause: str) -> StartupError:

@@ -1,4 +1,4 @@
-"""Reading a segment batch by batch, to rebuild what is known of it."""
+"""Reading a segment batch by batch, to rebuild its index and its producers' state."""
 
 import logging
 from collections.abc import Iterator
@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from headrace.formats import batch as batches
-from headrace.formats.batch import HEADER_BYTES, Header
+from headrace.formats.batch import HEADER_BYTES, TRANSACTIONAL_BIT, Header
 from headrace.formats.kernel import check_records
 from headrace.units import MIB
-from headrace_broker.log.damage import ANY_EPOCH, Damage, Source, measure, mend_in
+from headrace_broker.errors import StartupError
+from headrace_broker.log.damage import ANY_EPOCH, MARKER_BYTES, Damage, Source, measure
 from headrace_broker.log.index import Index, Summary
 from headrace_broker.log.producers import Producers
 from headrace_broker.log.validation import Table, find_tables
@@ -20,6 +21,10 @@ log = logging.getLogger(__name__)
 _READ_BYTES = 4 * MIB
 
 Batch = tuple[Header, memoryview]
+
+
+class DamagedTransaction(StartupError):
+    """A scan has met damage that may hide where a transaction begins or how it ends."""
 
 
 def file_source(disk: Disk, path: Path, end_offset: int | None = None) -> Source:
@@ -34,12 +39,17 @@ def scan(
     *,
     vouched_bytes: int,
     end_offset: int | None = None,
+    strict: bool = False,
 ) -> bool:
     """Extend `index` and `producers` over the batches that follow what the index covers.
 
     The first `vouched_bytes` were once whole, so damage there keeps its offsets, and readers who
-    reach it are told. Past them it is what a torn write looks like, and ends the scan. Returns
-    whether damage may have held more offsets than it has been given.
+    reach it are told. Damage past them is a torn write, and ends the scan. Returns whether damage
+    may have held more offsets than it has been given.
+
+    With `strict`, raises `DamagedTransaction` rather than leave `producers` wrong. A marker that
+    went unseen would let its producer's next commit expose an aborted transaction. A first batch
+    that went unseen would be left out of the abort, and be exposed once it was repaired.
     """
     summary, file, guessed = index.summary, file_source(disk, path, end_offset), False
     vouched = file._replace(end_position=min(vouched_bytes, file.end_position))
@@ -47,16 +57,41 @@ def scan(
         if not isinstance(found, Damage):
             _note(found, index, producers)
             continue
+        header = _sole_header(file, found)
+        may_hide_marker = producers.open and (header is None or found.size_bytes == MARKER_BYTES)
+        if strict and (may_hide_marker or (header and _is_transactional(file, found, header))):
+            raise DamagedTransaction(
+                f"{path}: {found}, and may be part of a transaction; run `headrace verify --repair`"
+            )
         log.error("%s: %s", path, found)
         guessed |= found.guessed
-        # A marker that went unseen would let its producer's next commit expose an abort.
-        if batch := mend_in(file, found, ANY_EPOCH):
-            _note((batches.read_header(batch), batch), index, producers)
-        else:
-            index.add_damage(found.size_bytes, found.end_offset)
+        # Followers truncate by where each leader epoch begins, which may be at this batch.
+        if header and header.leader_epoch > (summary.epochs[-1][0] if summary.epochs else -1):
+            summary.epochs.append((header.leader_epoch, found.base_offset))
+        index.add_damage(found.size_bytes, found.end_offset)
     for intact in read_batches(file, summary.size_bytes, summary.end_offset):
         _note(intact, index, producers)
     return guessed
+
+
+def _sole_header(source: Source, damage: Damage) -> Header | None:
+    """Return the header of damage that is one batch, as its length or its offsets confirm."""
+    if damage.size_bytes >= HEADER_BYTES and (header := source.header(damage.position)):
+        has_span = damage.base_offset + header.last_offset_delta + 1 == damage.end_offset
+        if header.size_bytes == damage.size_bytes or (has_span and not damage.guessed):
+            return header
+    return None
+
+
+def _is_transactional(source: Source, damage: Damage, header: Header) -> bool:
+    if header.attributes & TRANSACTIONAL_BIT:
+        return True
+    if header.producer_id < 0:
+        return False
+    # The damage may have cleared that very bit, and then the checksum holds only with it set.
+    copy = memoryview(bytearray(source.read(damage.position, damage.size_bytes)))
+    trial = header._replace(attributes=header.attributes | TRANSACTIONAL_BIT)
+    return batches.rewrite_header(copy, trial).crc == header.crc
 
 
 def _note(found: Batch, index: Index, producers: Producers) -> None:

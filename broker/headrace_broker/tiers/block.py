@@ -6,28 +6,27 @@
                      whole pages can go from here to the segment file by direct I/O
 
 The committed word is stored last and cleared first. A recycled block still holds its old batches,
-whose checksums are good, so recovery must read nothing that the word does not vouch for. Both
-the label and the word can be read through one flipped bit.
+whose checksums are good, so recovery must read nothing past the committed length. The word is
+stored atomically, and the label changes only while the word is zero. So no crash leaves a header
+that fails its checks, and one that does is damaged.
 """
 
-import logging
 import struct
 from typing import NamedTuple
 from uuid import UUID
 
 from headrace_broker.errors import require_version
+from headrace_broker.tiers.crc import verify_crc, with_crc
 from headrace_broker.tiers.device import PAGE_BYTES, Region
-from headrace_broker.tiers.flips import is_sealed, sealed, unflip, unsealed
-
-log = logging.getLogger(__name__)
 
 VERSION = 1
 _MAGIC = b"HRBK"
 _LABEL = struct.Struct("<4sI16siqq")
-_COMMITTED_AT = 64
+LABEL_BYTES = _LABEL.size
+COMMITTED = slice(64, 72)
 _HEADER_BYTES = 128
 _PRIME = 2_654_435_761
-"""Each flip of a word's 64 bits, up or down, leaves a remainder of its own."""
+"""Each flip of one of the committed word's bits, up or down, leaves a remainder of its own."""
 
 OVERHEAD_BYTES = _HEADER_BYTES + PAGE_BYTES
 """The most that a block spends on its header and on alignment."""
@@ -49,13 +48,13 @@ class Block:
         self.view = region.view
         self.size_bytes = len(region.view)
         self._flush = region.flush
-        self._committed = region.view[_COMMITTED_AT : _COMMITTED_AT + 8].cast("Q")
+        self._committed = region.view[COMMITTED].cast("Q")
         self.position = 0
         self.length = 0
         self.data_start = 0
         """Where in the block's file the data begins."""
         self.shown_to: Audience | None = None
-        """Those who have had this file, and so can see all that it ever holds."""
+        """The readers that have been given the block's file, and so see all that it ever holds."""
 
     @property
     def end_position(self) -> int:
@@ -65,7 +64,8 @@ class Block:
         assert self.length == 0, self.length
         self.position = position
         self.data_start = _data_start(position)
-        label = sealed(_LABEL.pack(_MAGIC, VERSION, channel.topic_id.bytes, *channel[1:], position))
+        fields = _LABEL.pack(_MAGIC, VERSION, channel.topic_id.bytes, *channel[1:], position)
+        label = with_crc(fields)
         self.view[: len(label)] = label
         if self._flush:
             self._flush(0, len(label))
@@ -83,7 +83,7 @@ class Block:
         return True
 
     def fill(self, position: int, data: memoryview) -> None:
-        """Hold a copy of what is on disk. It is not committed, so recovery takes it for free."""
+        """Cache bytes that are on disk. They are not committed, so recovery sees a free block."""
         assert self.length == 0, self.length
         self.position, self.data_start, self.length = position, _data_start(position), len(data)
         self.view[self.data_start : self.data_start + len(data)] = data
@@ -99,7 +99,7 @@ class Block:
         self.length = length
         self._committed[0] = length * _PRIME
         if self._flush:
-            self._flush(_COMMITTED_AT, 8)
+            self._flush(COMMITTED.start, self._committed.nbytes)
 
     def read(self, position: int, end_position: int) -> memoryview:
         """Return as much of a range of the channel as this block holds from `position` on."""
@@ -125,15 +125,11 @@ class Remnant(NamedTuple):
 
 def read_remnant(view: memoryview) -> Remnant | None:
     """Return a block's committed bytes, or None if it is free. Raises `ValueError` on damage."""
-    word = view[_COMMITTED_AT : _COMMITTED_AT + 8]
-    if not _is_length(word):
-        if (mended := unflip(word, _is_length)) is None:
-            raise ValueError("its committed length is damaged")
-        log.warning("corrected a flipped bit in a hot block's length")
-        word = mended
-    if not (length := int.from_bytes(word, "little") // _PRIME):
+    if (length := decode_length(int.from_bytes(view[COMMITTED], "little"))) is None:
+        raise ValueError("its committed length is damaged")
+    if not length:
         return None
-    if (label := unsealed(view, _LABEL.size, of="a hot block's label")) is None:
+    if (label := verify_crc(view, LABEL_BYTES)) is None:
         raise ValueError("its label is damaged")
     _, version, topic_id, partition, base_offset, position = _LABEL.unpack(label)
     require_version(version, VERSION, of="a hot block")
@@ -143,14 +139,9 @@ def read_remnant(view: memoryview) -> Remnant | None:
     return Remnant(channel, position, view[start : start + length])
 
 
-def has_flaw(view: memoryview) -> bool:
-    """Say whether a block's header is other than it was written, even if it can still be read."""
-    word = view[_COMMITTED_AT : _COMMITTED_AT + 8]
-    return not _is_length(word) or (any(word) and not is_sealed(view, _LABEL.size))
-
-
-def _is_length(word: memoryview) -> bool:
-    return int.from_bytes(word, "little") % _PRIME == 0
+def decode_length(word: int) -> int | None:
+    """Return the length that a committed word stands for, or None if the word is damaged."""
+    return None if word % _PRIME else word // _PRIME
 
 
 def _data_start(position: int) -> int:

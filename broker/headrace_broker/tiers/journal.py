@@ -1,22 +1,41 @@
-"""The journal: one file whose sync stands in for syncing thousands.
+"""The journal: a write-ahead log, so that one sync stands in for syncing thousands of segments.
 
-An entry says that a channel is durable up to the end of the entry's data. Small tails travel in the
-entry, so their own files can wait. Bytes that were synced in their own file get an empty entry.
-A floor says that a partition's channels below a base offset are deleted. A seal says that they are
-whole in their own files, and that compaction may have changed those, so older entries are void.
-A cut is a floor that voids all that was said of the partition before it, since a replica is about
-to be shortened, and its offsets will be used again.
+A file is a header and then entries, each a head and its data, and zeros may follow the last. A
+*channel* is the bytes of one segment. An entry says one of four things:
 
-Applying an entry twice is harmless. Only the last write can be torn, since each is synced before
-the next, and each entry of a write is true without the others. So one whose data has more than a
-flipped bit is passed over. A head can be read through a flip, and a file ends at one that is worse.
-Zeros may follow the last entry. A broker never appends to a file that an earlier run wrote.
+- data: the channel is durable up to the end of the entry's data. A small tail travels in the
+  entry, so its segment file can wait. Bytes that were synced in the segment file get an empty one.
+- `FLOOR`: the partition's channels below a base offset are deleted.
+- `SEAL`: the channels below a base offset are whole in their segment files, and compaction may
+  have changed those files, so older entries for them are void.
+- `CUT`: a floor that also voids all earlier entries of the partition, because a replica is about
+  to be truncated and its offsets will be used again.
+
+`commit` appends some entries in one write and syncs it. A checkpoint rotates to a new file, repeats
+what still matters there, and drops the older files. A start replays every file, and then rotates.
+
+Invariants:
+- Applying an entry twice is harmless, and each entry of a write is true without the others.
+- A write is synced before the next begins, and has at most one data entry for each channel.
+- A broker never appends to a file that an earlier run wrote.
+
+A crash can tear the last write, none of which was acknowledged, so a start must pass over entries
+that fail their checksums. Damage to a synced entry must not be passed over. The format does not
+mark where a write begins, so `replay` tells the two apart as follows.
+
+- A power cut leaves any of a write's sectors as zeros, and a kill leaves off the write's end. A
+  checksum that fails by one bit, with no such zeros to account for it, means damage.
+- Two data entries of one channel belong to different writes. The first was therefore synced, with
+  all that precedes it, and any flaw up to there is damage.
+- Any other flaw wider than one bit counts as a tear. Its bytes need not be zeros, since a write
+  that the disk refused can leave some of its own behind.
 """
 
 import re
 import struct
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 from uuid import UUID
@@ -24,8 +43,8 @@ from uuid import UUID
 from headrace.checksum import crc32c
 from headrace_broker.errors import require_version
 from headrace_broker.tiers.block import ChannelId
+from headrace_broker.tiers.crc import CRC_BYTES, find_flipped_bit, verify_crc, with_crc
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.flips import CRC_BYTES, is_sealed, matching, sealed, unsealed
 from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 VERSION = 2
@@ -37,7 +56,9 @@ _HEAD = struct.Struct("<16siqqII")
 """Topic id, partition, base offset, position, and the data's size and CRC-32C. Like the file's
 header, it is followed by its own CRC-32C."""
 FLOOR, SEAL, CUT = -1, -2, -3
-"""In place of a position."""
+"""The kinds of entry that have no data. Each is stored in place of a position."""
+_SECTOR_BYTES = 512
+"""The smallest unit that a disk writes whole or not at all."""
 
 
 class Entry(NamedTuple):
@@ -51,19 +72,31 @@ class Entry(NamedTuple):
         return min(self.position, 0)
 
 
-class Flipped(Entry):
-    """An entry whose data seems to have one flipped bit. Rarely, a torn write seems so too."""
+class Cause(Enum):
+    """Why part of a journal file fails its checksum."""
+
+    TEAR = auto()
+    """A crash interrupted the write, so nothing that was acknowledged is missing."""
+    DAMAGE = auto()
+    """The bytes changed after they were synced."""
+    EITHER = auto()
+    """One bit is wrong, in an entry that may be part of a torn last write."""
 
 
 class Flaw(NamedTuple):
+    """A file's header, an entry's head or an entry's data that fails its checksum."""
+
     path: Path
     position: int
-    is_flip: bool
-    """If not, it may be a torn write."""
+    cause: Cause
+    flipped_bit: int | None
+    """Counted from `position`, if the checksum fails by exactly one bit."""
+    entry: Entry | None = None
+    """The entry as it is stored, if the flaw is in its data."""
 
 
 class Journal:
-    """Its methods block, and one thread at a time may call them."""
+    """The journal's methods block, and one thread at a time may call them."""
 
     def __init__(self, disk: Disk, folder: Path, tuning: Tuning = DEFAULT_TUNING) -> None:
         self._growth_bytes = tuning.journal_growth_bytes
@@ -72,10 +105,8 @@ class Journal:
         self._path: Path | None = None
         self.size_bytes = 0
         self.older_bytes = 0
-        """In the files that this run has left and not yet dropped."""
+        """The size of the files that this run has rotated away from and not yet dropped."""
         self._file_bytes = 0
-        self.flaws: list[Flaw] = []
-        """What `replay` has met."""
 
     @property
     def is_empty(self) -> bool:
@@ -86,42 +117,18 @@ class Journal:
         names = self._disk.names(self._folder)
         return [self._folder / name for name in names if _NAME.fullmatch(name)]
 
-    def replay(self) -> Iterator[Entry]:
+    def replay(self) -> tuple[list[Entry], list[Flaw]]:
+        """Return the intact entries of all files, oldest first, and the flaws between them."""
+        decoder = _Decoder()
         for path in self._files():
-            yield from self._decode(path, self._disk.read(path, 0, self._disk.size(path)))
-
-    def _decode(self, path: Path, file: memoryview) -> Iterator[Entry]:
-        def unseal(at: int, size_bytes: int) -> memoryview | None:
-            if is_sealed(file[at:], size_bytes):
-                return file[at : at + size_bytes]
-            mended = unsealed(file[at:], size_bytes, of=path)
-            self.flaws.append(Flaw(path, at, is_flip=mended is not None))
-            return mended
-
-        if (header := unseal(0, _FILE_HEADER.size)) is None:
-            return
-        require_version(_FILE_HEADER.unpack(header)[1], VERSION, of=path)
-        at = _FILE_HEADER.size + CRC_BYTES
-        end = len(bytes(file).rstrip(b"\0"))
-        while at < end and (head := unseal(at, _HEAD.size)):
-            topic_id, partition, base_offset, position, size, crc = _HEAD.unpack(head)
-            channel = ChannelId(UUID(bytes=topic_id), partition, base_offset)
-            at += _HEAD.size + CRC_BYTES
-            data = file[at : at + size]
-            if len(data) == size and crc32c(data) == crc:
-                yield Entry(channel, position, [data])
-            else:
-                is_flip = len(data) == size and matching(data, crc) is not None
-                self.flaws.append(Flaw(path, at, is_flip))
-                if is_flip:
-                    yield Flipped(channel, position, [data])
-            at += size
+            decoder.decode(path, self._disk.read(path, 0, self._disk.size(path)))
+        return decoder.entries, decoder.flaws
 
     def rotate(self) -> None:
         """Go on in a new file. The older ones count until `drop_older`."""
         number = max((int(path.stem) for path in self._files()), default=0) + 1
         path = self._folder / f"{number:012d}{_SUFFIX}"
-        header = sealed(_FILE_HEADER.pack(_MAGIC, VERSION))
+        header = with_crc(_FILE_HEADER.pack(_MAGIC, VERSION))
         self._disk.write(path, 0, [memoryview(header)])
         self._disk.sync(path)
         self._disk.sync(self._folder)
@@ -159,4 +166,77 @@ def _head_of(entry: Entry) -> memoryview:
     for part in parts:
         size_bytes, crc = size_bytes + len(part), crc32c(part, crc)
     head = _HEAD.pack(topic_id.bytes, partition, base_offset, position, size_bytes, crc)
-    return memoryview(sealed(head))
+    return memoryview(with_crc(head))
+
+
+class _Decoder:
+    """Reads journal files, oldest first, and gives each flaw its cause."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.flaws: list[Flaw] = []
+        self._latest: dict[ChannelId, tuple[int, int]] = {}
+        """By channel, its latest data entry's position and the number of flaws up to that entry."""
+        self._synced_flaws = 0
+        """How many of the flaws are known to lie in writes that were synced."""
+
+    def decode(self, path: Path, file: memoryview) -> None:
+        written_bytes = len(bytes(file).rstrip(b"\0"))
+        at = _FILE_HEADER.size + CRC_BYTES
+        if (header := verify_crc(file, _FILE_HEADER.size)) is None:
+            # A file's header is synced before its first entry is written.
+            cause = Cause.DAMAGE if written_bytes > at else Cause.TEAR
+            self.flaws.append(Flaw(path, 0, cause, find_flipped_bit(file, _FILE_HEADER.size)))
+            return
+        require_version(_FILE_HEADER.unpack(header)[1], VERSION, of=path)
+        while at < written_bytes:
+            at = self._decode_entry(path, file, at, written_bytes)
+
+    def _decode_entry(self, path: Path, file: memoryview, at: int, written_bytes: int) -> int:
+        """Return the position of the next entry, or the file's end if that cannot be known."""
+
+        def may_be_unwritten(position: int) -> bool:
+            sector = position - position % _SECTOR_BYTES
+            # The write may have begun with this entry, in a sector that earlier ones share.
+            is_blank = not any(file[max(sector, at) : sector + _SECTOR_BYTES])
+            return is_blank or position >= written_bytes
+
+        data_at, are_fields_intact = at + _HEAD.size + CRC_BYTES, True
+        if verify_crc(file[at:], _HEAD.size) is None:
+            if (bit := find_flipped_bit(file[at:], _HEAD.size)) is None:
+                self.flaws.append(Flaw(path, at, Cause.TEAR, None))
+                return len(file)
+            are_fields_intact = bit >= 8 * _HEAD.size
+            cause = Cause.TEAR if are_fields_intact else Cause.EITHER
+            self.flaws.append(
+                Flaw(path, at, cause if may_be_unwritten(at + bit // 8) else Cause.DAMAGE, bit)
+            )
+        topic_id, partition, base_offset, position, size_bytes, crc = _HEAD.unpack_from(file, at)
+        data, end = file[data_at : data_at + size_bytes], data_at + size_bytes
+        if not are_fields_intact:
+            return end
+        entry = Entry(ChannelId(UUID(bytes=topic_id), partition, base_offset), position, [data])
+        if len(data) == size_bytes and crc32c(data) == crc:
+            self.entries.append(entry)
+        else:
+            checked = memoryview(bytes(data) + crc.to_bytes(CRC_BYTES, "little"))
+            if (bit := find_flipped_bit(checked, size_bytes)) is None or bit >= 8 * size_bytes:
+                self.flaws.append(Flaw(path, data_at, Cause.TEAR, None, entry))
+            else:
+                # Any blank sector counts, since in large data a tear can pass for a flip elsewhere.
+                sectors = range(data_at - data_at % _SECTOR_BYTES, end, _SECTOR_BYTES)
+                may_be_torn = any(map(may_be_unwritten, [*sectors, data_at + bit // 8]))
+                cause = Cause.EITHER if may_be_torn else Cause.DAMAGE
+                self.flaws.append(Flaw(path, data_at, cause, bit, entry))
+        if size_bytes:
+            self._note_write_boundary(entry)
+        return end
+
+    def _note_write_boundary(self, entry: Entry) -> None:
+        """Blame damage for the flaws up to the previous data entry of this entry's channel."""
+        position, flaws = self._latest.get(entry.channel, (entry.position, 0))
+        if entry.position > position:  # What a refused write left behind never goes further.
+            for number in range(self._synced_flaws, flaws):
+                self.flaws[number] = self.flaws[number]._replace(cause=Cause.DAMAGE)
+            self._synced_flaws = max(self._synced_flaws, flaws)
+        self._latest[entry.channel] = entry.position, len(self.flaws)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace_broker.log.recovery import FoundSegment
+from headrace_broker.upkeep.crc_repair import Correction
 from headrace_broker.upkeep.gaps import Gap, Mended
 
 
@@ -62,6 +63,8 @@ class Survey:
     damage: list[Finding] = field(default_factory=list)
     torn: list[Finding] = field(default_factory=list)
     """What an unclean stop explains. It was never durable, and any start discards it."""
+    corrections: list[Correction] = field(default_factory=list)
+    """Flipped bits outside the segments, which a repair corrects before it runs recovery."""
     rewrites: list[Rewrite] = field(default_factory=list)
     discards: list[Path] = field(default_factory=list)
     """Damaged files that a start can do without."""

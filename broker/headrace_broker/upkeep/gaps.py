@@ -14,13 +14,12 @@ from typing import NamedTuple
 from headrace.formats import batch as batches
 from headrace.formats.batch import CONTROL_BIT, TRANSACTIONAL_BIT, Header
 from headrace_broker.log.aborts import Aborts
-from headrace_broker.log.damage import Damage
+from headrace_broker.log.damage import MARKER_BYTES, Damage
 from headrace_broker.log.index import NO_TIMESTAMP, Summary
 from headrace_broker.log.producers import Producers
 from headrace_broker.log.recovery import FoundPartition
 
 _MAX_SPAN = 2**31 - 1
-_MARKER_BYTES = len(batches.build_marker(0, 0, commit=True, timestamp=0))
 _EMPTY = batches.read_header(batches.build_batch([], timestamp=NO_TIMESTAMP))
 
 
@@ -62,7 +61,7 @@ class Gap:
 
 def _may_hide_marker(damage: Damage, first: Header | None) -> bool:
     if first and (first.base_offset, first.size_bytes) == (damage.base_offset, damage.size_bytes):
-        return damage.size_bytes == _MARKER_BYTES  # It is one batch.
+        return damage.size_bytes == MARKER_BYTES  # The damage is one batch.
     return damage.base_offset < damage.end_offset
 
 

@@ -1,6 +1,7 @@
-"""Repair: keep the damaged bytes, recover as a start does, and rewrite the damaged segments.
+"""Repair: keep the damaged bytes, correct flipped bits, recover, and rewrite damaged segments.
 
-A segment is replaced as compaction replaces one, so a repair may be cut short and run again.
+A correction changes one byte, and a segment is replaced as compaction replaces one. So a repair may
+be cut short at any step and run again.
 """
 
 from contextlib import closing, suppress
@@ -25,6 +26,7 @@ def repair_folder(layout: Layout, survey: Survey, kept: Path) -> None:
     disk = SalvagingDisk()
     disk.remove(layout.reserve)  # For room. A start makes it again.
     keep_originals(disk, survey, kept)
+    correct_bits(disk, survey)
     if any(finding.file == layout.store for finding in survey.damage):
         _remove_store(disk, layout)
     with closing(open_metadata(disk, layout, as_it_is=True)) as metadata:
@@ -53,6 +55,12 @@ def keep_originals(disk: Disk, survey: Survey, folder: Path) -> None:
         disk.sync(changed)
 
 
+def correct_bits(disk: Disk, survey: Survey) -> None:
+    """Call this before recovery, which would pass over the damage and then drop those files."""
+    for correction in survey.corrections:
+        correction.apply(disk)
+
+
 def rewrite_logs(
     disk: Disk, layout: Layout, metadata: MetadataStore, recovered: Recovered, survey: Survey
 ) -> None:
@@ -68,7 +76,7 @@ def rewrite_logs(
     for finding in survey.damage + survey.torn:
         if finding.file.suffix == sidecar.SUFFIX:
             disk.remove(finding.file)
-    recover_logs(disk, layout, metadata, (), at_risk=False)  # It makes the sidecars again.
+    recover_logs(disk, layout, metadata, (), at_risk=False)  # This writes the sidecars.
 
 
 def _replace(disk: Disk, layout: Layout, recovered: Recovered, rewrite: Rewrite) -> None:

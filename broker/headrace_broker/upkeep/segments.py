@@ -9,12 +9,13 @@ from pathlib import Path
 from headrace.formats.batch import CONTROL_BIT, read_header
 from headrace_broker.cluster.metadata import TopicRecord
 from headrace_broker.log import receipt, sidecar
-from headrace_broker.log.damage import ANY_EPOCH, Damage, Source, mend_in
+from headrace_broker.log.damage import ANY_EPOCH, Damage, Source
 from headrace_broker.log.producers import Producers
 from headrace_broker.log.recovery import FoundPartition, FoundSegment
 from headrace_broker.log.scan import Batch, file_source, walk
 from headrace_broker.tiers.block import Remnant
 from headrace_broker.tiers.layout import Layout
+from headrace_broker.upkeep.crc_repair import mend_batch
 from headrace_broker.upkeep.disks import Overlay
 from headrace_broker.upkeep.findings import Evicted, Finding, Remedy, Rewrite, Survey
 from headrace_broker.upkeep.gaps import Gap, Gaps, Mended
@@ -167,7 +168,7 @@ class PartitionCheck:
         # A file of one batch that has another segment's offset may be that segment.
         misplaced = claimed != damage.base_offset and claimed in self._base_offsets
         epoch = self._epochs.for_repair(damage.base_offset)
-        if not misplaced and (batch := mend_in(source, damage, epoch)):
+        if not misplaced and (batch := mend_batch(source, damage, epoch)):
             self._count((read_header(batch), batch))
             return Mended(damage, batch)
         return self._gaps.lose(damage, first, is_recorded=is_recorded)

@@ -1,11 +1,12 @@
 """Finding a data folder's damage without changing a byte of it.
 
-Recovery runs on an overlay, so what is checked is what a start would serve, after any kind of stop.
+Flipped bits are corrected on an overlay, and recovery then runs on it. So what is checked is what a
+repair would work from, after any kind of stop.
 """
 
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,13 +19,23 @@ from headrace_broker.cluster.metadata import MetadataStore
 from headrace_broker.cluster.saved_image import read_saved_image
 from headrace_broker.cluster.store_image import leader_epochs
 from headrace_broker.errors import Refused, StartupError
-from headrace_broker.log.recovery import PartitionId, recover
+from headrace_broker.log import receipt
+from headrace_broker.log.damage import ANY_EPOCH, Damage
+from headrace_broker.log.recovery import FoundPartition, PartitionId, recover
+from headrace_broker.log.scan import file_source, walk
 from headrace_broker.stores.embedded import StoreDamaged, open_database
-from headrace_broker.tiers.block import Remnant, has_flaw, read_remnant
+from headrace_broker.tiers.block import Remnant, read_remnant
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.hot import leftover_blocks, read_run
-from headrace_broker.tiers.journal import Flaw
+from headrace_broker.tiers.journal import Cause, Flaw
 from headrace_broker.tiers.layout import Layout
+from headrace_broker.upkeep.crc_repair import (
+    Correction,
+    correct_block,
+    correct_journal,
+    correct_receipt,
+    mend_batch,
+)
 from headrace_broker.upkeep.disks import Overlay, SalvagingDisk
 from headrace_broker.upkeep.findings import Finding, Remedy, Survey
 from headrace_broker.upkeep.segments import Epochs, PartitionCheck
@@ -114,7 +125,10 @@ def survey_logs(
     for folder in sorted(folders - known):
         problem = f"it belongs to no topic; restore {layout.metadata.name}, or move it elsewhere"
         survey.damage.append(Finding(problem=problem, remedy=Remedy.NONE, file=folder))
-    recovered = recover(overlay, layout, metadata.partitions(), blocks.values(), fill=True)
+    _note_flips(survey, "an entry", correct_journal(overlay, layout.journal))
+    _correct_receipts(survey, overlay, folders & known)
+    blocks = _correct_blocks(survey, blocks)
+    recovered = recover(overlay, layout, metadata.partitions(), blocks, fill=True)
     if folders and not disk.names(layout.journal):
         missing = Finding(problem="it is missing", remedy=Remedy.MEND, file=layout.journal)
         survey.damage.append(missing)
@@ -122,7 +136,7 @@ def survey_logs(
         _note_journal(survey, flaw)
     remnants = _check_blocks(survey, blocks)
     highest_epochs = _highest_epochs(metadata)
-    for id, found in recovered.partitions.items():
+    for id, found in _scan_mended(overlay, layout, recovered.partitions).items():
         topic = topics[id[0]]
         epochs = Epochs(found, highest_epochs.get(id))
         PartitionCheck(survey, overlay, layout, topic, found, epochs, remnants[id]).run()
@@ -141,13 +155,57 @@ def _highest_epochs(metadata: MetadataStore) -> dict[PartitionId, int]:
     return {(t.id, index): t.leader_epoch for t in topics for index in range(t.partitions)}
 
 
+def _note_flips(survey: Survey, subject: str, corrections: Iterable[Correction]) -> None:
+    problem = f"{subject} has a flipped bit"
+    for each in corrections:
+        survey.corrections.append(each)
+        survey.damage.append(
+            Finding(problem=problem, remedy=Remedy.MEND, file=each.path, position=each.position)
+        )
+
+
+def _correct_receipts(survey: Survey, overlay: Overlay, folders: Iterable[Path]) -> None:
+    for folder in sorted(folders):
+        for name in overlay.names(folder):
+            if name.endswith(receipt.SUFFIX):
+                _note_flips(survey, "the upload's receipt", correct_receipt(overlay, folder / name))
+
+
+def _correct_blocks(survey: Survey, blocks: Mapping[Path, memoryview]) -> dict[Path, memoryview]:
+    corrected = {}
+    for path, view in blocks.items():
+        corrected[path], corrections = correct_block(path, view)
+        _note_flips(survey, "the hot block's header", corrections)
+    return corrected
+
+
+def _scan_mended(
+    overlay: Overlay, layout: Layout, partitions: dict[PartitionId, FoundPartition]
+) -> dict[PartitionId, FoundPartition]:
+    """Return the partitions as recovery finds them once their batches are mended.
+
+    Gaps are planned from the transactions that recovery found, which a flipped marker falsifies.
+    The mended batches go to a second overlay, so that `overlay` still shows the damage.
+    """
+    mended, changed = Overlay(overlay), set()
+    for id, found in partitions.items():
+        for segment in (s for s in found.segments if s.summary.damaged and not s.upload):
+            path = layout.segment(segment.id)
+            source = file_source(overlay, path, segment.summary.end_offset)
+            for each in walk(source, 0, segment.id.base_offset):
+                if isinstance(each, Damage) and (batch := mend_batch(source, each, ANY_EPOCH)):
+                    mended.write(path, each.position, [batch])
+                    changed.add(id)
+    if not changed:
+        return partitions
+    return partitions | recover(mended, layout, changed, (), fill=True).partitions
+
+
 def _note_journal(survey: Survey, flaw: Flaw) -> None:
-    """Whatever records it has cost are found with their segments."""
-    problem = "has a flipped bit" if flaw.is_flip else "cannot be read"
-    finding = Finding(
-        problem=f"an entry {problem}", remedy=Remedy.MEND, file=flaw.path, position=flaw.position
-    )
-    (survey.damage.append if flaw.is_flip else survey.add_unless_torn)(finding)
+    """Whatever records the flaw has cost are found with their segments."""
+    problem = "an entry cannot be read"
+    finding = Finding(problem=problem, remedy=Remedy.MEND, file=flaw.path, position=flaw.position)
+    (survey.damage.append if flaw.cause is Cause.DAMAGE else survey.add_unless_torn)(finding)
 
 
 def _check_blocks(
@@ -161,8 +219,4 @@ def _check_blocks(
         except ValueError as error:
             problem = f"the hot block cannot be read: {error}"
             survey.damage.append(Finding(problem=problem, remedy=Remedy.DROP, file=path))
-        else:
-            if has_flaw(view):
-                problem = "the hot block's header has a flipped bit"
-                survey.damage.append(Finding(problem=problem, remedy=Remedy.MEND, file=path))
     return remnants

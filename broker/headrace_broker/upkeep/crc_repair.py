@@ -1,0 +1,128 @@
+"""Correcting single flipped bits, by the checks that stored bytes carry.
+
+Only `headrace verify` corrects anything. A broker that meets one of these flips reports it, and
+either refuses that batch or refuses to start.
+
+A flip in the journal, in a receipt or in a hot block's header is a `Correction` of one byte. A
+repair makes it in place and before recovery, which then reads the file as it was written. A power
+cut leaves that byte either old or new. A damaged batch may have copies in its segment file, the
+journal and the hot tier, so it is mended after recovery, by replacing its segment.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from headrace.formats import batch as batches
+from headrace.formats.batch import CRC_COVERS_FROM, HEADER_BYTES, checksum_holds
+from headrace.units import KIB, MIB
+from headrace_broker.log import receipt
+from headrace_broker.log.damage import Damage, Source
+from headrace_broker.tiers import block
+from headrace_broker.tiers.crc import CRC_BYTES, find_flipped_bit
+from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.journal import Cause, Flaw, Journal
+
+_MAX_BATCH_BYTES = 128 * MIB
+_MAX_CORRECTED_BYTES = 16 * KIB
+"""In a batch up to this size, wider damage passes for one flip less than once in 30,000 times."""
+
+
+class Correction(NamedTuple):
+    """One byte of a file, as it was written."""
+
+    path: Path
+    position: int
+    value: int
+
+    def apply(self, disk: Disk) -> None:
+        disk.write(self.path, self.position, [memoryview(bytes([self.value]))])
+        disk.sync(self.path)
+
+
+def _undo_flip(disk: Disk, path: Path, bit: int) -> Correction:
+    [stored] = disk.read(path, bit // 8, 1)
+    correction = Correction(path, bit // 8, stored ^ 1 << bit % 8)
+    correction.apply(disk)
+    return correction
+
+
+def correct_journal(disk: Disk, folder: Path) -> Iterator[Correction]:
+    """Correct the journal's flips on `disk`, and yield each."""
+    # A flipped size hides the entries after it, so each correction may bring more flaws to light.
+    while flaws := list(filter(_is_flip, Journal(disk, folder).replay()[1])):
+        for flaw in flaws:
+            assert flaw.flipped_bit is not None
+            yield _undo_flip(disk, flaw.path, 8 * flaw.position + flaw.flipped_bit)
+
+
+def _is_flip(flaw: Flaw) -> bool:
+    if flaw.flipped_bit is None:
+        return False
+    if flaw.cause is Cause.DAMAGE or flaw.entry is None:
+        return True
+    # A tear can pass for a flip. Once "corrected" it would win over the hot tier's good copy, so
+    # the checksums of the entry's batches must agree.
+    data = memoryview(bytearray(flaw.entry.parts[0]))
+    data[flaw.flipped_bit // 8] ^= 1 << flaw.flipped_bit % 8
+    intact = (batch for head, batch in batches.split_batches(data) if _is_intact(head, batch))
+    return sum(map(len, intact)) == len(data)
+
+
+def _is_intact(header: batches.Header, batch: memoryview) -> bool:
+    return len(batch) >= HEADER_BYTES and checksum_holds(header, batch)
+
+
+def correct_receipt(disk: Disk, path: Path) -> Iterator[Correction]:
+    """Correct the flips in a receipt's label and body on `disk`, and yield each."""
+    data = disk.read(path, 0, disk.size(path))
+    body_bytes = max(len(data) - receipt.BODY_AT - CRC_BYTES, 0)
+    for position, size_bytes in ((0, receipt.LABEL_BYTES), (receipt.BODY_AT, body_bytes)):
+        if (bit := find_flipped_bit(data[position:], size_bytes)) is not None:
+            yield _undo_flip(disk, path, 8 * position + bit)
+
+
+def correct_block(path: Path, view: memoryview) -> tuple[memoryview, list[Correction]]:
+    """Return a hot block with its header's flips corrected, and the corrections for its file."""
+    word, bits = int.from_bytes(view[block.COMMITTED], "little"), []
+    if block.decode_length(word) is None:
+        for bit in range(8 * len(view[block.COMMITTED])):
+            if block.decode_length(word ^ 1 << bit) is not None:
+                word ^= 1 << bit
+                bits.append(8 * block.COMMITTED.start + bit)
+                break
+    # A free block's label is never read, and a crash may have left it half written.
+    if word and (label_bit := find_flipped_bit(view, block.LABEL_BYTES)) is not None:
+        bits.append(label_bit)
+    if not bits:
+        return view, []
+    copy = memoryview(bytearray(view))
+    for bit in bits:
+        copy[bit // 8] ^= 1 << bit % 8
+    return copy, [Correction(path, bit // 8, copy[bit // 8]) for bit in bits]
+
+
+def mend_batch(source: Source, damage: Damage, max_epoch: int) -> memoryview | None:
+    """Return the batch as it was, if the damage lies outside its checksum or is one small flip."""
+    if not HEADER_BYTES <= damage.size_bytes <= _MAX_BATCH_BYTES:
+        return None
+    batch = memoryview(bytearray(source.read(damage.position, damage.size_bytes)))
+    if len(batch) < damage.size_bytes:
+        return None
+    found = batches.read_header(batch)
+    if ((found.base_offset ^ damage.base_offset) % 2**64).bit_count() > 1:
+        return None  # The batch may be whole, but it belongs elsewhere.
+    epoch = found.leader_epoch if 0 <= found.leader_epoch <= max_epoch else max_epoch
+    batches.stamp(batch, base_offset=damage.base_offset, leader_epoch=epoch)
+    batch[batches.MAGIC_AT] = batches.MAGIC
+    if not checksum_holds(found, batch):
+        if len(batch) > _MAX_CORRECTED_BYTES:
+            return None
+        covered = batch[CRC_COVERS_FROM:]
+        checked = memoryview(bytes(covered) + found.crc.to_bytes(CRC_BYTES, "little"))
+        if (bit := find_flipped_bit(checked, len(covered))) is None:
+            return None
+        if bit < 8 * len(covered):  # Otherwise the flip is in the checksum, which is made again.
+            covered[bit // 8] ^= 1 << bit % 8
+        batches.rewrite_header(batch, batches.read_header(batch))
+    return batch if batches.read_header(batch).end_offset == damage.end_offset else None

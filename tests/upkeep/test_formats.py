@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from headrace_broker.tiers.flips import sealed
 
 import headrace
 from headrace.records.batch import rewrite_header, split_batches
@@ -24,7 +25,6 @@ from headrace_broker.metadata import folder_metadata
 from headrace_broker.metadata.stores import embedded_tables
 from headrace_broker.tiers import block, hot, journal
 from headrace_broker.tiers.disk import LocalDisk
-from headrace_broker.tiers.flips import sealed
 from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.backup.restore import restore_folder
 from headrace_broker.tools.verify.survey import survey_folder

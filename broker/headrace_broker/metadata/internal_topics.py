@@ -12,7 +12,7 @@ from headrace.records.batch import TRANSACTIONAL_BIT, Header, build_batch, split
 from headrace.units import MIB
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import ApiError, Code, StartupError
-from headrace_broker.log.damage import DamagedBatch, mend
+from headrace_broker.log.damage import DamagedBatch
 from headrace_broker.log.partition import Partition
 from headrace_broker.metadata.cluster import Cluster
 from headrace_broker.metadata.partition_state import TopicIdPartition
@@ -133,27 +133,26 @@ class InternalTopic:
     async def replay(
         self, partition: Partition, *, skip_damage: bool
     ) -> AsyncIterator[tuple[Header, memoryview]]:
-        """Raises `ApiError`, or `StartupError` at damage."""
+        """Raises `ApiError`, or `StartupError` at damage.
+
+        No coordinator can skip a damaged batch, whatever `skip_damage` says. Clients would be given
+        an older offset or transaction state, or an aborted one, with no way to tell.
+        """
         offset = partition.log_start_offset
         while offset < partition.high_watermark:
-            data, offset = await self._read(partition, offset, skip_damage)
+            data, offset = await self._read(partition, offset)
             for pair in split_batches(data):
                 yield pair
 
-    async def _read(
-        self, partition: Partition, offset: int, skip_damage: bool
-    ) -> tuple[memoryview, int]:
+    async def _read(self, partition: Partition, offset: int) -> tuple[memoryview, int]:
         where = f"{self.name} in {partition.segments[0].channel.path.parent}"
         try:
             batches = await partition.read(offset, max_bytes=MIB)
         except DamagedBatch as error:
-            batch = mend(error.data, error.damage, partition.leader_epoch)
-            if batch is None and not skip_damage:
-                raise StartupError(
-                    f"cannot read {where}: {error.damage}; restore a backup, or go on without "
-                    "that batch by `headrace verify --repair`"
-                ) from None
-            return batch or memoryview(b""), error.damage.end_offset
+            path = partition.segment_at(offset).channel.path
+            raise StartupError(
+                f"cannot read {self.name} in {path}: {error.damage}; run `headrace verify --repair`"
+            ) from None
         except ApiError as refusal:
             raise ApiError(refusal.code, f"cannot read {where}: {refusal}") from None
         return memoryview(bytes(batches.data)), batches.end_offset

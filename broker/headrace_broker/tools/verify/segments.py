@@ -8,13 +8,14 @@ from pathlib import Path
 
 from headrace.records.batch import CONTROL_BIT, read_header
 from headrace_broker.log import index_file, remote_metadata
-from headrace_broker.log.damage import ANY_EPOCH, Damage, SegmentBytes, mend_in
+from headrace_broker.log.damage import ANY_EPOCH, Damage, SegmentBytes
 from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.recovery import FoundPartition, FoundSegment
 from headrace_broker.log.scan import Batch, file_source, walk
 from headrace_broker.metadata.folder_metadata import LocalTopic
 from headrace_broker.tiers.block import RecoveredBlock
 from headrace_broker.tiers.layout import FolderLayout
+from headrace_broker.tools.verify.crc_repair import mend_batch
 from headrace_broker.tools.verify.disks import Overlay
 from headrace_broker.tools.verify.findings import (
     DamageReport,
@@ -179,7 +180,7 @@ class PartitionCheck:
         # A file of one batch that has another segment's offset may be that segment.
         misplaced = claimed != damage.base_offset and claimed in self._base_offsets
         epoch = self._epochs.for_repair(damage.base_offset)
-        if not misplaced and (batch := mend_in(source, damage, epoch)):
+        if not misplaced and (batch := mend_batch(source, damage, epoch)):
             self._count((read_header(batch), batch))
             return Mended(damage, batch)
         return self._gaps.lose(damage, first, is_recorded=is_recorded)

@@ -1,11 +1,12 @@
 """Finding a data folder's damage without changing a byte of it.
 
-Recovery runs on an overlay, so what is checked is what a start would serve, after any kind of stop.
+Flipped bits are corrected on an overlay, and recovery then runs on it. So what is checked is what a
+repair would work from, after any kind of stop.
 """
 
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,17 +15,27 @@ from headrace_broker.access.rules import load_rules
 from headrace_broker.app.data_folder import open_metadata
 from headrace_broker.controller.admission import read_node_identity
 from headrace_broker.errors import ApiError, StartupError
-from headrace_broker.log.recovery import PartitionId, recover
+from headrace_broker.log import remote_metadata
+from headrace_broker.log.damage import ANY_EPOCH, Damage
+from headrace_broker.log.recovery import FoundPartition, PartitionId, recover
+from headrace_broker.log.scan import file_source, walk
 from headrace_broker.metadata import topic_config
 from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.metadata.saved_image import read_saved_image
 from headrace_broker.metadata.store_image import leader_epochs
 from headrace_broker.metadata.stores.embedded import StoreDamaged, open_database
-from headrace_broker.tiers.block import RecoveredBlock, has_flaw, read_remnant
+from headrace_broker.tiers.block import RecoveredBlock, read_remnant
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.hot import leftover_blocks, read_run
-from headrace_broker.tiers.journal import Flaw
+from headrace_broker.tiers.journal import Cause, Flaw
 from headrace_broker.tiers.layout import FolderLayout
+from headrace_broker.tools.verify.crc_repair import (
+    Correction,
+    correct_block,
+    correct_journal,
+    correct_receipt,
+    mend_batch,
+)
 from headrace_broker.tools.verify.disks import Overlay, SalvagingDisk
 from headrace_broker.tools.verify.findings import DamageReport, RepairAction, VerifyReport
 from headrace_broker.tools.verify.segments import Epochs, PartitionCheck
@@ -114,7 +125,10 @@ def survey_logs(
     for folder in sorted(folders - known):
         problem = f"it belongs to no topic; restore {layout.metadata.name}, or move it elsewhere"
         survey.damage.append(DamageReport(problem=problem, remedy=RepairAction.NONE, file=folder))
-    recovered = recover(overlay, layout, metadata.partitions(), blocks.values(), fill=True)
+    _note_flips(survey, "an entry", correct_journal(overlay, layout.journal))
+    _correct_receipts(survey, overlay, folders & known)
+    blocks = _correct_blocks(survey, blocks)
+    recovered = recover(overlay, layout, metadata.partitions(), blocks, fill=True)
     if folders and not disk.names(layout.journal):
         missing = DamageReport(
             problem="it is missing", remedy=RepairAction.MEND, file=layout.journal
@@ -124,7 +138,7 @@ def survey_logs(
         _note_journal(survey, flaw)
     remnants = _check_blocks(survey, blocks)
     highest_epochs = _highest_epochs(metadata)
-    for id, found in recovered.partitions.items():
+    for id, found in _scan_mended(overlay, layout, recovered.partitions).items():
         topic = topics[id[0]]
         epochs = Epochs(found, highest_epochs.get(id))
         PartitionCheck(survey, overlay, layout, topic, found, epochs, remnants[id]).run()
@@ -145,16 +159,63 @@ def _highest_epochs(metadata: FolderMetadata) -> dict[PartitionId, int]:
     return {(t.id, index): t.leader_epoch for t in topics for index in range(t.partitions)}
 
 
+def _note_flips(survey: VerifyReport, subject: str, corrections: Iterable[Correction]) -> None:
+    problem = f"{subject} has a flipped bit"
+    for each in corrections:
+        survey.corrections.append(each)
+        survey.damage.append(
+            DamageReport(
+                problem=problem, remedy=RepairAction.MEND, file=each.path, position=each.position
+            )
+        )
+
+
+def _correct_receipts(survey: VerifyReport, overlay: Overlay, folders: Iterable[Path]) -> None:
+    for folder in sorted(folders):
+        for name in overlay.names(folder):
+            if name.endswith(remote_metadata.SUFFIX):
+                _note_flips(survey, "the upload's receipt", correct_receipt(overlay, folder / name))
+
+
+def _correct_blocks(
+    survey: VerifyReport, blocks: Mapping[Path, memoryview]
+) -> dict[Path, memoryview]:
+    corrected = {}
+    for path, view in blocks.items():
+        corrected[path], corrections = correct_block(path, view)
+        _note_flips(survey, "the hot block's header", corrections)
+    return corrected
+
+
+def _scan_mended(
+    overlay: Overlay, layout: FolderLayout, partitions: dict[PartitionId, FoundPartition]
+) -> dict[PartitionId, FoundPartition]:
+    """Return the partitions as recovery finds them once their batches are mended.
+
+    Gaps are planned from the transactions that recovery found, which a flipped marker falsifies.
+    The mended batches go to a second overlay, so that `overlay` still shows the damage.
+    """
+    mended, changed = Overlay(overlay), set()
+    for id, found in partitions.items():
+        for segment in (s for s in found.segments if s.summary.damaged and not s.upload):
+            path = layout.segment(segment.id)
+            source = file_source(overlay, path, segment.summary.end_offset)
+            for each in walk(source, 0, segment.id.base_offset):
+                if isinstance(each, Damage) and (batch := mend_batch(source, each, ANY_EPOCH)):
+                    mended.write(path, each.position, [batch])
+                    changed.add(id)
+    if not changed:
+        return partitions
+    return partitions | recover(mended, layout, changed, (), fill=True).partitions
+
+
 def _note_journal(survey: VerifyReport, flaw: Flaw) -> None:
-    """Whatever records it has cost are found with their segments."""
-    problem = "has a flipped bit" if flaw.is_flip else "cannot be read"
+    """Whatever records the flaw has cost are found with their segments."""
+    problem = "an entry cannot be read"
     finding = DamageReport(
-        problem=f"an entry {problem}",
-        remedy=RepairAction.MEND,
-        file=flaw.path,
-        position=flaw.position,
+        problem=problem, remedy=RepairAction.MEND, file=flaw.path, position=flaw.position
     )
-    (survey.damage.append if flaw.is_flip else survey.add_unless_torn)(finding)
+    (survey.damage.append if flaw.cause is Cause.DAMAGE else survey.add_unless_torn)(finding)
 
 
 def _check_blocks(
@@ -168,10 +229,4 @@ def _check_blocks(
         except ValueError as error:
             problem = f"the hot block cannot be read: {error}"
             survey.damage.append(DamageReport(problem=problem, remedy=RepairAction.DROP, file=path))
-        else:
-            if has_flaw(view):
-                problem = "the hot block's header has a flipped bit"
-                survey.damage.append(
-                    DamageReport(problem=problem, remedy=RepairAction.MEND, file=path)
-                )
     return remnants

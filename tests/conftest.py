@@ -15,7 +15,7 @@ from headrace_bench.harness import kafka
 from headrace_bench.harness.etcd import EtcdUnavailable
 from headrace_bench.harness.headrace import Headrace
 from headrace_bench.harness.seaweed import Seaweed
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_bench.leftovers import removing_openmp_files
 from tests.support import forks
 from tests.support.browser import open_page
@@ -163,7 +163,7 @@ def topic():
 
 @pytest.fixture
 def wire(broker):
-    with Connection(broker.address) as connection:
+    with WireConnection(broker.address) as connection:
         yield connection
 
 

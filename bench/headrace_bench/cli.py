@@ -220,11 +220,11 @@ def cost(
     as_json: Json = False,
 ) -> None:
     """Estimate servers and dollars. With no files, it works through Pafka's published example."""
-    from headrace_bench.cost.model import Load
+    from headrace_bench.cost.model import Demand
     from headrace_bench.cost.prices import FOR_RESULTS, PAFKA, read_systems
     from headrace_bench.cost.report import compare, print_costs
 
-    load = Load(
+    load = Demand(
         rate=parse_rate(rate),
         retention_s=seconds("--retention", retention),
         replicas=replicas,

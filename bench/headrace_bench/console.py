@@ -23,7 +23,7 @@ from headrace_bench.machine import Machine, describe_machine
 from headrace_bench.speed import trials
 from headrace_bench.speed.contenders import Contender
 from headrace_bench.speed.topics import scratch_topic
-from headrace_bench.speed.workload import Workload
+from headrace_bench.speed.workload import ProduceWorkload
 
 _PARTITIONS = 5000
 _BROWSER_FLAGS = (
@@ -43,7 +43,7 @@ class Page:
 
 
 @dataclass(frozen=True)
-class Results:
+class ConsoleResults:
     machine: Machine
     pages: list[Page]
 
@@ -52,7 +52,7 @@ class _Browser(BrokerProcess):
     name = "Chromium"
 
 
-def measure(folder: Path, *, quick: bool, say: Callable[[str], None]) -> Results:
+def measure(folder: Path, *, quick: bool, say: Callable[[str], None]) -> ConsoleResults:
     if (chromium := shutil.which("chromium")) is None:
         raise Error("Chromium is not installed: there is no `chromium` on PATH")
     repeats, idle_s, load = (2, 1, 16) if quick else (20, 15, 128)
@@ -74,12 +74,12 @@ def measure(folder: Path, *, quick: bool, say: Callable[[str], None]) -> Results
                     Contender(str(n), b.address, process=b) for n, b in enumerate((watched, other))
                 ]
                 turns = trials.Turns(pair, 1, repeats, lambda _: None)
-                entries = trials.burst(turns, Workload(total_bytes=load * MIB))
+                entries = trials.burst(turns, ProduceWorkload(total_bytes=load * MIB))
                 if not _is_watched(watched):
                     raise Error("the console was closed before the end")
             runs = zip(*(each.runs["mb_per_s"] for each in entries.values()), strict=True)
             pages.append(Page(name, share, [ours / theirs for ours, theirs in runs]))
-    return Results(describe_machine(), pages)
+    return ConsoleResults(describe_machine(), pages)
 
 
 def _is_watched(broker: Headrace) -> bool:
@@ -93,7 +93,7 @@ def _cpu_share(watched: Headrace, other: Headrace, seconds: float) -> float:
     return (watched.cpu_s() - other.cpu_s() - before_s) / seconds
 
 
-def print_results(results: Results) -> None:
+def print_results(results: ConsoleResults) -> None:
     rows = []
     for page in results.pages:
         low, median, high = statistics.quantiles(page.ratios, method="inclusive")

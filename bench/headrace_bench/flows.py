@@ -23,7 +23,7 @@ _WINDOW = 20
 
 
 @dataclass(frozen=True)
-class Case:
+class FlowCase:
     name: str
     steps: int
     first_s: float
@@ -32,20 +32,20 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Results:
+class FlowResults:
     machine: Machine
-    cases: list[Case]
+    cases: list[FlowCase]
 
 
-def measure(example: Path, folder: Path, *, quick: bool, say: Callable[[str], None]) -> Results:
-    repeats, cases = 1 if quick else 5, list[Case]()
+def measure(example: Path, folder: Path, *, quick: bool, say: Callable[[str], None]) -> FlowResults:
+    repeats, cases = 1 if quick else 5, list[FlowCase]()
 
     def add(name: str, aim_s: float, *arguments: object) -> None:
         say(name)
         command = ("flow", "run", "--json", "--store", folder / f"store-{len(cases)}", *arguments)
         first_s, steps = _timed(command, "ran")
         cached_s = [_timed(command, "cached")[0] for _ in range(repeats)]
-        cases.append(Case(name, steps, first_s, cached_s, aim_s))
+        cases.append(FlowCase(name, steps, first_s, cached_s, aim_s))
 
     with Headrace(folder / "broker", hot_size="256MiB") as broker:
         there = ("--broker", broker.address)
@@ -56,7 +56,7 @@ def measure(example: Path, folder: Path, *, quick: bool, say: Callable[[str], No
             add("the example, on two Dask workers", _EXAMPLE_AIM_S, example, *there, processor)
     (graph := folder / "graph.toml").write_text("\n".join(_graph(folder, 50 if quick else 1000)))
     add("a graph of small steps, locally", _GRAPH_AIM_S, graph)
-    return Results(describe_machine(), cases)
+    return FlowResults(describe_machine(), cases)
 
 
 def _graph(folder: Path, steps: int) -> Iterator[str]:
@@ -87,7 +87,7 @@ def _headrace(*arguments: object) -> str:
     return result.stdout
 
 
-def print_results(results: Results) -> None:
+def print_results(results: FlowResults) -> None:
     rows = []
     for case in results.cases:
         median_s = statistics.median(case.cached_s)

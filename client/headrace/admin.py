@@ -18,7 +18,7 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from headrace.connection.address import DEFAULT_ADDRESS
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.credentials import Credentials
 from headrace.connection.librdkafka import base_config, check_string, translate
 from headrace.connection.web_client import TIMEOUT_S
@@ -43,7 +43,7 @@ class Admin:
     def __init__(
         self, address: str = DEFAULT_ADDRESS, *, credentials: Credentials | None = None
     ) -> None:
-        self._target = Target(address, credentials)
+        self._target = Bootstrap(address, credentials)
         self._client: AdminClient | None = None
 
     def __enter__(self) -> Self:

@@ -12,7 +12,7 @@ import msgpack
 import msgspec
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
-from headrace.connection.bootstrap import FAILOVER_S, Target
+from headrace.connection.bootstrap import FAILOVER_S, Bootstrap
 from headrace.connection.credentials import Credentials
 from headrace.connection.librdkafka import (
     ANSWER_TIMEOUT_S,
@@ -87,7 +87,7 @@ class Consumer:
         check_string("the group", group or "")
         self._idle_s = None if idle_timeout is None else seconds("idle_timeout", idle_timeout)
         self._group, self._decode, self._follow = group, decode, follow
-        self._target = Target(address, credentials)
+        self._target = Bootstrap(address, credentials)
         self._held: Message | None = None
         """The last record that was handed out, until it is done."""
         self._assigned = group is None

@@ -15,7 +15,7 @@ import msgspec
 from confluent_kafka import KafkaError, KafkaException, Message
 
 from headrace.connection.address import DEFAULT_ADDRESS, Endpoint
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.credentials import Credentials
 from headrace.connection.librdkafka import (
     ANSWER_TIMEOUT_S,
@@ -72,7 +72,7 @@ class Producer:
         timeout = seconds("timeout", timeout)
         if not 0.1 <= timeout <= 86_400:
             raise InvalidArgument(f"timeout is {timeout!r}; give from 0.1 to 86400 seconds")
-        self._target = Target(address, credentials)
+        self._target = Bootstrap(address, credentials)
         config = base_config(self._target) | {
             "enable.idempotence": True,
             "message.timeout.ms": int(timeout * 1000),
@@ -89,7 +89,7 @@ class Producer:
         }
         self._clients: dict[str, confluent_kafka.Producer] = {}
         self._checked: dict[tuple[str, str], confluent_kafka.Producer] = {}
-        self._ledger = Ledger()
+        self._deliveries = DeliveryTracker()
         self._schemas = TopicSchemas(self._target)
         self._lock = threading.Lock()
         self._closed = False
@@ -134,27 +134,27 @@ class Producer:
         for block, rows in split_table(table, max_bytes):
             key, headers = dress(block.size, describe(rows) + self._mark(rows.num_rows))
             record = _record(None, key, headers, partition, None) | {"value": block}
-            record["on_delivery"] = self._ledger.expect_block(rows.num_rows)
+            record["on_delivery"] = self._deliveries.expect_block(rows.num_rows)
             self._enqueue(client, topic, record)
             _serve(client.poll, 0)
-            self._ledger.raise_any(self._diagnose)
+            self._deliveries.raise_any(self._diagnose)
 
     @property
     def acknowledged_rows(self) -> list[range]:
         """The rows that are known to be stored, numbered from 0 over all calls of `send_table`."""
-        return self._ledger.acknowledged.ranges()
+        return self._deliveries.acknowledged.ranges()
 
     @property
     def unconfirmed_rows(self) -> list[range]:
         """The rows that timed out with no answer, and so may or may not be stored."""
-        return self._ledger.unconfirmed.ranges()
+        return self._deliveries.unconfirmed.ranges()
 
     def flush(self) -> None:
         """Wait for every queued record. Raises `DeliveryFailed` if any was not acknowledged."""
         for client in list(self._clients.values()):
             while _serve(client.flush, _WAIT_S):
                 pass
-        self._ledger.raise_any(self._diagnose)
+        self._deliveries.raise_any(self._diagnose)
 
     def close(self) -> None:
         """Flush, then disconnect."""
@@ -231,7 +231,7 @@ class Producer:
                 self._target.call("PUT", "feed", "topics", topic)
         with self._lock:
             if kind not in self._clients:
-                config = self._configs[kind] | {"on_delivery": self._ledger.note}
+                config = self._configs[kind] | {"on_delivery": self._deliveries.note}
                 self._clients[kind] = confluent_kafka.Producer(config)
             client = self._clients[kind]
         try:
@@ -281,7 +281,7 @@ class Producer:
         return True
 
 
-class Spans:
+class RowRanges:
     """A set of row numbers that mostly arrive in order."""
 
     def __init__(self) -> None:
@@ -298,12 +298,12 @@ class Spans:
         return [range(*pair) for pair in sorted(self._ends_by_start.items())]
 
 
-class Ledger:
+class DeliveryTracker:
     """What became of a producer's records."""
 
     def __init__(self) -> None:
-        self.acknowledged = Spans()
-        self.unconfirmed = Spans()
+        self.acknowledged = RowRanges()
+        self.unconfirmed = RowRanges()
         self._rows = 0
         self._failures: Counter[tuple[str | None, int, str]] = Counter()
         self._lock = threading.RLock()
@@ -342,7 +342,7 @@ class Ledger:
 class TopicSchemas:
     """The schemas of a producer's topics, by which it refuses a table that no reader could use."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Bootstrap) -> None:
         self._target = target
         self._admitted: dict[str, list[pa.Schema]] = {}
         self._lock = threading.Lock()

@@ -7,11 +7,11 @@ class NotFound(Error, LookupError):
     """The store has no such run, step or output, or no longer has its contents."""
 
 
-class StoreUnavailable(Error):
+class FlowStoreUnavailable(Error):
     """The index or a back end cannot be reached or written. Nothing is known to be lost."""
 
 
-class StoreBusy(StoreUnavailable):
+class StoreBusy(FlowStoreUnavailable):
     """A back end is throttling requests, failing or out of reach, so a later try may work."""
 
 

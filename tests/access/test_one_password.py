@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.access.rules import store_users
 from headrace_broker.access.scram import Mechanism, ScramCredential
 from headrace_broker.app.data_folder import open_metadata
@@ -37,10 +37,10 @@ def ways_in(broker, user, password):
     accepts = {
         "HTTP": ask(broker, "GET", "/api/v1/topics", headers=basic(user, password))[0] == 200
     }
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         accepts["PLAIN"] = not log_in(wire, user, password).error_code
     for mechanism in Mechanism:
-        with Connection(broker.address) as wire:
+        with WireConnection(broker.address) as wire:
             accepts[mechanism.sasl_name] = scram_accepts(wire, mechanism, user, password)
     return {way for way, is_open in accepts.items() if is_open}
 

@@ -7,14 +7,16 @@ import pytest
 
 from headrace.units import KIB, MIB
 from headrace_bench.cluster import produce
-from headrace_bench.cluster.contest import WORKLOADS, Plan, compare
-from headrace_bench.cluster.crowd import Scale
+from headrace_bench.cluster.contest import WORKLOADS, ClusterPlan, compare
+from headrace_bench.cluster.simulated_brokers import Scale
 from headrace_bench.machine import describe_machine
 from headrace_bench.speed.report import print_results
-from headrace_bench.speed.results import Entry, Results, Scenario, Target
+from headrace_bench.speed.results import Entry, Scenario, SpeedResults, Target
 from tests.support.commands import fails
 
-TINY = Plan(16 * MIB, 16 * KIB, 1, 6, Scale(6, 150), has_peer=False, lease_s=2, heartbeat_s=0.1)
+TINY = ClusterPlan(
+    16 * MIB, 16 * KIB, 1, 6, Scale(6, 150), has_peer=False, lease_s=2, heartbeat_s=0.1
+)
 
 
 @pytest.mark.timeout(300)
@@ -43,7 +45,7 @@ def test_every_workload_is_idempotent_and_shared_evenly_by_three_brokers():
 
 
 def test_a_failover_is_judged_in_seconds_and_not_beside_kafka():
-    results = Results(describe_machine(), {}, "", 0, {})
+    results = SpeedResults(describe_machine(), {}, "", 0, {})
     entries = {"a": Entry(runs={"resumed_s": [6]}), "b": Entry(runs={"resumed_s": [10]})}
     results.add(Scenario("", "", "", entries), Target("resumed_s", 5))
     assert (results.verdicts[0].ratio, results.verdicts[0].holds) == (6, False)

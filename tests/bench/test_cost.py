@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from headrace import InvalidArgument
-from headrace_bench.cost.model import Load, System, estimate
+from headrace_bench.cost.model import Demand, System, estimate
 from headrace_bench.cost.prices import FOR_RESULTS, PAFKA, read_systems
 from tests.support.commands import fails, succeeds
 
@@ -35,14 +35,14 @@ def test_pafkas_example_comes_to_9_percent_until_retention_outlasts_the_hot_tier
 @pytest.mark.parametrize(
     ("changes", "load", "servers", "binds", "hot_gb"),
     [
-        ({}, Load(rate=10e9, retention_s=86_400, burst_s=10), 5, "hot tier", 15),
-        ({}, Load(rate=10e9, retention_s=86_400, burst_s=100), 7, "hot tier", 92.9),
-        ({}, Load(rate=10e9, retention_s=3600), 19, "disk drain", 94.7),
-        ({}, Load(rate=10e9, retention_s=3600, burst_s=10, average=5e9), 10, "disk drain", 5),
-        ({}, Load(rate=1e9, retention_s=86_400, replicas=3), 26, "capacity", 1.1),
-        ({}, Load(rate=1e6, retention_s=60, replicas=3), 3, "replicas", 1.1),
-        ({"network": 1e9}, Load(rate=10e9, retention_s=10), 10, "network", 5),
-        ({"max_unsynced": 1}, Load(rate=10e9, retention_s=60, burst_s=10), 19, "disk drain", 1.1),
+        ({}, Demand(rate=10e9, retention_s=86_400, burst_s=10), 5, "hot tier", 15),
+        ({}, Demand(rate=10e9, retention_s=86_400, burst_s=100), 7, "hot tier", 92.9),
+        ({}, Demand(rate=10e9, retention_s=3600), 19, "disk drain", 94.7),
+        ({}, Demand(rate=10e9, retention_s=3600, burst_s=10, average=5e9), 10, "disk drain", 5),
+        ({}, Demand(rate=1e9, retention_s=86_400, replicas=3), 26, "capacity", 1.1),
+        ({}, Demand(rate=1e6, retention_s=60, replicas=3), 3, "replicas", 1.1),
+        ({"network": 1e9}, Demand(rate=10e9, retention_s=10), 10, "network", 5),
+        ({"max_unsynced": 1}, Demand(rate=10e9, retention_s=60, burst_s=10), 19, "disk drain", 1.1),
     ],
 )
 def test_the_limit_that_binds_is_named(changes, load, servers, binds, hot_gb):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import headrace
-from headrace_bench.loader.case import Case, Place
+from headrace_bench.loader.case import DatasetLocation, LoaderCase
 from tests.support.commands import succeeds
 from tests.support.tables import numbered, publish
 
@@ -26,7 +26,7 @@ def contest(monkeypatch):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_every_loader_yields_every_sample_once(contest, broker, topic, tmp_path, name, shuffle):
     columns = contest.data.make(name, scale=1 / 64, folder=None)
-    case = Case(name, batch_size=8, shuffle=shuffle)
+    case = LoaderCase(name, batch_size=8, shuffle=shuffle)
 
     def samples(batches):
         pairs = (zip(batch["image"], batch["label"], strict=True) for batch in batches)
@@ -36,7 +36,7 @@ def test_every_loader_yields_every_sample_once(contest, broker, topic, tmp_path,
 
     expected = samples([case.finish(columns)])
     for number, (label, loader) in enumerate(contest.LOADERS.items()):
-        place = Place(tmp_path / str(number), broker.address, f"{topic}-{number}")
+        place = DatasetLocation(tmp_path / str(number), broker.address, f"{topic}-{number}")
         place.folder.mkdir()
         loader.store(columns, place)
         found = samples(loader(place, case).epoch(0))

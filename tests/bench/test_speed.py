@@ -14,18 +14,18 @@ import headrace
 from headrace.units import KIB, MIB
 from headrace_bench.machine import describe_machine
 from headrace_bench.speed import drives
-from headrace_bench.speed.contest import PARTS, Plan, compare
+from headrace_bench.speed.contest import PARTS, SpeedPlan, compare
 from headrace_bench.speed.html_report import render
 from headrace_bench.speed.plots import plot_leads
 from headrace_bench.speed.report import print_results
-from headrace_bench.speed.results import Entry, Results, Scenario, Target
-from headrace_bench.speed.topics import Topic, scratch_topic
-from headrace_bench.speed.workload import Workload
+from headrace_bench.speed.results import Entry, Scenario, SpeedResults, Target
+from headrace_bench.speed.topics import BenchTopic, scratch_topic
+from headrace_bench.speed.workload import ProduceWorkload
 from tests.support import records
 from tests.support.commands import fails
 
-LOAD = Workload(total_bytes=2 * MIB)
-TINY = Plan(
+LOAD = ProduceWorkload(total_bytes=2 * MIB)
+TINY = SpeedPlan(
     16 * MIB, warm_ups=0, repeats=2, many_partitions=20, has_control=False, warming_bytes=MIB // 2
 )
 
@@ -53,11 +53,11 @@ def test_reading_back_notices_one_batch_too_many(broker, wire, load):
 
 def test_a_refused_batch_is_not_counted(broker):
     with pytest.raises(headrace.Error, match="error code 3"):
-        drives.write(Topic("absent", {broker.address: [0]}), LOAD)
+        drives.write(BenchTopic("absent", {broker.address: [0]}), LOAD)
 
 
 def test_a_cluster_is_written_at_its_leaders():
-    lanes = Topic("t", {"a": [0, 2, 4, 6], "b": [1, 3]}).lanes(3)
+    lanes = BenchTopic("t", {"a": [0, 2, 4, 6], "b": [1, 3]}).lanes(3)
     assert lanes == [("a", [0, 4]), ("a", [2, 6]), ("b", [1, 3])]
 
 
@@ -91,14 +91,14 @@ def test_a_stall_counts_against_every_batch_that_it_delays(start):
     ],
 )
 def test_a_target_holds_only_as_stated(ours, theirs, target, holds):
-    results = Results(describe_machine(), {}, "", 0, {"loopback": 100})
+    results = SpeedResults(describe_machine(), {}, "", 0, {"loopback": 100})
     entries = {"a": Entry(runs={target.figure: ours}), "b": Entry(runs={target.figure: theirs})}
     results.add(Scenario("", "", "", entries), target)
     assert results.verdicts[0].holds == holds
 
 
 def test_the_plot_shows_losses_as_well_as_leads_and_only_those_to_kafka():
-    results = Results(describe_machine(), {}, "", 0, {})
+    results = SpeedResults(describe_machine(), {}, "", 0, {})
     for peer, figure, ours, theirs in [
         ("Kafka", "mb_per_s", 5, 10),
         ("Kafka", "p99_ms", 1, 4),
@@ -116,7 +116,7 @@ def words_of(svg):
 
 
 def made_up_results():
-    results = Results(describe_machine(), {}, "", 10**8, {})
+    results = SpeedResults(describe_machine(), {}, "", 10**8, {})
     entries = {
         "Headrace": Entry(runs={"mb_per_s": [590, 600, 640]}, timeline=[900, 600, 300]),
         "Kafka": Entry(runs={"mb_per_s": [200]}, timeline=[200, 200]),

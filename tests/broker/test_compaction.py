@@ -6,7 +6,7 @@ import pytest
 
 import headrace
 from headrace.records.batch import read_pairs
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.log import compaction
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.index_file import SUFFIX
@@ -61,14 +61,14 @@ def test_each_key_keeps_its_last_record_just_as_it_was(start, codec):
         sidecar.unlink()
     broker = start()
     assert records(broker) == latest
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         offset, *_, newest_ms, _ = max(latest, key=lambda record: record[3])
         assert list_offset(wire, "t", newest_ms).offset == offset
 
 
 def test_a_tombstone_stays_for_its_time_and_a_consumer_still_reaches_the_end(start):
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", config=EAGER | {"delete.retention.ms": 3000})
         write(wire, (b"a", b"1"), (b"b", b"2"))
         write(wire, (b"a", None))
@@ -78,7 +78,7 @@ def test_a_tombstone_stays_for_its_time_and_a_consumer_still_reaches_the_end(sta
 
 def test_aborted_records_go_and_supersede_nothing_and_open_ones_are_left_alone(start):
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", config=EAGER | {"segment.bytes": 1024})
         key = b"k" * 1024  # So that each is in a segment of its own.
         producer = Transactor(wire, "x")
@@ -118,7 +118,7 @@ Segment._read_cold = held
 
 def test_a_read_that_compaction_overtakes_shows_no_aborted_record(start, tmp_path, monkeypatch):
     broker, gate = start(), tmp_path / "gate"
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", config=EAGER | {"cleanup.policy": "delete"})
         Transactor(wire, "x").write("t", b"aborted", keys=[b"k"], commit=False)
     broker.stop()
@@ -126,7 +126,7 @@ def test_a_read_that_compaction_overtakes_shows_no_aborted_record(start, tmp_pat
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     broker = start()
     gate.touch()
-    with Connection(broker.address) as reader, Connection(broker.address) as wire:
+    with WireConnection(broker.address) as reader, WireConnection(broker.address) as wire:
         answer = reader.send(Api.Fetch, 12, **fetch_fields("t", {0: 0}, isolation_level=1))
         eventually(lambda: not gate.exists())
         set_config(wire, "t", "cleanup.policy", "compact")
@@ -138,7 +138,7 @@ def test_a_read_that_compaction_overtakes_shows_no_aborted_record(start, tmp_pat
 def test_a_snapshots_rows_never_change_and_a_resume_knows_if_they_have(start):
     broker = start()
     admin = headrace.Admin(broker.address)
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         for topic in ("t", "witness"):
             create_topic(wire, topic, config=EAGER | {"cleanup.policy": "delete"})
             write(wire, *((b"k", b'{"n": %d}' % n) for n in range(10)), topic=topic)
@@ -159,7 +159,7 @@ def test_a_snapshots_rows_never_change_and_a_resume_knows_if_they_have(start):
 
 def test_the_offsets_topic_stays_small(start):
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t")
         for offset in range(3000):
             assert commit(wire, "g", "t", offset, metadata="m" * 4000) == 0
@@ -167,13 +167,13 @@ def test_the_offsets_topic_stays_small(start):
     eventually(lambda: admin.describe_topic("__consumer_offsets").size_bytes < 3 << 20)
     eventually(lambda: len(list(broker.data_dir.glob("partitions/*/*.log"))) <= 3)
     broker.kill()
-    with Connection(start().address) as wire:
+    with WireConnection(start().address) as wire:
         assert committed(wire, "g", "t").committed_offset == 2999
 
 
 def test_more_keys_than_a_pass_can_hold_take_more_passes(start, monkeypatch):
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t")
         for number in range(40):
             write(wire, (b"%d" % (number % 20), b"%d" % number))
@@ -196,7 +196,7 @@ def test_more_keys_than_a_pass_can_hold_take_more_passes(start, monkeypatch):
 
 def test_a_damaged_segment_is_left_as_it_is(start):
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", config=EAGER | {"cleanup.policy": "delete"})
         write(wire, (b"k", b"first"), (b"k", b"second"))
         eventually(lambda: list(broker.data_dir.glob(f"partitions/*/*{SUFFIX}")))

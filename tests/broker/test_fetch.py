@@ -4,7 +4,13 @@ import socket
 import psutil
 import pytest
 
-from headrace_bench.harness.wire import FETCH, METADATA, Connection, decode_response, encode_request
+from headrace_bench.harness.wire import (
+    FETCH,
+    METADATA,
+    WireConnection,
+    decode_response,
+    encode_request,
+)
 from tests.support.apis import Api, create_topic
 from tests.support.commands import eventually
 from tests.support.records import (
@@ -47,7 +53,7 @@ def test_only_the_first_batch_may_exceed_the_limits(wire, topic):
 
 @pytest.mark.parametrize("event", ["append", "delete"])
 def test_a_long_poll_wakes_and_keeps_its_place_in_line(broker, wire, topic, event):
-    with Connection(broker.address) as reader:
+    with WireConnection(broker.address) as reader:
         poll = encode_request(FETCH, 12, 1, **fetch_fields(topic, {0: 0}, wait_s=120))
         reader.socket.sendall(poll + encode_request(METADATA, 4, 2, topics=[]))
         fetch(wire, topic, 0, wait_s=0.1)
@@ -64,7 +70,7 @@ def test_a_long_poll_wakes_and_keeps_its_place_in_line(broker, wire, topic, even
 def test_a_reader_that_stalls_gets_the_bytes_that_it_asked_for(start):
     broker, rng = start(), random.Random(0)
     values = [rng.randbytes(900_000) for _ in range(30)]
-    with Connection(broker.address) as wire, Connection(broker.address) as reader:
+    with WireConnection(broker.address) as wire, WireConnection(broker.address) as reader:
         wire.create_topic("t", 4)
         for partition in range(4):
             produce(wire, "t", batch_of(values[partition]), partition=partition)
@@ -83,13 +89,13 @@ def test_every_offset_and_time_is_found_in_either_tier(start):
     rng = random.Random(1)
     times = [YESTERDAY_MS + 10 * number + rng.randrange(-50, 50) for number in range(300)]
     broker = start(segment_size="200KiB")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         wire.create_topic("t", 1)
         for number, time in enumerate(times):
             value = b"%d" % number + b" " * rng.choice([0, 3000, 40_000])
             produce(wire, "t", batch_of(value, timestamp=time))
     for _ in ("hot", "disk"):
-        with Connection(broker.address) as wire:
+        with WireConnection(broker.address) as wire:
             for offset in range(len(times)):
                 assert list(map(int, values_in(fetch(wire, "t", offset, limit=1).records))) == [
                     offset
@@ -118,7 +124,7 @@ def test_no_partition_starves_whatever_order_a_client_asks_in(wire, topic):
 def test_a_parked_fetch_does_not_wake_the_broker(start):
     broker = start(retention_check_interval="1h")
     process = psutil.Process(broker.process.pid)
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", 500)
         eventually(lambda: broker.report()["hot_tier"]["allocated_bytes"] > 7 << 20)
         wakes = process.num_ctx_switches().voluntary

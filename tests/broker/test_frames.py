@@ -9,7 +9,12 @@ from pathlib import Path
 import pytest
 
 from headrace_bench.harness import wire as api
-from headrace_bench.harness.wire import Connection, decode_response, encode_request, produce_fields
+from headrace_bench.harness.wire import (
+    WireConnection,
+    decode_response,
+    encode_request,
+    produce_fields,
+)
 from headrace_broker.metadata.topic_config import HONOURED, WITHOUT_EFFECT
 from tests.support.apis import Api, ms, offsets_field
 from tests.support.records import batch_of, fetch_fields, stored_values
@@ -39,7 +44,7 @@ def header(key, version):
     ],
 )
 def test_a_malformed_frame_closes_that_connection_only(broker, wire, data):
-    with Connection(broker.address) as other:
+    with WireConnection(broker.address) as other:
         other.socket.sendall(data)
         with pytest.raises(ConnectionError):
             other.read_frame()
@@ -130,7 +135,7 @@ def test_mutated_requests_find_no_bug(start):
     requests = [
         encode_request(k, v, **fields)[4:] for k, versions, fields in samples for v in versions
     ]
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         wire.create_topic("t", 1)
     answered = 0
     for _ in range(3000):
@@ -139,7 +144,7 @@ def test_mutated_requests_find_no_bug(start):
             body[rng.randrange(4, len(body))] = rng.choice(
                 [0, 1, 0x7F, 0x80, 0xFF, rng.randrange(256)]
             )
-        with Connection(broker.address) as wire, suppress(ConnectionError):
+        with WireConnection(broker.address) as wire, suppress(ConnectionError):
             wire.socket.sendall(framed(body))
             wire.socket.shutdown(1)
             answered += bool(wire.read_frame())

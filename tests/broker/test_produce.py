@@ -10,7 +10,7 @@ from headrace_bench.harness.wire import (
     METADATA,
     PRODUCE,
     TIMEOUT,
-    Connection,
+    WireConnection,
     decode_response,
     encode_request,
     produce_fields,
@@ -117,7 +117,7 @@ def test_acks_0_stores_the_good_batches_beside_a_bad_one(broker, wire, topic):
 @pytest.mark.parametrize("part", ["journal", "partitions"])
 def test_a_disk_that_refuses_writes_gives_a_retriable_error_until_it_works(start, durability, part):
     broker = start(durability=durability)
-    with Connection(broker.address) as first, Connection(broker.address) as second:
+    with WireConnection(broker.address) as first, WireConnection(broker.address) as second:
         first.create_topic("t", 1)
         away = (broker.data_dir / part).rename(broker.data_dir / "away")
         first.socket.sendall(encode_request(PRODUCE, 9, **produce_fields("t", 0, batch_of(b"a"))))
@@ -134,7 +134,7 @@ def test_a_disk_that_refuses_writes_gives_a_retriable_error_until_it_works(start
 def test_writes_sent_just_before_a_close_are_kept(broker, topic):
     batch = compressed(batch_of(bytes(400_000)), 3)
     request = encode_request(PRODUCE, 9, **produce_fields(topic, 0, batch) | {"acks": 0})
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         wire.socket.sendall(request * 20)
         wire.socket.shutdown(1)
         with suppress(ConnectionError):
@@ -146,7 +146,7 @@ def test_producer_ids_are_never_repeated(start):
     ids = []
     for _ in range(2):
         broker = start()
-        with Connection(broker.address) as wire:
+        with WireConnection(broker.address) as wire:
             fields = {"transactional_id": None, "transaction_timeout": TIMEOUT}
             ids += [wire.call(INIT_PRODUCER_ID, v, **fields).producer_id for v in range(5)]
         broker.kill()
@@ -168,7 +168,7 @@ def test_pipelined_requests_keep_their_order_however_they_are_cut(start, durabil
                 (METADATA, 4, {"topics": []}) if rng.random() < 0.5 else (API_VERSIONS, 0, {})
             )
     stream = b"".join(encode_request(k, v, n, **f) for n, (k, v, f) in enumerate(requests))
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         wire.create_topic("t", 1)
         position = 0
         while position < len(stream):

@@ -15,7 +15,7 @@ from headrace import Error
 from headrace.units import GIB, MIB
 from headrace_bench.harness.headrace import Headrace
 from headrace_bench.harness.process import free_ports
-from headrace_bench.harness.wire import METADATA, Connection
+from headrace_bench.harness.wire import METADATA, WireConnection
 from headrace_broker.tiers.sizing import auto_size
 from tests.support.clusters import read
 from tests.support.commands import fails
@@ -29,7 +29,7 @@ def get(broker, path):
 
 
 def write(broker, value):
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         wire.create_topic("t", 1)
         produce(wire, "t", batch_of(value))
 
@@ -173,7 +173,7 @@ def test_the_pool_sizes_itself_to_what_is_free():
 
 
 def test_it_advertises_what_it_is_told_to(start):
-    with Connection(start(advertised_address="broker.example").address) as wire:
+    with WireConnection(start(advertised_address="broker.example").address) as wire:
         assert wire.call(METADATA, 4, topics=[]).brokers[0].host == "broker.example"
 
 
@@ -185,7 +185,7 @@ def test_each_listener_advertises_its_own_address(start):
         (broker.address, ("::1", 1234)),
         (f"127.0.0.1:{port}", ("inside", 29092)),
     ]:
-        with Connection(address) as wire:
+        with WireConnection(address) as wire:
             answers = wire.call(METADATA, 4, topics=[]).brokers[0], wire.call(10, 0, key="g")
         assert [(each.host, each.port) for each in answers] == [expected] * 2
 

@@ -11,7 +11,7 @@ from headrace.mapping import map_file
 from headrace.units import MIB
 from headrace_broker.log.recovery import recover
 from headrace_broker.tiers.backlog import Backlog
-from headrace_broker.tiers.block import ChannelId, HotBlock, read_remnant
+from headrace_broker.tiers.block import ChannelId, HotBlock, read_recovered_block
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.memory import FolderMemory, is_dax, libpmem_flush, msync_flush
@@ -175,7 +175,7 @@ def test_both_flushes_run_on_a_real_mapping(tmp_path, make_flush):
     channel = ChannelId(UUID(int=9), 2, 30)
     block.assign(channel, 5000)
     assert block.append(memoryview(b"flushed"))
-    assert read_remnant(memoryview((tmp_path / "0.block").read_bytes())) == (
+    assert read_recovered_block(memoryview((tmp_path / "0.block").read_bytes())) == (
         channel,
         5000,
         b"flushed",

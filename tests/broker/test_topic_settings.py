@@ -6,7 +6,7 @@ import time
 import pytest
 
 import headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.apis import create_topic, delete_records
 from tests.support.commands import eventually, fails, succeeds
 from tests.support.records import batch_of, fetch, produce, stored_values
@@ -18,7 +18,7 @@ def test_a_topic_on_disk_outlives_the_hot_tier_of_a_broker_that_acknowledges_hot
     start, hot_dir, config
 ):
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", config=config)
         for number in range(20):
             assert produce(wire, "t", batch_of(b"x")).base_offset == number
@@ -66,14 +66,14 @@ def test_append_time_replaces_the_producers(broker, wire, topic):
 
 def test_deleted_records_stay_deleted_and_their_files_go(start):
     broker = start(retention_check_interval="20ms")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", config={"segment.bytes": 2500})
         for _ in range(6):
             produce(wire, "t", batch_of(b"x" * 1000))
         assert delete_records(wire, "t", 3).low_watermark == 3
     eventually(lambda: len(list(broker.data_dir.glob("partitions/*/*.log"))) == 2)
     broker.kill()
-    with Connection(start().address) as wire:
+    with WireConnection(start().address) as wire:
         assert [fetch(wire, "t", offset).error_code for offset in (2, 3)] == [1, 0]
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import headrace
 from headrace_bench.harness import wire as api
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.commands import eventually
 from tests.support.records import batch_of, fetch, list_offset, produce, stored_values
 
@@ -25,7 +25,7 @@ def test_metadata_creates_a_topic_on_first_use(wire, topic, version):
 
 def test_either_side_can_turn_creation_off(start, wire, topic):
     assert describe(wire, topic, allow_auto_topic_creation=False).error_code == 3
-    with Connection(start(auto_create_topics=False).address) as strict:
+    with WireConnection(start(auto_create_topics=False).address) as strict:
         assert describe(strict, topic).error_code == 3
 
 
@@ -51,7 +51,7 @@ def test_every_version_creates_describes_and_deletes(wire, topic, version):
 
 def test_a_topic_made_again_shares_nothing_with_its_past(start):
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         ids = []
         for value in (b"old", b"new"):
             if ids:
@@ -63,7 +63,7 @@ def test_a_topic_made_again_shares_nothing_with_its_past(start):
     broker.kill()
     broker = start()
     assert stored_values(broker, "t") == [b"new"]
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert ids[0] != ids[1] == describe(wire, "t").topic_id
 
 
@@ -71,20 +71,20 @@ def test_retention_by_time_empties_a_quiet_topic_and_keeps_its_offsets(start):
     broker = start(retention_check_interval="20ms")
     admin = headrace.Admin(broker.address)
     admin.create_topic("t", config={"retention.ms": 200})
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         produce(wire, "t", batch_of(b"a", b"b"))
         eventually(lambda: list_offset(wire, "t", -2).offset == 2)
         eventually(lambda: not list(broker.data_dir.glob("partitions/*/*")))
         assert fetch(wire, "t", 0).error_code == 1
     assert admin.describe_topic("t").hot_bytes == 0
     broker.kill()
-    with Connection(start().address) as wire:
+    with WireConnection(start().address) as wire:
         assert produce(wire, "t", batch_of(b"c")).base_offset == 2
 
 
 def test_retention_by_size_keeps_at_least_that_much_and_little_more(start):
     broker = start(retention_check_interval="20ms", retention_size="4MiB")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         wire.create_topic("t", 1)
         for _ in range(100):
             produce(wire, "t", batch_of(bytes(200_000)))
@@ -96,7 +96,7 @@ def test_retention_by_size_keeps_at_least_that_much_and_little_more(start):
 
 def test_thousands_of_partitions_share_a_small_pool(start):
     broker = start(hot_size="4MiB")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         wire.create_topic("t", 2000)
         for _ in range(2):
             data = [{"index": n, "records": bytes(batch_of(b"%d" % n))} for n in range(2000)]

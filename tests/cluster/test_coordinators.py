@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.errors import Code
 from tests.support.apis import Api, Transactor, commit, committed, ms
 from tests.support.clusters import (
@@ -26,7 +26,7 @@ AGAIN = (Code.COORDINATOR_LOAD_IN_PROGRESS, Code.COORDINATOR_NOT_AVAILABLE, Code
 @pytest.fixture
 def connect(cluster):
     with ExitStack() as stack:
-        yield lambda node_id: stack.enter_context(Connection(cluster.brokers[node_id].address))
+        yield lambda node_id: stack.enter_context(WireConnection(cluster.brokers[node_id].address))
 
 
 def patiently(ask):

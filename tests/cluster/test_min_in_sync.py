@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import headrace
-from headrace_bench.harness.wire import Connection, produce_fields
+from headrace_bench.harness.wire import WireConnection, produce_fields
 from headrace_broker.errors import Code
 from tests.support.apis import Api, config_of, create_topic
 from tests.support.clusters import (
@@ -36,7 +36,7 @@ def test_three_replicas_need_two_in_sync_and_the_settings_say_so(cluster, topic)
     leader, pair = cluster.brokers[0], f"{topic}-pair"
     create_on(leader, topic, (0, 1, 2))
     create_on(leader, pair, (0, 1))
-    with Connection(leader.address) as wire:
+    with WireConnection(leader.address) as wire:
         assert config_of(wire, topic)["min.insync.replicas"].value == "2"
         assert config_of(wire, pair)["min.insync.replicas"].value == "1"
         created = create_topic(wire, f"{topic}-new", factor=3).configs
@@ -74,7 +74,7 @@ def restart_without_hot_tier(cluster, node_id):
 def test_the_only_in_sync_replica_syncs_before_it_acknowledges(cluster, slow_leader, topic, acks):
     create_on(slow_leader, topic, (0, 1))
     assert cluster.brokers[1].stop() == 0
-    with Connection(slow_leader.address) as wire:
+    with WireConnection(slow_leader.address) as wire:
         assert not produce(wire, topic, batch_of(b"kept"), acks=acks).error_code
     leader = restart_without_hot_tier(cluster, 0)
     assert read(leader.address, topic) == [b"kept"]
@@ -83,7 +83,7 @@ def test_the_only_in_sync_replica_syncs_before_it_acknowledges(cluster, slow_lea
 def test_a_write_that_waited_for_the_last_follower_is_synced_too(cluster, slow_leader, topic):
     create_on(slow_leader, topic, (0, 1))
     values = []
-    with Connection(slow_leader.address) as wire, paused(cluster.brokers[1]):
+    with WireConnection(slow_leader.address) as wire, paused(cluster.brokers[1]):
         answers = []
         while len(placement(slow_leader, topic).isr_nodes) == 2:
             values.append(b"%d" % len(values))

@@ -8,7 +8,7 @@ import pytest
 
 from headrace.errors import Error
 from headrace_bench.harness.headrace import Headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.errors import Code
 from tests.support.apis import (
     Api,
@@ -41,19 +41,19 @@ VALUES = [b"%d" % n for n in range(50)]
 
 def reassign(broker, topic, replicas):
     topics = [{"name": topic, "partitions": [{"partition_index": 0, "replicas": replicas}]}]
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         answer = wire.call(Api.AlterPartitionReassignments, 0, topics=topics)
     return answer.responses[0].partitions[0].error_code
 
 
 def moves(broker):
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         topics = wire.call(Api.ListPartitionReassignments, 0, topics=None).topics
     return [(t.name, p.adding_replicas, p.removing_replicas) for t in topics for p in t.partitions]
 
 
 def test_a_change_to_a_topic_is_known_everywhere_once_it_is_answered(cluster, topic):
-    first, second, third = (Connection(each.address) for each in cluster.brokers.values())
+    first, second, third = (WireConnection(each.address) for each in cluster.brokers.values())
     with first, second, third:
         topic_id = create_topic(first, topic, factor=3).topic_id
         assert create_topic(second, topic).error_code == Code.TOPIC_ALREADY_EXISTS
@@ -122,7 +122,7 @@ def test_writes_go_on_while_etcd_is_down(cluster, topic):
     create_on(broker := cluster.brokers[0], topic, (0, 1, 2))
     cluster.etcd.kill()
     eventually(lambda: not status(broker)["is_current"])
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert not produce(wire, topic, batch_of(b"meanwhile")).error_code
         cluster.etcd.restart()
         eventually(lambda: not create_topic(wire, topic + "-later", factor=3).error_code)
@@ -133,7 +133,7 @@ def test_a_controller_that_was_paused_past_its_lease_yields(cluster, topic):
     old = status(cluster.brokers[0])["controller"]
     other = cluster.brokers[(old + 1) % 3]
     create_on(other, topic, (old, (old + 1) % 3))
-    with Connection(cluster.brokers[old].address) as stale:
+    with WireConnection(cluster.brokers[old].address) as stale:
         with paused(cluster.brokers[old]):
             eventually(lambda: placement(other, topic).leader_id == (old + 1) % 3)
             write(other.address, topic, [b"new"])
@@ -173,7 +173,7 @@ def test_a_single_broker_becomes_a_cluster_and_is_then_drained(start_cluster, tm
     cluster = start_cluster(0)
     with (
         Headrace(tmp_path / "cluster" / "0", hot_dir=hot_dir, hot_size="8MiB") as single,
-        Connection(single.address) as wire,
+        WireConnection(single.address) as wire,
     ):
         create_topic(wire, "old", 4, {"retention.ms": 987654321})
         Transactor(wire, "writer").write("old", *VALUES)
@@ -197,6 +197,8 @@ def test_a_single_broker_becomes_a_cluster_and_is_then_drained(start_cluster, tm
     succeeds("cluster", "remove", 0, *at)
     assert "All 20 partition(s) have a leader" in succeeds("cluster", "status", *at)
     assert read(cluster.address, "old") == VALUES
-    with Connection(cluster.brokers[coordinator_of(cluster.brokers[1], "readers")].address) as wire:
+    with WireConnection(
+        cluster.brokers[coordinator_of(cluster.brokers[1], "readers")].address
+    ) as wire:
         assert committed(wire, "readers", "old").committed_offset == 7
         assert config_of(wire, "old")["retention.ms"].value == "987654321"

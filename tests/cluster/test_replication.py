@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from headrace_bench.harness.wire import Connection, produce_fields
+from headrace_bench.harness.wire import WireConnection, produce_fields
 from headrace_broker.errors import Code
 from tests.support.apis import Api, create_topic, delete_records
 from tests.support.clusters import (
@@ -37,7 +37,7 @@ def led_by(broker, topic, *node_ids):
 
 
 def test_a_topic_is_spread_and_every_broker_tells_the_same(cluster, topic):
-    with Connection(cluster.brokers[1].address) as wire:
+    with WireConnection(cluster.brokers[1].address) as wire:
         assert create_topic(wire, topic, 6, factor=-1).replication_factor == 3
         assert create_topic(wire, "wide", factor=4).error_code == Code.INVALID_REPLICATION_FACTOR
     [told] = {metadata(broker, topic) for broker in cluster.brokers.values()}
@@ -51,7 +51,7 @@ def test_a_topic_is_spread_and_every_broker_tells_the_same(cluster, topic):
 def test_only_the_leader_serves_and_its_followers_get_the_same_bytes(cluster, topic):
     topic_id = create_on(cluster.brokers[0], topic, (1, 2, 0))
     write(cluster.address, topic, VALUES)
-    with Connection(cluster.brokers[2].address) as wire:
+    with WireConnection(cluster.brokers[2].address) as wire:
         assert produce(wire, topic, batch_of(b"stray")).error_code == Code.NOT_LEADER_OR_FOLLOWER
         assert fetch(wire, topic, 0).error_code == Code.NOT_LEADER_OR_FOLLOWER
     assert read(cluster.address, topic) == VALUES
@@ -60,7 +60,7 @@ def test_only_the_leader_serves_and_its_followers_get_the_same_bytes(cluster, to
 
 def test_a_write_is_neither_acknowledged_nor_read_until_those_in_sync_have_it(cluster, topic):
     create_on(leader := cluster.brokers[0], topic, (0, 1, 2))
-    with Connection(leader.address) as first, Connection(leader.address) as second:
+    with WireConnection(leader.address) as first, WireConnection(leader.address) as second:
         with paused(cluster.brokers[2]):
             answer = first.send(Api.Produce, 9, **produce_fields(topic, 0, batch_of(b"all")))
             later = first.send(Api.Metadata, 1, topics=[{"name": topic}])
@@ -80,7 +80,7 @@ def test_a_write_is_neither_acknowledged_nor_read_until_those_in_sync_have_it(cl
 def test_too_few_in_sync_refuse_writes_and_keep_their_order(cluster, topic, software, gap_code):
     """Told of the gap, librdkafka would take a new epoch, and repeat other partitions' batches."""
     create_on(leader := cluster.brokers[0], topic, (0, 1), min_insync_replicas=2)
-    with Connection(leader.address) as wire:
+    with WireConnection(leader.address) as wire:
         wire.call(Api.ApiVersions, 3, client_software_name=software, client_software_version="1")
         producer = wire.new_producer()
         first, second = (batch_of(b"%d" % n, base_sequence=n, **producer) for n in range(2))
@@ -98,7 +98,7 @@ def test_too_few_in_sync_refuse_writes_and_keep_their_order(cluster, topic, soft
 def test_an_old_leader_drops_what_only_it_had(cluster, topic):
     topic_id = create_on(old := cluster.brokers[0], topic, (0, 1, 2))
     write(cluster.address, topic, VALUES)
-    with Connection(old.address) as wire, paused(cluster.brokers[1], cluster.brokers[2]):
+    with WireConnection(old.address) as wire, paused(cluster.brokers[1], cluster.brokers[2]):
         for value in (b"perhaps copied", b"never copied"):  # Each follower is owed one answer.
             assert not produce(wire, topic, batch_of(value), acks=1).error_code
             time.sleep(0.02)
@@ -120,13 +120,13 @@ def eventually_logged(broker, words):
 
 def test_a_retry_after_a_failover_is_not_stored_twice(cluster, topic):
     create_on(old := cluster.brokers[1], topic, (1, 2, 0))
-    with Connection(old.address) as wire:
+    with WireConnection(old.address) as wire:
         batch = batch_of(b"once", base_sequence=0, **wire.new_producer())
         assert produce(wire, topic, batch).base_offset == 0
         assert not delete_records(wire, topic, 0).error_code
     assert old.stop() == 0
     assert placement(cluster.brokers[2], topic).leader_id == 2  # At once, since the stop was clean.
-    with Connection(cluster.brokers[2].address) as wire:
+    with WireConnection(cluster.brokers[2].address) as wire:
         again = produce(wire, topic, batch)
         assert (again.error_code, again.base_offset) == (0, 0)
     assert read(cluster.address, topic) == [b"once"]
@@ -135,7 +135,7 @@ def test_a_retry_after_a_failover_is_not_stored_twice(cluster, topic):
 def test_deleted_records_stay_deleted_under_the_next_leader(cluster, topic):
     create_on(old := cluster.brokers[2], topic, (2, 0, 1))
     write(cluster.address, topic, VALUES)
-    with Connection(old.address) as wire:
+    with WireConnection(old.address) as wire:
         assert delete_records(wire, topic, 90).low_watermark == 90
     assert old.stop() == 0
     assert read(cluster.address, topic) == VALUES[90:]

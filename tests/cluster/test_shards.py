@@ -8,7 +8,7 @@ import pytest
 
 from headrace.errors import Error
 from headrace_bench.harness.headrace import Headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.apis import commit, committed, create_topic
 from tests.support.clusters import metadata, read, status, write
 from tests.support.commands import eventually, succeeds
@@ -39,7 +39,7 @@ def shard_process(broker, number):
 def test_shards_are_a_cluster_that_shares_the_hot_tier_and_outlives_a_death(start, topic, hot_dir):
     broker = start(shards=3)
     assert broker.report()["hot_tier"]["size_bytes"] == 8 << 20
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert create_topic(wire, topic, 3, factor=-1).replication_factor == 1
     partitions = metadata(broker, topic).topics[0].partitions
     assert sorted(each.leader_id for each in partitions) == [0, 1, 2]
@@ -66,7 +66,7 @@ def test_shards_stop_cleanly_when_their_supervisor_is_killed(start, hot_dir):
 
 
 def test_a_single_broker_grows_shards_and_gives_one_up(start, topic):
-    with start() as single, Connection(single.address) as wire:
+    with start() as single, WireConnection(single.address) as wire:
         create_topic(wire, topic, 4)
         for index in range(4):
             write(single.address, topic, VALUES, index)
@@ -84,7 +84,7 @@ def test_a_single_broker_grows_shards_and_gives_one_up(start, topic):
     broker = start()
     succeeds("cluster", "remove", 1, "--broker", broker.address)
     assert [read(broker.address, topic, index) for index in range(4)] == [VALUES] * 4
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert committed(wire, "readers", topic).committed_offset == 7
 
 

@@ -10,7 +10,7 @@ import pytest
 import headrace
 from headrace.errors import Error
 from headrace_bench.harness.headrace import Headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code
 from tests.support.access import (
@@ -79,7 +79,7 @@ def drop_image(broker):
 def test_all_that_was_done_since_a_backup_comes_back(start_cluster, tmp_path, is_lost):
     cluster = start_cluster(2, replication_factor=2)
     first = cluster.brokers[0]
-    with Connection(first.address) as wire:
+    with WireConnection(first.address) as wire:
         create_topic(wire, "moved", 3, factor=2)
         create_topic(wire, "deleted", factor=2)
     for index in range(3):
@@ -90,7 +90,7 @@ def test_all_that_was_done_since_a_backup_comes_back(start_cluster, tmp_path, is
     succeeds("cluster", "rebalance", "--broker", first.address)
     stop_all(cluster)
     start_all(cluster)
-    with Connection(cluster.brokers[coordinator_of(cluster.brokers[0], "g")].address) as wire:
+    with WireConnection(cluster.brokers[coordinator_of(cluster.brokers[0], "g")].address) as wire:
         create_topic(wire, "later", factor=2)
         assert not set_config(wire, "moved", "retention.ms", "987654321")
         wire.delete_topic("deleted")
@@ -124,7 +124,7 @@ def test_all_that_was_done_since_a_backup_comes_back(start_cluster, tmp_path, is
         write(cluster.address, "later", [value])
     assert read(cluster.address, "later") == [*NEW, b"a", b"b", b"c"]
     assert [read(cluster.address, "moved", index) for index in range(3)] == [OLD + NEW] * 3
-    with Connection(cluster.brokers[coordinator_of(alone, "g")].address) as wire:
+    with WireConnection(cluster.brokers[coordinator_of(alone, "g")].address) as wire:
         assert eventually(lambda: committed(wire, "g", "moved").committed_offset == 7)
         assert config_of(wire, "moved")["retention.ms"].value == "987654321"
         assert wire.new_producer()["producer_id"] > max(producer_ids)
@@ -168,7 +168,7 @@ def test_a_broker_stops_although_a_commit_waits_for_a_follower_that_is_gone(
     backup = back_up(cluster.etcd, tmp_path / "etcd.db")
     write(cluster.address, "t", NEW)
     leader = cluster.brokers[node_id := coordinator_of(cluster.brokers[0], "g")]
-    with Connection(leader.address) as wire, ThreadPoolExecutor(1) as threads:
+    with WireConnection(leader.address) as wire, ThreadPoolExecutor(1) as threads:
         eventually(lambda: not commit(wire, "g", "t", 1))
         wait_until_whole(cluster)
         cluster.brokers[1 - node_id].kill()
@@ -197,7 +197,7 @@ def test_a_broker_that_has_seen_no_more_than_the_backup_waits_for_the_others(
     cluster = start_cluster(3)
     with_a_stale_broker(cluster, tmp_path)
     stale = cluster.start(2, recover=True)
-    with Connection(stale.address) as wire:
+    with WireConnection(stale.address) as wire:
         assert produce(wire, "t", batch_of(b"early")).error_code == Code.NOT_LEADER_OR_FOLLOWER
         assert create_topic(wire, "same-name").error_code == Code.REQUEST_TIMED_OUT
     start_all(cluster, [1, 0], recover=True)
@@ -259,7 +259,7 @@ def test_folders_without_an_image_are_recovered_from_their_logs(start_cluster, t
     start_all(cluster, [2, 1, 0], recover=True, recover_brokers="0,1,2")
     assert read(cluster.address, "t") == OLD + NEW
     write(cluster.address, "t", NEW, 1)
-    with Connection(cluster.brokers[1].address) as wire:
+    with WireConnection(cluster.brokers[1].address) as wire:
         assert config_of(wire, "t")["retention.ms"].value == "987654321"
 
 
@@ -305,7 +305,7 @@ def test_folders_without_an_image_do_not_trust_a_store_that_nobody_runs_on(start
     backup = back_up(cluster.etcd, tmp_path / "etcd.db")
     cluster.brokers[2].kill()
     write(cluster.brokers[0].address, "t", NEW)
-    with Connection(cluster.brokers[0].address) as wire:
+    with WireConnection(cluster.brokers[0].address) as wire:
         assert not set_config(wire, "t", "retention.ms", "-1")
     for node_id in (0, 1):
         cluster.brokers[node_id].kill()
@@ -317,7 +317,7 @@ def test_folders_without_an_image_do_not_trust_a_store_that_nobody_runs_on(start
     eventually(lambda: status(stale)["recovery"] == {"waiting_for": [0, 1]})
     start_all(cluster, [0, 1])
     assert read(cluster.address, "t") == OLD + NEW
-    with Connection(stale.address) as wire:
+    with WireConnection(stale.address) as wire:
         assert config_of(wire, "t")["retention.ms"].value == "-1"
 
 
@@ -362,7 +362,7 @@ def test_users_and_rights_come_back_as_they_last_were_and_nobody_gets_in_before(
     stale = cluster.start(1, recover=True)
     as_removed = basic(removed.user, removed.password)
     assert ask(stale, "GET", "/api/v1/topics", headers=as_removed)[0] == 503
-    with Connection(stale.address) as early, ThreadPoolExecutor() as threads:
+    with WireConnection(stale.address) as early, ThreadPoolExecutor() as threads:
         login = threads.submit(log_in, early, removed.user, removed.password)
         fresh = cluster.start(0, recover=True)
         assert login.result().error_code == Code.SASL_AUTHENTICATION_FAILED

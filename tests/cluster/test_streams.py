@@ -10,9 +10,9 @@ import pytest
 
 import headrace
 from headrace.connection import feed
-from headrace.stream.transports import Local
+from headrace.stream.transports import LocalTransport
 from headrace_bench.harness.headrace import Headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.apis import Api
 from tests.support.clusters import create_on, paused, placement, status, write
 from tests.support.commands import eventually
@@ -63,7 +63,7 @@ def frozen(cluster, topic):
 
 @contextmanager
 def moved(cluster, topic):
-    with Connection(cluster.brokers[1].address) as wire:
+    with WireConnection(cluster.brokers[1].address) as wire:
         wanted = [{"name": topic, "partitions": [{"partition_index": 0, "replicas": (2, 1)}]}]
         assert not wire.call(Api.AlterPartitionReassignments, 0, topics=wanted).error_code
     eventually(lambda: placement(cluster.brokers[0], topic).replica_nodes == (2, 1))
@@ -153,10 +153,10 @@ def test_a_name_is_made_once_whichever_brokers_are_asked(cluster, table):
 def test_a_leader_whose_socket_is_out_of_reach_is_read_over_the_network(cluster, table):
     expected = read_ids(cluster, table)
     with headrace.Stream(cluster.address, table, **MIXED) as stream:
-        doors = stream._cursor.remote.doors.by_id
+        endpoints = stream._cursor.remote.endpoints.by_id
     with pytest.raises(headrace.BrokerUnavailable, match="another broker has that path"):
-        Local(feed.LocalSocket(doors[0].local.socket, b"", doors[1].local.run_id))
-    socket = Path(doors[2].local.socket)
+        LocalTransport(feed.LocalSocket(endpoints[0].local.socket, b"", endpoints[1].local.run_id))
+    socket = Path(endpoints[2].local.socket)
     hidden = socket.rename(socket.with_suffix(".hidden"))
     try:
         with headrace.Stream(cluster.address, table, **MIXED) as stream:

@@ -8,7 +8,7 @@ import pytest
 
 import headrace
 from headrace.tables.blocks import encode_block
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.metadata.stores.etcd import EtcdStore
 from headrace_broker.settings import Settings
 from tests.support.clusters import create_on, elect_uncleanly, wait_until_whole
@@ -41,7 +41,7 @@ def test_holds_bind_the_next_leader_and_run_out_there(start_cluster):
     admin.create_snapshot("pinned", "s", pinned=True)
     admin.create_snapshot("brief", "s")
     stream, abandoned = (headrace.Stream(first.address, n, batch_size=10) for n in names[1:3])
-    abandoned._hold.crew.stop()  # As when its trainer is killed.
+    abandoned._hold.thread_group.stop()  # As when its trainer is killed.
     with headrace.Stream(first.address, "open", batch_size=9, follow=True, idle_timeout=0) as last:
         assert len(list(last)) == 2
         assert links_in(cluster)
@@ -101,7 +101,7 @@ def test_a_leader_that_has_compacted_otherwise_gives_the_same_rows_or_none(start
     cluster.start(2, retention_check_interval="1h")
     first, admin = cluster.brokers[0], headrace.Admin(cluster.address)
     kinds = {"tables": None, "rows": "json", "held": "json"}
-    with Connection(first.address) as wire:
+    with WireConnection(first.address) as wire:
         for name, decode in kinds.items():
             create_on(first, name, (0, 1) if name == "held" else (0, 2), segment_ms=50)
             values = [value(decode, id) for id in range(3)]

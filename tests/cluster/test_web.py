@@ -3,7 +3,7 @@
 import pyarrow as pa
 from playwright.sync_api import expect
 
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.access import ask
 from tests.support.apis import commit
 from tests.support.browser import photograph
@@ -25,7 +25,7 @@ def test_any_broker_answers_for_all_and_their_metrics_add_up(start_cluster, page
     ).read_all() == numbered(10)
     assert call(first, "POST", "topics/plain/records", b"hello")["offset"] == 0
     assert get(first, "topics/plain/records")["records"][0]["value"] == "hello"
-    with Connection(brokers[coordinator_of(first, "g")].address) as wire:
+    with WireConnection(brokers[coordinator_of(first, "g")].address) as wire:
         eventually(lambda: not commit(wire, "g", "t", 1))
     assert get(first, "topics/t/partitions")["partitions"][0]["groups"] == {"g": 1}
     found = [family for each in brokers for family in scrape(each)]

@@ -11,7 +11,7 @@ import pytest
 import headrace
 from headrace_bench.harness.cluster import HeadraceCluster
 from headrace_bench.harness.kafka import MIRROR_MAKER, Kafka, java
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.apis import create_topic
 from tests.support.clusters import client_settings, read, write
 from tests.support.commands import eventually
@@ -29,7 +29,7 @@ def source(pytestconfig, kafka_jars, tmp_path_factory):
         pytest.skip("MirrorMaker is slow; run `make compat`")
     settings = {"offsets.topic.num.partitions": 1, "transaction.state.log.num.partitions": 1}
     with Kafka(tmp_path_factory.mktemp("kafka"), settings) as kafka:
-        with Connection(kafka.address) as wire:
+        with WireConnection(kafka.address) as wire:
             assert not create_topic(wire, "plain", 2).error_code
             assert not create_topic(wire, "ledger", 1, {"cleanup.policy": "compact"}).error_code
         write(kafka.address, "plain", VALUES)

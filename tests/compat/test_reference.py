@@ -6,7 +6,7 @@ import pytest
 
 from headrace_bench.harness import wire as api
 from headrace_bench.harness.kafka import Kafka
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.bad_batches import BAD_BATCHES
 from tests.support.records import batch_of, compressed, fetch, list_offset, produce, values_in
 
@@ -28,7 +28,7 @@ def agree(broker, reference, topic):
     def agree(script):
         answers = []
         for each in (broker, reference):
-            with Connection(each.address) as wire:
+            with WireConnection(each.address) as wire:
                 wire.create_topic(topic, 1)
                 each.wait_for(lambda: wire.is_led(topic, 0), "make a topic")
                 answers.append(script(wire))

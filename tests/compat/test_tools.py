@@ -10,7 +10,7 @@ import pytest
 import headrace
 from headrace_bench.harness.kafka import java
 from headrace_bench.harness.process import free_ports
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.apis import Transactor, commit, create_topic
 from tests.support.commands import eventually
 from tests.support.tools import run_tool
@@ -67,7 +67,7 @@ def test_perf_tools_and_the_dump_tool(start):
     flags = ["--record-size=1024", "--throughput=-1", "--transactional-id=perf"]
     assert "20000 records sent" in run_tool("ProducerPerformance", *at, *flags)
     assert re.search(r", 19\.\d+, [\d.]+, 20000, ", run_tool("ConsumerPerformance", *at))
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert commit(wire, "watched", "t", 12345, metadata="note") == 0
     topic_id = headrace.Admin(broker.address).describe_topic("t").id.replace("-", "")
     broker.stop()

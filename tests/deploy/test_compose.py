@@ -10,7 +10,7 @@ import yaml
 
 import headrace
 from headrace.embedding.serving import wait_until_ready
-from headrace_bench.harness.wire import METADATA, Connection
+from headrace_bench.harness.wire import METADATA, WireConnection
 from tests.deploy.containers import DOCKERFILE, IMAGE_VARIABLES, ROOT, Container, loopback_addresses
 from tests.support.clusters import read
 from tests.support.commands import eventually
@@ -52,7 +52,7 @@ def test_its_services_form_a_cluster_for_the_host_and_for_containers(tmp_path):
         return Container(moved.command, moved.variables | small).start(stack, log)
 
     def brokers_at(address):
-        with Connection(address) as wire:
+        with WireConnection(address) as wire:
             found = wire.call(METADATA, 4, topics=[]).brokers
         return sorted(f"{each.host}:{each.port}" for each in found)
 
@@ -84,7 +84,7 @@ def test_a_killed_container_loses_no_acknowledged_write(tmp_path, hot_dir, servi
     values = [b"%d" % number for number in range(200)]
     with ExitStack() as stack:
         broker = container.start(stack, tmp_path / "first.log")
-        with Connection(str(wait_until_ready(broker)[0])) as wire:
+        with WireConnection(str(wait_until_ready(broker)[0])) as wire:
             wire.create_topic("t", 1)
             for value in values:
                 assert produce(wire, "t", batch_of(value)).error_code == 0

@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.errors import Error
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.records import (
     YESTERDAY_MS,
     batch_of,
@@ -21,7 +21,7 @@ BOTH = (".log", ".index")
 @pytest.fixture
 def filled(start):
     broker = start(segment_size="64KiB")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         wire.create_topic("t", 1)
         for number, value in enumerate(VALUES):
             produce(wire, "t", batch_of(value, timestamp=YESTERDAY_MS + number))
@@ -53,7 +53,7 @@ def test_indexes_are_rebuilt(filled, start, harm):
             flip(path, 10 if harm == "head" else path.stat().st_size - 9)
     broker = start()
     assert stored_values(broker, "t") == VALUES
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert list_offset(wire, "t", YESTERDAY_MS + 7).offset == 7
 
 
@@ -64,7 +64,7 @@ def test_a_flipped_bit_on_disk_costs_only_its_batch(filled, start, indexed):
     for path in [] if indexed else files(filled, ".index"):
         path.unlink()
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert values_in(fetch(wire, "t", 0).records) == VALUES[:1]
         assert fetch(wire, "t", 1).error_code.name == "corrupt_message"
         assert values_in(fetch(wire, "t", 2).records) == VALUES[2:3]
@@ -74,7 +74,7 @@ def test_a_flipped_bit_on_disk_costs_only_its_batch(filled, start, indexed):
 def test_a_flipped_bit_in_the_hot_tier_is_not_served(filled, hot_dir):
     [block] = [path for path in hot_dir.glob("*/*.block") if b"value-011" in path.read_bytes()]
     flip(block, block.read_bytes().index(b"value-011"))
-    with Connection(filled.address) as wire:
+    with WireConnection(filled.address) as wire:
         answer = fetch(wire, "t", 11)
     assert (answer.error_code.name, answer.records) == ("corrupt_message", b"")
 

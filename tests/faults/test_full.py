@@ -11,7 +11,7 @@ import pytest
 import headrace
 from headrace_bench.harness.cluster import HeadraceCluster
 from headrace_bench.harness.headrace import Headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.apis import commit, committed, create_topic, delete_records
 from tests.support.clusters import create_on
 from tests.support.commands import eventually
@@ -60,7 +60,7 @@ def value(number):
 def write_until_refused(broker, topic):
     """Return how many were acknowledged. One more may be stored, if its answer was cut off."""
     number = 0
-    with Connection(broker.address) as wire, suppress(ConnectionError):
+    with WireConnection(broker.address) as wire, suppress(ConnectionError):
         while not (code := produce(wire, topic, batch_of(value(number))).error_code):
             number += 1
         assert code == STORAGE_ERROR
@@ -80,7 +80,7 @@ def test_a_full_disk_refuses_writes_serves_the_rest_and_recovers(
         "retention_check_interval": "50ms",
     }
     broker = disk.start(**settings)
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         for topic in ("old", "t"):
             create_topic(wire, topic)
         for number in range(200):
@@ -90,7 +90,7 @@ def test_a_full_disk_refuses_writes_serves_the_rest_and_recovers(
         broker.wait_until_spilled()
         disk.fill()
     acknowledged = write_until_refused(broker, "t")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert produce(wire, "t", batch_of(b"refused")).error_code == STORAGE_ERROR
         assert len(stored_values(broker, "old")) == 200
         assert committed(wire, "g", "old").committed_offset == 1
@@ -103,7 +103,7 @@ def test_a_full_disk_refuses_writes_serves_the_rest_and_recovers(
             assert delete_records(wire, "old", 200).error_code == 0
         else:
             disk.filler.unlink()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         eventually(lambda: produce(wire, "t", batch_of(b"again")).error_code == 0)
     assert broker.stop() == 0
     *stored, last = stored_values(disk.start(**settings), "t")
@@ -120,7 +120,7 @@ def test_a_topic_can_be_deleted_from_a_disk_with_no_byte_free(small, hot_dir):
     disk.fill()
     write_until_refused(broker, "t")
     headrace.Admin(broker.address).delete_topic("old")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         eventually(lambda: produce(wire, "t", batch_of(b"again")).error_code == 0)
     assert broker.stop() == 0
 
@@ -152,7 +152,7 @@ def test_full_shared_memory_never_gives_sigbus(small):
 
 
 def write_all(broker, topic, count):
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         for number in range(count):
             assert produce(wire, topic, batch_of(value(number))).error_code == 0, number
 

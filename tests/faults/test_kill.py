@@ -8,7 +8,7 @@ import pytest
 
 import headrace
 from headrace_bench.harness.process import free_ports
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.commands import eventually
 from tests.support.records import batch_of, list_offset, produce, stored_values
 
@@ -102,7 +102,7 @@ def test_hot_mode_without_its_hot_tier_keeps_what_was_spilled_and_says_so(start,
         assert after.size_bytes >= before.disk_bytes > 0
         stored = numbers(broker, after.index)
         assert stored == list(range(after.index, PARTITIONS * len(stored), PARTITIONS))
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert list_offset(wire, "load", -1).leader_epoch > 0
 
     broker.stop()
@@ -115,11 +115,11 @@ def test_a_retry_after_a_restart_gets_its_first_offset(start, end):
         batch_of(b"a", b"b", producer_id=5, producer_epoch=0, base_sequence=n) for n in (0, 2)
     ]
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         wire.create_topic("t", 1)
         assert [produce(wire, "t", batch).base_offset for batch in batches] == [0, 2]
     getattr(broker, end)()
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert [produce(wire, "t", batch).base_offset for batch in batches] == [0, 2]
     assert len(stored_values(broker, "t")) == 4

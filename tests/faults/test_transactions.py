@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.apis import Api, Transactor, commit, committed, create_topic, delete_records
 from tests.support.commands import eventually
 from tests.support.records import batch_of, list_offset, produce
@@ -43,7 +43,7 @@ def start_mortal(start, tmp_path, *, spill=False, **settings):
 def visible(broker):
     with headrace.Consumer(broker.address, "t", follow=False) as consumer:
         values = sorted(record.value for record in consumer)
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         offset = committed(wire, "g", "t", require_stable=True)
     return values, (offset.error_code, offset.committed_offset)
 
@@ -63,7 +63,7 @@ def test_a_transaction_is_whole_or_absent_wherever_it_is_cut(
     start, tmp_path, hot_dir, step, fate, commits
 ):
     broker = start_mortal(start, tmp_path, spill="spilled" in fate)
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", 2)
         assert begin(wire, b"first", 1).end(True) == 0
         producer = begin(wire, b"second", 2)
@@ -74,7 +74,7 @@ def test_a_transaction_is_whole_or_absent_wherever_it_is_cut(
     if "lost" in fate:
         shutil.rmtree(hot_dir)
     broker = start()
-    with Connection(broker.address) as producer.wire:
+    with WireConnection(broker.address) as producer.wire:
         retried = producer.end(commits)
     assert retried == (0 if fate == "kept" else 90)
     whole = commits and (step > 0 or fate == "kept")
@@ -84,7 +84,7 @@ def test_a_transaction_is_whole_or_absent_wherever_it_is_cut(
 
 def test_a_commit_whose_first_records_were_deleted_outlives_its_markers(start, tmp_path):
     broker = start_mortal(start, tmp_path, retention_check_interval="50ms")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", config={"segment.bytes": 1024})
         producer = Transactor(wire, "x")
         producer.write("t", b"deleted" * 200, commit=None)
@@ -102,21 +102,21 @@ def test_a_commit_whose_first_records_were_deleted_outlives_its_markers(start, t
 @pytest.mark.parametrize("end", ["kill", "stop"])
 def test_an_open_transaction_goes_on_after_a_restart_and_hides_what_follows_it(start, end):
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", 2)
         producer = begin(wire, b"open", 1)
         produce(wire, "t", batch_of(b"plain"))
     getattr(broker, end)()
     broker = start()
     assert visible(broker) == ([], (88, -1))
-    with Connection(broker.address) as producer.wire:
+    with WireConnection(broker.address) as producer.wire:
         assert (producer.send("t", b"more"), producer.end(True)) == (0, 0)
     assert visible(broker) == ([b"more", b"open", b"open", b"plain"], (0, 1))
 
 
 def test_a_compacted_commit_is_not_taken_for_the_open_transaction_after_it(start):
     broker = start(retention_check_interval="50ms")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", config={"segment.bytes": 1024, "min.cleanable.dirty.ratio": 0})
         producer = Transactor(wire, "x")
         producer.write("t", b"a" * 2000, keys=[b"a"])
@@ -126,13 +126,13 @@ def test_a_compacted_commit_is_not_taken_for_the_open_transaction_after_it(start
     broker.kill()
     for sidecar in broker.data_dir.glob("partitions/*/*1.index"):
         sidecar.unlink()
-    with Connection(start().address) as wire:
+    with WireConnection(start().address) as wire:
         assert list_offset(wire, "t", -1, isolation_level=1).offset == 2
 
 
 def test_after_a_lost_hot_tier_no_group_skips_new_records_and_consumers_can_tell(start, hot_dir):
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t")
         produce(wire, "t", batch_of(b"a", b"b"))
         commit(wire, "g", "t", 5)  # As if it had read three more, which are about to be lost.
@@ -141,7 +141,7 @@ def test_after_a_lost_hot_tier_no_group_skips_new_records_and_consumers_can_tell
     shutil.rmtree(hot_dir)
     for _ in range(2):
         broker = start()
-        with Connection(broker.address) as wire:
+        with WireConnection(broker.address) as wire:
             produce(wire, "t", batch_of(*[b"new"] * 5))
             assert committed(wire, "g", "t").committed_offset == 2
             asked = [{"topic": "t", "partitions": [{"partition": 0, "leader_epoch": 0}]}]

@@ -3,14 +3,14 @@ import uuid
 import pytest
 
 from headrace_bench.harness.seaweed import ACCESS_KEY, BUCKET, SECRET_KEY
-from tests.flow.desk import Desk
+from tests.flow.workspace import Workspace
 
 
 @pytest.fixture
-def desk(tmp_path):
-    with Desk(tmp_path) as desk:
-        yield desk
-        desk.gate.touch()
+def workspace(tmp_path):
+    with Workspace(tmp_path) as workspace:
+        yield workspace
+        workspace.gate.touch()
 
 
 @pytest.fixture

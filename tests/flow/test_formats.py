@@ -11,19 +11,22 @@ from pathlib import Path
 import pytest
 
 from headrace_flow.store.index import VERSION
-from tests.flow.desk import ran
+from tests.flow.workspace import ran
 
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_a_sample_opens_whole_and_its_results_are_found(desk, version):
-    shutil.copytree(Path(__file__).with_name("formats") / str(version), desk.store_dir)
-    with closing(sqlite3.connect(desk.store_dir / "flow-index.db")) as db:
-        db.executescript((desk.store_dir / "index.sql").read_text())
-    assert desk.ask("store", "gc")["files"] == 0
-    report = desk.ask("show", 1)
-    assert (desk.output(report, "b.x"), desk.log(report, "a[n=1]")) == ("hello\n1\n", "made\n")
-    assert list(desk.ask("lineage", desk.folder / "got")["steps"]) == ["a[n=1]"]
+def test_a_sample_opens_whole_and_its_results_are_found(workspace, version):
+    shutil.copytree(Path(__file__).with_name("formats") / str(version), workspace.store_dir)
+    with closing(sqlite3.connect(workspace.store_dir / "flow-index.db")) as db:
+        db.executescript((workspace.store_dir / "index.sql").read_text())
+    assert workspace.ask("store", "gc")["files"] == 0
+    report = workspace.ask("show", 1)
+    assert (workspace.output(report, "b.x"), workspace.log(report, "a[n=1]")) == (
+        "hello\n1\n",
+        "made\n",
+    )
+    assert list(workspace.ask("lineage", workspace.folder / "got")["steps"]) == ["a[n=1]"]
     assert report["topics"]["empty"]["end_offsets"] == [0]
-    assert list(desk.ask("operation", "list")) == ["score@1"]
-    assert desk.ask("project", "list")[0]["quota_bytes"] == 2**30
-    assert ran(desk.ask("clone", 1, "--grid=a.n=1,2,3")) == ["a[n=3]"]
+    assert list(workspace.ask("operation", "list")) == ["score@1"]
+    assert workspace.ask("project", "list")[0]["quota_bytes"] == 2**30
+    assert ran(workspace.ask("clone", 1, "--grid=a.n=1,2,3")) == ["a[n=3]"]

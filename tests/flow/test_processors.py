@@ -10,7 +10,7 @@ import pytest
 import headrace
 from headrace_bench.harness.dask import DaskCluster
 from headrace_flow.processors import dask
-from tests.flow.desk import finished, is_gone, ran, sh, statuses
+from tests.flow.workspace import finished, is_gone, ran, sh, statuses
 from tests.support.commands import eventually
 from tests.support.tables import publish
 
@@ -24,67 +24,69 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-def test_the_example_finds_the_same_best_model_locally_and_on_dask(desk, start, flights, cluster):
-    broker, desk.file = start(hot_size="64MiB"), EXAMPLE
+def test_the_example_finds_the_same_best_model_locally_and_on_dask(
+    workspace, start, flights, cluster
+):
+    broker, workspace.file = start(hot_size="64MiB"), EXAMPLE
     publish(broker, "flights", flights.slice(0, 100_000))
     here, there = ("--broker", broker.address), f"--processor=dask:{cluster.address}"
-    report = desk.run(*here)
+    report = workspace.run(*here)
     assert ran(report) == ["features", *SWEEP, "best"]
     errors = {name: report["steps"][name]["metrics"]["error_minutes"] for name in SWEEP}
     assert report["steps"]["best"]["chosen"] == {"model": min(errors, key=errors.get)}
-    assert desk.output(report, "best.card").startswith("dep_delay: +")
-    assert ran(desk.run(*here)) == ran(desk.run(*here, there)) == []
-    assert ran(desk.run(*here, "--set=best.top=1")) == ["best"]
+    assert workspace.output(report, "best.card").startswith("dep_delay: +")
+    assert ran(workspace.run(*here)) == ran(workspace.run(*here, there)) == []
+    assert ran(workspace.run(*here, "--set=best.top=1")) == ["best"]
 
-    again = desk.ask("reproduce", report["id"], there)
+    again = workspace.ask("reproduce", report["id"], there)
     assert len({step["host"] for step in again["steps"].values()}) == 2
     assert all(step["differs"] == [] for step in again["steps"].values())
     publish(broker, "flights", flights.slice(100_000, 1000))
-    assert ran(desk.run(*here, there)) == ["features", *SWEEP, "best"]
+    assert ran(workspace.run(*here, there)) == ["features", *SWEEP, "best"]
 
 
-def test_dask_refuses_what_no_worker_can_give_and_tells_of_failures(desk, cluster):
+def test_dask_refuses_what_no_worker_can_give_and_tells_of_failures(workspace, cluster):
     there = f"--processor=dask:{cluster.address}"
-    desk.write(a=sh("true", cpu=2))
+    workspace.write(a=sh("true", cpu=2))
     with pytest.raises(headrace.InvalidArgument, match=r"'a' needs cpu = 2.* the most is cpu = 1"):
-        desk.run(there)
-    desk.write(a=sh("echo oops; exit 4", retries=1))
-    report = desk.run(there, fails=True)
-    assert (report["steps"]["a"]["attempts"], desk.log(report, "a").count("oops")) == (2, 2)
+        workspace.run(there)
+    workspace.write(a=sh("echo oops; exit 4", retries=1))
+    report = workspace.run(there, fails=True)
+    assert (report["steps"]["a"]["attempts"], workspace.log(report, "a").count("oops")) == (2, 2)
 
 
 @pytest.mark.parametrize("how", ["cancel", "kill"])
-def test_a_step_on_dask_ends_with_its_run(desk, cluster, how):
-    desk.write(a=desk.gated())
-    running = desk.spawn_run(f"--processor=dask:{cluster.address}")
-    [pid] = desk.started()
-    eventually(lambda: desk.log({"id": 1}, "a") == "waiting\n")
-    desk.do("cancel", 1) if how == "cancel" else running.send_signal(signal.SIGKILL)
+def test_a_step_on_dask_ends_with_its_run(workspace, cluster, how):
+    workspace.write(a=workspace.gated())
+    running = workspace.spawn_run(f"--processor=dask:{cluster.address}")
+    [pid] = workspace.started()
+    eventually(lambda: workspace.log({"id": 1}, "a") == "waiting\n")
+    workspace.do("cancel", 1) if how == "cancel" else running.send_signal(signal.SIGKILL)
     eventually(lambda: is_gone(pid))
-    desk.gate.touch()
+    workspace.gate.touch()
     assert running.wait(60)
-    assert ran(desk.ask("resume", 1)) == ["a"]
+    assert ran(workspace.ask("resume", 1)) == ["a"]
 
 
-def test_a_step_whose_worker_dies_runs_on_the_next_without_using_a_retry(desk):
-    with DaskCluster(desk.folder / "dask", 1) as cluster:
-        desk.write(a=desk.gated())
-        running = desk.spawn_run(f"--processor=dask:{cluster.address}")
-        [pid] = desk.started()
+def test_a_step_whose_worker_dies_runs_on_the_next_without_using_a_retry(workspace):
+    with DaskCluster(workspace.folder / "dask", 1) as cluster:
+        workspace.write(a=workspace.gated())
+        running = workspace.spawn_run(f"--processor=dask:{cluster.address}")
+        [pid] = workspace.started()
         cluster.workers[0].process.kill()
         eventually(lambda: is_gone(pid))
-        desk.gate.touch()
+        workspace.gate.touch()
         cluster.add_workers(1)
         assert finished(running)["steps"]["a"]["attempts"] == 2
 
 
-def test_a_scheduler_that_is_not_there_is_named(desk, monkeypatch):
+def test_a_scheduler_that_is_not_there_is_named(workspace, monkeypatch):
     monkeypatch.setattr(dask, "_CONNECT_S", 0.2)
-    desk.write(a=sh("true"))
+    workspace.write(a=sh("true"))
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         with pytest.raises(headrace.Error, match="cannot reach a Dask scheduler"):
-            desk.run(f"--processor=dask:tcp://127.0.0.1:{held.getsockname()[1]}")
+            workspace.run(f"--processor=dask:tcp://127.0.0.1:{held.getsockname()[1]}")
 
 
 INLINE = """
@@ -104,12 +106,14 @@ class Inline:
 """
 
 
-def test_another_package_can_add_a_processor(desk):
-    (about := desk.folder / "inline-1.dist-info").mkdir()
+def test_another_package_can_add_a_processor(workspace):
+    (about := workspace.folder / "inline-1.dist-info").mkdir()
     (about / "METADATA").write_text("Name: inline\nVersion: 1\n")
     (about / "entry_points.txt").write_text("[headrace.flow.processors]\ninline = inline:Inline\n")
-    (desk.folder / "inline.py").write_text(INLINE)
-    desk.write(a=sh("echo > out/x"))
-    env = os.environ | {"PYTHONPATH": str(desk.folder)}
-    report = finished(desk.spawn("run", desk.file, "--json", "--processor=inline:hello", env=env))
-    assert (statuses(report), desk.log(report, "a")) == ({"a": "ran"}, "hello")
+    (workspace.folder / "inline.py").write_text(INLINE)
+    workspace.write(a=sh("echo > out/x"))
+    env = os.environ | {"PYTHONPATH": str(workspace.folder)}
+    report = finished(
+        workspace.spawn("run", workspace.file, "--json", "--processor=inline:hello", env=env)
+    )
+    assert (statuses(report), workspace.log(report, "a")) == ({"a": "ran"}, "hello")

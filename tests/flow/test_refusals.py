@@ -5,7 +5,7 @@ import codecs
 import pytest
 
 import headrace
-from tests.flow.desk import sh, statuses
+from tests.flow.workspace import sh, statuses
 from tests.support.commands import fails
 
 A = sh("echo > out/x")
@@ -65,51 +65,55 @@ A = sh("echo > out/x")
         ({}, ["--processor=local:jobs=0"], "give a number above 0"),
     ],
 )
-def test_a_mistake_is_named_and_nothing_runs(desk, steps, arguments, cause):
-    desk.write(first=sh(f"echo ran > {desk.journal}", param={"n": 1}), **steps)
+def test_a_mistake_is_named_and_nothing_runs(workspace, steps, arguments, cause):
+    workspace.write(first=sh(f"echo ran > {workspace.journal}", param={"n": 1}), **steps)
     with pytest.raises(headrace.InvalidArgument, match=cause):
-        desk.run(*arguments)
-    assert (desk.journal.read_text(), desk.ask("list")) == ("", [])
+        workspace.run(*arguments)
+    assert (workspace.journal.read_text(), workspace.ask("list")) == ("", [])
 
 
-def test_the_command_says_so_in_one_line(desk):
-    desk.file.write_text("[[step]]\nrun = ['true']")
-    assert "needs a name, as in [step.NAME]" in fails("flow", "run", desk.file, cwd=desk.folder)
-    assert "there is no store in" in fails("flow", "show", 1, "--store", desk.store_dir)
+def test_the_command_says_so_in_one_line(workspace):
+    workspace.file.write_text("[[step]]\nrun = ['true']")
+    assert "needs a name, as in [step.NAME]" in fails(
+        "flow", "run", workspace.file, cwd=workspace.folder
+    )
+    assert "there is no store in" in fails("flow", "show", 1, "--store", workspace.store_dir)
 
 
-def test_code_may_not_take_the_place_of_inputs_or_outputs(desk):
-    (desk.folder / "metrics.json").touch()
-    desk.write(a=A | {"code": ["*.json"]})
+def test_code_may_not_take_the_place_of_inputs_or_outputs(workspace):
+    (workspace.folder / "metrics.json").touch()
+    workspace.write(a=A | {"code": ["*.json"]})
     with pytest.raises(headrace.InvalidArgument, match=r"has 'metrics\.json', but"):
-        desk.run()
+        workspace.run()
 
 
 @pytest.mark.parametrize("mark", [codecs.BOM_UTF8, codecs.BOM_UTF16_LE])
-def test_a_file_saved_on_windows_is_the_same_flow(desk, mark):
-    desk.write(a=A)
-    desk.run()
-    text = desk.file.read_text().replace("\n", "\r\n")
-    desk.file.write_bytes(mark + text.encode("utf-8" if mark == codecs.BOM_UTF8 else "utf-16-le"))
-    assert statuses(desk.run()) == {"a": "cached"}
+def test_a_file_saved_on_windows_is_the_same_flow(workspace, mark):
+    workspace.write(a=A)
+    workspace.run()
+    text = workspace.file.read_text().replace("\n", "\r\n")
+    workspace.file.write_bytes(
+        mark + text.encode("utf-8" if mark == codecs.BOM_UTF8 else "utf-16-le")
+    )
+    assert statuses(workspace.run()) == {"a": "cached"}
 
 
-def test_a_check_makes_no_store(desk):
-    desk.write(a=A, b=A | {"in": {"i": "a.x"}})
-    assert desk.ask("check", desk.file)["steps"]["b"]["after"] == ["a"]
-    assert not desk.store_dir.exists()
+def test_a_check_makes_no_store(workspace):
+    workspace.write(a=A, b=A | {"in": {"i": "a.x"}})
+    assert workspace.ask("check", workspace.file)["steps"]["b"]["after"] == ["a"]
+    assert not workspace.store_dir.exists()
 
 
 @pytest.mark.parametrize("place", ["", "s3://", "s3:///prefix"])
-def test_a_store_does_not_move_to_where_an_unset_variable_points(desk, place, monkeypatch):
-    monkeypatch.chdir(desk.folder)
+def test_a_store_does_not_move_to_where_an_unset_variable_points(workspace, place, monkeypatch):
+    monkeypatch.chdir(workspace.folder)
     with pytest.raises(headrace.InvalidArgument, match="names no place"):
-        desk.do("store", "migrate", place)
+        workspace.do("store", "migrate", place)
 
 
-def test_a_loop_of_links_is_no_place_for_a_store(desk):
-    (loop := desk.folder / "loop").symlink_to("loop")
-    for folder in (desk.store_dir, loop):
-        desk.store_dir = folder
+def test_a_loop_of_links_is_no_place_for_a_store(workspace):
+    (loop := workspace.folder / "loop").symlink_to("loop")
+    for folder in (workspace.store_dir, loop):
+        workspace.store_dir = folder
         with pytest.raises(headrace.Error, match="cannot use"):
-            desk.do("store", "migrate", loop)
+            workspace.do("store", "migrate", loop)

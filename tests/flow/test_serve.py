@@ -14,8 +14,8 @@ import trustme
 from playwright.sync_api import expect
 
 from headrace_flow.web.api import ROUTES
-from tests.flow.desk import is_gone, sh, statuses
 from tests.flow.test_runs import SCORED
+from tests.flow.workspace import is_gone, sh, statuses
 from tests.support.browser import photograph
 from tests.support.commands import eventually, fails
 
@@ -23,8 +23,8 @@ MARKUP = "<img src=x onerror=alert(1)>"
 
 
 class Server:
-    def __init__(self, desk, *arguments, tls=None, **options):
-        self.process = desk.spawn("serve", desk.file, "--port=0", *arguments, **options)
+    def __init__(self, workspace, *arguments, tls=None, **options):
+        self.process = workspace.spawn("serve", workspace.file, "--port=0", *arguments, **options)
         self.link = self.process.stdout.readline().split()[-1]
         self.url, _, self.token = self.link.partition("#token=")
         handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
@@ -52,41 +52,43 @@ class Server:
         return self.call("GET", f"runs/{id}")
 
 
-def test_no_route_answers_without_the_token(desk):
-    desk.write(a=sh(f"echo 1 >> {desk.journal}", out=[]))
-    server = Server(desk)
+def test_no_route_answers_without_the_token(workspace):
+    workspace.write(a=sh(f"echo 1 >> {workspace.journal}", out=[]))
+    server = Server(workspace)
     for method, path in ROUTES:
         for token in ("", server.token[:-1], server.token + "x", "é"):
             url = "api/v1/" + re.sub(r"\{.*\}", "1", path)
             body = {"project": "default", "flow": "flow"}
             assert server.fetch(method, url, body, token)[0] == 401
     assert server.fetch("GET", "download/guess")[0] == 404
-    assert desk.ask("list") == []
+    assert workspace.ask("list") == []
     short = os.environ | {"HEADRACE_FLOW_TOKEN": ""}
-    assert "at least 16" in fails("flow", "serve", "--port=0", "--store", desk.store_dir, env=short)
+    assert "at least 16" in fails(
+        "flow", "serve", "--port=0", "--store", workspace.store_dir, env=short
+    )
 
 
-def test_a_given_token_is_neither_printed_nor_shown_to_steps_and_tls_is_served(desk):
+def test_a_given_token_is_neither_printed_nor_shown_to_steps_and_tls_is_served(workspace):
     authority, token = trustme.CA(), "a-token-of-some-length"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
-        pem := desk.folder / "pem"
+        pem := workspace.folder / "pem"
     )
     authority.configure_trust(tls := ssl.create_default_context())
-    desk.write(a=sh("env > out/x"))
+    workspace.write(a=sh("env > out/x"))
     server = Server(
-        desk, "--tls-cert", pem, tls=tls, env=os.environ | {"HEADRACE_FLOW_TOKEN": token}
+        workspace, "--tls-cert", pem, tls=tls, env=os.environ | {"HEADRACE_FLOW_TOKEN": token}
     )
     assert (server.url[:6], server.token) == ("https:", "")
     server.token = token
     report = server.ended(server.call("POST", "runs", {"project": "default", "flow": "flow"})["id"])
-    assert token not in desk.output(report, "a.x")
+    assert token not in workspace.output(report, "a.x")
 
 
-def test_the_api_runs_flows_names_mistakes_and_cancels_its_runs_when_it_stops(desk):
+def test_the_api_runs_flows_names_mistakes_and_cancels_its_runs_when_it_stops(workspace):
     tree = sh("mkdir -p out/x/empty; echo {param.n} > out/x/é", param={"n": 1})
-    desk.write(tree=tree, slow=desk.gated("echo {param.n} > out/x", param={"n": 1}))
-    desk.gate.touch()
-    server, flow = Server(desk), {"project": "default", "flow": "flow"}
+    workspace.write(tree=tree, slow=workspace.gated("echo {param.n} > out/x", param={"n": 1}))
+    workspace.gate.touch()
+    server, flow = Server(workspace), {"project": "default", "flow": "flow"}
     for method, path, body, status, cause in [
         ("POST", "runs", flow | {"flow": "/etc/other.toml"}, 404, "has no flow"),
         ("POST", "runs", flow | {"params": {"tree.m": "1"}}, 400, "no parameter 'm'"),
@@ -111,11 +113,11 @@ def test_the_api_runs_flows_names_mistakes_and_cancels_its_runs_when_it_stops(de
         == []
     )
 
-    desk.gate.unlink()
+    workspace.gate.unlink()
     server.call("POST", "runs/1/clone", {"params": {"slow.n": "2"}})
-    pid = desk.started(3)[-1]
+    pid = workspace.started(3)[-1]
     server.process.terminate()
-    assert (server.process.wait(60), is_gone(pid), desk.ask("show", 3)["status"]) == (
+    assert (server.process.wait(60), is_gone(pid), workspace.ask("show", 3)["status"]) == (
         0,
         True,
         "cancelled",
@@ -123,16 +125,16 @@ def test_the_api_runs_flows_names_mistakes_and_cancels_its_runs_when_it_stops(de
 
 
 @pytest.fixture
-def server(desk):
-    desk.write(
+def server(workspace):
+    workspace.write(
         {"name": MARKUP, "project": "vision"},
-        prepare=desk.gated("echo '{param.note}' | tee out/x", param={"note": "plain"}),
+        prepare=workspace.gated("echo '{param.note}' | tee out/x", param={"note": "plain"}),
         train=sh(
             SCORED + "; cat in/i", needs={"i": "prepare.x"}, grid={"n": [1, 2, 4]}, minimize="loss"
         ),
         best=sh("cp in/m out/x", needs={"m": "best:train.x"}),
     )
-    return Server(desk)
+    return Server(workspace)
 
 
 def box(page, name):
@@ -144,7 +146,7 @@ def confirm(page, verb, answer):
     page.get_by_role("dialog").get_by_role("button", name=answer).click()
 
 
-def test_a_person_starts_watches_cancels_resumes_and_clones_a_run(desk, server, page):
+def test_a_person_starts_watches_cancels_resumes_and_clones_a_run(workspace, server, page):
     page.goto(server.link)
     page.get_by_role("button", name=f"Start {MARKUP}").click()
     assert server.token not in page.url
@@ -159,7 +161,7 @@ def test_a_person_starts_watches_cancels_resumes_and_clones_a_run(desk, server, 
     expect(page.get_by_role("status")).to_have_text("cancelled")
     expect(box(page, "best")).to_contain_text("skipped")
 
-    desk.gate.touch()
+    workspace.gate.touch()
     confirm(page, "Resume", "Resume run")
     expect(page.get_by_role("status")).to_have_text("succeeded")
     expect(page.get_by_role("row").nth(1)).to_contain_text("train[n=2]")
@@ -181,7 +183,7 @@ def test_a_person_starts_watches_cancels_resumes_and_clones_a_run(desk, server, 
     values.press("Enter")
     expect(page.get_by_role("heading", level=1)).to_have_text(f"{MARKUP} / run 2")
     expect(page.get_by_role("status")).to_have_text("succeeded")
-    assert [name for name, s in statuses(desk.ask("show", 2)).items() if s == "ran"] == [
+    assert [name for name, s in statuses(workspace.ask("show", 2)).items() if s == "ran"] == [
         "train[n=3]"
     ]
     confirm(page, "Pin", "Pin run")

@@ -7,12 +7,12 @@ import pytest
 from msgspec.structs import replace
 
 from headrace.units import GIB
-from headrace_flow.errors import StoreUnavailable
+from headrace_flow.errors import FlowStoreUnavailable
 from headrace_flow.processors import attempt
-from headrace_flow.processors.local import Local
+from headrace_flow.processors.local import LocalProcessor
 from headrace_flow.store import backends
 from headrace_flow.store import s3 as s3_backend
-from tests.flow.desk import ran, sh
+from tests.flow.workspace import ran, sh
 from tests.support.s3_proxy import ACCESS_DENIED, SLOW_DOWN, s3_proxy
 
 STEPS = {
@@ -22,10 +22,10 @@ STEPS = {
 
 
 @pytest.fixture
-def proxy(desk, s3, seaweed):
+def proxy(workspace, s3, seaweed):
     with s3_proxy(seaweed.address) as proxy:
-        desk.do("store", "migrate", s3[0], "--endpoint", proxy.endpoint)
-        desk.write(**STEPS)
+        workspace.do("store", "migrate", s3[0], "--endpoint", proxy.endpoint)
+        workspace.write(**STEPS)
         yield proxy
 
 
@@ -40,44 +40,49 @@ def refusing(times, kind_of):
     return refusal_of
 
 
-def test_a_run_waits_out_slow_down(desk, proxy):
+def test_a_run_waits_out_slow_down(workspace, proxy):
     def kind_of(request):
         return "part" if "partNumber" in request.path else request.command.replace("POST", "")
 
     proxy.refusal_of = refusing(3, kind_of)  # That is all of obstore's usual attempts.
-    report = desk.run()
-    assert (desk.output(report, "b.x").split(), desk.stored_files()) == (["small", "300000"], [])
+    report = workspace.run()
+    assert (workspace.output(report, "b.x").split(), workspace.stored_files()) == (
+        ["small", "300000"],
+        [],
+    )
     assert report["steps"]["a"]["attempts"] == report["steps"]["b"]["attempts"] == 1
 
 
-def test_outputs_that_s3_refuses_stay_in_the_stores_folder_until_migrated(desk, proxy, s3):
+def test_outputs_that_s3_refuses_stay_in_the_stores_folder_until_migrated(workspace, proxy, s3):
     proxy.refusal_of = lambda request: ACCESS_DENIED
-    report = desk.run()
-    assert desk.output(report, "b.x").split() == ["small", "300000"]
-    assert "keeping the outputs in" in desk.log(report, "a")
+    report = workspace.run()
+    assert workspace.output(report, "b.x").split() == ["small", "300000"]
+    assert "keeping the outputs in" in workspace.log(report, "a")
     proxy.refusal_of = lambda request: None
-    assert desk.ask("store", "migrate", s3[0], "--endpoint", proxy.endpoint)["files"] == 3
-    assert (ran(desk.run()), desk.stored_files()) == ([], [])
+    assert workspace.ask("store", "migrate", s3[0], "--endpoint", proxy.endpoint)["files"] == 3
+    assert (ran(workspace.run()), workspace.stored_files()) == ([], [])
 
 
 def test_a_worker_without_the_stores_folder_keeps_outputs_until_s3_is_back(
-    desk, proxy, monkeypatch
+    workspace, proxy, monkeypatch
 ):
-    start, absent = Local.start, backends.Location(str(desk.folder / "absent"))
+    start, absent = LocalProcessor.start, backends.Location(str(workspace.folder / "absent"))
     monkeypatch.setattr(
-        Local, "start", lambda self, task, host: start(self, replace(task, fallback=absent), host)
+        LocalProcessor,
+        "start",
+        lambda self, task, host: start(self, replace(task, fallback=absent), host),
     )
     monkeypatch.setattr(s3_backend, "PATIENCE_S", 0)
     monkeypatch.setattr(attempt, "_STORE_AGAIN_AFTER_S", 0)
-    desk.write(a=sh("echo small > out/x"))
+    workspace.write(a=sh("echo small > out/x"))
     proxy.refusal_of = refusing(3, lambda request: request.command == "PUT")
-    report = desk.run()
-    assert "keeping the outputs, and trying again" in desk.log(report, "a")
-    assert (desk.output(report, "a.x"), report["steps"]["a"]["attempts"]) == ("small\n", 1)
+    report = workspace.run()
+    assert "keeping the outputs, and trying again" in workspace.log(report, "a")
+    assert (workspace.output(report, "a.x"), report["steps"]["a"]["attempts"]) == ("small\n", 1)
 
 
-def test_a_file_of_200_gib_is_cut_into_no_more_parts_than_s3_takes(desk, proxy):
-    with (path := desk.folder / "sparse").open("wb") as file:
+def test_a_file_of_200_gib_is_cut_into_no_more_parts_than_s3_takes(workspace, proxy):
+    with (path := workspace.folder / "sparse").open("wb") as file:
         file.truncate(200 * GIB)
     part_sizes = []
 
@@ -88,23 +93,23 @@ def test_a_file_of_200_gib_is_cut_into_no_more_parts_than_s3_takes(desk, proxy):
         return None
 
     proxy.refusal_of = refuse_parts
-    with desk.store() as store, pytest.raises(StoreUnavailable, match="403"):
-        backends.upload(store.shelves.location, "0" * 64, path, writer="0")
+    with workspace.store() as store, pytest.raises(FlowStoreUnavailable, match="403"):
+        backends.upload(store.blobs.location, "0" * 64, path, writer="0")
     assert 200 * GIB / min(part_sizes) <= 10_000
 
 
-def test_a_large_file_moves_from_one_bucket_to_another(desk, s3):
-    desk.do("store", "migrate", *s3)
-    desk.write(a=sh("yes | head -c 30000000 > out/x"))
-    report = desk.run()
-    assert desk.ask("store", "migrate", f"{s3[0]}/new", *s3[1:])["files"] == 1
-    assert len(desk.output(report, "a.x")) == 30_000_000
+def test_a_large_file_moves_from_one_bucket_to_another(workspace, s3):
+    workspace.do("store", "migrate", *s3)
+    workspace.write(a=sh("yes | head -c 30000000 > out/x"))
+    report = workspace.run()
+    assert workspace.ask("store", "migrate", f"{s3[0]}/new", *s3[1:])["files"] == 1
+    assert len(workspace.output(report, "a.x")) == 30_000_000
 
 
-def test_an_endpoint_that_never_answers_is_reported_and_not_waited_for(desk, s3, monkeypatch):
+def test_an_endpoint_that_never_answers_is_reported_and_not_waited_for(workspace, s3, monkeypatch):
     monkeypatch.setattr(s3_backend, "PATIENCE_S", 10**6)
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         endpoint = f"http://127.0.0.1:{held.getsockname()[1]}"
-        with pytest.raises(StoreUnavailable, match="refused"):
-            desk.do("store", "migrate", s3[0], "--endpoint", endpoint)
+        with pytest.raises(FlowStoreUnavailable, match="refused"):
+            workspace.do("store", "migrate", s3[0], "--endpoint", endpoint)

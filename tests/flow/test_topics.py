@@ -6,7 +6,7 @@ import pytest
 
 import headrace
 from headrace_flow.engine.topics import Topics
-from tests.flow.desk import ran, sh, statuses
+from tests.flow.workspace import ran, sh, statuses
 from tests.support.commands import eventually
 from tests.support.tables import numbered, publish
 
@@ -17,30 +17,34 @@ with headrace.Stream.from_file(sys.argv[1], batch_size=1) as stream:
 """
 
 
-def counting(desk, broker, topic, **steps):
+def counting(workspace, broker, topic, **steps):
     count = {"run": ["python", "-c", COUNT, "{in.rows}", "{out.x}"], "out": ["x"]}
-    desk.write(
+    workspace.write(
         {"broker": broker.address}, count=count | {"in": {"rows": f"topic:{topic}"}}, **steps
     )
 
 
-def test_new_rows_run_only_what_reads_them_and_a_clone_has_the_old(desk, broker, topic):
+def test_new_rows_run_only_what_reads_them_and_a_clone_has_the_old(workspace, broker, topic):
     publish(broker, topic, numbered(10))
     counting(
-        desk, broker, topic, apart=sh("echo > out/x"), b=sh("cp in/i out/x", needs={"i": "count.x"})
+        workspace,
+        broker,
+        topic,
+        apart=sh("echo > out/x"),
+        b=sh("cp in/i out/x", needs={"i": "count.x"}),
     )
-    assert desk.output(desk.run(), "b.x") == "10"
-    assert ran(desk.run("--broker", broker.address.replace("127.0.0.1", "localhost"))) == []
+    assert workspace.output(workspace.run(), "b.x") == "10"
+    assert ran(workspace.run("--broker", broker.address.replace("127.0.0.1", "localhost"))) == []
     publish(broker, topic, numbered(5))
-    assert (ran(newer := desk.run()), desk.output(newer, "b.x")) == (["count", "b"], "15")
-    assert desk.output(desk.ask("reproduce", 1), "b.x") == "10"
-    assert ran(desk.ask("clone", 1, "--fresh")) == []
-    rows = desk.ask("lineage", 1, "b")["steps"]["count"]["inputs"]["rows"]
+    assert (ran(newer := workspace.run()), workspace.output(newer, "b.x")) == (["count", "b"], "15")
+    assert workspace.output(workspace.ask("reproduce", 1), "b.x") == "10"
+    assert ran(workspace.ask("clone", 1, "--fresh")) == []
+    rows = workspace.ask("lineage", 1, "b")["steps"]["count"]["inputs"]["rows"]
     assert (rows["start_offsets"], rows["end_offsets"]) == ([0], [1])
     assert len(headrace.Admin(broker.address).list_snapshots(topic)) == 2
 
 
-def test_a_topic_made_again_is_other_data_and_an_unknown_one_is_refused(desk, broker, topic):
+def test_a_topic_made_again_is_other_data_and_an_unknown_one_is_refused(workspace, broker, topic):
     publish(broker, topic, numbered(10))
     facts = sh(
         "echo $* > out/x",
@@ -49,19 +53,19 @@ def test_a_topic_made_again_is_other_data_and_an_unknown_one_is_refused(desk, br
         "{in.r.snapshot}",
         needs={"r": f"topic:{topic}"},
     )
-    desk.write({"broker": broker.address}, a=facts)
-    name = (report := desk.run())["topics"][topic]["snapshot"]
-    assert desk.output(report, "a.x").split() == [broker.address, topic, name]
+    workspace.write({"broker": broker.address}, a=facts)
+    name = (report := workspace.run())["topics"][topic]["snapshot"]
+    assert workspace.output(report, "a.x").split() == [broker.address, topic, name]
     headrace.Admin(broker.address).delete_topic(topic)
     with pytest.raises(headrace.TopicNotFound, match=f"input 'r' of step 'a': .*{topic}"):
-        desk.run()
+        workspace.run()
     publish(broker, topic, numbered(10))
-    assert ran(desk.run()) == ["a"]
+    assert ran(workspace.run()) == ["a"]
     with pytest.raises(headrace.SnapshotUnavailable, match="of an earlier"):
-        desk.do("reproduce", 1)
+        workspace.do("reproduce", 1)
 
 
-def test_rows_outlive_their_name_until_retention_and_a_pin_holds_that_off(desk, start):
+def test_rows_outlive_their_name_until_retention_and_a_pin_holds_that_off(workspace, start):
     broker = start(
         snapshot_expiry="2s", retention_check_interval="20ms", segment_size="1KiB", max_snapshots=2
     )
@@ -69,8 +73,8 @@ def test_rows_outlive_their_name_until_retention_and_a_pin_holds_that_off(desk, 
     admin.create_topic("c", config={"cleanup.policy": "compact"})
     compacted = Topics(broker.address).take("c")
     publish(broker, "t", numbered(100))
-    counting(desk, broker, "t")
-    desk.run()
+    counting(workspace, broker, "t")
+    workspace.run()
     eventually(lambda: all(s.expired for name in "ct" for s in admin.list_snapshots(name)))
     with pytest.raises(headrace.SnapshotUnavailable, match="may have been compacted"):
         Topics(broker.address).secure(compacted)
@@ -79,30 +83,30 @@ def test_rows_outlive_their_name_until_retention_and_a_pin_holds_that_off(desk, 
     assert [each.end_offsets for each in admin.list_snapshots("t")] == [[2]]
     admin.drop_snapshot("c", compacted.name)
 
-    desk.do("pin", 1)
-    desk.do("pin", desk.ask("clone", 1)["id"])
-    desk.do("unpin", 2)
+    workspace.do("pin", 1)
+    workspace.do("pin", workspace.ask("clone", 1)["id"])
+    workspace.do("unpin", 2)
     admin.alter_topic("t", config={"retention.ms": 1})
-    assert desk.output(desk.ask("reproduce", 1), "count.x") == "100"
+    assert workspace.output(workspace.ask("reproduce", 1), "count.x") == "100"
     assert [each.end_offsets for each in admin.list_snapshots("t") if each.pinned] == [[1]]
-    desk.do("unpin", 1)
+    workspace.do("unpin", 1)
     eventually(lambda: admin.describe_topic("t").partitions[0].start_offset)
     with pytest.raises(headrace.SnapshotUnavailable, match="now has"):
-        desk.do("reproduce", 1)
-    assert statuses(desk.ask("clone", 1)) == {"count": "cached"}
+        workspace.do("reproduce", 1)
+    assert statuses(workspace.ask("clone", 1)) == {"count": "cached"}
 
 
-def test_a_flow_runs_again_once_enough_rows_have_come(desk, broker, topic):
+def test_a_flow_runs_again_once_enough_rows_have_come(workspace, broker, topic):
     publish(broker, topic, numbered(100))
-    counting(desk, broker, topic)
-    watching = desk.spawn("watch", desk.file, "--after-rows=100", "--runs=2", "--json")
-    assert desk.output(json.loads(watching.stdout.readline()), "count.x") == "100"
-    with desk.store() as store:
+    counting(workspace, broker, topic)
+    watching = workspace.spawn("watch", workspace.file, "--after-rows=100", "--runs=2", "--json")
+    assert workspace.output(json.loads(watching.stdout.readline()), "count.x") == "100"
+    with workspace.store() as store:
         seen = store.runs.flow(1).topics[topic].snapshot
     publish(broker, topic, numbered(60), numbered(39))
     assert Topics(broker.address).count_since(topic, seen) == 99
     publish(broker, topic, numbered(1))
-    assert desk.output(json.loads(watching.stdout.readline()), "count.x") == "200"
+    assert workspace.output(json.loads(watching.stdout.readline()), "count.x") == "200"
     assert watching.wait(60) == 0
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from headrace.connection.feed import LENGTH_BYTES, MAX_REQUEST_BYTES
 from headrace.units import KIB, MIB
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.fuzz.arguments import JSON_ROWS, TABLE, some_request
 from tests.fuzz.streams import stream_of
 from tests.support.access import ask
@@ -24,7 +24,7 @@ def fill(broker):
     """Write the topics that requests read, and return a snapshot of each."""
     records = {"tables": [stream_of(TABLE)], "rows": [json.dumps(r).encode() for r in JSON_ROWS]}
     snapshots = {}
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         for name, values in records.items():
             wire.create_topic(name, 1)
             path, lines = f"/api/v1/topics/{name}/records", {"Content-Type": "application/jsonl"}

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pytest
 
 from headrace.connection import feed
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.errors import DataError
-from headrace.stream.transports import Network
+from headrace.stream.transports import HttpTransport
 from headrace.tables import flatbuffers
 from headrace.tables.blocks import decode_block, split_table
 from headrace.tables.outline import HEADER, split_messages
@@ -189,9 +189,9 @@ def test_an_answer_ends_early_when_its_tables_decompress_to_much(broker, wire, t
     wire.create_topic(topic, 1)
     for _ in range(3):
         produce(wire, topic, compressed(batch_of(table_of([bytes(5 * MIB)])), 4))
-    target = Target(broker.address)
-    with closing(Network(target.find_http(), target.credentials)) as network:
-        ranges = [feed.Range(0, offset, offset + 1) for offset in range(3)]
+    target = Bootstrap(broker.address)
+    with closing(HttpTransport(target.find_http(), target.credentials)) as network:
+        ranges = [feed.BlockRange(0, offset, offset + 1) for offset in range(3)]
         topic_id = (
             wire.call(
                 METADATA,

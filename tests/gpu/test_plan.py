@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.gpu.jobs import Job, gather_jobs
-from headrace.gpu.packing import Device, Packer
+from headrace.gpu.packing import GpuDevice, Packer
 from headrace.units import GIB
 from tests.support.commands import fails, succeeds
 
@@ -47,7 +47,7 @@ def test_jobs_are_spread_packed_queued_and_backfilled(jobs_file, gpus, jobs, pla
 def test_no_gpu_is_ever_overfilled_and_every_job_gets_its_turn(wanted, cards, random):
     waiting = [Job(str(n), ("x",), gib * GIB, priority) for n, (gib, priority) in enumerate(wanted)]
     ids = [f"{'MIG' if is_slice else 'GPU'}-{n}" for n, (_, is_slice) in enumerate(cards)]
-    packer = Packer([Device(n, ids[n], "", gib * GIB) for n, (gib, _) in enumerate(cards)])
+    packer = Packer([GpuDevice(n, ids[n], "", gib * GIB) for n, (gib, _) in enumerate(cards)])
     running = {}
     while waiting:
         running |= packer.place(waiting, running)
@@ -60,7 +60,7 @@ def test_no_gpu_is_ever_overfilled_and_every_job_gets_its_turn(wanted, cards, ra
 
 
 def test_backfilling_stops_where_it_alone_keeps_a_higher_priority_out():
-    packer = Packer([card := Device(0, "0", "", 16 * GIB)])
+    packer = Packer([card := GpuDevice(0, "0", "", 16 * GIB)])
     big, low, next_low = (
         Job(name, ("x",), gib * GIB, priority)
         for name, gib, priority in [("big", 13, 0), ("low", 4, -1), ("next", 4, -1)]

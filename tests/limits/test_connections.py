@@ -23,7 +23,7 @@ from headrace_bench.harness.wire import (
     FETCH,
     METADATA,
     PRODUCE,
-    Connection,
+    WireConnection,
     encode_request,
     produce_fields,
 )
@@ -59,7 +59,7 @@ def others_are_served(broker):
     topic, table = uuid.uuid4().hex, numbered(1_000_000)
     publish(broker, topic, table)
     assert read_table(broker, topic, transport="network").equals(table)
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert fetch(wire, topic, 0).records
     assert "Traceback" not in broker.log
 
@@ -77,7 +77,7 @@ def unread_fetches(broker):
 
 def unread_feed(broker):
     topic_id = uuid.UUID(headrace.Admin(broker.address).describe_topic("t").id)
-    ranges = [feed.Range(0, offset, offset + 1) for offset in range(9)]
+    ranges = [feed.BlockRange(0, offset, offset + 1) for offset in range(9)]
     body = msgspec.msgpack.encode(feed.ReadRequest(topic_id, ranges, feed.Query()))
     return broker.http_port, post("feed/read", body, len(body)) * 50
 
@@ -233,7 +233,7 @@ def test_guesses_that_hang_up_leave_nothing_waiting(start, tmp_path):
 
 def test_one_padded_request_closes_nobody_else(start):
     broker = start(max_buffered="16MiB")
-    with Connection(broker.address) as slow, Connection(broker.address) as large:
+    with WireConnection(broker.address) as slow, WireConnection(broker.address) as large:
         slow.create_topic("t", 1)
         request = encode_request(PRODUCE, 9, **produce_fields("t", 0, batch_of(bytes(900_000))))
         slow.socket.sendall(request[:-1])
@@ -246,7 +246,7 @@ def test_one_padded_request_closes_nobody_else(start):
 
 def test_an_idle_connection_is_closed_but_not_one_that_waits_for_the_broker(start, connect):
     broker = start(max_idle="200ms")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         wire.create_topic("t", 1)
         answer = wire.send(FETCH, 12, **fetch_fields("t", {0: 0}, wait_s=2))
         assert connect(broker.port).recv(1) == connect(broker.http_port).recv(1) == b""

@@ -6,7 +6,7 @@ import pytest
 
 import headrace
 from headrace.units import KIB, MIB
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.errors import Code
 from tests.support.apis import Api, Transactor, commit, committed, create_topic, ms
 from tests.support.commands import eventually
@@ -82,7 +82,7 @@ def first_refusal(attempt, *, within):
 @pytest.mark.parametrize("way", WAYS)
 def test_full_memory_refuses_new_groups_and_lets_the_others_commit_and_rebalance(start, way):
     fill, expected = WAYS[way]
-    with Connection((broker := start(**SMALL)).address) as wire:
+    with WireConnection((broker := start(**SMALL)).address) as wire:
         create_topic(wire, "t", 200)
         assert not commit(wire, "old", "t", 1)
         taken, code = first_refusal(lambda n: fill(wire, f"g{n:03}"), within=100)
@@ -102,7 +102,7 @@ def test_one_group_cannot_take_all_with_the_default_limit(wire, topic):
 
 
 def test_memory_comes_back_when_members_leave_and_groups_are_deleted(start):
-    with Connection((broker := start(**SMALL)).address) as wire:
+    with WireConnection((broker := start(**SMALL)).address) as wire:
         create_topic(wire, "t", 25)
         for n in range(40):  # Each kind comes to more than the limit in all.
             joined = join(wire, f"classic{n}", bytes(50 * KIB))
@@ -116,7 +116,7 @@ def test_memory_comes_back_when_members_leave_and_groups_are_deleted(start):
 
 
 def test_what_is_stored_loads_and_commits_under_a_limit_that_it_exceeds(start):
-    with Connection((broker := start()).address) as wire:
+    with WireConnection((broker := start()).address) as wire:
         create_topic(wire, "t", 200)
         assert not commit_notes(wire, "offsets")
         assert not sync(wire, "classic", joined := join(wire, "classic", bytes(MIB)))
@@ -125,7 +125,7 @@ def test_what_is_stored_loads_and_commits_under_a_limit_that_it_exceeds(start):
         assert producer.init() == producer.add("t") == producer.add_offsets("offsets") == 0
     broker.stop()
     broker = start(max_group_memory="64KiB", max_transaction_memory="64KiB")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert committed(wire, "offsets", "t", 24).metadata == NOTE
         assert not commit_notes(wire, "offsets")
         assert not sync(wire, "classic", join(wire, "classic", bytes(MIB), joined.member_id))
@@ -137,7 +137,7 @@ def test_what_is_stored_loads_and_commits_under_a_limit_that_it_exceeds(start):
 
 
 def test_transactional_ids_and_their_partitions_are_bounded_and_transactions_still_end(start):
-    with Connection((broker := start(**SMALL)).address) as wire:
+    with WireConnection((broker := start(**SMALL)).address) as wire:
         create_topic(wire, "t", 400)
         (old := Transactor(wire, "old")).write("t", b"a", commit=None)
         assert old.add("t", *range(400)) == Code.POLICY_VIOLATION

@@ -5,7 +5,7 @@ import resource
 import pytest
 
 import headrace
-from headrace_bench.harness.wire import FETCH, PRODUCE, Connection
+from headrace_bench.harness.wire import FETCH, PRODUCE, WireConnection
 from tests.support.apis import Api, Transactor, commit, create_topic, error_codes, ms
 from tests.support.records import batch_of, fetch_fields, values_in
 from tests.support.tables import numbered, publish
@@ -17,7 +17,7 @@ def test_what_is_over_a_limit_is_refused_by_name_and_the_rest_go_on(start):
     broker = start(**dict.fromkeys(limits, 2))
     publish(broker, "t", numbered(1))
     admin = headrace.Admin(broker.address)
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         joining = {"member_epoch": 0, "rebalance_timeout": ms(60_000), "topic_partitions": []}
         joining |= {"group_id": "a", "subscribed_topic_names": ("t",)}
         joins = [wire.call(Api.ConsumerGroupHeartbeat, 1, member_id=m, **joining) for m in "xyz"]
@@ -52,7 +52,7 @@ def test_5000_active_partitions_fit_256_mib_and_512_descriptors(start, hot_dir, 
     def value(index, round):
         return f"{index}:{round}".encode().ljust(10_000)
 
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         wire.create_topic("t", count)
         for round in range(rounds):
             for first in range(0, count, 500):
@@ -68,7 +68,7 @@ def test_5000_active_partitions_fit_256_mib_and_512_descriptors(start, hot_dir, 
     tally(partitions=count, descriptors=most_files, MiB=int(private_mib(broker)))
     broker.kill()
 
-    with Connection(start(**settings).address) as wire:
+    with WireConnection(start(**settings).address) as wire:
         for first in range(0, count, 50):
             wanted = fetch_fields("t", dict.fromkeys(range(first, first + 50), 0))
             for each in wire.call(FETCH, 12, **wanted).responses[0].partitions:

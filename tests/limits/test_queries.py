@@ -10,7 +10,7 @@ import pytest
 
 import headrace
 from headrace.tables.filters import encode_filters
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.access import ask
 from tests.support.apis import Api, ms
 from tests.support.records import batch_of, produce
@@ -63,7 +63,7 @@ def test_a_query_cannot_multiply_a_column_or_name_a_type_that_crashes_pyarrow(st
 def test_a_query_that_exhausts_or_outlives_its_worker_harms_no_other(start):
     broker = start()
     publish(broker, "t", numbered(10))
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         wire.create_topic("rows", 1)
         produce(wire, "rows", batch_of(json.dumps({"a": [None] * 64}).encode()))
     # Each null becomes 64 MiB of zeros.

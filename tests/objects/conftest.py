@@ -3,12 +3,12 @@ import uuid
 
 import pytest
 
-from tests.objects.shelf import Shelf
+from tests.objects.bucket_broker import BucketBroker
 
 
 @pytest.fixture
 def shelf(seaweed):
-    return Shelf(seaweed, uuid.uuid4().hex)
+    return BucketBroker(seaweed, uuid.uuid4().hex)
 
 
 @pytest.fixture

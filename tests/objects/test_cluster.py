@@ -1,8 +1,8 @@
 """Each replica has its own objects, and a follower can copy what its leader has evicted."""
 
 from headrace_bench.harness.cluster import HeadraceCluster
-from headrace_bench.harness.wire import Connection
-from tests.objects.shelf import TIERED, VALUES, files
+from headrace_bench.harness.wire import WireConnection
+from tests.objects.bucket_broker import TIERED, VALUES, files
 from tests.support.clusters import create_on, placement
 from tests.support.commands import eventually
 from tests.support.records import batch_of, produce, stored_values
@@ -17,7 +17,7 @@ def test_a_follower_copies_evicted_segments_and_then_leads_from_its_own(shelf, t
     with HeadraceCluster(tmp_path, 2, retention_check_interval="20ms", **settings) as cluster:
         create_on(cluster.brokers[0], "t", (0, 1), **TIERED)
         cluster.brokers[1].stop()
-        with Connection(cluster.brokers[0].address) as wire:
+        with WireConnection(cluster.brokers[0].address) as wire:
             for value in VALUES:
                 assert not produce(wire, "t", batch_of(value)).error_code
         await_eviction(cluster.brokers[0])

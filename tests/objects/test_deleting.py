@@ -3,8 +3,8 @@
 import shutil
 
 import headrace
-from headrace_bench.harness.wire import Connection
-from tests.objects.shelf import VALUES, await_eviction, claims, evicted, files, fill
+from headrace_bench.harness.wire import WireConnection
+from tests.objects.bucket_broker import VALUES, await_eviction, claims, evicted, files, fill
 from tests.support.apis import delete_records, set_config
 from tests.support.commands import eventually
 from tests.support.records import fetch, stored_values
@@ -16,7 +16,7 @@ def test_retention_and_deleting_a_topic_remove_only_this_brokers_objects(start, 
     others = shelf.names()
     fill(broker := start())
     await_eviction(broker)
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert not delete_records(wire, "t", 4).error_code
         eventually(lambda: len(shelf.names()) == 5)
         assert not set_config(wire, "t", "retention.bytes", "4096")
@@ -53,7 +53,7 @@ def test_turning_it_off_brings_the_segments_back(start, shelf):
     fill(broker := start())
     await_eviction(broker)
     objects = list(map(shelf.read, shelf.names()))
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert set_config(wire, "t", "cleanup.policy", "compact").name == "invalid_config"
         assert not set_config(wire, "t", "remote.storage.enable", "false")
     eventually(lambda: not claims(broker))
@@ -66,7 +66,7 @@ def test_a_file_is_not_evicted_on_the_word_of_an_old_upload(start, shelf):
     eventually(lambda: len(files(broker, ".remote")) == 3)
     objects = list(map(shelf.read, shelf.names()))
     shelf.store.delete(shelf.names()[1])
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert not set_config(wire, "t", "local.retention.ms", "0")
     await_eviction(broker)
     assert list(map(shelf.read, shelf.names())) == objects

@@ -4,8 +4,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import headrace
-from headrace_bench.harness.wire import Connection
-from tests.objects.shelf import TIERED, VALUES, await_eviction, claims, evicted, files, fill
+from headrace_bench.harness.wire import WireConnection
+from tests.objects.bucket_broker import TIERED, VALUES, await_eviction, claims, evicted, files, fill
 from tests.support.apis import Api, create_topic
 from tests.support.commands import eventually, fails
 from tests.support.records import (
@@ -25,7 +25,7 @@ UNAVAILABLE = "kafka_storage_error"
 def test_a_broker_starts_without_its_bucket_and_catches_up_later(start, refusing, shelf, tmp_path):
     evicted(start)
     broker = start(object_endpoint=refusing)
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         for value in VALUES:
             assert not produce(wire, "t", batch_of(value)).error_code
         assert fetch(wire, "t", 0, wait_s=20).error_code.name == UNAVAILABLE
@@ -44,7 +44,7 @@ def test_a_broker_starts_without_its_bucket_and_catches_up_later(start, refusing
 
 def test_a_broker_that_is_given_no_bucket_keeps_what_is_there(start):
     evicted(start)
-    with Connection((broker := start(object_store="off")).address) as wire:
+    with WireConnection((broker := start(object_store="off")).address) as wire:
         assert fetch(wire, "t", 0).error_code.name == UNAVAILABLE
         assert "needs the broker's object_store" in create_topic(wire, "u", 1, TIERED).error_message
     assert "object_store is not set" in broker.log
@@ -53,7 +53,7 @@ def test_a_broker_that_is_given_no_bucket_keeps_what_is_there(start):
 
 def test_a_bucket_that_hangs_holds_up_nobody_else(start, shelf):
     fill(broker := start())
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "far", 1, TIERED)
     publish(broker, "far", *(numbered(200, 200 * n) for n in range(4)))
     for topic in ("t", "far"):
@@ -63,7 +63,7 @@ def test_a_bucket_that_hangs_holds_up_nobody_else(start, shelf):
     # More than there are turns or threads. Opening them reads the first table alone.
     options = {"batch_size": 800, "transport": "network"}
     streams = [headrace.Stream(broker.address, "far", **options) for _ in range(20)]
-    with ThreadPoolExecutor(len(streams)) as pool, Connection(broker.address) as wire:
+    with ThreadPoolExecutor(len(streams)) as pool, WireConnection(broker.address) as wire:
         with shelf.hanging():
             waiting = [pool.submit(list, stream) for stream in streams]
             publish(broker, "near", numbered(10))
@@ -100,7 +100,7 @@ def test_wrong_credentials_are_reported_and_shown_to_nobody(start):
     fill(broker := start(log_level="debug", **secrets))
     broker.wait_for(lambda: "will be tried again" in broker.log, "say so")
     assert "403 Forbidden" in broker.log
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         resources = [{"resource_type": 4, "resource_name": "0", "configuration_keys": None}]
         [described] = wire.call(Api.DescribeConfigs, 4, resources=resources).results
     assert described.configs

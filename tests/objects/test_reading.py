@@ -6,8 +6,16 @@ import numpy as np
 import pyarrow as pa
 
 import headrace
-from headrace_bench.harness.wire import Connection
-from tests.objects.shelf import TIERED, VALUES, await_eviction, describe, evicted, files, fill
+from headrace_bench.harness.wire import WireConnection
+from tests.objects.bucket_broker import (
+    TIERED,
+    VALUES,
+    await_eviction,
+    describe,
+    evicted,
+    files,
+    fill,
+)
 from tests.support.apis import Transactor, create_topic
 from tests.support.records import (
     YESTERDAY_MS,
@@ -35,7 +43,7 @@ def test_fetch_waits_for_evicted_records_and_a_time_finds_them(start):
     broker = start()
     topic = describe(broker)
     assert topic.disk_bytes == topic.size_bytes - topic.object_bytes == topic.size_bytes // 10
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert values_in(fetch(wire, "t", 4, wait_s=20).records) == VALUES[4:6]
         found = list_offset(wire, "t", YESTERDAY_MS + 7)
         assert (found.offset, found.timestamp) == (7, YESTERDAY_MS + 7)
@@ -53,14 +61,14 @@ def test_a_lost_index_is_made_again_from_the_objects(start):
 
 def test_aborts_and_producers_are_remembered_past_eviction(start):
     producer = {"producer_id": 77, "producer_epoch": 0, "base_sequence": 0}
-    with Connection((broker := start()).address) as wire:
+    with WireConnection((broker := start()).address) as wire:
         create_topic(wire, "t", 1, TIERED)
         produce(wire, "t", once := batch_of(VALUES[0], **producer))
         for number in range(1, 10):
             Transactor(wire, "writer").write("t", VALUES[number], commit=number % 2 == 0)
     await_eviction(broker)
     broker.stop()
-    with Connection((broker := start()).address) as wire:
+    with WireConnection((broker := start()).address) as wire:
         assert produce(wire, "t", once).base_offset == 0
     with headrace.Consumer(broker.address, "t", follow=False) as consumer:
         assert [record.value for record in consumer] == VALUES[::2]
@@ -71,7 +79,7 @@ def test_streams_and_consumers_read_more_than_the_cache_holds(start, shelf):
     table = pa.table(
         {"id": np.arange(len(pixels) // 64), "x": pa.FixedSizeListArray.from_arrays(pixels, 64)}
     )
-    with Connection((broker := start()).address) as wire:
+    with WireConnection((broker := start()).address) as wire:
         create_topic(
             wire,
             "t",
@@ -105,7 +113,7 @@ def test_a_damaged_batch_is_refused_alone_until_its_object_is_put_right(start, s
         damaged[len(data) // 3 + at] ^= 4
         shelf.store.put(name, bytes(damaged))
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         for offset, value in enumerate(VALUES):
             answer = fetch(wire, "t", offset, wait_s=20, limit=1)
             expected = ("corrupt_message", []) if offset % 3 == 1 else ("none", [value])
@@ -121,7 +129,7 @@ def test_a_lost_object_is_named_and_the_others_are_served(start, shelf):
     short, missing, _ = shelf.names()
     shelf.store.put(short, shelf.read(short)[:100])
     shelf.store.delete(missing)
-    with Connection((broker := start()).address) as wire:
+    with WireConnection((broker := start()).address) as wire:
         for offset in (0, 3):
             assert fetch(wire, "t", offset, wait_s=20).error_code.name == "kafka_storage_error"
         assert values_in(fetch(wire, "t", 6, wait_s=20).records) == VALUES[6:9]

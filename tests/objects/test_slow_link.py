@@ -6,7 +6,7 @@ from headrace.units import MIB
 from headrace_bench.harness.seaweed import ACCESS_KEY, SECRET_KEY
 from headrace_flow.contents import digest_of
 from headrace_flow.store import backends
-from tests.objects.shelf import files, fill
+from tests.objects.bucket_broker import files, fill
 from tests.support.commands import eventually
 from tests.support.s3_proxy import SLOW_DOWN, s3_proxy
 

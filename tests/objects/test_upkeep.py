@@ -3,13 +3,13 @@
 import json
 
 import headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.backup.download import download
 from headrace_broker.tools.backup.restore import restore_folder
 from headrace_broker.tools.verify.repair import repair_folder
 from headrace_broker.tools.verify.survey import survey_folder
-from tests.objects.shelf import TIERED, VALUES, await_eviction, evicted, files, fill
+from tests.objects.bucket_broker import TIERED, VALUES, await_eviction, evicted, files, fill
 from tests.support.apis import Transactor, create_topic
 from tests.support.commands import eventually, headrace_command, succeeds
 from tests.support.records import stored_values
@@ -29,7 +29,7 @@ def repair(broker):
 
 
 def test_a_backup_holds_evicted_segments_and_restores_without_the_bucket(start, tmp_path):
-    with Connection((broker := start()).address) as wire:
+    with WireConnection((broker := start()).address) as wire:
         create_topic(wire, "t", 1, TIERED)
         for commit, values in {True: VALUES[:5], False: VALUES[5:]}.items():
             (writer := Transactor(wire, "writer")).write("t", values[0], commit=None)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import headrace
-from headrace.profiling.all_reduce import Bucket, settle
+from headrace.profiling.all_reduce import GradientBucket, settle
 from headrace.profiling.clocks import CudaClock
 from tests.support.profiles import report, rows_of, run_ranks
 from tests.support.tables import numbered, publish
@@ -154,7 +154,7 @@ def test_on_a_simulated_gpu_times_come_from_events_and_nothing_waits_for_them():
         Event=Event, Stream=lambda *_, **__: "idle", current_stream=lambda _: next(queued)
     )
     clock = CudaClock(cuda, None)
-    buckets = [Bucket(100, *(clock.stamp() for _ in range(3))) for _ in range(2)]
+    buckets = [GradientBucket(100, *(clock.stamp() for _ in range(3))) for _ in range(2)]
     device.now_ms = 11
     assert settle(clock, buckets, 1) is None
     device.now_ms = 20

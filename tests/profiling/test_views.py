@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import headrace
 from headrace.profiling import trace_file
-from headrace.profiling.records import Rank, Span, Stage, Transfer
+from headrace.profiling.records import PipelineStage, Rank, Span, Transfer
 from headrace.profiling.trace_events import events_of
 from tests.support.commands import succeeds
 from tests.support.tables import numbered, publish
@@ -21,7 +21,7 @@ from tests.support.tables import numbered, publish
 TIMES = st.lists(st.integers(0, 50_000), min_size=4, max_size=4).map(sorted)
 RECORDS = st.one_of(
     TIMES.map(lambda times: Transfer("all-reduce", *times, 1)),
-    TIMES.map(lambda times: Span(Stage.READ, *times[:2])),
+    TIMES.map(lambda times: Span(PipelineStage.READ, *times[:2])),
 )
 
 

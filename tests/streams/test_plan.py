@@ -6,7 +6,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from headrace import InvalidArgument
-from headrace.stream.plan import Line, Order, Shape, Share, Stage
+from headrace.stream.plan import Order, RankShare, RowSequence, Shape, Stage
 
 layouts = st.lists(st.integers(0, 40), max_size=12)
 orders = st.builds(Order, st.booleans(), st.integers(-5, 2**40), st.integers(1, 900))
@@ -16,7 +16,7 @@ shapes = st.builds(Shape, st.integers(1, 9), st.integers(1, 12), st.booleans())
 def first_stage(layout, order, shape):
     rows = np.array(layout, np.int64)
     return Stage.first(
-        Line.of_blocks(np.flatnonzero(rows), rows),
+        RowSequence.of_blocks(np.flatnonzero(rows), rows),
         np.full(len(rows), 8.0),
         order,
         [order.seed],
@@ -26,7 +26,7 @@ def first_stage(layout, order, shape):
 
 def batches_of(stage, rank, first_step=0):
     """Return one rank's batches, as lists of (block, row)."""
-    share = Share(stage, rank)
+    share = RankShare(stage, rank)
     start, rows = share.row_at(first_step), []
     for window in share.windows(start):
         found = [
@@ -96,7 +96,7 @@ def test_every_remaining_row_comes_once_through_any_changes_of_shape(layout, ord
 @given(layouts, st.integers(1, 900))
 def test_a_window_exceeds_its_budget_by_less_than_a_block(layout, window_bytes):
     stage = first_stage(layout, Order(True, 0, window_bytes), Shape(1, 4, False))
-    for window in Share(stage, 0).windows(0):
+    for window in RankShare(stage, 0).windows(0):
         assert 8 * window.line.rows < window_bytes + 8 * max(layout)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import headrace
 from headrace.tables.blocks import encode_block
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.apis import Transactor, create_topic, delete_records
 from tests.support.commands import eventually
 from tests.support.records import batch_of, produce
@@ -25,7 +25,7 @@ def encode(decode, first, count):
 @pytest.mark.parametrize("decode", [None, "json"])
 def test_only_committed_rows_come_from_either_tier_by_either_transport(start, decode):
     broker, rng, kept = start(), random.Random(0), []
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", config={"segment.bytes": 500_000})
         pending = {Transactor(wire, name): [] for name in "abc"}
         for first in range(0, 1500, 10):
@@ -90,7 +90,7 @@ def test_a_stream_starts_where_records_were_deleted(broker, wire, topic, decode)
 def test_a_table_that_was_compacted_away_unheld_is_an_error_and_never_another(start, transport):
     broker = start(retention_check_interval="50ms")
     admin = headrace.Admin(broker.address)
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", config={"segment.ms": 50})
         tables = [encode(None, id, 1)[0] for id in range(3)]
         produce(wire, "t", batch_of(*tables, keys=[b"a", b"a", b"b"]))

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
 import headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.access.acls import ALLOW, CLUSTER_NAME, LITERAL, Resource
 from headrace_broker.access.scram import Mechanism
 from tests.support.apis import Api, error_codes
@@ -27,7 +27,7 @@ def log_in(wire, user, password):
 
 @contextmanager
 def logged_in(address, credentials):
-    with Connection(address) as wire:
+    with WireConnection(address) as wire:
         assert log_in(wire, credentials.user, credentials.password).error_code == 0
         yield wire
 

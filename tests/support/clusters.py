@@ -10,7 +10,7 @@ from urllib.request import urlopen
 
 import confluent_kafka
 
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.errors import Code
 from tests.support.apis import Api
 from tests.support.commands import eventually
@@ -54,7 +54,7 @@ def is_whole(cluster):
 
 
 def metadata(broker, *topics):
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         named = [{"name": name, "topic_id": None} for name in topics]
         return wire.call(Api.Metadata, 7, topics=named, allow_auto_topic_creation=False)
 
@@ -72,7 +72,7 @@ def create_on(broker, name, *replicas, **config):
         "assignments": [{"partition_index": i, "broker_ids": r} for i, r in enumerate(replicas)],
         "configs": [{"name": k.replace("_", "."), "value": str(v)} for k, v in config.items()],
     }
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         answer = wire.call(Api.CreateTopics, 7, topics=[wanted]).topics[0]
     assert not answer.error_code, answer.error_message
     return answer.topic_id
@@ -84,7 +84,7 @@ def elect_uncleanly(broker, topic):
     wanted = [{"topic": topic, "partitions": (0,)}]
 
     def refusal():
-        with Connection(broker.address) as wire:
+        with WireConnection(broker.address) as wire:
             answer = wire.call(Api.ElectLeaders, 2, election_type=1, topic_partitions=wanted)
         return answer.replica_election_results[0].partition_result[0].error_code
 
@@ -93,7 +93,7 @@ def elect_uncleanly(broker, topic):
 
 def coordinator_of(broker, key, *, is_transaction=False):
     def ask():
-        with Connection(broker.address) as wire:
+        with WireConnection(broker.address) as wire:
             found = wire.call(Api.FindCoordinator, 3, key=key, key_type=int(is_transaction))
         return None if found.error_code else [found.node_id]
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import headrace
 from headrace.files.csv_dialect import CsvOptions
 from headrace.files.inputs import open_inputs
-from headrace.files.loading import Loader
+from headrace.files.loading import TopicLoader
 from tests.support.commands import eventually
 
 ROWS = 200_000
@@ -23,7 +23,7 @@ _SMALL_BLOCKS = ("--block-size", "400B")
 def loader(address, topic, *paths, mode="new"):
     with open_inputs(paths, CsvOptions()) as inputs:
         inputs.survey(lambda rows: None)
-        yield Loader(inputs, address, topic, mode=mode, block_bytes=500_000)
+        yield TopicLoader(inputs, address, topic, mode=mode, block_bytes=500_000)
 
 
 def load(address, topic, *paths, mode="new", advance=lambda rows: None):

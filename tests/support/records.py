@@ -12,7 +12,7 @@ from headrace.records.batch import (
     rewrite_header,
     split_batches,
 )
-from headrace_bench.harness.wire import FETCH, LIST_OFFSETS, PRODUCE, Connection, produce_fields
+from headrace_bench.harness.wire import FETCH, LIST_OFFSETS, PRODUCE, WireConnection, produce_fields
 
 YESTERDAY_MS = time.time_ns() // 1_000_000 - 86_400_000
 COMPRESSORS = {
@@ -78,6 +78,6 @@ def values_in(data):
 
 
 def stored_values(broker, topic, partition=0):
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         batches = wire.read_partition(topic, partition)
         return [value for _, batch in batches for value in values_in(batch)]

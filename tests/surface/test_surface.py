@@ -31,7 +31,7 @@ from headrace_broker.net.peer_rpc import PeerMethod
 from headrace_broker.replication.messages import REPLICATION_STREAM
 from headrace_broker.settings import Settings
 from headrace_broker.web.http_app import HttpApp
-from headrace_flow.web.desk import Desk
+from headrace_flow.web.run_service import RunService
 from headrace_flow.web.server import _app as flows_app
 from tests.docs.commands import installed
 from tests.support.apis import Api
@@ -154,8 +154,8 @@ def test_the_broker_keeps_its_routes():
 
 
 def test_the_flows_server_keeps_its_routes(tmp_path):
-    with closing(Desk(tmp_path, [], broker=None, processor=None)) as desk:
-        check("flow_routes", routes(flows_app(desk, "token")))
+    with closing(RunService(tmp_path, [], broker=None, processor=None)) as workspace:
+        check("flow_routes", routes(flows_app(workspace, "token")))
 
 
 def test_metrics_keep_their_names_types_and_labels(start, tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ import pytest
 
 import headrace
 from headrace_bench.harness.cluster import HeadraceCluster
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.backup.download import download
 from headrace_broker.tools.backup.restore import restore_folder
@@ -68,7 +68,7 @@ def test_under_transactions_and_compaction_nothing_is_torn_and_offsets_match(
     source, start, tmp_path
 ):
     (broker, folders), stopping, done = source, threading.Event(), []
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "a", 2, {"segment.bytes": 4096})
         create_topic(wire, "b", 2, {"segment.bytes": 4096, "cleanup.policy": "compact"})
     backups = {}
@@ -94,7 +94,7 @@ def test_under_transactions_and_compaction_nothing_is_torn_and_offsets_match(
         with headrace.Consumer(copy.address, ["a", "b"], follow=False) as consumer:
             for record in consumer:
                 numbers[record.topic, record.partition].append(int(record.value))
-        with Connection(copy.address) as wire:
+        with WireConnection(copy.address) as wire:
             offset = committed(wire, "g", "a", require_stable=True).committed_offset
             assert offset in possible
             assert numbers == {part: list(range(offset)) for part in PARTS}
@@ -111,7 +111,7 @@ def test_a_restored_backup_of_shards_founds_a_cluster_with_its_settings_and_snap
     publish(broker, "t", numbered(4), numbered(4, 4))
     admin.create_snapshot("t", "first")
     publish(broker, "t", numbered(4, 8))
-    with Connection(address) as wire:
+    with WireConnection(address) as wire:
         last_id = wire.call(Api.InitProducerId, 0, **NO_TRANSACTIONS).producer_id
     download(address, tmp_path / "b.tar")
     succeeds("restore", tmp_path / "b.tar", tmp_path / "cluster/0/data")
@@ -123,7 +123,7 @@ def test_a_restored_backup_of_shards_founds_a_cluster_with_its_settings_and_snap
             with headrace.Stream(first.address, "t", batch_size=4, snapshot=snapshot) as stream:
                 assert sorted(chain(*ids_of(stream))) == list(range(count))
         assert headrace.Admin(first.address).describe_topic("t").config["retention.ms"] == "-1"
-        with Connection(first.address) as wire:
+        with WireConnection(first.address) as wire:
             assert wire.call(Api.InitProducerId, 0, **NO_TRANSACTIONS).producer_id > last_id
     shutil.rmtree(tmp_path / "cluster")
 
@@ -131,7 +131,7 @@ def test_a_restored_backup_of_shards_founds_a_cluster_with_its_settings_and_snap
 def test_a_slow_backup_outlasts_deletion_and_one_that_is_dropped_frees_its_files(start, tmp_path):
     broker = start(hot_size="32MiB")
     values = [os.urandom(900_000) for _ in range(24)]  # More than the sockets between can hold.
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         for name in ("t", "emptied"):
             create_topic(wire, name)
         for value in values:
@@ -147,13 +147,13 @@ def test_a_slow_backup_outlasts_deletion_and_one_that_is_dropped_frees_its_files
     assert "Traceback" not in broker.log
     copy = start("copy")
     assert stored_values(copy, "t") == values
-    with Connection(copy.address) as wire:
+    with WireConnection(copy.address) as wire:
         assert produce(wire, "emptied", batch_of(b"c")).base_offset == 2
 
 
 def test_a_backup_that_fails_leaves_the_last_one_as_it_was(start, tmp_path):
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t")
         produce(wire, "t", batch_of(b"a"))
     broker.wait_until_spilled()

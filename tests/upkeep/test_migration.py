@@ -12,7 +12,7 @@ import pytest
 import headrace
 from headrace_bench.harness.etcd import Etcd
 from headrace_bench.harness.headrace import Headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.errors import Code
 from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.verify.survey import survey_folder
@@ -136,7 +136,7 @@ def lose_store(original, data, fate):
 
 def require_no_ada(broker):
     assert headrace.Admin(broker.address, credentials=ROOT).describe_topic("plain")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert log_in(wire, "ada", PASSWORD).error_code == Code.SASL_AUTHENTICATION_FAILED
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import headrace
 from headrace_bench.harness.headrace import Headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.folder_lock import hold
 from headrace_broker.tools.verify.survey import survey_folder
@@ -21,7 +21,7 @@ VALUES = [b"value-%03d" % number + bytes(range(250)) * 4 for number in range(12)
 
 
 def fill(broker):
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "t", config={"segment.bytes": 3500})
         for number, value in enumerate(VALUES):
             produce(wire, "t", batch_of(value, keys=[b"%d" % (number % 6)]))
@@ -103,7 +103,7 @@ def test_damage_is_named_and_repaired_only_when_asked_and_all_goes_on(data, star
 
     broker = start(retention_check_interval="50ms")
     assert consumed(broker) == {offset: VALUES[offset] for offset in (0, 1, 2, 3, 5, 9, 10)}
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert produce(wire, "t", batch_of(b"new", keys=[b"new"])).base_offset == 12
         assert committed(wire, "g", "t").committed_offset == 2
     headrace.Admin(broker.address).alter_topic("t", config={"cleanup.policy": "compact"})
@@ -116,7 +116,7 @@ def test_a_broker_whose_transactions_are_damaged_starts_after_a_repair(data, sta
         start()
     [finding] = verify(data, "--repair")["damage"]
     assert finding["topic"] == "__transaction_state"
-    with Connection(start().address) as wire:
+    with WireConnection(start().address) as wire:
         Transactor(wire, "transactor").write("t", b"new")
 
 
@@ -129,7 +129,7 @@ def test_a_flip_in_a_committed_offset_stops_a_start_until_a_repair_mends_it(data
         start()
     [finding] = verify(data, "--repair")["damage"]
     assert (finding["topic"], finding["remedy"]) == ("__consumer_offsets", "mend")
-    with Connection(start().address) as wire:
+    with WireConnection(start().address) as wire:
         assert committed(wire, "g", "t").committed_offset == 2
 
 

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 import headrace
 from headrace.connection import feed
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.access import GUARDED, ROOT, add_root
 from tests.support.apis import commit, create_topic
 from tests.support.browser import photograph
@@ -90,7 +90,7 @@ def test_every_page_shows_what_is_going_on_and_users_text_stays_text(start, page
             producer.send(
                 "clicks", f"{MARKUP} {number}", key=MARKUP, headers={MARKUP: MARKUP.encode()}
             )
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         commit(wire, MARKUP, "rows", 1)
     headrace.Admin(broker.address).create_snapshot("rows", MARKUP)
     broker.wait_until_spilled()
@@ -146,7 +146,7 @@ def test_every_page_shows_what_is_going_on_and_users_text_stays_text(start, page
 
 def test_five_thousand_partitions_are_a_page_at_a_time_and_the_theme_is_kept(start, page):
     broker = start()
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         create_topic(wire, "wide", 5000)
     visit(page, broker, "topics")
     expect(row(page, "wide")).to_contain_text("5,000")

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import headrace
 from headrace.connection import feed
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.meters import BOUNDS_S, Histogram, quantile_s
 from tests.support.access import ask
 from tests.support.apis import commit
@@ -52,7 +52,7 @@ def test_metrics_count_what_happened(start, durability):
     with headrace.Consumer(broker.address, "t", follow=False) as consumer:
         assert len(list(consumer)) == 3
     read_table(broker, "t")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         commit(wire, GROUP, "t", 1)
     broker.wait_until_spilled()
     found, size_bytes = (

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.units import MIB, format_size
-from headrace_bench.cluster import crowd, produce
+from headrace_bench.cluster import produce, simulated_brokers
 from headrace_bench.cluster.failover import kill_a_leader
-from headrace_bench.cluster.trios import Trio, headrace_trio, kafka_trio
+from headrace_bench.cluster.three_nodes import ThreeNodeCluster, headrace_cluster, kafka_cluster
 from headrace_bench.harness import kafka
 from headrace_bench.machine import describe_machine
 from headrace_bench.speed.contenders import settle
 from headrace_bench.speed.contest import check_parts
 from headrace_bench.speed.limits import measure_limits
-from headrace_bench.speed.results import OURS, PEER, Entry, Results, Scenario, Target
+from headrace_bench.speed.results import OURS, PEER, Entry, Scenario, SpeedResults, Target
 from headrace_bench.speed.trials import Turns
 from headrace_broker.settings import Settings
 
@@ -31,7 +31,7 @@ _MOST_S = 5
 _VICTIMS = {False: "a broker", True: "the controller"}
 
 
-class Plan(NamedTuple):
+class ClusterPlan(NamedTuple):
     hot_bytes: int
     """Of each broker."""
     warming_bytes: int
@@ -39,95 +39,107 @@ class Plan(NamedTuple):
     repeats: int
     """Of the main workloads. The rest of the benchmark has at most three."""
     many_partitions: int
-    scale: crowd.Scale
+    scale: simulated_brokers.Scale
     parts: Sequence[str] = PARTS
     has_peer: bool = True
     lease_s: int = Settings().lease_time // 1000
     heartbeat_s: float = 2
     """Kills are spread over this long, which is the time between Kafka's heartbeats."""
 
-    def only(self, parts: Sequence[str]) -> "Plan":
+    def only(self, parts: Sequence[str]) -> "ClusterPlan":
         check_parts(parts, PARTS)
         every = WORKLOADS if "produce" in parts else ()
         return self._replace(parts=(*parts, *every) or self.parts)
 
 
-_SCALE = crowd.Scale(brokers=200, partitions=20_000)
-FULL = Plan(512 * MIB, 16 * MIB, repeats=5, many_partitions=600, scale=_SCALE)
-QUICK = Plan(128 * MIB, 4 * MIB, 1, 60, _SCALE, (*_MAIN_WORKLOADS, "failover", "controller"))
+_SCALE = simulated_brokers.Scale(brokers=200, partitions=20_000)
+FULL = ClusterPlan(512 * MIB, 16 * MIB, repeats=5, many_partitions=600, scale=_SCALE)
+QUICK = ClusterPlan(128 * MIB, 4 * MIB, 1, 60, _SCALE, (*_MAIN_WORKLOADS, "failover", "controller"))
 
 
-def compare(plan: Plan, folder: Path, say: Say) -> Results:
+def compare(plan: ClusterPlan, folder: Path, say: Say) -> SpeedResults:
     names = [name for name in WORKLOADS if name in plan.parts]
     has_brokers = bool(names) or "failover" in plan.parts
     if has_brokers and plan.has_peer:
         kafka.libraries()
     say("The machine's own limits")
     limits = measure_limits(folder, plan.hot_bytes)
-    results = Results(describe_machine(), {}, "", plan.hot_bytes, limits)
+    results = SpeedResults(describe_machine(), {}, "", plan.hot_bytes, limits)
     if has_brokers:
         with ExitStack() as stack:
-            ours = headrace_trio(folder / "ours", hot_bytes=plan.hot_bytes, lease_s=plan.lease_s)
-            trios = [stack.enter_context(ours)]
+            ours = headrace_cluster(folder / "ours", hot_bytes=plan.hot_bytes, lease_s=plan.lease_s)
+            three_nodes = [stack.enter_context(ours)]
             results.versions[OURS] = version("headrace")
             if plan.has_peer:
-                trios.append(stack.enter_context(kafka_trio(folder / "kafka")))
+                three_nodes.append(stack.enter_context(kafka_cluster(folder / "kafka")))
                 results.versions[PEER] = kafka.VERSION
-            kind = trios[0].durability.removeprefix("hot, ")
+            kind = three_nodes[0].durability.removeprefix("hot, ")
             results = replace(results, hot_tier=f"{kind}, in each of three brokers")
-            pids = sorted(each.process.pid for each in trios[0].cluster.brokers.values())
+            pids = sorted(each.process.pid for each in three_nodes[0].cluster.brokers.values())
             say(f"Headrace's brokers are processes {', '.join(map(str, pids))}")
             if names:
-                _produce(plan, trios, names, results, say)
+                _produce(plan, three_nodes, names, results, say)
             if "failover" in plan.parts:
-                _failover(plan, trios, results, say)
+                _failover(plan, three_nodes, results, say)
     if "controller" in plan.parts:
         _controller(plan, folder / "crowd", results, say)
     return results
 
 
 def _produce(
-    plan: Plan, trios: Sequence[Trio], names: Sequence[str], results: Results, say: Say
+    plan: ClusterPlan,
+    three_nodes: Sequence[ThreeNodeCluster],
+    names: Sequence[str],
+    results: SpeedResults,
+    say: Say,
 ) -> None:
     loads = produce.workloads(plan.hot_bytes, plan.many_partitions)
     say("Warming up")
     for name, share in {"single": 1, "small": 16}.items():
         load = replace(loads[name], total_bytes=share * plan.warming_bytes // 2)
-        produce.bursts(Turns(trios, 2, 0, say), trios, load)
+        produce.bursts(Turns(three_nodes, 2, 0, say), three_nodes, load)
     for name in names:
         say(f"Produce: {name}")
         load, is_main = loads[name], name in _MAIN_WORKLOADS
-        turns = Turns(trios, 1, plan.repeats, say) if is_main else Turns(trios, 0, _few(plan), say)
+        turns = (
+            Turns(three_nodes, 1, plan.repeats, say)
+            if is_main
+            else Turns(three_nodes, 0, _few(plan), say)
+        )
         how = f"{format_size(load.total_bytes)} of {load}"
         if name == produce.SUSTAINED:
             entries = produce.sustained(turns, load)
             how += ", until it is on disk"
         else:
-            entries = produce.bursts(turns, trios, load)
+            entries = produce.bursts(turns, three_nodes, load)
         targets = [Target("mb_per_s", _TIMES_KAFKA)] * plan.has_peer
         results.add(Scenario("Produce to 3 replicas", name, how, entries), *targets)
 
 
-def _failover(plan: Plan, trios: Sequence[Trio], results: Results, say: Say) -> None:
+def _failover(
+    plan: ClusterPlan, three_nodes: Sequence[ThreeNodeCluster], results: SpeedResults, say: Say
+) -> None:
     for is_controller, victim in _VICTIMS.items():
         say(f"Failover: {victim}")
-        entries = {each.name: each.entry() for each in trios}
+        entries = {each.name: each.entry() for each in three_nodes}
         # Kafka has one turn, since each takes it twenty seconds.
-        for trio in [*trios, *[trios[0]] * (_few(plan) - 1)]:
-            settle(trios)
+        for nodes in [*three_nodes, *[three_nodes[0]] * (_few(plan) - 1)]:
+            settle(three_nodes)
             after_s = random.uniform(0, plan.heartbeat_s)
-            figures = kill_a_leader(trio, is_controller=is_controller, after_s=after_s)
-            say(f"  {trio.name}, {figures['resumed_s']:.3g} s")
-            entries[trio.name].note(figures)
+            figures = kill_a_leader(nodes, is_controller=is_controller, after_s=after_s)
+            say(f"  {nodes.name}, {figures['resumed_s']:.3g} s")
+            entries[nodes.name].note(figures)
         how = "from kill -9 of it until librdkafka's next write to a partition that it led"
         results.add(Scenario("Failover", victim, how, entries), Target("resumed_s", _MOST_S))
 
 
-def _controller(plan: Plan, folder: Path, results: Results, say: Say) -> None:
+def _controller(plan: ClusterPlan, folder: Path, results: SpeedResults, say: Say) -> None:
     brokers, partitions = plan.scale
     group = f"Controller of {brokers:,} brokers and {partitions:,} partitions"
     say(group)
-    found = crowd.measure(folder, plan.scale, lease_s=plan.lease_s, repeats=_few(plan), say=say)
+    found = simulated_brokers.measure(
+        folder, plan.scale, lease_s=plan.lease_s, repeats=_few(plan), say=say
+    )
     how = f"from its last renewal of a {plan.lease_s} s lease until it is in no in-sync set"
     for is_controller, victim in _VICTIMS.items():
         entries: dict[str, Entry] = {OURS: found[is_controller]}
@@ -135,5 +147,5 @@ def _controller(plan: Plan, folder: Path, results: Results, say: Say) -> None:
         results.add(scenario, Target("moved_s", _MOST_S))
 
 
-def _few(plan: Plan) -> int:
+def _few(plan: ClusterPlan) -> int:
     return min(plan.repeats, 3)

@@ -5,8 +5,8 @@ from time import perf_counter
 import confluent_kafka
 
 from headrace.errors import Error
-from headrace_bench.cluster.trios import SIZE, Trio
-from headrace_bench.harness.wire import Connection
+from headrace_bench.cluster.three_nodes import SIZE, ThreeNodeCluster
+from headrace_bench.harness.wire import WireConnection
 from headrace_bench.speed.drives import Figures
 from headrace_bench.speed.topics import find_topic
 
@@ -41,11 +41,11 @@ def _value(number: int) -> bytes:
     return b"record %012d" % number
 
 
-def kill_a_leader(trio: Trio, *, is_controller: bool, after_s: float) -> Figures:
+def kill_a_leader(nodes: ThreeNodeCluster, *, is_controller: bool, after_s: float) -> Figures:
     """The broker is back, and in sync, once this returns."""
-    brokers = trio.cluster.brokers
-    with trio.topic(SIZE) as topic:
-        node_id = (trio.controller_id() + (not is_controller)) % SIZE
+    brokers = nodes.cluster.brokers
+    with nodes.topic(SIZE) as topic:
+        node_id = (nodes.controller_id() + (not is_controller)) % SIZE
         (partition,) = topic.leaders[brokers[node_id].address]
         client = _Client(",".join(each.address for each in brokers.values()), topic.name, partition)
         client.write()
@@ -58,15 +58,15 @@ def kill_a_leader(trio: Trio, *, is_controller: bool, after_s: float) -> Figures
             client.write()
             resumed_s = perf_counter() - killed_at
         finally:
-            trio.cluster.start(node_id)
-        trio.wait_until_whole(topic)
-        _read_back(trio, topic.name, partition, client.count)
+            nodes.cluster.start(node_id)
+        nodes.wait_until_whole(topic)
+        _read_back(nodes, topic.name, partition, client.count)
     return {"resumed_s": resumed_s}
 
 
-def _read_back(trio: Trio, topic: str, partition: int, count: int) -> None:
-    leaders = find_topic(trio.address, topic).leaders
-    with Connection(next(at for at, led in leaders.items() if partition in led)) as wire:
+def _read_back(nodes: ThreeNodeCluster, topic: str, partition: int, count: int) -> None:
+    leaders = find_topic(nodes.address, topic).leaders
+    with WireConnection(next(at for at, led in leaders.items() if partition in led)) as wire:
         batches = [bytes(batch) for _, batch in wire.read_partition(topic, partition)]
     if len(batches) != count or any(_value(n) not in each for n, each in enumerate(batches)):
-        raise Error(f"after the failover, {trio.name} does not have just what it acknowledged")
+        raise Error(f"after the failover, {nodes.name} does not have just what it acknowledged")

@@ -8,20 +8,22 @@ from time import perf_counter
 
 from headrace.errors import Error
 from headrace.units import KIB, MIB
-from headrace_bench.cluster.trios import SIZE, Trio
+from headrace_bench.cluster.three_nodes import SIZE, ThreeNodeCluster
 from headrace_bench.speed import trials
 from headrace_bench.speed.contenders import Contender
 from headrace_bench.speed.drives import Figures
-from headrace_bench.speed.topics import Topic
+from headrace_bench.speed.topics import BenchTopic
 from headrace_bench.speed.trials import Entries, Turns
-from headrace_bench.speed.workload import Workload
+from headrace_bench.speed.workload import ProduceWorkload
 
 SUSTAINED = "sustained"
 
 
-def workloads(hot_bytes: int, many_partitions: int) -> dict[str, Workload]:
+def workloads(hot_bytes: int, many_partitions: int) -> dict[str, ProduceWorkload]:
     """Those of `bench broker`, but idempotent, and in numbers that three brokers share evenly."""
-    small = Workload(total_bytes=hot_bytes // 4, partitions=6, connections=6, idempotent=True)
+    small = ProduceWorkload(
+        total_bytes=hot_bytes // 4, partitions=6, connections=6, idempotent=True
+    )
     large = replace(small, total_bytes=hot_bytes // 2, batch_bytes=MIB)
     short = replace(small, total_bytes=hot_bytes // 8)
     return {
@@ -38,35 +40,39 @@ def workloads(hot_bytes: int, many_partitions: int) -> dict[str, Workload]:
     }
 
 
-def bursts(turns: Turns, trios: Sequence[Trio], load: Workload) -> Entries:
+def bursts(turns: Turns, three_nodes: Sequence[ThreeNodeCluster], load: ProduceWorkload) -> Entries:
     with ExitStack() as stack:
-        topics = {each.name: stack.enter_context(each.topic(load.partitions)) for each in trios}
+        topics = {
+            each.name: stack.enter_context(each.topic(load.partitions)) for each in three_nodes
+        }
         return turns.take(lambda each: _run(each, topics[each.name], load), _needed_bytes(load))
 
 
-def sustained(turns: Turns, load: Workload) -> Entries:
-    def trial(trio: Contender) -> Figures:
-        assert isinstance(trio, Trio)
-        with trio.topic(load.partitions) as topic:
-            return _run(trio, topic, load, until_on_disk=True)
+def sustained(turns: Turns, load: ProduceWorkload) -> Entries:
+    def trial(nodes: Contender) -> Figures:
+        assert isinstance(nodes, ThreeNodeCluster)
+        with nodes.topic(load.partitions) as topic:
+            return _run(nodes, topic, load, until_on_disk=True)
 
     return turns.take(trial, _needed_bytes(load))
 
 
-def _needed_bytes(load: Workload) -> int:
+def _needed_bytes(load: ProduceWorkload) -> int:
     """Kafka's three copies, and the generator's requests, which are built before the clock runs."""
     return (SIZE + 2) * load.total_bytes
 
 
-def _run(trio: Contender, topic: Topic, load: Workload, *, until_on_disk: bool = False) -> Figures:
-    assert isinstance(trio, Trio)
+def _run(
+    nodes: Contender, topic: BenchTopic, load: ProduceWorkload, *, until_on_disk: bool = False
+) -> Figures:
+    assert isinstance(nodes, ThreeNodeCluster)
     starts = topic.end_offsets()
-    written, figures = trials.write(trio, topic, load)
+    written, figures = trials.write(nodes, topic, load)
     if until_on_disk:
         os.sync()
         figures["mb_per_s"] = written.size_bytes / (perf_counter() - written.started) / 1e6
         del figures["requests_per_s"]
-    if not trio.is_whole(topic):
-        raise Error(f"a replica of {trio.name}'s fell out of sync during the run")
+    if not nodes.is_whole(topic):
+        raise Error(f"a replica of {nodes.name}'s fell out of sync during the run")
     topic.read_back(load, starts)
     return figures

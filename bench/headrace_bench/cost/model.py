@@ -10,7 +10,7 @@ _ROUNDING = 1e-9
 
 
 @dataclass(frozen=True, kw_only=True)
-class Load:
+class Demand:
     rate: float
     retention_s: float
     replicas: int = 1
@@ -48,7 +48,7 @@ class Estimate:
     servers_by_limit: dict[str, int]
 
 
-def estimate(system: System, load: Load) -> Estimate:
+def estimate(system: System, load: Demand) -> Estimate:
     peak, between = load.rate * load.replicas, load.average * load.replicas
     # What expires in the hot tier need never reach the disk.
     peak_s = min(load.burst_s or inf, load.retention_s)

@@ -4,20 +4,20 @@ from dataclasses import dataclass, replace
 
 from headrace.cli.output import print_table, printable
 from headrace.units import format_size, parse_duration_ms
-from headrace_bench.cost.model import Estimate, Load, System, estimate
+from headrace_bench.cost.model import Demand, Estimate, System, estimate
 
 _RETENTIONS = ("1m", "10m", "1h", "1d", "7d")
 
 
 @dataclass(frozen=True)
 class Costs:
-    load: Load
+    load: Demand
     systems: list[System]
     estimates: list[Estimate]
     by_retention: dict[str, list[Estimate]]
 
 
-def compare(systems: list[System], load: Load) -> Costs:
+def compare(systems: list[System], load: Demand) -> Costs:
     loads = {
         each: replace(load, retention_s=parse_duration_ms(each) / 1000) for each in _RETENTIONS
     }

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 from headrace.errors import Error
 from headrace_bench.harness.process import BrokerProcess, free_ports
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 
 VERSION = "4.4.0"
 _LOG4J_VERSION = "2.25.5"
@@ -91,7 +91,7 @@ def java(main_class: str, *arguments: str | Path, artifacts: Artifacts = _KAFKA)
     return ["java", "-cp", str(libraries(artifacts) / "*"), main_class, *map(str, arguments)]
 
 
-class Seat(NamedTuple):
+class QuorumNode(NamedTuple):
     """A node's place in a cluster whose nodes are all controllers too."""
 
     cluster_id: str
@@ -104,7 +104,7 @@ class Kafka(BrokerProcess):
     """One node that is its own controller, with Kafka's defaults but for `settings`.
 
     Given the `ports` of one that has stopped, it starts again on that one's data. Given a
-    `seat`, it is ready once most of its cluster is.
+    `quorum_node`, it is ready once most of its cluster is.
     """
 
     name = "Kafka"
@@ -114,18 +114,20 @@ class Kafka(BrokerProcess):
         folder: Path,
         settings: dict[str, object] | None = None,
         ports: Sequence[int] = (),
-        seat: Seat | None = None,
+        quorum_node: QuorumNode | None = None,
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.port, controller_port = self.ports = ports or free_ports(2)
         self.address = f"127.0.0.1:{self.port}"
         listeners = f"PLAINTEXT://{self.address},CONTROLLER://127.0.0.1:{controller_port}"
         quorum = {"controller.quorum.bootstrap.servers": f"127.0.0.1:{controller_port}"}
-        if seat:
-            voters = (f"{id}@127.0.0.1:{port}" for id, port in enumerate(seat.controller_ports))
+        if quorum_node:
+            voters = (
+                f"{id}@127.0.0.1:{port}" for id, port in enumerate(quorum_node.controller_ports)
+            )
             quorum = {"controller.quorum.voters": ",".join(voters)}
         properties = {
-            "node.id": seat.node_id if seat else 1,
+            "node.id": quorum_node.node_id if quorum_node else 1,
             "process.roles": "broker,controller",
             "log.dirs": folder / "data",
             "listeners": listeners,
@@ -139,14 +141,14 @@ class Kafka(BrokerProcess):
         path = folder / "server.properties"
         path.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
         if not (folder / "data").exists():
-            _format_storage(path, seat)
+            _format_storage(path, quorum_node)
         program, *rest = java("kafka.Kafka", path)
         super().__init__([program, *_JVM_FLAGS, *rest], folder / "kafka.log")
         self._wait_for_start(self._answers)
 
     def _answers(self) -> bool:
         try:
-            with Connection(self.address) as connection:
+            with WireConnection(self.address) as connection:
                 return bool(connection.metadata().brokers)
         except OSError:
             return False
@@ -175,8 +177,10 @@ class KafkaCluster:
     def start(self, node_id: int) -> None:
         """Start one that has ended."""
         ports = self._ports[node_id], self._controller_ports[node_id]
-        seat = Seat(self._id, node_id, self._controller_ports)
-        self.brokers[node_id] = Kafka(self._folder / str(node_id), self._settings, ports, seat)
+        quorum_node = QuorumNode(self._id, node_id, self._controller_ports)
+        self.brokers[node_id] = Kafka(
+            self._folder / str(node_id), self._settings, ports, quorum_node
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -190,10 +194,10 @@ def new_cluster_id() -> str:
     return base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
 
 
-def _format_storage(properties: Path, seat: Seat | None) -> None:
-    cluster_id = seat.cluster_id if seat else new_cluster_id()
+def _format_storage(properties: Path, quorum_node: QuorumNode | None) -> None:
+    cluster_id = quorum_node.cluster_id if quorum_node else new_cluster_id()
     arguments = ["format", f"--config={properties}", f"--cluster-id={cluster_id}"]
-    arguments += [] if seat else ["--standalone"]
+    arguments += [] if quorum_node else ["--standalone"]
     tool = subprocess.run(
         java("kafka.tools.StorageTool", *arguments), capture_output=True, text=True
     )

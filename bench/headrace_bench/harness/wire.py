@@ -42,7 +42,7 @@ def decode_response(key: int, version: int, frame: bytes) -> Any:
     return entity_reader(schema)(frame, 4 + (schema.__flexible__ and key != API_VERSIONS))[0]
 
 
-class Connection:
+class WireConnection:
     def __init__(self, address: str, timeout_s: float = TIMEOUT.total_seconds()) -> None:
         self.socket = socket.create_connection(parse_address(address)[0], timeout_s)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)

@@ -11,7 +11,7 @@ WANTED_LABEL = 0
 
 
 @dataclass(frozen=True)
-class Case:
+class LoaderCase:
     data: str = "32px"
     batch_size: int = 64
     workers: int = 0
@@ -45,7 +45,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Place:
+class DatasetLocation:
     """Where a loader keeps one dataset."""
 
     folder: Path
@@ -57,9 +57,9 @@ class Place:
 class Loader(Protocol):
     """Making one opens its data, and counts towards the time to the first batch."""
 
-    def __init__(self, place: Place, case: Case) -> None: ...
+    def __init__(self, place: DatasetLocation, case: LoaderCase) -> None: ...
 
     @staticmethod
-    def store(columns: Columns, place: Place) -> None: ...
+    def store(columns: Columns, place: DatasetLocation) -> None: ...
 
     def epoch(self, number: int) -> Iterable[dict[str, Any]]: ...

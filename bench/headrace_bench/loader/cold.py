@@ -8,7 +8,7 @@ from headrace.units import MIB
 from headrace_bench.harness.headrace import Headrace
 from headrace_bench.harness.seaweed import Seaweed
 from headrace_bench.loader import data
-from headrace_bench.loader.case import Case, Place
+from headrace_bench.loader.case import DatasetLocation, LoaderCase
 from headrace_bench.loader.ours import HeadraceStream
 from headrace_bench.loader.trial import Trial, run_trial
 
@@ -24,7 +24,7 @@ _TOPICS = {
 
 def measure_cold(
     seaweed: Seaweed, folder: Path, *, scale: float, seconds: float, repeats: int
-) -> Iterator[tuple[Case, Trial]]:
+) -> Iterator[tuple[LoaderCase, Trial]]:
     """Yield each case `repeats` times. They take turns."""
     topics = {source: f"cold-{number}" for number, source in enumerate(_TOPICS)}
     settings = {"object_cache": _CACHE_BYTES, "retention_check_interval": "250ms"}
@@ -34,11 +34,13 @@ def measure_cold(
         columns = data.make("32px", scale=_SCALE * scale, folder=None)
         for source, topic in topics.items():
             admin.create_topic(topic, config=_TOPICS[source])
-            HeadraceStream.store(columns, Place(folder, broker.address, topic))
+            HeadraceStream.store(columns, DatasetLocation(folder, broker.address, topic))
         broker.wait_until_spilled()
         broker.wait_for(lambda: not admin.describe_topic(topics[_OBJECTS]).disk_bytes, "evict")
     with Headrace(folder / "broker", **settings) as broker:  # With an empty hot tier.
-        cases = [Case(shuffle=each, source=source) for source in topics for each in (True, False)]
+        cases = [
+            LoaderCase(shuffle=each, source=source) for source in topics for each in (True, False)
+        ]
         for case in cases * repeats:
-            place = Place(folder / "unused", broker.address, topics[case.source])
+            place = DatasetLocation(folder / "unused", broker.address, topics[case.source])
             yield case, run_trial(HeadraceStream, place, case, seconds)

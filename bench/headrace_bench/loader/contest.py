@@ -14,7 +14,7 @@ from headrace.units import GIB, MIB
 from headrace_bench.harness.headrace import Headrace
 from headrace_bench.harness.seaweed import Seaweed
 from headrace_bench.loader import data, ours, peers
-from headrace_bench.loader.case import Case, Loader, Place
+from headrace_bench.loader.case import DatasetLocation, Loader, LoaderCase
 from headrace_bench.loader.cold import measure_cold
 from headrace_bench.loader.kafka_consumer import KafkaConsumer
 from headrace_bench.loader.proxy import delaying_proxy
@@ -35,26 +35,26 @@ LOADERS: dict[str, type[Loader]] = {
     "Kafka consumer": KafkaConsumer,
 }
 
-_BASE = Case()
+_BASE = LoaderCase()
 _MAIN = [
     replace(case, shuffle=shuffle)
-    for case in (Case("flights", 4096), Case("224px"), _BASE)
+    for case in (LoaderCase("flights", 4096), LoaderCase("224px"), _BASE)
     for shuffle in (True, False)
 ]
 _AXES = [
-    *(Case(batch_size=size) for size in (16, 128)),
-    *(Case(workers=workers) for workers in (1, 2)),
-    Case(filtered=True),
-    Case(ranks=2),
-    Case(model=True),
-    *(Case(round_trip_ms=ms, model=model) for model in (False, True) for ms in (0, 17, 59)),
-    Case("mnist"),
-    Case("jpeg"),
+    *(LoaderCase(batch_size=size) for size in (16, 128)),
+    *(LoaderCase(workers=workers) for workers in (1, 2)),
+    LoaderCase(filtered=True),
+    LoaderCase(ranks=2),
+    LoaderCase(model=True),
+    *(LoaderCase(round_trip_ms=ms, model=model) for model in (False, True) for ms in (0, 17, 59)),
+    LoaderCase("mnist"),
+    LoaderCase("jpeg"),
 ]
 
 
-class Plan(NamedTuple):
-    cases: list[Case]
+class LoaderPlan(NamedTuple):
+    cases: list[LoaderCase]
     seconds: float
     repeats: int
     """Of Headrace and its ceiling, in turns. They are close, so noise matters most there."""
@@ -63,26 +63,28 @@ class Plan(NamedTuple):
     hot_bytes: int
 
 
-FULL = Plan(_MAIN + _AXES, seconds=1.0, repeats=3, scale=1, blocks=1000, hot_bytes=2 * GIB)
-QUICK = Plan(_MAIN, seconds=0.3, repeats=1, scale=0.25, blocks=100, hot_bytes=512 * MIB)
+FULL = LoaderPlan(_MAIN + _AXES, seconds=1.0, repeats=3, scale=1, blocks=1000, hot_bytes=2 * GIB)
+QUICK = LoaderPlan(_MAIN, seconds=0.3, repeats=1, scale=0.25, blocks=100, hot_bytes=512 * MIB)
 
 
 @dataclass(frozen=True)
-class Row:
+class LoaderRow:
     case: str
     loaders: dict[str, dict[str, float]]
 
 
 @dataclass(frozen=True)
-class Results:
+class LoaderResults:
     machine: Machine
     hot_tier: str
-    rows: list[Row]
+    rows: list[LoaderRow]
     scaling: Scaling | None
 
 
-def compare(plan: Plan, folder: Path, images: Path | None, say: Callable[[str], None]) -> Results:
-    cases = [*plan.cases, *([Case("folder")] if images else [])]
+def compare(
+    plan: LoaderPlan, folder: Path, images: Path | None, say: Callable[[str], None]
+) -> LoaderResults:
+    cases = [*plan.cases, *([LoaderCase("folder")] if images else [])]
     rows = []
     with Headrace(folder / "broker", hot_size=plan.hot_bytes) as broker:
         for name, of_data in groupby(cases, key=lambda case: case.data):
@@ -90,7 +92,7 @@ def compare(plan: Plan, folder: Path, images: Path | None, say: Callable[[str], 
             places = _store(data.make(name, scale=plan.scale, folder=images), broker, folder / name)
             for case, trials in _run_cases(list(of_data), plan, places, broker):
                 rows.append(
-                    Row(str(case), {name: trial._asdict() for name, trial in trials.items()})
+                    LoaderRow(str(case), {name: trial._asdict() for name, trial in trials.items()})
                 )
                 say(
                     f"{case}: "
@@ -101,25 +103,25 @@ def compare(plan: Plan, folder: Path, images: Path | None, say: Callable[[str], 
                 admin.delete_topic(topic.name)
         say(f"Scanning {plan.blocks} blocks")
         scaling = measure_scaling(broker.address, plan.blocks)
-        return Results(describe_machine(), broker.report()["hot_tier"]["kind"], rows, scaling)
+        return LoaderResults(describe_machine(), broker.report()["hot_tier"]["kind"], rows, scaling)
 
 
-def compare_cold(plan: Plan, folder: Path, say: Callable[[str], None]) -> Results:
+def compare_cold(plan: LoaderPlan, folder: Path, say: Callable[[str], None]) -> LoaderResults:
     say("Starting SeaweedFS, and storing 32px in it")
-    trials: dict[Case, list[Trial]] = {}
+    trials: dict[LoaderCase, list[Trial]] = {}
     sizes = {"scale": plan.scale, "seconds": plan.seconds}
     with Seaweed(folder / "seaweed") as seaweed:
         for case, trial in measure_cold(seaweed, folder, **sizes, repeats=plan.repeats):
             trials.setdefault(case, []).append(trial)
             say(f"{case}: {trial.samples_per_s:,.0f}")
-    rows = [Row(str(case), {OURS: _median(each)._asdict()}) for case, each in trials.items()]
-    return Results(describe_machine(), "unused", rows, None)
+    rows = [LoaderRow(str(case), {OURS: _median(each)._asdict()}) for case, each in trials.items()]
+    return LoaderResults(describe_machine(), "unused", rows, None)
 
 
-def _store(columns: data.Columns, broker: Headrace, folder: Path) -> dict[str, Place]:
+def _store(columns: data.Columns, broker: Headrace, folder: Path) -> dict[str, DatasetLocation]:
     places = {}
     for number, (name, loader) in enumerate(LOADERS.items()):
-        place = places[name] = Place(
+        place = places[name] = DatasetLocation(
             folder / str(number), broker.address, f"{folder.name}-{number}"
         )
         place.folder.mkdir(parents=True)
@@ -129,13 +131,15 @@ def _store(columns: data.Columns, broker: Headrace, folder: Path) -> dict[str, P
 
 
 def _run_cases(
-    cases: list[Case], plan: Plan, places: dict[str, Place], broker: Headrace
-) -> Iterator[tuple[Case, dict[str, Trial]]]:
+    cases: list[LoaderCase], plan: LoaderPlan, places: dict[str, DatasetLocation], broker: Headrace
+) -> Iterator[tuple[LoaderCase, dict[str, Trial]]]:
     for case in cases:
         if case.round_trip_ms is None:
             yield case, _run_locally(case, plan, places)
     # The others read local files, so distance is not theirs. The distances take turns.
-    far: dict[Case, list[Trial]] = {case: [] for case in cases if case.round_trip_ms is not None}
+    far: dict[LoaderCase, list[Trial]] = {
+        case: [] for case in cases if case.round_trip_ms is not None
+    }
     for case in [*far] * plan.repeats:
         with ExitStack() as stack:
             place = places[OURS]
@@ -146,7 +150,9 @@ def _run_cases(
     yield from ((case, {OURS: _median(trials)}) for case, trials in far.items())
 
 
-def _run_locally(case: Case, plan: Plan, places: dict[str, Place]) -> dict[str, Trial]:
+def _run_locally(
+    case: LoaderCase, plan: LoaderPlan, places: dict[str, DatasetLocation]
+) -> dict[str, Trial]:
     # The ceiling and a consumer have no workers to vary.
     names = [n for n in LOADERS if not (case.workers and n in (CEILING, "Kafka consumer"))]
     trials: dict[str, list[Trial]] = {name: [] for name in names}

@@ -9,14 +9,14 @@ import msgpack
 import numpy as np
 
 import headrace
-from headrace_bench.loader.case import Case, Place
+from headrace_bench.loader.case import DatasetLocation, LoaderCase
 from headrace_bench.loader.data import ENCODED, MAX_SAMPLES, Columns, each_sample, packed
 
 
 class KafkaConsumer:
     """confluent-kafka, with a msgpack record per sample and a shuffle buffer, on this broker."""
 
-    def __init__(self, place: Place, case: Case) -> None:
+    def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         config = {"bootstrap.servers": place.address, "group.id": "bench", "log_level": 0}
         tuning = {"enable.auto.commit": False, "fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 5}
         self._consumer = confluent_kafka.Consumer(config | tuning)
@@ -25,7 +25,7 @@ class KafkaConsumer:
         self._place, self._case = place, case
 
     @staticmethod
-    def store(columns: Columns, place: Place, limit: int | None = MAX_SAMPLES) -> None:
+    def store(columns: Columns, place: DatasetLocation, limit: int | None = MAX_SAMPLES) -> None:
         headrace.Admin(place.address).create_topic(place.topic, partitions=2)
         with headrace.Producer(place.address) as producer:
             for number, sample in enumerate(each_sample(columns, limit)):

@@ -11,7 +11,7 @@ import headrace
 from headrace.stream import copies
 from headrace.tables.blocks import as_table, split_table
 from headrace.units import KIB, MIB
-from headrace_bench.loader.case import WANTED_LABEL, Case, Place
+from headrace_bench.loader.case import WANTED_LABEL, DatasetLocation, LoaderCase
 from headrace_bench.loader.data import ENCODED, Columns
 
 _BLOCK_BYTES = 900 * KIB
@@ -19,7 +19,7 @@ _WINDOW_BYTES = 64 * MIB
 
 
 class HeadraceStream:
-    def __init__(self, place: Place, case: Case) -> None:
+    def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         self._stream = headrace.Stream(
             place.address,
             place.topic,
@@ -39,7 +39,7 @@ class HeadraceStream:
             )
 
     @staticmethod
-    def store(columns: Columns, place: Place) -> None:
+    def store(columns: Columns, place: DatasetLocation) -> None:
         with headrace.Producer(place.address) as producer:
             producer.send_table(place.topic, columns)
 
@@ -51,13 +51,13 @@ class HeadraceStream:
 class MappedFile:
     """The same blocks in a mapped Arrow file, with the same window and copies, and nothing else."""
 
-    def __init__(self, place: Place, case: Case) -> None:
+    def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         self._file = pa.ipc.open_file(pa.memory_map(str(place.folder / "data.arrow")))
         self._blocks = np.arange(self._file.num_record_batches)[place.rank :: case.ranks]
         self._case = case
 
     @staticmethod
-    def store(columns: Columns, place: Place) -> None:
+    def store(columns: Columns, place: DatasetLocation) -> None:
         table = as_table(columns)
         with pa.ipc.new_file(str(place.folder / "data.arrow"), table.schema) as writer:
             for _, rows in split_table(table, _BLOCK_BYTES):

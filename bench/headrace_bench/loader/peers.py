@@ -15,18 +15,18 @@ import webdataset
 from litdata.streaming import Cache
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
-from headrace_bench.loader.case import Case, Place
+from headrace_bench.loader.case import DatasetLocation, LoaderCase
 from headrace_bench.loader.data import MAX_SAMPLES, Columns, each_sample, packed
 
 _SHARDS = 8
 _SHUFFLE_BUFFER = 1000
 
 
-def _collate(case: Case, samples: list[Columns]) -> Columns:
+def _collate(case: LoaderCase, samples: list[Columns]) -> Columns:
     return case.finish(default_collate(samples))
 
 
-def _workers(case: Case) -> dict[str, Any]:
+def _workers(case: LoaderCase) -> dict[str, Any]:
     return {"num_workers": case.workers, "persistent_workers": case.workers > 0}
 
 
@@ -44,7 +44,7 @@ class _Arrays:
 class _BySample:
     """PyTorch's DataLoader, over a map-style dataset."""
 
-    def __init__(self, place: Place, case: Case, dataset: Any) -> None:
+    def __init__(self, place: DatasetLocation, case: LoaderCase, dataset: Any) -> None:
         self._sampler = DistributedSampler(dataset, case.ranks, place.rank, shuffle=case.shuffle)
         options = {
             "sampler": self._sampler,
@@ -61,17 +61,17 @@ class _BySample:
 class TorchDataLoader(_BySample):
     """A map-style dataset of arrays that are already in memory, which is its best case."""
 
-    def __init__(self, place: Place, case: Case) -> None:
+    def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         dataset = _Arrays(dict(np.load(place.folder / "data.npz", allow_pickle=True)))
         super().__init__(place, case, dataset)
 
     @staticmethod
-    def store(columns: Columns, place: Place) -> None:
+    def store(columns: Columns, place: DatasetLocation) -> None:
         np.savez(place.folder / "data.npz", **packed(columns))
 
 
 class WebDataset:
-    def __init__(self, place: Place, case: Case) -> None:
+    def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         shards = sorted(map(str, place.folder.glob("*.tar")))
         dataset = webdataset.WebDataset(
             shards,
@@ -85,7 +85,7 @@ class WebDataset:
         )
 
     @staticmethod
-    def store(columns: Columns, place: Place) -> None:
+    def store(columns: Columns, place: DatasetLocation) -> None:
         per_shard = -(-min(len(columns["label"]), MAX_SAMPLES) // _SHARDS)
         with webdataset.ShardWriter(
             str(place.folder / "%d.tar"), maxcount=per_shard, verbose=0
@@ -99,13 +99,13 @@ class WebDataset:
         return self._loader
 
 
-def _collate_files(case: Case, samples: list[Columns]) -> Columns:
+def _collate_files(case: LoaderCase, samples: list[Columns]) -> Columns:
     names = {file: file.partition(".")[0] for file in samples[0] if not file.startswith("_")}
     return _collate(case, [{name: each[file] for file, name in names.items()} for each in samples])
 
 
 class LitData:
-    def __init__(self, place: Place, case: Case) -> None:
+    def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         dataset = litdata.StreamingDataset(str(place.folder), shuffle=case.shuffle)
         options = {
             "batch_size": case.batch_size,
@@ -115,7 +115,7 @@ class LitData:
         self._loader: Iterable[Columns] = litdata.StreamingDataLoader(dataset, **options)
 
     @staticmethod
-    def store(columns: Columns, place: Place) -> None:
+    def store(columns: Columns, place: DatasetLocation) -> None:
         cache = Cache(str(place.folder), chunk_bytes="64MB")
         for number, sample in enumerate(each_sample(columns)):
             cache[number] = sample
@@ -129,7 +129,7 @@ class LitData:
 class _ByBatch:
     """A loader that is given a whole batch of indexes at once."""
 
-    def __init__(self, place: Place, case: Case, rows: int) -> None:
+    def __init__(self, place: DatasetLocation, case: LoaderCase, rows: int) -> None:
         self._case, self._rank, self._rows = case, place.rank, rows
         self._batches: list[Any] = []
 
@@ -156,12 +156,12 @@ class _ByBatch:
 
 
 class MmapNinja(_ByBatch):
-    def __init__(self, place: Place, case: Case) -> None:
+    def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         self._maps = {path.name: mmap_ninja.open_existing(path) for path in place.folder.iterdir()}
         super().__init__(place, case, len(self._maps["label"]))
 
     @staticmethod
-    def store(columns: Columns, place: Place) -> None:
+    def store(columns: Columns, place: DatasetLocation) -> None:
         for name, values in packed(columns).items():
             if values.dtype == object:
                 arrays = [np.frombuffer(value, np.uint8) for value in values]
@@ -177,13 +177,13 @@ class MmapNinja(_ByBatch):
 class HuggingFace(_ByBatch):
     """In its Arrow format, with images as flat lists, which is its fastest way."""
 
-    def __init__(self, place: Place, case: Case) -> None:
+    def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         self._dataset = datasets.load_from_disk(str(place.folder)).with_format("arrow")
         self._shapes = json.loads((place.folder / "shapes.json").read_text())
         super().__init__(place, case, len(self._dataset))
 
     @staticmethod
-    def store(columns: Columns, place: Place) -> None:
+    def store(columns: Columns, place: DatasetLocation) -> None:
         arrays = {
             name: pa.FixedSizeListArray.from_arrays(v.reshape(-1), v[0].size)
             if v.ndim > 1
@@ -209,13 +209,13 @@ class HuggingFace(_ByBatch):
 class DeepLake(_BySample):
     """In order it has batches of its own. Otherwise it is a map-style dataset."""
 
-    def __init__(self, place: Place, case: Case) -> None:
+    def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         self._case = case
         self._dataset = deeplake.open_read_only(str(place.folder))
         super().__init__(place, case, self._dataset.pytorch())
 
     @staticmethod
-    def store(columns: Columns, place: Place) -> None:
+    def store(columns: Columns, place: DatasetLocation) -> None:
         dataset, types, columns = (
             deeplake.create(str(place.folder)),
             deeplake.types,

@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from headrace.cli.output import print_table
-from headrace_bench.loader.contest import LOADERS, OURS, Results
+from headrace_bench.loader.contest import LOADERS, OURS, LoaderResults
 
 _HEADINGS = [
     "case",
@@ -19,7 +19,7 @@ _HEADINGS = [
 ]
 
 
-def print_results(results: Results) -> None:
+def print_results(results: LoaderResults) -> None:
     lines = []
     for row in results.rows:
         for name, figures in row.loaders.items():
@@ -46,7 +46,7 @@ def print_results(results: Results) -> None:
     )
 
 
-def plot_results(results: Results, path: Path) -> None:
+def plot_results(results: LoaderResults, path: Path) -> None:
     figure = Figure(figsize=(9, 1.6 + 0.3 * len(results.rows)), layout="constrained")
     axes = figure.subplots()
     for name, marker in zip(LOADERS, "o|sv^DP*X", strict=True):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from headrace_bench.loader.case import WANTED_LABEL, Case, Loader, Place
+from headrace_bench.loader.case import WANTED_LABEL, DatasetLocation, Loader, LoaderCase
 from headrace_bench.loader.data import Columns
 from headrace_bench.processes import CONTEXT, in_processes
 
@@ -24,7 +24,9 @@ class Trial(NamedTuple):
     peak_memory_mb: float
 
 
-def run_trial(loader: type[Loader], place: Place, case: Case, seconds: float) -> Trial:
+def run_trial(
+    loader: type[Loader], place: DatasetLocation, case: LoaderCase, seconds: float
+) -> Trial:
     meeting = place.folder.with_name(f"meeting-{time.monotonic_ns()}")
     jobs = [
         (loader, replace(place, rank=rank), case, seconds, str(meeting))
@@ -36,7 +38,7 @@ def run_trial(loader: type[Loader], place: Place, case: Case, seconds: float) ->
 
 
 def _measure(
-    loader: type[Loader], place: Place, case: Case, seconds: float, meeting: str
+    loader: type[Loader], place: DatasetLocation, case: LoaderCase, seconds: float, meeting: str
 ) -> tuple[float, float, float, float]:
     if case.ranks > 1:
         ranks = {"rank": place.rank, "world_size": case.ranks}
@@ -65,7 +67,7 @@ def _measure(
 class _Consumer:
     """Reads every byte of every batch, and trains on it if the case has a model."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: LoaderCase) -> None:
         self._filtered = case.filtered
         self._model = None
         if case.model:

@@ -13,14 +13,14 @@ import torch
 import headrace
 from headrace.units import GIB, MIB
 from headrace_bench.harness.headrace import Headrace
-from headrace_bench.loader.case import Place
+from headrace_bench.loader.case import DatasetLocation
 from headrace_bench.loader.kafka_consumer import KafkaConsumer
 from headrace_bench.machine import Machine, describe_machine
 from headrace_bench.processes import CONTEXT, in_processes
 from headrace_bench.share.devices import CPU, GPU, SIMULATED, Choice
 from headrace_bench.share.memory import data_memory_bytes
 from headrace_bench.share.overhead import ON_CPU, ON_GPU, Overhead, measure_overhead
-from headrace_bench.share.trainer import CONSUMER, STREAM, Outcome, train
+from headrace_bench.share.trainer import CONSUMER, STREAM, TrainerOutcome, train
 from headrace_bench.share.workloads import WORKLOADS
 
 CONTEXT.set_forkserver_preload([__name__, "torch._dynamo"])  # An optimizer imports the latter.
@@ -30,19 +30,19 @@ LONE_UTILISATION = 0.35
 """Of the simulated device, under one trainer with a Kafka consumer: the case to improve on."""
 
 
-class Plan(NamedTuple):
+class SharePlan(NamedTuple):
     seconds: float
     repeats: int
     overhead_pairs: int
     shared_bytes: int
 
 
-FULL = Plan(seconds=2.0, repeats=3, overhead_pairs=200, shared_bytes=256 * MIB)
-QUICK = Plan(seconds=0.5, repeats=1, overhead_pairs=10, shared_bytes=64 * MIB)
+FULL = SharePlan(seconds=2.0, repeats=3, overhead_pairs=200, shared_bytes=256 * MIB)
+QUICK = SharePlan(seconds=0.5, repeats=1, overhead_pairs=10, shared_bytes=64 * MIB)
 
 
 @dataclass(frozen=True)
-class Row:
+class ShareRow:
     model: str
     device: str
     feed: str
@@ -61,19 +61,19 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Results:
+class ShareResults:
     machine: Machine
     gpu: str | None
     hot_tier: str
     price_per_hour: float
-    rows: list[Row]
+    rows: list[ShareRow]
     profiler_overhead: list[Overhead]
     data_memory_mb: dict[int, float]
     """By the number of trainers that read one topic."""
 
 
 class _Trial(NamedTuple):
-    outcomes: list[Outcome]
+    outcomes: list[TrainerOutcome]
     host_memory_mb: float
 
     @property
@@ -81,9 +81,11 @@ class _Trial(NamedTuple):
         return sum(outcome.samples_per_s for outcome in self.outcomes)
 
 
-def compare(plan: Plan, folder: Path, price: float, say: Callable[[str], None]) -> Results:
+def compare(
+    plan: SharePlan, folder: Path, price: float, say: Callable[[str], None]
+) -> ShareResults:
     gpu = torch.cuda.get_device_name(0) if torch.cuda.is_available() else None
-    rows: list[Row] = []
+    rows: list[ShareRow] = []
     with Headrace(folder / "broker", hot_size=GIB) as broker:
         places = {model: _store(model, broker, folder) for model in WORKLOADS}
         for model in WORKLOADS:
@@ -96,13 +98,15 @@ def compare(plan: Plan, folder: Path, price: float, say: Callable[[str], None]) 
         overhead = [measure_overhead(place, setup, plan.overhead_pairs) for setup in setups]
         memory = _shared_memory(broker, plan.shared_bytes) if psutil.LINUX else {}
         hot_tier = broker.report()["hot_tier"]["kind"]
-    return Results(describe_machine(), gpu, hot_tier, price, rows, overhead, memory)
+    return ShareResults(describe_machine(), gpu, hot_tier, price, rows, overhead, memory)
 
 
-def _store(model: str, broker: Headrace, folder: Path) -> dict[str, Place]:
+def _store(model: str, broker: Headrace, folder: Path) -> dict[str, DatasetLocation]:
     columns = WORKLOADS[model].data()
     (folder := folder / model).mkdir()
-    tables, records = (Place(folder, broker.address, f"{model}-{n}") for n in ("tables", "records"))
+    tables, records = (
+        DatasetLocation(folder, broker.address, f"{model}-{n}") for n in ("tables", "records")
+    )
     with headrace.Producer(broker.address) as producer:
         producer.send_table(tables.topic, columns)
     KafkaConsumer.store(columns, records, None)
@@ -111,7 +115,7 @@ def _store(model: str, broker: Headrace, folder: Path) -> dict[str, Place]:
 
 
 def _trials(
-    model: str, device: str, places: dict[str, Place], plan: Plan
+    model: str, device: str, places: dict[str, DatasetLocation], plan: SharePlan
 ) -> dict[tuple[str, int], _Trial]:
     def run(feed: str, trainers: int, step_s: float) -> _Trial:
         place, start = places[feed], CONTEXT.Barrier(trainers)
@@ -138,12 +142,12 @@ def _trials(
 
 def _rows(
     model: str, device: str, trials: dict[tuple[str, int], _Trial], price: float
-) -> Iterator[Row]:
+) -> Iterator[ShareRow]:
     for (feed, trainers), trial in trials.items():
         rate, uses = trial.samples_per_s, [outcome.use for outcome in trial.outcomes]
         device_bytes = _total([use.memory_bytes for use in uses])
         losses = _total([use.loss for use in uses])
-        yield Row(
+        yield ShareRow(
             model,
             device,
             feed,

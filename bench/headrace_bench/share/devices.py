@@ -16,7 +16,7 @@ import torch
 import headrace
 from headrace.gpu.devices import NoGpu, nvml
 from headrace_bench.loader.data import Columns
-from headrace_bench.share.workloads import Learner, Workload
+from headrace_bench.share.workloads import Learner, TrainingWorkload
 
 GPU, CPU, SIMULATED = "GPU", "CPU", "simulated"
 _SAMPLE_EVERY_S = 0.1
@@ -45,7 +45,7 @@ class Choice(NamedTuple):
     lock: Path
     step_s: float = 0
 
-    def open(self, workload: Workload) -> Device:
+    def open(self, workload: TrainingWorkload) -> Device:
         if self.kind == SIMULATED:
             return _Simulated(self.lock, self.step_s / workload.batch_size)
         return _Gpu(workload, self.trainers) if self.kind == GPU else _Cpu(workload)
@@ -54,7 +54,7 @@ class Choice(NamedTuple):
 class _Cpu:
     """All of the machine's cores, which also run the feeds and the broker."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: TrainingWorkload) -> None:
         self._learner = Learner(workload.model())
         self._busy_s = self._loss = 0.0
 
@@ -92,7 +92,7 @@ class _Simulated:
 
 
 class _Gpu:
-    def __init__(self, workload: Workload, trainers: int) -> None:
+    def __init__(self, workload: TrainingWorkload, trainers: int) -> None:
         self._facts = torch.cuda.get_device_properties(0)
         self._trainers = trainers
         headrace.limit_gpu_memory(self._facts.total_memory // (trainers + 1))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 import headrace
-from headrace_bench.loader.case import Place
+from headrace_bench.loader.case import DatasetLocation
 from headrace_bench.processes import in_processes
 from headrace_bench.share.devices import CPU, GPU
 from headrace_bench.share.workloads import WORKLOADS, Learner
@@ -41,13 +41,13 @@ class Overhead:
     share: float
 
 
-def measure_overhead(place: Place, setup: Setup, pairs: int) -> Overhead:
+def measure_overhead(place: DatasetLocation, setup: Setup, pairs: int) -> Overhead:
     meeting = place.folder / f"meeting-{setup.backend}"
     jobs = [(place, setup, rank, pairs, meeting) for rank in range(setup.ranks)]
     return in_processes(_turns, jobs)[0][0]
 
 
-def _turns(place: Place, setup: Setup, rank: int, pairs: int, meeting: Path) -> Overhead:
+def _turns(place: DatasetLocation, setup: Setup, rank: int, pairs: int, meeting: Path) -> Overhead:
     on_gpu = setup.device == GPU
     device, drain = ("cuda", torch.cuda.synchronize) if on_gpu else ("cpu", lambda: None)
     models = [WORKLOADS["clicks"].model().to(device) for _ in range(2)]

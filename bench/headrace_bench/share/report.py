@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from headrace.cli.output import print_table
-from headrace_bench.share.contest import LONE_UTILISATION, TRAINERS, Results, Row
+from headrace_bench.share.contest import LONE_UTILISATION, TRAINERS, ShareResults, ShareRow
 from headrace_bench.share.devices import GPU
 
 _HEADINGS = [
@@ -26,7 +26,7 @@ _HEADINGS = [
 _BAR = 0.4
 
 
-def print_results(results: Results) -> None:
+def print_results(results: ShareResults) -> None:
     print_table(_HEADINGS, map(_cells, results.rows), text_columns=3)
     print(f"\n{results.machine}. The hot tier is {results.hot_tier}.")
     if results.gpu:
@@ -50,7 +50,7 @@ def print_results(results: Results) -> None:
         )
 
 
-def _cells(row: Row) -> list[object]:
+def _cells(row: ShareRow) -> list[object]:
     return [
         row.model,
         row.device,
@@ -67,7 +67,7 @@ def _cells(row: Row) -> list[object]:
     ]
 
 
-def plot_results(results: Results, path: Path) -> None:
+def plot_results(results: ShareResults, path: Path) -> None:
     groups = [list(rows) for _, rows in groupby(results.rows, lambda r: (r.model, r.device))]
     figure = Figure(figsize=(3.2 * len(groups), 4), layout="constrained")
     for rows, axes in zip(groups, figure.subplots(1, len(groups), sharey=True), strict=True):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import headrace
 from headrace.profiling import trace_file
 from headrace.profiling.records import FETCH
-from headrace_bench.loader.case import Case, Place
+from headrace_bench.loader.case import DatasetLocation, LoaderCase
 from headrace_bench.loader.data import Columns
 from headrace_bench.loader.kafka_consumer import KafkaConsumer
 from headrace_bench.share.devices import GPU, Choice, Use
@@ -23,16 +23,18 @@ _GPU_WARM_UP_STEPS = 200
 """Past an epoch's short last batch, since CUDA loads the kernels for each shape on first use."""
 
 
-class Outcome(NamedTuple):
+class TrainerOutcome(NamedTuple):
     samples_per_s: float
     stall_share: float
     use: Use
 
 
-def batches(feed: str, place: Place, batch_size: int, *, on_gpu: bool = False) -> Iterator[Columns]:
+def batches(
+    feed: str, place: DatasetLocation, batch_size: int, *, on_gpu: bool = False
+) -> Iterator[Columns]:
     """Yield shuffled epochs, without end."""
     if feed == CONSUMER:
-        consumer = KafkaConsumer(place, Case(batch_size=batch_size))
+        consumer = KafkaConsumer(place, LoaderCase(batch_size=batch_size))
         for epoch in count():
             yield from consumer.epoch(epoch)
     stream = headrace.Stream(
@@ -49,8 +51,14 @@ def batches(feed: str, place: Place, batch_size: int, *, on_gpu: bool = False) -
 
 
 def train(
-    model: str, feed: str, place: Place, choice: Choice, start: Barrier, seconds: float, trace: Path
-) -> Outcome:
+    model: str,
+    feed: str,
+    place: DatasetLocation,
+    choice: Choice,
+    start: Barrier,
+    seconds: float,
+    trace: Path,
+) -> TrainerOutcome:
     workload = WORKLOADS[model]
     device = choice.open(workload)
     on_gpu = choice.kind == GPU
@@ -69,4 +77,4 @@ def train(
                     break
         elapsed_s = time.perf_counter() - started
     [rank] = trace_file.load([trace])
-    return Outcome(samples / elapsed_s, rank.totals[FETCH].stall_ns / 1e9 / elapsed_s, use)
+    return TrainerOutcome(samples / elapsed_s, rank.totals[FETCH].stall_ns / 1e9 / elapsed_s, use)

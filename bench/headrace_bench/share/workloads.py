@@ -19,7 +19,7 @@ _LATE_MINUTES = 15
 _MNIST_REPEATS = 8
 
 
-class Workload(NamedTuple):
+class TrainingWorkload(NamedTuple):
     data: Callable[[], Columns]
     model: Callable[[], Any]
     batch_size: int
@@ -65,7 +65,10 @@ def _cnn() -> Any:
     return nn.Sequential(nn.BatchNorm2d(1), *layers, nn.Linear(32 * 6 * 6, 10))
 
 
-WORKLOADS = {"clicks": Workload(_flights, _ClickModel, 2048), "CNN": Workload(_digits, _cnn, 512)}
+WORKLOADS = {
+    "clicks": TrainingWorkload(_flights, _ClickModel, 2048),
+    "CNN": TrainingWorkload(_digits, _cnn, 512),
+}
 
 
 class Learner:

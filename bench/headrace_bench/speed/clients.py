@@ -20,11 +20,11 @@ from headrace_bench.harness.wire import (
     FETCH,
     PRODUCE,
     TIMEOUT,
-    Connection,
+    WireConnection,
     encode_request,
 )
-from headrace_bench.speed.topics import Lane
-from headrace_bench.speed.workload import Workload
+from headrace_bench.speed.topics import ConnectionShare
+from headrace_bench.speed.workload import ProduceWorkload
 
 _PRODUCE_VERSION, _FETCH_VERSION = 7, 11
 _RESULT_BYTES = 30
@@ -46,11 +46,16 @@ class Client(Protocol):
         """Send what is due, and say whether some of it must wait for room."""
 
 
-class Writer:
+class ProduceClient:
     """It keeps `in_flight` requests open. Or, given an `interval_s`, it sends by the clock."""
 
     def __init__(
-        self, wire: Connection, topic: str, lane: Lane, load: Workload, interval_s: float = 0
+        self,
+        wire: WireConnection,
+        topic: str,
+        lane: ConnectionShare,
+        load: ProduceWorkload,
+        interval_s: float = 0,
     ) -> None:
         step = load.batches_per_request
         groups = [lane.partitions[at : at + step] for at in range(0, len(lane.partitions), step)]
@@ -122,7 +127,7 @@ class Writer:
 
 
 def _requests(
-    wire: Connection, topic: str, groups: Sequence[Sequence[int]], load: Workload
+    wire: WireConnection, topic: str, groups: Sequence[Sequence[int]], load: ProduceWorkload
 ) -> list[bytes]:
     """Return as many rounds as it takes for them to repeat, which with sequences is all."""
     empty = [{"name": topic, "partition_data": []}]
@@ -148,11 +153,16 @@ def _requests(
     return [len(body).to_bytes(4) + body for body in bodies]
 
 
-class Reader:
+class FetchClient:
     """It fetches some of one partition's batches, which are uncompressed and all of one size."""
 
     def __init__(
-        self, wire: Connection, topic: str, partition: int, load: Workload, offsets: range
+        self,
+        wire: WireConnection,
+        topic: str,
+        partition: int,
+        load: ProduceWorkload,
+        offsets: range,
     ) -> None:
         wanted = {
             "partition": partition,

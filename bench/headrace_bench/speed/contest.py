@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from headrace.connection.bootstrap import Target as Reachable
+from headrace.connection.bootstrap import Bootstrap
 from headrace.errors import InvalidArgument, did_you_mean
 from headrace.units import GIB, KIB, MIB, format_size
 from headrace_bench.harness import kafka
@@ -17,11 +17,11 @@ from headrace_bench.machine import describe_machine
 from headrace_bench.speed import footprint, tables, trials
 from headrace_bench.speed.contenders import KAFKA_SETTINGS, Contender
 from headrace_bench.speed.limits import DISK_READ, DISK_WRITE, LOOPBACK, measure_limits
-from headrace_bench.speed.results import CONTROL, OURS, PEER, Results, Scenario, Target
+from headrace_bench.speed.results import CONTROL, OURS, PEER, Scenario, SpeedResults, Target
 from headrace_bench.speed.sata import on_sata
 from headrace_bench.speed.tools import PRODUCER_SETTINGS, perf_tools
 from headrace_bench.speed.trials import Entries, Turns
-from headrace_bench.speed.workload import Workload
+from headrace_bench.speed.workload import ProduceWorkload
 
 PARTS = ("burst", "shapes", "synced", "sustained", "read", "latency", "tools", "tables", "start")
 _ANYWHERE = ("burst", "shapes", "synced", "read", "latency", "tools")
@@ -36,7 +36,7 @@ def check_parts(parts: Sequence[str], known: Sequence[str]) -> None:
         raise InvalidArgument(f"{part!r} is not a part of this benchmark; {fix}")
 
 
-class Plan(NamedTuple):
+class SpeedPlan(NamedTuple):
     hot_bytes: int
     warm_ups: int
     repeats: int
@@ -46,31 +46,33 @@ class Plan(NamedTuple):
     """Sent in single records before anything counts, and sixteen times as much in 16 KiB."""
     parts: Sequence[str] = PARTS
 
-    def only(self, parts: Sequence[str]) -> "Plan":
+    def only(self, parts: Sequence[str]) -> "SpeedPlan":
         check_parts(parts, PARTS)
         return self._replace(parts=parts or self.parts)
 
 
-FULL = Plan(
+FULL = SpeedPlan(
     GIB, warm_ups=1, repeats=5, many_partitions=2000, has_control=True, warming_bytes=64 * MIB
 )
-QUICK = Plan(256 * MIB, 0, 3, 200, False, 32 * MIB, [part for part in PARTS if part != "tools"])
+QUICK = SpeedPlan(
+    256 * MIB, 0, 3, 200, False, 32 * MIB, [part for part in PARTS if part != "tools"]
+)
 
 
 def compare(
-    plan: Plan, folder: Path, say: Callable[[str], None], address: str | None = None
-) -> Results:
+    plan: SpeedPlan, folder: Path, say: Callable[[str], None], address: str | None = None
+) -> SpeedResults:
     """Measure Headrace and Kafka, or else whatever runs at an address."""
     if address:
-        Reachable(address).check()
+        Bootstrap(address).check()
     else:
         kafka.libraries()
     say("The machine's own limits")
     limits = measure_limits(folder, plan.hot_bytes)
     with _contenders(plan, folder, address) as (contenders, versions, hot_tier):
-        results = Results(describe_machine(), versions, hot_tier, plan.hot_bytes, limits)
+        results = SpeedResults(describe_machine(), versions, hot_tier, plan.hot_bytes, limits)
         turns = Turns(contenders[:2], plan.warm_ups, plan.repeats, say)
-        contest = _Contest(plan, folder, turns, contenders, results)
+        contest = _SpeedRun(plan, folder, turns, contenders, results)
         contest.warm_up()
         for part in PARTS:
             if part in plan.parts and (part in _ANYWHERE or not address):
@@ -81,7 +83,7 @@ def compare(
 
 @contextmanager
 def _contenders(
-    plan: Plan, folder: Path, address: str | None
+    plan: SpeedPlan, folder: Path, address: str | None
 ) -> Iterator[tuple[list[Contender], dict[str, str], str]]:
     if address:
         yield [Contender(address, address)], {}, "none of its own"
@@ -101,31 +103,33 @@ def _contenders(
 
 
 @dataclass(frozen=True)
-class _Contest:
-    plan: Plan
+class _SpeedRun:
+    plan: SpeedPlan
     folder: Path
     turns: Turns
     everyone: Sequence[Contender]
-    results: Results
+    results: SpeedResults
 
     @property
-    def small(self) -> Workload:
-        return Workload(total_bytes=self.plan.hot_bytes // 4)
+    def small(self) -> ProduceWorkload:
+        return ProduceWorkload(total_bytes=self.plan.hot_bytes // 4)
 
     @property
-    def large(self) -> Workload:
-        return Workload(total_bytes=self.plan.hot_bytes // 2, batch_bytes=MIB)
+    def large(self) -> ProduceWorkload:
+        return ProduceWorkload(total_bytes=self.plan.hot_bytes // 2, batch_bytes=MIB)
 
     @property
-    def single(self) -> Workload:
-        return Workload(total_bytes=self.plan.hot_bytes // 128, record_bytes=100, batch_bytes=0)
+    def single(self) -> ProduceWorkload:
+        return ProduceWorkload(
+            total_bytes=self.plan.hot_bytes // 128, record_bytes=100, batch_bytes=0
+        )
 
     @property
     def few_turns(self) -> Turns:
         return replace(self.turns, warm_ups=0, repeats=min(self.plan.repeats, 3))
 
     def _add(self, group: str, name: str, how: object, entries: Entries, *targets: Target) -> None:
-        if isinstance(how, Workload):
+        if isinstance(how, ProduceWorkload):
             how = f"{format_size(how.total_bytes)} of {how}"
         judged = targets if self.turns.contenders[0].process else ()
         self.results.add(Scenario(group, name, str(how), entries), *judged)
@@ -140,7 +144,7 @@ class _Contest:
         size_bytes = self.plan.warming_bytes // 3  # A burst has one run that is read back.
         trials.burst(turns, replace(self.single, total_bytes=size_bytes))
         trials.burst(turns, replace(self.small, total_bytes=16 * size_bytes))
-        trials.latency(turns, Workload(total_bytes=3 * size_bytes), 30e6)
+        trials.latency(turns, ProduceWorkload(total_bytes=3 * size_bytes), 30e6)
 
     def burst(self) -> None:
         turns = replace(self.turns, contenders=self.everyone)

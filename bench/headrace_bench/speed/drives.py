@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from headrace.errors import Error
-from headrace_bench.harness.wire import Connection
-from headrace_bench.speed.clients import Reader, Writer, run
-from headrace_bench.speed.topics import Topic
-from headrace_bench.speed.workload import Workload
+from headrace_bench.harness.wire import WireConnection
+from headrace_bench.speed.clients import FetchClient, ProduceClient, run
+from headrace_bench.speed.topics import BenchTopic
+from headrace_bench.speed.workload import ProduceWorkload
 
 Figures = dict[str, float]
 TIMELINE_STEP_S = 0.1
@@ -45,29 +45,41 @@ def percentiles(latencies_s: Sequence[float]) -> Figures:
 
 
 @contextmanager
-def _writers(topic: Topic, load: Workload, interval_s: float = 0) -> Iterator[list[Writer]]:
+def _writers(
+    topic: BenchTopic, load: ProduceWorkload, interval_s: float = 0
+) -> Iterator[list[ProduceClient]]:
     with ExitStack() as stack:
         yield [
-            Writer(
-                stack.enter_context(Connection(lane.address)), topic.name, lane, load, interval_s
+            ProduceClient(
+                stack.enter_context(WireConnection(lane.address)),
+                topic.name,
+                lane,
+                load,
+                interval_s,
             )
             for lane in topic.lanes(load.connections)
         ]
 
 
 @contextmanager
-def _readers(topic: Topic, load: Workload, starts: Mapping[int, int]) -> Iterator[list[Reader]]:
+def _readers(
+    topic: BenchTopic, load: ProduceWorkload, starts: Mapping[int, int]
+) -> Iterator[list[FetchClient]]:
     """One for each partition, for as many records as a run of the load gives it."""
     records = load.rounds * load.records_per_batch
     with ExitStack() as stack:
         yield [
-            Reader(wire, topic.name, index, load, range(starts[index], starts[index] + records))
+            FetchClient(
+                wire, topic.name, index, load, range(starts[index], starts[index] + records)
+            )
             for address, (index,) in topic.lanes(load.partitions)
-            for wire in [stack.enter_context(Connection(address))]
+            for wire in [stack.enter_context(WireConnection(address))]
         ]
 
 
-def write(topic: Topic, load: Workload, on_start: Callable[[], object] = lambda: None) -> Written:
+def write(
+    topic: BenchTopic, load: ProduceWorkload, on_start: Callable[[], object] = lambda: None
+) -> Written:
     """Write as fast as the broker answers, and check that all of it is there."""
     before = sum(topic.end_offsets().values())
     with _writers(topic, load) as writers:
@@ -89,7 +101,7 @@ def write(topic: Topic, load: Workload, on_start: Callable[[], object] = lambda:
     )
 
 
-def read(topic: Topic, load: Workload, starts: Mapping[int, int]) -> Figures:
+def read(topic: BenchTopic, load: ProduceWorkload, starts: Mapping[int, int]) -> Figures:
     with _readers(topic, load, starts) as readers:
         started = perf_counter()
         run(readers)
@@ -99,8 +111,8 @@ def read(topic: Topic, load: Workload, starts: Mapping[int, int]) -> Figures:
 
 
 def offer(
-    topic: Topic,
-    load: Workload,
+    topic: BenchTopic,
+    load: ProduceWorkload,
     bytes_per_s: float,
     *,
     consumed: bool,

@@ -10,13 +10,13 @@ from headrace.units import format_size
 from headrace_bench.harness.headrace import Headrace
 from headrace_bench.harness.kafka import Kafka
 from headrace_bench.harness.process import BrokerProcess
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_bench.speed import drives
 from headrace_bench.speed.contenders import KAFKA_SETTINGS, own_mb
 from headrace_bench.speed.drives import Figures
 from headrace_bench.speed.results import OURS, PEER, Entry
 from headrace_bench.speed.topics import find_topic
-from headrace_bench.speed.workload import Workload
+from headrace_bench.speed.workload import ProduceWorkload
 
 _IDLE_S = 1.0
 
@@ -38,14 +38,14 @@ def empty_starts(folder: Path, hot_bytes: int, repeats: int) -> dict[str, Entry]
     return entries
 
 
-def restarts(folder: Path, hot_bytes: int, load: Workload, repeats: int) -> dict[str, Entry]:
+def restarts(folder: Path, hot_bytes: int, load: ProduceWorkload, repeats: int) -> dict[str, Entry]:
     """Headrace after a clean stop, with a load on its disk and with a hundredth of it."""
     loads = (load, replace(load, total_bytes=load.total_bytes // 100))
     starts = {}
     for each in loads:
         name = f"with {format_size(each.total_bytes)}"
         starts[name] = partial(Headrace, folder / name, hot_size=hot_bytes)
-        with starts[name]() as broker, Connection(broker.address) as wire:
+        with starts[name]() as broker, WireConnection(broker.address) as wire:
             wire.create_topic("kept", each.partitions)
             drives.write(find_topic(broker.address, "kept"), each)
     entries = {name: Entry() for name in starts}

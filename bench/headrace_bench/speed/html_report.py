@@ -5,7 +5,7 @@ from html import escape
 
 from headrace.errors import MissingExtra
 from headrace_bench.speed import report
-from headrace_bench.speed.results import Results
+from headrace_bench.speed.results import SpeedResults
 
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8883; }
@@ -18,7 +18,7 @@ svg { width: 100%; height: auto; margin: .8rem 0; } text { fill: currentColor !i
 """
 
 
-def render(results: Results) -> str:
+def render(results: SpeedResults) -> str:
     parts = [f"<p>{escape(line)}</p>" for line in report.setting(results)]
     leads, plots = _plots(results)
     parts.append(leads)
@@ -39,7 +39,7 @@ def render(results: Results) -> str:
 """
 
 
-def _plots(results: Results) -> tuple[str, dict[str, str]]:
+def _plots(results: SpeedResults) -> tuple[str, dict[str, str]]:
     """Return the plot of the leads, and each group's. The tables need no matplotlib."""
     try:
         from headrace_bench.speed.plots import plot_group, plot_leads

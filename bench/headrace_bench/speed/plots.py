@@ -9,7 +9,7 @@ import numpy as np
 from headrace.errors import importing_extra
 from headrace_bench.speed.drives import TIMELINE_STEP_S
 from headrace_bench.speed.report import number
-from headrace_bench.speed.results import OURS, PEER, UNITS, Results, Scenario
+from headrace_bench.speed.results import OURS, PEER, UNITS, Scenario, SpeedResults
 
 with importing_extra("drawing plots", extra="demo", matplotlib="matplotlib"):
     from matplotlib import cycler, rc_context
@@ -40,7 +40,7 @@ def _styled() -> Iterator[None]:
 
 
 @_styled()
-def plot_leads(results: Results) -> str:
+def plot_leads(results: SpeedResults) -> str:
     """Draw every target that is set against Apache Kafka, met or not."""
     leads = results.leads()
     figure = Figure((_WIDTH_INCHES, 0.7 + _ROW_INCHES * len(leads)))

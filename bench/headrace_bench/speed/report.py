@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from headrace.cli.output import print_table, printable
 from headrace.units import format_size
-from headrace_bench.speed.results import UNITS, Entry, Results, Scenario
+from headrace_bench.speed.results import UNITS, Entry, Scenario, SpeedResults
 
 VERDICT_HEADINGS = ["scenario", "figure", "target", "ratio", "of the limit", "holds"]
 TEXT_COLUMNS = 4
@@ -34,7 +34,7 @@ def _cells(entry: Entry, figures: Sequence[str]) -> Iterator[str]:
         yield number(entry.median(figure)) + spread if runs else ""
 
 
-def verdict_rows(results: Results) -> list[list[str]]:
+def verdict_rows(results: SpeedResults) -> list[list[str]]:
     return [
         [
             each.scenario,
@@ -48,7 +48,7 @@ def verdict_rows(results: Results) -> list[list[str]]:
     ]
 
 
-def setting(results: Results) -> list[str]:
+def setting(results: SpeedResults) -> list[str]:
     limits = ", ".join(f"{name} {number(rate)}" for name, rate in results.limits.items())
     lines = [
         f"{results.machine}, which the load generator runs on.",
@@ -65,7 +65,7 @@ def title(group: str, scenarios: Sequence[Scenario]) -> str:
     return f"{group} ({scenarios[0].source})"
 
 
-def print_results(results: Results) -> None:
+def print_results(results: SpeedResults) -> None:
     for group, scenarios in results.groups():
         print(f"\n{title(group, scenarios)}")
         for scenario in scenarios:

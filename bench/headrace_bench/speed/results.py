@@ -84,7 +84,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Results:
+class SpeedResults:
     machine: Machine
     versions: dict[str, str]
     hot_tier: str

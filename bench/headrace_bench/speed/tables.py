@@ -15,7 +15,7 @@ from headrace_bench.speed import drives
 from headrace_bench.speed.contenders import Contender, settle
 from headrace_bench.speed.results import Entry
 from headrace_bench.speed.topics import scratch_topic
-from headrace_bench.speed.workload import Workload
+from headrace_bench.speed.workload import ProduceWorkload
 
 _COLUMNS = 16
 _BLOCK_BYTES = 900 * KIB
@@ -65,7 +65,7 @@ def second_epoch(ours: Contender, table: pa.Table, hot_bytes: int) -> dict[str, 
     with scratch_topic(ours.address, 1) as topic, scratch_topic(ours.address, 4) as other:
         with headrace.Producer(ours.address) as producer:
             producer.send_table(topic.name, table)
-        drives.write(other, Workload(total_bytes=hot_bytes * 5 // 4, batch_bytes=MIB))
+        drives.write(other, ProduceWorkload(total_bytes=hot_bytes * 5 // 4, batch_bytes=MIB))
         for entry in reversed(entries.values()):
             settle([ours])
             ours.drop_cached_files()

@@ -12,14 +12,14 @@ from typing import NamedTuple
 from headrace.connection.address import Endpoint
 from headrace.errors import Error
 from headrace.records.batch import HEADER_BYTES
-from headrace_bench.harness.wire import LIST_OFFSETS, Connection
-from headrace_bench.speed.workload import Workload
+from headrace_bench.harness.wire import LIST_OFFSETS, WireConnection
+from headrace_bench.speed.workload import ProduceWorkload
 
 _LEAD_TIMEOUT_S = 600
 _POLL_S = 0.05
 
 
-class Lane(NamedTuple):
+class ConnectionShare(NamedTuple):
     """One connection's share of a topic."""
 
     address: str
@@ -27,18 +27,18 @@ class Lane(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Topic:
+class BenchTopic:
     name: str
     leaders: Mapping[str, Sequence[int]]
     """By address, the partitions that each broker leads."""
 
-    def lanes(self, count: int) -> list[Lane]:
+    def lanes(self, count: int) -> list[ConnectionShare]:
         """Deal the partitions out to connections, or the connections to partitions."""
         total = sum(map(len, self.leaders.values()))
         lanes = []
         for address, led in self.leaders.items():
             share = max(count * len(led) // total, 1)
-            lanes += [Lane(address, led[n % len(led) :: share]) for n in range(share)]
+            lanes += [ConnectionShare(address, led[n % len(led) :: share]) for n in range(share)]
         return lanes
 
     def end_offsets(self) -> dict[int, int]:
@@ -46,20 +46,20 @@ class Topic:
         ends: dict[int, int] = {}
         for address, led in self.leaders.items():
             wanted = [{"partition_index": index, "timestamp": -1} for index in led]
-            with Connection(address) as wire:
+            with WireConnection(address) as wire:
                 topics = [{"name": self.name, "partitions": wanted}]
                 found = wire.call(LIST_OFFSETS, 1, replica_id=-1, topics=topics).topics[0]
             ends |= {p.partition_index: p.offset for p in found.partitions if not p.error_code}
         return ends
 
-    def read_back(self, load: Workload, starts: Mapping[int, int] | None = None) -> None:
+    def read_back(self, load: ProduceWorkload, starts: Mapping[int, int] | None = None) -> None:
         """Raise unless exactly one run of the load follows `starts`: in order, if by one writer."""
         batches = [bytes(batch[HEADER_BYTES:]) for batch in load.batches]
         one_writer = [batch for batch, _ in zip(cycle(batches), range(load.rounds))]
         lanes = self.lanes(load.connections)
         writers = Counter(index for lane in lanes for index in lane.partitions)
         for address, led in self.leaders.items():
-            with Connection(address) as wire:
+            with WireConnection(address) as wire:
                 for index in led:
                     found = wire.read_partition(self.name, index, starts[index] if starts else 0)
                     stored = [bytes(batch[HEADER_BYTES:]) for _, batch in found]
@@ -71,9 +71,9 @@ class Topic:
 @contextmanager
 def scratch_topic(
     address: str, partitions: int, config: Mapping[str, str] | None = None
-) -> Iterator[Topic]:
+) -> Iterator[BenchTopic]:
     name = f"headrace-bench-{uuid.uuid4().hex[:8]}"
-    with Connection(address) as wire:
+    with WireConnection(address) as wire:
         wire.create_topic(name, partitions, config)
     try:
         deadline = time.monotonic() + _LEAD_TIMEOUT_S
@@ -83,16 +83,16 @@ def scratch_topic(
             time.sleep(_POLL_S)
         yield topic
     finally:
-        with Connection(address, timeout_s=_LEAD_TIMEOUT_S) as wire:
+        with WireConnection(address, timeout_s=_LEAD_TIMEOUT_S) as wire:
             wire.delete_topic(name)
 
 
-def find_topic(address: str, name: str) -> Topic:
-    with Connection(address) as wire:
+def find_topic(address: str, name: str) -> BenchTopic:
+    with WireConnection(address) as wire:
         found = wire.metadata(name)
     brokers = {each.node_id: str(Endpoint(each.host, each.port)) for each in found.brokers}
     leaders = defaultdict(list)
     for partition in sorted(found.topics[0].partitions, key=lambda each: each.partition_index):
         if partition.leader_id in brokers:
             leaders[brokers[partition.leader_id]].append(partition.partition_index)
-    return Topic(name, leaders)
+    return BenchTopic(name, leaders)

@@ -13,8 +13,8 @@ from headrace_bench.speed import drives
 from headrace_bench.speed.contenders import SYNC_EVERY_WRITE, Contender, settle
 from headrace_bench.speed.drives import Figures
 from headrace_bench.speed.results import UNITS, Entry
-from headrace_bench.speed.topics import Topic, scratch_topic
-from headrace_bench.speed.workload import Workload
+from headrace_bench.speed.topics import BenchTopic, scratch_topic
+from headrace_bench.speed.workload import ProduceWorkload
 
 Entries = dict[str, Entry]
 
@@ -45,7 +45,7 @@ class Turns:
     @contextmanager
     def topics(
         self, partitions: int, config: Mapping[str, str] | None = None
-    ) -> Iterator[dict[Contender, Topic]]:
+    ) -> Iterator[dict[Contender, BenchTopic]]:
         with ExitStack() as stack:
             yield {
                 each: stack.enter_context(scratch_topic(each.address, partitions, config))
@@ -53,7 +53,9 @@ class Turns:
             }
 
 
-def write(contender: Contender, topic: Topic, load: Workload) -> tuple[drives.Written, Figures]:
+def write(
+    contender: Contender, topic: BenchTopic, load: ProduceWorkload
+) -> tuple[drives.Written, Figures]:
     """Its CPU time includes what the broker's own process goes on to do."""
     before_s: list[float] = []
     written = drives.write(topic, load, lambda: before_s.append(contender.cpu_s()))
@@ -64,7 +66,7 @@ def write(contender: Contender, topic: Topic, load: Workload) -> tuple[drives.Wr
     )
 
 
-def burst(turns: Turns, load: Workload, *, synced: bool = False) -> Entries:
+def burst(turns: Turns, load: ProduceWorkload, *, synced: bool = False) -> Entries:
     with turns.topics(load.partitions, SYNC_EVERY_WRITE if synced else None) as topics:
         for topic in topics.values():
             drives.write(topic, load)
@@ -74,7 +76,7 @@ def burst(turns: Turns, load: Workload, *, synced: bool = False) -> Entries:
         )
 
 
-def sustained(turns: Turns, load: Workload) -> Entries:
+def sustained(turns: Turns, load: ProduceWorkload) -> Entries:
     """The clock stops once it is all on disk."""
     timelines = {}
 
@@ -93,7 +95,7 @@ def sustained(turns: Turns, load: Workload) -> Entries:
     return entries
 
 
-def tail_read(turns: Turns, load: Workload) -> Entries:
+def tail_read(turns: Turns, load: ProduceWorkload) -> Entries:
     with turns.topics(load.partitions) as topics:
 
         def trial(contender: Contender) -> Figures:
@@ -108,12 +110,12 @@ def tail_read(turns: Turns, load: Workload) -> Entries:
         return turns.take(trial)
 
 
-def catch_up(turns: Turns, load: Workload, hot_bytes: int, bytes_per_s: float) -> Entries:
+def catch_up(turns: Turns, load: ProduceWorkload, hot_bytes: int, bytes_per_s: float) -> Entries:
     """Read what has left the hot tier and the page cache, while writers keep to a rate.
 
     Each run reads on from the last, as a consumer would.
     """
-    writing = Workload(total_bytes=int(60 * bytes_per_s), partitions=2, connections=2)
+    writing = ProduceWorkload(total_bytes=int(60 * bytes_per_s), partitions=2, connections=2)
     alone = replace(writing, total_bytes=int(bytes_per_s))
     places = {each: count(0, load.rounds * load.records_per_batch) for each in turns.contenders}
     with (
@@ -140,7 +142,7 @@ def catch_up(turns: Turns, load: Workload, hot_bytes: int, bytes_per_s: float) -
         return turns.take(trial)
 
 
-def latency(turns: Turns, load: Workload, bytes_per_s: float) -> Entries:
+def latency(turns: Turns, load: ProduceWorkload, bytes_per_s: float) -> Entries:
     with turns.topics(load.partitions) as topics:
         return turns.take(
             lambda each: drives.offer(topics[each], load, bytes_per_s, consumed=True),

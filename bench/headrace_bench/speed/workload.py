@@ -18,7 +18,7 @@ _WORDS = 500
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
+class ProduceWorkload:
     """Produce requests with acks=all. Sizes are before compression."""
 
     total_bytes: int

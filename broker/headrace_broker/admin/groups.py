@@ -103,8 +103,8 @@ async def commit(feed: Feed, name: str, places: list[GroupPartition]) -> None:
     await _ask(feed, name, _COMMIT, (name, places))
 
 
-async def _ask(feed: Feed, name: str, question: LeaderRpc[Q, A], detail: Q) -> A:
-    [answer] = await feed.leaders.ask(question, [await feed.node.groups.log.part(name)], detail)
+async def _ask(feed: Feed, name: str, rpc: LeaderRpc[Q, A], detail: Q) -> A:
+    [answer] = await feed.leaders.ask(rpc, [await feed.node.groups.log.part(name)], detail)
     return answer
 
 

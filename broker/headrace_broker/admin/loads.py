@@ -7,14 +7,14 @@ from headrace_broker.feed.service import Feed
 from headrace_broker.metadata.leader_router import READING_S, LeaderRpc, LedPartitions
 from headrace_broker.node import Node
 
-LIST_LOADS = LeaderRpc[loads.Load | None, list[loads.Stored]](
-    "list-loads", loads.Load | None, list[loads.Stored], READING_S
+LIST_LOADS = LeaderRpc[loads.Load | None, list[loads.StoredRows]](
+    "list-loads", loads.Load | None, list[loads.StoredRows], READING_S
 )
 
 
 async def _list(
     node: Node, led: LedPartitions, detailed: loads.Load | None
-) -> list[list[loads.Stored]]:
+) -> list[list[loads.StoredRows]]:
     found = []
     for _, partition in led:
         partition.require_caught_up()

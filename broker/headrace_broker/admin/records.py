@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from headrace.connection.feed import Range
+from headrace.connection.feed import BlockRange
 from headrace.records.batch import (
     Header,
     WholeRecord,
@@ -146,7 +146,7 @@ def _field(name: str, data: memoryview | None) -> dict[str, Any]:
 
 async def _read_table(led: LedPartitions, offset: int) -> list[bytes]:
     [(topic, partition)] = led
-    batches = await read_block(topic, Range(partition.index, offset, offset + 1))
+    batches = await read_block(topic, BlockRange(partition.index, offset, offset + 1))
     partition.traffic.fed.note(offset, len(batches.data))
     return [bytes(batches.data)]
 

@@ -112,7 +112,7 @@ class Admission:
         self._topics: Sequence[LocalTopic] = [each for each in metadata.topics() if each.name]
         self._saved = read_saved_image(metadata)
         # A member's folder with no image cannot tell that a store has been restored.
-        self._doubts_store = store.is_shared and (
+        self._store_may_be_behind = store.is_shared and (
             settings.recover or (self._is_migrated and not self._saved)
         )
         # A single broker has nobody to wait for and no address to get wrong, so it needs no flag.
@@ -155,7 +155,7 @@ class Admission:
         else:
             # A folder that has seen no more than the store cannot tell whether others have. So one
             # that doubts the store takes it as it is only if a broker is already running on it.
-            if not self._doubts_store or await cluster.tell_the_others(revision=0):
+            if not self._store_may_be_behind or await cluster.tell_the_others(revision=0):
                 check_auth(cluster.cache, identity, self._settings)
                 return cluster
             if others := cluster.cache.live.keys() - {cluster.node_id}:

@@ -106,7 +106,7 @@ def rebuild(heads: Sequence[Image], reports: Reports, *, now_ms: int) -> dict[st
         or key.startswith(kept_notes)
     }
     for name, spec in specs.items():
-        partition_states = list(_placements(spec, branches, reports, now_ms))
+        partition_states = list(_partition_states(spec, branches, reports, now_ms))
         added = tuple(each.replicas for each in partition_states[len(spec.first_replicas) :])
         whole = replace(spec, first_replicas=spec.first_replicas + added)
         result[records.TOPICS + name] = msgspec.json.encode(whole)
@@ -213,7 +213,7 @@ def _keeps(topic: LocalTopic) -> tuple[float, ...]:
     return "compact" not in policies, *(inf if limit < 0 else limit for limit in limits)
 
 
-def _placements(
+def _partition_states(
     spec: TopicSpec, branches: Sequence[_Branch], reports: Reports, now_ms: int
 ) -> Iterator[PartitionState]:
     sizes = [len(b.specs[spec.id][1].first_replicas) for b in branches if spec.id in b.specs]

@@ -101,7 +101,7 @@ class StoreRecovery:
     async def _attempt(self, recovery: RecoveryRecord, expect: Mapping[str, int]) -> None:
         """Rebuild the store if every broker is here. Otherwise record which are awaited."""
         store, running = self._cache.store, list(self._cache.live)
-        ask = partial(self._cluster.peers.call, question=None, timeout_s=_CALL_S)
+        ask = partial(self._cluster.peers.call, request=None, timeout_s=_CALL_S)
         answers = await all_of(ask(node_id, _REPORT) for node_id in running)
         reports = dict(zip(running, answers, strict=True))
         stored = store_image.image_of((await list_state(store)).entries)

@@ -1,6 +1,6 @@
 """Reading a block from its partition: the batches that hold it, and a table's bytes in them."""
 
-from headrace.connection.feed import Range
+from headrace.connection.feed import BlockRange
 from headrace.records.batch import CODEC_BITS, read_records, split_batches
 from headrace.units import MIB
 from headrace_broker.errors import ApiError, Code, SnapshotGone
@@ -11,7 +11,7 @@ from headrace_broker.metadata.topics import Topic
 _MAX_BLOCK_BYTES = 512 * MIB
 
 
-async def read_block(topic: Topic, block: Range, *, promote: bool = False) -> Batches:
+async def read_block(topic: Topic, block: BlockRange, *, promote: bool = False) -> Batches:
     """Return the batches that hold a block's committed records. Raises `ApiError`."""
     partition, offset, end_offset = (
         topic.partition(block.partition),

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from headrace.connection.feed import Range
+from headrace.connection.feed import BlockRange
 from headrace.records.batch import Header, records_of, split_batches
 from headrace.records.kernel import list_records
 from headrace.units import KIB, MIB
@@ -31,14 +31,14 @@ async def committed_tables(partition: Partition, start_offset: int, end_offset: 
 
 
 async def committed_offsets(
-    topic: Topic, within: Range, offload: Offload
+    topic: Topic, within: BlockRange, offload: Offload
 ) -> AsyncIterator[Sequence[int]]:
     async for batches in _committed(topic, within, MIB):
         for offsets in await offload(partial(_offsets_of, batches, within)):
             yield offsets
 
 
-async def first_record(topic: Topic, within: Range, offload: Offload) -> FirstRecord | None:
+async def first_record(topic: Topic, within: BlockRange, offload: Offload) -> FirstRecord | None:
     async for batches in _committed(topic, within, 32 * KIB):
         if found := await offload(partial(_first_of, batches, within)):
             return found
@@ -46,7 +46,7 @@ async def first_record(topic: Topic, within: Range, offload: Offload) -> FirstRe
 
 
 async def _committed(
-    topic: Topic, within: Range, max_bytes: int
+    topic: Topic, within: BlockRange, max_bytes: int
 ) -> AsyncIterator[list[tuple[Header, memoryview]]]:
     partition, offset, end = (
         topic.partition(within.partition),
@@ -60,18 +60,20 @@ async def _committed(
         yield [(header, batch) for header, batch in split_batches(copy) if aborts.shows(header)]
 
 
-def _first_of(batches: list[tuple[Header, memoryview]], within: Range) -> FirstRecord | None:
+def _first_of(batches: list[tuple[Header, memoryview]], within: BlockRange) -> FirstRecord | None:
     for header, batch in batches:
         if offsets := _offsets(header, batch, within):
             return FirstRecord(offsets[0], len(records_of(header, batch)) // header.record_count)
     return None
 
 
-def _offsets_of(batches: list[tuple[Header, memoryview]], within: Range) -> list[Sequence[int]]:
+def _offsets_of(
+    batches: list[tuple[Header, memoryview]], within: BlockRange
+) -> list[Sequence[int]]:
     return [_offsets(header, batch, within) for header, batch in batches]
 
 
-def _offsets(header: Header, batch: memoryview, within: Range) -> Sequence[int]:
+def _offsets(header: Header, batch: memoryview, within: BlockRange) -> Sequence[int]:
     span = range(
         max(header.base_offset, within.start_offset), min(header.end_offset, within.end_offset)
     )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from headrace.connection import feed
-from headrace.connection.feed import INLINE, BlockLocation, Range, ReadRequest, ReadResponse
+from headrace.connection.feed import INLINE, BlockLocation, BlockRange, ReadRequest, ReadResponse
 from headrace.records.batch import CODEC_BITS, HEADER_BYTES, read_header
 from headrace.records.kernel import list_records
 from headrace.units import MIB
@@ -154,14 +154,16 @@ def _turns_for(
     return sandbox.turns if read.query.filters else node.quotas.turns
 
 
-def _filter(batches: list[tuple[Range, bytes]], query: feed.Query, max_bytes: int) -> list[bytes]:
+def _filter(
+    batches: list[tuple[BlockRange, bytes]], query: feed.Query, max_bytes: int
+) -> list[bytes]:
     """As `_extract`, with arguments and a result that can be pickled."""
     views = [(block, memoryview(data)) for block, data in batches]
     return list(map(bytes, _extract(views, query, max_bytes)))
 
 
 def _extract(
-    batches: Sequence[tuple[Range, memoryview]], query: feed.Query, max_bytes: int
+    batches: Sequence[tuple[BlockRange, memoryview]], query: feed.Query, max_bytes: int
 ) -> list[memoryview]:
     """Return the first of the tables: all, unless they prove far larger than they were stored."""
     tables, size_bytes = [], 0

@@ -25,7 +25,7 @@ from headrace_broker.metadata.portable import LINK_PAGES_KIND, LINKS_KIND
 
 MAX_BYTES = 32 * MIB
 """Of all links, of all topics."""
-_LINKS_PER_PAGE = 256
+_INCREMENTS_PER_PAGE = 256
 _RECORD_BYTES = 200
 """About what a store spends on a record's key and its indexes."""
 _MAX_JSON_BYTES = 256
@@ -63,7 +63,7 @@ def place(chain: str, number: int, base: int) -> tuple[str, str]:
 
     `base` is the sum of the link's start offsets, in case a name is dropped and made again.
     """
-    page = f"links/{sha256(chain.encode()).hexdigest()[:32]}/{number // _LINKS_PER_PAGE}/"
+    page = f"links/{sha256(chain.encode()).hexdigest()[:32]}/{number // _INCREMENTS_PER_PAGE}/"
     return page, f"{number}:{base}"
 
 

@@ -16,7 +16,7 @@ from uuid import UUID
 
 import msgspec
 
-from headrace.connection.feed import Blocks, Manifest, ManifestRequest, Query, Range
+from headrace.connection.feed import BlockRange, Manifest, ManifestRequest, PartitionBlocks, Query
 from headrace.tables.outline import read_outline
 from headrace.units import MIB, format_size
 from headrace_broker.errors import ApiError, Code
@@ -41,14 +41,14 @@ _REMEMBERED_BLOCKS = 1_000_000
 _BYTES_PER_JOB = 4 * MIB
 _MAX_SCHEMAS_BYTES = 64 * MIB
 
-_Counts = dict[Range, tuple[int, int]]
+_Counts = dict[BlockRange, tuple[int, int]]
 """By block, the rows that it has and those that a query keeps."""
 
 
 class _Listing(msgspec.Struct, array_like=True):
     """One partition's share of a manifest."""
 
-    blocks: Blocks
+    blocks: PartitionBlocks
     schemas: list[bytes]
     """Those that no earlier partition of the same leader has."""
     bad_records: int
@@ -66,7 +66,7 @@ class Manifests:
         self._offload = offload
         self._leaders = leaders
         self._spans = spans
-        self._cutter = RecordBlockPlanner(offload)
+        self._block_planner = RecordBlockPlanner(offload)
         self._counts: OrderedDict[tuple[UUID, int, bytes], tuple[asyncio.Lock, _Counts]] = (
             OrderedDict()
         )
@@ -94,8 +94,8 @@ class Manifests:
         schemas: dict[int, bytes] = {}
         for topic, partition in led:
             index, known = partition.index, len(schemas)
-            whole = Range(index, snapshot.starts[index], snapshot.ends[index])
-            blocks, bad_records = Blocks(), 0
+            whole = BlockRange(index, snapshot.starts[index], snapshot.ends[index])
+            blocks, bad_records = PartitionBlocks(), 0
             if whole.start_offset < whole.end_offset and query.decode:
                 blocks, bad_records = await self._runs(topic, whole, query)
             elif whole.start_offset < whole.end_offset:
@@ -122,7 +122,7 @@ class Manifests:
             if schema_id not in schemas:
                 offset = tables.offsets[tables.schema_ids.index(schema_id)]
                 data = owned(
-                    await read_block(topic, Range(index, offset, offset + 1), promote=True)
+                    await read_block(topic, BlockRange(index, offset, offset + 1), promote=True)
                 )
                 outline = read_outline(await self._offload(partial(value_at, data, offset)))
                 assert outline is not None, offset
@@ -135,8 +135,8 @@ class Manifests:
                 schemas[schema_id] = bytes(outline.schema)
 
     async def _tables(
-        self, topic: Topic, whole: Range, query: Query, schemas: dict[int, bytes]
-    ) -> tuple[Blocks, int]:
+        self, topic: Topic, whole: BlockRange, query: Query, schemas: dict[int, bytes]
+    ) -> tuple[PartitionBlocks, int]:
         index, start, end = whole.partition, whole.start_offset, whole.end_offset
         partition = topic.partitions[index]
         tables = await committed_tables(partition, start, end)
@@ -147,22 +147,22 @@ class Manifests:
         offsets, rows, sizes = tables.offsets, tables.rows, tables.sizes
         if query.filters:
             places = await self._sandbox(partial(_candidates, tables, schemas, query))
-            blocks = [Range(index, offsets[n], offsets[n] + 1) for n in places]
+            blocks = [BlockRange(index, offsets[n], offsets[n] + 1) for n in places]
             rows = array("q", bytes(8 * len(offsets)))
             for place, (had, kept) in zip(
                 places, await self._count(topic, blocks, query), strict=True
             ):
                 rows[place], sizes[place] = kept, sizes[place] * kept // max(had, 1)
         ends = array("q", [offset + 1 for offset in offsets])
-        return Blocks(*map(bytes, (offsets, ends, rows, sizes))), strays
+        return PartitionBlocks(*map(bytes, (offsets, ends, rows, sizes))), strays
 
     async def _count_strays(
-        self, topic: Topic, whole: Range, offsets: Sequence[int], query: Query
+        self, topic: Topic, whole: BlockRange, offsets: Sequence[int], query: Query
     ) -> int:
         """Count the records between the tables. Unless they may be skipped, refuse the first."""
         count = 0
         for before, after in pairwise([whole.start_offset - 1, *offsets, whole.end_offset]):
-            gap = Range(whole.partition, before + 1, after)
+            gap = BlockRange(whole.partition, before + 1, after)
             if before + 1 == after or not (found := await first_record(topic, gap, self._offload)):
                 continue
             if not query.skip_bad:
@@ -181,8 +181,10 @@ class Manifests:
                 count += len(strays)
         return count
 
-    async def _runs(self, topic: Topic, whole: Range, query: Query) -> tuple[Blocks, int]:
-        runs, sizes, record_bytes = await self._cutter.cut(topic, whole)
+    async def _runs(
+        self, topic: Topic, whole: BlockRange, query: Query
+    ) -> tuple[PartitionBlocks, int]:
+        runs, sizes, record_bytes = await self._block_planner.cut(topic, whole)
         counts = [(size, size) for size in sizes]
         if query.filters or query.skip_bad:
             counts = await self._count(topic, runs, query)
@@ -193,10 +195,10 @@ class Manifests:
             [kept * record_bytes for _, kept in counts],
         )
         bad_records = sum(sizes) - sum(had for had, _ in counts)
-        return Blocks(*(bytes(array("q", column)) for column in columns)), bad_records
+        return PartitionBlocks(*(bytes(array("q", column)) for column in columns)), bad_records
 
     async def _count(
-        self, topic: Topic, blocks: Sequence[Range], query: Query
+        self, topic: Topic, blocks: Sequence[BlockRange], query: Query
     ) -> list[tuple[int, int]]:
         rewrites = sum(partition.rewrites for partition in topic.partitions)
         query = msgspec.structs.replace(query, columns=None)
@@ -230,7 +232,7 @@ def _candidates(tables: TableIndex, schemas: dict[int, bytes], query: Query) -> 
     return projection.candidates(tables, schemas, query)
 
 
-def _count(job: list[tuple[Range, bytes]], query: Query) -> list[tuple[int, int]]:
+def _count(job: list[tuple[BlockRange, bytes]], query: Query) -> list[tuple[int, int]]:
     from headrace_broker.feed import projection
 
     batches = [(block, memoryview(data)) for block, data in job]

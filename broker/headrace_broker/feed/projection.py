@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import pyarrow as pa
 
-from headrace.connection.feed import Query, Range
+from headrace.connection.feed import BlockRange, Query
 from headrace.decoding.selection import Selection
 from headrace.errors import DataError, InvalidArgument
 from headrace.tables.blocks import encode_block
@@ -29,14 +29,14 @@ def _refusing() -> Iterator[None]:
         raise ApiError(Code.INVALID_RECORD, str(error)) from None
 
 
-def cut(table: memoryview, block: Range, query: Query) -> memoryview:
+def cut(table: memoryview, block: BlockRange, query: Query) -> memoryview:
     with _refusing():
         selection = _selection(query)
         rows = selection.cut(selection.decode(pa.py_buffer(table), block))
         return memoryview(encode_block(rows)).cast("B")
 
 
-def count(blocks: Iterable[tuple[Range, memoryview]], query: Query) -> list[tuple[int, int]]:
+def count(blocks: Iterable[tuple[BlockRange, memoryview]], query: Query) -> list[tuple[int, int]]:
     """Return, for each block, how many rows it has and how many of them the query keeps."""
     with _refusing():
         selection = _selection(query)

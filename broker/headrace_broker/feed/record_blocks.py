@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from uuid import UUID
 
-from headrace.connection.feed import Range
+from headrace.connection.feed import BlockRange
 from headrace.units import KIB
 from headrace_broker.feed.committed import FirstRecord, committed_offsets, first_record
 from headrace_broker.metadata.topics import Topic
@@ -22,7 +22,7 @@ _REMEMBERED_RANGES = 4096
 
 
 class RecordBlocks(NamedTuple):
-    ranges: list[Range]
+    ranges: list[BlockRange]
     records: list[int]
     record_bytes: int
     """Going by the first batch."""
@@ -32,9 +32,9 @@ class RecordBlockPlanner:
     def __init__(self, offload: Offload) -> None:
         self._offload = offload
         self._scanning = asyncio.Lock()
-        self._scanned: OrderedDict[tuple[UUID, Range, int], RecordBlocks] = OrderedDict()
+        self._scanned: OrderedDict[tuple[UUID, BlockRange, int], RecordBlocks] = OrderedDict()
 
-    async def cut(self, topic: Topic, whole: Range) -> RecordBlocks:
+    async def cut(self, topic: Topic, whole: BlockRange) -> RecordBlocks:
         if (first := await first_record(topic, whole, self._offload)) is None:
             return RecordBlocks([], [], 0)
         index, start, end = whole.partition, whole.start_offset, whole.end_offset
@@ -57,10 +57,10 @@ class RecordBlockPlanner:
 
 
 def _runs(
-    whole: Range, starts: Sequence[int], step: int, count: int, first: FirstRecord
+    whole: BlockRange, starts: Sequence[int], step: int, count: int, first: FirstRecord
 ) -> RecordBlocks:
     ends = [*starts[1:], whole.end_offset]
-    ranges = [Range(whole.partition, *pair) for pair in zip(starts, ends, strict=True)]
+    ranges = [BlockRange(whole.partition, *pair) for pair in zip(starts, ends, strict=True)]
     return RecordBlocks(
         ranges, [min(step, count - at) for at in range(0, count, step)], first.record_bytes
     )

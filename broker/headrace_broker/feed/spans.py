@@ -16,7 +16,7 @@ from uuid import UUID
 
 import msgspec
 
-from headrace.connection.feed import CompactionChecksum, EpochEndOffset, Range, Snapshot
+from headrace.connection.feed import BlockRange, CompactionChecksum, EpochEndOffset, Snapshot
 from headrace_broker.errors import ApiError, Code, SnapshotGone
 from headrace_broker.feed.committed import committed_offsets, committed_tables
 from headrace_broker.feed.footprints import retained_offset
@@ -77,7 +77,7 @@ class SnapshotRanges:
         self._offload = node.storage.threads.work
         self._leaders = leaders
         self._scanning = asyncio.Lock()
-        self._checksums: OrderedDict[tuple[UUID, Range, int], int] = OrderedDict()
+        self._checksums: OrderedDict[tuple[UUID, BlockRange, int], int] = OrderedDict()
         leaders.register_handler(_TAKE, self._take)
         leaders.register_handler(_EXTEND, self._extend)
 
@@ -95,7 +95,7 @@ class SnapshotRanges:
         spans = [_span_of(topic, each.index, retained_offset(each)) for topic, each in led]
         await all_durable([each for _, each in led], self._storage)
         for (topic, each), span in zip(led, spans, strict=True):
-            whole = Range(each.index, span.start_offset, span.end_offset)
+            whole = BlockRange(each.index, span.start_offset, span.end_offset)
             if each.config.compact or each.clean_offset > span.start_offset:
                 span.seal = CompactionChecksum(
                     each.index, span.end_offset, await self._checksum(topic, whole)
@@ -152,7 +152,7 @@ class SnapshotRanges:
         start, end = snapshot.starts[index], snapshot.ends[index]
         is_same = True
         if seal := next((each for each in snapshot.seals if each.partition == index), None):
-            sealed = Range(index, start, min(seal.end_offset, end))
+            sealed = BlockRange(index, start, min(seal.end_offset, end))
             is_same, start = await self._checksum(topic, sealed) == seal.checksum, sealed.end_offset
         if not is_same or start < min(end, topic.partition(index).clean_offset):
             raise SnapshotGone(
@@ -160,7 +160,7 @@ class SnapshotRanges:
                 "records than this snapshot has; take a new snapshot"
             )
 
-    async def _checksum(self, topic: Topic, within: Range) -> int:
+    async def _checksum(self, topic: Topic, within: BlockRange) -> int:
         """Of the offsets of the committed records."""
         partition = topic.partition(within.partition)
         start, end = within.start_offset, within.end_offset

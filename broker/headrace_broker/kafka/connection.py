@@ -36,7 +36,7 @@ _REQUEST_HEADER = struct.Struct(">hhi").unpack_from
 _RESPONSE_HEADER = struct.Struct(">ii").pack
 _FLEXIBLE_RESPONSE_HEADER = struct.Struct(">iix").pack
 _MIN_REQUEST_BYTES = 10
-_MAX_STRANGERS_FRAME_BYTES = 16 * KIB
+_MAX_UNAUTHENTICATED_FRAME_BYTES = 16 * KIB
 _MAX_QUEUED_REPLIES = 1024
 _MAX_OBJECTS_BYTES = 100 * MAX_ELEMENTS
 """Roughly the most that a request costs as Python objects, beyond its bytes."""
@@ -200,14 +200,14 @@ class KafkaConnection(asyncio.BufferedProtocol):
     def _check_login(self) -> None:
         if (caller := self._peer.caller) and not caller.is_current:
             raise Malformed(f"user {caller.name!r} has been removed, or has a new password")
-        limit = self._node.settings.max_request_size if caller else _MAX_STRANGERS_FRAME_BYTES
+        limit = self._node.settings.max_request_size if caller else _MAX_UNAUTHENTICATED_FRAME_BYTES
         self._inbox.max_frame_bytes = limit
 
     def _dispatch(
         self, frame: memoryview, key: int, version: int, correlation_id: int, acks: list[Reply]
     ) -> None:
         api = api_versions.SERVED.get(key)
-        if not (self._peer.caller or (api and api.is_for_strangers)):
+        if not (self._peer.caller or (api and api.allows_unauthenticated)):
             raise Malformed("it has not logged in, and this broker has auth on")
         if api and version in api.versions:
             request = decode_request(frame, api, version, self._peer)

@@ -84,7 +84,7 @@ class Api(NamedTuple):
     """Whether it may wait long. It is then cancelled if its connection closes."""
     parse: Callable[[memoryview, int], Any] | None = None
     """In place of kio."""
-    is_for_strangers: bool = False
+    allows_unauthenticated: bool = False
     """Whether it is served before a login."""
 
 

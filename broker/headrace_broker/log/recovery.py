@@ -26,7 +26,7 @@ from headrace_broker.log import index_file, remote_metadata, swap
 from headrace_broker.log.index import SegmentIndex, SegmentSummary
 from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.scan import scan
-from headrace_broker.tiers.block import ChannelId, RecoveredBlock, read_remnant
+from headrace_broker.tiers.block import ChannelId, RecoveredBlock, read_recovered_block
 from headrace_broker.tiers.bucket import Upload
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.journal import (
@@ -85,7 +85,9 @@ class _Evidence:
     floor: int = 0
     seal: int = 0
     entries: dict[int, list[JournalEntry]] = field(default_factory=lambda: defaultdict(list))
-    remnants: dict[int, list[RecoveredBlock]] = field(default_factory=lambda: defaultdict(list))
+    recovered_blocks: dict[int, list[RecoveredBlock]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
 
 
 def recover(
@@ -109,7 +111,7 @@ def recover(
     journal = Journal(disk, layout.journal, tuning)
     entries, flaws = journal.replay()
     evidence = _gather_entries(ids, entries)
-    hot_damage = _gather_remnants(evidence, blocks, fill=fill)
+    hot_damage = _gather_blocks(evidence, blocks, fill=fill)
     flaws = [_reconsider(flaw, evidence, has_hot_tier=bool(blocks)) for flaw in flaws]
     for flaw in flaws:
         if flaw.cause is Cause.DAMAGE and not fill:
@@ -168,21 +170,21 @@ def _gather_entries(
     return evidence
 
 
-def _gather_remnants(
+def _gather_blocks(
     evidence: Mapping[PartitionId, _Evidence], blocks: Blocks, *, fill: bool
 ) -> bool:
     """Add the hot blocks' contents to the evidence, and say whether any block was passed over."""
     passed_over = False
     for name, block in blocks.items() if isinstance(blocks, Mapping) else enumerate(blocks):
         try:
-            remnant = read_remnant(block)
+            recovered_block = read_recovered_block(block)
         except ValueError as error:
             if not fill:
                 raise _needs_repair(f"cannot read hot block {name} ({error})") from None
             passed_over = True
         else:
-            if remnant and (of := evidence.get(remnant.channel[:2])):
-                of.remnants[remnant.channel.base_offset].append(remnant)
+            if recovered_block and (of := evidence.get(recovered_block.channel[:2])):
+                of.recovered_blocks[recovered_block.channel.base_offset].append(recovered_block)
     return passed_over
 
 
@@ -200,7 +202,7 @@ def _reconsider(
     if of := evidence.get(channel[:2]):
         overlaps = (
             min(start + len(data), position + len(held)) - max(start, position)
-            for _, position, held in of.remnants.get(channel.base_offset, ())
+            for _, position, held in of.recovered_blocks.get(channel.base_offset, ())
         )
         if sum(max(size_bytes, 0) for size_bytes in overlaps) < len(data):
             return flaw._replace(cause=Cause.DAMAGE)
@@ -235,7 +237,9 @@ class _PartitionRecovery:
         on_disk = files | indexed | {base for base in journalled if base >= first}
         # So does a receipt, as only a sealed segment is uploaded.
         on_disk |= {*self._receipts, *(each.summary.end_offset for each in self._receipts.values())}
-        bases = sorted(on_disk | {base for base in self._evidence.remnants if base >= first})
+        bases = sorted(
+            on_disk | {base for base in self._evidence.recovered_blocks if base >= first}
+        )
         last_on_disk = max(on_disk, default=floor)
         segments: list[FoundSegment] = []
         for base, successor in pairwise([*bases, None]):
@@ -331,18 +335,20 @@ class _PartitionRecovery:
         if not exists:
             disk.make_folder(self._folder)
             disk.write(path, 0, [])
-        vouched_bytes = 0
+        durable_bytes = 0
         for _, position, [data] in self._evidence.entries[id.base_offset]:
-            vouched_bytes = max(vouched_bytes, position + len(data))
+            durable_bytes = max(durable_bytes, position + len(data))
             if data:
                 disk.write(path, position, [data])
-        hot_bytes = vouched_bytes
-        for _, position, data in sorted(self._evidence.remnants[id.base_offset], key=_position):
+        hot_bytes = durable_bytes
+        for _, position, data in sorted(
+            self._evidence.recovered_blocks[id.base_offset], key=_position
+        ):
             hot_bytes = max(hot_bytes, position + len(data))
-            if position <= vouched_bytes < hot_bytes:
-                disk.write(path, vouched_bytes, [data[vouched_bytes - position :]])
-                vouched_bytes = hot_bytes
-        found = self._scan(id, vouched_bytes)
+            if position <= durable_bytes < hot_bytes:
+                disk.write(path, durable_bytes, [data[durable_bytes - position :]])
+                durable_bytes = hot_bytes
+        found = self._scan(id, durable_bytes)
         self.hot_damage |= found.summary.size_bytes < hot_bytes
         if not found.saved_bytes or disk.size(path) != found.saved_bytes or self._replayed(id):
             disk.truncate(path, found.summary.size_bytes)
@@ -354,15 +360,15 @@ class _PartitionRecovery:
         return any(any(entry.parts) for entry in self._evidence.entries[id.base_offset])
 
     def _scan(
-        self, id: ChannelId, vouched_bytes: int, *, end_offset: int | None = None
+        self, id: ChannelId, durable_bytes: int, *, end_offset: int | None = None
     ) -> FoundSegment:
         disk, path = self._disk, self._layout.segment(id)
         head = index_file.read_head(disk, path)
-        vouched_bytes = max(vouched_bytes, head.summary.size_bytes if head else 0)
-        if (size_bytes := disk.size(path)) < vouched_bytes:
+        durable_bytes = max(durable_bytes, head.summary.size_bytes if head else 0)
+        if (size_bytes := disk.size(path)) < durable_bytes:
             if not self._fill:
                 raise _lost(f"{path} is cut short at byte {size_bytes}, within what was synced")
-            disk.write(path, vouched_bytes - 1, [memoryview(b"\0")])
+            disk.write(path, durable_bytes - 1, [memoryview(b"\0")])
             disk.sync(path)
             self.filled.append(path)
         if head and (index := index_file.read_index(disk, path, head)):
@@ -375,7 +381,7 @@ class _PartitionRecovery:
             path,
             index,
             self._producers,
-            vouched_bytes=vouched_bytes,
+            durable_bytes=durable_bytes,
             end_offset=end_offset,
             strict=not self._fill,
         )
@@ -388,8 +394,8 @@ class _PartitionRecovery:
         return replace(found, index=None, saved_bytes=found.summary.size_bytes)
 
 
-def _position(remnant: RecoveredBlock) -> int:
-    return remnant.position
+def _position(recovered_block: RecoveredBlock) -> int:
+    return recovered_block.position
 
 
 def _needs_repair(cause: str) -> StartupError:

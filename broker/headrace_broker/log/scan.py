@@ -37,13 +37,13 @@ def scan(
     index: SegmentIndex,
     producers: ProducerStates,
     *,
-    vouched_bytes: int,
+    durable_bytes: int,
     end_offset: int | None = None,
     strict: bool = False,
 ) -> bool:
     """Extend `index` and `producers` over the batches that follow what the index covers.
 
-    The first `vouched_bytes` were once whole, so damage there keeps its offsets, and readers who
+    The first `durable_bytes` were once whole, so damage there keeps its offsets, and readers who
     reach it are told. Damage past them is a torn write, and ends the scan. Returns whether damage
     may have held more offsets than it has been given.
 
@@ -52,8 +52,8 @@ def scan(
     that went unseen would be left out of the abort, and be exposed once it was repaired.
     """
     summary, file, guessed = index.summary, file_source(disk, path, end_offset), False
-    vouched = file._replace(end_position=min(vouched_bytes, file.end_position))
-    for found in walk(vouched, summary.size_bytes, summary.end_offset):
+    durable = file._replace(end_position=min(durable_bytes, file.end_position))
+    for found in walk(durable, summary.size_bytes, summary.end_offset):
         if not isinstance(found, Damage):
             _note(found, index, producers)
             continue

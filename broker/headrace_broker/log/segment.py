@@ -147,7 +147,7 @@ class Segment:
         disk, head = self._storage.disk, self._read_head()
         index, producers = SegmentIndex(SegmentSummary(self.base_offset)), ProducerStates()
         size_bytes, end_offset = self.summary.size_bytes, self.summary.end_offset
-        scan(disk, file, index, producers, vouched_bytes=size_bytes, end_offset=end_offset)
+        scan(disk, file, index, producers, durable_bytes=size_bytes, end_offset=end_offset)
         if index.summary.size_bytes < size_bytes:  # The file has been cut short.
             index.add_damage(size_bytes - index.summary.size_bytes, end_offset)
         index.summary = self.summary  # A scan of one segment cannot tell all of it.

@@ -40,20 +40,20 @@ class LeaderRouter:
         self._cluster = cluster
         self._topics = topics
 
-    def register_handler(self, question: LeaderRpc[Q, A], handle: Handler[Q, A]) -> None:
+    def register_handler(self, rpc: LeaderRpc[Q, A], handle: Handler[Q, A]) -> None:
         async def answer(asked: tuple[list[TopicIdPartition], Q]) -> list[A]:
             if not all(map(self._topics.find, asked[0])):
                 raise ApiError(Code.LEADER_NOT_AVAILABLE, "a topic is being made or deleted")
             return await handle(self._led(asked[0]), asked[1])
 
-        self._cluster.peers.register_handler(question.method, answer)
+        self._cluster.peers.register_handler(rpc.method, answer)
 
     def _led(self, parts: Sequence[TopicIdPartition]) -> LedPartitions:
         topics = self._topics
         return [(topic := topics.with_id(id), topic.partition(index)) for id, index in parts]
 
     async def ask(
-        self, question: LeaderRpc[Q, A], parts: Sequence[TopicIdPartition], detail: Q
+        self, rpc: LeaderRpc[Q, A], parts: Sequence[TopicIdPartition], detail: Q
     ) -> list[A]:
         """Return an answer for each partition, in order. Raises `ApiError`."""
         cluster, shares = self._cluster, defaultdict(list)
@@ -63,7 +63,7 @@ class LeaderRouter:
 
         async def ask_one(leader: int, share: list[TopicIdPartition]) -> None:
             answers = await cluster.peers.call(
-                leader, question.method, (share, detail), timeout_s=question.timeout_s
+                leader, rpc.method, (share, detail), timeout_s=rpc.timeout_s
             )
             found.update(zip(share, answers, strict=True))
 

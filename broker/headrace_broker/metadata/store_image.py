@@ -31,7 +31,7 @@ VersionVector = Mapping[str, int]
 """Revisions, by `writers` key."""
 
 _EPHEMERAL = (records.LIVE, records.CONTROLLER, records.RECOVERY, records.CLOCK)
-_PLACEMENT = msgspec.json.Decoder(PartitionState)
+_PARTITION_STATE = msgspec.json.Decoder(PartitionState)
 
 
 def is_durable(key: str) -> bool:
@@ -66,7 +66,7 @@ def leader_epochs(image: Image) -> dict[TopicIdPartition, int]:
     epochs = {(s.id, index): s.first_epoch for s in specs for index in range(len(s.first_replicas))}
     for key, value in under(image, records.PARTITIONS).items():
         topic, index = key.split("/")
-        epochs[UUID(topic), int(index)] = _PLACEMENT.decode(value).leader_epoch
+        epochs[UUID(topic), int(index)] = _PARTITION_STATE.decode(value).leader_epoch
     return epochs
 
 
@@ -154,8 +154,10 @@ def lost_record(image: Image, changes: Sequence[StoreEntry]) -> str | None:
 
 def _is_undone(old: StoreEntry, new: StoreEntry) -> bool:
     if new.key.startswith(records.PARTITIONS):
-        was = _PLACEMENT.decode(old.value or b"")
-        return new.value is None or _PLACEMENT.decode(new.value).leader_epoch < was.leader_epoch
+        was = _PARTITION_STATE.decode(old.value or b"")
+        return (
+            new.value is None or _PARTITION_STATE.decode(new.value).leader_epoch < was.leader_epoch
+        )
     if new.key.startswith(records.TOPICS):
         return new.value is None or _topic_id(new) != _topic_id(old)
     return new.key == records.CLUSTER_IDENTITY and new.value is None

@@ -60,7 +60,7 @@ class ConnectionState:
         """Whether it is waiting for the broker, and so is not idle."""
         self.had_activity = True
         """Set this whenever bytes move. It spares that path the clock."""
-        self.arrived = self.stirred = monotonic()
+        self.arrived = self.active_at = monotonic()
         self.held_bytes = [0] * len(BufferKind)
         self.hold = partial(quotas.hold, self)
         self.leave = partial(quotas.leave, self)
@@ -197,10 +197,10 @@ class ConnectionQuotas:
             limits_logins = self._asks_login or len(self.connections) > self.max_connections
             for state in list(self.connections):
                 if state.had_activity or state.is_busy:
-                    state.stirred, state.had_activity = now, False
+                    state.active_at, state.had_activity = now, False
                 must_log_in = limits_logins and state in self._unadmitted[state.listener]
                 late = must_log_in and now - state.arrived > LOGIN_S
-                if late or now - state.stirred > self._max_idle_s:
+                if late or now - state.active_at > self._max_idle_s:
                     self._expel(state)
 
 

@@ -15,7 +15,7 @@ from headrace.units import GIB, KIB, MIB
 from headrace_broker.errors import ApiError, Code
 
 _SIZES = struct.Struct("<II")
-_STRANGERS_FRAME_BYTES = KIB
+_UNAUTHENTICATED_FRAME_BYTES = KIB
 _MAX_FRAME_BYTES = 2 * GIB
 _FIRST_BUFFER_BYTES = 4 * KIB
 _MAX_KEPT_BYTES = 32 * MIB
@@ -69,7 +69,7 @@ class PeerConnection(asyncio.BufferedProtocol):
         head_bytes, body_bytes = _SIZES.unpack_from(self._buffer)
         middle = _SIZES.size + head_bytes
         end = middle + body_bytes
-        limit = _STRANGERS_FRAME_BYTES if self.node_id is None else _MAX_FRAME_BYTES
+        limit = _UNAUTHENTICATED_FRAME_BYTES if self.node_id is None else _MAX_FRAME_BYTES
         if end > limit or self._filled > end or self._frame:
             self._filled = 0
             self.close("it does not speak as a broker does")

@@ -23,14 +23,14 @@ A = TypeVar("A")
 _CALL_S = 15.0
 _IDLE_S = 600.0
 _MAX_IDLE_LINES = 8
-_MAX_STRANGERS = 256
-_QUESTION = msgspec.msgpack.Decoder(tuple[str, msgspec.Raw])
+_MAX_UNAUTHENTICATED = 256
+_REQUEST = msgspec.msgpack.Decoder(tuple[str, msgspec.Raw])
 _ANSWER = msgspec.msgpack.Decoder(tuple[int, str, msgspec.Raw])
 
 
 class PeerMethod(NamedTuple, Generic[Q, A]):
     name: str
-    question: Any
+    request: Any
     answer: Any
     """Types that msgspec can decode."""
 
@@ -50,13 +50,13 @@ class PeerRpc:
         self._stream_handlers: dict[str, Callable[[PeerConnection], Awaitable[None]]] = {}
         self._dialled: defaultdict[int, set[PeerConnection]] = defaultdict(set)
         self._idle: defaultdict[int, list[PeerConnection]] = defaultdict(list)
-        self._strangers: dict[PeerConnection, None] = {}
+        self._unauthenticated: dict[PeerConnection, None] = {}
 
     def register_handler(
         self, method: PeerMethod[Q, A], handle: Callable[[Q], Awaitable[A]]
     ) -> None:
         """What `handle` refuses is raised at the caller. It runs on even if that has gone."""
-        self._methods[method.name] = (method.question, handle)
+        self._methods[method.name] = (method.request, handle)
 
     def register_stream(
         self, name: str, open_stream: Callable[[PeerConnection], Awaitable[None]]
@@ -65,51 +65,51 @@ class PeerRpc:
         self._stream_handlers[name] = open_stream
 
     async def call(
-        self, node_id: int, method: PeerMethod[Q, A], question: Q, *, timeout_s: float = _CALL_S
+        self, node_id: int, method: PeerMethod[Q, A], request: Q, *, timeout_s: float = _CALL_S
     ) -> A:
         """Ask any broker, this one included. Raises `ApiError`, of which `PeerUnavailable` is one."""
         answer: A
         if node_id == self._identity.node_id:
-            answer = await self._methods[method.name][1](question)
+            answer = await self._methods[method.name][1](request)
             return answer
         idle = self._idle[node_id]
         while idle and not idle[-1].is_open:
             idle.pop()
-        line = idle.pop() if idle else await self._dial(node_id, min(timeout_s, TIMEOUT_S))
+        connection = idle.pop() if idle else await self._dial(node_id, min(timeout_s, TIMEOUT_S))
         try:
-            data = await _ask(line, method.name, question, timeout_s)
+            data = await _ask(connection, method.name, request, timeout_s)
         except ApiError:
-            self._keep(node_id, line)
+            self._keep(node_id, connection)
             raise
         except BaseException:
-            line.close()
+            connection.close()
             raise
         answer = _decoder(method.answer).decode(bytes(data))
-        self._keep(node_id, line)
+        self._keep(node_id, connection)
         return answer
 
-    def _keep(self, node_id: int, line: PeerConnection) -> None:
-        if line.is_open and len(self._idle[node_id]) < _MAX_IDLE_LINES:
-            self._idle[node_id].append(line)
+    def _keep(self, node_id: int, connection: PeerConnection) -> None:
+        if connection.is_open and len(self._idle[node_id]) < _MAX_IDLE_LINES:
+            self._idle[node_id].append(connection)
         else:
-            line.close()
+            connection.close()
 
     async def open_stream(self, node_id: int, name: str) -> PeerConnection:
         """Return a line that is the caller's to close. Raises `ApiError`."""
-        line = await self._dial(node_id, TIMEOUT_S)
+        connection = await self._dial(node_id, TIMEOUT_S)
         try:
-            await _ask(line, name, None, TIMEOUT_S)
+            await _ask(connection, name, None, TIMEOUT_S)
         except BaseException:
-            line.close()
+            connection.close()
             raise
-        return line
+        return connection
 
     @asynccontextmanager
     async def stream(self, node_id: int, name: str) -> AsyncIterator[PeerConnection]:
         """As `open_stream`, for a block, and with any broker, this one included."""
         if node_id != self._identity.node_id:
-            with closing(await self.open_stream(node_id, name)) as line:
-                yield line
+            with closing(await self.open_stream(node_id, name)) as connection:
+                yield connection
             return
         connect = partial(asyncio.get_running_loop().create_connection, PeerConnection)
         (_, near), (_, far) = [await connect(sock=end) for end in socket.socketpair()]
@@ -126,40 +126,40 @@ class PeerRpc:
         if (address := self._address_of(node_id)) is None:
             raise PeerUnavailable(f"broker {node_id} is not running")
         connect = partial(asyncio.get_running_loop().create_connection, PeerConnection, *address)
-        line: PeerConnection | None = None
+        connection: PeerConnection | None = None
         try:
             async with asyncio.timeout(timeout_s):
-                _, line = await connect(ssl=self._identity.as_client)
+                _, connection = await connect(ssl=self._identity.as_client)
                 self._dialled[node_id] = {each for each in self._dialled[node_id] if each.is_open}
-                self._dialled[node_id].add(line)
-                await self._identity.call(line, node_id)
+                self._dialled[node_id].add(connection)
+                await self._identity.call(connection, node_id)
         except (OSError, PeerUnavailable) as error:
             cause = f"cannot reach broker {node_id} at {address[0]}, port {address[1]}"
             raise PeerUnavailable(f"{cause}: {str(error) or 'it does not answer'}") from None
         finally:
-            if line and line.node_id is None:
-                line.close()
-        return cast(PeerConnection, line)
+            if connection and connection.node_id is None:
+                connection.close()
+        return cast(PeerConnection, connection)
 
     def disconnect(self, node_id: int) -> None:
         """End the calls to a broker at once, since it is taken for dead."""
-        for line in self._dialled.pop(node_id, ()):
-            line.close("it has left the cluster")
+        for connection in self._dialled.pop(node_id, ()):
+            connection.close("it has left the cluster")
 
     async def serve(self, listener: socket.socket) -> None:
         """Serve until cancelled."""
         tls = self._identity.as_server
         async with asyncio.TaskGroup() as tasks:
 
-            def greet(line: PeerConnection) -> None:
+            def greet(connection: PeerConnection) -> None:
                 if not server.is_serving():
-                    line.close()
+                    connection.close()
                     return
-                self._strangers[line] = None
-                if len(self._strangers) > _MAX_STRANGERS:
-                    self._strangers.pop(oldest := next(iter(self._strangers)))
+                self._unauthenticated[connection] = None
+                if len(self._unauthenticated) > _MAX_UNAUTHENTICATED:
+                    self._unauthenticated.pop(oldest := next(iter(self._unauthenticated)))
                     oldest.close()
-                tasks.create_task(self._serve(line))
+                tasks.create_task(self._serve(connection))
 
             server = await asyncio.get_running_loop().create_server(
                 partial(PeerConnection, greet),
@@ -175,32 +175,32 @@ class PeerRpc:
                 for node_id in list(self._dialled):
                     self.disconnect(node_id)
 
-    async def _serve(self, line: PeerConnection) -> None:
-        host = (line.transport.get_extra_info("peername") or ("a stranger",))[0]
+    async def _serve(self, connection: PeerConnection) -> None:
+        host = (connection.transport.get_extra_info("peername") or ("a stranger",))[0]
         try:
             try:
-                await self._identity.answer(line)
+                await self._identity.answer(connection)
             except PeerUnavailable as error:
-                if not line.was_left:
+                if not connection.was_left:
                     warn_seldom(f"refusing {host} at the brokers' port: {error}", by=host)
                 return
             finally:
-                self._strangers.pop(line, None)
+                self._unauthenticated.pop(connection, None)
             with suppress(PeerUnavailable):
                 while True:
-                    await self._answer(line)
+                    await self._answer(connection)
         except (SyncFailed, AssertionError):
             raise
         except Exception:
-            log.exception("closing the line from broker %s after a bug", line.node_id)
+            log.exception("closing the line from broker %s after a bug", connection.node_id)
         finally:
-            line.close()
+            connection.close()
 
-    async def _answer(self, line: PeerConnection) -> None:
-        (name, data), _ = await line.receive(_QUESTION, _IDLE_S)
+    async def _answer(self, connection: PeerConnection) -> None:
+        (name, data), _ = await connection.receive(_REQUEST, _IDLE_S)
         if open_stream := self._stream_handlers.get(name):
-            line.send((Code.NONE, "", None))
-            await open_stream(line)
+            connection.send((Code.NONE, "", None))
+            await open_stream(connection)
             return
         try:
             if name not in self._methods:
@@ -208,14 +208,16 @@ class PeerRpc:
                     f"broker {self._identity.node_id} does not offer {name!r} yet"
                 )
             kind, handle = self._methods[name]
-            line.send((Code.NONE, "", await handle(_decoder(kind).decode(bytes(data)))))
+            connection.send((Code.NONE, "", await handle(_decoder(kind).decode(bytes(data)))))
         except ApiError as refusal:
-            line.send((refusal.code, str(refusal), None))
+            connection.send((refusal.code, str(refusal), None))
 
 
-async def _ask(line: PeerConnection, name: str, question: object, timeout_s: float) -> msgspec.Raw:
-    line.send((name, question))
-    (code, cause, data), _ = await line.receive(_ANSWER, timeout_s)
+async def _ask(
+    connection: PeerConnection, name: str, request: object, timeout_s: float
+) -> msgspec.Raw:
+    connection.send((name, request))
+    (code, cause, data), _ = await connection.receive(_ANSWER, timeout_s)
     if code:
         raise ApiError(Code(code), cause)
     return cast(msgspec.Raw, data)

@@ -100,7 +100,7 @@ class ReplicaFetchSession:
         self._led = led
         self._is_live = is_live
         self._cursors: dict[int, SessionPartition] = {}
-        self._verdicts: list[PartitionError] = []
+        self._errors: list[PartitionError] = []
         self._waiter: asyncio.Future[None] | None = None
         self._restless_until = 0.0
 
@@ -118,17 +118,17 @@ class ReplicaFetchSession:
         try:
             while True:
                 pull, _ = await self._line.receive(_PULL, SILENCE_S)
-                self._hear(pull)
-                if not (self.hungry or self._verdicts):
+                self._note_position(pull)
+                if not (self.hungry or self._errors):
                     await self._wait()
                 runs, body = await self._gather()
-                verdicts, self._verdicts = self._verdicts, []
-                self._line.send(ReplicaFetchResponse(runs, verdicts), body)
+                errors, self._errors = self._errors, []
+                self._line.send(ReplicaFetchResponse(runs, errors), body)
         finally:
             for slot in list(self._cursors):
                 self._drop(slot)
 
-    def _hear(self, pull: ReplicaFetchRequest) -> None:
+    def _note_position(self, pull: ReplicaFetchRequest) -> None:
         self.heard_at, self.broker_epoch = monotonic(), pull.broker_epoch
         for slot in pull.dropped:
             self._drop(slot)
@@ -137,8 +137,8 @@ class ReplicaFetchSession:
                 cursor.end_offset = end_offset
                 self._go_on(cursor)
         for follow in pull.follows:
-            if verdict := self._admit(follow):
-                self._verdicts.append(verdict)
+            if error := self._admit(follow):
+                self._errors.append(error)
 
     def _admit(self, follow: FetchPartition) -> PartitionError | None:
         followers = self._led((follow.topic_id, follow.index))
@@ -154,8 +154,8 @@ class ReplicaFetchSession:
                 follow.slot, FetchError.OFFSET_OUT_OF_RANGE, partition.segments[0].base_offset
             )
         cursor = SessionPartition(self, followers, follow)
-        if verdict := cursor.restart():
-            return verdict
+        if error := cursor.restart():
+            return error
         self._cursors[follow.slot] = followers.readers[self.node_id] = cursor
         cursor.has_news()
         self._go_on(cursor)
@@ -177,9 +177,9 @@ class ReplicaFetchSession:
     def is_current(self) -> bool:
         return self._is_live(self.node_id, self.broker_epoch)
 
-    def _end(self, cursor: SessionPartition, verdict: PartitionError) -> None:
+    def _end(self, cursor: SessionPartition, error: PartitionError) -> None:
         self._drop(cursor.slot)
-        self._verdicts.append(verdict)
+        self._errors.append(error)
 
     def _drop(self, slot: int) -> None:
         if cursor := self._cursors.pop(slot, None):
@@ -216,8 +216,8 @@ class ReplicaFetchSession:
 
     async def _read(self, cursor: SessionPartition, max_bytes: int) -> tuple[bytes, bool] | None:
         followers, partition = cursor.followers, cursor.followers.partition
-        verdict = None
-        if not followers.is_over and not (verdict := cursor.restart()):
+        error = None
+        if not followers.is_over and not (error := cursor.restart()):
             if cursor.end_offset == partition.end_offset:
                 followers.idle.append(cursor)
                 return None
@@ -227,7 +227,7 @@ class ReplicaFetchSession:
                     cursor.offered_offset = partition.end_offset
                     segment = partition.segment_at(cursor.end_offset)
                     return bytes(batches.data), segment.may_have_tables
-        self._end(cursor, verdict or PartitionError(cursor.slot, FetchError.RETRY))
+        self._end(cursor, error or PartitionError(cursor.slot, FetchError.RETRY))
         return None
 
 

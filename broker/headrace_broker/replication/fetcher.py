@@ -120,9 +120,9 @@ class ReplicaFetcher:
                 data, body = body[: run.size_bytes], body[run.size_bytes :]
                 if (copy := self._named.get(run.slot)) and await self._take(copy, run, data):
                     grown.append(copy)
-            for verdict in answer.verdicts:
-                if copy := self._named.get(verdict.slot):
-                    self._obey(copy, verdict)
+            for error in answer.errors:
+                if copy := self._named.get(error.slot):
+                    self._handle_error(copy, error)
 
     async def _make_durable(self, copies: Sequence[FollowerReplica]) -> None:
         for partition in (copy.partition for copy in copies):
@@ -175,15 +175,15 @@ class ReplicaFetcher:
             copy.partition.append_copy(*batches[0])
             batches.popleft()
 
-    def _obey(self, copy: FollowerReplica, verdict: PartitionError) -> None:
+    def _handle_error(self, copy: FollowerReplica, error: PartitionError) -> None:
         partition = copy.partition
-        if verdict.remedy is FetchError.DIVERGING_EPOCH:
-            own_offset = partition.end_of_epoch(verdict.epoch)[1]
-            self._truncate(partition, min(verdict.offset, own_offset), False)
+        if error.code is FetchError.DIVERGING_EPOCH:
+            own_offset = partition.end_of_epoch(error.epoch)[1]
+            self._truncate(partition, min(error.offset, own_offset), False)
             return
-        if verdict.remedy is FetchError.OFFSET_OUT_OF_RANGE:
-            copy.rewrites = verdict.rewrites
-            self._truncate(partition, verdict.offset, True)
+        if error.code is FetchError.OFFSET_OUT_OF_RANGE:
+            copy.rewrites = error.rewrites
+            self._truncate(partition, error.offset, True)
             return
         self.drop(copy)
         copy.retry_at = monotonic() + copy.pause_s

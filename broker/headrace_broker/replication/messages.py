@@ -57,7 +57,7 @@ class PartitionError(msgspec.Struct, array_like=True):
     """It ends a slot."""
 
     slot: int
-    remedy: FetchError
+    code: FetchError
     offset: int = -1
     epoch: int = -1
     rewrites: int = -1
@@ -65,4 +65,4 @@ class PartitionError(msgspec.Struct, array_like=True):
 
 class ReplicaFetchResponse(msgspec.Struct, array_like=True):
     runs: list[PartitionData]
-    verdicts: list[PartitionError]
+    errors: list[PartitionError]

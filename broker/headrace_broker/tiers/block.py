@@ -106,10 +106,10 @@ class HotBlock:
         shift = self.data_start - self.position
         return self.view[position + shift : min(end_position, self.end_position) + shift]
 
-    def show_to(self, audience: ReaderScope) -> None:
+    def show_to(self, scope: ReaderScope) -> None:
         """Erase what other topics left around the data, before a reader is given the file."""
         if self.shown_to is None:
-            self.shown_to = audience
+            self.shown_to = scope
             data_end = self.data_start + self.length
             self.view[_HEADER_BYTES : self.data_start] = bytes(self.data_start - _HEADER_BYTES)
             self.view[data_end:] = bytes(self.size_bytes - data_end)
@@ -123,7 +123,7 @@ class RecoveredBlock(NamedTuple):
     data: memoryview
 
 
-def read_remnant(view: memoryview) -> RecoveredBlock | None:
+def read_recovered_block(view: memoryview) -> RecoveredBlock | None:
     """Return a block's committed bytes, or None if it is free. Raises `ValueError` on damage."""
     if (length := decode_length(int.from_bytes(view[COMMITTED], "little"))) is None:
         raise ValueError("its committed length is damaged")

@@ -71,7 +71,7 @@ class Migrator:
         self._uncopied_bytes = 0
         self._max_uncopied_bytes = min(_MAX_UNCOPIED_BYTES, pool_bytes // 2)
         self._copy_at = 0.0
-        self._uncopied_since = self._stirred_at = 0.0
+        self._uncopied_since = self._active_at = 0.0
         self._needs_blocks = False
         self._seems_full = False
         """If so, all is copied before that is believed: the journal can then give its room back."""
@@ -99,8 +99,8 @@ class Migrator:
 
     def appended(self, channel: MixChannel, size_bytes: int) -> None:
         if not self._dirty:
-            self._stirred_at = self._now()
-            self.backlog.begin_waiting(self._stirred_at)
+            self._active_at = self._now()
+            self.backlog.begin_waiting(self._active_at)
             self._has_work.set()
         self._dirty[channel] = None
         self.backlog.size_bytes += size_bytes
@@ -220,7 +220,7 @@ class Migrator:
     def _is_copying_due(self) -> bool:
         # Each file costs a sync however little it gets, so many wait for a lull, or for more.
         is_gathering = len(self._uncopied) >= _MANY_FILES and self._now() < min(
-            self._stirred_at + _LULL_S, self._uncopied_since + _MAX_COPY_DELAY_S
+            self._active_at + _LULL_S, self._uncopied_since + _MAX_COPY_DELAY_S
         )
         is_busy = is_gathering or self._dirty_bytes >= self._slice_bytes // 4
         return (

@@ -36,7 +36,7 @@ _SMALL_BLOCK_BYTES = (32 * KIB, 128 * KIB, 256 * KIB)
 _MAX_BLOCK_BYTES = 8 * MIB
 _FAIR_BLOCK_BYTES = 128 * KIB
 _FAIR_BLOCKS_PER_SHARE = 32
-_MAX_STOCK = 32
+_MAX_SPARE_BLOCKS = 32
 _RESERVE_SHARE = 8
 """The reserve takes at most one part in this many of the pool."""
 _SMALLEST_PER_LARGER = 8
@@ -133,18 +133,18 @@ class Pool:
         as its share of the pool allows.
         """
         sizes = self._sizes_for(data_bytes, outgrown_bytes)
-        best, audience = sizes[-1], (topic_id, self._acl_generation)
+        best, scope = sizes[-1], (topic_id, self._acl_generation)
         self._on_need()
-        if self._freed_space_was_taken and (block := self._take_any_fitting(sizes[0], audience)):
+        if self._freed_space_was_taken and (block := self._take_any_fitting(sizes[0], scope)):
             return block
-        while not (block := self._pop_free(best, audience) or self._pop_fair(sizes, audience)):
+        while not (block := self._pop_free(best, scope) or self._pop_fair(sizes, scope)):
             if self._limit_bytes - self.allocated_bytes + self._free_bytes >= best:
                 self._wanted[best] += 1
                 break
             if not self._evict():
                 break
         for size in reversed(sizes[:-1]):
-            block = block or self._pop_free(size, audience)
+            block = block or self._pop_free(size, scope)
         if block is None and topic_id in self.reserved_topics:
             block = self._reserve.take(sizes[0])
         if block is None:
@@ -175,25 +175,25 @@ class Pool:
     def _share_bytes(self) -> int:
         return self._limit_bytes // (4 * (self.writers + 1))
 
-    def _pop_fair(self, sizes: list[int], audience: ReaderScope) -> HotBlock | None:
+    def _pop_fair(self, sizes: list[int], scope: ReaderScope) -> HotBlock | None:
         """Return a block that is not far too small, if the best would take unmaking others."""
         if self._limit_bytes - self.allocated_bytes >= sizes[-1]:
             return None
         least_bytes = max(_FAIR_BLOCK_BYTES, self._share_bytes() // _FAIR_BLOCKS_PER_SHARE)
-        blocks = (self._pop_free(size, audience) for size in sizes[::-1] if size >= least_bytes)
+        blocks = (self._pop_free(size, scope) for size in sizes[::-1] if size >= least_bytes)
         return next(filter(None, blocks), None)
 
-    def _take_any_fitting(self, least_bytes: int, audience: ReaderScope) -> HotBlock | None:
+    def _take_any_fitting(self, least_bytes: int, scope: ReaderScope) -> HotBlock | None:
         """Return any block that is large enough, since unmaking one for a better may lose both."""
         while True:
             for size in sorted({size for size, _ in self._free if size >= least_bytes}):
-                if block := self._pop_free(size, audience):
+                if block := self._pop_free(size, scope):
                     return block
             if not self._evict():
                 return None
 
-    def _pop_free(self, size_bytes: int, audience: ReaderScope | None) -> HotBlock | None:
-        for key in ((size_bytes, audience), (size_bytes, None)):
+    def _pop_free(self, size_bytes: int, scope: ReaderScope | None) -> HotBlock | None:
+        for key in ((size_bytes, scope), (size_bytes, None)):
             if blocks := self._free.get(key):
                 self._free_bytes -= size_bytes
                 if len(blocks) == 1:
@@ -306,14 +306,14 @@ class Pool:
         for size_bytes, blocks in wanted.items():
             # A request stops at the first partition that lacks one, and its others come next.
             ahead = self.writers // _WRITERS_PER_SPARE if size_bytes in _SMALL_BLOCK_BYTES else 0
-            for _ in range(min(blocks + ahead, _MAX_STOCK)):
+            for _ in range(min(blocks + ahead, _MAX_SPARE_BLOCKS)):
                 if self._limit_bytes - self.allocated_bytes + self._free_bytes < size_bytes:
                     break
                 while self._limit_bytes - self.allocated_bytes < size_bytes:
                     job.remove.append(self._discard_free())
                 self._order(job, size_bytes)
         if not job.create:
-            self._order_stock(job)
+            self._request_allocation(job)
         return job if job.create else None
 
     def _discard_free(self) -> HotBlock:
@@ -323,11 +323,11 @@ class Pool:
         self.allocated_bytes -= block.size_bytes
         return block
 
-    def _order_stock(self, job: AllocationJob) -> None:
+    def _request_allocation(self, job: AllocationJob) -> None:
         """Spend unallocated budget on a few blocks of each small size, then on the largest."""
         *small_sizes, largest = self._sizes
         for size_bytes in small_sizes:
-            target = min(_MAX_STOCK, self.size_bytes // 64 // size_bytes)
+            target = min(_MAX_SPARE_BLOCKS, self.size_bytes // 64 // size_bytes)
             missing = target - len(self._free.get((size_bytes, None), ()))
             for _ in range(min(missing, (self._limit_bytes - self.allocated_bytes) // size_bytes)):
                 self._order(job, size_bytes)

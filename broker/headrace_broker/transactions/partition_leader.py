@@ -201,7 +201,7 @@ class TxnPartitionLeader:
         """Ask an id's coordinator or, if the id is not known here, every coordinator."""
         cluster, logs = self._cluster, self._logs()
         ask: Callable[[int], Awaitable[ProducerTxnState]]
-        ask = partial(cluster.peers.call, method=INQUIRE, question=producer_id)
+        ask = partial(cluster.peers.call, method=INQUIRE, request=producer_id)
         if logs and (id := id or self.ids.get(producer_id)):
             found = await ask(cluster.leader_of(logs[index_for(id, len(logs))]))
             if found.state:

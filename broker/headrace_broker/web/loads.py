@@ -12,7 +12,7 @@ from headrace_broker.web.calls import HttpCall
 
 
 async def list_loads(call: HttpCall) -> web.StreamResponse:
-    wanted = call.unpacked(loads.Question)
+    wanted = call.unpacked(loads.LoadQuery)
     may_write = call.caller.may(Op.WRITE, Resource.TOPIC, wanted.topic)
     topic = call.topic(Op.WRITE if may_write else Op.READ, wanted.topic)
     partitions = await call.feed.leaders.ask(LIST_LOADS, parts_of(topic), wanted.detailed)

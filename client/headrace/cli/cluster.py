@@ -11,7 +11,7 @@ import typer
 from headrace.cli.options import Broker, Json
 from headrace.cli.output import print_json, print_table, printable
 from headrace.connection.address import DEFAULT_ADDRESS
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.web_client import WebClient
 from headrace.errors import BrokerUnavailable
 
@@ -32,7 +32,7 @@ _ROWS_SHOWN = 50
 @app.command()
 def status(broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None:
     """Show the brokers, and the partitions that need attention."""
-    with Target(broker).web() as web:
+    with Bootstrap(broker).web() as web:
         report = web.get_json("cluster")
     if as_json:
         print_json(report)
@@ -106,7 +106,7 @@ def drain(
 @app.command()
 def undrain(brokers: Brokers, broker: Broker = DEFAULT_ADDRESS) -> None:
     """Let drained brokers be given partitions again."""
-    with Target(broker).web() as web:
+    with Bootstrap(broker).web() as web:
         _ask(web, "undrain", {"brokers": brokers})
     print(f"Broker {_listed(brokers)} may be given partitions; `rebalance` moves some there.")
 
@@ -114,13 +114,13 @@ def undrain(brokers: Brokers, broker: Broker = DEFAULT_ADDRESS) -> None:
 @app.command()
 def remove(brokers: Brokers, broker: Broker = DEFAULT_ADDRESS) -> None:
     """Forget brokers that are drained and stopped."""
-    with Target(broker).web() as web:
+    with Bootstrap(broker).web() as web:
         _ask(web, "remove", {"brokers": brokers})
     print(f"Removed broker {_listed(brokers)}.")
 
 
 def _move(action: str, wanted: dict[str, Any], broker: str, *, wait: bool, as_json: bool) -> None:
-    with Target(broker).web() as web:
+    with Bootstrap(broker).web() as web:
         moves = _ask(web, action, wanted)
         if moves and not as_json:
             rows = [(m["topic"], str(m["partition"]), _listed(m["replicas"])) for m in moves]

@@ -9,11 +9,11 @@ import typer
 from headrace.cli.options import Broker, Json, Topic, parse_pairs
 from headrace.cli.output import print_json, row_progress
 from headrace.connection.address import DEFAULT_ADDRESS
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.errors import InvalidArgument
 from headrace.files.csv_dialect import CsvOptions
 from headrace.files.inputs import open_inputs
-from headrace.files.loading import Loader, Mode
+from headrace.files.loading import Mode, TopicLoader
 from headrace.names import check_topic_name
 from headrace.records.table_record import MAX_RECORD_BYTES
 from headrace.units import parse_size
@@ -113,12 +113,12 @@ def load(
     mode: Mode = "resume" if resume else "append" if append else "new"
     block_bytes = min(parse_size(block_size), MAX_RECORD_BYTES)
     check_topic_name(topic)
-    Target(broker).find_http()  # Before the files are read, which can take long.
+    Bootstrap(broker).find_http()  # Before the files are read, which can take long.
     with open_inputs(files, options, list(dict.fromkeys(column or ()))) as inputs:
         with row_progress("Checking", None) as advance:
             inputs.survey(advance)
         inputs.check_block_size(block_bytes)
-        loader = Loader(inputs, broker, topic, mode=mode, block_bytes=block_bytes)
+        loader = TopicLoader(inputs, broker, topic, mode=mode, block_bytes=block_bytes)
         _print_notes(inputs.notes)
         with row_progress("Loading", loader.missing_rows) as advance:
             loader.write(advance)

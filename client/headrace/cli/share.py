@@ -15,8 +15,8 @@ from headrace.gpu.caps import MPS_FOLDER, has_mps
 from headrace.gpu.devices import described, discover
 from headrace.gpu.jobs import gather_jobs
 from headrace.gpu.packing import HEADROOM_BYTES, Packer
-from headrace.gpu.supervisor import Supervisor, say
-from headrace.gpu.volcano import Cluster, manifests
+from headrace.gpu.supervisor import JobSupervisor, say
+from headrace.gpu.volcano import VolcanoOptions, manifests
 from headrace.units import MIB, format_size, parse_size, seconds
 
 app = typer.Typer(
@@ -80,7 +80,7 @@ def run(
         environment[MPS_FOLDER] = os.devnull  # CUDA finds no daemon there, and goes on without.
     elif packer.mps:
         say("MPS is running, so jobs compute side by side and the driver enforces their caps")
-    sys.exit(Supervisor(jobs, packer, look, environment, grace_s=grace_s).run())
+    sys.exit(JobSupervisor(jobs, packer, look, environment, grace_s=grace_s).run())
 
 
 @app.command()
@@ -147,7 +147,7 @@ def volcano(
     import yaml
 
     jobs = gather_jobs(file, commands or (), sizes or ())
-    cluster = Cluster(image or _IMAGE, queue, namespace, parse_size(headroom), memory_factor)
+    cluster = VolcanoOptions(image or _IMAGE, queue, namespace, parse_size(headroom), memory_factor)
     text = yaml.safe_dump_all(manifests(jobs, cluster), sort_keys=False, explicit_start=True)
     if output is None:
         print(text, end="")

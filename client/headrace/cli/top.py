@@ -13,7 +13,7 @@ from rich.text import Text
 from headrace.cli.options import Broker, Json
 from headrace.cli.output import make_table, print_json, printable
 from headrace.connection.address import DEFAULT_ADDRESS
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.errors import BrokerUnavailable, InvalidArgument
 from headrace.units import format_size, seconds
 
@@ -34,7 +34,7 @@ def top(
     as_json: Json = False,
 ) -> None:
     """Watch throughput, latency, tiers, topics, groups and trainers. Ctrl-C ends it."""
-    target, interval_s = Target(broker), seconds("--interval", interval)
+    target, interval_s = Bootstrap(broker), seconds("--interval", interval)
     if interval_s < 0.1:
         raise InvalidArgument("--interval must be at least 100ms")
     look, console = _look(target, None), Console(markup=False, highlight=False, emoji=False)
@@ -47,7 +47,7 @@ def top(
         _watch(target, look, console, interval_s)
 
 
-def _watch(target: Target, look: Look, console: Console, interval_s: float) -> None:
+def _watch(target: Bootstrap, look: Look, console: Console, interval_s: float) -> None:
     trouble: list[Text] = []
     with Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
@@ -60,7 +60,7 @@ def _watch(target: Target, look: Look, console: Console, interval_s: float) -> N
                 trouble = [Text(printable(str(error)), style="red")]
 
 
-def _look(target: Target, before: Look | None) -> Look:
+def _look(target: Bootstrap, before: Look | None) -> Look:
     with target.web() as web:
         look = {
             "time": time.time(),

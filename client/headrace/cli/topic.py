@@ -10,7 +10,7 @@ from headrace.cli.cluster import Wait, wait_for_moves
 from headrace.cli.options import Broker, Json, Topic, parse_pairs
 from headrace.cli.output import note_leaderless, print_json, print_table
 from headrace.connection.address import DEFAULT_ADDRESS
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.errors import InvalidArgument
 from headrace.reports import PartitionInfo, TopicInfo
 from headrace.units import format_size, parse_duration_ms, parse_size
@@ -74,7 +74,7 @@ def alter(
         name, partitions=partitions, replication_factor=replication_factor, config=changes
     )
     if replication_factor and wait and not _is_in_sync_on(topic, replication_factor):
-        with Target(broker).web() as web:
+        with Bootstrap(broker).web() as web:
             wait_for_moves(web, topic=name)
     print(f"Changed {name}.")
 

@@ -14,7 +14,7 @@ from contextlib import closing, contextmanager
 from headrace.connection.address import DEFAULT_PORT, Endpoint, parse_address
 from headrace.connection.credentials import Credentials, tls_context
 from headrace.connection.feed import HTTP_PORT_CONFIG
-from headrace.connection.web_client import CONNECT_TIMEOUT_S, Unsettled, WebClient
+from headrace.connection.web_client import CONNECT_TIMEOUT_S, ClusterUnsettled, WebClient
 from headrace.errors import AccessDenied, BrokerUnavailable, Error, InvalidArgument
 
 FAILOVER_S = 15.0
@@ -30,7 +30,7 @@ def _request(api: int, version: int, body: bytes) -> bytes:
 
 _KEY = len(HTTP_PORT_CONFIG).to_bytes(2) + HTTP_PORT_CONFIG.encode()
 # DescribeConfigs, for one key of the broker resource, without synonyms.
-_QUESTION = _request(32, 1, struct.pack(">ibhi", 1, 4, 0, 1) + _KEY + b"\0")
+_DESCRIBE_CONFIGS = _request(32, 1, struct.pack(">ibhi", 1, 4, 0, 1) + _KEY + b"\0")
 _SASL_HANDSHAKE = _request(17, 1, b"\0\5PLAIN")
 
 
@@ -38,7 +38,7 @@ class _Unreached(Exception):
     """Nothing accepts a connection there."""
 
 
-class Target:
+class Bootstrap:
     def __init__(self, address: str, credentials: Credentials | None = None) -> None:
         if not isinstance(credentials, Credentials | None):
             kind = type(credentials).__name__
@@ -81,7 +81,7 @@ class Target:
                 try:
                     return web.call(method, *path, body=body)
                 except BrokerUnavailable as error:
-                    may_pass = isinstance(error, Unsettled) or len(self._turns) > 1
+                    may_pass = isinstance(error, ClusterUnsettled) or len(self._turns) > 1
                     if not may_pass or time.monotonic() >= deadline:
                         raise
             self.pass_over()
@@ -108,7 +108,7 @@ class Target:
         with self._connect(endpoint) as connection:
             if self.credentials.user:
                 self._log_in(connection, endpoint)
-            if answer := _exchange(connection, _QUESTION):
+            if answer := _exchange(connection, _DESCRIBE_CONFIGS):
                 return answer
         if not self.credentials.user:  # Kafka's only word to a stranger is to hang up.
             with self._connect(endpoint) as connection:

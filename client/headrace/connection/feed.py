@@ -213,7 +213,7 @@ class ManifestRequest(msgspec.Struct):
     query: Query
 
 
-class Blocks(msgspec.Struct):
+class PartitionBlocks(msgspec.Struct):
     """One partition's blocks. The bytes are columns of little-endian 64-bit integers."""
 
     starts: bytes = b""
@@ -228,11 +228,11 @@ class Blocks(msgspec.Struct):
 class Manifest(msgspec.Struct):
     schemas: list[bytes]
     """Each distinct schema, as an Arrow message, in order of first appearance."""
-    partitions: list[Blocks]
+    partitions: list[PartitionBlocks]
     bad_records: int = 0
 
 
-class Range(msgspec.Struct, frozen=True, array_like=True):
+class BlockRange(msgspec.Struct, frozen=True, array_like=True):
     """One block."""
 
     partition: _Count
@@ -245,7 +245,7 @@ class ReadRequest(msgspec.Struct):
     comes as those Kafka batches that hold its committed records."""
 
     topic_id: UUID
-    ranges: Annotated[list[Range], _BOUNDED]
+    ranges: Annotated[list[BlockRange], _BOUNDED]
     query: Query
     snapshot: Snapshot | None = None
     """In a cluster, so that the leader can tell whether it still has those very records."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.credentials import tls_context
 from headrace.errors import (
     AccessDenied,
@@ -35,7 +35,7 @@ DENIED = {
 }
 
 
-def base_config(target: Target) -> dict[str, Any]:
+def base_config(target: Bootstrap) -> dict[str, Any]:
     credentials = target.credentials
     tls = any(tls_context(credentials, endpoint.host) for endpoint in target.endpoints)
     config = {
@@ -74,7 +74,7 @@ def leaderless(client: Consumer | Producer, topic: str) -> list[int]:
     return sorted(index for index, each in partitions.items() if each.leader < 0)
 
 
-def translate(error: KafkaError, *, topic: str, target: Target) -> Error:
+def translate(error: KafkaError, *, topic: str, target: Bootstrap) -> Error:
     code = error.code()
     if code in DENIED:
         cause, _, fix = error.str().partition("; ")

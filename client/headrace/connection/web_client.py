@@ -40,7 +40,7 @@ ERRORS: dict[int, type[Error]] = {
 }
 
 
-class Unsettled(BrokerUnavailable):
+class ClusterUnsettled(BrokerUnavailable):
     """A cluster cannot answer just now, as in a failover."""
 
 
@@ -135,5 +135,5 @@ def _refusal(response: HTTPResponse) -> Error:
         cause = json.loads(text)["error"]
     except (ValueError, LookupError, TypeError):
         cause = f"the broker answered {response.status} {response.reason}"
-    otherwise = Unsettled if response.getheader("Retry-After") else BrokerUnavailable
+    otherwise = ClusterUnsettled if response.getheader("Retry-After") else BrokerUnavailable
     return ERRORS.get(response.status, otherwise)(cause)

@@ -37,7 +37,7 @@ _BAD = (
 )
 
 
-def records_in(batches: memoryview, block: feed.Range) -> list[Record]:
+def records_in(batches: memoryview, block: feed.BlockRange) -> list[Record]:
     found = []
     for header, batch in split_batches(batches):
         data = records_of(header, batch)

@@ -42,7 +42,7 @@ class Selection:
                 "its type"
             ) from None
 
-    def decode(self, data: pa.Buffer, block: feed.Range) -> pa.RecordBatch:
+    def decode(self, data: pa.Buffer, block: feed.BlockRange) -> pa.RecordBatch:
         """Return all of a block's good rows. Raises `DataError`."""
         if (codec := self._query.decode) is None:
             return conform(decode_block(data, self._names), self._read)

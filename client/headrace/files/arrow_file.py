@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from headrace.files.input import Columns, Tally, tally_batch
+from headrace.files.input import Columns, RowCount, tally_batch
 from headrace.files.raw import RawFile
 
 FILE_MAGIC = b"ARROW1"
@@ -23,7 +23,7 @@ class ArrowFile:
     def _open(self, source: pa.NativeFile) -> pa.RecordBatchReader:
         return (pa.ipc.open_file if self._seekable else pa.ipc.open_stream)(source)
 
-    def survey(self) -> Iterator[Tally]:
+    def survey(self) -> Iterator[RowCount]:
         for batch in self.batches():
             batch.validate(full=True)
             yield tally_batch(batch, self._columns)

@@ -22,7 +22,7 @@ _MONTHS = {
 } | {"sept": "9"}
 
 
-class Layout(NamedTuple):
+class DateLayout(NamedTuple):
     date: str
     """A pattern with the groups year, month and day."""
     order: str | None = None
@@ -60,10 +60,12 @@ def _padded(digits: pa.Array) -> pa.Array:
 
 
 LAYOUTS = [
-    Layout(f"{_YEAR}[-/]{_MONTH}[-/]{_DAY}"),
-    Layout(f"{_YEAR}[.](?P<month>[0-9]{{2}})[.](?P<day>[0-9]{{2}})"),  # Not the version 2024.1.2.
-    Layout(f"{_DAY}[-/.]{_MONTH}[-/.]{_YEAR}", "day"),
-    Layout(f"{_MONTH}[-/.]{_DAY}[-/.]{_YEAR}", "month"),
-    Layout(f"{_DAY}[-/ ]{_NAME}(?:[-/ ]|, ){_YEAR}"),
-    Layout(f"{_NAME} {_DAY},? {_YEAR}"),
+    DateLayout(f"{_YEAR}[-/]{_MONTH}[-/]{_DAY}"),
+    DateLayout(
+        f"{_YEAR}[.](?P<month>[0-9]{{2}})[.](?P<day>[0-9]{{2}})"
+    ),  # Not the version 2024.1.2.
+    DateLayout(f"{_DAY}[-/.]{_MONTH}[-/.]{_YEAR}", "day"),
+    DateLayout(f"{_MONTH}[-/.]{_DAY}[-/.]{_YEAR}", "month"),
+    DateLayout(f"{_DAY}[-/ ]{_NAME}(?:[-/ ]|, ){_YEAR}"),
+    DateLayout(f"{_NAME} {_DAY},? {_YEAR}"),
 ]

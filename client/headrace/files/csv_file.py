@@ -12,8 +12,8 @@ from headrace.errors import DataError
 from headrace.files.csv_dialect import CsvOptions, detect_dialect, not_utf8
 from headrace.files.csv_rows import whole_rows
 from headrace.files.csv_totals import is_total
-from headrace.files.csv_types import TypeSurvey
-from headrace.files.input import Columns, Tally, batch_of, tally_batch
+from headrace.files.csv_types import TypeInference
+from headrace.files.input import Columns, RowCount, batch_of, tally_batch
 from headrace.files.raw import RawFile
 from headrace.units import MIB
 
@@ -28,7 +28,7 @@ class CsvFile:
         file: RawFile,
         options: CsvOptions,
         columns: Columns,
-        types: TypeSurvey,
+        types: TypeInference,
         notes: list[str],
         numerals: Mapping[int, str] | None = None,
     ) -> None:
@@ -53,7 +53,7 @@ class CsvFile:
         if self._dialect.has_units:
             notes.append(f"took the row under the header of {self.name} for units (--header)")
 
-    def survey(self) -> Iterator[Tally]:
+    def survey(self) -> Iterator[RowCount]:
         self._types.begin_file(self._names, self._dialect.delimiter, self._options.decimal)
         for place, numeral in self._numerals.items():
             self._types.forbid_numbers(self._names[place], f"{self.name} has {numeral!r} as text")

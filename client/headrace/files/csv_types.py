@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from headrace.errors import DataError, InvalidArgument
 from headrace.files.csv_dates import LAYOUTS
 from headrace.files.csv_dialect import CsvOptions
-from headrace.files.csv_doubts import Codes, Doubt, looks_like_date
+from headrace.files.csv_hints import CodeColumnHint, TextColumnHint, looks_like_date
 
 _USUAL_NULLS = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", r"\N")
 _SPACES = " \t\u00a0\u202f"
@@ -154,11 +154,11 @@ class _Column:
     """What looks like a date, and does not fit --date-format."""
     is_two_dates: bool = False
     """Whether some value is one date with the day first, and another with the month first."""
-    doubt: Doubt = field(default_factory=Doubt)
-    codes: Codes = field(default_factory=Codes)
+    text_hint: TextColumnHint = field(default_factory=TextColumnHint)
+    codes: CodeColumnHint = field(default_factory=CodeColumnHint)
 
 
-class TypeSurvey:
+class TypeInference:
     def __init__(self, options: CsvOptions, notes: list[str]) -> None:
         self._notes = notes
         self._decimal = options.decimal
@@ -220,7 +220,7 @@ class TypeSurvey:
         absent = pc.is_in(values, self._nulls)
         column.null_tokens.update(values.filter(absent).to_pylist())
         values = values.filter(pc.invert(absent))
-        column.doubt.observe(values)
+        column.text_hint.observe(values)
         if len(values) and column.readings:
             before, column.readings = column.readings, self._narrow(name, column, values, file)
             if self._is_given_format(given := before[0]) and given not in column.readings:
@@ -259,15 +259,15 @@ class TypeSurvey:
             if is_number and name not in self._given_types and (cause := column.codes.explain()):
                 column.readings = [r for r in column.readings if self._is_given_format(r)]
                 if not column.readings:
-                    column.doubt = Doubt()
+                    column.text_hint = TextColumnHint()
                     self._notes.append(f"column {name!r} stays text, since {cause} (--type)")
         marks = [{r.decimal for r in column.readings} for column in self._columns.values()]
         evident = {mark for found in marks if len(found) == 1 for mark in found if mark}
         for name, column in self._columns.items():
             self._chosen[name] = self._choose(name, column, evident)
             settled = self._chosen[name] or name in self._given_types
-            if not settled and (doubt := column.doubt.explain(name)):
-                self._notes.append(doubt)
+            if not settled and (text_hint := column.text_hint.explain(name)):
+                self._notes.append(text_hint)
         tokens = set(self._given_nulls or ())
         if self._given_nulls is None:
             # NA is also Namibia, so in text it is null only if the numbers beside it use it too.

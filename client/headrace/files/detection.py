@@ -13,7 +13,7 @@ from headrace.errors import ColumnNotFound, DataError, InvalidArgument
 from headrace.files import arrow_file, excel, hive, numpy_files, parquet_file, raw
 from headrace.files.csv_dialect import CsvOptions, detect_encoding
 from headrace.files.csv_file import CsvFile
-from headrace.files.csv_types import TypeSurvey, named_type
+from headrace.files.csv_types import TypeInference, named_type
 from headrace.files.input import Input
 from headrace.files.json_file import JsonFile, JsonTypes
 from headrace.files.raw import RawFile
@@ -29,7 +29,7 @@ class Detector:
         self, options: CsvOptions, columns: Sequence[str] | None, stack: ExitStack
     ) -> None:
         self.notes: list[str] = []
-        self.csv_types = TypeSurvey(options, self.notes)
+        self.csv_types = TypeInference(options, self.notes)
         self.partition_types = hive.partition_types(options)
         self.paths: list[Path] = []
         """Of each file and each folder of images, in order."""

@@ -35,7 +35,7 @@ class Sheet(NamedTuple):
     """By a column's place: a cell of it that is stored as text, and might read as a number."""
 
 
-class Merge(NamedTuple):
+class MergedRange(NamedTuple):
     """The first column of a range of merged cells, and its rows. A1 is column 0 of row 0."""
 
     column: int
@@ -90,7 +90,7 @@ def _first_data_row(columns: list[pa.Array], options: CsvOptions) -> int:
     return 1 + int(min((row for row in firsts if row >= 0), default=skipped))
 
 
-def _fill_down(columns: dict[int, pa.Array], merges: list[Merge]) -> None:
+def _fill_down(columns: dict[int, pa.Array], merges: list[MergedRange]) -> None:
     """Repeat merged cells in the rows that they span, except those with no cell of their own."""
     has_cells = np.any([cells.is_valid() for cells in columns.values()], axis=0)
     rows = np.arange(len(has_cells))
@@ -176,7 +176,7 @@ def _hours(span: timedelta | None) -> str | None:
     return f"{'-' * (span < timedelta())}{hours:02}{str(rest)[1:]}"
 
 
-def _inspect_sheet(name: str, archive: zipfile.ZipFile, sheet: str) -> list[Merge]:
+def _inspect_sheet(name: str, archive: zipfile.ZipFile, sheet: str) -> list[MergedRange]:
     """Return a sheet's merged ranges. Raises `DataError` if a formula was never calculated.
 
     fastexcel tells of neither, so this reads the sheet's XML.
@@ -197,7 +197,7 @@ def _inspect_sheet(name: str, archive: zipfile.ZipFile, sheet: str) -> list[Merg
                 )
             if tag == "mergeCell" and (found := _RANGE.fullmatch(element.get("ref", ""))):
                 column = reduce(lambda n, letter: 26 * n + ord(letter) - ord("@"), found[1], 0)
-                merges.append(Merge(column - 1, int(found[2]) - 1, int(found[3])))
+                merges.append(MergedRange(column - 1, int(found[2]) - 1, int(found[3])))
             elif tag == "row":
                 element.clear()
         return merges

@@ -10,8 +10,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from headrace.files.csv_dialect import CsvOptions
-from headrace.files.csv_types import TypeSurvey
-from headrace.files.input import Input, Tally
+from headrace.files.csv_types import TypeInference
+from headrace.files.input import Input, RowCount
 
 
 def is_partition(folder: str) -> bool:
@@ -32,12 +32,12 @@ def partition_values(path: str) -> dict[str, str | None]:
     return {key: values.get(key) for key in keys.names}
 
 
-def partition_types(options: CsvOptions) -> TypeSurvey:
+def partition_types(options: CsvOptions) -> TypeInference:
     """Hive has a word of its own for null, so NA is text."""
-    return TypeSurvey(replace(options, nulls=(), decimal="."), [])
+    return TypeInference(replace(options, nulls=(), decimal="."), [])
 
 
-def survey_partitions(values: Mapping[str, list[str | None]], types: TypeSurvey) -> None:
+def survey_partitions(values: Mapping[str, list[str | None]], types: TypeInference) -> None:
     """A key's values are seen together, so that 3.1 and 3.10 are told apart."""
     types.begin_file(list(values), "/")
     for key, cells in values.items():
@@ -51,13 +51,13 @@ def survey_partitions(values: Mapping[str, list[str | None]], types: TypeSurvey)
 class Partitioned:
     """A file with its folders' columns. A column that the file has itself is left as it is."""
 
-    def __init__(self, file: Input, values: Mapping[str, str | None], types: TypeSurvey) -> None:
+    def __init__(self, file: Input, values: Mapping[str, str | None], types: TypeInference) -> None:
         self.name = file.name
         self._file = file
         self._cells = {key: pa.array([value], pa.string()) for key, value in values.items()}
         self._types = types
 
-    def survey(self) -> Iterator[Tally]:
+    def survey(self) -> Iterator[RowCount]:
         return self._file.survey()
 
     def _added(self) -> list[pa.Field]:

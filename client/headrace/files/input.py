@@ -14,7 +14,7 @@ Columns = Collection[str] | None
 _VIEWS = (pa.string_view(), pa.binary_view())
 
 
-class Tally(NamedTuple):
+class RowCount(NamedTuple):
     rows: int
     largest_row_bytes: int
 
@@ -22,7 +22,7 @@ class Tally(NamedTuple):
 class Input(Protocol):
     name: str
 
-    def survey(self) -> Iterator[Tally]:
+    def survey(self) -> Iterator[RowCount]:
         """Check the whole input, so that nothing is written if any of it is bad."""
 
     def schema(self) -> pa.Schema:
@@ -41,12 +41,12 @@ def batch_of(rows: int, arrays: Mapping[str, pa.Array]) -> pa.RecordBatch:
     return pa.record_batch(arrays) if arrays else pa.record_batch({"": pa.nulls(rows)}).select([])
 
 
-def tally(rows: int, arrays: Mapping[str, pa.Array], columns: Columns) -> Tally:
+def tally(rows: int, arrays: Mapping[str, pa.Array], columns: Columns) -> RowCount:
     sizes = sum(_value_bytes(array) for name, array in arrays.items() if is_wanted(name, columns))
-    return Tally(rows, int(np.max(sizes)) if rows else 0)
+    return RowCount(rows, int(np.max(sizes)) if rows else 0)
 
 
-def tally_batch(batch: pa.RecordBatch, columns: Columns) -> Tally:
+def tally_batch(batch: pa.RecordBatch, columns: Columns) -> RowCount:
     return tally(batch.num_rows, dict(zip(batch.schema.names, batch.columns, strict=True)), columns)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from headrace.errors import DataError
-from headrace.files.input import Columns, Tally, batch_of, tally
+from headrace.files.input import Columns, RowCount, batch_of, tally
 from headrace.files.json_text import read_chunks
 from headrace.files.raw import RawFile
 from headrace.tables.nesting import infer_array
@@ -53,7 +53,7 @@ class JsonFile:
         self._types = types
         self._names: dict[str, None] = {}
 
-    def survey(self) -> Iterator[Tally]:
+    def survey(self) -> Iterator[RowCount]:
         for place, rows in read_chunks(self._file, self._orient):
             self._names |= dict.fromkeys(name for row in rows for name in row)
             arrays = {}

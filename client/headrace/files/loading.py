@@ -19,11 +19,11 @@ import msgspec
 import pyarrow as pa
 
 from headrace.admin import Admin
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.errors import AccessDenied, BrokerUnavailable, DataError, Error, TopicNotFound
 from headrace.files.inputs import Inputs
 from headrace.producer import Producer
-from headrace.records.loads import Load, Question, Stored, encode_mark
+from headrace.records.loads import Load, LoadQuery, StoredRows, encode_mark
 from headrace.reports import TopicInfo
 from headrace.units import KIB
 
@@ -49,7 +49,7 @@ class _MarkingProducer(Producer):
         return encode_mark(self._load, first_row)
 
 
-class Loader:
+class TopicLoader:
     """Making one prepares the topic. It raises `Error` if the load may not begin."""
 
     def __init__(
@@ -60,7 +60,7 @@ class Loader:
         self._address = address
         self._topic = topic
         self._block_bytes = block_bytes
-        self._target, self._admin = Target(address), Admin(address)
+        self._target, self._admin = Bootstrap(address), Admin(address)
         config = {"retention.ms": -1}
         if block_bytes > _USUAL_RECORD_BYTES:
             config["max.message.bytes"] = block_bytes + _RECORD_OVERHEAD_BYTES
@@ -100,7 +100,7 @@ class Loader:
         )
         return load, _missing([], inputs.rows)
 
-    def _known_loads(self, mode: Mode) -> list[Stored]:
+    def _known_loads(self, mode: Mode) -> list[StoredRows]:
         """Brokers of an earlier release keep marks, but cannot be asked for them."""
         try:
             return self._ask(None)
@@ -112,11 +112,11 @@ class Loader:
             self._could_ask = False
             return []
 
-    def _is_finished(self, stored: Stored) -> bool:
+    def _is_finished(self, stored: StoredRows) -> bool:
         has_expired = any(partition.start_offset for partition in self._before.partitions)
         return stored.rows >= stored.load.rows or (has_expired and stored.has_last_row)
 
-    def _unfinished(self, stored: Stored, *, is_same: bool) -> DataError:
+    def _unfinished(self, stored: StoredRows, *, is_same: bool) -> DataError:
         what = f"topic {self._topic!r} has {stored.rows:,} of the {stored.load.rows:,} rows"
         if is_same:
             return DataError(
@@ -194,10 +194,10 @@ class Loader:
         failure.add_note(_describe(written, total) + ("" if is_settled else " so far"))
         return failure
 
-    def _ask(self, detailed: Load | None) -> list[Stored]:
-        body = msgspec.msgpack.encode(Question(self._topic, detailed))
+    def _ask(self, detailed: Load | None) -> list[StoredRows]:
+        body = msgspec.msgpack.encode(LoadQuery(self._topic, detailed))
         answer = self._target.call("POST", "feed", "loads", body=body)
-        return msgspec.msgpack.decode(answer, type=list[Stored])
+        return msgspec.msgpack.decode(answer, type=list[StoredRows])
 
     def _spans(self, load: Load) -> list[tuple[int, int]]:
         return [span for stored in self._ask(load) for span in stored.spans]

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.errors import DataError
-from headrace.files.input import Tally
+from headrace.files.input import RowCount
 from headrace.files.raw import RawFile
 from headrace.tables.blocks import as_table
 from headrace.units import MIB
@@ -47,8 +47,8 @@ class NumpyFiles:
                 columns[field] = np.array(values, values.dtype.newbyteorder("="), order="C")
         return as_table(columns)
 
-    def survey(self) -> Iterator[Tally]:
-        yield Tally(self._rows, self._row_bytes)
+    def survey(self) -> Iterator[RowCount]:
+        yield RowCount(self._rows, self._row_bytes)
 
     def schema(self) -> pa.Schema:
         return self._slice(0, 1).schema

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from headrace.errors import DataError
-from headrace.files.input import Columns, Tally, is_wanted, tally_batch
+from headrace.files.input import Columns, RowCount, is_wanted, tally_batch
 from headrace.files.raw import RawFile
 from headrace.units import MIB
 
@@ -101,12 +101,12 @@ class ParquetFile:
                         "get an undamaged copy"
                     )
 
-    def survey(self) -> Iterator[Tally]:
+    def survey(self) -> Iterator[RowCount]:
         if len(self._leaves) == self._metadata.num_columns:
             # So that rows far too large for any block are refused without being read.
             for group in map(self._metadata.row_group, range(self._metadata.num_row_groups)):
                 if (row_bytes := group.total_byte_size // max(group.num_rows, 1)) > 256 * MIB:
-                    yield Tally(0, row_bytes)
+                    yield RowCount(0, row_bytes)
         for batch in self._read("ns", self._leaves):
             batch.validate(full=True)
             yield tally_batch(batch, None)

@@ -10,7 +10,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from headrace.errors import DataError
-from headrace.files.input import Columns, Tally, is_wanted
+from headrace.files.input import Columns, RowCount, is_wanted
 from headrace.files.raw import RawFile, is_hidden
 from headrace.units import MIB
 
@@ -83,10 +83,10 @@ class WebDatasetFile:
         self._file = file
         self._columns = {_KEY: None}
 
-    def survey(self) -> Iterator[Tally]:
+    def survey(self) -> Iterator[RowCount]:
         for row in self._rows():
             self._columns |= dict.fromkeys(row)
-            yield Tally(1, _size(row, self._wanted))
+            yield RowCount(1, _size(row, self._wanted))
         if self._unnamed:
             self._notes.append(f"left out {self._unnamed} file(s) of {self.name} with no extension")
 
@@ -177,11 +177,11 @@ class ImageFolder:
     def _class_of(self, path: str) -> str:
         return path.split("/")[self._depth] if self._depth >= 0 else PurePosixPath(self.name).stem
 
-    def survey(self) -> Iterator[Tally]:
+    def survey(self) -> Iterator[RowCount]:
         for row in self._rows():
             self._digest.update(f"{row['class']}/{row['path']}/{len(row['image'])}/".encode())
             self._digest.update(row["image"])
-            yield Tally(1, _size(row, self._wanted))
+            yield RowCount(1, _size(row, self._wanted))
 
     def digest(self) -> bytes:
         """Known once it has been surveyed."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from headrace.errors import Error, InvalidArgument
 from headrace.gpu.devices import NoGpu, discover, pod_limit_bytes, pod_slices, size_in
-from headrace.gpu.packing import HEADROOM_BYTES, Device
+from headrace.gpu.packing import HEADROOM_BYTES, GpuDevice
 from headrace.units import MIB, parse_size
 
 VARIABLE = "HEADRACE_GPU_MEMORY"
@@ -103,7 +103,7 @@ def has_mps(environment: Mapping[str, str]) -> bool:
 
 
 def confine(
-    environment: MutableMapping[str, str], device: Device, cap_bytes: int, headroom_bytes: int
+    environment: MutableMapping[str, str], device: GpuDevice, cap_bytes: int, headroom_bytes: int
 ) -> None:
     """Make an environment that of a job on one device."""
     environment["CUDA_VISIBLE_DEVICES"] = device.id

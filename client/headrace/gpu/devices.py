@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.errors import Error, InvalidArgument, MissingExtra, importing_extra
-from headrace.gpu.packing import Device
+from headrace.gpu.packing import GpuDevice
 from headrace.units import MIB, parse_size
 
 _GROUP = re.compile(r"(?:([0-9]{1,4})\s*[x*\u00d7]\s*)?(.+)", re.IGNORECASE)
@@ -24,7 +24,7 @@ class NoGpu(Error):
         return str(self).removesuffix(f"; {_WITHOUT}")
 
 
-def described(text: str, environment: Mapping[str, str]) -> list[Device]:
+def described(text: str, environment: Mapping[str, str]) -> list[GpuDevice]:
     """Return the GPUs of a description like `2x16GiB,1x80GiB`."""
     sizes: list[int] = []
     for group in text.split(","):
@@ -42,7 +42,7 @@ def described(text: str, environment: Mapping[str, str]) -> list[Device]:
             f"--gpus has {len(sizes)} GPUs, and the variables allow only {','.join(ids)!r}"
         )
     return [
-        Device(int(id) if id.isdecimal() else number, id, "as described", size_bytes)
+        GpuDevice(int(id) if id.isdecimal() else number, id, "as described", size_bytes)
         for number, (id, size_bytes) in enumerate(zip(ids, sizes, strict=False))
     ]
 
@@ -64,7 +64,7 @@ def nvml() -> Iterator[Any]:
         raise NoGpu(f"NVML finds no GPU ({error}); {_WITHOUT}") from error
 
 
-def discover(environment: Mapping[str, str]) -> list[Device]:
+def discover(environment: Mapping[str, str]) -> list[GpuDevice]:
     """Return the GPUs and MIG slices that this process may use, as they are now."""
     with nvml() as library:
         cards = {}
@@ -98,7 +98,7 @@ def _means(name: str, number: int, *uuids: str) -> bool:
     return name == str(number) or any(uuid.startswith(name) for uuid in uuids)
 
 
-def _card(library: Any, number: int) -> tuple[str, list[Device]]:
+def _card(library: Any, number: int) -> tuple[str, list[GpuDevice]]:
     card = library.nvmlDeviceGetHandleByIndex(number)
     handles = [card]
     with suppress(library.NVMLError_NotSupported):
@@ -113,7 +113,7 @@ def _slices(library: Any, card: Any) -> Iterator[Any]:
             yield library.nvmlDeviceGetMigDeviceHandleByIndex(card, index)
 
 
-def _device(library: Any, handle: Any, number: int) -> Device:
+def _device(library: Any, handle: Any, number: int) -> GpuDevice:
     memory, reserved_bytes = library.nvmlDeviceGetMemoryInfo(handle), 0
     with suppress(library.NVMLError):  # Older drivers do not tell their own part.
         reserved_bytes = library.nvmlDeviceGetMemoryInfo(handle, library.nvmlMemory_v2).reserved
@@ -123,7 +123,7 @@ def _device(library: Any, handle: Any, number: int) -> Device:
         exclusive = (
             library.nvmlDeviceGetComputeMode(handle) == library.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
         )
-    return Device(
+    return GpuDevice(
         number, uuid, name, memory.total, memory.total - memory.free, reserved_bytes, exclusive
     )
 

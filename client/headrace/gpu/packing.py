@@ -12,7 +12,7 @@ HEADROOM_BYTES = 512 * MIB
 
 
 @dataclass(frozen=True)
-class Device:
+class GpuDevice:
     number: int
     id: str
     """As CUDA_VISIBLE_DEVICES takes it."""
@@ -35,12 +35,12 @@ class Device:
         return self.id if self.is_slice else f"GPU {self.number}"
 
 
-Placement = dict[Job, Device]
+Placement = dict[Job, GpuDevice]
 
 
 @dataclass(frozen=True)
 class Packer:
-    devices: Sequence[Device]
+    devices: Sequence[GpuDevice]
     headroom_bytes: int = HEADROOM_BYTES
     mps: bool = False
 
@@ -61,7 +61,7 @@ class Packer:
     def in_turn(jobs: Sequence[Job]) -> list[Job]:
         return sorted(jobs, key=lambda job: (-job.priority, -job.memory_bytes))
 
-    def place(self, waiting: Sequence[Job], running: Mapping[Job, Device]) -> Placement:
+    def place(self, waiting: Sequence[Job], running: Mapping[Job, GpuDevice]) -> Placement:
         """Return the jobs to start. They are spread out, unless packing tightly starts more."""
         queue = self.in_turn(waiting)
         # Compute is what jobs contend for, so spreading counts them before it counts bytes.
@@ -72,14 +72,14 @@ class Packer:
     def _fill(
         self,
         queue: Sequence[Job],
-        running: Mapping[Job, Device],
+        running: Mapping[Job, GpuDevice],
         preference: Callable[[int, int], tuple[int, int]],
     ) -> Placement:
         tenants = {
             device: [job for job, its in running.items() if its.id == device.id]
             for device in self.devices
         }
-        promised: dict[Device, int] = {}
+        promised: dict[GpuDevice, int] = {}
         placed = {}
         for job in queue:
             open_to_it = [d for d in self.devices if promised.get(d, job.priority) <= job.priority]
@@ -97,13 +97,13 @@ class Packer:
                     break
         return placed
 
-    def free(self, device: Device, tenants: Sequence[Job]) -> int:
+    def free(self, device: GpuDevice, tenants: Sequence[Job]) -> int:
         return (
             device.total_bytes
             - max(device.taken_bytes, device.withheld_bytes)
             - sum(map(self.need, tenants))
         )
 
-    def _fits(self, job: Job, device: Device, tenants: Sequence[Job]) -> bool:
+    def _fits(self, job: Job, device: GpuDevice, tenants: Sequence[Job]) -> bool:
         single = device.is_slice or (device.exclusive and not self.mps)
         return not (single and tenants) and self.need(job) <= self.free(device, tenants)

@@ -12,7 +12,7 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r?\n|\r(?=.))", re.DOTALL)
 """A bare CR ends a line too, as progress bars use it. One at the very end may be half of CRLF."""
 
 
-class Relay:
+class OutputRelay:
     """Copies a pipe to one of our own descriptors, a whole line at a time, behind a prefix."""
 
     def __init__(self, pipe: IO[bytes], target_fd: int, name: str) -> None:

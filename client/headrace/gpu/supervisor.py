@@ -15,8 +15,8 @@ from urllib.parse import quote
 from headrace.gpu.caps import confine
 from headrace.gpu.devices import NoGpu
 from headrace.gpu.jobs import Job
-from headrace.gpu.packing import Device, Packer, Placement
-from headrace.gpu.relay import Relay, write_all
+from headrace.gpu.packing import GpuDevice, Packer, Placement
+from headrace.gpu.relay import OutputRelay, write_all
 from headrace.process import STOP_SIGNALS, USER_SIGNALS, ProcessTree
 from headrace.units import format_size
 
@@ -29,12 +29,12 @@ def say(text: str) -> None:
     write_all(2, f"headrace: {text}\n".encode(errors="replace"))
 
 
-class Supervisor:
+class JobSupervisor:
     def __init__(
         self,
         jobs: Sequence[Job],
         packer: Packer,
-        look: Callable[[], Sequence[Device]],
+        look: Callable[[], Sequence[GpuDevice]],
         environment: Mapping[str, str],
         *,
         grace_s: float,
@@ -46,7 +46,7 @@ class Supervisor:
         self._grace_s = grace_s
         self._placed: Placement = {}
         self._trainers: dict[Job, ProcessTree] = {}
-        self._relays: dict[Job, list[Relay]] = {}
+        self._relays: dict[Job, list[OutputRelay]] = {}
         self._queued: set[Job] = set()
         self._failures: dict[str, int] = {}
         self._stop_signal: int | None = None
@@ -100,7 +100,7 @@ class Supervisor:
                 self._queued.add(job)
                 say(f"{job.name} is queued until {format_size(self._packer.need(job))} is free")
 
-    def _start(self, job: Job, device: Device) -> None:
+    def _start(self, job: Job, device: GpuDevice) -> None:
         environment = {"PYTHONUNBUFFERED": "1", **self._environment, "HEADRACE_JOB": job.name}
         if trace := environment.get(_PROFILE):
             environment[_PROFILE] = _trace_of(job, trace)
@@ -124,7 +124,10 @@ class Supervisor:
         assert trainer.stdout
         assert trainer.stderr
         self._placed[job] = device
-        self._relays[job] = [Relay(trainer.stdout, 1, job.name), Relay(trainer.stderr, 2, job.name)]
+        self._relays[job] = [
+            OutputRelay(trainer.stdout, 1, job.name),
+            OutputRelay(trainer.stderr, 2, job.name),
+        ]
         for relay in self._relays[job]:
             self._selector.register(relay.pipe, selectors.EVENT_READ, relay)
         where = f"{device.label} ({device.name})"

@@ -20,7 +20,7 @@ _LABELS = {"app.kubernetes.io/managed-by": "headrace"}
 
 
 @dataclass(frozen=True)
-class Cluster:
+class VolcanoOptions:
     image: str
     queue: str
     namespace: str | None
@@ -29,7 +29,7 @@ class Cluster:
     """The device plugin's: how many MiB one unit of `vgpu-memory` is."""
 
 
-def manifests(jobs: Sequence[Job], cluster: Cluster) -> list[dict[str, Any]]:
+def manifests(jobs: Sequence[Job], cluster: VolcanoOptions) -> list[dict[str, Any]]:
     """Return a Queue for each priority, and then the Jobs."""
     for flag, name in (("--queue", cluster.queue), ("--namespace", cluster.namespace)):
         if name is not None and _dns_name(name) != name:
@@ -66,7 +66,7 @@ def _queue(base: str, priority: int) -> dict[str, Any]:
     }
 
 
-def _job(job: Job, name: str, cluster: Cluster) -> dict[str, Any]:
+def _job(job: Job, name: str, cluster: VolcanoOptions) -> dict[str, Any]:
     units = ceil((job.memory_bytes + cluster.headroom_bytes) / MIB / cluster.memory_factor)
     variables = {**job.env, "HEADRACE_JOB": job.name, VARIABLE: str(job.memory_bytes)}
     container = {

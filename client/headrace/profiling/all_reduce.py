@@ -18,14 +18,14 @@ from weakref import WeakKeyDictionary
 
 from headrace.errors import InvalidArgument
 from headrace.profiling import recorder
-from headrace.profiling.clocks import Clock, HostClock, clock_of, recording_on
+from headrace.profiling.clocks import HostClock, ProfilerClock, clock_of, recording_on
 from headrace.profiling.records import ALL_REDUCE, BROADCAST, Transfer
 
 _timers: "WeakKeyDictionary[Any, _Timer]" = WeakKeyDictionary()
 
 
 @dataclass
-class Bucket:
+class GradientBucket:
     size_bytes: int
     started: Any
     launched: Any = None
@@ -98,7 +98,7 @@ class _Timer:
     def __init__(self, exchange: Callable[[Any], Any], *, on_host: bool) -> None:
         self.exchange = exchange
         self._on_host = on_host
-        self._buckets: list[Bucket] = []
+        self._buckets: list[GradientBucket] = []
         self._step = 0
 
     def __getstate__(self) -> None:
@@ -109,7 +109,7 @@ class _Timer:
         active = recording_on(gradients.device)
         clock = HostClock() if self._on_host or not active else clock_of(gradients.device)
         dense = gradients._values() if gradients.is_sparse else gradients
-        timed = Bucket(dense.nbytes, clock.stamp())
+        timed = GradientBucket(dense.nbytes, clock.stamp())
 
         def arrive(future: Any) -> Any:
             timed.arrived = clock.stamp()
@@ -151,7 +151,7 @@ def _timed(state: _Timer, bucket: Any) -> Any:
 _timed.__annotations__ = {}  # DDP refuses any but its own types, which would mean importing it.
 
 
-def settle(clock: Clock, buckets: list[Bucket], step: int) -> list[Transfer] | None:
+def settle(clock: ProfilerClock, buckets: list[GradientBucket], step: int) -> list[Transfer] | None:
     """Return one backward pass's transfers, once all have arrived."""
     stamps = [stamp for b in buckets for stamp in (b.started, b.launched, b.arrived)]
     if any(stamp is None for stamp in stamps) or (times := clock.read(stamps)) is None:

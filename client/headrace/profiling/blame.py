@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from headrace.profiling.records import ALL_REDUCE, BROADCAST, FETCH, UNFINISHED, Rank, Stage
+from headrace.profiling.records import ALL_REDUCE, BROADCAST, FETCH, UNFINISHED, PipelineStage, Rank
 
 DISK = "disk"
 BATCHING = "batching"
 LOADER = "loader"
 
-_IN_ORDER_OF_BLAME = (*reversed(Stage), LOADER, BATCHING)
+_IN_ORDER_OF_BLAME = (*reversed(PipelineStage), LOADER, BATCHING)
 
 
 def blame_fetches(rank: Rank) -> dict[str, float]:
@@ -35,9 +35,9 @@ def blame_fetches(rank: Rank) -> dict[str, float]:
             blamed[next(name for name in _IN_ORDER_OF_BLAME if busy[name] > 0)] += now - last
         busy[name] += change
         last = now
-    if read_ns := sum(s.ended - s.started for s in spans if s.stage == Stage.READ):
-        blamed[DISK] = blamed[Stage.READ] * min(sum(s.disk_ns for s in spans) / read_ns, 1)
-        blamed[Stage.READ] -= blamed[DISK]
+    if read_ns := sum(s.ended - s.started for s in spans if s.stage == PipelineStage.READ):
+        blamed[DISK] = blamed[PipelineStage.READ] * min(sum(s.disk_ns for s in spans) / read_ns, 1)
+        blamed[PipelineStage.READ] -= blamed[DISK]
     total = sum(blamed.values())
     return {name: share * part / total for name, part in blamed.items()} if total else {}
 

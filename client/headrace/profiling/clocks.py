@@ -12,7 +12,7 @@ _ANCHOR_NS = 10 * 10**9
 """CUDA gives intervals as 32-bit floats, which are good to a microsecond for about this long."""
 
 
-class Clock(Protocol):
+class ProfilerClock(Protocol):
     def stamp(self) -> Any: ...
 
     def read(self, stamps: Sequence[Any]) -> list[int] | None:
@@ -62,7 +62,7 @@ class CudaClock:
 
 
 @cache
-def clock_of(device: Any) -> Clock:
+def clock_of(device: Any) -> ProfilerClock:
     import torch
 
     return CudaClock(torch.cuda, device) if device.type == "cuda" else HostClock()

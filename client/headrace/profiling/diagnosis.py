@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from headrace.gpu.packing import HEADROOM_BYTES
 from headrace.profiling.blame import BATCHING, DISK, LOADER, blame_all_reduces, blame_fetches
-from headrace.profiling.records import ALL_REDUCE, COPY, Rank, Stage
+from headrace.profiling.records import ALL_REDUCE, COPY, PipelineStage, Rank
 
 COMPUTE_BOUND_BELOW = 0.1
 """Of training time spent stalled."""
@@ -32,7 +32,7 @@ _TITLES = {
     "loader": "Waiting on a loader",
 }
 _FINDINGS = {
-    Stage.PRODUCER: _Finding(
+    PipelineStage.PRODUCER: _Finding(
         "producer",
         "rows that have not been written yet",
         "Write faster or from more producers, or train on the rows that exist, without follow.",
@@ -42,7 +42,7 @@ _FINDINGS = {
         "data that the broker has to read from disk",
         "Give the broker a --hot-size of twice the data, or a faster disk.",
     ),
-    Stage.READ: _Finding(
+    PipelineStage.READ: _Finding(
         "bandwidth",
         "data to cross the network",
         "Read fewer columns, filter at the broker, or train on the broker's host.",
@@ -52,17 +52,17 @@ _FINDINGS = {
         "the broker to check and hand over blocks",
         "Write larger blocks, and leave the broker a core of its own.",
     ),
-    Stage.DECODE: _Finding(
+    PipelineStage.DECODE: _Finding(
         "decoding",
         "records to be decoded and filtered",
         "Write the topic as tables, with send_table, and read fewer columns.",
     ),
-    Stage.SHUFFLE: _Finding(
+    PipelineStage.SHUFFLE: _Finding(
         "decoding",
         "rows to be converted and shuffled",
         "Read fewer columns, text above all, or lower shuffle_memory.",
     ),
-    Stage.TRANSFORM: _Finding(
+    PipelineStage.TRANSFORM: _Finding(
         "decoding",
         "the stream's transform",
         "Raise transform_threads, or store the data as the transform leaves it.",
@@ -72,7 +72,7 @@ _FINDINGS = {
         "rows to be converted and cut into batches",
         "Use larger batches, and read fewer columns, text above all.",
     ),
-    Stage.UPLOAD: _Finding(
+    PipelineStage.UPLOAD: _Finding(
         "bandwidth",
         "batches to be copied to the device",
         "Send narrow types such as uint8, and widen them on the device.",
@@ -140,8 +140,8 @@ def diagnose(ranks: Sequence[Rank]) -> Diagnosis:
 def _own_waits(rank: Rank) -> dict[str, float]:
     waits = blame_fetches(rank)
     if rank.transport == "local":
-        waits[_LOCAL_READ] = waits.pop(Stage.READ, 0)
-    waits[Stage.UPLOAD] = waits.get(Stage.UPLOAD, 0) + rank.stall_share(COPY)
+        waits[_LOCAL_READ] = waits.pop(PipelineStage.READ, 0)
+    waits[PipelineStage.UPLOAD] = waits.get(PipelineStage.UPLOAD, 0) + rank.stall_share(COPY)
     return waits
 
 

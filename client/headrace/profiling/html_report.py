@@ -7,8 +7,8 @@ from statistics import median_low
 import numpy as np
 
 from headrace.profiling.diagnosis import Diagnosis, Fit
-from headrace.profiling.records import FETCH, Rank, Stage, Transfer
-from headrace.profiling.table import HEADINGS, Row
+from headrace.profiling.records import FETCH, PipelineStage, Rank, Transfer
+from headrace.profiling.table import HEADINGS, StageRow
 from headrace.units import format_size
 
 _WIDTH, _LEFT, _LANE = 1100, 190, 20
@@ -32,7 +32,7 @@ svg { width: 100%; font-size: 12px; } text { fill: currentColor; }
 """
 
 
-def render(ranks: Sequence[Rank], rows: Sequence[Row], diagnosis: Diagnosis, fit: Fit) -> str:
+def render(ranks: Sequence[Rank], rows: Sequence[StageRow], diagnosis: Diagnosis, fit: Fit) -> str:
     head = "".join(f"<th>{escape(heading)}</th>" for heading in HEADINGS)
     body = "".join(
         "<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row.cells()) + "</tr>"
@@ -135,7 +135,7 @@ def _stalled_shares(
 def _timeline(ranks: Sequence[Rank], axis: _Axis) -> str:
     parts, y = [], 0
     for rank in ranks:
-        for name in [*sorted(rank.totals, reverse=True), *Stage]:
+        for name in [*sorted(rank.totals, reverse=True), *PipelineStage]:
             if bars := list(_bars(rank, name, axis, y))[:_MAX_BARS]:
                 parts += [_label(f"rank {rank.rank}: {name}", y + 13), *bars]
                 y += _LANE

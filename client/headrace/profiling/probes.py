@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from headrace.profiling import recorder
-from headrace.profiling.clocks import Clock, CudaClock, clock_of, recording_on, trainers_gpu
-from headrace.profiling.records import FETCH, UNFINISHED, Span, Stage, Transfer
+from headrace.profiling.clocks import CudaClock, ProfilerClock, clock_of, recording_on, trainers_gpu
+from headrace.profiling.records import FETCH, UNFINISHED, PipelineStage, Span, Transfer
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ _stopwatches: "WeakKeyDictionary[Any, Stopwatch]" = WeakKeyDictionary()
 
 
 @contextmanager
-def span(stage: Stage) -> Iterator[Span]:
+def span(stage: PipelineStage) -> Iterator[Span]:
     record = Span(stage, perf_counter_ns(), 0)
     try:
         yield record
@@ -96,7 +96,7 @@ class Stopwatch:
             active.add(wait)
 
 
-def _while_idle(wait: Transfer, clock: Clock, stamps: list[Any]) -> list[Transfer] | None:
+def _while_idle(wait: Transfer, clock: ProfilerClock, stamps: list[Any]) -> list[Transfer] | None:
     """Cut a wait down to its end, for which the GPU stood still between the stamps."""
     if (times := clock.read(stamps)) is None:
         return None

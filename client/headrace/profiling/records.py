@@ -20,7 +20,7 @@ UNFINISHED = "wait without a batch"
 """One that an idle timeout, an error or the end of an epoch ended. It stalls, but moves nothing."""
 
 
-class Stage(StrEnum):
+class PipelineStage(StrEnum):
     """In the order that data passes through them."""
 
     PRODUCER = "await producer"
@@ -53,7 +53,7 @@ class Transfer(msgspec.Struct, array_like=True, gc=False, tag="t"):
 
 
 class Span(msgspec.Struct, array_like=True, gc=False, tag="s"):
-    stage: Stage
+    stage: PipelineStage
     started: int
     ended: int
     disk_ns: int = 0

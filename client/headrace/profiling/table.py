@@ -21,7 +21,7 @@ HEADINGS = [
 
 
 @dataclass(frozen=True)
-class Row:
+class StageRow:
     name: str
     stall_ms: float
     slack_ms: float
@@ -50,7 +50,7 @@ class Row:
 
 def tabulate(
     ranks: Sequence[Rank], *, network_rate: float | None = None, device_rate: float | None = None
-) -> list[Row]:
+) -> list[StageRow]:
     """Return a row per kind of transfer, the worst first. Rates are in bytes per second."""
     hosts = Counter(rank.host for rank in ranks)
     rows = []
@@ -64,7 +64,7 @@ def tabulate(
         required = size_bytes / (slack_ms / 1000) if slack_ms else None
         times = (stall_ms, slack_ms, stall_ms + slack_ms)
         rows.append(
-            Row(
+            StageRow(
                 name,
                 *times,
                 count,

@@ -29,7 +29,7 @@ class _Version(msgspec.Struct):
     version: int
 
 
-class _Ours(_Version):
+class _HeadraceData(_Version):
     ranks: list[Rank]
     event_counts: list[int]
 
@@ -38,7 +38,7 @@ class _OtherData(msgspec.Struct, Generic[T]):
     headrace: T
 
 
-class _File(msgspec.Struct, Generic[T], rename="camel"):
+class _TraceFile(msgspec.Struct, Generic[T], rename="camel"):
     trace_events: list[msgspec.Raw]
     other_data: _OtherData[T]
 
@@ -69,8 +69,10 @@ def save(path: Path, rank: Rank) -> None:
     try:
         with _locked(path):
             parts = sorted([*_peers(path, rank), (rank, events)], key=lambda part: part[0].rank)
-            ours = _Ours(VERSION, [each for each, _ in parts], [len(each) for _, each in parts])
-            file = _File([event for _, each in parts for event in each], _OtherData(ours))
+            ours = _HeadraceData(
+                VERSION, [each for each, _ in parts], [len(each) for _, each in parts]
+            )
+            file = _TraceFile([event for _, each in parts for event in each], _OtherData(ours))
             draft.write_bytes(msgspec.json.encode(file))
             draft.replace(path)
     except OSError as error:
@@ -101,7 +103,7 @@ def _peers(path: Path, ours: Rank) -> Iterator[tuple[Rank, list[msgspec.Raw]]]:
         return
     began_ns = psutil.Process().create_time() * 1e9
     with suppress(msgspec.DecodeError):
-        file = msgspec.json.decode(path.read_bytes(), type=_File[_Ours])
+        file = msgspec.json.decode(path.read_bytes(), type=_TraceFile[_HeadraceData])
         events, found = iter(file.trace_events), file.other_data.headrace
         for rank, count in zip(found.ranks, found.event_counts, strict=False):
             its_events = list(islice(events, count))
@@ -140,12 +142,12 @@ def _files(path: Path) -> list[Path]:
 def _read(path: Path) -> list[Rank]:
     try:
         data = path.read_bytes()
-        version = msgspec.json.decode(data, type=_File[_Version]).other_data.headrace.version
+        version = msgspec.json.decode(data, type=_TraceFile[_Version]).other_data.headrace.version
         if version > VERSION:
             raise DataError(
                 f"{path} is a trace of version {version}; read it with a newer Headrace"
             )
-        return msgspec.json.decode(data, type=_File[_Ours]).other_data.headrace.ranks
+        return msgspec.json.decode(data, type=_TraceFile[_HeadraceData]).other_data.headrace.ranks
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, UnicodeError) as error:

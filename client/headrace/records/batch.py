@@ -56,7 +56,7 @@ class Header(NamedTuple):
         return self.base_offset + self.last_offset_delta + 1
 
 
-class Record(NamedTuple):
+class RecordValue(NamedTuple):
     offset: int
     timestamp: int
     value: memoryview | None
@@ -108,12 +108,12 @@ def records_of(header: Header, batch: memoryview) -> memoryview:
     return decompress(codec, batch[HEADER_BYTES:]) if codec else batch[HEADER_BYTES:]
 
 
-def read_records(header: Header, batch: memoryview) -> Iterator[Record]:
+def read_records(header: Header, batch: memoryview) -> Iterator[RecordValue]:
     """Yield a batch's records. Values are views of `batch` unless it is compressed."""
     records = records_of(header, batch)
     appended = header.attributes & LOG_APPEND_TIME_BIT
     for offset_delta, timestamp_delta, position, size in kernel.list_records(records):
-        yield Record(
+        yield RecordValue(
             header.base_offset + offset_delta,
             header.max_timestamp if appended else header.base_timestamp + timestamp_delta,
             records[position : position + size] if size >= 0 else None,

@@ -29,13 +29,13 @@ class Load(msgspec.Struct, frozen=True, array_like=True):
     rows: int
 
 
-class Question(msgspec.Struct):
+class LoadQuery(msgspec.Struct):
     topic: Annotated[str, msgspec.Meta(max_length=1024)]
     detailed: Load | None = None
     """The load whose spans are wanted."""
 
 
-class Stored(msgspec.Struct, array_like=True):
+class StoredRows(msgspec.Struct, array_like=True):
     """What a topic holds of a load."""
 
     load: Load
@@ -53,14 +53,14 @@ def has_mark(statistics: bytes) -> bool:
     return len(statistics) >= MARK_BYTES and (len(statistics) - MARK_BYTES) % 16 == 0
 
 
-def read_marks(blocks: Iterable[tuple[bytes, int]], detailed: Load | None) -> list[Stored]:
+def read_marks(blocks: Iterable[tuple[bytes, int]], detailed: Load | None) -> list[StoredRows]:
     """Sum up blocks, each given as its statistics and its number of rows."""
-    found: dict[Load, Stored] = {}
+    found: dict[Load, StoredRows] = {}
     for statistics, rows in blocks:
         if has_mark(statistics):
             *fields, first_row = _MARK.unpack(statistics[-MARK_BYTES:])
             load = Load(*fields)
-            stored = found.get(load) or found.setdefault(load, Stored(load))
+            stored = found.get(load) or found.setdefault(load, StoredRows(load))
             stored.rows += rows
             stored.has_last_row |= first_row + rows == load.rows
             if load == detailed and first_row + rows <= load.rows:
@@ -68,11 +68,11 @@ def read_marks(blocks: Iterable[tuple[bytes, int]], detailed: Load | None) -> li
     return list(found.values())
 
 
-def combine(partitions: Iterable[list[Stored]]) -> list[Stored]:
-    found: dict[Load, Stored] = {}
+def combine(partitions: Iterable[list[StoredRows]]) -> list[StoredRows]:
+    found: dict[Load, StoredRows] = {}
     for partition in partitions:
         for each in partition:
-            stored = found.setdefault(each.load, Stored(each.load))
+            stored = found.setdefault(each.load, StoredRows(each.load))
             stored.rows += each.rows
             stored.has_last_row |= each.has_last_row
             stored.spans += each.spans

@@ -8,11 +8,11 @@ import pyarrow as pa
 from headrace.connection import feed
 from headrace.errors import DataError
 from headrace.profiling import probes
-from headrace.profiling.records import Stage
+from headrace.profiling.records import PipelineStage
 from headrace.stream.formats import Format
-from headrace.stream.plan import Piece, Share, Window
-from headrace.stream.prefetch import Crew
-from headrace.stream.reader import Reader
+from headrace.stream.plan import Piece, RankShare, Window
+from headrace.stream.prefetch import ThreadGroup
+from headrace.stream.reader import BlockReader
 from headrace.stream.source import Source
 from headrace.tables.failures import as_data_error
 from headrace.units import MIB
@@ -30,13 +30,18 @@ class _Chunk(NamedTuple):
 
 
 def batches(
-    source: Source, share: Share, steps: range, reader: Reader, form: Format, crew: Crew
+    source: Source,
+    share: RankShare,
+    steps: range,
+    reader: BlockReader,
+    form: Format,
+    thread_group: ThreadGroup,
 ) -> Iterator[Any]:
     """Yield the batches of some steps. Reading and shuffling run ahead, in a thread."""
     if not steps:
         return
     position = share.row_at(steps[0])
-    chunks = _chunks(source, share, position, reader, form, crew)
+    chunks = _chunks(source, share, position, reader, form, thread_group)
     rows, start, end = None, 0, 0
     for step in steps:
         first, last = share.row_at(step), share.row_at(step + 1)
@@ -54,7 +59,12 @@ def batches(
 
 
 def _chunks(
-    source: Source, share: Share, first_row: int, reader: Reader, form: Format, crew: Crew
+    source: Source,
+    share: RankShare,
+    first_row: int,
+    reader: BlockReader,
+    form: Format,
+    thread_group: ThreadGroup,
 ) -> Iterator[_Chunk]:
     groups = (
         ((window, pieces), source.group(piece.block for piece in pieces))
@@ -63,12 +73,12 @@ def _chunks(
     )
     fetched = (
         (window, [_pick(source, piece, blocks[source.range(piece.block)]) for piece in pieces])
-        for (window, pieces), blocks in reader.read(source.snapshot, groups, crew)
+        for (window, pieces), blocks in reader.read(source.snapshot, groups, thread_group)
     )
     if share.shuffled:
-        return crew.ahead(_mixed(fetched, form), depth=1)
+        return thread_group.ahead(_mixed(fetched, form), depth=1)
     # Converted by the consumer: it is quick, and two threads would only pass the GIL to and fro.
-    blocks = (block for _, blocks in crew.ahead(fetched, depth=4) for block in blocks)
+    blocks = (block for _, blocks in thread_group.ahead(fetched, depth=4) for block in blocks)
     return (_Chunk(form.convert(block), 0, block.num_rows) for block in blocks)
 
 
@@ -79,7 +89,7 @@ def _mixed(
     for window, blocks in fetched:
         gathered += blocks
         if len(gathered) == len(window.line.blocks):
-            with probes.span(Stage.SHUFFLE):
+            with probes.span(PipelineStage.SHUFFLE):
                 mixed = [_Chunk(form.mix(gathered, window.order()), window.skip, window.line.rows)]
             gathered.clear()
             yield mixed.pop()  # So that this frame does not keep it alive.
@@ -102,7 +112,7 @@ def _groups(source: Source, window: Window) -> Iterator[list[Piece]]:
 
 def _pick(source: Source, piece: Piece, block: pa.RecordBatch) -> pa.RecordBatch:
     if block.num_rows != source.rows[piece.block]:
-        where: feed.Range = source.range(piece.block)
+        where: feed.BlockRange = source.range(piece.block)
         raise DataError(
             f"the broker counted {source.rows[piece.block]} rows at partition {where.partition}, "
             f"offset {where.start_offset}, and this trainer {block.num_rows}; run the same "

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.stream.plan import Ints, Line
+from headrace.stream.plan import Ints, RowSequence
 from headrace.stream.source import Source
 
 
@@ -27,22 +27,22 @@ def owed_rows(carried: tuple[Carry, ...]) -> int:
     return sum(end - start for carry in carried for start, end in carry.owed)
 
 
-def undelivered(source: Source, carried: tuple[Carry, ...]) -> Line:
+def undelivered(source: Source, carried: tuple[Carry, ...]) -> RowSequence:
     """Return a snapshot's rows that are still to come, with the carried ones first."""
     if not carried:
-        return Line.of_blocks(np.flatnonzero(source.rows), source.rows)
+        return RowSequence.of_blocks(np.flatnonzero(source.rows), source.rows)
     partitions = source.ranges[:, 0]
     is_new = ~np.isin(partitions, [carry.partition for carry in carried]) & (source.rows > 0)
-    owed, new = [], [Line.of_blocks(np.flatnonzero(is_new), source.rows)]
+    owed, new = [], [RowSequence.of_blocks(np.flatnonzero(is_new), source.rows)]
     for carry in carried:
         blocks = np.flatnonzero((partitions == carry.partition) & (source.rows > 0))
-        line = Line.of_blocks(blocks, source.rows)
+        line = RowSequence.of_blocks(blocks, source.rows)
         owed += [line.stretch(start, end) for start, end in carry.owed]
         new.append(line.stretch(carry.seen_rows, line.rows))
-    return Line.join([*owed, *new], ())
+    return RowSequence.join([*owed, *new], ())
 
 
-def carry_over(source: Source, left: Line) -> tuple[tuple[int, ...], tuple[Carry, ...]]:
+def carry_over(source: Source, left: RowSequence) -> tuple[tuple[int, ...], tuple[Carry, ...]]:
     """Return the next snapshot's start offsets, and what it owes of the rows that are `left`."""
     partitions, row_ends = source.ranges[:, 0], np.cumsum(source.rows)
     first_rows = row_ends - source.rows

@@ -15,12 +15,12 @@ from headrace.profiling import probes, records
 from headrace.stream.batching import batches
 from headrace.stream.carry import carry_over, owed_rows, undelivered
 from headrace.stream.formats import make_format
-from headrace.stream.plan import Order, Share, Stage
+from headrace.stream.plan import Order, RankShare, Stage
 from headrace.stream.position import Position
-from headrace.stream.prefetch import Crew
-from headrace.stream.reader import Reader
-from headrace.stream.remote import Hold, Remote
-from headrace.stream.source import Source, Surveyor
+from headrace.stream.prefetch import ThreadGroup
+from headrace.stream.reader import BlockReader
+from headrace.stream.remote import FeedClient, Hold
+from headrace.stream.source import ManifestLoader, Source
 from headrace.tables.schemas import read_schema
 
 _POLL_S = 2.0
@@ -39,7 +39,7 @@ class Signal(Enum):
     """The position has moved past a snapshot in which this reader had no batch."""
 
 
-class Step(NamedTuple):
+class StreamStep(NamedTuple):
     batch: Any
     """The batch, or a `Signal` in its place."""
     position: Position
@@ -56,9 +56,9 @@ class SnapshotFacts(NamedTuple):
 
 @dataclass
 class Cursor:
-    remote: Remote
-    reader: Reader
-    surveyor: Surveyor
+    remote: FeedClient
+    reader: BlockReader
+    manifest_loader: ManifestLoader
     order: Order
     rank: int
     format: str
@@ -76,7 +76,7 @@ class Cursor:
     def source(self, snapshot: feed.Snapshot) -> Source:
         source = self._source
         if source is None or source.snapshot != snapshot:
-            source = self._source = self.surveyor.survey(snapshot, self.reader)
+            source = self._source = self.manifest_loader.survey(snapshot, self.reader)
             self._remember(snapshot, SnapshotFacts(source.digest, source.bad_records))
         return source
 
@@ -97,9 +97,9 @@ class Cursor:
     def start_over(self, snapshot: feed.Snapshot, schema: bytes) -> None:
         """Turn to a resumed run's snapshot, whose schema may not be today's."""
         self.reader.drop_kept(idle_s=0)
-        self._source = self.surveyor.query = None
+        self._source = self.manifest_loader.query = None
         if schema:
-            self.surveyor.settle(read_schema(schema), self.reader)
+            self.manifest_loader.settle(read_schema(schema), self.reader)
         self.source(snapshot)
 
     def stage(self, position: Position) -> Stage:
@@ -115,7 +115,7 @@ class Cursor:
 
     def require_unexpired(self, snapshot: feed.Snapshot) -> None:
         """A loop of no steps would pass for training, on a topic that once had rows."""
-        has_no_blocks = snapshot.starts == snapshot.ends or self.surveyor.query is None
+        has_no_blocks = snapshot.starts == snapshot.ends or self.manifest_loader.query is None
         if has_no_blocks and any(snapshot.starts):
             raise SnapshotUnavailable(
                 f"all the rows of topic {self.remote.topic!r} have expired or been deleted; write "
@@ -126,11 +126,17 @@ class Cursor:
         return self.stage(position).steps
 
     def walk(
-        self, position: Position, stride: int, hold: Hold, crew: Crew, *, writable: bool
-    ) -> Iterator[Step]:
+        self,
+        position: Position,
+        stride: int,
+        hold: Hold,
+        thread_group: ThreadGroup,
+        *,
+        writable: bool,
+    ) -> Iterator[StreamStep]:
         """Yield every `stride`th step, from a position on."""
         self.reader.begin_pass()
-        take = partial(self._take, stride=stride, crew=crew, writable=writable)
+        take = partial(self._take, stride=stride, thread_group=thread_group, writable=writable)
         if not self.follow:
             (stage := self.stage(position)).require_possible()
             yield from take(position, stage)
@@ -144,12 +150,14 @@ class Cursor:
                 yield from take(position, stage, end=end)
             hold.advance(end.snapshot)
             if not has_batches:
-                yield Step(Signal.PASSED, end)
+                yield StreamStep(Signal.PASSED, end)
             if idle_link is not None:
-                yield Step(Signal.IDLE, replace(end, idle_link=idle_link))
+                yield StreamStep(Signal.IDLE, replace(end, idle_link=idle_link))
                 return
-            with probes.span(records.Stage.PRODUCER):  # Only who has caught up waits here often.
-                number, link = self._next_link(end, crew, is_shared=is_shared)
+            with probes.span(
+                records.PipelineStage.PRODUCER
+            ):  # Only who has caught up waits here often.
+                number, link = self._next_link(end, thread_group, is_shared=is_shared)
                 position = self._enter(end, number, link, hold)
             if link.ends == end.snapshot.ends and self._ends_loop(end, number, link):
                 idle_link = number
@@ -160,22 +168,22 @@ class Cursor:
         stage: Stage,
         *,
         stride: int,
-        crew: Crew,
+        thread_group: ThreadGroup,
         writable: bool,
         end: Position | None = None,
-    ) -> Iterator[Step]:
+    ) -> Iterator[StreamStep]:
         """Yield a stage's steps. `end` is the position after the last of them, when following."""
         numbers = range(position.steps, stage.steps, stride)
-        source, share = self.source(position.snapshot), Share(stage, self.rank)
+        source, share = self.source(position.snapshot), RankShare(stage, self.rank)
         form = make_format(self.format, self.reader.schema, self.fill_null, writable=writable)
         for number, batch in zip(
-            numbers, batches(source, share, numbers, self.reader, form, crew), strict=False
+            numbers, batches(source, share, numbers, self.reader, form, thread_group), strict=False
         ):
             after = (
                 end if end and number == numbers[-1] else replace(position, steps=number + stride)
             )
             is_last = not end and number == stage.steps - 1
-            yield Step(batch, after, (*stage.seed, self.rank, number), is_last)
+            yield StreamStep(batch, after, (*stage.seed, self.rank, number), is_last)
 
     def _past(self, position: Position, stage: Stage, stride: int) -> Position:
         """Return the position after a link's last step. It needs only the rows that are carried."""
@@ -184,7 +192,9 @@ class Cursor:
         rest = replace(position.snapshot, starts=starts, seals=())
         if rest != position.snapshot:
             digest = (
-                self.surveyor.survey(rest, self.reader).digest if carried else _NO_BLOCKS_DIGEST
+                self.manifest_loader.survey(rest, self.reader).digest
+                if carried
+                else _NO_BLOCKS_DIGEST
             )
             self._remember(rest, SnapshotFacts(digest, source.bad_records))
         # Workers go on taking turns, so each starts the next link as far in as it is past this one.
@@ -210,7 +220,7 @@ class Cursor:
         return is_fresh and self.idle_timeout_s is not None
 
     def _next_link(
-        self, position: Position, crew: Crew, *, is_shared: bool
+        self, position: Position, thread_group: ThreadGroup, *, is_shared: bool
     ) -> tuple[int, feed.Increment]:
         """Return the next link that has records, or an empty one that has an effect."""
         number, timeout_s, after = position.link + 1, self.idle_timeout_s, position.snapshot
@@ -220,11 +230,12 @@ class Cursor:
             timeout_s = _FLUSH_AFTER_S
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         while True:
-            crew.check()
+            thread_group.check()
             left_s = max(0, deadline - time.monotonic())
             wait = (int(min(left_s, _POLL_S) * 1000), left_s <= _POLL_S)
             link = self.remote.follow(
-                feed.FollowRequest(position.chain, number, after, *wait, self._seen), crew.stopped
+                feed.FollowRequest(position.chain, number, after, *wait, self._seen),
+                thread_group.stopped,
             )
             if link is None:
                 continue

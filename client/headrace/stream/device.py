@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from headrace.errors import InvalidArgument
 from headrace.profiling import probes, recorder
-from headrace.profiling.clocks import Clock, clock_of, recording_on
-from headrace.profiling.records import COPY, Stage, Transfer
+from headrace.profiling.clocks import ProfilerClock, clock_of, recording_on
+from headrace.profiling.records import COPY, PipelineStage, Transfer
 from headrace.stream.formats import import_torch
 
 
-class Copy(NamedTuple):
+class DeviceCopy(NamedTuple):
     batch: Any
     copied: Any
     """A CUDA event, unless the copy is over."""
@@ -22,7 +22,7 @@ class Copy(NamedTuple):
     """A stamp, if a profile was running."""
 
 
-class Mover:
+class DeviceMover:
     """On CUDA, copies go through pinned memory on a side stream, and overlap the trainer's work."""
 
     def __init__(self, device: Any) -> None:
@@ -36,19 +36,19 @@ class Mover:
             ) from error
         self._side = _side_stream(self._device) if self._device.type == "cuda" else None
 
-    def start(self, batch: Any) -> Copy:
+    def start(self, batch: Any) -> DeviceCopy:
         """Begin the copy. Any thread may call this."""
-        with probes.span(Stage.UPLOAD):
+        with probes.span(PipelineStage.UPLOAD):
             if self._side is None:
                 started = self._stamp()
-                return Copy(self._each(batch, lambda t: t.to(self._device)), None, started)
+                return DeviceCopy(self._each(batch, lambda t: t.to(self._device)), None, started)
             pinned = self._each(batch, self._ready)
             with self._torch.cuda.stream(self._side):
                 started = self._stamp()
                 moved = self._each(pinned, lambda t: t.to(self._device, non_blocking=True))
-                return Copy(moved, self._side.record_event(), started)
+                return DeviceCopy(moved, self._side.record_event(), started)
 
-    def finish(self, copy: Copy) -> Any:
+    def finish(self, copy: DeviceCopy) -> Any:
         """Make the calling thread's CUDA stream wait for the copy."""
         waited = self._stamp()
         if copy.copied is not None:
@@ -112,7 +112,7 @@ def _side_stream(device: Any) -> Any:
     return torch.cuda.Stream(device)
 
 
-def _settle(clock: Clock, stamps: list[Any], size_bytes: int) -> list[Transfer] | None:
+def _settle(clock: ProfilerClock, stamps: list[Any], size_bytes: int) -> list[Transfer] | None:
     if (times := clock.read(stamps)) is None:
         return None
     started, waited, ended = times

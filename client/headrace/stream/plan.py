@@ -42,7 +42,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Line:
+class RowSequence:
     """Rows end to end. Piece `i` is `counts[i]` rows from `starts[i]` on: of its block, or of
     `subsets[picks[i]]`, which lists the rows that are left of a block that was partly used."""
 
@@ -53,11 +53,11 @@ class Line:
     subsets: Sequence[Ints] = ()
 
     @classmethod
-    def of_blocks(cls, blocks: Ints, rows: Ints) -> "Line":
+    def of_blocks(cls, blocks: Ints, rows: Ints) -> "RowSequence":
         return cls(blocks, np.zeros_like(blocks), rows[blocks], np.full_like(blocks, _WHOLE))
 
     @classmethod
-    def join(cls, lines: Sequence["Line"], subsets: Sequence[Ints]) -> "Line":
+    def join(cls, lines: Sequence["RowSequence"], subsets: Sequence[Ints]) -> "RowSequence":
         blocks, starts, counts, picks = map(
             np.concatenate, zip(*(line._columns for line in lines), strict=True)
         )
@@ -71,12 +71,12 @@ class Line:
     def rows(self) -> int:
         return int(self.counts.sum())
 
-    def part(self, first: int, end: int) -> "Line":
+    def part(self, first: int, end: int) -> "RowSequence":
         """Return a range of the pieces."""
         blocks, starts, counts, picks = (column[first:end].copy() for column in self._columns)
-        return Line(blocks, starts, counts, picks, self.subsets)
+        return RowSequence(blocks, starts, counts, picks, self.subsets)
 
-    def stretch(self, start: int, end: int) -> "Line":
+    def stretch(self, start: int, end: int) -> "RowSequence":
         """Return a range of the rows."""
         if start >= end:
             return self.part(0, 0)
@@ -89,11 +89,11 @@ class Line:
         line.counts[-1] -= ends[last] - end
         return line
 
-    def shuffled(self, seed: Sequence[int]) -> "Line":
+    def shuffled(self, seed: Sequence[int]) -> "RowSequence":
         """Return the pieces in another order."""
         order = _permutation(seed, len(self.blocks))
         blocks, starts, counts, picks = (column[order] for column in self._columns)
-        return Line(blocks, starts, counts, picks, self.subsets)
+        return RowSequence(blocks, starts, counts, picks, self.subsets)
 
     def pieces(self) -> Iterator[Piece]:
         for block, start, count, pick in zip(*(c.data for c in self._columns), strict=True):
@@ -103,7 +103,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Window:
-    line: Line
+    line: RowSequence
     seed: Sequence[int] | None
     skip: int = 0
     """How many of its rows, in their final order, were delivered already."""
@@ -113,7 +113,7 @@ class Window:
         return _permutation(self.seed or (), self.line.rows)
 
 
-class Share:
+class RankShare:
     """One rank's part of a stage."""
 
     def __init__(self, stage: "Stage", rank: int) -> None:
@@ -159,7 +159,7 @@ class Stage:
 
     def __init__(
         self,
-        line: Line,
+        line: RowSequence,
         row_bytes: NDArray[np.float64],
         order: Order,
         seed: Sequence[int],
@@ -179,7 +179,7 @@ class Stage:
     @classmethod
     def first(
         cls,
-        line: Line,
+        line: RowSequence,
         row_bytes: NDArray[np.float64],
         order: Order,
         seed: Sequence[int],
@@ -191,13 +191,13 @@ class Stage:
         stage = cls(line, row_bytes, order, seed, shape)
         if order.shuffle and keeps_tail:
             used = line.stretch(0, stage.used_rows)
-            stage.line = Line.join([used.shuffled(seed), stage.unused], line.subsets)
+            stage.line = RowSequence.join([used.shuffled(seed), stage.unused], line.subsets)
         elif order.shuffle:
             stage.line = line.shuffled(seed)
         return stage
 
     @property
-    def unused(self) -> Line:
+    def unused(self) -> RowSequence:
         """The rows that `drop_last` leaves out."""
         return self.line.stretch(self.used_rows, self.line.rows)
 
@@ -218,16 +218,16 @@ class Stage:
         subsets = list(self.line.subsets)
         lines = []
         for rank in range(self.shape.world_size):
-            share = Share(self, rank)
+            share = RankShare(self, rank)
             for window in share.windows(share.row_at(steps)):
                 lines.append(_unused(window, subsets) if window.skip else window.line)
         lines.append(self.unused)
         return Stage(
-            Line.join(lines, subsets), self.row_bytes, self.order, [*self.seed, steps], shape
+            RowSequence.join(lines, subsets), self.row_bytes, self.order, [*self.seed, steps], shape
         )
 
 
-def _unused(window: Window, subsets: list[Ints]) -> Line:
+def _unused(window: Window, subsets: list[Ints]) -> RowSequence:
     """Return the rows of a window that were not delivered, and add their lists to `subsets`."""
     line = window.line
     unused = np.ones(line.rows, bool)
@@ -241,7 +241,7 @@ def _unused(window: Window, subsets: list[Ints]) -> Line:
     picks = len(subsets) + np.arange(len(left))
     subsets += left
     kept = counts > 0
-    return Line(line.blocks[kept], np.zeros_like(counts[kept]), counts[kept], picks[kept])
+    return RowSequence(line.blocks[kept], np.zeros_like(counts[kept]), counts[kept], picks[kept])
 
 
 def seed_words(seed: Sequence[int]) -> list[int]:

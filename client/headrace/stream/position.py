@@ -46,7 +46,7 @@ class Position(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, shape=shape, steps=0, stages=stages)
 
 
-class Identity(msgspec.Struct, frozen=True):
+class StreamIdentity(msgspec.Struct, frozen=True):
     """What a state's position means nothing without."""
 
     topic: str
@@ -69,7 +69,7 @@ class Identity(msgspec.Struct, frozen=True):
         columns: Sequence[str] | None,
         *,
         follow: bool,
-    ) -> "Identity":
+    ) -> "StreamIdentity":
         on_error = "skip" if query.skip_bad else "raise"
         digests = _digest(query.filters), _digest(sorted(columns or ()) if query.skip_bad else ())
         mixing = order if order.shuffle else Order(False, 0, 0)
@@ -82,14 +82,16 @@ def _digest(value: object) -> str:
 
 class _State(msgspec.Struct):
     version: int
-    identity: Identity
+    identity: StreamIdentity
     position: Position
     schema: bytes
     """A compressed Arrow schema message, or nothing."""
     digest: int
 
 
-def to_state(identity: Identity, position: Position, schema: bytes, digest: int) -> dict[str, Any]:
+def to_state(
+    identity: StreamIdentity, position: Position, schema: bytes, digest: int
+) -> dict[str, Any]:
     version = VERSION if identity.follow else 1
     state: dict[str, Any] = msgspec.json.decode(
         msgspec.json.encode(
@@ -99,7 +101,7 @@ def to_state(identity: Identity, position: Position, schema: bytes, digest: int)
     return state
 
 
-def from_state(state: Any, identity: Identity) -> tuple[Position, bytes, int]:
+def from_state(state: Any, identity: StreamIdentity) -> tuple[Position, bytes, int]:
     """Raises `InvalidArgument` unless the state is of a stream like this one."""
     try:
         if state["version"] > VERSION:
@@ -110,7 +112,7 @@ def from_state(state: Any, identity: Identity) -> tuple[Position, bytes, int]:
         raise InvalidArgument(
             f"this is not a stream's state ({error}); pass what state_dict returned"
         ) from error
-    for name in Identity.__struct_fields__:
+    for name in StreamIdentity.__struct_fields__:
         theirs, ours = getattr(saved.identity, name), getattr(identity, name)
         if theirs != ours:
             hashed = name in ("filters", "columns")

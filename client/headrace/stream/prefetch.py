@@ -1,7 +1,7 @@
 """A stream's threads: running iterators ahead of their consumer, and ending all of them.
 
 A thread that is inside pyarrow when the interpreter ends aborts the process. So every thread of a
-stream belongs to a `Crew`, and both closing the stream and exiting wait until they have ended.
+stream belongs to a `ThreadGroup`, and both closing the stream and exiting wait until they have ended.
 Threads are found by their names, which also covers those that a pool is just starting.
 """
 
@@ -23,24 +23,24 @@ R = TypeVar("R")
 
 _PREFIX = "headrace-stream-"
 _STOPPED = "this stream is closed, or a newer loop has taken it over"
-_crews: "WeakSet[Crew]" = WeakSet()
+_thread_groups: "WeakSet[Crew]" = WeakSet()
 
 
-class Threads:
+class StreamThreads:
     """All the threads of one stream."""
 
     def __init__(self) -> None:
         self._prefix = f"{_PREFIX}{uuid4().hex[:8]}-"
 
-    def new_crew(self) -> "Crew":
-        return Crew(self._prefix)
+    def new_thread_group(self) -> "ThreadGroup":
+        return ThreadGroup(self._prefix)
 
     def join(self) -> None:
         """Stop every crew, and wait for its threads."""
         _join(self._prefix)
 
 
-class Crew:
+class ThreadGroup:
     """Threads that stop together, such as those of one loop over a stream."""
 
     def __init__(self, prefix: str) -> None:
@@ -50,7 +50,7 @@ class Crew:
         self._queues: WeakSet[_Ahead[Any]] = WeakSet()
         self._pools: WeakSet[ThreadPoolExecutor] = WeakSet()
         self._pid = os.getpid()
-        _crews.add(self)
+        _thread_groups.add(self)
 
     def spawn(self, role: str, work: Callable[[], None]) -> None:
         """Run work in a thread. It must return soon after `stopped` is set."""
@@ -148,9 +148,9 @@ class _Ahead(Generic[T]):
 
 
 def _join(prefix: str) -> None:
-    for crew in list(_crews):
-        if crew.prefix.startswith(prefix):
-            crew.stop()
+    for thread_group in list(_thread_groups):
+        if thread_group.prefix.startswith(prefix):
+            thread_group.stop()
     # One that is ending may have started another.
     while running := [
         thread

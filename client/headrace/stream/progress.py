@@ -27,12 +27,12 @@ from headrace import ranks
 from headrace.errors import InvalidArgument
 from headrace.stream.position import Position
 
-_all: "WeakSet[Progress]" = WeakSet()
+_all: "WeakSet[EpochProgress]" = WeakSet()
 NOT_CHOSEN = -1
 _MAX_WORKERS = 256
 
 
-class Shared(Structure):
+class SharedProgress(Structure):
     """There is no lock. This module's docstring says who writes each field, and when."""
 
     _fields_ = (
@@ -50,7 +50,7 @@ class WorkerLink:
     """What a stream and its copies in DataLoader workers tell each other, in shared memory."""
 
     def __init__(self) -> None:
-        self.shared: Any = RawValue(Shared, NOT_CHOSEN, 0, 0, 1)
+        self.shared: Any = RawValue(SharedProgress, NOT_CHOSEN, 0, 0, 1)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy that is not for a child process is a stream of its own.
@@ -63,7 +63,7 @@ class WorkerLink:
 
     def detach(self) -> None:
         """Go on with a copy of the fields, which other processes do not see."""
-        data, self.shared = bytes(self.shared), RawValue(Shared)
+        data, self.shared = bytes(self.shared), RawValue(SharedProgress)
         memoryview(self.shared).cast("B")[:] = data
 
     def claim_start(self, worker: int, workers: int) -> bool:
@@ -78,7 +78,7 @@ class WorkerLink:
         return set(self.shared.starts[: self.shared.workers]) == {self.shared.loads}
 
 
-class Progress:
+class EpochProgress:
     def __init__(
         self, position: Position, link: WorkerLink, count_steps: Callable[[Position], int] | None
     ) -> None:

@@ -15,10 +15,10 @@ from headrace.connection.waiting import cancelled
 from headrace.decoding.selection import Selection
 from headrace.errors import BrokerUnavailable, InvalidArgument
 from headrace.profiling import probes
-from headrace.profiling.records import Stage
-from headrace.stream.prefetch import Crew
-from headrace.stream.remote import Door, Remote
-from headrace.stream.transports import Block, Local, Network, Received, Transport
+from headrace.profiling.records import PipelineStage
+from headrace.stream.prefetch import ThreadGroup
+from headrace.stream.remote import BrokerAddress, FeedClient
+from headrace.stream.transports import Block, HttpTransport, LocalTransport, Received, Transport
 from headrace.tables.blocks import decode_block
 from headrace.tables.schemas import conform
 from headrace.units import MIB
@@ -32,12 +32,12 @@ _KEPT_BYTES = 1024 * MIB
 _IDLE_S = 30.0
 
 
-Group = dict[feed.Range, int]
+Group = dict[feed.BlockRange, int]
 """The blocks of one request, and how many rows the query keeps of each."""
 
 
-class Reader:
-    def __init__(self, remote: Remote, transport: str) -> None:
+class BlockReader:
+    def __init__(self, remote: FeedClient, transport: str) -> None:
         if transport not in _TRANSPORTS:
             raise InvalidArgument(f"{transport!r} is not a transport; use {', '.join(_TRANSPORTS)}")
         self.transport = self._wanted = transport
@@ -46,7 +46,7 @@ class Reader:
         self._query = feed.Query()
         self._selection: Selection | None = None
         self._passes = 0
-        self._kept: dict[feed.Range, pa.RecordBatch] = {}
+        self._kept: dict[feed.BlockRange, pa.RecordBatch] = {}
         """Leased blocks, from the second pass on. They cost no memory, and save asking again."""
         self._kept_bytes = 0
         self._used_at = 0.0
@@ -67,19 +67,21 @@ class Reader:
 
     def _try_sockets(self) -> BrokerUnavailable | None:
         remote = self._remote
-        for door in remote.doors.of_leaders() if remote.doors else [remote.door(0)]:
+        for endpoint in remote.endpoints.of_leaders() if remote.endpoints else [remote.endpoint(0)]:
             try:
-                Local(door.local, remote.watch(door.http)).close()
+                LocalTransport(endpoint.local, remote.watch(endpoint.http)).close()
             except BrokerUnavailable as failure:
-                if remote.doors:  # It is on another host only if it is running.
-                    remote.locate(door.http)
-                    if door not in remote.doors.by_id.values():
+                if remote.endpoints:  # It is on another host only if it is running.
+                    remote.locate(endpoint.http)
+                    if endpoint not in remote.endpoints.by_id.values():
                         raise
                 return failure
         return None
 
-    def _line(self, stopped: threading.Event) -> "_Line":
-        return _Line(self._remote, self._wanted if self._remote.doors else self.transport, stopped)
+    def _line(self, stopped: threading.Event) -> "_BrokerTransports":
+        return _BrokerTransports(
+            self._remote, self._wanted if self._remote.endpoints else self.transport, stopped
+        )
 
     def select(self, query: feed.Query) -> None:
         self._query, self._selection = query, Selection(query)
@@ -93,13 +95,13 @@ class Reader:
             self._kept, self._kept_bytes = {}, 0
 
     def read(
-        self, snapshot: feed.Snapshot, groups: Iterator[tuple[T, Group]], crew: Crew
-    ) -> Iterator[tuple[T, dict[feed.Range, pa.RecordBatch]]]:
+        self, snapshot: feed.Snapshot, groups: Iterator[tuple[T, Group]], thread_group: ThreadGroup
+    ) -> Iterator[tuple[T, dict[feed.BlockRange, pa.RecordBatch]]]:
         """Yield each group's blocks in order, with the tag that it came with."""
         local = self.transport == "local"
-        lines = [self._line(crew.stopped) for _ in range(1 if local else _CONNECTIONS)]
+        lines = [self._line(thread_group.stopped) for _ in range(1 if local else _CONNECTIONS)]
 
-        def fetch(tagged: tuple[T, Group]) -> tuple[T, dict[feed.Range, pa.RecordBatch]]:
+        def fetch(tagged: tuple[T, Group]) -> tuple[T, dict[feed.BlockRange, pa.RecordBatch]]:
             line = lines.pop()
             try:
                 return tagged[0], self._read_group(snapshot, tagged[1], line)
@@ -108,28 +110,30 @@ class Reader:
 
         try:
             yield from (
-                map(fetch, groups) if local else crew.map(fetch, groups, threads=_CONNECTIONS)
+                map(fetch, groups)
+                if local
+                else thread_group.map(fetch, groups, threads=_CONNECTIONS)
             )
         finally:
             for line in list(lines):
                 line.close()
 
     def read_raw(
-        self, snapshot: feed.Snapshot, ranges: list[feed.Range], query: feed.Query
+        self, snapshot: feed.Snapshot, ranges: list[feed.BlockRange], query: feed.Query
     ) -> list[pa.Buffer]:
         with closing(self._line(cancelled())) as line:
             return [block.data for block in line.read(snapshot, ranges, query)]
 
     def _read_group(
-        self, snapshot: feed.Snapshot, group: Group, line: "_Line"
-    ) -> dict[feed.Range, pa.RecordBatch]:
+        self, snapshot: feed.Snapshot, group: Group, line: "_BrokerTransports"
+    ) -> dict[feed.BlockRange, pa.RecordBatch]:
         self._used_at = time.monotonic()
         kept = {block: self._kept.get(block) for block in group}
         missing = [block for block, rows in kept.items() if rows is None]
         found = zip(missing, line.read(snapshot, missing, self._query), strict=True)
         selection = self._selection
         assert selection is not None
-        with probes.span(Stage.DECODE):
+        with probes.span(PipelineStage.DECODE):
             cut = {block: self._rows(block, data, group[block]) for block, data in found}
             for block, rows in kept.items():
                 if rows is not None:
@@ -137,7 +141,7 @@ class Reader:
                     cut[block] = selection.cut(rows, count=group[block]) if filtered else rows
         return cut
 
-    def _rows(self, where: feed.Range, block: Block, count: int) -> pa.RecordBatch:
+    def _rows(self, where: feed.BlockRange, block: Block, count: int) -> pa.RecordBatch:
         selection = self._selection
         assert selection is not None
         if not (block.leased or self._query.decode):
@@ -150,10 +154,10 @@ class Reader:
         return rows
 
 
-class _Line:
+class _BrokerTransports:
     """A connection to each broker, made when it is needed and again after a failure."""
 
-    def __init__(self, remote: Remote, kind: str, stopped: threading.Event) -> None:
+    def __init__(self, remote: FeedClient, kind: str, stopped: threading.Event) -> None:
         self._remote = remote
         self._kind = kind
         self._stopped = stopped
@@ -164,11 +168,11 @@ class _Line:
             self._transports.popitem()[1].close()
 
     def read(
-        self, snapshot: feed.Snapshot, ranges: list[feed.Range], query: feed.Query
+        self, snapshot: feed.Snapshot, ranges: list[feed.BlockRange], query: feed.Query
     ) -> list[Block]:
-        found: dict[feed.Range, Block] = {}
+        found: dict[feed.BlockRange, Block] = {}
         while rest := [each for each in ranges if each not in found]:
-            with probes.span(Stage.READ) as span:
+            with probes.span(PipelineStage.READ) as span:
                 attempt = partial(self._read_once, snapshot, rest, query)
                 asked, (blocks, disk_s) = self._remote.patiently(attempt, self._stopped)
                 span.disk_ns = round(disk_s * 1e9)
@@ -176,28 +180,28 @@ class _Line:
         return [found[each] for each in ranges]
 
     def _read_once(
-        self, snapshot: feed.Snapshot, ranges: list[feed.Range], query: feed.Query
-    ) -> tuple[list[feed.Range], Received]:
+        self, snapshot: feed.Snapshot, ranges: list[feed.BlockRange], query: feed.Query
+    ) -> tuple[list[feed.BlockRange], Received]:
         """Ask the leader of the first block for all that it leads."""
-        door = self._remote.door(ranges[0].partition)
-        if doors := self._remote.doors:
-            ranges = [ranges[0], *(r for r in ranges[1:] if doors.leads(door, r.partition))]
+        endpoint = self._remote.endpoint(ranges[0].partition)
+        if endpoints := self._remote.endpoints:
+            ranges = [ranges[0], *(r for r in ranges[1:] if endpoints.leads(endpoint, r.partition))]
         ranges = ranges[: feed.MAX_RANGES]
-        read = feed.ReadRequest(snapshot.topic_id, ranges, query, snapshot if doors else None)
+        read = feed.ReadRequest(snapshot.topic_id, ranges, query, snapshot if endpoints else None)
         try:
-            if door.http not in self._transports:
-                self._transports[door.http] = self._connect(door)
-            return ranges, self._transports[door.http].read(read)
+            if endpoint.http not in self._transports:
+                self._transports[endpoint.http] = self._connect(endpoint)
+            return ranges, self._transports[endpoint.http].read(read)
         except BrokerUnavailable:
             self.close()
             raise
 
-    def _connect(self, door: Door) -> Transport:
-        watch = self._remote.watch(door.http)
+    def _connect(self, endpoint: BrokerAddress) -> Transport:
+        watch = self._remote.watch(endpoint.http)
         if self._kind != "network":
             try:
-                return Local(door.local, watch)
+                return LocalTransport(endpoint.local, watch)
             except BrokerUnavailable as error:
                 if self._kind == "local" or isinstance(error.__cause__, BrokerUnavailable):
                     raise  # The latter is a broker that is here, and frozen.
-        return Network(door.http, self._remote.target.credentials, watch)
+        return HttpTransport(endpoint.http, self._remote.target.credentials, watch)

@@ -17,11 +17,11 @@ import msgspec
 
 from headrace.connection import feed
 from headrace.connection.address import Endpoint
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.waiting import Watch, cancelled
 from headrace.connection.web_client import TIMEOUT_S, WebClient
 from headrace.errors import BrokerUnavailable, Error, SnapshotUnavailable, no_leader
-from headrace.stream.prefetch import Crew
+from headrace.stream.prefetch import ThreadGroup
 
 T = TypeVar("T")
 
@@ -36,12 +36,12 @@ _FOLLOWER_RENEWAL_S = 2.0
 """At most, so that the broker soon hears what a follower no longer needs."""
 
 
-class Door(NamedTuple):
+class BrokerAddress(NamedTuple):
     http: Endpoint
     local: feed.LocalSocket
 
 
-class Doors:
+class BrokerEndpoints:
     """Where a stream finds each of a cluster's brokers."""
 
     def __init__(self, topic: str, routes: feed.Routes, reached: Endpoint) -> None:
@@ -55,7 +55,7 @@ class Doors:
         ]
         kind = -max(likeness, default=(0, 0, 0))[2]
         self.by_id = {
-            node_id: Door(
+            node_id: BrokerAddress(
                 Endpoint(
                     broker.listeners[min(kind, len(broker.listeners) - 1)][0] or reached.host,
                     broker.http_port,
@@ -65,42 +65,46 @@ class Doors:
             for node_id, broker in routes.brokers.items()
         }
 
-    def of_leaders(self) -> list[Door]:
+    def of_leaders(self) -> list[BrokerAddress]:
         return [self.by_id[node_id] for node_id in sorted(self.by_id.keys() & self._leaders)]
 
-    def of_partition(self, index: int) -> Door:
-        if door := self._find(index):
-            return door
+    def of_partition(self, index: int) -> BrokerAddress:
+        if endpoint := self._find(index):
+            return endpoint
         raise no_leader(self._topic, index)
 
-    def leads(self, door: Door, index: int) -> bool:
-        return self._find(index) is door
+    def leads(self, endpoint: BrokerAddress, index: int) -> bool:
+        return self._find(index) is endpoint
 
-    def _find(self, index: int) -> Door | None:
+    def _find(self, index: int) -> BrokerAddress | None:
         return self.by_id.get(self._leaders[index]) if index < len(self._leaders) else None
 
 
-class Remote:
+class FeedClient:
     """Any thread may use it. It keeps no connection, so a fork or a pickle of it works too."""
 
-    def __init__(self, target: Target, topic: str, *, reconnect_s: float) -> None:
+    def __init__(self, target: Bootstrap, topic: str, *, reconnect_s: float) -> None:
         self.topic = topic
         self.target = target
         self._reconnect_s = reconnect_s
         self._reached, self._http = target.find()
         self._local = feed.LocalSocket("", b"")
-        self.doors: Doors | None = None
+        self.endpoints: BrokerEndpoints | None = None
         """None for a single broker."""
         self._silent: Endpoint | None = None
         self._last_open: feed.OpenRequest | None = None
 
-    def door(self, partition: int) -> Door:
+    def endpoint(self, partition: int) -> BrokerAddress:
         """Raises `BrokerUnavailable` if the partition has no leader."""
-        return self.doors.of_partition(partition) if self.doors else Door(self._http, self._local)
+        return (
+            self.endpoints.of_partition(partition)
+            if self.endpoints
+            else BrokerAddress(self._http, self._local)
+        )
 
     def watch(self, http: Endpoint) -> Watch | None:
         """Return what tells a broker that is at work from a frozen one, if there are others."""
-        is_alone = self._last_open is not None and self.doors is None
+        is_alone = self._last_open is not None and self.endpoints is None
         return None if is_alone else partial(self.locate, http)
 
     def locate(self, http: Endpoint) -> None:
@@ -114,7 +118,7 @@ class Remote:
         self._adopt(msgspec.msgpack.decode(data, type=feed.Routes | None))
 
     def _adopt(self, routes: feed.Routes | None) -> None:
-        self.doors = Doors(self.topic, routes, self._reached) if routes else None
+        self.endpoints = BrokerEndpoints(self.topic, routes, self._reached) if routes else None
 
     def patiently(self, work: Callable[[], T], stopped: threading.Event | None = None) -> T:
         """Repeat `work` while a broker is away, for as long as a restart may take."""
@@ -128,7 +132,7 @@ class Remote:
             except BrokerUnavailable:
                 if deadline is None or time.monotonic() - began > 2 * TIMEOUT_S:  # A long count.
                     deadline = time.monotonic() + self._reconnect_s
-                pause_s = _RETRY_IN_CLUSTER_S if self.doors else _RETRY_S
+                pause_s = _RETRY_IN_CLUSTER_S if self.endpoints else _RETRY_S
                 if time.monotonic() >= deadline or (stopped or cancelled()).wait(pause_s):
                     raise
 
@@ -145,7 +149,9 @@ class Remote:
 
     def _find_again(self) -> None:
         """Ports, sockets and leaders may all have changed."""
-        known = [door.http for door in self.doors.by_id.values()] if self.doors else []
+        known = (
+            [endpoint.http for endpoint in self.endpoints.by_id.values()] if self.endpoints else []
+        )
         SystemRandom().shuffle(known)  # Not always the same one, since it may itself be behind.
         for http in sorted(known, key=lambda each: each == self._silent)[:_BROKERS_PER_TRY]:
             with suppress(BrokerUnavailable):
@@ -190,7 +196,7 @@ class Remote:
             try:
                 self._call("close", wanted, None, _BRIEF_S)
             except BrokerUnavailable:
-                if self.doors:
+                if self.endpoints:
                     self._find_again()
                     self._call("close", wanted, None, _BRIEF_S)
 
@@ -255,10 +261,10 @@ class Checkpoints:
 
 
 @dataclass
-class _Terms:
+class _HoldRequest:
     """What a hold asks of the broker. The renewing thread has this, but not the `Hold`."""
 
-    remote: Remote
+    remote: FeedClient
     name: str | None
     follows: bool
     is_handed_over: Callable[[], bool] | None
@@ -291,22 +297,22 @@ class Hold:
 
     def __init__(
         self,
-        remote: Remote,
+        remote: FeedClient,
         name: str | None,
         on_tick: Callable[[], None],
-        crew: Crew,
+        thread_group: ThreadGroup,
         *,
         follows: bool = False,
         is_handed_over: Callable[[], bool] | None = None,
     ) -> None:
         """The hold ends early once `is_handed_over` says that other processes have their own."""
-        self._terms = terms = _Terms(remote, name, follows, is_handed_over)
+        self._terms = terms = _HoldRequest(remote, name, follows, is_handed_over)
         self._on_tick = on_tick
         self.token = terms.token
-        self.crew = crew
+        self.thread_group = thread_group
         """The threads that renew the hold and report progress. Releasing the hold stops them."""
         self._renewing = False
-        self.release = weakref.finalize(self, _release, crew, os.getpid(), terms)
+        self.release = weakref.finalize(self, _release, thread_group, os.getpid(), terms)
 
     def take(self, snapshot: feed.Snapshot | None) -> feed.OpenResponse:
         """Hold a snapshot; with None, the named one or else the topic as it is now."""
@@ -317,7 +323,9 @@ class Hold:
         terms.hold_s, terms.expiry_s = opened.hold_ms / 1000, opened.expiry_ms / 1000
         if not self._renewing:
             self._renewing = True
-            self.crew.spawn("hold", partial(_renew, terms, self.crew.stopped, self._on_tick))
+            self.thread_group.spawn(
+                "hold", partial(_renew, terms, self.thread_group.stopped, self._on_tick)
+            )
         return opened
 
     def advance(self, snapshot: feed.Snapshot) -> None:
@@ -335,7 +343,7 @@ class Hold:
         self._terms.checkpoints = checkpoints
 
 
-def _renew(terms: _Terms, released: threading.Event, on_tick: Callable[[], None]) -> None:
+def _renew(terms: _HoldRequest, released: threading.Event, on_tick: Callable[[], None]) -> None:
     every_s = terms.hold_s / _RENEWALS_PER_HOLD
     while not released.wait(min(every_s, _FOLLOWER_RENEWAL_S) if terms.follows else every_s):
         with terms.sending:
@@ -347,11 +355,11 @@ def _renew(terms: _Terms, released: threading.Event, on_tick: Callable[[], None]
         on_tick()
 
 
-def _release(crew: Crew, pid: int, terms: _Terms) -> None:
+def _release(thread_group: ThreadGroup, pid: int, terms: _HoldRequest) -> None:
     if pid == os.getpid():  # A fork must not release its parent's hold.
-        crew.stopped.set()
+        thread_group.stopped.set()
         # A renewal that is under way would make the hold again.
         if terms.sending.acquire(timeout=_BRIEF_S):
             terms.sending.release()
-        crew.stop()
+        thread_group.stop()
         terms.let_go()

@@ -6,14 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.credentials import Credentials
 from headrace.errors import SnapshotUnavailable
 from headrace.names import check_snapshot_name, check_topic_name
-from headrace.stream.prefetch import Threads
-from headrace.stream.reader import Reader
-from headrace.stream.remote import Hold, Remote
-from headrace.stream.source import Surveyor
+from headrace.stream.prefetch import StreamThreads
+from headrace.stream.reader import BlockReader
+from headrace.stream.remote import FeedClient, Hold
+from headrace.stream.source import ManifestLoader
 
 _RECONNECT_S = 10
 _BLOCKS_PER_READ = 8
@@ -66,28 +66,28 @@ def scan(
     credentials: Credentials | None = None,
 ) -> Iterator[Scan]:
     check_topic_name(topic)
-    remote = Remote(Target(address, credentials), topic, reconnect_s=_RECONNECT_S)
-    reader, threads = Reader(remote, "auto"), Threads()
-    crew = threads.new_crew()
-    surveyor = Surveyor(
+    remote = FeedClient(Bootstrap(address, credentials), topic, reconnect_s=_RECONNECT_S)
+    reader, threads = BlockReader(remote, "auto"), StreamThreads()
+    thread_group = threads.new_thread_group()
+    manifest_loader = ManifestLoader(
         remote, columns=columns, filters=filters, decode=decode, schema=None, on_error=on_error
     )
-    hold = Hold(remote, snapshot, reader.drop_kept, threads.new_crew())
+    hold = Hold(remote, snapshot, reader.drop_kept, threads.new_thread_group())
     try:
         opened = hold.take(None).snapshot
         reader.choose_transport()
-        source = surveyor.survey(opened, reader)
+        source = manifest_loader.survey(opened, reader)
         numbers = source.rows.nonzero()[0].tolist()
         groups = (
             (at, source.group(numbers[at : at + _BLOCKS_PER_READ]))
             for at in range(0, len(numbers), _BLOCKS_PER_READ)
         )
-        fetched = crew.ahead(reader.read(opened, groups, crew), depth=1)
+        fetched = thread_group.ahead(reader.read(opened, groups, thread_group), depth=1)
         blocks = (block for _, group in fetched for block in group.values())
         yield Scan(reader.schema, int(source.rows.sum()), blocks, source.bad_records)
     except SnapshotUnavailable as error:
         raise remote.explain(error) from None
     finally:
-        crew.stop()
+        thread_group.stop()
         hold.release()
         threads.join()

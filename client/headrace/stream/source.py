@@ -15,8 +15,8 @@ from headrace.connection import feed
 from headrace.decoding.rows import infer_schema, records_in
 from headrace.errors import DataError, InvalidArgument
 from headrace.stream.plan import Ints
-from headrace.stream.reader import Group, Reader
-from headrace.stream.remote import Remote
+from headrace.stream.reader import BlockReader, Group
+from headrace.stream.remote import FeedClient
 from headrace.tables.filters import encode_filters
 from headrace.tables.schemas import merge_schemas, read_schema, select_columns
 
@@ -53,19 +53,19 @@ class Source:
     def row_bytes(self) -> NDArray[np.float64]:
         return self.sizes / np.maximum(self.rows, 1)
 
-    def range(self, block: int) -> feed.Range:
-        return feed.Range(*self.ranges[block].tolist())
+    def range(self, block: int) -> feed.BlockRange:
+        return feed.BlockRange(*self.ranges[block].tolist())
 
     def group(self, blocks: Iterable[int]) -> Group:
         return {self.range(block): int(self.rows[block]) for block in blocks}
 
 
-class Surveyor:
+class ManifestLoader:
     """Lists snapshots' blocks. The first that has any rows settles the schema for the rest."""
 
     def __init__(
         self,
-        remote: Remote,
+        remote: FeedClient,
         *,
         columns: Sequence[str] | None,
         filters: Any,
@@ -95,7 +95,7 @@ class Surveyor:
         self._columns = None if columns is None else tuple(columns)
         self._schema = schema
 
-    def survey(self, snapshot: feed.Snapshot, reader: Reader) -> Source:
+    def survey(self, snapshot: feed.Snapshot, reader: BlockReader) -> Source:
         if self.query is None:
             decode = self.asked.decode
             skips_strays = self.asked.skip_bad and not decode  # Rows need a schema to be judged.
@@ -116,7 +116,7 @@ class Surveyor:
                 return plain
         return Source.of(snapshot, self._remote.manifest(snapshot, self.query or self.asked))
 
-    def _infer_schema(self, source: Source, reader: Reader, codec: str) -> pa.Schema:
+    def _infer_schema(self, source: Source, reader: BlockReader, codec: str) -> pa.Schema:
         """Sample the oldest and the newest records of some partitions."""
         partitions = source.ranges[:, 0]
         blocks = {
@@ -137,7 +137,7 @@ class Surveyor:
             )
         return schema
 
-    def settle(self, schema: pa.Schema, reader: Reader) -> None:
+    def settle(self, schema: pa.Schema, reader: BlockReader) -> None:
         filtered = [condition.column for each in self.asked.filters for condition in each]
         wanted = self._columns or tuple(schema.names)
         needed = select_columns(

@@ -15,25 +15,25 @@ from msgspec.structs import replace
 
 from headrace import ranks
 from headrace.connection import feed
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.credentials import Credentials
 from headrace.errors import Error, InvalidArgument, SnapshotUnavailable
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.profiling import probes, session
-from headrace.profiling.records import Stage
+from headrace.profiling.records import PipelineStage
 from headrace.stream import adapters, callers
-from headrace.stream.cursor import Cursor, Signal, Step
-from headrace.stream.device import Mover, device_for_threads
+from headrace.stream.cursor import Cursor, Signal, StreamStep
+from headrace.stream.device import DeviceMover, device_for_threads
 from headrace.stream.formats import make_format
-from headrace.stream.odometer import Odometer
 from headrace.stream.plan import Order, Shape
-from headrace.stream.position import Identity, Position, from_state, to_state
-from headrace.stream.prefetch import Crew, Threads
-from headrace.stream.progress import Progress, WorkerLink
-from headrace.stream.reader import Reader
-from headrace.stream.remote import Checkpoints, Hold, Remote
+from headrace.stream.position import Position, StreamIdentity, from_state, to_state
+from headrace.stream.prefetch import StreamThreads, ThreadGroup
+from headrace.stream.progress import EpochProgress, WorkerLink
+from headrace.stream.reader import BlockReader
+from headrace.stream.remote import Checkpoints, FeedClient, Hold
+from headrace.stream.reporting import ProgressReporter
 from headrace.stream.rng import seeded
-from headrace.stream.source import Surveyor
+from headrace.stream.source import ManifestLoader
 from headrace.units import parse_size, seconds
 
 
@@ -98,15 +98,15 @@ class Stream(adapters.Adaptable):
         self._transform_threads = _whole("transform_threads", threads, 1)
         self._device = device
         if device is not None:
-            Mover(device)
+            DeviceMover(device)
         session.on_new_stream()
 
-        remote = Remote(
-            Target(address, credentials),
+        remote = FeedClient(
+            Bootstrap(address, credentials),
             topic,
             reconnect_s=seconds("reconnect_timeout", reconnect_timeout),
         )
-        surveyor = Surveyor(
+        manifest_loader = ManifestLoader(
             remote,
             columns=columns,
             filters=filters,
@@ -114,23 +114,25 @@ class Stream(adapters.Adaptable):
             schema=schema,
             on_error=on_error,
         )
-        reader = Reader(remote, transport)
+        reader = BlockReader(remote, transport)
         self._cursor = Cursor(
-            remote, reader, surveyor, order, rank, format, fill_null, follow, idle_s
+            remote, reader, manifest_loader, order, rank, format, fill_null, follow, idle_s
         )
-        self._identity = Identity.of(topic, surveyor.asked, order, columns, follow=follow)
+        self._identity = StreamIdentity.of(
+            topic, manifest_loader.asked, order, columns, follow=follow
+        )
         self._name = snapshot
         self._workers = WorkerLink()
-        self._threads = Threads()
+        self._threads = StreamThreads()
         self._needs_state = False
         """Whether the job that follows under this name has moved on, and its start is gone."""
         self._is_agreed = snapshot is not None
         """Whether every rank is sure to have this snapshot."""
         self._hold: Hold | None = self._new_hold()
         count_steps = None if follow else self._cursor.count_steps
-        self._progress = Progress(self._open(self._hold, shape), self._workers, count_steps)
-        self._crew: Crew | None = None
-        self._odometer: Odometer | None = None
+        self._progress = EpochProgress(self._open(self._hold, shape), self._workers, count_steps)
+        self._thread_group: ThreadGroup | None = None
+        self._reporter: ProgressReporter | None = None
         self._closed = False
         self._pid: int | None = os.getpid()
         make_format(format, self.schema, fill_null)
@@ -156,7 +158,7 @@ class Stream(adapters.Adaptable):
             cursor.remote,
             self._name,
             cursor.reader.drop_kept,
-            self._threads.new_crew(),
+            self._threads.new_thread_group(),
             follows=cursor.follow,
             is_handed_over=self._workers.have_started if hands_over else None,
         )
@@ -261,7 +263,7 @@ class Stream(adapters.Adaptable):
             )
         if checkpoints := self._join_job(hold):
             checkpoints.note(position.snapshot)
-        query = self._cursor.surveyor.query
+        query = self._cursor.manifest_loader.query
         # A table snapshot gives its own schema again. An inferred or an earlier one must travel.
         travels = query and (query.decode or self._cursor.follow)
         schema = query.schema if query and travels else b""
@@ -360,10 +362,10 @@ class Stream(adapters.Adaptable):
         else:
             self._cursor.require_unexpired(progress.position.snapshot)
         progress.open_loop()
-        if self._crew:
-            self._crew.stop()
-        self._crew = self._threads.new_crew()
-        return probes.fetches(self._deliver(hold, self._crew), transport=self.transport)
+        if self._thread_group:
+            self._thread_group.stop()
+        self._thread_group = self._threads.new_thread_group()
+        return probes.fetches(self._deliver(hold, self._thread_group), transport=self.transport)
 
     def _check_ranks(self) -> None:
         if self._progress.position.shape.world_size == 1:
@@ -379,59 +381,71 @@ class Stream(adapters.Adaptable):
                 "Trainer(train_dataset=stream), with any work on batches in the stream's transform"
             )
 
-    def _deliver(self, hold: Hold, crew: Crew) -> Iterator[Any]:
-        crew.check()
+    def _deliver(self, hold: Hold, thread_group: ThreadGroup) -> Iterator[Any]:
+        thread_group.check()
         self._awaits_group = False
         cursor, progress, checkpoints = self._cursor, self._progress, hold.checkpoints
         start, (_, workers) = progress.start_loop(), ranks.find_worker() or (0, 1)
-        if self._odometer is None:
-            self._odometer = Odometer(cursor.remote, hold, cursor.rank, start)
-        odometer, mover = self._odometer, None if self._device is None else Mover(self._device)
-        odometer.transport, odometer.asked_at = self.transport, perf_counter()
+        if self._reporter is None:
+            self._reporter = ProgressReporter(cursor.remote, hold, cursor.rank, start)
+        reporter, mover = (
+            self._reporter,
+            None if self._device is None else DeviceMover(self._device),
+        )
+        reporter.transport, reporter.asked_at = self.transport, perf_counter()
         try:
-            steps = cursor.walk(start, workers, hold, crew, writable=callers.is_data_loader())
+            steps = cursor.walk(
+                start, workers, hold, thread_group, writable=callers.is_data_loader()
+            )
             for batch, position, _, is_last in self._prepared(
-                odometer.counting(steps), mover, crew
+                reporter.counting(steps), mover, thread_group
             ):
-                crew.check()
+                thread_group.check()
                 progress.arrive(position, is_last=is_last)
                 if checkpoints:
                     checkpoints.delivered = position.snapshot
                 if type(batch) is not Signal:
                     batch = mover.finish(batch) if mover else batch
-                    odometer.arrive(position)
+                    reporter.arrive(position)
                     yield batch
-                    odometer.asked_at = perf_counter()
-            if not crew.stopped.is_set():  # A newer loop would own the position.
+                    reporter.asked_at = perf_counter()
+            if not thread_group.stopped.is_set():  # A newer loop would own the position.
                 progress.end_loop()
         except SnapshotUnavailable as error:
             raise cursor.remote.explain(error) from None
         finally:
-            odometer.arrive(progress.position)
-            crew.stop()
+            reporter.arrive(progress.position)
+            thread_group.stop()
 
-    def _prepared(self, steps: Iterator[Step], mover: Mover | None, crew: Crew) -> Iterator[Step]:
+    def _prepared(
+        self, steps: Iterator[StreamStep], mover: DeviceMover | None, thread_group: ThreadGroup
+    ) -> Iterator[StreamStep]:
         """Run the transform, and start the copy to the device, ahead of the trainer."""
         if not ((transform := self._transform) or mover):
             return steps
         choose_device = device_for_threads(self._device)
 
-        def prepare(step: Step) -> Step:
+        def prepare(step: StreamStep) -> StreamStep:
             if type(batch := step.batch) is Signal:
                 return step
             choose_device()
             if transform:
-                with probes.span(Stage.TRANSFORM), seeded(step.seed):
+                with probes.span(PipelineStage.TRANSFORM), seeded(step.seed):
                     batch = transform(batch)
             return step._replace(batch=mover.start(batch) if mover else batch)
 
-        return crew.map(prepare, steps, threads=self._transform_threads if transform else 1)
+        return thread_group.map(prepare, steps, threads=self._transform_threads if transform else 1)
 
     def _enter_process(self) -> None:
         """A fork or a copy has none of the original's threads, and needs a hold of its own."""
         if self._pid != os.getpid():
-            self._pid, self._hold, self._crew, self._odometer = os.getpid(), None, None, None
-            self._threads = Threads()
+            self._pid, self._hold, self._thread_group, self._reporter = (
+                os.getpid(),
+                None,
+                None,
+                None,
+            )
+            self._threads = StreamThreads()
             self._progress.enter_process()
 
     def _settle_in(self, *, will_move: bool = False) -> Hold:
@@ -452,8 +466,8 @@ class Stream(adapters.Adaptable):
         """
         self._closed = True
         self._enter_process()
-        if self._crew:
-            self._crew.stop()
+        if self._thread_group:
+            self._thread_group.stop()
         if self._hold:
             self._hold.release()
         self._threads.join()

@@ -45,7 +45,7 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-class Network:
+class HttpTransport:
     def __init__(
         self, endpoint: Endpoint, credentials: Credentials, watch: Watch | None = None
     ) -> None:
@@ -60,10 +60,10 @@ class Network:
             return _receive(response.read(feed.LENGTH_BYTES), response.readinto, ())
 
 
-class Local:
-    def __init__(self, door: feed.LocalSocket, watch: Watch | None = None) -> None:
+class LocalTransport:
+    def __init__(self, endpoint: feed.LocalSocket, watch: Watch | None = None) -> None:
         """Raises `BrokerUnavailable` if the socket is on another host, or out of reach."""
-        path = Path(door.socket)
+        path = Path(endpoint.socket)
         self._watch = watch
         self._socket = socket.socket(socket.AF_UNIX)
         try:
@@ -71,8 +71,8 @@ class Local:
             with feed.socket_address(path) as address:
                 self._socket.connect(address)
             make_cancellable(self._socket)
-            self._socket.sendall(feed.framed(door))
-            if door.run_id and not self._wait(self._socket.recv, 1):
+            self._socket.sendall(feed.framed(endpoint))
+            if endpoint.run_id and not self._wait(self._socket.recv, 1):
                 raise OSError(0, "another broker has that path on this host")
         except OSError as error:
             self.close()

@@ -37,8 +37,8 @@ def serve(
     folder: StoreDir = DEFAULT_STORE,
 ) -> None:
     """Serve the flows' page and API. Its token is HEADRACE_FLOW_TOKEN, or a new one."""
-    from headrace_flow.web.desk import Desk
+    from headrace_flow.web.run_service import RunService
     from headrace_flow.web.server import serve_until_stopped
 
-    desk = Desk(folder, files or [], broker=broker, processor=processor)
-    serve_until_stopped(desk, host=host, port=port, tls_cert=tls_cert, tls_key=tls_key)
+    run_service = RunService(folder, files or [], broker=broker, processor=processor)
+    serve_until_stopped(run_service, host=host, port=port, tls_cert=tls_cert, tls_key=tls_key)

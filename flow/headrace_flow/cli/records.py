@@ -128,14 +128,14 @@ def get(
         raise InvalidArgument(f"{output!r} names no output; write it as STEP.OUTPUT")
     with Store(folder) as store:
         content = artifacts.find(RunView(store, id), step + bracket[:1], name)
-        artifacts.save(store.shelves, content, to)
+        artifacts.save(store.blobs, content, to)
 
 
 @app.command()
 def code(id: RunId, step: StepName, to: Destination, folder: StoreDir = DEFAULT_STORE) -> None:
     """Save the folder of code that a step ran with."""
     with Store(folder) as store:
-        artifacts.save(store.shelves, artifacts.find(RunView(store, id), step, None), to)
+        artifacts.save(store.blobs, artifacts.find(RunView(store, id), step, None), to)
 
 
 @app.command()
@@ -151,7 +151,7 @@ def lineage(
             if not source.isdecimal():
                 raise InvalidArgument(f"{source!r} is not a run's number; give FILE, or RUN STEP")
             id = int(source)
-        elif origin := store.runs.origin(store.shelves.scanner().scan(Path(source)).aliases):
+        elif origin := store.runs.origin(store.blobs.scanner().scan(Path(source)).aliases):
             id, step = origin
         else:
             raise NotFound(f"no run in this store has made {source}")

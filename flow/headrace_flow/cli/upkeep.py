@@ -94,7 +94,7 @@ def set_project(
 def publish(file: FlowFile, folder: StoreDir = DEFAULT_STORE) -> None:
     """Put a file's operations in the store, with their code, for any flow to use."""
     with Store(folder, create=True) as store:
-        found = read_operations(file, scanner := store.shelves.scanner())
+        found = read_operations(file, scanner := store.blobs.scanner())
         store.operations.publish(found, scanner)
     print(f"Published {', '.join(map(str, found))}.")
 
@@ -122,7 +122,7 @@ def list_operations(folder: StoreDir = DEFAULT_STORE, as_json: Json = False) -> 
 def status(folder: StoreDir = DEFAULT_STORE, as_json: Json = False) -> None:
     """Show where the contents are."""
     with Store(folder) as store:
-        current, holdings = store.shelves.location.url, store.shelves.holdings()
+        current, holdings = store.blobs.location.url, store.blobs.holdings()
     if as_json:
         places = {url: {"files": n, "size_bytes": size} for url, (n, size) in holdings.items()}
         print_json({"location": current, "locations": places})
@@ -149,9 +149,9 @@ def gc(
     """Delete what has expired, and what crashes have left. Runs also do this, hourly."""
     with Store(folder) as store:
         if only_copy:
-            store.shelves.ownership.reclaim()
+            store.blobs.ownership.reclaim()
         collected = store.collect()
-        borrowed = store.shelves.ownership.borrowed_urls()
+        borrowed = store.blobs.ownership.borrowed_urls()
     for url in borrowed:
         say(
             f"headrace: nothing is deleted from {url}, which is shared with another copy of this "
@@ -177,7 +177,7 @@ def migrate(
     """Move the contents to another back end, while runs go on. The index stays in --store."""
     with Store(folder, create=True) as store:
         location = Location(to, endpoint, region, host_credentials)
-        moved = migration.migrate(store.index, store.shelves, location)
+        moved = migration.migrate(store.index, store.blobs, location)
     for cause in moved.damaged:
         say(f"headrace: {cause}; it is forgotten, so that runs make it again")
     if as_json:

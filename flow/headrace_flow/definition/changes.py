@@ -40,9 +40,9 @@ def changed(flow: Flow, changes: Changes) -> Flow:
         name, param = _parameter(steps, key)
         values = [_value(steps[name], param, key, text) for text in _items(texts)]
         steps[name] = replace(steps[name], grid=steps[name].grid | {param: values})
-    for aim, maximize in ((changes.minimize, False), (changes.maximize, True)):
-        if aim is not None:
-            name, metric = _split(steps, aim, "METRIC")
+    for objective, maximize in ((changes.minimize, False), (changes.maximize, True)):
+        if objective is not None:
+            name, metric = _split(steps, objective, "METRIC")
             steps[name] = replace(steps[name], objective=Objective(metric, maximize))
     return replace(flow, steps=steps, broker=changes.broker or flow.broker)
 

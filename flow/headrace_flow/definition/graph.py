@@ -20,7 +20,7 @@ Axis = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Node:
+class StepNode:
     name: str
     family: str
     """The step's name."""
@@ -37,9 +37,9 @@ class Node:
         return list(dict.fromkeys(name for names in self.feeds.values() for name in names))
 
 
-def expand(flow: Flow) -> dict[str, Node]:
+def expand(flow: Flow) -> dict[str, StepNode]:
     """Return the nodes, each after those that it needs. Raises `InvalidArgument`."""
-    families: dict[str, list[Node]] = {}
+    families: dict[str, list[StepNode]] = {}
     count = 0
     for name in _in_order(flow.steps):
         step = flow.steps[name]
@@ -58,7 +58,9 @@ def expand(flow: Flow) -> dict[str, Node]:
     return {node.name: node for nodes in families.values() for node in nodes}
 
 
-def _node(flow: Flow, name: str, point: dict[Axis, int], done: Mapping[str, list[Node]]) -> Node:
+def _node(
+    flow: Flow, name: str, point: dict[Axis, int], done: Mapping[str, list[StepNode]]
+) -> StepNode:
     step = flow.steps[name]
     values = {(owner, k): flow.steps[owner].grid[k][at] for (owner, k), at in point.items()}
     label = ",".join(
@@ -75,7 +77,7 @@ def _node(flow: Flow, name: str, point: dict[Axis, int], done: Mapping[str, list
         if link.output
     }
     params = step.params | {param: values[name, param] for param in step.grid}
-    return Node(f"{name}[{label}]" if point else name, name, step, point, label, params, feeds)
+    return StepNode(f"{name}[{label}]" if point else name, name, step, point, label, params, feeds)
 
 
 def _in_order(steps: Mapping[str, Step]) -> list[str]:

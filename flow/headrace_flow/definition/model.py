@@ -17,7 +17,7 @@ _NAME = re.compile(r"\w[\w-]{0,99}")
 _DOTTED_NAME = re.compile(r"\w[\w.-]{0,99}")
 
 
-class Needs(msgspec.Struct, frozen=True, omit_defaults=True):
+class Resources(msgspec.Struct, frozen=True, omit_defaults=True):
     """What is set aside for a step. Zero is nothing, and no limit."""
 
     cpus: float = 0
@@ -30,7 +30,7 @@ class Objective(msgspec.Struct, frozen=True):
     maximize: bool
 
 
-class Link(msgspec.Struct, frozen=True, omit_defaults=True):
+class InputSource(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where an input comes from."""
 
     kind: str
@@ -49,12 +49,12 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     run: tuple[str, ...] = ()
     code: str = ""
     """The id of a folder."""
-    inputs: dict[str, Link] = {}
+    inputs: dict[str, InputSource] = {}
     outputs: tuple[str, ...] = ()
     params: dict[str, Any] = {}
     grid: dict[str, list[Any]] = {}
     env: dict[str, str] = {}
-    needs: Needs = Needs()
+    needs: Resources = Resources()
     timeout_ms: int | None = None
     retries: int = 0
     cache: bool = True

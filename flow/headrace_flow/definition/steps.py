@@ -16,10 +16,10 @@ from headrace_flow.definition.model import (
     BEST,
     FILE,
     TOPIC,
-    Link,
-    Needs,
+    InputSource,
     Objective,
     Operation,
+    Resources,
     Step,
     check_name,
     unknown,
@@ -56,7 +56,7 @@ def read_operation(name: str, values: dict[str, Any], code: CodeReader) -> Opera
     owner = f"operation {check_name(name, 'an operation')!r}"
     table = convert_table(values, OperationTable, owner=owner)
     step, content = _program(owner, table, code)
-    inputs = {check_name(each, "an input"): Link(TOPIC, "") for each in table.inputs}
+    inputs = {check_name(each, "an input"): InputSource(TOPIC, "") for each in table.inputs}
     step = replace(_settings(owner, table, step), inputs=inputs, params=table.param)
     placeholders.check(owner, step)
     return Operation(name, table.version, step, content)
@@ -77,7 +77,7 @@ def _settings(owner: str, table: SharedTable, usual: Step) -> Step:
     return replace(
         usual,
         env=usual.env | table.env,
-        needs=Needs(
+        needs=Resources(
             table.cpu or float(usual.needs.cpus),
             table.memory or usual.needs.memory_bytes,
             table.gpu_memory or usual.needs.gpu_memory_bytes,
@@ -102,13 +102,13 @@ def _check_use(user: str, table: StepTable, keys: Collection[str], used: Operati
         raise unknown(owner, "parameter", name, used.step.params)
 
 
-def _link(owner: str, name: str, text: str) -> Link:
+def _link(owner: str, name: str, text: str) -> InputSource:
     kind, _, rest = text.partition(":") if ":" in text else ("", "", text)
     step, _, output = rest.partition(".")
     if kind == TOPIC:
         check_topic_name(rest)
     if kind in (FILE, TOPIC) and rest:
-        return Link(kind, rest)
+        return InputSource(kind, rest)
     if kind in ("", BEST, ALL) and step and output:
-        return Link(kind, step, output)
+        return InputSource(kind, step, output)
     raise InvalidArgument(f"input {name!r} of {owner} is {text!r}; give {_LINKS}")

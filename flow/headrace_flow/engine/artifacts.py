@@ -11,37 +11,37 @@ from headrace_flow.contents import Content, unpack
 from headrace_flow.definition.model import unknown
 from headrace_flow.engine.reports import RunView
 from headrace_flow.errors import NotFound
-from headrace_flow.store.shelves import Shelves
+from headrace_flow.store.blobs import BlobStore
 
 
 def find(view: RunView, step: str, output: str | None) -> Content:
     """With no output, it is the step's code. Raises `InvalidArgument` or `NotFound`."""
-    node, shelves = view.node(step), view.store.shelves
+    node, blobs = view.node(step), view.store.blobs
     if output is None:
-        return shelves.content(node.step.code, f"the code of {node.name}")
+        return blobs.content(node.step.code, f"the code of {node.name}")
     if output not in node.step.outputs:
         raise unknown(f"step {node.name!r}", "output", output, node.step.outputs)
     if not (artifact := (record := view.records[node.name]).outputs.get(output)):
         raise NotFound(f"{node.name} has no outputs in run {view.run.id}: it is {record.status}")
-    return shelves.content(artifact.id, f"{node.name}.{output}")
+    return blobs.content(artifact.id, f"{node.name}.{output}")
 
 
-def save(shelves: Shelves, content: Content, to: Path) -> None:
+def save(blobs: BlobStore, content: Content, to: Path) -> None:
     """It appears only once it is whole. It replaces nothing, but a plain file with a file."""
     try:
         if os.path.lexists(to) and (content.is_folder or to.is_symlink() or not to.is_file()):
             raise InvalidArgument(f"{to} exists; give a name that does not")
         with tempfile.TemporaryDirectory(dir=to.parent, prefix=".headrace-") as folder:
-            unpack(content, whole := Path(folder, "whole"), shelves.read)
+            unpack(content, whole := Path(folder, "whole"), blobs.read)
             whole.rename(to)
     except OSError as error:
         raise InvalidArgument(f"cannot write {to}: {error.strerror}") from error
 
 
-def as_one_file(shelves: Shelves, content: Content, name: str) -> Iterator[bytes]:
+def as_one_file(blobs: BlobStore, content: Content, name: str) -> Iterator[bytes]:
     """A folder comes as a tar file."""
     if not content.is_folder:
-        yield from shelves.read(content.files[0].digest)
+        yield from blobs.read(content.files[0].digest)
         return
     for folder in ("", *content.folders):
         entry = tarfile.TarInfo(f"{name}/{folder}")
@@ -51,6 +51,6 @@ def as_one_file(shelves: Shelves, content: Content, name: str) -> Iterator[bytes
         entry = tarfile.TarInfo(f"{name}/{file.path}")
         entry.size, entry.mode = file.size_bytes, 0o755 if file.executable else 0o644
         yield entry.tobuf()
-        yield from shelves.read(file.digest)
+        yield from blobs.read(file.digest)
         yield bytes(-file.size_bytes % tarfile.BLOCKSIZE)
     yield bytes(2 * tarfile.BLOCKSIZE)

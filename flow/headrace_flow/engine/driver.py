@@ -14,9 +14,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from headrace.errors import DataError, Error, one_line
-from headrace_flow.definition.graph import Node, expand
-from headrace_flow.engine.placement import Place, Placer, require_possible
-from headrace_flow.engine.progress import Progress
+from headrace_flow.definition.graph import StepNode, expand
+from headrace_flow.engine.placement import Placement, Placer, require_possible
+from headrace_flow.engine.progress import ProgressPrinter
 from headrace_flow.engine.recipes import Recipe, recipe_of
 from headrace_flow.engine.tasks import has_moved, make_task, within_quota
 from headrace_flow.errors import OverQuota
@@ -62,7 +62,7 @@ class Driver:
         self._flow = store.runs.flow(id)
         self._reuses = store.runs.get(id).kind != "reproduction"
         self._nodes = expand(self._flow)
-        self._progress = Progress(self._nodes, store.runs.steps(id))
+        self._progress = ProgressPrinter(self._nodes, store.runs.steps(id))
         self._placer = Placer(id, ())
         self._queue: dict[_Work, None] = {}
         self._running: dict[_Work, Task] = {}
@@ -110,7 +110,7 @@ class Driver:
             self._listener(name, record)
         return bool(news)
 
-    def _consider(self, node: Node) -> None:
+    def _consider(self, node: StepNode) -> None:
         if reason := self._progress.hindrance(node):
             self._end(node.name, "skipped", reason=reason)
             return
@@ -143,7 +143,7 @@ class Driver:
         else:
             self._possible_at = now
 
-    def _claim(self) -> list[tuple[_Work, Place]]:
+    def _claim(self) -> list[tuple[_Work, Placement]]:
         cache, placed = self._store.cache, []
         claims = cache.claims()
         for work in list(islice(self._queue, _CONSIDERED)):
@@ -168,7 +168,7 @@ class Driver:
         if self._progress.records[work.name].reason != reason:
             self._note(work.name, "waiting", reason=reason)
 
-    def _start(self, work: _Work, place: Place) -> None:
+    def _start(self, work: _Work, place: Placement) -> None:
         try:
             task = make_task(self._store, self._flow, work.recipe, place)
         except Error as error:
@@ -226,7 +226,7 @@ class Driver:
             self._keep(work, result, "ran")
 
         try:
-            store.shelves.admit(outcome.outputs.values(), outcome.copies, record)
+            store.blobs.admit(outcome.outputs.values(), outcome.copies, record)
         except OverQuota as error:
             self._fail(work, str(error))
 

@@ -18,7 +18,7 @@ from headrace_flow.engine.driver import Driver, Listener
 from headrace_flow.engine.placement import require_possible
 from headrace_flow.engine.tasks import within_quota
 from headrace_flow.engine.topics import Topics
-from headrace_flow.errors import StoreUnavailable
+from headrace_flow.errors import FlowStoreUnavailable
 from headrace_flow.processors.interface import Processor, open_processor
 from headrace_flow.store.collection import sweep_work
 from headrace_flow.store.runs import DONE, Kind, StepRecord
@@ -43,25 +43,25 @@ class Launch:
             self.processor.close()
         try:
             self.store.collect_if_due()
-        except StoreUnavailable as error:
+        except FlowStoreUnavailable as error:
             log.warning("headrace: what has expired was not deleted: %s", error)
 
 
 def read(store: Store, file: Path, changes: Changes, scanner: Scanner | None = None) -> Flow:
     """Return a file's flow, with its inputs yet to be fixed. Raises `InvalidArgument`."""
-    flow = read_flow(file, scanner or store.shelves.scanner(), store.operations.all)
+    flow = read_flow(file, scanner or store.blobs.scanner(), store.operations.all)
     expand(flow := changed(flow, changes))
     return flow
 
 
 def start(store: Store, file: Path, changes: Changes, *, processor: str) -> Launch:
-    flow = read(store, file, changes, scanner := store.shelves.scanner())
+    flow = read(store, file, changes, scanner := store.blobs.scanner())
     return _begin(store, flow, "run", None, processor, scanner)
 
 
 def clone(store: Store, id: int, changes: Changes, *, fresh: bool, processor: str | None) -> Launch:
     """It has that run's code. With `fresh`, topics and files are taken as they are now."""
-    flow, scanner = changed(store.runs.flow(id), changes), store.shelves.scanner()
+    flow, scanner = changed(store.runs.flow(id), changes), store.blobs.scanner()
     wanted = processor or store.runs.get(id).processor
     return _begin(store, flow, "clone", id, wanted, scanner if fresh else None)
 
@@ -85,7 +85,7 @@ def resume(store: Store, id: int, *, processor: str | None) -> Launch:
             records = runs.steps(id)
             for name, node in expand(flow).items():
                 record = records[name]
-                is_whole = all(store.shelves.has(each.id) for each in record.outputs.values())
+                is_whole = all(store.blobs.has(each.id) for each in record.outputs.values())
                 has_grounds = all(records[each].status in DONE for each in node.upstream)
                 if not (record.status in DONE and is_whole and has_grounds):
                     records[name] = StepRecord("waiting")
@@ -113,8 +113,8 @@ def _begin(
         scanner = fresh or Scanner()
         flow = _as_it_is(flow, scanner) if fresh else flow
         seen = [scanner.contents[id] for id in _sources(flow) if id in scanner.contents]
-        is_more = not all(store.shelves.has(each.id) for each in seen)
-        store.shelves.bring_in(seen, scanner.paths, record)
+        is_more = not all(store.blobs.has(each.id) for each in seen)
+        store.blobs.bring_in(seen, scanner.paths, record)
     except BaseException:
         processor.close()
         raise
@@ -155,5 +155,5 @@ def _sources(flow: Flow) -> dict[str, str]:
 
 def _use_sources(store: Store, id: int, flow: Flow) -> None:
     for content, what in _sources(flow).items():
-        store.shelves.require(content, what)
+        store.blobs.require(content, what)
     store.runs.use(id, _sources(flow))

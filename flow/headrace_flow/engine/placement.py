@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 from headrace.errors import InvalidArgument
 from headrace.gpu.jobs import Job
-from headrace.gpu.packing import HEADROOM_BYTES, Device, Packer
+from headrace.gpu.packing import HEADROOM_BYTES, GpuDevice, Packer
 from headrace.units import format_size
-from headrace_flow.definition.model import Needs, Step
+from headrace_flow.definition.model import Resources, Step
 from headrace_flow.processors.interface import Host
 from headrace_flow.store.cache import Reservation
 
 _ROUNDING = 1e-9
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     host: Host
-    gpu: Device | None
+    gpu: GpuDevice | None
 
 
 def require_possible(steps: Mapping[str, Step], hosts: Sequence[Host]) -> None:
@@ -32,7 +32,7 @@ def require_possible(steps: Mapping[str, Step], hosts: Sequence[Host]) -> None:
                 f"{hosts[0].no_gpu_cause}"
             )
         if not any(_could_fit(needs, host) for host in hosts):
-            most = Needs(
+            most = Resources(
                 max(host.cpus for host in hosts),
                 max(host.memory_bytes for host in hosts),
                 max(map(_largest_gpu_bytes, hosts)),
@@ -43,7 +43,7 @@ def require_possible(steps: Mapping[str, Step], hosts: Sequence[Host]) -> None:
             )
 
 
-def _could_fit(needs: Needs, host: Host) -> bool:
+def _could_fit(needs: Resources, host: Host) -> bool:
     return _has_room(needs, host, ()) and needs.gpu_memory_bytes <= _largest_gpu_bytes(host)
 
 
@@ -51,7 +51,7 @@ def _largest_gpu_bytes(host: Host) -> int:
     return max([0, *(gpu.total_bytes - gpu.withheld_bytes - HEADROOM_BYTES for gpu in host.gpus)])
 
 
-def _in_words(amounts: Needs, asked: Needs) -> str:
+def _in_words(amounts: Resources, asked: Resources) -> str:
     words = [
         f"cpu = {amounts.cpus:g}" * bool(asked.cpus),
         f"memory = {format_size(amounts.memory_bytes)}" * bool(asked.memory_bytes),
@@ -60,7 +60,7 @@ def _in_words(amounts: Needs, asked: Needs) -> str:
     return " and ".join(filter(None, words))
 
 
-def _has_room(needs: Needs, host: Host, tenants: Collection[Reservation]) -> bool:
+def _has_room(needs: Resources, host: Host, tenants: Collection[Reservation]) -> bool:
     every = [needs, *(tenant.needs for tenant in tenants)]
     cpus, memory_bytes = sum(n.cpus for n in every), sum(n.memory_bytes for n in every)
     has_cpus = not needs.cpus or cpus <= host.cpus + _ROUNDING
@@ -79,20 +79,20 @@ class Placer:
         free = [host for host in self.hosts if ours.count(host.name) < host.slots]
         return sorted(free, key=lambda h: sum(each.host == h.name for each in reserved) / h.slots)
 
-    def place(self, needs: Needs, reserved: Collection[Reservation]) -> Place | None:
+    def place(self, needs: Resources, reserved: Collection[Reservation]) -> Placement | None:
         for host in self.open_hosts(reserved):
             if not _has_room(needs, host, [each for each in reserved if each.host == host.name]):
                 continue
             if not needs.gpu_memory_bytes:
-                return Place(host, None)
+                return Placement(host, None)
             if gpu := self._gpu_for(needs, host, reserved):
-                return Place(host, gpu)
+                return Placement(host, gpu)
         return None
 
     def _gpu_for(
-        self, needs: Needs, host: Host, reserved: Collection[Reservation]
-    ) -> Device | None:
-        running: dict[Job, Device] = {}
+        self, needs: Resources, host: Host, reserved: Collection[Reservation]
+    ) -> GpuDevice | None:
+        running: dict[Job, GpuDevice] = {}
         devices = []
         for gpu in host.gpus:
             tenants = [r for r in reserved if (r.machine, r.gpu) == (host.machine, gpu.id)]

@@ -3,14 +3,14 @@
 from collections import deque
 from collections.abc import Mapping
 
-from headrace_flow.definition.graph import Node
+from headrace_flow.definition.graph import StepNode
 from headrace_flow.store.runs import DONE, StepRecord
 
 
-class Progress:
-    def __init__(self, nodes: Mapping[str, Node], records: Mapping[str, StepRecord]) -> None:
+class ProgressPrinter:
+    def __init__(self, nodes: Mapping[str, StepNode], records: Mapping[str, StepRecord]) -> None:
         self.records = dict(records)
-        self.unblocked = deque[Node]()
+        self.unblocked = deque[StepNode]()
         """All that these need has ended, well or not."""
         self._nodes = nodes
         self._dependants: dict[str, list[str]] = {name: [] for name in nodes}
@@ -39,7 +39,7 @@ class Progress:
             if not self._awaited[dependant]:
                 self.unblocked.append(self._nodes[dependant])
 
-    def hindrance(self, node: Node) -> str | None:
+    def hindrance(self, node: StepNode) -> str | None:
         """Return why a step is to be skipped, by the failure at the root of it."""
         for name in node.upstream:
             if (record := self.records[name]).status not in DONE:

@@ -9,8 +9,18 @@ from urllib.parse import quote
 
 from headrace.errors import DataError
 from headrace_flow.contents import fingerprint
-from headrace_flow.definition.graph import Node
-from headrace_flow.definition.model import ALL, BEST, FILE, INPUTS, OUTPUTS, TOPIC, Flow, Link, Rows
+from headrace_flow.definition.graph import StepNode
+from headrace_flow.definition.model import (
+    ALL,
+    BEST,
+    FILE,
+    INPUTS,
+    OUTPUTS,
+    TOPIC,
+    Flow,
+    InputSource,
+    Rows,
+)
 from headrace_flow.definition.placeholders import TOPIC_FACTS, as_text, fill
 from headrace_flow.engine.ranking import best
 from headrace_flow.store.runs import StepRecord
@@ -23,7 +33,7 @@ _MAX_NAME_CHARACTERS = 200
 class Recipe:
     """Paths are relative to the step's folder, so they are the same wherever it runs."""
 
-    node: Node
+    node: StepNode
     contents: dict[str, str] = field(default_factory=dict)
     topics: dict[str, Rows] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
@@ -51,7 +61,7 @@ class Recipe:
 
 
 def recipe_of(
-    node: Node, flow: Flow, nodes: Mapping[str, Node], records: Mapping[str, StepRecord]
+    node: StepNode, flow: Flow, nodes: Mapping[str, StepNode], records: Mapping[str, StepRecord]
 ) -> Recipe:
     """All that it needs must be done. Raises `DataError` if a sweep has no winner."""
     recipe = Recipe(node, contents={"": node.step.code})
@@ -79,7 +89,7 @@ def recipe_of(
     return recipe
 
 
-def _suffix(link: Link) -> str:
+def _suffix(link: InputSource) -> str:
     """Many programs go by it. The rest of a file's name is left out, so renaming costs nothing."""
     if link.kind == TOPIC:
         return ".json"
@@ -87,12 +97,14 @@ def _suffix(link: Link) -> str:
     return found[1] if found else ""
 
 
-def _entry(node: Node) -> str:
+def _entry(node: StepNode) -> str:
     name = quote(node.label or node.name, safe="=,")
     return name if len(name) <= _MAX_NAME_CHARACTERS else fingerprint(name)
 
 
-def _winner(flow: Flow, link: Link, names: list[str], records: Mapping[str, StepRecord]) -> str:
+def _winner(
+    flow: Flow, link: InputSource, names: list[str], records: Mapping[str, StepRecord]
+) -> str:
     objective = flow.steps[link.source].objective
     assert objective
     if not (winner := best(names, objective, records)):

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from headrace.errors import InvalidArgument
-from headrace_flow.definition.graph import Node, expand
+from headrace_flow.definition.graph import StepNode, expand
 from headrace_flow.definition.model import FILE, TOPIC, Flow, Rows, unknown
 from headrace_flow.engine.ranking import best, ranked
 from headrace_flow.store.runs import DONE, Run
@@ -46,7 +46,7 @@ class RunView:
             else {}
         )
 
-    def node(self, name: str) -> Node:
+    def node(self, name: str) -> StepNode:
         """A swept step's plain name means its best, or its only. Raises `InvalidArgument`."""
         if name in self.nodes:
             return self.nodes[name]
@@ -69,7 +69,7 @@ class RunView:
             "files": msgspec.to_builtins(self.flow.files),
         }
 
-    def _step(self, node: Node) -> Report:
+    def _step(self, node: StepNode) -> Report:
         report = _plain(self.records[node.name])
         if self.run.kind == "reproduction":
             report["differs"] = self._differences(node.name)
@@ -108,7 +108,7 @@ class RunView:
                 todo += [self.nodes[step] for each in inputs for step in each.get("steps", ())]
         return {"run": self.run.id, "flow": self.flow.name, "steps": steps}
 
-    def making_of(self, node: Node) -> Report:
+    def making_of(self, node: StepNode) -> Report:
         step, record = node.step, self.records[node.name]
         inputs: Report = {}
         for name, link in step.inputs.items():

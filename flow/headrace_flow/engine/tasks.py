@@ -3,41 +3,41 @@
 from uuid import uuid4
 
 from headrace_flow.definition.model import Flow
-from headrace_flow.engine.placement import Place
+from headrace_flow.engine.placement import Placement
 from headrace_flow.engine.recipes import Recipe
 from headrace_flow.engine.topics import Topics
 from headrace_flow.errors import OverQuota
 from headrace_flow.processors.interface import Task
+from headrace_flow.store.blobs import OWN
 from headrace_flow.store.collection import expire
 from headrace_flow.store.index import now_ms
-from headrace_flow.store.shelves import OWN
 from headrace_flow.store.store import Store
 
 
-def make_task(store: Store, flow: Flow, recipe: Recipe, place: Place) -> Task:
+def make_task(store: Store, flow: Flow, recipe: Recipe, place: Placement) -> Task:
     """Raises `headrace.Error` if an input is gone."""
-    step, shelves = recipe.node.step, store.shelves
+    step, blobs = recipe.node.step, store.blobs
     for rows in recipe.topics.values():
         Topics(flow.broker).secure(rows)
     with store.index.transaction():
         contents = {
-            path: shelves.content(id, f"its input {path}" if path else "its code")
+            path: blobs.content(id, f"its input {path}" if path else "its code")
             for path, id in recipe.contents.items()
         }
         digests = {file.digest for content in contents.values() for file in content.files}
-        copies = {digest: copy for digest in digests if (copy := shelves.copy_of(digest))}
-    own = shelves.decode(OWN)
+        copies = {digest: copy for digest in digests if (copy := blobs.copy_of(digest))}
+    own = blobs.decode(OWN)
     return Task(
         id=uuid4().hex,
-        writer=shelves.ownership.writer(),
+        writer=blobs.ownership.writer(),
         command=recipe.command,
         env=recipe.env,
         contents=contents,
         texts=recipe.texts,
         copies=copies,
         outputs=step.outputs,
-        destination=shelves.location,
-        fallback=None if shelves.location == own else own,
+        destination=blobs.location,
+        fallback=None if blobs.location == own else own,
         needs=step.needs,
         gpu=place.gpu,
         timeout_s=step.timeout_ms and step.timeout_ms / 1000,
@@ -49,9 +49,9 @@ def has_moved(store: Store, task: Task, digest: str) -> bool:
 
     Raises `Damaged` if it is lost, which only the store's own reading is trusted to say.
     """
-    if store.shelves.copy_of(digest) not in (None, task.copies[digest]):
+    if store.blobs.copy_of(digest) not in (None, task.copies[digest]):
         return True
-    for _ in store.shelves.read(digest):
+    for _ in store.blobs.read(digest):
         pass
     return False
 

@@ -8,10 +8,10 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace.connection import feed
-from headrace.connection.bootstrap import FAILOVER_S, Target
+from headrace.connection.bootstrap import FAILOVER_S, Bootstrap
 from headrace.errors import AccessDenied, DataError, SnapshotUnavailable
 from headrace.reports import SnapshotInfo, TopicInfo
-from headrace.stream.remote import Remote
+from headrace.stream.remote import FeedClient
 from headrace_flow.contents import fingerprint
 from headrace_flow.definition.model import Rows
 
@@ -22,7 +22,7 @@ class Topics:
     """Every method raises the client's errors."""
 
     def __init__(self, address: str) -> None:
-        self._target = Target(address)
+        self._target = Bootstrap(address)
 
     def take(self, topic: str) -> Rows:
         """Return the topic as it is now, held for as long as the broker keeps a name."""
@@ -71,15 +71,15 @@ class Topics:
     @contextmanager
     def _holding(
         self, topic: str, given: feed.Snapshot | None
-    ) -> Iterator[tuple[Remote, feed.Snapshot]]:
-        remote = Remote(self._target, topic, reconnect_s=FAILOVER_S)
+    ) -> Iterator[tuple[FeedClient, feed.Snapshot]]:
+        remote = FeedClient(self._target, topic, reconnect_s=FAILOVER_S)
         snapshot = remote.open(feed.OpenRequest(uuid4(), topic, None, given)).snapshot
         try:
             yield remote, snapshot
         finally:
             remote.release()
 
-    def _name(self, remote: Remote, snapshot: feed.Snapshot) -> Rows:
+    def _name(self, remote: FeedClient, snapshot: feed.Snapshot) -> Rows:
         topic, id = remote.topic, fingerprint(snapshot)
         name = _PREFIX + id[:24]
         remote.name(name)

@@ -22,10 +22,10 @@ from headrace.process import ProcessTree
 from headrace.units import KIB, MIB, format_size
 from headrace_flow.contents import Scanner, remove_tree, unpack
 from headrace_flow.definition.model import METRICS, OUTPUTS
-from headrace_flow.errors import Damaged, StoreBusy, StoreUnavailable
+from headrace_flow.errors import Damaged, FlowStoreUnavailable, StoreBusy
 from headrace_flow.processors.interface import Outcome, Task
 from headrace_flow.store import backends
-from headrace_flow.store.backends import Copy
+from headrace_flow.store.backends import StoredCopy
 from headrace_flow.store.logs import MAX_LOG_BYTES
 
 TOKEN_VARIABLE = "HEADRACE_FLOW_TOKEN"
@@ -215,15 +215,15 @@ class Attempt:
         metrics = read_metrics(self._folder / METRICS, lambda text: self._print(notice(text)))
         return Outcome(outputs=outputs, copies=copies, metrics=metrics)
 
-    def _store(self, digest: str, path: Path) -> Copy:
+    def _store(self, digest: str, path: Path) -> StoredCopy:
         """Store one output file. Failing here discards the step's work, so it is a last resort."""
         task, deadline = self._task, time.monotonic() + _OUTPUT_PATIENCE_S
         while not self._must_stop:
             try:
                 return backends.upload(self._destination, digest, path, writer=task.writer)
-            except StoreUnavailable as error:
+            except FlowStoreUnavailable as error:
                 if task.fallback and task.fallback != self._destination:
-                    with suppress(StoreUnavailable):  # A Dask worker may not have that folder.
+                    with suppress(FlowStoreUnavailable):  # A Dask worker may not have that folder.
                         copy = backends.upload(task.fallback, digest, path, writer=task.writer)
                         self._destination = task.fallback
                         self._print(notice(f"{error}; keeping the outputs in {task.fallback.url}"))

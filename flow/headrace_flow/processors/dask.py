@@ -32,7 +32,7 @@ class _Sent:
     asked_at: float
 
 
-class Dask:
+class DaskProcessor:
     def __init__(self, address: str, scratch: Path) -> None:
         try:
             # A client that is given a wrong one takes a long time to say so, and cannot be closed.

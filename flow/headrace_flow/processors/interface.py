@@ -13,10 +13,10 @@ import psutil
 from headrace.cgroups import cap_cpus, cap_memory
 from headrace.gpu.caps import has_mps
 from headrace.gpu.devices import NoGpu, discover
-from headrace.gpu.packing import Device
+from headrace.gpu.packing import GpuDevice
 from headrace_flow.contents import Content
-from headrace_flow.definition.model import Needs, unknown
-from headrace_flow.store.backends import Copy, Location
+from headrace_flow.definition.model import Resources, unknown
+from headrace_flow.store.backends import Location, StoredCopy
 
 GROUP = "headrace.flow.processors"
 DEFAULT_PROCESSOR = "local"
@@ -34,7 +34,7 @@ class Host(msgspec.Struct, frozen=True, kw_only=True):
     """How many of a run's steps it takes at once."""
     cpus: float
     memory_bytes: int
-    gpus: tuple[Device, ...] = ()
+    gpus: tuple[GpuDevice, ...] = ()
     no_gpu_cause: str | None = None
     """Why no GPU was found, if any was looked for."""
     mps: bool = False
@@ -50,11 +50,11 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     contents: dict[str, Content]
     """By their paths in the step's folder, as are `texts`."""
     texts: dict[str, str]
-    copies: dict[str, Copy]
+    copies: dict[str, StoredCopy]
     outputs: tuple[str, ...]
     destination: Location
-    needs: Needs
-    gpu: Device | None
+    needs: Resources
+    gpu: GpuDevice | None
     timeout_s: float | None
     fallback: Location | None = None
     """The store's own folder, for outputs that `destination` does not take."""
@@ -67,7 +67,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     unreadable: str | None = None
     """The digest of an input that was missing or damaged."""
     outputs: dict[str, Content] = {}
-    copies: dict[str, Copy] = {}
+    copies: dict[str, StoredCopy] = {}
     metrics: dict[str, float | None] = {}
 
 

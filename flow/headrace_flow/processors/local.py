@@ -24,7 +24,7 @@ _LIMITS = {
 }
 
 
-class Local:
+class LocalProcessor:
     """Its argument overrules what the machine says, as in `jobs=2,memory=8GiB,gpus=2x16GiB`."""
 
     def __init__(self, argument: str, scratch: Path) -> None:

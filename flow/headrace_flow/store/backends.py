@@ -17,7 +17,7 @@ import msgspec
 
 from headrace.errors import DataError, importing_extra
 from headrace_flow.contents import chunks_of, verified
-from headrace_flow.errors import Damaged, StoreUnavailable
+from headrace_flow.errors import Damaged, FlowStoreUnavailable
 
 S3 = "s3://"
 _STORED_NAME = re.compile(r"[0-9a-f]{2}/[0-9a-f]{64}\.[0-9a-f]+\.[0-9a-f]+")
@@ -31,13 +31,13 @@ class Location(msgspec.Struct, frozen=True, omit_defaults=True):
     host_credentials: bool = False
 
 
-class Copy(msgspec.Struct, frozen=True):
+class StoredCopy(msgspec.Struct, frozen=True):
     location: Location
     name: str
 
 
 class Backend(Protocol):
-    """Every method raises `StoreUnavailable`."""
+    """Every method raises `FlowStoreUnavailable`."""
 
     def put(self, name: str, chunks: Iterable[bytes], size_bytes: int) -> None:
         """The file is durable once this returns. `size_bytes` sets the size of its parts on S3."""
@@ -54,10 +54,10 @@ class Backend(Protocol):
 @cache
 def backend_at(location: Location) -> Backend:
     if not location.url.startswith(S3):
-        return Folder(Path(location.url))
+        return FolderBackend(Path(location.url))
     with importing_extra("a store on S3", extra="flow", obstore="obstore"):
-        from headrace_flow.store.s3 import Bucket
-    return Bucket(
+        from headrace_flow.store.s3 import S3Backend
+    return S3Backend(
         location.url,
         endpoint=location.endpoint,
         region=location.region,
@@ -65,8 +65,8 @@ def backend_at(location: Location) -> Backend:
     )
 
 
-def read(copy: Copy) -> Iterator[bytes]:
-    """Raises `Damaged` or `StoreUnavailable`, before the last chunk at the latest."""
+def read(copy: StoredCopy) -> Iterator[bytes]:
+    """Raises `Damaged` or `FlowStoreUnavailable`, before the last chunk at the latest."""
     digest = copy.name.partition("/")[2].partition(".")[0]
     wrong = Damaged(digest, f"in {copy.location.url} is damaged")
     try:
@@ -77,14 +77,14 @@ def read(copy: Copy) -> Iterator[bytes]:
 
 def write(
     location: Location, digest: str, chunks: Iterable[bytes], *, writer: str, size_bytes: int = 0
-) -> Copy:
+) -> StoredCopy:
     name = f"{digest[:2]}/{digest}.{uuid4().hex[:12]}.{writer}"
     backend_at(location).put(name, chunks, size_bytes)
-    return Copy(location, name)
+    return StoredCopy(location, name)
 
 
-def upload(location: Location, digest: str, path: Path, *, writer: str) -> Copy:
-    """Raises `DataError` or `StoreUnavailable`."""
+def upload(location: Location, digest: str, path: Path, *, writer: str) -> StoredCopy:
+    """Raises `DataError` or `FlowStoreUnavailable`."""
 
     def chunks() -> Iterator[bytes]:
         changed = DataError(f"{path} changed while it was being stored; try again")
@@ -109,7 +109,7 @@ def writer_of(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def delete(copies: Iterable[Copy]) -> None:
+def delete(copies: Iterable[StoredCopy]) -> None:
     names: dict[Location, list[str]] = {}
     for copy in copies:
         names.setdefault(copy.location, []).append(copy.name)
@@ -117,7 +117,7 @@ def delete(copies: Iterable[Copy]) -> None:
         backend_at(location).delete(each)
 
 
-class Folder:
+class FolderBackend:
     """It never makes its root: without one, a volume is not mounted, or this is another host."""
 
     def __init__(self, root: Path) -> None:
@@ -169,21 +169,21 @@ class Folder:
         try:
             yield
         except FileNotFoundError as error:
-            raise StoreUnavailable(
+            raise FlowStoreUnavailable(
                 f"the store's folder {self._root} is not on this host; mount it at that path, or "
                 "move the store to S3 with `headrace flow store migrate`"
             ) from error
         except OSError as error:
-            raise StoreUnavailable(f"cannot use {self._root}: {error.strerror}") from error
+            raise FlowStoreUnavailable(f"cannot use {self._root}: {error.strerror}") from error
 
 
 def make_folder(path: Path) -> None:
-    """Make the root of a `Folder`. Raises `StoreUnavailable`."""
+    """Make the root of a `FolderBackend`. Raises `FlowStoreUnavailable`."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         sync_folder(path.parent)
     except OSError as error:
-        raise StoreUnavailable(f"cannot use {path.parent}: {error.strerror}") from error
+        raise FlowStoreUnavailable(f"cannot use {path.parent}: {error.strerror}") from error
 
 
 def sync_folder(path: Path) -> None:

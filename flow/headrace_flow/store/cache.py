@@ -6,10 +6,10 @@ A claim also says what its step has set aside, so the runs of a store share thei
 import msgspec
 
 from headrace_flow.contents import Artifact
-from headrace_flow.definition.model import Needs
+from headrace_flow.definition.model import Resources
+from headrace_flow.store.blobs import BlobStore
 from headrace_flow.store.index import Index, encoded
 from headrace_flow.store.runs import Maker
-from headrace_flow.store.shelves import Shelves
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -22,22 +22,22 @@ class Reservation(msgspec.Struct, frozen=True):
     run: int
     host: str
     machine: str
-    needs: Needs
+    needs: Resources
     gpu: str | None
 
 
 class Cache:
     """Call its methods within a transaction, which also records what was decided."""
 
-    def __init__(self, index: Index, shelves: Shelves) -> None:
+    def __init__(self, index: Index, blobs: BlobStore) -> None:
         self._index = index
-        self._shelves = shelves
+        self._blobs = blobs
 
     def find(self, key: str) -> Result | None:
         if not (text := self._index.value("SELECT result FROM results WHERE key = ?", key)):
             return None
         result = msgspec.json.decode(text, type=Result)
-        return result if all(self._shelves.has(a.id) for a in result.outputs.values()) else None
+        return result if all(self._blobs.has(a.id) for a in result.outputs.values()) else None
 
     def offer(self, key: str, result: Result) -> None:
         """One that is there stays, since other results may have been made from it."""

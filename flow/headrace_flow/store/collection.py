@@ -7,10 +7,10 @@ import msgspec
 
 from headrace_flow.contents import remove_tree
 from headrace_flow.store import backends, holders
+from headrace_flow.store.blobs import OWN, BlobStore
 from headrace_flow.store.index import Index
 from headrace_flow.store.projects import DEFAULT_TTL_MS
 from headrace_flow.store.runs import USUAL_TTL
-from headrace_flow.store.shelves import OWN, Shelves
 
 _AGES = f"""
     SELECT id, ? - ended_ms AS age_ms,
@@ -40,7 +40,7 @@ def expire(index: Index, *, now_ms: int) -> None:
         )
 
 
-def collect(index: Index, shelves: Shelves, *, now_ms: int) -> Collected:
+def collect(index: Index, blobs: BlobStore, *, now_ms: int) -> Collected:
     """Raises `StoreUnavailable`."""
     with index.transaction():
         expire(index, now_ms=now_ms)
@@ -51,8 +51,8 @@ def collect(index: Index, shelves: Shelves, *, now_ms: int) -> Collected:
         if not os.path.lexists(path):
             index.run("DELETE FROM digests WHERE path = ?", path)
     places = [OWN, *(text for (text,) in index.rows("SELECT location FROM locations"))]
-    sizes = [size for place in places for size in sweep(index, shelves, place)]
-    shelves.ownership.update_keep_lists()
+    sizes = [size for place in places for size in sweep(index, blobs, place)]
+    blobs.ownership.update_keep_lists()
     return Collected(len(sizes), sum(sizes))
 
 
@@ -73,18 +73,18 @@ def _drop_unused(index: Index) -> None:
     )
 
 
-def sweep(index: Index, shelves: Shelves, place: str) -> list[int]:
+def sweep(index: Index, blobs: BlobStore, place: str) -> list[int]:
     """Delete a back end's strays, and return their sizes."""
-    location = shelves.decode(place)
+    location = blobs.decode(place)
     # In this order: whoever is dead by the second step has recorded all that it ever will.
     sizes = backends.backend_at(location).sizes()
-    if place != OWN and shelves.ownership.fork_if_shared(sizes):
+    if place != OWN and blobs.ownership.fork_if_shared(sizes):
         return []
     live = index.live_holders()
     named = {name for (name,) in index.rows("SELECT name FROM blobs")}
     unnamed = filter(backends.is_stored_name, sizes.keys() - named)
     strays = [name for name in unnamed if backends.writer_of(name) not in live]
-    return [sizes[name] for name in shelves.release(place, strays)]
+    return [sizes[name] for name in blobs.release(place, strays)]
 
 
 def sweep_work(index: Index) -> None:

@@ -19,7 +19,7 @@ import msgspec
 from headrace.errors import InvalidArgument
 from headrace.folder_identity import identity_of
 from headrace_flow.definition.code import STORE_MARK
-from headrace_flow.errors import NotFound, StoreUnavailable
+from headrace_flow.errors import FlowStoreUnavailable, NotFound
 from headrace_flow.store import holders
 from headrace_flow.store.backends import sync_folder
 
@@ -83,7 +83,7 @@ def _as_utf8() -> Iterator[None]:
 
 
 class Index:
-    """One thread's at a time. Every method raises `StoreUnavailable`."""
+    """One thread's at a time. Every method raises `FlowStoreUnavailable`."""
 
     def __init__(self, folder: Path, *, create: bool) -> None:
         self.folder = Path(os.path.realpath(folder))  # `resolve` raises at a loop of links.
@@ -110,7 +110,7 @@ class Index:
         if not self.value("PRAGMA user_version"):
             self._create()
         if (version := self.value("PRAGMA user_version")) != VERSION:
-            raise StoreUnavailable(
+            raise FlowStoreUnavailable(
                 f"the store in {self.folder} has format version {version}; upgrade Headrace"
             )
 
@@ -192,4 +192,4 @@ class Index:
             raise
         except (sqlite3.DatabaseError, OSError) as error:
             cause = getattr(error, "strerror", None) or error
-            raise StoreUnavailable(f"cannot use the store in {self.folder}: {cause}") from error
+            raise FlowStoreUnavailable(f"cannot use the store in {self.folder}: {cause}") from error

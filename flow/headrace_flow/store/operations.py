@@ -5,14 +5,14 @@ import msgspec
 from headrace.errors import InvalidArgument
 from headrace_flow.contents import Scanner
 from headrace_flow.definition.model import Operation
+from headrace_flow.store.blobs import BlobStore
 from headrace_flow.store.index import Index, encoded
-from headrace_flow.store.shelves import Shelves
 
 
 class Operations:
-    def __init__(self, index: Index, shelves: Shelves) -> None:
+    def __init__(self, index: Index, blobs: BlobStore) -> None:
         self._index = index
-        self._shelves = shelves
+        self._blobs = blobs
 
     def all(self) -> list[Operation]:
         rows = self._index.rows("SELECT definition FROM operations ORDER BY name, version")
@@ -29,4 +29,4 @@ class Operations:
                 row = (each.name, each.version, each.code.id, encoded(each))
                 self._index.run("INSERT OR IGNORE INTO operations VALUES (?, ?, ?, ?)", *row)
 
-        self._shelves.bring_in([each.code for each in operations], scanner.paths, record)
+        self._blobs.bring_in([each.code for each in operations], scanner.paths, record)

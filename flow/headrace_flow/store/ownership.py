@@ -26,7 +26,7 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace_flow.contents import CHUNK_BYTES, fingerprint
-from headrace_flow.errors import StoreUnavailable
+from headrace_flow.errors import FlowStoreUnavailable
 from headrace_flow.store.backends import (
     S3,
     Location,
@@ -47,7 +47,7 @@ _SCHEMA = (
 
 
 class Ownership:
-    """A `place` is a location as the index encodes it. Every method raises `StoreUnavailable`."""
+    """A `place` is a location as the index encodes it. Every method raises `FlowStoreUnavailable`."""
 
     def __init__(self, index: Index) -> None:
         self._index = index
@@ -63,7 +63,7 @@ class Ownership:
                     self._fork()
                 index.set("identity", identity)
         for (place,) in index.rows("SELECT location FROM borrowed WHERE listed IS NULL"):
-            with suppress(StoreUnavailable):  # Reading the records must not need the back end.
+            with suppress(FlowStoreUnavailable):  # Reading the records must not need the back end.
                 self._write_keep_list(place)
 
     def fork_if_shared(self, names: Iterable[str]) -> bool:
@@ -101,7 +101,7 @@ class Ownership:
             backend = backend_at(_decode(place))
             try:
                 names = backend.sizes()
-            except StoreUnavailable:
+            except FlowStoreUnavailable:
                 if listed == _NO_FILES:  # The store has migrated away, and it may be shut down.
                     continue
                 raise
@@ -161,7 +161,7 @@ class Ownership:
 
 
 def kept_by_copies(location: Location) -> list[Set[str]]:
-    """Return the keep lists in a prefix. Raises `StoreUnavailable`."""
+    """Return the keep lists in a prefix. Raises `FlowStoreUnavailable`."""
     while True:
         with suppress(FileNotFoundError):  # A copy has just replaced its list.
             names = backend_at(location).sizes(_KEEP_LISTS).items()

@@ -24,7 +24,7 @@ from headrace.connection.buckets import (
 from headrace.errors import Error
 from headrace.units import MIB
 from headrace_flow.contents import CHUNK_BYTES
-from headrace_flow.errors import StoreBusy, StoreUnavailable
+from headrace_flow.errors import FlowStoreUnavailable, StoreBusy
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ _MAX_PARTS_AT_ONCE, _MAX_BYTES_AT_ONCE = 4, 256 * MIB
 _NO_ANSWER = "HTTP error"
 
 
-class Bucket:
+class S3Backend:
     def __init__(
         self, url: str, *, endpoint: str | None, region: str | None, host_credentials: bool
     ) -> None:
@@ -45,7 +45,7 @@ class Bucket:
         access, secret, token = map(os.environ.get, _KEYS)
         self._keys = Keys(access, secret, token) if access and secret else None
         if not (self._keys or host_credentials):
-            raise StoreUnavailable(f"{self._url} needs keys; set {_KEYS[0]} and {_KEYS[1]}")
+            raise FlowStoreUnavailable(f"{self._url} needs keys; set {_KEYS[0]} and {_KEYS[1]}")
         self._connect = cache(
             partial(open_bucket, self._url, endpoint=endpoint, region=region, keys=self._keys)
         )
@@ -133,8 +133,8 @@ class Bucket:
         except (BaseError, OSError) as error:
             raise self._unavailable(error) from None
 
-    def _unavailable(self, error: Exception) -> StoreUnavailable:
+    def _unavailable(self, error: Exception) -> FlowStoreUnavailable:
         self._has_answered |= is_throttled(error)
         is_unreachable = isinstance(error, GenericError) and _NO_ANSWER in str(error)
-        kind = StoreBusy if is_unreachable or is_throttled(error) else StoreUnavailable
+        kind = StoreBusy if is_unreachable or is_throttled(error) else FlowStoreUnavailable
         return kind(f"cannot use {self._url}: {cause_of(error, self._keys)}")

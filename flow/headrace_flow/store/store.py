@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Self
 
+from headrace_flow.store.blobs import BlobStore
 from headrace_flow.store.cache import Cache
 from headrace_flow.store.collection import Collected, collect
 from headrace_flow.store.index import Index, now_ms
@@ -10,7 +11,6 @@ from headrace_flow.store.logs import Logs
 from headrace_flow.store.operations import Operations
 from headrace_flow.store.projects import Projects
 from headrace_flow.store.runs import Runs
-from headrace_flow.store.shelves import Shelves
 
 _COLLECT_EVERY_MS = 3_600_000
 
@@ -20,14 +20,14 @@ class Store:
 
     def __init__(self, folder: Path, *, create: bool = False) -> None:
         self.index = index = Index(folder, create=create)
-        self.shelves = Shelves(index)
+        self.blobs = BlobStore(index)
         self.runs = Runs(index)
         self.logs = Logs(index)
         self.projects = Projects(index)
-        self.cache = Cache(index, self.shelves)
-        self.operations = Operations(index, self.shelves)
+        self.cache = Cache(index, self.blobs)
+        self.operations = Operations(index, self.blobs)
         try:
-            self.shelves.ownership.fork_if_copied()
+            self.blobs.ownership.fork_if_copied()
         except BaseException:
             index.close()
             raise
@@ -40,7 +40,7 @@ class Store:
 
     def collect(self) -> Collected:
         self.runs.note_crashes()
-        return collect(self.index, self.shelves, now_ms=now_ms())
+        return collect(self.index, self.blobs, now_ms=now_ms())
 
     def collect_if_due(self) -> None:
         if now_ms() - int(self.index.get("collected_ms") or 0) >= _COLLECT_EVERY_MS:

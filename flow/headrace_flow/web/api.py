@@ -13,8 +13,8 @@ from headrace_flow.definition.changes import Changes
 from headrace_flow.engine import artifacts, pins
 from headrace_flow.engine.reports import Report, RunView, summary
 from headrace_flow.store.store import Store
-from headrace_flow.web.desk import Desk
 from headrace_flow.web.downloads import Downloads
+from headrace_flow.web.run_service import RunService
 
 T = TypeVar("T")
 
@@ -42,8 +42,8 @@ class _Clone(_Edits, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Call:
-    desk: Desk
+class ApiCall:
+    run_service: RunService
     downloads: Downloads
     store: Store
     id: int
@@ -76,35 +76,35 @@ class Call:
         return artifacts.find(self.view, self.given("step"), self.query.get("output"))
 
 
-def _runs(call: Call) -> list[Report]:
+def _runs(call: ApiCall) -> list[Report]:
     project, flow, before = call.query.get("project"), call.query.get("flow"), call.number("before")
     runs = call.store.runs.latest(project=project, flow=flow, before=before, limit=_PAGE)
     return [summary(call.store, run) for run in runs]
 
 
-def _start(call: Call) -> Report:
+def _start(call: ApiCall) -> Report:
     wanted = call.decoded(_Start)
-    return {"id": call.desk.start(wanted.project, wanted.flow, wanted.changes)}
+    return {"id": call.run_service.start(wanted.project, wanted.flow, wanted.changes)}
 
 
-def _clone(call: Call) -> Report:
+def _clone(call: ApiCall) -> Report:
     wanted = call.decoded(_Clone)
-    return {"id": call.desk.clone(call.id, wanted.changes, fresh=wanted.fresh)}
+    return {"id": call.run_service.clone(call.id, wanted.changes, fresh=wanted.fresh)}
 
 
-def _step(call: Call) -> Report:
+def _step(call: ApiCall) -> Report:
     return (view := call.view).making_of(view.node(call.given("step")))
 
 
-def _log(call: Call) -> Report:
+def _log(call: ApiCall) -> Report:
     data, position = call.view.log(call.given("step"), call.number("position") or 0)
     return {"text": data.decode(errors="replace"), "position": position}
 
 
-def _preview(call: Call) -> Report:
+def _preview(call: ApiCall) -> Report:
     content, text = call.content, None
     if not content.is_folder and content.files[0].size_bytes <= _PREVIEW_BYTES:
-        data = b"".join(call.store.shelves.read(content.files[0].digest))
+        data = b"".join(call.store.blobs.read(content.files[0].digest))
         text = None if b"\0" in data else data.decode(errors="replace")
     files = [{"path": f.path, "size_bytes": f.size_bytes} for f in content.files[:_PREVIEW_FILES]]
     return {
@@ -114,12 +114,12 @@ def _preview(call: Call) -> Report:
     }
 
 
-def _download(call: Call) -> Report:
+def _download(call: ApiCall) -> Report:
     return {"url": call.downloads.offer(call.content, call.query.get("output", "code"))}
 
 
-def _doing(action: Callable[[Store, int], None]) -> Callable[[Call], Report]:
-    def route(call: Call) -> Report:
+def _doing(action: Callable[[Store, int], None]) -> Callable[[ApiCall], Report]:
+    def route(call: ApiCall) -> Report:
         action(call.store, call.id)
         return {"id": call.id}
 
@@ -127,9 +127,9 @@ def _doing(action: Callable[[Store, int], None]) -> Callable[[Call], Report]:
 
 
 _RUN = r"runs/{id:[0-9]{1,18}}"
-ROUTES: dict[tuple[str, str], Callable[[Call], object]] = {
-    ("GET", "projects"): lambda call: call.desk.projects(call.store),
-    ("GET", "parameters"): lambda call: call.desk.parameters(
+ROUTES: dict[tuple[str, str], Callable[[ApiCall], object]] = {
+    ("GET", "projects"): lambda call: call.run_service.projects(call.store),
+    ("GET", "parameters"): lambda call: call.run_service.parameters(
         call.store, call.given("project"), call.given("flow")
     ),
     ("GET", "runs"): _runs,
@@ -141,8 +141,8 @@ ROUTES: dict[tuple[str, str], Callable[[Call], object]] = {
     ("GET", f"{_RUN}/preview"): _preview,
     ("POST", f"{_RUN}/download"): _download,
     ("POST", f"{_RUN}/clone"): _clone,
-    ("POST", f"{_RUN}/reproduce"): lambda call: {"id": call.desk.reproduce(call.id)},
-    ("POST", f"{_RUN}/resume"): lambda call: {"id": call.desk.resume(call.id)},
+    ("POST", f"{_RUN}/reproduce"): lambda call: {"id": call.run_service.reproduce(call.id)},
+    ("POST", f"{_RUN}/resume"): lambda call: {"id": call.run_service.resume(call.id)},
     ("POST", f"{_RUN}/cancel"): _doing(lambda store, id: store.runs.cancel(id)),
     ("POST", f"{_RUN}/pin"): _doing(pins.pin),
     ("POST", f"{_RUN}/unpin"): _doing(pins.unpin),

@@ -51,7 +51,7 @@ class Downloads:
         response.content_type = "application/octet-stream"
         response.headers["Content-Disposition"] = f"attachment; filename*=UTF-8''{name}"
         with await asyncio.to_thread(Store, self._folder) as store:
-            chunks = as_one_file(store.shelves, offer.content, offer.name)
+            chunks = as_one_file(store.blobs, offer.content, offer.name)
             try:
                 while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
                     await response.prepare(request)

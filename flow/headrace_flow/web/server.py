@@ -20,19 +20,19 @@ from aiohttp.typedefs import Handler
 from headrace.connection.address import Endpoint
 from headrace.errors import Error, InvalidArgument, one_line
 from headrace.pages import HEADERS, page_routes
-from headrace_flow.errors import NotFound, StoreUnavailable
+from headrace_flow.errors import FlowStoreUnavailable, NotFound
 from headrace_flow.processors.attempt import TOKEN_VARIABLE
 from headrace_flow.store.store import Store
-from headrace_flow.web.api import ROUTES, Call
-from headrace_flow.web.desk import Desk
+from headrace_flow.web.api import ROUTES, ApiCall
 from headrace_flow.web.downloads import Downloads
+from headrace_flow.web.run_service import RunService
 
 _MIN_TOKEN_CHARACTERS = 16
-_STATUSES = {InvalidArgument: 400, NotFound: 404, StoreUnavailable: 503, ConnectionError: 503}
+_STATUSES = {InvalidArgument: 400, NotFound: 404, FlowStoreUnavailable: 503, ConnectionError: 503}
 
 
 def serve_until_stopped(
-    desk: Desk, *, host: str, port: int, tls_cert: Path | None, tls_key: Path | None
+    run_service: RunService, *, host: str, port: int, tls_cert: Path | None, tls_key: Path | None
 ) -> None:
     given = os.environ.get(TOKEN_VARIABLE)
     token = secrets.token_urlsafe(24) if given is None else given.strip()
@@ -43,8 +43,8 @@ def serve_until_stopped(
         )
     tls = _tls(tls_cert, tls_key)
     fragment = f"#token={token}" if given is None else ""
-    with closing(desk):
-        asyncio.run(_serve(_app(desk, token), Endpoint(host, port), tls, fragment))
+    with closing(run_service):
+        asyncio.run(_serve(_app(run_service, token), Endpoint(host, port), tls, fragment))
 
 
 async def _serve(
@@ -69,18 +69,18 @@ async def _serve(
         await runner.cleanup()
 
 
-def _app(desk: Desk, token: str) -> web.Application:
-    downloads, expected = Downloads(desk.folder), f"Bearer {token}".encode()
+def _app(run_service: RunService, token: str) -> web.Application:
+    downloads, expected = Downloads(run_service.folder), f"Bearer {token}".encode()
 
-    async def answer(route: Callable[[Call], object], request: web.Request) -> web.Response:
+    async def answer(route: Callable[[ApiCall], object], request: web.Request) -> web.Response:
         offered = request.headers.get("Authorization", "").encode(errors="replace")
         if not hmac.compare_digest(offered, expected):
             return _json({"error": "this needs the token, as Authorization: Bearer TOKEN"}, 401)
         id, body = int(request.match_info.get("id", 0)), await request.read()
 
         def work() -> object:
-            with Store(desk.folder) as store:
-                return route(Call(desk, downloads, store, id, request.query, body))
+            with Store(run_service.folder) as store:
+                return route(ApiCall(run_service, downloads, store, id, request.query, body))
 
         return _json(await asyncio.to_thread(work))
 

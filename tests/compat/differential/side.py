@@ -11,7 +11,7 @@ from enum import Enum
 from itertools import count
 
 from headrace.records.batch import CONTROL_BIT, read_pairs, split_batches
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.apis import Api, config_of, create_topic, error_codes, set_config
 from tests.support.commands import eventually
 from tests.support.records import fetch
@@ -48,7 +48,7 @@ class Side:
             yield
 
     def connect(self):
-        return self._stack.enter_context(Connection(self._address))
+        return self._stack.enter_context(WireConnection(self._address))
 
     def call(self, key, version, /, **fields):
         def ask():

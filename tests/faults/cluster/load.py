@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain
 
 import headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.metadata.topics import INTERNAL
 from tests.faults.cluster.audit import history_faults, replica_faults
 from tests.faults.cluster.clients import (
@@ -121,7 +121,7 @@ class Load(ExitStack):
         for writer in self.transactional:
             writer.check_offsets()
         self.readers.append(self.enter_context(Reader(site.address, "last")))
-        with Connection(site.brokers[0].address) as wire:
+        with WireConnection(site.brokers[0].address) as wire:
             topics = wire.call(Api.Metadata, 12, topics=None, **_PLAINLY).topics
         ends = {at: self._end_offset(*at) for at in PLACES}
         for group in (*([each] for each in self.readers), *self.groups):
@@ -155,7 +155,7 @@ class Load(ExitStack):
 
         def ask():
             broker = self.site.brokers.get(self.site.leaders(topic)[index], self.site.brokers[0])
-            with Connection(broker.address) as wire:
+            with WireConnection(broker.address) as wire:
                 return max(list_offset(wire, topic, -1, partition_index=index).offset, 0)
 
         return eventually(ask)
@@ -164,7 +164,7 @@ class Load(ExitStack):
         wanted = [{"name": t.name, "partition_indexes": range(len(t.partitions))} for t in topics]
         found = []
         for broker in self.site.brokers.values():
-            with Connection(broker.address) as wire:
+            with WireConnection(broker.address) as wire:
                 answer = wire.call(Api.DescribeProducers, 0, topics=wanted)
             partitions = chain(*(topic.partitions for topic in answer.topics))
             producers = chain(*(each.active_producers for each in partitions))

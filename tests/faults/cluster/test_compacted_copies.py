@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from headrace.records.batch import build_batch, read_pairs
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.faults.cluster.networks import loopback
 from tests.faults.cluster.site import NODES, Site
 from tests.support.clusters import create_on, placement, stored_bytes
@@ -19,7 +19,7 @@ def is_compacted(broker, topic_id):
 
 def test_a_deletion_reaches_a_replica_whose_leader_only_copied_its_result(tmp_path, hot_dir):
     def write(key, value):
-        with Connection(site.brokers[0].address) as wire:
+        with WireConnection(site.brokers[0].address) as wire:
             batch = build_batch([value], keys=[key], timestamp=1)
             assert not produce(wire, "t", batch).error_code
 
@@ -47,7 +47,7 @@ def test_a_deletion_reaches_a_replica_whose_leader_only_copied_its_result(tmp_pa
         hand_over(0, 1)
         site.start(2, retention_check_interval="1h")
         hand_over(1, 2)
-        with Connection(site.brokers[2].address) as wire:
+        with WireConnection(site.brokers[2].address) as wire:
             eventually(lambda: wire.is_leader("t", 0))
             keys = [key for pair in wire.read_partition("t", 0) for key, _ in read_pairs(*pair)]
         assert keys == [b"kept", b"large", b"last"]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.errors import Code
 from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.internal_topics import index_for
@@ -51,7 +51,10 @@ def site(tmp_path_factory, hot_root):
 @pytest.fixture
 def wires(site):
     wait_until_whole(site)
-    with Connection(site.brokers[0].address) as stale, Connection(site.brokers[1].address) as fresh:
+    with (
+        WireConnection(site.brokers[0].address) as stale,
+        WireConnection(site.brokers[1].address) as fresh,
+    ):
         yield stale, fresh
 
 

@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 import headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.faults.dax.guest import PATIENCE_S, Guest, Machine
 from tests.faults.dax.image import build_image
 from tests.faults.test_kill import PARTITIONS, Load, numbers
@@ -74,7 +74,7 @@ def test_what_only_dax_held_survives_a_power_cut(machine, flush, tally):
         guest.serve(hot_dir=machine.pmem)
         assert f"DAX, flushed by {flush}" in guest.log
         assert PERSISTENT in guest.log
-        with Connection(guest.address) as wire:
+        with WireConnection(guest.address) as wire:
             wire.create_topic("transactions", 1)
             transactor = Transactor(wire, "x")
             transactor.write("transactions", b"spilled")

@@ -18,7 +18,7 @@ from headrace_broker.feed import projection
 from headrace_broker.log.index import TableIndex
 from tests.fuzz.streams import some_stream, spoiled, stream_of
 
-_BLOCK = feed.Range(0, 0, 1)
+_BLOCK = feed.BlockRange(0, 0, 1)
 _NEIGHBOUR = stream_of(pa.record_batch({"id": range(100)}))
 """A sound table in the same topic, which takes on the other's columns as nulls."""
 _FILTERS = [*[None] * 4, *[[("id", ">", 1)]] * 4, [("a", "!=", 2)], [("a", "in", ["a", "z"])]]

@@ -30,7 +30,9 @@ def case(rng):
         for value in values:
             preview(memoryview(value))
         for value in values:
-            projection.cut(memoryview(value), feed.Range(0, 0, 1), feed.Query(schema, ("odd",)))
+            projection.cut(
+                memoryview(value), feed.BlockRange(0, 0, 1), feed.Query(schema, ("odd",))
+            )
         columns_of(schemas, "t")
         converter = Converter(schemas, "t", (), rng.choice(["arrow", "parquet", "csv", "jsonl"]))
         for value in values:

@@ -14,8 +14,8 @@ from itertools import chain
 import pytest
 
 import headrace
-from headrace.connection.bootstrap import Target
-from headrace_bench.harness.wire import Connection
+from headrace.connection.bootstrap import Bootstrap
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.errors import Code
 from tests.support.access import logged_in
 from tests.support.apis import (
@@ -52,9 +52,9 @@ _ASK_ANOTHER = {
 
 
 class AnyBroker(ExitStack):
-    """As a `Connection`, which asks each broker in turn until one is the leader or coordinator."""
+    """As a `WireConnection`, which asks each broker in turn until one is the leader or coordinator."""
 
-    read_partition, new_producer = Connection.read_partition, Connection.new_producer
+    read_partition, new_producer = WireConnection.read_partition, WireConnection.new_producer
 
     def __init__(self, address):
         super().__init__()
@@ -158,7 +158,7 @@ def check(address):
     assert ada.describe_topic("plain")
     with pytest.raises(headrace.AccessDenied):
         ada.describe_topic("table")
-    with Target(address, ADA).web() as web, pytest.raises(headrace.AccessDenied, match="super_"):
+    with Bootstrap(address, ADA).web() as web, pytest.raises(headrace.AccessDenied, match="super_"):
         web.call("GET", "backup")
 
     assert [each.name for each in root.list_snapshots("table") if each.pinned] == ["first"]

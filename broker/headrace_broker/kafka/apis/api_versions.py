@@ -76,7 +76,7 @@ def _listing(key: int, versions: range) -> Fields:
     return {"api_key": key, "min_version": versions[0], "max_version": versions[-1]}
 
 
-API = Api(18, range(5), handle, is_for_strangers=True)
+API = Api(18, range(5), handle, allows_unauthenticated=True)
 
 _MODULES = (
     add_offsets_to_txn,

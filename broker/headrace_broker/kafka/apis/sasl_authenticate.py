@@ -27,4 +27,4 @@ async def answer(node: Node, peer: ClientSession, token: bytes) -> bytes:
     return token
 
 
-API = Api(36, range(3), handle, may_park=True, is_for_strangers=True)
+API = Api(36, range(3), handle, may_park=True, allows_unauthenticated=True)

@@ -20,4 +20,4 @@ async def handle(node: Node, request: Request) -> Body:
     return request.respond(error_code=Code.NONE, mechanisms=offered)
 
 
-API = Api(17, range(2), handle, is_for_strangers=True)
+API = Api(17, range(2), handle, allows_unauthenticated=True)

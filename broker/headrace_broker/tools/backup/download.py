@@ -8,7 +8,7 @@ from http.client import IncompleteRead
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.web_client import WebClient
 from headrace.errors import BrokerUnavailable, Error, InvalidArgument
 from headrace.units import MIB
@@ -27,7 +27,7 @@ def download(address: str, path: Path) -> archive.BackupManifest:
             raise InvalidArgument(f"{path} exists and is no backup; name another file")
         with TemporaryDirectory(prefix=".headrace-", dir=path.parent) as scratch:
             (draft := Path(scratch, "draft")).touch(0o600)
-            with draft.open("r+b") as file, closing(_chunks(Target(address))) as chunks:
+            with draft.open("r+b") as file, closing(_chunks(Bootstrap(address))) as chunks:
                 file.writelines(chunks)
                 file.seek(0)
                 manifest = archive.unpack(file, lambda *_: None, of="what the broker sent")
@@ -41,7 +41,7 @@ def download(address: str, path: Path) -> archive.BackupManifest:
     return manifest
 
 
-def _chunks(target: Target) -> Generator[bytes, None, None]:
+def _chunks(target: Bootstrap) -> Generator[bytes, None, None]:
     web = WebClient(target.find_http(), target.credentials, timeout_s=_TIMEOUT_S)
     with closing(web), web.request("GET", "backup") as response:
         try:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka import admin as confluent_admin
 
-from headrace.connection.bootstrap import Target
+from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.credentials import ITERATIONS, SALT_BYTES
 from headrace.connection.librdkafka import base_config, translate
 from headrace.errors import InvalidArgument
@@ -45,7 +45,7 @@ class RuleStore(Protocol):
 @contextmanager
 def open_rule_store(address: str, data_dir: Path | None) -> Iterator[RuleStore]:
     if data_dir is None:
-        yield _Running(Target(address))
+        yield _Running(Bootstrap(address))
         return
     require_owner(data_dir)
     with (
@@ -70,18 +70,18 @@ class _EmbeddedRules:
         self, layout: FolderLayout, metadata: FolderMetadata, node_identity: NodeIdentity
     ) -> None:
         self._metadata = metadata
-        self._open_view = partial(stopped_cache, layout, metadata, node_identity)
+        self._open_cache = partial(stopped_cache, layout, metadata, node_identity)
 
     def cluster_records(self, kind: str) -> dict[str, bytes]:
         async def read() -> dict[str, bytes]:
-            async with self._open_view() as cache:
+            async with self._open_cache() as cache:
                 return cache.cluster_records_of(kind)
 
         return asyncio.run(read())
 
     def change_cluster_records(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
         async def change() -> None:
-            async with self._open_view() as cache:
+            async with self._open_cache() as cache:
                 following = asyncio.create_task(cache.run())
                 try:
                     await change_rules(cache, kind, changes)
@@ -125,7 +125,7 @@ class _Stopped:
 class _Running:
     """By Kafka's own calls. A password is salted here, and never travels."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Bootstrap) -> None:
         target.check()
         self._target = target
         self._client = kafka.AdminClient(base_config(target))

@@ -58,7 +58,7 @@ class PartitionCheck:
         topic: LocalTopic,
         found: FoundPartition,
         epochs: Epochs,
-        remnants: Mapping[Path, RecoveredBlock],
+        recovered_blocks: Mapping[Path, RecoveredBlock],
     ) -> None:
         self._survey = survey
         self._disk = disk
@@ -67,7 +67,7 @@ class PartitionCheck:
         self._epochs = epochs
         self._segments = found.segments
         self._base_offsets = {segment.id.base_offset for segment in found.segments}
-        self._remnants = remnants
+        self._recovered_blocks = recovered_blocks
         self._gaps = Gaps(found)
         self._finding = partial(
             DamageReport, topic=topic.name, partition=found.segments[0].id.partition
@@ -77,7 +77,7 @@ class PartitionCheck:
         rewrites = []
         for segment in self._segments:
             path = self._layout.segment(segment.id)
-            self._check_sidecar(path)
+            self._check_index_file(path)
             self._check_receipt(path)
             if segment.upload:
                 self._check_uploaded(path, segment)
@@ -93,13 +93,13 @@ class PartitionCheck:
         self._check_blocks(self._segments[-1])
 
     def _check_blocks(self, last: FoundSegment) -> None:
-        for path, (channel, position, data) in self._remnants.items():
+        for path, (channel, position, data) in self._recovered_blocks.items():
             if (channel, position + len(data)) > (last.id, last.summary.size_bytes):
                 problem = "the hot block follows one that is lost, and is lost with it"
                 finding = self._finding(problem=problem, remedy=RepairAction.DROP, file=path)
                 self._survey.damage.append(finding)
 
-    def _check_sidecar(self, segment: Path) -> None:
+    def _check_index_file(self, segment: Path) -> None:
         disk, path = self._disk.real, segment.with_suffix(index_file.SUFFIX)
         try:
             if not disk.size(path) or index_file.is_outdated(disk, segment):
@@ -207,7 +207,7 @@ class PartitionCheck:
     def _block_with(self, segment: FoundSegment, damage: Damage) -> Path | None:
         """Return the hot block that some damage is in, unless it is in the segment's file."""
         if (self._disk.source(self._layout.segment(segment.id))[1] or 0) < damage.end_position:
-            for path, (channel, position, data) in self._remnants.items():
+            for path, (channel, position, data) in self._recovered_blocks.items():
                 if channel == segment.id and position <= damage.position < position + len(data):
                     return path
         return None

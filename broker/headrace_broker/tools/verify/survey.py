@@ -24,7 +24,7 @@ from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.metadata.saved_image import read_saved_image
 from headrace_broker.metadata.store_image import leader_epochs
 from headrace_broker.metadata.stores.embedded import StoreDamaged, open_database
-from headrace_broker.tiers.block import RecoveredBlock, read_remnant
+from headrace_broker.tiers.block import RecoveredBlock, read_recovered_block
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.hot import leftover_blocks, read_run
 from headrace_broker.tiers.journal import Cause, Flaw
@@ -136,12 +136,12 @@ def survey_logs(
         survey.damage.append(missing)
     for flaw in recovered.journal_flaws:
         _note_journal(survey, flaw)
-    remnants = _check_blocks(survey, blocks)
+    recovered_blocks = _check_blocks(survey, blocks)
     highest_epochs = _highest_epochs(metadata)
     for id, found in _scan_mended(overlay, layout, recovered.partitions).items():
         topic = topics[id[0]]
         epochs = Epochs(found, highest_epochs.get(id))
-        PartitionCheck(survey, overlay, layout, topic, found, epochs, remnants[id]).run()
+        PartitionCheck(survey, overlay, layout, topic, found, epochs, recovered_blocks[id]).run()
     rewritten = {layout.segment(each.segment.id) for each in survey.rewrites}
     for path in sorted(set(recovered.filled) - rewritten):
         problem = "the file is cut short, and lacks only zeros"
@@ -221,12 +221,12 @@ def _note_journal(survey: VerifyReport, flaw: Flaw) -> None:
 def _check_blocks(
     survey: VerifyReport, blocks: Mapping[Path, memoryview]
 ) -> Mapping[PartitionId, dict[Path, RecoveredBlock]]:
-    remnants: defaultdict[PartitionId, dict[Path, RecoveredBlock]] = defaultdict(dict)
+    recovered_blocks: defaultdict[PartitionId, dict[Path, RecoveredBlock]] = defaultdict(dict)
     for path, view in blocks.items():
         try:
-            if remnant := read_remnant(view):
-                remnants[remnant.channel[:2]][path] = remnant
+            if recovered_block := read_recovered_block(view):
+                recovered_blocks[recovered_block.channel[:2]][path] = recovered_block
         except ValueError as error:
             problem = f"the hot block cannot be read: {error}"
             survey.damage.append(DamageReport(problem=problem, remedy=RepairAction.DROP, file=path))
-    return remnants
+    return recovered_blocks

@@ -16,8 +16,8 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from headrace.stream.cursor import Cursor
-from headrace.stream.position import Identity
-from headrace.stream.progress import Progress
+from headrace.stream.position import StreamIdentity
+from headrace.stream.progress import EpochProgress
 
 _ADAPTERS = {
     "accelerate.accelerator": "accelerate",
@@ -32,9 +32,9 @@ _ADAPTERS = {
 class StreamControl(NamedTuple):
     """The parts of a stream that adapters need, and that its public API leaves out."""
 
-    progress: Progress
+    progress: EpochProgress
     cursor: Cursor
-    identity: Identity
+    identity: StreamIdentity
     is_named: bool
     take_rank: Callable[[], None]
     """Makes the stream this process's own, with the rank that torch.distributed now gives it."""

@@ -14,7 +14,7 @@ from headrace.errors import InvalidArgument
 from headrace.stream import callers
 from headrace.stream.adapters import control_of, wrap
 from headrace.stream.adapters.accelerate_loader import StreamLoader
-from headrace.stream.progress import Progress
+from headrace.stream.progress import EpochProgress
 
 _MODEL_PARALLEL = {"tp", "cp", "sp"}
 """The dimensions of a device mesh along which processes need the same batch."""
@@ -52,7 +52,7 @@ def _prepare(original: Callable[..., Any], given: Any, *arguments: Any, **option
     )
 
 
-def _choose_collate(given: Any, progress: Progress) -> Callable[[Any], Any]:
+def _choose_collate(given: Any, progress: EpochProgress) -> Callable[[Any], Any]:
     """Return what turns one of the stream's batches into one of the loader's."""
     ours, theirs = progress.position.shape.batch_size, given.batch_size
     collate: Callable[[Any], Any] = given.collate_fn

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from headrace.errors import InvalidArgument
 from headrace.stream.adapters import StreamControl
-from headrace.stream.plan import Share
+from headrace.stream.plan import RankShare
 
 _KEPT_OPTIONS = (
     "num_workers",
@@ -106,7 +106,7 @@ class StreamLoader(DataLoaderStateMixin):  # type: ignore[misc]
             progress.skip(skipped)
         start = progress.next_start()
         stage = cursor.stage(start)
-        share = Share(stage, cursor.rank)
+        share = RankShare(stage, cursor.rank)
         for step, batch in enumerate(self._loader, start.steps):
             self.end_of_dataloader = step == stage.steps - 1
             rows = share.row_at(step + 1) - share.row_at(step)

@@ -47,7 +47,7 @@ def is_gone(pid):
         return True
 
 
-class Desk(ExitStack):
+class Workspace(ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder = folder

@@ -14,7 +14,7 @@ import pytest
 
 import headrace
 from headrace.connection import feed
-from headrace.stream.transports import Local
+from headrace.stream.transports import LocalTransport
 from headrace_bench.harness.process import free_ports
 from headrace_broker.access.acls import DENY, Op, Resource
 from tests.support.access import (
@@ -39,7 +39,7 @@ def publish(broker, topic, table):
     with headrace.Producer(broker.address, credentials=ROOT) as producer:
         producer.send_table(topic, table)
     topic_id = headrace.Admin(broker.address, credentials=ROOT).describe_topic(topic).id
-    return feed.ReadRequest(uuid.UUID(topic_id), [feed.Range(0, 0, 1)], feed.Query())
+    return feed.ReadRequest(uuid.UUID(topic_id), [feed.BlockRange(0, 0, 1)], feed.Query())
 
 
 def reader_of(root, topic):
@@ -57,7 +57,7 @@ def door_for(broker, user, topic):
 def test_a_reader_maps_only_what_it_may_read(guarded, root, topic):
     mine, theirs = (publish(guarded, name, numbered(9)) for name in (topic, f"{topic}-theirs"))
     user = reader_of(root, topic)
-    with closing(Local(door_for(guarded, user, topic))) as local:
+    with closing(LocalTransport(door_for(guarded, user, topic))) as local:
         assert local.read(mine).blocks[0].leased
         with pytest.raises(headrace.AccessDenied, match=r"no right to read on topic '\(hidden"):
             local.read(theirs)
@@ -68,20 +68,20 @@ def test_a_reader_maps_only_what_it_may_read(guarded, root, topic):
 
 def test_a_ticket_cannot_be_made_up_or_outlive_its_password(guarded, root, topic):
     read, user = publish(guarded, topic, numbered(9)), reader_of(root, topic)
-    door = door_for(guarded, user, topic)
-    as_root = door.ticket[:32] + msgspec.msgpack.encode(("root", "127.0.0.1", True))
-    for ticket in (b"", bytes(64), as_root, door.ticket):
-        if ticket == door.ticket:
+    endpoint = door_for(guarded, user, topic)
+    as_root = endpoint.ticket[:32] + msgspec.msgpack.encode(("root", "127.0.0.1", True))
+    for ticket in (b"", bytes(64), as_root, endpoint.ticket):
+        if ticket == endpoint.ticket:
             new_user(root, user.user)
         with pytest.raises(headrace.BrokerUnavailable):
-            Local(feed.LocalSocket(door.socket, ticket)).read(read)
+            LocalTransport(feed.LocalSocket(endpoint.socket, ticket)).read(read)
 
 
 def test_a_file_that_was_handed_out_never_shows_what_its_reader_may_not_see(guarded, root, topic):
     secrets = {"x": np.full(2_000_000, MARK)}  # Twice the pool, so every block has held some.
     publish(guarded, f"{topic}-theirs", secrets)
     read, user = publish(guarded, topic, numbered(9)), reader_of(root, topic)
-    with closing(Local(door_for(guarded, user, topic))) as local:
+    with closing(LocalTransport(door_for(guarded, user, topic))) as local:
         local._socket.sendall(feed.framed(read))
         _, [fd], _, _ = socket.recv_fds(local._socket, 4096, 1)
     try:
@@ -99,14 +99,14 @@ def test_a_file_that_was_handed_out_never_shows_what_its_reader_may_not_see(guar
 @pytest.mark.parametrize("message", [b"\x81\xa1x" + b"\x91" * 2000 + b"\0", b"\x81\xa1\xff\0", b""])
 def test_nonsense_closes_that_connection_alone(guarded, root, topic, message):
     read, user = publish(guarded, topic, numbered(9)), reader_of(root, topic)
-    door = door_for(guarded, user, topic)
-    for greeting in (b"", feed.framed(door)):
+    endpoint = door_for(guarded, user, topic)
+    for greeting in (b"", feed.framed(endpoint)):
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect(door.socket)
+            connection.connect(endpoint.socket)
             size = len(message).to_bytes(8, "little")
             connection.sendall(greeting + size + message + feed.padding(len(message)))
             assert connection.recv(1) == b""
-    with closing(Local(door)) as local:
+    with closing(LocalTransport(endpoint)) as local:
         assert local.read(read).blocks
 
 

@@ -10,7 +10,7 @@ from kio.serial.errors import SerialError
 import headrace
 from headrace_bench.harness.kafka import Kafka
 from headrace_bench.harness.process import free_ports
-from headrace_bench.harness.wire import Connection, encode_request
+from headrace_bench.harness.wire import WireConnection, encode_request
 from headrace_broker.access.acls import DENY, PREFIXED, Op, Resource
 from headrace_broker.access.scram import Mechanism
 from tests.access.requests import DENIALS, FOR_STRANGERS, VERSIONS, requests_about
@@ -71,7 +71,7 @@ def test_a_stranger_is_served_nothing(guarded, requests, greeting, tally):
     if greeting is a_wrong_password:  # Each failure is made to wait.
         requests = {api: (api, *rest) for api, *rest in requests}.values()
     for api, version, fields in requests:
-        with Connection(guarded.address) as wire:
+        with WireConnection(guarded.address) as wire:
             greeting(wire)
             with pytest.raises(ConnectionError):
                 wire.call(api, version, **fields)
@@ -80,7 +80,7 @@ def test_a_stranger_is_served_nothing(guarded, requests, greeting, tally):
 
 def test_a_request_sent_behind_a_login_waits_for_its_verdict(guarded, requests):
     api, version, fields = requests[0]
-    with Connection(guarded.address) as wire:
+    with WireConnection(guarded.address) as wire:
         wire.call(Api.SaslHandshake, 1, mechanism="PLAIN")
         login = encode_request(Api.SaslAuthenticate, 2, auth_bytes=b"\0root\0secret-wrong")
         wire.socket.sendall(login + encode_request(api, version, **fields))
@@ -110,7 +110,7 @@ def test_plain_takes_the_password_that_was_set_last(guarded, root):
         Api.AlterUserScramCredentials, 0, deletions=[], upsertions=[{"name": user.user, **keys}]
     )
     for password, code in {user.password: 58, "secret-new": 0}.items():
-        with Connection(guarded.address) as wire:
+        with WireConnection(guarded.address) as wire:
             assert log_in(wire, user.user, password).error_code == code
 
 
@@ -119,13 +119,13 @@ def test_a_stranger_cannot_tell_which_users_exist(guarded):
     succeeds("user", "add", "ada", "--broker", guarded.address, input="secret-1", env=as_root)
 
     def challenge(user):
-        with Connection(guarded.address) as wire:
+        with WireConnection(guarded.address) as wire:
             wire.call(Api.SaslHandshake, 1, mechanism="SCRAM-SHA-512")
             first = f"n,,n={user},r=nonce".encode()
             return wire.call(Api.SaslAuthenticate, 2, auth_bytes=first).auth_bytes.split(b",")[1:]
 
     def refusal(user):
-        with Connection(guarded.address) as wire:
+        with WireConnection(guarded.address) as wire:
             return log_in(wire, user, "secret-wrong")
 
     assert challenge("nobody") == challenge("nobody") != challenge("no one")
@@ -214,7 +214,7 @@ def test_each_right_allows_what_it_does_in_kafka(guarded, root, tmp_path, tally)
     }
     with ExitStack() as stack:
         kafka = stack.enter_context(Kafka(tmp_path, settings, ports[:2]))
-        admin = stack.enter_context(Connection(kafka.address))
+        admin = stack.enter_context(WireConnection(kafka.address))
         theirs = verdicts(admin, f"127.0.0.1:{ports[2]}", users)
     differences = [f"{key}: {ours[key]}, not {it}" for key, it in theirs.items() if ours[key] != it]
     assert not differences, "\n".join(differences)

@@ -60,20 +60,20 @@ def measure(
 
     async def trials(url: str) -> None:
         async with _mirror(url) as (cache, tasks):
-            crowd = _Crowd(url, cache, tasks, lease_s)
+            simulated_brokers = _SimulatedBrokers(url, cache, tasks, lease_s)
             try:
-                await crowd.gather(scale)
+                await simulated_brokers.gather(scale)
                 for turn in range(repeats):
                     bystander = CANDIDATES + turn % (scale.brokers - CANDIDATES)
                     for is_controller, entry in entries.items():
-                        figures = await crowd.lose(
+                        figures = await simulated_brokers.lose(
                             cache.controller_id if is_controller else bystander
                         )
                         say(f"  run {turn + 1} of {repeats}: {figures['moved_s']:.3g} s")
                         entry.note(figures)
             finally:
                 for node_id in range(scale.brokers):
-                    crowd.end(node_id)
+                    simulated_brokers.end(node_id)
 
     with Etcd(folder) as etcd:
         try:
@@ -113,7 +113,7 @@ def _campaign(url: str, node_id: int, lease: int, has_loaded: Event) -> None:
         uvloop.run(run())
 
 
-class _Crowd:
+class _SimulatedBrokers:
     def __init__(
         self, url: str, cache: MetadataCache, tasks: asyncio.TaskGroup, lease_s: int
     ) -> None:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 MAX_RUNS = 32
 
 
-class Desk:
+class RunService:
     """It starts only the flows that it was given, and those that have run in its store."""
 
     def __init__(

@@ -12,25 +12,25 @@ from typing import Literal
 from uuid import UUID
 
 from headrace.connection import feed
-from headrace.stream.cursor import Signal, Step
+from headrace.stream.cursor import Signal, StreamStep
 from headrace.stream.position import Position
-from headrace.stream.remote import Hold, Remote
+from headrace.stream.remote import FeedClient, Hold
 
 
-class Odometer:
+class ProgressReporter:
     """It reports until the hold is released. It keeps neither that nor the stream alive."""
 
-    def __init__(self, remote: Remote, hold: Hold, rank: int, position: Position) -> None:
+    def __init__(self, remote: FeedClient, hold: Hold, rank: int, position: Position) -> None:
         self.transport = "network"
         self.asked_at: float | None = None
         """Since when the loop has been waiting, if it is."""
         self._position = position
         self._rows = 0
         self._waited_s = 0.0
-        report = partial(self._report, remote, hold.token, hold.crew.stopped, rank)
-        hold.crew.spawn("progress", report)
+        report = partial(self._report, remote, hold.token, hold.thread_group.stopped, rank)
+        hold.thread_group.spawn("progress", report)
 
-    def counting(self, steps: Iterator[Step]) -> Iterator[Step]:
+    def counting(self, steps: Iterator[StreamStep]) -> Iterator[StreamStep]:
         for step in steps:
             if type(batch := step.batch) is not Signal:
                 self._rows += len(next(iter(batch.values()), ()) if type(batch) is dict else batch)
@@ -45,7 +45,9 @@ class Odometer:
         waited_s, asked_at, now = self._waited_s, self.asked_at, perf_counter()
         return now, self._rows, waited_s + (0 if asked_at is None else now - asked_at)
 
-    def _report(self, remote: Remote, token: UUID, released: threading.Event, rank: int) -> None:
+    def _report(
+        self, remote: FeedClient, token: UUID, released: threading.Event, rank: int
+    ) -> None:
         job = _label(os.environ.get("HEADRACE_JOB") or Path(sys.argv[0] if sys.argv else "").name)
         before = (perf_counter(), 0, 0.0)
         while not released.wait(feed.PROGRESS_EVERY_S):

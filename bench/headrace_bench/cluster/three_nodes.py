@@ -9,10 +9,10 @@ from typing import Any
 from headrace.errors import Error
 from headrace_bench.harness.cluster import HeadraceCluster
 from headrace_bench.harness.kafka import KafkaCluster
-from headrace_bench.harness.wire import DESCRIBE_QUORUM, Connection
+from headrace_bench.harness.wire import DESCRIBE_QUORUM, WireConnection
 from headrace_bench.speed.contenders import KAFKA_SETTINGS, Contender
 from headrace_bench.speed.results import OURS, PEER
-from headrace_bench.speed.topics import Topic, scratch_topic
+from headrace_bench.speed.topics import BenchTopic, scratch_topic
 
 SIZE = 3
 _CONFIG = {"min.insync.replicas": "2"}
@@ -25,7 +25,7 @@ _KAFKA_SETTINGS = KAFKA_SETTINGS | {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trio(Contender):
+class ThreeNodeCluster(Contender):
     cluster: HeadraceCluster | KafkaCluster
 
     def cpu_s(self) -> float:
@@ -39,7 +39,7 @@ class Trio(Contender):
                 broker.wait_until_spilled()
 
     def controller_id(self) -> int:
-        with Connection(self.address) as wire:
+        with WireConnection(self.address) as wire:
             if isinstance(self.cluster, HeadraceCluster):
                 return int(wire.metadata().controller_id)
             # To Metadata, Kafka names any broker.
@@ -48,7 +48,7 @@ class Trio(Contender):
                 wire.call(DESCRIBE_QUORUM, 0, topics=[log]).topics[0].partitions[0].leader_id
             )
 
-    def is_whole(self, topic: Topic) -> bool:
+    def is_whole(self, topic: BenchTopic) -> bool:
         """Say whether every broker has all three replicas of each partition as in sync."""
         return all(
             len(found.brokers) == SIZE
@@ -57,11 +57,11 @@ class Trio(Contender):
             for found in [_describe(broker.address, topic)]
         )
 
-    def wait_until_whole(self, topic: Topic) -> None:
+    def wait_until_whole(self, topic: BenchTopic) -> None:
         self.cluster.brokers[0].wait_for(lambda: self.is_whole(topic), "get three replicas in sync")
 
     @contextmanager
-    def topic(self, partitions: int) -> Iterator[Topic]:
+    def topic(self, partitions: int) -> Iterator[BenchTopic]:
         with scratch_topic(self.address, partitions, _CONFIG) as topic:
             self.wait_until_whole(topic)
             if len(topic.leaders) < SIZE:
@@ -69,27 +69,29 @@ class Trio(Contender):
             yield topic
 
 
-def _describe(address: str, topic: Topic) -> Any:
-    with Connection(address) as wire:
+def _describe(address: str, topic: BenchTopic) -> Any:
+    with WireConnection(address) as wire:
         return wire.metadata(topic.name)
 
 
 @contextmanager
-def headrace_trio(folder: Path, *, hot_bytes: int, lease_s: int) -> Iterator[Trio]:
+def headrace_cluster(folder: Path, *, hot_bytes: int, lease_s: int) -> Iterator[ThreeNodeCluster]:
     with HeadraceCluster(folder, SIZE, hot_size=hot_bytes, lease_time=f"{lease_s}s") as cluster:
         first = cluster.brokers[0]
         kind = first.report()["hot_tier"]["kind"]
-        yield Trio(OURS, first.address, f"hot, {kind}", "1 s", first, cluster=cluster)
+        yield ThreeNodeCluster(OURS, first.address, f"hot, {kind}", "1 s", first, cluster=cluster)
 
 
 @contextmanager
-def kafka_trio(folder: Path) -> Iterator[Trio]:
+def kafka_cluster(folder: Path) -> Iterator[ThreeNodeCluster]:
     with KafkaCluster(folder, SIZE, _KAFKA_SETTINGS) as cluster:
         first = cluster.brokers[0]
         first.wait_for(lambda: _count_brokers(first.address) == SIZE, "find the other nodes")
-        yield Trio(PEER, first.address, "page cache", "no bound", first, cluster=cluster)
+        yield ThreeNodeCluster(
+            PEER, first.address, "page cache", "no bound", first, cluster=cluster
+        )
 
 
 def _count_brokers(address: str) -> int:
-    with Connection(address) as wire:
+    with WireConnection(address) as wire:
         return len(wire.metadata().brokers)

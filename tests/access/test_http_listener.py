@@ -14,7 +14,7 @@ import headrace
 from headrace.connection import feed
 from headrace.records import loads
 from headrace_bench.harness.headrace import Headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.web.routes import ROUTES
 from tests.support.access import ROOT, acl, ask, basic, grant, new_user
@@ -88,7 +88,7 @@ def call(guarded, root, topic):
         ("PATCH", topic): {"partitions": 2, "config": {"retention.ms": -1}},
     }
     packed = {
-        "loads": loads.Question(topic),
+        "loads": loads.LoadQuery(topic),
         "open": feed.OpenRequest(uuid.uuid4(), topic),
         "close": feed.OpenRequest(uuid.uuid4(), topic),
         "progress": feed.TrainerProgress(
@@ -96,7 +96,7 @@ def call(guarded, root, topic):
         ),
         "follow": feed.FollowRequest("chain", 0, snapshot, 0, True),
         "manifest": feed.ManifestRequest(snapshot, feed.Query()),
-        "read": feed.ReadRequest(snapshot.topic_id, [feed.Range(0, 0, 1)], feed.Query()),
+        "read": feed.ReadRequest(snapshot.topic_id, [feed.BlockRange(0, 0, 1)], feed.Query()),
     }
 
     def call(method, route, headers):
@@ -228,7 +228,7 @@ def test_no_name_becomes_a_path(start, tmp_path):
     admin.create_topic("plain-name")
     admin.create_snapshot("plain-name", name)
     admin.reset_group(name, 0, topic="plain-name")
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert create_topic(wire, name).error_code == 17
         Transactor(wire, name).write("plain-name", b"a")
     assert broker.stop() == 0

@@ -18,7 +18,7 @@ def looks_like_date(value: str) -> bool:
     return bool(_DATE.match(value))
 
 
-class Codes:
+class CodeColumnHint:
     """Watches a column that reads as floats for signs that it holds codes, such as 7E2."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Codes:
         return self.cause or (f"{self._code!r} may be a code" if is_code else None)
 
 
-class Doubt:
+class TextColumnHint:
     """Watches one column's distinct values."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ import signal
 from contextlib import contextmanager
 
 import headrace
-from headrace_bench.harness.wire import Connection
+from headrace_bench.harness.wire import WireConnection
 from tests.support.apis import create_topic
 from tests.support.commands import eventually
 from tests.support.records import batch_of, produce
@@ -14,7 +14,7 @@ VALUES = [b"%04d" % number * 300 for number in range(10)]
 """Three to a segment, so that three segments are sealed."""
 
 
-class Shelf:
+class BucketBroker:
     def __init__(self, seaweed, prefix):
         self.settings = seaweed.settings(prefix)
         self.store = seaweed.store
@@ -48,7 +48,7 @@ def claims(broker):
 
 
 def fill(broker, config=(), *, first_ms=None):
-    with Connection(broker.address) as wire:
+    with WireConnection(broker.address) as wire:
         assert not create_topic(wire, "t", 1, TIERED | dict(config)).error_code
         for number, value in enumerate(VALUES):
             batch = batch_of(value, timestamp=first_ms and first_ms + number)

@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 
 from headrace_flow.contents import CHUNK_BYTES, Content, Scanner, digest_of, verified
-from headrace_flow.errors import Damaged, NotFound, StoreUnavailable
+from headrace_flow.errors import Damaged, FlowStoreUnavailable, NotFound
 from headrace_flow.store import backends
-from headrace_flow.store.backends import Copy, Location
+from headrace_flow.store.backends import Location, StoredCopy
 from headrace_flow.store.index import Index, encoded
 from headrace_flow.store.ownership import Ownership, kept_by_copies
 
@@ -25,7 +25,7 @@ class _Collected(Exception):
     """A file that the store had has gone since."""
 
 
-class Shelves:
+class BlobStore:
     def __init__(self, index: Index) -> None:
         self._index = index
         self.ownership = Ownership(index)
@@ -76,9 +76,9 @@ class Shelves:
             raise _gone(what)
         return msgspec.json.decode(listing, type=Content)
 
-    def copy_of(self, digest: str) -> Copy | None:
+    def copy_of(self, digest: str) -> StoredCopy | None:
         rows = self._index.rows("SELECT location, name FROM blobs WHERE digest = ?", digest)
-        return Copy(self.decode(rows[0][0]), rows[0][1]) if rows else None
+        return StoredCopy(self.decode(rows[0][0]), rows[0][1]) if rows else None
 
     def read(self, digest: str) -> Iterator[bytes]:
         """It follows a file that is being migrated. Raises `Damaged`, having forgotten the file."""
@@ -100,7 +100,7 @@ class Shelves:
                     raise
         raise Damaged(digest, "is no longer in the store")
 
-    def forget(self, digest: str, copy: Copy) -> bool:
+    def forget(self, digest: str, copy: StoredCopy) -> bool:
         """Drop every content that has this copy in it, unless another has taken its place."""
         with self._index.transaction():
             if self.copy_of(digest) != copy:
@@ -114,7 +114,7 @@ class Shelves:
         self, contents: Collection[Content], paths: Mapping[str, Path], record: Callable[[], None]
     ) -> None:
         """As `admit`, for files on this host. Only those that the store lacks are copied."""
-        copies: dict[str, Copy] = {}
+        copies: dict[str, StoredCopy] = {}
         while True:
             for file in (f for each in contents if not self.has(each.id) for f in each.files):
                 if file.digest not in copies and not self.copy_of(file.digest):
@@ -128,7 +128,10 @@ class Shelves:
                 return self.admit(contents, copies, record)
 
     def admit(
-        self, contents: Iterable[Content], copies: Mapping[str, Copy], record: Callable[[], None]
+        self,
+        contents: Iterable[Content],
+        copies: Mapping[str, StoredCopy],
+        record: Callable[[], None],
     ) -> None:
         """Index contents in one transaction with `record`, which must give each a reason to stay.
 
@@ -146,7 +149,7 @@ class Shelves:
             raise
         self._tidy(copies)
 
-    def _add(self, content: Content, copies: Mapping[str, Copy]) -> None:
+    def _add(self, content: Content, copies: Mapping[str, StoredCopy]) -> None:
         run, id = self._index.run, content.id
         if not run("INSERT OR IGNORE INTO contents VALUES (?, ?)", id, encoded(content)):
             return
@@ -158,8 +161,8 @@ class Shelves:
                 run("INSERT INTO blobs VALUES (?, ?, ?, ?)", file.digest, file.size_bytes, *place)
             run("INSERT OR IGNORE INTO parts VALUES (?, ?)", id, file.digest)
 
-    def _tidy(self, copies: Mapping[str, Copy]) -> None:
-        with suppress(StoreUnavailable, Damaged):  # A collection or a migration will do it.
+    def _tidy(self, copies: Mapping[str, StoredCopy]) -> None:
+        with suppress(FlowStoreUnavailable, Damaged):  # A collection or a migration will do it.
             spare = []
             for digest, copy in copies.items():
                 if self.copy_of(digest) != copy:
@@ -168,7 +171,7 @@ class Shelves:
                     self.move(digest, copy)
             backends.delete(spare)
 
-    def move(self, digest: str, old: Copy) -> bool:
+    def move(self, digest: str, old: StoredCopy) -> bool:
         """Bring a file to where new ones go. Say no if someone else has moved or dropped it."""
         size_bytes = self._index.value("SELECT size_bytes FROM blobs WHERE digest = ?", digest) or 0
         writer, chunks = self.ownership.writer(), backends.read(old)
@@ -192,7 +195,7 @@ class Shelves:
                 return []
             keep_lists = kept_by_copies(location)
             names = [name for name in names if not any(name in kept for kept in keep_lists)]
-        backends.delete(Copy(location, name) for name in names)
+        backends.delete(StoredCopy(location, name) for name in names)
         return names
 
 

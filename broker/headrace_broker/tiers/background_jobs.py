@@ -1,4 +1,4 @@
-"""Slow jobs that go on in the background, so that whoever needs one may stop waiting for it."""
+"""Single-flight background jobs, which go on even if their callers stop waiting for them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
@@ -12,13 +12,15 @@ _RETRY_S = 0.5
 
 @dataclass(eq=False)
 class BackgroundJob:
+    """A handle on a started job, shared by all who wait for it."""
+
     started_at: float = field(default_factory=monotonic)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     failure: OSError | ApiError | None = None
 
 
 class BackgroundJobs:
-    """Their callers bound their number. They run only while `run` does."""
+    """A set of named jobs, which run only while `run` does. Callers must bound their number."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, BackgroundJob] = {}
@@ -27,7 +29,10 @@ class BackgroundJobs:
     def start(
         self, name: Hashable, job: Callable[[], Awaitable[object]], then: Callable[[], None]
     ) -> BackgroundJob:
-        """Start a job, unless one of that name is under way or has only just failed."""
+        """Start a job, or return the one of that name that is running or has only just failed.
+
+        `then` is called when a job that this call started ends, whether or not it succeeded.
+        """
         if background_job := self._known.get(name):
             return background_job
         new = self._known[name] = BackgroundJob()

@@ -1,10 +1,15 @@
-"""The bytes that are not yet on disk, and whether more may be accepted.
+"""Admission control for appends, which bounds how much a power cut can lose.
 
-A volatile tier promises to lose no more than its last `max_unsynced`. Two rules keep that. No
-write is accepted while the oldest unsynced one is that old, which holds even if the disk hangs. And
-none is accepted while the backlog is more than the disk has lately synced in that time, so that
-what is accepted now also reaches the disk in time. The second rule leaves some headroom, of which
-the internal topics have a reserve, so that commits go on while producers are slowed.
+The *backlog* is the appended bytes that are not yet durable on disk. A volatile hot tier promises
+to lose at most the last `max_unsynced` of writes. Two rules keep that promise:
+
+1. No write is accepted while the oldest unsynced write is that old. This holds even if the disk
+   hangs.
+2. No write is accepted while the backlog exceeds the *allowance*: three quarters of what the disk
+   has lately synced in that time, and at least 4 MiB. So accepted writes reach the disk in time.
+
+The internal topics may exceed the allowance a little, so that commits go on while producers are
+throttled.
 """
 
 from math import inf
@@ -17,16 +22,18 @@ _MIN_SAMPLE_BYTES = MIB
 """Smaller spills measure the disk's latency, not its rate."""
 _DECAY = 0.875
 _RESERVE_BYTES = MIB
-"""What the internal topics may add to a full backlog in each round."""
+"""How much the internal topics may add beyond the allowance in each spill round."""
 
 
 class Backlog:
+    """The size and age of the unsynced bytes, and an estimate of the disk's write rate."""
+
     def __init__(self, max_unsynced_s: float | None) -> None:
         self.size_bytes = 0
         self.room_bytes = inf
-        """How large producers may make it, going by the disk's free space."""
+        """How large producers may make the backlog, given the disk's free space."""
         self.is_full = False
-        """Whether producers are refused. Without room, they wait first while room is sought."""
+        """Whether producers get a disk-full error. Until then they wait while space is freed."""
         self._max_age_s = inf if max_unsynced_s is None else max_unsynced_s
         self._spilling_since = inf
         self._waiting_since = inf
@@ -58,6 +65,7 @@ class Backlog:
         self._reserve_left_bytes = _RESERVE_BYTES
 
     def synced(self, size_bytes: int, *, elapsed_s: float) -> None:
+        """Take synced bytes off the backlog, and update the estimate of the disk's rate."""
         self.size_bytes -= size_bytes
         if size_bytes >= _MIN_SAMPLE_BYTES:
             self._sample_bytes = self._sample_bytes * _DECAY + size_bytes
@@ -65,6 +73,7 @@ class Backlog:
             self._allowance_bytes = self._allowance()
 
     def end_spill(self, *, dropped_bytes: int) -> None:
+        """End a round. `dropped_bytes` were not written, because their channels were dropped."""
         self.size_bytes -= dropped_bytes
         self._spilling_since = inf
         self._reset_deadline()

@@ -1,14 +1,14 @@
-"""A hot block: a run of one channel's bytes in a mapped file that describes itself.
+"""The format of a hot block: a memory-mapped file with consecutive bytes of one channel.
 
     0    label       magic, version, channel, position in the channel, CRC-32C of these
     64   committed   the data's length times a prime, in one aligned 8-byte word
-    ...  data        at a place that equals its position modulo the page size, so that
-                     whole pages can go from here to the segment file by direct I/O
+    ...  data        starts at a file position equal to its channel position modulo the page
+                     size, so that whole pages can go to the segment file by direct I/O
 
-The committed word is stored last and cleared first. A recycled block still holds its old batches,
+The committed word is stored last and cleared first. A reused block still holds its old batches,
 whose checksums are good, so recovery must read nothing past the committed length. The word is
 stored atomically, and the label changes only while the word is zero. So no crash leaves a header
-that fails its checks, and one that does is damaged.
+that fails its checks, and a header that does fail them is damaged.
 """
 
 import struct
@@ -26,23 +26,27 @@ LABEL_BYTES = _LABEL.size
 COMMITTED = slice(64, 72)
 _HEADER_BYTES = 128
 _PRIME = 2_654_435_761
-"""Each flip of one of the committed word's bits, up or down, leaves a remainder of its own."""
+"""The committed word's check: every single-bit flip leaves a different, non-zero remainder."""
 
 OVERHEAD_BYTES = _HEADER_BYTES + PAGE_BYTES
 """The most that a block spends on its header and on alignment."""
 
 
 class ChannelId(NamedTuple):
+    """The identity of a log segment, and so of the channel that holds its bytes."""
+
     topic_id: UUID
     partition: int
     base_offset: int
 
 
 ReaderScope = tuple[UUID, int]
-"""A topic's readers, between one change in who may read it and the next."""
+"""A topic id and an ACL generation: a topic's readers between two changes to users or ACLs."""
 
 
 class HotBlock:
+    """One block of the hot tier. It holds `length` bytes of a channel, from `position` on."""
+
     def __init__(self, region: Region) -> None:
         self.name = region.name
         self.view = region.view
@@ -54,13 +58,14 @@ class HotBlock:
         self.data_start = 0
         """Where in the block's file the data begins."""
         self.shown_to: ReaderScope | None = None
-        """The readers that have been given the block's file, and so see all that it ever holds."""
+        """The scope of the block's first lease. Those readers may see all that it ever holds."""
 
     @property
     def end_position(self) -> int:
         return self.position + self.length
 
     def assign(self, channel: ChannelId, position: int) -> None:
+        """Label an empty block as holding a channel's bytes from `position` on."""
         assert self.length == 0, self.length
         self.position = position
         self.data_start = _data_start(position)
@@ -83,13 +88,14 @@ class HotBlock:
         return True
 
     def fill(self, position: int, data: memoryview) -> None:
-        """Cache bytes that are on disk. They are not committed, so recovery sees a free block."""
+        """Cache bytes read from disk. They are not committed, so recovery sees a free block."""
         assert self.length == 0, self.length
         self.position, self.data_start, self.length = position, _data_start(position), len(data)
         self.view[self.data_start : self.data_start + len(data)] = data
 
     @property
     def is_copy(self) -> bool:
+        """Whether the block was filled from disk (promoted) rather than appended to."""
         return self.length > 0 and not self._committed[0]
 
     def clear(self) -> None:
@@ -107,7 +113,7 @@ class HotBlock:
         return self.view[position + shift : min(end_position, self.end_position) + shift]
 
     def show_to(self, scope: ReaderScope) -> None:
-        """Erase what other topics left around the data, before a reader is given the file."""
+        """Before the first lease, bind the block to a scope and erase what earlier uses left."""
         if self.shown_to is None:
             self.shown_to = scope
             data_end = self.data_start + self.length

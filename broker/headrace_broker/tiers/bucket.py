@@ -1,8 +1,8 @@
-"""The one interface to object storage, and how a segment's bytes are laid out there.
+"""The interface to object storage, and how a segment's bytes are laid out there.
 
-An upload is cut into parts, `KEY/00000` and so on, which end to end are the segment's file. Each is
-an object of its own, since a multipart upload that a crash cuts short can be neither listed nor
-deleted as objects are. No key is ever used for two uploads, so what it names never changes.
+An upload is split into parts, `KEY/00000` and so on, which concatenated are the segment file. Each
+part is an object of its own, since a multipart upload that a crash interrupts cannot be listed or
+deleted as objects are. No key is ever used for two uploads, so a key's contents never change.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,23 +16,25 @@ class BucketError(OSError):
 
 
 class ObjectMissing(BucketError):
-    """It works, and does not have what was uploaded."""
+    """Object storage answered, but the uploaded bytes are missing, short or corrupt."""
 
 
 class Bucket(Protocol):
-    """Each method ends in bounded time, occupies no thread, and raises only `BucketError`."""
+    """An object store. Methods end in bounded time, use no thread, and raise only `BucketError`."""
 
     async def put(self, name: str, data: bytes) -> None: ...
 
     async def get(self, name: str, position: int, size_bytes: int) -> memoryview: ...
 
     async def sizes(self, key: str) -> Mapping[str, int]:
-        """Return an upload's parts, by name."""
+        """Return the size of each object under an upload's key, by name."""
 
     async def delete(self, names: Sequence[str]) -> None: ...
 
 
 class Upload(NamedTuple):
+    """A completed upload of one segment: its key, and the sizes and checksums of its parts."""
+
     key: str
     size_bytes: int
     part_bytes: int
@@ -43,6 +45,7 @@ class Upload(NamedTuple):
         return min(self.part_bytes, self.size_bytes - number * self.part_bytes)
 
     async def read(self, bucket: Bucket, position: int, size_bytes: int) -> memoryview:
+        """Return a range of the segment. Unlike `read_part`, this verifies no checksum."""
         pieces, end = [], min(position + size_bytes, self.size_bytes)
         while position < end:
             number, start = divmod(position, self.part_bytes)
@@ -60,6 +63,7 @@ class Upload(NamedTuple):
         return data
 
     async def is_in(self, bucket: Bucket) -> bool:
+        """Say whether the bucket has exactly this upload's parts, each of the right size."""
         parts = {part_name(self.key, n): self.part_size(n) for n in range(len(self.checksums))}
         return await bucket.sizes(self.key) == parts
 

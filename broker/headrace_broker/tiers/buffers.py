@@ -1,4 +1,4 @@
-"""Page-aligned memory for direct I/O. It is reused, as fresh pages cost more than the I/O."""
+"""Page-aligned buffers for direct I/O. They are reused, as fresh pages cost more than the I/O."""
 
 import ctypes
 import mmap
@@ -11,14 +11,14 @@ from headrace.units import KIB, MIB
 from headrace_broker.tiers.device import PAGE_BYTES
 
 BUFFER_BYTES = MIB + 128 * KIB
-"""Enough for what Kafka's consumers ask of a partition, and what precedes it from an index mark."""
+"""Enough for Kafka's default 1 MiB fetch, plus the bytes from the preceding index entry on."""
 _GATHER_BELOW_BYTES = 512 * KIB
 
 _spare: deque[mmap.mmap] = deque(maxlen=8)
 
 
 def borrow() -> memoryview:
-    """Return a buffer that comes back once no view of it is left. Any thread may call this."""
+    """Return a buffer that is reused once no view of it is left. Any thread may call this."""
     try:
         memory = _spare.pop()
     except IndexError:
@@ -29,9 +29,10 @@ def borrow() -> memoryview:
 
 
 def aligned(parts: Iterable[memoryview], position: int) -> Iterator[memoryview]:
-    """Yield the same bytes in large runs, each lying within its pages as it will in the file.
+    """Yield the same bytes in large pieces, each aligned in memory as it will be in the file.
 
-    A run is valid until the next is asked for.
+    Small or misaligned parts are copied into a buffer, so a piece is valid only until the next is
+    requested.
     """
     buffer = borrow()
     start = end = position % PAGE_BYTES

@@ -1,18 +1,23 @@
-"""`MixChannel`: one append-only range of bytes, in hot blocks, a disk file and object storage.
+"""`MixChannel`: one log segment's bytes, across hot blocks, a disk file and object storage.
 
     0                     spilled_bytes   durable_bytes   size_bytes
     |------------- file --------|--- journal ---|
              |-block-|      |-block-|--block--|-----block-----|
 
+A channel is *sealed* when its segment is rolled, and takes no more appends. It is *evicted* when
+its local file is deleted after an upload, and *dropped* when the segment is deleted or replaced.
+
 Invariants:
 - The bytes below `durable_bytes` survive a power cut.
 - The bytes below `spilled_bytes` can also be read from the file or, once that is evicted, from
   object storage. Only a sealed channel is uploaded, and only an uploaded one is evicted.
-- The bytes from there on are all in blocks. Blocks below it are a cache, and may have gaps.
-- An append never spans blocks, and a block is whole in the file before it is given up.
+- The bytes from `spilled_bytes` on are all in blocks. Earlier blocks are a cache, and may have
+  gaps.
+- An append never spans blocks. Unless the channel is dropped, a block is given up only when all of
+  it is in the file.
 
 A view of a block is valid only until its caller next yields to the event loop, since the block may
-then be recycled. To keep the bytes, copy them or take a lease.
+then be reused. To keep the bytes, copy them or take a lease.
 """
 
 from bisect import bisect_right, insort
@@ -34,7 +39,7 @@ _POSITION = attrgetter("position")
 
 
 class WouldBlock(Exception):
-    """The bytes cannot be had without waiting for the disk."""
+    """The bytes are not in memory, so reading them would block the event loop."""
 
 
 class Spiller(Protocol):
@@ -46,10 +51,13 @@ class Spiller(Protocol):
     def admit_from_reserve(self, size_bytes: int) -> None:
         """As `admit`, for an internal topic's write that `admit` has refused."""
 
-    def appended(self, channel: "MixChannel", size_bytes: int) -> None: ...
+    def appended(self, channel: "MixChannel", size_bytes: int) -> None:
+        """Schedule newly appended bytes for the next spill round."""
 
 
 class MixChannel:
+    """The append-only bytes of one segment, addressed by position, whichever tier holds them."""
+
     def __init__(
         self, id: ChannelId, path: Path, size_bytes: int, disk: Disk, pool: Pool, spiller: Spiller
     ) -> None:
@@ -68,6 +76,7 @@ class MixChannel:
         self._spiller = spiller
         self._blocks: list[HotBlock] = []
         self._tail: HotBlock | None = None
+        """The block that is open for appends, if any."""
         self._furthest_read = -1
 
     @property
@@ -89,8 +98,8 @@ class MixChannel:
     def append(self, data: memoryview) -> bool:
         """Append all of `data`, or raise `Backpressure` and append none.
 
-        Returns whether it begins a new run. A read never goes past the end of a run, so a reader
-        must know where each begins.
+        Returns whether the data begins a new block. A read never continues from one block into the
+        next, so the segment's index must record where each begins.
         """
         try:
             self._spiller.admit()
@@ -119,21 +128,23 @@ class MixChannel:
         self._tail = block
 
     def leave_shown_block(self) -> None:
-        """Append no more to a block that a reader has been given."""
+        """Close the open block if it was ever leased, so that its readers see no later appends."""
         if self._tail and self._tail.shown_to:
             self._set_tail(None)
 
     def seal(self) -> None:
+        """Mark the segment as rolled, so that the next spill round completes and syncs its file."""
         self.sealed = True
         self._set_tail(None)
         self._spiller.appended(self, 0)
 
     def read_now(self, position: int, max_bytes: int) -> memoryview:
-        """Return a short-lived view of the bytes at `position`. Raises `WouldBlock`."""
+        """Return a view of hot bytes, valid until the next await. Raises `WouldBlock`."""
         block = self._block_at(position)
         if block is None:
             raise WouldBlock
-        # A promoted block waits its turn, for the trainers who are a little behind the first.
+        # Reading a block to its end makes it the next to evict. A promoted block keeps its place,
+        # for trainers that are a little behind the first.
         if position + max_bytes >= block.end_position and not (
             block is self._tail or block.is_copy
         ):
@@ -141,9 +152,10 @@ class MixChannel:
         return block.read(position, position + max_bytes)
 
     def read_ready(self, position: int, max_bytes: int) -> memoryview:
-        """As `read_now`, for a reader that will wait for the disk but for nothing slower.
+        """As `read_now`, for a reader that will wait for the disk but not for object storage.
 
-        Raises `WouldBlock`, or else `NotYet` or `OSError`.
+        Raises `WouldBlock` if the caller should use `read_cold`, `FetchPending` while the bytes are
+        being downloaded, or `OSError`.
         """
         if self.is_evicted and not self._block_at(position):
             assert self.remote is not None
@@ -152,19 +164,22 @@ class MixChannel:
         return self.read_now(position, max_bytes)
 
     def send_for(self, position: int, size_bytes: int) -> bool:
-        """Say whether only object storage has some bytes, and if so have them on their way."""
+        """Say whether the bytes are only in object storage, and if so start prefetching them."""
         if (remote := self._only_remote) is None or self._block_at(position):
             return False
         remote.send_for(position, size_bytes)
         return True
 
     def distrust(self) -> None:
-        """Hear that bytes were damaged. If they are a copy, the next may be good."""
+        """Discard cached downloads after a checksum failure, since a new download may be good."""
         if remote := self._only_remote:
             remote.forget()
 
     def not_ready(self, prepare: Callable[[], Awaitable[object]]) -> NoReturn:
-        """Raise as `read_ready` does, for a read that needs some preparing first."""
+        """Raise as `read_ready` does, for a read that needs `prepare` to run first.
+
+        For an evicted channel, this also starts `prepare` in the background.
+        """
         if remote := self._only_remote:
             remote.meanwhile(prepare)
         raise WouldBlock
@@ -172,7 +187,7 @@ class MixChannel:
     async def read_cold(
         self, position: int, max_bytes: int, use: Callable[[memoryview], T], work: Offload
     ) -> T:
-        """Call `use` in a thread, on bytes for which `read_now` would block. Raises `OSError`."""
+        """Read from the file or object storage, and call `use` in a thread. Raises `OSError`."""
         while (remote := self._only_remote) is None:
             try:
                 return await work(lambda: use(self.read_blocking(position, max_bytes)))
@@ -194,7 +209,8 @@ class MixChannel:
     def read_blocking(self, position: int, max_bytes: int) -> memoryview:
         """Return a copy of bytes from the file. Any thread may call this.
 
-        The first to read a part goes past the page cache. Whoever comes after it fills that cache.
+        The first read of a range bypasses the page cache, since most ranges are read only once.
+        Later reads go through the page cache, so that several consumers can share them.
         """
         is_first = position > self._furthest_read
         self._furthest_read = max(position, self._furthest_read)
@@ -202,12 +218,12 @@ class MixChannel:
         return read(self.path, position, min(max_bytes, self.spilled_bytes - position))
 
     def cold_until(self, position: int) -> int:
-        """Return where the bytes from `position` on stop being on disk alone."""
+        """Return the first position from `position` on that is hot, or else `spilled_bytes`."""
         later = self._blocks_after(position)
         return max(position, later[0].position) if later else self.spilled_bytes
 
     def promote(self, position: int, data: memoryview) -> None:
-        """Cache a run of bytes from the file, unless some are hot. Raises `Backpressure`."""
+        """Cache bytes from the file in a block, unless some are hot. Raises `Backpressure`."""
         if self.dropped or self.cold_until(position) < position + len(data):
             return
         block = self._pool.take(len(data), topic_id=self.id.topic_id, outgrown_bytes=0)
@@ -216,7 +232,10 @@ class MixChannel:
         self._pool.spilled(block, self)
 
     def lease(self, position: int) -> tuple[int, int] | None:
-        """Return a descriptor for another process to map, and where `position` is in its file."""
+        """Return a descriptor for another process to map, and where `position` is in its file.
+
+        Returns None if the bytes are not hot, or if the pool refuses the lease.
+        """
         block = self._block_at(position)
         fd = self._pool.lease(block, self.id.topic_id) if block else None
         if block is None or fd is None:
@@ -230,7 +249,7 @@ class MixChannel:
         return None
 
     def unspilled(self, position: int, end_position: int) -> list[memoryview]:
-        """Return bytes that are not in the file. These views stay valid until they are."""
+        """Return views of unspilled bytes, valid until they are spilled or `drop` is called."""
         return [
             block.read(max(block.position, position), end_position)
             for block in self._blocks_after(position)
@@ -238,6 +257,7 @@ class MixChannel:
         ]
 
     def mark_spilled(self, end_position: int) -> None:
+        """Advance `spilled_bytes`, and queue the blocks that are now fully spilled for eviction."""
         for block in self._blocks_after(self.spilled_bytes):
             if block.end_position > end_position:
                 break
@@ -249,7 +269,7 @@ class MixChannel:
 
     def surrender(self, block: HotBlock) -> bool:
         if block.end_position > self.spilled_bytes:
-            return False  # It has been appended to since it was spilled.
+            return False  # The block has been appended to since it was spilled.
         if block is self._tail:
             self._set_tail(None)
         self._blocks.remove(block)

@@ -1,6 +1,7 @@
-"""Bytes that are followed by their CRC-32C, in little-endian order.
+"""Writes and checks bytes that are followed by their CRC-32C, in little-endian order.
 
-This module only detects damage. `upkeep/crc_repair.py` corrects it, for `headrace verify`.
+This module only detects damage. `tools/verify/crc_repair.py` corrects it, for
+`headrace verify --repair`.
 """
 
 from headrace.checksum import crc32c
@@ -20,10 +21,11 @@ def verify_crc(data: memoryview, size_bytes: int) -> memoryview | None:
 
 
 def find_flipped_bit(data: memoryview, size_bytes: int) -> int | None:
-    """Return the number of the one bit, in the content or its CRC, that would fail `verify_crc`.
+    """Return the number of the single bit whose flip explains a CRC failure, or None.
 
-    Two flipped bits are never taken for one. Wider damage to N bits of content is, about once in
-    2^32 / N times, so the answer alone proves nothing about large content.
+    The bit may be in the content or in the CRC. Two flipped bits are never mistaken for one. Wider
+    damage to N bits of content is mistaken for one flip about once in 2^32 / N times, so for large
+    content the answer alone proves nothing.
     """
     if len(data) < size_bytes + CRC_BYTES:
         return None

@@ -1,4 +1,4 @@
-"""The one interface to storage, so that a test can cut the power between any two steps.
+"""The interfaces for all storage I/O, so that a test can cut the power between any two steps.
 
 `Disk` and `Memory` promise no more than real devices do: what was not synced or flushed may be
 lost or torn, and so may a name whose folder was not synced. Their methods block.
@@ -13,6 +13,8 @@ PAGE_BYTES = 4096
 
 
 class Disk(Protocol):
+    """The file operations of the storage layer. `LocalDisk` is the real implementation."""
+
     def write(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
         """Write the parts end to end, creating the file if need be."""
 
@@ -36,7 +38,7 @@ class Disk(Protocol):
         """Make a file's bytes, or a folder's names, durable. Raises `SyncFailed`."""
 
     def sync_bytes(self, path: Path) -> None:
-        """As `sync`, for a file whose times do not matter."""
+        """As `sync`, but like `fdatasync`: the file's timestamps need not be durable."""
 
     def rename(self, source: Path, target: Path) -> None: ...
 
@@ -57,7 +59,7 @@ class Region:
     name: str
     view: memoryview
     flush: Callable[[int, int], None] | None
-    """Makes a position and size durable. None where the memory is volatile."""
+    """Makes the bytes at a position and size durable. None where the memory is volatile."""
 
 
 class Memory(Protocol):
@@ -75,4 +77,5 @@ class Memory(Protocol):
     def lease(self, name: str) -> int:
         """Return a read-only descriptor whose lock lasts until it is closed and unmapped."""
 
-    def is_leased(self, name: str) -> bool: ...
+    def is_leased(self, name: str) -> bool:
+        """Say whether any descriptor from `lease` may still be open or mapped."""

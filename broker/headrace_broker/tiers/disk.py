@@ -1,4 +1,4 @@
-"""`Disk` on a real filesystem. Files are opened per call, so partitions cost no descriptors."""
+"""The real `Disk`. Files are opened for each call, so idle partitions cost no descriptors."""
 
 import errno
 import fcntl
@@ -18,6 +18,8 @@ _READ_AHEAD_FROM_BYTES = 64 * PAGE_BYTES
 
 
 class LocalDisk:
+    """A `Disk` on the host's filesystem. Bulk I/O bypasses the page cache where it can."""
+
     def __init__(self) -> None:
         self._direct_flag: int = getattr(os, "O_DIRECT", 0)
 
@@ -42,7 +44,7 @@ class LocalDisk:
         return self.write(path, position, parts)
 
     def _write_direct(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
-        """Send whole pages from memory to the device, and only ragged ends through the cache."""
+        """Write whole pages by direct I/O, and only the unaligned ends through the page cache."""
         with (
             opened(path, os.O_WRONLY | os.O_CREAT) as cached,
             opened(path, os.O_WRONLY | self._direct_flag) as direct,
@@ -58,7 +60,7 @@ class LocalDisk:
     def read(self, path: Path, position: int, size_bytes: int) -> memoryview:
         with opened(path, os.O_RDONLY) as fd:
             if sys.platform == "linux" and size_bytes >= _READ_AHEAD_FROM_BYTES:
-                # The kernel cannot tell, since each read has a new descriptor.
+                # The kernel cannot detect sequential reads, since each has a new descriptor.
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
             return memoryview(os.pread(fd, size_bytes, position))
 
@@ -96,7 +98,8 @@ class LocalDisk:
         with opened(path, os.O_RDONLY) as fd:
             try:
                 if sys.platform == "darwin":
-                    fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # Its fsync stops at the drive's cache.
+                    # On macOS, fsync stops at the drive's cache.
+                    fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
                 else:
                     sync(fd)
             except OSError as error:
@@ -134,7 +137,7 @@ def opened(path: Path, flags: int) -> Iterator[int]:
 
 
 def try_lock(fd: int) -> bool:
-    """Take a file's exclusive lock, unless someone holds a lock on it."""
+    """Try to take an exclusive `flock` without waiting, and say whether that succeeded."""
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,8 +1,9 @@
-"""A run's folder on the hot tier, and the record on disk that lets the next run find it.
+"""The hot tier's folder, and `run.json`, which lets the next run find that folder.
 
-Every run makes a folder with a random name, so brokers do not collide and stale blocks are never
-mistaken for fresh ones. The next run moves whatever is left there to disk and removes the folder.
-Blocks are not carried over, so trainers that still map them are never disturbed.
+A *run* is one broker process, from start to stop. Each run creates a folder with a random name, so
+brokers do not collide and stale blocks are never mistaken for fresh ones. The next run recovers
+whatever is left there to disk, and removes the folder. Blocks are never carried over, so trainers
+that still map them are not disturbed.
 """
 
 import os
@@ -30,6 +31,7 @@ from headrace_broker.tiers.sizing import choose_size
 VERSION = 1
 _SHARED_MEMORY = Path("/dev/shm")
 _MARKER = "in-use"
+"""A file in the hot folder, which its broker keeps locked while it runs."""
 _REMOVAL_TRIES = 1000
 
 
@@ -44,9 +46,9 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
     at_risk: bool
     """Whether the hot folder may hold acknowledged bytes that the disk does not."""
     acks_hot: bool = True
-    """If not, only topics with a `durability` of their own were acknowledged before a sync."""
+    """Whether `durability` was `hot`. If not, only topics that override it were at risk."""
     checksum: int | None = None
-    """Of the other fields, since a damaged path or boot id would pass for a lost hot tier."""
+    """The CRC-32 of the other fields. A damaged path or boot id would look like a lost hot tier."""
 
 
 def _with_checksum(run: RunRecord) -> RunRecord:
@@ -55,6 +57,7 @@ def _with_checksum(run: RunRecord) -> RunRecord:
 
 
 def read_run(disk: Disk, layout: FolderLayout) -> RunRecord | None:
+    """Return `run.json`, or None if there is none. Raises `StartupError` if it is damaged."""
     try:
         text = disk.read(layout.run, 0, disk.size(layout.run))
         require_version(msgspec.json.decode(text)["version"], VERSION, of=layout.run)
@@ -71,6 +74,7 @@ def read_run(disk: Disk, layout: FolderLayout) -> RunRecord | None:
 
 
 def write_run(disk: Disk, layout: FolderLayout, run: RunRecord) -> None:
+    """Replace `run.json` atomically and durably."""
     draft = layout.run.with_suffix(".new")
     disk.remove(draft)
     disk.write(draft, 0, [memoryview(msgspec.json.encode(_with_checksum(run)))])
@@ -99,9 +103,11 @@ def leftover_blocks(
             yield None
         else:
             if not try_lock(marker):
-                yield None  # A live broker has it, so this data folder is a copy of that one's.
+                # A running broker holds the lock, so this data folder is a copy of that broker's.
+                yield None
                 return
-            # A plain folder outlives a power cut, but with its pages written in any order.
+            # A folder on an ordinary disk survives a reboot, but its pages were written back in any
+            # order. So trust volatile blocks only within the boot that wrote them.
             trusted = run.boot_id in (None, _boot_id())
             paths = sorted(folder.glob(f"*{BLOCK_SUFFIX}"))
             yield {path: _map(path) for path in paths} if trusted else None
@@ -111,7 +117,10 @@ def leftover_blocks(
 
 
 def require_mounted(run: RunRecord) -> None:
-    """Refuse to take persistent memory that is missing for lost."""
+    """Raise `StartupError` if persistent memory that may hold acknowledged writes is missing.
+
+    The device is more likely to be unmounted than lost.
+    """
     if run.at_risk and run.boot_id is None and not Path(run.hot_folder).exists():
         raise StartupError(
             f"{run.hot_folder} held acknowledged writes in persistent memory, and is not there; "
@@ -144,7 +153,7 @@ def _boot_id() -> str:
 
 
 class HotTier:
-    """This run's folder. Unless `close` is called, it stays for the next run to recover."""
+    """This run's hot folder. Unless `close` is called, it stays for the next run to recover."""
 
     def __init__(
         self, layout: FolderLayout, *, parent: Path | None, size_bytes: int | None, acks_hot: bool
@@ -165,7 +174,7 @@ class HotTier:
             at_risk=False,
             acks_hot=acks_hot,
         )
-        # Name the folder before making it, so that no crash can leak it.
+        # Record the folder's name before creating it, so that no crash can leak it.
         disk = LocalDisk()
         write_run(disk, layout, self._run)
         disk.make_folder(self.folder)
@@ -177,13 +186,14 @@ class HotTier:
 
     @property
     def is_deleted(self) -> bool:
-        """Whether another program has removed the folder, whose blocks now end with the process."""
+        """Whether another program has removed the folder, so that a crash would lose its blocks."""
         return os.fstat(self._marker).st_nlink == 0
 
     def close(self) -> None:
-        """Free the memory. Everything in it must be on disk."""
+        """Remove the folder, freeing its memory. Everything in it must be on disk already."""
         write_run(LocalDisk(), self._layout, self._run)
-        for _ in range(_REMOVAL_TRIES):  # A thread may be making blocks, until the folder is gone.
+        # Retry, since a thread may still be creating blocks in the folder.
+        for _ in range(_REMOVAL_TRIES):
             shutil.rmtree(self.folder, ignore_errors=True)
             if not self.folder.exists():
                 break
@@ -191,7 +201,11 @@ class HotTier:
 
 
 def hot_budget(layout: FolderLayout, *, parent: Path | None, size_bytes: int | None) -> int:
-    """Return the size that shards share. Each checks for room once it has freed its last run's."""
+    """Return the total hot tier size for shards to divide.
+
+    An explicit size is not checked here. Each shard checks for room after it has freed its previous
+    run's blocks.
+    """
     parent, dax = _open_parent(layout, parent)
     return size_bytes or choose_size(parent, None, dax=dax)
 

@@ -1,34 +1,61 @@
-"""The journal: a write-ahead log, so that one sync stands in for syncing thousands of segments.
+"""The journal: one write-ahead log for all partitions, so that one sync makes them all durable.
 
-A file is a header and then entries, each a head and its data, and zeros may follow the last. A
-*channel* is the bytes of one segment. An entry says one of four things:
+Appends land in memory (the *hot tier*). Syncing each partition's segment file would cost thousands
+of syncs for a few bytes each. So small appends are written here together and synced once, and are
+copied to their segment files later. `spill.py` writes entries; `log/recovery.py` applies them.
 
-- data: the channel is durable up to the end of the entry's data. A small tail travels in the
-  entry, so its segment file can wait. Bytes that were synced in the segment file get an empty one.
-- `LOG_START`: the partition's channels below a base offset are deleted.
-- `COMPACTED`: the channels below a base offset are whole in their segment files, and compaction may
-  have changed those files, so older entries for them are void.
-- `TRUNCATED`: a floor that also voids all earlier entries of the partition, because a replica is about
-  to be truncated and its offsets will be used again.
+A *channel* is the bytes of one segment, named by topic id, partition and base offset. A journal
+file (`journal/N.journal`) is a header followed by entries, and zeros may follow the last. An entry
+is a fixed-size *head* and optional data, each with its own CRC-32C. There are four kinds:
 
-`commit` appends some entries in one write and syncs it. A checkpoint rotates to a new file, repeats
-what still matters there, and drops the older files. A start replays every file, and then rotates.
+- Data: the channel is durable up to the end of this entry. The entry either carries the bytes, or
+  is empty and only records a position, as it does for bytes synced in the segment file.
+- `LOG_START`: the partition's segments below this base offset are deleted.
+- `COMPACTED`: the segments below this base offset are complete in their files, which compaction may
+  have rewritten. Data entries for those segments are ignored.
+- `TRUNCATED`: a `LOG_START` that also cancels all earlier entries of the partition, because the
+  replica is about to be truncated and its offsets will be used again.
+
+The normal sequence:
+1. Within about 50 ms of an append, or at once if something waits for durability, a *spill round*
+   collects every channel's new bytes.
+2. A channel with 256 KiB or more, or whose segment has been rolled, is written to its segment file.
+   That file is synced, and the channel gets an empty entry. Other channels' bytes go in entries.
+3. `commit` appends the entries in one write, and syncs. The bytes are now durable. (A large round
+   takes several commits.)
+4. Later, the journalled bytes are copied from memory to their segment files, without a sync. Only
+   then may their hot blocks be reused. A running broker never reads the journal.
+5. When the journal file reaches 64 MiB, a *checkpoint* rotates to a new file. A few at a time, it
+   syncs the segment files that rely on the older journal files. Then it writes each partition's log
+   start, compaction point and durable end again, and deletes the older files, oldest first.
+6. A start replays all files in order into the segment files, adds any later bytes that survive in
+   the hot tier, syncs, and checkpoints. A clean stop checkpoints too, leaving no data to replay.
+
+If the disk refuses a write, the write is retried at the same position, and appends are refused
+meanwhile. If a sync fails, the broker stops.
+
+A crash can *tear* the last write. Nothing in that write had been reported durable, so a start skips
+its entries that fail their checksums. *Damage* is a change to bytes that were synced, and must not
+be skipped: the start fails, and asks for `headrace verify --repair`. The format does not mark where
+a write begins, so `replay` tells the two apart by these rules:
+
+- A power cut leaves any of a write's sectors as zeros, and a kill leaves off the write's end. A
+  checksum that fails by exactly one bit, with no such zeros to explain it, means damage.
+- Two entries that carry successive bytes of one channel belong to different writes. The first was
+  therefore synced, with all that precedes it, and any flaw up to there is damage. Likewise a bad
+  file header is damage if anything follows it.
+- Any other flaw wider than one bit counts as a tear. Its bytes need not be zeros, since a refused
+  write can leave some of its own behind. Such a flaw in a head ends the reading of that file.
+- A one-bit flaw that zeros could explain is ambiguous. If it is in an entry's data and the hot tier
+  has survived, it is a tear if the hot tier still has all those bytes, and otherwise damage.
+  In other cases the start skips the entry, and notes a possible loss of records. (If the bit is in
+  a head's own CRC, the entry is intact and is used.)
 
 Invariants:
 - Applying an entry twice is harmless, and each entry of a write is true without the others.
 - A write is synced before the next begins, and has at most one data entry for each channel.
+- A journal file is deleted only when all it says is in synced segments or a newer journal file.
 - A broker never appends to a file that an earlier run wrote.
-
-A crash can tear the last write, none of which was acknowledged, so a start must pass over entries
-that fail their checksums. Damage to a synced entry must not be passed over. The format does not
-mark where a write begins, so `replay` tells the two apart as follows.
-
-- A power cut leaves any of a write's sectors as zeros, and a kill leaves off the write's end. A
-  checksum that fails by one bit, with no such zeros to account for it, means damage.
-- Two data entries of one channel belong to different writes. The first was therefore synced, with
-  all that precedes it, and any flaw up to there is damage.
-- Any other flaw wider than one bit counts as a tear. Its bytes need not be zeros, since a write
-  that the disk refused can leave some of its own behind.
 """
 
 import re
@@ -53,8 +80,10 @@ _SUFFIX = ".journal"
 _NAME = re.compile(r"[0-9]{12}\.journal")
 _FILE_HEADER = struct.Struct("<4sI")
 _HEAD = struct.Struct("<16siqqII")
-"""Topic id, partition, base offset, position, and the data's size and CRC-32C. Like the file's
-header, it is followed by its own CRC-32C."""
+"""An entry's head: topic id, partition, base offset, position, data size and the data's CRC-32C.
+
+Like the file header, the head is followed by its own CRC-32C.
+"""
 LOG_START, COMPACTED, TRUNCATED = -1, -2, -3
 """The kinds of entry that have no data. Each is stored in place of a position."""
 _SECTOR_BYTES = 512
@@ -62,6 +91,8 @@ _SECTOR_BYTES = 512
 
 
 class JournalEntry(NamedTuple):
+    """One journal entry. For data, `parts` are the channel's bytes from `position` on."""
+
     channel: ChannelId
     position: int
     parts: Sequence[memoryview] = ()
@@ -76,11 +107,11 @@ class Cause(Enum):
     """Why part of a journal file fails its checksum."""
 
     TEAR = auto()
-    """A crash interrupted the write, so nothing that was acknowledged is missing."""
+    """A crash interrupted the write, so nothing that was reported durable is missing."""
     DAMAGE = auto()
     """The bytes changed after they were synced."""
     EITHER = auto()
-    """One bit is wrong, in an entry that may be part of a torn last write."""
+    """Ambiguous: one bit is wrong, in an entry that may be part of a torn last write."""
 
 
 class Flaw(NamedTuple):
@@ -90,13 +121,13 @@ class Flaw(NamedTuple):
     position: int
     cause: Cause
     flipped_bit: int | None
-    """Counted from `position`, if the checksum fails by exactly one bit."""
+    """The wrong bit's number, counted from `position`, if the checksum fails by exactly one bit."""
     entry: JournalEntry | None = None
     """The entry as it is stored, if the flaw is in its data."""
 
 
 class Journal:
-    """The journal's methods block, and one thread at a time may call them."""
+    """The journal files of one data folder. Methods block; call them from one thread at a time."""
 
     def __init__(self, disk: Disk, folder: Path, tuning: Tuning = DEFAULT_TUNING) -> None:
         self._growth_bytes = tuning.journal_growth_bytes
@@ -104,9 +135,11 @@ class Journal:
         self._folder = folder
         self._path: Path | None = None
         self.size_bytes = 0
+        """Where the current file's entries end."""
         self.older_bytes = 0
         """The size of the files that this run has rotated away from and not yet dropped."""
         self._file_bytes = 0
+        """How far the current file has been zero-filled."""
 
     @property
     def is_empty(self) -> bool:
@@ -125,7 +158,7 @@ class Journal:
         return decoder.entries, decoder.flaws
 
     def rotate(self) -> None:
-        """Go on in a new file. The older ones count until `drop_older`."""
+        """Start a new journal file. Older files are still replayed until `drop_older`."""
         number = max((int(path.stem) for path in self._files()), default=0) + 1
         path = self._folder / f"{number:012d}{_SUFFIX}"
         header = with_crc(_FILE_HEADER.pack(_MAGIC, VERSION))
@@ -136,6 +169,7 @@ class Journal:
         self._path, self.size_bytes, self._file_bytes = path, len(header), len(header)
 
     def commit(self, entries: Collection[JournalEntry]) -> None:
+        """Append entries in one write, and sync them. After an `OSError` it may be repeated."""
         assert self._path is not None
         parts = [part for entry in entries for part in (_head_of(entry), *entry.parts)]
         if not parts:
@@ -145,7 +179,7 @@ class Journal:
         write(self._path, self.size_bytes, parts)
         has_data = any(entry.parts for entry in entries)
         if has_data and end > self._file_bytes and size_bytes < self._growth_bytes // 8:
-            # A sync takes half as long if the file has not grown, so it grows seldom.
+            # A sync takes half as long if the file has not grown, so zero-fill well ahead.
             with suppress(OSError):
                 self._disk.write(self._path, end, [memoryview(bytes(self._growth_bytes))])
                 self._file_bytes = end + self._growth_bytes
@@ -153,10 +187,13 @@ class Journal:
         self.size_bytes = end
 
     def drop_older(self) -> None:
+        """Delete every journal file but the current one."""
         for path in self._files():
             if path != self._path:
                 self._disk.remove(path)
-                self._disk.sync(self._folder)  # Oldest first, so that no entry outlives its cut.
+                # Sync each removal, oldest first, so that no entry outlives the `TRUNCATED` entry
+                # that cancels it.
+                self._disk.sync(self._folder)
         self.older_bytes = 0
 
 
@@ -170,7 +207,7 @@ def _head_of(entry: JournalEntry) -> memoryview:
 
 
 class _Decoder:
-    """Reads journal files, oldest first, and gives each flaw its cause."""
+    """A parser of journal files, given oldest first, that classifies each flaw that it finds."""
 
     def __init__(self) -> None:
         self.entries: list[JournalEntry] = []
@@ -236,9 +273,10 @@ class _Decoder:
         return end
 
     def _note_write_boundary(self, entry: JournalEntry) -> None:
-        """Blame damage for the flaws up to the previous data entry of this entry's channel."""
+        """Reclassify as damage all flaws up to the previous data entry of this entry's channel."""
         position, flaws = self._latest.get(entry.channel, (entry.position, 0))
-        if entry.position > position:  # What a refused write left behind never goes further.
+        # Leftovers of a refused write never have a later position, so they prove no sync.
+        if entry.position > position:
             for number in range(self._synced_flaws, flaws):
                 self.flaws[number] = self.flaws[number]._replace(cause=Cause.DAMAGE)
             self._synced_flaws = max(self._synced_flaws, flaws)

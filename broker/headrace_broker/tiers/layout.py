@@ -1,4 +1,4 @@
-"""Where things are in a data folder."""
+"""The names of the files and folders within a broker's data folder."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +12,8 @@ DRAFT_SUFFIX = ".draft"
 
 
 class FolderLayout:
+    """The paths within one data folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.lock = root / "lock"
@@ -27,19 +29,19 @@ class FolderLayout:
         self.store = root / "cluster.db"
 
     def store_files(self) -> list[Path]:
-        """Return those that exist of the store and SQLite's files beside it, the store last."""
+        """Return `cluster.db` and SQLite's companion files, if they exist, with the store last."""
         return sorted(self.root.glob(f"{self.store.name}*"), reverse=True)
 
     def shard(self, number: int) -> "FolderLayout":
         return FolderLayout(self.root / "shards" / str(number)) if number else self
 
     def shards(self) -> list["FolderLayout"]:
-        """Return this folder, and those of its further shards."""
+        """Return the layout of every shard in order. Shard 0 is this folder itself."""
         others = (each for each in self.root.glob("shards/*") if each.name.isdecimal())
         return [self, *map(FolderLayout, sorted(others, key=lambda each: int(each.name)))]
 
     def new_removed(self) -> Path:
-        """Return a new folder's name, for originals that are about to be changed or dropped."""
+        """Return a fresh path under `removed/`, for saving files about to be changed or deleted."""
         return self.removed / datetime.now(UTC).strftime("%Y%m%dT%H%M%S-%f")
 
     def partition(self, topic_id: UUID, index: int) -> Path:
@@ -52,5 +54,6 @@ class FolderLayout:
 
 
 def draft_path(segment: Path) -> Path:
-    # Unique, since the cleaner of a broker that was killed may still be writing its own.
+    """Return a temporary path beside a segment file, for a replacement or a download."""
+    # The name is unique, since a killed broker's cleaner process may still be writing its draft.
     return segment.with_name(f"{segment.stem}.{new_id().hex}{DRAFT_SUFFIX}")

@@ -1,7 +1,7 @@
-"""Which blocks readers may still have mapped.
+"""Tracks which hot blocks readers may still have mapped. `pool.py` explains leases.
 
-A lease ends without notice, and asking about one costs three system calls. So they are probed a few
-at a time, in turn, and the count here errs on the high side.
+A lease ends without notice, and probing one costs three system calls. So leases are probed a few at
+a time, in rotation, and `size_bytes` may overestimate what is leased.
 """
 
 from collections import OrderedDict
@@ -13,11 +13,13 @@ from headrace_broker.tiers.device import Memory
 
 
 class Leases:
+    """The set of blocks that have been leased and not yet found to be unlocked."""
+
     def __init__(self, memory: Memory) -> None:
         self.size_bytes = 0
         self._memory = memory
         self._blocks: OrderedDict[HotBlock, None] = OrderedDict()
-        """Those that were probed longest ago come first."""
+        """The leased blocks, least recently probed first."""
 
     def __contains__(self, block: HotBlock) -> bool:
         return block in self._blocks
@@ -31,7 +33,7 @@ class Leases:
         return list(islice(self._blocks, count))
 
     def probe(self, blocks: Iterable[HotBlock]) -> list[HotBlock]:
-        """Forget those of some leased blocks whose leases have ended, and return them."""
+        """Probe the given blocks, and remove and return those whose leases have all ended."""
         ended = []
         for block in blocks:
             if self._memory.is_leased(block.name):

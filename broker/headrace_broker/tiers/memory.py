@@ -1,4 +1,4 @@
-"""`Memory` on a real filesystem: persistent on a DAX mount, emulated anywhere else."""
+"""The real `Memory`: mapped files that are persistent on a DAX mount, and volatile elsewhere."""
 
 import ctypes
 import errno
@@ -25,7 +25,7 @@ Flush = Callable[[int, int], None]
 
 
 class FolderMemory:
-    """Regions as files in one folder. With `flush` they are persistent; without, emulated."""
+    """A `Memory` whose regions are files in one folder. It is persistent only if given `flush`."""
 
     def __init__(self, folder: Path, *, flush: Flush | None, dax: bool = False) -> None:
         self._folder = folder
@@ -54,11 +54,12 @@ class FolderMemory:
         return Region(name, view, lambda position, size: flush(address + position, size))
 
     def _allocate(self, fd: int, size_bytes: int) -> None:
-        """Claim every page now: a full filesystem gives ENOSPC here, but SIGBUS when mapped."""
+        """Allocate every page up front: a full filesystem gives ENOSPC here, but SIGBUS later."""
         if sys.platform == "linux" and not self.persistent:
             os.posix_fallocate(fd, 0, size_bytes)
             return
-        # On DAX, fallocate leaves unwritten extents, whose first touch waits for the journal.
+        # On DAX, fallocate leaves unwritten extents, and the first store to each would wait for the
+        # filesystem's journal.
         while size_bytes:
             size_bytes -= os.write(fd, _ZEROS[:size_bytes])
 
@@ -75,10 +76,11 @@ class FolderMemory:
             with opened(self._folder / name, os.O_RDONLY) as fd:
                 return not try_lock(fd)
         except OSError:
-            return True  # It cannot be probed, so a reader may still have it mapped.
+            return True  # Without a probe, assume that a reader still has the file mapped.
 
 
 def is_dax(folder: Path) -> bool:
+    """Say whether a folder is on persistent memory, by trying a MAP_SYNC mapping there."""
     if sys.platform != "linux":
         return False
     with tempfile.TemporaryFile(dir=folder) as probe:
@@ -104,6 +106,7 @@ def libpmem_flush() -> Flush | None:
 
 
 def msync_flush() -> Flush:
+    """Return a flush that uses `msync`, for hosts without libpmem. It raises `SyncFailed`."""
     msync = ctypes.CDLL(None, use_errno=True).msync
     msync.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 

@@ -1,9 +1,16 @@
-"""The migrator: decides when hot bytes go to disk, and frees their blocks once they are there.
+"""The migrator: the task that decides when hot bytes are written to disk.
 
-A *round* makes durable all that has been appended so far: large runs in their own files, and small
-ones in the journal. It is written in slices, so that throttled producers go on while the rest is
-still on its way. What went to the journal is copied to its own file between rounds. Nobody is
-promised anything by that, so under load it waits until the pool needs the blocks.
+A *round* makes durable all that has been appended so far: large amounts in their segment files, and
+small ones in the journal. A round is written in slices, so that throttled producers can resume
+before it ends.
+
+Bytes that are in the journal but not in their segment file are *uncopied*. They are copied between
+rounds, which lets the pool reuse their blocks. Durability does not depend on that copy, so under
+load it waits until the pool needs the blocks, the disk is nearly full, or too much is uncopied.
+
+Invariants:
+- Rounds never overlap, and durability callbacks run in the order in which they were registered.
+- A write that the disk refuses is retried until it succeeds. No append is admitted meanwhile.
 """
 
 import asyncio
@@ -28,7 +35,7 @@ log = logging.getLogger(__name__)
 
 SLICE_BYTES = 32 * MIB
 _MAX_UNCOPIED_BYTES = 512 * MIB
-"""Bounds what recovery has to replay."""
+"""The most uncopied bytes to allow, which bounds what recovery has to replay."""
 _MANY_FILES = 64
 _MAX_COPY_DELAY_S = 2.0
 _LULL_S = 0.25
@@ -36,6 +43,8 @@ _TICK_S = 0.05
 
 
 class Migrator:
+    """The scheduler of spill rounds. It runs on the event loop, and does I/O through `offload`."""
+
     def __init__(
         self,
         space: Space,
@@ -48,11 +57,11 @@ class Migrator:
     ) -> None:
         self.backlog = Backlog(max_unsynced_s)
         self.failure: OSError | None = None
-        """Why the disk refuses writes, while it does."""
+        """The error of the latest write to disk, or None if that write succeeded."""
         self.waits = 0
-        """How often anything has waited to be durable."""
+        """A count of `when_durable` calls. Callers compare it to see if an append needs a sync."""
         self.on_failure: set[Callable[[], None]] = set()
-        """Called at each write that the disk refuses."""
+        """Callbacks that run each time the disk refuses a write."""
         self.is_disk_short = asyncio.Event()
         """Set while the disk has no room for producers."""
         self._is_reclaiming = False
@@ -65,6 +74,7 @@ class Migrator:
         self._slice_bytes = min(SLICE_BYTES, pool_bytes // 4)
         self._urgent_bytes = self._slice_bytes // 2
         self._dirty: dict[MixChannel, None] = {}
+        """The channels appended to since the last round began, as an ordered set."""
         self._dirty_bytes = 0
         self._uncopied: dict[MixChannel, int] = {}
         """By channel, how many bytes are in the journal and not in its file."""
@@ -74,7 +84,11 @@ class Migrator:
         self._uncopied_since = self._active_at = 0.0
         self._needs_blocks = False
         self._seems_full = False
-        """If so, all is copied before that is believed: the journal can then give its room back."""
+        """Whether the disk looks full while some bytes are uncopied.
+
+        Before producers are refused, those bytes are copied and the disk is measured again, since a
+        checkpoint can then free the journal's space.
+        """
         self._next_round: list[Callable[[], None]] = []
         self._after_copying: list[Callable[[], None]] = []
         self._has_work = asyncio.Event()
@@ -86,10 +100,11 @@ class Migrator:
 
     @property
     def may_be_short(self) -> bool:
-        """Whether the disk has no room, or has none unless the journal gives some back."""
+        """Whether the disk is full, or will be unless a checkpoint frees the journal's space."""
         return self.is_disk_short.is_set() or self._seems_full
 
     def admit(self) -> None:
+        """Raise `Backpressure` if the disk is refusing writes or too much is unsynced."""
         if self.failure or not self.backlog.admits(self._now()):
             raise Backpressure
 
@@ -109,7 +124,7 @@ class Migrator:
             self._urgent.set()
 
     def hurry(self, *, needs_blocks: bool) -> None:
-        """Start the next round without waiting for the tick."""
+        """Start the next round at once. With `needs_blocks`, also copy journalled bytes."""
         self._needs_blocks |= needs_blocks and self.backlog.admits(self._now())
         if self._dirty or (self._uncopied and self._needs_blocks):
             self._urgent.set()
@@ -123,7 +138,7 @@ class Migrator:
         self._next_round.append(callback)
 
     def when_spilled(self, callback: Callable[[], None]) -> None:
-        """As `when_durable`, and not before it can all be read from its own files."""
+        """As `when_durable`, but also wait until the bytes are in their segment files."""
         self.when_durable(partial(self._after_copying.append, callback))
 
     async def run(self) -> None:
@@ -141,6 +156,7 @@ class Migrator:
             await self.spill_round()
 
     async def measure(self) -> None:
+        """Measure the disk's free space, and stop or resume producers accordingly."""
         with suppress(OSError):
             room_bytes = await self._offload(self._space.measure)
             self._note_room(room_bytes, is_final=not self._uncopied)
@@ -149,7 +165,9 @@ class Migrator:
         self._seems_full = room_bytes <= 0 and not is_final
         if self._seems_full:
             return
-        if room_bytes > 0:  # What is not copied yet is as good as there, but soon frees as much.
+        # Uncopied bytes will take room in their segment files. The journal then frees as much, so
+        # they alone never make the disk count as full.
+        if room_bytes > 0:
             room_bytes = max(room_bytes - self._uncopied_bytes, 1)
         self.backlog.room_bytes = room_bytes
         if room_bytes <= 0:
@@ -165,7 +183,10 @@ class Migrator:
 
     @contextmanager
     def reclaiming(self) -> Iterator[None]:
-        """Within this, producers wait on a full disk until the caller calls `refuse_producers`."""
+        """Make producers wait on a full disk, rather than fail, while the caller frees space.
+
+        The wait lasts until the caller calls `refuse_producers`, or the `with` block ends.
+        """
         self._is_reclaiming = True
         try:
             yield
@@ -174,14 +195,14 @@ class Migrator:
             self.refuse_producers()
 
     def refuse_producers(self) -> None:
-        """Stop making producers wait for room, if there is still none."""
+        """If the disk is still full, fail producers' writes rather than keep them waiting."""
         if self.backlog.room_bytes <= 0 and not self.backlog.is_full:
             log.error("the disk is full (min_free_disk); refusing producers until there is room")
             self.backlog.is_full = True
             self._on_progress()
 
     async def spill_round(self) -> None:
-        """Make all that is appended durable, and copy what is due. Calls must not overlap."""
+        """Make all appended bytes durable, then do any copying that is due. Never overlap calls."""
         self._has_work.clear()
         self._urgent.clear()
         if not self._uncopied:
@@ -218,7 +239,8 @@ class Migrator:
             callback()
 
     def _is_copying_due(self) -> bool:
-        # Each file costs a sync however little it gets, so many wait for a lull, or for more.
+        # Each file costs a sync however little is copied to it. So with many files, wait for a
+        # pause in appends, or for up to `_MAX_COPY_DELAY_S` while more bytes accumulate.
         is_gathering = len(self._uncopied) >= _MANY_FILES and self._now() < min(
             self._active_at + _LULL_S, self._uncopied_since + _MAX_COPY_DELAY_S
         )
@@ -232,7 +254,7 @@ class Migrator:
         )
 
     async def _copy(self) -> None:
-        """Copy a slice, or more if all is needed or the journal holds too much."""
+        """Copy one slice to segment files, or more if all is needed or too much is uncopied."""
         self._needs_blocks = False
         while self._uncopied:
             channels = list(islice(self._uncopied, self._tuning.copies_per_slice))
@@ -248,7 +270,7 @@ class Migrator:
                 return
 
     def _note_written(self, piece: SpillPiece) -> int:
-        """Return how many bytes it has made durable."""
+        """Advance a channel's positions past a piece, and return how many bytes became durable."""
         channel, end = piece.channel, piece.end_position
         gained_bytes = max(end - channel.durable_bytes, 0)
         channel.durable_bytes += gained_bytes
@@ -263,7 +285,10 @@ class Migrator:
         return gained_bytes
 
     async def _write(self, pieces: list[SpillPiece]) -> float:
-        """Write a slice, for as long as that takes: its bytes are safe in their blocks."""
+        """Write a slice, retrying until it succeeds, and return the last attempt's seconds.
+
+        The bytes stay in their hot blocks meanwhile.
+        """
         while True:
             started = self._now()
             try:

@@ -1,7 +1,8 @@
-"""The object tier: a bucket, the claims on it, and reads from it that nobody has to wait for.
+"""The object tier: uploads segments to a bucket, and reads them back through a chunk cache.
 
-Waiting for the bucket takes no thread and no lock. A reader waits only briefly for one that is
-known to be failing, since meanwhile it holds a turn that others need.
+`log/archiver.py` decides what to upload and delete. Waiting for the bucket occupies no thread, and
+an ordinary read holds no lock. A reader waits only briefly for a bucket that is known to be
+failing, since meanwhile it holds one of a limited number of read slots (`ObjectTier.turns`).
 """
 
 import asyncio
@@ -39,7 +40,7 @@ log = logging.getLogger(__name__)
 PATIENCE_S = 10.0
 _FAILING_PATIENCE_S = 0.25
 _OVERDUE_S = 2.0
-"""From then on, a reader that does not wait is given an error, so that it backs off."""
+"""Once a download is this old, a non-waiting reader gets an error, so that its client backs off."""
 _PUTS_AT_ONCE = 4
 _TURNS = 16
 _MAX_AHEAD_CHUNKS = 16
@@ -47,10 +48,12 @@ _SHED_EVERY_S = 10.0
 
 
 class FetchPending(Exception):
-    """The bytes are on their way, and may be too long in coming to wait for."""
+    """The bytes are being downloaded from object storage. Try the read again when they arrive."""
 
 
 class ObjectTier:
+    """The bucket, with the chunk cache, downloads and limits that all remote segments share."""
+
     def __init__(
         self,
         bucket: Bucket,
@@ -70,11 +73,11 @@ class ObjectTier:
         self.background_jobs = BackgroundJobs()
         self.is_failing = False
         self.kept: Counter[str] = Counter()
-        """The keys that must outlast their segments."""
+        """Reference counts of the keys that must not be deleted, even if their segments are."""
         self.turns = asyncio.Semaphore(_TURNS)
-        """For making an answer from objects, so that it takes no turn from the other tiers."""
+        """Limits concurrent feed reads from objects, apart from reads of the faster tiers."""
         self.scanning = asyncio.Lock()
-        """So that the disk needs room for only one borrowed file."""
+        """Allows one `scan` at a time, so that the disk needs room for only one download."""
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -85,6 +88,7 @@ class ObjectTier:
 
     @contextmanager
     def keeping(self, keys: Iterable[str]) -> Iterator[None]:
+        """Protect these uploads from deletion for the duration of the `with` block."""
         counted = Counter(keys)
         self.kept += counted
         try:
@@ -93,7 +97,10 @@ class ObjectTier:
             self.kept -= counted
 
     async def upload(self, key: str, source: AsyncIterator[memoryview]) -> Upload:
-        """Each view is copied at once. Raises `BucketError`, or what the source raises."""
+        """Upload a segment's bytes in parts. Raises `BucketError`, or what the source raises.
+
+        Each view is copied as soon as the source yields it, so views of hot blocks are safe.
+        """
         checksums: list[int] = []
         puts: list[asyncio.Task[None]] = []
         size_bytes = 0
@@ -110,13 +117,13 @@ class ObjectTier:
             for put in puts:
                 put.cancel()
             raise
-        finally:  # A put that was given up could land after its key was swept.
+        finally:  # Wait for every put, or one could land after its key has been cleaned up.
             await asyncio.gather(*puts, return_exceptions=True)
         return Upload(key, size_bytes, self._part_bytes, tuple(checksums))
 
     @asynccontextmanager
     async def downloaded(self, upload: Upload, beside: Path) -> AsyncIterator[Path]:
-        """Yield a draft with all of an upload, not yet synced. Raises `OSError`."""
+        """Download an upload to a temporary, unsynced file, and yield it. Raises `OSError`."""
         draft = draft_path(beside)
         try:
             for number in range(len(upload.checksums)):
@@ -134,6 +141,7 @@ class ObjectTier:
 
     @asynccontextmanager
     async def patience(self) -> AsyncIterator[None]:
+        """Time out a wait for the bucket with `BucketError`, sooner if the bucket is failing."""
         try:
             async with asyncio.timeout(_FAILING_PATIENCE_S if self.is_failing else PATIENCE_S):
                 yield
@@ -150,10 +158,10 @@ class RemoteSegment:
     ) -> None:
         self.upload = upload
         self.on_arrival = on_arrival
-        """Called when what raised `FetchPending` is worth trying again."""
+        """Called when a read that raised `FetchPending` is worth trying again."""
         self._given_tier = tier
         self._ahead = 0
-        """In chunks. It doubles with each that is read in order."""
+        """The read-ahead window, in chunks. Each sequential read doubles it."""
 
     @property
     def _tier(self) -> ObjectTier:
@@ -166,39 +174,48 @@ class RemoteSegment:
         return self._tier.chunks.chunk_bytes
 
     def fits(self, size_bytes: int) -> bool:
-        """Say whether so much at once may go through the cache."""
+        """Say whether a read of this size is small enough to go through the chunk cache."""
         return size_bytes <= self._tier.chunks.limit * self._chunk_bytes // 3
 
     def read_now(self, position: int, size_bytes: int) -> memoryview:
-        """Raises `FetchPending`."""
+        """Return cached bytes, or start downloading them and raise `FetchPending`."""
         names = self._names(position, size_bytes)
         if (data := self._take(names, position, size_bytes)) is None:
-            _not_yet(self._ask(names) or ())
+            _raise_pending(self._start_downloads(names) or ())
         return data
 
     async def read(self, position: int, size_bytes: int) -> memoryview:
+        """Return bytes, waiting for the bucket. Bypasses the cache if that has no room."""
         tier, names = self._tier, self._names(position, size_bytes)
         async with tier.patience():
             while (data := self._take(names, position, size_bytes)) is None:
-                if not self.fits(size_bytes) or (background_jobs := self._ask(names)) is None:
+                if (
+                    not self.fits(size_bytes)
+                    or (background_jobs := self._start_downloads(names)) is None
+                ):
                     return await self._get(position, size_bytes)
                 for background_job in background_jobs:
                     await _outcome(background_job)
         return data
 
     def send_for(self, position: int, size_bytes: int) -> None:
+        """Start prefetching a range, if the cache has room for it."""
         if self._given_tier:
-            self._ask(self._names(position, size_bytes), ahead=True)
+            self._start_downloads(self._names(position, size_bytes), ahead=True)
 
     def forget(self) -> None:
+        """Discard this segment's cached chunks."""
         self._tier.chunks.forget(self.upload.key)
 
     def meanwhile(self, job: Callable[[], Awaitable[object]]) -> NoReturn:
         """Start a job that a read needs first, and raise `FetchPending`."""
-        _not_yet([self._tier.background_jobs.start((self, "first"), job, self.on_arrival)])
+        _raise_pending([self._tier.background_jobs.start((self, "first"), job, self.on_arrival)])
 
     async def scan(self, use: Callable[[Path], None], beside: Path) -> None:
-        """Call `use` in a thread, on a file of all the bytes, even if this gives up waiting."""
+        """Download the whole segment to a temporary file, and call `use` on it in a thread.
+
+        The job goes on in the background even if this call times out.
+        """
         tier = self._tier
 
         async def scan() -> None:
@@ -228,11 +245,13 @@ class RemoteSegment:
         in_order = first == 0 or self._tier.chunks.has((key, first - 1))
         self._ahead = min(2 * self._ahead or 1, _MAX_AHEAD_CHUNKS) if in_order else 0
         for name in self._names((last + 1) * self._chunk_bytes, self._ahead * self._chunk_bytes):
-            if self._ask([name], ahead=True) is None:
+            if self._start_downloads([name], ahead=True) is None:
                 break
 
-    def _ask(self, names: list[Name], *, ahead: bool = False) -> list[BackgroundJob] | None:
-        """Return what fetches those that have not arrived, unless there is no room for them."""
+    def _start_downloads(
+        self, names: list[Name], *, ahead: bool = False
+    ) -> list[BackgroundJob] | None:
+        """Start downloading the missing chunks, and return their jobs, or None if no room."""
         tier = self._tier
         if not tier.chunks.reserve(names, monotonic(), ahead=ahead):
             return None
@@ -241,7 +260,7 @@ class RemoteSegment:
             background_jobs.append(
                 tier.background_jobs.start(name, partial(self._fetch, name), self.on_arrival)
             )
-            if background_jobs[-1].ended.is_set():  # It has only just failed.
+            if background_jobs[-1].ended.is_set():  # The job has only just failed.
                 tier.chunks.give_up(name)
         return background_jobs
 
@@ -265,10 +284,11 @@ class RemoteSegment:
 
 
 def open_objects(settings: Settings, disk: Disk, threads: IoThreads) -> ObjectTier | None:
-    """Return the tier that the settings ask for, if any, without a word to the bucket."""
+    """Return the object tier that the settings ask for, if any, without contacting the bucket."""
     if settings.object_store is None:
         return None
-    from headrace_broker.tiers.s3 import S3Bucket  # Here, so that no other broker pays for it.
+    # Imported here, so that brokers without an object store do not load obstore.
+    from headrace_broker.tiers.s3 import S3Bucket
 
     disk.make_folder(folder := FolderLayout(settings.data_dir).uploads)
     claims = OwnedUploads(disk, folder / identity_of(folder))
@@ -302,7 +322,8 @@ def _raise_failure(background_job: BackgroundJob) -> None:
         raise BucketError(str(background_job.failure))
 
 
-def _not_yet(background_jobs: Iterable[BackgroundJob]) -> NoReturn:
+def _raise_pending(background_jobs: Iterable[BackgroundJob]) -> NoReturn:
+    """Raise a job's failure, or `BucketError` if one is overdue, or else `FetchPending`."""
     for background_job in background_jobs:
         _raise_failure(background_job)
         if monotonic() - background_job.started_at > _OVERDUE_S:

@@ -1,9 +1,11 @@
-"""Which uploads are this data folder's to delete: `uploads/IDENTITY/` has an empty file for each.
+"""Records which uploads this data folder owns, and so may delete from the bucket.
 
-A claim is durable before its upload begins, and goes only after its objects have. Nothing else in a
-bucket is ever deleted, so any number of brokers may share a prefix. The identity is the folder's
-inode, which a copy of the data folder does not have, so that a copy begins with no claims.
-A clone of the whole filesystem does have it, and is found out by `owner_token.py`.
+Each *ownership record* is an empty file in `uploads/IDENTITY/`, named after the upload's key. The
+record is durable before the upload begins, and is removed only after the objects are deleted.
+Nothing else in a bucket is ever deleted, so any number of brokers may share a prefix.
+
+The identity comes from the folder's inode, so a copy of the data folder begins by owning nothing. A
+clone of the whole filesystem keeps the inode, and is detected by `owner_token.py`.
 """
 
 import logging
@@ -21,7 +23,7 @@ _KEY = re.compile(r"([0-9a-f]{32})-([0-9]+)/([0-9]{20})-[0-9a-f]{32}")
 
 
 class OwnedUploads:
-    """Its methods block, and one thread at a time may call them."""
+    """The ownership records on disk. Methods block; call them from one thread at a time."""
 
     def __init__(self, disk: Disk, folder: Path) -> None:
         self._disk = disk
@@ -29,6 +31,7 @@ class OwnedUploads:
         self.identity = folder.name
 
     def load(self) -> set[str]:
+        """Return the keys that this folder owns. Logs a warning if the folder is a copy."""
         disk, folder = self._disk, self._folder
         disk.make_folder(folder)
         for changed in (folder.parent, folder.parent.parent):
@@ -45,7 +48,7 @@ class OwnedUploads:
         return set(filter(_KEY.fullmatch, (name.replace(".", "/") for name in disk.names(folder))))
 
     def give_up(self) -> None:
-        """Set every claim aside, where a copy of the data folder would have them."""
+        """Disown every upload, by moving the records aside as if the folder had been copied."""
         self._disk.make_folder(self._folder)
         self._disk.rename(self._folder, self._folder.with_name(f"cloned-{new_id().hex[:12]}"))
         self.load()
@@ -62,6 +65,7 @@ class OwnedUploads:
 
 
 def new_key(id: ChannelId) -> str:
+    """Return a unique key for one upload of a segment."""
     return f"{id.topic_id.hex}-{id.partition}/{id.base_offset:020d}-{new_id().hex}"
 
 

@@ -1,12 +1,13 @@
-"""Telling a data folder from a clone of its filesystem, which has the same inodes and claims.
+"""Detects that a data folder's filesystem was cloned, so that only one copy deletes its uploads.
 
-Nothing on a cloned disk differs, so the evidence is kept in the bucket. A running broker writes a
-new random token to `owners/ID` every minute, and keeps its latest tokens in its data folder. If the
-bucket has a token that the folder lacks, another folder has gone on from the same state. The folder
-that is behind then gives up its claims, as if it had been copied, and takes a new id.
+A clone has the same inodes and the same ownership records (`owned_uploads.py`). Nothing on its disk
+differs, so the evidence is kept in the bucket. A running broker writes a new random token to
+`owners/ID` every minute, and keeps its latest tokens in its data folder. If the bucket has a token
+that the folder lacks, another folder has continued from the same state. The folder that is behind
+then gives up ownership of its uploads, as an ordinary copy would, and takes a new id.
 
-A token is durable in the folder before it is sent, so no crash makes a folder look like a clone.
-Of two folders that have both the latest token, the first to renew it remains the owner.
+A token is durable in the folder before it is sent, so no crash makes a folder look like a clone. If
+two folders both have the latest token, the first to renew it remains the owner.
 """
 
 from pathlib import Path
@@ -20,11 +21,14 @@ _MAX_TOKEN_BYTES = 128
 
 
 class OwnerToken:
-    """A token is `ID.RANDOM`, and is kept as the name of an empty file. The plain methods block."""
+    """A data folder's tokens. Each has the form `ID.RANDOM`, and is the name of an empty file.
+
+    The methods that are not coroutines block.
+    """
 
     def __init__(self, disk: Disk, folder: Path, bucket: Bucket) -> None:
         self.found: str | None = None
-        """What the bucket had when it was last asked."""
+        """The token that `is_current` last found in the bucket."""
         self._disk = disk
         self._folder = folder
         self._bucket = bucket
@@ -64,7 +68,7 @@ class OwnerToken:
             self._unsent = token
 
     async def send(self) -> None:
-        """Raises `BucketError`."""
+        """Write the token from `prepare` to the bucket. Raises `BucketError`."""
         assert self._unsent is not None
         await self._bucket.put(self._object_name, self._unsent.encode())
         self._unsent = None

@@ -7,14 +7,16 @@ from headrace_broker.tiers.block import HotBlock
 
 
 class Reserve:
+    """A small pool of blocks from which `Pool.take` serves the internal topics as a last resort."""
+
     def __init__(self, sizes: Iterable[int]) -> None:
         self.missing = Counter(sizes)
-        """By size, how many of its blocks have yet to be made."""
+        """By size, how many reserved blocks have yet to be created."""
         self._blocks: list[HotBlock] = []
-        """Smallest first."""
+        """All reserved blocks, smallest first."""
         self._free: set[HotBlock] = set()
         self._spilled: dict[HotBlock, Callable[[HotBlock], bool]] = {}
-        """With the function that asks its channel to let go of it."""
+        """The spilled blocks, each with the `surrender` method of the channel that holds it."""
 
     def __contains__(self, block: HotBlock) -> bool:
         return block in self._blocks
@@ -29,7 +31,7 @@ class Reserve:
         return True
 
     def take(self, least_bytes: int) -> HotBlock | None:
-        """Return the smallest block that is large enough, and is free or wholly on disk."""
+        """Return the smallest block that is large enough, and is free or fully spilled."""
         for block in (each for each in self._blocks if each.size_bytes >= least_bytes):
             if (surrender := self._spilled.pop(block, None)) and surrender(block):
                 self.release(block)

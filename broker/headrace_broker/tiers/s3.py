@@ -22,7 +22,7 @@ from headrace_broker.tuning import DEFAULT_TUNING
 
 
 class S3Bucket:
-    """Making one sends nothing. Raises `InvalidArgument`."""
+    """A `Bucket` that uses obstore. The constructor sends nothing, and raises `InvalidArgument`."""
 
     def __init__(self, settings: Settings) -> None:
         assert settings.object_store is not None
@@ -44,7 +44,7 @@ class S3Bucket:
             raise InvalidArgument(f"cannot use {settings.object_store}: {cause}") from None
 
     async def put(self, name: str, data: bytes) -> None:
-        """Waits out throttling, since a part that fails makes the whole segment start again."""
+        """Write an object, retrying if throttled, since a failed part restarts the whole upload."""
         pauses = pauses_s(PATIENCE_S)
         with self._translating(name):
             while True:
@@ -82,10 +82,10 @@ class S3Bucket:
 
 
 class BlockingS3Bucket(S3Bucket):
-    """For a command that exits straight after its reads.
+    """An `S3Bucket` whose reads block, for a command that exits straight after them.
 
-    obstore ends an asynchronous call from a thread of its own, which aborts the process if it is
-    still waiting for the GIL when the interpreter ends.
+    obstore completes an asynchronous call from a thread of its own, which aborts the process if it
+    is still waiting for the GIL when the interpreter exits.
     """
 
     async def get(self, name: str, position: int, size_bytes: int) -> memoryview:

@@ -1,4 +1,4 @@
-"""How large a hot tier is, going by the setting, its filesystem and the host's memory."""
+"""Chooses the hot tier's size from `hot_size`, its filesystem and the host's memory."""
 
 import shutil
 from pathlib import Path
@@ -14,7 +14,10 @@ _MAX_AUTO_BYTES = GIB
 
 
 def choose_size(parent: Path, asked_bytes: int | None, *, dax: bool, freed_bytes: int = 0) -> int:
-    """`freed_bytes` are in use now, and will be free by the time the tier is made."""
+    """Return the hot tier's size. Raises `StartupError` if it is too small or does not fit.
+
+    `freed_bytes` are in use now, but will be free by the time the tier is created.
+    """
     free_bytes = shutil.disk_usage(parent).free + freed_bytes
     size_bytes = asked_bytes or auto_size(
         free_bytes, memory_bytes=None if dax else available_memory_bytes()
@@ -34,7 +37,10 @@ def choose_size(parent: Path, asked_bytes: int | None, *, dax: bool, freed_bytes
 
 
 def auto_size(free_bytes: int, *, memory_bytes: int | None) -> int:
-    """Take half of what is free; of volatile memory, at most a quarter, and at most 1 GiB."""
+    """Return half the free space, capped for volatile memory at 1 GiB and a quarter of RAM.
+
+    `memory_bytes` is the RAM that is available, or None on persistent memory.
+    """
     size_bytes = free_bytes // 2
     if memory_bytes is not None:
         size_bytes = min(size_bytes, memory_bytes // 4, _MAX_AUTO_BYTES)

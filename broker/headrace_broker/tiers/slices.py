@@ -1,4 +1,4 @@
-"""Cutting what is to be written into slices, so that one write keeps nobody waiting for long."""
+"""Splits a spill round into slices of bounded size, so that no one write delays others long."""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,7 +9,11 @@ from headrace_broker.tiers.spill import Route, SpillPiece
 def slices(
     work: Iterable[tuple[MixChannel, Route]], slice_bytes: int
 ) -> Iterator[list[SpillPiece]]:
-    """Cut the bytes that each channel's route takes, in order and at block boundaries."""
+    """Yield the channels' pending bytes in order, split at block boundaries into slices.
+
+    Each channel's route decides which of its bytes are pending. A slice may exceed `slice_bytes` by
+    up to one block.
+    """
     pieces: list[SpillPiece] = []
     room = slice_bytes
     for channel, route in work:

@@ -1,8 +1,9 @@
-"""The disk's free space.
+"""Measures the disk's free space, and keeps a reserve file for when the disk is full.
 
-Producers are refused while there is still some, so that all that was acknowledged can be spilled,
-and groups, deletions and a restart go on working. For when something else takes the rest, a small
-file is held in reserve, and given up to whatever must be written before space can be freed.
+Producers are refused while `min_free_disk` is still free, so that all acknowledged records can be
+spilled, and consumer groups, deletions and a restart go on working. Another program may take that
+space too. So a small *reserve* file is kept, and is deleted to make room for the writes that must
+succeed before space can be freed.
 """
 
 import errno
@@ -32,7 +33,7 @@ def auto_min_free(total_bytes: int) -> int:
 
 
 class Space:
-    """Its methods block, and only the thread that spills may call them."""
+    """The manager of the reserve file. Methods block, and only the spill thread may call them."""
 
     def __init__(
         self,
@@ -48,9 +49,10 @@ class Space:
         self._spill = spill
         self._min_free_bytes = min_free_bytes
         self._held_bytes = 0
+        """The current size of the reserve file."""
 
     def measure(self) -> int:
-        """Return how many more bytes producers may be allowed."""
+        """Return the free bytes beyond `min_free_disk`. At zero or less, the disk is full."""
         self._refill()
         total_bytes, free_bytes = self._disk.space(self._layout.root)
         if self._min_free_bytes is None:
@@ -58,12 +60,16 @@ class Space:
         has_large_journal = self._spill.journal_bytes > self._tuning.disk_reserve_bytes // 4
         if free_bytes <= self._min_free_bytes and has_large_journal:
             with suppress(OSError):
-                self.spend(self._spill.checkpoint)  # What the journal holds is on disk twice.
+                # Journalled bytes that have been copied are on disk twice.
+                self.spend(self._spill.checkpoint)
                 _, free_bytes = self._disk.space(self._layout.root)
         return free_bytes - self._min_free_bytes
 
     def spill(self, pieces: list[SpillPiece]) -> int:
-        """Write pieces, out of the reserve if they leave enough of it, and then `measure`."""
+        """Write pieces, and then `measure`.
+
+        On a full disk the pieces may use the reserve, if they leave enough of it to delete a topic.
+        """
         most_bytes = sum(2 * (piece.size_bytes + PAGE_BYTES) for piece in pieces)
         if most_bytes + self._tuning.deletion_reserve_bytes <= self._held_bytes:
             self.spend(lambda: self._spill.write(pieces))
@@ -72,7 +78,7 @@ class Space:
         return self.measure()
 
     def spend(self, work: Callable[[], T]) -> T:
-        """Do some work, and if the disk is full, do it again with the reserve given up."""
+        """Run `work`, and if the disk is full, run it again with the reserve file deleted."""
         try:
             return work()
         except OSError as error:
@@ -81,7 +87,7 @@ class Space:
         return self.without_reserve(work)
 
     def without_reserve(self, work: Callable[[], T]) -> T:
-        """Do some work with the reserve given up, and then take back what is left of it."""
+        """Delete the reserve file, run `work`, and then recreate as much of the file as fits."""
         self._disk.remove(self._layout.reserve)
         self._held_bytes = 0
         try:

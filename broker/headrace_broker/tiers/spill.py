@@ -1,9 +1,12 @@
-"""The disk's side of spilling: the order of writes and syncs that makes bytes durable.
+"""The disk I/O of spilling: the order of writes and syncs that makes bytes durable.
+
+`migrator.py` decides when to spill. `journal.py` explains the journal and its checkpoints.
 
 Invariants, on which recovery relies:
-- If a channel has a file or a journal entry, every earlier channel of its partition is whole and
-  synced in its own file.
-- Journal files are dropped only when all that they say is in synced files or has been said again.
+- If a channel has a file or a journal entry, every earlier channel of its partition is complete and
+  synced in its own segment file.
+- A journal file is deleted only when all it says is in synced segment files or a newer journal
+  file.
 """
 
 from collections.abc import Sequence
@@ -21,12 +24,14 @@ from headrace_broker.tuning import Tuning
 
 
 class Route(Enum):
+    """Where a spill writes a channel's bytes."""
+
     JOURNAL = auto()
-    """Make them durable in the journal alone."""
+    """Make the bytes durable in the journal only."""
     COPY = auto()
-    """Put in the channel's file what the journal has made durable already."""
+    """Write bytes that are already durable in the journal to the segment file, without a sync."""
     FILE = auto()
-    """Write and sync the channel's file."""
+    """Write the bytes to the segment file, and sync it."""
 
 
 def route_of(channel: MixChannel, tuning: Tuning) -> Route:
@@ -52,7 +57,10 @@ class SpillPiece(NamedTuple):
 
 
 class Spill:
-    """Its methods block, and one thread at a time may call them. Any may be repeated."""
+    """The writer of segment files and the journal, which also runs the journal's checkpoints.
+
+    Methods block; call them from one thread at a time. Any call may be repeated after a failure.
+    """
 
     def __init__(
         self, disk: Disk, journal: Journal, durable: Sequence[JournalEntry], tuning: Tuning
@@ -60,14 +68,14 @@ class Spill:
         self._tuning = tuning
         self._disk = disk
         self._journal = journal
-        self._facts: dict[tuple[UUID, int, int], JournalEntry] = {}
-        """Per partition, its floor, seal and newest durable end: what a new journal repeats."""
-        self._unnamed: set[Path] = set()
-        """Files whose names a power cut could take."""
+        self._checkpoint_entries: dict[tuple[UUID, int, int], JournalEntry] = {}
+        """What a checkpoint writes again: each partition's latest entry of each kind, less data."""
+        self._unsynced_names: set[Path] = set()
+        """New segment files whose directory entries have not been synced."""
         self._unsynced: dict[MixChannel, int] = {}
         """By channel, the end of the bytes that only the current journal file makes durable."""
         self._owed: dict[MixChannel, int] | None = None
-        """During a checkpoint, those that still rely on an older journal file."""
+        """Like `_unsynced`, for older journal files. None unless a checkpoint is under way."""
         self._remember(durable)
 
     @property
@@ -75,7 +83,7 @@ class Spill:
         return self._journal.older_bytes + self._journal.size_bytes
 
     def write(self, pieces: Sequence[SpillPiece]) -> None:
-        """Take each piece by its route: copy, sync, record."""
+        """Write each piece by its route, sync the `FILE` ones, and then commit to the journal."""
         entries = []
         to_sync = []
         for channel, route, position, parts, size_bytes, last in pieces:
@@ -88,13 +96,14 @@ class Spill:
                 continue
             if position == 0:
                 self._disk.make_folder(channel.path.parent)
-                self._unnamed.add(channel.path)
+                self._unsynced_names.add(channel.path)
             bulk = size_bytes >= self._tuning.bulk_bytes
             (self._disk.write_bulk if bulk else self._disk.write)(channel.path, position, parts)
             if route is Route.FILE:
                 entries.append(JournalEntry(channel.id, end))
                 if last:
-                    self._sync(channel, end)  # Now, since the next piece may create its successor.
+                    # Sync at once, since the next piece may create the following segment.
+                    self._sync(channel, end)
                 else:
                     to_sync.append((channel, end))
         for channel, end in to_sync:
@@ -102,28 +111,37 @@ class Spill:
         self._commit(entries)
         self._advance_checkpoint(self._tuning.checkpoint_syncs_per_write)
 
-    def record_log_starts(self, floors: Sequence[ChannelId]) -> None:
-        """Record that these partitions' earlier channels are deleted, before their files go."""
-        self._commit([JournalEntry(channel, LOG_START) for channel in floors])
+    def record_log_starts(self, log_starts: Sequence[ChannelId]) -> None:
+        """Record each partition's new first segment. Call this before deleting earlier files."""
+        self._commit([JournalEntry(channel, LOG_START) for channel in log_starts])
 
     def supersede(self, successor: ChannelId) -> None:
-        """Record that the channels before this one are synced, before their files are replaced."""
-        known = self._facts.get((*successor[:2], COMPACTED))
+        """Record `COMPACTED` below `successor`. Call this before replacing those segment files.
+
+        The segments must be complete and synced, since recovery will ignore their journal entries.
+        """
+        known = self._checkpoint_entries.get((*successor[:2], COMPACTED))
         if known is None or known.channel.base_offset < successor.base_offset:
             self._commit([JournalEntry(successor, COMPACTED)])
 
-    def cut(self, floor: ChannelId) -> None:
-        """Void all that is recorded of a partition. It must be whole in synced files."""
-        self._journal.commit([JournalEntry(floor, TRUNCATED)])
+    def cut(self, log_start: ChannelId) -> None:
+        """Record `TRUNCATED`, which cancels all of a partition's earlier journal entries.
+
+        The partition must be complete in synced segment files.
+        """
+        self._journal.commit([JournalEntry(log_start, TRUNCATED)])
         for kind in (0, COMPACTED):
-            self._facts.pop((*floor[:2], kind), None)
-        self._remember([JournalEntry(floor, LOG_START)])
+            self._checkpoint_entries.pop((*log_start[:2], kind), None)
+        self._remember([JournalEntry(log_start, LOG_START)])
 
     def forget(self, topic_id: UUID) -> None:
-        self._facts = {key: fact for key, fact in self._facts.items() if key[0] != topic_id}
+        """Leave a deleted topic out of future checkpoints."""
+        self._checkpoint_entries = {
+            key: entry for key, entry in self._checkpoint_entries.items() if key[0] != topic_id
+        }
 
     def checkpoint(self) -> None:
-        """Sync every file. If all is spilled, that leaves a journal with no data in it."""
+        """Run a checkpoint as far as it can go. If all is spilled, no data stays in the journal."""
         if self._owed is None or not self._journal.is_empty:
             self._begin_checkpoint()
         self._advance_checkpoint(None)
@@ -133,7 +151,10 @@ class Spill:
         self._owed, self._unsynced = (self._owed or {}) | self._unsynced, {}
 
     def _advance_checkpoint(self, max_syncs: int | None) -> None:
-        """Take a few steps only: syncing thousands of files at once would stall spilling."""
+        """Begin a checkpoint if one is due, sync some of its files, and finish it if none remain.
+
+        `max_syncs` limits each call, since syncing thousands of files at once would stall spilling.
+        """
         if self._owed is None:
             if self._journal.size_bytes < self._tuning.journal_bytes:
                 return
@@ -143,7 +164,7 @@ class Spill:
         for channel in list(islice(copied, max_syncs)):
             self._sync(channel, channel.spilled_bytes)
         if not self._owed:
-            self._journal.commit(self._facts.values())
+            self._journal.commit(self._checkpoint_entries.values())
             self._journal.drop_older()
             self._owed = None
 
@@ -151,10 +172,10 @@ class Spill:
         path = channel.path
         if not channel.dropped:
             self._disk.sync(path)
-            if path in self._unnamed:
+            if path in self._unsynced_names:
                 self._disk.sync(path.parent)
                 self._disk.sync(path.parent.parent)
-        self._unnamed.discard(path)
+        self._unsynced_names.discard(path)
         for ends in (self._unsynced, self._owed or {}):
             if channel.dropped or ends.get(channel, 0) <= file_bytes:
                 ends.pop(channel, None)
@@ -167,4 +188,4 @@ class Spill:
         for entry in entries:
             channel, position, parts = entry
             key = (channel.topic_id, channel.partition, entry.kind)
-            self._facts[key] = JournalEntry(channel, position + sum(map(len, parts)))
+            self._checkpoint_entries[key] = JournalEntry(channel, position + sum(map(len, parts)))

@@ -1,4 +1,4 @@
-"""The tiers as one running whole: the pool, the migrator, and the writers who wait for them."""
+"""`Storage`, the entry point to the tiers, with the waits for free blocks and for durability."""
 
 import asyncio
 from collections.abc import Callable
@@ -22,20 +22,23 @@ from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 T = TypeVar("T")
 
 _CACHE_WAIT_S = 1.0
+"""How long a reader waits for a new block in which to cache bytes from disk."""
 _STALL_S = 5.0
-"""How long a writer waits while nothing is spilled or restocked."""
+"""How long a writer waits while nothing is spilled and no block is created."""
 _MAX_WAIT_S = 20.0
-"""How long it waits in any case. Kafka's clients give up on a request after 30 s."""
+"""The longest that a writer waits in all. Kafka's clients give up on a request after 30 s."""
 
 
 class StorageStalled(ApiError):
-    """Storage is making no progress. A client may try again."""
+    """A retriable KAFKA_STORAGE_ERROR: storage is full, failing or making no progress."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(Code.KAFKA_STORAGE_ERROR, cause)
 
 
 class Storage:
+    """A broker's storage tiers: the block pool, the migrator, disk space and the object tier."""
+
     def __init__(
         self,
         disk: Disk,
@@ -80,11 +83,12 @@ class Storage:
         return self.migrator.unspilled_bytes > 0
 
     def channel(self, id: ChannelId, size_bytes: int) -> MixChannel:
+        """Return a channel for a segment whose file already holds `size_bytes` durable bytes."""
         path = self.layout.segment(id)
         return MixChannel(id, path, size_bytes, self.disk, self.pool, self.migrator)
 
     async def record(self, change: Callable[[], T]) -> T:
-        """Make a small change to the metadata, out of the reserve if the disk is full."""
+        """Run a small metadata write in a thread. If the disk is full, retry `with_reserve`."""
         try:
             return await self.threads.work(change)
         except OSError as error:
@@ -93,9 +97,11 @@ class Storage:
         return await self.with_reserve(change)
 
     async def with_reserve(self, change: Callable[[], T]) -> T:
+        """Run a write in the spill thread, with the disk's reserve file deleted to make room."""
         return await self.threads.write(lambda: self.space.without_reserve(change))
 
     async def run(self) -> None:
+        """Run the migrator, the object tier and the pool's allocation jobs until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.migrator.run())
             if self.objects:
@@ -103,13 +109,13 @@ class Storage:
             while True:
                 self._needs_blocks.clear()
                 if await self.allocate():
-                    # Writers go first, or the next job could discard what was made for them.
+                    # Let waiting writers run, or the next job could delete their new blocks.
                     await asyncio.sleep(0)
                 else:
                     await self._needs_blocks.wait()
 
     async def allocate(self) -> bool:
-        """Do the pool's next job, and say whether there was one."""
+        """Run the pool's next allocation job, and say whether there was one."""
         job = self.pool.plan_allocation()
         if job is None:
             return False
@@ -148,7 +154,10 @@ class Storage:
                     await self._progress.wait()
 
     async def if_room(self, cache: Callable[[], None]) -> None:
-        """Call `cache` until it stops raising `Backpressure`, but only while blocks are made."""
+        """Call `cache`, retrying on `Backpressure` only while new blocks are expected.
+
+        Caching is optional, so this gives up silently, and after `_CACHE_WAIT_S` at the latest.
+        """
         with suppress(TimeoutError):
             async with asyncio.timeout(_CACHE_WAIT_S):
                 while True:
@@ -159,7 +168,10 @@ class Storage:
                     await self._progress.wait()
 
     async def wait_until_durable(self) -> None:
-        """Wait until all that has been appended would survive a power cut. Raises `StorageStalled`."""
+        """Wait until everything appended would survive a power cut. Raises `StorageStalled`.
+
+        On persistent memory that is already so.
+        """
         if not self.pool.persistent:
             await self.flush()
 
@@ -168,7 +180,7 @@ class Storage:
         await self._wait(self.migrator.when_durable)
 
     async def spill_all(self) -> None:
-        """As `flush`, and until it can all be read from its own files."""
+        """As `flush`, and also wait until all of it has been written to the segment files."""
         await self._wait(self.migrator.when_spilled)
 
     async def _wait(self, when: Callable[[Callable[[], None]], None]) -> None:

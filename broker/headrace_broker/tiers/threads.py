@@ -12,16 +12,18 @@ _WORKERS = 4
 
 
 class Offload(Protocol):
-    """Runs blocking work away from the event loop."""
+    """A function that runs blocking work away from the event loop."""
 
     def __call__(self, work: Callable[[], T], /) -> Awaitable[T]: ...
 
 
 class IoThreads(NamedTuple):
+    """The broker's two thread pools for blocking work."""
+
     write: Offload
-    """For whatever changes the journal or a live segment's files: one job at a time, in order."""
+    """The spill thread, which makes all changes to the journal and live segment files, in order."""
     work: Offload
-    """For the rest: reads, decompression, making blocks, removing dropped segments' files."""
+    """Threads for the rest: reads, decompression, creating blocks, deleting dropped segments."""
 
 
 @contextmanager

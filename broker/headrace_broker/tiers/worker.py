@@ -1,4 +1,4 @@
-"""A child process, for work that would keep the GIL from the event loop or could crash the broker.
+"""A child process, for work that would hold the GIL too long or could crash the broker.
 
 Work and its outcome travel pickled, over the child's standard input and output. A thread does that
 I/O, and pickle's protocol 5 lets it write large buffers without copying them first.
@@ -23,6 +23,8 @@ _PROTOCOL = 5
 
 
 class WorkerDied(OSError):
+    """The child process ended before it returned a result."""
+
     def __init__(self, status: int) -> None:
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         super().__init__(f"the worker process has died ({cause})")
@@ -30,7 +32,7 @@ class WorkerDied(OSError):
 
 
 class Worker:
-    """Runs one job at a time. The process starts on first use, and again after it has died."""
+    """A child process that runs one job at a time. It starts on first use, and after it dies."""
 
     def __init__(self, *, niceness: int = 10, environment: Mapping[str, str] | None = None) -> None:
         self._command = [sys.executable, "-P", "-m", __name__, str(niceness)]
@@ -69,7 +71,7 @@ class Worker:
 
 
 def _widen(*pipes: IO[bytes] | None) -> None:
-    """Each time a pipe fills costs two context switches, and by default one holds 64 KiB."""
+    """Enlarge pipes from the default 64 KiB, since each fill costs two context switches."""
     if sys.platform == "linux":
         for pipe in filter(None, pipes):
             with suppress(OSError):

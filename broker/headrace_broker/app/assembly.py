@@ -1,4 +1,4 @@
-"""Putting a broker's parts together, on whatever devices it is given."""
+"""Builds a `Node` from its parts, on real or simulated devices."""
 
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 
 class Devices(NamedTuple):
-    """What a broker stores on and runs with: the host's, or a simulator's."""
+    """The storage devices, threads and tuning that a broker runs on: real, or a simulator's."""
 
     disk: Disk
     memory: Memory
@@ -49,7 +49,7 @@ async def assemble(
     hot_kind: str,
     feed_socket: Path,
 ) -> Node:
-    """Return a node with its topics. It leads nothing until it takes part in its cluster."""
+    """Return a node with its topics loaded. It leads no partition until `take_part`."""
     assert settings.hot_size is not None
     limit_ms = None if devices.memory.persistent else settings.max_unsynced
     storage = Storage(

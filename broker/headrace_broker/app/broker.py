@@ -1,7 +1,14 @@
-"""A broker's life.
+"""The life cycle of one broker process.
 
-Only a clean stop frees the hot tier, and only after everything in it is on disk. Any other end
-leaves it for the next start to recover.
+1. Lock the data folder, bind the ports and start the HTTP server.
+2. Open the metadata store, and find the cluster in it or create one.
+3. Recover what the last run left, create a new hot tier, and assemble the `Node`.
+4. Join the cluster, start the background tasks, and serve clients.
+5. When told to stop, hand partitions over to other brokers, close the Kafka listeners, leave the
+   cluster, spill everything, checkpoint, and free the hot tier.
+
+Only a clean stop frees the hot tier, and only after everything in it is on disk. Any other exit
+leaves the hot tier for the next start to recover.
 """
 
 import asyncio
@@ -55,23 +62,26 @@ log = logging.getLogger(__name__)
 _CLOSED_POLL_S = 0.05
 _HOT_POLL_S = 0.5
 _SWITCH_S = 0.0001
-"""The thread that spills needs the GIL between any two system calls, and a busy loop would keep it
-waiting for Python's usual 5 ms."""
+"""The interpreter's thread switch interval.
+
+The spill thread needs the GIL between any two system calls, and a busy event loop would keep it
+waiting for Python's default of 5 ms each time.
+"""
 
 
 class SupervisorLink(NamedTuple):
-    """What a broker is given by whoever runs it."""
+    """What a broker is given by its runner: `serve`, or the shard supervisor."""
 
     store_path: Path
     """The `cluster.db` to use unless there is an etcd."""
     lifeline: int | None
-    """A pipe whose end tells it to stop."""
+    """The read end of a pipe. The broker stops when the supervisor's end is closed."""
     announce: Callable[[str], object]
-    """Called with a line to print, once it is ready."""
+    """Called with the line to print once the broker is ready."""
 
 
 def serve(settings: Settings) -> None:
-    """Run until SIGINT or SIGTERM. Raises `headrace.Error`."""
+    """Run an unsharded broker until SIGINT or SIGTERM. Raises `headrace.Error`."""
     with claim_folder(settings.data_dir) as layout, claim_ports(settings) as ports:
         check_exposure(settings, [*ports.kafka, ports.http])
         supervisor_link = SupervisorLink(layout.store, None, partial(print, flush=True))
@@ -81,6 +91,7 @@ def serve(settings: Settings) -> None:
 def run_broker(
     settings: Settings, layout: FolderLayout, ports: Ports, supervisor_link: SupervisorLink
 ) -> None:
+    """Run a broker on a locked data folder and bound ports, until it is told to stop."""
     raise_file_limit()
     sys.setswitchinterval(_SWITCH_S)
     with closing(open_metadata(LocalDisk(), layout)) as metadata, start_threads() as threads:
@@ -154,29 +165,30 @@ async def _stop_if_deleted(hot: HotTier, stopping: asyncio.Event) -> None:
 
 
 def _listen_for_signals(tls: Tls | None, lifeline: int | None) -> asyncio.Event:
-    """Return what is set when the broker should stop."""
+    """Install the signal handlers, and return the event that tells the broker to stop."""
     stopping, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stopping.set)
     if tls:
         loop.add_signal_handler(signal.SIGHUP, tls.reload)
-    elif lifeline is None and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As by nohup.
+    # nohup sets SIGHUP to be ignored, and that is respected.
+    elif lifeline is None and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         had_terminal = _has_terminal()
 
-        def hear_hangup() -> None:
+        def on_hangup() -> None:
             if had_terminal and not _has_terminal():
                 stopping.set()
             else:  # A service manager or a log rotator asks for a reload.
                 log.info("ignoring SIGHUP: there are no TLS files to read again")
 
-        loop.add_signal_handler(signal.SIGHUP, hear_hangup)
+        loop.add_signal_handler(signal.SIGHUP, on_hangup)
     if lifeline is not None:
 
-        def hear_the_end() -> None:
+        def on_lifeline_closed() -> None:
             loop.remove_reader(lifeline)
             stopping.set()
 
-        loop.add_reader(lifeline, hear_the_end)
+        loop.add_reader(lifeline, on_lifeline_closed)
     return stopping
 
 
@@ -229,12 +241,12 @@ async def _serve(
     with ExitStack() as stack:
         async with asyncio.TaskGroup() as tasks:
             interval_s = settings.retention_check_interval / 1000
-            upkeep = [
+            jobs = [
                 each.run(interval_s=interval_s) for each in (node.logs, Cleaner(node.logs), feed)
             ]
-            upkeep += [node.groups.run(), node.transactions.run(), node.quotas.run()]
-            upkeep.append(http_app.history.run(node))
-            background = list(map(tasks.create_task, upkeep))
+            jobs += [node.groups.run(), node.transactions.run(), node.quotas.run()]
+            jobs.append(http_app.history.run(node))
+            background = list(map(tasks.create_task, jobs))
             try:
                 listener = stack.enter_context(local.listen(node.feed_socket))
                 background.append(tasks.create_task(local.serve_local(feed, listener)))
@@ -242,7 +254,7 @@ async def _serve(
                 log.warning(
                     "trainers will be served by HTTP alone: %s: %s", node.feed_socket, error
                 )
-            gc.freeze()  # What exists now lasts, so the collector need never walk it again.
+            gc.freeze()  # Start-up objects are long-lived, so the collector can skip them.
             register_admin_handlers(feed, http_app.history)
             http_app.open(feed)
             supervisor_link.announce(ready_line(settings))
@@ -258,7 +270,10 @@ async def _serve(
 
 
 async def _serve_kafka(node: Node, ports: Ports, tls: Tls, closed: asyncio.Event) -> None:
-    """Leave clients waiting while the users are unknown: a refused login would be fatal to them."""
+    """Serve Kafka clients, once any recovery of the metadata store has settled who the users are.
+
+    Until then clients are left waiting, since they treat a refused login as fatal.
+    """
     while node.access.is_closed and not closed.is_set():
         await asyncio.sleep(_CLOSED_POLL_S)
     await serve_kafka(node, ports.kafka, tls, closed)

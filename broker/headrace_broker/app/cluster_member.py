@@ -1,4 +1,7 @@
-"""A broker's way into its cluster, and out of it."""
+"""A broker's cluster membership: joining, running its cluster tasks, and controlled shutdown.
+
+A single broker goes through the same steps, as a cluster of one.
+"""
 
 import asyncio
 import logging
@@ -32,8 +35,10 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PATIENCE_S = 10.0
+_STORE_TIMEOUT_S = 10.0
+"""How long a starting broker retries a metadata store that is unavailable."""
 _ELECTION_S = 2.0
+"""How long a starting broker waits to take up its partitions before it serves clients anyway."""
 _HAND_OVER_S = 10.0
 _RETRY_S = 0.2
 
@@ -41,8 +46,10 @@ _RETRY_S = 0.2
 async def find_cluster(
     settings: Settings, metadata: FolderMetadata, store: MetadataStore, stopping: asyncio.Event
 ) -> Cluster:
-    """Return the cluster in a store, or found one there. The data folder is not changed."""
-    return await _patiently(partial(Admission(store, metadata, settings).admit, stopping), settings)
+    """Return the cluster in a store, creating one if need be. The data folder is not changed."""
+    return await _with_store_retries(
+        partial(Admission(store, metadata, settings).admit, stopping), settings
+    )
 
 
 @asynccontextmanager
@@ -52,10 +59,10 @@ async def take_part(
     peer_socket: socket.socket | None,
     stopping: asyncio.Event,
 ) -> AsyncIterator[None]:
-    """Be one of the cluster's brokers for as long as the block lasts.
+    """Run this broker as a member of its cluster for the duration of the `async with` block.
 
-    If the view halts, this sets `stopping`, and the caller raises the view's failure once it has
-    stopped cleanly.
+    If the metadata cache halts on a fatal error, this sets `stopping`. The caller should stop
+    cleanly and then raise `cache.failure`.
     """
     cluster = node.cluster
     member = _ClusterMember(node, _registration(node, listeners, peer_socket))
@@ -80,9 +87,12 @@ async def take_part(
 
 
 class _ClusterMember:
+    """The task that joins the cluster, and then runs the lease, controller and replica manager."""
+
     def __init__(self, node: Node, registration: BrokerRegistration) -> None:
         self.cluster = cluster = node.cluster
         self.has_started = asyncio.Event()
+        """Set when start-up may go on to serve clients, or has been told to stop."""
         self._node = node
         self._topics = node.topics
         self._joining = Joining(
@@ -96,6 +106,7 @@ class _ClusterMember:
         await self._replicate()
 
     async def _recover(self) -> None:
+        """Take part in rebuilding a lost or restored metadata store from the data folders."""
         cluster, node, cache = self.cluster, self._node, self.cluster.cache
         if node.settings.recover and node.topics.by_name and not cache.identity:
             node.logs.keeps_all = True
@@ -105,25 +116,28 @@ class _ClusterMember:
             )
         recovery = StoreRecovery(cluster, node.topics, node.metadata, node.storage.threads.work)
         async with running(cache.run):
-            await _patiently(self._register, node.settings)
+            await _with_store_retries(self._register, node.settings)
             async with running(cluster.lease.run):
-                if not cluster.is_standalone:  # The others may be started only after this one.
+                # Report ready now: the other brokers may be started only after this one is.
+                if not cluster.is_standalone:
                     self.has_started.set()
                 await recovery.run()
         await cluster.lease.leave()
         cache.adopt(
-            await _patiently(partial(list_state, cache.store), node.settings), is_recovering=False
+            await _with_store_retries(partial(list_state, cache.store), node.settings),
+            is_recovering=False,
         )
         try:
             check_auth(cache, cache.identity[None], node.settings)
         except StartupError as error:
-            cache.halt(error)  # At once, since clients are already being served.
+            cache.halt(error)  # Halt at once, since clients are already being served.
 
     async def _register(self) -> None:
         try:
             await self._joining.register(self._registration)
         except StoreUnavailable:
-            if self.cluster.cache.recovery:  # Or it has just ended, without this broker.
+            # Ignore the error if the recovery has just ended without this broker.
+            if self.cluster.cache.recovery:
                 raise
 
     async def _replicate(self) -> None:
@@ -137,26 +151,29 @@ class _ClusterMember:
             log.info("this is broker %d of cluster %s", node.id, cluster.id)
             cache.identity.observers.append(self._check_auth)
             self._check_auth()
-            roles = ReplicaManager(cluster, self._topics, node.logs, node.settings, coordinators)
+            replica_manager = ReplicaManager(
+                cluster, self._topics, node.logs, node.settings, coordinators
+            )
             async with running(
                 cluster.lease.run,
                 partial(cluster.saver.run, node.metadata, node.storage.record),
                 Controller(cache, cluster.lease, node.settings).run,
-                roles.run,
+                replica_manager.run,
             ):
-                # A single broker waits for nobody else, so it need not give up.
+                # A single broker depends on no other, so it needs no timeout.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(None if cluster.is_standalone else _ELECTION_S):
-                        await self._take_up_partitions(roles)
-                await cluster.tell_the_others()  # So a topic made from now on counts this broker.
+                        await self._take_up_partitions(replica_manager)
+                # Wait for the other brokers to see this one, so new topics can be placed on it.
+                await cluster.tell_the_others()
                 self.has_started.set()
                 await asyncio.Event().wait()
 
-    async def _take_up_partitions(self, roles: ReplicaManager) -> None:
-        """Lead what waits for this broker, and finish what the last run's crash cut short."""
+    async def _take_up_partitions(self, replica_manager: ReplicaManager) -> None:
+        """Wait for elections and coordinator loads, then finish what a crash interrupted."""
         node = self._node
         await _until_none(self.cluster, partial(_awaits_election, node.id))
-        await roles.coordinators_loaded()
+        await replica_manager.coordinators_loaded()
         await node.transactions.leader.resolve_open()
         with suppress(ApiError):  # The group coordinator tries again.
             await node.groups.rewind_lost()
@@ -169,10 +186,10 @@ class _ClusterMember:
             await self._topics.take_recovered_names()
 
         await self._node.storage.record(partial(page_unpaged, self._node.metadata))
-        await _patiently(join, self._node.settings)
+        await _with_store_retries(join, self._node.settings)
 
     def _check_auth(self, _: object = None) -> None:
-        """Stop if a broker that started while this one was out of touch has changed `auth`."""
+        """Halt if another broker changed the cluster's `auth` while this one was disconnected."""
         cache = self.cluster.cache
         if cache.identity[None].has_auth != bool(self._node.settings.auth):
             cache.halt(
@@ -181,7 +198,11 @@ class _ClusterMember:
 
 
 async def hand_over(cluster: Cluster) -> None:
-    """Wait until other brokers lead whatever they can, and writes no longer wait for this one."""
+    """Do a controlled shutdown: wait to leave every ISR that has another broker staying in it.
+
+    Other brokers then lead whatever they can, and writes do not wait for this one. After
+    `_HAND_OVER_S`, this logs a warning and returns.
+    """
     live = cluster.cache.live
     if cluster.cache.failure or cluster.cache.is_recovering or cluster.is_standalone:
         return
@@ -206,7 +227,7 @@ def _awaits_election(node_id: int, partition_state: PartitionState) -> bool:
 
 
 async def _until_none(cluster: Cluster, matches: Callable[[PartitionState], bool]) -> None:
-    """Wait until each placement has ceased to match, and this broker has acted on that."""
+    """Wait until each partition's state has ceased to match, and this broker has acted on that."""
     cache = cluster.cache
     for part in list(cache.parts()):
         while (
@@ -233,8 +254,9 @@ def _registration(
     )
 
 
-async def _patiently(step: Callable[[], Awaitable[T]], settings: Settings) -> T:
-    deadline = monotonic() + _PATIENCE_S
+async def _with_store_retries(step: Callable[[], Awaitable[T]], settings: Settings) -> T:
+    """Run a start-up step, retrying for a while if the store is unavailable."""
+    deadline = monotonic() + _STORE_TIMEOUT_S
     while True:
         try:
             return await step()

@@ -1,4 +1,4 @@
-"""Opening a data folder: what the last run left is recovered before the new hot tier is made."""
+"""Opens a data folder, and recovers what the last run left before a new hot tier is created."""
 
 import logging
 from collections.abc import Sequence
@@ -19,6 +19,10 @@ log = logging.getLogger(__name__)
 
 
 def open_metadata(disk: Disk, layout: FolderLayout, *, as_it_is: bool = False) -> FolderMetadata:
+    """Open `metadata.db`. Raises `StartupError` if it is missing although partitions exist.
+
+    With `as_it_is`, rows that fail their checksums are accepted, as a repair needs.
+    """
     present = layout.metadata.exists() and layout.metadata.stat().st_size
     if not present and disk.names(layout.partitions):
         raise StartupError(
@@ -31,9 +35,10 @@ def open_metadata(disk: Disk, layout: FolderLayout, *, as_it_is: bool = False) -
 def list_unlisted_topics(
     layout: FolderLayout, metadata: FolderMetadata, cache: MetadataCache
 ) -> None:
-    """Add the topics and partitions that have files here, but are newer than `metadata.db`.
+    """Add to `metadata.db` the cluster's topics and partitions that have files here but no entry.
 
-    That file is then an older copy. Partitions that it lacks would be made anew, over their files.
+    This happens when `metadata.db` was restored from an older copy. The partitions that it lacks
+    would otherwise be created empty, over their existing files.
     """
     listed, folders = (
         {each.id: each for each in metadata.topics()},
@@ -58,6 +63,10 @@ def list_unlisted_topics(
 def recover_folder(
     layout: FolderLayout, metadata: FolderMetadata, *, disk: Disk | None = None, fill: bool = False
 ) -> Recovered:
+    """Recover the logs from the journal and the last run's hot tier, and then remove that tier.
+
+    `fill` is for `headrace verify --repair`; see `log.recovery.recover`.
+    """
     disk = disk or LocalDisk()
     run = read_run(disk, layout)
     with leftover_blocks(run, layout) as found:
@@ -77,11 +86,16 @@ def recover_logs(
     fill: bool = False,
     tuning: Tuning = DEFAULT_TUNING,
 ) -> Recovered:
-    """`at_risk` says whether the blocks, which are None if lost, held acknowledged writes."""
+    """Recover every partition, and record in `metadata.db` if records may have been lost.
+
+    `blocks` are the last run's hot blocks, or None if they are gone. `at_risk` says whether they
+    may have held acknowledged writes that were not on disk.
+    """
     recovered = recover(disk, layout, metadata.partitions(), blocks or (), fill=fill, tuning=tuning)
     lost = at_risk and (blocks is None or recovered.hot_damage)
     if lost or recovered.guessed:
-        # Before the evidence goes: offsets may now be used again, for other records.
+        # Record this before the old hot folder is removed. The lost offsets may be used again for
+        # other records, and the cluster must be told.
         metadata.record_loss()
     if lost:
         log.warning(
@@ -95,6 +109,7 @@ def recover_logs(
 
 
 def describe_promise(settings: Settings, *, persistent: bool) -> str:
+    """Return a sentence that says which failures an acknowledged write survives."""
     if settings.durability == "disk":
         return "an acknowledged write is in a synced file: it survives kill -9 and power loss"
     if persistent:

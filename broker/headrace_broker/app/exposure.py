@@ -1,4 +1,4 @@
-"""Refusing settings that would let strangers in, or lock everyone out."""
+"""Start-up checks against settings that would expose the broker, or lock everyone out."""
 
 import logging
 import socket
@@ -13,6 +13,10 @@ log = logging.getLogger(__name__)
 
 
 def check_exposure(settings: Settings, listeners: Iterable[socket.socket]) -> None:
+    """Raise `StartupError` if a listener is reachable from other hosts while auth is off.
+
+    With `allow_unauthenticated`, or with auth but no TLS, this only logs a warning.
+    """
     bound = [listener.getsockname()[0] for listener in listeners]
     exposed = next((host for host in bound if not is_loopback(host)), None)
     if exposed and not settings.auth:
@@ -27,7 +31,11 @@ def check_exposure(settings: Settings, listeners: Iterable[socket.socket]) -> No
 
 
 def check_rules(settings: Settings, *kept: Rules) -> None:
-    """A folder that joins a cluster brings its rules to those that are there."""
+    """Raise `StartupError` if auth is on but nobody could log in, or nobody has any right.
+
+    The folder's users and ACLs count together with the cluster's, since a folder that joins a
+    cluster adds its own.
+    """
     has_users, has_acls = any(each.users for each in kept), any(each.acls.all for each in kept)
     fix = f"run `headrace user add NAME --data-dir {settings.data_dir}`"
     if settings.auth == {"sasl"} and not has_users:

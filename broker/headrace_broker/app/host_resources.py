@@ -1,4 +1,4 @@
-"""What a broker claims from its host before it touches any data: a folder, ports, open files."""
+"""What a broker acquires before it touches any data: the folder's lock, ports and descriptors."""
 
 import errno
 import os
@@ -19,6 +19,10 @@ _OPEN_FILES = 65_536
 def claim_folder(
     path: Path, *, otherwise: str = "choose another --data-dir"
 ) -> Iterator[FolderLayout]:
+    """Create a data folder if need be, and lock it for the `with` block. Raises `StartupError`.
+
+    `otherwise` is the advice that the error gives if the folder is in use.
+    """
     layout = FolderLayout(path.absolute())
     with ExitStack() as stack:
         try:
@@ -36,7 +40,8 @@ def claim_folder(
             raise StartupError(
                 f"{path} is in use by another broker (process {owner}); stop it, or {otherwise}"
             )
-        for scratch in (layout.reserve, layout.backup):  # A start needs room, on a full disk too.
+        # Delete scratch files, so that a start has room even on a full disk.
+        for scratch in (layout.reserve, layout.backup):
             LocalDisk().remove(scratch)
         with suppress(OSError):
             os.ftruncate(lock, 0)
@@ -45,13 +50,17 @@ def claim_folder(
 
 
 def require_owner(path: Path) -> None:
-    """Files are private, so any that another user made would be closed to the broker."""
+    """Raise `StartupError` unless the current user owns the data folder.
+
+    Files are private to their owner, so the broker could not open any that another user created.
+    """
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         if (owner := FolderLayout(path).metadata.stat().st_uid) != os.geteuid():
             raise StartupError(f"{path} belongs to user {owner}; run this command as that user")
 
 
 def claim_port(host: str, port: int, *, flag: str) -> socket.socket:
+    """Return a listening socket, preferring IPv4. A `StartupError` names `flag` as the fix."""
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)

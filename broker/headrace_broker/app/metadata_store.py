@@ -1,12 +1,12 @@
-"""Choosing a broker's metadata store, which is all that tells the three ways to run apart.
+"""Chooses the metadata store, which is the only difference between the three ways to run.
 
     single broker   `cluster.db` in its data folder, which no other process uses
     shards          the same file, shared by the processes of one host
     cluster         etcd
 
-A single broker's folder may be started under another node id, or with `--etcd`. It then leaves its
-cluster of one: its metadata moves back into `metadata.db` (`portable.py`), `cluster.db` goes, and
-the folder founds or joins a cluster as a new folder would.
+A single broker's folder may be started under another node id, or with `--etcd`. The folder then
+leaves its cluster of one: its metadata is exported to `metadata.db` (`metadata/portable.py`),
+`cluster.db` is deleted, and the folder creates or joins a cluster as a new folder would.
 """
 
 from collections.abc import AsyncIterator
@@ -36,14 +36,14 @@ from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.layout import FolderLayout
 
 _LEFT = ("cluster", "left")
-"""A record in `metadata.db` while `cluster.db` is of a cluster that the folder has left."""
+"""A record in `metadata.db` that marks `cluster.db` as obsolete, until that file is deleted."""
 
 
 @asynccontextmanager
 async def open_store(
     settings: Settings, metadata: FolderMetadata, store_path: Path
 ) -> AsyncIterator[MetadataStore]:
-    """Raises `StartupError`."""
+    """Yield the metadata store that the settings choose. Raises `StartupError`."""
     layout = FolderLayout(settings.data_dir.absolute())
     if store_path == layout.store:
         await _leave_if_moving(settings, metadata, layout)
@@ -67,7 +67,7 @@ async def open_store(
 async def stopped_cache(
     layout: FolderLayout, metadata: FolderMetadata, node_identity: NodeIdentity
 ) -> AsyncIterator[MetadataCache]:
-    """Yield the view of a folder's own `cluster.db` while no broker runs. Raises `StartupError`."""
+    """Yield a metadata cache of a stopped broker's own `cluster.db`. Raises `StartupError`."""
     fix = "start and stop its broker once, as it last ran"
     if not layout.store.exists():
         raise StartupError(f"{layout.store} is missing; {fix}")
@@ -85,6 +85,7 @@ async def stopped_cache(
 async def _leave_if_moving(
     settings: Settings, metadata: FolderMetadata, layout: FolderLayout
 ) -> None:
+    """Leave a cluster of one if the node id or store has changed, or finish leaving it."""
     node_identity = read_node_identity(metadata)
     try:
         is_moving = node_identity and (settings.etcd or node_identity.node_id != settings.node_id)
@@ -104,7 +105,7 @@ async def _leave_if_moving(
 async def leave_cluster(
     cache: MetadataCache, metadata: FolderMetadata, node_identity: NodeIdentity
 ) -> None:
-    """Make a single broker's folder one that belongs to no cluster, in one transaction."""
+    """Detach a single broker's data folder from its cluster, in one transaction."""
     exported = None
     if node_identity.is_migrated:
         exported = portable.export(cache, await portable.read_unwatched(cache.store))
@@ -112,7 +113,8 @@ async def leave_cluster(
         if exported:
             exported.write_to(metadata)
         if any(each.log_ends for each in cache.partition_states.values()):
-            metadata.record_loss()  # The last run ended before it had elected after a loss.
+            # The last run lost records, and stopped before the election that follows a loss.
+            metadata.record_loss()
         write_node_identity(metadata, None)
         metadata.change_cluster_records(FORMER_IDS, {node_identity.folder_id.hex: b""})
         save_image(metadata, {})

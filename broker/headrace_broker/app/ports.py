@@ -1,4 +1,4 @@
-"""A broker's listening sockets, and the addresses by which others know them."""
+"""A broker's listening sockets, and the addresses that it advertises for them."""
 
 import socket
 from collections.abc import Iterator
@@ -15,21 +15,25 @@ _LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Ports:
+    """The bound sockets of one broker. `kafka` maps each listener to its advertised address."""
+
     kafka: dict[socket.socket, Listener]
     http: socket.socket
     peers: socket.socket | None
-    """None for a single broker."""
+    """The listener for other brokers, or None for a single broker."""
 
     @property
     def sockets(self) -> list[socket.socket]:
         return [*self.kafka, self.http, *filter(None, [self.peers])]
 
     def bound(self, settings: Settings) -> Settings:
+        """Return the settings with the ports that were really bound, in place of any port 0."""
         return replace(settings, port=port_of(self.sockets[0]), http_port=port_of(self.http))
 
 
 @contextmanager
 def claim_ports(settings: Settings) -> Iterator[Ports]:
+    """Bind all of a broker's ports for the `with` block. Raises `StartupError`."""
     with ExitStack() as stack:
 
         def claim(host: str, port: int | None, flag: str) -> socket.socket:
@@ -53,6 +57,7 @@ def claim_ports(settings: Settings) -> Iterator[Ports]:
 
 
 def peer_host(settings: Settings) -> str:
+    """Return the host at which other brokers reach this one."""
     if not settings.etcd:
         return _LOOPBACK
     if settings.peer_address:

@@ -26,10 +26,12 @@ log = logging.getLogger(__name__)
 _STEP_S = 1.0
 _TIMEOUT = aiohttp.ClientTimeout(total=30)
 _TRY_LATER = (404, 409, 429)
-"""The pod is gone or has changed, or the disruption budget is spent."""
+"""HTTP statuses for a pod that is gone or has changed, or a disruption budget that is spent."""
 
 
 class Pod(NamedTuple):
+    """The parts of a broker pod's state that decide whether it may be replaced."""
+
     name: str
     resource_version: str
     is_outdated: bool
@@ -62,6 +64,8 @@ def to_replace(pods: Sequence[Pod], *, replicas: int) -> list[Pod]:
 
 
 class Rollout:
+    """A client of the Kubernetes API that updates the pods of one StatefulSet."""
+
     def __init__(self, session: aiohttp.ClientSession, account: Path, name: str) -> None:
         self._session = session
         self._account = account
@@ -69,6 +73,7 @@ class Rollout:
         self._namespace = f"namespaces/{(account / 'namespace').read_text().strip()}"
 
     async def step(self) -> None:
+        """Read the StatefulSet and its pods, and replace the pods that `to_replace` allows."""
         brokers = await self._call(
             "GET", f"/apis/apps/v1/{self._namespace}/statefulsets/{self._name}"
         )
@@ -109,7 +114,10 @@ class Rollout:
 
 
 async def run(api_url: str, account: Path, name: str) -> NoReturn:
-    """`account` is the folder in which Kubernetes puts a service account's credentials."""
+    """Keep the StatefulSet `name` up to date, for ever.
+
+    `account` is the folder in which Kubernetes puts a service account's credentials.
+    """
     connector = aiohttp.TCPConnector(ssl=verifying_context(account / "ca.crt"))
     async with aiohttp.ClientSession(api_url, connector=connector, timeout=_TIMEOUT) as session:
         rollout = Rollout(session, account, name)

@@ -1,4 +1,4 @@
-"""`headrace serve`."""
+"""The `headrace serve` command: loads the settings, and runs a broker or the shard supervisor."""
 
 import gc
 import os
@@ -93,7 +93,7 @@ def serve(
     # kio imports hypothesis wherever that is installed, which would take a third of a start.
     sys.modules.setdefault("hypothesis", None)  # type: ignore[arg-type]
     gc.disable()  # Imports make many objects, and little garbage.
-    from headrace_broker.app import broker  # Here, so that --help need not wait for it.
+    from headrace_broker.app import broker  # Imported late, so that --help is fast.
     from headrace_broker.app.shards import check_count, supervise
 
     gc.freeze()

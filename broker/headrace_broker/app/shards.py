@@ -1,8 +1,9 @@
-"""Several broker processes on one host, and the process that watches over them.
+"""Shards: several broker processes on one host, and the supervisor process that runs them.
 
-Shard 0 has the data folder itself, so a single broker's folder can be given shards. The supervisor
-holds every port, so a client waits for a shard that restarts rather than being refused. Shards stop
-when the supervisor ends, however it does.
+Shard 0 uses the data folder itself, so a single broker's folder can be given more shards. The
+supervisor keeps every port open, so a client waits for a restarting shard rather than being
+refused. A shard that exits is restarted with backoff, unless start-up has not finished, in which
+case all stop. Shards also stop when the supervisor exits, even if it is killed.
 """
 
 import logging
@@ -40,18 +41,21 @@ _READY = b"\0"
 
 @dataclass(eq=False)
 class _Shard:
+    """The supervisor's record of one shard process."""
+
     number: int
     settings: Settings
     ports: Ports
     pid: int | None = None
     pipe: int | None = None
-    """On which it says that it is ready, or why it failed."""
+    """The pipe on which the shard reports that it is ready, or why it failed."""
     is_ready: bool = False
     start_at: float = 0
     pause_s: float = _FIRST_PAUSE_S
 
 
 def check_count(settings: Settings) -> None:
+    """Raise `StartupError` if the data folder has more shards than the settings ask for."""
     layout = FolderLayout(settings.data_dir)
     if layout.shard(settings.shards).metadata.exists():
         count = next(n for n in range(settings.shards, 257) if not layout.shard(n).root.exists())
@@ -62,7 +66,7 @@ def check_count(settings: Settings) -> None:
 
 
 def supervise(settings: Settings) -> None:
-    """Run until SIGINT or SIGTERM. Raises `headrace.Error`."""
+    """Run the shards until SIGINT or SIGTERM. Raises `headrace.Error`."""
     layout = FolderLayout(settings.data_dir.absolute())
     with claim_folder(layout.root):
         is_new = not layout.shard(1).metadata.exists()
@@ -79,6 +83,7 @@ def supervise(settings: Settings) -> None:
 
 
 def share_of(hot_bytes: int, *, shards: int) -> int:
+    """Return each shard's part of the hot tier. Raises `StartupError` if that is too small."""
     if (share_bytes := hot_bytes // shards // MIB * MIB) < MIN_POOL_BYTES:
         least = format_size(MIN_POOL_BYTES * shards)
         raise StartupError(
@@ -88,6 +93,8 @@ def share_of(hot_bytes: int, *, shards: int) -> int:
 
 
 def settings_of(number: int, settings: Settings, layout: FolderLayout) -> Settings:
+    """Return one shard's settings: its own folder, with `number` added to the node id and ports."""
+
     def added(port: int) -> int:
         if port + number > 65535 or settings.node_id + number > MAX_NODE_ID:
             raise StartupError(f"shard {number} adds {number} to each port and to --node-id")
@@ -113,7 +120,7 @@ def settings_of(number: int, settings: Settings, layout: FolderLayout) -> Settin
 
 @contextmanager
 def _caught_signals() -> Iterator[int]:
-    """Yield a pipe that has a byte for each signal."""
+    """Yield a pipe from which each caught signal's number can be read, as one byte."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
@@ -128,18 +135,21 @@ def _caught_signals() -> Iterator[int]:
 
 
 class _Supervisor:
+    """The loop that forks the shards, restarts them and forwards signals to them."""
+
     def __init__(self, shards: list[_Shard], layout: FolderLayout, signals: int) -> None:
         self._shards = shards
         self._layout = layout
         self._signals = signals
-        self._lifeline, self._held = os.pipe()
+        self._lifeline, self._lifeline_writer = os.pipe()
+        """Shards watch the read end. Closing the write end, or dying, tells them all to stop."""
         self._is_ready = self._is_stopping = False
         self._failure: str | None = None
 
     def run(self, *, is_new: bool) -> None:
         shards = self._shards
         while not self._is_stopping or any(shard.pid for shard in shards):
-            # The first brings the cluster its id and its users.
+            # In a new cluster shard 0 starts first, since it supplies the cluster id and the users.
             wanted = shards if shards[0].is_ready or not is_new else shards[:1]
             waiting = [each for each in wanted if not (each.pid or self._is_stopping)]
             for shard in waiting:
@@ -149,13 +159,13 @@ class _Supervisor:
             timeout_s = _FIRST_PAUSE_S if waiting else None
             for fd in select.select([self._signals, *pipes], [], [], timeout_s)[0]:
                 if fd in pipes:
-                    self._hear(pipes[fd], os.read(fd, _MAX_CAUSE_BYTES))
+                    self._on_report(pipes[fd], os.read(fd, _MAX_CAUSE_BYTES))
                 else:
-                    self._pass_on(os.read(fd, 1)[0])
+                    self._on_signal(os.read(fd, 1)[0])
         if self._failure:
             raise Error(self._failure)
 
-    def _pass_on(self, number: int) -> None:
+    def _on_signal(self, number: int) -> None:
         if number != signal.SIGHUP:
             self._stop()
         elif self._shards[0].settings.tls_cert:
@@ -166,22 +176,23 @@ class _Supervisor:
     def _stop(self) -> None:
         if not self._is_stopping:
             self._is_stopping = True
-            os.close(self._held)
+            os.close(self._lifeline_writer)
 
-    def _hear(self, shard: _Shard, news: bytes) -> None:
-        if news.startswith(_READY):
-            shard.is_ready, shard.pause_s, news = True, _FIRST_PAUSE_S, news[1:]
+    def _on_report(self, shard: _Shard, report: bytes) -> None:
+        """Handle what a shard wrote to its pipe: readiness, an error, or nothing if it exited."""
+        if report.startswith(_READY):
+            shard.is_ready, shard.pause_s, report = True, _FIRST_PAUSE_S, report[1:]
             if not self._is_ready and all(each.is_ready for each in self._shards):
                 self._is_ready = True
                 print(ready_line(self._shards[0].settings), flush=True)
-            if not news:
+            if not report:
                 return
         assert shard.pid
         assert shard.pipe is not None
         status = os.waitstatus_to_exitcode(os.waitpid(shard.pid, 0)[1])
         os.close(shard.pipe)
         shard.pid = shard.pipe = None
-        cause = news.decode(errors="replace") or f"it ended with status {status}"
+        cause = report.decode(errors="replace") or f"it ended with status {status}"
         if self._is_stopping or not self._is_ready:
             if status:
                 self._failure = self._failure or f"shard {shard.number}: {cause}"
@@ -195,15 +206,16 @@ class _Supervisor:
         shard.pipe, writer = os.pipe()
         sys.stdout.flush()
         if not (pid := os.fork()):
-            self._be(shard, writer)
+            self._run_shard(shard, writer)
         shard.pid = pid
         os.close(writer)
 
-    def _be(self, shard: _Shard, pipe: int) -> NoReturn:
+    def _run_shard(self, shard: _Shard, pipe: int) -> NoReturn:
+        """Run a shard in the forked child, and exit."""
         status = 1
         try:
             signal.set_wakeup_fd(-1)
-            os.close(self._held)
+            os.close(self._lifeline_writer)
             for other in self._shards:
                 for listener in other.ports.sockets if other is not shard else ():
                     listener.close()

@@ -1,7 +1,7 @@
-"""The time and unique ids: the two inputs that a simulation must supply to repeat a run.
+"""The source of time and unique ids, which a simulation replaces to make a run repeatable.
 
-Code on the event loop reads them here. A broker has the system's, and `use_clock` gives the tasks
-that start within it another source, as `trio.run(clock=...)` does.
+Code on the event loop reads both from here. The default is the system's. `use_clock` substitutes
+another source for the tasks that start within it, as `trio.run(clock=...)` does.
 """
 
 import time
@@ -13,6 +13,8 @@ from uuid import UUID, uuid4
 
 
 class Clock(Protocol):
+    """A source of monotonic time, wall-clock time and unique ids."""
+
     def monotonic(self) -> float: ...
 
     def time_ns(self) -> int: ...
@@ -29,7 +31,7 @@ class _SystemClock:
 _SYSTEM = _SystemClock()
 _current = ContextVar[Clock]("clock", default=_SYSTEM)
 current_clock = _current.get
-"""For a hot path, which keeps the clock's method and so saves a call."""
+"""Return the clock in use. A hot path can keep one of its bound methods, and so save a call."""
 
 
 def monotonic() -> float:

@@ -1,4 +1,4 @@
-"""The ways in which the broker fails on purpose."""
+"""The broker's exceptions, Kafka's error codes, and rate-limited warnings."""
 
 import logging
 import time
@@ -92,19 +92,19 @@ class Code(IntEnum):
 
 
 class ApiError(Exception):
-    """One part of a request cannot be served. The door turns this into that part's answer."""
+    """A failure of one part of a request, which the Kafka or HTTP handler puts in the response."""
 
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(shorten(message))
         self.code = code
 
     def __reduce__(self) -> tuple[type["ApiError"], tuple[Code, str]]:
-        """Lets a refusal come back from a worker process."""
+        """Pickle as a plain `ApiError`, so that the error can come back from a worker process."""
         return ApiError, (self.code, str(self))
 
 
 class InvalidRecords(ApiError):
-    """Some of a batch's records are at fault, and its producer may send the others again."""
+    """A batch was rejected for the records at `indexes`. Its producer may resend the others."""
 
     def __init__(self, code: Code, message: str, indexes: Sequence[int]) -> None:
         super().__init__(code, message)
@@ -123,13 +123,14 @@ class StartupError(Error):
 
 
 class SyncFailed(Error):
-    """A sync failed, so the page cache no longer says what is on disk. The broker must stop."""
+    """A sync failed, so the page cache may differ from what is on disk. The broker must stop."""
 
 
 def warn_seldom(message: str, *, by: str | None = None) -> None:
-    """Log what clients can cause as often as they like, but not over and over.
+    """Log a warning that clients can trigger at will, with duplicates and floods suppressed.
 
-    What a host can word in many ways comes `by` it, and takes only from that host's allowance.
+    Each message is logged once a minute at most, and each source has a limit per minute. Pass the
+    client's host as `by` if it can vary the text, so that it uses up only its own limit.
     """
     if (minute := int(time.monotonic() // 60)) not in _warned:
         _warned.clear()
@@ -143,12 +144,13 @@ def warn_seldom(message: str, *, by: str | None = None) -> None:
 
 
 def over_limit(setting: str, limit: int, code: Code = Code.POLICY_VIOLATION) -> ApiError:
-    """Return a refusal, and log it, since many of Kafka's answers have no room for a message."""
+    """Return the error for a limit, and log it, since many Kafka responses carry no message."""
     warn_seldom(message := f"the broker has reached its {setting} of {limit:,}")
     return ApiError(code, message)
 
 
 def require_version(found: int, supported: int, *, of: object) -> None:
+    """Raise `StartupError` if a stored format is newer than this release can read."""
     if found > supported:
         raise StartupError(
             f"{of} has format version {found}, and this Headrace reads up to {supported}; "

@@ -1,4 +1,4 @@
-"""The broker's log: lines for people, or JSON for a collector."""
+"""Sets up the broker's logging: text lines for people, or JSON for a log collector."""
 
 import json
 import logging

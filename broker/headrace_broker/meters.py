@@ -1,4 +1,4 @@
-"""What the hot path counts. It is plain integers, which only the event loop changes."""
+"""Counters and histograms for the hot path. Only the event loop changes them, so no locks."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -11,9 +11,11 @@ _RECENT_S = 10.0
 
 
 class Histogram:
+    """A latency histogram, whose buckets have the upper bounds `BOUNDS_S`."""
+
     def __init__(self) -> None:
         self.counts = [0] * (len(BOUNDS_S) + 1)
-        """Of the values up to each bound and above the one before, and then of the rest."""
+        """The count in each bucket (not cumulative). The last is for values above all bounds."""
         self.total_s = 0.0
 
     def add(self, value_s: float, times: int) -> None:
@@ -22,7 +24,7 @@ class Histogram:
 
 
 def quantile_s(counts: Sequence[int], share: float) -> float | None:
-    """It is interpolated within its bucket, as Prometheus does."""
+    """Return a quantile of bucket counts, interpolated as Prometheus does, or None if empty."""
     wanted, low_s = share * sum(counts), 0.0
     for count, high_s in zip(counts, (*BOUNDS_S, BOUNDS_S[-1]), strict=True):
         if count and wanted <= count:
@@ -33,6 +35,8 @@ def quantile_s(counts: Sequence[int], share: float) -> float | None:
 
 @dataclass(slots=True)
 class Reads:
+    """The bytes read from a partition by one kind of reader, and the latest offset read."""
+
     size_bytes: int = 0
     _offset: int = 0
     _at: float | None = None
@@ -42,19 +46,24 @@ class Reads:
         self._offset, self._at = offset, monotonic()
 
     def recent_offset(self, *, now: float) -> int | None:
+        """Return the latest offset read, or None if nothing was read in the last `_RECENT_S`."""
         return None if self._at is None or now - self._at > _RECENT_S else self._offset
 
 
 @dataclass(slots=True)
 class Traffic:
-    """One partition's, with clients. What followers copy is left out."""
+    """One partition's traffic with clients. Replication is not counted."""
 
     produced_bytes: int = 0
     fetched: Reads = field(default_factory=Reads)
+    """Reads by Kafka consumers."""
     fed: Reads = field(default_factory=Reads)
+    """Reads through Headrace's own API, such as trainers' streams."""
 
 
 @dataclass(frozen=True)
 class Meters:
+    """The broker-wide metrics."""
+
     produce_s: Histogram = field(default_factory=Histogram)
-    """From reading a Produce request to writing its answer."""
+    """The time from reading a Produce request to writing its response."""

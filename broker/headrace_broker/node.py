@@ -1,4 +1,4 @@
-"""One broker, as its doors see it."""
+"""`Node`: the parts of a running broker, as its request handlers see them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,10 +20,12 @@ from headrace_broker.transactions.coordinator import TransactionCoordinator
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
+    """One broker's components. `app/assembly.py` builds it."""
+
     id: int
     cluster: Cluster
     settings: Settings
-    """With the ports that were really bound."""
+    """The settings in effect, with the ports that were really bound."""
     metadata: FolderMetadata
     storage: Storage
     logs: LogManager
@@ -36,6 +38,8 @@ class Node:
     quotas: ConnectionQuotas
     meters: Meters
     hot_kind: str
+    """The kind of memory that the hot tier is on, in words: DAX or emulated."""
     promise: str
     """What an acknowledged write survives, in words."""
     feed_socket: Path
+    """The Unix socket on which trainers on this host are given leases on hot blocks."""

@@ -1,4 +1,7 @@
-"""The broker's settings: flags, then `HEADRACE_*` variables, then the TOML file, then defaults."""
+"""The broker's settings, and how they are loaded and validated.
+
+In order of precedence, they come from flags, `HEADRACE_*` variables, the TOML file and defaults.
+"""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +23,7 @@ MIN_SEGMENT_BYTES = KIB
 MAX_SEGMENT_BYTES = 2 * GIB - 1
 MAX_NODE_ID = 2**31 - 1
 _WEEK_MS = 7 * 24 * 60 * 60 * 1000
-_AWS_PLACE = {  # Of two for one setting, the later wins.
+_AWS_PLACE = {  # Where two variables give one setting, the later wins.
     "AWS_ENDPOINT_URL": "object_endpoint",
     "AWS_ENDPOINT_URL_S3": "object_endpoint",
     "AWS_DEFAULT_REGION": "object_region",
@@ -34,6 +37,8 @@ _AWS_KEYS = {
 
 
 class Address(NamedTuple):
+    """A host, and a port if one was given."""
+
     host: str
     port: int | None
 
@@ -53,13 +58,13 @@ def _listener(text: str) -> Address:
 
 def _etcd_url(text: str) -> str:
     if not re.fullmatch(_URL + _PORT, url := text.rstrip("/")):
-        shown = url.rpartition("@")[2]  # Not any password.
+        shown = url.rpartition("@")[2]  # Keep any password out of the message.
         raise InvalidArgument(f"{shown!r} is not an endpoint; write it like http://etcd:2379")
     return url
 
 
 def _secret(pattern: str, form: str, *, strip: str = "") -> Rule:
-    """For text that may hold a secret, and so is never shown."""
+    """Return a validation rule for text that may hold a secret, which errors never show."""
     matches = partial(re.fullmatch, pattern)
     return Rule(form, parse=lambda text: text.rstrip(strip), check=matches, secret=True)
 
@@ -86,7 +91,10 @@ _Credential = Annotated[str, _secret(r"[!-~]+", "in ASCII, with no spaces")]
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`config.example.toml` explains each. Sizes are in bytes, durations in milliseconds."""
+    """The broker's settings, which `config.example.toml` explains.
+
+    Sizes are in bytes, and durations in milliseconds.
+    """
 
     data_dir: Path = Path("headrace-data")
     hot_dir: Path | Auto = None
@@ -167,7 +175,7 @@ class Settings:
 def load_settings(
     flags: Mapping[str, str], environment: Mapping[str, str], config: Path | None
 ) -> Settings:
-    """Raises `InvalidArgument`, naming the setting and where it came from."""
+    """Merge and validate the settings. `InvalidArgument` names a bad one and its source."""
     values = _read_config(config) if config else {}
     values |= _read_environment(environment)
     values |= convert_settings(flags, Settings, source="the command line")
@@ -214,7 +222,10 @@ def _check_objects(settings: Settings) -> None:
 
 
 def _read_aws(environment: Mapping[str, str], given: Mapping[str, object]) -> dict[str, Any]:
-    """Return what AWS's variables add. Credentials come all from them, or not at all."""
+    """Return the settings that `AWS_*` variables add.
+
+    Credentials are never mixed: if Headrace's own settings give any, AWS's are all ignored.
+    """
     has_keys = any(map(given.get, [*_AWS_KEYS.values(), "object_host_credentials"]))
     values: dict[str, Any] = {}
     for variable, name in (_AWS_PLACE if has_keys else _AWS_PLACE | _AWS_KEYS).items():
@@ -237,7 +248,7 @@ def _read_environment(environment: Mapping[str, str]) -> dict[str, Any]:
             # Kubernetes sets HEADRACE_PORT=tcp://... in every pod near a service of that name.
             if text and not text.startswith("tcp://"):
                 values |= convert_settings({known[variable]: text}, Settings, source=variable)
-        # Others share the prefix, so only a near miss counts as a mistake.
+        # Other programs share the prefix, so only a near miss counts as a mistake.
         elif variable.startswith(ENV_PREFIX) and (
             fix := did_you_mean(variable, known, cutoff=0.92)
         ):

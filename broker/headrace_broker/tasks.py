@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Let each run to its end, and then raise the first failure."""
+    """Await all the work concurrently, and raise the first failure only when all has ended."""
     if len(work := list(work)) < 2:  # The usual case needs no task.
         return [await each for each in work]
     results = []
@@ -22,7 +22,7 @@ async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
 
 @asynccontextmanager
 async def running(*jobs: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
-    """Run jobs for as long as the block lasts. One that fails ends the block."""
+    """Run jobs in the background during the `async with` block. A job's failure cancels it."""
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(job()) for job in jobs]
         yield
@@ -31,7 +31,7 @@ async def running(*jobs: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterat
 
 
 async def uninterrupted(work: Coroutine[Any, Any, None]) -> None:
-    """Put off a cancellation until the work is done."""
+    """Run `work` to its end, deferring any cancellation of the caller until then."""
     task = asyncio.create_task(work)
     try:
         await asyncio.shield(task)

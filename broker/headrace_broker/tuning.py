@@ -1,7 +1,7 @@
-"""Sizes and intervals that are not settings. A broker runs with these defaults.
+"""Internal sizes and intervals that users cannot set. A real broker runs with these defaults.
 
-The simulator gives smaller ones, so that a short run recycles blocks, rolls segments and turns the
-journal over.
+The simulator passes smaller values, so that a short run reuses blocks, rolls segments and
+checkpoints the journal.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from headrace.units import KIB, MIB
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
+    """The storage constants that tests and the simulator may override."""
+
     block_sizes: tuple[int, ...] = ()
     """The sizes of hot blocks, ascending. If none are given, the pool's size decides them."""
     bulk_bytes: int = 256 * KIB
@@ -26,17 +28,19 @@ class Tuning:
     journal_growth_bytes: int = MIB
     """How far a journal file is zero-filled ahead of its entries."""
     checkpoint_syncs_per_write: int = 32
+    """The most segment files that a checkpoint syncs after each spill write."""
     unindexed_bytes: int = 64 * MIB
     """How far a segment may outgrow its index file, and so the most of it that a start scans."""
     disk_reserve_bytes: int = 4 * MIB
-    """The size of the file that is given up when the disk is full."""
+    """The size of the reserve file, which is deleted to make room when the disk is full."""
     deletion_reserve_bytes: int = MIB
     """The part of the disk reserve that spilling leaves, so that a topic can still be deleted."""
     object_part_bytes: int = 8 * MIB
+    """The size of each object that an uploaded segment is split into."""
     object_chunk_bytes: int = MIB
     """The unit in which objects are read and cached."""
     internal_partitions: int = 8
-    """Of each internal topic. Keys are placed by this count, so it can never change."""
+    """Partitions per internal topic. Keys are hashed by this count, so it can never change."""
     internal_segment_bytes: int = 2 * MIB
 
 

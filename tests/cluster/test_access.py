@@ -133,7 +133,7 @@ async def serving(secret, settings):
         return text
 
     peers = PeerRpc(PeerAuthenticator(1, secret, settings), lambda _: None)
-    peers.offer(ECHO, echo)
+    peers.register_handler(ECHO, echo)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address, task = listener.getsockname(), asyncio.create_task(peers.serve(listener))
         try:
@@ -157,7 +157,7 @@ async def test_only_a_broker_of_the_same_cluster_is_heard(identity, is_encrypted
             await other.call(1, ECHO, "of another cluster")
         with pytest.raises(PeerUnavailable):
             await own.call(2, ECHO, "meant for another broker")
-        own.hang_up(1)
+        own.disconnect(1)
         assert heard == [large, ""]
 
 

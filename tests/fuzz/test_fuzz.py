@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace import formats
+from headrace.records import kernel
 from tests.fuzz.child import fuzz
 
 pytestmark = pytest.mark.timeout(0)  # The child limits each case.
@@ -29,7 +29,7 @@ def sanitized(tmp_path_factory):
     library = tmp_path_factory.mktemp("kernel") / "_kernel.so"
     flags = ["-shared", "-fPIC", "-g", "-O1", "-I", sysconfig.get_path("include")]
     flags += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    source = Path(formats.__file__).with_name("_kernel.c")
+    source = Path(kernel.__file__).with_name("_kernel.c")
     subprocess.run(["gcc", *flags, source, "-o", library], check=True)
     return {"KERNEL": str(library), "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
 

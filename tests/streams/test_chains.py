@@ -12,7 +12,7 @@ import pytest
 import headrace
 from headrace.connection import feed
 from headrace_bench.harness.cluster import HeadraceCluster
-from headrace_broker.app.metadata_store import leave_cluster, stopped_view
+from headrace_broker.app.metadata_store import leave_cluster, stopped_cache
 from headrace_broker.controller.admission import read_node_identity
 from headrace_broker.feed import increments
 from headrace_broker.metadata.folder_metadata import FolderMetadata, KeyedRecord
@@ -95,7 +95,7 @@ def test_ranks_get_an_error_when_the_store_has_lost_their_links_and_can_resume(c
 
 
 async def as_the_first_release(layout, metadata):
-    async with stopped_view(layout, metadata, badge := read_node_identity(metadata)) as view:
+    async with stopped_cache(layout, metadata, badge := read_node_identity(metadata)) as view:
         await leave_cluster(view, metadata, badge)
 
 

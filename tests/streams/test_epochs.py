@@ -88,9 +88,11 @@ def test_the_documented_loop_resumes_to_the_same_sequence(open_stream):
 def test_resuming_does_not_read_what_was_done(open_stream, monkeypatch):
     with open_stream() as stream:
         blocks_read = []
-        rows = headrace.stream.reader.Reader._rows
+        rows = headrace.stream.reader.BlockReader._rows
         monkeypatch.setattr(
-            headrace.stream.reader.Reader, "_rows", lambda *a: blocks_read.append(a[1]) or rows(*a)
+            headrace.stream.reader.BlockReader,
+            "_rows",
+            lambda *a: blocks_read.append(a[1]) or rows(*a),
         )
         states = [stream.state_dict() for _ in stream]
         total = len(blocks_read)

@@ -112,7 +112,7 @@ class Folder:
     @property
     def has_recorded_loss(self):
         """Whether the next election will tell consumers that records may be missing."""
-        return LOSS[1] in self.metadata.facts(LOSS[0])
+        return LOSS[1] in self.metadata.cluster_records(LOSS[0])
 
     def verify(self):
         clean = self.stopped_cleanly

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from headrace_broker.tiers.flips import sealed
 
 import headrace
 from headrace.records.batch import rewrite_header, split_batches
@@ -24,6 +23,7 @@ from headrace_broker.log.producers import ProducerStates
 from headrace_broker.metadata import folder_metadata
 from headrace_broker.metadata.stores import embedded_tables
 from headrace_broker.tiers import block, hot, journal
+from headrace_broker.tiers.crc import with_crc
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.backup.restore import restore_folder
@@ -122,7 +122,7 @@ def newer_database(name, data):
 
 def newer_journal(data):
     [path] = data.glob("journal/*")
-    path.write_bytes(sealed(struct.pack("<4sI", b"HRJL", 9)) + b"who knows what")
+    path.write_bytes(with_crc(struct.pack("<4sI", b"HRJL", 9)) + b"who knows what")
 
 
 def newer_run(data):

@@ -23,7 +23,7 @@ R = TypeVar("R")
 
 _PREFIX = "headrace-stream-"
 _STOPPED = "this stream is closed, or a newer loop has taken it over"
-_thread_groups: "WeakSet[Crew]" = WeakSet()
+_thread_groups: "WeakSet[ThreadGroup]" = WeakSet()
 
 
 class StreamThreads:

@@ -48,6 +48,6 @@ def test_a_deletion_reaches_a_replica_whose_leader_only_copied_its_result(tmp_pa
         site.start(2, retention_check_interval="1h")
         hand_over(1, 2)
         with WireConnection(site.brokers[2].address) as wire:
-            eventually(lambda: wire.is_leader("t", 0))
+            eventually(lambda: wire.is_led("t", 0))
             keys = [key for pair in wire.read_partition("t", 0) for key, _ in read_pairs(*pair)]
         assert keys == [b"kept", b"large", b"last"]

@@ -139,7 +139,8 @@ def test_a_cancelled_step_saves_its_checkpoint_while_its_workers_still_run(works
 
 
 def test_independent_steps_run_at_once(workspace):
-    meet = f"echo $1 >> {workspace.journal}; until [ $(wc -l < {workspace.journal}) = 3 ]; do sleep 0.01; done"
+    journal = workspace.journal
+    meet = f"echo $1 >> {journal}; until [ $(wc -l < {journal}) = 3 ]; do sleep 0.01; done"
     workspace.write(**{name: sh(meet, name, out=[], timeout=30) for name in "abc"})
     assert set(statuses(workspace.run()).values()) == {"ran"}
 

@@ -13,7 +13,7 @@ STEP = sh("echo {param.n} > out/x", param={"n": 1})
 
 @pytest.fixture(params=["folder", "s3"])
 def count_files(request, workspace):
-    """Migrate the workspace's store, make run 1 there, and give a way to count the back end's files."""
+    """Migrate the store, make run 1 there, and give a way to count the back end's files."""
     workspace.write(a=STEP)
     if request.param == "folder":
         workspace.do("store", "migrate", volume := workspace.folder / "volume")

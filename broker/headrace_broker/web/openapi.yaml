@@ -3,8 +3,8 @@ info:
   title: Headrace
   version: ""
   description: >-
-    A broker's HTTP port. In a cluster any broker answers for all, except in /live, /ready, /metrics,
-    /api/v1/broker and /api/v1/backup. The routes under /api/v1/feed/ are private to Headrace's client.
+    A broker's HTTP port. In a cluster any broker answers for all, except in /live, /ready, /metrics
+    and /api/v1/broker. The routes under /api/v1/feed/ are private to Headrace's client.
   license: {name: Apache-2.0, identifier: Apache-2.0}
 security: [{}, {password: []}, {certificate: []}]
 paths:

@@ -52,7 +52,7 @@ _ASK_ANOTHER = {
 
 
 class AnyBroker(ExitStack):
-    """As a `WireConnection`, which asks each broker in turn until one is the leader or coordinator."""
+    """A connection that asks each broker in turn until one is the leader or coordinator."""
 
     read_partition, new_producer = WireConnection.read_partition, WireConnection.new_producer
 

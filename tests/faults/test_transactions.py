@@ -155,6 +155,22 @@ def test_after_a_lost_hot_tier_no_group_skips_new_records_and_consumers_can_tell
         broker.stop()
 
 
+def test_a_second_lost_hot_tier_does_not_undo_the_first_rewind_of_a_group(start, hot_dir):
+    broker = start()
+    with WireConnection(broker.address) as wire:
+        create_topic(wire, "t")
+        produce(wire, "t", batch_of(b"a", b"b"))
+        commit(wire, "g", "t", 5)
+    for _ in range(2):
+        broker.wait_until_spilled()
+        broker.kill()
+        shutil.rmtree(hot_dir)
+        broker = start()
+        with WireConnection(broker.address) as wire:
+            produce(wire, "t", batch_of(*[b"new"] * 5))
+            assert committed(wire, "g", "t").committed_offset == 2
+
+
 def test_no_transaction_can_write_to_the_coordinators_own_log(wire, topic):
     (producer := Transactor(wire, topic)).init()
     assert producer.add("__transaction_state") == 17

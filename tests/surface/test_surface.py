@@ -16,6 +16,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 from urllib.request import urlopen
 
+import msgspec
 import pytest
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
@@ -25,6 +26,8 @@ import headrace_broker
 import headrace_flow
 from headrace.connection import feed
 from headrace_bench.datasets import flights_path
+from headrace.stream import position
+from headrace_broker.admin.backup.leaders import BACKUP_STREAM
 from headrace_broker.errors import Code
 from headrace_broker.metadata.leader_router import LeaderRpc
 from headrace_broker.net.peer_rpc import PeerMethod
@@ -154,8 +157,8 @@ def test_the_broker_keeps_its_routes():
 
 
 def test_the_flows_server_keeps_its_routes(tmp_path):
-    with closing(RunService(tmp_path, [], broker=None, processor=None)) as workspace:
-        check("flow_routes", routes(flows_app(workspace, "token")))
+    with closing(RunService(tmp_path, [], broker=None, processor=None)) as service:
+        check("flow_routes", routes(flows_app(service, "token")))
 
 
 def test_metrics_keep_their_names_types_and_labels(start, tmp_path, monkeypatch):
@@ -198,8 +201,20 @@ def test_error_codes_keep_their_names_and_numbers():
     check("error_codes", (f"{code.name} {code.value}" for code in Code))
 
 
+def module_values(package):
+    modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    return [value for each in modules for value in vars(import_module(each.name)).values()]
+
+
 def test_calls_between_brokers_keep_their_names():
-    modules = pkgutil.walk_packages(headrace_broker.__path__, "headrace_broker.")
-    values = [value for each in modules for value in vars(import_module(each.name)).values()]
+    values = module_values(headrace_broker)
     calls = [each.name for each in values if isinstance(each, PeerMethod | LeaderRpc)]
-    check("peer_calls", [*calls, REPLICATION_STREAM])
+    check("peer_calls", [*calls, REPLICATION_STREAM, BACKUP_STREAM])
+
+
+def test_structs_keep_the_field_names_that_they_are_stored_and_sent_under():
+    values = [*module_values(headrace_broker), *module_values(headrace_flow)]
+    values += [*vars(feed).values(), *vars(position).values()]
+    structs = [each for each in values if isinstance(each, type(msgspec.Struct))]
+    named = [each for each in structs if not each.__struct_config__.array_like]
+    check("struct_fields", filter(None, (" ".join(s.__struct_encode_fields__) for s in named)))

@@ -21,7 +21,7 @@ from headrace_broker.net.peer_connection import PeerConnection, PeerUnavailable
 from headrace_broker.node import Node
 from headrace_broker.tiers.bucket import Upload
 
-_STREAM = "backup"
+BACKUP_STREAM = "backup"
 _PAUSED_S = 3.0
 """How long a leader whose commits are paused waits for the next step."""
 _LOCKED_S = 30.0
@@ -45,7 +45,7 @@ class BackupClient:
     @classmethod
     @asynccontextmanager
     async def locked(cls, cluster: Cluster, leader: int) -> AsyncIterator[Self]:
-        async with cluster.peers.stream(leader, _STREAM) as line:
+        async with cluster.peers.stream(leader, BACKUP_STREAM) as line:
             await (share := cls(line))._ask(None, _LOCKED_S)
             yield share
 
@@ -84,7 +84,7 @@ def register_handlers(node: Node) -> None:
             cause = f"broker {node.id} cannot hold or read its files: {error}"
             line.send((Code.KAFKA_STORAGE_ERROR, cause, {}))
 
-    node.cluster.peers.register_stream(_STREAM, serve)
+    node.cluster.peers.register_stream(BACKUP_STREAM, serve)
 
 
 class _HeldSegment(NamedTuple):

@@ -1,11 +1,17 @@
-"""Moving sealed segments on to object storage, and removing what is no longer wanted there.
+"""Tiered storage: uploading sealed segments to object storage, and deleting them from it.
 
-    claim a key -> upload -> write the receipt -> remove the segment's file
-    remove the receipt -> delete the objects -> remove the claim
+This is the job of Kafka's `RemoteLogManager` (KIP-405). Before an upload, the broker *claims* its
+key by creating an empty file in the data folder (`tiers/owned_uploads.py`). Only claimed keys are
+ever deleted, so brokers can share a bucket.
 
-Each step is durable before the next, so a crash leaves at worst objects with a claim and no
-receipt. Those are the orphans, whether a crash, retention, a cut or a deleted topic has made them.
-`reshaping` is held for the local steps alone, and never while the bucket is asked for anything.
+    upload:  claim a key -> upload -> write the `.remote` file -> remove the segment file
+    delete:  remove the `.remote` file -> delete the objects -> remove the claim
+
+Invariants:
+- Each step is durable before the next, so a crash leaves at worst an *orphan*: a claimed key with
+  no `.remote` file. Retention, truncation and topic deletion leave orphans too, and one sweep
+  deletes them all.
+- `LogManager.reshaping` is held for the local steps alone, never during a request to the bucket.
 """
 
 import asyncio
@@ -37,6 +43,8 @@ _READ_BYTES = MIB
 
 
 class Archiver:
+    """The background tasks that upload, evict, download and delete a broker's remote segments."""
+
     def __init__(
         self,
         storage: Storage,
@@ -49,8 +57,9 @@ class Archiver:
         self._partitions = partitions
         self._reshaping = reshaping
         self._claimed: set[str] = set()
-        self._begun: WeakKeyDictionary[Segment, str] = WeakKeyDictionary()
-        """The keys of unfinished uploads, so that an outage does not add a claim for each try."""
+        self._pending_keys: WeakKeyDictionary[Segment, str] = WeakKeyDictionary()
+        """The keys of unfinished uploads. Retries reuse them, so an outage does not pile up
+        claims."""
         self._damaged: WeakSet[Segment] = WeakSet()
         tokens = storage.layout.owner_tokens / tier.claims.identity
         self._token = OwnerToken(storage.disk, tokens, tier.bucket)
@@ -58,6 +67,9 @@ class Archiver:
         self._renewed_ms: int | None = None
 
     async def run(self, *, interval_s: float) -> None:
+        """Run until cancelled. Each step repeats at once if it returns True, or else after a
+        pause."""
+
         async def repeat(step: Callable[[], Awaitable[bool]], doing: str) -> None:
             failure = None
             while True:
@@ -93,12 +105,16 @@ class Archiver:
         await self._change(self._token.load)
 
     async def renew(self, *, now_ms: int) -> bool:
-        """Write a new owner token if one is due, which makes every earlier clone a copy."""
+        """Write a new owner token to the bucket if one is due.
+
+        Any earlier clone of this data folder's disk then finds that it is not the owner, and gives
+        up its claims. See `tiers/owner_token.py`.
+        """
         last_ms = self._renewed_ms
         if self._claimed and (last_ms is None or abs(now_ms - last_ms) >= RENEW_EVERY_MS):
             async with self._token_lock:
                 await self._give_up_claims_if_cloned()
-                # A start replaces a token at once. A folder's first token can wait its minute.
+                # Replace an existing token at start-up. A folder's first can wait one interval.
                 if last_ms is not None or self._token.found:
                     await self._change(self._token.prepare)
                     await self._token.send()
@@ -112,24 +128,28 @@ class Archiver:
             await self._change(self._token.take_new_id)
 
     async def move(self) -> bool:
-        """Upload or bring back one segment of each partition, and say whether there was any."""
+        """Move at most one segment of each partition, and say whether any moved.
+
+        A topic with remote storage uploads its segments. A topic without it downloads any that were
+        uploaded earlier.
+        """
         moved = False
         for partition in [each for each in self._partitions if len(each.segments) > 1]:
             if partition.config.is_remote:
                 segment, move = self._next_upload(partition), self._upload
             else:
-                for each in partition.segments if self._begun else ():
-                    self._begun.pop(each, None)
-                segment, move = self._next_return(partition), self._bring_back
+                for each in partition.segments if self._pending_keys else ():
+                    self._pending_keys.pop(each, None)
+                segment, move = self._next_download(partition), self._bring_back
             if segment:
-                with self._about(segment):
+                with self._isolating_errors(segment):
                     await move(partition, segment)
                     moved = True
         return moved
 
     @contextmanager
-    def _about(self, segment: Segment) -> Iterator[None]:
-        """Keep one segment's trouble from holding up the others."""
+    def _isolating_errors(self, segment: Segment) -> Iterator[None]:
+        """Log an error that concerns one segment, so that it does not hold up the others."""
         try:
             yield
         except DamagedBatch:
@@ -153,11 +173,12 @@ class Archiver:
             "last_stable_offset": partition.last_stable_offset,
         }
         due = retention.uploadable(partition.segments, **bounds)
-        # One that came with a copy of a data folder lasts only as long as the original wants it.
+        # A segment that a copied data folder inherited is uploaded again under a key of its own,
+        # since the original folder may delete those objects at any time.
         wanted = (each for each in due if not (self._is_ours(each) or each in self._damaged))
         return next(wanted, None)
 
-    def _next_return(self, partition: Partition) -> Segment | None:
+    def _next_download(self, partition: Partition) -> Segment | None:
         segment = next((s for s in reversed(partition.segments) if s.channel.remote), None)
         room_bytes = self._storage.migrator.backlog.room_bytes
         if segment and segment.channel.is_evicted and room_bytes < 2 * segment.summary.size_bytes:
@@ -167,12 +188,13 @@ class Archiver:
 
     async def _upload(self, partition: Partition, segment: Segment) -> None:
         storage, channel = self._storage, segment.channel
-        await storage.flush()  # The migrator's last word on it, and the markers that decided it.
+        # Let the migrator finish with the segment, and sync the markers that end its transactions.
+        await storage.flush()
         await segment.index()
         producers = await storage.threads.work(partial(self._producers_after, segment))
-        if (key := self._begun.get(segment)) is None:
+        if (key := self._pending_keys.get(segment)) is None:
             await self._change(partial(self._tier.claims.add, key := new_key(channel.id)))
-            self._begun[segment] = key
+            self._pending_keys[segment] = key
             self._claimed.add(key)
         with self._tier.keeping([key]):
             upload = await self._tier.upload(key, _batches_of(segment))
@@ -182,7 +204,8 @@ class Archiver:
             )
 
         def record() -> None:
-            with suppress(FileNotFoundError):  # Without it, a read would first fetch everything.
+            # Without the index file, a read would have to download the whole segment to rebuild it.
+            with suppress(FileNotFoundError):
                 storage.disk.sync(channel.path.with_suffix(index_file.SUFFIX))
             made = remote_metadata.RemoteSegmentMetadata(upload, segment.summary, producers)
             remote_metadata.write(storage.disk, channel.path, made)
@@ -191,9 +214,11 @@ class Archiver:
             if partition.config.is_remote and not channel.dropped:
                 await self._change(record)
                 attach(storage, partition, segment, upload)
-            del self._begun[segment]
+            del self._pending_keys[segment]
 
     def _producers_after(self, segment: Segment) -> bytes:
+        """Return the encoded producer state at a segment's end, from its `.remote` or index
+        file."""
         disk, path = self._storage.disk, segment.channel.path
         with suppress(ValueError):
             if earlier := remote_metadata.read(disk, path):
@@ -214,45 +239,47 @@ class Archiver:
                         return
                     await self._change(partial(storage.disk.rename, draft, channel.path))
                     channel.is_evicted = False
-        await self._disown(segment)
+        await self._make_local_only(segment)
 
-    async def _disown(self, segment: Segment) -> None:
-        """Go on with a segment's file alone."""
+    async def _make_local_only(self, segment: Segment) -> None:
+        """Remove a segment's `.remote` file, leaving the local file as its only copy."""
         disk, channel = self._storage.disk, segment.channel
         index = await segment.index()
 
-        def disown() -> None:
+        def remove_remote_metadata() -> None:
             data = index_file.encode(index, self._producers_after(segment))
             index_file.write(disk, channel.path, data)
-            disk.sync(channel.path.parent)  # The file's name, before the receipt's goes.
+            # Make the segment file's directory entry durable before the `.remote` file goes.
+            disk.sync(channel.path.parent)
             remote_metadata.remove(disk, channel.path)
 
         async with self._reshaping:
             if not (channel.dropped or channel.is_evicted):
-                await self._change(disown)
+                await self._change(remove_remote_metadata)
                 channel.remote = segment.draft = None
 
     async def evict(self, *, now_ms: int) -> bool:
-        """Remove the files that local retention has no more use for."""
+        """Remove the local files of uploaded segments that are past local retention."""
         for partition in [each for each in self._partitions if each.config.is_remote]:
             for segment in retention.evictable(partition.segments, partition.config, now_ms=now_ms):
                 if self._is_ours(segment):
-                    with self._about(segment):
+                    with self._isolating_errors(segment):
                         await self._evict(segment)
         return False
 
     async def _evict(self, segment: Segment) -> None:
         channel, remote = segment.channel, segment.channel.remote
         assert remote is not None
-        # The upload may be old, and the bucket emptied or exchanged since.
+        # Check the upload first: the bucket may have been emptied or replaced since.
         if not await remote.upload.is_in(self._tier.bucket):
-            await self._disown(segment)
+            await self._make_local_only(segment)
             raise ObjectMissing("object storage has lost it, so it will be uploaded again")
         async with self._reshaping:
-            # A run that was killed may have left the receipt's name unsynced.
+            # A killed run may have left the `.remote` file's directory entry unsynced.
             await self._change(partial(self._storage.disk.sync, channel.path.parent))
             if channel.remote is remote and not channel.dropped:
-                channel.is_evicted = True  # First, so that who misses the file knows where to look.
+                # Set this first, so that a reader who finds no file turns to object storage.
+                channel.is_evicted = True
                 try:
                     await self._change(partial(self._storage.disk.remove, channel.path))
                 except OSError:
@@ -260,13 +287,13 @@ class Archiver:
                     raise
 
     async def sweep(self) -> bool:
-        """Delete the orphans."""
+        """Delete the objects and claims of orphans: claimed keys that no segment uses."""
         if orphans := self._claimed - self._keys_in_use():
             async with self._token_lock:
                 await self._give_up_claims_if_cloned()
         for key in orphans:
             async with self._reshaping:
-                is_orphan = await self._change(partial(self._lacks_receipt, key))
+                is_orphan = await self._change(partial(self._lacks_remote_metadata, key))
             if is_orphan and key in self._claimed and key not in self._tier.kept:
                 await self._tier.delete(key)
                 await self._change(partial(self._tier.claims.remove, key))
@@ -275,11 +302,14 @@ class Archiver:
 
     def _keys_in_use(self) -> set[str]:
         remotes = (s.channel.remote for each in self._partitions for s in each.segments)
-        begun = (key for segment, key in self._begun.items() if not segment.channel.dropped)
+        begun = (key for segment, key in self._pending_keys.items() if not segment.channel.dropped)
         return {remote.upload.key for remote in remotes if remote} | {*begun, *self._tier.kept}
 
-    def _lacks_receipt(self, key: str) -> bool:
-        """Ask the disk, which also knows the partitions that are not open, and make it final."""
+    def _lacks_remote_metadata(self, key: str) -> bool:
+        """Say whether no `.remote` file names a key, and if none does, make its absence durable.
+
+        The check reads the disk, which also has the partitions that are not open.
+        """
         disk, layout = self._storage.disk, self._storage.layout
         path = layout.segment(channel_of(key))
         try:
@@ -293,22 +323,27 @@ class Archiver:
         return True
 
     async def _change(self, change: Callable[[], T]) -> T:
-        """Out of the reserve if the disk is full, since these are the steps that free it."""
+        """Run a change on the spill thread. It may use the disk's reserve, since these steps are
+        what frees a full disk."""
         return await self._storage.threads.write(partial(self._storage.space.spend, change))
 
 
 def attach(storage: Storage, partition: Partition, segment: Segment, upload: Upload) -> None:
-    """Tell a segment's channel of its upload. Who watches the partition hears when bytes come."""
+    """Link a segment to its upload, and wake the partition's watchers whenever bytes arrive."""
     segment.channel.remote = RemoteSegment(
         upload, storage.objects, partial(partition.advance_high_watermark, 0)
     )
 
 
 async def _batches_of(segment: Segment) -> AsyncIterator[memoryview]:
-    """As any reader gets them, so that no damage goes where a repair could not reach it."""
+    """Yield a segment's batches by the ordinary read path, which verifies their checksums.
+
+    Damage must not be uploaded, since a repair cannot reach it in the bucket.
+    """
     offset, end_offset = segment.base_offset, segment.summary.end_offset
     while offset < end_offset:
         batches = await segment.read(ReadRange(offset, end_offset, _READ_BYTES, ANY_EPOCH))
         offset = batches.end_offset
         yield batches.data
-        await asyncio.sleep(0)  # Hot reads never wait.
+        # Yield to the event loop, which a read from the hot tier never does.
+        await asyncio.sleep(0)

@@ -1,4 +1,7 @@
-"""Which partitions are compacted and when, and how a pass's files replace their segments."""
+"""The log cleaner: when to compact each partition, and installing the compacted segments.
+
+The compaction itself is in `compaction.py`, and runs in a child process.
+"""
 
 import asyncio
 import logging
@@ -22,9 +25,10 @@ log = logging.getLogger(__name__)
 
 
 def cleanable(partition: Partition, *, now_ms: int) -> list[Segment]:
-    """Return the oldest segments, if a pass over them is due."""
+    """Return the oldest segments that may be compacted, or none if no pass is due."""
     config = partition.config
-    # Nothing that a snapshot holds may change, and dropping a later tombstone would be a change.
+    # Stop at the first offset that a snapshot holds or a follower needs. Not even later segments
+    # may be compacted: dropping a later tombstone would change what those records mean.
     needed_offset = partition.followers.needed_offset if partition.followers else None
     bounds = (partition.last_stable_offset, partition.held_offset, needed_offset)
     limit = min(each for each in bounds if each is not None)
@@ -32,7 +36,8 @@ def cleanable(partition: Partition, *, now_ms: int) -> list[Segment]:
     def is_ready(segment: Segment) -> bool:
         summary, lag_ms = segment.summary, config.min_compaction_lag_ms
         settled = not lag_ms or now_ms - summary.max_timestamp >= lag_ms
-        settled &= segment.channel.remote is None  # It is on its way back.
+        # Wait until the archiver has made an uploaded segment local again.
+        settled &= segment.channel.remote is None
         return settled and summary.end_offset <= limit and segment.saved_bytes == summary.size_bytes
 
     segments = list(takewhile(is_ready, partition.segments[:-1]))
@@ -48,6 +53,8 @@ def cleanable(partition: Partition, *, now_ms: int) -> list[Segment]:
 
 
 class Cleaner:
+    """The background task that compacts topics, like Kafka's `LogCleaner`."""
+
     def __init__(self, logs: LogManager) -> None:
         self._logs = logs
         self._storage = logs.storage
@@ -60,6 +67,7 @@ class Cleaner:
                 await self.clean(worker, now_ms=now_ms())
 
     async def clean(self, offload: Offload, *, now_ms: int) -> None:
+        """Run one compaction pass on each partition for which one is due."""
         for partition in [each for each in self._logs.partitions if each.config.compact]:
             if partition.deleted or partition in self._damaged or self._logs.keeps_all:
                 continue
@@ -93,12 +101,12 @@ class Cleaner:
             partition.config,
             now_ms,
         )
-        await storage.flush()  # The segments, and the markers that decided their transactions.
+        await storage.flush()  # Sync the segments, and the markers that end their transactions.
         try:
             for rewritten in await self._run(work, partition, offload):
                 async with self._logs.reshaping:
-                    was_cut = segments[-1].channel.dropped
-                    if was_cut or not await self._install(partition, rewritten):
+                    was_dropped = segments[-1].channel.dropped
+                    if was_dropped or not await self._install(partition, rewritten):
                         break
         finally:
             with suppress(OSError):
@@ -112,7 +120,8 @@ class Cleaner:
             return await offload(work)
         except OSError:
             raise
-        except Exception as error:  # A pass changes nothing, so no fault of its stops the broker.
+        # A pass writes only drafts, so no failure in it need stop the broker.
+        except Exception as error:
             self._damaged.add(partition)
             log.error(
                 "%s is not compacted until the broker restarts: %r",
@@ -122,9 +131,12 @@ class Cleaner:
             return []
 
     async def _install(self, partition: Partition, new: Rewritten) -> bool:
+        """Swap a compacted file into the log. Returns False if the log has stopped allowing
+        that."""
         storage, end_offset = self._storage, new.summary.end_offset
         successor = partition.channel_id(end_offset)
-        # Or recovery would lay the old segments' bytes, from the journal, over the new file.
+        # Void the old segments' journal entries first, or recovery would write them over the new
+        # file.
         await storage.threads.write(partial(storage.spill.supersede, successor))
         held = partition.held_offset is not None and partition.held_offset < end_offset
         if held or partition.deleted or partition.segments[0].base_offset > new.base_offset:
@@ -146,7 +158,7 @@ class Cleaner:
                     f"cannot install {new.path}: {error.strerror}; check the disk, then start the "
                     "broker again to finish it"
                 ) from error
-            with suppress(OSError):  # It can be rebuilt.
+            with suppress(OSError):  # The index file can be rebuilt.
                 index_file.write(storage.disk, segment.channel.path, new.index_bytes)
 
         with partition.replacing(segment):

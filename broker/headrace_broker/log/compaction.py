@@ -1,15 +1,16 @@
-"""One pass of compaction over a partition's oldest segments. It runs in a process of its own.
+"""One compaction pass over a partition's oldest segments, which runs in a child process.
 
-The pass maps each key in the part that is not clean yet to its last offset, and then copies every
-segment up to there without the records that the map supersedes. What comes out differs from
-Kafka's in two ways that no consumer notices:
+As in Kafka's cleaner, the pass maps each key in the dirty part of the log to its last offset, and
+then copies every segment up to there without the records that the map supersedes. The output
+differs from Kafka's in two ways that no consumer notices:
 
-- Offsets still have no gaps. An empty batch stands for each run that was removed, so a base offset
-  that is out of place always means damage.
-- Every transaction here has been decided. So aborted batches and all markers go, and committed
-  batches stop being transactional.
+- Offsets still have no gaps. An empty batch stands for each range that was removed, so a base
+  offset that is out of place always means damage.
+- Every transaction in these segments has ended. So aborted batches and all markers are removed, and
+  committed batches stop being transactional.
 
-As in Kafka, a batch with tombstones has the time at which they may go as its base timestamp.
+As in Kafka (KIP-534), the base timestamp of a batch with tombstones is its delete horizon: the time
+from which they may be removed.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,12 +35,12 @@ from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.layout import draft_path
 
 MAX_KEYS = 500_000
-"""Per pass, in about 70 MB. What is left over waits for the next."""
+"""The most keys that one pass maps, which takes about 70 MB. The rest wait for the next pass."""
 _DIGEST_BYTES = 16
 _WRITE_BYTES = 4 * MIB
 _MAX_SPAN = 2**31 - 1
 _EARLIEST_MS = -(2**62)
-"""So that the distance from any horizon fits 64 bits."""
+"""The lower limit on timestamps, so that the delta from any delete horizon fits in 64 bits."""
 
 
 class DamagedSegment(Exception):
@@ -54,7 +55,7 @@ class SourceSegment(NamedTuple):
 
 
 class Rewritten(NamedTuple):
-    """A synced file that can take the place of some segments."""
+    """A synced draft file that can replace some segments."""
 
     path: Path
     base_offset: int
@@ -64,18 +65,22 @@ class Rewritten(NamedTuple):
 
 @dataclass(frozen=True)
 class CompactionPass:
+    """The inputs of one pass, which are sent to the child process and called there."""
+
     disk: Disk
     sources: Sequence[SourceSegment]
-    """From the start of the log. All are sealed, synced, and below the last stable offset."""
+    """The segments from the log's start. All are sealed, synced and below the last stable
+    offset."""
     dirty_offset: int
     aborted: Sequence[Aborted]
     last_batches: Mapping[int, int]
-    """By producer, the base offset of the batch that tells its sequence number."""
+    """By producer id, the base offset of its last batch. That batch is kept even if it becomes
+    empty, because it carries the producer's sequence number."""
     config: LogConfig
     now_ms: int
 
     def __call__(self) -> list[Rewritten]:
-        """Raises `DamagedSegment` or `OSError`."""
+        """Write the compacted segments as drafts. Raises `DamagedSegment` or `OSError`."""
         aborts = Aborts(self.aborted)
         latest, mapped_offset = self._map_keys(aborts)
         outputs: list[_Output] = []
@@ -104,7 +109,7 @@ class CompactionPass:
             raise DamagedSegment(f"{source.path}: the batch at offset {offset} is damaged")
 
     def _map_keys(self, aborts: Aborts) -> tuple[dict[bytes, int], int]:
-        """Return the keys' last offsets, and the offset up to which that is all of them."""
+        """Return each dirty key's last offset, and the offset up to which that map is complete."""
         latest: dict[bytes, int] = {}
         for source in (each for each in self.sources if each.end_offset > self.dirty_offset):
             for header, batch in self._read(source):
@@ -169,7 +174,7 @@ def _emptied(header: Header) -> Header:
 
 
 class _Output:
-    """One new segment, and its index."""
+    """The writer of one compacted segment and its index."""
 
     def __init__(self, disk: Disk, first: SourceSegment) -> None:
         self._disk = disk
@@ -185,14 +190,15 @@ class _Output:
         return self._index.summary.size_bytes
 
     def skip(self, header: Header) -> None:
-        # Replicas compare where each leader epoch begins, so no gap spans two.
+        """Cover a removed batch's offsets with an empty batch, merged with its neighbours'."""
+        # Replicas compare where each leader epoch begins, so no empty batch spans two epochs.
         if self._gap and (
             header.leader_epoch != self._gap.leader_epoch
             or header.end_offset - self._gap.base_offset > _MAX_SPAN
         ):
             self._close_gap()
-        nobody = {"producer_id": -1, "producer_epoch": -1, "base_sequence": -1}
-        gap = self._gap or _emptied(header)._replace(**nobody)
+        no_producer = {"producer_id": -1, "producer_epoch": -1, "base_sequence": -1}
+        gap = self._gap or _emptied(header)._replace(**no_producer)
         self._gap = gap._replace(last_offset_delta=header.end_offset - 1 - gap.base_offset)
 
     def add(self, batch: memoryview) -> None:
@@ -220,7 +226,9 @@ class _Output:
         if (head := index_file.read_head(self._disk, source.path)) is None:
             raise DamagedSegment(f"{source.path}: its index is damaged")
         producers = ProducerStates.decode(head.producers)
-        producers.open.clear()  # Their markers are going, so a scan from here would never end them.
+        # The markers of open transactions are being removed, so a scan that started from this state
+        # would never end them.
+        producers.open.clear()
         self._producers = producers.encode()
 
     def finish(self, mapped_offset: int) -> Rewritten:

@@ -9,34 +9,40 @@ from headrace_broker.tiers.pool import EvictionPolicy
 UNLIMITED = -1
 NEVER = 2**63 - 1
 _MIN_LOCAL_ROLL_MS = 600_000
-"""So that keeping nothing on disk does not make an object of every few records."""
+"""The least roll interval that local retention can cause. Without it, a local retention of zero
+would upload an object for every few records."""
 
 
 @dataclass(frozen=True)
 class LogConfig:
+    """The topic settings that the log uses, parsed by `metadata/topic_config.py`."""
+
     max_message_bytes: int
     segment_bytes: int
     segment_ms: int
     retention_bytes: int = UNLIMITED
     retention_ms: int = UNLIMITED
     acks_hot: bool = True
+    """Whether a write may be acknowledged from the hot tier, before it is synced to disk."""
     hot_policy: EvictionPolicy = EvictionPolicy.CACHE
     append_time: bool = False
     max_past_ms: int = NEVER
     max_future_ms: int = 3_600_000
-    """A later timestamp would keep its segment, and all after it, from expiring."""
+    """How far ahead of the clock a timestamp may be. A timestamp far in the future would keep its
+    segment, and all later ones, from expiring."""
     compact: bool = False
     delete_retention_ms: int = 86_400_000
     min_compaction_lag_ms: int = 0
     max_compaction_lag_ms: int = NEVER
     min_dirty_ratio: float = 0.5
     is_remote: bool = False
-    """Whether its sealed segments belong in object storage."""
+    """Whether sealed segments belong in object storage."""
     uploads: bool = True
+    """False if `remote.log.copy.disable` is set: no more segments are uploaded."""
     local_retention_bytes: int = UNLIMITED
     local_retention_ms: int = UNLIMITED
 
-    # Only whole segments are deleted, so a tight retention needs short ones to mean anything.
+    # Retention deletes only whole segments, so a tight limit also makes segments roll sooner.
 
     @cached_property
     def roll_bytes(self) -> int:
@@ -52,5 +58,6 @@ class LogConfig:
 
     @cached_property
     def is_usual(self) -> bool:
-        """Whether a batch needs none of the rarer checks."""
+        """Whether validation can skip the rarer rules: keys for a compacted topic, log append time,
+        and a limit on a timestamp's age."""
         return not (self.compact or self.append_time) and self.max_past_ms == NEVER

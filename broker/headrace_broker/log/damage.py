@@ -1,8 +1,9 @@
-"""Measuring damage in a segment, so that it costs none of the batches after it.
+"""Finding the extent of damage in a segment, so that the batches after it stay readable.
 
-A batch's length and offsets lead to the next batch, and may themselves be damaged. So each is
-trusted only where the checksum or the next batch confirms it. Failing that, the next intact batch
-is searched for. Nothing here changes a batch: `upkeep/crc_repair.py` does, for `headrace verify`.
+A batch's length and offsets lead to the next batch, but may themselves be damaged. So each is
+trusted only where the checksum or the next batch confirms it. Failing that, the bytes are searched
+for the next intact batch. Nothing here changes a batch: only `headrace verify --repair` does, in
+`tools/verify/crc_repair.py`.
 """
 
 import re
@@ -22,7 +23,7 @@ _EPOCH_AT = 12
 
 
 class SegmentBytes(NamedTuple):
-    """A readable part of a segment, which ends where a batch does."""
+    """A readable part of a segment, which ends at a batch boundary."""
 
     read: Callable[[int, int], memoryview]
     """Returns the bytes at a position, up to a size."""
@@ -40,6 +41,8 @@ class SegmentBytes(NamedTuple):
 
 
 class Damage(NamedTuple):
+    """A damaged range of a segment: its byte positions, and the offsets that it held."""
+
     position: int
     end_position: int
     base_offset: int
@@ -56,6 +59,8 @@ class Damage(NamedTuple):
 
 
 class DamagedBatch(ApiError):
+    """The error for a read that reaches damage. `data` has the damaged bytes."""
+
     def __init__(self, damage: Damage, data: bytes) -> None:
         super().__init__(Code.CORRUPT_MESSAGE, f"{damage}; see `headrace verify`")
         self.damage = damage
@@ -63,7 +68,7 @@ class DamagedBatch(ApiError):
 
 
 def measure(source: SegmentBytes, position: int, offset: int) -> Damage:
-    """Return the damage that begins where the batch with `offset` should."""
+    """Return the extent of the damage at `position`, where the batch at `offset` should be."""
     header = source.header(position)
     size_bytes, count = (header and _size_and_count(source, position, offset, header)) or (0, 0)
     end = position + size_bytes
@@ -82,7 +87,10 @@ def measure(source: SegmentBytes, position: int, offset: int) -> Damage:
 def _size_and_count(
     source: SegmentBytes, position: int, offset: int, header: Header
 ) -> tuple[int, int] | None:
-    """Return a batch's size, and how many offsets it has or else 0, if its header tells."""
+    """Return a damaged batch's size and number of offsets (0 if unknown), going by its header.
+
+    The length is tried as stored, and with each bit flipped. Returns None if no size is confirmed.
+    """
     span, count = header.last_offset_delta + 1, header.record_count
     for flip in (0, *(1 << bit for bit in range(32))):
         size_bytes = (header.length % 2**32 ^ flip) + LENGTH_EXCLUDES
@@ -108,7 +116,11 @@ def _size_and_count(
 
 
 def _candidates(source: SegmentBytes, position: int, offset: int) -> Iterator[int]:
-    """Yield where intact batches begin. A batch that leads to no other is a record's value."""
+    """Yield the positions of intact batches after the damage.
+
+    A batch counts only if the next batch or the source's end follows it. Otherwise it is taken to
+    be part of a record's value.
+    """
     last_offset = 2**62 if source.end_offset is None else source.end_offset - 1
     for start in range(position + HEADER_BYTES, source.end_position, _SEARCH_BYTES):
         chunk = source.read(start + _EPOCH_AT, _SEARCH_BYTES + HEADER_BYTES)

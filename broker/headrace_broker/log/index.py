@@ -1,4 +1,8 @@
-"""What is known of a segment without reading it. All of it can be rebuilt by a scan."""
+"""A segment's in-memory indexes: by offset, by time, and of its table records.
+
+A *table record* is a record whose value is an Arrow IPC stream. Indexing each one lets the broker
+tell trainers the row counts and sizes without reading the log. A scan can rebuild every index.
+"""
 
 from array import array
 from bisect import bisect_left, bisect_right
@@ -19,43 +23,45 @@ NO_TIMESTAMP = -1
 
 @dataclass(slots=True)
 class SegmentSummary:
-    """The part that is always in memory."""
+    """The facts about a segment that stay in memory even when its index does not."""
 
     end_offset: int
     size_bytes: int = 0
     max_timestamp: int = NO_TIMESTAMP
     plain_records: int = 0
-    """Those that are neither tables nor markers."""
+    """How many records are neither table records nor transaction markers."""
     irregular: bool = False
-    """Whether it has transactions or was compacted, so that not every offset is a record."""
+    """Whether the segment has transactions or was compacted, so not every offset is a record."""
     clean_offset: int = 0
-    """Compaction has mapped the keys below this."""
+    """The offset below which compaction has removed superseded keys, or 0 if it has not run
+    here."""
     horizon_ms: int = NEVER
-    """When its first tombstone may go."""
+    """The earliest delete horizon: when compaction may first remove one of the tombstones."""
     damaged: bool = False
-    """Whether this was learnt by a scan that met damage, and so may lack a marker."""
+    """Whether the summary comes from a scan that met damage, and so may have missed a marker."""
     aborted: list[Aborted] = field(default_factory=list)
-    """The transactions whose markers are here."""
+    """The aborted transactions whose markers are in this segment."""
     epochs: list[tuple[int, int]] = field(default_factory=list)
-    """Each leader epoch that has a batch here, and the offset of its first."""
+    """Each leader epoch that has a batch in this segment, with the offset of its first."""
 
 
 class IndexEntry(NamedTuple):
-    """A place to start reading."""
+    """An entry of the sparse index: a batch boundary at which a read can start."""
 
     offset: int
     position: int
     end_offset: int
     end_position: int
-    """Where the next mark is. Every batch starts less than `INTERVAL_BYTES` after its mark."""
+    """Where the next entry is, or the segment ends. Every batch starts less than `INTERVAL_BYTES`
+    after its entry."""
 
 
 class TableIndex(NamedTuple):
-    """One column per fact, one row per table record."""
+    """The index of table records, as parallel columns with one row for each record."""
 
     offsets: "array[int]"
     producer_ids: "array[int]"
-    """-1 outside a transaction."""
+    """The transaction's producer, or -1 for a record outside a transaction."""
     rows: "array[int]"
     sizes: "array[int]"
     schema_ids: "array[int]"
@@ -82,40 +88,45 @@ class TableIndex(NamedTuple):
 
 
 class SegmentIndex:
-    """Sparse marks by offset and by time, and every table record."""
+    """A segment's sparse offset and time index, and its dense index of table records."""
 
     def __init__(self, summary: SegmentSummary) -> None:
         self.summary = summary
         self.tables = TableIndex.empty()
         self._offsets = array("q")
         self._positions = array("q")
-        self._earlier = array("q")
-        """Per mark, the greatest timestamp before it."""
-        self._next_mark_at = 0
+        self._max_timestamps_before = array("q")
+        """For each entry, the greatest timestamp of the batches before it."""
+        self._next_entry_at = 0
 
     @property
     def columns(self) -> Sequence["array[int]"]:
-        return (self._offsets, self._positions, self._earlier, *self.tables[:-1])
+        return (self._offsets, self._positions, self._max_timestamps_before, *self.tables[:-1])
 
     def add(
         self, header: Header, epoch: int, tables: Sequence[TableRecordInfo], begins_run: bool
     ) -> None:
-        """Note the segment's next batch. Its header may date from before it was stamped."""
+        """Index the segment's next batch.
+
+        The header's base offset and leader epoch are ignored, since it may have been parsed before
+        the broker assigned them. `begins_run` says that the batch is the first in a hot block. Such
+        a batch always gets an entry, because a read never spans two blocks.
+        """
         summary = self.summary
         offset, position = summary.end_offset, summary.size_bytes
         if not summary.epochs or summary.epochs[-1][0] != epoch:
             summary.epochs.append((epoch, offset))
-        if begins_run or position >= self._next_mark_at:
-            self._add_mark()
+        if begins_run or position >= self._next_entry_at:
+            self._add_entry()
         _, length, _, _, _, attributes, last_delta, _, newest, _, _, _, count = header
         span = last_delta + 1
         if attributes & TRANSACTIONAL_BIT or count != span:
             summary.irregular = True
             count *= not attributes & CONTROL_BIT
         if tables:
-            deltas, *facts = zip(*tables, strict=True)
+            deltas, *details = zip(*tables, strict=True)
             producers = [header.producer_id if attributes & TRANSACTIONAL_BIT else -1] * len(tables)
-            self.tables.extend([[offset + delta for delta in deltas], producers, *facts])
+            self.tables.extend([[offset + delta for delta in deltas], producers, *details])
             count -= len(tables)
         summary.plain_records += count
         summary.end_offset = offset + span
@@ -124,36 +135,37 @@ class SegmentIndex:
             summary.max_timestamp = newest
 
     def add_damage(self, size_bytes: int, end_offset: int) -> None:
-        """Note bytes that cannot be read. They count as records, so that no reader skips them."""
+        """Index unreadable bytes. Their offsets count as records, so no reader silently skips
+        them."""
         summary = self.summary
-        self._add_mark()
-        self._next_mark_at = 0
+        self._add_entry()
+        self._next_entry_at = 0
         summary.damaged = True
         summary.plain_records += end_offset - summary.end_offset
         summary.end_offset = end_offset
         summary.size_bytes += size_bytes
 
-    def _add_mark(self) -> None:
+    def _add_entry(self) -> None:
         summary = self.summary
         self._offsets.append(summary.end_offset)
         self._positions.append(summary.size_bytes)
-        self._earlier.append(summary.max_timestamp)
-        self._next_mark_at = summary.size_bytes + INTERVAL_BYTES
+        self._max_timestamps_before.append(summary.max_timestamp)
+        self._next_entry_at = summary.size_bytes + INTERVAL_BYTES
 
     def by_offset(self, offset: int) -> IndexEntry:
-        return self._mark(bisect_right(self._offsets, offset) - 1)
+        return self._entry(bisect_right(self._offsets, offset) - 1)
 
     def last_boundary(self, position: int) -> int:
-        """Return the last place, at or before `position`, where one mark's batches end."""
+        """Return the last entry's position at or before `position`, or the end if it is reached."""
         if position >= self.summary.size_bytes:
             return self.summary.size_bytes
         return self._positions[bisect_right(self._positions, position) - 1]
 
     def by_time(self, timestamp: int) -> IndexEntry:
-        """Return the mark of the first batch that reaches `timestamp`, or else the last mark."""
-        return self._mark(max(bisect_left(self._earlier, timestamp) - 1, 0))
+        """Return the entry for the first batch that reaches `timestamp`, or else the last entry."""
+        return self._entry(max(bisect_left(self._max_timestamps_before, timestamp) - 1, 0))
 
-    def _mark(self, number: int) -> IndexEntry:
+    def _entry(self, number: int) -> IndexEntry:
         offsets, positions, summary = self._offsets, self._positions, self.summary
         if number + 1 == len(positions):
             return IndexEntry(

@@ -1,14 +1,18 @@
-"""The `.index` file beside a segment, which saves scanning the segment at start.
+"""The `.index` file beside a segment, which saves scanning the segment at start-up.
+
+One file does the work of Kafka's offset, time and transaction indexes, leader epoch checkpoint and
+producer snapshot.
 
     label  magic, version, and a CRC-32C of the partition's and the segment's names
     head   the summary, the sizes of what follows, the body's CRC-32C,
-           the aborted transactions, the leader epochs, the producers as of the summary's end,
+           the aborted transactions, the leader epochs, the producer state at the summary's end,
            and a CRC-32C of these
     body   the index's columns: little-endian 64-bit integers; then the tables' statistics,
            as a column of sizes and their bytes end to end
 
-It describes only durable bytes, so it is never ahead of its segment. It is not synced: one that is
-missing, torn, misplaced or of another version is ignored, and written again after a scan.
+An index file describes only durable bytes, so it is never ahead of its segment. Writing it needs no
+sync: one that is missing, torn, misplaced or of another version is ignored, and written again after
+a scan.
 """
 
 import struct
@@ -29,15 +33,18 @@ _LABEL = struct.Struct("<4sII")
 _FIELDS = struct.Struct("<qqqq?qq?IIIIIII")
 _ABORTED = struct.Struct("<qqqq")
 _EPOCH = struct.Struct("<iq")
-_MARK_COLUMNS = 3
+_ENTRY_COLUMNS = 3
 
 assert sys.byteorder == "little"
 
 
 class Head(NamedTuple):
+    """The parsed head of an index file, which is all that start-up needs of a sealed segment."""
+
     summary: SegmentSummary
     producers: bytes
     marks: int
+    """The number of entries in the sparse index."""
     tables: int
     body_bytes: int
     body_crc: int
@@ -45,6 +52,7 @@ class Head(NamedTuple):
 
 
 def encode(index: SegmentIndex, producers: bytes) -> bytes:
+    """Return an index file's head and body. `write` adds the label."""
     summary, statistics = index.summary, index.tables.statistics
     body = b"".join([*index.columns, array("q", map(len, statistics)), *statistics])
     head = _FIELDS.pack(
@@ -78,18 +86,20 @@ def _label(segment: Path) -> bytes:
 
 
 def is_outdated(disk: Disk, segment: Path) -> bool:
+    """Say whether a segment's index file is of an older version, as opposed to damaged."""
     start = disk.read(segment.with_suffix(SUFFIX), 0, len(_MAGIC) + 4)
     return any(start == _MAGIC + older.to_bytes(4, "little") for older in range(1, VERSION))
 
 
 def read_head(disk: Disk, segment: Path) -> Head | None:
+    """Return the head of a segment's index file, or None if the file cannot be used."""
     path = segment.with_suffix(SUFFIX)
     try:
         start = disk.read(path, 0, _LABEL.size + _FIELDS.size)
         fields = _FIELDS.unpack(start[_LABEL.size :])
     except (FileNotFoundError, struct.error):
         return None
-    *facts, marks, tables, body_bytes, body_crc, aborts, epochs, producers_bytes = fields
+    *summary_fields, marks, tables, body_bytes, body_crc, aborts, epochs, producers_bytes = fields
     epochs_at = _FIELDS.size + aborts * _ABORTED.size
     middle = epochs_at + epochs * _EPOCH.size
     end = middle + producers_bytes
@@ -99,20 +109,21 @@ def read_head(disk: Disk, segment: Path) -> Head | None:
     head = disk.read(path, _LABEL.size, end + 4)
     if crc32c(head[:end]) != int.from_bytes(head[end:], "little"):
         return None
-    summary = SegmentSummary(*facts)
+    summary = SegmentSummary(*summary_fields)
     summary.aborted += map(Aborted._make, _ABORTED.iter_unpack(head[_FIELDS.size : epochs_at]))
     summary.epochs += _EPOCH.iter_unpack(head[epochs_at:middle])
     return Head(summary, bytes(head[middle:end]), marks, tables, body_bytes, body_crc, body_at)
 
 
 def read_index(disk: Disk, segment: Path, head: Head) -> SegmentIndex | None:
+    """Return the whole index, or None if the body fails its checksum."""
     index = SegmentIndex(head.summary)
     body = disk.read(segment.with_suffix(SUFFIX), head.body_position, head.body_bytes)
     if crc32c(body) != head.body_crc:
         return None
     sizes = array("q")
     for number, column in enumerate([*index.columns, sizes]):
-        size_bytes = 8 * (head.marks if number < _MARK_COLUMNS else head.tables)
+        size_bytes = 8 * (head.marks if number < _ENTRY_COLUMNS else head.tables)
         column.frombytes(body[:size_bytes])
         body = body[size_bytes:]
     for size_bytes in sizes:

@@ -1,4 +1,13 @@
-"""All of a broker's partitions, and their upkeep: rolling, retention and sidecars."""
+"""`LogManager`: all of a broker's partition logs, and the background work on them.
+
+A periodic pass (`tidy`) rolls segments, applies retention, expires producers, saves index files and
+drops idle indexes from memory.
+
+Invariants:
+- Segments are deleted, truncated or replaced only under the `reshaping` lock.
+- Retention records a log's new start in the journal before it removes any file.
+- An index file is written only once the bytes that it describes are in the segment file.
+"""
 
 import asyncio
 import logging
@@ -23,27 +32,31 @@ log = logging.getLogger(__name__)
 
 _EXPIRE_EVERY_MS = 10 * 60 * 1000
 _PARTITIONS_PER_STEP = 256
-"""How many are made or looked at between two turns of the event loop."""
+"""How many partitions are created or tidied before yielding to the event loop."""
 _ROLLS_PER_ROUND = 16
-"""Each costs a round a few syncs, and other topics' writers wait for that round."""
+"""How many segments `tidy` rolls before it waits for a spill round. Each roll adds a few syncs to
+the round, and other topics' producers wait for that round."""
 _REMOVALS_PER_JOB = 16
 
 
 class LogManager:
+    """The owner of a broker's open partitions, like Kafka's `LogManager`."""
+
     def __init__(self, storage: Storage, found: dict[PartitionId, FoundPartition]) -> None:
         self.storage = storage
         self.partitions: dict[Partition, None] = {}
         self.reshaping = asyncio.Lock()
-        """Held while segments are deleted or replaced, and while their sidecars are written."""
+        """Held while segments are deleted or replaced, and while their index files are written."""
         self.keeps_all = False
-        """Whether retention and compaction are off, since the holds on the data are unknown."""
+        """Whether retention and compaction are off, because the snapshots' holds are unknown."""
         self._found = found
         self._prepared: dict[PartitionId, Partition] = {}
         self._removing = asyncio.Lock()
         self._expired_ms = 0
 
     async def prepare(self, topic_id: UUID, indexes: range, config: LogConfig, epoch: int) -> None:
-        """Make partitions in steps, so that `open` can then add thousands without a pause."""
+        """Create partitions in steps, so that `open` can add thousands without stalling the
+        loop."""
         for count, index in enumerate(indexes, 1):
             self._prepared[topic_id, index] = self._make(topic_id, index, config, epoch)
             if count % _PARTITIONS_PER_STEP == 0:
@@ -89,10 +102,14 @@ class LogManager:
     async def truncate_to(
         self, partition: Partition, offset: int, *, restart: bool = False
     ) -> None:
-        """Remove a follower's batches from an offset on or, with `restart`, all, to go on there.
+        """Remove a follower's batches from `offset` on.
 
-        A cut within a segment that only object storage has removes all of that segment.
-        Nothing may append meanwhile, and this must not be cancelled. Raises `Refused`.
+        With `restart`, remove every batch and start the log again at `offset`, like Kafka's
+        `truncateFullyAndStartAt`. Truncating within a segment that only object storage has removes
+        all of that segment.
+
+        Nothing may append meanwhile, and the call must not be cancelled. Raises `ApiError`, or
+        `SyncFailed` if the files cannot be changed.
         """
         async with self.reshaping:
             await self.storage.spill_all()
@@ -118,12 +135,17 @@ class LogManager:
                 partition.rewrites += 1
 
     def drop(self, partitions: Sequence[Partition]) -> None:
+        """Close the partitions of a deleted topic. `erase` removes their files."""
         for partition in partitions:
             partition.delete()
             del self.partitions[partition]
 
     def forget_readers(self) -> None:
-        """Keep whatever is written from now on out of the files that readers have been given."""
+        """Keep future writes out of the hot blocks that trainers have been given.
+
+        Called when access rules change, since a trainer can go on reading a block that it has
+        mapped.
+        """
         self.storage.pool.forget_readers()
         for partition in self.partitions:
             partition.segments[-1].channel.leave_shown_block()
@@ -145,11 +167,12 @@ class LogManager:
         await storage.threads.work(partial(storage.disk.sync, storage.layout.partitions))
 
     async def _remove_each(self, remove: Callable[[T], None], items: Sequence[T]) -> None:
-        """Remove dropped channels' files. Raises the last `OSError`, once all have been tried.
+        """Remove dropped segments' files. Raises the last `OSError`, once all have been tried.
 
-        Unlinking many or large files takes seconds, so it stays out of the thread that spills, and
-        all removals together take one other thread. Since the channels were dropped, a job must
-        have passed through the spilling thread: a slice from before that may still write to them.
+        Unlinking many or large files takes seconds, so it stays off the spill thread, and all
+        removals share one other thread. After dropping the channels, the caller must wait for one
+        job to pass through the spill thread, since a write queued earlier may still touch the
+        files.
         """
         failures = []
 
@@ -167,13 +190,15 @@ class LogManager:
             raise failures[-1]
 
     async def run(self, *, interval_s: float) -> None:
+        """Run `tidy` periodically, and the `Archiver` if there is object storage, until
+        cancelled."""
         async with asyncio.TaskGroup() as tasks:
             if tier := self.storage.objects:
                 archiver = Archiver(self.storage, tier, self.partitions, self.reshaping)
                 tasks.create_task(archiver.run(interval_s=interval_s))
-            await self._keep_tidy(interval_s)
+            await self._tidy_periodically(interval_s)
 
-    async def _keep_tidy(self, interval_s: float) -> None:
+    async def _tidy_periodically(self, interval_s: float) -> None:
         while True:
             await asyncio.sleep(interval_s)
             try:
@@ -182,6 +207,7 @@ class LogManager:
                 log.error("cannot apply retention or save indexes (%s); will try again", error)
 
     async def tidy(self, *, now_ms: int) -> None:
+        """Make one maintenance pass over every partition."""
         self.storage.pool.review()
         await self.storage.migrator.measure()
         if expire := now_ms - self._expired_ms >= _EXPIRE_EVERY_MS:
@@ -192,7 +218,7 @@ class LogManager:
             for partition in step:
                 active = partition.segments[-1]
                 if active.channel.dropped:
-                    continue  # It is being cut, or has just been deleted.
+                    continue  # The partition is being truncated, or has just been deleted.
                 unsaved_bytes = active.summary.size_bytes - active.saved_bytes
                 if is_due := retention.should_roll(
                     active, partition.config, now_ms=now_ms, start_offset=partition.log_start_offset
@@ -216,7 +242,8 @@ class LogManager:
     async def _apply_retention(self, partitions: Sequence[Partition], now_ms: int) -> None:
         counts = {}
         for p in (each for each in partitions if not each.deleted):
-            # A follower deletes only what its leader has, and so holds all that it could lead.
+            # A follower deletes only what its leader has deleted, so that it has the whole log if
+            # it is elected.
             bounds = (p.last_stable_offset if p.is_leader else 0, p.held_offset)
             if count := retention.deletable(
                 p.segments,
@@ -226,17 +253,17 @@ class LogManager:
                 held_offset=min(each for each in bounds if each is not None),
             ):
                 counts[p] = count
-                # Now, so that no snapshot takes them.
+                # Advance the start before any await, so that no new snapshot takes these segments.
                 p.log_start_offset = max(p.log_start_offset, p.segments[count].base_offset)
         if not counts:
             return
         # Record the new starts first. Without them, a log whose files are all gone would start
         # again from offset 0, and the journal could bring back pieces of a deleted file.
-        floors = [partition.segments[count].channel.id for partition, count in counts.items()]
-        record = partial(self.storage.spill.record_log_starts, floors)
+        log_starts = [partition.segments[count].channel.id for partition, count in counts.items()]
+        record = partial(self.storage.spill.record_log_starts, log_starts)
         await self.storage.threads.write(partial(self.storage.space.spend, record))
         dropped = [segment for p, count in counts.items() for segment in p.drop_oldest(count)]
-        await self.storage.threads.write(lambda: None)  # Waits for a slice that is being written.
+        await self.storage.threads.write(lambda: None)  # Wait for any spill in progress to finish.
         await self._remove_each(self._remove_files, dropped)
 
     def _remove_files(self, segment: Segment) -> None:
@@ -255,12 +282,12 @@ class LogManager:
                     segment.draft = None
 
     async def checkpoint(self) -> None:
-        """Leave nothing for the next start to replay or scan. All must have been spilled."""
+        """Leave nothing for the next start to replay or scan. All data must have been spilled."""
         for partition in self.partitions:
             active = partition.segments[-1]
             if active.summary.size_bytes > active.saved_bytes:
                 active.draft_index(partition.producers)
         storage = self.storage
         await storage.threads.write(partial(storage.space.spend, storage.spill.checkpoint))
-        with suppress(OSError):  # They only save time.
+        with suppress(OSError):  # Index files only speed up the next start.
             await self._save_indexes(list(self.partitions))

@@ -1,11 +1,17 @@
-"""A partition: an ordered list of segments, of which the last takes the appends.
+"""This broker's replica of one partition, much like Kafka's `Partition` and `UnifiedLog` in one.
+
+The log is an ordered list of segments. The last, the active segment, takes the appends. An append
+is *stored* once it may be acknowledged as far as this broker goes: at once if `Partition.acks_hot`,
+and otherwise when it has been synced to disk. Without followers the high watermark then moves past
+it. With followers, the `FollowerTracker` moves the high watermark as the ISR catches up.
 
 Invariants:
 - Offsets have no gaps: each segment starts where the one before it ends, and so does each batch.
-- Readers see nothing at or past the high watermark, which covers only what could be acknowledged.
-- Every transaction with a record below the stable offset has its marker in the log.
+- Consumers see nothing at or past the high watermark, which covers only records that may be
+  acknowledged.
+- Every transaction with a record below the last stable offset has its marker in the log.
 - Leader epochs never fall from one batch to the next, and one leader wrote all of an epoch. So two
-  replicas that have the same epoch at an offset agree on all before it.
+  replicas that have the same epoch at an offset agree on everything before it.
 """
 
 import asyncio
@@ -52,28 +58,32 @@ _TOO_FEW = "fewer replicas are in sync than min.insync.replicas"
 
 
 class FollowerTracker(Protocol):
-    """What a leader knows of its followers."""
+    """A leader's knowledge of its followers. `replication/isr_tracker.py` implements it."""
 
     is_under_min_isr: bool
-    """Whether fewer are in sync than `min.insync.replicas`."""
+    """Whether the ISR is smaller than `min.insync.replicas`."""
     is_alone: bool
-    """Whether no other is in sync."""
+    """Whether the leader is the only member of the ISR."""
     needs_sync: bool
-    """Whether a sync must take the place of followers, because none of them is in sync."""
+    """Whether appends must wait for a sync to disk in place of replication, because no follower is
+    in the ISR and the hot tier is volatile."""
 
     @property
     def has_caught_up(self) -> bool:
-        """Whether the high watermark is as far on as under any earlier leader, or as it can get."""
+        """Whether the high watermark has reached that of every earlier leader, or cannot advance
+        because the ISR is too small."""
 
     @property
     def needed_offset(self) -> int | None:
-        """Compaction changes nothing from here on, since a follower has yet to copy it."""
+        """The lowest offset that a follower has yet to copy. Compaction stops there."""
 
     def stored(self, end_offset: int) -> None:
-        """Hear that the leader's own copy could be acknowledged up to here."""
+        """Report that the leader's own replica is stored up to `end_offset`."""
 
 
 class Partition:
+    """One partition's log on this broker, as leader or follower. Used on the event loop only."""
+
     def __init__(
         self,
         storage: Storage,
@@ -90,21 +100,23 @@ class Partition:
         self.config = config
         self.leader_epoch = leader_epoch
         self.loss_epoch = leader_epoch
-        """Records of earlier leader epochs may have been acknowledged and then lost."""
+        """The leader epoch that followed the last possible loss of data. Records of earlier epochs
+        may have been acknowledged and then lost."""
         self.is_leader = True
-        """By this broker. If not, it holds a follower's copy, or nothing."""
+        """Whether this broker leads the partition. Otherwise the log is a follower's, or empty."""
         self.followers: FollowerTracker | None = None
-        """While the partition is led here and has followers. With none, an append is committed
-        as soon as it is stored."""
+        """Set while this broker leads the partition and it has followers. Without followers, an
+        append is committed as soon as it is stored."""
         self.deleted = False
         self.held_offset: int | None = None
-        """Retention and compaction change nothing from here on."""
+        """The lowest offset that a snapshot holds. Retention and compaction stop there."""
         self.rewrites = 0
-        """How often compaction or a cut has changed it in this run."""
+        """How many times compaction or truncation has changed the log since the broker started."""
         self.truncations = 0
-        """How often this run has shortened a segment file in place, as a follower."""
+        """How many times a segment file has been truncated in place since the broker started."""
         self.watchers: set[Callable[[], None]] = set()
-        """Called when the high watermark moves, or the partition is deleted or no longer led."""
+        """Callbacks for when the high watermark moves, bytes arrive from object storage, the
+        partition is deleted, or this broker stops leading it."""
         self.traffic = Traffic()
         self._storage = storage
         self._backlog = storage.migrator.backlog
@@ -113,13 +125,14 @@ class Partition:
         self.high_watermark = self.end_offset
 
     def adopt(self, segments: Sequence[Segment], producers: ProducerStates) -> None:
-        """Take the log as its files have it."""
+        """Replace the segments and producer state with those read from the partition's files."""
         self.segments = list(segments)
         self.producers = producers
         self.log_start_offset = self.segments[0].base_offset
         self.configure(self.config)
 
     def configure(self, config: LogConfig) -> None:
+        """Apply a configuration, capping the batch size at the most that a hot block can hold."""
         max_bytes = min(config.max_message_bytes, self._storage.pool.max_append_bytes)
         fits = max_bytes == config.max_message_bytes
         self.config = config if fits else replace(config, max_message_bytes=max_bytes)
@@ -137,7 +150,7 @@ class Partition:
 
     @property
     def acks_hot(self) -> bool:
-        """Whether an append may now be acknowledged before it is on disk."""
+        """Whether an append may at present be acknowledged from the hot tier, before a sync."""
         return self.config.acks_hot and not (self.followers and self.followers.needs_sync)
 
     @property
@@ -152,19 +165,21 @@ class Partition:
 
     @property
     def clean_offset(self) -> int:
-        """Compaction has rewritten the segments below this."""
+        """The offset below which compaction has rewritten the segments."""
         summaries = (segment.summary for segment in self.segments)
         return max((each.end_offset for each in summaries if each.clean_offset), default=0)
 
     def is_durable(self, end_offset: int) -> bool:
-        """Say whether the segments that have offsets below this would survive a power cut."""
+        """Say whether every segment with offsets below `end_offset` would survive a power cut."""
         channel = self.segment_at(end_offset - 1).channel
-        return channel.durable_bytes == channel.size_bytes  # They become so in order.
+        # Segments become durable in order, so only the last of them needs checking.
+        return channel.durable_bytes == channel.size_bytes
 
     def append(self, batch: memoryview, checked: Checked) -> int:
-        """Append a client's checked batch, unless it is a retry, and return its base offset.
+        """Append a producer's validated batch, and return its base offset.
 
-        Raises `ApiError` or `Backpressure`, with nothing appended.
+        A retry of a batch that is already in the log is not appended again, and gets the original's
+        base offset. Raises `ApiError` or `Backpressure`, with nothing appended.
         """
         header, tables = checked
         if not self.is_leader:
@@ -175,7 +190,8 @@ class Partition:
             self.advance_when_stored(self.end_offset)  # The original may still await its sync.
             return original
         backlog = self._backlog
-        if backlog.size_bytes >= backlog.room_bytes:  # What room is left is for the broker's own.
+        # Any disk space beyond `room_bytes` is kept for the broker's own writes.
+        if backlog.size_bytes >= backlog.room_bytes:
             raise StorageStalled("the disk is full") if backlog.is_full else Backpressure
         base_offset = self._write(header, batch, tables)
         self.traffic.produced_bytes += len(batch)
@@ -184,7 +200,7 @@ class Partition:
         return base_offset
 
     def append_own(self, batch: memoryview) -> int:
-        """As `append`, for a batch that a coordinator has made."""
+        """Append a coordinator's batch, without `append`'s checks of sequence and disk space."""
         base_offset = self._write(header := read_header(batch), batch, ())
         if header.producer_id >= 0:
             self.producers.record(header, base_offset)
@@ -193,7 +209,10 @@ class Partition:
     def append_copy(
         self, header: Header, batch: memoryview, tables: Sequence[TableRecordInfo]
     ) -> None:
-        """Append the leader's next batch as it is. Raises `Backpressure` or `StorageStalled`."""
+        """Append the leader's next batch to a follower, keeping its offsets and leader epoch.
+
+        Raises `Backpressure` or `StorageStalled`.
+        """
         segment, backlog = self.segments[-1], self._backlog
         summary = segment.summary
         assert header.base_offset == summary.end_offset, (header, summary)
@@ -206,7 +225,7 @@ class Partition:
             note_producer(header, batch, self.producers, segment.summary)
 
     def end_transaction(self, producer_id: int, epoch: int, *, commit: bool) -> None:
-        """Append a marker. Raises `ApiError` or `Backpressure`."""
+        """Append a commit or abort marker. Raises `ApiError` or `Backpressure`."""
         marker = build_marker(producer_id, epoch, commit=commit, timestamp=now_ms())
         offset = self._write(header := read_header(marker), marker, ())
         if aborted := self.producers.end(header, offset, commit=commit):
@@ -228,6 +247,8 @@ class Partition:
         return base_offset
 
     def advance_when_stored(self, end_offset: int) -> None:
+        """Once the log is stored up to `end_offset`, advance the high watermark or, if there are
+        followers, tell their tracker."""
         if not self.config.acks_hot:
             advance_high_watermark = (
                 self.followers.stored if self.followers else self.advance_high_watermark
@@ -252,7 +273,10 @@ class Partition:
         return ApiError(Code.NOT_LEADER_OR_FOLLOWER, f"partition {self.index} is not led here")
 
     def require_caught_up(self) -> None:
-        """So that nobody is told of an end that lies before one that it has been told of."""
+        """Raise `ApiError` while a new leader's high watermark may be behind its predecessor's.
+
+        A client must never see the end of the log move backwards (compare KIP-207).
+        """
         if self.followers and not self.followers.has_caught_up:
             raise ApiError(Code.LEADER_NOT_AVAILABLE, f"partition {self.index} has a new leader")
 
@@ -261,9 +285,10 @@ class Partition:
             raise ApiError(Code.NOT_ENOUGH_REPLICAS, _TOO_FEW)
 
     def is_committed(self, end_offset: int, *, epoch: int) -> bool:
-        """Say whether what was appended in an epoch is below the high watermark yet.
+        """Say whether records appended in leader epoch `epoch` are below the high watermark yet.
 
-        Raises `ApiError` if there is no point in waiting for that.
+        Raises `ApiError` if waiting is pointless: the topic is deleted, leadership has changed, or
+        the ISR is too small.
         """
         if self.deleted:
             raise _deleted()
@@ -276,7 +301,7 @@ class Partition:
         return False
 
     async def replicated(self) -> None:
-        """Wait until every replica that is in sync has all that is appended. Raises `ApiError`."""
+        """Wait until the whole ISR has everything appended so far. Raises `ApiError`."""
         end_offset, epoch, moved = self.end_offset, self.leader_epoch, asyncio.Event()
         self.watchers.add(moved.set)
         try:
@@ -290,11 +315,12 @@ class Partition:
 
     @property
     def needs_sync(self) -> bool:
-        """Whether some records have no copy that would outlive this host's power."""
+        """Whether some records exist only on this broker, and are not yet durable on its disk."""
         is_only_copy = self.followers is None or self.followers.is_alone
         return is_only_copy and not self.is_durable(self.end_offset)
 
     def roll(self) -> Segment:
+        """Seal the active segment, and return a new one."""
         self.segments[-1].seal(self.producers, now_ms())
         self.segments.append(self._new_segment(self.end_offset))
         return self.segments[-1]
@@ -309,6 +335,7 @@ class Partition:
         return segment
 
     def drop_oldest(self, count: int) -> list[Segment]:
+        """Take the oldest segments out of the log. The caller removes their files."""
         dropped, self.segments = self.segments[:count], self.segments[count:]
         for segment in dropped:
             segment.channel.drop()
@@ -316,7 +343,10 @@ class Partition:
 
     @contextmanager
     def replacing(self, new: Segment) -> Iterator[None]:
-        """Put a segment in the place of those that it covers. Reads wait until the block ends."""
+        """Put a compacted segment in place of the segments whose offsets it covers.
+
+        Reads wait until the `with` block ends, so that the caller can swap the files inside it.
+        """
         first, end = (self._number_at(at) for at in (new.base_offset, new.summary.end_offset))
         for segment in self.segments[first:end]:
             segment.replaced = True
@@ -332,12 +362,15 @@ class Partition:
             swap.set()
 
     def delete(self) -> None:
+        """Mark the partition deleted, release its hot blocks and wake its watchers. Files stay."""
         self.deleted = True
         for segment in self.segments:
             segment.channel.drop()
         self.advance_high_watermark(self.high_watermark)
 
     def check_leader_epoch(self, epoch: int) -> None:
+        """Raise `ApiError` unless a request's leader epoch is the current one, or -1 (not
+        given)."""
         if epoch not in (-1, self.leader_epoch):
             old = epoch < self.leader_epoch
             code = Code.FENCED_LEADER_EPOCH if old else Code.UNKNOWN_LEADER_EPOCH
@@ -345,7 +378,7 @@ class Partition:
 
     @property
     def last_epoch(self) -> int:
-        """That of the last batch, or -1."""
+        """The leader epoch of the last batch, or -1 if the log is empty."""
         histories = (segment.summary.epochs for segment in reversed(self.segments))
         return next((epochs[-1][0] for epochs in histories if epochs), -1)
 
@@ -355,7 +388,10 @@ class Partition:
         return next((epoch for epoch, first_offset in epochs if first_offset <= offset), -1)
 
     def end_of_epoch(self, epoch: int) -> tuple[int, int]:
-        """Return the log's last epoch up to this one, or -1, and where its records end."""
+        """Return the log's latest leader epoch up to `epoch`, or -1, and that epoch's end offset.
+
+        This is the lookup behind OffsetForLeaderEpoch and follower truncation (KIP-101).
+        """
         end_offset = self.end_offset
         for segment in reversed(self.segments):
             for found, first_offset in reversed(segment.summary.epochs):
@@ -407,7 +443,10 @@ class Partition:
         end_offset: int | None = None,
         promote: bool = False,
     ) -> Batches:
-        """As `read_now`, from any tier, and never past the high watermark."""
+        """As `read_now`, but from any tier, and never past the high watermark.
+
+        `promote` is as for `Segment.read`.
+        """
         self.check_offset(start_offset)
         end = self.high_watermark if end_offset is None else min(end_offset, self.high_watermark)
         if start_offset >= end:
@@ -416,13 +455,15 @@ class Partition:
         return await self._with_segment(start_offset, lambda s: s.read(wanted, promote=promote))
 
     async def read_stored(self, start_offset: int, *, max_bytes: int) -> Batches:
-        """For a follower, which also copies what readers may not see yet, or any longer."""
+        """Read for a follower, which also copies batches that consumers may not see: those past the
+        high watermark, and those below the log start offset."""
         while self._swap:
             await self._swap.wait()
         wanted = ReadRange(start_offset, self.end_offset, max_bytes, self.leader_epoch)
         return await self.segment_at(start_offset).read_nearby(wanted)
 
     def check_offset(self, offset: int) -> None:
+        """Raise `ApiError` unless this broker leads the partition and `offset` is in range."""
         if self.deleted:
             raise _deleted()
         if not self.is_leader:
@@ -435,7 +476,7 @@ class Partition:
             )
 
     async def _with_segment(self, offset: int, use: Callable[[Segment], Awaitable[T]]) -> T:
-        """Use the segment at an offset, and its successor if compaction replaces it meanwhile."""
+        """Call `use` on the segment at an offset, and again if compaction replaces it meanwhile."""
         while True:
             while self._swap:
                 await self._swap.wait()
@@ -443,7 +484,9 @@ class Partition:
             segment = self.segment_at(offset)
             try:
                 result = await use(segment)
-                if not segment.replaced:  # Or its aborted records would outlive the list of aborts.
+                # Discard a result from a replaced segment: it may hold aborted records, which the
+                # compacted log does not list as aborted.
+                if not segment.replaced:
                     return result
             except ApiError:
                 if not segment.replaced:
@@ -458,8 +501,8 @@ class Partition:
             if segment is None:
                 return None
             offset = max(offset, segment.base_offset, self.log_start_offset)
-            mark = (await self._with_segment(offset, Segment.index)).by_time(timestamp)
-            offset = max(offset, mark.offset, self.log_start_offset)
+            entry = (await self._with_segment(offset, Segment.index)).by_time(timestamp)
+            offset = max(offset, entry.offset, self.log_start_offset)
             try:
                 batches = await self.read(offset, max_bytes=INTERVAL_BYTES)
             except DamagedBatch as damaged:
@@ -473,7 +516,7 @@ class Partition:
             offset = batches.end_offset
 
     async def tables(self, start_offset: int, end_offset: int) -> TableIndex:
-        """Return what the indexes know of the table records in a range."""
+        """Return the index entries of the table records (Arrow values) in a range of offsets."""
         found = TableIndex.empty()
         while start_offset < end_offset:
             index = await self._with_segment(start_offset, Segment.index)
@@ -483,12 +526,16 @@ class Partition:
 
 
 async def all_replicated(partitions: Iterable[Partition]) -> None:
-    """As `Partition.replicated`, for each of them."""
+    """Wait for `Partition.replicated` on every partition."""
     await all_of(p.replicated() for p in partitions if p.followers or not p.is_leader)
 
 
 async def all_durable(partitions: Collection[Partition], storage: Storage) -> None:
-    """Wait until all that is appended would outlive this host's power. Raises `ApiError`."""
+    """Wait until everything appended so far would survive this host's loss of power.
+
+    A copy on a follower in the ISR is enough; without one, the records must be durable here. Raises
+    `ApiError`.
+    """
     await all_replicated(partitions)
     if any(each.needs_sync for each in partitions):
         await storage.wait_until_durable()

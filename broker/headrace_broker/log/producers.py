@@ -1,4 +1,9 @@
-"""One partition's memory of its producers: their last batches, and their open transactions."""
+"""A partition's producer state, for idempotence and transactions (KIP-98).
+
+For each producer id, the state has the epoch, the next sequence number, the last few batches (to
+recognise retries) and the first offset of any open transaction. Index files and `.remote` files
+store it, and a scan of the later batches brings it up to date. `admitted` is never stored.
+"""
 
 import struct
 from collections import deque
@@ -9,12 +14,12 @@ from headrace_broker.errors import ApiError, Code
 from headrace_broker.log.aborts import Aborted
 
 REMEMBERED_BATCHES = 5
-"""As many as a Kafka client may have in flight."""
+"""How many batches are kept for each producer: as many as a Kafka client may have in flight."""
 EXPIRY_MS = 24 * 60 * 60 * 1000
 MAX_PRODUCERS = 100_000
-"""Past this, the earliest to arrive is forgotten, as if it had expired."""
+"""At this many producers, a new one displaces the oldest that has no open transaction."""
 _JUST_NOW = -1
-"""Spares a write the clock: the next `expire` puts in the time."""
+"""A `seen_ms` that saves an append from reading the clock. The next `expire` fills in the time."""
 _SEQUENCES = 2**31
 _PRODUCER = struct.Struct("<qhiqqB")
 _BATCH = struct.Struct("<iiq")
@@ -27,20 +32,26 @@ class _Producer:
         self.epoch = epoch
         self.next_sequence = next_sequence
         self.batches: deque[tuple[int, int, int]] = deque(maxlen=REMEMBERED_BATCHES)
-        """Base sequence, last offset delta and base offset."""
+        """The latest batches, each as its base sequence, last offset delta and base offset."""
         self.seen_ms = _JUST_NOW
 
 
 class ProducerStates:
+    """The state of every producer to one partition, like Kafka's `ProducerStateManager`."""
+
     def __init__(self) -> None:
         self._by_id: dict[int, _Producer] = {}
         self.open: dict[int, int] = {}
-        """By producer, the first offset of its transaction that has no marker yet."""
+        """By producer id, the first offset of its transaction that has no marker yet."""
         self.admitted: dict[int, int] = {}
-        """By producer, the epoch in which its coordinator has added this partition."""
+        """By producer id, the epoch in which the coordinator added this partition to its open
+        transaction."""
 
     def check(self, header: Header) -> int | None:
-        """Return the base offset that a batch already has, if it is a retry. Raises `ApiError`."""
+        """Check a batch's producer epoch, sequence number and transaction before it is appended.
+
+        Returns the original's base offset if the batch is a retry, or else None. Raises `ApiError`.
+        """
         producer = self._by_id.get(header.producer_id)
         if header.attributes & TRANSACTIONAL_BIT or self.open:
             self._check_transaction(header)
@@ -54,7 +65,7 @@ class ProducerStates:
                 if (base_sequence, delta) == (header.base_sequence, header.last_offset_delta):
                     return base_offset
             if header.base_sequence < producer.next_sequence and not producer.batches:
-                return None  # What was expected of it was only a guess.
+                return None  # With no batch on record, the expected sequence was only a guess.
             expected = producer.next_sequence
         elif header.producer_epoch < producer.epoch:
             raise ApiError(
@@ -71,14 +82,21 @@ class ProducerStates:
         )
 
     def expect(self, header: Header) -> None:
-        """A new producer may start anywhere, but if this batch is refused, none may overtake it."""
+        """Note the first sequence number of an unknown producer, before its batch is appended.
+
+        A new producer may start at any sequence. But if its first batch is refused, a later batch
+        that is already in flight must not be accepted ahead of the retry.
+        """
         if header.producer_id not in self._by_id:
             if len(self._by_id) >= MAX_PRODUCERS:
                 self._by_id.pop(next((id for id in self._by_id if id not in self.open), -1), None)
             self._by_id[header.producer_id] = _Producer(header.producer_epoch, header.base_sequence)
 
     def expect_again(self, before: "ProducerStates") -> None:
-        """After a cut, keep the place of each producer of which it has left nothing."""
+        """After a truncation, keep a sequence number for each producer whose batches are all gone.
+
+        As with `expect`, this stops a later batch from overtaking the retry of an earlier one.
+        """
         for id, each in before._by_id.items():
             first_sequence = each.batches[0][0] if each.batches else each.next_sequence
             self._by_id.setdefault(id, _Producer(each.epoch, first_sequence))
@@ -90,7 +108,10 @@ class ProducerStates:
             raise ApiError(Code.INVALID_TXN_STATE, "this producer's transaction is still open")
 
     def require_admitted(self, producer_id: int, epoch: int) -> None:
-        """A stray write would open a transaction that no coordinator ever ends."""
+        """Raise `ApiError` unless this partition is part of the producer's open transaction.
+
+        A stray write would start a hanging transaction, which no coordinator ever ends (KIP-890).
+        """
         if (admitted := self.admitted.get(producer_id)) == epoch:
             return
         producer = self._by_id.get(producer_id)
@@ -99,6 +120,7 @@ class ProducerStates:
         raise ApiError(Code.INVALID_TXN_STATE, "the partition is not in an open transaction")
 
     def record(self, header: Header, base_offset: int) -> None:
+        """Update a producer's state for a batch that has been appended."""
         _, _, _, _, _, attributes, delta, _, _, producer_id, epoch, base_sequence, _ = header
         producer = self._by_id.get(producer_id)
         if producer is None or producer.epoch != epoch:
@@ -110,6 +132,7 @@ class ProducerStates:
             self.open.setdefault(producer_id, base_offset)
 
     def end(self, marker: Header, offset: int, *, commit: bool) -> Aborted | None:
+        """Apply a transaction marker, and return the transaction if it aborts records here."""
         id = marker.producer_id
         if id not in self._by_id or self._by_id[id].epoch < marker.producer_epoch:
             self._by_id[id] = _Producer(marker.producer_epoch, 0)
@@ -123,6 +146,7 @@ class ProducerStates:
         return self._by_id[producer_id].epoch
 
     def last_batches(self) -> dict[int, int]:
+        """Return the base offset of each producer's last batch, by producer id."""
         return {id: each.batches[-1][2] for id, each in self._by_id.items() if each.batches}
 
     def describe(self, now_ms: int) -> Iterator[tuple[int, int, int, int]]:
@@ -132,6 +156,7 @@ class ProducerStates:
             yield id, each.epoch, last_sequence, now_ms if each.seen_ms < 0 else each.seen_ms
 
     def expire(self, now_ms: int) -> None:
+        """Forget the producers that have been idle for `EXPIRY_MS` and have no open transaction."""
         for id, producer in list(self._by_id.items()):
             if producer.seen_ms == _JUST_NOW:
                 producer.seen_ms = now_ms

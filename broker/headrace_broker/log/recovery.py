@@ -1,12 +1,26 @@
-"""Recovery: bring every segment file up to date from the journal and the last run's hot blocks.
+"""Crash recovery: bring every segment file up to date from the journal and the last run's hot tier.
 
-Disk wins up to its durable position, and the hot tier after it. When recovery ends, all is in
-synced files and the hot blocks may be discarded. It may be cut short at any step and run again,
-because it finishes and syncs each segment before it touches the next, as spilling does.
+After a crash, a segment's bytes may be in three places: its file, the journal (a write-ahead log
+that all partitions share), and the hot tier's blocks, which outlive the process. The journal also
+records each segment's *durable position*, up to which its bytes were synced. Below that position
+the disk is the authority, and from there on the hot tier is.
 
-Recovery corrects no damage. A damaged batch keeps its offsets and its bytes, and its readers are
-told. Damage that could cost more than its own batch stops the start, before the journal or the hot
-blocks are given up, so that `headrace verify --repair` finds all that it needs.
+1. Read the journal and the hot blocks, and group what they hold by partition.
+2. For each partition, finish any interrupted compaction swap, and list the segments.
+3. Open each segment that has a successor on disk from its `.remote` or index file, or else by a
+   scan. Such a segment is already whole and synced.
+4. For each remaining segment, write the journal's data and then the hot blocks' into its file, scan
+   what the index file does not cover, truncate a torn tail, and sync.
+5. Checkpoint the journal, write the rebuilt index files, and remove the files that are below the
+   log start offset.
+
+Everything is then in synced files, and the hot blocks may be discarded. Recovery may be interrupted
+at any step and run again, because it finishes and syncs each segment before it touches the next, as
+spilling does.
+
+Recovery corrects no damage. A damaged batch keeps its offsets and its bytes, and its readers get an
+error. Damage that could cost more than its own batch stops start-up, before the journal or the hot
+blocks are discarded, so that `headrace verify --repair` finds all that it needs.
 """
 
 import logging
@@ -46,13 +60,15 @@ log = logging.getLogger(__name__)
 
 PartitionId = tuple[UUID, int]
 Blocks = Mapping[Path, memoryview] | Collection[memoryview]
-"""The last run's hot blocks, by file if they have files."""
+"""The last run's hot blocks, keyed by path if they are files."""
 
 _BASE_OFFSET = re.compile(r"[0-9]{20}")
 
 
 @dataclass(frozen=True)
 class FoundSegment:
+    """A segment as recovery found it, from which `LogManager` makes a `Segment`."""
+
     id: ChannelId
     summary: SegmentSummary
     index: SegmentIndex | None
@@ -68,22 +84,27 @@ class FoundPartition(NamedTuple):
 
 
 class Recovered(NamedTuple):
+    """The outcome of recovering a data folder."""
+
     partitions: dict[PartitionId, FoundPartition]
     spill: Spill
     hot_damage: bool
     """Whether some of the hot tier's bytes were damaged, and so are lost."""
     guessed: bool
-    """Whether damage may have taken acknowledged records, whose offsets will be used again."""
+    """Whether damage may have destroyed acknowledged records, whose offsets will be used again."""
     journal_flaws: list[Flaw]
     filled: list[Path]
+    """The segment files that were too short, and that `fill` extended with zeros."""
 
 
 @dataclass
 class _Evidence:
-    """What the journal and the hot tier say of one partition, by base offset."""
+    """What the journal and the hot tier hold of one partition. The maps' keys are base offsets."""
 
-    floor: int = 0
-    seal: int = 0
+    log_start: int = 0
+    """The base offset of the first segment that has not been deleted."""
+    compacted_offset: int = 0
+    """Below this offset compaction may have replaced the files, so journalled data is void."""
     entries: dict[int, list[JournalEntry]] = field(default_factory=lambda: defaultdict(list))
     recovered_blocks: dict[int, list[RecoveredBlock]] = field(
         default_factory=lambda: defaultdict(list)
@@ -99,11 +120,15 @@ def recover(
     fill: bool = False,
     tuning: Tuning = DEFAULT_TUNING,
 ) -> Recovered:
-    """Raises `StartupError` if a durable file is missing or cut short, or at unsafe damage.
+    """Recover the partitions in `ids`, and start a new journal.
 
-    `fill` is for a repair, and goes on regardless. Zeros take the place of what is missing, which
-    makes it damage like any other, and unreadable journal entries and hot blocks are passed over.
-    No sidecar is written then, since a later start would trust it and never see the damage.
+    Raises `StartupError` if a durable file is missing or too short, or at damage that could cost
+    more than its own batch.
+
+    `fill` is for `headrace verify`, and carries on in those cases. Missing bytes become zeros,
+    which makes them damage like any other, and unreadable journal entries and hot blocks are
+    skipped. No index file is written then, since a later start would trust it and never see the
+    damage.
     """
     disk.make_folder(layout.journal)
     disk.make_folder(layout.partitions)
@@ -112,15 +137,17 @@ def recover(
     entries, flaws = journal.replay()
     evidence = _gather_entries(ids, entries)
     hot_damage = _gather_blocks(evidence, blocks, fill=fill)
-    flaws = [_reconsider(flaw, evidence, has_hot_tier=bool(blocks)) for flaw in flaws]
+    flaws = [_classify_flaw(flaw, evidence, has_hot_tier=bool(blocks)) for flaw in flaws]
     for flaw in flaws:
         if flaw.cause is Cause.DAMAGE and not fill:
             raise _needs_repair(f"{flaw.path} is damaged at byte {flaw.position}")
     guessed = any(flaw.cause is not Cause.TEAR for flaw in flaws)
-    partitions, facts, filled, deleted, index_files = {}, [], [], [], []
+    partitions, new_entries, filled, deleted, index_files = {}, [], [], [], []
     for id in ids:
-        if seal := evidence[id].seal:  # A cut may leave older journals, but not the one with this.
-            facts.append(JournalEntry(ChannelId(*id, seal), COMPACTED))
+        # Repeat the `COMPACTED` entry in the new journal. A power cut could keep older journal
+        # files, whose data it voids, and yet lose the file that has the entry.
+        if compacted_offset := evidence[id].compacted_offset:
+            new_entries.append(JournalEntry(ChannelId(*id, compacted_offset), COMPACTED))
         recovery = _PartitionRecovery(disk, layout, id, evidence.pop(id), fill)
         found = partitions[id] = recovery.run()
         hot_damage |= recovery.hot_damage
@@ -130,13 +157,14 @@ def recover(
         index_files += [] if fill else recovery.index_files
         first, last = found.segments[0], found.segments[-1]
         if first.id.base_offset:
-            facts.append(JournalEntry(first.id, LOG_START))
+            new_entries.append(JournalEntry(first.id, LOG_START))
         if last.summary.size_bytes:
-            facts.append(JournalEntry(last.id, last.summary.size_bytes))
-    spill = Spill(disk, journal, facts, tuning)
+            new_entries.append(JournalEntry(last.id, last.summary.size_bytes))
+    spill = Spill(disk, journal, new_entries, tuning)
     spill.checkpoint()
-    # Only now, since a floor that was read may never have been synced. If the segments below it
-    # came back, a sidecar that was made without them would lack their aborted transactions.
+    # Wait for the checkpoint, since a log start offset read from the old journal may never have
+    # been synced. If the segments below it came back, an index file made without them would lack
+    # their aborted transactions.
     for path, data in index_files:
         index_file.write(disk, path, data)
     for path in deleted:
@@ -144,9 +172,11 @@ def recover(
     return Recovered(partitions, spill, hot_damage, guessed, flaws, filled)
 
 
-def reread(disk: Disk, layout: FolderLayout, floor: ChannelId) -> FoundPartition:
-    """Return a partition that is whole in its synced files."""
-    recovery = _PartitionRecovery(disk, layout, floor[:2], _Evidence(floor.base_offset), False)
+def reread(disk: Disk, layout: FolderLayout, log_start: ChannelId) -> FoundPartition:
+    """Reopen a partition from its synced files alone, as after a truncation."""
+    recovery = _PartitionRecovery(
+        disk, layout, log_start[:2], _Evidence(log_start.base_offset), False
+    )
     found = recovery.run()
     for path, data in recovery.index_files:
         index_file.write(disk, path, data)
@@ -160,11 +190,11 @@ def _gather_entries(
     for entry in entries:
         if of := evidence.get(entry.channel[:2]):
             if entry.kind == TRUNCATED:
-                evidence[entry.channel[:2]] = _Evidence(floor=entry.channel.base_offset)
+                evidence[entry.channel[:2]] = _Evidence(log_start=entry.channel.base_offset)
             elif entry.kind == LOG_START:
-                of.floor = max(of.floor, entry.channel.base_offset)
+                of.log_start = max(of.log_start, entry.channel.base_offset)
             elif entry.kind == COMPACTED:
-                of.seal = max(of.seal, entry.channel.base_offset)
+                of.compacted_offset = max(of.compacted_offset, entry.channel.base_offset)
             else:
                 of.entries[entry.channel.base_offset].append(entry)
     return evidence
@@ -173,7 +203,7 @@ def _gather_entries(
 def _gather_blocks(
     evidence: Mapping[PartitionId, _Evidence], blocks: Blocks, *, fill: bool
 ) -> bool:
-    """Add the hot blocks' contents to the evidence, and say whether any block was passed over."""
+    """Add the hot blocks' contents to the evidence, and say whether any block was skipped."""
     passed_over = False
     for name, block in blocks.items() if isinstance(blocks, Mapping) else enumerate(blocks):
         try:
@@ -188,13 +218,13 @@ def _gather_blocks(
     return passed_over
 
 
-def _reconsider(
+def _classify_flaw(
     flaw: Flaw, evidence: Mapping[PartitionId, _Evidence], *, has_hot_tier: bool
 ) -> Flaw:
-    """Settle by the hot tier, if it has survived, what the journal alone could not.
+    """Use a surviving hot tier to decide whether a journal flaw is a torn write or damage.
 
-    A block is kept until its bytes are durable. So the hot tier has every byte of a torn entry,
-    and an entry of which it lacks some was synced.
+    A block is kept until its bytes are durable. So the hot tier has every byte of a torn entry, and
+    if it lacks some, the entry had been synced and was damaged later.
     """
     if flaw.cause is not Cause.EITHER or flaw.entry is None or not has_hot_tier:
         return flaw
@@ -210,6 +240,8 @@ def _reconsider(
 
 
 class _PartitionRecovery:
+    """The recovery of one partition: steps 2 to 4 of the module's docstring."""
+
     def __init__(
         self, disk: Disk, layout: FolderLayout, id: PartitionId, evidence: _Evidence, fill: bool
     ) -> None:
@@ -217,7 +249,7 @@ class _PartitionRecovery:
         self.filled: list[Path] = []
         self.deleted: list[Path] = []
         self.index_files: list[tuple[Path, bytes]] = []
-        """Each segment's path, and a sidecar that the caller is to write beside it."""
+        """Each segment's path, and an encoded index file that the caller is to write beside it."""
         self._fill = fill
         self._disk = disk
         self._layout = layout
@@ -225,27 +257,32 @@ class _PartitionRecovery:
         self._evidence = evidence
         self._folder = layout.partition(*id)
         self._producers = ProducerStates()
-        self._receipts: dict[int, remote_metadata.RemoteSegmentMetadata] = {}
+        self._remote_metadata: dict[int, remote_metadata.RemoteSegmentMetadata] = {}
 
     def run(self) -> FoundPartition:
-        floor, seal = self._evidence.floor, self._evidence.seal
+        log_start, compacted_offset = self._evidence.log_start, self._evidence.compacted_offset
         swap.discard_drafts(self._disk, self._folder)
         swap.finish(self._disk, self._folder)
-        (files, indexed), first = self._list_files(), max(floor, seal)
-        # A seal names a segment that exists, though it may have had no bytes to write yet.
-        journalled = self._evidence.entries.keys() | ({seal} if seal else set())
+        (files, indexed), first = self._list_files(), max(log_start, compacted_offset)
+        # A `COMPACTED` entry names a segment that exists, though it may have no file yet.
+        journalled = self._evidence.entries.keys() | (
+            {compacted_offset} if compacted_offset else set()
+        )
         on_disk = files | indexed | {base for base in journalled if base >= first}
-        # So does a receipt, as only a sealed segment is uploaded.
-        on_disk |= {*self._receipts, *(each.summary.end_offset for each in self._receipts.values())}
+        # A `.remote` file implies its segment and the next, since only sealed ones are uploaded.
+        on_disk |= {
+            *self._remote_metadata,
+            *(each.summary.end_offset for each in self._remote_metadata.values()),
+        }
         bases = sorted(
             on_disk | {base for base in self._evidence.recovered_blocks if base >= first}
         )
-        last_on_disk = max(on_disk, default=floor)
+        last_on_disk = max(on_disk, default=log_start)
         segments: list[FoundSegment] = []
         for base, successor in pairwise([*bases, None]):
             assert base is not None
             id = ChannelId(*self._id, base)
-            expected = segments[-1].summary.end_offset if segments else floor
+            expected = segments[-1].summary.end_offset if segments else log_start
             if base != expected and base not in on_disk:
                 self.hot_damage = True  # The blocks that came before this segment's are gone.
                 break
@@ -254,7 +291,8 @@ class _PartitionRecovery:
                     f"{self._layout.segment(id)} begins within the segment before it; "
                     "move it and its index out of that folder"
                 )
-            # A journal that knows the partition also knows where it starts.
+            # A gap before the first segment is a loss only if the journal mentions the partition,
+            # since the journal then also has its log start offset.
             if base > expected and (segments or journalled):
                 if not self._fill:
                     raise _lost(f"{self._folder} lacks offsets {expected} to {base}")
@@ -266,17 +304,20 @@ class _PartitionRecovery:
                     segments[-1] = self._save(segments[-1])
                 segments.append(self._restore(id, exists=base in files))
         if not segments:
-            index = SegmentIndex(SegmentSummary(floor))
-            segments.append(FoundSegment(ChannelId(*self._id, floor), index.summary, index, 0))
+            index = SegmentIndex(SegmentSummary(log_start))
+            segments.append(FoundSegment(ChannelId(*self._id, log_start), index.summary, index, 0))
         return FoundPartition(segments, self._producers)
 
     def _list_files(self) -> tuple[set[int], set[int]]:
-        """Return the base offsets of segments and of sidecars, and note what is below the floor."""
-        bases, indexed, receipts = set(), set(), []
+        """Return the base offsets of the segment files, and of the index and `.remote` files.
+
+        Also load the remote metadata, and add files below the log start offset to `deleted`.
+        """
+        bases, indexed, remote_files = set(), set(), []
         for path in map(self._folder.joinpath, self._disk.names(self._folder)):
             if not _BASE_OFFSET.fullmatch(path.stem):
                 continue
-            if int(path.stem) < self._evidence.floor:
+            if int(path.stem) < self._evidence.log_start:
                 self.deleted.append(path)
             elif path.suffix == SEGMENT_SUFFIX:
                 bases.add(int(path.stem))
@@ -284,18 +325,19 @@ class _PartitionRecovery:
                 indexed.add(int(path.stem))
             elif path.suffix == remote_metadata.SUFFIX:
                 indexed.add(int(path.stem))
-                receipts.append(path)
+                remote_files.append(path)
         last_base = max(bases, default=0)
-        for path in receipts:
-            # The last file would be opened for appends, and so outgrow a receipt that was repaired.
+        for path in remote_files:
+            # Damaged metadata can be ignored if the segment has its file, unless that is the last
+            # file: it would be opened for appends, and outgrow the metadata if that were repaired.
             base = int(path.stem)
-            self._read_receipt(path, is_needed=base not in bases or base == last_base)
+            self._read_remote_metadata(path, is_needed=base not in bases or base == last_base)
         return bases, indexed
 
-    def _read_receipt(self, path: Path, *, is_needed: bool) -> None:
+    def _read_remote_metadata(self, path: Path, *, is_needed: bool) -> None:
         try:
             if found := remote_metadata.read(self._disk, path):
-                self._receipts[int(path.stem)] = found
+                self._remote_metadata[int(path.stem)] = found
         except ValueError as error:
             if is_needed and not self._fill:
                 raise _needs_repair(str(error)) from None
@@ -304,7 +346,7 @@ class _PartitionRecovery:
     def _open_sealed(self, id: ChannelId, end_offset: int | None) -> FoundSegment:
         """Open a segment that has a successor on disk, and so is whole and synced."""
         path = self._layout.segment(id)
-        if uploaded := self._receipts.get(id.base_offset):
+        if uploaded := self._remote_metadata.get(id.base_offset):
             return self._open_uploaded(id, uploaded)
         try:
             size_bytes = self._disk.size(path)
@@ -362,6 +404,7 @@ class _PartitionRecovery:
     def _scan(
         self, id: ChannelId, durable_bytes: int, *, end_offset: int | None = None
     ) -> FoundSegment:
+        """Index a segment, scanning only the batches that its index file does not cover."""
         disk, path = self._disk, self._layout.segment(id)
         head = index_file.read_head(disk, path)
         durable_bytes = max(durable_bytes, head.summary.size_bytes if head else 0)
@@ -388,6 +431,7 @@ class _PartitionRecovery:
         return FoundSegment(id, index.summary, index, saved_bytes)
 
     def _save(self, found: FoundSegment) -> FoundSegment:
+        """Queue a sealed segment's index file for writing, and return it without its index."""
         assert found.index is not None
         data = index_file.encode(found.index, self._producers.encode())
         self.index_files.append((self._layout.segment(found.id), data))

@@ -1,10 +1,11 @@
-"""The `.remote` file beside a segment, which says that object storage has all of it.
+"""The `.remote` file beside a segment, which records that object storage has all of the segment.
 
     label  magic, version, and a CRC-32C of these
-    body   MessagePack: the upload, the summary and the producers as of its end; and a CRC-32C
+    body   MessagePack: the upload, the summary and the producer state at its end; and a CRC-32C
 
-Unlike a sidecar, a receipt cannot be made again, so it is synced, and every later Headrace must
-read it. It holds all that a start needs of the segment, so a start needs no sidecar or bucket.
+Unlike an index file, this file cannot be rebuilt, so it is synced, and every later release must be
+able to read it. It holds all that start-up needs of the segment, so start-up needs neither the
+index file nor the bucket. Messages to the user call it the upload's "receipt".
 """
 
 import struct
@@ -20,7 +21,7 @@ from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.layout import draft_path
 
 VERSION = 1
-"""The version also rises with any change to how producers are encoded."""
+"""The format's version, which must also rise with any change to `ProducerStates.encode`."""
 SUFFIX = ".remote"
 _MAGIC = b"HRRM"
 _LABEL = struct.Struct("<4sI")
@@ -29,13 +30,16 @@ BODY_AT = LABEL_BYTES + CRC_BYTES
 
 
 class RemoteSegmentMetadata(msgspec.Struct, frozen=True):
+    """An uploaded segment's location and summary, like Kafka's `RemoteLogSegmentMetadata`."""
+
     upload: Upload
     summary: SegmentSummary
     producers: bytes
 
 
-def write(disk: Disk, segment: Path, receipt: RemoteSegmentMetadata) -> None:
-    data = with_crc(_LABEL.pack(_MAGIC, VERSION)) + with_crc(msgspec.msgpack.encode(receipt))
+def write(disk: Disk, segment: Path, metadata: RemoteSegmentMetadata) -> None:
+    """Write a segment's `.remote` file, atomically and durably."""
+    data = with_crc(_LABEL.pack(_MAGIC, VERSION)) + with_crc(msgspec.msgpack.encode(metadata))
     draft = draft_path(segment)
     try:
         disk.write(draft, 0, [memoryview(data)])
@@ -47,7 +51,11 @@ def write(disk: Disk, segment: Path, receipt: RemoteSegmentMetadata) -> None:
 
 
 def read(disk: Disk, segment: Path) -> RemoteSegmentMetadata | None:
-    """Raises `ValueError` if the receipt is damaged or misplaced, and `StartupError` if newer."""
+    """Return a segment's remote metadata, or None if it has none.
+
+    Raises `ValueError` if the file is damaged or belongs to another segment, and `StartupError` if
+    it is of a newer version.
+    """
     path = segment.with_suffix(SUFFIX)
     try:
         data = disk.read(path, 0, disk.size(path))
@@ -56,9 +64,9 @@ def read(disk: Disk, segment: Path) -> RemoteSegmentMetadata | None:
     if label := verify_crc(data, LABEL_BYTES):
         require_version(_LABEL.unpack(label)[1], VERSION, of=path)
         if body := verify_crc(data[BODY_AT:], max(len(data) - BODY_AT - CRC_BYTES, 0)):
-            receipt = msgspec.msgpack.decode(body, type=RemoteSegmentMetadata)
-            if receipt.upload.key.startswith(f"{segment.parent.name}/{segment.stem}-"):
-                return receipt
+            metadata = msgspec.msgpack.decode(body, type=RemoteSegmentMetadata)
+            if metadata.upload.key.startswith(f"{segment.parent.name}/{segment.stem}-"):
+                return metadata
     raise ValueError(f"{path} is damaged")
 
 

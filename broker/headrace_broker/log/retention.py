@@ -1,4 +1,7 @@
-"""When a segment ends, when it may move on, and when it may be deleted."""
+"""The rules for when a segment is rolled, uploaded, evicted from local disk, and deleted.
+
+These functions only decide. `logs.py` and `archiver.py` act on the answers.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,6 +10,10 @@ from headrace_broker.log.segment import Segment
 
 
 def should_roll(active: Segment, config: LogConfig, *, now_ms: int, start_offset: int) -> bool:
+    """Say whether the active segment is old, expired, or wholly below the log start offset.
+
+    Rolling by size happens on append, in `Partition`.
+    """
     aged = now_ms - active.changed_ms >= config.roll_ms
     emptied = active.summary.end_offset <= start_offset
     return active.summary.size_bytes > 0 and (aged or emptied or _expired(active, config, now_ms))
@@ -20,7 +27,11 @@ def deletable(
     start_offset: int,
     held_offset: int,
 ) -> int:
-    """Return how many of the oldest segments may go. As in Kafka, `retention_bytes` is a floor."""
+    """Return how many of the oldest segments may be deleted.
+
+    As in Kafka, deleting by size always leaves at least `retention_bytes`. A segment that reaches
+    past `held_offset` is kept, unless it is wholly below `start_offset`.
+    """
     left_bytes = sum(segment.summary.size_bytes for segment in segments)
     for count, segment in enumerate(segments[:-1]):
         size_bytes = segment.summary.size_bytes
@@ -38,7 +49,8 @@ def deletable(
 def uploadable(
     segments: Sequence[Segment], *, start_offset: int, last_stable_offset: int
 ) -> Iterator[Segment]:
-    """Yield the sealed segments that are still wanted, and that every replica agrees on."""
+    """Yield the sealed, indexed segments that end above the log start offset and at or below the
+    last stable offset. Every replica agrees on such segments."""
     for segment in segments[:-1]:
         summary = segment.summary
         settled = segment.saved_bytes == summary.size_bytes > 0 and not segment.channel.dropped
@@ -47,7 +59,10 @@ def uploadable(
 
 
 def evictable(segments: Sequence[Segment], config: LogConfig, *, now_ms: int) -> list[Segment]:
-    """Return the uploaded segments whose files may go. `local_retention_bytes` is a floor too."""
+    """Return the uploaded segments whose local files may be removed.
+
+    Evicting by size always leaves at least `local_retention_bytes` on disk.
+    """
     local = [segment for segment in segments if not segment.channel.is_evicted]
     left_bytes, found = sum(segment.summary.size_bytes for segment in local), []
     for segment in local[:-1]:

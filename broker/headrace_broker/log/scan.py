@@ -1,4 +1,4 @@
-"""Reading a segment batch by batch, to rebuild its index and its producers' state."""
+"""Scanning a segment batch by batch, to rebuild its index and the producer state."""
 
 import logging
 from collections.abc import Iterator
@@ -44,18 +44,19 @@ def scan(
     """Extend `index` and `producers` over the batches that follow what the index covers.
 
     The first `durable_bytes` were once whole, so damage there keeps its offsets, and readers who
-    reach it are told. Damage past them is a torn write, and ends the scan. Returns whether damage
-    may have held more offsets than it has been given.
+    reach it get an error. Damage past them is a torn write, and ends the scan. Returns whether some
+    damage may have held more offsets than the scan assigned to it.
 
-    With `strict`, raises `DamagedTransaction` rather than leave `producers` wrong. A marker that
-    went unseen would let its producer's next commit expose an aborted transaction. A first batch
-    that went unseen would be left out of the abort, and be exposed once it was repaired.
+    With `strict`, raises `DamagedTransaction` rather than leave `producers` wrong. If an abort
+    marker were missed, its producer's next commit would expose the aborted records. If a
+    transaction's first batch were missed, it would fall outside the aborted range, and be exposed
+    once it was repaired.
     """
     summary, file, guessed = index.summary, file_source(disk, path, end_offset), False
     durable = file._replace(end_position=min(durable_bytes, file.end_position))
     for found in walk(durable, summary.size_bytes, summary.end_offset):
         if not isinstance(found, Damage):
-            _note(found, index, producers)
+            _index_batch(found, index, producers)
             continue
         header = _sole_header(file, found)
         may_hide_marker = producers.open and (header is None or found.size_bytes == MARKER_BYTES)
@@ -70,12 +71,12 @@ def scan(
             summary.epochs.append((header.leader_epoch, found.base_offset))
         index.add_damage(found.size_bytes, found.end_offset)
     for intact in read_batches(file, summary.size_bytes, summary.end_offset):
-        _note(intact, index, producers)
+        _index_batch(intact, index, producers)
     return guessed
 
 
 def _sole_header(source: SegmentBytes, damage: Damage) -> Header | None:
-    """Return the header of damage that is one batch, as its length or its offsets confirm."""
+    """Return the damaged batch's header, if its length or offsets show that only one is damaged."""
     if damage.size_bytes >= HEADER_BYTES and (header := source.header(damage.position)):
         has_span = damage.base_offset + header.last_offset_delta + 1 == damage.end_offset
         if header.size_bytes == damage.size_bytes or (has_span and not damage.guessed):
@@ -94,7 +95,7 @@ def _is_transactional(source: SegmentBytes, damage: Damage, header: Header) -> b
     return batches.rewrite_header(copy, trial).crc == header.crc
 
 
-def _note(found: Batch, index: SegmentIndex, producers: ProducerStates) -> None:
+def _index_batch(found: Batch, index: SegmentIndex, producers: ProducerStates) -> None:
     header, batch = found
     note_producer(header, batch, producers, index.summary)
     index.add(header, header.leader_epoch, tables_in(header, batch), False)
@@ -103,7 +104,10 @@ def _note(found: Batch, index: SegmentIndex, producers: ProducerStates) -> None:
 def note_producer(
     header: Header, batch: memoryview, producers: ProducerStates, of: SegmentSummary
 ) -> None:
-    """Learn from a stored batch what its leader knew of its producer."""
+    """Update the producer state from a stored batch, as the leader did when it appended it.
+
+    A transaction that the batch aborts is added to the summary `of`.
+    """
     if header.attributes & batches.CONTROL_BIT:
         commit = batches.marker_commits(header, batch)
         if aborted := producers.end(header, header.base_offset, commit=commit):
@@ -153,6 +157,7 @@ def read_batches(
 
 
 def tables_in(header: Header, batch: memoryview) -> list[TableRecordInfo]:
+    """Return the table records of a stored batch."""
     records = batches.records_of(header, batch)
     whole = header.record_count == header.last_offset_delta + 1
     if whole and not check_records(records, header.record_count)[1]:

@@ -1,9 +1,13 @@
-"""A segment: consecutive batches in one channel, and the index that finds them.
+"""A log segment: consecutive record batches, and the index that finds them.
+
+A segment's bytes are in a `MixChannel`, which spans the hot tier, the segment file and object
+storage. A segment is *sealed* once it has been rolled and takes no more appends, and *evicted* once
+its file has been removed and only object storage has it.
 
 Invariants:
-- A segment that is open for appends, or has bytes in the hot tier, keeps its index in memory.
-  Others load it from their sidecar on use, so memory does not grow with the log.
-- Every batch that is handed out has just passed its checksum.
+- The active segment, and any with bytes in the hot tier, keeps its index in memory. Others load it
+  from their index file on use, so memory does not grow with the log.
+- Every batch that a read returns has just passed its checksum.
 """
 
 import asyncio
@@ -35,13 +39,14 @@ from headrace_broker.tiers.storage import Storage
 log = logging.getLogger(__name__)
 
 _PROMOTION_BYTES = MIB
-"""One large table, or a run of small ones. More would be read in vain by who shuffles."""
-_RETURN_S = 30.0
-"""How long an index is kept for a reader that was told to ask again."""
+"""How much is copied from disk into the hot tier at a time: one large table, or several small ones.
+A trainer that shuffles would not use more."""
+_KEEP_INDEX_S = 30.0
+"""How long an evicted segment's index stays in memory for a reader that was told to retry."""
 
 
 class Batches(NamedTuple):
-    """Whole batches, end to end."""
+    """The result of a read: whole batches, back to back."""
 
     data: memoryview
     end_offset: int
@@ -49,10 +54,12 @@ class Batches(NamedTuple):
     """The channel and position, if `data` is a view of a hot block. Such a view is valid only
     until its reader next yields to the event loop."""
     disk_s: float = 0
-    """How long its reader waited, because it was not hot."""
+    """How long the reader waited because the batches were not in the hot tier."""
 
 
 class ReadRange(NamedTuple):
+    """The bounds of a read. A batch with a leader epoch above `max_epoch` counts as damaged."""
+
     start_offset: int
     end_offset: int
     max_bytes: int
@@ -60,13 +67,15 @@ class ReadRange(NamedTuple):
 
 
 class IndexDraft(NamedTuple):
-    """A sidecar that may be written once the bytes that it describes are durable."""
+    """An encoded index file, which may be written once the bytes that it describes are durable."""
 
     size_bytes: int
     data: bytes
 
 
 class Segment:
+    """One segment of a partition, like Kafka's `LogSegment`."""
+
     def __init__(
         self,
         storage: Storage,
@@ -79,16 +88,16 @@ class Segment:
         self.summary = summary
         self.channel = storage.channel(id, summary.size_bytes)
         self.changed_ms = now_ms
-        """When it was opened, or sealed if it is."""
+        """When the segment was sealed or, if it has not been in this run, when it was opened."""
         self.saved_bytes = 0
-        """How much of it the sidecar describes."""
+        """How many of the segment's bytes its index file describes."""
         self.draft: IndexDraft | None = None
         self.replaced = False
-        """By compaction, so that its file's name now means another file."""
+        """Whether compaction has replaced the segment, so that its path may name another file."""
         self._storage = storage
         self._index = index
         self._index_used = False
-        self._awaited_until = 0.0
+        self._keep_index_until = 0.0
         self._reported: set[int] = set()
         self._promoting = asyncio.Lock()
 
@@ -108,21 +117,22 @@ class Segment:
         self.draft_index(producers)
 
     def draft_index(self, producers: ProducerStates) -> None:
+        """Encode the index and the producer state, for `LogManager` to write to the index file."""
         assert self._index is not None
         self.draft = IndexDraft(
             self.summary.size_bytes, index_file.encode(self._index, producers.encode())
         )
 
     def shed_index(self) -> None:
-        """Drop the index from memory if it can be loaded again and was not used since last time."""
+        """Drop the index from memory if it is saved and has not been used since the last call."""
         saved = self.channel.sealed and self.saved_bytes == self.summary.size_bytes
         is_idle = self._index and not self._index_used and not self.channel.hot_bytes
-        if saved and is_idle and monotonic() > self._awaited_until:
+        if saved and is_idle and monotonic() > self._keep_index_until:
             self._index = None
         self._index_used = False
 
     async def index(self) -> SegmentIndex:
-        """Raises `ApiError`."""
+        """Return the index, loading or rebuilding it if need be. Raises `ApiError`."""
         work = self._storage.threads.work
         while self._index is None:
             try:
@@ -143,14 +153,17 @@ class Segment:
         return head if head and head.summary == self.summary else None
 
     def _rebuild_index(self, file: Path) -> None:
-        """It keeps what it makes, since by then nobody may be waiting for it."""
+        """Rebuild the index by scanning `file`, in a thread.
+
+        The result is stored rather than returned, since the caller may have stopped waiting.
+        """
         disk, head = self._storage.disk, self._read_head()
         index, producers = SegmentIndex(SegmentSummary(self.base_offset)), ProducerStates()
         size_bytes, end_offset = self.summary.size_bytes, self.summary.end_offset
         scan(disk, file, index, producers, durable_bytes=size_bytes, end_offset=end_offset)
         if index.summary.size_bytes < size_bytes:  # The file has been cut short.
             index.add_damage(size_bytes - index.summary.size_bytes, end_offset)
-        index.summary = self.summary  # A scan of one segment cannot tell all of it.
+        index.summary = self.summary  # A scan of one segment cannot rebuild all of its summary.
         data = index_file.encode(index, head.producers if head else producers.encode())
         self.draft = IndexDraft(self.summary.size_bytes, data)
         self._index, self._index_used = index, True
@@ -158,9 +171,9 @@ class Segment:
     def read_now(self, wanted: ReadRange) -> Batches:
         """Return the batch that holds the start offset, and those after it that fit.
 
-        If they may be long in coming, they are sent for and none is returned: the partition's
-        watchers hear when to ask again. Raises `WouldBlock` if they are worth waiting for, and
-        `ApiError`.
+        If the batches must come from object storage, start fetching them and return none; the
+        partition's watchers are called when it is time to retry. Raises `WouldBlock` if the caller
+        should wait for `read` instead, as for bytes on the local disk, and `ApiError`.
         """
         if self.channel.is_evicted:
             return self._read_evicted(wanted)
@@ -173,7 +186,7 @@ class Segment:
             await self.index()
             self.send_for(wanted.start_offset)
 
-        self._awaited_until = monotonic() + _RETURN_S
+        self._keep_index_until = monotonic() + _KEEP_INDEX_S
         try:
             if self._index is None:
                 self.channel.not_ready(prepare)
@@ -187,7 +200,7 @@ class Segment:
             raise
 
     async def read_nearby(self, wanted: ReadRange) -> Batches:
-        """As `read`, but what only object storage has is sent for, and refused until it comes."""
+        """As `read`, but never wait for object storage: start the download and raise `ApiError`."""
         with suppress(WouldBlock):
             if (batches := self.read_now(wanted)).data:
                 return batches
@@ -195,64 +208,69 @@ class Segment:
         return await self.read(wanted)
 
     def send_for(self, offset: int) -> bool:
-        """Say whether a batch must come from object storage, and if so have it on its way."""
+        """Say whether a batch must come from object storage. If so, and the index is loaded, start
+        to prefetch it."""
         if not (self.channel.is_evicted and self.base_offset <= offset < self.summary.end_offset):
             return False
         if self._index is None:
             return True
-        mark = self._index.by_offset(offset)
-        return self.channel.send_for(mark.position, _reach(mark, 0))
+        entry = self._index.by_offset(offset)
+        return self.channel.send_for(entry.position, _read_size(entry, 0))
 
     def _read_with(
         self, read: Callable[[int, int], memoryview], index: SegmentIndex, wanted: ReadRange
     ) -> Batches:
-        mark = index.by_offset(wanted.start_offset)
-        data = read(mark.position, _reach(mark, wanted.max_bytes))
-        start, end, next_offset = self._select(data, mark, wanted)
-        return Batches(data[start:end], next_offset, (self.channel, mark.position + start))
+        entry = index.by_offset(wanted.start_offset)
+        data = read(entry.position, _read_size(entry, wanted.max_bytes))
+        start, end, next_offset = self._select(data, entry, wanted)
+        return Batches(data[start:end], next_offset, (self.channel, entry.position + start))
 
     async def read(self, wanted: ReadRange, *, promote: bool = False) -> Batches:
-        """As `read_now`, from any tier. With `promote`, make them hot if they can be leased."""
+        """As `read_now`, but wait for whichever tier has the batches.
+
+        With `promote`, first copy them from disk into a hot block, if there is room to lease that
+        block to a trainer on this host.
+        """
         started, index = monotonic(), await self.index()
         with suppress(WouldBlock):
             return self._read_with(self.channel.read_now, index, wanted)
-        mark = index.by_offset(wanted.start_offset)
+        entry = index.by_offset(wanted.start_offset)
         if promote and self.channel.policy is not EvictionPolicy.DRAIN:
-            async with self._promoting:  # So that of several who ask, one reads the disk.
-                await self._promote(index, mark)
+            async with self._promoting:  # Of several concurrent readers, only one reads the disk.
+                await self._promote(index, entry)
         try:
             batches = self._read_with(self.channel.read_now, self._index or index, wanted)
         except WouldBlock:
-            batches = await self._read_cold(mark, wanted)
+            batches = await self._read_cold(entry, wanted)
         return batches._replace(disk_s=monotonic() - started)
 
-    async def _promote(self, index: SegmentIndex, mark: IndexEntry) -> None:
-        storage, start = self._storage, mark.position
-        # From one mark to another, since a read never goes on from one block into the next.
+    async def _promote(self, index: SegmentIndex, entry: IndexEntry) -> None:
+        storage, start = self._storage, entry.position
+        # Copy from one index entry to another, since a read never spans two blocks.
         end = index.last_boundary(
-            min(self.channel.cold_until(start), max(start + _PROMOTION_BYTES, mark.end_position))
+            min(self.channel.cold_until(start), max(start + _PROMOTION_BYTES, entry.end_position))
         )
         if end <= start or not storage.pool.may_lease(end - start + _PROMOTION_BYTES):
             return
-        with suppress(OSError):  # The plain read that follows will meet it, and report it.
+        with suppress(OSError):  # The ordinary read that follows will report the error.
             work = storage.threads.work
             data = await self.channel.read_cold(start, end - start, lambda data: data, work)
 
             def keep() -> None:
-                # Another index, loaded in place of this one, could have its marks elsewhere.
+                # If the index has been reloaded meanwhile, its entries may be at other positions.
                 if len(data) == end - start and self._index is index:
                     self.channel.promote(start, data)
 
             await storage.if_room(keep)
 
-    async def _read_cold(self, mark: IndexEntry, wanted: ReadRange) -> Batches:
+    async def _read_cold(self, entry: IndexEntry, wanted: ReadRange) -> Batches:
         def select(data: memoryview) -> Batches:
-            start, end, next_offset = self._select(data, mark, wanted)
+            start, end, next_offset = self._select(data, entry, wanted)
             return Batches(data[start:end], next_offset)
 
-        size_bytes, work = _reach(mark, wanted.max_bytes), self._storage.threads.work
+        size_bytes, work = _read_size(entry, wanted.max_bytes), self._storage.threads.work
         try:
-            return await self.channel.read_cold(mark.position, size_bytes, select, work)
+            return await self.channel.read_cold(entry.position, size_bytes, select, work)
         except OSError as error:
             raise self._unreadable(error) from error
         except DamagedBatch:
@@ -260,22 +278,25 @@ class Segment:
             raise
 
     def _select(
-        self, data: memoryview, mark: IndexEntry, wanted: ReadRange
+        self, data: memoryview, entry: IndexEntry, wanted: ReadRange
     ) -> tuple[int, int, int]:
+        """Return the start and end positions in `data` of the wanted batches, and their end
+        offset."""
         try:
-            found = select_batches(data, mark.offset, *wanted, crc32c)
+            found = select_batches(data, entry.offset, *wanted, crc32c)
             if found[0] < found[1]:
                 return found
         except ValueError:
             pass
-        return self._select_past_damage(data[: mark.end_position - mark.position], mark, wanted)
+        return self._select_past_damage(data[: entry.end_position - entry.position], entry, wanted)
 
     def _select_past_damage(
-        self, data: memoryview, mark: IndexEntry, wanted: ReadRange
+        self, data: memoryview, entry: IndexEntry, wanted: ReadRange
     ) -> tuple[int, int, int]:
-        """Find the one batch that is wanted, unless it is the damaged one."""
-        source = SegmentBytes(lambda at, size: data[at : at + size], len(data), mark.end_offset)
-        position, offset = 0, mark.offset
+        """Find the first wanted batch despite damage near it. Raises `DamagedBatch` if it is
+        hit."""
+        source = SegmentBytes(lambda at, size: data[at : at + size], len(data), entry.end_offset)
+        position, offset = 0, entry.offset
         for found in walk(source, position, offset, wanted.max_epoch):
             if isinstance(found, Damage):
                 position, offset = found.end_position, found.end_offset
@@ -285,7 +306,7 @@ class Segment:
                 position, offset = position + len(found[1]), found[0].end_offset
                 if offset > wanted.start_offset:
                     return position - len(found[1]), position, offset
-        raise self._damaged(Damage(position, position, offset, mark.end_offset), data[:0])
+        raise self._damaged(Damage(position, position, offset, entry.end_offset), data[:0])
 
     def _damaged(self, damage: Damage, data: memoryview) -> DamagedBatch:
         if not self.replaced and damage.base_offset not in self._reported:
@@ -304,6 +325,6 @@ class Segment:
         return ApiError(Code.KAFKA_STORAGE_ERROR, f"the disk cannot be read: {error.strerror}")
 
 
-def _reach(mark: IndexEntry, max_bytes: int) -> int:
-    """Return how far to read from a mark, so that the first wanted batch is whole."""
-    return max(mark.end_position - mark.position, INTERVAL_BYTES + max_bytes)
+def _read_size(entry: IndexEntry, max_bytes: int) -> int:
+    """Return how many bytes to read from an index entry so that the first wanted batch is whole."""
+    return max(entry.end_position - entry.position, INTERVAL_BYTES + max_bytes)

@@ -1,7 +1,8 @@
-"""Putting a compacted file in the place of some segments, so that a crash leaves one or the other.
+"""Atomically replacing some segments with one rewritten file, for compaction and repair.
 
-A draft means nothing. Renaming it to `BASE.END.swap` is the commit: from then on it replaces every
-segment from BASE up to END, and recovery finishes the job.
+The new file is written as a draft, which recovery discards. Renaming the draft to `BASE.END.swap`
+is the commit: from then on it replaces every segment from offset BASE up to END, and after a crash
+recovery finishes the job. Kafka's cleaner uses `.cleaned` and `.swap` files in the same way.
 """
 
 import re
@@ -15,11 +16,13 @@ _OF_SEGMENT = re.compile(r"([0-9]+)\.[a-z]+")
 
 
 def install(disk: Disk, draft: Path, *, base_offset: int, end_offset: int) -> None:
+    """Commit a synced draft, and put it in place of the segments that it covers."""
     disk.rename(draft, draft.with_name(f"{base_offset:020d}.{end_offset:020d}.swap"))
     finish(disk, draft.parent)
 
 
 def finish(disk: Disk, folder: Path) -> None:
+    """Complete each committed swap: remove the old segments' files, then rename the new one."""
     names = disk.names(folder)
     for swap in filter(None, map(_COMMITTED.fullmatch, names)):
         disk.sync(folder)

@@ -1,7 +1,7 @@
-"""Shortening a follower's files, to where its log and its leader's agree.
+"""Truncating a follower's files to the point where its log and the leader's agree.
 
-No intent is recorded. Each step leaves a prefix of the old log, and a follower that finds itself
-too long after a crash is told so again by its leader.
+The target offset is not recorded on disk. Each step leaves a prefix of the old log, so after a
+crash the leader finds that the follower still diverges, and has it truncate again.
 """
 
 import os
@@ -24,9 +24,13 @@ from headrace_broker.tiers.storage import Storage
 async def truncate_files(
     storage: Storage, partition: Partition, offset: int, *, restart: bool
 ) -> FoundPartition:
-    """Return the partition as it then is. All of it must have been spilled."""
+    """Truncate a partition's files at `offset`, and return the partition as read back from them.
+
+    With `restart`, remove every file, and start the log at `offset`. The whole partition must have
+    been spilled. Raises `SyncFailed` if the files cannot be changed.
+    """
     disk, segments = storage.disk, list(partition.segments)
-    floor = segments[0].channel.id
+    log_start = segments[0].channel.id
     written = [each for each in segments if each.channel.disk_bytes]
     kept = None if restart else partition.segment_at(offset - 1)
     stays_sealed = bool(kept and kept.channel.remote and kept.summary.end_offset <= offset)
@@ -34,13 +38,16 @@ async def truncate_files(
 
     def begin() -> None:
         if written:
-            disk.sync(written[-1].channel.path)  # Until now, the journal may have stood in for it.
+            # Sync the last file: its latest bytes may be durable only in journal entries, which are
+            # about to be voided.
+            disk.sync(written[-1].channel.path)
             for folder in (written[-1].channel.path.parent, storage.layout.partitions):
                 disk.sync(folder)
-        elif floor.base_offset:  # What retention has deleted must not come back above a new floor.
+        # Make retention's deletions durable, or the files could come back above a lower log start.
+        elif log_start.base_offset:
             with suppress(FileNotFoundError):
                 disk.sync(segments[0].channel.path.parent)
-        storage.space.spend(partial(storage.spill.cut, floor))
+        storage.space.spend(partial(storage.spill.cut, log_start))
 
     def finish() -> None:
         if kept is None:
@@ -48,16 +55,16 @@ async def truncate_files(
         elif not stays_sealed:
             _shorten(disk, kept.channel.path, size_bytes, kept.saved_bytes)
 
-    # The blocks go first, or a recovery would lay them over the shorter file.
+    # Release the hot blocks first, or recovery would write them over the shorter file.
     for segment in segments:
         segment.channel.drop()
     try:
         await storage.threads.write(begin)
         for segment in takewhile(lambda each: each is not kept, reversed(segments)):
-            # Not in the thread that spills, which all writers would then wait for.
+            # Remove files off the spill thread, or every producer would wait for the removal.
             await storage.threads.work(partial(_remove, disk, segment.channel.path))
         await storage.threads.write(finish)
-        start = partition.channel_id(offset) if restart else floor
+        start = partition.channel_id(offset) if restart else log_start
         return await storage.threads.work(partial(reread, disk, storage.layout, start))
     except OSError as error:
         raise SyncFailed(
@@ -67,7 +74,10 @@ async def truncate_files(
 
 
 async def link_into_removed(storage: Storage, partition: Partition) -> Path:
-    """Keep a partition's files under `removed/`, before it is emptied. Raises `ApiError`."""
+    """Hard-link a diverged replica's files under `removed/`, to keep them when it is emptied.
+
+    Returns the new folder. Raises `ApiError`.
+    """
     disk, layout = storage.disk, storage.layout
     source = layout.partition(partition.topic_id, partition.index)
     target = layout.new_removed() / source.name
@@ -87,20 +97,21 @@ async def link_into_removed(storage: Storage, partition: Partition) -> Path:
 
 async def _size_below(storage: Storage, segment: Segment, offset: int) -> int:
     """Return the size of the batches that end at or before an offset, and before any damage."""
-    mark = (await segment.index()).by_offset(offset - 1)
+    entry = (await segment.index()).by_offset(offset - 1)
 
     def measure() -> int:
         file = file_source(storage.disk, segment.channel.path)
         found = read_batches(
-            file._replace(end_position=mark.end_position), mark.position, mark.offset
+            file._replace(end_position=entry.end_position), entry.position, entry.offset
         )
-        return mark.position + sum(len(b) for header, b in found if header.end_offset <= offset)
+        return entry.position + sum(len(b) for header, b in found if header.end_offset <= offset)
 
     return await storage.threads.work(measure)
 
 
 def _remove(disk: Disk, path: Path) -> None:
-    # The receipt goes last, since a sidecar with neither it nor its file would mean a loss.
+    # Remove the index file first and the `.remote` file last. Recovery takes an index file that has
+    # neither a segment file nor a `.remote` file to mean lost data.
     for each in (
         path.with_suffix(index_file.SUFFIX),
         path,

@@ -1,4 +1,7 @@
-"""Whether a produced batch may enter the log. Nothing that is refused here has been stored."""
+"""Validation of a produced batch before it is appended, like Kafka's `LogValidator`.
+
+Validation also finds the batch's table records, for the index. A refused batch is never stored.
+"""
 
 import mmap
 import threading
@@ -18,17 +21,20 @@ from headrace_broker.errors import ApiError, Code, InvalidRecords
 from headrace_broker.log.config import NEVER, LogConfig
 from headrace_broker.tiers.channel import WouldBlock
 
-# The most work that is done on the event loop: each takes about a millisecond at worst.
+# Limits on the work that is done on the event loop. Each takes about a millisecond at worst.
 _QUICK_BYTES = 2 * MIB
 _QUICK_COMPRESSED_BYTES = 64 * KIB
 _QUICK_TABLES = 64
 _QUICK_RECORDS = 4096
-_BROKERS_BITS = batches.LOG_APPEND_TIME_BIT | batches.DELETE_HORIZON_BIT
+_BROKER_ONLY_BITS = batches.LOG_APPEND_TIME_BIT | batches.DELETE_HORIZON_BIT
 _SCRATCH = memoryview(bytearray(256 * KIB))
 
 
 class _Scratch(threading.local):
-    """Fresh pages cost half as much again as decompressing into them."""
+    """A reused decompression buffer for each thread.
+
+    Fresh pages cost half as much again as decompressing into them.
+    """
 
     def __init__(self) -> None:
         self.space = memoryview(mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE))
@@ -38,7 +44,7 @@ _THREADS_SCRATCH = _Scratch()
 
 
 class TableRecordInfo(NamedTuple):
-    """A record whose value is an Arrow stream."""
+    """The index's facts about a table record: a record whose value is an Arrow IPC stream."""
 
     offset_delta: int
     rows: int
@@ -48,13 +54,14 @@ class TableRecordInfo(NamedTuple):
 
 
 Checked = tuple[Header, Sequence[TableRecordInfo]]
+"""A validated batch's header, and its table records."""
 
 
 def check_batch(batch: memoryview, config: LogConfig, zstd_allowed: bool, quickly: bool) -> Checked:
-    """Check one batch from end to end, and correct its timestamp fields as Kafka does.
+    """Validate one whole batch, and correct its timestamp fields in place as Kafka does.
 
-    Raises `ApiError`. With `quickly`, which is for the event loop alone, it raises `WouldBlock`
-    rather than take long.
+    Raises `ApiError`. With `quickly`, it raises `WouldBlock` rather than take long, and the caller
+    tries again in a thread. Only the event loop may pass `quickly`, which uses a shared buffer.
     """
     size_bytes = len(batch)
     if (
@@ -104,7 +111,7 @@ def check_batch(batch: memoryview, config: LogConfig, zstd_allowed: bool, quickl
             f"a record's timestamp is more than {config.max_future_ms} ms ahead "
             "(message.timestamp.after.max.ms); it must be in milliseconds",
         )
-    elif newest != latest or attributes & _BROKERS_BITS:
+    elif newest != latest or attributes & _BROKER_ONLY_BITS:
         header = _correct_timestamp(batch, header, latest, 0)
     if not marked:
         return header, ()
@@ -188,7 +195,7 @@ def _decompressed(codec: int, data: memoryview, quickly: bool) -> memoryview:
 def _correct_timestamp(batch: memoryview, header: Header, timestamp: int, flag: int) -> Header:
     if timestamp < -(2**63):
         raise ApiError(Code.INVALID_TIMESTAMP, "a record's timestamp does not fit in 64 bits")
-    attributes = header.attributes & ~_BROKERS_BITS | flag
+    attributes = header.attributes & ~_BROKER_ONLY_BITS | flag
     return batches.rewrite_header(
         batch, header._replace(attributes=attributes, max_timestamp=timestamp)
     )

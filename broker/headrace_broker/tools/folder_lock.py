@@ -1,4 +1,4 @@
-"""Keeping brokers out of a data folder while it is worked on."""
+"""Locking a data folder, so that no broker starts in it while a command works on it."""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +11,11 @@ from headrace_broker.tiers.layout import FolderLayout
 
 @contextmanager
 def hold(layout: FolderLayout, *, to_change: bool) -> Iterator[None]:
-    """Unless it is to be changed, this leaves no trace in it. Raises `Error` or `OSError`."""
+    """Take the data folder's lock for the `with` block. Raises `Error` or `OSError`.
+
+    With `to_change`, this user must own the folder. Without it, nothing is created in the folder,
+    not even the lock file.
+    """
     if to_change:
         _require_owner(layout)
     elif not layout.lock.exists():

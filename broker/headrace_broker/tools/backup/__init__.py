@@ -1,1 +1,4 @@
-"""`headrace backup` and `headrace restore`. The broker's side is in `admin/backup/`."""
+"""`headrace backup` (`download.py`) and `headrace restore` (`restore.py`).
+
+Read `command.py` first. The broker's side, and the archive's format, are in `admin/backup/`.
+"""

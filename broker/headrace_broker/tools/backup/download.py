@@ -1,4 +1,4 @@
-"""Saving a running broker's backup in a file, which appears only once it is whole and checked."""
+"""Downloading a running broker's backup to a file, which appears only once whole and checked."""
 
 import os
 import tarfile
@@ -16,7 +16,8 @@ from headrace_broker.admin.backup import archive
 from headrace_broker.tiers.disk import LocalDisk
 
 _TIMEOUT_S = 600
-"""The broker says nothing until its hot tier is spilled."""
+"""The HTTP timeout, which is long because the broker sends nothing until its hot tier is
+spilled."""
 
 
 def download(address: str, path: Path) -> archive.BackupManifest:

@@ -1,7 +1,8 @@
 """Making a data folder from a backup.
 
-The metadata waits among the partitions until all else is synced. So a broker refuses a folder whose
-restore was killed, rather than start on a part of it.
+The metadata database is unpacked into `partitions/`, and moved to its place only once everything
+else is synced. So a broker refuses a folder whose restore was killed, rather than start on part of
+the data.
 """
 
 from collections.abc import Mapping
@@ -22,13 +23,17 @@ from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.folder_lock import hold
 
 _SKIPPED_PRODUCER_IDS = 2**32
-"""More than the broker can have handed out since, so that none is used twice."""
+"""How many producer ids a restore skips: more than the broker can have handed out since the backup,
+so that none is used twice."""
 
 
 def restore_folder(
     stream: IO[bytes], layout: FolderLayout, *, of: object
 ) -> archive.BackupManifest:
-    """Raises `headrace.Error` or `OSError`, and then leaves nothing behind."""
+    """Unpack a backup into a new or empty data folder. `of` names the backup in error messages.
+
+    Raises `headrace.Error` or `OSError`, and then leaves nothing behind.
+    """
     disk, root = LocalDisk(), layout.root
     _require_empty(layout)
     made = [folder for folder in (root, *root.parents) if not folder.exists()]
@@ -75,7 +80,7 @@ def _fill(
         with closing(FolderMetadata(draft)) as metadata:
             _begin_journal(disk, layout, manifest.files)
             recover(disk, layout, metadata.partitions(), ())
-            # Clients that knew the broker after the backup must see that the logs went back.
+            # New leader epochs let clients that read past the backup detect the truncation.
             metadata.raise_leader_epochs()
             metadata.reserve_producer_ids(_SKIPPED_PRODUCER_IDS)
     except StartupError as error:
@@ -87,15 +92,15 @@ def _fill(
 
 
 def _begin_journal(disk: LocalDisk, layout: FolderLayout, files: Mapping[str, int]) -> None:
-    """Say where each log starts and ends, so that damage in it is not taken for a torn tail."""
-    floors: dict[PartitionId, JournalEntry] = {}
+    """Journal where each log starts and ends, so recovery does not take damage for a torn tail."""
+    log_starts: dict[PartitionId, JournalEntry] = {}
     ends: dict[PartitionId, JournalEntry] = {}
     for name, size_bytes in sorted(files.items()):
         if match := archive.SEGMENT.fullmatch(name):
             channel = ChannelId(UUID(match[1]), int(match[2]), int(match[3]))
-            floors.setdefault(channel[:2], JournalEntry(channel, LOG_START))
+            log_starts.setdefault(channel[:2], JournalEntry(channel, LOG_START))
             ends[channel[:2]] = JournalEntry(channel, size_bytes)
     disk.make_folder(layout.journal)
     journal = Journal(disk, layout.journal)
     journal.rotate()
-    journal.commit([*floors.values(), *ends.values()])
+    journal.commit([*log_starts.values(), *ends.values()])

@@ -1,1 +1,4 @@
-"""`headrace doctor`: whether this host suits a broker with these settings."""
+"""`headrace doctor`: checks that this host suits a broker with the given settings.
+
+Read `checks.py` first: it lists the checks, which the other modules implement by subject.
+"""

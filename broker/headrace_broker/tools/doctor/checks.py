@@ -1,4 +1,7 @@
-"""Every check, in the order in which they are shown. Where a start has a rule, they call it."""
+"""The list of `headrace doctor`'s checks, in the order in which they are shown.
+
+Where the broker enforces a rule at start-up, the check calls the same function.
+"""
 
 from headrace_broker.settings import Settings
 from headrace_broker.tools.doctor.data import check_data, running_broker

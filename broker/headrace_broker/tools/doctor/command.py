@@ -35,7 +35,7 @@ def doctor(*, as_json: Json = False, **options: Any) -> None:
     settings = load_settings(flags, os.environ, config)
     logging.disable()  # The broker's warnings come back as findings.
     from headrace_broker.tools.doctor.checks import (
-        examine,  # Here, so that --help need not wait for it.
+        examine,  # Imported late, to keep --help fast.
     )
 
     findings = examine(settings)
@@ -49,7 +49,7 @@ def doctor(*, as_json: Json = False, **options: Any) -> None:
         raise typer.Exit(1)
 
 
-# Its options are those of `serve`, whatever they come to be, and --json.
+# Give `doctor` every option of `serve`, plus --json, so that the two cannot drift apart.
 doctor.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [*inspect.signature(serve).parameters.values(), inspect.signature(doctor).parameters["as_json"]]
 )

@@ -1,4 +1,4 @@
-"""The data folder, and the broker that may be running in it."""
+"""Checks of the data folder and its disk, and finding a broker that is running in the folder."""
 
 import shutil
 from collections.abc import Iterator
@@ -23,7 +23,11 @@ _NETWORKED = ("nfs", "nfs4", "cifs", "smb3", "9p", "fuse.sshfs")
 
 
 def running_broker(settings: Settings) -> psutil.Process | None:
-    """Find it by its open files: to try the lock could turn away a broker that is starting."""
+    """Return the process of the broker that is using the data folder, if any.
+
+    The process is confirmed by its open files, since trying the lock could make a starting broker
+    fail.
+    """
     with suppress(OSError, ValueError, psutil.Error):
         lock = FolderLayout(settings.data_dir).lock.resolve()
         process = psutil.Process(int(lock.read_text()))
@@ -33,7 +37,7 @@ def running_broker(settings: Settings) -> psutil.Process | None:
 
 
 def last_runs(settings: Settings) -> list[RunRecord]:
-    """Return each shard's. Raises `StartupError` and `OSError`."""
+    """Return each shard's record of its last run. Raises `StartupError` or `OSError`."""
     layouts = map(FolderLayout(settings.data_dir).shard, range(settings.shards))
     return [run for layout in layouts if (run := read_run(LocalDisk(), layout))]
 
@@ -64,13 +68,13 @@ def check_data(settings: Settings, running: psutil.Process | None) -> Iterator[C
 def _check_disk(settings: Settings) -> CheckResult:
     there = nearest(settings.data_dir)
     mount, usage = mount_of(there), shutil.disk_usage(there)
-    floor_bytes = settings.min_free_disk
-    if floor_bytes is None:
-        floor_bytes = auto_min_free(usage.total)
+    min_free_bytes = settings.min_free_disk
+    if min_free_bytes is None:
+        min_free_bytes = auto_min_free(usage.total)
     free = f"{format_size(usage.free)} free on {mount.filesystem} at {mount.point}"
-    if usage.free <= floor_bytes:
+    if usage.free <= min_free_bytes:
         return _DISK.fail(
-            f"{free}, and producers are refused at {format_size(floor_bytes)}",
+            f"{free}, and producers are refused at {format_size(min_free_bytes)}",
             "free some space, lower min_free_disk, or choose another --data-dir",
         )
     if mount.is_memory:

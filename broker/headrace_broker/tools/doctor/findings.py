@@ -1,4 +1,4 @@
-"""What a check reports."""
+"""The results that `headrace doctor`'s checks report."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,7 +9,7 @@ from headrace.errors import Error
 class CheckStatus(StrEnum):
     OK = "ok"
     WARN = "warn"
-    """A broker would run, but slowly, or at a risk that may be meant."""
+    """A broker would run, but slowly, or with a risk that the operator may have chosen."""
     FAIL = "fail"
     """A broker would not start, or would not work."""
 
@@ -24,7 +24,7 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class Check:
-    """Makes the findings of one subject. All but `ok` must come with a fix."""
+    """A named check, which makes its own `CheckResult`s. All but `ok` must come with a fix."""
 
     name: str
 
@@ -38,6 +38,6 @@ class Check:
         return CheckResult(self.name, CheckStatus.FAIL, found, fix)
 
     def refusal(self, error: Error) -> CheckResult:
-        """Report what a start would raise, whose message is the cause and then the fix."""
+        """Report an error that start-up would raise. Its message has the form "cause; fix"."""
         cause, _, fix = str(error).partition("; ")
         return self.fail(cause, fix or "change that setting")

@@ -1,4 +1,8 @@
-"""The hot tier: its room, whether it is persistent, and how it is flushed."""
+"""Checks of the hot tier: whether it fits, whether it is persistent, and how it is flushed.
+
+The hot tier is persistent on a DAX filesystem, which maps persistent memory directly. Anywhere
+else, such as in /dev/shm, it is *emulated*.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,7 +29,7 @@ def check_hot_tier(settings: Settings) -> Iterator[CheckResult]:
     parent = (settings.hot_dir or default_parent(FolderLayout(settings.data_dir))).absolute()
     there, cause, dax = nearest(parent), obstacle(parent), False
     try:
-        dax = not cause and is_dax(there)  # Its probe is a file with no name.
+        dax = not cause and is_dax(there)  # The probe leaves no file behind.
     except OSError as error:
         cause = f"cannot map a file in {there}: {error.strerror}"
     if cause:
@@ -60,9 +64,9 @@ def _check_room(settings: Settings, parent: Path, mount: Mount, *, dax: bool) ->
 
 
 def _held_bytes(settings: Settings, there: Path) -> int:
-    """Return what this data folder's last run still holds there, which a start would free."""
+    """Return the size of the last run's hot blocks on this filesystem, which a start would free."""
     total_bytes = 0
-    with suppress(StartupError, OSError):  # The data folder's check reports those.
+    with suppress(StartupError, OSError):  # `check_data` reports these errors.
         for run in last_runs(settings):
             for file in Path(run.hot_folder).glob("*"):
                 with suppress(FileNotFoundError):
@@ -74,7 +78,11 @@ def _held_bytes(settings: Settings, there: Path) -> int:
 def judge_dax(
     parent: Path, mount: Mount, *, dax: bool, devices: list[Path], is_with_data: bool = False
 ) -> CheckResult:
-    """A hot tier in the data folder is meant to be on its disk, as in the container image."""
+    """Warn if the hot tier is emulated where the operator probably meant it to be persistent.
+
+    `is_with_data` says that the hot tier is in the data folder, as in the container image. It is
+    then meant to be on that disk, which deserves no warning.
+    """
     if dax:
         return _DAX.ok(f"{parent} is on DAX, so the hot tier is persistent")
     if mount.device.startswith("/dev/pmem"):

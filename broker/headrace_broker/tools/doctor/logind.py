@@ -1,4 +1,5 @@
-"""systemd's RemoveIPC, which deletes a user's files in /dev/shm when they last log out."""
+"""The check of systemd's RemoveIPC, which deletes a user's files in /dev/shm at their last
+logout."""
 
 import os
 import pwd
@@ -11,7 +12,8 @@ from headrace_broker.tools.doctor.findings import Check, CheckResult
 _CHECK = Check("RemoveIPC")
 _LAST_SYSTEM_UID = 999
 _FOLDERS = ("usr/lib/systemd", "usr/local/lib/systemd", "run/systemd", "etc/systemd")
-"""A file in a later one replaces the file of that name in an earlier one."""
+"""Where logind's settings are. A file in a later folder overrides its namesake in an earlier
+one."""
 _SETTING = re.compile(r"^[ \t]*RemoveIPC[ \t]*=[ \t]*(\w+)", re.MULTILINE)
 _OFF = ("0", "no", "n", "false", "f", "off")
 

@@ -1,6 +1,6 @@
-"""The ports, who may reach them, and the address that clients are told.
+"""Checks of the listeners: their ports, who may reach them, and the advertised addresses.
 
-Each port is bound for a moment, and nothing is connected to. An advertised name is not looked up,
+Each port is bound for a moment, and no connection is made. An advertised name is not looked up,
 since it is the clients' resolver that must know it.
 """
 
@@ -76,7 +76,8 @@ def _check_access(settings: Settings, listeners: list[socket.socket]) -> CheckRe
         check_exposure(settings, listeners)
         Tls(settings)
         if not (settings.etcd or os.path.lexists(FolderLayout(settings.data_dir).metadata)):
-            check_rules(settings)  # To read those of a used folder would write to its database.
+            # Only for a new folder: reading an existing folder's users would write to its database.
+            check_rules(settings)
     except StartupError as error:
         return _ACCESS.refusal(error)
     if all(is_loopback(listener.getsockname()[0]) for listener in listeners):
@@ -93,7 +94,10 @@ def _check_access(settings: Settings, listeners: list[socket.socket]) -> CheckRe
 def judge_advertised(
     bound: str, given: Address | None, own_addresses: Collection[str], *, setting: str
 ) -> CheckResult:
-    """Only a warning where a proxy or a published port could make it right."""
+    """Check an advertised address against the address that the listener is bound to.
+
+    A mismatch is only a warning, since a proxy or a published container port could make it right.
+    """
     if given is None:
         return _ADVERTISED.ok(f"clients are told {'where they came' if _is_any(bound) else bound}")
     host = given.host

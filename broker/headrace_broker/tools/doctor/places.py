@@ -1,4 +1,4 @@
-"""Facts about a folder that may not exist yet."""
+"""The mount and the permissions of a folder that may not exist yet."""
 
 import os
 from pathlib import Path
@@ -21,7 +21,8 @@ class Mount(NamedTuple):
 
 def mount_of(folder: Path) -> Mount:
     path, found = folder.resolve(), Mount("", Path("/"), "an unknown filesystem")
-    for each in psutil.disk_partitions(all=True):  # Of two at one point, the later is on top.
+    # Of two mounts at one point, the later hides the earlier.
+    for each in psutil.disk_partitions(all=True):
         point = Path(each.mountpoint)
         if path.is_relative_to(point) and point.is_relative_to(found.point):
             found = Mount(each.device, point, each.fstype)
@@ -29,12 +30,12 @@ def mount_of(folder: Path) -> Mount:
 
 
 def nearest(folder: Path) -> Path:
-    """Return the folder, or else the closest thing above it that this user can see."""
+    """Return the folder if it exists, or else its closest ancestor that this user can see."""
     return next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
 
 
 def obstacle(folder: Path) -> str | None:
-    """Return why this user could not make the folder, or files in it."""
+    """Return why this user could not create the folder or files in it, or None if they could."""
     there = nearest(folder)
     if not os.path.isdir(there):  # noqa: PTH112  `Path.is_dir` raises where this says no.
         return f"{there} is not a folder"

@@ -1,4 +1,4 @@
-"""What a broker's process would have: the C module, and enough open files."""
+"""Checks of what a broker's process needs: the C extension, and a high enough open file limit."""
 
 import resource
 from importlib import import_module
@@ -23,7 +23,7 @@ def check_kernel() -> CheckResult:
 
 
 def check_file_limit(settings: Settings) -> CheckResult:
-    raise_file_limit()  # This process's own, as a broker does.
+    raise_file_limit()  # Raise this process's limit, as a broker would at start-up.
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     connections = ConnectionQuotas(settings).max_connections
     found = f"a limit of {files:,} allows {connections:,} connections"

@@ -38,37 +38,37 @@ Names = Annotated[
 def add(name: Name, broker: Broker = DEFAULT_ADDRESS, data_dir: Folder = None) -> None:
     """Add a user, with no rights."""
     check_user_name(name)
-    with open_rule_store(broker, data_dir) as register:
-        if name in register.users():
+    with open_rule_store(broker, data_dir) as store:
+        if name in store.users():
             raise InvalidArgument(f"user {name!r} exists; see `headrace user password`")
-        register.set_password(name, _ask_password(name))
+        store.set_password(name, _ask_password(name))
     print(f"Added {name}.")
 
 
 @app.command()
 def password(name: Name, broker: Broker = DEFAULT_ADDRESS, data_dir: Folder = None) -> None:
     """Change a password, and end the sessions that used the old one."""
-    with open_rule_store(broker, data_dir) as register:
-        if name not in register.users():
-            raise _no_such_user(name, register)
-        register.set_password(name, _ask_password(name))
+    with open_rule_store(broker, data_dir) as store:
+        if name not in store.users():
+            raise _no_such_user(name, store)
+        store.set_password(name, _ask_password(name))
     print(f"Changed the password of {name}.")
 
 
 @app.command()
 def remove(name: Name, broker: Broker = DEFAULT_ADDRESS, data_dir: Folder = None) -> None:
     """Remove a user's password and rights, and end their sessions. Denials stay."""
-    with open_rule_store(broker, data_dir) as register:
+    with open_rule_store(broker, data_dir) as store:
         acls = [
             acl
-            for acl in register.acls()
+            for acl in store.acls()
             if (acl.principal, acl.permission) == (f"User:{name}", ALLOW)
         ]
-        if not ((has_password := name in register.users()) or acls):
-            raise _no_such_user(name, register)
-        register.change_acls(acls, present=False)
+        if not ((has_password := name in store.users()) or acls):
+            raise _no_such_user(name, store)
+        store.change_acls(acls, present=False)
         if has_password:
-            register.remove_password(name)
+            store.remove_password(name)
     print(f"Removed {printable(name)}.")
 
 
@@ -77,8 +77,8 @@ def list_users(
     broker: Broker = DEFAULT_ADDRESS, data_dir: Folder = None, as_json: Json = False
 ) -> None:
     """List the users and their rights. Super users need none."""
-    with open_rule_store(broker, data_dir) as register:
-        passwords, acls = register.users(), sorted(register.acls())
+    with open_rule_store(broker, data_dir) as store:
+        passwords, acls = store.users(), sorted(store.acls())
     rights: dict[str, list[dict[str, str]]] = {name: [] for name in passwords}
     for acl in acls:
         rights.setdefault(acl.principal.removeprefix("User:"), []).append(describe(acl))
@@ -118,19 +118,19 @@ def change(
         Resource.CLUSTER: [CLUSTER_NAME] * cluster,
     }
     acls, grants = make_acls(name, rights, names, deny=deny), context.info_name == "grant"
-    with open_rule_store(broker, data_dir) as register:
-        if not grants and not (acls := acls.intersection(register.acls())):
+    with open_rule_store(broker, data_dir) as store:
+        if not grants and not (acls := acls.intersection(store.acls())):
             raise InvalidArgument(f"{name!r} has no such ACL; see `headrace user list`")
-        register.change_acls(acls, present=grants)
-        if grants and name != "*" and name not in (known := register.users()):
+        store.change_acls(acls, present=grants)
+        if grants and name != "*" and name not in (known := store.users()):
             hint = did_you_mean(name, known) or "see `headrace user add`"
             note = f"note: {name!r} has no password, and can log in only by certificate; {hint}"
             print(note, file=sys.stderr)
     print(f"{'Added' if grants else 'Removed'} {len(acls)} ACL(s).")
 
 
-def _no_such_user(name: str, register: RuleStore) -> InvalidArgument:
-    fix = did_you_mean(name, register.users()) or "see `headrace user list`"
+def _no_such_user(name: str, store: RuleStore) -> InvalidArgument:
+    fix = did_you_mean(name, store.users()) or "see `headrace user list`"
     return InvalidArgument(f"there is no user {name!r}; {fix}")
 
 

@@ -1,4 +1,7 @@
-"""ACLs, as `headrace user` reads and shows them."""
+"""Converting between Kafka ACLs and the words that `headrace user` accepts and prints.
+
+A *right* is the command's word for an ACL operation, such as `read` or `describe-configs`.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -26,7 +29,10 @@ RIGHTS = {word(operation): operation for operation in _MEANINGFUL[Resource.TOPIC
 def make_acls(
     user: str, rights: Sequence[str], names: Mapping[Resource, Sequence[str]], *, deny: bool
 ) -> set[Acl]:
-    """Pair each resource with those of the rights that mean something for it."""
+    """Return an ACL for each named resource and each right that applies to its resource type.
+
+    Raises `InvalidArgument` if no resource is named, or if no right applies to one of the types.
+    """
     operations = list(map(_operation, ",".join(rights).split(",")))
     acls = {
         Acl(resource, *_pattern(name), f"User:{user}", "*", operation, DENY if deny else ALLOW)

@@ -1,4 +1,4 @@
-"""The two places where users and ACLs can be edited."""
+"""Access to users and ACLs, through a running broker or directly in a stopped one's data folder."""
 
 import asyncio
 import secrets
@@ -31,10 +31,12 @@ from headrace_broker.metadata.store_image import image_of
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.layout import FolderLayout
 
-kafka: Any = confluent_admin  # It does not export the names that it documents.
+kafka: Any = confluent_admin  # confluent_kafka does not export the names that it documents.
 
 
 class RuleStore(Protocol):
+    """The operations that `headrace user` needs on users and ACLs, wherever they are kept."""
+
     def users(self) -> dict[str, list[Mechanism]]: ...
     def acls(self) -> Collection[Acl]: ...
     def set_password(self, name: str, password: bytes) -> None: ...
@@ -44,8 +46,13 @@ class RuleStore(Protocol):
 
 @contextmanager
 def open_rule_store(address: str, data_dir: Path | None) -> Iterator[RuleStore]:
+    """Connect to the broker at `address` or, given `data_dir`, lock and open that folder.
+
+    The rules are in the folder's `cluster.db`, or in `metadata.db` if the folder has not yet been
+    migrated to a metadata store. The folder of a broker that uses etcd is refused.
+    """
     if data_dir is None:
-        yield _Running(Bootstrap(address))
+        yield _RunningBrokerRules(Bootstrap(address))
         return
     require_owner(data_dir)
     with (
@@ -54,13 +61,13 @@ def open_rule_store(address: str, data_dir: Path | None) -> Iterator[RuleStore]:
     ):
         node_identity = read_node_identity(metadata)
         if not (node_identity and node_identity.is_migrated):
-            yield _Stopped(metadata)
+            yield _StoppedFolderRules(metadata)
         elif node_identity.on_etcd or not layout.store.exists():
             raise InvalidArgument(
                 f"{data_dir} is part of a cluster, which keeps the users; leave out --data-dir"
             )
         else:
-            yield _Stopped(_EmbeddedRules(layout, metadata, node_identity))
+            yield _StoppedFolderRules(_EmbeddedRules(layout, metadata, node_identity))
 
 
 class _EmbeddedRules:
@@ -88,22 +95,25 @@ class _EmbeddedRules:
                 finally:
                     following.cancel()
                     await asyncio.wait([following])
-                # Or a recovery of the store would bring back a user who is now removed.
+                # Update the folder's copy of the store too, or recovering the store from that copy
+                # would bring back a removed user.
                 save_image(self._metadata, image_of((await list_state(cache.store)).entries))
 
         asyncio.run(change())
 
 
-class _Stopped:
-    def __init__(self, keeper: RuleRecords[None]) -> None:
-        self._keeper = keeper
+class _StoppedFolderRules:
+    """A `RuleStore` that edits the records in a stopped broker's data folder."""
+
+    def __init__(self, records: RuleRecords[None]) -> None:
+        self._records = records
 
     def users(self) -> dict[str, list[Mechanism]]:
-        users = load_rules(self._keeper).users
+        users = load_rules(self._records).users
         return {name: [each.mechanism for each in keys] for name, keys in users.items()}
 
     def acls(self) -> Collection[Acl]:
-        return load_rules(self._keeper).acls.all
+        return load_rules(self._records).acls.all
 
     def set_password(self, name: str, password: bytes) -> None:
         salts = {mechanism: secrets.token_bytes(SALT_BYTES) for mechanism in Mechanism}
@@ -113,17 +123,17 @@ class _Stopped:
             )
             for mechanism, salt in salts.items()
         ]
-        store_users(self._keeper, {name: keys})
+        store_users(self._records, {name: keys})
 
     def remove_password(self, name: str) -> None:
-        store_users(self._keeper, {name: ()})
+        store_users(self._records, {name: ()})
 
     def change_acls(self, acls: Collection[Acl], *, present: bool) -> None:
-        store_acls(self._keeper, acls, present=present)
+        store_acls(self._records, acls, present=present)
 
 
-class _Running:
-    """By Kafka's own calls. A password is salted here, and never travels."""
+class _RunningBrokerRules:
+    """A `RuleStore` that uses Kafka's admin API. Passwords are hashed here, and never sent."""
 
     def __init__(self, target: Bootstrap) -> None:
         target.check()

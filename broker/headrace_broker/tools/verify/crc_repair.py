@@ -1,12 +1,12 @@
-"""Correcting single flipped bits, by the checks that stored bytes carry.
+"""Correcting single flipped bits, by the checksums that stored bytes carry.
 
-Only `headrace verify` corrects anything. A broker that meets one of these flips reports it, and
+Only `headrace verify --repair` corrects anything. A broker that meets a flipped bit reports it, and
 either refuses that batch or refuses to start.
 
-A flip in the journal, in a receipt or in a hot block's header is a `Correction` of one byte. A
-repair makes it in place and before recovery, which then reads the file as it was written. A power
-cut leaves that byte either old or new. A damaged batch may have copies in its segment file, the
-journal and the hot tier, so it is mended after recovery, by replacing its segment.
+A flip in the journal, in a `.remote` file or in a hot block's header becomes a `Correction` of one
+byte. A repair applies it in place and before recovery, which then reads the file as it was written.
+A power cut leaves that byte either old or new. A damaged batch may have copies in its segment file,
+the journal and the hot tier, so it is mended after recovery, by replacing its segment.
 """
 
 from collections.abc import Iterator
@@ -25,11 +25,12 @@ from headrace_broker.tiers.journal import Cause, Flaw, Journal
 
 _MAX_BATCH_BYTES = 128 * MIB
 _MAX_CORRECTED_BYTES = 16 * KIB
-"""In a batch up to this size, wider damage passes for one flip less than once in 30,000 times."""
+"""The largest batch in which a flipped bit is corrected. Up to this size, wider damage is mistaken
+for one flip less than once in 30,000 times."""
 
 
 class Correction(NamedTuple):
-    """One byte of a file, as it was written."""
+    """The original value of one byte of a file."""
 
     path: Path
     position: int
@@ -61,8 +62,8 @@ def _is_flip(flaw: Flaw) -> bool:
         return False
     if flaw.cause is Cause.DAMAGE or flaw.entry is None:
         return True
-    # A tear can pass for a flip. Once "corrected" it would win over the hot tier's good copy, so
-    # the checksums of the entry's batches must agree.
+    # A torn write can look like a flip. Once "corrected" it would override the hot tier's good
+    # copy, so the correction counts only if the entry's batches then pass their own checksums.
     data = memoryview(bytearray(flaw.entry.parts[0]))
     data[flaw.flipped_bit // 8] ^= 1 << flaw.flipped_bit % 8
     intact = (batch for head, batch in batches.split_batches(data) if _is_intact(head, batch))
@@ -74,7 +75,7 @@ def _is_intact(header: batches.Header, batch: memoryview) -> bool:
 
 
 def correct_receipt(disk: Disk, path: Path) -> Iterator[Correction]:
-    """Correct the flips in a receipt's label and body on `disk`, and yield each."""
+    """Correct the flips in a `.remote` file's label and body on `disk`, and yield each."""
     data = disk.read(path, 0, disk.size(path))
     body_bytes = max(len(data) - remote_metadata.BODY_AT - CRC_BYTES, 0)
     for position, size_bytes in (
@@ -106,7 +107,12 @@ def correct_block(path: Path, view: memoryview) -> tuple[memoryview, list[Correc
 
 
 def mend_batch(source: SegmentBytes, damage: Damage, max_epoch: int) -> memoryview | None:
-    """Return the batch as it was, if the damage lies outside its checksum or is one small flip."""
+    """Return a damaged batch as it was written, or None if it cannot be restored.
+
+    The base offset, leader epoch and magic byte, which the checksum does not cover, are set again;
+    an impossible epoch becomes `max_epoch`. Within the checksum's reach, one flipped bit is
+    corrected if the batch is small enough.
+    """
     if not HEADER_BYTES <= damage.size_bytes <= _MAX_BATCH_BYTES:
         return None
     batch = memoryview(bytearray(source.read(damage.position, damage.size_bytes)))

@@ -1,4 +1,4 @@
-"""Disks for looking at damage: one that reads past bad sectors, and one that changes nothing."""
+"""Two `Disk`s for examining damage: one reads past bad sectors, and one keeps writes in memory."""
 
 import errno
 from collections import defaultdict
@@ -11,7 +11,7 @@ from headrace_broker.tiers.disk import LocalDisk
 
 
 class SalvagingDisk(LocalDisk):
-    """A page that cannot be read comes as zeros, which makes it damage like any other."""
+    """A local disk that reads an unreadable page as zeros, which makes it damage like any other."""
 
     def read(self, path: Path, position: int, size_bytes: int) -> memoryview:
         try:
@@ -29,20 +29,26 @@ class SalvagingDisk(LocalDisk):
 
 @dataclass
 class _File:
+    """An overlay's file: a prefix of a real file, with writes laid over it in order."""
+
     source: Path
     source_bytes: int
-    """How much of the real file shows."""
+    """How many bytes of the real file show through."""
     size_bytes: int
     writes: list[tuple[int, memoryview]] = field(default_factory=list)
 
 
 class Overlay:
-    """A `Disk` whose changes stay in memory. It keeps the views that it is given, not copies."""
+    """A copy-on-write `Disk` whose changes stay in memory.
+
+    `write` keeps the views that it is given, not copies, so their bytes must not change.
+    """
 
     def __init__(self, real: Disk) -> None:
         self.real = real
         self._folders: defaultdict[Path, dict[str, _File | None]] = defaultdict(dict)
-        """What differs from the real disk. None is a file that has been removed."""
+        """The files that have been opened or changed, by folder and name. None is a removed
+        file."""
 
     def _open(self, path: Path) -> _File:
         files = self._folders[path.parent]
@@ -79,7 +85,10 @@ class Overlay:
         return memoryview(data)
 
     def overruled(self, path: Path) -> list[int]:
-        """Return where writes have contradicted the real file. Zeros there were never written."""
+        """Return the positions at which the overlay's writes contradict the real file.
+
+        A zero in the real file does not count, since it may be a byte that was never written.
+        """
         file, found = self._open(path), set()
         for at, part in file.writes:
             if at < file.source_bytes:

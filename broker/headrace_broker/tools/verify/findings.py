@@ -12,23 +12,26 @@ from headrace_broker.tools.verify.gaps import Gap, Mended
 
 
 class RepairAction(StrEnum):
-    """What a repair would do."""
+    """What a repair would do about one finding."""
 
     MEND = "mend"
-    """Nothing is lost."""
+    """Fix the damage, losing nothing."""
     DROP = "drop"
-    """What it held is lost, and the rest goes on without it."""
+    """Give up what the damaged bytes held, and keep the rest."""
     NONE = "none"
+    """Nothing: the operator must act, and until then `--repair` changes nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DamageReport:
+    """One finding: what is wrong, where it is, and what a repair would do."""
+
     problem: str
     remedy: RepairAction
     file: Path
     position: int = 0
     size_bytes: int | None = None
-    """None for all that follows."""
+    """The size of the damage, or None for the rest of the file."""
     topic: str | None = None
     partition: int | None = None
     start_offset: int | None = None
@@ -48,11 +51,15 @@ class DamageReport:
 
 
 class Rewrite(NamedTuple):
+    """A segment that a repair must rewrite, and what replaces each damaged range, in order."""
+
     segment: FoundSegment
     patches: list[Mended | Gap]
 
 
 class Evicted(NamedTuple):
+    """A segment that only object storage has. `receipt` is the path of its `.remote` file."""
+
     topic: str | None
     receipt: Path
     segment: FoundSegment
@@ -60,16 +67,19 @@ class Evicted(NamedTuple):
 
 @dataclass
 class VerifyReport:
+    """The result of surveying a data folder: the findings, the repair plan and some totals."""
+
     damage: list[DamageReport] = field(default_factory=list)
     torn: list[DamageReport] = field(default_factory=list)
-    """What an unclean stop explains. It was never durable, and any start discards it."""
+    """Torn writes, which an unclean stop explains. They were never durable, and start-up discards
+    them."""
     corrections: list[Correction] = field(default_factory=list)
     """Flipped bits outside the segments, which a repair corrects before it runs recovery."""
     rewrites: list[Rewrite] = field(default_factory=list)
     discards: list[Path] = field(default_factory=list)
-    """Damaged files that a start can do without."""
+    """Damaged files that the broker can do without, and that a repair removes."""
     evicted: list[Evicted] = field(default_factory=list)
-    """The segments that only object storage has. They do not count below."""
+    """The segments that only object storage has. `records` and `size_bytes` leave them out."""
     objects_checked: bool = False
     stopped_cleanly: bool = True
     partitions: int = 0
@@ -78,7 +88,7 @@ class VerifyReport:
 
     @classmethod
     def combined(cls, surveys: Collection["VerifyReport"]) -> "VerifyReport":
-        """Return what several shards' surveys have to report."""
+        """Merge the findings and totals of several shards, leaving out their repair plans."""
         return cls(
             damage=[finding for each in surveys for finding in each.damage],
             torn=[finding for each in surveys for finding in each.torn],
@@ -96,4 +106,5 @@ class VerifyReport:
         return sum(each.segment.summary.size_bytes for each in self.evicted)
 
     def add_unless_torn(self, finding: DamageReport) -> None:
+        """Add a finding as damage after a clean stop, and as a torn write after an unclean one."""
         (self.damage if self.stopped_cleanly else self.torn).append(finding)

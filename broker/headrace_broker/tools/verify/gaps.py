@@ -1,9 +1,11 @@
-"""What takes the place of damaged batches.
+"""Planning the batches that replace those that cannot be mended.
 
-As after compaction, empty batches hold the offsets of those that are lost. But one may have been a
-marker, and without it a transaction would share the fate of its producer's next. So where that fate
-would be wrong, the gap ends with a marker. The sidecar tells how the transaction really ended,
-unless it was made after the damage. Then it is aborted, since aborted records must never be served.
+As after compaction, empty batches keep the offsets of the lost ones. But a lost batch may have been
+a transaction marker, and without it the transaction would take the outcome of its producer's next
+one. Where that outcome would be wrong, the gap ends with a new marker.
+
+The index file tells how the transaction really ended, unless it was built after the damage. In that
+case the transaction is aborted, since aborted records must never be served.
 """
 
 from collections import defaultdict
@@ -24,26 +26,32 @@ _EMPTY = batches.read_header(batches.build_batch([], timestamp=NO_TIMESTAMP))
 
 
 class Mended(NamedTuple):
+    """A damaged range, and the original batch that was recovered from it."""
+
     damage: Damage
     batch: memoryview
 
 
 @dataclass
 class Gap:
+    """A damaged range whose records are lost, and the markers to write in its place."""
+
     damage: Damage
     leader_epoch: int
     is_recorded: bool
-    """Whether the sidecar knows the markers that were here."""
+    """Whether the index file predates the damage, and so knows of any aborts that were here."""
     interrupts: bool
     """Whether a transaction that was open may have ended here."""
     endings: list[tuple[bool, Header]] = field(default_factory=list)
-    """Whether each marker commits, and the last batch of its transaction."""
+    """The markers to write: whether each commits, and the last batch of its transaction."""
     doubtful: int = 0
-    """How many of them abort for want of knowing."""
+    """How many of the markers abort only because the real outcome is unknown."""
 
     def batches(self) -> Iterator[memoryview]:
+        """Yield the replacement: empty batches and then markers, which cover the lost offsets."""
         start, end = self.damage.base_offset, self.damage.end_offset
-        endings = sorted(self.endings)[: end - start]  # Aborts first, should room run out.
+        # Each marker needs an offset. If there are too few, the aborts get them.
+        endings = sorted(self.endings)[: end - start]
         end -= len(endings)
         for offset in range(start, end, _MAX_SPAN):
             delta = min(end - offset, _MAX_SPAN) - 1
@@ -66,7 +74,11 @@ def _may_hide_marker(damage: Damage, first: Header | None) -> bool:
 
 
 class Gaps:
-    """It is told of a partition's batches in order. Its gaps are complete after `finish`."""
+    """The planner of one partition's gaps, which tracks open transactions along the log.
+
+    Call `see`, `skip` and `lose` in offset order. The gaps' markers are complete only after
+    `finish`, since they depend on each producer's next marker.
+    """
 
     def __init__(self, found: FoundPartition) -> None:
         self._aborts = Aborts(each for s in found.segments for each in s.summary.aborted)
@@ -76,6 +88,7 @@ class Gaps:
         self._waiting: defaultdict[int, list[tuple[Gap, Header]]] = defaultdict(list)
 
     def see(self, header: Header, batch: memoryview) -> None:
+        """Account for an intact batch."""
         self._leader_epoch = header.leader_epoch
         if header.attributes & CONTROL_BIT:
             self._open.pop(header.producer_id, None)
@@ -85,7 +98,8 @@ class Gaps:
             self._open[header.producer_id] = header
 
     def skip(self, unseen: SegmentSummary, after: ProducerStates) -> None:
-        """Go on past a segment whose batches are not at hand, by what is recorded of it."""
+        """Account for a segment that only object storage has, from its summary and producer
+        state."""
         self._leader_epoch = unseen.epochs[-1][0] if unseen.epochs else self._leader_epoch
         for id, last in list(self._open.items()):
             if after.open.get(id, unseen.end_offset) > last.base_offset:
@@ -97,7 +111,7 @@ class Gaps:
             self._open.setdefault(id, first._replace(producer_epoch=after.epoch(id)))
 
     def lose(self, damage: Damage, first: Header | None, *, is_recorded: bool) -> Gap:
-        """`first` is the header that the damaged bytes begin with."""
+        """Return the gap for a lost range. `first` is the header that its bytes begin with."""
         interrupts = bool(self._open) and _may_hide_marker(damage, first)
         gap = Gap(damage, self._leader_epoch, is_recorded, interrupts)
         for producer_id, last in self._open.items() if interrupts else ():
@@ -109,6 +123,10 @@ class Gaps:
             self._settle(producer_id, None)
 
     def _settle(self, producer_id: int, next_commits: bool | None) -> None:
+        """Add markers to the gaps that interrupt a producer's transaction, where they are needed.
+
+        `next_commits` is the outcome of the producer's next marker, or None if the log has none.
+        """
         waiting = self._waiting.pop(producer_id)
         is_recorded = all(gap.is_recorded for gap, _ in waiting)
         for gap, last in waiting:

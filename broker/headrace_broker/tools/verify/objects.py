@@ -1,4 +1,4 @@
-"""Checking that object storage has every byte of the evicted segments, as it was."""
+"""`headrace verify --objects`: reading evicted segments back, and checking their checksums."""
 
 import asyncio
 
@@ -9,7 +9,10 @@ from headrace_broker.tools.verify.findings import DamageReport, RepairAction, Ve
 
 
 def check_objects(survey: VerifyReport, settings: Settings) -> None:
-    """Add what is wrong with the evicted segments. Raises `OSError` if that cannot be told."""
+    """Add a finding for each evicted segment whose objects are missing or damaged.
+
+    Raises `OSError` if object storage cannot be read.
+    """
     if settings.object_store is None:
         raise InvalidArgument("--objects needs object_store; give the broker's --config")
     from headrace_broker.tiers.s3 import BlockingS3Bucket

@@ -1,7 +1,13 @@
-"""Repair: keep the damaged bytes, correct flipped bits, recover, and rewrite damaged segments.
+"""`headrace verify --repair`: carrying out the plan that a survey has made.
 
-A correction changes one byte, and a segment is replaced as compaction replaces one. So a repair may
-be cut short at any step and run again.
+1. Copy the damaged bytes to a folder under `removed/`.
+2. Correct the flipped bits in the journal, `.remote` files and hot block headers.
+3. Remove `cluster.db` if it is damaged.
+4. Run recovery, filling in whatever is missing with zeros.
+5. Rewrite each damaged segment, and run recovery again to rebuild the index files.
+
+A correction changes one byte, and a segment is replaced atomically, as in compaction. So a repair
+may be interrupted at any step and run again.
 """
 
 from contextlib import closing, suppress
@@ -22,9 +28,12 @@ _COPY_BYTES = 4 * MIB
 
 
 def repair_folder(layout: FolderLayout, survey: VerifyReport, kept: Path) -> None:
-    """Keep the original bytes in the folder `kept`. `layout` must be held since its survey."""
+    """Repair a data folder, saving the original bytes in the folder `kept`.
+
+    The data folder's lock must have been held since the survey.
+    """
     disk = SalvagingDisk()
-    disk.remove(layout.reserve)  # For room. A start makes it again.
+    disk.remove(layout.reserve)  # Free the reserved disk space. Start-up reserves it again.
     keep_originals(disk, survey, kept)
     correct_bits(disk, survey)
     if any(finding.file == layout.store for finding in survey.damage):
@@ -35,13 +44,14 @@ def repair_folder(layout: FolderLayout, survey: VerifyReport, kept: Path) -> Non
 
 
 def _remove_store(disk: Disk, layout: FolderLayout) -> None:
-    """A start rebuilds the store from the folders' copies of it."""
+    """Remove the embedded metadata store, which start-up rebuilds from the data folders' copies."""
     for path in layout.store_files():
         disk.remove(path)
     disk.sync(layout.root)
 
 
 def keep_originals(disk: Disk, survey: VerifyReport, folder: Path) -> None:
+    """Durably copy the bytes of every finding into `folder`."""
     made = [each for each in (folder, *folder.parents) if not disk.names(each)]
     for each in reversed(made):
         disk.make_folder(each)
@@ -56,7 +66,10 @@ def keep_originals(disk: Disk, survey: VerifyReport, folder: Path) -> None:
 
 
 def correct_bits(disk: Disk, survey: VerifyReport) -> None:
-    """Call this before recovery, which would pass over the damage and then drop those files."""
+    """Apply the one-byte corrections.
+
+    This must precede recovery, which would skip the damaged parts and then remove those files.
+    """
     for correction in survey.corrections:
         correction.apply(disk)
 
@@ -68,19 +81,22 @@ def rewrite_logs(
     recovered: Recovered,
     survey: VerifyReport,
 ) -> None:
+    """Remove the files that are not needed, rewrite the damaged segments, and rebuild indexes."""
     for path in survey.discards:
         disk.remove(path)
         disk.sync(path.parent)
     if any(isinstance(patch, Gap) for each in survey.rewrites for patch in each.patches):
-        # This fences transactional producers, which might otherwise commit what is partly gone.
+        # Recording a loss fences transactional producers, which might otherwise commit a
+        # transaction that is partly gone.
         metadata.record_loss()
-    # From the last, because a rewrite can remove later sidecars, which their own gaps rely on.
+    # Go backwards: a rewrite can remove later segments' index files, and if the repair is
+    # interrupted, planning those segments' gaps again needs them.
     for rewrite in reversed(survey.rewrites):
         _replace(disk, layout, recovered, rewrite)
     for finding in survey.damage + survey.torn:
         if finding.file.suffix == index_file.SUFFIX:
             disk.remove(finding.file)
-    recover_logs(disk, layout, metadata, (), at_risk=False)  # This writes the sidecars.
+    recover_logs(disk, layout, metadata, (), at_risk=False)  # Rebuild the index files.
 
 
 def _replace(disk: Disk, layout: FolderLayout, recovered: Recovered, rewrite: Rewrite) -> None:
@@ -90,7 +106,7 @@ def _replace(disk: Disk, layout: FolderLayout, recovered: Recovered, rewrite: Re
     recovered.spill.supersede(id._replace(base_offset=end_offset))
     if any(isinstance(patch, Gap) and patch.interrupts for patch in rewrite.patches):
         for later in recovered.partitions[id[:2]].segments:
-            if later.id > id:  # Its transactions may now begin elsewhere.
+            if later.id > id:  # A new marker can change where a later segment's transactions begin.
                 disk.remove(layout.segment(later.id).with_suffix(index_file.SUFFIX))
     disk.sync(path.parent)
     disk.sync(layout.partitions)

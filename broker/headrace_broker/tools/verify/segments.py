@@ -1,4 +1,4 @@
-"""Checking every batch of a partition, as a start would leave it, and planning its repair."""
+"""Checking every batch of a partition, as recovery would leave it, and planning its repair."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
@@ -28,14 +28,14 @@ from headrace_broker.tools.verify.gaps import Gap, Gaps, Mended
 
 
 class Epochs:
-    """Which leader epochs a partition's batches may have. No checksum covers that field.
+    """The leader epochs that a partition's batches may have. No checksum covers that field.
 
-    No batch is later than the partition's epoch in the folder's copy of the store. A folder of the
-    first release has no copy, and there the segments' indexes are the only witness.
+    No batch's epoch is above the partition's epoch in the folder's copy of the metadata store. A
+    folder from the first release has no such copy, and there only the segments' indexes can tell.
     """
 
     def __init__(self, found: FoundPartition, current: int | None) -> None:
-        # A scan notes ANY_EPOCH for a batch whose own epoch is impossible.
+        # `survey._scan_mended` gives ANY_EPOCH to a batch whose own epoch is impossible.
         most = ANY_EPOCH - 1 if current is None else current
         starts = [at for each in found.segments for at in each.summary.epochs if at[0] <= most]
         self._epochs = [epoch for epoch, _ in starts]
@@ -50,6 +50,8 @@ class Epochs:
 
 
 class PartitionCheck:
+    """The check of one recovered partition. `run` adds its findings and rewrites to the report."""
+
     def __init__(
         self,
         survey: VerifyReport,
@@ -78,7 +80,7 @@ class PartitionCheck:
         for segment in self._segments:
             path = self._layout.segment(segment.id)
             self._check_index_file(path)
-            self._check_receipt(path)
+            self._check_remote_metadata(path)
             if segment.upload:
                 self._check_uploaded(path, segment)
                 continue
@@ -113,10 +115,10 @@ class PartitionCheck:
                 self._finding(problem=problem, remedy=RepairAction.MEND, file=path)
             )
 
-    def _check_receipt(self, segment: Path) -> None:
+    def _check_remote_metadata(self, segment: Path) -> None:
         try:
             remote_metadata.read(self._disk, segment)
-        except ValueError:  # If the segment is lost with it, that is a finding of its own.
+        except ValueError:  # If the segment is lost as a result, that is a separate finding.
             self._discard(
                 segment.with_suffix(remote_metadata.SUFFIX), "the upload's receipt is damaged"
             )
@@ -128,7 +130,8 @@ class PartitionCheck:
             self._gaps.skip(segment.summary, ProducerStates.decode(found.producers))
             evicted = Evicted(self._topic, path.with_suffix(remote_metadata.SUFFIX), segment)
             self._survey.evicted.append(evicted)
-            is_damaged = path.name in self._disk.names(path.parent)  # It has the wrong size.
+            # Recovery counts a segment that has a file as evicted only if the file's size is wrong.
+            is_damaged = path.name in self._disk.names(path.parent)
         else:
             is_damaged = bool(list(self._check_batches(path, segment)))
         if is_damaged:
@@ -149,6 +152,7 @@ class PartitionCheck:
             )
 
     def _check_batches(self, path: Path, segment: FoundSegment) -> Iterator[Mended | Gap]:
+        """Yield a replacement for each damaged range of a segment, and count its records."""
         summary, overruled = segment.summary, self._disk.overruled(path)
         source = file_source(self._disk, path, summary.end_offset)
         position, offset = 0, segment.id.base_offset
@@ -175,10 +179,14 @@ class PartitionCheck:
             self._survey.records += found[0].record_count
 
     def _patch(self, source: SegmentBytes, damage: Damage, *, is_recorded: bool) -> Mended | Gap:
+        """Mend a damaged batch if possible, or else plan a gap in its place."""
         first = source.header(damage.position)
-        claimed = first.base_offset if first and damage.size_bytes == source.end_position else -1
-        # A file of one batch that has another segment's offset may be that segment.
-        misplaced = claimed != damage.base_offset and claimed in self._base_offsets
+        stated_offset = (
+            first.base_offset if first and damage.size_bytes == source.end_position else -1
+        )
+        # A whole file that starts at another segment's base offset may be a misplaced copy of that
+        # segment, and must not be mended to fit here.
+        misplaced = stated_offset != damage.base_offset and stated_offset in self._base_offsets
         epoch = self._epochs.for_repair(damage.base_offset)
         if not misplaced and (batch := mend_batch(source, damage, epoch)):
             self._count((read_header(batch), batch))

@@ -1,7 +1,7 @@
-"""Finding a data folder's damage without changing a byte of it.
+"""The survey: finding a data folder's damage without changing a byte of it.
 
-Flipped bits are corrected on an overlay, and recovery then runs on it. So what is checked is what a
-repair would work from, after any kind of stop.
+Flipped bits are corrected on an in-memory overlay of the disk, and recovery then runs on that
+overlay. So the survey checks exactly what a repair would work from, however the broker stopped.
 """
 
 import shutil
@@ -42,7 +42,7 @@ from headrace_broker.tools.verify.segments import Epochs, PartitionCheck
 
 
 def survey_folder(layout: FolderLayout) -> VerifyReport:
-    """The folder must be held. Raises `OSError`."""
+    """Check one data folder, whose lock the caller must hold. Raises `OSError`."""
     disk, file = SalvagingDisk(), layout.metadata
     try:
         with _copy_of_metadata(disk, layout) as metadata:
@@ -59,6 +59,7 @@ def survey_folder(layout: FolderLayout) -> VerifyReport:
 
 
 def _check_store(layout: FolderLayout) -> list[DamageReport]:
+    """Check a temporary copy of the embedded metadata store, `cluster.db`."""
     if not layout.store.exists():
         return []
     with TemporaryDirectory(prefix="headrace-verify-") as scratch:
@@ -79,6 +80,7 @@ def _check_store(layout: FolderLayout) -> list[DamageReport]:
 
 
 def _check_altered(metadata: FolderMetadata, path: Path) -> list[DamageReport]:
+    """Report a `metadata.db` that fails its checksum. Raises `StartupError` if it is unusable."""
     if not metadata.was_altered:
         return []
     try:
@@ -96,7 +98,11 @@ def _check_altered(metadata: FolderMetadata, path: Path) -> list[DamageReport]:
 
 @contextmanager
 def _copy_of_metadata(disk: Disk, layout: FolderLayout) -> Iterator[FolderMetadata]:
-    """Opening the store itself would roll back a change that a crash had cut short."""
+    """Open a temporary copy of `metadata.db`.
+
+    Opening the original would change it, as SQLite rolls back a transaction that a crash
+    interrupted.
+    """
     with TemporaryDirectory(prefix="headrace-verify-") as scratch:
         copy = FolderLayout(Path(scratch))
         copy.partitions = layout.partitions
@@ -118,6 +124,7 @@ def survey_logs(
     *,
     stopped_cleanly: bool,
 ) -> VerifyReport:
+    """Check the journal, the hot blocks and every partition, and plan their repair."""
     survey, overlay = VerifyReport(stopped_cleanly=stopped_cleanly), Overlay(disk)
     topics = {topic.id: topic for topic in metadata.topics()}
     known = {layout.partition(t.id, n) for t in topics.values() for n in range(t.partitions)}
@@ -126,7 +133,7 @@ def survey_logs(
         problem = f"it belongs to no topic; restore {layout.metadata.name}, or move it elsewhere"
         survey.damage.append(DamageReport(problem=problem, remedy=RepairAction.NONE, file=folder))
     _note_flips(survey, "an entry", correct_journal(overlay, layout.journal))
-    _correct_receipts(survey, overlay, folders & known)
+    _correct_remote_metadata(survey, overlay, folders & known)
     blocks = _correct_blocks(survey, blocks)
     recovered = recover(overlay, layout, metadata.partitions(), blocks, fill=True)
     if folders and not disk.names(layout.journal):
@@ -152,7 +159,7 @@ def survey_logs(
 
 
 def _highest_epochs(metadata: FolderMetadata) -> dict[PartitionId, int]:
-    """Return the leader epoch that no batch can exceed, where the folder knows it."""
+    """Return each partition's highest possible leader epoch, where the folder records one."""
     if (node_identity := read_node_identity(metadata)) and node_identity.is_migrated:
         return leader_epochs(read_saved_image(metadata))
     topics = metadata.topics()
@@ -170,7 +177,9 @@ def _note_flips(survey: VerifyReport, subject: str, corrections: Iterable[Correc
         )
 
 
-def _correct_receipts(survey: VerifyReport, overlay: Overlay, folders: Iterable[Path]) -> None:
+def _correct_remote_metadata(
+    survey: VerifyReport, overlay: Overlay, folders: Iterable[Path]
+) -> None:
     for folder in sorted(folders):
         for name in overlay.names(folder):
             if name.endswith(remote_metadata.SUFFIX):
@@ -192,8 +201,9 @@ def _scan_mended(
 ) -> dict[PartitionId, FoundPartition]:
     """Return the partitions as recovery finds them once their batches are mended.
 
-    Gaps are planned from the transactions that recovery found, which a flipped marker falsifies.
-    The mended batches go to a second overlay, so that `overlay` still shows the damage.
+    Gaps are planned from the transactions that recovery found, and a flipped bit in a marker would
+    make those wrong. The mended batches go to a second overlay, so that `overlay` still shows the
+    damage.
     """
     mended, changed = Overlay(overlay), set()
     for id, found in partitions.items():
@@ -210,7 +220,7 @@ def _scan_mended(
 
 
 def _note_journal(survey: VerifyReport, flaw: Flaw) -> None:
-    """Whatever records the flaw has cost are found with their segments."""
+    """Report an unreadable journal entry. Any records lost with it are reported by segment."""
     problem = "an entry cannot be read"
     finding = DamageReport(
         problem=problem, remedy=RepairAction.MEND, file=flaw.path, position=flaw.position

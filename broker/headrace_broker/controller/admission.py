@@ -1,7 +1,10 @@
-"""Whether a broker may join the cluster in a store. This comes before it changes its data folder.
+"""The checks that decide whether a starting broker may join the cluster in a metadata store.
 
-The data folder is the authority. A store that is behind it is never followed: the broker either
-takes part in a recovery (`store_recovery.py`), or refuses to start and names `--recover`.
+Admission runs before the broker changes its data folder; `joining.py` follows it. If the store is
+empty and the folder has never belonged to a cluster, the broker founds one.
+
+The data folder is the authority, so a broker never follows a store that is behind its folder. It
+either takes part in a recovery (`store_recovery.py`), or refuses to start and suggests `--recover`.
 """
 
 import asyncio
@@ -40,16 +43,19 @@ _POLL_S = 0.2
 
 
 class NodeIdentity(msgspec.Struct, frozen=True):
-    """What a data folder remembers of its cluster."""
+    """A data folder's record of its cluster and node id, like Kafka's `meta.properties`."""
 
     cluster_id: str
     node_id: int
     on_etcd: bool
     folder_id: UUID
     is_migrated: bool = msgspec.field(default=False, name="has_arrived")
-    """Until then its topics are its own. From then on they are the cluster's."""
+    """Whether the folder's own metadata has been imported into the cluster's store. Until then the
+    folder defines its topics; afterwards the store does."""
     run_ids: tuple[UUID | None, ...] = ()
-    """What its `Member` record may have: the run that the last start found there, and its own."""
+    """The run ids that this broker's `BrokerRecord` may hold: the one that the last start found
+    there, and that start's own. Any other id means that the broker has since run on another folder.
+    """
 
 
 def read_node_identity(metadata: FolderMetadata) -> NodeIdentity | None:
@@ -64,6 +70,7 @@ def write_node_identity(metadata: FolderMetadata, node_identity: NodeIdentity | 
 
 
 def check_node_identity(node_identity: NodeIdentity | None, settings: Settings) -> None:
+    """Raise `StartupError` if the settings name another kind of store or another node id."""
     if node_identity is None:
         return
     whose = f"{settings.data_dir} holds broker {node_identity.node_id}'s part of a cluster"
@@ -76,16 +83,18 @@ def check_node_identity(node_identity: NodeIdentity | None, settings: Settings) 
 
 
 def has_rules(cache: MetadataCache) -> bool:
+    """Say whether the cluster has any users or ACLs."""
     return any(kind in RULE_KINDS for kind, _ in cache.cluster_records)
 
 
 def check_auth(cache: MetadataCache, identity: ClusterIdentity, settings: Settings) -> None:
-    """Refuse a broker that would let clients past the authentication of the others, or the reverse.
+    """Raise `StartupError` if this broker and its cluster disagree on whether `auth` is on.
 
-    Shards are exempt: one command starts them all, with the same settings.
+    A broker with `auth` off would let clients bypass the others' authentication. Only a cluster on
+    etcd is checked: one command starts all shards, with the same settings.
     """
     is_on = bool(settings.auth)
-    # A charter that does not say is taken to have auth on if the cluster has users or ACLs.
+    # If the cluster's identity does not record the setting, users or ACLs imply that it was on.
     was_on = has_rules(cache) if identity.has_auth is None else identity.has_auth
     if not settings.etcd or is_on == was_on:
         return
@@ -102,6 +111,8 @@ def check_auth(cache: MetadataCache, identity: ClusterIdentity, settings: Settin
 
 
 class Admission:
+    """One starting broker's search for its cluster: it joins, founds or begins to recover one."""
+
     def __init__(self, store: MetadataStore, metadata: FolderMetadata, settings: Settings) -> None:
         self._store = store
         self._settings = settings
@@ -111,24 +122,29 @@ class Admission:
         self._is_migrated = bool(node_identity and node_identity.is_migrated)
         self._topics: Sequence[LocalTopic] = [each for each in metadata.topics() if each.name]
         self._saved = read_saved_image(metadata)
-        # A member's folder with no image cannot tell that a store has been restored.
+        # Distrust the store if the operator asked for a recovery, or if this member has no saved
+        # image with which to detect that the store was restored.
         self._store_may_be_behind = store.is_shared and (
             settings.recover or (self._is_migrated and not self._saved)
         )
-        # A single broker has nobody to wait for and no address to get wrong, so it needs no flag.
+        # A single broker recovers without `--recover`: it has no other broker to wait for, and no
+        # store address that could be wrong.
         members = store_image.under(self._saved, MEMBERS).keys()
         is_single = not store.is_shared and members == {str(settings.node_id)}
         self._may_recover = settings.recover or is_single
 
     async def admit(self, stopping: asyncio.Event) -> Cluster:
-        """Raises `StartupError`, `StoreBehind` or `Unreachable`."""
+        """Return the cluster once this broker may join it, or take part in its recovery.
+
+        Raises `StartupError`, `StoreBehind` or `StoreUnavailable`.
+        """
         while not (cluster := await self._step(await list_state(self._store))):
             if stopping.is_set():
                 raise StartupError("stopped while waiting to join the cluster")
         return cluster
 
     async def _step(self, listing: StoreListing) -> Cluster | None:
-        """Return the cluster, or else change the store towards having one to join."""
+        """Return the cluster, or take one step towards having one to join and return None."""
         image = store_image.image_of(listing.entries)
         if (identity := store_image.cluster_identity_of(image)) is None:
             await self._fill_empty_store()
@@ -153,13 +169,14 @@ class Admission:
             if not (self._may_recover or store_image.is_restored(image, known=self._saved)):
                 raise
         else:
-            # A folder that has seen no more than the store cannot tell whether others have. So one
-            # that doubts the store takes it as it is only if a broker is already running on it.
+            # The store is not behind this folder, but it may be behind another broker's. So a
+            # broker that distrusts the store accepts it only if a running broker answers.
             if not self._store_may_be_behind or await cluster.tell_the_others(revision=0):
                 check_auth(cluster.cache, identity, self._settings)
                 return cluster
             if others := cluster.cache.live.keys() - {cluster.node_id}:
-                # Each will answer or lose its lease. A backup has the leases of its time.
+                # Other brokers are registered, but a restored backup includes the leases of its
+                # time. Wait until each one either answers or loses its lease.
                 for node_id in others:
                     cluster.peers.disconnect(node_id)
                 await asyncio.sleep(_POLL_S)
@@ -168,6 +185,7 @@ class Admission:
         return None
 
     async def _fill_empty_store(self) -> None:
+        """Handle a store that has no cluster: recover it, refuse to start, wait, or found one."""
         new = ClusterIdentity(VERSION, self._cluster_id, token_bytes())
         # A single broker whose first start was cut short still has all its metadata in its folder.
         is_member = self._node_identity is not None and (self._is_migrated or self._store.is_shared)
@@ -192,11 +210,12 @@ class Admission:
                 "the store is empty and this folder is new; waiting for one to recover from"
             )
             await asyncio.sleep(_POLL_S)
-        else:  # The first broker founds the cluster, under its own id.
+        else:  # The first broker founds the cluster, with its folder's cluster id.
             founding = [Put(CLUSTER_IDENTITY, msgspec.json.encode(new)), Put(CLOCK, b"")]
             await self._store.commit({CLUSTER_IDENTITY: ABSENT}, founding)
 
     def _require_own_topics(self, cache: MetadataCache) -> None:
+        """Raise `StoreBehind` if the store has no record or tombstone for a local topic."""
         for topic in self._topics if self._is_migrated else ():
             if topic.id not in cache.names and topic.id not in cache.deleted:
                 raise StoreBehind(store_image.lacks_topic(topic.name or ""))

@@ -1,7 +1,72 @@
-"""The controller: the one broker that takes the dead out of partitions, and elects leaders.
+"""The controller: the broker that removes dead brokers from ISRs and elects partition leaders.
 
-Every broker campaigns. Each change is conditional on the revision of the controller's own record,
-which is its epoch, so one that was paused past its lease changes nothing.
+When a leader dies, another replica must take over without losing a committed record, even if the
+old leader was only paused and later resumes. Brokers hold no vote. They agree through the *metadata
+store* (etcd, or SQLite on one host), which each of them watches. Every key there has a *revision*,
+and a commit can be made conditional on revisions: a compare-and-swap.
+
+The store holds each partition's replicas, leader, *leader epoch* (raised at every change of
+leader), *ISR* (in-sync replicas) and *ELR* (eligible leader replicas, KIP-966). A record is
+*committed* once the whole ISR has it and the high watermark has passed it. The ELR holds replicas
+whose removal left the ISR below `min.insync.replicas`. The high watermark cannot advance in that
+state, so they still have every committed record. The ELR is cleared once the ISR is back at its
+minimum. The election rules are pure functions in `metadata/partition_state.py`.
+
+Choosing the controller. Each broker registers in the store under a *lease* (`lease_time`, 3 s by
+default), which it renews six times per period. When a lease ends, the store deletes its keys. Any
+registered broker that sees no controller key tries to create it under its own lease, and the first
+commit wins. The key's revision is the *controller epoch*. If the controller dies, the key goes with
+its lease, the others race again, and the winner checks every partition.
+
+Failover:
+
+1. A broker dies, its lease expires, and the store deletes its registration. The controller sees the
+   deletion through its watch; it sends no heartbeats of its own.
+2. The controller removes the broker from every ISR, and adds it to the ELR wherever the ISR is then
+   below its minimum. An ISR may become empty. A partition that the broker led has no leader.
+3. The controller elects the first ISR member in replica order or, if the ISR is empty, the first
+   running ELR member, which becomes the ISR. Neither choice loses a committed record.
+4. The controller commits the result, on condition that neither the controller epoch nor the
+   partition's state has changed. If the commit fails, it decides again from the newer state.
+5. Each broker sees the new state, saves it in its data folder, and only then leads or follows.
+
+A broker that is shutting down marks its registration as stopping, and is removed in the same way
+from each ISR that has another member staying. Every `leader_balance_interval` (30 s by default),
+leadership returns to the preferred (first) replica if that is in the ISR and not stopping.
+
+Restarts. Before it registers, a restarted broker revokes its previous lease and gives up what it
+led, so that it can lead again only in a new epoch (the sole broker of a cluster keeps its epochs if
+it lost nothing). If it may have lost acknowledged records, as when a power cut takes the in-memory
+hot tier, it also leaves the ISR and the ELR, and reports where its log now ends.
+
+Unclean election. With an empty ISR and no running ELR member, no available replica is known to be
+complete. The candidates rank as follows: replicas that reported a non-empty log, by highest last
+epoch and then highest offset; replicas that reported nothing, such as those that fell behind; and
+last, those that reported an empty log, or whose log a recovery of the store found to have diverged.
+
+- By default the partition stays leaderless until an ELR member returns. If the ELR is empty too, it
+  waits for a replica of the best rank, and elects that one even though unclean election is off.
+- With `unclean.leader.election.enable`, or at an operator's request, the best-ranked running
+  replica is elected at once.
+
+Either way the winner becomes the whole ISR, and the election is recorded as possible data loss.
+
+Fencing. A broker can be paused past its lease at any step, so safety never depends on a lease.
+
+- A deposed controller can change no partition, because its commits name an old controller epoch.
+- A deposed leader can commit no record that a cleanly elected successor lacks, and so cannot
+  acknowledge one under `acks=all`. Either its ISR is below the minimum, or it must wait for the
+  successor, which has stopped fetching from it. It cannot shrink the ISR to escape the wait,
+  because that commit names an old revision of the partition's state. Writes that it accepts under
+  `acks=1` may be lost, as in Kafka.
+- A leader that cannot renew its lease keeps serving only while every follower in its ISR has
+  fetched within the last lease period. So a store outage alone does not stop a partition.
+- Once the old leader sees the new epoch it follows, and truncates what diverges (KIP-101).
+
+Invariants:
+- Every member of the ISR or the ELR has every committed record.
+- The leader is in the ISR, and a leader epoch has at most one leader.
+- No election but an unclean one loses committed records.
 """
 
 import asyncio
@@ -31,11 +96,17 @@ log = logging.getLogger(__name__)
 
 _RETRY_S = 0.05
 _MAX_SLEEP_S = 60
-"""How late a departed broker's address may be forgotten."""
+"""The longest that the loop sleeps, and so how late a departed broker's address may be removed."""
 _LOSSES_LOGGED = 20
 
 
 class Controller:
+    """The controller's loop, which every broker runs and only the elected one acts in.
+
+    Besides electing leaders, the controller completes reassignments, adds replicas to topics that
+    follow the default replication factor, and records brokers' addresses (`departures.py`).
+    """
+
     def __init__(self, cache: MetadataCache, lease: BrokerLease, settings: Settings) -> None:
         self._cache = cache
         self._lease = lease
@@ -64,6 +135,7 @@ class Controller:
             self._has_work.set()
 
     async def run(self) -> None:
+        """Check partitions whenever the metadata changes or a rebalance is due, until cancelled."""
         interval_s = (self._settings.leader_balance_interval or inf) / 1000
         balance_at = monotonic() + interval_s
         while True:
@@ -83,11 +155,14 @@ class Controller:
                     await self._has_work.wait()
 
     async def _step(self, *, balance: bool) -> bool:
-        """Say whether all that was decided was also committed."""
+        """Try to become the controller if there is none; as the controller, check partitions.
+
+        Returns False if a conditional commit failed, so that the step must be repeated.
+        """
         cache, node_id = self._cache, self._settings.node_id
         if not cache.controller and node_id in cache.live:
-            claim = cache.controller.change(None, node_id, self._lease.id)
-            await cache.commit(cache.controller.as_seen(None), [claim])
+            candidacy = cache.controller.change(None, node_id, self._lease.id)
+            await cache.commit(cache.controller.as_seen(None), [candidacy])
             return bool(cache.controller)
         if not self._is_elected:
             return True
@@ -109,16 +184,18 @@ class Controller:
             p: n for p, n in changes.items() if n.loss != (cache.partition_state(p) or n).loss
         }
         is_done = not await cache.place(changes, cache.controller.as_seen(None))
-        self._report(losses)
+        self._log_unclean_elections(losses)
         await cache.commit_all([cache.partition_states.change(part, None) for part in orphans])
         await cache.commit_all(self._departures.changes(now=monotonic()))
-        # Last, so that no election waits. Each record that this changes is checked again.
+        # Classify topics last, so that no election waits for it. A topic whose record this changes
+        # is checked again in the next step.
         await default_factor.classify(cache, {cache.names.get(id, "") for id, _ in parts})
         return is_done
 
     def _decide(
         self, parts: Collection[TopicIdPartition], balance: bool
     ) -> dict[TopicIdPartition, PartitionState]:
+        """Return the new state of each partition that should change."""
         cache, settings, now = self._cache, self._settings, now_ms()
         stopping = {node_id for node_id, each in cache.live.items() if each.is_stopping}
         policies = {
@@ -141,21 +218,22 @@ class Controller:
         return changes
 
     def _least_factor(self, name: str) -> int:
-        """Return how many replicas a topic should come to have, if it was made with fewer."""
+        """Return the replication factor up to which the controller adds replicas to a topic."""
         if name in INTERNAL:
             return internal_factor(self._settings)
         is_default = self._cache.topics[name].has_default_factor
         return full_default_factor(self._settings) if is_default else 1
 
     def _widened(self, old: PartitionState, factor: int, *, turn: int) -> PartitionState:
-        """Begin a move that adds replicas. `turn` spreads partitions over the brokers."""
+        """Begin a reassignment that adds replicas. `turn` rotates the choice of brokers."""
         racks = {node_id: member.rack for node_id, member in self._cache.members.items()}
         usable = sorted(self._cache.usable_racks())
         start = turn % max(len(usable), 1)
         target = widened(old.replicas, factor, racks, usable[start:] + usable[:start])
         return old if target == old.replicas else replace(old, target=target)
 
-    def _report(self, decided: Mapping[TopicIdPartition, PartitionState]) -> None:
+    def _log_unclean_elections(self, decided: Mapping[TopicIdPartition, PartitionState]) -> None:
+        """Log an error for the first few of these unclean elections that were committed."""
         cache = self._cache
         made = (
             (p, n) for p, n in decided.items() if (cache.partition_state(p) or n).loss == n.loss

@@ -1,8 +1,9 @@
 """Which topics follow the cluster's default replication factor, and so gain replicas over time.
 
-A topic does unless somebody chose its factor or its replicas. `TopicSpec.has_default_factor` says
-which. A record without that field was brought by a single broker's folder, or was written before
-the field existed, and the order in which topics and brokers appeared in the store then decides.
+A topic follows the default unless somebody chose its factor or its replicas, as recorded in
+`TopicSpec.has_default_factor`. A record may lack that field, if an earlier release wrote it or
+imported it from a single broker's folder. The controller then infers the value from the order in
+which topics and brokers appeared in the store.
 """
 
 from collections.abc import Collection, Iterable
@@ -14,18 +15,19 @@ from headrace_broker.metadata.records import TopicSpec
 
 
 def may_have_default_factor(spec: TopicSpec, earlier_members: Collection[int]) -> bool:
-    """Say whether the default can explain a topic's first replicas.
+    """Say whether the default replication factor could have produced a topic's first replicas.
 
     `earlier_members` are the brokers that had joined when the topic's record was first written.
-    Where a choice and the default would have given the same replicas, the safer answer is yes.
+    Where an explicit choice and the default would have given the same replicas, this returns True,
+    since adding replicas is the safer mistake.
     """
     replicas = spec.first_replicas[0]
-    was_brought = not set(replicas) <= set(earlier_members)
-    return was_brought or len(replicas) >= len(earlier_members)
+    was_imported = not set(replicas) <= set(earlier_members)
+    return was_imported or len(replicas) >= len(earlier_members)
 
 
 async def classify(cache: MetadataCache, names: Iterable[str]) -> None:
-    """Store `has_default_factor` for those of the topics whose records lack it."""
+    """Infer and store `has_default_factor` for each named topic whose record lacks it."""
     topics, members = cache.topics, cache.members
     for name in names:
         while (spec := topics.get(name)) and spec.has_default_factor is None:
@@ -41,7 +43,7 @@ async def classify(cache: MetadataCache, names: Iterable[str]) -> None:
 
 
 async def opt_out(cache: MetadataCache, name: str) -> None:
-    """Record that a topic's replicas are chosen, so that the controller adds none."""
+    """Record that a topic's replicas were chosen explicitly, so that the controller adds none."""
     topics = cache.topics
     while (spec := topics.get(name)) and spec.has_default_factor is not False:
         change = topics.change(name, replace(spec, has_default_factor=False))

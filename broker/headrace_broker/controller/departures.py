@@ -18,14 +18,15 @@ from headrace_broker.metadata.records import Listener
 from headrace_broker.metadata.stores.store import Delete, Put
 
 LISTED_S = 20 * 60
-"""Longer than librdkafka keeps an unused coordinator: `metadata.max.age.ms`, 15 min by default."""
+"""How long a departed broker stays listed. This must exceed the time for which librdkafka caches an
+unused coordinator: `metadata.max.age.ms`, 15 min by default."""
 
 _KIND = "address"
 _LISTENERS = msgspec.json.Decoder(tuple[Listener, ...])
 
 
 class Departures:
-    """Brokers' last addresses, as the store has them. Only the controller calls `changes`."""
+    """The controller's upkeep of brokers' last known addresses in the metadata store."""
 
     def __init__(self, cache: MetadataCache) -> None:
         self._cache = cache
@@ -33,7 +34,7 @@ class Departures:
         """By departed broker, when this controller first found it gone."""
 
     def changes(self, *, now: float) -> list[Put | Delete]:
-        """Record the addresses of running brokers, and forget those of long departed ones."""
+        """Return the writes that store running brokers' addresses and delete expired ones."""
         cache, changes = self._cache, []
         for node_id, running in cache.live.items():
             key, address = (_KIND, str(node_id)), msgspec.json.encode(running.listeners)
@@ -44,12 +45,15 @@ class Departures:
         return changes + [cache.cluster_records.change((_KIND, str(id)), None) for id in expired]
 
     def reset(self) -> None:
-        """Forget the times, since a broker may return and depart again under another controller."""
+        """Restart the expiry timers, when this broker becomes the controller.
+
+        A broker may have returned and departed again under another controller.
+        """
         self._noticed_at.clear()
 
 
 def departed(cache: MetadataCache) -> dict[int, tuple[Listener, ...]]:
-    """Return the last listeners of the brokers that have departed lately."""
+    """Return the last known listeners of each recently departed broker."""
     return {
         int(key): _LISTENERS.decode(value)
         for (kind, key), value in cache.cluster_records.items()

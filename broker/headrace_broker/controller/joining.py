@@ -1,7 +1,11 @@
-"""A data folder's way into its cluster, at every start. Any step may be cut short and repeated.
+"""The steps by which an admitted broker joins its cluster, at every start.
 
-A folder that belongs to no cluster brings its topics and snapshots (`portable.py`). It brings its
-users and ACLs only to a cluster that has never had any, or one that was removed could come back.
+The broker revokes its previous run's lease, gives up the partitions that run led, reports any loss
+of records, and only then registers. Any step may be interrupted and repeated.
+
+A data folder that belongs to no cluster first imports its topics and snapshots into the store
+(`metadata/portable.py`). It imports its users and ACLs only into a cluster that has never had any,
+since otherwise a deleted user could come back.
 """
 
 import logging
@@ -34,6 +38,8 @@ log = logging.getLogger(__name__)
 
 
 class Joining:
+    """One broker's procedure for joining its cluster."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -50,19 +56,23 @@ class Joining:
         self._settings = settings
 
     async def register(self, registration: BrokerRegistration) -> None:
-        """Be reachable by the other brokers, and no more, as a recovery needs."""
+        """Register without joining, so that other brokers can reach this one during a recovery."""
         await self._cluster.lease.evict_last_run(registration)
         await self._cluster.lease.register(registration)
 
     async def join(self, registration: BrokerRegistration) -> None:
-        """Raises `StartupError`, `StoreBehind` or `Unreachable`."""
+        """Bring the store up to date with this data folder, and register the broker.
+
+        Raises `StartupError`, `StoreBehind` or `StoreUnavailable`.
+        """
         cluster, cache, node_id = self._cluster, self._cache, self._cluster.node_id
         found = await self._record(partial(read_node_identity, self._metadata))
         node_identity = found or NodeIdentity(
             cluster.id, node_id, bool(self._settings.etcd), cache.folder_id
         )
         await cache.catch_up()
-        # First: while that registration stands, a leader could count this broker as in sync.
+        # Revoke the previous run's registration first: while it exists, a leader could add this
+        # broker to an ISR on the strength of what that run had.
         await cluster.lease.evict_last_run(registration)
         if node_identity.is_migrated:
             self._require_known_epochs()
@@ -70,7 +80,7 @@ class Joining:
         else:
             self._require_no_clash()
             await self._record(partial(write_node_identity, self._metadata, node_identity))
-            await self._bring()
+            await self._import_metadata()
         has_lost = LOSS[1] in await self._record(partial(self._metadata.cluster_records, LOSS[0]))
         last_run = cache.members[node_id].run_id if node_id in cache.members else None
         if is_replaced := node_identity.is_migrated and last_run not in (
@@ -78,7 +88,8 @@ class Joining:
             *node_identity.run_ids,
         ):
             log.warning("broker %d has run on another data folder since it had this one", node_id)
-        # Without a follower to have copied from the last run, that run's epochs can go on.
+        # A sole broker that has lost nothing keeps its leader epochs, since no follower can have
+        # copied records from its previous run.
         if has_lost or is_replaced or cache.members.keys() - {node_id}:
             await self._step_down(
                 has_lost=has_lost or is_replaced, is_new=not node_identity.is_migrated
@@ -86,11 +97,12 @@ class Joining:
         node_identity = replace(
             node_identity, is_migrated=True, run_ids=(last_run, registration.run_id)
         )
-        await self._record(partial(self._record_arrival, node_identity))
+        await self._record(partial(self._record_joined, node_identity))
         await self._enrol(registration.run_id)
         await cluster.lease.register(registration)
 
     async def _enrol(self, run_id: UUID) -> None:
+        """Create or update this broker's `BrokerRecord`, with its rack and this run's id."""
         members, node_id = self._cache.members, self._cluster.node_id
         rack = self._settings.rack or ("" if self._cluster.is_standalone else socket.gethostname())
         while True:
@@ -100,7 +112,7 @@ class Joining:
                 return
 
     async def _update_cluster_identity(self, *, brings_rules: bool) -> bool:
-        """Record whether auth is on, and say whether this folder may bring its users and ACLs."""
+        """Record whether auth is on, and say whether this folder may import its users and ACLs."""
         cache = self._cache
         while True:
             check_auth(cache, old := cache.identity[None], self._settings)
@@ -112,14 +124,18 @@ class Joining:
                 return new.rules_from == cache.folder_id
 
     def _require_known_epochs(self) -> None:
-        """Catch a store that is behind a folder that has no saved image to compare it with."""
+        """Raise `StoreBehind` if a local log has a higher leader epoch than the store.
+
+        This detects a restored store even when the folder has no saved image to compare.
+        """
         for topic in self._topics.by_name.values():
             for partition in topic.partitions:
                 partition_state = self._cache.partition_state((topic.id, partition.index))
                 if partition_state and partition_state.leader_epoch < partition.last_epoch:
                     raise StoreBehind(has_older_epoch(topic.name, partition.index))
 
-    def _record_arrival(self, node_identity: NodeIdentity) -> None:
+    def _record_joined(self, node_identity: NodeIdentity) -> None:
+        """Save the node identity, and drop the local metadata that the store has taken over."""
         with self._metadata.transaction():
             write_node_identity(self._metadata, node_identity)
             portable.clear(self._metadata)
@@ -134,8 +150,8 @@ class Joining:
                 "begin a new cluster, or join with an empty one and copy the records"
             )
 
-    async def _bring(self) -> None:
-        await self._bring_rules()
+    async def _import_metadata(self) -> None:
+        await self._import_users_and_acls()
         topics = await self._record(self._metadata.topics)
         await portable.bring_topics(self._cache, topics, self._cluster.node_id)
         self._require_no_clash()
@@ -143,13 +159,14 @@ class Joining:
         if count := len(self._topics.by_name):
             log.info("added this folder's %d topic(s) to the metadata store", count)
 
-    async def _bring_rules(self) -> None:
+    async def _import_users_and_acls(self) -> None:
         cache, own = self._cache, dict[tuple[str, str], bytes]()
         for kind in portable.RULE_KINDS:
-            facts = await self._record(partial(self._metadata.cluster_records, kind))
-            own |= {(kind, key): value for key, value in facts.items()}
+            records = await self._record(partial(self._metadata.cluster_records, kind))
+            own |= {(kind, key): value for key, value in records.items()}
         if await self._update_cluster_identity(brings_rules=bool(own)):
-            # An attempt that was cut short may have brought a user who has been removed since.
+            # Also delete what the folder lacks: an interrupted import may have added a user who has
+            # since been removed from the folder.
             keys = own.keys() | {
                 key for key in cache.cluster_records if key[0] in portable.RULE_KINDS
             }
@@ -160,7 +177,7 @@ class Joining:
             log.info("the cluster has its own users and ACLs, so this folder's are left out")
 
     async def _step_down(self, *, has_lost: bool, is_new: bool) -> None:
-        """Give up whatever the last run led, and any place that rests on records now gone."""
+        """Resign what the previous run led, and leave any ISR or ELR whose records may be lost."""
         cache, node_id = self._cache, self._cluster.node_id
         held = {(t.id, p.index): p for t in self._topics.by_name.values() for p in t.partitions}
         while True:

@@ -1,4 +1,9 @@
-"""What an operator asks of a cluster. Any broker does it, by the same conditional commits."""
+"""Operators' requests: reassign partitions, elect leaders, and drain or remove brokers.
+
+Whichever broker receives a request commits it to the metadata store with a compare-and-swap;
+nothing is forwarded to the controller. A reassignment only sets a partition's `target`. The new
+replicas then catch up, and the controller completes the move once all of them are in the ISR.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -26,23 +31,24 @@ Refusals = dict[TopicIdPartition, ApiError]
 async def reassign(
     cluster: Cluster, targets: Mapping[TopicIdPartition, Replicas | None]
 ) -> Refusals:
-    """Begin moves, or cancel those that are None."""
+    """Begin reassignments, or cancel those whose target is None. Returns errors by partition."""
     return await _change(cluster, targets, lambda part, old: _moved(old, targets[part]))
 
 
 async def keep_as_assigned(
     cluster: Cluster, targets: Mapping[TopicIdPartition, Replicas], usual: int
 ) -> None:
-    """Stop the controller from widening topics that are about to be given fewer than `usual`."""
+    """Stop the controller from adding replicas to topics being assigned fewer than `usual`."""
     cache = cluster.cache
     for topic_id in {part[0] for part, replicas in targets.items() if len(replicas) < usual}:
         await default_factor.opt_out(cache, cache.names.get(topic_id, ""))
 
 
 async def set_replication_factor(cluster: Cluster, name: str, factor: int) -> None:
-    """Begin the moves that give each of a topic's partitions `factor` replicas, for good.
+    """Begin the reassignments that give each of a topic's partitions `factor` replicas.
 
-    The cluster must have that many brokers that are not draining.
+    The topic stops following the default factor. The cluster must have at least `factor` brokers
+    that are not draining.
     """
     cache = cluster.cache
     await cache.catch_up()
@@ -53,7 +59,7 @@ async def set_replication_factor(cluster: Cluster, name: str, factor: int) -> No
     load = Counter(id for each in cache.all_partition_states().values() for id in each.all_replicas)
 
     def resized(_: TopicIdPartition, old: PartitionState) -> PartitionState:
-        # A move that was under way to more replicas is given up, rather than finished and undone.
+        # Abandon a reassignment to more than `factor` replicas, rather than finish and undo it.
         had = old.target if 0 < len(old.target) <= factor else old.replicas
         target = narrowed(had, factor, racks, keep=staying.intersection(old.isr))
         by_load = sorted(staying, key=load.__getitem__)
@@ -62,7 +68,8 @@ async def set_replication_factor(cluster: Cluster, name: str, factor: int) -> No
         load.update(set(target).difference(old.all_replicas))
         return _moved(old, target)
 
-    # Every placement is written, changed or not, which voids a widening already decided on.
+    # Write every partition's state, even if unchanged. The new revision fails any commit by which
+    # the controller was about to add replicas.
     for refusal in (await _change(cluster, list(cache.parts([name])), resized)).values():
         raise refusal
 
@@ -79,6 +86,7 @@ def _moved(old: PartitionState, target: Replicas | None) -> PartitionState:
 async def elect(
     cluster: Cluster, parts: Collection[TopicIdPartition], *, unclean: bool
 ) -> Refusals:
+    """Run preferred or unclean elections, as ElectLeaders does. Returns errors by partition."""
     choose = partial(_unclean if unclean else _preferred, cluster.cache)
     return await _change(cluster, parts, lambda _, old: choose(old))
 
@@ -106,6 +114,10 @@ async def _change(
     parts: Collection[TopicIdPartition],
     decide: Callable[[TopicIdPartition, PartitionState], PartitionState],
 ) -> Refusals:
+    """Commit the state that `decide` returns for each partition, deciding again on a conflict.
+
+    Returns the errors that `decide` raised, by partition.
+    """
     cache, left, refusals = cluster.cache, set(parts), Refusals()
     await cache.catch_up()
     while left:
@@ -125,7 +137,7 @@ async def _change(
 async def rebalance(
     cluster: Cluster, *, even: bool, dry_run: bool
 ) -> dict[TopicIdPartition, Replicas]:
-    """Empty the brokers that are draining and, with `even`, level the rest. Returns the moves."""
+    """Move replicas off draining brokers and, with `even`, balance the rest. Returns the moves."""
     await cluster.cache.catch_up()
     moves = _plan(cluster.cache, (), even=even)
     if not dry_run:
@@ -159,7 +171,7 @@ def _plan(
 async def drain(
     cluster: Cluster, node_ids: Collection[int], *, dry_run: bool
 ) -> dict[TopicIdPartition, Replicas]:
-    """Move everything off some brokers, and give them nothing more. Returns the moves."""
+    """Mark brokers as draining and begin moving their replicas away. Returns the moves."""
     await cluster.cache.catch_up()
     for node_id in node_ids:
         _require_member(cluster.cache, node_id)
@@ -184,7 +196,7 @@ async def set_draining(cluster: Cluster, node_id: int, is_draining: bool) -> Non
 
 
 async def remove(cluster: Cluster, node_id: int) -> None:
-    """Forget a broker that is stopped and holds nothing."""
+    """Remove a broker from the cluster. It must be drained and stopped."""
     cache = cluster.cache
     await cache.catch_up()
     while True:

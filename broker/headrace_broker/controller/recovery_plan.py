@@ -1,19 +1,22 @@
-"""What a recovered store is to hold, given what the data folders know. There is no I/O here.
+"""Computes the contents of a recovered metadata store from the data folders, with no I/O.
 
-Each folder has an image of the store at some revision, and the store itself is one more. Normally
-one image includes all the others (`store_image.py`), and it is the result: no broker acts on a
-record before it has saved it, so nothing later than that image has shaped any log.
+Each folder has an *image*: a copy of the store's durable records at some revision. The store's
+current contents count as one more image. Normally one image includes the history of all the others
+(`metadata/store_image.py`), and that image is the result. No broker acts on a record before saving
+it, so no later change can have affected any log.
 
-Two cases need more.
+Two cases need more work.
 
-- *The history has branched*, because some brokers ran on a restored store before any broker that
-  knew better was started. Records are merged from where the branches forked. Each partition goes
-  with the branch that has more of its in-sync replicas, and any other log is set aside.
-- *No image accounts for a log*, as when a folder was last used before images were saved. The logs
-  then decide: the replica with the highest leader epoch and end offset has every committed record.
+- *The history has branched*, because some brokers ran on a restored store before any broker with a
+  newer image was started. Records are merged from the point where the branches forked. Each
+  partition takes its state from the branch that has more of its ISR and ELR members, and the logs
+  of other branches are marked as diverged, to be set aside.
+- *No image accounts for a log*, as when a folder was last used by a release that saved no image.
+  The logs then decide: the replica with the highest leader epoch and end offset has every committed
+  record.
 
-Every partition comes out with no leader and a higher epoch, for the controller to elect as after
-any restart of the whole cluster.
+Every partition ends up with no leader and a higher leader epoch. The controller then elects
+leaders, as after any restart of the whole cluster.
 """
 
 from collections import Counter
@@ -40,27 +43,29 @@ from headrace_broker.metadata.records import TopicSpec
 from headrace_broker.metadata.store_image import Image, VersionVector, includes
 
 STORE = -1
-"""In place of a node id, for the image that the store itself has."""
+"""Stands in for a node id, to identify the store's own image."""
 EPOCH_GAP = 1000
-"""How far leader epochs move on, to pass any that only a lost or absent folder had seen."""
+"""How much a recovery raises leader epochs, to pass any that only a lost or absent folder saw."""
 _USUAL_RETENTION = {"retention.ms": 7 * 24 * 60 * 60 * 1000, "retention.bytes": -1}
 
 
 class LogEnd(NamedTuple):
+    """Where a replica's log ends. A more up-to-date log compares as greater."""
+
     last_epoch: int
     end_offset: int
 
 
 class FolderReport(msgspec.Struct, frozen=True):
-    """What a data folder knows, short of its whole image."""
+    """A summary of a data folder's image, topics and logs, which its broker sends in a recovery."""
 
     versions: dict[str, int]
-    """The version vector of its image. Empty if the folder has no image."""
+    """The version vector of the folder's image. Empty if the folder has no image."""
     last_revision: int
     members: list[int]
     topics: list[LocalTopic] = []
     logs: dict[TopicIdPartition, LogEnd] = {}
-    """Of the partitions that are not empty."""
+    """The end of each local log that is not empty."""
 
     @classmethod
     def of(cls, image: Image) -> "FolderReport":
@@ -70,11 +75,14 @@ class FolderReport(msgspec.Struct, frozen=True):
 
 
 Reports = Mapping[int, FolderReport]
-"""By node id."""
+"""Folder reports, by node id."""
 
 
 def branch_heads(reports: Reports) -> list[int]:
-    """Return whose images no other includes, starting with the one that most folders are behind."""
+    """Return the node ids whose images no other image includes: one per branch of history.
+
+    The head that includes the most folders' images comes first.
+    """
 
     def followers(head: int) -> int:
         versions = reports[head].versions
@@ -98,12 +106,12 @@ def rebuild(heads: Sequence[Image], reports: Reports, *, now_ms: int) -> dict[st
     branches = [_Branch.of(image) for image in heads]
     merged = reduce(_merge, branches)
     specs = _topics([merged, *branches], heads, reports)
-    kept_notes = tuple(f"{records.NOTES}{spec.id.hex}/" for spec in specs.values())
+    kept_prefixes = tuple(f"{records.NOTES}{spec.id.hex}/" for spec in specs.values())
     result = {
         key: record.value
         for key, record in merged.records.items()
         if not key.startswith((records.TOPICS, records.PARTITIONS, records.NOTES))
-        or key.startswith(kept_notes)
+        or key.startswith(kept_prefixes)
     }
     for name, spec in specs.items():
         partition_states = list(_partition_states(spec, branches, reports, now_ms))
@@ -120,12 +128,16 @@ def rebuild(heads: Sequence[Image], reports: Reports, *, now_ms: int) -> dict[st
 
 
 class _VersionedValue(NamedTuple):
+    """A record's value, with a version that can be compared across recoveries."""
+
     version: tuple[int, int]
-    """The generation and the revision at which it was put."""
+    """The generation and the revision at which the value was written."""
     value: bytes
 
 
 class _Branch(NamedTuple):
+    """One branch of the store's history: the records of its newest image, or of a merge."""
+
     records: Mapping[str, _VersionedValue]
     versions: VersionVector
     specs: Mapping[UUID, tuple[str, TopicSpec]]
@@ -160,7 +172,8 @@ class _Branch(NamedTuple):
 
 def _merge(first: _Branch, second: _Branch) -> _Branch:
     """Keep what either branch did after the fork. Where both changed a key, `first` wins."""
-    # A folder writes on one branch only, so the lesser of its two entries is from before the fork.
+    # A folder writes on one branch only, so the lesser of its two version vector entries dates from
+    # before the fork.
     fork = max(
         (
             (store_image.generation_of([key]), min(first.versions[key], second.versions[key]))
@@ -191,7 +204,7 @@ def _topics(
     has_image = any(report.versions for report in reports.values())
     for topic_id, copies in held.items():
         if topic_id not in found or not has_image:
-            usual = max(copies, key=lambda copy: (_keeps(copy), copies.count(copy)))
+            usual = max(copies, key=lambda copy: (_retention_rank(copy), copies.count(copy)))
             assert usual.name is not None
             unknown = TopicSpec(topic_id, {}, (), has_default_factor=False)
             spec = found[topic_id][1] if topic_id in found else unknown
@@ -200,14 +213,17 @@ def _topics(
     specs: dict[str, TopicSpec] = {}
     for topic_id in sorted(found.keys() - deleted, key=lambda id: (-len(held.get(id, ())), id)):
         name, spec = found[topic_id]
-        if name in specs:  # Two branches made a topic of one name. The one on fewer brokers yields.
+        if name in specs:  # Two branches used this name. Rename the topic that fewer brokers have.
             name = f"{name[: MAX_TOPIC_NAME - 9]}-{topic_id.hex[:8]}"
         specs[name] = spec
     return specs
 
 
-def _keeps(topic: LocalTopic) -> tuple[float, ...]:
-    """Rank a topic's settings by how much they keep, for when folders with no image disagree."""
+def _retention_rank(topic: LocalTopic) -> tuple[float, ...]:
+    """Rank a topic's settings by how much data they retain.
+
+    When folders with no image disagree about the settings, those that retain the most win.
+    """
     policies = topic.config.get("cleanup.policy", "delete")
     limits = (int(topic.config.get(name, usual)) for name, usual in _USUAL_RETENTION.items())
     return "compact" not in policies, *(inf if limit < 0 else limit for limit in limits)
@@ -216,6 +232,7 @@ def _keeps(topic: LocalTopic) -> tuple[float, ...]:
 def _partition_states(
     spec: TopicSpec, branches: Sequence[_Branch], reports: Reports, now_ms: int
 ) -> Iterator[PartitionState]:
+    """Yield the recovered state of each of a topic's partitions, leaderless and in a new epoch."""
     sizes = [len(b.specs[spec.id][1].first_replicas) for b in branches if spec.id in b.specs]
     sizes += [t.partitions for report in reports.values() for t in report.topics if t.id == spec.id]
     parts = [(spec.id, index) for index in range(max(sizes))]
@@ -246,6 +263,8 @@ def _from_branches(
     reports: Reports,
     loss: UncleanElection,
 ) -> PartitionState:
+    """Take a partition's state from the strongest branch, and mark rival logs as diverged."""
+
     def followers(branch: _Branch) -> set[int]:
         return {id for id, report in reports.items() if includes(branch.versions, report.versions)}
 
@@ -259,7 +278,8 @@ def _from_branches(
     # A branch can have written to the partition only if one of its own brokers could lead it.
     rivals = [each[0] for each in known if each[1] != partition_state and any(strength(each))]
     diverged = set().union(*map(followers, rivals)).intersection(logs) - followers(branch)
-    # A broker of another branch may have been emptied there, or have a new folder.
+    # Drop from the ISR any broker of another branch whose log is behind: it may have been truncated
+    # on that branch, or have a new folder.
     own = followers(branch)
     best = max(
         (logs[id] for id in own.intersection(partition_state.isr) if id in logs), default=None
@@ -281,7 +301,10 @@ def _from_branches(
 
 
 def _from_logs(guess: PartitionState, logs: Mapping[int, LogEnd]) -> PartitionState:
-    """Keep every log as a replica, with as many of the guessed replicas as leave its factor."""
+    """Derive a partition's state from its logs alone. The most up-to-date logs form the ISR.
+
+    Every broker with a log becomes a replica. Replicas from `guess` make up its replication factor.
+    """
     spare = [id for id in guess.replicas if id not in logs][
         : max(len(guess.replicas) - len(logs), 0)
     ]

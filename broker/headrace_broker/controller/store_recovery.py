@@ -1,16 +1,18 @@
-"""Rebuilding a restored or an empty store from the brokers' data folders.
+"""Rebuilds a restored or empty metadata store from the brokers' data folders.
 
-1. A broker puts the `RecoveryRecord` record. From then on no durable record changes, and any broker that
-   is running stops.
-2. Brokers start, register, and offer their folders' reports. They lead nothing, and change nothing.
-3. The running broker with the lowest id waits until every member is running, since any folder may
-   be the only one to have seen the last change. It then writes the result of `recovery_plan.py`.
-4. Its last commit removes the `RecoveryRecord` record and every registration, and begins a generation.
-   Each broker then joins as at any start.
+1. A broker writes the `RecoveryRecord`. From then on only the recovery changes durable records, and
+   every broker that was already running stops.
+2. Brokers start, register, and serve reports of their folders. They lead no partition and change
+   nothing.
+3. The running broker with the lowest id waits until every member is running, since any one folder
+   may be the only one to have seen the last change. It then writes the records that
+   `recovery_plan.py` computes.
+4. That broker's last commit deletes the `RecoveryRecord` and every registration, and begins a new
+   generation (`metadata/store_image.py`). Each broker then joins as at any start.
 
-The folders stay as they were until step 4, so a recovery that is cut short is simply done again.
-Each write is conditional on the revision of the `RecoveryRecord` record, which a broker takes over before
-it writes, so two brokers that both take themselves for the lowest cannot mix their results.
+The folders are unchanged until step 4, so an interrupted recovery is simply repeated. A broker
+rewrites the `RecoveryRecord` before it writes anything else, and makes each write conditional on
+that revision. So two brokers that both believe they have the lowest id cannot mix their results.
 """
 
 import asyncio
@@ -53,6 +55,8 @@ _CALL_S = 60.0
 
 
 class StoreRecovery:
+    """One broker's part in a recovery: it reports on its folder, and may rebuild the store."""
+
     def __init__(
         self, cluster: Cluster, topics: TopicCatalog, metadata: FolderMetadata, offload: Offload
     ) -> None:
@@ -99,7 +103,7 @@ class StoreRecovery:
         log.info("the cluster's store has been recovered")
 
     async def _attempt(self, recovery: RecoveryRecord, expect: Mapping[str, int]) -> None:
-        """Rebuild the store if every broker is here. Otherwise record which are awaited."""
+        """Rebuild the store if every needed broker is running, or else record which are missing."""
         store, running = self._cache.store, list(self._cache.live)
         ask = partial(self._cluster.peers.call, request=None, timeout_s=_CALL_S)
         answers = await all_of(ask(node_id, _REPORT) for node_id in running)
@@ -134,8 +138,8 @@ class StoreRecovery:
     async def _is_superseded(self, stored: Image) -> bool:
         """Say whether the store is a copy from a cluster of one that this folder has since left.
 
-        The folder took all of that cluster's metadata along, but not its version vector. Merged as
-        a branch, the copy would bring back the users and topics that have been removed since.
+        On leaving, the folder kept all of that cluster's metadata except its version vector.
+        Merging the copy as a branch would bring back users and topics that have since been deleted.
         """
         former_ids = await self._offload(partial(self._metadata.cluster_records, FORMER_IDS))
         return not store_image.writer_ids(stored).isdisjoint(map(UUID, former_ids))
@@ -143,7 +147,8 @@ class StoreRecovery:
     async def _write(
         self, stored: Image, wanted: dict[str, bytes], expect: Mapping[str, int]
     ) -> None:
-        # The running brokers have proved to each other the secret that the store has now.
+        """Make the store hold `wanted`, and end the recovery. Stops if `expect` ceases to hold."""
+        # Keep the store's current secret, with which the running brokers authenticated each other.
         identity = msgspec.json.decode(
             wanted[records.CLUSTER_IDENTITY], type=records.ClusterIdentity
         )

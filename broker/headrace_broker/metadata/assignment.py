@@ -1,4 +1,7 @@
-"""Which brokers hold which partitions. No two replicas share a rack while another has none."""
+"""Rack-aware replica assignment, as pure functions.
+
+No two replicas of a partition are put in one rack while another rack has none.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -9,13 +12,15 @@ K = TypeVar("K", bound=Hashable)
 
 Replicas = tuple[int, ...]
 Racks = Mapping[int, str]
-"""The brokers that may be used, and where each is."""
+"""The rack of each broker that may be given replicas."""
 
 
 def spread(count: int, factor: int, racks: Racks, *, start: int) -> list[Replicas]:
-    """Place new partitions. `start` is how many the cluster has, so that topics take turns.
+    """Assign replicas to `count` new partitions, with leaders in round-robin order.
 
-    A leader's followers differ from round to round, so its failure is shared by all the others.
+    `start` is the cluster's partition count, so that each topic continues where the last left off.
+    A leader's followers differ from round to round, so that its failure spreads its load over all
+    the other brokers.
     """
     ring = _alternating(racks)
     placed = []
@@ -41,13 +46,14 @@ def widened(replicas: Replicas, factor: int, racks: Racks, candidates: Sequence[
 
 
 def narrowed(replicas: Replicas, factor: int, racks: Racks, *, keep: Collection[int]) -> Replicas:
-    """Choose `factor` of the replicas, in their order: those in `keep` first, on even racks."""
+    """Reduce the replicas to `factor`, in order, preferring `keep` and then even racks."""
     chosen = widened((), factor, racks, [each for each in replicas if each in keep])
     chosen = widened(chosen, factor, racks, replicas)
     return tuple(each for each in replicas if each in chosen)
 
 
 def _alternating(racks: Racks) -> list[int]:
+    """Order the brokers by taking one from each rack in turn."""
     by_rack = defaultdict(list)
     for node_id in sorted(racks):
         by_rack[racks[node_id]].append(node_id)
@@ -58,10 +64,10 @@ def _alternating(racks: Racks) -> list[int]:
 def rebalanced(
     current: Mapping[K, Replicas], racks: Racks, *, even: bool = True
 ) -> dict[K, Replicas]:
-    """Return the partitions that should change, so that brokers outside `racks` hold nothing.
+    """Return new replicas for the partitions that must move to empty the brokers not in `racks`.
 
-    With `even`, the rest also come to hold, and to lead, about as many each. No partition may have
-    more replicas than there are brokers.
+    With `even`, replicas and preferred leaders are also balanced over the remaining brokers. No
+    partition may have more replicas than there are brokers.
     """
     load = Counter(dict.fromkeys(racks, 0))
     load.update(each for replicas in current.values() for each in replicas)
@@ -71,12 +77,12 @@ def rebalanced(
         moves = [_move(replicas, racks, load, even) for replicas in planned.values()]
         has_moved = any(moves)
     if even:
-        _share_leading(list(planned.values()))
+        _balance_preferred_leaders(list(planned.values()))
     return {key: tuple(new) for key, new in planned.items() if tuple(new) != current[key]}
 
 
 def _move(replicas: list[int], racks: Racks, load: Counter[int], even: bool) -> bool:
-    """Replace one replica, if that is an improvement."""
+    """Replace one replica if its broker is leaving or the balance improves, and say if it did."""
     if not (spare := [each for each in racks if each not in replicas]):
         return False
     for place, old in enumerate(replicas):
@@ -92,7 +98,8 @@ def _move(replicas: list[int], racks: Racks, load: Counter[int], even: bool) -> 
     return False
 
 
-def _share_leading(partitions: Sequence[list[int]]) -> None:
+def _balance_preferred_leaders(partitions: Sequence[list[int]]) -> None:
+    """Reorder replicas in place, so that each broker is first in about as many partitions."""
     leads = Counter(replicas[0] for replicas in partitions)
     has_moved = True
     while has_moved:

@@ -1,11 +1,14 @@
-"""A broker's mirror of the cluster's store.
+"""A broker's in-memory copy of the metadata store, and the way in which it commits changes.
 
-It is always the store as it was at some revision, and perhaps not the latest. So a change names the
-revisions of the records that it was decided on, and fails if any has moved.
+The cache follows the store through a watch. Any broker may change the store, by a compare-and-swap:
+a commit names the revisions of the records that it was decided on, and fails if any has changed.
 
-A view never goes back. If the store turns out to have lost history (`store_image.py`), the view
-*halts*: it keeps what it has, commits nothing more, and tells its broker to stop. While the store
-is being recovered, a view follows only who is running, and no partition has a leader.
+Invariants:
+- The cache always equals the store at some revision, though perhaps not the latest.
+- The cache never goes back. If the store turns out to have lost history (`store_image.py`), the
+  cache *halts*: it keeps what it has, commits nothing more, and tells its broker to stop.
+- While the store is being recovered, the cache follows only the records that are not durable, such
+  as broker registrations, and reports every partition as leaderless.
 """
 
 import asyncio
@@ -64,7 +67,7 @@ _CATCH_UP_S = 5.0
 
 
 class StoreBehind(Error):
-    """The store lacks something that this broker knows. Nothing in the data folder has changed."""
+    """The store lacks metadata that this broker has seen. The data folder is left unchanged."""
 
     def __init__(self, how: str) -> None:
         super().__init__(
@@ -77,7 +80,7 @@ LOST_HISTORY = "it lacks changes that this broker has seen, as it would after a 
 
 
 class CacheTable(dict[K, V], Generic[K, V]):
-    """One kind of record. Only the view changes it."""
+    """The cached records of one kind, decoded, with their revisions. Only the cache writes here."""
 
     def __init__(
         self,
@@ -88,7 +91,7 @@ class CacheTable(dict[K, V], Generic[K, V]):
     ) -> None:
         self.name = name
         self.observers: list[Callable[[set[K]], None]] = []
-        """Called with the keys that have changed, once the whole view has."""
+        """Called with the changed keys, after every table of the cache has been updated."""
         self._is_raw = kind is bytes
         self._decode = msgspec.json.Decoder(kind).decode
         self._parse = parse
@@ -96,26 +99,29 @@ class CacheTable(dict[K, V], Generic[K, V]):
         self._revisions: dict[K, int] = {}
 
     def path(self, key: K) -> str:
+        """Return a record's key in the store."""
         return f"{STATE}{self.name}{self._show(key)}"
 
     def prefix(self, topic_id: UUID) -> str:
-        """Return how the paths of one topic's records begin."""
+        """Return the store key prefix of one topic's records."""
         return f"{STATE}{self.name}/{topic_id.hex}/"
 
     def revision(self, key: K) -> int:
         return self._revisions.get(key, ABSENT)
 
     def as_seen(self, key: K) -> dict[str, int]:
-        """Return the condition that a record is still as it is here."""
+        """Return the commit condition that a record still has its cached revision."""
         return {self.path(key): self.revision(key)}
 
     def change(self, key: K, value: V | None, lease: int = 0) -> Put | Delete:
+        """Build the operation that writes a record, or deletes it if `value` is None."""
         if value is None:
             return Delete(self.path(key))
         data = value if isinstance(value, bytes) else msgspec.json.encode(value)
         return Put(self.path(key), data, lease)
 
     def apply(self, rest: str, entry: StoreEntry) -> K:
+        """Apply a change from the store. `rest` is the part of its key after the table's name."""
         key = self._parse(rest)
         if (data := entry.value) is None:
             self.pop(key, None)
@@ -126,17 +132,17 @@ class CacheTable(dict[K, V], Generic[K, V]):
         return key
 
 
-def _part(text: str) -> TopicIdPartition:
+def _parse_partition_key(text: str) -> TopicIdPartition:
     topic, index = text.split("/")
     return UUID(topic), int(index)
 
 
-def _fact(text: str) -> tuple[str, str]:
+def _parse_cluster_record_key(text: str) -> tuple[str, str]:
     kind, key = text.split("/", 1)
     return kind, key
 
 
-def _note(text: str) -> tuple[UUID, str, str]:
+def _parse_topic_record_key(text: str) -> tuple[UUID, str, str]:
     topic, kind, key = text.split("/", 2)
     return UUID(topic), kind, key
 
@@ -150,7 +156,10 @@ def _single(name: str, kind: type[V]) -> CacheTable[None, V]:
 
 
 async def list_state(store: MetadataStore) -> StoreListing:
-    """Raises `StoreUnavailable`, or `StartupError` if the store's format is too new."""
+    """List every record that brokers cache.
+
+    Raises `StoreUnavailable`, or `StartupError` if the store's format is too new.
+    """
     listing = await store.list(STATE)
     identity = next((each.value for each in listing.entries if each.key == CLUSTER_IDENTITY), None)
     found = msgspec.json.decode(identity) if identity else {}
@@ -161,9 +170,10 @@ async def list_state(store: MetadataStore) -> StoreListing:
 async def begin_recovery(
     store: MetadataStore, recovery: RecoveryRecord, *, identity: ClusterIdentity | None
 ) -> None:
-    """Stop the cluster until its store is rebuilt, unless that has been done.
+    """Write the `RecoveryRecord`, which stops the cluster until its store is rebuilt.
 
-    An empty store needs a `identity`, whose secret lets the brokers talk to each other.
+    Does nothing if a recovery has already begun. An empty store also needs an `identity`, whose
+    secret lets the brokers authenticate each other.
     """
     wanted = {RECOVERY: recovery} | ({CLUSTER_IDENTITY: identity} if identity else {})
     puts = [Put(key, msgspec.json.encode(value)) for key, value in wanted.items()]
@@ -171,19 +181,21 @@ async def begin_recovery(
 
 
 class MetadataCache:
+    """This broker's copy of the metadata store, with a `CacheTable` for each kind of record."""
+
     def __init__(
         self, store: MetadataStore, saved: Image | None = None, folder_id: UUID | None = None
     ) -> None:
-        """`saved` is what the broker's data folder knows, which the store must include."""
+        """`saved` is the data folder's saved image, whose history the store must include."""
         self.store = store
         self.folder_id = folder_id or new_id()
         self.revision = 0
         self.is_recovering = False
         self.failure: Error | None = None
-        """Why the view has halted."""
+        """Why the cache has halted, if it has."""
         self.has_halted = asyncio.Event()
         self.durable_observers: list[Callable[[Sequence[StoreEntry]], None]] = []
-        """Called with each run of changes to durable records, before the tables' observers."""
+        """Called with each batch of changes to durable records, before the tables' observers."""
         self.identity = _single("charter", ClusterIdentity)
         self.controller = _single("controller", int)
         self.recovery = _single("recovery", RecoveryRecord)
@@ -193,10 +205,14 @@ class MetadataCache:
         self.topics = CacheTable[str, TopicSpec]("topics", TopicSpec, str)
         self.deleted = CacheTable[UUID, bytes]("deleted", bytes, UUID, lambda id: _path([id]))
         self.partition_states = CacheTable[TopicIdPartition, PartitionState](
-            "partitions", PartitionState, _part, _path
+            "partitions", PartitionState, _parse_partition_key, _path
         )
-        self.cluster_records = CacheTable[tuple[str, str], bytes]("facts", bytes, _fact, _path)
-        self.topic_records = CacheTable[tuple[UUID, str, str], bytes]("notes", bytes, _note, _path)
+        self.cluster_records = CacheTable[tuple[str, str], bytes](
+            "facts", bytes, _parse_cluster_record_key, _path
+        )
+        self.topic_records = CacheTable[tuple[UUID, str, str], bytes](
+            "notes", bytes, _parse_topic_record_key, _path
+        )
         self.names: dict[UUID, str] = {}
         self._tables: dict[str, CacheTable[Any, Any]] = {
             each.name: each for each in vars(self).values() if isinstance(each, CacheTable)
@@ -211,7 +227,10 @@ class MetadataCache:
         return self.controller.get(None, NO_LEADER)
 
     def partition_state(self, part: TopicIdPartition) -> PartitionState | None:
-        """Return None for a partition that does not exist."""
+        """Return a partition's state, or None if the partition does not exist.
+
+        A partition whose state has never changed has no record, and gets it from its `TopicSpec`.
+        """
         if (name := self.names.get(part[0])) is None:
             return None
         if (partition_state := self.partition_states.get(part)) is None:
@@ -222,6 +241,7 @@ class MetadataCache:
         return replace(partition_state, leader=NO_LEADER) if self.is_recovering else partition_state
 
     def parts(self, names: Iterable[str] | None = None) -> Iterator[TopicIdPartition]:
+        """Yield the partitions of the named topics, or of all topics."""
         for name in self.topics if names is None else names:
             if spec := self.topics.get(name):
                 yield from ((spec.id, index) for index in range(len(spec.first_replicas)))
@@ -237,13 +257,16 @@ class MetadataCache:
         }
 
     def while_topic_exists(self, topic_id: UUID) -> dict[str, int]:
-        """Return the condition under which a record cannot outlive its topic. Raises `ApiError`."""
+        """Return a commit condition that keeps a new record from outliving its topic.
+
+        Raises `ApiError` if the topic is already deleted.
+        """
         if topic_id not in self.names:
             raise ApiError(Code.UNKNOWN_TOPIC_ID, "the topic has been deleted")
         return self.topics.as_seen(self.names[topic_id])
 
     def usable_racks(self) -> dict[int, str]:
-        """Return the brokers that may be given more partitions, and where each is."""
+        """Return the rack of each broker that is running, and neither draining nor stopping."""
         return {
             node_id: member.rack
             for node_id, member in self.members.items()
@@ -251,24 +274,27 @@ class MetadataCache:
         }
 
     async def load(self) -> None:
-        """Raises `StoreUnavailable` or `StoreBehind`, as does `adopt`."""
+        """Read the whole store into the cache. Raises `StoreUnavailable` or `StoreBehind`."""
         self.adopt(await list_state(self.store), is_recovering=self.is_recovering)
 
     def adopt(self, listing: StoreListing, *, is_recovering: bool) -> None:
-        """Take the whole store as listed. Only here does a view begin or end a recovery."""
+        """Replace the cache's contents with a listing of the store. Raises `StoreBehind`.
+
+        This is the only way in which the cache enters or leaves recovery mode.
+        """
         listed = {entry.key: entry for entry in listing.entries}
         changes = store_image.differences(self._entries, listed, listing.revision)
         if not is_recovering:
-            self._check(changes, is_marked=RECOVERY in listed)
+            self._check(changes, has_recovery_record=RECOVERY in listed)
         self.is_recovering = is_recovering
         self._apply(changes, listing.revision)
 
     async def run(self) -> None:
-        """Follow the store until cancelled, or until the view halts."""
+        """Follow the store until cancelled, or until the cache halts."""
         while not self.failure:
             try:
-                # List before every watch. A store that has been restored meanwhile may have passed
-                # this view's revision, and a watch would then just go on from there.
+                # List before every watch. A store that was restored in the meantime may have passed
+                # this cache's revision again, and a watch alone would not notice.
                 await self.load()
                 with suppress(Compacted):
                     await self._watch()
@@ -285,23 +311,28 @@ class MetadataCache:
                 revision = changes[-1].revision
                 if not self.is_recovering:
                     changes = [*changes, *await self._add_tombstones(changes)]
-                    self._check(changes, is_marked=any(e.key == RECOVERY for e in changes))
+                    self._check(
+                        changes, has_recovery_record=any(e.key == RECOVERY for e in changes)
+                    )
                 self._apply(changes, revision)
 
-    def _check(self, changes: Sequence[StoreEntry], *, is_marked: bool) -> None:
+    def _check(self, changes: Sequence[StoreEntry], *, has_recovery_record: bool) -> None:
+        """Raise `StoreBehind` if the changes show lost history, or a recovery has begun."""
         if store_image.loses_history(self._entries, changes):
             raise StoreBehind(LOST_HISTORY)
-        if is_marked:
+        if has_recovery_record:
             raise StoreBehind("another broker has begun to recover it")
-        # A recovery has weighed every record that this broker knew, and its result stands.
+        # A recovery has already considered every record that this broker knew, so accept its result
+        # even if it lacks some of them.
         is_rebuilt = _generation_in(changes) > self._generation
         if not is_rebuilt and (how := store_image.lost_record(self._entries, changes)):
             raise StoreBehind(how)
 
     async def _add_tombstones(self, changes: Sequence[StoreEntry]) -> list[StoreEntry]:
-        """Record the deletions of a broker that has yet to be upgraded, which leaves no tombstone.
+        """Write tombstones for topics deleted by a broker of an older release, which writes none.
 
-        The clock tells a broker's commit from a key that somebody has deleted by hand.
+        Every broker's commit also writes the `CLOCK` key, which distinguishes it from a manual
+        deletion.
         """
         keys = {each.key for each in changes}
         by_brokers = {each.revision for each in changes if each.key == CLOCK}
@@ -315,13 +346,14 @@ class MetadataCache:
         return tombstones
 
     async def _stop_the_others(self) -> None:
-        """Keep brokers that have seen less than this one from carrying on with a restored store."""
+        """Begin a recovery if the store was restored, to stop brokers that cannot detect that."""
         with suppress(StoreUnavailable):
             image = store_image.image_of((await list_state(self.store)).entries)
             if store_image.is_restored(image, known=self._entries):
                 await begin_recovery(self.store, RecoveryRecord(), identity=None)
 
     def halt(self, failure: Error) -> None:
+        """Stop following the store and committing to it, and signal the broker to stop."""
         self.failure = self.failure or failure
         self.has_halted.set()
         self._wake()
@@ -358,7 +390,7 @@ class MetadataCache:
         self._moved.clear()
 
     def require_writable(self) -> None:
-        """Raises `StoreUnavailable`, as do the methods below."""
+        """Raise `StoreUnavailable` if the cache has halted or the store is being recovered."""
         if self.failure:
             raise StoreUnavailable(str(self.failure))
         if self.is_recovering:
@@ -367,6 +399,7 @@ class MetadataCache:
             raise StoreUnavailable(f"the cluster is recovering its store{waits}")
 
     async def reach(self, revision: int) -> None:
+        """Wait until the cache has reached a revision. Raises `StoreUnavailable`."""
         try:
             async with asyncio.timeout(_CATCH_UP_S):
                 while self.revision < revision and not self.failure:
@@ -377,12 +410,17 @@ class MetadataCache:
             raise StoreUnavailable(str(self.failure))
 
     async def catch_up(self) -> None:
-        """Wait until this has every commit that has returned, to anyone."""
+        """Wait until the cache has every broker's completed commits. Raises `StoreUnavailable`."""
         if clock := await self.store.get(CLOCK):
             await self.reach(clock.revision)
 
     async def commit(self, expect: Mapping[str, int], changes: Sequence[Put | Delete]) -> bool:
-        """Say whether it was made. Either way, the view then has what decided that."""
+        """Make the changes if each key in `expect` has that revision, and say whether it did.
+
+        On return the cache includes either this commit or the one that conflicted with it, so the
+        caller can decide again at once. A change to a durable record also advances this folder's
+        entry in the version vector (`store_image.py`). Raises `StoreUnavailable`.
+        """
         guards = {RECOVERY: AtLeast(1) if self.is_recovering else ABSENT}
         added = [Put(CLOCK, b"")]
         if self.failure or any(is_durable(each.key) for each in changes):
@@ -400,16 +438,21 @@ class MetadataCache:
         return False
 
     async def commit_all(self, changes: Sequence[Put | Delete]) -> None:
-        """Make any number of changes, on no condition and not all at once."""
+        """Make any number of changes, unconditionally and not atomically.
+
+        Raises `StoreUnavailable`.
+        """
         for some in in_commits(changes):
             await self.commit({}, some)
 
     async def place(
         self, changes: Mapping[TopicIdPartition, PartitionState], also: Mapping[str, int]
     ) -> set[TopicIdPartition]:
-        """Replace placements, each only if it is as it is here now, and return those that were not.
+        """Write partition states, each on condition that it still has its cached revision.
 
-        `also` has further conditions.
+        `also` adds conditions to every commit. States are committed in batches, and one conflict
+        fails its whole batch. Returns the partitions that were not written. Raises
+        `StoreUnavailable`.
         """
         parts, step = list(changes), MAX_CHANGES - len(also)
         commits = []

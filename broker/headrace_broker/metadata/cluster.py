@@ -1,4 +1,8 @@
-"""A cluster, as the rest of one of its brokers sees it."""
+"""A broker's handle on its cluster: the metadata cache, its lease, and RPC to other brokers.
+
+A commit reaches other brokers asynchronously, through their watches. `Cluster.publish` waits for
+them, so that a client that is told of a change can use it at any healthy broker.
+"""
 
 import asyncio
 import hmac
@@ -26,6 +30,8 @@ _PRODUCER_IDS_PER_MS = 1000
 
 
 class Cluster:
+    """The cluster as seen by one broker. A single broker has one too, as a cluster of one."""
+
     def __init__(self, cache: MetadataCache, identity: ClusterIdentity, settings: Settings) -> None:
         self.id, self.secret = identity.id, identity.secret
         self.node_id = settings.node_id
@@ -36,13 +42,15 @@ class Cluster:
             PeerAuthenticator(self.node_id, self.secret_for("peers"), settings), self._address_of
         )
         self.is_cut_off = False
-        """Whether it has stopped leading something, for want of word from the others."""
+        """Whether this broker has stopped serving a partition that it leads, because it has lost
+        contact with both the store and a follower, or because its cache has halted."""
         self.is_settled = asyncio.Event()
-        """Set while this broker has acted on every topic and placement in its view."""
+        """Set while the replica manager has applied every topic and partition state in the cache.
+        """
         self._has_been_in_sync = False
         self.peers.register_handler(_REACH, self._confirm)
         cache.durable_observers.append(self.saver.note)
-        cache.live.observers.append(self._hang_up_on_the_dead)
+        cache.live.observers.append(self._disconnect_unregistered)
 
     @property
     def is_standalone(self) -> bool:
@@ -50,18 +58,19 @@ class Cluster:
         return not self.cache.store.is_shared
 
     def secret_for(self, purpose: str) -> bytes:
+        """Derive a key for one purpose from the cluster's secret."""
         return hmac.digest(self.secret, purpose.encode(), "sha256")
 
     def _address_of(self, node_id: int) -> tuple[str, int] | None:
         found = self.cache.live.get(node_id)
         return (found.peer_host, found.peer_port) if found else None
 
-    def _hang_up_on_the_dead(self, changed: set[int]) -> None:
+    def _disconnect_unregistered(self, changed: set[int]) -> None:
         for node_id in changed - self.cache.live.keys():
             self.peers.disconnect(node_id)
 
     def leader_of(self, part: TopicIdPartition) -> int:
-        """Raises `ApiError`."""
+        """Return the node id of a partition's leader. Raises `ApiError` if there is none."""
         if self.cache.is_recovering:
             raise ApiError(Code.LEADER_NOT_AVAILABLE, "the cluster is recovering its store")
         if (partition_state := self.cache.partition_state(part)) is None:
@@ -73,7 +82,10 @@ class Cluster:
         return partition_state.leader
 
     def count_lagging(self) -> int:
-        """Return how many of its copies are not in sync, or 0 if all have been since it started."""
+        """Count this broker's replicas that have a leader and are outside the ISR.
+
+        This measures catching up after a start: once the count has reached 0, it stays 0.
+        """
         if self._has_been_in_sync or self.cache.is_recovering:
             return 0
         partition_states = self.cache.all_partition_states().values()
@@ -85,7 +97,7 @@ class Cluster:
         return count
 
     async def catch_up(self) -> None:
-        """Wait until this broker has acted on every commit that has returned. Raises `ApiError`."""
+        """Wait until this broker has applied every completed commit. Raises `ApiError`."""
         await self.cache.catch_up()
         await self._act_on(0)
 
@@ -95,17 +107,17 @@ class Cluster:
         await _in_time(self.is_settled.wait())
 
     async def _confirm(self, revision: int) -> None:
-        """Answer another broker once this one has saved a revision, and acted on it."""
+        """Answer another broker's RPC once this broker has applied and saved a revision."""
         if self.lease.has_lapsed:
             raise ApiError(Code.REQUEST_TIMED_OUT, "this broker cannot reach the cluster's store")
         await self._act_on(revision)
         await _in_time(self.saver.flush())
 
     async def publish(self) -> set[int]:
-        """Wait until this broker has saved its view and acted on it, and briefly for the others.
+        """Wait until this broker has applied and saved the cached metadata, and briefly for others.
 
-        Whoever is then told of a change finds it at any broker that is well. Returns the brokers
-        that are known to have it.
+        A client that is then told of a change finds it at any healthy broker. Returns the brokers
+        that are known to have the change.
         """
         others = await self.tell_the_others()
         await self._act_on(0)
@@ -113,7 +125,10 @@ class Cluster:
         return others | {self.node_id}
 
     async def tell_the_others(self, *, revision: int | None = None) -> set[int]:
-        """Return the other brokers that soon confirm a revision, by default this view's."""
+        """Ask the other brokers to confirm a revision, by default the cache's current one.
+
+        Returns the brokers that applied and saved it within `_PUBLISH_S`.
+        """
         confirmed, wanted = set(), self.cache.revision if revision is None else revision
 
         async def tell(node_id: int) -> None:
@@ -132,7 +147,11 @@ class Cluster:
         await self.publish()
 
     async def reserve_producer_ids(self, count: int) -> range:
-        """The clock is a floor. It keeps ids apart even where no folder recalls a reservation."""
+        """Reserve a block of producer ids, and save the reservation in the data folder.
+
+        The block starts no lower than a value derived from the wall clock. That keeps ids unique
+        even if the store and every folder have lost an earlier reservation.
+        """
         cache, next_free = self.cache, self.cache.producer_ids
         while True:
             start = max(next_free.get(None, 0), now_ms() * _PRODUCER_IDS_PER_MS)
@@ -144,9 +163,10 @@ class Cluster:
 async def change_rules(
     cache: MetadataCache, kind: str, changes: Mapping[str, bytes | None]
 ) -> None:
-    """Put users or ACLs by key, or remove those that are None."""
+    """Write users or ACLs by key, and delete those whose value is None."""
     cache.require_writable()
-    # First, or a folder that joins later could bring back a user who is removed now.
+    # Forbid imports of users and ACLs first. Otherwise a folder that joins later could bring back a
+    # user whom this change deletes.
     while (identity := cache.identity[None]).rules_from != NO_FOLDER:
         change = cache.identity.change(None, replace(identity, rules_from=NO_FOLDER))
         await cache.commit(cache.identity.as_seen(None), [change])

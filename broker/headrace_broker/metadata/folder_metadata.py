@@ -1,13 +1,13 @@
 """A data folder's own metadata, in the SQLite file `metadata.db`.
 
-The file always lists the topics that have partitions in the folder. What else it holds depends on
-whether the folder belongs to a cluster, even a cluster of one:
+This is not the cluster's metadata store, which is etcd or `cluster.db`. The file always lists the
+topics that have partitions in the folder. What else it holds depends on whether the folder belongs
+to a cluster, even a cluster of one:
 
-- A member's folder has its identity (`admission.py`) and a copy of the store (`saved_image.py`).
-- Any other folder has its users, ACLs, snapshots and producer ids in the tables here, and brings
-  them to the cluster that it founds or joins (`portable.py`).
-
-The methods block, return once their change is synced, and raise `OSError` if it cannot be.
+- A member's folder has its `NodeIdentity` (`controller/admission.py`) and a copy of the store's
+  durable records (`saved_image.py`).
+- Any other folder keeps its users, ACLs, snapshots and producer ids in the tables here, and imports
+  them into the cluster that it founds or joins (`portable.py`).
 """
 
 import base64
@@ -28,19 +28,20 @@ from headrace_broker.metadata.stores.row_sum import RowSum
 
 VERSION = 1
 _SCHEMA = (
-    # `secret` is not read.
+    # The `secret` column is unused.
     """CREATE TABLE cluster (
         id TEXT NOT NULL, next_producer_id INTEGER NOT NULL, secret BLOB NOT NULL)""",
     # A topic without a name is deleted, and its files may not all be gone yet.
     """CREATE TABLE topics (
         id BLOB PRIMARY KEY, name TEXT UNIQUE, partitions INTEGER NOT NULL,
         config TEXT NOT NULL, leader_epoch INTEGER NOT NULL)""",
-    # Records that belong to a topic and go with it. Each kind's owner gives them their meaning.
+    # Topic records, which are deleted with their topic. The module that owns a kind defines its
+    # keys and values.
     """CREATE TABLE notes (
         topic_id BLOB REFERENCES topics ON DELETE CASCADE, kind TEXT, key TEXT,
         value BLOB NOT NULL, written_ms INTEGER NOT NULL, PRIMARY KEY (kind, topic_id, key))""",
     "CREATE INDEX notes_by_age ON notes (kind, written_ms)",
-    # Records that belong to no topic.
+    # Cluster records, which belong to no topic.
     "CREATE TABLE facts (kind TEXT, key TEXT, value BLOB NOT NULL, PRIMARY KEY (kind, key))",
     "CREATE TABLE checksum (value INTEGER NOT NULL)",
 )
@@ -48,12 +49,15 @@ _TABLES = ("cluster", "topics", "notes", "facts")
 _INTEGER_COLUMNS = """SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c
     WHERE t.type = 'table' AND c.type = 'INTEGER'"""
 MEMBER, LOSS = ("cluster", "member"), ("cluster", "loss")
-"""Facts, by kind and key: this folder's place in a cluster, and a loss that is yet to be told."""
+"""The kind and key of two cluster records: the folder's `NodeIdentity`, and a flag that records may
+have been lost, which stays until the broker has reported the loss to its cluster."""
 FORMER_IDS = "former-folder-id"
-"""A kind of fact. Its keys are the ids that this folder had in clusters that it has left."""
+"""A kind of cluster record, whose keys are this folder's ids in clusters that it has left."""
 
 
 class LocalTopic(NamedTuple):
+    """A row of the `topics` table. `name` is None for a deleted topic whose files may remain."""
+
     id: UUID
     name: str | None
     partitions: int
@@ -62,16 +66,24 @@ class LocalTopic(NamedTuple):
 
 
 class KeyedRecord(NamedTuple):
+    """A topic record of some kind, with the id of its topic."""
+
     topic_id: UUID
     key: str
     value: bytes
 
 
 class FolderMetadata:
-    def __init__(self, path: Path | None, *, as_it_is: bool = False) -> None:
-        """Open a file, or with None make a store in memory. Raises `StartupError`.
+    """An open `metadata.db`, which any thread may use.
 
-        With `as_it_is`, rows that fail their checksum are taken, and given a new one.
+    The methods block, return once their change is synced, and raise `OSError` if it cannot be.
+    """
+
+    def __init__(self, path: Path | None, *, as_it_is: bool = False) -> None:
+        """Open or create the file, or an in-memory database if `path` is None.
+
+        Raises `StartupError`. With `as_it_is`, a file that fails its checksum is accepted and given
+        a new checksum, and `was_altered` is set.
         """
         self._path = path
         self._lock = threading.RLock()
@@ -98,6 +110,7 @@ class FolderMetadata:
             raise StartupError(f"cannot open {path} ({cause}); restore a backup") from error
 
     def _check(self, db: sqlite3.Connection, *, as_it_is: bool) -> bool:
+        """Verify the checksum, and say whether it had to be reset."""
         if (checksum := RowSum(db, _TABLES)).holds():
             return False
         if not as_it_is:
@@ -121,7 +134,7 @@ class FolderMetadata:
         db.execute(f"PRAGMA user_version = {VERSION}")
 
     def image(self) -> bytes:
-        """Return the whole store, as its file would be."""
+        """Return the whole database, serialised as a SQLite file."""
         with self._lock:
             return self._db.serialize()
 
@@ -130,7 +143,7 @@ class FolderMetadata:
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        """Make the changes within the block, and those of nested blocks, all or none."""
+        """Make the changes in the block atomic. A nested block joins the outer transaction."""
         try:
             with self._lock, ExitStack() as stack:
                 if not self._db.in_transaction:
@@ -165,6 +178,7 @@ class FolderMetadata:
             db.execute("UPDATE topics SET name = NULL WHERE id = ?", [topic_id.bytes])
 
     def forget(self, topic_id: UUID) -> None:
+        """Delete a topic's row, and its topic records with it."""
         with self.transaction() as db:
             db.execute("DELETE FROM topics WHERE id = ?", [topic_id.bytes])
 
@@ -174,16 +188,16 @@ class FolderMetadata:
             db.execute("UPDATE topics SET name = ?, partitions = ?, config = ? WHERE id = ?", row)
 
     def raise_leader_epochs(self) -> None:
-        """Raise the epochs in which the folder's topics will begin in a cluster."""
+        """Increment the leader epoch at which each topic begins when a cluster imports it."""
         with self.transaction() as db:
             db.execute("UPDATE topics SET leader_epoch = leader_epoch + 1")
 
     def record_loss(self) -> None:
-        """Note that records may have been lost, for the next start to tell its cluster."""
+        """Flag that records may have been lost, for the broker to report when it next joins."""
         self.change_cluster_records(LOSS[0], {LOSS[1]: b""})
 
     def replace_contents(self, cluster_id: str, topics: Iterable[LocalTopic]) -> None:
-        """Take another cluster id and list of topics. Topics that are being erased stay."""
+        """Replace the cluster id and the topics. Topics that are left out are marked as deleted."""
         with self.transaction() as db:
             db.execute("UPDATE cluster SET id = ?", [cluster_id])
             db.execute("UPDATE topics SET name = NULL")
@@ -203,7 +217,7 @@ class FolderMetadata:
             return dict(db.execute("SELECT key, value FROM facts WHERE kind = ?", [kind]))
 
     def change_cluster_records(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
-        """Write facts by key, or remove those that are None."""
+        """Write cluster records by key, and delete those whose value is None."""
         with self.transaction() as db:
             for key, value in changes.items():
                 db.execute("DELETE FROM facts WHERE kind = ? AND key = ?", [kind, key])
@@ -215,7 +229,7 @@ class FolderMetadata:
             db.execute("DELETE FROM facts WHERE kind = ?", [kind])
 
     def topic_records(self, kind: str, *, max_bytes: float = inf) -> list[KeyedRecord]:
-        """Return the newest notes of a kind whose values fit in `max_bytes`, newest first."""
+        """Return the newest records of a kind whose values fit in `max_bytes`, newest first."""
         query = "SELECT topic_id, key, value FROM notes WHERE kind = ? ORDER BY written_ms DESC"
         found = []
         with self.transaction() as db, closing(db.execute(query, [kind])) as rows:
@@ -226,7 +240,7 @@ class FolderMetadata:
         return found
 
     def add_topic_records(self, kind: str, notes: Iterable[KeyedRecord]) -> None:
-        """Add notes that are not there yet. Those of unknown topics are left out."""
+        """Add topic records, skipping any that already exist or whose topic is unknown."""
         insert = "INSERT OR IGNORE INTO notes SELECT id, ?, ?, ?, ? FROM topics WHERE id = ?"
         with self.transaction() as db:
             for topic_id, key, value in notes:

@@ -1,6 +1,7 @@
-"""The topics in which coordinators keep their state. They are made on first use.
+"""`__consumer_offsets` and `__transaction_state`, in which coordinators keep their state.
 
-A key's coordinator is the leader of its partition, once it has replayed that.
+Each topic is created on first use. As in Kafka, a key (a group id or a transactional id) hashes to
+a partition, whose leader becomes the key's coordinator once it has replayed the partition.
 """
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ T = TypeVar("T")
 Record = tuple[bytes, bytes | None]
 """A key, and its value or a tombstone."""
 
-_PASSING = (
+_TRANSIENT_CODES = (
     Code.KAFKA_STORAGE_ERROR,
     Code.LEADER_NOT_AVAILABLE,
     Code.NOT_LEADER_OR_FOLLOWER,
@@ -42,10 +43,12 @@ class ProducerIdAndEpoch(NamedTuple):
 
 
 class InternalTopic:
+    """A coordinator's access to its internal topic: finding partitions, writing and replaying."""
+
     def __init__(self, name: str, cluster: Cluster, admin: TopicAdmin, storage: Storage) -> None:
         self.name = name
         self.loaded: dict[int, Partition] = {}
-        """The partitions whose keys are served here."""
+        """The partitions that this broker leads and has replayed, and whose keys it serves."""
         self._is_standalone = cluster.is_standalone
         self._admin = admin
         self._storage = storage
@@ -59,6 +62,7 @@ class InternalTopic:
         return index_for(key, self._storage.tuning.internal_partitions)
 
     async def topic(self) -> Topic:
+        """Return the topic, creating it if necessary."""
         try:
             return await self._admin.on_first_use(self.name)
         except ApiError as refusal:
@@ -68,13 +72,13 @@ class InternalTopic:
         return (await self.topic()).id, self.index_of(key)
 
     async def partition(self, key: str) -> Partition:
-        """Return a key's partition, which must be loaded here before the key's state changes."""
+        """Return a key's partition. Raises `ApiError` unless this broker has loaded it."""
         await self.topic()
         self.require(key)
         return self.loaded[self.index_of(key)]
 
     def require(self, key: str) -> None:
-        """Refuse a key whose coordinator is another broker, or is not ready."""
+        """Raise `ApiError` if a key's coordinator is another broker, or is still loading."""
         if (index := self.index_of(key)) not in self.loaded:
             if self._is_standalone and not self.partitions:
                 return  # No key has any state yet.
@@ -83,15 +87,17 @@ class InternalTopic:
             raise ApiError(Code.NOT_COORDINATOR, f"another broker is the coordinator of {key!r}")
 
     def require_all(self) -> None:
-        """Refuse unless every partition that is led here is loaded."""
+        """Raise `ApiError` unless every partition that this broker leads is loaded."""
         led = (each.index for each in self.partitions if each.is_leader)
         if not self.loaded.keys() >= set(led):
             raise _loading()
 
     async def write(self, key: str, step: Callable[[Partition], T], *, sync: bool = True) -> T:
-        """Call `step` with a key's partition until it finds room, and wait as its writes require.
+        """Call `step` with a key's partition, retrying until the hot tier has room for its writes.
 
-        The step should check, `append` and apply with no await, so that memory follows the log.
+        The step should validate, `append` and update memory with no await in between, so that
+        memory follows the order of the log. With `sync`, this then waits for the ISR or, if the
+        partition has no followers, for the disk if the topic's durability requires that.
         """
         partition = await self.partition(key)
 
@@ -133,10 +139,11 @@ class InternalTopic:
     async def replay(
         self, partition: Partition, *, skip_damage: bool
     ) -> AsyncIterator[tuple[Header, memoryview]]:
-        """Raises `ApiError`, or `StartupError` at damage.
+        """Yield a partition's batches, from its log start offset to its high watermark.
 
-        No coordinator can skip a damaged batch, whatever `skip_damage` says. Clients would be given
-        an older offset or transaction state, or an aborted one, with no way to tell.
+        Raises `ApiError`, or `StartupError` at a damaged batch. `skip_damage` is ignored: skipping
+        a batch would give clients an older or aborted offset or transaction state, with no way to
+        tell.
         """
         offset = partition.log_start_offset
         while offset < partition.high_watermark:
@@ -160,11 +167,11 @@ class InternalTopic:
 
 @contextmanager
 def as_coordinator() -> Iterator[None]:
-    """Give a partition's troubles the code on which clients find the coordinator and ask again."""
+    """Turn a partition's transient errors into COORDINATOR_NOT_AVAILABLE, which clients retry."""
     try:
         yield
     except ApiError as refusal:
-        if refusal.code not in _PASSING:
+        if refusal.code not in _TRANSIENT_CODES:
             raise
         raise ApiError(Code.COORDINATOR_NOT_AVAILABLE, str(refusal)) from None
 
@@ -175,7 +182,10 @@ def _loading() -> ApiError:
 
 @lru_cache(maxsize=1024)
 def index_for(key: str, partitions: int = DEFAULT_TUNING.internal_partitions) -> int:
-    """As Kafka does it, by Java's hash of a string, which tools that read these topics repeat."""
+    """Return a key's partition as Kafka does, from Java's `String.hashCode`.
+
+    Tools that read the internal topics repeat this calculation, so it must match.
+    """
     code = 0
     for unit in memoryview(key.encode("utf-16-le")).cast("H"):
         code = (31 * code + unit) % 2**32

@@ -1,4 +1,4 @@
-"""Questions about partitions, each of which goes to its leader."""
+"""Scatter-gather RPC: sends a request about some partitions to each of their leaders."""
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,17 +17,20 @@ A = TypeVar("A")
 
 QUICK_S = 15.0
 READING_S = 6 * 3600.0
-"""For an answer that can mean reading a whole topic. A leader's death ends the wait at once."""
+"""The timeout for a request that may read a whole topic. A leader's death ends the wait at once."""
 
 LedPartitions = Sequence[tuple[Topic, Partition]]
 Handler = Callable[[LedPartitions, Q], Awaitable[list[A]]]
 
 
 class LeaderRpc(NamedTuple, Generic[Q, A]):
+    """The definition of an RPC that takes a list of partitions and returns an answer for each."""
+
     name: str
     detail: Any
     answer: Any
-    """Types that msgspec can decode. There is an answer for each partition."""
+    """`detail` is the type of the request's argument, and `answer` that of one partition's result.
+    msgspec must be able to decode both."""
     timeout_s: float = QUICK_S
 
     @property
@@ -36,11 +39,15 @@ class LeaderRpc(NamedTuple, Generic[Q, A]):
 
 
 class LeaderRouter:
+    """Both sides of a `LeaderRpc`: it calls partitions' leaders, and serves this broker's share."""
+
     def __init__(self, cluster: Cluster, topics: TopicCatalog) -> None:
         self._cluster = cluster
         self._topics = topics
 
     def register_handler(self, rpc: LeaderRpc[Q, A], handle: Handler[Q, A]) -> None:
+        """Serve an RPC. `handle` is called only if this broker leads every partition named."""
+
         async def answer(asked: tuple[list[TopicIdPartition], Q]) -> list[A]:
             if not all(map(self._topics.find, asked[0])):
                 raise ApiError(Code.LEADER_NOT_AVAILABLE, "a topic is being made or deleted")
@@ -55,7 +62,7 @@ class LeaderRouter:
     async def ask(
         self, rpc: LeaderRpc[Q, A], parts: Sequence[TopicIdPartition], detail: Q
     ) -> list[A]:
-        """Return an answer for each partition, in order. Raises `ApiError`."""
+        """Call the leaders concurrently, and return the answers in order. Raises `ApiError`."""
         cluster, shares = self._cluster, defaultdict(list)
         for part in parts:
             shares[cluster.leader_of(part)].append(part)

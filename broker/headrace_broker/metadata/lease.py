@@ -1,7 +1,8 @@
-"""A broker's lease, and the registration that lasts as long as it does.
+"""A broker's lease in the metadata store, and the registration that lasts as long as it does.
 
-No promise rests on the lease, since a broker can be paused past it at any step. It only decides
-when others stop waiting.
+The lease is the cluster's failure detector: when it expires, the store deletes the registration and
+the controller treats the broker as dead. Safety never depends on the lease, since a broker can be
+paused past it at any step. It only decides when other brokers stop waiting for this one.
 """
 
 import asyncio
@@ -25,6 +26,8 @@ _EXPIRY_SLACK_S = 2.0
 
 
 class BrokerLease:
+    """This broker's lease, and the `BrokerRegistration` that is attached to it."""
+
     def __init__(self, cache: MetadataCache, node_id: int, *, lease_ms: int) -> None:
         self.id = 0
         self.ttl_s = -(-lease_ms // 1000)
@@ -35,15 +38,20 @@ class BrokerLease:
 
     @property
     def has_lapsed(self) -> bool:
-        """Whether others may by now take this broker for dead."""
+        """Whether the lease may have expired, so that other brokers may consider this one dead."""
         return self._cache.store.is_shared and monotonic() - self._renewed_at > self.ttl_s
 
     @property
     def epoch(self) -> int:
+        """The broker epoch: the revision of this broker's registration."""
         return self._cache.live.revision(self._node_id)
 
     async def evict_last_run(self, registration: BrokerRegistration) -> None:
-        """End this data folder's earlier lease. Another folder's must run out by itself."""
+        """Wait until this node id is unregistered, revoking the lease of this folder's last run.
+
+        A lease taken from another data folder must expire by itself. Raises `StartupError` if it
+        does not, since another broker is then running with this node id.
+        """
         deadline = monotonic() + self.ttl_s + _EXPIRY_SLACK_S
         while found := self._cache.live.get(self._node_id):
             if found.folder_id == registration.folder_id:
@@ -56,6 +64,7 @@ class BrokerLease:
             await asyncio.sleep(_RETRY_S / 10)
 
     async def register(self, registration: BrokerRegistration) -> None:
+        """Take a new lease, and write the registration under it."""
         asked_at = monotonic()
         self._registration = registration
         self.id = await self._cache.store.grant(self.ttl_s)
@@ -63,6 +72,7 @@ class BrokerLease:
         self._renewed_at = asked_at
 
     async def _announce(self) -> None:
+        """Write the registration, unless the store already has it in this form."""
         live, wanted = self._cache.live, replace(self._registration, lease=self.id)
         async with self._changing:
             if (found := live.get(self._node_id)) and found.run_id != wanted.run_id:
@@ -72,6 +82,10 @@ class BrokerLease:
                 await self._cache.commit(live.as_seen(self._node_id), [change])
 
     async def run(self) -> None:
+        """Renew the lease until cancelled, and register again if it expires.
+
+        Returns at once for a single broker, whose lease needs no renewal.
+        """
         pause_s = 0.0
         while self._cache.store.is_shared:
             await asyncio.sleep(pause_s)
@@ -88,10 +102,11 @@ class BrokerLease:
                 pause_s = _RETRY_S
 
     async def announce_stop(self) -> None:
+        """Begin a controlled shutdown: the controller moves leadership off a stopping broker."""
         self._registration = replace(self._registration, is_stopping=True)
         await self._announce()
 
     async def leave(self) -> None:
-        """`run` must have ended."""
-        with suppress(StoreUnavailable):  # It will run out.
+        """Revoke the lease. `run` must have ended, or it would register again."""
+        with suppress(StoreUnavailable):  # The lease then expires by itself.
             await self._cache.store.revoke(self.id)

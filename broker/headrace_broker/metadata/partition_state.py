@@ -1,9 +1,12 @@
-"""Where a partition is, and the rules by which that changes. Each returns the next placement.
+"""A partition's replicas, leader, ISR and ELR, and the pure functions that change them.
+
+Each rule takes a `PartitionState` and returns the next one, for the caller to commit to the
+metadata store. `controller/controller.py` explains how the rules make up leader election.
 
 Invariants:
-- Every replica that is in sync or eligible has every record below the high watermark.
-- The high watermark stands still while any is eligible, which is what keeps that true of them.
-- The leader is in sync, and each change of leader begins an epoch.
+- Every replica in the ISR or the ELR has every record below the high watermark.
+- The high watermark does not advance while the ELR has members, which is why they stay complete.
+- The leader is in the ISR, and every change of leader, even to none, raises the leader epoch.
 """
 
 from collections.abc import Collection, Iterable
@@ -17,11 +20,14 @@ from msgspec.structs import replace
 NO_LEADER = -1
 
 TopicIdPartition = tuple[UUID, int]
-"""A topic's id and one of its partitions."""
+"""A topic id and a partition index."""
 
 
 class ReplicaLogEnd(msgspec.Struct, frozen=True, order=True, array_like=True):
-    """What a replica has left, after losing records that it may have acknowledged."""
+    """The log end that a replica reports after it may have lost acknowledged records.
+
+    A more up-to-date log compares as greater.
+    """
 
     last_epoch: int
     end_offset: int
@@ -29,45 +35,57 @@ class ReplicaLogEnd(msgspec.Struct, frozen=True, order=True, array_like=True):
 
 
 class UncleanElection(msgspec.Struct, frozen=True, array_like=True):
-    """The last election of a leader that may have lacked acknowledged records."""
+    """A partition's last election of a leader that may have lacked acknowledged records.
+
+    A partition that has had no such election holds its first leader epoch here.
+    """
 
     leader_epoch: int
     end_offset: int = -1
-    """Where its log ended, if that is known."""
+    """The elected leader's log end offset, or -1 if that is unknown."""
     elected_ms: int = 0
 
 
 class PartitionState(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A partition's record in the metadata store, like Kafka's `PartitionRegistration`."""
+
     replicas: tuple[int, ...]
-    """The first is the preferred leader."""
+    """The assigned replicas. The first is the preferred leader."""
     leader: int
     leader_epoch: int
     isr: tuple[int, ...] = msgspec.field(name="in_sync")
     loss: UncleanElection
     elr: tuple[int, ...] = msgspec.field(default=(), name="eligible")
-    """Those that left when too few stayed in sync for any more to be committed."""
+    """Eligible leader replicas (KIP-966): their removal left the ISR below its minimum, where
+    nothing more can be committed, so they hold every committed record."""
     log_ends: tuple[ReplicaLogEnd, ...] = msgspec.field(default=(), name="claims")
+    """Reports from replicas that left the ISR or the ELR after losing records, worst first."""
     target: tuple[int, ...] = ()
-    """What `replicas` becomes once all of these are in sync."""
+    """The target of a reassignment in progress. It replaces `replicas` once it is all in the ISR.
+    """
     high_watermark: int = 0
-    """As of some time when it stood still, so that a later leader can serve that much."""
+    """A lower bound on the high watermark, which the leader records when it changes the ISR or is
+    below the minimum ISR. A later leader can serve up to here without waiting for followers."""
     diverged: tuple[int, ...] = ()
     """Replicas whose logs were written under another branch of the store's history, where the same
     epochs may name other records. Each sets its log aside, and copies the leader's afresh."""
 
     @property
     def all_replicas(self) -> tuple[int, ...]:
+        """The assigned replicas, followed by those that a reassignment is adding."""
         if not self.target:
             return self.replicas
         return tuple(dict.fromkeys(self.replicas + self.target))
 
 
 class IsrPolicy(NamedTuple):
+    """A topic's `min.insync.replicas` and `unclean.leader.election.enable`."""
+
     min_in_sync: int
     unclean: bool = False
 
     def least(self, partition_state: PartitionState) -> int:
-        """As in Kafka, no more need be in sync than there are."""
+        """Return the effective minimum ISR, which as in Kafka is at most the replica count."""
         return min(self.min_in_sync, len(partition_state.replicas))
 
 
@@ -78,9 +96,10 @@ def initial_state(replicas: tuple[int, ...], leader_epoch: int = 0) -> Partition
 
 
 def with_isr(old: PartitionState, isr: Collection[int], policy: IsrPolicy) -> PartitionState:
+    """Replace the ISR, and update the ELR to match. A leader outside the new ISR is deposed."""
     kept = tuple(each for each in old.all_replicas if each in isr)
-    is_short = len(kept) < policy.least(old)
-    elr = _without(old.elr + old.isr, kept) if is_short else ()
+    is_under_min_isr = len(kept) < policy.least(old)
+    elr = _without(old.elr + old.isr, kept) if is_under_min_isr else ()
     log_ends = tuple(each for each in old.log_ends if each.node_id not in kept)
     diverged = _without(old.diverged, kept)
     new = replace(old, isr=kept, elr=elr, log_ends=log_ends, diverged=diverged)
@@ -88,6 +107,7 @@ def with_isr(old: PartitionState, isr: Collection[int], policy: IsrPolicy) -> Pa
 
 
 def led_by(old: PartitionState, leader: int) -> PartitionState:
+    """Change the leader and raise the leader epoch, unless the leader is the same."""
     if leader == old.leader:
         return old
     return replace(old, leader=leader, leader_epoch=old.leader_epoch + 1)
@@ -96,7 +116,12 @@ def led_by(old: PartitionState, leader: int) -> PartitionState:
 def after_restart(
     old: PartitionState, node_id: int, log_end: ReplicaLogEnd | None
 ) -> PartitionState:
-    """A broker never leads twice in one epoch, and one that has lost records vouches for none."""
+    """Return the state after a broker restarts.
+
+    The broker gives up leadership, so that two of its runs never lead in one epoch. `log_end` is
+    given if the broker may have lost records: it then leaves the ISR and the ELR, and its log end
+    is kept to rank it in an unclean election.
+    """
     new = led_by(old, NO_LEADER) if old.leader == node_id else old
     others = tuple(each for each in old.log_ends if each.node_id != node_id)
     if log_end is None or not (node_id in old.isr + old.elr or others != old.log_ends):
@@ -117,7 +142,10 @@ def reconciled(
     stopping: Collection[int],
     now_ms: int,
 ) -> PartitionState:
-    """Take account of who is there: drop the absent, elect, and finish a move."""
+    """Drop dead and stopping brokers from the ISR, elect a leader, and finish a reassignment.
+
+    Stopping brokers stay in the ISR if it would otherwise be empty.
+    """
     present = [each for each in old.isr if each in live]
     staying = _without(present, stopping) or present
     new = old
@@ -126,20 +154,25 @@ def reconciled(
     if new.leader == NO_LEADER:
         new = elected(new, policy, live=live, now_ms=now_ms)
     if new.target and set(new.target) <= set(new.isr):
-        new = _held_by(new, new.target)
+        new = _with_replicas(new, new.target)
     return new
 
 
 def elected(
     old: PartitionState, policy: IsrPolicy, *, live: Collection[int], now_ms: int
 ) -> PartitionState:
+    """Elect a leader from the ISR, else from the ELR, else uncleanly.
+
+    Returns `old` if the partition must wait for a broker. The ISR must hold only running brokers.
+    """
     if old.isr:
         return led_by(old, old.isr[0])
     for node_id in old.elr:
         if node_id in live:
             return led_by(with_isr(old, [node_id], policy), node_id)
-    # Nobody who is here is known to have everything. Until the eligible are back, they may.
-    for node_id in chain(*_ranks(old)) if policy.unclean else awaited(old):
+    # No running replica is known to have every committed record. Unless the policy allows an
+    # unclean election, wait for an ELR member or, if the ELR is empty, for the best-ranked replica.
+    for node_id in chain(*_unclean_candidates(old)) if policy.unclean else awaited(old):
         if node_id in live:
             new = replace(led_by(old, node_id), diverged=_without(old.diverged, [node_id]))
             end_offset = next((c.end_offset for c in old.log_ends if c.node_id == node_id), -1)
@@ -149,14 +182,19 @@ def elected(
 
 
 def awaited(partition_state: PartitionState) -> tuple[int, ...]:
-    """Return the brokers of which any one could lead a partition that has none in sync."""
+    """Return the brokers that a partition with an empty ISR waits for. Any one of them can lead."""
     if partition_state.isr:
         return ()
-    return partition_state.elr or next(filter(None, _ranks(partition_state)))
+    return partition_state.elr or next(filter(None, _unclean_candidates(partition_state)))
 
 
-def _ranks(partition_state: PartitionState) -> list[tuple[int, ...]]:
-    """One that is behind comes before one with nothing, which would have the others emptied."""
+def _unclean_candidates(partition_state: PartitionState) -> list[tuple[int, ...]]:
+    """Return the candidates for an unclean election, in groups of equal rank, best first.
+
+    Replicas that reported a non-empty log come first, in descending order of log end. A replica
+    that fell behind outranks an empty or diverged one, whose election would truncate the other
+    logs.
+    """
     log_ends = partition_state.log_ends[::-1]
     empty = (*(each.node_id for each in log_ends if not each.end_offset), *partition_state.diverged)
     behind = _without(partition_state.all_replicas, [*(each.node_id for each in log_ends), *empty])
@@ -164,20 +202,25 @@ def _ranks(partition_state: PartitionState) -> list[tuple[int, ...]]:
 
 
 def preferred(old: PartitionState) -> PartitionState:
+    """Move leadership to the preferred replica, if it is in the ISR and there is a leader."""
     is_ready = old.replicas[0] in old.isr and old.leader != NO_LEADER
     return led_by(old, old.replicas[0]) if is_ready else old
 
 
 def moving_to(old: PartitionState, target: tuple[int, ...] | None) -> PartitionState | None:
-    """Begin a move, or with None cancel one. Returns None if that would drop every good copy."""
+    """Begin a reassignment, or cancel one if `target` is None.
+
+    Returns None if the change would drop every replica that is known to have the records.
+    """
     new = replace(old, target=() if target in (None, old.replicas) else target or ())
     good = old.isr or old.elr or [each.node_id for each in old.log_ends]
     if not set(good) & set(new.all_replicas):
         return None
-    return replace(_held_by(new, new.all_replicas), replicas=new.replicas, target=new.target)
+    return replace(_with_replicas(new, new.all_replicas), replicas=new.replicas, target=new.target)
 
 
-def _held_by(old: PartitionState, replicas: tuple[int, ...]) -> PartitionState:
+def _with_replicas(old: PartitionState, replicas: tuple[int, ...]) -> PartitionState:
+    """Replace the replicas and end any reassignment. A removed leader yields to the ISR's first."""
     gone = set(old.isr + old.elr).difference(replicas)
     new = replace(
         old,

@@ -1,4 +1,4 @@
-"""How many replicas a cluster's topics have, and how many of those must be in sync."""
+"""Default replication factors, and each topic's minimum ISR and unclean election policy."""
 
 from uuid import UUID
 
@@ -12,23 +12,26 @@ _USUAL_FACTOR = 3
 
 
 def default_factor(cache: MetadataCache, settings: Settings) -> int:
-    """A broker that is only down counts, so that no topic is quietly given fewer replicas."""
+    """Return the replication factor of a new topic that does not specify one.
+
+    Brokers that are down still count, so that an outage does not silently lower the factor.
+    """
     members = sum(not member.is_draining for member in cache.members.values())
     return settings.replication_factor or (min(_USUAL_FACTOR, members) if settings.etcd else 1)
 
 
 def full_default_factor(settings: Settings) -> int:
-    """The controller widens topics that have the default factor to this as brokers join."""
+    """Return the factor that topics with the default factor grow to as brokers join."""
     return settings.replication_factor or (_USUAL_FACTOR if settings.etcd else 1)
 
 
 def internal_factor(settings: Settings) -> int:
-    """The controller widens the internal topics to this as brokers join."""
+    """Return the factor that the internal topics grow to as brokers join."""
     return max(settings.replication_factor or 1, _USUAL_FACTOR if settings.etcd else 1)
 
 
 class _AutoPolicy(IsrPolicy):
-    """The minimum ISR follows each partition's number of replicas, which a move can change."""
+    """A policy whose minimum ISR follows the replica count, which a reassignment can change."""
 
     def least(self, partition_state: PartitionState) -> int:
         return auto_min_in_sync(len(partition_state.replicas))

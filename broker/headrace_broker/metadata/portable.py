@@ -1,11 +1,12 @@
 """The metadata that a data folder carries while it belongs to no cluster.
 
-Such a folder has every partition of its topics, and keeps their metadata in `metadata.db`. A new
-folder is one. So are a restored backup, a single broker's folder from the first release, and a
-single broker's folder that is on its way to another cluster.
+Such a folder has every partition of its topics, and keeps their metadata in `metadata.db`. Examples
+are a new folder, a restored backup, a single broker's folder from the first release, and a single
+broker's folder that is moving to another cluster.
 
-`export` takes that metadata from a cluster, and `bring` puts it into one. Placements are not kept:
-each topic begins again on one broker, at a leader epoch that no batch of the topic exceeds.
+`export` takes that metadata out of a cluster, and `bring_topics` and `bring_topic_records` import
+it into one. Partition states are not kept: each topic begins again on one broker, at a leader epoch
+that none of its batches exceeds.
 """
 
 from collections import defaultdict
@@ -21,19 +22,22 @@ from headrace_broker.metadata.stores.store import ABSENT, Delete, MetadataStore,
 from headrace_broker.tiers.threads import Offload
 
 RULE_KINDS = ("user", "acl")
-"""The kinds of cluster record that say who may do what."""
+"""The kinds of cluster record that hold access control: users and ACLs."""
 LINKS_KIND, LINK_PAGES_KIND = "unwatched", "link-pages"
 
 _WATCHED_KINDS = ("start", "snapshot", "hold")
 _UNWATCHED_KINDS = {LINKS_KIND: "", LINK_PAGES_KIND: LINK_PAGES}
-"""With what precedes `unwatched/TOPIC/` in the store's keys. A note's key is what follows."""
+"""For each kind of uncached record, the prefix that precedes `unwatched/TOPIC/` in its store keys.
+The rest of a store key is the record's key in `metadata.db`."""
 
 Notes = dict[str, list[KeyedRecord]]
-"""By kind."""
+"""Topic records, by kind."""
 
 
 @dataclass(frozen=True)
 class PortableMetadata:
+    """A cluster's metadata, exported for a data folder. `rules` holds its users and ACLs."""
+
     cluster_id: str
     topics: list[LocalTopic]
     rules: dict[str, dict[str, bytes]]
@@ -41,6 +45,7 @@ class PortableMetadata:
     next_producer_id: int
 
     def write_to(self, metadata: FolderMetadata) -> None:
+        """Replace a folder's own metadata with this, in one transaction."""
         with metadata.transaction():
             clear(metadata)
             metadata.replace_contents(self.cluster_id, self.topics)
@@ -54,7 +59,7 @@ class PortableMetadata:
 
 
 async def read_unwatched(store: MetadataStore) -> Notes:
-    """Return the records that no broker mirrors. Raises `Unreachable`."""
+    """Return the topic records that brokers do not cache. Raises `StoreUnavailable`."""
     found: Notes = {}
     for kind, prefix in _UNWATCHED_KINDS.items():
         found[kind] = []
@@ -64,7 +69,7 @@ async def read_unwatched(store: MetadataStore) -> Notes:
     return found
 
 
-def export(cache: MetadataCache, unwatched_notes: Notes) -> PortableMetadata:
+def export(cache: MetadataCache, unwatched_records: Notes) -> PortableMetadata:
     epochs = {spec.id: spec.first_epoch for spec in cache.topics.values()}
     for (topic_id, _), partition_state in cache.partition_states.items():
         epochs[topic_id] = max(epochs.get(topic_id, 0), partition_state.leader_epoch)
@@ -72,7 +77,7 @@ def export(cache: MetadataCache, unwatched_notes: Notes) -> PortableMetadata:
         LocalTopic(spec.id, name, len(spec.first_replicas), spec.config, epochs[spec.id])
         for name, spec in cache.topics.items()
     ]
-    notes = defaultdict(list, unwatched_notes)
+    notes = defaultdict(list, unwatched_records)
     for (topic_id, kind, key), value in cache.topic_records.items():
         notes[kind].append(KeyedRecord(topic_id, key, value))
     rules = {kind: cache.cluster_records_of(kind) for kind in RULE_KINDS}
@@ -82,7 +87,10 @@ def export(cache: MetadataCache, unwatched_notes: Notes) -> PortableMetadata:
 
 
 def clear(metadata: FolderMetadata) -> None:
-    """Remove what a cluster's store now has, so that no removed user's keys stay behind."""
+    """Delete a folder's own topic records, users and ACLs, once the cluster's store has them.
+
+    Otherwise the credentials of a user who is later deleted would stay in the folder.
+    """
     with metadata.transaction():
         metadata.drop_topic_records()
         for kind in RULE_KINDS:
@@ -90,7 +98,7 @@ def clear(metadata: FolderMetadata) -> None:
 
 
 async def bring_topics(cache: MetadataCache, topics: list[LocalTopic], node_id: int) -> None:
-    """Add each topic, on one broker, unless the cluster has one of its name."""
+    """Import each topic with this broker as its only replica, unless its name is taken."""
     specs = {
         topic.name: TopicSpec(
             topic.id,
@@ -110,7 +118,10 @@ async def bring_topics(cache: MetadataCache, topics: list[LocalTopic], node_id: 
 async def bring_topic_records(
     cache: MetadataCache, metadata: FolderMetadata, offload: Offload
 ) -> None:
-    """Add the topics' snapshots, holds, links and log starts, and reserve the used producer ids."""
+    """Import snapshots, holds, follow log increments and log start offsets.
+
+    Also reserves in the cluster every producer id that the folder has used.
+    """
 
     def read() -> Iterator[Put | Delete]:
         for kind in _WATCHED_KINDS:

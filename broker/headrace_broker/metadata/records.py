@@ -1,25 +1,29 @@
-"""What a cluster keeps in its store, as JSON. Every broker mirrors the keys under `state/`.
+"""The keys of the metadata store and their values. Brokers cache every key under `state/`.
 
-Durable records, of which each broker also saves a copy in its data folder (`store_image.py`):
+The structs here are stored as JSON. Durable records, of which each broker also saves a copy in its
+data folder (`saved_image.py`):
 
 state/charter                    `ClusterIdentity`
 state/members/NODE               `BrokerRecord`
 state/topics/NAME                `TopicSpec`
 state/deleted/TOPIC              a tombstone: the name of a topic that has been deleted
-state/partitions/TOPIC/INDEX     `Placement`, once it differs from the first
-state/facts/KIND/KEY             users, ACLs and brokers' last addresses
-state/notes/TOPIC/KIND/KEY       named snapshots, holds and log start offsets
-state/producer-ids               the next producer id that is free
-state/writers/GENERATION/FOLDER  the version vector: put with each change to the records above
+state/partitions/TOPIC/INDEX     `PartitionState`, once it has changed from the initial state
+state/facts/KIND/KEY             cluster records: users, ACLs and brokers' last addresses
+state/notes/TOPIC/KIND/KEY       topic records: named snapshots, holds and log start offsets
+state/producer-ids               the next free producer id
+state/writers/GENERATION/FOLDER  the version vector, written with each change to the keys above
 
 Records that a recovery need not bring back:
 
-state/live/NODE                  `BrokerRegistration`, on its lease
-state/controller                 the controller's node id, on its lease
+state/live/NODE                  `BrokerRegistration`, attached to the broker's lease
+state/controller                 the controller's node id, attached to its lease
 state/recovery                   `RecoveryRecord`, while the store is being rebuilt
-state/clock                      put by every commit, so that a mirror can tell it is current
-unwatched/TOPIC/...              what goes with a topic and is read on demand
-link-pages/...                   when each page of the links there was last added to
+state/clock                      written by brokers' commits under `state/`, so that a cache can
+                                 tell whether it is current
+unwatched/TOPIC/...              per-topic data that is read on demand: the follow log's increments
+link-pages/...                   an entry for each page of increments, with when it last grew
+
+TOPIC is a topic id, and FOLDER a data folder's id, both in hexadecimal.
 """
 
 from uuid import UUID
@@ -48,26 +52,31 @@ NO_FOLDER = UUID(int=0)
 
 
 class ClusterIdentity(msgspec.Struct, frozen=True):
+    """A cluster's id, its store's format version, and the settings that its brokers must share."""
+
     version: int
     id: str
     secret: bytes
-    """Whoever can read it is one of the cluster's brokers."""
+    """The key by which brokers authenticate each other. Anyone who reads it can act as a broker."""
     has_auth: bool | None = None
-    """Whether the cluster's brokers authenticate their clients. None until one has said."""
+    """Whether the cluster's brokers authenticate their clients. None until a broker records it."""
     rules_from: UUID | None = None
-    """The one data folder that may bring its users and ACLs. None while the cluster has never had
+    """The one data folder that may import its users and ACLs. None while the cluster has never had
     any, and `NO_FOLDER` once they have been changed in the cluster itself."""
 
 
 class RecoveryRecord(msgspec.Struct, frozen=True):
-    """While this record exists, nothing is led, and no durable record changes but by recovery."""
+    """The marker of a store recovery in progress (`controller/store_recovery.py`).
+
+    While it exists no partition has a leader, and only the recovery changes durable records.
+    """
 
     brokers: tuple[int, ...] = ()
     """The brokers to wait for, if an operator has named them. Otherwise it is every member."""
     awaited: tuple[int, ...] = ()
     """The brokers that have yet to start, for operators to see."""
     members: tuple[int, ...] = ()
-    """Every member that a folder has told of, even if that folder's broker has stopped since."""
+    """Every member that any folder has reported, even if that folder's broker has since stopped."""
 
 
 class BrokerRecord(msgspec.Struct, frozen=True):
@@ -76,17 +85,20 @@ class BrokerRecord(msgspec.Struct, frozen=True):
     rack: str
     is_draining: bool = False
     run_id: UUID | None = None
-    """Of its last start. Only that run's data folder has what its replicas are said to have."""
+    """The id of the broker's latest run. Only the data folder of that run holds the records that
+    partition states credit to this broker."""
 
 
 class Listener(msgspec.Struct, frozen=True, array_like=True):
+    """An address at which a broker accepts Kafka clients."""
+
     host: str | None
-    """None for the address by which a client reached any other shard of the same host."""
+    """None means the host by which the client reached another shard on the same machine."""
     port: int
 
 
 class BrokerRegistration(msgspec.Struct, frozen=True, kw_only=True):
-    """A running broker. The revision of this record is its *broker epoch*."""
+    """A running broker's addresses and state. The record's revision is the *broker epoch*."""
 
     folder_id: UUID
     run_id: UUID
@@ -100,15 +112,19 @@ class BrokerRegistration(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class TopicSpec(msgspec.Struct, frozen=True):
+    """A topic's record in the metadata store. `config` holds only its overrides."""
+
     id: UUID
     config: dict[str, str]
     first_replicas: tuple[tuple[int, ...], ...]
-    """By partition. With these, a topic of any size is made in one commit."""
+    """Each partition's initial replicas. A partition needs no record of its own until its state
+    changes, so a topic of any size is created in one commit."""
     first_epoch: int = 0
     has_default_factor: bool | None = None
     """True if nobody chose the topic's replication factor, so that it gains replicas as brokers
-    join. None in a record that does not say; the controller then works it out and stores it."""
+    join. None if the record lacks the field; the controller then infers and stores it."""
 
 
 def unwatched(topic_id: UUID) -> str:
+    """Return the key prefix of a topic's records that brokers do not cache."""
     return f"{UNWATCHED}{topic_id.hex}/"

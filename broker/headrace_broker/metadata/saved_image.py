@@ -1,13 +1,13 @@
-"""The copy of the store's durable records that a broker keeps in its `metadata.db`.
+"""The *saved image*: a copy of the store's durable records in a broker's `metadata.db`.
 
 Invariants:
-- The saved image is always the view as it was at one revision.
-- A broker leads, follows or truncates a partition only under a placement that it has saved, and
-  hands out only producer ids whose reservation it has saved. So whatever has shaped a log is in
-  some data folder, from which a recovery can rebuild the store.
+- The saved image always equals the metadata cache's durable records at some one revision.
+- A broker leads, follows or truncates a partition only under a partition state that it has saved,
+  and hands out only producer ids whose reservation it has saved. So all the metadata that has
+  affected a log is in some data folder, from which a recovery can rebuild the store.
 
-Saving runs beside the view rather than ahead of it, so that a broker whose disk is slow still
-works as the controller.
+The cache does not wait for a change to be saved before applying it, so that a broker with a slow
+disk still works as the controller. Code that needs a change saved awaits `ImageSaver.flush`.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from headrace_broker.metadata.stores.store import StoreEntry
 from headrace_broker.tiers.threads import Offload
 
 _KIND = "store"
-"""Of the facts. Each value is the record's revision, and then its bytes."""
+"""The kind of cluster record that holds the image. Each value is a revision, then the record."""
 _REVISION_BYTES = 8
 _RETRY_S = 0.2
 
@@ -34,7 +34,7 @@ def read_saved_image(metadata: FolderMetadata) -> Image:
 
 
 def save_image(metadata: FolderMetadata, image: Image) -> None:
-    """Replace the whole saved image, while no broker runs."""
+    """Replace the whole saved image. No broker may be running on the folder."""
     with metadata.transaction():
         metadata.drop_cluster_records(_KIND)
         metadata.change_cluster_records(_KIND, _rows(image.values()))
@@ -48,25 +48,29 @@ def _rows(changes: Iterable[StoreEntry]) -> dict[str, bytes | None]:
 
 
 class ImageSaver:
+    """A background writer that applies the cache's changes to the saved image, in batches."""
+
     def __init__(self) -> None:
         self._unsaved: dict[str, bytes | None] = {}
         self._noted = self._saved = 0
-        """How many runs of changes have been noted, and how many of them are on disk."""
+        """How many batches of changes have been queued, and how many of those are on disk."""
         self._has_work = asyncio.Event()
         self._has_saved = asyncio.Event()
 
     def note(self, changes: Sequence[StoreEntry]) -> None:
+        """Queue changes to be saved."""
         self._unsaved |= _rows(changes)
         self._noted += 1
         self._has_work.set()
 
     async def flush(self) -> None:
-        """Wait until all that has been noted by now is on disk."""
+        """Wait until every change queued so far is on disk."""
         wanted = self._noted
         while self._saved < wanted:
             await self._has_saved.wait()
 
     async def run(self, metadata: FolderMetadata, record: Offload) -> None:
+        """Save queued changes until cancelled, retrying after a disk error."""
         while True:
             await self._has_work.wait()
             self._has_work.clear()

@@ -1,18 +1,19 @@
-"""Images of the store's durable records, and how to tell that a store has lost some of its history.
+"""Images of the store's durable records, and how to detect that a store has lost history.
 
-A store can be restored from a backup, or lost. Revisions alone do not show that: a restored etcd
-goes on counting, and soon passes the revision that a broker last saw. So the durable records carry
-a version vector, with one entry for each data folder that has changed them.
+An *image* is the set of durable records at one revision. A store can be lost, or restored from a
+backup. Revisions alone do not reveal that: a restored etcd goes on counting, and soon passes the
+revision that a broker last saw. So the durable records carry a version vector, with one entry for
+each data folder that has changed them.
 
-- A broker puts its own `writers` key in every commit that changes a durable record. The entry is
-  the revision of that key.
-- The commit is conditional on that key being no older than the broker has seen it. So in a store
-  that has lost one of a broker's commits, that broker's entry stays behind for good.
-- An image therefore includes all the history of another exactly if its vector is at least as large
+- A broker writes its own `writers` key in every commit that changes a durable record. Its entry in
+  the vector is the revision of that key.
+- The commit is conditional on that key being no older than the broker last saw it. So in a store
+  that has lost one of a broker's commits, that broker's entry can never catch up.
+- One image therefore includes all the history of another exactly if its vector is at least as large
   in every entry. If neither includes the other, the history has branched.
 
-Each recovery begins a *generation*, since a rebuilt store has other revisions. It writes the last
-entries of earlier generations as the values of their keys.
+Each recovery begins a new *generation* of `writers` keys, since a rebuilt store has different
+revisions. The recovery preserves the final entries of earlier generations as their keys' values.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -35,11 +36,12 @@ _PARTITION_STATE = msgspec.json.Decoder(PartitionState)
 
 
 def is_durable(key: str) -> bool:
+    """Say whether a key under `state/` is one that brokers save and a recovery restores."""
     return not key.startswith(_EPHEMERAL)
 
 
 def image_of(entries: Iterable[StoreEntry]) -> dict[str, StoreEntry]:
-    """Return the durable records that a run of changes leaves."""
+    """Return the durable records that remain after applying a sequence of changes."""
     last = {entry.key: entry for entry in entries if is_durable(entry.key)}
     return {key: entry for key, entry in last.items() if entry.value is not None}
 
@@ -87,6 +89,7 @@ def _version(writer: StoreEntry) -> int:
 
 
 def generation_of(writer_keys: Iterable[str]) -> int:
+    """Return the latest generation among some `writers` keys, or 0 if there are none."""
     generations = (key.removeprefix(records.WRITERS).partition("/")[0] for key in writer_keys)
     return max(map(int, generations), default=0)
 
@@ -97,6 +100,7 @@ def writer_ids(image: Image) -> set[UUID]:
 
 
 def includes(newer: VersionVector, older: VersionVector) -> bool:
+    """Say whether the image with vector `newer` has all the history of the one with `older`."""
     return all(newer.get(key, ABSENT) >= revision for key, revision in older.items())
 
 
@@ -106,10 +110,10 @@ def cluster_identity_of(image: Image) -> ClusterIdentity | None:
 
 
 def is_restored(image: Image, *, known: Image) -> bool:
-    """Say whether `image` is an earlier state of the cluster that `known` describes.
+    """Say whether `image` is of the same cluster as `known`, but lacks some of its history.
 
-    A later generation is not, even if it lacks something: that cluster was recovered without the
-    folder that knows more, and only an operator may stop it again.
+    An image of a later generation never counts, even if it lacks something. That cluster was
+    recovered without the folder that knows more, and only an operator may stop it again.
     """
     identity, own = cluster_identity_of(image), cluster_identity_of(known)
     has, needs = version_vector(image), version_vector(known)
@@ -120,15 +124,15 @@ def is_restored(image: Image, *, known: Image) -> bool:
 
 
 def loses_history(image: Image, changes: Sequence[StoreEntry]) -> bool:
-    """Say whether the changes take an entry of the image's version vector back."""
+    """Say whether the changes lower or delete an entry of the image's version vector."""
     writers = (each for each in changes if each.key.startswith(records.WRITERS))
     return any(w.key in image and _version(w) < _version(image[w.key]) for w in writers)
 
 
 def lost_record(image: Image, changes: Sequence[StoreEntry]) -> str | None:
-    """Describe a change that no broker would make, such as a key that was deleted by hand.
+    """Describe a change that no broker would make, such as a manual deletion, or return None.
 
-    A topic goes only with a tombstone, and a partition's leader epoch never falls.
+    Brokers never delete a topic without writing a tombstone, and never lower a leader epoch.
     """
     suspects = [each for each in changes if each.key in image and _is_undone(image[each.key], each)]
     if not suspects:
@@ -153,6 +157,7 @@ def lost_record(image: Image, changes: Sequence[StoreEntry]) -> str | None:
 
 
 def _is_undone(old: StoreEntry, new: StoreEntry) -> bool:
+    """Say whether a change deletes or replaces a topic, lowers an epoch, or deletes the cluster."""
     if new.key.startswith(records.PARTITIONS):
         was = _PARTITION_STATE.decode(old.value or b"")
         return (

@@ -1,7 +1,7 @@
-"""Creating, changing and deleting topics. Any broker does so, by a commit to the metadata store.
+"""Creates, changes and deletes topics. Any broker can, by a commit to the metadata store.
 
-A change returns once this broker has applied it (`topics.py`), and the others have had a moment to.
-Every public method raises `ApiError`.
+A change returns once this broker has applied it (`topics.py`), after a short wait for the other
+brokers to do the same. Every public method may raise `ApiError`.
 """
 
 import asyncio
@@ -36,12 +36,15 @@ class _RevisionConflict(Exception):
 
 
 class TopicAdmin:
+    """The validation and commit of topic changes, which one broker makes one at a time."""
+
     def __init__(
         self, cluster: Cluster, topics: TopicCatalog, storage: Storage, settings: Settings
     ) -> None:
         self.topics = topics
         self.is_stopping = False
-        """Set at a stop, which then need not wait for a request that changes many topics."""
+        """Set at shutdown to refuse further changes, so that a request for many topics ends early.
+        """
         self._cluster = cluster
         self._cache = cluster.cache
         self._storage = storage
@@ -60,7 +63,7 @@ class TopicAdmin:
     def check_new(
         self, name: str, partitions: int, config: Mapping[str, str | None]
     ) -> dict[str, str]:
-        """Return a new topic's settings as they would be stored."""
+        """Validate a new topic, and return its config overrides as they would be stored."""
         check_name(name)
         if name in self.topics.by_name:
             raise _already_exists(name)
@@ -72,13 +75,13 @@ class TopicAdmin:
         return overrides
 
     def check_growth(self, name: str, partitions: int) -> int:
-        """Return how many partitions would be added."""
+        """Validate a new partition count, and return how many partitions it would add."""
         require_external(name)
         self._require_room(partitions, had := len(self.topics.named(name).partitions))
         return partitions - had
 
     def check_factor(self, factor: int | None) -> int:
-        """Return how many replicas a new topic would have."""
+        """Validate a replication factor, or None for the default, and return the factor to use."""
         self._cache.require_writable()  # During a recovery the members are not known yet.
         wanted = self.default_factor if factor is None else factor
         count = len(self._racks(wanted))
@@ -89,6 +92,7 @@ class TopicAdmin:
         return wanted
 
     def check_replicas(self, assigned: Sequence[Replicas]) -> None:
+        """Validate a manual assignment: distinct, known brokers, and as many for each partition."""
         for replicas in assigned:
             if not replicas or len(self._cache.members.keys() & replicas) != len(replicas):
                 known = ", ".join(map(str, sorted(self._cache.members)))
@@ -138,6 +142,8 @@ class TopicAdmin:
     async def grow(
         self, name: str, partitions: int, assigned: Sequence[Replicas] | None = None
     ) -> None:
+        """Raise a topic's partition count to `partitions`, as CreatePartitions does."""
+
         async def grow() -> None:
             count = self.check_growth(name, partitions)
             spec, added = self._spec_of(name), tuple(assigned or ())
@@ -152,7 +158,7 @@ class TopicAdmin:
         await self._retry_on_conflict(grow)
 
     async def alter(self, name: str, edit: ConfigEdit, *, validate_only: bool) -> None:
-        """Replace a topic's own settings with what `edit` makes of them."""
+        """Replace a topic's config overrides with the result of calling `edit` on them."""
 
         async def alter() -> None:
             topic = self.topics.by_name.get(name)
@@ -168,6 +174,8 @@ class TopicAdmin:
         await self._retry_on_conflict(alter)
 
     async def delete(self, topic: Topic) -> None:
+        """Delete a topic and all of its records from the store, leaving a tombstone."""
+
         async def delete() -> None:
             cache = self._cache
             self._spec_of(self.topics.with_id(topic.id).name)
@@ -184,7 +192,8 @@ class TopicAdmin:
             if not await cache.commit(cache.topics.as_seen(topic.name), changes):
                 raise _RevisionConflict
             old = sorted(cache.deleted, key=cache.deleted.revision)[:-_KEPT_TOMBSTONES]
-            # A member that had yet to delete those topics would find the store behind its folder.
+            # Prune old tombstones only if every member is up to date. A member that still had one
+            # of those topics would conclude that the store is behind its folder.
             if await self._cluster.publish() >= cache.members.keys():
                 await cache.commit_all([cache.deleted.change(topic_id, None) for topic_id in old])
 
@@ -198,7 +207,7 @@ class TopicAdmin:
             raise ApiError(Code.POLICY_VIOLATION, "the topic's cleanup.policy does not delete")
         if not 0 <= end_offset <= partition.high_watermark:
             raise ApiError(Code.OFFSET_OUT_OF_RANGE, f"the end is at {partition.high_watermark}")
-        # A log must not start beyond the records that a power cut would leave.
+        # Sync first: the log start offset must not pass the log end that a power cut would leave.
         if not partition.is_durable(end_offset):
             await self._storage.wait_until_durable()
         async with self._changing:
@@ -218,7 +227,7 @@ class TopicAdmin:
                     return await change()
 
     def _spec_of(self, name: str) -> TopicSpec:
-        """Return the store's record of a topic, if the topic here was made from that record."""
+        """Return a topic's record. Raises `_RevisionConflict` if it is not yet applied here."""
         self.topics.named(name)
         if self._cache.topics.revision(name) != self.topics.revisions.get(name):
             raise _RevisionConflict
@@ -252,7 +261,7 @@ class TopicAdmin:
             )
 
     def _racks(self, factor: int) -> dict[int, str]:
-        """Return the brokers that are up or, if they are too few, also those that are down."""
+        """Return the racks of the usable brokers or, if too few, of all that are not draining."""
         if len(usable := self._cache.usable_racks()) >= factor:
             return usable
         return {id: each.rack for id, each in self._cache.members.items() if not each.is_draining}
@@ -274,5 +283,6 @@ def check_name(name: str) -> None:
 
 
 def require_external(name: str) -> None:
+    """Raise `ApiError` if the name is that of an internal topic."""
     if name in INTERNAL:
         raise ApiError(Code.INVALID_TOPIC, f"{name!r} is the broker's own, and only it changes it")

@@ -1,4 +1,8 @@
-"""Topic settings, under Kafka's names. Each is honoured, has no effect here, or is refused."""
+"""Topic configs, under Kafka's names: their defaults, their validation, and `LogConfig`.
+
+A config is either honoured (`HONOURED`), or accepted and ignored (`WITHOUT_EFFECT`). Any other name
+is refused.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -18,7 +22,7 @@ _AS_RETENTION = -2
 
 
 class ConfigType(IntEnum):
-    """As DescribeConfigs numbers them."""
+    """The types of config value, numbered as in DescribeConfigs."""
 
     BOOLEAN = 1
     STRING = 2
@@ -29,6 +33,8 @@ class ConfigType(IntEnum):
 
 
 class ConfigDef(NamedTuple):
+    """The definition of one config. `expected` describes its valid values, for error messages."""
+
     kind: ConfigType
     default: object
     expected: str
@@ -122,12 +128,12 @@ SETTINGS = HONOURED | WITHOUT_EFFECT
 
 
 def auto_min_in_sync(factor: int) -> int:
-    """Return 2 where that still leaves a replica to spare, so that one broker can be down."""
+    """Return the default minimum ISR: 2 if that still lets one replica be down, or else 1."""
     return 2 if factor >= 3 else 1
 
 
 def defaults(settings: Settings) -> dict[str, str]:
-    """Return the defaults of a topic with one replica. See `Topics.defaults_for` for any other."""
+    """Return the defaults of a topic with one replica. See `TopicCatalog.defaults_for` for more."""
     values = {name: setting.default for name, setting in SETTINGS.items()} | {
         "durability": settings.durability,
         "max.message.bytes": settings.max_message_size,
@@ -143,13 +149,13 @@ def defaults(settings: Settings) -> dict[str, str]:
 
 
 def for_tables(settings: Settings) -> dict[str, str]:
-    """Return the settings of a topic that is made for tables, which keeps its data by default."""
+    """Return a new table topic's overrides: unlimited retention, unless the broker sets a limit."""
     is_left_open = settings.retention_time == settings.retention_size == "auto"
     return {"retention.ms": str(UNLIMITED)} if is_left_open else {}
 
 
 def checked(config: Mapping[str, str | None], *, has_objects: bool = True) -> dict[str, str]:
-    """Return the settings as they are stored. Raises `ApiError`."""
+    """Validate config overrides, and return them normalised for storage. Raises `ApiError`."""
     values = {name: _checked(name, value) for name, value in config.items()}
     lags = (values.get("min.compaction.lag.ms", 0), values.get("max.compaction.lag.ms", NEVER))
     if int(lags[0]) > int(lags[1]):
@@ -187,17 +193,19 @@ def _checked(name: str, value: str | None) -> str:
 
 
 def log_config(config: Mapping[str, str]) -> LogConfig:
+    """Convert a complete set of topic configs into the settings of its partitions' logs."""
+
     def number(name: str) -> int:
         return int(config[name])
 
     policies = split_list(config["cleanup.policy"])
-    # Whoever asks Kafka to flush at all is given the stronger promise of a flush for every write.
+    # Any finite `flush.messages` or `flush.ms` gets the stronger guarantee: a sync for every write.
     flushes = min(number("flush.messages"), number("flush.ms")) < NEVER
     deletes = "delete" in policies
     is_remote = config["remote.storage.enable"] == "true" and "compact" not in policies
 
     def local(name: str) -> int:
-        """A file that is to last as long as its records needs no limit of its own."""
+        """Return a local retention limit. A value of -2 (same as retention) adds no limit."""
         return max(number(name), UNLIMITED) if is_remote else UNLIMITED
 
     return LogConfig(

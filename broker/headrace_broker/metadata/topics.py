@@ -1,10 +1,11 @@
-"""The topics as this broker has them: each one's settings and partitions.
+"""This broker's local topics: the settings and open partitions of each.
 
-`topic_admin.py` changes a topic in the metadata store, and every broker then applies that change
-here (`follow`). Every broker has every topic, with an empty log for each partition that it holds no
-replica of.
+`topic_admin.py` changes a topic in the metadata store, and every broker then applies the change
+here (`TopicCatalog.follow`). Every broker has every topic, with an empty log for each partition of
+which it holds no replica.
 
-A topic has files only after `metadata.db` lists it, and is listed as deleted before any of them go.
+Invariant: a topic has files only after `metadata.db` lists it, and is marked there as deleted
+before any of its files is removed.
 """
 
 import asyncio
@@ -39,17 +40,20 @@ _DELETED = PartitionState((), NO_LEADER, 0, (), UncleanElection(0))
 
 @dataclass(frozen=True, eq=False)
 class Topic:
-    """A change to a topic's settings or size gives a new object, with the same partitions."""
+    """A topic as this broker has it open.
+
+    A change of settings or partition count makes a new `Topic`, which shares the old partitions.
+    """
 
     id: UUID
     name: str
     partitions: list[Partition]
     config: Mapping[str, str]
-    """Every setting. `TopicCatalog.config_of` has the `min.insync.replicas` that is in effect."""
+    """Every setting, defaults included. For `min.insync.replicas`, use `TopicCatalog.config_of`."""
     overrides: Mapping[str, str]
 
     def partition(self, index: int) -> Partition:
-        """Return a partition that is led here. Raises `ApiError`."""
+        """Return a partition that this broker leads. Raises `ApiError` for any other."""
         if 0 <= index < len(self.partitions) and self.partitions[index].is_leader:
             return self.partitions[index]
         raise self.partitions[self.part(index)[1]].not_leader_error()
@@ -63,6 +67,8 @@ class Topic:
 
 
 class TopicCatalog:
+    """The topics that this broker has open, by name and by id."""
+
     def __init__(
         self, cache: MetadataCache, metadata: FolderMetadata, logs: LogManager, settings: Settings
     ) -> None:
@@ -70,7 +76,7 @@ class TopicCatalog:
         self.defaults = topic_config.defaults(settings)
         self.partition_count = 0
         self.revisions: dict[str, int] = {}
-        """By name, the revision of the store's record that the topic here was made from."""
+        """By topic name, the revision of the `TopicSpec` that this broker last applied."""
         self._cache = cache
         self._metadata = metadata
         self._logs = logs
@@ -81,6 +87,7 @@ class TopicCatalog:
         self._unerased: set[UUID] = set()
 
     async def load(self) -> None:
+        """Open the topics that `metadata.db` lists, and finish erasing the deleted ones."""
         for record in await self._logs.storage.threads.work(self._metadata.topics):
             if record.name is None:
                 await self._erase(record.id, record.partitions)
@@ -112,6 +119,7 @@ class TopicCatalog:
         return self._cache.partition_state((topic.id, index)) or _DELETED
 
     def recorded_start(self, partition: Partition) -> int:
+        """Return the log start offset that DeleteRecords has set for a partition, or 0."""
         return int(
             self._cache.topic_records.get((partition.topic_id, START, str(partition.index)), 0)
         )
@@ -129,14 +137,14 @@ class TopicCatalog:
         return self.defaults_of(topic) | dict(topic.overrides)
 
     def outdated(self, name: str) -> Topic | None:
-        """Return a topic that is still here, if the store has a tombstone for it."""
+        """Return the local topic of this name if the store has a tombstone for it."""
         topic = self.by_name.get(name)
         return topic if topic and topic.id in self._cache.deleted else None
 
     async def follow(self, name: str) -> None:
-        """Create or change a topic here, as the view has it. One caller at a time.
+        """Create or update a local topic to match the metadata cache.
 
-        Raises `ApiError`, as does `remove`.
+        Calls must not overlap. Raises `ApiError`.
         """
         spec, revision = self._cache.topics.get(name), self._cache.topics.revision(name)
         topic = self.by_name.get(name)
@@ -158,7 +166,7 @@ class TopicCatalog:
         self.revisions[name] = revision
 
     async def take_recovered_names(self) -> None:
-        """Rename the topics that lost their names to others in a recovery. Raises `ApiError`."""
+        """Rename the local topics that a recovery renamed to resolve a clash. Raises `ApiError`."""
         for topic in list(self.by_name.values()):
             if (name := self._cache.names.get(topic.id, topic.name)) != topic.name:
                 record = LocalTopic(topic.id, name, len(topic.partitions), topic.overrides, 0)
@@ -168,14 +176,14 @@ class TopicCatalog:
                 log.warning("another topic is named %s, so this one is now %s", topic.name, name)
 
     async def erase_deleted(self) -> None:
-        """Remove deleted topics' files, until cancelled. Changes of leader do not wait for this."""
+        """Remove deleted topics' files until cancelled, so that changes of leader need not wait."""
         while True:
             topic = await self._deleted.get()
             await self._erase(topic.id, len(topic.partitions))
             self._unerased.remove(topic.id)
 
     async def remove(self, topic: Topic) -> None:
-        """Drop an outdated topic. `erase_deleted` then removes its files."""
+        """Close a deleted topic, and queue its files for `erase_deleted`. Raises `ApiError`."""
         await self._record(partial(self._metadata.mark_deleted, topic.id))
         del self.by_name[topic.name], self._by_id[topic.id]
         self.revisions.pop(topic.name, None)
@@ -193,7 +201,10 @@ class TopicCatalog:
         self._open(record, kept)
 
     def _open(self, record: LocalTopic, kept: Sequence[Partition] = ()) -> None:
-        """New partitions serve nobody until the replica manager gives them a role."""
+        """Open a topic's partitions beyond `kept`, and apply its settings to all of them.
+
+        New partitions serve no client until the replica manager makes this broker their leader.
+        """
         assert record.name is not None
         config = self.defaults | dict(record.config)
         log_config = topic_config.log_config(config)
@@ -227,7 +238,9 @@ class TopicCatalog:
 
 
 def fixed_min_in_sync(name: str, settings: Settings) -> int | None:
-    """Return a topic's default `min.insync.replicas`, or None if its replicas decide that."""
+    """Return a topic's default `min.insync.replicas`, or None if its replica count decides."""
     if name == TRANSACTIONS_TOPIC and settings.min_insync_replicas == 1:
-        return None  # As in Kafka: a decision that is lost could tear a transaction.
+        # Kafka also gives this topic its own minimum: losing a commit or abort decision could
+        # leave a transaction partly committed.
+        return None
     return settings.min_insync_replicas

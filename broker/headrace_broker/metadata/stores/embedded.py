@@ -3,9 +3,9 @@
 A single broker has the file to itself (`EmbeddedStore`). It makes every commit, so it never polls,
 and its lease lasts as long as its process.
 
-Shards share the file with no process in charge (`SharedEmbeddedStore`). The file is in write-ahead
-mode, so readers wait for nobody, and a killed process leaves neither a lock nor half a commit. Each
-shard polls for the others' commits, and ends the leases that it finds overdue.
+Shards share the file with no process in charge (`SharedEmbeddedStore`). The file is in SQLite's
+WAL mode, so readers never block, and a killed process leaves neither a lock nor half a commit. Each
+shard polls for the others' commits, and revokes any expired lease that it finds.
 """
 
 import asyncio
@@ -47,7 +47,8 @@ _PRAGMAS = (
     "fullfsync = ON",
     "secure_delete = ON",
     "temp_store = MEMORY",
-    # The log must stay well within the disk reserve, since a full disk has nothing else to give it.
+    # Keep SQLite's write-ahead log well below the broker's disk reserve, which is the only space
+    # that it can grow into on a full disk.
     "wal_autocheckpoint = 128",
     f"journal_size_limit = {MIB}",
     "journal_mode = WAL",
@@ -69,6 +70,8 @@ class Database(Protocol):
 
 
 class _FileDatabase:
+    """A `Database` on a SQLite file, with a thread of its own."""
+
     def __init__(self, path: Path, *, is_synced: bool = True) -> None:
         self.path = path
         self._lock = threading.Lock()
@@ -103,7 +106,9 @@ class _FileDatabase:
 
 
 def _when_unlocked(attempt: Callable[[], T]) -> T:
-    # SQLite's own waits grow to 100 ms, so a run of commits would keep a renewal out for long.
+    """Call `attempt`, retrying for up to `_LOCK_TIMEOUT_S` while the database is locked."""
+    # SQLite's own busy handler backs off to 100 ms, so a burst of commits could starve a lease
+    # renewal.
     deadline = time.monotonic() + _LOCK_TIMEOUT_S
     while True:
         try:
@@ -115,6 +120,8 @@ def _when_unlocked(attempt: Callable[[], T]) -> T:
 
 
 class StoreDamaged(StartupError):
+    """`cluster.db` is corrupt, or fails its checksum."""
+
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(
             f"{path} is damaged ({cause}); run `headrace verify --repair`, or remove {path.name}* "
@@ -131,7 +138,9 @@ def _opening(path: Path) -> Iterator[ExitStack]:
             yield stack
             stack.pop_all()
     except (sqlite3.OperationalError, OSError) as error:
-        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR:  # As for a lost table.
+        if (
+            getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR
+        ):  # A missing table, say.
             raise StoreDamaged(path, error) from error
         cause = getattr(error, "strerror", error)
         raise StartupError(f"cannot open {path} ({cause}); check that disk") from error
@@ -149,13 +158,15 @@ def open_database(path: Path) -> Database:
 
 
 class EmbeddedStore:
+    """A `MetadataStore` on a SQLite file that only this process uses."""
+
     is_shared = False
     history_bytes = 256 * KIB
     """How many bytes of changes are kept for watches. An older watch gets `Compacted`."""
 
     def __init__(self, database: Database) -> None:
         self.with_reserve: Offload | None = None
-        """Runs a change again with the disk reserve given up, after the disk was too full."""
+        """Releases the disk reserve and runs a change again, after it failed on a full disk."""
         self._reads = self._commits = self._renewals = database
         self._timeout_s: float | None = None
         self._watches: set[Callable[[], object]] = set()
@@ -167,7 +178,8 @@ class EmbeddedStore:
 
         def work() -> T:
             result = database.transact(query, writes=writes)
-            if writes and database is self._commits:  # In the thread: the caller may be cancelled.
+            # Wake watches from the worker thread, since the awaiting caller may be cancelled.
+            if writes and database is self._commits:
                 self._wake_watches()
             return result
 
@@ -235,7 +247,7 @@ class EmbeddedStore:
         await self._run(self._commits, lambda db: tables.revoke(db, lease), writes=True)
 
     async def end_leases(self) -> None:
-        """End the leases of processes that have died: all, unless the file is shared."""
+        """Revoke dead processes' leases: the expired ones if the file is shared, or else all."""
         expire = partial(tables.expire, everything=not self.is_shared)
         await self._run(self._commits, expire, writes=True)
 
@@ -252,6 +264,8 @@ class EmbeddedStore:
 
 
 class SharedEmbeddedStore(EmbeddedStore):
+    """A `MetadataStore` on a SQLite file that the shards of one host share."""
+
     is_shared = True
     history_bytes = 32 * MIB
 
@@ -280,6 +294,7 @@ class SharedEmbeddedStore(EmbeddedStore):
         self._polls.close()
 
     def _poll(self) -> None:
+        """Revoke expired leases, and wake watches after other processes' commits, until closed."""
         seen = polls = 0
         read = partial(self._polls.transact, writes=False)
         while not self._closing.wait(_POLL_S):

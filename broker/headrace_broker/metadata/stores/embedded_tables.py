@@ -1,11 +1,14 @@
-"""The embedded store's format, and its operations, each of which needs a transaction around it.
+"""The tables of `cluster.db`, and the operations on them. Each must run inside a transaction.
 
-`keys` is the present, and `changes` the recent past. `commits` runs without a gap from the oldest
-revision that a watch may start after to the current one, and counts the bytes changed up to each.
-`checksum` covers `keys` (`row_sum.py`), and version 1 lacks only that table.
+- `keys` holds the current value, revision and lease of every key.
+- `changes` holds recent history, for watches.
+- `commits` has a row for every revision, from the oldest that a watch may start after to the
+  current one, with the cumulative bytes changed up to it.
+- `leases` holds each lease's time to live and last renewal.
+- `checksum` covers `keys` (`row_sum.py`). Version 1 of the format lacks only this table.
 
-Leases are timed by the monotonic clock, which a host's processes share and nobody can set. It
-starts again with the host, so a lease that was renewed in its future has ended too.
+Leases are timed by the monotonic clock, which a host's processes share and nobody can set. That
+clock restarts at a reboot, so a lease whose last renewal appears to be in the future has ended too.
 """
 
 import secrets
@@ -83,7 +86,10 @@ def listing(db: Connection, prefix: str) -> StoreListing:
 
 
 def history(db: Connection, prefix: str, after: int) -> tuple[list[StoreEntry], int, bool]:
-    """Return some changes that follow a revision, the revision reached, and whether it is last."""
+    """Return a batch of the changes after a revision. Raises `Compacted`.
+
+    Also returns the revision that the batch reaches, and whether that is the current one.
+    """
     [oldest], newest = db.execute("SELECT min(revision) FROM commits").fetchone(), revision(db)
     if not oldest <= max(after, 1) <= newest:
         raise Compacted(f"the store's history runs from revision {oldest} to {newest}")
@@ -127,7 +133,7 @@ def commit(
 
 
 def grant(db: Connection, ttl_s: int) -> int:
-    # A counter could repeat itself, since a power cut may undo a grant.
+    # Lease ids are random. A counter could repeat an id, since a power cut may undo a grant.
     lease = 1 + secrets.randbits(62)
     db.execute("INSERT INTO leases VALUES (?, ?, ?)", [lease, ttl_s, time.monotonic()])
     return lease
@@ -144,6 +150,7 @@ def revoke(db: Connection, lease: int) -> None:
 
 
 def overdue(db: Connection) -> list[int]:
+    """Return the ids of the expired leases."""
     rows = db.execute(f"SELECT id FROM leases WHERE NOT {_IS_LIVE}", {"now": time.monotonic()})
     return [lease for [lease] in rows]
 
@@ -172,7 +179,7 @@ def _delete(db: Connection, where: str, arguments: Sequence[object]) -> list[_Ch
 
 
 def _record(db: Connection, made: Sequence[_Change]) -> int:
-    """Give the changes, if there are any, the next revision. Return the current one."""
+    """Add any changes to the history under a new revision, and return the current revision."""
     newest = revision(db)
     if not made:
         return newest
@@ -185,7 +192,7 @@ def _record(db: Connection, made: Sequence[_Change]) -> int:
 
 
 def trim_history(db: Connection, kept_bytes: int) -> None:
-    """Keep the newest commits' changes: `kept_bytes` of them, and the whole of the oldest."""
+    """Delete history beyond the newest `kept_bytes` of changes, keeping only whole commits."""
     [oldest_kept] = db.execute(
         "SELECT revision FROM commits WHERE total_bytes + ? >"
         " (SELECT total_bytes FROM commits ORDER BY revision DESC LIMIT 1)"

@@ -28,11 +28,13 @@ from headrace_broker.metadata.stores.store import (
 from headrace_broker.settings import Settings
 
 _PAGE_KEYS = 2000
-_PAGE_PATIENCE_S = 1
+_PAGE_HEDGE_DELAY_S = 1
 _LIST_ATTEMPTS = 3
 
 
 class EtcdStore:
+    """A `MetadataStore` on etcd's v3 API, which it calls through the JSON gateway."""
+
     is_shared = True
 
     def __init__(
@@ -62,11 +64,11 @@ class EtcdStore:
 
     async def _read_pages(self, prefix: str) -> StoreListing:
         request = {**self._range(prefix), "limit": _PAGE_KEYS}
-        page = await self._gateway.ask("kv/range", request, patience_s=_PAGE_PATIENCE_S)
+        page = await self._gateway.ask("kv/range", request, hedge_delay_s=_PAGE_HEDGE_DELAY_S)
         listing = StoreListing([*map(self._entry, page.kvs)], page.header.revision)
         while page.more:
             request |= {"key": page.kvs[-1].key + b"\0", "revision": listing.revision}
-            page = await self._gateway.ask("kv/range", request, patience_s=_PAGE_PATIENCE_S)
+            page = await self._gateway.ask("kv/range", request, hedge_delay_s=_PAGE_HEDGE_DELAY_S)
             listing.entries.extend(map(self._entry, page.kvs))
         return listing
 
@@ -75,7 +77,8 @@ class EtcdStore:
     ) -> int | None:
         check_commit(expect, changes)
         conditions = [self._condition(key, revision) for key, revision in expect.items()]
-        # With no operation at all, a member would answer from its own copy, however stale.
+        # Give an empty commit a read. With no operation at all, an etcd member would check the
+        # conditions against its own copy, however stale.
         operations = [*map(self._operation, changes)] or [{"request_range": self._key("")}]
         try:
             reply = await self._gateway.send_once(
@@ -86,8 +89,8 @@ class EtcdStore:
         return reply.header.revision if reply.succeeded else None
 
     async def watch(self, prefix: str, *, after: int) -> AsyncGenerator[Sequence[StoreEntry], None]:
-        # Start one early: etcd lets a watch begin at the very revision that it has compacted,
-        # and then leaves out what that revision deleted.
+        # Start one revision early: etcd lets a watch begin at the very revision that it has
+        # compacted, and then omits that revision's deletions.
         request = {"create_request": {**self._range(prefix), "start_revision": max(after, 1)}}
         async with aclosing(self._gateway.stream("watch", request)) as replies:
             async for reply in replies:
@@ -105,7 +108,7 @@ class EtcdStore:
                     yield changes
 
     async def grant(self, ttl_s: int) -> int:
-        # If this is repeated, the spare lease holds no key and soon ends.
+        # A grant is safe to repeat: the spare lease holds no key and soon expires.
         return (await self._gateway.ask("lease/grant", {"TTL": ttl_s})).lease
 
     async def renew(self, lease: int) -> bool:
@@ -154,7 +157,7 @@ def open_etcd(settings: Settings) -> EtcdStore:
 
 
 def etcd_tls(settings: Settings) -> ssl.SSLContext | None:
-    """Return how to reach the endpoints that use TLS, if any does. Raises `StartupError`."""
+    """Return the TLS context for etcd, or None if no endpoint uses TLS. Raises `StartupError`."""
     if not any(url.startswith("https:") for url in settings.etcd):
         return None
     files = f"etcd_ca {settings.etcd_ca}"

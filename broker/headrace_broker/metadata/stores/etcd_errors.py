@@ -23,11 +23,11 @@ _REJECTIONS = {
 
 
 class Rejected(StoreUnavailable):
-    """Every member would refuse the call until an operator acts, so no other is asked."""
+    """An error that every etcd member would give until an operator acts, so it is not retried."""
 
 
 def needs_login(message: str) -> bool:
-    """Say whether etcd turned a call away, without acting on it, for want of a valid token."""
+    """Say whether etcd refused a call, without executing it, because it had no valid token."""
     return any(each in message for each in _STALE_TOKEN)
 
 

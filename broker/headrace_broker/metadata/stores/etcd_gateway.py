@@ -1,9 +1,9 @@
-"""Calls to etcd's JSON gateway, through whichever of its members answers.
+"""An HTTP client for etcd's JSON gateway, with failover between etcd's members.
 
-A member that is paused or cut off says nothing, and waiting to be sure of that would cost a lease.
-So a call that may be repeated goes to the next member as well as soon as one is slow, and the first
-answer counts. A call that may not is sent to a member that has just answered, and to another only
-if the first certainly did not act on it.
+A member that is paused or partitioned does not answer, and waiting for a timeout could cost the
+broker its lease. So idempotent calls are *hedged*: as soon as one member is slow, the call also
+goes to the next, and the first answer wins. Any other call goes to a member that has just answered
+a probe, and is sent again only if that member certainly did not execute it.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ from headrace_broker.metadata.stores.store import StoreUnavailable
 
 _TIMEOUT_S = 4
 _CONNECT_TIMEOUT_S = 2
-_PATIENCE_S = 0.3
+_HEDGE_DELAY_S = 0.3
 """How long a member has to answer before the next is asked too."""
 _RETRY_S = 0.1
 _QUIET_S = 1
@@ -38,8 +38,8 @@ _PROBE_TIMEOUT_S = 2
 _KEEPALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3}
 
 _NOT_FOUND, _OUT_OF_RANGE = 5, 11
-_TURNED_AWAY = ("etcdserver: no leader", "etcdserver: too many requests")
-"""What a member says before it proposes a request to the others."""
+_NOT_PROPOSED = ("etcdserver: no leader", "etcdserver: too many requests")
+"""Errors that a member returns before proposing a request to Raft, so the request had no effect."""
 _GATEWAY_IS_OFF = (
     "its JSON gateway is off (HTTP 404), or this is not its client port; start etcd with "
     "--enable-grpc-gateway=true, or put that in its configuration file"
@@ -75,7 +75,7 @@ class _StreamError(msgspec.Struct):
 
 
 class Reply(msgspec.Struct):
-    """The fields that we read, of every kind of reply. The gateway leaves out each default."""
+    """Any reply from the gateway, with only the fields that are used. etcd omits default values."""
 
     header: ResponseHeader = msgspec.field(default_factory=ResponseHeader)
     kvs: list[KeyValue] = []
@@ -94,14 +94,16 @@ class Reply(msgspec.Struct):
     message: str = ""
 
 
-_DECODER = msgspec.json.Decoder(Reply, strict=False)  # Its 64-bit numbers come as strings.
+_DECODER = msgspec.json.Decoder(Reply, strict=False)  # etcd sends 64-bit integers as strings.
 
 
 class Missing(Exception):
-    """The lease or the revision that a request names is gone. Any member would say so."""
+    """The lease or revision that a request names does not exist. Every member would agree."""
 
 
 class _EndpointFailed(StoreUnavailable):
+    """A call to one member failed. `may_have_acted` is False if it was certainly not executed."""
+
     def __init__(self, endpoint: str, cause: str, *, may_have_acted: bool = True) -> None:
         super().__init__(f"etcd at {endpoint}: {cause}")
         self.cause = cause
@@ -109,6 +111,8 @@ class _EndpointFailed(StoreUnavailable):
 
 
 class Gateway:
+    """A client of one etcd cluster. Calls raise `StoreUnavailable` if no member answers in time."""
+
     def __init__(
         self,
         endpoints: Sequence[str],
@@ -133,15 +137,18 @@ class Gateway:
     async def close(self) -> None:
         await self._session.close()
 
-    async def ask(self, path: str, request: Request, *, patience_s: float = _PATIENCE_S) -> Reply:
-        """Make a call that does no harm if it is repeated."""
-        _, reply = await self._race(path, request, patience_s, _now() + _TIMEOUT_S)
+    async def ask(
+        self, path: str, request: Request, *, hedge_delay_s: float = _HEDGE_DELAY_S
+    ) -> Reply:
+        """Make an idempotent call, hedged across the members."""
+        _, reply = await self._race(path, request, hedge_delay_s, _now() + _TIMEOUT_S)
         return reply
 
     async def send_once(self, path: str, request: Request) -> Reply:
+        """Make a call that etcd must execute at most once."""
         deadline = _now() + _TIMEOUT_S
         while True:
-            endpoint, _ = await self._race("kv/range", self._probe, _PATIENCE_S, deadline)
+            endpoint, _ = await self._race("kv/range", self._probe, _HEDGE_DELAY_S, deadline)
             try:
                 timeout_s = max(deadline - _now(), _PROBE_TIMEOUT_S)
                 return await self._call(endpoint, path, request, timeout_s)
@@ -151,9 +158,9 @@ class Gateway:
             await asyncio.sleep(_RETRY_S)
 
     async def stream(self, path: str, request: Request) -> AsyncGenerator[Reply, None]:
-        """Yield a call's replies for as long as its member has a quorum, and then raise."""
-        endpoint, _ = await self._race("kv/range", self._probe, _PATIENCE_S, _now() + _TIMEOUT_S)
-        with _blaming(endpoint):
+        """Yield a streaming call's replies while its member has a quorum, and then raise."""
+        endpoint, _ = await self._race("kv/range", self._probe, _HEDGE_DELAY_S, _now() + _TIMEOUT_S)
+        with _as_endpoint_failure(endpoint):
             async with asyncio.timeout(_PROBE_TIMEOUT_S):
                 # The probe has just renewed the token, and etcd checks it only as a stream opens.
                 token = await self._tokens.get(endpoint)
@@ -173,19 +180,20 @@ class Gateway:
         raise _EndpointFailed(endpoint, "it ended the stream")
 
     async def _read(self, endpoint: str, response: aiohttp.ClientResponse) -> bytes:
+        """Return a stream's next bytes, probing its member whenever the stream is quiet."""
         while True:
             self._require_open()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_QUIET_S):
                     return await response.content.readany()
-            if error := response.content.exception():  # TCP's own timeout, that is.
+            if error := response.content.exception():  # The timeout was TCP's, not `_QUIET_S`.
                 raise error
             await self._call(endpoint, "kv/range", self._probe, _PROBE_TIMEOUT_S)
 
     async def _race(
-        self, path: str, request: Request, patience_s: float, deadline: float
+        self, path: str, request: Request, hedge_delay_s: float, deadline: float
     ) -> tuple[str, Reply]:
-        """Ask one member after another, waiting for all those asked, until one answers."""
+        """Hedge a call across the members, and return the first to answer, with its reply."""
         turns = cycle(tuple(self._endpoints))
         calls: dict[asyncio.Task[Reply], str] = {}
         failures: dict[str, str] = {}
@@ -194,7 +202,7 @@ class Gateway:
                 endpoint = next(turns)
                 calls[asyncio.create_task(self._call(endpoint, path, request, None))] = endpoint
                 done, _ = await asyncio.wait(
-                    calls, timeout=min(patience_s, left_s), return_when=asyncio.FIRST_COMPLETED
+                    calls, timeout=min(hedge_delay_s, left_s), return_when=asyncio.FIRST_COMPLETED
                 )
                 for call in done:
                     endpoint = calls.pop(call)
@@ -204,7 +212,7 @@ class Gateway:
                     failures[endpoint] = str(failure)
                 if done and len(failures) == len(set(self._endpoints)):
                     await asyncio.sleep(_RETRY_S)
-            # An etcd that has been restored waits, and does not answer, if a token is from a later
+            # Log in afresh next time: a restored etcd hangs on a token that was issued at a later
             # point in its log.
             self._tokens.clear()
             silent = {each: f"etcd at {each}: no answer in time" for each in self._endpoints}
@@ -217,7 +225,8 @@ class Gateway:
     async def _call(
         self, endpoint: str, path: str, request: Request, timeout_s: float | None
     ) -> Reply:
-        with _blaming(endpoint):
+        """Call one member, logging in again once if it refuses the token."""
+        with _as_endpoint_failure(endpoint):
             async with asyncio.timeout(timeout_s):
                 token = await self._tokens.get(endpoint)
                 try:
@@ -268,7 +277,8 @@ class Gateway:
 
 
 @contextmanager
-def _blaming(endpoint: str) -> Iterator[None]:
+def _as_endpoint_failure(endpoint: str) -> Iterator[None]:
+    """Convert network errors into `_EndpointFailed`."""
     try:
         yield
     except (aiohttp.ClientError, OSError) as error:
@@ -300,7 +310,7 @@ def _parse(endpoint: str, response: aiohttp.ClientResponse, body: bytes) -> Repl
     check_rejection(message or reply.cancel_reason)
     if not response.ok or reply.header.revision == 0 == reply.compact_revision:
         cause = message or f"HTTP {response.status} is not etcd's reply"
-        raise _EndpointFailed(endpoint, cause, may_have_acted=message not in _TURNED_AWAY)
+        raise _EndpointFailed(endpoint, cause, may_have_acted=message not in _NOT_PROPOSED)
     return reply
 
 
@@ -320,7 +330,7 @@ def _cause(endpoint: str, error: Exception) -> str:
 
 
 def _keep_alive(response: aiohttp.ClientResponse) -> None:
-    """Have TCP notice if this one connection is lost, while new ones to its member still work."""
+    """Enable TCP keepalive, to detect a lost stream while probes on other connections succeed."""
     transport = response.connection and response.connection.transport
     if transport and (connection := transport.get_extra_info("socket")):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -1,7 +1,7 @@
-"""The tokens by which etcd knows its user.
+"""A cache of etcd authentication tokens.
 
-etcd cannot renew a token, so the user logs in again when one is refused. Each member has its own,
-since a member forgets its tokens when it restarts and expires them by its own clock.
+etcd cannot renew a token, so the broker logs in again when one is refused. There is a token for
+each member, since a member forgets its tokens when it restarts and expires them by its own clock.
 """
 
 import asyncio
@@ -12,10 +12,12 @@ from headrace_broker.clock import monotonic
 from headrace_broker.metadata.stores.etcd_errors import Rejected
 
 _REJECTION_S = 2.0
-"""How long a rejected login is not tried again. Each try costs etcd a bcrypt hash."""
+"""How long to wait before retrying a rejected login. Each attempt costs etcd a bcrypt hash."""
 
 
 class Tokens:
+    """The current token for each etcd endpoint."""
+
     def __init__(self, log_in: Callable[[str], Awaitable[str]]) -> None:
         """`log_in` returns a token for an endpoint, or "" if none is needed."""
         self._log_in = log_in
@@ -25,7 +27,7 @@ class Tokens:
         self._rejected_until = 0.0
 
     async def get(self, endpoint: str) -> str:
-        """Calls that lack a token at the same time share one login."""
+        """Return an endpoint's token, logging in if necessary. Concurrent calls share one login."""
         async with self._locks[endpoint]:
             if endpoint not in self._tokens:
                 if monotonic() < self._rejected_until:

@@ -1,7 +1,8 @@
-"""A checksum for a SQLite file, which has none: the sum of every row's CRC-32C.
+"""A checksum for a SQLite file, which has none of its own: the sum of every row's CRC-32C.
 
-Triggers keep it up to date within each transaction, so a change costs no more than its own rows.
-They belong to the connection, so the file stays plain SQLite, and an edit by hand shows as damage.
+Triggers update the sum within each transaction, so a change costs only the rows that it touches.
+The triggers are temporary and belong to the connection. So the file stays plain SQLite, and a
+manual edit shows up as damage.
 """
 
 import sqlite3
@@ -13,6 +14,8 @@ _TERMS = {"INSERT": "+ {new}", "DELETE": "- {old}", "UPDATE": "+ {new} - {old}"}
 
 
 class RowSum:
+    """The checksum of a database's schema and of some of its tables, kept by one connection."""
+
     def __init__(self, db: sqlite3.Connection, tables: Sequence[str]) -> None:
         """The file must have the table `checksum`, with one row and the one column `value`."""
         self._db = db
@@ -27,12 +30,16 @@ class RowSum:
                 )
 
     def holds(self) -> bool:
-        """Raises `ValueError` if the file's pages or indexes are themselves damaged."""
+        """Say whether the stored checksum matches the contents.
+
+        Raises `ValueError` if SQLite finds the file's pages or indexes damaged.
+        """
         if (fault := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
             raise ValueError(fault)
         return self._db.execute("SELECT value FROM checksum").fetchall() == [(self._total(),)]
 
     def reset(self) -> None:
+        """Store the checksum of the current contents."""
         self._db.execute("DELETE FROM checksum")
         self._db.execute("INSERT INTO checksum VALUES (?)", [self._total()])
 

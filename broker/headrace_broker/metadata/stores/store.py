@@ -1,7 +1,8 @@
-"""What a cluster needs of its store: a small part of etcd's model.
+"""The interface of the metadata store: a small subset of etcd's model.
 
-Every commit that changes something has the next revision, and a key remembers the revision at which
-it was last put. A key that is put with a lease is deleted when that lease ends.
+The store is a key-value map with compare-and-swap commits, watches and leases. Every commit that
+changes something gets the next *revision*, and each key keeps the revision at which it was last
+put. A key that is put with a lease is deleted when that lease ends.
 """
 
 from collections import Counter
@@ -15,20 +16,20 @@ MAX_OPERATIONS = 128
 MAX_COMMIT_BYTES = 1 << 20
 MAX_CHANGES = MAX_OPERATIONS - 2
 MAX_CHANGE_BYTES = MAX_COMMIT_BYTES - 1024
-"""`MAX_CHANGES` and `MAX_CHANGE_BYTES` leave room for what a view adds to each commit."""
+"""`MAX_CHANGES` and `MAX_CHANGE_BYTES` leave room for what `MetadataCache.commit` adds."""
 ABSENT = 0
 """The revision of a key that does not exist."""
 
 
 class StoreUnavailable(ApiError):
-    """The store gave no answer in time. If a commit raises this, it may yet have happened."""
+    """The store failed or did not answer in time. A commit that raises this may have been made."""
 
     def __init__(self, cause: str, code: Code = Code.REQUEST_TIMED_OUT) -> None:
         super().__init__(code, cause)
 
 
 class Compacted(Exception):
-    """The store no longer has every change since that revision. List the keys again."""
+    """The store's history does not cover the revision that a watch asked for. List keys again."""
 
 
 class AtLeast(int):
@@ -36,6 +37,8 @@ class AtLeast(int):
 
 
 class StoreEntry(NamedTuple):
+    """A key with its value and revision, as read from the store or reported by a watch."""
+
     key: str
     value: bytes | None
     """None in a change that deleted the key."""
@@ -59,7 +62,10 @@ class Delete(NamedTuple):
 
 
 class MetadataStore(Protocol):
-    """Any method may raise `StoreUnavailable`. Reads see every commit that has returned."""
+    """A linearisable key-value store: a read sees every commit that has returned.
+
+    Any method may raise `StoreUnavailable`.
+    """
 
     is_shared: bool
     """Whether other brokers can use the store. If not, a lease lasts without being renewed."""
@@ -73,28 +79,30 @@ class MetadataStore(Protocol):
         """
 
     async def list(self, prefix: str) -> StoreListing:
-        """Return the keys that begin so, in order, as they were at one revision."""
+        """Return the keys with a prefix, in order, as they were at one revision."""
 
     async def commit(
         self, expect: Mapping[str, int], changes: Sequence[Put | Delete]
     ) -> int | None:
-        """Make all the changes if each key is at its expected revision, and return theirs.
+        """Make all the changes atomically, if each key in `expect` is at that revision.
 
-        Returns None, having changed nothing, if one is not, or if a lease that it names has ended.
-        If there was nothing to change, returns the current revision. See `check_commit` for limits.
+        Returns the commit's revision, or the current revision if there was nothing to change.
+        Returns None, and changes nothing, if a condition fails or a `Put` names a lease that has
+        ended. See `check_commit` for limits.
         """
 
     def watch(self, prefix: str, *, after: int) -> AsyncGenerator[Sequence[StoreEntry], None]:
-        """Yield the later changes in order, never part of a commit alone. Raises `Compacted`.
+        """Yield the changes after a revision, in order, in batches that never split a commit.
 
-        It raises `StoreUnavailable` rather than fall silent. Watch again after the last change seen.
+        Raises `Compacted` if those changes are gone. A watch that loses contact with the store
+        raises `StoreUnavailable` instead of falling silent; watch again after the last change seen.
         """
 
     async def grant(self, ttl_s: int) -> int:
         """Return a new lease."""
 
     async def renew(self, lease: int) -> bool:
-        """Give a lease its whole time again, unless it has ended."""
+        """Restart a lease's time to live. Returns False if the lease has already ended."""
 
     async def revoke(self, lease: int) -> None:
         """End a lease, unless it has ended."""
@@ -103,7 +111,7 @@ class MetadataStore(Protocol):
 
 
 def check_commit(expect: Mapping[str, int], changes: Sequence[Put | Delete]) -> None:
-    """Refuse, for every store alike, a commit that etcd might not take."""
+    """Refuse a commit that etcd might refuse, so that every store has the same limits."""
     puts = [change for change in changes if isinstance(change, Put)]
     count = max(len(expect), len(changes))
     size_bytes = sum(len(key.encode()) for key in [*expect, *(change.key for change in changes)])
@@ -122,7 +130,7 @@ def check_commit(expect: Mapping[str, int], changes: Sequence[Put | Delete]) -> 
 
 
 def in_commits(changes: Iterable[Put | Delete]) -> Iterator[list[Put | Delete]]:
-    """Split changes, in order, into runs that each fit one commit."""
+    """Split changes, in order, into batches that each fit one commit."""
     run: list[Put | Delete] = []
     run_bytes = 0
     for change in changes:
@@ -137,5 +145,5 @@ def in_commits(changes: Iterable[Put | Delete]) -> Iterator[list[Put | Delete]]:
 
 
 def end_of(prefix: bytes) -> bytes:
-    """Return a bound above the keys that begin so, and below all later ones."""
+    """Return the exclusive upper bound of the range of keys that have a prefix."""
     return prefix + b"\xff"  # No UTF-8 text has this byte.

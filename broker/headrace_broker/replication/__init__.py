@@ -1,2 +1,6 @@
-"""Copying partitions between brokers. `roles` acts on the view; `followers` and `sessions` are a
-leader's side, and `fetcher` is a follower's."""
+"""Partition replication: copying each leader's log to its followers, and maintaining the ISR.
+
+Read `replica_manager` first: it explains the protocol, and gives this broker its role for each
+partition. `leader_replicas`, `isr_tracker` and `fetch_sessions` are the leader's side, `fetcher` is
+the follower's side, and `messages` is the wire format between the two.
+"""

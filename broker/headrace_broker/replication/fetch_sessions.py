@@ -1,4 +1,8 @@
-"""A leader's side of one follower's session."""
+"""The leader's side of one follower's fetch session. `messages.py` describes the protocol.
+
+Invariant: after a partition's batches are sent, no more of them are sent until the follower has
+reported its new log end offset.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -23,15 +27,16 @@ from headrace_broker.replication.messages import (
     ReplicaFetchResponse,
 )
 
-_PULL = msgspec.msgpack.Decoder(ReplicaFetchRequest)
-_ANSWER_BYTES = 4 * MIB
-_RUN_BYTES = 2 * MIB
-_RESTLESS_S = 1.0
-_RESTLESS_WAIT_S = 0.01
+_REQUEST = msgspec.msgpack.Decoder(ReplicaFetchRequest)
+_MAX_RESPONSE_BYTES = 4 * MIB
+_MAX_PARTITION_BYTES = 2 * MIB
+_SHORT_POLL_PERIOD_S = 1.0
+"""For this long after the broker becomes a leader, long polls are cut to `_SHORT_POLL_WAIT_S`."""
+_SHORT_POLL_WAIT_S = 0.01
 
 
 class SessionPartition:
-    """One partition's slot."""
+    """One partition in a fetch session, with the follower's progress. A `FollowerPosition`."""
 
     def __init__(
         self, session: "ReplicaFetchSession", followers: IsrTracker, follow: FetchPartition
@@ -42,7 +47,9 @@ class SessionPartition:
         self.slot = follow.slot
         self.end_offset = follow.end_offset
         self.offered_offset = followers.partition.end_offset
+        """The leader's log end offset when it last read batches for this follower."""
         self.has_kept_up = False
+        """Whether the follower's last report reached `offered_offset`."""
         self.rewrites = follow.rewrites
 
     @property
@@ -67,9 +74,10 @@ class SessionPartition:
         self.session.uninformed[self] = None
 
     def restart(self) -> PartitionError | None:
-        """Tell it to start again, if what it needs next is no longer as it was written.
+        """Return an error that empties the follower's log, if its next records are gone or changed.
 
-        Compaction drops markers and tombstones, so half of an old log and half of a new is neither.
+        Compaction removes transaction markers and tombstones. A log that is part uncompacted and
+        part compacted could therefore keep records that those should have cancelled.
         """
         partition = self.followers.partition
         if self.rewrites != partition.rewrites and self.end_offset >= partition.clean_offset:
@@ -83,64 +91,72 @@ class SessionPartition:
 
 
 class ReplicaFetchSession:
+    """The leader's end of a connection from one follower, which serves many partitions."""
+
     def __init__(
         self,
-        line: PeerConnection,
+        connection: PeerConnection,
         led: Callable[[TopicIdPartition], IsrTracker | None],
         is_live: Callable[[int, int], bool],
     ) -> None:
-        """`is_live` takes a broker's id and epoch."""
-        assert line.node_id is not None
-        self.node_id = line.node_id
+        """`led` finds a partition's tracker. `is_live` takes a broker's id and broker epoch."""
+        assert connection.node_id is not None
+        self.node_id = connection.node_id
         self.broker_epoch = 0
         self.heard_at = monotonic()
         self.hungry: dict[SessionPartition, None] = {}
+        """The partitions that have batches to send, as an ordered set."""
         self.uninformed: dict[SessionPartition, None] = {}
-        self._line = line
+        """The partitions whose high watermark or log start offset the follower has yet to hear."""
+        self._connection = connection
         self._led = led
         self._is_live = is_live
         self._cursors: dict[int, SessionPartition] = {}
         self._errors: list[PartitionError] = []
         self._waiter: asyncio.Future[None] | None = None
-        self._restless_until = 0.0
+        self._short_polls_until = 0.0
 
     def wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
     def expect_follows(self) -> None:
-        """Answer at once for a while, since the follower can name partitions only in its turn."""
-        self._restless_until = monotonic() + _RESTLESS_S
+        """Shorten long polls for a while, because this broker has begun to lead a partition.
+
+        The follower can register that partition only in its next request.
+        """
+        self._short_polls_until = monotonic() + _SHORT_POLL_PERIOD_S
         self.wake()
 
     async def run(self) -> None:
-        """Raises `Broken`."""
+        """Answer requests until the connection fails, then raise `PeerUnavailable`."""
         try:
             while True:
-                pull, _ = await self._line.receive(_PULL, SILENCE_S)
-                self._note_position(pull)
+                request, _ = await self._connection.receive(_REQUEST, SILENCE_S)
+                self._apply_request(request)
                 if not (self.hungry or self._errors):
                     await self._wait()
-                runs, body = await self._gather()
+                runs, body = await self._build_response()
                 errors, self._errors = self._errors, []
-                self._line.send(ReplicaFetchResponse(runs, errors), body)
+                self._connection.send(ReplicaFetchResponse(runs, errors), body)
         finally:
             for slot in list(self._cursors):
                 self._drop(slot)
 
-    def _note_position(self, pull: ReplicaFetchRequest) -> None:
-        self.heard_at, self.broker_epoch = monotonic(), pull.broker_epoch
-        for slot in pull.dropped:
+    def _apply_request(self, request: ReplicaFetchRequest) -> None:
+        self.heard_at, self.broker_epoch = monotonic(), request.broker_epoch
+        for slot in request.dropped:
             self._drop(slot)
-        for slot, end_offset in pull.stored:
+        for slot, end_offset in request.stored:
             if cursor := self._cursors.get(slot):
                 cursor.end_offset = end_offset
-                self._go_on(cursor)
-        for follow in pull.follows:
-            if error := self._admit(follow):
+                self._record_progress(cursor)
+        for follow in request.follows:
+            if error := self._register(follow):
                 self._errors.append(error)
 
-    def _admit(self, follow: FetchPartition) -> PartitionError | None:
+    def _register(self, follow: FetchPartition) -> PartitionError | None:
+        """Add a partition to the session, unless the follower must first retry or truncate."""
         followers = self._led((follow.topic_id, follow.index))
         if followers is None or followers.epoch != follow.leader_epoch:
             return PartitionError(follow.slot, FetchError.RETRY)
@@ -158,13 +174,14 @@ class ReplicaFetchSession:
             return error
         self._cursors[follow.slot] = followers.readers[self.node_id] = cursor
         cursor.has_news()
-        self._go_on(cursor)
+        self._record_progress(cursor)
         return None
 
-    def _go_on(self, cursor: SessionPartition) -> None:
+    def _record_progress(self, cursor: SessionPartition) -> None:
+        """Pass a follower's new offset to the tracker, then queue the partition or mark it idle."""
         followers = cursor.followers
         if followers.readers.get(self.node_id) is not cursor or followers.is_over:
-            self._end(cursor, PartitionError(cursor.slot, FetchError.RETRY))
+            self._drop_with_error(cursor, PartitionError(cursor.slot, FetchError.RETRY))
             return
         cursor.has_kept_up = cursor.end_offset >= cursor.offered_offset
         followers.copied(cursor)
@@ -177,7 +194,7 @@ class ReplicaFetchSession:
     def is_current(self) -> bool:
         return self._is_live(self.node_id, self.broker_epoch)
 
-    def _end(self, cursor: SessionPartition, error: PartitionError) -> None:
+    def _drop_with_error(self, cursor: SessionPartition, error: PartitionError) -> None:
         self._drop(cursor.slot)
         self._errors.append(error)
 
@@ -193,28 +210,37 @@ class ReplicaFetchSession:
     async def _wait(self) -> None:
         loop = asyncio.get_running_loop()
         self._waiter = loop.create_future()
-        is_restless = self.heard_at < self._restless_until
-        timer = loop.call_later(_RESTLESS_WAIT_S if is_restless else MAX_WAIT_S, self.wake)
+        is_short_poll = self.heard_at < self._short_polls_until
+        timer = loop.call_later(_SHORT_POLL_WAIT_S if is_short_poll else MAX_WAIT_S, self.wake)
         try:
             await self._waiter
         finally:
             timer.cancel()
 
-    async def _gather(self) -> tuple[list[PartitionData], list[bytes]]:
-        runs, body, room = [], [], _ANSWER_BYTES
+    async def _build_response(self) -> tuple[list[PartitionData], list[bytes]]:
+        """Return a response's entries and body. Partitions that do not fit go first in the next."""
+        runs, body, room = [], [], _MAX_RESPONSE_BYTES
         while self.hungry and room > 0:
             del self.hungry[cursor := next(iter(self.hungry))]
-            if found := await self._read(cursor, min(room, _RUN_BYTES)):
+            if found := await self._read(cursor, min(room, _MAX_PARTITION_BYTES)):
                 data, may_have_tables = found
                 self.uninformed.pop(cursor, None)
-                runs.append(_run(cursor, len(data), may_have_tables))
+                runs.append(_partition_data(cursor, len(data), may_have_tables))
                 body.append(data)
                 room -= len(data)
-        runs += [_run(each, 0, False) for each in self.uninformed if not each.followers.is_over]
+        runs += [
+            _partition_data(each, 0, False)
+            for each in self.uninformed
+            if not each.followers.is_over
+        ]
         self.uninformed.clear()
         return runs, body
 
     async def _read(self, cursor: SessionPartition, max_bytes: int) -> tuple[bytes, bool] | None:
+        """Return a follower's next batches, and whether they may hold table records.
+
+        Returns None if there are no batches, or if an error has been queued for the partition.
+        """
         followers, partition = cursor.followers, cursor.followers.partition
         error = None
         if not followers.is_over and not (error := cursor.restart()):
@@ -227,11 +253,13 @@ class ReplicaFetchSession:
                     cursor.offered_offset = partition.end_offset
                     segment = partition.segment_at(cursor.end_offset)
                     return bytes(batches.data), segment.may_have_tables
-        self._end(cursor, error or PartitionError(cursor.slot, FetchError.RETRY))
+        self._drop_with_error(cursor, error or PartitionError(cursor.slot, FetchError.RETRY))
         return None
 
 
-def _run(cursor: SessionPartition, size_bytes: int, may_have_tables: bool) -> PartitionData:
+def _partition_data(
+    cursor: SessionPartition, size_bytes: int, may_have_tables: bool
+) -> PartitionData:
     partition = cursor.followers.partition
     bounds = (partition.high_watermark, partition.log_start_offset)
     return PartitionData(cursor.slot, size_bytes, *bounds, may_have_tables)

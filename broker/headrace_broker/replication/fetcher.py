@@ -1,6 +1,7 @@
-"""A follower's side of its session with one leader.
+"""The follower's side of replication: fetching from one leader, as in Kafka's ReplicaFetcherThread.
 
-Once `drop` has returned, nothing more is appended to that partition or acknowledged for it.
+Invariant: once `ReplicaFetcher.drop` has returned, the fetcher appends nothing more to that
+partition, and reports no further offset for it to the leader.
 """
 
 import asyncio
@@ -36,133 +37,158 @@ from headrace_broker.replication.messages import (
 )
 from headrace_broker.tiers.storage import Storage
 
-_ANSWER = msgspec.msgpack.Decoder(ReplicaFetchResponse)
+_RESPONSE = msgspec.msgpack.Decoder(ReplicaFetchResponse)
 _RETRY_S = 0.1
-_FOLLOW_AGAIN_S = 0.02
-_MAX_FOLLOW_AGAIN_S = 1.0
+_MIN_BACKOFF_S = 0.02
+_MAX_BACKOFF_S = 1.0
 
 Cut = Callable[[Partition, int, bool], None]
-"""Takes a partition from its fetcher, and shortens it to an offset or restarts it there."""
+"""A callback that takes a partition away from its fetcher and truncates it to an offset. If the
+flag is set, the whole log is dropped and starts again at that offset."""
 _Batch = tuple[Header, memoryview, Sequence[TableRecordInfo]]
 
 
 @dataclass(eq=False)
 class FollowerReplica:
+    """A partition that this broker follows, with its fetch state for one leader epoch."""
+
     partition: Partition
     leader: int
     leader_epoch: int
     rewrites: int = -1
+    """The value to send as `FetchPartition.rewrites`."""
     began_empty: bool = False
-    """Whether all that it has came from this leader."""
+    """Whether the log has been empty in this epoch, so that all its records came from this
+    leader."""
     slot: int | None = None
+    """The partition's number in the fetch session, or None while it is not registered."""
     retry_at: float = 0
-    pause_s: float = _FOLLOW_AGAIN_S
+    pause_s: float = _MIN_BACKOFF_S
 
 
 class ReplicaFetcher:
+    """A task that copies partitions from one leader over one connection, reconnecting as needed."""
+
     def __init__(self, leader: int, cluster: Cluster, storage: Storage, truncate_to: Cut) -> None:
         self._leader = leader
         self._cluster = cluster
         self._storage = storage
         self._truncate = truncate_to
-        self._unnamed: dict[FollowerReplica, None] = {}
-        self._named: dict[int, FollowerReplica] = {}
+        self._unregistered: dict[FollowerReplica, None] = {}
+        """The replicas that are waiting to be registered in the session, as an ordered set."""
+        self._registered: dict[int, FollowerReplica] = {}
+        """The replicas in the session, by slot."""
         self._dropped: list[int] = []
         self._slots = count()
         self._has_work = asyncio.Event()
 
-    def keep(self, copy: FollowerReplica) -> None:
-        if copy.slot is None:
-            self._unnamed[copy] = None
+    def keep(self, replica: FollowerReplica) -> None:
+        """Start fetching a replica, unless it is in the session already."""
+        if replica.slot is None:
+            self._unregistered[replica] = None
             self._has_work.set()
 
-    def drop(self, copy: FollowerReplica) -> None:
-        self._unnamed.pop(copy, None)
-        if copy.slot is not None:
-            del self._named[copy.slot]
-            self._dropped.append(copy.slot)
-            copy.slot = None
+    def drop(self, replica: FollowerReplica) -> None:
+        """Stop fetching a replica. The next request tells the leader."""
+        self._unregistered.pop(replica, None)
+        if replica.slot is not None:
+            del self._registered[replica.slot]
+            self._dropped.append(replica.slot)
+            replica.slot = None
 
     async def run(self) -> None:
         while True:
             self._has_work.clear()
-            if not self._unnamed:
+            if not self._unregistered:
                 await self._has_work.wait()
             try:
                 with closing(
                     await self._cluster.peers.open_stream(self._leader, REPLICATION_STREAM)
-                ) as line:
-                    await self._serve_stream(line)
+                ) as connection:
+                    await self._run_session(connection)
             except ApiError as refusal:
                 warn_seldom(f"cannot copy from broker {self._leader}: {refusal}")
                 await asyncio.sleep(_RETRY_S)
-            for copy in list(self._named.values()):
-                self.drop(copy)
-                self.keep(copy)
+            for replica in list(self._registered.values()):
+                self.drop(replica)
+                self.keep(replica)
             self._dropped.clear()
 
-    async def _serve_stream(self, line: PeerConnection) -> None:
+    async def _run_session(self, connection: PeerConnection) -> None:
         grown: list[FollowerReplica] = []
-        while self._named or self._unnamed:
-            due = [each for each in self._unnamed if each.retry_at <= monotonic()]
+        while self._registered or self._unregistered:
+            due = [each for each in self._unregistered if each.retry_at <= monotonic()]
             await self._make_durable([*grown, *due])
-            follows = [self._name(each) for each in due if each in self._unnamed]
+            follows = [self._register(each) for each in due if each in self._unregistered]
             stored = [(c.slot, c.partition.end_offset) for c in grown if c.slot is not None]
             dropped, self._dropped = self._dropped, []
-            line.send(ReplicaFetchRequest(self._cluster.lease.epoch, follows, stored, dropped))
-            answer, body = await line.receive(_ANSWER, SILENCE_S)
+            connection.send(
+                ReplicaFetchRequest(self._cluster.lease.epoch, follows, stored, dropped)
+            )
+            response, body = await connection.receive(_RESPONSE, SILENCE_S)
             grown = []
-            # First, since a replica with a full disk can append nothing until it has deleted.
-            for run in answer.runs:
-                if copy := self._named.get(run.slot):
-                    _raise_start(copy, run)
-            for run in answer.runs:
+            # Advance log start offsets first: a replica with a full disk can append nothing until
+            # it has deleted old segments.
+            for run in response.runs:
+                if replica := self._registered.get(run.slot):
+                    _advance_log_start(replica, run)
+            for run in response.runs:
                 data, body = body[: run.size_bytes], body[run.size_bytes :]
-                if (copy := self._named.get(run.slot)) and await self._take(copy, run, data):
-                    grown.append(copy)
-            for error in answer.errors:
-                if copy := self._named.get(error.slot):
-                    self._handle_error(copy, error)
+                if (replica := self._registered.get(run.slot)) and await self._store_partition_data(
+                    replica, run, data
+                ):
+                    grown.append(replica)
+            for error in response.errors:
+                if replica := self._registered.get(error.slot):
+                    self._handle_error(replica, error)
 
-    async def _make_durable(self, copies: Sequence[FollowerReplica]) -> None:
-        for partition in (copy.partition for copy in copies):
+    async def _make_durable(self, replicas: Sequence[FollowerReplica]) -> None:
+        """Sync before reporting offsets, if a topic with disk durability has unsynced records."""
+        for partition in (replica.partition for replica in replicas):
             if not (partition.config.acks_hot or partition.is_durable(partition.end_offset)):
                 await self._storage.flush()
                 return
 
-    def _name(self, copy: FollowerReplica) -> FetchPartition:
-        del self._unnamed[copy]
-        copy.slot, partition = next(self._slots), copy.partition
-        self._named[copy.slot] = copy
-        copy.began_empty |= partition.segments[0].base_offset == partition.end_offset
-        place = (partition.topic_id, partition.index, copy.leader_epoch)
+    def _register(self, replica: FollowerReplica) -> FetchPartition:
+        """Give a replica a slot, and return the entry that registers it with the leader."""
+        del self._unregistered[replica]
+        replica.slot, partition = next(self._slots), replica.partition
+        self._registered[replica.slot] = replica
+        replica.began_empty |= partition.segments[0].base_offset == partition.end_offset
+        place = (partition.topic_id, partition.index, replica.leader_epoch)
         return FetchPartition(
-            copy.slot, *place, partition.end_offset, partition.last_epoch, copy.rewrites
+            replica.slot, *place, partition.end_offset, partition.last_epoch, replica.rewrites
         )
 
-    async def _take(self, copy: FollowerReplica, run: PartitionData, data: memoryview) -> bool:
-        """Say whether the leader now waits to hear how much was stored."""
-        partition = copy.partition
+    async def _store_partition_data(
+        self, replica: FollowerReplica, run: PartitionData, data: memoryview
+    ) -> bool:
+        """Append one partition's batches, and adopt the leader's high watermark and log start.
+
+        Returns whether the next request must report the new log end offset. The leader sends no
+        more batches of the partition until it has that report.
+        """
+        partition = replica.partition
         if data:
             batches: deque[_Batch] = deque((h, batch, ()) for h, batch in split_batches(data))
-            if not _go_on_from(batches, copy, run):
+            if not _can_append(batches, replica, run):
                 self._truncate(partition, 0, True)
                 return False
-            self._require_intact(copy, data)
+            self._require_intact(replica, data)
             if run.may_have_tables:
                 batches = await self._storage.threads.work(partial(_with_tables, batches))
-            await self._storage.with_room(partial(self._append, copy, batches))
-            copy.pause_s = _FOLLOW_AGAIN_S
-        if copy.slot is not None:
+            await self._storage.with_room(partial(self._append, replica, batches))
+            replica.pause_s = _MIN_BACKOFF_S
+        if replica.slot is not None:
             partition.advance_high_watermark(min(run.high_watermark, partition.end_offset))
-            _raise_start(copy, run)
+            _advance_log_start(replica, run)
         return bool(data)
 
-    def _require_intact(self, copy: FollowerReplica, data: memoryview) -> None:
-        offset = copy.partition.end_offset
+    def _require_intact(self, replica: FollowerReplica, data: memoryview) -> None:
+        offset = replica.partition.end_offset
         try:
             found = select_batches(
-                data, offset, offset, NEVER, len(data), copy.leader_epoch, crc32c
+                data, offset, offset, NEVER, len(data), replica.leader_epoch, crc32c
             )
         except ValueError:
             found = (0, 0, 0)
@@ -170,42 +196,47 @@ class ReplicaFetcher:
             raise PeerUnavailable("a batch was damaged on its way")
 
     @staticmethod
-    def _append(copy: FollowerReplica, batches: deque[_Batch]) -> None:
-        while batches and copy.slot is not None and not copy.partition.deleted:
-            copy.partition.append_copy(*batches[0])
+    def _append(replica: FollowerReplica, batches: deque[_Batch]) -> None:
+        while batches and replica.slot is not None and not replica.partition.deleted:
+            replica.partition.append_copy(*batches[0])
             batches.popleft()
 
-    def _handle_error(self, copy: FollowerReplica, error: PartitionError) -> None:
-        partition = copy.partition
+    def _handle_error(self, replica: FollowerReplica, error: PartitionError) -> None:
+        partition = replica.partition
         if error.code is FetchError.DIVERGING_EPOCH:
             own_offset = partition.end_of_epoch(error.epoch)[1]
             self._truncate(partition, min(error.offset, own_offset), False)
             return
         if error.code is FetchError.OFFSET_OUT_OF_RANGE:
-            copy.rewrites = error.rewrites
+            replica.rewrites = error.rewrites
             self._truncate(partition, error.offset, True)
             return
-        self.drop(copy)
-        copy.retry_at = monotonic() + copy.pause_s
-        copy.pause_s = min(2 * copy.pause_s, _MAX_FOLLOW_AGAIN_S)
-        self.keep(copy)
+        self.drop(replica)
+        replica.retry_at = monotonic() + replica.pause_s
+        replica.pause_s = min(2 * replica.pause_s, _MAX_BACKOFF_S)
+        self.keep(replica)
 
 
-def _raise_start(copy: FollowerReplica, run: PartitionData) -> None:
-    partition = copy.partition
+def _advance_log_start(replica: FollowerReplica, run: PartitionData) -> None:
+    """Adopt the leader's log start offset, but not past this replica's high watermark."""
+    partition = replica.partition
     start_offset = min(run.start_offset, partition.high_watermark)
     partition.log_start_offset = max(partition.log_start_offset, start_offset)
 
 
-def _go_on_from(batches: deque[_Batch], copy: FollowerReplica, run: PartitionData) -> bool:
-    """Say no if compaction has removed what may be a marker or a tombstone for what is here.
+def _can_append(batches: deque[_Batch], replica: FollowerReplica, run: PartitionData) -> bool:
+    """Say whether fetched batches can be appended to the replica's log. If not, it must be emptied.
 
-    A leader knows only of its own passes, and may have copied the result of another's.
+    They cannot if they do not start at the log end offset, or if compaction has removed records
+    from them: a removed transaction marker or tombstone may apply to records that this replica
+    still has. The follower has to check, because a leader knows only of its own compaction passes,
+    and may have copied a log that an earlier leader compacted. Compaction is harmless if the log
+    was empty in this epoch, or already reaches the high watermark.
     """
-    end_offset = copy.partition.end_offset
+    end_offset = replica.partition.end_offset
     if batches[0][0].base_offset != end_offset:
         return False
-    if copy.began_empty or end_offset >= run.high_watermark:
+    if replica.began_empty or end_offset >= run.high_watermark:
         return True
     return all(header.record_count > header.last_offset_delta for header, _, _ in batches)
 

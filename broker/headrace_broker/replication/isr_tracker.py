@@ -1,10 +1,13 @@
-"""One partition's followers, as its leader sees them in one epoch. Time comes as an argument.
+"""The leader's high watermark and ISR decisions for one partition, in one leader epoch.
+
+The tracker does no I/O and takes the time as an argument. `leader_replicas.py` writes its proposals
+to the metadata store.
 
 Invariants:
-- The high watermark is the least that is stored by the leader, by those in sync, and by any that
-  the store may yet be found to count as in sync.
-- So a follower starts to hold it back before it is proposed, and stops only once it is seen to be
-  out of the placement.
+- The high watermark advances only to the lowest offset stored by the leader, by the ISR, and by any
+  follower that a pending proposal may yet add to the ISR (Kafka's "maximal ISR").
+- So a follower starts to hold back the high watermark before it is proposed, and stops only once
+  the leader has seen a partition state that leaves it out.
 - While a replicated partition's leader is its only in-sync replica, and its hot tier is volatile,
   the leader counts a record as stored only once that record is on disk.
 """
@@ -19,30 +22,37 @@ from headrace_broker.metadata.partition_state import IsrPolicy, PartitionState, 
 
 
 class FollowerPosition(Protocol):
-    """A follower's slot in a session."""
+    """One follower's progress in one partition, as its fetch session knows it."""
 
     end_offset: int
     node_id: int
 
     @property
-    def heard_at(self) -> float: ...
+    def heard_at(self) -> float:
+        """The monotonic time of the follower's last request."""
 
     @property
     def may_join(self) -> bool:
-        """Whether it has had all that it was offered, and its broker is there to stay."""
+        """Whether the follower is keeping up, is still fetching, and `is_current`."""
 
     @property
     def is_current(self) -> bool:
-        """Whether its broker is registered as it was when it last asked."""
+        """Whether the follower's broker is still registered with the broker epoch of its last
+        request, and is not shutting down."""
 
     def has_more(self) -> None:
-        """Hear that there are batches for it."""
+        """Notify the session that there are batches to send to the follower at once."""
 
     def has_news(self) -> None:
-        """Hear that the high watermark or the start has moved, which can wait."""
+        """Notify the session that the high watermark or log start offset has moved.
+
+        The follower is told in the next response, which is not sent any sooner for this.
+        """
 
 
 class IsrTracker:
+    """The progress of one partition's followers. Implements `log.partition.FollowerTracker`."""
+
     def __init__(
         self,
         partition: Partition,
@@ -55,24 +65,33 @@ class IsrTracker:
         self.partition = partition
         self.epoch = partition_state.leader_epoch
         self.is_over = False
+        """Whether this broker has stopped leading the partition in this epoch."""
         self.needs_sync = False
         self.readers: dict[int, FollowerPosition] = {}
+        """The followers that are fetching the partition, by node id, whether in the ISR or not."""
         self.idle: list[FollowerPosition] = []
-        """Those that have everything, and wait for more."""
+        """The followers that have the whole log, and are waiting for the next append."""
         self._revision = revision
-        self._first_offset = partition.end_offset
+        self._inherited_end_offset = partition.end_offset
+        """The log end offset when tracking began. No earlier high watermark was above it."""
         self._stored_offset = partition.high_watermark
+        """How far the leader's own log is stored."""
         self._told_start_offset = partition.log_start_offset
         self._joining: set[int] = set()
+        """The followers outside the ISR that already hold back the high watermark."""
         self._proposed: set[int] = set()
+        """The followers that a proposal based on the current revision may yet add to the ISR."""
         self._goals: dict[int, tuple[int, float]] = {}
-        """By follower, the leader's end when it last caught up, and when that was."""
+        """For each follower that holds back the high watermark: the leader's log end offset when
+        the follower last caught up, and the time. It must reach that offset within the lag limit.
+        """
         self.place(partition_state, revision, policy, now=now)
 
     def place(
         self, partition_state: PartitionState, revision: int, policy: IsrPolicy, *, now: float
     ) -> None:
-        if revision != self._revision:  # What was proposed can no longer be committed.
+        """Adopt a partition state of the same leader epoch, with its revision in the store."""
+        if revision != self._revision:  # The store will reject proposals based on the old revision.
             self._proposed.clear()
         self.partition_state, self._revision, self._policy = partition_state, revision, policy
         self.is_under_min_isr = len(partition_state.isr) < policy.least(partition_state) or bool(
@@ -83,46 +102,53 @@ class IsrTracker:
         self.needs_sync = (
             self.is_alone and len(partition_state.replicas) > 1 and partition.is_volatile
         )
-        # Records that already wait are stored again under the new rule. Otherwise the followers'
-        # leaving would itself acknowledge them. A new leader does this once it has set `replicas`.
+        # When `needs_sync` changes, uncommitted records must be stored again under the new rule.
+        # Otherwise the last follower's leaving the ISR would itself acknowledge them. For a new
+        # tracker, `ReplicaManager` does this once it has set `partition.followers`.
         stores_again = self.needs_sync != needed_sync and partition.followers is self
         if stores_again:
             self._stored_offset = partition.high_watermark
         self._joining &= set(partition_state.all_replicas).difference(partition_state.isr)
-        self._require(now)
+        self._update_required_followers(now)
         if stores_again:
             partition.advance_when_stored(partition.end_offset)
-            self._advance()
+            self._advance_high_watermark()
         partition.advance_high_watermark(min(partition_state.high_watermark, partition.end_offset))
 
-    def _require(self, now: float) -> None:
+    def _update_required_followers(self, now: float) -> None:
+        """Recompute which followers hold back the high watermark: those in the ISR or joining."""
         required = {*self.partition_state.isr, *self._joining} - {self.partition_state.leader}
         goal = (self.partition.end_offset, now)
         self._goals = {node_id: self._goals.get(node_id, goal) for node_id in required}
-        self._advance()
+        self._advance_high_watermark()
 
     @property
     def has_caught_up(self) -> bool:
-        """Whether the high watermark is at least where any earlier leader had it."""
-        return self.partition.high_watermark >= self._first_offset or self.is_under_min_isr
+        """Whether the high watermark has reached every earlier leader's, or cannot move at all."""
+        return self.partition.high_watermark >= self._inherited_end_offset or self.is_under_min_isr
 
     @property
     def needed_offset(self) -> int | None:
+        """The lowest offset that a connected follower has yet to copy. Compaction stops there."""
         return min((each.end_offset for each in self.readers.values()), default=None)
 
     def stored(self, end_offset: int) -> None:
-        if end_offset > self._stored_offset:  # A sync that is no longer needed may report late.
+        """Record that the leader has stored its own log up to an offset, and wake idle
+        followers."""
+        # A sync requested while `needs_sync` was set may report late, with a lower offset.
+        if end_offset > self._stored_offset:
             self._stored_offset = end_offset
         while self.idle:
             self.idle.pop().has_more()
         if self.needs_sync or not (self._goals and self.partition.config.acks_hot):
-            self._advance()
+            self._advance_high_watermark()
 
     def copied(self, reader: FollowerPosition) -> None:
+        """Advance the high watermark, if possible, after a follower has reported its offset."""
         if reader.node_id in self._goals:
-            self._advance()
+            self._advance_high_watermark()
 
-    def _advance(self) -> None:
+    def _advance_high_watermark(self) -> None:
         if self.is_under_min_isr or self.is_over:
             return
         offset, readers = self._stored_offset, self.readers
@@ -136,14 +162,19 @@ class IsrTracker:
     def review(
         self, *, now: float, max_lag_s: float
     ) -> tuple[PartitionState, Collection[int]] | None:
-        """Return the placement to propose, if it should change, and whom that adds."""
+        """Return a partition state to propose and the followers that it adds, or None if none is
+        due.
+
+        A proposal removes lagging followers from the ISR and adds those that have caught up. While
+        the ISR is below its minimum it also records the high watermark, for a later leader.
+        """
         partition, old = self.partition, self.partition_state
         if partition.log_start_offset != self._told_start_offset:
             self._told_start_offset = partition.log_start_offset
             for each in self.readers.values():
                 each.has_news()
         if len(old.isr) < len(old.all_replicas):
-            self._invite(now)
+            self._start_joining(now)
         lagging, ready = set(), set()
         for node_id, (goal_offset, since) in self._goals.items():
             reader = self.readers.get(node_id)
@@ -154,30 +185,34 @@ class IsrTracker:
             if node_id in self._joining:
                 if not (reader and reader.is_current):
                     lagging.add(node_id)
-                elif reader.end_offset >= max(partition.high_watermark, self._first_offset):
+                elif reader.end_offset >= max(partition.high_watermark, self._inherited_end_offset):
                     ready.add(node_id)
         is_unrecorded = self.is_under_min_isr and partition.high_watermark > old.high_watermark
         if not (lagging or ready or is_unrecorded):
             return None
         if given_up := lagging & self._joining - self._proposed:
             self._joining -= given_up
-            self._require(now)
+            self._update_required_followers(now)
         ready -= lagging
         self._proposed |= ready
         new = with_isr(old, {*old.isr, *ready} - lagging, self._policy)
         new = replace(new, high_watermark=max(partition.high_watermark, old.high_watermark))
-        # Even if that changes nothing: only a commit voids a proposal whose fate is unknown.
+        # While an earlier proposal's outcome is unknown, propose even an unchanged ISR: only a new
+        # revision in the store guarantees that the earlier proposal cannot still take effect.
         is_needed = self._proposed or is_unrecorded or new.isr != old.isr
         return (new, ready) if is_needed else None
 
-    def _invite(self, now: float) -> None:
-        """Let those that are close hold back the high watermark, or none might reach it."""
+    def _start_joining(self, now: float) -> None:
+        """Make followers that have nearly caught up hold back the high watermark.
+
+        Under continuous writes they might otherwise never reach it, and so never join the ISR.
+        """
         outside = (self.readers.keys() & self.partition_state.all_replicas) - self._goals.keys()
         if close := {node_id for node_id in outside if self.readers[node_id].may_join}:
             self._joining |= close
-            self._require(now)
+            self._update_required_followers(now)
 
     def is_followed(self, *, since: float) -> bool:
-        """Say whether all those in sync have asked lately, as they would not of an old leader."""
+        """Say whether every ISR follower has fetched since a time, which shows no new leader."""
         others = (each for each in self.partition_state.isr if each != self.partition_state.leader)
         return all(each in self.readers and self.readers[each].heard_at >= since for each in others)

@@ -1,7 +1,8 @@
-"""All that this broker leads: its followers' sessions, and the changes to who is in sync.
+"""The leader's side of replication for the whole broker: fetch sessions and ISR changes.
 
-A leader that cannot reach the store goes on for as long as every follower in sync still copies from
-it. That is safe, since a new leader is one of those, and it keeps a cluster up while etcd is down.
+A leader that cannot reach the metadata store keeps serving a partition for as long as every
+follower in the ISR still fetches from it. That is safe because a new leader would be one of those
+followers, and it keeps the cluster available while etcd is down.
 """
 
 import asyncio
@@ -24,15 +25,20 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 0.2
 _MAX_JOINERS = 64
+"""Once one round of ISR changes adds this many brokers, the remaining partitions wait for the next.
+Each such broker adds a condition to the store's transaction."""
 
 
 class LeaderReplicas:
+    """The ISR trackers of the partitions that this broker leads, and its followers' sessions."""
+
     def __init__(
         self, cluster: Cluster, settings: Settings, serve: Callable[[Partition, bool], None]
     ) -> None:
-        """`serve` lets clients at a partition, or turns them away."""
+        """`serve(partition, is_leader)` starts or stops serving a partition to clients."""
         self.led: dict[TopicIdPartition, IsrTracker] = {}
-        """The partitions that are led here and have followers."""
+        """The trackers of the partitions that are led here, other than those that need none because
+        they have a single replica."""
         self._cluster = cluster
         self._cache = cluster.cache
         self._max_lag_s = settings.replica_lag_time / 1000
@@ -51,34 +57,39 @@ class LeaderReplicas:
         if followers := self.led.pop(part, None):
             followers.is_over = True
 
-    async def _serve_stream(self, line: PeerConnection) -> None:
-        self._sessions.add(session := ReplicaFetchSession(line, self.led.get, self._is_live))
+    async def _serve_stream(self, connection: PeerConnection) -> None:
+        self._sessions.add(session := ReplicaFetchSession(connection, self.led.get, self._is_live))
         try:
             await session.run()
         finally:
             self._sessions.remove(session)
 
     def _is_live(self, node_id: int, broker_epoch: int) -> bool:
+        """Say whether a broker is registered with this broker epoch, and is not shutting down."""
         live = self._cache.live
         is_same = node_id in live and live.revision(node_id) == broker_epoch
         return is_same and not live[node_id].is_stopping
 
     async def run(self) -> None:
+        """Propose ISR changes and watch this broker's lease, until cancelled."""
         await self._has_followers.wait()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch_lease())
             while True:
                 await asyncio.sleep(_TICK_S)
                 try:
-                    await self._review()
+                    await self._propose_isr_changes()
                 except StoreUnavailable as error:
                     warn_seldom(f"cannot record which replicas are in sync: {error}")
 
     async def _watch_lease(self) -> None:
+        """While the lease has lapsed, serve only the partitions whose ISR followers still fetch."""
         cluster, lease = self._cluster, self._cluster.lease
         while True:
             await asyncio.sleep(_TICK_S)
-            has_halted = self._cache.failure is not None  # No wait for a follower could end now.
+            # Once the metadata cache has failed, the ISR cannot shrink, so a write could wait for a
+            # follower for ever.
+            has_halted = self._cache.failure is not None
             if not ((has_lapsed := lease.has_lapsed) or cluster.is_cut_off or has_halted):
                 continue
             since = monotonic() - lease.ttl_s
@@ -95,10 +106,13 @@ class LeaderReplicas:
                     "cut off from" if cluster.is_cut_off else "back in",
                 )
 
-    async def _review(self) -> None:
+    async def _propose_isr_changes(self) -> None:
+        """Write the ISR changes that the trackers propose to the metadata store."""
         cache, now = self._cache, monotonic()
         if not self._cluster.is_settled.is_set():
-            return  # A proposal must be made of the very placement that it is to replace.
+            # Trackers may hold stale states, and a proposal must be based on the very partition
+            # state that it replaces.
+            return
         changes: dict[TopicIdPartition, PartitionState] = {}
         joiners: dict[str, int] = {}
         for part, followers in self.led.items():
@@ -106,7 +120,9 @@ class LeaderReplicas:
                 continue
             if found := followers.review(now=now, max_lag_s=self._max_lag_s):
                 changes[part], added = found
-                for node_id in added:  # It may since have restarted with less than it had.
+                # Add a follower only if its broker's registration is unchanged. After a restart it
+                # may have fewer records than it reported.
+                for node_id in added:
                     joiners |= cache.live.as_seen(node_id)
                 if late := set(followers.partition_state.isr).difference(changes[part].isr):
                     warn_seldom(f"broker {min(late)} lags, and writes will not wait for it")

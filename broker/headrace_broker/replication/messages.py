@@ -1,7 +1,8 @@
-"""What a follower and a leader say to each other.
+"""The messages of a replica fetch session, between a follower and a leader.
 
-A session lasts as long as its line. A follower names each partition once and gives it a slot, and
-from then on only what has changed is mentioned, so an idle partition costs nothing.
+A session lasts as long as its connection. The follower registers each partition once, under a
+number called a *slot*. After that both sides mention only the slots that have changed, so an idle
+partition costs nothing. Kafka's incremental fetch sessions (KIP-227) have the same purpose.
 """
 
 from enum import IntEnum
@@ -11,50 +12,66 @@ import msgspec
 
 REPLICATION_STREAM = "replicate"
 MAX_WAIT_S = 0.25
-"""A leader answers at least this often."""
+"""The longest that a leader holds a request while it has no batches to send."""
 SILENCE_S = 10.0
-"""After this long without a word, either side begins a new session."""
+"""Either side closes the connection after this long without a message. The follower reconnects."""
 
 
 class FetchPartition(msgspec.Struct, array_like=True):
+    """A follower's registration of a partition in the session, with where its log ends."""
+
     slot: int
     topic_id: UUID
     index: int
     leader_epoch: int
     end_offset: int
     last_epoch: int
+    """The leader epoch of the follower's last batch, or -1 if it has none."""
     rewrites: int
-    """As this leader gave it when it last told the follower to restart, or else -1."""
+    """The leader's `Partition.rewrites`, from its last OFFSET_OUT_OF_RANGE error, or else -1."""
 
 
 class ReplicaFetchRequest(msgspec.Struct, array_like=True):
+    """A follower's long poll, which carries only the changes since its previous request."""
+
     broker_epoch: int
     follows: list[FetchPartition]
+    """The partitions to add to the session."""
     stored: list[tuple[int, int]]
-    """A slot, and the end of what it now has as durably as its topic asks."""
+    """Pairs of a slot and its new log end offset, stored as durably as the topic requires."""
     dropped: list[int]
+    """The slots to remove from the session."""
 
 
 class PartitionData(msgspec.Struct, array_like=True):
-    """Some batches, which may be none. Their bytes are in the answer's body, in order."""
+    """One partition's part of a response: its offsets, and the size of its batches, which may be 0.
+
+    The batches themselves are in the frame's body, in the same order as these entries.
+    """
 
     slot: int
     size_bytes: int
     high_watermark: int
     start_offset: int
+    """The leader's log start offset."""
     may_have_tables: bool
 
 
 class FetchError(IntEnum):
+    """Why the leader removed a slot from the session, and so what the follower must do."""
+
     RETRY = 0
+    """The leader cannot serve the partition at present. Register it again after a pause."""
     DIVERGING_EPOCH = 1
-    """The logs differ. The leader's records of `epoch`, its last in common, end at `offset`."""
+    """The logs diverge, and the follower must truncate. `epoch` is the leader's latest epoch up to
+    the follower's last, and the leader's records of that epoch end at `offset`."""
     OFFSET_OUT_OF_RANGE = 2
-    """What comes next has been deleted or compacted. Drop everything, and go on at `offset`."""
+    """The follower's next records were deleted or compacted. It must drop its whole log, and start
+    again at `offset`."""
 
 
 class PartitionError(msgspec.Struct, array_like=True):
-    """It ends a slot."""
+    """An error for one partition, which also removes its slot from the session."""
 
     slot: int
     code: FetchError

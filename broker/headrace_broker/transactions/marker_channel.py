@@ -1,4 +1,4 @@
-"""The partitions of a transaction, as its coordinator reaches them through their leaders."""
+"""Sends a coordinator's CLOSE and MARK requests to the leaders of a transaction's partitions."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -20,34 +20,45 @@ class TransactionDataLost(Exception):
 
 
 class MarkerChannel:
-    """A method that waits may raise `Refused`, and may then be called again."""
+    """The coordinator's client for partition leaders, like Kafka's TransactionMarkerChannelManager.
+
+    Each async method may raise `ApiError`, and is then safe to call again.
+    """
 
     def __init__(self, cluster: Cluster, local: TxnPartitionLeader) -> None:
         self._cluster = cluster
         self._local = local
 
     def loss_epochs(self, parts: Iterable[TopicIdPartition]) -> dict[TopicIdPartition, int]:
+        """Return the leader epoch of each partition's last unclean election."""
         partition_states = ((part, self._cluster.cache.partition_state(part)) for part in parts)
         return {part: found.loss.leader_epoch for part, found in partition_states if found}
 
     async def close(
         self, state: Transaction, *, commit: bool
     ) -> dict[TopicIdPartition, TxnOffsetRange]:
-        """Stop a transaction's writes and, for a commit, make them durable. Raises `TransactionDataLost`."""
+        """Stop a transaction's writes and, for a commit, make them durable.
+
+        Returns the transaction's offset range in each partition where it has records. Raises
+        `TransactionDataLost`.
+        """
         answers = await all_of(
             self._call(leader, CLOSE, TxnMarkerRequest(state, parts, commit))
             for leader, parts in self._by_leader(state.partitions).items()
         )
         if None in answers:
             raise TransactionDataLost
-        return {part: extent for each in answers if each for part, extent in each.items()}
+        return {
+            part: offset_range for each in answers if each for part, offset_range in each.items()
+        }
 
     async def mark(
         self, state: Transaction, unmarked: set[TopicIdPartition], unsynced: set[TopicIdPartition]
     ) -> None:
-        """Write the markers of a state's last transaction, taking each partition from `unmarked`.
+        """Write the markers of a decided transaction, removing each partition from `unmarked`.
 
-        Commit markers on this broker are not synced. Their partitions are added to `unsynced`.
+        Commit markers on this broker are replicated but not synced, so their partitions are added
+        to `unsynced`.
         """
         commit = state.phase is Phase.COMMITTED
 
@@ -71,7 +82,7 @@ class MarkerChannel:
         unsynced.clear()
 
     def _by_leader(self, parts: Iterable[TopicIdPartition]) -> dict[int, list[TopicIdPartition]]:
-        """The partitions of deleted topics are left out."""
+        """Group partitions by their leader, leaving out those of deleted topics."""
         found = defaultdict(list)
         for part in parts:
             if partition_state := self._cluster.cache.partition_state(part):
@@ -79,8 +90,8 @@ class MarkerChannel:
         return found
 
     async def _call(
-        self, leader: int, method: PeerMethod[TxnMarkerRequest, T], order: TxnMarkerRequest
+        self, leader: int, method: PeerMethod[TxnMarkerRequest, T], request: TxnMarkerRequest
     ) -> T:
         if leader == NO_LEADER:
-            leader = self._cluster.leader_of(order.parts[0])
-        return await self._cluster.peers.call(leader, method, order)
+            leader = self._cluster.leader_of(request.parts[0])
+        return await self._cluster.peers.call(leader, method, request)

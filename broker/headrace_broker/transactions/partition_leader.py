@@ -1,11 +1,18 @@
-"""A leader's part in the transactions of a cluster. `orders` has the protocol.
+"""A partition leader's part in transactions: admitting producers, closing, and writing markers.
+
+`coordinator.py` explains the protocol. A producer is *admitted* to a partition once its coordinator
+has confirmed that the partition is in its ongoing transaction, much as in KIP-890's verification.
+The partition refuses transactional batches from any other producer.
 
 Invariants:
-- Any state proves some outcomes for ever (`Transaction.outcome`). That a transaction is *not*
-  ongoing is believed only from a broker that the store, asked afterwards, has as coordinator.
-- An answer that a close or a mark has overtaken admits nothing.
-- A close is answered only once the followers have a batch of the transaction, or a newer one than
-  the order. A leader that has been replaced unawares knows nothing of what its successor has.
+- An outcome that a state proves (`Transaction.outcome`) is trusted however old the state is. But
+  that a transaction is *not* ongoing is trusted only if the metadata store, read after the reply,
+  shows that the broker that replied is still the coordinator.
+- If a CLOSE or MARK for a producer arrives while we are asking its coordinator about it, the
+  coordinator's reply is stale, and admits nothing.
+- CLOSE is answered only once the followers have a batch of the transaction, or a batch appended
+  after the request arrived. Otherwise a leader that has been replaced without knowing it could
+  report no records for a transaction that its successor has records of.
 """
 
 import asyncio
@@ -36,13 +43,16 @@ from headrace_broker.transactions.state import OpenTxn, Transaction, TxnOffsetRa
 log = logging.getLogger(__name__)
 
 _SWEEP_S = 1.0
-_INQUIRIES_AT_ONCE = 32
+_MAX_CONCURRENT_LOOKUPS = 32
 
-_Standing = dict[Partition, tuple[int, int | None, int | None]]
-"""A producer's: the leader epoch, where it has a transaction open, and its admitted epoch."""
+_StatusByPartition = dict[Partition, tuple[int, int | None, int | None]]
+"""One producer's status in each partition: the leader epoch, the first offset of its open
+transaction, and the producer epoch that is admitted. Either of the last two may be None."""
 
 
 class TxnPartitionLeader:
+    """The transaction handling for all the partitions that this broker leads."""
+
     def __init__(
         self, topics: TopicCatalog, storage: Storage, groups: GroupCoordinator, cluster: Cluster
     ) -> None:
@@ -50,17 +60,22 @@ class TxnPartitionLeader:
         self._storage = storage
         self._groups = groups
         self.ids: dict[int, str] = {}
-        """By producer id, the transactional ids that have lately written here."""
+        """The transactional ids of the producers that were lately admitted here, by producer id."""
         self._cluster = cluster
-        self._inquiries: dict[asyncio.Event, int] = {}
-        """Those under way, with their producer ids. One that is set has been overtaken."""
-        cluster.peers.register_handler(CLOSE, self._close_here)
-        cluster.peers.register_handler(MARK, self._mark_here)
+        self._lookups: dict[asyncio.Event, int] = {}
+        """The coordinator lookups in flight, each as an event with its producer id. A CLOSE or MARK
+        for that producer sets the event, to say that the reply is stale."""
+        cluster.peers.register_handler(CLOSE, self._handle_close)
+        cluster.peers.register_handler(MARK, self._handle_mark)
 
-    def _led(self, state: Transaction, parts: list[TopicIdPartition]) -> list[Partition]:
-        for overtaken, producer_id in self._inquiries.items():
+    def _begin_request(self, state: Transaction, parts: list[TopicIdPartition]) -> list[Partition]:
+        """Return the partitions of a CLOSE or MARK, and make the producer's lookups stale.
+
+        Raises `ApiError` unless this broker is ready to lead all of them.
+        """
+        for stale, producer_id in self._lookups.items():
             if producer_id == state.producer_id:
-                overtaken.set()
+                stale.set()
         partitions = []
         for part in parts:
             if (partition := self._topics.find(part)) is None or not self._is_ready(partition):
@@ -69,38 +84,46 @@ class TxnPartitionLeader:
         return partitions
 
     def _is_ready(self, partition: Partition) -> bool:
-        """A marker among a group's offsets must also reach them in memory."""
+        """Say whether a partition is led here and, if it is of `__consumer_offsets`, loaded.
+
+        A marker in that topic must also be applied to the group coordinator's offsets in memory.
+        """
         offsets = self._groups.log
         is_loading = partition in offsets.partitions and partition.index not in offsets.loaded
         return partition.is_leader and not is_loading
 
-    async def _close_here(
-        self, order: TxnMarkerRequest
+    async def _handle_close(
+        self, request: TxnMarkerRequest
     ) -> dict[TopicIdPartition, TxnOffsetRange] | None:
-        partitions, extents = await self._storage.with_room(partial(self._close, order))
-        epochs = order.state.loss_epochs
-        is_torn = any(p.loss_epoch > epochs.get((p.topic_id, p.index), 0) for p in partitions)
-        await self._secure(partitions, order)
-        return None if is_torn else extents
+        partitions, ranges = await self._storage.with_room(partial(self._close, request))
+        epochs = request.state.loss_epochs
+        may_have_lost = any(p.loss_epoch > epochs.get((p.topic_id, p.index), 0) for p in partitions)
+        await self._wait_until_stored(partitions, request)
+        return None if may_have_lost else ranges
 
     def _close(
-        self, order: TxnMarkerRequest
+        self, request: TxnMarkerRequest
     ) -> tuple[list[Partition], dict[TopicIdPartition, TxnOffsetRange]]:
-        partitions, state = self._led(order.state, order.parts), order.state
+        """Stop admitting a producer, and return the partitions and its offset ranges in them."""
+        partitions, state = self._begin_request(request.state, request.parts), request.state
         producer = ProducerIdAndEpoch(state.producer_id, state.epoch)
         for partition in partitions:
-            if producer.id not in partition.producers.open:  # So this marker ends nothing.
+            # This marker ends no transaction. It gives the followers something to replicate, which
+            # proves that this broker is still the leader.
+            if producer.id not in partition.producers.open:
                 self._write_marker(partition, producer, False)
-        extents = {}
+        ranges = {}
         for partition in partitions:
             partition.producers.admitted.pop(producer.id, None)
             if (offset := partition.producers.open.get(producer.id)) is not None:
-                extent = TxnOffsetRange(offset, partition.end_offset, partition.leader_epoch)
-                extents[partition.topic_id, partition.index] = extent
-        return partitions, extents
+                offset_range = TxnOffsetRange(offset, partition.end_offset, partition.leader_epoch)
+                ranges[partition.topic_id, partition.index] = offset_range
+        return partitions, ranges
 
-    async def _mark_here(self, order: TxnMarkerRequest) -> None:
-        await self._secure(await self._write_markers(order.state, order.parts), order)
+    async def _handle_mark(self, request: TxnMarkerRequest) -> None:
+        await self._wait_until_stored(
+            await self._write_markers(request.state, request.parts), request
+        )
 
     async def mark_without_sync(self, state: Transaction, parts: list[TopicIdPartition]) -> None:
         """Write a commit's markers for a coordinator on this broker, which syncs them later."""
@@ -109,19 +132,26 @@ class TxnPartitionLeader:
     async def _write_markers(
         self, state: Transaction, parts: list[TopicIdPartition]
     ) -> list[Partition]:
-        partitions = self._led(state, parts)
+        partitions = self._begin_request(state, parts)
         for partition in partitions:
             admitted = partition.producers.admitted
             if admitted.get(state.producer_id, state.epoch) < state.epoch:
                 del admitted[state.producer_id]
-            await self._storage.with_room(partial(self._end, partition, state.producer_id, state))
+            await self._storage.with_room(
+                partial(self._mark_if_decided, partition, state.producer_id, state)
+            )
         return partitions
 
-    async def _secure(self, partitions: Collection[Partition], order: TxnMarkerRequest) -> None:
-        """Raises `ApiError` unless each is still led in the epoch that it is in now."""
+    async def _wait_until_stored(
+        self, partitions: Collection[Partition], request: TxnMarkerRequest
+    ) -> None:
+        """Wait until the partitions' logs are durable for a commit, or replicated for an abort.
+
+        Raises `ApiError` if any of them changes its leader epoch or stops being led here meanwhile.
+        """
         epochs = [partition.leader_epoch for partition in partitions]
         await (
-            all_durable(partitions, self._storage) if order.commit else all_replicated(partitions)
+            all_durable(partitions, self._storage) if request.commit else all_replicated(partitions)
         )
         for partition, epoch in zip(partitions, epochs, strict=True):
             partition.is_committed(0, epoch=epoch)
@@ -133,48 +163,54 @@ class TxnPartitionLeader:
             partition.end_transaction(*producer, commit=commit)
             self._groups.end_transaction(producer.id, partition, commit=commit)
 
-    def _end(self, partition: Partition, id: int, state: Transaction) -> None:
-        """Write the marker of what a producer has open, if a state proves its outcome."""
+    def _mark_if_decided(self, partition: Partition, id: int, state: Transaction) -> None:
+        """Write the marker of a producer's open transaction, if `state` proves its outcome."""
         if (commit := _outcome(partition, id, state)) is not None:
             if not self._is_ready(partition):
                 raise partition.not_leader_error()
             own_epoch = partition.producers.epoch(id)
             epoch = max(own_epoch, state.epoch if id == state.producer_id else 0)
             self._write_marker(partition, ProducerIdAndEpoch(id, epoch), commit)
-            partition.producers.admitted.pop(id, None)  # Its close may have gone to another leader.
+            # The transaction's CLOSE may have gone to another leader, leaving it admitted here.
+            partition.producers.admitted.pop(id, None)
 
     async def verify_transaction(
         self, partition: Partition, producer: ProducerIdAndEpoch, id: str | None = None
     ) -> None:
-        """Admit a producer if its coordinator has it in a transaction here, or else refuse it."""
+        """Admit a producer to a partition, asking its coordinator if it is not admitted yet.
+
+        Raises `ApiError` unless the partition is in that producer's ongoing transaction.
+        """
         part = (partition.topic_id, partition.index)
         while partition.producers.admitted.get(producer.id) != producer.epoch:
-            with self._inquiry(producer.id) as overtaken:
-                found = await self._find(producer.id, id)
+            with self._tracking_lookup(producer.id) as stale:
+                found = await self._ask_coordinator(producer.id, id)
                 if not (found.state and found.state.admits(part, producer)):
-                    await self._require_current(found)
+                    await self._require_current_coordinator(found)
                     if found.state:
                         found.state.require_producer(*producer)
                     raise ApiError(Code.INVALID_TXN_STATE, "the partition is not in a transaction")
                 await self._storage.with_room(
-                    partial(self._end, partition, producer.id, found.state)
+                    partial(self._mark_if_decided, partition, producer.id, found.state)
                 )
                 if not partition.is_leader:
                     raise partition.not_leader_error()
-                if not overtaken.is_set():
+                if not stale.is_set():
                     self._admit_all(found.id or "", found.state)
             if _is_open_since_loss(partition, producer.id):
-                await self._resolve(producer.id, {partition: _standing(partition, producer.id)})
+                await self._resolve(
+                    producer.id, {partition: _producer_status(partition, producer.id)}
+                )
 
     @contextmanager
     def admitting(self, id: str, state: Transaction) -> Iterator[None]:
-        """Admit a transaction to the partitions led here, once the block has stored its state.
+        """Admit a producer to its partitions led here, once the `with` block has stored `state`.
 
-        For a coordinator on this broker, whose producers' writes then need no inquiry.
+        A coordinator on this broker uses this, so that the producer's writes need no INQUIRE.
         """
-        with self._inquiry(state.producer_id) as overtaken:
+        with self._tracking_lookup(state.producer_id) as stale:
             yield
-            if not overtaken.is_set():
+            if not stale.is_set():
                 self._admit_all(id, state)
 
     def _admit_all(self, id: str, state: Transaction) -> None:
@@ -187,33 +223,36 @@ class TxnPartitionLeader:
                 each.producers.admitted[producer_id] = state.epoch
 
     @contextmanager
-    def _inquiry(self, producer_id: int) -> Iterator[asyncio.Event]:
-        self._inquiries[overtaken := asyncio.Event()] = producer_id
+    def _tracking_lookup(self, producer_id: int) -> Iterator[asyncio.Event]:
+        """Yield an event that is set if a CLOSE or MARK for the producer arrives in the block."""
+        self._lookups[stale := asyncio.Event()] = producer_id
         try:
-            yield overtaken
+            yield stale
         finally:
-            del self._inquiries[overtaken]
+            del self._lookups[stale]
 
-    def _logs(self) -> list[TopicIdPartition]:
+    def _state_partitions(self) -> list[TopicIdPartition]:
         return list(self._cluster.cache.parts([TRANSACTIONS_TOPIC]))
 
-    async def _find(self, producer_id: int, id: str | None = None) -> ProducerTxnState:
-        """Ask an id's coordinator or, if the id is not known here, every coordinator."""
-        cluster, logs = self._cluster, self._logs()
+    async def _ask_coordinator(self, producer_id: int, id: str | None = None) -> ProducerTxnState:
+        """Ask a producer's coordinator for its state, or every coordinator if that finds none."""
+        cluster, state_parts = self._cluster, self._state_partitions()
         ask: Callable[[int], Awaitable[ProducerTxnState]]
         ask = partial(cluster.peers.call, method=INQUIRE, request=producer_id)
-        if logs and (id := id or self.ids.get(producer_id)):
-            found = await ask(cluster.leader_of(logs[index_for(id, len(logs))]))
+        if state_parts and (id := id or self.ids.get(producer_id)):
+            found = await ask(cluster.leader_of(state_parts[index_for(id, len(state_parts))]))
             if found.state:
                 return found
-        leaders = {each.leader for each in map(cluster.cache.partition_state, logs) if each} - {
-            NO_LEADER
-        }
+        leaders = {
+            each.leader for each in map(cluster.cache.partition_state, state_parts) if each
+        } - {NO_LEADER}
         nothing = ProducerTxnState({})
         asking = [asyncio.ensure_future(ask(leader)) for leader in leaders]
         try:
             for answer in asyncio.as_completed(asking):
-                with suppress(ApiError):  # Then its partitions stay unaccounted for.
+                # A broker that fails to reply adds no leader epochs, so
+                # `_require_current_coordinator` will not trust the result.
+                with suppress(ApiError):
                     if (found := await answer).state:
                         return found
                     nothing.leader_epochs |= found.leader_epochs
@@ -223,11 +262,19 @@ class TxnPartitionLeader:
             await asyncio.gather(*asking, return_exceptions=True)
         return nothing
 
-    async def _require_current(self, found: ProducerTxnState) -> None:
+    async def _require_current_coordinator(self, found: ProducerTxnState) -> None:
+        """Raise `ApiError` unless the metadata store confirms that a reply's coordinator is
+        current.
+
+        If no coordinator knew the producer, that must hold for every `__transaction_state`
+        partition.
+        """
         cache = self._cluster.cache
         await cache.catch_up()
-        logs = self._logs()
-        for part in [logs[index_for(found.id, len(logs))]] if found.id else logs:
+        state_parts = self._state_partitions()
+        for part in (
+            [state_parts[index_for(found.id, len(state_parts))]] if found.id else state_parts
+        ):
             partition_state = cache.partition_state(part)
             if not partition_state or partition_state.leader_epoch != found.leader_epochs.get(
                 part[1]
@@ -235,62 +282,73 @@ class TxnPartitionLeader:
                 raise ApiError(Code.LEADER_NOT_AVAILABLE, "the transaction's coordinator is moving")
 
     async def run(self) -> None:
-        """Inquire about each producer that has not moved since the last look."""
-        before: dict[int, _Standing] = {}
+        """Every second, resolve each producer whose status is unchanged since the last sweep."""
+        before: dict[int, _StatusByPartition] = {}
         while True:
             await asyncio.sleep(_SWEEP_S)
-            now = self._standings() if TRANSACTIONS_TOPIC in self._topics.by_name else {}
+            now = self._producer_statuses() if TRANSACTIONS_TOPIC in self._topics.by_name else {}
             self.ids = {id: name for id, name in self.ids.items() if id in now or id in before}
-            still = [
+            unchanged = [
                 (id, same)
                 for id in now.keys() & before.keys()
                 if (same := {p: how for p, how in now[id].items() if before[id].get(p) == how})
             ]
-            await self._resolve_each(still)
+            await self._resolve_each(unchanged)
             before = now
 
     async def resolve_open(self) -> None:
         """Inquire at once about every open transaction, and write the markers that are missing."""
-        await self._resolve_each(list(self._standings().items()))
+        await self._resolve_each(list(self._producer_statuses().items()))
 
-    async def _resolve_each(self, standings: list[tuple[int, _Standing]]) -> None:
-        for start in range(0, len(standings), _INQUIRIES_AT_ONCE):
+    async def _resolve_each(self, statuses: list[tuple[int, _StatusByPartition]]) -> None:
+        for start in range(0, len(statuses), _MAX_CONCURRENT_LOOKUPS):
             with suppress(ApiError):  # The next sweep asks again.
-                some = standings[start : start + _INQUIRIES_AT_ONCE]
+                some = statuses[start : start + _MAX_CONCURRENT_LOOKUPS]
                 await all_of(self._resolve(*each) for each in some)
 
-    def _standings(self) -> dict[int, _Standing]:
-        found: defaultdict[int, _Standing] = defaultdict(dict)
+    def _producer_statuses(self) -> dict[int, _StatusByPartition]:
+        """Return the status of each producer that is admitted or has a transaction open here."""
+        found: defaultdict[int, _StatusByPartition] = defaultdict(dict)
         for topic in self._topics.by_name.values():
             for partition in topic.partitions:
                 producers = partition.producers
                 if (producers.open or producers.admitted) and self._is_ready(partition):
                     for id in producers.open.keys() | producers.admitted.keys():
-                        found[id][partition] = _standing(partition, id)
+                        found[id][partition] = _producer_status(partition, id)
         return found
 
-    async def _resolve(self, id: int, standing: _Standing) -> None:
-        with self._inquiry(id) as overtaken:
-            found = await self._find(id)
-            state, strays = found.state, []
-            for partition, (_, _, admitted) in standing.items():
+    async def _resolve(self, id: int, status: _StatusByPartition) -> None:
+        """Ask about a producer, write its missing markers, and abort what cannot be committed."""
+        with self._tracking_lookup(id) as stale:
+            found = await self._ask_coordinator(id)
+            state, orphaned = found.state, []
+            for partition, (_, _, admitted) in status.items():
                 if state:
-                    await self._storage.with_room(partial(self._end, partition, id, state))
+                    await self._storage.with_room(
+                        partial(self._mark_if_decided, partition, id, state)
+                    )
                 epoch = (
                     partition.producers.epoch(id) if id in partition.producers.open else admitted
                 )
                 part = (partition.topic_id, partition.index)
                 is_admitted = state and epoch is not None and state.admits(part, (id, epoch))
                 if not is_admitted or _is_open_since_loss(partition, id):
-                    strays.append(partition)
-            if strays:
-                await self._require_current(found)
-            for partition in strays:
-                abort = partial(self._abort, partition, id, standing[partition], overtaken)
+                    orphaned.append(partition)
+            if orphaned:
+                await self._require_current_coordinator(found)
+            for partition in orphaned:
+                abort = partial(self._abort_orphan, partition, id, status[partition], stale)
                 await self._storage.with_room(abort)
 
-    def _abort(self, partition: Partition, id: int, was: object, overtaken: asyncio.Event) -> None:
-        if overtaken.is_set() or _standing(partition, id) != was or not self._is_ready(partition):
+    def _abort_orphan(
+        self, partition: Partition, id: int, old_status: object, stale: asyncio.Event
+    ) -> None:
+        """Abort and stop admitting a producer, unless its status changed during the lookup."""
+        if (
+            stale.is_set()
+            or _producer_status(partition, id) != old_status
+            or not self._is_ready(partition)
+        ):
             return
         if id in partition.producers.open:
             log.info("aborting what producer %d has open, which is in no transaction", id)
@@ -301,16 +359,16 @@ class TxnPartitionLeader:
 
 
 def _is_open_since_loss(partition: Partition, id: int) -> bool:
-    """Say whether a producer's open transaction began before the partition lost records.
+    """Say whether a producer's open transaction began before the partition's last unclean election.
 
     Unless a coordinator has committed it already, such a transaction can only be aborted. Either
-    its marker was lost, or it is ongoing and its close will find it torn.
+    its marker was lost, or it is ongoing and CLOSE will report that it may have lost records.
     """
     offset = partition.producers.open.get(id)
     return offset is not None and 0 <= partition.epoch_at(offset) < partition.loss_epoch
 
 
-def _standing(partition: Partition, id: int) -> tuple[int, int | None, int | None]:
+def _producer_status(partition: Partition, id: int) -> tuple[int, int | None, int | None]:
     producers = partition.producers
     return partition.leader_epoch, producers.open.get(id), producers.admitted.get(id)
 

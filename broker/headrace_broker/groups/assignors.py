@@ -1,4 +1,4 @@
-"""The broker's own assignors, for groups under KIP-848."""
+"""The server-side partition assignors, for groups that use the consumer protocol (KIP-848)."""
 
 import heapq
 from collections import defaultdict
@@ -9,8 +9,10 @@ from headrace_broker.metadata.partition_state import TopicIdPartition
 
 Assignment = dict[str, set[TopicIdPartition]]
 Assignor = Callable[[Mapping[UUID, int], Mapping[str, Collection[UUID]], Assignment], Assignment]
-"""From the topics' sizes, the members' topics and the last assignment, to the next."""
+"""A function from each topic's partition count, each member's topics and the previous assignment to
+the new assignment."""
 _Held = dict[str, dict[UUID, list[int]]]
+"""The partition indexes assigned so far, by member and topic."""
 
 
 def _subscribers(subscriptions: Mapping[str, Collection[UUID]]) -> dict[UUID, list[str]]:
@@ -24,7 +26,10 @@ def _subscribers(subscriptions: Mapping[str, Collection[UUID]]) -> dict[UUID, li
 def assign_range(
     sizes: Mapping[UUID, int], subscriptions: Mapping[str, Collection[UUID]], last: Assignment
 ) -> Assignment:
-    """Cut each topic into runs, so that a member has the same numbers in topics of one size."""
+    """Give each subscriber a contiguous range of each topic's partitions.
+
+    Topics with the same partition count and subscribers are split alike, as joins require.
+    """
     assignment: Assignment = {member: set() for member in subscriptions}
     for topic, members in _subscribers(subscriptions).items():
         each, extra = divmod(sizes[topic], len(members))
@@ -37,7 +42,7 @@ def assign_range(
 def assign_uniform(
     sizes: Mapping[UUID, int], subscriptions: Mapping[str, Collection[UUID]], last: Assignment
 ) -> Assignment:
-    """Even out the members' counts, and move as few partitions as that takes."""
+    """Balance the members' partition counts, moving as few partitions as that takes."""
     subscribers = _subscribers(subscriptions)
     held: _Held = {member: defaultdict(list) for member in subscriptions}
     free = {topic: set(range(sizes[topic])) for topic in subscribers}
@@ -47,7 +52,7 @@ def assign_uniform(
                 held[member][topic].append(index)
                 free[topic].remove(index)
     load = {member: sum(map(len, topics.values())) for member, topics in held.items()}
-    # Topics with few subscribers first: the others can then make up the difference.
+    # Assign topics with few subscribers first, so that the other topics can restore the balance.
     for topic in sorted(filter(free.get, free), key=lambda topic: len(subscribers[topic])):
         lightest = sorted((load[member], member) for member in subscribers[topic])
         for index in sorted(free[topic]):
@@ -64,7 +69,7 @@ def assign_uniform(
 
 
 def _even_out(subscribers: Mapping[UUID, list[str]], held: _Held, load: dict[str, int]) -> bool:
-    """Move partitions one at a time, each from the heaviest who can spare one. Say if any moved."""
+    """Move partitions singly from the most loaded members to the least. Say whether any moved."""
     givers, moved = dict.fromkeys(load), False
     while givers:
         giver = max(givers, key=load.__getitem__)
@@ -84,4 +89,4 @@ def _even_out(subscribers: Mapping[UUID, list[str]], held: _Held, load: dict[str
 
 
 ASSIGNORS: dict[str, Assignor] = {"uniform": assign_uniform, "range": assign_range}
-"""The first is the default."""
+"""The assignors by name. The first is the default."""

@@ -1,8 +1,8 @@
 """A limit on the memory that clients can make a coordinator keep.
 
 Each *owner*, a group or a transactional id, is charged an estimate of the memory that it takes.
-Only growth is ever refused. So whatever is stored loads, even past a limit that has been lowered,
-and a client that overwrites its own state, as a commit does, is not affected by the others.
+Only growth is ever refused. So stored state always loads, even past a limit that has been lowered,
+and a client that overwrites its own state, as an offset commit does, is not affected by the others.
 
 No owner may take more than a quarter of the limit. The last quarter is a reserve for small owners
 that already exist, so that a client that fills the rest does not stop their rebalances.
@@ -14,13 +14,16 @@ from headrace.units import format_size
 from headrace_broker.errors import ApiError, Code, warn_seldom
 
 RequireRoom = Callable[[int], None]
-"""Given the bytes by which one owner is about to grow, raises `ApiError` unless they fit."""
+"""A callback that takes the bytes by which an owner is about to grow, and raises `ApiError` unless
+they fit."""
 
 _SMALL_OWNER_SHARE = 256
 """An owner may use the reserve while it has no more than the limit divided by this."""
 
 
 class Budget:
+    """One coordinator's memory account. `setting` names the limit in error messages."""
+
     def __init__(self, setting: str, limit_bytes: int) -> None:
         self.used_bytes = 0
         self._setting = setting
@@ -35,6 +38,7 @@ class Budget:
                 self._charges[owner] = size_bytes
 
     def require_room(self, owner: str, growth_bytes: int, code: Code) -> None:
+        """Raise `ApiError` with `code` unless an owner may grow by this much. Charges nothing."""
         if growth_bytes <= 0:
             return
         limit_bytes, quarter_bytes = self._limit_bytes, self._limit_bytes // 4

@@ -1,14 +1,15 @@
-"""A group under the classic protocol, in which one member assigns for all.
+"""The state machine of a group under the classic protocol, in which one member assigns for all.
 
     Empty ──join──▶ PreparingRebalance ──all have joined──▶ CompletingRebalance ──sync──▶ Stable
                        ▲───────────────────a member comes, goes or changes─────────────────┘
 
-Eager and cooperative rebalancing differ only in the clients. A join or a sync that has to wait
-leaves a ticket, and its answer appears in `outbox` with that ticket.
+This mirrors Kafka's ClassicGroup. Eager and cooperative rebalancing differ only in the clients.
+JoinGroup and SyncGroup may have to wait, so the caller passes a *ticket*: any object that
+identifies the request. The response appears in `outbox`, paired with that ticket.
 
 Invariants:
-- Every ticket is answered exactly once.
-- A member does not expire while a ticket of its own is held.
+- Every ticket is answered exactly once, unless the call that passed it raises.
+- A member's session does not expire while one of its requests is waiting.
 """
 
 from collections import Counter
@@ -22,8 +23,8 @@ from headrace_broker.errors import ApiError, Code
 from headrace_broker.groups import consumer_protocol
 from headrace_broker.groups.budget import RequireRoom, text_bytes
 
-_MEMBER_BYTES, _PROTOCOL_BYTES, _INVITATION_BYTES = 1000, 150, 1000
-"""Estimates of the memory that each takes, apart from what its client chose."""
+_MEMBER_BYTES, _PROTOCOL_BYTES, _PENDING_ID_BYTES = 1000, 150, 1000
+"""Estimated memory per member, protocol and pending member id, without client-supplied data."""
 
 
 class State(StrEnum):
@@ -34,6 +35,8 @@ class State(StrEnum):
 
 
 class ClassicMember(msgspec.Struct):
+    """A member of a classic group, as stored in `__consumer_offsets`."""
+
     id: str
     instance_id: str | None
     client_id: str
@@ -41,19 +44,19 @@ class ClassicMember(msgspec.Struct):
     session_ms: int
     rebalance_ms: int
     protocols: dict[str, bytes]
-    """In order of preference, each with its metadata."""
+    """The protocols that the member supports, in order of preference, each with its metadata."""
     assignment: bytes = b""
 
     @property
     def size_bytes(self) -> int:
-        """What the client chose counts twice, since the coordinator also keeps it as stored."""
+        """Estimated memory. Client-supplied data counts twice, as an encoded copy is also kept."""
         names = text_bytes(self.id, self.instance_id, self.client_id, *self.protocols)
-        chosen = names + sum(map(len, self.protocols.values())) + len(self.assignment)
-        return _MEMBER_BYTES + _PROTOCOL_BYTES * len(self.protocols) + 2 * chosen
+        client_bytes = names + sum(map(len, self.protocols.values())) + len(self.assignment)
+        return _MEMBER_BYTES + _PROTOCOL_BYTES * len(self.protocols) + 2 * client_bytes
 
 
 class ClassicGroupMetadata(msgspec.Struct, tag="classic"):
-    """What is stored of the group itself."""
+    """The stored state of a classic group, apart from its members."""
 
     generation: int = 0
     protocol_type: str = ""
@@ -63,29 +66,37 @@ class ClassicGroupMetadata(msgspec.Struct, tag="classic"):
 
 
 class Joined(NamedTuple):
+    """The content of a JoinGroup response."""
+
     member_id: str
     generation: int
     protocol_type: str
     protocol: str | None
     leader: str
     members: list[tuple[str, str | None, bytes]]
-    """For the leader alone: each one's id, instance id and metadata."""
+    """Each member's id, instance id and metadata. Empty except in the leader's response."""
     skip_assignment: bool = False
 
 
 class Synced(NamedTuple):
+    """The content of a SyncGroup response."""
+
     protocol_type: str
     protocol: str | None
     assignment: bytes
 
 
 class MemberIdRequired(ApiError):
+    """The error that gives a new member the id with which to join again (KIP-394)."""
+
     def __init__(self, member_id: str) -> None:
         super().__init__(Code.MEMBER_ID_REQUIRED, "join again with this id")
         self.member_id = member_id
 
 
 class ClassicGroup:
+    """One classic group: its members, its rebalance state and its waiting requests."""
+
     kind = "classic"
 
     def __init__(
@@ -101,19 +112,23 @@ class ClassicGroup:
         self.state = State.STABLE if self.members else State.EMPTY
         self.outbox: list[tuple[object, Joined | Synced | ApiError]] = []
         self.unsaved = False
+        """Whether the group has changed in a way that the coordinator must store."""
         self._require_room = require_room
         self._member_bytes = sum(member.size_bytes for member in self.members.values())
         self._instances: dict[str | None, str] = {
             m.instance_id: m.id for m in self.members.values() if m.instance_id is not None
         }
         self._expiry = {member.id: now_ms + member.session_ms for member in self.members.values()}
-        self._invited: dict[str, int] = {}
-        """Ids that were handed out and have not joined yet, with when they lapse."""
+        self._pending_ids: dict[str, int] = {}
+        """Pending member ids: handed out with MEMBER_ID_REQUIRED but yet to join. Each maps to the
+        time at which it expires."""
         self._tickets: dict[str, object] = {}
-        """Joins while joining, and syncs while syncing."""
+        """Each member's waiting request: a JoinGroup in `JOINING`, or a SyncGroup in `SYNCING`."""
         self._unsynced: set[str] = set()
+        """The members of this generation that have yet to send SyncGroup."""
         self._phase_ends_ms = 0
         self._not_before_ms = 0
+        """When a new group's initial rebalance delay ends, or 0 if none is running."""
 
     @property
     def is_empty(self) -> bool:
@@ -125,15 +140,16 @@ class ClassicGroup:
 
     @property
     def size(self) -> int:
-        return len(self.members) + len(self._invited)
+        return len(self.members) + len(self._pending_ids)
 
     @property
     def size_bytes(self) -> int:
-        invitations = _INVITATION_BYTES * len(self._invited)
-        return self._member_bytes + invitations + 2 * text_bytes(self.protocol_type)
+        pending_bytes = _PENDING_ID_BYTES * len(self._pending_ids)
+        return self._member_bytes + pending_bytes + 2 * text_bytes(self.protocol_type)
 
     def stored(self) -> Mapping[str, msgspec.Struct] | None:
-        """Return what to store by member id, with the group as "". None while it rebalances."""
+        """Return the records to store by member id, the group's own under "". None in a
+        rebalance."""
         settled = self.state in (State.STABLE, State.EMPTY)
         return {"": self.facts, **self.members} if settled else None
 
@@ -148,16 +164,17 @@ class ClassicGroup:
         must_return: bool,
         may_skip: bool,
     ) -> None:
-        """Admit a member under the fresh id that it has been given.
+        """Handle a JoinGroup that came with no member id. `member` has a newly generated one.
 
-        `must_return` and `may_skip` say whether its version knows MEMBER_ID_REQUIRED, and can be
-        told not to assign.
+        `must_return` says whether the request's version supports MEMBER_ID_REQUIRED, and `may_skip`
+        whether it supports telling a leader to skip the assignment (KIP-814). `delay_ms` is the
+        initial rebalance delay.
         """
         self.require_common_protocol(member, protocol_type)
         replaced = self.members.get(self._instances.get(member.instance_id, ""))
         self._require_room_to_join(member, protocol_type, replaced)
         if member.instance_id is None and must_return:
-            self._invited[member.id] = now_ms + member.session_ms
+            self._pending_ids[member.id] = now_ms + member.session_ms
             raise MemberIdRequired(member.id)
         if member.instance_id not in self._instances:
             self._await_join(member, protocol_type, ticket, now_ms, delay_ms)
@@ -174,7 +191,8 @@ class ClassicGroup:
             return
         self.unsaved = True
         joined = self._joined(member.id)._replace(skip_assignment=leads)
-        # An older client that knew itself the leader would assign, and nobody would be told.
+        # An older client cannot be told to skip the assignment, so give it the old leader's id. As
+        # leader it would compute an assignment that a stable group never distributes.
         plain = joined._replace(leader=leader, members=[], skip_assignment=False)
         self.outbox.append((ticket, joined if may_skip else plain))
 
@@ -187,17 +205,18 @@ class ClassicGroup:
         now_ms: int,
         delay_ms: int,
     ) -> None:
+        """Handle a JoinGroup that came with a member id, whether of a member or a pending one."""
         self.require_common_protocol(member, protocol_type)
-        if member.instance_id is None and member.id in self._invited:
+        if member.instance_id is None and member.id in self._pending_ids:
             self._require_room_to_join(member, protocol_type, None)
-            del self._invited[member.id]
+            del self._pending_ids[member.id]
             self._await_join(member, protocol_type, ticket, now_ms, delay_ms)
             return
         known = self._member(member.id, member.instance_id)
         same = list(known.protocols.items()) == list(member.protocols.items())
-        # A leader that joins a stable group has seen the topics change.
-        content = self.state is State.STABLE and member.id != self.facts.leader
-        if same and (content or self.state is State.SYNCING):
+        # A leader rejoins a stable group when topics have changed, so that starts a rebalance.
+        is_stable_follower = self.state is State.STABLE and member.id != self.facts.leader
+        if same and (is_stable_follower or self.state is State.SYNCING):
             self.outbox.append((ticket, self._joined(member.id)))
             return
         member.instance_id = known.instance_id
@@ -216,7 +235,7 @@ class ClassicGroup:
         *,
         now_ms: int,
     ) -> None:
-        """`protocol` is the type and the name that the member believes in, if it says."""
+        """Handle SyncGroup. `protocol` is the request's protocol type and name, each maybe None."""
         member = self._current(member_id, instance_id, generation)
         ours = (self.facts.protocol_type, self.facts.protocol)
         if any(theirs not in (None, our) for theirs, our in zip(protocol, ours, strict=True)):
@@ -241,7 +260,7 @@ class ClassicGroup:
             raise _rebalancing()
 
     def leave(self, member_id: str, instance_id: str | None, *, now_ms: int) -> None:
-        if self._invited.pop(member_id, None) is not None:
+        if self._pending_ids.pop(member_id, None) is not None:
             self._finish_joining_if_due(now_ms)
             return
         # An operator may remove a static member by its instance id alone.
@@ -257,6 +276,7 @@ class ClassicGroup:
         transactional: bool,
         now_ms: int,
     ) -> None:
+        """Raise `ApiError` unless the sender may commit offsets. Also renews a member's session."""
         if generation < 0 and self.is_empty:
             return
         if generation >= 0 or member_id or instance_id is not None:
@@ -270,7 +290,8 @@ class ClassicGroup:
             raise _rebalancing()
 
     def subscribed_topics(self) -> set[str] | None:
-        """Return None if the members' metadata cannot tell."""
+        """Return the topics that the members subscribe to, or None if their metadata cannot
+        tell."""
         if self.is_empty:
             return set()
         if self.protocol_type != "consumer" or self.facts.protocol is None:
@@ -288,15 +309,17 @@ class ClassicGroup:
                 yield member.id, key
 
     def next_deadline_ms(self) -> int | None:
+        """Return when `tick` must next be called, or None if nothing can time out."""
         times = [at for id, at in self._expiry.items() if id not in self._tickets]
         if self.state is State.JOINING or self._unsynced:
             times.append(self._phase_ends_ms)
         if self._not_before_ms:
             times.append(self._not_before_ms)
-        return min([*times, *self._invited.values()], default=None)
+        return min([*times, *self._pending_ids.values()], default=None)
 
     def tick(self, now_ms: int) -> None:
-        self._invited = {id: at for id, at in self._invited.items() if at > now_ms}
+        """Expire sessions and pending member ids, and end a rebalance phase that has timed out."""
+        self._pending_ids = {id: at for id, at in self._pending_ids.items() if at > now_ms}
         gone = {id for id, at in self._expiry.items() if at <= now_ms and id not in self._tickets}
         if now_ms >= self._phase_ends_ms:
             gone |= self._unsynced
@@ -329,6 +352,7 @@ class ClassicGroup:
         return [name for name in names if all(name in m.protocols for m in self.members.values())]
 
     def _elect_protocol(self) -> str:
+        """Return the protocol that most members prefer, among those that all support."""
         common = self._common_protocols(next(iter(self.members.values())).protocols)
         votes = Counter(next(p for p in m.protocols if p in common) for m in self.members.values())
         return votes.most_common(1)[0][0]
@@ -340,8 +364,8 @@ class ClassicGroup:
         growth_bytes += 2 * (text_bytes(protocol_type) - text_bytes(self.protocol_type))
         if replaced:  # The new member inherits its assignment.
             growth_bytes -= replaced.size_bytes - 2 * len(replaced.assignment)
-        elif member.id in self._invited:
-            growth_bytes -= _INVITATION_BYTES
+        elif member.id in self._pending_ids:
+            growth_bytes -= _PENDING_ID_BYTES
         self._require_room(growth_bytes)
 
     def _assign(self, assignments: Mapping[str, bytes], now_ms: int) -> None:
@@ -375,11 +399,13 @@ class ClassicGroup:
     def _await_join(
         self, member: ClassicMember, protocol_type: str, ticket: object, now_ms: int, delay_ms: int
     ) -> None:
+        """Add or update a member, start a rebalance if none is running, and hold its JoinGroup."""
         first = self.is_empty or self._not_before_ms
         self.facts.protocol_type = protocol_type
         self._admit(member, now_ms)
         self._begin_joining(now_ms)
-        if first and delay_ms:  # Members that start together then need one rebalance.
+        # Delay the first rebalance, so that members that start together need only one.
+        if first and delay_ms:
             self._not_before_ms = min(now_ms + delay_ms, self._phase_ends_ms)
         self._refuse(member.id, _rebalancing())
         self._tickets[member.id] = ticket
@@ -400,14 +426,15 @@ class ClassicGroup:
             self._begin_phase(now_ms)
 
     def _begin_phase(self, now_ms: int) -> None:
-        # A group of absent static members begins phases until they expire, so none may be empty.
+        # Phases repeat while only absent static members remain, until their sessions expire. So a
+        # phase must last at least 1 ms.
         self._phase_ends_ms = now_ms + max([1, *(m.rebalance_ms for m in self.members.values())])
 
     def _finish_joining_if_due(self, now_ms: int) -> None:
         if self.state is not State.JOINING or now_ms < self._not_before_ms:
             return
         self._not_before_ms = 0
-        all_here = len(self._tickets) == len(self.members) and not self._invited
+        all_here = len(self._tickets) == len(self.members) and not self._pending_ids
         if not all_here and now_ms < self._phase_ends_ms:
             return
         for member in list(self.members.values()):

@@ -1,8 +1,9 @@
-"""A group under KIP-848, in which the broker assigns and each member catches up by heartbeats.
+"""The state machine of a group under the consumer protocol (KIP-848), in which the broker assigns.
 
-Whenever members, subscriptions or topics change, the group's epoch rises and every member gets a
-target. A member first gives up what is not in its target, and only then moves to the new epoch and
-takes what is.
+Whenever members, subscriptions or topics change, the group epoch rises and every member gets a
+target assignment. Each member then reconciles through its heartbeats: it first revokes the
+partitions that are not in its target, and only then moves to the new epoch and receives those of
+its target that no other member still holds.
 
 Invariant: a partition is assigned to, or being revoked from, at most one member.
 """
@@ -23,16 +24,19 @@ from headrace_broker.groups.patterns import check_pattern, compile_pattern
 from headrace_broker.metadata.partition_state import TopicIdPartition
 
 LEAVE, STEP_OUT = -1, -2
-"""Epochs with which a member leaves: for good, or as a static member that will be back."""
+"""The member epochs that mean leaving: for good, or as a static member that will be back."""
 
 _MEMBER_BYTES, _NAME_BYTES, _PARTITION_BYTES = 1500, 150, 400
-"""Estimates of the memory that each takes, apart from what its client chose."""
+"""Estimated memory per member, topic name and partition, without client-supplied data."""
 
 Catalog = Mapping[str, tuple[UUID, int]]
-"""Each topic's id and size. A change gives a new object."""
+"""Each topic's id and partition count, by name. Any change makes a new object, so comparing
+identities detects one."""
 
 
 class ConsumerMember(msgspec.Struct):
+    """A member of a consumer-protocol group, as stored in `__consumer_offsets`."""
+
     id: str
     instance_id: str | None = None
     rack_id: str | None = None
@@ -47,27 +51,30 @@ class ConsumerMember(msgspec.Struct):
     previous_epoch: int = 0
     target: frozenset[TopicIdPartition] = frozenset()
     assigned: dict[TopicIdPartition, int] = {}
-    """With the epoch in which it got each."""
+    """The member's partitions, each with the member epoch in which it was assigned."""
     revoking: dict[TopicIdPartition, int] = {}
+    """The partitions that the member has been told to give up, but may still own."""
 
     @property
     def size_bytes(self) -> int:
-        """Without its partitions. Text counts twice: the coordinator also keeps it as stored."""
+        """Estimated memory, without partitions. Text counts twice, as an encoded copy is kept."""
         texts = (self.id, self.instance_id, self.rack_id, self.client_id, self.topic_regex)
-        chosen = text_bytes(*texts, *self.topic_names)
-        return _MEMBER_BYTES + _NAME_BYTES * len(self.topic_names) + 2 * chosen
+        client_bytes = text_bytes(*texts, *self.topic_names)
+        return _MEMBER_BYTES + _NAME_BYTES * len(self.topic_names) + 2 * client_bytes
 
 
 class ConsumerGroupMetadata(msgspec.Struct, tag="consumer"):
+    """The stored state of a consumer-protocol group, apart from its members."""
+
     epoch: int = 1
     assignor: str = next(iter(ASSIGNORS))
     topics: dict[str, tuple[UUID, int]] = {}
-    """Those that the members subscribe to, as they were when the targets were made."""
+    """The subscribed topics, as the catalog had them when the targets were computed."""
     emptied_ms: int = 0
 
 
 class HeartbeatRequest(NamedTuple):
-    """A heartbeat. None means that a field has not changed."""
+    """The content of a ConsumerGroupHeartbeat request. None means that a field is unchanged."""
 
     member_id: str
     epoch: int
@@ -84,13 +91,16 @@ class HeartbeatRequest(NamedTuple):
 
 
 TopicAuthorizer = Callable[[str, str, str], bool]
-"""Whether a user at an address may know of a topic. A regular expression matches no others."""
+"""A callback that says whether a user, from a host, may describe a topic. A regular expression
+matches only the topics that its member may describe."""
 
 
 class HeartbeatResponse(NamedTuple):
+    """The content of a ConsumerGroupHeartbeat response."""
+
     epoch: int
     assigned: Collection[TopicIdPartition] | None
-    """None if the member knows it."""
+    """The member's partitions, or None if the member already knows them."""
 
 
 _SUBSCRIPTION = ("topic_names", "topic_regex", "assignor", "user")
@@ -98,6 +108,8 @@ _DETAILS = ("rack_id", "client_id", "client_host", "rebalance_ms", *_SUBSCRIPTIO
 
 
 class ConsumerGroup:
+    """One consumer-protocol group, like Kafka's class of the same name."""
+
     kind = protocol_type = "consumer"
 
     def __init__(
@@ -113,6 +125,8 @@ class ConsumerGroup:
         self.facts = facts
         self.members = {member.id: member for member in members}
         self.outbox: list[tuple[object, Any]] = []
+        """Always empty, since no heartbeat waits. The coordinator treats both kinds of group
+        alike."""
         self.unsaved = False
         self._session_ms = session_ms
         self._authorizer = authorizer
@@ -123,6 +137,7 @@ class ConsumerGroup:
             m.id: now_ms + m.rebalance_ms for m in self.members.values() if m.revoking
         }
         self._taken = {p for m in self.members.values() for p in (*m.assigned, *m.revoking)}
+        """The partitions that some member is assigned or is revoking."""
         self.size_bytes = self._size_with(self.members.values(), facts.topics)
 
     @property
@@ -131,58 +146,64 @@ class ConsumerGroup:
 
     @property
     def state(self) -> str:
-        settled = all(map(self._is_settled, self.members.values()))
+        settled = all(map(self._is_reconciled, self.members.values()))
         return "Empty" if self.is_empty else "Stable" if settled else "Reconciling"
 
     def stored(self) -> Mapping[str, msgspec.Struct]:
+        """Return the records to store by member id, with the group's own under an empty id."""
         return {"": self.facts, **self.members}
 
     def subscribed_topics(self) -> set[str]:
         return set(self.facts.topics).union(*(m.topic_names for m in self.members.values()))
 
     def heartbeat(
-        self, beat: HeartbeatRequest, catalog: Catalog, *, now_ms: int
+        self, request: HeartbeatRequest, catalog: Catalog, *, now_ms: int
     ) -> HeartbeatResponse:
-        if beat.epoch < 0:
-            self._leave(self._member(beat), beat.epoch, catalog, now_ms)
-            return HeartbeatResponse(beat.epoch, None)
-        if beat.epoch:
-            self._check_epoch(self._member(beat), beat)
-        if beat.topic_regex:
-            check_pattern(beat.topic_regex)
-        may_grow = self._require_room_for(beat, catalog)
-        member, is_new = (self._member(beat), False) if beat.epoch else self._arrive(beat)
+        """Handle a heartbeat, by which a member joins (epoch 0), leaves (below 0) or reconciles."""
+        if request.epoch < 0:
+            self._leave(self._member(request), request.epoch, catalog, now_ms)
+            return HeartbeatResponse(request.epoch, None)
+        if request.epoch:
+            self._check_epoch(self._member(request), request)
+        if request.topic_regex:
+            check_pattern(request.topic_regex)
+        may_grow = self._require_room_for(request, catalog)
+        member, is_new = (self._member(request), False) if request.epoch else self._join(request)
         self._expiry[member.id] = now_ms + self._session_ms
         changes = [
-            name for name in _DETAILS if getattr(beat, name) not in (None, getattr(member, name))
+            name for name in _DETAILS if getattr(request, name) not in (None, getattr(member, name))
         ]
         for name in changes:
-            setattr(member, name, getattr(beat, name))
+            setattr(member, name, getattr(request, name))
         self.unsaved |= bool(changes)
         resubscribed = is_new or any(name in _SUBSCRIPTION for name in changes)
         if resubscribed or catalog is not self._catalog:
-            self._retarget(catalog, forced=resubscribed)
+            self._update_targets(catalog, forced=resubscribed)
         if may_grow:
             self.size_bytes = self._size_with(self.members.values(), self.facts.topics)
         before = member.assigned.keys()
-        if not self._is_settled(member):
-            self._reconcile(member, beat.owned, now_ms)
-        # A member says everything again after any trouble, and then must be told everything.
-        subscribes = beat.topic_names is not None or beat.topic_regex is not None
-        full = beat.epoch == 0 or (subscribes and None not in (beat.rebalance_ms, beat.owned))
-        told = full or member.assigned.keys() != before
-        return HeartbeatResponse(member.epoch, list(member.assigned) if told else None)
+        if not self._is_reconciled(member):
+            self._reconcile(member, request.owned, now_ms)
+        # After any error a client sends every field again, and must be sent its full assignment.
+        subscribes = request.topic_names is not None or request.topic_regex is not None
+        full = request.epoch == 0 or (
+            subscribes and None not in (request.rebalance_ms, request.owned)
+        )
+        sends_assignment = full or member.assigned.keys() != before
+        return HeartbeatResponse(member.epoch, list(member.assigned) if sends_assignment else None)
 
     def is_waiting(self, member_id: str) -> bool:
-        """Say whether a member's target has partitions that others have yet to give up."""
+        """Say whether a member has yet to reach its target assignment in the group's epoch."""
         member = self.members.get(member_id)
-        return member is not None and not self._is_settled(member)
+        return member is not None and not self._is_reconciled(member)
 
     def check_commit(self, member_id: str, epoch: int, parts: Iterable[TopicIdPartition]) -> None:
+        """Raise `ApiError` unless a member in this epoch may commit offsets for these
+        partitions."""
         if epoch < 0 and self.is_empty:
             return
         member = self._named(member_id)
-        # A member that has not heard of its new epoch may still commit what it had by then.
+        # A member with a stale epoch may still commit the partitions that it has held since then.
         since = member.assigned | member.revoking
         owns = epoch < member.epoch and all(since.get(part, epoch + 1) <= epoch for part in parts)
         if epoch != member.epoch and not owns:
@@ -196,6 +217,7 @@ class ConsumerGroup:
         return min([*self._expiry.values(), *self._revoke_by.values()], default=None)
 
     def tick(self, now_ms: int, catalog: Catalog) -> None:
+        """Remove the members whose session or time to revoke has run out."""
         deadlines = [*self._expiry.items(), *self._revoke_by.items()]
         self.remove({id for id, at in deadlines if at <= now_ms}, catalog, now_ms=now_ms)
 
@@ -207,9 +229,10 @@ class ConsumerGroup:
             self.facts.emptied_ms = now_ms
             try:
                 self._require_room_with(self.members.values(), catalog)
-            except ApiError:  # Leaving must work, so topics that are new since have to wait.
+            except ApiError:
+                # Leaving must not fail, so ignore topics created since the last assignment.
                 catalog = self.facts.topics
-            self._retarget(catalog, forced=True)
+            self._update_targets(catalog, forced=True)
             self.size_bytes = self._size_with(self.members.values(), self.facts.topics)
 
     def find(self, member_id: str, instance_id: str | None) -> ConsumerMember:
@@ -221,11 +244,11 @@ class ConsumerGroup:
             raise ApiError(Code.FENCED_INSTANCE_ID, "another process is this instance")
         return member
 
-    def _member(self, beat: HeartbeatRequest) -> ConsumerMember:
-        member = self.members.get(beat.member_id)
-        if member and beat.instance_id in (None, member.instance_id):
+    def _member(self, request: HeartbeatRequest) -> ConsumerMember:
+        member = self.members.get(request.member_id)
+        if member and request.instance_id in (None, member.instance_id):
             return member
-        return self.find(beat.member_id, beat.instance_id)
+        return self.find(request.member_id, request.instance_id)
 
     def _named(self, member_id: str) -> ConsumerMember:
         if member := self.members.get(member_id):
@@ -241,22 +264,24 @@ class ConsumerGroup:
         self._revoke_by.pop(member_id, None)
         return self.members.pop(member_id)
 
-    def _arrive(self, beat: HeartbeatRequest) -> tuple[ConsumerMember, bool]:
-        """Return the member that joins, and whether it is new to the group."""
+    def _join(self, request: HeartbeatRequest) -> tuple[ConsumerMember, bool]:
+        """Find or create the member for a joining heartbeat, and say whether it is new."""
         self.unsaved = True
-        if old := self._instance(beat.instance_id):
+        if old := self._instance(request.instance_id):
             if old.epoch != STEP_OUT:
                 raise ApiError(Code.UNRELEASED_INSTANCE_ID, "this instance has not left yet")
-            if beat.member_id in self.members.keys() - {old.id}:
+            if request.member_id in self.members.keys() - {old.id}:
                 raise ApiError(Code.INVALID_REQUEST, "another member has this id")
-            # Keep its place in the order, on which the range assignor depends.
-            self.members = {beat.member_id if m is old else id: m for id, m in self.members.items()}
+            # Keep the static member's position in `members`, on which the range assignor depends.
+            self.members = {
+                request.member_id if m is old else id: m for id, m in self.members.items()
+            }
             del self._expiry[old.id]
-            old.id, old.epoch, old.previous_epoch = beat.member_id, 0, 0
+            old.id, old.epoch, old.previous_epoch = request.member_id, 0, 0
             return old, False
-        is_new = beat.member_id not in self.members
-        member = self.members.setdefault(beat.member_id, ConsumerMember(beat.member_id))
-        member.instance_id = beat.instance_id or member.instance_id
+        is_new = request.member_id not in self.members
+        member = self.members.setdefault(request.member_id, ConsumerMember(request.member_id))
+        member.instance_id = request.instance_id or member.instance_id
         return member, is_new
 
     def _leave(self, member: ConsumerMember, epoch: int, catalog: Catalog, now_ms: int) -> None:
@@ -267,27 +292,31 @@ class ConsumerGroup:
         member.epoch, member.assigned = STEP_OUT, dict.fromkeys(member.assigned, 0)
         self.unsaved = True
 
-    def _check_epoch(self, member: ConsumerMember, beat: HeartbeatRequest) -> None:
-        # The answer that raised its epoch may have been lost. That is safe if it owns no more.
-        owns_no_more = beat.owned is not None and beat.owned <= member.assigned.keys()
-        missed = beat.epoch == member.previous_epoch < member.epoch and owns_no_more
-        if beat.epoch != member.epoch and not missed:
+    def _check_epoch(self, member: ConsumerMember, request: HeartbeatRequest) -> None:
+        # The response that raised the member's epoch may have been lost. Accept the previous epoch
+        # if the member owns only partitions that are still assigned to it.
+        owns_no_more = request.owned is not None and request.owned <= member.assigned.keys()
+        missed = request.epoch == member.previous_epoch < member.epoch and owns_no_more
+        if request.epoch != member.epoch and not missed:
             raise ApiError(Code.FENCED_MEMBER_EPOCH, "give up all partitions, and join again")
 
-    def _require_room_for(self, beat: HeartbeatRequest, catalog: Catalog) -> bool:
-        """Refuse a heartbeat before it changes anything. Say whether it may change the size."""
-        if beat.epoch:
-            old: ConsumerMember | None = self._member(beat)
+    def _require_room_for(self, request: HeartbeatRequest, catalog: Catalog) -> bool:
+        """Raise `ApiError` if a heartbeat would exceed the memory budget, before anything changes.
+
+        Returns whether the heartbeat may change the group's size.
+        """
+        if request.epoch:
+            old: ConsumerMember | None = self._member(request)
         else:
-            old = self._instance(beat.instance_id) or self.members.get(beat.member_id)
+            old = self._instance(request.instance_id) or self.members.get(request.member_id)
         changes = {
             name: value
             for name in ("instance_id", *_DETAILS)
-            if (value := getattr(beat, name)) not in (None, getattr(old, name, None))
+            if (value := getattr(request, name)) not in (None, getattr(old, name, None))
         }
-        if beat.epoch and not changes and catalog is self._catalog:
+        if request.epoch and not changes and catalog is self._catalog:
             return False
-        new = replace(old or ConsumerMember(""), id=beat.member_id, **changes)
+        new = replace(old or ConsumerMember(""), id=request.member_id, **changes)
         self._require_room_with([new, *(m for m in self.members.values() if m is not old)], catalog)
         return True
 
@@ -321,7 +350,9 @@ class ConsumerGroup:
             for m in members
         }
 
-    def _retarget(self, catalog: Catalog, *, forced: bool) -> None:
+    def _update_targets(self, catalog: Catalog, *, forced: bool) -> None:
+        """Raise the group epoch and compute new targets, if `forced` or subscribed topics
+        changed."""
         self._catalog, facts = catalog, self.facts
         names = self._subscriptions(self.members.values(), catalog)
         topics = {name: catalog[name] for each in names.values() for name in each}
@@ -342,13 +373,15 @@ class ConsumerGroup:
             if member.target != targets[id]:
                 member.target = frozenset(targets[id])
 
-    def _is_settled(self, member: ConsumerMember) -> bool:
+    def _is_reconciled(self, member: ConsumerMember) -> bool:
         whole = len(member.assigned) == len(member.target)
         return member.epoch == self.facts.epoch and whole and not member.revoking
 
     def _reconcile(
         self, member: ConsumerMember, owned: frozenset[TopicIdPartition] | None, now_ms: int
     ) -> None:
+        """Move a member one step towards its target. `owned` is what it reports that it owns."""
+
         def still_owns(parts: Iterable[TopicIdPartition]) -> bool:
             return owned is None or not owned.isdisjoint(parts)
 
@@ -370,6 +403,7 @@ class ConsumerGroup:
         self.unsaved |= before != (member.epoch, member.assigned, member.revoking)
 
     def _release(self, member: ConsumerMember) -> None:
+        """Free the partitions that a member was revoking, so that other members can take them."""
         self._taken -= member.revoking.keys()
         self._revoke_by.pop(member.id, None)
         member.revoking = {}

@@ -1,4 +1,7 @@
-"""Reading what classic consumers tell each other. To the protocol itself it is only bytes."""
+"""Parses the subscriptions and assignments of classic consumers (Kafka's ConsumerProtocol).
+
+The classic group protocol itself treats both as opaque bytes.
+"""
 
 import struct
 from contextlib import suppress
@@ -6,17 +9,18 @@ from contextlib import suppress
 from headrace_broker.groups.offsets import Key
 
 _COUNT_AT = 2
-"""After the version. Both messages then begin with an array of topics."""
+"""The position of the topic array's length. Both messages start with a version, then that array."""
 
 
 def subscribed_topics(metadata: bytes) -> list[str] | None:
-    """Return None if it cannot be read."""
+    """Return the topics in a member's subscription, or None if it cannot be parsed."""
     with suppress(struct.error):
         return [topic for topic, _ in _topics(metadata, with_partitions=False)]
     return None
 
 
 def assigned_partitions(assignment: bytes) -> list[Key]:
+    """Return the partitions in a member's assignment, or none if it cannot be parsed."""
     with suppress(struct.error):
         topics = _topics(assignment, with_partitions=True)
         return [(topic, index) for topic, indexes in topics for index in indexes]

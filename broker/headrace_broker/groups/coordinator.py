@@ -1,4 +1,7 @@
-"""All of a broker's groups: which exist, which protocol each speaks, and whose offsets are due."""
+"""All of a broker's groups: which exist, which protocol each uses, and when their offsets expire.
+
+This module does no I/O and takes the time as an argument. `service.py` drives it.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -29,19 +32,23 @@ _GROUP_BYTES = 2000
 
 
 class Committer(NamedTuple):
+    """The sender of an offset commit, as the request identifies it."""
+
     member_id: str = ""
     instance_id: str | None = None
     generation: int = -1
-    """Or the member's epoch."""
+    """The classic group's generation, or the member epoch under KIP-848."""
     knows_epochs: bool = True
-    """Whether its version of the request was made with KIP-848 in mind."""
+    """Whether the request's version supports the member epochs of KIP-848."""
     transactional: bool = False
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The broker settings that apply to groups."""
+
     session_ms: int
-    """Under KIP-848, where it is not the member's to choose."""
+    """The session timeout under KIP-848, where the broker sets it rather than the member."""
     retention_ms: int
     max_groups: int
     max_group_size: int
@@ -54,6 +61,8 @@ def require_group_id(group_id: str) -> None:
 
 
 class GroupMetadataManager:
+    """The in-memory state of the groups coordinated here, like Kafka's class of the same name."""
+
     def __init__(self, limits: Limits, authorizer: TopicAuthorizer) -> None:
         self.groups: dict[str, Group] = {}
         self.budget = Budget("max_group_memory", limits.max_group_memory)
@@ -61,16 +70,17 @@ class GroupMetadataManager:
         self._charged_bytes: dict[str, int] = {}
         """What each group is charged, apart from its offsets."""
         self._stored_bytes: dict[str, int] = {}
-        """Each group's size when it was last stored. That copy outlasts members that leave."""
+        """Each group's size when it was last stored. The encoded copy stays in memory until the
+        next store, even if members leave, so the group is charged at least this much."""
         self._limits = limits
         self._authorizer = authorizer
 
     def restore(self, group_id: str, stored: Mapping[str, bytes], *, now_ms: int) -> None:
-        """Bring back a group from what `stored` gave."""
+        """Rebuild a group from its encoded records, which are keyed as by the group's `stored`."""
         decode = msgspec.msgpack.decode
         members = [value for member_id, value in stored.items() if member_id]
-        if "" not in stored:  # It has nothing but offsets, or that record was damaged.
-            self.groups[group_id] = self._classic(
+        if "" not in stored:  # The group has only offsets, or its own record was lost to damage.
+            self.groups[group_id] = self._new_classic_group(
                 group_id, classic.ClassicGroupMetadata(), (), now_ms
             )
             return
@@ -79,13 +89,13 @@ class GroupMetadataManager:
         )
         if isinstance(facts, classic.ClassicGroupMetadata):
             found = (decode(value, type=classic.ClassicMember) for value in members)
-            self.groups[group_id] = self._classic(group_id, facts, found, now_ms)
+            self.groups[group_id] = self._new_classic_group(group_id, facts, found, now_ms)
         else:
             others = (decode(value, type=consumer.ConsumerMember) for value in members)
-            self.groups[group_id] = self._modern(group_id, facts, others, now_ms)
+            self.groups[group_id] = self._new_consumer_group(group_id, facts, others, now_ms)
 
     def charge(self, group_id: str, *, is_stored: bool = False) -> None:
-        """Update the budget. Call this whenever a group has changed, gone or been stored."""
+        """Update a group's charge. Call this whenever it has been changed, removed or stored."""
         if (group := self.groups.get(group_id)) is None:
             self._stored_bytes.pop(group_id, None)
             self.budget.charge(group_id, -self._charged_bytes.pop(group_id, 0))
@@ -114,7 +124,7 @@ class GroupMetadataManager:
         stored_bytes = self._stored_bytes.get(group_id, 0)
         return _GROUP_BYTES + 2 * text_bytes(group_id) + max(member_bytes, stored_bytes)
 
-    def _classic(
+    def _new_classic_group(
         self,
         group_id: str,
         facts: classic.ClassicGroupMetadata,
@@ -124,7 +134,7 @@ class GroupMetadataManager:
         require_room = partial(self._require_room_to_grow, group_id)
         return ClassicGroup(facts, members, now_ms=now_ms, require_room=require_room)
 
-    def _modern(
+    def _new_consumer_group(
         self,
         group_id: str,
         facts: consumer.ConsumerGroupMetadata,
@@ -142,7 +152,10 @@ class GroupMetadataManager:
         )
 
     def _require_room(self, group_id: str, instance_id: str | None = None, size: int = 0) -> None:
-        """Raise unless a group may exist, and may be given a member beyond `size`."""
+        """Raise `ApiError` if `max_groups` forbids a new group, or `max_group_size` a new member.
+
+        `size` is the group's current size. A static member that returns does not count as new.
+        """
         limits = self._limits
         if (group := self.groups.get(group_id)) is None:
             if len(self.groups) >= limits.max_groups:
@@ -165,7 +178,7 @@ class GroupMetadataManager:
     def open_to_classic(
         self, group_id: str, member: ClassicMember, protocol_type: str, *, now_ms: int
     ) -> ClassicGroup:
-        """Return the group for a new member to join. An empty one changes its protocol for it."""
+        """Return the classic group for a new member, creating it or converting an empty group."""
         group = self.groups.get(group_id)
         if isinstance(group, ConsumerGroup) and not group.is_empty:
             raise ApiError(
@@ -174,7 +187,7 @@ class GroupMetadataManager:
         size = group.size if isinstance(group, ClassicGroup) else 0
         self._require_room(group_id, member.instance_id, size)
         if not isinstance(group, ClassicGroup):
-            group = self._classic(
+            group = self._new_classic_group(
                 group_id, classic.ClassicGroupMetadata(emptied_ms=now_ms), (), now_ms
             )
             group.require_common_protocol(member, protocol_type)
@@ -183,8 +196,9 @@ class GroupMetadataManager:
         return group
 
     def heartbeat(
-        self, group_id: str, beat: HeartbeatRequest, catalog: Catalog, *, now_ms: int
+        self, group_id: str, request: HeartbeatRequest, catalog: Catalog, *, now_ms: int
     ) -> HeartbeatResponse:
+        """Handle ConsumerGroupHeartbeat. A join creates the group, or converts an empty one."""
         group = self.groups.get(group_id)
         if isinstance(group, ClassicGroup) and not group.is_empty:
             raise ApiError(
@@ -192,14 +206,14 @@ class GroupMetadataManager:
                 f"the members of {group_id!r} use group.protocol=classic; stop them all first",
             )
         if not isinstance(group, ConsumerGroup):
-            if beat.epoch != 0:
+            if request.epoch != 0:
                 raise ApiError(Code.GROUP_ID_NOT_FOUND, f"there is no consumer group {group_id!r}")
-            group = self._modern(group_id, consumer.ConsumerGroupMetadata(), (), now_ms)
-        if beat.epoch == 0 and beat.member_id not in group.members:
-            self._require_room(group_id, beat.instance_id, len(group.members))
-        guidance = group.heartbeat(beat, catalog, now_ms=now_ms)
+            group = self._new_consumer_group(group_id, consumer.ConsumerGroupMetadata(), (), now_ms)
+        if request.epoch == 0 and request.member_id not in group.members:
+            self._require_room(group_id, request.instance_id, len(group.members))
+        response = group.heartbeat(request, catalog, now_ms=now_ms)
         self.groups[group_id] = group
-        return guidance
+        return response
 
     def leave(
         self,
@@ -224,7 +238,10 @@ class GroupMetadataManager:
     def check_commit(
         self, group_id: str, who: Committer, parts: Iterable[TopicIdPartition], *, now_ms: int
     ) -> None:
-        """Whoever commits with no generation to a group that does not exist makes it."""
+        """Raise `ApiError` unless the sender may commit offsets for these partitions.
+
+        A commit with no generation creates the group if it does not exist.
+        """
         member_id, instance_id, generation, knows_epochs, transactional = who
         if group_id not in self.groups:
             if generation >= 0:
@@ -277,6 +294,7 @@ class GroupMetadataManager:
         return found
 
     def is_spent(self, group_id: str) -> bool:
+        """Say whether a group can be deleted: it has no members, pending members or offsets."""
         group = self.groups[group_id]
         has_offsets = self.offsets.of(group_id) or self.offsets.pending(group_id)
         return group.is_empty and group.next_deadline_ms() is None and not has_offsets

@@ -1,4 +1,8 @@
-"""Committed offsets, as their log has them. For each partition the record furthest on wins."""
+"""The committed offsets of all groups, as an in-memory copy of `__consumer_offsets`.
+
+Offsets committed in a transaction stay pending until its marker is written. For each group and
+partition, the commit that is latest in the log wins, whenever its transaction ends.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -7,7 +11,7 @@ from uuid import UUID
 from headrace_broker.groups.budget import Budget, text_bytes
 
 _OFFSET_BYTES = 400
-"""An estimate of the memory that one takes, apart from its topic's name and its metadata."""
+"""Estimated memory per committed offset, without its topic's name and its metadata."""
 _MIN_METADATA_BYTES = 64
 """Shorter metadata is charged as this much, so that it may vary from one commit to the next."""
 
@@ -16,24 +20,27 @@ Key = tuple[str, int]
 
 
 class Committed(NamedTuple):
+    """A committed offset, like Kafka's OffsetAndMetadata."""
+
     offset: int
     leader_epoch: int
     metadata: str
     commit_ms: int
     topic_id: UUID
-    """So that a topic that is made again does not inherit it."""
+    """The topic's id, so that a topic recreated under the same name does not inherit the offset."""
     expire_ms: int = -1
-    """Only old clients set this."""
+    """An explicit expiry time, which only old clients set, or -1."""
     record_offset: int = -1
+    """The base offset of this commit's batch in `__consumer_offsets`, which orders commits."""
 
 
 class Offsets:
-    """Every offset is charged to its group in `budget`."""
+    """The committed and pending offsets of all groups. Each is charged to its group in `budget`."""
 
     def __init__(self, budget: Budget) -> None:
         self.by_group: dict[str, dict[Key, Committed]] = {}
         self._pending: dict[tuple[int, int], dict[str, dict[Key, Committed]]] = {}
-        """By producer and internal partition, until the transaction's marker is there."""
+        """The offsets of open transactions, by producer id and `__consumer_offsets` partition."""
         self._budget = budget
 
     def of(self, group_id: str) -> Mapping[Key, Committed]:
@@ -45,10 +52,11 @@ class Offsets:
     def growth_bytes(
         self, group_id: str, offsets: Mapping[Key, Committed], *, transactional: bool
     ) -> int:
-        """Return how much room a commit needs.
+        """Return how much more memory a commit needs.
 
-        An offset that replaces another needs none. Nor does the first transaction that is to
-        replace one, so that a group that commits in transactions goes on when there is no room.
+        An offset that replaces another needs none. Nor does the first pending offset that will
+        replace one, so that a group that commits in transactions keeps working when the budget is
+        full.
         """
         replaced, pending = self.of(group_id), self.pending(group_id) if transactional else ()
         return sum(
@@ -75,7 +83,8 @@ class Offsets:
                         del groups[group_id]
 
     def forget(self, index: int, group_ids: Iterable[str]) -> None:
-        """Let go of an internal partition, and the groups that it has."""
+        """Drop the pending offsets of one `__consumer_offsets` partition, and its groups'
+        offsets."""
         for transaction in [each for each in self._pending if each[1] == index]:
             self.end_transaction(transaction, commit=False)
         for group_id in group_ids:

@@ -34,7 +34,7 @@ def check_pattern(regex: str) -> None:
 
 @lru_cache(maxsize=256)
 def compile_pattern(regex: str) -> Any:
-    """For a pattern that a member has already, which was checked when the member gave it."""
+    """Compile a member's pattern without the limits, which `check_pattern` applied on arrival."""
     return _compile(regex, re2.Options().max_mem)
 
 

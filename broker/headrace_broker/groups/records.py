@@ -1,7 +1,8 @@
-"""The records of `__consumer_offsets`. A key begins with its 16-bit type.
+"""The record formats of `__consumer_offsets`. A key begins with its 16-bit type.
 
-Offsets are in Kafka's own format (key 1, value 4), so that its tools and lag monitors read them.
-A group and each of its members have a record of a type that Kafka lacks: msgpack after a version.
+Offsets are in Kafka's own format (key version 1, value version 4), so that its tools and lag
+monitors can read them. A group and each of its members have a record of a type that Kafka lacks,
+`HR`, whose value is a version byte followed by msgpack.
 """
 
 import struct
@@ -20,19 +21,23 @@ _OFFSET, _GROUP = b"\0\1", b"HR"
 _OFFSET_VERSION = 4
 _POSITION = struct.Struct(">hqi")
 _TOPIC_ID_TAG, _EXPIRY_TAG = b"\0\x10", b"\1\x08"
-"""Each with its size."""
+"""The headers of the value's two tagged fields: the tag, then the field's size."""
 
 
 class OffsetRecord(NamedTuple):
+    """A decoded offset commit. A value of None is a tombstone."""
+
     group_id: str
     key: Key
     value: Committed | None
 
 
 class GroupRecord(NamedTuple):
+    """A decoded record of a group or one of its members. A value of None is a tombstone."""
+
     group_id: str
     member_id: str
-    """Empty for the group itself."""
+    """The member's id, or empty in the record of the group itself."""
     value: bytes | None
 
 

@@ -1,8 +1,13 @@
-"""The coordinator's shell: its clock, its timers and its log.
+"""The group coordinator's I/O: its clock, its timers and `__consumer_offsets`.
 
-Offsets change in memory in the same step as in the log. Groups change in memory first. One task
-then writes what differs from the last time, and only after that are their members answered. If it
-cannot write, they are answered all the same, so that a full disk does not stop consumers.
+`GroupMetadataManager` makes the decisions. This module stores them, and answers the clients.
+
+Invariants:
+- An offset changes in memory in the same event-loop step as its record is appended.
+- A group changes in memory first. One task then appends the records that differ from those last
+  stored, and only after that are the members answered.
+- If that append fails, the members are answered anyway, so that a full disk does not stop
+  consumers.
 """
 
 import asyncio
@@ -39,9 +44,12 @@ _MAX_SWEEP_INTERVAL_S = 600
 _REWIND_INTERVAL_S = 0.5
 _RECORDS_PER_BATCH = 1000
 _Answer = tuple[Any, object]
+"""A ticket (the future that a request waits on), and the result to give it."""
 
 
 class GroupCoordinator:
+    """The coordinator of the groups whose `__consumer_offsets` partitions this broker leads."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -66,14 +74,15 @@ class GroupCoordinator:
         self._storage = storage
         self._sweep_interval_s = min(_MAX_SWEEP_INTERVAL_S, settings.offset_retention / 4000)
         self._stored: dict[str, dict[str, bytes]] = {}
-        """By group and member, what the log has."""
+        """The encoded records that the log has, by group id and member id."""
         self._unsaved: dict[str, list[_Answer]] = {}
-        """The groups to be written, with the answers that wait for that."""
+        """The groups to be stored, each with the responses that wait for that."""
         self._saving: dict[str, list[_Answer]] = {}
-        self._may_be_past_ends = asyncio.Event()
+        """The groups that are being stored at the moment, in the same form."""
+        self._may_need_rewind = asyncio.Event()
         """Set when a committed offset may lie beyond the end of a partition that lost records."""
         self._tickets: dict[asyncio.Future[Any], str] = {}
-        """Those that are waited for, with their groups."""
+        """The futures that requests are waiting on, each with its group id."""
         self._has_work = asyncio.Event()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         cluster.cache.partition_states.observers.append(self._notice_losses)
@@ -83,7 +92,7 @@ class GroupCoordinator:
         return self._topics.catalog
 
     def offsets(self, group_id: str) -> dict[Key, Committed]:
-        """Return a group's offsets in the topics that exist."""
+        """Return a group's offsets in the topics that exist, rewound where records were lost."""
         catalog = self.catalog
         return {
             key: self._within_log(key, value)
@@ -92,9 +101,9 @@ class GroupCoordinator:
         }
 
     def _within_log(self, key: Key, value: Committed) -> Committed:
-        """Move an offset back to where its partition ended after losing the records up to it.
+        """Rewind an offset to where the log ended at an unclean election, if it was beyond that.
 
-        Otherwise the group would skip the new records that come to have those offsets.
+        Otherwise the group would skip the new records that reuse the lost offsets.
         """
         if (partition_state := self._cache.partition_states.get((value.topic_id, key[1]))) is None:
             return value
@@ -109,10 +118,10 @@ class GroupCoordinator:
         return value
 
     async def on_election(self, partition: Partition) -> None:
-        """Replay a partition, and serve its groups. Raises `ApiError`."""
+        """Replay a partition of `__consumer_offsets`, and serve its groups. Raises `ApiError`."""
         offsets = self.coordinator.offsets
         stored: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
-        # Without a damaged commit, its group only reads some records again.
+        # `replay` raises at a damaged batch, whatever `skip_damage` says.
         async for header, batch in self.log.replay(partition, skip_damage=True):
             transaction = (header.producer_id, partition.index)
             if header.attributes & CONTROL_BIT:
@@ -136,12 +145,12 @@ class GroupCoordinator:
                 self._stored[group_id] = parts
                 self.coordinator.restore(group_id, parts, now_ms=now_ms())
                 self.coordinator.charge(group_id, is_stored=True)
-                self._arm(group_id)
+                self._reset_timer(group_id)
         self.log.loaded[partition.index] = partition
-        self._may_be_past_ends.set()
+        self._may_need_rewind.set()
 
     def on_resignation(self, partition: Partition) -> None:
-        """Forget a partition's groups, and send whoever waits for one to its next coordinator."""
+        """Drop a partition's groups, and answer their waiting requests with NOT_COORDINATOR."""
         self.log.loaded.pop(partition.index, None)
         groups, offsets = self.coordinator.groups, self.coordinator.offsets
         known = {*groups, *offsets.by_group, *self._stored, *self._tickets.values()}
@@ -151,7 +160,7 @@ class GroupCoordinator:
             for table in (groups, self._stored, self._unsaved):
                 table.pop(group_id, None)
             self.coordinator.charge(group_id)
-            self._arm(group_id)
+            self._reset_timer(group_id)
         for ticket, group_id in self._tickets.items():
             if group_id in gone and not ticket.done():
                 ticket.set_result(ApiError(Code.NOT_COORDINATOR, "the group has moved"))
@@ -162,12 +171,13 @@ class GroupCoordinator:
             each.loss.leader_epoch == each.leader_epoch and each.loss.elected_ms
             for each in partition_states
         ):
-            self._may_be_past_ends.set()
+            self._may_need_rewind.set()
 
     async def rewind_lost(self) -> None:
-        """Store the offsets that `offsets` moves back, since a partition records only one loss.
+        """Durably store the offsets that `offsets` rewinds. Raises `ApiError`.
 
-        Raises `ApiError`.
+        A partition state records only the latest unclean election, so a second one would otherwise
+        undo the rewind.
         """
 
         def rewound(group_id: str) -> dict[Key, Committed]:
@@ -180,7 +190,7 @@ class GroupCoordinator:
             log.warning("moving %d offset(s) of %r back to the end", len(changes), group_id)
             return partition
 
-        self._may_be_past_ends.clear()
+        self._may_need_rewind.clear()
         if not any(each.loss.elected_ms for each in self._cache.partition_states.values()):
             return
         written = set()
@@ -192,11 +202,11 @@ class GroupCoordinator:
 
     async def _keep_rewinding(self) -> None:
         while True:
-            await self._may_be_past_ends.wait()
+            await self._may_need_rewind.wait()
             try:
                 await self.rewind_lost()
             except ApiError:
-                self._may_be_past_ends.set()
+                self._may_need_rewind.set()
             await asyncio.sleep(_REWIND_INTERVAL_S)
 
     async def run(self) -> None:
@@ -225,7 +235,10 @@ class GroupCoordinator:
         return result
 
     async def await_answer(self, group_id: str, action: Callable[[object, int], None]) -> Any:
-        """Call `action` with a ticket and the time, and return the answer to that ticket."""
+        """Call `action` with a ticket and the time, and wait for the group to answer that ticket.
+
+        For JoinGroup and SyncGroup. An answer that is an `ApiError` is raised.
+        """
         await self.log.partition(group_id)
         ticket = asyncio.get_running_loop().create_future()
         try:
@@ -251,6 +264,8 @@ class GroupCoordinator:
         offsets: Mapping[Key, Committed],
         producer: ProducerIdAndEpoch | None = None,
     ) -> None:
+        """Validate and store an offset commit. With a `producer`, it is part of a transaction."""
+
         def step(partition: Partition) -> None:
             if producer:
                 partition.producers.require_admitted(*producer)
@@ -262,7 +277,10 @@ class GroupCoordinator:
         await self.log.write(group_id, step)
 
     def end_transaction(self, producer_id: int, partition: Partition, *, commit: bool) -> None:
-        """Call this in the same step as writing a marker, to any partition."""
+        """Apply or discard a producer's pending offsets, if the partition holds group offsets.
+
+        Call this in the same event-loop step as writing a marker to any partition.
+        """
         if partition in self.log.partitions:
             self.coordinator.offsets.end_transaction((producer_id, partition.index), commit=commit)
 
@@ -279,7 +297,7 @@ class GroupCoordinator:
         await self.change(group_id, lambda _: None)
 
     async def delete_offsets(self, group_id: str, keys: Collection[Key]) -> set[Key]:
-        """Delete those that no member subscribes to, and return the others."""
+        """Delete the offsets of topics that no member subscribes to, and return the keys kept."""
 
         def step(partition: Partition) -> set[Key]:
             in_use = self.coordinator.topics_in_use(group_id)
@@ -320,18 +338,19 @@ class GroupCoordinator:
         self._queue(group_id, [])
 
     def _changed(self, group_id: str) -> None:
+        """Queue a group's changes and responses for storing, and update its charge and timer."""
         group = self.coordinator.groups.get(group_id)
         if group and (group.unsaved or group.outbox):
             answers, group.outbox, group.unsaved = group.outbox, [], False
             self._queue(group_id, list(answers))
         self.coordinator.charge(group_id)
-        self._arm(group_id)
+        self._reset_timer(group_id)
 
     def _queue(self, group_id: str, answers: list[_Answer]) -> None:
         self._unsaved.setdefault(group_id, []).extend(answers)
         self._has_work.set()
 
-    def _arm(self, group_id: str) -> None:
+    def _reset_timer(self, group_id: str) -> None:
         if timer := self._timers.pop(group_id, None):
             timer.cancel()
         group = self.coordinator.groups.get(group_id)
@@ -345,6 +364,7 @@ class GroupCoordinator:
         self._changed(group_id)
 
     async def _save(self) -> None:
+        """Store every queued group, wait for replication or a sync, then send the responses."""
         self._has_work.clear()
         self._saving, self._unsaved = self._unsaved, {}
         waits = self._storage.migrator.waits
@@ -363,10 +383,11 @@ class GroupCoordinator:
                 await self._storage.flush()
         answers, self._saving = self._saving, {}
         for ticket, answer in (pair for pairs in answers.values() for pair in pairs):
-            if not ticket.done():  # Its connection may have closed.
+            if not ticket.done():  # The request's connection may have closed.
                 ticket.set_result(answer)
 
     def _store(self, group_id: str, partition: Partition) -> None:
+        """Append the records of a group that differ from those last stored."""
         group = self.coordinator.groups.get(group_id)
         if (parts := group.stored() if group else {}) is None:
             return
@@ -385,11 +406,12 @@ class GroupCoordinator:
         while True:
             await asyncio.sleep(self._sweep_interval_s)
             for group_id in list(self.coordinator.groups):
-                with suppress(ApiError):  # There is a next time.
+                with suppress(ApiError):  # The next sweep tries again.
                     await self.log.write(group_id, partial(self._sweep, group_id), sync=False)
                 await asyncio.sleep(0)
 
     def _sweep(self, group_id: str, partition: Partition) -> None:
+        """Delete a group's expired offsets, and the group too if nothing is left of it."""
         if group_id in self.coordinator.groups:
             expired = self.coordinator.expired(group_id, self.catalog, now_ms=now_ms())
             self._remove(group_id, expired, partition)

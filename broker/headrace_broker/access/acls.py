@@ -1,5 +1,7 @@
-"""Access control lists, with Kafka's numbers and rules: what is not allowed is denied, and a denial
-beats an allowance."""
+"""Access control lists, with Kafka's numeric codes and rules.
+
+An operation is denied unless an ACL allows it, and a DENY overrides any ALLOW.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,7 +11,7 @@ from typing import NamedTuple
 from headrace_broker.errors import ApiError, Code
 
 ANY = 1
-"""In a filter, for any of the numbered fields."""
+"""The code that matches every value of a numeric field, in a `Filter`."""
 CLUSTER_NAME = "kafka-cluster"
 _WILDCARD = "*"
 _EVERYONE = "User:*"
@@ -51,6 +53,8 @@ _IMPLIED_BY = {
 
 
 class Acl(NamedTuple):
+    """One ACL: a resource pattern and an access control entry, like Kafka's AclBinding."""
+
     resource: int
     name: str
     pattern: int
@@ -60,15 +64,18 @@ class Acl(NamedTuple):
     permission: int
 
     def covers(self, name: str) -> bool:
+        """Say whether this ACL's pattern matches a resource name."""
         if self.pattern == PREFIXED:
             return name.startswith(self.name)
         return self.name in (name, _WILDCARD)
 
     def decides(self, operation: Op) -> bool:
+        """Say whether this ACL applies to an operation, directly or as an implied permission."""
         implied = self.permission == ALLOW and self.operation in _IMPLIED_BY.get(operation, ())
         return implied or self.operation in (operation, Op.ALL)
 
     def check(self) -> None:
+        """Raise `ApiError` unless the ACL is valid."""
         faults = {
             "a known resource type": self.resource in tuple(Resource),
             "a literal or prefixed pattern": self.pattern in (LITERAL, PREFIXED),
@@ -85,7 +92,7 @@ class Acl(NamedTuple):
 
 
 class Filter(NamedTuple):
-    """As `Acl`, with None or `ANY` for what is left open."""
+    """A filter over ACLs, like Kafka's AclBindingFilter. None or `ANY` matches every value."""
 
     resource: int
     name: str | None
@@ -103,6 +110,8 @@ class Filter(NamedTuple):
 
 
 class Acls:
+    """An immutable set of ACLs, indexed by principal."""
+
     def __init__(self, acls: Iterable[Acl]) -> None:
         self.all = frozenset(acls)
         self._by_principal: defaultdict[str, list[Acl]] = defaultdict(list)
@@ -114,7 +123,7 @@ class Acls:
         return {acl.permission for acl in acls if acl.covers(name)} == {ALLOW}
 
     def allow_some(self, user: str, host: str, operation: Op, resource: Resource) -> bool:
-        """Say whether there could be a resource of this kind on which it is allowed."""
+        """Say whether the operation is allowed on at least one possible resource of this type."""
         acls = self._deciding(user, host, operation, resource)
         return any(self.allow(user, host, operation, resource, acl.name) for acl in acls)
 

@@ -1,4 +1,4 @@
-"""Whoever is at the other end of a connection, and what they may do."""
+"""The identity behind a connection, and the checks of what it may do."""
 
 import logging
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _CODES = {
 
 
 class Caller:
-    """Anyone, to a broker with `auth` off."""
+    """A connection's principal. This base class allows everything, as when `auth` is off."""
 
     name = ""
     host = ""
@@ -28,7 +28,7 @@ class Caller:
 
     @property
     def is_current(self) -> bool:
-        """Whether what it logged in with still holds."""
+        """Whether the credentials that the caller logged in with are still valid."""
         return True
 
     def may(self, operation: Op, resource: Resource, name: str = CLUSTER_NAME) -> bool:
@@ -45,12 +45,15 @@ class Caller:
             raise self.denial(operation, resource, name)
 
     def require_over_topic(self, operation: Op, name: str) -> None:
-        """To make or to delete a topic, that right on the whole cluster will also do."""
+        """Require the right to create or delete a topic, on either the topic or the cluster."""
         if not self.may(operation, Resource.CLUSTER):
             self.require(operation, Resource.TOPIC, name)
 
     def require_by_id(self, operation: Op, topic: str) -> None:
-        """As `require`, for whoever has given a topic's id, and may not learn its name."""
+        """As `require`, for a request that gave a topic's id.
+
+        The error hides the topic's name unless the caller may describe the topic.
+        """
         if not self.may(operation, Resource.TOPIC, topic):
             raise self.denial(operation, Resource.TOPIC, topic if self.sees(topic) else "(hidden)")
 
@@ -67,7 +70,10 @@ ANYONE = Caller()
 
 
 class User(Caller):
-    """A change to the rules applies from its next request."""
+    """An authenticated user on one connection.
+
+    Decisions are cached, but a change to users or ACLs applies from the next request.
+    """
 
     def __init__(
         self, name: str, host: str, rules: Callable[[], Rules], *, is_super: bool, by_password: bool
@@ -100,7 +106,7 @@ class User(Caller):
 
     def denial(self, operation: Op, resource: Resource, name: str) -> ApiError:
         refusal = super().denial(operation, resource, name)
-        if not self._has_been_denied:  # Once a connection, since clients go on asking.
+        if not self._has_been_denied:  # Log once per connection, since clients keep retrying.
             self._has_been_denied = True
             log.info("from %s: %s", self.host, refusal)
         return refusal

@@ -1,8 +1,9 @@
-"""Checking passwords that come as they are, by SASL PLAIN or HTTP's Basic scheme.
+"""Verifies plaintext passwords, from SASL PLAIN or HTTP Basic authentication.
 
-HTTP sends one with every request, so one that has fitted is remembered, as a keyed hash. That would
-let a guesser take any delay for a no, and hang up. So after every other try, that user's next from
-that host waits before it is compared with anything.
+HTTP sends the password with every request and PBKDF2 is slow, so a correct password is cached as a
+keyed hash. The cache alone would let an attacker guess quickly, by treating any delay as a wrong
+guess and hanging up. So after each cache miss, the next attempt for that user from that host waits
+out `PAUSE_S` before it is compared with anything.
 """
 
 import asyncio
@@ -17,26 +18,31 @@ PAUSE_S = 0.1
 
 
 class Passwords:
+    """A rate-limited password verifier, with a cache of the passwords that were correct."""
+
     def __init__(self, work: Offload) -> None:
         self._work = work
         self._secret = secrets.token_bytes()
-        self._fitted: dict[ScramCredential, bytes] = {}
+        self._verified: dict[ScramCredential, bytes] = {}
         self._pauses: dict[tuple[str, str], asyncio.Event] = {}
         self._hashing = asyncio.Lock()
 
     async def fit(self, keys: ScramCredential, password: bytes, *, user: str, host: str) -> bool:
-        """Cancel this when its connection ends: nothing else bounds how many wait."""
+        """Say whether a password matches a credential.
+
+        Cancel this call when its connection ends: nothing else bounds how many calls wait.
+        """
         while pause := self._pauses.get((user, host)):
             await pause.wait()
         hashed = hmac.digest(self._secret, password, "sha256")
-        if hmac.compare_digest(self._fitted.get(keys, b""), hashed):
+        if hmac.compare_digest(self._verified.get(keys, b""), hashed):
             return True
         self._pauses[user, host] = asyncio.Event()
         asyncio.get_running_loop().call_later(PAUSE_S, lambda: self._pauses.pop((user, host)).set())
-        async with self._hashing:  # So that guessing takes one thread.
+        async with self._hashing:  # Guessing can then occupy only one worker thread.
             if fits := await self._work(partial(keys.fit, password)):
-                self._fitted[keys] = hashed
+                self._verified[keys] = hashed
         return fits
 
     def forget(self, keys: ScramCredential) -> None:
-        self._fitted.pop(keys, None)
+        self._verified.pop(keys, None)

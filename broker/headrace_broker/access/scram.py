@@ -1,7 +1,7 @@
-"""SCRAM (RFC 5802) as Kafka speaks it, and the salted keys that stand in for passwords.
+"""The server's side of SCRAM (RFC 5802), and the salted credentials stored in place of passwords.
 
-It is written here because Kafka's clients depart from the RFC in ways that libraries refuse: they
-apply no SASLprep, and librdkafka before 2.6.1 repeats its own nonce.
+SCRAM is implemented here because Kafka's clients depart from the RFC in ways that libraries refuse:
+they apply no SASLprep, and librdkafka before 2.6.1 repeats its own nonce.
 """
 
 import hashlib
@@ -18,12 +18,14 @@ import msgspec
 from headrace_broker.errors import ApiError, Code
 
 ITERATIONS = range(4096, 16384 + 1)
-"""Kafka's limits."""
+"""The iteration counts that Kafka accepts."""
 _FIRST = re.compile(r"([ny],(?:a=([^,]+))?,)(n=([^,]+),r=([!-+\--~]+)(?:,.*)?)", re.DOTALL)
 _FINAL = re.compile(r"(c=([^,]+),r=([^,]+)(?:,.*)?),p=([^,]+)", re.DOTALL)
 
 
 class Mechanism(IntEnum):
+    """A SCRAM hash function, with Kafka's code for it."""
+
     SHA256 = 1
     SHA512 = 2
 
@@ -42,7 +44,7 @@ class Mechanism(IntEnum):
 
 
 class ScramCredential(msgspec.Struct, frozen=True):
-    """Enough to check a password, and not enough to log in with."""
+    """A user's stored SCRAM keys, which can verify a password but are not enough to log in."""
 
     mechanism: Mechanism
     salt: bytes
@@ -56,7 +58,7 @@ class ScramCredential(msgspec.Struct, frozen=True):
         return cls(mechanism, salt, iterations, stored_key, mechanism.mac(salted, b"Server Key"))
 
     def fit(self, password: bytes) -> bool:
-        """This takes milliseconds."""
+        """Say whether a password matches. This runs PBKDF2, and so blocks for milliseconds."""
         salted = self.mechanism.salted(password, self.salt, self.iterations)
         trial = self.of(self.mechanism, self.salt, self.iterations, salted)
         return hmac.compare_digest(trial.stored_key, self.stored_key)
@@ -67,7 +69,11 @@ def wrong_credentials() -> ApiError:
 
 
 class Exchange:
-    """The server's side, from the client's first message. Both steps raise `ApiError`."""
+    """The server's side of one SCRAM login, made from the client's first message.
+
+    Send `challenge`, then pass the client's reply to `finish`. The constructor and `finish` both
+    raise `ApiError` if the login fails.
+    """
 
     def __init__(self, first: bytes, find: Callable[[str], ScramCredential]) -> None:
         match = _FIRST.fullmatch(first.decode(errors="replace"))

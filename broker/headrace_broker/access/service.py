@@ -1,4 +1,4 @@
-"""Logging in, and changing the rules. A change is synced before it takes effect."""
+"""Logs users in, and changes users and ACLs. A change is durably stored before it takes effect."""
 
 import asyncio
 import hmac
@@ -28,23 +28,26 @@ _MAC_BYTES = 32
 
 
 class Access:
+    """The broker's authentication service, and the holder of the current users and ACLs."""
+
     def __init__(self, settings: Settings, logs: LogManager, cluster: Cluster) -> None:
-        """This blocks, to load the rules. The cluster's view must stand still meanwhile."""
+        """Load the users and ACLs. This blocks, and the metadata cache must not change
+        meanwhile."""
         self.is_on = bool(settings.auth)
         self.takes_passwords = "sasl" in settings.auth
         self.rules = load_rules(cluster)
         self._super_users = settings.super_users
         self._logs = logs
         self._cluster = cluster
-        self._lasting_secret = cluster.secret_for("decoys")
-        self._secret = cluster.secret_for("tickets")
+        self._decoy_secret = cluster.secret_for("decoys")
+        self._ticket_secret = cluster.secret_for("tickets")
         self._passwords = Passwords(logs.storage.threads.work)
         self._changing = asyncio.Lock()
         cluster.cache.cluster_records.observers.append(self._reload)
 
     @property
     def is_closed(self) -> bool:
-        """Whether nobody may log in, since a recovery has yet to settle who the users are."""
+        """Whether logins are refused, because a metadata recovery has yet to settle the users."""
         return self.is_on and self._cluster.cache.is_recovering
 
     def user(self, name: str, host: str, *, by_password: bool) -> User:
@@ -52,7 +55,11 @@ class Access:
         return User(name, host, lambda: self.rules, is_super=is_super, by_password=by_password)
 
     def on_arrival(self, host: str, certificate: Mapping[str, Any] | None) -> Caller | None:
-        """Return who a connection is before it has said anything. TLS has verified the chain."""
+        """Return a new connection's caller, or None if it has yet to log in.
+
+        A client certificate, whose chain TLS has verified, identifies a user by its one common
+        name.
+        """
         if not self.is_on:
             return ANYONE
         subject = (certificate or {}).get("subject", ())
@@ -60,16 +67,20 @@ class Access:
         return self.user(names[0], host, by_password=False) if len(names) == 1 else None
 
     def keys_of(self, name: str, mechanism: Mechanism | None = None) -> ScramCredential:
-        """Return a user's keys, or a decoy that no password fits, so that no name is given away."""
+        """Return a user's credential, or a decoy that no password matches if there is none.
+
+        The decoy's salt is stable for each name, so a login does not reveal which users exist.
+        """
         for keys in self.rules.users.get(name, ()):
             if mechanism in (None, keys.mechanism):
                 return keys
         mechanism = mechanism or Mechanism.SHA256
-        salt = mechanism.mac(self._lasting_secret, name.encode())[:SALT_BYTES]
+        salt = mechanism.mac(self._decoy_secret, name.encode())[:SALT_BYTES]
         return ScramCredential.of(mechanism, salt, ITERATIONS, secrets.token_bytes())
 
     def proven(self, name: str, keys: ScramCredential, host: str) -> User:
-        """Return a user who has shown that they know the password of these keys."""
+        """Return the user for a verified credential. Raises `ApiError` if it is not valid for
+        them."""
         if not (self.takes_passwords and keys in self.rules.users.get(name, ())):
             raise wrong_credentials()
         return self.user(name, host, by_password=True)
@@ -82,28 +93,34 @@ class Access:
         return self.proven(name, keys, host)
 
     def ticket(self, caller: Caller) -> bytes:
-        """Return what stands for a caller at the local socket, while its keys last."""
+        """Return a signed token that identifies a caller at the broker's Unix socket.
+
+        The token of a user who logged in by password is valid until their credentials change.
+        """
         if not isinstance(caller, User):
             return b""
-        claim = msgspec.msgpack.encode((caller.name, caller.host, caller.keys is not None))
-        return self._seal(claim, caller) + claim
+        payload = msgspec.msgpack.encode((caller.name, caller.host, caller.keys is not None))
+        return self._sign(payload, caller) + payload
 
     def holder_of(self, ticket: bytes) -> Caller | None:
+        """Return the caller that a token from `ticket` identifies, or None if it is invalid."""
         if not self.is_on:
             return ANYONE
-        seal, claim = ticket[:_MAC_BYTES], ticket[_MAC_BYTES:]
+        signature, payload = ticket[:_MAC_BYTES], ticket[_MAC_BYTES:]
         try:
-            name, host, by_password = msgspec.msgpack.decode(claim, type=tuple[str, str, bool])
+            name, host, by_password = msgspec.msgpack.decode(payload, type=tuple[str, str, bool])
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             return None
         user = self.user(name, host, by_password=by_password)
-        return user if hmac.compare_digest(seal, self._seal(claim, user)) else None
+        return user if hmac.compare_digest(signature, self._sign(payload, user)) else None
 
-    def _seal(self, claim: bytes, user: User) -> bytes:
-        return hmac.digest(self._secret, msgspec.msgpack.encode((claim, user.keys)), "sha256")
+    def _sign(self, payload: bytes, user: User) -> bytes:
+        return hmac.digest(
+            self._ticket_secret, msgspec.msgpack.encode((payload, user.keys)), "sha256"
+        )
 
     def lets_see(self, name: str, host: str, topic: str) -> bool:
-        """For a group's member, who may not be connected."""
+        """Say whether a user may describe a topic. For group members, who may not be connected."""
         if not self.is_on or name in self._super_users:
             return True
         return self.rules.acls.allow(name, host, Op.DESCRIBE, Resource.TOPIC, topic)
@@ -113,6 +130,8 @@ class Access:
         name: str,
         edit: Callable[[Mapping[Mechanism, ScramCredential]], Collection[ScramCredential]],
     ) -> None:
+        """Replace a user's credentials with what `edit` returns. An empty result removes the
+        user."""
         async with self._changing:
             users = dict(self.rules.users)
             old = users.pop(name, ())
@@ -123,6 +142,7 @@ class Access:
             log.info("%s user %r", "set the password of" if keys else "removed", name)
 
     async def change_acls(self, acls: Collection[Acl], *, present: bool) -> None:
+        """Add ACLs if `present`, or else remove them."""
         async with self._changing:
             old = self.rules.acls.all
             new = old.union(acls) if present else old.difference(acls)

@@ -1,13 +1,14 @@
-"""The limits that all connections share, whichever door they came by: their number, the bytes that
-they hold, and how long they may say nothing.
+"""The limits that all client listeners share: connection count, buffered bytes and idle time.
 
-Nobody waits for room, since those who hold it may never give it back. Answers shrink as it runs
-out, and past the limit the connections that have been stuck the longest are closed.
+No connection waits for buffer space, since those that hold it may never give it back. Instead,
+responses shrink as the space runs out, and past `max_buffered` the connections that have gone
+longest without progress are closed.
 
-`max_connections` counts admitted connections. One is admitted when it has logged in or, with auth
-off, when it is known not to be a probe. A reserve beyond the limit lets a full broker still accept
-connections and learn whose they are. Super users may be admitted into half of that reserve. The
-rest always stays for connections that are not admitted: logins under way, and probes.
+`max_connections` counts *admitted* connections. A connection is admitted when it has logged in or,
+with auth off, when it is known not to be a health probe. A reserve beyond the limit lets a full
+broker still accept connections and learn whose they are. Super users may be admitted into half of
+that reserve. The rest always stays for connections that are not admitted: logins under way, and
+probes.
 """
 
 import asyncio
@@ -30,6 +31,7 @@ from headrace_broker.settings import Settings
 log = logging.getLogger(__name__)
 
 LOGIN_S = 10.0
+"""How long a connection has to be admitted, if logins are required or the broker is full."""
 _SPARE_FILES = 1024
 _RESERVED_CONNECTIONS = 128
 _GRACE_S = 0.25
@@ -42,13 +44,16 @@ _RETRY_S = 0.5
 
 
 class BufferKind(IntEnum):
+    """What a connection's memory holds: request bytes, a request in progress, or unsent
+    responses."""
+
     RECEIVED = 0
     WORKING = 1
     UNSENT = 2
 
 
 class ConnectionState:
-    """One connection."""
+    """The record that `ConnectionQuotas` keeps of one connection."""
 
     def __init__(
         self, quotas: "ConnectionQuotas", listener: socket.socket, abort: Callable[[], object]
@@ -57,9 +62,9 @@ class ConnectionState:
         self.abort = abort
         self.has_transport = False
         self.is_busy = False
-        """Whether it is waiting for the broker, and so is not idle."""
+        """Whether the connection is waiting for the broker, and so does not count as idle."""
         self.had_activity = True
-        """Set this whenever bytes move. It spares that path the clock."""
+        """Set this whenever bytes move. A flag spares the I/O path from reading the clock."""
         self.arrived = self.active_at = monotonic()
         self.held_bytes = [0] * len(BufferKind)
         self.hold = partial(quotas.hold, self)
@@ -71,6 +76,8 @@ class ConnectionState:
 
 
 class ConnectionQuotas:
+    """The broker-wide count of client connections and their memory, which enforces the limits."""
+
     def __init__(self, settings: Settings) -> None:
         self.held_bytes = 0
         self._max_bytes = settings.max_buffered
@@ -85,24 +92,29 @@ class ConnectionQuotas:
         if self.max_connections < settings.max_connections:
             log.warning("ulimit -n is %d, which allows %d connections", files, self.max_connections)
         self._min_evictable_bytes = self._max_bytes // self._max_open // 2
-        """Nobody is closed for holding this much: all such together stay below the limit."""
+        """A connection that holds no more than this is never closed to free memory. All such
+        connections together stay below `max_buffered`."""
         self.connections: set[ConnectionState] = set()
         self.turns = asyncio.Semaphore(_TURNS)
-        """For making an answer whose size is not known, and so not counted, until it is made."""
+        """Bounds how many responses of unknown size are built at once, since their memory cannot be
+        counted until they are built."""
         self._asks_login = bool(settings.auth or settings.tls_cert)
         self._unadmitted = defaultdict[socket.socket, OrderedDict[ConnectionState, None]](
             OrderedDict
         )
-        """By listener, and oldest first."""
+        """The connections that are not admitted yet, by listener, oldest first."""
         self._holders: OrderedDict[ConnectionState, None] = OrderedDict()
-        """Those that have been stuck the longest come first."""
+        """The connections that may be closed to free memory, longest without progress first."""
 
     async def accept(
         self,
         listener: socket.socket,
         serve: Callable[[socket.socket, ConnectionState], Coroutine[Any, Any, None]],
     ) -> NoReturn:
-        """Call `serve` for each connection. It must see to `welcome` and `leave`."""
+        """Accept connections for ever, and run `serve` for each in a task of its own.
+
+        `serve` must arrange for `welcome` and `leave` to be called.
+        """
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
         async with asyncio.TaskGroup() as tasks:
@@ -131,7 +143,7 @@ class ConnectionQuotas:
                     await asyncio.sleep(_ROOM_POLL_S)
                 else:
                     warn_seldom("closing connections that have not logged in (max_connections)")
-                    self._expel(oldest)
+                    self._evict(oldest)
         except asyncio.CancelledError:
             connection.close()
             raise
@@ -153,13 +165,14 @@ class ConnectionQuotas:
         return True
 
     def leave(self, state: ConnectionState) -> None:
+        """Stop counting a connection and its memory. Safe to call more than once."""
         if state in self.connections:
             self.connections.remove(state)
             self.held_bytes -= sum(state.held_bytes)
             self._unadmitted[state.listener].pop(state, None)
             self._holders.pop(state, None)
 
-    def _expel(self, state: ConnectionState) -> None:
+    def _evict(self, state: ConnectionState) -> None:
         self.leave(state)
         with suppress(OSError):
             state.abort()
@@ -167,7 +180,10 @@ class ConnectionQuotas:
     def hold(
         self, state: ConnectionState, kind: BufferKind, size_bytes: int, advanced: bool = True
     ) -> None:
-        """Note how much it now holds, and whether a request or an answer has just moved on."""
+        """Record how much memory of one kind a connection holds, and enforce `max_buffered`.
+
+        `advanced` says whether a request or a response has just made progress.
+        """
         held, holders = state.held_bytes, self._holders
         if state not in self.connections:
             return
@@ -183,14 +199,15 @@ class ConnectionQuotas:
         while self.held_bytes > self._max_bytes and len(holders) > 1:
             limit = format_size(self._max_bytes)
             warn_seldom(f"closing stuck connections, which hold over {limit} (max_buffered)")
-            self._expel(next(iter(holders)))
+            self._evict(next(iter(holders)))
 
     def answer_bytes(self, wanted_bytes: int) -> int:
-        """Return how large an answer should be, other than for its first batch or block."""
+        """Return the size limit for a response, which its first batch or block may exceed."""
         share_bytes = (self._max_bytes - self.held_bytes) // _ANSWERS_PER_ROOM
         return min(wanted_bytes, max(share_bytes, _MIN_ANSWER_BYTES))
 
     async def run(self) -> NoReturn:
+        """Close connections that stay idle too long, or take too long to log in."""
         while True:
             await asyncio.sleep(min(self._max_idle_s, LOGIN_S) / 2)
             now = monotonic()
@@ -201,7 +218,7 @@ class ConnectionQuotas:
                 must_log_in = limits_logins and state in self._unadmitted[state.listener]
                 late = must_log_in and now - state.arrived > LOGIN_S
                 if late or now - state.active_at > self._max_idle_s:
-                    self._expel(state)
+                    self._evict(state)
 
 
 async def attach(
@@ -210,7 +227,7 @@ async def attach(
     protocol: asyncio.BaseProtocol,
     tls: SSLContext | None,
 ) -> None:
-    """Give a TCP connection to a protocol, once any handshake is done."""
+    """Attach an accepted TCP connection to a protocol, after any TLS handshake."""
     host = "a client"
     try:
         host = connection.getpeername()[0]

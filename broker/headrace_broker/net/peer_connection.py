@@ -1,6 +1,8 @@
-"""A connection between two brokers, whose ends take turns.
+"""A framed connection between two brokers, whose ends send one frame each in turn.
 
-A frame is the sizes of its head and its body, then the head as msgpack, then the body.
+A frame is two little-endian 32-bit sizes, then a msgpack *head* of the first size, then a raw
+*body* of the second. A frame that is too large, or that arrives before the previous one has been
+received, closes the connection. Until the peer is authenticated, the limit is 1 KiB.
 """
 
 import asyncio
@@ -22,18 +24,21 @@ _MAX_KEPT_BYTES = 32 * MIB
 
 
 class PeerUnavailable(ApiError):
-    """A broker could not be reached, or did not answer. It may have done what it was asked."""
+    """A broker could not be reached or did not answer. It may still have carried out the
+    request."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(Code.LEADER_NOT_AVAILABLE, cause)
 
 
 class PeerConnection(asyncio.BufferedProtocol):
+    """One end of a connection between brokers, which receives each frame into a reused buffer."""
+
     def __init__(self, on_made: Callable[["PeerConnection"], object] | None = None) -> None:
         self.node_id: int | None = None
-        """Whoever is at the other end, once that is proven."""
+        """The id of the broker at the other end, or None until it is authenticated."""
         self.was_left = False
-        """Whether the other end closed it."""
+        """Whether the other end closed the connection."""
         self._on_made = on_made
         self._buffer = memoryview(bytearray(_FIRST_BUFFER_BYTES))
         self._filled = 0
@@ -98,9 +103,10 @@ class PeerConnection(asyncio.BufferedProtocol):
     async def receive(
         self, decoder: "msgspec.msgpack.Decoder[Any]", timeout_s: float
     ) -> tuple[Any, memoryview]:
-        """Return the next head and body. The body is valid until the next `send`.
+        """Return the next frame's head and body. The body is valid until the next `send`.
 
-        Raises `PeerUnavailable`, and the line is then closed.
+        Raises `PeerUnavailable` on a timeout, a malformed frame or a lost connection. The
+        connection is then closed.
         """
         if self._frame is None and self.is_open:
             loop = asyncio.get_running_loop()

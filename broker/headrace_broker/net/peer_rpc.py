@@ -1,4 +1,9 @@
-"""Calls from one broker to another. Each has a line to itself, which is kept for the next."""
+"""Remote procedure calls and streams between brokers, on the brokers' own port.
+
+A call has a connection to itself, which is then pooled for later calls. The request is the method's
+name and its argument; the response is a Kafka error code, a message and the result. A *stream* is a
+connection that is handed to one handler for its lifetime, as replication needs.
+"""
 
 import asyncio
 import logging
@@ -22,17 +27,19 @@ A = TypeVar("A")
 
 _CALL_S = 15.0
 _IDLE_S = 600.0
-_MAX_IDLE_LINES = 8
+_MAX_IDLE_CONNECTIONS = 8
 _MAX_UNAUTHENTICATED = 256
 _REQUEST = msgspec.msgpack.Decoder(tuple[str, msgspec.Raw])
-_ANSWER = msgspec.msgpack.Decoder(tuple[int, str, msgspec.Raw])
+_RESPONSE = msgspec.msgpack.Decoder(tuple[int, str, msgspec.Raw])
 
 
 class PeerMethod(NamedTuple, Generic[Q, A]):
+    """A remote method: its name on the wire, and its request and response types."""
+
     name: str
     request: Any
     answer: Any
-    """Types that msgspec can decode."""
+    """The response's type. Both this and `request` must be types that msgspec can decode."""
 
 
 @cache
@@ -41,6 +48,8 @@ def _decoder(kind: Any) -> "msgspec.msgpack.Decoder[Any]":
 
 
 class PeerRpc:
+    """This broker's client and server for calls between brokers."""
+
     def __init__(
         self, identity: PeerAuthenticator, address_of: Callable[[int], tuple[str, int] | None]
     ) -> None:
@@ -55,19 +64,25 @@ class PeerRpc:
     def register_handler(
         self, method: PeerMethod[Q, A], handle: Callable[[Q], Awaitable[A]]
     ) -> None:
-        """What `handle` refuses is raised at the caller. It runs on even if that has gone."""
+        """Serve a method with `handle`. An `ApiError` that it raises is raised again in the caller.
+
+        The handler runs to its end even if a remote caller has disconnected.
+        """
         self._methods[method.name] = (method.request, handle)
 
     def register_stream(
-        self, name: str, open_stream: Callable[[PeerConnection], Awaitable[None]]
+        self, name: str, handle: Callable[[PeerConnection], Awaitable[None]]
     ) -> None:
-        """`open_stream` is given a line for as long as it lasts. The caller speaks first."""
-        self._stream_handlers[name] = open_stream
+        """Serve a stream with `handle`, which keeps the connection. The caller sends first."""
+        self._stream_handlers[name] = handle
 
     async def call(
         self, node_id: int, method: PeerMethod[Q, A], request: Q, *, timeout_s: float = _CALL_S
     ) -> A:
-        """Ask any broker, this one included. Raises `ApiError`, of which `PeerUnavailable` is one."""
+        """Call a method on any broker. A call to this broker runs the handler directly.
+
+        Raises the handler's `ApiError`, or `PeerUnavailable`.
+        """
         answer: A
         if node_id == self._identity.node_id:
             answer = await self._methods[method.name][1](request)
@@ -79,23 +94,23 @@ class PeerRpc:
         try:
             data = await _ask(connection, method.name, request, timeout_s)
         except ApiError:
-            self._keep(node_id, connection)
+            self._return_to_pool(node_id, connection)
             raise
         except BaseException:
             connection.close()
             raise
         answer = _decoder(method.answer).decode(bytes(data))
-        self._keep(node_id, connection)
+        self._return_to_pool(node_id, connection)
         return answer
 
-    def _keep(self, node_id: int, connection: PeerConnection) -> None:
-        if connection.is_open and len(self._idle[node_id]) < _MAX_IDLE_LINES:
+    def _return_to_pool(self, node_id: int, connection: PeerConnection) -> None:
+        if connection.is_open and len(self._idle[node_id]) < _MAX_IDLE_CONNECTIONS:
             self._idle[node_id].append(connection)
         else:
             connection.close()
 
     async def open_stream(self, node_id: int, name: str) -> PeerConnection:
-        """Return a line that is the caller's to close. Raises `ApiError`."""
+        """Open a stream to another broker. The caller must close it. Raises `ApiError`."""
         connection = await self._dial(node_id, TIMEOUT_S)
         try:
             await _ask(connection, name, None, TIMEOUT_S)
@@ -106,7 +121,7 @@ class PeerRpc:
 
     @asynccontextmanager
     async def stream(self, node_id: int, name: str) -> AsyncIterator[PeerConnection]:
-        """As `open_stream`, for a block, and with any broker, this one included."""
+        """Open a stream for a `with` block. A stream to this broker uses a socket pair."""
         if node_id != self._identity.node_id:
             with closing(await self.open_stream(node_id, name)) as connection:
                 yield connection
@@ -142,7 +157,7 @@ class PeerRpc:
         return cast(PeerConnection, connection)
 
     def disconnect(self, node_id: int) -> None:
-        """End the calls to a broker at once, since it is taken for dead."""
+        """Close the connections made to a broker that is considered dead, failing calls at once."""
         for connection in self._dialled.pop(node_id, ()):
             connection.close("it has left the cluster")
 
@@ -198,9 +213,9 @@ class PeerRpc:
 
     async def _answer(self, connection: PeerConnection) -> None:
         (name, data), _ = await connection.receive(_REQUEST, _IDLE_S)
-        if open_stream := self._stream_handlers.get(name):
+        if handle_stream := self._stream_handlers.get(name):
             connection.send((Code.NONE, "", None))
-            await open_stream(connection)
+            await handle_stream(connection)
             return
         try:
             if name not in self._methods:
@@ -217,7 +232,7 @@ async def _ask(
     connection: PeerConnection, name: str, request: object, timeout_s: float
 ) -> msgspec.Raw:
     connection.send((name, request))
-    (code, cause, data), _ = await connection.receive(_ANSWER, timeout_s)
+    (code, cause, data), _ = await connection.receive(_RESPONSE, timeout_s)
     if code:
         raise ApiError(Code(code), cause)
     return cast(msgspec.Raw, data)

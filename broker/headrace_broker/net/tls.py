@@ -1,4 +1,4 @@
-"""The broker's TLS: version 1.2 or later, with Python's choice of ciphers."""
+"""TLS for the Kafka and HTTP listeners: version 1.2 or later, with Python's default ciphers."""
 
 import logging
 import ssl
@@ -11,26 +11,29 @@ log = logging.getLogger(__name__)
 
 
 class Tls:
+    """The listeners' TLS contexts, `kafka` and `http`, which are None without `tls_cert`."""
+
     def __init__(self, settings: Settings) -> None:
-        """Raises `StartupError`."""
+        """Load the certificates. Raises `StartupError` if they cannot be used."""
         self._settings = settings
         self.expiries: dict[str, float] = {}
         """By setting, the Unix time at which the certificate that is in use expires."""
         self._load()
-        self._note_expiry("etcd_cert", settings.etcd_cert)  # Only a start reads that file.
+        self._note_expiry("etcd_cert", settings.etcd_cert)  # `reload` does not read this file.
 
     def _load(self) -> None:
-        # HTTP lets a client without a certificate in far enough to be told why, or to ask /ready.
+        # HTTP accepts a client without a certificate, so that it can be told why it is refused, or
+        # can ask for /ready.
         self.kafka = self._context(requires_certificate=self._settings.auth == {"mtls"})
         self.http = self._context(requires_certificate=False)
         self._note_expiry("tls_cert", self._settings.tls_cert)
 
     def _note_expiry(self, setting: str, path: Path | None) -> None:
-        """A chain expires with the first of its certificates to do so."""
+        """Record when a certificate chain expires, which is the earliest expiry in the chain."""
         self.expiries.pop(setting, None)
         if path is None:
             return
-        from cryptography import x509  # Here, so that a broker without TLS never pays for it.
+        from cryptography import x509  # Imported late, so a broker without TLS never loads it.
 
         try:
             chain = x509.load_pem_x509_certificates(path.read_bytes())
@@ -39,7 +42,7 @@ class Tls:
             log.warning("cannot tell when %s %s expires: %s", setting, path, error)
 
     def reload(self) -> None:
-        """Read the files again, for the connections that follow."""
+        """Read the TLS files again for new connections. On failure, keep the current contexts."""
         try:
             self._load()
             log.info("read the TLS files again")

@@ -1,4 +1,4 @@
-"""Reading a block from its partition: the batches that hold it, and a table's bytes in them."""
+"""Reads a block from its partition: the batches that hold it, and a table's bytes within them."""
 
 from headrace.connection.feed import BlockRange
 from headrace.records.batch import CODEC_BITS, read_records, split_batches
@@ -12,7 +12,11 @@ _MAX_BLOCK_BYTES = 512 * MIB
 
 
 async def read_block(topic: Topic, block: BlockRange, *, promote: bool = False) -> Batches:
-    """Return the batches that hold a block's committed records. Raises `ApiError`."""
+    """Return the batches that hold a block's committed records. Raises `ApiError`.
+
+    The result may be a view of a hot block, valid only until the next await; see `owned`. With
+    `promote`, data that is read from disk is copied into the hot tier, from where it can be leased.
+    """
     partition, offset, end_offset = (
         topic.partition(block.partition),
         block.start_offset,
@@ -45,16 +49,17 @@ async def read_block(topic: Topic, block: BlockRange, *, promote: bool = False) 
 
 
 def owned(batches: Batches) -> memoryview:
-    """Return bytes that stay valid across an await."""
+    """Return the batches' bytes, copied if need be so that they stay valid across an await."""
     return memoryview(bytes(batches.data)) if batches.source else batches.data
 
 
 def value_at(data: memoryview, offset: int) -> memoryview:
+    """Return the value of the record at `offset` in some batches, or raise `SnapshotGone`."""
     for header, batch in split_batches(data):
         for record in read_records(header, batch):
             if record.offset == offset:
                 value = record.value or memoryview(b"")
-                # A view would keep all that the batch decompressed to.
+                # Copy, since a view would keep the whole decompressed batch in memory.
                 return memoryview(bytes(value)) if header.attributes & CODEC_BITS else value
     raise compacted_away(offset)
 

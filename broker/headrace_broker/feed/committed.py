@@ -1,4 +1,7 @@
-"""Finding the committed records in a range, past markers, aborts and what was compacted."""
+"""Finds the committed records in a range of offsets.
+
+Transaction markers, aborted records and offsets that compaction has removed are skipped.
+"""
 
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
@@ -16,12 +19,17 @@ from headrace_broker.tiers.threads import Offload
 
 
 class FirstRecord(NamedTuple):
+    """The first committed record in a range."""
+
     offset: int
     record_bytes: int
+    """The mean uncompressed size of the records in its batch."""
 
 
 async def committed_tables(partition: Partition, start_offset: int, end_offset: int) -> TableIndex:
-    # Before the await: compaction forgets an abort once it has dropped that transaction's tables.
+    """Return the index entries of the table records in a range, without aborted ones."""
+    # List the aborted transactions before the await: compaction forgets one once it has dropped
+    # that transaction's tables.
     aborted = partition.aborted(start_offset, end_offset)
     tables = await partition.tables(start_offset, end_offset)
     if not aborted:
@@ -33,6 +41,7 @@ async def committed_tables(partition: Partition, start_offset: int, end_offset: 
 async def committed_offsets(
     topic: Topic, within: BlockRange, offload: Offload
 ) -> AsyncIterator[Sequence[int]]:
+    """Yield the offsets of the committed records in a range, one batch at a time."""
     async for batches in _committed(topic, within, MIB):
         for offsets in await offload(partial(_offsets_of, batches, within)):
             yield offsets

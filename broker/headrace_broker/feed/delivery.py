@@ -1,4 +1,14 @@
-"""Gathering the blocks that a trainer asked for: by lease where it can, and by copy otherwise."""
+"""Builds the response to a trainer's `ReadRequest`.
+
+A trainer on this host is given a *lease* on a table where possible: a read-only file descriptor of
+the hot block that holds it, with a shared `flock` that stops the pool from reusing the block. A
+leased table is whole. Any other table is copied into the response, after the query's columns and
+filters have been applied. With `decode`, the response holds Kafka batches for the trainer to
+decode.
+
+A response may hold only the first few of the requested blocks, and the trainer then asks for the
+rest.
+"""
 
 import asyncio
 import os
@@ -26,12 +36,13 @@ MAX_ANSWER_BYTES = 8 * MIB
 
 
 class Delivery:
-    """An answer in the making. Its descriptors are open until `close`."""
+    """One read response: call `gather`, send `parts` and `files`, and then `close`."""
 
     def __init__(self, spans: SnapshotRanges, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
         self._spans = spans
         self.files: list[int] = []
+        """The descriptors of the leased hot blocks, which are open until `close`."""
         self._file_numbers: dict[tuple[object, int], int] = {}
         self._blocks: list[BlockLocation | memoryview] = []
         self._refusal: ApiError | None = None
@@ -42,6 +53,7 @@ class Delivery:
             os.close(self.files.pop())
 
     def parts(self) -> list[bytes | memoryview]:
+        """Return the framed `ReadResponse`, followed by the copied blocks and their padding."""
         if refusal := self._refusal:
             return [feed.framed(ReadResponse([], str(refusal), http_status(refusal)))]
         places = [
@@ -53,6 +65,7 @@ class Delivery:
         return [feed.framed(ReadResponse(places, disk_s=self._disk_s)), *inline]
 
     async def gather(self, node: Node, caller: Caller, read: ReadRequest, *, lease: bool) -> None:
+        """Read the requested blocks. An `ApiError` is not raised, but becomes the response."""
         try:
             async with _turns_for(node, caller, read, self._sandbox):
                 await self._fill(node, caller, read, lease)
@@ -66,7 +79,9 @@ class Delivery:
             check_shape(topic, read.snapshot)
             for index in {each.partition for each in read.ranges[: feed.MAX_RANGES]}:
                 self._spans.check_mark(topic, index, read.snapshot)
-                if read.query.decode:  # A table is named by its offset, and so cannot be another.
+                # A table block is a single offset, so compaction can remove it but cannot change
+                # it. A run of records can change.
+                if read.query.decode:
                     await self._spans.check_seal(topic, index, read.snapshot)
         max_bytes = node.quotas.answer_bytes(MAX_ANSWER_BYTES)
         copied = await self._gather(topic, caller, read, lease and not read.query.decode, max_bytes)
@@ -88,20 +103,21 @@ class Delivery:
     async def _gather(
         self, topic: Topic, caller: Caller, read: ReadRequest, lease: bool, max_bytes: int
     ) -> dict[int, memoryview]:
-        """Return the batches that were copied, by their place in the answer."""
+        """Lease or copy blocks up to the limits. Return the copies, by index in the response."""
         copied, read_bytes = {}, 0
         for number, block in enumerate(read.ranges[: feed.MAX_RANGES]):
             if read_bytes >= max_bytes or len(self.files) == feed.MAX_FILES:
                 break
             try:
                 batches = await read_block(topic, block, promote=lease)
-                caller.require_by_id(Op.READ, topic.name)  # It may have lost the right meanwhile.
+                # Check again: the ACLs may have changed during the read.
+                caller.require_by_id(Op.READ, topic.name)
                 if read.snapshot:
                     self._spans.check_mark(topic, block.partition, read.snapshot)
             except ApiError:
                 if not number:
                     raise
-                break  # The good blocks go first, and the next read fails.
+                break  # Send the blocks read so far. The trainer's next request gets the error.
             read_bytes += len(batches.data)
             topic.partitions[block.partition].traffic.fed.note(
                 block.start_offset, len(batches.data)
@@ -115,6 +131,7 @@ class Delivery:
         return copied
 
     def _lease(self, batches: Batches, offset: int) -> BlockLocation | None:
+        """Lease the hot block that holds a table. Return None if the table must be copied."""
         if batches.source is None or (header := read_header(batches.data)).attributes & CODEC_BITS:
             return None
         records = list_records(batches.data[HEADER_BYTES : header.size_bytes])
@@ -138,18 +155,22 @@ class Delivery:
 def _turns_for(
     node: Node, caller: Caller, read: ReadRequest, sandbox: Sandbox
 ) -> asyncio.Semaphore:
-    """Whoever needs object storage waits apart, and meanwhile its blocks are on their way."""
+    """Return the semaphore that limits reads of this kind, and prefetch from object storage.
+
+    Reads from object storage and filtered reads have their own semaphores, so that they cannot hold
+    up the fast ones.
+    """
     if tier := node.storage.objects:
         topic = node.topics.with_id(read.topic_id)
         caller.require_by_id(Op.READ, topic.name)
         wanted = [each for each in read.ranges if 0 <= each.partition < len(topic.partitions)]
-        are_far = [
+        are_remote = [
             topic.partitions[each.partition]
             .segment_at(each.start_offset)
             .send_for(each.start_offset)
             for each in wanted[: feed.MAX_RANGES]
         ]
-        if any(are_far):
+        if any(are_remote):
             return tier.turns
     return sandbox.turns if read.query.filters else node.quotas.turns
 
@@ -165,12 +186,15 @@ def _filter(
 def _extract(
     batches: Sequence[tuple[BlockRange, memoryview]], query: feed.Query, max_bytes: int
 ) -> list[memoryview]:
-    """Return the first of the tables: all, unless they prove far larger than they were stored."""
+    """Return each block's table, with the query applied, stopping once `max_bytes` is reached.
+
+    The limit is checked again here, since a table may be far larger than it was when compressed.
+    """
     tables, size_bytes = [], 0
     for block, data in batches:
         table = value_at(data, block.start_offset)
         if query.columns is not None or query.filters:
-            # Here, so that a broker that never cuts a table never pays for pyarrow.
+            # Imported late, so that a broker that never projects or filters never loads pyarrow.
             from headrace_broker.feed.projection import cut
 
             table = cut(table, block, query)

@@ -1,8 +1,14 @@
-"""Chains of snapshots, for streams that follow a topic.
+"""The follow log: the sequence of snapshots that a stream with `follow=True` reads.
 
-Each link is recorded by whoever asks for it first, so every rank, and every resumed run, trains on
-the same links. A link holds no data: the stream that reads it does. Links are in the metadata
-store, where no broker mirrors them, and `increments.py` bounds their size.
+Each entry is an *increment*, which gives the end offsets of the next snapshot. A `FollowRequest`
+names the log (`chain`) and the increment (`number`). The first request for an increment creates it,
+so every rank, and every resumed run, trains on the same sequence.
+
+Invariants:
+- An increment is written once, by a commit that requires its key to be absent.
+- An increment does not keep its records from retention. The hold of the stream that reads it does.
+- Increments are read straight from the metadata store, and are in no broker's metadata cache.
+  `increments.py` describes their format and bounds their size.
 """
 
 import asyncio
@@ -22,12 +28,14 @@ from headrace_broker.node import Node
 
 _MAX_WAIT_MS = 10_000
 _POLL_S, _SHARED_STORE_POLL_S = 0.05, 0.2
-"""How often a waiting request looks for news. In a shared store, which all brokers wait for, that
-is also the least time between a chain's links."""
+"""How often a waiting request checks for new records. Every broker depends on a shared store, so
+there the interval is longer, and is also the least time between two increments of one log."""
 _SWEEP_MS = 60_000
 
 
 class FollowLog:
+    """This broker's access to the follow logs of all streams."""
+
     def __init__(self, node: Node, spans: SnapshotRanges) -> None:
         self._node = node
         self._cache = node.cluster.cache
@@ -36,7 +44,10 @@ class FollowLog:
         self._swept_ms = 0
 
     async def link(self, topic: Topic, wanted: FollowRequest) -> Increment | None:
-        """Return the link, or None if nothing arrived within the wait. Raises `Refused`."""
+        """Return an increment, creating it once the topic has new records. Raises `ApiError`.
+
+        If no record arrives within the wait, return None or, with `give_up`, an empty increment.
+        """
         deadline_ms, after = now_ms() + min(wanted.wait_ms, _MAX_WAIT_MS), wanted.after
         which, is_over = (wanted.chain, wanted.number, sum(after.ends)), False
         while (value := await self._get(topic, *which)) is None:
@@ -58,7 +69,7 @@ class FollowLog:
         return found.value if (found := await self._store.get(key)) else None
 
     async def _make(self, topic: Topic, wanted: FollowRequest, link: Increment) -> None:
-        """Store a link and its page's new entry, unless another request stores that link first."""
+        """Store an increment and update its page's entry, unless another request does so first."""
         if seen := wanted.seen:
             last_seen = await self._get(topic, wanted.chain, seen.number, seen.base)
             expired_before_ms = now_ms() - self._node.settings.snapshot_expiry
@@ -83,7 +94,7 @@ class FollowLog:
         )
 
     async def expire(self, *, before_ms: int) -> None:
-        """Drop the links that are older than this, and the oldest of any over the limit."""
+        """On the controller, delete expired pages of increments, and any over the size limit."""
         is_due = self._swept_ms < max(before_ms, now_ms() - _SWEEP_MS)
         if not is_due or self._cache.controller_id != self._node.id:
             return

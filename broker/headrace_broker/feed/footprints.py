@@ -1,4 +1,7 @@
-"""How many bytes a hold keeps, and how many of those retention would otherwise have deleted."""
+"""Measures how many bytes a hold keeps, and how many of them are past retention.
+
+A segment is *expired* if retention would have deleted it but for holds and named snapshots.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -15,13 +18,13 @@ from headrace_broker.metadata.topics import Topic
 
 
 class Footprint(msgspec.Struct, array_like=True):
-    """A partition's oldest segments."""
+    """The end offsets and cumulative sizes of a partition's segments, oldest first."""
 
     retained_offset: int
     """Where the partition would start if nothing were held."""
     end_offsets: list[int]
     positions: list[int]
-    """The bytes before each segment, and then the bytes of all."""
+    """The total size in bytes before each segment, followed by the total of all segments."""
 
     @classmethod
     def of(cls, partition: Partition, *, whole: bool = False, local: bool = False) -> "Footprint":
@@ -40,11 +43,12 @@ class Footprint(msgspec.Struct, array_like=True):
         return self.positions[bisect_right(self.end_offsets, offset)]
 
     def expired_bytes(self, start_offset: int) -> int:
+        """Return the size of the expired segments that a hold from `start_offset` keeps."""
         return max(self.position(self.retained_offset) - self.position(start_offset), 0)
 
 
 def retained_offset(partition: Partition) -> int:
-    """Return where retention alone would have a partition start, whatever is held."""
+    """Return the log start offset that retention would give a partition if nothing were held."""
     count = retention.deletable(
         partition.segments,
         partition.config,
@@ -56,6 +60,7 @@ def retained_offset(partition: Partition) -> int:
 
 
 def held_bytes(footprints: Sequence[Footprint], starts: Sequence[int]) -> int:
+    """Return the size of the measured segments that a hold from `starts` keeps."""
     pairs = zip(footprints, starts, strict=False)
     return sum(each.positions[-1] - each.position(start) for each, start in pairs)
 
@@ -68,12 +73,14 @@ _MEASURE = LeaderRpc[bool, Footprint]("measure-partitions", bool, Footprint, tim
 
 
 class Footprints:
+    """Collects a topic's footprints from the leaders of its partitions."""
+
     def __init__(self, leaders: LeaderRouter) -> None:
         self._leaders = leaders
         leaders.register_handler(_MEASURE, self._measure)
 
     async def of(self, topic: Topic, *, whole: bool = False) -> list[Footprint]:
-        """Ask each partition's leader. Raises `Refused`."""
+        """Return each partition's footprint. Raises `ApiError`."""
         return await self._leaders.ask(_MEASURE, parts_of(topic), whole)
 
     async def _measure(self, led: LedPartitions, whole: bool) -> list[Footprint]:

@@ -1,6 +1,12 @@
-"""The holds and named snapshots in the metadata store, which every broker applies to its logs.
+"""Keeps holds and named snapshots in the metadata store, and applies them to the local logs.
 
-A stream renews its hold by putting it again. Each broker times renewals by its own clock.
+Every broker mirrors these records and sets each partition's `held_offset` from them, so they bind
+every replica. A stream renews its hold by writing it again.
+
+Invariants:
+- A change to a record is applied to existing partitions as soon as the metadata cache has it, with
+  no await in between. `run` applies it to partitions that are created later.
+- Each broker times renewals by its own clock, so brokers' clocks need not agree.
 """
 
 import asyncio
@@ -20,12 +26,13 @@ from headrace_broker.metadata.topics import TopicCatalog
 HoldKey = tuple[UUID, str]
 """A topic's id, and a snapshot's name or a stream's token."""
 NameEdit = Callable[[NamedSnapshot | None], NamedSnapshot | None]
+"""Maps a named snapshot's current record to its new one. None means that there is no record."""
 
 _NAME, _HOLD = "snapshot", "hold"
 
 
 class HoldTable:
-    """The methods that change the store raise `ApiError`."""
+    """The cluster's holds and named snapshots. Methods that change them raise `ApiError`."""
 
     def __init__(self, cluster: Cluster, topics: TopicCatalog) -> None:
         self.named: dict[HoldKey, NamedSnapshot] = {}
@@ -42,7 +49,7 @@ class HoldTable:
 
     @property
     def has_store(self) -> bool:
-        """False while the store is known to be out of reach. Open streams go on without it."""
+        """False while the metadata store is known to be unreachable. Open streams keep reading."""
         return not self._cluster.lease.has_lapsed
 
     async def refresh(self) -> None:
@@ -52,7 +59,7 @@ class HoldTable:
                 await self._cache.catch_up()
 
     async def put_hold(self, key: HoldKey, hold: StreamHold | None) -> None:
-        """Put a hold, which also renews it, or with None remove it."""
+        """Store a hold, which also renews it. None deletes the hold."""
         cache, value = self._cache, None if hold is None else msgspec.json.encode(hold)
         change = cache.topic_records.change((key[0], _HOLD, key[1]), value)
         while not await cache.commit(cache.while_topic_exists(key[0]), [change]):
@@ -60,21 +67,23 @@ class HoldTable:
 
     async def expire_hold(self, key: HoldKey) -> None:
         """Remove a hold, unless it is renewed first."""
-        notes, note = self._cache.topic_records, (key[0], _HOLD, key[1])
-        await self._cache.commit(notes.as_seen(note), [notes.change(note, None)])
+        records, record_key = self._cache.topic_records, (key[0], _HOLD, key[1])
+        await self._cache.commit(records.as_seen(record_key), [records.change(record_key, None)])
 
     async def edit_name(self, key: HoldKey, edit: NameEdit) -> None:
-        """Store what `edit` makes of a name's record. `edit` may be called more than once."""
-        cache, note = self._cache, (key[0], _NAME, key[1])
+        """Update a named snapshot by compare-and-swap. `edit` is called again after a conflict."""
+        cache, record_key = self._cache, (key[0], _NAME, key[1])
         while (new := edit(self.named.get(key))) != self.named.get(key):
-            change = cache.topic_records.change(note, msgspec.json.encode(new) if new else None)
+            change = cache.topic_records.change(
+                record_key, msgspec.json.encode(new) if new else None
+            )
             if await cache.commit(
-                cache.while_topic_exists(key[0]) | cache.topic_records.as_seen(note), [change]
+                cache.while_topic_exists(key[0]) | cache.topic_records.as_seen(record_key), [change]
             ):
                 return
 
     async def run(self) -> None:
-        """Apply holds once more, since a record may come before its topic's partitions exist."""
+        """Apply holds to new partitions, since a hold may arrive before its partitions exist."""
         while True:
             await self._has_work.wait()
             await self._cluster.is_settled.wait()
@@ -82,10 +91,10 @@ class HoldTable:
             while self._unapplied:
                 self._apply(self._unapplied.pop())
 
-    def _mirror(self, notes: Iterable[tuple[UUID, str, str]]) -> None:
+    def _mirror(self, records: Iterable[tuple[UUID, str, str]]) -> None:
         changed = set()
-        for note in notes:
-            (topic_id, kind, name), value = note, self._cache.topic_records.get(note)
+        for record_key in records:
+            (topic_id, kind, name), value = record_key, self._cache.topic_records.get(record_key)
             key = (topic_id, name)
             if kind == _HOLD:
                 old = self.holds.pop(key, None)
@@ -113,7 +122,7 @@ class HoldTable:
         self._has_work.set()
 
     def _apply(self, topic_id: UUID) -> None:
-        """Give each of a topic's partitions the least offset that anything holds it from."""
+        """Set each partition's `held_offset` to the lowest offset that is held in it."""
         try:
             partitions = self._topics.with_id(topic_id).partitions
         except ApiError:

@@ -1,10 +1,14 @@
-"""How the links of following streams are stored, and what bounds them.
+"""The stored format of the follow log's increments, and the limits on their size.
 
-A link is stored as JSON while that is short. Otherwise it is packed: each end as its distance from
-the previous link's, compressed, so that an idle partition costs next to nothing.
+An increment is stored as JSON if that is short. Otherwise each end offset is stored as its distance
+from the previous increment's, in compressed msgpack, so that an idle partition costs almost
+nothing.
 
-Links come in pages, which are dropped whole: at `snapshot_expiry`, or oldest first once all pages
-take `MAX_BYTES`. A chain whose links are large even when packed makes fewer of them.
+Consecutive increments form a *page*, and pages are deleted whole: after `snapshot_expiry`, or
+oldest first once all pages together exceed `MAX_BYTES`. A follow log whose increments are large
+even when compressed is throttled, so that it has fewer of them.
+
+The store's keys call an increment a "link".
 """
 
 import zlib
@@ -24,64 +28,71 @@ from headrace_broker.metadata.folder_metadata import FolderMetadata, KeyedRecord
 from headrace_broker.metadata.portable import LINK_PAGES_KIND, LINKS_KIND
 
 MAX_BYTES = 32 * MIB
-"""Of all links, of all topics."""
+"""The limit on all increments together, over all topics."""
 _INCREMENTS_PER_PAGE = 256
 _RECORD_BYTES = 200
 """About what a store spends on a record's key and its indexes."""
 _MAX_JSON_BYTES = 256
 _BYTES_PER_S = 4 * KIB
-"""Of one chain's links."""
+"""The rate at which one follow log may grow."""
 _MAX_PAUSE_S = 5.0
 _UNPAGED_KIND = "link"
 
 
 class IncrementPage(msgspec.Struct, array_like=True):
+    """A page's age and size, stored apart so that expiry need not read the increments."""
+
     made_ms: int = 0
-    """When the newest link was made."""
+    """When the page's newest increment was created."""
     size_bytes: int = _RECORD_BYTES
 
-    def plus(self, link: Increment, value: bytes) -> "IncrementPage":
-        return IncrementPage(link.made_ms, self.size_bytes + len(value) + _RECORD_BYTES)
+    def plus(self, increment: Increment, value: bytes) -> "IncrementPage":
+        return IncrementPage(increment.made_ms, self.size_bytes + len(value) + _RECORD_BYTES)
 
-    def pause_s(self, link: Increment, value: bytes) -> float:
-        """Return how long to wait before a link is added, to keep its chain within the rate."""
-        elapsed_s = max(link.made_ms - self.made_ms, 0) / 1000
+    def pause_s(self, increment: Increment, value: bytes) -> float:
+        """Return how long to delay an increment to keep its follow log within `_BYTES_PER_S`."""
+        elapsed_s = max(increment.made_ms - self.made_ms, 0) / 1000
         return max(min(len(value) / _BYTES_PER_S, _MAX_PAUSE_S) - elapsed_s, 0)
 
 
 class _Packed(msgspec.Struct, array_like=True):
+    """An increment, encoded relative to its start offsets."""
+
     made_ms: int
     base_checksum: int
+    """The CRC-32 of the start offsets, to detect a reader that starts elsewhere."""
     gains: list[int]
+    """Each partition's end offset minus its start offset."""
     mark_leads: list[int]
-    """How far each mark lies beyond its partition's end."""
+    """How far each `EpochEndOffset` lies beyond its partition's end offset."""
     leader_epochs: list[int]
 
 
 def place(chain: str, number: int, base: int) -> tuple[str, str]:
-    """Return a link's page, and its key in that page.
+    """Return the key prefix of an increment's page, and the increment's key within that page.
 
-    `base` is the sum of the link's start offsets, in case a name is dropped and made again.
+    `base` is the sum of the increment's start offsets. Having it in the key keeps apart the logs of
+    a snapshot name that was dropped and created again.
     """
     page = f"links/{sha256(chain.encode()).hexdigest()[:32]}/{number // _INCREMENTS_PER_PAGE}/"
     return page, f"{number}:{base}"
 
 
-def encode(link: Increment, after: tuple[int, ...]) -> bytes:
-    if len(plain := msgspec.json.encode(link)) <= _MAX_JSON_BYTES:
+def encode(increment: Increment, after: tuple[int, ...]) -> bytes:
+    if len(plain := msgspec.json.encode(increment)) <= _MAX_JSON_BYTES:
         return plain
     packed = _Packed(
-        link.made_ms,
+        increment.made_ms,
         _checksum(after),
-        [end - start for end, start in zip_longest(link.ends, after, fillvalue=0)],
-        [mark.end_offset - end for mark, end in zip(link.marks, link.ends, strict=False)],
-        [mark.leader_epoch for mark in link.marks],
+        [end - start for end, start in zip_longest(increment.ends, after, fillvalue=0)],
+        [mark.end_offset - end for mark, end in zip(increment.marks, increment.ends, strict=False)],
+        [mark.leader_epoch for mark in increment.marks],
     )
     return zlib.compress(msgspec.msgpack.encode(packed))
 
 
 def decode(value: bytes, after: tuple[int, ...]) -> Increment:
-    """Raises `SnapshotGone` if the link does not start where the stream is."""
+    """Decode an increment. Raises `SnapshotGone` if a packed one does not start at `after`."""
     if isinstance(stored := _read(value), Increment):
         return stored
     if stored.base_checksum != _checksum(after):
@@ -94,9 +105,10 @@ def decode(value: bytes, after: tuple[int, ...]) -> Increment:
 
 
 def check_unbroken(seen: SeenIncrement, last_seen: bytes | None, *, expired_before_ms: int) -> None:
-    """Raise `SnapshotGone` unless the store still has the last link that a stream was given.
+    """Raise `SnapshotGone` if the store has lost the last increment that a stream was given.
 
-    If the store has lost links, a new one could differ from what other ranks have trained on.
+    After such a loss, a new increment could differ from the one that other ranks have trained on.
+    An increment that has merely expired does not count as lost.
     """
     if last_seen is None:
         is_unbroken = seen.made_ms < expired_before_ms  # The topic has long been idle.
@@ -107,7 +119,10 @@ def check_unbroken(seen: SeenIncrement, last_seen: bytes | None, *, expired_befo
 
 
 def surplus(pages: Mapping[str, IncrementPage], *, before_ms: int) -> list[str]:
-    """Return the pages to drop. Over the limit, each chain's newest page is the last to go."""
+    """Return the keys of the pages to delete: expired ones, then the oldest over `MAX_BYTES`.
+
+    When over the limit, the newest page of each follow log is deleted last.
+    """
     newest_first = sorted(pages, key=lambda key: -pages[key].made_ms)
     newest = set({key.rsplit("/", 2)[0]: key for key in reversed(newest_first)}.values())
     room_bytes, found = MAX_BYTES, []
@@ -120,7 +135,10 @@ def surplus(pages: Mapping[str, IncrementPage], *, before_ms: int) -> list[str]:
 
 
 def page_unpaged(metadata: FolderMetadata) -> None:
-    """Put a single broker's links of the first release in pages, for its cluster to be given."""
+    """Convert the increments in a first-release data folder, which had no pages, to pages.
+
+    This runs before the folder's metadata is imported into the metadata store.
+    """
     pages: dict[tuple[UUID, str], IncrementPage] = defaultdict(IncrementPage)
     paged = []
     for topic_id, old_key, value in reversed(
@@ -129,8 +147,8 @@ def page_unpaged(metadata: FolderMetadata) -> None:
         number, base, chain = old_key.split(":", 2)
         page, key = place(chain, int(number), int(base))
         paged.append(KeyedRecord(topic_id, page + key, value))
-        link = msgspec.json.decode(value, type=Increment)
-        pages[topic_id, page] = pages[topic_id, page].plus(link, value)
+        increment = msgspec.json.decode(value, type=Increment)
+        pages[topic_id, page] = pages[topic_id, page].plus(increment, value)
     entries = (KeyedRecord(*key, msgspec.json.encode(page)) for key, page in pages.items())
     with metadata.transaction():
         metadata.add_topic_records(LINKS_KIND, paged)

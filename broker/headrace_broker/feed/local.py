@@ -1,7 +1,8 @@
-"""The feed's Unix socket, over which trainers on this host are given hot blocks themselves.
+"""The feed's Unix socket, over which trainers on this host lease hot blocks without a copy.
 
-By default it lies in the run's hot folder, which only the broker's own user can enter. A message is
-an 8-byte length and a padded body: first a `LocalDoor` with a ticket from HTTP, then `Read`s, each
+By default the socket is in this run's hot-tier folder, which only the broker's own user can enter.
+Each message is an 8-byte length and a padded msgpack body. A trainer first sends a `LocalSocket`,
+with a ticket that it got over HTTP and that identifies its user. It then sends `ReadRequest`s, each
 of which is answered before the next is read.
 """
 
@@ -36,7 +37,7 @@ _CHUNK_BYTES = 256 * KIB
 
 @contextmanager
 def listen(path: Path) -> Iterator[socket.socket]:
-    """The path's folders decide who can connect."""
+    """Listen at `path`, replacing a stale socket. The parent folders' modes control access."""
     with socket.socket(socket.AF_UNIX) as listener:
         with feed.socket_address(path) as address:
             if path.is_socket() and _is_abandoned(address):
@@ -61,22 +62,27 @@ async def serve_local(service: Feed, listener: socket.socket) -> None:
     await service.node.quotas.accept(listener, partial(_serve, service))
 
 
-def _is_meant(node: Node, http_app: feed.LocalSocket) -> bool:
-    """Brokers on different hosts may have their sockets at the same path."""
+def _is_meant(node: Node, greeting: feed.LocalSocket) -> bool:
+    """Say whether a trainer's greeting is addressed to this broker.
+
+    Brokers on different hosts may have their sockets at the same path.
+    """
     own = node.cluster.cache.live.get(node.id)
-    return http_app.run_id in (None, own and own.run_id)
+    return greeting.run_id in (None, own and own.run_id)
 
 
 async def _serve(service: Feed, connection: socket.socket, state: ConnectionState) -> None:
     node = service.node
     try:
         with connection, suppress(OSError, EOFError, *_MALFORMED):
-            http_app = await _next(connection, state, feed.LocalSocket, _MAX_GREETING_BYTES)
-            # Hanging up sends the trainer to HTTP, for a new ticket or for the reason.
-            caller = node.access.holder_of(http_app.ticket) if _is_meant(node, http_app) else None
+            greeting = await _next(connection, state, feed.LocalSocket, _MAX_GREETING_BYTES)
+            # If the ticket is refused, just close. The trainer then falls back to HTTP, where it
+            # gets a new ticket or an error message.
+            caller = node.access.holder_of(greeting.ticket) if _is_meant(node, greeting) else None
             if caller and state.welcome(is_super=caller.is_super):
-                state.is_busy = True  # The kernel tells of a peer that has gone, so none is idle.
-                if http_app.run_id:
+                # Exempt the connection from `max_idle`: the kernel reports a dead local peer.
+                state.is_busy = True
+                if greeting.run_id:
                     connection.send(b"\0")
                 while caller.is_current:
                     read = await _next(connection, state, feed.ReadRequest, feed.MAX_REQUEST_BYTES)
@@ -99,7 +105,7 @@ async def _answer(
     with closing(Delivery(service.spans, service.sandbox)) as delivery:
         await delivery.gather(service.node, caller, read, lease=True)
         head, *inline = delivery.parts()
-        # The trainer has read all that came before, so the socket has room.
+        # The trainer has read every earlier response, so the socket's buffer has room.
         sent = socket.send_fds(connection, [head], delivery.files)
     state.hold(BufferKind.UNSENT, sum(map(len, inline)))
     for part in filter(None, (head[sent:], *inline)):

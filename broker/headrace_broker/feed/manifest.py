@@ -1,8 +1,9 @@
-"""Manifests: a snapshot's blocks, and how many rows a query keeps of each.
+"""Builds manifests. A manifest lists a snapshot's blocks, and the rows a query keeps of each.
 
-Without a filter this comes from the indexes alone. With one, blocks that their statistics do not
-rule out are read and counted in the sandbox. Blocks never change, so a count is made once and then
-serves every rank and every snapshot that has the block.
+Each partition's leader lists its own blocks. For tables without a filter, that takes only the
+segment indexes and one read per distinct schema. With a filter, the blocks that column statistics
+do not rule out are read and counted in the sandbox. Blocks never change, so each count is cached,
+and serves every rank and every snapshot that has the block.
 """
 
 import asyncio
@@ -42,7 +43,7 @@ _BYTES_PER_JOB = 4 * MIB
 _MAX_SCHEMAS_BYTES = 64 * MIB
 
 _Counts = dict[BlockRange, tuple[int, int]]
-"""By block, the rows that it has and those that a query keeps."""
+"""For each block, its number of rows and the number that a query keeps."""
 
 
 class _Listing(msgspec.Struct, array_like=True):
@@ -50,7 +51,7 @@ class _Listing(msgspec.Struct, array_like=True):
 
     blocks: PartitionBlocks
     schemas: list[bytes]
-    """Those that no earlier partition of the same leader has."""
+    """The schemas that no earlier partition in the same leader's response has."""
     bad_records: int
 
 
@@ -59,6 +60,8 @@ _SCHEMAS = LeaderRpc[None, list[bytes]]("list-schemas", None, list[bytes], READI
 
 
 class Manifests:
+    """Builds manifests by asking the partitions' leaders, and answers for those led here."""
+
     def __init__(
         self, offload: Offload, leaders: LeaderRouter, spans: SnapshotRanges, sandbox: Sandbox
     ) -> None:
@@ -73,11 +76,11 @@ class Manifests:
         leaders.register_handler(_LIST, self._list)
         leaders.register_handler(_SCHEMAS, self._list_schemas)
 
-    async def make(self, topic: Topic, survey: ManifestRequest) -> Manifest:
-        """It is the same whichever replicas lead. Raises `ApiError`."""
-        check_shape(topic, survey.snapshot)
-        parts = parts_of(topic)[: len(survey.snapshot.ends)]
-        listings = await self._leaders.ask(_LIST, parts, survey)
+    async def make(self, topic: Topic, request: ManifestRequest) -> Manifest:
+        """Return a manifest, which is the same whichever replicas lead. Raises `ApiError`."""
+        check_shape(topic, request.snapshot)
+        parts = parts_of(topic)[: len(request.snapshot.ends)]
+        listings = await self._leaders.ask(_LIST, parts, request)
         return Manifest(
             _distinct(each.schemas for each in listings),
             [each.blocks for each in listings],
@@ -85,10 +88,11 @@ class Manifests:
         )
 
     async def schemas(self, topic: Topic) -> list[bytes]:
+        """Return the distinct schemas of a topic's committed tables, as Arrow messages."""
         return _distinct(await self._leaders.ask(_SCHEMAS, parts_of(topic), None))
 
-    async def _list(self, led: LedPartitions, survey: ManifestRequest) -> list[_Listing]:
-        snapshot, query, listings = survey.snapshot, survey.query, []
+    async def _list(self, led: LedPartitions, request: ManifestRequest) -> list[_Listing]:
+        snapshot, query, listings = request.snapshot, request.query, []
         for topic, partition in led:
             await self._spans.check(topic, partition, snapshot)
         schemas: dict[int, bytes] = {}
@@ -118,6 +122,7 @@ class Manifests:
     async def _read_schemas(
         self, topic: Topic, index: int, tables: TableIndex, schemas: dict[int, bytes]
     ) -> None:
+        """Add the missing schemas to `schemas`, by reading one table that has each."""
         for schema_id in dict.fromkeys(tables.schema_ids):
             if schema_id not in schemas:
                 offset = tables.offsets[tables.schema_ids.index(schema_id)]
@@ -137,12 +142,13 @@ class Manifests:
     async def _tables(
         self, topic: Topic, whole: BlockRange, query: Query, schemas: dict[int, bytes]
     ) -> tuple[PartitionBlocks, int]:
+        """List a range's table blocks, and count the records that are not tables."""
         index, start, end = whole.partition, whole.start_offset, whole.end_offset
         partition = topic.partitions[index]
         tables = await committed_tables(partition, start, end)
-        strays = 0
+        non_tables = 0
         if any(summary.plain_records for summary in partition.summaries(start, end)):
-            strays = await self._count_strays(topic, whole, tables.offsets, query)
+            non_tables = await self._count_non_tables(topic, whole, tables.offsets, query)
         await self._read_schemas(topic, index, tables, schemas)
         offsets, rows, sizes = tables.offsets, tables.rows, tables.sizes
         if query.filters:
@@ -154,12 +160,12 @@ class Manifests:
             ):
                 rows[place], sizes[place] = kept, sizes[place] * kept // max(had, 1)
         ends = array("q", [offset + 1 for offset in offsets])
-        return PartitionBlocks(*map(bytes, (offsets, ends, rows, sizes))), strays
+        return PartitionBlocks(*map(bytes, (offsets, ends, rows, sizes))), non_tables
 
-    async def _count_strays(
+    async def _count_non_tables(
         self, topic: Topic, whole: BlockRange, offsets: Sequence[int], query: Query
     ) -> int:
-        """Count the records between the tables. Unless they may be skipped, refuse the first."""
+        """Count the records that are not tables. Without `skip_bad`, raise at the first one."""
         count = 0
         for before, after in pairwise([whole.start_offset - 1, *offsets, whole.end_offset]):
             gap = BlockRange(whole.partition, before + 1, after)
@@ -177,13 +183,14 @@ class Manifests:
                     f"the record at partition {gap.partition}, offset {found.offset} of "
                     f"{topic.name!r} is not an Arrow table; {fix}",
                 )
-            async for strays in committed_offsets(topic, gap, self._offload):
-                count += len(strays)
+            async for non_tables in committed_offsets(topic, gap, self._offload):
+                count += len(non_tables)
         return count
 
     async def _runs(
         self, topic: Topic, whole: BlockRange, query: Query
     ) -> tuple[PartitionBlocks, int]:
+        """List the blocks of a range with one row per record, and count undecodable records."""
         runs, sizes, record_bytes = await self._block_planner.cut(topic, whole)
         counts = [(size, size) for size in sizes]
         if query.filters or query.skip_bad:
@@ -200,6 +207,7 @@ class Manifests:
     async def _count(
         self, topic: Topic, blocks: Sequence[BlockRange], query: Query
     ) -> list[tuple[int, int]]:
+        """Return each block's total and kept rows, from the cache or else from the sandbox."""
         rewrites = sum(partition.rewrites for partition in topic.partitions)
         query = msgspec.structs.replace(query, columns=None)
         key = (topic.id, rewrites, hashlib.sha256(msgspec.msgpack.encode(query)).digest())
@@ -236,6 +244,6 @@ def _count(job: list[tuple[BlockRange, bytes]], query: Query) -> list[tuple[int,
     from headrace_broker.feed import projection
 
     batches = [(block, memoryview(data)) for block, data in job]
-    # One at a time, since each may decompress to far more than the whole job.
+    # Extract the tables lazily, since each may decompress to far more than the whole job.
     tables = ((block, value_at(data, block.start_offset)) for block, data in batches)
     return projection.count(batches if query.decode else tables, query)

@@ -1,4 +1,7 @@
-"""The feed's work that needs pyarrow. It is imported on first use, in a thread or a sandbox."""
+"""Column projection and row filtering: the part of the feed that needs pyarrow.
+
+This module is imported on first use, in a worker thread or a sandbox process.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,6 +24,7 @@ _selection = lru_cache(maxsize=8)(Selection)
 
 @contextmanager
 def _refusing() -> Iterator[None]:
+    """Translate errors that a client's query or data causes into `ApiError`."""
     try:
         yield
     except InvalidArgument as error:
@@ -30,6 +34,7 @@ def _refusing() -> Iterator[None]:
 
 
 def cut(table: memoryview, block: BlockRange, query: Query) -> memoryview:
+    """Return a serialised table with only the query's columns and rows."""
     with _refusing():
         selection = _selection(query)
         rows = selection.cut(selection.decode(pa.py_buffer(table), block))
@@ -45,7 +50,7 @@ def count(blocks: Iterable[tuple[BlockRange, memoryview]], query: Query) -> list
 
 
 def candidates(tables: TableIndex, schemas: Mapping[int, bytes], query: Query) -> list[int]:
-    """Return the places of the tables that their statistics do not rule out."""
+    """Return the indexes in `tables` of the tables whose statistics may match the filters."""
     by_schema = defaultdict(list)
     for place, schema_id in enumerate(tables.schema_ids):
         by_schema[schema_id].append(place)

@@ -1,11 +1,12 @@
-"""Making room on a full disk before producers are refused.
+"""Frees space on a full disk before producers are refused.
 
-When the disk reaches `min_free_disk`, producers wait while this applies retention. If that frees
-too little, unpinned holds and names that keep expired data on this disk are evicted, the largest
-first and no more than are needed. Producers are refused only when none is left.
+When free space falls to `min_free_disk`, producers wait while the broker applies retention. If that
+frees too little, it evicts holds and unpinned named snapshots that keep data past retention on this
+disk, the largest first and no more than are needed. Producers are refused when nothing is left to
+evict, or after `_MAX_WAIT_S`.
 
-Other brokers are asked to take part. A replica deletes only what its leader has deleted, and shards
-share one disk, so the expired data may be another shard's.
+The other brokers are asked to apply retention too, for two reasons. A follower deletes only what
+its leader has deleted. And shards share one disk, so the expired data may be another shard's.
 """
 
 import asyncio
@@ -24,31 +25,37 @@ from headrace_broker.net.peer_rpc import PeerMethod
 from headrace_broker.node import Node
 
 _MAKE_ROOM = PeerMethod[int, float]("make-room", int, float)
-"""Given the store's revision, a broker applies retention. If its own disk is full too, it answers
-with the bytes that its next eviction would free, or infinity while an eviction is taking effect."""
+"""Asks a broker to catch up to a revision of the metadata store, and then apply retention.
+
+If its own disk is full too, the broker returns the bytes that its next eviction would free, or
+infinity while an eviction is taking effect. Otherwise it returns 0."""
 _POLL_S = 0.1
 _ASK_S = 2.0
 _LEADER_WAIT_S = 1.5
-"""How long a replica's expired segments, which nothing holds, may wait for its leader's word."""
+"""How long to wait, before evicting, for leaders to delete expired segments that nothing holds."""
 _MAX_WAIT_S = 10.0
 """How long producers wait for room before they are refused."""
 _RETRY_S = 2.0
 
 
 class _Victim(NamedTuple):
+    """A hold or named snapshot that could be evicted, with the expired bytes that it keeps."""
+
     expired_bytes: int
     key: HoldKey
     record: StreamHold | NamedSnapshot
 
 
 class Reclaimer:
+    """The background task that frees space whenever this broker's disk is full."""
+
     def __init__(self, node: Node, snapshots: Snapshots) -> None:
         self._node = node
         self._snapshots = snapshots
         self._migrator = node.storage.migrator
         self._evicted_at = -inf
         """When the last eviction was stored, or infinity while one is being stored."""
-        node.cluster.peers.register_handler(_MAKE_ROOM, self._help)
+        node.cluster.peers.register_handler(_MAKE_ROOM, self._handle_make_room)
 
     async def run(self) -> None:
         migrator, loop = self._migrator, asyncio.get_running_loop()
@@ -56,7 +63,7 @@ class Reclaimer:
             while True:
                 await migrator.is_disk_short.wait()
                 timer = loop.call_later(_MAX_WAIT_S, migrator.refuse_producers)
-                with suppress(ApiError):  # The store is out of reach, so no hold can be evicted.
+                with suppress(ApiError):  # Without the metadata store, no hold can be evicted.
                     await self._make_room()
                 timer.cancel()
                 migrator.refuse_producers()
@@ -66,15 +73,15 @@ class Reclaimer:
                 await asyncio.sleep(_POLL_S)
 
     async def _make_room(self) -> None:
-        """Return once the disk has room, or nothing more can give way."""
+        """Return once the disk has room, or nothing is left to evict."""
         began_at = -inf if self._migrator.backlog.is_full else monotonic()
         while True:
             others_bytes = await self._ask_the_others()
             await self._apply_retention()
             if not self._migrator.is_disk_short.is_set():
                 return
-            is_patient = monotonic() < max(began_at, self._evicted_at) + _LEADER_WAIT_S
-            if is_patient and self._awaits_a_leader():
+            may_wait = monotonic() < max(began_at, self._evicted_at) + _LEADER_WAIT_S
+            if may_wait and self._awaits_a_leader():
                 await asyncio.sleep(_POLL_S)
             elif (victims := await self._choose()) and victims[0].expired_bytes >= others_bytes:
                 await self._evict(victims)
@@ -93,13 +100,15 @@ class Reclaimer:
 
     async def _apply_retention(self) -> None:
         if self._migrator.may_be_short:
-            with suppress(ApiError):  # Until it is spilled, the journal and retention free nothing.
+            # Spill first: until then, neither the journal nor retention frees any space.
+            with suppress(ApiError):
                 await self._node.storage.spill_all()
-        with suppress(OSError):  # The regular pass meets the same error, and logs it.
+        with suppress(OSError):  # The periodic retention pass logs the same error.
             await self._node.logs.tidy(now_ms=now_ms())
         await self._migrator.measure()
 
     async def _ask_the_others(self) -> float:
+        """Send `_MAKE_ROOM` to the other live brokers, and return the largest reply."""
         cluster = self._node.cluster
 
         async def ask(node_id: int) -> float:
@@ -112,7 +121,7 @@ class Reclaimer:
         others = cluster.cache.live.keys() - {cluster.node_id}
         return max(await asyncio.gather(*map(ask, others)), default=0)
 
-    async def _help(self, revision: int) -> float:
+    async def _handle_make_room(self, revision: int) -> float:
         began_at = monotonic()
         await self._node.cluster.cache.reach(revision)
         await self._apply_retention()
@@ -125,7 +134,7 @@ class Reclaimer:
         return victims[0].expired_bytes if victims else 0
 
     def _awaits_a_leader(self) -> bool:
-        """Say whether a replica here has expired segments that nothing holds."""
+        """Say whether a follower replica here has expired segments that nothing holds."""
         for partition in self._node.logs.partitions:
             if not partition.is_leader and len(partition.segments) > 1:
                 footprint, held_offset = Footprint.of(partition, local=True), partition.held_offset
@@ -134,7 +143,7 @@ class Reclaimer:
         return False
 
     async def _choose(self) -> list[_Victim]:
-        """Return the holds that keep the most expired bytes on this disk, beyond what is pinned."""
+        """Return the holds and named snapshots that tie for the most expired bytes on this disk."""
         topics, work = self._node.topics, self._node.storage.threads.work
         victims: list[_Victim] = []
         for topic_id, records in self._snapshots.holding().items():
@@ -151,7 +160,7 @@ class Reclaimer:
 def _victims(
     footprints: list[Footprint], records: list[tuple[HoldKey, StreamHold | NamedSnapshot]]
 ) -> list[_Victim]:
-    """Count for each unpinned record of one topic the expired bytes that no pinned name keeps."""
+    """Return one topic's unpinned records, each with the expired bytes that no pinned one keeps."""
     unpinned = []
     for key, record in records:
         starts = held_from(record, len(footprints))

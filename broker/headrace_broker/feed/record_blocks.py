@@ -1,7 +1,8 @@
-"""Cutting a topic with one row per record into blocks: runs of equally many committed records.
+"""Divides a partition with one row per record into blocks: runs of equally many records.
 
-Where every offset is such a record, that is arithmetic. Where there are transactions or compaction
-the batches are read through once, and the runs come out the same if there prove to be no holes.
+If every offset is a committed record, the boundaries are computed without a scan. After
+transactions or compaction some offsets are not, so the batches are scanned once and the result is
+cached. Both methods give the same blocks for a range that has no gaps.
 """
 
 import asyncio
@@ -22,19 +23,24 @@ _REMEMBERED_RANGES = 4096
 
 
 class RecordBlocks(NamedTuple):
+    """The blocks of one partition's range, with the number of records in each."""
+
     ranges: list[BlockRange]
     records: list[int]
     record_bytes: int
-    """Going by the first batch."""
+    """The mean size of a record, estimated from the first batch."""
 
 
 class RecordBlockPlanner:
+    """Divides ranges of offsets into blocks, and caches the results that needed a scan."""
+
     def __init__(self, offload: Offload) -> None:
         self._offload = offload
         self._scanning = asyncio.Lock()
         self._scanned: OrderedDict[tuple[UUID, BlockRange, int], RecordBlocks] = OrderedDict()
 
     async def cut(self, topic: Topic, whole: BlockRange) -> RecordBlocks:
+        """Divide a range into blocks of about `_RUN_BYTES` and at most `_MAX_RUN_RECORDS`."""
         if (first := await first_record(topic, whole, self._offload)) is None:
             return RecordBlocks([], [], 0)
         index, start, end = whole.partition, whole.start_offset, whole.end_offset
@@ -43,7 +49,7 @@ class RecordBlockPlanner:
         if not any(summary.irregular for summary in partition.summaries(start, end)):
             return _runs(whole, range(start, end, step), step, end - start, first)
         key = (topic.id, whole, partition.rewrites)
-        async with self._scanning:  # Every rank asks at once.
+        async with self._scanning:  # Every rank asks at once, and one scan serves them all.
             if key not in self._scanned:
                 starts: list[int] = []
                 count = 0

@@ -8,9 +8,12 @@ from headrace_broker.node import Node
 
 
 def routes_of(node: Node, topic: Topic, caller: Caller) -> Routes | None:
-    """Raises `ApiError`."""
+    """Return the live brokers and each partition's leader. Raises `ApiError`.
+
+    A single broker returns None.
+    """
     if node.cluster.is_standalone:
-        return None  # The trainer keeps the address that it came by, which may be a proxy's.
+        return None  # The trainer keeps its current address, which may be a proxy's.
     if node.cluster.is_cut_off:
         raise ApiError(Code.LEADER_NOT_AVAILABLE, "this broker is cut off from its cluster")
     brokers = {

@@ -1,8 +1,8 @@
 """Child processes that apply clients' filters and decode their rows.
 
-A client chooses the types, the values and the bytes that pyarrow works on, and so whether pyarrow
-crashes, allocates terabytes or runs for hours. Here any of those ends one child process, and that
-client's request is refused with an error that streams do not retry.
+A client chooses the types, values and bytes that pyarrow works on, so it can make pyarrow crash,
+allocate terabytes or run for hours. In the sandbox, any of those ends only one child process, and
+the client's request fails with an error that streams do not retry.
 """
 
 import asyncio
@@ -38,15 +38,19 @@ _FIX = "use fewer or simpler filters, or smaller records"
 
 
 class Sandbox:
+    """A small pool of child processes that run picklable calls under memory and CPU limits."""
+
     def __init__(self) -> None:
         self.turns = asyncio.Semaphore(_WAITING_READS)
-        """For filtered reads, which would otherwise hold the turns of reads that need no worker."""
+        """Limits concurrent filtered reads. If they shared `ConnectionQuotas.turns`, they would
+        hold up reads that need no worker."""
         self._slots = asyncio.Semaphore(_WORKERS)
         self._idle: list[tuple[float, Worker]] = []
-        """Each with when it was last used. The last is reused first, so spare ones age."""
+        """Idle workers, each with its time of last use. The newest is reused first, so that surplus
+        workers time out."""
 
     async def __call__(self, work: Callable[[], T], /) -> T:
-        """Return what the work returns. Raises `ApiError`."""
+        """Run `work` in a child process, and return its result. Raises `ApiError`."""
         async with self._slots:
             worker = self._idle.pop()[1] if self._idle else _new_worker()
             try:
@@ -81,8 +85,9 @@ def _new_worker() -> Worker:
 
 
 def _within_limits(work: Callable[[], T]) -> T:
-    """Runs in the child."""
-    with suppress(ValueError, OSError):  # The broker's own limit is lower, or macOS has none.
+    """Set the memory and CPU limits, and run `work`. This is called in the child process."""
+    # Setting the limit fails if the inherited one is lower, and on macOS.
+    with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     signal.setitimer(signal.ITIMER_PROF, _MAX_CPU_S)  # SIGPROF ends the process.
     try:

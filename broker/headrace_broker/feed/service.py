@@ -1,4 +1,4 @@
-"""The feed's parts, and their upkeep."""
+"""Assembles the feed's components, and runs their background tasks."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -19,6 +19,8 @@ from headrace_broker.node import Node
 
 @dataclass(frozen=True)
 class Feed:
+    """The feed's components on one broker."""
+
     node: Node
     leaders: LeaderRouter
     spans: SnapshotRanges
@@ -30,7 +32,7 @@ class Feed:
 
     @classmethod
     def open(cls, node: Node) -> Self:
-        """Call this before retention first runs, since it puts the holds in place."""
+        """Build the feed. Call this before retention first runs, since it applies the holds."""
         leaders, sandbox = LeaderRouter(node.cluster, node.topics), Sandbox()
         spans = SnapshotRanges(node, leaders)
         manifests = Manifests(node.storage.threads.work, leaders, spans, sandbox)
@@ -38,6 +40,7 @@ class Feed:
         return cls(node, leaders, spans, sandbox, manifests, snapshots, FollowLog(node, spans))
 
     async def run(self, *, interval_s: float) -> None:
+        """Run the background tasks, and expire old records every `interval_s`, until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.snapshots.table.run())
             tasks.create_task(Reclaimer(self.node, self.snapshots).run())

@@ -1,11 +1,14 @@
-"""Opening snapshots, and keeping their holds and names. `holds.py` describes those records.
+"""Opens snapshots, and manages the holds and named snapshots that keep their data.
+
+`holds.py` describes those records, and `hold_table.py` stores them. Any broker can open a snapshot.
+Only the controller expires records and moves jobs' named snapshots forward.
 
 Invariants:
-- A new snapshot starts where retention alone would start the topic, so holds that overlap in time
-  never add up to keeping a record for ever.
-- A hold or a name is stored before its stream is answered, unless the store is failing.
-- The stored hold of a follower may lag behind it, and is never ahead. A move forward is stored once
-  it would free a segment, or else a few times in each `stream_hold_time`.
+- A new snapshot starts where retention alone would start the topic, so a series of overlapping
+  holds cannot keep a record for ever.
+- A hold or named snapshot is stored before its stream gets a response, unless the store is failing.
+- The stored hold of a following stream may lag behind the stream, but is never ahead of it. A move
+  forward is stored once it would free a segment, and otherwise a few times per `stream_hold_time`.
 """
 
 import logging
@@ -35,7 +38,7 @@ _GAVE_WAY = "gave way to producers, since a broker's disk was full and its data 
 
 
 class Snapshots:
-    """Any method may raise `ApiError`."""
+    """The operations on holds and named snapshots. Any method may raise `ApiError`."""
 
     def __init__(self, node: Node, footprints: Footprints, spans: SnapshotRanges) -> None:
         self.footprints = footprints
@@ -44,12 +47,12 @@ class Snapshots:
         self.table = table = HoldTable(node.cluster, node.topics)
         self._named, self._holds, self._renewed_ms = table.named, table.holds, table.renewed_ms
         self._renewable_since_ms = now_ms()
-        """Since when the store has been within reach, so that streams could renew their holds."""
+        """Since when the store has been reachable. An outage does not count against a hold."""
         self._name_moved_ms: dict[HoldKey, int] = {}
         self._lagging: set[UUID] = set()
-        """Topics in which a move has been put off since the last `tidy`."""
+        """Topics in which storing a move may have been deferred since the last `tidy`."""
         self._expired: dict[UUID, list[Footprint]] = {}
-        """What retention would delete of the topics that were lagging at the last `tidy`."""
+        """The expired segments of the topics that were in `_lagging` at the last `tidy`."""
 
     async def open(
         self,
@@ -61,7 +64,10 @@ class Snapshots:
         follows: bool = False,
         member: JobSlot | None = None,
     ) -> Snapshot:
-        """Hold a snapshot: the given one, the named one, or else the topic as it is."""
+        """Hold and return a snapshot: `given`, else the named one, else a new one of the topic.
+
+        `token` identifies the stream. Opening again with the same token renews or moves its hold.
+        """
         if given is None:
             if name is None:
                 return await self._take(topic, token, follows=follows)
@@ -76,10 +82,12 @@ class Snapshots:
             starts = holds.least([given.starts, member.resume_offsets])
             hold = replace(hold, starts=starts, job=name, slot=member.slot, slots=member.slots)
         await self._check_eviction(topic, key, given)
-        # A job that resumes opens its name's first rows before it loads its state.
+        # A resuming job opens its name's original snapshot before it loads its state, so that range
+        # may be gone without harm.
         if not (follows and self.has_moved(topic, name, given)):
             for partition in topic.partitions[: len(given.ends)]:
-                if partition.is_leader and not partition.followers:  # The manifest checks the rest.
+                # Other partitions are checked when the manifest is built.
+                if partition.is_leader and not partition.followers:
                     check_bounds(topic, partition, given)
         self._require_room(key, self._holds)
         if self.table.has_store and not self._can_stay(key, hold):
@@ -87,7 +95,7 @@ class Snapshots:
         return given
 
     async def _take(self, topic: Topic, token: str, *, follows: bool) -> Snapshot:
-        """Hold the topic as it is."""
+        """Take a new snapshot, and narrow the stream's hold to it."""
         snapshot = await self._take_under_hold(topic, token)
         if follows or any(snapshot.starts):
             hold = StreamHold(topic.id, snapshot.starts, (), follows)
@@ -97,7 +105,7 @@ class Snapshots:
     async def _take_named(
         self, topic: Topic, keep: Callable[[Snapshot], NameEdit], name: str
     ) -> None:
-        """Take the topic as it is, and edit a name with that before retention can pass it."""
+        """Take a new snapshot, and store it under a name before retention can delete any of it."""
         snapshot = await self._take_under_hold(topic, token := new_id().hex)
         try:
             await self.table.edit_name((topic.id, name), keep(snapshot))
@@ -105,7 +113,10 @@ class Snapshots:
             await self.release(topic.id, token)
 
     async def _take_under_hold(self, topic: Topic, token: str) -> Snapshot:
-        """The whole topic is held first, so that nothing can go while the leaders are asked."""
+        """Take a new snapshot, leaving a hold on the whole topic under `token`.
+
+        The hold is stored first, so that nothing is deleted while the leaders are being asked.
+        """
         cluster = self._node.cluster
         for partition in topic.partitions:
             cluster.leader_of((topic.id, partition.index))
@@ -118,17 +129,20 @@ class Snapshots:
             raise
 
     def has_moved(self, topic: Topic, name: str | None, snapshot: Snapshot) -> bool:
-        """Say whether this is a name's own snapshot, which its job has left behind."""
+        """Say whether `snapshot` is a name's original snapshot, which its job has moved past."""
         named = self._named.get((topic.id, name or ""))
         return named is not None and named.has_moved and named.snapshot == snapshot
 
     async def _try_to_store(self, key: HoldKey, hold: StreamHold | None) -> None:
-        """Reading goes on if the store fails: a renewal tries again, and a hold runs out."""
+        """Store or delete a hold, ignoring failure so that the stream can go on reading.
+
+        The next renewal retries a failed write, and a hold that was not deleted expires.
+        """
         with suppress(ApiError):
             await self.table.put_hold(key, hold)
 
     async def _check_eviction(self, topic: Topic, key: HoldKey, given: Snapshot) -> None:
-        """An evicted hold comes back only for a stream that has gone on to unexpired records."""
+        """Raise `SnapshotGone` if a stream's hold was evicted and it still needs expired data."""
         old = self._holds.get(key)
         if old is None or not old.evicted:
             return
@@ -142,7 +156,7 @@ class Snapshots:
             )
 
     def _can_stay(self, key: HoldKey, new: StreamHold) -> bool:
-        """Say whether a stored hold can stay as it is. A follower moves several times a second."""
+        """Say whether writing a hold can be skipped. A following stream moves it very often."""
         old = self._holds.get(key)
         if old is None or self._is_due(self._renewed_ms[key]):
             return False
@@ -155,7 +169,7 @@ class Snapshots:
         return now_ms() - recorded_ms >= self._node.settings.stream_hold_time / _RECORDINGS_PER_HOLD
 
     def _is_urgent(self, topic_id: UUID, old: Offsets, new: Offsets) -> bool:
-        """Say whether a follower's move must be stored now: it goes back, or it frees a segment."""
+        """Say whether a move must be stored at once, because it goes back or frees a segment."""
         self._lagging.add(topic_id)
         expired = self._expired.get(topic_id, ())
         old += (0,) * (len(new) - len(old))
@@ -176,9 +190,10 @@ class Snapshots:
     async def name(
         self, topic: Topic, name: str, held: Snapshot | None = None, *, follows: bool = False
     ) -> NamedSnapshot:
-        """Return a named snapshot, making it if this is the first that anyone has asked.
+        """Return a named snapshot, creating it if the name is new.
 
-        It is made of the topic as it is, or of `held`, which also brings an expired name back.
+        The new snapshot is `held` if that is given, and otherwise the topic's current contents. An
+        expired name is revived if `held` is the snapshot that it had.
         """
 
         def is_free(named: NamedSnapshot | None) -> bool:
@@ -205,7 +220,11 @@ class Snapshots:
         return _live(topic, name, self._named.get(key))
 
     async def _use(self, key: HoldKey, *, follows: bool) -> None:
-        """A use is recorded only now and then, so that opening seldom costs a write."""
+        """Record a use of a named snapshot, so that it does not expire.
+
+        The time is updated at most once per thousandth of `snapshot_expiry`, so that opening seldom
+        costs a write.
+        """
 
         def is_stale(used_ms: int) -> bool:
             return now_ms() - used_ms >= self._node.settings.snapshot_expiry // 1000
@@ -241,7 +260,7 @@ class Snapshots:
         return named
 
     async def evict(self, key: HoldKey, record: StreamHold | NamedSnapshot) -> None:
-        """End an unpinned hold or name early, and leave word of why."""
+        """End a hold or an unpinned named snapshot early, and mark its record as evicted."""
 
         def evicted(named: NamedSnapshot | None) -> NamedSnapshot | None:
             if named is None or named.pinned or named.expired:
@@ -256,6 +275,7 @@ class Snapshots:
         log.warning("%s on topic %s %s", what, self._node.topics.with_id(key[0]).name, _GAVE_WAY)
 
     async def everything(self) -> list[tuple[HoldKey, NamedSnapshot]]:
+        """Return the named snapshots of all topics, including expired ones."""
         await self.table.refresh()
         return sorted(self._named.items(), key=lambda item: item[0])
 
@@ -263,7 +283,7 @@ class Snapshots:
         return {name: named for (id, name), named in await self.everything() if id == topic.id}
 
     def holding(self) -> dict[UUID, list[tuple[HoldKey, StreamHold | NamedSnapshot]]]:
-        """Return, by topic, the names and then the holds that keep data."""
+        """Return, by topic, the named snapshots and then the holds that keep data."""
         found: dict[UUID, list[tuple[HoldKey, StreamHold | NamedSnapshot]]] = defaultdict(list)
         for key, named in self._named.items():
             if not named.expired:
@@ -277,7 +297,7 @@ class Snapshots:
         return self._renewed_ms.get(key, 0)
 
     async def tidy(self) -> None:
-        """Measure what followers' holds keep and, on the controller, end what has run out."""
+        """Measure what following streams hold back and, on the controller, expire old records."""
         lagging, self._lagging, expired = self._lagging, set(), {}
         for topic_id in lagging:
             with suppress(ApiError):
@@ -290,7 +310,7 @@ class Snapshots:
                 await self._move_and_expire()
 
     async def _move_and_expire(self) -> None:
-        """Move jobs' names, and end what has run out."""
+        """Move jobs' named snapshots forward, and expire unused holds and named snapshots."""
         jobs: dict[HoldKey, list[StreamHold]] = defaultdict(list)
         for key in sorted(self._holds, key=self._renewed_ms.__getitem__):
             if (hold := self._holds[key]).job is not None and not hold.evicted:
@@ -320,12 +340,14 @@ class Snapshots:
         ):
             return
         moved = replace(named, resume_offsets=new)
-        if named.evicted:  # The job has gone on without the data that its name lost.
+        # Revive the name: the job has continued without the data that was evicted.
+        if named.evicted:
             moved = replace(moved, expired=False, evicted=False, fixed_ms=0)
         await self.table.edit_name(key, partial(_if_still, named, moved))
         self._name_moved_ms[key] = now_ms()
 
     def _aged(self, named: NamedSnapshot | None) -> NamedSnapshot | None:
+        """Apply `snapshot_expiry` to a named snapshot. If nothing changes, return it as it is."""
         oldest_ms = now_ms() - self._node.settings.snapshot_expiry
         if named is None or named.pinned or named.expired:
             return named

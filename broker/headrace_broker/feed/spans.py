@@ -1,11 +1,13 @@
-"""A snapshot's span of each partition: taking it at the leader, and checking it at a later one.
+"""Takes a snapshot's offset range at each partition's leader, and validates it on later reads.
 
-Offsets alone do not name records, so a snapshot has two more things:
+After a failover the same offsets may hold different records, so a snapshot has two more fields:
 
-- A *mark* for each partition. Logs that have the same leader epoch at an offset agree on all before
-  it, so a mark outlasts any failover, and no loss of the records that it covers.
-- A *seal* for each partition that is compacted. Replicas compact at their own times, so the next
-  leader may have more records in the span, or fewer.
+- `marks` has an `EpochEndOffset` for each partition. Two logs with the same leader epoch at an
+  offset agree on everything before it, as in KIP-101. So the check passes after any failover that
+  kept the snapshot's records, and fails after one that lost any.
+- `seals` has a `CompactionChecksum` for each compacted partition, over the offsets of its committed
+  records. Replicas compact independently, so the next leader may have more records in the range, or
+  fewer.
 """
 
 import asyncio
@@ -35,6 +37,8 @@ _REMEMBERED_CHECKSUMS = 4096
 
 
 class _PartitionRange(msgspec.Struct, array_like=True):
+    """One partition's share of a snapshot, as its leader reports it."""
+
     start_offset: int
     end_offset: int
     mark: EpochEndOffset
@@ -46,7 +50,7 @@ _EXTEND = LeaderRpc[Snapshot, _PartitionRange]("extend-spans", Snapshot, _Partit
 
 
 def check_shape(topic: Topic, snapshot: Snapshot) -> None:
-    """Raise unless a snapshot could be this topic's."""
+    """Raise `ApiError` unless a snapshot's topic id and partition count fit this topic."""
     if snapshot.topic_id != topic.id:
         earlier = f"an earlier {topic.name!r} that has been deleted"
         raise SnapshotGone(f"the snapshot is of another topic, or of {earlier}")
@@ -61,6 +65,7 @@ def check_shape(topic: Topic, snapshot: Snapshot) -> None:
 
 
 def check_bounds(topic: Topic, each: Partition, snapshot: Snapshot) -> None:
+    """Raise `SnapshotGone` unless a partition's log covers the snapshot's range of offsets."""
     start, end = snapshot.starts[each.index], snapshot.ends[each.index]
     if start > end or end > each.last_stable_offset or start < min(end, each.log_start_offset):
         raise SnapshotGone(
@@ -71,6 +76,11 @@ def check_bounds(topic: Topic, each: Partition, snapshot: Snapshot) -> None:
 
 
 class SnapshotRanges:
+    """Takes snapshots by asking the partitions' leaders, and validates them against local logs.
+
+    A snapshot is returned only once all of its records are durable.
+    """
+
     def __init__(self, node: Node, leaders: LeaderRouter) -> None:
         self._cache = node.cluster.cache
         self._storage = node.storage
@@ -82,11 +92,15 @@ class SnapshotRanges:
         leaders.register_handler(_EXTEND, self._extend)
 
     async def take(self, topic: Topic, *, revision: int) -> Snapshot:
-        """Return a topic as it is, once its leaders have the store's `revision`."""
+        """Return a new snapshot of a topic.
+
+        Each leader first waits for `revision` of the metadata store, so that it has the caller's
+        hold.
+        """
         return _joined(topic, await self._leaders.ask(_TAKE, parts_of(topic), revision))
 
     async def after(self, topic: Topic, last: Snapshot) -> Snapshot:
-        """Return what a topic has gained since a snapshot."""
+        """Return a snapshot of the records that a topic has gained since `last`."""
         check_shape(topic, last)
         return _joined(topic, await self._leaders.ask(_EXTEND, parts_of(topic), last))
 
@@ -118,12 +132,16 @@ class SnapshotRanges:
         return spans
 
     async def check(self, topic: Topic, partition: Partition, snapshot: Snapshot) -> None:
-        """Raise `SnapshotGone` unless all of a span can be read here, or `ApiError` if it may be later."""
+        """Check that this broker can serve the snapshot's whole range of a partition.
+
+        Raises `SnapshotGone` if the records are lost, or another `ApiError` if a retry may succeed.
+        """
         self.check_mark(topic, partition.index, snapshot)
         check_bounds(topic, partition, snapshot)
         await self.check_seal(topic, partition.index, snapshot)
 
     def check_mark(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
+        """Check by leader epoch that a partition still has the log that the snapshot saw."""
         partition = topic.partition(index)
         if index >= len(snapshot.ends):
             raise ApiError(Code.INVALID_REQUEST, f"the snapshot has no partition {index}")
@@ -131,13 +149,14 @@ class SnapshotRanges:
             mark = snapshot.marks[index]
             found = partition.epoch_at(mark.end_offset - 1)
             is_same = found == mark.leader_epoch or -1 in (found, mark.leader_epoch)
-        else:  # A single broker of the first release took the snapshot.
+        else:  # Single brokers of the first release recorded no leader epochs in a snapshot.
             spec = self._cache.topics.get(topic.name)
             mark = EpochEndOffset(snapshot.ends[index], spec.first_epoch if spec else -1)
             is_same = partition.epoch_at(mark.end_offset - 1) <= mark.leader_epoch
         if not is_same or mark.end_offset > partition.end_offset:
             if partition.followers and partition.loss_epoch <= mark.leader_epoch:
-                raise partition.not_leader_error()  # Nothing was lost, so there must be a later leader.
+                # No election has lost records since, so this broker must be a stale leader.
+                raise partition.not_leader_error()
             raise SnapshotGone(
                 f"partition {index} of {topic.name!r} has lost records of this snapshot; see "
                 "`headrace cluster status`, and take a new snapshot"
@@ -147,6 +166,7 @@ class SnapshotRanges:
             raise ApiError(Code.LEADER_NOT_AVAILABLE, cause)
 
     async def check_seal(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
+        """Raise `SnapshotGone` if compaction has left other records than the snapshot had."""
         if not snapshot.marks:
             return
         start, end = snapshot.starts[index], snapshot.ends[index]
@@ -161,13 +181,13 @@ class SnapshotRanges:
             )
 
     async def _checksum(self, topic: Topic, within: BlockRange) -> int:
-        """Of the offsets of the committed records."""
+        """Return the CRC-32 of the offsets of a range's committed records."""
         partition = topic.partition(within.partition)
         start, end = within.start_offset, within.end_offset
         key = (topic.id, within, partition.rewrites)
         if key in self._checksums:
             return self._checksums[key]
-        async with self._scanning:  # Every rank asks at once.
+        async with self._scanning:  # Every rank asks at once, and one scan serves them all.
             if key not in self._checksums:
                 checksum = 0
                 if any(summary.plain_records for summary in partition.summaries(start, end)):
@@ -182,11 +202,14 @@ class SnapshotRanges:
 
 
 def _span_of(topic: Topic, index: int, start_offset: int) -> _PartitionRange:
+    """Return a partition's range from `start_offset` to its last stable offset."""
     partition = topic.partition(index)
     partition.require_caught_up()
     end_offset = marked = partition.last_stable_offset
     if any(summary.irregular for summary in partition.summaries(start_offset, end_offset)):
-        marked = partition.end_offset  # The markers that decided its transactions may lie beyond.
+        # The markers that decided the range's transactions may lie beyond its end, so the leader
+        # epoch check must cover them too.
+        marked = partition.end_offset
     return _PartitionRange(
         start_offset, end_offset, EpochEndOffset(marked, partition.epoch_at(marked - 1))
     )

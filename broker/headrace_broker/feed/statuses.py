@@ -1,4 +1,4 @@
-"""The HTTP status of each refusal. The feed's answers carry it on the local socket too."""
+"""Maps Kafka error codes to HTTP statuses, which the feed also uses on its Unix socket."""
 
 from headrace_broker.errors import ApiError, Code
 

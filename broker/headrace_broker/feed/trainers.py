@@ -1,4 +1,4 @@
-"""The trainers that have lately told this broker of themselves. It takes their word."""
+"""Recent progress reports from trainers, for monitoring. The broker does not verify them."""
 
 from uuid import UUID
 
@@ -11,6 +11,8 @@ _SILENCE_S = 5 * PROGRESS_EVERY_S
 
 
 class Trainer(msgspec.Struct, kw_only=True):
+    """One stream's latest progress, as the HTTP API shows it."""
+
     topic: str
     job: str
     host: str
@@ -22,24 +24,28 @@ class Trainer(msgspec.Struct, kw_only=True):
     step: int
     rows_per_s: float
     stall_share: float
-    """Of its time, how much its loop spent waiting for a batch."""
+    """The fraction of its time that the training loop spent waiting for a batch."""
 
 
 class Trainers:
-    def __init__(self) -> None:
-        self._heard: dict[UUID, tuple[float, Trainer]] = {}
+    """The latest report from each stream. When it is full, the oldest report is dropped."""
 
-    def hear(self, told: TrainerProgress, *, now: float) -> None:
-        self.forget(told.token)
-        if len(self._heard) >= _MAX_TRAINERS:
-            self.forget(next(iter(self._heard)))
-        elapsed_ms, facts = max(told.elapsed_ms, 1), msgspec.structs.asdict(told)
-        facts["rows_per_s"] = 1000 * told.rows / elapsed_ms
-        facts["stall_share"] = min(told.waited_ms / elapsed_ms, 1)
-        self._heard[told.token] = (now, msgspec.convert(facts, Trainer))
+    def __init__(self) -> None:
+        self._reports: dict[UUID, tuple[float, Trainer]] = {}
+
+    def hear(self, progress: TrainerProgress, *, now: float) -> None:
+        """Record a progress report, in place of the same stream's previous one."""
+        self.forget(progress.token)
+        if len(self._reports) >= _MAX_TRAINERS:
+            self.forget(next(iter(self._reports)))
+        elapsed_ms, fields = max(progress.elapsed_ms, 1), msgspec.structs.asdict(progress)
+        fields["rows_per_s"] = 1000 * progress.rows / elapsed_ms
+        fields["stall_share"] = min(progress.waited_ms / elapsed_ms, 1)
+        self._reports[progress.token] = (now, msgspec.convert(fields, Trainer))
 
     def forget(self, token: UUID) -> None:
-        self._heard.pop(token, None)
+        self._reports.pop(token, None)
 
     def current(self, *, now: float) -> list[Trainer]:
-        return [trainer for at, trainer in self._heard.values() if now - at < _SILENCE_S]
+        """Return the trainers that have reported within `_SILENCE_S`."""
+        return [trainer for at, trainer in self._reports.values() if now - at < _SILENCE_S]

@@ -1,4 +1,4 @@
-"""Gathering what each broker is doing now: its report, its recent rates and its trainers."""
+"""Collects every broker's current activity: its status, its recent metrics and its trainers."""
 
 import asyncio
 from contextlib import suppress
@@ -14,10 +14,12 @@ from headrace_broker.feed.service import Feed
 from headrace_broker.feed.trainers import Trainer
 from headrace_broker.net.peer_rpc import PeerMethod
 
-_PATIENCE_S = 1.0
+_TIMEOUT_S = 1.0
 
 
 class BrokerActivity(msgspec.Struct):
+    """One broker's reply to `gather`."""
+
     report: dict[str, Any]
     samples: list[MetricsSample] = msgspec.field(name="beats")
     trainers: list[Trainer]
@@ -33,7 +35,7 @@ async def gather(feed: Feed, history: MetricsHistory, seconds: int) -> dict[int,
 
     async def ask(id: int) -> None:
         with suppress(ApiError):
-            states[id] = await cluster.peers.call(id, _STATE, seconds, timeout_s=_PATIENCE_S)
+            states[id] = await cluster.peers.call(id, _STATE, seconds, timeout_s=_TIMEOUT_S)
 
     await asyncio.gather(*(ask(id) for id in list(cluster.cache.live) if id not in states))
     return states

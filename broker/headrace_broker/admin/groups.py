@@ -1,6 +1,7 @@
-"""What the routes ask of a group's coordinator, whichever broker that is.
+"""Consumer group operations for the HTTP routes, each forwarded to the group's coordinator.
 
-Rights are the routes' to check. Each function raises `ApiError`.
+A group's coordinator is the leader of its `__consumer_offsets` partition. The routes check ACLs,
+and these functions do not. Any of them may raise `ApiError`.
 """
 
 from collections.abc import Iterator
@@ -23,10 +24,12 @@ from headrace_broker.node import Node
 Q = TypeVar("Q")
 A = TypeVar("A")
 
-_MEMBER_FACTS = ("id", "instance_id", "client_id", "client_host")
+_MEMBER_FIELDS = ("id", "instance_id", "client_id", "client_host")
 
 
 class GroupPartition(msgspec.Struct, array_like=True):
+    """A partition, with a group's committed offset in it and the member that it is assigned to."""
+
     topic: str
     part: TopicIdPartition
     offset: int | None = None
@@ -34,6 +37,8 @@ class GroupPartition(msgspec.Struct, array_like=True):
 
 
 class GroupDescription(msgspec.Struct):
+    """A consumer group of either protocol, as its coordinator describes it."""
+
     name: str
     protocol: str
     state: str
@@ -41,7 +46,8 @@ class GroupDescription(msgspec.Struct):
     offsets: list[GroupPartition]
 
 
-_Aim = tuple[str | int | None, int | None]
+_ResetTarget = tuple[str | int | None, int | None]
+"""The target of an offset reset: "earliest", "latest" or an offset, or else a timestamp in ms."""
 _LIST = LeaderRpc[None, list[GroupDescription]]("list-groups", None, list[GroupDescription])
 _FIND = LeaderRpc[tuple[str, bool], GroupDescription | None](
     "find-group", tuple[str, bool], GroupDescription | None
@@ -54,7 +60,7 @@ _Commit = tuple[str, TopicIdPartition, int]
 _COMMITTED = LeaderRpc[list[TopicIdPartition], list[_Commit]](
     "list-commits", list[TopicIdPartition], list[_Commit]
 )
-_AIM = LeaderRpc[_Aim, int]("find-offsets", _Aim, int)
+_FIND_OFFSETS = LeaderRpc[_ResetTarget, int]("find-offsets", _ResetTarget, int)
 
 
 def no_group(name: str) -> ApiError:
@@ -68,14 +74,14 @@ async def all_groups(feed: Feed) -> list[GroupDescription]:
 
 
 async def committed(feed: Feed, parts: list[TopicIdPartition]) -> list[_Commit]:
-    """Return each group that has an offset in some of one topic's partitions, with that offset."""
+    """Return every (group, partition, committed offset) for some partitions of one topic."""
     topic = feed.node.topics.by_name.get(OFFSETS_TOPIC)
     found = await feed.leaders.ask(_COMMITTED, parts_of(topic), parts) if topic and parts else []
     return [each for some in found for each in some]
 
 
 def coordinated_here(node: Node) -> list[GroupDescription]:
-    return [_facts(node, name) for name in sorted(node.groups.coordinator.groups)]
+    return [_describe(node, name) for name in sorted(node.groups.coordinator.groups)]
 
 
 async def find(feed: Feed, name: str, *, must_be_empty: bool = False) -> GroupDescription | None:
@@ -93,13 +99,17 @@ async def delete(feed: Feed, name: str) -> None:
 async def resolve_reset_offsets(
     feed: Feed, places: list[GroupPartition], to: str | int | None, time_ms: int | None
 ) -> None:
-    """Give each place the offset that is meant."""
-    offsets = await feed.leaders.ask(_AIM, [each.part for each in places], (to, time_ms))
+    """Set the `offset` of each of `places` to the target of a reset, by asking its leader.
+
+    An explicit offset is clamped to the log. A time after the last record gives the high watermark.
+    """
+    offsets = await feed.leaders.ask(_FIND_OFFSETS, [each.part for each in places], (to, time_ms))
     for place, offset in zip(places, offsets, strict=True):
         place.offset = offset
 
 
 async def commit(feed: Feed, name: str, places: list[GroupPartition]) -> None:
+    """Commit offsets for a group, from outside the group."""
     await _ask(feed, name, _COMMIT, (name, places))
 
 
@@ -114,14 +124,14 @@ def register_handlers(node: Node, leaders: LeaderRouter) -> None:
     leaders.register_handler(_DELETE, partial(_delete, node))
     leaders.register_handler(_COMMIT, partial(_commit, node))
     leaders.register_handler(_COMMITTED, partial(_committed, node))
-    leaders.register_handler(_AIM, _aim)
+    leaders.register_handler(_FIND_OFFSETS, _find_offsets)
 
 
 async def _list(node: Node, led: LedPartitions, _: None) -> list[list[GroupDescription]]:
     node.groups.log.require_all()
     names = node.groups.coordinator.groups
     return [
-        [_facts(node, n) for n in names if node.groups.log.index_of(n) == each.index]
+        [_describe(node, n) for n in names if node.groups.log.index_of(n) == each.index]
         for _, each in led
     ]
 
@@ -149,7 +159,7 @@ async def _find(
         return [None]
     if must_be_empty:
         node.groups.coordinator.require_empty(name)
-    return [_facts(node, name)]
+    return [_describe(node, name)]
 
 
 async def _delete(node: Node, _: LedPartitions, name: str) -> list[None]:
@@ -169,7 +179,7 @@ async def _commit(
     return [None]
 
 
-async def _aim(led: LedPartitions, wanted: _Aim) -> list[int]:
+async def _find_offsets(led: LedPartitions, wanted: _ResetTarget) -> list[int]:
     (to, time_ms), offsets = wanted, []
     for _, partition in led:
         partition.require_caught_up()
@@ -184,7 +194,7 @@ async def _aim(led: LedPartitions, wanted: _Aim) -> list[int]:
     return offsets
 
 
-def _facts(node: Node, name: str) -> GroupDescription:
+def _describe(node: Node, name: str) -> GroupDescription:
     group = node.groups.coordinator.named(name)
     offsets, catalog = node.groups.offsets(name), node.topics.catalog
     owners = {
@@ -192,7 +202,9 @@ def _facts(node: Node, name: str) -> GroupDescription:
         for member_id, (topic, index) in _assigned(group)
         if topic in catalog and 0 <= index < catalog[topic][1]
     }
-    members = [{fact: getattr(m, fact) for fact in _MEMBER_FACTS} for m in group.members.values()]
+    members = [
+        {field: getattr(m, field) for field in _MEMBER_FIELDS} for m in group.members.values()
+    ]
     places = [
         GroupPartition(
             key[0],

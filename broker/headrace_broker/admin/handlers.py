@@ -1,4 +1,4 @@
-"""Registers this package's calls between brokers."""
+"""Registers the handlers of this package's broker-to-broker RPCs."""
 
 from headrace_broker.admin import activity, groups, loads, records, reports
 from headrace_broker.admin.backup import leaders as backup_leaders

@@ -1,4 +1,4 @@
-"""Finding which rows of its loads a topic holds, for `headrace load --resume`."""
+"""Finds which rows of each `headrace load` a topic already holds, for `--resume`."""
 
 from functools import partial
 
@@ -18,8 +18,8 @@ async def _list(
     found = []
     for _, partition in led:
         partition.require_caught_up()
-        # To the log's end: a block above the high watermark can still be committed, and would
-        # then be there twice if it were reported missing.
+        # Read to the log end offset. A block above the high watermark can still be committed, and
+        # would then be stored twice if it were reported missing.
         end_offset = partition.end_offset
         await partition.replicated()
         tables = await partition.tables(partition.log_start_offset, end_offset)

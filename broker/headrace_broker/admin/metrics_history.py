@@ -1,4 +1,4 @@
-"""This broker's last five minutes, a second at a time."""
+"""This broker's throughput and Produce latency for the last five minutes, sampled each second."""
 
 import asyncio
 from collections import deque
@@ -13,25 +13,29 @@ from headrace_broker.meters import quantile_s
 from headrace_broker.node import Node
 
 MAX_SAMPLES = 300
-_BEAT_S = 1.0
+_SAMPLE_INTERVAL_S = 1.0
 
 
 class MetricsSample(msgspec.Struct, array_like=True):
+    """One second of a broker's metrics."""
+
     rates: list[float]
-    """Bytes a second that were produced, fetched and fed."""
+    """Bytes per second that were produced, fetched by consumers, and read by trainers."""
     latencies: list[int]
-    """As a histogram's counts."""
+    """The number of Produce requests in each bucket of the latency histogram."""
     unspilled_bytes: int
 
 
 class MetricsHistory:
+    """The most recent samples, oldest first. `run` collects them."""
+
     def __init__(self) -> None:
         self.samples = deque[MetricsSample](maxlen=MAX_SAMPLES)
 
     async def run(self, node: Node) -> None:
         at, totals, counts = monotonic(), _totals(node), list(node.meters.produce_s.counts)
         while True:
-            await asyncio.sleep(_BEAT_S)
+            await asyncio.sleep(_SAMPLE_INTERVAL_S)
             elapsed_s, before, counted = monotonic() - at, totals, counts
             at, totals, counts = at + elapsed_s, _totals(node), list(node.meters.produce_s.counts)
             # A total falls when a topic is deleted.
@@ -53,7 +57,7 @@ def _totals(node: Node) -> tuple[int, int, int]:
 
 
 def combined(brokers: Sequence[Sequence[MetricsSample]]) -> list[dict[str, Any]]:
-    """Add brokers' beats up, counting back from the newest, since their clocks may differ."""
+    """Sum brokers' samples second by second, aligned at the newest since clocks may differ."""
     seconds = []
     for age in range(max(map(len, brokers), default=0), 0, -1):
         total, *others = (samples[-age] for samples in brokers if age <= len(samples))

@@ -1,4 +1,4 @@
-"""A key or a value as a person would want to see it, cut short. It runs in a thread."""
+"""Short, readable previews of record keys and values. Call these in a worker thread."""
 
 import json
 from codecs import utf_8_decode
@@ -18,34 +18,35 @@ _ROWS, _COLUMNS, _CELL_CHARACTERS = 5, 40, 60
 
 
 def preview(data: memoryview | None) -> dict[str, Any]:
+    """Show bytes as the first that fits of UTF-8 text, an Arrow table, msgpack and hex."""
     if data is None:
         return {"kind": "null", "text": ""}
     with suppress(UnicodeError):
         start = data[:_MAX_DECODED_BYTES]
-        return _cut("text", utf_8_decode(start, "strict", len(start) == len(data))[0])
+        return _truncated("text", utf_8_decode(start, "strict", len(start) == len(data))[0])
     if read_outline(data):
         with suppress(DataError):
             return _table(data)
     if len(data) <= _MAX_DECODED_BYTES:
         with suppress(ValueError, TypeError, RecursionError):
             if isinstance(value := msgpack.unpackb(data, strict_map_key=False), dict | list):
-                return _cut("msgpack", json.dumps(value, ensure_ascii=False, default=repr))
+                return _truncated("msgpack", json.dumps(value, ensure_ascii=False, default=repr))
     return {"kind": "binary", "text": data[:_HEX_BYTES].hex(" ") + " …" * (len(data) > _HEX_BYTES)}
 
 
-def _cut(kind: str, text: str) -> dict[str, Any]:
+def _truncated(kind: str, text: str) -> dict[str, Any]:
     return {"kind": kind, "text": text[:_CHARACTERS] + "…" * (len(text) > _CHARACTERS)}
 
 
 def _table(data: memoryview) -> dict[str, Any]:
-    import pyarrow as pa  # Here, so that a broker that shows no table never pays for it.
+    import pyarrow as pa  # Imported late, so that only a table's preview loads pyarrow.
 
     from headrace.tables.blocks import decode_block
 
     def cell(column: Any, row: int) -> str:
         kind = getattr(column.type, "storage_type", column.type)
         if pa.types.is_nested(kind) or column.slice(row, 1).nbytes > _MAX_DECODED_BYTES:
-            return "…"  # As Python objects it could take any amount of memory.
+            return "…"  # Converting such a cell to Python could take any amount of memory.
         try:
             text = "null" if (value := column[row].as_py()) is None else str(value)
         except (ValueError, ArithmeticError, LookupError, pa.ArrowException):

@@ -31,15 +31,17 @@ _MAX_PAGE_BYTES = 4 * MIB
 _MAX_PREVIEWED_BYTES = 32 * MIB
 _PREVIEWED_NAME_BYTES = 256
 _MAX_WHOLE_BYTES = 16 * MIB
-"""Of one record. Compressed, it may have been far smaller, and as JSON it can be six times this."""
+"""The largest record that is returned in full, uncompressed. As JSON it can be six times this."""
 _HEADER_COST_BYTES = 512
-"""About what it takes to show a header, however short it is."""
+"""The approximate overhead of showing one record header, however short it is."""
 
 
 class PageRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """The query parameters that select a page of one partition's committed records."""
+
     partition: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] = 0
     offset: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] = 0
-    """Below zero, it counts back from the end."""
+    """The first offset to return. A negative one counts back from the last stable offset."""
     limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 100
     values: Literal["whole", "preview"] = "whole"
 
@@ -48,6 +50,7 @@ APPEND = LeaderRpc[bytes, int]("append", bytes, int)
 READ = LeaderRpc[PageRequest, dict[str, Any]]("read-records", PageRequest, dict[str, Any])
 
 READ_TABLE = LeaderRpc[int, bytes]("read-table", int, bytes)
+"""Returns the batch that holds the table record at an offset."""
 
 
 async def _append(node: Node, led: LedPartitions, data: bytes) -> list[int]:
@@ -73,7 +76,7 @@ async def _read(node: Node, led: LedPartitions, wanted: PageRequest) -> list[dic
     async with node.quotas.turns:
         while offset < end and len(records) < wanted.limit and room_bytes > 0:
             shown, after, size_bytes = await _committed(partition, offset, end)
-            if is_whole:  # A look from the console is not a consumer's.
+            if is_whole:  # The console's previews do not count as consumer traffic.
                 partition.traffic.fetched.note(offset, size_bytes)
             found = islice(_records(shown, offset), wanted.limit - len(records))
             take = partial(_take, found, records, room_bytes, is_whole)
@@ -89,6 +92,7 @@ async def _read(node: Node, led: LedPartitions, wanted: PageRequest) -> list[dic
 async def _committed(
     partition: Partition, offset: int, end_offset: int
 ) -> tuple[list[tuple[Header, memoryview]], int, int]:
+    """Read once. Return the committed batches, the next offset and the number of bytes read."""
     aborts = Aborts(partition.aborted(offset, end_offset))
     batches = await partition.read(offset, max_bytes=_READ_BYTES, end_offset=end_offset)
     found = split_batches(memoryview(bytes(batches.data)))
@@ -103,7 +107,7 @@ def _records(batches: list[tuple[Header, memoryview]], start_offset: int) -> Ite
 def _take(
     records: Iterator[WholeRecord], page: list[dict[str, Any]], room_bytes: int, is_whole: bool
 ) -> tuple[int, int | None]:
-    """Add records to a page. Return what they cost, and the offset of the first one left out."""
+    """Add records to a page. Return their cost in bytes, and the first offset left out, if any."""
     cost_bytes = 0
     for record in records:
         parts = [record.key, record.value, *(part for each in record.headers for part in each)]

@@ -1,4 +1,4 @@
-"""What the broker says about itself and its topics."""
+"""Status reports on this broker and on topics, as the HTTP API returns them."""
 
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
@@ -19,7 +19,7 @@ VERSION = version("headrace")
 
 
 class PartitionUsage(msgspec.Struct, array_like=True):
-    """What a partition's leader has of it."""
+    """A partition's offsets, size in each tier and traffic, as one broker measures them."""
 
     start_offset: int
     end_offset: int
@@ -28,14 +28,14 @@ class PartitionUsage(msgspec.Struct, array_like=True):
     disk_bytes: int
     object_bytes: int
     evicted_bytes: int
-    """The oldest, which are in object storage alone."""
+    """The size of the oldest segments, which are only in object storage."""
     produced_bytes: int
     fetched_bytes: int
     fed_bytes: int
-    """These three are counted since the leader started."""
+    """Bytes read by trainers. The three traffic counts begin when the broker starts."""
     fetch_offset: int | None
     feed_offset: int | None
-    """Where a consumer and a trainer last read, if that was lately."""
+    """The offsets at which a consumer and a trainer last read, or None if not recently."""
 
 
 _UNKNOWN = {name: None if "offset" in name else 0 for name in PartitionUsage.__struct_fields__}
@@ -66,7 +66,7 @@ def broker_report(node: Node) -> dict[str, Any]:
 
 
 def at_risk_bytes(node: Node) -> int:
-    """Return at most how much of what was acknowledged a power cut here would take from here."""
+    """Return at most how many acknowledged bytes this broker would lose in a power cut."""
     return 0 if node.storage.pool.persistent else node.storage.migrator.backlog.size_bytes
 
 
@@ -81,7 +81,7 @@ def trouble(node: Node) -> str | None:
 
 
 async def topic_reports(feed: Feed, topics: Sequence[Topic]) -> list[dict[str, Any]]:
-    """Raises `Refused`."""
+    """Return each topic's configuration and partitions. Raises `ApiError`."""
     found = await extents(feed, [part for topic in topics for part in parts_of(topic)])
     return [
         {
@@ -100,7 +100,7 @@ async def topic_reports(feed: Feed, topics: Sequence[Topic]) -> list[dict[str, A
 
 
 async def topic_summaries(feed: Feed, topics: Sequence[Topic]) -> list[dict[str, Any]]:
-    """Return each topic's totals, without its partitions. Raises `Refused`."""
+    """Return each topic's totals, without its partitions. Raises `ApiError`."""
     found = await extents(feed, [part for topic in topics for part in parts_of(topic)])
     summaries = []
     for topic in topics:
@@ -121,7 +121,7 @@ async def topic_summaries(feed: Feed, topics: Sequence[Topic]) -> list[dict[str,
 async def extents(
     feed: Feed, parts: Iterable[TopicIdPartition]
 ) -> dict[TopicIdPartition, PartitionUsage]:
-    """Leave out the partitions that have no leader. Raises `Refused`."""
+    """Ask the leaders for partitions' usage, omitting leaderless ones. Raises `ApiError`."""
     partition_states = {part: feed.node.cluster.cache.partition_state(part) for part in parts}
     led = [part for part, each in partition_states.items() if each and each.leader != NO_LEADER]
     return dict(zip(led, await feed.leaders.ask(_MEASURE, led, None), strict=True))
@@ -153,6 +153,7 @@ async def _measure(led: LedPartitions, _: None) -> list[PartitionUsage]:
 
 
 def extent_of(partition: Partition, *, now: float) -> PartitionUsage:
+    """Measure this broker's replica of a partition."""
     size = hot = disk = remote = evicted = 0
     for segment in partition.segments:
         channel = segment.channel

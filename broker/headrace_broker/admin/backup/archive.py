@@ -1,9 +1,9 @@
-"""A backup: a plain tar, written and read in one pass.
+"""The backup format: a plain tar file, which is written and read in one pass.
 
 headrace-backup.json        the manifest: the version, and the size of each file that follows
-metadata.db                 of a folder that belongs to no cluster (`portable.py`)
-partitions/ID-N/OFFSET.log  as in a data folder; sidecars and the journal are made anew
-SHA256SUMS                  of all the above, as `sha256sum --check` reads it
+metadata.db                 as in a data folder that is in no cluster (`metadata/portable.py`)
+partitions/ID-N/OFFSET.log  as in a data folder; index files and the journal are rebuilt
+SHA256SUMS                  checksums of all the above, as `sha256sum --check` reads them
 """
 
 import hashlib
@@ -28,9 +28,9 @@ _CHUNK_BYTES = MIB
 _MAX_LIST_BYTES = 256 * MIB
 
 Read = Callable[[str, int, int], Awaitable[bytes | memoryview]]
-"""By name, position and size."""
+"""Reads part of a file, given its name, a position and a size."""
 Write = Callable[[str, int, bytes], None]
-"""By name and position. It is called for an empty file too."""
+"""Writes part of a file, given its name and a position. An empty file gets one call too."""
 
 
 class _Versioned(msgspec.Struct):
@@ -38,6 +38,8 @@ class _Versioned(msgspec.Struct):
 
 
 class BackupManifest(msgspec.Struct, kw_only=True):
+    """The contents of `headrace-backup.json`."""
+
     version: int = VERSION
     cluster_id: str
     created_ms: int
@@ -46,7 +48,7 @@ class BackupManifest(msgspec.Struct, kw_only=True):
 
 
 async def pack(manifest: BackupManifest, read: Read, offload: Offload) -> AsyncIterator[bytearray]:
-    """Yield chunks of about 1 MiB, however small the files are. Raises `ApiError`."""
+    """Yield the archive in chunks of about 1 MiB, however small its files. Raises `ApiError`."""
     chunk = bytearray()
     async for part in _parts(manifest, read, offload):
         chunk += part
@@ -87,7 +89,11 @@ async def _parts(
 
 
 def unpack(stream: IO[bytes], write: Write, *, of: object) -> BackupManifest:
-    """Nothing that was written may be trusted until this returns. Raises `headrace.Error`."""
+    """Pass an archive's files to `write`, and return its manifest. Raises `headrace.Error`.
+
+    The checksums come last, so nothing that was written can be trusted until this returns. `of`
+    names the archive in error messages.
+    """
     try:
         with tarfile.open(fileobj=stream, mode="r|*", bufsize=64 * KIB) as tar:
             return _unpack(tar, write, of)

@@ -1,6 +1,6 @@
-"""One leader's share of a backup, and both ends of the stream on which it is asked for it.
+"""One leader's part in a backup, and both ends of the peer stream that drives it.
 
-`cut.py` describes the steps. If the stream closes or falls silent, the leader undoes them all.
+`cut.py` describes the steps. If the stream closes or times out, the leader undoes them all.
 """
 
 import shutil
@@ -27,94 +27,100 @@ _PAUSED_S = 3.0
 _LOCKED_S = 30.0
 _SPILL_S = 600.0
 _HELD_S = 7 * 24 * 3600.0
-"""A leader is asked for its files only once those of the leaders before it have been sent."""
+"""How long a leader keeps its files while waiting for a read. This is long because leaders are read
+one after another."""
 
 _STEP = msgspec.msgpack.Decoder(None)
 _EPOCHS = msgspec.msgpack.Decoder(dict[TopicIdPartition, int])
 _READ = msgspec.msgpack.Decoder(tuple[str, int, int])
 _REPLY = msgspec.msgpack.Decoder(tuple[int, str, dict[str, int]])
-"""An error code, its message, and after the last step each file's size by its name."""
+"""An error code, its message and, after the last step, each file's size by name."""
 
 
 class BackupClient:
-    """The asking broker's end. The methods raise `ApiError`."""
+    """The coordinating broker's end of the stream to one leader. Methods raise `ApiError`."""
 
-    def __init__(self, line: PeerConnection) -> None:
-        self._line = line
+    def __init__(self, connection: PeerConnection) -> None:
+        self._connection = connection
 
     @classmethod
     @asynccontextmanager
     async def locked(cls, cluster: Cluster, leader: int) -> AsyncIterator[Self]:
-        async with cluster.peers.stream(leader, _STREAM) as line:
-            await (share := cls(line))._ask(None, _LOCKED_S)
-            yield share
+        """Open the stream, and have the leader lock its segments."""
+        async with cluster.peers.stream(leader, _STREAM) as connection:
+            await (client := cls(connection))._ask(None, _LOCKED_S)
+            yield client
 
     async def pause(self) -> None:
         await self._ask(None, _PAUSED_S)
 
     async def cut(self, leader_epochs: Mapping[TopicIdPartition, int]) -> None:
+        """Have the leader record where these partitions end, if it leads them in these epochs."""
         await self._ask(leader_epochs, _PAUSED_S)
 
     async def resume(self) -> dict[str, int]:
-        """Return the size of each file, by its name in the archive."""
+        """Resume commits, and return the size of each file, by its name in the archive."""
         return (await self._ask(None, _SPILL_S))[0]
 
     async def read(self, name: str, position: int, size_bytes: int) -> memoryview:
-        """The bytes are valid until the next call."""
+        """Read part of a file. The bytes are valid until the next call."""
         return (await self._ask((name, position, size_bytes), _SPILL_S))[1]
 
     async def _ask(self, request: object, timeout_s: float) -> tuple[dict[str, int], memoryview]:
-        self._line.send(request)
-        (code, cause, sizes), body = await self._line.receive(_REPLY, timeout_s)
+        self._connection.send(request)
+        (code, cause, sizes), body = await self._connection.receive(_REPLY, timeout_s)
         if code:
             raise ApiError(Code(code), cause)
         return sizes, body
 
 
 def register_handlers(node: Node) -> None:
-    async def serve(line: PeerConnection) -> None:
+    async def serve(connection: PeerConnection) -> None:
         try:
             async with AsyncExitStack() as stack:
-                await _BackupServer(node, line, stack).serve()
+                await _BackupServer(node, connection, stack).serve()
         except PeerUnavailable:
             return
         except ApiError as refusal:
-            line.send((refusal.code, str(refusal), {}))
+            connection.send((refusal.code, str(refusal), {}))
         except OSError as error:
             cause = f"broker {node.id} cannot hold or read its files: {error}"
-            line.send((Code.KAFKA_STORAGE_ERROR, cause, {}))
+            connection.send((Code.KAFKA_STORAGE_ERROR, cause, {}))
 
     node.cluster.peers.register_stream(_STREAM, serve)
 
 
 class _HeldSegment(NamedTuple):
-    """A segment, as far as the cut."""
+    """A segment in the backup, with the size that it had when the partition's end was recorded."""
 
     path: Path
     size_bytes: int
     upload: Upload | None
-    """If only object storage has the segment."""
+    """The segment's objects, if only object storage has it."""
     partition: Partition
     truncations: int
+    """The partition's count of truncations then. A hard link is no defence against a later one."""
 
 
 class _BackupServer:
-    def __init__(self, node: Node, line: PeerConnection, stack: AsyncExitStack) -> None:
+    """A leader's end of the stream, for one backup."""
+
+    def __init__(self, node: Node, connection: PeerConnection, stack: AsyncExitStack) -> None:
         self._node = node
         self._storage = node.storage
-        self._line = line
+        self._connection = connection
         self._stack = stack
         self._files: dict[str, _HeldSegment] = {}
         self._links = node.storage.layout.backup / new_id().hex
         self._part: tuple[Upload, int, memoryview] | None = None
-        """The part of an upload that was read last, with its number."""
+        """The upload that was read last, with the number and the bytes of that part."""
 
     async def serve(self) -> None:
-        node, line, work = self._node, self._line, self._storage.threads.work
+        node, connection, work = self._node, self._connection, self._storage.threads.work
         self._stack.push_async_callback(self._unlink)
         node.cluster.cache.live.observers.append(self._close_if_caller_left)
         self._stack.callback(node.cluster.cache.live.observers.remove, self._close_if_caller_left)
-        await line.receive(_STEP, _LOCKED_S)
+        await connection.receive(_STEP, _LOCKED_S)
         async with node.logs.reshaping:
             await self._next_step(_STEP, _LOCKED_S)
             with node.transactions.commits_paused():
@@ -124,18 +130,21 @@ class _BackupServer:
             self._keep_objects()
             await self._storage.spill_all()
             await work(self._link)
-        line.send((Code.NONE, "", {name: file.size_bytes for name, file in self._files.items()}))
+        connection.send(
+            (Code.NONE, "", {name: file.size_bytes for name, file in self._files.items()})
+        )
         while True:
-            request, _ = await line.receive(_READ, _HELD_S)
-            line.send((Code.NONE, "", {}), [await self._read(*request)])
+            request, _ = await connection.receive(_READ, _HELD_S)
+            connection.send((Code.NONE, "", {}), [await self._read(*request)])
 
     async def _next_step(self, decoder: "msgspec.msgpack.Decoder[Any]", timeout_s: float) -> Any:
-        self._line.send((Code.NONE, "", {}))
-        return (await self._line.receive(decoder, timeout_s))[0]
+        """Acknowledge the current step, and return the request for the next."""
+        self._connection.send((Code.NONE, "", {}))
+        return (await self._connection.receive(decoder, timeout_s))[0]
 
     def _close_if_caller_left(self, _: object) -> None:
-        if self._line.node_id not in self._node.cluster.cache.live:
-            self._line.close("it has left the cluster")
+        if self._connection.node_id not in self._node.cluster.cache.live:
+            self._connection.close("it has left the cluster")
 
     def _cut(self, leader_epochs: Mapping[TopicIdPartition, int]) -> None:
         root = self._storage.layout.root
@@ -160,7 +169,7 @@ class _BackupServer:
             self._stack.enter_context(tier.keeping(keys))
 
     def _link(self) -> None:
-        """Keep the segments' bytes from retention and compaction, which only unlink files."""
+        """Hard-link the segments, to keep them from retention and compaction, which only unlink."""
         for folder in (self._links.parent, self._links):
             folder.mkdir(mode=0o700, exist_ok=True)
         for name, file in self._files.items():

@@ -1,4 +1,4 @@
-"""What several APIs' answers have in common."""
+"""Helpers for the response fields that several Kafka APIs share."""
 
 from collections import defaultdict
 from collections.abc import Awaitable, Iterable
@@ -25,10 +25,11 @@ _OPERATIONS = {
     ),
 }
 NOT_ASKED = -(2**31)
+"""The value of an `authorized_operations` field that the client did not request."""
 
 
 def operations(caller: Caller, asked: bool, resource: Resource, name: str = CLUSTER_NAME) -> int:
-    """Return what a caller may do with something, as bits."""
+    """Return the `authorized_operations` bit field of a resource for a caller (KIP-430)."""
     if not asked:
         return NOT_ASKED
     if not caller.may(Op.DESCRIBE, resource, name):
@@ -37,6 +38,7 @@ def operations(caller: Caller, asked: bool, resource: Resource, name: str = CLUS
 
 
 def by_topic(partitions: Iterable[tuple[T, int]]) -> dict[T, tuple[int, ...]]:
+    """Group (topic, partition index) pairs by topic, with the indexes sorted and distinct."""
     grouped = defaultdict(list)
     for topic, index in partitions:
         grouped[topic].append(index)
@@ -44,6 +46,7 @@ def by_topic(partitions: Iterable[tuple[T, int]]) -> dict[T, tuple[int, ...]]:
 
 
 async def code_of(work: Awaitable[object]) -> Code:
+    """Await `work`, and return the code of the `ApiError` that it raises, or `Code.NONE`."""
     try:
         await work
     except ApiError as refusal:
@@ -52,5 +55,6 @@ async def code_of(work: Awaitable[object]) -> Code:
 
 
 def fenced_as_known(code: Code, knows_fenced: bool) -> Code:
+    """Replace PRODUCER_FENCED with INVALID_PRODUCER_EPOCH for request versions that predate it."""
     older = code == Code.PRODUCER_FENCED and not knows_fenced
     return Code.INVALID_PRODUCER_EPOCH if older else code

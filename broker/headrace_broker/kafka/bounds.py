@@ -1,9 +1,9 @@
-"""The check that stands between a client's bytes and kio.
+"""Checks the lengths in a request before kio, the Kafka protocol library, decodes it.
 
-kio allocates whatever an array claims to hold, which lets five bytes abort the process, and it
-rejects the unknown tagged fields that the protocol says to skip. This walks a message by its
+kio allocates whatever length an array declares, which lets five bytes abort the process. It also
+rejects unknown tagged fields, which the protocol says to skip. `checked` walks a message by its
 schema, checks every length against the frame, and returns the message without its tagged fields.
-No API that is served reads one.
+None of the APIs that this broker serves reads a tagged field.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from typing import Any, get_args, get_origin
 from headrace.records.varint import read_unsigned
 
 MAX_ELEMENTS = 100_000
-"""In all of one request's arrays. It bounds the time that a request can hold the event loop."""
+"""The limit on array elements in one request, which bounds how long it can block the event loop."""
 _WIDTHS = {
     "bool": 1,
     "int8": 1,
@@ -38,10 +38,12 @@ Schema = Any
 
 
 class Malformed(Exception):
-    """A frame cannot be understood, so its connection must close."""
+    """A request that cannot be parsed or is not allowed, so that its connection must close."""
 
 
 class BoundedReader:
+    """A cursor over a request, which raises `Malformed` at a length that is out of bounds."""
+
     def __init__(self, data: memoryview, position: int = 0) -> None:
         self.data = data
         self.position = position
@@ -77,6 +79,7 @@ class BoundedReader:
         return max(length, 0)
 
     def array(self, flexible: bool, *, nullable: bool = False) -> range:
+        """Read an array's length, and return a range to iterate over its elements."""
         return range(self.count(self.length(0 if flexible else 4, nullable=nullable)))
 
     def string(self, flexible: bool) -> memoryview:
@@ -93,6 +96,7 @@ class BoundedReader:
             self.tags.append((start, self.position))
 
     def count(self, elements: int) -> int:
+        """Check a count of elements against `MAX_ELEMENTS` and the bytes left, and return it."""
         self.elements += elements
         if elements > len(self.data) - self.position or self.elements > MAX_ELEMENTS:
             raise Malformed("an array is longer than the request, or than any may be")
@@ -122,6 +126,7 @@ Skip = Callable[[BoundedReader], object]
 
 @cache
 def _skipper(schema: Schema) -> Skip:
+    """Build a function that moves a cursor past one struct of this schema."""
     flexible = schema.__flexible__
     fields = [field for field in dataclasses.fields(schema) if "tag" not in field.metadata]
     steps = [_field_skipper(field, flexible) for field in fields] + [

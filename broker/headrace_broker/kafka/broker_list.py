@@ -1,4 +1,7 @@
-"""The brokers that a client is told of, by the same kind of listener as it came to."""
+"""The broker addresses in Metadata, DescribeCluster and FindCoordinator responses.
+
+A client gets each broker's address on the listener that corresponds to the one it connected to.
+"""
 
 from typing import NamedTuple
 
@@ -11,6 +14,8 @@ from headrace_broker.node import Node
 
 
 class BrokerEndpoint(NamedTuple):
+    """A broker's advertised address on one listener."""
+
     node_id: int
     host: str
     port: int
@@ -18,9 +23,11 @@ class BrokerEndpoint(NamedTuple):
 
 
 class BrokerList(NamedTuple):
+    """The running brokers, and the one that clients should treat as the controller."""
+
     brokers: tuple[BrokerEndpoint, ...]
     controller_id: int
-    """Any broker takes what clients send to the controller, so this one stands in for none."""
+    """This broker's id if there is no controller, since any broker serves controller requests."""
 
 
 def running_brokers(node: Node, peer: ClientSession) -> BrokerList:
@@ -35,9 +42,9 @@ def running_brokers(node: Node, peer: ClientSession) -> BrokerList:
 def departed_brokers(
     node: Node, peer: ClientSession, running: BrokerList
 ) -> tuple[BrokerEndpoint, ...]:
-    """Return the brokers that are down and that this client must not forget yet.
+    """Return the brokers that went down recently, for a librdkafka client not to forget yet.
 
-    Other clients are told only of running brokers, as by Kafka, since they ask each listed broker
+    Other clients are told only of running brokers, as in Kafka, since they ask each listed broker
     for its groups and transactions. A broker whose address another has taken over is left out.
     """
     if not peer.is_librdkafka:
@@ -58,6 +65,9 @@ def _broker(
 
 
 def require_informed(node: Node) -> None:
-    """Close the connection rather than mislead. The client then asks another broker."""
+    """Raise `ApiError` if this broker is cut off from its cluster, and so has stale metadata.
+
+    Handlers let the error close the connection, which makes the client ask another broker.
+    """
     if node.cluster.is_cut_off:
         raise ApiError(Code.LEADER_NOT_AVAILABLE, "this broker is cut off from its cluster")

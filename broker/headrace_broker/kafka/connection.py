@@ -1,12 +1,15 @@
-"""One client's connection.
+"""One Kafka client's connection: reads requests, dispatches them, and orders the responses.
+
+Produce is the hot path. It is served inside the read callback, and gets a task only if it must wait
+or fails. Every other request runs in a task.
 
 Invariants:
-- Requests take effect in the order they came, and responses leave in that order. At most one
-  request is in a task, and the rest wait for it.
-- With `disk` durability, Produce requests go on being appended while earlier ones wait for a sync,
-  which is what lets one sync serve many. Their responses are held until then. The same goes for
-  those that wait for followers.
-- Until it has logged in, it is served nothing but ApiVersions and SASL, in small frames.
+- Requests take effect in the order of their arrival, and responses leave in that order. At most one
+  request is in a task, and later ones wait for it.
+- Produce requests are pipelined. Later ones are appended while earlier responses wait for an fsync
+  (with `disk` durability) or for followers, so that one fsync serves many. A request of any other
+  API waits until those responses have been sent.
+- Until a connection has authenticated, it is served only ApiVersions and SASL, in small frames.
 """
 
 import asyncio
@@ -39,10 +42,12 @@ _MIN_REQUEST_BYTES = 10
 _MAX_UNAUTHENTICATED_FRAME_BYTES = 16 * KIB
 _MAX_QUEUED_REPLIES = 1024
 _MAX_OBJECTS_BYTES = 100 * MAX_ELEMENTS
-"""Roughly the most that a request costs as Python objects, beyond its bytes."""
+"""Roughly the most memory that a decoded request takes as Python objects, beyond its bytes."""
 
 
 class KafkaConnection(asyncio.BufferedProtocol):
+    """The asyncio protocol of one connection to a Kafka listener."""
+
     def __init__(
         self,
         node: Node,
@@ -53,7 +58,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
         state: ConnectionState,
     ) -> None:
         self._state = state
-        self._is_guarded = node.access.is_on
+        self._is_auth_on = node.access.is_on
         self._is_encrypted = node.settings.tls_cert is not None
         self._node = node
         self._listener = listener
@@ -65,12 +70,13 @@ class KafkaConnection(asyncio.BufferedProtocol):
         self._migrator = node.storage.migrator
         self._task: asyncio.Task[None] | None = None
         self._task_may_park = False
+        """Whether the task may wait for long, and so is cancelled on close (`Api.may_park`)."""
         self._task_has_frame = False
-        """Whether it is a Produce, whose batches are still in the inbox."""
+        """Whether the task is a Produce, whose batches are still in the inbox's buffer."""
         self._held = 0
-        """How many groups of responses are waiting for a sync."""
+        """How many groups of Produce responses are waiting for an fsync."""
         self._received_bytes = 0
-        """What the gate was last told that the inbox holds."""
+        """The inbox's memory use, as last reported to `ConnectionQuotas`."""
         self._reading = True
         self._ended = False
         """Whether the client has sent its last byte."""
@@ -106,7 +112,9 @@ class KafkaConnection(asyncio.BufferedProtocol):
             self._task.cancel()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        if self._is_encrypted:  # It may have no byte for the buffer, which must then go back.
+        # TLS may decrypt nothing into the buffer, and then skips `buffer_updated`. `_serve` must
+        # still run, to return the buffer.
+        if self._is_encrypted:
             asyncio.get_running_loop().call_soon(self._serve)
         return self._inbox.space()
 
@@ -121,7 +129,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
             self.close()
         else:
             self._serve()
-        return not self._is_encrypted  # TLS cannot be closed by halves.
+        return not self._is_encrypted  # TLS transports do not support half-close.
 
     def pause_writing(self) -> None:
         self._outbox.pause()
@@ -135,11 +143,13 @@ class KafkaConnection(asyncio.BufferedProtocol):
         self._serve()
 
     def _serve(self) -> None:
+        """Serve the buffered requests, send their responses, and pause or resume reading."""
         if self._closed:
             return
         acks: list[Reply] = []
         began = perf_counter()
-        waits = self._migrator.waits  # An append that is not acknowledged hot adds one.
+        # An append that must be synced before it is acknowledged increments this counter.
+        waits = self._migrator.waits
         try:
             waiting = self._serve_frames(acks, waits)
         except Exception as error:
@@ -158,11 +168,14 @@ class KafkaConnection(asyncio.BufferedProtocol):
             self.close()
 
     def _serve_frames(self, acks: list[Reply], waits: int) -> bool:
-        """Serve the frames that have arrived, and say whether something holds the rest up."""
+        """Serve buffered requests. Return True if blocked, or False if more bytes are needed.
+
+        Responses that need no task are added to `acks`, so that they can leave in one write.
+        """
         inbox, node, peer = self._inbox, self._node, self._peer
         queue, has_pending = self._replies.queue, False
         while self._task is None and self._outbox.is_clear and len(queue) < _MAX_QUEUED_REPLIES:
-            if self._is_guarded:
+            if self._is_auth_on:
                 self._check_login()
             if (frame := inbox.peek()) is None:
                 return False
@@ -175,7 +188,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
             key, version, correlation_id = _REQUEST_HEADER(frame)
             if key == produce.KEY and version in produce.VERSIONS and peer.caller:
                 inbox.advance()
-                caller = peer.caller if self._is_guarded else None
+                caller = peer.caller if self._is_auth_on else None
                 body = produce.produce(
                     node, self._parser.parse(frame, version), version, caller, peer
                 )
@@ -198,6 +211,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
         return True
 
     def _check_login(self) -> None:
+        """Reject a user whose credentials have changed, and set the limit on a frame's size."""
         if (caller := self._peer.caller) and not caller.is_current:
             raise Malformed(f"user {caller.name!r} has been removed, or has a new password")
         limit = self._node.settings.max_request_size if caller else _MAX_UNAUTHENTICATED_FRAME_BYTES
@@ -265,6 +279,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
             self._fail(error)
 
     async def _answer_token(self, token: bytes) -> None:
+        """Answer a raw SASL token, which is sent without a request header after SaslHandshake 0."""
         try:
             token = await sasl_authenticate.answer(self._node, self._peer, token)
             if not self._closed:
@@ -273,24 +288,27 @@ class KafkaConnection(asyncio.BufferedProtocol):
             self._fail(error)
 
     def _acknowledge(self, acks: list[Reply], began: float, *, needs_sync: bool) -> None:
+        """Send Produce responses, after the next fsync if they or earlier ones need it."""
         if not acks or self._closed:
             return
         if not (needs_sync or self._held):
             self._replies.send(acks, began)
         else:
             self._held += 1
-            # They could wait for ever. A client that is cut off asks again, and is told why.
+            # If the disk fails, the responses could wait for ever. Close the connection then, so
+            # that the client retries and gets the error.
             self._migrator.on_failure.add(self.close)
             self._migrator.when_durable(partial(self._release, acks, began))
 
     def _release(self, acks: list[Reply], began: float) -> None:
+        """Send responses whose fsync has completed."""
         self._held -= 1
         if not self._closed:
             self._replies.send(acks, began)
             if not self._held:
                 self._migrator.on_failure.discard(self.close)
             if not self._held and (self._inbox or self._ended or not self._reading):
-                # Not now: the migrator's other callbacks must not be overtaken.
+                # Deferred, so that new requests do not overtake the migrator's other callbacks.
                 asyncio.get_running_loop().call_soon(self._serve)
 
     def _go_on_after_replies(self) -> None:
@@ -304,6 +322,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
             (self._transport.resume_reading if wanted else self._transport.pause_reading)()
 
     def _fail(self, error: Exception) -> None:
+        """Close the connection. A failed fsync or a failed assertion also stops the broker."""
         if isinstance(error, Malformed | ApiError | produce.Unacknowledged):
             warn_seldom(
                 f"closing the connection from {self._peer.address}: {error}", by=self._peer.address
@@ -320,6 +339,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
 
 
 async def _stop_the_broker(error: Exception) -> None:
+    """Raise inside the server's task group, which shuts the broker down."""
     raise error
 
 

@@ -1,5 +1,8 @@
-"""Parsing Fetch requests. An idle consumer repeats all of its partitions twice a second, and kio
-takes twenty times as long over each."""
+"""A fast parser for Fetch requests.
+
+An idle consumer lists all of its partitions twice a second, and kio takes twenty times as long to
+parse each.
+"""
 
 import struct
 from functools import cache
@@ -13,10 +16,12 @@ _IDS_FROM = 13
 _LIMITS = struct.Struct(">iiib")
 
 Wanted = tuple[int, int, int, int]
-"""A partition's index, the leader epoch that the client knows, the offset, and the most bytes."""
+"""One requested partition: (index, current leader epoch, fetch offset, max bytes)."""
 
 
 class Fetch(NamedTuple):
+    """The fields of a Fetch request that the broker uses."""
+
     max_wait_ms: int
     min_bytes: int
     max_bytes: int
@@ -26,9 +31,10 @@ class Fetch(NamedTuple):
 
 
 def parse_fetch(body: memoryview, version: int) -> Fetch:
-    """Raises `Malformed`."""
+    """Parse the body of a Fetch request. Raises `Malformed`."""
     try:
-        return _parse(BoundedReader(body, 4 * (version < 15)), version)  # After the replica's id.
+        # Before version 15 the body starts with a replica id, which is skipped.
+        return _parse(BoundedReader(body, 4 * (version < 15)), version)
     except (struct.error, IndexError, ValueError):
         raise Malformed("a Fetch request is cut short or garbled") from None
 
@@ -60,6 +66,7 @@ def _parse(cursor: BoundedReader, version: int) -> Fetch:
 
 @cache
 def _partition_layout(version: int) -> struct.Struct:
+    """Return a partition entry's layout, skipping last fetched epoch and log start offset."""
     followers_bytes = 8 * (version >= 5) + 4 * (version >= FLEXIBLE_FROM)
     return struct.Struct(f">i{'i' * (version >= 9)}q{followers_bytes}xi")
 
@@ -71,7 +78,7 @@ def _topic(cursor: BoundedReader, version: int) -> str | UUID:
 
 
 def _skip_ending(cursor: BoundedReader, version: int) -> None:
-    """Check what nothing reads: the partitions that a session is to forget, and the rack."""
+    """Check the lengths of the unused last fields: the forgotten topics and the rack id."""
     flexible = version >= FLEXIBLE_FROM
     for _ in cursor.array(flexible) if version >= 7 else ():
         _topic(cursor, version)

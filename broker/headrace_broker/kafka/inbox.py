@@ -1,7 +1,10 @@
-"""One connection's received bytes, cut into frames where they lie.
+"""One connection's receive buffer, which is split into request frames without copying.
 
-A connection borrows a buffer only while it has unread bytes. So idle ones cost no memory, and busy
-ones take turns with the same few buffers, which stay in the CPU's cache.
+A connection borrows a buffer only while it has unread bytes. So idle connections cost no memory,
+and busy ones share the same few buffers, which stay in the CPU's cache.
+
+A frame is a view of the buffer. It is valid until `space` is next called, or `settle` returns the
+buffer.
 """
 
 import mmap
@@ -17,10 +20,12 @@ _SIZE = struct.Struct(">i").unpack_from
 _NO_BUFFER = memoryview(b"")
 
 _spare: list[tuple[memoryview, int]] = []
-"""Each with how much of it has ever been written, and so is memory and not just addresses."""
+"""Free buffers, each with the number of bytes ever written to it, which is its resident size."""
 
 
 class Inbox:
+    """A connection's unread bytes. An inbox is true if it has any."""
+
     def __init__(self, max_frame_bytes: int) -> None:
         self.max_frame_bytes = max_frame_bytes
         self._buffer = _NO_BUFFER
@@ -34,7 +39,7 @@ class Inbox:
         return self._start < self._end
 
     def space(self) -> memoryview:
-        """Return room to receive into. Frames that were handed out may be overwritten."""
+        """Return the memory to receive into. Frames that `peek` returned may be overwritten."""
         if self._buffer is _NO_BUFFER:
             self._buffer, self._touched_bytes = _borrow(_READ_BYTES)
             return self._buffer[:_READ_BYTES]
@@ -73,11 +78,12 @@ class Inbox:
         return self._buffer[start + 4 : end] if end <= self._end else None
 
     def advance(self) -> None:
+        """Consume the frame that `peek` returned."""
         self._start += self._next_frame_bytes
         self._next_frame_bytes = 0
 
     def settle(self, *, is_in_use: bool) -> int:
-        """Give the buffer back if it is empty and no frame is in use. Return the memory held."""
+        """Release the buffer if it is empty and no frame is in use. Return the bytes still held."""
         if self._end > self._touched_bytes:
             self._touched_bytes = self._end
         if self._start == self._end and not is_in_use:

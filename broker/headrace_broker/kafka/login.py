@@ -1,4 +1,4 @@
-"""One connection's SASL conversation: PLAIN, or SCRAM with SHA-256 or SHA-512."""
+"""One connection's SASL authentication: PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512."""
 
 import asyncio
 from functools import partial
@@ -13,11 +13,13 @@ MECHANISMS = {"PLAIN": None} | {each.sasl_name: each for each in Mechanism}
 
 
 class Login:
+    """The state of a SASL exchange in progress."""
+
     def __init__(self, mechanism: str, host: str, *, is_bare: bool) -> None:
         if mechanism not in MECHANISMS:
             raise ApiError(Code.UNSUPPORTED_SASL_MECHANISM, "it asks for an unknown SASL mechanism")
         self.is_bare = is_bare
-        """Whether tokens come as frames of their own, as they do after SaslHandshake 0."""
+        """Whether tokens come as raw frames with no request header, as after SaslHandshake 0."""
         self._mechanism = MECHANISMS[mechanism]
         self._host = host
         self._exchange: Exchange | None = None

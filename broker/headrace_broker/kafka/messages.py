@@ -1,7 +1,8 @@
-"""Requests and responses in any version, through kio.
+"""Decodes requests and encodes responses of any version, with the kio library.
 
-kio has a class per message and version. Handlers stay free of both: they read a request's
-attributes, and answer with plain dicts from which each version takes the fields that it has.
+kio has a class for each message and version, which handlers never name. A handler reads the
+request's attributes and responds with plain dicts, from which each version takes the fields that it
+has.
 """
 
 import dataclasses
@@ -25,34 +26,37 @@ from headrace_broker.node import Node
 
 Fields = Mapping[str, Any]
 Body = list[bytes | memoryview]
-"""A response without its header. Views in it are sent or copied before the loop runs again."""
+"""A response without its header. Its memoryviews may point into hot blocks, so they must be sent or
+copied before the event loop runs again."""
 
 CLIENT_ID_AT = 8
+"""The position of the client id in a request frame."""
 _MAX_CLIENT_ID = _MAX_MESSAGE = 1000
 
 
 @dataclasses.dataclass
 class ClientSession:
-    """What lasts from one of a connection's requests to the next."""
+    """The state of a connection that handlers share from one request to the next."""
 
     address: str
     listener: int
-    """Which of the broker's it came to."""
+    """The index of the listener that the client connected to."""
     advertised: tuple[str, int]
-    """The address by which this client is to know the broker."""
+    """This broker's address, as advertised to this client."""
     state: ConnectionState
     caller: Caller | None
-    """None until it has logged in."""
+    """The authenticated user, or None until the client has authenticated."""
     login: Login | None = None
     has_begun_login: bool = False
     dismissal: str | None = None
-    """Why the connection is to close after this answer."""
+    """A handler sets this to a reason, to have the connection closed after its response."""
     is_librdkafka: bool = False
-    """Going by the software that its ApiVersions request named."""
+    """Whether the client's ApiVersions request named librdkafka or one of its bindings."""
     refused_write_at: float = -inf
-    """When a batch of this connection's was last refused for a cause that passes."""
+    """When a batch last failed with NOT_LEADER_OR_FOLLOWER or NOT_ENOUGH_REPLICAS."""
     starved: dict[int, int] = dataclasses.field(default_factory=dict)
-    """By `id`, the turns of the partitions that the last Fetch had no room for."""
+    """The partitions that the last Fetch had no room for: `id(partition)` to its rank in the
+    next."""
 
     @property
     def host(self) -> str:
@@ -60,6 +64,8 @@ class ClientSession:
 
 
 class Request(NamedTuple):
+    """A decoded request, with the session that it came from."""
+
     key: int
     version: int
     flexible: bool
@@ -77,19 +83,22 @@ class Request(NamedTuple):
 
 
 class Api(NamedTuple):
+    """One Kafka API that the broker serves: its key, its versions and its handler."""
+
     key: int
     versions: range
     handle: Callable[[Node, Request], Awaitable[Body]]
     may_park: bool = False
-    """Whether it may wait long. It is then cancelled if its connection closes."""
+    """Whether the handler may wait for long. Such a handler is cancelled if its connection
+    closes."""
     parse: Callable[[memoryview, int], Any] | None = None
-    """In place of kio."""
+    """A parser for the request's body, to use in place of kio."""
     allows_unauthenticated: bool = False
-    """Whether it is served before a login."""
+    """Whether the API is served before the client has authenticated."""
 
 
 def decode_request(frame: memoryview, api: Api, version: int, peer: ClientSession) -> Request:
-    """Raises `Malformed`."""
+    """Decode a frame's header and body. Raises `Malformed`."""
     schema = _request_schema(api.key, version)
     header = BoundedReader(frame, CLIENT_ID_AT)
     client_id = str(header.take(header.length(2)), "utf-8", "replace")[:_MAX_CLIENT_ID]
@@ -112,10 +121,12 @@ def in_ms(duration: timedelta) -> int:
 
 
 def failure(refusal: ApiError) -> dict[str, Any]:
+    """Return a response's `error_code` and `error_message` fields for an error."""
     return {"error_code": refusal.code, "error_message": str(refusal)[:_MAX_MESSAGE]}
 
 
 def outcome(refusal: ApiError | None) -> dict[str, Any]:
+    """As `failure`, but None gives the fields for success."""
     return failure(refusal) if refusal else {"error_code": Code.NONE, "error_message": None}
 
 

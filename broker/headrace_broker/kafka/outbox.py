@@ -1,7 +1,10 @@
-"""One connection's answers, on their way to the socket.
+"""One connection's send buffer, for responses to every API but Produce.
 
-The transport is never given a view of a hot block, because it may keep what it cannot send. It is
-given a slice at a time, so that what a stalled reader holds is here, where it can be counted.
+Invariants:
+- The transport is never given a view of a hot block. It may keep what it cannot send yet, and by
+  then the block may have been reused.
+- The transport is given one slice at a time, so that the bytes for a stalled client stay here,
+  where they count against `max_buffered`.
 """
 
 import asyncio
@@ -19,11 +22,13 @@ _NOTHING = memoryview(b"")
 
 
 class Outbox:
+    """The part of a response that the socket has not taken yet."""
+
     def __init__(
         self, transport: asyncio.Transport, state: ConnectionState, *, encrypted: bool
     ) -> None:
         self.is_clear = True
-        """Whether another answer may follow."""
+        """Whether another response may be sent."""
         self._transport = transport
         self._state = state
         self._encrypted = encrypted
@@ -40,7 +45,7 @@ class Outbox:
             transport.write(b"".join(parts))
             return
         if not (self._encrypted or transport.get_write_buffer_size()):
-            with suppress(OSError):  # The transport will meet the same error, or wait.
+            with suppress(OSError):  # The transport gets the same error, or waits for room.
                 sent = os.writev(transport.get_extra_info("socket").fileno(), parts[:_MAX_IOVECS])
         rest = []
         for part in parts:
@@ -59,6 +64,7 @@ class Outbox:
         self._paused = False
 
     def feed(self) -> None:
+        """Write the remaining bytes to the transport, until they run out or it pauses writing."""
         while self._rest and not (self._paused or self._transport.is_closing()):
             part, self._rest = self._rest[:_SLICE_BYTES], self._rest[_SLICE_BYTES:]
             self._transport.write(part)

@@ -1,4 +1,4 @@
-"""Parsing Produce requests where they lie. kio would copy each batch, and takes far longer."""
+"""A zero-copy parser for Produce requests. kio would copy each batch, and takes far longer."""
 
 import struct
 
@@ -9,36 +9,38 @@ from headrace_broker.kafka.messages import CLIENT_ID_AT
 FLEXIBLE_FROM = 9
 
 _NO_TAGS = bytes(3)
-"""On the partition, the topic or the request."""
+"""The three empty tag sections that end a one-batch request: partition, topic and request."""
 _INT16 = struct.Struct(">h").unpack_from
 _INT32 = struct.Struct(">i").unpack_from
 _INDEX_AND_SIZE = struct.Struct(">ii").unpack_from
 
 Item = tuple[bytes, str, int, memoryview]
-"""The response's bytes that lead up to this item, its topic, its partition and its batch."""
+"""One batch: (the response's bytes that precede its result, topic, partition index, the batch)."""
 Parsed = tuple[int, list[Item], bytes]
-"""The acks, the items, and the response's last bytes. A response repeats its request's counts and
-names in the same encoding, so those are carried over as they are."""
+"""A request: (acks, items, the response's last bytes). A response repeats its request's counts and
+topic names in the same encoding, so those bytes are copied from the request."""
 
 
 class ProduceParser:
-    """One connection's parser.
+    """One connection's Produce parser.
 
-    Most clients send one batch per request, and begin each request as they began the last. That
-    beginning is remembered, which makes the next one a comparison and two integers.
+    Most clients send one batch per request, and begin each request with the same bytes as the last.
+    The parser caches that prefix, so the next request costs one comparison and two integers.
     """
 
     def __init__(self) -> None:
         self._version = -1
-        self._opening = b""
-        """The last one-batch request, from its client id to just before its partition."""
-        self._meaning = (0, b"", "", b"")
+        self._prefix = b""
+        """The prefix of the last one-batch request, from its client id up to its partition
+        index."""
+        self._parsed_prefix = (0, b"", "", b"")
+        """The parsed prefix: (acks, the response's first bytes, topic, its last bytes)."""
 
     def parse(self, frame: memoryview, version: int) -> Parsed:
-        """Raises `Malformed`."""
+        """Parse a whole frame. The batches are views of it. Raises `Malformed`."""
         try:
-            at = CLIENT_ID_AT + len(self._opening)
-            if version == self._version and frame[CLIENT_ID_AT:at].tobytes() == self._opening:
+            at = CLIENT_ID_AT + len(self._prefix)
+            if version == self._version and frame[CLIENT_ID_AT:at].tobytes() == self._prefix:
                 if version < FLEXIBLE_FROM:
                     index, size = _INDEX_AND_SIZE(frame, at)
                     batch = frame[at + 8 :]
@@ -49,7 +51,7 @@ class ProduceParser:
                     batch = frame[at:-3]
                     whole = size and frame[at + size - 1 :].tobytes() == _NO_TAGS
                 if whole:
-                    acks, lead, name, ending = self._meaning
+                    acks, lead, name, ending = self._parsed_prefix
                     return acks, [(lead, name, index, batch)], ending
             return self._parse_in_full(frame, version)
         except (IndexError, struct.error, UnicodeDecodeError):
@@ -57,7 +59,7 @@ class ProduceParser:
 
     def _parse_in_full(self, frame: memoryview, version: int) -> Parsed:
         flexible = version >= FLEXIBLE_FROM
-        tags = BoundedReader(frame)  # One for all, so that they share one limit.
+        tags = BoundedReader(frame)  # One reader for all tag sections, so they share one limit.
         size, at = _length(frame, CLIENT_ID_AT, False, 2, nullable=True)
         at = _skip_tags(tags, at + size) if flexible else at + size
         size, at = _length(frame, at, flexible, 2, nullable=True)  # The transactional id.
@@ -74,7 +76,7 @@ class ProduceParser:
             if len(items) + partitions + topics > MAX_ELEMENTS:
                 raise Malformed("a Produce request names too many partitions")
             lead += frame[start:at]
-            opening_end = at
+            prefix_end = at
             for _ in range(partitions):
                 index = _INT32(frame, at)[0]
                 size, at = _length(frame, at + 4, flexible, 4, nullable=True)
@@ -88,8 +90,8 @@ class ProduceParser:
             raise IndexError
         ending = bytes(lead) + bytes(4 + flexible)  # No throttling, and no tags.
         if topics == len(items) == 1:
-            self._version, self._opening = version, bytes(frame[CLIENT_ID_AT:opening_end])
-            self._meaning = (acks, items[0][0], name, ending)
+            self._version, self._prefix = version, bytes(frame[CLIENT_ID_AT:prefix_end])
+            self._parsed_prefix = (acks, items[0][0], name, ending)
         return acks, items, ending
 
 

@@ -1,4 +1,9 @@
-"""The answers to one connection's Produce requests, in order, while some wait for followers."""
+"""Sends one connection's Produce responses in order, while some wait for replication.
+
+With acks=all, a response waits until each of its partitions' high watermarks has passed the batch,
+as in Kafka's `DelayedProduce`. Later responses queue behind it. Only one partition is watched at a
+time: one that the first response in the queue is waiting for.
+"""
 
 import asyncio
 import struct
@@ -16,15 +21,21 @@ _OUTCOME = struct.Struct(">ihq")
 
 
 class ReplicationWait(NamedTuple):
+    """An offset that a partition's high watermark must reach, within one leader epoch."""
+
     partition: Partition
     end_offset: int
     leader_epoch: int
     result: int
-    """Which of the answer's parts is this partition's."""
+    """The index of this partition's result in `PendingResponse.parts`."""
 
 
 class PendingResponse:
-    """An answer that says all went well, which may yet have to be corrected."""
+    """A Produce response that waits for replication.
+
+    The response is encoded in advance as a success. If a partition's wait fails, the error code is
+    patched in.
+    """
 
     __slots__ = ("header", "parts", "waits")
 
@@ -37,6 +48,7 @@ class PendingResponse:
         return sum(map(len, self.parts))
 
     def awaited(self) -> Partition | None:
+        """Return a partition that is still replicating, or None if the response can be sent."""
         while self.waits:
             partition, end_offset, leader_epoch, at = self.waits[-1]
             try:
@@ -53,17 +65,19 @@ Reply = bytes | PendingResponse
 
 
 class _Timing(NamedTuple):
-    """It follows the answers that it is for."""
+    """A queue entry that records the latency of the responses before it, once they are sent."""
 
     began: float
     requests: int
 
 
 class ProduceResponses:
+    """One connection's queue of Produce responses."""
+
     def __init__(
         self, transport: asyncio.Transport, latency_s: Histogram, *, on_sent: Callable[[], None]
     ) -> None:
-        """`on_sent` is called when some that had to wait have gone."""
+        """`on_sent` is called after responses that had to wait have been sent."""
         self.queue: deque[Reply | _Timing] = deque()
         self._latency_s = latency_s
         self._transport = transport
@@ -71,7 +85,7 @@ class ProduceResponses:
         self._watched: Partition | None = None
 
     def send(self, replies: Sequence[Reply], began: float) -> None:
-        """Each answer is a `PendingResponse`, or a header and a body."""
+        """Send or queue responses. Each is one `PendingResponse`, or a header and then a body."""
         if self.queue or PendingResponse in map(type, replies):
             is_first, pending = (
                 not self.queue,
@@ -85,6 +99,7 @@ class ProduceResponses:
             self._latency_s.add(perf_counter() - began, len(replies) // 2)
 
     def abandon(self) -> None:
+        """Drop the queued responses, because the connection has closed."""
         self.queue.clear()
         self._watch(None)
         self._on_sent = lambda: None  # A cycle would keep the connection's buffers until a GC.
@@ -97,7 +112,8 @@ class ProduceResponses:
         self._watched = partition
 
     def _wake(self) -> None:
-        # Not at once: a follower's word may move many partitions, and one write serves them all.
+        # Deferred: one replica fetch may advance many high watermarks, and then one write serves
+        # them all.
         self._watch(None)
         asyncio.get_running_loop().call_soon(self._go_on)
 

@@ -1,4 +1,4 @@
-"""The Kafka listeners, and the owner of their connections and their tasks."""
+"""Accepts connections on the Kafka listeners, and owns those connections and their tasks."""
 
 import asyncio
 import socket

@@ -1,4 +1,4 @@
-"""AddOffsetsToTxn 0-3. It adds the internal partition that holds a group's offsets."""
+"""AddOffsetsToTxn 0-3. Adds a group's `__consumer_offsets` partition to a transaction."""
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.kafka.answers import code_of, fenced_as_known

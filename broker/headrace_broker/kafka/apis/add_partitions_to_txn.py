@@ -1,4 +1,4 @@
-"""AddPartitionsToTxn 0-3. Later versions are for brokers alone."""
+"""AddPartitionsToTxn 0-3. Later versions are used only between Kafka's brokers."""
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import ApiError, Code

@@ -1,6 +1,7 @@
-"""AlterConfigs 0-2. A topic's settings can change; the broker's need a restart.
+"""AlterConfigs 0-2. A topic's settings can be changed, but a broker's need a restart.
 
-Removing one of the broker's succeeds, since Kafka's reassignment tool ends by clearing throttles.
+A request that only deletes broker settings succeeds and does nothing, since Kafka's reassignment
+tool ends by clearing throttles.
 """
 
 from collections import Counter
@@ -15,7 +16,7 @@ from headrace_broker.kafka.messages import Api, Body, Request, failure, outcome
 from headrace_broker.node import Node
 
 Edit = Callable[[Any, Mapping[str, str]], Mapping[str, str | None]]
-"""From a resource of a request and its topic's own settings, to those that it is to have."""
+"""Maps a resource in a request, and the topic's current overrides, to its new overrides."""
 
 
 async def handle(node: Node, request: Request) -> Body:
@@ -29,6 +30,7 @@ async def handle(node: Node, request: Request) -> Body:
 
 
 async def alter(node: Node, request: Request, edit: Edit) -> Body:
+    """Serve AlterConfigs or IncrementalAlterConfigs, which differ only in `edit`."""
     resources = request.body.resources
     mentions = Counter((each.resource_type, each.resource_name) for each in resources)
     responses = []

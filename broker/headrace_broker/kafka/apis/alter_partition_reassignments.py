@@ -1,4 +1,4 @@
-"""AlterPartitionReassignments 0. A move ends once every new replica is in sync."""
+"""AlterPartitionReassignments 0. A reassignment ends once every new replica is in the ISR."""
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.controller import reassignment

@@ -1,4 +1,4 @@
-"""ApiVersions 0-4, and the table of what is served. Nothing is listed unless it works."""
+"""ApiVersions 0-4, and the table of the APIs and versions that the broker serves."""
 
 import re
 
@@ -55,7 +55,7 @@ from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_re
 from headrace_broker.node import Node
 
 _LIBRDKAFKA = re.compile("rdkafka|confluent-kafka", re.IGNORECASE)
-"""Bindings give their own names, such as rust-rdkafka and confluent-kafka-go."""
+"""Matches librdkafka and its bindings, such as rust-rdkafka and confluent-kafka-go."""
 
 
 async def handle(node: Node, request: Request) -> Body:
@@ -67,7 +67,7 @@ async def handle(node: Node, request: Request) -> Body:
 
 
 def refuse_version() -> Body:
-    """Answer a client that is newer than this broker, in the one version that all can read."""
+    """Answer a too-new ApiVersions request in version 0, which every client can read."""
     fields = {"error_code": Code.UNSUPPORTED_VERSION, "api_keys": [_listing(API.key, API.versions)]}
     return [encode_response(API.key, 0, fields)]
 
@@ -126,4 +126,4 @@ _MODULES = (
     txn_offset_commit,
 )
 SERVED: dict[int, Api] = {api.key: api for api in sorted([API, *(each.API for each in _MODULES)])}
-"""Every API but Produce, which connections run without a task."""
+"""Every API by its key, except Produce, which a connection calls directly."""

@@ -1,4 +1,4 @@
-"""ConsumerGroupDescribe 0-1. For a classic group, clients go on to DescribeGroups."""
+"""ConsumerGroupDescribe 0-1. For a classic group, clients fall back to DescribeGroups."""
 
 from collections.abc import Iterable
 

@@ -13,8 +13,8 @@ from headrace_broker.node import Node
 
 _MAX_INTERVAL_MS = 5000
 _CATCHING_UP_INTERVAL_MS = 250
-"""For a member that awaits partitions, so that one which is given up is soon taken."""
-_BEATS_PER_SESSION = 3
+"""The interval for a member that awaits partitions, so it gets them soon after they are revoked."""
+_HEARTBEATS_PER_SESSION = 3
 
 
 async def handle(node: Node, request: Request) -> Body:
@@ -23,28 +23,33 @@ async def handle(node: Node, request: Request) -> Body:
         request.caller.require(Op.READ, Resource.GROUP, group_id)
         for name in request.body.subscribed_topic_names or ():
             request.caller.require(Op.DESCRIBE, Resource.TOPIC, name)
-        beat = _beat(request)
+        heartbeat_request = _parse_heartbeat(request)
         epoch, assigned = await groups.change(
             group_id,
-            lambda now: groups.coordinator.heartbeat(group_id, beat, groups.catalog, now_ms=now),
+            lambda now: groups.coordinator.heartbeat(
+                group_id, heartbeat_request, groups.catalog, now_ms=now
+            ),
         )
     except ApiError as refusal:
         return request.respond(**failure(refusal), member_epoch=0, heartbeat_interval=timedelta())
-    interval_ms = min(node.settings.group_session_timeout // _BEATS_PER_SESSION, _MAX_INTERVAL_MS)
+    interval_ms = min(
+        node.settings.group_session_timeout // _HEARTBEATS_PER_SESSION, _MAX_INTERVAL_MS
+    )
     group = groups.coordinator.groups.get(group_id)
-    if isinstance(group, ConsumerGroup) and group.is_waiting(beat.member_id):
+    if isinstance(group, ConsumerGroup) and group.is_waiting(heartbeat_request.member_id):
         interval_ms = min(interval_ms, _CATCHING_UP_INTERVAL_MS)
     topics = [{"topic_id": id, "partitions": each} for id, each in by_topic(assigned or ()).items()]
     return request.respond(
         error_code=Code.NONE,
-        member_id=beat.member_id,
+        member_id=heartbeat_request.member_id,
         member_epoch=epoch,
         heartbeat_interval=timedelta(milliseconds=interval_ms if epoch >= 0 else 0),
         assignment=None if assigned is None else {"topic_partitions": topics},
     )
 
 
-def _beat(request: Request) -> HeartbeatRequest:
+def _parse_heartbeat(request: Request) -> HeartbeatRequest:
+    """Validate a request, and convert it for the coordinator. Raises `ApiError`."""
     body, epoch = request.body, request.body.member_epoch
     regex, names, owned = (
         getattr(body, "subscribed_topic_regex", None),

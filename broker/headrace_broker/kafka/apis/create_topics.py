@@ -58,7 +58,7 @@ async def _create(node: Node, wanted: Any, validate_only: bool) -> Fields:
 
 
 def _shape(node: Node, wanted: Any) -> tuple[int, int, list[Replicas] | None]:
-    """Return the counts of partitions and of replicas, and where they go if the request says."""
+    """Return the partition count, the replication factor, and any explicit replica assignment."""
     partitions, factor = wanted.num_partitions, wanted.replication_factor
     if not wanted.assignments:
         factor = node.topic_admin.check_factor(None if factor == _DEFAULT else factor)

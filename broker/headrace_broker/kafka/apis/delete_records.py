@@ -1,4 +1,4 @@
-"""DeleteRecords 0-2. Like deleting the topic, it takes no account of snapshots."""
+"""DeleteRecords 0-2. As with deleting a topic, holds and named snapshots do not prevent it."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""DeleteTopics 1-6. The answer comes once the topic's files are gone."""
+"""DeleteTopics 1-6. The response is sent once the topic's files are gone."""
 
 from uuid import UUID
 

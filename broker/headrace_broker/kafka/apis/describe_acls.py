@@ -1,6 +1,7 @@
-"""DescribeAcls 1-3.
+"""DescribeAcls 1-3, and helpers for the other ACL APIs.
 
-With `auth` off, the ACL calls answer as Kafka does with no authorizer. MirrorMaker 2 needs that.
+With `auth` off, the ACL APIs return SECURITY_DISABLED, as Kafka does when it has no authorizer.
+MirrorMaker 2 depends on that.
 """
 
 from itertools import groupby
@@ -42,6 +43,7 @@ def require_acls(node: Node, request: Request, operation: Op) -> None:
 
 
 def matching(node: Node, wanted: Any) -> list[Acl]:
+    """Return the ACLs that match a request's filter, sorted."""
     fields = (getattr(wanted, f"{name}_filter") for name in FIELDS[:5])
     chosen = Filter._make([*fields, wanted.operation, wanted.permission_type])
     return sorted(filter(chosen.matches, node.access.rules.acls.all))

@@ -1,7 +1,7 @@
-"""DescribeConfigs 1-4, without documentation.
+"""DescribeConfigs 1-4. The `documentation` field is always null.
 
-The broker's own entries include its HTTP port, which is how a client that knows only the Kafka
-address finds the feed. Any user may ask for that one.
+A broker's entries include its HTTP port, which is how a client that knows only the Kafka address
+finds the feed. Asking for that entry alone needs no ACL.
 """
 
 from collections.abc import Mapping
@@ -69,7 +69,8 @@ def _entries(node: Node, resource_type: int, name: str) -> list[Fields]:
         return describe_topic_config(node.topics.defaults_of(topic), topic.overrides)
     if resource_type == _GROUP:
         return []
-    if (resource_type, name) == (BROKER, ""):  # Whoever knows no broker's id yet asks this way.
+    # A client that does not know the broker's id yet asks with an empty name.
+    if (resource_type, name) == (BROKER, ""):
         return [
             _entry(HTTP_PORT_CONFIG, ConfigType.INT, [(str(node.settings.http_port), _FROM_BROKER)])
         ]
@@ -104,7 +105,7 @@ def _entries(node: Node, resource_type: int, name: str) -> list[Fields]:
 
 
 def _entry(name: str, kind: ConfigType, layers: list[tuple[str, int]]) -> Fields:
-    """`layers` are the values and their sources, starting with the one in effect."""
+    """Build a config entry. `layers` are (value, source) pairs, the one in effect first."""
     value, source = layers[0]
     return {
         "name": name,

@@ -1,4 +1,4 @@
-"""DescribeGroups 0-6, for classic groups. Any other is "Dead"."""
+"""DescribeGroups 0-6, for classic groups. Any other group is reported as "Dead"."""
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import ApiError, Code

@@ -1,4 +1,8 @@
-"""DescribeLogDirs 1-4. A partition's size counts unspilled bytes, and no evicted segment."""
+"""DescribeLogDirs 1-4.
+
+A partition's size includes bytes that are still only in the hot tier, and excludes segments that
+are only in object storage.
+"""
 
 import shutil
 from functools import partial

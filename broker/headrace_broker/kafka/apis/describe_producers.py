@@ -1,4 +1,4 @@
-"""DescribeProducers 0. The time of a last write is right to about ten minutes."""
+"""DescribeProducers 0. `last_timestamp` is accurate to about ten minutes."""
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import now_ms

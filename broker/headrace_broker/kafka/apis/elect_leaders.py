@@ -1,4 +1,4 @@
-"""ElectLeaders 0-2. An unclean election gives up whatever only the absent replicas have."""
+"""ElectLeaders 0-2. An unclean election loses the records that only offline replicas have."""
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.controller import reassignment

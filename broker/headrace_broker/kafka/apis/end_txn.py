@@ -1,4 +1,4 @@
-"""EndTxn 0-3. The answer comes once the markers are written."""
+"""EndTxn 0-3. The response is sent once the transaction's markers are written."""
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.kafka.answers import code_of, fenced_as_known

@@ -1,8 +1,12 @@
-"""Fetch 4-16. Fetch sessions are declined, so every answer lists every partition.
+"""Fetch 4-16, for consumers only: followers use the protocol in `replication/`.
 
-Partitions that had records and got no room go first the next time, so none starves whatever order
-a client asks in. The response is encoded here rather than by kio, so that hot records reach the
-socket as views of their blocks.
+Fetch sessions (KIP-227) are declined, so every response lists every requested partition. Partitions
+that had records but did not fit go first in the connection's next Fetch, so none starves whatever
+order the client lists them in.
+
+The response is encoded here rather than by kio, so that records in the hot tier reach the socket as
+views of their blocks. A block may be reused at any await, so a view is copied or read again if the
+handler has to wait.
 """
 
 import asyncio
@@ -29,7 +33,7 @@ from headrace_broker.node import Node
 from headrace_broker.tiers.channel import WouldBlock
 
 MAX_RESPONSE_BYTES = 8 * MIB
-"""Bounds the time spent on checksums, and what a reader that stalls can hold."""
+"""Bounds the time spent on checksums, and the memory that a stalled consumer can hold."""
 _MAX_WAIT_S = 300.0
 _FULL_FETCH_EPOCHS = (0, -1)
 _HEAD = struct.Struct(">ihqqq")
@@ -38,7 +42,7 @@ _ABORTED = struct.Struct(">qq")
 
 @dataclass(slots=True, eq=False)
 class _PartitionFetch:
-    """One partition's part of the answer."""
+    """One partition's share of the request, and of the response."""
 
     index: int
     offset: int
@@ -48,6 +52,7 @@ class _PartitionFetch:
     records: bytes | memoryview = b""
     aborted: Sequence[Aborted] = ()
     more: bool = False
+    """Whether the partition has readable records beyond those in `records`."""
 
 
 _Topics = list[tuple[str | UUID, list[_PartitionFetch]]]
@@ -75,11 +80,14 @@ async def handle(node: Node, request: Request) -> Body:
         and loop.time() < deadline
     ):
         moved = await _next_append(slots, deadline)
-        if node.access.rules is not rules:  # It may have lost its right. Let it ask again.
+        # The ACLs or users changed during the wait. Return no records, so that the client's next
+        # Fetch is authorised afresh.
+        if node.access.rules is not rules:
             for slot in slots:
                 slot.records = b""
             break
-        if not (moved or size_bytes):  # Views do not outlast a wait.
+        # Records that were read before the wait must be read again, since their views are stale.
+        if not (moved or size_bytes):
             break
         enough, size_bytes = await fill()
     for slot in slots:
@@ -112,16 +120,16 @@ def _locate(
 
 
 async def _fill(slots: list[_PartitionFetch], request: Request, max_bytes: int) -> tuple[bool, int]:
-    """Read each slot's records. Return whether waiting would be in vain, and the records' size.
+    """Read each partition's records. Return whether to respond at once, and the bytes read.
 
-    Views are valid until the next await.
+    The records may be views, which are valid until the next await.
     """
     fetch, size_bytes, read_bytes = request.body, 0, 0
     views: list[_PartitionFetch] = []
     enough = False
 
     def before_waiting() -> None:
-        while views:  # Their blocks may be recycled while the disk is read.
+        while views:  # Copy the views, since their blocks may be reused while the disk is read.
             held = views.pop()
             held.records = bytes(held.records)
         request.peer.state.hold(BufferKind.WORKING, read_bytes + room)
@@ -152,7 +160,7 @@ async def _fill(slots: list[_PartitionFetch], request: Request, max_bytes: int) 
         except ApiError as refusal:
             slot.code, enough = refusal.code, True
             continue
-        read_bytes += len(batches.data)  # Even if it does not fit, so that the work is bounded.
+        read_bytes += len(batches.data)  # Count even batches that do not fit, to bound the work.
         # Only the response's first batch may exceed the limits, so that a reader always advances.
         if batches.data and (len(batches.data) <= room or not size_bytes):
             slot.records, slot.more = batches.data, batches.end_offset < end_offset
@@ -161,7 +169,8 @@ async def _fill(slots: list[_PartitionFetch], request: Request, max_bytes: int) 
             size_bytes += len(batches.data)
             if batches.source:
                 views.append(slot)
-        enough |= slot.more and bool(batches.data)  # If not, they are coming from object storage.
+        # An empty read means that the records are on their way from object storage.
+        enough |= slot.more and bool(batches.data)
     return enough, size_bytes
 
 
@@ -178,7 +187,8 @@ async def _read(
         except WouldBlock:
             before_waiting()
             batches = await partition.read(offset, max_bytes=max_bytes, end_offset=end_offset)
-        # Some clients make no progress on an answer that has only compaction's empty batches.
+        # Skip the empty batches that compaction leaves: some clients make no progress on a response
+        # that has nothing else.
         first = read_header(batches.data) if batches.data else None
         if first is None or first.record_count or first.end_offset >= end_offset:
             return batches
@@ -191,6 +201,7 @@ def _refuse_zstd(data: memoryview) -> None:
 
 
 async def _next_append(slots: list[_PartitionFetch], deadline: float) -> bool:
+    """Wait until one of the partitions changes. Return False if the deadline comes first."""
     loop = asyncio.get_running_loop()
     moved: asyncio.Future[bool] = loop.create_future()
 

@@ -1,4 +1,4 @@
-"""FindCoordinator 0-4. The answer is the leader of the key's internal partition."""
+"""FindCoordinator 0-4. A key's coordinator is the leader of its internal topic's partition."""
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import ApiError, Code

@@ -1,4 +1,4 @@
-"""Heartbeat 0-4. It only puts off a deadline, so it needs neither the log nor a new timer."""
+"""Heartbeat 0-4. A heartbeat only extends a deadline, so it writes nothing and sets no timer."""
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import now_ms

@@ -1,4 +1,8 @@
-"""InitProducerId 0-4. It aborts an open transaction and answers, where Kafka says to retry."""
+"""InitProducerId 0-4.
+
+If the transactional id has an open transaction, this broker aborts it and then responds, whereas
+Kafka returns CONCURRENT_TRANSACTIONS for the client to retry.
+"""
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller

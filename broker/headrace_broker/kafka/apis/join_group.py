@@ -1,4 +1,4 @@
-"""JoinGroup 0-9. The answer waits until the other members have joined."""
+"""JoinGroup 0-9. The response waits until the other members have joined."""
 
 from functools import partial
 
@@ -11,7 +11,7 @@ from headrace_broker.kafka.messages import Api, Body, Request, in_ms
 from headrace_broker.node import Node
 
 _SESSION_MS = range(6000, 1_800_001)
-"""Kafka's limits."""
+"""Kafka's default `group.min.session.timeout.ms` and `group.max.session.timeout.ms`."""
 _MAX_PREFIX = 200
 
 

@@ -1,4 +1,4 @@
-"""LeaveGroup 0-5. Operators use it to remove members too, under either protocol."""
+"""LeaveGroup 0-5. Admin clients also use it to remove members, under either group protocol."""
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import ApiError, Code

@@ -1,4 +1,4 @@
-"""Metadata 0-12. It is also where topics are created on first use."""
+"""Metadata 0-12. As in Kafka, asking for an unknown topic can create it."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -22,9 +22,12 @@ from headrace_broker.metadata.topics import INTERNAL, Topic, TopicCatalog
 from headrace_broker.node import Node
 
 _Missing = tuple[Code, str | None, UUID | None]
+"""A topic that cannot be described: (error code, name, id)."""
 
 
 class _Cluster(NamedTuple):
+    """The cluster's state, as part of the key of the response cache. `revision` invalidates it."""
+
     id: str
     running: BrokerList
     departed: tuple[BrokerEndpoint, ...]
@@ -51,7 +54,7 @@ async def handle(node: Node, request: Request) -> Body:
         operations(caller, of_cluster, Resource.CLUSTER),
         *(operations(caller, of_topics, Resource.TOPIC, name) for name in names),
     )
-    # Clients ask again and again, and a partition takes 15 µs to encode.
+    # Cache the response: clients repeat this request, and a partition takes 15 µs to encode.
     encode = _encode_cached if all(isinstance(topic, Topic) for topic in topics) else _encode
     running = running_brokers(node, request.peer)
     departed = departed_brokers(node, request.peer, running)
@@ -82,7 +85,7 @@ def _encode(
     topics: tuple[Topic | _Missing, ...],
     allowed: tuple[int, ...],
 ) -> bytes:
-    """`allowed` has the operations on the cluster, and then those on each topic."""
+    """Encode a response. `allowed` has the cluster's authorised operations, then each topic's."""
     fields = {
         "brokers": [each._asdict() for each in cluster.running.brokers + cluster.departed],
         "cluster_id": cluster.id,

@@ -34,7 +34,10 @@ async def handle(node: Node, request: Request) -> Body:
 async def commit_offsets(
     node: Node, request: Request, commit: Callable[[Mapping[Key, Committed]], Awaitable[None]]
 ) -> Body:
-    """Commit those of a request's offsets that are in order, and answer for them all."""
+    """Commit a request's valid offsets, and respond with an error code for every partition.
+
+    TxnOffsetCommit uses this too.
+    """
     now, retention_ms = (
         now_ms(),
         in_ms(getattr(request.body, "retention_time", timedelta(milliseconds=-1))),
@@ -59,7 +62,9 @@ async def commit_offsets(
                 )
     too_large = [key for key, code in faults.items() if code == Code.OFFSET_METADATA_TOO_LARGE]
     code = await code_of(commit(offsets)) if offsets or too_large else Code.NONE
-    if code:  # Who asks is judged before what they ask.
+    # An error for the whole commit, such as a stale member, takes precedence over
+    # OFFSET_METADATA_TOO_LARGE.
+    if code:
         faults |= dict.fromkeys(too_large, code := _AS_CLIENTS_KNOW_IT.get(code, code))
     topics = [
         {

@@ -1,4 +1,4 @@
-"""OffsetForLeaderEpoch 2-4, by which a consumer learns that what it read has been lost."""
+"""OffsetForLeaderEpoch 2-4, by which a consumer detects log truncation (KIP-320)."""
 
 from typing import Any
 

@@ -1,8 +1,11 @@
-"""Produce 3-11. This is the hot path: it needs no task unless it must wait.
+"""Produce 3-11. This is the hot path, which creates no task unless a batch must wait or fails.
 
-Versions 0-2 are listed but not served, as in Kafka 4, because older librdkafka compresses only
-for a broker that lists them. A request's timeout is ignored: a wait for followers ends when they
-have the batch or leave the in-sync set.
+`produce` appends batches synchronously for as long as it can, and hands the rest of the request to
+the coroutine `_finish`.
+
+Versions 0-2 are advertised but not served, as in Kafka 4, because older librdkafka compresses only
+for a broker that advertises them. A request's timeout is ignored: a wait for followers ends when
+they have the batch or leave the ISR.
 """
 
 import asyncio
@@ -34,34 +37,37 @@ LISTED_VERSIONS = range(12)
 VERSIONS = range(3, 12)
 _ZSTD_FROM = 7
 _BATCHES_PER_TURN = 128
-"""After this many of one request, other connections get a turn."""
-_PASSING = (Code.NOT_LEADER_OR_FOLLOWER, Code.NOT_ENOUGH_REPLICAS)
+"""After this many batches of one request, yield the event loop to other connections."""
+_TRANSIENT_ERRORS = (Code.NOT_LEADER_OR_FOLLOWER, Code.NOT_ENOUGH_REPLICAS)
+"""Transient errors, after which the client sends the same batch again."""
 _PIPELINED_S = 10.0
-"""How long after a refusal the batches that were sent behind it may still arrive."""
+"""How long after a batch is refused the batches that were pipelined behind it may still arrive."""
 
 _RESULT = struct.Struct(">ihqqq")
 """Partition, error code, base offset, append time, and from version 5 the log's start offset."""
 
 
 class Unacknowledged(Exception):
-    """A write with acks=0 failed. Closing the connection is the only way to say so."""
+    """The failure of a write with acks=0, which can be reported only by closing the connection."""
 
 
 class DelayedResponse(NamedTuple):
-    """A response that had to wait."""
+    """The result of a request that had to be finished in a task."""
 
     body: Reply
     needs_sync: bool
-    """A refusal alone must not wait for one: the disk may be why it was refused."""
+    """Whether the response must wait for an fsync. A response with only errors must not, since a
+    failing disk may be their cause."""
 
 
 def produce(
     node: Node, request: Parsed, version: int, caller: Caller | None, peer: ClientSession
 ) -> Reply | Coroutine[Any, Any, DelayedResponse]:
-    """Return the response's body, which is empty if none is due.
+    """Append a request's batches, and return the response's body, which is empty for acks=0.
 
-    If some batch must wait or is refused, return a coroutine for the rest. It needs the frame to
-    stay as it is, and raises `Unacknowledged`. There is no `caller` with auth off.
+    If a batch must wait or is refused, return a coroutine that finishes the request. The frame must
+    stay intact until that coroutine ends, and the coroutine may raise `Unacknowledged`. `caller` is
+    None when auth is off.
     """
     acks, items, ending = request
     parts: list[bytes] = []
@@ -98,7 +104,11 @@ async def _finish(
     checked: Checked | None,
     needs_sync: bool,
 ) -> DelayedResponse:
-    """`checked` is for the next item. Its batch may be stamped, so cannot be checked again."""
+    """Append the batches that `produce` did not, waiting where needed, and build the response.
+
+    `checked` is the validation result of the first such batch, if it has one. That batch may
+    already have been modified in place, so it cannot be validated again.
+    """
     acks, items, ending = request
     started, last_refusal, has_caught_up = monotonic(), None, False
     for done, (lead, name, index, batch) in enumerate(items[len(parts) // 2 :], start=1):
@@ -112,7 +122,8 @@ async def _finish(
             checked = checked or await _check(node, partition, batch, version)
             if checked[0].attributes & TRANSACTIONAL_BIT:
                 await _verify_transaction(node, partition, checked[0])
-                if caller:  # Only now may its transactional id be known here.
+                # Check again: this broker may only just have learnt the transactional id.
+                if caller:
                     _require_rights(node, caller, name, batch)
             append = partial(partition.append, batch, checked)
             base_offset = await node.storage.with_room(append, since=started)
@@ -127,7 +138,7 @@ async def _finish(
                 and node.transactions.has_fenced(checked[0].producer_id, checked[0].producer_epoch)
             ):
                 refusal.code = Code.INVALID_PRODUCER_EPOCH
-            if refusal.code in _PASSING:
+            if refusal.code in _TRANSIENT_ERRORS:
                 _expect_again(_find(node, name, index), batch)
                 peer.refused_write_at = monotonic()
             elif refusal.code == Code.OUT_OF_ORDER_SEQUENCE_NUMBER and _may_follow_refusal(peer):
@@ -157,21 +168,24 @@ async def _verify_transaction(node: Node, partition: Partition, header: Header) 
     except ApiError as refusal:
         if refusal.code == Code.PRODUCER_FENCED:
             refusal.code = Code.INVALID_PRODUCER_EPOCH
-        elif refusal.code != Code.INVALID_TXN_STATE:  # As in Kafka: all clients retry on this.
+        # As in Kafka, use an error that every client retries.
+        elif refusal.code != Code.INVALID_TXN_STATE:
             refusal.code = Code.NOT_ENOUGH_REPLICAS
         raise
 
 
 def _may_follow_refusal(peer: ClientSession) -> bool:
-    """Say whether to have a batch retried that is out of order only since an earlier was refused.
+    """Say whether an out-of-order batch may be due to an earlier batch's transient error.
 
-    Told of such a gap, librdkafka bumps its producer's epoch and sends all that is unanswered again
-    with new sequences. Batches that other partitions have stored already would be stored twice.
+    Such a batch is given a retriable error. On OUT_OF_ORDER_SEQUENCE_NUMBER, librdkafka bumps its
+    producer epoch and resends every unacknowledged batch with new sequence numbers, which would
+    duplicate those that other partitions have already stored.
     """
     return peer.is_librdkafka and monotonic() - peer.refused_write_at < _PIPELINED_S
 
 
 def _expect_again(partition: Partition | None, batch: memoryview) -> None:
+    """Record a refused batch's sequence, so that a new producer's later batches cannot pass it."""
     header = read_header(batch) if len(batch) >= HEADER_BYTES else None
     if partition and header and min(header.producer_id, header.base_sequence) >= 0:
         partition.producers.expect(header)
@@ -191,7 +205,8 @@ async def _check(node: Node, partition: Partition, batch: memoryview, version: i
 
 
 def _require_rights(node: Node, caller: Caller, name: str, batch: memoryview) -> None:
-    # By the batch's producer id: the request's transactional id is only what the client claims.
+    # Look the transactional id up by the batch's producer id, since the client could put any
+    # transactional id in the request.
     header = read_header(batch) if len(batch) >= HEADER_BYTES else None
     if header and (id := node.transactions.id_of(header.producer_id)) is not None:
         caller.require(Op.WRITE, Resource.TRANSACTIONAL_ID, id)
@@ -222,7 +237,7 @@ def _failure(index: int, refusal: ApiError, version: int) -> bytes:
 
 
 def _errors(message: str | None, indexes: Sequence[int], version: int) -> bytes:
-    """Encode the records that are at fault, each with no message of its own, and the message."""
+    """Encode `record_errors`, with no message for each record, and then `error_message`."""
     text = b"" if message is None else message.encode()
     size = -1 if message is None else len(text)
     # A null message and no tags in the flexible form, and a null message in the other.

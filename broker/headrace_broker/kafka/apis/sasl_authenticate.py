@@ -15,12 +15,14 @@ async def handle(node: Node, request: Request) -> Body:
 
 
 async def answer(node: Node, peer: ClientSession, token: bytes) -> bytes:
+    """Process one SASL token and return the reply. The last step sets the session's user."""
     if peer.login is None:
         raise ApiError(Code.ILLEGAL_SASL_STATE, "a SASL token has come with no handshake")
     token, caller = await peer.login.answer(node.access, token)
     if caller:
         if not peer.state.welcome(is_super=caller.is_super):
-            # Hang up with no answer: clients take any error here for a wrong password, and give up.
+            # Close without a response: clients take any error here for a wrong password, and stop
+            # retrying.
             peer.state.abort()
             raise ApiError(Code.SASL_AUTHENTICATION_FAILED, "the broker is at its max_connections")
         peer.caller, peer.login = caller, None

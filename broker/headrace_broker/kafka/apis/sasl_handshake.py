@@ -1,4 +1,4 @@
-"""SaslHandshake 0-1. A connection logs in once: sessions do not expire, so none is renewed."""
+"""SaslHandshake 0-1. Sessions do not expire, so there is no re-authentication (KIP-368)."""
 
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.login import MECHANISMS, Login
@@ -16,7 +16,7 @@ async def handle(node: Node, request: Request) -> Body:
     except ApiError as refusal:
         peer.dismissal = str(refusal)
         return request.respond(error_code=refusal.code, mechanisms=offered)
-    peer.caller = None  # A password is to decide who it is, whatever its certificate says.
+    peer.caller = None  # The SASL login overrides any identity from a client certificate.
     return request.respond(error_code=Code.NONE, mechanisms=offered)
 
 

@@ -1,4 +1,4 @@
-"""SyncGroup 0-5. A follower's answer waits for the leader's assignment."""
+"""SyncGroup 0-5. A member's response waits for the group leader's assignment."""
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import ApiError, Code

@@ -1,4 +1,4 @@
-"""TxnOffsetCommit 0-3. The offsets count once the transaction commits."""
+"""TxnOffsetCommit 0-3. The offsets take effect once the transaction commits."""
 
 from collections.abc import Mapping
 

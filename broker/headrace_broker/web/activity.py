@@ -1,4 +1,4 @@
-"""The routes that say what is going on now, over all the brokers that answer."""
+"""The routes that report current activity, combined over the brokers that reply in time."""
 
 from typing import Annotated
 

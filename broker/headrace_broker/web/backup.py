@@ -1,4 +1,4 @@
-"""The route that `headrace backup` reads."""
+"""The route from which `headrace backup` downloads an archive."""
 
 import logging
 
@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 
 async def download(call: HttpCall) -> web.StreamResponse:
+    """Stream a backup to a super user. A failure midway aborts the connection."""
     if not call.caller.is_super:
         raise ApiError(
             Code.CLUSTER_AUTHORIZATION_FAILED,
@@ -20,7 +21,8 @@ async def download(call: HttpCall) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "application/x-tar"})
     async with cut(call.node) as chunks:
         log.info("sending a backup to %s", call.request.remote)
-        call.state.is_busy = False  # A client that stops reading is closed, and its files freed.
+        # Let `max_idle` close a client that stops reading, which frees the backup's files.
+        call.state.is_busy = False
         await response.prepare(call.request)
         try:
             async for chunk in chunks:

@@ -1,4 +1,4 @@
-"""What a route is given, and how it answers."""
+"""`HttpCall`, the argument of every route handler, with its helpers for parsing and responding."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,13 +28,15 @@ _SLICE_BYTES = 1 << 20
 
 
 class ListQuery(msgspec.Struct, forbid_unknown_fields=True):
+    """The query parameters of the routes that report topics and groups."""
+
     summary: bool = False
-    """Totals, in place of each partition."""
+    """Whether to return totals in place of each partition's details."""
 
 
 @dataclass(frozen=True)
 class HttpCall:
-    """A whole request, from someone who has logged in."""
+    """An authenticated request, whose body has been read in full."""
 
     feed: Feed
     caller: Caller
@@ -52,7 +54,10 @@ class HttpCall:
         return self.request.match_info
 
     def topic(self, operation: Op, which: str | UUID) -> Topic:
-        """Return a topic that the caller has this right on. Without it, none is said to exist."""
+        """Return a topic by name or id, if the caller may perform `operation` on it.
+
+        Raises `ApiError`. A caller who may not is not told whether the named topic exists.
+        """
         topics = self.node.topics
         if isinstance(which, UUID):
             self.caller.require_by_id(operation, (topic := topics.with_id(which)).name)
@@ -64,28 +69,32 @@ class HttpCall:
         return topics.by_name[name]
 
     def visible_topics(self) -> list[Topic]:
+        """Return the topics that the caller may see, in order of name, without internal ones."""
         topics = self.node.topics.by_name
         return [topics[name] for name in filter(self.caller.sees, sorted(topics.keys() - INTERNAL))]
 
     def query(self, kind: type[T]) -> T:
-        """Return the query as a struct, in which a list takes a name that is repeated."""
-        # aiohttp replaces what is not UTF-8, which would make one key of several.
+        """Parse the query string into a struct. The fields in `kind.repeated` become lists."""
+        # Raise on invalid UTF-8. aiohttp would replace those bytes, so that different record keys
+        # would become the same key.
         unquote_to_bytes(self.request.rel_url.raw_query_string).decode()
         given, lists = self.request.query, getattr(kind, "repeated", ())
         values = {name: given.getall(name) if name in lists else given[name] for name in given}
         return msgspec.convert(values, kind, strict=False)
 
     def unpacked(self, kind: type[T]) -> T:
+        """Decode the request's body as msgpack."""
         return msgspec.msgpack.decode(self.body, type=kind)
 
     async def json(self, message: object, *, status: int = 200) -> web.StreamResponse:
         return await self.send([msgspec.json.encode(message)], "application/json", status)
 
     async def packed(self, message: object) -> web.StreamResponse:
+        """Send a msgpack response."""
         return await self.send([msgspec.msgpack.encode(message)], "application/msgpack")
 
     async def stream(self, response: web.StreamResponse, chunk: bytes) -> None:
-        """Send a part of an answer whose length is not known."""
+        """Send one chunk of a response whose length is not known in advance."""
         self.state.is_busy = False
         self.state.hold(BufferKind.UNSENT, len(chunk))
         await response.prepare(self.request)
@@ -95,9 +104,11 @@ class HttpCall:
     async def send(
         self, parts: Sequence[bytes | memoryview], kind: str, status: int = 200
     ) -> web.StreamResponse:
+        """Send a whole response, whose content type is `kind`."""
         response = web.StreamResponse(status=status, headers=HEADERS | {"Content-Type": kind})
         response.content_length = size_bytes = sum(map(len, parts))
-        self.state.is_busy = False  # It is now the broker that waits.
+        # From here the broker waits for the client, so `max_idle` applies.
+        self.state.is_busy = False
         self.state.hold(BufferKind.UNSENT, size_bytes)
         await response.prepare(self.request)
         for part in parts:

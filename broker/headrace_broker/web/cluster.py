@@ -27,7 +27,11 @@ class _BrokerChange(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def status(call: HttpCall) -> web.StreamResponse:
-    """It lists only the partitions that are not as they should be, or have lost records."""
+    """Report the brokers, and the partitions that need attention.
+
+    A partition is listed if it is being reassigned, is under-replicated, has no leader, or has had
+    an election that may have lost records.
+    """
     cluster = _cluster(call, Op.DESCRIBE)
     cache = cluster.cache
     partition_states, recovery = cache.all_partition_states(), cache.recovery.get(None)

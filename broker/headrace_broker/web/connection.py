@@ -1,4 +1,4 @@
-"""One HTTP connection, as the gate sees it. aiohttp's own protocol does the rest."""
+"""Applies the broker's connection limits to HTTP connections."""
 
 import asyncio
 from typing import Any
@@ -7,10 +7,12 @@ from headrace_broker.net.connection_quotas import BufferKind, ConnectionState, h
 
 
 class HttpConnection(asyncio.Protocol):
+    """A wrapper of aiohttp's protocol that reports activity and memory to `ConnectionQuotas`."""
+
     def __init__(self, inner: asyncio.Protocol, state: ConnectionState) -> None:
         self.state = state
         self.login: asyncio.Task[Any] | None = None
-        """A request that is waiting for its password to be checked."""
+        """The task of a request that is being authenticated, to cancel if the client leaves."""
         self._inner = inner
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -1,4 +1,7 @@
-"""Stored tables as one file of another format. It runs in threads, one call at a time."""
+"""Converts a topic's stored tables into one Arrow, Parquet, CSV or JSON Lines file.
+
+Call these in worker threads, with one call at a time to each `Converter`.
+"""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -20,11 +23,12 @@ _WRITERS: dict[str, writers.Writer] = {
     "jsonl": writers.json_lines,
 }
 _CELLS_PER_STEP = 16_384
-"""As text a block can be a hundred times its size, and making JSON of it holds the GIL."""
+"""How many cells are converted to text at a time. As text a block can be a hundred times its stored
+size, and encoding JSON holds the GIL."""
 
 
 def columns_of(messages: Sequence[bytes], topic: str) -> list[dict[str, Any]]:
-    """Raises `DataError`."""
+    """Merge Arrow schema messages, and describe the columns. Raises `DataError`."""
     schema = _merged(messages, topic)
     return [{"name": f.name, "type": str(f.type), "nullable": f.nullable} for f in schema]
 
@@ -36,12 +40,13 @@ def _merged(messages: Sequence[bytes], topic: str) -> pa.Schema:
 
 
 class Converter:
-    """Every method raises `DataError`."""
+    """An incremental writer of one output file. Any method may raise `DataError`."""
 
     def __init__(
         self, messages: Sequence[bytes], topic: str, columns: Sequence[str], format: str
     ) -> None:
         self.held_bytes = 0
+        """The size of the input that is still in memory, to count against `max_buffered`."""
         self._format = format
         self._schema = _merged(messages, topic)
         self._sink, self._stack = io.BytesIO(), ExitStack()
@@ -52,7 +57,7 @@ class Converter:
             self._write = self._stack.enter_context(_WRITERS[format](sink, self._schema))
 
     def add(self, batches: bytes, offset: int) -> Iterator[bytes]:
-        """Yield what can be sent by now, a step at a time."""
+        """Convert the table at `offset`, yielding output after each step. A chunk may be empty."""
         value = pa.py_buffer(value_at(memoryview(batches), offset))
         with self._translating():
             block = conform(decode_block(value, self._schema.names), self._schema)

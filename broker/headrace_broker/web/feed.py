@@ -15,7 +15,7 @@ from headrace_broker.web.calls import HttpCall
 
 
 async def schemas(call: HttpCall) -> web.StreamResponse:
-    """A writer needs these too, to check that its tables fit."""
+    """Return a topic's schemas, to a reader or to a writer, which checks that its tables fit."""
     name = call.path["name"]
     topic = call.topic(
         Op.WRITE if call.caller.may(Op.WRITE, Resource.TOPIC, name) else Op.READ, name

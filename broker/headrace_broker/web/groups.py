@@ -16,6 +16,8 @@ from headrace_broker.web.calls import Count, HttpCall, ListQuery
 
 
 class Reset(msgspec.Struct, forbid_unknown_fields=True):
+    """The body of a request to reset offsets. Exactly one of `to` and `time_ms` must be given."""
+
     to: Literal["earliest", "latest"] | Count | None = None
     time_ms: Count | None = None
     topic: str | None = None
@@ -58,6 +60,7 @@ def _named(call: HttpCall, operation: Op) -> str:
 
 
 async def reports(call: HttpCall, groups: list[GroupDescription]) -> list[dict[str, Any]]:
+    """Return groups' reports, with their lag, leaving out topics that the caller may not see."""
     for group in groups:
         group.offsets = [each for each in group.offsets if call.caller.sees(each.topic)]
     found = await extents(call.feed, (each.part for group in groups for each in group.offsets))

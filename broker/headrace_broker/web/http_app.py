@@ -1,6 +1,9 @@
-"""What every HTTP request passes before its route: where it is from, and who sends it.
+"""The aiohttp application, and the checks that a request passes before it reaches its route.
 
-A failure is a JSON object whose `error` names the cause.
+Every request has its Host and Origin headers checked. Requests for the API and for metrics are then
+authenticated, admitted under `max_connections`, and limited in size.
+
+An error response is a JSON object whose `error` gives the cause.
 """
 
 import asyncio
@@ -38,11 +41,14 @@ from headrace_broker.web.routes import ROUTES, Route
 
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="Headrace", charset="UTF-8"'}
 _MAX_JSON_BYTES = MIB
-"""Decoding and checking arguments holds up the event loop."""
+"""The limit on a body of JSON arguments, since decoding and checking them blocks the event loop."""
 
 
 class HttpApp:
-    """The HTTP routes. Until it is given a feed, /live answers 200 and the others 503."""
+    """The broker's HTTP application.
+
+    Until `open` is called, /live answers 200, while /ready, /metrics and the API answer 503.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.feed: Feed | None = None
@@ -58,7 +64,7 @@ class HttpApp:
         self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
         self.app.add_routes(page_routes(Path(__file__).with_name("static")))
         self.app.add_routes([web.get("/live", _live), web.get("/ready", self._ready)])
-        # Not by add_routes, which adds HEAD: these routes would write their bodies all the same.
+        # Avoid add_routes, which also adds HEAD: these handlers would send a body even then.
         self.app.router.add_route("GET", "/metrics", partial(self._serve, metrics.scrape))
         for (method, path), route in ROUTES.items():
             self.app.router.add_route(method, f"/api/v1/{path}", partial(self._serve, route))
@@ -76,14 +82,16 @@ class HttpApp:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        line = _line_of(request)
+        """Check a request's source, run its handler, and turn errors into JSON responses."""
+        connection = _connection_of(request)
         try:
             self._check_source(request)
             return await handler(request)
         except ApiError as refusal:
             response = _failure(http_status(refusal), str(refusal))
             if response.status == 503 and self._is_clustered:
-                response.headers["Retry-After"] = "1"  # A failover passes by itself.
+                # In a cluster, the cause is usually a failover.
+                response.headers["Retry-After"] = "1"
             return response
         except (msgspec.DecodeError, UnicodeError, RecursionError, InvalidArgument) as error:
             return _failure(400, f"the request is malformed: {error}")
@@ -99,12 +107,12 @@ class HttpApp:
             clear_frames(error.__traceback__)
             return _failure(400, "the connection is lost")
         finally:
-            line.state.is_busy, line.state.had_activity = False, True
+            connection.state.is_busy, connection.state.had_activity = False, True
             for kind in BufferKind:
-                line.state.hold(kind, 0)
+                connection.state.hold(kind, 0)
 
     def _check_source(self, request: web.Request) -> None:
-        """Keep out the pages that a browser loads: by DNS rebinding, or from another origin."""
+        """Refuse requests from other sites' pages in a browser: DNS rebinding and cross-origin."""
         host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
         if not self._answers_to(host):
             cause = f"this broker is not known as {host[:300]!r}; add that name to allowed_hosts"
@@ -115,6 +123,7 @@ class HttpApp:
         raise ApiError(Code.CLUSTER_AUTHORIZATION_FAILED, cause)
 
     def _answers_to(self, host: str) -> bool:
+        """Say whether a Host header is an IP address, or one of this broker's allowed names."""
         with suppress(ValueError):
             name = urlsplit(f"//{host}").hostname or ""
             return bool({name, "*"} & self._names or ip_address(name))
@@ -125,25 +134,27 @@ class HttpApp:
         if count := node.cluster.count_lagging():
             cause = f"this broker is still catching up on {count} partition(s)"
             raise ApiError(Code.KAFKA_STORAGE_ERROR, cause)
-        facts = {} if node.access.is_on else {"cluster_id": node.cluster.id}
-        return web.json_response({"ready": True, **facts})
+        details = {} if node.access.is_on else {"cluster_id": node.cluster.id}
+        return web.json_response({"ready": True, **details})
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
-        feed, line = self._feed, _line_of(request)
+        feed, connection = self._feed, _connection_of(request)
         if feed.node.access.is_closed:
             raise ApiError(
                 Code.KAFKA_STORAGE_ERROR, "the cluster is recovering its store; try again"
             )
-        line.login = asyncio.current_task()
+        connection.login = asyncio.current_task()
         try:
-            caller = await _identify(feed.node.access, request.headers.get("Authorization"), line)
+            caller = await _identify(
+                feed.node.access, request.headers.get("Authorization"), connection
+            )
         except ApiError as refusal:
-            warn_seldom(f"refusing a request from {line.host}: {refusal}", by=line.host)
+            warn_seldom(f"refusing a request from {connection.host}: {refusal}", by=connection.host)
             raise
         finally:
-            line.login = None
+            connection.login = None
         # Metrics are served even to a connection that is not admitted, since they show why.
-        if not line.state.welcome(is_super=caller.is_super) and route is not metrics.scrape:
+        if not connection.state.welcome(is_super=caller.is_super) and route is not metrics.scrape:
             response = _failure(503, "the broker is at its max_connections; try again later")
             response.force_close()
             return response
@@ -154,34 +165,41 @@ class HttpApp:
             raise web.HTTPRequestEntityTooLarge(_MAX_JSON_BYTES, len(body))
         if not caller.is_current:
             raise wrong_credentials()
-        line.state.is_busy = True
-        return await route(HttpCall(feed, caller, request, body, line.state, self.history))
+        connection.state.is_busy = True
+        return await route(HttpCall(feed, caller, request, body, connection.state, self.history))
 
 
 def _takes_bulk(route: Route) -> bool:
+    """Say whether a route is exempt from `_MAX_JSON_BYTES`."""
     return route is records.produce or any(
         route is each for (_, path), each in ROUTES.items() if path.startswith("feed/")
     )
 
 
 async def _live(request: web.Request) -> web.Response:
-    """Show that the event loop runs. A restart would mend nothing else that /ready waits for."""
+    """Answer the liveness probe, which shows only that the event loop runs.
+
+    A restart would not help with anything else that /ready waits for.
+    """
     return web.json_response({"live": True})
 
 
-def _line_of(request: web.Request) -> HttpConnection:
+def _connection_of(request: web.Request) -> HttpConnection:
     if request.transport is None or request.transport.is_closing():
         raise ConnectionResetError
     return cast(HttpConnection, request.transport.get_protocol())
 
 
-async def _identify(access: Access, authorization: str | None, line: HttpConnection) -> Caller:
+async def _identify(
+    access: Access, authorization: str | None, connection: HttpConnection
+) -> Caller:
+    """Authenticate a request by HTTP Basic or by its client certificate. Raises `ApiError`."""
     scheme, _, token = (authorization or "").partition(" ")
     if scheme.lower() == "basic" and access.takes_passwords:
         with suppress(ValueError):
             name, _, password = b64decode(token).partition(b":")
-            return await access.log_in(name.decode(), password, line.host)
-    elif caller := access.on_arrival(line.host, line.certificate):
+            return await access.log_in(name.decode(), password, connection.host)
+    elif caller := access.on_arrival(connection.host, connection.certificate):
         return caller
     wanted = "a user and a password" if access.takes_passwords else "a client certificate"
     raise ApiError(Code.SASL_AUTHENTICATION_FAILED, f"this broker needs {wanted}")

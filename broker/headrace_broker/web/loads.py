@@ -1,4 +1,4 @@
-"""The route by which `headrace load` learns which rows of its loads a topic holds."""
+"""The route that tells `headrace load --resume` which rows a topic already holds."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""`GET /metrics`. Each broker tells only of itself, so that a cluster's figures add up."""
+"""`GET /metrics`, for Prometheus. Each broker reports only its own share, so figures add up."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -30,7 +30,7 @@ TLS = web.AppKey("tls", Tls)
 
 @dataclass
 class Family:
-    """One whose name ends in `_total` is a counter, and the others are gauges."""
+    """A Prometheus metric family: a counter if its name ends in `_total`, and otherwise a gauge."""
 
     name: str
     help: str
@@ -52,9 +52,9 @@ async def scrape(call: HttpCall) -> web.StreamResponse:
 
 def _of_broker(node: Node) -> Iterator[Family]:
     pool, migrator, settings = node.storage.pool, node.storage.migrator, node.settings
-    facts: Labels = {"version": reports.VERSION, "cluster_id": node.cluster.id, "node_id": node.id}
-    facts |= {"hot_tier": node.hot_kind, "durability": settings.durability}
-    yield Family("broker_info", "What this broker is.", [(facts, 1)])
+    info: Labels = {"version": reports.VERSION, "cluster_id": node.cluster.id, "node_id": node.id}
+    info |= {"hot_tier": node.hot_kind, "durability": settings.durability}
+    yield Family("broker_info", "What this broker is.", [(info, 1)])
     yield _one("hot_tier_size_bytes", "The hot tier's budget.", pool.size_bytes)
     yield _one("hot_tier_leased_bytes", "What trainers have mapped of it.", pool.leased_bytes)
     yield _one("unspilled_bytes", "What is not yet in segment files.", migrator.unspilled_bytes)
@@ -145,7 +145,7 @@ async def _of_groups(call: HttpCall) -> list[Family]:
     shown = [each for each in here if call.caller.may(Op.DESCRIBE, Resource.GROUP, each.name)]
     members: list[tuple[Labels, float]] = [({"group": g.name}, len(g.members)) for g in shown]
     found = []
-    with suppress(ApiError):  # While a leader is away, the rest is wanted all the more.
+    with suppress(ApiError):  # If a leader is down, omit the lags and keep the other metrics.
         found = await groups.reports(call, shown)
     lags = (
         ({"group": group["name"], "topic": at["topic"], "partition": at["partition"]}, at["lag"])
@@ -160,7 +160,7 @@ async def _of_groups(call: HttpCall) -> list[Family]:
 
 
 def _render(families: list[Family], latencies: list[int], total_s: float) -> bytes:
-    # Here, so that a broker that is never scraped never pays for it.
+    # Imported late, so that a broker that is never scraped never loads prometheus_client.
     from prometheus_client import ProcessCollector, generate_latest
     from prometheus_client.core import HistogramMetricFamily, Metric
 

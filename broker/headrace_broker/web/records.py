@@ -1,4 +1,4 @@
-"""The routes that write and read plain records, for those who have only HTTP."""
+"""The routes that produce and read plain records, for clients that have only HTTP."""
 
 import random
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ from headrace_broker.web.calls import Count, HttpCall
 
 _LINES = ("application/x-ndjson", "application/jsonl")
 _MIN_FRAMING_BYTES = 7
-"""What a batch adds to each record."""
+"""The least overhead that the batch format adds to each record."""
 
 
 class _Destination(msgspec.Struct, forbid_unknown_fields=True):
@@ -32,7 +32,10 @@ class _Destination(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def produce(call: HttpCall) -> web.StreamResponse:
-    """All of a request's records are one batch, so they are stored together or not at all."""
+    """Append the body as one record, or as one per line if it is JSON Lines.
+
+    A request's records form one batch, so they are stored together or not at all.
+    """
     node, name, wanted = call.node, call.path["name"], call.query(_Destination)
     began = perf_counter()
     call.caller.require(Op.WRITE, Resource.TOPIC, name)
@@ -61,7 +64,10 @@ def _lines(body: bytes) -> Iterator[bytes]:
 
 
 def _batch_of(values: Iterable[bytes], key: bytes | None, max_bytes: int) -> memoryview:
-    """It stops as soon as they cannot fit, since short lines take many times their size."""
+    """Build a batch, or raise `ApiError` as soon as the values cannot fit in `max_bytes`.
+
+    Stopping early matters, since short lines take many times their size in memory.
+    """
     taken, room_bytes = [], max_bytes
     for value in values:
         taken.append(value)
@@ -76,5 +82,6 @@ def _batch_of(values: Iterable[bytes], key: bytes | None, max_bytes: int) -> mem
 async def read(call: HttpCall) -> web.StreamResponse:
     topic, wanted = call.topic(Op.READ, call.path["name"]), call.query(PageRequest)
     [page] = await call.feed.leaders.ask(READ, [topic.part(wanted.partition)], wanted)
-    call.caller.require(Op.READ, Resource.TOPIC, topic.name)  # It may have lost the right since.
+    # Check again: the ACLs may have changed during the read.
+    call.caller.require(Op.READ, Resource.TOPIC, topic.name)
     return await call.json(page)

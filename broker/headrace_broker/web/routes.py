@@ -1,4 +1,4 @@
-"""The routes under /api/v1/. Each needs the rights that Kafka asks for the same thing."""
+"""The table of routes under /api/v1/. Each needs the same ACLs as its Kafka equivalent."""
 
 from collections.abc import Awaitable, Callable
 

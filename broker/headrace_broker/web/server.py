@@ -20,7 +20,7 @@ _GRACE_S = 1.0
 
 
 def _is_ours(record: logging.LogRecord) -> bool:
-    """aiohttp logs a malformed request by quoting it, with any password that it holds."""
+    """Filter out logs of clients' errors. aiohttp quotes a malformed request, with its password."""
     error = record.exc_info and record.exc_info[1]
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError | ConnectionError)
 
@@ -33,6 +33,7 @@ log.addFilter(_is_ours)
 async def serve_http(
     listener: socket.socket, http_app: HttpApp, quotas: ConnectionQuotas, tls: Tls
 ) -> AsyncIterator[None]:
+    """Serve HTTP until the context exits."""
     http_app.app[metrics.TLS] = tls
     runner = web.AppRunner(
         http_app.app, access_log=None, logger=log, auto_decompress=False, shutdown_timeout=_GRACE_S

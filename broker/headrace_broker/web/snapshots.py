@@ -75,7 +75,11 @@ async def list_of_topic(call: HttpCall) -> web.StreamResponse:
 
 
 async def change(call: HttpCall) -> web.StreamResponse:
-    """Any reader may name a snapshot. Keeping it for ever, or taking it from others, is more."""
+    """Create (PUT), pin or unpin (PATCH), or drop (DELETE) a named snapshot.
+
+    Creating needs only READ on the topic. Pinning keeps data for ever, and unpinning or dropping
+    takes it from other readers, so those need ALTER.
+    """
     method, name, snapshots = call.request.method, call.path["snapshot"], call.feed.snapshots
     pinned = msgspec.json.decode(call.body or b"{}", type=_Pinning).pinned
     topic = call.topic(
@@ -95,5 +99,5 @@ async def change(call: HttpCall) -> web.StreamResponse:
 
 def _report(name: str, named: NamedSnapshot) -> dict[str, Any]:
     bounds = {"start_offsets": named.snapshot.starts, "end_offsets": named.snapshot.ends}
-    facts = ("leader_epochs", "created_ms", "used_ms", "pinned", "expired")
-    return {"name": name, **bounds} | {fact: getattr(named, fact) for fact in facts}
+    fields = ("leader_epochs", "created_ms", "used_ms", "pinned", "expired")
+    return {"name": name, **bounds} | {field: getattr(named, field) for field in fields}

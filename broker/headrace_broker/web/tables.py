@@ -35,7 +35,7 @@ class _DownloadQuery(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def _conversion() -> Any:
-    """For a thread: a broker pays for pyarrow only when asked, and not on its loop."""
+    """Import `conversion`, and so pyarrow, on first use. Call this off the event loop."""
     from headrace_broker.web import conversion
 
     return conversion
@@ -49,6 +49,7 @@ async def schema(call: HttpCall) -> web.StreamResponse:
 
 
 async def download(call: HttpCall) -> web.StreamResponse:
+    """Stream a snapshot's tables as one file, holding the snapshot until the download ends."""
     topic, wanted = call.topic(Op.READ, call.path["name"]), call.query(_DownloadQuery)
     snapshots, token = call.feed.snapshots, new_id().hex
     if wanted.snapshot is not None and wanted.snapshot not in await snapshots.names(topic):
@@ -64,7 +65,7 @@ async def download(call: HttpCall) -> web.StreamResponse:
         if not response.prepared:
             raise
         warn_seldom(f"a download of {topic.name!r} was cut short: {error}")
-        call.state.abort()  # It must not pass for the whole.
+        call.state.abort()  # Abort, so that the client cannot take a partial file for a whole one.
     finally:
         with suppress(ApiError):
             await snapshots.release(topic.id, token)
@@ -74,6 +75,7 @@ async def download(call: HttpCall) -> web.StreamResponse:
 async def _chunks(
     call: HttpCall, topic: Topic, wanted: _DownloadQuery, snapshot: Snapshot, token: str
 ) -> AsyncGenerator[bytes, None]:
+    """Yield the converted file, renewing the hold four times per `stream_hold_time`."""
     feed, node = call.feed, call.node
     manifest = await feed.manifests.make(topic, ManifestRequest(snapshot, Query()))
     work, renewed_at = node.storage.threads.work, monotonic()

@@ -117,14 +117,17 @@ async def create(call: HttpCall) -> web.StreamResponse:
 
 
 async def alter(call: HttpCall) -> web.StreamResponse:
-    """All the changes are checked before any is made. Replicas move after the answer."""
+    """Change a topic's configuration, partition count or replication factor.
+
+    All the changes are validated before any is made. Replicas move after the response is sent.
+    """
     wanted, admin = msgspec.json.decode(call.body, type=_Change), call.node.topic_admin
     is_reshaped = wanted.partitions or wanted.replication_factor
     name = call.topic(Op.ALTER if is_reshaped else Op.ALTER_CONFIGS, call.path["name"]).name
 
     def edit(had: Mapping[str, str]) -> dict[str, str | None]:
         given = {key: _as_text(value) for key, value in wanted.config.items()}
-        # An unknown name stays in, to be refused, even where it is only to be unset.
+        # Keep an unknown setting even if it is only being unset, so that validation rejects it.
         unset = {key for key in topic_config.SETTINGS if wanted.config.get(key, "") is None}
         return {key: value for key, value in {**had, **given}.items() if key not in unset}
 

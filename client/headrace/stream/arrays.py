@@ -1,4 +1,4 @@
-"""Arrow columns as NumPy arrays. A null never becomes a number unless the user chose the number."""
+"""Converts Arrow columns to NumPy arrays. A null raises unless `fill_null` gives its value."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ Array = NDArray[Any]
 
 
 class Column:
-    """Converts one column's blocks, always to the same dtype."""
+    """The converter for one column, which gives every block the same dtype."""
 
     def __init__(self, field: pa.Field, fill_null: Any) -> None:
         self._name = field.name
@@ -88,6 +88,7 @@ class Column:
 
 
 def make_columns(schema: pa.Schema, fill_null: Any) -> dict[str, Column]:
+    """Return a converter for each column. Raises if `fill_null` does not fit the schema."""
     if isinstance(fill_null, Mapping) and len(schema):
         for name in fill_null.keys() - set(schema.names):
             raise ColumnNotFound(f"fill_null names {name!r}, which is not among {schema.names}")
@@ -107,7 +108,7 @@ def _dtype(kind: pa.DataType) -> "np.dtype[Any]":
 
 
 def _view(array: pa.Array, dtype: "np.dtype[Any]") -> Array:
-    """As `to_numpy`, which would import pandas if it is installed."""
+    """Return a read-only view of a numeric array. `to_numpy` would import pandas if installed."""
     data = memoryview(array.buffers()[1] if len(array) else b"").toreadonly()
     return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize if data else 0)
 

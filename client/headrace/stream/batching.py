@@ -1,4 +1,4 @@
-"""From one rank's windows to its batches."""
+"""Turns one rank's windows (`plan.py`) into batches: fetch the blocks, shuffle, and slice."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ _GROUP_BLOCKS = 256
 
 
 class _Chunk(NamedTuple):
-    """Rows in their final order and form."""
+    """A converted block or shuffled window, of which rows `start` to `end` are to be delivered."""
 
     rows: Any
     start: int
@@ -37,7 +37,11 @@ def batches(
     form: Format,
     thread_group: ThreadGroup,
 ) -> Iterator[Any]:
-    """Yield the batches of some steps. Reading and shuffling run ahead, in a thread."""
+    """Yield the batches of some steps. Reading and shuffling run ahead, in a thread.
+
+    `steps` has a stride in a DataLoader worker. The rows of other workers' steps are read and
+    dropped.
+    """
     if not steps:
         return
     position = share.row_at(steps[0])
@@ -48,7 +52,7 @@ def batches(
         pieces = []
         while position < last:
             if start == end:
-                rows = None  # So that its memory can be reused while this waits.
+                rows = None  # Free the last chunk's memory while waiting for the next.
                 rows, start, end = next(chunks)
             count = min(end - start, (last if position >= first else first) - position)
             if position >= first and count:
@@ -77,7 +81,8 @@ def _chunks(
     )
     if share.shuffled:
         return thread_group.ahead(_mixed(fetched, form), depth=1)
-    # Converted by the consumer: it is quick, and two threads would only pass the GIL to and fro.
+    # Convert in the consumer's thread. Conversion is quick, and a second thread would only contend
+    # for the GIL.
     blocks = (block for _, blocks in thread_group.ahead(fetched, depth=4) for block in blocks)
     return (_Chunk(form.convert(block), 0, block.num_rows) for block in blocks)
 
@@ -85,6 +90,7 @@ def _chunks(
 def _mixed(
     fetched: Iterator[tuple[Window, list[pa.RecordBatch]]], form: Format
 ) -> Iterator[_Chunk]:
+    """Collect each window's blocks, and yield its rows in shuffled order."""
     gathered: list[pa.RecordBatch] = []
     for window, blocks in fetched:
         gathered += blocks
@@ -92,11 +98,11 @@ def _mixed(
             with probes.span(PipelineStage.SHUFFLE):
                 mixed = [_Chunk(form.mix(gathered, window.order()), window.skip, window.line.rows)]
             gathered.clear()
-            yield mixed.pop()  # So that this frame does not keep it alive.
+            yield mixed.pop()  # Pop, so that this frame does not keep the window alive.
 
 
 def _groups(source: Source, window: Window) -> Iterator[list[Piece]]:
-    """Cut a window's pieces into what is fetched in one request."""
+    """Split a window's pieces into groups, each small enough to fetch in one request."""
     group: list[Piece] = []
     size_bytes = 0
     for piece, block_bytes in zip(
@@ -111,6 +117,7 @@ def _groups(source: Source, window: Window) -> Iterator[list[Piece]]:
 
 
 def _pick(source: Source, piece: Piece, block: pa.RecordBatch) -> pa.RecordBatch:
+    """Return a piece's rows, after checking that the block has as many as the manifest says."""
     if block.num_rows != source.rows[piece.block]:
         where: feed.BlockRange = source.range(piece.block)
         raise DataError(

@@ -1,8 +1,9 @@
-"""Which framework is calling a stream.
+"""Detects which framework is calling a stream, by inspecting the call stack.
 
 PyTorch gives a dataset no way to ask who reads it, and some frameworks need a stream to behave
-differently than it does for a plain loop. So it looks at the call stack, once per loop. A forked
-DataLoader worker still has the frames that started it.
+differently than it does for a plain loop. The stack is inspected when a loop starts or a state is
+loaded, for example, but never per batch. A forked DataLoader worker still has the frames that
+started it.
 """
 
 import sys
@@ -22,30 +23,30 @@ def _functions(*packages: str) -> Iterator[str]:
 
 
 def is_data_loader() -> bool:
-    """A DataLoader makes writable tensors of NumPy arrays, even of read-only ones."""
+    """Detect a DataLoader, which makes writable tensors even of read-only NumPy arrays."""
     return any(_functions("torch.utils.data.", "torchdata."))
 
 
 def is_stateful_data_loader() -> bool:
-    """torchdata hands over a loaded state only at `iter`, which is after the user's `set_epoch`."""
+    """Detect torchdata, which passes on a loaded state only at `iter`, after `set_epoch`."""
     return any(_functions("torchdata."))
 
 
 def is_lightning() -> bool:
-    """Lightning takes `len` batches and asks for no more, so it never sees a loop end."""
+    """Detect Lightning, which takes `len` batches and so never exhausts the iterator."""
     return any(_functions("lightning.pytorch.", "pytorch_lightning."))
 
 
 def is_trainer() -> bool:
-    """Transformers' Trainer makes the DataLoader itself, and expects a dataset of single rows."""
+    """Detect Transformers' Trainer, which makes its own DataLoader and expects single rows."""
     return any(_functions("transformers.trainer"))
 
 
 def is_accelerate_sharing() -> bool:
-    """Accelerate's own loaders share out among the ranks whatever one rank reads."""
+    """Detect Accelerate's own loaders, which would shard one rank's batches a second time."""
     return any(name.startswith(_SHARING_LOADERS) for name in _functions("accelerate."))
 
 
 def is_accelerate_skipping() -> bool:
-    """Accelerate's own `skip_first_batches` reads batches and throws them away."""
+    """Detect Accelerate's own `skip_first_batches`, which reads batches and discards them."""
     return any(name.startswith(_SKIPPING_LOADERS) for name in _functions("accelerate."))

@@ -1,9 +1,9 @@
-"""The rows that a following stream carries from one snapshot to the next, to keep batches full.
+"""Carries a following stream's leftover rows into its next snapshot, to keep batches full.
 
-Rows that are too few for a step of every rank are left over. The next snapshot then starts, in each
-partition, at the first block that has such rows, and a `Carry` says which of its rows are still
-owed. Rows are counted from the partition's start in that snapshot, and not by block, because a
-topic with one row per record is cut into other blocks as it grows.
+Rows that are too few to give every rank a full batch are left over. The next snapshot then starts,
+in each partition, at the first block that has such rows, and a `Carry` says which rows from there
+on are still undelivered (*owed*). Rows are numbered from the partition's start in that snapshot,
+not by block, because a topic with one row per record is divided into different blocks as it grows.
 """
 
 from collections import defaultdict
@@ -16,11 +16,13 @@ from headrace.stream.source import Source
 
 
 class Carry(NamedTuple):
+    """The rows at the start of one partition that an earlier snapshot also covered."""
+
     partition: int
     seen_rows: int
-    """How many rows an earlier snapshot had too. All were delivered, except those in `owed`."""
+    """How many rows the earlier snapshot covered. All were delivered, except those in `owed`."""
     owed: tuple[tuple[int, int], ...]
-    """Ranges of rows, in order."""
+    """The undelivered rows, as sorted half-open ranges."""
 
 
 def owed_rows(carried: tuple[Carry, ...]) -> int:
@@ -28,7 +30,7 @@ def owed_rows(carried: tuple[Carry, ...]) -> int:
 
 
 def undelivered(source: Source, carried: tuple[Carry, ...]) -> RowSequence:
-    """Return a snapshot's rows that are still to come, with the carried ones first."""
+    """Return a snapshot's undelivered rows, with the carried ones first."""
     if not carried:
         return RowSequence.of_blocks(np.flatnonzero(source.rows), source.rows)
     partitions = source.ranges[:, 0]
@@ -43,7 +45,7 @@ def undelivered(source: Source, carried: tuple[Carry, ...]) -> RowSequence:
 
 
 def carry_over(source: Source, left: RowSequence) -> tuple[tuple[int, ...], tuple[Carry, ...]]:
-    """Return the next snapshot's start offsets, and what it owes of the rows that are `left`."""
+    """Return the next snapshot's start offsets, and the carries that describe the rows `left`."""
     partitions, row_ends = source.ranges[:, 0], np.cumsum(source.rows)
     first_rows = row_ends - source.rows
     rows_by_partition: dict[int, list[Ints]] = defaultdict(list)
@@ -62,5 +64,6 @@ def carry_over(source: Source, left: RowSequence) -> tuple[tuple[int, ...], tupl
 
 
 def _ranges(numbers: Ints) -> tuple[tuple[int, int], ...]:
+    """Collapse sorted row numbers into half-open ranges."""
     runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
     return tuple((int(run[0]), int(run[-1]) + 1) for run in runs)

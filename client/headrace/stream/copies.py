@@ -1,7 +1,7 @@
-"""The two copies that batching makes: joining pieces, and mixing a window.
+"""The two copies that batching makes: concatenating a batch's pieces, and shuffling a window.
 
-Both write into memory from Arrow's pool, which reuses it. NumPy would ask the kernel afresh for
-each large array, and faulting those pages in takes longer than the copy.
+Large results are written into memory from Arrow's pool, which reuses it. NumPy would ask the kernel
+afresh for each large array, and faulting those pages in takes longer than the copy.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def join(pieces: Sequence[Columns]) -> Columns:
 
 
 def mix(blocks: Sequence[Columns], order: Ints) -> Columns:
-    """Return the blocks' rows, with the `order[i]`th of them at `i`."""
+    """Concatenate and permute the blocks' rows, so that output row `i` is input row `order[i]`."""
     mixed = {}
     places = None
     for name in blocks[0]:
@@ -38,7 +38,7 @@ def mix(blocks: Sequence[Columns], order: Ints) -> Columns:
             places = np.empty_like(order)
             places[order] = np.arange(len(order))
         start = 0
-        for part in parts:  # A wide row is copied once, straight to its place.
+        for part in parts:  # Scatter wide rows, so that each is copied only once.
             out[places[start : start + len(part)]] = part
             start += len(part)
     return mixed

@@ -1,4 +1,22 @@
-"""Walking a stream: through one snapshot's steps and, when following, on to the next snapshot."""
+"""Produces a stream's steps from a position: one epoch or, with `follow=True`, an open-ended run.
+
+A following stream needs all ranks to agree on where each group of new records ends. The broker
+therefore keeps a *follow log* per job, of numbered *increments*, each giving new end offsets. The
+first rank to ask for a number creates that increment, and every other rank or resumed run gets the
+same one. Identifiers call the follow log a `chain` and an increment a `link`.
+
+For each increment, the cursor does this:
+1. Plan the snapshot as if it were an epoch with `drop_last` (`plan.py`), and yield its steps.
+2. Shrink the snapshot and the hold to the rows that were left over (`carry.py`).
+3. Wait for the next increment, and extend the snapshot to its end offsets.
+
+A rank that times out while waiting records an *empty* increment. Since all ranks see it at the same
+step, they all flush their carried rows as short batches (unless the user set `drop_last`) and, if
+they have an `idle_timeout`, end their loops together.
+
+The cursor may run ahead of the trainer. Each step therefore carries the position that follows it,
+and `Stream` adopts that position only on delivery.
+"""
 
 import time
 from collections.abc import Iterator
@@ -25,13 +43,13 @@ from headrace.tables.schemas import read_schema
 
 _POLL_S = 2.0
 _FLUSH_AFTER_S = 5.0
-"""How long a topic must be quiet before carried rows make short batches, if no timeout says."""
+"""With no `idle_timeout`, how long a topic is quiet before carried rows go out as short batches."""
 _NO_BLOCKS_DIGEST = 0
 _REMEMBERED_SNAPSHOTS = 256
 
 
 class Signal(Enum):
-    """What a following stream yields in place of a batch."""
+    """A marker that a following stream's cursor yields in place of a batch. Users never see one."""
 
     IDLE = auto()
     """The ranks have agreed to end this loop, and this is its last step."""
@@ -40,22 +58,29 @@ class Signal(Enum):
 
 
 class StreamStep(NamedTuple):
+    """One item from `Cursor.walk`."""
+
     batch: Any
     """The batch, or a `Signal` in its place."""
     position: Position
     """The stream's position once this batch has been delivered."""
     seed: tuple[int, ...] = ()
+    """The seed of `transform_rng` for this batch."""
     is_last: bool = False
     """Whether this is the epoch's last step."""
 
 
 class SnapshotFacts(NamedTuple):
+    """What a stream remembers of a manifest: `Source.digest`, and the count of skipped records."""
+
     digest: int
     bad_records: int
 
 
 @dataclass
 class Cursor:
+    """One rank's reader of a stream, which turns a `Position` into the steps that follow it."""
+
     remote: FeedClient
     reader: BlockReader
     manifest_loader: ManifestLoader
@@ -66,14 +91,15 @@ class Cursor:
     follow: bool
     idle_timeout_s: float | None
     opened_ms: int = 0
-    """On the broker's clock."""
+    """When the stream was opened, by the broker's clock."""
     _source: Source | None = None
     _seen: feed.SeenIncrement | None = None
-    """The furthest link that this stream has been given since it was opened or resumed."""
+    """The latest increment received since the stream was opened or resumed."""
     _facts: dict[feed.Snapshot, SnapshotFacts] = field(default_factory=dict)
-    """Of the latest snapshots: when following, the reading runs ahead of the trainer."""
+    """Kept for recent snapshots, because a following stream reads ahead of the trainer's state."""
 
     def source(self, snapshot: feed.Snapshot) -> Source:
+        """Return a snapshot's blocks, loading the manifest unless it was the last one used."""
         source = self._source
         if source is None or source.snapshot != snapshot:
             source = self._source = self.manifest_loader.survey(snapshot, self.reader)
@@ -91,11 +117,17 @@ class Cursor:
         return SnapshotFacts(source.digest, source.bad_records)
 
     def forget_links(self) -> None:
-        """Ranks that resume from one state agree, even if the broker has lost the links."""
+        """Stop asking the broker to check that it still has the last increment received.
+
+        Ranks that resume from one state agree with each other even if the follow log has been lost.
+        """
         self._seen = None
 
     def start_over(self, snapshot: feed.Snapshot, schema: bytes) -> None:
-        """Turn to a resumed run's snapshot, whose schema may not be today's."""
+        """Switch to another snapshot, such as a loaded state's, whose schema may differ.
+
+        `schema` is a serialised Arrow schema, or empty to derive one from the snapshot.
+        """
         self.reader.drop_kept(idle_s=0)
         self._source = self.manifest_loader.query = None
         if schema:
@@ -103,6 +135,7 @@ class Cursor:
         self.source(snapshot)
 
     def stage(self, position: Position) -> Stage:
+        """Rebuild a position's current stage, by replaying the earlier ones."""
         source, is_full = self.source(position.snapshot), position.full_batches
         shapes = [*(shape for shape, _ in position.stages), position.shape]
         shapes = [shape._replace(drop_last=shape.drop_last or is_full) for shape in shapes]
@@ -114,7 +147,10 @@ class Cursor:
         return stage
 
     def require_unexpired(self, snapshot: feed.Snapshot) -> None:
-        """A loop of no steps would pass for training, on a topic that once had rows."""
+        """Raise `SnapshotUnavailable` if the topic once had rows and the snapshot has none.
+
+        Otherwise a loop of zero steps would look like successful training.
+        """
         has_no_blocks = snapshot.starts == snapshot.ends or self.manifest_loader.query is None
         if has_no_blocks and any(snapshot.starts):
             raise SnapshotUnavailable(
@@ -134,7 +170,7 @@ class Cursor:
         *,
         writable: bool,
     ) -> Iterator[StreamStep]:
-        """Yield every `stride`th step, from a position on."""
+        """Yield every `stride`th step from a position on. `stride` is the number of workers."""
         self.reader.begin_pass()
         take = partial(self._take, stride=stride, thread_group=thread_group, writable=writable)
         if not self.follow:
@@ -144,7 +180,7 @@ class Cursor:
         is_shared, idle_link = stride > 1 or position.shape.world_size > 1, None
         while True:
             stage = self.stage(position)
-            end = self._past(position, stage, stride)
+            end = self._after_increment(position, stage, stride)
             has_batches = stage.is_possible and position.steps < stage.steps
             if has_batches:
                 yield from take(position, stage, end=end)
@@ -154,12 +190,11 @@ class Cursor:
             if idle_link is not None:
                 yield StreamStep(Signal.IDLE, replace(end, idle_link=idle_link))
                 return
-            with probes.span(
-                records.PipelineStage.PRODUCER
-            ):  # Only who has caught up waits here often.
-                number, link = self._next_link(end, thread_group, is_shared=is_shared)
-                position = self._enter(end, number, link, hold)
-            if link.ends == end.snapshot.ends and self._ends_loop(end, number, link):
+            # Charge this wait to the producer: only a reader that has caught up waits here often.
+            with probes.span(records.PipelineStage.PRODUCER):
+                number, increment = self._next_increment(end, thread_group, is_shared=is_shared)
+                position = self._enter_increment(end, number, increment, hold)
+            if increment.ends == end.snapshot.ends and self._ends_loop(end, number, increment):
                 idle_link = number
 
     def _take(
@@ -185,8 +220,11 @@ class Cursor:
             is_last = not end and number == stage.steps - 1
             yield StreamStep(batch, after, (*stage.seed, self.rank, number), is_last)
 
-    def _past(self, position: Position, stage: Stage, stride: int) -> Position:
-        """Return the position after a link's last step. It needs only the rows that are carried."""
+    def _after_increment(self, position: Position, stage: Stage, stride: int) -> Position:
+        """Return the position after an increment's last step.
+
+        The snapshot of that position is shrunk to what the carried rows need.
+        """
         source, steps = self.source(position.snapshot), stage.steps if stage.is_possible else 0
         starts, carried = carry_over(source, stage.unused if steps else stage.line)
         rest = replace(position.snapshot, starts=starts, seals=())
@@ -197,32 +235,40 @@ class Cursor:
                 else _NO_BLOCKS_DIGEST
             )
             self._remember(rest, SnapshotFacts(digest, source.bad_records))
-        # Workers go on taking turns, so each starts the next link as far in as it is past this one.
+        # Workers continue round-robin, so each starts as far into the next increment as it is past
+        # the end of this one.
         steps = position.steps + len(range(position.steps, steps, stride)) * stride - steps
         return replace(
             position, snapshot=rest, steps=steps, stages=(), carried=carried, full_batches=True
         )
 
-    def _enter(self, position: Position, number: int, link: feed.Increment, hold: Hold) -> Position:
-        """Return the position at a link's start. An empty link lets the carried rows go."""
+    def _enter_increment(
+        self, position: Position, number: int, increment: feed.Increment, hold: Hold
+    ) -> Position:
+        """Return the position at an increment's start. An empty one flushes the carried rows."""
         last = position.snapshot
-        if link.ends == last.ends:
+        if increment.ends == last.ends:
             return replace(position, link=number, full_batches=False)
-        added = (0,) * (len(link.ends) - len(last.starts))  # The topic may have gained some.
-        snapshot = replace(last, starts=last.starts + added, ends=link.ends, marks=link.marks)
+        added = (0,) * (len(increment.ends) - len(last.starts))  # Partitions may have been added.
+        snapshot = replace(
+            last, starts=last.starts + added, ends=increment.ends, marks=increment.marks
+        )
         hold.take(snapshot)
         self.source(snapshot)
         return replace(position, snapshot=snapshot, link=number)
 
-    def _ends_loop(self, position: Position, number: int, link: feed.Increment) -> bool:
-        """An empty link is some rank's timeout. An old one has had its effect already."""
-        is_fresh = link.made_ms >= self.opened_ms and number > position.idle_link
+    def _ends_loop(self, position: Position, number: int, increment: feed.Increment) -> bool:
+        """Return whether an empty increment, which records some rank's timeout, ends this loop.
+
+        One that predates this stream, or that has ended a loop already, does not.
+        """
+        is_fresh = increment.made_ms >= self.opened_ms and number > position.idle_link
         return is_fresh and self.idle_timeout_s is not None
 
-    def _next_link(
+    def _next_increment(
         self, position: Position, thread_group: ThreadGroup, *, is_shared: bool
     ) -> tuple[int, feed.Increment]:
-        """Return the next link that has records, or an empty one that has an effect."""
+        """Wait for the next increment that has records, flushes carried rows or ends the loop."""
         number, timeout_s, after = position.link + 1, self.idle_timeout_s, position.snapshot
         shape = position.shape
         can_flush = not shape.drop_last and owed_rows(position.carried) >= shape.world_size
@@ -233,15 +279,20 @@ class Cursor:
             thread_group.check()
             left_s = max(0, deadline - time.monotonic())
             wait = (int(min(left_s, _POLL_S) * 1000), left_s <= _POLL_S)
-            link = self.remote.follow(
+            increment = self.remote.follow(
                 feed.FollowRequest(position.chain, number, after, *wait, self._seen),
                 thread_group.stopped,
             )
-            if link is None:
+            if increment is None:
                 continue
-            # A lone reader gets every row once from any links, so it need not ask for a check.
+            # A sole reader gets every row once however the increments fall, so only a reader with
+            # peers asks the broker to check that the follow log is intact.
             if is_shared and (self._seen is None or number > self._seen.number):
-                self._seen = feed.SeenIncrement(number, sum(after.ends), link.made_ms)
-            if link.ends != after.ends or can_flush or self._ends_loop(position, number, link):
-                return number, link
+                self._seen = feed.SeenIncrement(number, sum(after.ends), increment.made_ms)
+            if (
+                increment.ends != after.ends
+                or can_flush
+                or self._ends_loop(position, number, increment)
+            ):
+                return number, increment
             number += 1

@@ -15,15 +15,20 @@ from headrace.stream.formats import import_torch
 
 
 class DeviceCopy(NamedTuple):
+    """A batch whose copy to the device has been started."""
+
     batch: Any
     copied: Any
-    """A CUDA event, unless the copy is over."""
+    """The CUDA event that marks the copy's end, or None if the copy was synchronous."""
     started: Any
-    """A stamp, if a profile was running."""
+    """The profiler's timestamp of the copy's start, or None if no profile was running."""
 
 
 class DeviceMover:
-    """On CUDA, copies go through pinned memory on a side stream, and overlap the trainer's work."""
+    """A copier of batches to one device.
+
+    On CUDA, copies go through pinned memory on a side stream, and overlap the trainer's work.
+    """
 
     def __init__(self, device: Any) -> None:
         self._torch = torch = import_torch()
@@ -49,14 +54,15 @@ class DeviceMover:
                 return DeviceCopy(moved, self._side.record_event(), started)
 
     def finish(self, copy: DeviceCopy) -> Any:
-        """Make the calling thread's CUDA stream wait for the copy."""
+        """Make the calling thread's CUDA stream wait for the copy, and return the batch."""
         waited = self._stamp()
         if copy.copied is not None:
             current = self._torch.cuda.current_stream(self._device)
             current.wait_event(copy.copied)
         stamps = [copy.started, waited, self._stamp()]
         if copy.copied is not None:
-            # Or the allocator could hand the memory back to the side stream while it is in use.
+            # Without `record_stream`, the caching allocator could reuse the memory on the side
+            # stream while the trainer's stream is still using it.
             self._each(copy.batch, lambda tensor: tensor.record_stream(current))
         if (active := recorder.active) and None not in stamps:
             size_bytes = probes.size_of(copy.batch)
@@ -64,9 +70,11 @@ class DeviceMover:
         return copy.batch
 
     def _ready(self, tensor: Any) -> Any:
+        """Prepare a tensor for an asynchronous copy on the side stream."""
         if not tensor.is_cuda:
             return tensor.pin_memory()
-        # A transform made it, and the work for that may still be queued on this thread's stream.
+        # A transform made this CUDA tensor, and its kernels may still be queued on this thread's
+        # stream.
         _side_stream(self._device).wait_stream(self._torch.cuda.current_stream(tensor.device))
         return tensor
 
@@ -74,13 +82,14 @@ class DeviceMover:
         return clock_of(self._device).stamp() if recording_on(self._device) else None
 
     def _each(self, value: Any, change: Callable[[Any], Any]) -> Any:
+        """Apply `change` to every tensor within nested mappings, dataclasses, lists and tuples."""
         if isinstance(value, self._torch.Tensor):
             return change(value)
         if isinstance(value, Mapping):
             return {key: self._each(item, change) for key, item in value.items()}
         if is_dataclass(value) and not isinstance(value, type):
             changed = shallow_copy(value)
-            for each in fields(value):  # Frozen ones too.
+            for each in fields(value):  # `object.__setattr__` works on frozen dataclasses too.
                 object.__setattr__(
                     changed, each.name, self._each(getattr(value, each.name), change)
                 )
@@ -92,9 +101,9 @@ class DeviceMover:
 
 
 def device_for_threads(device: Any) -> Callable[[], None]:
-    """Return what puts a thread on a stream's GPU or, if it has none, on the caller's.
+    """Return a function that sets a thread's CUDA device to `device`, or else to the caller's.
 
-    CUDA's current device belongs to a thread, and in a new one it is GPU 0.
+    CUDA's current device is per thread, and in a new thread it is GPU 0.
     """
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
@@ -106,15 +115,19 @@ def device_for_threads(device: Any) -> Callable[[], None]:
 
 @cache
 def _side_stream(device: Any) -> Any:
-    """One for good: PyTorch keeps freed memory by stream, so each new one would hoard its own."""
+    """Return the device's one copy stream.
+
+    PyTorch caches freed memory per stream, so each extra stream would tie up more of it.
+    """
     import torch
 
     return torch.cuda.Stream(device)
 
 
 def _settle(clock: ProfilerClock, stamps: list[Any], size_bytes: int) -> list[Transfer] | None:
+    """Return the profiler's record of a copy, or None if its timestamps are not yet readable."""
     if (times := clock.read(stamps)) is None:
         return None
     started, waited, ended = times
-    started = min(started, waited)  # On a GPU, the trainer can get there before the copy begins.
+    started = min(started, waited)  # On a GPU, the trainer's wait can begin before the copy does.
     return [Transfer(COPY, started, started, waited, ended, size_bytes)]

@@ -1,4 +1,4 @@
-"""The forms that a batch can take. A block is converted once, and batches are slices of it."""
+"""The batch formats: NumPy, PyTorch and Arrow. A block is converted once, and then sliced."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
@@ -15,18 +15,24 @@ from headrace.tables.failures import as_data_error
 
 
 class Format(Protocol):
-    def convert(self, block: pa.RecordBatch) -> Any: ...
+    """The operations that `batching.py` needs in order to build batches of one format."""
+
+    def convert(self, block: pa.RecordBatch) -> Any:
+        """Convert one block into rows that `cut` can slice."""
 
     def mix(self, blocks: Iterable[pa.RecordBatch], order: Ints) -> Any:
-        """Convert blocks into one run of rows, with the `order[i]`th of them at `i`."""
+        """Convert, concatenate and permute blocks: output row `i` is input row `order[i]`."""
 
-    def cut(self, rows: Any, start: int, end: int) -> Any: ...
+    def cut(self, rows: Any, start: int, end: int) -> Any:
+        """Slice converted rows without copying them."""
 
     def join(self, pieces: Sequence[Any]) -> Any:
-        """Make the batch that the trainer gets."""
+        """Combine slices into the batch that the trainer gets."""
 
 
 class ArrowFormat:
+    """Batches as `pyarrow.RecordBatch`."""
+
     def convert(self, block: pa.RecordBatch) -> pa.RecordBatch:
         return block
 
@@ -45,6 +51,8 @@ class ArrowFormat:
 
 
 class NumpyFormat:
+    """Batches as dicts of arrays, which may be read-only views."""
+
     def __init__(self, schema: pa.Schema, fill_null: Any) -> None:
         self._columns = make_columns(schema, fill_null)
 
@@ -64,13 +72,18 @@ class NumpyFormat:
 
 
 class WritableFormat(NumpyFormat):
-    """For arrays that will become tensors, where a write to a read-only mapping is a crash."""
+    """Batches as dicts of writable arrays, for a DataLoader to turn into tensors.
+
+    Tensors cannot be read-only, and a write to a read-only mapping would crash the process.
+    """
 
     def join(self, pieces: Sequence[Columns]) -> dict[str, Any]:
         return {name: _writable(values) for name, values in super().join(pieces).items()}
 
 
 class TorchFormat(NumpyFormat):
+    """Batches as dicts of writable tensors. Times become int64, and text and lists become lists."""
+
     def __init__(self, schema: pa.Schema, fill_null: Any) -> None:
         self._from_numpy = import_torch().from_numpy
         super().__init__(schema, fill_null)

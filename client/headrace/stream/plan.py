@@ -1,11 +1,63 @@
-"""Who reads which rows, and in what order. This is arithmetic on row counts, with no I/O.
+"""Decides which rank reads which rows of an epoch, and in what order. Pure arithmetic, no I/O.
 
-An epoch lays the blocks end to end, shuffled or not, and gives each rank one stretch of that line.
-A rank cuts its stretch into *windows*, shuffles the rows within each, and cuts the result into
-batches. So a rank reads only its own blocks, and its place is one number: the steps it has taken.
+In an epoch, each row must reach exactly one rank, and all ranks must take the same number of steps,
+or DDP hangs. A job must also resume in mid-epoch, perhaps with another world size. No coordinator
+hands out rows: each rank computes the same plan from the same inputs, and reads its own part.
 
-To go on with other ranks, the rows that the old ones had not reached are laid end to end, and
-shared out afresh. Each such *stage* can be worked out again from its shape and its steps alone.
+Terms:
+- Snapshot: a fixed range of offsets in each partition. Ranks settle on one when they open the
+  stream, by a shared name or from rank 0. They exchange nothing after that.
+- Block: the unit of reading, either one record that holds an Arrow table or a run of one-row
+  records. The broker's manifest lists each block's size and its row count after filtering.
+- Shape: the world size, the batch size and `drop_last`. A step is one batch on every rank.
+- Stage: a sequence of rows, divided among the ranks under one shape. An epoch has one stage, and
+  gains another whenever the shape changes part of the way through.
+- Share: one rank's contiguous part of a stage.
+- Window: consecutive blocks of a share, whose rows are shuffled together in memory.
+
+Planning an epoch:
+1. List the non-empty blocks by partition and offset. With `shuffle`, permute that list, seeded by
+   the user's seed and the epoch but not by the rank. The blocks' rows form the first stage.
+2. With `drop_last`, set aside the final rows that cannot fill a step. The stage then has
+   `ceil(rows / (world_size * batch_size))` steps.
+3. Split the rows into one share per rank, differing by at most one row. A rank fetches only the
+   blocks of its share, so a block is fetched by several ranks only if it spans a boundary.
+4. With `shuffle`, split each share between blocks into windows of even size, up to about
+   `shuffle_memory` bytes. Permute each window's rows, seeded by the stage, the rank and the
+   window's number. Without `shuffle`, rows stay in order and are not gathered in memory.
+5. Slice the share into batches, which may span windows. A rank that would run out one step early
+   keeps a row back for the last step, so no batch is empty and only the last two can be short.
+
+Resuming. A saved state (`position.py`) lists no delivered rows. It has the snapshot, the epoch, and
+each stage's shape and steps taken, so it is small and any rank's copy serves all. With the same
+shape, a rank recomputes its share and skips the delivered rows. It reads at most one window again,
+and gets the batches of an uninterrupted run. With another shape, every new rank does this:
+1. Recompute the share of each old rank, and remove the rows that its steps delivered. For a partly
+   delivered window, recomputing the permutation shows which rows those were.
+2. Join the remainders in rank order, followed by the rows that `drop_last` had set aside.
+3. Make that sequence a new stage, without permuting its blocks again. Divide it into shares,
+   windows and batches as above, counting steps from zero. Each further change of shape adds a
+   stage, and the next epoch starts afresh with a single stage.
+
+For example, 1,000 rows on 4 ranks in batches of 50 take 5 steps. After 2 steps, 600 rows remain.
+Resumed on 3 ranks, they make a second stage with shares of 200 rows and 4 steps.
+
+A stream with `follow=True` has no epochs. It plans each increment (the records that have arrived
+since the last, as recorded by the broker for all ranks) in the same way; see `cursor.py`.
+
+Failures. If there are too few rows to give every rank a non-empty batch at every step, every rank
+raises `InvalidArgument` before its first batch. A broker's failover does not change the plan. No
+rank takes over from one that dies: the job restarts from its last state. Loading a state raises if
+the topic, filters or shuffle settings differ, or if retention or compaction has removed its rows.
+
+Invariants:
+- The plan depends only on the manifest, the shuffle settings, the epoch and the stages' shapes and
+  steps. Timing, threads, the transport and the number of DataLoader workers play no part.
+- Over all stages of an epoch, each row is delivered exactly once, except for those that the last
+  stage's `drop_last` sets aside, which are fewer than one step's worth.
+- Every rank takes the same number of steps in a stage.
+- Saved states rely on this arithmetic and these seeds. Changing either would make an existing
+  checkpoint repeat some rows and miss others.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,29 +74,42 @@ from headrace.errors import InvalidArgument
 Ints = NDArray[np.int64]
 
 _WHOLE = -1
+"""In `RowSequence.picks`: the piece indexes its block directly, not a subset of its rows."""
 
 
 class Order(NamedTuple):
+    """The shuffle settings. `window_bytes` is the stream's `shuffle_memory`."""
+
     shuffle: bool
     seed: int
     window_bytes: int
 
 
 class Shape(NamedTuple):
+    """The settings that divide rows into steps. They may change when a job resumes."""
+
     world_size: int
     batch_size: int
     drop_last: bool
 
 
 class Piece(NamedTuple):
+    """Some rows of one block. `block` is an index into the arrays of a `Source`."""
+
     block: int
     rows: slice | Ints
 
 
 @dataclass(frozen=True)
 class RowSequence:
-    """Rows end to end. Piece `i` is `counts[i]` rows from `starts[i]` on: of its block, or of
-    `subsets[picks[i]]`, which lists the rows that are left of a block that was partly used."""
+    """An ordered sequence of rows, stored as parallel arrays with one entry per `Piece`.
+
+    Piece `i` is `counts[i]` rows of block `blocks[i]`, from `starts[i]` on. If `picks[i]` is
+    `_WHOLE`, that range indexes the block itself. Otherwise it indexes `subsets[picks[i]]`, which
+    lists the rows of the block that an earlier stage left undelivered.
+
+    Variables and attributes named `line` hold a `RowSequence`.
+    """
 
     blocks: Ints
     starts: Ints
@@ -54,10 +119,12 @@ class RowSequence:
 
     @classmethod
     def of_blocks(cls, blocks: Ints, rows: Ints) -> "RowSequence":
+        """Return every row of `blocks`. `rows` has the row counts of all the snapshot's blocks."""
         return cls(blocks, np.zeros_like(blocks), rows[blocks], np.full_like(blocks, _WHOLE))
 
     @classmethod
     def join(cls, lines: Sequence["RowSequence"], subsets: Sequence[Ints]) -> "RowSequence":
+        """Concatenate sequences whose `picks` all refer to `subsets`."""
         blocks, starts, counts, picks = map(
             np.concatenate, zip(*(line._columns for line in lines), strict=True)
         )
@@ -72,12 +139,12 @@ class RowSequence:
         return int(self.counts.sum())
 
     def part(self, first: int, end: int) -> "RowSequence":
-        """Return a range of the pieces."""
+        """Return the pieces from `first` up to, but not including, `end`."""
         blocks, starts, counts, picks = (column[first:end].copy() for column in self._columns)
         return RowSequence(blocks, starts, counts, picks, self.subsets)
 
     def stretch(self, start: int, end: int) -> "RowSequence":
-        """Return a range of the rows."""
+        """Return the rows from `start` up to, but not including, `end`, trimming the end pieces."""
         if start >= end:
             return self.part(0, 0)
         ends = np.cumsum(self.counts)
@@ -90,7 +157,7 @@ class RowSequence:
         return line
 
     def shuffled(self, seed: Sequence[int]) -> "RowSequence":
-        """Return the pieces in another order."""
+        """Return the pieces in a seeded random order. Rows keep their order within each piece."""
         order = _permutation(seed, len(self.blocks))
         blocks, starts, counts, picks = (column[order] for column in self._columns)
         return RowSequence(blocks, starts, counts, picks, self.subsets)
@@ -103,18 +170,21 @@ class RowSequence:
 
 @dataclass(frozen=True)
 class Window:
+    """Consecutive pieces of a rank's share, whose rows are shuffled together."""
+
     line: RowSequence
     seed: Sequence[int] | None
+    """None if the stream does not shuffle."""
     skip: int = 0
-    """How many of its rows, in their final order, were delivered already."""
+    """How many of the window's rows, in shuffled order, were delivered before this loop began."""
 
     def order(self) -> Ints:
-        """Return its rows' numbers, in the order of delivery. It must be a shuffled window."""
+        """Return the indices of a shuffled window's rows, in the order of delivery."""
         return _permutation(self.seed or (), self.line.rows)
 
 
 class RankShare:
-    """One rank's part of a stage."""
+    """One rank's contiguous part of a stage. Low ranks get one extra row if the split is uneven."""
 
     def __init__(self, stage: "Stage", rank: int) -> None:
         world_size, self._batch_size, _ = stage.shape
@@ -129,20 +199,25 @@ class RankShare:
         self._row_bytes = stage.row_bytes
 
     def row_at(self, step: int) -> int:
-        """Return how many rows come before a step.
+        """Return how many of the share's rows are delivered before a step.
 
-        A rank with one row fewer than others could end a step early. It keeps one row back.
+        A rank with one row fewer than others could run out a step early. The result is therefore
+        capped, so that at least one row is left for the last step.
         """
         return self.rows if step >= self._steps else min(step * self._batch_size, self.rows - 1)
 
     def windows(self, first_row: int) -> Iterator[Window]:
+        """Yield the windows that still have rows to deliver after the first `first_row` rows.
+
+        Without shuffling, the whole rest of the share is one window.
+        """
         line = self._line
         if first_row >= self.rows:
             return
         if self._seed is None:
             yield Window(line.stretch(first_row, self.rows), None)
             return
-        # Windows of even size: a small last one would be poorly mixed.
+        # Make the windows even in size, because a small last one would be poorly shuffled.
         ends = np.cumsum(line.counts * self._row_bytes[line.blocks])
         count = max(1, int(np.ceil(ends[-1] / self._window_bytes)))
         cuts = np.searchsorted(ends, ends[-1] * np.arange(1, count) / count, "right")
@@ -155,7 +230,7 @@ class RankShare:
 
 
 class Stage:
-    """Rows shared among ranks, so that all take the same number of steps."""
+    """A sequence of rows, divided among ranks so that all take the same number of steps."""
 
     def __init__(
         self,
@@ -167,6 +242,7 @@ class Stage:
     ) -> None:
         self.line = line
         self.row_bytes = row_bytes
+        """The mean size of a row in each block, by which windows are sized."""
         self.order = order
         self.seed = seed
         self.shape = shape
@@ -187,7 +263,12 @@ class Stage:
         *,
         keeps_tail: bool = False,
     ) -> "Stage":
-        """With `keeps_tail`, the rows that `drop_last` leaves are the last before the shuffle."""
+        """Return the first stage of an epoch or an increment, with its blocks shuffled if asked.
+
+        With `keeps_tail`, the rows that `drop_last` leaves out are chosen before the shuffle. A
+        following stream needs that: it carries them over, and they should be the newest of their
+        partitions.
+        """
         stage = cls(line, row_bytes, order, seed, shape)
         if order.shuffle and keeps_tail:
             used = line.stretch(0, stage.used_rows)
@@ -203,6 +284,7 @@ class Stage:
 
     @property
     def is_possible(self) -> bool:
+        """Whether every rank can have at least one row at every step."""
         return self.used_rows // self.shape.world_size >= self.steps
 
     def require_possible(self) -> None:
@@ -214,7 +296,7 @@ class Stage:
             )
 
     def after(self, steps: int, shape: Shape) -> "Stage":
-        """Return the stage that shares out what is left once every rank has taken `steps`."""
+        """Return the stage that divides the rows left after `steps` steps under a new shape."""
         subsets = list(self.line.subsets)
         lines = []
         for rank in range(self.shape.world_size):
@@ -245,7 +327,10 @@ def _unused(window: Window, subsets: list[Ints]) -> RowSequence:
 
 
 def seed_words(seed: Sequence[int]) -> list[int]:
-    """The length comes first, because NumPy's SeedSequence ignores trailing zeros."""
+    """Encode a seed as 32-bit words for NumPy.
+
+    The length comes first, because NumPy's `SeedSequence` ignores trailing zeros.
+    """
     return [word for value in (len(seed), *seed) for word in divmod(value % 2**64, 2**32)]
 
 

@@ -1,4 +1,8 @@
-"""A stream's place, and the state that carries it to another run."""
+"""A stream's position, and the JSON state that `state_dict` saves and `load_state_dict` reads.
+
+The field names here are a stored format, since they appear in users' checkpoints. `plan.py`
+explains stages and shapes, and `cursor.py` explains the follow log and its increments.
+"""
 
 import zlib
 from collections.abc import Sequence
@@ -13,33 +17,38 @@ from headrace.stream.carry import Carry
 from headrace.stream.plan import Order, Shape
 
 VERSION = 2
-"""Only a following stream's state needs it. Any other is written as version 1."""
+"""The newest state format. Only following streams write it; the others write version 1."""
 
 
 class Position(msgspec.Struct, frozen=True):
-    """The same on every rank."""
+    """How far a job has read. After a given step, the position is the same on every rank."""
 
     snapshot: feed.Snapshot
     shape: Shape
     epoch: int = 0
     steps: int = 0
-    """Taken in the current stage."""
+    """The steps taken in the current stage."""
     stages: tuple[tuple[Shape, int], ...] = ()
-    """The earlier stages of this epoch or link, and the steps that were taken in each."""
+    """The shape of each earlier stage of this epoch or increment, and the steps taken in it."""
     chain: str = ""
+    """The name of the job's follow log. This field and those below are used only when following."""
     link: int = 0
-    """When following: the number of the last link that `snapshot` takes in."""
+    """The number of the last increment that `snapshot` includes."""
     idle_link: int = 0
-    """And of the last empty link that ended a loop."""
+    """The number of the last empty increment that ended a loop."""
     carried: tuple[Carry, ...] = ()
-    """Which rows of `snapshot` an earlier link had too."""
+    """The rows of `snapshot` that an earlier increment covered, and which of them are
+    undelivered."""
     full_batches: bool = False
-    """Whether this link's rows that cannot fill a step are carried over to the next."""
+    """Whether rows that cannot fill a step are carried over to the next increment."""
 
     def reshaped(self, shape: Shape) -> "Position":
+        """Return this position under another shape, which starts a new stage if steps were
+        taken."""
         if shape == self.shape:
             return self
-        if not self.steps and self.stages and self.stages[-1][0] == shape:  # Changed, and back.
+        # If the shape changed and changed back with no step taken, reopen the previous stage.
+        if not self.steps and self.stages and self.stages[-1][0] == shape:
             steps = self.stages[-1][1]
             return msgspec.structs.replace(self, shape=shape, steps=steps, stages=self.stages[:-1])
         stages = (*self.stages, (self.shape, self.steps)) if self.steps else self.stages
@@ -47,14 +56,15 @@ class Position(msgspec.Struct, frozen=True):
 
 
 class StreamIdentity(msgspec.Struct, frozen=True):
-    """What a state's position means nothing without."""
+    """The settings that must match for a saved position to refer to the same rows."""
 
     topic: str
     filters: str
+    """A digest of the filters."""
     decode: str | None
     on_error: str
     columns: str
-    """Only where they decide which records are skipped."""
+    """A digest of the columns, which count only with `on_error="skip"`: they decide what is bad."""
     follow: bool
     shuffle: bool
     seed: int
@@ -87,6 +97,7 @@ class _State(msgspec.Struct):
     schema: bytes
     """A compressed Arrow schema message, or nothing."""
     digest: int
+    """`Source.digest` of the snapshot, which reveals whether compaction has changed it."""
 
 
 def to_state(
@@ -102,7 +113,11 @@ def to_state(
 
 
 def from_state(state: Any, identity: StreamIdentity) -> tuple[Position, bytes, int]:
-    """Raises `InvalidArgument` unless the state is of a stream like this one."""
+    """Return a state's position, schema and digest.
+
+    Raises `InvalidArgument` if the state is malformed, too new, or from a stream of another
+    identity.
+    """
     try:
         if state["version"] > VERSION:
             raise InvalidArgument("this state is from a newer Headrace; upgrade to resume from it")

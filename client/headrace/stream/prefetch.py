@@ -1,8 +1,9 @@
-"""A stream's threads: running iterators ahead of their consumer, and ending all of them.
+"""A stream's background threads: running iterators ahead of their consumers, and stopping them.
 
-A thread that is inside pyarrow when the interpreter ends aborts the process. So every thread of a
-stream belongs to a `ThreadGroup`, and both closing the stream and exiting wait until they have ended.
-Threads are found by their names, which also covers those that a pool is just starting.
+A thread that is inside pyarrow when the interpreter exits aborts the process. So every thread of a
+stream belongs to a `ThreadGroup`, and both closing the stream and exiting wait until they have
+ended. Threads are found by a prefix of their names, which also covers those that a pool is just
+starting.
 """
 
 import atexit
@@ -23,7 +24,7 @@ R = TypeVar("R")
 
 _PREFIX = "headrace-stream-"
 _STOPPED = "this stream is closed, or a newer loop has taken it over"
-_thread_groups: "WeakSet[Crew]" = WeakSet()
+_thread_groups: "WeakSet[ThreadGroup]" = WeakSet()
 
 
 class StreamThreads:
@@ -36,7 +37,7 @@ class StreamThreads:
         return ThreadGroup(self._prefix)
 
     def join(self) -> None:
-        """Stop every crew, and wait for its threads."""
+        """Stop all of the stream's thread groups, and wait for their threads."""
         _join(self._prefix)
 
 
@@ -47,13 +48,13 @@ class ThreadGroup:
         self.prefix = prefix
         self._cancellation = Cancellation()
         self.stopped = self._cancellation.requested
-        self._queues: WeakSet[_Ahead[Any]] = WeakSet()
+        self._queues: WeakSet[_PrefetchQueue[Any]] = WeakSet()
         self._pools: WeakSet[ThreadPoolExecutor] = WeakSet()
         self._pid = os.getpid()
         _thread_groups.add(self)
 
     def spawn(self, role: str, work: Callable[[], None]) -> None:
-        """Run work in a thread. It must return soon after `stopped` is set."""
+        """Run `work` in a new thread. `work` must return soon after `stopped` is set."""
 
         def run() -> None:
             self._cancellation.bind()
@@ -62,9 +63,9 @@ class ThreadGroup:
         threading.Thread(target=run, name=self.prefix + role, daemon=True).start()
 
     def ahead(self, source: Iterator[T], *, depth: int) -> Iterator[T]:
-        """Yield what `source` yields and raise what it raises, at most `depth` items behind it."""
+        """Run `source` in a thread, at most `depth` items ahead, and relay its items and errors."""
         self.check()
-        self._queues.add(queue := _Ahead(source, depth, self.stopped))
+        self._queues.add(queue := _PrefetchQueue(source, depth, self.stopped))
         self.spawn("prefetch", queue.fill)
         return queue
 
@@ -83,11 +84,12 @@ class ThreadGroup:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def check(self) -> None:
+        """Raise `Error` if the group has been stopped."""
         if self.stopped.is_set():
             raise Error(_STOPPED)
 
     def stop(self) -> None:
-        """Drop what was fetched, and interrupt reads. This does not wait for the threads."""
+        """Discard prefetched items and interrupt socket reads, without waiting for the threads."""
         if self._pid != os.getpid():
             return  # A fork has none of the threads, and their locks may be held for ever.
         self._cancellation.request()
@@ -97,7 +99,9 @@ class ThreadGroup:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
-class _Ahead(Generic[T]):
+class _PrefetchQueue(Generic[T]):
+    """A bounded queue that one thread fills from an iterator, and another iterates over."""
+
     def __init__(self, source: Iterator[T], depth: int, stopped: threading.Event) -> None:
         self._source = source
         self._depth = depth
@@ -119,6 +123,7 @@ class _Ahead(Generic[T]):
                 self._changed.notify_all()
 
     def _put(self, item: T) -> bool:
+        """Queue an item, then wait for room for the next. Returns False once stopped."""
         with self._changed:
             if not self._stopped.is_set():
                 self._items.append(item)
@@ -151,7 +156,7 @@ def _join(prefix: str) -> None:
     for thread_group in list(_thread_groups):
         if thread_group.prefix.startswith(prefix):
             thread_group.stop()
-    # One that is ending may have started another.
+    # List the threads again after each join, since an ending thread may have started another.
     while running := [
         thread
         for thread in threading.enumerate()

@@ -1,15 +1,17 @@
-"""Where a stream is, and where its next loop starts.
+"""Tracks a stream's position and epoch, in the main process and in DataLoader workers.
 
-A loop *resumes* if a state has been loaded since the last one, or if the stream follows its topic.
-Any other loop starts an epoch afresh: the one given to `set_epoch`, or, if that has never been
-called, the first that no loop has finished. A loop is finished once its last batch is delivered.
+A *loop* is one `for batch in stream`. A loop *resumes* from the current position if a state has
+been loaded since the last loop, or if the stream follows its topic. Any other loop starts an epoch
+from the beginning: the one given to `set_epoch` or, if that has never been called, the first that
+no loop has finished. A loop is finished once its last batch is delivered.
 
-DataLoader workers take a rank's steps in turn, each with a copy of this object. All the workers of
-one loop must choose the same epoch, although the first may finish before the last has started:
+DataLoader workers take a rank's steps round-robin, each with its own copy of `EpochProgress`. All
+the workers of one loop must choose the same epoch, although the first may finish before the last
+has started. They do so through `SharedProgress`, without a lock, by these rules:
 
-- The worker that has the epoch's last step raises `next_epoch`, and no other writes it.
+- The worker that has the epoch's last step advances `next_epoch`, and no other worker writes it.
 - New workers use the `next_epoch` that the main process read before it started them.
-- Persistent workers use `loop_epoch`. The worker that raised `next_epoch` copies it there in
+- Persistent workers use `loop_epoch`. The worker that advanced `next_epoch` copies it there in
   `iter`, and all read it at their first `next`. A DataLoader waits for every worker in between.
 """
 
@@ -33,27 +35,31 @@ _MAX_WORKERS = 256
 
 
 class SharedProgress(Structure):
-    """There is no lock. This module's docstring says who writes each field, and when."""
+    """The fields that a stream shares with its DataLoader workers.
+
+    There is no lock. This module's docstring says who writes the epoch fields, and when.
+    """
 
     _fields_ = (
         ("chosen_epoch", c_int64),  # The last argument of `set_epoch`.
-        ("next_epoch", c_int64),  # The first that no loop has finished.
+        ("next_epoch", c_int64),  # The first epoch that no loop has finished.
         ("loop_epoch", c_int64),  # The epoch of the loop that persistent workers are starting.
         ("loads", c_int64),  # How many states the main process has loaded, plus one.
         ("workers_moved", c_bool),  # Whether the main process's position is out of date.
-        ("workers", c_int64),
-        ("starts", c_int64 * _MAX_WORKERS),  # By worker: `loads` when one last started.
+        ("workers", c_int64),  # How many entries of `starts` are in use.
+        ("starts", c_int64 * _MAX_WORKERS),  # Per worker id: `loads` at its last start.
     )
 
 
 class WorkerLink:
-    """What a stream and its copies in DataLoader workers tell each other, in shared memory."""
+    """The shared memory that connects a stream with its copies in DataLoader workers."""
 
     def __init__(self) -> None:
         self.shared: Any = RawValue(SharedProgress, NOT_CHOSEN, 0, 0, 1)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy that is not for a child process is a stream of its own.
+        # Share the memory only with a process that is being spawned. Any other pickled copy is an
+        # independent stream.
         return {"shared": self.shared if get_spawning_popen() else bytes(self.shared)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -62,43 +68,52 @@ class WorkerLink:
             self.detach()
 
     def detach(self) -> None:
-        """Go on with a copy of the fields, which other processes do not see."""
+        """Switch to a private copy of the fields, which other processes do not see."""
         data, self.shared = bytes(self.shared), RawValue(SharedProgress)
         memoryview(self.shared).cast("B")[:] = data
 
     def claim_start(self, worker: int, workers: int) -> bool:
-        """Say whether this is the first worker of its number to start from the main's position."""
+        """Record that a worker has started from the main process's position.
+
+        Returns False if a worker with the same id has already done so since the last state was
+        loaded.
+        """
         shared, slot = self.shared, worker % _MAX_WORKERS
         shared.workers = min(workers, _MAX_WORKERS)
         first, shared.starts[slot] = shared.starts[slot] != shared.loads, shared.loads
         return bool(first)
 
     def have_started(self) -> bool:
-        """Say whether every worker has taken over from the main process's position."""
+        """Return whether every worker has started from the main process's position."""
         return set(self.shared.starts[: self.shared.workers]) == {self.shared.loads}
 
 
 class EpochProgress:
+    """One process's position in a stream, and the rules for where its next loop starts."""
+
     def __init__(
         self, position: Position, link: WorkerLink, count_steps: Callable[[Position], int] | None
     ) -> None:
-        """`count_steps` gives the steps in a position's stage. A following stream has none."""
+        """`count_steps` returns the steps in a position's stage. It is None with `follow=True`."""
         self.position = position
-        """After the last batch that this process delivered."""
+        """The position after the last batch that this process delivered."""
         self.link = link
         self.ends_at_last_batch = False
-        """Whether the trainer never asks for the batch after an epoch's last."""
+        """Whether the trainer stops after an epoch's last batch, never exhausting the iterator."""
         self.counts_for_workers = False
-        """Whether a loader reports here each batch that workers deliver."""
+        """Whether a loader calls `arrive` in the main process for each batch from its workers."""
         self._count_steps = count_steps
         self._has_loaded = False
+        """Whether a state has been loaded that the next loop must resume from."""
         self._was_loaded = False
-        """Whether the loop that a worker has opened starts from a state."""
+        """Whether the loop that a worker has opened starts from a loaded state."""
         self._loads_seen = 1
         self._is_inherited = False
         """Whether this is a worker that still has the position that it was started with."""
         self._epoch_for_workers = 0
+        """`next_epoch` as the main process read it just before forking or pickling."""
         self._is_epoch_settled = True
+        """False if a persistent worker must still read `loop_epoch`, at its first `next`."""
         self._raised_next_epoch = False
         _all.add(self)
 
@@ -114,6 +129,7 @@ class EpochProgress:
 
     @property
     def resumes(self) -> bool:
+        """Whether the next loop continues from `position`, rather than starting an epoch."""
         return self.follows or (self._has_loaded and not self.is_behind_workers)
 
     @property
@@ -121,12 +137,14 @@ class EpochProgress:
         return self._fresh_epoch() if self.is_behind_workers else self.position.epoch
 
     def _fresh_epoch(self, automatic: int | None = None) -> int:
+        """Return the epoch for a loop that does not resume. `set_epoch` overrides the count."""
         shared = self.link.shared
         if shared.chosen_epoch != NOT_CHOSEN:
             return int(shared.chosen_epoch)
         return int(shared.next_epoch if automatic is None else automatic)
 
     def _start_of(self, epoch: int) -> Position:
+        """Return this process's first position in an epoch. Worker N starts at step N."""
         worker, _ = ranks.find_worker() or (0, 1)
         return replace(self.position, epoch=epoch, steps=worker, stages=())
 
@@ -148,13 +166,13 @@ class EpochProgress:
             self.link.shared.workers_moved = False
 
     def catch_up(self, epoch: int) -> None:
-        """Count the epochs before this one as finished, as a framework says that they are."""
+        """Count the epochs before this one as finished, because a framework's counter says so."""
         if epoch > self.link.shared.next_epoch and not self.resumes:
             self._set_next_epoch(epoch)
             self.position = self._start_of(self._fresh_epoch())
 
     def reshape(self, **changes: Any) -> None:
-        """Go on with another world size, batch size or `drop_last`."""
+        """Continue with another world size, batch size or `drop_last`."""
         self.position = self.position.reshaped(self.position.shape._replace(**changes))
 
     def skip(self, steps: int) -> None:
@@ -162,15 +180,18 @@ class EpochProgress:
         self.load(replace(self.next_start(), steps=steps))
 
     def restart(self, epoch: int) -> None:
-        """Make fresh loops take this epoch, in place of the state that has just been loaded."""
+        """Discard the position that was just loaded, and make the next loop start this epoch."""
         self.load(self._start_of(epoch))
         self._has_loaded = False
 
     def load(self, position: Position, *, is_deferred: bool = False) -> None:
-        """A deferred load was asked for before the last `set_epoch`, and arrives only now.
+        """Make the next loop resume from a position.
+
+        `is_deferred` means that the user loaded the state before the last `set_epoch`, although it
+        reaches the stream only now. If that call chose a later epoch, it overrides the state.
 
         A StatefulDataLoader defers every load to its next loop. Its adapter loads the state early
-        as well, but sees only a stream that is the loader's own dataset, and not one within it.
+        as well, but only for a stream that is the loader's own dataset, not one nested within it.
         """
         shared, worker = self.link.shared, ranks.find_worker()
         self.position, self._has_loaded, self._is_inherited = position, True, False
@@ -181,6 +202,7 @@ class EpochProgress:
             return
         stride = worker[1] if worker else 1
         past_last_step = position.steps - (self._count_steps(position) - 1)
+        # Among workers, only the one that takes the epoch's last step writes `next_epoch`.
         if past_last_step % stride == 0:
             self._set_next_epoch(position.epoch + (past_last_step > 0))
         if not is_deferred and shared.chosen_epoch != NOT_CHOSEN:
@@ -189,21 +211,25 @@ class EpochProgress:
             self.position, self._has_loaded = self._start_of(shared.chosen_epoch), False
 
     def enter_process(self) -> None:
-        """Call this on first use in a fork, or of a copy."""
+        """Adapt to a new process. Call this on first use after a fork or after unpickling."""
         if worker := ranks.find_worker():
             self._is_inherited = True
             self.position = replace(self.position, steps=self.position.steps + worker[0])
         else:
-            self.link.detach()  # The ranks that one process starts each have their own epochs.
+            self.link.detach()  # Ranks started by one parent process must not share their epochs.
 
     def open_loop(self) -> None:
-        """Call this in `iter`. A StatefulDataLoader takes a state before the first batch."""
+        """Choose the position of a new loop.
+
+        Call this in `iter`, because a StatefulDataLoader takes a state before the first batch.
+        """
         if worker := ranks.find_worker():
             self._open_in_worker(*worker)
             return
         self.position, self._has_loaded = self.next_start(), self.resumes
         self.link.shared.workers_moved = False
-        # A StatefulDataLoader makes an iterator from a finished state, and then another.
+        # From a finished state, a StatefulDataLoader makes one iterator and then another. The
+        # second must start a new epoch.
         if self._has_loaded and self._count_steps:
             self._has_loaded = self.position.steps < self._count_steps(self.position)
 
@@ -234,7 +260,7 @@ class EpochProgress:
         self._was_loaded, self._has_loaded = self._has_loaded, False
 
     def start_loop(self) -> Position:
-        """Call this at the first `next`. It returns where the loop starts."""
+        """Return where the loop starts. Call this at the first `next`, when `loop_epoch` is set."""
         self._has_loaded = False
         if self._is_epoch_settled or self._count_steps is None:
             return self.position
@@ -242,13 +268,14 @@ class EpochProgress:
         if not self._was_loaded:
             self.position = self._start_of(loop_epoch)
         elif self.ends_at_last_batch and loop_epoch > position.epoch:
-            # The DataLoader goes on asking the workers in turn, so each keeps its place in line.
+            # The DataLoader continues its round-robin order, so each worker starts as far into the
+            # new epoch as it was past the end of the old one.
             steps = position.steps - self._count_steps(position)
             self.position = replace(self._start_of(self._fresh_epoch(loop_epoch)), steps=steps)
         return self.position
 
     def arrive(self, position: Position, *, is_last: bool) -> None:
-        """Note a batch that is being delivered."""
+        """Record the position after a batch that is being delivered."""
         self.position, self._has_loaded = position, False
         if is_last:
             self._set_next_epoch(position.epoch + 1)
@@ -256,7 +283,10 @@ class EpochProgress:
                 self.end_loop()
 
     def end_loop(self) -> None:
-        """Call this when a loop has run out. A worker's position stays, for the others' sake."""
+        """Move to the next loop's start, where appropriate. Call this when a loop is exhausted.
+
+        A worker keeps its position, because other workers may still be in this epoch.
+        """
         moves_on = self.link.shared.chosen_epoch == NOT_CHOSEN or self.ends_at_last_batch
         if moves_on and not self.follows and ranks.find_worker() is None:
             self.position, self._has_loaded = self._start_of(self._fresh_epoch()), False

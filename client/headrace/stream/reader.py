@@ -1,4 +1,9 @@
-"""Fetching blocks and turning them into the rows that a query wants."""
+"""Fetches blocks from their partitions' leaders, and decodes them into the rows that a query wants.
+
+A table that the broker sends as a copy has been filtered and projected already. A leased table (one
+mapped from the broker's memory) and a run of one-row records arrive whole, and are filtered and
+projected here.
+"""
 
 import threading
 import time
@@ -27,7 +32,7 @@ T = TypeVar("T")
 
 _TRANSPORTS = ("auto", "local", "network")
 _CONNECTIONS = 8
-"""Over a network, so that round trips overlap."""
+"""Concurrent reads over the network, so that their round trips overlap."""
 _KEPT_BYTES = 1024 * MIB
 _IDLE_S = 30.0
 
@@ -37,6 +42,9 @@ Group = dict[feed.BlockRange, int]
 
 
 class BlockReader:
+    """A stream's reader of blocks. It chooses the transport, and caches leased blocks across
+    epochs."""
+
     def __init__(self, remote: FeedClient, transport: str) -> None:
         if transport not in _TRANSPORTS:
             raise InvalidArgument(f"{transport!r} is not a transport; use {', '.join(_TRANSPORTS)}")
@@ -47,7 +55,7 @@ class BlockReader:
         self._selection: Selection | None = None
         self._passes = 0
         self._kept: dict[feed.BlockRange, pa.RecordBatch] = {}
-        """Leased blocks, from the second pass on. They cost no memory, and save asking again."""
+        """Leased blocks, cached from the second loop on to save requests. They are not copies."""
         self._kept_bytes = 0
         self._used_at = 0.0
 
@@ -55,7 +63,11 @@ class BlockReader:
         return self.__dict__ | {"_kept": {}, "_kept_bytes": 0}
 
     def choose_transport(self) -> None:
-        """In a cluster it is `local` only if every leader is, and each line still chooses anew."""
+        """Set `transport` to `local` if every leader's Unix socket is reachable, else to `network`.
+
+        Raises instead if the user asked for `local`. With several brokers, each connection later
+        makes its own choice.
+        """
         if self._wanted == "network":
             return
         if failure := self._remote.patiently(self._try_sockets):
@@ -66,24 +78,28 @@ class BlockReader:
             self.transport = "local"
 
     def _try_sockets(self) -> BrokerUnavailable | None:
+        """Return the error of the first leader whose Unix socket cannot be reached, if any."""
         remote = self._remote
         for endpoint in remote.endpoints.of_leaders() if remote.endpoints else [remote.endpoint(0)]:
             try:
                 LocalTransport(endpoint.local, remote.watch(endpoint.http)).close()
             except BrokerUnavailable as failure:
-                if remote.endpoints:  # It is on another host only if it is running.
+                # The broker may be down rather than on another host. In that case raise, so that
+                # the caller retries.
+                if remote.endpoints:
                     remote.locate(endpoint.http)
                     if endpoint not in remote.endpoints.by_id.values():
                         raise
                 return failure
         return None
 
-    def _line(self, stopped: threading.Event) -> "_BrokerTransports":
+    def _new_transports(self, stopped: threading.Event) -> "_BrokerTransports":
         return _BrokerTransports(
             self._remote, self._wanted if self._remote.endpoints else self.transport, stopped
         )
 
     def select(self, query: feed.Query) -> None:
+        """Set the query that later reads apply."""
         self._query, self._selection = query, Selection(query)
         self.schema = self._selection.schema
 
@@ -91,6 +107,7 @@ class BlockReader:
         self._passes += 1
 
     def drop_kept(self, *, idle_s: float = _IDLE_S) -> None:
+        """Empty the cache of leased blocks if nothing has been read for `idle_s` seconds."""
         if time.monotonic() - self._used_at >= idle_s:
             self._kept, self._kept_bytes = {}, 0
 
@@ -99,14 +116,16 @@ class BlockReader:
     ) -> Iterator[tuple[T, dict[feed.BlockRange, pa.RecordBatch]]]:
         """Yield each group's blocks in order, with the tag that it came with."""
         local = self.transport == "local"
-        lines = [self._line(thread_group.stopped) for _ in range(1 if local else _CONNECTIONS)]
+        idle = [
+            self._new_transports(thread_group.stopped) for _ in range(1 if local else _CONNECTIONS)
+        ]
 
         def fetch(tagged: tuple[T, Group]) -> tuple[T, dict[feed.BlockRange, pa.RecordBatch]]:
-            line = lines.pop()
+            transports = idle.pop()
             try:
-                return tagged[0], self._read_group(snapshot, tagged[1], line)
+                return tagged[0], self._read_group(snapshot, tagged[1], transports)
             finally:
-                lines.append(line)
+                idle.append(transports)
 
         try:
             yield from (
@@ -115,22 +134,23 @@ class BlockReader:
                 else thread_group.map(fetch, groups, threads=_CONNECTIONS)
             )
         finally:
-            for line in list(lines):
-                line.close()
+            for transports in list(idle):
+                transports.close()
 
     def read_raw(
         self, snapshot: feed.Snapshot, ranges: list[feed.BlockRange], query: feed.Query
     ) -> list[pa.Buffer]:
-        with closing(self._line(cancelled())) as line:
-            return [block.data for block in line.read(snapshot, ranges, query)]
+        """Return the blocks' bytes without decoding them."""
+        with closing(self._new_transports(cancelled())) as transports:
+            return [block.data for block in transports.read(snapshot, ranges, query)]
 
     def _read_group(
-        self, snapshot: feed.Snapshot, group: Group, line: "_BrokerTransports"
+        self, snapshot: feed.Snapshot, group: Group, transports: "_BrokerTransports"
     ) -> dict[feed.BlockRange, pa.RecordBatch]:
         self._used_at = time.monotonic()
         kept = {block: self._kept.get(block) for block in group}
         missing = [block for block, rows in kept.items() if rows is None]
-        found = zip(missing, line.read(snapshot, missing, self._query), strict=True)
+        found = zip(missing, transports.read(snapshot, missing, self._query), strict=True)
         selection = self._selection
         assert selection is not None
         with probes.span(PipelineStage.DECODE):
@@ -142,6 +162,8 @@ class BlockReader:
         return cut
 
     def _rows(self, where: feed.BlockRange, block: Block, count: int) -> pa.RecordBatch:
+        """Decode a fetched block, and apply the query unless the broker has. `count` rows pass
+        it."""
         selection = self._selection
         assert selection is not None
         if not (block.leased or self._query.decode):
@@ -149,13 +171,14 @@ class BlockReader:
         whole = selection.decode(block.data, where)
         rows = selection.cut(whole, count=count)
         if block.leased and self._passes > 1 and self._kept_bytes < _KEPT_BYTES:
-            self._kept[where] = whole if selection.filters else rows  # Filtered rows are a copy.
+            # Filtering copies rows, so with filters cache the mapped block instead.
+            self._kept[where] = whole if selection.filters else rows
             self._kept_bytes += block.data.size
         return rows
 
 
 class _BrokerTransports:
-    """A connection to each broker, made when it is needed and again after a failure."""
+    """One thread's connections, one per broker, opened on demand and reopened after a failure."""
 
     def __init__(self, remote: FeedClient, kind: str, stopped: threading.Event) -> None:
         self._remote = remote
@@ -170,6 +193,7 @@ class _BrokerTransports:
     def read(
         self, snapshot: feed.Snapshot, ranges: list[feed.BlockRange], query: feed.Query
     ) -> list[Block]:
+        """Return all the blocks, in order, using as many requests and retries as that takes."""
         found: dict[feed.BlockRange, Block] = {}
         while rest := [each for each in ranges if each not in found]:
             with probes.span(PipelineStage.READ) as span:
@@ -182,7 +206,7 @@ class _BrokerTransports:
     def _read_once(
         self, snapshot: feed.Snapshot, ranges: list[feed.BlockRange], query: feed.Query
     ) -> tuple[list[feed.BlockRange], Received]:
-        """Ask the leader of the first block for all that it leads."""
+        """Ask the first block's leader for all the blocks that it leads, up to `MAX_RANGES`."""
         endpoint = self._remote.endpoint(ranges[0].partition)
         if endpoints := self._remote.endpoints:
             ranges = [ranges[0], *(r for r in ranges[1:] if endpoints.leads(endpoint, r.partition))]
@@ -203,5 +227,7 @@ class _BrokerTransports:
                 return LocalTransport(endpoint.local, watch)
             except BrokerUnavailable as error:
                 if self._kind == "local" or isinstance(error.__cause__, BrokerUnavailable):
-                    raise  # The latter is a broker that is here, and frozen.
+                    # A `BrokerUnavailable` cause means that the broker is local but frozen, so HTTP
+                    # would fail too.
+                    raise
         return HttpTransport(endpoint.http, self._remote.target.credentials, watch)

@@ -1,4 +1,15 @@
-"""A stream's dealings with its brokers, other than reading blocks. They outlast a failover."""
+"""A stream's control requests to the brokers, with retries across restarts and failovers.
+
+`FeedClient` opens snapshots, loads manifests and tracks the partitions' leaders. `reader.py` reads
+the blocks themselves. A `Hold` is a time-limited reservation that stops retention and compaction
+from removing a snapshot's records. A background thread renews it, so it expires if the trainer
+dies.
+
+Invariants:
+- Requests that take or renew a hold are serialised, so a renewal never undoes a later move.
+- The renewal thread has no reference to its `Hold`, so collecting a stream releases the hold.
+- Only the process that made a hold releases it.
+"""
 
 import os
 import threading
@@ -29,23 +40,31 @@ _RETRY_S = 0.1
 _RETRY_IN_CLUSTER_S = 0.25
 _COUNT_TIMEOUT_S = 6 * 3600.0
 """Counting a filter's rows can mean reading the whole topic."""
-_BRIEF_S = 2.0
+_SHORT_TIMEOUT_S = 2.0
 _BROKERS_PER_TRY = 3
+"""How many known brokers one retry asks for routes before it bootstraps again."""
 _RENEWALS_PER_HOLD = 10
 _FOLLOWER_RENEWAL_S = 2.0
-"""At most, so that the broker soon hears what a follower no longer needs."""
+"""A following stream's longest renewal interval, so that rows it has passed are soon released."""
 
 
 class BrokerAddress(NamedTuple):
+    """Where one broker serves reads: its HTTP port and its Unix socket."""
+
     http: Endpoint
     local: feed.LocalSocket
 
 
 class BrokerEndpoints:
-    """Where a stream finds each of a cluster's brokers."""
+    """The client's routing table for a topic: each broker's address, and each partition's
+    leader."""
 
     def __init__(self, topic: str, routes: feed.Routes, reached: Endpoint) -> None:
-        """Brokers are taken by the same kind of listener as the Kafka address that was reached."""
+        """`reached` is the Kafka address at which this client bootstrapped.
+
+        Brokers may have several listeners. The one most like `reached` is found, and each broker's
+        host is taken from its listener at the same index.
+        """
         self._topic = topic
         self._leaders = routes.leaders
         likeness = [
@@ -81,7 +100,10 @@ class BrokerEndpoints:
 
 
 class FeedClient:
-    """Any thread may use it. It keeps no connection, so a fork or a pickle of it works too."""
+    """A client of the broker's feed API (`connection/feed.py`) for one topic.
+
+    Any thread may use it. It keeps no connection open, so it also works after a fork or pickling.
+    """
 
     def __init__(self, target: Bootstrap, topic: str, *, reconnect_s: float) -> None:
         self.topic = topic
@@ -90,12 +112,13 @@ class FeedClient:
         self._reached, self._http = target.find()
         self._local = feed.LocalSocket("", b"")
         self.endpoints: BrokerEndpoints | None = None
-        """None for a single broker."""
+        """None for a standalone broker, which sends no routes: the bootstrap address is used."""
         self._silent: Endpoint | None = None
+        """The last broker that failed to answer, which is tried last."""
         self._last_open: feed.OpenRequest | None = None
 
     def endpoint(self, partition: int) -> BrokerAddress:
-        """Raises `BrokerUnavailable` if the partition has no leader."""
+        """Return the address of a partition's leader. Raises `BrokerUnavailable` if it has none."""
         return (
             self.endpoints.of_partition(partition)
             if self.endpoints
@@ -103,14 +126,19 @@ class FeedClient:
         )
 
     def watch(self, http: Endpoint) -> Watch | None:
-        """Return what tells a broker that is at work from a frozen one, if there are others."""
+        """Return a liveness probe that tells a busy broker from a frozen one during a long wait.
+
+        Returns None for a standalone broker, since there is no other to fail over to.
+        """
         is_alone = self._last_open is not None and self.endpoints is None
         return None if is_alone else partial(self.locate, http)
 
     def locate(self, http: Endpoint) -> None:
-        """Take one broker's word for who leads what. Raises `BrokerUnavailable`."""
+        """Refresh the routing table from one broker. Raises `BrokerUnavailable`."""
         try:
-            with closing(WebClient(http, self.target.credentials, timeout_s=_BRIEF_S)) as web:
+            with closing(
+                WebClient(http, self.target.credentials, timeout_s=_SHORT_TIMEOUT_S)
+            ) as web:
                 data = web.call("GET", "feed", "routes", self.topic)
         except BrokerUnavailable:
             self._silent = http
@@ -121,7 +149,11 @@ class FeedClient:
         self.endpoints = BrokerEndpoints(self.topic, routes, self._reached) if routes else None
 
     def patiently(self, work: Callable[[], T], stopped: threading.Event | None = None) -> T:
-        """Repeat `work` while a broker is away, for as long as a restart may take."""
+        """Call `work`, and retry on `BrokerUnavailable` until `reconnect_s` passes or it is
+        stopped.
+
+        The brokers are rediscovered before each retry.
+        """
         deadline = None
         while True:
             began = time.monotonic()
@@ -130,14 +162,18 @@ class FeedClient:
                     self._find_again()
                 return work()
             except BrokerUnavailable:
-                if deadline is None or time.monotonic() - began > 2 * TIMEOUT_S:  # A long count.
+                # Restart the deadline after a long attempt, such as counting a filter's rows.
+                if deadline is None or time.monotonic() - began > 2 * TIMEOUT_S:
                     deadline = time.monotonic() + self._reconnect_s
                 pause_s = _RETRY_IN_CLUSTER_S if self.endpoints else _RETRY_S
                 if time.monotonic() >= deadline or (stopped or cancelled()).wait(pause_s):
                     raise
 
     def explain(self, error: SnapshotUnavailable) -> SnapshotUnavailable:
-        """Return why rows have gone, if a renewal can tell, or else the error of the read."""
+        """Return the most informative error for a read whose rows are gone.
+
+        Renewing the hold may reveal the cause. Otherwise the read's own error is returned.
+        """
         try:
             if wanted := self._last_open:
                 self._open(wanted)
@@ -148,11 +184,12 @@ class FeedClient:
         return error
 
     def _find_again(self) -> None:
-        """Ports, sockets and leaders may all have changed."""
+        """Rediscover the brokers after a failure. Ports, sockets and leaders may all have
+        changed."""
         known = (
             [endpoint.http for endpoint in self.endpoints.by_id.values()] if self.endpoints else []
         )
-        SystemRandom().shuffle(known)  # Not always the same one, since it may itself be behind.
+        SystemRandom().shuffle(known)  # Vary the broker, since any one may have stale metadata.
         for http in sorted(known, key=lambda each: each == self._silent)[:_BROKERS_PER_TRY]:
             with suppress(BrokerUnavailable):
                 self.locate(http)
@@ -164,12 +201,13 @@ class FeedClient:
             self._open(wanted)
 
     def open(self, wanted: feed.OpenRequest) -> feed.OpenResponse:
+        """Take or move a hold, and remember the request so that a reconnection can repeat it."""
         opened = self.patiently(partial(self._open, wanted))
         self._last_open = msgspec.structs.replace(wanted, snapshot=opened.snapshot)
         return opened
 
     def _open(self, wanted: feed.OpenRequest) -> feed.OpenResponse:
-        # In a cluster, taking a snapshot of a compacted topic can mean reading it.
+        # Taking a new snapshot of a compacted topic can mean reading the whole topic.
         timeout_s = TIMEOUT_S if wanted.snapshot else _COUNT_TIMEOUT_S
         opened: feed.OpenResponse = self._call("open", wanted, feed.OpenResponse, timeout_s)
         self._local = opened.local
@@ -177,13 +215,15 @@ class FeedClient:
         return opened
 
     def name(self, name: str) -> None:
-        """Give the snapshot that is open a name, unless that is taken."""
+        """Give the open snapshot a name, unless the name already refers to an unexpired
+        snapshot."""
         assert self._last_open
         self.open(msgspec.structs.replace(self._last_open, name=name, naming=True))
 
     def renew(self, wanted: feed.OpenRequest) -> None:
+        """Renew a hold, ignoring failures."""
         self._last_open = wanted
-        with suppress(Error):  # Whatever is wrong, a read will meet it and say so.
+        with suppress(Error):  # A lasting problem is reported by the next read.
             try:
                 self._open(wanted)
             except BrokerUnavailable:
@@ -192,35 +232,36 @@ class FeedClient:
     def release(self, wanted: feed.OpenRequest | None = None) -> None:
         """End a hold, by default the last that was opened."""
         wanted, self._last_open = wanted or self._last_open, None
-        with suppress(Error):  # The hold will run out by itself.
+        with suppress(Error):  # The hold expires anyway.
             try:
-                self._call("close", wanted, None, _BRIEF_S)
+                self._call("close", wanted, None, _SHORT_TIMEOUT_S)
             except BrokerUnavailable:
                 if self.endpoints:
                     self._find_again()
-                    self._call("close", wanted, None, _BRIEF_S)
+                    self._call("close", wanted, None, _SHORT_TIMEOUT_S)
 
     def tell(self, progress: feed.TrainerProgress) -> None:
-        """Nothing depends on its arriving, so it leaves a broker that is away to the others."""
+        """Send a progress report, best effort. Other requests take care of reconnecting."""
         credentials, body = self.target.credentials, msgspec.msgpack.encode(progress)
         with (
             suppress(Error),
-            closing(WebClient(self._http, credentials, timeout_s=_BRIEF_S)) as web,
+            closing(WebClient(self._http, credentials, timeout_s=_SHORT_TIMEOUT_S)) as web,
         ):
             web.call("POST", "feed", "progress", body=body)
 
     def manifest(self, snapshot: feed.Snapshot, query: feed.Query) -> feed.Manifest:
-        survey = feed.ManifestRequest(snapshot, query)
+        request = feed.ManifestRequest(snapshot, query)
         manifest: feed.Manifest = self.patiently(
-            lambda: self._call("manifest", survey, feed.Manifest, timeout_s=_COUNT_TIMEOUT_S)
+            lambda: self._call("manifest", request, feed.Manifest, timeout_s=_COUNT_TIMEOUT_S)
         )
         return manifest
 
     def follow(self, wanted: feed.FollowRequest, stopped: threading.Event) -> feed.Increment | None:
-        link: feed.Increment | None = self.patiently(
+        """Return an increment of the follow log, or None if none was made within the wait."""
+        increment: feed.Increment | None = self.patiently(
             lambda: self._call("follow", wanted, feed.Increment | None), stopped
         )
-        return link
+        return increment
 
     def _call(self, route: str, message: object, answer: Any, timeout_s: float = TIMEOUT_S) -> Any:
         http, credentials = self._http, self.target.credentials
@@ -231,9 +272,9 @@ class FeedClient:
 
 
 class Checkpoints:
-    """Which rows a following stream must keep held, so that its trainer can resume.
+    """A following stream's recent checkpoints, whose rows stay held so that the job can resume.
 
-    The trainer's thread writes to this, and the thread that renews the hold reads it.
+    The trainer's thread writes to this object, and the hold's renewal thread reads it.
     """
 
     def __init__(self, slot: int, slots: int, delivered: feed.Snapshot) -> None:
@@ -243,14 +284,14 @@ class Checkpoints:
         self._taken: deque[tuple[feed.Snapshot, float]] = deque(maxlen=2)
 
     def note(self, snapshot: feed.Snapshot) -> None:
-        """Hear that the trainer has taken or loaded a state."""
+        """Record that the trainer has taken or loaded a state with this snapshot."""
         self._taken.append((snapshot, time.monotonic()))
 
     def member(self, *, saving_s: float, expiry_s: float) -> feed.JobSlot:
-        """Return this slot's place in its job.
+        """Return this rank's or worker's slot, with the lowest offsets that a resume could need.
 
-        The last state is good for `expiry_s`. The one before it is good until the last has had
-        `saving_s` to reach the trainer's disk.
+        The latest state is protected for `expiry_s`. The previous one is protected until the latest
+        is `saving_s` old, which gives the trainer time to write the latest to disk.
         """
         needed, taken = [self.delivered], list(self._taken)
         age_s = time.monotonic() - taken[-1][1] if taken else 0
@@ -262,7 +303,7 @@ class Checkpoints:
 
 @dataclass
 class _HoldRequest:
-    """What a hold asks of the broker. The renewing thread has this, but not the `Hold`."""
+    """The state of a hold, kept apart so that the renewal thread does not keep the `Hold` alive."""
 
     remote: FeedClient
     name: str | None
@@ -275,7 +316,7 @@ class _HoldRequest:
     hold_s: float = 0
     expiry_s: float = 0
     sending: threading.Lock = field(default_factory=threading.Lock)
-    """Held during a request, so that a renewal never undoes a later move."""
+    """Locked during a request, so that a renewal never undoes a later move."""
 
     def message(self, snapshot: feed.Snapshot | None) -> feed.OpenRequest:
         member = None
@@ -293,7 +334,7 @@ class _HoldRequest:
 
 
 class Hold:
-    """Keeps retention away from one snapshot at a time, until it is released or collected."""
+    """A reservation that protects one snapshot at a time, until released or garbage-collected."""
 
     def __init__(
         self,
@@ -305,61 +346,65 @@ class Hold:
         follows: bool = False,
         is_handed_over: Callable[[], bool] | None = None,
     ) -> None:
-        """The hold ends early once `is_handed_over` says that other processes have their own."""
-        self._terms = terms = _HoldRequest(remote, name, follows, is_handed_over)
+        """`on_tick` runs in the renewal thread, once per renewal interval.
+
+        The hold ends early once `is_handed_over` reports that DataLoader workers have their own
+        holds.
+        """
+        self._request = request = _HoldRequest(remote, name, follows, is_handed_over)
         self._on_tick = on_tick
-        self.token = terms.token
+        self.token = request.token
         self.thread_group = thread_group
         """The threads that renew the hold and report progress. Releasing the hold stops them."""
         self._renewing = False
-        self.release = weakref.finalize(self, _release, thread_group, os.getpid(), terms)
+        self.release = weakref.finalize(self, _release, thread_group, os.getpid(), request)
 
     def take(self, snapshot: feed.Snapshot | None) -> feed.OpenResponse:
-        """Hold a snapshot; with None, the named one or else the topic as it is now."""
-        terms = self._terms
-        with terms.sending:
-            opened = terms.remote.open(terms.message(snapshot))
-            terms.snapshot = opened.snapshot
-        terms.hold_s, terms.expiry_s = opened.hold_ms / 1000, opened.expiry_ms / 1000
+        """Hold a snapshot in place of the last. None means the named one, or else a new one."""
+        request = self._request
+        with request.sending:
+            opened = request.remote.open(request.message(snapshot))
+            request.snapshot = opened.snapshot
+        request.hold_s, request.expiry_s = opened.hold_ms / 1000, opened.expiry_ms / 1000
         if not self._renewing:
             self._renewing = True
             self.thread_group.spawn(
-                "hold", partial(_renew, terms, self.thread_group.stopped, self._on_tick)
+                "hold", partial(_renew, request, self.thread_group.stopped, self._on_tick)
             )
         return opened
 
     def advance(self, snapshot: feed.Snapshot) -> None:
-        """Move to the end of the snapshot that is held. The next renewal tells the broker."""
-        if self._terms.snapshot is not None:
-            self._terms.snapshot = snapshot
+        """Narrow the hold to a suffix of the held snapshot. The next renewal tells the broker."""
+        if self._request.snapshot is not None:
+            self._request.snapshot = snapshot
 
     @property
     def checkpoints(self) -> Checkpoints | None:
-        """For a follower with a name, what else is held for a resume."""
-        return self._terms.checkpoints
+        """The checkpoints whose rows are also held, if the stream follows under a name."""
+        return self._request.checkpoints
 
     @checkpoints.setter
     def checkpoints(self, checkpoints: Checkpoints | None) -> None:
-        self._terms.checkpoints = checkpoints
+        self._request.checkpoints = checkpoints
 
 
-def _renew(terms: _HoldRequest, released: threading.Event, on_tick: Callable[[], None]) -> None:
-    every_s = terms.hold_s / _RENEWALS_PER_HOLD
-    while not released.wait(min(every_s, _FOLLOWER_RENEWAL_S) if terms.follows else every_s):
-        with terms.sending:
-            if terms.is_handed_over and terms.is_handed_over():
-                terms.checkpoints = None
-                terms.let_go()
-            elif (snapshot := terms.snapshot) and not released.is_set():
-                terms.remote.renew(terms.message(snapshot))
+def _renew(request: _HoldRequest, released: threading.Event, on_tick: Callable[[], None]) -> None:
+    every_s = request.hold_s / _RENEWALS_PER_HOLD
+    while not released.wait(min(every_s, _FOLLOWER_RENEWAL_S) if request.follows else every_s):
+        with request.sending:
+            if request.is_handed_over and request.is_handed_over():
+                request.checkpoints = None
+                request.let_go()
+            elif (snapshot := request.snapshot) and not released.is_set():
+                request.remote.renew(request.message(snapshot))
         on_tick()
 
 
-def _release(thread_group: ThreadGroup, pid: int, terms: _HoldRequest) -> None:
+def _release(thread_group: ThreadGroup, pid: int, request: _HoldRequest) -> None:
     if pid == os.getpid():  # A fork must not release its parent's hold.
         thread_group.stopped.set()
-        # A renewal that is under way would make the hold again.
-        if terms.sending.acquire(timeout=_BRIEF_S):
-            terms.sending.release()
+        # Wait for any renewal in flight, which could otherwise recreate the hold.
+        if request.sending.acquire(timeout=_SHORT_TIMEOUT_S):
+            request.sending.release()
         thread_group.stop()
-        terms.let_go()
+        request.let_go()

@@ -1,4 +1,4 @@
-"""How fast a stream's loop goes and how long it waits, which the broker shows to operators."""
+"""Reports a stream's throughput and waiting time to the broker, which shows them to operators."""
 
 import os
 import socket
@@ -18,12 +18,15 @@ from headrace.stream.remote import FeedClient, Hold
 
 
 class ProgressReporter:
-    """It reports until the hold is released. It keeps neither that nor the stream alive."""
+    """A loop's counters, and a thread that sends them periodically until the hold is released.
+
+    The thread keeps neither the hold nor the stream alive.
+    """
 
     def __init__(self, remote: FeedClient, hold: Hold, rank: int, position: Position) -> None:
         self.transport = "network"
         self.asked_at: float | None = None
-        """Since when the loop has been waiting, if it is."""
+        """When the trainer asked for the batch that it is waiting for, or None if not waiting."""
         self._position = position
         self._rows = 0
         self._waited_s = 0.0
@@ -31,17 +34,20 @@ class ProgressReporter:
         hold.thread_group.spawn("progress", report)
 
     def counting(self, steps: Iterator[StreamStep]) -> Iterator[StreamStep]:
+        """Pass steps through, counting their rows."""
         for step in steps:
             if type(batch := step.batch) is not Signal:
                 self._rows += len(next(iter(batch.values()), ()) if type(batch) is dict else batch)
             yield step
 
     def arrive(self, position: Position) -> None:
+        """Record a delivery, which ends the trainer's wait."""
         asked_at, self.asked_at, self._position = self.asked_at, None, position
         if asked_at is not None:
             self._waited_s += perf_counter() - asked_at
 
     def _reading(self) -> tuple[float, int, float]:
+        """Return the time, the total rows, and the total wait, including any wait in progress."""
         waited_s, asked_at, now = self._waited_s, self.asked_at, perf_counter()
         return now, self._rows, waited_s + (0 if asked_at is None else now - asked_at)
 

@@ -1,4 +1,4 @@
-"""Random numbers for a `transform`, whose threads cannot share a generator reproducibly."""
+"""Per-batch random generators for a `transform`, whose threads cannot reproducibly share one."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from headrace.stream.formats import import_torch
 from headrace.stream.plan import seed_words
 
 _TRANSFORM = 1
-"""Keeps these seeds apart from those of the shuffle."""
+"""The spawn key that keeps these generators independent of the shuffle's."""
 _step: ContextVar[tuple[Sequence[int], dict[str, Any]]] = ContextVar("step")
 
 
@@ -39,6 +39,7 @@ def transform_rng(format: Literal["numpy", "torch"] = "numpy") -> Any:
 
 @contextmanager
 def seeded(seed: Sequence[int]) -> Iterator[None]:
+    """Make `transform_rng` derive its generators from `seed` within the `with` block."""
     token = _step.set((seed, {}))
     try:
         yield

@@ -1,4 +1,4 @@
-"""A whole topic, block by block, for tools that have no use for batches."""
+"""Reads a whole snapshot block by block, with no ranks or batches, for `read_table` and export."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +20,8 @@ _BLOCKS_PER_READ = 8
 
 
 class Scan(NamedTuple):
+    """An open scan. `rows` is the total in `blocks`, and `skipped` counts bad records left out."""
+
     schema: pa.Schema
     rows: int
     blocks: Iterator[pa.RecordBatch]
@@ -65,6 +67,7 @@ def scan(
     filters: Sequence[Any] | None = None,
     credentials: Credentials | None = None,
 ) -> Iterator[Scan]:
+    """Hold a snapshot and yield its blocks, which must be consumed inside the `with` block."""
     check_topic_name(topic)
     remote = FeedClient(Bootstrap(address, credentials), topic, reconnect_s=_RECONNECT_S)
     reader, threads = BlockReader(remote, "auto"), StreamThreads()

@@ -1,4 +1,5 @@
-"""What a stream reads: the schema and the query that it settles on, and a snapshot's blocks."""
+"""Loads a snapshot's manifest (its list of blocks), and determines the stream's schema and
+query."""
 
 import zlib
 from collections.abc import Iterable, Sequence
@@ -25,13 +26,15 @@ _SAMPLED_PARTITIONS = 8
 
 @dataclass(frozen=True)
 class Source:
-    """A snapshot's blocks, partition by partition."""
+    """A snapshot's manifest as NumPy arrays, with one entry per block, by partition and offset."""
 
     snapshot: feed.Snapshot
     ranges: Ints
     """Each block's partition, start offset and end offset."""
     rows: Ints
+    """How many of each block's rows the query keeps."""
     sizes: Ints
+    """The approximate size of those rows, in bytes."""
     bad_records: int
 
     @classmethod
@@ -46,7 +49,10 @@ class Source:
 
     @cached_property
     def digest(self) -> int:
-        """Of the blocks' rows. Only compaction changes them, where no one held it off."""
+        """A checksum of the blocks' offsets and row counts.
+
+        Only compaction can change a snapshot's digest, and only while the snapshot is not held.
+        """
         return zlib.crc32(self.rows.tobytes(), zlib.crc32(self.ranges.tobytes()))
 
     @cached_property
@@ -61,7 +67,7 @@ class Source:
 
 
 class ManifestLoader:
-    """Lists snapshots' blocks. The first that has any rows settles the schema for the rest."""
+    """The loader of a stream's manifests. The first non-empty one fixes the schema for the rest."""
 
     def __init__(
         self,
@@ -90,17 +96,26 @@ class ManifestLoader:
         self.asked = feed.Query(
             filters=encode_filters(filters), decode=decode, skip_bad=on_error == "skip"
         )
+        """The query as the user gave it, without a schema."""
         self.query: feed.Query | None = None
+        """The full query, or None until the schema is known."""
         self._remote = remote
         self._columns = None if columns is None else tuple(columns)
         self._schema = schema
 
     def survey(self, snapshot: feed.Snapshot, reader: BlockReader) -> Source:
+        """Load a snapshot's manifest.
+
+        The broker needs a schema to apply filters. So until the schema is known, this loads an
+        unfiltered manifest to find it, and then a second one if the query can leave rows out.
+        """
         if self.query is None:
             decode = self.asked.decode
-            skips_strays = self.asked.skip_bad and not decode  # Rows need a schema to be judged.
+            # Records that are not tables can be skipped at once. JSON and msgpack rows can be
+            # judged bad only against a schema.
+            skips_non_tables = self.asked.skip_bad and not decode
             manifest = self._remote.manifest(
-                snapshot, feed.Query(decode=decode, skip_bad=skips_strays)
+                snapshot, feed.Query(decode=decode, skip_bad=skips_non_tables)
             )
             plain = Source.of(snapshot, manifest)
             if not len(plain.rows):
@@ -117,7 +132,7 @@ class ManifestLoader:
         return Source.of(snapshot, self._remote.manifest(snapshot, self.query or self.asked))
 
     def _infer_schema(self, source: Source, reader: BlockReader, codec: str) -> pa.Schema:
-        """Sample the oldest and the newest records of some partitions."""
+        """Infer a schema from the oldest and the newest block of the first few partitions."""
         partitions = source.ranges[:, 0]
         blocks = {
             int(block)
@@ -138,6 +153,8 @@ class ManifestLoader:
         return schema
 
     def settle(self, schema: pa.Schema, reader: BlockReader) -> None:
+        """Fix the query's schema to the selected and filtered columns, and give it to the
+        reader."""
         filtered = [condition.column for each in self.asked.filters for condition in each]
         wanted = self._columns or tuple(schema.names)
         needed = select_columns(

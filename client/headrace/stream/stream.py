@@ -1,4 +1,16 @@
-"""`Stream`: a topic as a dataset."""
+"""`Stream`, the public class that reads a topic as a dataset.
+
+This module validates arguments and connects the parts: a `Hold` protects the snapshot from
+retention, `EpochProgress` decides where each loop starts, and a `Cursor` yields the batches.
+`plan.py` explains their order.
+
+Invariants:
+- Only the newest loop is live. Starting a loop stops the previous one's threads.
+- The position advances when a batch is delivered, never when it is prefetched, so a saved state is
+  exact.
+- Each process takes its own hold and starts its own threads, on first use.
+- With several ranks, no loop starts until they are known to have the same snapshot.
+"""
 
 import json
 import os
@@ -87,7 +99,7 @@ class Stream(adapters.Adaptable):
             raise InvalidArgument("idle_timeout is for use with follow=True")
         idle_s = None if idle_timeout is None else seconds("idle_timeout", idle_timeout)
         self._awaits_group = ranks.may_join_later(rank, world_size)
-        """Whether the rank and the snapshot stand only until torch.distributed is initialised."""
+        """Whether the rank and snapshot are provisional, until torch.distributed is initialised."""
         rank, world_size = ranks.find_rank(rank, world_size, may_be_unknown=self._awaits_group)
         shape = Shape(world_size, _whole("batch_size", batch_size, 1), bool(drop_last))
         window_bytes = _whole("shuffle_memory", parse_size(str(shuffle_memory)), 1)
@@ -125,9 +137,10 @@ class Stream(adapters.Adaptable):
         self._workers = WorkerLink()
         self._threads = StreamThreads()
         self._needs_state = False
-        """Whether the job that follows under this name has moved on, and its start is gone."""
+        """Whether a state must be loaded before reading, because the job that follows under this
+        snapshot name has moved on and retention has deleted its first rows."""
         self._is_agreed = snapshot is not None
-        """Whether every rank is sure to have this snapshot."""
+        """Whether every rank is known to have the same snapshot."""
         self._hold: Hold | None = self._new_hold()
         count_steps = None if follow else self._cursor.count_steps
         self._progress = EpochProgress(self._open(self._hold, shape), self._workers, count_steps)
@@ -152,7 +165,8 @@ class Stream(adapters.Adaptable):
 
     def _new_hold(self) -> Hold:
         cursor = self._cursor
-        # Workers go on from the main process's position, which would otherwise be held for good.
+        # When following with workers, the main process never advances. It releases its hold once
+        # the workers have theirs, or it would block retention for ever.
         hands_over = cursor.follow and ranks.find_worker() is None
         return Hold(
             cursor.remote,
@@ -164,6 +178,7 @@ class Stream(adapters.Adaptable):
         )
 
     def _open(self, hold: Hold, shape: Shape) -> Position:
+        """Hold the snapshot, load its manifest, and return the initial position."""
         agreed: feed.Snapshot | None = None
         chain = self._name or uuid4().hex
         if shape.world_size > 1 and not (self._is_agreed or self._awaits_group):
@@ -182,14 +197,14 @@ class Stream(adapters.Adaptable):
         return Position(opened.snapshot, shape, chain=chain, full_batches=True)
 
     def _agree(self, choose: Callable[[], tuple[feed.Snapshot, str]]) -> tuple[feed.Snapshot, str]:
-        """Return the snapshot and the chain that rank 0 chooses."""
+        """Return the snapshot and the follow log's name that rank 0 chooses, on every rank."""
         self._is_agreed = True
         return ranks.from_first_rank(repr(self._identity), choose)
 
     def _join_group(self) -> None:
-        """Take this process's rank, if torch.distributed has been initialised since opening.
+        """Adopt this process's rank and rank 0's snapshot, once torch.distributed is initialised.
 
-        Lightning and Trainer do that only after the user has made the dataset.
+        Lightning and Trainer initialise it only after the user has made the dataset.
         """
         if not (self._awaits_group and ranks.process_group_module()):
             return
@@ -204,7 +219,7 @@ class Stream(adapters.Adaptable):
                 )
             return
         self._awaits_group, cursor.rank = False, rank
-        hold = self._settle_in()
+        hold = self._ensure_hold()
         if needs_agreement:
             snapshot, chain = self._agree(lambda: (ours.snapshot, ours.chain))
             if snapshot != ours.snapshot:
@@ -248,14 +263,15 @@ class Stream(adapters.Adaptable):
         self._progress.set_epoch(_whole("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return, as plain JSON values, the place after the last batch that was delivered.
+        """Return the position after the last delivered batch, as plain JSON values.
 
-        It is the same on every rank. Raises `InvalidArgument` if DataLoader workers have delivered
-        batches since, of which only a `StatefulDataLoader` knows.
+        The state is the same on every rank. Raises `InvalidArgument` if DataLoader workers have
+        been delivering the batches, because only a `StatefulDataLoader` can collect their
+        positions.
         """
         self._require_start()
         self._join_group()
-        hold, position = self._settle_in(), self._progress.position
+        hold, position = self._ensure_hold(), self._progress.position
         if self._progress.is_behind_workers:
             raise InvalidArgument(
                 "this process cannot see how far the DataLoader's workers have come; use "
@@ -264,20 +280,21 @@ class Stream(adapters.Adaptable):
         if checkpoints := self._join_job(hold):
             checkpoints.note(position.snapshot)
         query = self._cursor.manifest_loader.query
-        # A table snapshot gives its own schema again. An inferred or an earlier one must travel.
+        # A snapshot of tables yields the same schema when it is reopened. A schema that was
+        # inferred, or taken from a following stream's first snapshot, must be saved in the state.
         travels = query and (query.decode or self._cursor.follow)
         schema = query.schema if query and travels else b""
         digest = self._cursor.facts(position.snapshot).digest
         return to_state(self._identity, position, schema, digest)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next loop go on from a state, over the same rows as then.
+        """Make the next loop resume from a state, over the snapshot that the state was taken from.
 
         The world size and the batch size may differ. Raises `InvalidArgument` if the state is of
         another topic, filter or shuffle, and `SnapshotUnavailable` if its rows are gone.
         """
         self._join_group()
-        hold = self._settle_in(will_move=self._cursor.follow)
+        hold = self._ensure_hold(will_move=self._cursor.follow)
         position, schema, digest = from_state(state, self._identity)
         ours, cursor, worker = self._progress.position, self._cursor, ranks.find_worker()
         if self._name and not cursor.follow and position.snapshot != ours.snapshot:
@@ -298,7 +315,8 @@ class Stream(adapters.Adaptable):
                     "compaction has changed this state's rows; to hold it off, use a named snapshot"
                 )
         except SnapshotUnavailable:
-            with suppress(SnapshotUnavailable):  # A follower's own rows may be gone too.
+            # Go back to the previous snapshot. When following, its rows may be gone too.
+            with suppress(SnapshotUnavailable):
                 hold.take(ours.snapshot)
                 cursor.start_over(ours.snapshot, b"")
             raise
@@ -311,7 +329,11 @@ class Stream(adapters.Adaptable):
             checkpoints.note(position.snapshot)
 
     def _join_job(self, hold: Hold) -> Checkpoints | None:
-        """Make a named follower's hold cover a resume, and count toward where its name moves."""
+        """For a stream that follows under a name, make the hold cover the rows that a resume needs.
+
+        Each rank and worker reports these in its own slot, and the broker advances the name no
+        further than the slowest. Returns None for any other stream.
+        """
         if hold.checkpoints is None and self._name and self._cursor.follow:
             worker, workers = ranks.find_worker() or (0, 1)
             rank, position = self._cursor.rank, self._progress.position
@@ -327,7 +349,7 @@ class Stream(adapters.Adaptable):
             )
 
     def __len__(self) -> int:
-        """The steps in a whole epoch."""
+        """Return the number of steps in a whole epoch."""
         if self._cursor.follow:
             raise _Endless("a stream that follows its topic has no length")
         self._join_group()
@@ -344,19 +366,21 @@ class Stream(adapters.Adaptable):
         try:
             return self._begin_loop()
         except Error as error:
-            return _failing(error)  # Raised here, it would kill a persistent worker unexplained.
+            # Defer the error to `next`. Raised in `iter`, it would kill a persistent DataLoader
+            # worker with no explanation.
+            return _failing(error)
 
     def _begin_loop(self) -> Iterator[Any]:
         self._require_start()
         self._join_group()
-        hold, progress = self._settle_in(), self._progress
+        hold, progress = self._ensure_hold(), self._progress
         self._check_ranks()
         if progress.resumes and callers.is_accelerate_skipping():
             raise InvalidArgument(
                 "the loaded state already skips the batches that were taken; leave out "
                 "skip_first_batches, or call it on the Accelerator"
             )
-        if self._cursor.follow:  # The last loop may have read, and moved the hold, further ahead.
+        if self._cursor.follow:  # The last loop may have prefetched, and moved the hold too far.
             self._join_job(hold)
             hold.take(progress.position.snapshot)
         else:
@@ -368,6 +392,7 @@ class Stream(adapters.Adaptable):
         return probes.fetches(self._deliver(hold, self._thread_group), transport=self.transport)
 
     def _check_ranks(self) -> None:
+        """Raise if the ranks might read different snapshots, or have their rows sharded twice."""
         if self._progress.position.shape.world_size == 1:
             return
         if not self._is_agreed:
@@ -382,6 +407,7 @@ class Stream(adapters.Adaptable):
             )
 
     def _deliver(self, hold: Hold, thread_group: ThreadGroup) -> Iterator[Any]:
+        """Yield one loop's batches, and advance the position as each is delivered."""
         thread_group.check()
         self._awaits_group = False
         cursor, progress, checkpoints = self._cursor, self._progress, hold.checkpoints
@@ -409,7 +435,7 @@ class Stream(adapters.Adaptable):
                     reporter.arrive(position)
                     yield batch
                     reporter.asked_at = perf_counter()
-            if not thread_group.stopped.is_set():  # A newer loop would own the position.
+            if not thread_group.stopped.is_set():  # If stopped, a newer loop may own the position.
                 progress.end_loop()
         except SnapshotUnavailable as error:
             raise cursor.remote.explain(error) from None
@@ -437,7 +463,10 @@ class Stream(adapters.Adaptable):
         return thread_group.map(prepare, steps, threads=self._transform_threads if transform else 1)
 
     def _enter_process(self) -> None:
-        """A fork or a copy has none of the original's threads, and needs a hold of its own."""
+        """Reset per-process state in a fork or an unpickled copy.
+
+        Such a copy has none of the original's threads, and needs a hold of its own.
+        """
         if self._pid != os.getpid():
             self._pid, self._hold, self._thread_group, self._reporter = (
                 os.getpid(),
@@ -448,8 +477,12 @@ class Stream(adapters.Adaptable):
             self._threads = StreamThreads()
             self._progress.enter_process()
 
-    def _settle_in(self, *, will_move: bool = False) -> Hold:
-        """Return this process's hold, which it takes on first use."""
+    def _ensure_hold(self, *, will_move: bool = False) -> Hold:
+        """Return this process's hold, taking it on first use.
+
+        With `will_move`, a new hold is left empty, because the caller is about to take another
+        snapshot.
+        """
         if self._closed:
             raise Error("this stream is closed; open a new one")
         self._enter_process()
@@ -460,7 +493,7 @@ class Stream(adapters.Adaptable):
         return self._hold
 
     def close(self) -> None:
-        """Stop reading, let go of the snapshot, and wait for the stream's threads to end.
+        """Stop reading, release the snapshot, and wait for the stream's threads to end.
 
         Batches that were delivered stay valid.
         """
@@ -486,15 +519,16 @@ class Stream(adapters.Adaptable):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # A DataLoader asks whether this is an IterableDataset, and `isinstance` looks here first.
-        # That is the moment to say so: inheriting would make every trainer import PyTorch.
+        # A DataLoader checks for an IterableDataset with `isinstance`, which reads this property.
+        # Register as one at that point, since inheriting would make every trainer import PyTorch.
         ranks.register_as_dataset(Stream)
         adapters.adapt_imported()
         return type(self)
 
 
 class _Endless(Error, TypeError):
-    """A `TypeError`, as `list` and tqdm expect of something that has no length."""
+    """Raised by `len` when following. `list` and tqdm expect a `TypeError` if there is no
+    length."""
 
 
 def _failing(error: Error) -> Iterator[Any]:

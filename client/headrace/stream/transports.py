@@ -1,4 +1,10 @@
-"""The two ways that blocks reach a trainer. Both return the same bytes for the same columns."""
+"""The two transports by which blocks reach a trainer. Both lead to the same batches.
+
+`HttpTransport` receives copies over the network. `LocalTransport` uses a Unix socket on the
+broker's host, over which the broker passes read-only descriptors of its hot-tier files for the
+trainer to map. Each descriptor carries a shared `flock`, the *lease*, and the broker does not reuse
+a file while it is leased. `connection/feed.py` describes the wire format.
+"""
 
 import os
 import socket
@@ -22,30 +28,37 @@ from headrace.mapping import map_file
 T = TypeVar("T")
 
 _mappings: "WeakValueDictionary[tuple[int, int], memoryview]" = WeakValueDictionary()
-"""By device and inode. A mapping, and so its lease, lasts as long as some batch uses it."""
+"""Mapped files, by device and inode. A mapping and its lease last while any batch uses them."""
 
 
 class Block(NamedTuple):
+    """The bytes of one block, as received."""
+
     data: pa.Buffer
     leased: bool
-    """Whether it lies in the broker's memory. A table that does not has been cut to the query."""
+    """Whether `data` was mapped from the broker's memory. If not, a table has had the query
+    applied."""
 
 
 class Received(NamedTuple):
+    """The result of one read. `disk_s` is the broker's wait for blocks outside its hot tier."""
+
     blocks: list[Block]
     disk_s: float
 
 
 class Transport(Protocol):
-    """One thread at a time may use it."""
+    """A connection to one broker, for reading blocks. One thread at a time may use it."""
 
     def read(self, read: feed.ReadRequest) -> Received:
-        """Return the first of the blocks that were asked for: at least one."""
+        """Return a non-empty prefix of the blocks that were asked for."""
 
     def close(self) -> None: ...
 
 
 class HttpTransport:
+    """A `Transport` that receives copies of blocks over HTTP."""
+
     def __init__(
         self, endpoint: Endpoint, credentials: Credentials, watch: Watch | None = None
     ) -> None:
@@ -61,6 +74,8 @@ class HttpTransport:
 
 
 class LocalTransport:
+    """A `Transport` over the broker's Unix socket, which maps blocks wherever the broker allows."""
+
     def __init__(self, endpoint: feed.LocalSocket, watch: Watch | None = None) -> None:
         """Raises `BrokerUnavailable` if the socket is on another host, or out of reach."""
         path = Path(endpoint.socket)
@@ -122,6 +137,7 @@ def _map(fd: int) -> pa.Buffer:
 def _receive(
     length: bytes, read_into: Callable[[memoryview], int], files: Sequence[pa.Buffer]
 ) -> Received:
+    """Read a `ReadResponse` and its inline blocks. `files` are the mappings that came with it."""
     if len(length) < feed.LENGTH_BYTES:
         raise ConnectionError("the connection was closed")
     size_bytes = int.from_bytes(length, "little")

@@ -1,12 +1,13 @@
-"""Adapting training frameworks to a dataset that shares itself out and keeps its own place.
+"""Adapts training frameworks to a dataset that shards itself and tracks its own position.
 
 Accelerate assumes that an iterable dataset yields all rows on every rank, Trainer and Lightning
-find their place by counting steps, and torchdata holds a loaded state back until the next loop.
-None has a hook by which a dataset can do otherwise. Once a program has both a stream and one of
-these libraries, a few of its functions are therefore wrapped. For anything but a stream, each
-wrapper only calls the original.
+resume by counting steps, and torchdata holds a loaded state back until the next loop. None has a
+hook by which a dataset can do otherwise. Once a program has both a stream and one of these
+libraries, a few of the library's functions are therefore monkey-patched. For anything but a stream,
+each wrapper only calls the original.
 
-An adapter knows a stream by `control_of`, and uses only that control and the public methods.
+There is one module per library, and `torchdata.py` is the simplest to read first. An adapter
+recognises a stream by `control_of`, and uses only that control and the public methods.
 """
 
 import sys
@@ -26,7 +27,7 @@ _ADAPTERS = {
     "torchdata.stateful_dataloader.stateful_dataloader": "torchdata",
     "transformers.trainer": "transformers",
 }
-"""By the module that each adapts."""
+"""The name of each adapter, by the library module that it patches."""
 
 
 class StreamControl(NamedTuple):
@@ -37,22 +38,23 @@ class StreamControl(NamedTuple):
     identity: StreamIdentity
     is_named: bool
     take_rank: Callable[[], None]
-    """Makes the stream this process's own, with the rank that torch.distributed now gives it."""
+    """Prepares the stream for this process, and adopts its rank from torch.distributed."""
 
 
 class Adaptable:
-    """The base of `Stream`, which loads the adapters, so that they need not import it in turn."""
+    """The base class of `Stream`, by which adapters recognise one without a circular import."""
 
     def _control(self) -> StreamControl:
         raise NotImplementedError
 
 
 def control_of(dataset: object) -> StreamControl | None:
-    """Return None unless the dataset is a stream."""
+    """Return a stream's control, or None if the dataset is not a stream."""
     return dataset._control() if isinstance(dataset, Adaptable) else None
 
 
 def adapt_imported() -> None:
+    """Patch each supported library that the program has imported, once."""
     for library in _ADAPTERS.keys() & sys.modules.keys():
         _adapt(library)
 
@@ -74,7 +76,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def stream_states(saved: Any) -> Iterator[Mapping[str, Any]]:
-    """Yield the streams' states that lie anywhere within a framework's."""
+    """Yield every stream state that is nested within a framework's saved state."""
     if isinstance(saved, Mapping) and saved.keys() >= {"identity", "position", "digest"}:
         yield saved
     elif isinstance(saved, Mapping | list):

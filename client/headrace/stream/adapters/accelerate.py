@@ -1,4 +1,4 @@
-"""Adapts Accelerate, so that each rank reads its own share and nothing is shared out again."""
+"""Adapts Accelerate, so that each rank reads its own share and nothing is sharded twice."""
 
 import inspect
 import warnings
@@ -27,6 +27,7 @@ def adapt(accelerator: Any) -> None:
 
 
 def _prepare(original: Callable[..., Any], given: Any, *arguments: Any, **options: Any) -> Any:
+    """Wrap `prepare_data_loader`, to return a `StreamLoader` for a stream that shards itself."""
     if not (control := control_of(getattr(given, "dataset", None))):
         return original(given, *arguments, **options)
     asked = inspect.signature(original).bind(given, *arguments, **options).arguments
@@ -39,7 +40,7 @@ def _prepare(original: Callable[..., Any], given: Any, *arguments: Any, **option
                 "processes that share a model need the same batches; give the stream the rank= "
                 "and world_size= of the data-parallel group"
             )
-    elif world_size == 1 < processes:  # The user has left the sharing to Accelerate.
+    elif world_size == 1 < processes:  # The user has left the sharding to Accelerate.
         return original(given, *arguments, **options)
     if asked.get("split_batches"):
         raise InvalidArgument("a stream's batch_size is for one rank; leave out split_batches=True")
@@ -53,7 +54,10 @@ def _prepare(original: Callable[..., Any], given: Any, *arguments: Any, **option
 
 
 def _choose_collate(given: Any, progress: EpochProgress) -> Callable[[Any], Any]:
-    """Return what turns one of the stream's batches into one of the loader's."""
+    """Return the function that turns one of the stream's batches into one of the loader's.
+
+    Under Trainer, this also sets the stream's batch size to Trainer's.
+    """
     ours, theirs = progress.position.shape.batch_size, given.batch_size
     collate: Callable[[Any], Any] = given.collate_fn
     if theirs is None:
@@ -77,7 +81,11 @@ def _collate_alone(collate: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def _collate_rows(collate: Callable[[Any], Any], batch: Any) -> Any:
-    """A data collator takes rows, and tells a class from a real number by its Python type."""
+    """Split a batch into rows for a Transformers data collator, and collate them.
+
+    Scalars become Python numbers, because a collator tells class labels from regression targets by
+    their Python type.
+    """
     if isinstance(batch, pa.RecordBatch):
         return collate(batch.to_pylist())
     if not isinstance(batch, Mapping):
@@ -89,6 +97,7 @@ def _collate_rows(collate: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+    """Make a `StreamLoader` seek past the batches, where the original would read and drop them."""
     if not isinstance(dataloader, StreamLoader):
         return original(dataloader, num_batches)
     dataloader.skip_batches = num_batches
@@ -98,13 +107,16 @@ def skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batche
 def _gather_for_metrics(
     original: Callable[..., Any], self: Any, input_data: Any, use_gather_object: bool = False
 ) -> Any:
-    """Accelerate's own gather needs batches of one size, which it gets by repeating rows."""
+    """Gather batches of unequal sizes from all ranks.
+
+    Accelerate's own version needs equal sizes, which its loaders get by repeating rows.
+    """
     loader = self.gradient_state.active_dataloader
     if not isinstance(loader, StreamLoader):
         return original(self, input_data, use_gather_object)
 
     def trim(values: Any) -> Any:
-        """Trainer repeats a batch's loss once for each row of a full batch."""
+        """Trim to a short batch's size. Trainer repeats a loss once per row of a full batch."""
         is_full = values.ndim and len(values) == loader.rows_per_batch
         return values[: loader.short_batch_rows] if is_full else values
 

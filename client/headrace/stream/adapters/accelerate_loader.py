@@ -1,4 +1,4 @@
-"""What `accelerator.prepare` returns for a stream's DataLoader."""
+"""`StreamLoader`, which `accelerator.prepare` returns for a stream's DataLoader."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -26,9 +26,11 @@ _KEPT_OPTIONS = (
 
 
 class StreamLoader(DataLoaderStateMixin):  # type: ignore[misc]
-    """Unlike Accelerate's own loaders it reads no batch ahead, so the stream's state stays exact.
+    """A replacement for Accelerate's loaders that neither shards nor reads a batch ahead.
 
-    It knows an epoch's last batch by counting. For workers, it tells the stream of each delivery.
+    Accelerate reads ahead to detect an epoch's last batch, which would put the stream's state one
+    step ahead of the trainer. This loader counts steps instead. With workers, it also reports each
+    delivery to the stream in the main process, so that a state can be saved there.
     """
 
     use_stateful_dataloader = True
@@ -50,9 +52,9 @@ class StreamLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self._non_blocking = non_blocking
         self.gradient_state = GradientState()
         self.skip_batches = 0
-        """For the next loop, unless a loaded state says where that starts."""
+        """How many batches the next loop skips. Ignored if a loaded state says where it starts."""
         self.short_batch_rows: int | None = None
-        """The rows of the batch that was last delivered, if it was not a full one."""
+        """The number of rows in the last delivered batch, or None if that batch was full."""
         self.reset()
         self.progress, self._cursor = control.progress, control.cursor
         if given.num_workers and self.progress.follows:

@@ -1,7 +1,8 @@
-"""Adapts Lightning, where it takes a training loader and before it asks for its length.
+"""Adapts Lightning, so that a stream's position is restored before Lightning asks for its length.
 
 Lightning ends an epoch, and validates, when its own count of steps reaches that length. It loads a
-loader's state only afterwards, and not at all from a checkpoint of an epoch's end.
+loader's state only after asking, and not at all from a checkpoint of an epoch's end. The adapter
+therefore wraps the function in which Lightning first takes a training loader.
 """
 
 from collections.abc import Callable, Sized
@@ -39,7 +40,10 @@ def _process_dataloader(original: Callable[..., Any], trainer: Any, *arguments: 
 
 
 def _recount(counters: Any, stream: Sized, control: StreamControl) -> None:
-    """Count the steps that are done as if they had been taken with today's ranks and batch size."""
+    """Adjust Lightning's step counters after a change of world size or batch size.
+
+    The counters must reach `len(stream)` exactly when the current stage runs out of steps.
+    """
     position = control.progress.position
     if position.stages:
         steps_left = control.cursor.count_steps(position) - position.steps
@@ -49,8 +53,8 @@ def _recount(counters: Any, stream: Sized, control: StreamControl) -> None:
 
 
 def _skip(steps: int, control: StreamControl) -> None:
-    """Go on from a checkpoint that lacks the stream's state, as one of a plain DataLoader does."""
-    if control.progress.resumes:  # The trainer has loaded a state by itself.
+    """Resume by step count from a checkpoint with no stream state, such as a plain DataLoader's."""
+    if control.progress.resumes:  # The user's code has loaded a state itself.
         return
     if not control.is_named:
         raise InvalidArgument(

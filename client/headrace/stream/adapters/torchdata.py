@@ -1,7 +1,8 @@
 """Adapts torchdata's StatefulDataLoader, which gives a dataset its state only at the next loop.
 
-By then the trainer has read `stream.epoch` and `len(stream)`, and workers would keep the state to
-themselves. So the stream takes the state's snapshot and epoch at once.
+By then the trainer has read `stream.epoch` and `len(stream)`, and with workers the main process
+would never see the state. So the stream adopts the state's snapshot and epoch as soon as the loader
+is given it. The position within the epoch still arrives at the next loop.
 """
 
 from collections.abc import Callable, Mapping

@@ -26,7 +26,10 @@ def adapt(trainer: Any) -> None:
 
 
 class HeadraceStreamCallback(TrainerCallback, ExportableState):  # type: ignore[misc]
-    """Checkpoints hold the stream's state under this class's name."""
+    """The callback that saves a stream's state in Trainer's checkpoints.
+
+    The state is stored under this class's name, so renaming the class would break resuming.
+    """
 
     def __init__(self) -> None:
         self._loader: StreamLoader | None = None
@@ -77,7 +80,7 @@ def _train(
 def _saved_state(checkpoint: Path) -> Any:
     try:
         saved = json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
-    except FileNotFoundError:  # Trainer then starts from the weights alone, or says what is wrong.
+    except FileNotFoundError:  # Trainer then loads only the weights, or reports the problem.
         return None
     return (
         saved.get("stateful_callbacks", {}).get(HeadraceStreamCallback.__name__, {}).get("stream")

@@ -1,4 +1,4 @@
-"""The Kafka address that a user gives."""
+"""Parses the bootstrap addresses that a user gives, in the form of Kafka's `bootstrap.servers`."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Endpoint(NamedTuple):
 
 
 def parse_address(address: str) -> list[Endpoint]:
-    """Read `HOST:PORT`, or several with commas between them."""
+    """Parse a comma-separated list of `HOST:PORT`. The port defaults to 9092."""
     return [_parse_endpoint(part.strip()) for part in str(address).split(",")]
 
 

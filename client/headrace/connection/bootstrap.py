@@ -1,7 +1,7 @@
-"""The broker that a client is to use: reaching it, logging in, and finding its HTTP port.
+"""Finds a live broker among the bootstrap addresses, authenticates, and discovers its HTTP port.
 
-Kafka is spoken by hand here, so that a trainer needs no Kafka library, and so that the other
-clients fail at once and with a cause where librdkafka would go on trying.
+The few Kafka requests needed are encoded by hand. A trainer then needs no Kafka library, and the
+other clients fail at once and with a cause where librdkafka would keep retrying.
 """
 
 import socket
@@ -18,7 +18,7 @@ from headrace.connection.web_client import CONNECT_TIMEOUT_S, ClusterUnsettled, 
 from headrace.errors import AccessDenied, BrokerUnavailable, Error, InvalidArgument
 
 FAILOVER_S = 15.0
-"""How long a cluster is given to find a partition its next leader."""
+"""How long a client waits for a cluster to elect a partition's next leader."""
 _RETRY_S = 0.2
 _MAX_ANSWER_BYTES = 4096
 _NO_ERROR = b"\0\0"
@@ -35,24 +35,27 @@ _SASL_HANDSHAKE = _request(17, 1, b"\0\5PLAIN")
 
 
 class _Unreached(Exception):
-    """Nothing accepts a connection there."""
+    """No TCP connection could be made to an address."""
 
 
 class Bootstrap:
+    """A client's bootstrap addresses and credentials. The broker that last answered is tried
+    first."""
+
     def __init__(self, address: str, credentials: Credentials | None = None) -> None:
         if not isinstance(credentials, Credentials | None):
             kind = type(credentials).__name__
             raise InvalidArgument(f"credentials is a {kind}; give a headrace.Credentials")
-        self.endpoints = self._turns = parse_address(address)
+        self.endpoints = self._candidates = parse_address(address)
         self.credentials = credentials or Credentials.from_environment()
 
     def check(self) -> None:
-        """Raises `BrokerUnavailable` or `AccessDenied`. Any Kafka broker will do."""
+        """Check that some Kafka broker answers. Raises `BrokerUnavailable` or `AccessDenied`."""
         self._ask()
 
     def learn(self, endpoints: Iterable[Endpoint]) -> None:
-        """Note a cluster's other brokers, for when those that were given have gone."""
-        self._turns = list(dict.fromkeys([*self._turns, *endpoints]))
+        """Add a cluster's other brokers, as fallbacks for the addresses that the user gave."""
+        self._candidates = list(dict.fromkeys([*self._candidates, *endpoints]))
 
     def find(self) -> tuple[Endpoint, Endpoint]:
         """Return the Kafka and the HTTP address of a broker that answers."""
@@ -66,30 +69,31 @@ class Bootstrap:
         return self.find()[1]
 
     def pass_over(self) -> None:
-        """Ask another broker first, next time."""
-        turns = self._turns
-        self._turns = turns[1:] + turns[:1]
+        """Move the current broker to the end of the list, so that another is tried first."""
+        candidates = self._candidates
+        self._candidates = candidates[1:] + candidates[:1]
 
     def web(self) -> closing[WebClient]:
         return closing(WebClient(self.find_http(), self.credentials))
 
     def call(self, method: str, *path: str, body: bytes | None = None) -> bytes:
-        """Call an HTTP route, and again for as long as a cluster's failover may take."""
+        """Call an HTTP route. In a cluster, retry on other brokers for up to `FAILOVER_S`."""
         deadline = time.monotonic() + FAILOVER_S
         while True:
             with self.web() as web:
                 try:
                     return web.call(method, *path, body=body)
                 except BrokerUnavailable as error:
-                    may_pass = isinstance(error, ClusterUnsettled) or len(self._turns) > 1
-                    if not may_pass or time.monotonic() >= deadline:
+                    may_retry = isinstance(error, ClusterUnsettled) or len(self._candidates) > 1
+                    if not may_retry or time.monotonic() >= deadline:
                         raise
             self.pass_over()
             time.sleep(_RETRY_S)
 
     def _ask(self) -> tuple[Endpoint, bytes]:
-        turns, causes, failure = self._turns, [], None
-        for number, endpoint in enumerate(turns):
+        """Return the first broker that answers, and its DescribeConfigs response."""
+        candidates, causes, failure = self._candidates, [], None
+        for number, endpoint in enumerate(candidates):
             try:
                 answer = self._ask_at(endpoint)
             except _Unreached as error:
@@ -97,7 +101,7 @@ class Bootstrap:
             except BrokerUnavailable as error:
                 failure = failure or error
             else:
-                self._turns = turns[number:] + turns[:number]
+                self._candidates = candidates[number:] + candidates[:number]
                 return endpoint, answer
         raise failure or BrokerUnavailable(
             f"cannot reach a broker at {' or '.join(causes)}; "
@@ -110,7 +114,9 @@ class Bootstrap:
                 self._log_in(connection, endpoint)
             if answer := _exchange(connection, _DESCRIBE_CONFIGS):
                 return answer
-        if not self.credentials.user:  # Kafka's only word to a stranger is to hang up.
+        # A Kafka broker just closes an unauthenticated connection. A SASL handshake shows whether
+        # that was the reason.
+        if not self.credentials.user:
             with self._connect(endpoint) as connection:
                 if _exchange(connection, _SASL_HANDSHAKE).startswith(_NO_ERROR):
                     raise AccessDenied(
@@ -153,7 +159,7 @@ class Bootstrap:
 
 
 def _exchange(connection: socket.socket, request: bytes) -> bytes:
-    """Return an answer's body, which is empty if the other end hangs up or talks nonsense."""
+    """Send a request and return the response's body, or nothing on a disconnect or a bad length."""
     try:
         connection.sendall(request)
         with connection.makefile("rb") as reader:

@@ -1,4 +1,4 @@
-"""Reaching S3-compatible storage, for the object tier and for flows. It needs obstore."""
+"""Opens S3-compatible storage, for the broker's object tier and for flows. Requires obstore."""
 
 import random
 import re
@@ -18,10 +18,11 @@ MAX_RANGE_BYTES = 8 * MIB
 """The most that one request may download."""
 _MIN_BYTES_PER_S = 32 * KIB
 """The slowest transfer that is allowed to finish. Four at once come to 1 Mbit/s."""
-_SILENCE = timedelta(seconds=20)
+_BASE_TIMEOUT = timedelta(seconds=20)
+"""The time allowed for a request, on top of the time to transfer its bytes."""
 _CONNECT_TIMEOUT = timedelta(seconds=5)
-_FEW_RETRIES: "RetryConfig" = {"max_retries": 2, "retry_timeout": _SILENCE}
-"""Few, because whoever asked tries again, and a reader should hear of an outage."""
+_FEW_RETRIES: "RetryConfig" = {"max_retries": 2, "retry_timeout": _BASE_TIMEOUT}
+"""Retries are few, because callers retry too, and a reader should soon learn of an outage."""
 _MANY_RETRIES: "RetryConfig" = {
     "max_retries": 24,  # With this backoff, about two minutes of refusals.
     "retry_timeout": timedelta(minutes=10),  # A retry reuses its signature, which lasts for 15.
@@ -37,11 +38,14 @@ _FIRST_PAUSE_S, _MAX_PAUSE_S = 0.25, 8.0
 _BUSY_STATUS = re.compile(r"status code: (408|429|50[0234])")
 _MAX_CAUSE_CHARACTERS = 400
 _OBJECT = re.compile(r"\S*[0-9a-f]{32}[^\s:]*")
-"""A key or a URL with one, which would leave no room for the cause."""
+"""Matches an object's key or URL, which is so long that it would crowd the cause out of an
+error."""
 _SYSTEM_ERROR = re.compile(r'message: "([^"]+)"')
 
 
 class Keys(NamedTuple):
+    """Static S3 credentials."""
+
     access_key_id: str | None
     secret_access_key: str | None
     token: str | None
@@ -56,14 +60,17 @@ def open_bucket(
     upload_bytes: int = 0,
     multipart: bool = False,
 ) -> S3Store:
-    """This sends nothing. With no keys obstore asks the host: for a pod's role, or for metadata.
+    """Return a client for a bucket, without sending any request.
 
-    Uploads need a client of their own, opened with the most `upload_bytes` that one request sends.
-    obstore's `read_timeout` starts with the request, so it has to allow for sending all of them.
-    A client for `multipart` uploads retries for longer, since its caller cannot resend one part.
+    With no `keys`, obstore looks for credentials on the host: a pod's role, or instance metadata.
+
+    Uploads need a client of their own, with `upload_bytes` set to the most that one request sends.
+    obstore's `read_timeout` starts with the request, so it has to allow for sending all those
+    bytes. A client for `multipart` uploads retries for longer, since its caller cannot resend one
+    part.
     """
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
-    # Under both its names, or a variable could overrule the endpoint.
+    # Set the endpoint under both its names, or an environment variable could override it.
     place = {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint, "region": region}
     options: dict[str, Any] = {name: value for name, value in place.items() if value}
     if keys:
@@ -83,11 +90,11 @@ def open_bucket(
 
 
 def _time_for(size_bytes: int) -> timedelta:
-    return _SILENCE + timedelta(seconds=size_bytes / _MIN_BYTES_PER_S)
+    return _BASE_TIMEOUT + timedelta(seconds=size_bytes / _MIN_BYTES_PER_S)
 
 
 def is_throttled(error: Exception) -> bool:
-    """Say whether the server answered, and asked to be tried later, as with 503 SlowDown."""
+    """Return whether the server asked for a later retry, as with 503 SlowDown."""
     return bool(_BUSY_STATUS.search(str(error)))
 
 
@@ -100,10 +107,10 @@ def pauses_s(patience_s: float) -> Iterator[float]:
 
 
 def cause_of(error: Exception, keys: Keys | None) -> str:
-    """Return one of obstore's errors as a line with no secret in it."""
+    """Summarise an obstore error in one line, with any credentials redacted."""
     summary, _, details = str(error).partition("\n\n")
     causes = [_OBJECT.sub("an object", summary), *_SYSTEM_ERROR.findall(details)]
     text = " ".join(": ".join(causes).split())
-    for secret in filter(None, keys or ()):  # A server's complaint may quote the request.
+    for secret in filter(None, keys or ()):  # A server's error may quote the request.
         text = text.replace(secret, "***")
     return text[:_MAX_CAUSE_CHARACTERS]

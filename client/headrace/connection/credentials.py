@@ -1,4 +1,4 @@
-"""How a client says who it is, and checks who the broker is."""
+"""A client's credentials, and the TLS settings with which it verifies a broker."""
 
 import os
 import ssl
@@ -16,7 +16,7 @@ _File = str | os.PathLike[str] | None
 _SWITCH = {"": None, "1": True, "true": True, "0": False, "false": False}
 ITERATIONS = 8192
 SALT_BYTES = 24
-"""With `ITERATIONS`, how `headrace user` salts a password."""
+"""The size of the salt with which `headrace user` hashes a password, over `ITERATIONS` rounds."""
 _MAX_PASSWORD_BYTES = 1024
 
 
@@ -34,7 +34,7 @@ class Credentials:
     ca_file: _File = field(default=None, kw_only=True)
     cert_file: _File = field(default=None, kw_only=True)
     key_file: _File = field(default=None, kw_only=True)
-    """Unless the key is in `cert_file`."""
+    """The private key. Not needed if `cert_file` includes it."""
 
     def __post_init__(self) -> None:
         if (self.user is None) != (self.password is None):
@@ -61,6 +61,7 @@ class Credentials:
 
 
 def encode_password(password: str) -> bytes:
+    """Return a password's bytes. Raises `InvalidArgument` if it is not a legal password."""
     data = password.encode(errors="surrogateescape") if isinstance(password, str) else b""
     if not 0 < len(data) <= _MAX_PASSWORD_BYTES or not password.isprintable():
         raise InvalidArgument(
@@ -70,7 +71,7 @@ def encode_password(password: str) -> bytes:
 
 
 def tls_context(credentials: Credentials, host: str) -> ssl.SSLContext | None:
-    """Return None if this host is to be spoken to in the clear."""
+    """Return the TLS context for connecting to a host, or None to use plaintext."""
     given = (credentials.ca_file, credentials.cert_file, credentials.key_file)
     files = [os.fspath(file) if file else None for file in given]
     implied = any(files) or (credentials.user and not is_loopback(host))
@@ -89,6 +90,7 @@ def tls_context(credentials: Credentials, host: str) -> ssl.SSLContext | None:
 def _load(
     ca_file: str | None, cert_file: str | None, key_file: str | None, *, changed: object
 ) -> ssl.SSLContext:
+    """Build a context. `changed` is only a cache key, so that a renewed file is loaded again."""
     context = verifying_context(ca_file)
     if cert_file:
         context.load_cert_chain(cert_file, key_file, password="")

@@ -1,12 +1,18 @@
-"""What a `Stream` and the broker's feed say to each other, as msgpack.
+"""The msgpack messages of the *feed*, the broker's API for `Stream`. Both sides import this module.
 
-A stream opens a *snapshot*, asks for its *manifest*, and then reads *blocks*. A block is one table
-record or, in a topic with one row per record, a run of records. In a cluster, reads go to each
-partition's leader, and any broker answers the rest.
+A stream opens a *snapshot* (a range of offsets per partition), asks for its *manifest* (the list of
+its blocks), and then reads *blocks*. A block is one record that holds an Arrow table or, in a topic
+with one row per record, a run of records. Reads go to each partition's leader, and any broker
+answers the other requests. Opening a snapshot also takes a *hold*, which keeps retention and
+compaction away from its records for as long as the stream renews it.
 
-The answer to a read has the same shape on both transports: an 8-byte length, an `ReadResponse`, and then
-the blocks that travel inline, all padded to multiples of 8 bytes. Over the Unix socket, descriptors
-of leased files come with the first byte.
+A stream with `follow=True` then asks for *increments*, each of which extends its snapshot. The
+broker records them in a *follow log*, so that all ranks get the same ones.
+
+The response to a read has the same layout over HTTP and over the Unix socket: an 8-byte
+little-endian length, a `ReadResponse`, and then the blocks that are sent inline, each padded to a
+multiple of 8 bytes. Over the Unix socket, descriptors of leased hot-tier files come with the first
+byte.
 """
 
 import os
@@ -21,21 +27,24 @@ import msgspec
 from headrace.errors import InvalidArgument
 
 HTTP_PORT_CONFIG = "headrace.http.port"
+"""The broker config through which a client discovers the HTTP port, with DescribeConfigs."""
 ALIGNMENT = 8
 LENGTH_BYTES = 8
 MAX_FILES = 64
+"""The most file descriptors in one response."""
 MAX_REQUEST_BYTES = 16 << 20
 INLINE = -1
 MAX_RANGES = 1024
+"""The most blocks in one read."""
 MAX_CONDITIONS = 1024
-"""In all of a query's filters. pyarrow recurses once for each, and has no limit of its own."""
+"""The most conditions in all of a query's filters. pyarrow recurses once for each, unchecked."""
 MAX_LABEL_CHARACTERS = 100
 PROGRESS_EVERY_S = 2.0
 
 _MAX_SOCKET_PATH_BYTES = 100
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _BOUNDED = msgspec.Meta(max_length=100_000)
-"""msgspec checks an array's length before it decodes the items, which holds up the event loop."""
+"""A limit that msgspec checks before decoding any item, so that no array stalls the event loop."""
 _FEW = msgspec.Meta(max_length=MAX_CONDITIONS)
 _Name = Annotated[str, msgspec.Meta(max_length=1024)]
 _Whole = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
@@ -43,14 +52,22 @@ _Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL_CHARACTERS)]
 
 
 class EpochEndOffset(msgspec.Struct, frozen=True, array_like=True):
-    """The leader epoch of the record before an offset, by which a later leader knows the log."""
+    """An offset, and the leader epoch of the record before it.
+
+    Logs that have the same epoch at an offset agree on everything before it. A later leader uses
+    this to check that it still has a snapshot's records.
+    """
 
     end_offset: _Count
     leader_epoch: int
 
 
 class CompactionChecksum(msgspec.Struct, frozen=True, array_like=True):
-    """Which records compaction had left, from a snapshot's start to an offset."""
+    """A checksum of the offsets that compaction had left, from a snapshot's start to `end_offset`.
+
+    Replicas compact independently, so a later leader uses this to check that it has the same
+    records.
+    """
 
     partition: _Count
     end_offset: _Count
@@ -64,74 +81,87 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
     starts: Annotated[tuple[_Count, ...], _BOUNDED]
     ends: Annotated[tuple[_Count, ...], _BOUNDED]
     marks: Annotated[tuple[EpochEndOffset, ...], _BOUNDED] = ()
+    """One per partition. Empty in a snapshot taken by a single broker of the first release."""
     seals: Annotated[tuple[CompactionChecksum, ...], _BOUNDED] = ()
-    """Only a cluster's snapshots have marks and seals."""
+    """One per compacted partition."""
 
 
 class JobSlot(msgspec.Struct):
-    """A follower's place in its job: the ranks and workers that share a snapshot's name."""
+    """One reader's entry in a job: the ranks and workers that follow under one snapshot name."""
 
     slot: _Whole
     slots: _Whole
     resume_offsets: Annotated[tuple[_Count, ...], _BOUNDED]
-    """Where its latest checkpoint starts in each partition."""
+    """The lowest offset in each partition that this reader could need in order to resume."""
 
 
 class OpenRequest(msgspec.Struct):
-    """Hold off retention from a snapshot: a given one, a named one, or else the topic as it is."""
+    """A request to hold a snapshot: the given one, the named one, or else a new one."""
 
     token: UUID
-    """Opening it again renews or moves the hold."""
+    """The hold's id. Opening with the same token renews the hold, or moves it to another
+    snapshot."""
     topic: _Name
     name: _Name | None = None
     snapshot: Snapshot | None = None
     naming: bool = False
-    """Give the name to that snapshot, unless it means one already that has not expired."""
+    """Whether to give `name` to `snapshot`, unless the name already has an unexpired snapshot."""
     follows: bool = False
     member: JobSlot | None = None
 
 
 class LocalSocket(msgspec.Struct):
-    """Where a trainer on the broker's host can be given leases. It is also the first thing said."""
+    """A broker's Unix socket, for trainers on its host. Also the client's first message on it."""
 
     socket: str
     ticket: bytes
-    """It stands for the user until the broker stops."""
+    """A token that authenticates the user on the socket."""
     run_id: UUID | None = None
-    """In a cluster, the broker that is meant, which answers with a byte. Any other hangs up."""
+    """The intended broker process, since brokers on different hosts may use the same path.
+
+    If this is set, that broker answers with one byte, and any other closes the connection.
+    """
 
 
 class BrokerRoute(msgspec.Struct, frozen=True):
+    """One broker's addresses."""
+
     run_id: UUID
     listeners: tuple[tuple[str | None, int], ...]
-    """Kafka's. A host of None is the one by which the client reached any other shard."""
+    """The Kafka listeners. A host of None means the one at which the client reached another
+    shard."""
     http_port: int
     socket: str
 
 
 class Routes(msgspec.Struct):
-    """Where a topic's partitions are read, in a cluster."""
+    """Where to read a topic's partitions. A standalone broker sends no routes."""
 
     brokers: dict[int, BrokerRoute]
-    """Those that are running."""
+    """The live brokers, by node id."""
     leaders: list[int]
+    """The node id of each partition's leader."""
     ticket: bytes
 
 
 class OpenResponse(msgspec.Struct):
+    """The snapshot that is now held, and where to read it."""
+
     snapshot: Snapshot
     hold_ms: int
+    """How long the hold lasts unless it is renewed."""
     now_ms: int
     local: LocalSocket
     routes: Routes | None = None
     expiry_ms: int = 0
-    """How long a name lasts unused."""
+    """How long a snapshot name lasts unused."""
     has_moved: bool = False
-    """Whether the name no longer holds this snapshot, since the job that follows it has gone on."""
+    """Whether the name has stopped holding this snapshot, because its following job has
+    advanced."""
 
 
 class TrainerProgress(msgspec.Struct, kw_only=True):
-    """What a trainer says of itself every few seconds. The counts are since it last did."""
+    """A trainer's periodic report. Rows and times cover the interval since its last report."""
 
     token: UUID
     topic: _Name
@@ -149,42 +179,49 @@ class TrainerProgress(msgspec.Struct, kw_only=True):
 
 
 class SeenIncrement(msgspec.Struct, array_like=True):
-    """A link that a stream has been given."""
+    """A reference to an increment that a stream has received."""
 
     number: _Count
     base: _Count
-    """The sum of the offsets that the link starts at."""
+    """The sum of the offsets at which the increment starts."""
     made_ms: int
 
 
 class FollowRequest(msgspec.Struct):
-    """Ask for a link of a chain of snapshots. Whoever asks first makes it, for all who follow."""
+    """A request for increment `number` of the follow log named `chain`.
+
+    The first request for an increment creates it, and all later ones get the same.
+    """
 
     chain: Annotated[str, msgspec.Meta(max_length=256)]
     number: _Count
     after: Snapshot
     wait_ms: _Count
     give_up: bool
-    """If nothing has arrived after the wait, record an empty link, so that every rank stops."""
+    """Whether to record an empty increment if the wait times out, so that every rank sees it."""
     seen: SeenIncrement | None = None
-    """No link is made if the broker has lost this one."""
+    """If the broker has lost this increment, it refuses to create another: ranks could diverge."""
 
 
 class Increment(msgspec.Struct, omit_defaults=True):
+    """An entry of a follow log: the next end offsets. An empty increment repeats the last ones."""
+
     ends: tuple[int, ...]
     made_ms: int
     marks: tuple[EpochEndOffset, ...] = ()
 
 
 class Condition(msgspec.Struct, frozen=True, array_like=True):
+    """One comparison of a filter, such as `("x", ">", 1)`."""
+
     column: str
     operator: str
     values: bytes
-    """A block with one column."""
+    """The values to compare with, as an encoded Arrow block of one column."""
 
 
 class Query(msgspec.Struct, frozen=True):
-    """Which rows and columns are wanted."""
+    """The rows and columns that a stream wants. `filters` is an OR of ANDs, as in pyarrow."""
 
     schema: bytes = b""
     """An Arrow schema message with every column that is wanted or filtered on."""
@@ -194,7 +231,8 @@ class Query(msgspec.Struct, frozen=True):
     skip_bad: bool = False
 
     def __post_init__(self) -> None:
-        """Raises `InvalidArgument`, in a client that makes it and in a broker that decodes it."""
+        """Raise `InvalidArgument` for a bad query, both in the client and when a broker decodes
+        it."""
         check_conditions(sum(map(len, self.filters)))
         if self.columns and len(set(self.columns)) < len(self.columns):
             raise InvalidArgument("a column is asked for twice; give a list of distinct names")
@@ -214,18 +252,23 @@ class ManifestRequest(msgspec.Struct):
 
 
 class PartitionBlocks(msgspec.Struct):
-    """One partition's blocks. The bytes are columns of little-endian 64-bit integers."""
+    """One partition's blocks. Each field is an array of little-endian int64s, one per block."""
 
     starts: bytes = b""
     ends: bytes = b""
-    """Offsets. Markers, aborted records and what was compacted lie between or within them."""
+    """Exclusive end offsets.
+
+    Transaction markers, aborted records and compacted offsets may lie between or within blocks.
+    """
     rows: bytes = b""
-    """That the query keeps."""
+    """How many rows the query keeps."""
     sizes: bytes = b""
-    """Of those rows, roughly."""
+    """The approximate size of the kept rows, in bytes."""
 
 
 class Manifest(msgspec.Struct):
+    """The list of a snapshot's blocks, from which every rank plans the same epoch."""
+
     schemas: list[bytes]
     """Each distinct schema, as an Arrow message, in order of first appearance."""
     partitions: list[PartitionBlocks]
@@ -233,7 +276,7 @@ class Manifest(msgspec.Struct):
 
 
 class BlockRange(msgspec.Struct, frozen=True, array_like=True):
-    """One block."""
+    """The offsets that identify one block. `end_offset` is exclusive."""
 
     partition: _Count
     start_offset: _Count
@@ -241,34 +284,42 @@ class BlockRange(msgspec.Struct, frozen=True, array_like=True):
 
 
 class ReadRequest(msgspec.Struct):
-    """Tables that are copied are cut to the query. Leased ones are whole, and a run of records
-    comes as those Kafka batches that hold its committed records."""
+    """A request for some blocks.
+
+    A table that is sent as a copy has the query applied, while a leased table is whole. A run of
+    one-row records comes as the Kafka batches that hold its committed records.
+    """
 
     topic_id: UUID
     ranges: Annotated[list[BlockRange], _BOUNDED]
     query: Query
     snapshot: Snapshot | None = None
-    """In a cluster, so that the leader can tell whether it still has those very records."""
+    """Sent when there are routes, so that a new leader can check that it has the same records."""
 
 
 class BlockLocation(msgspec.Struct, array_like=True):
+    """Where to find one block of a response."""
+
     file: int
-    """Which of the answer's descriptors holds the block, or `INLINE`."""
+    """The index of the response's descriptor that holds the block, or `INLINE`."""
     position: int
     size_bytes: int
 
 
 class ReadResponse(msgspec.Struct):
+    """The header of the response to a `ReadRequest`."""
+
     places: list[BlockLocation] = []
-    """The first of the blocks that were asked for, in order; at least one unless it failed."""
+    """A prefix of the blocks that were asked for, in order. Non-empty unless the read failed."""
     error: str | None = None
     status: int = 200
-    """As HTTP would give it."""
+    """An HTTP status code, on either transport."""
     disk_s: float = 0
     """How long the broker waited for blocks that were not in its hot tier."""
 
 
 def framed(message: msgspec.Struct) -> bytes:
+    """Encode a message with its length before it and padding after it."""
     data = msgspec.msgpack.encode(message)
     return len(data).to_bytes(LENGTH_BYTES, "little") + data + padding(len(data))
 
@@ -283,7 +334,7 @@ def padded(size_bytes: int) -> int:
 
 @contextmanager
 def socket_address(path: Path) -> Iterator[str]:
-    """Yield a name for a Unix socket that fits the address, however deep its folder is."""
+    """Yield an address for a Unix socket that fits in `sun_path`, however long its path is."""
     if len(os.fsencode(path)) <= _MAX_SOCKET_PATH_BYTES:
         yield str(path)
         return

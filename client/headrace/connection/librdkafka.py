@@ -1,4 +1,4 @@
-"""What the Kafka clients share: librdkafka's settings, and its errors as Headrace's."""
+"""The librdkafka settings and error translation that `Producer`, `Consumer` and `Admin` share."""
 
 import os
 from typing import Any
@@ -17,7 +17,7 @@ from headrace.errors import (
 )
 
 ANSWER_TIMEOUT_S = 8.0
-_GLANCE_S = 1.0
+_LEADER_CHECK_TIMEOUT_S = 1.0
 _MAX_STRING_BYTES = 2**15 - 1
 _INVALID = {
     KafkaError._INVALID_ARG,
@@ -41,7 +41,7 @@ def base_config(target: Bootstrap) -> dict[str, Any]:
     config = {
         "bootstrap.servers": ",".join(map(str, target.endpoints)),
         "client.id": "headrace",
-        "log_level": 0,  # Its log would repeat, on standard error, what is raised.
+        "log_level": 0,  # librdkafka would repeat on standard error what is raised anyway.
         "security.protocol": "sasl_" * bool(credentials.user) + ("ssl" if tls else "plaintext"),
         "sasl.mechanism": credentials.user and "PLAIN",
         "sasl.username": credentials.user,
@@ -66,15 +66,18 @@ def check_string(what: str, text: str) -> None:
 
 
 def leaderless(client: Consumer | Producer, topic: str) -> list[int]:
-    """Return the partitions that a broker says have no leader, if any answers at once."""
+    """Return a topic's partitions that have no leader, or none if no broker answers quickly."""
     try:
-        partitions = client.list_topics(topic, timeout=_GLANCE_S).topics[topic].partitions
+        partitions = (
+            client.list_topics(topic, timeout=_LEADER_CHECK_TIMEOUT_S).topics[topic].partitions
+        )
     except KafkaException:
         return []
     return sorted(index for index, each in partitions.items() if each.leader < 0)
 
 
 def translate(error: KafkaError, *, topic: str, target: Bootstrap) -> Error:
+    """Return the Headrace error for one of librdkafka's."""
     code = error.code()
     if code in DENIED:
         cause, _, fix = error.str().partition("; ")

@@ -1,4 +1,8 @@
-"""Waiting on a socket whose other end may be at work or frozen, and ending such waits early."""
+"""Two ways to end a blocking socket read before its timeout.
+
+A `Watch` probes the broker each second that no data arrives, to tell a busy broker from a frozen
+one. A `Cancellation` lets another thread interrupt the read, as when a stream is closed.
+"""
 
 import io
 import socket
@@ -15,25 +19,27 @@ from weakref import WeakSet
 T = TypeVar("T")
 
 Watch = Callable[[], None]
-"""Called while nothing arrives. It raises if there is no point in waiting any longer."""
+"""A liveness probe, called while no data arrives. It raises to abandon the wait."""
 
 _QUIET_S = 1.0
 _bound: "ContextVar[Cancellation | None]" = ContextVar("cancellation", default=None)
 
 
 class Cancellation:
-    """Ends the waits of the threads that are bound to it, by shutting their sockets down."""
+    """A cancellation token that interrupts its threads' reads by shutting down their sockets."""
 
     def __init__(self) -> None:
         self.requested = threading.Event()
         self._connections: WeakSet[socket.socket] = WeakSet()
-        self._lock = threading.RLock()  # A finalizer may ask for a cancellation at any point.
+        self._lock = threading.RLock()  # Re-entrant, because a finalizer may cancel at any point.
 
     def bind(self) -> None:
-        """Make this the calling thread's, for good."""
+        """Attach the calling thread to this token for the rest of the thread's life."""
         _bound.set(self)
 
     def cover(self, connection: socket.socket) -> None:
+        """Register a socket to be shut down on cancellation, at once if that has happened
+        already."""
         with self._lock:
             self._connections.add(connection)
         if self.requested.is_set():
@@ -43,24 +49,24 @@ class Cancellation:
         self.requested.set()
         with self._lock:
             for connection in self._connections:
-                with suppress(OSError):  # An SSLSocket's own method is not safe during a read.
+                with suppress(OSError):  # `SSLSocket.shutdown` is not safe during a read.
                     socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
 def make_cancellable(connection: socket.socket) -> None:
-    """Let the calling thread's cancellation, if it has one, shut a new connection down."""
+    """Register a new connection with the calling thread's `Cancellation`, if it has one."""
     if cancellation := _bound.get():
         cancellation.cover(connection)
 
 
 def cancelled() -> threading.Event:
-    """Return what is set when the calling thread should give up."""
+    """Return the event that is set when the calling thread is cancelled."""
     cancellation = _bound.get()
     return cancellation.requested if cancellation else threading.Event()
 
 
 def watched(connection: socket.socket, watch: Watch | None, receive: Callable[[], T]) -> T:
-    """Return what `receive` does, within the socket's timeout."""
+    """Return `receive()`, calling `watch` after each quiet second, up to the socket's timeout."""
     if watch is None:
         return receive()
     timeout_s, began = connection.gettimeout(), monotonic()
@@ -78,13 +84,19 @@ def watched(connection: socket.socket, watch: Watch | None, receive: Callable[[]
 
 
 class WatchedResponse(HTTPResponse):
+    """An HTTP response whose reads call a `Watch` while they wait."""
+
     def __init__(self, watch: Watch, sock: socket.socket, *arguments: Any, **options: Any) -> None:
         super().__init__(sock, *arguments, **options)
         self.fp = io.BufferedReader(_WatchedFile(sock, watch, self.fp))
 
 
 class _WatchedFile(io.RawIOBase):
-    """A socket's own file cannot be read again after a timeout. It only keeps the socket open."""
+    """A raw file that reads from a socket through `watched`.
+
+    The file from `socket.makefile` cannot be read again after a timeout, so it is kept only to hold
+    the socket open.
+    """
 
     def __init__(self, connection: socket.socket, watch: Watch, file: io.BufferedReader) -> None:
         self._connection = connection

@@ -1,4 +1,4 @@
-"""A connection to a broker's HTTP door."""
+"""A client for a broker's HTTP API, which turns error statuses into Headrace's exceptions."""
 
 import json
 from base64 import b64encode
@@ -41,11 +41,14 @@ ERRORS: dict[int, type[Error]] = {
 
 
 class ClusterUnsettled(BrokerUnavailable):
-    """A cluster cannot answer just now, as in a failover."""
+    """A temporary failure, as during a failover, which the broker marked with `Retry-After`."""
 
 
 class WebClient:
-    """One thread at a time may use it. It connects on use, also after a failure or `close`."""
+    """A keep-alive connection to one broker's HTTP listener. One thread at a time may use it.
+
+    The connection is opened on demand, including after a failure or `close`.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,10 @@ class WebClient:
         timeout_s: float = TIMEOUT_S,
         watch: Watch | None = None,
     ) -> None:
-        """Whoever has a `watch` has other brokers to turn to, and soon gives up connecting."""
+        """`watch` is a liveness probe to call during long waits.
+
+        A caller that passes one has other brokers to try, so the connect timeout is short.
+        """
         self.endpoint = endpoint
         self._timeout_s = timeout_s
         connect_s = min(timeout_s, CONNECT_TIMEOUT_S) if watch else timeout_s
@@ -90,6 +96,7 @@ class WebClient:
         body: bytes | None = None,
         query: Mapping[str, object] | None = None,
     ) -> Iterator[HTTPResponse]:
+        """Send a request under `/api/v1/`, and yield the response. Any status but 200 raises."""
         url = "/api/v1/" + "/".join(quote(part, safe="", errors="replace") for part in path)
         url += f"?{urlencode(query)}" if query else ""
         if len(url) > _MAX_URL_BYTES:
@@ -117,7 +124,7 @@ class WebClient:
                 self._connection.connect()
                 make_cancellable(self._connection.sock)
                 self._connection.sock.settimeout(self._timeout_s)
-                # The broker answers to any IP address, but only to the names that it knows.
+                # The broker accepts any IP address as `Host`, but only the names that it knows.
                 peer = Endpoint(*self._connection.sock.getpeername()[:2])
                 self._headers["Host"] = str(peer)
             self._connection.request(method, url, body, self._headers)
@@ -125,7 +132,7 @@ class WebClient:
         except (ConnectionError, SSLEOFError) as error:
             if not reused or isinstance(error, Error):
                 raise
-            self.close()  # The broker had closed it while it was idle.
+            self.close()  # The broker closed the idle connection, so retry once on a new one.
             return self._send(method, url, body)
 
 

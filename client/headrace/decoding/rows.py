@@ -1,4 +1,4 @@
-"""Records that each hold one row, as JSON or msgpack, turned into Arrow a block at a time."""
+"""Decodes records that each hold one JSON or msgpack row into Arrow, a block at a time."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -35,9 +35,11 @@ _BAD = (
     pa.ArrowException,
     msgspec.DecodeError,
 )
+"""The exceptions that mean a record is malformed or does not fit the schema."""
 
 
 def records_in(batches: memoryview, block: feed.BlockRange) -> list[Record]:
+    """Return the records of some Kafka batches that lie within a block's offsets."""
     found = []
     for header, batch in split_batches(batches):
         data = records_of(header, batch)
@@ -52,7 +54,7 @@ def records_in(batches: memoryview, block: feed.BlockRange) -> list[Record]:
 
 
 def infer_schema(records: Iterable[Record], codec: str) -> pa.Schema:
-    """Give each field the type that most of a sample agrees on. Bad records have no say."""
+    """Infer each field's type from the majority of its values. Undecodable records are ignored."""
     values: dict[str, list[Any]] = {}
     for _, value in records:
         try:
@@ -80,8 +82,11 @@ def _usual_type(cells: list[Any]) -> pa.DataType:
 def decode_rows(
     records: Sequence[Record], codec: str, schema: pa.Schema, *, partition: int, skip_bad: bool
 ) -> pa.RecordBatch:
-    """Return the good records' rows. Fields outside `schema` are ignored. Raises `DataError`."""
-    # A row takes room in every column, however few of them its record has.
+    """Decode records into one batch, ignoring fields outside `schema`.
+
+    A bad record raises `DataError`, or is left out with `skip_bad`.
+    """
+    # Bound the memory first: a row takes room in every column, even those that its record lacks.
     least_bytes = len(records) * sum(null_bytes(field.type) for field in schema)
     if least_bytes > MAX_GROWTH_BYTES + sum(len(value) for _, value in records):
         raise DataError(
@@ -94,10 +99,11 @@ def decode_rows(
 def _decode_rows(
     records: Sequence[Record], codec: str, schema: pa.Schema, *, partition: int, skip_bad: bool
 ) -> pa.RecordBatch:
+    """Decode all the records at once. On failure, bisect to isolate the bad ones."""
     try:
         return _to_batch([_row(value, codec) for _, value in records], schema)
     except MemoryError:
-        raise  # pyarrow's is among `_BAD`, and must not get a good record skipped.
+        raise  # pyarrow's MemoryError matches `_BAD`, but must not get a good record skipped.
     except _BAD as error:
         if len(records) > 1:
             half = len(records) // 2
@@ -136,7 +142,11 @@ def _to_batch(rows: list[Row], schema: pa.Schema) -> pa.RecordBatch:
 
 
 def _to_array(cells: list[Any], kind: pa.DataType) -> pa.Array:
-    """Convert without loss. pyarrow infers the type, since it would cut 1.5 to fit an integer."""
+    """Convert values to a type without loss.
+
+    The type is inferred and then cast, since direct conversion would truncate 1.5 to fit an
+    integer.
+    """
     if pa.types.is_uint64(kind) and float not in map(type, cells):
         return pa.array(cells, kind)
     array = infer_array(cells)
@@ -148,6 +158,7 @@ def _to_array(cells: list[Any], kind: pa.DataType) -> pa.Array:
 
 
 def _family(kind: pa.DataType) -> str:
+    """Return the class of types within which a cast is allowed."""
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
         return "number"
     if pa.types.is_dictionary(kind):

@@ -1,7 +1,7 @@
-"""A query at work: from a block's bytes to the rows and columns that are wanted.
+"""Applies a query to a block: decodes its bytes, filters its rows and projects its columns.
 
-The broker counts and cuts with this, and a trainer does the same to what it was given whole, so
-the two always agree.
+The broker uses this code to count rows for a manifest and to trim the tables that it copies. A
+trainer uses it on the blocks that it receives whole. Sharing the code keeps their results equal.
 """
 
 import pyarrow as pa
@@ -18,6 +18,8 @@ _CANNOT_FILTER = "the filters cannot be applied to a table"
 
 
 class Selection:
+    """A `feed.Query`, validated and compiled for use on many blocks."""
+
     def __init__(self, query: feed.Query) -> None:
         """Raises `InvalidArgument` if the filters do not fit the schema."""
         self._query = query
@@ -43,7 +45,7 @@ class Selection:
             ) from None
 
     def decode(self, data: pa.Buffer, block: feed.BlockRange) -> pa.RecordBatch:
-        """Return all of a block's good rows. Raises `DataError`."""
+        """Return a block's rows, unfiltered except for skipped bad records. Raises `DataError`."""
         if (codec := self._query.decode) is None:
             return conform(decode_block(data, self._names), self._read)
         records = records_in(memoryview(data).cast("B"), block)
@@ -52,6 +54,7 @@ class Selection:
         )
 
     def count(self, rows: pa.RecordBatch) -> int:
+        """Return how many rows pass the filters."""
         if self._expression is not None:
             tested = {name for conjunction in self.filters for name, _, _ in conjunction}
             with as_data_error(_CANNOT_FILTER):
@@ -59,7 +62,10 @@ class Selection:
         return len(rows)
 
     def cut(self, rows: pa.RecordBatch, *, count: int | None = None) -> pa.RecordBatch:
-        """`count` is how many of the rows pass, if that is known."""
+        """Filter rows and project them onto the selected columns.
+
+        `count` is how many rows pass, if known. When all of them do, the filter is not evaluated.
+        """
         if self._expression is not None and count != rows.num_rows:
             with as_data_error(_CANNOT_FILTER):
                 kept = self._filter(rows).to_batches()

@@ -1,6 +1,11 @@
 """Headrace's client: `Producer` writes, `Stream` and `Consumer` read, and `Admin` manages.
 
 The names exported here are the public API. Submodules are not.
+
+To learn the code, start with `producer.py` and then the `stream` package. `connection` reaches
+brokers, and `records`, `tables` and `decoding` hold the data formats, which the broker imports too.
+`cli`, `files`, `gpu`, `profiling` and `embedding` hold the commands, file import and export, GPU
+sharing, the profiler and temporary brokers.
 """
 
 from importlib import import_module

@@ -1,4 +1,8 @@
-"""Managing topics, their snapshots, and consumer groups."""
+"""`Admin`, which manages topics, snapshots and consumer groups.
+
+Topics are created, altered and deleted through Kafka's admin API. Everything else, including a
+change of replication factor, uses the broker's HTTP API.
+"""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -38,7 +42,7 @@ _MAX_PARTITIONS, _MAX_REPLICAS = 100_000, 10_000
 
 
 class Admin:
-    """Every method can raise `BrokerUnavailable` and `AccessDenied`."""
+    """An administrative client. Every method can raise `BrokerUnavailable` and `AccessDenied`."""
 
     def __init__(
         self, address: str = DEFAULT_ADDRESS, *, credentials: Credentials | None = None
@@ -138,11 +142,11 @@ class Admin:
 
     def delete_topic(self, name: str) -> None:
         """Delete a topic and all of its records. Raises `TopicNotFound`."""
-        self.describe_topic(name)  # Its error suggests the name that was meant.
+        self.describe_topic(name)  # For a misspelt name, this error suggests the right one.
         self._change(name, lambda kafka: kafka.delete_topics([name], request_timeout=TIMEOUT_S))
 
     def describe_topic(self, name: str) -> TopicInfo:
-        """Raises `TopicNotFound`."""
+        """Return a topic's settings and partitions. Raises `TopicNotFound`."""
         check_topic_name(name)
         return msgspec.json.decode(self._target.call("GET", "topics", name), type=TopicInfo)
 
@@ -154,11 +158,12 @@ class Admin:
         return self._snapshot("PUT", topic, name, {"pinned": True} if pinned else {})
 
     def pin_snapshot(self, topic: str, name: str, *, pinned: bool = True) -> SnapshotInfo:
-        """Keep a snapshot from expiring, or let it again. Raises `SnapshotUnavailable`."""
+        """Keep a snapshot from expiring, or unpin it. Raises `SnapshotUnavailable`."""
         return self._snapshot("PATCH", topic, name, {"pinned": pinned})
 
     def drop_snapshot(self, topic: str, name: str) -> None:
-        """Forget a name, and let retention have its data. Raises `SnapshotUnavailable`."""
+        """Delete a snapshot's name, releasing its data to retention. Raises
+        `SnapshotUnavailable`."""
         self._snapshot("DELETE", topic, name, {})
 
     def list_snapshots(self, topic: str) -> list[SnapshotInfo]:
@@ -168,14 +173,14 @@ class Admin:
         )
 
     def list_holds(self) -> list[HoldInfo]:
-        """Return every topic's live names and open streams, with the bytes that each keeps."""
+        """Return all unexpired named snapshots and open streams, with the bytes that each holds."""
         return msgspec.json.decode(self._target.call("GET", "holds"), type=list[HoldInfo])
 
     def list_groups(self) -> list[GroupInfo]:
         return msgspec.json.decode(self._target.call("GET", "groups"), type=list[GroupInfo])
 
     def describe_group(self, name: str) -> GroupInfo:
-        """Raises `GroupNotFound`."""
+        """Return a group's members and offsets. Raises `GroupNotFound`."""
         return msgspec.json.decode(self._group("GET", name), type=GroupInfo)
 
     def delete_group(self, name: str) -> None:
@@ -214,7 +219,7 @@ class Admin:
     def _group(self, method: str, name: str) -> bytes:
         try:
             return self._target.call(method, "groups", name)
-        except TopicNotFound:  # Which is what any 404 becomes.
+        except TopicNotFound:  # `WebClient` raises this for every 404.
             raise GroupNotFound(f"there is no group {name!r}; see `headrace group list`") from None
 
     def _snapshot(
@@ -228,6 +233,8 @@ class Admin:
         return msgspec.json.decode(answer, type=SnapshotInfo)
 
     def _change(self, name: str, call: Callable[[AdminClient], Mapping[Any, Future[Any]]]) -> None:
+        """Make one request through Kafka's admin API for the topic `name`, and wait for it."""
+        # Fail at once, and with a cause, where librdkafka would retry until its timeout.
         self._target.find_http()
         if (client := self._client) is None:
             client = self._client = AdminClient(base_config(self._target))
@@ -259,7 +266,10 @@ def _check_settings(config: Mapping[str, object] | None) -> None:
 
 
 def _whole(name: str, value: Any) -> int:
-    """JSON has no form for NumPy's integers, and would turn NaN and infinity into "not given"."""
+    """Return an integer argument as a Python int.
+
+    JSON cannot encode NumPy's integers, and would turn NaN and infinity into null, or "not given".
+    """
     try:
         return index(value)
     except TypeError:

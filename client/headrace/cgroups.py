@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 PROC = Path("/proc/self")
 _MEMORY_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 _V1_INHERITED = re.compile(r"^hierarchical_memory_limit (\d+)$", re.MULTILINE)
-"""In `memory.stat`. It covers the ancestors that a container cannot see."""
+"""The line of cgroup v1's `memory.stat` that includes ancestors which a container cannot see."""
 
 
 def cap_memory(size_bytes: int) -> int:
@@ -34,7 +34,7 @@ def cap_cpus(cpus: float) -> float:
 
 def _cpu_quota(folder: Path) -> float:
     names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    with suppress(ValueError):  # There is no such file, or it says "max".
+    with suppress(ValueError):  # The files are missing, or the quota is "max".
         quota, period = map(int, " ".join(_read(folder / name) for name in names).split())
         if quota > 0:
             return quota / period
@@ -60,7 +60,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _unescaped(path: str) -> str:
-    """mountinfo writes a space or a backslash, which systemd's unit names have, in octal."""
+    """Decode mountinfo's octal escapes of spaces and backslashes, as in systemd's unit names."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
 
 

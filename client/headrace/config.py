@@ -26,7 +26,7 @@ LARGEST = 2**62
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """What a field's annotation says beyond its type and its `msgspec.Meta`."""
+    """Metadata for an `Annotated` field: how to parse, check and describe its value."""
 
     wanted: str | None = None  # Describes a good value, in the error for a bad one.
     parse: Callable[[Any], object] | None = None  # Runs before msgspec checks the value.
@@ -46,7 +46,7 @@ VariableName = Annotated[str, msgspec.Meta(pattern=r"\A[^=\0]+\Z")]
 
 
 def read_toml(path: Path, *, example: str) -> dict[str, Any]:
-    """After a syntax error, `example` shows what is expected."""
+    """Parse a TOML file. `example` is added to a syntax error, to show what is expected."""
     try:
         data = path.read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -79,7 +79,11 @@ def convert_table(table: Mapping[str, object], schema: type[S], *, owner: str | 
 
 
 def convert_settings(given: Mapping[str, object], schema: type, *, source: str) -> dict[str, Any]:
-    """Convert some of a schema's fields. Each is read as text, with commas between any items."""
+    """Convert the given settings, which may be any subset of a schema's fields.
+
+    Each value is parsed from text, with commas between a list's items. `source` names where the
+    settings came from, for errors.
+    """
     kinds, values = schema.__annotations__, {}
     for key, value in given.items():
         name = key.strip().replace("-", "_")
@@ -100,7 +104,7 @@ def convert_settings(given: Mapping[str, object], schema: type, *, source: str) 
 
 
 class _Kind:
-    """A field's annotation, taken apart. Of two notes that say the same thing, the later wins."""
+    """A field's parsed annotation. If two `Rule`s or `Meta`s set one attribute, the later wins."""
 
     def __init__(self, annotation: Any) -> None:
         is_union = get_origin(annotation) in (Union, UnionType)
@@ -117,7 +121,7 @@ class _Kind:
         return next((value for value in values if value is not None), default)
 
     def convert(self, value: object) -> Any:
-        """Check a parsed value. The caller words the `ValidationError` or `ValueError`."""
+        """Validate a parsed value. The caller rewords any `ValidationError` or `ValueError`."""
         value = msgspec.convert(value, self.type)
         if (check := self._note("check")) and not check(value):
             raise ValueError

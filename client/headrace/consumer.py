@@ -1,4 +1,8 @@
-"""Reading records one at a time, alone or in a group."""
+"""`Consumer`, which reads records one at a time through librdkafka, alone or in a group.
+
+A record's offset is stored for commit only once the caller has finished with the record, which
+gives at-least-once delivery.
+"""
 
 import asyncio
 import time
@@ -34,11 +38,15 @@ _DECODERS: dict[str | None, Callable[[bytes], Any]] = {
 }
 _WAIT_S = 0.1
 """The longest that a call into librdkafka keeps Ctrl-C waiting."""
-_NAPS_S = (0.001, 0.05)
+_POLL_BACKOFF_S = (0.001, 0.05)
+"""The shortest and the longest sleep between polls in `apoll`."""
 _RECORDS_PER_TURN = 256
+"""How many records `async for` yields before it lets other tasks run."""
 
 
 class Record(NamedTuple):
+    """A record as a `Consumer` yields it."""
+
     topic: str
     partition: int
     offset: int
@@ -50,16 +58,17 @@ class Record(NamedTuple):
 
 
 class Consumer:
-    """Yields committed records, in order within each partition, with `for` or `async for`.
+    """An iterator over committed records, in order within each partition, for `for` or `async for`.
 
     Members of a `group` share the partitions, and each record reaches one of them at least once. A
-    record counts as done when the next is asked for, at `commit`, and at a close that no exception
-    caused. What is done is committed every few seconds, unless `auto_commit` is off. `start` is for
-    partitions in which the group has no offset. With no group, it reads every partition itself.
+    record counts as processed when the next is asked for, at `commit`, and at a close that no
+    exception caused. Processed records are committed every few seconds, unless `auto_commit` is
+    off. `start` applies to partitions in which the group has no offset. With no group, the consumer
+    reads every partition itself.
 
-    A loop ends after `idle_timeout` seconds with no record or, unless it is to `follow`, at the end
-    of every partition; it then raises `BrokerUnavailable` if one stays without a leader. One thread
-    or task at a time may use it.
+    A loop ends after `idle_timeout` seconds with no record. With `follow=False` it also ends at the
+    end of every partition, and raises `BrokerUnavailable` if one stays without a leader. One thread
+    or task at a time may use a consumer.
     """
 
     def __init__(
@@ -89,11 +98,11 @@ class Consumer:
         self._group, self._decode, self._follow = group, decode, follow
         self._target = Bootstrap(address, credentials)
         self._held: Message | None = None
-        """The last record that was handed out, until it is done."""
+        """The last record returned, until it counts as processed."""
         self._assigned = group is None
         self._ended: set[tuple[str | None, int | None]] = set()
         self._waiting_since = 0.0
-        """When it began to wait for the rest, if it does."""
+        """When the wait for the remaining partitions' ends began, or 0 if not waiting."""
         self._target.check()
         config = base_config(self._target) | {
             "group.id": group or "headrace-unused",
@@ -121,7 +130,8 @@ class Consumer:
                     raise KafkaException(topic.error)
                 for index in topic.partitions if self._group is None else ():
                     place = TopicPartition(name, index, confluent_kafka.OFFSET_BEGINNING)
-                    if start == "latest":  # Now, so that whatever is written after this is read.
+                    # Resolve the end offset now, so that every later record is read.
+                    if start == "latest":
                         place.offset = client.get_watermark_offsets(place, ANSWER_TIMEOUT_S)[1]
                     partitions.append(place)
             except KafkaException as error:
@@ -138,9 +148,9 @@ class Consumer:
         self._assigned = False
 
     def poll(self, timeout: float | str | None = None) -> Record | None:
-        """Return the next record. None means the timeout, or the end if it does not follow.
+        """Return the next record, or None on a timeout or, with `follow=False`, at the end.
 
-        Raises `DataError` for a record that cannot be decoded. The next call goes on after it.
+        Raises `DataError` for a record that cannot be decoded. The next call continues after it.
         """
         deadline = _deadline(timeout)
         while True:
@@ -149,13 +159,13 @@ class Consumer:
                 return record
 
     async def apoll(self, timeout: float | str | None = None) -> Record | None:
-        """As `poll`. It uses no thread, so cancelling it loses no record."""
-        deadline, nap_s = _deadline(timeout), _NAPS_S[0]
+        """The asyncio version of `poll`. It uses no thread, so cancelling it loses no record."""
+        deadline, backoff_s = _deadline(timeout), _POLL_BACKOFF_S[0]
         while not (record := self._take(0)):
             if time.monotonic() >= deadline or self._is_at_end():
                 break
-            await asyncio.sleep(nap_s)
-            nap_s = min(2 * nap_s, _NAPS_S[1])
+            await asyncio.sleep(backoff_s)
+            backoff_s = min(2 * backoff_s, _POLL_BACKOFF_S[1])
         return record
 
     def __iter__(self) -> Iterator[Record]:
@@ -220,9 +230,10 @@ class Consumer:
             client.close()
 
     def _finish_held(self) -> None:
+        """Mark the last record as processed, by storing its offset for the next commit."""
         held, self._held = self._held, None
         if held is not None and self._group is not None:
-            with suppress(KafkaException):  # Its partition has gone to another member.
+            with suppress(KafkaException):  # The partition has been reassigned.
                 self._open().store_offsets(held)
 
     def _is_at_end(self) -> bool:
@@ -236,7 +247,7 @@ class Consumer:
         return not left
 
     def _require_leaders(self, places: Set[tuple[str, int]]) -> None:
-        """Without its leader, a partition's end would never come."""
+        """Raise if any of these partitions has no leader, since its end would never be reached."""
         for name in {name for name, _ in places}:
             for index in leaderless(self._open(), name):
                 if (name, index) in places:
@@ -254,7 +265,8 @@ class Consumer:
                 self._ended.add(place)
             elif error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED and self._group is None:
                 pass  # librdkafka insists on a group, and looks for it even if it is never used.
-            elif error.code() != KafkaError._MAX_POLL_EXCEEDED:  # After that it joins again.
+            # After exceeding max.poll.interval.ms, librdkafka rejoins the group by itself.
+            elif error.code() != KafkaError._MAX_POLL_EXCEEDED:
                 raise self._explain(error, place[0] or "")
             timeout_s = 0
         return None

@@ -17,7 +17,7 @@ _QUOTED_OR_WORD = re.compile(r"""(['"])(?:\\.|(?!\1)[^\\])*+\1|[^\s(\[=]+""")
 
 
 class Error(Exception):
-    """The base of all of Headrace's errors. Whatever a message quotes, it stays short."""
+    """The base of all of Headrace's errors. An overlong message is abbreviated by `shorten`."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(shorten(each) if isinstance(each, str) else each for each in args))
@@ -32,7 +32,7 @@ class BrokerUnavailable(Error, ConnectionError):
 
 
 class AccessDenied(Error):
-    """The broker and the client do not accept each other, or the user lacks a right."""
+    """Authentication or TLS verification failed, or the user is not authorised."""
 
 
 class TopicNotFound(Error, LookupError):
@@ -113,7 +113,7 @@ def no_leader(topic: str, partition: int) -> BrokerUnavailable:
 
 
 def one_line(error: Error) -> str:
-    """Return an error's message, with the notes that were added on its way."""
+    """Return an error's message and any notes from `add_note`, as one line."""
     return "; ".join([str(error), *map(shorten, getattr(error, "__notes__", ()))])
 
 

@@ -1,4 +1,4 @@
-"""Telling a folder from its copies, so that a copy never deletes what the original stored."""
+"""Tells a folder from its copies, so that a copy never deletes objects that the original stored."""
 
 import fcntl
 import os
@@ -10,9 +10,9 @@ _FS_IOC_GETVERSION = 0x80087601
 
 
 def identity_of(folder: Path) -> str:
-    """Return a name that outlasts restarts, renames and remounts, and that no copy shares.
+    """Return an id that survives restarts, renames and remounts, and that no copy shares.
 
-    The name is the folder's inode, so a clone of the whole filesystem does share it.
+    The id comes from the folder's inode, so a clone of the whole filesystem does share it.
     """
     generation = bytearray(8)
     descriptor = os.open(folder, os.O_RDONLY)

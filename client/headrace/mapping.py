@@ -19,13 +19,14 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 def map_file(
     fd: int, size_bytes: int, *, writable: bool, flags: int = mmap.MAP_SHARED
 ) -> memoryview:
+    """Map the start of a file. The caller may close `fd` at once."""
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
     address = _libc.mmap(None, size_bytes, protection, flags, fd, 0)
     if address == _MAP_FAILED:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     memory = (ctypes.c_ubyte * size_bytes).from_address(address)
-    # Not at exit: other threads may still be reading.
+    # Do not unmap at interpreter exit, when other threads may still be reading.
     weakref.finalize(memory, _libc.munmap, address, size_bytes).atexit = False
     view = memoryview(memory).cast("B")
     return view if writable else view.toreadonly()

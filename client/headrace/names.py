@@ -1,4 +1,4 @@
-"""What topics, by Kafka's rule, snapshots and users may be called."""
+"""Validates the names of topics (by Kafka's rules), snapshots and users."""
 
 import re
 

@@ -1,24 +1,28 @@
-"""Running a command so that it can be stopped, with every process that it starts.
+"""Runs a command so that it can be stopped together with every process that it starts.
 
-The command's first process is the *leader*. A process group cannot stand for the rest: torchrun
-gives each rank a session of its own, and a signal to a whole group kills a DataLoader's workers
-before their trainer can save a checkpoint. So the *owner*, which makes a `ProcessTree`, starts this
-file as a script, the *keeper*, and the keeper starts the leader. The keeper is a child subreaper
-(prctl(2)): each orphan becomes its child, so no descendant is ever out of its reach.
+Three roles are involved. The *owner* is the process that makes a `ProcessTree`. It runs this file
+as a script, the *keeper*, which supervises the command. The *leader* is the command's first
+process, started by the keeper.
 
-The owner directs the keeper with signals. A stop goes like this, as it does when the owner dies:
+A process group would not be enough: torchrun gives each rank a session of its own, and a signal to
+a whole group kills a DataLoader's workers before their trainer can save a checkpoint. The keeper is
+instead a child subreaper (prctl(2)): each orphan becomes its child, so it can find every
+descendant.
+
+The owner directs the keeper with signals. On a stop signal, or when the owner dies:
 
 1. The leader is sent the signal, and stops its children as it sees fit. A shell does not pass
-   signals on, so the commands that it is running are sent the signal too. torchrun passes them on
-   to each rank's whole group, so its ranks are sent the signal in its place.
-2. If the leader ends first, as a wrapper does, each orphan is sent the signal in the same way.
-3. Whatever remains after the grace is killed.
+   signals on, so the commands that it is running are sent the signal too. torchrun would pass it on
+   to each rank's whole group, so its ranks are sent the signal instead of torchrun.
+2. If the leader exits first, as a wrapper does, each orphan is sent the signal in the same way.
+3. Whatever remains after the grace period is killed.
 
-What a leader leaves behind when it ends unasked is killed at once. The keeper exits last, so its
-exit means that the whole tree is gone. Off Linux, only the leader's group is sure to be reached.
+If the leader exits without being asked to, its remaining descendants are killed at once. The keeper
+exits last, so its exit means that the whole tree is gone. On systems other than Linux, only the
+leader's process group is sure to be reached.
 
 The keeper starts with the standard library alone, and imports psutil only when it has to look for
-processes, so that it adds little to a start.
+processes, so that it adds little to start-up time.
 """
 
 import ctypes
@@ -68,14 +72,15 @@ class ProcessTree:
         cwd: Path | None = None,
         scratch: Sequence[Path] = (),
     ) -> None:
-        """The `scratch` folders are made first, and removed last even if the owner has died.
+        """Start the command.
 
-        Raises `OSError` if one cannot be made, or if the command cannot start.
+        The `scratch` folders are made first, and removed last even if the owner has died. Raises
+        `OSError` if one cannot be made, or if the command cannot start.
         """
         self.pid = 0
-        """The leader's."""
+        """The leader's process id."""
         self.returncode: int | None = None
-        """The leader's, once the whole tree is gone."""
+        """The leader's exit code, set once the whole tree is gone."""
         leader = {"args": list(command), "env": dict(env), "cwd": cwd}
         request = pickle.dumps((os.getpid(), sys.path, grace_s, list(scratch), leader))
         near, far = socket.socketpair()
@@ -100,7 +105,8 @@ class ProcessTree:
         self.pid, self.stdout, self.stderr = report, self._keeper.stdout, self._keeper.stderr
 
     def send_signal(self, number: int) -> None:
-        """Pass on one of `USER_SIGNALS`, or one of `STOP_SIGNALS`, which also starts the grace."""
+        """Forward one of `USER_SIGNALS`, or one of `STOP_SIGNALS`, which starts the grace
+        period."""
         self._keeper.send_signal(number)
 
     def terminate(self) -> None:
@@ -135,7 +141,7 @@ class ProcessTree:
             self.wait()
 
     def _read_report(self) -> int | Exception:
-        """The keeper reports the leader's pid, or why it has none, and later its exit code."""
+        """Read the keeper's next report: first the leader's pid or an error, then its exit code."""
         try:
             report: int | Exception = pickle.load(self._reports)
         except (EOFError, ConnectionError):
@@ -167,6 +173,8 @@ def _kill_group(leader_pid: int) -> None:
 
 
 class _Keeper:
+    """The supervisor that runs in the keeper process, and starts, signals and reaps the tree."""
+
     def __init__(self, leader: Mapping[str, Any]) -> None:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
@@ -174,7 +182,10 @@ class _Keeper:
         self._asked: set[int] = set()
 
     def watch(self, signals: int, *, owner_pid: int, grace_s: float) -> None:
-        """Return when whatever remains is to be killed. `signals` is a pipe of their numbers."""
+        """Forward signals until the tree has exited or must be killed.
+
+        `signals` is a pipe that receives the number of each signal sent to the keeper.
+        """
         stop_signal, deadline = 0, float("inf")
         while self._reap() and time.monotonic() < deadline:
             if self.leader.returncode is not None:
@@ -182,7 +193,8 @@ class _Keeper:
                     return
                 self._ask(stop_signal, again=False)
             numbers = os.read(signals, 256) if select.select([signals], [], [], _POLL_S)[0] else b""
-            # A pipe cannot tell of the owner's death: the owner's forks would hold it open.
+            # Poll for the owner's death. A pipe would not show it, as the owner's forks would hold
+            # the pipe open.
             if not stop_signal and os.getppid() != owner_pid:
                 numbers += bytes([signal.SIGTERM])
             for number in numbers:
@@ -194,8 +206,8 @@ class _Keeper:
                     self._ask(number, again=True)
 
     def kill_all(self) -> None:
-        """Kill a generation at a time: the children of the killed become the keeper's own."""
-        # On Linux the loop below finds the group of an ended leader, whose id may be in use again.
+        """Kill the tree one generation at a time, as each one's children pass to the keeper."""
+        # An exited leader's id may have been reused, so on Linux leave its group to the loop below.
         if self.leader.returncode is None or sys.platform != "linux":
             _kill_group(self.leader.pid)
         with suppress(PermissionError):
@@ -206,13 +218,13 @@ class _Keeper:
             for pid in pids:
                 try:
                     os.kill(pid, signal.SIGKILL)
-                except PermissionError:  # It has become another user's, as under sudo.
+                except PermissionError:  # The process belongs to another user, as under sudo.
                     out_of_reach.add(pid)
             for pid in pids - out_of_reach:
                 os.waitpid(pid, 0)
 
     def _reap(self) -> bool:
-        """Collect the children that have ended, and say whether any remain."""
+        """Reap the children that have exited, and return whether any remain."""
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self.leader.pid:
@@ -222,11 +234,14 @@ class _Keeper:
         return True
 
     def _ask(self, number: int, *, again: bool) -> None:
-        """Signal the leader or, once the leader has ended, the orphans."""
+        """Signal the leader or, once the leader has exited, the orphans.
+
+        Unless `again` is set, processes that have already had a stop signal are skipped.
+        """
         import psutil
 
         heads = [self.leader.pid] if self.leader.returncode is None else _own_children()
-        # What a shell starts once it has been asked is its clean-up, which is left to run.
+        # Commands that a shell starts after a stop signal are its clean-up, so let them run.
         heads = [pid for pid in heads if again or pid not in self._asked]
         for process in [each for pid in heads for each in _recipients(pid, number)]:
             if again or process.pid not in self._asked:
@@ -243,7 +258,7 @@ def _own_children() -> list[int]:
 
 
 def _recipients(pid: int, number: int) -> Iterator["psutil.Process"]:
-    """Yield the processes to send a signal that is meant for this one."""
+    """Yield the processes that should receive a signal meant for `pid`."""
     import psutil
 
     with suppress(psutil.NoSuchProcess):
@@ -252,8 +267,8 @@ def _recipients(pid: int, number: int) -> Iterator["psutil.Process"]:
             program = Path(process.exe()).name  # name() would give a script's name.
             ranks = _ranks(process)
         commands = process.children() if program in _SHELLS else ranks
-        # tee ends with its input, and without it a trainer's next print would fail. A shell that
-        # has no trap for a user signal would die of it, and the job with it.
+        # Spare tee: it exits when its input closes, and without it a trainer's next print would
+        # fail. Spare a shell that has no trap for a user signal, which would kill it and the job.
         is_spared = program == "tee" or bool(ranks)
         if not is_spared and (not commands or number in STOP_SIGNALS or _traps(pid, number)):
             yield process
@@ -262,7 +277,7 @@ def _recipients(pid: int, number: int) -> Iterator["psutil.Process"]:
 
 
 def _ranks(process: "psutil.Process") -> list["psutil.Process"]:
-    """Return the ranks, if the process is a torchrun that will end with them, not restart them."""
+    """Return a torchrun process's ranks, if it will exit with them rather than restart them."""
     import psutil
 
     ranks = []
@@ -274,6 +289,7 @@ def _ranks(process: "psutil.Process") -> list["psutil.Process"]:
 
 
 def _traps(pid: int, number: int) -> bool:
+    """Return whether a process has a handler for a signal, or True if that cannot be read."""
     with suppress(OSError):
         mask = Path(f"/proc/{pid}/status").read_bytes().partition(b"\nSigCgt:")[2].split()[0]
         return bool(int(mask, 16) >> (number - 1) & 1)
@@ -310,6 +326,7 @@ def _report(report: int | Exception) -> None:
 
 
 def _keep() -> None:
+    """Run the keeper process. Its standard input is a socket to the owner."""
     signals = _catch_signals()
     owner_pid, import_path, grace_s, scratch, leader = pickle.load(sys.stdin.buffer)
     sys.path += import_path

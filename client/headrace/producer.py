@@ -1,4 +1,8 @@
-"""Writing records and tables."""
+"""`Producer`, which writes records and Arrow tables to topics through librdkafka.
+
+A producer has up to two idempotent librdkafka clients. One batches ordinary records. The other
+sends each block of a table as a batch of one uncompressed record, which a trainer can use in place.
+"""
 
 import asyncio
 import logging
@@ -37,8 +41,8 @@ Value = bytes | bytearray | memoryview | str | Mapping[str, Any] | None
 _QUEUE_BYTES = 128 * MIB
 _CODECS = ("gzip", "snappy", "lz4", "zstd")
 _WAIT_S = 0.05
-_UNHEARD = logging.Logger("librdkafka", logging.CRITICAL + 1)
-"""No `log_level` keeps a fatal error, which is raised anyway, off standard error."""
+_SILENT_LOGGER = logging.Logger("librdkafka", logging.CRITICAL + 1)
+"""A logger that drops everything. No `log_level` keeps a fatal error off standard error."""
 _FIXES = {
     KafkaError.MSG_SIZE_TOO_LARGE: "raise the topic's max.message.bytes, or send smaller ones",
     KafkaError.INVALID_RECORD: "if the topic is compacted, give every record a key",
@@ -49,14 +53,14 @@ _FIXES = {
 
 
 class Producer:
-    """Sends records in the background, each exactly once and in order within its partition.
+    """A producer that sends in the background, each record exactly once and in partition order.
 
-    A record is safe once `flush` has returned. Leaving a `with` block flushes. Each method that
-    can wait has a twin for asyncio whose name starts with `a`. Threads may share a producer, but a
-    failure is raised once, in whichever of them looks first.
+    A record is safe once `flush` has returned. Leaving a `with` block flushes. Each method that can
+    wait has an asyncio version whose name starts with `a`. Threads may share a producer, but a
+    delivery failure is raised only once, in whichever thread checks first.
 
     `timeout` is how many seconds a record may go unacknowledged before it fails. `compression`
-    applies to `send` alone, since a compressed table could not be read where it lies.
+    applies to `send` alone, since a compressed table could not be read without copying.
     """
 
     def __init__(
@@ -78,9 +82,9 @@ class Producer:
             "message.timeout.ms": int(timeout * 1000),
             "message.max.bytes": MAX_RECORD_BYTES + MIB,
             "queue.buffering.max.kbytes": _QUEUE_BYTES // KIB,
-            "partitioner": "murmur2_random",  # A key goes where Java's client would put it.
+            "partitioner": "murmur2_random",  # The same partition for a key as in Java's client.
             "reconnect.backoff.max.ms": 1000,
-            "logger": _UNHEARD,
+            "logger": _SILENT_LOGGER,
         }
         self._configs = {
             "records": config
@@ -123,7 +127,7 @@ class Producer:
         the table does not fit the topic's schema. A topic that this creates keeps its data, unless
         the broker has been given a retention.
         """
-        # Here, because pyarrow is slow to import.
+        # Imported here, because pyarrow is slow to import.
         from headrace.tables.blocks import as_table, split_table
         from headrace.tables.statistics import describe
 
@@ -226,7 +230,8 @@ class Producer:
             raise Error("this producer is closed; make a new one")
         check_topic_name(topic)
         self._target.check()
-        if kind == "tables":  # Before librdkafka makes the topic, with the retention of records.
+        # Create a table topic before librdkafka auto-creates it with the default retention.
+        if kind == "tables":
             with suppress(TopicNotFound):  # A broker of an earlier release has no such route.
                 self._target.call("PUT", "feed", "topics", topic)
         with self._lock:
@@ -235,8 +240,9 @@ class Producer:
                 self._clients[kind] = confluent_kafka.Producer(config)
             client = self._clients[kind]
         try:
-            # librdkafka asks for a producer id when it is given metadata while connected to the
-            # broker proper, and otherwise only every 500 ms. The first answer makes it connect.
+            # Fetch metadata twice. librdkafka asks for a producer id when it gets metadata while
+            # connected to the advertised broker, and otherwise only every 500 ms. The first
+            # response makes it connect.
             client.list_topics(topic, timeout=ANSWER_TIMEOUT_S)
             known = client.list_topics(topic, timeout=ANSWER_TIMEOUT_S)
             error = known.topics[topic].error
@@ -250,10 +256,14 @@ class Producer:
         return client
 
     def _mark(self, rows: int) -> bytes:
-        """Return the load mark of the next block. Only `headrace load` has any."""
+        """Return the bytes that say which rows of which load the next block holds.
+
+        Empty here; the producer of `headrace load` overrides this method.
+        """
         return b""
 
     def _diagnose(self, topic: str) -> Error | None:
+        """Return an error if a leaderless partition explains why a topic's records timed out."""
         clients = list(self._clients.values())
         found = leaderless(clients[0], topic) if clients else []
         return no_leader(topic, found[0]) if found else None
@@ -265,6 +275,7 @@ class Producer:
             _serve(client.poll, _WAIT_S / 50)
 
     def _offer(self, client: confluent_kafka.Producer, topic: str, record: dict[str, Any]) -> bool:
+        """Try to queue a record. Returns False if librdkafka's queue is full."""
         try:
             client.produce(topic, **record)
         except BufferError:
@@ -276,13 +287,13 @@ class Producer:
                 cause = f"topic {topic!r} has no partition {record.get('partition')}"
                 raise InvalidArgument(f"{cause}; see `headrace topic describe`") from None
             if error.args[0].code() == KafkaError._FATAL:
-                _serve(client.poll, 0)  # Only this says why.
+                _serve(client.poll, 0)  # Only `poll` raises the fatal error's cause.
             raise DeliveryFailed(f"cannot send to {topic!r}: {error.args[0].str()}") from None
         return True
 
 
 class RowRanges:
-    """A set of row numbers that mostly arrive in order."""
+    """A set of row numbers, stored as ranges that merge when they touch."""
 
     def __init__(self) -> None:
         self._starts_by_end: dict[int, int] = {}
@@ -299,7 +310,7 @@ class RowRanges:
 
 
 class DeliveryTracker:
-    """What became of a producer's records."""
+    """A collector of librdkafka's delivery reports: the failures, and the table rows stored."""
 
     def __init__(self) -> None:
         self.acknowledged = RowRanges()
@@ -309,6 +320,7 @@ class DeliveryTracker:
         self._lock = threading.RLock()
 
     def expect_block(self, rows: int) -> Callable[[KafkaError | None, Message], None]:
+        """Number the rows of the next block, and return that block's delivery callback."""
         with self._lock:
             self._rows += rows
             return partial(self._note_block, range(self._rows - rows, self._rows))
@@ -327,7 +339,10 @@ class DeliveryTracker:
                 self._failures[message.topic(), error.code(), error.str()] += 1
 
     def raise_any(self, diagnose: Callable[[str], Error | None]) -> None:
-        """`diagnose` may know why a topic's records have timed out."""
+        """Raise `DeliveryFailed` for the failures since the last call, if there were any.
+
+        `diagnose` may supply the reason why a topic's records timed out.
+        """
         with self._lock:
             counts, self._failures = self._failures, Counter()
         if counts:
@@ -340,7 +355,7 @@ class DeliveryTracker:
 
 
 class TopicSchemas:
-    """The schemas of a producer's topics, by which it refuses a table that no reader could use."""
+    """The known schemas of a producer's topics, used to refuse a table that conflicts with them."""
 
     def __init__(self, target: Bootstrap) -> None:
         self._target = target
@@ -348,13 +363,13 @@ class TopicSchemas:
         self._lock = threading.Lock()
 
     def admit(self, topic: str, schema: "pa.Schema") -> None:
-        """Raises `DataError`. The broker is asked once per topic and schema."""
+        """Raise `DataError` if a schema does not fit the topic. An accepted one is remembered."""
         from headrace.tables.schemas import check_compatible, read_schema
 
         with self._lock:
             admitted = self._admitted.setdefault(topic, [])
             if schema not in admitted:
-                # What was admitted here may not have reached the broker yet.
+                # Tables with a schema accepted earlier may not have reached the broker yet.
                 known = [*map(read_schema, self._stored(topic)), *admitted]
                 check_compatible(known, schema, topic=topic)
                 admitted.append(schema)
@@ -368,7 +383,7 @@ class TopicSchemas:
 
 
 def _serve(wait: Callable[[float], int], timeout_s: float) -> int:
-    """Poll or flush, which is when librdkafka says that it has given up for good."""
+    """Call librdkafka's `poll` or `flush`, and turn a fatal error into `DeliveryFailed`."""
     try:
         return wait(timeout_s)
     except KafkaException as exception:

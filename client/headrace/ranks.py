@@ -1,4 +1,7 @@
-"""This process's place in its job. PyTorch is used only if the trainer has imported it."""
+"""Finds this process's rank and DataLoader worker id, and shares values from rank 0.
+
+This module never imports PyTorch. It uses PyTorch only if the trainer has imported it.
+"""
 
 import os
 import pickle
@@ -12,6 +15,7 @@ from headrace.errors import Error, InvalidArgument
 T = TypeVar("T")
 
 _agreements: Counter[str] = Counter()
+"""How often each subject has been shared, so that every call uses a new key in the store."""
 
 
 def process_group_module() -> Any:
@@ -23,7 +27,10 @@ def process_group_module() -> Any:
 def find_rank(
     rank: int | None, world_size: int | None, *, may_be_unknown: bool = False
 ) -> tuple[int, int]:
-    """With `may_be_unknown`, a missing `RANK` counts as 0. Lightning sets only `WORLD_SIZE`."""
+    """Return the rank and world size: as given, or from torch.distributed or the environment.
+
+    With `may_be_unknown`, a missing `RANK` counts as 0, because Lightning sets only `WORLD_SIZE`.
+    """
     if distributed := process_group_module():
         found = distributed.get_rank(), distributed.get_world_size()
     else:
@@ -44,18 +51,20 @@ def find_rank(
 
 
 def may_join_later(rank: int | None, world_size: int | None) -> bool:
-    """Say whether a process group that does not exist yet would decide this process's rank."""
+    """Return whether a process group that is yet to be initialised could decide the rank."""
     if rank is not None or world_size is not None or process_group_module():
         return False
-    # Ranks that have no address to meet at are told at once that they cannot agree.
+    # With `WORLD_SIZE` but no `MASTER_ADDR`, no group is expected, so ranks that cannot agree on a
+    # snapshot get their error at once.
     return "WORLD_SIZE" not in os.environ or "MASTER_ADDR" in os.environ
 
 
 def from_first_rank(subject: str, make: Callable[[], T]) -> T:
-    """Return what the job's first process makes, or raise what it raises, in every process.
+    """Call `make` on rank 0, and return its result or raise its `Error` on every rank.
 
-    It travels through the group's key-value store. A broadcast would need each rank's GPU to be
-    chosen already under NCCL, and would have to keep its place among the trainer's collectives.
+    The result travels through the process group's key-value store. A broadcast would need each
+    rank's GPU to be chosen already under NCCL, and would have to be ordered among the trainer's
+    collectives. Every rank must make its calls for a given `subject` in the same order.
     """
     if (distributed := process_group_module()) is None:
         raise no_agreement()
@@ -84,12 +93,13 @@ def no_agreement() -> InvalidArgument:
 
 
 def find_worker() -> tuple[int, int] | None:
-    """Return this DataLoader worker's number and how many there are, if this process is one."""
+    """Return this DataLoader worker's id and the number of workers, or None outside a worker."""
     module = sys.modules.get("torch.utils.data")
     info = module.get_worker_info() if module else None
     return (info.id, info.num_workers) if info else None
 
 
 def register_as_dataset(kind: type) -> None:
+    """Make a class a virtual subclass of `IterableDataset`, if PyTorch has been imported."""
     if dataset := getattr(sys.modules.get("torch.utils.data"), "IterableDataset", None):
         dataset.register(kind)

@@ -1,13 +1,14 @@
-"""What a broker says about its topics, snapshots and groups."""
+"""The descriptions of topics, snapshots, holds and consumer groups that `Admin` returns."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class PartitionInfo:
-    """The tiers' bytes overlap: what has moved on also stays behind until its room is needed.
+    """A partition's replicas, offsets and size in each storage tier.
 
-    Offsets and bytes are the leader's. While there is none, they are None and 0.
+    The tiers' sizes overlap, because data copied to a slower tier stays in the faster one until the
+    space is needed. Offsets and sizes are the leader's. With no leader, they are None and 0.
     """
 
     index: int
@@ -24,6 +25,8 @@ class PartitionInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class TopicInfo:
+    """A topic's settings and partitions. Its properties are totals over the partitions."""
+
     name: str
     id: str
     config: dict[str, str]
@@ -52,7 +55,7 @@ class TopicInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotInfo:
-    """The offsets are per partition, and the times are since the Unix epoch."""
+    """A named snapshot. The offsets are per partition, and the times are since the Unix epoch."""
 
     name: str
     start_offsets: list[int]
@@ -72,19 +75,21 @@ class HoldInfo:
     kind: str
     """`snapshot` or `stream`."""
     name: str | None
-    """The snapshot's, or the one that a stream follows under."""
+    """The snapshot's name, or the name that a stream follows under."""
     pinned: bool
     follows: bool
     used_ms: int
     start_offsets: list[int]
     held_bytes: int | None
-    """From those offsets on, in one replica. None while a partition has no leader."""
+    """One replica's bytes from `start_offsets` on. None while a partition has no leader."""
     expired_bytes: int | None
-    """Of the held bytes, those that retention would otherwise have deleted."""
+    """How many of the held bytes retention would otherwise have deleted."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MemberInfo:
+    """A member of a consumer group."""
+
     id: str
     instance_id: str | None
     client_id: str
@@ -93,9 +98,10 @@ class MemberInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class OffsetInfo:
-    """`offset` is None where nothing is committed yet. `lag` counts offsets, markers included.
+    """A group's committed offset and lag in one partition.
 
-    It and `end_offset` are None while the partition has no leader.
+    `offset` is None where nothing is committed yet. `lag` counts offsets, including transaction
+    markers. `lag` and `end_offset` are None while the partition has no leader.
     """
 
     topic: str
@@ -108,7 +114,7 @@ class OffsetInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class GroupInfo:
-    """`protocol` is `classic` or `consumer`, and `state` is as Kafka names it."""
+    """A consumer group. `protocol` is `classic` or `consumer`, and `state` is as Kafka names it."""
 
     name: str
     protocol: str

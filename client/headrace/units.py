@@ -50,7 +50,7 @@ def parse_rate(text: str) -> float:
 
 
 def seconds(name: str, value: object) -> float:
-    """Return an argument that is a number of seconds, or a duration with its unit."""
+    """Convert the argument `name`, a number of seconds or a text such as `5m`, to seconds."""
     if isinstance(value, str):
         return parse_duration_ms(value) / 1000
     if not (isinstance(value, int | float) and value >= 0):

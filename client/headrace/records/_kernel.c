@@ -1,5 +1,6 @@
-/* The loops that run once per record or per batch. kernel_twin.py specifies each function,
- * and the same tests run against both. Every input is untrusted. */
+/* Validation and parsing of Kafka record batches (magic 2): the loops that run once per record or
+ * per batch, and so are too slow in Python. kernel_twin.py documents each exported function, and
+ * the same tests run against both. Every input is untrusted. */
 
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
@@ -7,6 +8,7 @@
 #include <stdint.h>
 #include <string.h>
 
+/* A name that ends in _AT is a field's byte position in the batch header. */
 enum {
     LENGTH_AT = 8,
     LENGTH_EXCLUDES = 12,
@@ -22,13 +24,15 @@ enum {
     BASE_SEQUENCE_AT = 53,
     RECORD_COUNT_AT = 57,
     HEADER_BYTES = 61,
-    /* Below this, releasing the GIL costs more than the walk. */
+    /* For a smaller buffer, releasing the GIL costs more than scanning the records. */
     RELEASE_GIL_BYTES = 2 << 20,
 };
 
+/* The continuation marker that starts an Arrow IPC stream. */
 static const char ARROW_MARK[] = "\xff\xff\xff\xff";
 
-/* A read that fails sets `bad` and returns zero, so callers check once per record. */
+/* A bounded read position. A read that fails sets `bad` and returns zero, so callers need to check
+ * only once per record. */
 typedef struct {
     const uint8_t *at, *end;
     int bad;
@@ -65,6 +69,7 @@ static inline int64_t skip_field(Cursor *c, int64_t min_size)
     return size;
 }
 
+/* Parse the next record and advance past it. Return 0 if it is malformed. */
 static inline int read_record(Cursor *records, Record *record)
 {
     int64_t size = skip_field(records, 1);
@@ -92,8 +97,10 @@ static Cursor cursor_over(const Py_buffer *buffer)
     return (Cursor){start, start + buffer->len, 0};
 }
 
+/* The result of scanning a batch's records: how many were read, the greatest timestamp delta,
+ * how many values start with ARROW_MARK, and how many keys are null. */
 typedef struct {
-    const char *fault; /* A format for the index of the last record that was read. */
+    const char *fault; /* NULL, or an error format that takes the index of the last record read. */
     long long read, newest, marked, keyless;
 } Survey;
 
@@ -133,7 +140,8 @@ static PyObject *check_records(PyObject *Py_UNUSED(module), PyObject *args)
                    : Py_BuildValue("LLL", s.newest, s.marked, s.keyless);
 }
 
-/* Makes one record's item of a list. `start` is where the records begin, and `end` where it ends. */
+/* Builds the list item for one record. `start` is the start of the whole buffer, which positions
+ * are relative to, and `end` is the end of this record. */
 typedef PyObject *(*Describe)(const Record *r, const uint8_t *start, const uint8_t *end);
 
 static PyObject *list_each(PyObject *args, Describe describe)
@@ -192,7 +200,7 @@ static inline uint64_t big_endian_64(const uint8_t *p)
     return (uint64_t)big_endian_32(p) << 32 | big_endian_32(p + 4);
 }
 
-/* Return 1 if the batch's checksum holds, 0 if not, and -1 with an exception set. */
+/* Return 1 if the batch's CRC matches, 0 if not, and -1 with an exception set. */
 static int checksum_holds(const uint8_t *batch, Py_ssize_t size, PyObject *crc32c)
 {
     PyObject *covered = PyMemoryView_FromMemory((char *)batch + CRC_COVERS_FROM,
@@ -208,6 +216,7 @@ static int checksum_holds(const uint8_t *batch, Py_ssize_t size, PyObject *crc32
     return PyErr_Occurred() ? -1 : crc == big_endian_32(batch + CRC_AT);
 }
 
+/* Every check of is_plain_batch except the CRC. */
 static int looks_plain(const uint8_t *batch, Py_ssize_t size, double max_time)
 {
     if (size < HEADER_BYTES || big_endian_64(batch) || batch[MAGIC_AT] != 2 ||

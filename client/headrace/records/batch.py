@@ -1,7 +1,7 @@
-"""Kafka's record batch, version 2: the unit that is sent, stored and served.
+"""Reading and building Kafka record batches of magic 2 (Kafka's `DefaultRecordBatch`).
 
-The checksum covers byte 21 onward, so a broker can stamp the base offset and the leader epoch
-without computing it again.
+A batch is the unit that is sent, stored and served. Its CRC covers byte 21 onward, so a broker can
+set the base offset and the leader epoch without recomputing it.
 """
 
 import struct
@@ -33,6 +33,8 @@ _STAMP = struct.Struct(">qii")
 
 
 class Header(NamedTuple):
+    """The fixed 61-byte header of a record batch, with its fields in wire order."""
+
     base_offset: int
     length: int
     leader_epoch: int
@@ -57,12 +59,16 @@ class Header(NamedTuple):
 
 
 class RecordValue(NamedTuple):
+    """A record without its key and headers."""
+
     offset: int
     timestamp: int
     value: memoryview | None
 
 
 class WholeRecord(NamedTuple):
+    """A record with its key and headers."""
+
     offset: int
     timestamp: int
     key: memoryview | None
@@ -79,11 +85,12 @@ def checksum_holds(header: Header, batch: memoryview) -> bool:
 
 
 def stamp(batch: memoryview, *, base_offset: int, leader_epoch: int) -> None:
+    """Set a batch's base offset and leader epoch in place. The CRC stays valid."""
     _STAMP.pack_into(batch, 0, base_offset, len(batch) - LENGTH_EXCLUDES, leader_epoch)
 
 
 def rewrite_header(batch: memoryview, header: Header) -> Header:
-    """Store `header` in `batch` with a checksum to match, and return it as stored."""
+    """Write `header` into `batch`, recompute the CRC, and return the header with that CRC."""
     HEADER.pack_into(batch, 0, *header)
     header = header._replace(crc=crc32c(batch[CRC_COVERS_FROM:]))
     HEADER.pack_into(batch, 0, *header)
@@ -91,7 +98,7 @@ def rewrite_header(batch: memoryview, header: Header) -> Header:
 
 
 def split_batches(data: memoryview) -> Iterator[tuple[Header, memoryview]]:
-    """Yield the batches of a run that has been checked. A last, partial batch is left out."""
+    """Yield each batch in already validated bytes. A partial batch at the end is skipped."""
     position = 0
     while len(data) - position >= HEADER_BYTES:
         header = read_header(data, position)
@@ -121,7 +128,7 @@ def read_records(header: Header, batch: memoryview) -> Iterator[RecordValue]:
 
 
 def read_whole_records(header: Header, batch: memoryview) -> Iterator[WholeRecord]:
-    """Yield a checked batch's records, with their keys and headers."""
+    """Yield a validated batch's records, with their keys and up to 1,000 headers each."""
     records, appended = records_of(header, batch), header.attributes & LOG_APPEND_TIME_BIT
     for offset_delta, timestamp_delta, *_, after_timestamp, _ in kernel.list_keys(records):
         key, position = read_field(records, read_unsigned(records, after_timestamp)[1])
@@ -147,7 +154,7 @@ def read_pairs(header: Header, batch: memoryview) -> list[tuple[bytes | None, by
 
 
 def assemble(header: Header, records: bytes | memoryview) -> memoryview:
-    """Return a batch of records that are encoded already, with its length and checksum."""
+    """Build a batch from already encoded records, filling in the header's length and CRC."""
     batch = memoryview(bytearray(HEADER_BYTES) + records)
     rewrite_header(batch, header._replace(length=len(batch) - LENGTH_EXCLUDES))
     return batch
@@ -204,4 +211,5 @@ def build_marker(producer_id: int, epoch: int, *, commit: bool, timestamp: int) 
 
 
 def marker_commits(header: Header, batch: memoryview) -> bool:
+    # The control record's key holds the marker's type: COMMIT or ABORT.
     return read_pairs(header, batch)[0][0] == _COMMIT_KEY

@@ -1,4 +1,4 @@
-"""Compressing a batch's records, and decompressing them within a bound."""
+"""Kafka's compression codecs for a batch's records, with a limit on the decompressed size."""
 
 import mmap
 from enum import IntEnum
@@ -13,6 +13,8 @@ _XERIAL_HEADER_BYTES = 16
 
 
 class Codec(IntEnum):
+    """A compression codec, numbered as in the low three bits of a batch's attributes."""
+
     NONE = 0
     GZIP = 1
     SNAPPY = 2
@@ -25,7 +27,7 @@ class DoesNotFit(ValueError):
 
 
 def compress(codec: int, data: bytes) -> bytes:
-    """Return records in a form of the codec that every client reads."""
+    """Compress encoded records, with the framing that every Kafka client can read."""
     match codec:
         case Codec.GZIP:
             return bytes(cramjam.gzip.compress(data))
@@ -42,14 +44,18 @@ def compress(codec: int, data: bytes) -> bytes:
 
 
 def decompress(codec: int, data: memoryview) -> memoryview:
-    """Return the records in memory of their own. Raises `ValueError`."""
-    # Address space only: a page is allocated when it is first written.
+    """Decompress records into newly allocated memory. Raises `ValueError`."""
+    # The mapping only reserves address space: a page is allocated when it is first written.
     space = mmap.mmap(-1, MAX_DECOMPRESSED_BYTES, mmap.MAP_PRIVATE)
     return decompress_into(codec, data, memoryview(space))
 
 
 def decompress_into(codec: int, data: memoryview, space: memoryview) -> memoryview:
-    """Return the part of `space` that now holds the records. Raises `ValueError`."""
+    """Decompress records into `space`, and return the part of it that they fill.
+
+    Raises `DoesNotFit` if `space` is too small, and `ValueError` for corrupt data or an unknown
+    codec.
+    """
     try:
         match codec:
             case Codec.GZIP:
@@ -70,7 +76,7 @@ def decompress_into(codec: int, data: memoryview, space: memoryview) -> memoryvi
 
 
 def _snappy_into(data: memoryview, space: memoryview) -> int:
-    """Read either form: Java and kafka-python frame their chunks, and librdkafka does not."""
+    """Decompress Snappy, either xerial-framed (Java, kafka-python) or raw (librdkafka)."""
     if data[: len(_XERIAL_MAGIC)] != _XERIAL_MAGIC:
         return _raw_snappy_into(data, space, 0)
     size, position = 0, _XERIAL_HEADER_BYTES

@@ -1,4 +1,7 @@
-"""The per-record loops: compiled where the install had a compiler, otherwise in Python."""
+"""The per-record loops: the C extension if it was built and loads, otherwise its Python twin.
+
+`kernel_twin.py` documents each function.
+"""
 
 import logging
 

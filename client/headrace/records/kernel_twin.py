@@ -1,4 +1,8 @@
-"""The Python twin of `_kernel.c`, and its specification."""
+"""A pure Python implementation of `_kernel.c`, which is both its specification and its fallback.
+
+The same tests run against both. A `records` argument is the uncompressed bytes that follow a
+batch's header, and every input is untrusted.
+"""
 
 import struct
 from collections.abc import Callable
@@ -21,10 +25,11 @@ class _Record(NamedTuple):
 
 
 def check_records(records: memoryview, count: int, /) -> tuple[int, int, int]:
-    """Check for exactly `count` well-formed records numbered from zero.
+    """Check that there are exactly `count` well-formed records, with offset deltas 0, 1, 2...
 
-    Returns the greatest timestamp delta, how many values begin as an Arrow stream does, and how
-    many keys are null. Raises `ValueError`, naming the first bad record.
+    Returns the greatest timestamp delta, the number of values that start with Arrow's IPC
+    continuation marker (and so may be tables), and the number of null keys. Raises `ValueError`,
+    naming the first bad record.
     """
     position, newest, marked, keyless = 0, -(2**63), 0, 0
     for index in range(count):
@@ -42,10 +47,12 @@ def check_records(records: memoryview, count: int, /) -> tuple[int, int, int]:
 def is_plain_batch(
     batch: memoryview, max_time: float, crc32c: Callable[[memoryview], int], /
 ) -> bool:
-    """Say whether a produced batch is sound, and can be stored with nothing more to learn.
+    """Return whether a produced batch is valid and can skip the broker's full validation.
 
-    It then has no attributes and no Arrow stream, and its greatest timestamp is as its header says
-    and at most `max_time`. One that is not plain may still be sound.
+    A plain batch has base offset 0, no attribute bits (so it is neither compressed nor
+    transactional) and no value that looks like an Arrow stream. Its header's max timestamp matches
+    its records and is at most `max_time`, in milliseconds. False does not mean that the batch is
+    invalid, only that it needs the full validation.
     """
     if len(batch) < _HEADER_BYTES:
         return False
@@ -72,8 +79,12 @@ def list_records(records: memoryview, /) -> list[tuple[int, int, int, int]]:
 
 
 def list_keys(records: memoryview, /) -> list[tuple[int, int, bytes | None, bool, int, int]]:
-    """As `list_records`, with the two deltas, the key, whether the value is null, and the
-    positions at which the timestamp delta and the record end."""
+    """Return each record's key and its positions in `records`.
+
+    Each item is the offset delta, the timestamp delta, the key, whether the value is null, the
+    position after the timestamp delta, and the position after the record. Raises `ValueError`,
+    naming the first malformed record.
+    """
     return [(*r[:2], r.key, r.value_size < 0, r.after_timestamp, r.end) for r in _records(records)]
 
 
@@ -87,13 +98,15 @@ def select_batches(
     crc32c: Callable[[memoryview], int],
     /,
 ) -> tuple[int, int, int]:
-    """Find the whole, intact batches that hold `start_offset` and what follows it.
+    """Find the whole, uncorrupted batches from the one that holds `start_offset` onward.
 
     `data` begins with the batch whose base offset is `first_offset`. The selection stops at
-    `end_offset`, at damage, and at `max_bytes`, which its first batch may exceed. Returns its start
-    and end positions and the offset that follows it. It is empty if `data` ends before the first
-    wanted batch does. Raises `ValueError` if damage comes before any wanted batch. No
-    checksum covers a batch's leader epoch, so one above `max_epoch` counts as damage.
+    `end_offset`, at a corrupt batch, or at `max_bytes`, which its first batch may exceed. The CRC
+    does not cover a batch's leader epoch, so an epoch above `max_epoch` counts as corruption.
+
+    Returns the selection's start and end positions, and the offset that follows it. The selection
+    is empty if `data` ends before the first wanted batch does. Raises `ValueError` if corruption is
+    found before any batch has been selected.
     """
     start = end = 0
     next_offset = first_offset
@@ -153,6 +166,7 @@ def _record(data: memoryview, position: int, index: int) -> _Record:
 
 
 def _skip_field(data: memoryview, position: int, end: int, *, min_size: int) -> tuple[int, int]:
+    # Returns the size of a length-prefixed field (-1 for null) and the position after it.
     size, position = _varint(data, position, end)
     if not min_size <= size <= end - position:
         raise _Malformed

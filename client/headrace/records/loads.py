@@ -1,8 +1,12 @@
-"""Load marks: which rows of which `headrace load` a table record holds.
+"""Load marks, which say which rows of which `headrace load` a table record holds.
 
-A mark follows the column statistics in the record's header, so it is stored, replicated and lost
-together with its rows, and the broker's indexes have it. Statistics take 16 bytes a column and a
-mark takes 40, so the header's size says whether it has one.
+A *load* is one import of a set of files into a topic. A *load mark* is the load's identity plus the
+number of the record's first row within the load. `files/loading.py` uses marks to resume an
+interrupted load.
+
+The mark is appended to the column statistics in the record's header. So it is stored, replicated
+and lost together with its rows, and the broker's indexes include it. Statistics take 16 bytes per
+column and a mark takes 40, so the header's size shows whether a mark is present.
 """
 
 import struct
@@ -16,33 +20,35 @@ MARK_BYTES = _MARK.size
 
 
 class Load(msgspec.Struct, frozen=True, array_like=True):
-    """One load, however many times it is resumed."""
+    """The identity of one load, which stays the same however often the load is resumed."""
 
     contents: int
-    """A digest of its files' bytes, and of how they were read."""
+    """A digest of the files' bytes and of the options that they were read with."""
     first_path: int
-    """A digest of its first file's path, by which it is known after the files have been edited."""
+    """A digest of the first file's path, which identifies the load after its files are edited."""
     number: int
-    """Greater than that of each load that the topic had when it began."""
+    """A sequence number, greater than that of every load in the topic when this one began."""
     nonce: int
-    """Tells apart loads that began together."""
+    """A random number that distinguishes loads that began at the same time."""
     rows: int
 
 
 class LoadQuery(msgspec.Struct):
+    """A request to the broker for the loads that a topic holds. The reply lists `StoredRows`."""
+
     topic: Annotated[str, msgspec.Meta(max_length=1024)]
     detailed: Load | None = None
-    """The load whose spans are wanted."""
+    """The one load for which the reply should include `StoredRows.spans`."""
 
 
 class StoredRows(msgspec.Struct, array_like=True):
-    """What a topic holds of a load."""
+    """A summary of the rows of one load that a topic, or a partition, holds."""
 
     load: Load
     rows: int = 0
     has_last_row: bool = False
     spans: list[tuple[int, int]] = []
-    """Each block's first row, and the row after its last."""
+    """Each block's rows within the load, as (first row, exclusive end)."""
 
 
 def encode_mark(load: Load, first_row: int) -> bytes:
@@ -54,7 +60,10 @@ def has_mark(statistics: bytes) -> bool:
 
 
 def read_marks(blocks: Iterable[tuple[bytes, int]], detailed: Load | None) -> list[StoredRows]:
-    """Sum up blocks, each given as its statistics and its number of rows."""
+    """Summarise blocks by load. Each block is given as its statistics header and row count.
+
+    Spans are collected only for the load `detailed`.
+    """
     found: dict[Load, StoredRows] = {}
     for statistics, rows in blocks:
         if has_mark(statistics):
@@ -69,6 +78,7 @@ def read_marks(blocks: Iterable[tuple[bytes, int]], detailed: Load | None) -> li
 
 
 def combine(partitions: Iterable[list[StoredRows]]) -> list[StoredRows]:
+    """Merge the results of `read_marks` for several partitions into one summary per load."""
     found: dict[Load, StoredRows] = {}
     for partition in partitions:
         for each in partition:

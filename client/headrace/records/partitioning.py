@@ -1,4 +1,4 @@
-"""Where Kafka's Java client puts a key, which is by MurmurHash2 with its seed."""
+"""The default partitioner of Kafka's Java client for keyed records: MurmurHash2 of the key."""
 
 import struct
 

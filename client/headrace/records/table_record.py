@@ -1,8 +1,10 @@
-"""The key and headers of a table record, sized so that its Arrow body lands aligned.
+"""The key and headers of a table record, sized so that its Arrow buffers are aligned.
 
-A table record travels alone in its batch. If its value starts on a multiple of 8 bytes within the
-batch, and the batch's size is a multiple too, then every value in the partition is aligned, and a
-trainer can use it where it lies. The key is random, so blocks spread over partitions.
+A *table record* is a Kafka record whose value is an Arrow IPC stream (`tables/blocks.py`), and it
+is the only record in its batch. If the value starts at a multiple of 8 bytes within the batch, and
+the batch's size is also a multiple of 8, then every value in the partition is aligned and a trainer
+can use it without a copy. The key's length and the padding of the version header are chosen to
+achieve both. The key is random, which spreads the records over partitions.
 """
 
 import secrets
@@ -19,13 +21,13 @@ VERSION = b"1"
 STATISTICS_HEADER = "headrace.statistics"
 MAX_STATISTICS_BYTES = 2048
 MAX_RECORD_BYTES = 96 << 20
-"""The most that a `Producer` sends as one value."""
+"""The largest record value that a `Producer` sends."""
 _MAX_HEADERS_SEARCHED = 16
 _KEY_BYTES = 16
 
 
 def dress(value_bytes: int, statistics: bytes) -> tuple[bytes, dict[str, bytes]]:
-    """Return the key and the headers for a value of this size."""
+    """Return a random key, and headers, that align a value of `value_bytes` in its batch."""
     key_bytes, padding = _fit(value_bytes, len(statistics))
     headers = {HEADER: VERSION + b" " * padding, STATISTICS_HEADER: statistics}
     return secrets.token_hex(_KEY_BYTES)[:key_bytes].encode(), headers
@@ -33,7 +35,7 @@ def dress(value_bytes: int, statistics: bytes) -> tuple[bytes, dict[str, bytes]]
 
 @lru_cache
 def _fit(value_bytes: int, statistics_bytes: int) -> tuple[int, int]:
-    """Return the key's size, and the version's padding."""
+    """Return the key length and the version header's padding that give the alignment."""
     for key_bytes, padding in product(range(_KEY_BYTES, _KEY_BYTES + ALIGNMENT), range(ALIGNMENT)):
         fields = (len(HEADER), len(VERSION) + padding, len(STATISTICS_HEADER), statistics_bytes)
         # Attributes, two deltas of 0, the key and the value's length; then the headers.
@@ -46,7 +48,10 @@ def _fit(value_bytes: int, statistics_bytes: int) -> tuple[int, int]:
 
 
 def read_statistics(records: memoryview, position: int) -> bytes:
-    """Return a checked record's statistics, if it has any, given where its value ends."""
+    """Return a validated record's statistics header, or b"" if it is absent or too large.
+
+    `position` is where the record's value ends, and so where its headers begin.
+    """
     count, position = read_unsigned(records, position)
     for _ in range(min(count >> 1, _MAX_HEADERS_SEARCHED)):
         key, position = read_field(records, position)

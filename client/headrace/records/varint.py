@@ -1,4 +1,4 @@
-"""Kafka's variable-length integers."""
+"""Kafka's variable-length integers (varints). Signed ones are zigzag-encoded."""
 
 
 def encode_unsigned(value: int) -> bytes:
@@ -15,7 +15,10 @@ def encode_signed(value: int) -> bytes:
 
 
 def read_unsigned(data: memoryview, position: int) -> tuple[int, int]:
-    """Return a 32-bit value and the position after it. Raises `IndexError` if it does not end."""
+    """Read a 32-bit varint, and return it with the position after it.
+
+    Raises `IndexError` if the varint is truncated or longer than five bytes.
+    """
     value = data[position]
     if value < 0x80:
         return value, position + 1
@@ -30,7 +33,7 @@ def read_unsigned(data: memoryview, position: int) -> tuple[int, int]:
 
 
 def read_field(data: memoryview, position: int) -> tuple[memoryview | None, int]:
-    """Return the bytes that follow their signed length, or None, and the position after them."""
+    """Read length-prefixed bytes, and return them (None if null) with the position after them."""
     zigzag, position = read_unsigned(data, position)
     end = position + (zigzag >> 1)
     return None if zigzag & 1 else data[position:end], end

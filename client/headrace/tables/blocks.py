@@ -1,4 +1,8 @@
-"""Tables as blocks: Arrow IPC streams of one record batch, each the value of one record."""
+"""Splitting tables into blocks, and decoding blocks safely.
+
+A *block* is the value of one Kafka record: an Arrow IPC stream. Headrace writes one Arrow record
+batch per block, but reads blocks that have several.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from math import prod
@@ -25,16 +29,17 @@ def encode_block(batch: pa.RecordBatch) -> pa.Buffer:
             writer.write_batch(batch)
         return int(sink.tell())
 
-    # Measured first, since a buffer that grows is copied several times.
+    # Measure first and allocate once, because a growing buffer would be copied several times.
     block = pa.allocate_buffer(write(pa.MockOutputStream()))
     write(pa.FixedSizeBufferWriter(block))
     return block
 
 
 def decode_block(value: pa.Buffer, columns: Collection[str] | None = None) -> pa.RecordBatch:
-    """Return a batch that shares `value`'s memory, and is safe to read. Raises `DataError`.
+    """Validate an untrusted block and return its rows. Raises `DataError`.
 
-    Only `columns` are kept, and only they cost a pass over their offsets, indices and text.
+    The result shares `value`'s memory, unless the block is compressed or has several batches. Only
+    `columns` are kept, and only their offsets, indices and text are validated in full.
     """
     with as_data_error("a record is not a valid Arrow table", foreign=True):
         repeats = check_stream(memoryview(value).cast("B"))
@@ -56,7 +61,7 @@ def decode_block(value: pa.Buffer, columns: Collection[str] | None = None) -> pa
 
 
 def _joinable(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Move nulls from dictionaries to their indices: pyarrow cannot join those that have any."""
+    """Move nulls from dictionaries to their indices, so that pyarrow can concatenate the batch."""
     for place, array in enumerate(batch.columns):
         if pa.types.is_dictionary(array.type) and array.dictionary.null_count:
             is_valid = array.dictionary.is_valid()
@@ -76,11 +81,16 @@ def no_rows(schema: pa.Schema) -> pa.RecordBatch:
 
 
 def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, pa.RecordBatch]]:
-    """Yield blocks of at most `max_bytes`, and their rows. An empty table makes one."""
+    """Split a table into blocks of at most `max_bytes`, and yield each with the rows in it.
+
+    An empty table gives one block, which carries the schema. Raises `DataError` if a single row
+    does not fit.
+    """
     if not table.num_rows:
         empty = no_rows(table.schema)
         yield encode_block(empty), empty
-    # A slice of views would take the text of the whole column into its block.
+    # Chunks need types in which they can be concatenated. View types must go too, because a slice
+    # of a view column would carry the whole column's text into its block.
     if any(c.num_chunks > 1 or without_views(c.type) != c.type for c in table.columns):
         table = _with_joinable_chunks(table)
     start = 0
@@ -113,7 +123,10 @@ def _with_joinable_chunks(table: pa.Table) -> pa.Table:
 
 
 def _is_within_limits(block: pa.Buffer, batch: pa.RecordBatch) -> bool:
-    """Say whether a reader would accept its size. Raises `DataError` if fewer rows cannot help."""
+    """Return whether a block is within the size limits that `decode_block` enforces.
+
+    Raises `DataError` if it is not and has only one row, since splitting it cannot help.
+    """
     try:
         if check_stream(memoryview(block).cast("B")):
             check_repeats([batch])
@@ -125,7 +138,7 @@ def _is_within_limits(block: pa.Buffer, batch: pa.RecordBatch) -> bool:
 
 
 def _standalone(column: pa.ChunkedArray, max_bytes: int) -> pa.Array:
-    """Return a slice as one array, without the data that it shares with the rest of its table."""
+    """Return a column's slice as one array, without the unused entries of a large dictionary."""
     array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     kind = array.type
     if pa.types.is_dictionary(kind) and array.dictionary.nbytes > max_bytes // 8:
@@ -138,7 +151,7 @@ def _standalone(column: pa.ChunkedArray, max_bytes: int) -> pa.Array:
 
 
 def as_table(data: Any) -> pa.Table:
-    """Convert what `send_table` accepts. Raises `InvalidArgument`."""
+    """Convert anything that `Producer.send_table` accepts to a table. Raises `InvalidArgument`."""
     try:
         if isinstance(data, Mapping):
             table = pa.table({name: _as_array(values) for name, values in data.items()})
@@ -159,6 +172,7 @@ def as_table(data: Any) -> pa.Table:
 
 
 def _as_array(values: Any) -> Any:
+    """Prepare one column for pyarrow. A multidimensional array becomes a tensor column."""
     check_nesting(values)
     if getattr(values, "ndim", 1) < 2:
         return np.asarray(values) if hasattr(values, "detach") else values

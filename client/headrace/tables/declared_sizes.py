@@ -1,8 +1,8 @@
-"""What an Arrow stream's headers claim, held to limits before pyarrow believes it.
+"""Limits on the sizes that an Arrow IPC stream declares, checked before pyarrow reads it.
 
-pyarrow allocates as it is told. But a body may be compressed, buffers may overlap, nulls need no
-buffer, and a schema's fields may all point at one long name. So a few bytes can claim terabytes.
-These checks raise `struct.error` or `ValueError`.
+pyarrow allocates whatever a stream's headers ask for. A body may be compressed, buffers may
+overlap, a null column needs no buffer, and all of a schema's fields may point at one long name, so
+a few bytes can expand to terabytes. These checks raise `struct.error` or `ValueError`.
 """
 
 from collections.abc import Iterator
@@ -14,15 +14,15 @@ from headrace.tables.outline import DICTIONARY_BATCH, HEADER, split_messages
 from headrace.units import MIB, format_size
 
 MAX_GROWTH_BYTES = 256 * MIB
-"""How much larger than its record a table may be."""
+"""How much larger a decoded table may be than the record that holds it."""
 MAX_FREE_VALUES = 2**23
-"""In all its columns, at every level, beyond one for each bit of its record."""
+"""How many values a table may have beyond one per bit of its record, nested values included."""
 MAX_SCHEMA_BYTES = 16 * MIB
 MAX_DEPTH = 32
 _ENTRY_BYTES = 256
-"""About what pyarrow spends on a field or a pair of metadata, apart from its text."""
+"""Roughly the memory that pyarrow uses for a field or a metadata pair, excluding its text."""
 
-# Slots and values, from Arrow's Message.fbs and Schema.fbs.
+# Field slots and enum values, from Arrow's Message.fbs and Schema.fbs.
 _VERSION, _MESSAGE_METADATA, _V5 = 0, 4, 4
 _DICTIONARY_DATA, _IS_DELTA = 1, 2
 _LENGTH, _NODES, _BUFFERS, _COMPRESSION, _VARIADIC_COUNTS = range(5)
@@ -31,11 +31,14 @@ _NAME, _, _TYPE_KIND, _TYPE, _DICTIONARY, _CHILDREN, _FIELD_METADATA = range(7)
 _TIMESTAMP, _TIME_ZONE = 10, 1
 _UNION, _TYPE_IDS = 14, 1
 _REPEATING_KINDS = (_UNION, 22, 23, 24, 25, 26)
-"""With run ends, and the views of bytes, strings and lists."""
+"""Type ids whose rows can share bytes: unions, run-end encoding, and the view types."""
 
 
 def check_stream(value: memoryview) -> bool:
-    """Say whether it has columns in which many rows can stand for the same bytes."""
+    """Check a stream's declared sizes, and return whether it also needs `check_repeats`.
+
+    The result is true if the schema has a type in which many rows can refer to the same bytes.
+    """
     schema, *batches = split_messages(value)
     size_bytes = dictionary_bytes = values = 0
     for kind, metadata, root, start, end in batches:
@@ -50,7 +53,8 @@ def check_stream(value: memoryview) -> bool:
         values += max(sum(lengths), scalar(metadata, batch, _LENGTH, "<Q"))
         size_bytes += (buffer_bytes := _buffer_bytes(metadata, batch, value[start:end]))
         if kind == DICTIONARY_BATCH:
-            if scalar(metadata, header, _IS_DELTA, "<B"):  # It is added to a copy of the rest.
+            # A delta is appended to a copy of the dictionary so far, so count that copy too.
+            if scalar(metadata, header, _IS_DELTA, "<B"):
                 size_bytes += dictionary_bytes
             dictionary_bytes += buffer_bytes
     if size_bytes > len(value) + MAX_GROWTH_BYTES:
@@ -73,13 +77,14 @@ def _numbers(metadata: memoryview, table: int, slot: int, per_item: int) -> tupl
 
 
 def _buffer_bytes(metadata: memoryview, batch: int, body: memoryview) -> int:
+    """Return the total size of a batch's buffers once they are decompressed."""
     buffers = _numbers(metadata, batch, _BUFFERS, 2)
     positions, sizes = buffers[::2], buffers[1::2]
     if sum(_numbers(metadata, batch, _VARIADIC_COUNTS, 1)) > len(sizes):
         raise ValueError("it counts more buffers than it has")
     if not field(metadata, batch, _COMPRESSION):
         return sum(sizes)
-    # Each begins with its full size, or with -1 if it was left as it is.
+    # Each compressed buffer starts with its uncompressed size, or with -1 if it is stored raw.
     return sum(
         max(size, int.from_bytes(body[at : at + 8], "little", signed=True))
         for at, size in zip(positions, sizes, strict=True)
@@ -89,7 +94,7 @@ def _buffer_bytes(metadata: memoryview, batch: int, body: memoryview) -> int:
 
 @lru_cache(maxsize=16)
 def check_schema(message: bytes) -> bool:
-    """As `check_stream`, for its first message."""
+    """Check a stream's schema message alone. Returns the same as `check_stream`."""
     _, metadata, root, _, _ = split_messages(memoryview(message))[0]
     walk = _SchemaWalk(metadata)
     walk.spend(len(message))
@@ -98,6 +103,11 @@ def check_schema(message: bytes) -> bool:
 
 
 class _SchemaWalk:
+    """A traversal of an encoded schema that charges each part against `MAX_SCHEMA_BYTES`.
+
+    Afterwards, `repeats` says whether any field has a type whose rows can share bytes.
+    """
+
     def __init__(self, metadata: memoryview) -> None:
         self.repeats = False
         self._data = metadata
@@ -115,7 +125,8 @@ class _SchemaWalk:
             if kind == _TIMESTAMP:
                 self._text(child(data, each, _TYPE), _TIME_ZONE)
             elif kind == _UNION:
-                if not vector(data, each, _CHILDREN, 4):  # pyarrow crashes in making a null of it.
+                # pyarrow crashes when it makes a null of a union that has no member types.
+                if not vector(data, each, _CHILDREN, 4):
                     raise ValueError("it has a union of no types")
                 self.spend(_ENTRY_BYTES + len(vector(data, child(data, each, _TYPE), _TYPE_IDS, 4)))
             self.repeats |= kind in _REPEATING_KINDS or bool(field(data, each, _DICTIONARY))

@@ -1,4 +1,4 @@
-"""pyarrow's many errors over what a producer wrote, as one `DataError`."""
+"""Converts the many exceptions that pyarrow raises on bad data into one `DataError`."""
 
 import struct
 from collections.abc import Iterator
@@ -22,7 +22,11 @@ _FAILURES = (
 
 @contextmanager
 def as_data_error(failure: str, *, foreign: bool = False) -> Iterator[None]:
-    """`foreign` is for reading a schema, where an extension type's own code may raise anything."""
+    """Re-raise an exception caused by bad data as a `DataError` that starts with `failure`.
+
+    Set `foreign` when reading a schema. That runs the code of extension types, which may raise
+    anything, so every `Exception` is converted. Headrace's own errors always pass through.
+    """
     try:
         yield
     except Error:

@@ -1,6 +1,8 @@
-"""Filters in pyarrow's list form: conditions that all hold, or a list of such alternatives.
+"""Row filters: validating them, encoding them for the broker, and making pyarrow expressions.
 
-Beyond pyarrow's operators, "is" and "is not" test for null and for NaN, which no comparison can.
+A filter has pyarrow's list form (disjunctive normal form): a list of (column, operator, value)
+conditions that must all hold, or a list of such lists, of which one must hold. Beyond pyarrow's
+operators, "is" and "is not" test for null and for NaN, which no comparison can do.
 """
 
 from collections.abc import Iterable, Sequence
@@ -29,7 +31,7 @@ _OPERATORS = (*_COMPARISONS, *_MEMBERSHIP, *_IDENTITY)
 
 
 def encode_filters(filters: Any) -> Encoded:
-    """Raises `InvalidArgument`."""
+    """Validate a user's filters and encode them for the broker. Raises `InvalidArgument`."""
     if filters is None or (isinstance(filters, list | tuple) and not filters):
         return ()
     try:
@@ -88,7 +90,7 @@ def _scalar(value: Any) -> pa.Scalar:
 
 
 def _array(values: Iterable[Any]) -> pa.Array:
-    # A set's order differs between processes, and a filter must have one identity in all.
+    # Sort a set: its order differs between processes, and all ranks must encode a filter alike.
     cells = sorted(values, key=repr) if isinstance(values, set | frozenset) else values
     try:
         return infer_array(cells)
@@ -100,7 +102,7 @@ def _array(values: Iterable[Any]) -> pa.Array:
 
 
 def _check_missing(column: str, operator: str, values: pa.Array) -> None:
-    """Refuse a null or a NaN that would not find the rows that have one."""
+    """Reject a condition that misuses null or NaN, and so would silently match the wrong rows."""
     has_nan = pa.types.is_floating(values.type) and pc.any(pc.is_nan(values)).as_py()
     test = "is not" if operator in ("!=", "not in") else "is"
     if operator in _IDENTITY:
@@ -109,7 +111,7 @@ def _check_missing(column: str, operator: str, values: pa.Array) -> None:
                 f'the filter on {column!r} has "{operator}", which takes None or NaN; for any '
                 'other value, use "==" or "!="'
             )
-    # "in" finds only the NaNs that have the same bits, so it misses the result of 0.0 / 0.0.
+    # "in" matches only NaNs with the same bit pattern, so it would miss the result of 0.0 / 0.0.
     elif has_nan:
         raise InvalidArgument(
             f'"{operator}" cannot test for NaN; write ({column!r}, "{test}", float("nan")) or, for '
@@ -122,13 +124,13 @@ def _check_missing(column: str, operator: str, values: pa.Array) -> None:
 
 
 def decode_filters(filters: Encoded) -> Conditions:
-    """Raises `DataError`, or `ValueError` for what `encode_filters` would not have made."""
+    """Decode the untrusted output of `encode_filters`. Raises `DataError` or `ValueError`."""
     size_bytes = 0
 
     def decode(condition: feed.Condition) -> tuple[str, str, pa.Array]:
         nonlocal size_bytes
         values = decode_block(pa.py_buffer(condition.values)).column(0)
-        # Compressed values and nulls take more room than they were sent in.
+        # Check the size again, since compressed values and nulls grow when they are decoded.
         size_bytes += max(values.get_total_buffer_size(), len(values))
         _check_size(size_bytes)
         return condition.column, condition.operator, values
@@ -137,7 +139,10 @@ def decode_filters(filters: Encoded) -> Conditions:
 
 
 def to_expression(filters: Conditions) -> pc.Expression:
-    """Raises `ValueError` or `LookupError` for what `encode_filters` would not have made."""
+    """Build the pyarrow expression for decoded filters.
+
+    Raises `ValueError` or `LookupError` for conditions that `encode_filters` would have rejected.
+    """
     return reduce(or_, (reduce(and_, (_test(*each) for each in part)) for part in filters))
 
 

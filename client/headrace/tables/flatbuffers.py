@@ -1,18 +1,20 @@
-"""Just enough of FlatBuffers to read Arrow's headers. A table is known by its position.
+"""A minimal FlatBuffers reader, enough for the headers of Arrow IPC messages.
 
-Bytes that are not what they claim raise `struct.error` or `ValueError`.
+"Table" here means a FlatBuffers table, and is given as its position in the buffer. A *slot* is a
+field's index in its table. Malformed bytes raise `struct.error` or `ValueError`.
 """
 
 from struct import unpack_from
 
 
 def follow(data: memoryview, position: int) -> int:
+    """Return the position that the relative pointer at `position` refers to."""
     distance: int = unpack_from("<I", data, position)[0]
     return position + distance
 
 
 def field(data: memoryview, table: int, slot: int) -> int:
-    """Return where a table keeps a field, or 0 if it has the default value."""
+    """Return the position of a table's field, or 0 if the field is absent (has its default)."""
     vtable = table - unpack_from("<i", data, table)[0]
     entry = 4 + 2 * slot
     if vtable < 0:
@@ -24,13 +26,14 @@ def field(data: memoryview, table: int, slot: int) -> int:
 
 
 def scalar(data: memoryview, table: int, slot: int, format: str) -> int:
+    """Return an integer field, read with a `struct` format, or 0 if the field is absent."""
     position = field(data, table, slot)
     value: int = unpack_from(format, data, position)[0] if position else 0
     return value
 
 
 def child(data: memoryview, table: int, slot: int) -> int:
-    """Return the table that a field must hold."""
+    """Return the position of a required sub-table."""
     if not (position := field(data, table, slot)):
         raise ValueError("a header lacks a part")
     return follow(data, position)

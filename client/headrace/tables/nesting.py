@@ -1,8 +1,8 @@
-"""Python values as Arrow arrays, within limits.
+"""Limits on the Python values that are converted to Arrow arrays.
 
 pyarrow's type inference recurses once for each level of nesting, with no limit, so a deep or
-circular list overflows the stack. It also makes a column for every key of every dict, so N dicts
-with distinct keys take N * N values.
+circular list overflows the stack. pyarrow also makes a struct field for every key of every dict, so
+N dicts with distinct keys take N * N values.
 """
 
 from collections import defaultdict
@@ -18,7 +18,7 @@ _LISTS = (list, tuple, set)
 
 
 def infer_array(cells: Any) -> pa.Array:
-    """As `pyarrow.array`. Raises `ValueError` past a limit."""
+    """Call `pyarrow.array` after `check_nesting`. Raises `ValueError` if a limit is exceeded."""
     check_nesting(cells)
     return pa.array(cells)
 
@@ -32,10 +32,10 @@ def check_nesting(cells: Any) -> None:
 
 
 def _missing_values(cells: Sequence[Any], length: int, depth: int) -> int:
-    """Count the nulls that stand for absent keys, in an array of `length` that has these cells."""
+    """Count the nulls that absent dict keys would add to an array of `length` with these cells."""
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-    # pyarrow refuses a mix of kinds, so the first value speaks for all.
+    # pyarrow rejects a mix of lists, dicts and scalars, so the first value gives the kind of all.
     first = next((cell for cell in cells if cell is not None), None)
     if isinstance(first, _LISTS):
         lists = [cell for cell in cells if isinstance(cell, _LISTS)]

@@ -1,7 +1,7 @@
-"""The outline of an Arrow IPC stream, read from its message headers alone.
+"""Reads an Arrow IPC stream's schema message and row count from its message headers alone.
 
-The broker does this for every table that it is sent, on its event loop. pyarrow would build arrays
-and decompress bodies to answer the same question.
+The broker does this on its event loop for every table that is produced. pyarrow would build arrays
+and decompress bodies to find out the same.
 """
 
 import struct
@@ -19,17 +19,19 @@ _LENGTH = 0
 SCHEMA, DICTIONARY_BATCH, RECORD_BATCH = 1, 2, 3
 
 Message = tuple[int, memoryview, int, int, int]
-"""Its kind, its metadata, the `Message` table in that, and where its body starts and ends."""
+"""An IPC message: (kind, metadata, position of its root table in that, body start, body end)."""
 
 
 class Outline(NamedTuple):
+    """The encoded schema and the row count of an Arrow IPC stream."""
+
     schema: memoryview
     """The stream's first message, which `pyarrow.ipc.read_schema` reads."""
     rows: int
 
 
 def read_outline(value: memoryview) -> Outline | None:
-    """Return None unless `value` is framed as one Arrow stream."""
+    """Return a stream's outline, or None unless `value` is one Arrow stream of under 2**31 rows."""
     try:
         messages, rows = split_messages(value), 0
         for kind, metadata, root, _, _ in messages:
@@ -41,7 +43,10 @@ def read_outline(value: memoryview) -> Outline | None:
 
 
 def split_messages(value: memoryview) -> list[Message]:
-    """Return a schema and the batches after it. Raises `struct.error` or `ValueError`."""
+    """Split a stream into its messages: a schema, then dictionary and record batches.
+
+    Raises `struct.error` or `ValueError` if the framing is wrong.
+    """
     messages: list[Message] = []
     position = 0
     while position < len(value) and len(messages) < MAX_MESSAGES:

@@ -1,6 +1,8 @@
-"""How many bytes it takes to spell out what a column only refers to, as a filter or NumPy may.
+"""Limits how large a table becomes when values that its rows share are materialised.
 
-Dictionaries, runs, views and dense unions let every row stand for the same long value.
+In dictionaries, run-end encoded arrays, views and dense unions, every row can refer to the same
+long value. A filter, or a conversion to NumPy, may copy that value once per row, so a small block
+could exhaust memory.
 """
 
 from collections.abc import Iterable
@@ -19,15 +21,19 @@ _VIEWS = (pa.string_view(), pa.binary_view())
 
 
 class _Sizes(NamedTuple):
-    """Upper bounds, in bytes."""
+    """Upper bounds on an array's materialised size, in bytes."""
 
     repeated: int
+    """The total size of the copies that materialising shared values would make."""
     largest: int
-    """Of any one value."""
+    """The size of the largest single value."""
 
 
 def check_repeats(batches: Iterable[pa.RecordBatch]) -> None:
-    """Raises `ValueError`. It comes before full validation, which reads the text of every view."""
+    """Raise `ValueError` if materialising shared values could exceed `MAX_GROWTH_BYTES`.
+
+    Call this before pyarrow's full validation, which itself reads the text of every view.
+    """
     size_bytes = 0
     for batch in batches:
         batch.validate()
@@ -37,7 +43,7 @@ def check_repeats(batches: Iterable[pa.RecordBatch]) -> None:
 
 
 def null_bytes(kind: pa.DataType) -> int:
-    """Return about what a value takes even if it is null."""
+    """Estimate the bytes that one value of this type takes even when it is null."""
     if isinstance(kind, pa.BaseExtensionType):
         return null_bytes(kind.storage_type)
     if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
@@ -78,9 +84,11 @@ def _sizes(array: pa.Array) -> _Sizes:
 
 def _dictionary_sizes(array: pa.DictionaryArray) -> _Sizes:
     repeated, largest = _sizes(array.dictionary)
-    repeated += array.dictionary.get_total_buffer_size()  # Columns and batches can share one.
+    # Count the dictionary for each use, since many columns and batches can share one.
+    repeated += array.dictionary.get_total_buffer_size()
     size_bytes = len(array) * largest
-    # One long entry among short ones is common, so text is counted exactly when that matters.
+    # One long entry among short ones is common, and makes that bound far too high. So when the
+    # bound is large, add up the real lengths of the text.
     lengths = _text_lengths(array.dictionary) if size_bytes > MAX_GROWTH_BYTES // 64 else None
     if lengths is not None and len(lengths):
         indices = _numbers(array, 1, f"u{array.type.index_type.byte_width}", len(array))
@@ -89,7 +97,10 @@ def _dictionary_sizes(array: pa.DictionaryArray) -> _Sizes:
 
 
 def _text_lengths(array: pa.Array) -> NDArray[Any] | None:
-    """They are unsigned, so that a negative one counts as huge."""
+    """Return the byte length of each string or binary value, or None for any other type.
+
+    The array is not yet fully validated. Lengths are unsigned, so a negative one counts as huge.
+    """
     if array.type in _VIEWS:
         return _numbers(array, 1, "4u4", len(array))[:, 0]
     if array.type in _OFFSETS:

@@ -1,4 +1,7 @@
-"""A table topic's schema: the columns of all its blocks, in order of first appearance."""
+"""Merging and comparing the schemas of a topic's blocks, and converting blocks to the result.
+
+A table topic's schema has the columns of all its blocks, in order of first appearance.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -14,7 +17,10 @@ _UNVIEWED = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.lar
 
 
 def merge_schemas(schemas: Iterable[pa.Schema], *, of: str) -> pa.Schema:
-    """A column that some blocks lack is null in those. Raises `DataError` if types conflict."""
+    """Return the union of the schemas' columns. A column that some schemas lack is nullable.
+
+    Raises `DataError` if types conflict. `of` names the source of the schemas in that error.
+    """
     merged = None
     for schema in map(with_read_types, schemas):
         merged = schema if merged is None else _merge(merged, schema, of)
@@ -22,9 +28,10 @@ def merge_schemas(schemas: Iterable[pa.Schema], *, of: str) -> pa.Schema:
 
 
 def with_read_types(schema: pa.Schema) -> pa.Schema:
-    """Return the types in which blocks are read: with no views, and with wide dictionary indices.
+    """Return the schema that blocks are read in: no view types, and wide dictionary indices.
 
-    pandas chooses the narrowest index that counts one frame's categories, and not those of two.
+    Indices are widened to at least 32 bits because pandas chooses the narrowest type that fits one
+    DataFrame's categories, which may be too narrow for those of two.
     """
     return pa.schema([field.with_type(_read_type(field.type)) for field in schema], schema.metadata)
 
@@ -34,7 +41,10 @@ def _read_type(kind: pa.DataType) -> pa.DataType:
 
 
 def without_views(kind: pa.DataType) -> pa.DataType:
-    """Polars makes its text and bytes views, which pyarrow cannot filter, shuffle or write out."""
+    """Replace string and binary views with `large_string` and `large_binary`, at any depth.
+
+    Polars produces view types, which pyarrow cannot filter, shuffle or write out.
+    """
     return _replace_leaves(kind, _unviewed)
 
 
@@ -50,7 +60,8 @@ def _unviewed(kind: pa.DataType) -> pa.DataType:
 def _with_wide_index(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
         values = kind.value_type
-        if not (values.num_fields or isinstance(values, pa.BaseExtensionType)):  # Else unjoinable.
+        # Leave nested and extension values alone: pyarrow cannot unify such dictionaries.
+        if not (values.num_fields or isinstance(values, pa.BaseExtensionType)):
             return pa.dictionary(pa.int32(), values, kind.ordered)
     return kind
 
@@ -89,11 +100,12 @@ def _merge(old: pa.Schema, new: pa.Schema, of: str) -> pa.Schema:
 
 
 def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """Return a type that holds the values of both, or None if they are incompatible."""
     if first == second or second == pa.null():
         return first
     if first == pa.null():
         return second
-    # pandas and pyarrow differ in which of these they make from the same text.
+    # pandas and pyarrow choose different types from these groups for the same data.
     for kinds in (
         (pa.string(), pa.large_string(), pa.string_view()),
         (pa.binary(), pa.large_binary(), pa.binary_view()),
@@ -108,7 +120,7 @@ def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
 
 
 def _common_dictionary(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
-    """A column that is a dictionary in only some tables is plain in all."""
+    """Return the common type of a dictionary and another: a dictionary only if both are."""
     encoded = [kind for kind in (first, second) if pa.types.is_dictionary(kind)]
     values = _common_type(*(k.value_type if k in encoded else k for k in (first, second)))
     if values is None or len(encoded) == 1:
@@ -118,6 +130,7 @@ def _common_dictionary(first: pa.DataType, second: pa.DataType) -> pa.DataType |
 
 
 def read_schema(message: bytes) -> pa.Schema:
+    """Parse an untrusted IPC schema message. Raises `DataError`."""
     with as_data_error("a record's Arrow schema is not valid", foreign=True):
         check_schema(message)
         schema = pa.ipc.read_schema(pa.py_buffer(message))
@@ -127,9 +140,9 @@ def read_schema(message: bytes) -> pa.Schema:
 
 
 def check_compatible(known: Sequence[pa.Schema], new: pa.Schema, *, topic: str) -> None:
-    """Raise `DataError`, with the difference, unless a topic of `known` schemas can take `new`.
+    """Raise `DataError`, listing the differences, unless `new` fits a topic's `known` schemas.
 
-    It may add nullable columns, and leave out those that were added so.
+    A new schema may add nullable columns, and may omit any column that some known schema lacks.
     """
     if not known:
         return
@@ -151,6 +164,7 @@ def check_compatible(known: Sequence[pa.Schema], new: pa.Schema, *, topic: str) 
 
 
 def select_columns(schema: pa.Schema, columns: Sequence[str], *, of: str) -> pa.Schema:
+    """Return a schema of just `columns`, in that order. Raises `ColumnNotFound`."""
     names = schema.names
     for name in columns:
         if not (isinstance(name, str) and schema.get_all_field_indices(name)):
@@ -161,7 +175,11 @@ def select_columns(schema: pa.Schema, columns: Sequence[str], *, of: str) -> pa.
 
 
 def conform(block: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """Give a block the topic's schema, or a selection from it. Columns that fit are not copied."""
+    """Convert a block to `schema`, which is the topic's schema or a selection of its columns.
+
+    Missing columns are filled with nulls, and columns of the right type are not copied. Raises
+    `DataError`.
+    """
     if block.schema.equals(schema, check_metadata=True):
         return block
     with as_data_error("a table cannot be given its topic's columns"):
@@ -188,7 +206,7 @@ def _conformed(block: pa.RecordBatch, schema: pa.Schema) -> list[pa.Array]:
 
 
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """pyarrow cannot decode a dictionary of views, which is what Polars makes."""
+    """Cast an array. pyarrow's own cast cannot decode the dictionary of views that Polars makes."""
     if pa.types.is_dictionary(array.type) and not pa.types.is_dictionary(kind):
         array = array.dictionary.cast(without_views(kind)).take(array.indices)
     return array.cast(kind)

@@ -1,9 +1,10 @@
-"""Column statistics, by which a filter skips blocks that it cannot match.
+"""Per-block min/max column statistics (zone maps), which let a filter skip blocks.
 
-For each of a block's first 128 columns they are two little-endian doubles: the *keys* of its least
-and greatest values, nulls and NaN aside. A key keeps order but not distinctness: it is a number as
-a double, a time as its count of units, or the first six bytes of a string. So keys are only ever
-compared without strictness, and can rule a block out but never in.
+Each of a block's first 128 columns has two little-endian doubles: the *keys* of its least and
+greatest values, ignoring nulls and NaN. The key of a number is that number as a double, of a time
+its count of units, and of a string its first six bytes. Keys preserve order, but distinct values
+can share a key. So keys are compared only with <= and >=, and can prove that no row of a block
+matches, but never that one does.
 """
 
 from collections.abc import Sequence
@@ -24,16 +25,18 @@ _UNKNOWN = (-inf, inf)
 _NO_VALUES = (inf, -inf)
 _PREFIX_BYTES = 6
 _ROUNDING = 1e-6
-"""pyarrow may round a value or a column to single precision before it compares them."""
+"""Relative tolerance for floats, which pyarrow may round to float32 before it compares them."""
 
 
 def describe(block: pa.RecordBatch) -> bytes:
+    """Return a block's encoded statistics, for its record's header."""
     return np.array([_bounds(array) for array in block.columns[:_MAX_COLUMNS]], "<f8").tobytes()
 
 
 def _bounds(array: pa.Array) -> tuple[float, float]:
     if _is_number(array.type) and len(array) and not array.null_count:
-        values = array.to_numpy()  # NumPy is many times as fast, but does not pass over NaN.
+        # NumPy is many times as fast as pyarrow, but does not skip NaN.
+        values = array.to_numpy()
         if not isnan(low := float(values.min())):
             return low, float(values.max())
     if not (_is_number(array.type) or _is_time(array.type) or _is_text(array.type)):
@@ -67,7 +70,10 @@ def _is_text(kind: pa.DataType) -> bool:
 def may_match(
     statistics: Sequence[bytes], schema: pa.Schema, filters: Conditions
 ) -> NDArray[np.bool_]:
-    """Say, for each of some blocks of one schema, whether a row of it could pass."""
+    """Return, for each block's statistics, whether any row of it could pass the filters.
+
+    All the blocks have `schema`. Statistics of an unexpected size are treated as unknown.
+    """
     columns = min(len(schema), _MAX_COLUMNS)
     unknown = np.array([_UNKNOWN] * columns, "<f8").tobytes()
     size = len(unknown)
@@ -84,13 +90,14 @@ def may_match(
 
 
 def _may_hold(bounds: NDArray[Any], kind: pa.DataType, operator: str, values: pa.Array) -> Any:
+    """Return, for each block's bounds on one column, whether a row could meet one condition."""
     low, high = bounds.T
     if operator in ("is", "is not"):
-        # A block with no bounds has only nulls, unless the column can hold NaN.
+        # A block with empty bounds (low > high) has only nulls, unless the column can hold NaN.
         wants_values = operator == "is not" and values.null_count
         return low <= high if wants_values and not pa.types.is_floating(kind) else True
     keys = _keys(values, kind)
-    # Nulls and NaN are outside the statistics, and these can match them.
+    # The statistics ignore nulls and NaN, which "!=" and "not in" can match.
     if keys is None or operator in ("!=", "not in"):
         return True
     slack = 0.0
@@ -104,7 +111,10 @@ def _may_hold(bounds: NDArray[Any], kind: pa.DataType, operator: str, values: pa
 
 
 def _keys(values: pa.Array, kind: pa.DataType) -> NDArray[np.float64] | None:
-    """Return a condition's values as sorted keys of a column, if they can be."""
+    """Return a condition's values as sorted keys for a column of type `kind`.
+
+    Returns None if the values cannot safely be compared with that column's statistics.
+    """
     if _is_time(kind) and _is_time(values.type):
         try:
             converted = values.cast(kind)

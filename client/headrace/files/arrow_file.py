@@ -1,4 +1,4 @@
-"""An Arrow IPC file or stream, or a Feather file, as input."""
+"""Reads Arrow IPC files and streams, including Feather files, for a load."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,8 @@ STREAM_MAGIC = b"\xff\xff\xff\xff"
 
 
 class ArrowFile:
+    """An `Input` for an Arrow IPC file or stream."""
+
     def __init__(self, file: RawFile, columns: Columns) -> None:
         self.name = file.name
         self._file = file

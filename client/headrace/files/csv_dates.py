@@ -1,4 +1,4 @@
-"""Dates and times in other layouts, rewritten in ISO 8601 for pyarrow to check and convert."""
+"""Rewrites dates and times from other layouts as ISO 8601, for pyarrow to check and convert."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _YEAR = "(?P<year>(?:1[5-9]|2[0-9])[0-9]{2}|0001|9999)"
-"""With the years that stand for never. Other numbers are more likely part of a code."""
+"""Years 1500 to 2999, and the placeholders 0001 and 9999. Others are likelier part of a code."""
 _DAY = "(?P<day>[0-9]{1,2})"
 _MONTH, _NAME = "(?P<month>[0-9]{1,2})", "(?P<month>[A-Za-z]{3,9})[.]?"
 _TIME = (
@@ -23,10 +23,12 @@ _MONTHS = {
 
 
 class DateLayout(NamedTuple):
+    """One way of writing a date, such as day/month/year, optionally followed by a time."""
+
     date: str
-    """A pattern with the groups year, month and day."""
+    """A regular expression with the groups `year`, `month` and `day`."""
     order: str | None = None
-    """Which of the day and the month comes first, where the text does not show it."""
+    """Which comes first, "day" or "month", for a layout that is ambiguous. Otherwise None."""
 
     def pattern(self, *, timed: bool) -> str:
         return self.date + _TIME * timed
@@ -61,9 +63,8 @@ def _padded(digits: pa.Array) -> pa.Array:
 
 LAYOUTS = [
     DateLayout(f"{_YEAR}[-/]{_MONTH}[-/]{_DAY}"),
-    DateLayout(
-        f"{_YEAR}[.](?P<month>[0-9]{{2}})[.](?P<day>[0-9]{{2}})"
-    ),  # Not the version 2024.1.2.
+    # Two digits are required, so that a version number such as 2024.1.2 is not a date.
+    DateLayout(f"{_YEAR}[.](?P<month>[0-9]{{2}})[.](?P<day>[0-9]{{2}})"),
     DateLayout(f"{_DAY}[-/.]{_MONTH}[-/.]{_YEAR}", "day"),
     DateLayout(f"{_MONTH}[-/.]{_DAY}[-/.]{_YEAR}", "month"),
     DateLayout(f"{_DAY}[-/ ]{_NAME}(?:[-/ ]|, ){_YEAR}"),

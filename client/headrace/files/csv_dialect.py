@@ -1,4 +1,8 @@
-"""How a CSV file is laid out, from its first lines. What is unclear is refused, not guessed."""
+"""Detects a CSV file's encoding, delimiter, title lines and header from its first lines.
+
+An ambiguous file is rejected with an error that names the option to give. Nothing is guessed. A
+row's *width* is its number of fields.
+"""
 
 import codecs
 import csv
@@ -13,10 +17,10 @@ from typing import NamedTuple
 from headrace.errors import DataError, InvalidArgument
 
 _DELIMITERS = "\t;|,"
-"""In order of preference: where another splits the rows as evenly, commas are part of the data."""
+"""In order of preference. If another delimiter splits the rows as evenly, commas are data."""
 _SAMPLE_ROWS = 200
 _EVEN = 0.9
-"""The share of rows that have the usual width, below which they are no table."""
+"""The fraction of rows that must have the most common width for them to count as a table."""
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 _NUMBER = re.compile(r"[+-]?[0-9.,]*[0-9]([eE][+-]?[0-9]+)?")
 _UNIT = re.compile(r"[(\[].*[)\]]|[^0-9\s]\S{0,3}(/\S{1,4})?")
@@ -31,7 +35,7 @@ _BOMS = {
 
 @dataclass(frozen=True, kw_only=True)
 class CsvOptions:
-    """What the user said. None means that it is detected."""
+    """The parsing options of `headrace load`. None means detect it from the file."""
 
     delimiter: str | None = None
     decimal: str | None = None
@@ -64,11 +68,13 @@ class CsvOptions:
 
 
 class Dialect(NamedTuple):
+    """The detected layout of a CSV file."""
+
     delimiter: str
     names: list[str]
-    """One per field. A field that the header leaves blank has an empty name."""
+    """The column names, one per field. A field that the header leaves blank has an empty name."""
     data_start: int
-    """In bytes."""
+    """The byte position of the first data row."""
     title_lines: int
     spaced: bool
     """Whether a space follows each delimiter."""
@@ -83,7 +89,7 @@ class _Row(NamedTuple):
 
 
 def detect_encoding(start: bytes) -> str | None:
-    """Return the encoding that a file's first bytes give away, or None for UTF-8."""
+    """Return the UTF-16 or UTF-32 encoding that a file's first bytes show, or None for UTF-8."""
     for bom, encoding in _BOMS.items():
         if start.startswith(bom):
             return encoding
@@ -100,9 +106,13 @@ def not_utf8(name: str) -> DataError:
 
 
 def detect_dialect(name: str, sample: bytes, options: CsvOptions) -> Dialect:
-    """`sample` is whole lines of UTF-8 from the start of the file."""
+    """Detect a file's layout from `sample`, which is whole UTF-8 lines from its start.
+
+    Raises `DataError` if the file is not CSV, or its layout is ambiguous.
+    """
     text = sample.decode("utf-8-sig", "surrogateescape")
-    # Fixed-width exports pad values with NUL, but not names, and they are otherwise text.
+    # NUL alone does not prove a file binary, since fixed-width exports pad values with it. Reject
+    # NUL only in the first line, or together with invalid UTF-8.
     if "\0" in text and re.search("\\A[^\r\n]*\0|[\udc80-\udcff]", text):
         raise DataError(
             f"{name} has NUL bytes, so it is not text; see `headrace load --help` for the formats"
@@ -159,12 +169,13 @@ def _usual_width(rows: list[_Row]) -> int:
 
 
 def _evenness(rows: list[_Row]) -> float:
+    """Return the fraction of rows that have the most common width, or 0 if that width is 1."""
     width = _usual_width(rows) if rows else 1
     return sum(len(row.cells) == width for row in rows) / len(rows) if width > 1 else 0
 
 
 def _is_one_column(name: str, rows: list[_Row], plain: list[_Row], delimiter: str) -> bool:
-    """Say whether a first line with no delimiter is the header of one column, and not a title.
+    """Return whether a first line with no delimiter is a one-column header, and not a title.
 
     `plain` is the same rows split at commas. Raises `DataError` if the line could be either.
     """
@@ -178,7 +189,8 @@ def _is_one_column(name: str, rows: list[_Row], plain: list[_Row], delimiter: st
     is_prose = delimiter == ";" and all(c.startswith(" ") for row in table for c in row.cells[1:])
     if is_prose or _evenness(table) < _EVEN:
         return True
-    if header.start_line > rows[start - 1].end_line:  # A blank line sets a title off.
+    # A blank line above the table shows that the first line is a title.
+    if header.start_line > rows[start - 1].end_line:
         return False
     raise DataError(
         f"line 1 of {name} has no {delimiter!r}, and the rows below it have; give --delimiter , if "
@@ -189,18 +201,19 @@ def _is_one_column(name: str, rows: list[_Row], plain: list[_Row], delimiter: st
 def _is_title(row: _Row, width: int) -> bool:
     if len(row.cells) != width:
         return len(row.cells) == 1 or row.cells[0].startswith("#")
-    return width > 2 and not any(map(str.strip, row.cells[1:]))  # Padded by a spreadsheet.
+    # A spreadsheet pads a title to the table's width with empty cells.
+    return width > 2 and not any(map(str.strip, row.cells[1:]))
 
 
 def _number_columns(rows: list[_Row]) -> set[int]:
-    """Return the places of the columns that have numbers, and nothing else, in these rows."""
+    """Return the indices of the columns whose non-empty cells in these rows are all numbers."""
     columns = zip(*(row.cells for row in rows), strict=False)
     filled = ([cell.strip() for cell in cells if cell.strip()] for cells in columns)
     return {n for n, cells in enumerate(filled) if cells and all(map(_NUMBER.fullmatch, cells))}
 
 
 def _is_group_header(rows: list[_Row]) -> bool:
-    """Say whether the first row only labels groups of columns, as merged cells do."""
+    """Return whether the first row only labels groups of columns, as merged cells do."""
     if len(rows) < 3 or len(rows[0].cells) != len(rows[1].cells):
         return False
     groups, names = ([cell.strip() for cell in row.cells] for row in rows[:2])
@@ -212,7 +225,7 @@ def _is_group_header(rows: list[_Row]) -> bool:
 
 
 def _is_units(rows: list[_Row]) -> bool:
-    """Say whether the first row has only words such as kg, over columns of numbers."""
+    """Return whether the first row holds only units, such as kg, above columns of numbers."""
     if len(rows) < 3:
         return False
     units = {n: cell.strip() for n, cell in enumerate(rows[0].cells) if cell.strip()}
@@ -226,6 +239,7 @@ def _is_units(rows: list[_Row]) -> bool:
 
 
 def _names(name: str, row: _Row, width: int, options: CsvOptions) -> list[str]:
+    """Return the column names in a header row. Raises `DataError` if it is not a valid header."""
     names = [cell.strip() for cell in row.cells]
     where = f"line {row.start_line + 1} of {name}"
     if any("\udc80" <= character <= "\udcff" for character in "".join(names)):

@@ -1,4 +1,4 @@
-"""A CSV file as input. It is read twice: once for its types, and once for its values."""
+"""Reads CSV files for a load, in two passes: one to infer the types, one to convert the values."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -23,6 +23,8 @@ _RAGGED = re.compile(r"Row #(\d+): Expected (\d+) columns, got (\d+): (.*)", re.
 
 
 class CsvFile:
+    """An `Input` for a CSV file. Its column types come from the load's shared `TypeInference`."""
+
     def __init__(
         self,
         file: RawFile,
@@ -32,14 +34,18 @@ class CsvFile:
         notes: list[str],
         numerals: Mapping[int, str] | None = None,
     ) -> None:
-        """`numerals` are cells that a sheet stores as text, by their column's place."""
+        """Detect the file's dialect.
+
+        `numerals` is for a file converted from a spreadsheet. It maps a column's index to a cell
+        that looks like a number but was stored as text. Such a column is not inferred as numeric.
+        """
         self._numerals = numerals or {}
         self.name = file.name
         self._file = file
         self._dialect = detect_dialect(file.name, _sample(file), options)
         self._names = [name or f"column_{n}" for n, name in enumerate(self._dialect.names)]
         self._unused = {self._names[n] for n, name in enumerate(self._dialect.names) if not name}
-        """Columns with no name and, so far, no value: what a trailing delimiter leaves."""
+        """Unnamed columns with no value so far, such as a trailing delimiter leaves. Not loaded."""
         self._options = options
         self._columns = columns
         self._types = types
@@ -79,7 +85,10 @@ class CsvFile:
             yield batch_of(rows.num_rows, {n: self._types.convert(n, rows[n]) for n in names})
 
     def _rows(self) -> Iterator[pa.RecordBatch]:
-        """Yield the rows that are data. Each batch is held until it is known not to be the last."""
+        """Yield the data rows, without a final row of totals.
+
+        Each batch is held back until the next arrives, so that the last can be checked for totals.
+        """
         held = None
         for rows in self._filled_rows():
             if held is not None:
@@ -91,6 +100,7 @@ class CsvFile:
             yield held[:-1] if self._has_total else held
 
     def _filled_rows(self) -> Iterator[pa.RecordBatch]:
+        """Yield the rows, dropping and counting the all-empty ones unless --keep-empty-rows."""
         self._empty_rows = 0
         for cells in self._read():
             rows = cells
@@ -101,8 +111,8 @@ class CsvFile:
                 yield rows
 
     def _read(self) -> Iterator[pa.RecordBatch]:
-        """Yield the cells as text. One that is empty and unquoted is null."""
-        # With one column, a blank line is how a missing value is written.
+        """Yield all cells as text. An empty, unquoted cell is null."""
+        # In a file of one column, a blank line is a missing value and must be kept.
         parse = pyarrow.csv.ParseOptions(
             delimiter=self._dialect.delimiter,
             newlines_in_values=True,
@@ -122,7 +132,8 @@ class CsvFile:
                 read = pyarrow.csv.ReadOptions(
                     column_names=self._names, block_size=len(text) + 1, use_threads=False
                 )
-                # A copy, since pyarrow's reading thread would need the GIL to release `text`.
+                # Copy into pyarrow's memory: its reader thread would need the GIL to release
+                # `text`.
                 copy = pa.allocate_buffer(len(text))
                 memoryview(copy).cast("B")[:] = text
                 try:
@@ -151,7 +162,7 @@ class CsvFile:
 
 
 def _sample(file: RawFile) -> bytes:
-    """Return whole lines from the start of a file: more of them if its lines are long."""
+    """Return whole lines from the start of a file: 1 MiB, or up to 16 MiB if lines are long."""
     size_bytes = _SAMPLE_BYTES
     while len(sample := file.head(size_bytes)) == size_bytes:
         lines = max(sample.count(b"\n"), sample.count(b"\r"))

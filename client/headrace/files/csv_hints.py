@@ -1,4 +1,4 @@
-"""Columns that stay text although they look like numbers or dates. The user is told why."""
+"""Explains to the user why a CSV column that looks like numbers or dates is loaded as text."""
 
 import re
 
@@ -19,7 +19,10 @@ def looks_like_date(value: str) -> bool:
 
 
 class CodeColumnHint:
-    """Watches a column that reads as floats for signs that it holds codes, such as 7E2."""
+    """A detector of columns that parse as floats but probably hold codes, such as 7E2.
+
+    `cause` is set from outside when there is another reason to keep the column as text.
+    """
 
     def __init__(self) -> None:
         self.cause: str | None = None
@@ -33,13 +36,15 @@ class CodeColumnHint:
             self._code = codes[0].as_py() if len(codes) else self._code
 
     def explain(self) -> str | None:
-        # Programs write an exponent with a sign, or after a point, or as in 1e16.
+        """Return the reason to keep the column as text, or None if there is none."""
+        # A program writes a float's exponent with a sign, after a decimal point, or as in 1e16. A
+        # column with none of those forms is more likely to hold codes.
         is_code = self._code and not self._has_reals
         return self.cause or (f"{self._code!r} may be a code" if is_code else None)
 
 
 class TextColumnHint:
-    """Watches one column's distinct values."""
+    """A tally of a column's numeric and other values, kept to explain why it stays text."""
 
     def __init__(self) -> None:
         self._numbers = 0
@@ -54,6 +59,7 @@ class TextColumnHint:
         self._others += len(others)
 
     def explain(self, name: str) -> str | None:
+        """Return a note for the user if the column looks like dates, amounts or mostly numbers."""
         value = self._first_other
         if looks_like_date(value):
             return f"column {name!r} stays text, since {value!r} is no ISO date (--date-format)"

@@ -1,7 +1,7 @@
-"""CSV text in chunks of whole rows, however long a row is.
+"""Splits CSV text into chunks of whole rows, however long a row is.
 
-pyarrow's own streaming reader needs to know the longest row beforehand, and lets the end of the
-file close a quote, and with it swallow any number of rows.
+pyarrow's streaming reader is not used, for two reasons. It must know the longest row in advance. It
+also lets the end of the file close an open quote, which silently merges any number of rows.
 """
 
 import re
@@ -18,8 +18,11 @@ from headrace.units import MIB, format_size
 def whole_rows(
     name: str, source: BinaryIO, delimiter: str, *, chunk_bytes: int = 4 * MIB
 ) -> Iterator[bytes]:
-    """Raises `DataError` at a quote that is never closed."""
-    # As for pyarrow, a quote opens a value only at the start of a field.
+    """Yield chunks that end at row boundaries.
+
+    Raises `DataError` at a quote that is never closed, or a row too large for a record.
+    """
+    # As in pyarrow, a quote opens a quoted value only at the start of a field.
     inside = rb"[^%s\r\n]" % re.escape(delimiter.encode())
     row = rb'(?:[^"\r\n]++|(?<!%s)"[^"]*+(?:""[^"]*+)*+"|(?<=%s)")*+' % (inside, inside)
     # A CR at the end of what has been read may be half of a CRLF.
@@ -28,7 +31,7 @@ def whole_rows(
     while len(left) <= MAX_RECORD_BYTES and (more := source.read(max(len(left), chunk_bytes))):
         data = left + more
         if (end := _end_by_counting_quotes(data, delimiter)) is None:
-            end = rows.match(data).end()  # type: ignore[union-attr]  # It can match nothing.
+            end = rows.match(data).end()  # type: ignore[union-attr]  # The pattern always matches.
         if end:
             yield data[:end]
         left = data[end:]
@@ -46,9 +49,10 @@ def whole_rows(
 
 
 def _end_by_counting_quotes(data: bytes, delimiter: str) -> int | None:
-    """Return where the last whole row ends, many times as fast as the pattern does.
+    """Return where the last whole row ends, many times as fast as the regular expression does.
 
-    Returns None if a quote is within an unquoted value, as in 5" disk, and so opens nothing.
+    Returns None if a quote is inside an unquoted value, as in 5" disk. Such a quote opens nothing,
+    so counting quotes would give the wrong answer.
     """
     if b'"' not in data:
         return max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1

@@ -1,4 +1,4 @@
-"""The row of totals that a spreadsheet leaves under a table."""
+"""Detects the row of totals that a spreadsheet export often has under its table."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -14,9 +14,9 @@ _MIN_ROWS = 2
 
 
 def is_total(last: pa.RecordBatch, read: Callable[[], Iterable[pa.RecordBatch]]) -> bool:
-    """Say whether the last row is a label such as Total, and the sums of the rows above it.
+    """Return whether the last row is a label such as Total, then the sums of the rows above it.
 
-    `read` gives every row, that one included.
+    `read` yields every row including the last, so each column should sum to twice its total.
     """
     cells = {name: text.strip() for name, [text] in last.to_pydict().items() if text}
     label, *names = [name for name, text in cells.items() if text] or [None]

@@ -1,7 +1,10 @@
-"""The types of CSV columns, from every value in every file of a load.
+"""Infers the types of CSV columns from every value in every file of a load.
 
-A column gets the first reading that fits all its values, and otherwise stays text. No reading
-fits an id with leading zeros, an integer too long for 64 bits, or a code such as 7E2.
+A *reading* is one way to parse a column's text, such as "float with a decimal comma" or "date with
+the day first". Each column starts with all readings, in order of preference, and each batch of
+values eliminates those that do not fit. The column gets the first reading that is left, or stays
+text if none is. An id with leading zeros, an integer too long for 64 bits and a code such as 7E2
+all stay text, since converting them would lose information.
 """
 
 import re
@@ -25,17 +28,19 @@ _SPACES = " \t\u00a0\u202f"
 
 
 class _Reading(NamedTuple):
+    """One way to parse a column: a pattern for its text, a rewrite of that text, and a type."""
+
     type: pa.DataType
     pattern: str
     prepare: Callable[[pa.Array], pa.Array] = lambda values: values
     decimal: str | None = None
-    """The decimal mark that it assumes, if it assumes one."""
+    """The decimal mark that this reading assumes, if any."""
     order: str | None = None
-    """Whether it assumes the day or the month first, if it assumes either."""
+    """Which of "day" and "month" this reading assumes to come first, if either."""
     is_layout: bool = False
-    """Whether it reads dates that are not in ISO 8601."""
+    """Whether this reading is for dates in one of `LAYOUTS`, rather than in ISO 8601."""
     is_accounting: bool = False
-    """Whether it takes (1.50) and 1.50- for negative."""
+    """Whether this reading takes (1.50) and 1.50- as negative numbers."""
 
     def convert(self, values: pa.Array) -> pa.Array:
         return self.prepare(values).cast(self.type)
@@ -59,9 +64,10 @@ def _without_currency(values: pa.Array) -> pa.Array:
 
 
 def _numbers(decimal: str) -> list[_Reading]:
+    """Return the integer, float and accounting readings for one decimal mark."""
     group = "," if decimal == "." else "."
     grouped = f"[1-9][0-9]{{0,2}}(?:[{group}\u00a0\u202f'][0-9]{{3}})+"
-    # Whole numbers have 15 digits at most, which a float holds exactly.
+    # In a float column a whole number may have at most 15 digits, which a float holds exactly.
     whole = f"0|[1-9][0-9]{{0,14}}|{grouped.removesuffix('+')}{{1,4}}"
     mantissa = f"(?:0|[1-9][0-9]*|{grouped})?[{decimal}][0-9]+|(?:{whole})[{decimal}]?"
     real = f"(?:{mantissa})(?:[eE][+-]?[0-9]+)?|(?i:nan|inf|infinity)"
@@ -90,12 +96,13 @@ def _numbers(decimal: str) -> list[_Reading]:
 
 
 def as_floats(cells: pa.Array, decimal: str) -> pa.Array:
-    """Raises `ValueError` unless each cell is a number or a usual word for null."""
+    """Parse cells as floats. Raises `ValueError` unless each is a number or a usual null token."""
     values = _nulled(_tidied(cells), pa.array(["", *_USUAL_NULLS]))
     return _numbers(decimal)[-1].convert(values)
 
 
 def _dates(format: str) -> _Reading:
+    """Return the reading for --date-format."""
     try:
         with suppress(ValueError):
             datetime.strptime("", format)
@@ -106,7 +113,7 @@ def _dates(format: str) -> _Reading:
     kind = pa.timestamp(unit, zone) if timed else pa.date32()
 
     def parse(values: pa.Array) -> pa.Array:
-        # Not pyarrow's strptime, which turns 31 February into a day in March.
+        # Use Python's strptime, because pyarrow's turns 31 February into a day in March.
         distinct = values.dictionary_encode()
         times = [datetime.strptime(text, format) for text in distinct.dictionary.to_pylist()]
         return pa.array(times if timed else [time.date() for time in times], kind).take(
@@ -118,7 +125,7 @@ def _dates(format: str) -> _Reading:
 
 _DAY = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _TIMESTAMPS = [pa.timestamp(unit, zone) for zone in (None, "UTC") for unit in ("s", "us", "ns")]
-# No plus sign here: a column of whole numbers that have one is telephone numbers.
+# No plus sign is allowed: whole numbers that start with one are usually telephone numbers.
 _INTEGER = _Reading(pa.int64(), "-?(?:0|[1-9][0-9]*)")
 _SHORT_INTEGER = _Reading(pa.int64(), "-?(?:0|[1-9][0-9]{0,14})")
 _READINGS = [
@@ -145,20 +152,28 @@ _READINGS = [
 
 @dataclass
 class _Column:
+    """What has been learnt about one column from its values so far."""
+
     readings: list[_Reading]
-    """Those that fit every value so far, best first."""
+    """The readings that fit every value so far, best first."""
     example: str | None = None
     null_tokens: set[str] = field(default_factory=set)
     has_comma: bool = False
     misfit_date: str | None = None
-    """What looks like a date, and does not fit --date-format."""
+    """A value that looks like a date but does not fit --date-format."""
     is_two_dates: bool = False
-    """Whether some value is one date with the day first, and another with the month first."""
+    """Whether some value gives different dates when read day first and month first."""
     text_hint: TextColumnHint = field(default_factory=TextColumnHint)
     codes: CodeColumnHint = field(default_factory=CodeColumnHint)
 
 
 class TypeInference:
+    """The inferred column types for all the CSV files of a load. Columns are matched by name.
+
+    Call `begin_file` and `observe` for every file, then `decide` once. `type_of` and `convert` work
+    only after that. Decisions that the user should know about are appended to `notes`.
+    """
+
     def __init__(self, options: CsvOptions, notes: list[str]) -> None:
         self._notes = notes
         self._decimal = options.decimal
@@ -175,7 +190,7 @@ class TypeInference:
         self._text_nulls = pa.array([], pa.string())
 
     def begin_file(self, names: Sequence[str], delimiter: str, decimal: str | None = None) -> None:
-        """`decimal` is this file's mark, if that is known."""
+        """Register a file's columns. `decimal` is the file's decimal mark, if that is known."""
         self._delimiters.add(delimiter)
         for name in names:
             column = self._columns.setdefault(name, _Column(self._candidates(name)))
@@ -183,7 +198,7 @@ class TypeInference:
                 column.readings = [r for r in column.readings if r.decimal in (None, decimal)]
 
     def forbid_numbers(self, name: str, cause: str) -> None:
-        """Only --type will make numbers of this column."""
+        """Keep a column from being inferred as numeric, because of `cause`. --type overrides."""
         self._columns[name].codes.cause = cause
 
     @property
@@ -214,7 +229,7 @@ class TypeInference:
         return [plain]
 
     def observe(self, name: str, cells: pa.Array, file: str) -> bool:
-        """Narrow a column's readings by some of its cells, and say whether any had a value."""
+        """Drop the readings that do not fit these cells, and return whether any had a value."""
         column = self._columns[name]
         values = _tidied(cells.unique().drop_null())
         absent = pc.is_in(values, self._nulls)
@@ -239,8 +254,9 @@ class TypeInference:
 
     def _narrow(self, name: str, column: _Column, values: pa.Array, file: str) -> list[_Reading]:
         if column.readings[0] is _INTEGER and _SHORT_INTEGER.fits(values):
-            return [r for r in column.readings if r is _INTEGER or r.decimal]  # All of these fit.
-        # Most columns are spared the layouts, whose many patterns are slow to compile.
+            # Every numeric reading fits short integers, so none needs to be tried.
+            return [r for r in column.readings if r is _INTEGER or r.decimal]
+        # Try the date layouts only on what looks like a date: their patterns are slow to compile.
         is_date = looks_like_date(values[0].as_py())
         tried = [r for r in column.readings if is_date or not r.is_layout]
         left = [r for r in tried if r.fits(values[:8]) and r.fits(values)]
@@ -253,7 +269,7 @@ class TypeInference:
         return left
 
     def decide(self) -> None:
-        """Choose each column's type. Raises `DataError` if its numbers can be read two ways."""
+        """Choose each column's type. Raises `DataError` if a column is ambiguous."""
         for name, column in self._columns.items():
             is_number = any(r.type in (pa.int64(), pa.float64()) for r in column.readings)
             if is_number and name not in self._given_types and (cause := column.codes.explain()):
@@ -270,7 +286,8 @@ class TypeInference:
                 self._notes.append(text_hint)
         tokens = set(self._given_nulls or ())
         if self._given_nulls is None:
-            # NA is also Namibia, so in text it is null only if the numbers beside it use it too.
+            # NA is also Namibia's country code. So a token counts as null in a text column only if
+            # a typed column uses it too.
             typed = [c for name, c in self._columns.items() if self._chosen[name]]
             tokens = {token for column in typed for token in column.null_tokens if token}
             for name, column in self._columns.items():
@@ -281,6 +298,10 @@ class TypeInference:
         self._text_nulls = pa.array(sorted(tokens), pa.string())
 
     def _choose(self, name: str, column: _Column, evident: set[str]) -> _Reading | None:
+        """Return a column's reading, or None to leave it as text.
+
+        `evident` has the decimal marks that the load's unambiguous columns use.
+        """
         readings = column.readings
         if not readings or (column.example is None and name not in self._given_types):
             return None
@@ -293,11 +314,12 @@ class TypeInference:
             return None
         has_mark = any(mark in (column.example or "") for mark in ".,")
         if readings[0].is_accounting and not has_mark:
-            return None  # (1) and 3- are as often a footnote and a grade.
+            # Without decimals, (1) and 3- are as likely to be a footnote and a grade.
+            return None
         if readings[0].decimal is None or len({r.decimal for r in readings}) == 1:
             return readings[0]
         if not has_mark:
-            return readings[0]  # No value has a mark, so both ways read the same.
+            return readings[0]  # With no point or comma, both decimal marks read the same.
         if len(evident) == 1:
             [mark] = evident
         elif not (column.has_comma or ";" in self._delimiters):
@@ -314,7 +336,8 @@ class TypeInference:
             return reading.type
         column = self._columns[name]
         words = column.null_tokens - {"", *self._text_nulls.to_pylist()}
-        # With no value at all, it has no type yet, and so agrees with any that a later load finds.
+        # A column with no values gets the null type, which is compatible with whatever type a later
+        # load finds.
         untyped = column.example is None and not words and name not in self._given_types
         return pa.null() if untyped else pa.string()
 
@@ -327,20 +350,20 @@ class TypeInference:
 
 
 def _can_widen(found: pa.DataType, given: pa.DataType) -> bool:
-    """Say whether dates or times of one type can be given another without losing their time."""
+    """Return whether dates or times of type `found` keep their time and zone as type `given`."""
     if pa.types.is_timestamp(found):
         return pa.types.is_timestamp(given) and (found.tz is None) == (given.tz is None)
     return pa.types.is_date(found) and getattr(given, "tz", None) is None
 
 
 def _both_orders(readings: list[_Reading]) -> list[_Reading]:
-    """Return the best reading with the day first and the best with the month, or else neither."""
+    """Return the best day-first and month-first readings, or [] unless both are left."""
     best = {reading.order: reading for reading in reversed(readings) if reading.order}
     return list(best.values()) if len(best) == 2 else []
 
 
 def _misfit(reading: _Reading, values: pa.Array) -> str:
-    """Return a value that does not fit, given that there is one."""
+    """Find by bisection a value that does not fit `reading`. There must be one."""
     while len(values) > 1:
         half = len(values) // 2
         values = values[half:] if reading.fits(values[:half]) else values[:half]
@@ -348,6 +371,7 @@ def _misfit(reading: _Reading, values: pa.Array) -> str:
 
 
 def _tidied(cells: pa.Array) -> pa.Array:
+    """Trim spaces, and turn full-width characters and the Unicode minus sign into ASCII."""
     values = pc.utf8_trim(cells, _SPACES)
     if pc.all(pc.string_is_ascii(values), min_count=0).as_py():
         return values
@@ -362,6 +386,7 @@ def _nulled(values: pa.Array, tokens: pa.Array) -> pa.Array:
 
 
 def named_type(column: str, text: str) -> pa.DataType:
+    """Parse the type in `--type COLUMN=TYPE`. Raises `InvalidArgument`."""
     try:
         kind = pa.type_for_alias(text)
         pa.array([], pa.string()).cast(kind)

@@ -1,4 +1,4 @@
-"""What each path of a load is: by its first bytes where they say, and otherwise by its name."""
+"""Detects the format of each path in a load: by its magic bytes if any, otherwise by its name."""
 
 import hashlib
 import re
@@ -25,6 +25,12 @@ _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*["}]|\[\s*\{)')
 
 
 class Detector:
+    """A factory that turns a load's paths into `Input`s, expanding folders and archives.
+
+    The detector also holds what the inputs share: inferred types, image classes, notes for the
+    user, and a scratch folder that is removed when `stack` closes.
+    """
+
     def __init__(
         self, options: CsvOptions, columns: Sequence[str] | None, stack: ExitStack
     ) -> None:
@@ -32,7 +38,7 @@ class Detector:
         self.csv_types = TypeInference(options, self.notes)
         self.partition_types = hive.partition_types(options)
         self.paths: list[Path] = []
-        """Of each file and each folder of images, in order."""
+        """The path of each file and each folder of images, in load order."""
         self._digests: list[Callable[[], bytes]] = []
         self._partitions: dict[str, list[str | None]] = {}
         self._has_workbook = False
@@ -48,7 +54,8 @@ class Detector:
 
     def open(self, paths: Sequence[Path]) -> list[Input]:
         inputs: list[Input] = []
-        # x-0.npy, x-1.npy and y-0.npy, y-1.npy are two columns, in two parts.
+        # Group .npy files by suffix: x-0.npy, y-0.npy, x-1.npy and y-1.npy are the columns x and y,
+        # in two parts.
         parts: dict[str, dict[str, RawFile]] = {}
         for path in paths:
             with raw.reading(path):
@@ -73,10 +80,11 @@ class Detector:
         return inputs
 
     def digest(self) -> bytes:
-        """Return a digest of the inputs' bytes and partitions, once they have been surveyed."""
+        """Return a digest of the inputs' bytes and Hive partition values. Call after the survey."""
         return hashlib.sha256(b"".join(digest() for digest in self._digests)).digest()
 
     def _expand(self, path: Path) -> Iterator[Input | RawFile]:
+        """Yield what is at a path: an `Input`, or a `RawFile` whose format is still unknown."""
         if not path.is_dir():
             file = raw.open_raw(path, self._scratch)
             self.paths.append(path)
@@ -93,6 +101,7 @@ class Detector:
                 yield from self._expand(found[name])
 
     def _unpack(self, file: RawFile) -> Iterator[Input | RawFile]:
+        """Yield the contents of a zip archive (or .xlsx or .npz), or any other file as it is."""
         if not file.head(4).startswith(raw.ZIP_MAGIC):
             yield file
             return
@@ -120,6 +129,7 @@ class Detector:
     def _images(
         self, name: str, paths: Collection[str], read: Callable[[str], bytes]
     ) -> Input | None:
+        """Return an `ImageFolder` if at least half of `paths` are images, and otherwise None."""
         images = list(filter(is_image, paths))
         if 2 * len(images) < len(paths) or not images:
             return None
@@ -176,7 +186,7 @@ class Detector:
 
 
 def _data_files(folder: Path, names: Collection[str]) -> list[str]:
-    """Return a folder's own files and those of its Hive partitions, without _SUCCESS or such."""
+    """Return the files in a folder and its Hive partitions, skipping names such as _SUCCESS."""
     if (folder / "_delta_log").exists():
         raise DataError(
             f"{folder} is a Delta table, whose files include deleted rows; export it to Parquet"

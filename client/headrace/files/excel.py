@@ -1,4 +1,4 @@
-"""A sheet of an .xlsx workbook, written out as CSV so that it is read by the same rules."""
+"""Converts one sheet of an .xlsx workbook to CSV, so that the CSV reader's rules apply to it."""
 
 import csv
 import io
@@ -23,20 +23,22 @@ from headrace.files.raw import RawFile
 _TIME = r"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
 _MIDNIGHT = " 00:00:00"
 _DAY_ZERO = "1899-12-31 "
-"""The date that a time of day comes with."""
+"""The date that fastexcel gives to a cell that has only a time of day."""
 _NUMERAL = r"^\PL*\pN\PL*([eE]\PL+)?$"
 _FORMULA_OR_MERGE = re.compile(rb"[<:](?:f|mergeCell)[\s/>]")
 _RANGE = re.compile(r"([A-Z]{1,3})([1-9][0-9]{0,6}):[A-Z]+([1-9][0-9]{0,6})")
 
 
 class Sheet(NamedTuple):
+    """A sheet that has been written to a temporary CSV file."""
+
     csv: RawFile
     numerals: dict[int, str]
-    """By a column's place: a cell of it that is stored as text, and might read as a number."""
+    """By column index, an example of a cell that is stored as text but could parse as a number."""
 
 
 class MergedRange(NamedTuple):
-    """The first column of a range of merged cells, and its rows. A1 is column 0 of row 0."""
+    """A range of merged cells: its first column and its rows, counted from 0, end exclusive."""
 
     column: int
     start_row: int
@@ -48,7 +50,7 @@ def is_workbook(archive: zipfile.ZipFile) -> bool:
 
 
 def read_sheet(file: RawFile, options: CsvOptions, scratch: Path, notes: list[str]) -> Sheet:
-    """The sheet is held in memory. Raises `DataError` or `MissingExtra`."""
+    """Convert the chosen sheet, holding all of it in memory. Raises `DataError`, `MissingExtra`."""
     with importing_extra(f"reading {file.name}", extra="excel", fastexcel="fastexcel"):
         import fastexcel
     with zipfile.ZipFile(file.path) as archive:
@@ -82,7 +84,10 @@ def read_sheet(file: RawFile, options: CsvOptions, scratch: Path, notes: list[st
 
 
 def _first_data_row(columns: list[pa.Array], options: CsvOptions) -> int:
-    """The header is the first row that has a cell outside the first column, where titles are."""
+    """Return the index of the row after the header.
+
+    Titles use only the first column, so the header is the first row with a cell in any other.
+    """
     skipped = options.skip_rows or 0
     if options.header is False:
         return skipped
@@ -91,7 +96,7 @@ def _first_data_row(columns: list[pa.Array], options: CsvOptions) -> int:
 
 
 def _fill_down(columns: dict[int, pa.Array], merges: list[MergedRange]) -> None:
-    """Repeat merged cells in the rows that they span, except those with no cell of their own."""
+    """Copy each merged cell's value into the rows that it spans, except wholly empty rows."""
     has_cells = np.any([cells.is_valid() for cells in columns.values()], axis=0)
     rows = np.arange(len(has_cells))
     sources = {column: rows.copy() for column in columns.keys() & {m.column for m in merges}}
@@ -108,6 +113,7 @@ def _load(book: Any, sheet: str, **options: Any) -> Any:
 
 
 def _choose(name: str, book: Any, sheet: str | None) -> str:
+    """Return the sheet that --sheet names, or else the only one that is not empty."""
     names: list[str] = book.sheet_names
     if sheet is None:
         if len(names) > 1:
@@ -127,10 +133,11 @@ def _choose(name: str, book: Any, sheet: str | None) -> str:
 def _cells(
     book: Any, sheet: str, name: str, notes: list[str]
 ) -> tuple[dict[int, pa.Array], list[pa.Array]]:
-    """Return every cell as text that loses nothing, by column from A, and which are no numbers.
+    """Return each column as lossless text, by index from A, and masks of the non-numeric cells.
 
-    fastexcel's own text has nine decimals at most, so the numbers are read again as floats. Text
-    such as 007 reads as a float too, but only numbers and booleans read as booleans.
+    fastexcel's text has at most nine decimals, so numbers are read again as floats. Text such as
+    007 also reads as a float, so a third read, as booleans, finds the true numbers: only numbers
+    and booleans convert to that type.
     """
     loaded = _load(book, sheet, dtypes="string")
     places = [column.absolute_index for column in loaded.selected_columns]
@@ -150,7 +157,7 @@ def _cells(
 
 
 def _with_times(book: Any, sheet: str, index: int, text: pa.Array) -> pa.Array:
-    """fastexcel gives dates, times of day and durations all as a date and a time."""
+    """Restore a column's dates, times of day or durations. fastexcel gives all as datetimes."""
     is_time = pc.match_substring_regex(text, _TIME).fill_null(False)
     times = text.filter(is_time)
     if not len(times):
@@ -169,7 +176,7 @@ def _with_times(book: Any, sheet: str, index: int, text: pa.Array) -> pa.Array:
 
 
 def _hours(span: timedelta | None) -> str | None:
-    """Write a duration as a spreadsheet shows it, such as 36:00:00."""
+    """Format a duration as a spreadsheet shows it, such as 36:00:00."""
     if span is None:
         return None
     hours, rest = divmod(abs(span), timedelta(hours=1))
@@ -179,12 +186,13 @@ def _hours(span: timedelta | None) -> str | None:
 def _inspect_sheet(name: str, archive: zipfile.ZipFile, sheet: str) -> list[MergedRange]:
     """Return a sheet's merged ranges. Raises `DataError` if a formula was never calculated.
 
-    fastexcel tells of neither, so this reads the sheet's XML.
+    fastexcel reports neither, so this function reads the sheet's XML.
     """
     try:
         book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
         xml = archive.read(_part(archive, book, sheet))
-        if not _FORMULA_OR_MERGE.search(xml):  # Most sheets are spared the slow parse.
+        # Parsing is slow, and most sheets have no formulas or merged cells.
+        if not _FORMULA_OR_MERGE.search(xml):
             return []
         is_stale = any(c.get("fullCalcOnLoad") in ("1", "true") for c in book.findall("{*}calcPr"))
         merges = []
@@ -206,7 +214,7 @@ def _inspect_sheet(name: str, archive: zipfile.ZipFile, sheet: str) -> list[Merg
 
 
 def _part(archive: zipfile.ZipFile, book: ElementTree.Element, sheet: str) -> str:
-    """Return the member of the archive that holds a sheet."""
+    """Return the name of the zip member that holds a sheet's XML."""
     links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
     targets = {link.attrib["Id"]: link.attrib["Target"] for link in links}
     entry = {each.get("name"): each for each in book.iterfind("{*}sheets/{*}sheet")}[sheet]
@@ -215,7 +223,11 @@ def _part(archive: zipfile.ZipFile, book: ElementTree.Element, sheet: str) -> st
 
 
 def _is_uncalculated(cell: ElementTree.Element, *, is_stale: bool) -> bool:
-    """openpyxl leaves the result out. XlsxWriter puts 0, and marks the workbook as stale."""
+    """Return whether a cell is a formula with no stored result.
+
+    openpyxl omits the result. XlsxWriter stores 0 and flags the workbook for recalculation, which
+    is `is_stale`.
+    """
     if cell.find("{*}f") is None or cell.get("t") == "inlineStr":
         return False
     result = cell.findtext("{*}v")

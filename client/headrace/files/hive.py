@@ -1,4 +1,4 @@
-"""Hive partitioning: a folder named `year=2024` gives the rows of its files a column."""
+"""Hive partitioning: the rows of files under a folder `year=2024` get a column `year` of 2024."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -19,13 +19,13 @@ def is_partition(folder: str) -> bool:
 
 
 def partition_values(path: str) -> dict[str, str | None]:
-    """Return the keys and values, as text, that the folders in a file's path give."""
+    """Return the partition keys and values, as text, from the folders in a file's path."""
     folders = list(filter(is_partition, PurePosixPath(path).parent.parts))
     if not folders:
         return {}
-    import pyarrow.dataset  # Here, because it is slow to import.
+    import pyarrow.dataset  # Imported late because the import is slow.
 
-    # As text, since pyarrow's own inference would make 7 of the id 007.
+    # Parse the values as text, since pyarrow's inference would turn the id 007 into 7.
     keys = pa.schema({unquote(folder.partition("=")[0]): pa.string() for folder in folders})
     expression = pyarrow.dataset.HivePartitioning(keys).parse("/".join([*folders, ""]))
     values = pyarrow.dataset.get_partition_keys(expression)
@@ -33,12 +33,15 @@ def partition_values(path: str) -> dict[str, str | None]:
 
 
 def partition_types(options: CsvOptions) -> TypeInference:
-    """Hive has a word of its own for null, so NA is text."""
+    """Return the type inference for partition values. NA is text: Hive has its own null token."""
     return TypeInference(replace(options, nulls=(), decimal="."), [])
 
 
 def survey_partitions(values: Mapping[str, list[str | None]], types: TypeInference) -> None:
-    """A key's values are seen together, so that 3.1 and 3.10 are told apart."""
+    """Pass every partition value to the type inference.
+
+    A key stays text if two of its values, such as 3.1 and 3.10, would become the same number.
+    """
     types.begin_file(list(values), "/")
     for key, cells in values.items():
         types.observe(key, pa.array(cells, pa.string()), "the folders' names")
@@ -49,7 +52,7 @@ def survey_partitions(values: Mapping[str, list[str | None]], types: TypeInferen
 
 
 class Partitioned:
-    """A file with its folders' columns. A column that the file has itself is left as it is."""
+    """An `Input` that adds partition columns to another. A file's own column takes precedence."""
 
     def __init__(self, file: Input, values: Mapping[str, str | None], types: TypeInference) -> None:
         self.name = file.name

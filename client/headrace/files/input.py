@@ -1,4 +1,4 @@
-"""What a load asks of each of its inputs, and the measuring of their rows."""
+"""The `Input` protocol that every file reader implements, and estimates of row sizes."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -15,21 +15,25 @@ _VIEWS = (pa.string_view(), pa.binary_view())
 
 
 class RowCount(NamedTuple):
+    """The result of surveying part of an input: its row count, and the size of its largest row."""
+
     rows: int
     largest_row_bytes: int
 
 
 class Input(Protocol):
+    """A source of rows for a load, usually one file. `survey` runs before the other methods."""
+
     name: str
 
     def survey(self) -> Iterator[RowCount]:
-        """Check the whole input, so that nothing is written if any of it is bad."""
+        """Validate the whole input, yielding counts as it goes. Nothing has been written yet."""
 
     def schema(self) -> pa.Schema:
-        """Known once every input has been surveyed."""
+        """Return the schema, which is final only once every input has been surveyed."""
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """The same rows, in the same order, every time."""
+        """Yield the rows. Resuming a load relies on the same rows and order every time."""
 
 
 def is_wanted(name: str, columns: Columns) -> bool:
@@ -37,11 +41,12 @@ def is_wanted(name: str, columns: Columns) -> bool:
 
 
 def batch_of(rows: int, arrays: Mapping[str, pa.Array]) -> pa.RecordBatch:
-    """The batch has its rows even if it has no column."""
+    """Build a record batch that keeps its row count even if it has no columns."""
     return pa.record_batch(arrays) if arrays else pa.record_batch({"": pa.nulls(rows)}).select([])
 
 
 def tally(rows: int, arrays: Mapping[str, pa.Array], columns: Columns) -> RowCount:
+    """Return the row count and the estimated size of the largest row, over the wanted columns."""
     sizes = sum(_value_bytes(array) for name, array in arrays.items() if is_wanted(name, columns))
     return RowCount(rows, int(np.max(sizes)) if rows else 0)
 
@@ -51,7 +56,7 @@ def tally_batch(batch: pa.RecordBatch, columns: Columns) -> RowCount:
 
 
 def _value_bytes(array: pa.Array) -> Any:
-    """Return the size of each value, or one number if they all have the same."""
+    """Estimate the bytes of each value: an array of sizes, or one number if all are the same."""
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType):
         return _value_bytes(array.storage)

@@ -1,4 +1,4 @@
-"""The files of one load, as tables of one schema."""
+"""Reads all the files of one load as a sequence of tables with one schema."""
 
 import hashlib
 from collections import Counter
@@ -21,10 +21,12 @@ from headrace.units import MIB, format_size
 
 _TABLE_BYTES = 16 * MIB
 _COLUMN_BYTES = 48
-"""What a block of one row spends on each column's padding, offsets and validity."""
+"""The bytes that a one-row block needs for each column's padding, offsets and validity bitmap."""
 
 
 class Inputs:
+    """All the inputs of one load. Call `survey` first, then `tables` to read the rows."""
+
     def __init__(
         self,
         paths: Sequence[Path],
@@ -37,13 +39,16 @@ class Inputs:
         self._options = options
         self._columns = columns
         self.notes = self._detector.notes
-        """What was decided on the user's behalf."""
+        """Messages for the user about what was detected or left out."""
         self._largest_row = (0, "these files")
         self.rows = 0
         self.schema = pa.schema([])
 
     def survey(self, advance: Callable[[int], None]) -> None:
-        """Check every file, and find `rows` and `schema`. Raises `DataError`."""
+        """Validate every file, and set `rows` and `schema`. Raises `DataError`.
+
+        `advance` is called with each count of rows checked, for a progress bar.
+        """
         for file in self._files:
             with reading(file.name):
                 for rows, row_bytes in file.survey():
@@ -88,7 +93,10 @@ class Inputs:
 
     @cached_property
     def digest(self) -> int:
-        """After the survey: the same for two loads only if they have the same rows in one order."""
+        """A digest of the files' bytes, options and schema. Valid only after `survey`.
+
+        Two loads have the same digest only if they have the same rows in the same order.
+        """
         with reading("these files"):
             contents = self._detector.digest()
         how = (self._options, self.rows, [(field.name, str(field.type)) for field in self.schema])
@@ -99,6 +107,7 @@ class Inputs:
         return [_short_digest(bytes(path.resolve())) for path in self._detector.paths]
 
     def tables(self) -> Iterator[pa.Table]:
+        """Yield the rows in tables of about 16 MiB. Raises `DataError` if their count changed."""
         group: list[pa.RecordBatch] = []
         group_bytes = rows = 0
         for file in self._files:
@@ -135,5 +144,6 @@ def _short_digest(data: bytes) -> int:
 def open_inputs(
     paths: Sequence[Path], options: CsvOptions, columns: Sequence[str] | None = None
 ) -> Iterator[Inputs]:
+    """Open a load's files. Temporary copies of them are deleted on exit."""
     with ExitStack() as stack:
         yield Inputs(paths, options, columns, stack)

@@ -1,4 +1,4 @@
-"""A JSON file as input. It is read twice: once for its types, and once for its values."""
+"""Reads JSON files for a load, in two passes: one to infer the types, one to convert the values."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,10 @@ _MISFIT = (pa.ArrowException, OverflowError, ValueError)
 
 
 class JsonTypes:
-    """The types of the fields of every JSON file in a load. Integers widen to floats."""
+    """The inferred field types for all the JSON files of a load. Integers widen to floats.
+
+    `given` has the types from --type, and `found` the type of each field seen so far.
+    """
 
     def __init__(self, given: Mapping[str, pa.DataType]) -> None:
         self.given = given
@@ -30,7 +33,7 @@ class JsonTypes:
         return infer_array(cells).cast(kind)
 
     def observe(self, name: str, cells: list[Any]) -> pa.Array:
-        """Return the cells with the type that they have by themselves."""
+        """Widen a field's type to fit these cells, and return them in their own inferred type."""
         if name in self.given:
             array = self.to_array(name, cells)
             self.found[name] = array.type
@@ -43,6 +46,8 @@ class JsonTypes:
 
 
 class JsonFile:
+    """An `Input` for a JSON file in any of the layouts that `json_text.py` parses."""
+
     def __init__(
         self, file: RawFile, columns: Columns, types: JsonTypes, orient: str | None
     ) -> None:

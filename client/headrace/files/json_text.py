@@ -1,4 +1,4 @@
-"""The rows in JSON text: one object to a line, an array of objects, or a DataFrame from pandas."""
+"""Parses rows from JSON Lines, an array of objects, or the output of pandas' `to_json`."""
 
 import io
 import json
@@ -16,7 +16,7 @@ from headrace.units import MIB
 
 Row = dict[str, Any]
 Chunk = tuple[str, list[Row]]
-"""Where in the file some rows are, in words, and the rows."""
+"""Some rows, after a phrase that locates them for error messages, such as "lines 1-500"."""
 
 _CHUNK_CHARACTERS = 4 * MIB
 _FRAME_ROWS = 16_384
@@ -25,12 +25,15 @@ _WHOLE_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\dT")
 _SPLIT_KEYS = {"columns", "index", "data"}
 _NOT_LINES = re.compile(r"\[|\{[^\r\n]*+(?<=[{\[,:])[\r\n]")
-"""An array, or an object that goes on past its first line."""
+"""Matches the start of an array, or of an object that continues past its first line."""
 _LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 
 def read_chunks(file: RawFile, orient: str | None) -> Iterator[Chunk]:
-    """Only a DataFrame is held in memory whole. Raises `DataError`."""
+    """Yield a file's rows in chunks. Raises `DataError`.
+
+    The file is streamed, unless it is one object (such as a DataFrame), which is held in memory.
+    """
     with file.open() as source, io.TextIOWrapper(source, "utf-8-sig") as text:
         start = file.head(4096).decode("utf-8-sig", "ignore").lstrip()
         is_lines = not _NOT_LINES.match(re.sub(r"[ \t]", "", start))
@@ -59,7 +62,7 @@ def _parse_line(name: str, number: int, line: str) -> Row:
         try:
             row = msgspec.json.decode(line)
         except msgspec.DecodeError:
-            row = json.loads(line)  # Slower, but it reads the NaN that Python writes.
+            row = json.loads(line)  # Slower, but accepts the NaN that Python writes.
     except (ValueError, RecursionError):
         row = None
     if not isinstance(row, dict):
@@ -71,7 +74,7 @@ def _parse_line(name: str, number: int, line: str) -> Row:
 
 
 class _Values:
-    """Objects that are not one to a line: the items of arrays, or indented one after another."""
+    """A streaming parser for objects that are not one per line: array items, or pretty-printed."""
 
     def __init__(self, name: str, text: TextIO) -> None:
         self._name = name
@@ -127,7 +130,11 @@ class _Values:
         return found
 
     def _refill(self) -> bool:
-        """The window at least doubles for a long object, so that parsing it stays linear."""
+        """Read more text into the window, and return False at the end of the file.
+
+        An incomplete object is parsed again from its start, so the unparsed text at least doubles
+        each time to keep the total work linear.
+        """
         left = self._window[self._position :]
         if more := self._text.read(max(len(left), _CHUNK_CHARACTERS)):
             self._earlier_lines += self._window.count("\n", 0, self._position)
@@ -153,7 +160,10 @@ def _document(name: str, document: Row, orient: str | None) -> Iterator[Chunk]:
 
 
 def _frame_rows(name: str, document: Row, orient: str | None) -> Iterable[Row]:
-    """Recognize what pandas' `to_json` writes for each `orient`."""
+    """Return a DataFrame's rows, in pandas' table, split, columns or index `orient`.
+
+    Any other object is returned as a single row.
+    """
     match document:
         case {"schema": {"fields": list()}, "data": list(rows)} if len(document) == 2:
             if all(isinstance(row, dict) for row in rows):
@@ -176,13 +186,14 @@ def _frame_rows(name: str, document: Row, orient: str | None) -> Iterable[Row]:
 
 
 def _orient(name: str, outer: list[str], inner: list[str], by_outer: list[list[Any]]) -> str:
-    """Say whether the outer keys are the columns or the index. Raises `DataError` if unclear."""
+    """Return "columns" or "index": what the outer keys are. Raises `DataError` if ambiguous."""
     is_outer_index, is_inner_index = (
         _are_numbers(keys) or all(map(_ISO_TIME.match, keys)) for keys in (outer, inner)
     )
     if not inner or (is_inner_index and not is_outer_index):
         return "columns"
-    if _counts(outer) and not is_inner_index:  # Other numbers could be columns, such as years.
+    # Only 0, 1, 2... is surely an index. Other numbers, such as years, could be column names.
+    if _counts(outer) and not is_inner_index:
         return "index"
     outer_fits, inner_fits = _have_one_type(by_outer), _have_one_type(zip(*by_outer, strict=True))
     if outer_fits != inner_fits:
@@ -198,6 +209,7 @@ def _have_one_type(columns: Iterable[Iterable[Any]]) -> bool:
 
 
 def _counts(keys: list[str]) -> bool:
+    """Return whether the keys are "0", "1", "2"..., as in pandas' default index."""
     return keys == list(map(str, range(max(len(keys), 1))))
 
 
@@ -210,7 +222,7 @@ def _are_numbers(labels: list[str]) -> bool:
 
 
 def _indexed(labels: list[Any], names: list[str], rows: Iterable[list[Any]]) -> Iterator[Row]:
-    """An index that only counts the rows is left out. Any other becomes the first column."""
+    """Return rows as dicts, with the index as their first column unless it is just 0, 1, 2..."""
     if labels != list(range(len(labels))):
         index = "index"
         while index in names:

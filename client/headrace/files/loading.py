@@ -1,12 +1,14 @@
-"""Writing a load's rows to a topic so that each is there once, however often the load is stopped.
+"""Writes a load's rows to a topic exactly once, however often the load is interrupted.
 
-Every block carries a mark (`records/loads.py`) with its load and its first row. The marks are the
-only record of a load. An acknowledgement is none: a broker that loses its hot tier loses the end
-of each partition, which leaves gaps among acknowledged rows. So a load asks the broker which rows
-the topic holds, before it writes and again afterwards, and `--resume` writes the gaps.
+Every block carries a load mark (`records/loads.py`) that names its load and its first row. These
+marks are the only record of a load's progress. Acknowledgements cannot serve as one: a broker that
+loses its hot tier loses the tail of each partition, which leaves gaps among acknowledged rows. So
+the loader asks the broker which rows the topic holds, both before and after writing, and `--resume`
+writes the gaps.
 
-The last block is sent only once all the others are acknowledged. In a topic from which retention
-has deleted records, that block alone says whether an earlier load finished.
+The last block is sent only after all the others are acknowledged. Once retention has deleted
+records from a topic, rows cannot be counted, and the presence of that block is what shows that an
+earlier load finished.
 """
 
 import secrets
@@ -30,13 +32,15 @@ from headrace.units import KIB
 Mode = Literal["new", "resume", "append"]
 
 _USUAL_RECORD_BYTES = 1_000_000
-"""A block of this size fits a topic that has the default max.message.bytes."""
+"""The largest block size that fits a topic with the default max.message.bytes."""
 _RECORD_OVERHEAD_BYTES = 64 * KIB
 _MAX_SPANS_SHOWN = 4
 _RESUME = "run the same command with --resume to write the rest"
 
 
 class _MarkingProducer(Producer):
+    """A producer that adds a load mark to each block, and flushes before the load's last block."""
+
     def __init__(self, address: str, load: Load) -> None:
         super().__init__(address)
         self._load = load
@@ -50,7 +54,11 @@ class _MarkingProducer(Producer):
 
 
 class TopicLoader:
-    """Making one prepares the topic. It raises `Error` if the load may not begin."""
+    """One run of `headrace load` against a topic.
+
+    The constructor creates the topic if needed and works out which rows to write. It raises `Error`
+    if the load must not begin, such as when an unfinished load needs --resume or --append.
+    """
 
     def __init__(
         self, inputs: Inputs, address: str, topic: str, *, mode: Mode, block_bytes: int
@@ -64,7 +72,9 @@ class TopicLoader:
         config = {"retention.ms": -1}
         if block_bytes > _USUAL_RECORD_BYTES:
             config["max.message.bytes"] = block_bytes + _RECORD_OVERHEAD_BYTES
-        try:  # Describing needs no controller, which a cluster may be without after a crash.
+        # Describe before creating: that needs no controller, which a cluster may lack after a
+        # crash.
+        try:
             self._before = self._admin.describe_topic(topic)
         except (TopicNotFound, AccessDenied):
             self._before = self._admin.create_topic(topic, config=config, exist_ok=True)
@@ -78,17 +88,19 @@ class TopicLoader:
         return sum(map(len, self._gaps))
 
     def _choose(self, mode: Mode) -> tuple[Load, list[range]]:
+        """Return the load to write, either resumed or new, and the ranges of rows it lacks."""
         inputs, known = self._inputs, self._known_loads(mode)
         paths = set(inputs.path_digests)
         known.sort(key=lambda stored: stored.load.number)
         same = [s for s in known if s.load.contents == inputs.digest]
         if mode == "resume" and same:
             return same[-1].load, _missing(self._spans(same[-1].load), inputs.rows)
-        # Only the latest load of these files matters, since --append supersedes those before it.
+        # Only the latest load of these files matters, since --append supersedes earlier ones.
         related = [
             s for s in known if s.load.contents == inputs.digest or s.load.first_path in paths
         ]
-        # --resume with nothing to go on from is a first load, unless it has mistaken the files.
+        # --resume with no load to resume starts a new one. But if the topic has an unfinished load
+        # of other files, the user has probably named the wrong ones, so refuse.
         for stored in {"new": related[-1:], "resume": related[-1:] or known, "append": []}[mode]:
             if not self._is_finished(stored):
                 raise self._unfinished(stored, is_same=stored in same)
@@ -101,7 +113,11 @@ class TopicLoader:
         return load, _missing([], inputs.rows)
 
     def _known_loads(self, mode: Mode) -> list[StoredRows]:
-        """Brokers of an earlier release keep marks, but cannot be asked for them."""
+        """Ask the broker which loads the topic holds.
+
+        A broker of an earlier release stores load marks but cannot be queried for them. A load can
+        still be written to it, but not resumed or verified.
+        """
         try:
             return self._ask(None)
         except (TopicNotFound, BrokerUnavailable) as error:
@@ -129,14 +145,17 @@ class TopicLoader:
         )
 
     def _make_room(self, record_bytes: int) -> None:
-        """Let a topic that existed already take the blocks that --block-size asks for."""
+        """Raise an existing topic's max.message.bytes, if need be, to fit --block-size."""
         if int(self._before.config.get("max.message.bytes", record_bytes)) < record_bytes:
             with suppress(AccessDenied):  # The blocks may still be small enough.
                 self._admin.alter_topic(self._topic, config={"max.message.bytes": record_bytes})
                 self.notes.append(f"raised max.message.bytes of {self._topic} to {record_bytes}")
 
     def write(self, advance: Callable[[int], None]) -> None:
-        """Raises `Error`, with a note of what the topic holds, unless it has every row once."""
+        """Write the missing rows, then check with the broker that the topic has each exactly once.
+
+        Raises `Error` otherwise, with a note that says which rows the topic holds.
+        """
         producer = _MarkingProducer(self._address, self._load)
         failure: Error | None = None
         try:
@@ -151,6 +170,7 @@ class TopicLoader:
             raise failure
 
     def _missing_tables(self) -> Iterator[tuple[int, pa.Table]]:
+        """Yield the parts of the input that the topic lacks, each with its first row's number."""
         if not self._inputs.rows:  # One empty block still gives the topic its columns.
             yield from enumerate(self._inputs.tables())
         gaps, start = deque(self._gaps), 0
@@ -164,7 +184,10 @@ class TopicLoader:
             start = end
 
     def _verify(self, failure: Error | None, *, is_settled: bool) -> Error | None:
-        """Return the failure to report, given the rows that the topic turns out to hold."""
+        """Ask which rows the topic holds, and return the error to report, or None for success.
+
+        `is_settled` is false if some rows were sent but not confirmed, and so may still arrive.
+        """
         total = self._load.rows
         try:
             spans = self._spans(self._load)
@@ -182,7 +205,8 @@ class TopicLoader:
                 f"{twice:,} rows are in topic {self._topic!r} twice, since two commands wrote this "
                 "load at once; delete the topic, and load it again"
             )
-        if not gaps:  # Then a late interrupt or a lost acknowledgement has done no harm.
+        # With every row stored, a late interrupt or a lost acknowledgement did no harm.
+        if not gaps:
             return failure if isinstance(failure, DataError) or not total else None
         if failure is None and _has_moved_start(self._before, after):
             self.notes.append(f"retention has already deleted {total - held:,} of these rows")
@@ -204,7 +228,7 @@ class TopicLoader:
 
 
 def _has_moved_start(before: TopicInfo, after: TopicInfo) -> bool:
-    """Say whether records that were written since `before` have been deleted."""
+    """Return whether any record written since `before` has already been deleted."""
     ends = {partition.index: partition.end_offset for partition in before.partitions}
     return any((p.start_offset or 0) > (ends.get(p.index) or 0) for p in after.partitions)
 

@@ -1,4 +1,4 @@
-"""NumPy arrays as input: each is a column, whose rows run along its first axis."""
+"""Reads NumPy arrays for a load. Each array is a column, whose rows run along its first axis."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +17,8 @@ _BATCH_BYTES = 8 * MIB
 
 
 class NumpyFiles:
+    """An `Input` for .npy files of equal length. A structured array gives one column per field."""
+
     def __init__(self, columns: Mapping[str, RawFile]) -> None:
         self.name = ", ".join(file.name for file in columns.values())
         self._files = columns
@@ -40,7 +42,8 @@ class NumpyFiles:
 
     def _slice(self, start: int, end: int) -> pa.Table:
         columns = {}
-        for name, array in self._map().items():  # Mapped afresh, so that pages do not pile up.
+        # Map the files afresh for each slice, so that resident pages do not accumulate.
+        for name, array in self._map().items():
             part = array[start:end]
             fields: Sequence[str] = part.dtype.names or ()
             for field, values in {f: part[f] for f in fields}.items() or [(name, part)]:

@@ -1,4 +1,4 @@
-"""Writing blocks to a file, in bounded memory."""
+"""Writes blocks to a file for `headrace export`, in bounded memory. The suffix sets the format."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -20,7 +20,10 @@ from headrace.stream.arrays import Array, make_columns
 
 @contextmanager
 def open_output(path: Path, schema: pa.Schema) -> Iterator[Write]:
-    """Yield a function that takes the blocks. `path` is untouched unless all goes well."""
+    """Yield a function that writes one block.
+
+    The output goes to a temporary file, which is synced and renamed to `path` only on success.
+    """
     writer = next((w for end, w in _WRITERS.items() if path.name.lower().endswith(end)), None)
     if writer is None:
         raise InvalidArgument(f"cannot tell the format of {path}; end it in {', '.join(_WRITERS)}")
@@ -62,7 +65,7 @@ def ninja(path: Path, schema: pa.Schema) -> Iterator[Write]:
     """Write a mmap-ninja dataset: a folder with one memory map per column."""
     with importing_extra("a .ninja export", extra="ninja", mmap_ninja="mmap-ninja"):
         import mmap_ninja
-    # It has no nulls. NaN says the same of a float, and nothing does of the other types.
+    # mmap-ninja has no nulls. NaN stands in for a null float; other types have no substitute.
     fills = {field.name: np.nan for field in schema if pa.types.is_floating(field.type)}
     columns = make_columns(schema, fills)
     path.mkdir()

@@ -1,4 +1,4 @@
-"""A Parquet file as input. It is read twice: once to verify its pages, and once for its values."""
+"""Reads Parquet files for a load, in two passes: one to verify the pages, one for the values."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,9 @@ _UNIX_EPOCH_DAY = 2_440_588
 
 
 def is_parquet(file: RawFile) -> bool:
-    if (magic := file.head(4)) != b"PARE":  # An encrypted footer, or a CSV column such as PARENT.
+    # "PARE" starts a Parquet file with an encrypted footer, but also a CSV header such as PARENT.
+    # Only the Parquet file ends with it too.
+    if (magic := file.head(4)) != b"PARE":
         return magic == b"PAR1"
     with file.open_native() as source:
         return bool(source.read_at(4, source.size() - 4) == magic)
@@ -30,12 +32,15 @@ def is_parquet(file: RawFile) -> bool:
 
 @dataclass
 class Int96Times:
-    """What the INT96 timestamps of a load need. They span more than any Arrow timestamp does."""
+    """The range and precision of a load's INT96 timestamps, which decide their Arrow unit.
+
+    INT96 has nanosecond precision over a wider range than any one Arrow timestamp type covers.
+    """
 
     far: str | None = None
-    """A file with a time outside 1677 to 2262, which is all that nanoseconds can count."""
+    """The name of a file with a time outside 1677 to 2262, the range of int64 nanoseconds."""
     fine: str | None = None
-    """A file with a time that is no whole microsecond."""
+    """The name of a file with a time that is not a whole number of microseconds."""
 
     @property
     def unit(self) -> str:
@@ -48,6 +53,8 @@ class Int96Times:
 
 
 class ParquetFile:
+    """An `Input` for a Parquet file. Only the wanted columns are read."""
+
     def __init__(self, file: RawFile, columns: Columns, times: Int96Times) -> None:
         self.name = file.name
         self._file = file
@@ -83,19 +90,20 @@ class ParquetFile:
             raise
 
     def _read(self, int96_unit: str, leaves: list[int]) -> Iterator[pa.RecordBatch]:
-        """Batches have the same rows whichever columns are read."""
+        """Yield batches of some leaf columns. Their row ranges are the same for any columns."""
         with self._open(int96_unit) as file:
             for number in range(self._metadata.num_row_groups):
                 group = self._metadata.row_group(number)
                 rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
                 left = group.num_rows
-                # By number, since pyarrow takes a name with a dot for a nested field too.
+                # Select columns by index, since pyarrow also takes a dotted name for a nested
+                # field.
                 for batch in file.reader.iter_batches(
                     min(max(rows, 1), _MAX_BATCH_ROWS), [number], column_indices=leaves
                 ):
                     left -= batch.num_rows
                     yield batch
-                if left:  # pyarrow stops, in silence, at the end of the shortest column.
+                if left:  # pyarrow silently stops at the end of the shortest column.
                     raise DataError(
                         f"row group {number} of {self.name} lacks {left:,} of its rows; "
                         "get an undamaged copy"
@@ -103,7 +111,7 @@ class ParquetFile:
 
     def survey(self) -> Iterator[RowCount]:
         if len(self._leaves) == self._metadata.num_columns:
-            # So that rows far too large for any block are refused without being read.
+            # Report huge rows from the metadata, so that they are rejected before being read.
             for group in map(self._metadata.row_group, range(self._metadata.num_row_groups)):
                 if (row_bytes := group.total_byte_size // max(group.num_rows, 1)) > 256 * MIB:
                     yield RowCount(0, row_bytes)
@@ -114,7 +122,11 @@ class ParquetFile:
             self._survey_int96()
 
     def _int96_readings(self) -> Iterator[tuple[pa.RecordBatch, ...]]:
-        """pyarrow lets a time wrap around in silence, except in seconds, which hold them all."""
+        """Yield each batch of INT96 columns read three ways: in seconds, in us and in ns.
+
+        pyarrow overflows silently in the finer units. Seconds hold every value, so comparing the
+        three reveals overflow and lost precision.
+        """
         readings = (self._read(unit, self._int96_leaves) for unit in ("s", "us", "ns"))
         return zip(*readings, strict=True)
 
@@ -148,7 +160,7 @@ class ParquetFile:
 
 
 def _leaf_counts(array: pa.Array) -> Iterator[Any]:
-    """Yield each timestamp column within an array as numbers, with 0 for null."""
+    """Yield each timestamp leaf of a possibly nested array as int64, with 0 for null."""
     if pa.types.is_struct(array.type):
         for field in array.flatten():
             yield from _leaf_counts(field)
@@ -159,15 +171,17 @@ def _leaf_counts(array: pa.Array) -> Iterator[Any]:
 
 
 def _has_negative_day(seconds: Any) -> Any:
+    """Return a mask of the times whose Julian day was negative, but was read as unsigned."""
     return seconds >= (2**31 - _UNIX_EPOCH_DAY) * _DAY_S
 
 
 def _with_spark_times(
     batch: pa.RecordBatch, readings: tuple[pa.RecordBatch, ...]
 ) -> pa.RecordBatch:
-    """Spark writes a Julian day and its nanoseconds as signed, and pyarrow reads them as unsigned.
+    """Correct the INT96 times with a negative Julian day, which Spark writes.
 
-    This takes away the 2**32 days and the 2**64 nanoseconds that a negative one has gained.
+    Spark writes the day and its nanoseconds as signed, and pyarrow reads them as unsigned. This
+    function subtracts the 2**32 days and the 2**64 nanoseconds that a negative value has gained.
     """
     for field in readings[1].schema:
         if pa.types.is_timestamp(field.type):

@@ -1,6 +1,6 @@
-"""An input's bytes, unpacked. They can be read more than once.
+"""Access to an input's decompressed bytes, in a form that can be read more than once.
 
-A pipe, a zip member or another encoding is first written out to a scratch file.
+A pipe, a zip member, or text in an encoding other than UTF-8 is first copied to a scratch file.
 """
 
 import hashlib
@@ -29,14 +29,16 @@ ZIP_MAGIC = b"PK\x03\x04"
 
 @dataclass(frozen=True)
 class RawFile:
+    """A local, possibly compressed file: an input itself, or a scratch copy of one."""
+
     name: str
-    """As the user knows it."""
+    """The name to show the user. `path` differs from it for a scratch copy."""
     path: Path
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        """Yield the bytes, decompressed. Reading them to the end verifies their checksums."""
-        # By descriptor, since xopen would believe a name over the contents.
+        """Open the file for reading, decompressed. Reading to the end verifies its checksums."""
+        # Open by descriptor to hide the name, since xopen trusts an extension over the contents.
         with (
             os.fdopen(os.open(self.path, os.O_RDONLY), "rb") as file,
             xopen(file, "rb", threads=0) as source,
@@ -44,14 +46,19 @@ class RawFile:
             if source is file:
                 yield source
                 return
-            # Python's bz2 and lzma take a damaged later stream for padding, and end early.
+            # In a multi-stream file, Python's bz2 and lzma treat a corrupt later stream as padding
+            # and silently stop early. Make them raise instead.
             if reader := getattr(getattr(source, "_buffer", None), "raw", None):
                 with suppress(AttributeError):
                     reader._trailing_error = ()
             yield io.BufferedReader(_Decompressed(self.name, source), 64 * KIB)
 
     def open_native(self) -> pa.NativeFile:
-        """For pyarrow, whose threads can crash the interpreter at exit if they call into Python."""
+        """Open the file as a native pyarrow file, without decompressing it.
+
+        With a Python file, pyarrow's threads call into Python and can crash the interpreter at
+        exit.
+        """
         return pa.OSFile(os.fsencode(self.path))
 
     def head(self, size_bytes: int) -> bytes:
@@ -64,7 +71,7 @@ class RawFile:
 
 
 class _Decompressed(io.RawIOBase):
-    """Gives the errors of every codec, which have no common base, as `DataError`."""
+    """A wrapper that raises `DataError` for any codec's errors, which share no base class."""
 
     def __init__(self, name: str, source: BinaryIO) -> None:
         self._name = name
@@ -84,7 +91,7 @@ class _Decompressed(io.RawIOBase):
 
 @contextmanager
 def reading(name: object) -> Iterator[None]:
-    """Turn a failure to read a file into one line that names it."""
+    """Convert a failure to read a file into a one-line `DataError` that names the file."""
     try:
         yield
     except Error:
@@ -113,7 +120,7 @@ def open_raw(path: Path, scratch: Path) -> RawFile:
 
 
 def uncompressed(file: RawFile, scratch: Path) -> RawFile:
-    """Return a file that can be read out of order."""
+    """Return a seekable file, decompressing into `scratch` if need be."""
     with file.open() as source:
         return file if source.seekable() else RawFile(file.name, _spool(source, scratch))
 
@@ -123,7 +130,7 @@ def is_hidden(path: str) -> bool:
 
 
 def walk(folder: Path) -> Iterator[Path]:
-    """Yield the files under a folder, through links to other folders too."""
+    """Yield the files under a folder, following symbolic links and skipping hidden names."""
     for path in folder.iterdir():
         if not is_hidden(path.name):
             yield from walk(path) if path.is_dir() else [path]

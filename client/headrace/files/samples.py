@@ -1,4 +1,4 @@
-"""Collections of small files as input: WebDataset tar files, and folders of images by class."""
+"""Reads collections of small files for a load: WebDataset tars, and folders of images by class."""
 
 import hashlib
 import tarfile
@@ -56,7 +56,10 @@ def _size(row: Mapping[str, Any], columns: Columns = None) -> int:
 
 
 class _CheckedHeader(tarfile.TarInfo):
-    """tarfile takes a header that is cut short, or fails its checksum, for the archive's end."""
+    """A tar header that raises if it is truncated or fails its checksum.
+
+    By default, tarfile silently treats such a header as the end of the archive.
+    """
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Self:
@@ -73,7 +76,7 @@ class _CheckedHeader(tarfile.TarInfo):
 
 
 class WebDatasetFile:
-    """Neighbouring files with one stem are a row, and their extensions are its columns."""
+    """An `Input` for a WebDataset tar: adjacent files with one stem are a row, by extension."""
 
     def __init__(self, file: RawFile, columns: Columns, notes: list[str]) -> None:
         self.name = file.name
@@ -118,7 +121,8 @@ class WebDatasetFile:
             yield row
 
     def _members(self) -> Iterator[tuple[str, str, bytes]]:
-        # Reading on past the zeros finds archives that were joined, and a compressor's checksum.
+        # Read past the end-of-archive zeros, to reach concatenated archives and the compressor's
+        # checksum.
         with (
             self._file.open() as source,
             tarfile.open(
@@ -126,7 +130,7 @@ class WebDatasetFile:
             ) as archive,
         ):
             while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
+                archive.members.clear()  # type: ignore[attr-defined]  # Bounds its memory.
                 path = PurePosixPath(member.name)
                 stem, _, extension = path.name.partition(".")
                 if member.isdir() or is_hidden(str(path)):
@@ -152,7 +156,10 @@ def _type_of(extension: str) -> pa.DataType:
 
 
 class ImageFolder:
-    """The first folder in which the images' paths differ names their class."""
+    """An `Input` for images in one folder per class, like torchvision's `ImageFolder`.
+
+    An image's class is its folder at the first level where the images' paths differ.
+    """
 
     def __init__(
         self,
@@ -184,7 +191,7 @@ class ImageFolder:
             yield RowCount(1, _size(row, self._wanted))
 
     def digest(self) -> bytes:
-        """Known once it has been surveyed."""
+        """Return a digest of the images and their paths. Valid only after `survey`."""
         return self._digest.digest()
 
     def schema(self) -> pa.Schema:
@@ -213,7 +220,7 @@ def _text(name: str) -> str:
 
 
 def _class_depth(paths: Sequence[Sequence[str]]) -> int:
-    """Return -1 if no image is in a folder."""
+    """Return the index of the path component that names the class, or -1 if there is no folder."""
     deepest = max(map(len, paths)) - 2
     return next(
         (n for n in range(deepest) if len({path[n] for path in paths if len(path) > n}) > 1),

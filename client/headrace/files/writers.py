@@ -1,4 +1,4 @@
-"""Writing blocks to a stream of bytes, in the formats that need no seeking."""
+"""Writers of blocks to a byte stream, as Arrow, Parquet, CSV or JSON Lines. None needs to seek."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -60,7 +60,7 @@ def csv(sink: pa.NativeFile, schema: pa.Schema) -> Iterator[Write]:
 
 @contextmanager
 def json_lines(sink: pa.NativeFile, schema: pa.Schema) -> Iterator[Write]:
-    # As text already, because Python's own times have no nanoseconds.
+    # Convert timestamps to text in Arrow, because Python's datetime has no nanoseconds.
     times = [field.name for field in schema if pa.types.is_timestamp(field.type)]
     plain = pa.schema([f.with_type(pa.string()) if f.name in times else f for f in schema])
     encoder = msgspec.json.Encoder()

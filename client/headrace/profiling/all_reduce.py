@@ -1,11 +1,13 @@
-"""Timing DDP's gradient all-reduces, through its one communication hook.
+"""Times DDP's gradient all-reduces, through its communication hook.
 
-DDP launches a bucket as soon as its gradients are ready. Once the last is launched, the backward
-pass has nothing left to compute, and waits for the buckets in order. A model with buffers, such as
-BatchNorm's, first broadcasts those, and then that is where a late rank is waited for.
+DDP launches a bucket's all-reduce as soon as its gradients are ready. Once the last is launched,
+the backward pass has nothing left to compute, and waits for the buckets in order. A model with
+buffers, such as BatchNorm's, broadcasts them before the forward pass. The wait for a straggler then
+happens in that broadcast, so it is timed too.
 
-With NCCL a future completes when its work is queued, so the host's clock says nothing. The stamps
-are then CUDA events, and a stall is time for which the compute stream stood still.
+With NCCL a future completes when its work is queued on the GPU, so the host's clock measures
+nothing useful. Timestamps are then CUDA events, and a stall is time for which the compute stream
+was idle.
 """
 
 import gc
@@ -26,6 +28,8 @@ _timers: "WeakKeyDictionary[Any, _Timer]" = WeakKeyDictionary()
 
 @dataclass
 class GradientBucket:
+    """One bucket's all-reduce: its size, and clock stamps of its start, launch and completion."""
+
     size_bytes: int
     started: Any
     launched: Any = None
@@ -33,7 +37,11 @@ class GradientBucket:
 
 
 def attach(model: Any) -> None:
-    model = getattr(model, "_orig_mod", model)  # Through torch.compile.
+    """Install the timing hook on a DDP model, unless it is there already.
+
+    Raises `InvalidArgument` if the model is not DDP, or already has another hook.
+    """
+    model = getattr(model, "_orig_mod", model)  # Unwrap a model made by torch.compile.
     if not isinstance(model, _model_types()):
         raise InvalidArgument(
             f"cannot attach a {type(model).__name__}; give the DistributedDataParallel around it"
@@ -55,7 +63,10 @@ def attach(model: Any) -> None:
 
 @cache
 def _wrap_methods(kind: Any) -> None:
-    """On the class, since a copy of a model would share whatever was put on the model."""
+    """Patch DDP so that a user's later hook runs inside ours, and buffer broadcasts are timed.
+
+    The class is patched, not the instance, because a copy of a model would share the patches.
+    """
     register, sync_buffers = kind.register_comm_hook, kind._sync_buffers
 
     @wraps(register)
@@ -76,7 +87,7 @@ def _wrap_methods(kind: Any) -> None:
 
 
 def find_models() -> list[Any]:
-    """Return every DDP model in this process. It walks the heap, so call it seldom."""
+    """Return every DDP model in this process. Slow, because it scans the whole heap."""
     kinds = _model_types()
     return [each for each in gc.get_referrers(*kinds) if type(each) in kinds] if kinds else []
 
@@ -89,12 +100,15 @@ def _model_types() -> tuple[type, ...]:
 
 
 def _average(group: Any, bucket: Any) -> Any:
-    # DDP multiplies by the reciprocal. Dividing would change the last bit on three ranks.
+    """Average a bucket's gradients over the ranks, exactly as DDP does without a hook."""
+    # Multiply by the reciprocal, as DDP does. Dividing changes the last bit with three ranks.
     gradients = bucket.buffer().mul_(1.0 / group.size())
     return group.allreduce([gradients]).get_future()
 
 
 class _Timer:
+    """The state of one model's communication hook. `exchange` starts the actual all-reduce."""
+
     def __init__(self, exchange: Callable[[Any], Any], *, on_host: bool) -> None:
         self.exchange = exchange
         self._on_host = on_host
@@ -102,7 +116,7 @@ class _Timer:
         self._step = 0
 
     def __getstate__(self) -> None:
-        """A copy of a model has no hook, though it has a copy of this."""
+        """Pickle no state: a copy of a model gets a copy of this object, but not the hook."""
 
     def reduce(self, bucket: Any) -> Any:
         gradients = bucket.buffer()
@@ -148,11 +162,13 @@ def _timed(state: _Timer, bucket: Any) -> Any:
     return state.reduce(bucket)
 
 
-_timed.__annotations__ = {}  # DDP refuses any but its own types, which would mean importing it.
+# DDP rejects a hook that is annotated with any types but its own, and naming those would mean
+# importing torch.
+_timed.__annotations__ = {}
 
 
 def settle(clock: ProfilerClock, buckets: list[GradientBucket], step: int) -> list[Transfer] | None:
-    """Return one backward pass's transfers, once all have arrived."""
+    """Return one backward pass's transfers, or None while any all-reduce is unfinished."""
     stamps = [stamp for b in buckets for stamp in (b.started, b.launched, b.arrived)]
     if any(stamp is None for stamp in stamps) or (times := clock.read(stamps)) is None:
         return None

@@ -1,4 +1,4 @@
-"""Dividing stalls among their causes. Every result is a share of training time."""
+"""Attributes stall time to its causes. Every result is a fraction of training time."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -15,10 +15,12 @@ _IN_ORDER_OF_BLAME = (*reversed(PipelineStage), LOADER, BATCHING)
 
 
 def blame_fetches(rank: Rank) -> dict[str, float]:
-    """Return the shares that a rank lost to each stage, and to `DISK`, `BATCHING` or `LOADER`.
+    """Return the time that a rank lost to each stage, and to `DISK`, `BATCHING` or `LOADER`.
 
-    Each instant of a wait goes to the busy stage that is nearest the trainer. A bottleneck is busy
-    all the time, while the stages after it starve and those before it soon fill their queues.
+    Each instant of a wait for a batch is attributed to the busy pipeline stage nearest the trainer.
+    That finds the bottleneck, which is busy all the time, while later stages starve and earlier
+    ones soon fill their queues. If no stage is busy, the instant goes to `LOADER` for a wait on
+    some other loader, and otherwise to `BATCHING`.
     """
     share, spans = rank.stall_share(FETCH, UNFINISHED), rank.spans()
     edges: list[tuple[int, int, str]] = []
@@ -43,14 +45,19 @@ def blame_fetches(rank: Rank) -> dict[str, float]:
 
 
 class Gradients(NamedTuple):
+    """The time lost to gradient all-reduces, split into communication and stragglers."""
+
     exchange: float
-    """What even the last rank to arrive had to wait."""
+    """The cost of communication itself: what even the last rank to arrive had to wait."""
     lateness: dict[int, float]
-    """By rank: what the others lost by waiting for it."""
+    """By rank, the time that the other ranks lost waiting for that rank."""
 
 
 def blame_all_reduces(ranks: Sequence[Rank]) -> Gradients:
-    """The rank that waits least in a step came last to it. That needs no common clock."""
+    """Split the stalls in collectives into communication and waiting for late ranks.
+
+    The rank that waits least in a step is the one that arrived last, so no common clock is needed.
+    """
     ranks = [rank for rank in ranks if ALL_REDUCE in rank.totals]
     stalls: defaultdict[int, Counter[int]] = defaultdict(Counter)
     for rank in ranks:
@@ -66,7 +73,7 @@ def blame_all_reduces(ranks: Sequence[Rank]) -> Gradients:
     share = fmean(rank.stall_share(ALL_REDUCE, BROADCAST) for rank in ranks) if ranks else 0
     if not total_ns or len(ranks) == 1:
         return Gradients(share, {})
-    # A late rank does not wait for itself, so its cost is a mean over the others.
+    # A late rank does not wait for itself, so average its cost over the other ranks only.
     scale = share / total_ns * len(ranks) / (len(ranks) - 1)
     lateness = {rank: min(ns * scale, 1) for rank, ns in late_ns.items()}
     return Gradients(share * exchange_ns / total_ns, lateness)

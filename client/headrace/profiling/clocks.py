@@ -1,4 +1,4 @@
-"""Telling when things happened: on the host, or in the order of a CUDA stream."""
+"""Clocks for the profiler: the host's, and one that follows the work on a CUDA stream."""
 
 import sys
 from collections.abc import Sequence
@@ -9,17 +9,21 @@ from typing import Any, Protocol
 from headrace.profiling import recorder
 
 _ANCHOR_NS = 10 * 10**9
-"""CUDA gives intervals as 32-bit floats, which are good to a microsecond for about this long."""
+"""How often to renew the anchor. CUDA's float32 intervals are accurate to 1 us for this long."""
 
 
 class ProfilerClock(Protocol):
+    """A source of *stamps*: marks of a moment, which are converted to host time later."""
+
     def stamp(self) -> Any: ...
 
     def read(self, stamps: Sequence[Any]) -> list[int] | None:
-        """Return the stamps as host times, or None if some have not happened yet."""
+        """Convert stamps to `perf_counter_ns` times, or return None if any is still pending."""
 
 
 class HostClock:
+    """A clock whose stamps are `perf_counter_ns` times."""
+
     def stamp(self) -> int:
         return perf_counter_ns()
 
@@ -28,12 +32,16 @@ class HostClock:
 
 
 class CudaClock:
-    """A stamp is the moment when the calling thread's current stream reaches this point."""
+    """A clock whose stamps are CUDA events on the calling thread's current stream.
+
+    An event's host time is measured from the *anchor*, an event whose host time is known.
+    """
 
     def __init__(self, cuda: Any, device: Any) -> None:
         self._cuda = cuda
         self._device = device
-        # Of a priority that few others use, so that the anchor waits behind no work.
+        # The anchor is recorded on a high-priority stream, which few others use, so that it does
+        # not queue behind any work.
         self._idle = cuda.Stream(device, priority=-1)
         self._anchor: Any = None
         self._anchored = 0
@@ -42,7 +50,7 @@ class CudaClock:
         return self._event_on(self._cuda.current_stream(self._device))
 
     def stamp_if_busy(self) -> Any:
-        """Return None, which costs less, if the current stream has nothing queued."""
+        """Return a stamp, or None if the current stream is idle, which saves making an event."""
         stream = self._cuda.current_stream(self._device)
         return None if stream.query() else self._event_on(stream)
 
@@ -69,7 +77,7 @@ def clock_of(device: Any) -> ProfilerClock:
 
 
 def trainers_gpu() -> Any:
-    """Return the GPU on which PyTorch has held the most memory, if any. It makes no context."""
+    """Return the GPU on which PyTorch has reserved the most memory, without initialising CUDA."""
     cuda = sys.modules.get("torch.cuda")
     if not (cuda and cuda.is_initialized()):
         return None
@@ -78,7 +86,7 @@ def trainers_gpu() -> Any:
 
 
 def recording_on(device: Any) -> recorder.Recorder | None:
-    """Return the profile, unless a CUDA graph is being captured: its events cannot be read."""
+    """Return the active recorder, or None during CUDA graph capture, when events are unreadable."""
     capturing = (
         recorder.active
         and device.type == "cuda"

@@ -1,4 +1,4 @@
-"""What a profile means, in plain words."""
+"""Turns a profile into a diagnosis in plain words, with advice."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from headrace.profiling.blame import BATCHING, DISK, LOADER, blame_all_reduces, 
 from headrace.profiling.records import ALL_REDUCE, COPY, PipelineStage, Rank
 
 COMPUTE_BOUND_BELOW = 0.1
-"""Of training time spent stalled."""
+"""A job is compute-bound if every rank stalls for less than this fraction of training time."""
 _MAX_TRAINERS = 16
 _ONE_STRAGGLER_FROM = 2 / 3
 _LOCAL_READ = "local read"
@@ -93,17 +93,21 @@ _FINDINGS = {
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The main cause of a job's stalls, and what to do about it."""
+
     cause: str
     """`compute`, or a key of `shares`."""
     summary: str
     advice: str
     straggler_rank: int | None
     shares: dict[str, float]
-    """Of training time, by cause."""
+    """The fraction of training time lost to each cause."""
 
 
 @dataclass(frozen=True)
 class Fit:
+    """An estimate of how many trainers like the profiled one could share a GPU."""
+
     trainers: int
     summary: str
 
@@ -138,6 +142,7 @@ def diagnose(ranks: Sequence[Rank]) -> Diagnosis:
 
 
 def _own_waits(rank: Rank) -> dict[str, float]:
+    """Return the fractions of time that a rank waited for its own data, by `_FINDINGS` key."""
     waits = blame_fetches(rank)
     if rank.transport == "local":
         waits[_LOCAL_READ] = waits.pop(PipelineStage.READ, 0)
@@ -170,9 +175,9 @@ def _straggler(
 
 
 def fit(ranks: Sequence[Rank]) -> Fit:
-    """Say how many such trainers one GPU has time for, and memory if that is known."""
+    """Estimate how many such trainers fit one GPU, by busy time and, if known, by memory."""
     busy = 1 - stall_share(ranks)
-    # One that would overfill the card by a twentieth is still worth running.
+    # Allow the GPU to be oversubscribed by 5%, since that last trainer is still worth running.
     trainers = max(1, int(1.05 / max(busy, 1 / _MAX_TRAINERS)))
     reason = f"each is busy {busy:.0%} of the time"
     gpus = [rank.gpu for rank in ranks if rank.gpu]

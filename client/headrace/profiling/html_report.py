@@ -1,4 +1,4 @@
-"""One page that stands alone: the diagnosis, the table and the timeline. It has no script."""
+"""A self-contained HTML report, with no scripts: the diagnosis, the table and the timeline."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -64,7 +64,7 @@ def render(ranks: Sequence[Rank], rows: Sequence[StageRow], diagnosis: Diagnosis
 
 
 class _Axis:
-    """From nanoseconds since the Unix epoch to a place on the page."""
+    """An SVG time axis, which maps nanoseconds since the Unix epoch to x coordinates."""
 
     def __init__(self, start: int, end: int) -> None:
         self.start, self.end = start, max(end, start + 1)
@@ -91,7 +91,7 @@ class _Axis:
 
 
 def _typical_steps(rank: Rank) -> _Axis:
-    """Choose a few steps around the wait that the middle of all stalled time falls in."""
+    """Return an axis over a few steps, around the one by which half the stall time has passed."""
     steps = rank.transfers(FETCH) or rank.transfers()
     if not steps:
         return _Axis(rank.busy_from + rank.clock_ns, rank.busy_until + rank.clock_ns)
@@ -126,6 +126,7 @@ def _overview(ranks: Sequence[Rank], shown: _Axis) -> str:
 def _stalled_shares(
     transfers: Sequence[Transfer], edges: "np.typing.NDArray[np.int64]"
 ) -> list[float]:
+    """Return the fraction of time stalled in each interval between consecutive `edges`."""
     starts = np.array([at for t in transfers for at in (t.started, t.waited)], np.int64)
     ends = np.array([at for t in transfers for at in (t.launched, t.ended)], np.int64)
     before = [int((np.minimum(ends, edge) - np.minimum(starts, edge)).sum()) for edge in edges]

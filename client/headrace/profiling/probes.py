@@ -1,4 +1,4 @@
-"""What a stream calls as it works. With no profile running, each costs a look at one variable."""
+"""The instrumentation that streams and DataLoaders call. It costs little with no profile active."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +24,7 @@ _stopwatches: "WeakKeyDictionary[Any, Stopwatch]" = WeakKeyDictionary()
 
 @contextmanager
 def span(stage: PipelineStage) -> Iterator[Span]:
+    """Record the `with` block as work in one stage of a stream's pipeline."""
     record = Span(stage, perf_counter_ns(), 0)
     try:
         yield record
@@ -34,12 +35,14 @@ def span(stage: PipelineStage) -> Iterator[Span]:
 
 
 class Stopwatch:
-    """Times one loop's waits for batches.
+    """A timer for one training loop's waits for batches.
 
-    A fetch starts when the batch before it is handed over, however far ahead its bytes were read.
-    So its slack is one step's work, and size / slack is the rate that keeps up with the trainer.
+    A fetch is taken to start when the previous batch is handed to the trainer, however far ahead
+    its bytes were prefetched. So its slack is one step's work, and size / slack is the rate needed
+    to keep up with the trainer.
 
-    A host runs ahead of its GPU, so a wait only becomes a stall once the GPU has run out of work.
+    The host runs ahead of its GPU, so a wait counts as a stall only once the GPU has run out of
+    work.
     """
 
     def __init__(self, transport: str | None = None) -> None:
@@ -49,13 +52,14 @@ class Stopwatch:
         self._gpu: Any = None
 
     def time(self, fetch: Callable[[], T]) -> T:
+        """Call `fetch` for the next batch, and record the wait if a profile is active."""
         active, first, started = recorder.active, self._first, self._handed_over
         self._first, self._handed_over = False, 0
         if active is None:
             return fetch()
         active.transport = self._transport or active.transport
         if (thread := get_ident()) in active.waiting:
-            return fetch()  # One loader inside another is a single wait.
+            return fetch()  # A loader nested in another is timed once, by the outer one.
         if first:
             active.on_loop()
         backlog = self._backlog()
@@ -77,7 +81,7 @@ class Stopwatch:
         return batch
 
     def _backlog(self) -> Any:
-        """Return a stamp behind the work that the trainer has queued on its GPU, if any."""
+        """Return a stamp that follows the work queued on the trainer's GPU, or None if idle."""
         self._gpu = self._gpu or trainers_gpu()
         if self._gpu is None or not recording_on(self._gpu):
             return None
@@ -86,6 +90,7 @@ class Stopwatch:
         return clock.stamp_if_busy()
 
     def _add(self, active: recorder.Recorder, wait: Transfer, backlog: Any) -> None:
+        """Record a wait. The part during which the GPU still had work counts as slack."""
         if backlog is None:
             active.add(wait)
         elif backlog.query():
@@ -97,7 +102,7 @@ class Stopwatch:
 
 
 def _while_idle(wait: Transfer, clock: ProfilerClock, stamps: list[Any]) -> list[Transfer] | None:
-    """Cut a wait down to its end, for which the GPU stood still between the stamps."""
+    """Shorten a wait's stall to the time between the stamps, during which the GPU was idle."""
     if (times := clock.read(stamps)) is None:
         return None
     wait.waited = max(wait.waited, wait.ended - (times[1] - times[0]))
@@ -105,6 +110,7 @@ def _while_idle(wait: Transfer, clock: ProfilerClock, stamps: list[Any]) -> list
 
 
 def fetches(batches: Iterator[T], *, transport: str | None = None) -> Iterator[T]:
+    """Yield `batches`, timing each wait. `transport` is None for a loader that is no stream."""
     stopwatch, fetch = Stopwatch(transport), batches.__next__
     try:
         while True:
@@ -117,9 +123,9 @@ def fetches(batches: Iterator[T], *, transport: str | None = None) -> Iterator[T
 
 
 def watch_data_loaders() -> None:
-    """Time the waits on PyTorch's DataLoaders, whose streams may be in other processes.
+    """Time the waits on PyTorch's DataLoaders, whose streams may run in worker processes.
 
-    PyTorch has no hook there, so the loaders' iterator is wrapped, once and for good.
+    PyTorch has no hook for this, so the DataLoader iterator's `__next__` is patched permanently.
     """
     if kind := getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", None):
         _watch(kind)
@@ -133,20 +139,22 @@ def _watch(kind: Any) -> None:
     def timed(iterator: Any) -> Any:
         stopwatch = _stopwatches.pop(iterator, None) or Stopwatch()
         batch = stopwatch.time(partial(advance, iterator))
-        _stopwatches[iterator] = stopwatch  # Not at an epoch's end: persistent workers start anew.
+        # Not reached at an epoch's end. Persistent workers reuse the iterator, and the next epoch
+        # needs a new stopwatch.
+        _stopwatches[iterator] = stopwatch
         return batch
 
     kind.__next__ = timed
 
 
 def size_of(value: Any) -> int:
-    """Return the bytes in a batch. Long columns of objects are judged by their first few."""
+    """Return a batch's size in bytes. Columns of objects are estimated from their first few."""
     if isinstance(value, np.ndarray):
         return _size_of_items(value.ravel()) if value.dtype.hasobject else value.nbytes
     try:
         if isinstance(size_bytes := getattr(value, "nbytes", None), int):
             return size_bytes
-    except RuntimeError:  # A sparse tensor, say. A profile must never stop a trainer.
+    except RuntimeError:  # From a sparse tensor, say. Profiling must never stop a trainer.
         return 0
     if is_dataclass(value):
         value = {each.name: getattr(value, each.name, None) for each in fields(value)}

@@ -1,4 +1,8 @@
-"""Collecting records in bounded memory, from any thread."""
+"""Collects a profile's transfers and spans from any thread, in bounded memory.
+
+`active` is the running profile's recorder, or None. A forked child starts with None. The totals
+count every transfer, even those whose records have been dropped.
+"""
 
 import os
 import threading
@@ -10,22 +14,24 @@ from time import perf_counter_ns
 from headrace.profiling.records import Span, Totals, Transfer
 
 MAX_RECORDS = 40_000
-"""The newest are kept, in about 10 MB. Totals count the rest too."""
+"""How many of the newest records are kept. They take about 10 MB."""
 _MAX_UNSETTLED = 1024
 
 Unsettled = Callable[[], list[Transfer] | None]
-"""Returns its transfers once they have ended, and None until then."""
+"""A callback for transfers in flight: it returns None until they have ended, then returns them."""
 
 active: "Recorder | None" = None
 
 
 class Recorder:
+    """The records and totals of one running profile."""
+
     def __init__(self, on_loop: Callable[[], None]) -> None:
         self.on_loop = on_loop
-        """Called as a loop over batches begins."""
+        """Called when a loop over batches begins."""
         self.began = perf_counter_ns()
         self.place: tuple[int, int] | None = None
-        """The rank and the world size, once something has told them."""
+        """The rank and the world size, once they are known."""
         self.transport: str | None = None
         self.waiting: set[int] = set()
         """The threads whose wait for a batch is being timed."""
@@ -39,6 +45,7 @@ class Recorder:
         self._records.append(span)
 
     def add(self, transfer: Transfer) -> None:
+        """Record a finished transfer, unless it started before the profile did."""
         if transfer.started < self.began:
             return
         with self._lock:
@@ -52,13 +59,17 @@ class Recorder:
             self._busy = (first or transfer.started, max(last, transfer.ended))
 
     def add_later(self, transfers: Unsettled) -> None:
-        """Take transfers that may still be running, without ever waiting for them."""
+        """Queue transfers that may still be running, to be recorded when they end. Never blocks."""
         with self._lock:
             self._unsettled.append(transfers)
         self.settle()
 
     def settle(self) -> None:
-        """Only for the trainer's threads: from another, reading events could spoil a CUDA graph."""
+        """Record the queued transfers that have ended, in order.
+
+        Call this only from the trainer's threads. Querying CUDA events from another thread could
+        invalidate a CUDA graph that is being captured.
+        """
         with self._lock:
             while self._unsettled and (ended := self._unsettled[0]()) is not None:
                 self._unsettled.popleft()
@@ -66,6 +77,7 @@ class Recorder:
                     self.add(transfer)
 
     def contents(self) -> tuple[tuple[int, int], dict[str, Totals], list[Transfer | Span]]:
+        """Return copies of the (first start, last end) times, the totals and the records."""
         with self._lock:
             totals = {name: copy(each) for name, each in self._totals.items()}
             return self._busy, totals, list(self._records.copy())

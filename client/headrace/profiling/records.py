@@ -1,11 +1,14 @@
-"""What a profile holds. Times are nanoseconds on the process's monotonic clock.
+"""The records that a profile holds. Times are nanoseconds on the process's monotonic clock.
 
-A *transfer* is what the training thread starts and later waits for:
+A *transfer* is a movement of data that the training thread starts and later waits for:
 
     started     launched                waited           ended
        |--stall--|--------slack-----------|-----stall------|
 
-A *span* is a stretch of a stream's own work, on any thread. Spans explain the waits for batches.
+*Stall* is the time for which the thread is blocked, either starting the transfer or waiting for it.
+*Slack* is the time in between, which it spends on other work.
+
+A *span* is an interval of a stream's own work, on any thread. Spans explain waits for batches.
 """
 
 from enum import StrEnum
@@ -17,11 +20,11 @@ COPY = "host-to-device copy"
 ALL_REDUCE = "all-reduce"
 BROADCAST = "buffer broadcast"
 UNFINISHED = "wait without a batch"
-"""One that an idle timeout, an error or the end of an epoch ended. It stalls, but moves nothing."""
+"""A wait ended by an idle timeout, an error or the epoch's end: a stall that moves no data."""
 
 
 class PipelineStage(StrEnum):
-    """In the order that data passes through them."""
+    """The stages of a stream's pipeline, in the order that data passes through them."""
 
     PRODUCER = "await producer"
     READ = "read"
@@ -32,6 +35,8 @@ class PipelineStage(StrEnum):
 
 
 class Transfer(msgspec.Struct, array_like=True, gc=False, tag="t"):
+    """One batch fetch, device copy or collective. The module's docstring shows its four times."""
+
     name: str
     started: int
     launched: int
@@ -39,9 +44,9 @@ class Transfer(msgspec.Struct, array_like=True, gc=False, tag="t"):
     ended: int
     size_bytes: int
     step: int = 0
-    """Of a collective: which backward pass it leads up to, the same on every rank."""
+    """For a collective, the number of the backward pass it belongs to, the same on every rank."""
     through_loader: bool = False
-    """Of a fetch: whether something other than a stream was waited for."""
+    """For a fetch, whether the wait was on another loader, such as a DataLoader, not a stream."""
 
     @property
     def stall_ns(self) -> int:
@@ -53,14 +58,18 @@ class Transfer(msgspec.Struct, array_like=True, gc=False, tag="t"):
 
 
 class Span(msgspec.Struct, array_like=True, gc=False, tag="s"):
+    """An interval of work in one stage of a stream's pipeline."""
+
     stage: PipelineStage
     started: int
     ended: int
     disk_ns: int = 0
-    """Of a read: how much of it the broker spent on data that was not in its hot tier."""
+    """For a read, the time that the broker spent on data that was not in its hot tier."""
 
 
 class Totals(msgspec.Struct):
+    """Sums over all the transfers of one name."""
+
     occurrences: int = 0
     stall_ns: int = 0
     slack_ns: int = 0
@@ -74,21 +83,21 @@ class Gpu(msgspec.Struct):
 
 
 class Rank(msgspec.Struct):
-    """One process's profile. The totals cover all of it, and the records only its end."""
+    """One process's profile. `totals` cover all of it, while `records` are only the newest."""
 
     rank: int
     world_size: int
     host: str
     clock_ns: int
-    """What to add to a time, to make it one since the Unix epoch."""
+    """The offset that converts this rank's monotonic times to nanoseconds since the Unix epoch."""
     saved: int
     busy_from: int
     busy_until: int
-    """From the first transfer's start to the last one's end."""
+    """The end of the last transfer. `busy_from` is the start of the first."""
     totals: dict[str, Totals]
     records: list[Transfer | Span]
     transport: str | None = None
-    """That of its streams, or None if none ran in this process."""
+    """How this process's streams reached the broker, or None if no stream ran in it."""
     link_bytes_per_s: float | None = None
     gpu: Gpu | None = None
 
@@ -97,7 +106,7 @@ class Rank(msgspec.Struct):
         return max(self.busy_until - self.busy_from, 1)
 
     def transfers(self, *names: str) -> list[Transfer]:
-        """Return those of some kinds, or of all."""
+        """Return the transfers with any of these names, or all of them if none is given."""
         found = (record for record in self.records if isinstance(record, Transfer))
         return [each for each in found if not names or each.name in names]
 
@@ -105,5 +114,6 @@ class Rank(msgspec.Struct):
         return [record for record in self.records if isinstance(record, Span)]
 
     def stall_share(self, *names: str) -> float:
+        """Return the fraction of elapsed time stalled in the named transfers, or in all."""
         stall_ns = sum(t.stall_ns for kind, t in self.totals.items() if not names or kind in names)
         return min(stall_ns / self.elapsed_ns, 1.0)

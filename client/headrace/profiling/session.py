@@ -1,4 +1,4 @@
-"""`headrace.profile`, and the variable that stands in for it."""
+"""Starts, saves and ends a profile, for `headrace.profile` and for `HEADRACE_PROFILE`."""
 
 import logging
 import os
@@ -33,16 +33,19 @@ _MODEL_SEARCHES = 3
 
 
 def profile(path: str | os.PathLike[str]) -> "Profile":
-    """Record, for the length of a `with` block, where this process waits for data and gradients.
+    """Record where this process waits for data and gradients, for the length of a `with` block.
 
-    The trace is for `headrace profile` and for Perfetto. Ranks may share one path. If it is a
-    folder, each writes a file of its own there.
+    Read the trace with `headrace profile`, or open it in Perfetto. Ranks may share one path. If the
+    path is a folder, each rank writes its own file there.
     """
     return Profile(path)
 
 
 class Profile:
-    """The trace is written at the end, and now and then before it in case of a kill."""
+    """A context manager that records one profile.
+
+    The trace is written on exit, and periodically before that, so that a killed job leaves one.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = trace_file.writable(path)
@@ -55,9 +58,10 @@ class Profile:
         self._pid = os.getpid()
 
     def attach(self, model: Any) -> None:
-        """Record a `DistributedDataParallel` model's all-reduces. Every rank should do so.
+        """Record a `DistributedDataParallel` model's all-reduces. Call this on every rank.
 
-        Call this before any `register_comm_hook` of your own, which is then timed in its place.
+        Call it before your own `register_comm_hook`. Your hook then runs, and is timed, in place of
+        the default all-reduce.
         """
         all_reduce.attach(model)
         self._find_place()
@@ -91,6 +95,7 @@ class Profile:
             failure.add_note(str(error))
 
     def _on_loop(self) -> None:
+        """Under `HEADRACE_PROFILE`, find and attach DDP models as the first few loops begin."""
         self._find_place()
         if self._automatic and self._searches and ranks.process_group_module():
             self._searches -= 1
@@ -102,12 +107,13 @@ class Profile:
                     log.warning("all-reduces are not profiled: %s", error)
 
     def _find_place(self) -> None:
-        """Asked early and often: by the end, the process group may be gone."""
+        """Note the rank and world size. Called often, as the process group may be gone by exit."""
         with suppress(InvalidArgument):
             if self._recorder and (place := ranks.find_rank(None, None))[1] > 1:
                 self._recorder.place = place
 
     def _keep_saving(self) -> None:
+        """Save the trace periodically, less often as saving gets slower, to bound its CPU cost."""
         took_s = 0.0
         while not self._ended.wait(max(_SAVE_EVERY_S, took_s / _SAVING_SHARE)):
             started = time.thread_time()
@@ -121,19 +127,20 @@ class Profile:
         assert self._recorder is not None
         with self._saving:
             rank = _describe(self._recorder)
-            # A launcher that only looked at a stream must not overwrite its ranks' trace.
+            # A launcher that only opened a stream inherits the variable too, and its empty profile
+            # must not overwrite its ranks' trace.
             if rank.totals or not self._automatic:
                 trace_file.save(self._path, rank)
 
 
 def on_new_stream() -> None:
-    """Profile the rest of this process if the variable asks for it."""
+    """Start profiling the rest of this process if `HEADRACE_PROFILE` is set."""
     if recorder.active:
         watch_data_loaders()  # PyTorch may have been imported since the profile began.
     elif (path := os.environ.get(VARIABLE)) and not ranks.find_worker():
         session = Profile(path).__enter__()
         session._automatic = True
-        # Unlike atexit, this also runs in a child that multiprocessing has forked.
+        # Unlike atexit, a Finalize also runs in a child that multiprocessing has forked.
         Finalize(None, session.__exit__, (None, None, None), exitpriority=0)
 
 
@@ -155,7 +162,7 @@ def _describe(source: Recorder) -> Rank:
 
 
 def _link_bytes_per_s() -> float | None:
-    """Return the rate of the fastest real network card that is up, if any tells it."""
+    """Return the speed of the fastest physical network card that is up, if any reports one."""
     with suppress(OSError):
         megabits = [
             card.speed

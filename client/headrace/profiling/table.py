@@ -1,4 +1,4 @@
-"""The table of transfers, over all ranks."""
+"""The table that `headrace profile` prints: one row per kind of transfer, over all ranks."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ HEADINGS = [
 
 @dataclass(frozen=True)
 class StageRow:
+    """One kind of transfer. Times and sizes are means per transfer, except `total_stall_ms`."""
+
     name: str
     stall_ms: float
     slack_ms: float
@@ -30,7 +32,7 @@ class StageRow:
     total_stall_ms: float
     size_bytes: float
     required_bytes_per_s: float | None
-    """For one rank. It is None where there was no slack, as no rate would then do."""
+    """The rate one rank needs to hide the transfer in its slack, or None if there was no slack."""
     ranks_per_host: int
     link_bytes_per_s: float | None
 
@@ -79,7 +81,7 @@ def tabulate(
 
 
 def _card_rate(ranks: Sequence[Rank], name: str) -> float | None:
-    """Return the slowest host's rate, if this kind of transfer leaves its host."""
+    """Return the slowest host's network speed, or None if this transfer stays on its host."""
     if name == FETCH:
         leaves = any(rank.transport == "network" for rank in ranks)
     else:

@@ -1,7 +1,7 @@
-"""A rank's records as trace events, in whole microseconds.
+"""Converts a rank's records to Chrome trace events, in whole microseconds.
 
-Slices on one track must nest, so records that overlap get lanes of their own. A transfer is two
-slices, its start and its wait, with an arrow between them.
+Slices on one track must nest, so overlapping records are put on separate tracks. A transfer becomes
+two slices, its start and its wait, joined by a flow arrow.
 """
 
 from collections.abc import Iterator
@@ -12,11 +12,13 @@ from headrace.profiling.records import Rank, Span, Transfer
 Event = dict[str, Any]
 
 _NUDGE_US = 2
-"""Every slice lasts a microsecond or more, which may push the next one back by this much."""
+"""How far a slice may be delayed to reuse a track. Padding slices to 1 us causes such overlaps."""
 _IDS_PER_RANK = 1_000_000
 
 
 class _Lanes:
+    """An allocator of tracks (trace thread ids), such that the records on each do not overlap."""
+
     def __init__(self, pid: int) -> None:
         self.names: list[Event] = []
         self._pid = pid
@@ -24,7 +26,7 @@ class _Lanes:
         self.free_at: dict[int, int] = {}
 
     def find(self, name: str, at_us: int) -> tuple[int, int]:
-        """Return a track of this name, and when it can begin."""
+        """Return a track of this name that is free at about `at_us`, and the start time to use."""
         lanes = self._lanes.setdefault(name, [])
         for track in lanes:
             if self.free_at[track] <= at_us + _NUDGE_US:
@@ -36,7 +38,7 @@ class _Lanes:
 
 
 def events_of(rank: Rank) -> Iterator[Event]:
-    pid = rank.rank + 1  # Viewers take process 0 for the kernel's idle task.
+    pid = rank.rank + 1  # Viewers treat process 0 as the kernel's idle task.
     title = f"rank {rank.rank} on {rank.host}, {rank.gpu.name if rank.gpu else 'CPU'}"
     yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": title}}
     lanes = _Lanes(pid)

@@ -1,7 +1,8 @@
-"""The trace on disk: Chrome's trace event format, which Perfetto opens.
+"""Reads and writes trace files, in Chrome's trace event format, which Perfetto opens.
 
 `traceEvents` is for viewers, and holds each rank's events in turn. `otherData.headrace` has the
-format's version, the ranks' records, and how many of the events belong to each.
+format's version, the ranks' records, and how many of the events belong to each rank. Ranks that
+share a file rewrite it in turn under `flock`, each with an atomic rename.
 """
 
 import fcntl
@@ -44,7 +45,7 @@ class _TraceFile(msgspec.Struct, Generic[T], rename="camel"):
 
 
 def writable(path: str | os.PathLike[str]) -> Path:
-    """Return where a trace will go. A bad path fails here, and not after hours of training."""
+    """Check and resolve a trace's path, so that a bad one fails before hours of training."""
     target = Path(path).absolute()
     try:
         if os.fspath(path).endswith(os.sep):
@@ -61,7 +62,7 @@ def writable(path: str | os.PathLike[str]) -> Path:
 
 
 def save(path: Path, rank: Rank) -> None:
-    """Write one rank's profile, and keep those of its job's other ranks."""
+    """Write one rank's profile, keeping what the job's other ranks have written to the file."""
     if path.is_dir():
         path /= f"rank-{rank.rank}.json"
     events = [msgspec.Raw(msgspec.json.encode(event)) for event in events_of(rank)]
@@ -88,17 +89,18 @@ def _locked(path: Path) -> Iterator[None]:
             with suppress(OSError):  # Some network filesystems have no locks.
                 fcntl.flock(file, fcntl.LOCK_EX)
             try:
-                # Whoever held the lock may have put a new file in this one's place.
+                # The lock's previous holder may have renamed a new file over the one we opened.
                 if os.path.samestat(os.fstat(file.fileno()), path.stat()):
                     yield
                     return
             finally:
-                with suppress(OSError):  # Closing is not enough if a worker was forked meanwhile.
+                # Unlock explicitly: a worker forked meanwhile would keep the lock past our close.
+                with suppress(OSError):
                     fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def _peers(path: Path, ours: Rank) -> Iterator[tuple[Rank, list[msgspec.Raw]]]:
-    """Yield what other ranks have saved since this process began. Anything older is another run."""
+    """Yield the other ranks saved since this process began. Older ones are from another run."""
     if ours.world_size == 1:
         return
     began_ns = psutil.Process().create_time() * 1e9

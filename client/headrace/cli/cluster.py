@@ -1,4 +1,4 @@
-"""`headrace cluster`."""
+"""`headrace cluster`: shows a cluster's health, and rebalances, drains and removes brokers."""
 
 import json
 import time
@@ -136,7 +136,10 @@ def _move(action: str, wanted: dict[str, Any], broker: str, *, wait: bool, as_js
 
 
 def wait_for_moves(web: WebClient, *, topic: str | None = None) -> None:
-    """Return once no partition is being moved, or none of one topic."""
+    """Wait until no partition reassignment is in progress, in `topic` or else in any topic.
+
+    Raises `BrokerUnavailable` if every remaining one is waiting for a broker that is down.
+    """
     while moving := [
         each
         for each in web.get_json("cluster")["partitions"]

@@ -1,4 +1,4 @@
-"""`headrace consume`."""
+"""`headrace consume`: prints a topic's records, like `kafka-console-consumer`."""
 
 import base64
 import json
@@ -60,14 +60,17 @@ def consume(
             lines = (_line(record, keys, msgpack, on_terminal) for record in records)
             for part in _json_array(records) if as_json else lines:
                 out.write(part)
-                if group or follow or latest:  # A record must be out before it counts as done.
+                # Flush each record, so that it is written before its offset can be committed, and
+                # appears at once when following.
+                if group or follow or latest:
                     out.flush()
             out.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())  # Or exiting would flush, and fail.
+        # Redirect to /dev/null, or the flush at exit would fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
         sys.exit(_BROKEN_PIPE)
     except TopicNotFound:
-        Admin(broker).describe_topic(topic)  # Which suggests a near name.
+        Admin(broker).describe_topic(topic)  # Raises an error that suggests a similar name.
         raise
 
 
@@ -76,6 +79,7 @@ def _is_table(record: Record) -> bool:
 
 
 def _noting_tables(records: Iterator[Record]) -> Iterator[Record]:
+    """Pass records through, printing a note at the first one that is an Arrow table."""
     for record in records:
         if is_table := _is_table(record):
             fix = f"`headrace export {record.topic} rows.csv` writes their rows"
@@ -101,7 +105,7 @@ def _json_array(records: Iterator[Record]) -> Iterator[bytes]:
     try:
         for number, record in enumerate(records):
             yield b",\n"[not number :] + _dumps(record._asdict())
-    except (KeyboardInterrupt, SystemExit):  # Which is how following ends.
+    except (KeyboardInterrupt, SystemExit):  # Following ends this way, so close the array.
         yield b"\n]\n"
         raise
     yield b"\n]\n"
@@ -112,7 +116,7 @@ def _dumps(value: object) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    """Bytes become text where they are UTF-8, and otherwise `{"base64": ...}`."""
+    """Make a value JSON-safe. Bytes become text if they are UTF-8, else `{"base64": ...}`."""
     match value:
         case bytes():
             try:

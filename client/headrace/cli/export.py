@@ -1,4 +1,4 @@
-"""`headrace export`."""
+"""`headrace export`: writes a topic's rows to a file."""
 
 import sys
 from pathlib import Path

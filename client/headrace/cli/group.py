@@ -1,4 +1,4 @@
-"""`headrace group`."""
+"""`headrace group`: lists, describes, resets and deletes consumer groups."""
 
 from dataclasses import asdict
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""`headrace load`."""
+"""`headrace load`: writes files to a topic as tables. The work is done in `headrace.files`."""
 
 import sys
 from pathlib import Path
@@ -113,7 +113,8 @@ def load(
     mode: Mode = "resume" if resume else "append" if append else "new"
     block_bytes = min(parse_size(block_size), MAX_RECORD_BYTES)
     check_topic_name(topic)
-    Bootstrap(broker).find_http()  # Before the files are read, which can take long.
+    # Fail early if the broker is unreachable, since reading the files can take a long time.
+    Bootstrap(broker).find_http()
     with open_inputs(files, options, list(dict.fromkeys(column or ()))) as inputs:
         with row_progress("Checking", None) as advance:
             inputs.survey(advance)

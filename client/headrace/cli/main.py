@@ -1,4 +1,7 @@
-"""The `headrace` command: find the subcommand, import it alone, and report errors in one line."""
+"""The entry point of `headrace`: imports only the chosen subcommand, and prints one-line errors.
+
+Subcommands are entry points in the group `headrace.commands`, so other packages can add their own.
+"""
 
 import errno
 import io
@@ -12,7 +15,7 @@ from typing import NoReturn
 from headrace.errors import Error, InvalidArgument, did_you_mean, one_line
 
 _GROUP = "headrace.commands"
-# Here, because reading them from the commands would import them all.
+# The summaries are kept here so that `headrace --help` need not import every command.
 _SUMMARIES = {
     "serve": "Run a broker.",
     "doctor": "Check that this host suits a broker, and say what to fix.",
@@ -40,11 +43,11 @@ _SUMMARIES = {
 def main() -> None:
     commands = {entry.name: entry for entry in entry_points(group=_GROUP)}
     name, *arguments = sys.argv[1:] or ["--help"]
-    if sys.stdout is None:  # It was started with that closed.
+    if sys.stdout is None:  # The process was started with stdout closed.
         sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A name need not fit the locale.
-    # So that a command that is told to stop cleans up as it does after Ctrl-C.
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may not encode every name.
+    # Turn SIGTERM into an exception, so that a command cleans up as it does after Ctrl-C.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         if name in ("--help", "-h"):
@@ -71,7 +74,7 @@ def main() -> None:
 
 
 def _flush() -> None:
-    """Python would do it too late to say in one line what went wrong."""
+    """Flush stdout here, where a failure can be reported in one line, rather than at exit."""
     try:
         sys.stdout.flush()
     except OSError as error:
@@ -93,8 +96,8 @@ def _help(names: list[str]) -> str:
 
 
 def _fail(error: Error) -> NoReturn:
-    from headrace.cli.output import printable  # Here, so that --help does not load rich.
+    from headrace.cli.output import printable  # Imported late: --help need not load rich.
 
-    line = printable(one_line(error))  # It may quote a file's bytes.
+    line = printable(one_line(error))  # The message may quote a file's bytes.
     print(f"headrace: {line}", file=sys.stderr)
     sys.exit(2 if isinstance(error, InvalidArgument) else 1)

@@ -1,4 +1,4 @@
-"""The options that commands share."""
+"""Command-line options that several subcommands share."""
 
 from collections.abc import Iterable
 from typing import Annotated

@@ -1,6 +1,6 @@
-"""What commands print: results on standard output, progress on standard error.
+"""Output for the subcommands: results go to standard output, and progress to standard error.
 
-Markup is off throughout, so that users' names for things stay text.
+Rich's markup is off throughout, so that brackets in a user's names are printed as they are.
 """
 
 import json
@@ -19,7 +19,7 @@ _UNWRAPPED_WIDTH = 1000
 
 
 def printable(text: str) -> str:
-    """Return text that neither breaks its line nor steers the terminal."""
+    """Escape unprintable characters, such as newlines and terminal control codes."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -30,7 +30,7 @@ def print_json(document: object) -> None:
 def make_table(
     headings: Sequence[str], rows: Iterable[Iterable[object]], *, text_columns: int = 1
 ) -> Table:
-    """Return a table whose first columns are text and whose others are figures."""
+    """Return a table with `text_columns` left-aligned columns, then right-aligned numbers."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for number, heading in enumerate(headings):
         justify = "left" if number < text_columns else "right"
@@ -54,6 +54,7 @@ def _cell(value: object) -> str:
 
 
 def note_leaderless(partitions: Iterable[tuple[str, int]]) -> None:
+    """Warn that the figures are incomplete, if there are any of these leaderless partitions."""
     if found := sorted(set(partitions)):
         others = f" (and {len(found) - 1:,} more)" * (len(found) > 1)
         print(f"note: the figures are incomplete: {no_leader(*found[0])}{others}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""`headrace produce`."""
+"""`headrace produce`: sends lines of standard input as records, like `kafka-console-producer`."""
 
 import codecs
 import os

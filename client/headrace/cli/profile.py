@@ -1,4 +1,4 @@
-"""`headrace profile`."""
+"""`headrace profile`: analyses the traces that `headrace.profiling` records."""
 
 from dataclasses import asdict
 from pathlib import Path

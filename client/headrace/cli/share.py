@@ -1,4 +1,4 @@
-"""`headrace share`."""
+"""`headrace share`: runs several trainers on each GPU. The work is done in `headrace.gpu`."""
 
 import os
 import sys
@@ -77,7 +77,7 @@ def run(
     packer.require_possible(jobs)
     environment = dict(os.environ)
     if not mps:
-        environment[MPS_FOLDER] = os.devnull  # CUDA finds no daemon there, and goes on without.
+        environment[MPS_FOLDER] = os.devnull  # CUDA finds no daemon there, so it runs without MPS.
     elif packer.mps:
         say("MPS is running, so jobs compute side by side and the driver enforces their caps")
     sys.exit(JobSupervisor(jobs, packer, look, environment, grace_s=grace_s).run())

@@ -1,4 +1,4 @@
-"""`headrace snapshot`."""
+"""`headrace snapshot`: manages named snapshots, and lists the holds that delay retention."""
 
 from dataclasses import asdict
 from datetime import datetime

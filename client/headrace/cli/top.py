@@ -1,4 +1,4 @@
-"""`headrace top`."""
+"""`headrace top`: a live view of a cluster's activity, polled from a broker's HTTP API."""
 
 import sys
 import time
@@ -61,6 +61,7 @@ def _watch(target: Bootstrap, look: Look, console: Console, interval_s: float) -
 
 
 def _look(target: Bootstrap, before: Look | None) -> Look:
+    """Poll the broker once. Each topic's byte rates are computed against the poll `before`."""
     with target.web() as web:
         look = {
             "time": time.time(),

@@ -1,4 +1,4 @@
-"""`headrace topic`."""
+"""`headrace topic`: creates, lists, describes, alters and deletes topics."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -88,6 +88,7 @@ def _settings(pairs: list[str] | None) -> dict[str, str | int]:
 
 
 def _without_unit(key: str, value: str) -> str | int:
+    """Convert a duration such as 2h, or a size such as 1GiB, to the number that Kafka expects."""
     if value[:1].isdigit() and not value.isdigit():
         if key.endswith(".ms"):
             return parse_duration_ms(value)

@@ -1,1 +1,4 @@
-"""Running a broker from Python, always as a child process."""
+"""Runs a broker from Python, always as a child process, for tests and notebooks.
+
+Start with `temporary.py`. `pytest_plugin.py` offers the same broker as a fixture.
+"""

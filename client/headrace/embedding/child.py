@@ -1,4 +1,4 @@
-"""A child process that is watched through its log, and is stopped when its `with` block ends."""
+"""A base class for server processes that are monitored through their logs."""
 
 import os
 import subprocess
@@ -21,13 +21,16 @@ def _popen(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
 
 
 class Child(ABC):
-    """It inherits no `HEADRACE_*` variable, so its settings are those of its command alone."""
+    """A child process that is stopped when its `with` block ends.
+
+    The child inherits no `HEADRACE_*` variable, so its settings come from its command alone.
+    """
 
     name: str
     launch: Callable[..., subprocess.Popen[bytes] | ProcessTree] = _popen
 
     def __init__(self, command: Sequence[str], log: IO[bytes], **options: object) -> None:
-        """The `options` are for `launch`."""
+        """Start the process, with its output going to `log`. `options` are passed to `launch`."""
         env = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
         self.process = type(self).launch(
             command, stdout=log, stderr=subprocess.STDOUT, env=env, **options
@@ -38,6 +41,10 @@ class Child(ABC):
     def log(self) -> str: ...
 
     def wait_for(self, condition: Callable[[], T | None], what: str, timeout_s: float = 90) -> T:
+        """Poll until `condition` returns something true, and return that.
+
+        Raises `Error`, quoting the log, if the process exits or the time runs out first.
+        """
         deadline = time.monotonic() + timeout_s
         while not (result := condition()):
             if self.process.poll() is not None or time.monotonic() > deadline:
@@ -47,6 +54,7 @@ class Child(ABC):
         return result
 
     def stop(self) -> int:
+        """Send SIGTERM and return the exit code. If the wait fails, kill the tree and re-raise."""
         self.process.terminate()
         try:
             return self.process.wait(_STOP_TIMEOUT_S)
@@ -56,7 +64,7 @@ class Child(ABC):
             raise
 
     def kill(self) -> None:
-        """Kill as a crash would: a child with no keeper leaves its own children running."""
+        """Kill the process as a crash would. Its children survive, unless it is a `ProcessTree`."""
         self.process.kill()
         self.process.wait()
 

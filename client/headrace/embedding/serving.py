@@ -1,4 +1,4 @@
-"""`headrace serve` as another program sees it: a command, and the line that says it is ready."""
+"""Builds a `headrace serve` command, and waits for the log line that says the broker is ready."""
 
 import re
 import sys
@@ -11,7 +11,7 @@ _READY = re.compile(r"ready: Kafka on (\S+), HTTP on (\S+)\n")
 
 
 def serve_command(settings: Mapping[str, object]) -> list[str]:
-    """Its ports are any free ones, unless `settings` names them."""
+    """Return the command for a broker. It takes any free ports, unless `settings` gives them."""
     given = {"port": 0, "http_port": 0, **settings}
     flags = [f"--set={name}={_text(value)}" for name, value in given.items()]
     return [sys.executable, "-P", "-m", "headrace", "serve", *flags]
@@ -22,7 +22,7 @@ def _text(value: object) -> str:
 
 
 def wait_until_ready(broker: Child) -> tuple[Endpoint, Endpoint]:
-    """Return its Kafka and its HTTP address. If this raises, the broker has been stopped."""
+    """Return the broker's Kafka and HTTP addresses once it is ready. On failure, stop it."""
     try:
         ready = broker.wait_for(lambda: _READY.search(broker.log), "start")
     except BaseException:

@@ -1,4 +1,4 @@
-"""A broker that lasts as long as a test or a notebook needs it."""
+"""`TemporaryBroker`: a disposable broker for a test or a notebook."""
 
 import os
 import secrets
@@ -19,15 +19,15 @@ _BAD_ARGUMENT = 2
 
 
 class TemporaryBroker:
-    """A real broker on free ports, which is ready once this returns.
+    """A real broker on free ports, which is ready for clients when the constructor returns.
 
-    The keywords are settings of `headrace serve`; `HEADRACE_*` variables are not read. Its
-    process, its data and its hot tier go at `close`, or when this process ends in any way.
-    Raises `InvalidArgument` for a bad setting, and `Error` if the broker cannot start.
+    The keyword arguments are settings of `headrace serve`; `HEADRACE_*` variables are not read. The
+    broker's process, data and hot tier are removed at `close`, or when this process ends in any
+    way. Raises `InvalidArgument` for a bad setting, and `Error` if the broker cannot start.
     """
 
     address: str
-    """Kafka's `HOST:PORT`, for every client."""
+    """The `HOST:PORT` of the Kafka listener, which is the bootstrap address for every client."""
     http_address: str
 
     def __init__(self, **settings: object) -> None:
@@ -56,11 +56,11 @@ class TemporaryBroker:
 
     @property
     def log(self) -> str:
-        """All that the broker has printed. It can still be read after `close`."""
+        """Everything that the broker has printed. Still readable after `close`."""
         return self._server.log
 
     def close(self) -> None:
-        """Return once the broker and its files are gone."""
+        """Stop the broker and delete its files, and return once both are done."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -77,9 +77,9 @@ class _Server(Child):
     def __init__(self, folders: Sequence[Path], command: Sequence[str]) -> None:
         self._owner_pid = os.getpid()
         self._last_log = ""
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  It has no name to leave behind.
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  Unnamed, so never left behind.
         try:
-            # There is no grace, since a clean stop would save what is about to go.
+            # No grace period: a clean shutdown would only flush data that is about to be deleted.
             super().__init__(command, self._file, grace_s=0, scratch=folders)
         except OSError as error:
             self._file.close()
@@ -89,11 +89,12 @@ class _Server(Child):
     def log(self) -> str:
         if self._file.closed:
             return self._last_log
-        fd = self._file.fileno()  # A plain read would move the position that the broker writes at.
+        # Use pread: a plain read would move the file position that the broker writes at.
+        fd = self._file.fileno()
         return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace")
 
     def close(self) -> None:
-        if os.getpid() == self._owner_pid:  # A fork's exit leaves its parent's broker alone.
+        if os.getpid() == self._owner_pid:  # A forked child must not stop its parent's broker.
             self.stop()
             self._last_log = self.log
             self._file.close()

@@ -1,4 +1,4 @@
-"""Capping one process's GPU memory: what a launcher sets, and what a trainer calls."""
+"""Caps a process's GPU memory. A launcher calls `confine`, and a trainer `limit_gpu_memory`."""
 
 import os
 import sys
@@ -21,11 +21,11 @@ _TOO_LATE = "call headrace.limit_gpu_memory() right after the imports"
 
 
 def limit_gpu_memory(size: int | str | None = None) -> int | None:
-    """Cap this process's GPU memory in those of PyTorch, TensorFlow and JAX that it has imported.
+    """Cap this process's GPU memory, in whichever of PyTorch, TensorFlow and JAX it has imported.
 
-    Call it after the imports, and before the GPU is used. With no size, the cap is the one that
-    `headrace share` or the pod's device plugin gave, and without one this does nothing. Returns
-    the cap in bytes.
+    Call this after the imports and before the GPU is used. With no `size`, the cap is the one set
+    by `headrace share` or by the pod's device plugin, and if there is none, no cap is applied.
+    Returns the cap in bytes, or None.
     """
     environment = os.environ
     if slices := pod_slices(environment):
@@ -46,7 +46,8 @@ def limit_gpu_memory(size: int | str | None = None) -> int | None:
 def _granted_bytes(environment: Mapping[str, str]) -> int | None:
     caps = [size_in(VARIABLE, text)] if (text := environment.get(VARIABLE)) else []
     if pod_bytes := pod_limit_bytes(environment):
-        # The grant has to hold the CUDA context too. Who set the variable has allowed for that.
+        # The pod's limit must also hold the CUDA context, so leave headroom for it, unless
+        # HEADRACE_GPU_MEMORY is set, which allows for that already.
         caps.append(pod_bytes if caps else max(pod_bytes - HEADROOM_BYTES, pod_bytes // 2))
     return min(caps, default=None)
 
@@ -54,7 +55,8 @@ def _granted_bytes(environment: Mapping[str, str]) -> int | None:
 def _cap_torch(torch: Any, cap_bytes: int) -> None:
     cuda = torch.cuda
     count = cuda.device_count() if cuda.is_available() else 0
-    # Each device that is capped gets a context, which costs memory, so a rank caps only its own.
+    # Capping a device creates a CUDA context on it, which costs memory, so a rank caps only its
+    # own.
     local_rank = os.environ.get("LOCAL_RANK", "")
     for device in [int(local_rank) % count] if count and local_rank.isdigit() else range(count):
         total_bytes = cuda.get_device_properties(device).total_memory
@@ -85,9 +87,9 @@ def _cap_jax(jax: Any, cap_bytes: int) -> None:
 
 
 def _set_jax_fraction(environment: MutableMapping[str, str], cap_bytes: int, total: int) -> bool:
-    """Say whether that changed anything."""
+    """Set JAX's memory fraction variable, and return whether its value changed."""
     fraction = f"{min(cap_bytes / total, 1):.6f}"
-    # JAX refuses to start if both are set, and only its newer releases know the newer one.
+    # JAX refuses to start if both variables are set, and older releases know only the older one.
     name = _JAX_NEWER_FRACTION if _JAX_NEWER_FRACTION in environment else _JAX_FRACTION
     if name == _JAX_NEWER_FRACTION:
         environment.pop(_JAX_FRACTION, None)
@@ -96,7 +98,7 @@ def _set_jax_fraction(environment: MutableMapping[str, str], cap_bytes: int, tot
 
 
 def has_mps(environment: Mapping[str, str]) -> bool:
-    """Say whether an MPS control daemon has put its socket where CUDA will look for it."""
+    """Return whether a CUDA MPS control daemon has its socket where CUDA will look for it."""
     with suppress(OSError):
         return Path(environment.get(MPS_FOLDER, "/tmp/nvidia-mps"), "control").exists()
     return False
@@ -105,12 +107,13 @@ def has_mps(environment: Mapping[str, str]) -> bool:
 def confine(
     environment: MutableMapping[str, str], device: GpuDevice, cap_bytes: int, headroom_bytes: int
 ) -> None:
-    """Make an environment that of a job on one device."""
+    """Set the environment variables that restrict a job to one device and cap its memory."""
     environment["CUDA_VISIBLE_DEVICES"] = device.id
-    if device.id.isdecimal():  # NVML numbers GPUs by their bus, and CUDA by default by their speed.
+    # NVML numbers GPUs in PCI bus order, while CUDA's default is fastest first.
+    if device.id.isdecimal():
         environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     environment[VARIABLE] = str(cap_bytes)
-    # So that a TensorFlow job that lacks its line does not take the whole card at once.
+    # Stop a TensorFlow job that never calls `limit_gpu_memory` from taking the whole GPU at once.
     environment.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     _set_jax_fraction(environment, cap_bytes, device.total_bytes)
     if has_mps(environment):

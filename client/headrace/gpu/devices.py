@@ -1,4 +1,4 @@
-"""Finding GPUs, from NVML and Kubernetes' device plugins. NVML is only ever asked, never told."""
+"""Finds the usable GPUs, from NVML and Kubernetes' device plugins. Changes no GPU setting."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -65,11 +65,11 @@ def nvml() -> Iterator[Any]:
 
 
 def discover(environment: Mapping[str, str]) -> list[GpuDevice]:
-    """Return the GPUs and MIG slices that this process may use, as they are now."""
+    """Return the GPUs and MIG slices that this process may use, with their current memory use."""
     with nvml() as library:
         cards = {}
         for number in range(library.nvmlDeviceGetCount()):
-            with suppress(library.NVMLError):  # It may be lost, or someone else's.
+            with suppress(library.NVMLError):  # The GPU may be lost, or not ours to query.
                 cards[number] = _card(library, number)
     devices = [device for _, each in cards.values() for device in each]
     if (allowed := _allowed(environment)) is not None:
@@ -88,17 +88,19 @@ def discover(environment: Mapping[str, str]) -> list[GpuDevice]:
 
 
 def _allowed(environment: Mapping[str, str]) -> list[str] | None:
+    """Return the devices that the environment limits this process to, or None for no limit."""
     if (text := environment.get("CUDA_VISIBLE_DEVICES")) is None:
         return pod_slices(environment) or None
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def _means(name: str, number: int, *uuids: str) -> bool:
-    """CUDA takes a number, or the start of a UUID."""
+    """Return whether a CUDA_VISIBLE_DEVICES entry, an index or a UUID prefix, names a device."""
     return name == str(number) or any(uuid.startswith(name) for uuid in uuids)
 
 
 def _card(library: Any, number: int) -> tuple[str, list[GpuDevice]]:
+    """Return a physical GPU's UUID, and its devices: itself, or its slices in MIG mode."""
     card = library.nvmlDeviceGetHandleByIndex(number)
     handles = [card]
     with suppress(library.NVMLError_NotSupported):
@@ -115,7 +117,7 @@ def _slices(library: Any, card: Any) -> Iterator[Any]:
 
 def _device(library: Any, handle: Any, number: int) -> GpuDevice:
     memory, reserved_bytes = library.nvmlDeviceGetMemoryInfo(handle), 0
-    with suppress(library.NVMLError):  # Older drivers do not tell their own part.
+    with suppress(library.NVMLError):  # Older drivers do not report their reserved memory.
         reserved_bytes = library.nvmlDeviceGetMemoryInfo(handle, library.nvmlMemory_v2).reserved
     uuid, name = library.nvmlDeviceGetUUID(handle), library.nvmlDeviceGetName(handle)
     exclusive = False
@@ -133,13 +135,15 @@ def pod_limit_bytes(environment: Mapping[str, str]) -> int | None:
     for name in ("CUDA_DEVICE_MEMORY_LIMIT_0", "CUDA_DEVICE_MEMORY_LIMIT"):
         if text := environment.get(name):
             return size_in(name, text) or None
-    # Without the total, Volcano's older plugin means a number of whole cards by this.
+    # Volcano's older plugin gives MiB in VOLCANO_GPU_ALLOCATED only when it also sets the total.
+    # Otherwise the value is a number of whole GPUs.
     if "VOLCANO_GPU_MEMORY_TOTAL" in environment and (text := environment.get(_ALLOCATED)):
         return size_in(_ALLOCATED, text) * MIB or None
     return None
 
 
 def pod_slices(environment: Mapping[str, str]) -> list[str]:
+    """Return the UUIDs of the MIG slices that the container was granted."""
     names = environment.get("NVIDIA_VISIBLE_DEVICES", "").split(",")
     return [name.strip() for name in names if name.strip().startswith("MIG-")]
 

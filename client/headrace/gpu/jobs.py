@@ -1,4 +1,4 @@
-"""Jobs, from a TOML file or the command line."""
+"""Parses the jobs of `headrace share`, from a TOML file or the command line."""
 
 import shlex
 from collections import Counter
@@ -26,7 +26,9 @@ def _words(command: object) -> list[str]:
     except ValueError as error:
         raise InvalidArgument(f"it cannot be split into words: {error}") from None
     unquoted: list[str] = []
-    with suppress(ValueError):  # This way of splitting is the stricter, and only gives a hint.
+    # Split again keeping the quotes, to find unquoted shell operators. This mode is stricter and
+    # only serves that check, so its errors are ignored.
+    with suppress(ValueError):
         unquoted = shlex.split(command, posix=False)
     for word in sorted(_SHELL_WORDS.intersection(unquoted)):
         raise InvalidArgument(f"no shell reads its {word!r}; quote that, or write sh -c '...'")
@@ -49,11 +51,13 @@ _ENV = Rule('a table like { NAME = "value" }', parse=_variables)
 
 
 class Job(msgspec.Struct, frozen=True):
+    """One trainer to run: its command, and the GPU memory that it may use."""
+
     name: Annotated[str, _LABEL]
     command: Annotated[tuple[Text, ...], _COMMAND]
     memory_bytes: Annotated[Size, msgspec.Meta(ge=MIB), _MEMORY] = msgspec.field(name="gpu_memory")
     priority: Annotated[int, Rule('a whole number, "low" or "high"', parse=_priority)] = 0
-    """The higher goes first."""
+    """Jobs of higher priority start first."""
     env: Annotated[dict[VariableName, Text], _ENV] = {}
     image: Annotated[str, _LABEL] | None = None
 

@@ -1,4 +1,4 @@
-"""Deciding which jobs start now, and where. It touches no GPU and no process."""
+"""Decides which waiting jobs start now, and on which GPUs. Pure logic, with no I/O."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,26 +8,28 @@ from headrace.gpu.jobs import Job
 from headrace.units import MIB, format_size
 
 HEADROOM_BYTES = 512 * MIB
-"""For each process, beyond its cap: its CUDA context, which no framework's cap counts."""
+"""Memory set aside for each process's CUDA context, which no framework's cap counts."""
 
 
 @dataclass(frozen=True)
 class GpuDevice:
+    """A whole GPU or a MIG slice."""
+
     number: int
     id: str
-    """As CUDA_VISIBLE_DEVICES takes it."""
+    """The UUID or index to put in CUDA_VISIBLE_DEVICES."""
     name: str
     total_bytes: int
     taken_bytes: int = 0
-    """For now, by the driver and by processes that are not ours."""
+    """Memory currently used by the driver and by processes other than our jobs."""
     withheld_bytes: int = 0
-    """For good: the driver's part, or all that lies beyond a pod's grant."""
+    """Memory that is never available: the driver's reserve, or all beyond a pod's limit."""
     exclusive: bool = False
-    """Whether it admits one process. Under MPS that is the server, which admits all."""
+    """Whether the GPU is in exclusive-process mode. Under MPS, jobs can still share it."""
 
     @property
     def is_slice(self) -> bool:
-        """A MIG slice, which runs one job at a time."""
+        """Whether this is a MIG slice, which is given one job at a time."""
         return self.id.startswith("MIG-")
 
     @property
@@ -40,6 +42,8 @@ Placement = dict[Job, GpuDevice]
 
 @dataclass(frozen=True)
 class Packer:
+    """A greedy bin packer of jobs onto devices, by GPU memory and priority."""
+
     devices: Sequence[GpuDevice]
     headroom_bytes: int = HEADROOM_BYTES
     mps: bool = False
@@ -48,6 +52,7 @@ class Packer:
         return job.memory_bytes + self.headroom_bytes
 
     def require_possible(self, jobs: Sequence[Job]) -> None:
+        """Raise `InvalidArgument` if any job would not fit even an otherwise empty GPU."""
         largest = max(device.total_bytes - device.withheld_bytes for device in self.devices)
         if hopeless := [job for job in jobs if self.need(job) > largest]:
             names = ", ".join(f"{j.name!r} ({format_size(j.memory_bytes)})" for j in hopeless)
@@ -59,12 +64,17 @@ class Packer:
 
     @staticmethod
     def in_turn(jobs: Sequence[Job]) -> list[Job]:
+        """Return the jobs in starting order: highest priority first, then largest."""
         return sorted(jobs, key=lambda job: (-job.priority, -job.memory_bytes))
 
     def place(self, waiting: Sequence[Job], running: Mapping[Job, GpuDevice]) -> Placement:
-        """Return the jobs to start. They are spread out, unless packing tightly starts more."""
+        """Return the jobs to start and their devices: spread out, unless tight packing is better.
+
+        The better placement is the one that starts the earliest job in the queue that only one
+        starts.
+        """
         queue = self.in_turn(waiting)
-        # Compute is what jobs contend for, so spreading counts them before it counts bytes.
+        # Jobs contend for compute, so spreading prefers the fewest jobs, then the most free memory.
         spread = self._fill(queue, running, lambda jobs, free: (jobs, -free))
         tight = self._fill(queue, running, lambda jobs, free: (free, jobs))
         return max(spread, tight, key=lambda placed: [job in placed for job in queue])
@@ -89,7 +99,8 @@ class Packer:
                 )
                 tenants[device].append(job)
                 continue
-            # Lower priorities fill the gaps. But where they alone keep a job out, no more start.
+            # Lower-priority jobs may backfill. But if they are all that keeps this job off a
+            # device, reserve the device, so that no more of them start there.
             for device in self.devices:
                 peers = [each for each in tenants[device] if each.priority >= job.priority]
                 if device not in promised and self._fits(job, device, peers):

@@ -1,4 +1,4 @@
-"""Copying a job's output to our own, with its name before each line."""
+"""Copies a job's output to our own, with the job's name before each line."""
 
 import os
 import re
@@ -9,11 +9,11 @@ from headrace.units import KIB
 
 _MAX_LINE_BYTES = 64 * KIB
 _LINE = re.compile(rb"[^\r\n]*(?:\r?\n|\r(?=.))", re.DOTALL)
-"""A bare CR ends a line too, as progress bars use it. One at the very end may be half of CRLF."""
+"""One line. A bare CR ends one too, for progress bars, unless it is last and may be half a CRLF."""
 
 
 class OutputRelay:
-    """Copies a pipe to one of our own descriptors, a whole line at a time, behind a prefix."""
+    """A copier of one pipe to one of our file descriptors, in whole lines, each with a prefix."""
 
     def __init__(self, pipe: IO[bytes], target_fd: int, name: str) -> None:
         self.pipe = pipe
@@ -23,7 +23,7 @@ class OutputRelay:
         os.set_blocking(pipe.fileno(), False)
 
     def pump(self) -> bool | None:
-        """Say whether anything was there, or return None at the pipe's end."""
+        """Copy what is ready. Return True if there was data, False if not, and None at EOF."""
         try:
             data = os.read(self.pipe.fileno(), _MAX_LINE_BYTES)
         except BlockingIOError:
@@ -39,7 +39,8 @@ class OutputRelay:
         return bool(data) or None
 
     def close(self) -> None:
-        for _ in range(_MAX_LINE_BYTES // KIB):  # A process that could not be killed may write on.
+        # Bound the draining, since a process that could not be killed may keep writing.
+        for _ in range(_MAX_LINE_BYTES // KIB):
             if not self.pump():
                 break
         self._end_line()
@@ -54,6 +55,6 @@ class OutputRelay:
 
 
 def write_all(fd: int, data: bytes) -> None:
-    with suppress(OSError):  # That nobody reads the logs is no reason to stop training.
+    with suppress(OSError):  # A closed log reader must not stop the training.
         while data:
             data = data[os.write(fd, data) :]

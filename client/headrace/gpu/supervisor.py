@@ -1,4 +1,8 @@
-"""Running jobs as GPUs have room, until all have ended. It is one thread, around one select."""
+"""Runs the jobs of `headrace share run`, starting each when a GPU has room, until all have ended.
+
+One thread runs a `select` loop over the jobs' output pipes and a signal wake-up socket. A failed
+job does not stop the others. After a stop signal, no waiting job is started.
+"""
 
 import os
 import selectors
@@ -30,6 +34,8 @@ def say(text: str) -> None:
 
 
 class JobSupervisor:
+    """The scheduler and supervisor of a set of jobs. `look` returns the GPUs' current state."""
+
     def __init__(
         self,
         jobs: Sequence[Job],
@@ -54,7 +60,7 @@ class JobSupervisor:
         self._selector = selectors.DefaultSelector()
 
     def run(self) -> int:
-        """Return 0 if every job did, and otherwise the code of the first that failed."""
+        """Run every job. Return 0 if all succeed, else the exit code of the first that failed."""
         with self._selector, _signals(self._pass_on) as signals:
             self._selector.register(signals, selectors.EVENT_READ)
             try:
@@ -84,7 +90,8 @@ class JobSupervisor:
         busy = {device.id for device in self._placed.values()}
         with suppress(NoGpu):
             now = {device.id: device.taken_bytes for device in self._look()}
-            # Where our jobs run, NVML's figure includes theirs, so it only tells when others go.
+            # On a device that runs our jobs, NVML's figure includes their memory. So there it can
+            # only lower our estimate of what other processes use.
             devices = [
                 replace(d, taken_bytes=min(now[d.id], d.taken_bytes) if d.id in busy else now[d.id])
                 if d.id in now
@@ -138,7 +145,7 @@ class JobSupervisor:
         for job, trainer in list(self._trainers.items()):
             if (code := trainer.poll()) is None:
                 continue
-            code = code if code >= 0 else 128 - code  # As a shell would give it.
+            code = code if code >= 0 else 128 - code  # Death by signal N is 128 + N, as in a shell.
             del self._trainers[job], self._placed[job]
             for relay in self._relays.pop(job):
                 with suppress(KeyError):
@@ -150,7 +157,10 @@ class JobSupervisor:
             self._look_at = 0
 
     def _pass_on(self, number: int) -> None:
-        """This runs in the handler, so that jobs can be stopped while a write of logs is stuck."""
+        """Forward a signal to the jobs. A second Ctrl-C kills them.
+
+        This runs in the signal handler, so that it works while the loop is blocked writing logs.
+        """
         if number == signal.SIGINT and self._stop_signal:
             self._kill_all()
         elif number in _PASSED_ON:
@@ -160,6 +170,7 @@ class JobSupervisor:
             self._stop_signal = number
 
     def _on_signal(self, number: int) -> None:
+        """Handle a signal in the loop: a stop signal cancels the waiting jobs."""
         if number not in STOP_SIGNALS:
             return
         say(f"passed on {signal.Signals(number).name}; jobs have {self._grace_s:g} s to end")
@@ -174,7 +185,7 @@ class JobSupervisor:
 
 
 def _trace_of(job: Job, given: str) -> str:
-    """Give each job a trace of its own."""
+    """Derive a job's own trace path from the `HEADRACE_PROFILE` that all the jobs inherit."""
     path, name = Path(given), quote(job.name, safe="").replace(".", "%2E")
     if given.endswith(os.sep) or path.is_dir():
         return f"{path / name}{os.sep}"
@@ -183,7 +194,7 @@ def _trace_of(job: Job, given: str) -> str:
 
 @contextmanager
 def _signals(handle: Callable[[int], None]) -> Iterator[socket.socket]:
-    """Yield a socket that receives the number of each signal, after `handle` has had it."""
+    """Install `handle` for signals, and yield a socket that also receives each one's number."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.setblocking(False)

@@ -1,4 +1,4 @@
-"""Jobs as Volcano's Kubernetes objects, for its vGPU device plugin."""
+"""Writes jobs as Kubernetes objects for the Volcano scheduler and its vGPU device plugin."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from headrace.units import MIB
 
 _TASK = "trainer"
 _MAX_NAME = 63 - len(f"-{_TASK}-0")
-"""Volcano names a pod JOB-TASK-INDEX, and that must be a DNS label."""
+"""The longest job name. Volcano names a pod JOB-TASK-INDEX, which must be a DNS label."""
 _NORMAL, _MAX_WEIGHT = 1000, 65_535
 _LABELS = {"app.kubernetes.io/managed-by": "headrace"}
 
@@ -26,7 +26,7 @@ class VolcanoOptions:
     namespace: str | None
     headroom_bytes: int
     memory_factor: int
-    """The device plugin's: how many MiB one unit of `vgpu-memory` is."""
+    """The device plugin's gpu-memory-factor: the MiB in one unit of `vgpu-memory`."""
 
 
 def manifests(jobs: Sequence[Job], cluster: VolcanoOptions) -> list[dict[str, Any]]:
@@ -56,7 +56,7 @@ def _queue_name(base: str, priority: int) -> str:
 
 
 def _queue(base: str, priority: int) -> dict[str, Any]:
-    # Queues are shared by all files, so nothing here may depend on the other jobs in this one.
+    # Every job file shares the same queues, so a queue must not depend on this file's other jobs.
     level = min(max(_NORMAL + priority, 1), _MAX_WEIGHT)
     return {
         "apiVersion": "scheduling.volcano.sh/v1beta1",
@@ -95,5 +95,5 @@ def _job(job: Job, name: str, cluster: VolcanoOptions) -> dict[str, Any]:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes expands `$(NAME)` and turns `$$` into `$`. It leaves any other `$` alone."""
+    """Escape text for Kubernetes, which expands `$(NAME)` and `$$` but leaves any other `$`."""
     return re.sub(r"\$(?=[$(])", "$$", text)

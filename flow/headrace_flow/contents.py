@@ -1,4 +1,8 @@
-"""A file or a folder, known by its bytes alone."""
+"""Content addressing: identifying a file or a folder by a hash of what it holds.
+
+Throughout this package a *content* is one such file or folder (a step's code, an input or an
+output), and a *digest* is the SHA-256 of a single file, in hexadecimal.
+"""
 
 import hashlib
 import os
@@ -18,15 +22,17 @@ CHUNK_BYTES = MIB
 
 
 class File(msgspec.Struct, frozen=True, array_like=True):
+    """One regular file of a `Content`."""
+
     path: str
-    """Within its folder. It is empty if the file is the whole content."""
+    """The path within the content's folder, or empty if the content is this file alone."""
     digest: str
     size_bytes: int
     executable: bool
 
 
 class Artifact(msgspec.Struct, frozen=True):
-    """What a run records of a content."""
+    """The summary of a `Content` that a run records: its id, without the list of its files."""
 
     id: str
     size_bytes: int
@@ -34,9 +40,11 @@ class Artifact(msgspec.Struct, frozen=True):
 
 
 class Content(msgspec.Struct, frozen=True):
+    """The listing of a file or a folder. The bytes themselves are stored elsewhere, by digest."""
+
     files: tuple[File, ...]
     folders: tuple[str, ...] = ()
-    """Those with nothing in them."""
+    """The paths of empty folders. The files' paths imply all other folders."""
 
     @property
     def is_folder(self) -> bool:
@@ -44,15 +52,19 @@ class Content(msgspec.Struct, frozen=True):
 
     @property
     def id(self) -> str:
-        """For a plain file, it is what `sha256sum` prints."""
+        """The content's hash. For a single non-executable file, this is what `sha256sum` prints."""
         if not (self.is_folder or self.files[0].executable):
             return self.files[0].digest
-        # The dash keeps it apart from that of a file which holds this very listing.
+        # The suffix keeps this id distinct from that of a file whose bytes are this listing.
         return f"{fingerprint(self)}-tree"
 
     @property
     def aliases(self) -> list[str]:
-        """Its id, and those it may have had: a download or another disk changes what can be run."""
+        """The id, followed by the ids with every executable bit cleared and with every one set.
+
+        Downloading a file or copying it to another filesystem can change those bits, and `headrace
+        flow lineage` should still recognise it.
+        """
         modes = (tuple(replace(f, executable=x) for f in self.files) for x in (False, True))
         return [self.id, *(replace(self, files=files).id for files in modes)]
 
@@ -62,6 +74,7 @@ class Content(msgspec.Struct, frozen=True):
 
 
 def fingerprint(value: object) -> str:
+    """Return the SHA-256 of a value's JSON encoding, with the keys of dicts sorted."""
     return hashlib.sha256(msgspec.json.encode(value, order="deterministic")).hexdigest()
 
 
@@ -77,7 +90,11 @@ def chunks_of(path: Path) -> Iterator[bytes]:
 
 
 def verified(chunks: Iterable[bytes], digest: str, otherwise: Exception) -> Iterator[bytes]:
-    """Hold the last chunk back until all are known to be right, so nobody gets a wrong whole."""
+    """Yield the chunks, and raise `otherwise` if they do not hash to `digest`.
+
+    The last chunk is withheld until the check has passed, so a consumer never receives the whole of
+    a corrupt file.
+    """
     hasher, held = hashlib.sha256(), b""
     for chunk in chunks:
         hasher.update(chunk)
@@ -90,7 +107,7 @@ def verified(chunks: Iterable[bytes], digest: str, otherwise: Exception) -> Iter
 
 
 def unpack(content: Content, to: Path, read: Callable[[str], Iterable[bytes]]) -> None:
-    """Write a copy, which is its user's to change. `read` takes a digest."""
+    """Write a private, writable copy of a content. `read` returns a file's bytes by its digest."""
     for folder in content.folders or ([""] if content.is_folder else []):
         (to / folder).mkdir(parents=True, exist_ok=True)
     for file in content.files:
@@ -102,7 +119,7 @@ def unpack(content: Content, to: Path, read: Callable[[str], Iterable[bytes]]) -
 
 
 def remove_tree(folder: Path) -> None:
-    """Even if a step has left parts of it read-only."""
+    """Delete a folder, even if a step has left parts of it read-only. Errors are ignored."""
     shutil.rmtree(folder, ignore_errors=True)
     for parent, names, _ in os.walk(folder):
         for path in (Path(parent, name) for name in (".", *names)):
@@ -113,9 +130,10 @@ def remove_tree(folder: Path) -> None:
 
 
 class Scanner:
-    """Reads contents from the filesystem, and remembers where it saw each file.
+    """A reader that hashes files and folders into `Content`s, and remembers what it has seen.
 
-    Links are followed. Its methods raise `DataError`.
+    `paths` maps each digest to a file that has it, for uploading later, and `contents` maps each id
+    to its listing. Symbolic links are followed. The methods raise `DataError`.
     """
 
     def __init__(self, digest: Callable[[Path], str] = digest_of) -> None:
@@ -129,24 +147,28 @@ class Scanner:
     def gather(
         self, members: Mapping[str, Path], *, skip: Callable[[Path], bool] = lambda _: False
     ) -> Content:
-        """Return a folder that has these members, without what `skip` picks out within them."""
+        """Return the content of a folder made of `members`, which maps names in it to real paths.
+
+        The empty name stands for the root. `skip` excludes entries found inside member folders, and
+        is not applied to the members themselves.
+        """
         files: dict[str, File] = {}
         empty: set[str] = set()
         todo = [(name, path, frozenset[tuple[int, int]]()) for name, path in members.items()]
         while todo:
-            name, path, above = todo.pop()
+            name, path, ancestors = todo.pop()
             try:
                 name.encode()
-                facts = path.stat()
-                if stat.S_ISREG(facts.st_mode):
+                status = path.stat()
+                if stat.S_ISREG(status.st_mode):
                     self.paths[digest := self._digest(path)] = path
-                    files[name] = File(name, digest, facts.st_size, bool(facts.st_mode & 0o100))
-                elif not stat.S_ISDIR(facts.st_mode):
+                    files[name] = File(name, digest, status.st_size, bool(status.st_mode & 0o100))
+                elif not stat.S_ISDIR(status.st_mode):
                     raise DataError(f"{path} is neither a file nor a folder")
-                elif (place := (facts.st_dev, facts.st_ino)) in above:
+                elif (place := (status.st_dev, status.st_ino)) in ancestors:
                     raise DataError(f"{path} links to a folder that it is in")
                 elif inside := [each for each in path.iterdir() if not skip(each)]:
-                    todo += [(_within(name, each), each, above | {place}) for each in inside]
+                    todo += [(_within(name, each), each, ancestors | {place}) for each in inside]
                 elif name:
                     empty.add(name)
             except OSError as error:

@@ -16,11 +16,11 @@ class StoreBusy(FlowStoreUnavailable):
 
 
 class OverQuota(Error):
-    """A project would keep more than it may."""
+    """Storing a run's contents would take its project over its quota."""
 
 
 class Damaged(Error):
-    """A stored file is missing, or is not what its digest says."""
+    """A stored file is missing, or its bytes do not match its digest."""
 
     def __init__(self, digest: str, cause: str) -> None:
         super().__init__(f"the stored file {digest[:12]} {cause}")

@@ -1,1 +1,1 @@
-"""`headrace flow`."""
+"""The `headrace flow` commands. Read `main.py` first, which assembles them."""

@@ -1,4 +1,4 @@
-"""`headrace flow`, put together."""
+"""The `headrace flow` command group, and its `serve` command."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Runs, as people read them."""
+"""Formatting runs, their progress and their lineage for a terminal."""
 
 import shlex
 import sys
@@ -17,7 +17,7 @@ _SHORT_ID = 12
 
 
 def say(text: str) -> None:
-    """A run goes on when nobody reads its progress any more."""
+    """Print progress to stderr. Write errors are ignored, so a closed pipe cannot stop a run."""
     with suppress(OSError):
         print(printable(text), file=sys.stderr, flush=True)
 
@@ -27,6 +27,7 @@ def say_step(name: str, record: StepRecord) -> None:
 
 
 def say_failures(view: RunView) -> None:
+    """Print the last lines of each failed step's log."""
     for name, record in view.records.items():
         if record.status == "failed" and (text := view.log(name)[0].decode(errors="replace")):
             say(f"The end of the log of {name}:")
@@ -106,10 +107,12 @@ def _figure(value: float | None) -> str:
 
 
 def tally(run: Report) -> str:
+    """Return how many of a run's steps have each status, as in `3 ran, 1 cached`."""
     return ", ".join(f"{count:,} {status}" for status, count in run["counts"].items())
 
 
 def lasted(timed: Mapping[str, Any]) -> str:
+    """Return the duration of a run or a step as text, or nothing if it has none."""
     if timed["started_ms"] is None or timed["ended_ms"] is None:
         return ""
     return f"{(timed['ended_ms'] - timed['started_ms']) / 1000:,.1f} s"

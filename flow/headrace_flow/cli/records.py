@@ -1,4 +1,4 @@
-"""The commands that look at flows and runs, and take things out of them."""
+"""The commands that inspect flows and runs, and export their outputs and code."""
 
 import sys
 import time

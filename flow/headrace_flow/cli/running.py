@@ -149,7 +149,11 @@ def watch(
 def _repeat(
     folder: Path, file: Path, changes: Changes, processor: str, trigger: Trigger
 ) -> Iterator[Report]:
-    """Only a mistake that is there from the start ends it."""
+    """Run a flow whenever it is due, and yield each run's report.
+
+    Once the flow's file has been read, errors are printed and retried. The exception is an
+    `InvalidArgument` before the first run, which is the user's mistake and is raised.
+    """
     with Store(folder, create=True) as store:
         flow = launch.read(store, file, changes)
     if trigger.after_rows and not flow.sources(TOPIC):

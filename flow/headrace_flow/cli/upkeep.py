@@ -1,4 +1,4 @@
-"""The commands that decide what a store keeps, and where."""
+"""The commands that maintain a store: pins, quotas, operations, collection and migration."""
 
 from typing import Annotated
 

@@ -1,1 +1,4 @@
-"""What a flow is: its file, its operations, and the graph that they make."""
+"""Flow definitions: parsing the TOML file, applying overrides, and expanding the graph of steps.
+
+Read `model.py` first, for the types. `files.py` is the parser's entry point.
+"""

@@ -1,4 +1,4 @@
-"""What a command line or a clone changes in a flow: parameters, grids and objectives."""
+"""Overrides of a flow's parameters, grids, objectives and broker, from the CLI or the API."""
 
 import json
 from collections.abc import Mapping
@@ -15,18 +15,21 @@ from headrace_flow.definition.tables import is_value
 
 
 class Changes(msgspec.Struct, frozen=True, kw_only=True):
-    """Keys are `STEP.PARAM`, or `STEP.METRIC`. Values are text, as someone typed them."""
+    """The overrides for one run, with values as the text that the user typed.
+
+    Parameters are named `STEP.PARAM`, and the metric to minimise or maximise `STEP.METRIC`.
+    """
 
     params: Mapping[str, str] = {}
     grid: Mapping[str, str] = {}
-    """Values with commas between them, or a JSON list."""
+    """The values to sweep for each parameter, separated by commas or as a JSON list."""
     minimize: str | None = None
     maximize: str | None = None
     broker: str | None = None
 
 
 def changed(flow: Flow, changes: Changes) -> Flow:
-    """Raises `InvalidArgument`."""
+    """Return the flow with the overrides applied. Raises `InvalidArgument`."""
     steps = dict(flow.steps)
     for key in changes.params.keys() & changes.grid.keys():
         raise InvalidArgument(f"{key} has both a value and a grid; give one")
@@ -71,7 +74,11 @@ def _parameter(steps: Mapping[str, Step], key: str) -> tuple[str, str]:
 
 
 def _value(step: Step, param: str, key: str, text: str) -> Any:
-    """It is of its default's kind. One that the flow has already is taken, to find its results."""
+    """Parse an override, which must be of the same kind as the default or a grid value.
+
+    If the flow already has an equal value, that value is returned. So `1` becomes the flow's `1.0`,
+    and the step keeps its cache key.
+    """
     known = [step.params[param], *step.grid.get(param, ())]
     kinds = {_kind(each) for each in known}
     for each in known:

@@ -1,4 +1,4 @@
-"""The folder of code that a step starts with."""
+"""Collecting a step's code: the files that are copied into its working folder before it starts."""
 
 import glob
 import os
@@ -10,12 +10,13 @@ from headrace_flow.contents import Content, Scanner
 from headrace_flow.definition.model import INPUTS, METRICS, OUTPUTS
 
 STORE_MARK = "flow-index.db"
+"""The file name of a store's index. A folder that has this file is a store."""
 _NEVER_CODE = {"__pycache__", ".git"}
 _RESERVED = (INPUTS, OUTPUTS, METRICS)
 
 
 class CodeReader:
-    """Reads the code that one TOML file names."""
+    """A reader for the code of the steps and operations in one TOML file."""
 
     def __init__(self, file: Path, scanner: Scanner) -> None:
         self._file = file
@@ -24,15 +25,19 @@ class CodeReader:
         self._seen: dict[tuple[str, ...], Content] = {}
 
     def read(self, owner: str, patterns: Sequence[str], command: Sequence[str]) -> Content:
-        """A file that the command names is code too: it could not be found otherwise."""
+        """Return the files that match `patterns`, as one folder. Raises `InvalidArgument`.
+
+        A word of `command` that names a file in the TOML file's folder is included too, since the
+        command could not find it otherwise. `owner` names the step or operation in error messages.
+        """
         wanted = (*patterns, *filter(self._is_file_here, command))
         if wanted not in self._seen:
             members: dict[str, Path] = {}
             for path in (path for each in wanted for path in self._find(owner, each)):
-                if members.setdefault(name := self._place(path), path) != path:
+                if members.setdefault(name := self._name_in_step(path), path) != path:
                     raise InvalidArgument(f"the code of {owner} has two files named {name!r}")
             try:
-                self._seen[wanted] = code = self._scanner.gather(members, skip=self._is_clutter)
+                self._seen[wanted] = code = self._scanner.gather(members, skip=self._is_excluded)
             except DataError as error:
                 raise InvalidArgument(f"in the code of {owner}, {error}") from error
             for name in (*(file.path for file in code.files), *code.folders):
@@ -52,21 +57,25 @@ class CodeReader:
             names = [pattern]
         else:
             names = glob.glob(pattern, root_dir=self._folder, recursive=True)  # noqa: PTH207
-            names = [name for name in names if not self._is_in_clutter(Path(name))]
+            names = [name for name in names if not self._is_under_excluded(Path(name))]
         if not names:
             raise InvalidArgument(f"the code {pattern!r} of {owner} is not in {self._folder}")
         return [Path(os.path.normpath(self._folder / name)) for name in names]
 
-    def _is_in_clutter(self, path: Path) -> bool:
-        return any(self._is_clutter(self._folder / each) for each in (path, *path.parents[:-1]))
+    def _is_under_excluded(self, path: Path) -> bool:
+        return any(self._is_excluded(self._folder / each) for each in (path, *path.parents[:-1]))
 
-    def _is_clutter(self, path: Path) -> bool:
-        """Were the TOML file code, a change to one step would run them all."""
+    def _is_excluded(self, path: Path) -> bool:
+        """Say whether a path is left out when folders and patterns are expanded.
+
+        The TOML file is left out because editing one step would otherwise change every step's cache
+        key.
+        """
         is_environment = os.path.lexists(path / "pyvenv.cfg")
         return path == self._file or path.name in _NEVER_CODE or is_environment or is_store(path)
 
-    def _place(self, path: Path) -> str:
-        """What lies outside the folder keeps only its last name."""
+    def _name_in_step(self, path: Path) -> str:
+        """Return a path's name in the step's folder. An outside path keeps only its base name."""
         if not path.is_relative_to(self._folder):
             return path.name
         return "/".join(path.relative_to(self._folder).parts)

@@ -19,7 +19,12 @@ _EXAMPLE = 'each step is a [step.NAME] table with run = ["python", "train.py"]'
 
 
 def read_flow(path: Path, scanner: Scanner, published: Callable[[], list[Operation]]) -> Flow:
-    """Its inputs are yet to be fixed. Raises `InvalidArgument`."""
+    """Parse a flow's file and hash its code. Raises `InvalidArgument`.
+
+    The result's `files` and `topics` are empty until `engine/launch.py` resolves the inputs.
+    `published` returns the store's operations, and is called only if a step uses one that the flow
+    and its includes lack.
+    """
     path, table = _open(path)
     operations = _operations(path, table, scanner)
     for included in table.include:
@@ -43,7 +48,10 @@ def read_flow(path: Path, scanner: Scanner, published: Callable[[], list[Operati
 
 
 def read_operations(path: Path, scanner: Scanner) -> list[Operation]:
-    """The file may be another flow's, whose own settings are ignored. Raises `InvalidArgument`."""
+    """Return the operations that a file defines. Raises `InvalidArgument`.
+
+    The file may be another flow's. Everything in it but the operations is ignored.
+    """
     opened = _open(path, ignore={*FlowTable.__struct_fields__} - {"operation"})
     if not (operations := _operations(*opened, scanner)):
         raise InvalidArgument(f"{path} has no [operation.NAME] table")
@@ -74,7 +82,10 @@ def _operations(path: Path, table: FlowTable, scanner: Scanner) -> list[Operatio
 def _find(
     own: Sequence[Operation], published: Callable[[], list[Operation]], wanted: str
 ) -> Operation:
-    """With no version it is the highest. A flow's own come before the store's."""
+    """Find the operation `NAME@VERSION`, or the highest version of `NAME`.
+
+    The flow's own operations and its includes are searched before those published in the store.
+    """
     known: list[str] = []
     for is_own in (True, False):
         operations = own if is_own else published()

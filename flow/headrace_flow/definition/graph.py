@@ -1,6 +1,8 @@
-"""A flow's steps as a graph, with one node for each point of a step's grid.
+"""Expanding a flow into a graph, with one node for each point of each step's parameter grid.
 
-A step that takes a plain output of a swept step is swept with it. `best:` and `all:` end a sweep.
+A step with a grid is *swept*. A step that takes `STEP.OUTPUT` from a swept step inherits that
+step's axes, and so is swept too. A `best:` or `all:` input gathers a sweep's results, and passes no
+axes on.
 """
 
 from collections.abc import Mapping
@@ -16,21 +18,24 @@ from headrace_flow.definition.placeholders import as_text
 
 MAX_NODES = 20_000
 Axis = tuple[str, str]
-"""A step, and its parameter."""
+"""One dimension of a sweep: a step's name and the name of one of its parameters."""
 
 
 @dataclass(frozen=True)
 class StepNode:
+    """A step at one point of its sweep, named like `train[rate=0.1]`. Runs schedule these."""
+
     name: str
     family: str
-    """The step's name."""
+    """The step's name in the flow's file, which all the nodes of its sweep share."""
     step: Step
     point: dict[Axis, int]
-    """Its place along each axis that it is swept on."""
+    """For each axis that the step is swept on, the index of this node's value in the grid."""
     label: str
+    """The point as text, such as `rate=0.1`. Empty if the step is not swept."""
     params: dict[str, Any]
     feeds: dict[str, list[str]]
-    """The nodes behind each input that comes from a step."""
+    """For each input that comes from another step, the names of the nodes that supply it."""
 
     @property
     def upstream(self) -> list[str]:
@@ -38,7 +43,7 @@ class StepNode:
 
 
 def expand(flow: Flow) -> dict[str, StepNode]:
-    """Return the nodes, each after those that it needs. Raises `InvalidArgument`."""
+    """Return the nodes by name, in topological order. Raises `InvalidArgument`."""
     families: dict[str, list[StepNode]] = {}
     count = 0
     for name in _in_order(flow.steps):

@@ -1,4 +1,4 @@
-"""A flow as a run keeps it: with its code, its files and its topics all fixed."""
+"""The types of a parsed flow. Each run stores its `Flow`, so that it can be repeated exactly."""
 
 import re
 from typing import Any
@@ -10,7 +10,7 @@ from headrace.errors import InvalidArgument, did_you_mean
 from headrace_flow.contents import Artifact, Content
 
 INPUTS, OUTPUTS, METRICS = "in", "out", "metrics.json"
-"""What a step's folder has beside its code."""
+"""The names that are reserved in a step's working folder, beside its code."""
 FILE, TOPIC, BEST, ALL = "file", "topic", "best", "all"
 
 _NAME = re.compile(r"\w[\w-]{0,99}")
@@ -18,7 +18,7 @@ _DOTTED_NAME = re.compile(r"\w[\w.-]{0,99}")
 
 
 class Resources(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What is set aside for a step. Zero is nothing, and no limit."""
+    """The resources reserved for a step. Zero means no reservation and no limit."""
 
     cpus: float = 0
     memory_bytes: int = 0
@@ -26,6 +26,8 @@ class Resources(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Objective(msgspec.Struct, frozen=True):
+    """The metric by which a sweep's nodes are ranked."""
+
     metric: str
     maximize: bool
 
@@ -36,7 +38,7 @@ class InputSource(msgspec.Struct, frozen=True, omit_defaults=True):
     kind: str
     """`FILE`, `TOPIC`, `BEST` or `ALL`, or empty for a step's output."""
     source: str
-    """A path, a topic or a step."""
+    """A file's path, a topic's name or a step's name, according to `kind`."""
     output: str = ""
 
     def __str__(self) -> str:
@@ -46,9 +48,11 @@ class InputSource(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One step of a flow, with any operation that it uses merged in, and its grid not expanded."""
+
     run: tuple[str, ...] = ()
     code: str = ""
-    """The id of a folder."""
+    """The id of the `Content` that holds the step's code, and a key of `Flow.code`."""
     inputs: dict[str, InputSource] = {}
     outputs: tuple[str, ...] = ()
     params: dict[str, Any] = {}
@@ -64,7 +68,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Operation(msgspec.Struct, frozen=True):
-    """A step for flows to share. Its inputs have names, and no sources yet."""
+    """A named, versioned step that flows can share. Its inputs have names but no real sources."""
 
     name: str
     version: int
@@ -76,16 +80,19 @@ class Operation(msgspec.Struct, frozen=True):
 
 
 class Rows(msgspec.Struct, frozen=True):
-    """A topic at one moment."""
+    """A topic input, fixed to a snapshot: one range of offsets in each partition."""
 
     topic: str
     name: str
-    """The snapshot's, on the broker."""
+    """The snapshot's name on the broker."""
     snapshot: Snapshot
     id: str
+    """The hash that stands for these rows in cache keys."""
 
 
 class Flow(msgspec.Struct, frozen=True, kw_only=True):
+    """A flow's steps, with the exact code, input files and topic snapshots that they use."""
+
     name: str
     project: str
     file: str
@@ -94,6 +101,7 @@ class Flow(msgspec.Struct, frozen=True, kw_only=True):
     steps: dict[str, Step]
     code: dict[str, Content]
     files: dict[str, Artifact] = {}
+    """The input files, by their paths as written. Filled in at launch, as is `topics`."""
     topics: dict[str, Rows] = {}
 
     @property
@@ -101,6 +109,7 @@ class Flow(msgspec.Struct, frozen=True, kw_only=True):
         return any(step.needs.gpu_memory_bytes for step in self.steps.values())
 
     def sources(self, kind: str) -> list[str]:
+        """Return the distinct sources of all inputs of one kind, such as the topics' names."""
         links = (link for step in self.steps.values() for link in step.inputs.values())
         return list(dict.fromkeys(link.source for link in links if link.kind == kind))
 
@@ -115,6 +124,7 @@ def check_name(name: str, what: str, *, dots: bool = False) -> str:
 
 
 def unknown(owner: str, what: str, name: str, known: Any) -> InvalidArgument:
+    """Return the error for an unknown name, which suggests a near match or lists the known ones."""
     names = list(known)
     listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
     fix = did_you_mean(name, names) or (f"it has {listed}" if names else "it has none")

@@ -1,4 +1,8 @@
-"""`{in.NAME}`, `{out.NAME}` and `{param.NAME}`. Other braces, and whatever is put in, stay text."""
+"""Substituting `{in.NAME}`, `{out.NAME}` and `{param.NAME}` in a step's command and environment.
+
+Doubled braces escape a placeholder. Other braces are left alone, and substituted values are not
+scanned again.
+"""
 
 import json
 import re
@@ -7,14 +11,16 @@ from collections.abc import Iterable, Mapping
 from headrace_flow.definition.model import TOPIC, Step, unknown
 
 TOPIC_FACTS = ("address", "topic", "snapshot")
+"""The fields of a topic input, as in `{in.NAME.address}`."""
 
-# The longer forms are matched only so that they are refused, and do not reach a command as text.
+# Misspellings such as `{input.x}` match too, so that `check` rejects them. Otherwise they would
+# reach the command as literal text.
 _PLACE = r"(?:in|ins|inputs?|out|outs|outputs?|params?|parameters?)\.[\w.-]+"
 _PLACEHOLDER = re.compile(rf"\{{(\{{{_PLACE}\}})\}}|\{{({_PLACE})\}}")
 
 
 def check(owner: str, step: Step) -> None:
-    """Raises `InvalidArgument`."""
+    """Raise `InvalidArgument` if a placeholder names something that the step does not have."""
     known = [f"out.{name}" for name in step.outputs] + [f"param.{name}" for name in step.params]
     for name, link in step.inputs.items():
         known += [f"in.{name}", *(f"in.{name}.{f}" for f in TOPIC_FACTS if link.kind == TOPIC)]
@@ -28,6 +34,7 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 
 
 def as_text(value: object) -> str:
+    """Return a parameter's value as a command receives it: a string unchanged, the rest as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

@@ -1,4 +1,4 @@
-"""The `[step.NAME]` and `[operation.NAME]` tables."""
+"""Converting `[step.NAME]` and `[operation.NAME]` tables into `Step`s and `Operation`s."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -32,7 +32,7 @@ _LINKS = '"topic:NAME", "file:PATH" or "STEP.OUTPUT"'
 def read_step(
     name: str, values: dict[str, Any], code: CodeReader, find: Callable[[str], Operation]
 ) -> tuple[Step, Content]:
-    """Raises `InvalidArgument`."""
+    """Return a step and its code. `find` looks up an operation. Raises `InvalidArgument`."""
     owner = f"step {check_name(name, 'a step')!r}"
     table = convert_table(values, StepTable, owner=owner)
     inputs = {check_name(k, "an input"): _link(owner, k, v) for k, v in table.inputs.items()}
@@ -52,7 +52,7 @@ def read_step(
 
 
 def read_operation(name: str, values: dict[str, Any], code: CodeReader) -> Operation:
-    """Raises `InvalidArgument`."""
+    """Return the operation that a table defines. Raises `InvalidArgument`."""
     owner = f"operation {check_name(name, 'an operation')!r}"
     table = convert_table(values, OperationTable, owner=owner)
     step, content = _program(owner, table, code)
@@ -70,23 +70,24 @@ def _program(owner: str, table: SharedTable, code: CodeReader) -> tuple[Step, Co
     return Step(run=table.run, code=content.id, outputs=outputs), content
 
 
-def _settings(owner: str, table: SharedTable, usual: Step) -> Step:
+def _settings(owner: str, table: SharedTable, defaults: Step) -> Step:
+    """Return `defaults` with the settings that the table gives laid over it."""
     if table.minimize and table.maximize:
         raise InvalidArgument(f"{owner} has both minimize and maximize; keep one")
     metric = table.minimize or table.maximize
     return replace(
-        usual,
-        env=usual.env | table.env,
+        defaults,
+        env=defaults.env | table.env,
         needs=Resources(
-            table.cpu or float(usual.needs.cpus),
-            table.memory or usual.needs.memory_bytes,
-            table.gpu_memory or usual.needs.gpu_memory_bytes,
+            table.cpu or float(defaults.needs.cpus),
+            table.memory or defaults.needs.memory_bytes,
+            table.gpu_memory or defaults.needs.gpu_memory_bytes,
         ),
-        timeout_ms=table.timeout or usual.timeout_ms,
-        retries=usual.retries if table.retries is None else table.retries,
-        cache=usual.cache if table.cache is None else table.cache,
-        ttl_ms=table.ttl or usual.ttl_ms,
-        objective=Objective(metric, bool(table.maximize)) if metric else usual.objective,
+        timeout_ms=table.timeout or defaults.timeout_ms,
+        retries=defaults.retries if table.retries is None else table.retries,
+        cache=defaults.cache if table.cache is None else table.cache,
+        ttl_ms=table.ttl or defaults.ttl_ms,
+        objective=Objective(metric, bool(table.maximize)) if metric else defaults.objective,
     )
 
 
@@ -103,6 +104,7 @@ def _check_use(user: str, table: StepTable, keys: Collection[str], used: Operati
 
 
 def _link(owner: str, name: str, text: str) -> InputSource:
+    """Parse an input's source, such as `topic:NAME` or `best:STEP.OUTPUT`."""
     kind, _, rest = text.partition(":") if ":" in text else ("", "", text)
     step, _, output = rest.partition(".")
     if kind == TOPIC:

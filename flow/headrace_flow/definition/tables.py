@@ -1,4 +1,4 @@
-"""The tables of a flow's file, as users write them. A setting left out is None or empty."""
+"""The schemas of the TOML tables in a flow's file. Most omitted settings are None or empty."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from headrace.units import MIB, parse_duration_ms
 
 
 def is_value(value: object) -> bool:
-    """Say whether it can be a parameter: a run stores it as JSON, and a command gets it as text."""
+    """Say whether a value can be a parameter: it must be valid both as JSON and in a command."""
     try:
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (TypeError, ValueError):
@@ -49,6 +49,8 @@ _LINKS = Rule('a table like { rows = "topic:flights" }')
 
 
 class FlowTable(Struct):
+    """The top level of a flow's file."""
+
     name: _Name | None = None
     project: _Name | None = None
     broker: _Name | None = None
@@ -78,11 +80,15 @@ class SharedTable(Struct):
 
 
 class StepTable(SharedTable):
+    """A `[step.NAME]` table."""
+
     inputs: Annotated[dict[str, Text], _LINKS] = field(name="in", default={})
     use: _Name | None = None
     grid: Annotated[dict[str, list[Any]], _GRID] = {}
 
 
 class OperationTable(SharedTable):
+    """An `[operation.NAME]` table."""
+
     inputs: Annotated[_Words, Rule(_WORDS + '["x"]')] = field(name="in", default=())
     version: _Whole = 1

@@ -1,1 +1,5 @@
-"""Making runs, and seeing them through."""
+"""Creating runs, scheduling their steps, and reporting on them.
+
+Read `driver.py` first, for the scheduling loop. `launch.py` creates the runs that it executes, and
+`recipes.py` defines the cache key.
+"""

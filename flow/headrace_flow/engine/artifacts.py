@@ -1,4 +1,4 @@
-"""Taking outputs and code out of the store."""
+"""Exporting a step's outputs or code from the store, to a path or as a download."""
 
 import os
 import tarfile
@@ -15,7 +15,10 @@ from headrace_flow.store.blobs import BlobStore
 
 
 def find(view: RunView, step: str, output: str | None) -> Content:
-    """With no output, it is the step's code. Raises `InvalidArgument` or `NotFound`."""
+    """Return a step's output, or its code if `output` is None.
+
+    Raises `InvalidArgument` or `NotFound`.
+    """
     node, blobs = view.node(step), view.store.blobs
     if output is None:
         return blobs.content(node.step.code, f"the code of {node.name}")
@@ -27,7 +30,11 @@ def find(view: RunView, step: str, output: str | None) -> Content:
 
 
 def save(blobs: BlobStore, content: Content, to: Path) -> None:
-    """It appears only once it is whole. It replaces nothing, but a plain file with a file."""
+    """Write a content to a path, where it appears atomically once it is complete.
+
+    A single file may replace a regular file. If anything else is at the path, this raises
+    `InvalidArgument`.
+    """
     try:
         if os.path.lexists(to) and (content.is_folder or to.is_symlink() or not to.is_file()):
             raise InvalidArgument(f"{to} exists; give a name that does not")
@@ -39,7 +46,7 @@ def save(blobs: BlobStore, content: Content, to: Path) -> None:
 
 
 def as_one_file(blobs: BlobStore, content: Content, name: str) -> Iterator[bytes]:
-    """A folder comes as a tar file."""
+    """Yield a file's bytes, or a folder as a tar archive whose top folder is `name`."""
     if not content.is_folder:
         yield from blobs.read(content.files[0].digest)
         return

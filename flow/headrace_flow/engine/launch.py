@@ -1,4 +1,8 @@
-"""The ways to begin a run. Whatever can be refused is refused here, before any step starts."""
+"""Creating runs: `start`, `clone`, `reproduce` and `resume`.
+
+Each function validates the flow, its inputs and its resource requests, so that mistakes are
+reported before any step starts. The caller then executes the run with `Launch.drive`.
+"""
 
 import logging
 import os
@@ -29,13 +33,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Launch:
-    """A run that is recorded, and is yet to be driven."""
+    """A run that is recorded in the store but has not started executing."""
 
     id: int
     store: Store
     processor: Processor
 
     def drive(self, listener: Listener = lambda name, record: None) -> None:
+        """Execute the run to its end, close the processor, and collect garbage if that is due."""
         try:
             sweep_work(self.store.index)
             Driver(self.store, self.id, self.processor, listener).run()
@@ -48,26 +53,27 @@ class Launch:
 
 
 def read(store: Store, file: Path, changes: Changes, scanner: Scanner | None = None) -> Flow:
-    """Return a file's flow, with its inputs yet to be fixed. Raises `InvalidArgument`."""
+    """Parse and validate a flow, without resolving its inputs. Raises `InvalidArgument`."""
     flow = read_flow(file, scanner or store.blobs.scanner(), store.operations.all)
     expand(flow := changed(flow, changes))
     return flow
 
 
 def start(store: Store, file: Path, changes: Changes, *, processor: str) -> Launch:
+    """Create a run of a flow's file, on the current state of its code, files and topics."""
     flow = read(store, file, changes, scanner := store.blobs.scanner())
     return _begin(store, flow, "run", None, processor, scanner)
 
 
 def clone(store: Store, id: int, changes: Changes, *, fresh: bool, processor: str | None) -> Launch:
-    """It has that run's code. With `fresh`, topics and files are taken as they are now."""
+    """Create a run with an earlier run's code and inputs. `fresh` reads the inputs anew."""
     flow, scanner = changed(store.runs.flow(id), changes), store.blobs.scanner()
     wanted = processor or store.runs.get(id).processor
     return _begin(store, flow, "clone", id, wanted, scanner if fresh else None)
 
 
 def reproduce(store: Store, id: int, *, broker: str | None, processor: str | None) -> Launch:
-    """Every step runs again, on the same code, files and rows."""
+    """Create a run that repeats an earlier one on the same code and inputs, without the cache."""
     flow = changed(store.runs.flow(id), Changes(broker=broker))
     for rows in flow.topics.values():
         Topics(flow.broker).secure(rows)
@@ -75,7 +81,11 @@ def reproduce(store: Store, id: int, *, broker: str | None, processor: str | Non
 
 
 def resume(store: Store, id: int, *, processor: str | None) -> Launch:
-    """Steps that are done stay so, even those that are not cached."""
+    """Reopen a run that crashed, failed or was cancelled, under the same id.
+
+    A completed step is not repeated, even with `cache = false`, provided that its outputs are still
+    stored and none of its upstream steps has to be repeated.
+    """
     flow, runs = store.runs.flow(id), store.runs
     opened = _processor(store, flow, wanted := processor or runs.get(id).processor)
     try:
@@ -85,9 +95,9 @@ def resume(store: Store, id: int, *, processor: str | None) -> Launch:
             records = runs.steps(id)
             for name, node in expand(flow).items():
                 record = records[name]
-                is_whole = all(store.blobs.has(each.id) for each in record.outputs.values())
-                has_grounds = all(records[each].status in DONE for each in node.upstream)
-                if not (record.status in DONE and is_whole and has_grounds):
+                has_outputs = all(store.blobs.has(each.id) for each in record.outputs.values())
+                upstream_is_done = all(records[each].status in DONE for each in node.upstream)
+                if not (record.status in DONE and has_outputs and upstream_is_done):
                     records[name] = StepRecord("waiting")
                     runs.note(id, name, records[name])
                 runs.use(id, (a.id for a in records[name].outputs.values()), node.step.ttl_ms)
@@ -100,20 +110,24 @@ def resume(store: Store, id: int, *, processor: str | None) -> Launch:
 def _begin(
     store: Store, flow: Flow, kind: Kind, parent: int | None, wanted: str, fresh: Scanner | None
 ) -> Launch:
+    """Store a flow's code and input files, and record a new run of it.
+
+    With a scanner in `fresh`, the inputs are resolved now. Otherwise `flow` already names them.
+    """
     names, ids = list(expand(flow)), []
 
     def record() -> None:
         ids.append(store.runs.create(flow, names, kind=kind, parent=parent, processor=wanted))
         _use_sources(store, ids[-1], flow)
-        if is_more:
+        if adds_contents:
             within_quota(store, flow.project)
 
     processor = _processor(store, flow, wanted)
     try:
         scanner = fresh or Scanner()
-        flow = _as_it_is(flow, scanner) if fresh else flow
+        flow = _resolve_inputs(flow, scanner) if fresh else flow
         seen = [scanner.contents[id] for id in _sources(flow) if id in scanner.contents]
-        is_more = not all(store.blobs.has(each.id) for each in seen)
+        adds_contents = not all(store.blobs.has(each.id) for each in seen)
         store.blobs.bring_in(seen, scanner.paths, record)
     except BaseException:
         processor.close()
@@ -131,7 +145,8 @@ def _processor(store: Store, flow: Flow, wanted: str) -> Processor:
     return processor
 
 
-def _as_it_is(flow: Flow, scanner: Scanner) -> Flow:
+def _resolve_inputs(flow: Flow, scanner: Scanner) -> Flow:
+    """Return the flow with its input files hashed and a snapshot taken of each of its topics."""
     files, topics = {}, {}
     for name, step in flow.steps.items():
         for input, link in step.inputs.items():
@@ -148,7 +163,7 @@ def _as_it_is(flow: Flow, scanner: Scanner) -> Flow:
 
 
 def _sources(flow: Flow) -> dict[str, str]:
-    """Return what each content that no step makes is, by its id."""
+    """Return the ids of the flow's code and input files, each with a description for errors."""
     code = {step.code: f"the code of step {name!r}" for name, step in flow.steps.items()}
     return code | {each.id: f"the input file {path!r}" for path, each in flow.files.items()}
 

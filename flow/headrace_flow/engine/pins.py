@@ -1,4 +1,4 @@
-"""Keeping a run for good: its contents in the store, and its rows on the broker."""
+"""Pinning a run, so that neither its stored contents nor its topics' snapshots expire."""
 
 from contextlib import suppress
 
@@ -10,13 +10,17 @@ from headrace_flow.store.store import Store
 
 
 def pin(store: Store, id: int) -> None:
-    """If its rows cannot be pinned this raises, and its contents are pinned all the same."""
+    """Pin a run's contents, and then its snapshots on the broker.
+
+    If a snapshot cannot be pinned this raises, and the contents stay pinned.
+    """
     with store.index.transaction():
         if store.runs.get(id).expired:
             raise NotFound(f"run {id} has expired, so there is nothing left to pin")
         store.runs.pin(id, pinned=True)
         flow, records = store.runs.flow(id), store.runs.steps(id)
-        for name, node in expand(flow).items():  # One step's TTL may have run out before the rest.
+        # Reference the outputs again: a step with a short TTL may have lost its reference already.
+        for name, node in expand(flow).items():
             store.runs.use(id, (a.id for a in records[name].outputs.values()), node.step.ttl_ms)
     try:
         for rows in flow.topics.values():
@@ -27,6 +31,7 @@ def pin(store: Store, id: int) -> None:
 
 
 def unpin(store: Store, id: int) -> None:
+    """Unpin a run, and those of its snapshots that no other pinned run in the store uses."""
     flow = store.runs.flow(id)
     store.runs.pin(id, pinned=False)
     others = [store.runs.flow(run.id) for run in store.runs.pinned()]

@@ -1,4 +1,4 @@
-"""Deciding where a step can start. It touches no processor and no store."""
+"""Choosing a host and a GPU for a step. This module does no I/O."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +16,8 @@ _ROUNDING = 1e-9
 
 
 class Placement(NamedTuple):
+    """The host, and the GPU if one is needed, chosen for a step."""
+
     host: Host
     gpu: GpuDevice | None
 
@@ -68,18 +70,21 @@ def _has_room(needs: Resources, host: Host, tenants: Collection[Reservation]) ->
 
 
 class Placer:
+    """The chooser of hosts for one run, which respects the reservations of all the store's runs."""
+
     def __init__(self, run: int, hosts: Sequence[Host]) -> None:
         self.hosts = hosts
         self._run = run
         self._foreign_bytes: dict[tuple[str, str], int] = {}
 
     def open_hosts(self, reserved: Collection[Reservation]) -> list[Host]:
-        """Return those that have a slot for this run, the least busy first."""
+        """Return the hosts that have a free slot for this run, the least busy first."""
         ours = [each.host for each in reserved if each.run == self._run]
         free = [host for host in self.hosts if ours.count(host.name) < host.slots]
         return sorted(free, key=lambda h: sum(each.host == h.name for each in reserved) / h.slots)
 
     def place(self, needs: Resources, reserved: Collection[Reservation]) -> Placement | None:
+        """Return where a step can start now, or None if no host has room for it."""
         for host in self.open_hosts(reserved):
             if not _has_room(needs, host, [each for each in reserved if each.host == host.name]):
                 continue
@@ -98,7 +103,8 @@ class Placer:
             tenants = [r for r in reserved if (r.machine, r.gpu) == (host.machine, gpu.id)]
             for tenant in tenants:
                 running[Job(str(len(running)), (), tenant.needs.gpu_memory_bytes)] = gpu
-            # Where steps run, the driver's figure includes theirs, so it only tells when others go.
+            # While our steps run on a GPU, its reported use includes theirs. So keep the earlier
+            # estimate of what other processes use, and lower it only if the total falls below it.
             ours_bytes = sum(each.needs.gpu_memory_bytes + HEADROOM_BYTES for each in tenants)
             where, taken_bytes = (host.machine, gpu.id), gpu.taken_bytes
             if tenants:

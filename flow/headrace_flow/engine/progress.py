@@ -1,4 +1,4 @@
-"""How far a run has come: which steps are done, and which that lets go on."""
+"""Dependency tracking for a run: which steps have ended, and which can be considered next."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -8,10 +8,14 @@ from headrace_flow.store.runs import DONE, StepRecord
 
 
 class ProgressPrinter:
+    """A tracker of each step's record and of its unfinished upstream steps. It prints nothing.
+
+    `unblocked` queues the steps whose upstream steps have all ended, successfully or not.
+    """
+
     def __init__(self, nodes: Mapping[str, StepNode], records: Mapping[str, StepRecord]) -> None:
         self.records = dict(records)
         self.unblocked = deque[StepNode]()
-        """All that these need has ended, well or not."""
         self._nodes = nodes
         self._dependants: dict[str, list[str]] = {name: [] for name in nodes}
         self._awaited: dict[str, int] = {}
@@ -33,6 +37,7 @@ class ProgressPrinter:
         return all(record.status in DONE for record in self.records.values())
 
     def end(self, name: str) -> None:
+        """Mark a step as ended, and unblock the steps that were waiting only for it."""
         del self._awaited[name]
         for dependant in self._dependants[name]:
             self._awaited[dependant] -= 1
@@ -40,7 +45,7 @@ class ProgressPrinter:
                 self.unblocked.append(self._nodes[dependant])
 
     def hindrance(self, node: StepNode) -> str | None:
-        """Return why a step is to be skipped, by the failure at the root of it."""
+        """Return why a step must be skipped, naming the failure that first caused it, or None."""
         for name in node.upstream:
             if (record := self.records[name]).status not in DONE:
                 return record.reason if record.status == "skipped" else f"{name} failed"

@@ -1,4 +1,4 @@
-"""Putting a sweep's steps in order, the best first."""
+"""Ranking the steps of a sweep by a metric."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,7 +9,7 @@ from headrace_flow.store.runs import StepRecord
 def ranked(
     names: Iterable[str], objective: Objective, records: Mapping[str, StepRecord]
 ) -> list[str]:
-    """Those without the metric come last, and equals keep the grid's order."""
+    """Sort steps best first. Steps without the metric come last, and ties keep their order."""
 
     def place(name: str) -> tuple[bool, float]:
         value = records[name].metrics.get(objective.metric)
@@ -21,6 +21,6 @@ def ranked(
 def best(
     names: Iterable[str], objective: Objective, records: Mapping[str, StepRecord]
 ) -> str | None:
-    """There is none unless one has the metric."""
+    """Return the best step, or None if no step reported the metric."""
     first = ranked(names, objective, records)[0]
     return None if records[first].metrics.get(objective.metric) is None else first

@@ -1,4 +1,4 @@
-"""What a step is given once its inputs are known, and so the key of its result."""
+"""Resolving a step's inputs and placeholders, and computing the cache key of its result."""
 
 import json
 import re
@@ -31,23 +31,34 @@ _MAX_NAME_CHARACTERS = 200
 
 @dataclass
 class Recipe:
-    """Paths are relative to the step's folder, so they are the same wherever it runs."""
+    """Everything that a step receives, once its upstream steps are done.
+
+    Paths are relative to the step's working folder, so they are the same on every host.
+    """
 
     node: StepNode
     contents: dict[str, str] = field(default_factory=dict)
+    """Content ids by path. The empty path is the step's code."""
     topics: dict[str, Rows] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
+    """Small files to write, by path: for each topic input, JSON that names its snapshot."""
     chosen: dict[str, str] = field(default_factory=dict)
+    """The winning step for each `best:` input."""
     values: dict[str, str] = field(default_factory=dict)
-    """For the placeholders."""
+    """The text to substitute for each placeholder."""
 
     @property
     def key(self) -> str:
-        """Nothing in it says which flow, step, broker or host, nor with what resources."""
+        """The cache key: a hash of the command, environment, parameters, code, inputs and outputs.
+
+        Outputs count by name. The flow's and step's names, the broker, the host and the resources
+        are left out, so that all the flows of a store share results.
+        """
         step = self.node.step
         topics = {path: rows.id for path, rows in self.topics.items()}
         outputs = sorted(step.outputs)
-        # As the command gets them: a fingerprint would put a table's keys in order.
+        # Hash parameters as the text that the command receives. `fingerprint` sorts a dict's keys,
+        # which would hide a change of order that the command can see.
         params = {name: as_text(value) for name, value in self.node.params.items()}
         return fingerprint((step.run, step.env, params, self.contents, topics, outputs))
 
@@ -63,7 +74,10 @@ class Recipe:
 def recipe_of(
     node: StepNode, flow: Flow, nodes: Mapping[str, StepNode], records: Mapping[str, StepRecord]
 ) -> Recipe:
-    """All that it needs must be done. Raises `DataError` if a sweep has no winner."""
+    """Return the recipe of a step whose upstream steps are all done.
+
+    Raises `DataError` if a `best:` input's sweep has no step that reported the metric.
+    """
     recipe = Recipe(node, contents={"": node.step.code})
     recipe.values |= {f"out.{name}": f"{OUTPUTS}/{name}" for name in node.step.outputs}
     recipe.values |= {f"param.{name}": as_text(value) for name, value in node.params.items()}
@@ -90,7 +104,10 @@ def recipe_of(
 
 
 def _suffix(link: InputSource) -> str:
-    """Many programs go by it. The rest of a file's name is left out, so renaming costs nothing."""
+    """Return the extension of an input's path, since many programs detect formats by it.
+
+    The rest of the file's name is dropped, so renaming an input does not change the cache key.
+    """
     if link.kind == TOPIC:
         return ".json"
     found = _SUFFIX.search(link.output or PurePath(link.source).name)
@@ -98,6 +115,7 @@ def _suffix(link: InputSource) -> str:
 
 
 def _entry(node: StepNode) -> str:
+    """Return a node's name in the folder of an `all:` input, hashed if it would be too long."""
     name = quote(node.label or node.name, safe="=,")
     return name if len(name) <= _MAX_NAME_CHARACTERS else fingerprint(name)
 

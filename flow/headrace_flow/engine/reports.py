@@ -23,7 +23,7 @@ def summary(store: Store, run: Run) -> Report:
 
 
 def parameters(flow: Flow) -> Report:
-    """Return what can be changed, by `STEP.PARAM`."""
+    """Return the parameters that a user can override, by `STEP.PARAM`."""
     return {
         f"{name}.{param}": {"value": value, "grid": step.grid.get(param)}
         for name, step in flow.steps.items()
@@ -32,7 +32,7 @@ def parameters(flow: Flow) -> Report:
 
 
 class RunView:
-    """One run, as it is now. Raises `NotFound`."""
+    """A run's records as read at one moment, and reports on them. Raises `NotFound`."""
 
     def __init__(self, store: Store, id: int) -> None:
         self.store = store
@@ -47,7 +47,10 @@ class RunView:
         )
 
     def node(self, name: str) -> StepNode:
-        """A swept step's plain name means its best, or its only. Raises `InvalidArgument`."""
+        """Find a node by name. Raises `InvalidArgument`.
+
+        The plain name of a swept step means its only node, or else its best one.
+        """
         if name in self.nodes:
             return self.nodes[name]
         if not (family := [each.name for each in self.nodes.values() if each.family == name]):
@@ -76,7 +79,7 @@ class RunView:
         return report | {"step": node.family, "params": node.params, "after": node.upstream}
 
     def _differences(self, name: str) -> list[str] | None:
-        """Return the outputs that are not the original's, or None if either was not made."""
+        """Return the outputs that differ from the original run's, or None unless both are done."""
         new, old = self.records[name], self._original.get(name)
         if not (old and old.status in DONE and new.status in DONE):
             return None
@@ -93,13 +96,13 @@ class RunView:
         }
 
     def log(self, name: str, position: int = 0) -> tuple[bytes, int]:
-        """A cached step's is that of the step that made its result."""
+        """Read a step's log as `Logs.read` does. A cached step shows the log of its original."""
         maker = self.records[name := self.node(name).name].made_by
         run, step = (maker.run, maker.step) if maker else (self.run.id, name)
         return self.store.logs.read(run, step, position)
 
     def lineage(self, name: str) -> Report:
-        """Return all that went into a step, from that step back."""
+        """Return the provenance of a step and of all the steps whose outputs went into it."""
         steps: Report = {}
         for node in (todo := [self.node(name)]):
             if node.name not in steps:
@@ -109,6 +112,7 @@ class RunView:
         return {"run": self.run.id, "flow": self.flow.name, "steps": steps}
 
     def making_of(self, node: StepNode) -> Report:
+        """Return one step's provenance: its record, command, environment, code and inputs."""
         step, record = node.step, self.records[node.name]
         inputs: Report = {}
         for name, link in step.inputs.items():

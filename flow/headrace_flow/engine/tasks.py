@@ -1,4 +1,4 @@
-"""Between the store and a processor: the task for a recipe, and what is kept of its outcome."""
+"""The driver's store operations for one attempt: building its `Task`, and checking its outcome."""
 
 from uuid import uuid4
 
@@ -15,7 +15,7 @@ from headrace_flow.store.store import Store
 
 
 def make_task(store: Store, flow: Flow, recipe: Recipe, place: Placement) -> Task:
-    """Raises `headrace.Error` if an input is gone."""
+    """Return a self-contained task for a processor. Raises `headrace.Error` if an input is gone."""
     step, blobs = recipe.node.step, store.blobs
     for rows in recipe.topics.values():
         Topics(flow.broker).secure(rows)
@@ -45,9 +45,10 @@ def make_task(store: Store, flow: Flow, recipe: Recipe, place: Placement) -> Tas
 
 
 def has_moved(store: Store, task: Task, digest: str) -> bool:
-    """Say whether an input that a task could not read lies elsewhere now.
+    """Say whether a file that a task could not read has been moved since the task was made.
 
-    Raises `Damaged` if it is lost, which only the store's own reading is trusted to say.
+    If not, the store reads the file itself, and raises `Damaged` if it is really lost. The task's
+    report alone is not enough to drop the file from the index.
     """
     if store.blobs.copy_of(digest) not in (None, task.copies[digest]):
         return True
@@ -57,7 +58,7 @@ def has_moved(store: Store, task: Task, digest: str) -> bool:
 
 
 def within_quota(store: Store, project: str) -> None:
-    """Raises `OverQuota`, unless it is enough to let go of what has expired."""
+    """Raise `OverQuota` if a project is over its quota even after expired runs are released."""
     try:
         store.projects.require_within_quota(project)
     except OverQuota:

@@ -1,4 +1,8 @@
-"""Topics as inputs. A snapshot is named for its rows, so runs over the same rows share one."""
+"""Topics as inputs: taking, naming and pinning snapshots on the broker.
+
+A snapshot is a range of offsets in each partition. Naming one makes the broker hold its rows
+against retention. The name is a hash of the snapshot, so runs over the same rows share it.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,15 +23,16 @@ _PREFIX = "flow-"
 
 
 class Topics:
-    """Every method raises the client's errors."""
+    """A client for one broker's snapshots. Every method raises the client library's errors."""
 
     def __init__(self, address: str) -> None:
         self._target = Bootstrap(address)
 
     def take(self, topic: str) -> Rows:
-        """Return the topic as it is now, held for as long as the broker keeps a name."""
+        """Take and name a snapshot of the topic now. Its rows are held until the name expires."""
         with self._holding(topic, None) as (remote, snapshot):
-            # First, since they count toward the broker's limit. `secure` can make one again.
+            # Delete flows' expired names first, since they count towards the broker's limit on
+            # names. `secure` can create one again.
             for each in self._names(topic):
                 if each.expired and each.name.startswith(_PREFIX):
                     with suppress(AccessDenied, SnapshotUnavailable):
@@ -35,7 +40,10 @@ class Topics:
             return self._name(remote, snapshot)
 
     def secure(self, rows: Rows) -> None:
-        """See that the name means these rows. Raises `SnapshotUnavailable` if they are gone."""
+        """Make sure that the snapshot's name exists and refers to these rows, creating it if not.
+
+        Raises `SnapshotUnavailable` if the rows are gone, or may have been compacted.
+        """
         with self._holding(rows.topic, rows.snapshot) as (remote, _):
             if self._name(remote, rows.snapshot) != rows:
                 raise SnapshotUnavailable(
@@ -50,12 +58,12 @@ class Topics:
         self._target.call("PATCH", "topics", rows.topic, "snapshots", rows.name, body=body)
 
     def ends(self, topic: str) -> object:
-        """Return something that changes when the topic grows. It costs the broker little."""
+        """Return the topic's id and end offsets, as a cheap way to detect that it has grown."""
         info = self._describe(topic)
         return info.id, [partition.end_offset for partition in info.partitions]
 
     def count_since(self, topic: str, earlier: feed.Snapshot | None) -> int:
-        """Return how many rows have come since, or records if it is not a table topic."""
+        """Count the rows added after a snapshot, or the records if this is not a table topic."""
         with self._holding(topic, None) as (remote, now):
             had = earlier.ends if earlier and earlier.topic_id == now.topic_id else ()
             had += (0,) * (len(now.ends) - len(had))
@@ -72,6 +80,7 @@ class Topics:
     def _holding(
         self, topic: str, given: feed.Snapshot | None
     ) -> Iterator[tuple[FeedClient, feed.Snapshot]]:
+        """Open a snapshot, by default of the topic as it is now, and hold it during the block."""
         remote = FeedClient(self._target, topic, reconnect_s=FAILOVER_S)
         snapshot = remote.open(feed.OpenRequest(uuid4(), topic, None, given)).snapshot
         try:
@@ -92,7 +101,8 @@ class Topics:
                 f"snapshot {name} of {topic!r} has been given to other rows; drop it"
             )
         if "compact" in self._describe(topic).config.get("cleanup.policy", ""):
-            # The same offsets are the same rows only while one name has held compaction off.
+            # Compaction can change the rows at the same offsets whenever no name holds them. So the
+            # id also depends on when the name was created.
             id = fingerprint((id, named.created_ms))
         return Rows(topic, name, snapshot, id)
 

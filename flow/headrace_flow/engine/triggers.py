@@ -1,4 +1,8 @@
-"""When to run a flow again. It goes by the store's last run, so a restart changes nothing."""
+"""Deciding when `headrace flow watch` runs a flow again.
+
+Time and rows are counted from the flow's last run in the store, so restarting the command does not
+reset them.
+"""
 
 from dataclasses import dataclass, field
 
@@ -9,9 +13,12 @@ from headrace_flow.store.store import Store
 
 @dataclass
 class Trigger:
+    """A condition for running a flow: an interval, a number of new rows, or whichever is first."""
+
     every_ms: int | None
     after_rows: int | None
     _counts: dict[str, tuple[object, int]] = field(default_factory=dict)
+    """By topic, the last count of new rows, after the run and end offsets that it is valid for."""
 
     def reason(self, store: Store, flow: Flow, *, now_ms: int) -> str | None:
         """Return why the flow is due, if it is. Raises the client's errors."""

@@ -1,4 +1,9 @@
-"""Running one task on this machine: fill a folder, run the command there, and store its outputs."""
+"""Running one task on this machine.
+
+An attempt copies the step's code and inputs into a new folder, runs the command there under its
+time and memory limits, uploads the outputs to the back end, and deletes the folder. It never opens
+the store's index, so it can run on any host that reaches the back end.
+"""
 
 import json
 import math
@@ -29,13 +34,14 @@ from headrace_flow.store.backends import StoredCopy
 from headrace_flow.store.logs import MAX_LOG_BYTES
 
 TOKEN_VARIABLE = "HEADRACE_FLOW_TOKEN"
+"""The variable that holds the web API's token. Steps do not inherit it."""
 GRACE_S = 5.0
-"""From SIGTERM to SIGKILL."""
+"""The time between SIGTERM and SIGKILL when a step is stopped."""
 _TICK_S = 0.05
 _OUTPUT_PATIENCE_S = 6 * 3600.0
 """How long a finished step waits for a busy back end, if its outputs have nowhere else to go."""
 _STORE_AGAIN_AFTER_S = 5.0
-_WEIGH_EVERY_S = 0.25
+_CHECK_MEMORY_EVERY_S = 0.25
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _STOPPED = "it was stopped"
 _MAX_METRICS_BYTES = 64 * MIB
@@ -47,7 +53,7 @@ class _Failed(Error):
 
 
 class StepProcesses(ProcessTree):
-    """A step's processes: their output, and the memory that they use."""
+    """A step's process tree, with access to its combined output and its memory use."""
 
     def __init__(
         self, command: Sequence[str], folder: Path, env: Mapping[str, str], *, grace_s: float
@@ -67,7 +73,7 @@ class StepProcesses(ProcessTree):
         self._selector.register(self._output_fd, selectors.EVENT_READ)
 
     def read(self, timeout_s: float) -> bytes:
-        """Wait for output, or for the step to end."""
+        """Return the next output, or no bytes if the step ends or the timeout passes first."""
         if not self._selector.get_map():
             with suppress(subprocess.TimeoutExpired):
                 self.wait(timeout_s)
@@ -78,7 +84,11 @@ class StepProcesses(ProcessTree):
         return b""
 
     def memory_bytes(self, *, exactly: bool) -> int:
-        """Mapped files and hot blocks do not count. What forks share counts once, if `exactly`."""
+        """Return the tree's anonymous memory, which excludes mapped files and hot-tier blocks.
+
+        With `exactly`, pages that forked processes share count once (by PSS), which is slower to
+        measure.
+        """
         total = 0
         for process in self.processes():
             with suppress(psutil.Error):
@@ -89,7 +99,7 @@ class StepProcesses(ProcessTree):
 
 
 class Attempt:
-    """One thread calls `run`, and any may call the rest."""
+    """One execution of a `Task`. One thread calls `run`, and any may call the other methods."""
 
     def __init__(self, task: Task, scratch: Path) -> None:
         self._task = task
@@ -101,12 +111,15 @@ class Attempt:
         self._is_wanted: Callable[[], bool] = lambda: True
 
     def run(self, is_wanted: Callable[[], bool] = lambda: True) -> Outcome:
-        """It stops, as at `stop`, once `is_wanted` says no. It leaves nothing behind."""
+        """Execute the task and delete its working folder. Failures are returned in the outcome.
+
+        `is_wanted` is polled throughout, and returning False has the same effect as `stop`.
+        """
         self._is_wanted = is_wanted
         try:
-            self._fill()
+            self._prepare_folder()
             self._execute()
-            return self._keep()
+            return self._upload_outputs()
         except Damaged as error:
             return Outcome(error=str(error), unreadable=error.digest)
         except Error as error:
@@ -140,7 +153,7 @@ class Attempt:
                 raise _Failed(_STOPPED)
             yield chunk
 
-    def _fill(self) -> None:
+    def _prepare_folder(self) -> None:
         task = self._task
         (self._folder / OUTPUTS).mkdir(parents=True)
         for path, content in task.contents.items():
@@ -157,7 +170,8 @@ class Attempt:
         task = self._task
         env = {"PYTHONUNBUFFERED": "1", **os.environ, "PWD": str(self._folder)}
         env.pop(TOKEN_VARIABLE, None)
-        # So that `python` and `headrace` are those that run the flow, activated or not.
+        # Make `python` and `headrace` resolve to the flow's own virtual environment, even if it is
+        # not activated.
         env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env.get('PATH', os.defpath)}"
         if task.needs.cpus:
             env |= dict.fromkeys(_THREAD_COUNTS, str(math.ceil(task.needs.cpus)))
@@ -181,16 +195,17 @@ class Attempt:
             while (data := step.read(0)) and time.monotonic() < deadline:
                 self._print(data)
         if cause or code:
-            raise _Failed(cause or _ending(code or 0))
+            raise _Failed(cause or _describe_exit(code or 0))
 
     def _relay(self, step: StepProcesses, until: float) -> None:
+        """Copy the step's output to the log until the step ends or the deadline passes."""
         while step.poll() is None and time.monotonic() < until:
             self._print(step.read(_TICK_S))
 
     def _watch(self, step: StepProcesses) -> str | None:
-        """Return why the step must be stopped, unless it ends first."""
+        """Monitor the step. Return None when it ends, or else the reason why it must be stopped."""
         timeout_s, limit_bytes = self._task.timeout_s, self._task.needs.memory_bytes
-        began = weighed = time.monotonic()
+        began = memory_checked = time.monotonic()
         while True:
             self._relay(step, time.monotonic() + _TICK_S)
             if step.poll() is not None:
@@ -199,12 +214,12 @@ class Attempt:
                 return _STOPPED
             if timeout_s and time.monotonic() - began > timeout_s:
                 return f"it ran past its timeout of {timeout_s:g} s"
-            if limit_bytes and time.monotonic() - weighed > _WEIGH_EVERY_S:
-                weighed = time.monotonic()
+            if limit_bytes and time.monotonic() - memory_checked > _CHECK_MEMORY_EVERY_S:
+                memory_checked = time.monotonic()
                 if all(step.memory_bytes(exactly=each) > limit_bytes for each in (False, True)):
                     return f"it used more than its memory of {format_size(limit_bytes)}"
 
-    def _keep(self) -> Outcome:
+    def _upload_outputs(self) -> Outcome:
         task, scanner, copies = self._task, Scanner(), {}
         paths = {name: self._folder / OUTPUTS / name for name in task.outputs}
         for name in (name for name, path in paths.items() if not path.exists()):
@@ -216,7 +231,10 @@ class Attempt:
         return Outcome(outputs=outputs, copies=copies, metrics=metrics)
 
     def _store(self, digest: str, path: Path) -> StoredCopy:
-        """Store one output file. Failing here discards the step's work, so it is a last resort."""
+        """Upload one output file, to the fallback location if the destination fails.
+
+        Raising here discards the step's work, so a busy back end is retried for hours.
+        """
         task, deadline = self._task, time.monotonic() + _OUTPUT_PATIENCE_S
         while not self._must_stop:
             try:
@@ -236,9 +254,9 @@ class Attempt:
 
 
 def read_metrics(path: Path, warn: Callable[[str], None]) -> dict[str, float | None]:
-    """Read a step's `metrics.json`: an object of numbers, or several, of which the later win.
+    """Read a step's `metrics.json`: one or more JSON objects of numbers. Later values win.
 
-    A fault here is only warned of, since the step's outputs may have taken hours.
+    A malformed file causes only a warning, since the step's outputs may have taken hours.
     """
     found: dict[str, object] = {}
     try:
@@ -264,7 +282,7 @@ def read_metrics(path: Path, warn: Callable[[str], None]) -> dict[str, float | N
             warn(f"only the first {_MAX_METRICS:,} metrics are kept")
             break
         else:
-            metrics[name] = float(value) if abs(value) < 1e308 else None  # Or NaN.
+            metrics[name] = float(value) if abs(value) < 1e308 else None  # NaN is None too.
     return metrics
 
 
@@ -273,7 +291,7 @@ def notice(text: str) -> bytes:
     return f"headrace: {text}\n".encode(errors="replace")
 
 
-def _ending(code: int) -> str:
+def _describe_exit(code: int) -> str:
     if code > 0:
         return f"it ended with code {code}"
     return f"it was killed by signal {-code} ({signal.strsignal(-code)})"

@@ -1,6 +1,6 @@
-"""Steps on the workers of a Dask cluster. Each takes one of a worker's threads.
+"""The processor that runs steps on a Dask cluster. Each step takes one thread of a worker.
 
-A worker needs Headrace, and must reach the store's back end and the broker.
+A worker needs Headrace installed, and must be able to reach the store's back end and the broker.
 """
 
 import time
@@ -22,20 +22,23 @@ _CONNECT_S = 10
 _ASK_EVERY_S = 0.5
 
 _attempts: dict[str, Attempt] = {}
-"""On a worker."""
+"""The attempts running in this process, by task id. Only workers use this."""
 
 
 @dataclass
-class _Sent:
+class _Submitted:
     future: Any
     worker: str
     asked_at: float
 
 
 class DaskProcessor:
+    """A `Processor` whose hosts are the workers of the Dask scheduler at `address`."""
+
     def __init__(self, address: str, scratch: Path) -> None:
         try:
-            # A client that is given a wrong one takes a long time to say so, and cannot be closed.
+            # Validate the address first: given a malformed one, a Dask client is slow to fail and
+            # cannot be closed.
             host, port = distributed.comm.get_address_host_port(address)
         except (ValueError, NotImplementedError):
             host, port = "", 0
@@ -46,14 +49,14 @@ class DaskProcessor:
             self._client = distributed.Client(address, timeout=_CONNECT_S, set_as_default=False)
         except (OSError, ValueError, RuntimeError) as error:
             raise Error(f"cannot reach a Dask scheduler at {address}: {error}") from error
-        self._sent: dict[str, _Sent] = {}
+        self._submitted: dict[str, _Submitted] = {}
 
     def hosts(self, *, gpus: bool) -> list[Host]:
         try:
             found = self._client.run(_describe, gpus, on_error="return")
         except ImportError as error:
             found = {"": error}
-        except Exception as error:  # Dask has many ways of saying so.
+        except Exception as error:  # Dask raises many types of error for a lost scheduler.
             raise self._gone(error) from error
         for failure in (each for each in found.values() if isinstance(each, ImportError)):
             raise Error(
@@ -67,39 +70,39 @@ class DaskProcessor:
             future = self._client.submit(_run, task, key=f"step-{task.id}", workers=[host.name])
         except Exception as error:
             raise self._gone(error) from error
-        self._sent[task.id] = _Sent(future, host.name, time.monotonic())
+        self._submitted[task.id] = _Submitted(future, host.name, time.monotonic())
 
     def status(self, task: Task) -> Status:
-        sent = self._sent[task.id]
+        submitted = self._submitted[task.id]
         try:
-            if sent.future.done():
-                status: Status = sent.future.result(timeout=_CONNECT_S)
-            elif time.monotonic() - sent.asked_at < _ASK_EVERY_S:
+            if submitted.future.done():
+                status: Status = submitted.future.result(timeout=_CONNECT_S)
+            elif time.monotonic() - submitted.asked_at < _ASK_EVERY_S:
                 return Status()
             else:
-                sent.asked_at = time.monotonic()
-                return Status(self._ask(_take_log, task))
+                submitted.asked_at = time.monotonic()
+                return Status(self._call_on_worker(_take_log, task))
         except Exception as error:
-            cause = f"its worker {sent.worker} was lost ({type(error).__name__})"
+            cause = f"its worker {submitted.worker} was lost ({type(error).__name__})"
             status = Status(outcome=Outcome(error=cause, lost=True))
         with suppress(Exception):
-            self._sent.pop(task.id).future.release()
+            self._submitted.pop(task.id).future.release()
         return status
 
     def stop(self, task: Task) -> None:
-        with suppress(Exception):  # Its status will say what is wrong.
-            if not self._ask(_stop, task):
-                self._sent[task.id].future.cancel()
+        with suppress(Exception):  # The next `status` call reports any failure.
+            if not self._call_on_worker(_stop, task):
+                self._submitted[task.id].future.cancel()
 
     def close(self) -> None:
         with suppress(Exception):
             self._client.close(timeout=_CONNECT_S)
 
-    def _ask(self, question: Any, task: Task) -> Any:
-        worker = self._sent[task.id].worker
+    def _call_on_worker(self, function: Any, task: Task) -> Any:
+        worker = self._submitted[task.id].worker
         if worker not in self._client.nthreads():
             raise ConnectionError
-        return self._client.run(question, task.id, workers=[worker])[worker]
+        return self._client.run(function, task.id, workers=[worker])[worker]
 
     def _gone(self, error: Exception) -> Error:
         return Error(f"the Dask scheduler at {self._address} does not answer: {error}")
@@ -118,7 +121,8 @@ def _run(task: Task) -> Status:
     state = worker.state.tasks[worker.get_current_task()]
     attempt = _attempts[task.id] = Attempt(task, Path(worker.local_directory))
     try:
-        # Dask cannot stop a thread. It only marks the task, as when its client has died.
+        # Dask cannot interrupt a thread. When a task is cancelled, or its client dies, Dask only
+        # changes the task's state, so the attempt polls that.
         outcome = attempt.run(lambda: state.state == "executing")
         return Status(attempt.take_log(), outcome)
     finally:

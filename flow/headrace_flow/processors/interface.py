@@ -1,4 +1,7 @@
-"""What a processor is asked, and what it answers. It never sees the index, or the graph."""
+"""The interface between the driver and a processor, the plug-in that executes steps.
+
+A processor receives self-contained tasks. It never sees the store's index or the flow's graph.
+"""
 
 import os
 import socket
@@ -21,23 +24,24 @@ from headrace_flow.store.backends import Location, StoredCopy
 GROUP = "headrace.flow.processors"
 DEFAULT_PROCESSOR = "local"
 _MIN_SLOTS = 4
-"""Steps that declare no CPUs often wait more than they compute."""
+"""The least concurrency of a machine. Steps that declare no CPUs often wait more than compute."""
 
 
 class Host(msgspec.Struct, frozen=True, kw_only=True):
-    """Somewhere that steps can run."""
+    """A place where steps can run, such as this machine or one Dask worker."""
 
     name: str
     machine: str
-    """Hosts that have the same one have the same GPUs."""
+    """The machine's name. Hosts on the same machine share its GPUs."""
     slots: int
-    """How many of a run's steps it takes at once."""
+    """How many steps of one run the host takes at once."""
     cpus: float
     memory_bytes: int
     gpus: tuple[GpuDevice, ...] = ()
     no_gpu_cause: str | None = None
     """Why no GPU was found, if any was looked for."""
     mps: bool = False
+    """Whether NVIDIA's Multi-Process Service is available."""
 
 
 class Task(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,53 +49,65 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
 
     id: str
     writer: str
+    """The id to put in the names of uploaded files, so that garbage collection spares them."""
     command: tuple[str, ...]
     env: dict[str, str]
     contents: dict[str, Content]
-    """By their paths in the step's folder, as are `texts`."""
+    """The code and inputs to unpack, by their paths in the step's working folder."""
     texts: dict[str, str]
+    """Small text files to write, also by path."""
     copies: dict[str, StoredCopy]
+    """Where each file of `contents` is stored, by digest."""
     outputs: tuple[str, ...]
     destination: Location
     needs: Resources
     gpu: GpuDevice | None
     timeout_s: float | None
     fallback: Location | None = None
-    """The store's own folder, for outputs that `destination` does not take."""
+    """The store's own folder, for outputs that cannot be written to `destination`."""
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
+    """How an attempt ended. It succeeded if `error` is None."""
+
     error: str | None = None
     lost: bool = False
-    """The host went away, through no fault of the step's."""
+    """Whether the host went away. Such a failure does not use up the step's `retries`."""
     unreadable: str | None = None
     """The digest of an input that was missing or damaged."""
     outputs: dict[str, Content] = {}
     copies: dict[str, StoredCopy] = {}
+    """Where each file of `outputs` was uploaded, by digest."""
     metrics: dict[str, float | None] = {}
 
 
 class Status(msgspec.Struct, frozen=True):
+    """A processor's answer when a task is polled."""
+
     log: bytes = b""
     """What the step has printed since the last status."""
     outcome: Outcome | None = None
-    """Once there is one, nobody asks about the task again."""
+    """Set once the task has ended. The driver does not poll the task again after that."""
 
 
 class Processor(Protocol):
-    """An entry point in `GROUP` makes one, from the text after `NAME:` and a scratch folder."""
+    """A plug-in that runs tasks on hosts, each through an `Attempt`.
+
+    Register its factory as an entry point in `GROUP`. The factory is called with the text after
+    `NAME:` in `--processor`, and a scratch folder.
+    """
 
     def hosts(self, *, gpus: bool) -> Sequence[Host]:
         """Return the hosts as they are now. Their GPUs may be left out unless `gpus`."""
 
     def start(self, task: Task, host: Host) -> None:
-        """Return at once."""
+        """Start a task on a host, without waiting for it."""
 
     def status(self, task: Task) -> Status:
-        """It is asked many times a second."""
+        """Return a task's new output and any outcome. This is called many times a second."""
 
     def stop(self, task: Task) -> None:
-        """Return at once. The task's status has an outcome once it has stopped."""
+        """Ask a task to stop, without waiting. Its status has an outcome once it has stopped."""
 
     def close(self) -> None: ...
 
@@ -116,6 +132,7 @@ def this_host(*, gpus: bool) -> Host:
 
 
 def open_processor(wanted: str, scratch: Path) -> Processor:
+    """Create the processor that `NAME[:ARGUMENT]` selects. Raises `InvalidArgument` if unknown."""
     name, _, argument = wanted.partition(":")
     known = {entry.name: entry for entry in entry_points(group=GROUP)}
     if name not in known:

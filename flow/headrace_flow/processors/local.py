@@ -1,4 +1,4 @@
-"""Steps as children of the process that runs the flow."""
+"""The default processor, which runs steps as children of the process that runs the flow."""
 
 import os
 import threading
@@ -25,7 +25,10 @@ _LIMITS = {
 
 
 class LocalProcessor:
-    """Its argument overrules what the machine says, as in `jobs=2,memory=8GiB,gpus=2x16GiB`."""
+    """A `Processor` with one host, this machine, and a thread for each running attempt.
+
+    `argument` overrides the detected resources, as in `jobs=2,memory=8GiB,gpus=2x16GiB`.
+    """
 
     def __init__(self, argument: str, scratch: Path) -> None:
         self._scratch = scratch
@@ -37,7 +40,7 @@ class LocalProcessor:
 
     def start(self, task: Task, host: Host) -> None:
         attempt, end = self._attempts[task.id] = Attempt(task, self._scratch), Future[Outcome]()
-        threading.Thread(target=_see_through, args=(attempt, end), daemon=True).start()
+        threading.Thread(target=_run_attempt, args=(attempt, end), daemon=True).start()
 
     def status(self, task: Task) -> Status:
         attempt, end = self._attempts[task.id]
@@ -53,7 +56,7 @@ class LocalProcessor:
         remove_tree(self._scratch)
 
 
-def _see_through(attempt: Attempt, end: Future[Outcome]) -> None:
+def _run_attempt(attempt: Attempt, end: Future[Outcome]) -> None:
     try:
         end.set_result(attempt.run())
     except Exception as bug:

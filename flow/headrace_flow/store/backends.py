@@ -1,7 +1,9 @@
-"""Where stored files lie: a folder, or S3.
+"""Back ends, which hold the store's files: the interface, and its implementation on a folder.
 
-A name is used once. It has the file's digest and its writer's id, so that a deletion can never hit
-a newer copy, and what a dead writer left can be told from what a live one has yet to record.
+A file is named `XX/DIGEST.RANDOM.WRITER`, where XX is the start of the digest. The random part
+means that no name is used twice, so a delayed deletion cannot hit a newer copy of the same bytes.
+WRITER is a holder's id (see `holders.py`), by which garbage collection tells a file that a dead
+process orphaned from one that a live process has yet to index.
 """
 
 import os
@@ -24,6 +26,8 @@ _STORED_NAME = re.compile(r"[0-9a-f]{2}/[0-9a-f]{64}\.[0-9a-f]+\.[0-9a-f]+")
 
 
 class Location(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The address of a back end. It holds no secrets, since the index stores it."""
+
     url: str
     """A folder's path, or `s3://BUCKET/PREFIX`."""
     endpoint: str | None = None
@@ -32,23 +36,25 @@ class Location(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class StoredCopy(msgspec.Struct, frozen=True):
+    """One stored file: its back end, and its name there."""
+
     location: Location
     name: str
 
 
 class Backend(Protocol):
-    """Every method raises `FlowStoreUnavailable`."""
+    """Storage for immutable files. Every method raises `FlowStoreUnavailable`."""
 
     def put(self, name: str, chunks: Iterable[bytes], size_bytes: int) -> None:
-        """The file is durable once this returns. `size_bytes` sets the size of its parts on S3."""
+        """Write a file durably. `size_bytes` only chooses the part size of an upload to S3."""
 
     def get(self, name: str) -> Iterator[bytes]:
-        """Raises `FileNotFoundError` only if the back end is there and the name is not."""
+        """Read a file. Raises `FileNotFoundError` only if the back end is present and lacks it."""
 
     def delete(self, names: Sequence[str]) -> None: ...
 
     def sizes(self, folder: str | None = None) -> dict[str, int]:
-        """Return the files by name: all of them, or those in one folder."""
+        """Return the sizes of files by name: all of them, or those in one subfolder."""
 
 
 @cache
@@ -66,7 +72,10 @@ def backend_at(location: Location) -> Backend:
 
 
 def read(copy: StoredCopy) -> Iterator[bytes]:
-    """Raises `Damaged` or `FlowStoreUnavailable`, before the last chunk at the latest."""
+    """Yield a file's bytes, checking them against the digest in its name.
+
+    Raises `Damaged` or `FlowStoreUnavailable`, before the last chunk at the latest.
+    """
     digest = copy.name.partition("/")[2].partition(".")[0]
     wrong = Damaged(digest, f"in {copy.location.url} is damaged")
     try:
@@ -78,13 +87,17 @@ def read(copy: StoredCopy) -> Iterator[bytes]:
 def write(
     location: Location, digest: str, chunks: Iterable[bytes], *, writer: str, size_bytes: int = 0
 ) -> StoredCopy:
+    """Store a file under a new, unique name. The bytes are not checked against `digest`."""
     name = f"{digest[:2]}/{digest}.{uuid4().hex[:12]}.{writer}"
     backend_at(location).put(name, chunks, size_bytes)
     return StoredCopy(location, name)
 
 
 def upload(location: Location, digest: str, path: Path, *, writer: str) -> StoredCopy:
-    """Raises `DataError` or `FlowStoreUnavailable`."""
+    """Store a local file, checking that it still matches `digest`.
+
+    Raises `DataError` or `FlowStoreUnavailable`.
+    """
 
     def chunks() -> Iterator[bytes]:
         changed = DataError(f"{path} changed while it was being stored; try again")
@@ -118,7 +131,11 @@ def delete(copies: Iterable[StoredCopy]) -> None:
 
 
 class FolderBackend:
-    """It never makes its root: without one, a volume is not mounted, or this is another host."""
+    """A `Backend` on a folder that must already exist.
+
+    The root is never created here. If it is missing, a volume is not mounted or this is another
+    host, and files written there would be lost to the store.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root

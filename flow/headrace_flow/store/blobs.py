@@ -1,4 +1,11 @@
-"""The contents that a store has, and where each of their files lies."""
+"""The content-addressed part of the store: which contents it has, and where their files are.
+
+A *blob* is one stored file, identified by its digest and shared by all the contents that have it. A
+*place* is a `Location` as the index encodes it.
+
+Invariants: every file of an indexed content has a blob, and the index names exactly one stored copy
+of each blob. A file is written before it is indexed, and deleted after it is unindexed.
+"""
 
 import os
 import time
@@ -16,23 +23,28 @@ from headrace_flow.store.index import Index, encoded
 from headrace_flow.store.ownership import Ownership, kept_by_copies
 
 OWN = ""
-"""How the index names the store's own folder, so that the store can be moved."""
+"""The place of the store's own folder. It is not a path, so that the store can be moved."""
 _SETTLED_NS = 2 * 10**9
-"""A file that changed more recently could change again and keep its times."""
+"""How long a file must be unchanged before its digest is cached.
+
+A newer file could change again within the resolution of its timestamps.
+"""
 
 
 class _Collected(Exception):
-    """A file that the store had has gone since."""
+    """A blob that was not uploaded, because the store had it, has since been removed."""
 
 
 class BlobStore:
+    """The store's contents and blobs, in the index and across its back ends."""
+
     def __init__(self, index: Index) -> None:
         self._index = index
         self.ownership = Ownership(index)
 
     @property
     def location(self) -> Location:
-        """Where new files go."""
+        """The back end that new files are written to."""
         return self.decode(self._index.get("location") or OWN)
 
     def decode(self, text: str) -> Location:
@@ -49,7 +61,7 @@ class BlobStore:
         return {self.location.url: (0, 0)} | found
 
     def scanner(self) -> Scanner:
-        """Return one that does not read a file again until it has changed."""
+        """Return a scanner that caches large files' digests in the index until they change."""
         return Scanner(self._digest)
 
     def _digest(self, path: Path) -> str:
@@ -71,7 +83,7 @@ class BlobStore:
             raise _gone(what)
 
     def content(self, id: str, what: str) -> Content:
-        """Raises `NotFound`."""
+        """Return a content's listing. Raises `NotFound`, which describes the content as `what`."""
         if not (listing := self._index.value("SELECT listing FROM contents WHERE id = ?", id)):
             raise _gone(what)
         return msgspec.json.decode(listing, type=Content)
@@ -81,7 +93,10 @@ class BlobStore:
         return StoredCopy(self.decode(rows[0][0]), rows[0][1]) if rows else None
 
     def read(self, digest: str) -> Iterator[bytes]:
-        """It follows a file that is being migrated. Raises `Damaged`, having forgotten the file."""
+        """Yield a blob's verified bytes, continuing from its new copy if it is migrated meanwhile.
+
+        A missing or corrupt blob is dropped from the index, and `Damaged` is raised.
+        """
         return verified(self._follow(digest), digest, Damaged(digest, "is damaged"))
 
     def _follow(self, digest: str) -> Iterator[bytes]:
@@ -101,7 +116,10 @@ class BlobStore:
         raise Damaged(digest, "is no longer in the store")
 
     def forget(self, digest: str, copy: StoredCopy) -> bool:
-        """Drop every content that has this copy in it, unless another has taken its place."""
+        """Unindex a damaged blob and every content that includes it.
+
+        Does nothing, and returns False, if the index does not name this copy any more.
+        """
         with self._index.transaction():
             if self.copy_of(digest) != copy:
                 return False
@@ -113,7 +131,11 @@ class BlobStore:
     def bring_in(
         self, contents: Collection[Content], paths: Mapping[str, Path], record: Callable[[], None]
     ) -> None:
-        """As `admit`, for files on this host. Only those that the store lacks are copied."""
+        """Upload the local files that the store lacks, and then `admit` the contents.
+
+        `paths` gives the files by digest. If garbage collection removes a blob between the check
+        and the transaction, that blob is uploaded and the transaction is repeated.
+        """
         copies: dict[str, StoredCopy] = {}
         while True:
             for file in (f for each in contents if not self.has(each.id) for f in each.files):
@@ -133,9 +155,11 @@ class BlobStore:
         copies: Mapping[str, StoredCopy],
         record: Callable[[], None],
     ) -> None:
-        """Index contents in one transaction with `record`, which must give each a reason to stay.
+        """Index contents whose files are uploaded, and call `record` in the same transaction.
 
-        The copies that are not needed are deleted, which is all of them if `record` raises.
+        `record` must add a reference to each content, or the next garbage collection deletes it.
+        Afterwards the copies that the index does not name are deleted: duplicates of existing
+        blobs, or all of them if `record` raises.
         """
         try:
             with self._index.transaction():
@@ -162,7 +186,9 @@ class BlobStore:
             run("INSERT OR IGNORE INTO parts VALUES (?, ?)", id, file.digest)
 
     def _tidy(self, copies: Mapping[str, StoredCopy]) -> None:
-        with suppress(FlowStoreUnavailable, Damaged):  # A collection or a migration will do it.
+        """Delete uploads that were not indexed, and move indexed ones to the current back end."""
+        # A later collection or migration finishes this.
+        with suppress(FlowStoreUnavailable, Damaged):
             spare = []
             for digest, copy in copies.items():
                 if self.copy_of(digest) != copy:
@@ -172,7 +198,7 @@ class BlobStore:
             backends.delete(spare)
 
     def move(self, digest: str, old: StoredCopy) -> bool:
-        """Bring a file to where new ones go. Say no if someone else has moved or dropped it."""
+        """Move a blob to the current back end. Return False if it moved or was dropped first."""
         size_bytes = self._index.value("SELECT size_bytes FROM blobs WHERE digest = ?", digest) or 0
         writer, chunks = self.ownership.writer(), backends.read(old)
         new = backends.write(self.location, digest, chunks, writer=writer, size_bytes=size_bytes)
@@ -185,7 +211,7 @@ class BlobStore:
         return bool(won)
 
     def release(self, place: str, names: list[str]) -> list[str]:
-        """Delete files that the index has let go of, unless a copy of the store may need them.
+        """Delete unindexed files, except those that a copy of the store may need (`ownership.py`).
 
         Returns the names that were deleted.
         """

@@ -1,6 +1,8 @@
-"""Results by their keys, and the claims that keep two runs from computing one twice.
+"""The result cache, and the claims that stop two runs from computing the same result at once.
 
-A claim also says what its step has set aside, so the runs of a store share their hosts.
+A *claim* is a row in the index, which says that a live run is computing the result for a key. It
+also records the resources reserved for the step, which is how the runs of one store share hosts. A
+claim lapses when its holder dies (see `holders.py`).
 """
 
 import msgspec
@@ -13,12 +15,16 @@ from headrace_flow.store.runs import Maker
 
 
 class Result(msgspec.Struct, frozen=True):
+    """A cache entry: a step's outputs and metrics, and which step of which run computed them."""
+
     outputs: dict[str, Artifact]
     metrics: dict[str, float | None]
     made_by: Maker
 
 
 class Reservation(msgspec.Struct, frozen=True):
+    """The resources that a running step has reserved, and the host and GPU that they are on."""
+
     run: int
     host: str
     machine: str
@@ -27,25 +33,30 @@ class Reservation(msgspec.Struct, frozen=True):
 
 
 class Cache:
-    """Call its methods within a transaction, which also records what was decided."""
+    """The store's cached results and claims, both by key.
+
+    Call a method in the same transaction as whatever is recorded on the strength of its answer.
+    """
 
     def __init__(self, index: Index, blobs: BlobStore) -> None:
         self._index = index
         self._blobs = blobs
 
     def find(self, key: str) -> Result | None:
+        """Return the result for a key, provided that all its outputs are still stored."""
         if not (text := self._index.value("SELECT result FROM results WHERE key = ?", key)):
             return None
         result = msgspec.json.decode(text, type=Result)
         return result if all(self._blobs.has(a.id) for a in result.outputs.values()) else None
 
     def offer(self, key: str, result: Result) -> None:
-        """One that is there stays, since other results may have been made from it."""
+        """Cache a result, unless the key has a usable one: other results may derive from that."""
         if not self.find(key):
             row = (key, result.made_by.run, encoded(result))
             self._index.run("REPLACE INTO results VALUES (?, ?, ?)", *row)
 
     def claims(self) -> dict[str, Reservation]:
+        """Return the claims by key, after deleting those of dead holders."""
         for (holder,) in self._index.rows("SELECT DISTINCT holder FROM claims"):
             if not self._index.is_live(holder):
                 self._index.run("DELETE FROM claims WHERE holder = ?", holder)

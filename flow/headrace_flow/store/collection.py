@@ -1,4 +1,9 @@
-"""Letting go of what has expired, and deleting what nothing uses. Runs may go on meanwhile."""
+"""Garbage collection, which is safe while runs are in progress.
+
+A collection first drops the references of runs that are past their TTL. Then it unindexes whatever
+has no reference left. Last, it deletes the *orphans* in each back end: files that the index does
+not name and whose writer is dead.
+"""
 
 import os
 from contextlib import suppress
@@ -19,12 +24,17 @@ _AGES = f"""
 
 
 class Collected(msgspec.Struct, frozen=True):
+    """How much a garbage collection deleted."""
+
     files: int
     size_bytes: int
 
 
 def expire(index: Index, *, now_ms: int) -> None:
-    """A run that has expired keeps its record, which says what it was made of."""
+    """Drop the references whose TTL has passed, and mark old runs with none left as expired.
+
+    Running and pinned runs are exempt. An expired run keeps its record, and so its lineage.
+    """
     with index.transaction():
         index.run(
             f"""DELETE FROM uses WHERE rowid IN (
@@ -41,7 +51,7 @@ def expire(index: Index, *, now_ms: int) -> None:
 
 
 def collect(index: Index, blobs: BlobStore, *, now_ms: int) -> Collected:
-    """Raises `StoreUnavailable`."""
+    """Run one garbage collection. Raises `FlowStoreUnavailable`."""
     with index.transaction():
         expire(index, now_ms=now_ms)
         _drop_unused(index)
@@ -74,22 +84,23 @@ def _drop_unused(index: Index) -> None:
 
 
 def sweep(index: Index, blobs: BlobStore, place: str) -> list[int]:
-    """Delete a back end's strays, and return their sizes."""
+    """Delete a back end's orphaned files, and return their sizes."""
     location = blobs.decode(place)
-    # In this order: whoever is dead by the second step has recorded all that it ever will.
+    # The order matters: list the files, then find the live writers, then read the index. A writer
+    # that is dead by the second step has indexed all that it ever will.
     sizes = backends.backend_at(location).sizes()
     if place != OWN and blobs.ownership.fork_if_shared(sizes):
         return []
     live = index.live_holders()
     named = {name for (name,) in index.rows("SELECT name FROM blobs")}
     unnamed = filter(backends.is_stored_name, sizes.keys() - named)
-    strays = [name for name in unnamed if backends.writer_of(name) not in live]
-    return [sizes[name] for name in blobs.release(place, strays)]
+    orphans = [name for name in unnamed if backends.writer_of(name) not in live]
+    return [sizes[name] for name in blobs.release(place, orphans)]
 
 
 def sweep_work(index: Index) -> None:
-    """Remove the folders of steps whose runs were killed."""
-    with suppress(OSError):  # No step has run here yet, or the next one will say what is wrong.
+    """Remove the working folders that killed runs have left."""
+    with suppress(OSError):  # The folder may not exist yet. The next step reports any other fault.
         for id in holders.named_in(index.work):
             if not index.is_live(id):
                 remove_tree(index.work / id)

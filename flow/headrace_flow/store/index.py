@@ -1,7 +1,18 @@
-"""The store's SQLite file, which any number of processes on its host share.
+"""The store's index: a SQLite file that any number of processes on one host share.
 
-A file is written before the index names it, and deleted after the index has let go of it. So a
-crash leaves at worst a stray file, for the next collection.
+The tables whose purpose is not plain from their names:
+
+- `contents` lists each stored file or folder, `blobs` locates each distinct file, and `parts` joins
+  the two.
+- `uses` holds the references from runs to contents, which keep them from garbage collection.
+- `origins` says which steps output each content, for lineage.
+- `definitions` holds each run's `Flow`.
+- `results` and `claims` are the cache (`cache.py`).
+- `locations` lists the back ends that the store owns, besides its own folder.
+- `digests` caches the hashes of large local files.
+
+Invariant: a file is written before the index names it, and deleted only after the index has stopped
+naming it. So a crash leaves at worst an orphaned file, for the next garbage collection.
 """
 
 import os
@@ -83,7 +94,7 @@ def _as_utf8() -> Iterator[None]:
 
 
 class Index:
-    """One thread's at a time. Every method raises `FlowStoreUnavailable`."""
+    """A connection to the index, for one thread at a time. Methods raise `FlowStoreUnavailable`."""
 
     def __init__(self, folder: Path, *, create: bool) -> None:
         self.folder = Path(os.path.realpath(folder))  # `resolve` raises at a loop of links.
@@ -115,7 +126,7 @@ class Index:
             )
 
     def _create(self) -> None:
-        # SQLite does not wait its turn to change the journal mode.
+        # SQLite's busy timeout does not cover changing the journal mode, so take a lock of our own.
         with self._translating(), holders.alone(self._holders):
             if self.value("PRAGMA user_version"):
                 return
@@ -135,6 +146,7 @@ class Index:
 
     @cached_property
     def holder(self) -> holders.Holder:
+        """This connection's holder, which is created at first use and lives until `close`."""
         with self._translating():
             return holders.Holder(self._holders)
 
@@ -153,7 +165,7 @@ class Index:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """One within another is part of it."""
+        """Run the block in a write transaction. A nested call joins the outer transaction."""
         if self._db.in_transaction:
             yield
             return
@@ -165,7 +177,7 @@ class Index:
             self._db.rollback()
 
     def run(self, statement: str, *values: object) -> int:
-        """Return how many rows it changed."""
+        """Execute a statement, and return how many rows it changed."""
         with self._translating():
             return self._db.execute(statement, values).rowcount
 
@@ -174,6 +186,7 @@ class Index:
             return self._db.execute(query, values).fetchall()
 
     def value(self, query: str, *values: object) -> Any:
+        """Return the first column of a query's first row, or None if there are no rows."""
         rows = self.rows(query, *values)
         return rows[0][0] if rows else None
 

@@ -1,4 +1,4 @@
-"""What steps print, as they print it. Only the end of a long log is kept."""
+"""The output of steps, stored in the index as it is printed. Only the end of a long log is kept."""
 
 from headrace.units import MIB
 from headrace_flow.store.index import Index
@@ -7,6 +7,8 @@ MAX_LOG_BYTES = 4 * MIB
 
 
 class Logs:
+    """The logs of all steps. A position counts bytes from a log's start, trimmed ones included."""
+
     def __init__(self, index: Index) -> None:
         self._index = index
 
@@ -18,7 +20,7 @@ class Logs:
             index.run(f"DELETE {here} AND end_position <= ?", run, step, end - MAX_LOG_BYTES)
 
     def read(self, run: int, step: str, position: int = 0) -> tuple[bytes, int]:
-        """Return what follows a position, and the position after that."""
+        """Return the log from a position onwards, and the position to pass to the next call."""
         rows = self._index.rows(
             "SELECT end_position, data FROM logs WHERE run = ? AND step = ? AND end_position > ? "
             "ORDER BY end_position",

@@ -20,17 +20,22 @@ _PROBE = "headrace"
 
 
 class Migrated(msgspec.Struct):
+    """A report of what a migration moved."""
+
     location: str
     files: int = 0
     size_bytes: int = 0
     damaged: list[str] = []
-    """These were forgotten, so that runs make them again."""
+    """An error message for each damaged file. These files were unindexed, so runs remake them."""
 
 
 def migrate(index: Index, blobs: BlobStore, to: Location) -> Migrated:
-    """If it is cut short, everything can still be read, and calling it again finishes it."""
+    """Direct new files to a back end, and move all existing files there.
+
+    After an interruption every file can still be read, and calling this again finishes the move.
+    """
     for (place,) in index.rows("SELECT location FROM locations"):
-        with suppress(FlowStoreUnavailable):  # Moving its files will say so, if it has any.
+        with suppress(FlowStoreUnavailable):  # Moving this back end's files, if any, raises later.
             blobs.ownership.fork_if_shared(backends.backend_at(blobs.decode(place)).sizes())
     location = _prepare(index, blobs, to)
     place = blobs.encode(location)
@@ -51,12 +56,16 @@ def migrate(index: Index, blobs: BlobStore, to: Location) -> Migrated:
                 if blobs.forget(digest, old):
                     report.damaged.append(str(error))
     blobs.ownership.update_keep_lists()
-    _leave_others(index, blobs)
+    _drop_empty_backends(index, blobs)
     return report
 
 
 def _prepare(index: Index, blobs: BlobStore, to: Location) -> Location:
-    """Each store has a folder or a prefix of its own, since it deletes what it does not know."""
+    """Validate and test a destination, and return the store's location in it.
+
+    Each store gets a subfolder or prefix named by its id, since garbage collection deletes the
+    files there that its own index does not name.
+    """
     id = index.get("id")
     if to.url in ("", S3) or to.url.startswith(f"{S3}/"):
         raise InvalidArgument(f"{to.url!r} names no place; give a folder, or s3://BUCKET/PREFIX")
@@ -69,7 +78,7 @@ def _prepare(index: Index, blobs: BlobStore, to: Location) -> Location:
     else:
         location = Location(str(folder / id))
         backends.make_folder(folder / id)
-    # Prove that it works before any run is sent there.
+    # Test a write, a read and a delete before any run depends on this back end.
     data = msgspec.json.encode(_PROBE)
     probe = backends.write(location, fingerprint(_PROBE), [data], writer=blobs.ownership.writer())
     list(backends.read(probe))
@@ -77,8 +86,8 @@ def _prepare(index: Index, blobs: BlobStore, to: Location) -> Location:
     return location
 
 
-def _leave_others(index: Index, blobs: BlobStore) -> None:
-    """Forget the back ends that have nothing left, so that they can be shut down."""
+def _drop_empty_backends(index: Index, blobs: BlobStore) -> None:
+    """Sweep the old back ends, and unlist the empty ones so that the user can shut them down."""
     for (place,) in index.rows("SELECT location FROM locations"):
         if place != blobs.encode(blobs.location):
             sweep(index, blobs, place)

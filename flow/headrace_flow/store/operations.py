@@ -10,6 +10,8 @@ from headrace_flow.store.index import Index, encoded
 
 
 class Operations:
+    """The operations that are published in a store, for any of its flows to use."""
+
     def __init__(self, index: Index, blobs: BlobStore) -> None:
         self._index = index
         self._blobs = blobs
@@ -19,7 +21,11 @@ class Operations:
         return [msgspec.json.decode(text, type=Operation) for (text,) in rows]
 
     def publish(self, operations: list[Operation], scanner: Scanner) -> None:
-        """All or none. Raises `InvalidArgument`."""
+        """Publish operations with their code, atomically.
+
+        Raises `InvalidArgument` if one of the versions is already published with another
+        definition.
+        """
 
         def record() -> None:
             known = {str(each): each for each in self.all()}

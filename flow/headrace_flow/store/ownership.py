@@ -47,13 +47,16 @@ _SCHEMA = (
 
 
 class Ownership:
-    """A `place` is a location as the index encodes it. Every method raises `FlowStoreUnavailable`."""
+    """The record of which prefixes a store owns and which it borrows.
+
+    A `place` is a location as the index encodes it. Every method raises `FlowStoreUnavailable`.
+    """
 
     def __init__(self, index: Index) -> None:
         self._index = index
 
     def fork_if_copied(self) -> None:
-        """Call this on opening a store."""
+        """Fork if the folder is a copy, and write any pending keep lists. Call this on opening."""
         index = self._index
         if index.get("identity") != (identity := index.identity()):
             with index.transaction():
@@ -67,7 +70,7 @@ class Ownership:
                 self._write_keep_list(place)
 
     def fork_if_shared(self, names: Iterable[str]) -> bool:
-        """Given the names in a prefix of this store's, fork if another copy wrote any of them."""
+        """Fork, and return True, if another copy wrote any of these files in an owned prefix."""
         writers = {writer_of(name) for name in names if is_stored_name(name)}
         if writers <= {id for (id,) in self._index.rows("SELECT id FROM writers")}:
             return False
@@ -77,7 +80,10 @@ class Ownership:
         return True
 
     def writer(self) -> str:
-        """Return the id under which this process may write files. Call it in no transaction."""
+        """Register and return the id under which this process may write files.
+
+        Call this outside any transaction, so that the id is committed before a file carries it.
+        """
         self._register([id := self._index.holder.id])
         return id
 
@@ -94,7 +100,7 @@ class Ownership:
             self._write_keep_list(place)
 
     def reclaim(self) -> None:
-        """Take every prefix that this store has used for its own, and drop other copies' lists."""
+        """Take ownership of every prefix that this store has used, and delete the keep lists."""
         index = self._index
         query = "SELECT location, NULL FROM locations UNION SELECT location, listed FROM borrowed"
         for place, listed in index.rows(query):
@@ -102,7 +108,7 @@ class Ownership:
             try:
                 names = backend.sizes()
             except FlowStoreUnavailable:
-                if listed == _NO_FILES:  # The store has migrated away, and it may be shut down.
+                if listed == _NO_FILES:  # This back end is unused, and may have been shut down.
                     continue
                 raise
             backend.delete([name for name in names if name.startswith(f"{_KEEP_LISTS}/")])
@@ -112,6 +118,7 @@ class Ownership:
                 index.run("INSERT OR IGNORE INTO locations VALUES (?)", place)
 
     def _start_records(self) -> None:
+        """Create this module's tables, and register the writers that the index already knows."""
         index = self._index
         for statement in _SCHEMA:
             index.run(statement)
@@ -143,7 +150,8 @@ class Ownership:
         if listed == fingerprint(names):
             return
         backend, ours = backend_at(location), f"{_KEEP_LISTS}/{index.get('id')}."
-        # Listed first, so that of two processes that do this at once, one's list remains.
+        # List the old keep lists before writing the new one. Then, if two processes do this at
+        # once, they cannot both delete the other's new list.
         earlier = [name for name in backend.sizes(_KEEP_LISTS) if name.startswith(ours)]
         self._make_own_folder(beside=location)
         if data := "\n".join(names).encode():
@@ -153,7 +161,10 @@ class Ownership:
         index.run("UPDATE borrowed SET listed = ? WHERE location = ?", fingerprint(names), place)
 
     def _make_own_folder(self, *, beside: Location) -> None:
-        """Call this only once `beside` has been read, which proves that its volume is mounted."""
+        """Create the store's new folder after a fork, if it is next to a borrowed one.
+
+        Call this only after reading `beside`, which proves that its volume is mounted.
+        """
         if not beside.url.startswith(S3) and (place := self._index.get("location")):
             own = Path(_decode(place).url)
             if own.parent == Path(beside.url).parent:

@@ -1,4 +1,4 @@
-"""Projects, which group flows and bound what their runs keep."""
+"""Projects: groups of flows that share a storage quota and a default TTL."""
 
 import msgspec
 
@@ -10,14 +10,18 @@ DEFAULT_TTL_MS = 30 * 86_400_000
 
 
 class Project(msgspec.Struct, frozen=True):
+    """A project's limits and its current size."""
+
     name: str
     quota_bytes: int | None
     ttl_ms: int
     size_bytes: int
-    """Each file counts once, and in full for every project that uses it."""
+    """The size of the distinct files that its runs reference, even if other projects do too."""
 
 
 class Projects:
+    """The projects of a store."""
+
     def __init__(self, index: Index) -> None:
         self._index = index
 
@@ -41,7 +45,7 @@ class Projects:
         )
 
     def require_within_quota(self, name: str) -> None:
-        """Raises `OverQuota`."""
+        """Raise `OverQuota` if the project's runs reference more than its quota."""
         quota_bytes = self._index.value("SELECT quota_bytes FROM projects WHERE name = ?", name)
         if quota_bytes is not None and (size_bytes := self._size_bytes(name)) > quota_bytes:
             raise OverQuota(

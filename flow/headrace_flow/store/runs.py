@@ -1,4 +1,8 @@
-"""The record of every run. It outlives the run's contents and logs."""
+"""The records of runs and their steps. A record outlives the run's contents and logs.
+
+Invariant: a run whose status is `running` belongs to one holder (see `holders.py`). Reading runs
+first marks those whose holder has died as `crashed`.
+"""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -17,31 +21,37 @@ RunStatus = Literal["running", "succeeded", "failed", "cancelled", "crashed"]
 Kind = Literal["run", "clone", "reproduction"]
 DONE = ("ran", "cached")
 USUAL_TTL = 0
-"""In `uses`: the flow's, or else the project's."""
+"""The value of `uses.ttl_ms` that means the flow's TTL, or else the project's."""
 
 
 class Maker(msgspec.Struct, frozen=True):
+    """The run and step that computed a result."""
+
     run: int
     step: str
 
 
 class StepRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The state of one step in one run."""
+
     status: StepStatus
     key: str | None = None
+    """The cache key, once the step's inputs are known."""
     chosen: dict[str, str] = {}
     """The winner that each `best:` input took."""
     outputs: dict[str, Artifact] = {}
     metrics: dict[str, float | None] = {}
     made_by: Maker | None = None
-    """For a cached step."""
+    """For a cached step, the step that computed its result."""
     reason: str | None = None
-    """Why it waits, failed or was skipped."""
+    """Why the step is waiting, has failed or was skipped."""
     attempts: int = 0
     host: str | None = None
     started_ms: int | None = None
     ended_ms: int | None = None
 
     def cut_short(self, how: str) -> "StepRecord":
+        """Return the record once its run has ended: failed if running, and skipped if waiting."""
         if self.status not in ("waiting", "running"):
             return self
         status: StepStatus = "failed" if self.status == "running" else "skipped"
@@ -49,6 +59,8 @@ class StepRecord(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Run(msgspec.Struct, frozen=True):
+    """A run's summary. `parent` is the run that it is a clone or a reproduction of."""
+
     id: int
     project: str
     flow: str
@@ -69,6 +81,8 @@ _MAX_ID = 2**63
 
 
 class Runs:
+    """The runs of a store."""
+
     def __init__(self, index: Index) -> None:
         self._index = index
 
@@ -126,6 +140,7 @@ class Runs:
         return msgspec.convert(fields, list[Run], strict=False)
 
     def note_crashes(self) -> None:
+        """End, as crashed, every running run whose holder has died."""
         for id, holder in self._index.rows("SELECT id, holder FROM runs WHERE status = 'running'"):
             if not self._index.is_live(holder):
                 self.end(id, "crashed", holder=holder)
@@ -144,6 +159,7 @@ class Runs:
         return dict(self._index.rows(query, id))
 
     def note(self, id: int, name: str, record: StepRecord) -> None:
+        """Save a step's record, and index its outputs for lineage."""
         change = "UPDATE steps SET status = ?, key = ?, record = ? WHERE run = ? AND name = ?"
         self._index.run(change, record.status, record.key, encoded(record), id, name)
         for output, artifact in record.outputs.items():
@@ -151,17 +167,24 @@ class Runs:
             self._index.run("REPLACE INTO origins VALUES (?, ?, ?, ?)", *origin)
 
     def use(self, id: int, contents: Iterable[str], ttl_ms: int | None = None) -> None:
-        """Keep contents until that long after the run's end, even if they are lost and remade."""
+        """Reference contents from a run, which keeps them until `ttl_ms` after the run's end.
+
+        A reference is by id, so it also covers a content that is lost and then made again.
+        """
         for content in contents:
             row = (id, content, ttl_ms or USUAL_TTL)
             self._index.run("INSERT OR IGNORE INTO uses VALUES (?, ?, ?)", *row)
 
     def origin(self, contents: Iterable[str]) -> tuple[int, str] | None:
-        """Return the first run and step to have made a content, trying each in turn."""
+        """Return the earliest run and step that output a content, trying the ids in order."""
         query = "SELECT run, step FROM origins WHERE content = ? ORDER BY run, rowid LIMIT 1"
         return next((row for each in contents for row in self._index.rows(query, each)), None)
 
     def end(self, id: int, status: RunStatus, *, holder: str, error: str | None = None) -> None:
+        """End a run and its unfinished steps, and release the holder's claims.
+
+        Does nothing unless the run is still running under `holder`, since it may have been resumed.
+        """
         index = self._index
         with index.transaction():
             if not index.run(
@@ -177,7 +200,10 @@ class Runs:
                     self.note(id, name, last)
 
     def take_over(self, id: int, *, processor: str) -> None:
-        """Raises `InvalidArgument` if it is running, or has nothing left to do."""
+        """Mark an ended run as running again, under this store's holder.
+
+        Raises `InvalidArgument` if the run is running or has succeeded.
+        """
         with self._index.transaction():
             if (status := self.get(id).status) in ("running", "succeeded"):
                 state = "is running" if status == "running" else "has succeeded"
@@ -189,7 +215,7 @@ class Runs:
             )
 
     def cancel(self, id: int) -> None:
-        """Ask whoever is running it to stop. Raises `InvalidArgument` if nobody is."""
+        """Set the flag that tells a run's driver to stop. Raises `InvalidArgument` if it ended."""
         with self._index.transaction():
             if (status := self.get(id).status) != "running":
                 raise InvalidArgument(f"run {id} is not running; its status is {status}")
@@ -202,7 +228,7 @@ class Runs:
         self._index.run("UPDATE runs SET pinned = ? WHERE id = ?", pinned, id)
 
     def delete(self, id: int) -> None:
-        """Raises `InvalidArgument`."""
+        """Delete a run's records and references. Raises `InvalidArgument` if pinned or running."""
         with self._index.transaction():
             if (run := self.get(id)).pinned or run.status == "running":
                 state, fix = ("pinned", "unpin") if run.pinned else ("running", "cancel")

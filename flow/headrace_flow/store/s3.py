@@ -1,4 +1,4 @@
-"""`Backend` on S3-compatible storage. Its keys come from the environment, and are never stored."""
+"""The back end on S3-compatible storage."""
 
 import math
 import os
@@ -38,6 +38,8 @@ _NO_ANSWER = "HTTP error"
 
 
 class S3Backend:
+    """A `Backend` on an S3 prefix. Access keys come from the environment, and are never stored."""
+
     def __init__(
         self, url: str, *, endpoint: str | None, region: str | None, host_credentials: bool
     ) -> None:
@@ -58,7 +60,7 @@ class S3Backend:
         head = [chunk for chunk in (next(rest, None), next(rest, None)) if chunk is not None]
         if len(head) < 2:
             store = self._connect(upload_bytes=CHUNK_BYTES)
-            self._patiently(partial(store.put, name, b"".join(head), use_multipart=False))
+            self._with_retries(partial(store.put, name, b"".join(head), use_multipart=False))
         else:
             self._put_in_parts(name, chain(head, rest), size_bytes)
 
@@ -69,11 +71,12 @@ class S3Backend:
         failures: list[Error] = []
 
         def watched(reader: ThreadPoolExecutor) -> Iterator[bytes]:
-            # The chunks may come from another bucket, and obstore cannot be called within itself.
+            # Read on another thread: the chunks may come from another bucket, and obstore cannot be
+            # called from within one of its own calls.
             try:
                 while (chunk := reader.submit(next, chunks, None).result()) is not None:
                     yield chunk
-            except Error as error:  # obstore would pass it on as one of its own.
+            except Error as error:  # obstore would wrap this in an error of its own.
                 failures.append(error)
                 raise
 
@@ -84,20 +87,22 @@ class S3Backend:
             raise (failures[0] if failures else error) from None
 
     def get(self, name: str) -> Iterator[bytes]:
-        """By ranges, since each request has a time limit, and a file may be of any size."""
-        size_bytes = self._patiently(partial(self._store.head, name))["size"]
+        """Read a file in ranges, since each request has a time limit and a file may be any size."""
+        size_bytes = self._with_retries(partial(self._store.head, name))["size"]
         for start in range(0, size_bytes, MAX_RANGE_BYTES):
             end = min(start + MAX_RANGE_BYTES, size_bytes)
-            yield bytes(self._patiently(partial(self._store.get_range, name, start=start, end=end)))
+            yield bytes(
+                self._with_retries(partial(self._store.get_range, name, start=start, end=end))
+            )
 
     def delete(self, names: Sequence[str]) -> None:
-        self._patiently(partial(self._store.delete, list(names)))
+        self._with_retries(partial(self._store.delete, list(names)))
 
     def sizes(self, folder: str | None = None) -> dict[str, int]:
-        listed = self._patiently(lambda: self._store.list(folder).collect())
+        listed = self._with_retries(lambda: self._store.list(folder).collect())
         return {each["path"]: each["size"] for each in listed}
 
-    def _patiently(self, request: Callable[[], T]) -> T:
+    def _with_retries(self, request: Callable[[], T]) -> T:
         """Repeat a request while the server is busy. Unlike obstore's retries, Ctrl-C ends this.
 
         An endpoint that has never answered is more likely wrong than busy, so it fails at once.

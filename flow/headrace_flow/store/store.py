@@ -1,4 +1,4 @@
-"""A store, put together."""
+"""`Store`, the entry point to the other modules of this package."""
 
 from pathlib import Path
 from typing import Self
@@ -16,7 +16,10 @@ _COLLECT_EVERY_MS = 3_600_000
 
 
 class Store:
-    """It serves one thread at a time, and one run. Open another for the next."""
+    """An open store, for one thread at a time.
+
+    Open a new one for each run: a run's claims and liveness belong to the `Store`'s holder.
+    """
 
     def __init__(self, folder: Path, *, create: bool = False) -> None:
         self.index = index = Index(folder, create=create)

@@ -1,4 +1,8 @@
-"""The routes under /api/v1/. Steps' names travel in the query, since they may hold anything."""
+"""The routes under /api/v1/.
+
+A step's name is passed in the query rather than the path, since a swept step's name may contain any
+character.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -43,15 +47,18 @@ class _Clone(_Edits, kw_only=True):
 
 @dataclass(frozen=True)
 class ApiCall:
+    """One authenticated request, with the services and the open store that its route needs."""
+
     run_service: RunService
     downloads: Downloads
     store: Store
     id: int
-    """The run's, if the path has one."""
+    """The run id in the path, or 0 if the path has none."""
     query: Mapping[str, str]
     body: bytes
 
     def given(self, name: str) -> str:
+        """Return a required query parameter. Raises `InvalidArgument`."""
         if name not in self.query:
             raise InvalidArgument(f"the query lacks {name}=")
         return self.query[name]
@@ -119,6 +126,8 @@ def _download(call: ApiCall) -> Report:
 
 
 def _doing(action: Callable[[Store, int], None]) -> Callable[[ApiCall], Report]:
+    """Return a route that applies an action to the run in the path."""
+
     def route(call: ApiCall) -> Report:
         action(call.store, call.id)
         return {"id": call.id}

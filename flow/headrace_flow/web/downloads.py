@@ -1,4 +1,4 @@
-"""Links for a browser, which cannot send the token when it saves a file. Each works once."""
+"""Single-use download links, since a browser cannot send the API's token when it saves a file."""
 
 import asyncio
 import secrets
@@ -28,12 +28,15 @@ class _Offer(NamedTuple):
 
 
 class Downloads:
+    """The outstanding links. Each expires after `_LIFE_S`, or when `_MAX_OFFERS` newer exist."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._offers: dict[str, _Offer] = {}
         self._lock = threading.Lock()
 
     def offer(self, content: Content, name: str) -> str:
+        """Return a relative URL that serves a content once, without the token."""
         ticket = secrets.token_urlsafe(24)
         with self._lock:
             self._offers[ticket] = _Offer(content, name, time.monotonic() + _LIFE_S)
@@ -59,6 +62,6 @@ class Downloads:
             except (Error, ConnectionError):
                 if not response.prepared:
                     raise
-                if request.transport:  # It must not pass for the whole.
+                if request.transport:  # Abort, so that a partial download does not look complete.
                     request.transport.abort()
         return response

@@ -1,4 +1,7 @@
-"""What the API does. Each call has a thread and a store of its own, and so has each run."""
+"""Starting runs for the API, and executing them in the background.
+
+Each API call and each run has its own thread and its own `Store`.
+"""
 
 import logging
 import threading
@@ -24,7 +27,11 @@ MAX_RUNS = 32
 
 
 class RunService:
-    """It starts only the flows that it was given, and those that have run in its store."""
+    """The owner of the runs that the server starts, at most `MAX_RUNS` at a time.
+
+    Only the flows in `files`, and those that have already run in the store, can be started. A
+    request cannot name a file.
+    """
 
     def __init__(
         self, folder: Path, files: Sequence[Path], *, broker: str | None, processor: str | None
@@ -33,7 +40,7 @@ class RunService:
         self._broker = broker
         self._processor = processor
         self._driving: dict[int, threading.Thread] = {}
-        self._room = threading.BoundedSemaphore(MAX_RUNS)
+        self._run_slots = threading.BoundedSemaphore(MAX_RUNS)
         with Store(folder, create=True) as store:
             flows = [launch.read(store, file, Changes()) for file in files]
         self._given: dict[tuple[str, str], str] = {}
@@ -93,17 +100,18 @@ class RunService:
         return self._drive(lambda store: launch.resume(store, id, processor=self._processor))
 
     def _drive(self, begin: Callable[[Store], launch.Launch]) -> int:
-        if not self._room.acquire(blocking=False):
+        """Create a run with `begin`, execute it on a new thread, and return its id."""
+        if not self._run_slots.acquire(blocking=False):
             raise InvalidArgument(f"this server has {MAX_RUNS} runs going; wait, or cancel one")
         with ExitStack() as stack:
-            stack.callback(self._room.release)
+            stack.callback(self._run_slots.release)
             begun = begin(stack.enter_context(Store(self.folder)))
-            thread = threading.Thread(target=self._see_through, args=(begun, stack.pop_all()))
+            thread = threading.Thread(target=self._run_to_end, args=(begun, stack.pop_all()))
             self._driving[begun.id] = thread
             thread.start()
         return begun.id
 
-    def _see_through(self, begun: launch.Launch, stack: ExitStack) -> None:
+    def _run_to_end(self, begun: launch.Launch, stack: ExitStack) -> None:
         try:
             with stack:
                 begun.drive()
@@ -114,7 +122,7 @@ class RunService:
                 del self._driving[begun.id]
 
     def close(self) -> None:
-        """Cancel the runs that it started. They can be resumed."""
+        """Cancel the runs that this service started, and wait for them. They can be resumed."""
         driving = dict(self._driving)
         for id in driving:
             with suppress(Error), Store(self.folder) as store:

@@ -1,4 +1,8 @@
-"""The listener. The API runs commands, so nothing in it is served without the token."""
+"""The HTTP listener of `headrace flow serve`.
+
+The API can run commands, so every API route needs the bearer token. Only the static page and
+single-use download links are served without it.
+"""
 
 import asyncio
 import hmac
@@ -96,6 +100,7 @@ def _app(run_service: RunService, token: str) -> web.Application:
 
 @web.middleware
 async def _explain(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turn errors into JSON responses with a suitable HTTP status."""
     try:
         return await handler(request)
     except Error as error:

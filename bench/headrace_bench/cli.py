@@ -1,4 +1,7 @@
-"""`headrace demo` and `headrace bench`."""
+"""The `headrace demo` and `headrace bench` commands.
+
+Each command imports its benchmark when it runs, since many need optional packages.
+"""
 
 import os
 import sys
@@ -21,7 +24,7 @@ demo_app = typer.Typer(add_completion=False)
 bench_app = typer.Typer(add_completion=False, no_args_is_help=True)
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
-"""The switches that peers have against calling home."""
+"""Environment variables that stop the other loaders from contacting their own servers."""
 
 Quick = Annotated[bool, typer.Option("--quick", help="Fewer and smaller runs.")]
 Folder = Annotated[
@@ -252,6 +255,7 @@ def _show(results: Any, as_json: bool, print_results: Callable[[Any], None]) -> 
 
 
 def _needing_extra() -> AbstractContextManager[None]:
+    """Return a context that turns a failed import into advice to install the `bench` extra."""
     modules = ("datasets", "deeplake", "litdata", "matplotlib", "torch", "torchdata", "webdataset")
     renamed = {"mmap_ninja": "mmap-ninja", "PIL": "pillow", "pynvml": "nvidia-ml-py"}
     packages = {module: module for module in (*modules, "obstore")} | renamed

@@ -1,7 +1,7 @@
-"""`headrace bench console`: what a tab that is left open costs the broker.
+"""`headrace bench console`: what an open browser tab of the web console costs the broker.
 
-Two brokers with the same topics take turns under load, and Chromium shows one of them throughout.
-So the browser's own work, on the same cores, holds both back alike.
+Two brokers with the same topics are loaded alternately, while Chromium shows the console of one of
+them throughout. The browser's own CPU use, on the same cores, therefore slows both alike.
 """
 
 import os
@@ -35,11 +35,13 @@ _BROWSER_FLAGS = (
 
 @dataclass(frozen=True)
 class Page:
+    """The measurements for one page of the console."""
+
     name: str
     cpu_share: float
-    """Of one core, beyond that of the broker that nobody watches, while both are idle."""
+    """The watched broker's extra CPU use over the other's while both are idle, in cores."""
     ratios: list[float]
-    """Of the watched broker's MB/s to the other's, turn by turn."""
+    """The watched broker's MB/s divided by the other's, for each pair of runs."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ def measure(folder: Path, *, quick: bool, say: Callable[[str], None]) -> Console
 
 
 def _is_watched(broker: Headrace) -> bool:
-    """A browser fetches a page's scripts over several connections, and keeps them."""
+    """Say whether the console is open, judging by the connections that a browser keeps alive."""
     return bool(broker.report()["connections"] > 4)
 
 

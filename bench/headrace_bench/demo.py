@@ -1,4 +1,4 @@
-"""`headrace demo`: real data in through the Kafka door, and out to a trainer."""
+"""`headrace demo`: produce real data over the Kafka protocol, and train on it with a `Stream`."""
 
 import time
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`headrace bench flow`: whole commands, from their start to their end, cold and cached."""
+"""`headrace bench flow`: the wall time of `headrace flow run`, with an empty and a full cache."""
 
 import json
 import random
@@ -19,11 +19,13 @@ from headrace_bench.machine import Machine, describe_machine
 
 _EXAMPLE_AIM_S, _GRAPH_AIM_S = 2, 5
 _WINDOW = 20
-"""A step of the graph needs the one before it, and two more from this far back."""
+"""A generated step depends on the previous one, and on up to two of this many before it."""
 
 
 @dataclass(frozen=True)
 class FlowCase:
+    """The times of one flow's first run and of its cached runs, and the target for the latter."""
+
     name: str
     steps: int
     first_s: float
@@ -60,7 +62,7 @@ def measure(example: Path, folder: Path, *, quick: bool, say: Callable[[str], No
 
 
 def _graph(folder: Path, steps: int) -> Iterator[str]:
-    """Each step has a script, a parameter and an output of its own."""
+    """Yield the TOML of a generated flow, and write each step's own script into `folder`."""
     choose = random.Random(0).choices
     for n in range(steps):
         (folder / f"{n}.sh").write_text(f"cat /dev/null in/* 2>&- | cksum > $1; echo $2 {n} >> $1")
@@ -71,6 +73,7 @@ def _graph(folder: Path, steps: int) -> Iterator[str]:
 
 
 def _timed(command: tuple[object, ...], status: str) -> tuple[float, int]:
+    """Return a run's seconds and its number of steps. Raises unless every step has `status`."""
     began = perf_counter()
     text = _headrace(*command)
     elapsed_s, steps = perf_counter() - began, json.loads(text)["steps"]

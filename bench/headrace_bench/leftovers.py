@@ -1,6 +1,7 @@
-"""Cleaning up after LLVM's OpenMP, which some builds of PyTorch use.
+"""Cleaning up after LLVM's OpenMP runtime, which some builds of PyTorch use.
 
-It keeps a file in /dev/shm per process, and leaves it if the process is killed or is a fork.
+The runtime keeps a file in /dev/shm for each process, and leaves the file behind if the process is
+killed or is a fork.
 """
 
 import os
@@ -13,7 +14,7 @@ import psutil
 
 @contextmanager
 def removing_openmp_files() -> Iterator[None]:
-    """Afterwards, remove those that have appeared since and whose process has ended."""
+    """On exit, remove the OpenMP files made during the block by processes that have ended."""
     before = _files()
     try:
         yield

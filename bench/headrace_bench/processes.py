@@ -1,4 +1,7 @@
-"""Running work in fresh processes, which start quickly since their imports are done."""
+"""Running trials in fresh processes, and measuring their memory.
+
+The processes come from a fork server that has preloaded the slow imports, so they start quickly.
+"""
 
 import gc
 import multiprocessing
@@ -25,7 +28,10 @@ _PATIENCE_S = 300
 
 
 def in_processes(work: Callable[..., T], jobs: list[tuple[Any, ...]]) -> tuple[list[T], float]:
-    """Return each job's result, and the most private memory, in MB, that they gained together."""
+    """Call `work` with each job's arguments, concurrently, each in a process of its own.
+
+    Returns the results, and the peak growth of the processes' combined private memory in MB.
+    """
     pipes = [CONTEXT.Pipe() for _ in jobs]
     children = [
         CONTEXT.Process(target=_child, args=(far, work, job))
@@ -57,7 +63,10 @@ def in_processes(work: Callable[..., T], jobs: list[tuple[Any, ...]]) -> tuple[l
 
 
 def _private_bytes(root: psutil.Process, inherited_bytes: int) -> int:
-    """Count anonymous memory. A worker starts with its parent's, which is not counted again."""
+    """Return the anonymous memory of a process and its children, such as DataLoader workers.
+
+    A forked child starts with `inherited_bytes` of its parent's memory, which is not counted again.
+    """
     total = 0
     with suppress(psutil.Error):
         for process in (root, *root.children()):
@@ -72,10 +81,10 @@ def _child(pipe: Connection, work: Callable[..., Any], job: tuple[Any, ...]) -> 
     warnings.simplefilter("ignore")
     os.dup2(2, 1)  # Standard output is for the results.
     torch.set_num_threads(1)
-    gc.freeze()  # Or some loader pays for a walk over all the others' modules.
+    gc.freeze()  # Keep garbage collection from scanning every preloaded module during a trial.
     pipe.send(_private_bytes(psutil.Process(), 0))
     try:
         pipe.send(work(*job))
     except Exception:
         pipe.send(Error(f"a trial failed: {traceback.format_exc(-3)}"))
-    pipe.recv()  # Until it is killed, with any workers that it has.
+    pipe.recv()  # Block until the parent kills this process and its workers.

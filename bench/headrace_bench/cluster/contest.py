@@ -1,4 +1,4 @@
-"""The scenarios, and what a Headrace cluster aims at in each."""
+"""The scenarios of `headrace bench cluster`, and Headrace's target in each."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -32,19 +32,22 @@ _VICTIMS = {False: "a broker", True: "the controller"}
 
 
 class ClusterPlan(NamedTuple):
+    """The sizes, repeats and parts of one run of the benchmark."""
+
     hot_bytes: int
-    """Of each broker."""
+    """The size of each broker's hot tier."""
     warming_bytes: int
-    """Sent in single records before anything counts, and sixteen times as much in 16 KiB."""
+    """The warm-up's bytes in single-record batches. It sends 16 times this in 16 KiB batches."""
     repeats: int
-    """Of the main workloads. The rest of the benchmark has at most three."""
+    """The runs of each main workload. Every other scenario has at most three."""
     many_partitions: int
     scale: simulated_brokers.Scale
     parts: Sequence[str] = PARTS
     has_peer: bool = True
+    """Whether Apache Kafka is measured too."""
     lease_s: int = Settings().lease_time // 1000
     heartbeat_s: float = 2
-    """Kills are spread over this long, which is the time between Kafka's heartbeats."""
+    """The interval between Kafka's broker heartbeats. A kill comes at a random time within it."""
 
     def only(self, parts: Sequence[str]) -> "ClusterPlan":
         check_parts(parts, PARTS)
@@ -58,6 +61,7 @@ QUICK = ClusterPlan(128 * MIB, 4 * MIB, 1, 60, _SCALE, (*_MAIN_WORKLOADS, "failo
 
 
 def compare(plan: ClusterPlan, folder: Path, say: Say) -> SpeedResults:
+    """Start the clusters, and run the plan's parts. `say` receives progress messages."""
     names = [name for name in WORKLOADS if name in plan.parts]
     has_brokers = bool(names) or "failover" in plan.parts
     if has_brokers and plan.has_peer:
@@ -122,7 +126,7 @@ def _failover(
     for is_controller, victim in _VICTIMS.items():
         say(f"Failover: {victim}")
         entries = {each.name: each.entry() for each in three_nodes}
-        # Kafka has one turn, since each takes it twenty seconds.
+        # Kafka is measured only once, since each of its runs takes twenty seconds.
         for nodes in [*three_nodes, *[three_nodes[0]] * (_few(plan) - 1)]:
             settle(three_nodes)
             after_s = random.uniform(0, plan.heartbeat_s)

@@ -1,4 +1,4 @@
-"""From `kill -9` of a partition's leader until a real client's next write is acknowledged."""
+"""Failover time: from `kill -9` of a partition's leader to a real client's next acknowledgement."""
 
 from time import perf_counter
 
@@ -14,7 +14,7 @@ _PATIENCE_S = 60
 
 
 class _Client:
-    """It writes numbers to one partition, one at a time."""
+    """An idempotent producer that writes consecutive numbers to one partition, synchronously."""
 
     def __init__(self, addresses: str, topic: str, partition: int) -> None:
         self.count = 0
@@ -42,7 +42,12 @@ def _value(number: int) -> bytes:
 
 
 def kill_a_leader(nodes: ThreeNodeCluster, *, is_controller: bool, after_s: float) -> Figures:
-    """The broker is back, and in sync, once this returns."""
+    """Kill a partition's leader after `after_s` of writes, and time the next write.
+
+    `is_controller` says whether the killed broker is also the controller. Before returning, this
+    restarts the broker, waits for it to rejoin the ISR, and checks that the partition holds exactly
+    the acknowledged records.
+    """
     brokers = nodes.cluster.brokers
     with nodes.topic(SIZE) as topic:
         node_id = (nodes.controller_id() + (not is_controller)) % SIZE

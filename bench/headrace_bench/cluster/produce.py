@@ -1,4 +1,7 @@
-"""Writing to three replicas. Every run is read back, and counts only if all three kept up."""
+"""Produce throughput with three replicas.
+
+Every run is read back and verified, and fails unless all three replicas are in the ISR at its end.
+"""
 
 import os
 from collections.abc import Sequence
@@ -20,7 +23,11 @@ SUSTAINED = "sustained"
 
 
 def workloads(hot_bytes: int, many_partitions: int) -> dict[str, ProduceWorkload]:
-    """Those of `bench broker`, but idempotent, and in numbers that three brokers share evenly."""
+    """Return the workloads by name.
+
+    They follow those of `headrace bench broker`, but are idempotent, and their partitions and
+    connections divide evenly among three brokers.
+    """
     small = ProduceWorkload(
         total_bytes=hot_bytes // 4, partitions=6, connections=6, idempotent=True
     )
@@ -41,6 +48,7 @@ def workloads(hot_bytes: int, many_partitions: int) -> dict[str, ProduceWorkload
 
 
 def bursts(turns: Turns, three_nodes: Sequence[ThreeNodeCluster], load: ProduceWorkload) -> Entries:
+    """Measure the rate of acknowledgements, with one topic per cluster for all the runs."""
     with ExitStack() as stack:
         topics = {
             each.name: stack.enter_context(each.topic(load.partitions)) for each in three_nodes
@@ -49,6 +57,8 @@ def bursts(turns: Turns, three_nodes: Sequence[ThreeNodeCluster], load: ProduceW
 
 
 def sustained(turns: Turns, load: ProduceWorkload) -> Entries:
+    """Measure the rate until the data is on disk, with a new topic for each run."""
+
     def trial(nodes: Contender) -> Figures:
         assert isinstance(nodes, ThreeNodeCluster)
         with nodes.topic(load.partitions) as topic:
@@ -58,7 +68,7 @@ def sustained(turns: Turns, load: ProduceWorkload) -> Entries:
 
 
 def _needed_bytes(load: ProduceWorkload) -> int:
-    """Kafka's three copies, and the generator's requests, which are built before the clock runs."""
+    """Return a run's memory: Kafka's three replicas in the page cache, and prebuilt requests."""
     return (SIZE + 2) * load.total_bytes
 
 

@@ -1,8 +1,9 @@
-"""The controller of a large cluster whose brokers are **simulated**.
+"""How fast the controller of a large cluster of **simulated** brokers handles a broker's death.
 
-A simulated broker is a registration on a lease, which this process renews. It has no data, and no
-mirror of the store. Two of them also have a process each, with a broker's own `MetadataCache` and
-`Controller`. etcd is real, and a third `MetadataCache`, here, sees what they do.
+A simulated broker is only a registration in etcd, on a lease that this process renews. It has no
+data and no metadata cache. Two of them are candidates for controller, and each of those also has a
+process that runs the broker's real `MetadataCache` and `Controller`. etcd is real, and a third
+`MetadataCache`, in this process, observes the controller's changes.
 """
 
 import asyncio
@@ -55,11 +56,11 @@ class Scale(NamedTuple):
 def measure(
     folder: Path, scale: Scale, *, lease_s: int, repeats: int, say: Callable[[str], None]
 ) -> dict[bool, Entry]:
-    """Return the figures by whether the dead broker was the controller."""
+    """Return the measurements, keyed by whether the dead broker was the controller."""
     entries = {False: Entry(), True: Entry()}
 
     async def trials(url: str) -> None:
-        async with _mirror(url) as (cache, tasks):
+        async with _running_cache(url) as (cache, tasks):
             simulated_brokers = _SimulatedBrokers(url, cache, tasks, lease_s)
             try:
                 await simulated_brokers.gather(scale)
@@ -88,7 +89,7 @@ def measure(
 
 
 @asynccontextmanager
-async def _mirror(url: str) -> AsyncIterator[tuple[MetadataCache, asyncio.TaskGroup]]:
+async def _running_cache(url: str) -> AsyncIterator[tuple[MetadataCache, asyncio.TaskGroup]]:
     cache = MetadataCache(EtcdStore([url], prefix=Settings().etcd_prefix))
     try:
         await cache.load()
@@ -100,10 +101,12 @@ async def _mirror(url: str) -> AsyncIterator[tuple[MetadataCache, asyncio.TaskGr
         await cache.store.close()
 
 
-def _campaign(url: str, node_id: int, lease: int, has_loaded: Event) -> None:
+def _run_candidate(url: str, node_id: int, lease: int, has_loaded: Event) -> None:
+    """Run a real `Controller` under a simulated broker's lease, until the process is killed."""
+
     async def run() -> None:
         settings = Settings(node_id=node_id, etcd=(url,), min_insync_replicas=2)
-        async with _mirror(url) as (cache, _):
+        async with _running_cache(url) as (cache, _):
             own = BrokerLease(cache, node_id, lease_ms=settings.lease_time)
             own.id = lease
             has_loaded.set()
@@ -125,6 +128,7 @@ class _SimulatedBrokers:
         self._candidates: dict[int, BaseProcess] = {}
 
     async def gather(self, scale: Scale) -> None:
+        """Create the cluster's metadata, register every broker, and wait for a controller."""
         cache = self._cache
         racks = {node_id: f"rack-{node_id % REPLICAS}" for node_id in range(scale.brokers)}
         placed = spread(scale.partitions, REPLICAS, racks, start=0)
@@ -136,16 +140,19 @@ class _SimulatedBrokers:
             spec = TopicSpec(uuid4(), {}, tuple(placed[start : start + _TOPIC_PARTITIONS]))
             changes.append(cache.topics.change(f"topic-{start}", spec))
         await cache.commit_all(changes)
-        # As in a cluster that has aged, every partition has a record of its own.
+        # Store a state record for every partition, as a long-running cluster would have.
         await cache.place(cache.all_partition_states(), {})
         for node_id in racks:
             await self._register(node_id)
         for node_id in range(CANDIDATES):
-            await self._nominate(node_id)
+            await self._start_candidate(node_id)
         await self._until(lambda: cache.controller_id != NO_LEADER, "elect a controller")
 
     async def lose(self, node_id: int) -> Figures:
-        """Let a broker die just after a renewal, which is the worst time, and bring it back."""
+        """Kill a broker, time how long its partitions take to fail over, and then restore it.
+
+        The broker dies just after renewing its lease, which is the worst case.
+        """
         cache = self._cache
         held = {
             p: each for p, each in cache.all_partition_states().items() if node_id in each.replicas
@@ -166,8 +173,8 @@ class _SimulatedBrokers:
         moved_at = perf_counter()
         await self._register(node_id)
         if node_id < CANDIDATES:
-            await self._nominate(node_id)
-        # What the partitions' leaders would do once it had caught up.
+            await self._start_candidate(node_id)
+        # Restore the ISRs and preferred leaders, as would happen once the broker caught up.
         while held:
             back = {p: replace(cache.partition_states[p], isr=held[p].replicas) for p in held}
             left = await cache.place({p: preferred(each) for p, each in back.items()}, {})
@@ -175,6 +182,7 @@ class _SimulatedBrokers:
         return {"moved_s": moved_at - renewed_at, "after_lease_s": moved_at - lapsed_at}
 
     def end(self, node_id: int) -> None:
+        """Stop renewing a broker's lease, and kill its candidate process if it has one."""
         if renewing := self._renewing.pop(node_id, None):
             renewing.cancel()
         if process := self._candidates.pop(node_id, None):
@@ -184,7 +192,7 @@ class _SimulatedBrokers:
     async def _register(self, node_id: int) -> None:
         cache = self._cache
         lease = await cache.store.grant(self._lease_s)
-        self._renewing[node_id] = self._tasks.create_task(self._keep(lease))
+        self._renewing[node_id] = self._tasks.create_task(self._keep_renewing(lease))
         registration = BrokerRegistration(
             folder_id=uuid4(),
             run_id=uuid4(),
@@ -197,7 +205,7 @@ class _SimulatedBrokers:
         )
         await cache.commit({}, [cache.live.change(node_id, registration, lease)])
 
-    async def _keep(self, lease: int) -> None:
+    async def _keep_renewing(self, lease: int) -> None:
         while True:
             await asyncio.sleep(self._lease_s / _RENEWALS_PER_LEASE)
             await self._renew(lease)
@@ -206,10 +214,10 @@ class _SimulatedBrokers:
         if not await self._cache.store.renew(lease):
             raise Error("a lease ran out before it was renewed; this machine is too busy")
 
-    async def _nominate(self, node_id: int) -> None:
+    async def _start_candidate(self, node_id: int) -> None:
         has_loaded = _SPAWN.Event()
         job = self._url, node_id, self._cache.live[node_id].lease, has_loaded
-        process = _SPAWN.Process(target=_campaign, args=job, daemon=True)
+        process = _SPAWN.Process(target=_run_candidate, args=job, daemon=True)
         process.start()
         self._candidates[node_id] = process
         if not await asyncio.to_thread(has_loaded.wait, _PATIENCE_S):

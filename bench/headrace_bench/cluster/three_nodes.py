@@ -1,4 +1,4 @@
-"""The clusters that are measured: three brokers each, which all hold every partition."""
+"""The Headrace and Kafka clusters under test: three brokers each, with replication factor 3."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ SIZE = 3
 _CONFIG = {"min.insync.replicas": "2"}
 _KAFKA_SETTINGS = KAFKA_SETTINGS | {
     "default.replication.factor": SIZE,
-    # Its defaults, 64 KiB and 1 MiB, would hold its followers back.
+    # Kafka's defaults, 64 KiB and 1 MiB, would limit its followers' throughput.
     "replica.socket.receive.buffer.bytes": -1,
     "replica.fetch.max.bytes": 8 << 20,
 }
@@ -26,10 +26,12 @@ _KAFKA_SETTINGS = KAFKA_SETTINGS | {
 
 @dataclass(frozen=True, kw_only=True)
 class ThreeNodeCluster(Contender):
+    """A `Contender` that is a cluster of three brokers, of either Headrace or Kafka."""
+
     cluster: HeadraceCluster | KafkaCluster
 
     def cpu_s(self) -> float:
-        """With etcd's, since Kafka's has its controllers'."""
+        """Return the brokers' CPU time, plus etcd's, since Kafka's includes its controllers."""
         etcd_s = self.cluster.etcd.cpu_s() if isinstance(self.cluster, HeadraceCluster) else 0
         return etcd_s + sum(broker.cpu_s() for broker in self.cluster.brokers.values())
 
@@ -42,14 +44,14 @@ class ThreeNodeCluster(Contender):
         with WireConnection(self.address) as wire:
             if isinstance(self.cluster, HeadraceCluster):
                 return int(wire.metadata().controller_id)
-            # To Metadata, Kafka names any broker.
+            # Under KRaft, Metadata names an arbitrary broker as controller, so ask the quorum.
             log = {"topic_name": "__cluster_metadata", "partitions": [{"partition_index": 0}]}
             return int(
                 wire.call(DESCRIBE_QUORUM, 0, topics=[log]).topics[0].partitions[0].leader_id
             )
 
     def is_whole(self, topic: BenchTopic) -> bool:
-        """Say whether every broker has all three replicas of each partition as in sync."""
+        """Say whether every broker reports three live brokers and a full ISR for each partition."""
         return all(
             len(found.brokers) == SIZE
             and {len(each.isr_nodes) for each in found.topics[0].partitions} == {SIZE}
@@ -62,6 +64,7 @@ class ThreeNodeCluster(Contender):
 
     @contextmanager
     def topic(self, partitions: int) -> Iterator[BenchTopic]:
+        """Create a temporary topic with full ISRs, of which every broker leads some partition."""
         with scratch_topic(self.address, partitions, _CONFIG) as topic:
             self.wait_until_whole(topic)
             if len(topic.leaders) < SIZE:

@@ -1,1 +1,1 @@
-"""`headrace bench cost`: the servers that a load needs, and their price."""
+"""`headrace bench cost`: the servers that a load needs, and their price. Read `model.py` first."""

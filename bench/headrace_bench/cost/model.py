@@ -1,4 +1,7 @@
-"""The arithmetic. Rates are in bytes a second, sizes in bytes, and times in seconds."""
+"""The cost model: how many servers a write load needs, and what they cost.
+
+Rates are in bytes a second, sizes in bytes, and times in seconds.
+"""
 
 from dataclasses import dataclass, field
 from math import ceil, inf
@@ -11,6 +14,8 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True, kw_only=True)
 class Demand:
+    """A write load, with rates before replication."""
+
     rate: float
     retention_s: float
     replicas: int = 1
@@ -22,7 +27,7 @@ class Demand:
 
 @dataclass(frozen=True, kw_only=True)
 class System:
-    """One server of it."""
+    """The price and capacities of one server of a system that is being compared."""
 
     name: str
     server_dollars: float
@@ -30,25 +35,30 @@ class System:
     disk_size: float
     network: float
     broker_rate: float | None = None
-    """Into its hot tier."""
+    """How fast the broker can write to its hot tier, or None for no limit."""
     hot_size: float = 0
     hot_dollars_per_gb: float = 0
     max_unsynced: float | None = None
+    """How many seconds of disk writes may be waiting in the hot tier, or None for no limit."""
     sources: dict[str, str] = field(default_factory=dict)
     """Whether each figure is measured, quoted or assumed."""
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """The servers that one system needs for a load, and their total price."""
+
     system: str
     servers: int
     hot_bytes_each: float
     dollars: float
     binds: str
+    """The limit that determines the number of servers, as a key of `servers_by_limit`."""
     servers_by_limit: dict[str, int]
 
 
 def estimate(system: System, load: Demand) -> Estimate:
+    """Count the servers that each limit demands, take the largest count, and price it."""
     peak, between = load.rate * load.replicas, load.average * load.replicas
     # What expires in the hot tier need never reach the disk.
     peak_s = min(load.burst_s or inf, load.retention_s)
@@ -61,7 +71,8 @@ def estimate(system: System, load: Demand) -> Estimate:
         "capacity": stored_bytes / system.disk_size,
         "replicas": load.replicas,
     }
-    # A peak is shared between the two, and is put down to whichever takes more of it.
+    # The hot tier and the disk absorb a peak together. Attribute the servers that the peak needs to
+    # whichever absorbs more.
     drained_bytes = system.disk_rate * peak_s
     taker = "hot tier" if ahead_bytes > drained_bytes else "disk drain"
     needs[taker] = max(needs[taker], peak * peak_s / (drained_bytes + ahead_bytes))

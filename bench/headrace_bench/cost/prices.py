@@ -1,4 +1,4 @@
-"""Reading a price file, and the measured rates that it asks for."""
+"""Reading a price file, and filling in its measured rates from `headrace bench broker --json`."""
 
 import json
 import statistics
@@ -24,6 +24,8 @@ _Rate = Annotated[float, Rule(parse=parse_rate)]
 
 
 class _SystemTable:
+    """The schema of a `[system.NAME]` table."""
+
     server_dollars: _Dollars
     hot_dollars_per_gb: _Dollars
     broker_rate: _Rate
@@ -67,6 +69,7 @@ def _system(name: str, table: object, results: Path | None, *, where: str) -> Sy
 
 
 def _measured(contender: str, results: Path | None, *, where: str) -> dict[str, float]:
+    """Return a contender's median burst and sustained rates, in bytes a second."""
     if results is None:
         raise InvalidArgument(f"{where} is to be measured; give --results")
     try:

@@ -11,6 +11,8 @@ _RETENTIONS = ("1m", "10m", "1h", "1d", "7d")
 
 @dataclass(frozen=True)
 class Costs:
+    """Each system's estimate for a load, and for the same load at other retention times."""
+
     load: Demand
     systems: list[System]
     estimates: list[Estimate]

@@ -11,7 +11,10 @@ from headrace_bench.harness.process import free_ports
 
 
 class HeadraceCluster:
-    """Brokers 0 to `size` - 1, which are ready once this returns. Each keeps its ports for good."""
+    """A running cluster of brokers 0 to `size` - 1, all ready once the constructor returns.
+
+    Each broker keeps the same ports when it is restarted.
+    """
 
     name = "Headrace"
 
@@ -33,7 +36,7 @@ class HeadraceCluster:
 
     @property
     def address(self) -> str:
-        """What to give clients as their bootstrap servers."""
+        """The bootstrap servers to give to clients."""
         return ",".join(self.brokers[node_id].address for node_id in sorted(self.brokers))
 
     def _reserve(self, node_ids: range) -> None:
@@ -42,7 +45,7 @@ class HeadraceCluster:
             self._ports.setdefault(node_id, {"port": next(ports), "http_port": next(ports)})
 
     def start(self, node_id: int, **settings: object) -> Headrace:
-        """Start a new broker, or one that has ended."""
+        """Start a new broker, or restart one that has exited. `settings` override the cluster's."""
         self._reserve(range(node_id, node_id + 1))
         place = {"etcd": self.etcd.url, "node_id": node_id, **self._ports[node_id]}
         broker = Headrace(self._folder / str(node_id), **(self._settings | place | settings))

@@ -14,12 +14,12 @@ class _Process(BrokerProcess):
     name = "Dask"
 
     def stop(self) -> int:
-        self.kill()  # A clean stop takes it seconds.
+        self.kill()  # A clean stop takes Dask seconds.
         return self.process.wait()
 
 
 class DaskCluster(ExitStack):
-    """It keeps its files and its logs in `folder`. Each worker has one thread."""
+    """A running Dask cluster of single-threaded workers, with its files and logs in `folder`."""
 
     def __init__(self, folder: Path, workers: int) -> None:
         super().__init__()

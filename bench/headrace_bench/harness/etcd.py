@@ -1,4 +1,4 @@
-"""etcd, alone or as a member of a cluster, from the program on PATH."""
+"""Running the `etcd` on PATH, alone or as a member of an etcd cluster."""
 
 import re
 import shutil
@@ -19,16 +19,19 @@ class EtcdUnavailable(Error):
 
 
 class MutualTls(NamedTuple):
+    """The certificates for an etcd that requires clients to present one."""
+
     ca: Path
     identity: Path
-    """A key and its certificate, which must be good for a client too: the gateway is one."""
+    """etcd's key and certificate. Its gRPC gateway also uses them as a client's, so allow both."""
 
 
 class Etcd(BrokerProcess):
-    """It keeps its data and its log in `folder`, and is ready once this returns.
+    """A running etcd, with its data and its log in `folder`.
 
-    `ports` are for clients and for peers. A member of a cluster is given every member's peer port,
-    and does not wait to be ready, since that takes the others. `options` are further flags.
+    `ports` are the client port and the peer port, and `options` are further flags. The constructor
+    waits until etcd is ready, except for a member of a cluster, which needs the others to start
+    first. Such a member is given every member's peer port in `peer_ports`.
     """
 
     name = "etcd"
@@ -74,7 +77,7 @@ class Etcd(BrokerProcess):
         self._wait_for_start(lambda: _READY.search(self.log))
 
     def restart(self) -> None:
-        """Kill it, if it is running, and start it on the same data and ports."""
+        """Kill etcd if it is running, and start it again on the same data and ports."""
         self.kill()
         super().__init__(self._command, self._log_path)
         self.wait_until_ready()

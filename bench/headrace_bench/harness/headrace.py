@@ -1,4 +1,4 @@
-"""Headrace, started as a user would start it."""
+"""A Headrace broker in a child process, started with `headrace serve` as a user would."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -13,7 +13,10 @@ from headrace_bench.harness.process import BrokerProcess
 
 
 class Headrace(BrokerProcess):
-    """It keeps its data and its log in `folder`, and is ready once this returns."""
+    """A running broker, with its data and log in `folder`, ready once the constructor returns.
+
+    `launcher` is a prefix for the command line, and `settings` are the broker's.
+    """
 
     name = "Headrace"
     credentials = Credentials()
@@ -28,8 +31,10 @@ class Headrace(BrokerProcess):
         self.address = f"{self.host}:{self.port}"
 
     def report(self) -> Any:
+        """Return the broker's status from its HTTP API."""
         with closing(WebClient(Endpoint(self.host, self.http_port), self.credentials)) as web:
             return web.get_json("broker")
 
     def wait_until_spilled(self) -> None:
+        """Wait until everything written to the hot tier is also on disk."""
         self.wait_for(lambda: self.report()["unspilled_bytes"] == 0, "finish spilling")

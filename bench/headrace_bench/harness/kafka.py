@@ -1,4 +1,4 @@
-"""Apache Kafka, from its Maven artifacts. They are cached outside the checkout."""
+"""Running Apache Kafka from its Maven artifacts, which are cached outside the checkout."""
 
 import base64
 import os
@@ -92,19 +92,19 @@ def java(main_class: str, *arguments: str | Path, artifacts: Artifacts = _KAFKA)
 
 
 class QuorumNode(NamedTuple):
-    """A node's place in a cluster whose nodes are all controllers too."""
+    """A node's identity in a KRaft cluster where every node is both a broker and a controller."""
 
     cluster_id: str
     node_id: int
     controller_ports: Sequence[int]
-    """By node id."""
+    """Every node's controller port, indexed by node id."""
 
 
 class Kafka(BrokerProcess):
-    """One node that is its own controller, with Kafka's defaults but for `settings`.
+    """A running Kafka node, both broker and controller. `settings` override its properties.
 
-    Given the `ports` of one that has stopped, it starts again on that one's data. Given a
-    `quorum_node`, it is ready once most of its cluster is.
+    To restart a stopped node on its data, pass the same `folder` and `ports`. With a `quorum_node`,
+    the constructor returns only once a majority of the cluster has started.
     """
 
     name = "Kafka"
@@ -154,11 +154,11 @@ class Kafka(BrokerProcess):
             return False
 
     def __exit__(self, *exception: object) -> None:
-        self.kill()  # Its data is scratch, and a clean stop takes seconds.
+        self.kill()  # The data is disposable, and a clean stop takes seconds.
 
 
 class KafkaCluster:
-    """Nodes 0 to `size` - 1, each a broker and a controller, which are ready once this returns."""
+    """A running KRaft cluster of nodes 0 to `size` - 1, all ready once the constructor returns."""
 
     def __init__(self, folder: Path, size: int, settings: dict[str, object]) -> None:
         self.brokers: dict[int, Kafka] = {}
@@ -175,7 +175,7 @@ class KafkaCluster:
             raise
 
     def start(self, node_id: int) -> None:
-        """Start one that has ended."""
+        """Start a node, or restart one that has exited."""
         ports = self._ports[node_id], self._controller_ports[node_id]
         quorum_node = QuorumNode(self._id, node_id, self._controller_ports)
         self.brokers[node_id] = Kafka(

@@ -11,6 +11,8 @@ from headrace.embedding.child import Child
 
 
 class BrokerProcess(Child):
+    """The base class of every server that the harness runs, whether or not it is a broker."""
+
     address: str
 
     def __init__(self, command: Sequence[str], log_path: Path) -> None:
@@ -28,7 +30,7 @@ class BrokerProcess(Child):
         return times.user + times.system
 
     def _wait_for_start(self, is_ready: Callable[[], object]) -> None:
-        """If this raises, the process has been killed: no `with` block owns it yet."""
+        """Wait until the process is ready. On failure kill it, as no `with` block owns it yet."""
         try:
             self.wait_for(is_ready, "start")
         except BaseException:
@@ -37,6 +39,7 @@ class BrokerProcess(Child):
 
 
 def free_ports(count: int) -> list[int]:
+    """Return distinct loopback ports that were free a moment ago. They are not reserved."""
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     ports = [listener.getsockname()[1] for listener in listeners]
     for listener in listeners:

@@ -18,7 +18,10 @@ _SERVICES = ("master", "volume", "filer", "s3")
 
 
 class Seaweed(BrokerProcess):
-    """It keeps its data and its log in `folder`, and takes objects once this returns."""
+    """A running SeaweedFS, with its data and log in `folder`.
+
+    Its bucket accepts objects once the constructor returns.
+    """
 
     name = "SeaweedFS"
 
@@ -57,10 +60,12 @@ class Seaweed(BrokerProcess):
             retry_config={"max_retries": 0},
         )
         self.store = connect(client_options={"allow_http": True})
-        hasty = connect(client_options={"allow_http": True, "timeout": timedelta(seconds=0.5)})
+        short_timeout_store = connect(
+            client_options={"allow_http": True, "timeout": timedelta(seconds=0.5)}
+        )
         # The first put makes the bucket, and the next has to wait while the master warms up.
         for _ in range(2):
-            self._wait_for_start(partial(_takes_objects, hasty))
+            self._wait_for_start(partial(_takes_objects, short_timeout_store))
 
     def settings(self, prefix: str) -> dict[str, str]:
         """Return what a broker needs to keep its objects here."""
@@ -72,7 +77,7 @@ class Seaweed(BrokerProcess):
         }
 
     def stop(self) -> int:
-        self.kill()  # Its data is not wanted, and a clean stop takes it many seconds.
+        self.kill()  # The data is disposable, and a clean stop takes many seconds.
         return self.process.wait()
 
     def kill(self) -> None:

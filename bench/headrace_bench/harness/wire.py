@@ -1,4 +1,4 @@
-"""A bare Kafka client: it sends exactly what it is told to, in the version it is told to."""
+"""A minimal Kafka client that sends exactly the request, and the API version, that it is given."""
 
 import socket
 import struct
@@ -20,11 +20,11 @@ PRODUCE, FETCH, LIST_OFFSETS, METADATA = range(4)
 API_VERSIONS, CREATE_TOPICS, DELETE_TOPICS, INIT_PRODUCER_ID, DESCRIBE_CONFIGS = 18, 19, 20, 22, 32
 DESCRIBE_QUORUM = 55
 TIMEOUT = timedelta(seconds=30)
-_STILL_LOADING = 14
+_COORDINATOR_LOAD_IN_PROGRESS = 14
 
 
 def encode_request(key: int, version: int, correlation_id: int = 0, /, **fields: Any) -> bytes:
-    """Return a whole frame. Fields that this version lacks are left out."""
+    """Encode a request with its size and header. Fields that this version lacks are left out."""
     schema = load_request_schema(key, version)
     header = struct.pack(">hhih", key, version, correlation_id, -1) + b"\0" * schema.__flexible__
     body = encode(schema, {"timeout": TIMEOUT, **fields})
@@ -37,12 +37,14 @@ def produce_fields(topic: str, partition: int, batch: bytes | memoryview) -> dic
 
 
 def decode_response(key: int, version: int, frame: bytes) -> Any:
-    """`frame` starts at the correlation id."""
+    """Decode a response. `frame` excludes the size prefix, and so starts at the correlation id."""
     schema = load_response_schema(key, version)
     return entity_reader(schema)(frame, 4 + (schema.__flexible__ and key != API_VERSIONS))[0]
 
 
 class WireConnection:
+    """A blocking connection to one broker. It does not route requests to leaders."""
+
     def __init__(self, address: str, timeout_s: float = TIMEOUT.total_seconds()) -> None:
         self.socket = socket.create_connection(parse_address(address)[0], timeout_s)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
@@ -66,12 +68,12 @@ class WireConnection:
         return self.send(key, version, **fields)()
 
     def send(self, key: int, version: int, /, **fields: Any) -> Callable[[], Any]:
-        """Return the function that waits for the answer."""
+        """Send a request, and return a function that waits for its response."""
         self.socket.sendall(encode_request(key, version, **fields))
         return lambda: decode_response(key, version, self.read_frame())
 
     def metadata(self, *topics: str) -> Any:
-        """Describe the brokers, and these topics. It creates none."""
+        """Send a Metadata request for the brokers and these topics, without auto-creating any."""
         wanted = [{"name": name} for name in topics]
         return self.call(METADATA, 4, topics=wanted, allow_auto_topic_creation=False)
 
@@ -87,9 +89,12 @@ class WireConnection:
         _check(self.call(DELETE_TOPICS, 3, topic_names=(name,)).responses[0], f"delete {name}")
 
     def new_producer(self) -> dict[str, int]:
+        """Get a producer id and epoch, retrying while the coordinator is loading."""
         fields = {"transactional_id": None, "transaction_timeout": TIMEOUT}
         deadline = time.monotonic() + TIMEOUT.total_seconds()
-        while (given := self.call(INIT_PRODUCER_ID, 1, **fields)).error_code == _STILL_LOADING:
+        while (
+            given := self.call(INIT_PRODUCER_ID, 1, **fields)
+        ).error_code == _COORDINATOR_LOAD_IN_PROGRESS:
             if time.monotonic() > deadline:
                 break
             time.sleep(0.05)
@@ -97,7 +102,7 @@ class WireConnection:
         return {"producer_id": given.producer_id, "producer_epoch": given.producer_epoch}
 
     def is_led(self, topic: str, partition: int) -> bool:
-        """Say whether a partition takes requests yet. In Kafka that lags its creation."""
+        """Say whether this broker serves a partition yet. In Kafka that lags its creation."""
         wanted = {"name": topic, "partitions": [{"partition_index": partition, "timestamp": -1}]}
         answer = self.call(LIST_OFFSETS, 1, replica_id=-1, topics=[wanted])
         return not answer.topics[0].partitions[0].error_code

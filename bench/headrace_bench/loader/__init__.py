@@ -1,1 +1,4 @@
-"""`headrace bench loader`: `Stream` beside the loaders that it would replace."""
+"""`headrace bench loader`: `headrace.Stream` compared with other data loaders.
+
+Read `contest.py` first, for the cases. `trial.py` says how each is timed.
+"""

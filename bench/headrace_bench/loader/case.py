@@ -1,4 +1,4 @@
-"""One point in the benchmark's space, and what a loader must offer to be measured there."""
+"""The configuration of one benchmark case, and the interface that every loader implements."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,18 +12,21 @@ WANTED_LABEL = 0
 
 @dataclass(frozen=True)
 class LoaderCase:
+    """One combination of a dataset and loader settings to measure."""
+
     data: str = "32px"
     batch_size: int = 64
     workers: int = 0
     shuffle: bool = True
     filtered: bool = False
-    """Keep one label of ten."""
+    """Whether to keep only the rows with `WANTED_LABEL`, which is one label of ten."""
     ranks: int = 1
     model: bool = False
+    """Whether each batch goes through a small model's forward and backward passes."""
     round_trip_ms: int | None = None
-    """None is the same host, and 0 is loopback."""
+    """The simulated network delay. None uses shared memory, and 0 loopback with no delay."""
     source: str = ""
-    """Where the broker reads it, if not in the hot tier."""
+    """The storage that the broker reads the data from, or empty for the hot tier."""
 
     def __str__(self) -> str:
         network = {None: "", 0: "loopback"}.get(self.round_trip_ms, f"{self.round_trip_ms} ms away")
@@ -41,6 +44,7 @@ class LoaderCase:
         return ", ".join(filter(None, parts))
 
     def finish(self, batch: Columns) -> Columns:
+        """Decode a batch's images, if the dataset holds encoded ones."""
         return decode(batch) if self.data in ENCODED else batch
 
 
@@ -55,7 +59,11 @@ class DatasetLocation:
 
 
 class Loader(Protocol):
-    """Making one opens its data, and counts towards the time to the first batch."""
+    """A data loader under test.
+
+    The constructor opens the dataset that `store` wrote, and counts towards the time to the first
+    batch.
+    """
 
     def __init__(self, place: DatasetLocation, case: LoaderCase) -> None: ...
 

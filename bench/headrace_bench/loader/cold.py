@@ -1,4 +1,4 @@
-"""Reading what is not hot: from the object tier and, for comparison, from segment files."""
+"""`Stream` on data outside the hot tier: in object storage and, to compare, in segment files."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +13,7 @@ from headrace_bench.loader.ours import HeadraceStream
 from headrace_bench.loader.trial import Trial, run_trial
 
 _SCALE, _CACHE_BYTES = 4, 64 * MIB
-"""At full size, the data is six times the cache."""
+"""At full scale, the dataset is six times the size of the broker's object cache."""
 _OBJECTS, _FILES = "SeaweedFS on loopback", "segment files"
 _NEVER_HOT = {"hot.policy": "drain", "segment.ms": "500"}
 _TOPICS = {
@@ -25,7 +25,7 @@ _TOPICS = {
 def measure_cold(
     seaweed: Seaweed, folder: Path, *, scale: float, seconds: float, repeats: int
 ) -> Iterator[tuple[LoaderCase, Trial]]:
-    """Yield each case `repeats` times. They take turns."""
+    """Yield `repeats` trials of each case, interleaving the cases."""
     topics = {source: f"cold-{number}" for number, source in enumerate(_TOPICS)}
     settings = {"object_cache": _CACHE_BYTES, "retention_check_interval": "250ms"}
     settings |= seaweed.settings("loader")
@@ -37,7 +37,7 @@ def measure_cold(
             HeadraceStream.store(columns, DatasetLocation(folder, broker.address, topic))
         broker.wait_until_spilled()
         broker.wait_for(lambda: not admin.describe_topic(topics[_OBJECTS]).disk_bytes, "evict")
-    with Headrace(folder / "broker", **settings) as broker:  # With an empty hot tier.
+    with Headrace(folder / "broker", **settings) as broker:  # Restart, to empty the hot tier.
         cases = [
             LoaderCase(shuffle=each, source=source) for source in topics for each in (True, False)
         ]

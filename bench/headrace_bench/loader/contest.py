@@ -1,4 +1,8 @@
-"""Which cases are run, and by whom. One axis varies at a time, from shuffled 32 px images."""
+"""The cases of `headrace bench loader`, and running each loader on them.
+
+The main cases are three datasets, shuffled and in order. The others mostly vary one setting at a
+time from a baseline of shuffled 32 px images.
+"""
 
 import shutil
 import statistics
@@ -23,6 +27,7 @@ from headrace_bench.loader.trial import Trial, run_trial
 from headrace_bench.machine import Machine, describe_machine
 
 OURS, CEILING = "Headrace", "mapped file"
+"""`CEILING` is the upper bound for `Stream`: the same blocks, read from a mapped file."""
 LOADERS: dict[str, type[Loader]] = {
     OURS: ours.HeadraceStream,
     CEILING: ours.MappedFile,
@@ -54,10 +59,12 @@ _AXES = [
 
 
 class LoaderPlan(NamedTuple):
+    """The cases, durations and sizes of one run of the benchmark."""
+
     cases: list[LoaderCase]
     seconds: float
     repeats: int
-    """Of Headrace and its ceiling, in turns. They are close, so noise matters most there."""
+    """The trials of Headrace and the mapped file, which are close enough for noise to matter."""
     scale: float
     blocks: int
     hot_bytes: int
@@ -84,6 +91,7 @@ class LoaderResults:
 def compare(
     plan: LoaderPlan, folder: Path, images: Path | None, say: Callable[[str], None]
 ) -> LoaderResults:
+    """Measure every loader in each of the plan's cases, and then how `Stream` scales."""
     cases = [*plan.cases, *([LoaderCase("folder")] if images else [])]
     rows = []
     with Headrace(folder / "broker", hot_size=plan.hot_bytes) as broker:
@@ -107,6 +115,7 @@ def compare(
 
 
 def compare_cold(plan: LoaderPlan, folder: Path, say: Callable[[str], None]) -> LoaderResults:
+    """Measure `Stream` alone, reading from object storage and from segment files."""
     say("Starting SeaweedFS, and storing 32px in it")
     trials: dict[LoaderCase, list[Trial]] = {}
     sizes = {"scale": plan.scale, "seconds": plan.seconds}
@@ -136,7 +145,8 @@ def _run_cases(
     for case in cases:
         if case.round_trip_ms is None:
             yield case, _run_locally(case, plan, places)
-    # The others read local files, so distance is not theirs. The distances take turns.
+    # Only Headrace is measured with a network delay, since the loaders that read local files have
+    # none. The delays are interleaved across the repeats.
     far: dict[LoaderCase, list[Trial]] = {
         case: [] for case in cases if case.round_trip_ms is not None
     }
@@ -153,7 +163,7 @@ def _run_cases(
 def _run_locally(
     case: LoaderCase, plan: LoaderPlan, places: dict[str, DatasetLocation]
 ) -> dict[str, Trial]:
-    # The ceiling and a consumer have no workers to vary.
+    # The mapped file and the Kafka consumer have no DataLoader workers to vary.
     names = [n for n in LOADERS if not (case.workers and n in (CEILING, "Kafka consumer"))]
     trials: dict[str, list[Trial]] = {name: [] for name in names}
     for name in [*names, *[n for n in (OURS, CEILING) if n in names] * (plan.repeats - 1)]:

@@ -17,8 +17,9 @@ from headrace_bench.datasets import flights_path, read_mnist
 Columns = dict[str, Any]
 
 ENCODED = ("jpeg", "folder")
+"""The datasets whose images are encoded files, which every loader must decode."""
 MAX_SAMPLES = 32_768
-"""Of the flights, for the loaders that store one sample at a time and take minutes to."""
+"""The limit for loaders that store samples one by one: all the flights would take them minutes."""
 _DECODED_PIXELS = 64
 _MAX_FOLDER_IMAGES = 4096
 
@@ -86,7 +87,7 @@ def decode(batch: Columns) -> Columns:
 
 
 def packed(columns: Columns) -> Columns:
-    """Make a table's features one column: much the best form for a loader that moves samples."""
+    """Stack a table's features into one `image` column, which per-sample loaders read fastest."""
     if "image" in columns:
         return columns
     features = [values for name, values in columns.items() if name != "label"]
@@ -94,6 +95,7 @@ def packed(columns: Columns) -> Columns:
 
 
 def each_sample(columns: Columns, limit: int | None = MAX_SAMPLES) -> Iterator[Columns]:
+    """Yield the dataset's first rows, each as a dict, for loaders that store samples one by one."""
     columns = packed(columns)
     for row in islice(zip(*columns.values(), strict=True), limit):
         sample = dict(zip(columns, row, strict=True))

@@ -1,4 +1,4 @@
-"""What a trainer does without `Stream`: a Kafka consumer, and a record per sample."""
+"""The baseline without `Stream`: a plain Kafka consumer that reads one record per sample."""
 
 import json
 import random
@@ -14,7 +14,10 @@ from headrace_bench.loader.data import ENCODED, MAX_SAMPLES, Columns, each_sampl
 
 
 class KafkaConsumer:
-    """confluent-kafka, with a msgpack record per sample and a shuffle buffer, on this broker."""
+    """A `Loader` that reads msgpack records from Headrace with confluent-kafka.
+
+    It shuffles only within the records of each `consume` call.
+    """
 
     def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         config = {"bootstrap.servers": place.address, "group.id": "bench", "log_level": 0}

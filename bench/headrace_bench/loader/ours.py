@@ -1,4 +1,4 @@
-"""`Stream`, and the ceiling that it is held to."""
+"""The loaders for `headrace.Stream` and for its upper bound, a memory-mapped Arrow file."""
 
 from collections.abc import Iterable, Iterator
 from math import ceil
@@ -19,6 +19,8 @@ _WINDOW_BYTES = 64 * MIB
 
 
 class HeadraceStream:
+    """A `Loader` that reads a table topic with `headrace.Stream`."""
+
     def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         self._stream = headrace.Stream(
             place.address,
@@ -49,7 +51,10 @@ class HeadraceStream:
 
 
 class MappedFile:
-    """The same blocks in a mapped Arrow file, with the same window and copies, and nothing else."""
+    """A `Loader` that reads a memory-mapped Arrow file, as an upper bound for `Stream`.
+
+    It has the same blocks, shuffle window and copies as `Stream`, and no broker.
+    """
 
     def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         self._file = pa.ipc.open_file(pa.memory_map(str(place.folder / "data.arrow")))

@@ -1,4 +1,4 @@
-"""The other loaders, each used as its own documentation advises."""
+"""The third-party loaders, each used as its documentation advises."""
 
 import json
 from collections.abc import Iterable
@@ -42,7 +42,7 @@ class _Arrays:
 
 
 class _BySample:
-    """PyTorch's DataLoader, over a map-style dataset."""
+    """The base of loaders that use PyTorch's DataLoader over a map-style dataset."""
 
     def __init__(self, place: DatasetLocation, case: LoaderCase, dataset: Any) -> None:
         self._sampler = DistributedSampler(dataset, case.ranks, place.rank, shuffle=case.shuffle)
@@ -59,7 +59,7 @@ class _BySample:
 
 
 class TorchDataLoader(_BySample):
-    """A map-style dataset of arrays that are already in memory, which is its best case."""
+    """PyTorch's DataLoader over arrays that are already in memory, which is its best case."""
 
     def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         dataset = _Arrays(dict(np.load(place.folder / "data.npz", allow_pickle=True)))
@@ -127,7 +127,7 @@ class LitData:
 
 
 class _ByBatch:
-    """A loader that is given a whole batch of indexes at once."""
+    """The base of loaders that read a whole batch of indexes in one call."""
 
     def __init__(self, place: DatasetLocation, case: LoaderCase, rows: int) -> None:
         self._case, self._rank, self._rows = case, place.rank, rows
@@ -175,7 +175,7 @@ class MmapNinja(_ByBatch):
 
 
 class HuggingFace(_ByBatch):
-    """In its Arrow format, with images as flat lists, which is its fastest way."""
+    """Hugging Face `datasets` in Arrow format with images as flat lists, its fastest setup."""
 
     def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         self._dataset = datasets.load_from_disk(str(place.folder)).with_format("arrow")
@@ -207,7 +207,7 @@ class HuggingFace(_ByBatch):
 
 
 class DeepLake(_BySample):
-    """In order it has batches of its own. Otherwise it is a map-style dataset."""
+    """Deep Lake, through its own batch reader in order, and as a map-style dataset if shuffled."""
 
     def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
         self._case = case

@@ -1,4 +1,4 @@
-"""A simulated distance: a loopback proxy that delays what passes, and can limit its rate."""
+"""A simulated network: a TCP proxy on loopback that adds latency, and can limit bandwidth."""
 
 import asyncio
 import math
@@ -15,17 +15,23 @@ from headrace.errors import Error
 from headrace.units import MIB
 
 HOST = "127.0.0.2"
-"""The broker's own ports on another loopback address, since a stream learns the second port."""
+"""The proxy's address, where it listens on the same port numbers as the broker.
+
+The numbers must match because a stream learns the HTTP port from the broker.
+"""
 _START_S = 60
 
 
 @dataclass
 class _Link:
+    """The simulated link, whose bandwidth all connections and both directions share."""
+
     round_trip_s: float
     bytes_per_s: float
     free_at: float = 0
 
     def arrival(self, size_bytes: int, now: float) -> float:
+        """Queue some bytes on the link, and return when they arrive at the other end."""
         self.free_at = max(self.free_at, now) + size_bytes / self.bytes_per_s
         return self.free_at + self.round_trip_s / 2
 
@@ -34,6 +40,7 @@ class _Link:
 def delaying_proxy(
     ports: Sequence[int], round_trip_ms: int, bytes_per_s: float = math.inf
 ) -> Iterator[str]:
+    """Proxy these loopback ports in a child process, and yield the first one's new address."""
     context = multiprocessing.get_context("spawn")
     ready = context.Event()
     process = context.Process(
@@ -62,7 +69,7 @@ def _run(ports: Sequence[int], link: _Link, ready: Event) -> None:
 async def _relay(
     port: int, link: _Link, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
-    await asyncio.sleep(link.round_trip_s)  # The handshake.
+    await asyncio.sleep(link.round_trip_s)  # Simulate the TCP handshake.
     far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port, limit=MIB)
     await asyncio.gather(_pump(reader, far_writer, link), _pump(far_reader, writer, link))
 

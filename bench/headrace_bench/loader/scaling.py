@@ -17,7 +17,11 @@ _REPEATS = 5
 
 @dataclass(frozen=True)
 class Scaling:
-    """The pairs are for a tenth of the blocks and for all, in windows that both fill many times."""
+    """The times of a full and a filtered scan, and how start-up and memory grow with a topic.
+
+    Each pair is for a topic of a tenth of the blocks, and then for one of all of them. The shuffle
+    window is small enough that both topics fill it many times.
+    """
 
     blocks: int
     full_scan_s: float
@@ -33,7 +37,7 @@ def measure_scaling(address: str, blocks: int) -> Scaling:
                 ids = np.arange(block * _ROWS_PER_BLOCK, (block + 1) * _ROWS_PER_BLOCK)
                 producer.send_table(topic, {f"c{n}": ids for n in range(_COLUMNS)})
     hundredth = blocks * _ROWS_PER_BLOCK // 100
-    # Each repeat has a filter of its own, so that none is answered from the broker's counts.
+    # Each repeat has a different filter, so that the broker cannot reuse its cached row counts.
     filters = [
         [("c0", ">=", at), ("c0", "<", at + hundredth)]
         for at in range(hundredth, 100 * hundredth, 16 * hundredth)

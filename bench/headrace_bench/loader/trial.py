@@ -1,4 +1,4 @@
-"""One loader in one case, in processes of its own so that its memory can be told apart."""
+"""Timing one loader in one case, in fresh processes so that its memory can be measured alone."""
 
 import time
 from collections.abc import Iterable
@@ -17,6 +17,8 @@ CONTEXT.set_forkserver_preload([__name__, f"{__package__}.peers", f"{__package__
 
 
 class Trial(NamedTuple):
+    """One trial's measurements. Rates are summed over the ranks."""
+
     samples_per_s: float
     mb_per_s: float
     first_epoch_samples_per_s: float
@@ -46,14 +48,15 @@ def _measure(
     consume = _Consumer(case)
     started = time.perf_counter()
     opened = loader(place, case)
-    # The first epoch is cut short for a slow loader. The next ones are the measurement.
+    # Epoch 0 measures the start, and is cut short for a slow loader. Epoch 1 warms up, and the
+    # later epochs measure the steady rate.
     first_samples, _, first_batch_at = consume(opened.epoch(0), started + seconds)
     first_rate = first_samples / (time.perf_counter() - started)
     consume(opened.epoch(1), time.perf_counter() + seconds / 4)
     samples = size_bytes = 0
     again = time.perf_counter()
-    # With a model, whole epochs, so that the wait at the start of each is counted in proportion.
-    # From a cold tier too, so that no cache can hold all that is read.
+    # With a model over the network, time whole epochs, so that the wait at the start of each counts
+    # in proportion. Do the same for cold data, so that no cache can hold all that is read.
     is_whole = case.source or (case.model and case.round_trip_ms is not None)
     deadline = float("inf") if is_whole else again + seconds
     for number in count(2):
@@ -65,7 +68,7 @@ def _measure(
 
 
 class _Consumer:
-    """Reads every byte of every batch, and trains on it if the case has a model."""
+    """A stand-in trainer, which reads every byte of each batch and runs the case's model on it."""
 
     def __init__(self, case: LoaderCase) -> None:
         self._filtered = case.filtered

@@ -1,1 +1,4 @@
-"""What sharing a device among trainers gains."""
+"""`headrace bench share`: the throughput gained by running several trainers on one device.
+
+Read `contest.py` first.
+"""

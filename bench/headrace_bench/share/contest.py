@@ -1,4 +1,7 @@
-"""Each model, on each device, with each feed, for 1, 2 and 4 trainers."""
+"""The cases of `headrace bench share`: each model, device and feed, with 1, 2 and 4 trainers.
+
+A *feed* is how a trainer gets its batches: from a `Stream`, or from a plain Kafka consumer.
+"""
 
 import statistics
 from collections.abc import Callable, Iterator
@@ -27,7 +30,7 @@ CONTEXT.set_forkserver_preload([__name__, "torch._dynamo"])  # An optimizer impo
 
 TRAINERS = (1, 2, 4)
 LONE_UTILISATION = 0.35
-"""Of the simulated device, under one trainer with a Kafka consumer: the case to improve on."""
+"""The utilisation that the simulated device is calibrated to, under one Kafka-fed trainer."""
 
 
 class SharePlan(NamedTuple):
@@ -43,15 +46,17 @@ QUICK = SharePlan(seconds=0.5, repeats=1, overhead_pairs=10, shared_bytes=64 * M
 
 @dataclass(frozen=True)
 class ShareRow:
+    """The measurements of one case."""
+
     model: str
     device: str
     feed: str
     trainers: int
     samples_per_s: float
     gain: float
-    """Over one trainer with a Kafka consumer."""
+    """The total throughput, as a multiple of that of one trainer with a Kafka consumer."""
     slowdowns: list[float]
-    """Of each trainer, against one alone with the same feed."""
+    """For each trainer, how many times slower it was than a lone trainer with the same feed."""
     utilisation: float | None
     host_memory_mb: float
     device_memory_mb: float | None
@@ -69,7 +74,7 @@ class ShareResults:
     rows: list[ShareRow]
     profiler_overhead: list[Overhead]
     data_memory_mb: dict[int, float]
-    """By the number of trainers that read one topic."""
+    """The memory that one topic's data takes, by the number of trainers that read it."""
 
 
 class _Trial(NamedTuple):
@@ -117,6 +122,8 @@ def _store(model: str, broker: Headrace, folder: Path) -> dict[str, DatasetLocat
 def _trials(
     model: str, device: str, places: dict[str, DatasetLocation], plan: SharePlan
 ) -> dict[tuple[str, int], _Trial]:
+    """Return the trial with the median throughput for each feed and number of trainers."""
+
     def run(feed: str, trainers: int, step_s: float) -> _Trial:
         place, start = places[feed], CONTEXT.Barrier(trainers)
         choice = Choice(device, trainers, place.folder / "device", step_s)
@@ -127,7 +134,9 @@ def _trials(
     step_s = 0.0
     if device == SIMULATED:
         host_times = []
-        for _ in range(plan.repeats + 2):  # In steps, since a consumer fetches while it waits.
+        # Calibrate the step time iteratively: a consumer prefetches during a step, so the host's
+        # time per batch depends on the step time.
+        for _ in range(plan.repeats + 2):
             [alone] = run(CONSUMER, 1, step_s).outcomes
             period_s = WORKLOADS[model].batch_size / alone.samples_per_s
             host_times.append(period_s * (1 - (alone.use.utilisation or 0)))

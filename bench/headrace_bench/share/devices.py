@@ -1,4 +1,4 @@
-"""What a trainer's steps run on."""
+"""The devices that trainers share: a GPU, the CPU, or a simulated accelerator."""
 
 import fcntl
 import os
@@ -24,22 +24,32 @@ _SAMPLE_EVERY_S = 0.1
 
 @dataclass
 class Use:
-    """What one trainer saw of the device."""
+    """One trainer's measurements of its device."""
 
     utilisation: float | None = None
-    """Its part of the whole device's."""
+    """This trainer's share of the device's utilisation. The shares add up to the device's."""
     memory_bytes: int | None = None
     loss: float | None = None
 
 
 class Device(Protocol):
+    """One trainer's handle on a device, which runs its training steps."""
+
     def step(self, batch: Columns) -> None: ...
 
     def measure(self) -> "Iterator[Use]":
-        """Yield once, around the steps that count. What it yields is filled in afterwards."""
+        """Yield once, as a context manager's generator, around the steps to be measured.
+
+        The yielded `Use` is filled in when the generator resumes.
+        """
 
 
 class Choice(NamedTuple):
+    """A picklable description of a device, which each trainer opens in its own process.
+
+    `lock` and `step_s`, the time for a full batch, apply only to the simulated device.
+    """
+
     kind: str
     trainers: int
     lock: Path
@@ -52,7 +62,7 @@ class Choice(NamedTuple):
 
 
 class _Cpu:
-    """All of the machine's cores, which also run the feeds and the broker."""
+    """The machine's cores as a device. The same cores also run the feeds and the broker."""
 
     def __init__(self, workload: TrainingWorkload) -> None:
         self._learner = Learner(workload.model())
@@ -71,7 +81,7 @@ class _Cpu:
 
 
 class _Simulated:
-    """It serves one trainer at a time, for a fixed time per sample, and computes nothing."""
+    """A simulated accelerator, which serves one trainer at a time and sleeps for each sample."""
 
     def __init__(self, lock: Path, sample_s: float) -> None:
         self._lock = lock.open("ab")
@@ -93,9 +103,9 @@ class _Simulated:
 
 class _Gpu:
     def __init__(self, workload: TrainingWorkload, trainers: int) -> None:
-        self._facts = torch.cuda.get_device_properties(0)
+        self._properties = torch.cuda.get_device_properties(0)
         self._trainers = trainers
-        headrace.limit_gpu_memory(self._facts.total_memory // (trainers + 1))
+        headrace.limit_gpu_memory(self._properties.total_memory // (trainers + 1))
         self._learner = Learner(workload.model(), "cuda")
         self._loss = torch.zeros(())
 
@@ -106,7 +116,7 @@ class _Gpu:
         torch.cuda.synchronize()
         with self._sampling() as percents:
             yield (use := Use())
-            use.loss = float(self._loss)  # This waits for all that is queued.
+            use.loss = float(self._loss)  # This waits for all queued GPU work.
         use.memory_bytes = torch.cuda.max_memory_reserved()
         if percents:
             use.utilisation = statistics.fmean(percents) / 100 / self._trainers
@@ -118,7 +128,7 @@ class _Gpu:
 
         def sample() -> None:
             with suppress(NoGpu), nvml() as library:  # A MIG slice does not tell its utilisation.
-                card = library.nvmlDeviceGetHandleByUUID(f"GPU-{self._facts.uuid}")
+                card = library.nvmlDeviceGetHandleByUUID(f"GPU-{self._properties.uuid}")
                 while not done.wait(_SAMPLE_EVERY_S):
                     percents.append(library.nvmlDeviceGetUtilizationRates(card).gpu)
 

@@ -14,9 +14,10 @@ _WARM_UP = "warm-up"
 
 
 def data_memory_bytes(broker: Headrace, topic: str, trainers: int) -> int:
-    """Return the summed PSS of trainers that have all of a topic mapped, beyond their start.
+    """Return how much the trainers' summed PSS grows when each maps all of a topic.
 
-    The broker's part of those mapped pages is added, so that each page counts once and in full.
+    PSS divides a shared page among the processes that map it. The broker's share of the hot-tier
+    pages is added, so that each page counts once and in full.
     """
     with headrace.Producer(broker.address) as producer:
         producer.send_table(_WARM_UP, {"x": [1]})
@@ -48,7 +49,7 @@ def data_memory_bytes(broker: Headrace, topic: str, trainers: int) -> int:
 
 def _read(pipe: Connection, address: str, topic: str) -> None:
     stream = headrace.Stream(address, topic, batch_size=4096, transport="local")
-    # So that code which is loaded on first use does not count as data.
+    # Read another topic first, so that code loaded on first use does not count as data.
     list(headrace.Stream(address, _WARM_UP, batch_size=4096))
     pipe.send(None)
     pipe.recv()

@@ -1,4 +1,4 @@
-"""What the profiler costs a trainer. Short turns with it and without alternate, to cancel noise."""
+"""What the profiler costs a trainer. Short runs with and without it alternate, to cancel noise."""
 
 import statistics
 import time
@@ -17,14 +17,14 @@ from headrace_bench.share.devices import CPU, GPU
 from headrace_bench.share.workloads import WORKLOADS, Learner
 
 _BATCH_SIZE = 256
-"""Small, since the shorter a step, the more the profiler weighs."""
+"""A small batch is the hard case: the shorter a step, the larger the profiler's share of it."""
 _STEPS_PER_TURN = 8
 
 
 class Setup(NamedTuple):
     device: str
     backend: str | None = None
-    """DDP's, if the model is in one."""
+    """The process group's backend if the model is wrapped in DDP, or None."""
     ranks: int = 1
 
 
@@ -34,6 +34,8 @@ ON_GPU = (Setup(GPU), Setup(GPU, "nccl"))
 
 @dataclass(frozen=True)
 class Overhead:
+    """A step's time without the profiler, and the fraction (`share`) that the profiler adds."""
+
     device: str
     backend: str | None
     ranks: int
@@ -73,7 +75,7 @@ def _turns(place: DatasetLocation, setup: Setup, rank: int, pairs: int, meeting:
             with ExitStack() as stack:
                 if profiled:
                     stack.enter_context(headrace.profile(trace))
-                for batch in islice(source, 2):  # The other model has had the caches.
+                for batch in islice(source, 2):  # Warm the caches, which the other model last used.
                     learners[profiled].step(batch)
                 drain()
                 started = time.perf_counter()

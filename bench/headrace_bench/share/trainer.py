@@ -20,7 +20,7 @@ from headrace_bench.share.workloads import WORKLOADS
 STREAM, CONSUMER = "Stream", "Kafka consumer"
 _WARM_UP_STEPS = 5
 _GPU_WARM_UP_STEPS = 200
-"""Past an epoch's short last batch, since CUDA loads the kernels for each shape on first use."""
+"""Enough to pass an epoch's short last batch: CUDA loads kernels for each shape on first use."""
 
 
 class TrainerOutcome(NamedTuple):
@@ -59,6 +59,7 @@ def train(
     seconds: float,
     trace: Path,
 ) -> TrainerOutcome:
+    """Warm up, wait for the other trainers at `start`, and then train under the profiler."""
     workload = WORKLOADS[model]
     device = choice.open(workload)
     on_gpu = choice.kind == GPU

@@ -41,7 +41,7 @@ def _flights() -> Columns:
 
 
 class _ClickModel(nn.Module):  # type: ignore[misc]
-    """Embeddings and a tower, the shape of a click model. It predicts a late arrival."""
+    """A model shaped like a click predictor, embeddings and an MLP, that predicts late arrival."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,13 +72,15 @@ WORKLOADS = {
 
 
 class Learner:
+    """A model and its optimiser, on one device."""
+
     def __init__(self, model: Any, device: str = "cpu") -> None:
         self._model = model.to(device)
         self._device = device
         self._optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
 
     def step(self, batch: Columns) -> Any:
-        """Train on a batch, and return its loss without waiting for it."""
+        """Train on a batch, and return the loss as a tensor, without synchronising with the GPU."""
         inputs, labels = (torch.as_tensor(batch[n]).to(self._device) for n in ("image", "label"))
         loss = nn.functional.cross_entropy(self._model(inputs.float()), labels)
         self._optimizer.zero_grad()

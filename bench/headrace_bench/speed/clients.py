@@ -1,7 +1,8 @@
-"""The generator's two kinds of client, and the loop that runs them.
+"""The load generator's Produce and Fetch clients, and the event loop that runs them.
 
-Requests are built beforehand and answers are read by position, so a run costs the generator little
-but system calls. It shares its cores with the broker.
+The generator shares its cores with the broker, so it must be cheap. Requests are encoded
+beforehand, and responses are read at fixed byte positions instead of being decoded. A run then
+costs the generator little but system calls.
 """
 
 import selectors
@@ -28,13 +29,16 @@ from headrace_bench.speed.workload import ProduceWorkload
 
 _PRODUCE_VERSION, _FETCH_VERSION = 7, 11
 _RESULT_BYTES = 30
-"""Of one partition in an answer to Produce: its index, its code, and three offsets or times."""
+"""The size of one partition's Produce response: index, error code, two offsets and a time."""
 _FETCH_BYTES = MIB
-"""What Kafka's consumers ask of a partition."""
-_MARK = 0x0123456789ABCDEF
+"""The default `max.partition.fetch.bytes` of Kafka's consumers."""
+_OFFSET_PLACEHOLDER = 0x0123456789ABCDEF
+"""A recognisable fetch offset, which marks where to put the real one in an encoded request."""
 
 
 class Client(Protocol):
+    """A non-blocking client on one socket, which `run` drives."""
+
     socket: socket.socket
 
     @property
@@ -43,11 +47,15 @@ class Client(Protocol):
     def receive(self) -> None: ...
 
     def send(self) -> bool:
-        """Send what is due, and say whether some of it must wait for room."""
+        """Send the requests that are due, and say whether some must wait for buffer space."""
 
 
 class ProduceClient:
-    """It keeps `in_flight` requests open. Or, given an `interval_s`, it sends by the clock."""
+    """A client that sends one connection's share of a workload's Produce requests.
+
+    By default it keeps `load.in_flight` requests outstanding (closed loop). With an `interval_s` it
+    sends on a fixed schedule, whatever the broker does (open loop).
+    """
 
     def __init__(
         self,
@@ -67,11 +75,12 @@ class ProduceClient:
         self.answered_at: list[float] = []
         self._interval_s = interval_s
         self._window = load.in_flight
-        self._tape = memoryview(b"".join(requests))
+        self._request_bytes = memoryview(b"".join(requests))
         self._ends = [0, *accumulate(map(len, requests))]
         self._sent_bytes = 0
         self._received = b""
-        # Size, correlation id, one topic and its name, the count of partitions, an index, a code.
+        # The position of the first error code's low byte. It follows the size, the correlation id,
+        # the topic count and name, the partition count and index, and the code's high byte.
         self._code_at = 4 + 4 + 4 + 2 + len(topic) + 4 + 4 + 1
         self._around_bytes = self._code_at - 5 + 4
         self._is_uniform = all(len(group) == 1 for group in groups)
@@ -81,7 +90,7 @@ class ProduceClient:
         return len(self.answered_at) >= self.count
 
     def due_at(self, number: int) -> float:
-        """Return when a request should have left, whether or not it could."""
+        """Return when a request was due to be sent, even if the socket was full at that time."""
         if self._interval_s:
             return self.started + number * self._interval_s
         return self.answered_at[number - self._window] if number >= self._window else self.started
@@ -90,18 +99,19 @@ class ProduceClient:
         return [at - self.due_at(number) for number, at in enumerate(self.answered_at)]
 
     def due(self) -> int:
+        """Return how many requests should have been sent by now."""
         if self._interval_s:
             return min(int((perf_counter() - self.started) // self._interval_s) + 1, self.count)
         return min(len(self.answered_at) + self._window, self.count)
 
     def send(self) -> bool:
-        tape = self._tape
-        laps, rest = divmod(max(self.due(), 0), len(self._ends) - 1)
-        due_bytes = laps * len(tape) + self._ends[rest]
+        request_bytes = self._request_bytes
+        cycles, rest = divmod(max(self.due(), 0), len(self._ends) - 1)
+        due_bytes = cycles * len(request_bytes) + self._ends[rest]
         try:
             while (unsent_bytes := due_bytes - self._sent_bytes) > 0:
-                start = self._sent_bytes % len(tape)
-                self._sent_bytes += self.socket.send(tape[start : start + unsent_bytes])
+                start = self._sent_bytes % len(request_bytes)
+                self._sent_bytes += self.socket.send(request_bytes[start : start + unsent_bytes])
         except BlockingIOError:
             return True
         return False
@@ -129,15 +139,20 @@ class ProduceClient:
 def _requests(
     wire: WireConnection, topic: str, groups: Sequence[Sequence[int]], load: ProduceWorkload
 ) -> list[bytes]:
-    """Return as many rounds as it takes for them to repeat, which with sequences is all."""
+    """Encode the requests of one cycle, which the client repeats until the workload is sent.
+
+    Idempotent batches have sequence numbers and cannot repeat, so their cycle is the whole run.
+    """
     empty = [{"name": topic, "partition_data": []}]
     opening = encode_request(PRODUCE, _PRODUCE_VERSION, acks=-1, topic_data=empty)[4:-4]
     batches = load.batches[: load.rounds]
     if load.idempotent:
-        who = wire.new_producer()
+        producer = wire.new_producer()
         batches = [
             assemble(
-                read_header(batch)._replace(base_sequence=number * load.records_per_batch, **who),
+                read_header(batch)._replace(
+                    base_sequence=number * load.records_per_batch, **producer
+                ),
                 batch[HEADER_BYTES:],
             )
             for number in range(load.rounds)
@@ -154,7 +169,10 @@ def _requests(
 
 
 class FetchClient:
-    """It fetches some of one partition's batches, which are uncompressed and all of one size."""
+    """A client that fetches a range of one partition, with one request in flight.
+
+    The batches must be uncompressed and all of one size, since they are counted by their bytes.
+    """
 
     def __init__(
         self,
@@ -166,7 +184,7 @@ class FetchClient:
     ) -> None:
         wanted = {
             "partition": partition,
-            "fetch_offset": _MARK,
+            "fetch_offset": _OFFSET_PLACEHOLDER,
             "partition_max_bytes": _FETCH_BYTES,
         }
         request = encode_request(
@@ -180,15 +198,15 @@ class FetchClient:
         self.socket = wire.socket
         self.count = len(offsets) // load.records_per_batch
         self.arrived_at: list[float] = []
-        """When each batch did."""
-        self._before, _, self._after = request.partition(_MARK.to_bytes(8))
+        """When each batch arrived."""
+        self._before, _, self._after = request.partition(_OFFSET_PLACEHOLDER.to_bytes(8))
         self._start_offset = offsets.start
         self._batch_bytes, self._records_per_batch = load.plain_bytes, load.records_per_batch
         self._code_at = 4 + 4 + 4 + 2 + 4 + 4 + 2 + len(topic) + 4 + 4
         self._records_at = self._code_at + 2 + 3 * 8 + 4 + 4 + 4
         self._buffer = memoryview(bytearray(self._records_at + _FETCH_BYTES + load.plain_bytes))
         self._received_bytes = 0
-        self._is_asking = False
+        self._is_in_flight = False
 
     @property
     def is_done(self) -> bool:
@@ -199,8 +217,8 @@ class FetchClient:
         return self._start_offset + len(self.arrived_at) * self._records_per_batch
 
     def send(self) -> bool:
-        if not (self._is_asking or self.is_done):
-            self._is_asking = True
+        if not (self._is_in_flight or self.is_done):
+            self._is_in_flight = True
             self.socket.sendall(self._before + self._offset.to_bytes(8) + self._after)
         return False
 
@@ -213,16 +231,16 @@ class FetchClient:
             return
         if code := buffer[self._code_at + 1]:
             raise Error(f"the broker refused a fetch with Kafka's error code {code}")
-        count = (end - start) // self._batch_bytes  # Kafka may end with a part of one.
+        count = (end - start) // self._batch_bytes  # Kafka's last batch may be partial.
         if count and int.from_bytes(buffer[start : start + 8]) != self._offset:
             raise Error(f"the broker did not answer with the batch at offset {self._offset}")
         self.arrived_at += [perf_counter()] * count
-        self._received_bytes, self._is_asking = 0, False
+        self._received_bytes, self._is_in_flight = 0, False
 
 
 def run(clients: Sequence[Client], tick: Callable[[], float] | None = None) -> None:
-    """Run until all are done. `tick` is called each time round, and says how long to wait."""
-    # Only select waits for less than a millisecond.
+    """Drive clients until all are done. `tick`, if given, returns the time to wait in each loop."""
+    # Pacing needs `select`: the other selectors round a timeout up to a millisecond.
     with selectors.SelectSelector() if tick else selectors.DefaultSelector() as selector:
 
         def step(key: selectors.SelectorKey, events: int) -> None:

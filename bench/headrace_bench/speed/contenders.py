@@ -1,4 +1,4 @@
-"""The brokers that are measured, and making the machine the same for each."""
+"""The brokers under test, and returning the machine to the same state before each run."""
 
 import mmap
 import os
@@ -14,7 +14,8 @@ from headrace_bench.harness.process import BrokerProcess
 from headrace_bench.speed.results import Entry
 
 KAFKA_SETTINGS: dict[str, object] = {
-    # Its default of 100 KiB would hold large batches back; Headrace leaves these to the kernel too.
+    # Kafka's default of 100 KiB would slow large batches. -1 leaves the sizes to the kernel, as
+    # Headrace does.
     "socket.receive.buffer.bytes": -1,
     "socket.send.buffer.bytes": -1,
     "log.segment.delete.delay.ms": 0,
@@ -22,13 +23,18 @@ KAFKA_SETTINGS: dict[str, object] = {
     "group.initial.rebalance.delay.ms": 0,
 }
 SYNC_EVERY_WRITE = {"flush.messages": "1"}
-"""To Headrace this means `durability=disk`."""
+"""The topic config that makes Kafka sync every write. Headrace takes it as `durability=disk`."""
 _QUIET_S = 0.1
 _MAX_SETTLE_S = 10
 
 
 @dataclass(frozen=True)
 class Contender:
+    """A broker under test. `process` and `data_dir` are None if the benchmark did not start it.
+
+    `durability` and `max_unsynced` describe its guarantees, and are only shown in the report.
+    """
+
     name: str
     address: str
     durability: str = "as it is set up"
@@ -43,11 +49,12 @@ class Contender:
         return self.process.cpu_s() if self.process else 0
 
     def finish(self) -> None:
-        """Wait for the work that it goes on to do by itself about what it has acknowledged."""
+        """Wait until Headrace has spilled all that it acknowledged. For Kafka, do nothing."""
         if isinstance(self.process, Headrace):
             self.process.wait_until_spilled()
 
     def drop_cached_files(self) -> None:
+        """Evict the broker's segment files from the page cache."""
         os.sync()
         for path in self.data_dir.rglob("*.log") if self.data_dir else ():
             with path.open("rb") as file:
@@ -55,13 +62,13 @@ class Contender:
 
 
 def own_mb(process: BrokerProcess) -> float:
-    """Return what is resident, without shared memory, which is the hot tier."""
+    """Return a broker's resident memory in MB, excluding the hot tier's blocks."""
     maps = psutil.Process(process.process.pid).memory_maps()
     return float(sum(each.rss for each in maps if not each.path.endswith(".block")) / 1e6)
 
 
 def settle(contenders: Sequence[Contender], needed_bytes: int = 0) -> None:
-    """Wait until nothing is left of the last run, on the disk or in any broker."""
+    """Wait until the disk is synced and the brokers are idle, and pre-fault `needed_bytes`."""
     for contender in contenders:
         contender.finish()
     os.sync()

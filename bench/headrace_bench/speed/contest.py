@@ -1,4 +1,4 @@
-"""The scenarios, and what Headrace aims at in each."""
+"""The scenarios of `headrace bench broker`, and Headrace's target in each."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -37,13 +37,16 @@ def check_parts(parts: Sequence[str], known: Sequence[str]) -> None:
 
 
 class SpeedPlan(NamedTuple):
+    """The sizes, repeats and parts of one run of the benchmark."""
+
     hot_bytes: int
     warm_ups: int
     repeats: int
     many_partitions: int
     has_control: bool
+    """Whether bursts also go to a Kafka on /dev/shm, to show what memory alone gains."""
     warming_bytes: int
-    """Sent in single records before anything counts, and sixteen times as much in 16 KiB."""
+    """The warm-up's bytes in single-record batches. It sends 16 times this in 16 KiB batches."""
     parts: Sequence[str] = PARTS
 
     def only(self, parts: Sequence[str]) -> "SpeedPlan":
@@ -62,7 +65,7 @@ QUICK = SpeedPlan(
 def compare(
     plan: SpeedPlan, folder: Path, say: Callable[[str], None], address: str | None = None
 ) -> SpeedResults:
-    """Measure Headrace and Kafka, or else whatever runs at an address."""
+    """Measure Headrace and Kafka or, given an `address`, only the cluster that runs there."""
     if address:
         Bootstrap(address).check()
     else:
@@ -104,6 +107,11 @@ def _contenders(
 
 @dataclass(frozen=True)
 class _SpeedRun:
+    """One run of the benchmark. `compare` calls the method named by each of `PARTS`.
+
+    `turns` has the two main contenders, and `everyone` also has the Kafka on /dev/shm, if any.
+    """
+
     plan: SpeedPlan
     folder: Path
     turns: Turns
@@ -138,10 +146,11 @@ class _SpeedRun:
         return next((each for each in self.results.scenarios if each.name == name), None)
 
     def warm_up(self) -> None:
-        """A JVM compiles a path only once it has run it many thousand times."""
+        """Exercise every broker first: a JVM compiles code only after many thousands of calls."""
         turns = replace(self.turns, contenders=self.everyone, warm_ups=2, repeats=0)
         turns.say("Warming up")
-        size_bytes = self.plan.warming_bytes // 3  # A burst has one run that is read back.
+        # Two warm-ups, plus the run that `burst` verifies.
+        size_bytes = self.plan.warming_bytes // 3
         trials.burst(turns, replace(self.single, total_bytes=size_bytes))
         trials.burst(turns, replace(self.small, total_bytes=16 * size_bytes))
         trials.latency(turns, ProduceWorkload(total_bytes=3 * size_bytes), 30e6)

@@ -1,4 +1,4 @@
-"""The ways of driving a topic. Each returns what it measured, by the names in `results.UNITS`."""
+"""The load generator's operations on a topic: writing or reading flat out, and paced writing."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,11 +13,14 @@ from headrace_bench.speed.topics import BenchTopic
 from headrace_bench.speed.workload import ProduceWorkload
 
 Figures = dict[str, float]
+"""One run's measurements, by the names in `results.UNITS`."""
 TIMELINE_STEP_S = 0.1
 
 
 @dataclass(frozen=True)
 class Written:
+    """The raw timings of one `write`."""
+
     started: float
     elapsed_s: float
     size_bytes: int
@@ -32,7 +35,7 @@ class Written:
         }
 
     def timeline(self) -> list[float]:
-        """Return the MB/s that were acknowledged in each step."""
+        """Return the acknowledged MB/s in each interval of `TIMELINE_STEP_S`."""
         counts = Counter(int((at - self.started) / TIMELINE_STEP_S) for at in self.answered_at)
         mb_per_s_each = self.size_bytes / len(self.answered_at) / TIMELINE_STEP_S / 1e6
         return [counts[step] * mb_per_s_each for step in range(max(counts))]
@@ -65,7 +68,7 @@ def _writers(
 def _readers(
     topic: BenchTopic, load: ProduceWorkload, starts: Mapping[int, int]
 ) -> Iterator[list[FetchClient]]:
-    """One for each partition, for as many records as a run of the load gives it."""
+    """Open a client for each partition, to fetch the records that one run of `load` adds to it."""
     records = load.rounds * load.records_per_batch
     with ExitStack() as stack:
         yield [
@@ -80,7 +83,7 @@ def _readers(
 def write(
     topic: BenchTopic, load: ProduceWorkload, on_start: Callable[[], object] = lambda: None
 ) -> Written:
-    """Write as fast as the broker answers, and check that all of it is there."""
+    """Write as fast as the broker answers, and check the end offsets against what was sent."""
     before = sum(topic.end_offsets().values())
     with _writers(topic, load) as writers:
         on_start()
@@ -102,6 +105,7 @@ def write(
 
 
 def read(topic: BenchTopic, load: ProduceWorkload, starts: Mapping[int, int]) -> Figures:
+    """Fetch one run of `load` as fast as possible, from each partition's offset in `starts`."""
     with _readers(topic, load, starts) as readers:
         started = perf_counter()
         run(readers)
@@ -118,8 +122,11 @@ def offer(
     consumed: bool,
     until: Callable[[], bool] = lambda: False,
 ) -> Figures:
-    """Send by the clock, however the broker answers, so that a stall counts against every batch
-    that it delays. Latency runs from when a batch was due until it is acknowledged, or `consumed`.
+    """Write at a fixed rate, and return latency percentiles.
+
+    A batch's latency runs from when it was due until it is acknowledged or, with `consumed`,
+    fetched. So a stall counts against every batch that it delays, which avoids coordinated
+    omission. The run ends early once `until` returns True.
     """
     gap_s = load.plain_bytes / bytes_per_s
     with ExitStack() as stack:

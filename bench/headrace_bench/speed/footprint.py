@@ -1,4 +1,4 @@
-"""How long a broker takes to start, and what it holds while idle."""
+"""How long a broker takes to start, and how much memory it uses while idle."""
 
 import time
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def _start(broker: Callable[[], BrokerProcess], *, idle_s: float = 0) -> Figures
 
 
 def empty_starts(folder: Path, hot_bytes: int, repeats: int) -> dict[str, Entry]:
-    """Kafka's folder is formatted before its clock starts."""
+    """Measure starts with no data. The time to format Kafka's storage is not counted."""
     entries = {OURS: Entry(), PEER: Entry()}
     for number in range(repeats):
         ours, theirs = folder / f"ours-{number}", folder / f"theirs-{number}"
@@ -39,7 +39,7 @@ def empty_starts(folder: Path, hot_bytes: int, repeats: int) -> dict[str, Entry]
 
 
 def restarts(folder: Path, hot_bytes: int, load: ProduceWorkload, repeats: int) -> dict[str, Entry]:
-    """Headrace after a clean stop, with a load on its disk and with a hundredth of it."""
+    """Time Headrace's start after a clean stop, with all of `load` stored and with a hundredth."""
     loads = (load, replace(load, total_bytes=load.total_bytes // 100))
     starts = {}
     for each in loads:

@@ -1,4 +1,4 @@
-"""The results as one page that stands alone. It has no script."""
+"""The results as one self-contained HTML page, with no scripts."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -40,7 +40,7 @@ def render(results: SpeedResults) -> str:
 
 
 def _plots(results: SpeedResults) -> tuple[str, dict[str, str]]:
-    """Return the plot of the leads, and each group's. The tables need no matplotlib."""
+    """Return the summary plot and each group's plots, or only a notice if matplotlib is missing."""
     try:
         from headrace_bench.speed.plots import plot_group, plot_leads
     except MissingExtra as error:

@@ -1,4 +1,4 @@
-"""What the machine itself can do, with no broker in the way."""
+"""The machine's own throughput with no broker: loopback TCP, memory copies and the disk."""
 
 import errno
 import mmap
@@ -18,7 +18,7 @@ _REPEATS = 3
 
 
 def measure_limits(folder: Path, size_bytes: int) -> dict[str, float]:
-    """Return medians in MB/s."""
+    """Return each limit's median in MB/s."""
     size_bytes = max(size_bytes // _CHUNK_BYTES, 1) * _CHUNK_BYTES
     chunk, path = mmap.mmap(-1, _CHUNK_BYTES), folder / "limit"
     chunk.write(os.urandom(_CHUNK_BYTES))
@@ -62,7 +62,7 @@ def _discard(listener: socket.socket) -> None:
 
 def _copy(chunk: mmap.mmap, size_bytes: int) -> float:
     with mmap.mmap(-1, size_bytes) as space:
-        for _ in range(2):  # The first time allocates its pages.
+        for _ in range(2):  # Time the second pass only: the first allocates the pages.
             space.seek(0)
             started = perf_counter()
             for _ in range(size_bytes // len(chunk)):
@@ -71,7 +71,7 @@ def _copy(chunk: mmap.mmap, size_bytes: int) -> float:
 
 
 def _disk(path: Path, flags: int, chunk: mmap.mmap, size_bytes: int) -> float:
-    """Past the page cache where the filesystem allows, and synced."""
+    """Return the seconds to read, or to write and sync, a file. Uses direct I/O if supported."""
     try:
         fd = os.open(path, flags | getattr(os, "O_DIRECT", 0), 0o600)
     except OSError as error:

@@ -41,7 +41,7 @@ def _styled() -> Iterator[None]:
 
 @_styled()
 def plot_leads(results: SpeedResults) -> str:
-    """Draw every target that is set against Apache Kafka, met or not."""
+    """Draw Headrace's ratio to Apache Kafka for every target that compares them, met or not."""
     leads = results.leads()
     figure = Figure((_WIDTH_INCHES, 0.7 + _ROW_INCHES * len(leads)))
     title = f"{OURS}'s lead over Apache {PEER} {results.versions.get(PEER, '')}"
@@ -66,7 +66,7 @@ def plot_group(scenarios: Sequence[Scenario], hot_bytes: int) -> str:
 
 
 def _medians(scenarios: Sequence[Scenario]) -> str:
-    """Each scenario has a scale of its own, since their rates lie far apart."""
+    """Draw each scenario's medians on a scale of its own, since their rates differ widely."""
     rows = [len(each.entries) for each in scenarios]
     figure = Figure((_WIDTH_INCHES, _ROW_INCHES * (sum(rows) + 1.2 * len(rows))))
     panels = figure.subplots(len(rows), height_ratios=rows, squeeze=False).flat

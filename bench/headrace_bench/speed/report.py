@@ -1,4 +1,4 @@
-"""The results as rows of text, and those rows in a terminal."""
+"""Formatting the results as table rows, which the HTML report shares, and printing them."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,7 @@ def number(value: float) -> str:
 
 
 def table_of(scenarios: Sequence[Scenario]) -> tuple[list[str], list[list[str]]]:
-    """The first figure has its range over the repeats."""
+    """Return a group's headings and rows. Cells are medians; the first figure adds its range."""
     entries = [entry for scenario in scenarios for entry in scenario.entries.values()]
     figures = list(dict.fromkeys(figure for entry in entries for figure in entry.runs))
     rows = [
@@ -49,6 +49,7 @@ def verdict_rows(results: SpeedResults) -> list[list[str]]:
 
 
 def setting(results: SpeedResults) -> list[str]:
+    """Return the lines that describe the machine, its limits and the brokers' versions."""
     limits = ", ".join(f"{name} {number(rate)}" for name, rate in results.limits.items())
     lines = [
         f"{results.machine}, which the load generator runs on.",

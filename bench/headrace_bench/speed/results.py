@@ -1,4 +1,4 @@
-"""What a run found, and what that comes to beside the targets."""
+"""The benchmark's measurements, and judging them against Headrace's targets."""
 
 import math
 import statistics
@@ -26,22 +26,29 @@ UNITS = {
 }
 _RATES = ("mb_per_s", "requests_per_s")
 _ABSOLUTE = ("slowdown", "resumed_s")
+"""The figures whose targets are absolute values, not ratios to another contender."""
 _OF_THE_LIMIT = 0.8
 
 
 class Target(NamedTuple):
+    """What Headrace should achieve for one figure of a scenario."""
+
     figure: str
     ratio: float
-    """To the second contender: at least this for a rate, and at most this for anything else.
-    With one contender it is the figure itself."""
+    """The bound on the first contender's median divided by the second's.
+
+    It is a minimum for a rate, and a maximum for any other figure. With one contender, or for a
+    figure in `_ABSOLUTE`, it bounds the median itself.
+    """
     limit: str | None = None
-    """The machine's, most of which is as good as the ratio."""
+    """A machine limit, such as loopback. Reaching `_OF_THE_LIMIT` of it also meets the target."""
     within_spread: bool = False
+    """Whether to compare the first contender's best run with the second's worst, not medians."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One contender's part in a scenario."""
+    """One contender's measurements in a scenario: for each figure, its value in every run."""
 
     durability: str = ""
     max_unsynced: str = ""
@@ -49,6 +56,7 @@ class Entry:
     timeline: list[float] = field(default_factory=list)
 
     def note(self, figures: dict[str, float]) -> None:
+        """Add one run's figures."""
         for name, value in figures.items():
             self.runs.setdefault(name, []).append(value)
 
@@ -58,6 +66,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Scenario:
+    """One measured or modelled workload, with an entry for each contender, Headrace's first."""
+
     group: str
     name: str
     method: str
@@ -67,6 +77,8 @@ class Scenario:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a `Target` was met, and the ratio that was measured."""
+
     scenario: str
     figure: str
     ratio: float
@@ -74,10 +86,11 @@ class Verdict:
     share_of_limit: float | None
     holds: bool
     against: str | None
-    """The contender that the ratio is to, if it is not the figure itself."""
+    """The contender in the ratio's denominator, or None if `ratio` is the figure itself."""
 
     @property
     def lead(self) -> float:
+        """The ratio, inverted if necessary so that above 1 means that Headrace did better."""
         if self.figure in _RATES:
             return self.ratio
         return 1 / self.ratio if self.ratio else math.inf
@@ -90,7 +103,7 @@ class SpeedResults:
     hot_tier: str
     hot_bytes: int
     limits: dict[str, float]
-    """In MB/s."""
+    """The machine's own limits, in MB/s."""
     scenarios: list[Scenario] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)
 
@@ -99,7 +112,7 @@ class SpeedResults:
         self.verdicts.extend(_judge(scenario, target, self.limits) for target in targets)
 
     def leads(self) -> dict[str, float]:
-        """How many times better than Kafka Headrace is: faster at a rate, and otherwise smaller."""
+        """Return how many times better Headrace did than Kafka, in each comparison."""
         return {
             f"{verdict.scenario} ({UNITS[verdict.figure]})": verdict.lead
             for verdict in self.verdicts

@@ -1,17 +1,19 @@
-"""A slow disk, modelled from what was measured on this one.
+"""A model of the results on a slow SATA disk, derived from those measured on this machine's disk.
 
-Only a control group can slow down Kafka's write-back, which the kernel does and not Kafka, and
-that takes privileges and cgroup v2.
+A slow disk is modelled rather than imposed because the kernel, not Kafka, does Kafka's write-back.
+Only a control group can throttle that, which takes privileges and cgroup v2.
 """
 
 from headrace_bench.speed.results import OURS, Entry, Scenario
 
 SATA_MB_PER_S = 445
 _BACKLOG_S = 0.75
-"""How much of the disk's time Headrace lets a burst get ahead, at the default `max_unsynced`."""
+"""The seconds of disk writes that Headrace lets a burst queue, at the default `max_unsynced`."""
 
 
 def on_sata(burst: Scenario, burst_bytes: int, sustained: Scenario) -> list[Scenario]:
+    """Return the burst and sustained scenarios, with their rates capped as that disk would."""
+
     def modelled(entry: Entry, ceiling_mb_per_s: float) -> Entry:
         rates = [min(rate, ceiling_mb_per_s) for rate in entry.runs["mb_per_s"]]
         return Entry(entry.durability, entry.max_unsynced, {"mb_per_s": rates})

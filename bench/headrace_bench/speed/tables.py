@@ -1,4 +1,4 @@
-"""What only Headrace does: writing tables, and reading them again for a second epoch."""
+"""The scenarios that Kafka has no equivalent of: writing tables, and streaming them twice."""
 
 from time import perf_counter
 
@@ -28,7 +28,7 @@ def make_table(size_bytes: int) -> pa.Table:
 
 
 def sending(ours: Contender, table: pa.Table, repeats: int) -> dict[str, Entry]:
-    """confluent-kafka is given the same blocks, encoded beforehand."""
+    """Compare `Producer.send_table` with confluent-kafka sending the same blocks, pre-encoded."""
     blocks = [block.to_pybytes() for block, _ in split_table(table, _BLOCK_BYTES)]
     config = {"bootstrap.servers": ours.address, "enable.idempotence": True, "log_level": 0}
     raw = confluent_kafka.Producer(config | {"linger.ms": 0, "batch.num.messages": 1})
@@ -58,7 +58,10 @@ def sending(ours: Contender, table: pa.Table, repeats: int) -> dict[str, Entry]:
 
 
 def second_epoch(ours: Contender, table: pa.Table, hot_bytes: int) -> dict[str, Entry]:
-    """Each epoch is a new stream, so that the trainer keeps nothing of the last."""
+    """Push a table out of the hot tier, and measure how much of it two epochs read from disk.
+
+    Each epoch uses a new stream, so that the trainer retains nothing from the previous one.
+    """
     assert isinstance(ours.process, Headrace)
     process = psutil.Process(ours.process.process.pid)
     entries = {"second epoch": ours.entry(), "first epoch": ours.entry()}

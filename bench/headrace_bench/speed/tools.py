@@ -1,4 +1,4 @@
-"""Kafka's own perf tools, as a second driver that owes nothing to the first."""
+"""Measuring with Kafka's own performance tools, as a check that is independent of our generator."""
 
 import re
 import subprocess
@@ -16,7 +16,7 @@ _PRODUCED = re.compile(r"([\d.]+) records/sec.* (\d+) ms 50th.* (\d+) ms 99th")
 
 
 def perf_tools(turns: Turns, total_bytes: int) -> tuple[Entries, Entries]:
-    """Return what the producer's tool says, and the consumer's."""
+    """Return the results of `ProducerPerformance` and of `ConsumerPerformance`."""
     count = total_bytes // KIB
     with turns.topics(_PARTITIONS) as topics:
 
@@ -37,7 +37,7 @@ def perf_tools(turns: Turns, total_bytes: int) -> tuple[Entries, Entries]:
             return {"mb_per_s": records_per_s * KIB / 1e6, "p50_ms": p50_ms, "p99_ms": p99_ms}
 
         def consume(contender: Contender) -> Figures:
-            # Its last column is the records a second, without the time that it took to join.
+            # The last column is records a second, excluding the time taken to join the group.
             line = tool("ConsumerPerformance", contender)
             return {"mb_per_s": float(line.split(",")[-1]) * KIB / 1e6}
 

@@ -1,4 +1,4 @@
-"""A topic that is measured, on one broker or on a cluster."""
+"""The topics that benchmarks write to: creating them, finding their leaders, and verifying them."""
 
 import time
 import uuid
@@ -20,7 +20,7 @@ _POLL_S = 0.05
 
 
 class ConnectionShare(NamedTuple):
-    """One connection's share of a topic."""
+    """The partitions that one connection uses, and the address of their leader."""
 
     address: str
     partitions: Sequence[int]
@@ -28,12 +28,17 @@ class ConnectionShare(NamedTuple):
 
 @dataclass(frozen=True)
 class BenchTopic:
+    """A topic and its partitions' leaders, on one broker or on a cluster."""
+
     name: str
     leaders: Mapping[str, Sequence[int]]
     """By address, the partitions that each broker leads."""
 
     def lanes(self, count: int) -> list[ConnectionShare]:
-        """Deal the partitions out to connections, or the connections to partitions."""
+        """Divide the partitions among about `count` connections, each to its partitions' leader.
+
+        With more connections than partitions, several connections share each partition.
+        """
         total = sum(map(len, self.leaders.values()))
         lanes = []
         for address, led in self.leaders.items():
@@ -42,7 +47,7 @@ class BenchTopic:
         return lanes
 
     def end_offsets(self) -> dict[int, int]:
-        """Leaves out the partitions that take no requests yet."""
+        """Return each partition's end offset, leaving out those that are not being served yet."""
         ends: dict[int, int] = {}
         for address, led in self.leaders.items():
             wanted = [{"partition_index": index, "timestamp": -1} for index in led]
@@ -53,7 +58,10 @@ class BenchTopic:
         return ends
 
     def read_back(self, load: ProduceWorkload, starts: Mapping[int, int] | None = None) -> None:
-        """Raise unless exactly one run of the load follows `starts`: in order, if by one writer."""
+        """Raise unless the records from `starts` onwards are exactly one run of `load`.
+
+        Order is checked only in partitions that have a single writer.
+        """
         batches = [bytes(batch[HEADER_BYTES:]) for batch in load.batches]
         one_writer = [batch for batch, _ in zip(cycle(batches), range(load.rounds))]
         lanes = self.lanes(load.connections)
@@ -72,6 +80,7 @@ class BenchTopic:
 def scratch_topic(
     address: str, partitions: int, config: Mapping[str, str] | None = None
 ) -> Iterator[BenchTopic]:
+    """Create a topic with a random name, wait until it is served, and delete it on exit."""
     name = f"headrace-bench-{uuid.uuid4().hex[:8]}"
     with WireConnection(address) as wire:
         wire.create_topic(name, partitions, config)

@@ -1,4 +1,4 @@
-"""The method of each kind of scenario. All brokers run throughout, and take turns."""
+"""How each kind of scenario is measured. All brokers stay running, and are loaded one at a time."""
 
 import multiprocessing
 import os
@@ -21,6 +21,8 @@ Entries = dict[str, Entry]
 
 @dataclass(frozen=True)
 class Turns:
+    """A schedule of warm-up runs and measured runs, interleaved across the contenders."""
+
     contenders: Sequence[Contender]
     warm_ups: int
     repeats: int
@@ -29,7 +31,10 @@ class Turns:
     def take(
         self, trial: Callable[[Contender], Figures], needed_bytes: int = 0, *, synced: bool = False
     ) -> Entries:
-        """Run a trial on each, in an order that alternates."""
+        """Run a trial repeatedly on every contender, reversing their order in each round.
+
+        `needed_bytes` is the memory to pre-fault before each run, and `synced` labels the entries.
+        """
         entries = {each.name: each.entry(synced=synced) for each in self.contenders}
         for turn in range(-self.warm_ups, self.repeats):
             for contender in self.contenders[:: 1 if turn % 2 else -1]:
@@ -46,6 +51,7 @@ class Turns:
     def topics(
         self, partitions: int, config: Mapping[str, str] | None = None
     ) -> Iterator[dict[Contender, BenchTopic]]:
+        """Create a temporary topic on each contender."""
         with ExitStack() as stack:
             yield {
                 each: stack.enter_context(scratch_topic(each.address, partitions, config))
@@ -56,7 +62,7 @@ class Turns:
 def write(
     contender: Contender, topic: BenchTopic, load: ProduceWorkload
 ) -> tuple[drives.Written, Figures]:
-    """Its CPU time includes what the broker's own process goes on to do."""
+    """Write a workload once. The CPU time includes Headrace's spill after it acknowledges."""
     before_s: list[float] = []
     written = drives.write(topic, load, lambda: before_s.append(contender.cpu_s()))
     contender.finish()
@@ -67,6 +73,7 @@ def write(
 
 
 def burst(turns: Turns, load: ProduceWorkload, *, synced: bool = False) -> Entries:
+    """Measure the rate of acknowledgements, after one uncounted run that is read back."""
     with turns.topics(load.partitions, SYNC_EVERY_WRITE if synced else None) as topics:
         for topic in topics.values():
             drives.write(topic, load)
@@ -77,7 +84,7 @@ def burst(turns: Turns, load: ProduceWorkload, *, synced: bool = False) -> Entri
 
 
 def sustained(turns: Turns, load: ProduceWorkload) -> Entries:
-    """The clock stops once it is all on disk."""
+    """Measure throughput from the first write until all the data is on disk."""
     timelines = {}
 
     def trial(contender: Contender) -> Figures:
@@ -96,6 +103,7 @@ def sustained(turns: Turns, load: ProduceWorkload) -> Entries:
 
 
 def tail_read(turns: Turns, load: ProduceWorkload) -> Entries:
+    """Measure fetching data that has just been written, and so is still in memory."""
     with turns.topics(load.partitions) as topics:
 
         def trial(contender: Contender) -> Figures:
@@ -111,9 +119,10 @@ def tail_read(turns: Turns, load: ProduceWorkload) -> Entries:
 
 
 def catch_up(turns: Turns, load: ProduceWorkload, hot_bytes: int, bytes_per_s: float) -> Entries:
-    """Read what has left the hot tier and the page cache, while writers keep to a rate.
+    """Measure fetching old data from disk, and its effect on the latency of paced writers.
 
-    Each run reads on from the last, as a consumer would.
+    The data has left both the hot tier and the page cache. Each run continues from where the last
+    stopped, as a consumer would.
     """
     writing = ProduceWorkload(total_bytes=int(60 * bytes_per_s), partitions=2, connections=2)
     alone = replace(writing, total_bytes=int(bytes_per_s))
@@ -121,7 +130,7 @@ def catch_up(turns: Turns, load: ProduceWorkload, hot_bytes: int, bytes_per_s: f
     with (
         turns.topics(load.partitions) as old,
         turns.topics(writing.partitions) as new,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as reader_process,
     ):
         for topic in old.values():
             unread_bytes = (turns.warm_ups + turns.repeats) * load.total_bytes
@@ -132,17 +141,19 @@ def catch_up(turns: Turns, load: ProduceWorkload, hot_bytes: int, bytes_per_s: f
             contender.drop_cached_files()
             settle(turns.contenders, load.total_bytes)
             starts = dict.fromkeys(range(load.partitions), next(places[contender]))
-            reading = elsewhere.submit(drives.read, old[contender], load, starts)
+            reading = reader_process.submit(drives.read, old[contender], load, starts)
             busy = drives.offer(
                 new[contender], writing, bytes_per_s, consumed=False, until=reading.done
             )
             return reading.result() | busy | {"slowdown": busy["p99_ms"] / quiet["p99_ms"]}
 
-        elsewhere.submit(drives.percentiles, [0]).result()  # So that it has started.
+        # Start the reader's process before anything is timed.
+        reader_process.submit(drives.percentiles, [0]).result()
         return turns.take(trial)
 
 
 def latency(turns: Turns, load: ProduceWorkload, bytes_per_s: float) -> Entries:
+    """Measure the time from producing to fetching, at a fixed rate."""
     with turns.topics(load.partitions) as topics:
         return turns.take(
             lambda each: drives.offer(topics[each], load, bytes_per_s, consumed=True),

@@ -1,4 +1,4 @@
-"""What is sent: the shape of a load, and its batches."""
+"""A produce workload: its shape, and the record batches that it sends."""
 
 import random
 import time
@@ -10,16 +10,20 @@ from headrace.records.compression import Codec, compress
 from headrace.units import KIB, MIB, format_size
 
 _DISTINCT_BATCHES = 7
-"""Coprime with any likely window, so that a lost, doubled or swapped batch shows on reading."""
+"""How many different batches a workload cycles through.
+
+It is coprime with any likely number of requests in flight, so that a lost, duplicated or reordered
+batch shows when the topic is read back.
+"""
 _RECORD_OVERHEAD_BYTES = 11
 _REQUEST_BYTES = MIB
-"""Where Kafka's clients stop adding partitions to a request."""
+"""The default `max.request.size`, at which Kafka's producer stops adding batches to a request."""
 _WORDS = 500
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProduceWorkload:
-    """Produce requests with acks=all. Sizes are before compression."""
+    """A description of Produce traffic with acks=all. Sizes are before compression."""
 
     total_bytes: int
     record_bytes: int = KIB
@@ -58,7 +62,7 @@ class ProduceWorkload:
 
     @property
     def plain_bytes(self) -> int:
-        """Of each batch. Rates count these."""
+        """The uncompressed size of each batch, which is what throughput is counted in."""
         return len(self._plain[0])
 
     @cached_property
@@ -79,7 +83,7 @@ class ProduceWorkload:
         return max(self.total_bytes // self.plain_bytes // pairs, 1)
 
     def __getstate__(self) -> dict[str, object]:
-        """Another process makes the batches again."""
+        """Pickle only the fields. The cached batches are memoryviews, and are rebuilt on demand."""
         return asdict(self)
 
     def __str__(self) -> str:

@@ -18,7 +18,7 @@ from headrace.cli.output import print_table
 from headrace.errors import Error
 from headrace.units import MIB
 from headrace_bench.harness.headrace import Headrace
-from headrace_bench.harness.process import BrokerProcess
+from headrace_bench.harness.process import ServerProcess
 from headrace_bench.machine import Machine, describe_machine
 from headrace_bench.speed import trials
 from headrace_bench.speed.contenders import Contender
@@ -50,7 +50,7 @@ class ConsoleResults:
     pages: list[Page]
 
 
-class _Browser(BrokerProcess):
+class _Browser(ServerProcess):
     name = "Chromium"
 
 

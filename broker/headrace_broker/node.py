@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headrace_broker.access.service import Access
-from headrace_broker.groups.service import GroupCoordinator
+from headrace_broker.groups.coordinator import GroupCoordinator
 from headrace_broker.log.logs import LogManager
 from headrace_broker.metadata.cluster import Cluster
 from headrace_broker.metadata.folder_metadata import FolderMetadata

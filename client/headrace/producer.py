@@ -30,7 +30,7 @@ from headrace.connection.librdkafka import (
 )
 from headrace.errors import DeliveryFailed, Error, InvalidArgument, TopicNotFound, no_leader
 from headrace.names import check_topic_name
-from headrace.records.table_record import MAX_RECORD_BYTES, dress
+from headrace.records.table_record import MAX_RECORD_BYTES, aligned_key_and_headers
 from headrace.units import KIB, MIB, format_size, parse_size, seconds
 
 if TYPE_CHECKING:
@@ -136,7 +136,9 @@ class Producer:
         client = self._client("tables", topic)
         self._schemas.admit(topic, table.schema)
         for block, rows in split_table(table, max_bytes):
-            key, headers = dress(block.size, describe(rows) + self._mark(rows.num_rows))
+            key, headers = aligned_key_and_headers(
+                block.size, describe(rows) + self._mark(rows.num_rows)
+            )
             record = _record(None, key, headers, partition, None) | {"value": block}
             record["on_delivery"] = self._deliveries.expect_block(rows.num_rows)
             self._enqueue(client, topic, record)

@@ -14,13 +14,13 @@ async def test_hanging_up_does_not_make_guessing_quicker():
         return job()
 
     async def is_answered_at_once(password, host):
-        trying = asyncio.create_task(passwords.fit(KEYS, password, user="ada", host=host))
+        trying = asyncio.create_task(passwords.verify(KEYS, password, user="ada", host=host))
         await asyncio.sleep(0)
         return not trying.cancel()
 
     passwords = Passwords(work)
-    assert await passwords.fit(KEYS, b"right", user="ada", host="home")
+    assert await passwords.verify(KEYS, b"right", user="ada", host="home")
     assert not await is_answered_at_once(b"wrong", "guesser")
     assert not await is_answered_at_once(b"right", "guesser")
     assert await is_answered_at_once(b"right", "office")
-    assert await passwords.fit(KEYS, b"right", user="ada", host="guesser")
+    assert await passwords.verify(KEYS, b"right", user="ada", host="guesser")

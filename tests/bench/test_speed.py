@@ -13,7 +13,7 @@ import pytest
 import headrace
 from headrace.units import KIB, MIB
 from headrace_bench.machine import describe_machine
-from headrace_bench.speed import drives
+from headrace_bench.speed import load_generator
 from headrace_bench.speed.contest import PARTS, SpeedPlan, compare
 from headrace_bench.speed.html_report import render
 from headrace_bench.speed.plots import plot_leads
@@ -43,7 +43,7 @@ TINY = SpeedPlan(
 )
 def test_reading_back_notices_one_batch_too_many(broker, wire, load):
     with scratch_topic(broker.address, load.partitions) as topic:
-        written = drives.write(topic, load)
+        written = load_generator.write(topic, load)
         assert 0.8 * load.total_bytes < written.size_bytes <= load.total_bytes
         topic.read_back(load)
         records.produce(wire, topic.name, load.batches[load.rounds % 7], partition=2)
@@ -53,7 +53,7 @@ def test_reading_back_notices_one_batch_too_many(broker, wire, load):
 
 def test_a_refused_batch_is_not_counted(broker):
     with pytest.raises(headrace.Error, match="error code 3"):
-        drives.write(BenchTopic("absent", {broker.address: [0]}), LOAD)
+        load_generator.write(BenchTopic("absent", {broker.address: [0]}), LOAD)
 
 
 def test_a_cluster_is_written_at_its_leaders():
@@ -73,7 +73,9 @@ def test_a_stall_counts_against_every_batch_that_it_delays(start):
                 waking.start()
             return False
 
-        figures = drives.offer(topic, LOAD, 4 * LOAD.total_bytes, consumed=True, until=stall)
+        figures = load_generator.offer(
+            topic, LOAD, 4 * LOAD.total_bytes, consumed=True, until=stall
+        )
     assert figures["p50_ms"] > 750
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from headrace.records.batch import read_header
 from headrace_broker.errors import ApiError
-from headrace_broker.log.producers import EXPIRY_MS, ProducerStates
+from headrace_broker.log.producers import EXPIRY_MS, MAX_PRODUCERS, ProducerStates
 from tests.support.records import batch_of
 
 
@@ -58,3 +58,10 @@ def test_an_idle_producer_is_forgotten():
     assert producers.check(header(0)) == 0
     producers.expire(now_ms=EXPIRY_MS + 5)
     assert producers.encode() == b""
+
+
+def test_a_follower_remembers_no_more_producers_than_a_leader():
+    producers, first = ProducerStates(), header(0)
+    for id in range(MAX_PRODUCERS + 10):
+        producers.record(first._replace(producer_id=id), id)
+    assert sorted(producers.last_batches()) == list(range(10, MAX_PRODUCERS + 10))

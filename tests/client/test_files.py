@@ -15,6 +15,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace
+from headrace.files.csv_dialect import CsvOptions
+from headrace.files.inputs import open_inputs
 from tests.support.commands import fails, succeeds
 from tests.support.files import read
 from tests.support.tables import numbered, publish, read_table
@@ -162,6 +164,27 @@ def test_npy_files_are_columns_by_name_and_parts_by_number(tmp_path):
     table = read(*sorted(tmp_path.iterdir()))
     assert np.array_equal(tensors(table["x"]), IMAGES)
     assert table["y"].to_pylist() == [0, 1, 2, 3]
+
+
+def test_structured_arrays_that_share_a_field_are_refused(tmp_path):
+    for name in "ab":
+        np.save(tmp_path / f"{name}.npy", np.array([(1,)], [("id", "i8")]))
+    with pytest.raises(headrace.DataError, match="has a column 'id'"):
+        read(*sorted(tmp_path.iterdir()))
+
+
+@pytest.mark.parametrize("nest", [lambda value: value, lambda value: {"list": [value]}])
+@pytest.mark.parametrize("values", [(1.5, 2**53 + 1), (-(2**53) - 1, 1.5)])
+def test_an_integer_that_another_files_floats_would_round_is_refused_before_a_write(
+    tmp_path, nest, values
+):
+    for name, value in zip("ab", values, strict=True):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"x": nest(value)}))
+    with (
+        open_inputs(sorted(tmp_path.iterdir()), CsvOptions(), None) as inputs,
+        pytest.raises(headrace.DataError, match=r"no float equals -?9007199254740993.*--type x="),
+    ):
+        inputs.survey(lambda rows: None)
 
 
 def test_npz_arrays_of_unequal_length_need_choosing(tmp_path):

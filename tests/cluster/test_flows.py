@@ -15,5 +15,5 @@ def test_the_same_rows_have_the_same_name_through_a_failover_and_after_it_is_dro
     assert Topics(second.address).take("t") == rows
     headrace.Admin(second.address).drop_snapshot("t", rows.name)
     publish(second, "t", numbered(5))
-    Topics(second.address).secure(rows)
+    Topics(second.address).ensure_snapshot(rows)
     assert read_table(second, "t", snapshot=rows.name).num_rows == 10

@@ -81,7 +81,7 @@ def test_no_leader_lacks_a_committed_record_unless_a_loss_is_reported(seed):
             )
             live.add(node)
         elif step == 2 and is_leader and live >= set(old.isr):
-            if len(old.isr) >= policy.least(old) and not old.elr:
+            if len(old.isr) >= policy.effective_min_isr(old) and not old.elr:
                 committed += 1
                 ends.update({each: committed - ends[each] for each in old.isr})
         elif step == 3 and is_leader and node in live and node in old.all_replicas:

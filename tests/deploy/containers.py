@@ -15,7 +15,7 @@ from pathlib import Path
 
 import yaml
 
-from headrace_bench.harness.process import BrokerProcess
+from headrace_bench.harness.process import ServerProcess
 from headrace_broker.settings import load_settings
 from tests.support.kubernetes import require
 
@@ -103,7 +103,7 @@ class Container:
     def start(self, stack, log_path):
         path = f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}"
         variables = (f"{name}={value}" for name, value in self.variables.items())
-        process = BrokerProcess(["env", path, *variables, *self.command], log_path)
+        process = ServerProcess(["env", path, *variables, *self.command], log_path)
         process.name = self.command[0]
         stack.callback(process.kill)
         return process

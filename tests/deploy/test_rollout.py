@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from headrace_bench.harness.process import BrokerProcess
+from headrace_bench.harness.process import ServerProcess
 from headrace_broker.app.rollout import Pod, to_replace
 from tests.deploy.containers import CHART, LEAST
 from tests.support.commands import eventually
@@ -71,9 +71,9 @@ def release(tmp_path):
         release = Release(server := stack.enter_context(api_server(tmp_path)), tmp_path)
         flags = ["--controllers=statefulset,disruption", "--leader-elect=false", "--secure-port=0"]
         command = ["kube-controller-manager", f"--kubeconfig={server.kubeconfig}", *flags]
-        stack.callback(BrokerProcess(command, tmp_path / "controllers.log").kill)
+        stack.callback(ServerProcess(command, tmp_path / "controllers.log").kill)
         release.upgrade("v1")
-        stack.callback(BrokerProcess(release.rollout_command(), tmp_path / "rollout.log").kill)
+        stack.callback(ServerProcess(release.rollout_command(), tmp_path / "rollout.log").kill)
         yield release
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import headrace
 from headrace.embedding.serving import wait_until_ready
-from headrace_bench.harness.process import BrokerProcess
+from headrace_bench.harness.process import ServerProcess
 from headrace_broker.settings import load_settings
 from tests.deploy.containers import ROOT
 from tests.support.kubernetes import require
@@ -66,7 +66,7 @@ def trace(tmp_path, hot_dir):
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", untraced, "-o", seen]
     with ExitStack() as stack:
         command = [*strace, sys.executable, "-m", "headrace", *arguments]
-        tracer = stack.enter_context(BrokerProcess(command, tmp_path / "log"))
+        tracer = stack.enter_context(ServerProcess(command, tmp_path / "log"))
         tracer.name = "Headrace under strace"
         address = str(wait_until_ready(tracer)[0])
         [broker] = psutil.Process(tracer.process.pid).children()

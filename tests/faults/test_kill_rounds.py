@@ -12,7 +12,7 @@ from collections import Counter
 import pytest
 
 import headrace
-from headrace_bench.harness.process import BrokerProcess
+from headrace_bench.harness.process import ServerProcess
 from tests.faults.rounds.audit import Record, faults
 from tests.faults.rounds.clients import (
     PARTITIONS,
@@ -98,7 +98,7 @@ def kill_in_recovery(last, rng):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", last.port)) == 0
 
-    with BrokerProcess(last.process.args, last.data_dir.with_name("cut-short.log")) as broker:
+    with ServerProcess(last.process.args, last.data_dir.with_name("cut-short.log")) as broker:
         eventually(listens, PATIENCE_S)
         time.sleep(rng.uniform(0, 0.1))
         broker.kill()

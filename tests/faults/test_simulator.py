@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from headrace_broker.groups.service import GroupCoordinator
+from headrace_broker.groups.coordinator import GroupCoordinator
 from headrace_broker.metadata import portable
 from headrace_broker.tiers.backlog import Backlog
 from headrace_broker.tiers.block import HotBlock
@@ -102,7 +102,7 @@ PLANTED = {
         DAX, (HotBlock, "clear", lambda block: setattr(block, "length", 0)), DAMAGED
     ),
     "an old journal over a compacted file": Planted(
-        DISK, (Spill, "supersede", lambda *_: None), f"{MISSING}|{CUT_SHORT}|{DAMAGED}"
+        DISK, (Spill, "record_compacted", lambda *_: None), f"{MISSING}|{CUT_SHORT}|{DAMAGED}"
     ),
     "a journal dropped before it is copied": Planted(
         DISK, (Spill, "_advance_checkpoint", sync_what_is_not_copied_yet), CUT_SHORT
@@ -124,7 +124,7 @@ PLANTED = {
         EMULATED, (Backlog, "admits", lambda *_: True), LOST, 10
     ),
     "a migration that forgets log starts": Planted(
-        DISK, (portable, "bring_topic_records", nothing), "deleted records are back", 9
+        DISK, (portable, "import_topic_records", nothing), "deleted records are back", 9
     ),
 }
 

@@ -77,7 +77,7 @@ def test_rows_outlive_their_name_until_retention_and_a_pin_holds_that_off(worksp
     workspace.run()
     eventually(lambda: all(s.expired for name in "ct" for s in admin.list_snapshots(name)))
     with pytest.raises(headrace.SnapshotUnavailable, match="may have been compacted"):
-        Topics(broker.address).secure(compacted)
+        Topics(broker.address).ensure_snapshot(compacted)
     publish(broker, "t", numbered(100))
     Topics(broker.address).take("t")
     assert [each.end_offsets for each in admin.list_snapshots("t")] == [[2]]

@@ -18,7 +18,7 @@ import uvloop
 import headrace
 from headrace.connection import feed
 from headrace.embedding.serving import serve_command
-from headrace_bench.harness.process import BrokerProcess, free_ports
+from headrace_bench.harness.process import ServerProcess, free_ports
 from headrace_bench.harness.wire import (
     FETCH,
     METADATA,
@@ -192,7 +192,7 @@ def test_it_is_live_but_not_ready_while_it_waits_for_its_cluster(tmp_path, hot_d
         [http_port] = free_ports(1)
         settings = {"data_dir": tmp_path / "data", "hot_dir": hot_dir, "http_port": http_port}
         settings["etcd"] = f"http://127.0.0.1:{silent_etcd.getsockname()[1]}"
-        broker = BrokerProcess(serve_command(settings), tmp_path / "log")
+        broker = ServerProcess(serve_command(settings), tmp_path / "log")
         broker.http_port = http_port
         try:
             silent_etcd.settimeout(60)

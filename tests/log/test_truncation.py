@@ -37,7 +37,7 @@ def receipt_unsynced(disk, *arguments, write=remote_metadata.write):
 
 STALE, LEAKED = "batches that were cut", "objects are leaked or lost"
 PLANTED = {
-    "an old journal over a shorter file": (Spill, "cut", lambda *_: None, STALE),
+    "an old journal over a shorter file": (Spill, "record_truncation", lambda *_: None, STALE),
     "old blocks over a shorter file": (
         MixChannel,
         "drop",

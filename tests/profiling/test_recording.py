@@ -16,7 +16,7 @@ import headrace
 from headrace.profiling import session, trace_file
 from headrace.profiling.probes import size_of
 from headrace.profiling.recorder import MAX_RECORDS
-from headrace.profiling.records import COPY, FETCH, Gpu, Rank, Totals
+from headrace.profiling.records import COPY, FETCH, Gpu, RankProfile, Totals
 from headrace.units import GIB, parse_rate
 from tests.support.commands import eventually, fails, succeeds
 from tests.support.profiles import report, rows_of, run_ranks
@@ -35,7 +35,7 @@ def open_stream(broker, topic):
 
 
 def made_up(rank, host, totals, gpu=None):
-    return Rank(rank, 4, host, 0, time.time_ns(), 0, 10**9, totals, [], "network", 1e9, gpu)
+    return RankProfile(rank, 4, host, 0, time.time_ns(), 0, 10**9, totals, [], "network", 1e9, gpu)
 
 
 def test_the_table_follows_its_definitions_over_all_ranks(tmp_path):

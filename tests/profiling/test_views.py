@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import headrace
 from headrace.profiling import trace_file
-from headrace.profiling.records import PipelineStage, Rank, Span, Transfer
+from headrace.profiling.records import PipelineStage, RankProfile, Span, Transfer
 from headrace.profiling.trace_events import events_of
 from tests.support.commands import succeeds
 from tests.support.tables import numbered, publish
@@ -27,7 +27,7 @@ RECORDS = st.one_of(
 
 @given(st.lists(RECORDS, max_size=30))
 def test_slices_never_overlap_and_each_arrow_runs_from_a_start_to_its_wait(records):
-    events = list(events_of(Rank(0, 1, "h", 10**18, 0, 0, 0, {}, records)))
+    events = list(events_of(RankProfile(0, 1, "h", 10**18, 0, 0, 0, {}, records)))
     tracks, arrows = defaultdict(list), defaultdict(list)
     for event in events:
         if event["ph"] == "X":

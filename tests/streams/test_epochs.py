@@ -1,6 +1,7 @@
 """Shuffling, sharding and resuming, through a real broker."""
 
 import json
+import pickle
 from itertools import islice
 
 import numpy as np
@@ -83,6 +84,13 @@ def test_the_documented_loop_resumes_to_the_same_sequence(open_stream):
     whole = list(train())
     for step in (0, 20, 46, 47, 60, len(whole) - 1):
         assert list(train(whole[step][1])) == whole[step + 1 :]
+
+
+def test_a_stream_that_has_been_read_can_be_pickled(open_stream):
+    with open_stream() as stream:
+        next(iter(stream))
+        with pickle.loads(pickle.dumps(stream)) as copy:
+            assert copy.state_dict() == stream.state_dict()
 
 
 def test_resuming_does_not_read_what_was_done(open_stream, monkeypatch):

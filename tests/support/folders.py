@@ -159,14 +159,14 @@ class Writer:
         self._folder = Folder(ModelDisk(), ModelMetadata(b""), True)
         self._folder.metadata.add_topic(LocalTopic(TOPIC, "t", partitions, {}, 0))
         self._memory = ModelMemory(persistent=False)
-        self._logs = self._folder.open(self._memory)
-        self._logs.storage.space._refill = lambda: None
-        self.partitions = list(self._logs.partitions)
+        self.logs = self._folder.open(self._memory)
+        self.logs.storage.space._refill = lambda: None
+        self.partitions = list(self.logs.partitions)
         self.batches = []
         """Each one's partition, offsets and bytes."""
 
     def _append(self, index, write):
-        while run(self._logs.storage.allocate()):
+        while run(self.logs.storage.allocate()):
             pass
         partition = self.partitions[index]
         offset = partition.end_offset
@@ -187,13 +187,13 @@ class Writer:
             self.partitions[partition].roll()
 
     def spill(self):
-        (migrator := self._logs.storage.migrator).when_spilled(lambda: None)
+        (migrator := self.logs.storage.migrator).when_spilled(lambda: None)
         run(migrator.spill_round())
-        run(self._logs.tidy(now_ms=0))
+        run(self.logs.tidy(now_ms=0))
 
     def stop(self):
         self.spill()
-        run(self._logs.checkpoint())
+        run(self.logs.checkpoint())
         return self._folder.copy()
 
     def kill(self):

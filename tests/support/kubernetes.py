@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from headrace_bench.harness.etcd import Etcd
-from headrace_bench.harness.process import BrokerProcess, free_ports
+from headrace_bench.harness.process import ServerProcess, free_ports
 from tests.support.commands import eventually
 
 
@@ -20,7 +20,7 @@ def require(*programs):
         pytest.skip(f"{missing[0]} is not installed")
 
 
-class ApiServer(BrokerProcess):
+class ApiServer(ServerProcess):
     name = "kube-apiserver"
 
     def __init__(self, folder, etcd):

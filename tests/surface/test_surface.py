@@ -25,8 +25,8 @@ import headrace
 import headrace_broker
 import headrace_flow
 from headrace.connection import feed
-from headrace_bench.datasets import flights_path
 from headrace.stream import position
+from headrace_bench.datasets import flights_path
 from headrace_broker.admin.backup.leaders import BACKUP_STREAM
 from headrace_broker.errors import Code
 from headrace_broker.metadata.leader_router import LeaderRpc

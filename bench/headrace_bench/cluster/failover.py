@@ -7,7 +7,7 @@ import confluent_kafka
 from headrace.errors import Error
 from headrace_bench.cluster.three_nodes import SIZE, ThreeNodeCluster
 from headrace_bench.harness.wire import WireConnection
-from headrace_bench.speed.drives import Figures
+from headrace_bench.speed.load_generator import Figures
 from headrace_bench.speed.topics import find_topic
 
 _PATIENCE_S = 60

@@ -14,7 +14,7 @@ from headrace.units import KIB, MIB
 from headrace_bench.cluster.three_nodes import SIZE, ThreeNodeCluster
 from headrace_bench.speed import trials
 from headrace_bench.speed.contenders import Contender
-from headrace_bench.speed.drives import Figures
+from headrace_bench.speed.load_generator import Figures
 from headrace_bench.speed.topics import BenchTopic
 from headrace_bench.speed.trials import Entries, Turns
 from headrace_bench.speed.workload import ProduceWorkload
@@ -82,7 +82,7 @@ def _run(
         os.sync()
         figures["mb_per_s"] = written.size_bytes / (perf_counter() - written.started) / 1e6
         del figures["requests_per_s"]
-    if not nodes.is_whole(topic):
+    if not nodes.has_full_isr(topic):
         raise Error(f"a replica of {nodes.name}'s fell out of sync during the run")
     topic.read_back(load, starts)
     return figures

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from headrace.errors import Error
 from headrace_bench.harness.etcd import Etcd
-from headrace_bench.speed.drives import Figures
+from headrace_bench.speed.load_generator import Figures
 from headrace_bench.speed.results import Entry
 from headrace_broker.controller.controller import Controller
 from headrace_broker.metadata.assignment import spread
@@ -141,7 +141,7 @@ class _SimulatedBrokers:
             changes.append(cache.topics.change(f"topic-{start}", spec))
         await cache.commit_all(changes)
         # Store a state record for every partition, as a long-running cluster would have.
-        await cache.place(cache.all_partition_states(), {})
+        await cache.commit_partition_states(cache.all_partition_states(), {})
         for node_id in racks:
             await self._register(node_id)
         for node_id in range(CANDIDATES):
@@ -177,7 +177,9 @@ class _SimulatedBrokers:
         # Restore the ISRs and preferred leaders, as would happen once the broker caught up.
         while held:
             back = {p: replace(cache.partition_states[p], isr=held[p].replicas) for p in held}
-            left = await cache.place({p: preferred(each) for p, each in back.items()}, {})
+            left = await cache.commit_partition_states(
+                {p: preferred(each) for p, each in back.items()}, {}
+            )
             held = {part: held[part] for part in left}
         return {"moved_s": moved_at - renewed_at, "after_lease_s": moved_at - lapsed_at}
 
@@ -229,4 +231,4 @@ class _SimulatedBrokers:
             if perf_counter() > deadline:
                 raise Error(f"it did not {what} within {_PATIENCE_S} s")
             with suppress(StoreUnavailable):
-                await self._cache.reach(self._cache.revision + 1)
+                await self._cache.wait_for_revision(self._cache.revision + 1)

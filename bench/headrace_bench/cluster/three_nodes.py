@@ -50,7 +50,7 @@ class ThreeNodeCluster(Contender):
                 wire.call(DESCRIBE_QUORUM, 0, topics=[log]).topics[0].partitions[0].leader_id
             )
 
-    def is_whole(self, topic: BenchTopic) -> bool:
+    def has_full_isr(self, topic: BenchTopic) -> bool:
         """Say whether every broker reports three live brokers and a full ISR for each partition."""
         return all(
             len(found.brokers) == SIZE
@@ -60,7 +60,9 @@ class ThreeNodeCluster(Contender):
         )
 
     def wait_until_whole(self, topic: BenchTopic) -> None:
-        self.cluster.brokers[0].wait_for(lambda: self.is_whole(topic), "get three replicas in sync")
+        self.cluster.brokers[0].wait_for(
+            lambda: self.has_full_isr(topic), "get three replicas in sync"
+        )
 
     @contextmanager
     def topic(self, partitions: int) -> Iterator[BenchTopic]:

@@ -5,12 +5,12 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from headrace_bench.harness.process import BrokerProcess
+from headrace_bench.harness.process import ServerProcess
 
 _LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 
 
-class _Process(BrokerProcess):
+class _Process(ServerProcess):
     name = "Dask"
 
     def stop(self) -> int:
@@ -25,7 +25,7 @@ class DaskCluster(ExitStack):
         super().__init__()
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self.workers: list[BrokerProcess] = []
+        self.workers: list[ServerProcess] = []
         with ExitStack() as stack:
             stack.push(self)
             card = folder / "scheduler.json"
@@ -47,6 +47,6 @@ class DaskCluster(ExitStack):
             lambda: all("Registered to" in each.log for each in self.workers), "join"
         )
 
-    def _start(self, name: str, role: str, *arguments: str) -> BrokerProcess:
+    def _start(self, name: str, role: str, *arguments: str) -> ServerProcess:
         command = [sys.executable, "-m", f"distributed.cli.dask_{role}", *_LOOPBACK, *arguments]
         return self.enter_context(_Process(command, self._folder / f"{name}.log"))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.errors import Error
-from headrace_bench.harness.process import BrokerProcess, free_ports
+from headrace_bench.harness.process import ServerProcess, free_ports
 
 _READY = re.compile("serving client traffic")
 _ELECTION_TIMEOUT_MS = 500
@@ -26,7 +26,7 @@ class MutualTls(NamedTuple):
     """etcd's key and certificate. Its gRPC gateway also uses them as a client's, so allow both."""
 
 
-class Etcd(BrokerProcess):
+class Etcd(ServerProcess):
     """A running etcd, with its data and its log in `folder`.
 
     `ports` are the client port and the peer port, and `options` are further flags. The constructor

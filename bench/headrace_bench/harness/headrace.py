@@ -9,10 +9,10 @@ from headrace.connection.address import Endpoint
 from headrace.connection.credentials import Credentials
 from headrace.connection.web_client import WebClient
 from headrace.embedding.serving import serve_command, wait_until_ready
-from headrace_bench.harness.process import BrokerProcess
+from headrace_bench.harness.process import ServerProcess
 
 
-class Headrace(BrokerProcess):
+class Headrace(ServerProcess):
     """A running broker, with its data and log in `folder`, ready once the constructor returns.
 
     `launcher` is a prefix for the command line, and `settings` are the broker's.

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple, Self
 
 from headrace.errors import Error
-from headrace_bench.harness.process import BrokerProcess, free_ports
+from headrace_bench.harness.process import ServerProcess, free_ports
 from headrace_bench.harness.wire import WireConnection
 
 VERSION = "4.4.0"
@@ -100,7 +100,7 @@ class QuorumNode(NamedTuple):
     """Every node's controller port, indexed by node id."""
 
 
-class Kafka(BrokerProcess):
+class Kafka(ServerProcess):
     """A running Kafka node, both broker and controller. `settings` override its properties.
 
     To restart a stopped node on its data, pass the same `folder` and `ports`. With a `quorum_node`,

@@ -10,7 +10,7 @@ import psutil
 from headrace.embedding.child import Child
 
 
-class BrokerProcess(Child):
+class ServerProcess(Child):
     """The base class of every server that the harness runs, whether or not it is a broker."""
 
     address: str

@@ -11,13 +11,13 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from headrace.errors import Error
-from headrace_bench.harness.process import BrokerProcess, free_ports
+from headrace_bench.harness.process import ServerProcess, free_ports
 
 ACCESS_KEY, SECRET_KEY, BUCKET = "dummy-access-key", "dummy-secret-key", "headrace"
 _SERVICES = ("master", "volume", "filer", "s3")
 
 
-class Seaweed(BrokerProcess):
+class Seaweed(ServerProcess):
     """A running SeaweedFS, with its data and log in `folder`.
 
     Its bucket accepts objects once the constructor returns.

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from headrace_bench.harness.headrace import Headrace
-from headrace_bench.harness.process import BrokerProcess
+from headrace_bench.harness.process import ServerProcess
 from headrace_bench.speed.results import Entry
 
 KAFKA_SETTINGS: dict[str, object] = {
@@ -39,7 +39,7 @@ class Contender:
     address: str
     durability: str = "as it is set up"
     max_unsynced: str = "unknown"
-    process: BrokerProcess | None = None
+    process: ServerProcess | None = None
     data_dir: Path | None = None
 
     def entry(self, *, synced: bool = False) -> Entry:
@@ -61,7 +61,7 @@ class Contender:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def own_mb(process: BrokerProcess) -> float:
+def own_mb(process: ServerProcess) -> float:
     """Return a broker's resident memory in MB, excluding the hot tier's blocks."""
     maps = psutil.Process(process.process.pid).memory_maps()
     return float(sum(each.rss for each in maps if not each.path.endswith(".block")) / 1e6)

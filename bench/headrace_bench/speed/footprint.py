@@ -9,11 +9,11 @@ from pathlib import Path
 from headrace.units import format_size
 from headrace_bench.harness.headrace import Headrace
 from headrace_bench.harness.kafka import Kafka
-from headrace_bench.harness.process import BrokerProcess
+from headrace_bench.harness.process import ServerProcess
 from headrace_bench.harness.wire import WireConnection
-from headrace_bench.speed import drives
+from headrace_bench.speed import load_generator
 from headrace_bench.speed.contenders import KAFKA_SETTINGS, own_mb
-from headrace_bench.speed.drives import Figures
+from headrace_bench.speed.load_generator import Figures
 from headrace_bench.speed.results import OURS, PEER, Entry
 from headrace_bench.speed.topics import find_topic
 from headrace_bench.speed.workload import ProduceWorkload
@@ -21,7 +21,7 @@ from headrace_bench.speed.workload import ProduceWorkload
 _IDLE_S = 1.0
 
 
-def _start(broker: Callable[[], BrokerProcess], *, idle_s: float = 0) -> Figures:
+def _start(broker: Callable[[], ServerProcess], *, idle_s: float = 0) -> Figures:
     with broker() as started:
         ready_s = time.perf_counter() - started.launched_at
         time.sleep(idle_s)
@@ -47,7 +47,7 @@ def restarts(folder: Path, hot_bytes: int, load: ProduceWorkload, repeats: int) 
         starts[name] = partial(Headrace, folder / name, hot_size=hot_bytes)
         with starts[name]() as broker, WireConnection(broker.address) as wire:
             wire.create_topic("kept", each.partitions)
-            drives.write(find_topic(broker.address, "kept"), each)
+            load_generator.write(find_topic(broker.address, "kept"), each)
     entries = {name: Entry() for name in starts}
     for _ in range(repeats):
         for name, start in starts.items():

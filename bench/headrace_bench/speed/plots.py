@@ -7,7 +7,7 @@ from io import StringIO
 import numpy as np
 
 from headrace.errors import importing_extra
-from headrace_bench.speed.drives import TIMELINE_STEP_S
+from headrace_bench.speed.load_generator import TIMELINE_STEP_S
 from headrace_bench.speed.report import number
 from headrace_bench.speed.results import OURS, PEER, UNITS, Scenario, SpeedResults
 

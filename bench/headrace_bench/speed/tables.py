@@ -11,7 +11,7 @@ import headrace
 from headrace.tables.blocks import split_table
 from headrace.units import KIB, MIB
 from headrace_bench.harness.headrace import Headrace
-from headrace_bench.speed import drives
+from headrace_bench.speed import load_generator
 from headrace_bench.speed.contenders import Contender, settle
 from headrace_bench.speed.results import Entry
 from headrace_bench.speed.topics import scratch_topic
@@ -68,7 +68,9 @@ def second_epoch(ours: Contender, table: pa.Table, hot_bytes: int) -> dict[str, 
     with scratch_topic(ours.address, 1) as topic, scratch_topic(ours.address, 4) as other:
         with headrace.Producer(ours.address) as producer:
             producer.send_table(topic.name, table)
-        drives.write(other, ProduceWorkload(total_bytes=hot_bytes * 5 // 4, batch_bytes=MIB))
+        load_generator.write(
+            other, ProduceWorkload(total_bytes=hot_bytes * 5 // 4, batch_bytes=MIB)
+        )
         for entry in reversed(entries.values()):
             settle([ours])
             ours.drop_cached_files()

@@ -7,7 +7,7 @@ from headrace.errors import Error
 from headrace.units import KIB
 from headrace_bench.harness.kafka import java
 from headrace_bench.speed.contenders import Contender
-from headrace_bench.speed.drives import Figures
+from headrace_bench.speed.load_generator import Figures
 from headrace_bench.speed.trials import Entries, Turns
 
 PRODUCER_SETTINGS = ("acks=all", "linger.ms=5", "batch.size=131072")

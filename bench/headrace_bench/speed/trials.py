@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from itertools import count
 from time import perf_counter
 
-from headrace_bench.speed import drives
+from headrace_bench.speed import load_generator
 from headrace_bench.speed.contenders import SYNC_EVERY_WRITE, Contender, settle
-from headrace_bench.speed.drives import Figures
+from headrace_bench.speed.load_generator import Figures
 from headrace_bench.speed.results import UNITS, Entry
 from headrace_bench.speed.topics import BenchTopic, scratch_topic
 from headrace_bench.speed.workload import ProduceWorkload
@@ -61,10 +61,10 @@ class Turns:
 
 def write(
     contender: Contender, topic: BenchTopic, load: ProduceWorkload
-) -> tuple[drives.Written, Figures]:
+) -> tuple[load_generator.Written, Figures]:
     """Write a workload once. The CPU time includes Headrace's spill after it acknowledges."""
     before_s: list[float] = []
-    written = drives.write(topic, load, lambda: before_s.append(contender.cpu_s()))
+    written = load_generator.write(topic, load, lambda: before_s.append(contender.cpu_s()))
     contender.finish()
     cpu_s_per_gb = (contender.cpu_s() - before_s[0]) / written.size_bytes * 1e9
     return written, written.figures() | (
@@ -76,7 +76,7 @@ def burst(turns: Turns, load: ProduceWorkload, *, synced: bool = False) -> Entri
     """Measure the rate of acknowledgements, after one uncounted run that is read back."""
     with turns.topics(load.partitions, SYNC_EVERY_WRITE if synced else None) as topics:
         for topic in topics.values():
-            drives.write(topic, load)
+            load_generator.write(topic, load)
             topic.read_back(load)
         return turns.take(
             lambda each: write(each, topics[each], load)[1], 2 * load.total_bytes, synced=synced
@@ -108,10 +108,10 @@ def tail_read(turns: Turns, load: ProduceWorkload) -> Entries:
 
         def trial(contender: Contender) -> Figures:
             starts = topics[contender].end_offsets()
-            written = drives.write(topics[contender], load)
+            written = load_generator.write(topics[contender], load)
             settle(turns.contenders)
             before_s = contender.cpu_s()
-            figures = drives.read(topics[contender], load, starts)
+            figures = load_generator.read(topics[contender], load, starts)
             cpu_s_per_gb = (contender.cpu_s() - before_s) / written.size_bytes * 1e9
             return figures | ({"cpu_s_per_gb": cpu_s_per_gb} if contender.process else {})
 
@@ -134,21 +134,23 @@ def catch_up(turns: Turns, load: ProduceWorkload, hot_bytes: int, bytes_per_s: f
     ):
         for topic in old.values():
             unread_bytes = (turns.warm_ups + turns.repeats) * load.total_bytes
-            drives.write(topic, replace(load, total_bytes=unread_bytes + hot_bytes * 5 // 4))
+            load_generator.write(
+                topic, replace(load, total_bytes=unread_bytes + hot_bytes * 5 // 4)
+            )
 
         def trial(contender: Contender) -> Figures:
-            quiet = drives.offer(new[contender], alone, bytes_per_s, consumed=False)
+            quiet = load_generator.offer(new[contender], alone, bytes_per_s, consumed=False)
             contender.drop_cached_files()
             settle(turns.contenders, load.total_bytes)
             starts = dict.fromkeys(range(load.partitions), next(places[contender]))
-            reading = reader_process.submit(drives.read, old[contender], load, starts)
-            busy = drives.offer(
+            reading = reader_process.submit(load_generator.read, old[contender], load, starts)
+            busy = load_generator.offer(
                 new[contender], writing, bytes_per_s, consumed=False, until=reading.done
             )
             return reading.result() | busy | {"slowdown": busy["p99_ms"] / quiet["p99_ms"]}
 
         # Start the reader's process before anything is timed.
-        reader_process.submit(drives.percentiles, [0]).result()
+        reader_process.submit(load_generator.percentiles, [0]).result()
         return turns.take(trial)
 
 
@@ -156,6 +158,6 @@ def latency(turns: Turns, load: ProduceWorkload, bytes_per_s: float) -> Entries:
     """Measure the time from producing to fetching, at a fixed rate."""
     with turns.topics(load.partitions) as topics:
         return turns.take(
-            lambda each: drives.offer(topics[each], load, bytes_per_s, consumed=True),
+            lambda each: load_generator.offer(topics[each], load, bytes_per_s, consumed=True),
             load.total_bytes,
         )

@@ -27,7 +27,7 @@ class Passwords:
         self._pauses: dict[tuple[str, str], asyncio.Event] = {}
         self._hashing = asyncio.Lock()
 
-    async def fit(self, keys: ScramCredential, password: bytes, *, user: str, host: str) -> bool:
+    async def verify(self, keys: ScramCredential, password: bytes, *, user: str, host: str) -> bool:
         """Say whether a password matches a credential.
 
         Cancel this call when its connection ends: nothing else bounds how many calls wait.
@@ -40,7 +40,7 @@ class Passwords:
         self._pauses[user, host] = asyncio.Event()
         asyncio.get_running_loop().call_later(PAUSE_S, lambda: self._pauses.pop((user, host)).set())
         async with self._hashing:  # Guessing can then occupy only one worker thread.
-            if fits := await self._work(partial(keys.fit, password)):
+            if fits := await self._work(partial(keys.verify, password)):
                 self._verified[keys] = hashed
         return fits
 

@@ -57,7 +57,7 @@ class ScramCredential(msgspec.Struct, frozen=True):
         stored_key = mechanism.hash(mechanism.mac(salted, b"Client Key"))
         return cls(mechanism, salt, iterations, stored_key, mechanism.mac(salted, b"Server Key"))
 
-    def fit(self, password: bytes) -> bool:
+    def verify(self, password: bytes) -> bool:
         """Say whether a password matches. This runs PBKDF2, and so blocks for milliseconds."""
         salted = self.mechanism.salted(password, self.salt, self.iterations)
         trial = self.of(self.mechanism, self.salt, self.iterations, salted)

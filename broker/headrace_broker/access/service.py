@@ -88,7 +88,7 @@ class Access:
     async def log_in(self, name: str, password: bytes, host: str) -> User:
         """Check a password against the first of the user's credentials."""
         keys = self.keys_of(name)
-        if not await self._passwords.fit(keys, password, user=name, host=host):
+        if not await self._passwords.verify(keys, password, user=name, host=host):
             raise wrong_credentials()
         return self.proven(name, keys, host)
 
@@ -159,4 +159,4 @@ class Access:
         for name, keys in old.users.items():
             for each in keys if rules.users.get(name) != keys else ():
                 self._passwords.forget(each)
-        self._logs.forget_readers()
+        self._logs.advance_acl_generation()

@@ -14,7 +14,7 @@ from headrace_broker.clock import now_ms
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed.service import Feed
 from headrace_broker.groups.classic import ClassicGroup
-from headrace_broker.groups.coordinator import Committer, Group
+from headrace_broker.groups.group_metadata import Committer, Group
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.metadata.leader_router import LeaderRouter, LeaderRpc, LedPartitions, parts_of
 from headrace_broker.metadata.partition_state import TopicIdPartition
@@ -221,6 +221,6 @@ def _assigned(group: Group) -> Iterator[tuple[str, Key]]:
     if isinstance(group, ClassicGroup):
         yield from group.assigned_partitions()
         return
-    names = {id: name for name, (id, _) in group.facts.topics.items()}
+    names = {id: name for name, (id, _) in group.metadata.topics.items()}
     for member in group.members.values():
         yield from ((member.id, (names.get(id, ""), index)) for id, index in member.assigned)

@@ -96,7 +96,11 @@ async def _committed(
     aborts = Aborts(partition.aborted(offset, end_offset))
     batches = await partition.read(offset, max_bytes=_READ_BYTES, end_offset=end_offset)
     found = split_batches(memoryview(bytes(batches.data)))
-    return [each for each in found if aborts.shows(each[0])], batches.end_offset, len(batches.data)
+    return (
+        [each for each in found if aborts.has_committed_records(each[0])],
+        batches.end_offset,
+        len(batches.data),
+    )
 
 
 def _records(batches: list[tuple[Header, memoryview]], start_offset: int) -> Iterator[WholeRecord]:

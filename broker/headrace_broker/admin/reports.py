@@ -149,10 +149,10 @@ async def _measure(led: LedPartitions, _: None) -> list[PartitionUsage]:
     for _topic, partition in led:
         partition.require_caught_up()
     now = monotonic()
-    return [extent_of(partition, now=now) for _, partition in led]
+    return [usage_of(partition, now=now) for _, partition in led]
 
 
-def extent_of(partition: Partition, *, now: float) -> PartitionUsage:
+def usage_of(partition: Partition, *, now: float) -> PartitionUsage:
     """Measure this broker's replica of a partition."""
     size = hot = disk = remote = evicted = 0
     for segment in partition.segments:

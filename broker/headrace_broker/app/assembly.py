@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from headrace_broker.access.service import Access
 from headrace_broker.app.data_folder import describe_promise
-from headrace_broker.groups.service import GroupCoordinator
+from headrace_broker.groups.coordinator import GroupCoordinator
 from headrace_broker.log.logs import LogManager
 from headrace_broker.log.recovery import Recovered
 from headrace_broker.metadata.cluster import Cluster
@@ -49,7 +49,7 @@ async def assemble(
     hot_kind: str,
     feed_socket: Path,
 ) -> Node:
-    """Return a node with its topics loaded. It leads no partition until `take_part`."""
+    """Return a node with its topics loaded. It leads no partition until `cluster_membership`."""
     assert settings.hot_size is not None
     limit_ms = None if devices.memory.persistent else settings.max_unsynced
     storage = Storage(

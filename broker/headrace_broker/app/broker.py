@@ -31,7 +31,7 @@ from headrace.units import format_size
 from headrace_broker.access.rules import load_rules
 from headrace_broker.admin.handlers import register_admin_handlers
 from headrace_broker.app.assembly import Devices, assemble
-from headrace_broker.app.cluster_member import find_cluster, hand_over, take_part
+from headrace_broker.app.cluster_member import cluster_membership, controlled_shutdown, find_cluster
 from headrace_broker.app.data_folder import list_unlisted_topics, open_metadata, recover_folder
 from headrace_broker.app.exposure import check_exposure, check_rules
 from headrace_broker.app.host_resources import claim_folder, raise_file_limit
@@ -133,7 +133,7 @@ async def _run(
         async with asyncio.TaskGroup() as tasks:
             storage = tasks.create_task(node.storage.run())
             watch = tasks.create_task(_stop_if_deleted(hot, stopping))
-            async with take_part(node, ports.kafka.values(), ports.peers, stopping):
+            async with cluster_membership(node, ports.kafka.values(), ports.peers, stopping):
                 if not stopping.is_set():
                     await _serve(Feed.open(node), http_app, ports, tls, stopping, supervisor_link)
             try:
@@ -261,7 +261,7 @@ async def _serve(
             kafka = tasks.create_task(_serve_kafka(node, ports, tls, closed := asyncio.Event()))
             await stopping.wait()
             log.info("stopping")
-            await hand_over(node.cluster)
+            await controlled_shutdown(node.cluster)
             closed.set()
             await kafka
             http_app.feed = None

@@ -53,7 +53,7 @@ async def find_cluster(
 
 
 @asynccontextmanager
-async def take_part(
+async def cluster_membership(
     node: Node,
     listeners: Iterable[Listener],
     peer_socket: socket.socket | None,
@@ -165,7 +165,7 @@ class _ClusterMember:
                     async with asyncio.timeout(None if cluster.is_standalone else _ELECTION_S):
                         await self._take_up_partitions(replica_manager)
                 # Wait for the other brokers to see this one, so new topics can be placed on it.
-                await cluster.tell_the_others()
+                await cluster.await_peer_confirmations()
                 self.has_started.set()
                 await asyncio.Event().wait()
 
@@ -197,7 +197,7 @@ class _ClusterMember:
             )
 
 
-async def hand_over(cluster: Cluster) -> None:
+async def controlled_shutdown(cluster: Cluster) -> None:
     """Do a controlled shutdown: wait to leave every ISR that has another broker staying in it.
 
     Other brokers then lead whatever they can, and writes do not wait for this one. After
@@ -236,7 +236,7 @@ async def _until_none(cluster: Cluster, matches: Callable[[PartitionState], bool
             and not cache.failure
         ):
             with suppress(StoreUnavailable):
-                await cache.reach(cache.revision + 1)
+                await cache.wait_for_revision(cache.revision + 1)
     await cluster.is_settled.wait()
 
 

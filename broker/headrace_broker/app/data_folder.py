@@ -18,10 +18,12 @@ from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 log = logging.getLogger(__name__)
 
 
-def open_metadata(disk: Disk, layout: FolderLayout, *, as_it_is: bool = False) -> FolderMetadata:
+def open_metadata(
+    disk: Disk, layout: FolderLayout, *, accept_bad_checksum: bool = False
+) -> FolderMetadata:
     """Open `metadata.db`. Raises `StartupError` if it is missing although partitions exist.
 
-    With `as_it_is`, rows that fail their checksums are accepted, as a repair needs.
+    With `accept_bad_checksum`, rows that fail their checksums are accepted, as a repair needs.
     """
     present = layout.metadata.exists() and layout.metadata.stat().st_size
     if not present and disk.names(layout.partitions):
@@ -29,7 +31,7 @@ def open_metadata(disk: Disk, layout: FolderLayout, *, as_it_is: bool = False) -
             f"{layout.metadata} is missing, and the partitions beside it mean nothing without it; "
             "restore it from a copy, or choose another --data-dir"
         )
-    return FolderMetadata(layout.metadata, as_it_is=as_it_is)
+    return FolderMetadata(layout.metadata, accept_bad_checksum=accept_bad_checksum)
 
 
 def list_unlisted_topics(

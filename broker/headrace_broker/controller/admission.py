@@ -171,7 +171,7 @@ class Admission:
         else:
             # The store is not behind this folder, but it may be behind another broker's. So a
             # broker that distrusts the store accepts it only if a running broker answers.
-            if not self._store_may_be_behind or await cluster.tell_the_others(revision=0):
+            if not self._store_may_be_behind or await cluster.await_peer_confirmations(revision=0):
                 check_auth(cluster.cache, identity, self._settings)
                 return cluster
             if others := cluster.cache.live.keys() - {cluster.node_id}:

@@ -162,7 +162,7 @@ class Controller:
         cache, node_id = self._cache, self._settings.node_id
         if not cache.controller and node_id in cache.live:
             candidacy = cache.controller.change(None, node_id, self._lease.id)
-            await cache.commit(cache.controller.as_seen(None), [candidacy])
+            await cache.commit(cache.controller.if_unchanged(None), [candidacy])
             return bool(cache.controller)
         if not self._is_elected:
             return True
@@ -183,7 +183,9 @@ class Controller:
         losses = {
             p: n for p, n in changes.items() if n.loss != (cache.partition_state(p) or n).loss
         }
-        is_done = not await cache.place(changes, cache.controller.as_seen(None))
+        is_done = not await cache.commit_partition_states(
+            changes, cache.controller.if_unchanged(None)
+        )
         self._log_unclean_elections(losses)
         await cache.commit_all([cache.partition_states.change(part, None) for part in orphans])
         await cache.commit_all(self._departures.changes(now=monotonic()))

@@ -31,7 +31,7 @@ async def classify(cache: MetadataCache, names: Iterable[str]) -> None:
     topics, members = cache.topics, cache.members
     for name in names:
         while (spec := topics.get(name)) and spec.has_default_factor is None:
-            seen = topics.as_seen(name)
+            seen = topics.if_unchanged(name)
             created = await cache.store.first_revision(topics.path(name))
             earlier = [
                 node_id
@@ -47,4 +47,4 @@ async def opt_out(cache: MetadataCache, name: str) -> None:
     topics = cache.topics
     while (spec := topics.get(name)) and spec.has_default_factor is not False:
         change = topics.change(name, replace(spec, has_default_factor=False))
-        await cache.commit(topics.as_seen(name), [change])
+        await cache.commit(topics.if_unchanged(name), [change])

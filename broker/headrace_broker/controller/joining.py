@@ -108,7 +108,7 @@ class Joining:
         while True:
             member = replace(members.get(node_id, BrokerRecord(rack)), rack=rack, run_id=run_id)
             change = members.change(node_id, member)
-            if await self._cache.commit(members.as_seen(node_id), [change]):
+            if await self._cache.commit(members.if_unchanged(node_id), [change]):
                 return
 
     async def _update_cluster_identity(self, *, brings_rules: bool) -> bool:
@@ -120,7 +120,7 @@ class Joining:
             if brings_rules and old.rules_from is None and not has_rules(cache):
                 new = replace(new, rules_from=cache.folder_id)
             change = cache.identity.change(None, new)
-            if new == old or await cache.commit(cache.identity.as_seen(None), [change]):
+            if new == old or await cache.commit(cache.identity.if_unchanged(None), [change]):
                 return new.rules_from == cache.folder_id
 
     def _require_known_epochs(self) -> None:
@@ -153,9 +153,9 @@ class Joining:
     async def _import_metadata(self) -> None:
         await self._import_users_and_acls()
         topics = await self._record(self._metadata.topics)
-        await portable.bring_topics(self._cache, topics, self._cluster.node_id)
+        await portable.import_topics(self._cache, topics, self._cluster.node_id)
         self._require_no_clash()
-        await portable.bring_topic_records(self._cache, self._metadata, self._record)
+        await portable.import_topic_records(self._cache, self._metadata, self._record)
         if count := len(self._topics.by_name):
             log.info("added this folder's %d topic(s) to the metadata store", count)
 
@@ -190,5 +190,5 @@ class Joining:
                     log_end = ReplicaLogEnd(held[part].last_epoch, held[part].end_offset, node_id)
                 if (new := after_restart(old, node_id, log_end)) != old:
                     changes[part] = new
-            if not await cache.place(changes, {}):
+            if not await cache.commit_partition_states(changes, {}):
                 return

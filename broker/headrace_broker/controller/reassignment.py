@@ -129,7 +129,7 @@ async def _change(
                 changes[part] = decide(part, old)
             except ApiError as refusal:
                 refusals[part] = refusal
-        left = await cache.place(changes, {})
+        left = await cache.commit_partition_states(changes, {})
     await cluster.publish()
     return refusals
 
@@ -189,7 +189,7 @@ async def set_draining(cluster: Cluster, node_id: int, is_draining: bool) -> Non
         _require_member(cache, node_id)
         member = replace(cache.members[node_id], is_draining=is_draining)
         if await cache.commit(
-            cache.members.as_seen(node_id), [cache.members.change(node_id, member)]
+            cache.members.if_unchanged(node_id), [cache.members.change(node_id, member)]
         ):
             await cluster.publish()
             return
@@ -207,7 +207,7 @@ async def remove(cluster: Cluster, node_id: int) -> None:
             raise ApiError(Code.INVALID_REQUEST, cause)
         if node_id in cache.live:
             raise ApiError(Code.INVALID_REQUEST, f"broker {node_id} is running; stop it first")
-        expect = cache.members.as_seen(node_id) | cache.live.as_seen(node_id)
+        expect = cache.members.if_unchanged(node_id) | cache.live.if_unchanged(node_id)
         if await cache.commit(expect, [cache.members.change(node_id, None)]):
             await cluster.publish()
             return

@@ -95,7 +95,7 @@ class StoreRecovery:
             is_lowest = min(cache.live, default=None) == self._cluster.node_id
             if is_lowest and attempted_at != (revision := cache.revision):
                 try:
-                    await self._attempt(recovery, cache.recovery.as_seen(None))
+                    await self._attempt(recovery, cache.recovery.if_unchanged(None))
                     attempted_at = revision
                 except ApiError as refusal:
                     warn_seldom(f"cannot recover the cluster's store yet: {refusal}")

@@ -5,7 +5,7 @@ reading: one record whose value is an Arrow table or, in a topic with one row pe
 records. A stream uses the feed in these steps:
 
 1. Open a snapshot, which holds retention and compaction off its records: `snapshots.py`, with
-   `holds.py`, `hold_table.py` and `spans.py`.
+   `holds.py`, `hold_table.py` and `snapshot_ranges.py`.
 2. Get the snapshot's *manifest*, which lists its blocks and their row counts: `manifest.py`.
 3. Read blocks from the partitions' leaders: `delivery.py`. A trainer on the broker's host maps
    hot-tier blocks (`local.py`), and any other gets copies over HTTP (`web/feed.py`).

@@ -35,7 +35,9 @@ async def read_block(topic: Topic, block: BlockRange, *, promote: bool = False) 
             offset, max_bytes=max_bytes, end_offset=end_offset, promote=promote
         )
         found = split_batches(batches.data) if aborts else ()
-        shown = [batch for header, batch in found if aborts and aborts.shows(header)]
+        shown = [
+            batch for header, batch in found if aborts and aborts.has_committed_records(header)
+        ]
         whole = not aborts or sum(map(len, shown)) == len(batches.data)
         if whole and not data and batches.end_offset >= end_offset:
             return batches

@@ -66,7 +66,11 @@ async def _committed(
     while offset < end:
         batches = await partition.read(offset, max_bytes=max_bytes, end_offset=end)
         offset, copy = batches.end_offset, memoryview(bytes(batches.data))
-        yield [(header, batch) for header, batch in split_batches(copy) if aborts.shows(header)]
+        yield [
+            (header, batch)
+            for header, batch in split_batches(copy)
+            if aborts.has_committed_records(header)
+        ]
 
 
 def _first_of(batches: list[tuple[Header, memoryview]], within: BlockRange) -> FirstRecord | None:

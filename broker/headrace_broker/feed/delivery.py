@@ -26,7 +26,7 @@ from headrace_broker.access.callers import Caller
 from headrace_broker.errors import ApiError
 from headrace_broker.feed.blocks import compacted_away, owned, read_block, value_at
 from headrace_broker.feed.sandbox import Sandbox
-from headrace_broker.feed.spans import SnapshotRanges, check_shape
+from headrace_broker.feed.snapshot_ranges import SnapshotRanges, check_shape
 from headrace_broker.feed.statuses import http_status
 from headrace_broker.log.segment import Batches
 from headrace_broker.metadata.topics import Topic
@@ -78,11 +78,11 @@ class Delivery:
         if read.snapshot:
             check_shape(topic, read.snapshot)
             for index in {each.partition for each in read.ranges[: feed.MAX_RANGES]}:
-                self._spans.check_mark(topic, index, read.snapshot)
+                self._spans.check_leader_epoch(topic, index, read.snapshot)
                 # A table block is a single offset, so compaction can remove it but cannot change
                 # it. A run of records can change.
                 if read.query.decode:
-                    await self._spans.check_seal(topic, index, read.snapshot)
+                    await self._spans.check_compaction(topic, index, read.snapshot)
         max_bytes = node.quotas.answer_bytes(MAX_ANSWER_BYTES)
         copied = await self._gather(topic, caller, read, lease and not read.query.decode, max_bytes)
         if copied and not read.query.decode:
@@ -113,7 +113,7 @@ class Delivery:
                 # Check again: the ACLs may have changed during the read.
                 caller.require_by_id(Op.READ, topic.name)
                 if read.snapshot:
-                    self._spans.check_mark(topic, block.partition, read.snapshot)
+                    self._spans.check_leader_epoch(topic, block.partition, read.snapshot)
             except ApiError:
                 if not number:
                     raise
@@ -167,7 +167,7 @@ def _turns_for(
         are_remote = [
             topic.partitions[each.partition]
             .segment_at(each.start_offset)
-            .send_for(each.start_offset)
+            .prefetch(each.start_offset)
             for each in wanted[: feed.MAX_RANGES]
         ]
         if any(are_remote):
@@ -195,9 +195,9 @@ def _extract(
         table = value_at(data, block.start_offset)
         if query.columns is not None or query.filters:
             # Imported late, so that a broker that never projects or filters never loads pyarrow.
-            from headrace_broker.feed.projection import cut
+            from headrace_broker.feed.projection import apply_query
 
-            table = cut(table, block, query)
+            table = apply_query(table, block, query)
         tables.append(table)
         if (size_bytes := size_bytes + len(table)) >= max_bytes:
             break

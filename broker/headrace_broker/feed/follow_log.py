@@ -20,7 +20,7 @@ from headrace.connection.feed import FollowRequest, Increment, Snapshot
 from headrace_broker.clock import now_ms
 from headrace_broker.feed import increments
 from headrace_broker.feed.increments import IncrementPage
-from headrace_broker.feed.spans import SnapshotRanges
+from headrace_broker.feed.snapshot_ranges import SnapshotRanges
 from headrace_broker.metadata.records import LINK_PAGES, unwatched
 from headrace_broker.metadata.stores.store import ABSENT, Delete, Put, StoreUnavailable
 from headrace_broker.metadata.topics import Topic
@@ -43,7 +43,9 @@ class FollowLog:
         self._spans = spans
         self._swept_ms = 0
 
-    async def link(self, topic: Topic, wanted: FollowRequest) -> Increment | None:
+    async def get_or_create_increment(
+        self, topic: Topic, wanted: FollowRequest
+    ) -> Increment | None:
         """Return an increment, creating it once the topic has new records. Raises `ApiError`.
 
         If no record arrives within the wait, return None or, with `give_up`, an empty increment.

@@ -68,7 +68,9 @@ class HoldTable:
     async def expire_hold(self, key: HoldKey) -> None:
         """Remove a hold, unless it is renewed first."""
         records, record_key = self._cache.topic_records, (key[0], _HOLD, key[1])
-        await self._cache.commit(records.as_seen(record_key), [records.change(record_key, None)])
+        await self._cache.commit(
+            records.if_unchanged(record_key), [records.change(record_key, None)]
+        )
 
     async def edit_name(self, key: HoldKey, edit: NameEdit) -> None:
         """Update a named snapshot by compare-and-swap. `edit` is called again after a conflict."""
@@ -78,7 +80,8 @@ class HoldTable:
                 record_key, msgspec.json.encode(new) if new else None
             )
             if await cache.commit(
-                cache.while_topic_exists(key[0]) | cache.topic_records.as_seen(record_key), [change]
+                cache.while_topic_exists(key[0]) | cache.topic_records.if_unchanged(record_key),
+                [change],
             ):
                 return
 

@@ -79,7 +79,7 @@ async def _serve(service: Feed, connection: socket.socket, state: ConnectionStat
             # If the ticket is refused, just close. The trainer then falls back to HTTP, where it
             # gets a new ticket or an error message.
             caller = node.access.holder_of(greeting.ticket) if _is_meant(node, greeting) else None
-            if caller and state.welcome(is_super=caller.is_super):
+            if caller and state.admit(is_super=caller.is_super):
                 # Exempt the connection from `max_idle`: the kernel reports a dead local peer.
                 state.is_busy = True
                 if greeting.run_id:

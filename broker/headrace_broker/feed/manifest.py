@@ -25,7 +25,7 @@ from headrace_broker.feed.blocks import owned, read_block, value_at
 from headrace_broker.feed.committed import committed_offsets, committed_tables, first_record
 from headrace_broker.feed.record_blocks import RecordBlockPlanner
 from headrace_broker.feed.sandbox import Sandbox
-from headrace_broker.feed.spans import SnapshotRanges, check_shape
+from headrace_broker.feed.snapshot_ranges import SnapshotRanges, check_shape
 from headrace_broker.log.index import TableIndex
 from headrace_broker.metadata.leader_router import (
     READING_S,
@@ -104,7 +104,7 @@ class Manifests:
                 blocks, bad_records = await self._runs(topic, whole, query)
             elif whole.start_offset < whole.end_offset:
                 blocks, bad_records = await self._tables(topic, whole, query, schemas)
-            self._spans.check_mark(topic, index, snapshot)
+            self._spans.check_leader_epoch(topic, index, snapshot)
             listings.append(_Listing(blocks, list(schemas.values())[known:], bad_records))
         return listings
 
@@ -191,7 +191,7 @@ class Manifests:
         self, topic: Topic, whole: BlockRange, query: Query
     ) -> tuple[PartitionBlocks, int]:
         """List the blocks of a range with one row per record, and count undecodable records."""
-        runs, sizes, record_bytes = await self._block_planner.cut(topic, whole)
+        runs, sizes, record_bytes = await self._block_planner.plan(topic, whole)
         counts = [(size, size) for size in sizes]
         if query.filters or query.skip_bad:
             counts = await self._count(topic, runs, query)

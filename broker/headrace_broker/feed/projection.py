@@ -33,11 +33,11 @@ def _refusing() -> Iterator[None]:
         raise ApiError(Code.INVALID_RECORD, str(error)) from None
 
 
-def cut(table: memoryview, block: BlockRange, query: Query) -> memoryview:
+def apply_query(table: memoryview, block: BlockRange, query: Query) -> memoryview:
     """Return a serialised table with only the query's columns and rows."""
     with _refusing():
         selection = _selection(query)
-        rows = selection.cut(selection.decode(pa.py_buffer(table), block))
+        rows = selection.filter_and_project(selection.decode(pa.py_buffer(table), block))
         return memoryview(encode_block(rows)).cast("B")
 
 

@@ -123,7 +123,7 @@ class Reclaimer:
 
     async def _handle_make_room(self, revision: int) -> float:
         began_at = monotonic()
-        await self._node.cluster.cache.reach(revision)
+        await self._node.cluster.cache.wait_for_revision(revision)
         await self._apply_retention()
         if not self._migrator.is_disk_short.is_set():
             return 0

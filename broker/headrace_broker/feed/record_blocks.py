@@ -39,7 +39,7 @@ class RecordBlockPlanner:
         self._scanning = asyncio.Lock()
         self._scanned: OrderedDict[tuple[UUID, BlockRange, int], RecordBlocks] = OrderedDict()
 
-    async def cut(self, topic: Topic, whole: BlockRange) -> RecordBlocks:
+    async def plan(self, topic: Topic, whole: BlockRange) -> RecordBlocks:
         """Divide a range into blocks of about `_RUN_BYTES` and at most `_MAX_RUN_RECORDS`."""
         if (first := await first_record(topic, whole, self._offload)) is None:
             return RecordBlocks([], [], 0)

@@ -27,7 +27,7 @@ from headrace_broker.feed import holds
 from headrace_broker.feed.footprints import Footprint, Footprints, expired_bytes
 from headrace_broker.feed.hold_table import HoldKey, HoldTable, NameEdit
 from headrace_broker.feed.holds import NamedSnapshot, Offsets, StreamHold
-from headrace_broker.feed.spans import SnapshotRanges, check_bounds, check_shape
+from headrace_broker.feed.snapshot_ranges import SnapshotRanges, check_bounds, check_shape
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
 

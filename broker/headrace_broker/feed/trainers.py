@@ -33,7 +33,7 @@ class Trainers:
     def __init__(self) -> None:
         self._reports: dict[UUID, tuple[float, Trainer]] = {}
 
-    def hear(self, progress: TrainerProgress, *, now: float) -> None:
+    def record_progress(self, progress: TrainerProgress, *, now: float) -> None:
         """Record a progress report, in place of the same stream's previous one."""
         self.forget(progress.token)
         if len(self._reports) >= _MAX_TRAINERS:

@@ -101,13 +101,13 @@ class ClassicGroup:
 
     def __init__(
         self,
-        facts: ClassicGroupMetadata,
+        metadata: ClassicGroupMetadata,
         members: Iterable[ClassicMember] = (),
         *,
         now_ms: int,
         require_room: RequireRoom = lambda _: None,
     ) -> None:
-        self.facts = facts
+        self.metadata = metadata
         self.members = {member.id: member for member in members}
         self.state = State.STABLE if self.members else State.EMPTY
         self.outbox: list[tuple[object, Joined | Synced | ApiError]] = []
@@ -136,7 +136,7 @@ class ClassicGroup:
 
     @property
     def protocol_type(self) -> str:
-        return self.facts.protocol_type
+        return self.metadata.protocol_type
 
     @property
     def size(self) -> int:
@@ -151,7 +151,7 @@ class ClassicGroup:
         """Return the records to store by member id, the group's own under "". None in a
         rebalance."""
         settled = self.state in (State.STABLE, State.EMPTY)
-        return {"": self.facts, **self.members} if settled else None
+        return {"": self.metadata, **self.members} if settled else None
 
     def join_anew(
         self,
@@ -179,14 +179,14 @@ class ClassicGroup:
         if member.instance_id not in self._instances:
             self._await_join(member, protocol_type, ticket, now_ms, delay_ms)
             return
-        old, leader = self.members[self._instances[member.instance_id]], self.facts.leader or ""
+        old, leader = self.members[self._instances[member.instance_id]], self.metadata.leader or ""
         self._refuse(old.id, ApiError(Code.FENCED_INSTANCE_ID, "another process is this instance"))
         self._forget(old.id)
         member.assignment = old.assignment
         self._admit(member, now_ms)
         if leads := leader == old.id:
-            self.facts.leader = member.id
-        if self.state is not State.STABLE or self._elect_protocol() != self.facts.protocol:
+            self.metadata.leader = member.id
+        if self.state is not State.STABLE or self._elect_protocol() != self.metadata.protocol:
             self._await_join(member, protocol_type, ticket, now_ms, 0)
             return
         self.unsaved = True
@@ -215,7 +215,7 @@ class ClassicGroup:
         known = self._member(member.id, member.instance_id)
         same = list(known.protocols.items()) == list(member.protocols.items())
         # A leader rejoins a stable group when topics have changed, so that starts a rebalance.
-        is_stable_follower = self.state is State.STABLE and member.id != self.facts.leader
+        is_stable_follower = self.state is State.STABLE and member.id != self.metadata.leader
         if same and (is_stable_follower or self.state is State.SYNCING):
             self.outbox.append((ticket, self._joined(member.id)))
             return
@@ -237,12 +237,12 @@ class ClassicGroup:
     ) -> None:
         """Handle SyncGroup. `protocol` is the request's protocol type and name, each maybe None."""
         member = self._current(member_id, instance_id, generation)
-        ours = (self.facts.protocol_type, self.facts.protocol)
+        ours = (self.metadata.protocol_type, self.metadata.protocol)
         if any(theirs not in (None, our) for theirs, our in zip(protocol, ours, strict=True)):
             raise ApiError(Code.INCONSISTENT_GROUP_PROTOCOL, "the group uses another protocol")
         if self.state is State.JOINING:
             raise _rebalancing()
-        if self.state is State.SYNCING and member.id == self.facts.leader:
+        if self.state is State.SYNCING and member.id == self.metadata.leader:
             self._assign(assignments, now_ms)
         self._unsynced.discard(member_id)
         self._refuse(member_id, _rebalancing())
@@ -294,10 +294,10 @@ class ClassicGroup:
         tell."""
         if self.is_empty:
             return set()
-        if self.protocol_type != "consumer" or self.facts.protocol is None:
+        if self.protocol_type != "consumer" or self.metadata.protocol is None:
             return None
         found = [
-            consumer_protocol.subscribed_topics(m.protocols.get(self.facts.protocol, b""))
+            consumer_protocol.subscribed_topics(m.protocols.get(self.metadata.protocol, b""))
             for m in self.members.values()
         ]
         return None if None in found else {topic for each in found for topic in each or ()}
@@ -337,8 +337,8 @@ class ClassicGroup:
 
     def _current(self, member_id: str, instance_id: str | None, generation: int) -> ClassicMember:
         member = self._member(member_id, instance_id)
-        if generation != self.facts.generation:
-            raise ApiError(Code.ILLEGAL_GENERATION, f"the generation is {self.facts.generation}")
+        if generation != self.metadata.generation:
+            raise ApiError(Code.ILLEGAL_GENERATION, f"the generation is {self.metadata.generation}")
         return member
 
     def require_common_protocol(self, member: ClassicMember, protocol_type: str) -> None:
@@ -401,7 +401,7 @@ class ClassicGroup:
     ) -> None:
         """Add or update a member, start a rebalance if none is running, and hold its JoinGroup."""
         first = self.is_empty or self._not_before_ms
-        self.facts.protocol_type = protocol_type
+        self.metadata.protocol_type = protocol_type
         self._admit(member, now_ms)
         self._begin_joining(now_ms)
         # Delay the first rebalance, so that members that start together need only one.
@@ -441,22 +441,22 @@ class ClassicGroup:
             if member.id not in self._tickets and member.instance_id is None:
                 self._forget(member.id)
         self._begin_phase(now_ms)
-        facts = self.facts
+        metadata = self.metadata
         if not self.members:
-            facts.generation += 1
-            facts.protocol, facts.leader, facts.emptied_ms = None, None, now_ms
+            metadata.generation += 1
+            metadata.protocol, metadata.leader, metadata.emptied_ms = None, None, now_ms
             self.state, self.unsaved = State.EMPTY, True
         elif self._tickets:
-            facts.generation += 1
-            facts.protocol = self._elect_protocol()
-            if facts.leader not in self._tickets:
-                facts.leader = next(id for id in self.members if id in self._tickets)
+            metadata.generation += 1
+            metadata.protocol = self._elect_protocol()
+            if metadata.leader not in self._tickets:
+                metadata.leader = next(id for id in self.members if id in self._tickets)
             self.state, self._unsynced = State.SYNCING, set(self._tickets)
             for id in list(self._tickets):
                 self._answer(id, self._joined(id), now_ms)
 
     def _joined(self, member_id: str) -> Joined:
-        generation, protocol_type, protocol, leader, _ = msgspec.structs.astuple(self.facts)
+        generation, protocol_type, protocol, leader, _ = msgspec.structs.astuple(self.metadata)
         members = self.members.values() if member_id == leader else ()
         listed = [(m.id, m.instance_id, m.protocols[protocol]) for m in members]
         return Joined(member_id, generation, protocol_type, protocol, leader, listed)

@@ -114,7 +114,7 @@ class ConsumerGroup:
 
     def __init__(
         self,
-        facts: ConsumerGroupMetadata,
+        metadata: ConsumerGroupMetadata,
         members: Iterable[ConsumerMember] = (),
         *,
         now_ms: int,
@@ -122,7 +122,7 @@ class ConsumerGroup:
         authorizer: TopicAuthorizer = lambda *_: True,
         require_room: RequireRoom = lambda _: None,
     ) -> None:
-        self.facts = facts
+        self.metadata = metadata
         self.members = {member.id: member for member in members}
         self.outbox: list[tuple[object, Any]] = []
         """Always empty, since no heartbeat waits. The coordinator treats both kinds of group
@@ -138,7 +138,7 @@ class ConsumerGroup:
         }
         self._taken = {p for m in self.members.values() for p in (*m.assigned, *m.revoking)}
         """The partitions that some member is assigned or is revoking."""
-        self.size_bytes = self._size_with(self.members.values(), facts.topics)
+        self.size_bytes = self._size_with(self.members.values(), metadata.topics)
 
     @property
     def is_empty(self) -> bool:
@@ -151,10 +151,10 @@ class ConsumerGroup:
 
     def stored(self) -> Mapping[str, msgspec.Struct]:
         """Return the records to store by member id, with the group's own under an empty id."""
-        return {"": self.facts, **self.members}
+        return {"": self.metadata, **self.members}
 
     def subscribed_topics(self) -> set[str]:
-        return set(self.facts.topics).union(*(m.topic_names for m in self.members.values()))
+        return set(self.metadata.topics).union(*(m.topic_names for m in self.members.values()))
 
     def heartbeat(
         self, request: HeartbeatRequest, catalog: Catalog, *, now_ms: int
@@ -180,7 +180,7 @@ class ConsumerGroup:
         if resubscribed or catalog is not self._catalog:
             self._update_targets(catalog, forced=resubscribed)
         if may_grow:
-            self.size_bytes = self._size_with(self.members.values(), self.facts.topics)
+            self.size_bytes = self._size_with(self.members.values(), self.metadata.topics)
         before = member.assigned.keys()
         if not self._is_reconciled(member):
             self._reconcile(member, request.owned, now_ms)
@@ -226,14 +226,14 @@ class ConsumerGroup:
             member = self._forget(id)
             self._taken -= {*member.assigned, *member.revoking}
         if member_ids:
-            self.facts.emptied_ms = now_ms
+            self.metadata.emptied_ms = now_ms
             try:
                 self._require_room_with(self.members.values(), catalog)
             except ApiError:
                 # Leaving must not fail, so ignore topics created since the last assignment.
-                catalog = self.facts.topics
+                catalog = self.metadata.topics
             self._update_targets(catalog, forced=True)
-            self.size_bytes = self._size_with(self.members.values(), self.facts.topics)
+            self.size_bytes = self._size_with(self.members.values(), self.metadata.topics)
 
     def find(self, member_id: str, instance_id: str | None) -> ConsumerMember:
         if instance_id is None:
@@ -353,15 +353,15 @@ class ConsumerGroup:
     def _update_targets(self, catalog: Catalog, *, forced: bool) -> None:
         """Raise the group epoch and compute new targets, if `forced` or subscribed topics
         changed."""
-        self._catalog, facts = catalog, self.facts
+        self._catalog, metadata = catalog, self.metadata
         names = self._subscriptions(self.members.values(), catalog)
         topics = {name: catalog[name] for each in names.values() for name in each}
-        if not forced and topics == facts.topics:
+        if not forced and topics == metadata.topics:
             return
         votes = Counter(member.assignor for member in self.members.values() if member.assignor)
-        facts.assignor = max(ASSIGNORS, key=votes.__getitem__)
-        facts.epoch, facts.topics, self.unsaved = facts.epoch + 1, topics, True
-        targets = ASSIGNORS[facts.assignor](
+        metadata.assignor = max(ASSIGNORS, key=votes.__getitem__)
+        metadata.epoch, metadata.topics, self.unsaved = metadata.epoch + 1, topics, True
+        targets = ASSIGNORS[metadata.assignor](
             dict(topics.values()),
             {
                 id: dict.fromkeys(topics[name][0] for name in sorted(each))
@@ -375,7 +375,7 @@ class ConsumerGroup:
 
     def _is_reconciled(self, member: ConsumerMember) -> bool:
         whole = len(member.assigned) == len(member.target)
-        return member.epoch == self.facts.epoch and whole and not member.revoking
+        return member.epoch == self.metadata.epoch and whole and not member.revoking
 
     def _reconcile(
         self, member: ConsumerMember, owned: frozenset[TopicIdPartition] | None, now_ms: int
@@ -395,8 +395,8 @@ class ConsumerGroup:
             self._revoke_by[member.id] = now_ms + member.rebalance_ms
         else:
             self._release(member)
-            if member.epoch != self.facts.epoch:
-                member.previous_epoch, member.epoch = member.epoch, self.facts.epoch
+            if member.epoch != self.metadata.epoch:
+                member.previous_epoch, member.epoch = member.epoch, self.metadata.epoch
             free = member.target - self._taken
             member.assigned |= dict.fromkeys(sorted(free), member.epoch)
             self._taken |= free

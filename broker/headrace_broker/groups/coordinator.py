@@ -1,300 +1,418 @@
-"""All of a broker's groups: which exist, which protocol each uses, and when their offsets expire.
+"""The group coordinator's I/O: its clock, its timers and `__consumer_offsets`.
 
-This module does no I/O and takes the time as an argument. `service.py` drives it.
+`GroupMetadataManager` makes the decisions. This module stores them, and answers the clients.
+
+Invariants:
+- An offset changes in memory in the same event-loop step as its record is appended.
+- A group changes in memory first. One task then appends the records that differ from those last
+  stored, and only after that are the members answered.
+- If that append fails, the members are answered anyway, so that a full disk does not stop
+  consumers.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, TypeVar
 
 import msgspec
 
-from headrace.units import MIB
-from headrace_broker.errors import ApiError, Code, over_limit
-from headrace_broker.groups import classic, consumer
-from headrace_broker.groups.budget import Budget, text_bytes
-from headrace_broker.groups.classic import ClassicGroup, ClassicMember
-from headrace_broker.groups.consumer import (
-    Catalog,
-    ConsumerGroup,
-    HeartbeatRequest,
-    HeartbeatResponse,
-    TopicAuthorizer,
-)
-from headrace_broker.groups.offsets import Committed, Key, Offsets
+from headrace.records.batch import CONTROL_BIT, TRANSACTIONAL_BIT, marker_commits, read_pairs
+from headrace_broker.clock import now_ms
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.groups import records
+from headrace_broker.groups.consumer import Catalog, TopicAuthorizer
+from headrace_broker.groups.group_metadata import Committer, GroupMetadataManager, Limits
+from headrace_broker.groups.offsets import Committed, Key
+from headrace_broker.log.partition import Partition, all_durable
+from headrace_broker.metadata.cluster import Cluster
+from headrace_broker.metadata.internal_topics import InternalTopic, ProducerIdAndEpoch
 from headrace_broker.metadata.partition_state import TopicIdPartition
+from headrace_broker.metadata.topic_admin import TopicAdmin
+from headrace_broker.metadata.topics import OFFSETS_TOPIC
+from headrace_broker.settings import Settings
+from headrace_broker.tiers.storage import Storage
 
-Group = ClassicGroup | ConsumerGroup
+log = logging.getLogger(__name__)
 
-_GROUP_BYTES = 2000
-"""An estimate of the memory that a group with no members or offsets takes, apart from its id."""
+T = TypeVar("T")
 
-
-class Committer(NamedTuple):
-    """The sender of an offset commit, as the request identifies it."""
-
-    member_id: str = ""
-    instance_id: str | None = None
-    generation: int = -1
-    """The classic group's generation, or the member epoch under KIP-848."""
-    knows_epochs: bool = True
-    """Whether the request's version supports the member epochs of KIP-848."""
-    transactional: bool = False
+_MAX_SWEEP_INTERVAL_S = 600
+_REWIND_INTERVAL_S = 0.5
+_RECORDS_PER_BATCH = 1000
+_Answer = tuple[Any, object]
+"""A ticket (the future that a request waits on), and the result to give it."""
 
 
-@dataclass(frozen=True)
-class Limits:
-    """The broker settings that apply to groups."""
+class GroupCoordinator:
+    """The coordinator of the groups whose `__consumer_offsets` partitions this broker leads."""
 
-    session_ms: int
-    """The session timeout under KIP-848, where the broker sets it rather than the member."""
-    retention_ms: int
-    max_groups: int
-    max_group_size: int
-    max_group_memory: int = 256 * MIB
-
-
-def require_group_id(group_id: str) -> None:
-    if not group_id:
-        raise ApiError(Code.INVALID_GROUP_ID, "a group id cannot be empty")
-
-
-class GroupMetadataManager:
-    """The in-memory state of the groups coordinated here, like Kafka's class of the same name."""
-
-    def __init__(self, limits: Limits, authorizer: TopicAuthorizer) -> None:
-        self.groups: dict[str, Group] = {}
-        self.budget = Budget("max_group_memory", limits.max_group_memory)
-        self.offsets = Offsets(self.budget)
-        self._charged_bytes: dict[str, int] = {}
-        """What each group is charged, apart from its offsets."""
-        self._stored_bytes: dict[str, int] = {}
-        """Each group's size when it was last stored. The encoded copy stays in memory until the
-        next store, even if members leave, so the group is charged at least this much."""
-        self._limits = limits
-        self._authorizer = authorizer
-
-    def restore(self, group_id: str, stored: Mapping[str, bytes], *, now_ms: int) -> None:
-        """Rebuild a group from its encoded records, which are keyed as by the group's `stored`."""
-        decode = msgspec.msgpack.decode
-        members = [value for member_id, value in stored.items() if member_id]
-        if "" not in stored:  # The group has only offsets, or its own record was lost to damage.
-            self.groups[group_id] = self._new_classic_group(
-                group_id, classic.ClassicGroupMetadata(), (), now_ms
-            )
-            return
-        facts = decode(
-            stored[""], type=classic.ClassicGroupMetadata | consumer.ConsumerGroupMetadata
-        )
-        if isinstance(facts, classic.ClassicGroupMetadata):
-            found = (decode(value, type=classic.ClassicMember) for value in members)
-            self.groups[group_id] = self._new_classic_group(group_id, facts, found, now_ms)
-        else:
-            others = (decode(value, type=consumer.ConsumerMember) for value in members)
-            self.groups[group_id] = self._new_consumer_group(group_id, facts, others, now_ms)
-
-    def charge(self, group_id: str, *, is_stored: bool = False) -> None:
-        """Update a group's charge. Call this whenever it has been changed, removed or stored."""
-        if (group := self.groups.get(group_id)) is None:
-            self._stored_bytes.pop(group_id, None)
-            self.budget.charge(group_id, -self._charged_bytes.pop(group_id, 0))
-            return
-        if is_stored:
-            self._stored_bytes[group_id] = group.size_bytes
-        size_bytes = self._size_bytes(group_id, group.size_bytes)
-        self.budget.charge(group_id, size_bytes - self._charged_bytes.get(group_id, 0))
-        self._charged_bytes[group_id] = size_bytes
-
-    def require_room_to_commit(
-        self, group_id: str, offsets: Mapping[Key, Committed], *, transactional: bool
+    def __init__(
+        self,
+        cluster: Cluster,
+        admin: TopicAdmin,
+        storage: Storage,
+        settings: Settings,
+        authorizer: TopicAuthorizer,
     ) -> None:
-        growth_bytes = self.offsets.growth_bytes(group_id, offsets, transactional=transactional)
-        if group_id not in self.groups:
-            growth_bytes += self._size_bytes(group_id, 0)
-        self.budget.require_room(group_id, growth_bytes, Code.INVALID_COMMIT_OFFSET_SIZE)
-
-    def _require_room_to_grow(self, group_id: str, growth_bytes: int) -> None:
-        group = self.groups.get(group_id)
-        size_bytes = self._size_bytes(group_id, (group.size_bytes if group else 0) + growth_bytes)
-        growth_bytes = size_bytes - self._charged_bytes.get(group_id, 0)
-        self.budget.require_room(group_id, growth_bytes, Code.GROUP_MAX_SIZE_REACHED)
-
-    def _size_bytes(self, group_id: str, member_bytes: int) -> int:
-        stored_bytes = self._stored_bytes.get(group_id, 0)
-        return _GROUP_BYTES + 2 * text_bytes(group_id) + max(member_bytes, stored_bytes)
-
-    def _new_classic_group(
-        self,
-        group_id: str,
-        facts: classic.ClassicGroupMetadata,
-        members: Iterable[ClassicMember],
-        now_ms: int,
-    ) -> ClassicGroup:
-        require_room = partial(self._require_room_to_grow, group_id)
-        return ClassicGroup(facts, members, now_ms=now_ms, require_room=require_room)
-
-    def _new_consumer_group(
-        self,
-        group_id: str,
-        facts: consumer.ConsumerGroupMetadata,
-        members: Iterable[consumer.ConsumerMember],
-        now_ms: int,
-    ) -> ConsumerGroup:
-        session_ms = self._limits.session_ms
-        return ConsumerGroup(
-            facts,
-            members,
-            now_ms=now_ms,
-            session_ms=session_ms,
-            authorizer=self._authorizer,
-            require_room=partial(self._require_room_to_grow, group_id),
+        self.coordinator = GroupMetadataManager(
+            Limits(
+                settings.group_session_timeout,
+                settings.offset_retention,
+                settings.max_groups,
+                settings.max_group_size,
+                settings.max_group_memory,
+            ),
+            authorizer,
         )
+        self.log = InternalTopic(OFFSETS_TOPIC, cluster, admin, storage)
+        self._cache = cluster.cache
+        self._topics = admin.topics
+        self._storage = storage
+        self._sweep_interval_s = min(_MAX_SWEEP_INTERVAL_S, settings.offset_retention / 4000)
+        self._stored: dict[str, dict[str, bytes]] = {}
+        """The encoded records that the log has, by group id and member id."""
+        self._unsaved: dict[str, list[_Answer]] = {}
+        """The groups to be stored, each with the responses that wait for that."""
+        self._saving: dict[str, list[_Answer]] = {}
+        """The groups that are being stored at the moment, in the same form."""
+        self._may_need_rewind = asyncio.Event()
+        """Set when a committed offset may lie beyond the end of a partition that lost records."""
+        self._tickets: dict[asyncio.Future[Any], str] = {}
+        """The futures that requests are waiting on, each with its group id."""
+        self._has_work = asyncio.Event()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        cluster.cache.partition_states.observers.append(self._notice_losses)
 
-    def _require_room(self, group_id: str, instance_id: str | None = None, size: int = 0) -> None:
-        """Raise `ApiError` if `max_groups` forbids a new group, or `max_group_size` a new member.
+    @property
+    def catalog(self) -> Catalog:
+        return self._topics.catalog
 
-        `size` is the group's current size. A static member that returns does not count as new.
+    def offsets(self, group_id: str) -> dict[Key, Committed]:
+        """Return a group's offsets in the topics that exist, rewound where records were lost."""
+        catalog = self.catalog
+        return {
+            key: self._within_log(key, value)
+            for key, value in self.coordinator.offsets.of(group_id).items()
+            if key[0] in catalog and catalog[key[0]][0] == value.topic_id
+        }
+
+    def _within_log(self, key: Key, value: Committed) -> Committed:
+        """Rewind an offset to where the log ended at an unclean election, if it was beyond that.
+
+        Otherwise the group would skip the new records that reuse the lost offsets.
         """
-        limits = self._limits
-        if (group := self.groups.get(group_id)) is None:
-            if len(self.groups) >= limits.max_groups:
-                raise over_limit("max_groups", limits.max_groups)
-        elif size >= limits.max_group_size and not (
-            instance_id and any(each.instance_id == instance_id for each in group.members.values())
+        if (partition_state := self._cache.partition_states.get((value.topic_id, key[1]))) is None:
+            return value
+        loss = partition_state.loss
+        is_older = (
+            value.commit_ms < loss.elected_ms
+            if value.leader_epoch < 0
+            else value.leader_epoch < loss.leader_epoch
+        )
+        if is_older and 0 <= loss.end_offset < value.offset:
+            return value._replace(offset=loss.end_offset, leader_epoch=-1)
+        return value
+
+    async def on_election(self, partition: Partition) -> None:
+        """Replay a partition of `__consumer_offsets`, and serve its groups. Raises `ApiError`."""
+        offsets = self.coordinator.offsets
+        stored: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
+        async for header, batch in self.log.replay(partition):
+            transaction = (header.producer_id, partition.index)
+            if header.attributes & CONTROL_BIT:
+                offsets.end_transaction(transaction, commit=marker_commits(header, batch))
+                continue
+            for key, value in read_pairs(header, batch):
+                assert key is not None
+                match records.decode(key, value, header.base_offset):
+                    case records.GroupRecord(group_id, member_id, None):
+                        stored[group_id].pop(member_id, None)
+                    case records.GroupRecord(group_id, member_id, bytes(data)):
+                        stored[group_id][member_id] = data
+                    case records.OffsetRecord(group_id, where, None):
+                        offsets.remove(group_id, [where])
+                    case records.OffsetRecord(group_id, where, Committed() as committed):
+                        pending = transaction if header.attributes & TRANSACTIONAL_BIT else None
+                        offsets.put(group_id, where, committed, pending)
+                        stored.setdefault(group_id, {})
+        for group_id, parts in stored.items():
+            if parts or offsets.of(group_id) or offsets.pending(group_id):
+                self._stored[group_id] = parts
+                self.coordinator.restore(group_id, parts, now_ms=now_ms())
+                self.coordinator.charge(group_id, is_stored=True)
+                self._reset_timer(group_id)
+        self.log.loaded[partition.index] = partition
+        self._may_need_rewind.set()
+
+    def on_resignation(self, partition: Partition) -> None:
+        """Drop a partition's groups, and answer their waiting requests with NOT_COORDINATOR."""
+        self.log.loaded.pop(partition.index, None)
+        groups, offsets = self.coordinator.groups, self.coordinator.offsets
+        known = {*groups, *offsets.by_group, *self._stored, *self._tickets.values()}
+        gone = {group_id for group_id in known if self.log.index_of(group_id) == partition.index}
+        offsets.forget(partition.index, gone)
+        for group_id in gone:
+            for table in (groups, self._stored, self._unsaved):
+                table.pop(group_id, None)
+            self.coordinator.charge(group_id)
+            self._reset_timer(group_id)
+        for ticket, group_id in self._tickets.items():
+            if group_id in gone and not ticket.done():
+                ticket.set_result(ApiError(Code.NOT_COORDINATOR, "the group has moved"))
+
+    def _notice_losses(self, parts: Iterable[TopicIdPartition]) -> None:
+        partition_states = filter(None, map(self._cache.partition_states.get, parts))
+        if any(
+            each.loss.leader_epoch == each.leader_epoch and each.loss.elected_ms
+            for each in partition_states
         ):
-            raise over_limit("max_group_size", limits.max_group_size, Code.GROUP_MAX_SIZE_REACHED)
+            self._may_need_rewind.set()
 
-    def named(self, group_id: str) -> Group:
-        if group := self.groups.get(group_id):
-            return group
-        raise ApiError(Code.GROUP_ID_NOT_FOUND, f"there is no group {group_id!r}")
+    async def rewind_lost(self) -> None:
+        """Durably store the offsets that `offsets` rewinds. Raises `ApiError`.
 
-    def classic(self, group_id: str) -> ClassicGroup:
-        if isinstance(group := self.groups.get(group_id), ClassicGroup):
-            return group
-        raise ApiError(Code.UNKNOWN_MEMBER_ID, f"there is no classic group {group_id!r}")
+        A partition state records only the latest unclean election, so a second one would otherwise
+        undo the rewind.
+        """
 
-    def open_to_classic(
-        self, group_id: str, member: ClassicMember, protocol_type: str, *, now_ms: int
-    ) -> ClassicGroup:
-        """Return the classic group for a new member, creating it or converting an empty group."""
-        group = self.groups.get(group_id)
-        if isinstance(group, ConsumerGroup) and not group.is_empty:
-            raise ApiError(
-                Code.INCONSISTENT_GROUP_PROTOCOL, "its members use group.protocol=consumer"
-            )
-        size = group.size if isinstance(group, ClassicGroup) else 0
-        self._require_room(group_id, member.instance_id, size)
-        if not isinstance(group, ClassicGroup):
-            group = self._new_classic_group(
-                group_id, classic.ClassicGroupMetadata(emptied_ms=now_ms), (), now_ms
-            )
-            group.require_common_protocol(member, protocol_type)
-            self._require_room_to_grow(group_id, member.size_bytes)
-            self.groups[group_id] = group
-        return group
+        def rewound(group_id: str) -> dict[Key, Committed]:
+            stored = self.coordinator.offsets.of(group_id)
+            return {key: new for key, new in self.offsets(group_id).items() if new != stored[key]}
 
-    def heartbeat(
-        self, group_id: str, request: HeartbeatRequest, catalog: Catalog, *, now_ms: int
-    ) -> HeartbeatResponse:
-        """Handle ConsumerGroupHeartbeat. A join creates the group, or converts an empty one."""
-        group = self.groups.get(group_id)
-        if isinstance(group, ClassicGroup) and not group.is_empty:
-            raise ApiError(
-                Code.GROUP_ID_NOT_FOUND,
-                f"the members of {group_id!r} use group.protocol=classic; stop them all first",
-            )
-        if not isinstance(group, ConsumerGroup):
-            if request.epoch != 0:
-                raise ApiError(Code.GROUP_ID_NOT_FOUND, f"there is no consumer group {group_id!r}")
-            group = self._new_consumer_group(group_id, consumer.ConsumerGroupMetadata(), (), now_ms)
-        if request.epoch == 0 and request.member_id not in group.members:
-            self._require_room(group_id, request.instance_id, len(group.members))
-        response = group.heartbeat(request, catalog, now_ms=now_ms)
-        self.groups[group_id] = group
-        return response
+        def rewind(group_id: str, partition: Partition) -> Partition:
+            changes = rewound(group_id)
+            self._put(group_id, changes, None, partition)
+            log.warning("moving %d offset(s) of %r back to the end", len(changes), group_id)
+            return partition
 
-    def leave(
+        self._may_need_rewind.clear()
+        if not any(each.loss.elected_ms for each in self._cache.partition_states.values()):
+            return
+        written = set()
+        for group_id in list(self.coordinator.offsets.by_group):
+            if rewound(group_id):
+                written.add(await self.log.write(group_id, partial(rewind, group_id)))
+            await asyncio.sleep(0)
+        await all_durable(written, self._storage)
+
+    async def _keep_rewinding(self) -> None:
+        while True:
+            await self._may_need_rewind.wait()
+            try:
+                await self.rewind_lost()
+            except ApiError:
+                self._may_need_rewind.set()
+            await asyncio.sleep(_REWIND_INTERVAL_S)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_sweeping())
+            tasks.create_task(self._keep_rewinding())
+            try:
+                while True:
+                    await self._has_work.wait()
+                    await self._save()
+            finally:
+                for timer in self._timers.values():
+                    timer.cancel()
+
+    async def change(self, group_id: str, action: Callable[[int], T]) -> T:
+        """Call `action` with the time, and return its result once the group is stored."""
+        await self.log.partition(group_id)
+        try:
+            result = action(now_ms())
+        finally:
+            self._changed(group_id)
+        if group_id in self._unsaved or group_id in self._saving:
+            stored = asyncio.get_running_loop().create_future()
+            self._queue(group_id, [(stored, None)])
+            await self._answer_to(stored, group_id)
+        return result
+
+    async def await_answer(self, group_id: str, action: Callable[[object, int], None]) -> Any:
+        """Call `action` with a ticket and the time, and wait for the group to answer that ticket.
+
+        For JoinGroup and SyncGroup. An answer that is an `ApiError` is raised.
+        """
+        await self.log.partition(group_id)
+        ticket = asyncio.get_running_loop().create_future()
+        try:
+            action(ticket, now_ms())
+        finally:
+            self._changed(group_id)
+        return await self._answer_to(ticket, group_id)
+
+    async def _answer_to(self, ticket: "asyncio.Future[Any]", group_id: str) -> Any:
+        self._tickets[ticket] = group_id
+        try:
+            answer = await ticket
+        finally:
+            del self._tickets[ticket]
+        if isinstance(answer, ApiError):
+            raise answer
+        return answer
+
+    async def commit(
         self,
         group_id: str,
-        member_id: str,
-        instance_id: str | None,
-        catalog: Catalog,
-        *,
-        now_ms: int,
+        who: Committer,
+        offsets: Mapping[Key, Committed],
+        producer: ProducerIdAndEpoch | None = None,
     ) -> None:
-        if isinstance(group := self.groups.get(group_id), ConsumerGroup):
-            group.remove([group.find(member_id, instance_id).id], catalog, now_ms=now_ms)
-        else:
-            self.classic(group_id).leave(member_id, instance_id, now_ms=now_ms)
+        """Validate and store an offset commit. With a `producer`, it is part of a transaction."""
 
-    def tick(self, group_id: str, catalog: Catalog, *, now_ms: int) -> None:
-        if isinstance(group := self.groups.get(group_id), ConsumerGroup):
-            group.tick(now_ms, catalog)
-        elif group:
-            group.tick(now_ms)
+        def step(partition: Partition) -> None:
+            if producer:
+                partition.producers.require_admitted(*producer)
+            self.coordinator.require_room_to_commit(group_id, offsets, transactional=bool(producer))
+            parts = [(value.topic_id, index) for (_, index), value in offsets.items()]
+            self.coordinator.check_commit(group_id, who, parts, now_ms=now_ms())
+            self._put(group_id, offsets, producer, partition)
 
-    def check_commit(
-        self, group_id: str, who: Committer, parts: Iterable[TopicIdPartition], *, now_ms: int
-    ) -> None:
-        """Raise `ApiError` unless the sender may commit offsets for these partitions.
+        await self.log.write(group_id, step)
 
-        A commit with no generation creates the group if it does not exist.
+    def end_transaction(self, producer_id: int, partition: Partition, *, commit: bool) -> None:
+        """Apply or discard a producer's pending offsets, if the partition holds group offsets.
+
+        Call this in the same event-loop step as writing a marker to any partition.
         """
-        member_id, instance_id, generation, knows_epochs, transactional = who
-        if group_id not in self.groups:
-            if generation >= 0:
-                modern = knows_epochs and not transactional
-                code = Code.GROUP_ID_NOT_FOUND if modern else Code.ILLEGAL_GENERATION
-                raise ApiError(code, f"there is no group {group_id!r}")
-            self._require_room(group_id)
-            self.restore(group_id, {}, now_ms=now_ms)
-            self.charge(group_id)
-        if isinstance(group := self.groups[group_id], ClassicGroup):
-            group.check_commit(
-                member_id, instance_id, generation, transactional=transactional, now_ms=now_ms
+        if partition in self.log.partitions:
+            self.coordinator.offsets.end_transaction((producer_id, partition.index), commit=commit)
+
+    async def delete(self, group_id: str) -> None:
+        def step(partition: Partition) -> None:
+            self.coordinator.require_empty(group_id)
+            offsets = self.coordinator.offsets
+            self._remove(group_id, {*offsets.of(group_id), *offsets.pending(group_id)}, partition)
+            self._drop(group_id)
+
+        self.log.require(group_id)
+        self.coordinator.require_empty(group_id)
+        await self.log.write(group_id, step)
+        await self.change(group_id, lambda _: None)
+
+    async def delete_offsets(self, group_id: str, keys: Collection[Key]) -> set[Key]:
+        """Delete the offsets of topics that no member subscribes to, and return the keys kept."""
+
+        def step(partition: Partition) -> set[Key]:
+            in_use = self.coordinator.topics_in_use(group_id)
+            kept = {key for key in keys if in_use is None or key[0] in in_use}
+            self._remove(group_id, set(keys) - kept, partition)
+            return kept
+
+        self.log.require(group_id)
+        self.coordinator.named(group_id)
+        return await self.log.write(group_id, step)
+
+    def _put(
+        self,
+        group_id: str,
+        offsets: Mapping[Key, Committed],
+        producer: ProducerIdAndEpoch | None,
+        partition: Partition,
+    ) -> None:
+        batch = [records.offset_record(group_id, key, value) for key, value in offsets.items()]
+        at = self.log.append(partition, batch, producer)
+        transaction = (producer.id, partition.index) if producer else None
+        for key, value in offsets.items():
+            self.coordinator.offsets.put(
+                group_id, key, value._replace(record_offset=at), transaction
             )
+
+    def _remove(self, group_id: str, keys: Collection[Key], partition: Partition) -> None:
+        offsets = self.coordinator.offsets
+        left = sorted({*offsets.of(group_id), *offsets.pending(group_id)}.intersection(keys))
+        for at in range(0, len(left), _RECORDS_PER_BATCH):
+            some = left[at : at + _RECORDS_PER_BATCH]
+            self.log.append(partition, [records.offset_record(group_id, key, None) for key in some])
+            offsets.remove(group_id, some)
+
+    def _drop(self, group_id: str) -> None:
+        del self.coordinator.groups[group_id]
+        self.coordinator.charge(group_id)
+        self._queue(group_id, [])
+
+    def _changed(self, group_id: str) -> None:
+        """Queue a group's changes and responses for storing, and update its charge and timer."""
+        group = self.coordinator.groups.get(group_id)
+        if group and (group.unsaved or group.outbox):
+            answers, group.outbox, group.unsaved = group.outbox, [], False
+            self._queue(group_id, list(answers))
+        self.coordinator.charge(group_id)
+        self._reset_timer(group_id)
+
+    def _queue(self, group_id: str, answers: list[_Answer]) -> None:
+        self._unsaved.setdefault(group_id, []).extend(answers)
+        self._has_work.set()
+
+    def _reset_timer(self, group_id: str) -> None:
+        if timer := self._timers.pop(group_id, None):
+            timer.cancel()
+        group = self.coordinator.groups.get(group_id)
+        if group and (deadline_ms := group.next_deadline_ms()) is not None:
+            delay_s = (deadline_ms + 1 - now_ms()) / 1000
+            loop = asyncio.get_running_loop()
+            self._timers[group_id] = loop.call_later(delay_s, self._tick, group_id)
+
+    def _tick(self, group_id: str) -> None:
+        self.coordinator.tick(group_id, self.catalog, now_ms=now_ms())
+        self._changed(group_id)
+
+    async def _save(self) -> None:
+        """Store every queued group, wait for replication or a sync, then send the responses."""
+        self._has_work.clear()
+        self._saving, self._unsaved = self._unsaved, {}
+        waits = self._storage.migrator.waits
+        for group_id in self._saving:
+            try:
+                await self.log.write(group_id, partial(self._store, group_id), sync=False)
+            except ApiError as refusal:
+                if refusal.code != Code.NOT_COORDINATOR:
+                    cause = "cannot store group %r (%s); a restart will rebalance it"
+                    log.error(cause, group_id, refusal)
+        for index in set(map(self.log.index_of, self._saving)) & self.log.loaded.keys():
+            with suppress(ApiError):
+                await self.log.partitions[index].replicated()
+        if waits != self._storage.migrator.waits:
+            with suppress(ApiError):
+                await self._storage.flush()
+        answers, self._saving = self._saving, {}
+        for ticket, answer in (pair for pairs in answers.values() for pair in pairs):
+            if not ticket.done():  # The request's connection may have closed.
+                ticket.set_result(answer)
+
+    def _store(self, group_id: str, partition: Partition) -> None:
+        """Append the records of a group that differ from those last stored."""
+        group = self.coordinator.groups.get(group_id)
+        if (parts := group.stored() if group else {}) is None:
             return
-        if transactional and (member_id, instance_id, generation) == ("", None, -1):
-            return
-        if not knows_epochs and member_id in group.members:
-            raise ApiError(Code.UNSUPPORTED_VERSION, "this group needs OffsetCommit version 9")
-        try:
-            group.check_commit(member_id, generation, parts)
-        except ApiError as refusal:
-            if transactional and refusal.code == Code.STALE_MEMBER_EPOCH:
-                raise ApiError(Code.ILLEGAL_GENERATION, str(refusal)) from None
-            raise
+        old = self._stored.get(group_id, {})
+        new = {member_id: msgspec.msgpack.encode(part) for member_id, part in parts.items()}
+        changed = [id for id in new | old if new.get(id) != old.get(id)]
+        self.log.append(
+            partition, [records.group_record(group_id, id, new.get(id)) for id in changed]
+        )
+        self._stored[group_id] = new
+        self.coordinator.charge(group_id, is_stored=True)
+        if not new:
+            del self._stored[group_id]
 
-    def require_empty(self, group_id: str) -> None:
-        if not self.named(group_id).is_empty:
-            raise ApiError(Code.NON_EMPTY_GROUP, f"group {group_id!r} has members; stop them first")
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(self._sweep_interval_s)
+            for group_id in list(self.coordinator.groups):
+                with suppress(ApiError):  # The next sweep tries again.
+                    await self.log.write(group_id, partial(self._sweep, group_id), sync=False)
+                await asyncio.sleep(0)
 
-    def topics_in_use(self, group_id: str) -> set[str] | None:
-        """Return the topics whose offsets may not be deleted. None means all of them."""
-        group = self.named(group_id)
-        if group.protocol_type != "consumer":
-            self.require_empty(group_id)
-        return group.subscribed_topics()
-
-    def expired(self, group_id: str, catalog: Catalog, *, now_ms: int) -> list[Key]:
-        """Return the offsets that have gone unused for too long, and those of deleted topics."""
-        group = self.groups[group_id]
-        in_use, pending = group.subscribed_topics(), self.offsets.pending(group_id)
-        emptied_ms = group.facts.emptied_ms if group.is_empty else 0
-        found = []
-        for key, value in self.offsets.of(group_id).items():
-            deleted = key[0] not in catalog or catalog[key[0]][0] != value.topic_id
-            unused = in_use is not None and key[0] not in in_use
-            usual_ms = max(value.commit_ms, emptied_ms) + self._limits.retention_ms
-            due = now_ms >= (usual_ms if value.expire_ms < 0 else value.expire_ms)
-            if key not in pending and (deleted or (unused and due)):
-                found.append(key)
-        return found
-
-    def is_spent(self, group_id: str) -> bool:
-        """Say whether a group can be deleted: it has no members, pending members or offsets."""
-        group = self.groups[group_id]
-        has_offsets = self.offsets.of(group_id) or self.offsets.pending(group_id)
-        return group.is_empty and group.next_deadline_ms() is None and not has_offsets
+    def _sweep(self, group_id: str, partition: Partition) -> None:
+        """Delete a group's expired offsets, and the group too if nothing is left of it."""
+        if group_id in self.coordinator.groups:
+            expired = self.coordinator.expired(group_id, self.catalog, now_ms=now_ms())
+            self._remove(group_id, expired, partition)
+            if self.coordinator.is_spent(group_id):
+                self._drop(group_id)

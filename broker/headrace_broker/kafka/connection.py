@@ -95,7 +95,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
         address = host_of(transport)
         caller = self._node.access.on_arrival(address, transport.get_extra_info("peercert"))
         self._peer = ClientSession(address, self._listener, advertised, self._state, caller)
-        if caller and not self._state.welcome(is_super=caller.is_super):
+        if caller and not self._state.admit(is_super=caller.is_super):
             self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:

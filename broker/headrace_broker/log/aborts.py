@@ -32,7 +32,7 @@ class Aborts:
         """Say whether an offset lies within one of a producer's aborted transactions."""
         return bisect_right(self._bounds.get(producer_id, ()), offset) % 2 == 1
 
-    def shows(self, header: Header) -> bool:
+    def has_committed_records(self, header: Header) -> bool:
         """Say whether a batch below the last stable offset has committed records to show a
         reader."""
         if header.attributes & CONTROL_BIT or not header.record_count:

@@ -50,18 +50,18 @@ class Archiver:
         storage: Storage,
         tier: ObjectTier,
         partitions: Collection[Partition],
-        reshaping: asyncio.Lock,
+        segments_lock: asyncio.Lock,
     ) -> None:
         self._storage = storage
         self._tier = tier
         self._partitions = partitions
-        self._reshaping = reshaping
+        self._segments_lock = segments_lock
         self._claimed: set[str] = set()
         self._pending_keys: WeakKeyDictionary[Segment, str] = WeakKeyDictionary()
         """The keys of unfinished uploads. Retries reuse them, so an outage does not pile up
         claims."""
         self._damaged: WeakSet[Segment] = WeakSet()
-        tokens = storage.layout.owner_tokens / tier.claims.identity
+        tokens = storage.layout.owner_tokens / tier.owned_uploads.identity
         self._token = OwnerToken(storage.disk, tokens, tier.bucket)
         self._token_lock = asyncio.Lock()
         self._renewed_ms: int | None = None
@@ -101,7 +101,7 @@ class Archiver:
             )
 
     async def load(self) -> None:
-        self._claimed = await self._change(self._tier.claims.load)
+        self._claimed = await self._change(self._tier.owned_uploads.load)
         await self._change(self._token.load)
 
     async def renew(self, *, now_ms: int) -> bool:
@@ -124,7 +124,7 @@ class Archiver:
     async def _give_up_claims_if_cloned(self) -> None:
         if not await self._token.is_current():
             self._claimed.clear()
-            await self._change(self._tier.claims.give_up)
+            await self._change(self._tier.owned_uploads.give_up)
             await self._change(self._token.take_new_id)
 
     async def move(self) -> bool:
@@ -191,9 +191,9 @@ class Archiver:
         # Let the migrator finish with the segment, and sync the markers that end its transactions.
         await storage.flush()
         await segment.index()
-        producers = await storage.threads.work(partial(self._producers_after, segment))
+        producers = await storage.threads.work(partial(_producers_after, segment))
         if (key := self._pending_keys.get(segment)) is None:
-            await self._change(partial(self._tier.claims.add, key := new_key(channel.id)))
+            await self._change(partial(self._tier.owned_uploads.add, key := new_key(channel.id)))
             self._pending_keys[segment] = key
             self._claimed.add(key)
         with self._tier.keeping([key]):
@@ -210,23 +210,11 @@ class Archiver:
             made = remote_metadata.RemoteSegmentMetadata(upload, segment.summary, producers)
             remote_metadata.write(storage.disk, channel.path, made)
 
-        async with self._reshaping:
+        async with self._segments_lock:
             if partition.config.is_remote and not channel.dropped:
                 await self._change(record)
                 attach(storage, partition, segment, upload)
             del self._pending_keys[segment]
-
-    def _producers_after(self, segment: Segment) -> bytes:
-        """Return the encoded producer state at a segment's end, from its `.remote` or index
-        file."""
-        disk, path = self._storage.disk, segment.channel.path
-        with suppress(ValueError):
-            if earlier := remote_metadata.read(disk, path):
-                return earlier.producers
-        head = index_file.read_head(disk, path)
-        if head is None or head.summary != segment.summary:
-            raise OSError("its index is not saved yet")
-        return head.producers
 
     async def _bring_back(self, partition: Partition, segment: Segment) -> None:
         storage, channel = self._storage, segment.channel
@@ -234,7 +222,7 @@ class Archiver:
         if channel.is_evicted:
             async with self._tier.downloaded(channel.remote.upload, channel.path) as draft:
                 await storage.threads.work(partial(storage.disk.sync, draft))
-                async with self._reshaping:
+                async with self._segments_lock:
                     if channel.dropped:
                         return
                     await self._change(partial(storage.disk.rename, draft, channel.path))
@@ -247,13 +235,13 @@ class Archiver:
         index = await segment.index()
 
         def remove_remote_metadata() -> None:
-            data = index_file.encode(index, self._producers_after(segment))
+            data = index_file.encode(index, _producers_after(segment))
             index_file.write(disk, channel.path, data)
             # Make the segment file's directory entry durable before the `.remote` file goes.
             disk.sync(channel.path.parent)
             remote_metadata.remove(disk, channel.path)
 
-        async with self._reshaping:
+        async with self._segments_lock:
             if not (channel.dropped or channel.is_evicted):
                 await self._change(remove_remote_metadata)
                 channel.remote = segment.draft = None
@@ -274,7 +262,7 @@ class Archiver:
         if not await remote.upload.is_in(self._tier.bucket):
             await self._make_local_only(segment)
             raise ObjectMissing("object storage has lost it, so it will be uploaded again")
-        async with self._reshaping:
+        async with self._segments_lock:
             # A killed run may have left the `.remote` file's directory entry unsynced.
             await self._change(partial(self._storage.disk.sync, channel.path.parent))
             if channel.remote is remote and not channel.dropped:
@@ -292,11 +280,11 @@ class Archiver:
             async with self._token_lock:
                 await self._give_up_claims_if_cloned()
         for key in orphans:
-            async with self._reshaping:
+            async with self._segments_lock:
                 is_orphan = await self._change(partial(self._lacks_remote_metadata, key))
             if is_orphan and key in self._claimed and key not in self._tier.kept:
                 await self._tier.delete(key)
-                await self._change(partial(self._tier.claims.remove, key))
+                await self._change(partial(self._tier.owned_uploads.remove, key))
                 self._claimed.discard(key)
         return False
 
@@ -347,3 +335,9 @@ async def _batches_of(segment: Segment) -> AsyncIterator[memoryview]:
         yield batches.data
         # Yield to the event loop, which a read from the hot tier never does.
         await asyncio.sleep(0)
+
+
+def _producers_after(segment: Segment) -> bytes:
+    if (producers := segment.saved_producers()) is None:
+        raise OSError("its index is not saved yet")
+    return producers

@@ -104,7 +104,7 @@ class Cleaner:
         await storage.flush()  # Sync the segments, and the markers that end their transactions.
         try:
             for rewritten in await self._run(work, partition, offload):
-                async with self._logs.reshaping:
+                async with self._logs.segments_lock:
                     was_dropped = segments[-1].channel.dropped
                     if was_dropped or not await self._install(partition, rewritten):
                         break
@@ -137,7 +137,7 @@ class Cleaner:
         successor = partition.channel_id(end_offset)
         # Void the old segments' journal entries first, or recovery would write them over the new
         # file.
-        await storage.threads.write(partial(storage.spill.supersede, successor))
+        await storage.threads.write(partial(storage.spill.record_compacted, successor))
         held = partition.held_offset is not None and partition.held_offset < end_offset
         if held or partition.deleted or partition.segments[0].base_offset > new.base_offset:
             return False

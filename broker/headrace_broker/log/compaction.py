@@ -113,7 +113,9 @@ class CompactionPass:
         latest: dict[bytes, int] = {}
         for source in (each for each in self.sources if each.end_offset > self.dirty_offset):
             for header, batch in self._read(source):
-                if header.end_offset <= self.dirty_offset or not aborts.shows(header):
+                if header.end_offset <= self.dirty_offset or not aborts.has_committed_records(
+                    header
+                ):
                     continue
                 if len(latest) >= MAX_KEYS:
                     return latest, header.base_offset
@@ -131,7 +133,11 @@ class CompactionPass:
         aborts: Aborts,
     ) -> memoryview | None:
         """Return what is left of a batch, if anything is."""
-        records = batches.records_of(header, batch) if aborts.shows(header) else memoryview(b"")
+        records = (
+            batches.records_of(header, batch)
+            if aborts.has_committed_records(header)
+            else memoryview(b"")
+        )
         has_horizon = header.attributes & DELETE_HORIZON_BIT
         expired = has_horizon and header.base_timestamp <= self.now_ms
         # A record without a key dates from before the topic was compacted. Kafka drops it too.

@@ -57,7 +57,7 @@ class LogConfig:
         return min(self.segment_ms, retention_ms, lag_ms, max(local_ms, _MIN_LOCAL_ROLL_MS))
 
     @cached_property
-    def is_usual(self) -> bool:
+    def allows_fast_validation(self) -> bool:
         """Whether validation can skip the rarer rules: keys for a compacted topic, log append time,
         and a limit on a timestamp's age."""
         return not (self.compact or self.append_time) and self.max_past_ms == NEVER

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from headrace.records import batch as batches
-from headrace.records.batch import HEADER_BYTES, LENGTH_EXCLUDES, Header, checksum_holds
+from headrace.records.batch import HEADER_BYTES, LENGTH_EXCLUDES, Header, crc_matches
 from headrace.units import MIB
 from headrace_broker.errors import ApiError, Code
 
@@ -98,7 +98,7 @@ def _size_and_count(
         fits = position + HEADER_BYTES <= end <= source.end_position
         as_stored = not flip and header.base_offset == offset
         likely = fits and span > 0 and (as_stored or source.leads_on(end, offset + span))
-        if likely and checksum_holds(header, source.read(position, size_bytes)):
+        if likely and crc_matches(header, source.read(position, size_bytes)):
             return size_bytes, span
     end = position + header.size_bytes
     offsets = [offset + each for each in (span, count) if each > 0]
@@ -130,6 +130,6 @@ def _candidates(source: SegmentBytes, position: int, offset: int) -> Iterator[in
                 and offset < header.base_offset <= last_offset
                 and header.size_bytes >= HEADER_BYTES
                 and source.leads_on(at + header.size_bytes, header.end_offset)
-                and checksum_holds(header, source.read(at, header.size_bytes))
+                and crc_matches(header, source.read(at, header.size_bytes))
             ):
                 yield at

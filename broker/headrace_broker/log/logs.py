@@ -4,7 +4,7 @@ A periodic pass (`tidy`) rolls segments, applies retention, expires producers, s
 drops idle indexes from memory.
 
 Invariants:
-- Segments are deleted, truncated or replaced only under the `reshaping` lock.
+- Segments are deleted, truncated or replaced only under the `segments_lock` lock.
 - Retention records a log's new start in the journal before it removes any file.
 - An index file is written only once the bytes that it describes are in the segment file.
 """
@@ -45,7 +45,7 @@ class LogManager:
     def __init__(self, storage: Storage, found: dict[PartitionId, FoundPartition]) -> None:
         self.storage = storage
         self.partitions: dict[Partition, None] = {}
-        self.reshaping = asyncio.Lock()
+        self.segments_lock = asyncio.Lock()
         """Held while segments are deleted or replaced, and while their index files are written."""
         self.keeps_all = False
         """Whether retention and compaction are off, because the snapshots' holds are unknown."""
@@ -111,7 +111,7 @@ class LogManager:
         Nothing may append meanwhile, and the call must not be cancelled. Raises `ApiError`, or
         `SyncFailed` if the files cannot be changed.
         """
-        async with self.reshaping:
+        async with self.segments_lock:
             await self.storage.spill_all()
             if partition.deleted:
                 return
@@ -140,20 +140,20 @@ class LogManager:
             partition.delete()
             del self.partitions[partition]
 
-    def forget_readers(self) -> None:
+    def advance_acl_generation(self) -> None:
         """Keep future writes out of the hot blocks that trainers have been given.
 
         Called when access rules change, since a trainer can go on reading a block that it has
         mapped.
         """
-        self.storage.pool.forget_readers()
+        self.storage.pool.advance_acl_generation()
         for partition in self.partitions:
             partition.segments[-1].channel.leave_shown_block()
 
     async def erase(self, topic_id: UUID, partitions: int) -> None:
         """Remove the files of a topic whose partitions are dropped or were never opened."""
         storage = self.storage
-        async with self.reshaping:
+        async with self.segments_lock:
             await storage.threads.write(partial(storage.spill.forget, topic_id))
 
         def remove(index: int) -> None:
@@ -194,7 +194,7 @@ class LogManager:
         cancelled."""
         async with asyncio.TaskGroup() as tasks:
             if tier := self.storage.objects:
-                archiver = Archiver(self.storage, tier, self.partitions, self.reshaping)
+                archiver = Archiver(self.storage, tier, self.partitions, self.segments_lock)
                 tasks.create_task(archiver.run(interval_s=interval_s))
             await self._tidy_periodically(interval_s)
 
@@ -233,7 +233,7 @@ class LogManager:
                 if is_due and (rolls := rolls + 1) % _ROLLS_PER_ROUND == 0:
                     with suppress(StorageStalled):
                         await self.storage.flush()
-            async with self.reshaping:
+            async with self.segments_lock:
                 if not self.keeps_all:
                     await self._apply_retention(step, now_ms)
                 await self._save_indexes(step)

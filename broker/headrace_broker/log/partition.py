@@ -460,7 +460,7 @@ class Partition:
         while self._swap:
             await self._swap.wait()
         wanted = ReadRange(start_offset, self.end_offset, max_bytes, self.leader_epoch)
-        return await self.segment_at(start_offset).read_nearby(wanted)
+        return await self.segment_at(start_offset).read_local(wanted)
 
     def check_offset(self, offset: int) -> None:
         """Raise `ApiError` unless this broker leads the partition and `offset` is in range."""

@@ -88,9 +88,13 @@ class ProducerStates:
         that is already in flight must not be accepted ahead of the retry.
         """
         if header.producer_id not in self._by_id:
-            if len(self._by_id) >= MAX_PRODUCERS:
-                self._by_id.pop(next((id for id in self._by_id if id not in self.open), -1), None)
-            self._by_id[header.producer_id] = _Producer(header.producer_epoch, header.base_sequence)
+            self._begin_epoch(header.producer_id, header.producer_epoch, header.base_sequence)
+
+    def _begin_epoch(self, id: int, epoch: int, next_sequence: int) -> _Producer:
+        if len(self._by_id) >= MAX_PRODUCERS and id not in self._by_id:
+            self._by_id.pop(next((old for old in self._by_id if old not in self.open), -1), None)
+        producer = self._by_id[id] = _Producer(epoch, next_sequence)
+        return producer
 
     def expect_again(self, before: "ProducerStates") -> None:
         """After a truncation, keep a sequence number for each producer whose batches are all gone.
@@ -124,7 +128,7 @@ class ProducerStates:
         _, _, _, _, _, attributes, delta, _, _, producer_id, epoch, base_sequence, _ = header
         producer = self._by_id.get(producer_id)
         if producer is None or producer.epoch != epoch:
-            producer = self._by_id[producer_id] = _Producer(epoch, 0)
+            producer = self._begin_epoch(producer_id, epoch, 0)
         producer.next_sequence = (base_sequence + delta + 1) % _SEQUENCES
         producer.batches.append((base_sequence, delta, base_offset))
         producer.seen_ms = _JUST_NOW
@@ -135,7 +139,7 @@ class ProducerStates:
         """Apply a transaction marker, and return the transaction if it aborts records here."""
         id = marker.producer_id
         if id not in self._by_id or self._by_id[id].epoch < marker.producer_epoch:
-            self._by_id[id] = _Producer(marker.producer_epoch, 0)
+            self._begin_epoch(id, marker.producer_epoch, 0)
         self._by_id[id].seen_ms = _JUST_NOW
         first_offset = self.open.pop(id, None)
         if commit or first_offset is None:

@@ -150,7 +150,7 @@ def read_batches(
             return
         if len(ahead) < size_bytes:
             ahead = source.read(position, max(size_bytes, _READ_BYTES))
-        if not batches.checksum_holds(header, batch := ahead[:size_bytes]):
+        if not batches.crc_matches(header, batch := ahead[:size_bytes]):
             return
         yield header, batch
         ahead, position, offset = ahead[size_bytes:], position + size_bytes, header.end_offset

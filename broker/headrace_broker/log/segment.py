@@ -23,7 +23,7 @@ from headrace.records.kernel import select_batches
 from headrace.units import MIB
 from headrace_broker.clock import monotonic
 from headrace_broker.errors import ApiError, Code, warn_seldom
-from headrace_broker.log import index_file
+from headrace_broker.log import index_file, remote_metadata
 from headrace_broker.log.damage import Damage, DamagedBatch, SegmentBytes
 from headrace_broker.log.index import INTERVAL_BYTES, IndexEntry, SegmentIndex, SegmentSummary
 from headrace_broker.log.producers import ProducerStates
@@ -152,20 +152,30 @@ class Segment:
         head = index_file.read_head(self._storage.disk, self.channel.path)
         return head if head and head.summary == self.summary else None
 
+    def saved_producers(self) -> bytes | None:
+        """Read the producer state at the segment's end, from its `.remote` or index file."""
+        with suppress(ValueError):
+            if remote := remote_metadata.read(self._storage.disk, self.channel.path):
+                return remote.producers
+        head = self._read_head()
+        return head.producers if head else None
+
     def _rebuild_index(self, file: Path) -> None:
         """Rebuild the index by scanning `file`, in a thread.
 
         The result is stored rather than returned, since the caller may have stopped waiting.
         """
-        disk, head = self._storage.disk, self._read_head()
+        disk = self._storage.disk
         index, producers = SegmentIndex(SegmentSummary(self.base_offset)), ProducerStates()
         size_bytes, end_offset = self.summary.size_bytes, self.summary.end_offset
         scan(disk, file, index, producers, durable_bytes=size_bytes, end_offset=end_offset)
         if index.summary.size_bytes < size_bytes:  # The file has been cut short.
             index.add_damage(size_bytes - index.summary.size_bytes, end_offset)
         index.summary = self.summary  # A scan of one segment cannot rebuild all of its summary.
-        data = index_file.encode(index, head.producers if head else producers.encode())
-        self.draft = IndexDraft(self.summary.size_bytes, data)
+        # The producer state depends on earlier segments too, and a start would trust a partial one.
+        # So if it is lost, the index file is left for the next start to write.
+        if (saved := self.saved_producers()) is not None:
+            self.draft = IndexDraft(size_bytes, index_file.encode(index, saved))
         self._index, self._index_used = index, True
 
     def read_now(self, wanted: ReadRange) -> Batches:
@@ -184,7 +194,7 @@ class Segment:
     def _read_evicted(self, wanted: ReadRange) -> Batches:
         async def prepare() -> None:
             await self.index()
-            self.send_for(wanted.start_offset)
+            self.prefetch(wanted.start_offset)
 
         self._keep_index_until = monotonic() + _KEEP_INDEX_S
         try:
@@ -199,7 +209,7 @@ class Segment:
             self.channel.distrust()
             raise
 
-    async def read_nearby(self, wanted: ReadRange) -> Batches:
+    async def read_local(self, wanted: ReadRange) -> Batches:
         """As `read`, but never wait for object storage: start the download and raise `ApiError`."""
         with suppress(WouldBlock):
             if (batches := self.read_now(wanted)).data:
@@ -207,7 +217,7 @@ class Segment:
             raise ApiError(Code.KAFKA_STORAGE_ERROR, "those records are coming from object storage")
         return await self.read(wanted)
 
-    def send_for(self, offset: int) -> bool:
+    def prefetch(self, offset: int) -> bool:
         """Say whether a batch must come from object storage. If so, and the index is loaded, start
         to prefetch it."""
         if not (self.channel.is_evicted and self.base_offset <= offset < self.summary.end_offset):
@@ -215,7 +225,7 @@ class Segment:
         if self._index is None:
             return True
         entry = self._index.by_offset(offset)
-        return self.channel.send_for(entry.position, _read_size(entry, 0))
+        return self.channel.prefetch(entry.position, _read_size(entry, 0))
 
     def _read_with(
         self, read: Callable[[int, int], memoryview], index: SegmentIndex, wanted: ReadRange

@@ -47,11 +47,13 @@ async def truncate_files(
         elif log_start.base_offset:
             with suppress(FileNotFoundError):
                 disk.sync(segments[0].channel.path.parent)
-        storage.space.spend(partial(storage.spill.cut, log_start))
+        storage.space.spend(partial(storage.spill.record_truncation, log_start))
 
     def finish() -> None:
         if kept is None:
-            storage.space.spend(partial(storage.spill.cut, partition.channel_id(offset)))
+            storage.space.spend(
+                partial(storage.spill.record_truncation, partition.channel_id(offset))
+            )
         elif not stays_sealed:
             _shorten(disk, kept.channel.path, size_bytes, kept.saved_bytes)
 

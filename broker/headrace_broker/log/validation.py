@@ -65,7 +65,7 @@ def check_batch(batch: memoryview, config: LogConfig, zstd_allowed: bool, quickl
     """
     size_bytes = len(batch)
     if (
-        config.is_usual
+        config.allows_fast_validation
         and size_bytes <= _QUICK_BYTES
         and size_bytes <= config.max_message_bytes
         and is_plain_batch(batch, time() * 1000 + config.max_future_ms, crc32c)
@@ -101,7 +101,7 @@ def check_batch(batch: memoryview, config: LogConfig, zstd_allowed: bool, quickl
     except ValueError as error:
         raise ApiError(Code.INVALID_RECORD, str(error)) from None
     now_ms, latest = time() * 1000, base_timestamp + newest_delta
-    if not config.is_usual:
+    if not config.allows_fast_validation:
         _check_rarer_rules(header, records, config, keyless, quickly)
     if config.append_time:
         header = _correct_timestamp(batch, header, int(now_ms), batches.LOG_APPEND_TIME_BIT)

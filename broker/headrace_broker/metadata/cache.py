@@ -109,7 +109,7 @@ class CacheTable(dict[K, V], Generic[K, V]):
     def revision(self, key: K) -> int:
         return self._revisions.get(key, ABSENT)
 
-    def as_seen(self, key: K) -> dict[str, int]:
+    def if_unchanged(self, key: K) -> dict[str, int]:
         """Return the commit condition that a record still has its cached revision."""
         return {self.path(key): self.revision(key)}
 
@@ -263,7 +263,7 @@ class MetadataCache:
         """
         if topic_id not in self.names:
             raise ApiError(Code.UNKNOWN_TOPIC_ID, "the topic has been deleted")
-        return self.topics.as_seen(self.names[topic_id])
+        return self.topics.if_unchanged(self.names[topic_id])
 
     def usable_racks(self) -> dict[int, str]:
         """Return the rack of each broker that is running, and neither draining nor stopping."""
@@ -398,7 +398,7 @@ class MetadataCache:
             waits = f", and waits for broker {awaited}" if awaited else ""
             raise StoreUnavailable(f"the cluster is recovering its store{waits}")
 
-    async def reach(self, revision: int) -> None:
+    async def wait_for_revision(self, revision: int) -> None:
         """Wait until the cache has reached a revision. Raises `StoreUnavailable`."""
         try:
             async with asyncio.timeout(_CATCH_UP_S):
@@ -412,7 +412,7 @@ class MetadataCache:
     async def catch_up(self) -> None:
         """Wait until the cache has every broker's completed commits. Raises `StoreUnavailable`."""
         if clock := await self.store.get(CLOCK):
-            await self.reach(clock.revision)
+            await self.wait_for_revision(clock.revision)
 
     async def commit(self, expect: Mapping[str, int], changes: Sequence[Put | Delete]) -> bool:
         """Make the changes if each key in `expect` has that revision, and say whether it did.
@@ -430,7 +430,7 @@ class MetadataCache:
                 guards[key] = AtLeast(seen.revision)
         revision = await self.store.commit({**expect, **guards}, [*changes, *added])
         if revision is not None:
-            await self.reach(revision)
+            await self.wait_for_revision(revision)
             return True
         if await self.store.commit(guards, []) is None:
             raise StoreUnavailable("the cluster's store has been restored, or is being recovered")
@@ -445,7 +445,7 @@ class MetadataCache:
         for some in in_commits(changes):
             await self.commit({}, some)
 
-    async def place(
+    async def commit_partition_states(
         self, changes: Mapping[TopicIdPartition, PartitionState], also: Mapping[str, int]
     ) -> set[TopicIdPartition]:
         """Write partition states, each on condition that it still has its cached revision.
@@ -459,7 +459,7 @@ class MetadataCache:
         for start in range(0, len(parts), step):
             some, expect = parts[start : start + step], dict(also)
             for part in some:
-                expect |= self.partition_states.as_seen(part)
+                expect |= self.partition_states.if_unchanged(part)
             commits.append(
                 (some, expect, [self.partition_states.change(p, changes[p]) for p in some])
             )

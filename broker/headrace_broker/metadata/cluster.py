@@ -103,7 +103,7 @@ class Cluster:
 
     async def _act_on(self, revision: int) -> None:
         self.cache.require_writable()
-        await self.cache.reach(revision)
+        await self.cache.wait_for_revision(revision)
         await _in_time(self.is_settled.wait())
 
     async def _confirm(self, revision: int) -> None:
@@ -119,12 +119,12 @@ class Cluster:
         A client that is then told of a change finds it at any healthy broker. Returns the brokers
         that are known to have the change.
         """
-        others = await self.tell_the_others()
+        others = await self.await_peer_confirmations()
         await self._act_on(0)
         await _in_time(self.saver.flush())
         return others | {self.node_id}
 
-    async def tell_the_others(self, *, revision: int | None = None) -> set[int]:
+    async def await_peer_confirmations(self, *, revision: int | None = None) -> set[int]:
         """Ask the other brokers to confirm a revision, by default the cache's current one.
 
         Returns the brokers that applied and saved it within `_PUBLISH_S`.
@@ -143,7 +143,7 @@ class Cluster:
         return self.cache.cluster_records_of(kind)
 
     async def change_cluster_records(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
-        await change_rules(self.cache, kind, changes)
+        await change_users_and_acls(self.cache, kind, changes)
         await self.publish()
 
     async def reserve_producer_ids(self, count: int) -> range:
@@ -155,12 +155,14 @@ class Cluster:
         cache, next_free = self.cache, self.cache.producer_ids
         while True:
             start = max(next_free.get(None, 0), now_ms() * _PRODUCER_IDS_PER_MS)
-            if await cache.commit(next_free.as_seen(None), [next_free.change(None, start + count)]):
+            if await cache.commit(
+                next_free.if_unchanged(None), [next_free.change(None, start + count)]
+            ):
                 await _in_time(self.saver.flush())
                 return range(start, start + count)
 
 
-async def change_rules(
+async def change_users_and_acls(
     cache: MetadataCache, kind: str, changes: Mapping[str, bytes | None]
 ) -> None:
     """Write users or ACLs by key, and delete those whose value is None."""
@@ -169,7 +171,7 @@ async def change_rules(
     # user whom this change deletes.
     while (identity := cache.identity[None]).rules_from != NO_FOLDER:
         change = cache.identity.change(None, replace(identity, rules_from=NO_FOLDER))
-        await cache.commit(cache.identity.as_seen(None), [change])
+        await cache.commit(cache.identity.if_unchanged(None), [change])
     await cache.commit_all([cache.cluster_records.change((kind, k), v) for k, v in changes.items()])
 
 

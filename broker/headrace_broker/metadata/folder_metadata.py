@@ -79,11 +79,11 @@ class FolderMetadata:
     The methods block, return once their change is synced, and raise `OSError` if it cannot be.
     """
 
-    def __init__(self, path: Path | None, *, as_it_is: bool = False) -> None:
+    def __init__(self, path: Path | None, *, accept_bad_checksum: bool = False) -> None:
         """Open or create the file, or an in-memory database if `path` is None.
 
-        Raises `StartupError`. With `as_it_is`, a file that fails its checksum is accepted and given
-        a new checksum, and `was_altered` is set.
+        Raises `StartupError`. With `accept_bad_checksum`, a file that fails its checksum is
+        accepted and given a new checksum, and `was_altered` is set.
         """
         self._path = path
         self._lock = threading.RLock()
@@ -103,17 +103,19 @@ class FolderMetadata:
                 require_version(version, VERSION, of=path)
                 if version == 0:
                     self._create(db)
-                self.was_altered = self._check(db, as_it_is=as_it_is or version == 0)
+                self.was_altered = self._check(
+                    db, accept_bad_checksum=accept_bad_checksum or version == 0
+                )
                 self.cluster_id: str = db.execute("SELECT id FROM cluster").fetchone()[0]
         except (sqlite3.Error, OSError, ValueError, TypeError) as error:
             cause = " ".join(str(getattr(error, "strerror", error)).split())
             raise StartupError(f"cannot open {path} ({cause}); restore a backup") from error
 
-    def _check(self, db: sqlite3.Connection, *, as_it_is: bool) -> bool:
+    def _check(self, db: sqlite3.Connection, *, accept_bad_checksum: bool) -> bool:
         """Verify the checksum, and say whether it had to be reset."""
         if (checksum := RowSum(db, _TABLES)).holds():
             return False
-        if not as_it_is:
+        if not accept_bad_checksum:
             raise StartupError(
                 f"{self._path} fails its checksum; restore a backup, "
                 "or take it as it is by `headrace verify --repair`"

@@ -136,14 +136,11 @@ class InternalTopic:
             raise ApiError(Code.MESSAGE_TOO_LARGE, "that is more than the hot tier takes at once")
         return partition.append_own(batch)
 
-    async def replay(
-        self, partition: Partition, *, skip_damage: bool
-    ) -> AsyncIterator[tuple[Header, memoryview]]:
+    async def replay(self, partition: Partition) -> AsyncIterator[tuple[Header, memoryview]]:
         """Yield a partition's batches, from its log start offset to its high watermark.
 
-        Raises `ApiError`, or `StartupError` at a damaged batch. `skip_damage` is ignored: skipping
-        a batch would give clients an older or aborted offset or transaction state, with no way to
-        tell.
+        Raises `ApiError`, or `StartupError` at a damaged batch. Skipping that batch would give
+        clients an older or aborted offset or transaction state, with no way to tell.
         """
         offset = partition.log_start_offset
         while offset < partition.high_watermark:

@@ -79,7 +79,7 @@ class BrokerLease:
                 raise Error(f"another broker, on {found.peer_host}, has taken this one's --node-id")
             if found != wanted:
                 change = live.change(self._node_id, wanted, self.id)
-                await self._cache.commit(live.as_seen(self._node_id), [change])
+                await self._cache.commit(live.if_unchanged(self._node_id), [change])
 
     async def run(self) -> None:
         """Renew the lease until cancelled, and register again if it expires.

@@ -84,7 +84,7 @@ class IsrPolicy(NamedTuple):
     min_in_sync: int
     unclean: bool = False
 
-    def least(self, partition_state: PartitionState) -> int:
+    def effective_min_isr(self, partition_state: PartitionState) -> int:
         """Return the effective minimum ISR, which as in Kafka is at most the replica count."""
         return min(self.min_in_sync, len(partition_state.replicas))
 
@@ -98,7 +98,7 @@ def initial_state(replicas: tuple[int, ...], leader_epoch: int = 0) -> Partition
 def with_isr(old: PartitionState, isr: Collection[int], policy: IsrPolicy) -> PartitionState:
     """Replace the ISR, and update the ELR to match. A leader outside the new ISR is deposed."""
     kept = tuple(each for each in old.all_replicas if each in isr)
-    is_under_min_isr = len(kept) < policy.least(old)
+    is_under_min_isr = len(kept) < policy.effective_min_isr(old)
     elr = _without(old.elr + old.isr, kept) if is_under_min_isr else ()
     log_ends = tuple(each for each in old.log_ends if each.node_id not in kept)
     diverged = _without(old.diverged, kept)

@@ -4,7 +4,7 @@ Such a folder has every partition of its topics, and keeps their metadata in `me
 are a new folder, a restored backup, a single broker's folder from the first release, and a single
 broker's folder that is moving to another cluster.
 
-`export` takes that metadata out of a cluster, and `bring_topics` and `bring_topic_records` import
+`export` takes that metadata out of a cluster, and `import_topics` and `import_topic_records` import
 it into one. Partition states are not kept: each topic begins again on one broker, at a leader epoch
 that none of its batches exceeds.
 """
@@ -97,7 +97,7 @@ def clear(metadata: FolderMetadata) -> None:
             metadata.drop_cluster_records(kind)
 
 
-async def bring_topics(cache: MetadataCache, topics: list[LocalTopic], node_id: int) -> None:
+async def import_topics(cache: MetadataCache, topics: list[LocalTopic], node_id: int) -> None:
     """Import each topic with this broker as its only replica, unless its name is taken."""
     specs = {
         topic.name: TopicSpec(
@@ -115,7 +115,7 @@ async def bring_topics(cache: MetadataCache, topics: list[LocalTopic], node_id: 
             await cache.commit({put.key: ABSENT for put in puts}, puts)
 
 
-async def bring_topic_records(
+async def import_topic_records(
     cache: MetadataCache, metadata: FolderMetadata, offload: Offload
 ) -> None:
     """Import snapshots, holds, follow log increments and log start offsets.
@@ -134,4 +134,4 @@ async def bring_topic_records(
     await cache.commit_all(await offload(partial(list, read())))
     used, next_free = await offload(partial(metadata.reserve_producer_ids, 0)), cache.producer_ids
     while next_free.get(None, 0) < used.start:
-        await cache.commit(next_free.as_seen(None), [next_free.change(None, used.start)])
+        await cache.commit(next_free.if_unchanged(None), [next_free.change(None, used.start)])

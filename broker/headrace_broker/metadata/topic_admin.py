@@ -134,7 +134,9 @@ class TopicAdmin:
                 partitions, config = self._internal_partitions, self._internal_config
             try:
                 await self.create(name, partitions, config)
-            except ApiError:
+            except ApiError as error:
+                if error.code == Code.TOPIC_ALREADY_EXISTS:
+                    await self._cluster.catch_up()
                 if name not in self.topics.by_name:  # Otherwise another request has created it.
                     raise
         return self.topics.named(name)
@@ -189,7 +191,7 @@ class TopicAdmin:
                 cache.deleted.change(topic.id, topic.name.encode()),
                 *(Delete(each, is_prefix=True) for each in (*prefixes, unwatched(topic.id))),
             ]
-            if not await cache.commit(cache.topics.as_seen(topic.name), changes):
+            if not await cache.commit(cache.topics.if_unchanged(topic.name), changes):
                 raise _RevisionConflict
             old = sorted(cache.deleted, key=cache.deleted.revision)[:-_KEPT_TOMBSTONES]
             # Prune old tombstones only if every member is up to date. A member that still had one
@@ -214,9 +216,11 @@ class TopicAdmin:
             if end_offset > partition.log_start_offset:
                 self._require_running()
                 key = (partition.topic_id, START, str(partition.index))
-                await self._cache.commit_all(
-                    [self._cache.topic_records.change(key, b"%d" % end_offset)]
-                )
+                change = self._cache.topic_records.change(key, b"%d" % end_offset)
+                while not await self._cache.commit(
+                    self._cache.while_topic_exists(topic.id), [change]
+                ):
+                    pass  # The topic has been altered, or else the next attempt raises.
                 partition.log_start_offset = max(partition.log_start_offset, end_offset)
 
     async def _retry_on_conflict(self, change: Callable[[], Awaitable[None]]) -> None:

@@ -69,7 +69,7 @@ class ConnectionState:
         self.held_bytes = [0] * len(BufferKind)
         self.hold = partial(quotas.hold, self)
         self.leave = partial(quotas.leave, self)
-        self.welcome = partial(quotas.welcome, self)
+        self.admit = partial(quotas.admit, self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.abort, self.has_transport = cast(asyncio.Transport, transport).abort, True
@@ -113,7 +113,7 @@ class ConnectionQuotas:
     ) -> NoReturn:
         """Accept connections for ever, and run `serve` for each in a task of its own.
 
-        `serve` must arrange for `welcome` and `leave` to be called.
+        `serve` must arrange for `admit` and `leave` to be called.
         """
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
@@ -152,7 +152,7 @@ class ConnectionQuotas:
         self._unadmitted[listener][state] = None
         return state
 
-    def welcome(self, state: ConnectionState, *, is_super: bool = False) -> bool:
+    def admit(self, state: ConnectionState, *, is_super: bool = False) -> bool:
         """Admit a connection if there is room, and say whether it is admitted."""
         if state in (waiting := self._unadmitted[state.listener]):
             admitted = len(self.connections) - sum(map(len, self._unadmitted.values()))

@@ -37,7 +37,7 @@ class PeerConnection(asyncio.BufferedProtocol):
     def __init__(self, on_made: Callable[["PeerConnection"], object] | None = None) -> None:
         self.node_id: int | None = None
         """The id of the broker at the other end, or None until it is authenticated."""
-        self.was_left = False
+        self.closed_by_peer = False
         """Whether the other end closed the connection."""
         self._on_made = on_made
         self._buffer = memoryview(bytearray(_FIRST_BUFFER_BYTES))
@@ -56,7 +56,7 @@ class PeerConnection(asyncio.BufferedProtocol):
             self._on_made(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.was_left = self.is_open
+        self.closed_by_peer = self.is_open
         self.close("the connection was closed")
 
     def close(self, cause: str = "this broker hung up") -> None:
@@ -123,5 +123,5 @@ class PeerConnection(asyncio.BufferedProtocol):
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 self.close(f"its message is not understood ({error})")
         raise PeerUnavailable(
-            f"{'a stranger' if self.node_id is None else f'broker {self.node_id}'}: {self._cause}"
+            f"{'a peer' if self.node_id is None else f'broker {self.node_id}'}: {self._cause}"
         )

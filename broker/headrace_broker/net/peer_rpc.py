@@ -191,12 +191,12 @@ class PeerRpc:
                     self.disconnect(node_id)
 
     async def _serve(self, connection: PeerConnection) -> None:
-        host = (connection.transport.get_extra_info("peername") or ("a stranger",))[0]
+        host = (connection.transport.get_extra_info("peername") or ("an unknown host",))[0]
         try:
             try:
                 await self._identity.answer(connection)
             except PeerUnavailable as error:
-                if not connection.was_left:
+                if not connection.closed_by_peer:
                     warn_seldom(f"refusing {host} at the brokers' port: {error}", by=host)
                 return
             finally:
@@ -207,7 +207,7 @@ class PeerRpc:
         except (SyncFailed, AssertionError):
             raise
         except Exception:
-            log.exception("closing the line from broker %s after a bug", connection.node_id)
+            log.exception("closing the connection from broker %s after a bug", connection.node_id)
         finally:
             connection.close()
 

@@ -67,11 +67,11 @@ class SessionPartition:
         return (self.has_kept_up or is_waiting) and is_asking and self.is_current
 
     def has_more(self) -> None:
-        self.session.hungry[self] = None
+        self.session.with_batches[self] = None
         self.session.wake()
 
     def has_news(self) -> None:
-        self.session.uninformed[self] = None
+        self.session.with_new_offsets[self] = None
 
     def restart(self) -> PartitionError | None:
         """Return an error that empties the follower's log, if its next records are gone or changed.
@@ -104,9 +104,9 @@ class ReplicaFetchSession:
         self.node_id = connection.node_id
         self.broker_epoch = 0
         self.heard_at = monotonic()
-        self.hungry: dict[SessionPartition, None] = {}
+        self.with_batches: dict[SessionPartition, None] = {}
         """The partitions that have batches to send, as an ordered set."""
-        self.uninformed: dict[SessionPartition, None] = {}
+        self.with_new_offsets: dict[SessionPartition, None] = {}
         """The partitions whose high watermark or log start offset the follower has yet to hear."""
         self._connection = connection
         self._led = led
@@ -134,7 +134,7 @@ class ReplicaFetchSession:
             while True:
                 request, _ = await self._connection.receive(_REQUEST, SILENCE_S)
                 self._apply_request(request)
-                if not (self.hungry or self._errors):
+                if not (self.with_batches or self._errors):
                     await self._wait()
                 runs, body = await self._build_response()
                 errors, self._errors = self._errors, []
@@ -186,7 +186,7 @@ class ReplicaFetchSession:
         cursor.has_kept_up = cursor.end_offset >= cursor.offered_offset
         followers.copied(cursor)
         if cursor.end_offset < followers.partition.end_offset:
-            self.hungry[cursor] = None
+            self.with_batches[cursor] = None
         else:
             followers.idle.append(cursor)
 
@@ -200,8 +200,8 @@ class ReplicaFetchSession:
 
     def _drop(self, slot: int) -> None:
         if cursor := self._cursors.pop(slot, None):
-            self.hungry.pop(cursor, None)
-            self.uninformed.pop(cursor, None)
+            self.with_batches.pop(cursor, None)
+            self.with_new_offsets.pop(cursor, None)
             with suppress(ValueError):
                 cursor.followers.idle.remove(cursor)
             if cursor.followers.readers.get(self.node_id) is cursor:
@@ -220,20 +220,20 @@ class ReplicaFetchSession:
     async def _build_response(self) -> tuple[list[PartitionData], list[bytes]]:
         """Return a response's entries and body. Partitions that do not fit go first in the next."""
         runs, body, room = [], [], _MAX_RESPONSE_BYTES
-        while self.hungry and room > 0:
-            del self.hungry[cursor := next(iter(self.hungry))]
+        while self.with_batches and room > 0:
+            del self.with_batches[cursor := next(iter(self.with_batches))]
             if found := await self._read(cursor, min(room, _MAX_PARTITION_BYTES)):
                 data, may_have_tables = found
-                self.uninformed.pop(cursor, None)
+                self.with_new_offsets.pop(cursor, None)
                 runs.append(_partition_data(cursor, len(data), may_have_tables))
                 body.append(data)
                 room -= len(data)
         runs += [
             _partition_data(each, 0, False)
-            for each in self.uninformed
+            for each in self.with_new_offsets
             if not each.followers.is_over
         ]
-        self.uninformed.clear()
+        self.with_new_offsets.clear()
         return runs, body
 
     async def _read(self, cursor: SessionPartition, max_bytes: int) -> tuple[bytes, bool] | None:

@@ -42,7 +42,7 @@ _RETRY_S = 0.1
 _MIN_BACKOFF_S = 0.02
 _MAX_BACKOFF_S = 1.0
 
-Cut = Callable[[Partition, int, bool], None]
+TruncateCallback = Callable[[Partition, int, bool], None]
 """A callback that takes a partition away from its fetcher and truncates it to an offset. If the
 flag is set, the whole log is dropped and starts again at that offset."""
 _Batch = tuple[Header, memoryview, Sequence[TableRecordInfo]]
@@ -69,7 +69,9 @@ class FollowerReplica:
 class ReplicaFetcher:
     """A task that copies partitions from one leader over one connection, reconnecting as needed."""
 
-    def __init__(self, leader: int, cluster: Cluster, storage: Storage, truncate_to: Cut) -> None:
+    def __init__(
+        self, leader: int, cluster: Cluster, storage: Storage, truncate_to: TruncateCallback
+    ) -> None:
         self._leader = leader
         self._cluster = cluster
         self._storage = storage

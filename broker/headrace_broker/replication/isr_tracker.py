@@ -85,18 +85,18 @@ class IsrTracker:
         """For each follower that holds back the high watermark: the leader's log end offset when
         the follower last caught up, and the time. It must reach that offset within the lag limit.
         """
-        self.place(partition_state, revision, policy, now=now)
+        self.update_state(partition_state, revision, policy, now=now)
 
-    def place(
+    def update_state(
         self, partition_state: PartitionState, revision: int, policy: IsrPolicy, *, now: float
     ) -> None:
         """Adopt a partition state of the same leader epoch, with its revision in the store."""
         if revision != self._revision:  # The store will reject proposals based on the old revision.
             self._proposed.clear()
         self.partition_state, self._revision, self._policy = partition_state, revision, policy
-        self.is_under_min_isr = len(partition_state.isr) < policy.least(partition_state) or bool(
-            partition_state.elr
-        )
+        self.is_under_min_isr = len(partition_state.isr) < policy.effective_min_isr(
+            partition_state
+        ) or bool(partition_state.elr)
         self.is_alone = len(partition_state.isr) == 1
         partition, needed_sync = self.partition, self.needs_sync
         self.needs_sync = (

@@ -123,7 +123,7 @@ class LeaderReplicas:
                 # Add a follower only if its broker's registration is unchanged. After a restart it
                 # may have fewer records than it reported.
                 for node_id in added:
-                    joiners |= cache.live.as_seen(node_id)
+                    joiners |= cache.live.if_unchanged(node_id)
                 if late := set(followers.partition_state.isr).difference(changes[part].isr):
                     warn_seldom(f"broker {min(late)} lags, and writes will not wait for it")
-        await cache.place(changes, joiners)
+        await cache.commit_partition_states(changes, joiners)

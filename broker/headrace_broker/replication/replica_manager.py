@@ -211,7 +211,9 @@ class ReplicaManager:
             return
         if part in self._led and partition.leader_epoch == partition_state.leader_epoch:
             if followers := self._leader_replicas.led.get(part):
-                followers.place(partition_state, *self._revision_and_policy(part), now=monotonic())
+                followers.update_state(
+                    partition_state, *self._revision_and_policy(part), now=monotonic()
+                )
             elif len(partition_state.all_replicas) > 1:
                 self._track_followers(partition, partition_state)
             return

@@ -57,7 +57,7 @@ class HotBlock:
         self.length = 0
         self.data_start = 0
         """Where in the block's file the data begins."""
-        self.shown_to: ReaderScope | None = None
+        self.reader_scope: ReaderScope | None = None
         """The scope of the block's first lease. Those readers may see all that it ever holds."""
 
     @property
@@ -114,8 +114,8 @@ class HotBlock:
 
     def show_to(self, scope: ReaderScope) -> None:
         """Before the first lease, bind the block to a scope and erase what earlier uses left."""
-        if self.shown_to is None:
-            self.shown_to = scope
+        if self.reader_scope is None:
+            self.reader_scope = scope
             data_end = self.data_start + self.length
             self.view[_HEADER_BYTES : self.data_start] = bytes(self.data_start - _HEADER_BYTES)
             self.view[data_end:] = bytes(self.size_bytes - data_end)

@@ -48,6 +48,9 @@ class Spiller(Protocol):
     def admit(self) -> None:
         """Raise `Backpressure` if too much is unsynced."""
 
+    def when_durable(self, callback: Callable[[], None]) -> None:
+        """Call back at the end of the next spill round."""
+
     def admit_from_reserve(self, size_bytes: int) -> None:
         """As `admit`, for an internal topic's write that `admit` has refused."""
 
@@ -129,7 +132,7 @@ class MixChannel:
 
     def leave_shown_block(self) -> None:
         """Close the open block if it was ever leased, so that its readers see no later appends."""
-        if self._tail and self._tail.shown_to:
+        if self._tail and self._tail.reader_scope:
             self._set_tail(None)
 
     def seal(self) -> None:
@@ -148,7 +151,7 @@ class MixChannel:
         if position + max_bytes >= block.end_position and not (
             block is self._tail or block.is_copy
         ):
-            self._pool.passed(block)
+            self._pool.mark_read(block)
         return block.read(position, position + max_bytes)
 
     def read_ready(self, position: int, max_bytes: int) -> memoryview:
@@ -163,11 +166,11 @@ class MixChannel:
                 return self.remote.read_now(position, max_bytes)
         return self.read_now(position, max_bytes)
 
-    def send_for(self, position: int, size_bytes: int) -> bool:
+    def prefetch(self, position: int, size_bytes: int) -> bool:
         """Say whether the bytes are only in object storage, and if so start prefetching them."""
         if (remote := self._only_remote) is None or self._block_at(position):
             return False
-        remote.send_for(position, size_bytes)
+        remote.prefetch(position, size_bytes)
         return True
 
     def distrust(self) -> None:
@@ -279,5 +282,13 @@ class MixChannel:
         """Give up the blocks and stop spilling. Removing the file is the caller's job."""
         self.dropped = True
         self._set_tail(None)
+        if self.durable_bytes < self.size_bytes:
+            # The spill thread may be writing these bytes to the journal. If their block were reused
+            # meanwhile, the entry would fail its checksum, and a start would take that for damage.
+            self._spiller.when_durable(self._release_blocks)
+        else:
+            self._release_blocks()
+
+    def _release_blocks(self) -> None:
         while self._blocks:
             self._pool.release(self._blocks.pop())

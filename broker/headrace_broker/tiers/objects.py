@@ -66,7 +66,7 @@ class ObjectTier:
     ) -> None:
         self._part_bytes = tuning.object_part_bytes
         self.bucket = bucket
-        self.claims = claims
+        self.owned_uploads = claims
         self.disk = disk
         self.threads = threads
         self.chunks = Chunks(cache_bytes, chunk_bytes=tuning.object_chunk_bytes)
@@ -198,7 +198,7 @@ class RemoteSegment:
                     await _outcome(background_job)
         return data
 
-    def send_for(self, position: int, size_bytes: int) -> None:
+    def prefetch(self, position: int, size_bytes: int) -> None:
         """Start prefetching a range, if the cache has room for it."""
         if self._given_tier:
             self._start_downloads(self._names(position, size_bytes), ahead=True)

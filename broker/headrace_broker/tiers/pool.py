@@ -23,7 +23,7 @@ The life of a block:
 3. `take` evicts only when no free block suits and the budget, counting free blocks, has no room for
    a new one. A channel refuses to give up a block that was appended to since its spill; the next
    spill queues that block again. A dropped channel (a deleted, truncated or replaced segment)
-   releases all its blocks at once, spilled or not.
+   releases all its blocks, spilled or not, as soon as no spill round can be reading them.
 4. A released block becomes free, unless it is leased. A lease does not prevent eviction, but the
    block is then an *orphan*: its data stays intact until a probe finds that every lease has ended.
 5. A free block that was never leased may go to any topic. One that was ever leased goes only to the
@@ -276,7 +276,7 @@ class Pool:
         return None
 
     def _push_free(self, block: HotBlock) -> None:
-        self._free.setdefault((block.size_bytes, block.shown_to), []).append(block)
+        self._free.setdefault((block.size_bytes, block.reader_scope), []).append(block)
         self._free_bytes += block.size_bytes
 
     def _evict(self) -> bool:
@@ -309,7 +309,7 @@ class Pool:
         self._evictable.pop(block, None)
         self._kept.pop(block, None)
 
-    def passed(self, block: HotBlock) -> None:
+    def mark_read(self, block: HotBlock) -> None:
         """Move a queued block that a reader has finished to the front, unless it is `keep`."""
         if block in self._evictable:
             self._evictable.move_to_end(block, last=False)
@@ -344,7 +344,7 @@ class Pool:
         self._leases.add(block)
         return fd
 
-    def forget_readers(self) -> None:
+    def advance_acl_generation(self) -> None:
         """Begin a new ACL generation, so that no block leased so far is ever reused.
 
         The readers of those blocks may have lost their right to the topic.

@@ -115,7 +115,7 @@ class Spill:
         """Record each partition's new first segment. Call this before deleting earlier files."""
         self._commit([JournalEntry(channel, LOG_START) for channel in log_starts])
 
-    def supersede(self, successor: ChannelId) -> None:
+    def record_compacted(self, successor: ChannelId) -> None:
         """Record `COMPACTED` below `successor`. Call this before replacing those segment files.
 
         The segments must be complete and synced, since recovery will ignore their journal entries.
@@ -124,7 +124,7 @@ class Spill:
         if known is None or known.channel.base_offset < successor.base_offset:
             self._commit([JournalEntry(successor, COMPACTED)])
 
-    def cut(self, log_start: ChannelId) -> None:
+    def record_truncation(self, log_start: ChannelId) -> None:
         """Record `TRUNCATED`, which cancels all of a partition's earlier journal entries.
 
         The partition must be complete in synced segment files.

@@ -76,7 +76,7 @@ from headrace.records.batch import Header, read_pairs
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import ApiError, Code, over_limit, require_version
 from headrace_broker.groups.budget import Budget, text_bytes
-from headrace_broker.groups.service import GroupCoordinator
+from headrace_broker.groups.coordinator import GroupCoordinator
 from headrace_broker.log.partition import Partition, all_durable
 from headrace_broker.metadata.cluster import Cluster
 from headrace_broker.metadata.internal_topics import (
@@ -179,7 +179,7 @@ class TransactionCoordinator:
     async def on_election(self, partition: Partition) -> None:
         """Replay a partition of `__transaction_state`, and serve its ids. Raises `ApiError`."""
         found: dict[str, tuple[Transaction, Header]] = {}
-        async for header, batch in self.log.replay(partition, skip_damage=False):
+        async for header, batch in self.log.replay(partition):
             for key, value in read_pairs(header, batch):
                 found.pop(id := (key or b"").decode(), None)
                 if value:

@@ -23,7 +23,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from headrace_broker.errors import ApiError, Code
-from headrace_broker.groups.service import GroupCoordinator
+from headrace_broker.groups.coordinator import GroupCoordinator
 from headrace_broker.log.partition import Partition, all_durable, all_replicated
 from headrace_broker.metadata.cluster import Cluster
 from headrace_broker.metadata.internal_topics import ProducerIdAndEpoch, index_for

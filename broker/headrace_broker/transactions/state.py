@@ -57,7 +57,7 @@ class Commit(msgspec.Struct, frozen=True):
     """Each partition's log end offset at closing. No later transaction begins below it."""
     leader_epochs: dict[TopicIdPartition, int] = {}
 
-    def names(self, part: TopicIdPartition, open_offset: int) -> bool:
+    def covers(self, part: TopicIdPartition, open_offset: int) -> bool:
         """Say whether the transaction that is open from `open_offset` is the one committed here."""
         if (first_offset := self.first_offsets.get(part)) is None:
             return False
@@ -119,7 +119,7 @@ class Transaction(msgspec.Struct, frozen=True):
         if (
             open.producer_id == commit.producer_id
             and open.leader_epoch <= commit.leader_epochs.get(open.part, open.leader_epoch)
-            and commit.names(open.part, open.offset)
+            and commit.covers(open.part, open.offset)
         ):
             return True
         is_aborted = open.epoch < self.epoch or (

@@ -8,7 +8,6 @@ from headrace.connection import feed as messages
 from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import monotonic, now_ms
-from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed.delivery import Delivery
 from headrace_broker.feed.routes import routes_of
 from headrace_broker.web.calls import HttpCall
@@ -29,11 +28,7 @@ async def prepare_for_tables(call: HttpCall) -> web.StreamResponse:
     call.caller.require(Op.DESCRIBE, Resource.TOPIC, name)
     if node.settings.auto_create_topics and name not in node.topics.by_name:
         call.caller.require_over_topic(Op.CREATE, name)
-        try:
-            await node.topic_admin.on_first_use(name, for_tables=True)
-        except ApiError as refusal:
-            if refusal.code != Code.TOPIC_ALREADY_EXISTS:  # Another broker has just created it.
-                raise
+        await node.topic_admin.on_first_use(name, for_tables=True)
     return await call.packed(None)
 
 
@@ -74,14 +69,14 @@ async def close_snapshot(call: HttpCall) -> web.StreamResponse:
 async def progress(call: HttpCall) -> web.StreamResponse:
     told = call.unpacked(messages.TrainerProgress)
     call.topic(Op.READ, told.topic)
-    call.feed.trainers.hear(told, now=monotonic())
+    call.feed.trainers.record_progress(told, now=monotonic())
     return await call.packed(None)
 
 
 async def follow(call: HttpCall) -> web.StreamResponse:
     wanted = call.unpacked(messages.FollowRequest)
     topic = call.topic(Op.READ, wanted.after.topic_id)
-    return await call.packed(await call.feed.follow_log.link(topic, wanted))
+    return await call.packed(await call.feed.follow_log.get_or_create_increment(topic, wanted))
 
 
 async def manifest(call: HttpCall) -> web.StreamResponse:

@@ -154,7 +154,7 @@ class HttpApp:
         finally:
             connection.login = None
         # Metrics are served even to a connection that is not admitted, since they show why.
-        if not connection.state.welcome(is_super=caller.is_super) and route is not metrics.scrape:
+        if not connection.state.admit(is_super=caller.is_super) and route is not metrics.scrape:
             response = _failure(503, "the broker is at its max_connections; try again later")
             response.force_close()
             return response

@@ -105,7 +105,7 @@ def _of_certificates(tls: Tls) -> Family:
 
 def _of_topics(call: HttpCall) -> Iterator[Family]:
     now, topics = monotonic(), call.visible_topics()
-    held = {t.name: [reports.extent_of(each, now=now) for each in t.partitions] for t in topics}
+    held = {t.name: [reports.usage_of(each, now=now) for each in t.partitions] for t in topics}
 
     def totals(field: str, **labels: str) -> list[tuple[Labels, float]]:
         return [

@@ -77,7 +77,8 @@ async def _chunks(
 ) -> AsyncGenerator[bytes, None]:
     """Yield the converted file, renewing the hold four times per `stream_hold_time`."""
     feed, node = call.feed, call.node
-    manifest = await feed.manifests.make(topic, ManifestRequest(snapshot, Query()))
+    request = ManifestRequest(snapshot, Query())
+    manifest = await feed.manifests.make(topic, request)
     work, renewed_at = node.storage.threads.work, monotonic()
     converter = await work(
         lambda: _conversion().Converter(manifest.schemas, topic.name, wanted.column, wanted.format)
@@ -97,4 +98,7 @@ async def _chunks(
                 if chunk:
                     yield chunk
                 chunk = await work(step)
+    # Blocks are read by offset, and after a lossy election an offset can hold other rows. Making
+    # the manifest again checks each partition's leader epochs against the snapshot's.
+    await feed.manifests.make(topic, request)
     yield await work(converter.finish)

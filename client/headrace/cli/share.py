@@ -12,7 +12,7 @@ from headrace.cli.options import Json
 from headrace.cli.output import print_json, print_table
 from headrace.errors import InvalidArgument
 from headrace.gpu.caps import MPS_FOLDER, has_mps
-from headrace.gpu.devices import described, discover
+from headrace.gpu.devices import discover, parse_gpu_spec
 from headrace.gpu.jobs import gather_jobs
 from headrace.gpu.packing import HEADROOM_BYTES, Packer
 from headrace.gpu.supervisor import JobSupervisor, say
@@ -69,7 +69,9 @@ def run(
 ) -> None:
     """Run the jobs, and end with the exit code of the first that fails."""
     jobs = gather_jobs(file, commands or (), sizes or ())
-    look = partial(discover, os.environ) if gpus is None else partial(described, gpus, os.environ)
+    look = (
+        partial(discover, os.environ) if gpus is None else partial(parse_gpu_spec, gpus, os.environ)
+    )
     packer, grace_s = (
         Packer(look(), parse_size(headroom), mps and has_mps(os.environ)),
         seconds("--grace", grace),
@@ -94,11 +96,11 @@ def plan(
 ) -> None:
     """Show which jobs would start at once, and where."""
     jobs = gather_jobs(file, commands or (), sizes or ())
-    devices = discover(os.environ) if gpus is None else described(gpus, {})
+    devices = discover(os.environ) if gpus is None else parse_gpu_spec(gpus, {})
     packer = Packer(devices, parse_size(headroom), has_mps(os.environ))
     packer.require_possible(jobs)
     placed = packer.place(jobs, {})
-    queued = [job for job in packer.in_turn(jobs) if job not in placed]
+    queued = [job for job in packer.in_start_order(jobs) if job not in placed]
     if as_json:
         rows = [
             {"job": j.name, "gpu": d.number, "device": d.id, "gpu_memory_bytes": j.memory_bytes}

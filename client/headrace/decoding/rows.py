@@ -12,7 +12,7 @@ from headrace.connection import feed
 from headrace.errors import DataError
 from headrace.records.batch import CODEC_BITS, records_of, split_batches
 from headrace.records.kernel import list_records
-from headrace.tables.blocks import no_rows
+from headrace.tables.blocks import empty_batch
 from headrace.tables.declared_sizes import MAX_GROWTH_BYTES
 from headrace.tables.nesting import infer_array
 from headrace.tables.repeats import null_bytes
@@ -112,7 +112,7 @@ def _decode_rows(
             )
             return pa.concat_batches([decode(records[:half]), decode(records[half:])])
         if skip_bad:
-            return no_rows(schema)
+            return empty_batch(schema)
         raise DataError(
             f"the record at partition {partition}, offset {records[0][0]} is not a {codec} row of "
             f'this stream ({error}); give the right schema=, or on_error="skip"'

@@ -9,7 +9,7 @@ import pyarrow as pa
 from headrace.connection import feed
 from headrace.decoding.rows import decode_rows, records_in
 from headrace.errors import InvalidArgument
-from headrace.tables.blocks import decode_block, no_rows
+from headrace.tables.blocks import decode_block, empty_batch
 from headrace.tables.failures import as_data_error
 from headrace.tables.filters import decode_filters, to_expression
 from headrace.tables.schemas import conform, read_schema
@@ -32,7 +32,7 @@ class Selection:
             self.filters = decode_filters(query.filters)
             self._expression = to_expression(self.filters) if self.filters else None
             if self._expression is not None:
-                pa.Table.from_batches([no_rows(self._read)]).filter(self._expression)
+                pa.Table.from_batches([empty_batch(self._read)]).filter(self._expression)
         except InvalidArgument:
             raise
         except (pa.ArrowException, TypeError, ValueError, LookupError) as error:
@@ -61,7 +61,9 @@ class Selection:
                 rows = self._filter(rows.select(list(tested)))
         return len(rows)
 
-    def cut(self, rows: pa.RecordBatch, *, count: int | None = None) -> pa.RecordBatch:
+    def filter_and_project(
+        self, rows: pa.RecordBatch, *, count: int | None = None
+    ) -> pa.RecordBatch:
         """Filter rows and project them onto the selected columns.
 
         `count` is how many rows pass, if known. When all of them do, the filter is not evaluated.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace.errors import DataError
 from headrace.files.input import Columns, RowCount, batch_of, tally
@@ -13,6 +14,7 @@ from headrace.files.raw import RawFile
 from headrace.tables.nesting import infer_array
 
 _MISFIT = (pa.ArrowException, OverflowError, ValueError)
+_MAX_EXACT_FLOAT = 2**53
 
 
 class JsonTypes:
@@ -24,6 +26,8 @@ class JsonTypes:
     def __init__(self, given: Mapping[str, pa.DataType]) -> None:
         self.given = given
         self.found: dict[str, pa.DataType] = {}
+        self._inexact: dict[tuple[str, ...], int] = {}
+        """By the path of a nested field, one of its integers that a float cannot hold."""
 
     def to_array(self, name: str, cells: list[Any]) -> pa.Array:
         if (kind := self.given.get(name)) is None:
@@ -42,7 +46,30 @@ class JsonTypes:
         kinds = (self.found.get(name, pa.null()), array.type)
         schemas = [pa.schema({name: kind}) for kind in kinds]
         self.found[name] = pa.unify_schemas(schemas, promote_options="permissive")[0].type
+        self._require_exact(name, array)
         return array
+
+    def _require_exact(self, name: str, array: pa.Array) -> None:
+        """Raise `ValueError` if widening to floats would round an integer of this or any chunk."""
+        for path, leaf in _leaves((name,), array):
+            if pa.types.is_integer(leaf.type):
+                for value in pc.min_max(leaf).as_py().values():
+                    if abs(value or 0) > _MAX_EXACT_FLOAT:
+                        self._inexact[path] = value
+        if self._inexact:
+            for path, leaf in _leaves((name,), pa.array([], self.found[name])):
+                if path in self._inexact and pa.types.is_floating(leaf.type):
+                    raise ValueError(f"it has floats, and no float equals {self._inexact[path]}")
+
+
+def _leaves(path: tuple[str, ...], array: pa.Array) -> Iterator[tuple[tuple[str, ...], pa.Array]]:
+    if pa.types.is_struct(array.type):
+        for field, child in zip(array.type, array.flatten(), strict=True):
+            yield from _leaves((*path, field.name), child)
+    elif pa.types.is_list(array.type):
+        yield from _leaves(path, array.flatten())
+    else:
+        yield path, array
 
 
 class JsonFile:

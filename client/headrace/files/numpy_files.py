@@ -1,5 +1,6 @@
 """Reads NumPy arrays for a load. Each array is a column, whose rows run along its first axis."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,12 @@ class NumpyFiles:
             lengths = ", ".join(f"{name} has {len(array)}" for name, array in arrays.items())
             raise DataError(
                 f"arrays need the same number of rows, but {lengths}; choose with --column"
+            )
+        names = Counter(f for name, array in arrays.items() for f in array.dtype.names or [name])
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise DataError(
+                f"more than one of {self.name} has a column {repeated[0]!r}; rename it, or to add "
+                "their rows one after another, load each file by itself"
             )
         self._rows = len(next(iter(arrays.values())))
         self._row_bytes = sum(array[:1].nbytes for array in arrays.values())

@@ -24,7 +24,7 @@ class NoGpu(Error):
         return str(self).removesuffix(f"; {_WITHOUT}")
 
 
-def described(text: str, environment: Mapping[str, str]) -> list[GpuDevice]:
+def parse_gpu_spec(text: str, environment: Mapping[str, str]) -> list[GpuDevice]:
     """Return the GPUs of a description like `2x16GiB,1x80GiB`."""
     sizes: list[int] = []
     for group in text.split(","):

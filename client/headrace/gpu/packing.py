@@ -63,7 +63,7 @@ class Packer:
             )
 
     @staticmethod
-    def in_turn(jobs: Sequence[Job]) -> list[Job]:
+    def in_start_order(jobs: Sequence[Job]) -> list[Job]:
         """Return the jobs in starting order: highest priority first, then largest."""
         return sorted(jobs, key=lambda job: (-job.priority, -job.memory_bytes))
 
@@ -73,7 +73,7 @@ class Packer:
         The better placement is the one that starts the earliest job in the queue that only one
         starts.
         """
-        queue = self.in_turn(waiting)
+        queue = self.in_start_order(waiting)
         # Jobs contend for compute, so spreading prefers the fewest jobs, then the most free memory.
         spread = self._fill(queue, running, lambda jobs, free: (jobs, -free))
         tight = self._fill(queue, running, lambda jobs, free: (free, jobs))

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from headrace.profiling.records import ALL_REDUCE, BROADCAST, FETCH, UNFINISHED, PipelineStage, Rank
+from headrace.profiling.records import (
+    ALL_REDUCE,
+    BROADCAST,
+    FETCH,
+    UNFINISHED,
+    PipelineStage,
+    RankProfile,
+)
 
 DISK = "disk"
 BATCHING = "batching"
@@ -14,7 +21,7 @@ LOADER = "loader"
 _IN_ORDER_OF_BLAME = (*reversed(PipelineStage), LOADER, BATCHING)
 
 
-def blame_fetches(rank: Rank) -> dict[str, float]:
+def blame_fetches(rank: RankProfile) -> dict[str, float]:
     """Return the time that a rank lost to each stage, and to `DISK`, `BATCHING` or `LOADER`.
 
     Each instant of a wait for a batch is attributed to the busy pipeline stage nearest the trainer.
@@ -44,7 +51,7 @@ def blame_fetches(rank: Rank) -> dict[str, float]:
     return {name: share * part / total for name, part in blamed.items()} if total else {}
 
 
-class Gradients(NamedTuple):
+class AllReduceCost(NamedTuple):
     """The time lost to gradient all-reduces, split into communication and stragglers."""
 
     exchange: float
@@ -53,7 +60,7 @@ class Gradients(NamedTuple):
     """By rank, the time that the other ranks lost waiting for that rank."""
 
 
-def blame_all_reduces(ranks: Sequence[Rank]) -> Gradients:
+def blame_all_reduces(ranks: Sequence[RankProfile]) -> AllReduceCost:
     """Split the stalls in collectives into communication and waiting for late ranks.
 
     The rank that waits least in a step is the one that arrived last, so no common clock is needed.
@@ -72,8 +79,8 @@ def blame_all_reduces(ranks: Sequence[Rank]) -> Gradients:
         total_ns += step.total()
     share = fmean(rank.stall_share(ALL_REDUCE, BROADCAST) for rank in ranks) if ranks else 0
     if not total_ns or len(ranks) == 1:
-        return Gradients(share, {})
+        return AllReduceCost(share, {})
     # A late rank does not wait for itself, so average its cost over the other ranks only.
     scale = share / total_ns * len(ranks) / (len(ranks) - 1)
     lateness = {rank: min(ns * scale, 1) for rank, ns in late_ns.items()}
-    return Gradients(share * exchange_ns / total_ns, lateness)
+    return AllReduceCost(share * exchange_ns / total_ns, lateness)

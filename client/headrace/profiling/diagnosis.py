@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from headrace.gpu.packing import HEADROOM_BYTES
 from headrace.profiling.blame import BATCHING, DISK, LOADER, blame_all_reduces, blame_fetches
-from headrace.profiling.records import ALL_REDUCE, COPY, PipelineStage, Rank
+from headrace.profiling.records import ALL_REDUCE, COPY, PipelineStage, RankProfile
 
 COMPUTE_BOUND_BELOW = 0.1
 """A job is compute-bound if every rank stalls for less than this fraction of training time."""
@@ -112,11 +112,11 @@ class Fit:
     summary: str
 
 
-def stall_share(ranks: Sequence[Rank]) -> float:
+def stall_share(ranks: Sequence[RankProfile]) -> float:
     return fmean(rank.stall_share() for rank in ranks)
 
 
-def diagnose(ranks: Sequence[Rank]) -> Diagnosis:
+def diagnose(ranks: Sequence[RankProfile]) -> Diagnosis:
     own = {rank.rank: _own_waits(rank) for rank in ranks}
     gradients = blame_all_reduces(ranks)
     waits = {key: fmean(each.get(key, 0) for each in own.values()) for key in _FINDINGS}
@@ -141,7 +141,7 @@ def diagnose(ranks: Sequence[Rank]) -> Diagnosis:
     return Diagnosis(cause, summary, advice, None, found)
 
 
-def _own_waits(rank: Rank) -> dict[str, float]:
+def _own_waits(rank: RankProfile) -> dict[str, float]:
     """Return the fractions of time that a rank waited for its own data, by `_FINDINGS` key."""
     waits = blame_fetches(rank)
     if rank.transport == "local":
@@ -151,7 +151,7 @@ def _own_waits(rank: Rank) -> dict[str, float]:
 
 
 def _straggler(
-    ranks: Sequence[Rank],
+    ranks: Sequence[RankProfile],
     lateness: Mapping[int, float],
     own: Mapping[int, Mapping[str, float]],
     shares: dict[str, float],
@@ -174,7 +174,7 @@ def _straggler(
     return Diagnosis("straggler", summary, advice, worst, shares)
 
 
-def fit(ranks: Sequence[Rank]) -> Fit:
+def fit(ranks: Sequence[RankProfile]) -> Fit:
     """Estimate how many such trainers fit one GPU, by busy time and, if known, by memory."""
     busy = 1 - stall_share(ranks)
     # Allow the GPU to be oversubscribed by 5%, since that last trainer is still worth running.

@@ -7,8 +7,8 @@ from statistics import median_low
 import numpy as np
 
 from headrace.profiling.diagnosis import Diagnosis, Fit
-from headrace.profiling.records import FETCH, PipelineStage, Rank, Transfer
-from headrace.profiling.table import HEADINGS, StageRow
+from headrace.profiling.records import FETCH, PipelineStage, RankProfile, Transfer
+from headrace.profiling.table import HEADINGS, TransferRow
 from headrace.units import format_size
 
 _WIDTH, _LEFT, _LANE = 1100, 190, 20
@@ -32,7 +32,9 @@ svg { width: 100%; font-size: 12px; } text { fill: currentColor; }
 """
 
 
-def render(ranks: Sequence[Rank], rows: Sequence[StageRow], diagnosis: Diagnosis, fit: Fit) -> str:
+def render(
+    ranks: Sequence[RankProfile], rows: Sequence[TransferRow], diagnosis: Diagnosis, fit: Fit
+) -> str:
     head = "".join(f"<th>{escape(heading)}</th>" for heading in HEADINGS)
     body = "".join(
         "<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row.cells()) + "</tr>"
@@ -90,7 +92,7 @@ class _Axis:
         return f"<svg {box}>{''.join([*parts, *ticks])}</svg>"
 
 
-def _typical_steps(rank: Rank) -> _Axis:
+def _typical_steps(rank: RankProfile) -> _Axis:
     """Return an axis over a few steps, around the one by which half the stall time has passed."""
     steps = rank.transfers(FETCH) or rank.transfers()
     if not steps:
@@ -106,7 +108,7 @@ def _label(text: str, y: float) -> str:
     return f'<text x="{_LEFT - 8}" y="{y:.0f}" text-anchor="end">{escape(text)}</text>'
 
 
-def _overview(ranks: Sequence[Rank], shown: _Axis) -> str:
+def _overview(ranks: Sequence[RankProfile], shown: _Axis) -> str:
     times = [at + r.clock_ns for r in ranks for t in r.transfers() for at in (t.started, t.ended)]
     axis, parts, height = _Axis(min(times, default=0), max(times, default=0)), [], 2 * _LANE
     edges = [axis.start + (axis.end - axis.start) * n // _BINS for n in range(_BINS + 1)]
@@ -133,7 +135,7 @@ def _stalled_shares(
     return list(np.clip(np.diff(before) / np.maximum(np.diff(edges), 1), 0, 1))
 
 
-def _timeline(ranks: Sequence[Rank], axis: _Axis) -> str:
+def _timeline(ranks: Sequence[RankProfile], axis: _Axis) -> str:
     parts, y = [], 0
     for rank in ranks:
         for name in [*sorted(rank.totals, reverse=True), *PipelineStage]:
@@ -144,7 +146,7 @@ def _timeline(ranks: Sequence[Rank], axis: _Axis) -> str:
     return axis.picture(parts, y, "each rank's transfers and work over a few steps")
 
 
-def _bars(rank: Rank, name: str, axis: _Axis, y: int) -> Iterator[str]:
+def _bars(rank: RankProfile, name: str, axis: _Axis, y: int) -> Iterator[str]:
     def bar(start: int, end: int, kind: str, note: str = "") -> Iterator[str]:
         start, end = start + rank.clock_ns, end + rank.clock_ns
         if start < end and end > axis.start and start < axis.end:

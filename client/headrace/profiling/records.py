@@ -82,7 +82,7 @@ class Gpu(msgspec.Struct):
     peak_bytes: int
 
 
-class Rank(msgspec.Struct):
+class RankProfile(msgspec.Struct):
     """One process's profile. `totals` cover all of it, while `records` are only the newest."""
 
     rank: int

@@ -20,7 +20,7 @@ from headrace.profiling import all_reduce, recorder, trace_file
 from headrace.profiling.clocks import trainers_gpu
 from headrace.profiling.probes import fetches, watch_data_loaders
 from headrace.profiling.recorder import Recorder
-from headrace.profiling.records import Gpu, Rank
+from headrace.profiling.records import Gpu, RankProfile
 
 log = logging.getLogger(__name__)
 
@@ -144,10 +144,10 @@ def on_new_stream() -> None:
         Finalize(None, session.__exit__, (None, None, None), exitpriority=0)
 
 
-def _describe(source: Recorder) -> Rank:
+def _describe(source: Recorder) -> RankProfile:
     busy, totals, records = source.contents()
     now = time.perf_counter_ns()
-    return Rank(
+    return RankProfile(
         *(source.place or (0, 1)),
         socket.gethostname(),
         time.time_ns() - now,

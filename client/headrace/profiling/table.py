@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from headrace.profiling.records import COPY, FETCH, UNFINISHED, Rank
+from headrace.profiling.records import COPY, FETCH, UNFINISHED, RankProfile
 from headrace.units import format_size
 
 HEADINGS = [
@@ -21,7 +21,7 @@ HEADINGS = [
 
 
 @dataclass(frozen=True)
-class StageRow:
+class TransferRow:
     """One kind of transfer. Times and sizes are means per transfer, except `total_stall_ms`."""
 
     name: str
@@ -51,8 +51,11 @@ class StageRow:
 
 
 def tabulate(
-    ranks: Sequence[Rank], *, network_rate: float | None = None, device_rate: float | None = None
-) -> list[StageRow]:
+    ranks: Sequence[RankProfile],
+    *,
+    network_rate: float | None = None,
+    device_rate: float | None = None,
+) -> list[TransferRow]:
     """Return a row per kind of transfer, the worst first. Rates are in bytes per second."""
     hosts = Counter(rank.host for rank in ranks)
     rows = []
@@ -66,7 +69,7 @@ def tabulate(
         required = size_bytes / (slack_ms / 1000) if slack_ms else None
         times = (stall_ms, slack_ms, stall_ms + slack_ms)
         rows.append(
-            StageRow(
+            TransferRow(
                 name,
                 *times,
                 count,
@@ -80,7 +83,7 @@ def tabulate(
     return sorted(rows, key=lambda row: (-row.total_stall_ms, row.name))
 
 
-def _card_rate(ranks: Sequence[Rank], name: str) -> float | None:
+def _card_rate(ranks: Sequence[RankProfile], name: str) -> float | None:
     """Return the slowest host's network speed, or None if this transfer stays on its host."""
     if name == FETCH:
         leaves = any(rank.transport == "network" for rank in ranks)

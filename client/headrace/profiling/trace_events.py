@@ -7,7 +7,7 @@ two slices, its start and its wait, joined by a flow arrow.
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.profiling.records import Rank, Span, Transfer
+from headrace.profiling.records import RankProfile, Span, Transfer
 
 Event = dict[str, Any]
 
@@ -37,7 +37,7 @@ class _Lanes:
         return track, at_us
 
 
-def events_of(rank: Rank) -> Iterator[Event]:
+def events_of(rank: RankProfile) -> Iterator[Event]:
     pid = rank.rank + 1  # Viewers treat process 0 as the kernel's idle task.
     title = f"rank {rank.rank} on {rank.host}, {rank.gpu.name if rank.gpu else 'CPU'}"
     yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": title}}

@@ -18,7 +18,7 @@ import msgspec
 import psutil
 
 from headrace.errors import DataError, Error, InvalidArgument
-from headrace.profiling.records import Rank
+from headrace.profiling.records import RankProfile
 from headrace.profiling.trace_events import events_of
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class _Version(msgspec.Struct):
 
 
 class _HeadraceData(_Version):
-    ranks: list[Rank]
+    ranks: list[RankProfile]
     event_counts: list[int]
 
 
@@ -61,7 +61,7 @@ def writable(path: str | os.PathLike[str]) -> Path:
     return target.resolve()
 
 
-def save(path: Path, rank: Rank) -> None:
+def save(path: Path, rank: RankProfile) -> None:
     """Write one rank's profile, keeping what the job's other ranks have written to the file."""
     if path.is_dir():
         path /= f"rank-{rank.rank}.json"
@@ -99,7 +99,7 @@ def _locked(path: Path) -> Iterator[None]:
                     fcntl.flock(file, fcntl.LOCK_UN)
 
 
-def _peers(path: Path, ours: Rank) -> Iterator[tuple[Rank, list[msgspec.Raw]]]:
+def _peers(path: Path, ours: RankProfile) -> Iterator[tuple[RankProfile, list[msgspec.Raw]]]:
     """Yield the other ranks saved since this process began. Older ones are from another run."""
     if ours.world_size == 1:
         return
@@ -114,9 +114,9 @@ def _peers(path: Path, ours: Rank) -> Iterator[tuple[Rank, list[msgspec.Raw]]]:
                 yield rank, its_events
 
 
-def load(paths: Iterable[Path]) -> list[Rank]:
+def load(paths: Iterable[Path]) -> list[RankProfile]:
     """Return the ranks of one job, in order, from traces and folders of them."""
-    found: dict[int, tuple[Rank, Path]] = {}
+    found: dict[int, tuple[RankProfile, Path]] = {}
     for path in dict.fromkeys(file for given in paths for file in _files(given)):
         for rank in _read(path):
             if rank.rank in found:
@@ -141,7 +141,7 @@ def _files(path: Path) -> list[Path]:
     raise InvalidArgument(f"{path} has no .json files; give a trace, or a folder of them")
 
 
-def _read(path: Path) -> list[Rank]:
+def _read(path: Path) -> list[RankProfile]:
     try:
         data = path.read_bytes()
         version = msgspec.json.decode(data, type=_TraceFile[_Version]).other_data.headrace.version

@@ -80,7 +80,7 @@ def read_header(data: memoryview, position: int = 0) -> Header:
     return tuple.__new__(Header, HEADER.unpack_from(data, position))
 
 
-def checksum_holds(header: Header, batch: memoryview) -> bool:
+def crc_matches(header: Header, batch: memoryview) -> bool:
     return crc32c(batch[CRC_COVERS_FROM:]) == header.crc
 
 

@@ -26,7 +26,7 @@ _MAX_HEADERS_SEARCHED = 16
 _KEY_BYTES = 16
 
 
-def dress(value_bytes: int, statistics: bytes) -> tuple[bytes, dict[str, bytes]]:
+def aligned_key_and_headers(value_bytes: int, statistics: bytes) -> tuple[bytes, dict[str, bytes]]:
     """Return a random key, and headers, that align a value of `value_bytes` in its batch."""
     key_bytes, padding = _fit(value_bytes, len(statistics))
     headers = {HEADER: VERSION + b" " * padding, STATISTICS_HEADER: statistics}

@@ -39,8 +39,8 @@ def undelivered(source: Source, carried: tuple[Carry, ...]) -> RowSequence:
     for carry in carried:
         blocks = np.flatnonzero((partitions == carry.partition) & (source.rows > 0))
         line = RowSequence.of_blocks(blocks, source.rows)
-        owed += [line.stretch(start, end) for start, end in carry.owed]
-        new.append(line.stretch(carry.seen_rows, line.rows))
+        owed += [line.slice_rows(start, end) for start, end in carry.owed]
+        new.append(line.slice_rows(carry.seen_rows, line.rows))
     return RowSequence.join([*owed, *new], ())
 
 

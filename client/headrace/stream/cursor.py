@@ -102,7 +102,7 @@ class Cursor:
         """Return a snapshot's blocks, loading the manifest unless it was the last one used."""
         source = self._source
         if source is None or source.snapshot != snapshot:
-            source = self._source = self.manifest_loader.survey(snapshot, self.reader)
+            source = self._source = self.manifest_loader.load(snapshot, self.reader)
             self._remember(snapshot, SnapshotFacts(source.digest, source.bad_records))
         return source
 
@@ -230,7 +230,7 @@ class Cursor:
         rest = replace(position.snapshot, starts=starts, seals=())
         if rest != position.snapshot:
             digest = (
-                self.manifest_loader.survey(rest, self.reader).digest
+                self.manifest_loader.load(rest, self.reader).digest
                 if carried
                 else _NO_BLOCKS_DIGEST
             )

@@ -143,7 +143,7 @@ class RowSequence:
         blocks, starts, counts, picks = (column[first:end].copy() for column in self._columns)
         return RowSequence(blocks, starts, counts, picks, self.subsets)
 
-    def stretch(self, start: int, end: int) -> "RowSequence":
+    def slice_rows(self, start: int, end: int) -> "RowSequence":
         """Return the rows from `start` up to, but not including, `end`, trimming the end pieces."""
         if start >= end:
             return self.part(0, 0)
@@ -192,7 +192,7 @@ class RankShare:
         start = rank * each + min(rank, extra)
         self.rows = each + (rank < extra)
         self._steps = stage.steps
-        self._line = stage.line.stretch(start, start + self.rows)
+        self._line = stage.line.slice_rows(start, start + self.rows)
         self._seed = [*stage.seed, rank] if stage.order.shuffle else None
         self.shuffled = stage.order.shuffle
         self._window_bytes = stage.order.window_bytes
@@ -215,7 +215,7 @@ class RankShare:
         if first_row >= self.rows:
             return
         if self._seed is None:
-            yield Window(line.stretch(first_row, self.rows), None)
+            yield Window(line.slice_rows(first_row, self.rows), None)
             return
         # Make the windows even in size, because a small last one would be poorly shuffled.
         ends = np.cumsum(line.counts * self._row_bytes[line.blocks])
@@ -271,7 +271,7 @@ class Stage:
         """
         stage = cls(line, row_bytes, order, seed, shape)
         if order.shuffle and keeps_tail:
-            used = line.stretch(0, stage.used_rows)
+            used = line.slice_rows(0, stage.used_rows)
             stage.line = RowSequence.join([used.shuffled(seed), stage.unused], line.subsets)
         elif order.shuffle:
             stage.line = line.shuffled(seed)
@@ -280,7 +280,7 @@ class Stage:
     @property
     def unused(self) -> RowSequence:
         """The rows that `drop_last` leaves out."""
-        return self.line.stretch(self.used_rows, self.line.rows)
+        return self.line.slice_rows(self.used_rows, self.line.rows)
 
     @property
     def is_possible(self) -> bool:

@@ -70,7 +70,7 @@ class BlockReader:
         """
         if self._wanted == "network":
             return
-        if failure := self._remote.patiently(self._try_sockets):
+        if failure := self._remote.with_retries(self._try_sockets):
             if self._wanted == "local":
                 raise failure
             self.transport = "network"
@@ -158,7 +158,9 @@ class BlockReader:
             for block, rows in kept.items():
                 if rows is not None:
                     filtered = selection.filters
-                    cut[block] = selection.cut(rows, count=group[block]) if filtered else rows
+                    cut[block] = (
+                        selection.filter_and_project(rows, count=group[block]) if filtered else rows
+                    )
         return cut
 
     def _rows(self, where: feed.BlockRange, block: Block, count: int) -> pa.RecordBatch:
@@ -169,7 +171,7 @@ class BlockReader:
         if not (block.leased or self._query.decode):
             return conform(decode_block(block.data), selection.schema)
         whole = selection.decode(block.data, where)
-        rows = selection.cut(whole, count=count)
+        rows = selection.filter_and_project(whole, count=count)
         if block.leased and self._passes > 1 and self._kept_bytes < _KEPT_BYTES:
             # Filtering copies rows, so with filters cache the mapped block instead.
             self._kept[where] = whole if selection.filters else rows
@@ -198,7 +200,7 @@ class _BrokerTransports:
         while rest := [each for each in ranges if each not in found]:
             with probes.span(PipelineStage.READ) as span:
                 attempt = partial(self._read_once, snapshot, rest, query)
-                asked, (blocks, disk_s) = self._remote.patiently(attempt, self._stopped)
+                asked, (blocks, disk_s) = self._remote.with_retries(attempt, self._stopped)
                 span.disk_ns = round(disk_s * 1e9)
             found.update(zip(asked, blocks, strict=False))
         return [found[each] for each in ranges]

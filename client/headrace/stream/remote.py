@@ -148,7 +148,7 @@ class FeedClient:
     def _adopt(self, routes: feed.Routes | None) -> None:
         self.endpoints = BrokerEndpoints(self.topic, routes, self._reached) if routes else None
 
-    def patiently(self, work: Callable[[], T], stopped: threading.Event | None = None) -> T:
+    def with_retries(self, work: Callable[[], T], stopped: threading.Event | None = None) -> T:
         """Call `work`, and retry on `BrokerUnavailable` until `reconnect_s` passes or it is
         stopped.
 
@@ -202,7 +202,7 @@ class FeedClient:
 
     def open(self, wanted: feed.OpenRequest) -> feed.OpenResponse:
         """Take or move a hold, and remember the request so that a reconnection can repeat it."""
-        opened = self.patiently(partial(self._open, wanted))
+        opened = self.with_retries(partial(self._open, wanted))
         self._last_open = msgspec.structs.replace(wanted, snapshot=opened.snapshot)
         return opened
 
@@ -251,14 +251,14 @@ class FeedClient:
 
     def manifest(self, snapshot: feed.Snapshot, query: feed.Query) -> feed.Manifest:
         request = feed.ManifestRequest(snapshot, query)
-        manifest: feed.Manifest = self.patiently(
+        manifest: feed.Manifest = self.with_retries(
             lambda: self._call("manifest", request, feed.Manifest, timeout_s=_COUNT_TIMEOUT_S)
         )
         return manifest
 
     def follow(self, wanted: feed.FollowRequest, stopped: threading.Event) -> feed.Increment | None:
         """Return an increment of the follow log, or None if none was made within the wait."""
-        increment: feed.Increment | None = self.patiently(
+        increment: feed.Increment | None = self.with_retries(
             lambda: self._call("follow", wanted, feed.Increment | None), stopped
         )
         return increment

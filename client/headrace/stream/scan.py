@@ -79,7 +79,7 @@ def scan(
     try:
         opened = hold.take(None).snapshot
         reader.choose_transport()
-        source = manifest_loader.survey(opened, reader)
+        source = manifest_loader.load(opened, reader)
         numbers = source.rows.nonzero()[0].tolist()
         groups = (
             (at, source.group(numbers[at : at + _BLOCKS_PER_READ]))

@@ -103,7 +103,7 @@ class ManifestLoader:
         self._columns = None if columns is None else tuple(columns)
         self._schema = schema
 
-    def survey(self, snapshot: feed.Snapshot, reader: BlockReader) -> Source:
+    def load(self, snapshot: feed.Snapshot, reader: BlockReader) -> Source:
         """Load a snapshot's manifest.
 
         The broker needs a schema to apply filters. So until the schema is known, this loads an

@@ -515,7 +515,7 @@ class Stream(adapters.Adaptable):
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen():
             self._join_group()  # A spawned worker has no process group to ask.
-        return self.__dict__ | dict.fromkeys(["_pid", "_hold", "_crew", "_odometer"])
+        return self.__dict__ | dict.fromkeys(["_pid", "_hold", "_thread_group", "_reporter"])
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

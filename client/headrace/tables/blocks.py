@@ -44,7 +44,7 @@ def decode_block(value: pa.Buffer, columns: Collection[str] | None = None) -> pa
     with as_data_error("a record is not a valid Arrow table", foreign=True):
         repeats = check_stream(memoryview(value).cast("B"))
         reader = pa.ipc.open_stream(value)
-        batches = list(reader) or [no_rows(reader.schema)]
+        batches = list(reader) or [empty_batch(reader.schema)]
         if columns is not None and len(columns) < batches[0].num_columns:
             kept = [index for index, name in enumerate(reader.schema.names) if name in columns]
             batches = [batch.select(kept) for batch in batches]
@@ -76,7 +76,7 @@ def _joinable(batch: pa.RecordBatch) -> pa.RecordBatch:
     return batch
 
 
-def no_rows(schema: pa.Schema) -> pa.RecordBatch:
+def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
@@ -87,7 +87,7 @@ def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, pa
     does not fit.
     """
     if not table.num_rows:
-        empty = no_rows(table.schema)
+        empty = empty_batch(table.schema)
         yield encode_block(empty), empty
     # Chunks need types in which they can be concatenated. View types must go too, because a slice
     # of a view column would carry the whole column's text into its block.

@@ -79,7 +79,7 @@ class Operation(msgspec.Struct, frozen=True):
         return f"{self.name}@{self.version}"
 
 
-class Rows(msgspec.Struct, frozen=True):
+class TopicSnapshot(msgspec.Struct, frozen=True):
     """A topic input, fixed to a snapshot: one range of offsets in each partition."""
 
     topic: str
@@ -102,7 +102,7 @@ class Flow(msgspec.Struct, frozen=True, kw_only=True):
     code: dict[str, Content]
     files: dict[str, Artifact] = {}
     """The input files, by their paths as written. Filled in at launch, as is `topics`."""
-    topics: dict[str, Rows] = {}
+    topics: dict[str, TopicSnapshot] = {}
 
     @property
     def needs_gpus(self) -> bool:

@@ -32,7 +32,7 @@ from msgspec.structs import replace
 from headrace.errors import DataError, Error, one_line
 from headrace_flow.definition.graph import StepNode, expand
 from headrace_flow.engine.placement import Placement, Placer, require_possible
-from headrace_flow.engine.progress import ProgressPrinter
+from headrace_flow.engine.progress import DependencyTracker
 from headrace_flow.engine.recipes import Recipe, recipe_of
 from headrace_flow.engine.tasks import has_moved, make_task, within_quota
 from headrace_flow.errors import OverQuota
@@ -85,13 +85,13 @@ class Driver:
         self._flow = store.runs.flow(id)
         self._reuses = store.runs.get(id).kind != "reproduction"
         self._nodes = expand(self._flow)
-        self._progress = ProgressPrinter(self._nodes, store.runs.steps(id))
+        self._progress = DependencyTracker(self._nodes, store.runs.steps(id))
         self._placer = Placer(id, ())
         self._queue: dict[_Work, None] = {}
         self._running: dict[_Work, Task] = {}
         self._updates: list[tuple[str, StepRecord]] = []
         self._hosts_refreshed_at = -_REFRESH_HOSTS_EVERY_S
-        self._possible_at = time.monotonic()
+        self._hostless_since: float | None = None
 
     def run(self) -> None:
         """Execute the run until every step has ended or it is cancelled, and record its status.
@@ -169,10 +169,11 @@ class Driver:
         try:
             require_possible(steps, self._placer.hosts)
         except Error:
-            if not self._running and now - self._possible_at > HOSTLESS_S:
+            self._hostless_since = self._hostless_since or now
+            if not self._running and now - self._hostless_since > HOSTLESS_S:
                 raise
         else:
-            self._possible_at = now
+            self._hostless_since = None
 
     def _claim(self) -> list[tuple[_Work, Placement]]:
         """Claim and dequeue the steps that can start now. Call this within a transaction."""

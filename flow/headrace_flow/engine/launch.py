@@ -76,7 +76,7 @@ def reproduce(store: Store, id: int, *, broker: str | None, processor: str | Non
     """Create a run that repeats an earlier one on the same code and inputs, without the cache."""
     flow = changed(store.runs.flow(id), Changes(broker=broker))
     for rows in flow.topics.values():
-        Topics(flow.broker).secure(rows)
+        Topics(flow.broker).ensure_snapshot(rows)
     return _begin(store, flow, "reproduction", id, processor or store.runs.get(id).processor, None)
 
 
@@ -128,7 +128,7 @@ def _begin(
         flow = _resolve_inputs(flow, scanner) if fresh else flow
         seen = [scanner.contents[id] for id in _sources(flow) if id in scanner.contents]
         adds_contents = not all(store.blobs.has(each.id) for each in seen)
-        store.blobs.bring_in(seen, scanner.paths, record)
+        store.blobs.upload_and_index(seen, scanner.paths, record)
     except BaseException:
         processor.close()
         raise

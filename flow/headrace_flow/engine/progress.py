@@ -7,7 +7,7 @@ from headrace_flow.definition.graph import StepNode
 from headrace_flow.store.runs import DONE, StepRecord
 
 
-class ProgressPrinter:
+class DependencyTracker:
     """A tracker of each step's record and of its unfinished upstream steps. It prints nothing.
 
     `unblocked` queues the steps whose upstream steps have all ended, successfully or not.

@@ -19,7 +19,7 @@ from headrace_flow.definition.model import (
     TOPIC,
     Flow,
     InputSource,
-    Rows,
+    TopicSnapshot,
 )
 from headrace_flow.definition.placeholders import TOPIC_FACTS, as_text, fill
 from headrace_flow.engine.ranking import best
@@ -39,7 +39,7 @@ class Recipe:
     node: StepNode
     contents: dict[str, str] = field(default_factory=dict)
     """Content ids by path. The empty path is the step's code."""
-    topics: dict[str, Rows] = field(default_factory=dict)
+    topics: dict[str, TopicSnapshot] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
     """Small files to write, by path: for each topic input, JSON that names its snapshot."""
     chosen: dict[str, str] = field(default_factory=dict)

@@ -6,7 +6,7 @@ import msgspec
 
 from headrace.errors import InvalidArgument
 from headrace_flow.definition.graph import StepNode, expand
-from headrace_flow.definition.model import FILE, TOPIC, Flow, Rows, unknown
+from headrace_flow.definition.model import FILE, TOPIC, Flow, TopicSnapshot, unknown
 from headrace_flow.engine.ranking import best, ranked
 from headrace_flow.store.runs import DONE, Run
 from headrace_flow.store.store import Store
@@ -134,7 +134,7 @@ class RunView:
         }
 
 
-def _rows(rows: Rows) -> Report:
+def _rows(rows: TopicSnapshot) -> Report:
     snapshot = rows.snapshot
     bounds = {"start_offsets": snapshot.starts, "end_offsets": snapshot.ends}
     return {"snapshot": rows.name, "topic_id": str(snapshot.topic_id), **bounds}

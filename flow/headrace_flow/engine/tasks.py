@@ -18,7 +18,7 @@ def make_task(store: Store, flow: Flow, recipe: Recipe, place: Placement) -> Tas
     """Return a self-contained task for a processor. Raises `headrace.Error` if an input is gone."""
     step, blobs = recipe.node.step, store.blobs
     for rows in recipe.topics.values():
-        Topics(flow.broker).secure(rows)
+        Topics(flow.broker).ensure_snapshot(rows)
     with store.index.transaction():
         contents = {
             path: blobs.content(id, f"its input {path}" if path else "its code")

@@ -17,7 +17,7 @@ from headrace.errors import AccessDenied, DataError, SnapshotUnavailable
 from headrace.reports import SnapshotInfo, TopicInfo
 from headrace.stream.remote import FeedClient
 from headrace_flow.contents import fingerprint
-from headrace_flow.definition.model import Rows
+from headrace_flow.definition.model import TopicSnapshot
 
 _PREFIX = "flow-"
 
@@ -28,18 +28,18 @@ class Topics:
     def __init__(self, address: str) -> None:
         self._target = Bootstrap(address)
 
-    def take(self, topic: str) -> Rows:
+    def take(self, topic: str) -> TopicSnapshot:
         """Take and name a snapshot of the topic now. Its rows are held until the name expires."""
         with self._holding(topic, None) as (remote, snapshot):
             # Delete flows' expired names first, since they count towards the broker's limit on
-            # names. `secure` can create one again.
+            # names. `ensure_snapshot` can create one again.
             for each in self._names(topic):
                 if each.expired and each.name.startswith(_PREFIX):
                     with suppress(AccessDenied, SnapshotUnavailable):
                         self._target.call("DELETE", "topics", topic, "snapshots", each.name)
             return self._name(remote, snapshot)
 
-    def secure(self, rows: Rows) -> None:
+    def ensure_snapshot(self, rows: TopicSnapshot) -> None:
         """Make sure that the snapshot's name exists and refers to these rows, creating it if not.
 
         Raises `SnapshotUnavailable` if the rows are gone, or may have been compacted.
@@ -51,9 +51,9 @@ class Topics:
                     "to keep a run's rows, pin it"
                 )
 
-    def pin(self, rows: Rows, *, pinned: bool) -> None:
+    def pin(self, rows: TopicSnapshot, *, pinned: bool) -> None:
         if pinned:
-            self.secure(rows)
+            self.ensure_snapshot(rows)
         body = msgspec.json.encode({"pinned": pinned})
         self._target.call("PATCH", "topics", rows.topic, "snapshots", rows.name, body=body)
 
@@ -88,7 +88,7 @@ class Topics:
         finally:
             remote.release()
 
-    def _name(self, remote: FeedClient, snapshot: feed.Snapshot) -> Rows:
+    def _name(self, remote: FeedClient, snapshot: feed.Snapshot) -> TopicSnapshot:
         topic, id = remote.topic, fingerprint(snapshot)
         name = _PREFIX + id[:24]
         remote.name(name)
@@ -104,7 +104,7 @@ class Topics:
             # Compaction can change the rows at the same offsets whenever no name holds them. So the
             # id also depends on when the name was created.
             id = fingerprint((id, named.created_ms))
-        return Rows(topic, name, snapshot, id)
+        return TopicSnapshot(topic, name, snapshot, id)
 
     def _describe(self, topic: str) -> TopicInfo:
         return msgspec.json.decode(self._target.call("GET", "topics", topic), type=TopicInfo)

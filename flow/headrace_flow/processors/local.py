@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from headrace.errors import InvalidArgument
-from headrace.gpu.devices import described
+from headrace.gpu.devices import parse_gpu_spec
 from headrace.units import parse_size
 from headrace_flow.contents import remove_tree
 from headrace_flow.definition.model import unknown
@@ -20,7 +20,7 @@ _LIMITS = {
     "jobs": ("slots", int),
     "cpus": ("cpus", float),
     "memory": ("memory_bytes", parse_size),
-    "gpus": ("gpus", lambda text: tuple(described(text.replace("+", ","), os.environ))),
+    "gpus": ("gpus", lambda text: tuple(parse_gpu_spec(text.replace("+", ","), os.environ))),
 }
 
 

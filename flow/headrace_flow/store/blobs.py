@@ -128,7 +128,7 @@ class BlobStore:
             self._index.run("DELETE FROM blobs WHERE digest = ?", digest)
         return True
 
-    def bring_in(
+    def upload_and_index(
         self, contents: Collection[Content], paths: Mapping[str, Path], record: Callable[[], None]
     ) -> None:
         """Upload the local files that the store lacks, and then `admit` the contents.

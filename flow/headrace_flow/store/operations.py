@@ -35,4 +35,4 @@ class Operations:
                 row = (each.name, each.version, each.code.id, encoded(each))
                 self._index.run("INSERT OR IGNORE INTO operations VALUES (?, ?, ?, ?)", *row)
 
-        self._blobs.bring_in([each.code for each in operations], scanner.paths, record)
+        self._blobs.upload_and_index([each.code for each in operations], scanner.paths, record)

@@ -33,7 +33,7 @@ class Story:
 
     def sync(self, *names):
         for name in names:
-            generation = self.group.facts.generation
+            generation = self.group.metadata.generation
             self.group.sync(name, None, generation, (None, None), {}, name, now_ms=self.now)
 
     def wait(self, ms, beating=()):
@@ -47,7 +47,9 @@ class Story:
                 self.group.tick(self.now)
             for name in set(beating) & set(self.group.members):
                 try:
-                    self.group.heartbeat(name, None, self.group.facts.generation, now_ms=self.now)
+                    self.group.heartbeat(
+                        name, None, self.group.metadata.generation, now_ms=self.now
+                    )
                 except ApiError as refusal:
                     assert refusal.code == Code.REBALANCE_IN_PROGRESS  # noqa: PT017
 
@@ -103,7 +105,10 @@ def test_a_static_member_that_misses_a_rebalance_stays_until_its_session_ends():
     story.join("static", "instance")
     story.join("other")
     story.wait(REBALANCE_MS, beating=["static"])
-    assert (story.group.facts.leader, sorted(story.group.members)) == ("other", ["other", "static"])
+    assert (story.group.metadata.leader, sorted(story.group.members)) == (
+        "other",
+        ["other", "static"],
+    )
     story.wait(SESSION_MS, beating=["other"])
     assert story.shows() == ("PreparingRebalance", ["other"])
 
@@ -125,4 +130,4 @@ def test_members_that_start_together_need_one_rebalance():
         story.wait(2000)
     assert story.answered() == []
     story.wait(1000)
-    assert (story.answered(), story.group.facts.generation) == (["a", "b", "c"], 1)
+    assert (story.answered(), story.group.metadata.generation) == (["a", "b", "c"], 1)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from headrace_broker.errors import ApiError
 from headrace_broker.groups.assignors import assign_range, assign_uniform
 from headrace_broker.groups.consumer import HeartbeatRequest
-from headrace_broker.groups.coordinator import GroupMetadataManager, Limits
+from headrace_broker.groups.group_metadata import GroupMetadataManager, Limits
 
 LIMITS = Limits(session_ms=45_000, retention_ms=10**9, max_groups=100, max_group_size=100)
 
@@ -114,4 +114,4 @@ def test_a_member_that_is_silent_or_will_not_let_go_is_removed():
     patient.beat(coordinator, catalog, now_ms=10_000)
     assert (list(group.members), len(patient.owned)) == (["patient"], 2)
     coordinator.tick("g", catalog, now_ms=group.next_deadline_ms())
-    assert (group.state, group.facts.emptied_ms) == ("Empty", 55_000)
+    assert (group.state, group.metadata.emptied_ms) == ("Empty", 55_000)

@@ -75,7 +75,7 @@ async def _elect(site, topic, index, leader, isr=NODES):
     old = cache.partition_state(part := (cache.topics[topic].id, index))
     new = led_by(with_isr(old, isr, IsrPolicy(2)), leader)
     change = cache.partition_states.change(part, new)
-    assert await cache.store.commit(cache.partition_states.as_seen(part), [change])
+    assert await cache.store.commit(cache.partition_states.if_unchanged(part), [change])
     await cache.store.close()
 
 

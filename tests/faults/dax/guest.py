@@ -11,7 +11,7 @@ import sys
 import uuid
 
 from headrace.units import GIB, MIB
-from headrace_bench.harness.process import BrokerProcess, free_ports
+from headrace_bench.harness.process import ServerProcess, free_ports
 
 PATIENCE_S = 600
 _NVDIMM_BYTES = 256 * MIB
@@ -63,7 +63,7 @@ class Machine:
         return ["setpriv", "--pdeathsig", "KILL", *qemu]  # It dies with us, however we die.
 
 
-class Guest(BrokerProcess):
+class Guest(ServerProcess):
     """One boot. Its `with` block mounts both devices, and ends in a power cut."""
 
     name = "the guest"

@@ -183,7 +183,7 @@ async def _read_committed(partition):
     while offset < partition.end_offset:
         batches = await partition.read(offset, max_bytes=2**20)
         for header, batch in split_batches(batches.data):
-            if aborts.shows(header):
+            if aborts.has_committed_records(header):
                 offsets = (record.offset for record in read_records(header, batch))
                 visible |= dict(zip(offsets, read_pairs(header, batch), strict=True))
         offset = batches.end_offset

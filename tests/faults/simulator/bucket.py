@@ -58,7 +58,7 @@ def model_objects(bucket, disk, threads):
 
 
 async def load_archiver(logs):
-    archiver = Archiver(logs.storage, logs.storage.objects, logs.partitions, logs.reshaping)
+    archiver = Archiver(logs.storage, logs.storage.objects, logs.partitions, logs.segments_lock)
     await archiver.load()
     return archiver
 

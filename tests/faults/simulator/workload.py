@@ -8,7 +8,7 @@ from headrace.records.batch import TRANSACTIONAL_BIT, build_batch, read_header
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import ApiError
 from headrace_broker.groups.consumer import HeartbeatRequest
-from headrace_broker.groups.coordinator import Committer
+from headrace_broker.groups.group_metadata import Committer
 from headrace_broker.groups.offsets import Committed
 from headrace_broker.log.cleaner import Cleaner
 from tests.faults.simulator.history import Commit, Life, Record, Transaction

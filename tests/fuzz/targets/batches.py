@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from headrace.records.batch import checksum_holds, read_header, read_pairs
+from headrace.records.batch import crc_matches, read_header, read_pairs
 from headrace.records.compression import Codec, compress
 from headrace.tables.blocks import encode_block
 from headrace_broker.errors import ApiError
@@ -37,7 +37,7 @@ def _verdict(batch, config, *, quickly):
     except ApiError as refusal:
         return refusal.code.name
     assert header == read_header(batch)
-    assert checksum_holds(header, batch)
+    assert crc_matches(header, batch)
     assert len(read_pairs(header, batch)) == header.record_count
     assert tables_in(header, batch) == list(tables), "a scan would find other tables"
     (index := SegmentIndex(SegmentSummary(0))).add(header, 0, tables, False)

@@ -50,12 +50,15 @@ def _serve(rng, value, query):
         (tables := TableIndex.empty()).extend([[0]] * 5 + [[rng.randbytes(16 * rng.randrange(5))]])
         projection.candidates(tables, {0: bytes(outline.schema)}, query)
     projection.count([(_BLOCK, memoryview(value))], query)
-    projection.cut(memoryview(value), _BLOCK, query)
+    projection.apply_query(memoryview(value), _BLOCK, query)
 
 
 def _train(rng, values, query):
     selection = Selection(query)
-    blocks = [selection.cut(selection.decode(pa.py_buffer(value), _BLOCK)) for value in values]
+    blocks = [
+        selection.filter_and_project(selection.decode(pa.py_buffer(value), _BLOCK))
+        for value in values
+    ]
     for block in blocks:
         block.validate(full=True)
     form = make_format(rng.choice(["numpy", "arrow"]), selection.schema, rng.choice([0, 0, ""]))

@@ -30,7 +30,7 @@ def case(rng):
         for value in values:
             preview(memoryview(value))
         for value in values:
-            projection.cut(
+            projection.apply_query(
                 memoryview(value), feed.BlockRange(0, 0, 1), feed.Query(schema, ("odd",))
             )
         columns_of(schemas, "t")

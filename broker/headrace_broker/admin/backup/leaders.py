@@ -121,7 +121,7 @@ class _BackupServer:
         node.cluster.cache.live.observers.append(self._close_if_caller_left)
         self._stack.callback(node.cluster.cache.live.observers.remove, self._close_if_caller_left)
         await connection.receive(_STEP, _LOCKED_S)
-        async with node.logs.reshaping:
+        async with node.logs.segments_lock:
             await self._next_step(_STEP, _LOCKED_S)
             with node.transactions.commits_paused():
                 self._cut(await self._next_step(_EPOCHS, _PAUSED_S))

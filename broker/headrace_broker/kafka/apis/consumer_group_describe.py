@@ -25,7 +25,7 @@ def _answer(node: Node, group_id: str, request: Request) -> Fields:
         if not isinstance(group := node.groups.coordinator.groups.get(group_id), ConsumerGroup):
             code = Code.GROUP_ID_NOT_FOUND if group_id else Code.INVALID_GROUP_ID
             raise ApiError(code, f"there is no consumer group {group_id!r}")
-        if not all(map(request.caller.sees, group.facts.topics)):
+        if not all(map(request.caller.sees, group.metadata.topics)):
             raise ApiError(Code.TOPIC_AUTHORIZATION_FAILED, "it reads a topic that is hidden")
     except ApiError as refusal:
         blank = {"group_state": "", "group_epoch": 0, "assignment_epoch": 0, "assignor_name": ""}
@@ -34,7 +34,7 @@ def _answer(node: Node, group_id: str, request: Request) -> Fields:
 
 
 def _describe(group: ConsumerGroup, group_id: str, request: Request) -> Fields:
-    names = {id: name for name, (id, _) in group.facts.topics.items()}
+    names = {id: name for name, (id, _) in group.metadata.topics.items()}
 
     def listed(parts: Iterable[TopicIdPartition]) -> Fields:
         topics = [
@@ -64,9 +64,9 @@ def _describe(group: ConsumerGroup, group_id: str, request: Request) -> Fields:
         "error_code": Code.NONE,
         "group_id": group_id,
         "group_state": group.state,
-        "group_epoch": group.facts.epoch,
-        "assignment_epoch": group.facts.epoch,
-        "assignor_name": group.facts.assignor,
+        "group_epoch": group.metadata.epoch,
+        "assignment_epoch": group.metadata.epoch,
+        "assignor_name": group.metadata.assignor,
         "members": members,
         "authorized_operations": operations(
             request.caller, request.body.include_authorized_operations, Resource.GROUP, group_id

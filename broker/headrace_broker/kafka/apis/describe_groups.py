@@ -36,7 +36,7 @@ def _describe(node: Node, group_id: str, request: Request) -> Fields:
             return dead
         missing = ApiError(Code.GROUP_ID_NOT_FOUND, f"there is no classic group {group_id!r}")
         return {**dead, **failure(missing), "authorized_operations": NOT_ASKED}
-    protocol = group.facts.protocol if group.state is State.STABLE else None
+    protocol = group.metadata.protocol if group.state is State.STABLE else None
     members = [
         {
             "member_id": member.id,

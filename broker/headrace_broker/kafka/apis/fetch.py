@@ -93,8 +93,8 @@ async def handle(node: Node, request: Request) -> Body:
     for slot in slots:
         if slot.records and slot.partition:
             slot.partition.traffic.fetched.note(slot.offset, len(slot.records))
-    hungry = (slot.partition for slot in slots if slot.more and not slot.records)
-    request.peer.starved = {id(partition): turn for turn, partition in enumerate(hungry)}
+    with_batches = (slot.partition for slot in slots if slot.more and not slot.records)
+    request.peer.starved = {id(partition): turn for turn, partition in enumerate(with_batches)}
     return _encode(request.version, Code.NONE, topics)
 
 

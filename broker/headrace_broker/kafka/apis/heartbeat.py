@@ -3,7 +3,7 @@
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import ApiError, Code
-from headrace_broker.groups.coordinator import require_group_id
+from headrace_broker.groups.group_metadata import require_group_id
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.node import Node
 

@@ -6,7 +6,7 @@ from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import new_id
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.groups.classic import ClassicMember, Joined, MemberIdRequired
-from headrace_broker.groups.coordinator import require_group_id
+from headrace_broker.groups.group_metadata import require_group_id
 from headrace_broker.kafka.messages import Api, Body, Request, in_ms
 from headrace_broker.node import Node
 

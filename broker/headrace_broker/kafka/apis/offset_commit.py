@@ -7,7 +7,7 @@ from functools import partial
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import ApiError, Code
-from headrace_broker.groups.coordinator import Committer
+from headrace_broker.groups.group_metadata import Committer
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.kafka.answers import code_of
 from headrace_broker.kafka.messages import Api, Body, Request, in_ms

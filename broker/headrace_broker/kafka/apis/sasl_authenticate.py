@@ -20,7 +20,7 @@ async def answer(node: Node, peer: ClientSession, token: bytes) -> bytes:
         raise ApiError(Code.ILLEGAL_SASL_STATE, "a SASL token has come with no handshake")
     token, caller = await peer.login.answer(node.access, token)
     if caller:
-        if not peer.state.welcome(is_super=caller.is_super):
+        if not peer.state.admit(is_super=caller.is_super):
             # Close without a response: clients take any error here for a wrong password, and stop
             # retrying.
             peer.state.abort()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from headrace_broker.groups.coordinator import Committer
+from headrace_broker.groups.group_metadata import Committer
 from headrace_broker.groups.offsets import Committed, Key
 from headrace_broker.kafka.apis.offset_commit import commit_offsets
 from headrace_broker.kafka.messages import Api, Body, Request

@@ -24,7 +24,7 @@ from headrace_broker.app.host_resources import claim_folder, require_owner
 from headrace_broker.app.metadata_store import stopped_cache
 from headrace_broker.controller.admission import NodeIdentity, read_node_identity
 from headrace_broker.metadata.cache import list_state
-from headrace_broker.metadata.cluster import change_rules
+from headrace_broker.metadata.cluster import change_users_and_acls
 from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.metadata.saved_image import save_image
 from headrace_broker.metadata.store_image import image_of
@@ -91,7 +91,7 @@ class _EmbeddedRules:
             async with self._open_cache() as cache:
                 following = asyncio.create_task(cache.run())
                 try:
-                    await change_rules(cache, kind, changes)
+                    await change_users_and_acls(cache, kind, changes)
                 finally:
                     following.cancel()
                     await asyncio.wait([following])

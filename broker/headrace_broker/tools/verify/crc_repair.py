@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.records import batch as batches
-from headrace.records.batch import CRC_COVERS_FROM, HEADER_BYTES, checksum_holds
+from headrace.records.batch import CRC_COVERS_FROM, HEADER_BYTES, crc_matches
 from headrace.units import KIB, MIB
 from headrace_broker.log import remote_metadata
 from headrace_broker.log.damage import Damage, SegmentBytes
@@ -71,10 +71,10 @@ def _is_flip(flaw: Flaw) -> bool:
 
 
 def _is_intact(header: batches.Header, batch: memoryview) -> bool:
-    return len(batch) >= HEADER_BYTES and checksum_holds(header, batch)
+    return len(batch) >= HEADER_BYTES and crc_matches(header, batch)
 
 
-def correct_receipt(disk: Disk, path: Path) -> Iterator[Correction]:
+def correct_remote_metadata(disk: Disk, path: Path) -> Iterator[Correction]:
     """Correct the flips in a `.remote` file's label and body on `disk`, and yield each."""
     data = disk.read(path, 0, disk.size(path))
     body_bytes = max(len(data) - remote_metadata.BODY_AT - CRC_BYTES, 0)
@@ -124,7 +124,7 @@ def mend_batch(source: SegmentBytes, damage: Damage, max_epoch: int) -> memoryvi
     epoch = found.leader_epoch if 0 <= found.leader_epoch <= max_epoch else max_epoch
     batches.stamp(batch, base_offset=damage.base_offset, leader_epoch=epoch)
     batch[batches.MAGIC_AT] = batches.MAGIC
-    if not checksum_holds(found, batch):
+    if not crc_matches(found, batch):
         if len(batch) > _MAX_CORRECTED_BYTES:
             return None
         covered = batch[CRC_COVERS_FROM:]

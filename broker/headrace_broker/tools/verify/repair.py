@@ -38,7 +38,7 @@ def repair_folder(layout: FolderLayout, survey: VerifyReport, kept: Path) -> Non
     correct_bits(disk, survey)
     if any(finding.file == layout.store for finding in survey.damage):
         _remove_store(disk, layout)
-    with closing(open_metadata(disk, layout, as_it_is=True)) as metadata:
+    with closing(open_metadata(disk, layout, accept_bad_checksum=True)) as metadata:
         recovered = recover_folder(layout, metadata, disk=disk, fill=True)
         rewrite_logs(disk, layout, metadata, recovered, survey)
 
@@ -103,7 +103,7 @@ def _replace(disk: Disk, layout: FolderLayout, recovered: Recovered, rewrite: Re
     id, end_offset = rewrite.segment.id, rewrite.segment.summary.end_offset
     path = layout.segment(id)
     draft = _write_draft(disk, path, rewrite)
-    recovered.spill.supersede(id._replace(base_offset=end_offset))
+    recovered.spill.record_compacted(id._replace(base_offset=end_offset))
     if any(isinstance(patch, Gap) and patch.interrupts for patch in rewrite.patches):
         for later in recovered.partitions[id[:2]].segments:
             if later.id > id:  # A new marker can change where a later segment's transactions begin.

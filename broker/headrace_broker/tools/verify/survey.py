@@ -33,7 +33,7 @@ from headrace_broker.tools.verify.crc_repair import (
     Correction,
     correct_block,
     correct_journal,
-    correct_receipt,
+    correct_remote_metadata,
     mend_batch,
 )
 from headrace_broker.tools.verify.disks import Overlay, SalvagingDisk
@@ -109,7 +109,7 @@ def _copy_of_metadata(disk: Disk, layout: FolderLayout) -> Iterator[FolderMetada
         for path in layout.root.glob(f"{layout.metadata.name}*"):
             shutil.copyfile(path, copy.root / path.name)
         try:
-            metadata = open_metadata(disk, copy, as_it_is=True)
+            metadata = open_metadata(disk, copy, accept_bad_checksum=True)
         except StartupError as error:
             raise StartupError(str(error).replace(scratch, str(layout.root))) from None
         with closing(metadata):
@@ -183,7 +183,9 @@ def _correct_remote_metadata(
     for folder in sorted(folders):
         for name in overlay.names(folder):
             if name.endswith(remote_metadata.SUFFIX):
-                _note_flips(survey, "the upload's receipt", correct_receipt(overlay, folder / name))
+                _note_flips(
+                    survey, "the upload's receipt", correct_remote_metadata(overlay, folder / name)
+                )
 
 
 def _correct_blocks(

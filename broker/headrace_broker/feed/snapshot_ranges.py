@@ -105,7 +105,7 @@ class SnapshotRanges:
         return _joined(topic, await self._leaders.ask(_EXTEND, parts_of(topic), last))
 
     async def _take(self, led: LedPartitions, revision: int) -> list[_PartitionRange]:
-        await self._cache.reach(revision)
+        await self._cache.wait_for_revision(revision)
         spans = [_span_of(topic, each.index, retained_offset(each)) for topic, each in led]
         await all_durable([each for _, each in led], self._storage)
         for (topic, each), span in zip(led, spans, strict=True):
@@ -121,7 +121,7 @@ class SnapshotRanges:
         for topic, each in led:
             start_offset = 0
             if is_known := each.index < len(last.ends):
-                self.check_mark(topic, each.index, last)
+                self.check_leader_epoch(topic, each.index, last)
                 start_offset = last.ends[each.index]
             spans.append(span := _span_of(topic, each.index, start_offset))
             if span.start_offset < span.end_offset:
@@ -136,11 +136,11 @@ class SnapshotRanges:
 
         Raises `SnapshotGone` if the records are lost, or another `ApiError` if a retry may succeed.
         """
-        self.check_mark(topic, partition.index, snapshot)
+        self.check_leader_epoch(topic, partition.index, snapshot)
         check_bounds(topic, partition, snapshot)
-        await self.check_seal(topic, partition.index, snapshot)
+        await self.check_compaction(topic, partition.index, snapshot)
 
-    def check_mark(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
+    def check_leader_epoch(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
         """Check by leader epoch that a partition still has the log that the snapshot saw."""
         partition = topic.partition(index)
         if index >= len(snapshot.ends):
@@ -165,7 +165,7 @@ class SnapshotRanges:
             cause = f"partition {index} of {topic.name!r} has a new leader, which awaits a replica"
             raise ApiError(Code.LEADER_NOT_AVAILABLE, cause)
 
-    async def check_seal(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
+    async def check_compaction(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
         """Raise `SnapshotGone` if compaction has left other records than the snapshot had."""
         if not snapshot.marks:
             return

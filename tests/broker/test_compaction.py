@@ -10,7 +10,7 @@ from headrace_bench.harness.wire import WireConnection
 from headrace_broker.log import compaction
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.index_file import SUFFIX
-from headrace_broker.log.index_file import write as write_sidecar
+from headrace_broker.log.index_file import write as write_index_file
 from headrace_broker.tiers.disk import LocalDisk
 from tests.support.apis import Api, Transactor, commit, committed, create_topic, set_config
 from tests.support.commands import eventually
@@ -57,8 +57,8 @@ def test_each_key_keeps_its_last_record_just_as_it_was(start, codec):
     admin.alter_topic("t", config=EAGER)
     eventually(lambda: records(broker) == latest)
     broker.kill()
-    for sidecar in broker.data_dir.glob(f"partitions/*/*{SUFFIX}"):
-        sidecar.unlink()
+    for index_file in broker.data_dir.glob(f"partitions/*/*{SUFFIX}"):
+        index_file.unlink()
     broker = start()
     assert records(broker) == latest
     with WireConnection(broker.address) as wire:
@@ -188,7 +188,7 @@ def test_more_keys_than_a_pass_can_hold_take_more_passes(start, monkeypatch):
         )
         [rewritten] = pickle.loads(pickle.dumps(work))()
         rewritten.path.replace(path)
-        write_sidecar(LocalDisk(), path, rewritten.sidecar)
+        write_index_file(LocalDisk(), path, rewritten.index_file)
         clean_offsets.append(rewritten.summary.clean_offset)
     assert clean_offsets == [0, 8, 16, 24, 32, 40]
     assert rewritten.summary.plain_records == 20

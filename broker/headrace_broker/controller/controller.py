@@ -36,20 +36,25 @@ leadership returns to the preferred (first) replica if that is in the ISR and no
 
 Restarts. Before it registers, a restarted broker revokes its previous lease and gives up what it
 led, so that it can lead again only in a new epoch (the sole broker of a cluster keeps its epochs if
-it lost nothing). If it may have lost acknowledged records, as when a power cut takes the in-memory
-hot tier, it also leaves the ISR and the ELR, and reports where its log now ends.
+it lost nothing). Writes are acknowledged from memory, so a broker whose last run did not stop
+cleanly, and whose memory is gone, may have lost acknowledged records. Such a broker also leaves the
+ISR and the ELR, and reports where its log now ends.
 
 Unclean election. With an empty ISR and no running ELR member, no available replica is known to be
 complete. The candidates rank as follows: replicas that reported a non-empty log, by highest last
 epoch and then highest offset; replicas that reported nothing, such as those that fell behind; and
-last, those that reported an empty log, or whose log a recovery of the store found to have diverged.
+last, those that reported an empty log, or whose log was written under a history of the metadata
+store that has since been discarded (`store_recovery.py`). Replicas that report were in the ISR or
+the ELR, so they had every committed record until their loss, unlike one that fell behind.
 
-- By default the partition stays leaderless until an ELR member returns. If the ELR is empty too, it
-  waits for a replica of the best rank, and elects that one even though unclean election is off.
+- By default the partition stays leaderless until an ELR member returns. The ELR is empty only
+  once all its members have reported, so no report is missed. The controller then waits for a
+  replica of the best rank, and elects that one even though unclean election is off.
 - With `unclean.leader.election.enable`, or at an operator's request, the best-ranked running
   replica is elected at once.
 
-Either way the winner becomes the whole ISR, and the election is recorded as possible data loss.
+A replica elected by rank becomes the whole ISR, and `headrace cluster status` reports a possible
+loss of records.
 
 Fencing. A broker can be paused past its lease at any step, so safety never depends on a lease.
 
@@ -60,7 +65,8 @@ Fencing. A broker can be paused past its lease at any step, so safety never depe
   because that commit names an old revision of the partition's state. Writes that it accepts under
   `acks=1` may be lost, as in Kafka.
 - A leader that cannot renew its lease keeps serving only while every follower in its ISR has
-  fetched within the last lease period. So a store outage alone does not stop a partition.
+  fetched within the last lease period. So a store outage alone does not stop a partition. A leader
+  that is its whole ISR goes on serving.
 - Once the old leader sees the new epoch it follows, and truncates what diverges (KIP-101).
 
 Invariants:

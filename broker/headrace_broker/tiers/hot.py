@@ -4,6 +4,8 @@ A *run* is one broker process, from start to stop. Each run creates a folder wit
 brokers do not collide and stale blocks are never mistaken for fresh ones. The next run recovers
 whatever is left there to disk, and removes the folder. Blocks are never carried over, so trainers
 that still map them are not disturbed.
+
+`pool.py` explains how the blocks are allocated and reused within a run.
 """
 
 import os

@@ -2,17 +2,20 @@
 
 Appends go first to the *hot tier*, a fixed budget of shared or persistent memory divided into
 *blocks*. A block is a memory-mapped file that holds consecutive bytes of one *channel* (one log
-segment). Reusing a block too early would lose acknowledged records, change bytes that a trainer has
-mapped, or show one topic's records to another topic's readers.
+segment). Blocks come in a few sizes. Reusing one too early would lose acknowledged records, change
+bytes that a *trainer* (a training process that reads a `headrace.Stream`) has mapped, or show one
+topic's records to another topic's readers.
 
 Terms:
-- *Durable* bytes survive a power cut: they are synced in the journal or in the segment file. The
-  pool uses this meaning even on persistent memory, so the rules below are the same there.
+- *Durable* bytes survive a power cut: they are synced in the segment file, or in the *journal*,
+  a write-ahead log for all partitions. A *spill round* sees to that within about 50 ms of an
+  append. The pool uses this meaning even on persistent memory, so its rules are the same there.
 - *Spilled* bytes are durable and have also been written to the segment file, which can serve reads.
   Bytes that are only in the journal are durable but not spilled.
 - A *lease* is a read-only descriptor of a block's file, with a shared `flock`, given to a trainer
   on this host. The lease ends when the trainer has closed and unmapped the file, or has died. There
-  is no timeout and no notification, so the pool probes the lock. Kafka fetches take none.
+  is no timeout and no notification, so the pool probes the lock. A Kafka fetch takes no lease: it
+  writes to its socket at once, and copies whatever the socket does not take.
 - A *reader scope* is a topic and an ACL generation. Any change to users or ACLs begins a new
   generation. A block's first lease binds the block to that scope for good.
 
@@ -30,9 +33,10 @@ The life of a block:
    same scope, because its reader could have kept access to the file. To serve another scope or
    size, the pool deletes free blocks' files (scoped ones first) and creates new files.
 
-Eviction order, which depends on the topic's `hot.policy`:
+Eviction order, which depends on the topic's `hot.policy` (`drain`, `cache` by default, or `keep`):
 1. Blocks of `drain` topics, and queued `cache` blocks that a reader has since read to the end.
-   Reading does not move up a channel's open block, or a block *promoted* (copied back) from disk.
+   That leaves out a block still being appended to, and one *promoted* (copied back) from disk for a
+   trainer.
 2. Other `cache` blocks, in the order in which they were spilled or promoted.
 3. `keep` blocks, oldest first, but only if they fill more than half of the pool or nothing is left
    to spill. Otherwise the writer waits for the spill.
@@ -52,7 +56,7 @@ Invariants:
 - A block is reused only when its bytes are all spilled (or its channel is dropped), no lease on it
   remains, and it was either never leased, or leased for the same topic and ACL generation.
 - Free, channel-held, orphaned and reserved blocks all count against the budget, so the hot tier
-  never exceeds its size. If the filesystem fills up first, the budget shrinks until `review`.
+  never exceeds its size. If the filesystem fills up first, the budget shrinks for a while.
 - A lease is refused if leased blocks would exceed half of the budget, so readers cannot starve
   writers. The trainer is then sent a copy of the bytes.
 - Only the event loop calls the pool, so an unleased view of a block is valid until the next await.

@@ -12,6 +12,8 @@ one partition; read_committed consumers wait for it. To *fence* a producer is to
 that its requests are refused. A write is *durable* once every in-sync replica has it and, if the
 leader is the only one, once it is synced to disk (or is in persistent memory). A *loss* is an
 election of a leader that may lack acknowledged records, as when a single broker's host reboots.
+CLOSE, MARK and INQUIRE are calls between brokers (`messages.py`). A consumer group's offsets take
+part as one more partition, of `__consumer_offsets`.
 
 A commit:
 1. AddPartitionsToTxn records the transaction as Ongoing. A partition's leader accepts the
@@ -24,19 +26,22 @@ A commit:
 4. The coordinator sends MARK to each leader, which appends the commit marker. Then EndTxn is
    answered.
 
+If a leader cannot be reached in step 2 or 4, EndTxn gets a retriable error.
+
 Without replicas, steps 2 and 3 each cost a sync. Markers on the coordinator's own broker are not
-synced in step 4, because they can be written again from the decision; the id's next commit makes
-them durable in its step 2, before replacing that decision. Other brokers make their markers durable
-before they reply. A single broker runs the same code, and calls itself. Where a partition has
-another in-sync replica, replication takes the place of each sync. That survives the loss of a host,
-but not every replica losing its memory at once.
+synced in step 4, because they can be written again from the decision, which each later state of the
+id carries. The id's next commit, whatever its own partitions, makes them durable in its step 2,
+before replacing that decision. Other brokers make their markers durable before they reply. A single
+broker runs the same code, and calls itself. Where a partition has another in-sync replica,
+replication takes the place of each sync. That survives the loss of a host. If every replica of a
+partition loses its memory at once, a committed transaction can lack its records there, as in Kafka.
 
 An abort by the producer takes the same steps, but waits only for replication and adds no sync: if a
 loss takes its decision, the producer is fenced, which aborts too. The coordinator itself aborts a
 transaction that times out, whose id another InitProducerId takes over, or in which CLOSE finds that
 a partition has had a loss since it was added. Such an abort needs no offset ranges: the coordinator
-records it with a raised epoch, which fences the producer and identifies its records as aborted, and
-then sends MARK.
+records it with a raised epoch, and then sends MARK. That fences the producer, and whatever is still
+open under an older epoch counts as aborted.
 
 After a crash or a failover, the next coordinator replays its partition. What it finds depends on
 where the crash came:
@@ -49,8 +54,8 @@ where the crash came:
   ranges keep a later transaction of the same producer from being mistaken for this one.
 - If the coordinator's own partition has had a loss, it fences every id last written before the
   loss, since any of those producers may have been told of state that is gone. That aborts Ongoing
-  transactions, but keeps the last commit. A leader aborts an open transaction that no current
-  coordinator knows of.
+  transactions, but keeps the last commit. A leader aborts an open transaction that no coordinator
+  knows of, once the metadata store has confirmed that it asked the right ones.
 
 Invariants:
 - A commit's records are durable before its decision is written, and the decision is durable before
@@ -58,8 +63,8 @@ Invariants:
 - A commit's decision is kept until its markers are durable, or the id expires after 7 idle days.
 - An id serves one request at a time, and the markers of its last transaction are written first.
 - Every producer request that succeeds, even a retry, appends a record and waits for the followers
-  to take it. Otherwise a coordinator that has been replaced without knowing it could mistake a step
-  of the next transaction for a retry, and report success.
+  to take it. A coordinator that was replaced without knowing it may still see the last transaction
+  as committed. It would otherwise take the next one's EndTxn for a retry, and report success.
 """
 
 import asyncio

@@ -188,7 +188,7 @@ def test_more_keys_than_a_pass_can_hold_take_more_passes(start, monkeypatch):
         )
         [rewritten] = pickle.loads(pickle.dumps(work))()
         rewritten.path.replace(path)
-        write_index_file(LocalDisk(), path, rewritten.index_file)
+        write_index_file(LocalDisk(), path, rewritten.index_bytes)
         clean_offsets.append(rewritten.summary.clean_offset)
     assert clean_offsets == [0, 8, 16, 24, 32, 40]
     assert rewritten.summary.plain_records == 20

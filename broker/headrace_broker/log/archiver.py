@@ -11,7 +11,7 @@ Invariants:
 - Each step is durable before the next, so a crash leaves at worst an *orphan*: a claimed key with
   no `.remote` file. Retention, truncation and topic deletion leave orphans too, and one sweep
   deletes them all.
-- `LogManager.segments_lock` is held for the local steps alone, never during a request to the bucket.
+- `LogManager.segments_lock` is held for local steps alone, never during a request to the bucket.
 """
 
 import asyncio

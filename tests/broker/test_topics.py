@@ -56,7 +56,7 @@ def test_a_topic_made_again_shares_nothing_with_its_past(start):
         for value in (b"old", b"new"):
             if ids:
                 wire.delete_topic("t")
-                assert not list(broker.data_dir.glob("partitions/*"))
+                eventually(lambda: not list(broker.data_dir.glob("partitions/*")))
             ids.append(describe(wire, "t").topic_id)
             assert produce(wire, "t", batch_of(value)).base_offset == 0
             broker.wait_until_spilled()

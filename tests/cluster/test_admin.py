@@ -103,7 +103,7 @@ def test_a_partition_without_a_leader_is_named(start_cluster, monkeypatch):
     partition = json.loads(described.stdout)["partitions"][lost]
     assert (partition["leader"], partition["end_offset"]) == (None, None)
     assert admin.describe_group("g").offsets[lost].lag is None
-    for module in ("target", "consumer"):
+    for module in ("connection.bootstrap", "consumer"):
         monkeypatch.setattr(f"headrace.{module}.FAILOVER_S", 0.3)
     for attempt in (
         lambda: admin.create_snapshot("t", "s"),

@@ -10,7 +10,7 @@ from confluent_kafka.admin import AdminClient
 from headrace_broker.controller.departures import LISTED_S, Departures, departed
 from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.records import BrokerRegistration, Listener
-from headrace_broker.metadata.stores.embedded import EmbeddedStore
+from headrace_broker.metadata.stores.embedded import SharedEmbeddedStore
 from tests.support.clusters import client_settings, coordinator_of, create_on, metadata, placement
 from tests.support.commands import eventually
 
@@ -66,7 +66,7 @@ def test_only_librdkafka_is_told_of_a_dead_broker_and_never_as_a_leader(cluster,
 
 async def test_a_departed_broker_is_listed_for_a_limited_time_after_each_departure(tmp_path):
     cache, listeners = (
-        MetadataCache(EmbeddedStore(tmp_path / "cluster.db")),
+        MetadataCache(SharedEmbeddedStore(tmp_path / "cluster.db")),
         (Listener("host", 9092),),
     )
     ports = {"http_port": 1, "feed_socket": "", "peer_host": "host", "peer_port": 2}

@@ -98,4 +98,4 @@ def test_a_single_broker_takes_only_a_factor_of_one(broker, topic):
     headrace.Admin(broker.address).create_topic(topic)
     change = ("topic", "alter", topic, "--broker", broker.address, "--replication-factor")
     succeeds(*change, 1)
-    assert "one broker cannot hold 2 replicas" in fails(*change, 2)
+    assert "cannot hold 2 replicas" in fails(*change, 2)

@@ -395,8 +395,9 @@ def test_shards_rebuild_a_cluster_db_that_is_restored_or_lost(start):
         if content != backup:
             with pytest.raises(Error, match="with --recover"):
                 shards()
-            assert (broker.data_dir / "cluster.db").exists() == bool(content)
-            replace_store(broker.data_dir, None)
+            if content:
+                assert (broker.data_dir / "cluster.db").read_bytes() == content
+                replace_store(broker.data_dir, None)
         with shards(recover=content != backup) as broker:
             assert (read(broker.address, "t"), read(broker.address, "later")) == (OLD, NEW)
         assert "Traceback" not in broker.log

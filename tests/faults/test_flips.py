@@ -342,11 +342,11 @@ def test_a_flip_in_a_receipt_stops_only_a_start_that_needs_it_and_is_mended(loca
         assert harmed.read(path) == good
 
 
-def test_nothing_but_upkeep_imports_the_correction_code():
+def test_nothing_but_verify_imports_the_correction_code():
     root = Path(headrace_broker.__file__).parent
     importers = {
         path.parent.name
         for path in root.rglob("*.py")
         if re.search(r"^\s*(from|import) .*crc_repair", path.read_text(), re.MULTILINE)
     }
-    assert importers == {"upkeep"}
+    assert importers == {"verify"}

@@ -151,7 +151,7 @@ def test_a_stream_raises_and_the_broker_goes_on(broker, wire, topic, name, filte
     assert produce(wire, topic, batch_of(HOSTILE[name][0]())).error_code == 0
     with pytest.raises(DataError, match="not a valid Arrow table"):
         read_table(broker, topic, filters=filters, transport=transport, format="numpy")
-    assert wire.is_leader(topic, 0)
+    assert wire.is_led(topic, 0)
 
 
 def test_columns_need_names_of_their_own():

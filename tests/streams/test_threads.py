@@ -17,7 +17,7 @@ import headrace, headrace.stream.transports as transports
 
 stream = headrace.Stream(*sys.argv[1:], batch_size=8, shuffle=True, shuffle_memory="4KiB")
 is_ending = threading.Event()  # A thread that is letting go of its blocks is slow about it.
-transports.Local.close = lambda _: is_ending.set() or time.sleep(0.5)
+transports.LocalTransport.close = lambda _: is_ending.set() or time.sleep(0.5)
 for batch in stream:
     break
 is_ending.wait()

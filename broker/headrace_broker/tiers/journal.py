@@ -42,8 +42,8 @@ a write begins, so `replay` tells the two apart by these rules:
 - A power cut leaves any of a write's sectors as zeros, and a kill leaves off the write's end. A
   checksum that fails by exactly one bit, with no such zeros to explain it, means damage.
 - Two entries that carry successive bytes of one channel belong to different writes. The first was
-  therefore synced, with all that precedes it, and any flaw up to there is damage. Likewise a bad
-  file header is damage if anything follows it.
+  therefore synced, with all that precedes it in its file, and any flaw there is damage. Likewise a
+  bad file header is damage if anything follows it.
 - Any other flaw wider than one bit counts as a tear. Its bytes need not be zeros, since a refused
   write can leave some of its own behind. Such a flaw in a head ends the reading of that file.
 - A one-bit flaw that zeros could explain is ambiguous. If it is in an entry's data and the hot tier
@@ -212,12 +212,13 @@ class _Decoder:
     def __init__(self) -> None:
         self.entries: list[JournalEntry] = []
         self.flaws: list[Flaw] = []
-        self._latest: dict[ChannelId, tuple[int, int]] = {}
-        """By channel, its latest data entry's position and the number of flaws up to that entry."""
-        self._synced_flaws = 0
-        """How many of the flaws are known to lie in writes that were synced."""
+        self._latest: dict[ChannelId, tuple[int, range]] = {}
+        """By channel, its latest data entry's position, and its file's flaws up to that entry."""
+        self._earlier_flaws = 0
+        """How many of the flaws are in the files before the one being decoded."""
 
     def decode(self, path: Path, file: memoryview) -> None:
+        self._earlier_flaws = len(self.flaws)
         written_bytes = len(bytes(file).rstrip(b"\0"))
         at = _FILE_HEADER.size + CRC_BYTES
         if (header := verify_crc(file, _FILE_HEADER.size)) is None:
@@ -273,11 +274,13 @@ class _Decoder:
         return end
 
     def _note_write_boundary(self, entry: JournalEntry) -> None:
-        """Reclassify as damage all flaws up to the previous data entry of this entry's channel."""
-        position, flaws = self._latest.get(entry.channel, (entry.position, 0))
+        """Reclassify as damage the flaws that precede this channel's last entry in its file.
+
+        An older file's flaws stay as they are: a refused write can leave a tear at a file's end.
+        """
+        position, flaws = self._latest.get(entry.channel, (entry.position, range(0)))
         # Leftovers of a refused write never have a later position, so they prove no sync.
         if entry.position > position:
-            for number in range(self._synced_flaws, flaws):
+            for number in flaws:
                 self.flaws[number] = self.flaws[number]._replace(cause=Cause.DAMAGE)
-            self._synced_flaws = max(self._synced_flaws, flaws)
-        self._latest[entry.channel] = entry.position, len(self.flaws)
+        self._latest[entry.channel] = entry.position, range(self._earlier_flaws, len(self.flaws))

@@ -110,6 +110,7 @@ class Side:
             return {k: self.plain(v, k) for k, v in value.items() if k not in dropped}
         if isinstance(value, list | tuple | set):
             return sorted((self.plain(each) for each in value), key=repr)
+        field = field and field.removeprefix("v3_and_below_")
         if field in _IDS and value not in ("", -1, None):
             return self._numbers.setdefault((field, value), f"#{len(self._numbers)}")
         return value.name if isinstance(value, Enum) else value

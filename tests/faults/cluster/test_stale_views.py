@@ -144,6 +144,6 @@ def test_no_batch_overtakes_a_producers_first_that_was_cut(site, wires, topic):
         assert produce(wires[0], topic, first, acks=1).base_offset == 0
     eventually(lambda: 0 in placement(site.brokers[1], topic).isr_nodes)
     asyncio.run(_elect(site, topic, 0, 0))
-    eventually(lambda: wires[0].is_leader(topic, 0))
+    eventually(lambda: wires[0].is_led(topic, 0))
     assert produce(wires[0], topic, second).error_code == Code.OUT_OF_ORDER_SEQUENCE_NUMBER
     assert [produce(wires[0], topic, each).base_offset for each in (first, second)] == [1, 2]

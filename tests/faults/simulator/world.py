@@ -13,7 +13,7 @@ from itertools import count
 
 from headrace.units import KIB
 from headrace_broker.app.assembly import Devices, assemble
-from headrace_broker.app.cluster_member import find_cluster, take_part
+from headrace_broker.app.cluster_member import cluster_membership, find_cluster
 from headrace_broker.app.data_folder import recover_logs
 from headrace_broker.app.metadata_store import leave_cluster
 from headrace_broker.controller.admission import read_node_identity
@@ -174,7 +174,7 @@ class _Run:
         self.node = node = await self._open()
         async with asyncio.TaskGroup() as tasks:
             storage = tasks.create_task(node.storage.run())
-            async with take_part(node, (), None, asyncio.Event()):
+            async with cluster_membership(node, (), None, asyncio.Event()):
                 found = await Audit(node, self.before.promises).run()
                 if then:
                     self.history = found

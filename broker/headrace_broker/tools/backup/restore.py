@@ -15,6 +15,7 @@ from headrace.errors import DataError, InvalidArgument
 from headrace_broker.admin.backup import archive
 from headrace_broker.errors import StartupError
 from headrace_broker.log.recovery import PartitionId, recover
+from headrace_broker.log.scan import DamagedTransaction
 from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.disk import LocalDisk
@@ -79,7 +80,9 @@ def _fill(
     try:
         with closing(FolderMetadata(draft)) as metadata:
             _begin_journal(disk, layout, manifest.files)
-            recover(disk, layout, metadata.partitions(), ())
+            # Damage is restored as it is, for `headrace verify --repair`. A start will name it.
+            with suppress(DamagedTransaction):
+                recover(disk, layout, metadata.partitions(), ())
             # New leader epochs let clients that read past the backup detect the truncation.
             metadata.raise_leader_epochs()
             metadata.reserve_producer_ids(_SKIPPED_PRODUCER_IDS)

@@ -25,6 +25,16 @@ def test_a_partition_deleted_during_a_spill_leaves_no_flaw_in_the_journal(monkey
     assert flaws == []
 
 
+def test_a_journal_file_that_the_disk_refused_is_not_taken_for_damage():
+    writer = Writer()
+    disk = writer.logs.storage.disk
+    disk.write(LAYOUT.journal / "000000000000.journal", 0, [b"HRJ"])
+    for value in (b"first", b"second"):
+        writer.write(value)
+        run(writer.logs.storage.migrator.spill_round())
+    assert len(writer.cut_power(random.Random(0), keep=1).serve().values) == 2
+
+
 def test_an_index_lost_while_running_does_not_hide_an_open_transaction_from_the_next_start():
     writer = Writer()
     writer.write(b"open", producer=7)

@@ -147,7 +147,8 @@ class ProducerStates:
         return Aborted(id, first_offset, offset, min(self.open.values(), default=offset + 1))
 
     def epoch(self, producer_id: int) -> int:
-        return self._by_id[producer_id].epoch
+        """Return a producer's latest epoch here, or -1 if it is unknown."""
+        return producer.epoch if (producer := self._by_id.get(producer_id)) else -1
 
     def last_batches(self) -> dict[int, int]:
         """Return the base offset of each producer's last batch, by producer id."""

@@ -38,7 +38,7 @@ from headrace_broker.transactions.messages import (
     ProducerTxnState,
     TxnMarkerRequest,
 )
-from headrace_broker.transactions.state import OpenTxn, Transaction, TxnOffsetRange
+from headrace_broker.transactions.state import OpenTxn, Phase, Transaction, TxnOffsetRange
 
 log = logging.getLogger(__name__)
 
@@ -137,10 +137,17 @@ class TxnPartitionLeader:
             admitted = partition.producers.admitted
             if admitted.get(state.producer_id, state.epoch) < state.epoch:
                 del admitted[state.producer_id]
-            await self._storage.with_room(
-                partial(self._mark_if_decided, partition, state.producer_id, state)
-            )
+            await self._storage.with_room(partial(self._mark, partition, state))
         return partitions
+
+    def _mark(self, partition: Partition, state: Transaction) -> None:
+        id, producers = state.producer_id, partition.producers
+        if id in producers.open:
+            self._mark_if_decided(partition, id, state)
+        elif state.phase is Phase.ABORTED and producers.epoch(id) < state.epoch:
+            # As in Kafka, a fence marks every partition that was added, even one with no records.
+            # The marker raises the producer's epoch here, so a repeated MARK writes no other.
+            self._write_marker(partition, ProducerIdAndEpoch(id, state.epoch), False)
 
     async def _wait_until_stored(
         self, partitions: Collection[Partition], request: TxnMarkerRequest

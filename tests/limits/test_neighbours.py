@@ -9,7 +9,7 @@ import pytest
 
 from headrace.units import KIB, MIB
 from headrace_broker.app.assembly import Devices, assemble
-from headrace_broker.app.cluster_member import find_cluster, take_part
+from headrace_broker.app.cluster_member import cluster_membership, find_cluster
 from headrace_broker.app.data_folder import open_metadata
 from headrace_broker.app.metadata_store import open_store
 from headrace_broker.clock import now_ms, use_clock
@@ -72,7 +72,7 @@ def running(tmp_path, hot_dir):
             while await node.storage.allocate():
                 pass
             stack.callback(asyncio.create_task(node.storage.run()).cancel)
-            await stack.enter_async_context(take_part(node, (), None, asyncio.Event()))
+            await stack.enter_async_context(cluster_membership(node, (), None, asyncio.Event()))
             stack.callback(disk.released.set)
             yield node
 

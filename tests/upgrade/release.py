@@ -23,7 +23,10 @@ class Release:
 
     def in_children(self):
         """Return a context within which new brokers, commands and scripts are the release's."""
-        return mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(self.paths))
+        # The working folder must not come first: an editable install keeps its entry points there.
+        return mock.patch.dict(
+            os.environ, PYTHONPATH=os.pathsep.join(self.paths), PYTHONSAFEPATH="1"
+        )
 
 
 def _copy_kernel(package):

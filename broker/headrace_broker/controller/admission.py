@@ -77,7 +77,10 @@ def check_node_identity(node_identity: NodeIdentity | None, settings: Settings) 
     if node_identity.on_etcd and not settings.etcd:
         raise StartupError(f"{whose}; start it with its --etcd, and --recover if that is lost")
     if not node_identity.on_etcd and settings.etcd:
-        raise StartupError(f"{whose}; start it with its --shards, and no --etcd")
+        raise StartupError(
+            f"{whose}; start it as it last ran, with no --etcd. A single broker can then be moved "
+            "to etcd, and shards by a backup and a restore"
+        )
     if node_identity.node_id != settings.node_id:
         raise StartupError(f"{whose}, not broker {settings.node_id}'s; correct --node-id")
 
@@ -150,9 +153,10 @@ class Admission:
             await self._fill_empty_store()
             return None
         if self._node_identity and identity.id != self._cluster_id:
+            fix = "correct --etcd and etcd_prefix" if self._settings.etcd else "remove cluster.db"
             raise StartupError(
                 f"this data folder belongs to cluster {self._cluster_id}, and the store has "
-                f"cluster {identity.id}; correct --etcd and etcd_prefix, or see docs/recovery.md"
+                f"cluster {identity.id}; {fix}, or see docs/recovery.md"
             )
         cluster = Cluster(
             MetadataCache(self._store, self._saved, self._folder_id), identity, self._settings

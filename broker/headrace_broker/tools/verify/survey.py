@@ -130,7 +130,10 @@ def survey_logs(
     known = {layout.partition(t.id, n) for t in topics.values() for n in range(t.partitions)}
     folders = set(map(layout.partitions.joinpath, disk.names(layout.partitions)))
     for folder in sorted(folders - known):
-        problem = f"it belongs to no topic; restore {layout.metadata.name}, or move it elsewhere"
+        problem = (
+            f"it belongs to no topic in {layout.metadata.name}; start the broker once, in case the "
+            "store has the topic, and only then move it elsewhere"
+        )
         survey.damage.append(DamageReport(problem=problem, remedy=RepairAction.NONE, file=folder))
     _note_flips(survey, "an entry", correct_journal(overlay, layout.journal))
     _correct_remote_metadata(survey, overlay, folders & known)

@@ -59,7 +59,7 @@ where the crash came:
 
 Invariants:
 - A commit's records are durable before its decision is written, and the decision is durable before
-  any commit marker is written.
+  any marker commits them. (A partition that has none gets its marker in step 2.)
 - A commit's decision is kept until its markers are durable, or the id expires after 7 idle days.
 - An id serves one request at a time, and the markers of its last transaction are written first.
 - Every producer request that succeeds, even a retry, appends a record and waits for the followers

@@ -111,7 +111,7 @@ class TxnPartitionLeader:
             # This marker ends no transaction. It gives the followers something to replicate, which
             # proves that this broker is still the leader.
             if producer.id not in partition.producers.open:
-                self._write_marker(partition, producer, False)
+                self._write_marker(partition, producer, request.commit)
         ranges = {}
         for partition in partitions:
             partition.producers.admitted.pop(producer.id, None)

@@ -75,4 +75,4 @@ def test_the_answers_agree(transcripts, script):
         assert len(ours[key]) > 5
         for step, (our, their) in enumerate(zip(ours[key], kafkas[key], strict=True)):
             before = "\n".join(map(str, kafkas[key][max(step - 5, 0) : step]))
-            assert our == their, f"seed {key[1]}, step {step}, after\n{before}"
+            assert our == their, f"seed {key[1]}, step {step}, after\n{before}\n{our}\n{their}"

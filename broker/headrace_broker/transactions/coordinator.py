@@ -112,8 +112,8 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 _EXPIRY_MS = 7 * 24 * 60 * 60 * 1000
-_TICK_S = 0.5
-_TICKS_PER_SWEEP = 7200
+_TICK_S = 1.0
+_TICKS_PER_SWEEP = 3600
 """Unfinished transactions are checked at every tick, and all ids once in this many ticks."""
 _ID_BYTES, _PARTITION_BYTES = 1000, 800
 """Estimated memory per id and per partition. The second allows for a partition being in both the

@@ -197,6 +197,9 @@ class EmbeddedStore:
             raise StoreUnavailable(f"cannot use {database.path} ({error})", code) from error
         except TimeoutError as error:
             raise StoreUnavailable(f"cannot use {database.path} (no answer in time)") from error
+        except OSError as error:  # From releasing the reserve.
+            cause = f"cannot use {database.path} ({error})"
+            raise StoreUnavailable(cause, Code.KAFKA_STORAGE_ERROR) from error
 
     async def get(self, key: str) -> StoreEntry | None:
         return await self._run(self._reads, lambda db: tables.get(db, key))

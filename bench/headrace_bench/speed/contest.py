@@ -21,9 +21,13 @@ from headrace_bench.speed.results import CONTROL, OURS, PEER, Scenario, SpeedRes
 from headrace_bench.speed.sata import on_sata
 from headrace_bench.speed.tools import PRODUCER_SETTINGS, perf_tools
 from headrace_bench.speed.trials import Entries, Turns
+from headrace_bench.speed.wide_fetch import APPENDS, wide_fetch
 from headrace_bench.speed.workload import ProduceWorkload
 
-PARTS = ("burst", "shapes", "synced", "sustained", "read", "latency", "tools", "tables", "start")
+PARTS = (
+    *("burst", "shapes", "synced", "sustained", "read"),
+    *("wide", "latency", "tools", "tables", "start"),
+)
 _ANYWHERE = ("burst", "shapes", "synced", "read", "latency", "tools")
 """The parts that need nothing of a broker but its address."""
 _NOT_BEHIND = Target("mb_per_s", 1, within_spread=True)
@@ -58,7 +62,7 @@ FULL = SpeedPlan(
     GIB, warm_ups=1, repeats=5, many_partitions=2000, has_control=True, warming_bytes=64 * MIB
 )
 QUICK = SpeedPlan(
-    256 * MIB, 0, 3, 200, False, 32 * MIB, [part for part in PARTS if part != "tools"]
+    256 * MIB, 0, 3, 200, False, 32 * MIB, [part for part in PARTS if part not in ("wide", "tools")]
 )
 
 
@@ -201,6 +205,14 @@ class _SpeedRun:
             how = f"{self.large}, from disk; latency is of writers at {rate / 1e6:.0f} MB/s"
             targets = Target("mb_per_s", 1, DISK_READ), Target("slowdown", 2)
             self._add("Read", "catch-up", how, entries, *targets)
+
+    def wide(self) -> None:
+        partitions = 5 * self.plan.many_partitions
+        how = f"{APPENDS} appends of one record, each fetched by a consumer of all the partitions"
+        group = f"Fetching {partitions:,} partitions"
+        with_session, without = wide_fetch(self.turns, partitions)
+        self._add(group, "with a session", how, with_session, Target("cpu_ms", 2))
+        self._add(group, "without", how, without, Target("cpu_ms", 10))
 
     def latency(self) -> None:
         top = self._find("16 KiB batches")

@@ -16,6 +16,7 @@ UNITS = {
     "p99_ms": "p99 ms",
     "p999_ms": "p99.9 ms",
     "cpu_s_per_gb": "CPU s/GB",
+    "cpu_ms": "CPU ms each",
     "slowdown": "times the p99 with no reader",
     "ready_s": "s to ready",
     "idle_mb": "MB idle",
@@ -25,7 +26,7 @@ UNITS = {
     "after_lease_s": "s of it after the lease",
 }
 _RATES = ("mb_per_s", "requests_per_s")
-_ABSOLUTE = ("slowdown", "resumed_s")
+_ABSOLUTE = ("slowdown", "resumed_s", "cpu_ms")
 """The figures whose targets are absolute values, not ratios to another contender."""
 _OF_THE_LIMIT = 0.8
 

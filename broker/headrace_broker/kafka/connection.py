@@ -24,6 +24,7 @@ from headrace.units import KIB
 from headrace_broker.errors import ApiError, SyncFailed, warn_seldom
 from headrace_broker.kafka.apis import api_versions, produce, sasl_authenticate
 from headrace_broker.kafka.bounds import MAX_ELEMENTS, Malformed
+from headrace_broker.kafka.fetch_session import FetchSession
 from headrace_broker.kafka.inbox import Inbox
 from headrace_broker.kafka.messages import Body, ClientSession, decode_request
 from headrace_broker.kafka.outbox import Outbox
@@ -56,8 +57,10 @@ class KafkaConnection(asyncio.BufferedProtocol):
         listener: int,
         advertised: Listener,
         state: ConnectionState,
+        fetch_session: FetchSession,
     ) -> None:
         self._state = state
+        self._fetch_session = fetch_session
         self._is_auth_on = node.access.is_on
         self._is_encrypted = node.settings.tls_cert is not None
         self._node = node
@@ -94,7 +97,9 @@ class KafkaConnection(asyncio.BufferedProtocol):
         advertised = (host or host_of(transport, "sockname") or "localhost", port)
         address = host_of(transport)
         caller = self._node.access.on_arrival(address, transport.get_extra_info("peercert"))
-        self._peer = ClientSession(address, self._listener, advertised, self._state, caller)
+        self._peer = ClientSession(
+            address, self._listener, advertised, self._state, self._fetch_session, caller
+        )
         if caller and not self._state.admit(is_super=caller.is_super):
             self.close()
 
@@ -107,6 +112,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
         self._closed = True
         self._transport.close()
         self._replies.abandon()
+        self._fetch_session.close()
         self._migrator.on_failure.discard(self.close)
         if self._task and self._task_may_park:
             self._task.cancel()

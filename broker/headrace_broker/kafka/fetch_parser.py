@@ -14,6 +14,7 @@ from headrace_broker.kafka.bounds import BoundedReader, Malformed
 FLEXIBLE_FROM = 12
 _IDS_FROM = 13
 _LIMITS = struct.Struct(">iiib")
+_SESSION = struct.Struct(">ii")
 
 Wanted = tuple[int, int, int, int]
 """One requested partition: (index, current leader epoch, fetch offset, max bytes)."""
@@ -26,8 +27,16 @@ class Fetch(NamedTuple):
     min_bytes: int
     max_bytes: int
     read_committed: bool
+    session_id: int
     session_epoch: int
+    """0 asks for a new fetch session, and -1 for none."""
     topics: list[tuple[str | UUID, list[Wanted]]]
+    forgotten: list[tuple[str | UUID, tuple[int, ...]]]
+    """The partitions to take out of the session."""
+
+    @property
+    def is_incremental(self) -> bool:
+        return self.session_epoch not in (0, -1)
 
 
 def parse_fetch(body: memoryview, version: int) -> Fetch:
@@ -43,49 +52,50 @@ def _parse(cursor: BoundedReader, version: int) -> Fetch:
     data, flexible = cursor.data, version >= FLEXIBLE_FROM
     max_wait_ms, min_bytes, max_bytes, isolation = _LIMITS.unpack_from(data, cursor.position)
     cursor.skip(_LIMITS.size)
-    session_epoch = int.from_bytes(cursor.take(8)[4:], signed=True) if version >= 7 else -1
-    layout = _partition_layout(version)
-    topics: list[tuple[str | UUID, list[Wanted]]] = []
+    session_id, epoch = _SESSION.unpack(cursor.take(_SESSION.size)) if version >= 7 else (0, -1)
+    topics = []
     for _ in cursor.array(flexible):
-        topic = _topic(cursor, version)
-        partitions: list[Any] = []
-        for _ in cursor.array(flexible):
-            fields = layout.unpack_from(data, cursor.position)
-            partitions.append(fields if version >= 9 else (fields[0], -1, *fields[1:]))
-            cursor.position += layout.size
-            if flexible and data[cursor.position]:
-                cursor.skip_tags()
-            else:
-                cursor.position += flexible
+        topics.append((_topic(cursor, version), _partitions(cursor, version)))
         if flexible:
             cursor.skip_tags()
-        topics.append((topic, partitions))
-    _skip_ending(cursor, version)
-    return Fetch(max_wait_ms, min_bytes, max_bytes, isolation == 1, session_epoch, topics)
+    forgotten = []
+    for _ in cursor.array(flexible) if version >= 7 else ():
+        topic, count = _topic(cursor, version), len(cursor.array(flexible))
+        forgotten.append((topic, struct.unpack(f">{count}i", cursor.take(4 * count))))
+        if flexible:
+            cursor.skip_tags()
+    if version >= 11:
+        cursor.string(flexible)  # The rack id.
+    if flexible:
+        cursor.skip_tags()
+    limits = max_wait_ms, min_bytes, max_bytes
+    return Fetch(*limits, isolation == 1, session_id, epoch, topics, forgotten)
+
+
+def _partitions(cursor: BoundedReader, version: int) -> list[Wanted]:
+    flexible, layout = version >= FLEXIBLE_FROM, _partition_layout(version)
+    count = len(cursor.array(flexible))
+    entries = cursor.data[cursor.position : cursor.position + count * layout.size]
+    found: list[Any] = []
+    if flexible and bytes(entries[layout.size - 1 :: layout.size]) != bytes(count):
+        for _ in range(count):  # Some entry has tagged fields, so their sizes differ.
+            found.append(layout.unpack_from(cursor.data, cursor.position))
+            cursor.skip(layout.size - 1)
+            cursor.skip_tags()
+    else:
+        found += layout.iter_unpack(cursor.take(count * layout.size))
+    return found if version >= 9 else [(index, -1, at, limit) for index, at, limit in found]
 
 
 @cache
 def _partition_layout(version: int) -> struct.Struct:
-    """Return a partition entry's layout, skipping last fetched epoch and log start offset."""
-    followers_bytes = 8 * (version >= 5) + 4 * (version >= FLEXIBLE_FROM)
-    return struct.Struct(f">i{'i' * (version >= 9)}q{followers_bytes}xi")
+    """Return an entry's layout if it has no tagged fields, skipping those that followers use."""
+    flexible = version >= FLEXIBLE_FROM
+    followers_bytes = 8 * (version >= 5) + 4 * flexible
+    return struct.Struct(f">i{'i' * (version >= 9)}q{followers_bytes}xi{'x' * flexible}")
 
 
 def _topic(cursor: BoundedReader, version: int) -> str | UUID:
     if version >= _IDS_FROM:
         return UUID(bytes=bytes(cursor.take(16)))
     return str(cursor.string(version >= FLEXIBLE_FROM), "utf-8")
-
-
-def _skip_ending(cursor: BoundedReader, version: int) -> None:
-    """Check the lengths of the unused last fields: the forgotten topics and the rack id."""
-    flexible = version >= FLEXIBLE_FROM
-    for _ in cursor.array(flexible) if version >= 7 else ():
-        _topic(cursor, version)
-        cursor.skip(4 * len(cursor.array(flexible)))
-        if flexible:
-            cursor.skip_tags()
-    if version >= 11:
-        cursor.string(flexible)
-    if flexible:
-        cursor.skip_tags()

@@ -20,6 +20,7 @@ from kio.serial.errors import SerialError
 from headrace_broker.access.callers import Caller
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.bounds import BoundedReader, Malformed, Schema, checked, nested_schema
+from headrace_broker.kafka.fetch_session import FetchSession
 from headrace_broker.kafka.login import Login
 from headrace_broker.net.connection_quotas import ConnectionState
 from headrace_broker.node import Node
@@ -44,6 +45,7 @@ class ClientSession:
     advertised: tuple[str, int]
     """This broker's address, as advertised to this client."""
     state: ConnectionState
+    fetch_session: FetchSession
     caller: Caller | None
     """The authenticated user, or None until the client has authenticated."""
     login: Login | None = None
@@ -54,9 +56,6 @@ class ClientSession:
     """Whether the client's ApiVersions request named librdkafka or one of its bindings."""
     refused_write_at: float = -inf
     """When a batch last failed with NOT_LEADER_OR_FOLLOWER or NOT_ENOUGH_REPLICAS."""
-    starved: dict[int, int] = dataclasses.field(default_factory=dict)
-    """The partitions that the last Fetch had no room for: `id(partition)` to its rank in the
-    next."""
 
     @property
     def host(self) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from headrace_broker.kafka.connection import KafkaConnection
+from headrace_broker.kafka.fetch_session import FetchSession, FetchSessionBudget
 from headrace_broker.metadata.records import Listener
 from headrace_broker.net.connection_quotas import ConnectionState, attach
 from headrace_broker.net.tls import Tls
@@ -17,12 +18,15 @@ async def serve_kafka(
 ) -> None:
     """Serve until `stopping` is set. Writes that are under way finish before this returns."""
     connections: set[KafkaConnection] = set()
+    budget = FetchSessionBudget()
     async with asyncio.TaskGroup() as tasks:
 
         async def serve(
             number: int, advertised: Listener, accepted: socket.socket, state: ConnectionState
         ) -> None:
-            protocol = KafkaConnection(node, tasks, connections, number, advertised, state)
+            protocol = KafkaConnection(
+                node, tasks, connections, number, advertised, state, FetchSession(budget)
+            )
             await attach(accepted, state, protocol, tls.kafka)
 
         accepting = [

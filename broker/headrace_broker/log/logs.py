@@ -254,7 +254,7 @@ class LogManager:
             ):
                 counts[p] = count
                 # Advance the start before any await, so that no new snapshot takes these segments.
-                p.log_start_offset = max(p.log_start_offset, p.segments[count].base_offset)
+                p.advance_log_start(p.segments[count].base_offset)
         if not counts:
             return
         # Record the new starts first. Without them, a log whose files are all gone would start

@@ -115,8 +115,8 @@ class Partition:
         self.truncations = 0
         """How many times a segment file has been truncated in place since the broker started."""
         self.watchers: set[Callable[[], None]] = set()
-        """Callbacks for when the high watermark moves, bytes arrive from object storage, the
-        partition is deleted, or this broker stops leading it."""
+        """Callbacks for when the high watermark or the log start offset moves, bytes arrive from
+        object storage, the partition is deleted, or this broker stops leading it."""
         self.traffic = Traffic()
         self._storage = storage
         self._backlog = storage.migrator.backlog
@@ -266,8 +266,15 @@ class Partition:
 
     def advance_high_watermark(self, end_offset: int) -> None:
         self.high_watermark = max(self.high_watermark, end_offset)
+        self.wake_watchers()
+
+    def wake_watchers(self) -> None:
         for watcher in list(self.watchers):
             watcher()
+
+    def advance_log_start(self, offset: int) -> None:
+        self.log_start_offset = max(self.log_start_offset, offset)
+        self.wake_watchers()
 
     def not_leader_error(self) -> ApiError:
         return ApiError(Code.NOT_LEADER_OR_FOLLOWER, f"partition {self.index} is not led here")
@@ -366,7 +373,7 @@ class Partition:
         self.deleted = True
         for segment in self.segments:
             segment.channel.drop()
-        self.advance_high_watermark(self.high_watermark)
+        self.wake_watchers()
 
     def check_leader_epoch(self, epoch: int) -> None:
         """Raise `ApiError` unless a request's leader epoch is the current one, or -1 (not

@@ -221,7 +221,7 @@ class TopicAdmin:
                     self._cache.while_topic_exists(topic.id), [change]
                 ):
                     pass  # The topic has been altered, or else the next attempt raises.
-                partition.log_start_offset = max(partition.log_start_offset, end_offset)
+                partition.advance_log_start(end_offset)
 
     async def _retry_on_conflict(self, change: Callable[[], Awaitable[None]]) -> None:
         while True:

@@ -223,7 +223,7 @@ def _advance_log_start(replica: FollowerReplica, run: PartitionData) -> None:
     """Adopt the leader's log start offset, but not past this replica's high watermark."""
     partition = replica.partition
     start_offset = min(run.start_offset, partition.high_watermark)
-    partition.log_start_offset = max(partition.log_start_offset, start_offset)
+    partition.advance_log_start(start_offset)
 
 
 def _can_append(batches: deque[_Batch], replica: FollowerReplica, run: PartitionData) -> bool:

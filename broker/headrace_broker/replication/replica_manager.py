@@ -259,7 +259,7 @@ class ReplicaManager:
 
     def _become_leader(self, partition: Partition, partition_state: PartitionState) -> None:
         start_offset = min(self._topics.recorded_start(partition), partition.end_offset)
-        partition.log_start_offset = max(partition.log_start_offset, start_offset)
+        partition.advance_log_start(start_offset)
         self._led[partition.topic_id, partition.index] = partition
         if len(partition_state.all_replicas) == 1 and partition.is_durable(partition.end_offset):
             partition.advance_high_watermark(partition.end_offset)
@@ -298,7 +298,7 @@ class ReplicaManager:
             if is_leader:
                 load = _load_coordinator(coordinator, partition, has_tried := asyncio.Event())
                 self._loading[part] = self._tasks.create_task(load), has_tried
-        partition.advance_high_watermark(0)
+        partition.wake_watchers()
 
     def _truncate(
         self, partition: Partition, offset: int, restart: bool, *, set_aside: bool = False

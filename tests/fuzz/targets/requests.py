@@ -93,11 +93,14 @@ def _check_fetch(frame, version, kio):
     parsed = _decode(frame, fetch.API, version)
     if parsed and kio:
         limits = (in_ms(kio.max_wait), kio.min_bytes, kio.max_bytes, kio.isolation_level == 1)
-        topics = [
-            (t.topic if version < 13 else t.topic_id or UUID(int=0), [*map(_wanted, t.partitions)])
-            for t in kio.topics
-        ]
-        assert parsed == Fetch(*limits, getattr(kio, "session_epoch", -1), topics)
+
+        def key(topic):
+            return topic.topic if version < 13 else topic.topic_id or UUID(int=0)
+
+        topics = [(key(t), [*map(_wanted, t.partitions)]) for t in kio.topics]
+        forgotten = [(key(t), t.partitions) for t in getattr(kio, "forgotten_topics_data", ())]
+        session = getattr(kio, "session_id", 0), getattr(kio, "session_epoch", -1)
+        assert parsed == Fetch(*limits, *session, topics, forgotten)
     return parsed
 
 

@@ -1,8 +1,7 @@
 """Fetch 4-16, for consumers only: followers use the protocol in `replication/`.
 
-Fetch sessions (KIP-227) are declined, so every response lists every requested partition. Partitions
-that had records but did not fit go first in the connection's next Fetch, so none starves whatever
-order the client lists them in.
+The connection's `FetchSession` says which partitions need reading, whether or not the client uses
+fetch sessions (KIP-227).
 
 The response is encoded here rather than by kio, so that records in the hot tier reach the socket as
 views of their blocks. A block may be reused at any await, so a view is copied or read again if the
@@ -11,9 +10,8 @@ handler has to wait.
 
 import asyncio
 import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from uuid import UUID
 
 from headrace.records.batch import CODEC_BITS, read_header, split_batches
@@ -23,9 +21,9 @@ from headrace.units import MIB
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
 from headrace_broker.errors import ApiError, Code
-from headrace_broker.kafka.fetch_parser import FLEXIBLE_FROM, Fetch, Wanted, parse_fetch
+from headrace_broker.kafka.fetch_parser import FLEXIBLE_FROM, Fetch, parse_fetch
+from headrace_broker.kafka.fetch_session import NO_SESSION, CachedPartition, FetchSession
 from headrace_broker.kafka.messages import Api, Body, Request
-from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.segment import Batches
 from headrace_broker.net.connection_quotas import BufferKind
@@ -35,97 +33,57 @@ from headrace_broker.tiers.channel import WouldBlock
 MAX_RESPONSE_BYTES = 8 * MIB
 """Bounds the time spent on checksums, and the memory that a stalled consumer can hold."""
 _MAX_WAIT_S = 300.0
-_FULL_FETCH_EPOCHS = (0, -1)
 _HEAD = struct.Struct(">ihqqq")
 _ABORTED = struct.Struct(">qq")
 
 
-@dataclass(slots=True, eq=False)
-class _PartitionFetch:
-    """One partition's share of the request, and of the response."""
-
-    index: int
-    offset: int
-    max_bytes: int
-    partition: Partition | None = None
-    code: Code = Code.NONE
-    records: bytes | memoryview = b""
-    aborted: Sequence[Aborted] = ()
-    more: bool = False
-    """Whether the partition has readable records beyond those in `records`."""
-
-
-_Topics = list[tuple[str | UUID, list[_PartitionFetch]]]
+_Topics = Mapping[str | UUID, Collection[CachedPartition]]
 
 
 async def handle(node: Node, request: Request) -> Body:
     fetch: Fetch = request.body
-    if fetch.session_epoch not in _FULL_FETCH_EPOCHS:
-        return _encode(request.version, Code.FETCH_SESSION_ID_NOT_FOUND, [])
-    topics = [
-        (topic, _locate(node, request.caller, topic, wanted)) for topic, wanted in fetch.topics
-    ]
-    slots = [slot for _, of_topic in topics for slot in of_topic]
-    if starved := request.peer.starved:
-        slots.sort(key=lambda slot: starved.get(id(slot.partition), len(starved)))
-    loop, rules = asyncio.get_running_loop(), node.access.rules
+    session, loop = request.peer.fetch_session, asyncio.get_running_loop()
+    if code := session.begin(fetch, request.version):
+        return _encode(request.version, code, NO_SESSION, {})
     max_bytes = node.quotas.answer_bytes(min(fetch.max_bytes, MAX_RESPONSE_BYTES))
-    fill = partial(_fill, slots, request, max_bytes)
     deadline = loop.time() + min(fetch.max_wait_ms / 1000, _MAX_WAIT_S)
-    enough, size_bytes = await fill()
+    enough, size_bytes = await _fill(node, request, max_bytes)
     while (
         not enough
         and size_bytes < min(fetch.min_bytes, max_bytes)
-        and slots
+        and session.topics
         and loop.time() < deadline
     ):
-        moved = await _next_append(slots, deadline)
-        # The ACLs or users changed during the wait. Return no records, so that the client's next
-        # Fetch is authorised afresh.
-        if node.access.rules is not rules:
-            for slot in slots:
-                slot.records = b""
-            break
         # Records that were read before the wait must be read again, since their views are stale.
-        if not (moved or size_bytes):
+        if not (await session.wait_for_change(deadline) or size_bytes):
             break
-        enough, size_bytes = await fill()
-    for slot in slots:
-        if slot.records and slot.partition:
-            slot.partition.traffic.fetched.note(slot.offset, len(slot.records))
-    with_batches = (slot.partition for slot in slots if slot.more and not slot.records)
-    request.peer.starved = {id(partition): turn for turn, partition in enumerate(with_batches)}
-    return _encode(request.version, Code.NONE, topics)
+        enough, size_bytes = await _fill(node, request, max_bytes)
+    topics = _update_heads(session, request.version)
+    if not fetch.is_incremental:
+        topics = {topic: cached.values() for topic, cached in session.topics.items()}
+    session_id = session.id if session.may_stay else NO_SESSION
+    body = _encode(request.version, Code.NONE, session_id, topics)
+    session.end_request()
+    return body
 
 
-def _locate(
-    node: Node, caller: Caller, topic: str | UUID, wanted: list[Wanted]
-) -> list[_PartitionFetch]:
-    try:
+def _locate(node: Node, caller: Caller, cached: CachedPartition) -> Partition:
+    """Return a partition that the caller may read, and watch it. Raises `ApiError`."""
+    if (partition := cached.log) is None or partition.deleted:
+        topic = cached.topic
         name = topic if isinstance(topic, str) else node.topics.with_id(topic).name
         caller.require(Op.READ, Resource.TOPIC, name)
-        found = node.topics.named(name)
-    except ApiError as refusal:
-        return [_PartitionFetch(each[0], 0, 0, code=refusal.code) for each in wanted]
-    slots = []
-    for index, epoch, offset, max_bytes in wanted:
-        try:
-            partition = found.partition(index)
-            if epoch != partition.leader_epoch:
-                partition.check_leader_epoch(epoch)
-            slots.append(_PartitionFetch(index, offset, max_bytes, partition))
-        except ApiError as refusal:
-            slots.append(_PartitionFetch(index, 0, 0, code=refusal.code))
-    return slots
+        cached.watch(partition := node.topics.named(name).partition(cached.wanted[0]))
+    return partition
 
 
-async def _fill(slots: list[_PartitionFetch], request: Request, max_bytes: int) -> tuple[bool, int]:
-    """Read each partition's records. Return whether to respond at once, and the bytes read.
+async def _fill(node: Node, request: Request, max_bytes: int) -> tuple[bool, int]:
+    """Read the pending partitions. Return whether to respond at once, and the bytes read.
 
     The records may be views, which are valid until the next await.
     """
-    fetch, size_bytes, read_bytes = request.body, 0, 0
-    views: list[_PartitionFetch] = []
+    fetch, caller, size_bytes, read_bytes = request.body, request.caller, 0, 0
+    views: list[CachedPartition] = []
     enough = False
 
     def before_waiting() -> None:
@@ -134,43 +92,39 @@ async def _fill(slots: list[_PartitionFetch], request: Request, max_bytes: int) 
             held.records = bytes(held.records)
         request.peer.state.hold(BufferKind.WORKING, read_bytes + room)
 
-    for slot in slots:
-        if (partition := slot.partition) is None:
-            enough = True
-            continue
-        if (
-            slot.offset == partition.high_watermark
-            and partition.is_leader
-            and not partition.deleted
-        ):
-            continue
-        end_offset = (
-            partition.last_stable_offset if fetch.read_committed else partition.high_watermark
-        )
-        room = max(0, min(slot.max_bytes, max_bytes - read_bytes))
-        slot.records, slot.aborted, slot.more = b"", (), slot.offset < end_offset
+    for cached in request.peer.fetch_session.to_read(caller, node.access.rules):
+        _, leader_epoch, offset, partition_max_bytes = cached.wanted
+        cached.has_changed, cached.code, cached.records, cached.aborted = False, Code.NONE, b"", ()
         try:
-            if size_bytes and not room:
-                partition.check_offset(slot.offset)
-                enough |= slot.more
+            partition = _locate(node, caller, cached)
+            partition.check_leader_epoch(leader_epoch)
+            partition.check_offset(offset)
+            end_offset = (
+                partition.last_stable_offset if fetch.read_committed else partition.high_watermark
+            )
+            cached.more = offset < end_offset
+            room = max(0, min(partition_max_bytes, max_bytes - read_bytes))
+            if not cached.more or (size_bytes and not room):
+                enough |= cached.more
                 continue
-            batches = await _read(partition, slot.offset, end_offset, room, before_waiting)
+            batches = await _read(partition, offset, end_offset, room, before_waiting)
             if request.version < 10:
                 _refuse_zstd(batches.data)
         except ApiError as refusal:
-            slot.code, enough = refusal.code, True
+            cached.watch(None)
+            cached.code, enough = refusal.code, True
             continue
         read_bytes += len(batches.data)  # Count even batches that do not fit, to bound the work.
         # Only the response's first batch may exceed the limits, so that a reader always advances.
         if batches.data and (len(batches.data) <= room or not size_bytes):
-            slot.records, slot.more = batches.data, batches.end_offset < end_offset
+            cached.records, cached.more = batches.data, batches.end_offset < end_offset
             if fetch.read_committed:
-                slot.aborted = partition.aborted(slot.offset, batches.end_offset)
+                cached.aborted = partition.aborted(offset, batches.end_offset)
             size_bytes += len(batches.data)
             if batches.source:
-                views.append(slot)
+                views.append(cached)
         # An empty read means that the records are on their way from object storage.
-        enough |= slot.more and bool(batches.data)
+        enough |= cached.more and bool(batches.data)
     return enough, size_bytes
 
 
@@ -200,28 +154,26 @@ def _refuse_zstd(data: memoryview) -> None:
         raise ApiError(Code.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Fetch version 10 or later")
 
 
-async def _next_append(slots: list[_PartitionFetch], deadline: float) -> bool:
-    """Wait until one of the partitions changes. Return False if the deadline comes first."""
-    loop = asyncio.get_running_loop()
-    moved: asyncio.Future[bool] = loop.create_future()
-
-    def wake(has_moved: bool = True) -> None:
-        if not moved.done():
-            moved.set_result(has_moved)
-
-    watchers = [slot.partition.watchers for slot in slots if slot.partition]
-    for each in watchers:
-        each.add(wake)
-    timer = loop.call_at(deadline, wake, False)
-    try:
-        return await moved
-    finally:
-        timer.cancel()
-        for each in watchers:
-            each.discard(wake)
+def _update_heads(session: FetchSession, version: int) -> _Topics:
+    """Encode the pending partitions' offsets, and return those that have anything new to report."""
+    changed: defaultdict[str | UUID, list[CachedPartition]] = defaultdict(list)
+    head_bytes = _HEAD.size if version >= 5 else _HEAD.size - 8  # Version 4 has no log start.
+    for cached in session.pending:
+        index, _, offset, _ = cached.wanted
+        if log := cached.log:
+            offsets = log.high_watermark, log.last_stable_offset, log.log_start_offset
+            if cached.records:
+                log.traffic.fetched.note(offset, len(cached.records))
+        else:
+            offsets = -1, -1, -1
+        head = _HEAD.pack(index, cached.code, *offsets)[:head_bytes]
+        if cached.records or cached.code or head != cached.head:
+            cached.head = head
+            changed[cached.topic].append(cached)
+    return changed
 
 
-def _encode(version: int, code: Code, topics: _Topics) -> Body:
+def _encode(version: int, code: Code, session_id: int, topics: _Topics) -> Body:
     flexible = version >= FLEXIBLE_FROM
     tags, no_replica = b"\0" * flexible, b"\xff" * 4 * (version >= 11)
 
@@ -229,30 +181,23 @@ def _encode(version: int, code: Code, topics: _Topics) -> Body:
         return encode_unsigned(value + 1) if flexible else value.to_bytes(width)
 
     nothing = length(0) + no_replica + length(0) + tags
-    head, head_bytes = _HEAD.pack, 30 if version >= 5 else 22
     parts: Body = []
     pending = bytearray(4)  # The throttle time.
     if version >= 7:
-        pending += struct.pack(">hi", code, 0)
+        pending += struct.pack(">hi", code, session_id)
     pending += length(len(topics))
-    for topic, slots in topics:
+    for topic, partitions in topics.items():
         name = topic.encode() if isinstance(topic, str) else b""
         pending += length(len(name), 2) + name if isinstance(topic, str) else topic.bytes
-        pending += length(len(slots))
-        for slot in slots:
-            if (log := slot.partition) and not slot.code:
-                fields = head(
-                    slot.index, 0, log.high_watermark, log.last_stable_offset, log.log_start_offset
-                )
-            else:
-                fields = head(slot.index, slot.code, -1, -1, -1)
-            pending += fields[:head_bytes]
-            if not slot.records:
+        pending += length(len(partitions))
+        for cached in partitions:
+            pending += cached.head
+            if not cached.records:
                 pending += nothing
                 continue
-            pending += length(len(slot.aborted))
-            pending += b"".join(_ABORTED.pack(*each[:2]) + tags for each in slot.aborted)
-            parts += (bytes(pending + no_replica + length(len(slot.records))), slot.records)
+            pending += length(len(cached.aborted))
+            pending += b"".join(_ABORTED.pack(*each[:2]) + tags for each in cached.aborted)
+            parts += (bytes(pending + no_replica + length(len(cached.records))), cached.records)
             pending = bytearray(tags)
         pending += tags
     return [*parts, bytes(pending + tags)]

@@ -17,7 +17,7 @@ from headrace_broker.app.cluster_member import cluster_membership, find_cluster
 from headrace_broker.app.data_folder import recover_logs
 from headrace_broker.app.metadata_store import leave_cluster
 from headrace_broker.controller.admission import read_node_identity
-from headrace_broker.errors import ApiError, StartupError, SyncFailed
+from headrace_broker.errors import ApiError, Code, StartupError, SyncFailed
 from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.stores.embedded import EmbeddedStore
 from headrace_broker.settings import Settings
@@ -110,6 +110,20 @@ def first_failure(worlds):
     return "nothing was caught"
 
 
+async def _await_retries(node):
+    """Wait, as clients would, for the coordinators' loads and the leaders' sweep.
+
+    A start that meets a disk error leaves both to be retried in the background.
+    """
+    for _ in range(3):
+        await asyncio.sleep(1)
+        await node.transactions.leader.resolve_open()
+    if any(
+        len(log.loaded) < len(log.partitions) for log in (node.groups.log, node.transactions.log)
+    ):
+        raise ApiError(Code.COORDINATOR_LOAD_IN_PROGRESS, "a coordinator has not loaded")
+
+
 async def _without_cluster(crash):
     metadata = ModelMetadata(crash.metadata)
     cache = MetadataCache(EmbeddedStore(ModelStoreFile(crash.store, PROMPT_THREADS.work)))
@@ -175,6 +189,8 @@ class _Run:
         async with asyncio.TaskGroup() as tasks:
             storage = tasks.create_task(node.storage.run())
             async with cluster_membership(node, (), None, asyncio.Event()):
+                if any(self.faults.injected.values()):
+                    await _await_retries(node)
                 found = await Audit(node, self.before.promises).run()
                 if then:
                     self.history = found

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
+from glob import glob
 
 import pytest
 
@@ -103,8 +104,9 @@ async def test_writes_become_durable_while_files_are_being_removed(running, caus
         assert len(list(folder.glob("*/*.log"))) == 41
         disk.released.set()
         await removal
-        left = [other.partitions[0].segments[0].channel.path]
-        await asyncio.to_thread(eventually, lambda: list(folder.glob("*/*.log")) == left)
+        left = [str(other.partitions[0].segments[0].channel.path)]
+        # Unlike `Path.glob`, this passes over a folder that is removed while it is being listed.
+        await asyncio.to_thread(eventually, lambda: glob(f"{folder}/*/*.log") == left)  # noqa: PTH207
 
 
 async def test_retention_seals_few_segments_for_any_one_round_to_sync(running):

@@ -238,7 +238,7 @@ def test_lightning_goes_on_to_a_new_order_from_an_epochs_end(job):
 def test_lightning_finishes_and_validates_an_epoch_that_it_resumes_in_other_steps(job, batch_size):
     validating = {
         "    def configure": "    def validation_step(self, batch):\n"
-        "        print('validated', self.global_step)\n\n    def configure",
+        "        print(f'validated {self.global_step}')\n\n    def configure",
         "(), stream,": "(), stream, [0],",
         "max_epochs=3": "max_epochs=1, num_sanity_val_steps=0",
     }

@@ -33,7 +33,7 @@ def internal_factor(settings: Settings) -> int:
 class _AutoPolicy(IsrPolicy):
     """A policy whose minimum ISR follows the replica count, which a reassignment can change."""
 
-    def least(self, partition_state: PartitionState) -> int:
+    def effective_min_isr(self, partition_state: PartitionState) -> int:
         return auto_min_in_sync(len(partition_state.replicas))
 
 

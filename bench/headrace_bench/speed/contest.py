@@ -207,7 +207,8 @@ class _SpeedRun:
             self._add("Read", "catch-up", how, entries, *targets)
 
     def wide(self) -> None:
-        partitions = 5 * self.plan.many_partitions
+        # Kafka makes at most 10,000 metadata records at once, and one of them is the topic's.
+        partitions = 5 * self.plan.many_partitions - 1
         how = f"{APPENDS} appends of one record, each fetched by a consumer of all the partitions"
         group = f"Fetching {partitions:,} partitions"
         with_session, without = wide_fetch(self.turns, partitions)

@@ -194,7 +194,8 @@ class TransactionCoordinator:
             entry = self._entries[id] = _TxnEntry(id, state, header.max_timestamp)
             self._ids[state.producer_id] = id
             self.budget.charge(id, _size_bytes(id, state))
-            # These markers are written when the id is next used or inquired about.
+            # The last coordinator may have stopped before it wrote the last transaction's markers.
+            # `_finish_pending` writes any that are missing, at the id's next request or INQUIRE.
             entry.unmarked = state.last_marked or None
             entry.unsynced = set(state.last_commit.first_offsets)
             if header.leader_epoch < partition.loss_epoch:

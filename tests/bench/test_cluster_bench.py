@@ -15,7 +15,7 @@ from headrace_bench.speed.results import Entry, Scenario, SpeedResults, Target
 from tests.support.commands import fails
 
 TINY = ClusterPlan(
-    16 * MIB, 16 * KIB, 1, 6, Scale(6, 150), has_peer=False, lease_s=2, heartbeat_s=0.1
+    16 * MIB, 8 * KIB, 1, 1, 6, Scale(6, 150), has_peer=False, lease_s=2, heartbeat_s=0.1
 )
 
 

@@ -13,20 +13,30 @@ import pytest
 import headrace
 from headrace.units import KIB, MIB
 from headrace_bench.machine import describe_machine
-from headrace_bench.speed import load_generator
+from headrace_bench.speed import load_generator, real_clients
+from headrace_bench.speed.contenders import Contender
 from headrace_bench.speed.contest import PARTS, SpeedPlan, compare
 from headrace_bench.speed.html_report import render
 from headrace_bench.speed.plots import plot_leads
+from headrace_bench.speed.real_clients import ClientWorkload
 from headrace_bench.speed.report import print_results
 from headrace_bench.speed.results import Entry, Scenario, SpeedResults, Target
 from headrace_bench.speed.topics import BenchTopic, scratch_topic
+from headrace_bench.speed.trials import Turns, is_level
 from headrace_bench.speed.workload import ProduceWorkload
 from tests.support import records
 from tests.support.commands import fails
 
 LOAD = ProduceWorkload(total_bytes=2 * MIB)
 TINY = SpeedPlan(
-    16 * MIB, warm_ups=0, repeats=2, many_partitions=20, has_control=False, warming_bytes=MIB // 2
+    16 * MIB,
+    warm_ups=0,
+    repeats=2,
+    many_partitions=20,
+    has_control=False,
+    warming_bytes=MIB // 4,
+    most_warming_runs=2,
+    clients_s=0.2,
 )
 
 
@@ -83,8 +93,9 @@ def test_a_stall_counts_against_every_batch_that_it_delays(start):
     ("ours", "theirs", "target", "holds"),
     [
         ([30], [10], Target("mb_per_s", 3), True),
-        ([29], [10], Target("mb_per_s", 3, "loopback"), False),
-        ([80], [70], Target("mb_per_s", 3, "loopback"), True),
+        ([84], [10], Target("mb_per_s", 3, "loopback"), False),
+        ([85], [70], Target("mb_per_s", 3, "loopback"), False),
+        ([85], [10], Target("mb_per_s", 3, "loopback"), True),
         ([8, 9, 10], [10, 11, 12], Target("mb_per_s", 1, within_spread=True), True),
         ([7, 8, 9], [10, 11, 12], Target("mb_per_s", 1, within_spread=True), False),
         ([1], [4], Target("p99_ms", 1 / 3), True),
@@ -152,14 +163,14 @@ def test_every_part_runs_on_both_brokers_in_turns(tmp_path, capsys):
     results = compare(TINY._replace(repeats=1), tmp_path, said.append)
     assert [line.lower() for line in said if line.lower() in PARTS] == list(PARTS)
     turns = [line.split()[1] for line in said if "warm-up" in line]
-    assert turns[:4] == ["Kafka,", "Headrace,", "Headrace,", "Kafka,"]
+    assert turns[4:8] == ["Kafka,", "Headrace,", "Headrace,", "Kafka,"]
     first = results.scenarios[0].entries
     assert results.verdicts[0].ratio == first["Headrace"].median("mb_per_s") / first[
         "Kafka"
     ].median("mb_per_s")
     print_results(results)
     text, page = capsys.readouterr().out, render(results)
-    for words in ("hot, emulated", "max_unsynced", "disk, synced", "445 MB/s (modelled)", "4.4.0"):
+    for words in ("hot, emulated", "max_unsynced", "disk, synced", "with TLS", "4.4.0"):
         assert words in text
         assert words in page
     assert json.loads(json.dumps(asdict(results)))["limits"]["disk write"] > 0
@@ -170,6 +181,28 @@ def test_any_running_broker_can_be_measured_and_is_left_as_it_was(start, tmp_pat
     results = compare(TINY.only(["burst", "read", "start"]), tmp_path, print, broker.address)
     assert [group for group, _ in results.groups()] == ["Burst", "Read"]
     assert not results.verdicts
+    assert headrace.Admin(broker.address).list_topics() == []
+
+
+@pytest.mark.parametrize(
+    ("rates", "expected"),
+    [
+        ([5, 5, 5], False),
+        ([5, 5, 4, 5.2], True),
+        ([1, 2, 3, 4, 5, 5, 5], False),
+        ([9, 1, 2, 3], True),
+    ],
+)
+def test_a_warm_up_ends_only_after_three_runs_that_gain_nothing(rates, expected):
+    assert is_level(rates) == expected
+
+
+def test_real_clients_deliver_the_offered_rate_to_every_group(start):
+    broker, load = start(), ClientWorkload(records_per_s=500, duration_s=0.5, groups=2)
+    contender = Contender("ours", broker.address, process=broker)
+    [entry] = real_clients.measure(Turns([contender], 0, 1, print), load).values()
+    assert 0 < entry.median("mb_per_s") <= 1.1 * 500 * KIB / 1e6
+    assert 0 < entry.median("p50_ms") <= entry.median("p99_ms")
     assert headrace.Admin(broker.address).list_topics() == []
 
 

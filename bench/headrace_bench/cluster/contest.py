@@ -37,7 +37,8 @@ class ClusterPlan(NamedTuple):
     hot_bytes: int
     """The size of each broker's hot tier."""
     warming_bytes: int
-    """The warm-up's bytes in single-record batches. It sends 16 times this in 16 KiB batches."""
+    """A warm-up run's bytes in single-record batches. One of 16 KiB batches has 16 times this."""
+    most_warming_runs: int
     repeats: int
     """The runs of each main workload. Every other scenario has at most three."""
     many_partitions: int
@@ -56,8 +57,10 @@ class ClusterPlan(NamedTuple):
 
 
 _SCALE = simulated_brokers.Scale(brokers=200, partitions=20_000)
-FULL = ClusterPlan(512 * MIB, 16 * MIB, repeats=5, many_partitions=600, scale=_SCALE)
-QUICK = ClusterPlan(128 * MIB, 4 * MIB, 1, 60, _SCALE, (*_MAIN_WORKLOADS, "failover", "controller"))
+FULL = ClusterPlan(512 * MIB, 4 * MIB, 20, repeats=5, many_partitions=600, scale=_SCALE)
+QUICK = ClusterPlan(
+    128 * MIB, 2 * MIB, 2, 1, 60, _SCALE, (*_MAIN_WORKLOADS, "failover", "controller")
+)
 
 
 def compare(plan: ClusterPlan, folder: Path, say: Say) -> SpeedResults:
@@ -84,6 +87,9 @@ def compare(plan: ClusterPlan, folder: Path, say: Say) -> SpeedResults:
             if names:
                 _produce(plan, three_nodes, names, results, say)
             if "failover" in plan.parts:
+                if plan.has_peer:
+                    hasty = kafka_cluster(folder / "hasty", session_s=plan.lease_s)
+                    three_nodes.append(stack.enter_context(hasty))
                 _failover(plan, three_nodes, results, say)
     if "controller" in plan.parts:
         _controller(plan, folder / "crowd", results, say)
@@ -100,16 +106,13 @@ def _produce(
     loads = produce.workloads(plan.hot_bytes, plan.many_partitions)
     say("Warming up")
     for name, share in {"single": 1, "small": 16}.items():
-        load = replace(loads[name], total_bytes=share * plan.warming_bytes // 2)
-        produce.bursts(Turns(three_nodes, 2, 0, say), three_nodes, load)
+        load = replace(loads[name], total_bytes=share * plan.warming_bytes)
+        produce.warm(Turns(three_nodes, 0, 0, say), three_nodes, load, plan.most_warming_runs)
     for name in names:
         say(f"Produce: {name}")
         load, is_main = loads[name], name in _MAIN_WORKLOADS
-        turns = (
-            Turns(three_nodes, 1, plan.repeats, say)
-            if is_main
-            else Turns(three_nodes, 0, _few(plan), say)
-        )
+        warm_ups = int(name != produce.SUSTAINED)
+        turns = Turns(three_nodes, warm_ups, plan.repeats if is_main else _few(plan), say)
         how = f"{format_size(load.total_bytes)} of {load}"
         if name == produce.SUSTAINED:
             entries = produce.sustained(turns, load)

@@ -4,15 +4,15 @@ Every run is read back and verified, and fails unless all three replicas are in 
 """
 
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from time import perf_counter
 
 from headrace.errors import Error
 from headrace.units import KIB, MIB
 from headrace_bench.cluster.three_nodes import SIZE, ThreeNodeCluster
-from headrace_bench.speed import trials
+from headrace_bench.speed import load_generator, trials
 from headrace_bench.speed.contenders import Contender
 from headrace_bench.speed.load_generator import Figures
 from headrace_bench.speed.topics import BenchTopic
@@ -49,11 +49,25 @@ def workloads(hot_bytes: int, many_partitions: int) -> dict[str, ProduceWorkload
 
 def bursts(turns: Turns, three_nodes: Sequence[ThreeNodeCluster], load: ProduceWorkload) -> Entries:
     """Measure the rate of acknowledgements, with one topic per cluster for all the runs."""
-    with ExitStack() as stack:
-        topics = {
-            each.name: stack.enter_context(each.topic(load.partitions)) for each in three_nodes
-        }
+    with _topics(three_nodes, load) as topics:
         return turns.take(lambda each: _run(each, topics[each.name], load), _needed_bytes(load))
+
+
+def warm(
+    turns: Turns, three_nodes: Sequence[ThreeNodeCluster], load: ProduceWorkload, most_runs: int
+) -> None:
+    with _topics(three_nodes, load) as topics:
+        turns.warm_until_level(
+            lambda each: load_generator.write(topics[each.name], load).figures(), most_runs
+        )
+
+
+@contextmanager
+def _topics(
+    three_nodes: Sequence[ThreeNodeCluster], load: ProduceWorkload
+) -> Iterator[dict[str, BenchTopic]]:
+    with ExitStack() as stack:
+        yield {each.name: stack.enter_context(each.topic(load.partitions)) for each in three_nodes}
 
 
 def sustained(turns: Turns, load: ProduceWorkload) -> Entries:

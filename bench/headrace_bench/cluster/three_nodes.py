@@ -88,12 +88,20 @@ def headrace_cluster(folder: Path, *, hot_bytes: int, lease_s: int) -> Iterator[
 
 
 @contextmanager
-def kafka_cluster(folder: Path) -> Iterator[ThreeNodeCluster]:
-    with KafkaCluster(folder, SIZE, _KAFKA_SETTINGS) as cluster:
+def kafka_cluster(folder: Path, *, session_s: int | None = None) -> Iterator[ThreeNodeCluster]:
+    """Start Kafka. `session_s` replaces the 9 s after which it takes a silent broker for dead."""
+    name, settings = PEER, _KAFKA_SETTINGS
+    if session_s:
+        name = f"{PEER}, {session_s} s session"
+        settings = settings | {
+            "broker.session.timeout.ms": 1000 * session_s,
+            "broker.heartbeat.interval.ms": 500,
+        }
+    with KafkaCluster(folder, SIZE, settings) as cluster:
         first = cluster.brokers[0]
         first.wait_for(lambda: _count_brokers(first.address) == SIZE, "find the other nodes")
         yield ThreeNodeCluster(
-            PEER, first.address, "page cache", "no bound", first, cluster=cluster
+            name, first.address, "page cache", "no bound", first, cluster=cluster
         )
 
 

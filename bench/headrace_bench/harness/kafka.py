@@ -104,7 +104,8 @@ class Kafka(ServerProcess):
     """A running Kafka node, both broker and controller. `settings` override its properties.
 
     To restart a stopped node on its data, pass the same `folder` and `ports`. With a `quorum_node`,
-    the constructor returns only once a majority of the cluster has started.
+    the constructor returns only once a majority of the cluster has started. With a `tls_pem`, which
+    holds a key and its certificate, the node also listens for TLS at `tls_address`.
     """
 
     name = "Kafka"
@@ -115,11 +116,19 @@ class Kafka(ServerProcess):
         settings: dict[str, object] | None = None,
         ports: Sequence[int] = (),
         quorum_node: QuorumNode | None = None,
+        tls_pem: Path | None = None,
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.port, controller_port = self.ports = ports or free_ports(2)
+        *spare_ports, tls_port = free_ports(3)
+        self.port, controller_port = self.ports = ports or spare_ports
         self.address = f"127.0.0.1:{self.port}"
         listeners = f"PLAINTEXT://{self.address},CONTROLLER://127.0.0.1:{controller_port}"
+        self.tls_address = f"127.0.0.1:{tls_port}"
+        if tls_pem:
+            listeners += f",SSL://{self.tls_address}"
+            settings = {"ssl.keystore.type": "PEM", "ssl.keystore.location": tls_pem} | (
+                settings or {}
+            )
         quorum = {"controller.quorum.bootstrap.servers": f"127.0.0.1:{controller_port}"}
         if quorum_node:
             voters = (

@@ -9,7 +9,7 @@ import psutil
 import headrace
 from headrace_bench.harness.headrace import Headrace
 
-_BLOCK = ".block"
+_SLAB = ".slab"
 _WARM_UP = "warm-up"
 
 
@@ -38,9 +38,7 @@ def data_memory_bytes(broker: Headrace, topic: str, trainers: int) -> int:
             for pipe in pipes:
                 pipe.recv()
             sums.append(sum(process.memory_full_info().pss for process in processes))
-            mapped = [
-                m for each in processes for m in each.memory_maps() if m.path.endswith(_BLOCK)
-            ]
+            mapped = [m for each in processes for m in each.memory_maps() if m.path.endswith(_SLAB)]
             for pipe in pipes:
                 pipe.send(None)
     brokers_part = sum(each.pss for each in mapped) // trainers

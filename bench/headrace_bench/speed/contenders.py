@@ -62,9 +62,9 @@ class Contender:
 
 
 def own_mb(process: ServerProcess) -> float:
-    """Return a broker's resident memory in MB, excluding the hot tier's blocks."""
+    """Return a broker's resident memory in MB, excluding the hot tier's slabs."""
     maps = psutil.Process(process.process.pid).memory_maps()
-    return float(sum(each.rss for each in maps if not each.path.endswith(".block")) / 1e6)
+    return float(sum(each.rss for each in maps if not each.path.endswith(".slab")) / 1e6)
 
 
 def settle(contenders: Sequence[Contender], needed_bytes: int = 0) -> None:

@@ -9,16 +9,18 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from headrace.connection.bootstrap import Bootstrap
+from headrace.connection.credentials import Credentials
 from headrace.errors import InvalidArgument, did_you_mean
 from headrace.units import GIB, KIB, MIB, format_size
 from headrace_bench.harness import kafka
+from headrace_bench.harness.certificate import self_signed
 from headrace_bench.harness.headrace import Headrace
 from headrace_bench.machine import describe_machine
-from headrace_bench.speed import footprint, tables, trials
-from headrace_bench.speed.contenders import KAFKA_SETTINGS, Contender
-from headrace_bench.speed.limits import DISK_READ, DISK_WRITE, LOOPBACK, measure_limits
-from headrace_bench.speed.results import CONTROL, OURS, PEER, Scenario, SpeedResults, Target
-from headrace_bench.speed.sata import on_sata
+from headrace_bench.speed import footprint, real_clients, tables, trials
+from headrace_bench.speed.contenders import KAFKA_SETTINGS, Contender, own_mb
+from headrace_bench.speed.limits import DISK_WRITE, measure_limits
+from headrace_bench.speed.real_clients import ClientWorkload
+from headrace_bench.speed.results import CONTROL, OURS, PEER, Entry, Scenario, SpeedResults, Target
 from headrace_bench.speed.tools import PRODUCER_SETTINGS, perf_tools
 from headrace_bench.speed.trials import Entries, Turns
 from headrace_bench.speed.wide_fetch import APPENDS, wide_fetch
@@ -26,11 +28,18 @@ from headrace_bench.speed.workload import ProduceWorkload
 
 PARTS = (
     *("burst", "shapes", "synced", "sustained", "read"),
-    *("wide", "latency", "tools", "tables", "start"),
+    *("wide", "latency", "clients", "ramp", "tls", "tools", "tables", "start"),
 )
-_ANYWHERE = ("burst", "shapes", "synced", "read", "latency", "tools")
+_ANYWHERE = ("burst", "shapes", "synced", "read", "latency", "clients", "ramp", "tools")
 """The parts that need nothing of a broker but its address."""
+_SLOW_PARTS = ("wide", "ramp", "tls", "tools")
 _NOT_BEHIND = Target("mb_per_s", 1, within_spread=True)
+_AHEAD = Target("mb_per_s", 1.1)
+_P99 = Target("p99_ms", 1)
+_RAMP_RECORDS_PER_S = (10_000, 20_000, 40_000, 80_000, 160_000, 320_000)
+_SATURATED = 0.9
+"""A broker is saturated when less than this share of the offered rate is delivered."""
+_PEM = "loopback.pem"
 _SHARED_MEMORY = Path("/dev/shm")
 
 
@@ -50,7 +59,10 @@ class SpeedPlan(NamedTuple):
     has_control: bool
     """Whether bursts also go to a Kafka on /dev/shm, to show what memory alone gains."""
     warming_bytes: int
-    """The warm-up's bytes in single-record batches. It sends 16 times this in 16 KiB batches."""
+    """A warm-up run's bytes in single-record batches. One of 16 KiB batches has 16 times this."""
+    most_warming_runs: int
+    clients_s: float
+    """How long real clients offer records in each run."""
     parts: Sequence[str] = PARTS
 
     def only(self, parts: Sequence[str]) -> "SpeedPlan":
@@ -59,10 +71,17 @@ class SpeedPlan(NamedTuple):
 
 
 FULL = SpeedPlan(
-    GIB, warm_ups=1, repeats=5, many_partitions=2000, has_control=True, warming_bytes=64 * MIB
+    GIB,
+    warm_ups=1,
+    repeats=5,
+    many_partitions=2000,
+    has_control=True,
+    warming_bytes=12 * MIB,
+    most_warming_runs=15,
+    clients_s=4,
 )
 QUICK = SpeedPlan(
-    256 * MIB, 0, 3, 200, False, 32 * MIB, [part for part in PARTS if part not in ("wide", "tools")]
+    256 * MIB, 0, 3, 200, False, 8 * MIB, 4, 1, [part for part in PARTS if part not in _SLOW_PARTS]
 )
 
 
@@ -99,12 +118,13 @@ def _contenders(
         ours = stack.enter_context(Headrace(folder / "headrace", hot_size=plan.hot_bytes))
         kind = ours.report()["hot_tier"]["kind"]
         contenders = [Contender(OURS, ours.address, f"hot, {kind}", "1 s", ours, ours.data_dir)]
+        pem = self_signed(folder / _PEM) if "tls" in plan.parts else None
         places = {PEER: (folder / "kafka", "page cache")}
         if plan.has_control and "burst" in plan.parts and _SHARED_MEMORY.is_dir():
             memory = stack.enter_context(TemporaryDirectory(".bench", "kafka-", _SHARED_MEMORY))
             places[CONTROL] = (Path(memory), "memory alone")
         for name, (place, durability) in places.items():
-            peer = stack.enter_context(kafka.Kafka(place, KAFKA_SETTINGS))
+            peer = stack.enter_context(kafka.Kafka(place, KAFKA_SETTINGS, tls_pem=pem))
             contenders.append(Contender(name, peer.address, durability, "no bound", peer, place))
         yield contenders, {OURS: version("headrace"), PEER: kafka.VERSION}, kind
 
@@ -131,6 +151,10 @@ class _SpeedRun:
         return ProduceWorkload(total_bytes=self.plan.hot_bytes // 2, batch_bytes=MIB)
 
     @property
+    def many(self) -> ProduceWorkload:
+        return replace(self.small, partitions=self.plan.many_partitions)
+
+    @property
     def single(self) -> ProduceWorkload:
         return ProduceWorkload(
             total_bytes=self.plan.hot_bytes // 128, record_bytes=100, batch_bytes=0
@@ -150,38 +174,37 @@ class _SpeedRun:
         return next((each for each in self.results.scenarios if each.name == name), None)
 
     def warm_up(self) -> None:
-        """Exercise every broker first: a JVM compiles code only after many thousands of calls."""
-        turns = replace(self.turns, contenders=self.everyone, warm_ups=2, repeats=0)
+        plan, turns = self.plan, replace(self.turns, contenders=self.everyone)
         turns.say("Warming up")
-        # Two warm-ups, plus the run that `burst` verifies.
-        size_bytes = self.plan.warming_bytes // 3
-        trials.burst(turns, replace(self.single, total_bytes=size_bytes))
-        trials.burst(turns, replace(self.small, total_bytes=16 * size_bytes))
-        trials.latency(turns, ProduceWorkload(total_bytes=3 * size_bytes), 30e6)
+        for load, share in ((self.single, 1), (self.small, 16)):
+            warming = replace(load, total_bytes=share * plan.warming_bytes)
+            trials.warm(turns, warming, plan.most_warming_runs)
+        fetching = ProduceWorkload(total_bytes=5 * plan.warming_bytes)
+        trials.latency(replace(turns, warm_ups=2, repeats=0), fetching, 30e6)
 
     def burst(self) -> None:
         turns = replace(self.turns, contenders=self.everyone)
-        targets = Target("mb_per_s", 3, LOOPBACK), Target("cpu_s_per_gb", 1 / 2)
-        for name, load in {"16 KiB batches": self.small, "1 MiB batches": self.large}.items():
-            self._add("Burst", name, load, trials.burst(turns, load), *targets)
-        entries = trials.burst(turns, self.single)
-        self._add("Burst", "single records", self.single, entries, Target("requests_per_s", 3))
+        for name, load, target in (
+            ("16 KiB batches", self.small, Target("mb_per_s", 3)),
+            ("1 MiB batches", self.large, Target("mb_per_s", 2.5)),
+            ("single records", self.single, Target("requests_per_s", 3)),
+        ):
+            self._add("Burst", name, load, trials.burst(turns, load), target, _P99)
 
     def shapes(self) -> None:
-        small, many = self.small, self.plan.many_partitions
-        loads = {
-            "100 KiB records": replace(
-                self.large, record_bytes=100 * KIB, partitions=1, connections=1
-            ),
-            "idempotent": replace(small, record_bytes=100, partitions=100, idempotent=True),
-            f"{many:,} partitions": replace(small, partitions=many),
-            "200 connections": replace(small, partitions=100, connections=200),
-            "lz4": replace(small, codec="lz4"),
-            "zstd": replace(small, codec="zstd", batch_bytes=MIB),
-        }
-        for name, load in loads.items():
+        small, many = self.small, self.many
+        big_records = replace(self.large, record_bytes=100 * KIB, partitions=1, connections=1)
+        for name, load, ratio in (
+            ("100 KiB records", big_records, 1.5),
+            ("idempotent", replace(small, record_bytes=100, partitions=100, idempotent=True), 1.5),
+            (f"{many.partitions:,} partitions", many, 1.5),
+            ("200 connections", replace(small, partitions=100, connections=200), 1.5),
+            ("lz4", replace(small, codec="lz4"), 1.1),
+            ("zstd", replace(small, codec="zstd", batch_bytes=MIB), 1.1),
+        ):
             self.turns.say(f" {name}")
-            self._add("Burst", name, load, trials.burst(self.turns, load), _NOT_BEHIND)
+            entries = trials.burst(self.turns, load)
+            self._add("Burst", name, load, entries, Target("mb_per_s", ratio), _P99)
 
     def synced(self) -> None:
         load = replace(self.single, record_bytes=KIB, partitions=32, connections=32, in_flight=1)
@@ -191,20 +214,19 @@ class _SpeedRun:
     def sustained(self) -> None:
         load = replace(self.large, total_bytes=4 * self.plan.hot_bytes)
         entries = trials.sustained(self.few_turns, load)
-        self._add("Sustained", "until on disk", load, entries, Target("mb_per_s", 1.2, DISK_WRITE))
-        if burst := self._find("1 MiB batches"):
-            drained = self.results.scenarios[-1]
-            self.results.scenarios.extend(on_sata(burst, self.large.total_bytes, drained))
+        target = _AHEAD._replace(limit=DISK_WRITE)
+        self._add("Sustained", "until on disk", load, entries, target, _P99)
 
     def read(self) -> None:
         load, rate = replace(self.small, total_bytes=self.large.total_bytes), 20e6
-        entries = trials.tail_read(self.turns, load)
-        self._add("Read", "tail", load, entries, Target("mb_per_s", 1.5, LOOPBACK))
+        self._add("Read", "tail", load, trials.tail_read(self.turns, load), _AHEAD)
+        entries = trials.tail_read(self.few_turns, self.small, groups=3, after=self.many)
+        how = f"{self.small}, written just after {self.many.partitions:,} other partitions"
+        self._add("Read", "tail, by three groups", how, entries, _AHEAD)
         if self.turns.contenders[0].data_dir:
             entries = trials.catch_up(self.turns, self.large, self.plan.hot_bytes, rate)
             how = f"{self.large}, from disk; latency is of writers at {rate / 1e6:.0f} MB/s"
-            targets = Target("mb_per_s", 1, DISK_READ), Target("slowdown", 2)
-            self._add("Read", "catch-up", how, entries, *targets)
+            self._add("Read", "catch-up", how, entries, _AHEAD, _P99)
 
     def wide(self) -> None:
         # Kafka makes at most 10,000 metadata records at once, and one of them is the topic's.
@@ -221,14 +243,55 @@ class _SpeedRun:
         mb_per_s = rates[self.turns.contenders[-1].name].median("mb_per_s") / 2
         entries = trials.latency(self.turns, self.small, mb_per_s * 1e6)
         how = f"{mb_per_s:,.0f} MB/s offered, half of Kafka's top rate: {self.small}"
-        self._add("Latency", "produce to consume", how, entries, Target("p99_ms", 1 / 3))
+        self._add("Latency", "produce to consume", how, entries, _P99)
+
+    def clients(self) -> None:
+        load = ClientWorkload(records_per_s=5000, duration_s=self.plan.clients_s, groups=2)
+        turns = replace(self.turns, warm_ups=3 * self.plan.warm_ups)
+        entries = real_clients.measure(turns, load)
+        self._add("Real clients", "at a fixed rate", load, entries, Target("cores", 0.4), _P99)
+
+    def ramp(self) -> None:
+        """Double the offered rate until every broker is saturated."""
+        for step, records_per_s in enumerate(_RAMP_RECORDS_PER_S):
+            self.turns.say(f" {records_per_s:,} records/s")
+            load = ClientWorkload(records_per_s=records_per_s, duration_s=self.plan.clients_s)
+            turns = replace(self.few_turns, warm_ups=0 if step else self.plan.warm_ups)
+            entries = real_clients.measure(turns, load)
+            self._add("Latency against rate", f"{records_per_s:,} records/s", load, entries)
+            offered_mb_per_s = records_per_s * load.record_bytes / 1e6
+            best = max(entry.median("mb_per_s") for entry in entries.values())
+            if best < _SATURATED * offered_mb_per_s:
+                break
+
+    def tls(self) -> None:
+        """Offer more than TLS can carry. A broker with a certificate serves nothing else."""
+        pem, peer = self.folder / _PEM, self.everyone[1]
+        assert isinstance(peer.process, kafka.Kafka)
+        load = ClientWorkload(
+            records_per_s=125_000,
+            duration_s=self.plan.clients_s / 16,
+            record_bytes=16 * KIB,
+            partitions=4,
+        )
+        with Headrace(self.folder / "tls", hot_size=self.plan.hot_bytes, tls_cert=pem) as broker:
+            broker.credentials = Credentials(ca_file=pem)
+            ours = replace(self.everyone[0], address=broker.address, process=broker)
+            trust = {"security.protocol": "SSL", "ssl.ca.location": str(pem)}
+            configs = {
+                ours: trust | {"bootstrap.servers": ours.address},
+                peer: trust | {"bootstrap.servers": peer.process.tls_address},
+            }
+            turns = replace(self.turns, contenders=[ours, peer], warm_ups=2 * self.plan.warm_ups)
+            entries = real_clients.measure(turns, load, configs)
+        self._add("Real clients", "with TLS, saturated", load, entries, _NOT_BEHIND)
 
     def tools(self) -> None:
         produced, consumed = perf_tools(self.few_turns, size_bytes := self.large.total_bytes)
         how = f"{format_size(size_bytes)} of 1 KiB records, 4 partitions"
         settings = f"{how}, {' '.join(PRODUCER_SETTINGS)}"
         self._add("Kafka's own tools", "producer", settings, produced, _NOT_BEHIND)
-        self._add("Kafka's own tools", "consumer", how, consumed, _NOT_BEHIND)
+        self._add("Kafka's own tools", "consumer", how, consumed, _AHEAD)
 
     def tables(self) -> None:
         ours, table = self.everyone[0], tables.make_table(self.small.total_bytes)
@@ -240,6 +303,13 @@ class _SpeedRun:
 
     def start(self) -> None:
         hot_bytes, repeats = self.plan.hot_bytes, 3 if self.plan.warm_ups else 1
+        entries = {
+            each.name: Entry(runs={"busy_mb": [own_mb(each.process)]})
+            for each in self.turns.contenders
+            if each.process
+        }
+        how = "resident memory, outside the hot tier and the page cache"
+        self._add("Memory", "after the other parts", how, entries, Target("busy_mb", 1 / 4))
         entries = footprint.empty_starts(self.folder, hot_bytes, repeats)
         targets = Target("ready_s", 1 / 4), Target("idle_mb", 1 / 4)
         self._add("Start", "empty", "resident memory, outside the hot tier", entries, *targets)

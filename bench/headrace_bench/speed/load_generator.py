@@ -104,9 +104,19 @@ def write(
     )
 
 
-def read(topic: BenchTopic, load: ProduceWorkload, starts: Mapping[int, int]) -> Figures:
-    """Fetch one run of `load` as fast as possible, from each partition's offset in `starts`."""
-    with _readers(topic, load, starts) as readers:
+def read(
+    topic: BenchTopic, load: ProduceWorkload, starts: Mapping[int, int], groups: int = 1
+) -> Figures:
+    """Fetch one run of `load` as fast as possible, from each partition's offset in `starts`.
+
+    Each of the `groups` reads all of it, at the same time.
+    """
+    with ExitStack() as stack:
+        readers = [
+            reader
+            for _ in range(groups)
+            for reader in stack.enter_context(_readers(topic, load, starts))
+        ]
         started = perf_counter()
         run(readers)
         elapsed_s = perf_counter() - started

@@ -17,6 +17,8 @@ UNITS = {
     "p999_ms": "p99.9 ms",
     "cpu_s_per_gb": "CPU s/GB",
     "cpu_ms": "CPU ms each",
+    "cores": "cores of broker CPU",
+    "busy_mb": "MB after the loads",
     "slowdown": "times the p99 with no reader",
     "ready_s": "s to ready",
     "idle_mb": "MB idle",
@@ -28,7 +30,7 @@ UNITS = {
 _RATES = ("mb_per_s", "requests_per_s")
 _ABSOLUTE = ("slowdown", "resumed_s", "cpu_ms")
 """The figures whose targets are absolute values, not ratios to another contender."""
-_OF_THE_LIMIT = 0.8
+_OF_THE_LIMIT = 0.85
 
 
 class Target(NamedTuple):
@@ -42,7 +44,7 @@ class Target(NamedTuple):
     figure in `_ABSOLUTE`, it bounds the median itself.
     """
     limit: str | None = None
-    """A machine limit, such as loopback. Reaching `_OF_THE_LIMIT` of it also meets the target."""
+    """A machine limit, such as the disk's, of which `_OF_THE_LIMIT` must be reached as well."""
     within_spread: bool = False
     """Whether to compare the first contender's best run with the second's worst, not medians."""
 
@@ -139,8 +141,8 @@ def _judge(scenario: Scenario, target: Target, limits: dict[str, float]) -> Verd
         words += ", within the spread"
     share = ours.median(figure) / limits[target.limit] if target.limit else None
     if share is not None:
-        holds |= share >= _OF_THE_LIMIT
-        words += f", or {_OF_THE_LIMIT:.0%} of {target.limit}"
+        holds &= share >= _OF_THE_LIMIT
+        words += f", and {_OF_THE_LIMIT:.0%} of {target.limit}"
     name = f"{scenario.group}: {scenario.name}"
     against = list(scenario.entries)[1] if theirs else None
     return Verdict(name, figure, ratio, words, share, holds, against)

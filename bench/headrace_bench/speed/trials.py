@@ -17,6 +17,14 @@ from headrace_bench.speed.topics import BenchTopic, scratch_topic
 from headrace_bench.speed.workload import ProduceWorkload
 
 Entries = dict[str, Entry]
+_LEVEL_RUNS = 3
+_LEVEL_GAIN = 1.05
+
+
+def is_level(rates: Sequence[float]) -> bool:
+    """Say whether none of the last few runs has beaten the earlier ones by more than a little."""
+    earlier, latest = rates[:-_LEVEL_RUNS], rates[-_LEVEL_RUNS:]
+    return bool(earlier) and max(latest) <= _LEVEL_GAIN * max(earlier)
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,18 @@ class Turns:
                 if turn >= 0:
                     entries[contender.name].note(figures)
         return entries
+
+    def warm_until_level(self, trial: Callable[[Contender], Figures], most_runs: int) -> None:
+        """Repeat a trial on each contender until its rate has stopped rising.
+
+        A JVM compiles code only after many thousands of calls, and later compiles it again.
+        """
+        for contender in self.contenders:
+            rates: list[float] = []
+            while len(rates) < most_runs and not is_level(rates):
+                rates.append(trial(contender)["mb_per_s"])
+            shown = ", ".join(f"{rate:,.3g}" for rate in rates)
+            self.say(f"  warm-up: {contender.name}, {shown} {UNITS['mb_per_s']}")
 
     @contextmanager
     def topics(
@@ -83,6 +103,13 @@ def burst(turns: Turns, load: ProduceWorkload, *, synced: bool = False) -> Entri
         )
 
 
+def warm(turns: Turns, load: ProduceWorkload, most_runs: int) -> None:
+    with turns.topics(load.partitions) as topics:
+        turns.warm_until_level(
+            lambda each: load_generator.write(topics[each], load).figures(), most_runs
+        )
+
+
 def sustained(turns: Turns, load: ProduceWorkload) -> Entries:
     """Measure throughput from the first write until all the data is on disk."""
     timelines = {}
@@ -102,17 +129,26 @@ def sustained(turns: Turns, load: ProduceWorkload) -> Entries:
     return entries
 
 
-def tail_read(turns: Turns, load: ProduceWorkload) -> Entries:
-    """Measure fetching data that has just been written, and so is still in memory."""
-    with turns.topics(load.partitions) as topics:
+def tail_read(
+    turns: Turns, load: ProduceWorkload, *, groups: int = 1, after: ProduceWorkload | None = None
+) -> Entries:
+    """Measure fetching data that has just been written, and so is still in memory.
+
+    `after` is a workload for another topic, which each run writes first.
+    """
+    with ExitStack() as stack:
+        topics = stack.enter_context(turns.topics(load.partitions))
+        others = stack.enter_context(turns.topics(after.partitions)) if after else {}
 
         def trial(contender: Contender) -> Figures:
+            if after:
+                load_generator.write(others[contender], after)
             starts = topics[contender].end_offsets()
             written = load_generator.write(topics[contender], load)
             settle(turns.contenders)
             before_s = contender.cpu_s()
-            figures = load_generator.read(topics[contender], load, starts)
-            cpu_s_per_gb = (contender.cpu_s() - before_s) / written.size_bytes * 1e9
+            figures = load_generator.read(topics[contender], load, starts, groups)
+            cpu_s_per_gb = (contender.cpu_s() - before_s) / (groups * written.size_bytes) * 1e9
             return figures | ({"cpu_s_per_gb": cpu_s_per_gb} if contender.process else {})
 
         return turns.take(trial)

@@ -17,7 +17,7 @@ FROM python:3.11-bookworm AS build
 COPY . /src
 RUN python -m venv /opt/headrace \
  && /opt/headrace/bin/pip install --no-cache-dir -c /src/constraints.txt '/src[s3]' \
- && /opt/headrace/bin/python -c "import headrace.records._kernel"
+ && /opt/headrace/bin/python /src/.ci/check_wheel.py
 
 FROM python:3.11-slim-bookworm
 RUN apt-get update \

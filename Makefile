@@ -4,9 +4,13 @@ VENV ?= .venv
 JOBS ?= 4
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-INPUTS := pyproject.toml constraints.txt client/headrace/records/_kernel.c
+SOURCES := $(shell find client broker flow bench -type f ! -name '*.pyc' ! -name '*.so')
+INPUTS := pyproject.toml setup.py constraints.txt $(filter %.c,$(SOURCES))
+# The editable install runs the hot path as plain Python. This prefix runs it as users get it.
+BUILT := $(VENV)/compiled
+COMPILED := env PYTHONPATH=$(abspath $(BUILT))
 
-.PHONY: demo test lint format faults fuzz kill-rounds cluster-faults soak dax-check upgrade-check compat bench-check bench-broker bench-cluster bench-console bench-flow bench-kernels bench-loader bench-share gpu-check volcano-check constraints
+.PHONY: demo test compiled-check lint format faults fuzz kill-rounds cluster-faults soak dax-check upgrade-check compat bench-check bench-broker bench-cluster bench-console bench-flow bench-kernels bench-loader bench-share gpu-check volcano-check constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/headrace demo
@@ -21,6 +25,10 @@ else
 	$(BIN)/python -m pytest -q $(FLAGS) -n $(JOBS) --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,$(ALONE))
 	$(BIN)/python -m pytest -q $(FLAGS) $(ALONE)
 endif
+
+# The tests of real brokers, with the hot path compiled.
+compiled-check: $(VENV)/.dev $(BUILT)
+	$(COMPILED) $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile $(addprefix tests/,access broker cluster limits objects streams)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -38,12 +46,12 @@ faults: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/faults/test_simulator.py tests/log --seeds 100 -q -n auto -k 'object_storage or a_cut_survives'
 
 # kill -9 under idempotent and transactional load, many more times than `test` does it.
-kill-rounds: $(VENV)/.dev
-	$(BIN)/python -m pytest tests/faults/test_kill_rounds.py --rounds 200
+kill-rounds: $(VENV)/.dev $(BUILT)
+	$(COMPILED) $(BIN)/python -m pytest tests/faults/test_kill_rounds.py --rounds 200
 
 # Three brokers in network namespaces, through 100 faults. Needs Linux with etcd, ip and nft.
-cluster-faults: $(VENV)/.dev
-	unshare --map-root-user --net $(BIN)/python -m pytest tests/faults/cluster -m namespaces $(ARGS)
+cluster-faults: $(VENV)/.dev $(BUILT)
+	$(COMPILED) unshare --map-root-user --net $(BIN)/python -m pytest tests/faults/cluster -m namespaces $(ARGS)
 
 # Power cuts on a DAX mount, in QEMU. Needs Debian 12 with qemu-system-x86, cpio and libpmem1. It
 # downloads a kernel and busybox-static, unless DAX_PACKAGES names a folder with their .deb files.
@@ -64,19 +72,19 @@ fuzz: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/fuzz --seeds 200
 
 # The clients that need Go and Node, then the others, with more seeds beside Apache Kafka.
-compat: $(VENV)/.dev
-	$(BIN)/python -m pytest -m more_clients --no-skips
-	$(BIN)/python -m pytest tests/compat -m 'not more_clients' --no-skips --seeds 20
+compat: $(VENV)/.dev $(BUILT)
+	$(COMPILED) $(BIN)/python -m pytest -m more_clients --no-skips
+	$(COMPILED) $(BIN)/python -m pytest tests/compat -m 'not more_clients' --no-skips --seeds 20
 
 # That the three longest benchmarks still run. CI leaves them out, to end in time on a slow host.
 bench-check: $(VENV)/.dev $(VENV)/.bench
 	$(BIN)/python -m pytest -m contest --no-skips
 
-bench-broker: $(VENV)/.demo
-	$(BIN)/headrace bench broker $(ARGS)
+bench-broker: $(VENV)/.demo $(BUILT)
+	$(COMPILED) $(BIN)/headrace bench broker $(ARGS)
 
-bench-cluster: $(VENV)/.demo
-	$(BIN)/headrace bench cluster $(ARGS)
+bench-cluster: $(VENV)/.demo $(BUILT)
+	$(COMPILED) $(BIN)/headrace bench cluster $(ARGS)
 
 bench-console: $(VENV)/.demo
 	$(BIN)/headrace bench console $(ARGS)
@@ -109,6 +117,10 @@ constraints:
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("Headrace needs Python 3.11 or later; try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
+
+$(BUILT): $(INPUTS) $(SOURCES) | $(BIN)/python
+	rm -rf build $@
+	$(INSTALL) --no-deps --target $@ .
 
 $(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(INPUTS) | $(BIN)/python
 	$(INSTALL) -e '.[$*]'

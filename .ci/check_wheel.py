@@ -1,14 +1,14 @@
 """Check an installed Headrace against this checkout. Run it with the Python that has the install.
 
-A build goes on without the C module if that does not compile, and without a page's files if no
-pattern in pyproject.toml names them, so nothing else would notice.
+A build goes on without whatever does not compile, and without a page's files if no pattern in
+pyproject.toml names them, so nothing else would notice.
 """
 
-from importlib import import_module
 from importlib.metadata import distribution
 from pathlib import Path
 
 import headrace
+from headrace_broker.app.compiled import hot_path
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = (
@@ -32,15 +32,14 @@ def missing_files() -> list[str]:
 
 
 def main() -> None:
-    kernel = import_module("headrace.records._kernel").__file__
-    assert str(kernel).endswith(".abi3.so"), f"{kernel} is tied to one version of Python"
+    assert not hot_path().fix, hot_path()
     assert not (missing := missing_files()), f"the install lacks {', '.join(missing)}"
     with headrace.TemporaryBroker() as broker:
         with headrace.Producer(broker.address) as producer:
             producer.send_table("rows", {"x": [1, 2, 3]})
         with headrace.Stream(broker.address, "rows", batch_size=3) as stream:
             assert [batch["x"].tolist() for batch in stream] == [[1, 2, 3]]
-    print("The install is whole, and serves a table.")
+    print("The install is whole and compiled, and serves a table.")
 
 
 if __name__ == "__main__":

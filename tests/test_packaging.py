@@ -5,18 +5,29 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 from zipfile import ZipFile
 
 import pytest
 
+from headrace_bench.harness.wire import WireConnection
+from tests.support.records import batch_of, fetch, produce, values_in
+
 ROOT = Path(__file__).parents[1]
 LEFT_OUT = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so", "__pycache__")
+HOT_PATH_TESTS = ("fetch", "fetch_sessions", "large_fetches", "produce")
 
 
 def run(*command, **options):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_builds():
+    with mock.patch.dict(os.environ, MYPYC_OPT_LEVEL="0"):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +40,12 @@ def wheel(source, tmp_path_factory):
     """Built from the sdist."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--outdir", folder, source)
-    [path] = folder.glob("*-abi3-*.whl")
+    [path] = folder.glob("*.whl")
     return path
 
 
 def contents(wheel):
-    """The compiled module names the folder that it was built in, and RECORD has its hash."""
+    """A compiled module names the folder that it was built in, and RECORD has its hash."""
     with ZipFile(wheel) as archive:
         return {
             each.filename: each.filename.endswith((".so", "RECORD")) or each.CRC
@@ -42,6 +53,7 @@ def contents(wheel):
         }
 
 
+@pytest.mark.timeout(600)
 def test_a_git_url_gives_the_same_wheel(source, wheel, tmp_path):
     if not shutil.which("git"):
         pytest.skip("git is not installed")
@@ -61,11 +73,11 @@ def test_an_install_serves_loads_exports_and_runs_the_demo(wheel, tmp_path, hot_
     pip = [sys.executable, "-m", "pip", "--python", python]
     run(*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", requirement)
     here = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
-    run(python, "-c", "import headrace.records._kernel", **here)
     run(python, ROOT / ".ci/check_wheel.py", **here)
 
     serve = [headrace, "serve", "--port=0", "--http-port=0", f"--hot-dir={hot_dir}"]
-    with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True, **here) as broker:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(serve, text=True, **pipes, **here) as broker:
         try:
             address = broker.stdout.readline().split("Kafka on ")[1].split(",")[0]
             (tmp_path / "in.csv").write_text('"a","b"\n1,"x"\n')
@@ -73,7 +85,32 @@ def test_an_install_serves_loads_exports_and_runs_the_demo(wheel, tmp_path, hot_
             run(headrace, "export", "t", "out.csv", "--broker", address, **here)
         finally:
             broker.terminate()
+        assert "hot path: compiled\n" in broker.stderr.read()
     assert broker.returncode == 0
     assert (tmp_path / "out.csv").read_text() == (tmp_path / "in.csv").read_text()
     assert "held-out flights" in run(headrace, "demo", **here)
     shutil.rmtree(tmp_path / "venv")
+
+
+@pytest.mark.timeout(600)
+def test_the_compiled_broker_passes_the_tests_of_its_hot_path(wheel, tmp_path):
+    """mypyc checks types as the code runs, so it can fail where plain Python does not."""
+    with ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+    files = [f"tests/broker/test_{name}.py" for name in HOT_PATH_TESTS]
+    command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path / 'tests'}", *files]
+    run(*command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
+
+
+def test_an_install_with_no_compiler_serves_and_says_that_it_is_slow(source, tmp_path, start):
+    clean = shutil.copytree(source, tmp_path / "source", ignore=LEFT_OUT)
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target"]
+    run(*install, site := tmp_path / "site", clean, env=os.environ | {"CC": "no-such-compiler"})
+    assert not list(site.rglob("*.so"))
+    with mock.patch.dict(os.environ, PYTHONPATH=str(site)):
+        broker = start()
+    assert "hot path: plain Python" in broker.log
+    with WireConnection(broker.address) as wire:
+        wire.create_topic("t", 1)
+        produce(wire, "t", batch_of(b"a"))
+        assert values_in(fetch(wire, "t", 0).records) == [b"a"]

@@ -1,4 +1,4 @@
-# Builds abi3 wheels and the source archive, and keeps them with the run. It publishes nothing.
+# Builds a wheel for each Python, and the source archive, and keeps them with the run. It publishes nothing.
 # [tool.cibuildwheel] in pyproject.toml chooses the wheels and their check.
 name: Wheels
 
@@ -6,7 +6,7 @@ on:
   push:
     tags: ["v*"]
   pull_request:
-    paths: [pyproject.toml, "client/**.c", .ci/check_wheel.py, .github/workflows/wheels.yml]
+    paths: [pyproject.toml, setup.py, "**.c", .ci/check_wheel.py, .github/workflows/wheels.yml]
   workflow_dispatch:
 
 permissions:

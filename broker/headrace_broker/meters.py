@@ -3,11 +3,15 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Final
 
 from headrace_broker.clock import monotonic
 
-BOUNDS_S = (*(round(m * 10.0**power, 6) for power in range(-5, 1) for m in (1, 2.5, 5)), 10.0)
-_RECENT_S = 10.0
+BOUNDS_S: Final = (
+    *(round(m * 10.0**power, 6) for power in range(-5, 1) for m in (1, 2.5, 5)),
+    10.0,
+)
+_RECENT_S: Final = 10.0
 
 
 class Histogram:

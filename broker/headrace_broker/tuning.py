@@ -13,8 +13,8 @@ from headrace.units import KIB, MIB
 class Tuning:
     """The storage constants that tests and the simulator may override."""
 
-    block_sizes: tuple[int, ...] = ()
-    """The sizes of hot blocks, ascending. If none are given, the pool's size decides them."""
+    slab_bytes: int = 0
+    """The size of every slab of the hot tier. If it is 0, the tier's size decides."""
     bulk_bytes: int = 256 * KIB
     """From this size up, syncing a segment's own file is cheaper than writing its bytes twice."""
     copies_per_slice: int = 256
@@ -27,7 +27,7 @@ class Tuning:
     """The size of a journal file at which a checkpoint begins."""
     journal_growth_bytes: int = MIB
     """How far a journal file is zero-filled ahead of its entries."""
-    checkpoint_syncs_per_write: int = 32
+    checkpoint_syncs_per_write: int = 64
     """The most segment files that a checkpoint syncs after each spill write."""
     unindexed_bytes: int = 64 * MIB
     """How far a segment may outgrow its index file, and so the most of it that a start scans."""

@@ -8,6 +8,7 @@ finds its own at the root. Both cgroup v2 and v1 are read, since a host may moun
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -30,6 +31,13 @@ def cap_memory(size_bytes: int) -> int:
 def cap_cpus(cpus: float) -> float:
     """Return `cpus`, or this process's CPU quota if that is less."""
     return min([cpus, *map(_cpu_quota, _cgroups("cpu"))])
+
+
+def usable_cores() -> float:
+    """Return how many cores this process may keep busy, given its affinity and its CPU quota."""
+    return cap_cpus(
+        len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    )
 
 
 def _cpu_quota(folder: Path) -> float:

@@ -35,3 +35,9 @@ def map_file(
 def address_of(view: memoryview) -> int:
     """Return where a writable, non-empty view starts in memory."""
     return ctypes.addressof(ctypes.c_ubyte.from_buffer(view))
+
+
+def erase(view: memoryview) -> None:
+    """Fill a writable view with zeros."""
+    if view:
+        ctypes.memset(address_of(view), 0, len(view))

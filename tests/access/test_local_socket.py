@@ -134,6 +134,6 @@ def test_files_are_private_whatever_the_umask(start, tmp_path, hot_dir):
     eventually(lambda: list(broker.data_dir.rglob("*.index")))
     broker.kill()
     paths = [broker.data_dir, *broker.data_dir.rglob("*"), *hot_dir.rglob("*")]
-    assert {".log", ".block", ".journal", ".db"} < {path.suffix for path in paths}
+    assert {".log", ".slab", ".journal", ".db"} < {path.suffix for path in paths}
     modes = {path: stat.S_IMODE(path.stat().st_mode) for path in paths if not path.is_socket()}
     assert not {path: oct(mode) for path, mode in modes.items() if mode & 0o077}

@@ -88,7 +88,7 @@ def test_room_that_a_crashed_run_holds_counts_as_free(check, tmp_path, hot_dir, 
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     leave_run(tmp_path / "crashed", hot_dir, boot_id="this")
     assert check(data_dir="crashed")["hot tier"].status == "fail"
-    (hot_dir / "0.block").write_bytes(bytes(4 * MIB))
+    (hot_dir / "0.slab").write_bytes(bytes(4 * MIB))
     assert check(data_dir="crashed")["hot tier"].status == "ok"
 
 

@@ -121,7 +121,7 @@ def test_a_topic_that_is_listed_twice_is_answered_once(wire, topic):
 
 
 def test_a_session_past_the_budget_is_declined_and_a_closed_one_returns_its_memory():
-    budget = FetchSessionBudget(free_bytes=10_000)
+    budget = FetchSessionBudget(free_bytes=12_000)
 
     def stays(session, partitions):
         wanted = [(index, -1, 0, 1) for index in range(partitions)]
@@ -134,4 +134,4 @@ def test_a_session_past_the_budget_is_declined_and_a_closed_one_returns_its_memo
     assert stays(second, 10)
     first.close()
     second.close()
-    assert budget.free_bytes == 10_000
+    assert budget.free_bytes == 12_000

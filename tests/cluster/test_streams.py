@@ -161,7 +161,9 @@ def test_a_leader_whose_socket_is_out_of_reach_is_read_over_the_network(cluster,
     try:
         with headrace.Stream(cluster.address, table, **MIXED) as stream:
             assert (stream.transport, ids_of(stream)) == ("network", expected)
-        with headrace.Stream(cluster.address, table, batch_size=1) as stream:
+        create_on(cluster.brokers[0], large := f"{table}-large", AROUND[0])
+        publish(cluster, large, numbered(20_000))
+        with headrace.Stream(cluster.address, large, batch_size=1) as stream:
             assert is_mapped(next(iter(stream))["id"])
         with pytest.raises(headrace.BrokerUnavailable, match="same host"):
             read_ids(cluster, table, transport="local")
@@ -173,7 +175,7 @@ def is_mapped(array):
     for line in Path("/proc/self/maps").read_text().splitlines():
         start, end = (int(each, 16) for each in line.split()[0].split("-"))
         if start <= array.ctypes.data < end:
-            return ".block" in line
+            return ".slab" in line
     return False
 
 

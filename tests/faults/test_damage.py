@@ -72,7 +72,7 @@ def test_a_flipped_bit_on_disk_costs_only_its_batch(filled, start, indexed):
 
 
 def test_a_flipped_bit_in_the_hot_tier_is_not_served(filled, hot_dir):
-    [block] = [path for path in hot_dir.glob("*/*.block") if b"value-011" in path.read_bytes()]
+    [block] = [path for path in hot_dir.glob("*/*.slab") if b"value-011" in path.read_bytes()]
     flip(block, block.read_bytes().index(b"value-011"))
     with WireConnection(filled.address) as wire:
         answer = fetch(wire, "t", 11)
@@ -89,7 +89,7 @@ def test_a_flipped_bit_in_the_hot_tier_is_not_served(filled, hot_dir):
         (lambda b: (b.data_dir / "metadata.db").unlink(), "metadata.db is missing"),
         (lambda b: flip(b.data_dir / "metadata.db", 0), "cannot open"),
         (lambda b: flip(b.data_dir / "metadata.db", 62), "has format version 257"),
-        (lambda b: (b.data_dir / "run.json").write_text('{"version": 2}'), "format version 2"),
+        (lambda b: (b.data_dir / "run.json").write_text('{"version": 3}'), "format version 3"),
     ],
 )
 def test_a_start_refuses_rather_than_lose_data(filled, start, harm, message):

@@ -74,7 +74,7 @@ CASES = {
     "the last segment": lambda: active(indexed=True),
     "the last segment with no index": lambda: active(indexed=False),
     "an index": lambda: after(Writer.stop, ".index"),
-    "a hot block": lambda: after(Writer.kill, ".block", spill=False),
+    "a hot block": lambda: after(Writer.kill, ".slab", spill=False),
     "the journal after a stop": lambda: after(Writer.stop, ".journal"),
     "the journal after a kill": lambda: after(Writer.kill, ".journal"),
     "the journal as the only copy": lambda: after(lambda w: w.cut_power(random), ".journal"),
@@ -85,9 +85,10 @@ def meaningful(path, data):
     """Return the positions of the bytes that are ever read, which leaves out most padding."""
     if path.suffix == ".journal":
         return range(min(len(data), len(data.rstrip(b"\0")) + 60))
-    if path.suffix != ".block":
+    if path.suffix != ".slab":
         return range(len(data))
-    return [*range(48), *range(64, 72), *range(4096, len(data) - 15)]
+    data_start = data.index(b"\2", 8320) - 16  # The first batch, by its magic byte.
+    return [*range(48), *range(64, 72), *range(data_start, len(data) - 15)]
 
 
 def evidence(folder):
@@ -134,8 +135,8 @@ def test_a_flipped_bit_costs_at_most_its_batch_or_stops_a_start_until_repaired(
         except StartupError as error:
             line, is_scanned = str(error), not harmed.named(".index")
             in_transaction = is_scanned and any(transactional for _, transactional in hit)
-            assert suffix == ".journal" or in_transaction or (suffix == ".block" and not hit), bit
-            assert (".log" if hit and suffix == ".block" else str(path)) in line, bit
+            assert suffix == ".journal" or in_transaction or (suffix == ".slab" and not hit), bit
+            assert (".log" if hit and suffix == ".slab" else str(path)) in line, bit
             assert re.fullmatch(r".*; run `headrace verify --repair`", line), bit
             assert evidence(started) == kept, bit
         else:
@@ -258,7 +259,7 @@ def test_after_a_kill_a_flip_that_may_be_a_tear_costs_nothing():
     evicted = folder.copy()
     assert (values(folder), folder.has_recorded_loss) == ([b"synced", SPARSE], False)
 
-    for block in evicted.named(".block"):  # As if it had been recycled, its bytes being durable.
+    for block in evicted.named(".slab"):  # As if it had been recycled, its bytes being durable.
         evicted.put(block, bytes(128))
     assert str(path) in refusal(evicted)
     evicted.repair()
@@ -282,7 +283,7 @@ def test_a_flip_that_makes_a_transactions_batch_look_plain_stops_a_start():
     writer = written(spill=False)
     folder = writer.kill()
     attributes_at, bit = 22, TRANSACTIONAL_BIT.bit_length() - 1
-    flip_in(folder, ".block", writer.batches[1][2], at=attributes_at, bit=bit)
+    flip_in(folder, ".slab", writer.batches[1][2], at=attributes_at, bit=bit)
     assert "the batch at offset 2 is damaged" in refusal(folder)
 
 
@@ -293,7 +294,7 @@ def test_a_plain_batch_within_another_producers_transaction_costs_only_itself():
     writer.end(7, commit=False)
     folder = writer.kill()
     for at in (11, HEADER_BYTES):  # In the batch's length, and in its record.
-        flip_in(harmed := folder.copy(), ".block", writer.batches[1][2], at=at)
+        flip_in(harmed := folder.copy(), ".slab", writer.batches[1][2], at=at)
         served = harmed.serve()
         assert (served.refused, served.committed) == ({(0, 1)}, set())
 
@@ -304,7 +305,7 @@ def test_a_damaged_batch_still_begins_its_leader_epoch():
     writer.partitions[0].leader_epoch = 3
     writer.write(b"new")
     writer.write(b"newer")
-    flip_in(folder := writer.kill(), ".block", writer.batches[1][2], at=HEADER_BYTES)
+    flip_in(folder := writer.kill(), ".slab", writer.batches[1][2], at=HEADER_BYTES)
     [partition] = folder.open().partitions
     assert partition.segments[0].summary.epochs == [(0, 0), (3, 1)]
 

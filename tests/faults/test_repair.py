@@ -111,7 +111,7 @@ def test_mending_a_flip_may_lose_power_at_any_step_and_never_exposes_an_abort(pl
         writer.roll()  # So that a recovery could write an index, which would hide the marker.
         writer.write(b"plain")
         folder = writer.kill()
-        [path] = (each for each in folder.named(".block") if b"aborted" in folder.read(each))
+        [path] = (each for each in folder.named(".slab") if b"aborted" in folder.read(each))
     truth, marker_at = committed(folder), folder.read(path).index(writer.batches[1][2])
     folder.flip(path, 8 * (10 if place == "a hot block's label" else marker_at + 70))
     folder.disk.on_step = lambda: cuts.extend(

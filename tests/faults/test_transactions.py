@@ -23,7 +23,7 @@ def _write(self, *arguments):
     if steps.exists():
         left.append(0)
         if len(left) > int(steps.read_text()):
-            self._storage.migrator.when_durable(lambda: os._exit(9)) if {spill} else os._exit(9)
+            self._storage.backlog.when_durable(lambda: os._exit(9)) if {spill} else os._exit(9)
             raise Backpressure
     return write(self, *arguments)
 from headrace_broker.tiers.pool import Backpressure

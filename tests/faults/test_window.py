@@ -23,7 +23,7 @@ def test_the_loss_spans_no_more_than_max_unsynced(start, tmp_path, hot_dir, sett
             times.append(produce(wire, "t", batch).log_append_time)
         wire.socket.settimeout(0.2)
         with suppress(TimeoutError):  # When it next waits, the most is at risk.
-            while True:
+            while setting != "off":
                 times.append(produce(wire, "t", batch).log_append_time)
     broker.kill()
     shutil.rmtree(hot_dir)

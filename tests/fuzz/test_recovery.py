@@ -57,7 +57,7 @@ def harm(folder, rng):
     path, other = rng.choices(list(files), k=2)
     data = files[path]
     start = rng.randint(
-        4096 * (path.suffix == ".block" and len(data) > 4096 and rng.random() < 0.7), len(data)
+        12288 * (path.suffix == ".slab" and len(data) > 12288 and rng.random() < 0.7), len(data)
     )
     size = min(rng.choice([1, 8, 100, 512, 4096]), len(data) - start)
     kind = rng.choice(["cut", "garbage", "zeros", "echo", "append", "remove", "swap", "stray"])

@@ -46,8 +46,10 @@ class HeldDisk(LocalDisk):
             self._wait("remove")
         super().remove(path)
 
-    def _sync(self, path, sync):
+    def sync(self, path):
         self._wait("sync")
+
+    sync_each = sync_bytes = sync
 
 
 @pytest.fixture
@@ -65,7 +67,7 @@ def running(tmp_path, hot_dir):
                 devices,
                 cluster=await find_cluster(settings, metadata, store, asyncio.Event()),
                 metadata=metadata,
-                recovered=recover(disk, layout, [], []),
+                recovered=recover(disk, layout, [], {}),
                 quotas=None,
                 hot_kind="emulated",
                 feed_socket=tmp_path,
@@ -162,7 +164,7 @@ async def test_commits_go_on_while_producers_wait(running, name, limits):
 
             for size_bytes in (200 * KIB, 20 * KIB, 1):
                 is_first = True
-                while is_first or storage.pool.expects_blocks or await storage.allocate():
+                while is_first or storage.pool.supply.is_awaited or await storage.allocate():
                     is_first = False
                     await asyncio.sleep(0.001)
                     with pytest.raises(Backpressure):

@@ -94,8 +94,8 @@ class Replica:
         """Recover, and check what is found."""
         disk, self.bucket = crash.disk.copy(), crash.bucket.copy()
         self.memory = ModelMemory(persistent=self.persistent)
-        blocks = crash.memory.blocks() if crash.memory else ()
-        found = recover(disk, LAYOUT, [(TOPIC, 0)], blocks, tuning=SMALL)
+        slabs = crash.memory.slabs() if crash.memory else {}
+        found = recover(disk, LAYOUT, [(TOPIC, 0)], slabs, tuning=SMALL)
         tier = model_objects(self.bucket, disk, PROMPT_THREADS)
         limits = {"pool_bytes": 96 * KIB, "max_unsynced_s": None, "objects": tier, "tuning": SMALL}
         self.storage = Storage(disk, self.memory, LAYOUT, found.spill, PROMPT_THREADS, **limits)

@@ -21,7 +21,7 @@ def test_a_local_batch_is_the_hot_block_itself(start, hot_dir, transport, shared
     publish(broker, "t", {"x": np.full(1000, MARK)})
     [batch] = headrace.Stream(broker.address, "t", batch_size=1000, transport=transport)
     pattern = MARK.to_bytes(8, "little")
-    [block] = [path for path in hot_dir.glob("*/*.block") if pattern in path.read_bytes()]
+    [block] = [path for path in hot_dir.glob("*/*.slab") if pattern in path.read_bytes()]
     with block.open("r+b") as file:
         file.seek(block.read_bytes().index(pattern))
         file.write(bytes(8))

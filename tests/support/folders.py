@@ -1,7 +1,6 @@
 """A small data folder on the model disk, written and read by the real storage code."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from uuid import UUID
 
 from headrace.records import batch as batches
@@ -43,7 +42,7 @@ class Served:
 
 @dataclass
 class Folder:
-    """Its hot blocks are files too, under `HOT`."""
+    """Its slabs are files too, under `HOT`."""
 
     disk: ModelDisk
     metadata: ModelMetadata
@@ -75,12 +74,12 @@ class Folder:
         data[bit // 8] ^= 1 << bit % 8
         self.put(path, bytes(data))
 
-    def _blocks(self):
+    def _slabs(self):
         return {path: memoryview(data) for path, data in self.files(HOT).items()}
 
     def _recover(self, fill=False):
-        blocks, at_risk = self._blocks(), not self.stopped_cleanly
-        found = recover_logs(self.disk, LAYOUT, self.metadata, blocks, at_risk=at_risk, fill=fill)
+        slabs, at_risk = self._slabs(), not self.stopped_cleanly
+        found = recover_logs(self.disk, LAYOUT, self.metadata, slabs, at_risk=at_risk, fill=fill)
         self.stopped_cleanly = True
         self.disk.remove(HOT)
         self.disk.sync(ROOT)
@@ -116,7 +115,7 @@ class Folder:
 
     def verify(self):
         clean = self.stopped_cleanly
-        return survey_logs(self.disk, LAYOUT, self.metadata, self._blocks(), stopped_cleanly=clean)
+        return survey_logs(self.disk, LAYOUT, self.metadata, self._slabs(), stopped_cleanly=clean)
 
     def repair(self):
         if (survey := self.verify()).damage:
@@ -199,9 +198,9 @@ class Writer:
     def kill(self):
         folder = replace(self._folder.copy(), stopped_cleanly=False)
         folder.disk.make_folder(HOT)
-        for number, block in enumerate(self._memory.blocks()):
-            if used := len(bytes(block[: 64 * 1024]).rstrip(b"\0")):
-                folder.put(Path(HOT, f"{number}.block"), bytes(block[: used + 16]))
+        for name, slab in self._memory.slabs().items():
+            if used := len(bytes(slab[: 128 * 1024]).rstrip(b"\0")):
+                folder.put(HOT / name, bytes(slab[: used + 16]))
         folder.disk.sync(HOT)
         folder.disk.sync(ROOT)
         return folder

@@ -18,10 +18,13 @@ def slow(read, size_of):
 os.pread, os.preadv = slow(os.pread, len), slow(os.preadv, int)
 """
 _WRITES_SITE = """
-import os, time
-def slow(write, size_of):
-    return lambda fd, data, at: time.sleep(size_of(data) / {bytes_per_s}) or write(fd, data, at)
-os.pwrite, os.pwritev = slow(os.pwrite, len), slow(os.pwritev, lambda parts: sum(map(len, parts)))
+import time
+from headrace_broker.tiers.disk import LocalDisk
+def slowly(disk, path, position, parts, write=LocalDisk.write):
+    time.sleep(sum(map(len, parts)) / {bytes_per_s})
+    write(disk, path, position, parts)
+LocalDisk.write = slowly
+LocalDisk.write_each = lambda disk, writes: [disk.write(*each[:3]) for each in writes]
 """
 
 

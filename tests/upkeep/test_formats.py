@@ -1,5 +1,6 @@
 """A sample of each stored format opens whole, and a newer format is refused by name."""
 
+import gzip
 import json
 import shutil
 import sqlite3
@@ -20,6 +21,7 @@ from headrace_broker.log import index_file, remote_metadata
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.index import SegmentSummary
 from headrace_broker.log.producers import ProducerStates
+from headrace_broker.log.recovery import recover
 from headrace_broker.metadata import folder_metadata
 from headrace_broker.metadata.stores import embedded_tables
 from headrace_broker.tiers import block, hot, journal
@@ -30,6 +32,7 @@ from headrace_broker.tools.backup.restore import restore_folder
 from headrace_broker.tools.verify.survey import survey_folder
 from headrace_broker.transactions import coordinator as transactions
 from tests.support.folders import Writer
+from tests.support.records import values_in
 from tests.upkeep.formats import contents
 
 FORMATS = Path(__file__).with_name("formats")
@@ -44,7 +47,7 @@ def data(tmp_path):
 def test_the_last_sample_is_of_these_versions():
     """When one rises, add a sample with formats/make.py, and keep the others."""
     versioned = (folder_metadata, embedded_tables, journal, hot, archive, records, transactions)
-    assert (SAMPLES[-1].name, [each.VERSION for each in versioned]) == ("3", [1, 2, 2, 1, 1, 1, 1])
+    assert (SAMPLES[-1].name, [each.VERSION for each in versioned]) == ("3", [1, 2, 2, 2, 1, 1, 1])
 
 
 @pytest.mark.parametrize("kind", ["data", "backup.tar"])
@@ -146,9 +149,9 @@ def test_a_newer_file_is_refused_by_name_and_is_not_repaired(data, change, name)
 
 def test_a_newer_hot_block_is_refused(monkeypatch):
     with monkeypatch.context() as newer:
-        newer.setattr(block, "VERSION", 2)
+        newer.setattr(block, "VERSION", 3)
         (writer := Writer()).write(b"a")
-    with pytest.raises(StartupError, match="a hot block has format version 2"):
+    with pytest.raises(StartupError, match="a hot block has format version 3"):
         writer.kill().serve()
 
 
@@ -186,3 +189,13 @@ def test_a_newer_transaction_record_is_refused_at_the_start(data, start):
 def test_a_newer_group_record_is_refused(key, value, name):
     with pytest.raises(StartupError, match=f"{name} has format version"):
         records.decode(key, value, 0)
+
+
+@pytest.mark.parametrize("version", range(1, block.VERSION + 1))
+def test_a_hot_tier_of_each_version_is_recovered_whole(version, tmp_path):
+    [sample] = (FORMATS / f"hot-{version}").iterdir()
+    path, slab = Path(sample.stem), memoryview(gzip.decompress(sample.read_bytes()))
+    [header_at] = block.used_headers(path, slab)
+    channel, layout = block.read_recovered_block(slab, header_at).channel, FolderLayout(tmp_path)
+    assert not recover(LocalDisk(), layout, [channel[:2]], {path: slab}).hot_damage
+    assert values_in(layout.segment(channel).read_bytes()) == [b"first", b"second", b"third"]

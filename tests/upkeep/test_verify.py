@@ -137,7 +137,7 @@ def test_after_a_kill_it_reads_the_hot_tier_and_mends_a_block_that_stops_a_start
     fill(broker := start())
     assert "is in use by a broker" in fails("verify", broker.data_dir)
     broker.kill()
-    block = holding(hot_dir, b"value-011", ".block")
+    block = holding(hot_dir, b"value-011", ".slab")
     with block.open("r+b") as file:
         file.write(b"I")
     with pytest.raises(headrace.Error, match=r"hot block .*headrace verify --repair"):

@@ -159,4 +159,4 @@ class Access:
         for name, keys in old.users.items():
             for each in keys if rules.users.get(name) != keys else ():
                 self._passwords.forget(each)
-        self._logs.advance_acl_generation()
+        self._logs.storage.pool.advance_acl_generation()

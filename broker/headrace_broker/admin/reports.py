@@ -51,7 +51,7 @@ def broker_report(node: Node) -> dict[str, Any]:
         "node_id": node.id,
         "durability": node.settings.durability,
         "promise": node.promise,
-        "unsynced_bytes": node.storage.migrator.backlog.size_bytes,
+        "unsynced_bytes": node.storage.backlog.size_bytes,
         "unspilled_bytes": node.storage.migrator.unspilled_bytes,
         "at_risk_bytes": at_risk_bytes(node),
         "trouble": trouble(node),
@@ -59,7 +59,7 @@ def broker_report(node: Node) -> dict[str, Any]:
         "hot_tier": {
             "kind": node.hot_kind,
             "size_bytes": pool.size_bytes,
-            "allocated_bytes": pool.allocated_bytes,
+            "allocated_bytes": pool.supply.allocated_bytes,
             "leased_bytes": pool.leased_bytes,
         },
     }
@@ -67,14 +67,14 @@ def broker_report(node: Node) -> dict[str, Any]:
 
 def at_risk_bytes(node: Node) -> int:
     """Return at most how many acknowledged bytes this broker would lose in a power cut."""
-    return 0 if node.storage.pool.persistent else node.storage.migrator.backlog.size_bytes
+    return 0 if node.storage.pool.persistent else node.storage.backlog.size_bytes
 
 
 def trouble(node: Node) -> str | None:
     """Return why this broker refuses writes, if it does."""
     migrator = node.storage.migrator
-    if migrator.failure:
-        return f"it cannot write to its disk: {migrator.failure.strerror}"
+    if migrator.backlog.failure:
+        return f"it cannot write to its disk: {migrator.backlog.failure.strerror}"
     if migrator.backlog.is_full:
         return "its disk is full, going by min_free_disk"
     return "it is cut off from its cluster" if node.cluster.is_cut_off else None

@@ -32,6 +32,7 @@ from headrace_broker.access.rules import load_rules
 from headrace_broker.admin.handlers import register_admin_handlers
 from headrace_broker.app.assembly import Devices, assemble
 from headrace_broker.app.cluster_member import cluster_membership, controlled_shutdown, find_cluster
+from headrace_broker.app.compiled import hot_path
 from headrace_broker.app.data_folder import list_unlisted_topics, open_metadata, recover_folder
 from headrace_broker.app.exposure import check_exposure, check_rules
 from headrace_broker.app.host_resources import claim_folder, raise_file_limit
@@ -67,6 +68,9 @@ _SWITCH_S = 0.0001
 The spill thread needs the GIL between any two system calls, and a busy event loop would keep it
 waiting for Python's default of 5 ms each time.
 """
+_YOUNG_OBJECTS = 30_000
+"""How many new objects start a garbage collection. At Python's 700, a request for thousands of
+partitions would start several, and its short-lived objects would soon cause a full one."""
 
 
 class SupervisorLink(NamedTuple):
@@ -94,6 +98,7 @@ def run_broker(
     """Run a broker on a locked data folder and bound ports, until it is told to stop."""
     raise_file_limit()
     sys.setswitchinterval(_SWITCH_S)
+    gc.set_threshold(_YOUNG_OBJECTS)
     with closing(open_metadata(LocalDisk(), layout)) as metadata, start_threads() as threads:
         if second := settings.second_listener:
             log.info("also listening on %s, port %d", second.host, port_of(ports.sockets[1]))
@@ -224,6 +229,7 @@ async def _open(
     )
     log.info("data: %s, with %d topic(s)", layout.root, len(node.topics.by_name))
     log.info("hot tier: %s, %s, in %s", format_size(hot.size_bytes), hot.kind, hot.folder)
+    log.info("hot path: %s", hot_path())
     log.info("durability %s: %s", settings.durability, node.promise)
     return node, hot
 

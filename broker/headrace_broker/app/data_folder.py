@@ -1,17 +1,16 @@
 """Opens a data folder, and recovers what the last run left before a new hot tier is created."""
 
 import logging
-from collections.abc import Sequence
 
 from headrace_broker.errors import StartupError
-from headrace_broker.log.recovery import Recovered, recover
+from headrace_broker.log.recovery import Recovered, Slabs, recover
 from headrace_broker.metadata.cache import MetadataCache, StoreBehind
 from headrace_broker.metadata.folder_metadata import FolderMetadata, LocalTopic
 from headrace_broker.metadata.store_image import lacks_topic
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.disk import LocalDisk
-from headrace_broker.tiers.hot import leftover_blocks, read_run
+from headrace_broker.tiers.hot import leftover_slabs, read_run
 from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
@@ -71,18 +70,17 @@ def recover_folder(
     """
     disk = disk or LocalDisk()
     run = read_run(disk, layout)
-    with leftover_blocks(run, layout) as found:
-        blocks = None if found is None else list(found.values())
+    with leftover_slabs(run, layout) as slabs:
         any_hot = any(topic.config.get("durability") == "hot" for topic in metadata.topics())
         at_risk = bool(run and run.at_risk and (run.acks_hot or any_hot))
-        return recover_logs(disk, layout, metadata, blocks, at_risk=at_risk, fill=fill)
+        return recover_logs(disk, layout, metadata, slabs, at_risk=at_risk, fill=fill)
 
 
 def recover_logs(
     disk: Disk,
     layout: FolderLayout,
     metadata: FolderMetadata,
-    blocks: Sequence[memoryview] | None,
+    slabs: Slabs | None,
     *,
     at_risk: bool,
     fill: bool = False,
@@ -90,11 +88,11 @@ def recover_logs(
 ) -> Recovered:
     """Recover every partition, and record in `metadata.db` if records may have been lost.
 
-    `blocks` are the last run's hot blocks, or None if they are gone. `at_risk` says whether they
+    `slabs` are the last run's hot tier, or None if they are gone. `at_risk` says whether they
     may have held acknowledged writes that were not on disk.
     """
-    recovered = recover(disk, layout, metadata.partitions(), blocks or (), fill=fill, tuning=tuning)
-    lost = at_risk and (blocks is None or recovered.hot_damage)
+    recovered = recover(disk, layout, metadata.partitions(), slabs or {}, fill=fill, tuning=tuning)
+    lost = at_risk and (slabs is None or recovered.hot_damage)
     if lost or recovered.guessed:
         # Record this before the old hot folder is removed. The lost offsets may be used again for
         # other records, and the cluster must be told.
@@ -103,9 +101,9 @@ def recover_logs(
         log.warning(
             "the last run did not stop cleanly and its hot tier is %s, so the tail of each "
             "partition may have been lost; everything that had been spilled is kept",
-            "damaged" if blocks else "gone",
+            "damaged" if slabs else "gone",
         )
-    elif blocks:
+    elif slabs:
         log.info("recovered from the hot tier of a run that did not stop cleanly")
     return recovered
 

@@ -29,7 +29,7 @@ from headrace_broker.logging_format import set_up_logging
 from headrace_broker.settings import MAX_NODE_ID, Address, Settings
 from headrace_broker.tiers.hot import hot_budget
 from headrace_broker.tiers.layout import FolderLayout
-from headrace_broker.tiers.pool import MIN_POOL_BYTES
+from headrace_broker.tiers.slab_supply import MIN_POOL_BYTES
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """Builds the response to a trainer's `ReadRequest`.
 
 A trainer on this host is given a *lease* on a table where possible: a read-only file descriptor of
-the hot block that holds it, with a shared `flock` that stops the pool from reusing the block. A
+the hot slab that holds it, with a shared `flock` that stops the pool from reusing the slab. A
 leased table is whole. Any other table is copied into the response, after the query's columns and
 filters have been applied. With `decode`, the response holds Kafka batches for the trainer to
 decode.
@@ -31,6 +31,8 @@ from headrace_broker.feed.statuses import http_status
 from headrace_broker.log.segment import Batches
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
+from headrace_broker.tiers.pool import Pool
+from headrace_broker.tiers.slab import Slab
 
 MAX_ANSWER_BYTES = 8 * MIB
 
@@ -42,8 +44,8 @@ class Delivery:
         self._sandbox = sandbox
         self._spans = spans
         self.files: list[int] = []
-        """The descriptors of the leased hot blocks, which are open until `close`."""
-        self._file_numbers: dict[tuple[object, int], int] = {}
+        """The descriptors of the leased slabs, which are open until `close`."""
+        self._file_numbers: dict[Slab, int] = {}
         self._blocks: list[BlockLocation | memoryview] = []
         self._refusal: ApiError | None = None
         self._disk_s = 0.0
@@ -84,7 +86,8 @@ class Delivery:
                 if read.query.decode:
                     await self._spans.check_compaction(topic, index, read.snapshot)
         max_bytes = node.quotas.answer_bytes(MAX_ANSWER_BYTES)
-        copied = await self._gather(topic, caller, read, lease and not read.query.decode, max_bytes)
+        pool = node.storage.pool if lease and not read.query.decode else None
+        copied = await self._gather(topic, caller, read, pool, max_bytes)
         if copied and not read.query.decode:
             batches = [(read.ranges[number], data) for number, data in copied.items()]
             if read.query.filters:
@@ -101,15 +104,15 @@ class Delivery:
                 del self._blocks[left_out[0] :]
 
     async def _gather(
-        self, topic: Topic, caller: Caller, read: ReadRequest, lease: bool, max_bytes: int
+        self, topic: Topic, caller: Caller, read: ReadRequest, pool: Pool | None, max_bytes: int
     ) -> dict[int, memoryview]:
-        """Lease or copy blocks up to the limits. Return the copies, by index in the response."""
+        """Lease blocks from `pool`, or copy them, up to the limits. Return the copies, by index."""
         copied, read_bytes = {}, 0
         for number, block in enumerate(read.ranges[: feed.MAX_RANGES]):
             if read_bytes >= max_bytes or len(self.files) == feed.MAX_FILES:
                 break
             try:
-                batches = await read_block(topic, block, promote=lease)
+                batches = await read_block(topic, block, promote=pool is not None)
                 # Check again: the ACLs may have changed during the read.
                 caller.require_by_id(Op.READ, topic.name)
                 if read.snapshot:
@@ -123,15 +126,15 @@ class Delivery:
                 block.start_offset, len(batches.data)
             )
             self._disk_s += batches.disk_s
-            if lease and (place := self._lease(batches, block.start_offset)):
+            if pool and (place := self._lease(pool, batches, block.start_offset)):
                 self._blocks.append(place)
             else:
                 copied[number] = owned(batches)
                 self._blocks.append(copied[number])
         return copied
 
-    def _lease(self, batches: Batches, offset: int) -> BlockLocation | None:
-        """Lease the hot block that holds a table. Return None if the table must be copied."""
+    def _lease(self, pool: Pool, batches: Batches, offset: int) -> BlockLocation | None:
+        """Lease the slab that holds a table. Return None if the table must be copied."""
         if batches.source is None or (header := read_header(batches.data)).attributes & CODEC_BITS:
             return None
         records = list_records(batches.data[HEADER_BYTES : header.size_bytes])
@@ -139,16 +142,13 @@ class Delivery:
         if found == len(records) or header.base_offset + records[found][0] != offset:
             raise compacted_away(offset)
         _, _, at, size_bytes = records[found]
-        channel, position = batches.source
-        if (lease := channel.lease(position)) is None:
-            return None
-        fd, start = lease
-        # Many small tables share a hot block, and need only one descriptor between them.
-        number = self._file_numbers.setdefault((channel, position - start), len(self.files))
-        if number == len(self.files):
+        block, start = batches.source
+        # Many tables share a slab, and need only one descriptor between them.
+        if (number := self._file_numbers.get(block.slab)) is None:
+            if (fd := pool.lease(block.slab)) is None:
+                return None
+            number = self._file_numbers[block.slab] = len(self.files)
             self.files.append(fd)
-        else:
-            os.close(fd)
         return BlockLocation(number, start + HEADER_BYTES + at, max(size_bytes, 0))
 
 

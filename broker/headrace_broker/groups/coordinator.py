@@ -366,7 +366,7 @@ class GroupCoordinator:
         """Store every queued group, wait for replication or a sync, then send the responses."""
         self._has_work.clear()
         self._saving, self._unsaved = self._unsaved, {}
-        waits = self._storage.migrator.waits
+        waits = self._storage.backlog.waits
         for group_id in self._saving:
             try:
                 await self.log.write(group_id, partial(self._store, group_id), sync=False)
@@ -377,7 +377,7 @@ class GroupCoordinator:
         for index in set(map(self.log.index_of, self._saving)) & self.log.loaded.keys():
             with suppress(ApiError):
                 await self.log.partitions[index].replicated()
-        if waits != self._storage.migrator.waits:
+        if waits != self._storage.backlog.waits:
             with suppress(ApiError):
                 await self._storage.flush()
         answers, self._saving = self._saving, {}

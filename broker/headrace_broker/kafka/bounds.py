@@ -9,13 +9,13 @@ None of the APIs that this broker serves reads a tagged field.
 import dataclasses
 from collections.abc import Callable
 from functools import cache
-from typing import Any, get_args, get_origin
+from typing import Any, Final, get_args, get_origin
 
 from headrace.records.varint import read_unsigned
 
-MAX_ELEMENTS = 100_000
+MAX_ELEMENTS: Final = 100_000
 """The limit on array elements in one request, which bounds how long it can block the event loop."""
-_WIDTHS = {
+_WIDTHS: Final = {
     "bool": 1,
     "int8": 1,
     "int16": 2,

@@ -9,16 +9,18 @@ Invariants:
 - Produce requests are pipelined. Later ones are appended while earlier responses wait for an fsync
   (with `disk` durability) or for followers, so that one fsync serves many. A request of any other
   API waits until those responses have been sent.
+- A connection that produces while the disk is behind is *paced*: its requests are answered at once,
+  but the next ones are not served until the pause that `tiers/throttle.py` sets has passed.
 - Until a connection has authenticated, it is served only ApiVersions and SASL, in small frames.
 """
 
 import asyncio
 import logging
 import struct
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Coroutine, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any, cast
+from typing import Any, Final, cast
 
 from headrace.units import KIB
 from headrace_broker.errors import ApiError, SyncFailed, warn_seldom
@@ -33,16 +35,22 @@ from headrace_broker.kafka.replies import PendingResponse, ProduceResponses, Rep
 from headrace_broker.metadata.records import Listener
 from headrace_broker.net.connection_quotas import BufferKind, ConnectionState, host_of
 from headrace_broker.node import Node
+from headrace_broker.tiers.slab import Slab
+from headrace_broker.tiers.threads import Offload
 
 log = logging.getLogger(__name__)
 
-_REQUEST_HEADER = struct.Struct(">hhi").unpack_from
-_RESPONSE_HEADER = struct.Struct(">ii").pack
-_FLEXIBLE_RESPONSE_HEADER = struct.Struct(">iix").pack
-_MIN_REQUEST_BYTES = 10
-_MAX_UNAUTHENTICATED_FRAME_BYTES = 16 * KIB
-_MAX_QUEUED_REPLIES = 1024
-_MAX_OBJECTS_BYTES = 100 * MAX_ELEMENTS
+_REQUEST_HEADER: Final = struct.Struct(">hhi").unpack_from
+_RESPONSE_HEADER: Final = struct.Struct(">ii").pack
+_FLEXIBLE_RESPONSE_HEADER: Final = struct.Struct(">iix").pack
+_MIN_REQUEST_BYTES: Final = 10
+_MAX_UNAUTHENTICATED_FRAME_BYTES: Final = 16 * KIB
+_MAX_QUEUED_REPLIES: Final = 1024
+_THREAD_FROM_BYTES: Final = 512 * KIB
+"""A smaller response is sent in less time than handing it to a thread takes."""
+_MIN_PAUSE_S: Final = 0.002
+"""Timers are too coarse for a shorter pause, so such pauses are left to add up."""
+_MAX_OBJECTS_BYTES: Final = 100 * MAX_ELEMENTS
 """Roughly the most memory that a decoded request takes as Python objects, beyond its bytes."""
 
 
@@ -71,6 +79,8 @@ class KafkaConnection(asyncio.BufferedProtocol):
         self._inbox = Inbox(node.settings.max_request_size)
         self._parser = ProduceParser()
         self._migrator = node.storage.migrator
+        self._backlog = node.storage.backlog
+        self._is_paced = False
         self._task: asyncio.Task[None] | None = None
         self._task_may_park = False
         """Whether the task may wait for long, and so is cancelled on close (`Api.may_park`)."""
@@ -155,14 +165,14 @@ class KafkaConnection(asyncio.BufferedProtocol):
         acks: list[Reply] = []
         began = perf_counter()
         # An append that must be synced before it is acknowledged increments this counter.
-        waits = self._migrator.waits
+        waits = self._backlog.waits
         try:
             waiting = self._serve_frames(acks, waits)
         except Exception as error:
-            self._acknowledge(acks, began, needs_sync=waits != self._migrator.waits)
+            self._acknowledge(acks, began, needs_sync=waits != self._backlog.waits)
             self._fail(error)
             return
-        self._acknowledge(acks, began, needs_sync=waits != self._migrator.waits)
+        self._acknowledge(acks, began, needs_sync=waits != self._backlog.waits)
         held_bytes = self._inbox.settle(is_in_use=self._task_has_frame)
         if waiting or not self._reading:
             may_go_on = self._task is None or self._task_may_park
@@ -180,7 +190,9 @@ class KafkaConnection(asyncio.BufferedProtocol):
         """
         inbox, node, peer = self._inbox, self._node, self._peer
         queue, has_pending = self._replies.queue, False
-        while self._task is None and self._outbox.is_clear and len(queue) < _MAX_QUEUED_REPLIES:
+        while self._task is None and self._outbox.is_clear and not self._is_paced:
+            if len(queue) >= _MAX_QUEUED_REPLIES:
+                break
             if self._is_auth_on:
                 self._check_login()
             if (frame := inbox.peek()) is None:
@@ -198,6 +210,9 @@ class KafkaConnection(asyncio.BufferedProtocol):
                 body = produce.produce(
                     node, self._parser.parse(frame, version), version, caller, peer
                 )
+                if (pause_s := self._backlog.pause_s(len(frame))) >= _MIN_PAUSE_S:
+                    self._is_paced = True
+                    asyncio.get_running_loop().call_later(pause_s, self._end_pause)
                 if isinstance(body, bytes):
                     if body:
                         acks += (_header(len(body), correlation_id, version >= FLEXIBLE_FROM), body)
@@ -209,12 +224,16 @@ class KafkaConnection(asyncio.BufferedProtocol):
                         self._finish_produce(body, correlation_id, version, perf_counter()), False
                     )
                     self._task_has_frame = True
-            elif self._held or queue or has_pending or (acks and waits != self._migrator.waits):
+            elif self._held or queue or has_pending or (acks and waits != self._backlog.waits):
                 break
             else:
                 inbox.advance()
                 self._dispatch(frame, key, version, correlation_id, acks)
         return True
+
+    def _end_pause(self) -> None:
+        self._is_paced, self._state.had_activity = False, True
+        self._serve()
 
     def _check_login(self) -> None:
         """Reject a user whose credentials have changed, and set the limit on a frame's size."""
@@ -275,14 +294,30 @@ class KafkaConnection(asyncio.BufferedProtocol):
     ) -> None:
         try:
             body = await answer()
-            size_bytes = sum(map(len, body))
+            size_bytes, slabs, self._peer.slabs = sum(map(len, body)), self._peer.slabs, ()
             if self._closed:
                 return
-            self._outbox.send([_header(size_bytes, correlation_id, tagged), *body], size_bytes)
+            body = [_header(size_bytes, correlation_id, tagged), *body]
+            if size_bytes >= _THREAD_FROM_BYTES and (send := self._node.storage.threads.send):
+                await self._send_from_thread(body, slabs, send)
+            else:
+                self._outbox.send(body, size_bytes)
             if self._peer.dismissal:
                 raise Malformed(self._peer.dismissal)
         except Exception as error:
             self._fail(error)
+
+    async def _send_from_thread(self, body: Body, slabs: Sequence[Slab], send: Offload) -> None:
+        self._task_may_park = (
+            False  # A cancelled task would unpin slabs that the thread is reading.
+        )
+        for slab in slabs:
+            slab.pins += 1
+        try:
+            await self._outbox.send_from_thread(body, send)
+        finally:
+            for slab in slabs:
+                self._node.storage.pool.unpin(slab)
 
     async def _answer_token(self, token: bytes) -> None:
         """Answer a raw SASL token, which is sent without a request header after SaslHandshake 0."""
@@ -304,7 +339,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
             # If the disk fails, the responses could wait for ever. Close the connection then, so
             # that the client retries and gets the error.
             self._migrator.on_failure.add(self.close)
-            self._migrator.when_durable(partial(self._release, acks, began))
+            self._backlog.when_durable(partial(self._release, acks, began))
 
     def _release(self, acks: list[Reply], began: float) -> None:
         """Send responses whose fsync has completed."""

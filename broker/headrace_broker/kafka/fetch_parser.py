@@ -6,15 +6,15 @@ parse each.
 
 import struct
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 from uuid import UUID
 
 from headrace_broker.kafka.bounds import BoundedReader, Malformed
 
-FLEXIBLE_FROM = 12
-_IDS_FROM = 13
-_LIMITS = struct.Struct(">iiib")
-_SESSION = struct.Struct(">ii")
+FLEXIBLE_FROM: Final = 12
+_IDS_FROM: Final = 13
+_LIMITS: Final = struct.Struct(">iiib")
+_SESSION: Final = struct.Struct(">ii")
 
 Wanted = tuple[int, int, int, int]
 """One requested partition: (index, current leader epoch, fetch offset, max bytes)."""

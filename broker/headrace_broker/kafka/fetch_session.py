@@ -20,6 +20,7 @@ import asyncio
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Final
 from uuid import UUID
 
 from headrace.units import MIB
@@ -30,10 +31,10 @@ from headrace_broker.kafka.fetch_parser import Fetch, Wanted
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.partition import Partition
 
-NO_SESSION = 0
+NO_SESSION: Final = 0
 """The session id of a response that has no session."""
-_MAX_INT32 = 2**31 - 1
-_PARTITION_BYTES = 600
+_MAX_INT32: Final = 2**31 - 1
+_PARTITION_BYTES: Final = 700
 """Roughly the memory that a `CachedPartition` takes, apart from its topic's name."""
 
 
@@ -48,8 +49,8 @@ class CachedPartition:
     """One partition of a session, with its share of the response that is being made."""
 
     __slots__ = (
-        *("aborted", "code", "has_changed", "head", "log"),
-        *("more", "records", "session", "topic", "wanted"),
+        *("aborted", "code", "end_offset", "has_changed", "head", "log"),
+        *("more", "records", "session", "size_bytes", "topic", "wanted"),
     )
 
     def __init__(self, session: "FetchSession", topic: str | UUID, wanted: Wanted) -> None:
@@ -63,10 +64,19 @@ class CachedPartition:
         self.head = b""
         """The encoded index, error code and offsets of the last response."""
         self.code = Code.NONE
-        self.records: bytes | memoryview = b""
+        self.records: list[bytes | memoryview] = []
+        """Consecutive batches, in one part for each hot block or disk read."""
+        self.size_bytes = 0
+        """The size of `records`."""
+        self.end_offset = 0
+        """The offset after `records`."""
         self.aborted: Sequence[Aborted] = ()
         self.more = False
         """Whether the partition has readable records beyond those in `records`."""
+
+    def clear_records(self) -> None:
+        if self.size_bytes:
+            self.records, self.size_bytes, self.aborted = [], 0, ()
 
     def watch(self, log: Partition | None) -> None:
         if self.log:
@@ -134,19 +144,20 @@ class FetchSession:
             if not cached:
                 del self.topics[topic]
         for topic, known in old.items():
-            self._forget(known[index] for index in known.keys() - self.topics.get(topic, {}).keys())
+            if known.keys() != (kept := self.topics.get(topic, {}).keys()):
+                self._forget(known[index] for index in known.keys() - kept)
 
     def _update(
         self,
         topic: str | UUID,
-        partitions: Iterable[Wanted],
+        partitions: list[Wanted],
         *,
         known: dict[int, CachedPartition],
         into: dict[int, CachedPartition],
     ) -> None:
         for wanted in partitions:
             index = wanted[0]
-            if (cached := known.get(index) or into.get(index)) is None:
+            if (cached := known.get(index)) is None and (cached := into.get(index)) is None:
                 cached = CachedPartition(self, topic, wanted)
                 self._budget.free_bytes -= _size_bytes(topic)
                 cached.note_change()
@@ -202,7 +213,7 @@ class FetchSession:
         for cached in list(self.pending):
             if cached.records:  # It stays pending, since the client may ask for them again.
                 self.pending[cached] = self.pending.pop(cached)
-                cached.records, cached.aborted = b"", ()
+                cached.clear_records()
             elif not (cached.has_changed or cached.more or cached.code):
                 del self.pending[cached]
 

@@ -9,15 +9,16 @@ buffer.
 
 import mmap
 import struct
+from typing import Final
 
 from headrace.units import KIB, MIB
 from headrace_broker.kafka.bounds import Malformed
 
-_BUFFER_BYTES = 2 * MIB
-_READ_BYTES = 256 * KIB
-_MAX_SPARE_BUFFERS = 16
-_SIZE = struct.Struct(">i").unpack_from
-_NO_BUFFER = memoryview(b"")
+_BUFFER_BYTES: Final = 2 * MIB
+_READ_BYTES: Final = 256 * KIB
+_MAX_SPARE_BUFFERS: Final = 16
+_SIZE: Final = struct.Struct(">i").unpack_from
+_NO_BUFFER: Final = memoryview(b"")
 
 _spare: list[tuple[memoryview, int]] = []
 """Free buffers, each with the number of bytes ever written to it, which is its resident size."""

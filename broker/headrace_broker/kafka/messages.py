@@ -7,7 +7,7 @@ has.
 
 import dataclasses
 import io
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import cache
 from math import inf
@@ -24,6 +24,7 @@ from headrace_broker.kafka.fetch_session import FetchSession
 from headrace_broker.kafka.login import Login
 from headrace_broker.net.connection_quotas import ConnectionState
 from headrace_broker.node import Node
+from headrace_broker.tiers.slab import Slab
 
 Fields = Mapping[str, Any]
 Body = list[bytes | memoryview]
@@ -56,6 +57,8 @@ class ClientSession:
     """Whether the client's ApiVersions request named librdkafka or one of its bindings."""
     refused_write_at: float = -inf
     """When a batch last failed with NOT_LEADER_OR_FOLLOWER or NOT_ENOUGH_REPLICAS."""
+    slabs: Sequence[Slab] = ()
+    """A handler sets this to the slabs that the views in its response point into."""
 
     @property
     def host(self) -> str:

@@ -1,18 +1,19 @@
 """A zero-copy parser for Produce requests. kio would copy each batch, and takes far longer."""
 
 import struct
+from typing import Final
 
 from headrace.records.varint import read_unsigned
 from headrace_broker.kafka.bounds import MAX_ELEMENTS, BoundedReader, Malformed
 from headrace_broker.kafka.messages import CLIENT_ID_AT
 
-FLEXIBLE_FROM = 9
+FLEXIBLE_FROM: Final = 9
 
-_NO_TAGS = bytes(3)
+_NO_TAGS: Final = bytes(3)
 """The three empty tag sections that end a one-batch request: partition, topic and request."""
-_INT16 = struct.Struct(">h").unpack_from
-_INT32 = struct.Struct(">i").unpack_from
-_INDEX_AND_SIZE = struct.Struct(">ii").unpack_from
+_INT16: Final = struct.Struct(">h").unpack_from
+_INT32: Final = struct.Struct(">i").unpack_from
+_INDEX_AND_SIZE: Final = struct.Struct(">ii").unpack_from
 
 Item = tuple[bytes, str, int, memoryview]
 """One batch: (the response's bytes that precede its result, topic, partition index, the batch)."""

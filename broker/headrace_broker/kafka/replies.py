@@ -10,13 +10,13 @@ import struct
 from collections import deque
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from headrace_broker.errors import ApiError
 from headrace_broker.log.partition import Partition
 from headrace_broker.meters import Histogram
 
-_OUTCOME = struct.Struct(">ihq")
+_OUTCOME: Final = struct.Struct(">ihq")
 """How a partition's result begins: its index, error code and base offset."""
 
 

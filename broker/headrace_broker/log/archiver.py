@@ -180,7 +180,7 @@ class Archiver:
 
     def _next_download(self, partition: Partition) -> Segment | None:
         segment = next((s for s in reversed(partition.segments) if s.channel.remote), None)
-        room_bytes = self._storage.migrator.backlog.room_bytes
+        room_bytes = self._storage.backlog.room_bytes
         if segment and segment.channel.is_evicted and room_bytes < 2 * segment.summary.size_bytes:
             warn_seldom(f"the disk has no room to bring back {segment.channel.path}")
             return None

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from headrace.records.batch import CONTROL_BIT, LENGTH_EXCLUDES, TRANSACTIONAL_BIT, Header
 from headrace.units import KIB
@@ -17,8 +17,8 @@ from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.config import NEVER
 from headrace_broker.log.validation import TableRecordInfo
 
-INTERVAL_BYTES = 32 * KIB
-NO_TIMESTAMP = -1
+INTERVAL_BYTES: Final = 32 * KIB
+NO_TIMESTAMP: Final = -1
 
 
 @dataclass(slots=True)

@@ -140,16 +140,6 @@ class LogManager:
             partition.delete()
             del self.partitions[partition]
 
-    def advance_acl_generation(self) -> None:
-        """Keep future writes out of the hot blocks that trainers have been given.
-
-        Called when access rules change, since a trainer can go on reading a block that it has
-        mapped.
-        """
-        self.storage.pool.advance_acl_generation()
-        for partition in self.partitions:
-            partition.segments[-1].channel.leave_shown_block()
-
     async def erase(self, topic_id: UUID, partitions: int) -> None:
         """Remove the files of a topic whose partitions are dropped or were never opened."""
         storage = self.storage

@@ -22,7 +22,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from operator import attrgetter
-from typing import Protocol, TypeVar
+from typing import Final, Protocol, TypeVar
 from uuid import UUID
 
 from headrace.records.batch import (
@@ -51,10 +51,10 @@ from headrace_broker.tiers.storage import Storage, StorageStalled
 
 T = TypeVar("T")
 
-_BASE_OFFSET = attrgetter("base_offset")
-_MARKER_OFFSET = attrgetter("marker_offset")
-_NOTHING = memoryview(b"")
-_TOO_FEW = "fewer replicas are in sync than min.insync.replicas"
+_BASE_OFFSET: Final = attrgetter("base_offset")
+_MARKER_OFFSET: Final = attrgetter("marker_offset")
+_NOTHING: Final = memoryview(b"")
+_TOO_FEW: Final = "fewer replicas are in sync than min.insync.replicas"
 
 
 class FollowerTracker(Protocol):
@@ -119,7 +119,7 @@ class Partition:
         object storage, the partition is deleted, or this broker stops leading it."""
         self.traffic = Traffic()
         self._storage = storage
-        self._backlog = storage.migrator.backlog
+        self._backlog = storage.backlog
         self._swap: asyncio.Event | None = None
         self.adopt(segments or [self._new_segment(0)], producers or ProducerStates())
         self.high_watermark = self.end_offset
@@ -185,7 +185,7 @@ class Partition:
         if not self.is_leader:
             raise self.not_leader_error()
         if header.producer_id >= 0 and (original := self.producers.check(header)) is not None:
-            if self._storage.migrator.failure and not self.acks_hot:
+            if self._storage.backlog.failure and not self.acks_hot:
                 raise Backpressure
             self.advance_when_stored(self.end_offset)  # The original may still await its sync.
             return original
@@ -253,10 +253,10 @@ class Partition:
             advance_high_watermark = (
                 self.followers.stored if self.followers else self.advance_high_watermark
             )
-            self._storage.migrator.when_durable(partial(advance_high_watermark, end_offset))
+            self._storage.backlog.when_durable(partial(advance_high_watermark, end_offset))
         elif replicas := self.followers:
             if replicas.needs_sync:
-                self._storage.migrator.when_durable(partial(replicas.stored, end_offset))
+                self._storage.backlog.when_durable(partial(replicas.stored, end_offset))
             else:
                 replicas.stored(end_offset)
         else:
@@ -441,6 +441,11 @@ class Partition:
             return Batches(_NOTHING, start_offset)
         segment = self.segment_at(start_offset)
         return segment.read_now(ReadRange(start_offset, end_offset, max_bytes, self.leader_epoch))
+
+    def read_ahead(self, start_offset: int, *, max_bytes: int) -> None:
+        """Prepare for a `read` that is expected soon, if it will need the disk."""
+        if self._swap is None and self.log_start_offset <= start_offset < self.end_offset:
+            self.segment_at(start_offset).read_ahead(start_offset, max_bytes)
 
     async def read(
         self,

@@ -8,21 +8,22 @@ store it, and a scan of the later batches brings it up to date. `admitted` is ne
 import struct
 from collections import deque
 from collections.abc import Iterator
+from typing import Final
 
 from headrace.records.batch import TRANSACTIONAL_BIT, Header
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.log.aborts import Aborted
 
-REMEMBERED_BATCHES = 5
+REMEMBERED_BATCHES: Final = 5
 """How many batches are kept for each producer: as many as a Kafka client may have in flight."""
-EXPIRY_MS = 24 * 60 * 60 * 1000
-MAX_PRODUCERS = 100_000
+EXPIRY_MS: Final = 24 * 60 * 60 * 1000
+MAX_PRODUCERS: Final = 100_000
 """At this many producers, a new one displaces the oldest that has no open transaction."""
-_JUST_NOW = -1
+_JUST_NOW: Final = -1
 """A `seen_ms` that saves an append from reading the clock. The next `expire` fills in the time."""
-_SEQUENCES = 2**31
-_PRODUCER = struct.Struct("<qhiqqB")
-_BATCH = struct.Struct("<iiq")
+_SEQUENCES: Final = 2**31
+_PRODUCER: Final = struct.Struct("<qhiqqB")
+_BATCH: Final = struct.Struct("<iiq")
 
 
 class _Producer:

@@ -40,7 +40,12 @@ from headrace_broker.log import index_file, remote_metadata, swap
 from headrace_broker.log.index import SegmentIndex, SegmentSummary
 from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.scan import scan
-from headrace_broker.tiers.block import ChannelId, RecoveredBlock, read_recovered_block
+from headrace_broker.tiers.block import (
+    ChannelId,
+    RecoveredBlock,
+    read_recovered_block,
+    used_headers,
+)
 from headrace_broker.tiers.bucket import Upload
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.journal import (
@@ -59,8 +64,8 @@ from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 log = logging.getLogger(__name__)
 
 PartitionId = tuple[UUID, int]
-Blocks = Mapping[Path, memoryview] | Collection[memoryview]
-"""The last run's hot blocks, keyed by path if they are files."""
+Slabs = Mapping[Path, memoryview]
+"""The files of the last run's hot tier."""
 
 _BASE_OFFSET = re.compile(r"[0-9]{20}")
 
@@ -115,7 +120,7 @@ def recover(
     disk: Disk,
     layout: FolderLayout,
     ids: Collection[PartitionId],
-    blocks: Blocks,
+    slabs: Slabs,
     *,
     fill: bool = False,
     tuning: Tuning = DEFAULT_TUNING,
@@ -136,8 +141,8 @@ def recover(
     journal = Journal(disk, layout.journal, tuning)
     entries, flaws = journal.replay()
     evidence = _gather_entries(ids, entries)
-    hot_damage = _gather_blocks(evidence, blocks, fill=fill)
-    flaws = [_classify_flaw(flaw, evidence, has_hot_tier=bool(blocks)) for flaw in flaws]
+    hot_damage = _gather_blocks(evidence, slabs, fill=fill)
+    flaws = [_classify_flaw(flaw, evidence, has_hot_tier=bool(slabs)) for flaw in flaws]
     for flaw in flaws:
         if flaw.cause is Cause.DAMAGE and not fill:
             raise _needs_repair(f"{flaw.path} is damaged at byte {flaw.position}")
@@ -200,21 +205,20 @@ def _gather_entries(
     return evidence
 
 
-def _gather_blocks(
-    evidence: Mapping[PartitionId, _Evidence], blocks: Blocks, *, fill: bool
-) -> bool:
+def _gather_blocks(evidence: Mapping[PartitionId, _Evidence], slabs: Slabs, *, fill: bool) -> bool:
     """Add the hot blocks' contents to the evidence, and say whether any block was skipped."""
     passed_over = False
-    for name, block in blocks.items() if isinstance(blocks, Mapping) else enumerate(blocks):
-        try:
-            recovered_block = read_recovered_block(block)
-        except ValueError as error:
-            if not fill:
-                raise _needs_repair(f"cannot read hot block {name} ({error})") from None
-            passed_over = True
-        else:
-            if recovered_block and (of := evidence.get(recovered_block.channel[:2])):
-                of.recovered_blocks[recovered_block.channel.base_offset].append(recovered_block)
+    for path, slab in slabs.items():
+        for header_at in used_headers(path, slab):
+            try:
+                block = read_recovered_block(slab, header_at)
+            except ValueError as error:
+                if not fill:
+                    raise _needs_repair(f"cannot read a hot block in {path} ({error})") from None
+                passed_over = True
+            else:
+                if of := evidence.get(block.channel[:2]):
+                    of.recovered_blocks[block.channel.base_offset].append(block)
     return passed_over
 
 

@@ -7,15 +7,17 @@ its file has been removed and only object storage has it.
 Invariants:
 - The active segment, and any with bytes in the hot tier, keeps its index in memory. Others load it
   from their index file on use, so memory does not grow with the log.
-- Every batch that a read returns has just passed its checksum.
+- Every batch that a read returns has passed its checksum since it was stored: just now, or for
+  another reader of the same hot block within the last few seconds.
 """
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from headrace.checksum import crc32c
 from headrace.records.batch import Header
@@ -31,17 +33,18 @@ from headrace_broker.log.scan import scan, walk
 from headrace_broker.log.validation import TableRecordInfo
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.bucket import BucketError
-from headrace_broker.tiers.channel import MixChannel, WouldBlock
+from headrace_broker.tiers.channel import WouldBlock
 from headrace_broker.tiers.objects import FetchPending
 from headrace_broker.tiers.pool import EvictionPolicy
+from headrace_broker.tiers.slab import HotBlock
 from headrace_broker.tiers.storage import Storage
 
 log = logging.getLogger(__name__)
 
-_PROMOTION_BYTES = MIB
+_PROMOTION_BYTES: Final = MIB
 """How much is copied from disk into the hot tier at a time: one large table, or several small ones.
 A trainer that shuffles would not use more."""
-_KEEP_INDEX_S = 30.0
+_KEEP_INDEX_S: Final = 30.0
 """How long an evicted segment's index stays in memory for a reader that was told to retry."""
 
 
@@ -50,11 +53,13 @@ class Batches(NamedTuple):
 
     data: memoryview
     end_offset: int
-    source: tuple[MixChannel, int] | None = None
-    """The channel and position, if `data` is a view of a hot block. Such a view is valid only
-    until its reader next yields to the event loop."""
+    source: tuple[HotBlock, int] | None = None
+    """The hot block that `data` is a view of, if any, and where in the slab it starts. Such a view
+    is valid only until its reader next yields to the event loop."""
     disk_s: float = 0
     """How long the reader waited because the batches were not in the hot tier."""
+    is_block_end: bool = False
+    """Whether the batches reach the end of a hot block, where a read always stops."""
 
 
 class ReadRange(NamedTuple):
@@ -105,7 +110,7 @@ class Segment:
         self, header: Header, epoch: int, batch: memoryview, tables: Sequence[TableRecordInfo]
     ) -> None:
         assert self._index is not None
-        self._index.add(header, epoch, tables, self.channel.append(batch))
+        self._index.add(header, epoch, tables, self.channel.append(batch, bool(tables)))
 
     @property
     def may_have_tables(self) -> bool:
@@ -185,11 +190,27 @@ class Segment:
         partition's watchers are called when it is time to retry. Raises `WouldBlock` if the caller
         should wait for `read` instead, as for bytes on the local disk, and `ApiError`.
         """
+        if self._index is not None and (batches := self._read_hot(self._index, wanted)):
+            return batches
         if self.channel.is_evicted:
             return self._read_evicted(wanted)
-        if self._index is None:
-            raise WouldBlock
-        return self._read_with(self.channel.read_now, self._index, wanted)
+        raise WouldBlock
+
+    def _read_hot(self, index: SegmentIndex, wanted: ReadRange) -> Batches | None:
+        entry = index.by_offset(wanted.start_offset)
+        at = entry.position
+        if (block := self.channel.block_at(at)) is None:
+            return None
+        data, now = block.read(at, at + _read_size(entry, wanted.max_bytes)), monotonic()
+        checked_start, checked_end = block.checked_range(now)
+        start, end, next_offset = self._select(
+            data, entry, wanted, checked_start - at, checked_end - at
+        )
+        block.note_checked(at + start, at + end, now)
+        if is_block_end := at + end == block.end_position:
+            self._storage.pool.mark_read(block)
+        source = block, block.data_start + at + start - block.position
+        return Batches(data[start:end], next_offset, source, 0.0, is_block_end)
 
     def _read_evicted(self, wanted: ReadRange) -> Batches:
         async def prepare() -> None:
@@ -200,7 +221,9 @@ class Segment:
         try:
             if self._index is None:
                 self.channel.not_ready(prepare)
-            return self._read_with(self.channel.read_ready, self._index, wanted)
+            entry = self._index.by_offset(wanted.start_offset)
+            data = self.channel.read_downloaded(entry.position, _read_size(entry, wanted.max_bytes))
+            return self._select_copied(data, entry, wanted)
         except FetchPending:
             return Batches(memoryview(b""), wanted.start_offset)
         except OSError as error:
@@ -227,13 +250,13 @@ class Segment:
         entry = self._index.by_offset(offset)
         return self.channel.prefetch(entry.position, _read_size(entry, 0))
 
-    def _read_with(
-        self, read: Callable[[int, int], memoryview], index: SegmentIndex, wanted: ReadRange
-    ) -> Batches:
-        entry = index.by_offset(wanted.start_offset)
-        data = read(entry.position, _read_size(entry, wanted.max_bytes))
-        start, end, next_offset = self._select(data, entry, wanted)
-        return Batches(data[start:end], next_offset, (self.channel, entry.position + start))
+    def read_ahead(self, offset: int, max_bytes: int) -> None:
+        """Start the disk read that `read` would need for these batches, if they are not hot."""
+        if self._index is not None and not self.channel.is_evicted:
+            entry = self._index.by_offset(offset)
+            if self.channel.block_at(entry.position) is None:
+                size_bytes = _read_size(entry, max_bytes)
+                self._storage.read_ahead.start(self.channel, entry.position, size_bytes)
 
     async def read(self, wanted: ReadRange, *, promote: bool = False) -> Batches:
         """As `read_now`, but wait for whichever tier has the batches.
@@ -242,16 +265,15 @@ class Segment:
         block to a trainer on this host.
         """
         started, index = monotonic(), await self.index()
-        with suppress(WouldBlock):
-            return self._read_with(self.channel.read_now, index, wanted)
+        if batches := self._read_hot(index, wanted):
+            return batches
         entry = index.by_offset(wanted.start_offset)
         if promote and self.channel.policy is not EvictionPolicy.DRAIN:
             async with self._promoting:  # Of several concurrent readers, only one reads the disk.
                 await self._promote(index, entry)
-        try:
-            batches = self._read_with(self.channel.read_now, self._index or index, wanted)
-        except WouldBlock:
-            batches = await self._read_cold(entry, wanted)
+        batches = self._read_hot(self._index or index, wanted) or await self._read_cold(
+            entry, wanted
+        )
         return batches._replace(disk_s=monotonic() - started)
 
     async def _promote(self, index: SegmentIndex, entry: IndexEntry) -> None:
@@ -260,7 +282,7 @@ class Segment:
         end = index.last_boundary(
             min(self.channel.cold_until(start), max(start + _PROMOTION_BYTES, entry.end_position))
         )
-        if end <= start or not storage.pool.may_lease(end - start + _PROMOTION_BYTES):
+        if end <= start or not storage.pool.may_lease(storage.pool.supply.size_for(end - start)):
             return
         with suppress(OSError):  # The ordinary read that follows will report the error.
             work = storage.threads.work
@@ -274,26 +296,46 @@ class Segment:
             await storage.if_room(keep)
 
     async def _read_cold(self, entry: IndexEntry, wanted: ReadRange) -> Batches:
-        def select(data: memoryview) -> Batches:
-            start, end, next_offset = self._select(data, entry, wanted)
-            return Batches(data[start:end], next_offset)
-
-        size_bytes, work = _read_size(entry, wanted.max_bytes), self._storage.threads.work
+        channel, size_bytes = self.channel, _read_size(entry, wanted.max_bytes)
+        select = partial(self._select_copied, entry=entry, wanted=wanted)
         try:
-            return await self.channel.read_cold(entry.position, size_bytes, select, work)
+            if data := await self._storage.read_ahead.claim(channel, entry.position, size_bytes):
+                return select(data)
+            work = self._storage.threads.work
+            return await channel.read_cold(entry.position, size_bytes, select, work)
         except OSError as error:
             raise self._unreadable(error) from error
         except DamagedBatch:
             self.channel.distrust()
             raise
 
+    def _select_copied(self, data: memoryview, entry: IndexEntry, wanted: ReadRange) -> Batches:
+        """Return the wanted batches from bytes that were read from a device, checking them all."""
+        start, end, next_offset = self._select(data, entry, wanted, 0, 0)
+        return Batches(data[start:end], next_offset)
+
     def _select(
-        self, data: memoryview, entry: IndexEntry, wanted: ReadRange
+        self,
+        data: memoryview,
+        entry: IndexEntry,
+        wanted: ReadRange,
+        checked_start: int,
+        checked_end: int,
     ) -> tuple[int, int, int]:
-        """Return the start and end positions in `data` of the wanted batches, and their end
-        offset."""
+        """Return where in `data` the wanted batches start and end, and their end offset."""
+        start_offset, end_offset, max_bytes, max_epoch = wanted
         try:
-            found = select_batches(data, entry.offset, *wanted, crc32c)
+            found = select_batches(
+                data,
+                entry.offset,
+                start_offset,
+                end_offset,
+                max_bytes,
+                max_epoch,
+                crc32c,
+                checked_start,
+                checked_end,
+            )
             if found[0] < found[1]:
                 return found
         except ValueError:

@@ -7,7 +7,7 @@ import mmap
 import threading
 from collections.abc import Sequence
 from time import time
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from headrace.checksum import crc32c
 from headrace.records import batch as batches
@@ -22,25 +22,15 @@ from headrace_broker.log.config import NEVER, LogConfig
 from headrace_broker.tiers.channel import WouldBlock
 
 # Limits on the work that is done on the event loop. Each takes about a millisecond at worst.
-_QUICK_BYTES = 2 * MIB
-_QUICK_COMPRESSED_BYTES = 64 * KIB
-_QUICK_TABLES = 64
-_QUICK_RECORDS = 4096
-_BROKER_ONLY_BITS = batches.LOG_APPEND_TIME_BIT | batches.DELETE_HORIZON_BIT
-_SCRATCH = memoryview(bytearray(256 * KIB))
+_QUICK_BYTES: Final = 2 * MIB
+_QUICK_COMPRESSED_BYTES: Final = 64 * KIB
+_QUICK_TABLES: Final = 64
+_QUICK_RECORDS: Final = 4096
+_BROKER_ONLY_BITS: Final = batches.LOG_APPEND_TIME_BIT | batches.DELETE_HORIZON_BIT
+_SCRATCH: Final = memoryview(bytearray(256 * KIB))
 
 
-class _Scratch(threading.local):
-    """A reused decompression buffer for each thread.
-
-    Fresh pages cost half as much again as decompressing into them.
-    """
-
-    def __init__(self) -> None:
-        self.space = memoryview(mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE))
-
-
-_THREADS_SCRATCH = _Scratch()
+_THREADS: Final = threading.local()
 
 
 class TableRecordInfo(NamedTuple):
@@ -181,7 +171,7 @@ def _decompressed(codec: int, data: memoryview, quickly: bool) -> memoryview:
         return data
     if not quickly:
         try:
-            return decompress_into(codec, data, _THREADS_SCRATCH.space)
+            return decompress_into(codec, data, _threads_scratch())
         except DoesNotFit:
             return decompress(codec, data)
     if len(data) > _QUICK_COMPRESSED_BYTES:
@@ -190,6 +180,14 @@ def _decompressed(codec: int, data: memoryview, quickly: bool) -> memoryview:
         return decompress_into(codec, data, _SCRATCH)
     except DoesNotFit:
         raise WouldBlock from None
+
+
+def _threads_scratch() -> memoryview:
+    """Return this thread's decompression buffer. Fresh pages cost half as much again to fill."""
+    space: memoryview | None = getattr(_THREADS, "space", None)
+    if space is None:
+        space = _THREADS.space = memoryview(mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE))
+    return space
 
 
 def _correct_timestamp(batch: memoryview, header: Header, timestamp: int, flag: int) -> Header:

@@ -25,44 +25,37 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import NoReturn, Protocol, TypeVar
+from typing import Final, NoReturn, TypeVar
 
-from headrace_broker.tiers.block import ChannelId, HotBlock
+from headrace_broker.tiers.backlog import Backlog
+from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.objects import RemoteSegment
-from headrace_broker.tiers.pool import Backpressure, EvictionPolicy, Pool
+from headrace_broker.tiers.pool import Backpressure, Content, EvictionPolicy, Pool
+from headrace_broker.tiers.slab import HotBlock
 from headrace_broker.tiers.threads import Offload
 
 T = TypeVar("T")
 
-_POSITION = attrgetter("position")
+_POSITION: Final = attrgetter("position")
+_END_POSITION: Final = attrgetter("end_position")
 
 
 class WouldBlock(Exception):
     """The bytes are not in memory, so reading them would block the event loop."""
 
 
-class Spiller(Protocol):
-    """What a channel needs of the migrator."""
-
-    def admit(self) -> None:
-        """Raise `Backpressure` if too much is unsynced."""
-
-    def when_durable(self, callback: Callable[[], None]) -> None:
-        """Call back at the end of the next spill round."""
-
-    def admit_from_reserve(self, size_bytes: int) -> None:
-        """As `admit`, for an internal topic's write that `admit` has refused."""
-
-    def appended(self, channel: "MixChannel", size_bytes: int) -> None:
-        """Schedule newly appended bytes for the next spill round."""
-
-
 class MixChannel:
     """The append-only bytes of one segment, addressed by position, whichever tier holds them."""
 
     def __init__(
-        self, id: ChannelId, path: Path, size_bytes: int, disk: Disk, pool: Pool, spiller: Spiller
+        self,
+        id: ChannelId,
+        path: Path,
+        size_bytes: int,
+        disk: Disk,
+        pool: Pool,
+        backlog: "Backlog[MixChannel]",
     ) -> None:
         self.id = id
         self.path = path
@@ -76,10 +69,11 @@ class MixChannel:
         self.is_evicted = False
         self._disk = disk
         self._pool = pool
-        self._spiller = spiller
+        self._backlog = backlog
         self._blocks: list[HotBlock] = []
         self._tail: HotBlock | None = None
         """The block that is open for appends, if any."""
+        self._is_tail_for_tables = False
         self._furthest_read = -1
 
     @property
@@ -98,77 +92,73 @@ class MixChannel:
     def _only_remote(self) -> RemoteSegment | None:
         return self.remote if self.is_evicted else None
 
-    def append(self, data: memoryview) -> bool:
+    def append(self, data: memoryview, has_tables: bool = False) -> bool:
         """Append all of `data`, or raise `Backpressure` and append none.
 
         Returns whether the data begins a new block. A read never continues from one block into the
         next, so the segment's index must record where each begins.
         """
-        try:
-            self._spiller.admit()
-        except Backpressure:
-            if self.id.topic_id not in self._pool.reserved_topics:
-                raise
-            self._spiller.admit_from_reserve(len(data))
-        begins_run = self._tail is None or not self._tail.append(data)
+        backlog, tail, size_bytes = self._backlog, self._tail, len(data)
+        if not backlog.admits() and not (
+            self.id.topic_id in self._pool.reserved_topics and backlog.spend_reserve(size_bytes)
+        ):
+            raise Backpressure
+        needs_other_slab = has_tables and not self._is_tail_for_tables
+        begins_run = tail is None or needs_other_slab or not tail.append(data, size_bytes)
         if begins_run:
-            self._append_to_new_block(data)
-        self.size_bytes += (size_bytes := len(data))
-        self._spiller.appended(self, size_bytes)
+            self._append_to_new_block(data, has_tables)
+        self.size_bytes += size_bytes
+        backlog.appended(self, self.size_bytes, size_bytes)
         return begins_run
 
-    def _append_to_new_block(self, data: memoryview) -> None:
-        outgrown_bytes = self._tail.size_bytes if self._tail else 0
-        block = self._pool.take(len(data), topic_id=self.id.topic_id, outgrown_bytes=outgrown_bytes)
-        block.assign(self.id, self.size_bytes)
-        appended = block.append(data)
-        assert appended, (len(data), block.size_bytes)
+    def _append_to_new_block(self, data: memoryview, has_tables: bool) -> None:
+        content = Content.TABLES if has_tables else Content.RECORDS
+        outgrown_bytes = self._tail.length if self._tail else 0
+        block = self._take(self.size_bytes, len(data), content, outgrown_bytes)
+        block.label(self.id)
+        appended = block.append(data, len(data))
+        assert appended, (len(data), block.data_start, block.limit)
         self._blocks.append(block)
         self._set_tail(block)
+        self._is_tail_for_tables = has_tables
+
+    def _take(
+        self, position: int, size_bytes: int, content: Content, outgrown_bytes: int
+    ) -> HotBlock:
+        return self._pool.take(
+            self,
+            position,
+            size_bytes,
+            topic_id=self.id.topic_id,
+            policy=self.policy,
+            content=content,
+            outgrown_bytes=outgrown_bytes,
+        )
 
     def _set_tail(self, block: HotBlock | None) -> None:
         self._pool.writers += (block is not None) - (self._tail is not None)
         self._tail = block
 
-    def leave_shown_block(self) -> None:
-        """Close the open block if it was ever leased, so that its readers see no later appends."""
-        if self._tail and self._tail.reader_scope:
-            self._set_tail(None)
-
     def seal(self) -> None:
         """Mark the segment as rolled, so that the next spill round completes and syncs its file."""
         self.sealed = True
         self._set_tail(None)
-        self._spiller.appended(self, 0)
+        self._backlog.appended(self, self.size_bytes, 0)
 
-    def read_now(self, position: int, max_bytes: int) -> memoryview:
-        """Return a view of hot bytes, valid until the next await. Raises `WouldBlock`."""
-        block = self._block_at(position)
-        if block is None:
-            raise WouldBlock
-        # Reading a block to its end makes it the next to evict. A promoted block keeps its place,
-        # for trainers that are a little behind the first.
-        if position + max_bytes >= block.end_position and not (
-            block is self._tail or block.is_copy
-        ):
-            self._pool.mark_read(block)
-        return block.read(position, position + max_bytes)
-
-    def read_ready(self, position: int, max_bytes: int) -> memoryview:
-        """As `read_now`, for a reader that will wait for the disk but not for object storage.
+    def read_downloaded(self, position: int, max_bytes: int) -> memoryview:
+        """Read an evicted channel, for a reader that will not wait for object storage.
 
         Raises `WouldBlock` if the caller should use `read_cold`, `FetchPending` while the bytes are
         being downloaded, or `OSError`.
         """
-        if self.is_evicted and not self._block_at(position):
-            assert self.remote is not None
-            if self.remote.fits(max_bytes):
-                return self.remote.read_now(position, max_bytes)
-        return self.read_now(position, max_bytes)
+        assert self.remote is not None
+        if not self.remote.fits(max_bytes):
+            raise WouldBlock
+        return self.remote.read_now(position, max_bytes)
 
     def prefetch(self, position: int, size_bytes: int) -> bool:
         """Say whether the bytes are only in object storage, and if so start prefetching them."""
-        if (remote := self._only_remote) is None or self._block_at(position):
+        if (remote := self._only_remote) is None or self.block_at(position):
             return False
         remote.prefetch(position, size_bytes)
         return True
@@ -179,7 +169,7 @@ class MixChannel:
             remote.forget()
 
     def not_ready(self, prepare: Callable[[], Awaitable[object]]) -> NoReturn:
-        """Raise as `read_ready` does, for a read that needs `prepare` to run first.
+        """Raise as `read_downloaded` does, for a read that needs `prepare` to run first.
 
         For an evicted channel, this also starts `prepare` in the background.
         """
@@ -222,61 +212,44 @@ class MixChannel:
 
     def cold_until(self, position: int) -> int:
         """Return the first position from `position` on that is hot, or else `spilled_bytes`."""
-        later = self._blocks_after(position)
-        return max(position, later[0].position) if later else self.spilled_bytes
+        if (index := self._first_after(position)) == len(self._blocks):
+            return self.spilled_bytes
+        return max(position, self._blocks[index].position)
 
     def promote(self, position: int, data: memoryview) -> None:
         """Cache bytes from the file in a block, unless some are hot. Raises `Backpressure`."""
         if self.dropped or self.cold_until(position) < position + len(data):
             return
-        block = self._pool.take(len(data), topic_id=self.id.topic_id, outgrown_bytes=0)
-        block.fill(position, data)
+        block = self._take(position, len(data), Content.PROMOTED, 0)
+        block.fill(data)
         insort(self._blocks, block, key=_POSITION)
-        self._pool.spilled(block, self)
 
-    def lease(self, position: int) -> tuple[int, int] | None:
-        """Return a descriptor for another process to map, and where `position` is in its file.
-
-        Returns None if the bytes are not hot, or if the pool refuses the lease.
-        """
-        block = self._block_at(position)
-        fd = self._pool.lease(block, self.id.topic_id) if block else None
-        if block is None or fd is None:
-            return None
-        return fd, block.data_start + position - block.position
-
-    def _block_at(self, position: int) -> HotBlock | None:
-        index = bisect_right(self._blocks, position, key=_POSITION) - 1
-        if index >= 0 and position < self._blocks[index].end_position:
-            return self._blocks[index]
-        return None
+    def block_at(self, position: int) -> HotBlock | None:
+        """Return the hot block that has a position, if any. It is valid until the next await."""
+        block = self._tail
+        if block is None or position < block.position:
+            index = bisect_right(self._blocks, position, key=_POSITION) - 1
+            block = self._blocks[index] if index >= 0 else None
+        return block if block is not None and position < block.end_position else None
 
     def unspilled(self, position: int, end_position: int) -> list[memoryview]:
         """Return views of unspilled bytes, valid until they are spilled or `drop` is called."""
-        return [
-            block.read(max(block.position, position), end_position)
-            for block in self._blocks_after(position)
-            if block.position < end_position
-        ]
-
-    def mark_spilled(self, end_position: int) -> None:
-        """Advance `spilled_bytes`, and queue the blocks that are now fully spilled for eviction."""
-        for block in self._blocks_after(self.spilled_bytes):
-            if block.end_position > end_position:
+        views = []
+        for index in range(self._first_after(position), len(self._blocks)):
+            if (block := self._blocks[index]).position >= end_position:
                 break
-            self._pool.spilled(block, self)
-        self.spilled_bytes = end_position
+            views.append(block.read(max(block.position, position), end_position))
+        return views
 
-    def _blocks_after(self, position: int) -> list[HotBlock]:
-        return self._blocks[bisect_right(self._blocks, position, key=attrgetter("end_position")) :]
+    def _first_after(self, position: int) -> int:
+        """Return the index of the first block that ends after `position`."""
+        return bisect_right(self._blocks, position, key=_END_POSITION)
 
-    def surrender(self, block: HotBlock) -> bool:
-        if block.end_position > self.spilled_bytes:
-            return False  # The block has been appended to since it was spilled.
+    def surrender(self, block: HotBlock) -> None:
+        assert block.end_position <= self.spilled_bytes, (block.end_position, self.spilled_bytes)
         if block is self._tail:
             self._set_tail(None)
         self._blocks.remove(block)
-        return True
 
     def drop(self) -> None:
         """Give up the blocks and stop spilling. Removing the file is the caller's job."""
@@ -285,7 +258,7 @@ class MixChannel:
         if self.durable_bytes < self.size_bytes:
             # The spill thread may be writing these bytes to the journal. If their block were reused
             # meanwhile, the entry would fail its checksum, and a start would take that for damage.
-            self._spiller.when_durable(self._release_blocks)
+            self._backlog.when_durable(self._release_blocks)
         else:
             self._release_blocks()
 

@@ -7,9 +7,19 @@ lost or torn, and so may a name whose folder was not synced. Their methods block
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Final, NamedTuple, Protocol
 
-PAGE_BYTES = 4096
+PAGE_BYTES: Final = 4096
+
+
+class FileWrite(NamedTuple):
+    """Parts to write end to end, from a position in a file."""
+
+    path: Path
+    position: int
+    parts: Sequence[memoryview]
+    is_bulk: bool
+    """Whether the parts are large, and nobody is about to read them back."""
 
 
 class Disk(Protocol):
@@ -18,8 +28,8 @@ class Disk(Protocol):
     def write(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
         """Write the parts end to end, creating the file if need be."""
 
-    def write_bulk(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
-        """As `write`, for large writable parts that nobody is about to read back."""
+    def write_each(self, writes: Sequence[FileWrite]) -> None:
+        """As `write`, to several files and in any order. After an error, any may be partly made."""
 
     def read(self, path: Path, position: int, size_bytes: int) -> memoryview:
         """Return fewer bytes than asked only at the end of the file."""
@@ -36,6 +46,9 @@ class Disk(Protocol):
 
     def sync(self, path: Path) -> None:
         """Make a file's bytes, or a folder's names, durable. Raises `SyncFailed`."""
+
+    def sync_each(self, paths: Sequence[Path]) -> None:
+        """As `sync`, for several paths and in any order."""
 
     def sync_bytes(self, path: Path) -> None:
         """As `sync`, but like `fdatasync`: the file's timestamps need not be durable."""

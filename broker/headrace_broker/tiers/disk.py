@@ -6,56 +6,47 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
+from headrace.units import MIB
 from headrace_broker.errors import SyncFailed
-from headrace_broker.tiers.buffers import BUFFER_BYTES, aligned, borrow
-from headrace_broker.tiers.device import PAGE_BYTES
+from headrace_broker.tiers.buffers import BUFFER_BYTES, borrow
+from headrace_broker.tiers.device import PAGE_BYTES, FileWrite
+from headrace_broker.tiers.file_io_twin import write_parts
 
-_MAX_IOVECS = 1024
+try:
+    from headrace_broker.tiers._file_io import sync_files, write_files
+except ImportError:
+    from headrace_broker.tiers.file_io_twin import sync_files, write_files
+
+T = TypeVar("T")
+
 _READ_AHEAD_FROM_BYTES = 64 * PAGE_BYTES
+_QUEUE_DEPTH = 8
+"""The most writes or syncs in flight. The kernel merges concurrent syncs into one cache flush."""
+_BYTES_PER_THREAD = 2 * MIB
+_SYNCS_PER_THREAD = 2
+_helpers = ThreadPoolExecutor(_QUEUE_DEPTH - 1, "headrace-disk")
 
 
 class LocalDisk:
     """A `Disk` on the host's filesystem. Bulk I/O bypasses the page cache where it can."""
 
-    def __init__(self) -> None:
-        self._direct_flag: int = getattr(os, "O_DIRECT", 0)
-
     def write(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
         with opened(path, os.O_WRONLY | os.O_CREAT) as fd:
-            for start in range(0, len(parts), _MAX_IOVECS):
-                group = parts[start : start + _MAX_IOVECS]
-                written = os.pwritev(fd, group, position)
-                for part in group:
-                    if written < len(part):
-                        _write_all(fd, part[written:], position + written)
-                    written, position = max(written - len(part), 0), position + len(part)
+            write_parts(fd, position, list(parts))
 
-    def write_bulk(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
-        if self._direct_flag:
-            try:
-                return self._write_direct(path, position, parts)
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise
-                self._direct_flag = 0  # This filesystem has no direct I/O.
-        return self.write(path, position, parts)
-
-    def _write_direct(self, path: Path, position: int, parts: Sequence[memoryview]) -> None:
-        """Write whole pages by direct I/O, and only the unaligned ends through the page cache."""
-        with (
-            opened(path, os.O_WRONLY | os.O_CREAT) as cached,
-            opened(path, os.O_WRONLY | self._direct_flag) as direct,
-        ):
-            for part in aligned(parts, position):
-                head = min(-position % PAGE_BYTES, len(part))
-                tail = len(part) - (len(part) - head) % PAGE_BYTES
-                _write_all(cached, part[:head], position)
-                _write_all(direct, part[head:tail], position + head)
-                _write_all(cached, part[tail:], position + tail)
-                position += len(part)
+    def write_each(self, writes: Sequence[FileWrite]) -> None:
+        # Writes to the page cache wait for no device, so more threads would only compete for CPU.
+        bulk_bytes = sum(len(part) for each in writes if each.is_bulk for part in each.parts)
+        _share_out(
+            [(bytes(path), at, list(parts), is_bulk) for path, at, parts, is_bulk in writes],
+            lambda share: write_files(share, borrow()),
+            threads=bulk_bytes // _BYTES_PER_THREAD,
+        )
 
     def read(self, path: Path, position: int, size_bytes: int) -> memoryview:
         with opened(path, os.O_RDONLY) as fd:
@@ -67,9 +58,9 @@ class LocalDisk:
     def read_once(self, path: Path, position: int, size_bytes: int) -> memoryview:
         lead = position % PAGE_BYTES
         pages_bytes = lead + size_bytes + -(lead + size_bytes) % PAGE_BYTES
-        if self._direct_flag and BUFFER_BYTES // 2 <= pages_bytes <= BUFFER_BYTES:
+        if hasattr(os, "O_DIRECT") and BUFFER_BYTES // 2 <= pages_bytes <= BUFFER_BYTES:
             try:
-                with opened(path, os.O_RDONLY | self._direct_flag) as fd:
+                with opened(path, os.O_RDONLY | os.O_DIRECT) as fd:
                     buffer = borrow()
                     end = os.preadv(fd, [buffer[:pages_bytes]], position - lead)
                 return buffer[lead : min(end, lead + size_bytes)].toreadonly()
@@ -89,24 +80,20 @@ class LocalDisk:
         os.truncate(path, size_bytes)
 
     def sync(self, path: Path) -> None:
-        self._sync(path, os.fsync)
+        _sync([path])
+
+    def sync_each(self, paths: Sequence[Path]) -> None:
+        _share_out(list(paths), _sync, threads=len(paths) // _SYNCS_PER_THREAD)
 
     def sync_bytes(self, path: Path) -> None:
-        self._sync(path, getattr(os, "fdatasync", os.fsync))
-
-    def _sync(self, path: Path, sync: Callable[[int], None]) -> None:
+        if sys.platform != "linux":
+            _sync([path])
+            return
         with opened(path, os.O_RDONLY) as fd:
             try:
-                if sys.platform == "darwin":
-                    # On macOS, fsync stops at the drive's cache.
-                    fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
-                else:
-                    sync(fd)
+                os.fdatasync(fd)
             except OSError as error:
-                raise SyncFailed(
-                    f"cannot sync {path}: {error.strerror}; check the disk, then start the broker "
-                    "again to recover from the hot tier and the journal"
-                ) from error
+                raise _sync_failed(path, error.errno or 0) from error
 
     def rename(self, source: Path, target: Path) -> None:
         source.replace(target)
@@ -145,7 +132,30 @@ def try_lock(fd: int) -> bool:
     return True
 
 
-def _write_all(fd: int, data: memoryview, position: int) -> None:
-    while data:
-        written = os.pwrite(fd, data, position)
-        data, position = data[written:], position + written
+def _share_out(items: list[T], work: Callable[[list[T]], None], *, threads: int) -> None:
+    """Divide `items` among up to `threads` threads, including this one, and wait for them all."""
+    threads = max(min(threads, len(items), _QUEUE_DEPTH), 1)
+    others = [_helpers.submit(work, items[number::threads]) for number in range(1, threads)]
+    try:
+        work(items[::threads])
+    finally:
+        wait(others)
+        failures = [failure for each in others if (failure := each.exception())]
+        # A failed sync must stop the broker. An `OSError` in its place would be retried.
+        for failure in failures:
+            if isinstance(failure, SyncFailed):
+                raise failure
+    if failures:
+        raise failures[0]
+
+
+def _sync(paths: list[Path]) -> None:
+    if failure := sync_files([bytes(path) for path in paths]):
+        raise _sync_failed(paths[failure[0]], failure[1])
+
+
+def _sync_failed(path: Path, code: int) -> SyncFailed:
+    return SyncFailed(
+        f"cannot sync {path}: {os.strerror(code)}; check the disk, then start the broker "
+        "again to recover from the hot tier and the journal"
+    )

@@ -2,7 +2,7 @@
 
 A *run* is one broker process, from start to stop. Each run creates a folder with a random name, so
 brokers do not collide and stale blocks are never mistaken for fresh ones. The next run recovers
-whatever is left there to disk, and removes the folder. Blocks are never carried over, so trainers
+whatever is left there to disk, and removes the folder. Slabs are never carried over, so trainers
 that still map them are not disturbed.
 
 `pool.py` explains how the blocks are allocated and reused within a run.
@@ -23,14 +23,15 @@ from msgspec.structs import replace
 
 from headrace.mapping import map_file
 from headrace_broker.errors import StartupError, require_version
+from headrace_broker.tiers.block import SUFFIXES
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.disk import LocalDisk, opened, try_lock
 from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.memory import FolderMemory, is_dax, libpmem_flush, msync_flush
-from headrace_broker.tiers.pool import BLOCK_SUFFIX
 from headrace_broker.tiers.sizing import choose_size
 
-VERSION = 1
+VERSION = 2
+"""Raised with the format of the hot tier, so that a release that cannot read it does not start."""
 _SHARED_MEMORY = Path("/dev/shm")
 _MARKER = "in-use"
 """A file in the hot folder, which its broker keeps locked while it runs."""
@@ -86,10 +87,10 @@ def write_run(disk: Disk, layout: FolderLayout, run: RunRecord) -> None:
 
 
 @contextmanager
-def leftover_blocks(
+def leftover_slabs(
     run: RunRecord | None, layout: FolderLayout, *, keep: bool = False
 ) -> Iterator[dict[Path, memoryview] | None]:
-    """Yield the last run's blocks, or None if they are gone or cannot be trusted.
+    """Yield the last run's slabs, or None if they are gone or cannot be trusted.
 
     Without `keep`, the folder is removed when the `with` block succeeds.
     """
@@ -111,7 +112,7 @@ def leftover_blocks(
             # A folder on an ordinary disk survives a reboot, but its pages were written back in any
             # order. So trust volatile blocks only within the boot that wrote them.
             trusted = run.boot_id in (None, _boot_id())
-            paths = sorted(folder.glob(f"*{BLOCK_SUFFIX}"))
+            paths = sorted(path for path in folder.iterdir() if path.suffix in SUFFIXES)
             yield {path: _map(path) for path in paths} if trusted else None
         if not keep:
             write_run(LocalDisk(), layout, replace(run, at_risk=False))
@@ -194,7 +195,7 @@ class HotTier:
     def close(self) -> None:
         """Remove the folder, freeing its memory. Everything in it must be on disk already."""
         write_run(LocalDisk(), self._layout, self._run)
-        # Retry, since a thread may still be creating blocks in the folder.
+        # Retry, since a thread may still be creating slabs in the folder.
         for _ in range(_REMOVAL_TRIES):
             shutil.rmtree(self.folder, ignore_errors=True)
             if not self.folder.exists():

@@ -20,7 +20,8 @@ The normal sequence:
 1. Within about 50 ms of an append, or at once if something waits for durability, a *spill round*
    collects every channel's new bytes.
 2. A channel with 256 KiB or more, or whose segment has been rolled, is written to its segment file.
-   That file is synced, and the channel gets an empty entry. Other channels' bytes go in entries.
+   Such files are written and synced several at a time. Each gets an entry that is empty or, if the
+   segment is still active, carries its last, partial page. Other channels' bytes go in entries.
 3. `commit` appends the entries in one write, and syncs. The bytes are now durable. (A large round
    takes several commits.)
 4. Later, the journalled bytes are copied from memory to their segment files, without a sync. Only
@@ -52,8 +53,9 @@ a write begins, so `replay` tells the two apart by these rules:
   a head's own CRC, the entry is intact and is used.)
 
 Invariants:
+- A data entry ends where a batch ends.
 - Applying an entry twice is harmless, and each entry of a write is true without the others.
-- A write is synced before the next begins, and has at most one data entry for each channel.
+- A write is synced before the next begins, and has at most one entry with bytes for each channel.
 - A journal file is deleted only when all it says is in synced segments or a newer journal file.
 - A broker never appends to a file that an earlier run wrote.
 """
@@ -71,7 +73,7 @@ from headrace.checksum import crc32c
 from headrace_broker.errors import require_version
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.crc import CRC_BYTES, find_flipped_bit, verify_crc, with_crc
-from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.device import Disk, FileWrite
 from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 VERSION = 2
@@ -175,8 +177,10 @@ class Journal:
         if not parts:
             return
         end = self.size_bytes + (size_bytes := sum(map(len, parts)))
-        write = self._disk.write if size_bytes < self._growth_bytes else self._disk.write_bulk
-        write(self._path, self.size_bytes, parts)
+        if size_bytes < self._growth_bytes:
+            self._disk.write(self._path, self.size_bytes, parts)
+        else:
+            self._disk.write_each([FileWrite(self._path, self.size_bytes, parts, is_bulk=True)])
         has_data = any(entry.parts for entry in entries)
         if has_data and end > self._file_bytes and size_bytes < self._growth_bytes // 8:
             # A sync takes half as long if the file has not grown, so zero-fill well ahead.

@@ -1,12 +1,13 @@
 """The migrator: the task that decides when hot bytes are written to disk.
 
-A *round* makes durable all that has been appended so far: large amounts in their segment files, and
-small ones in the journal. A round is written in slices, so that throttled producers can resume
-before it ends.
+A *round* makes the backlog's oldest appends durable, which is usually all of them: large amounts in
+their segment files, and small ones in the journal. A round is written in slices, so that the
+backlog, which paces producers, shrinks in small steps.
 
 Bytes that are in the journal but not in their segment file are *uncopied*. They are copied between
 rounds, which lets the pool reuse their blocks. Durability does not depend on that copy, so under
-load it waits until the pool needs the blocks, the disk is nearly full, or too much is uncopied.
+load it waits until the pool needs the blocks, the disk is nearly full, or the bytes are old: half
+of the pool, or 512 MiB, has been written after them.
 
 Invariants:
 - Rounds never overlap, and durability callbacks run in the order in which they were registered.
@@ -19,27 +20,29 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
+from typing import Final
 
 from headrace.units import MIB
 from headrace_broker.clock import current_clock
 from headrace_broker.tiers.backlog import Backlog
 from headrace_broker.tiers.channel import MixChannel
-from headrace_broker.tiers.pool import Backpressure
-from headrace_broker.tiers.slices import slices
+from headrace_broker.tiers.slices import SpillRange, slices, to_make_durable
 from headrace_broker.tiers.space import Space, is_full
-from headrace_broker.tiers.spill import Route, SpillPiece, route_of
+from headrace_broker.tiers.spill import Route, SpillPiece
 from headrace_broker.tiers.threads import Offload
 from headrace_broker.tuning import Tuning
 
 log = logging.getLogger(__name__)
 
-SLICE_BYTES = 32 * MIB
-_MAX_UNCOPIED_BYTES = 512 * MIB
+_MAX_SLICE_BYTES: Final = 32 * MIB
+_MIN_SLICE_BYTES: Final = 4 * MIB
+_SLICE_S: Final = 0.05
+_MAX_UNCOPIED_BYTES: Final = 512 * MIB
 """The most uncopied bytes to allow, which bounds what recovery has to replay."""
-_MANY_FILES = 64
-_MAX_COPY_DELAY_S = 2.0
-_LULL_S = 0.25
-_TICK_S = 0.05
+_MANY_FILES: Final = 64
+_MAX_COPY_DELAY_S: Final = 2.0
+_LULL_S: Final = 0.25
+_TICK_S: Final = 0.05
 
 
 class Migrator:
@@ -55,11 +58,7 @@ class Migrator:
         max_unsynced_s: float | None,
         on_progress: Callable[[], None],
     ) -> None:
-        self.backlog = Backlog(max_unsynced_s)
-        self.failure: OSError | None = None
-        """The error of the latest write to disk, or None if that write succeeded."""
-        self.waits = 0
-        """A count of `when_durable` calls. Callers compare it to see if an append needs a sync."""
+        self.backlog: Backlog[MixChannel] = Backlog(max_unsynced_s, pool_bytes)
         self.on_failure: set[Callable[[], None]] = set()
         """Callbacks that run each time the disk refuses a write."""
         self.is_disk_short = asyncio.Event()
@@ -71,17 +70,14 @@ class Migrator:
         self._offload = offload
         self._on_progress = on_progress
         self._tick_s = min(_TICK_S, (max_unsynced_s or 1) / 10)
-        self._slice_bytes = min(SLICE_BYTES, pool_bytes // 4)
-        self._urgent_bytes = self._slice_bytes // 2
-        self._dirty: dict[MixChannel, None] = {}
-        """The channels appended to since the last round began, as an ordered set."""
-        self._dirty_bytes = 0
+        self._max_slice_bytes = min(_MAX_SLICE_BYTES, pool_bytes // 4)
+        self._synced_bytes = 0
+        """How many bytes this run has made durable."""
         self._uncopied: dict[MixChannel, int] = {}
-        """By channel, how many bytes are in the journal and not in its file."""
-        self._uncopied_bytes = 0
+        """By channel, oldest first, what `_synced_bytes` was before its first uncopied byte."""
         self._max_uncopied_bytes = min(_MAX_UNCOPIED_BYTES, pool_bytes // 2)
         self._copy_at = 0.0
-        self._uncopied_since = self._active_at = 0.0
+        self._uncopied_since = 0.0
         self._needs_blocks = False
         self._seems_full = False
         """Whether the disk looks full while some bytes are uncopied.
@@ -89,57 +85,32 @@ class Migrator:
         Before producers are refused, those bytes are copied and the disk is measured again, since a
         checkpoint can then free the journal's space.
         """
-        self._next_round: list[Callable[[], None]] = []
         self._after_copying: list[Callable[[], None]] = []
-        self._has_work = asyncio.Event()
-        self._urgent = asyncio.Event()
+        self._has_work, self._urgent = self.backlog.has_work, self.backlog.is_urgent
 
     @property
     def unspilled_bytes(self) -> int:
-        return self.backlog.size_bytes + self._uncopied_bytes
+        return self.backlog.size_bytes + self.backlog.uncopied_bytes
 
     @property
     def may_be_short(self) -> bool:
         """Whether the disk is full, or will be unless a checkpoint frees the journal's space."""
         return self.is_disk_short.is_set() or self._seems_full
 
-    def admit(self) -> None:
-        """Raise `Backpressure` if the disk is refusing writes or too much is unsynced."""
-        if self.failure or not self.backlog.admits(self._now()):
-            raise Backpressure
-
-    def admit_from_reserve(self, size_bytes: int) -> None:
-        if self.failure or not self.backlog.spend_reserve(size_bytes, self._now()):
-            raise Backpressure
-
-    def appended(self, channel: MixChannel, size_bytes: int) -> None:
-        if not self._dirty:
-            self._active_at = self._now()
-            self.backlog.begin_waiting(self._active_at)
-            self._has_work.set()
-        self._dirty[channel] = None
-        self.backlog.size_bytes += size_bytes
-        self._dirty_bytes += size_bytes
-        if self._dirty_bytes >= self._urgent_bytes:
-            self._urgent.set()
+    @property
+    def _slice_bytes(self) -> int:
+        timely_bytes = max(int(self.backlog.throttle.bytes_per_s * _SLICE_S), _MIN_SLICE_BYTES)
+        return min(timely_bytes, self._max_slice_bytes)
 
     def hurry(self, *, needs_blocks: bool) -> None:
         """Start the next round at once. With `needs_blocks`, also copy journalled bytes."""
-        self._needs_blocks |= needs_blocks and self.backlog.admits(self._now())
-        if self._dirty or (self._uncopied and self._needs_blocks):
+        self._needs_blocks |= needs_blocks and self.backlog.admits()
+        if self._has_work.is_set() and (self.backlog.size_bytes or self._needs_blocks):
             self._urgent.set()
-
-    def when_durable(self, callback: Callable[[], None]) -> None:
-        """Call back once all that is appended by now is durable. Callbacks keep their order."""
-        self.waits += 1
-        if not self._next_round:
-            self._has_work.set()
-            self._urgent.set()
-        self._next_round.append(callback)
 
     def when_spilled(self, callback: Callable[[], None]) -> None:
-        """As `when_durable`, but also wait until the bytes are in their segment files."""
-        self.when_durable(partial(self._after_copying.append, callback))
+        """As `Backlog.when_durable`, but also wait until the bytes are in their segment files."""
+        self.backlog.when_durable(partial(self._after_copying.append, callback))
 
     async def run(self) -> None:
         while True:
@@ -168,8 +139,8 @@ class Migrator:
         # Uncopied bytes will take room in their segment files. The journal then frees as much, so
         # they alone never make the disk count as full.
         if room_bytes > 0:
-            room_bytes = max(room_bytes - self._uncopied_bytes, 1)
-        self.backlog.room_bytes = room_bytes
+            room_bytes = max(room_bytes - self.backlog.uncopied_bytes, 1)
+        self.backlog.room_bytes = float(room_bytes)
         if room_bytes <= 0:
             self.is_disk_short.set()
             if not self._is_reclaiming:
@@ -202,9 +173,7 @@ class Migrator:
             self._on_progress()
 
     async def spill_round(self) -> None:
-        """Make all appended bytes durable, then do any copying that is due. Never overlap calls."""
-        self._has_work.clear()
-        self._urgent.clear()
+        """Make the oldest round durable, then do any copying that is due. Never overlap calls."""
         if not self._uncopied:
             self._uncopied_since = self._now()
         await self._make_durable()
@@ -222,66 +191,75 @@ class Migrator:
             self._needs_blocks, self._copy_at = False, self._now() + self._tick_s
 
     async def _make_durable(self) -> None:
-        callbacks, self._next_round = self._next_round, []
-        routes = ((each, route_of(each, self._tuning)) for each in self._dirty)
-        work = list(slices(routes, self._slice_bytes))
-        unsynced_bytes, self._dirty, self._dirty_bytes = self._dirty_bytes, {}, 0
-        self.backlog.begin_spill()
-        for pieces in work:
+        backlog = self.backlog
+        round = backlog.begin_round()
+        for pieces in list(slices(to_make_durable(round.ends, self._tuning), self._slice_bytes)):
             elapsed_s = await self._write(pieces)
-            size_bytes = sum(map(self._note_written, pieces))
-            unsynced_bytes -= size_bytes
-            self.backlog.synced(size_bytes, elapsed_s=elapsed_s)
+            backlog.synced(sum(map(self._note_written, pieces)), elapsed_s=elapsed_s)
             self._on_progress()
-        self.backlog.end_spill(dropped_bytes=unsynced_bytes)
+        backlog.end_round()
         self._on_progress()
-        for callback in callbacks:
+        for callback in round.callbacks:
             callback()
+
+    @property
+    def _has_old_uncopied(self) -> bool:
+        oldest = next(iter(self._uncopied.values()), self._synced_bytes)
+        return self._synced_bytes - oldest >= self._max_uncopied_bytes
 
     def _is_copying_due(self) -> bool:
         # Each file costs a sync however little is copied to it. So with many files, wait for a
         # pause in appends, or for up to `_MAX_COPY_DELAY_S` while more bytes accumulate.
         is_gathering = len(self._uncopied) >= _MANY_FILES and self._now() < min(
-            self._active_at + _LULL_S, self._uncopied_since + _MAX_COPY_DELAY_S
+            self.backlog.appended_at + _LULL_S, self._uncopied_since + _MAX_COPY_DELAY_S
         )
-        is_busy = is_gathering or self._dirty_bytes >= self._slice_bytes // 4
+        is_busy = is_gathering or self.backlog.size_bytes >= self._slice_bytes // 4
         return (
             bool(self._after_copying)
             or self._needs_blocks
             or self._seems_full
-            or self._uncopied_bytes >= min(self._max_uncopied_bytes, self.backlog.room_bytes)
+            or self._has_old_uncopied
+            or self.backlog.uncopied_bytes >= self.backlog.room_bytes
             or (self._now() >= self._copy_at and not is_busy)
         )
 
     async def _copy(self) -> None:
-        """Copy one slice to segment files, or more if all is needed or too much is uncopied."""
+        """Copy one slice to segment files, or more if all is needed or some bytes are old."""
         self._needs_blocks = False
         while self._uncopied:
-            channels = list(islice(self._uncopied, self._tuning.copies_per_slice))
-            for channel in (each for each in channels if each.dropped):
-                self._uncopied_bytes -= self._uncopied.pop(channel)
-            pieces = next(slices(((each, Route.COPY) for each in channels), self._slice_bytes), [])
-            await self._write(pieces)
+            ranges: list[SpillRange] = []
+            for channel in list(islice(self._uncopied, self._tuning.copies_per_slice)):
+                if channel.dropped:
+                    del self._uncopied[channel]
+                    self.backlog.uncopied_bytes -= channel.durable_bytes - channel.spilled_bytes
+                else:
+                    ranges.append(
+                        (channel, Route.COPY, channel.spilled_bytes, channel.durable_bytes)
+                    )
+            pieces = next(slices(ranges, self._slice_bytes), [])
+            elapsed_s = await self._write(pieces)
             for piece in pieces:
                 self._note_written(piece)
+            if self.backlog.size_bytes >= self._slice_bytes:
+                self.backlog.throttle.note_delay(elapsed_s)
             self._on_progress()
-            needs_all = self._after_copying or self._seems_full
-            if not needs_all and self._uncopied_bytes < self._max_uncopied_bytes:
+            if not (self._after_copying or self._seems_full or self._has_old_uncopied):
                 return
 
     def _note_written(self, piece: SpillPiece) -> int:
         """Advance a channel's positions past a piece, and return how many bytes became durable."""
         channel, end = piece.channel, piece.end_position
+        self.backlog.uncopied_bytes -= channel.durable_bytes - channel.spilled_bytes
         gained_bytes = max(end - channel.durable_bytes, 0)
         channel.durable_bytes += gained_bytes
         if piece.route is not Route.JOURNAL:
-            channel.mark_spilled(end)
-        uncopied_bytes = channel.durable_bytes - channel.spilled_bytes
-        self._uncopied_bytes += uncopied_bytes - self._uncopied.get(channel, 0)
-        if uncopied_bytes:
-            self._uncopied[channel] = uncopied_bytes
+            channel.spilled_bytes = end
+        if uncopied_bytes := channel.durable_bytes - channel.spilled_bytes:
+            self._uncopied.setdefault(channel, self._synced_bytes)
         else:
             self._uncopied.pop(channel, None)
+        self.backlog.uncopied_bytes += uncopied_bytes
+        self._synced_bytes += gained_bytes
         return gained_bytes
 
     async def _write(self, pieces: list[SpillPiece]) -> float:
@@ -294,16 +272,16 @@ class Migrator:
             try:
                 self._note_room(await self._offload(partial(self._space.spill, pieces)))
             except OSError as error:
-                if self.failure is None:
+                if self.backlog.failure is None:
                     log.error("cannot spill to disk (%s); refusing writes until it works", error)
-                self.failure = error
+                self.backlog.failure = error
                 if is_full(error):
                     self.is_disk_short.set()
                 for callback in list(self.on_failure):
                     callback()
                 await asyncio.sleep(self._tuning.spill_retry_s)
             else:
-                if self.failure is not None:
+                if self.backlog.failure is not None:
                     log.info("spilling works again")
-                self.failure = None
+                self.backlog.failure = None
                 return self._now() - started

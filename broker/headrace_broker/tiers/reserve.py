@@ -1,49 +1,37 @@
-"""The hot blocks that the pool sets aside for the internal topics."""
+"""The two small slabs that the pool sets aside for the internal topics."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+from headrace.units import KIB
+from headrace_broker.tiers.slab import BlockHolder, HotBlock, Slab
 
-from headrace_broker.tiers.block import HotBlock
+_SLABS = 2
+"""One slab takes appends while the other is spilled."""
+_MAX_SLAB_BYTES = 384 * KIB
 
 
 class Reserve:
-    """A small pool of blocks from which `Pool.take` serves the internal topics as a last resort."""
+    """The slabs from which `Pool.take` serves the internal topics as a last resort."""
 
-    def __init__(self, sizes: Iterable[int]) -> None:
-        self.missing = Counter(sizes)
-        """By size, how many reserved blocks have yet to be created."""
-        self._blocks: list[HotBlock] = []
-        """All reserved blocks, smallest first."""
-        self._free: set[HotBlock] = set()
-        self._spilled: dict[HotBlock, Callable[[HotBlock], bool]] = {}
-        """The spilled blocks, each with the `surrender` method of the channel that holds it."""
+    def __init__(self, pool_bytes: int) -> None:
+        self.slab_bytes = min(_MAX_SLAB_BYTES, pool_bytes // 16 // KIB * KIB)
+        self.slabs: list[Slab] = []
 
-    def __contains__(self, block: HotBlock) -> bool:
-        return block in self._blocks
+    @property
+    def missing(self) -> int:
+        """How many of the slabs have yet to be created."""
+        return _SLABS - len(self.slabs)
 
-    def adopt(self, block: HotBlock) -> bool:
-        """Keep a new block if one of its size is missing, and say whether it was kept."""
-        if not self.missing[block.size_bytes]:
-            return False
-        self.missing[block.size_bytes] -= 1
-        self._blocks = sorted([*self._blocks, block], key=lambda each: each.size_bytes)
-        self._free.add(block)
-        return True
+    def adopt(self, slab: Slab) -> bool:
+        """Keep a new slab if it was made for the reserve, and say whether it was kept."""
+        if is_kept := bool(self.missing) and slab.size_bytes == self.slab_bytes:
+            self.slabs.append(slab)
+        return is_kept
 
-    def take(self, least_bytes: int) -> HotBlock | None:
-        """Return the smallest block that is large enough, and is free or fully spilled."""
-        for block in (each for each in self._blocks if each.size_bytes >= least_bytes):
-            if (surrender := self._spilled.pop(block, None)) and surrender(block):
-                self.release(block)
-            if block in self._free:
-                self._free.remove(block)
+    def take(self, holder: BlockHolder, position: int, data_bytes: int) -> HotBlock | None:
+        for slab in self.slabs:
+            if slab.is_evictable:
+                slab.evict()
+            if block := slab.carve(holder, position, data_bytes, data_bytes):
                 return block
+            if slab.blocks:
+                slab.close()  # Further appends could keep the slab from ever being spilled.
         return None
-
-    def spilled(self, block: HotBlock, surrender: Callable[[HotBlock], bool]) -> None:
-        self._spilled[block] = surrender
-
-    def release(self, block: HotBlock) -> None:
-        self._spilled.pop(block, None)
-        block.clear()
-        self._free.add(block)

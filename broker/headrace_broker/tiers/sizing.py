@@ -8,7 +8,7 @@ import psutil
 from headrace.cgroups import cap_memory
 from headrace.units import GIB, MIB, format_size
 from headrace_broker.errors import StartupError
-from headrace_broker.tiers.pool import MIN_POOL_BYTES
+from headrace_broker.tiers.slab_supply import MIN_POOL_BYTES
 
 _MAX_AUTO_BYTES = GIB
 

@@ -9,16 +9,16 @@ Invariants, on which recovery relies:
   file.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from enum import Enum, auto
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 from uuid import UUID
 
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.channel import MixChannel
-from headrace_broker.tiers.device import Disk
+from headrace_broker.tiers.device import Disk, FileWrite
 from headrace_broker.tiers.journal import COMPACTED, LOG_START, TRUNCATED, Journal, JournalEntry
 from headrace_broker.tuning import Tuning
 
@@ -32,12 +32,6 @@ class Route(Enum):
     """Write bytes that are already durable in the journal to the segment file, without a sync."""
     FILE = auto()
     """Write the bytes to the segment file, and sync it."""
-
-
-def route_of(channel: MixChannel, tuning: Tuning) -> Route:
-    """Return the cheapest way to make a channel's newest bytes durable."""
-    is_bulk = channel.size_bytes - channel.durable_bytes >= tuning.bulk_bytes
-    return Route.FILE if is_bulk or channel.sealed else Route.JOURNAL
 
 
 class SpillPiece(NamedTuple):
@@ -70,8 +64,8 @@ class Spill:
         self._journal = journal
         self._checkpoint_entries: dict[tuple[UUID, int, int], JournalEntry] = {}
         """What a checkpoint writes again: each partition's latest entry of each kind, less data."""
-        self._unsynced_names: set[Path] = set()
-        """New segment files whose directory entries have not been synced."""
+        self._unsynced_names: set[MixChannel] = set()
+        """The channels whose files are new, and whose directory entries have not been synced."""
         self._unsynced: dict[MixChannel, int] = {}
         """By channel, the end of the bytes that only the current journal file makes durable."""
         self._owed: dict[MixChannel, int] | None = None
@@ -84,32 +78,41 @@ class Spill:
 
     def write(self, pieces: Sequence[SpillPiece]) -> None:
         """Write each piece by its route, sync the `FILE` ones, and then commit to the journal."""
-        entries = []
-        to_sync = []
-        for channel, route, position, parts, size_bytes, last in pieces:
+        # A `FILE` piece may end within a batch, which recovery would take for damage if that end
+        # were recorded. The `JOURNAL` piece that then follows replaces its entry.
+        entries: dict[MixChannel, JournalEntry] = {}
+        # A segment's file must be complete and synced before the next one's is created. So a piece
+        # waits for as many stages as its partition has earlier pieces that end a segment.
+        stages: defaultdict[int, list[SpillPiece]] = defaultdict(list)
+        ended: Counter[tuple[UUID, int]] = Counter()
+        for piece in pieces:
+            channel, route, position, parts, size_bytes, last = piece
             if channel.dropped:
                 continue
-            end = position + size_bytes
             if route is Route.JOURNAL:
-                self._unsynced[channel] = end
-                entries.append(JournalEntry(channel.id, position, parts))
+                self._unsynced[channel] = position + size_bytes
+                entries[channel] = JournalEntry(channel.id, position, parts)
                 continue
+            stages[ended[channel.id[:2]] if ended else 0].append(piece)
+            if route is Route.FILE:
+                entries[channel] = JournalEntry(channel.id, position + size_bytes)
+            if last:
+                ended[channel.id[:2]] += 1
+        for stage in stages.values():
+            self._write_segments(stage)
+        self._commit(list(entries.values()))
+        self._advance_checkpoint(self._tuning.checkpoint_syncs_per_write)
+
+    def _write_segments(self, pieces: Sequence[SpillPiece]) -> None:
+        writes = []
+        for channel, _, position, parts, size_bytes, _ in pieces:
             if position == 0:
                 self._disk.make_folder(channel.path.parent)
-                self._unsynced_names.add(channel.path)
-            bulk = size_bytes >= self._tuning.bulk_bytes
-            (self._disk.write_bulk if bulk else self._disk.write)(channel.path, position, parts)
-            if route is Route.FILE:
-                entries.append(JournalEntry(channel.id, end))
-                if last:
-                    # Sync at once, since the next piece may create the following segment.
-                    self._sync(channel, end)
-                else:
-                    to_sync.append((channel, end))
-        for channel, end in to_sync:
-            self._sync(channel, end)
-        self._commit(entries)
-        self._advance_checkpoint(self._tuning.checkpoint_syncs_per_write)
+                self._unsynced_names.add(channel)
+            is_bulk = size_bytes >= self._tuning.bulk_bytes
+            writes.append(FileWrite(channel.path, position, parts, is_bulk))
+        self._disk.write_each(writes)
+        self._sync({each.channel: each.end_position for each in pieces if each.route is Route.FILE})
 
     def record_log_starts(self, log_starts: Sequence[ChannelId]) -> None:
         """Record each partition's new first segment. Call this before deleting earlier files."""
@@ -161,24 +164,24 @@ class Spill:
             self._begin_checkpoint()
             assert self._owed is not None
         copied = (c for c, end in self._owed.items() if c.spilled_bytes >= end or c.dropped)
-        for channel in list(islice(copied, max_syncs)):
-            self._sync(channel, channel.spilled_bytes)
+        self._sync({channel: channel.spilled_bytes for channel in islice(copied, max_syncs)})
         if not self._owed:
             self._journal.commit(self._checkpoint_entries.values())
             self._journal.drop_older()
             self._owed = None
 
-    def _sync(self, channel: MixChannel, file_bytes: int) -> None:
-        path = channel.path
-        if not channel.dropped:
-            self._disk.sync(path)
-            if path in self._unsynced_names:
-                self._disk.sync(path.parent)
-                self._disk.sync(path.parent.parent)
-        self._unsynced_names.discard(path)
-        for ends in (self._unsynced, self._owed or {}):
-            if channel.dropped or ends.get(channel, 0) <= file_bytes:
-                ends.pop(channel, None)
+    def _sync(self, file_bytes: dict[MixChannel, int]) -> None:
+        """Sync segment files, each of which has been written up to its position in `file_bytes`."""
+        live = [channel for channel in file_bytes if not channel.dropped]
+        folders = [channel.path.parent for channel in live if channel in self._unsynced_names]
+        parents = [folder.parent for folder in folders]
+        if paths := [*(channel.path for channel in live), *dict.fromkeys(folders + parents)]:
+            self._disk.sync_each(paths)
+        for channel, size_bytes in file_bytes.items():
+            self._unsynced_names.discard(channel)
+            for ends in (self._unsynced, self._owed or {}):
+                if channel.dropped or ends.get(channel, 0) <= size_bytes:
+                    ends.pop(channel, None)
 
     def _commit(self, entries: Sequence[JournalEntry]) -> None:
         self._journal.commit(entries)

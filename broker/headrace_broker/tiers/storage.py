@@ -14,6 +14,7 @@ from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.migrator import Migrator
 from headrace_broker.tiers.objects import ObjectTier
 from headrace_broker.tiers.pool import Backpressure, Pool
+from headrace_broker.tiers.read_ahead import ReadAhead
 from headrace_broker.tiers.space import Space, is_full
 from headrace_broker.tiers.spill import Spill
 from headrace_broker.tiers.threads import IoThreads
@@ -22,9 +23,9 @@ from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 T = TypeVar("T")
 
 _CACHE_WAIT_S = 1.0
-"""How long a reader waits for a new block in which to cache bytes from disk."""
+"""How long a reader waits for a new slab in which to cache bytes from disk."""
 _STALL_S = 5.0
-"""How long a writer waits while nothing is spilled and no block is created."""
+"""How long a writer waits while nothing is spilled and no slab is created."""
 _MAX_WAIT_S = 20.0
 """The longest that a writer waits in all. Kafka's clients give up on a request after 30 s."""
 
@@ -59,15 +60,16 @@ class Storage:
         self.spill = spill
         self.threads = threads
         self.objects = objects
+        self.read_ahead = ReadAhead(threads.work)
         self.space = Space(disk, layout, spill, min_free_bytes, tuning)
-        self._needs_blocks = asyncio.Event()
+        self._needs_slabs = asyncio.Event()
         self._progress = asyncio.Event()
         self._progress_at = monotonic()
         self.pool = Pool(
             memory,
             pool_bytes,
             tuning,
-            on_need=self._needs_blocks.set,
+            on_need=self._needs_slabs.set,
             is_spilling=self._is_spilling,
         )
         self.migrator = Migrator(
@@ -78,6 +80,7 @@ class Storage:
             max_unsynced_s=max_unsynced_s,
             on_progress=self._made_progress,
         )
+        self.backlog = self.migrator.backlog
 
     def _is_spilling(self) -> bool:
         return self.migrator.unspilled_bytes > 0
@@ -85,7 +88,7 @@ class Storage:
     def channel(self, id: ChannelId, size_bytes: int) -> MixChannel:
         """Return a channel for a segment whose file already holds `size_bytes` durable bytes."""
         path = self.layout.segment(id)
-        return MixChannel(id, path, size_bytes, self.disk, self.pool, self.migrator)
+        return MixChannel(id, path, size_bytes, self.disk, self.pool, self.backlog)
 
     async def record(self, change: Callable[[], T]) -> T:
         """Run a small metadata write in a thread. If the disk is full, retry `with_reserve`."""
@@ -107,21 +110,21 @@ class Storage:
             if self.objects:
                 tasks.create_task(self.objects.run())
             while True:
-                self._needs_blocks.clear()
+                self._needs_slabs.clear()
                 if await self.allocate():
-                    # Let waiting writers run, or the next job could delete their new blocks.
+                    # Let waiting writers run, or the next job could delete their new slabs.
                     await asyncio.sleep(0)
                 else:
-                    await self._needs_blocks.wait()
+                    await self._needs_slabs.wait()
 
     async def allocate(self) -> bool:
         """Run the pool's next allocation job, and say whether there was one."""
-        job = self.pool.plan_allocation()
+        job = self.pool.supply.plan_allocation()
         if job is None:
             return False
-        blocks = await self.threads.work(job.run)
-        self.pool.allocated(job, blocks)
-        if blocks:
+        slabs = await self.threads.work(job.run)
+        self.pool.supply.allocated(job, slabs)
+        if slabs:
             self._made_progress()
         return True
 
@@ -139,22 +142,22 @@ class Storage:
         while True:
             with suppress(Backpressure):
                 return write()
-            if failure := self.migrator.failure:
+            if failure := self.backlog.failure:
                 raise StorageStalled(f"the disk refuses writes: {failure.strerror}")
             now = monotonic()
             if now - max(started, self._progress_at) > _STALL_S or now - started > _MAX_WAIT_S:
                 raise StorageStalled(
                     "the hot tier's filesystem is full"
-                    if self.pool.is_filesystem_full
+                    if self.pool.supply.is_filesystem_full
                     else "the hot tier is full and the disk is not keeping up"
                 )
-            self.migrator.hurry(needs_blocks=not self.pool.expects_blocks)
+            self.migrator.hurry(needs_blocks=not self.pool.supply.is_awaited)
             with suppress(TimeoutError):
                 async with asyncio.timeout(self.tuning.writer_poll_s):
                     await self._progress.wait()
 
     async def if_room(self, cache: Callable[[], None]) -> None:
-        """Call `cache`, retrying on `Backpressure` only while new blocks are expected.
+        """Call `cache`, retrying on `Backpressure` only while new slabs are expected.
 
         Caching is optional, so this gives up silently, and after `_CACHE_WAIT_S` at the latest.
         """
@@ -163,7 +166,7 @@ class Storage:
                 while True:
                     with suppress(Backpressure):
                         return cache()
-                    if not self.pool.expects_blocks:
+                    if not self.pool.supply.is_awaited:
                         return None
                     await self._progress.wait()
 
@@ -177,7 +180,7 @@ class Storage:
 
     async def flush(self) -> None:
         """Wait until all that has been appended is durable on disk. Raises `StorageStalled`."""
-        await self._wait(self.migrator.when_durable)
+        await self._wait(self.backlog.when_durable)
 
     async def spill_all(self) -> None:
         """As `flush`, and also wait until all of it has been written to the segment files."""
@@ -190,5 +193,5 @@ class Storage:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self.tuning.writer_poll_s):
                     await done.wait()
-            if failure := self.migrator.failure:
+            if failure := self.backlog.failure:
                 raise StorageStalled(f"the disk refuses writes: {failure.strerror}")

@@ -6,9 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol, TypeVar
 
+from headrace.cgroups import usable_cores
+
 T = TypeVar("T")
 
 _WORKERS = 4
+_MIN_CORES_TO_SEND = 4
+"""Sending from threads halves the event loop's time for a large Fetch, and costs a quarter more CPU
+in all. On two cores that gains nothing."""
 
 
 class Offload(Protocol):
@@ -18,12 +23,14 @@ class Offload(Protocol):
 
 
 class IoThreads(NamedTuple):
-    """The broker's two thread pools for blocking work."""
+    """The broker's thread pools for blocking work."""
 
     write: Offload
     """The spill thread, which makes all changes to the journal and live segment files, in order."""
     work: Offload
-    """Threads for the rest: reads, decompression, creating blocks, deleting dropped segments."""
+    """Threads for the rest: reads, decompression, creating slabs, deleting dropped segments."""
+    send: Offload | None = None
+    """Threads that copy large responses into sockets, if the host has cores to spare for them."""
 
 
 @contextmanager
@@ -31,8 +38,12 @@ def start_threads() -> Iterator[IoThreads]:
     with (
         ThreadPoolExecutor(1, "headrace-write") as write,
         ThreadPoolExecutor(_WORKERS, "headrace-work") as work,
+        ThreadPoolExecutor(_WORKERS, "headrace-send") as send,
     ):
-        yield IoThreads(_offload_to(write), _offload_to(work))
+        has_spare_cores = usable_cores() >= _MIN_CORES_TO_SEND
+        yield IoThreads(
+            _offload_to(write), _offload_to(work), _offload_to(send) if has_spare_cores else None
+        )
 
 
 def _offload_to(executor: ThreadPoolExecutor) -> Offload:

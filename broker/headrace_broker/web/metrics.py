@@ -59,7 +59,9 @@ def _of_broker(node: Node) -> Iterator[Family]:
     yield _one("hot_tier_leased_bytes", "What trainers have mapped of it.", pool.leased_bytes)
     yield _one("unspilled_bytes", "What is not yet in segment files.", migrator.unspilled_bytes)
     yield _one("at_risk_bytes", "What a power cut could take here.", reports.at_risk_bytes(node))
-    yield _one("disk_failing", "1 while the disk refuses writes.", migrator.failure is not None)
+    yield _one(
+        "disk_failing", "1 while the disk refuses writes.", migrator.backlog.failure is not None
+    )
     room_bytes = max(migrator.backlog.room_bytes, 0)
     yield _one("disk_room_bytes", "What may be written before min_free_disk.", room_bytes)
     yield _one("connections", "Kafka, HTTP and local connections.", len(node.quotas.connections))

@@ -254,10 +254,10 @@ static PyObject *select_batches(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_buffer buffer;
     long long first_offset, start_offset, end_offset, max_epoch;
-    Py_ssize_t max_bytes, start = 0, end = 0;
+    Py_ssize_t max_bytes, checked_start = 0, checked_end = 0, start = 0, end = 0;
     PyObject *crc32c;
-    if (!PyArg_ParseTuple(args, "y*LLLnLO", &buffer, &first_offset, &start_offset, &end_offset,
-                          &max_bytes, &max_epoch, &crc32c))
+    if (!PyArg_ParseTuple(args, "y*LLLnLO|nn", &buffer, &first_offset, &start_offset, &end_offset,
+                          &max_bytes, &max_epoch, &crc32c, &checked_start, &checked_end))
         return NULL;
 
     uint64_t next_offset = (uint64_t)first_offset;
@@ -277,9 +277,9 @@ static PyObject *select_batches(PyObject *Py_UNUSED(module), PyObject *args)
         } else {
             if (end > start && end + size - start > max_bytes)
                 break;
-            intact = big_endian_32(batch + LEADER_EPOCH_AT) <= max_epoch
-                         ? checksum_holds(batch, size, crc32c)
-                         : 0;
+            intact = big_endian_32(batch + LEADER_EPOCH_AT) <= max_epoch;
+            if (intact && (end < checked_start || end + size > checked_end))
+                intact = checksum_holds(batch, size, crc32c);
             if (intact != 1)
                 break;
         }

@@ -7,7 +7,7 @@ set the base offset and the leader epoch without recomputing it.
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import repeat
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from headrace.checksum import crc32c
 from headrace.records import kernel
@@ -15,17 +15,17 @@ from headrace.records.compression import decompress
 from headrace.records.varint import encode_signed, read_field, read_unsigned
 
 HEADER = struct.Struct(">qiibIhiqqqhii")
-HEADER_BYTES = HEADER.size
-LENGTH_EXCLUDES = 12
-CRC_COVERS_FROM = 21
-MAGIC = 2
-MAGIC_AT = 16
+HEADER_BYTES: Final = 61
+LENGTH_EXCLUDES: Final = 12
+CRC_COVERS_FROM: Final = 21
+MAGIC: Final = 2
+MAGIC_AT: Final = 16
 
-CODEC_BITS = 0x07
-LOG_APPEND_TIME_BIT = 0x08
-TRANSACTIONAL_BIT = 0x10
-CONTROL_BIT = 0x20
-DELETE_HORIZON_BIT = 0x40
+CODEC_BITS: Final = 0x07
+LOG_APPEND_TIME_BIT: Final = 0x08
+TRANSACTIONAL_BIT: Final = 0x10
+CONTROL_BIT: Final = 0x20
+DELETE_HORIZON_BIT: Final = 0x40
 
 _ABORT_KEY, _COMMIT_KEY = b"\0\0\0\0", b"\0\0\0\1"
 _MAX_HEADERS_READ = 1000

@@ -96,6 +96,8 @@ def select_batches(
     max_bytes: int,
     max_epoch: int,
     crc32c: Callable[[memoryview], int],
+    checked_start: int = 0,
+    checked_end: int = 0,
     /,
 ) -> tuple[int, int, int]:
     """Find the whole, uncorrupted batches from the one that holds `start_offset` onward.
@@ -103,6 +105,7 @@ def select_batches(
     `data` begins with the batch whose base offset is `first_offset`. The selection stops at
     `end_offset`, at a corrupt batch, or at `max_bytes`, which its first batch may exceed. The CRC
     does not cover a batch's leader epoch, so an epoch above `max_epoch` counts as corruption.
+    Batches between the positions `checked_start` and `checked_end` are taken to match their CRCs.
 
     Returns the selection's start and end positions, and the offset that follows it. The selection
     is empty if `data` ends before the first wanted batch does. Raises `ValueError` if corruption is
@@ -124,7 +127,10 @@ def select_batches(
         else:
             if end > start and end + size - start > max_bytes:
                 break
-            intact = epoch <= max_epoch and crc32c(data[end + 21 : end + size]) == crc
+            is_checked = checked_start <= end and end + size <= checked_end
+            intact = epoch <= max_epoch and (
+                is_checked or crc32c(data[end + 21 : end + size]) == crc
+            )
             if not intact:
                 break
         end += size

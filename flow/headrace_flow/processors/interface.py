@@ -13,7 +13,7 @@ from typing import Protocol
 import msgspec
 import psutil
 
-from headrace.cgroups import cap_cpus, cap_memory
+from headrace.cgroups import cap_memory, usable_cores
 from headrace.gpu.caps import has_mps
 from headrace.gpu.devices import NoGpu, discover
 from headrace.gpu.packing import GpuDevice
@@ -114,7 +114,7 @@ class Processor(Protocol):
 
 def this_host(*, gpus: bool) -> Host:
     """Return what this machine has to offer."""
-    cpus = cap_cpus(len(os.sched_getaffinity(0)))
+    cpus = usable_cores()
     try:
         devices, no_gpu_cause = discover(os.environ) if gpus else [], None
     except NoGpu as error:

@@ -14,7 +14,7 @@ from tests.support.records import produce
 def is_compacted(broker, topic_id):
     with suppress(FileNotFoundError):  # A segment is being replaced.
         stored = stored_bytes(broker, topic_id)
-        return b"last" in stored and b"doomed" not in stored
+        return b"kept" in stored and b"last" in stored and b"doomed" not in stored
 
 
 def test_a_deletion_reaches_a_replica_whose_leader_only_copied_its_result(tmp_path, hot_dir):

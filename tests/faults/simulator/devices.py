@@ -25,7 +25,7 @@ SECTOR_BYTES = 512
 CACHE_LINE_BYTES = 64
 ROOT = Path("/data")
 SMALL = Tuning(
-    block_sizes=(8 * KIB, 16 * KIB),
+    slab_bytes=20 * KIB,
     bulk_bytes=4 * KIB,
     copies_per_slice=2,
     spill_retry_s=0.01,
@@ -184,7 +184,16 @@ class ModelDisk:
                 file.write(position, data)
             self.on_step()
 
-    write_bulk = write
+    def write_each(self, writes):
+        for path, position, parts, _ in self._in_any_order(writes):
+            self.write(path, position, parts)
+
+    def sync_each(self, paths):
+        for path in self._in_any_order(paths):
+            self.sync(path)
+
+    def _in_any_order(self, items):
+        return self.faults.rng.sample(items, len(items)) if self.faults.rng else items
 
     def read(self, path, position, size_bytes):
         self.faults.maybe_fail()
@@ -263,8 +272,8 @@ class ModelMemory:
         }
         return ModelMemory(persistent=True, regions=regions)
 
-    def blocks(self):
-        return [memoryview(now) for now, _ in self._regions.values()]
+    def slabs(self):
+        return {Path(name): memoryview(now) for name, (now, _) in self._regions.items()}
 
     def create(self, name, size_bytes):
         now, flushed = self._regions[name] = bytearray(size_bytes), bytearray(size_bytes)

@@ -155,19 +155,19 @@ class _Run:
         world.clock.now += 1  # No host restarts within a millisecond.
         settings = Settings(
             data_dir=ROOT,
-            hot_size=96 * KIB,
+            hot_size=128 * KIB,
             durability=world.durability,
             max_unsynced=MAX_UNSYNCED_MS,
             **_TIERED if world.tiered else {},
         )
         await (store := EmbeddedStore(self.store)).end_leases()
         cluster = await find_cluster(settings, self.metadata, store, asyncio.Event())
-        blocks = before.memory and before.memory.blocks()
+        slabs = before.memory and before.memory.slabs()
         recovered = recover_logs(
             self.disk,
             FolderLayout(ROOT),
             self.metadata,
-            blocks,
+            slabs,
             at_risk=before.at_risk,
             tuning=SMALL,
         )

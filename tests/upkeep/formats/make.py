@@ -4,8 +4,10 @@ Run it once, when a stored format's version rises. The older samples stay as the
 
     NUMBER           today's single broker after a power cut, and its backup
     shards-VERSION   the last release's two shards, with that version of `cluster.db`
+    hot-VERSION      a hot tier's file with three records, as the Headrace on the path leaves it
 """
 
+import gzip
 import json
 import shutil
 import socket
@@ -16,6 +18,8 @@ from contextlib import closing
 from pathlib import Path
 
 from headrace_bench.harness.headrace import Headrace
+from headrace_bench.harness.wire import WireConnection
+from tests.support.records import batch_of, produce
 from tests.upgrade.release import Release
 from tests.upkeep.formats import contents
 
@@ -53,6 +57,17 @@ def make_shards(scratch, _):
     return saved
 
 
+def make_hot(scratch, sample):
+    broker = Headrace(scratch, hot_dir=scratch / "hot", hot_size="16MiB")
+    with broker, WireConnection(broker.address) as wire:
+        wire.create_topic("t", 1)
+        for value in (b"first", b"second", b"third"):
+            produce(wire, "t", batch_of(value))
+        broker.kill()
+    [path] = (p for p in scratch.glob("hot/*/[0-9]*") if b"third" in p.read_bytes())
+    (sample / f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes(), mtime=0))
+
+
 def anonymise(data):
     for path in data.rglob("run.json"):
         run = json.loads(path.read_text())
@@ -86,4 +101,4 @@ def make(scratch, sample):
 if __name__ == "__main__":
     (sample := Path(__file__).with_name(sys.argv[1])).mkdir()
     with tempfile.TemporaryDirectory() as scratch:
-        make(Path(scratch), sample)
+        (make_hot if sample.name.startswith("hot") else make)(Path(scratch), sample)

@@ -10,11 +10,10 @@ handler has to wait.
 
 import asyncio
 import struct
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from typing import Final
 from uuid import UUID
 
-from headrace.records.batch import CODEC_BITS, read_header, split_batches
+from headrace.records.batch import CODEC_BITS, HEADER_BYTES, read_header, split_batches
 from headrace.records.compression import Codec
 from headrace.records.varint import encode_unsigned
 from headrace.units import MIB
@@ -29,15 +28,17 @@ from headrace_broker.log.segment import Batches
 from headrace_broker.net.connection_quotas import BufferKind
 from headrace_broker.node import Node
 from headrace_broker.tiers.channel import WouldBlock
+from headrace_broker.tiers.slab import Slab
 
-MAX_RESPONSE_BYTES = 8 * MIB
+MAX_RESPONSE_BYTES: Final = 8 * MIB
 """Bounds the time spent on checksums, and the memory that a stalled consumer can hold."""
-_MAX_WAIT_S = 300.0
-_HEAD = struct.Struct(">ihqqq")
-_ABORTED = struct.Struct(">qq")
+_MAX_WAIT_S: Final = 300.0
+_ZSTD_FROM: Final = 10
+_HEAD: Final = struct.Struct(">ihqqq")
+_ABORTED: Final = struct.Struct(">qq")
 
 
-_Topics = Mapping[str | UUID, Collection[CachedPartition]]
+_Topics = dict[str | UUID, list[CachedPartition]]
 
 
 async def handle(node: Node, request: Request) -> Body:
@@ -47,23 +48,26 @@ async def handle(node: Node, request: Request) -> Body:
         return _encode(request.version, code, NO_SESSION, {})
     max_bytes = node.quotas.answer_bytes(min(fetch.max_bytes, MAX_RESPONSE_BYTES))
     deadline = loop.time() + min(fetch.max_wait_ms / 1000, _MAX_WAIT_S)
-    enough, size_bytes = await _fill(node, request, max_bytes)
+    await (filling := _Filling(node, request, max_bytes)).run()
     while (
-        not enough
-        and size_bytes < min(fetch.min_bytes, max_bytes)
+        not filling.is_enough
+        and filling.size_bytes < min(fetch.min_bytes, max_bytes)
         and session.topics
         and loop.time() < deadline
     ):
         # Records that were read before the wait must be read again, since their views are stale.
-        if not (await session.wait_for_change(deadline) or size_bytes):
+        if not (await session.wait_for_change(deadline) or filling.size_bytes):
             break
-        enough, size_bytes = await _fill(node, request, max_bytes)
+        await (filling := _Filling(node, request, max_bytes)).run()
     topics = _update_heads(session, request.version)
     if not fetch.is_incremental:
-        topics = {topic: cached.values() for topic, cached in session.topics.items()}
+        topics = {topic: list(cached.values()) for topic, cached in session.topics.items()}
     session_id = session.id if session.may_stay else NO_SESSION
     body = _encode(request.version, Code.NONE, session_id, topics)
     session.end_request()
+    request.peer.slabs = filling.slabs
+    if filling.has_waited:
+        _read_ahead(session, max_bytes)
     return body
 
 
@@ -77,76 +81,149 @@ def _locate(node: Node, caller: Caller, cached: CachedPartition) -> Partition:
     return partition
 
 
-async def _fill(node: Node, request: Request, max_bytes: int) -> tuple[bool, int]:
-    """Read the pending partitions. Return whether to respond at once, and the bytes read.
+class _Filling:
+    """One pass over a session's pending partitions, which reads their records into the session.
 
     The records may be views, which are valid until the next await.
     """
-    fetch, caller, size_bytes, read_bytes = request.body, request.caller, 0, 0
-    views: list[CachedPartition] = []
-    enough = False
 
-    def before_waiting() -> None:
-        while views:  # Copy the views, since their blocks may be reused while the disk is read.
-            held = views.pop()
-            held.records = bytes(held.records)
-        request.peer.state.hold(BufferKind.WORKING, read_bytes + room)
+    def __init__(self, node: Node, request: Request, max_bytes: int) -> None:
+        self.size_bytes = 0
+        self.is_enough = False
+        """Whether to respond at once, however few bytes there are."""
+        self.has_waited = False
+        """Whether some records were not in the hot tier."""
+        self.slabs: list[Slab] = []
+        """The slabs that the records are views of."""
+        self._node = node
+        self._request = request
+        self._fetch: Fetch = request.body
+        self._left_bytes = self._max_bytes = max_bytes
+        self._with_views: list[CachedPartition] = []
 
-    for cached in request.peer.fetch_session.to_read(caller, node.access.rules):
-        _, leader_epoch, offset, partition_max_bytes = cached.wanted
-        cached.has_changed, cached.code, cached.records, cached.aborted = False, Code.NONE, b"", ()
-        try:
-            partition = _locate(node, caller, cached)
-            partition.check_leader_epoch(leader_epoch)
-            partition.check_offset(offset)
-            end_offset = (
-                partition.last_stable_offset if fetch.read_committed else partition.high_watermark
-            )
-            cached.more = offset < end_offset
-            room = max(0, min(partition_max_bytes, max_bytes - read_bytes))
-            if not cached.more or (size_bytes and not room):
-                enough |= cached.more
-                continue
-            batches = await _read(partition, offset, end_offset, room, before_waiting)
-            if request.version < 10:
-                _refuse_zstd(batches.data)
-        except ApiError as refusal:
-            cached.watch(None)
-            cached.code, enough = refusal.code, True
-            continue
-        read_bytes += len(batches.data)  # Count even batches that do not fit, to bound the work.
-        # Only the response's first batch may exceed the limits, so that a reader always advances.
-        if batches.data and (len(batches.data) <= room or not size_bytes):
-            cached.records, cached.more = batches.data, batches.end_offset < end_offset
-            if fetch.read_committed:
-                cached.aborted = partition.aborted(offset, batches.end_offset)
-            size_bytes += len(batches.data)
-            if batches.source:
-                views.append(cached)
+    async def run(self) -> None:
+        node, caller = self._node, self._request.caller
+        for cached in self._request.peer.fetch_session.to_read(caller, node.access.rules):
+            cached.has_changed, cached.code = False, Code.NONE
+            cached.clear_records()
+            try:
+                partition = _locate(node, caller, cached)
+                _, leader_epoch, offset, max_bytes = cached.wanted
+                partition.check_leader_epoch(leader_epoch)
+                partition.check_offset(offset)
+                end_offset = self._readable_end(partition)
+                cached.end_offset, cached.more = offset, offset < end_offset
+                room = max(0, min(max_bytes, self._left_bytes))
+                if not cached.more or (self.size_bytes and not room):
+                    self.is_enough |= cached.more
+                    continue
+                batches = _read_now(partition, offset, end_offset, room)
+                if batches is None:
+                    batches = await self._read(partition, offset, end_offset, room)
+                self._add(cached, partition, batches, end_offset, room)
+            except ApiError as refusal:
+                cached.watch(None)
+                cached.code, self.is_enough = refusal.code, True
+
+    def _readable_end(self, partition: Partition) -> int:
+        if self._fetch.read_committed:
+            return partition.last_stable_offset
+        return partition.high_watermark
+
+    async def _read(self, partition: Partition, offset: int, end_offset: int, room: int) -> Batches:
+        """Read from whichever tier has the batches, and skip those that have no records."""
+        self.has_waited = True
+        while self._with_views:  # Copy the views, since their blocks may be reused meanwhile.
+            cached = self._with_views.pop()
+            cached.records = [b"".join(cached.records)]
+        self.slabs.clear()
+        held_bytes = self._max_bytes - self._left_bytes + room
+        self._request.peer.state.hold(BufferKind.WORKING, held_bytes)
+        while True:
+            try:
+                batches = partition.read_now(offset, max_bytes=room, end_offset=end_offset)
+            except WouldBlock:
+                batches = await partition.read(offset, max_bytes=room, end_offset=end_offset)
+            if not _begins_empty(batches, end_offset):
+                return batches
+            offset = read_header(batches.data).end_offset
+
+    def _add(
+        self,
+        cached: CachedPartition,
+        partition: Partition,
+        batches: Batches | None,
+        end_offset: int,
+        room: int,
+    ) -> None:
+        """Add batches to the response, with those that follow in later hot blocks and fit."""
         # An empty read means that the records are on their way from object storage.
-        enough |= cached.more and bool(batches.data)
-    return enough, size_bytes
+        while batches is not None and (size_bytes := len(batches.data)):
+            if self._request.version < _ZSTD_FROM:
+                _refuse_zstd(batches.data)
+            self._left_bytes -= size_bytes  # Count even batches that do not fit, to bound the work.
+            # Only the response's first batch may exceed the limits, so that a reader advances.
+            if size_bytes > room and self.size_bytes:
+                self.is_enough = True
+                break
+            if batches.source:
+                if not cached.records:
+                    self._with_views.append(cached)
+                self.slabs.append(batches.source[0].slab)
+            cached.records.append(batches.data)
+            cached.size_bytes += size_bytes
+            cached.end_offset, cached.more = batches.end_offset, batches.end_offset < end_offset
+            self.size_bytes += size_bytes
+            room -= size_bytes
+            if not (cached.more and batches.is_block_end):
+                break
+            batches = self._read_on(partition, cached.end_offset, end_offset, room)
+        if cached.records:
+            self.is_enough |= cached.more
+            if self._fetch.read_committed:
+                cached.aborted = partition.aborted(cached.wanted[2], cached.end_offset)
 
-
-async def _read(
-    partition: Partition,
-    offset: int,
-    end_offset: int,
-    max_bytes: int,
-    before_waiting: Callable[[], None],
-) -> Batches:
-    while True:
+    def _read_on(
+        self, partition: Partition, offset: int, end_offset: int, room: int
+    ) -> Batches | None:
+        """Read past a block's end. An error is left for the consumer's next request to meet."""
+        if room <= 0 or self._request.version < _ZSTD_FROM:
+            return None
         try:
-            batches = partition.read_now(offset, max_bytes=max_bytes, end_offset=end_offset)
-        except WouldBlock:
-            before_waiting()
-            batches = await partition.read(offset, max_bytes=max_bytes, end_offset=end_offset)
-        # Skip the empty batches that compaction leaves: some clients make no progress on a response
-        # that has nothing else.
-        first = read_header(batches.data) if batches.data else None
-        if first is None or first.record_count or first.end_offset >= end_offset:
-            return batches
-        offset = first.end_offset
+            return _read_now(partition, offset, end_offset, room)
+        except ApiError:
+            return None
+
+
+def _read_now(partition: Partition, offset: int, end_offset: int, room: int) -> Batches | None:
+    """Return batches that are at hand and begin with a record, or else None."""
+    try:
+        batches = partition.read_now(offset, max_bytes=room, end_offset=end_offset)
+    except WouldBlock:
+        return None
+    return None if _begins_empty(batches, end_offset) else batches
+
+
+def _begins_empty(batches: Batches, end_offset: int) -> bool:
+    """Say whether the first batch is one that compaction has emptied, and others follow it.
+
+    Some clients make no progress on a response that has only such batches.
+    """
+    if not batches.data or batches.data[HEADER_BYTES - 1]:  # The record count's low byte.
+        return False
+    first = read_header(batches.data)
+    return not first.record_count and first.end_offset < end_offset
+
+
+def _read_ahead(session: FetchSession, max_bytes: int) -> None:
+    """Start the disk reads that the next response will need, if the consumer goes on in order."""
+    for cached in session.pending:
+        if max_bytes <= 0:
+            break
+        if cached.more and cached.log:
+            room = min(cached.wanted[3], max_bytes)
+            cached.log.read_ahead(cached.end_offset, max_bytes=room)
+            max_bytes -= room
 
 
 def _refuse_zstd(data: memoryview) -> None:
@@ -156,51 +233,59 @@ def _refuse_zstd(data: memoryview) -> None:
 
 def _update_heads(session: FetchSession, version: int) -> _Topics:
     """Encode the pending partitions' offsets, and return those that have anything new to report."""
-    changed: defaultdict[str | UUID, list[CachedPartition]] = defaultdict(list)
+    changed: _Topics = {}
     head_bytes = _HEAD.size if version >= 5 else _HEAD.size - 8  # Version 4 has no log start.
     for cached in session.pending:
         index, _, offset, _ = cached.wanted
         if log := cached.log:
             offsets = log.high_watermark, log.last_stable_offset, log.log_start_offset
             if cached.records:
-                log.traffic.fetched.note(offset, len(cached.records))
+                log.traffic.fetched.note(offset, cached.size_bytes)
         else:
             offsets = -1, -1, -1
         head = _HEAD.pack(index, cached.code, *offsets)[:head_bytes]
         if cached.records or cached.code or head != cached.head:
             cached.head = head
-            changed[cached.topic].append(cached)
+            changed.setdefault(cached.topic, []).append(cached)
     return changed
 
 
 def _encode(version: int, code: Code, session_id: int, topics: _Topics) -> Body:
     flexible = version >= FLEXIBLE_FROM
     tags, no_replica = b"\0" * flexible, b"\xff" * 4 * (version >= 11)
-
-    def length(value: int, width: int = 4) -> bytes:
-        return encode_unsigned(value + 1) if flexible else value.to_bytes(width)
-
-    nothing = length(0) + no_replica + length(0) + tags
-    parts: Body = []
-    pending = bytearray(4)  # The throttle time.
+    no_aborts = _length(0, flexible) + no_replica
+    nothing = no_aborts + _length(0, flexible) + tags
+    body: Body = []
+    fields = [bytes(4)]  # The throttle time. All fields between two partitions' records are joined.
     if version >= 7:
-        pending += struct.pack(">hi", code, session_id)
-    pending += length(len(topics))
+        fields.append(struct.pack(">hi", code, session_id))
+    fields.append(_length(len(topics), flexible))
     for topic, partitions in topics.items():
         name = topic.encode() if isinstance(topic, str) else b""
-        pending += length(len(name), 2) + name if isinstance(topic, str) else topic.bytes
-        pending += length(len(partitions))
+        fields.append(
+            _length(len(name), flexible, 2) + name if isinstance(topic, str) else topic.bytes
+        )
+        fields.append(_length(len(partitions), flexible))
         for cached in partitions:
-            pending += cached.head
-            if not cached.records:
-                pending += nothing
+            fields.append(cached.head)
+            if not cached.size_bytes:
+                fields.append(nothing)
                 continue
-            pending += length(len(cached.aborted))
-            pending += b"".join(_ABORTED.pack(*each[:2]) + tags for each in cached.aborted)
-            parts += (bytes(pending + no_replica + length(len(cached.records))), cached.records)
-            pending = bytearray(tags)
-        pending += tags
-    return [*parts, bytes(pending + tags)]
+            if cached.aborted:
+                fields.append(_length(len(cached.aborted), flexible))
+                fields += [_ABORTED.pack(*each[:2]) + tags for each in cached.aborted]
+            fields.append(no_replica if cached.aborted else no_aborts)
+            fields.append(_length(cached.size_bytes, flexible))
+            body.append(b"".join(fields))
+            body += cached.records
+            fields = [tags]
+        fields.append(tags)
+    body.append(b"".join(fields) + tags)
+    return body
 
 
-API = Api(1, range(4, 17), handle, may_park=True, parse=parse_fetch)
+def _length(value: int, flexible: bool, width: int = 4) -> bytes:
+    return encode_unsigned(value + 1) if flexible else value.to_bytes(width, "big")
+
+
+API: Final = Api(1, range(4, 17), handle, may_park=True, parse=parse_fetch)

@@ -12,7 +12,7 @@ import asyncio
 import struct
 from collections.abc import Coroutine, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from headrace.records.batch import HEADER_BYTES, TRANSACTIONAL_BIT, Header, read_header
 from headrace.records.varint import encode_unsigned
@@ -32,18 +32,18 @@ from headrace_broker.node import Node
 from headrace_broker.tiers.channel import WouldBlock
 from headrace_broker.tiers.pool import Backpressure
 
-KEY = 0
-LISTED_VERSIONS = range(12)
-VERSIONS = range(3, 12)
-_ZSTD_FROM = 7
-_BATCHES_PER_TURN = 128
+KEY: Final = 0
+LISTED_VERSIONS: Final = range(12)
+VERSIONS: Final = range(3, 12)
+_ZSTD_FROM: Final = 7
+_BATCHES_PER_TURN: Final = 128
 """After this many batches of one request, yield the event loop to other connections."""
-_TRANSIENT_ERRORS = (Code.NOT_LEADER_OR_FOLLOWER, Code.NOT_ENOUGH_REPLICAS)
+_TRANSIENT_ERRORS: Final = (Code.NOT_LEADER_OR_FOLLOWER, Code.NOT_ENOUGH_REPLICAS)
 """Transient errors, after which the client sends the same batch again."""
-_PIPELINED_S = 10.0
+_PIPELINED_S: Final = 10.0
 """How long after a batch is refused the batches that were pipelined behind it may still arrive."""
 
-_RESULT = struct.Struct(">ihqqq")
+_RESULT: Final = struct.Struct(">ihqqq")
 """Partition, error code, base offset, append time, and from version 5 the log's start offset."""
 
 
@@ -250,4 +250,4 @@ def _errors(message: str | None, indexes: Sequence[int], version: int) -> bytes:
     )
 
 
-_NO_ERRORS = [_errors(None, (), version) for version in LISTED_VERSIONS]
+_NO_ERRORS: Final = [_errors(None, (), version) for version in LISTED_VERSIONS]

@@ -82,7 +82,7 @@ def _fill(
             _begin_journal(disk, layout, manifest.files)
             # Damage is restored as it is, for `headrace verify --repair`. A start will name it.
             with suppress(DamagedTransaction):
-                recover(disk, layout, metadata.partitions(), ())
+                recover(disk, layout, metadata.partitions(), {})
             # New leader epochs let clients that read past the backup detect the truncation.
             metadata.raise_leader_epochs()
             metadata.reserve_producer_ids(_SKIPPED_PRODUCER_IDS)

@@ -8,7 +8,7 @@ from headrace_broker.tools.doctor.data import check_data, running_broker
 from headrace_broker.tools.doctor.findings import CheckResult
 from headrace_broker.tools.doctor.hot import check_hot_tier
 from headrace_broker.tools.doctor.network import check_network
-from headrace_broker.tools.doctor.process import check_file_limit, check_kernel
+from headrace_broker.tools.doctor.process import check_cores, check_file_limit, check_hot_path
 
 
 def examine(settings: Settings) -> list[CheckResult]:
@@ -16,7 +16,8 @@ def examine(settings: Settings) -> list[CheckResult]:
     return [
         *check_data(settings, running),
         *check_hot_tier(settings),
-        check_kernel(),
+        check_hot_path(),
+        check_cores(settings),
         check_file_limit(settings),
         *check_network(settings, running),
     ]

@@ -1,25 +1,37 @@
-"""Checks of what a broker's process needs: the C extension, and a high enough open file limit."""
+"""Checks of what a broker's process needs: compiled code, cores, and enough open files."""
 
 import resource
-from importlib import import_module
 
+from headrace.cgroups import usable_cores
+from headrace_broker.app.compiled import hot_path
 from headrace_broker.app.host_resources import raise_file_limit
 from headrace_broker.net.connection_quotas import ConnectionQuotas
 from headrace_broker.settings import Settings
 from headrace_broker.tools.doctor.findings import Check, CheckResult
 
-_KERNEL, _FILES = Check("C module"), Check("open files")
+_HOT_PATH, _CORES, _FILES = Check("C module"), Check("cores"), Check("open files")
+_CORES_PER_SHARD = 4
+"""A busy broker keeps one core for its event loop, and about three for sends, decompression, the
+disk and the network stack."""
 
 
-def check_kernel() -> CheckResult:
-    try:
-        import_module("headrace.records._kernel")
-    except ImportError as error:
-        return _KERNEL.warn(
-            f"records would be checked in Python, many times slower ({error})",
-            "install a C compiler and Python's headers, and reinstall Headrace",
+def check_hot_path() -> CheckResult:
+    found, fix = hot_path()
+    return _HOT_PATH.warn(found, fix) if fix else _HOT_PATH.ok(found)
+
+
+def check_cores(settings: Settings) -> CheckResult:
+    """Say when shards would help. Too few is no warning, since a light load needs only one."""
+    cores = usable_cores()
+    found, suited = f"{cores:g} for {settings.shards} shard(s)", int(cores // _CORES_PER_SHARD)
+    if settings.shards > max(cores, 1):
+        return _CORES.warn(found, "give the broker more cores, or a new data folder fewer --shards")
+    if settings.shards < suited:
+        found += (
+            "; each shard serves requests on one core, so if many partitions or small batches keep "
+            f"that core busy, use --shards {suited}"
         )
-    return _KERNEL.ok("loaded")
+    return _CORES.ok(found)
 
 
 def check_file_limit(settings: Settings) -> CheckResult:

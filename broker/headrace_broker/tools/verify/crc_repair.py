@@ -86,24 +86,28 @@ def correct_remote_metadata(disk: Disk, path: Path) -> Iterator[Correction]:
             yield _undo_flip(disk, path, 8 * position + bit)
 
 
-def correct_block(path: Path, view: memoryview) -> tuple[memoryview, list[Correction]]:
-    """Return a hot block with its header's flips corrected, and the corrections for its file."""
-    word, bits = int.from_bytes(view[block.COMMITTED], "little"), []
-    if block.decode_length(word) is None:
-        for bit in range(8 * len(view[block.COMMITTED])):
-            if block.decode_length(word ^ 1 << bit) is not None:
-                word ^= 1 << bit
-                bits.append(8 * block.COMMITTED.start + bit)
-                break
-    # A free block's label is never read, and a crash may have left it half written.
-    if word and (label_bit := find_flipped_bit(view, block.LABEL_BYTES)) is not None:
-        bits.append(label_bit)
+def correct_slab(path: Path, view: memoryview) -> tuple[memoryview, list[Correction]]:
+    """Return a slab with its headers' flips corrected, and the corrections for its file."""
+    bits = [bit for at in block.used_headers(path, view) for bit in _header_flips(view, at)]
     if not bits:
         return view, []
     copy = memoryview(bytearray(view))
     for bit in bits:
         copy[bit // 8] ^= 1 << bit % 8
     return copy, [Correction(path, bit // 8, copy[bit // 8]) for bit in bits]
+
+
+def _header_flips(slab: memoryview, header_at: int) -> Iterator[int]:
+    word = block.committed_word(slab, header_at)
+    if block.decode_length(word) is None:
+        for bit in range(8 * block.WORD_BYTES):
+            if block.decode_length(word ^ 1 << bit) is not None:
+                word ^= 1 << bit
+                yield 8 * (header_at + block.COMMITTED_AT) + bit
+                break
+    # A free block's label is never read, and a crash may have left it half written.
+    if word and (label_bit := find_flipped_bit(slab[header_at:], block.LABEL_BYTES)) is not None:
+        yield 8 * header_at + label_bit
 
 
 def mend_batch(source: SegmentBytes, damage: Damage, max_epoch: int) -> memoryview | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from headrace_broker.tiers.device import PAGE_BYTES, Disk
+from headrace_broker.tiers.device import PAGE_BYTES, Disk, FileWrite
 from headrace_broker.tiers.disk import LocalDisk
 
 
@@ -69,7 +69,9 @@ class Overlay:
             position += len(part)
             file.size_bytes = max(file.size_bytes, position)
 
-    write_bulk = write
+    def write_each(self, writes: Sequence[FileWrite]) -> None:
+        for path, position, parts, _ in writes:
+            self.write(path, position, parts)
 
     def read(self, path: Path, position: int, size_bytes: int) -> memoryview:
         file = self._open(path)
@@ -114,6 +116,9 @@ class Overlay:
         pass
 
     sync_bytes = sync
+
+    def sync_each(self, paths: Sequence[Path]) -> None:
+        pass
 
     def rename(self, source: Path, target: Path) -> None:
         self._folders[target.parent][target.name] = self._open(source)

@@ -96,7 +96,7 @@ def rewrite_logs(
     for finding in survey.damage + survey.torn:
         if finding.file.suffix == index_file.SUFFIX:
             disk.remove(finding.file)
-    recover_logs(disk, layout, metadata, (), at_risk=False)  # Rebuild the index files.
+    recover_logs(disk, layout, metadata, {}, at_risk=False)  # Rebuild the index files.
 
 
 def _replace(disk: Disk, layout: FolderLayout, recovered: Recovered, rewrite: Rewrite) -> None:

@@ -1,7 +1,7 @@
 """Checking every batch of a partition, as recovery would leave it, and planning its repair."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -60,7 +60,7 @@ class PartitionCheck:
         topic: LocalTopic,
         found: FoundPartition,
         epochs: Epochs,
-        recovered_blocks: Mapping[Path, RecoveredBlock],
+        recovered_blocks: Sequence[tuple[Path, RecoveredBlock]],
     ) -> None:
         self._survey = survey
         self._disk = disk
@@ -95,9 +95,9 @@ class PartitionCheck:
         self._check_blocks(self._segments[-1])
 
     def _check_blocks(self, last: FoundSegment) -> None:
-        for path, (channel, position, data) in self._recovered_blocks.items():
+        for path, (channel, position, data) in self._recovered_blocks:
             if (channel, position + len(data)) > (last.id, last.summary.size_bytes):
-                problem = "the hot block follows one that is lost, and is lost with it"
+                problem = "a hot block follows one that is lost, and is lost with it"
                 finding = self._finding(problem=problem, remedy=RepairAction.DROP, file=path)
                 self._survey.damage.append(finding)
 
@@ -213,9 +213,9 @@ class PartitionCheck:
         return replace(finding, file=block, position=0, size_bytes=None) if block else finding
 
     def _block_with(self, segment: FoundSegment, damage: Damage) -> Path | None:
-        """Return the hot block that some damage is in, unless it is in the segment's file."""
+        """Return the slab that some damage is in, unless it is in the segment's file."""
         if (self._disk.source(self._layout.segment(segment.id))[1] or 0) < damage.end_position:
-            for path, (channel, position, data) in self._recovered_blocks.items():
+            for path, (channel, position, data) in self._recovered_blocks:
                 if channel == segment.id and position <= damage.position < position + len(data):
                     return path
         return None

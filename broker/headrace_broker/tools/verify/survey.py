@@ -24,16 +24,16 @@ from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.metadata.saved_image import read_saved_image
 from headrace_broker.metadata.store_image import leader_epochs
 from headrace_broker.metadata.stores.embedded import StoreDamaged, open_database
-from headrace_broker.tiers.block import RecoveredBlock, read_recovered_block
+from headrace_broker.tiers.block import RecoveredBlock, read_recovered_block, used_headers
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.hot import leftover_blocks, read_run
+from headrace_broker.tiers.hot import leftover_slabs, read_run
 from headrace_broker.tiers.journal import Cause, Flaw
 from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.verify.crc_repair import (
     Correction,
-    correct_block,
     correct_journal,
     correct_remote_metadata,
+    correct_slab,
     mend_batch,
 )
 from headrace_broker.tools.verify.disks import Overlay, SalvagingDisk
@@ -49,9 +49,9 @@ def survey_folder(layout: FolderLayout) -> VerifyReport:
             altered = _check_altered(metadata, layout.metadata)
             file = layout.run
             run = read_run(disk, layout)
-            with leftover_blocks(run, layout, keep=True) as blocks:
+            with leftover_slabs(run, layout, keep=True) as slabs:
                 file, clean = layout.root, not (run and run.at_risk)
-                survey = survey_logs(disk, layout, metadata, blocks or {}, stopped_cleanly=clean)
+                survey = survey_logs(disk, layout, metadata, slabs or {}, stopped_cleanly=clean)
     except StartupError as error:
         return VerifyReport([DamageReport(problem=str(error), remedy=RepairAction.NONE, file=file)])
     survey.damage += [*altered, *_check_store(layout)]
@@ -120,7 +120,7 @@ def survey_logs(
     disk: Disk,
     layout: FolderLayout,
     metadata: FolderMetadata,
-    blocks: Mapping[Path, memoryview],
+    slabs: Mapping[Path, memoryview],
     *,
     stopped_cleanly: bool,
 ) -> VerifyReport:
@@ -137,8 +137,8 @@ def survey_logs(
         survey.damage.append(DamageReport(problem=problem, remedy=RepairAction.NONE, file=folder))
     _note_flips(survey, "an entry", correct_journal(overlay, layout.journal))
     _correct_remote_metadata(survey, overlay, folders & known)
-    blocks = _correct_blocks(survey, blocks)
-    recovered = recover(overlay, layout, metadata.partitions(), blocks, fill=True)
+    slabs = _correct_blocks(survey, slabs)
+    recovered = recover(overlay, layout, metadata.partitions(), slabs, fill=True)
     if folders and not disk.names(layout.journal):
         missing = DamageReport(
             problem="it is missing", remedy=RepairAction.MEND, file=layout.journal
@@ -146,7 +146,7 @@ def survey_logs(
         survey.damage.append(missing)
     for flaw in recovered.journal_flaws:
         _note_journal(survey, flaw)
-    recovered_blocks = _check_blocks(survey, blocks)
+    recovered_blocks = _check_blocks(survey, slabs)
     highest_epochs = _highest_epochs(metadata)
     for id, found in _scan_mended(overlay, layout, recovered.partitions).items():
         topic = topics[id[0]]
@@ -192,12 +192,12 @@ def _correct_remote_metadata(
 
 
 def _correct_blocks(
-    survey: VerifyReport, blocks: Mapping[Path, memoryview]
+    survey: VerifyReport, slabs: Mapping[Path, memoryview]
 ) -> dict[Path, memoryview]:
     corrected = {}
-    for path, view in blocks.items():
-        corrected[path], corrections = correct_block(path, view)
-        _note_flips(survey, "the hot block's header", corrections)
+    for path, view in slabs.items():
+        corrected[path], corrections = correct_slab(path, view)
+        _note_flips(survey, "a hot block's header", corrections)
     return corrected
 
 
@@ -221,7 +221,7 @@ def _scan_mended(
                     changed.add(id)
     if not changed:
         return partitions
-    return partitions | recover(mended, layout, changed, (), fill=True).partitions
+    return partitions | recover(mended, layout, changed, {}, fill=True).partitions
 
 
 def _note_journal(survey: VerifyReport, flaw: Flaw) -> None:
@@ -234,14 +234,17 @@ def _note_journal(survey: VerifyReport, flaw: Flaw) -> None:
 
 
 def _check_blocks(
-    survey: VerifyReport, blocks: Mapping[Path, memoryview]
-) -> Mapping[PartitionId, dict[Path, RecoveredBlock]]:
-    recovered_blocks: defaultdict[PartitionId, dict[Path, RecoveredBlock]] = defaultdict(dict)
-    for path, view in blocks.items():
-        try:
-            if recovered_block := read_recovered_block(view):
-                recovered_blocks[recovered_block.channel[:2]][path] = recovered_block
-        except ValueError as error:
-            problem = f"the hot block cannot be read: {error}"
-            survey.damage.append(DamageReport(problem=problem, remedy=RepairAction.DROP, file=path))
-    return recovered_blocks
+    survey: VerifyReport, slabs: Mapping[Path, memoryview]
+) -> Mapping[PartitionId, list[tuple[Path, RecoveredBlock]]]:
+    found: defaultdict[PartitionId, list[tuple[Path, RecoveredBlock]]] = defaultdict(list)
+    for path, slab in slabs.items():
+        for header_at in used_headers(path, slab):
+            try:
+                block = read_recovered_block(slab, header_at)
+            except ValueError as error:
+                problem = f"a hot block cannot be read: {error}"
+                finding = DamageReport(problem=problem, remedy=RepairAction.DROP, file=path)
+                survey.damage.append(finding)
+            else:
+                found[block.channel[:2]].append((path, block))
+    return found

@@ -97,6 +97,7 @@ class Settings:
     """
 
     data_dir: Path = Path("headrace-data")
+    other_data_dirs: tuple[Path, ...] = ()
     hot_dir: Path | Auto = None
     hot_size: Annotated[Size, Meta(ge=4 * MIB)] | Auto = None
     durability: Literal["hot", "disk"] = "hot"
@@ -171,14 +172,18 @@ class Settings:
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
 
+    @property
+    def data_dirs(self) -> tuple[Path, ...]:
+        return (self.data_dir, *self.other_data_dirs)
+
 
 def load_settings(
-    flags: Mapping[str, str], environment: Mapping[str, str], config: Path | None
+    flags: Mapping[str, object], environment: Mapping[str, str], config: Path | None
 ) -> Settings:
     """Merge and validate the settings. `InvalidArgument` names a bad one and its source."""
     values = _read_config(config) if config else {}
     values |= _read_environment(environment)
-    values |= convert_settings(flags, Settings, source="the command line")
+    values |= convert_settings(_split_data_dir(flags), Settings, source="the command line")
     if values.get("object_store"):
         values |= _read_aws(environment, values)
     settings = Settings(**values)
@@ -236,8 +241,22 @@ def _read_aws(environment: Mapping[str, str], given: Mapping[str, object]) -> di
 
 def _read_config(path: Path) -> dict[str, Any]:
     table = read_toml(path, example='write settings like hot_size = "512MiB"')
-    values = convert_settings(table, Settings, source=str(path))
+    values = convert_settings(_split_data_dir(table), Settings, source=str(path))
+    if "other_data_dirs" in values:
+        values["other_data_dirs"] = tuple(map(path.parent.joinpath, values["other_data_dirs"]))
     return {k: path.parent / v if isinstance(v, Path) else v for k, v in values.items()}
+
+
+def _split_data_dir(given: Mapping[str, object]) -> Mapping[str, object]:
+    """If `data_dir` is a list, move all but its first item to `other_data_dirs`."""
+    match given.get("data_dir"):
+        case [first]:
+            return {**given, "data_dir": first}
+        case [first, *others]:
+            if given.get("other_data_dirs"):
+                raise InvalidArgument("data_dir is a list already; leave other_data_dirs out")
+            return {**given, "data_dir": first, "other_data_dirs": others}
+    return given
 
 
 def _read_environment(environment: Mapping[str, str]) -> dict[str, Any]:

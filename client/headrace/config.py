@@ -87,9 +87,8 @@ def convert_settings(given: Mapping[str, object], schema: type, *, source: str) 
     kinds, values = schema.__annotations__, {}
     for key, value in given.items():
         name = key.strip().replace("-", "_")
-        if isinstance(value, list) and _Kind(kinds.get(name)).item:
-            value = ",".join(map(str, value))
-        if isinstance(value, dict | list):
+        item = _Kind(kinds.get(name)).item
+        if isinstance(value, dict) or (isinstance(value, list) and not item):
             raise InvalidArgument(
                 f"{key!r} in {source} is a section or a list; write each setting as name = value, "
                 "with no sections"
@@ -97,7 +96,11 @@ def convert_settings(given: Mapping[str, object], schema: type, *, source: str) 
         if name not in kinds:
             raise InvalidArgument(f"{key!r} in {source} is not a setting; {_suggest(name, kinds)}")
         try:
-            values[name] = _Kind(kinds[name]).read(str(value).strip())
+            if isinstance(value, list) and item is Path:  # A path may have a comma.
+                values[name] = tuple(_parse_path(str(each)) for each in value)
+            else:
+                text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+                values[name] = _Kind(kinds[name]).read(text.strip())
         except InvalidArgument as error:
             raise InvalidArgument(f"{name} in {source}: {error}") from None
     return values

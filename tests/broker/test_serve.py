@@ -199,15 +199,8 @@ def test_an_http_error_names_its_cause(broker):
 
 @pytest.fixture
 def serve(tmp_path, hot_dir):
-    base = [
-        "serve",
-        "--data-dir",
-        tmp_path / "d",
-        "--hot-dir",
-        hot_dir,
-        "--port=0",
-        "--http-port=0",
-    ]
+    folder = f"--set=data_dir={tmp_path / 'd'}"
+    base = ["serve", folder, "--hot-dir", hot_dir, "--port=0", "--http-port=0"]
     return lambda *flags: fails(*base, *flags)
 
 

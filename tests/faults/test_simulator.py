@@ -124,7 +124,10 @@ PLANTED = {
         EMULATED, (Backlog, "admits", lambda *_: True), LOST, 10
     ),
     "a migration that forgets log starts": Planted(
-        DISK, (portable, "import_topic_records", nothing), "deleted records are back|never written", 9
+        DISK,
+        (portable, "import_topic_records", nothing),
+        "deleted records are back|never written",
+        9,
     ),
 }
 

@@ -66,6 +66,7 @@ def running(tmp_path, hot_dir):
                 settings,
                 devices,
                 cluster=await find_cluster(settings, metadata, store, asyncio.Event()),
+                layout=layout,
                 metadata=metadata,
                 recovered=recover(disk, layout, [], {}),
                 quotas=None,

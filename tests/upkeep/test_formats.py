@@ -24,7 +24,7 @@ from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.recovery import recover
 from headrace_broker.metadata import folder_metadata
 from headrace_broker.metadata.stores import embedded_tables
-from headrace_broker.tiers import block, hot, journal
+from headrace_broker.tiers import block, hot, journal, other_folders
 from headrace_broker.tiers.crc import with_crc
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.layout import FolderLayout
@@ -145,6 +145,12 @@ def test_a_newer_file_is_refused_by_name_and_is_not_repaired(data, change, name)
     [finding] = survey_folder(FolderLayout(data)).damage
     assert finding.remedy == "none"
     assert f"{name} has format version 9, and this Headrace reads up to " in finding.problem
+
+
+def test_a_newer_folder_tag_is_refused(tmp_path):
+    (layout := FolderLayout(tmp_path)).tag.write_text('{"version": 2}')
+    with pytest.raises(StartupError, match=r"folder\.json has format version 2"):
+        other_folders.check_others(layout)
 
 
 def test_a_newer_hot_block_is_refused(monkeypatch):

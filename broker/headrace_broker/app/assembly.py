@@ -43,6 +43,7 @@ async def assemble(
     devices: Devices,
     *,
     cluster: Cluster,
+    layout: FolderLayout,
     metadata: FolderMetadata,
     recovered: Recovered,
     quotas: ConnectionQuotas,
@@ -55,7 +56,7 @@ async def assemble(
     storage = Storage(
         devices.disk,
         devices.memory,
-        FolderLayout(settings.data_dir),
+        layout,
         recovered.spill,
         devices.threads,
         pool_bytes=settings.hot_size,

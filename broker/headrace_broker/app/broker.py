@@ -35,7 +35,7 @@ from headrace_broker.app.cluster_member import cluster_membership, controlled_sh
 from headrace_broker.app.compiled import hot_path
 from headrace_broker.app.data_folder import list_unlisted_topics, open_metadata, recover_folder
 from headrace_broker.app.exposure import check_exposure, check_rules
-from headrace_broker.app.host_resources import claim_folder, raise_file_limit
+from headrace_broker.app.host_resources import claim_folders, raise_file_limit
 from headrace_broker.app.metadata_store import open_store
 from headrace_broker.app.ports import Ports, claim_ports, port_of, ready_line
 from headrace_broker.errors import StartupError
@@ -86,7 +86,7 @@ class SupervisorLink(NamedTuple):
 
 def serve(settings: Settings) -> None:
     """Run an unsharded broker until SIGINT or SIGTERM. Raises `headrace.Error`."""
-    with claim_folder(settings.data_dir) as layout, claim_ports(settings) as ports:
+    with claim_folders(settings.data_dirs) as layout, claim_ports(settings) as ports:
         check_exposure(settings, [*ports.kafka, ports.http])
         supervisor_link = SupervisorLink(layout.store, None, partial(print, flush=True))
         run_broker(ports.bound(settings), layout, ports, supervisor_link)
@@ -220,6 +220,7 @@ async def _open(
     node = await assemble(
         settings,
         Devices(disk, hot.memory, open_objects(settings, disk, threads), threads),
+        layout=layout,
         metadata=metadata,
         recovered=recovered,
         hot_kind=hot.kind,
@@ -227,7 +228,8 @@ async def _open(
         feed_socket=(settings.local_socket or hot.folder / "feed.sock").absolute(),
         cluster=cluster,
     )
-    log.info("data: %s, with %d topic(s)", layout.root, len(node.topics.by_name))
+    roots = ", ".join(str(folder.root) for folder in layout.folders)
+    log.info("data: %s, with %d topic(s)", roots, len(node.topics.by_name))
     log.info("hot tier: %s, %s, in %s", format_size(hot.size_bytes), hot.kind, hot.folder)
     log.info("hot path: %s", hot_path())
     log.info("durability %s: %s", settings.durability, node.promise)

@@ -12,6 +12,7 @@ from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.hot import leftover_slabs, read_run
 from headrace_broker.tiers.layout import FolderLayout
+from headrace_broker.tiers.other_folders import require_first
 from headrace_broker.tuning import DEFAULT_TUNING, Tuning
 
 log = logging.getLogger(__name__)
@@ -24,8 +25,9 @@ def open_metadata(
 
     With `accept_bad_checksum`, rows that fail their checksums are accepted, as a repair needs.
     """
+    require_first(layout)
     present = layout.metadata.exists() and layout.metadata.stat().st_size
-    if not present and disk.names(layout.partitions):
+    if not present and any(disk.names(folder.partitions) for folder in layout.folders):
         raise StartupError(
             f"{layout.metadata} is missing, and the partitions beside it mean nothing without it; "
             "restore it from a copy, or choose another --data-dir"
@@ -41,14 +43,12 @@ def list_unlisted_topics(
     This happens when `metadata.db` was restored from an older copy. The partitions that it lacks
     would otherwise be created empty, over their existing files.
     """
-    listed, folders = (
-        {each.id: each for each in metadata.topics()},
-        set(LocalDisk().names(layout.partitions)),
-    )
+    listed = {each.id: each for each in metadata.topics()}
+    folders = layout.find_partitions(LocalDisk())
     for name, spec in cache.topics.items():
         old, size = listed.get(spec.id), len(spec.first_replicas)
         unlisted = range(old.partitions if old else 0, size)
-        if not any(layout.partition(spec.id, index).name in folders for index in unlisted):
+        if not any(layout.partition(spec.id, index) in folders for index in unlisted):
             continue
         with metadata.transaction():
             for other in (

@@ -1,16 +1,17 @@
-"""What a broker acquires before it touches any data: the folder's lock, ports and descriptors."""
+"""What a broker acquires before it touches any data: the folders' locks, ports and descriptors."""
 
 import errno
 import os
 import resource
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from headrace_broker.errors import StartupError
 from headrace_broker.tiers.disk import LocalDisk, opened, try_lock
 from headrace_broker.tiers.layout import FolderLayout
+from headrace_broker.tiers.other_folders import check_others, layout_of, tag_others
 
 _OPEN_FILES = 65_536
 
@@ -46,6 +47,23 @@ def claim_folder(
         with suppress(OSError):
             os.ftruncate(lock, 0)
             os.write(lock, str(os.getpid()).encode())
+        yield layout
+
+
+@contextmanager
+def claim_folders(paths: Sequence[Path]) -> Iterator[FolderLayout]:
+    """As `claim_folder`, for all of a broker's data folders, which must belong together."""
+    layout = layout_of(paths)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(claim_folder(paths[0]))
+            check_others(layout)  # Before anything is created where a disk is not mounted.
+            for path in paths[1:]:
+                stack.enter_context(claim_folder(path))
+            tag_others(layout)
+            layout.find_partitions(LocalDisk())
+        except OSError as error:
+            raise StartupError(f"cannot use {error.filename}: {error.strerror}") from error
         yield layout
 
 

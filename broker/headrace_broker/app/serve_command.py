@@ -26,7 +26,10 @@ def serve(
         Path | None,
         typer.Option(metavar="FILE", envvar="HEADRACE_CONFIG", help="A TOML file of settings."),
     ] = None,
-    data_dir: Annotated[str | None, _option("DIR", "Where data rests.", Settings.data_dir)] = None,
+    data_dir: Annotated[
+        list[str] | None,
+        _option("DIR", "Where data rests. Repeat it to use several disks.", Settings.data_dir),
+    ] = None,
     hot_dir: Annotated[
         str | None, _option("DIR", "A DAX mount, or a folder that emulates one.", "/dev/shm")
     ] = None,
@@ -71,7 +74,7 @@ def serve(
     Settings come from flags, then HEADRACE_* variables, then the file.
     """
     named = {
-        "data_dir": data_dir,
+        "data_dir": data_dir or None,
         "hot_dir": hot_dir,
         "hot_size": hot_size,
         "durability": durability,
@@ -81,7 +84,7 @@ def serve(
         "advertised_address": advertised_address,
         "shards": shards,
         "node_id": node_id,
-        "etcd": ",".join(etcd) if etcd else None,
+        "etcd": etcd or None,
         "recover": "true" if recover else None,
     }
     flags = parse_pairs(others, flag="--set") | {k: v for k, v in named.items() if v is not None}

@@ -22,7 +22,7 @@ from headrace.errors import Error
 from headrace.units import MIB, format_size
 from headrace_broker.app.broker import SupervisorLink, run_broker
 from headrace_broker.app.exposure import check_exposure
-from headrace_broker.app.host_resources import claim_folder
+from headrace_broker.app.host_resources import claim_folders
 from headrace_broker.app.ports import Ports, claim_ports, ready_line
 from headrace_broker.errors import StartupError
 from headrace_broker.logging_format import set_up_logging
@@ -67,8 +67,7 @@ def check_count(settings: Settings) -> None:
 
 def supervise(settings: Settings) -> None:
     """Run the shards until SIGINT or SIGTERM. Raises `headrace.Error`."""
-    layout = FolderLayout(settings.data_dir.absolute())
-    with claim_folder(layout.root):
+    with claim_folders(settings.data_dirs) as layout:
         is_new = not layout.shard(1).metadata.exists()
     total_bytes = hot_budget(layout, parent=settings.hot_dir, size_bytes=settings.hot_size)
     share_bytes = share_of(total_bytes, shards=settings.shards)
@@ -107,6 +106,7 @@ def settings_of(number: int, settings: Settings, layout: FolderLayout) -> Settin
     return replace(
         settings,
         data_dir=layout.shard(number).root,
+        other_data_dirs=tuple(each.root for each in layout.shard(number).others),
         node_id=settings.node_id + number,
         port=added(settings.port),
         http_port=added(settings.http_port),
@@ -223,7 +223,7 @@ class _Supervisor:
             supervisor_link = SupervisorLink(
                 self._layout.store, self._lifeline, lambda _: os.write(pipe, _READY)
             )
-            with claim_folder(shard.settings.data_dir) as layout:
+            with claim_folders(shard.settings.data_dirs) as layout:
                 run_broker(shard.settings, layout, shard.ports, supervisor_link)
             status = 0
         except Error as error:

@@ -307,7 +307,7 @@ class Archiver:
             return False
         with suppress(FileNotFoundError):
             disk.sync(path.parent)
-        disk.sync(layout.partitions)
+        disk.sync(path.parent.parent)
         return True
 
     async def _change(self, change: Callable[[], T]) -> T:

@@ -154,7 +154,8 @@ class LogManager:
                 storage.disk.remove(folder)
 
         await self._remove_each(remove, range(partitions))
-        await storage.threads.work(partial(storage.disk.sync, storage.layout.partitions))
+        parents = [folder.partitions for folder in storage.layout.folders]
+        await storage.threads.work(partial(storage.disk.sync_each, parents))
 
     async def _remove_each(self, remove: Callable[[T], None], items: Sequence[T]) -> None:
         """Remove dropped segments' files. Raises the last `OSError`, once all have been tried.

@@ -136,8 +136,9 @@ def recover(
     damage.
     """
     disk.make_folder(layout.journal)
-    disk.make_folder(layout.partitions)
-    disk.sync(layout.root)
+    for folder in layout.folders:
+        disk.make_folder(folder.partitions)
+        disk.sync(folder.root)
     journal = Journal(disk, layout.journal, tuning)
     entries, flaws = journal.replay()
     evidence = _gather_entries(ids, entries)
@@ -398,7 +399,7 @@ class _PartitionRecovery:
         self.hot_damage |= found.summary.size_bytes < hot_bytes
         if not found.saved_bytes or disk.size(path) != found.saved_bytes or self._replayed(id):
             disk.truncate(path, found.summary.size_bytes)
-            for changed in (path, self._folder, self._layout.partitions):
+            for changed in (path, self._folder, self._folder.parent):
                 disk.sync(changed)
         return found
 

@@ -138,16 +138,20 @@ class Segment:
 
     async def index(self) -> SegmentIndex:
         """Return the index, loading or rebuilding it if need be. Raises `ApiError`."""
-        work = self._storage.threads.work
-        while self._index is None:
+        while (index := self._index) is None:
             try:
-                self._index = await work(self._load_index) or self._index
-                if self._index is None:
-                    await self.channel.scan(self._rebuild_index, work)
+                await self._restore_index()
             except OSError as error:
                 raise self._unreadable(error) from error
         self._index_used = True
-        return self._index
+        return index
+
+    async def _restore_index(self) -> None:
+        work = self._storage.threads.work
+        if loaded := await work(self._load_index):
+            self._index = loaded
+        elif self._index is None:
+            await self.channel.scan(self._rebuild_index, work)
 
     def _load_index(self) -> SegmentIndex | None:
         head = self._read_head()

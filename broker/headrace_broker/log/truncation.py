@@ -41,7 +41,7 @@ async def truncate_files(
             # Sync the last file: its latest bytes may be durable only in journal entries, which are
             # about to be voided.
             disk.sync(written[-1].channel.path)
-            for folder in (written[-1].channel.path.parent, storage.layout.partitions):
+            for folder in written[-1].channel.path.parents[:2]:
                 disk.sync(folder)
         # Make retention's deletions durable, or the files could come back above a lower log start.
         elif log_start.base_offset:
@@ -80,7 +80,7 @@ async def link_into_removed(storage: Storage, partition: Partition) -> Path:
 
     Returns the new folder. Raises `ApiError`.
     """
-    disk, layout = storage.disk, storage.layout
+    disk, layout = storage.disk, storage.layout.folder_of(partition.topic_id, partition.index)
     source = layout.partition(partition.topic_id, partition.index)
     target = layout.new_removed() / source.name
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 from headrace.units import MIB
 from headrace_broker.errors import SyncFailed
 from headrace_broker.tiers.buffers import BUFFER_BYTES, borrow
-from headrace_broker.tiers.device import PAGE_BYTES, FileWrite
+from headrace_broker.tiers.device import PAGE_BYTES, Disk, FileWrite
 from headrace_broker.tiers.file_io_twin import write_parts
 
 try:
@@ -121,6 +121,16 @@ def opened(path: Path, flags: int) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def replace_file(disk: Disk, path: Path, data: bytes) -> None:
+    """Replace a small file atomically and durably."""
+    draft = path.with_suffix(".new")
+    disk.remove(draft)
+    disk.write(draft, 0, [memoryview(data)])
+    disk.sync(draft)
+    disk.rename(draft, path)
+    disk.sync(path.parent)
 
 
 def try_lock(fd: int) -> bool:

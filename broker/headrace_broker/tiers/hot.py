@@ -25,7 +25,7 @@ from headrace.mapping import map_file
 from headrace_broker.errors import StartupError, require_version
 from headrace_broker.tiers.block import SUFFIXES
 from headrace_broker.tiers.device import Disk
-from headrace_broker.tiers.disk import LocalDisk, opened, try_lock
+from headrace_broker.tiers.disk import LocalDisk, opened, replace_file, try_lock
 from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.memory import FolderMemory, is_dax, libpmem_flush, msync_flush
 from headrace_broker.tiers.sizing import choose_size
@@ -77,13 +77,7 @@ def read_run(disk: Disk, layout: FolderLayout) -> RunRecord | None:
 
 
 def write_run(disk: Disk, layout: FolderLayout, run: RunRecord) -> None:
-    """Replace `run.json` atomically and durably."""
-    draft = layout.run.with_suffix(".new")
-    disk.remove(draft)
-    disk.write(draft, 0, [memoryview(msgspec.json.encode(_with_checksum(run)))])
-    disk.sync(draft)
-    disk.rename(draft, layout.run)
-    disk.sync(layout.root)
+    replace_file(disk, layout.run, msgspec.json.encode(_with_checksum(run)))
 
 
 @contextmanager

@@ -54,16 +54,21 @@ class Space:
     def measure(self) -> int:
         """Return the free bytes beyond `min_free_disk`. At zero or less, the disk is full."""
         self._refill()
-        total_bytes, free_bytes = self._disk.space(self._layout.root)
-        if self._min_free_bytes is None:
-            self._min_free_bytes = auto_min_free(total_bytes)
         has_large_journal = self._spill.journal_bytes > self._tuning.disk_reserve_bytes // 4
-        if free_bytes <= self._min_free_bytes and has_large_journal:
+        if (room_bytes := self._least_room()) <= 0 and has_large_journal:
             with suppress(OSError):
                 # Journalled bytes that have been copied are on disk twice.
                 self.spend(self._spill.checkpoint)
-                _, free_bytes = self._disk.space(self._layout.root)
-        return free_bytes - self._min_free_bytes
+                room_bytes = self._least_room()
+        return room_bytes
+
+    def _least_room(self) -> int:
+        """Of several disks the fullest counts, since any write may be for a partition on it."""
+        spaces = (self._disk.space(folder.root) for folder in self._layout.folders)
+        wanted = self._min_free_bytes
+        return min(
+            free - (auto_min_free(total) if wanted is None else wanted) for total, free in spaces
+        )
 
     def spill(self, pieces: list[SpillPiece]) -> int:
         """Write pieces, and then `measure`.

@@ -70,12 +70,17 @@ class World:
         self.rng, self.clock, self.serials = random.Random(seed), Clock(), count(1)
         self.durability, self.persistent = MODES[mode or list(MODES)[seed % len(MODES)]]
         self.share, self.tiered = share, tiered
+        self.other_folders = [ROOT / "other"] if seed % 4 == 3 else []
         self.tally = Counter()
 
     def run(self, runs=3, steps=150):
         rng = self.rng
         promises = Promises(History(), 0, 0, {}, True)
-        crash = Crash(ModelDisk(), None, ModelBucket(), b"", b"", False, promises, 0)
+        disk = ModelDisk()
+        for folder in self.other_folders:
+            disk.make_folder(folder)
+            disk.sync(ROOT)
+        crash = Crash(disk, None, ModelBucket(), b"", b"", False, promises, 0)
         for _ in range(runs):
             run = _Run(self, crash, faulty=True)
             self.clock.run(run.until_crash(rng.randint(steps // 10, 2 * steps)))
@@ -163,9 +168,11 @@ class _Run:
         await (store := EmbeddedStore(self.store)).end_leases()
         cluster = await find_cluster(settings, self.metadata, store, asyncio.Event())
         slabs = before.memory and before.memory.slabs()
+        layout = FolderLayout(ROOT, world.other_folders)
+        layout.find_partitions(self.disk)
         recovered = recover_logs(
             self.disk,
-            FolderLayout(ROOT),
+            layout,
             self.metadata,
             slabs,
             at_risk=before.at_risk,
@@ -177,6 +184,7 @@ class _Run:
             settings,
             Devices(self.disk, self.memory, objects, self.threads, SMALL),
             cluster=cluster,
+            layout=layout,
             metadata=self.metadata,
             recovered=recovered,
             quotas=None,

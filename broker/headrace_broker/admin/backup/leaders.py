@@ -94,6 +94,8 @@ class _HeldSegment(NamedTuple):
     """A segment in the backup, with the size that it had when the partition's end was recorded."""
 
     path: Path
+    link: Path
+    """Where a hard link to the file is made, on the same disk."""
     size_bytes: int
     upload: Upload | None
     """The segment's objects, if only object storage has it."""
@@ -111,7 +113,7 @@ class _BackupServer:
         self._connection = connection
         self._stack = stack
         self._files: dict[str, _HeldSegment] = {}
-        self._links = node.storage.layout.backup / new_id().hex
+        self._id = new_id().hex
         self._part: tuple[Upload, int, memoryview] | None = None
         """The upload that was read last, with the number and the bytes of that part."""
 
@@ -147,19 +149,20 @@ class _BackupServer:
             self._connection.close("it has left the cluster")
 
     def _cut(self, leader_epochs: Mapping[TopicIdPartition, int]) -> None:
-        root = self._storage.layout.root
         for part, leader_epoch in leader_epochs.items():
             if (partition := self._node.topics.find(part)) is None:
                 raise ApiError(Code.LEADER_NOT_AVAILABLE, "a topic is being made or deleted")
             partition.is_committed(0, epoch=leader_epoch)
+            folder = self._storage.layout.folder_of(partition.topic_id, partition.index)
             # An empty segment has no file yet, but its name says where its log ends.
             for segment in (each for each in partition.segments if each.summary.end_offset):
                 channel, size_bytes = segment.channel, segment.summary.size_bytes
                 upload = channel.remote.upload if channel.remote and channel.is_evicted else None
-                file = _HeldSegment(
-                    channel.path, size_bytes, upload, partition, partition.truncations
+                name = str(channel.path.relative_to(folder.root))
+                link = folder.backup / self._id / name.replace("/", ".")
+                self._files[name] = _HeldSegment(
+                    channel.path, link, size_bytes, upload, partition, partition.truncations
                 )
-                self._files[str(channel.path.relative_to(root))] = file
 
     def _keep_objects(self) -> None:
         if keys := [file.upload.key for file in self._files.values() if file.upload]:
@@ -170,19 +173,19 @@ class _BackupServer:
 
     def _link(self) -> None:
         """Hard-link the segments, to keep them from retention and compaction, which only unlink."""
-        for folder in (self._links.parent, self._links):
-            folder.mkdir(mode=0o700, exist_ok=True)
-        for name, file in self._files.items():
+        for folder in self._storage.layout.folders:
+            for each in (folder.backup, folder.backup / self._id):
+                each.mkdir(mode=0o700, exist_ok=True)
+        for file in self._files.values():
             if file.partition.deleted:
                 raise ApiError(Code.LEADER_NOT_AVAILABLE, "a topic is being deleted")
             if file.size_bytes and not file.upload:
-                self._link_path(name).hardlink_to(file.path)
+                file.link.hardlink_to(file.path)
 
     async def _unlink(self) -> None:
-        await self._storage.threads.work(partial(shutil.rmtree, self._links, ignore_errors=True))
-
-    def _link_path(self, name: str) -> Path:
-        return self._links / name.replace("/", ".")
+        for folder in self._storage.layout.folders:
+            remove = partial(shutil.rmtree, folder.backup / self._id, ignore_errors=True)
+            await self._storage.threads.work(remove)
 
     async def _read(self, name: str, position: int, size_bytes: int) -> bytes:
         file, storage = self._files[name], self._storage
@@ -192,7 +195,7 @@ class _BackupServer:
                 part = await file.upload.read_part(storage.objects.bucket, number)
                 self._part = file.upload, number, part
             return bytes(self._part[2][start : start + size_bytes])
-        read = partial(storage.disk.read, self._link_path(name), position, size_bytes)
+        read = partial(storage.disk.read, file.link, position, size_bytes)
         data = bytes(await storage.threads.work(read))
         if file.partition.truncations != file.truncations:
             cause = f"broker {self._node.id} has truncated {name} after a failover; try again"

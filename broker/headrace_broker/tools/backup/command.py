@@ -12,7 +12,7 @@ from headrace.connection.address import DEFAULT_ADDRESS
 from headrace.errors import Error
 from headrace.units import format_size
 from headrace_broker.admin.backup.archive import BackupManifest
-from headrace_broker.tiers.layout import FolderLayout
+from headrace_broker.tiers.other_folders import layout_of
 from headrace_broker.tools.backup.download import download
 from headrace_broker.tools.backup.restore import restore_folder
 
@@ -31,13 +31,14 @@ def backup(file: File, broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) 
 @restore_app.command()
 def restore(
     file: File,
-    data_dir: Annotated[Path, typer.Argument(metavar="DATA_DIR", show_default=False)],
+    data_dirs: Annotated[list[Path], typer.Argument(metavar="DATA_DIR...", show_default=False)],
     as_json: Json = False,
 ) -> None:
-    """Make a new data folder from a backup, for `headrace serve --data-dir`."""
+    """Make a new data folder from a backup, or one on each disk, for `headrace serve`."""
+    data_dir = data_dirs[0]
     try:
         with file.open("rb") as stream:
-            manifest = restore_folder(stream, FolderLayout(data_dir.absolute()), of=file)
+            manifest = restore_folder(stream, layout_of(data_dirs), of=file)
     except OSError as error:
         raise Error(
             f"cannot restore {file} to {data_dir}: {error}; put that right, and run this again"

@@ -5,8 +5,8 @@ else is synced. So a broker refuses a folder whose restore was killed, rather th
 the data.
 """
 
-from collections.abc import Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 from uuid import UUID
@@ -21,6 +21,7 @@ from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.journal import LOG_START, Journal, JournalEntry
 from headrace_broker.tiers.layout import FolderLayout
+from headrace_broker.tiers.other_folders import tag_others
 from headrace_broker.tools.folder_lock import hold
 
 _SKIPPED_PRODUCER_IDS = 2**32
@@ -31,28 +32,40 @@ so that none is used twice."""
 def restore_folder(
     stream: IO[bytes], layout: FolderLayout, *, of: object
 ) -> archive.BackupManifest:
-    """Unpack a backup into a new or empty data folder. `of` names the backup in error messages.
+    """Unpack a backup into new or empty data folders. `of` names the backup in error messages.
 
     Raises `headrace.Error` or `OSError`, and then leaves nothing behind.
     """
-    disk, root = LocalDisk(), layout.root
-    _require_empty(layout)
-    made = [folder for folder in (root, *root.parents) if not folder.exists()]
+    with ExitStack() as stack:
+        for folder in layout.folders:
+            stack.enter_context(_filling(folder))
+        tag_others(layout)
+        return _fill(LocalDisk(), layout, stream, of)
+
+
+@contextmanager
+def _filling(folder: FolderLayout) -> Iterator[None]:
+    """Create and lock one data folder. Sync it after the `with` block, or undo all on a failure."""
+    disk, root = LocalDisk(), folder.root
+    _require_empty(folder)
+    made = [each for each in (root, *root.parents) if not each.exists()]
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with hold(layout, to_change=True):
-        _require_empty(layout)
+    with hold(folder, to_change=True):
+        _require_empty(folder)
         try:
-            manifest = _fill(disk, layout, stream, of)
-            for folder in (layout.partitions, root, *(each.parent for each in made)):
-                disk.sync(folder)
+            disk.make_folder(folder.partitions)
+            yield
+            for each in (folder.partitions, root, *(each.parent for each in made)):
+                disk.sync(each)
         except BaseException:
             with suppress(OSError):
-                for path in (layout.metadata, layout.journal, layout.partitions, layout.lock):
+                for path in (folder.metadata, folder.journal, folder.partitions):
                     disk.remove(path)
-                for folder in made:
-                    folder.rmdir()
+                for path in (folder.tag, folder.tags, folder.lock):
+                    disk.remove(path)
+                for each in made:
+                    each.rmdir()
             raise
-    return manifest
 
 
 def _require_empty(layout: FolderLayout) -> None:
@@ -66,16 +79,17 @@ def _fill(
     draft = layout.partitions / archive.METADATA
 
     def place(name: str) -> Path:
-        return draft if name == archive.METADATA else layout.root / name
+        if match := archive.SEGMENT.fullmatch(name):
+            return layout.folder_of(UUID(match[1]), int(match[2])).root / name
+        return draft
 
     def write(name: str, position: int, data: bytes) -> None:
         disk.make_folder(place(name).parent)
         disk.write(place(name), position, [memoryview(data)])
 
-    disk.make_folder(layout.partitions)
     manifest = archive.unpack(stream, write, of=of)
     paths = list(map(place, manifest.files))
-    for path in (*paths, *{path.parent for path in paths}):
+    for path in (*paths, *{folder for file in paths for folder in file.parents[:2]}):
         disk.sync(path)
     try:
         with closing(FolderMetadata(draft)) as metadata:

@@ -28,9 +28,7 @@ def doctor(*, as_json: Json = False, **options: Any) -> None:
     """
     config, others = options.pop("config"), options.pop("others")
     flags = parse_pairs(others, flag="--set") | {
-        name: ",".join(value) if isinstance(value, list) else str(value)
-        for name, value in options.items()
-        if value not in (None, [])
+        name: value for name, value in options.items() if value not in (None, [])
     }
     settings = load_settings(flags, os.environ, config)
     logging.disable()  # The broker's warnings come back as findings.

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -14,6 +15,7 @@ from headrace_broker.settings import Settings
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.hot import RunRecord, read_run, require_mounted
 from headrace_broker.tiers.layout import FolderLayout
+from headrace_broker.tiers.other_folders import check_others, layout_of
 from headrace_broker.tiers.space import auto_min_free
 from headrace_broker.tools.doctor.findings import Check, CheckResult
 from headrace_broker.tools.doctor.places import mount_of, nearest, obstacle
@@ -45,12 +47,13 @@ def last_runs(settings: Settings) -> list[RunRecord]:
 def check_data(settings: Settings, running: psutil.Process | None) -> Iterator[CheckResult]:
     folder = settings.data_dir.absolute()
     fix = "run this as the broker's user, give that user the folder, or choose another --data-dir"
-    if cause := obstacle(folder):
+    if cause := next(filter(None, (obstacle(each.absolute()) for each in settings.data_dirs)), ""):
         yield _FOLDER.fail(cause, fix)
         return
     try:
         require_owner(folder)
         check_count(settings)
+        check_others(layout_of(settings.data_dirs))
         for run in last_runs(settings):
             require_mounted(run)
     except StartupError as error:
@@ -62,13 +65,12 @@ def check_data(settings: Settings, running: psutil.Process | None) -> Iterator[C
             yield _FOLDER.ok(f"{folder} is in use by a running broker (process {running.pid})")
         else:
             yield _FOLDER.ok(f"{folder} can be {'used' if folder.exists() else 'made'}")
-    yield _check_disk(settings)
+    for each in settings.data_dirs:
+        yield _check_disk(nearest(each), settings.min_free_disk)
 
 
-def _check_disk(settings: Settings) -> CheckResult:
-    there = nearest(settings.data_dir)
+def _check_disk(there: Path, min_free_bytes: int | None) -> CheckResult:
     mount, usage = mount_of(there), shutil.disk_usage(there)
-    min_free_bytes = settings.min_free_disk
     if min_free_bytes is None:
         min_free_bytes = auto_min_free(usage.total)
     free = f"{format_size(usage.free)} free on {mount.filesystem} at {mount.point}"

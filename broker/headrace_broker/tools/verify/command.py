@@ -16,7 +16,7 @@ from headrace.cli.output import print_json, printable
 from headrace.errors import Error, InvalidArgument
 from headrace.units import format_size
 from headrace_broker.settings import load_settings
-from headrace_broker.tiers.layout import FolderLayout
+from headrace_broker.tiers.other_folders import check_others, layout_of
 from headrace_broker.tools.folder_lock import hold
 from headrace_broker.tools.verify.findings import DamageReport, RepairAction, VerifyReport
 from headrace_broker.tools.verify.objects import check_objects
@@ -28,7 +28,7 @@ app = typer.Typer(add_completion=False)
 
 @app.command()
 def verify(
-    data_dir: Annotated[Path, typer.Argument(metavar="DATA_DIR", show_default=False)],
+    data_dirs: Annotated[list[Path], typer.Argument(metavar="DATA_DIR...", show_default=False)],
     repair: Annotated[
         bool,
         typer.Option("--repair", help="Mend what can be, and move the rest to DATA_DIR/removed."),
@@ -41,11 +41,11 @@ def verify(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Check all of a stopped broker's data, with its shards'.
+    """Check all of a stopped broker's data, with its shards'. Give every data folder.
 
     Without --repair, nothing is changed. The exit status is 1 if damage remains.
     """
-    layout, kept = FolderLayout(data_dir.absolute()), None
+    data_dir, layout, kept = data_dirs[0], layout_of(data_dirs), None
     logging.disable()  # Recovery's warnings come back as findings.
     try:
         if not (layout.metadata.exists() or layout.partitions.exists()):
@@ -56,6 +56,7 @@ def verify(
         with ExitStack() as held:
             for shard in layout.shards():
                 held.enter_context(hold(shard, to_change=repair))
+                check_others(shard)
             surveys = {shard: survey_folder(shard) for shard in layout.shards()}
             for each in surveys.values() if objects else ():
                 check_objects(each, load_settings({}, os.environ, config))

@@ -109,7 +109,7 @@ def _replace(disk: Disk, layout: FolderLayout, recovered: Recovered, rewrite: Re
             if later.id > id:  # A new marker can change where a later segment's transactions begin.
                 disk.remove(layout.segment(later.id).with_suffix(index_file.SUFFIX))
     disk.sync(path.parent)
-    disk.sync(layout.partitions)
+    disk.sync(path.parent.parent)
     swap.install(disk, draft, base_offset=id.base_offset, end_offset=end_offset)
 
 

@@ -105,7 +105,7 @@ def _copy_of_metadata(disk: Disk, layout: FolderLayout) -> Iterator[FolderMetada
     """
     with TemporaryDirectory(prefix="headrace-verify-") as scratch:
         copy = FolderLayout(Path(scratch))
-        copy.partitions = layout.partitions
+        copy.partitions, copy.others = layout.partitions, layout.others
         for path in layout.root.glob(f"{layout.metadata.name}*"):
             shutil.copyfile(path, copy.root / path.name)
         try:
@@ -127,8 +127,8 @@ def survey_logs(
     """Check the journal, the hot blocks and every partition, and plan their repair."""
     survey, overlay = VerifyReport(stopped_cleanly=stopped_cleanly), Overlay(disk)
     topics = {topic.id: topic for topic in metadata.topics()}
+    folders = layout.find_partitions(disk)
     known = {layout.partition(t.id, n) for t in topics.values() for n in range(t.partitions)}
-    folders = set(map(layout.partitions.joinpath, disk.names(layout.partitions)))
     for folder in sorted(folders - known):
         problem = (
             f"it belongs to no topic in {layout.metadata.name}; start the broker once, in case the "

@@ -26,9 +26,10 @@ else
 	$(BIN)/python -m pytest -q $(FLAGS) $(ALONE)
 endif
 
-# The tests of real brokers, with the hot path compiled.
+# The broker's tests, with the hot path compiled. Faults cannot be planted in compiled code.
 compiled-check: $(VENV)/.dev $(BUILT)
-	$(COMPILED) $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile $(addprefix tests/,access broker cluster limits objects streams)
+	$(COMPILED) $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile -k 'not planted' \
+		$(addprefix tests/,access broker client cluster faults fuzz limits log objects streams upkeep web)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -74,7 +74,7 @@ def test_a_broker_with_every_nth_partition_uses_every_folder(stride):
 
 def test_a_folder_can_be_added_moved_and_retired(start, other):
     fill(broker := start(), "t")
-    broker.kill()
+    broker.stop()
     fill(broker := start(other_data_dirs=other), "u")
     broker.stop()
     assert held_by(broker.data_dir, other) == [6, 2]

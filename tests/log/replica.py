@@ -15,12 +15,12 @@ from itertools import count
 from headrace.records import batch as batches
 from headrace.units import KIB
 from headrace_broker.log.config import LogConfig
-from headrace_broker.log.index import SegmentSummary
 from headrace_broker.log.logs import LogManager
 from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.recovery import recover
 from headrace_broker.log.scan import note_producer
 from headrace_broker.log.segment import ReadRange
+from headrace_broker.log.summary import SegmentSummary
 from headrace_broker.tiers.storage import Storage
 from tests.faults.simulator.bucket import ModelBucket, check_sweep, load_archiver, model_objects
 from tests.faults.simulator.clock import PROMPT_THREADS, Clock

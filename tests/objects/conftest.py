@@ -22,7 +22,8 @@ def start(start, shelf):
         return brokers[-1]
 
     yield start_tiered
-    assert not [each.log for each in brokers if "Traceback" in each.log]
+    for each in brokers:
+        assert "Traceback" not in each.log, each.log
 
 
 @pytest.fixture

@@ -19,9 +19,9 @@ from headrace_broker.errors import StartupError
 from headrace_broker.groups import records
 from headrace_broker.log import index_file, remote_metadata
 from headrace_broker.log.aborts import Aborted
-from headrace_broker.log.index import SegmentSummary
 from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.recovery import recover
+from headrace_broker.log.summary import SegmentSummary
 from headrace_broker.metadata import folder_metadata
 from headrace_broker.metadata.stores import embedded_tables
 from headrace_broker.tiers import block, hot, journal, other_folders

@@ -20,7 +20,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iter
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
-from weakref import WeakKeyDictionary, WeakSet
 
 from headrace.units import MIB
 from headrace_broker.clock import now_ms
@@ -57,10 +56,6 @@ class Archiver:
         self._partitions = partitions
         self._segments_lock = segments_lock
         self._claimed: set[str] = set()
-        self._pending_keys: WeakKeyDictionary[Segment, str] = WeakKeyDictionary()
-        """The keys of unfinished uploads. Retries reuse them, so an outage does not pile up
-        claims."""
-        self._damaged: WeakSet[Segment] = WeakSet()
         tokens = storage.layout.owner_tokens / tier.owned_uploads.identity
         self._token = OwnerToken(storage.disk, tokens, tier.bucket)
         self._token_lock = asyncio.Lock()
@@ -138,8 +133,8 @@ class Archiver:
             if partition.config.is_remote:
                 segment, move = self._next_upload(partition), self._upload
             else:
-                for each in partition.segments if self._pending_keys else ():
-                    self._pending_keys.pop(each, None)
+                for each in partition.segments:
+                    each.pending_key = None
                 segment, move = self._next_download(partition), self._bring_back
             if segment:
                 with self._isolating_errors(segment):
@@ -153,7 +148,7 @@ class Archiver:
         try:
             yield
         except DamagedBatch:
-            self._damaged.add(segment)
+            segment.is_unfit_to_upload = True
             log.error("%s is not uploaded, because it is damaged", segment.channel.path)
         except (OSError, ApiError) as error:
             if isinstance(error, BucketError) and not isinstance(error, ObjectMissing):
@@ -175,7 +170,7 @@ class Archiver:
         due = retention.uploadable(partition.segments, **bounds)
         # A segment that a copied data folder inherited is uploaded again under a key of its own,
         # since the original folder may delete those objects at any time.
-        wanted = (each for each in due if not (self._is_ours(each) or each in self._damaged))
+        wanted = (each for each in due if not (self._is_ours(each) or each.is_unfit_to_upload))
         return next(wanted, None)
 
     def _next_download(self, partition: Partition) -> Segment | None:
@@ -192,9 +187,9 @@ class Archiver:
         await storage.flush()
         await segment.index()
         producers = await storage.threads.work(partial(_producers_after, segment))
-        if (key := self._pending_keys.get(segment)) is None:
+        if (key := segment.pending_key) is None:
             await self._change(partial(self._tier.owned_uploads.add, key := new_key(channel.id)))
-            self._pending_keys[segment] = key
+            segment.pending_key = key
             self._claimed.add(key)
         with self._tier.keeping([key]):
             upload = await self._tier.upload(key, _batches_of(segment))
@@ -214,7 +209,7 @@ class Archiver:
             if partition.config.is_remote and not channel.dropped:
                 await self._change(record)
                 attach(storage, partition, segment, upload)
-            del self._pending_keys[segment]
+            segment.pending_key = None
 
     async def _bring_back(self, partition: Partition, segment: Segment) -> None:
         storage, channel = self._storage, segment.channel
@@ -289,8 +284,9 @@ class Archiver:
         return False
 
     def _keys_in_use(self) -> set[str]:
-        remotes = (s.channel.remote for each in self._partitions for s in each.segments)
-        begun = (key for segment, key in self._pending_keys.items() if not segment.channel.dropped)
+        segments = [segment for each in self._partitions for segment in each.segments]
+        remotes = (each.channel.remote for each in segments)
+        begun = (each.pending_key for each in segments if each.pending_key)
         return {remote.upload.key for remote in remotes if remote} | {*begun, *self._tier.kept}
 
     def _lacks_remote_metadata(self, key: str) -> bool:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import takewhile
-from weakref import WeakSet
 
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import ApiError, SyncFailed
@@ -58,7 +57,6 @@ class Cleaner:
     def __init__(self, logs: LogManager) -> None:
         self._logs = logs
         self._storage = logs.storage
-        self._damaged: WeakSet[Partition] = WeakSet()
 
     async def run(self, *, interval_s: float) -> None:
         while True:
@@ -69,7 +67,7 @@ class Cleaner:
     async def clean(self, offload: Offload, *, now_ms: int) -> None:
         """Run one compaction pass on each partition for which one is due."""
         for partition in [each for each in self._logs.partitions if each.config.compact]:
-            if partition.deleted or partition in self._damaged or self._logs.keeps_all:
+            if partition.deleted or partition.has_failed_compaction or self._logs.keeps_all:
                 continue
             try:
                 if segments := cleanable(partition, now_ms=now_ms):
@@ -122,7 +120,7 @@ class Cleaner:
             raise
         # A pass writes only drafts, so no failure in it need stop the broker.
         except Exception as error:
-            self._damaged.add(partition)
+            partition.has_failed_compaction = True
             log.error(
                 "%s is not compacted until the broker restarts: %r",
                 work.sources[0].path.parent,

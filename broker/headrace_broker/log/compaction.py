@@ -28,9 +28,10 @@ from headrace.units import MIB
 from headrace_broker.log import index_file
 from headrace_broker.log.aborts import Aborted, Aborts
 from headrace_broker.log.config import NEVER, LogConfig
-from headrace_broker.log.index import NO_TIMESTAMP, SegmentIndex, SegmentSummary
+from headrace_broker.log.index import SegmentIndex
 from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.scan import file_source, read_batches, tables_in
+from headrace_broker.log.summary import NO_TIMESTAMP, SegmentSummary
 from headrace_broker.tiers.device import Disk
 from headrace_broker.tiers.layout import draft_path
 

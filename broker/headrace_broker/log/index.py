@@ -7,42 +7,15 @@ tell trainers the row counts and sizes without reading the log. A scan can rebui
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, Final, NamedTuple
 
 from headrace.records.batch import CONTROL_BIT, LENGTH_EXCLUDES, TRANSACTIONAL_BIT, Header
 from headrace.units import KIB
-from headrace_broker.log.aborts import Aborted
-from headrace_broker.log.config import NEVER
+from headrace_broker.log.summary import SegmentSummary
 from headrace_broker.log.validation import TableRecordInfo
 
 INTERVAL_BYTES: Final = 32 * KIB
-NO_TIMESTAMP: Final = -1
-
-
-@dataclass(slots=True)
-class SegmentSummary:
-    """The facts about a segment that stay in memory even when its index does not."""
-
-    end_offset: int
-    size_bytes: int = 0
-    max_timestamp: int = NO_TIMESTAMP
-    plain_records: int = 0
-    """How many records are neither table records nor transaction markers."""
-    irregular: bool = False
-    """Whether the segment has transactions or was compacted, so not every offset is a record."""
-    clean_offset: int = 0
-    """The offset below which compaction has removed superseded keys, or 0 if it has not run
-    here."""
-    horizon_ms: int = NEVER
-    """The earliest delete horizon: when compaction may first remove one of the tombstones."""
-    damaged: bool = False
-    """Whether the summary comes from a scan that met damage, and so may have missed a marker."""
-    aborted: list[Aborted] = field(default_factory=list)
-    """The aborted transactions whose markers are in this segment."""
-    epochs: list[tuple[int, int]] = field(default_factory=list)
-    """Each leader epoch that has a batch in this segment, with the offset of its first."""
 
 
 class IndexEntry(NamedTuple):

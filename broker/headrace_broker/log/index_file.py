@@ -23,7 +23,8 @@ from typing import NamedTuple
 
 from headrace.checksum import crc32c
 from headrace_broker.log.aborts import Aborted
-from headrace_broker.log.index import SegmentIndex, SegmentSummary
+from headrace_broker.log.index import SegmentIndex
+from headrace_broker.log.summary import SegmentSummary
 from headrace_broker.tiers.device import Disk
 
 VERSION = 4

@@ -38,10 +38,11 @@ from headrace_broker.errors import ApiError, Code
 from headrace_broker.log.aborts import Aborted
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.damage import DamagedBatch
-from headrace_broker.log.index import INTERVAL_BYTES, SegmentIndex, SegmentSummary, TableIndex
+from headrace_broker.log.index import INTERVAL_BYTES, SegmentIndex, TableIndex
 from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.scan import note_producer
 from headrace_broker.log.segment import Batches, ReadRange, Segment
+from headrace_broker.log.summary import SegmentSummary
 from headrace_broker.log.validation import Checked, TableRecordInfo
 from headrace_broker.meters import Traffic
 from headrace_broker.tasks import all_of
@@ -112,6 +113,7 @@ class Partition:
         """The lowest offset that a snapshot holds. Retention and compaction stop there."""
         self.rewrites = 0
         """How many times compaction or truncation has changed the log since the broker started."""
+        self.has_failed_compaction = False
         self.truncations = 0
         """How many times a segment file has been truncated in place since the broker started."""
         self.watchers: set[Callable[[], None]] = set()

@@ -37,9 +37,10 @@ from uuid import UUID
 from headrace.records.batch import HEADER_BYTES
 from headrace_broker.errors import StartupError
 from headrace_broker.log import index_file, remote_metadata, swap
-from headrace_broker.log.index import SegmentIndex, SegmentSummary
+from headrace_broker.log.index import SegmentIndex
 from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.scan import scan
+from headrace_broker.log.summary import SegmentSummary
 from headrace_broker.tiers.block import (
     ChannelId,
     RecoveredBlock,

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from headrace_broker.errors import require_version
-from headrace_broker.log.index import SegmentSummary
+from headrace_broker.log.summary import SegmentSummary
 from headrace_broker.tiers.bucket import Upload
 from headrace_broker.tiers.crc import CRC_BYTES, verify_crc, with_crc
 from headrace_broker.tiers.device import Disk

@@ -11,8 +11,9 @@ from headrace.records.kernel import check_records
 from headrace.units import MIB
 from headrace_broker.errors import StartupError
 from headrace_broker.log.damage import ANY_EPOCH, MARKER_BYTES, Damage, SegmentBytes, measure
-from headrace_broker.log.index import SegmentIndex, SegmentSummary
+from headrace_broker.log.index import SegmentIndex
 from headrace_broker.log.producers import ProducerStates
+from headrace_broker.log.summary import SegmentSummary
 from headrace_broker.log.validation import TableRecordInfo, find_tables
 from headrace_broker.tiers.device import Disk
 

@@ -27,9 +27,10 @@ from headrace_broker.clock import monotonic
 from headrace_broker.errors import ApiError, Code, warn_seldom
 from headrace_broker.log import index_file, remote_metadata
 from headrace_broker.log.damage import Damage, DamagedBatch, SegmentBytes
-from headrace_broker.log.index import INTERVAL_BYTES, IndexEntry, SegmentIndex, SegmentSummary
+from headrace_broker.log.index import INTERVAL_BYTES, IndexEntry, SegmentIndex
 from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.scan import scan, walk
+from headrace_broker.log.summary import SegmentSummary
 from headrace_broker.log.validation import TableRecordInfo
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.bucket import BucketError
@@ -99,6 +100,10 @@ class Segment:
         self.draft: IndexDraft | None = None
         self.replaced = False
         """Whether compaction has replaced the segment, so that its path may name another file."""
+        self.pending_key: str | None = None
+        """The key of an unfinished upload. Retries reuse it, so an outage makes no more claims."""
+        self.is_unfit_to_upload = False
+        """Whether an upload has met a damaged batch."""
         self._storage = storage
         self._index = index
         self._index_used = False

@@ -11,8 +11,9 @@ from headrace.tables.blocks import encode_block
 from headrace_broker.errors import ApiError
 from headrace_broker.log import index_file
 from headrace_broker.log.config import LogConfig
-from headrace_broker.log.index import SegmentIndex, SegmentSummary
+from headrace_broker.log.index import SegmentIndex
 from headrace_broker.log.scan import tables_in
+from headrace_broker.log.summary import SegmentSummary
 from headrace_broker.log.validation import check_batch
 from headrace_broker.tiers.channel import WouldBlock
 from tests.fuzz.mutation import Liar

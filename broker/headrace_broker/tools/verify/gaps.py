@@ -17,9 +17,9 @@ from headrace.records import batch as batches
 from headrace.records.batch import CONTROL_BIT, TRANSACTIONAL_BIT, Header
 from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.damage import MARKER_BYTES, Damage
-from headrace_broker.log.index import NO_TIMESTAMP, SegmentSummary
 from headrace_broker.log.producers import ProducerStates
 from headrace_broker.log.recovery import FoundPartition
+from headrace_broker.log.summary import NO_TIMESTAMP, SegmentSummary
 
 _MAX_SPAN = 2**31 - 1
 _EMPTY = batches.read_header(batches.build_batch([], timestamp=NO_TIMESTAMP))

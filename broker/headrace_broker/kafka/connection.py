@@ -308,9 +308,8 @@ class KafkaConnection(asyncio.BufferedProtocol):
             self._fail(error)
 
     async def _send_from_thread(self, body: Body, slabs: Sequence[Slab], send: Offload) -> None:
-        self._task_may_park = (
-            False  # A cancelled task would unpin slabs that the thread is reading.
-        )
+        # A cancelled task would unpin slabs that the thread is reading.
+        self._task_may_park = False
         for slab in slabs:
             slab.pins += 1
         try:

@@ -26,7 +26,9 @@ HOT_MODULES = {
         *("produce_parser", "replies", "apis/fetch", "apis/produce"),
     ],
     "broker/headrace_broker/log": ["index", "partition", "producers", "segment", "validation"],
-    "broker/headrace_broker/tiers": ["backlog", "channel", "pool", "slab", "throttle"],
+    "broker/headrace_broker/tiers": [
+        *("backlog", "channel", "pool", "slab", "slices", "throttle"),
+    ],
 }
 """By folder, the modules that run for every batch or partition of a request."""
 

@@ -36,6 +36,15 @@ async def test_a_full_disk_refuses_writes_and_loses_none(storage):
     channel.append(memoryview(b"more"))
 
 
+@pytest.mark.parametrize(("channels", "urgent_mib"), [(1, 16), (256, 32), (4096, 256)])
+def test_a_round_of_many_channels_gathers_more_before_it_is_urgent(clock, channels, urgent_mib):
+    backlog, count = Backlog(None, GIB), 0
+    while not backlog.is_urgent.is_set():
+        backlog.appended(count % channels, 0, MIB // 64)
+        count += 1
+    assert count == 64 * urgent_mib
+
+
 def test_no_write_is_admitted_while_an_older_one_is_overdue(clock):
     def admits_at(now):
         clock.now = now

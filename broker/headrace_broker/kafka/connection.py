@@ -50,6 +50,9 @@ _THREAD_FROM_BYTES: Final = 512 * KIB
 """A smaller response is sent in less time than handing it to a thread takes."""
 _MIN_PAUSE_S: Final = 0.002
 """Timers are too coarse for a shorter pause, so such pauses are left to add up."""
+_TURN_S: Final = 0.001
+"""After this much service a connection yields to the others. libuv would otherwise read from one
+busy socket up to 32 times in a row."""
 _MAX_OBJECTS_BYTES: Final = 100 * MAX_ELEMENTS
 """Roughly the most memory that a decoded request takes as Python objects, beyond its bytes."""
 
@@ -81,6 +84,8 @@ class KafkaConnection(asyncio.BufferedProtocol):
         self._migrator = node.storage.migrator
         self._backlog = node.storage.backlog
         self._is_paced = False
+        self._served_s = 0.0
+        """The time spent on this connection's requests since its last pause."""
         self._task: asyncio.Task[None] | None = None
         self._task_may_park = False
         """Whether the task may wait for long, and so is cancelled on close (`Api.may_park`)."""
@@ -137,7 +142,11 @@ class KafkaConnection(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         self._state.had_activity = True
         self._inbox.received(nbytes)
+        began = perf_counter()
         self._serve()
+        self._served_s += perf_counter() - began
+        if self._served_s >= _TURN_S and not self._is_paced:
+            self._pace(0.0)
 
     def eof_received(self) -> bool:
         self._ended = True
@@ -211,8 +220,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
                     node, self._parser.parse(frame, version), version, caller, peer
                 )
                 if (pause_s := self._backlog.pause_s(len(frame))) >= _MIN_PAUSE_S:
-                    self._is_paced = True
-                    asyncio.get_running_loop().call_later(pause_s, self._end_pause)
+                    self._pace(pause_s)
                 if isinstance(body, bytes):
                     if body:
                         acks += (_header(len(body), correlation_id, version >= FLEXIBLE_FROM), body)
@@ -230,6 +238,10 @@ class KafkaConnection(asyncio.BufferedProtocol):
                 inbox.advance()
                 self._dispatch(frame, key, version, correlation_id, acks)
         return True
+
+    def _pace(self, pause_s: float) -> None:
+        self._is_paced, self._served_s = True, 0.0
+        asyncio.get_running_loop().call_later(pause_s, self._end_pause)
 
     def _end_pause(self) -> None:
         self._is_paced, self._state.had_activity = False, True

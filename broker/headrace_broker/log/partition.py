@@ -447,7 +447,8 @@ class Partition:
     def read_ahead(self, start_offset: int, *, max_bytes: int) -> None:
         """Prepare for a `read` that is expected soon, if it will need the disk."""
         if self._swap is None and self.log_start_offset <= start_offset < self.end_offset:
-            self.segment_at(start_offset).read_ahead(start_offset, max_bytes)
+            wanted = ReadRange(start_offset, self.end_offset, max_bytes, self.leader_epoch)
+            self.segment_at(start_offset).read_ahead(wanted)
 
     async def read(
         self,

@@ -259,13 +259,14 @@ class Segment:
         entry = self._index.by_offset(offset)
         return self.channel.prefetch(entry.position, _read_size(entry, 0))
 
-    def read_ahead(self, offset: int, max_bytes: int) -> None:
+    def read_ahead(self, wanted: ReadRange) -> None:
         """Start the disk read that `read` would need for these batches, if they are not hot."""
         if self._index is not None and not self.channel.is_evicted:
-            entry = self._index.by_offset(offset)
+            entry = self._index.by_offset(wanted.start_offset)
             if self.channel.block_at(entry.position) is None:
-                size_bytes = _read_size(entry, max_bytes)
-                self._storage.read_ahead.start(self.channel, entry.position, size_bytes)
+                size_bytes = _read_size(entry, wanted.max_bytes)
+                check = partial(_intact_positions, entry.offset, wanted)
+                self._storage.read_ahead.start(self.channel, entry.position, size_bytes, check)
 
     async def read(self, wanted: ReadRange, *, promote: bool = False) -> Batches:
         """As `read_now`, but wait for whichever tier has the batches.
@@ -308,8 +309,10 @@ class Segment:
         channel, size_bytes = self.channel, _read_size(entry, wanted.max_bytes)
         select = partial(self._select_copied, entry=entry, wanted=wanted)
         try:
-            if data := await self._storage.read_ahead.claim(channel, entry.position, size_bytes):
-                return select(data)
+            if ahead := await self._storage.read_ahead.claim(channel, entry.position, size_bytes):
+                data, intact = ahead
+                start, end, offset = self._select(data, entry, wanted, intact.start, intact.stop)
+                return Batches(data[start:end], offset)
             work = self._storage.threads.work
             return await channel.read_cold(entry.position, size_bytes, select, work)
         except OSError as error:
@@ -384,6 +387,14 @@ class Segment:
             return ApiError(Code.KAFKA_STORAGE_ERROR, cause)
         log.error("cannot read %s: %s", self.channel.path, error.strerror)
         return ApiError(Code.KAFKA_STORAGE_ERROR, f"the disk cannot be read: {error.strerror}")
+
+
+def _intact_positions(first_offset: int, wanted: ReadRange, data: memoryview) -> range:
+    try:
+        start, end, _ = select_batches(data, first_offset, *wanted, crc32c)
+    except ValueError:
+        return range(0)
+    return range(start, end)
 
 
 def _read_size(entry: IndexEntry, max_bytes: int) -> int:

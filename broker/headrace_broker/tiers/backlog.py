@@ -22,7 +22,7 @@ from collections.abc import Callable
 from math import inf
 from typing import Final, Generic, TypeVar
 
-from headrace.units import MIB
+from headrace.units import KIB, MIB
 from headrace_broker.clock import current_clock
 from headrace_broker.tiers.throttle import Throttle
 
@@ -32,6 +32,8 @@ _RESERVE_BYTES: Final = MIB
 """How much the internal topics may add beyond the allowance in each spill round."""
 _URGENT_BYTES: Final = 16 * MIB
 """A round of this size starts at once, and not after the migrator's usual delay."""
+_URGENT_BYTES_PER_CHANNEL: Final = 128 * KIB
+"""Unless it is full, an urgent round also has this much per channel, as each has a fixed cost."""
 _MAX_ROUND_BYTES: Final = 256 * MIB
 
 
@@ -43,6 +45,7 @@ class Round(Generic[Channel]):
         """By channel, in the order of their first appends, the position that the round reaches."""
         self.size_bytes = 0
         self.began_at = inf
+        self.is_urgent = False
         self.callbacks: list[Callable[[], None]] = []
 
 
@@ -106,10 +109,13 @@ class Backlog(Generic[Channel]):
         newest.size_bytes += size_bytes
         self.size_bytes += size_bytes
         if newest.size_bytes >= self._urgent_bytes:
-            if newest.size_bytes - size_bytes < self._urgent_bytes:
-                self.is_urgent.set()
             most_bytes = min(self._pool_bytes // 4, _MAX_ROUND_BYTES)
-            if newest.size_bytes >= min(self.throttle.allowance_bytes / 4, float(most_bytes)):
+            is_full = newest.size_bytes >= min(self.throttle.allowance_bytes / 4, float(most_bytes))
+            is_dense = newest.size_bytes >= len(newest.ends) * _URGENT_BYTES_PER_CHANNEL
+            if not newest.is_urgent and (is_full or is_dense):
+                newest.is_urgent = True
+                self.is_urgent.set()
+            if is_full:
                 self._cut_newest()
 
     def when_durable(self, callback: Callable[[], None]) -> None:
@@ -129,7 +135,7 @@ class Backlog(Generic[Channel]):
         if not self._cut:
             self._cut_newest()
         newest = self._newest
-        if len(self._cut) == 1 and not newest.callbacks and newest.size_bytes < self._urgent_bytes:
+        if len(self._cut) == 1 and not (newest.callbacks or newest.is_urgent):
             self.is_urgent.clear()
             if not newest.ends:
                 self.has_work.clear()

@@ -2,15 +2,32 @@
 
 import ctypes
 import mmap
+import sys
 import weakref
 from collections import deque
+from contextlib import suppress
 
 from headrace.units import KIB, MIB
 
 BUFFER_BYTES = MIB + 128 * KIB
 """Enough for Kafka's default 1 MiB fetch, plus the bytes from the preceding index entry on."""
 
-_spare: deque[mmap.mmap] = deque(maxlen=24)
+_HUGE_PAGE_BYTES = 2 * MIB
+
+_spare: deque[memoryview] = deque(maxlen=16)
+
+
+def _allocate() -> memoryview:
+    """Map a buffer within one huge page, which a device can fill in one request.
+
+    Direct reads into scattered small pages ran at 0.6 of the rate.
+    """
+    memory = mmap.mmap(-1, 2 * _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # The kernel has no transparent huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    start = -ctypes.addressof(ctypes.c_ubyte.from_buffer(memory)) % _HUGE_PAGE_BYTES
+    return memoryview(memory)[start : start + BUFFER_BYTES]
 
 
 def borrow() -> memoryview:
@@ -18,7 +35,7 @@ def borrow() -> memoryview:
     try:
         memory = _spare.pop()
     except IndexError:
-        memory = mmap.mmap(-1, BUFFER_BYTES, mmap.MAP_PRIVATE)
+        memory = _allocate()
     loan = (ctypes.c_ubyte * BUFFER_BYTES).from_buffer(memory)
     weakref.finalize(loan, _spare.append, memory)
     return memoryview(loan).cast("B")

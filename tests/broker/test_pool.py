@@ -101,6 +101,15 @@ async def test_a_reader_never_sees_another_topic_in_a_file_that_it_was_given(sto
     assert b"\xaa" * 16 not in bytes(view)
 
 
+async def test_a_promoted_block_shows_no_earlier_topics_label(storage):
+    channel = await fill(storage, 2, 0xBB, 1, 10_000)
+    await fill(storage, int.from_bytes(b"\xaa" * 16), 0xAA, 60)
+    assert channel.block_at(0) is None
+    await storage.with_room(partial(channel.promote, 0, memoryview(b"\xbb" * 10_000)))
+    fd, _ = lease(storage, channel, 0)
+    assert b"\xaa" * 16 not in bytes(mapped(fd))
+
+
 async def test_a_slab_that_topics_share_is_never_leased(storage):
     assert lease(storage, await fill(storage, 1, 1, 1, 100), 0) is None
 

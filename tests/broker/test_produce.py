@@ -1,9 +1,13 @@
 import random
+import socket
+import ssl
 from contextlib import nullcontext, suppress
 
 import pytest
 
+from headrace import Admin, Credentials
 from headrace.records.batch import read_header
+from headrace_bench.harness.certificate import self_signed
 from headrace_bench.harness.wire import (
     API_VERSIONS,
     INIT_PRODUCER_ID,
@@ -27,6 +31,7 @@ from tests.support.records import (
     produce,
     stored_values,
 )
+from tests.support.slow_disk import slow_writes
 
 
 @pytest.fixture(autouse=True)
@@ -104,6 +109,25 @@ def test_acks_0_is_silent_unless_it_fails(broker, wire, topic):
     wire.socket.sendall(encode_request(PRODUCE, 9, **produce_fields(topic, 0, b"junk") | quiet))
     with pytest.raises(ConnectionError):
         wire.read_frame()
+
+
+def test_acks_0_over_tls_keeps_all_that_came_before_a_close_on_a_slow_disk(start, tmp_path):
+    pem = self_signed(tmp_path / "loopback.pem")
+    with slow_writes(tmp_path, bytes_per_s=50e6):
+        broker = start(tls_cert=pem, hot_size="128MiB", max_unsynced="off")
+    request = encode_request(
+        PRODUCE, 9, **produce_fields("t", 0, batch_of(bytes(20_000))) | {"acks": 0}
+    )
+    with Admin(broker.address, credentials=Credentials(ca_file=pem)) as admin:
+        admin.create_topic("t", partitions=1)
+        host, port = broker.address.split(":")
+        plain = socket.create_connection((host, int(port)))
+        context = ssl.create_default_context(cafile=pem)
+        with context.wrap_socket(plain, server_hostname=host) as client:
+            for _ in range(4500):
+                client.sendall(request)
+            client.unwrap()
+        eventually(lambda: admin.describe_topic("t").records == 4500)
 
 
 def test_acks_0_stores_the_good_batches_beside_a_bad_one(broker, wire, topic):

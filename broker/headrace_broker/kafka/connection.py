@@ -84,6 +84,9 @@ class KafkaConnection(asyncio.BufferedProtocol):
         self._migrator = node.storage.migrator
         self._backlog = node.storage.backlog
         self._is_paced = False
+        self._may_pace = True
+        """False for acks=0 over TLS. Such a client may close before it is served, and uvloop's TLS
+        then discards what a paused connection has not read."""
         self._served_s = 0.0
         """The time spent on this connection's requests since its last pause."""
         self._task: asyncio.Task[None] | None = None
@@ -145,7 +148,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
         began = perf_counter()
         self._serve()
         self._served_s += perf_counter() - began
-        if self._served_s >= _TURN_S and not self._is_paced:
+        if self._served_s >= _TURN_S:
             self._pace(0.0)
 
     def eof_received(self) -> bool:
@@ -216,9 +219,9 @@ class KafkaConnection(asyncio.BufferedProtocol):
             if key == produce.KEY and version in produce.VERSIONS and peer.caller:
                 inbox.advance()
                 caller = peer.caller if self._is_auth_on else None
-                body = produce.produce(
-                    node, self._parser.parse(frame, version), version, caller, peer
-                )
+                request = self._parser.parse(frame, version)
+                self._may_pace = not self._is_encrypted or request[0] != 0
+                body = produce.produce(node, request, version, caller, peer)
                 if (pause_s := self._backlog.pause_s(len(frame))) >= _MIN_PAUSE_S:
                     self._pace(pause_s)
                 if isinstance(body, bytes):
@@ -240,8 +243,9 @@ class KafkaConnection(asyncio.BufferedProtocol):
         return True
 
     def _pace(self, pause_s: float) -> None:
-        self._is_paced, self._served_s = True, 0.0
-        asyncio.get_running_loop().call_later(pause_s, self._end_pause)
+        if self._may_pace and not self._is_paced:
+            self._is_paced, self._served_s = True, 0.0
+            asyncio.get_running_loop().call_later(pause_s, self._end_pause)
 
     def _end_pause(self) -> None:
         self._is_paced, self._state.had_activity = False, True

@@ -221,6 +221,7 @@ class MixChannel:
         if self.dropped or self.cold_until(position) < position + len(data):
             return
         block = self._take(position, len(data), Content.PROMOTED, 0)
+        block.label(self.id)  # A trainer would otherwise see the label of an earlier topic.
         block.fill(data)
         insort(self._blocks, block, key=_POSITION)
 

@@ -182,8 +182,11 @@ def load_settings(
 ) -> Settings:
     """Merge and validate the settings. `InvalidArgument` names a bad one and its source."""
     values = _read_config(config) if config else {}
-    values |= _read_environment(environment)
-    values |= convert_settings(_split_data_dir(flags), Settings, source="the command line")
+    overrides = _read_environment(environment)
+    overrides |= convert_settings(_split_data_dir(flags), Settings, source="the command line")
+    if "data_dir" in overrides:  # It replaces all of the file's folders.
+        values.pop("other_data_dirs", None)
+    values |= overrides
     if values.get("object_store"):
         values |= _read_aws(environment, values)
     settings = Settings(**values)
@@ -250,6 +253,8 @@ def _read_config(path: Path) -> dict[str, Any]:
 def _split_data_dir(given: Mapping[str, object]) -> Mapping[str, object]:
     """If `data_dir` is a list, move all but its first item to `other_data_dirs`."""
     match given.get("data_dir"):
+        case []:
+            raise InvalidArgument("data_dir is an empty list; give at least one folder")
         case [first]:
             return {**given, "data_dir": first}
         case [first, *others]:

@@ -103,6 +103,24 @@ def test_nothing_starts_or_repairs_without_an_unmounted_disk(filled, start, othe
     assert read(start(other_data_dirs=other)) == WRITTEN
 
 
+def test_an_unmounted_first_disk_is_not_taken_for_a_new_broker(start, other, tmp_path):
+    (broker := start(other_data_dirs=other)).stop()
+    broker.data_dir.rename(tmp_path / "unmounted")
+    broker.data_dir.mkdir()
+    assert "which has no data; mount that disk" in refusal(start, other_data_dirs=other)
+    assert not any(broker.data_dir.iterdir())
+
+
+def test_a_start_that_lacks_a_partition_leaves_room_to_move_it_back(filled, start, other, tmp_path):
+    filled.stop()
+    partition = next(other.glob("partitions/*"))
+    away = shutil.move(partition, tmp_path)
+    assert ".log is missing" in refusal(start, other_data_dirs=other)
+    assert not partition.exists()
+    shutil.move(away, partition)
+    assert read(start(other_data_dirs=other)) == WRITTEN
+
+
 def test_a_folder_serves_only_the_broker_that_it_belongs_to(filled, start, other, tmp_path):
     filled.stop()
     first, whose = filled.data_dir, f"partitions of the broker in {filled.data_dir}"
@@ -153,5 +171,6 @@ def test_a_list_gives_several_folders_and_text_gives_one(tmp_path):
         *(tmp_path / "a,1", tmp_path / "b,2"),
         Path("/c"),
     )
+    assert load_settings({"data_dir": ["d"]}, {}, config).data_dirs == (Path("d"),)
     assert load_settings({"data_dir": ["a", "b"]}, {}, None).data_dirs == (Path("a"), Path("b"))
     assert load_settings({}, {"HEADRACE_DATA_DIR": "a,b"}, None).data_dirs == (Path("a,b"),)

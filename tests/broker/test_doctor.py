@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 
 from headrace.units import MIB
+from headrace_bench.harness.wire import METADATA, WireConnection
 from headrace_broker.settings import Address, load_settings
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.hot import RunRecord, write_run
 from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tools.doctor import hot
 from headrace_broker.tools.doctor.checks import examine
+from headrace_broker.tools.doctor.data import running_broker
 from headrace_broker.tools.doctor.logind import judge_remove_ipc
 from headrace_broker.tools.doctor.network import judge_advertised
 from headrace_broker.tools.doctor.places import Mount
@@ -81,6 +83,16 @@ def leave_run(folder, hot_folder, *, boot_id):
     folder.mkdir()
     run = RunRecord(data_dir=str(folder), hot_folder=str(hot_folder), boot_id=boot_id, at_risk=True)
     write_run(LocalDisk(), FolderLayout(folder), run)
+
+
+def test_every_shards_port_is_the_running_brokers(start):
+    broker = start(shards=2, hot_size="16MiB")
+    with WireConnection(broker.address) as wire:
+        ports = [each.port for each in wire.call(METADATA, 1, topics=[]).brokers]
+    settings = load_settings({"data_dir": broker.data_dir, "shards": 2}, {}, None)
+    listening = running_broker(settings).net_connections("tcp")
+    assert len(ports) == 2
+    assert set(ports) <= {each.laddr.port for each in listening}
 
 
 def test_room_that_a_crashed_run_holds_counts_as_free(check, tmp_path, hot_dir, monkeypatch):

@@ -113,8 +113,8 @@ def test_acks_0_is_silent_unless_it_fails(broker, wire, topic):
 
 def test_acks_0_over_tls_keeps_all_that_came_before_a_close_on_a_slow_disk(start, tmp_path):
     pem = self_signed(tmp_path / "loopback.pem")
-    with slow_writes(tmp_path, bytes_per_s=50e6):
-        broker = start(tls_cert=pem, hot_size="128MiB", max_unsynced="off")
+    with slow_writes(tmp_path, bytes_per_s=2e6):
+        broker = start(tls_cert=pem, hot_size="64MiB", max_unsynced="off")
     request = encode_request(
         PRODUCE, 9, **produce_fields("t", 0, batch_of(bytes(20_000))) | {"acks": 0}
     )
@@ -124,10 +124,13 @@ def test_acks_0_over_tls_keeps_all_that_came_before_a_close_on_a_slow_disk(start
         plain = socket.create_connection((host, int(port)))
         context = ssl.create_default_context(cafile=pem)
         with context.wrap_socket(plain, server_hostname=host) as client:
-            for _ in range(4500):
+            for _ in range(2700):
                 client.sendall(request)
-            client.unwrap()
-        eventually(lambda: admin.describe_topic("t").records == 4500)
+            socket.socket.shutdown(client, socket.SHUT_WR)
+            while socket.socket.recv(client, 65536):
+                pass
+        eventually(lambda: admin.describe_topic("t").records == 2700)
+    broker.kill()
 
 
 def test_acks_0_stores_the_good_batches_beside_a_bad_one(broker, wire, topic):

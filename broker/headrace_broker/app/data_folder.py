@@ -71,6 +71,8 @@ def recover_folder(
     disk = disk or LocalDisk()
     run = read_run(disk, layout)
     with leftover_slabs(run, layout) as slabs:
+        if slabs:
+            log.info("the last run did not stop cleanly; recovering its hot tier")
         any_hot = any(topic.config.get("durability") == "hot" for topic in metadata.topics())
         at_risk = bool(run and run.at_risk and (run.acks_hot or any_hot))
         return recover_logs(disk, layout, metadata, slabs, at_risk=at_risk, fill=fill)

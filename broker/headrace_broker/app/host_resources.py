@@ -56,9 +56,8 @@ def claim_folders(paths: Sequence[Path]) -> Iterator[FolderLayout]:
     layout = layout_of(paths)
     with ExitStack() as stack:
         try:
-            stack.enter_context(claim_folder(paths[0]))
             check_others(layout)  # Before anything is created where a disk is not mounted.
-            for path in paths[1:]:
+            for path in paths:
                 stack.enter_context(claim_folder(path))
             tag_others(layout)
             layout.find_partitions(LocalDisk())

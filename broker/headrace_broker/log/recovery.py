@@ -381,6 +381,9 @@ class _PartitionRecovery:
         """Rebuild a segment whose file may be behind, or torn past its durable position."""
         disk, path = self._disk, self._layout.segment(id)
         if not exists:
+            is_synced = any(entry.position for entry in self._evidence.entries[id.base_offset])
+            if is_synced and not (self._replayed(id) or self._fill):
+                raise _lost(f"{path} is missing")
             disk.make_folder(self._folder)
             disk.write(path, 0, [])
         durable_bytes = 0

@@ -68,11 +68,17 @@ def _require_own(
     """Refuse another broker's folder, even if `layout` is a copy of that broker's first."""
     owner = FolderLayout(Path(tag.first_path))
     if owner.root == layout.root.resolve():
-        return
+        if is_listed or layout.metadata.exists():
+            return
+        raise StartupError(
+            f"{other.root} belongs with {layout.root}, which has no data; mount that disk or, if "
+            f"its data is gone for good, delete {other.root}"
+        )
     theirs = _listed(owner).get(tag.id)
     if not is_listed or (theirs and Path(theirs.path) == other.root.resolve()):
         raise StartupError(
-            f"{other.root} has partitions of the broker in {owner.root}; choose another folder"
+            f"{other.root} has partitions of the broker in {owner.root}; give that as the first "
+            "folder, or leave this one out"
         )
 
 

@@ -25,7 +25,7 @@ File = Annotated[Path, typer.Argument(metavar="FILE", show_default=False)]
 @backup_app.command()
 def backup(file: File, broker: Broker = DEFAULT_ADDRESS, as_json: Json = False) -> None:
     """Save one moment of a running broker or cluster as a tar: records, offsets and metadata."""
-    _report("Saved", download(broker, file), file, as_json)
+    _report("Saved", download(broker, file), [file], as_json)
 
 
 @restore_app.command()
@@ -43,15 +43,15 @@ def restore(
         raise Error(
             f"cannot restore {file} to {data_dir}: {error}; put that right, and run this again"
         ) from error
-    _report("Restored", manifest, data_dir, as_json)
+    _report("Restored", manifest, data_dirs, as_json)
 
 
-def _report(verb: str, manifest: BackupManifest, path: Path, as_json: bool) -> None:
+def _report(verb: str, manifest: BackupManifest, paths: list[Path], as_json: bool) -> None:
     size_bytes = sum(manifest.files.values())
     if as_json:
         facts = {name: getattr(manifest, name) for name in ("cluster_id", "created_ms", "topics")}
-        print_json({"path": str(path.absolute()), **facts, "size_bytes": size_bytes})
+        print_json({"path": str(paths[0].absolute()), **facts, "size_bytes": size_bytes})
     else:
         time = datetime.fromtimestamp(manifest.created_ms // 1000)
         what = f"{manifest.topics:,} topic(s), {format_size(size_bytes)}, as of {time}"
-        print(printable(f"{verb} {what}, to {path}."))
+        print(printable(f"{verb} {what}, to {', '.join(map(str, paths))}."))

@@ -34,7 +34,8 @@ def running_broker(settings: Settings) -> psutil.Process | None:
         lock = FolderLayout(settings.data_dir).lock.resolve()
         process = psutil.Process(int(lock.read_text()))
         if any(file.path == str(lock) for file in process.open_files()):
-            return process
+            # Shard 0 holds the lock, and only its supervisor has every shard's ports.
+            return process.parent() if settings.shards > 1 else process
     return None
 
 
@@ -53,7 +54,9 @@ def check_data(settings: Settings, running: psutil.Process | None) -> Iterator[C
     try:
         require_owner(folder)
         check_count(settings)
-        check_others(layout_of(settings.data_dirs))
+        for shard in map(layout_of(settings.data_dirs).shard, range(settings.shards)):
+            check_others(shard)
+            shard.find_partitions(LocalDisk())
         for run in last_runs(settings):
             require_mounted(run)
     except StartupError as error:
@@ -66,14 +69,15 @@ def check_data(settings: Settings, running: psutil.Process | None) -> Iterator[C
         else:
             yield _FOLDER.ok(f"{folder} can be {'used' if folder.exists() else 'made'}")
     for each in settings.data_dirs:
-        yield _check_disk(nearest(each), settings.min_free_disk)
+        yield _check_disk(each, settings.min_free_disk)
 
 
-def _check_disk(there: Path, min_free_bytes: int | None) -> CheckResult:
+def _check_disk(folder: Path, min_free_bytes: int | None) -> CheckResult:
+    there = nearest(folder)
     mount, usage = mount_of(there), shutil.disk_usage(there)
     if min_free_bytes is None:
         min_free_bytes = auto_min_free(usage.total)
-    free = f"{format_size(usage.free)} free on {mount.filesystem} at {mount.point}"
+    free = f"{format_size(usage.free)} free on {mount.filesystem} at {mount.point}, for {folder}"
     if usage.free <= min_free_bytes:
         return _DISK.fail(
             f"{free}, and producers are refused at {format_size(min_free_bytes)}",

@@ -57,6 +57,7 @@ NOT_RUN = {
     "host#systemd": "installs a user and a service",
     "object-tier#the-object-tier": "needs a bucket",
     "operating#running-a-broker": "only starts a broker, on fixed ports",
+    "operating#several-disks": "only starts a broker, on fixed ports and two disks",
     "operating#addresses": "only starts a broker, on fixed ports of every address",
     "persistent-memory#setting-it-up": "needs a DAX mount",
     "profiling#profiling": "needs a model under DDP",

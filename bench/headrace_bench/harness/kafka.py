@@ -142,6 +142,7 @@ class Kafka(ServerProcess):
             "listeners": listeners,
             "advertised.listeners": listeners,
             "controller.listener.names": "CONTROLLER",
+            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SSL:SSL",
             **quorum,
             "offsets.topic.replication.factor": 1,
             "transaction.state.log.replication.factor": 1,

@@ -179,6 +179,9 @@ class _SpeedRun:
         for load, share in ((self.single, 1), (self.small, 16)):
             warming = replace(load, total_bytes=share * plan.warming_bytes)
             trials.warm(turns, warming, plan.most_warming_runs)
+        if "shapes" in plan.parts:  # Kafka checks compressed batches with other code.
+            warming = replace(self.small, total_bytes=16 * plan.warming_bytes, codec="lz4")
+            trials.warm(self.turns, warming, plan.most_warming_runs)
         fetching = ProduceWorkload(total_bytes=5 * plan.warming_bytes)
         trials.latency(replace(turns, warm_ups=2, repeats=0), fetching, 30e6)
 

@@ -220,6 +220,25 @@ class Condition(msgspec.Struct, frozen=True, array_like=True):
     """The values to compare with, as an encoded Arrow block of one column."""
 
 
+class SchemaImport(msgspec.Struct, frozen=True, array_like=True):
+    """A schema that another refers to: by its full name in Avro, or its file's name in Protobuf."""
+
+    name: str
+    text: str
+
+
+class WriterSchema(msgspec.Struct, frozen=True):
+    """A registered schema that records were written with. Trainers fetch it, and brokers never."""
+
+    id: str
+    """The registry's id for the schema, a number or a GUID, as text."""
+    text: str
+    imports: Annotated[tuple[SchemaImport, ...], _FEW] = ()
+    """Every schema that `text` needs, directly or not. Each comes after those that it needs."""
+    message_indexes: Annotated[tuple[int, ...], _FEW] = ()
+    """For Protobuf, the path to the message among those that `text` declares, such as (0,)."""
+
+
 class Query(msgspec.Struct, frozen=True):
     """The rows and columns that a stream wants. `filters` is an OR of ANDs, as in pyarrow."""
 

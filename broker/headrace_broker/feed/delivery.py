@@ -25,13 +25,13 @@ from headrace_broker.access.acls import Op
 from headrace_broker.access.callers import Caller
 from headrace_broker.errors import ApiError
 from headrace_broker.feed.blocks import compacted_away, owned, read_block, value_at
-from headrace_broker.feed.sandbox import Sandbox
 from headrace_broker.feed.snapshot_ranges import SnapshotRanges, check_shape
 from headrace_broker.feed.statuses import http_status
 from headrace_broker.log.segment import Batches
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
 from headrace_broker.tiers.pool import Pool
+from headrace_broker.tiers.sandbox import Sandbox
 from headrace_broker.tiers.slab import Slab
 
 MAX_ANSWER_BYTES = 8 * MIB

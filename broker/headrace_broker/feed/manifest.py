@@ -24,7 +24,6 @@ from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed.blocks import owned, read_block, value_at
 from headrace_broker.feed.committed import committed_offsets, committed_tables, first_record
 from headrace_broker.feed.record_blocks import RecordBlockPlanner
-from headrace_broker.feed.sandbox import Sandbox
 from headrace_broker.feed.snapshot_ranges import SnapshotRanges, check_shape
 from headrace_broker.log.index import TableIndex
 from headrace_broker.metadata.leader_router import (
@@ -35,6 +34,7 @@ from headrace_broker.metadata.leader_router import (
     parts_of,
 )
 from headrace_broker.metadata.topics import Topic
+from headrace_broker.tiers.sandbox import Sandbox
 from headrace_broker.tiers.threads import Offload
 
 _REMEMBERED_QUERIES = 32

@@ -9,12 +9,12 @@ from headrace_broker.feed.follow_log import FollowLog
 from headrace_broker.feed.footprints import Footprints
 from headrace_broker.feed.manifest import Manifests
 from headrace_broker.feed.reclaiming import Reclaimer
-from headrace_broker.feed.sandbox import Sandbox
 from headrace_broker.feed.snapshot_ranges import SnapshotRanges
 from headrace_broker.feed.snapshots import Snapshots
 from headrace_broker.feed.trainers import Trainers
 from headrace_broker.metadata.leader_router import LeaderRouter
 from headrace_broker.node import Node
+from headrace_broker.tiers.sandbox import Sandbox
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 This package stores ranges of bytes. Record batches and offsets belong to `log/`. Read `channel.py`
 first, then the theories of operation in `pool.py` and `journal.py`.
 
-    entry point     storage (owns the rest), threads, worker, layout
+    entry point     storage (owns the rest), threads, worker, sandbox, layout
     one segment     channel, read_ahead
     hot tier        pool, slab, slab_supply, block (the format), leases, reserve, hot, sizing
     hot to disk     backlog, throttle, migrator (when), slices, spill (how), journal, space, crc

@@ -1,8 +1,8 @@
-"""Child processes that apply clients' filters and decode their rows.
+"""Child processes that apply clients' filters, decode their rows and parse their schemas.
 
-A client chooses the types, values and bytes that pyarrow works on, so it can make pyarrow crash,
+A client chooses the types, values and bytes that a library works on, so it can make pyarrow crash,
 allocate terabytes or run for hours. In the sandbox, any of those ends only one child process, and
-the client's request fails with an error that streams do not retry.
+the client's request fails with an error that clients do not retry.
 """
 
 import asyncio
@@ -40,7 +40,15 @@ _FIX = "use fewer or simpler filters, or smaller records"
 class Sandbox:
     """A small pool of child processes that run picklable calls under memory and CPU limits."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        *,
+        task: str = "a step of a stream's query",
+        fix: str = _FIX,
+        max_cpu_s: int = _MAX_CPU_S,
+    ) -> None:
+        """`task` and `fix` word the error for a call that exceeds a limit."""
+        self._task, self._fix, self._max_cpu_s = task, fix, max_cpu_s
         self.turns = asyncio.Semaphore(_WAITING_READS)
         """Limits concurrent filtered reads. If they shared `ConnectionQuotas.turns`, they would
         hold up reads that need no worker."""
@@ -54,7 +62,7 @@ class Sandbox:
         async with self._slots:
             worker = self._idle.pop()[1] if self._idle else _new_worker()
             try:
-                return await worker(partial(_within_limits, work))
+                return await worker(partial(_within_limits, work, self._max_cpu_s))
             except MemoryError:
                 await worker.stop()
                 cause = f"needs over {format_size(_MAX_MEMORY_BYTES)} of memory"
@@ -62,10 +70,10 @@ class Sandbox:
                 if not isinstance(error, WorkerDied) or error.status == -signal.SIGKILL:
                     raise ApiError(Code.KAFKA_STORAGE_ERROR, f"cannot query: {error}") from error
                 is_slow = error.status == -signal.SIGPROF
-                cause = f"takes over {_MAX_CPU_S} s" if is_slow else f"fails, since {error}"
+                cause = f"takes over {self._max_cpu_s} s" if is_slow else f"fails, since {error}"
             finally:
                 self._idle.append((monotonic(), worker))
-        warn_seldom(message := f"a step of a stream's query {cause}; {_FIX}")
+        warn_seldom(message := f"{self._task} {cause}; {self._fix}")
         raise ApiError(Code.INVALID_REQUEST, message)
 
     async def run(self) -> None:
@@ -84,12 +92,12 @@ def _new_worker() -> Worker:
     return Worker(niceness=0, environment=_ENVIRONMENT)
 
 
-def _within_limits(work: Callable[[], T]) -> T:
+def _within_limits(work: Callable[[], T], max_cpu_s: int) -> T:
     """Set the memory and CPU limits, and run `work`. This is called in the child process."""
     # Setting the limit fails if the inherited one is lower, and on macOS.
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
-    signal.setitimer(signal.ITIMER_PROF, _MAX_CPU_S)  # SIGPROF ends the process.
+    signal.setitimer(signal.ITIMER_PROF, max_cpu_s)  # SIGPROF ends the process.
     try:
         return work()
     except OSError as error:

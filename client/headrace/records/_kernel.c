@@ -190,6 +190,73 @@ static PyObject *list_keys(PyObject *Py_UNUSED(module), PyObject *args)
     return list_each(args, describe_key);
 }
 
+/* Append one row of int64s to a bytearray. Return 0 with an exception set if that fails. */
+static int append_row(PyObject *table, const int64_t *row, size_t size)
+{
+    Py_ssize_t used = PyByteArray_Size(table);
+    if (PyByteArray_Resize(table, used + (Py_ssize_t)size) < 0)
+        return 0;
+    memcpy(PyByteArray_AsString(table) + used, row, size);
+    return 1;
+}
+
+/* Step over a length-prefixed field, and store its position and size in `span`. */
+static inline void locate_field(Cursor *c, const uint8_t *start, int64_t *span)
+{
+    span[1] = skip_field(c, -1);
+    span[0] = c->at - start - (span[1] > 0 ? span[1] : 0);
+}
+
+static PyObject *locate_fields(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer buffer;
+    if (!PyArg_ParseTuple(args, "y*", &buffer))
+        return NULL;
+
+    Cursor all = cursor_over(&buffer);
+    PyObject *records = PyByteArray_FromStringAndSize(NULL, 0);
+    PyObject *headers = records ? PyByteArray_FromStringAndSize(NULL, 0) : NULL;
+    int ok = headers != NULL;
+    for (long long index = 0; ok && all.at < all.end; index++) {
+        Record r;
+        if (!(ok = read_record(&all, &r))) {
+            PyErr_Format(PyExc_ValueError, "record %lld is malformed", index);
+            break;
+        }
+        Cursor c = {r.after_timestamp, all.at, 0};
+        int64_t record[6] = {read_varint(&c, 5), r.timestamp_delta}, header[5] = {index};
+        locate_field(&c, buffer.buf, record + 2);
+        locate_field(&c, buffer.buf, record + 4);
+        ok = append_row(records, record, sizeof record);
+        for (int64_t left = read_varint(&c, 5); ok && left; left--) {
+            locate_field(&c, buffer.buf, header + 1);
+            locate_field(&c, buffer.buf, header + 3);
+            ok = append_row(headers, header, sizeof header);
+        }
+    }
+    PyBuffer_Release(&buffer);
+    PyObject *result = ok ? PyTuple_Pack(2, records, headers) : NULL;
+    Py_XDECREF(records);
+    Py_XDECREF(headers);
+    return result;
+}
+
+static PyObject *least_timestamp_delta(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer buffer;
+    if (!PyArg_ParseTuple(args, "y*", &buffer))
+        return NULL;
+
+    Cursor c = cursor_over(&buffer);
+    long long least = INT64_MAX, index = 0;
+    int ok = 1;
+    for (Record r; c.at < c.end && (ok = read_record(&c, &r)); index++)
+        least = r.timestamp_delta < least ? r.timestamp_delta : least;
+    PyBuffer_Release(&buffer);
+    return ok ? PyLong_FromLongLong(least)
+              : PyErr_Format(PyExc_ValueError, "record %lld is malformed", index);
+}
+
 static inline uint32_t big_endian_32(const uint8_t *p)
 {
     return (uint32_t)p[0] << 24 | (uint32_t)p[1] << 16 | (uint32_t)p[2] << 8 | p[3];
@@ -300,6 +367,8 @@ static PyMethodDef functions[] = {
     {"is_plain_batch", is_plain_batch, METH_VARARGS, NULL},
     {"list_records", list_records, METH_VARARGS, NULL},
     {"list_keys", list_keys, METH_VARARGS, NULL},
+    {"locate_fields", locate_fields, METH_VARARGS, NULL},
+    {"least_timestamp_delta", least_timestamp_delta, METH_VARARGS, NULL},
     {"select_batches", select_batches, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -5,22 +5,34 @@
 
 import logging
 
-__all__ = ["check_records", "is_plain_batch", "list_keys", "list_records", "select_batches"]
+__all__ = [
+    "check_records",
+    "is_plain_batch",
+    "least_timestamp_delta",
+    "list_keys",
+    "list_records",
+    "locate_fields",
+    "select_batches",
+]
 
 try:
     from headrace.records._kernel import (
         check_records,
         is_plain_batch,
+        least_timestamp_delta,
         list_keys,
         list_records,
+        locate_fields,
         select_batches,
     )
 except ImportError as error:
     from headrace.records.kernel_twin import (
         check_records,
         is_plain_batch,
+        least_timestamp_delta,
         list_keys,
         list_records,
+        locate_fields,
         select_batches,
     )
 

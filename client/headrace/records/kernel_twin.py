@@ -5,6 +5,7 @@ batch's header, and every input is untrusted.
 """
 
 import struct
+from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -86,6 +87,40 @@ def list_keys(records: memoryview, /) -> list[tuple[int, int, bytes | None, bool
     naming the first malformed record.
     """
     return [(*r[:2], r.key, r.value_size < 0, r.after_timestamp, r.end) for r in _records(records)]
+
+
+def locate_fields(records: memoryview, /) -> tuple[bytearray, bytearray]:
+    """Return where the fields of all records are, as two row-major tables of native int64s.
+
+    A row of the first is a record: its offset delta, its timestamp delta, and the position and size
+    of its key and of its value. A row of the second is a header: the index of its record, and the
+    position and size of its name and of its value. A null has size -1. Raises `ValueError`, naming
+    the first malformed record.
+    """
+    table, headers = array("q"), array("q")
+
+    def locate_two(row: "array[int]", position: int) -> int:
+        for _ in range(2):
+            size, position = _skip_field(records, position, len(records), min_size=-1)
+            row.extend((position - max(size, 0), size))
+        return position
+
+    for index, record in enumerate(_records(records)):
+        table.extend(record[:2])
+        position = locate_two(table, _varint(records, record.after_timestamp, record.end)[1])
+        count, position = _varint(records, position, record.end)
+        for _ in range(count):
+            headers.append(index)
+            position = locate_two(headers, position)
+    return bytearray(table), bytearray(headers)
+
+
+def least_timestamp_delta(records: memoryview, /) -> int:
+    """Return the least timestamp delta, or 2**63 - 1 if there is no record.
+
+    Raises `ValueError`, naming the first malformed record.
+    """
+    return min((record.timestamp_delta for record in _records(records)), default=2**63 - 1)
 
 
 def select_batches(

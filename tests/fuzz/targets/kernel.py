@@ -51,8 +51,8 @@ def _int64(liar, value):
 
 def _records(liar):
     records = write_records(liar, values := some_values(liar.rng))
-    _compare("list_records", records)
-    _compare("list_keys", records)
+    for name in ("list_records", "list_keys", "locate_fields", "least_timestamp_delta"):
+        _compare(name, records)
     return "records " + _compare("check_records", records, _int64(liar, len(values)))
 
 

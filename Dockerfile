@@ -16,7 +16,7 @@ ENTRYPOINT ["etcd"]
 FROM python:3.11-bookworm AS build
 COPY . /src
 RUN python -m venv /opt/headrace \
- && /opt/headrace/bin/pip install --no-cache-dir -c /src/constraints.txt '/src[s3]' \
+ && /opt/headrace/bin/pip install --no-cache-dir -c /src/constraints.txt '/src[avro,protobuf,s3]' \
  && /opt/headrace/bin/python /src/.ci/check_wheel.py
 
 FROM python:3.11-slim-bookworm

@@ -13,6 +13,7 @@ from headrace_broker.metadata.topic_admin import TopicAdmin
 from headrace_broker.metadata.topics import TopicCatalog
 from headrace_broker.meters import Meters
 from headrace_broker.net.connection_quotas import ConnectionQuotas
+from headrace_broker.schemas.service import SchemaRegistry
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.storage import Storage
 from headrace_broker.transactions.coordinator import TransactionCoordinator
@@ -34,6 +35,7 @@ class Node:
     producer_ids: ProducerIds
     groups: GroupCoordinator
     transactions: TransactionCoordinator
+    schemas: SchemaRegistry
     access: Access
     quotas: ConnectionQuotas
     meters: Meters

@@ -100,6 +100,7 @@ class Settings:
     other_data_dirs: tuple[Path, ...] = ()
     hot_dir: Path | Auto = None
     hot_size: Annotated[Size, Meta(ge=4 * MIB)] | Auto = None
+    decode_cache: Size | Auto = None
     durability: Literal["hot", "disk"] = "hot"
     max_unsynced: Annotated[Duration, Meta(ge=10)] | Off = 1000
     min_free_disk: Size | Auto = None
@@ -127,6 +128,7 @@ class Settings:
     max_transactional_ids: int = 100_000
     max_group_memory: Annotated[Size, Meta(ge=64 * KIB)] = 256 * MIB
     max_transaction_memory: Annotated[Size, Meta(ge=64 * KIB)] = 256 * MIB
+    max_registry_size: Annotated[Size, Meta(ge=KIB)] = 32 * MIB
     max_snapshots: Annotated[int, Meta(ge=1)] = 20_000
     auto_create_topics: bool = True
     num_partitions: Annotated[int, Meta(ge=1, le=MAX_PARTITIONS)] = 1

@@ -122,6 +122,11 @@ class Acls:
         acls = self._deciding(user, host, operation, resource)
         return {acl.permission for acl in acls if acl.covers(name)} == {ALLOW}
 
+    def deny(self, user: str, host: str, operation: Op, resource: Resource, name: str) -> bool:
+        """Say whether an ACL denies the operation, as opposed to none allowing it."""
+        acls = self._deciding(user, host, operation, resource)
+        return any(acl.permission == DENY and acl.covers(name) for acl in acls)
+
     def allow_some(self, user: str, host: str, operation: Op, resource: Resource) -> bool:
         """Say whether the operation is allowed on at least one possible resource of this type."""
         acls = self._deciding(user, host, operation, resource)

@@ -37,6 +37,10 @@ class Caller:
     def may_on_some(self, operation: Op, resource: Resource) -> bool:
         return True
 
+    def is_denied(self, operation: Op, resource: Resource, name: str) -> bool:
+        """Say whether an ACL denies the operation, as opposed to none allowing it."""
+        return False
+
     def sees(self, topic: str) -> bool:
         return self.may(Op.DESCRIBE, Resource.TOPIC, topic)
 
@@ -103,6 +107,10 @@ class User(Caller):
     def may_on_some(self, operation: Op, resource: Resource) -> bool:
         acls = self._rules().acls
         return self.is_super or acls.allow_some(self.name, self.host, operation, resource)
+
+    def is_denied(self, operation: Op, resource: Resource, name: str) -> bool:
+        acls = self._rules().acls
+        return not self.is_super and acls.deny(self.name, self.host, operation, resource, name)
 
     def denial(self, operation: Op, resource: Resource, name: str) -> ApiError:
         refusal = super().denial(operation, resource, name)

@@ -18,6 +18,7 @@ from headrace_broker.metadata.topics import TopicCatalog
 from headrace_broker.meters import Meters
 from headrace_broker.net.connection_quotas import ConnectionQuotas
 from headrace_broker.node import Node
+from headrace_broker.schemas.service import SchemaRegistry
 from headrace_broker.settings import Settings
 from headrace_broker.tiers.device import Disk, Memory
 from headrace_broker.tiers.layout import FolderLayout
@@ -89,6 +90,7 @@ async def assemble(
         transactions=TransactionCoordinator(
             cluster, admin, storage, producer_ids, groups, settings
         ),
+        schemas=SchemaRegistry(cluster, max_bytes=settings.max_registry_size),
         access=access,
         quotas=quotas,
         meters=Meters(),

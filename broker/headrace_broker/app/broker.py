@@ -53,6 +53,7 @@ from headrace_broker.tiers.disk import LocalDisk, opened
 from headrace_broker.tiers.hot import HotTier
 from headrace_broker.tiers.layout import FolderLayout
 from headrace_broker.tiers.objects import open_objects
+from headrace_broker.tiers.sizing import choose_cache_size
 from headrace_broker.tiers.storage import StorageStalled
 from headrace_broker.tiers.threads import IoThreads, start_threads
 from headrace_broker.web.http_app import HttpApp
@@ -140,7 +141,8 @@ async def _run(
             watch = tasks.create_task(_stop_if_deleted(hot, stopping))
             async with cluster_membership(node, ports.kafka.values(), ports.peers, stopping):
                 if not stopping.is_set():
-                    await _serve(Feed.open(node), http_app, ports, tls, stopping, supervisor_link)
+                    feed = Feed.open(node, hot.folder / "decoded")
+                    await _serve(feed, http_app, ports, tls, stopping, supervisor_link)
             try:
                 await node.storage.spill_all()
                 await node.logs.checkpoint()
@@ -216,7 +218,13 @@ async def _open(
     recovered = await threads.write(partial(recover_folder, layout, metadata))
     acks_hot = settings.durability == "hot"
     hot = HotTier(layout, parent=settings.hot_dir, size_bytes=settings.hot_size, acks_hot=acks_hot)
-    settings, disk = replace(settings, data_dir=layout.root, hot_size=hot.size_bytes), LocalDisk()
+    cache_bytes = choose_cache_size(
+        hot.folder, settings.decode_cache, hot_bytes=hot.size_bytes, shards=settings.shards
+    )
+    settings, disk = (
+        replace(settings, data_dir=layout.root, hot_size=hot.size_bytes, decode_cache=cache_bytes),
+        LocalDisk(),
+    )
     node = await assemble(
         settings,
         Devices(disk, hot.memory, open_objects(settings, disk, threads), threads),
@@ -253,7 +261,7 @@ async def _serve(
                 each.run(interval_s=interval_s) for each in (node.logs, Cleaner(node.logs), feed)
             ]
             jobs += [node.groups.run(), node.transactions.run(), node.quotas.run()]
-            jobs.append(http_app.history.run(node))
+            jobs += [node.schemas.run(), http_app.history.run(node)]
             background = list(map(tasks.create_task, jobs))
             try:
                 listener = stack.enter_context(local.listen(node.feed_socket))

@@ -3,9 +3,9 @@
 The broker revokes its previous run's lease, gives up the partitions that run led, reports any loss
 of records, and only then registers. Any step may be interrupted and repeated.
 
-A data folder that belongs to no cluster first imports its topics and snapshots into the store
-(`metadata/portable.py`). It imports its users and ACLs only into a cluster that has never had any,
-since otherwise a deleted user could come back.
+A data folder that belongs to no cluster first imports its topics, snapshots and schemas into the
+store (`metadata/portable.py`). It imports its users and ACLs only into a cluster that has never had
+any, since otherwise a deleted user could come back.
 """
 
 import logging
@@ -79,7 +79,10 @@ class Joining:
             await self._update_cluster_identity(brings_rules=False)
         else:
             self._require_no_clash()
+            schemas = await self._record(partial(portable.read_schemas, self._metadata))
+            portable.require_schemas_agree(cache, schemas)
             await self._record(partial(write_node_identity, self._metadata, node_identity))
+            await portable.import_schemas(cache, schemas)
             await self._import_metadata()
         has_lost = LOSS[1] in await self._record(partial(self._metadata.cluster_records, LOSS[0]))
         last_run = cache.members[node_id].run_id if node_id in cache.members else None

@@ -10,7 +10,8 @@ Two cases need more work.
 - *The history has branched*, because some brokers ran on a restored store before any broker with a
   newer image was started. Records are merged from the point where the branches forked. Each
   partition takes its state from the branch that has more of its ISR and ELR members, and the logs
-  of other branches are marked as diverged, to be set aside.
+  of other branches are marked as diverged, to be set aside. The schema registry keeps the schemas
+  of every branch (`metadata/schema_merge.py`).
 - *No image accounts for a log*, as when a folder was last used by a release that saved no image.
   The logs then decide: the replica with the highest leader epoch and end offset has every committed
   record.
@@ -30,7 +31,7 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace.names import MAX_TOPIC_NAME
-from headrace_broker.metadata import records, store_image
+from headrace_broker.metadata import records, schema_merge, schema_records, store_image
 from headrace_broker.metadata.folder_metadata import LocalTopic
 from headrace_broker.metadata.partition_state import (
     NO_LEADER,
@@ -46,6 +47,7 @@ STORE = -1
 """Stands in for a node id, to identify the store's own image."""
 EPOCH_GAP = 1000
 """How much a recovery raises leader epochs, to pass any that only a lost or absent folder saw."""
+_SCHEMAS = tuple(f"{records.FACTS}{kind}/" for kind in schema_records.KINDS)
 _USUAL_RETENTION = {"retention.ms": 7 * 24 * 60 * 60 * 1000, "retention.bytes": -1}
 
 
@@ -110,9 +112,13 @@ def rebuild(heads: Sequence[Image], reports: Reports, *, now_ms: int) -> dict[st
     result = {
         key: record.value
         for key, record in merged.records.items()
-        if not key.startswith((records.TOPICS, records.PARTITIONS, records.NOTES))
+        if not key.startswith((records.TOPICS, records.PARTITIONS, records.NOTES, *_SCHEMAS))
         or key.startswith(kept_prefixes)
     }
+    schemas = schema_merge.recovered(
+        merged.schemas(), [each.schemas() for each in branches], now_ms=now_ms
+    )
+    result |= {f"{records.FACTS}{kind}/{key}": value for (kind, key), value in schemas.items()}
     for name, spec in specs.items():
         partition_states = list(_partition_states(spec, branches, reports, now_ms))
         added = tuple(each.replicas for each in partition_states[len(spec.first_replicas) :])
@@ -160,6 +166,14 @@ class _Branch(NamedTuple):
                 spec = msgspec.json.decode(record.value, type=TopicSpec)
                 specs[spec.id] = key.removeprefix(records.TOPICS), spec
         return cls(found, versions, specs)
+
+    def schemas(self) -> schema_records.Records:
+        found = {}
+        for key, record in self.records.items():
+            if key.startswith(_SCHEMAS):
+                kind, _, rest = key.removeprefix(records.FACTS).partition("/")
+                found[kind, rest] = record.value
+        return found
 
     def partition_state(self, part: TopicIdPartition) -> PartitionState | None:
         topic_id, index = part

@@ -9,4 +9,5 @@ stored, and then `cache.py`, for how brokers read and change it.
 - `topic_admin.py`, `topics.py`, `topic_config.py` and `internal_topics.py` manage topics.
 - `folder_metadata.py`, `saved_image.py`, `store_image.py` and `portable.py` cover what a data
   folder keeps, from which a lost store can be rebuilt.
+- `schema_records.py` and `schema_merge.py` cover what the schema registry stores.
 """

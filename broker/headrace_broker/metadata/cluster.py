@@ -124,6 +124,10 @@ class Cluster:
         await _in_time(self.saver.flush())
         return others | {self.node_id}
 
+    async def until_saved(self) -> None:
+        """Wait until the cached metadata is in this broker's data folder. Raises `ApiError`."""
+        await _in_time(self.saver.flush())
+
     async def await_peer_confirmations(self, *, revision: int | None = None) -> set[int]:
         """Ask the other brokers to confirm a revision, by default the cache's current one.
 

@@ -6,8 +6,8 @@ to a cluster, even a cluster of one:
 
 - A member's folder has its `NodeIdentity` (`controller/admission.py`) and a copy of the store's
   durable records (`saved_image.py`).
-- Any other folder keeps its users, ACLs, snapshots and producer ids in the tables here, and imports
-  them into the cluster that it founds or joins (`portable.py`).
+- Any other folder keeps its users, ACLs, schemas, snapshots and producer ids in the tables here,
+  and imports them into the cluster that it founds or joins (`portable.py`).
 """
 
 import base64

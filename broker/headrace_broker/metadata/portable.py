@@ -4,9 +4,9 @@ Such a folder has every partition of its topics, and keeps their metadata in `me
 are a new folder, a restored backup, a single broker's folder from the first release, and a single
 broker's folder that is moving to another cluster.
 
-`export` takes that metadata out of a cluster, and `import_topics` and `import_topic_records` import
-it into one. Partition states are not kept: each topic begins again on one broker, at a leader epoch
-that none of its batches exceeds.
+`export` takes that metadata out of a cluster, and the `import_` functions import it into one.
+Partition states are not kept: each topic begins again on one broker, at a leader epoch that none of
+its batches exceeds.
 """
 
 from collections import defaultdict
@@ -15,9 +15,12 @@ from dataclasses import dataclass
 from functools import partial
 from uuid import UUID
 
+from headrace_broker.errors import StartupError
+from headrace_broker.metadata import schema_merge, schema_records
 from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.folder_metadata import FolderMetadata, KeyedRecord, LocalTopic
 from headrace_broker.metadata.records import LINK_PAGES, UNWATCHED, TopicSpec, unwatched
+from headrace_broker.metadata.schema_records import NEXT_ID, Records, next_id_in
 from headrace_broker.metadata.stores.store import ABSENT, Delete, MetadataStore, Put, in_commits
 from headrace_broker.tiers.threads import Offload
 
@@ -25,6 +28,7 @@ RULE_KINDS = ("user", "acl")
 """The kinds of cluster record that hold access control: users and ACLs."""
 LINKS_KIND, LINK_PAGES_KIND = "unwatched", "link-pages"
 
+_CLUSTER_KINDS = (*RULE_KINDS, *schema_records.KINDS)
 _WATCHED_KINDS = ("start", "snapshot", "hold")
 _UNWATCHED_KINDS = {LINKS_KIND: "", LINK_PAGES_KIND: LINK_PAGES}
 """For each kind of uncached record, the prefix that precedes `unwatched/TOPIC/` in its store keys.
@@ -36,11 +40,12 @@ Notes = dict[str, list[KeyedRecord]]
 
 @dataclass(frozen=True)
 class PortableMetadata:
-    """A cluster's metadata, exported for a data folder. `rules` holds its users and ACLs."""
+    """A cluster's metadata, exported for a data folder. `records` holds its users, ACLs and
+    schemas, by kind."""
 
     cluster_id: str
     topics: list[LocalTopic]
-    rules: dict[str, dict[str, bytes]]
+    records: dict[str, dict[str, bytes]]
     notes: Notes
     next_producer_id: int
 
@@ -52,7 +57,7 @@ class PortableMetadata:
             metadata.reserve_producer_ids(
                 max(self.next_producer_id - metadata.reserve_producer_ids(0).start, 0)
             )
-            for kind, records in self.rules.items():
+            for kind, records in self.records.items():
                 metadata.change_cluster_records(kind, records)
             for kind, notes in self.notes.items():
                 metadata.add_topic_records(kind, notes)
@@ -80,20 +85,20 @@ def export(cache: MetadataCache, unwatched_records: Notes) -> PortableMetadata:
     notes = defaultdict(list, unwatched_records)
     for (topic_id, kind, key), value in cache.topic_records.items():
         notes[kind].append(KeyedRecord(topic_id, key, value))
-    rules = {kind: cache.cluster_records_of(kind) for kind in RULE_KINDS}
+    records = {kind: cache.cluster_records_of(kind) for kind in _CLUSTER_KINDS}
     return PortableMetadata(
-        cache.identity[None].id, topics, rules, notes, cache.producer_ids.get(None, 0)
+        cache.identity[None].id, topics, records, notes, cache.producer_ids.get(None, 0)
     )
 
 
 def clear(metadata: FolderMetadata) -> None:
-    """Delete a folder's own topic records, users and ACLs, once the cluster's store has them.
+    """Delete a folder's own topic and cluster records, once the cluster's store has them.
 
     Otherwise the credentials of a user who is later deleted would stay in the folder.
     """
     with metadata.transaction():
         metadata.drop_topic_records()
-        for kind in RULE_KINDS:
+        for kind in _CLUSTER_KINDS:
             metadata.drop_cluster_records(kind)
 
 
@@ -113,6 +118,40 @@ async def import_topics(cache: MetadataCache, topics: list[LocalTopic], node_id:
     while missing := [name for name in specs if name not in cache.topics]:
         for puts in in_commits(cache.topics.change(name, specs[name]) for name in missing):
             await cache.commit({put.key: ABSENT for put in puts}, puts)
+
+
+def read_schemas(metadata: FolderMetadata) -> Records:
+    """Return a folder's own copy of the schema registry."""
+    kinds = schema_records.KINDS
+    return {(kind, k): v for kind in kinds for k, v in metadata.cluster_records(kind).items()}
+
+
+def skip_schema_ids(metadata: FolderMetadata, *, now_ms: int) -> None:
+    """Move a restored folder's next schema id past those handed out since its backup."""
+    next_id = schema_records.next_id_after_loss(next_id_in(read_schemas(metadata)), now_ms=now_ms)
+    metadata.change_cluster_records(NEXT_ID[0], {NEXT_ID[1]: b"%d" % next_id})
+
+
+def require_schemas_agree(cache: MetadataCache, own: Records) -> None:
+    """Raise `StartupError` if an id or a version has another schema in the cluster."""
+    if what := schema_merge.clash(own, cache.cluster_records):
+        raise StartupError(
+            f"this data folder and the cluster each have {what}, and they differ; let this folder "
+            "begin a new cluster, or join with an empty one and copy the records"
+        )
+
+
+async def import_schemas(cache: MetadataCache, own: Records) -> None:
+    """Add a folder's schema registry to the cluster's. Raises `StartupError`."""
+    table, is_current = cache.cluster_records, not own
+    while not is_current:
+        require_schemas_agree(cache, own)
+        next_id = max(next_id_in(own), next_id_in(table))
+        missing = schema_merge.to_import(own, table)
+        puts = [table.change(key, value) for key, value in missing.items()]
+        # Like every change to the registry, each commit writes the counter and is guarded by it.
+        some = next(in_commits([table.change(NEXT_ID, b"%d" % next_id), *puts]))
+        is_current = await cache.commit(table.if_unchanged(NEXT_ID), some) and len(some) > len(puts)
 
 
 async def import_topic_records(

@@ -8,7 +8,8 @@ state/members/NODE               `BrokerRecord`
 state/topics/NAME                `TopicSpec`
 state/deleted/TOPIC              a tombstone: the name of a topic that has been deleted
 state/partitions/TOPIC/INDEX     `PartitionState`, once it has changed from the initial state
-state/facts/KIND/KEY             cluster records: users, ACLs and brokers' last addresses
+state/facts/KIND/KEY             cluster records: users, ACLs, brokers' last addresses, and the
+                                 schema registry (`schema_records.py`)
 state/notes/TOPIC/KIND/KEY       topic records: named snapshots, holds and log start offsets
 state/producer-ids               the next free producer id
 state/writers/GENERATION/FOLDER  the version vector, written with each change to the keys above
@@ -38,6 +39,7 @@ MEMBERS = f"{STATE}members/"
 TOPICS = f"{STATE}topics/"
 DELETED = f"{STATE}deleted/"
 PARTITIONS = f"{STATE}partitions/"
+FACTS = f"{STATE}facts/"
 NOTES = f"{STATE}notes/"
 PRODUCER_IDS = f"{STATE}producer-ids"
 WRITERS = f"{STATE}writers/"

@@ -3,7 +3,8 @@
 Every request has its Host and Origin headers checked. Requests for the API and for metrics are then
 authenticated, admitted under `max_connections`, and limited in size.
 
-An error response is a JSON object whose `error` gives the cause.
+An error response is a JSON object whose `error` gives the cause. Under /registry it has Confluent's
+`error_code` and `message` instead.
 """
 
 import asyncio
@@ -33,13 +34,15 @@ from headrace_broker.errors import ApiError, Code, warn_seldom
 from headrace_broker.feed.service import Feed
 from headrace_broker.feed.statuses import http_status
 from headrace_broker.net.connection_quotas import BufferKind
+from headrace_broker.schemas.errors import RegistryError
 from headrace_broker.settings import Settings
-from headrace_broker.web import metrics, records
+from headrace_broker.web import metrics, records, registry
 from headrace_broker.web.calls import HttpCall
 from headrace_broker.web.connection import HttpConnection
 from headrace_broker.web.routes import ROUTES, Route
 
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="Headrace", charset="UTF-8"'}
+_REGISTRY_CODES = {401: 40101, 403: 40301}
 _MAX_JSON_BYTES = MIB
 """The limit on a body of JSON arguments, since decoding and checking them blocks the event loop."""
 
@@ -68,6 +71,8 @@ class HttpApp:
         self.app.router.add_route("GET", "/metrics", partial(self._serve, metrics.scrape))
         for (method, path), route in ROUTES.items():
             self.app.router.add_route(method, f"/api/v1/{path}", partial(self._serve, route))
+        for (method, path), route in registry.ROUTES.items():
+            self.app.router.add_route(method, registry.PREFIX + path, partial(self._serve, route))
 
     def open(self, feed: Feed) -> None:
         self.feed, self._is_clustered = feed, not feed.node.cluster.is_standalone
@@ -83,29 +88,32 @@ class HttpApp:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Check a request's source, run its handler, and turn errors into JSON responses."""
-        connection = _connection_of(request)
+        connection, failure = _connection_of(request), partial(_failure, request)
         try:
             self._check_source(request)
             return await handler(request)
+        except RegistryError as refusal:
+            return failure(refusal.status, str(refusal), code=refusal.code)
         except ApiError as refusal:
-            response = _failure(http_status(refusal), str(refusal))
+            response = failure(http_status(refusal), str(refusal))
             if response.status == 503 and self._is_clustered:
                 # In a cluster, the cause is usually a failover.
                 response.headers["Retry-After"] = "1"
             return response
         except (msgspec.DecodeError, UnicodeError, RecursionError, InvalidArgument) as error:
-            return _failure(400, f"the request is malformed: {error}")
+            return failure(400, f"the request is malformed: {error}")
         except DataError as error:
-            return _failure(422, str(error))
+            return failure(422, str(error))
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-            return _failure(error.status, "there is no such route; see /api/v1/openapi.json")
+            guide = "docs/schemas.md" if _is_for_registry(request) else "/api/v1/openapi.json"
+            return failure(error.status, f"there is no such route; see {guide}")
         except web.HTTPRequestEntityTooLarge:
             most = f"{format_size(MAX_REQUEST_BYTES)} at most, and {format_size(_MAX_JSON_BYTES)}"
-            return _failure(413, f"a request may have {most} if its body is JSON arguments")
+            return failure(413, f"a request may have {most} if its body is JSON arguments")
         except ConnectionError as error:
             # aiohttp keeps the error, and its frames would keep the buffers until a collection.
             clear_frames(error.__traceback__)
-            return _failure(400, "the connection is lost")
+            return failure(400, "the connection is lost")
         finally:
             connection.state.is_busy, connection.state.had_activity = False, True
             for kind in BufferKind:
@@ -155,7 +163,9 @@ class HttpApp:
             connection.login = None
         # Metrics are served even to a connection that is not admitted, since they show why.
         if not connection.state.admit(is_super=caller.is_super) and route is not metrics.scrape:
-            response = _failure(503, "the broker is at its max_connections; try again later")
+            response = _failure(
+                request, 503, "the broker is at its max_connections; try again later"
+            )
             response.force_close()
             return response
         if request.headers.get("Content-Encoding", "identity").lower() != "identity":
@@ -205,6 +215,17 @@ async def _identify(
     raise ApiError(Code.SASL_AUTHENTICATION_FAILED, f"this broker needs {wanted}")
 
 
-def _failure(status: int, cause: str) -> web.Response:
+def _is_for_registry(request: web.Request) -> bool:
+    return f"{request.path}/".startswith(f"{registry.PREFIX}/")
+
+
+def _failure(request: web.Request, status: int, cause: str, *, code: int = 0) -> web.Response:
     headers = _CHALLENGE if status == 401 else None
+    if _is_for_registry(request):
+        body = {
+            "error_code": code or _REGISTRY_CODES.get(status, status),
+            "message": shorten(cause),
+        }
+        kind = registry.CONTENT_TYPE
+        return web.json_response(body, status=status, headers=headers, content_type=kind)
     return web.json_response({"error": shorten(cause)}, status=status, headers=headers)

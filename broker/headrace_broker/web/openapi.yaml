@@ -4,7 +4,8 @@ info:
   version: ""
   description: >-
     A broker's HTTP port. In a cluster any broker answers for all, except in /live, /ready, /metrics
-    and /api/v1/broker. The routes under /api/v1/feed/ are private to Headrace's client.
+    and /api/v1/broker. The routes under /api/v1/feed/ are private to Headrace's client. Those under
+    /registry are Confluent's Schema Registry API, which has a description of its own.
   license: {name: Apache-2.0, identifier: Apache-2.0}
 security: [{}, {password: []}, {certificate: []}]
 paths:
@@ -331,14 +332,16 @@ paths:
       - {name: snapshot, in: path, required: true, schema: *text}
     put:
       summary: Name the topic as it is now, unless the name exists.
-      requestBody: &pinning
-        content: {application/json: {schema: {properties: {pinned: *flag}}}}
+      description: since and until are each an ISO 8601 time, a duration ago such as 7d, or now.
+      requestBody:
+        content: {application/json: {schema: {properties: {pinned: *flag, since: *text, until: *text}}}}
       responses: &one_snapshot
         "200": {description: The snapshot., content: {application/json: {schema: *snapshot}}}
         default: *failure
     patch:
       summary: Pin or unpin a snapshot.
-      requestBody: *pinning
+      requestBody:
+        content: {application/json: {schema: {properties: {pinned: *flag}}}}
       responses: *one_snapshot
     delete:
       summary: Drop a snapshot.
@@ -447,6 +450,8 @@ components:
         name: *text
         start_offsets: *numbers
         end_offsets: *numbers
+        since_ms: {type: [integer, "null"], description: The snapshot has only records from this timestamp on.}
+        until_ms: {type: [integer, "null"], description: The snapshot has only records before this timestamp.}
         leader_epochs: *numbers
         created_ms: *number
         used_ms: *number

@@ -26,6 +26,7 @@ _SUMMARIES = {
     "consume": "Print a topic's records.",
     "topic": "Create, list, describe, alter and delete topics.",
     "group": "List consumer groups, show their lag, and reset them.",
+    "schema": "List, show, register and delete Avro, Protobuf and JSON schemas.",
     "top": "Watch a broker in the terminal.",
     "snapshot": "List, make, pin and drop named snapshots.",
     "cluster": "Show a cluster's brokers, and rebalance or retire them.",

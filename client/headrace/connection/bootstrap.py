@@ -8,7 +8,7 @@ import socket
 import ssl
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 
 from headrace.connection.address import DEFAULT_PORT, Endpoint, parse_address
@@ -77,12 +77,16 @@ class Bootstrap:
         return closing(WebClient(self.find_http(), self.credentials))
 
     def call(self, method: str, *path: str, body: bytes | None = None) -> bytes:
-        """Call an HTTP route. In a cluster, retry on other brokers for up to `FAILOVER_S`."""
+        """Call an HTTP route, with the retries of `retrying`."""
+        return self.retrying(lambda web: web.call(method, *path, body=body))
+
+    def retrying(self, ask: Callable[[WebClient], bytes]) -> bytes:
+        """Call `ask` on a connection. In a cluster, try other brokers for up to `FAILOVER_S`."""
         deadline = time.monotonic() + FAILOVER_S
         while True:
             with self.web() as web:
                 try:
-                    return web.call(method, *path, body=body)
+                    return ask(web)
                 except BrokerUnavailable as error:
                     may_retry = isinstance(error, ClusterUnsettled) or len(self._candidates) > 1
                     if not may_retry or time.monotonic() >= deadline:

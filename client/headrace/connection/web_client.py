@@ -103,11 +103,16 @@ class WebClient:
             raise InvalidArgument(
                 f"{max(path, key=len)!r} is too long for the broker's HTTP API; use a shorter name"
             )
-        try:
-            response = self._send(method, url, body)
+        with self.exchange(method, url, body) as response:
             if response.status != 200:
                 raise _refusal(response)
             yield response
+
+    @contextmanager
+    def exchange(self, method: str, url: str, body: bytes | None) -> Iterator[HTTPResponse]:
+        """Send a request to any path, and yield the response, whatever its status."""
+        try:
+            yield self._send(method, url, body)
         except (OSError, HTTPException) as error:
             self.close()
             if isinstance(error, Error):

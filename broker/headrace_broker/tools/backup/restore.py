@@ -13,10 +13,12 @@ from uuid import UUID
 
 from headrace.errors import DataError, InvalidArgument
 from headrace_broker.admin.backup import archive
+from headrace_broker.clock import now_ms
 from headrace_broker.errors import StartupError
 from headrace_broker.log.recovery import PartitionId, recover
 from headrace_broker.log.scan import DamagedTransaction
 from headrace_broker.metadata.folder_metadata import FolderMetadata
+from headrace_broker.metadata.portable import skip_schema_ids
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.disk import LocalDisk
 from headrace_broker.tiers.journal import LOG_START, Journal, JournalEntry
@@ -100,6 +102,7 @@ def _fill(
             # New leader epochs let clients that read past the backup detect the truncation.
             metadata.raise_leader_epochs()
             metadata.reserve_producer_ids(_SKIPPED_PRODUCER_IDS)
+            skip_schema_ids(metadata, now_ms=now_ms())
     except StartupError as error:
         raise DataError(
             f"cannot restore {of}: {error}".replace(f"{draft}", f"its {draft.name}")

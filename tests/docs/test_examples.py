@@ -36,6 +36,8 @@ RUN = {
     "http#tables-in-duckdb-polars-and-pandas",
     "operating#topics-and-retention",
     "operating#records-and-groups",
+    "schemas#schema-registry",
+    "schemas#commands",
     "streams#streams",
     "streams#snapshots",
     "streams#transforms",

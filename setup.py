@@ -15,6 +15,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError
 
 C_MODULES = {
+    "headrace.decoding._scan": "client/headrace/decoding/_scan.c",
     "headrace.records._kernel": "client/headrace/records/_kernel.c",
     "headrace_broker.tiers._file_io": "broker/headrace_broker/tiers/_file_io.c",
 }

@@ -76,6 +76,6 @@ def test_a_schema_can_neither_read_nor_write_a_local_file(tmp_path, monkeypatch)
 
 
 def test_a_missing_extra_is_named():
-    code = "import sys; sys.modules['grpc_tools'] = None; import headrace.decoding.proto_files"
+    code = "import sys; sys.modules['google.protobuf'] = None; import headrace.decoding.protobuf"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "needs grpcio-tools; install Headrace's `protobuf` extra" in run.stderr
+    assert "needs protobuf; install Headrace's `protobuf` extra" in run.stderr

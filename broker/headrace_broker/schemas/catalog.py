@@ -1,6 +1,6 @@
 """The registry's contents, decoded and indexed. It follows the metadata cache, and does no I/O."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 from uuid import UUID
 
@@ -138,11 +138,11 @@ class Catalog:
 
     def uses(self, id: SchemaId) -> list[Entry]:
         """Return every version that has an id or a GUID, soft-deleted or not."""
-        return [self.at(key) for key in sorted(self._uses.get(id, ()))]
+        return [self.at(key) for key in sorted(self.keys_of(id))]
 
     def is_ambiguous(self, id: int) -> bool:
         """Say whether a recovery has left an id with two meanings (`metadata/schema_merge.py`)."""
-        guids = {self.subjects[subject][n].guid for subject, n in self._uses.get(id, ())}
+        guids = {self.subjects[subject][n].guid for subject, n in self.keys_of(id)}
         return len(guids | ({self.retired[id]} if id in self.retired else set())) > 1
 
     def locate(self, reference: Reference) -> VersionKey:
@@ -153,13 +153,25 @@ class Catalog:
             number = max(numbers, default=number)
         return VersionKey(reference.subject, number)
 
-    def referrers(self, entry: Entry) -> Iterator[Entry]:
-        """Yield the versions, soft-deleted or not, whose schemas refer directly to this one."""
-        meant = entry.key.subject, entry.version.guid
-        for guid in sorted(self._referrers.get(meant, ())):
-            references = (r for r in self.schemas[guid].references if (r.subject, r.guid) == meant)
-            if any(self.locate(each) == entry.key for each in references):
+    def keys_of(self, id: SchemaId) -> list[VersionKey]:
+        """Return the names of the versions that have an id or a GUID, in no order."""
+        return list(self._uses.get(id, ()))
+
+    def referring(self, subject: str, guid: UUID) -> list[UUID]:
+        """Return the schemas that refer directly to a schema of a subject, in any version."""
+        return list(self._referrers.get((subject, guid), ()))
+
+    def referrers(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+        """Yield the versions, soft-deleted or not, whose schemas refer directly to any of these."""
+        keys, targets = {e.key for e in entries}, {(e.key.subject, e.version.guid) for e in entries}
+        for guid in sorted({each for target in targets for each in self.referring(*target)}):
+            if not keys.isdisjoint(map(self.locate, self.schemas[guid].references)):
                 yield from self.uses(guid)
+
+    def has(self, reference: Reference) -> bool:
+        subject, number = self.locate(reference)
+        found = self.subjects.get(subject, {}).get(number)
+        return found is not None and found.guid == reference.guid
 
     def imports(self, references: Iterable[Reference]) -> tuple[SchemaImport, ...]:
         """Return all that references need, directly or not, each after those that it needs.

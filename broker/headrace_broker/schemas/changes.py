@@ -160,15 +160,15 @@ def to_delete(
 
 def delete(catalog: Catalog, entries: Sequence[Entry], *, permanent: bool) -> Changes:
     """Delete the newest of some versions of one subject: as many as fit in a commit."""
-    keys = {each.key for each in entries}
-    for entry in entries:
-        for referrer in catalog.referrers(entry):
-            if referrer.key not in keys and (permanent or not referrer.version.is_deleted):
-                raise RegistryError(
-                    RegistryCode.REFERENCE_EXISTS,
-                    f"schema {referrer.version.id} refers to version {entry.key.version} of "
-                    f"{entry.key.subject!r}; delete that first{', permanently' * permanent}",
-                )
+    keys, subject = {each.key for each in entries}, entries[0].key.subject
+    for referrer in catalog.referrers(entries):
+        if referrer.key not in keys and (permanent or not referrer.version.is_deleted):
+            used = min(keys.intersection(map(catalog.locate, referrer.schema.references)))
+            raise RegistryError(
+                RegistryCode.REFERENCE_EXISTS,
+                f"schema {referrer.version.id} refers to version {used.version} of {subject!r}; "
+                f"delete that first{', permanently' * permanent}",
+            )
     some, changes = _referrers_first(catalog, entries)[:_DELETED_AT_ONCE], Changes()
     gone = {each.key for each in some}
     for key, version, _ in some:
@@ -178,9 +178,8 @@ def delete(catalog: Catalog, entries: Sequence[Entry], *, permanent: bool) -> Ch
         changes[key.record_key] = None
         if version.id not in catalog.retired:
             changes[RETIRED, str(version.id)] = msgspec.json.encode(version.guid)
-        if all(each.key in gone for each in catalog.uses(version.guid)):
+        if gone.issuperset(catalog.keys_of(version.guid)):
             changes[SCHEMA, version.guid.hex] = None
-    subject = entries[0].key.subject
     if permanent and len(some) == len(catalog.subjects[subject]) and subject in catalog.configs:
         changes[CONFIG, subject] = None
     return changes

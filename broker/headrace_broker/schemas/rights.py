@@ -13,14 +13,16 @@ a single topic, although its schemas refer to other subjects:
 An ACL that denies the subject's topic overrides both.
 """
 
+import asyncio
 import re
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
 from headrace_broker.errors import ApiError
-from headrace_broker.metadata.schema_records import GLOBAL, VersionKey
+from headrace_broker.metadata.schema_records import GLOBAL
 from headrace_broker.schemas.catalog import Catalog, Entry
 
+_CHECKS_PER_TURN = 64
 _SUFFIX = re.compile(r"key|value|(?:[A-Za-z_]\w*\.)+[A-Z]\w*", re.ASCII)
 """What serializers put after a topic's name and a dash. A record's full name has no dash."""
 
@@ -37,6 +39,7 @@ class Rights:
     def __init__(self, caller: Caller, catalog: Catalog) -> None:
         self.caller = caller
         self._catalog = catalog
+        self._checks = 0
 
     def may(self, operation: Op, subject: str) -> bool:
         return self.caller.may(operation, Resource.TOPIC, topic_of(subject))
@@ -59,25 +62,35 @@ class Rights:
         if not self.uses(subject):
             raise self.denial(Op.READ, subject)
 
-    def may_fetch(self, entry: Entry) -> bool:
+    async def may_fetch(self, entry: Entry) -> bool:
         """Say whether the caller may have a version's schema."""
+        await self.take_turns()
         if self.uses(entry.key.subject):
             return True
         if self._is_denied(Op.READ, entry.key.subject):
             return False
-        pending, seen = [entry], set[VersionKey]()
+        pending, seen = [entry.key], {entry.version.guid}
         while pending:
-            if (each := pending.pop()).key in seen:
-                continue
-            seen.add(each.key)
-            if self.uses(each.key.subject) or self.caller.name in each.version.holders:
-                return True
-            pending += self._catalog.referrers(each)
+            await self.take_turns()
+            subject, number = pending.pop()
+            if version := self._catalog.subjects.get(subject, {}).get(number):
+                if self.uses(subject) or self.caller.name in version.holders:
+                    return True
+                for guid in set(self._catalog.referring(subject, version.guid)) - seen:
+                    seen.add(guid)
+                    pending += self._catalog.keys_of(guid)
         return False
 
-    def may_list(self, entry: Entry) -> bool:
+    async def may_list(self, entry: Entry) -> bool:
         """Say whether the caller may know that a version exists."""
-        return self.may(Op.DESCRIBE, entry.key.subject) or self.may_fetch(entry)
+        await self.take_turns()
+        return self.may(Op.DESCRIBE, entry.key.subject) or await self.may_fetch(entry)
+
+    async def take_turns(self) -> None:
+        """Now and then let other requests run, since one request may check every subject."""
+        self._checks += 1
+        if self._checks % _CHECKS_PER_TURN == 0:
+            await asyncio.sleep(0)
 
     def may_bring_import(self, subject: str, schema_type: str) -> bool:
         """Say whether the rule for Protobuf's imports applies."""

@@ -27,7 +27,7 @@ Invariants:
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 from uuid import UUID
@@ -52,7 +52,7 @@ from headrace_broker.metadata.schema_records import (
     SchemaType,
 )
 from headrace_broker.schemas import changes
-from headrace_broker.schemas.catalog import DEFAULTS, LATEST, Catalog, Entry, SchemaId, size_of
+from headrace_broker.schemas.catalog import LATEST, Catalog, Entry, SchemaId, size_of
 from headrace_broker.schemas.changes import Candidate
 from headrace_broker.schemas.errors import RegistryCode, RegistryError
 from headrace_broker.schemas.formats import checks
@@ -89,7 +89,10 @@ class Submission(NamedTuple):
 
 
 class _Unchecked(Exception):
-    """A registration has yet to be checked against the versions that its subject now has."""
+    """A registration has yet to be checked against what its subject now has."""
+
+    def __init__(self, earlier: list[Entry], config: Config) -> None:
+        self.against = earlier, config
 
 
 class SchemaRegistry:
@@ -123,19 +126,19 @@ class SchemaRegistry:
         await self._cache.catch_up()
         return Rights(caller, self.catalog)
 
-    async def _find(self, caller: Caller, find: Callable[[Rights], T]) -> T:
+    async def _find(self, caller: Caller, find: Callable[[Rights], Awaitable[T]]) -> T:
         """Look something up in the catalog as it is, and catch up only if that fails."""
         self._cache.require_writable()
         try:
-            return find(Rights(caller, self.catalog))
+            return await find(Rights(caller, self.catalog))
         except (RegistryError, ApiError):
-            return find(await self.current(caller))
+            return await find(await self.current(caller))
 
     async def by_id(self, caller: Caller, id: SchemaId, subject: str | None = None) -> Entry:
         """Return a version that has an id or a GUID: the one in `subject`, if there is one."""
         return await self._find(caller, partial(self._by_id, id, subject))
 
-    def _by_id(self, id: SchemaId, subject: str | None, rights: Rights) -> Entry:
+    async def _by_id(self, id: SchemaId, subject: str | None, rights: Rights) -> Entry:
         if not (uses := self.catalog.uses(id)):
             raise RegistryError(
                 RegistryCode.SCHEMA_NOT_FOUND,
@@ -151,7 +154,7 @@ class SchemaRegistry:
             )
         guid = (in_subject or uses)[0].version.guid
         for entry in (*reversed(in_subject), *uses):
-            if entry.version.guid == guid and rights.may_fetch(entry):
+            if entry.version.guid == guid and await rights.may_fetch(entry):
                 return entry
         raise ApiError(
             Code.TOPIC_AUTHORIZATION_FAILED,
@@ -184,19 +187,17 @@ class SchemaRegistry:
     ) -> Entry:
         """Return a subject's version by its number, or the `LATEST`."""
         find = partial(self._version, subject, version, deleted)
-        return (
-            find(await self.current(caller))
-            if version == LATEST
-            else await self._find(caller, find)
-        )
+        if version == LATEST:
+            await self.current(caller)
+        return await self._find(caller, find)
 
-    def _version(self, subject: str, version: int, deleted: bool, rights: Rights) -> Entry:
+    async def _version(self, subject: str, version: int, deleted: bool, rights: Rights) -> Entry:
         try:
             entry = self.catalog.find(subject, version, deleted=deleted)
         except RegistryError:
             rights.require_use(subject)  # A caller who may not is not told what exists.
             raise
-        if not rights.may_fetch(entry):
+        if not await rights.may_fetch(entry):
             raise rights.denial(Op.READ, subject)
         return entry
 
@@ -207,10 +208,12 @@ class SchemaRegistry:
         rights = Rights(caller, self.catalog)
         if not rights.may_bring_import(subject, submission.type):
             rights.require_use(subject)
-        await self._find(caller, lambda _: self.catalog.existing(subject, deleted=deleted))
+        if not self.catalog.entries(subject, deleted=deleted):
+            await self.current(caller)
+            self.catalog.existing(subject, deleted=deleted)
         guid = (await self._parse(caller, subject, submission)).guid
 
-        def find(_: Rights) -> Entry:
+        async def find(_: Rights) -> Entry:
             entries = self.catalog.existing(subject, deleted=deleted)
             if matches := [each for each in entries if each.version.guid == guid]:
                 return max(matches, key=lambda each: (not each.version.is_deleted, each.key))
@@ -240,41 +243,22 @@ class SchemaRegistry:
     async def register(self, caller: Caller, subject: str, submission: Submission) -> Entry:
         """Add a schema to a subject, unless it is there already, and return its version."""
         rights = Rights(caller, self.catalog)
-        is_guest = not rights.may(Op.WRITE, subject)
         if submission.id is not None:
             caller.require(Op.ALTER, Resource.CLUSTER)  # A chosen id affects every subject.
-        if is_guest and not rights.may_bring_import(subject, submission.type):
+        if not (rights.may(Op.WRITE, subject) or rights.may_bring_import(subject, submission.type)):
             raise rights.denial(Op.WRITE, subject)
         changes.check_subject(subject)
         new = await self._parse(caller, subject, submission)
-        if (entry := changes.registered(self.catalog, subject, new)) and rights.may_fetch(entry):
+        entry = changes.registered(self.catalog, subject, new)
+        if entry and await rights.may_fetch(entry):
             await self._cluster.until_saved()
             return entry
-        checked: tuple[Config, list[Entry]] | None = None
-        wanted = DEFAULTS, list[Entry]()
-
-        def decide() -> tuple[Entry, Changes]:
-            nonlocal wanted
-            if entry := changes.registered(self.catalog, subject, new):
-                is_held = rights.may_fetch(entry)
-                return entry, {} if is_held else changes.add_holder(entry, caller.name)
-            self._require_references(new.schema)
-            latest = self.catalog.entries(subject, deleted=True)[-1:]
-            if is_guest and not all(map(rights.may_fetch, latest)):
-                raise rights.denial(Op.WRITE, subject)
-            holder = caller.name if is_guest else None
-            decision = changes.register(self.catalog, subject, new, holder=holder)
-            config = self.catalog.config_of(subject)
-            wanted = config, _covered(self.catalog.entries(subject), config)
-            if new.id is None and wanted[1] and wanted != checked:
-                raise _Unchecked
-            return decision
-
+        checked = None
         while True:
             try:
-                return await self._change(decide)
-            except _Unchecked:
-                config, earlier = checked = wanted
+                return await self._change(partial(self._add, rights, subject, new, checked))
+            except _Unchecked as unchecked:
+                earlier, config = checked = unchecked.against
             if problems := await self._problems(new.schema, earlier, config):
                 raise RegistryError(
                     RegistryCode.INCOMPATIBLE_SCHEMA,
@@ -283,10 +267,33 @@ class SchemaRegistry:
                     "change the schema or the level",
                 )
 
+    async def _add(
+        self,
+        rights: Rights,
+        subject: str,
+        new: Candidate,
+        checked: tuple[list[Entry], Config] | None,
+    ) -> tuple[Entry, Changes]:
+        """Decide a registration that was checked against `checked`. Raises `_Unchecked`."""
+        user = rights.caller.name
+        if entry := changes.registered(self.catalog, subject, new):
+            return entry, {} if await rights.may_fetch(entry) else changes.add_holder(entry, user)
+        is_guest = not rights.may(Op.WRITE, subject)  # Only the rule for imports has let it in.
+        versions = self.catalog.entries(subject, deleted=True)
+        if is_guest and versions and not await rights.may_fetch(versions[-1]):
+            raise rights.denial(Op.WRITE, subject)
+        self._require_references(new.schema)
+        decision = changes.register(self.catalog, subject, new, holder=user if is_guest else None)
+        config = self.catalog.config_of(subject)
+        earlier = _covered(self.catalog.entries(subject), config)
+        if new.id is None and earlier and (earlier, config) != checked:
+            raise _Unchecked(earlier, config)
+        return decision
+
     def _require_references(self, schema: Schema) -> None:
-        """Refuse a schema if a version that it refers to was deleted while it was being checked."""
+        """Refuse a schema if a version that it refers to has been deleted meanwhile."""
         for each in schema.references:
-            if all(e.key.subject != each.subject for e in self.catalog.uses(each.guid)):
+            if not self.catalog.has(each):
                 raise _invalid(f"version {each.version} of {each.subject!r} has been deleted")
 
     async def delete(
@@ -296,7 +303,7 @@ class SchemaRegistry:
         caller.require_over_topic(Op.DELETE, topic_of(subject))
         numbers: set[int] = set()
 
-        def decide() -> tuple[tuple[list[Entry], bool], Changes]:
+        async def decide() -> tuple[tuple[list[Entry], bool], Changes]:
             entries = changes.to_delete(self.catalog, subject, version, permanent=permanent)
             some = changes.delete(self.catalog, entries, permanent=permanent)
             return (entries, all(each.key.record_key in some for each in entries)), some
@@ -310,14 +317,18 @@ class SchemaRegistry:
     async def configure(self, caller: Caller, subject: str, **settings: str | bool | None) -> None:
         """Change fields of a subject's `Config`, or of the `GLOBAL` one. None unsets one."""
         self._require_configuring(caller, subject)
-        await self._change(lambda: (None, changes.configure(self.catalog, subject, **settings)))
+
+        async def decide() -> tuple[None, Changes]:
+            return None, changes.configure(self.catalog, subject, **settings)
+
+        await self._change(decide)
 
     async def set_mode(
         self, caller: Caller, subject: str, mode: str | None, *, force: bool = False
     ) -> None:
         self._require_configuring(caller, subject)
 
-        def decide() -> tuple[None, Changes]:
+        async def decide() -> tuple[None, Changes]:
             if mode == "IMPORT" and not force:
                 changes.require_empty(self.catalog, subject)
             return None, changes.configure(self.catalog, subject, mode=mode)
@@ -329,20 +340,21 @@ class SchemaRegistry:
         if subject != GLOBAL:
             changes.check_subject(subject)
 
-    async def _change(self, decide: Callable[[], tuple[T, Changes]]) -> T:
+    async def _change(self, decide: Callable[[], Awaitable[tuple[T, Changes]]]) -> T:
         """Commit the changes that `decide` returns, and return its result."""
         table = self._cache.cluster_records
         self._cache.require_writable()
         await self._cache.catch_up()
         async with self._committing:
             while True:
-                result, decided = decide()
+                expect = table.if_unchanged(NEXT_ID)  # Before `decide`, which may wait.
+                result, decided = await decide()
                 if not decided:
                     break
                 self._require_room(decided)
                 decided = {NEXT_ID: b"%d" % self.catalog.next_id} | decided
                 writes = [table.change(key, value) for key, value in decided.items()]
-                if await self._cache.commit(table.if_unchanged(NEXT_ID), writes):
+                if await self._cache.commit(expect, writes):
                     break
         await self._cluster.publish()
         return result
@@ -366,7 +378,7 @@ class SchemaRegistry:
         if any(each.version == LATEST for each in submission.references):
             await self.current(caller)
         references = await self._find(caller, partial(self._resolve, submission.references))
-        source = Source(submission.text, self.catalog.imports(references))
+        source = self._source(Schema(submission.type, submission.text, references))
         if normalize := submission.normalize or bool(self.catalog.config_of(subject).normalize):
             references = tuple(sorted(references, key=lambda each: each.name))
         parsed = await self._in_sandbox(
@@ -379,11 +391,15 @@ class SchemaRegistry:
         guid = UUID(bytes=hashlib.sha256(identity).digest()[:16])
         return Candidate(schema, guid, submission.id, submission.version, submission.guid)
 
-    def _resolve(self, wanted: Sequence[WantedReference], rights: Rights) -> tuple[Reference, ...]:
+    async def _resolve(
+        self, wanted: Sequence[WantedReference], rights: Rights
+    ) -> tuple[Reference, ...]:
         references = []
         for each in wanted:
             try:
-                entry = self._version(each.subject, each.version, each.version != LATEST, rights)
+                entry = await self._version(
+                    each.subject, each.version, each.version != LATEST, rights
+                )
             except RegistryError as error:
                 raise _invalid(f"its reference {each.name!r} cannot be followed: {error}") from None
             references.append(Reference(each.name, *entry.key, entry.version.guid))
@@ -392,10 +408,10 @@ class SchemaRegistry:
     async def _problems(self, new: Schema, earlier: Sequence[Entry], config: Config) -> list[str]:
         """Check a schema against some versions, newest first, until one conflicts."""
         assert config.compatibility is not None
-        # Gather the sources now, since a version may be deleted while another is being checked.
         source = self._source(new)
-        sources = [self._source(each.schema) for each in earlier]
-        for entry, old in reversed(list(zip(earlier, sources, strict=True))):
+        for entry in reversed(earlier):
+            if entry.version.guid not in self.catalog.schemas:
+                continue  # It was deleted while another was being checked.
             name = f"version {entry.key.version}"
             if entry.schema.type != new.type:
                 return [f"it is {new.type}, and {name} is {entry.schema.type}"]
@@ -403,7 +419,7 @@ class SchemaRegistry:
                 checks.problems,
                 new.type,
                 source,
-                old,
+                self._source(entry.schema),
                 old_name=name,
                 level=config.compatibility,
                 is_lenient=config.policy == "LENIENT",

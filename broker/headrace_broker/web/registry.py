@@ -5,17 +5,19 @@ would store any of those are refused, and unknown query parameters are ignored.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, TypeVar
 from uuid import UUID
 
 import msgspec
 from aiohttp import web
 
+from headrace.pages import HEADERS
 from headrace_broker.access.acls import Op
 from headrace_broker.metadata.schema_records import GLOBAL, MAX_ID, Config, SchemaType
 from headrace_broker.schemas.catalog import LATEST, Catalog, Entry
 from headrace_broker.schemas.errors import RegistryCode, RegistryError
+from headrace_broker.schemas.formats.sources import is_descriptor
 from headrace_broker.schemas.service import Submission, WantedReference, parse_id
 from headrace_broker.web.calls import HttpCall
 
@@ -27,8 +29,6 @@ CONTENT_TYPE = "application/vnd.schemaregistry.v1+json"
 _TYPES: dict[str, SchemaType] = {"JSON": "JSON", "PROTOBUF": "PROTOBUF", "AVRO": "AVRO"}
 _MAX_REFERENCES = 100
 _MAX_LISTED_SCHEMAS = 1000
-_ITEMS_PER_TURN = 64
-"""How many subjects or versions a listing goes through before it lets other requests run."""
 _Number = Annotated[int, msgspec.Meta(ge=-1, le=MAX_ID)]
 
 
@@ -90,21 +90,23 @@ async def _types(call: HttpCall) -> web.StreamResponse:
 
 
 async def _list_schemas(call: HttpCall) -> web.StreamResponse:
-    query, rights = call.query(_Query), await call.node.schemas.current(call.caller)
-    catalog, parts, skipped = call.node.schemas.catalog, list[bytes](), 0
+    query, catalog, entries = call.query(_Query), call.node.schemas.catalog, list[Entry]()
+    rights = await call.node.schemas.current(call.caller)
     limit = _MAX_LISTED_SCHEMAS if query.limit < 0 else min(query.limit, _MAX_LISTED_SCHEMAS)
-    for subject in await _filtered(_subjects(catalog, query), rights.uses):
+    for subject in _subjects(catalog, query):
         await asyncio.sleep(0)
-        entries = catalog.entries(subject, deleted=query.deleted)
-        for entry in entries[-1:] if query.latest_only else entries:
-            if skipped < query.offset:
-                skipped += 1
-            elif len(parts) < limit:
-                report = msgspec.json.encode(_report(catalog, entry, query))
-                parts.append(b"," + report if parts else report)
-        if len(parts) == limit:
-            break
-    return await call.send([b"[", *parts, b"]"], _content_type(call))
+        if rights.uses(subject) and len(entries) < query.offset + limit + 1:
+            found = catalog.entries(subject, deleted=query.deleted)
+            entries += found[-1:] if query.latest_only else found
+    # One at a time, since a large schema that many subjects share is repeated for each.
+    response = web.StreamResponse(headers=HEADERS | {"Content-Type": _content_type(call)})
+    await call.stream(response, b"[")
+    for number, entry in enumerate(query.page(entries)[:limit]):
+        report = msgspec.json.encode(_report(catalog, entry, query))
+        await call.stream(response, b"," * bool(number) + report)
+        await asyncio.sleep(0)
+    await call.stream(response, b"]")
+    return response
 
 
 async def _by_id(call: HttpCall) -> tuple[Entry, _Query]:
@@ -127,9 +129,9 @@ async def _uses(call: HttpCall, *, deleted: bool) -> list[Entry]:
     rights = await call.node.schemas.current(call.caller)
     await _by_id(call)
     entries = call.node.schemas.catalog.uses(parse_id(call.path["id"]))
-    return await _filtered(
-        (each for each in entries if deleted or not each.version.is_deleted), rights.may_list
-    )
+    return [
+        e for e in entries if (deleted or not e.version.is_deleted) and await rights.may_list(e)
+    ]
 
 
 async def _versions_of_id(call: HttpCall) -> web.StreamResponse:
@@ -151,14 +153,14 @@ async def _ids_of_guid(call: HttpCall) -> web.StreamResponse:
 
 async def _list_subjects(call: HttpCall) -> web.StreamResponse:
     query, rights = call.query(_Query), await call.node.schemas.current(call.caller)
-    catalog = call.node.schemas.catalog
-
-    def is_listed(subject: str) -> bool:
+    catalog, listed = call.node.schemas.catalog, []
+    for subject in _subjects(catalog, query):
+        await rights.take_turns()
         is_live = any(not each.is_deleted for each in catalog.subjects.get(subject, {}).values())
         is_wanted = not is_live if query.deleted_only else is_live or query.deleted
-        return is_wanted and rights.may(Op.DESCRIBE, subject)
-
-    return await _reply(call, query.page(await _filtered(_subjects(catalog, query), is_listed)))
+        if is_wanted and rights.may(Op.DESCRIBE, subject):
+            listed.append(subject)
+    return await _reply(call, query.page(listed))
 
 
 async def _list_versions(call: HttpCall) -> web.StreamResponse:
@@ -190,23 +192,33 @@ async def _version_text(call: HttpCall) -> web.StreamResponse:
 async def _referenced_by(call: HttpCall) -> web.StreamResponse:
     rights = await call.node.schemas.current(call.caller)
     entry, query = await _by_version(call, deleted=_version_in(call) != LATEST)
-    referrers = await _filtered(call.node.schemas.catalog.referrers(entry), rights.may_list)
-    ids = {each.version.id for each in referrers if query.deleted or not each.version.is_deleted}
+    referrers = list(call.node.schemas.catalog.referrers([entry]))
+    wanted = (each for each in referrers if query.deleted or not each.version.is_deleted)
+    ids = {each.version.id for each in wanted if await rights.may_list(each)}
     return await _reply(call, query.page(sorted(ids)))
 
 
 async def _register(call: HttpCall) -> web.StreamResponse:
-    schemas, query = call.node.schemas, call.query(_Query)
-    entry = await schemas.register(call.caller, call.path["subject"], _submission(call, query))
-    return await _reply(call, _report(schemas.catalog, entry, query))
+    submission = _submission(call, query := call.query(_Query))
+    entry = await call.node.schemas.register(call.caller, call.path["subject"], submission)
+    return await _reply_in_same_form(call, entry, submission, query)
 
 
 async def _look_up(call: HttpCall) -> web.StreamResponse:
-    schemas, query = call.node.schemas, call.query(_Query)
-    entry = await schemas.look_up(
-        call.caller, call.path["subject"], _submission(call, query), deleted=query.deleted
+    submission = _submission(call, query := call.query(_Query))
+    entry = await call.node.schemas.look_up(
+        call.caller, call.path["subject"], submission, deleted=query.deleted
     )
-    return await _reply(call, _report(schemas.catalog, entry, query))
+    return await _reply_in_same_form(call, entry, submission, query)
+
+
+async def _reply_in_same_form(
+    call: HttpCall, entry: Entry, submission: Submission, query: _Query
+) -> web.StreamResponse:
+    """Answer a descriptor with a descriptor. Python's client caches the answer to decode by."""
+    if is_descriptor(submission.text):
+        query.format = "serialized"
+    return await _reply(call, _report(call.node.schemas.catalog, entry, query))
 
 
 async def _delete(call: HttpCall) -> web.StreamResponse:
@@ -350,17 +362,6 @@ def _version_in(call: HttpCall) -> int:
 def _subjects(catalog: Catalog, query: _Query) -> list[str]:
     prefix = query.subject_prefix.removeprefix(":*:").removeprefix(":.:")  # Any context; ours.
     return sorted(each for each in catalog.subjects if each.startswith(prefix))
-
-
-async def _filtered(items: Iterable[T], is_kept: Callable[[T], bool]) -> list[T]:
-    """Filter by a test of rights, whose cost grows with the caller's ACLs, in several turns."""
-    kept = []
-    for count, item in enumerate(list(items), start=1):
-        if is_kept(item):
-            kept.append(item)
-        if count % _ITEMS_PER_TURN == 0:
-            await asyncio.sleep(0)
-    return kept
 
 
 def _text(entry: Entry, query: _Query) -> str:

@@ -264,7 +264,7 @@ class Registry:
             fix = "; check the user:password@ in its URL" * (not is_own)
             return AccessDenied(f"{self} refuses this user: {message or status}{fix}")
         if message is None or not 400 <= status < 500 or status in (408, 429):
-            fix = "; check its URL" if message is None else ""
+            fix = "" if message else "; upgrade the broker" if is_own else "; check its URL"
             return BrokerUnavailable(f"{self} answered {message or status}{fix}")
         cause = message if is_own else f"{self} answered: {message}"
         return NotInRegistry(cause) if status == 404 else DataError(cause)

@@ -39,8 +39,9 @@ def parse(source: Source, *, normalize: bool) -> Parsed:
 
 
 def problems(*, reader: Source, writer: Source, is_lenient: bool) -> list[str]:
+    checker = _Checker()  # type: ignore[no-untyped-call]
     try:
-        result = _Checker().get_compatibility(_load(reader), _load(writer))
+        result = checker.get_compatibility(_load(reader), _load(writer))
     except AvroRuntimeException as error:
         return [f"the registry cannot prove that the types match ({error})"]
     return sorted(result.messages) if result.compatibility is _INCOMPATIBLE else []

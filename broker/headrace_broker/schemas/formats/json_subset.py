@@ -134,7 +134,7 @@ class _Prover:
             self._step()
             keywords = {} if node.is_doubtful else node.keywords
             inner = [*keywords.get("allOf", ()), *filter(None, [node.keywords.get("$ref")])]
-            factors = [choices, [(node,)], self._choices(inner)]
+            factors: list[list[tuple[Node, ...]]] = [choices, [(node,)], self._choices(inner)]
             for branches in (keywords[key] for key in ("anyOf", "oneOf") if key in keywords):
                 factors.append([each for branch in branches for each in self._choices([branch])])
             if math.prod(map(len, factors)) > _MAX_CASES:

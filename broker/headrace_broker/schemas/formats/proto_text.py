@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeAlias
 
 from google.protobuf import text_encoding, text_format
 from google.protobuf.descriptor_pb2 import (
@@ -16,7 +16,7 @@ from google.protobuf.descriptor_pb2 import (
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message_factory import GetMessageClass, GetMessageClassesForFiles
 
-_Field = FieldDescriptorProto
+_Field: TypeAlias = FieldDescriptorProto
 _DESCRIPTOR_FILE = "google/protobuf/descriptor.proto"
 _MAX_FIELD_NUMBER = 2**29 - 1
 
@@ -70,7 +70,7 @@ class _Printer:
 
     def _messages_before(self, field: _Field | None, scope: "_Scope") -> Iterator[str]:
         for message in scope.take_before(field):
-            yield from _block(f"message {message.name}", self._message(message, scope.name))
+            yield from _block(_heading("message", message), self._message(message, scope.name))
 
     def _message(self, message: DescriptorProto, outer: str) -> Iterator[str]:
         fields = [*message.field, *message.extension]
@@ -137,7 +137,7 @@ class _Printer:
                 f"{value.name} = {value.number}{_bracketed(self._options(value.options))};"
             )
         lines += [f"reserved {each.start} to {each.end};" for each in enum.reserved_range]
-        return _block(f"enum {enum.name}", [*lines, *self._reserved_names(enum.reserved_name)])
+        return _block(_heading("enum", enum), [*lines, *self._reserved_names(enum.reserved_name)])
 
     def _reserved_names(self, names: Iterable[str]) -> list[str]:
         is_bare = self._syntax == "editions"
@@ -161,7 +161,7 @@ class _Printer:
             options = kind.FromString(options.SerializeToString())
         found = []
         for field, value in options.ListFields():
-            name = f"(.{field.full_name})" if field.is_extension else field.name
+            name = f"({field.full_name})" if field.is_extension else field.name
             is_single = field.message_type and hasattr(value, "ListFields")
             is_single = is_single or isinstance(value, str | bytes | int | float)
             found += [
@@ -202,6 +202,11 @@ def _oneof_index(field: _Field) -> int | None:
     return (
         field.oneof_index if field.HasField("oneof_index") and not field.proto3_optional else None
     )
+
+
+def _heading(keyword: str, declared: DescriptorProto | EnumDescriptorProto) -> str:
+    visibility = ("", "local ", "export ")[declared.visibility]
+    return f"{visibility}{keyword} {declared.name}"
 
 
 def _block(head: str, lines: Iterable[str]) -> Iterator[str]:

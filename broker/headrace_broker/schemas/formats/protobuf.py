@@ -16,10 +16,12 @@ number, so they may be renamed, added and removed. These are refused:
 
 import base64
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from headrace.decoding.proto_files import compile_file
+from headrace.errors import DataError
 from headrace_broker.schemas.formats.proto_text import json_name_of, source_of
-from headrace_broker.schemas.formats.sources import Parsed, Source, digest_of
+from headrace_broker.schemas.formats.sources import Parsed, Source, digest_of, is_descriptor
 
 # isort: split
 # These come second so that `proto_files` is the one to name a missing extra.
@@ -28,8 +30,9 @@ from google.protobuf.descriptor_pb2 import (
     FieldDescriptorProto,
     FileDescriptorProto,
 )
+from google.protobuf.message import DecodeError
 
-_Field = FieldDescriptorProto
+_Field: TypeAlias = FieldDescriptorProto
 _ENCODINGS = (
     {
         *(_Field.TYPE_INT32, _Field.TYPE_INT64, _Field.TYPE_UINT32, _Field.TYPE_UINT64),
@@ -45,23 +48,20 @@ _MESSAGES = (_Field.TYPE_MESSAGE, _Field.TYPE_GROUP)
 
 
 def parse(source: Source, *, normalize: bool) -> Parsed:
-    files = _compile(source)
+    try:
+        files = _compile(source)
+        text = source_of(files) if is_descriptor(source.text) else source.text
+    # Linking a descriptor leaves its options and its file name unchecked.
+    except (DecodeError, KeyError, TypeError, UnicodeError) as error:
+        cause = " ".join(str(error).split())
+        raise DataError(f"its descriptor is damaged ({cause}); make it again with protoc") from None
     own = files[-1]
     descriptor = base64.b64encode(own.SerializeToString(deterministic=True)).decode()
-    text = source_of(files) if _is_base64(source.text) else source.text
     return Parsed(text, digest_of(_canonical(own, normalize=normalize)), descriptor)
 
 
 def problems(*, reader: Source, writer: Source, is_lenient: bool) -> list[str]:
     return list(_Comparison(reader=_compile(reader), writer=_compile(writer)).of_files())
-
-
-def _is_base64(text: str) -> bool:
-    try:
-        base64.b64decode("".join(text.split()), validate=True)
-    except ValueError:
-        return False
-    return True
 
 
 def _compile(source: Source) -> list[FileDescriptorProto]:

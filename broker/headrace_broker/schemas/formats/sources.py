@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from headrace.connection.feed import SchemaImport
 from headrace.errors import DataError
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/=\s]*")
 
 
 class Source(NamedTuple):
@@ -24,6 +27,11 @@ class Parsed(NamedTuple):
     """A hash that two texts share if they are the same schema. Stored GUIDs depend on it, so a
     change to what is hashed would give known schemas new ids."""
     descriptor: str = ""
+
+
+def is_descriptor(text: str) -> bool:
+    """Say whether a Protobuf schema is a descriptor in base64, rather than source."""
+    return bool(_BASE64.fullmatch(text))
 
 
 def digest_of(canonical: bytes) -> str:

@@ -25,6 +25,7 @@ from headrace.connection.address import DEFAULT_ADDRESS
 from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.credentials import Credentials
 from headrace.connection.librdkafka import base_config, check_string, translate
+from headrace.connection.times import TimeRequest, When, time_request
 from headrace.connection.web_client import TIMEOUT_S
 from headrace.errors import (
     AccessDenied,
@@ -153,9 +154,22 @@ class Admin:
     def list_topics(self) -> list[TopicInfo]:
         return msgspec.json.decode(self._target.call("GET", "topics"), type=list[TopicInfo])
 
-    def create_snapshot(self, topic: str, name: str, *, pinned: bool = False) -> SnapshotInfo:
-        """Name the topic as it is now, unless the name exists. `pinned` keeps it from expiring."""
-        return self._snapshot("PUT", topic, name, {"pinned": True} if pinned else {})
+    def create_snapshot(
+        self,
+        topic: str,
+        name: str,
+        *,
+        pinned: bool = False,
+        since: When | None = None,
+        until: When | None = None,
+    ) -> SnapshotInfo:
+        """Name the topic as it is now, unless the name exists.
+
+        `pinned` keeps it from expiring. `since` and `until` are those of `Stream`.
+        """
+        times = msgspec.structs.asdict(time_request(since, until) or TimeRequest())
+        wanted: dict[str, object] = {bound: str(at) for bound, at in times.items() if at}
+        return self._snapshot("PUT", topic, name, wanted | ({"pinned": True} if pinned else {}))
 
     def pin_snapshot(self, topic: str, name: str, *, pinned: bool = True) -> SnapshotInfo:
         """Keep a snapshot from expiring, or unpin it. Raises `SnapshotUnavailable`."""
@@ -223,7 +237,7 @@ class Admin:
             raise GroupNotFound(f"there is no group {name!r}; see `headrace group list`") from None
 
     def _snapshot(
-        self, method: str, topic: str, name: str, change: Mapping[str, bool]
+        self, method: str, topic: str, name: str, change: Mapping[str, object]
     ) -> SnapshotInfo:
         check_topic_name(topic)
         check_snapshot_name(name)

@@ -65,6 +65,9 @@ class SnapshotInfo:
     used_ms: int
     pinned: bool
     expired: bool
+    since_ms: int | None = None
+    until_ms: int | None = None
+    """If either is set, the snapshot has only the records with `since_ms <= t < until_ms`."""
 
 
 @dataclass(frozen=True, kw_only=True)

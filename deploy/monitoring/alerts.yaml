@@ -74,6 +74,13 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "Group {{ $labels.group }} is {{ $value }} behind on {{ $labels.topic }}, and losing ground."}
+      - alert: HeadraceTrainerFallsBehind
+        expr: >-
+          headrace_trainer_lag_seconds > 300
+          and deriv(headrace_trainer_lag_rows[10m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.job_name }} is {{ $value }} s behind on {{ $labels.topic }}, and losing ground."}
       - alert: HeadraceTrainerStalled
         expr: avg by (job_name, topic) (avg_over_time(headrace_trainer_stall_ratio[5m])) > 0.5
         for: 15m

@@ -64,7 +64,7 @@ NEEDS = {
     ("GET", "feed/routes/{name}"): [(Op.READ, TOPIC)],
     **{
         ("POST", f"feed/{each}"): [(Op.READ, TOPIC)]
-        for each in ("open", "close", "follow", "manifest", "read", "progress")
+        for each in ("open", "close", "follow", "lag", "manifest", "read", "progress")
     },
 }
 
@@ -95,6 +95,7 @@ def call(guarded, root, topic):
             token=uuid.uuid4(), topic=topic, job="", host="", transport="local", **counts
         ),
         "follow": feed.FollowRequest("chain", 0, snapshot, 0, True),
+        "lag": feed.LagRequest(snapshot.topic_id, feed.Backlog((), (), 0)),
         "manifest": feed.ManifestRequest(snapshot, feed.Query()),
         "read": feed.ReadRequest(snapshot.topic_id, [feed.BlockRange(0, 0, 1)], feed.Query()),
     }

@@ -182,7 +182,7 @@ def test_an_integer_that_another_files_floats_would_round_is_refused_before_a_wr
         (tmp_path / f"{name}.jsonl").write_text(json.dumps({"x": nest(value)}))
     with (
         open_inputs(sorted(tmp_path.iterdir()), CsvOptions(), None) as inputs,
-        pytest.raises(headrace.DataError, match=r"no float equals -?9007199254740993.*--type x="),
+        pytest.raises(headrace.DataError, match=r"would round at row 1 of .*--type x="),
     ):
         inputs.survey(lambda rows: None)
 

@@ -63,18 +63,22 @@ def test_a_query_cannot_multiply_a_column_or_name_a_type_that_crashes_pyarrow(st
 def test_a_query_that_exhausts_or_outlives_its_worker_harms_no_other(start):
     broker = start()
     publish(broker, "t", numbered(10))
+    # Each null becomes 1 MiB of zeros, so the second record needs more than a worker may have.
+    schema = pa.schema(
+        {"id": pa.int64()} | dict.fromkeys("abcdefghij", pa.list_(pa.binary(1 << 20)))
+    )
+    rows = [{"id": 0}, dict.fromkeys("abcdefghij", [None] * 250), {"id": 2}]
     with WireConnection(broker.address) as wire:
         wire.create_topic("rows", 1)
-        produce(wire, "rows", batch_of(json.dumps({"a": [None] * 64}).encode()))
-    # Each null becomes 64 MiB of zeros.
-    schema = {"a": pa.list_(pa.binary(64 << 20))}
-    status, error = survey(broker, "rows", schema, decode="json", skip_bad=True)
-    assert status in (400, 422)
-    assert "memory" in error or "alloc" in error
+        produce(wire, "rows", batch_of(*(json.dumps(row).encode() for row in rows)))
+    with pytest.raises(headrace.DataError, match=r"offset 1 .*fatal to the decoder"):
+        read_table(broker, "rows", decode="json", schema=schema)
+    kept = read_table(broker, "rows", decode="json", schema=schema, on_error="skip")
+    assert kept["id"].to_pylist() == [0, 2]
     for _ in range(2):
         assert read_table(broker, "t", filters=[("id", ">", 7)], transport="network").num_rows == 2
-        [worker] = psutil.Process(broker.process.pid).children()
-        worker.kill()
+        for worker in psutil.Process(broker.process.pid).children():
+            worker.kill()
     assert broker.stop() == 0
 
 
@@ -83,11 +87,9 @@ def test_rows_whose_objects_share_no_keys_do_not_take_quadratic_memory(broker, w
     sparse = {"id": 1, "tags": [{str(n): n} for n in range(5000)]}
     rows = [{"id": 0, "tags": [{"0": 0}]}, sparse]
     produce(wire, topic, batch_of(*(json.dumps(row).encode() for row in rows)))
-    schema = pa.schema({"id": pa.int64(), "tags": pa.list_(pa.struct({"0": pa.int64()}))})
-    with pytest.raises(headrace.DataError, match=r"offset 1 .* keys differ"):
-        read_table(broker, topic, decode="json", schema=schema)
-    kept = read_table(broker, topic, decode="json", schema=schema, on_error="skip")
-    assert kept.to_pylist() == rows[:1]
+    table = read_table(broker, topic, decode="json")
+    assert table.to_pylist(maps_as_pydicts="strict") == rows
+    assert table.nbytes < 200_000
 
 
 def test_json_arguments_are_limited_and_records_are_not_held_to_that(broker, topic):

@@ -42,7 +42,7 @@ def test_rows_are_decoded_filtered_and_shared(broker, topic, codec, compression)
     ]
 
 
-@pytest.mark.parametrize("bad", ["{oops", "[1]", '{"id": "seven"}', '{"id": true}', None, b"\xff"])
+@pytest.mark.parametrize("bad", ["{oops", "[1]", '{"id": "seven"}', '{"id": true}', b"", b"\xff"])
 def test_a_bad_record_is_named_or_else_skipped_and_counted(broker, topic, bad):
     good = [json.dumps({"id": number}) for number in range(10)]
     send(broker, topic, [*good[:7], bad, *good[7:]])

@@ -169,7 +169,10 @@ class Generator:
         return schema
 
     def _evolve_field(self, field):
-        field = field | {"type": self.evolve(field["type"])}
+        # A default must stay a value of its type, and of a union's first branch.
+        field = field | {
+            "type": field["type"] if "default" in field else self.evolve(field["type"])
+        }
         if self._rng.random() < 0.15:
             aliases = [field["name"], *field.get("aliases", ())]
             field |= {"name": self._name("f"), "aliases": aliases}

@@ -1,10 +1,14 @@
 """Reads a block from its partition: the batches that hold it, and a table's bytes within them."""
 
-from headrace.connection.feed import BlockRange
+from collections.abc import Hashable
+
+from headrace.connection.feed import BlockRange, ManifestRequest
+from headrace.connection.times import ALWAYS, TimeWindow
 from headrace.records.batch import CODEC_BITS, read_records, split_batches
 from headrace.units import MIB
 from headrace_broker.errors import ApiError, Code, SnapshotGone
 from headrace_broker.log.aborts import Aborts
+from headrace_broker.log.partition import Partition
 from headrace_broker.log.segment import Batches
 from headrace_broker.metadata.topics import Topic
 
@@ -18,14 +22,10 @@ async def read_block(topic: Topic, block: BlockRange, *, promote: bool = False) 
     `promote`, data that is read from disk is copied into the hot tier, from where it can be leased.
     """
     partition, offset, end_offset = (
-        topic.partition(block.partition),
+        _partition_with(topic, block),
         block.start_offset,
         block.end_offset,
     )
-    if not partition.log_start_offset <= offset < end_offset <= partition.last_stable_offset:
-        raise SnapshotGone(
-            f"offset {offset} of partition {block.partition} is no longer in {topic.name!r}"
-        )
     max_bytes = 0 if end_offset - offset == 1 else MIB
     irregular = any(each.irregular for each in partition.summaries(offset, end_offset))
     aborts = Aborts(partition.aborted(offset, end_offset)) if irregular else None
@@ -48,6 +48,37 @@ async def read_block(topic: Topic, block: BlockRange, *, promote: bool = False) 
                 Code.MESSAGE_TOO_LARGE, f"the records before offset {offset} are too large"
             )
     return Batches(memoryview(data), offset, disk_s=disk_s)
+
+
+def _partition_with(topic: Topic, block: BlockRange) -> Partition:
+    partition, offset = topic.partition(block.partition), block.start_offset
+    if not partition.log_start_offset <= offset < block.end_offset <= partition.last_stable_offset:
+        raise SnapshotGone(
+            f"offset {offset} of partition {block.partition} is no longer in {topic.name!r}"
+        )
+    return partition
+
+
+def content_key(topic: Topic, block: BlockRange) -> Hashable:
+    """Return a key for caching what is derived from a block. Raises `ApiError` if that is gone.
+
+    The key changes if an election or compaction puts other records at the block's offsets.
+    """
+    partition = _partition_with(topic, block)
+    compactions = partition.rewrites, min(partition.clean_offset, block.end_offset)
+    return topic.id, block, partition.epoch_at(block.end_offset - 1), compactions
+
+
+def range_to_list(
+    topic: Topic, index: int, request: ManifestRequest
+) -> tuple[BlockRange, TimeWindow]:
+    """Return the offsets and the timestamps of one partition that a manifest covers."""
+    snapshot = request.snapshot
+    start, end = snapshot.starts[index], snapshot.ends[index]
+    if request.latest_offsets:
+        start = max(end - request.latest_offsets, topic.partition(index).log_start_offset)
+        return BlockRange(index, min(start, end), end), ALWAYS
+    return BlockRange(index, start, end), snapshot.times.window(index) if snapshot.times else ALWAYS
 
 
 def owned(batches: Batches) -> memoryview:

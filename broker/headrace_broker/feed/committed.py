@@ -8,7 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from headrace.connection.feed import BlockRange
-from headrace.records.batch import Header, records_of, split_batches
+from headrace.connection.times import TimeWindow
+from headrace.records.batch import Header, RecordValue, read_records, records_of, split_batches
 from headrace.records.kernel import list_records
 from headrace.units import KIB, MIB
 from headrace_broker.log.aborts import Aborts
@@ -24,6 +25,7 @@ class FirstRecord(NamedTuple):
     offset: int
     record_bytes: int
     """The mean uncompressed size of the records in its batch."""
+    timestamp: int
 
 
 async def committed_tables(partition: Partition, start_offset: int, end_offset: int) -> TableIndex:
@@ -45,6 +47,27 @@ async def committed_offsets(
     async for batches in _committed(topic, within, MIB):
         for offsets in await offload(partial(_offsets_of, batches, within)):
             yield offsets
+
+
+async def committed_records(
+    topic: Topic, within: BlockRange, window: TimeWindow, offload: Offload
+) -> AsyncIterator[list[RecordValue]]:
+    """Yield the committed records in a range and a window, but no tombstone, batch by batch."""
+    async for batches in _committed(topic, within, 256 * KIB):
+        for header, batch in batches:
+            yield await offload(partial(_records_of, header, batch, within, window))
+
+
+def _records_of(
+    header: Header, batch: memoryview, within: BlockRange, window: TimeWindow
+) -> list[RecordValue]:
+    return [
+        record
+        for record in read_records(header, batch)
+        if within.start_offset <= record.offset < within.end_offset
+        and record.value is not None
+        and window.keeps(record.offset, record.timestamp)
+    ]
 
 
 async def first_record(topic: Topic, within: BlockRange, offload: Offload) -> FirstRecord | None:
@@ -76,7 +99,9 @@ async def _committed(
 def _first_of(batches: list[tuple[Header, memoryview]], within: BlockRange) -> FirstRecord | None:
     for header, batch in batches:
         if offsets := _offsets(header, batch, within):
-            return FirstRecord(offsets[0], len(records_of(header, batch)) // header.record_count)
+            record = next(each for each in read_records(header, batch) if each.offset == offsets[0])
+            record_bytes = len(records_of(header, batch)) // header.record_count
+            return FirstRecord(record.offset, record_bytes, record.timestamp)
     return None
 
 

@@ -3,8 +3,7 @@
 A trainer on this host is given a *lease* on a table where possible: a read-only file descriptor of
 the hot slab that holds it, with a shared `flock` that stops the pool from reusing the slab. A
 leased table is whole. Any other table is copied into the response, after the query's columns and
-filters have been applied. With `decode`, the response holds Kafka batches for the trainer to
-decode.
+filters have been applied. With `decode`, blocks come from the decode cache in the same two ways.
 
 A response may hold only the first few of the requested blocks, and the trainer then asks for the
 rest.
@@ -13,19 +12,24 @@ rest.
 import asyncio
 import os
 from bisect import bisect_left
-from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from headrace.connection import feed
-from headrace.connection.feed import INLINE, BlockLocation, BlockRange, ReadRequest, ReadResponse
+from headrace.connection.feed import INLINE, BlockLocation, ReadRequest, ReadResponse
+from headrace.connection.times import ALWAYS
 from headrace.records.batch import CODEC_BITS, HEADER_BYTES, read_header
 from headrace.records.kernel import list_records
 from headrace.units import MIB
 from headrace_broker.access.acls import Op
 from headrace_broker.access.callers import Caller
-from headrace_broker.errors import ApiError
-from headrace_broker.feed.blocks import compacted_away, owned, read_block, value_at
-from headrace_broker.feed.snapshot_ranges import SnapshotRanges, check_shape
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.feed import jobs
+from headrace_broker.feed.blocks import compacted_away, owned, read_block
+from headrace_broker.feed.decode_cache import CacheFile, DecodedBlock
+from headrace_broker.feed.decoder import Task
+from headrace_broker.feed.service import Feed
+from headrace_broker.feed.snapshot_ranges import check_shape
 from headrace_broker.feed.statuses import http_status
 from headrace_broker.log.segment import Batches
 from headrace_broker.metadata.topics import Topic
@@ -40,12 +44,13 @@ MAX_ANSWER_BYTES = 8 * MIB
 class Delivery:
     """One read response: call `gather`, send `parts` and `files`, and then `close`."""
 
-    def __init__(self, spans: SnapshotRanges, sandbox: Sandbox) -> None:
-        self._sandbox = sandbox
-        self._spans = spans
+    def __init__(self, service: Feed) -> None:
+        self._service = service
+        self._sandbox = service.sandbox
+        self._spans = service.spans
         self.files: list[int] = []
         """The descriptors of the leased slabs, which are open until `close`."""
-        self._file_numbers: dict[Slab, int] = {}
+        self._file_numbers: dict[Slab | CacheFile, int] = {}
         self._blocks: list[BlockLocation | memoryview] = []
         self._refusal: ApiError | None = None
         self._disk_s = 0.0
@@ -66,12 +71,14 @@ class Delivery:
         inline = [part for copy in copies for part in (copy, feed.padding(len(copy))) if part]
         return [feed.framed(ReadResponse(places, disk_s=self._disk_s)), *inline]
 
-    async def gather(self, node: Node, caller: Caller, read: ReadRequest, *, lease: bool) -> None:
+    async def gather(self, caller: Caller, read: ReadRequest, *, lease: bool) -> None:
         """Read the requested blocks. An `ApiError` is not raised, but becomes the response."""
+        node = self._service.node
         try:
             async with _turns_for(node, caller, read, self._sandbox):
                 await self._fill(node, caller, read, lease)
         except ApiError as refusal:
+            self.close()
             self._refusal = refusal
 
     async def _fill(self, node: Node, caller: Caller, read: ReadRequest, lease: bool) -> None:
@@ -86,22 +93,66 @@ class Delivery:
                 if read.query.decode:
                     await self._spans.check_compaction(topic, index, read.snapshot)
         max_bytes = node.quotas.answer_bytes(MAX_ANSWER_BYTES)
-        pool = node.storage.pool if lease and not read.query.decode else None
+        if read.query.decode:
+            await self._fill_decoded(topic, caller, read, lease, max_bytes)
+            return
+        # A leased table would come without its record's metadata.
+        pool = node.storage.pool if lease and not read.query.metadata else None
         copied = await self._gather(topic, caller, read, pool, max_bytes)
-        if copied and not read.query.decode:
-            batches = [(read.ranges[number], data) for number, data in copied.items()]
-            if read.query.filters:
-                # Copies, since a PickleBuffer of a memoryview can crash Python's collector.
-                sent = [(block, bytes(data)) for block, data in batches]
-                filtered = await self._sandbox(partial(_filter, sent, read.query, max_bytes))
-                tables = [memoryview(table) for table in filtered]
-            else:
-                extract = partial(_extract, batches, read.query, max_bytes)
-                tables = await node.storage.threads.work(extract)
-            for number, table in zip(copied, tables, strict=False):
-                self._blocks[number] = table
-            if left_out := list(copied)[len(tables) :]:
-                del self._blocks[left_out[0] :]
+        if not copied:
+            return
+        if read.query.filters:
+            sent = [(read.ranges[n], partial(bytes, bytes(data))) for n, data in copied.items()]
+            tables = await self._extract_in_sandbox(sent, read.query, max_bytes)
+        else:
+            views = [(read.ranges[n], partial(memoryview, data)) for n, data in copied.items()]
+            extract = partial(jobs.extract, views, read.query, max_bytes)
+            tables = await node.storage.threads.work(extract)
+        for number, table in zip(copied, tables, strict=False):
+            self._blocks[number] = table
+        if left_out := list(copied)[len(tables) :]:
+            del self._blocks[left_out[0] :]
+
+    async def _extract_in_sandbox(
+        self, blocks: jobs.Blocks, query: feed.Query, max_bytes: int
+    ) -> list[memoryview]:
+        tables = await self._sandbox(partial(jobs.extract_copies, blocks, query, max_bytes))
+        return [memoryview(table) for table in tables]
+
+    async def _fill_decoded(
+        self, topic: Topic, caller: Caller, read: ReadRequest, lease: bool, max_bytes: int
+    ) -> None:
+        assert read.query.decode is not None
+        ranges, tasks = read.ranges[: feed.MAX_FILES], []
+        for block in ranges:
+            window = read.times.window(block.partition) if read.times else ALWAYS
+            [simplified] = await self._service.times.windows(topic, [block], window)
+            tasks.append(Task(block, simplified or window))
+        blocks = await self._service.decoder.rows(topic, tasks, read.query.decode)
+        if lease and all(isinstance(each.file.place, Path) for each in blocks):
+            self._blocks += map(self._open, blocks)
+        else:
+            readers = [(at, each.reader()) for at, each in zip(ranges, blocks, strict=False)]
+            self._blocks += await self._extract_in_sandbox(readers, read.query, max_bytes)
+        # Check again: the ACLs and the leaders may have changed meanwhile.
+        caller.require_by_id(Op.READ, topic.name)
+        for block, decoded, _ in zip(ranges, blocks, self._blocks, strict=False):
+            if read.snapshot:
+                self._spans.check_leader_epoch(topic, block.partition, read.snapshot)
+            topic.partitions[block.partition].traffic.fed.note(
+                block.start_offset, decoded.size_bytes
+            )
+
+    def _open(self, block: DecodedBlock) -> BlockLocation:
+        if (number := self._file_numbers.get(block.file)) is None:
+            try:
+                fd = os.open(block.file.place, os.O_RDONLY)
+            except OSError as error:
+                cause = f"cannot open the decoded rows: {error.strerror}"
+                raise ApiError(Code.KAFKA_STORAGE_ERROR, cause) from error
+            number = self._file_numbers[block.file] = len(self.files)
+            self.files.append(fd)
+        return BlockLocation(number, block.position, block.size_bytes)
 
     async def _gather(
         self, topic: Topic, caller: Caller, read: ReadRequest, pool: Pool | None, max_bytes: int
@@ -157,9 +208,11 @@ def _turns_for(
 ) -> asyncio.Semaphore:
     """Return the semaphore that limits reads of this kind, and prefetch from object storage.
 
-    Reads from object storage and filtered reads have their own semaphores, so that they cannot hold
-    up the fast ones.
+    Reads from object storage and those that may need the sandbox have their own semaphores, so that
+    they cannot hold up the fast ones.
     """
+    if read.query.decode:
+        return sandbox.turns
     if tier := node.storage.objects:
         topic = node.topics.with_id(read.topic_id)
         caller.require_by_id(Op.READ, topic.name)
@@ -173,32 +226,3 @@ def _turns_for(
         if any(are_remote):
             return tier.turns
     return sandbox.turns if read.query.filters else node.quotas.turns
-
-
-def _filter(
-    batches: list[tuple[BlockRange, bytes]], query: feed.Query, max_bytes: int
-) -> list[bytes]:
-    """As `_extract`, with arguments and a result that can be pickled."""
-    views = [(block, memoryview(data)) for block, data in batches]
-    return list(map(bytes, _extract(views, query, max_bytes)))
-
-
-def _extract(
-    batches: Sequence[tuple[BlockRange, memoryview]], query: feed.Query, max_bytes: int
-) -> list[memoryview]:
-    """Return each block's table, with the query applied, stopping once `max_bytes` is reached.
-
-    The limit is checked again here, since a table may be far larger than it was when compressed.
-    """
-    tables, size_bytes = [], 0
-    for block, data in batches:
-        table = value_at(data, block.start_offset)
-        if query.columns is not None or query.filters:
-            # Imported late, so that a broker that never projects or filters never loads pyarrow.
-            from headrace_broker.feed.projection import apply_query
-
-            table = apply_query(table, block, query)
-        tables.append(table)
-        if (size_bytes := size_bytes + len(table)) >= max_bytes:
-            break
-    return tables

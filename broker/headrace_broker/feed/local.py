@@ -102,8 +102,8 @@ async def _answer(
     connection: socket.socket,
     state: ConnectionState,
 ) -> None:
-    with closing(Delivery(service.spans, service.sandbox)) as delivery:
-        await delivery.gather(service.node, caller, read, lease=True)
+    with closing(Delivery(service)) as delivery:
+        await delivery.gather(caller, read, lease=True)
         head, *inline = delivery.parts()
         # The trainer has read every earlier response, so the socket's buffer has room.
         sent = socket.send_fds(connection, [head], delivery.files)

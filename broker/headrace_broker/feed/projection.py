@@ -11,41 +11,57 @@ from functools import lru_cache
 import pyarrow as pa
 
 from headrace.connection.feed import BlockRange, Query
+from headrace.decoding.metadata import metadata_of
+from headrace.decoding.records import Records
 from headrace.decoding.selection import Selection
-from headrace.errors import DataError, InvalidArgument
+from headrace.errors import DataError, InvalidArgument, MissingExtra
 from headrace.tables.blocks import encode_block
 from headrace.tables.schemas import read_schema
 from headrace.tables.statistics import may_match
 from headrace_broker.errors import ApiError, Code
+from headrace_broker.feed.blocks import value_at
 from headrace_broker.log.index import TableIndex
 
 _selection = lru_cache(maxsize=8)(Selection)
 
 
 @contextmanager
-def _refusing() -> Iterator[None]:
+def refusing() -> Iterator[None]:
     """Translate errors that a client's query or data causes into `ApiError`."""
     try:
         yield
     except InvalidArgument as error:
         raise ApiError(Code.INVALID_REQUEST, str(error)) from None
-    except (DataError, pa.ArrowException) as error:
+    except MemoryError:
+        raise
+    except (DataError, MissingExtra, pa.ArrowException) as error:
         raise ApiError(Code.INVALID_RECORD, str(error)) from None
 
 
-def apply_query(table: memoryview, block: BlockRange, query: Query) -> memoryview:
-    """Return a serialised table with only the query's columns and rows."""
-    with _refusing():
+def _flat_rows(selection: Selection, data: memoryview, block: BlockRange) -> pa.RecordBatch:
+    """Return the rows of a decoded block, or of the table in some batches."""
+    query, record = selection.query, None
+    if query.decode:
+        return selection.decode(pa.py_buffer(data), block)
+    table = pa.py_buffer(value_at(data, block.start_offset))
+    if query.metadata:
+        record = metadata_of(Records.of(data, block), with_headers="headers" in query.metadata)
+    return selection.decode(table, block, record)
+
+
+def apply_query(data: memoryview, block: BlockRange, query: Query) -> memoryview:
+    """Return a block as a serialised table with only the query's columns and rows."""
+    with refusing():
         selection = _selection(query)
-        rows = selection.filter_and_project(selection.decode(pa.py_buffer(table), block))
+        rows = selection.filter_and_project(_flat_rows(selection, data, block))
         return memoryview(encode_block(rows)).cast("B")
 
 
 def count(blocks: Iterable[tuple[BlockRange, memoryview]], query: Query) -> list[tuple[int, int]]:
     """Return, for each block, how many rows it has and how many of them the query keeps."""
-    with _refusing():
+    with refusing():
         selection = _selection(query)
-        decoded = (selection.decode(pa.py_buffer(data), block) for block, data in blocks)
+        decoded = (_flat_rows(selection, data, block) for block, data in blocks)
         return [(rows.num_rows, selection.count(rows)) for rows in decoded]
 
 
@@ -55,7 +71,7 @@ def candidates(tables: TableIndex, schemas: Mapping[int, bytes], query: Query) -
     for place, schema_id in enumerate(tables.schema_ids):
         by_schema[schema_id].append(place)
     found = []
-    with _refusing():
+    with refusing():
         for schema_id, places in by_schema.items():
             statistics = [tables.statistics[place] for place in places]
             possible = may_match(

@@ -3,6 +3,8 @@
 If every offset is a committed record, the boundaries are computed without a scan. After
 transactions or compaction some offsets are not, so the batches are scanned once and the result is
 cached. Both methods give the same blocks for a range that has no gaps.
+
+Saved stream states rely on these boundaries, and on the estimate of a record's size.
 """
 
 import asyncio
@@ -23,10 +25,9 @@ _REMEMBERED_RANGES = 4096
 
 
 class RecordBlocks(NamedTuple):
-    """The blocks of one partition's range, with the number of records in each."""
+    """The blocks of one partition's range."""
 
     ranges: list[BlockRange]
-    records: list[int]
     record_bytes: int
     """The mean size of a record, estimated from the first batch."""
 
@@ -42,12 +43,12 @@ class RecordBlockPlanner:
     async def plan(self, topic: Topic, whole: BlockRange) -> RecordBlocks:
         """Divide a range into blocks of about `_RUN_BYTES` and at most `_MAX_RUN_RECORDS`."""
         if (first := await first_record(topic, whole, self._offload)) is None:
-            return RecordBlocks([], [], 0)
+            return RecordBlocks([], 0)
         index, start, end = whole.partition, whole.start_offset, whole.end_offset
         partition = topic.partition(index)
         step = max(1, min(_RUN_BYTES // first.record_bytes, _MAX_RUN_RECORDS))
         if not any(summary.irregular for summary in partition.summaries(start, end)):
-            return _runs(whole, range(start, end, step), step, end - start, first)
+            return _runs(whole, range(start, end, step), first)
         key = (topic.id, whole, partition.rewrites)
         async with self._scanning:  # Every rank asks at once, and one scan serves them all.
             if key not in self._scanned:
@@ -56,17 +57,13 @@ class RecordBlockPlanner:
                 async for offsets in committed_offsets(topic, whole, self._offload):
                     starts += offsets[-count % step :: step]
                     count += len(offsets)
-                self._scanned[key] = _runs(whole, starts, step, count, first)
+                self._scanned[key] = _runs(whole, starts, first)
                 if len(self._scanned) > _REMEMBERED_RANGES:
                     self._scanned.popitem(last=False)
             return self._scanned[key]
 
 
-def _runs(
-    whole: BlockRange, starts: Sequence[int], step: int, count: int, first: FirstRecord
-) -> RecordBlocks:
+def _runs(whole: BlockRange, starts: Sequence[int], first: FirstRecord) -> RecordBlocks:
     ends = [*starts[1:], whole.end_offset]
     ranges = [BlockRange(whole.partition, *pair) for pair in zip(starts, ends, strict=True)]
-    return RecordBlocks(
-        ranges, [min(step, count - at) for at in range(0, count, step)], first.record_bytes
-    )
+    return RecordBlocks(ranges, first.record_bytes)

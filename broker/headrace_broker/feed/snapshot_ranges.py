@@ -19,9 +19,11 @@ from uuid import UUID
 import msgspec
 
 from headrace.connection.feed import BlockRange, CompactionChecksum, EpochEndOffset, Snapshot
+from headrace.connection.times import EARLIEST, LATEST, TimeBounds
 from headrace_broker.errors import ApiError, Code, SnapshotGone
 from headrace_broker.feed.committed import committed_offsets, committed_tables
 from headrace_broker.feed.footprints import retained_offset
+from headrace_broker.feed.time_ranges import first_segment_since
 from headrace_broker.log.partition import Partition, all_durable
 from headrace_broker.metadata.leader_router import (
     READING_S,
@@ -46,6 +48,9 @@ class _PartitionRange(msgspec.Struct, array_like=True):
 
 
 _TAKE = LeaderRpc[int, _PartitionRange]("take-spans", int, _PartitionRange, READING_S)
+_TAKE_SINCE = LeaderRpc[tuple[int, int], _PartitionRange](
+    "take-spans-since", tuple[int, int], _PartitionRange, READING_S
+)
 _EXTEND = LeaderRpc[Snapshot, _PartitionRange]("extend-spans", Snapshot, _PartitionRange)
 
 
@@ -89,24 +94,30 @@ class SnapshotRanges:
         self._scanning = asyncio.Lock()
         self._checksums: OrderedDict[tuple[UUID, BlockRange, int], int] = OrderedDict()
         leaders.register_handler(_TAKE, self._take)
+        leaders.register_handler(_TAKE_SINCE, lambda led, asked: self._take(led, *asked))
         leaders.register_handler(_EXTEND, self._extend)
 
-    async def take(self, topic: Topic, *, revision: int) -> Snapshot:
+    async def take(self, topic: Topic, times: TimeBounds | None, *, revision: int) -> Snapshot:
         """Return a new snapshot of a topic.
 
         Each leader first waits for `revision` of the metadata store, so that it has the caller's
         hold.
         """
-        return _joined(topic, await self._leaders.ask(_TAKE, parts_of(topic), revision))
+        if times is None:
+            return _joined(topic, await self._leaders.ask(_TAKE, parts_of(topic), revision))
+        spans = await self._leaders.ask(_TAKE_SINCE, parts_of(topic), (revision, times.since_ms))
+        return msgspec.structs.replace(_joined(topic, spans), times=times)
 
     async def after(self, topic: Topic, last: Snapshot) -> Snapshot:
         """Return a snapshot of the records that a topic has gained since `last`."""
         check_shape(topic, last)
         return _joined(topic, await self._leaders.ask(_EXTEND, parts_of(topic), last))
 
-    async def _take(self, led: LedPartitions, revision: int) -> list[_PartitionRange]:
+    async def _take(
+        self, led: LedPartitions, revision: int, since_ms: int = EARLIEST
+    ) -> list[_PartitionRange]:
         await self._cache.wait_for_revision(revision)
-        spans = [_span_of(topic, each.index, retained_offset(each)) for topic, each in led]
+        spans = [_span_of(topic, each.index, _start_of(each, since_ms)) for topic, each in led]
         await all_durable([each for _, each in led], self._storage)
         for (topic, each), span in zip(led, spans, strict=True):
             whole = BlockRange(each.index, span.start_offset, span.end_offset)
@@ -199,6 +210,20 @@ class SnapshotRanges:
                 if len(self._checksums) > _REMEMBERED_CHECKSUMS:
                     self._checksums.popitem(last=False)
             return self._checksums[key]
+
+
+def _start_of(partition: Partition, since_ms: int) -> int:
+    """Return where a new snapshot starts.
+
+    With a time, that is where a segment does. Snapshots that were taken at different moments then
+    have the same blocks, and share them in the decode cache.
+    """
+    if since_ms == EARLIEST:
+        return retained_offset(partition)
+    segment, end_offset = first_segment_since(partition, since_ms), partition.last_stable_offset
+    return max(
+        retained_offset(partition), min(segment.base_offset if segment else LATEST, end_offset)
+    )
 
 
 def _span_of(topic: Topic, index: int, start_offset: int) -> _PartitionRange:

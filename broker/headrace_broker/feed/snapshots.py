@@ -21,9 +21,10 @@ from uuid import UUID
 from msgspec.structs import replace
 
 from headrace.connection.feed import JobSlot, Snapshot
+from headrace.connection.times import TimeRequest
 from headrace_broker.clock import new_id, now_ms
 from headrace_broker.errors import ApiError, Code, SnapshotGone, over_limit
-from headrace_broker.feed import holds
+from headrace_broker.feed import holds, snapshot_times
 from headrace_broker.feed.footprints import Footprint, Footprints, expired_bytes
 from headrace_broker.feed.hold_table import HoldKey, HoldTable, NameEdit
 from headrace_broker.feed.holds import NamedSnapshot, Offsets, StreamHold
@@ -63,15 +64,18 @@ class Snapshots:
         *,
         follows: bool = False,
         member: JobSlot | None = None,
+        times: TimeRequest | None = None,
     ) -> Snapshot:
         """Hold and return a snapshot: `given`, else the named one, else a new one of the topic.
 
         `token` identifies the stream. Opening again with the same token renews or moves its hold.
+        `times` applies unless a snapshot is given.
         """
         if given is None:
             if name is None:
-                return await self._take(topic, token, follows=follows)
-            given = (await self.name(topic, name, follows=follows)).snapshot
+                return await self._take(topic, token, times, follows=follows)
+            named = await self.name(topic, name, follows=follows, times=times)
+            given = snapshot_times.within(name, named, times, follows=follows)
         elif name is not None:
             await self._use((topic.id, name), follows=follows)
         check_shape(topic, given)
@@ -94,44 +98,63 @@ class Snapshots:
             await self._try_to_store(key, hold)
         return given
 
-    async def _take(self, topic: Topic, token: str, *, follows: bool) -> Snapshot:
+    async def _take(
+        self, topic: Topic, token: str, times: TimeRequest | None, *, follows: bool
+    ) -> Snapshot:
         """Take a new snapshot, and narrow the stream's hold to it."""
-        snapshot = await self._take_under_hold(topic, token)
+        snapshot = await self._take_under_hold(topic, token, times, follows=follows)
         if follows or any(snapshot.starts):
             hold = StreamHold(topic.id, snapshot.starts, (), follows)
             await self._try_to_store((topic.id, token), hold)
         return snapshot
 
     async def _take_named(
-        self, topic: Topic, keep: Callable[[Snapshot], NameEdit], name: str
+        self,
+        topic: Topic,
+        keep: Callable[[Snapshot], NameEdit],
+        name: str,
+        times: TimeRequest | None,
+        *,
+        follows: bool,
     ) -> None:
         """Take a new snapshot, and store it under a name before retention can delete any of it."""
-        snapshot = await self._take_under_hold(topic, token := new_id().hex)
+        token = new_id().hex
+        snapshot = await self._take_under_hold(topic, token, times, follows=follows)
         try:
             await self.table.edit_name((topic.id, name), keep(snapshot))
         finally:
             await self.release(topic.id, token)
 
-    async def _take_under_hold(self, topic: Topic, token: str) -> Snapshot:
+    async def _take_under_hold(
+        self, topic: Topic, token: str, times: TimeRequest | None, *, follows: bool
+    ) -> Snapshot:
         """Take a new snapshot, leaving a hold on the whole topic under `token`.
 
         The hold is stored first, so that nothing is deleted while the leaders are being asked.
         """
-        cluster = self._node.cluster
+        cluster, is_at_end = (
+            self._node.cluster,
+            snapshot_times.starts_at_end(times, follows=follows),
+        )
+        bounds = times.fixed(now_ms()) if times and not is_at_end else None
         for partition in topic.partitions:
             cluster.leader_of((topic.id, partition.index))
         self._require_room(key := (topic.id, token), self._holds)
         await self.table.put_hold(key, StreamHold(topic.id, (0,) * len(topic.partitions), ()))
         try:
-            return await self._spans.take(topic, revision=cluster.cache.revision)
+            snapshot = await self._spans.take(topic, bounds, revision=cluster.cache.revision)
         except ApiError:
             await self.release(topic.id, token)
             raise
+        return snapshot_times.end_of(snapshot) if is_at_end else snapshot
 
     def has_moved(self, topic: Topic, name: str | None, snapshot: Snapshot) -> bool:
         """Say whether `snapshot` is a name's original snapshot, which its job has moved past."""
         named = self._named.get((topic.id, name or ""))
-        return named is not None and named.has_moved and named.snapshot == snapshot
+        if named is None or not named.has_moved:
+            return False
+        whole = replace(snapshot, times=named.snapshot.times)
+        return named.snapshot == whole or snapshot_times.end_of(named.snapshot) == snapshot
 
     async def _try_to_store(self, key: HoldKey, hold: StreamHold | None) -> None:
         """Store or delete a hold, ignoring failure so that the stream can go on reading.
@@ -188,12 +211,18 @@ class Snapshots:
         await self._try_to_store(key, closed)
 
     async def name(
-        self, topic: Topic, name: str, held: Snapshot | None = None, *, follows: bool = False
+        self,
+        topic: Topic,
+        name: str,
+        held: Snapshot | None = None,
+        *,
+        follows: bool = False,
+        times: TimeRequest | None = None,
     ) -> NamedSnapshot:
         """Return a named snapshot, creating it if the name is new.
 
-        The new snapshot is `held` if that is given, and otherwise the topic's current contents. An
-        expired name is revived if `held` is the snapshot that it had.
+        The new snapshot is `held` if that is given, and otherwise the topic's current contents
+        within `times`. An expired name is revived if `held` is the snapshot that it had.
         """
 
         def is_free(named: NamedSnapshot | None) -> bool:
@@ -213,7 +242,7 @@ class Snapshots:
             await (
                 self.table.edit_name(key, keep(held))
                 if held
-                else self._take_named(topic, keep, name)
+                else self._take_named(topic, keep, name, times, follows=follows)
             )
         _live(topic, name, self._named.get(key))
         await self._use(key, follows=follows)

@@ -4,7 +4,7 @@ from uuid import UUID
 
 import msgspec
 
-from headrace.connection.feed import PROGRESS_EVERY_S, TrainerProgress
+from headrace.connection.feed import PROGRESS_EVERY_S, Lag, TrainerProgress
 
 _MAX_TRAINERS = 4096
 _SILENCE_S = 5 * PROGRESS_EVERY_S
@@ -25,6 +25,9 @@ class Trainer(msgspec.Struct, kw_only=True):
     rows_per_s: float
     stall_share: float
     """The fraction of its time that the training loop spent waiting for a batch."""
+    lag_rows: int | None = None
+    lag_seconds: float | None = None
+    """A following job's lag, over all its ranks. Only its first reader has them."""
 
 
 class Trainers:
@@ -33,7 +36,7 @@ class Trainers:
     def __init__(self) -> None:
         self._reports: dict[UUID, tuple[float, Trainer]] = {}
 
-    def record_progress(self, progress: TrainerProgress, *, now: float) -> None:
+    def record_progress(self, progress: TrainerProgress, lag: Lag | None, *, now: float) -> None:
         """Record a progress report, in place of the same stream's previous one."""
         self.forget(progress.token)
         if len(self._reports) >= _MAX_TRAINERS:
@@ -41,6 +44,8 @@ class Trainers:
         elapsed_ms, fields = max(progress.elapsed_ms, 1), msgspec.structs.asdict(progress)
         fields["rows_per_s"] = 1000 * progress.rows / elapsed_ms
         fields["stall_share"] = min(progress.waited_ms / elapsed_ms, 1)
+        if lag:
+            fields |= {"lag_rows": lag.rows, "lag_seconds": lag.seconds}
         self._reports[progress.token] = (now, msgspec.convert(fields, Trainer))
 
     def forget(self, token: UUID) -> None:

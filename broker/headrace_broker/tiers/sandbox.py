@@ -22,7 +22,7 @@ from headrace_broker.tiers.worker import Worker, WorkerDied
 
 T = TypeVar("T")
 
-_WORKERS = max(2, min((os.cpu_count() or 1) // 2, 4))
+WORKERS = max(2, min((os.cpu_count() or 1) // 2, 8))
 """At least two, so that one slow query leaves a worker for the rest."""
 _WAITING_READS = 16
 _MAX_MEMORY_BYTES = 2 * GIB
@@ -35,6 +35,10 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 _FIX = "use fewer or simpler filters, or smaller records"
+
+
+class WorkerCrashed(ApiError):
+    """A child process died of its work, or ran out of memory."""
 
 
 class Sandbox:
@@ -52,7 +56,7 @@ class Sandbox:
         self.turns = asyncio.Semaphore(_WAITING_READS)
         """Limits concurrent filtered reads. If they shared `ConnectionQuotas.turns`, they would
         hold up reads that need no worker."""
-        self._slots = asyncio.Semaphore(_WORKERS)
+        self._slots = asyncio.Semaphore(WORKERS)
         self._idle: list[tuple[float, Worker]] = []
         """Idle workers, each with its time of last use. The newest is reused first, so that surplus
         workers time out."""
@@ -65,7 +69,7 @@ class Sandbox:
                 return await worker(partial(_within_limits, work, self._max_cpu_s))
             except MemoryError:
                 await worker.stop()
-                cause = f"needs over {format_size(_MAX_MEMORY_BYTES)} of memory"
+                is_slow, cause = False, f"needs over {format_size(_MAX_MEMORY_BYTES)} of memory"
             except OSError as error:
                 if not isinstance(error, WorkerDied) or error.status == -signal.SIGKILL:
                     raise ApiError(Code.KAFKA_STORAGE_ERROR, f"cannot query: {error}") from error
@@ -74,7 +78,7 @@ class Sandbox:
             finally:
                 self._idle.append((monotonic(), worker))
         warn_seldom(message := f"{self._task} {cause}; {self._fix}")
-        raise ApiError(Code.INVALID_REQUEST, message)
+        raise (ApiError if is_slow else WorkerCrashed)(Code.INVALID_REQUEST, message)
 
     async def run(self) -> None:
         """Stop the workers that go unused, and all of them when cancelled."""

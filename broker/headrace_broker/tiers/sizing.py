@@ -1,5 +1,6 @@
-"""Chooses the hot tier's size from `hot_size`, its filesystem and the host's memory."""
+"""Sizes the hot tier and the decode cache, by settings, their filesystem and the host's memory."""
 
+import logging
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,10 @@ from headrace.units import GIB, MIB, format_size
 from headrace_broker.errors import StartupError
 from headrace_broker.tiers.slab_supply import MIN_POOL_BYTES
 
+log = logging.getLogger(__name__)
+
 _MAX_AUTO_BYTES = GIB
+_MAX_AUTO_CACHE_BYTES = 8 * GIB
 
 
 def choose_size(parent: Path, asked_bytes: int | None, *, dax: bool, freed_bytes: int = 0) -> int:
@@ -45,6 +49,20 @@ def auto_size(free_bytes: int, *, memory_bytes: int | None) -> int:
     if memory_bytes is not None:
         size_bytes = min(size_bytes, memory_bytes // 4, _MAX_AUTO_BYTES)
     return max(size_bytes // MIB * MIB, MIN_POOL_BYTES)
+
+
+def choose_cache_size(folder: Path, asked_bytes: int | None, *, hot_bytes: int, shards: int) -> int:
+    """Return one shard's part of `decode_cache`, which never takes room that the hot tier needs.
+
+    Call this before the hot tier, which has `hot_bytes` for each shard, is allocated in `folder`.
+    """
+    room_bytes = max(shutil.disk_usage(folder).free - hot_bytes * shards, 0)
+    if asked_bytes is None:
+        return min(room_bytes // 4, available_memory_bytes() // 8, _MAX_AUTO_CACHE_BYTES) // shards
+    if asked_bytes > room_bytes:
+        cause = f"{folder.parent} has only {format_size(room_bytes)} beside the hot tier"
+        log.warning("decode_cache is cut from %s, since %s", format_size(asked_bytes), cause)
+    return min(asked_bytes, room_bytes) // shards
 
 
 def available_memory_bytes() -> int:

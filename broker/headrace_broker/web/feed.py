@@ -1,6 +1,6 @@
 """The routes that trainers use. `headrace.connection.feed` has their messages."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 from aiohttp import web
 
@@ -8,6 +8,7 @@ from headrace.connection import feed as messages
 from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.clock import monotonic, now_ms
+from headrace_broker.errors import ApiError
 from headrace_broker.feed.delivery import Delivery
 from headrace_broker.feed.routes import routes_of
 from headrace_broker.web.calls import HttpCall
@@ -39,7 +40,13 @@ async def open_snapshot(call: HttpCall) -> web.StreamResponse:
         check_snapshot_name(wanted.name)
     snapshots, token = call.feed.snapshots, wanted.token.hex
     snapshot = await snapshots.open(
-        topic, token, wanted.name, wanted.snapshot, follows=wanted.follows, member=wanted.member
+        topic,
+        token,
+        wanted.name,
+        wanted.snapshot,
+        follows=wanted.follows,
+        member=wanted.member,
+        times=wanted.times,
     )
     if wanted.naming and wanted.name:
         await snapshots.name(topic, wanted.name, snapshot)
@@ -68,9 +75,17 @@ async def close_snapshot(call: HttpCall) -> web.StreamResponse:
 
 async def progress(call: HttpCall) -> web.StreamResponse:
     told = call.unpacked(messages.TrainerProgress)
-    call.topic(Op.READ, told.topic)
-    call.feed.trainers.record_progress(told, now=monotonic())
+    topic, lag = call.topic(Op.READ, told.topic), None
+    with suppress(ApiError):  # If a leader is down, keep the rest of the report.
+        lag = await call.feed.lag_meter.lag(topic, told.backlog) if told.backlog else None
+    call.feed.trainers.record_progress(told, lag, now=monotonic())
     return await call.packed(None)
+
+
+async def lag(call: HttpCall) -> web.StreamResponse:
+    wanted = call.unpacked(messages.LagRequest)
+    topic = call.topic(Op.READ, wanted.topic_id)
+    return await call.packed(await call.feed.lag_meter.lag(topic, wanted.backlog))
 
 
 async def follow(call: HttpCall) -> web.StreamResponse:
@@ -86,8 +101,6 @@ async def manifest(call: HttpCall) -> web.StreamResponse:
 
 
 async def read(call: HttpCall) -> web.StreamResponse:
-    with closing(Delivery(call.feed.spans, call.feed.sandbox)) as delivery:
-        await delivery.gather(
-            call.node, call.caller, call.unpacked(messages.ReadRequest), lease=False
-        )
+    with closing(Delivery(call.feed)) as delivery:
+        await delivery.gather(call.caller, call.unpacked(messages.ReadRequest), lease=False)
     return await call.send(delivery.parts(), "application/octet-stream")

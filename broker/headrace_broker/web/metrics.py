@@ -1,6 +1,7 @@
 """`GET /metrics`, for Prometheus. Each broker reports only its own share, so figures add up."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from headrace_broker.admin import groups as group_admin
 from headrace_broker.admin import reports
 from headrace_broker.clock import monotonic
 from headrace_broker.errors import ApiError
+from headrace_broker.feed.decoder import BlockDecoder
 from headrace_broker.metadata.partition_state import NO_LEADER
 from headrace_broker.meters import BOUNDS_S
 from headrace_broker.net.tls import Tls
@@ -45,7 +47,11 @@ async def scrape(call: HttpCall) -> web.StreamResponse:
     call.caller.require(Op.DESCRIBE, Resource.CLUSTER)
     node, latency = call.node, call.node.meters.produce_s
     families = [*_of_broker(node), *_of_cluster(node), *_of_topics(call), *_of_trainers(call)]
-    families += [_of_certificates(call.request.app[TLS]), *await _of_groups(call)]
+    families += [
+        *_of_decoder(call.feed.decoder),
+        _of_certificates(call.request.app[TLS]),
+        *await _of_groups(call),
+    ]
     render = partial(_render, families, list(latency.counts), latency.total_s)
     return await call.send([await node.storage.threads.work(render)], _TEXT)
 
@@ -127,19 +133,33 @@ def _of_topics(call: HttpCall) -> Iterator[Family]:
 
 
 def _of_trainers(call: HttpCall) -> Iterator[Family]:
-    rates: dict[tuple[object, ...], float] = {}
-    stalls: dict[tuple[object, ...], float] = {}
+    streams = defaultdict(list)  # A process may have several streams of one topic.
     for each in call.feed.trainers.current(now=monotonic()):
-        if call.caller.sees(each.topic):  # A process may have two streams of one topic.
-            key = (each.topic, each.job, each.host, each.pid, each.rank, each.transport)
-            rates[key] = rates.get(key, 0) + each.rows_per_s
-            stalls[key] = min(stalls.get(key, 0) + each.stall_share, 1)
-    for name, help, values in (
-        ("trainer_rows_per_second", "As the trainer says.", rates),
-        ("trainer_stall_ratio", "The share of its time that it waits for a batch.", stalls),
-    ):
-        samples = [(dict(zip(_TRAINER_LABELS, k, strict=True)), v) for k, v in values.items()]
-        yield Family(name, help, samples)
+        if call.caller.sees(each.topic):
+            streams[each.topic, each.job, each.host, each.pid, each.rank, each.transport].append(
+                each
+            )
+
+    def family(name: str, help: str, field: str, combine: Callable[[list[float]], float]) -> Family:
+        samples = []
+        for key, trainers in streams.items():
+            if values := [v for each in trainers if (v := getattr(each, field)) is not None]:
+                samples.append(
+                    (dict[str, object](zip(_TRAINER_LABELS, key, strict=True)), combine(values))
+                )
+        return Family(f"trainer_{name}", help, samples)
+
+    stalled = "The share of its time that it waits for a batch."
+    yield family("rows_per_second", "As the trainer says.", "rows_per_s", sum)
+    yield family("stall_ratio", stalled, "stall_share", lambda shares: min(sum(shares), 1))
+    yield family("lag_rows", "The rows that a following job has yet to get.", "lag_rows", max)
+    yield family("lag_seconds", "The age of the oldest of those rows.", "lag_seconds", max)
+
+
+def _of_decoder(decoder: BlockDecoder) -> Iterator[Family]:
+    yield _one("decoded_bytes_total", "Batches decoded for trainers.", decoder.decoded_bytes)
+    yield _one("decode_cache_bytes", "The decoded rows that are kept.", decoder.cache.size_bytes)
+    yield _one("decode_cache_size_bytes", "The budget for those.", decoder.cache.max_bytes)
 
 
 async def _of_groups(call: HttpCall) -> list[Family]:

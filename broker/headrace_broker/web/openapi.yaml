@@ -90,6 +90,8 @@ paths:
                     epoch: *number
                     step: *number
                     rows_per_s: {type: number}
+                    lag_rows: {type: [integer, "null"], description: "What a following job has yet to get, on its first rank."}
+                    lag_seconds: {type: [number, "null"], description: The age of the oldest of those rows.}
                     stall_share: {type: number, minimum: 0, maximum: 1}
         default: *failure
   /api/v1/backup:

@@ -63,6 +63,7 @@ ROUTES: dict[tuple[str, str], Route] = {
     ("POST", "feed/open"): feed.open_snapshot,
     ("POST", "feed/close"): feed.close_snapshot,
     ("POST", "feed/progress"): feed.progress,
+    ("POST", "feed/lag"): feed.lag,
     ("POST", "feed/follow"): feed.follow,
     ("POST", "feed/manifest"): feed.manifest,
     ("POST", "feed/read"): feed.read,

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from headrace.connection.times import EARLIEST, LATEST, TimeBounds, time_request
 from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op
 from headrace_broker.errors import ApiError, Code
@@ -15,8 +16,10 @@ from headrace_broker.feed.holds import NamedSnapshot, Offsets, held_from
 from headrace_broker.web.calls import HttpCall
 
 
-class _Pinning(msgspec.Struct, forbid_unknown_fields=True):
+class _Change(msgspec.Struct, forbid_unknown_fields=True):
     pinned: bool | None = None
+    since: str | None = None
+    until: str | None = None
 
 
 async def list_all(call: HttpCall) -> web.StreamResponse:
@@ -81,7 +84,10 @@ async def change(call: HttpCall) -> web.StreamResponse:
     takes it from other readers, so those need ALTER.
     """
     method, name, snapshots = call.request.method, call.path["snapshot"], call.feed.snapshots
-    pinned = msgspec.json.decode(call.body or b"{}", type=_Pinning).pinned
+    wanted = msgspec.json.decode(call.body or b"{}", type=_Change)
+    pinned, times = wanted.pinned, time_request(wanted.since, wanted.until)
+    if times and method != "PUT":
+        raise ApiError(Code.INVALID_REQUEST, "a snapshot's times are fixed when it is made")
     topic = call.topic(
         Op.READ if (method, pinned) == ("PUT", None) else Op.ALTER, call.path["name"]
     )
@@ -89,7 +95,7 @@ async def change(call: HttpCall) -> web.StreamResponse:
     if method == "DELETE":
         named = await snapshots.drop(topic, name)
     elif method == "PUT":
-        named = await snapshots.name(topic, name)
+        named = await snapshots.name(topic, name, times=times)
     elif pinned is None:
         raise ApiError(Code.INVALID_REQUEST, 'say whether it is to be "pinned"')
     if method != "DELETE" and pinned is not None:
@@ -100,4 +106,9 @@ async def change(call: HttpCall) -> web.StreamResponse:
 def _report(name: str, named: NamedSnapshot) -> dict[str, Any]:
     bounds = {"start_offsets": named.snapshot.starts, "end_offsets": named.snapshot.ends}
     fields = ("leader_epochs", "created_ms", "used_ms", "pinned", "expired")
-    return {"name": name, **bounds} | {field: getattr(named, field) for field in fields}
+    times = named.snapshot.times or TimeBounds()
+    since_ms = None if times.since_ms == EARLIEST else times.since_ms
+    until_ms = None if times.until_ms == LATEST else times.until_ms
+    return {"name": name, **bounds, "since_ms": since_ms, "until_ms": until_ms} | {
+        field: getattr(named, field) for field in fields
+    }

@@ -17,6 +17,15 @@ Broker = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+RegistryUrl = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="Another schema registry than the broker's own."),
+]
+Since = Annotated[
+    str | None,
+    typer.Option(metavar="WHEN", help="Only records from this time on, such as 2026-01-31 or 7d."),
+]
+Until = Annotated[str | None, typer.Option(metavar="WHEN", help="Only records before this time.")]
 Topic = Annotated[str, typer.Argument(metavar="TOPIC", show_default=False)]
 
 

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from headrace.admin import Admin
-from headrace.cli.options import Broker, Json, Topic
+from headrace.cli.options import Broker, Json, Since, Topic, Until
 from headrace.cli.output import print_json, print_table, printable
 from headrace.connection.address import DEFAULT_ADDRESS
+from headrace.connection.times import format_time
 from headrace.reports import HoldInfo, SnapshotInfo
 from headrace.units import format_size
 
@@ -50,10 +51,19 @@ def _list_holds(holds: list[HoldInfo], *, as_json: bool) -> None:
 
 
 @app.command()
-def create(topic: Topic, name: Name, broker: Broker = DEFAULT_ADDRESS) -> None:
+def create(
+    topic: Topic,
+    name: Name,
+    broker: Broker = DEFAULT_ADDRESS,
+    since: Since = None,
+    until: Until = None,
+) -> None:
     """Name the topic as it is now, unless the name exists."""
-    records = _row(Admin(broker).create_snapshot(topic, name))[-1]
-    print(f"{name} has {records:,} record(s) or block(s) of rows.")
+    snapshot = Admin(broker).create_snapshot(topic, name, since=since, until=until)
+    if times := _times(snapshot):
+        print(f"{name} has the records {times}.")
+    else:
+        print(f"{name} has {_row(snapshot)[-1]:,} record(s) or block(s) of rows.")
 
 
 @app.command()
@@ -77,10 +87,17 @@ def drop(topic: Topic, name: Name, broker: Broker = DEFAULT_ADDRESS) -> None:
     print(f"Dropped {name}.")
 
 
-def _row(snapshot: SnapshotInfo) -> tuple[str, str, str, int]:
+def _times(snapshot: SnapshotInfo) -> str:
+    bounds = {"since": snapshot.since_ms, "until": snapshot.until_ms}
+    return " and ".join(
+        f"{word} {format_time(at)}" for word, at in bounds.items() if at is not None
+    )
+
+
+def _row(snapshot: SnapshotInfo) -> tuple[str, str, str, int | str]:
     state = "pinned" if snapshot.pinned else "expired" if snapshot.expired else "live"
     records = sum(snapshot.end_offsets) - sum(snapshot.start_offsets)
-    return snapshot.name, state, _minute(snapshot.used_ms), records
+    return snapshot.name, state, _minute(snapshot.used_ms), _times(snapshot) or records
 
 
 def _hold_row(hold: HoldInfo) -> list[str | None]:

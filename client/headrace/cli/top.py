@@ -113,7 +113,7 @@ def _screen(look: Look, rows: int | None) -> RenderableType:
             ["group", "state", "members", "lag"], look["groups"], lambda group: group["lag"], _group
         ),
         *section(
-            ["trainer", "topic", "transport", "rows/s", "stalled"],
+            ["trainer", "topic", "transport", "rows/s", "stalled", "behind"],
             look["trainers"],
             lambda trainer: trainer["stall_share"],
             _trainer,
@@ -172,4 +172,6 @@ def _group(group: Look) -> list[object]:
 def _trainer(each: Look) -> list[object]:
     name = f"{each['job']} on {each['host']}, rank {each['rank']} of {each['world_size']}"
     figures = [round(each["rows_per_s"]), f"{each['stall_share']:.0%}"]
-    return [name, each["topic"], each["transport"], *figures]
+    rows, seconds = each.get("lag_rows"), each.get("lag_seconds")
+    behind = None if rows is None else f"{rows:,} rows, {seconds:,.0f} s"
+    return [name, each["topic"], each["transport"], *figures, behind]

@@ -2,9 +2,10 @@
 
 A stream opens a *snapshot* (a range of offsets per partition), asks for its *manifest* (the list of
 its blocks), and then reads *blocks*. A block is one record that holds an Arrow table or, in a topic
-with one row per record, a run of records. Reads go to each partition's leader, and any broker
-answers the other requests. Opening a snapshot also takes a *hold*, which keeps retention and
-compaction away from its records for as long as the stream renews it.
+with one row per record, a run of records, which the broker decodes to Arrow. Reads go to each
+partition's leader, and any broker answers the other requests. Opening a snapshot also takes a
+*hold*, which keeps retention and compaction away from its records for as long as the stream renews
+it.
 
 A stream with `follow=True` then asks for *increments*, each of which extends its snapshot. The
 broker records them in a *follow log*, so that all ranks get the same ones.
@@ -24,6 +25,7 @@ from uuid import UUID
 
 import msgspec
 
+from headrace.connection.times import TimeBounds, TimeRequest
 from headrace.errors import InvalidArgument
 
 HTTP_PORT_CONFIG = "headrace.http.port"
@@ -39,7 +41,12 @@ MAX_RANGES = 1024
 MAX_CONDITIONS = 1024
 """The most conditions in all of a query's filters. pyarrow recurses once for each, unchecked."""
 MAX_LABEL_CHARACTERS = 100
+MAX_WRITERS = 1024
+"""The most Avro or Protobuf schemas that one snapshot's records may have."""
 PROGRESS_EVERY_S = 2.0
+
+Format = Literal["json", "msgpack", "avro", "protobuf", "text", "bytes"]
+Metadata = Literal["key", "timestamp", "partition", "offset", "topic", "headers"]
 
 _MAX_SOCKET_PATH_BYTES = 100
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -84,6 +91,8 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
     """One per partition. Empty in a snapshot taken by a single broker of the first release."""
     seals: Annotated[tuple[CompactionChecksum, ...], _BOUNDED] = ()
     """One per compacted partition."""
+    times: TimeBounds | None = None
+    """If set, the snapshot has only the records in its offsets whose timestamps are in bounds."""
 
 
 class JobSlot(msgspec.Struct):
@@ -108,6 +117,8 @@ class OpenRequest(msgspec.Struct):
     """Whether to give `name` to `snapshot`, unless the name already has an unexpired snapshot."""
     follows: bool = False
     member: JobSlot | None = None
+    times: TimeRequest | None = None
+    """Bounds for a new or a named snapshot. A given one has its own."""
 
 
 class LocalSocket(msgspec.Struct):
@@ -160,6 +171,29 @@ class OpenResponse(msgspec.Struct):
     advanced."""
 
 
+class Backlog(msgspec.Struct):
+    """What a following stream has yet to deliver of its current snapshot."""
+
+    ends: Annotated[tuple[_Count, ...], _BOUNDED]
+    oldest_offsets: Annotated[tuple[_Count, ...], _BOUNDED]
+    """Where each partition's first undelivered row is, or its end offset if it has none."""
+    rows: _Whole
+
+
+class LagRequest(msgspec.Struct):
+    topic_id: UUID
+    backlog: Backlog
+
+
+class Lag(msgspec.Struct, frozen=True):
+    """How far a following stream is behind, over all of its ranks."""
+
+    rows: int
+    """The rows that have arrived and are not yet delivered."""
+    seconds: float
+    """The age of the oldest of those rows by its record's timestamp, or 0 if there is none."""
+
+
 class TrainerProgress(msgspec.Struct, kw_only=True):
     """A trainer's periodic report. Rows and times cover the interval since its last report."""
 
@@ -176,6 +210,8 @@ class TrainerProgress(msgspec.Struct, kw_only=True):
     rows: _Whole
     waited_ms: _Whole
     elapsed_ms: _Whole
+    backlog: Backlog | None = None
+    """Sent by one reader of each following job, for the broker to measure the job's lag."""
 
 
 class SeenIncrement(msgspec.Struct, array_like=True):
@@ -227,6 +263,13 @@ class SchemaImport(msgspec.Struct, frozen=True, array_like=True):
     text: str
 
 
+class WriterId(msgspec.Struct, frozen=True, array_like=True):
+    """What a record says of its schema. `WriterSchema` explains the fields."""
+
+    id: str
+    message_indexes: tuple[int, ...] = ()
+
+
 class WriterSchema(msgspec.Struct, frozen=True):
     """A registered schema that records were written with. Trainers fetch it, and brokers never."""
 
@@ -239,15 +282,49 @@ class WriterSchema(msgspec.Struct, frozen=True):
     """For Protobuf, the path to the message among those that `text` declares, such as (0,)."""
 
 
+class Decoding(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How to decode one-row records. Streams with the same `Decoding` share the decoded blocks."""
+
+    format: Format
+    with_headers: bool = False
+    schema: bytes = b""
+    """For JSON and msgpack, an Arrow schema that each record must fit. Without one, each block is
+    decoded in its own types, and its shape is reported."""
+    coerced: Annotated[tuple[str, ...], _BOUNDED] = ()
+    """The fields of `schema` whose values are cast freely, as a user's `types` are."""
+    fields: Annotated[tuple[str, ...], _BOUNDED] | None = None
+    """Without `schema`, the only top-level fields to decode."""
+    writers: Annotated[tuple[WriterSchema, ...], msgspec.Meta(max_length=2 * MAX_WRITERS)] = ()
+    """For Avro and Protobuf, the records' schemas. Without any, their ids are only reported."""
+    versions: _Count = 0
+    """How many of the first `writers` make up the Arrow schema."""
+
+
+class DecodingReport(msgspec.Struct, omit_defaults=True):
+    """What decoding found in one block, or in many."""
+
+    rows: int = 0
+    """How many records gave a row, before any filter."""
+    rejected: dict[str, int] = {}
+    """How many gave none, by cause."""
+    first_rejected: str = ""
+    shapes: list[bytes] = []
+    """Encoded `decoding.shapes.Shape`s, which merge into that of all the rows."""
+    writers: list[WriterId] = []
+
+
 class Query(msgspec.Struct, frozen=True):
     """The rows and columns that a stream wants. `filters` is an OR of ANDs, as in pyarrow."""
 
     schema: bytes = b""
-    """An Arrow schema message with every column that is wanted or filtered on."""
+    """An Arrow schema message with every top-level field that is wanted or filtered on."""
     columns: Annotated[tuple[str, ...], _BOUNDED] | None = None
     filters: Annotated[tuple[Annotated[tuple[Condition, ...], _FEW], ...], _FEW] = ()
-    decode: Literal["json", "msgpack"] | None = None
+    decode: Decoding | None = None
     skip_bad: bool = False
+    metadata: Annotated[tuple[Metadata, ...], _FEW] = ()
+    topic: _Name = ""
+    """The value of the metadata column `_topic`."""
 
     def __post_init__(self) -> None:
         """Raise `InvalidArgument` for a bad query, both in the client and when a broker decodes
@@ -268,6 +345,8 @@ def check_conditions(count: int) -> None:
 class ManifestRequest(msgspec.Struct):
     snapshot: Snapshot
     query: Query
+    latest_offsets: _Count = 0
+    """If not 0, list instead up to this many offsets before each of the snapshot's ends."""
 
 
 class PartitionBlocks(msgspec.Struct):
@@ -291,7 +370,8 @@ class Manifest(msgspec.Struct):
     schemas: list[bytes]
     """Each distinct schema, as an Arrow message, in order of first appearance."""
     partitions: list[PartitionBlocks]
-    bad_records: int = 0
+    non_tables: int = msgspec.field(default=0, name="bad_records")
+    report: DecodingReport | None = None
 
 
 class BlockRange(msgspec.Struct, frozen=True, array_like=True):
@@ -305,8 +385,8 @@ class BlockRange(msgspec.Struct, frozen=True, array_like=True):
 class ReadRequest(msgspec.Struct):
     """A request for some blocks.
 
-    A table that is sent as a copy has the query applied, while a leased table is whole. A run of
-    one-row records comes as the Kafka batches that hold its committed records.
+    A block that is sent as a copy has the query applied, while a leased one is whole. A run of
+    one-row records comes as a decoded block (`decoding/blocks.py`).
     """
 
     topic_id: UUID
@@ -314,6 +394,8 @@ class ReadRequest(msgspec.Struct):
     query: Query
     snapshot: Snapshot | None = None
     """Sent when there are routes, so that a new leader can check that it has the same records."""
+    times: TimeBounds | None = None
+    """The snapshot's, which a run of records is cut to."""
 
 
 class BlockLocation(msgspec.Struct, array_like=True):

@@ -1,168 +1,125 @@
-"""Decodes records that each hold one JSON or msgpack row into Arrow, a block at a time."""
+"""Decodes records that each hold one object, in JSON or msgpack, and so have no declared types."""
 
-from collections.abc import Callable, Iterable, Sequence
+import json
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import msgspec
+import numpy as np
 import pyarrow as pa
 
-from headrace.connection import feed
-from headrace.errors import DataError
-from headrace.records.batch import CODEC_BITS, records_of, split_batches
-from headrace.records.kernel import list_records
-from headrace.tables.blocks import empty_batch
-from headrace.tables.declared_sizes import MAX_GROWTH_BYTES
-from headrace.tables.nesting import infer_array
-from headrace.tables.repeats import null_bytes
-from headrace.units import format_size
+from headrace.connection.feed import Decoding
+from headrace.decoding.conversion import bisected, check_growth, convert_rows, struct_of
+from headrace.decoding.records import Ints, Records, Rejection, place_of
+from headrace.decoding.registered import json_bodies
+from headrace.decoding.shapes import Shape, observe_rows, partial_type
+from headrace.tables.schemas import read_schema
 
 Row = dict[str, Any]
-Record = tuple[int, memoryview]
-"""An offset and a value."""
 
-_DECODERS: dict[str, Callable[[memoryview], Any]] = {
-    "json": msgspec.json.Decoder().decode,
-    "msgpack": partial(msgpack.unpackb, timestamp=3),
-}
-_BAD = (
-    ValueError,
-    TypeError,
-    ArithmeticError,
-    NotImplementedError,
-    RecursionError,
-    pa.ArrowException,
-    msgspec.DecodeError,
-)
-"""The exceptions that mean a record is malformed or does not fit the schema."""
+_decode_strict_json = msgspec.json.Decoder().decode
+_MALFORMED = (ValueError, TypeError, ArithmeticError, RecursionError, msgspec.DecodeError)
 
 
-def records_in(batches: memoryview, block: feed.BlockRange) -> list[Record]:
-    """Return the records of some Kafka batches that lie within a block's offsets."""
-    found = []
-    for header, batch in split_batches(batches):
-        data = records_of(header, batch)
-        if header.attributes & CODEC_BITS:
-            data = memoryview(bytes(data))  # A view would keep 256 MiB of address space per batch.
-        found += [
-            (offset, data[at : at + max(size, 0)])
-            for delta, _, at, size in list_records(data)
-            if block.start_offset <= (offset := header.base_offset + delta) < block.end_offset
-        ]
-    return found
+class Parsed(NamedTuple):
+    """The rows of some of a partition's records, their offsets, and why the others have none."""
 
+    partition: int
+    offsets: Ints
+    rows: list[Row]
+    rejections: list[Rejection]
 
-def infer_schema(records: Iterable[Record], codec: str) -> pa.Schema:
-    """Infer each field's type from the majority of its values. Undecodable records are ignored."""
-    values: dict[str, list[Any]] = {}
-    for _, value in records:
-        try:
-            for name, cell in _row(value, codec).items():
-                values.setdefault(name, []).append(cell)
-        except _BAD:
-            continue
-    return pa.schema([(name, _usual_type(cells)) for name, cells in values.items()])
-
-
-def _usual_type(cells: list[Any]) -> pa.DataType:
-    kinds: dict[type, list[Any]] = {}
-    for cell in cells:
-        if cell is not None:
-            kinds.setdefault(float if type(cell) is int else type(cell), []).append(cell)
-    usual = max(kinds.values(), key=len, default=[])
-    for sample in (usual, usual[:1]):
-        try:
-            return infer_array(sample).type
-        except _BAD:
-            continue
-    return pa.null()
-
-
-def decode_rows(
-    records: Sequence[Record], codec: str, schema: pa.Schema, *, partition: int, skip_bad: bool
-) -> pa.RecordBatch:
-    """Decode records into one batch, ignoring fields outside `schema`.
-
-    A bad record raises `DataError`, or is left out with `skip_bad`.
-    """
-    # Bound the memory first: a row takes room in every column, even those that its record lacks.
-    least_bytes = len(records) * sum(null_bytes(field.type) for field in schema)
-    if least_bytes > MAX_GROWTH_BYTES + sum(len(value) for _, value in records):
-        raise DataError(
-            f"{len(records):,} rows of this schema take {format_size(least_bytes)}, and a block "
-            f"may grow by {format_size(MAX_GROWTH_BYTES)}; ask for fewer or narrower columns"
+    def without(self, causes: dict[int, tuple[str, str]]) -> "Parsed":
+        """Reject the rows with some indexes, each for a cause and with a detail."""
+        if not causes:
+            return self
+        return Parsed(
+            self.partition,
+            np.delete(self.offsets, list(causes)),
+            [row for index, row in enumerate(self.rows) if index not in causes],
+            self.rejections + [Rejection(int(self.offsets[n]), *why) for n, why in causes.items()],
         )
-    return _decode_rows(records, codec, schema, partition=partition, skip_bad=skip_bad)
+
+    def place(self, index: int) -> str:
+        return place_of(self.partition, int(self.offsets[index]))
 
 
-def _decode_rows(
-    records: Sequence[Record], codec: str, schema: pa.Schema, *, partition: int, skip_bad: bool
-) -> pa.RecordBatch:
-    """Decode all the records at once. On failure, bisect to isolate the bad ones."""
+def parse_json(text: bytes | str) -> Any:
+    """Parse JSON, with the NaN and Infinity that Python writes. Raises `ValueError`."""
     try:
-        return _to_batch([_row(value, codec) for _, value in records], schema)
-    except MemoryError:
-        raise  # pyarrow's MemoryError matches `_BAD`, but must not get a good record skipped.
-    except _BAD as error:
-        if len(records) > 1:
-            half = len(records) // 2
-            decode = partial(
-                _decode_rows, codec=codec, schema=schema, partition=partition, skip_bad=skip_bad
-            )
-            return pa.concat_batches([decode(records[:half]), decode(records[half:])])
-        if skip_bad:
-            return empty_batch(schema)
-        raise DataError(
-            f"the record at partition {partition}, offset {records[0][0]} is not a {codec} row of "
-            f'this stream ({error}); give the right schema=, or on_error="skip"'
-        ) from None
+        return _decode_strict_json(text)
+    except (msgspec.DecodeError, RecursionError):
+        pass
+    try:
+        value = json.loads(text if isinstance(text, str) else text.decode("utf-8-sig"))
+        msgspec.json.encode(value)  # This refuses half a surrogate pair, which Arrow cannot hold.
+    except RecursionError:
+        raise ValueError("it is nested too deep") from None
+    return value
 
 
-def _row(value: memoryview, codec: str) -> Row:
-    if not value:
-        raise ValueError("it is empty, or a tombstone")
-    row = _DECODERS[codec](value)
-    if type(row) is not dict:
-        raise ValueError(f"it holds a {type(row).__name__}")
-    return row
+def parse_records(records: Records, format: str) -> Parsed:
+    partition, offsets = records.partition, records.offsets
+    if format == "json":
+        values = records.as_bytes(json_bodies(records))
+        return parse_values(partition, offsets, values, parse_json, "not JSON")
+    values, unpack = records.as_bytes(records.values), partial(msgpack.unpackb, timestamp=3)
+    return parse_values(partition, offsets, values, unpack, "not msgpack")
 
 
-def _to_batch(rows: list[Row], schema: pa.Schema) -> pa.RecordBatch:
-    arrays = []
-    for field in schema:
-        name = field.name
+def parse_values(
+    partition: int,
+    offsets: Ints,
+    values: Sequence[bytes],
+    parse: Callable[[bytes], Any],
+    cause: str,
+    failures: tuple[type[Exception], ...] = _MALFORMED,
+) -> Parsed:
+    """Parse each record's value. One that raises any of `failures` is rejected for `cause`."""
+    rows, causes = [], {}
+    for index, value in enumerate(values):
         try:
-            arrays.append(_to_array([row.get(name) for row in rows], field.type))
-        except MemoryError:
-            raise
-        except _BAD as error:
-            raise ValueError(f"{name!r} should be {field.type}: {error}") from None
-    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+            if not isinstance(row := parse(value), dict):
+                causes[index] = "not an object", f"it is a {type(row).__name__}"
+        except failures as error:
+            row, causes[index] = None, (cause, f"{type(error).__name__}: {error}")
+        rows.append(row)
+    return Parsed(partition, offsets, rows, []).without(causes)
 
 
-def _to_array(cells: list[Any], kind: pa.DataType) -> pa.Array:
-    """Convert values to a type without loss.
-
-    The type is inferred and then cast, since direct conversion would truncate 1.5 to fit an
-    integer.
-    """
-    if pa.types.is_uint64(kind) and float not in map(type, cells):
-        return pa.array(cells, kind)
-    array = infer_array(cells)
-    if array.type == pa.null():
-        return pa.nulls(len(cells), kind)
-    if _family(array.type) != _family(kind) and not pa.types.is_temporal(kind):
-        raise ValueError(f"it is {array.type}")
-    return array.cast(kind)
+def observe(parsed: Parsed) -> tuple[Parsed, Shape]:
+    """Return the shape of the rows, after rejecting those that can have none."""
+    try:
+        return parsed, observe_rows(parsed.rows, parsed.place)
+    except ValueError:
+        attempts = bisected(lambda part: observe_rows(parsed.rows[part], str), len(parsed.rows))
+        failed = ((part.start, error) for part, error in attempts if isinstance(error, Exception))
+        parsed = parsed.without({at: ("not a row", str(error)) for at, error in failed})
+        return parsed, observe_rows(parsed.rows, parsed.place)
 
 
-def _family(kind: pa.DataType) -> str:
-    """Return the class of types within which a cast is allowed."""
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        return "number"
-    if pa.types.is_dictionary(kind):
-        return _family(kind.value_type)
-    if hasattr(kind, "value_type"):
-        return "list"
-    return str(kind).removeprefix("large_").partition("<")[0].partition("[")[0]
+def decode_freely(
+    parsed: Parsed, decoding: Decoding, *, input_bytes: int
+) -> tuple[Parsed, pa.StructArray, Shape]:
+    """Decode rows in the types that they alone suggest, leaving out the fields that conflict."""
+    if (wanted := decoding.fields) is not None:
+        rows = [{key: row[key] for key in wanted if key in row} for row in parsed.rows]
+        parsed = parsed._replace(rows=rows)
+    parsed, shape = observe(parsed)
+    if not shape.fields:
+        return parsed, struct_of([], [], len(parsed.rows)), shape
+    kind = partial_type(shape)
+    check_growth(len(parsed.rows), kind, input_bytes=input_bytes)
+    return parsed, pa.array(parsed.rows, kind), shape
+
+
+def decode_strictly(
+    parsed: Parsed, decoding: Decoding, *, input_bytes: int
+) -> tuple[Parsed, pa.StructArray]:
+    """Decode rows in a given schema, and reject those that do not fit it."""
+    schema = read_schema(decoding.schema)
+    check_growth(len(parsed.rows), pa.struct(schema), input_bytes=input_bytes)
+    rows, misfits = convert_rows(parsed.rows, schema, coerced=decoding.coerced)
+    return parsed.without(misfits), rows

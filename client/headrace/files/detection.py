@@ -44,7 +44,7 @@ class Detector:
         self._has_workbook = False
         self._int96_times = parquet_file.Int96Times()
         self._json_types = JsonTypes(
-            {name: named_type(name, text) for name, text in options.types.items()}
+            {name: named_type(name, text) for name, text in options.types.items()}, columns or None
         )
         self._classes: set[str] = set()
         self._options = options

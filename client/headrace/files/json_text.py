@@ -3,20 +3,15 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
-from typing import Any, TextIO, cast
+from typing import Any, NamedTuple, TextIO, cast
 
-import msgspec
-
+from headrace.decoding.rows import Row, parse_json
 from headrace.errors import DataError
 from headrace.files.csv_dialect import not_utf8
 from headrace.files.raw import RawFile
 from headrace.units import MIB
-
-Row = dict[str, Any]
-Chunk = tuple[str, list[Row]]
-"""Some rows, after a phrase that locates them for error messages, such as "lines 1-500"."""
 
 _CHUNK_CHARACTERS = 4 * MIB
 _FRAME_ROWS = 16_384
@@ -29,6 +24,18 @@ _NOT_LINES = re.compile(r"\[|\{[^\r\n]*+(?<=[{\[,:])[\r\n]")
 _LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 
+class Chunk(NamedTuple):
+    """Some rows of a file, and their numbers as lines, objects or rows of it."""
+
+    file: str
+    unit: str
+    numbers: Sequence[int]
+    rows: list[Row]
+
+    def locate(self, index: int) -> str:
+        return f"{self.unit} {self.numbers[index]} of {self.file}"
+
+
 def read_chunks(file: RawFile, orient: str | None) -> Iterator[Chunk]:
     """Yield a file's rows in chunks. Raises `DataError`.
 
@@ -39,9 +46,9 @@ def read_chunks(file: RawFile, orient: str | None) -> Iterator[Chunk]:
         is_lines = not _NOT_LINES.match(re.sub(r"[ \t]", "", start))
         try:
             chunks = _lines(file.name, text) if is_lines else _Values(file.name, text).chunks()
-            first = list(islice((chunk for chunk in chunks if chunk[1]), 2))
-            if len(first) == 1 and len(first[0][1]) == 1 and not start.startswith("["):
-                yield from _document(file.name, first[0][1][0], orient)
+            first = list(islice((chunk for chunk in chunks if chunk.rows), 2))
+            if len(first) == 1 and len(first[0].rows) == 1 and not start.startswith("["):
+                yield from _document(file.name, first[0].rows[0], orient)
             else:
                 yield from chain(first, chunks)
         except UnicodeDecodeError:
@@ -52,18 +59,15 @@ def _lines(name: str, text: TextIO) -> Iterator[Chunk]:
     first = 1
     while lines := text.readlines(_CHUNK_CHARACTERS):
         stripped = (line.removeprefix("\ufeff").strip() for line in lines)
-        rows = [_parse_line(name, n, line) for n, line in enumerate(stripped, first) if line]
-        yield f"lines {first}-{first + len(lines) - 1}", rows
+        rows = {n: _parse_line(name, n, line) for n, line in enumerate(stripped, first) if line}
+        yield Chunk(name, "line", list(rows), list(rows.values()))
         first += len(lines)
 
 
 def _parse_line(name: str, number: int, line: str) -> Row:
     try:
-        try:
-            row = msgspec.json.decode(line)
-        except msgspec.DecodeError:
-            row = json.loads(line)  # Slower, but accepts the NaN that Python writes.
-    except (ValueError, RecursionError):
+        row = parse_json(line)
+    except ValueError:
         row = None
     if not isinstance(row, dict):
         raise DataError(
@@ -89,7 +93,7 @@ class _Values:
         first = 1
         for _, group in groupby(self._objects(), key=lambda _: self._refills):
             rows = list(group)
-            yield f"objects {first}-{first + len(rows) - 1}", rows
+            yield Chunk(self._name, "object", range(first, first + len(rows)), rows)
             first += len(rows)
 
     def _objects(self) -> Iterator[Row]:
@@ -155,7 +159,7 @@ def _document(name: str, document: Row, orient: str | None) -> Iterator[Chunk]:
     """Yield the rows of a file that is one object: a DataFrame's, or else the object itself."""
     rows, first = iter(_frame_rows(name, document, orient)), 1
     while chunk := list(islice(rows, _FRAME_ROWS)):
-        yield f"rows {first}-{first + len(chunk) - 1}", chunk
+        yield Chunk(name, "row", range(first, first + len(chunk)), chunk)
         first += len(chunk)
 
 

@@ -77,7 +77,7 @@ def _chunks(
     )
     fetched = (
         (window, [_pick(source, piece, blocks[source.range(piece.block)]) for piece in pieces])
-        for (window, pieces), blocks in reader.read(source.snapshot, groups, thread_group)
+        for (window, pieces), blocks in reader.read(source, groups, thread_group)
     )
     if share.shuffled:
         return thread_group.ahead(_mixed(fetched, form), depth=1)
@@ -120,10 +120,11 @@ def _pick(source: Source, piece: Piece, block: pa.RecordBatch) -> pa.RecordBatch
     """Return a piece's rows, after checking that the block has as many as the manifest says."""
     if block.num_rows != source.rows[piece.block]:
         where: feed.BlockRange = source.range(piece.block)
+        fix = "run the same versions of Headrace and pyarrow on the broker and the trainer"
         raise DataError(
-            f"the broker counted {source.rows[piece.block]} rows at partition {where.partition}, "
-            f"offset {where.start_offset}, and this trainer {block.num_rows}; run the same "
-            "versions of Headrace and pyarrow on both"
+            f"{source.rows[piece.block]} rows were counted at partition {where.partition}, offset "
+            f"{where.start_offset}, and {block.num_rows} were read; "
+            f"{'decode with a function that always gives the same' if source.finish else fix}"
         )
     rows = piece.rows
     if not isinstance(rows, slice):

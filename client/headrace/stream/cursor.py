@@ -19,6 +19,7 @@ and `Stream` adopts that position only on delivery.
 """
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -33,13 +34,14 @@ from headrace.profiling import probes, records
 from headrace.stream.batching import batches
 from headrace.stream.carry import carry_over, owed_rows, undelivered
 from headrace.stream.formats import make_format
+from headrace.stream.lag import Plan
+from headrace.stream.manifests import ManifestLoader
 from headrace.stream.plan import Order, RankShare, Stage
 from headrace.stream.position import Position
 from headrace.stream.prefetch import ThreadGroup
 from headrace.stream.reader import BlockReader
 from headrace.stream.remote import FeedClient, Hold
-from headrace.stream.source import ManifestLoader, Source
-from headrace.tables.schemas import read_schema
+from headrace.stream.source import Layout, Source
 
 _POLL_S = 2.0
 _FLUSH_AFTER_S = 5.0
@@ -68,13 +70,18 @@ class StreamStep(NamedTuple):
     """The seed of `transform_rng` for this batch."""
     is_last: bool = False
     """Whether this is the epoch's last step."""
+    plan: Plan | None = None
+    """What `position` counts its steps in, or None if it is between increments."""
 
 
 class SnapshotFacts(NamedTuple):
-    """What a stream remembers of a manifest: `Source.digest`, and the count of skipped records."""
+    """What a stream remembers of a snapshot once it has moved on to another manifest."""
 
     digest: int
-    bad_records: int
+    """`Source.digest`."""
+    layout: Layout | None
+    skipped: Counter[str]
+    """The records that have been left out so far, by cause."""
 
 
 @dataclass
@@ -97,24 +104,29 @@ class Cursor:
     """The latest increment received since the stream was opened or resumed."""
     _facts: dict[feed.Snapshot, SnapshotFacts] = field(default_factory=dict)
     """Kept for recent snapshots, because a following stream reads ahead of the trainer's state."""
+    _counted: tuple[Position, int] | None = None
+    """The start of the last stage whose steps were counted, and that count."""
+    _skipped_earlier: Counter[str] = field(default_factory=Counter)
+    """What a following stream has skipped before its current snapshot."""
 
-    def source(self, snapshot: feed.Snapshot) -> Source:
+    def source(self, snapshot: feed.Snapshot, *, is_increment: bool = False) -> Source:
         """Return a snapshot's blocks, loading the manifest unless it was the last one used."""
         source = self._source
         if source is None or source.snapshot != snapshot:
-            source = self._source = self.manifest_loader.load(snapshot, self.reader)
-            self._remember(snapshot, SnapshotFacts(source.digest, source.bad_records))
+            source = self._source = self.manifest_loader.load(snapshot, is_increment=is_increment)
+            self._remember(snapshot, source.digest, self._skipped_earlier + source.skipped)
         return source
 
-    def _remember(self, snapshot: feed.Snapshot, facts: SnapshotFacts) -> None:
+    def _remember(self, snapshot: feed.Snapshot, digest: int, skipped: Counter[str]) -> None:
         latest = list(self._facts.items())[-_REMEMBERED_SNAPSHOTS:]
+        facts = SnapshotFacts(digest, self.manifest_loader.layout, skipped)
         self._facts = dict([*latest, (snapshot, facts)])
 
     def facts(self, snapshot: feed.Snapshot) -> SnapshotFacts:
         if facts := self._facts.get(snapshot):
             return facts
         source = self.source(snapshot)
-        return SnapshotFacts(source.digest, source.bad_records)
+        return SnapshotFacts(source.digest, self.manifest_loader.layout, source.skipped)
 
     def forget_links(self) -> None:
         """Stop asking the broker to check that it still has the last increment received.
@@ -123,16 +135,15 @@ class Cursor:
         """
         self._seen = None
 
-    def start_over(self, snapshot: feed.Snapshot, schema: bytes) -> None:
-        """Switch to another snapshot, such as a loaded state's, whose schema may differ.
-
-        `schema` is a serialised Arrow schema, or empty to derive one from the snapshot.
-        """
+    def start_over(self, snapshot: feed.Snapshot, layout: Layout | None) -> None:
+        """Switch to another snapshot, such as a loaded state's. With no layout, it settles one."""
         self.reader.drop_kept(idle_s=0)
-        self._source = self.manifest_loader.query = None
-        if schema:
-            self.manifest_loader.settle(read_schema(schema), self.reader)
+        self._source, self._counted, self._skipped_earlier = None, None, Counter()
+        self.manifest_loader.start_over(layout)
         self.source(snapshot)
+
+    def plan(self, position: Position) -> Plan:
+        return Plan(self.source(position.snapshot), self.stage(position))
 
     def stage(self, position: Position) -> Stage:
         """Rebuild a position's current stage, by replaying the earlier ones."""
@@ -151,15 +162,18 @@ class Cursor:
 
         Otherwise a loop of zero steps would look like successful training.
         """
-        has_no_blocks = snapshot.starts == snapshot.ends or self.manifest_loader.query is None
-        if has_no_blocks and any(snapshot.starts):
+        has_no_blocks = snapshot.starts == snapshot.ends or self.manifest_loader.layout is None
+        if has_no_blocks and any(snapshot.starts) and not snapshot.times:
             raise SnapshotUnavailable(
                 f"all the rows of topic {self.remote.topic!r} have expired or been deleted; write "
                 "them again, and keep them with `headrace topic alter --config retention.ms=-1`"
             )
 
     def count_steps(self, position: Position) -> int:
-        return self.stage(position).steps
+        start = replace(position, steps=0)
+        if self._counted is None or self._counted[0] != start:
+            self._counted = start, self.stage(position).steps
+        return self._counted[1]
 
     def walk(
         self,
@@ -210,7 +224,10 @@ class Cursor:
         """Yield a stage's steps. `end` is the position after the last of them, when following."""
         numbers = range(position.steps, stage.steps, stride)
         source, share = self.source(position.snapshot), RankShare(stage, self.rank)
-        form = make_format(self.format, self.reader.schema, self.fill_null, writable=writable)
+        plan = Plan(source, stage)
+        form = make_format(
+            self.format, self.manifest_loader.schema, self.fill_null, writable=writable
+        )
         for number, batch in zip(
             numbers, batches(source, share, numbers, self.reader, form, thread_group), strict=False
         ):
@@ -218,7 +235,8 @@ class Cursor:
                 end if end and number == numbers[-1] else replace(position, steps=number + stride)
             )
             is_last = not end and number == stage.steps - 1
-            yield StreamStep(batch, after, (*stage.seed, self.rank, number), is_last)
+            seed, left_in = (*stage.seed, self.rank, number), None if after is end else plan
+            yield StreamStep(batch, after, seed, is_last, left_in)
 
     def _after_increment(self, position: Position, stage: Stage, stride: int) -> Position:
         """Return the position after an increment's last step.
@@ -229,12 +247,10 @@ class Cursor:
         starts, carried = carry_over(source, stage.unused if steps else stage.line)
         rest = replace(position.snapshot, starts=starts, seals=())
         if rest != position.snapshot:
-            digest = (
-                self.manifest_loader.load(rest, self.reader).digest
-                if carried
-                else _NO_BLOCKS_DIGEST
-            )
-            self._remember(rest, SnapshotFacts(digest, source.bad_records))
+            left = self.manifest_loader.load(rest) if carried else None
+            skipped = self.facts(position.snapshot).skipped
+            self._skipped_earlier = skipped - left.skipped if left else skipped
+            self._remember(rest, left.digest if left else _NO_BLOCKS_DIGEST, skipped)
         # Workers continue round-robin, so each starts as far into the next increment as it is past
         # the end of this one.
         steps = position.steps + len(range(position.steps, steps, stride)) * stride - steps
@@ -254,7 +270,7 @@ class Cursor:
             last, starts=last.starts + added, ends=increment.ends, marks=increment.marks
         )
         hold.take(snapshot)
-        self.source(snapshot)
+        self.source(snapshot, is_increment=True)
         return replace(position, snapshot=snapshot, link=number)
 
     def _ends_loop(self, position: Position, number: int, increment: feed.Increment) -> bool:

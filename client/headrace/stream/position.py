@@ -7,17 +7,22 @@ explains stages and shapes, and `cursor.py` explains the follow log and its incr
 import zlib
 from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from headrace.connection import feed
+from headrace.connection.times import LATEST, TimeBounds
 from headrace.errors import InvalidArgument
 from headrace.stream.carry import Carry
+from headrace.stream.choice import RowChoice
 from headrace.stream.plan import Order, Shape
+from headrace.stream.source import Layout
+from headrace.tables.schemas import read_schema
 
-VERSION = 2
-"""The newest state format. Only following streams write it; the others write version 1."""
+VERSION = 3
+"""The newest state format, for a snapshot with time bounds. Other following streams write version
+2, and the rest version 1."""
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -74,23 +79,23 @@ class StreamIdentity(msgspec.Struct, frozen=True):
     def of(
         cls,
         topic: str,
-        query: feed.Query,
+        choice: RowChoice,
         order: Order,
-        columns: Sequence[str] | None,
         *,
         follow: bool,
     ) -> "StreamIdentity":
-        on_error = "skip" if query.skip_bad else "raise"
-        digests = _digest(query.filters), _digest(sorted(columns or ()) if query.skip_bad else ())
+        on_error = "skip" if choice.skip_bad else "raise"
+        columns = sorted(choice.columns or ()) if choice.skip_bad else ()
+        digests = _digest(choice.filters), _digest(columns)
         mixing = order if order.shuffle else Order(False, 0, 0)
-        return cls(topic, digests[0], query.decode, on_error, digests[1], follow, *mixing)
+        return cls(topic, digests[0], choice.decode_name, on_error, digests[1], follow, *mixing)
 
 
 def _digest(value: object) -> str:
     return sha256(msgspec.msgpack.encode(value)).hexdigest()[:16]
 
 
-class _State(msgspec.Struct):
+class _State(msgspec.Struct, omit_defaults=True):
     version: int
     identity: StreamIdentity
     position: Position
@@ -98,41 +103,73 @@ class _State(msgspec.Struct):
     """A compressed Arrow schema message, or nothing."""
     digest: int
     """`Source.digest` of the snapshot, which reveals whether compaction has changed it."""
+    versions: tuple[feed.WriterId, ...] = ()
+    """`Layout.versions`."""
+    has_last_step: bool = False
 
 
-def to_state(
-    identity: StreamIdentity, position: Position, schema: bytes, digest: int
-) -> dict[str, Any]:
-    version = VERSION if identity.follow else 1
-    state: dict[str, Any] = msgspec.json.decode(
-        msgspec.json.encode(
-            _State(version, identity, position, schema and zlib.compress(schema), digest)
+class SavedState(NamedTuple):
+    """The contents of a state."""
+
+    identity: StreamIdentity
+    position: Position
+    layout: Layout | None
+    digest: int
+    has_last_step: bool = False
+    """Whether the epoch's last batch has been delivered."""
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the state is at the end of an epoch, or at the start of any but the first."""
+        position = self.position
+        return self.has_last_step or (
+            position.epoch > 0 and not (position.steps or position.stages)
         )
-    )
-    return state
 
+    def encode(self) -> dict[str, Any]:
+        identity, position, layout, digest, has_last_step = self
+        version = VERSION if position.snapshot.times else 2 if identity.follow else 1
+        schema = zlib.compress(layout.schema.serialize()) if layout else b""
+        versions = layout.versions if layout else ()
+        state = _State(version, identity, position, schema, digest, versions, has_last_step)
+        encoded: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
+        return encoded
 
-def from_state(state: Any, identity: StreamIdentity) -> tuple[Position, bytes, int]:
-    """Return a state's position, schema and digest.
-
-    Raises `InvalidArgument` if the state is malformed, too new, or from a stream of another
-    identity.
-    """
-    try:
-        if state["version"] > VERSION:
-            raise InvalidArgument("this state is from a newer Headrace; upgrade to resume from it")
-        saved = msgspec.convert(state, _State)
-        schema = saved.schema and zlib.decompress(saved.schema)
-    except (msgspec.ValidationError, zlib.error, LookupError, TypeError) as error:
-        raise InvalidArgument(
-            f"this is not a stream's state ({error}); pass what state_dict returned"
-        ) from error
-    for name in StreamIdentity.__struct_fields__:
-        theirs, ours = getattr(saved.identity, name), getattr(identity, name)
-        if theirs != ours:
-            hashed = name in ("filters", "columns")
-            difference = f"other {name}" if hashed else f"{name} {theirs!r}, not {ours!r}"
+    @classmethod
+    def decode(cls, state: Any) -> "SavedState":
+        """Raises `InvalidArgument` if the state is malformed or too new."""
+        try:
+            if state["version"] > VERSION:
+                raise InvalidArgument(
+                    "this state is from a newer Headrace; upgrade to resume from it"
+                )
+            saved = msgspec.convert(state, _State)
+            schema = saved.schema and zlib.decompress(saved.schema)
+        except (msgspec.ValidationError, zlib.error, LookupError, TypeError) as error:
             raise InvalidArgument(
-                f"this state is from a stream with {difference}; open the stream as it was then"
-            )
-    return saved.position, schema, saved.digest
+                f"this is not a stream's state ({error}); pass what state_dict returned"
+            ) from error
+        layout = Layout(read_schema(schema), saved.versions) if schema else None
+        return cls(saved.identity, saved.position, layout, saved.digest, saved.has_last_step)
+
+    def require_same(self, identity: StreamIdentity, names: Sequence[str] = ()) -> None:
+        """Raise `InvalidArgument` if the state's stream differed in these settings, or in any."""
+        for name in names or StreamIdentity.__struct_fields__:
+            theirs, ours = getattr(self.identity, name), getattr(identity, name)
+            if theirs != ours:
+                hashed = name in ("filters", "columns")
+                difference = f"other {name}" if hashed else f"{name} {theirs!r}, not {ours!r}"
+                raise InvalidArgument(
+                    f"this state is from a stream with {difference}; open the stream as it was then"
+                )
+
+
+def after(snapshot: feed.Snapshot) -> feed.Snapshot:
+    """Return the snapshot that a following stream starts with, to go on after a finished one.
+
+    It is empty, unless `until` left out rows within the finished one's offsets.
+    """
+    if snapshot.times and snapshot.times.until_ms != LATEST:
+        later = TimeBounds(snapshot.times.until_ms, since_ends=snapshot.ends)
+        return msgspec.structs.replace(snapshot, times=later)
+    return msgspec.structs.replace(snapshot, starts=snapshot.ends, seals=(), times=None)

@@ -128,6 +128,11 @@ class EpochProgress:
         return is_unseen and ranks.find_worker() is None
 
     @property
+    def has_last_step(self) -> bool:
+        """Whether `position` is after its epoch's last step."""
+        return bool(self._count_steps and self.position.steps >= self._count_steps(self.position))
+
+    @property
     def resumes(self) -> bool:
         """Whether the next loop continues from `position`, rather than starting an epoch."""
         return self.follows or (self._has_loaded and not self.is_behind_workers)

@@ -1,8 +1,7 @@
 """Fetches blocks from their partitions' leaders, and decodes them into the rows that a query wants.
 
-A table that the broker sends as a copy has been filtered and projected already. A leased table (one
-mapped from the broker's memory) and a run of one-row records arrive whole, and are filtered and
-projected here.
+A block that the broker sends as a copy has been filtered and projected already. A leased block (one
+mapped from the broker's memory) arrives whole, and is filtered and projected here.
 """
 
 import threading
@@ -23,6 +22,7 @@ from headrace.profiling import probes
 from headrace.profiling.records import PipelineStage
 from headrace.stream.prefetch import ThreadGroup
 from headrace.stream.remote import BrokerAddress, FeedClient
+from headrace.stream.source import Group, Source
 from headrace.stream.transports import Block, HttpTransport, LocalTransport, Received, Transport
 from headrace.tables.blocks import decode_block
 from headrace.tables.schemas import conform
@@ -37,10 +37,6 @@ _KEPT_BYTES = 1024 * MIB
 _IDLE_S = 30.0
 
 
-Group = dict[feed.BlockRange, int]
-"""The blocks of one request, and how many rows the query keeps of each."""
-
-
 class BlockReader:
     """A stream's reader of blocks. It chooses the transport, and caches leased blocks across
     epochs."""
@@ -49,13 +45,11 @@ class BlockReader:
         if transport not in _TRANSPORTS:
             raise InvalidArgument(f"{transport!r} is not a transport; use {', '.join(_TRANSPORTS)}")
         self.transport = self._wanted = transport
-        self.schema = pa.schema([])
         self._remote = remote
-        self._query = feed.Query()
-        self._selection: Selection | None = None
         self._passes = 0
         self._kept: dict[feed.BlockRange, pa.RecordBatch] = {}
         """Leased blocks, cached from the second loop on to save requests. They are not copies."""
+        self._kept_for: Selection | None = None
         self._kept_bytes = 0
         self._used_at = 0.0
 
@@ -98,11 +92,6 @@ class BlockReader:
             self._remote, self._wanted if self._remote.endpoints else self.transport, stopped
         )
 
-    def select(self, query: feed.Query) -> None:
-        """Set the query that later reads apply."""
-        self._query, self._selection = query, Selection(query)
-        self.schema = self._selection.schema
-
     def begin_pass(self) -> None:
         self._passes += 1
 
@@ -112,7 +101,7 @@ class BlockReader:
             self._kept, self._kept_bytes = {}, 0
 
     def read(
-        self, snapshot: feed.Snapshot, groups: Iterator[tuple[T, Group]], thread_group: ThreadGroup
+        self, source: Source, groups: Iterator[tuple[T, Group]], thread_group: ThreadGroup
     ) -> Iterator[tuple[T, dict[feed.BlockRange, pa.RecordBatch]]]:
         """Yield each group's blocks in order, with the tag that it came with."""
         local = self.transport == "local"
@@ -123,7 +112,7 @@ class BlockReader:
         def fetch(tagged: tuple[T, Group]) -> tuple[T, dict[feed.BlockRange, pa.RecordBatch]]:
             transports = idle.pop()
             try:
-                return tagged[0], self._read_group(snapshot, tagged[1], transports)
+                return tagged[0], self._read_group(source, tagged[1], transports)
             finally:
                 idle.append(transports)
 
@@ -137,42 +126,46 @@ class BlockReader:
             for transports in list(idle):
                 transports.close()
 
-    def read_raw(
-        self, snapshot: feed.Snapshot, ranges: list[feed.BlockRange], query: feed.Query
-    ) -> list[pa.Buffer]:
-        """Return the blocks' bytes without decoding them."""
+    def read_all(self, source: Source) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """Yield the number and the rows of each block that has any, reading in this thread."""
         with closing(self._new_transports(cancelled())) as transports:
-            return [block.data for block in transports.read(snapshot, ranges, query)]
+            for number in source.rows.nonzero()[0].tolist():
+                [rows] = self._read_group(source, source.group([number]), transports).values()
+                yield number, rows
 
     def _read_group(
-        self, snapshot: feed.Snapshot, group: Group, transports: "_BrokerTransports"
+        self, source: Source, group: Group, transports: "_BrokerTransports"
     ) -> dict[feed.BlockRange, pa.RecordBatch]:
-        self._used_at = time.monotonic()
+        self._used_at, selection = time.monotonic(), source.selection
+        assert selection is not None
+        if selection is not self._kept_for:
+            self._kept, self._kept_bytes, self._kept_for = {}, 0, selection
         kept = {block: self._kept.get(block) for block in group}
         missing = [block for block, rows in kept.items() if rows is None]
-        found = zip(missing, transports.read(snapshot, missing, self._query), strict=True)
-        selection = self._selection
-        assert selection is not None
+        received = transports.read(source.snapshot, missing, selection.query)
         with probes.span(PipelineStage.DECODE):
-            cut = {block: self._rows(block, data, group[block]) for block, data in found}
+            found = zip(missing, received, strict=True)
+            cut = {block: self._rows(block, data, selection, group[block]) for block, data in found}
             for block, rows in kept.items():
                 if rows is not None:
                     filtered = selection.filters
                     cut[block] = (
                         selection.filter_and_project(rows, count=group[block]) if filtered else rows
                     )
+            if finish := source.finish:
+                return {block: finish(rows, block) for block, rows in cut.items()}
         return cut
 
-    def _rows(self, where: feed.BlockRange, block: Block, count: int) -> pa.RecordBatch:
+    def _rows(
+        self, where: feed.BlockRange, block: Block, selection: Selection, count: int
+    ) -> pa.RecordBatch:
         """Decode a fetched block, and apply the query unless the broker has. `count` rows pass
         it."""
-        selection = self._selection
-        assert selection is not None
-        if not (block.leased or self._query.decode):
+        if not block.leased:
             return conform(decode_block(block.data), selection.schema)
         whole = selection.decode(block.data, where)
         rows = selection.filter_and_project(whole, count=count)
-        if block.leased and self._passes > 1 and self._kept_bytes < _KEPT_BYTES:
+        if self._passes > 1 and self._kept_bytes < _KEPT_BYTES and selection is self._kept_for:
             # Filtering copies rows, so with filters cache the mapped block instead.
             self._kept[where] = whole if selection.filters else rows
             self._kept_bytes += block.data.size
@@ -213,7 +206,8 @@ class _BrokerTransports:
         if endpoints := self._remote.endpoints:
             ranges = [ranges[0], *(r for r in ranges[1:] if endpoints.leads(endpoint, r.partition))]
         ranges = ranges[: feed.MAX_RANGES]
-        read = feed.ReadRequest(snapshot.topic_id, ranges, query, snapshot if endpoints else None)
+        checked = snapshot if endpoints else None
+        read = feed.ReadRequest(snapshot.topic_id, ranges, query, checked, snapshot.times)
         try:
             if endpoint.http not in self._transports:
                 self._transports[endpoint.http] = self._connect(endpoint)

@@ -29,6 +29,7 @@ import msgspec
 from headrace.connection import feed
 from headrace.connection.address import Endpoint
 from headrace.connection.bootstrap import Bootstrap
+from headrace.connection.times import TimeRequest
 from headrace.connection.waiting import Watch, cancelled
 from headrace.connection.web_client import TIMEOUT_S, WebClient
 from headrace.errors import BrokerUnavailable, Error, SnapshotUnavailable, no_leader
@@ -204,6 +205,12 @@ class FeedClient:
         """Take or move a hold, and remember the request so that a reconnection can repeat it."""
         opened = self.with_retries(partial(self._open, wanted))
         self._last_open = msgspec.structs.replace(wanted, snapshot=opened.snapshot)
+        snapshot = opened.snapshot
+        if wanted.times and not (
+            wanted.snapshot or snapshot.times or snapshot.starts == snapshot.ends
+        ):
+            self.release()
+            raise Error("the broker is too old for since and until; upgrade it")
         return opened
 
     def _open(self, wanted: feed.OpenRequest) -> feed.OpenResponse:
@@ -249,8 +256,11 @@ class FeedClient:
         ):
             web.call("POST", "feed", "progress", body=body)
 
-    def manifest(self, snapshot: feed.Snapshot, query: feed.Query) -> feed.Manifest:
-        request = feed.ManifestRequest(snapshot, query)
+    def lag(self, request: feed.LagRequest) -> feed.Lag:
+        lag: feed.Lag = self.with_retries(lambda: self._call("lag", request, feed.Lag))
+        return lag
+
+    def manifest(self, request: feed.ManifestRequest) -> feed.Manifest:
         manifest: feed.Manifest = self.with_retries(
             lambda: self._call("manifest", request, feed.Manifest, timeout_s=_COUNT_TIMEOUT_S)
         )
@@ -309,6 +319,7 @@ class _HoldRequest:
     name: str | None
     follows: bool
     is_handed_over: Callable[[], bool] | None
+    times: TimeRequest | None
     token: UUID = field(default_factory=uuid4)
     snapshot: feed.Snapshot | None = None
     """None while nothing is held."""
@@ -324,7 +335,7 @@ class _HoldRequest:
             member = self.checkpoints.member(saving_s=self.hold_s, expiry_s=self.expiry_s)
         topic = self.remote.topic
         return feed.OpenRequest(
-            self.token, topic, self.name, snapshot, follows=self.follows, member=member
+            self.token, topic, self.name, snapshot, False, self.follows, member, self.times
         )
 
     def let_go(self) -> None:
@@ -345,13 +356,14 @@ class Hold:
         *,
         follows: bool = False,
         is_handed_over: Callable[[], bool] | None = None,
+        times: TimeRequest | None = None,
     ) -> None:
         """`on_tick` runs in the renewal thread, once per renewal interval.
 
         The hold ends early once `is_handed_over` reports that DataLoader workers have their own
         holds.
         """
-        self._request = request = _HoldRequest(remote, name, follows, is_handed_over)
+        self._request = request = _HoldRequest(remote, name, follows, is_handed_over, times)
         self._on_tick = on_tick
         self.token = request.token
         self.thread_group = thread_group

@@ -1,4 +1,4 @@
-"""Reports a stream's throughput and waiting time to the broker, which shows them to operators."""
+"""Reports a stream's throughput, waiting time and lag to the broker, for operators to see."""
 
 import os
 import socket
@@ -13,6 +13,7 @@ from uuid import UUID
 
 from headrace.connection import feed
 from headrace.stream.cursor import Signal, StreamStep
+from headrace.stream.lag import Plan, backlog_at
 from headrace.stream.position import Position
 from headrace.stream.remote import FeedClient, Hold
 
@@ -23,11 +24,15 @@ class ProgressReporter:
     The thread keeps neither the hold nor the stream alive.
     """
 
-    def __init__(self, remote: FeedClient, hold: Hold, rank: int, position: Position) -> None:
+    def __init__(
+        self, remote: FeedClient, hold: Hold, rank: int, position: Position, *, tells_lag: bool
+    ) -> None:
         self.transport = "network"
         self.asked_at: float | None = None
         """When the trainer asked for the batch that it is waiting for, or None if not waiting."""
-        self._position = position
+        self.place: tuple[Position, Plan | None] = position, None
+        """The position after the last delivery, and what it counts its steps in."""
+        self._tells_lag = tells_lag
         self._rows = 0
         self._waited_s = 0.0
         report = partial(self._report, remote, hold.token, hold.thread_group.stopped, rank)
@@ -40,9 +45,8 @@ class ProgressReporter:
                 self._rows += len(next(iter(batch.values()), ()) if type(batch) is dict else batch)
             yield step
 
-    def arrive(self, position: Position) -> None:
-        """Record a delivery, which ends the trainer's wait."""
-        asked_at, self.asked_at, self._position = self.asked_at, None, position
+    def end_wait(self) -> None:
+        asked_at, self.asked_at = self.asked_at, None
         if asked_at is not None:
             self._waited_s += perf_counter() - asked_at
 
@@ -57,7 +61,7 @@ class ProgressReporter:
         job = _label(os.environ.get("HEADRACE_JOB") or Path(sys.argv[0] if sys.argv else "").name)
         before = (perf_counter(), 0, 0.0)
         while not released.wait(feed.PROGRESS_EVERY_S):
-            now, position = self._reading(), self._position
+            now, (position, plan) = self._reading(), self.place
             transport: Literal["local", "network"] = (
                 "local" if self.transport == "local" else "network"
             )
@@ -75,6 +79,7 @@ class ProgressReporter:
                 elapsed_ms=round(1000 * (now[0] - before[0])),
                 rows=now[1] - before[1],
                 waited_ms=max(round(1000 * (now[2] - before[2])), 0),
+                backlog=backlog_at(position, plan) if self._tells_lag else None,
             )
             remote.tell(progress)
             before = now

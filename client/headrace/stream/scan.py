@@ -1,31 +1,36 @@
 """Reads a whole snapshot block by block, with no ranks or batches, for `read_table` and export."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
+from headrace.connection import feed
 from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.credentials import Credentials
+from headrace.connection.times import When
 from headrace.errors import SnapshotUnavailable
 from headrace.names import check_snapshot_name, check_topic_name
+from headrace.stream.choice import Decode, RowChoice, Types
+from headrace.stream.manifests import ManifestLoader
 from headrace.stream.prefetch import StreamThreads
 from headrace.stream.reader import BlockReader
 from headrace.stream.remote import FeedClient, Hold
-from headrace.stream.source import ManifestLoader
+from headrace.stream.source import Source
 
 _RECONNECT_S = 10
 _BLOCKS_PER_READ = 8
 
 
 class Scan(NamedTuple):
-    """An open scan. `rows` is the total in `blocks`, and `skipped` counts bad records left out."""
+    """An open scan. `rows` is the total in `blocks`."""
 
     schema: pa.Schema
     rows: int
     blocks: Iterator[pa.RecordBatch]
-    skipped: int
+    source: Source
 
 
 def read_table(
@@ -35,23 +40,37 @@ def read_table(
     columns: Sequence[str] | None = None,
     filters: Sequence[Any] | None = None,
     snapshot: str | None = None,
-    decode: Literal["json", "msgpack"] | None = None,
+    decode: Decode = None,
+    registry: str | None = None,
+    schema: pa.Schema | None = None,
+    types: Types | None = None,
+    metadata: Sequence[feed.Metadata] | None = None,
+    since: When | None = None,
+    until: When | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     credentials: Credentials | None = None,
 ) -> pa.Table:
-    """Return a topic's rows, partition by partition. The arguments are those of `Stream`."""
+    """Return a topic's rows, partition by partition. The arguments are those of `Stream`.
+
+    If `on_error="skip"` leaves records out, a warning counts them by cause.
+    """
     if snapshot is not None:
         check_snapshot_name(snapshot)
-    with scan(
-        address,
-        topic,
+    choice = RowChoice.of(
         columns=columns,
-        snapshot=snapshot,
-        decode=decode,
-        on_error=on_error,
         filters=filters,
-        credentials=credentials,
-    ) as found:
+        decode=decode,
+        schema=schema,
+        types=types,
+        registry=registry,
+        metadata=metadata,
+        since=since,
+        until=until,
+        on_error=on_error,
+    )
+    with scan(address, topic, choice, snapshot=snapshot, credentials=credentials) as found:
+        if found.source.skipped:
+            warnings.warn(f"skipped {found.source.describe_skipped()} of {topic!r}", stacklevel=2)
         return pa.Table.from_batches(found.blocks, found.schema)
 
 
@@ -59,35 +78,32 @@ def read_table(
 def scan(
     address: str,
     topic: str,
+    choice: RowChoice,
     *,
-    columns: Sequence[str] | None,
     snapshot: str | None,
-    decode: str | None,
-    on_error: str = "raise",
-    filters: Sequence[Any] | None = None,
     credentials: Credentials | None = None,
 ) -> Iterator[Scan]:
     """Hold a snapshot and yield its blocks, which must be consumed inside the `with` block."""
     check_topic_name(topic)
     remote = FeedClient(Bootstrap(address, credentials), topic, reconnect_s=_RECONNECT_S)
     reader, threads = BlockReader(remote, "auto"), StreamThreads()
-    thread_group = threads.new_thread_group()
-    manifest_loader = ManifestLoader(
-        remote, columns=columns, filters=filters, decode=decode, schema=None, on_error=on_error
+    thread_group, manifest_loader = (
+        threads.new_thread_group(),
+        ManifestLoader(remote, reader, choice),
     )
-    hold = Hold(remote, snapshot, reader.drop_kept, threads.new_thread_group())
+    hold = Hold(remote, snapshot, reader.drop_kept, threads.new_thread_group(), times=choice.times)
     try:
         opened = hold.take(None).snapshot
         reader.choose_transport()
-        source = manifest_loader.load(opened, reader)
+        (source := manifest_loader.load(opened)).require_some(topic)
         numbers = source.rows.nonzero()[0].tolist()
         groups = (
             (at, source.group(numbers[at : at + _BLOCKS_PER_READ]))
             for at in range(0, len(numbers), _BLOCKS_PER_READ)
         )
-        fetched = thread_group.ahead(reader.read(opened, groups, thread_group), depth=1)
+        fetched = thread_group.ahead(reader.read(source, groups, thread_group), depth=1)
         blocks = (block for _, group in fetched for block in group.values())
-        yield Scan(reader.schema, int(source.rows.sum()), blocks, source.bad_records)
+        yield Scan(manifest_loader.schema, int(source.rows.sum()), blocks, source)
     except SnapshotUnavailable as error:
         raise remote.explain(error) from None
     finally:

@@ -1,27 +1,31 @@
-"""Loads a snapshot's manifest (its list of blocks), and determines the stream's schema and
-query."""
+"""`Source`: a snapshot's list of blocks, and how to turn each of them into a stream's rows."""
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from headrace.connection import feed
-from headrace.decoding.rows import infer_schema, records_in
-from headrace.errors import DataError, InvalidArgument
+from headrace.decoding.selection import Selection
+from headrace.errors import DataError
 from headrace.stream.plan import Ints
-from headrace.stream.reader import BlockReader, Group
-from headrace.stream.remote import FeedClient
-from headrace.tables.filters import encode_filters
-from headrace.tables.schemas import merge_schemas, read_schema, select_columns
 
-_SAMPLED_PARTITIONS = 8
+Group = dict[feed.BlockRange, int]
+"""The blocks of one request, and how many rows the query keeps of each."""
+
+
+class Layout(NamedTuple):
+    """The fields that a stream reads. It is settled by the first snapshot that has rows."""
+
+    schema: pa.Schema
+    versions: tuple[feed.WriterId, ...] = ()
+    """For Avro and Protobuf, the schema versions that `schema` comes from, oldest first."""
 
 
 @dataclass(frozen=True)
@@ -35,17 +39,43 @@ class Source:
     """How many of each block's rows the query keeps."""
     sizes: Ints
     """The approximate size of those rows, in bytes."""
-    bad_records: int
+    skipped: Counter[str]
+    """How many records were left out, by cause."""
+    is_all_skipped: bool
+    """Whether records were left out, and no other has a row, filtered or not."""
+    selection: Selection | None = None
+    """The query that blocks are read with, or None if there is no layout yet."""
+    finish: Callable[[pa.RecordBatch, feed.BlockRange], pa.RecordBatch] | None = None
+    """With a user's function to decode, the step that applies it to a block of bytes."""
 
     @classmethod
-    def of(cls, snapshot: feed.Snapshot, manifest: feed.Manifest) -> "Source":
+    def of(
+        cls, snapshot: feed.Snapshot, manifest: feed.Manifest, selection: Selection | None = None
+    ) -> "Source":
         starts, ends, rows, sizes = (
             np.frombuffer(b"".join(getattr(blocks, name) for blocks in manifest.partitions), "<i8")
             for name in ("starts", "ends", "rows", "sizes")
         )
         counts = [len(blocks.rows) // rows.itemsize for blocks in manifest.partitions]
         ranges = np.column_stack([np.repeat(np.arange(len(counts)), counts), starts, ends])
-        return cls(snapshot, ranges, rows, sizes, manifest.bad_records)
+        report = manifest.report
+        skipped = +Counter(report.rejected if report else {"not a table": manifest.non_tables})
+        has_rows = report.rows if report else len(rows)
+        return cls(
+            snapshot, ranges, rows, sizes, skipped, bool(skipped and not has_rows), selection
+        )
+
+    def describe_skipped(self) -> str:
+        causes = "; ".join(f"{count:,} {cause}" for cause, count in self.skipped.most_common())
+        return f"{self.skipped.total():,} record(s) ({causes})"
+
+    def require_some(self, topic: str) -> None:
+        """Raise `DataError` if every record was skipped, which would pass for an empty topic."""
+        if self.is_all_skipped:
+            raise DataError(
+                f"every record of topic {topic!r} was skipped: {self.describe_skipped()}; read it "
+                'without on_error="skip" to see the first'
+            )
 
     @cached_property
     def digest(self) -> int:
@@ -64,103 +94,3 @@ class Source:
 
     def group(self, blocks: Iterable[int]) -> Group:
         return {self.range(block): int(self.rows[block]) for block in blocks}
-
-
-class ManifestLoader:
-    """The loader of a stream's manifests. The first non-empty one fixes the schema for the rest."""
-
-    def __init__(
-        self,
-        remote: FeedClient,
-        *,
-        columns: Sequence[str] | None,
-        filters: Any,
-        decode: Any,
-        schema: pa.Schema | None,
-        on_error: str,
-    ) -> None:
-        if decode not in (None, "json", "msgpack"):
-            raise InvalidArgument(f"decode is {decode!r}; use json or msgpack, or None for tables")
-        if on_error not in ("raise", "skip"):
-            raise InvalidArgument(f"on_error is {on_error!r}; use raise or skip")
-        if decode is None and schema is not None:
-            raise InvalidArgument("schema is for use with decode; tables have their own")
-        if columns is not None and (
-            isinstance(columns, str)
-            or not hasattr(columns, "__len__")
-            or not 0 < len(columns) == len({*columns})
-        ):
-            raise InvalidArgument(f"columns is {columns!r}; give a list of distinct names, or None")
-        if not isinstance(schema, pa.Schema | None):
-            raise InvalidArgument(f"schema is a {type(schema).__name__}; give a pyarrow.Schema")
-        self.asked = feed.Query(
-            filters=encode_filters(filters), decode=decode, skip_bad=on_error == "skip"
-        )
-        """The query as the user gave it, without a schema."""
-        self.query: feed.Query | None = None
-        """The full query, or None until the schema is known."""
-        self._remote = remote
-        self._columns = None if columns is None else tuple(columns)
-        self._schema = schema
-
-    def load(self, snapshot: feed.Snapshot, reader: BlockReader) -> Source:
-        """Load a snapshot's manifest.
-
-        The broker needs a schema to apply filters. So until the schema is known, this loads an
-        unfiltered manifest to find it, and then a second one if the query can leave rows out.
-        """
-        if self.query is None:
-            decode = self.asked.decode
-            # Records that are not tables can be skipped at once. JSON and msgpack rows can be
-            # judged bad only against a schema.
-            skips_non_tables = self.asked.skip_bad and not decode
-            manifest = self._remote.manifest(
-                snapshot, feed.Query(decode=decode, skip_bad=skips_non_tables)
-            )
-            plain = Source.of(snapshot, manifest)
-            if not len(plain.rows):
-                return plain
-            if not self.asked.decode:
-                schema = merge_schemas(
-                    map(read_schema, manifest.schemas), of=f"topic {self._remote.topic!r}"
-                )
-            else:
-                schema = self._schema or self._infer_schema(plain, reader, self.asked.decode)
-            self.settle(schema, reader)
-            if not (self.asked.filters or self.asked.skip_bad):
-                return plain
-        return Source.of(snapshot, self._remote.manifest(snapshot, self.query or self.asked))
-
-    def _infer_schema(self, source: Source, reader: BlockReader, codec: str) -> pa.Schema:
-        """Infer a schema from the oldest and the newest block of the first few partitions."""
-        partitions = source.ranges[:, 0]
-        blocks = {
-            int(block)
-            for partition in np.unique(partitions)[:_SAMPLED_PARTITIONS]
-            for block in np.flatnonzero(partitions == partition)[[0, -1]]
-        }
-        ranges = [source.range(block) for block in sorted(blocks)]
-        found = zip(ranges, reader.read_raw(source.snapshot, ranges, self.asked), strict=True)
-        records = [
-            r for block, data in found for r in records_in(memoryview(data).cast("B"), block)
-        ]
-        if not len(schema := infer_schema(records, codec)):
-            raise DataError(
-                f"the record at partition {ranges[0].partition}, offset {ranges[0].start_offset} "
-                f"is not a {codec} row, nor are those after it; decode them otherwise, or not "
-                "at all if they are tables"
-            )
-        return schema
-
-    def settle(self, schema: pa.Schema, reader: BlockReader) -> None:
-        """Fix the query's schema to the selected and filtered columns, and give it to the
-        reader."""
-        filtered = [condition.column for each in self.asked.filters for condition in each]
-        wanted = self._columns or tuple(schema.names)
-        needed = select_columns(
-            schema, list(dict.fromkeys([*wanted, *filtered])), of=f"topic {self._remote.topic!r}"
-        )
-        self.query = replace(
-            self.asked, schema=needed.serialize().to_pybytes(), columns=self._columns
-        )
-        reader.select(self.query)

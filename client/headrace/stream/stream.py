@@ -29,23 +29,26 @@ from headrace import ranks
 from headrace.connection import feed
 from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.credentials import Credentials
+from headrace.connection.times import When
 from headrace.errors import Error, InvalidArgument, SnapshotUnavailable
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.profiling import probes, session
 from headrace.profiling.records import PipelineStage
 from headrace.stream import adapters, callers
+from headrace.stream.choice import Decode, RowChoice, Types
 from headrace.stream.cursor import Cursor, Signal, StreamStep
 from headrace.stream.device import DeviceMover, device_for_threads
 from headrace.stream.formats import make_format
+from headrace.stream.lag import backlog_at
+from headrace.stream.manifests import ManifestLoader
 from headrace.stream.plan import Order, Shape
-from headrace.stream.position import Position, StreamIdentity, from_state, to_state
+from headrace.stream.position import Position, SavedState, StreamIdentity, after
 from headrace.stream.prefetch import StreamThreads, ThreadGroup
 from headrace.stream.progress import EpochProgress, WorkerLink
 from headrace.stream.reader import BlockReader
 from headrace.stream.remote import Checkpoints, FeedClient, Hold
 from headrace.stream.reporting import ProgressReporter
 from headrace.stream.rng import seeded
-from headrace.stream.source import ManifestLoader
 from headrace.units import parse_size, seconds
 
 
@@ -77,11 +80,16 @@ class Stream(adapters.Adaptable):
         format: Literal["numpy", "torch", "arrow"] = "numpy",
         fill_null: Any = None,
         transport: Literal["auto", "local", "network"] = "auto",
-        decode: Literal["json", "msgpack"] | None = None,
+        decode: Decode = None,
+        registry: str | None = None,
+        metadata: Sequence[feed.Metadata] | None = None,
+        since: When | None = None,
+        until: When | None = None,
         follow: bool = False,
         drop_last: bool = False,
         shuffle_memory: int | str = "64MiB",
         schema: pa.Schema | None = None,
+        types: Types | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         idle_timeout: float | str | None = None,
         reconnect_timeout: float | str = 60,
@@ -97,6 +105,20 @@ class Stream(adapters.Adaptable):
             raise InvalidArgument('device is for tensors; pass format="torch" with it')
         if idle_timeout is not None and not follow:
             raise InvalidArgument("idle_timeout is for use with follow=True")
+        if until is not None and follow:
+            raise InvalidArgument("a stream that follows its topic has no end; leave out until")
+        choice = RowChoice.of(
+            columns=columns,
+            filters=filters,
+            decode=decode,
+            schema=schema,
+            types=types,
+            registry=registry,
+            metadata=metadata,
+            since=since,
+            until=until,
+            on_error=on_error,
+        )
         idle_s = None if idle_timeout is None else seconds("idle_timeout", idle_timeout)
         self._awaits_group = ranks.may_join_later(rank, world_size)
         """Whether the rank and snapshot are provisional, until torch.distributed is initialised."""
@@ -118,21 +140,12 @@ class Stream(adapters.Adaptable):
             topic,
             reconnect_s=seconds("reconnect_timeout", reconnect_timeout),
         )
-        manifest_loader = ManifestLoader(
-            remote,
-            columns=columns,
-            filters=filters,
-            decode=decode,
-            schema=schema,
-            on_error=on_error,
-        )
         reader = BlockReader(remote, transport)
+        manifest_loader = ManifestLoader(remote, reader, choice)
         self._cursor = Cursor(
             remote, reader, manifest_loader, order, rank, format, fill_null, follow, idle_s
         )
-        self._identity = StreamIdentity.of(
-            topic, manifest_loader.asked, order, columns, follow=follow
-        )
+        self._identity = StreamIdentity.of(topic, choice, order, follow=follow)
         self._name = snapshot
         self._workers = WorkerLink()
         self._threads = StreamThreads()
@@ -175,6 +188,7 @@ class Stream(adapters.Adaptable):
             self._threads.new_thread_group(),
             follows=cursor.follow,
             is_handed_over=self._workers.have_started if hands_over else None,
+            times=cursor.manifest_loader.choice.times,
         )
 
     def _open(self, hold: Hold, shape: Shape) -> Position:
@@ -187,7 +201,9 @@ class Stream(adapters.Adaptable):
         self._cursor.opened_ms = opened.now_ms
         self._cursor.reader.choose_transport()
         try:
-            self._cursor.source(opened.snapshot)
+            source = self._cursor.source(opened.snapshot)
+            if not self._cursor.follow:
+                source.require_some(self._identity.topic)
         except SnapshotUnavailable:
             if not opened.has_moved:
                 raise
@@ -224,7 +240,7 @@ class Stream(adapters.Adaptable):
             snapshot, chain = self._agree(lambda: (ours.snapshot, ours.chain))
             if snapshot != ours.snapshot:
                 hold.take(snapshot)
-                cursor.start_over(snapshot, b"")
+                cursor.start_over(snapshot, None)
             self._progress.position = replace(ours, snapshot=snapshot, chain=chain)
         self._progress.reshape(world_size=world_size)
 
@@ -240,7 +256,7 @@ class Stream(adapters.Adaptable):
     @property
     def schema(self) -> pa.Schema:
         """The Arrow schema of the chosen columns. It is empty until the topic has a record."""
-        return self._cursor.reader.schema
+        return self._cursor.manifest_loader.schema
 
     @property
     def transport(self) -> str:
@@ -249,9 +265,29 @@ class Stream(adapters.Adaptable):
 
     @property
     def skipped(self) -> int:
-        """How many of the snapshot's records `on_error="skip"` leaves out, over all ranks."""
+        """How many records `on_error="skip"` leaves out, over all ranks.
+
+        A following stream counts from where it was opened or resumed.
+        """
+        return sum(self.skipped_by_cause.values())
+
+    @property
+    def skipped_by_cause(self) -> dict[str, int]:
+        """The records in `skipped`, counted by why they were left out."""
         self._require_start()
-        return self._cursor.facts(self._progress.position.snapshot).bad_records
+        return dict(self._cursor.facts(self._progress.position.snapshot).skipped)
+
+    @property
+    def lag(self) -> feed.Lag:
+        """How far a following stream is behind, as `rows` and `seconds`. This asks the broker."""
+        if not self._cursor.follow:
+            raise InvalidArgument("lag is for use with follow=True")
+        position = self._own_position()
+        reported, plan = self._reporter.place if self._reporter else (None, None)
+        if reported != position:
+            plan = self._cursor.plan(position)
+        backlog = backlog_at(position, plan)
+        return self._cursor.remote.lag(feed.LagRequest(position.snapshot.topic_id, backlog))
 
     @property
     def epoch(self) -> int:
@@ -269,34 +305,62 @@ class Stream(adapters.Adaptable):
         been delivering the batches, because only a `StatefulDataLoader` can collect their
         positions.
         """
+        position = self._own_position()
+        if checkpoints := self._join_job(self._ensure_hold()):
+            checkpoints.note(position.snapshot)
+        digest, layout, _ = self._cursor.facts(position.snapshot)
+        # A snapshot of tables yields the same layout when it is reopened. One that was inferred,
+        # or taken from a following stream's first snapshot, must be saved in the state.
+        travels = self._identity.decode or self._cursor.follow
+        saved = SavedState(self._identity, position, layout if travels else None, digest)
+        return saved._replace(has_last_step=self._progress.has_last_step).encode()
+
+    def _own_position(self) -> Position:
+        """Return the position after the last delivered batch, if this process knows it."""
         self._require_start()
         self._join_group()
-        hold, position = self._ensure_hold(), self._progress.position
+        self._ensure_hold()
         if self._progress.is_behind_workers:
             raise InvalidArgument(
                 "this process cannot see how far the DataLoader's workers have come; use "
                 "torchdata's StatefulDataLoader and save its state, or use num_workers=0"
             )
-        if checkpoints := self._join_job(hold):
-            checkpoints.note(position.snapshot)
-        query = self._cursor.manifest_loader.query
-        # A snapshot of tables yields the same schema when it is reopened. A schema that was
-        # inferred, or taken from a following stream's first snapshot, must be saved in the state.
-        travels = query and (query.decode or self._cursor.follow)
-        schema = query.schema if query and travels else b""
-        digest = self._cursor.facts(position.snapshot).digest
-        return to_state(self._identity, position, schema, digest)
+        return self._progress.position
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop resume from a state, over the snapshot that the state was taken from.
 
-        The world size and the batch size may differ. Raises `InvalidArgument` if the state is of
-        another topic, filter or shuffle, and `SnapshotUnavailable` if its rows are gone.
+        The world size and the batch size may differ. A following stream also takes the state of a
+        stream that has finished an epoch, and goes on after that stream's snapshot. Raises
+        `InvalidArgument` if the state is of another topic, filter or shuffle, and
+        `SnapshotUnavailable` if its rows are gone.
         """
         self._join_group()
-        hold = self._ensure_hold(will_move=self._cursor.follow)
-        position, schema, digest = from_state(state, self._identity)
-        ours, cursor, worker = self._progress.position, self._cursor, ranks.find_worker()
+        hold, saved = self._ensure_hold(will_move=self._cursor.follow), SavedState.decode(state)
+        ours, cursor = self._progress.position, self._cursor
+        our_layout = cursor.manifest_loader.layout
+        try:
+            if cursor.follow and not saved.identity.follow:
+                position = self._go_on_after(saved, hold)
+            else:
+                position = self._resume(saved, hold)
+        except SnapshotUnavailable:
+            # Go back to the previous snapshot. When following, its rows may be gone too.
+            with suppress(SnapshotUnavailable):
+                hold.take(ours.snapshot)
+                cursor.start_over(ours.snapshot, our_layout)
+            raise
+        self._progress.load(position, is_deferred=callers.is_stateful_data_loader())
+        self._needs_state, hold.checkpoints = False, None
+        cursor.forget_links()
+        if checkpoints := self._join_job(hold):
+            checkpoints.note(position.snapshot)
+
+    def _resume(self, saved: SavedState, hold: Hold) -> Position:
+        """Hold and load the snapshot of a state of a stream like this one. Return its position."""
+        saved.require_same(self._identity)
+        position, ours = saved.position, self._progress.position
+        cursor, worker = self._cursor, ranks.find_worker()
         if self._name and not cursor.follow and position.snapshot != ours.snapshot:
             raise InvalidArgument(
                 f"this state is not of snapshot {self._name!r}; open the stream as it was then"
@@ -307,26 +371,28 @@ class Stream(adapters.Adaptable):
                 "to change them, checkpoint a stream that has no workers"
             )
         hold.take(position.snapshot)
-        try:
-            if position.snapshot != ours.snapshot or schema:
-                cursor.start_over(position.snapshot, schema)
-            if cursor.facts(position.snapshot).digest != digest:
-                raise SnapshotUnavailable(
-                    "compaction has changed this state's rows; to hold it off, use a named snapshot"
-                )
-        except SnapshotUnavailable:
-            # Go back to the previous snapshot. When following, its rows may be gone too.
-            with suppress(SnapshotUnavailable):
-                hold.take(ours.snapshot)
-                cursor.start_over(ours.snapshot, b"")
-            raise
-        is_deferred = callers.is_stateful_data_loader()
-        self._progress.load(position.reshaped(ours.shape), is_deferred=is_deferred)
+        if position.snapshot != ours.snapshot or saved.layout:
+            cursor.start_over(position.snapshot, saved.layout)
+        if cursor.facts(position.snapshot).digest != saved.digest:
+            raise SnapshotUnavailable(
+                "compaction has changed this state's rows; to hold it off, use a named snapshot"
+            )
         self._is_agreed = True
-        self._needs_state, hold.checkpoints = False, None
-        cursor.forget_links()
-        if checkpoints := self._join_job(hold):
-            checkpoints.note(position.snapshot)
+        return position.reshaped(ours.shape)
+
+    def _go_on_after(self, saved: SavedState, hold: Hold) -> Position:
+        """Hold and load what follows a finished stream's snapshot. Return the position there."""
+        saved.require_same(self._identity, ["topic"])
+        if not saved.is_finished:
+            raise InvalidArgument(
+                "this state is from the middle of an epoch, and a following stream goes on only "
+                "after a whole one; finish the epoch with a stream that does not follow"
+            )
+        snapshot, ours = after(saved.position.snapshot), self._progress.position
+        hold.take(snapshot)
+        self._cursor.start_over(snapshot, self._cursor.manifest_loader.layout)
+        worker, _ = ranks.find_worker() or (0, 1)
+        return Position(snapshot, ours.shape, steps=worker, chain=ours.chain, full_batches=True)
 
     def _join_job(self, hold: Hold) -> Checkpoints | None:
         """For a stream that follows under a name, make the hold cover the rows that a resume needs.
@@ -411,28 +477,33 @@ class Stream(adapters.Adaptable):
         thread_group.check()
         self._awaits_group = False
         cursor, progress, checkpoints = self._cursor, self._progress, hold.checkpoints
-        start, (_, workers) = progress.start_loop(), ranks.find_worker() or (0, 1)
+        start, (worker, workers) = progress.start_loop(), ranks.find_worker() or (0, 1)
         if self._reporter is None:
-            self._reporter = ProgressReporter(cursor.remote, hold, cursor.rank, start)
+            tells_lag = cursor.follow and cursor.rank == worker == 0
+            self._reporter = ProgressReporter(
+                cursor.remote, hold, cursor.rank, start, tells_lag=tells_lag
+            )
         reporter, mover = (
             self._reporter,
             None if self._device is None else DeviceMover(self._device),
         )
         reporter.transport, reporter.asked_at = self.transport, perf_counter()
         try:
+            reporter.place = start, cursor.plan(start) if cursor.follow else None
             steps = cursor.walk(
                 start, workers, hold, thread_group, writable=callers.is_data_loader()
             )
-            for batch, position, _, is_last in self._prepared(
+            for batch, position, _, is_last, plan in self._prepared(
                 reporter.counting(steps), mover, thread_group
             ):
                 thread_group.check()
                 progress.arrive(position, is_last=is_last)
+                reporter.place = position, plan
                 if checkpoints:
                     checkpoints.delivered = position.snapshot
                 if type(batch) is not Signal:
                     batch = mover.finish(batch) if mover else batch
-                    reporter.arrive(position)
+                    reporter.end_wait()
                     yield batch
                     reporter.asked_at = perf_counter()
             if not thread_group.stopped.is_set():  # If stopped, a newer loop may own the position.
@@ -440,7 +511,9 @@ class Stream(adapters.Adaptable):
         except SnapshotUnavailable as error:
             raise cursor.remote.explain(error) from None
         finally:
-            reporter.arrive(progress.position)
+            reporter.end_wait()
+            if not cursor.follow:
+                reporter.place = progress.position, None
             thread_group.stop()
 
     def _prepared(

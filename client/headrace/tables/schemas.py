@@ -165,13 +165,16 @@ def check_compatible(known: Sequence[pa.Schema], new: pa.Schema, *, topic: str) 
 
 def select_columns(schema: pa.Schema, columns: Sequence[str], *, of: str) -> pa.Schema:
     """Return a schema of just `columns`, in that order. Raises `ColumnNotFound`."""
-    names = schema.names
     for name in columns:
         if not (isinstance(name, str) and schema.get_all_field_indices(name)):
-            shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", ..." * (len(names) > _MAX_NAMES_SHOWN)
-            fix = did_you_mean(str(name), names) or f"its columns are {shown}"
-            raise ColumnNotFound(f"{of} has no column {name!r}; {fix}")
+            raise no_such_column(name, schema.names, of=of)
     return pa.schema([schema.field(name) for name in columns], schema.metadata)
+
+
+def no_such_column(name: object, names: Sequence[str], *, of: str) -> ColumnNotFound:
+    shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", ..." * (len(names) > _MAX_NAMES_SHOWN)
+    fix = did_you_mean(str(name), names) or f"its columns are {shown}"
+    return ColumnNotFound(f"{of} has no column {name!r}; {fix}")
 
 
 def conform(block: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

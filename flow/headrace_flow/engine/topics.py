@@ -9,11 +9,10 @@ from contextlib import contextmanager, suppress
 from uuid import uuid4
 
 import msgspec
-from msgspec.structs import replace
 
 from headrace.connection import feed
 from headrace.connection.bootstrap import FAILOVER_S, Bootstrap
-from headrace.errors import AccessDenied, DataError, SnapshotUnavailable
+from headrace.errors import AccessDenied, SnapshotUnavailable
 from headrace.reports import SnapshotInfo, TopicInfo
 from headrace.stream.remote import FeedClient
 from headrace_flow.contents import fingerprint
@@ -66,15 +65,7 @@ class Topics:
         """Count the rows added after a snapshot, or the records if this is not a table topic."""
         with self._holding(topic, None) as (remote, now):
             had = earlier.ends if earlier and earlier.topic_id == now.topic_id else ()
-            had += (0,) * (len(now.ends) - len(had))
-            bounds = zip(now.starts, had, now.ends, strict=False)
-            starts = tuple(min(max(start, seen), end) for start, seen, end in bounds)
-            new = replace(now, starts=starts, seals=())
-            try:
-                blocks = remote.manifest(new, feed.Query()).partitions
-            except DataError:
-                blocks = remote.manifest(new, feed.Query(decode="json")).partitions
-        return sum(sum(memoryview(each.rows).cast("q")) for each in blocks)
+            return remote.lag(feed.LagRequest(now.topic_id, feed.Backlog(had, had, 0))).rows
 
     @contextmanager
     def _holding(

@@ -8,6 +8,7 @@ import pyarrow as pa
 from headrace.connection import feed
 from headrace.decoding.selection import Selection
 from headrace.errors import Error
+from headrace.records.batch import build_batch
 from headrace.stream.formats import make_format
 from headrace.tables.blocks import decode_block
 from headrace.tables.filters import encode_filters
@@ -49,8 +50,9 @@ def _serve(rng, value, query):
     if outline and query.filters:
         (tables := TableIndex.empty()).extend([[0]] * 5 + [[rng.randbytes(16 * rng.randrange(5))]])
         projection.candidates(tables, {0: bytes(outline.schema)}, query)
-    projection.count([(_BLOCK, memoryview(value))], query)
-    projection.apply_query(memoryview(value), _BLOCK, query)
+    batch = build_batch([value], timestamp=0)
+    projection.count([(_BLOCK, batch)], query)
+    projection.apply_query(batch, _BLOCK, query)
 
 
 def _train(rng, values, query):

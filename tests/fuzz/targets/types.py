@@ -31,7 +31,9 @@ def case(rng):
             preview(memoryview(value))
         for value in values:
             projection.apply_query(
-                memoryview(value), feed.BlockRange(0, 0, 1), feed.Query(schema, ("odd",))
+                build_batch([value], timestamp=0),
+                feed.BlockRange(0, 0, 1),
+                feed.Query(schema, ("odd",)),
             )
         columns_of(schemas, "t")
         converter = Converter(schemas, "t", (), rng.choice(["arrow", "parquet", "csv", "jsonl"]))

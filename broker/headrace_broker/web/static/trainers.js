@@ -14,13 +14,15 @@ export const trainerColumns = [
   ["#Step", (each) => count(each.step)],
   ["#Rows/s", (each) => count(each.rows_per_s)],
   ["#Stalled", (each) => badge(percent(each.stall_share), tone(each.stall_share))],
+  ["#Rows behind", (each) => (each.lag_rows == null ? "" : count(each.lag_rows))],
+  ["#Seconds behind", (each) => (each.lag_seconds == null ? "" : count(each.lag_seconds))],
 ];
 
 export function trainersPage() {
   const list = listing("trainers", (each) => `${each.job} ${each.host} ${each.topic}`);
   return async () => [
     h("h1", "Trainers"),
-    h("div.muted", "Stalled is the share of its time that a loop waits for its next batch. To see why, run it with HEADRACE_PROFILE=trace.json."),
+    h("div.muted", "Stalled is the share of its time that a loop waits for its next batch. To see why, run it with HEADRACE_PROFILE=trace.json. A job that follows its topic shows how far behind it is on its first rank."),
     card(null, list(trainerColumns, await get("trainers"), "No stream is being read just now.")),
   ];
 }

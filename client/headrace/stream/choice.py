@@ -1,0 +1,129 @@
+"""`RowChoice`: the validated arguments that choose and decode a topic's rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, get_args
+
+import pyarrow as pa
+
+from headrace.connection import feed
+from headrace.connection.times import TimeRequest, When, time_request
+from headrace.decoding.functions import DecodeFunction
+from headrace.decoding.metadata import column_name
+from headrace.errors import InvalidArgument
+from headrace.tables.filters import Encoded, encode_filters
+
+Decode = feed.Format | DecodeFunction | None
+Types = Mapping[str, pa.DataType | str]
+
+_FORMATS: tuple[feed.Format, ...] = get_args(feed.Format)
+_METADATA: tuple[feed.Metadata, ...] = get_args(feed.Metadata)
+
+
+@dataclass(frozen=True)
+class RowChoice:
+    """What a stream or a scan wants of a topic. `docs/events.md` explains each argument."""
+
+    columns: tuple[str, ...] | None
+    filters: Encoded
+    format: feed.Format | None
+    """None for tables. With a function, this is "bytes"."""
+    function: DecodeFunction | None
+    schema: pa.Schema | None
+    types: Mapping[str, pa.DataType]
+    registry: str | None = field(repr=False)
+    metadata: tuple[feed.Metadata, ...]
+    times: TimeRequest | None
+    skip_bad: bool
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        columns: Sequence[str] | None = None,
+        filters: Any = None,
+        decode: Any = None,
+        schema: pa.Schema | None = None,
+        types: Types | None = None,
+        registry: str | None = None,
+        metadata: Any = None,
+        since: When | None = None,
+        until: When | None = None,
+        on_error: str = "raise",
+    ) -> Self:
+        """Raises `InvalidArgument`."""
+        function = decode if callable(decode) else None
+        if not function and decode not in (None, *_FORMATS):
+            raise InvalidArgument(
+                f"decode is {decode!r}; use {', '.join(_FORMATS)} or a function, or None for tables"
+            )
+        if on_error not in ("raise", "skip"):
+            raise InvalidArgument(f"on_error is {on_error!r}; use raise or skip")
+        if not isinstance(schema, pa.Schema | None):
+            raise InvalidArgument(f"schema is a {type(schema).__name__}; give a pyarrow.Schema")
+        if decode is None and (schema is not None or types):
+            name = "types" if schema is None else "schema"
+            raise InvalidArgument(f"{name} is for use with decode; tables have their own")
+        if schema is not None and types:
+            raise InvalidArgument("schema gives every field's type already; leave out types")
+        if registry is not None and decode not in ("avro", "protobuf", "json"):
+            raise InvalidArgument('registry is for use with decode="avro" or "protobuf"')
+        return cls(
+            _names("columns", columns),
+            encode_filters(filters),
+            "bytes" if function else decode,
+            function,
+            schema,
+            _types(types or {}),
+            registry,
+            _metadata(metadata),
+            time_request(since, until),
+            on_error == "skip",
+        )
+
+    @property
+    def decode_name(self) -> str | None:
+        return "a function" if self.function else self.format
+
+    @property
+    def metadata_columns(self) -> list[str]:
+        return list(map(column_name, self.metadata))
+
+    @property
+    def filtered(self) -> list[str]:
+        """The names that the filters test."""
+        return [condition.column for each in self.filters for condition in each]
+
+    @property
+    def wanted(self) -> list[str] | None:
+        """The names that are selected or tested, or None if every field is selected."""
+        return None if self.columns is None else [*self.columns, *self.filtered]
+
+
+def _names(argument: str, given: Any) -> tuple[Any, ...] | None:
+    if given is None:
+        return None
+    if (
+        isinstance(given, str)
+        or not hasattr(given, "__len__")
+        or not 0 < len(given) == len({*given})
+    ):
+        raise InvalidArgument(f"{argument} is {given!r}; give a list of distinct names, or None")
+    return tuple(given)
+
+
+def _metadata(given: Any) -> tuple[feed.Metadata, ...]:
+    names = () if isinstance(given, list | tuple) and not given else _names("metadata", given) or ()
+    for name in names:
+        if name not in _METADATA:
+            raise InvalidArgument(f"metadata has {name!r}; choose from {', '.join(_METADATA)}")
+    return names
+
+
+def _types(given: Any) -> dict[str, pa.DataType]:
+    try:
+        return {field.name: field.type for field in pa.schema(dict(given))}
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(
+            f'cannot use these types ({error}); write them like {{"price": "float32"}}'
+        ) from None

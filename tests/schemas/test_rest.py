@@ -9,7 +9,7 @@ from urllib.request import Request, urlopen
 import pytest
 
 from tests.support.access import ask
-from tests.support.registry import Rest, record, reference, url_of
+from tests.support.registry import Rest, proto, record, reference, url_of
 
 REQUIRED = {"name": "needed", "type": "int"}
 
@@ -48,6 +48,19 @@ def test_identical_schemas_have_one_id_in_every_subject(rest, subject, topic, un
     assert rest.get(f"/subjects/{subject}/versions") == [1]
     assert rest.get(f"/schemas/ids/{id}/subjects") == [subject, other]
     assert rest.get(f"/schemas/ids/{id}/versions")[1] == {"subject": other, "version": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "guid"),
+    [
+        ("AVRO", record("a"), "6f096c98-3b73-ffc6-7b2c-c0a116fa3c5c"),
+        ("JSON", '{"type": "string"}', "e77b9e73-17cb-f219-9de0-b38c2d58cc51"),
+        ("PROTOBUF", proto("message M { bool a = 1; }"), "b5f104d9-800b-c2af-a800-bb0f1fd4536d"),
+    ],
+    ids=["avro", "json", "protobuf"],
+)
+def test_a_schema_keeps_the_guid_under_which_it_is_stored(rest, subject, kind, text, guid):
+    assert rest.post(subject, text, schemaType=kind)["guid"] == guid
 
 
 def test_normalizing_ignores_the_order_of_a_json_schemas_keys(rest, subject, topic):

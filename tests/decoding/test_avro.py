@@ -4,6 +4,7 @@ import datetime as dt
 import io
 import json
 import random
+import re
 import uuid
 from decimal import Decimal
 
@@ -423,8 +424,10 @@ def test_a_mutated_body_is_an_error_or_what_fastavro_reads(fault_seed, tally):
                 continue
             try:
                 expected = [reference(schema, None, each) for each in bodies]
-            except OverflowError:
-                continue  # Python's dates end in the year 9999, and Arrow's do not.
+            except (OverflowError, ValueError) as error:
+                if isinstance(error, OverflowError) or re.match("year|ordinal", str(error)):
+                    continue  # Python has only the years 1 to 9999, and Arrow has more.
+                raise
             read = [as_fastavro(written, row) for row in batch.to_pylist(maps_as_pydicts="strict")]
             assert comparable(read) == comparable(expected)
             tally(read=1)

@@ -39,7 +39,9 @@ Plot = Annotated[Path, typer.Option("--plot", metavar="FILE", help="Where the pl
 @demo_app.command()
 def demo() -> None:
     """Start a broker, publish real flight data, train a model from it, and clean up."""
-    from headrace_bench.demo import run_demo
+    needed = {name: name for name in ("authlib", "cachetools", "fastavro", "httpx")}
+    with importing_extra("the demo", extra="demo", attr="attrs", **needed):
+        from headrace_bench.demo import run_demo
 
     run_demo()
 
@@ -157,12 +159,23 @@ def loader(
         bool,
         typer.Option("--objects", help="Read from the object tier instead. Needs SeaweedFS."),
     ] = False,
+    events: Annotated[
+        bool, typer.Option("--events", help="Measure only Avro, Protobuf and JSON events.")
+    ] = False,
     plot: Plot = Path("headrace-loader.png"),
 ) -> None:
     """Feed the same data to a trainer through Stream and through other loaders."""
     _check_plot(plot)
     if objects and images:
         raise InvalidArgument("--objects has data of its own; leave out --images")
+    if events and (objects or images):
+        raise InvalidArgument("--events has data of its own; leave out --objects and --images")
+    if events:
+        with _needing_extra():
+            from headrace_bench.events.contest import compare_events, print_events
+        with _scratch(folder) as scratch:
+            _show(compare_events(scratch, quick=quick, say=_say), as_json, print_events)
+        return
     os.environ.update(_OFFLINE)
     with _needing_extra():
         from headrace_bench.loader.contest import FULL, QUICK, compare, compare_cold

@@ -16,7 +16,8 @@ def test_the_demo_beats_its_baseline_and_cleans_up(tmp_path):
     assert "336,776 flights" in output
     hot, disk = map(float, re.findall(r"(?:hot tier|disk) +([\d.]+) MiB", output))
     assert 0 < hot < disk
-    model, baseline = map(float, re.findall(r"([\d.]+) minutes", output))
+    model, baseline, *from_events = map(float, re.findall(r"([\d.]+) minutes", output))
+    assert from_events == [model, baseline]
     assert model < baseline / 1.5
     assert not list(tmp_path.iterdir())
     assert not hot_folder.exists()

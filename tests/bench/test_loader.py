@@ -62,7 +62,7 @@ def test_the_quick_run_reports_every_loader_and_draws_a_plot(tmp_path):
     results = json.loads(
         succeeds("bench", "loader", "--quick", "--json", cwd=tmp_path, timeout=600)
     )
-    assert len(results["rows"]) == 6
+    assert (len(results["rows"]), len(results["events"]["formats"])) == (6, 3)
     for row in results["rows"]:
         assert len(row["loaders"]) == 9
         assert all(figures["samples_per_s"] > 0 for figures in row["loaders"].values())

@@ -118,6 +118,9 @@ def _feed_message(rng, route, name, snapshot):
         case "read":
             read = {"topic_id": snapshot["topic_id"], "ranges": ranges, "snapshot": snapshot}
             return read | {"query": _query(rng, name)}
+        case "lag":
+            backlog = {"ends": snapshot["ends"], "oldest_offsets": snapshot["starts"], "rows": 1}
+            return {"topic_id": snapshot["topic_id"], "backlog": backlog}
         case "progress":
             labels = {"job": "j", "host": "h", "transport": "local"}
             return {"token": token, "topic": name} | labels | dict.fromkeys(counts, 1)
@@ -137,11 +140,17 @@ def _query(rng, name):
     if rng.random() < 0.3:
         fields["absent"] = some_type(rng)
     conditions = [_condition(rng, column) for column in rng.sample(sorted(fields), 1)]
+    schema = pa.schema(fields).serialize().to_pybytes()
+    decoding = {
+        "format": rng.choice(["json", "json", "msgpack"]),
+        "schema": rng.choice([b"", schema]),
+    }
     return {
-        "schema": pa.schema(fields).serialize().to_pybytes(),
+        "schema": schema,
+        "metadata": rng.choice([[], [], ["key", "headers"]]),
         "columns": rng.choice([None, names[:1], list(fields)]),
         "filters": rng.choice([[], [conditions], [conditions, conditions]]),
-        "decode": None if name == "tables" else rng.choice(["json", "json", "msgpack"]),
+        "decode": None if name == "tables" else decoding,
         "skip_bad": rng.random() < 0.7,
     }
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import headrace
 from headrace.units import GIB, MIB
+from headrace_bench.events.contest import EventResults, compare_events
 from headrace_bench.harness.headrace import Headrace
 from headrace_bench.harness.seaweed import Seaweed
 from headrace_bench.loader import data, ours, peers
@@ -86,6 +87,7 @@ class LoaderResults:
     hot_tier: str
     rows: list[LoaderRow]
     scaling: Scaling | None
+    events: EventResults | None = None
 
 
 def compare(
@@ -111,7 +113,9 @@ def compare(
                 admin.delete_topic(topic.name)
         say(f"Scanning {plan.blocks} blocks")
         scaling = measure_scaling(broker.address, plan.blocks)
-        return LoaderResults(describe_machine(), broker.report()["hot_tier"]["kind"], rows, scaling)
+        hot_tier = broker.report()["hot_tier"]["kind"]
+    events = compare_events(folder / "events", quick=plan is QUICK, say=say)
+    return LoaderResults(describe_machine(), hot_tier, rows, scaling, events)
 
 
 def compare_cold(plan: LoaderPlan, folder: Path, say: Callable[[str], None]) -> LoaderResults:

@@ -5,6 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from headrace.cli.output import print_table
+from headrace_bench.events.contest import print_events
 from headrace_bench.loader.contest import LOADERS, OURS, LoaderResults
 
 _HEADINGS = [
@@ -32,6 +33,9 @@ def print_results(results: LoaderResults) -> None:
                 [row.case, name, *numbers, ""] if name == OURS else ["", name, *numbers, ratio]
             )
     print_table(_HEADINGS, lines, text_columns=2)
+    if results.events:
+        print()
+        print_events(results.events)
     if (s := results.scaling) is None:
         print(f"\n{results.machine}. SeaweedFS shares it, and segment files are in its page cache.")
         return

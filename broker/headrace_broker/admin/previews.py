@@ -23,18 +23,18 @@ def preview(data: memoryview | None) -> dict[str, Any]:
         return {"kind": "null", "text": ""}
     with suppress(UnicodeError):
         start = data[:_MAX_DECODED_BYTES]
-        return _truncated("text", utf_8_decode(start, "strict", len(start) == len(data))[0])
+        return truncated("text", utf_8_decode(start, "strict", len(start) == len(data))[0])
     if read_outline(data):
         with suppress(DataError):
             return _table(data)
     if len(data) <= _MAX_DECODED_BYTES:
         with suppress(ValueError, TypeError, RecursionError):
             if isinstance(value := msgpack.unpackb(data, strict_map_key=False), dict | list):
-                return _truncated("msgpack", json.dumps(value, ensure_ascii=False, default=repr))
+                return truncated("msgpack", json.dumps(value, ensure_ascii=False, default=repr))
     return {"kind": "binary", "text": data[:_HEX_BYTES].hex(" ") + " …" * (len(data) > _HEX_BYTES)}
 
 
-def _truncated(kind: str, text: str) -> dict[str, Any]:
+def truncated(kind: str, text: str) -> dict[str, Any]:
     return {"kind": kind, "text": text[:_CHARACTERS] + "…" * (len(text) > _CHARACTERS)}
 
 

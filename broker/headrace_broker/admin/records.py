@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from headrace.connection.feed import BlockRange
+from headrace.decoding.framing import SCHEMA_ID_HEADER
 from headrace.records.batch import (
     Header,
     WholeRecord,
@@ -16,6 +17,7 @@ from headrace.records.batch import (
     split_batches,
 )
 from headrace.units import KIB, MIB, format_size
+from headrace_broker.admin.decoded_previews import framing_of
 from headrace_broker.admin.previews import preview
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed.blocks import read_block
@@ -133,7 +135,7 @@ def _take(
 def _shown(record: WholeRecord, is_whole: bool) -> dict[str, Any]:
     show = _field if is_whole else lambda name, data: {name: preview(data)}
     name_bytes = None if is_whole else _PREVIEWED_NAME_BYTES
-    return {
+    shown: dict[str, Any] = {
         "offset": record.offset,
         "timestamp_ms": record.timestamp,
         **show("key", record.key),
@@ -143,6 +145,11 @@ def _shown(record: WholeRecord, is_whole: bool) -> dict[str, Any]:
             for name, value in record.headers
         ],
     }
+    if not is_whole:
+        headers = {bytes(name[:_PREVIEWED_NAME_BYTES]): value for name, value in record.headers}
+        shown["key"] |= framing_of(record.key, headers.get(b"__key_schema_id"))
+        shown["value"] |= framing_of(record.value, headers.get(SCHEMA_ID_HEADER))
+    return shown
 
 
 def _field(name: str, data: memoryview | None) -> dict[str, Any]:

@@ -47,9 +47,17 @@ class _PartitionRange(msgspec.Struct, array_like=True):
     seal: CompactionChecksum | None = None
 
 
+class _Start(msgspec.Struct):
+    """Where a new snapshot should start, and the store's revision that has its hold."""
+
+    revision: int
+    since_ms: int = EARLIEST
+    after_offsets: tuple[int, ...] = ()
+
+
 _TAKE = LeaderRpc[int, _PartitionRange]("take-spans", int, _PartitionRange, READING_S)
-_TAKE_SINCE = LeaderRpc[tuple[int, int], _PartitionRange](
-    "take-spans-since", tuple[int, int], _PartitionRange, READING_S
+_TAKE_PART = LeaderRpc[_Start, _PartitionRange](
+    "take-spans-from", _Start, _PartitionRange, READING_S
 )
 _EXTEND = LeaderRpc[Snapshot, _PartitionRange]("extend-spans", Snapshot, _PartitionRange)
 
@@ -93,19 +101,27 @@ class SnapshotRanges:
         self._leaders = leaders
         self._scanning = asyncio.Lock()
         self._checksums: OrderedDict[tuple[UUID, BlockRange, int], int] = OrderedDict()
-        leaders.register_handler(_TAKE, self._take)
-        leaders.register_handler(_TAKE_SINCE, lambda led, asked: self._take(led, *asked))
+        leaders.register_handler(_TAKE, lambda led, revision: self._take(led, _Start(revision)))
+        leaders.register_handler(_TAKE_PART, self._take)
         leaders.register_handler(_EXTEND, self._extend)
 
-    async def take(self, topic: Topic, times: TimeBounds | None, *, revision: int) -> Snapshot:
+    async def take(
+        self,
+        topic: Topic,
+        times: TimeBounds | None,
+        after_offsets: tuple[int, ...],
+        *,
+        revision: int,
+    ) -> Snapshot:
         """Return a new snapshot of a topic.
 
         Each leader first waits for `revision` of the metadata store, so that it has the caller's
         hold.
         """
-        if times is None:
+        if not (times or after_offsets):
             return _joined(topic, await self._leaders.ask(_TAKE, parts_of(topic), revision))
-        spans = await self._leaders.ask(_TAKE_SINCE, parts_of(topic), (revision, times.since_ms))
+        start = _Start(revision, times.since_ms if times else EARLIEST, after_offsets)
+        spans = await self._leaders.ask(_TAKE_PART, parts_of(topic), start)
         return msgspec.structs.replace(_joined(topic, spans), times=times)
 
     async def after(self, topic: Topic, last: Snapshot) -> Snapshot:
@@ -113,11 +129,9 @@ class SnapshotRanges:
         check_shape(topic, last)
         return _joined(topic, await self._leaders.ask(_EXTEND, parts_of(topic), last))
 
-    async def _take(
-        self, led: LedPartitions, revision: int, since_ms: int = EARLIEST
-    ) -> list[_PartitionRange]:
-        await self._cache.wait_for_revision(revision)
-        spans = [_span_of(topic, each.index, _start_of(each, since_ms)) for topic, each in led]
+    async def _take(self, led: LedPartitions, start: _Start) -> list[_PartitionRange]:
+        await self._cache.wait_for_revision(start.revision)
+        spans = [_span_of(topic, each.index, _start_of(each, start)) for topic, each in led]
         await all_durable([each for _, each in led], self._storage)
         for (topic, each), span in zip(led, spans, strict=True):
             whole = BlockRange(each.index, span.start_offset, span.end_offset)
@@ -212,18 +226,19 @@ class SnapshotRanges:
             return self._checksums[key]
 
 
-def _start_of(partition: Partition, since_ms: int) -> int:
+def _start_of(partition: Partition, start: _Start) -> int:
     """Return where a new snapshot starts.
 
     With a time, that is where a segment does. Snapshots that were taken at different moments then
     have the same blocks, and share them in the decode cache.
     """
-    if since_ms == EARLIEST:
-        return retained_offset(partition)
-    segment, end_offset = first_segment_since(partition, since_ms), partition.last_stable_offset
-    return max(
-        retained_offset(partition), min(segment.base_offset if segment else LATEST, end_offset)
+    offset = (
+        start.after_offsets[partition.index] if partition.index < len(start.after_offsets) else 0
     )
+    if start.since_ms != EARLIEST:
+        segment = first_segment_since(partition, start.since_ms)
+        offset = max(offset, segment.base_offset if segment else LATEST)
+    return max(retained_offset(partition), min(offset, partition.last_stable_offset))
 
 
 def _span_of(topic: Topic, index: int, start_offset: int) -> _PartitionRange:

@@ -29,8 +29,8 @@ def within(
         return snapshot
     if starts_at_end(times, follows=follows):
         return end_of(snapshot)
-    own = snapshot.times or TimeBounds(now_ms=named.created_ms)
-    asked = times.fixed(own.now_ms)
+    own = snapshot.times or TimeBounds()
+    asked = times.fixed(own.now_ms or named.created_ms)
     since_ms = asked.since_ms if times.since else own.since_ms
     until_ms = asked.until_ms if times.until else own.until_ms
     bounds = replace(own, since_ms=since_ms, until_ms=until_ms)

@@ -65,15 +65,16 @@ class Snapshots:
         follows: bool = False,
         member: JobSlot | None = None,
         times: TimeRequest | None = None,
+        after_offsets: Offsets = (),
     ) -> Snapshot:
         """Hold and return a snapshot: `given`, else the named one, else a new one of the topic.
 
         `token` identifies the stream. Opening again with the same token renews or moves its hold.
-        `times` applies unless a snapshot is given.
+        `times` applies unless a snapshot is given, and `after_offsets` only to a new, unnamed one.
         """
         if given is None:
             if name is None:
-                return await self._take(topic, token, times, follows=follows)
+                return await self._take(topic, token, times, after_offsets, follows=follows)
             named = await self.name(topic, name, follows=follows, times=times)
             given = snapshot_times.within(name, named, times, follows=follows)
         elif name is not None:
@@ -99,10 +100,16 @@ class Snapshots:
         return given
 
     async def _take(
-        self, topic: Topic, token: str, times: TimeRequest | None, *, follows: bool
+        self,
+        topic: Topic,
+        token: str,
+        times: TimeRequest | None,
+        after_offsets: Offsets,
+        *,
+        follows: bool,
     ) -> Snapshot:
         """Take a new snapshot, and narrow the stream's hold to it."""
-        snapshot = await self._take_under_hold(topic, token, times, follows=follows)
+        snapshot = await self._take_under_hold(topic, token, times, after_offsets, follows=follows)
         if follows or any(snapshot.starts):
             hold = StreamHold(topic.id, snapshot.starts, (), follows)
             await self._try_to_store((topic.id, token), hold)
@@ -126,7 +133,13 @@ class Snapshots:
             await self.release(topic.id, token)
 
     async def _take_under_hold(
-        self, topic: Topic, token: str, times: TimeRequest | None, *, follows: bool
+        self,
+        topic: Topic,
+        token: str,
+        times: TimeRequest | None,
+        after_offsets: Offsets = (),
+        *,
+        follows: bool,
     ) -> Snapshot:
         """Take a new snapshot, leaving a hold on the whole topic under `token`.
 
@@ -142,7 +155,9 @@ class Snapshots:
         self._require_room(key := (topic.id, token), self._holds)
         await self.table.put_hold(key, StreamHold(topic.id, (0,) * len(topic.partitions), ()))
         try:
-            snapshot = await self._spans.take(topic, bounds, revision=cluster.cache.revision)
+            snapshot = await self._spans.take(
+                topic, bounds, after_offsets, revision=cluster.cache.revision
+            )
         except ApiError:
             await self.release(topic.id, token)
             raise

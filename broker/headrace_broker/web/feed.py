@@ -47,6 +47,7 @@ async def open_snapshot(call: HttpCall) -> web.StreamResponse:
         follows=wanted.follows,
         member=wanted.member,
         times=wanted.times,
+        after_offsets=wanted.after_offsets,
     )
     if wanted.naming and wanted.name:
         await snapshots.name(topic, wanted.name, snapshot)

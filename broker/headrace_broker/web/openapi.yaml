@@ -442,7 +442,7 @@ components:
         - *maybe_text
         - type: object
           properties:
-            kind: {enum: ["null", text, msgpack, table, binary]}
+            kind: {enum: ["null", text, msgpack, avro, protobuf, json, table, binary]}
             text: *text
             columns: &texts {type: array, items: *text}
             rows: {type: array, items: *texts}

@@ -15,6 +15,7 @@ from headrace.records.batch import (
 )
 from headrace.records.partitioning import partition_for
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.admin.decoded_previews import decode_previews
 from headrace_broker.admin.records import APPEND, READ, PageRequest
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import ApiError, Code
@@ -82,6 +83,8 @@ def _batch_of(values: Iterable[bytes], key: bytes | None, max_bytes: int) -> mem
 async def read(call: HttpCall) -> web.StreamResponse:
     topic, wanted = call.topic(Op.READ, call.path["name"]), call.query(PageRequest)
     [page] = await call.feed.leaders.ask(READ, [topic.part(wanted.partition)], wanted)
+    if wanted.values == "preview":
+        await decode_previews(page["records"], call.caller, call.node.schemas, call.feed.sandbox)
     # Check again: the ACLs may have changed during the read.
     call.caller.require(Op.READ, Resource.TOPIC, topic.name)
     return await call.json(page)

@@ -5,17 +5,22 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 from typing import Annotated, Any
 
 import typer
 
 from headrace.admin import Admin
-from headrace.cli.options import Broker, Json, Topic
+from headrace.cli.options import Broker, Json, RegistryUrl, Topic
 from headrace.cli.output import printable
 from headrace.connection.address import DEFAULT_ADDRESS
+from headrace.connection.bootstrap import Bootstrap
+from headrace.connection.feed import WriterId, WriterSchema
+from headrace.connection.registry import Registry
 from headrace.consumer import Consumer, Record
-from headrace.errors import TopicNotFound
+from headrace.decoding.framing import ID_BYTES, SCHEMA_ID_HEADER, split_framing
+from headrace.errors import DataError, InvalidArgument, TopicNotFound
 from headrace.records import table_record
 from headrace.units import format_size
 
@@ -42,10 +47,18 @@ def consume(
     msgpack: Annotated[
         bool, typer.Option("--msgpack", help="Show msgpack values as JSON.")
     ] = False,
+    decode: Annotated[
+        str | None,
+        typer.Option(metavar="FORMAT", help="Show avro, protobuf, json or msgpack values as JSON."),
+    ] = None,
+    registry: RegistryUrl = None,
     broker: Broker = DEFAULT_ADDRESS,
     as_json: Json = False,
 ) -> None:
     """Print a topic's committed records, one per line. For tables, see `headrace export`."""
+    if decode not in (None, "avro", "protobuf", "json", "msgpack"):
+        raise InvalidArgument(f"--decode is {decode!r}; use avro, protobuf, json or msgpack")
+    decode = "msgpack" if msgpack else decode
     out, on_terminal = sys.stdout.buffer, sys.stdout.isatty()
     try:
         with Consumer(
@@ -53,11 +66,13 @@ def consume(
             topic,
             group=group,
             start="latest" if latest else "earliest",
-            decode="msgpack" if msgpack else None,
+            decode="msgpack" if decode == "msgpack" else None,
             follow=follow or latest,
         ) as consumer:
             records = _noting_tables(islice(consumer, count))
-            lines = (_line(record, keys, msgpack, on_terminal) for record in records)
+            if decode and decode != "msgpack":
+                records = _decoded(records, decode, Registry.of(Bootstrap(broker), registry))
+            lines = (_line(record, keys, bool(decode), on_terminal) for record in records)
             for part in _json_array(records) if as_json else lines:
                 out.write(part)
                 # Flush each record, so that it is written before its offset can be committed, and
@@ -88,6 +103,34 @@ def _noting_tables(records: Iterator[Record]) -> Iterator[Record]:
         if is_table:
             break
     yield from records
+
+
+def _decoded(records: Iterator[Record], format: str, registry: Registry) -> Iterator[Record]:
+    """Replace each value with its Python values. Raises `DataError`."""
+    from headrace.decoding.single import decode_one  # Only this needs pyarrow.
+
+    @cache
+    def writer_of(id: WriterId, subject: str) -> WriterSchema:
+        if (found := registry.schema_type(id.id, subject=subject).lower()) != format:
+            raise ValueError(f"its schema is {found}; use --decode {found}")
+        return registry.writer(id.id, id.message_indexes, subject=subject)
+
+    def decode(value: bytes, header: bytes | None, topic: str) -> Any:
+        if format == "json" and (not value or value[0] not in ID_BYTES):
+            return decode_one(format, None, value)
+        id, body = split_framing(value, header, format)
+        return decode_one(
+            format, None if format == "json" else writer_of(id, f"{topic}-value"), body
+        )
+
+    for record in records:
+        header = dict(record.headers).get(SCHEMA_ID_HEADER.decode())
+        try:
+            value = None if record.value is None else decode(record.value, header, record.topic)
+        except ValueError as error:
+            place = f"partition {record.partition}, offset {record.offset}"
+            raise DataError(f"the record at {place} cannot be read as {format}: {error}") from None
+        yield record._replace(value=value)
 
 
 def _line(record: Record, keys: bool, decoded: bool, on_terminal: bool) -> bytes:

@@ -119,6 +119,8 @@ class OpenRequest(msgspec.Struct):
     member: JobSlot | None = None
     times: TimeRequest | None = None
     """Bounds for a new or a named snapshot. A given one has its own."""
+    after_offsets: Annotated[tuple[_Count, ...], _BOUNDED] = ()
+    """For a new snapshot with no name, the offsets before which it has nothing."""
 
 
 class LocalSocket(msgspec.Struct):

@@ -53,7 +53,8 @@ class TimeRequest(msgspec.Struct, frozen=True, omit_defaults=True):
                 f"since is {format_time(since_ms)}, which is after until, {format_time(until_ms)}; "
                 "swap them"
             )
-        return TimeBounds(since_ms, until_ms, now_ms)
+        is_relative = any(each and each.is_ago for each in (self.since, self.until))
+        return TimeBounds(since_ms, until_ms, now_ms if is_relative else 0)
 
 
 class TimeWindow(msgspec.Struct, frozen=True, array_like=True):
@@ -79,7 +80,7 @@ class TimeBounds(msgspec.Struct, frozen=True, omit_defaults=True):
     since_ms: _Int64 = EARLIEST
     until_ms: _Int64 = LATEST
     now_ms: _Int64 = 0
-    """The time against which "7d" and the like were fixed."""
+    """The time against which "7d" and the like were fixed, or 0 if neither bound was such."""
     since_ends: Annotated[tuple[_Int64, ...], msgspec.Meta(max_length=100_000)] = ()
     """If not empty, `since_ms` applies only before these offsets, one for each partition.
 

@@ -41,6 +41,12 @@ def read_writer_id(data: bytes, *, has_indexes: bool) -> tuple[WriterId, int]:
     return WriterId(id, tuple(indexes) or (0,)), end
 
 
+def split_framing(value: bytes, header: bytes | None, format: str) -> tuple[WriterId, bytes]:
+    """Return a value's writer and its body, given any schema id header. Raises `ValueError`."""
+    writer, length = read_writer_id(header or value, has_indexes=format == "protobuf")
+    return writer, value if header else value[length:]
+
+
 def _read_index(data: bytes, position: int) -> tuple[int, int]:
     with suppress(IndexError):
         zigzag, position = read_unsigned(memoryview(data)[: position + 3], position)

@@ -28,7 +28,7 @@ class Framed(NamedTuple):
     rejections: list[Rejection]
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=32)
 def schema_decoder(format: str, versions: tuple[WriterSchema, ...]) -> SchemaDecoder:
     """Return the decoder for some versions of a schema, oldest first. Raises `headrace.Error`."""
     if format == "avro":

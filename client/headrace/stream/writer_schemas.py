@@ -27,14 +27,15 @@ class WriterSchemas:
         return self._schemas[id]
 
     def _fetch(self, id: feed.WriterId) -> feed.WriterSchema:
-        found, topic = self._registry.schema_type(id.id).lower(), self._remote.topic
+        subject = f"{(topic := self._remote.topic)}-value"
+        found = self._registry.schema_type(id.id, subject=subject).lower()
         if found != self._choice.format:
             raise DataError(
                 f"topic {topic!r} has records of schema {id.id}, which is {found} and not "
                 f'{self._choice.format}; use decode="{found}"'
             )
-        schema = self._registry.writer(id.id, id.message_indexes)
-        self._versions[id.id] = self._registry.version_in(f"{topic}-value", id.id)
+        schema = self._registry.writer(id.id, id.message_indexes, subject=subject)
+        self._versions[id.id] = self._registry.version_in(subject, id.id)
         return schema
 
     def oldest_first(self, ids: Sequence[feed.WriterId]) -> list[feed.WriterId]:

@@ -58,6 +58,7 @@ def changes_of(
     *,
     minimize: str | None = None,
     maximize: str | None = None,
+    cold: bool = False,
 ) -> Changes:
     return Changes(
         params=parse_pairs(sets, flag="--set"),
@@ -65,4 +66,5 @@ def changes_of(
         minimize=minimize,
         maximize=maximize,
         broker=broker,
+        cold=cold,
     )

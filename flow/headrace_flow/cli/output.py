@@ -74,7 +74,11 @@ def _remarks(step: Report) -> str:
 
 
 def print_lineage(lineage: Report) -> None:
-    lines = [f"Run {lineage['run']} of {lineage['flow']}"]
+    print("\n\n".join(map(_lineage_text, [lineage, *lineage["earlier"]])))
+
+
+def _lineage_text(lineage: Report) -> str:
+    lines = [f"Run {lineage['run']} of {lineage['flow']}" + ", deleted" * (not lineage["steps"])]
     for name, step in lineage["steps"].items():
         maker = step["made_by"]
         lines += ["", name + (f", as made in run {maker['run']}" if maker else "")]
@@ -85,14 +89,18 @@ def print_lineage(lineage: Report) -> None:
         facts += [("in", f"{key} = {_source(each)}") for key, each in step["inputs"].items()]
         facts += [("out", f"{key} {_artifact(each)}") for key, each in step["outputs"].items()]
         lines += [f"  {what:<10}{text}" for what, text in facts if text]
-    print("\n".join(map(printable, lines)))
+    return "\n".join(map(printable, lines))
 
 
 def _source(input: Report) -> str:
     if "snapshot" in input:
         bounds = zip(input["start_offsets"], input["end_offsets"], strict=True)
         offsets = ", ".join(f"{start} to {end}" for start, end in bounds)
-        return f"{input['from']}, snapshot {input['snapshot']}, offsets {offsets}"
+        times = f", {input['times']}" if "times" in input else ""
+        return f"{input['from']}, snapshot {input['snapshot']}, offsets {offsets}{times}"
+    if "run" in input:
+        made = f"of run {input['run']}, {_artifact(input)}" if input["run"] else "none yet"
+        return f"{input['from']}, {made}"
     if "steps" in input:
         return f"{input['from']}, of {', '.join(input['steps'])}"
     return f"{input['from']} {_artifact(input)}"

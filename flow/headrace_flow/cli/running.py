@@ -50,13 +50,16 @@ def run(
     grids: Grids = None,
     minimize: Minimize = None,
     maximize: Maximize = None,
+    cold: Annotated[
+        bool, typer.Option("--cold", help="Give steps no last output, and all of their rows.")
+    ] = False,
     broker: Broker = None,
     processor: Engine = None,
     folder: StoreDir = DEFAULT_STORE,
     as_json: Json = False,
 ) -> None:
     """Run a flow on its topics and files as they are now. What is cached does not run."""
-    changes = changes_of(sets, grids, broker, minimize=minimize, maximize=maximize)
+    changes = changes_of(sets, grids, broker, minimize=minimize, maximize=maximize, cold=cold)
     with Store(folder, create=True) as store:
         begun = launch.start(store, file, changes, processor=processor or DEFAULT_PROCESSOR)
         _finish(_drive(begun), as_json)

@@ -26,6 +26,8 @@ class Changes(msgspec.Struct, frozen=True, kw_only=True):
     minimize: str | None = None
     maximize: str | None = None
     broker: str | None = None
+    cold: bool = False
+    """Whether steps that take `last:` and `new:` inputs start again, as on their first run."""
 
 
 def changed(flow: Flow, changes: Changes) -> Flow:

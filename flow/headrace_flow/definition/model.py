@@ -11,7 +11,7 @@ from headrace_flow.contents import Artifact, Content
 
 INPUTS, OUTPUTS, METRICS = "in", "out", "metrics.json"
 """The names that are reserved in a step's working folder, beside its code."""
-FILE, TOPIC, BEST, ALL = "file", "topic", "best", "all"
+FILE, TOPIC, BEST, ALL, LAST, NEW = "file", "topic", "best", "all", "last", "new"
 
 _NAME = re.compile(r"\w[\w-]{0,99}")
 _DOTTED_NAME = re.compile(r"\w[\w.-]{0,99}")
@@ -36,15 +36,26 @@ class InputSource(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where an input comes from."""
 
     kind: str
-    """`FILE`, `TOPIC`, `BEST` or `ALL`, or empty for a step's output."""
+    """`FILE`, `TOPIC`, `BEST`, `ALL` or `LAST`, or empty for another step's output."""
     source: str
-    """A file's path, a topic's name or a step's name, according to `kind`."""
+    """A file's path, a topic's name, a step's name or, for `LAST`, one of its own outputs."""
     output: str = ""
+    since: str = ""
+    until: str = ""
+    is_new: bool = False
+    """For a topic, whether to take only the rows after those that the step last read."""
+
+    @property
+    def times(self) -> str:
+        bounds = {"since": self.since, "until": self.until}
+        return "".join(f" {word} {when}" for word, when in bounds.items() if when)
 
     def __str__(self) -> str:
-        return f"{self.kind}:" * bool(self.kind) + ".".join(
-            filter(None, (self.source, self.output))
+        kind, name = (
+            NEW if self.is_new else self.kind,
+            ".".join(filter(None, (self.source, self.output))),
         )
+        return f"{kind}:" * bool(kind) + name + self.times
 
 
 class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -65,6 +76,16 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     ttl_ms: int | None = None
     objective: Objective | None = None
     operation: str | None = None
+
+    @property
+    def last_outputs(self) -> list[str]:
+        """The step's own outputs that it takes from its last result."""
+        return [link.source for link in self.inputs.values() if link.kind == LAST]
+
+    @property
+    def continues(self) -> bool:
+        """Whether any input depends on the step's last result."""
+        return any(link.kind == LAST or link.is_new for link in self.inputs.values())
 
 
 class Operation(msgspec.Struct, frozen=True):
@@ -90,6 +111,13 @@ class TopicSnapshot(msgspec.Struct, frozen=True):
     """The hash that stands for these rows in cache keys."""
 
 
+class LastResult(msgspec.Struct, frozen=True):
+    """The run in which a step last had a result, and the outputs of it that the step takes."""
+
+    run: int
+    outputs: dict[str, Artifact]
+
+
 class Flow(msgspec.Struct, frozen=True, kw_only=True):
     """A flow's steps, with the exact code, input files and topic snapshots that they use."""
 
@@ -103,6 +131,16 @@ class Flow(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, Artifact] = {}
     """The input files, by their paths as written. Filled in at launch, as is `topics`."""
     topics: dict[str, TopicSnapshot] = {}
+    """By `topic_key`."""
+    last_results: dict[str, LastResult | None] = {}
+    """By name, for each node of a step that `continues`. None means that it starts cold."""
+
+    def topic_key(self, node: str, link: InputSource) -> str:
+        """Return what identifies a topic input's rows in this run, such as `clicks since 7d`."""
+        return link.source + link.times + f" for {node}" * link.is_new
+
+    def rows_of(self, node: str, link: InputSource) -> TopicSnapshot:
+        return self.topics[self.topic_key(node, link)]
 
     @property
     def needs_gpus(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from headrace.config import convert_table
+from headrace.connection.times import time_request
 from headrace.errors import InvalidArgument
 from headrace.names import check_topic_name
 from headrace_flow.contents import Content
@@ -15,6 +16,8 @@ from headrace_flow.definition.model import (
     ALL,
     BEST,
     FILE,
+    LAST,
+    NEW,
     TOPIC,
     InputSource,
     Objective,
@@ -24,7 +27,13 @@ from headrace_flow.definition.model import (
     check_name,
     unknown,
 )
-from headrace_flow.definition.tables import OperationTable, SharedTable, StepTable
+from headrace_flow.definition.tables import (
+    OperationTable,
+    SharedTable,
+    StepTable,
+    TopicInputTable,
+    is_value,
+)
 
 _LINKS = '"topic:NAME", "file:PATH" or "STEP.OUTPUT"'
 
@@ -47,6 +56,8 @@ def read_step(
     step = replace(step, inputs=inputs, params=step.params | params, grid=table.grid)
     for key in step.params:
         check_name(key, "a parameter")
+    for output in (each for each in step.last_outputs if each not in step.outputs):
+        raise unknown(f"{owner} takes 'last:{output}', but it", "output", output, step.outputs)
     placeholders.check(owner, step)
     return step, content
 
@@ -103,14 +114,33 @@ def _check_use(user: str, table: StepTable, keys: Collection[str], used: Operati
         raise unknown(owner, "parameter", name, used.step.params)
 
 
-def _link(owner: str, name: str, text: str) -> InputSource:
+def _link(owner: str, name: str, given: object) -> InputSource:
     """Parse an input's source, such as `topic:NAME` or `best:STEP.OUTPUT`."""
+    if isinstance(given, dict):
+        return _topic_link(f"input {name!r} of {owner}", given)
+    text = given if isinstance(given, str) and is_value(given) else ""
     kind, _, rest = text.partition(":") if ":" in text else ("", "", text)
     step, _, output = rest.partition(".")
-    if kind == TOPIC:
+    if kind in (TOPIC, NEW):
         check_topic_name(rest)
-    if kind in (FILE, TOPIC) and rest:
+        return InputSource(TOPIC, rest, is_new=kind == NEW)
+    if kind in (FILE, LAST) and rest:
         return InputSource(kind, rest)
     if kind in ("", BEST, ALL) and step and output:
         return InputSource(kind, step, output)
-    raise InvalidArgument(f"input {name!r} of {owner} is {text!r}; give {_LINKS}")
+    raise InvalidArgument(f"input {name!r} of {owner} is {given!r}; give {_LINKS}")
+
+
+def _topic_link(owner: str, values: dict[str, Any]) -> InputSource:
+    table = convert_table(values, TopicInputTable, owner=owner)
+    if not (topic := table.topic or table.new) or (table.topic and table.new):
+        raise InvalidArgument(f'{owner} needs one of topic and new, as in {{ topic = "clicks" }}')
+    if table.new and table.until is not None:
+        raise InvalidArgument(f"no run would read the rows that {owner} leaves out; remove until")
+    check_topic_name(topic)
+    try:
+        time_request(table.since, table.until)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"in {owner}, {error}") from None
+    since, until = (str(when or "") for when in (table.since, table.until))
+    return InputSource(TOPIC, topic, since=since, until=until, is_new=bool(table.new))

@@ -82,9 +82,18 @@ class SharedTable(Struct):
 class StepTable(SharedTable):
     """A `[step.NAME]` table."""
 
-    inputs: Annotated[dict[str, Text], _LINKS] = field(name="in", default={})
+    inputs: Annotated[dict[str, Any], _LINKS] = field(name="in", default={})
     use: _Name | None = None
     grid: Annotated[dict[str, list[Any]], _GRID] = {}
+
+
+class TopicInputTable(Struct):
+    """An input that is written as a table, such as `{ topic = "clicks", since = "7d" }`."""
+
+    topic: _Name | None = None
+    new: _Name | None = None
+    since: Any = None
+    until: Any = None
 
 
 class OperationTable(SharedTable):

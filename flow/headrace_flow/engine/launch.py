@@ -5,20 +5,17 @@ reported before any step starts. The caller then executes the run with `Launch.d
 """
 
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from headrace.errors import DataError, Error, InvalidArgument
+from headrace.errors import InvalidArgument
 from headrace_flow.contents import Scanner
 from headrace_flow.definition.changes import Changes, changed
-from headrace_flow.definition.code import is_store
 from headrace_flow.definition.files import read_flow
 from headrace_flow.definition.graph import expand
-from headrace_flow.definition.model import FILE, TOPIC, Flow
+from headrace_flow.definition.model import Flow
 from headrace_flow.engine.driver import Driver, Listener
+from headrace_flow.engine.inputs import resolve_inputs
 from headrace_flow.engine.placement import require_possible
 from headrace_flow.engine.tasks import within_quota
 from headrace_flow.engine.topics import Topics
@@ -62,14 +59,14 @@ def read(store: Store, file: Path, changes: Changes, scanner: Scanner | None = N
 def start(store: Store, file: Path, changes: Changes, *, processor: str) -> Launch:
     """Create a run of a flow's file, on the current state of its code, files and topics."""
     flow = read(store, file, changes, scanner := store.blobs.scanner())
-    return _begin(store, flow, "run", None, processor, scanner)
+    return _begin(store, flow, "run", None, processor, scanner, cold=changes.cold)
 
 
 def clone(store: Store, id: int, changes: Changes, *, fresh: bool, processor: str | None) -> Launch:
     """Create a run with an earlier run's code and inputs. `fresh` reads the inputs anew."""
     flow, scanner = changed(store.runs.flow(id), changes), store.blobs.scanner()
     wanted = processor or store.runs.get(id).processor
-    return _begin(store, flow, "clone", id, wanted, scanner if fresh else None)
+    return _begin(store, flow, "clone", id, wanted, scanner if fresh else None, cold=changes.cold)
 
 
 def reproduce(store: Store, id: int, *, broker: str | None, processor: str | None) -> Launch:
@@ -108,13 +105,23 @@ def resume(store: Store, id: int, *, processor: str | None) -> Launch:
 
 
 def _begin(
-    store: Store, flow: Flow, kind: Kind, parent: int | None, wanted: str, fresh: Scanner | None
+    store: Store,
+    flow: Flow,
+    kind: Kind,
+    parent: int | None,
+    wanted: str,
+    fresh: Scanner | None,
+    *,
+    cold: bool = False,
 ) -> Launch:
     """Store a flow's code and input files, and record a new run of it.
 
     With a scanner in `fresh`, the inputs are resolved now. Otherwise `flow` already names them.
     """
-    names, ids = list(expand(flow)), []
+    names, ids = list(nodes := expand(flow)), []
+    for name in () if fresh else nodes.keys() - flow.last_results.keys():
+        if nodes[name].step.continues:
+            raise InvalidArgument(f"run {parent} has no {name!r} to take inputs from; add --fresh")
 
     def record() -> None:
         ids.append(store.runs.create(flow, names, kind=kind, parent=parent, processor=wanted))
@@ -125,7 +132,7 @@ def _begin(
     processor = _processor(store, flow, wanted)
     try:
         scanner = fresh or Scanner()
-        flow = _resolve_inputs(flow, scanner) if fresh else flow
+        flow = resolve_inputs(store, flow, scanner, cold=cold) if fresh else flow
         seen = [scanner.contents[id] for id in _sources(flow) if id in scanner.contents]
         adds_contents = not all(store.blobs.has(each.id) for each in seen)
         store.blobs.upload_and_index(seen, scanner.paths, record)
@@ -145,27 +152,17 @@ def _processor(store: Store, flow: Flow, wanted: str) -> Processor:
     return processor
 
 
-def _resolve_inputs(flow: Flow, scanner: Scanner) -> Flow:
-    """Return the flow with its input files hashed and a snapshot taken of each of its topics."""
-    files, topics = {}, {}
-    for name, step in flow.steps.items():
-        for input, link in step.inputs.items():
-            try:
-                if link.kind == FILE and link.source not in files:
-                    path = Path(flow.file).parent / os.path.expanduser(link.source)  # noqa: PTH111
-                    files[link.source] = scanner.gather({"": path}, skip=is_store).artifact
-                elif link.kind == TOPIC and link.source not in topics:
-                    topics[link.source] = Topics(flow.broker).take(link.source)
-            except Error as error:
-                kind = InvalidArgument if isinstance(error, DataError) else type(error)
-                raise kind(f"input {input!r} of step {name!r}: {error}") from error
-    return replace(flow, files=files, topics=topics)
-
-
 def _sources(flow: Flow) -> dict[str, str]:
-    """Return the ids of the flow's code and input files, each with a description for errors."""
+    """Return the ids of the contents that a run starts from, each with a description for errors."""
     code = {step.code: f"the code of step {name!r}" for name, step in flow.steps.items()}
-    return code | {each.id: f"the input file {path!r}" for path, each in flow.files.items()}
+    files = {each.id: f"the input file {path!r}" for path, each in flow.files.items()}
+    outputs = {
+        each.id: f"the output {name!r} of {step!r} in run {last.run}"
+        for step, last in flow.last_results.items()
+        if last
+        for name, each in last.outputs.items()
+    }
+    return code | files | outputs
 
 
 def _use_sources(store: Store, id: int, flow: Flow) -> None:

@@ -15,6 +15,7 @@ from headrace_flow.definition.model import (
     BEST,
     FILE,
     INPUTS,
+    LAST,
     OUTPUTS,
     TOPIC,
     Flow,
@@ -85,12 +86,15 @@ def recipe_of(
         suffix = _suffix(link)
         path = recipe.values[f"in.{name}"] = f"{INPUTS}/{name}{'' if link.kind == ALL else suffix}"
         if link.kind == TOPIC:
-            rows = recipe.topics[path] = flow.topics[link.source]
+            rows = recipe.topics[path] = flow.rows_of(node.name, link)
             facts = dict(zip(TOPIC_FACTS, (flow.broker, rows.topic, rows.name), strict=True))
             recipe.texts[path] = json.dumps(facts)
             recipe.values |= {f"in.{name}.{fact}": value for fact, value in facts.items()}
         elif link.kind == FILE:
             recipe.contents[path] = flow.files[link.source].id
+        elif link.kind == LAST:
+            if last := flow.last_results[node.name]:
+                recipe.contents[path] = last.outputs[link.source].id
         elif link.kind == ALL:
             for source in node.feeds[name]:
                 entry = f"{path}/{_entry(nodes[source])}{suffix}"

@@ -6,8 +6,9 @@ import msgspec
 
 from headrace.errors import InvalidArgument
 from headrace_flow.definition.graph import StepNode, expand
-from headrace_flow.definition.model import FILE, TOPIC, Flow, TopicSnapshot, unknown
+from headrace_flow.definition.model import FILE, LAST, TOPIC, Flow, TopicSnapshot, unknown
 from headrace_flow.engine.ranking import best, ranked
+from headrace_flow.errors import NotFound
 from headrace_flow.store.runs import DONE, Run
 from headrace_flow.store.store import Store
 
@@ -102,7 +103,27 @@ class RunView:
         return self.store.logs.read(run, step, position)
 
     def lineage(self, name: str) -> Report:
-        """Return the provenance of a step and of all the steps whose outputs went into it."""
+        """Return the provenance of a step and of all the steps whose outputs went into it.
+
+        `earlier` has the same for each step of an earlier run that went into it through a `last:`
+        input, newest first. A run that has been deleted has no `steps` there.
+        """
+        lineage, seen = self._own_lineage(name), set[tuple[int, str]]()
+        for each in (todo := [lineage]):
+            for step, made in each["steps"].items():
+                for run in filter(None, (link.get("run") for link in made["inputs"].values())):
+                    if (run, step) not in seen:
+                        seen.add((run, step))
+                        todo.append(self._lineage_in(run, step))
+        return lineage | {"earlier": sorted(todo[1:], key=lambda each: -each["run"])}
+
+    def _lineage_in(self, run: int, step: str) -> Report:
+        try:
+            return RunView(self.store, run)._own_lineage(step)
+        except NotFound:
+            return {"run": run, "flow": self.flow.name, "steps": {}}
+
+    def _own_lineage(self, name: str) -> Report:
         steps: Report = {}
         for node in (todo := [self.node(name)]):
             if node.name not in steps:
@@ -117,9 +138,16 @@ class RunView:
         inputs: Report = {}
         for name, link in step.inputs.items():
             if link.kind == TOPIC:
-                facts = _rows(self.flow.topics[link.source])
+                facts = _rows(self.flow.rows_of(node.name, link))
             elif link.kind == FILE:
                 facts = _plain(self.flow.files[link.source])
+            elif link.kind == LAST:
+                last = self.flow.last_results[node.name]
+                facts = (
+                    {"run": last.run, **_plain(last.outputs[link.source])}
+                    if last
+                    else {"run": None}
+                )
             else:
                 facts = {
                     "steps": [record.chosen[name]] if name in record.chosen else node.feeds[name]
@@ -137,4 +165,5 @@ class RunView:
 def _rows(rows: TopicSnapshot) -> Report:
     snapshot = rows.snapshot
     bounds = {"start_offsets": snapshot.starts, "end_offsets": snapshot.ends}
-    return {"snapshot": rows.name, "topic_id": str(snapshot.topic_id), **bounds}
+    times = {"times": str(snapshot.times)} if snapshot.times else {}
+    return {"snapshot": rows.name, "topic_id": str(snapshot.topic_id), **bounds, **times}

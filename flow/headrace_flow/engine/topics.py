@@ -6,13 +6,14 @@ against retention. The name is a hash of the snapshot, so runs over the same row
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from uuid import uuid4
+from uuid import UUID, uuid4
 
 import msgspec
 
 from headrace.connection import feed
 from headrace.connection.bootstrap import FAILOVER_S, Bootstrap
-from headrace.errors import AccessDenied, SnapshotUnavailable
+from headrace.connection.times import TimeRequest
+from headrace.errors import AccessDenied, Error, SnapshotUnavailable
 from headrace.reports import SnapshotInfo, TopicInfo
 from headrace.stream.remote import FeedClient
 from headrace_flow.contents import fingerprint
@@ -27,9 +28,21 @@ class Topics:
     def __init__(self, address: str) -> None:
         self._target = Bootstrap(address)
 
-    def take(self, topic: str) -> TopicSnapshot:
-        """Take and name a snapshot of the topic now. Its rows are held until the name expires."""
-        with self._holding(topic, None) as (remote, snapshot):
+    def take(
+        self, topic: str, times: TimeRequest | None = None, *, after: feed.Snapshot | None = None
+    ) -> TopicSnapshot:
+        """Take and name a snapshot of the topic now. Its rows are held until the name expires.
+
+        It has only the rows that follow `after`, unless the topic has been made again since.
+        """
+        is_same = after and after.topic_id == UUID(self._describe(topic).id)
+        offsets = after.ends if after and is_same else ()
+        with self._holding(topic, None, times, offsets) as (remote, snapshot):
+            if any(
+                start < min(at, end)
+                for start, at, end in zip(snapshot.starts, offsets, snapshot.ends, strict=False)
+            ):
+                raise Error("the broker is too old to give only new rows; upgrade it")
             # Delete flows' expired names first, since they count towards the broker's limit on
             # names. `ensure_snapshot` can create one again.
             for each in self._names(topic):
@@ -69,11 +82,18 @@ class Topics:
 
     @contextmanager
     def _holding(
-        self, topic: str, given: feed.Snapshot | None
+        self,
+        topic: str,
+        given: feed.Snapshot | None,
+        times: TimeRequest | None = None,
+        after_offsets: tuple[int, ...] = (),
     ) -> Iterator[tuple[FeedClient, feed.Snapshot]]:
         """Open a snapshot, by default of the topic as it is now, and hold it during the block."""
         remote = FeedClient(self._target, topic, reconnect_s=FAILOVER_S)
-        snapshot = remote.open(feed.OpenRequest(uuid4(), topic, None, given)).snapshot
+        wanted = feed.OpenRequest(
+            uuid4(), topic, None, given, times=times, after_offsets=after_offsets
+        )
+        snapshot = remote.open(wanted).snapshot
         try:
             yield remote, snapshot
         finally:

@@ -38,8 +38,9 @@ class Trigger:
         for name in flow.sources(TOPIC):
             state = (last, topics.ends(name))
             if self._counts.get(name, (None,))[0] != state:
-                seen = store.runs.flow(last).topics.get(name) if last else None
-                new = topics.count_since(name, seen.snapshot if seen else None)
+                read = store.runs.flow(last).topics.values() if last else ()
+                seen = (each.snapshot for each in read if each.topic == name)
+                new = topics.count_since(name, max(seen, key=lambda s: sum(s.ends), default=None))
                 self._counts[name] = (state, new)
             total += self._counts[name][1]
         return total

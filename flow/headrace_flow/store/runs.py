@@ -127,6 +127,16 @@ class Runs:
         tests = " AND ".join(given) or "1"
         return self._select(f"{tests} ORDER BY id DESC LIMIT ?", *given.values(), limit)
 
+    def last_with_result(self, flow: Flow, step: str) -> int | None:
+        """Return the latest run of a flow's file in which a step is done. Clones do not count."""
+        id: int | None = self._index.value(
+            "SELECT runs.id FROM runs JOIN steps ON steps.run = runs.id WHERE project = ? AND "
+            "flow = ? AND file = ? AND kind = 'run' AND name = ? AND steps.status IN (?, ?) "
+            "ORDER BY runs.id DESC LIMIT 1",
+            *(flow.project, flow.name, flow.file, step, *DONE),
+        )
+        return id
+
     def last_of_each_flow(self) -> list[Run]:
         return self._select("id IN (SELECT max(id) FROM runs GROUP BY project, flow) ORDER BY flow")
 

@@ -60,9 +60,10 @@ function making(id, step, about) {
 
 function source(input) {
   if (input.steps) return `${input.from}, of ${input.steps.join(", ")}`;
+  if ("run" in input) return `${input.from}, ${input.run ? `of run ${input.run}, ${size(input.size_bytes)}` : "none yet"}`;
   if (!input.snapshot) return `${input.from}, ${size(input.size_bytes)}`;
   const offsets = input.start_offsets.map((start, at) => `${count(start)} to ${count(input.end_offsets[at])}`);
-  return `${input.from}, snapshot ${input.snapshot}, offsets ${offsets.join("; ")}`;
+  return `${input.from}, snapshot ${input.snapshot}, offsets ${offsets.join("; ")}${input.times ? `, ${input.times}` : ""}`;
 }
 
 const tell = (title, body, id, step, output) => ask({ title, body, verb: "Download", submit: () => save(id, step, output) });

@@ -29,7 +29,7 @@ endif
 # The broker's tests, with the hot path compiled. Faults cannot be planted in compiled code.
 compiled-check: $(VENV)/.dev $(BUILT)
 	$(COMPILED) $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile -k 'not planted' \
-		$(addprefix tests/,access broker client cluster faults fuzz limits log objects streams upkeep web)
+		$(addprefix tests/,access broker client cluster events faults fuzz limits log objects schemas streams upkeep web)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

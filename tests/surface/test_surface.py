@@ -179,7 +179,7 @@ def test_metrics_keep_their_names_types_and_labels(start, tmp_path, monkeypatch)
         producer.send_table("t", numbered(2))
         producer.flush()
         admin.reset_group("g", "earliest", topic="t")
-    with headrace.Stream(broker.address, "t", batch_size=1) as stream:
+    with headrace.Stream(broker.address, "t", batch_size=1, follow=True) as stream:
         next(iter(stream))
         families = eventually(scrape_once_all_have_samples)
     labels = defaultdict(set)

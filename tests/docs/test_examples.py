@@ -51,7 +51,6 @@ NOT_RUN = {
     "client#credentials": "names another host, and its certificate",
     "cluster#a-cluster": "starts etcd and three brokers on fixed ports",
     "deploying#docker-compose": "needs Docker",
-    "events#joining-late-labels": "needs Quix Streams; tests/events/test_online_example.py runs it",
     "flows#flows": "trains for many seconds, and ends in a server on a fixed port",
     "flows#the-store": "needs a bucket",
     "flows#the-page-and-its-api": "needs a flow server, and a run",

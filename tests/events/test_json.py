@@ -10,7 +10,7 @@ import pytest
 import headrace
 from tests.support.commands import fails, headrace_command, succeeds
 from tests.support.events import produce, produce_json
-from tests.support.tables import read_table
+from tests.support.tables import publish, read_table
 
 COUNT = 30_000
 
@@ -152,3 +152,12 @@ def test_metadata_gives_each_row_its_records_key_time_place_and_headers(
         "_topic": [topic] * 2,
         "_headers": [headers] * 2,
     }
+
+
+@pytest.mark.parametrize("transport", ["local", "network"])
+def test_dotted_names_reach_into_tables_too(broker, topic, transport):
+    ctx = [{"os": "a", "v": {"n": 1}}, None, {"os": "b", "v": {"n": 3}}]
+    publish(broker, topic, pa.table({"ctx": ctx, "ctx.os": [1, 2, 3]}))
+    options = {"columns": ["ctx.v.n", "ctx.os"], "filters": [("ctx.v.n", "not in", [1])]}
+    table = read_table(broker, topic, transport=transport, **options)
+    assert table.to_pydict() == {"ctx.v.n": [None, 3], "ctx.os": [2, 3]}

@@ -334,6 +334,10 @@ class Query(msgspec.Struct, frozen=True):
         check_conditions(sum(map(len, self.filters)))
         if self.columns and len(set(self.columns)) < len(self.columns):
             raise InvalidArgument("a column is asked for twice; give a list of distinct names")
+        if len(set(self.metadata)) < len(self.metadata):
+            raise InvalidArgument("some metadata is asked for twice; give a list of distinct names")
+        if "headers" in self.metadata and self.decode and not self.decode.with_headers:
+            raise InvalidArgument("the query wants headers, and its decoding leaves them out")
 
 
 def check_conditions(count: int) -> None:

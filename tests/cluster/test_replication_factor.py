@@ -2,11 +2,16 @@
 
 import asyncio
 import json
+from uuid import uuid4
 
 import pytest
 
 import headrace
 from headrace_bench.harness.headrace import Headrace
+from headrace_broker.controller.default_factor import classify
+from headrace_broker.metadata.cache import MetadataCache
+from headrace_broker.metadata.records import BrokerRecord, TopicSpec
+from headrace_broker.metadata.stores.embedded import SharedEmbeddedStore
 from headrace_broker.metadata.stores.etcd import EtcdStore
 from headrace_broker.metadata.stores.store import Put
 from tests.cluster.test_operations import reassign
@@ -99,3 +104,27 @@ def test_a_single_broker_takes_only_a_factor_of_one(broker, topic):
     change = ("topic", "alter", topic, "--broker", broker.address, "--replication-factor")
     succeeds(*change, 1)
     assert "cannot hold 2 replicas" in fails(*change, 2)
+
+
+async def test_classifying_older_topics_is_linear_and_gives_way_to_an_election(tmp_path):
+    cache, asked = MetadataCache(SharedEmbeddedStore(tmp_path / "cluster.db")), []
+    names, first_revision = [f"t{number}" for number in range(10)], cache.store.first_revision
+    cache.store.first_revision = lambda key: asked.append(key) or first_revision(key)
+
+    async def unclassified_after(is_interrupted):
+        classifying = asyncio.create_task(classify(cache, names, is_interrupted=is_interrupted))
+        following = asyncio.create_task(cache.run())
+        await classifying
+        following.cancel()
+        return sum(cache.topics[name].has_default_factor is None for name in names)
+
+    try:
+        members = [cache.members.change(node_id, BrokerRecord("")) for node_id in range(5)]
+        topics = [cache.topics.change(name, TopicSpec(uuid4(), {}, ((0,),))) for name in names]
+        await cache.store.commit({}, [*members, *topics])
+        await cache.load()
+        assert await unclassified_after(lambda: len(asked) >= 5 + 3) == 7
+        asked.clear()
+        assert (await unclassified_after(lambda: False), len(asked)) == (0, 5 + 7)
+    finally:
+        await cache.store.close()

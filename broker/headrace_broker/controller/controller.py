@@ -195,9 +195,10 @@ class Controller:
         self._log_unclean_elections(losses)
         await cache.commit_all([cache.partition_states.change(part, None) for part in orphans])
         await cache.commit_all(self._departures.changes(now=monotonic()))
-        # Classify topics last, so that no election waits for it. A topic whose record this changes
-        # is checked again in the next step.
-        await default_factor.classify(cache, {cache.names.get(id, "") for id, _ in parts})
+        # Classify topics last, and only until a broker comes or goes, so that no election waits for
+        # it. The next step then checks every topic. Otherwise it checks those that this changed.
+        names = {cache.names.get(id, "") for id, _ in parts}
+        await default_factor.classify(cache, names, is_interrupted=lambda: self._checks_all)
         return is_done
 
     def _decide(

@@ -6,7 +6,7 @@ imported it from a single broker's folder. The controller then infers the value 
 which topics and brokers appeared in the store.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -26,18 +26,23 @@ def may_have_default_factor(spec: TopicSpec, earlier_members: Collection[int]) -
     return was_imported or len(replicas) >= len(earlier_members)
 
 
-async def classify(cache: MetadataCache, names: Iterable[str]) -> None:
-    """Infer and store `has_default_factor` for each named topic whose record lacks it."""
-    topics, members = cache.topics, cache.members
+async def classify(
+    cache: MetadataCache, names: Iterable[str], *, is_interrupted: Callable[[], bool]
+) -> None:
+    """Infer and store `has_default_factor` for each named topic whose record lacks it.
+
+    Each topic takes two requests to the store, so this stops early once `is_interrupted`.
+    """
+    topics, members, joined = cache.topics, cache.members, dict[int, int]()
     for name in names:
         while (spec := topics.get(name)) and spec.has_default_factor is None:
+            if is_interrupted():
+                return
             seen = topics.if_unchanged(name)
+            for node_id in set(members).difference(joined):
+                joined[node_id] = await cache.store.first_revision(members.path(node_id))
             created = await cache.store.first_revision(topics.path(name))
-            earlier = [
-                node_id
-                for node_id in list(members)
-                if await cache.store.first_revision(members.path(node_id)) < created
-            ]
+            earlier = [node_id for node_id, revision in joined.items() if revision < created]
             new = replace(spec, has_default_factor=may_have_default_factor(spec, earlier))
             await cache.commit(seen, [topics.change(name, new)])
 

@@ -83,7 +83,7 @@ def test_what_only_dax_held_survives_a_power_cut(machine, flush, tally):
             transactor.write("transactions", b"committed")
         # The kernel's own word: `sf` marks a mapping made with MAP_SYNC.
         blocks = guest.run(
-            "cat /proc/[0-9]*/smaps | awk '/^[0-9a-f]+-/ {f=$6} /^VmF/ && f~/block$/'"
+            "cat /proc/[0-9]*/smaps | awk '/^[0-9a-f]+-/ {f=$6} /^VmF/ && f~/slab$/'"
         )
         assert {"sf" in line.split() for line in blocks.splitlines()} == {True}
 

@@ -66,6 +66,16 @@ def test_bounds_are_exact_when_timestamps_are_out_of_order(broker, topic, decode
         assert sorted(table["n"].to_pylist()) == expected
 
 
+def test_large_tables_are_chosen_exactly_by_the_index_and_when_late(broker, topic):
+    make_topic(broker, topic)
+    times, config = [1, 5, 5, 2, 7, 9, 3, 8], {"batch.num.messages": 1}
+    tables = (as_table({"time": each, "pad": bytes(40_000)}) for each in times)
+    produce(broker, topic, tables, timestamp=lambda n: START_MS + times[n], config=config)
+    for since, until in [(0, 5), (5, 9), (2, 4), (8, 10)]:
+        table = read_table(broker, topic, columns=["time"], since=at(since), until=at(until))
+        assert table["time"].to_pylist() == [each for each in times if since <= each < until]
+
+
 def test_one_day_of_thirty_decodes_about_a_thirtieth(start):
     broker, count = start(hot_size="32MiB"), 60_000
     make_topic(broker, "t")

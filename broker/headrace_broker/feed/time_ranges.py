@@ -1,9 +1,9 @@
 """Finds which blocks lie inside a time window, which lie outside, and which cross its bounds.
 
 The time index has only the greatest timestamp so far, as Kafka's does. That rules out everything
-before `since` with no read. A late record can be anywhere after that, so the timestamps of the
-other blocks are read, without decoding their values, and each block's least and greatest are
-remembered.
+before `since` with no read, and gives the timestamp of a large table unless it is late. A late
+record can be anywhere, so the timestamps of the other blocks are read, without decoding their
+values, and each block's least and greatest are remembered.
 """
 
 import asyncio
@@ -80,6 +80,10 @@ class TimeRanges:
         await asyncio.sleep(0)
         keys = {block: content_key(topic, block) for block in blocks}
         found = {block: self._ranges[key] for block, key in keys.items() if key in self._ranges}
+        for block in (b for b in blocks if b.end_offset - b.start_offset == 1 and b not in found):
+            index = await topic.partition(block.partition).segment_at(block.start_offset).index()
+            if (timestamp := index.timestamp_at(block.start_offset)) is not None:
+                found[block] = timestamp, timestamp
         missing = [block for block in reversed(blocks) if block not in found]
         while missing:
             step, step_bytes = {}, 0

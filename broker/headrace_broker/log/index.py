@@ -138,6 +138,13 @@ class SegmentIndex:
         """Return the entry for the first batch that reaches `timestamp`, or else the last entry."""
         return self._entry(max(bisect_left(self._max_timestamps_before, timestamp) - 1, 0))
 
+    def timestamp_at(self, offset: int) -> int | None:
+        """Return a record's timestamp, if it has an entry to itself and is the newest so far."""
+        number = bisect_right(self._offsets, offset) - 1
+        entry, before = self._entry(number), self._max_timestamps_before
+        after = before[number + 1] if number + 1 < len(before) else self.summary.max_timestamp
+        return after if entry.end_offset - entry.offset == 1 and after > before[number] else None
+
     def _entry(self, number: int) -> IndexEntry:
         offsets, positions, summary = self._offsets, self._positions, self.summary
         if number + 1 == len(positions):

@@ -59,12 +59,15 @@ def test_each_row_reaches_the_model_once_and_lineage_and_reproduce_follow(worksp
     assert workspace.output(cold, "train.model") == "012345"
 
 
-def test_rows_that_retention_took_between_two_runs_are_not_passed_over(workspace, start):
+@pytest.mark.parametrize(
+    ("rows", "key"), [("new:t", "t"), ({"new": "t", "since": "9d"}, "t since 9d")]
+)
+def test_rows_that_retention_took_between_two_runs_are_not_passed_over(workspace, start, rows, key):
     broker = start(retention_check_interval="20ms", segment_size="1KiB")
     admin = headrace.Admin(broker.address)
     publish(broker, "t", numbered(100))
-    workspace.write({"broker": broker.address}, a=sh("echo > out/x", needs={"rows": "new:t"}))
-    admin.drop_snapshot("t", workspace.run()["topics"]["t for a"]["snapshot"])
+    workspace.write({"broker": broker.address}, a=sh("echo > out/x", needs={"rows": rows}))
+    admin.drop_snapshot("t", workspace.run()["topics"][f"{key} for a"]["snapshot"])
     publish(broker, "t", numbered(100), numbered(100))
     admin.alter_topic("t", config={"retention.ms": 1})
     eventually(lambda: admin.describe_topic("t").partitions[0].start_offset > 1)
@@ -101,3 +104,34 @@ def test_an_input_that_has_no_meaning_is_refused(workspace, source, cause):
     workspace.write(a=sh("true", needs={"i": source}))
     with pytest.raises(headrace.InvalidArgument, match=cause):
         workspace.do("check", workspace.file)
+
+
+FEATURES = """
+import sys, headrace
+with headrace.Stream.from_file(sys.argv[1], batch_size=99) as stream:
+    open("out/x", "w").write("".join(str(id) for batch in stream for id in batch["id"]))
+"""
+
+
+def test_a_model_gets_each_row_once_through_another_step(workspace, broker, topic):
+    features = {"run": ["python", "-c", FEATURES, "{in.rows}"], "in": {"rows": f"new:{topic}"}}
+    command = 'test $3 = no || exit 1; cat "$1" > out/x; cat "$2" >> out/x'
+    needs = {"last": "last:x", "new": "features.x"}
+    train = sh(command, "{in.last}", "{in.new}", "{param.fails}", needs=needs)
+    steps = {"features": features | {"out": ["x"]}, "train": train | {"param": {"fails": "no"}}}
+    workspace.write({"broker": broker.address}, **steps)
+    for id in range(4):
+        publish(broker, topic, numbered(1, id))
+        if id % 2:
+            assert workspace.output(workspace.run(), "train.x") == "0123"[: id + 1]
+        else:
+            workspace.run("--set", "train.fails=yes", fails=True)
+    assert statuses(workspace.run()) == {"features": "cached", "train": "cached"}
+
+    steps["features"]["in"] = {"renamed": f"new:{topic}"}
+    steps["features"]["run"][-1] = "{in.renamed}"
+    workspace.write({"broker": broker.address}, **steps)
+    assert workspace.output(workspace.run(), "train.x") == "0123"
+    workspace.write({"broker": broker.address}, **steps, second=steps["train"])
+    with pytest.raises(headrace.InvalidArgument, match=r"'second' is new.*--cold"):
+        workspace.run()

@@ -122,7 +122,10 @@ class SnapshotRanges:
             return _joined(topic, await self._leaders.ask(_TAKE, parts_of(topic), revision))
         start = _Start(revision, times.since_ms if times else EARLIEST, after_offsets)
         spans = await self._leaders.ask(_TAKE_PART, parts_of(topic), start)
-        return msgspec.structs.replace(_joined(topic, spans), times=times)
+        snapshot = _joined(topic, spans)
+        if times is None and snapshot.starts == snapshot.ends:
+            times = TimeBounds()  # Without bounds, a stream takes it that its rows have expired.
+        return msgspec.structs.replace(snapshot, times=times)
 
     async def after(self, topic: Topic, last: Snapshot) -> Snapshot:
         """Return a snapshot of the records that a topic has gained since `last`."""

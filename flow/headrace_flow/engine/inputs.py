@@ -1,14 +1,14 @@
 """Fixing a new run's inputs: hashing its files, taking its snapshots, and finding last results.
 
 A step *continues* if it takes its own last output (`last:`), or the rows of a topic that have come
-since it last read it (`new:`). Both come from one earlier run, the latest in which that step had a
-result, so a row reaches a chain of outputs exactly once however many runs fail in between. They are
-fixed in the run's `Flow` like any other input, which keeps its lineage and `reproduce` true.
+since it last read it (`new:`). Continuing steps of which one feeds another, directly or not, form a
+*group*. A group continues from one earlier run, the latest in which all of it had results, so a row
+reaches a chain of outputs exactly once however many runs fail in between. These inputs are fixed in
+the run's `Flow` like any other, which keeps its lineage and `reproduce` true.
 """
 
 import os
 from functools import cache
-from itertools import zip_longest
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -30,18 +30,33 @@ _START_COLD = "start again with `headrace flow run --cold`"
 def resolve_inputs(store: Store, flow: Flow, scanner: Scanner, *, cold: bool) -> Flow:
     """Return the flow with every input fixed to what it is now. Raises `headrace.Error`."""
     resolver = _Resolver(store, replace(flow, files={}, topics={}, last_results={}), scanner)
-    for node in expand(flow).values():
-        if node.step.continues:
-            resolver.flow.last_results[node.name] = None if cold else resolver.last_result(node)
+    nodes = expand(flow)
+    groups = _continuing_groups(nodes)
+    for group in groups:
+        resolver.continue_from(None if cold else resolver.last_run(group), group)
+    for node in nodes.values():
         for name, link in node.step.inputs.items():
             try:
                 resolver.resolve(node, name, link)
             except Error as error:
                 kind = InvalidArgument if isinstance(error, DataError) else type(error)
                 raise kind(f"input {name!r} of step {node.family!r}: {error}") from error
-        if node.step.continues:
-            resolver.repeat_if_idle(node)
+    for group in groups:
+        resolver.repeat_if_idle(group)
     return resolver.flow
+
+
+def _continuing_groups(nodes: dict[str, StepNode]) -> list[list[StepNode]]:
+    """Group the nodes that continue. `nodes` is in topological order."""
+    groups: list[set[str]] = []
+    sources: dict[str, set[str]] = {}  # The nearest continuing nodes at or above each node.
+    for name, node in nodes.items():
+        above = set[str]().union(*(sources[each] for each in node.upstream))
+        sources[name] = {name} if node.step.continues else above
+        if node.step.continues:
+            joined = {name}.union(*(group for group in groups if group & above))
+            groups = [*(group for group in groups if not group & above), joined]
+    return [[nodes[name] for name in sorted(group)] for group in groups]
 
 
 class _Resolver:
@@ -54,9 +69,22 @@ class _Resolver:
         self._flow_of = cache(store.runs.flow)
         self._records_of = cache(store.runs.steps)
 
-    def last_result(self, node: StepNode) -> LastResult | None:
-        if (run := self._store.runs.last_with_result(self.flow, node.name)) is None:
-            return None
+    def last_run(self, group: list[StepNode]) -> int | None:
+        return self._store.runs.last_with_results(self.flow, [node.name for node in group])
+
+    def continue_from(self, run: int | None, group: list[StepNode]) -> None:
+        has_new_rows = any(link.is_new for node in group for link in node.step.inputs.values())
+        for node in group:
+            self.flow.last_results[node.name] = None
+            if run and node.name in self._records_of(run):
+                self.flow.last_results[node.name] = self._result_in(run, node)
+            elif run and has_new_rows and node.upstream:
+                raise InvalidArgument(
+                    f"step {node.name!r} is new, and would miss the rows that the steps before it "
+                    f"read up to run {run}; {_START_COLD}"
+                )
+
+    def _result_in(self, run: int, node: StepNode) -> LastResult:
         made, wanted = self._records_of(run)[node.name].outputs, node.step.last_outputs
         for name in wanted:
             if name not in made or not self._store.blobs.has(made[name].id):
@@ -74,8 +102,9 @@ class _Resolver:
         elif link.kind == TOPIC and (key := flow.topic_key(node.name, link)) not in flow.topics:
             read = self._last_read(node, name, link) if link.is_new else None
             times = time_request(link.since or None, link.until or None)
-            flow.topics[key] = rows = Topics(flow.broker).take(link.source, times, after=read)
-            if read and not times and _has_gap(read, rows.snapshot):
+            topics = Topics(flow.broker)
+            flow.topics[key] = topics.take(link.source, times, after=read)
+            if read and topics.has_lost_rows(link.source, after=read):
                 raise SnapshotUnavailable(
                     f"retention has deleted rows of {link.source!r} that the step has not read; "
                     f"{_START_COLD}"
@@ -86,33 +115,28 @@ class _Resolver:
         if (last := self.flow.last_results[node.name]) is None:
             return None
         earlier = self._flow_of(last.run)
-        was = earlier.steps[node.family].inputs.get(name)
-        if was is None or (was.kind, was.source) != (TOPIC, link.source):
+        inputs = earlier.steps[node.family].inputs
+        candidates = filter(None, [inputs.get(name), *(e for e in inputs.values() if e.is_new)])
+        was = next((e for e in candidates if (e.kind, e.source) == (TOPIC, link.source)), None)
+        if was is None:
             return None
         if was.until:
             raise InvalidArgument(f"run {last.run} read only part of it, by until; {_START_COLD}")
         return earlier.rows_of(node.name, was).snapshot
 
-    def repeat_if_idle(self, node: StepNode) -> None:
-        """If a step has no new row, give it the inputs of its last result, so that it is cached."""
-        flow, inputs = self.flow, node.step.inputs
-        links = [link for link in inputs.values() if link.is_new]
-        snapshots = (flow.rows_of(node.name, link).snapshot for link in links)
-        if not (last := flow.last_results[node.name]) or not links:
+    def repeat_if_idle(self, group: list[StepNode]) -> None:
+        """If a group has no new row, give it the inputs of its last run, so that it is cached."""
+        flow = self.flow
+        links = [(n.name, link) for n in group for link in n.step.inputs.values() if link.is_new]
+        snapshots = (flow.rows_of(*each).snapshot for each in links)
+        results = [last for node in group if (last := flow.last_results[node.name])]
+        if not links or len(results) < len(group) or any(s.starts != s.ends for s in snapshots):
             return
-        earlier = self._flow_of(last.run)
-        if earlier.steps[node.family].inputs != inputs or any(
-            s.starts != s.ends for s in snapshots
-        ):
+        earlier = self._flow_of(results[0].run)
+        if any(earlier.steps[node.family].inputs != node.step.inputs for node in group):
             return
-        base = earlier.last_results[node.name]
-        if base and not all(self._store.blobs.has(each.id) for each in base.outputs.values()):
-            return
-        flow.last_results[node.name] = base
-        for link in links:
-            flow.topics[flow.topic_key(node.name, link)] = earlier.rows_of(node.name, link)
-
-
-def _has_gap(read: Snapshot, new: Snapshot) -> bool:
-    pairs = zip_longest(read.ends, new.starts, fillvalue=0)
-    return read.topic_id == new.topic_id and any(end < start for end, start in pairs)
+        bases = {node.name: earlier.last_results[node.name] for node in group}
+        outputs = (each for base in filter(None, bases.values()) for each in base.outputs.values())
+        if all(self._store.blobs.has(each.id) for each in outputs):
+            flow.last_results.update(bases)
+            flow.topics.update({flow.topic_key(*each): earlier.rows_of(*each) for each in links})

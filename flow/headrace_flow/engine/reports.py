@@ -165,5 +165,5 @@ class RunView:
 def _rows(rows: TopicSnapshot) -> Report:
     snapshot = rows.snapshot
     bounds = {"start_offsets": snapshot.starts, "end_offsets": snapshot.ends}
-    times = {"times": str(snapshot.times)} if snapshot.times else {}
+    times = {"times": shown} if (shown := str(snapshot.times or "")) else {}
     return {"snapshot": rows.name, "topic_id": str(snapshot.topic_id), **bounds, **times}

@@ -6,6 +6,7 @@ against retention. The name is a hash of the snapshot, so runs over the same row
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import zip_longest
 from uuid import UUID, uuid4
 
 import msgspec
@@ -50,6 +51,12 @@ class Topics:
                     with suppress(AccessDenied, SnapshotUnavailable):
                         self._target.call("DELETE", "topics", topic, "snapshots", each.name)
             return self._name(remote, snapshot)
+
+    def has_lost_rows(self, topic: str, *, after: feed.Snapshot) -> bool:
+        """Say whether retention has deleted any of the rows that follow a snapshot."""
+        with self._holding(topic, None, None, after.ends) as (_, rest):
+            pairs = zip_longest(after.ends, rest.starts, fillvalue=0)
+            return rest.topic_id == after.topic_id and any(end < start for end, start in pairs)
 
     def ensure_snapshot(self, rows: TopicSnapshot) -> None:
         """Make sure that the snapshot's name exists and refers to these rows, creating it if not.

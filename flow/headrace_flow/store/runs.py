@@ -127,13 +127,16 @@ class Runs:
         tests = " AND ".join(given) or "1"
         return self._select(f"{tests} ORDER BY id DESC LIMIT ?", *given.values(), limit)
 
-    def last_with_result(self, flow: Flow, step: str) -> int | None:
-        """Return the latest run of a flow's file in which a step is done. Clones do not count."""
+    def last_with_results(self, flow: Flow, steps: list[str]) -> int | None:
+        """Return the latest run of a flow's file that did all it had of some steps, and had any.
+
+        Clones do not count.
+        """
         id: int | None = self._index.value(
             "SELECT runs.id FROM runs JOIN steps ON steps.run = runs.id WHERE project = ? AND "
-            "flow = ? AND file = ? AND kind = 'run' AND name = ? AND steps.status IN (?, ?) "
-            "ORDER BY runs.id DESC LIMIT 1",
-            *(flow.project, flow.name, flow.file, step, *DONE),
+            "flow = ? AND file = ? AND kind = 'run' AND name IN (SELECT value FROM json_each(?)) "
+            "GROUP BY runs.id HAVING min(steps.status IN (?, ?)) ORDER BY runs.id DESC LIMIT 1",
+            *(flow.project, flow.name, flow.file, msgspec.json.encode(steps).decode(), *DONE),
         )
         return id
 

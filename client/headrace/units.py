@@ -32,6 +32,8 @@ def parse_size(text: str) -> int:
 
 def parse_duration_ms(text: str) -> int:
     """Return a duration in milliseconds. The unit is required: no default is safe to guess."""
+    if text.rstrip().endswith("M"):
+        raise InvalidArgument(f"{text!r} could be minutes or months; write it like 3min or 90d")
     return _parse(text, _MILLISECONDS, "a duration; write it like 500ms, 30s or 7d")
 
 

@@ -110,7 +110,7 @@ def test_a_trainer_follows_references_and_a_producer_cannot_steal_by_them(
     credentials, trainer = user(Op.READ, topic)
     registry = Registry.of(Bootstrap(guarded.address, credentials), None)
     assert [each.name for each in registry.writer(str(id)).imports] == ["A", "B"]
-    assert registry.version_in(f"{topic}-value", str(id)) == 1
+    assert registry.versions_of(str(id)) == {f"{topic}-value": 1}
     assert (
         trainer.get(f"/schemas/ids/{id}/subjects") == trainer.get("/subjects") == [f"{topic}-value"]
     )

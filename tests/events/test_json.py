@@ -2,7 +2,9 @@
 
 import json
 import math
+from datetime import UTC, datetime
 
+import msgpack
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -13,6 +15,7 @@ from tests.support.events import produce, produce_json
 from tests.support.tables import publish, read_table
 
 COUNT = 30_000
+NEW_YEAR = datetime(2024, 1, 1, tzinfo=UTC)
 
 
 def event(number):
@@ -78,14 +81,19 @@ def test_a_load_infers_as_a_stream_does(broker, history, topic, tmp_path):
     assert loaded.nbytes < (tmp_path / "in.jsonl").stat().st_size
 
 
-def test_a_conflict_is_raised_on_opening_and_can_be_left_out_or_kept_as_text(
+def test_a_conflict_is_raised_before_any_batch_and_can_be_left_out_or_kept_as_text(
     broker, topic, tmp_path
 ):
     produce_json(broker, topic, [{"n": n, "id": n if n < 9000 else f"u{n}"} for n in range(12_000)])
     conflict = "'id' .* integer at partition 0, offset 0, and text at partition 0, offset 9000"
     for on_error in ("raise", "skip"):
-        with pytest.raises(headrace.DataError, match=conflict):
-            headrace.Stream(broker.address, topic, batch_size=1, decode="json", on_error=on_error)
+        with (
+            headrace.Stream(
+                broker.address, topic, batch_size=1, decode="json", on_error=on_error
+            ) as stream,
+            pytest.raises(headrace.DataError, match=conflict),
+        ):
+            next(iter(stream))
     assert len(read_table(broker, topic, decode="json", columns=["n"])) == 12_000
     at = ("--broker", broker.address, "--decode", "json")
     succeeds("export", topic, tmp_path / "out.parquet", "--type", "id=string", *at)
@@ -161,3 +169,73 @@ def test_dotted_names_reach_into_tables_too(broker, topic, transport):
     options = {"columns": ["ctx.v.n", "ctx.os"], "filters": [("ctx.v.n", "not in", [1])]}
     table = read_table(broker, topic, transport=transport, **options)
     assert table.to_pydict() == {"ctx.v.n": [None, 3], "ctx.os": [2, 3]}
+
+
+@pytest.mark.parametrize("later", ["junk", '{"id": "text"}'])
+def test_a_state_resumes_whatever_has_come_after_its_snapshot(broker, topic, later):
+    produce_json(broker, topic, [{"id": 0}, {"id": 1}])
+    with headrace.Stream(broker.address, topic, batch_size=1, decode="json") as first:
+        next(iter(first))
+        state = first.state_dict()
+    produce(broker, topic, [later])
+    with headrace.Stream(broker.address, topic, batch_size=1, decode="json") as second:
+        for use in (len, list, lambda it: it.schema, lambda it: it.state_dict()):
+            with pytest.raises(headrace.DataError, match="offset 2"):
+                use(second)
+        second.load_state_dict(state)
+        assert [batch["id"].tolist() for batch in second] == [[1]]
+
+
+def test_fields_that_are_not_asked_for_cannot_fail_a_read(broker, topic):
+    rows = [
+        {
+            "id": n,
+            "props": {"price": 1.5, f"k{n % 200}": "x"},
+            "m": {f"c{n % 99}": {f"k{n % 100}": 1}},
+        }
+        for n in range(8000)
+    ]
+    produce_json(broker, topic, rows, headers=lambda n: {"trace": str(n)})
+    names = ["id", "props.price", "_headers.trace"]
+    table = read_table(broker, topic, decode="json", columns=names, metadata=["headers"])
+    assert table.select(names).to_pylist() == [
+        dict(zip(names, (n, 1.5, b"%d" % n), strict=True)) for n in range(8000)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("option", "values", "kept"),
+    [
+        ({"schema": pa.schema({"v": "float32"})}, [0.5, 1e300, 2**24 + 1], [0.5, 2**24]),
+        ({"schema": pa.schema({"v": "float32"})}, [2**24 + 1], [2**24]),
+        ({"schema": pa.schema([pa.field("v", pa.int8(), False)])}, [1, None, 300], [1]),
+        (
+            {"schema": pa.schema({"v": pa.decimal128(4, 2)})},
+            [1.25, "2.5", 3, 0.125],
+            [1.25, 2.5, 3],
+        ),
+        ({"types": {"v": "bool"}}, [0, 1, 2, 0.3, None], [False, True, None]),
+        ({"types": {"v": "timestamp[ms, tz=UTC]"}}, ["2024-01-01T01:00+01:00"], [NEW_YEAR]),
+    ],
+)
+def test_a_value_that_a_type_cannot_hold_is_a_bad_record(broker, topic, option, values, kept):
+    produce_json(broker, topic, [{"v": value} for value in values])
+    options = {"decode": "json", "format": "arrow", "on_error": "skip"} | option
+    with headrace.Stream(broker.address, topic, batch_size=9, **options) as stream:
+        assert [batch["v"].to_pylist() for batch in stream] == [kept]
+
+
+def test_msgpack_maps_may_have_integer_keys(broker, topic):
+    produce(broker, topic, [msgpack.packb({"f": {7: 2.0}})])
+    assert read_table(broker, topic, decode="msgpack").to_pylist() == [{"f": {"7": 2.0}}]
+
+
+def test_json_lines_have_maps_as_objects_and_times_to_the_nanosecond(broker, topic, tmp_path):
+    kind = pa.struct({"took": pa.duration("ns"), "at": pa.timestamp("ns")})
+    maps = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))
+    publish(broker, topic, pa.table({"m": maps, "s": pa.array([(-1_500_000_001, 1)], kind)}))
+    succeeds("export", topic, tmp_path / "out.jsonl", "--broker", broker.address)
+    assert json.loads((tmp_path / "out.jsonl").read_text()) == {
+        "m": {"k": 1},
+        "s": {"took": "-PT1.500000001S", "at": "1970-01-01T00:00:00.000000001"},
+    }

@@ -120,3 +120,30 @@ def test_the_lag_of_a_table_topic_is_in_rows(broker, topic):
     with headrace.Stream(broker.address, topic, batch_size=4, follow=True) as live:
         publish(broker, topic, numbered(500))
         assert live.lag.rows == 510
+
+
+def test_a_follower_takes_the_finished_streams_columns_and_widens_them(broker, topic):
+    old_ms = int(time.time() - 9000) * 1000
+    produce(broker, topic, ["junk"], timestamp=lambda _: old_ms - 10**8)
+    produce_json(broker, topic, [{"id": 0, "x": 1}], timestamp=lambda _: old_ms)
+    produce_json(broker, topic, [{"id": 1, "x": 1.5, "new": 1}])
+    options = {"batch_size": 1, "format": "arrow", "decode": "json"}
+    with headrace.Stream(broker.address, topic, since="1d", until="1h", **options) as past:
+        list(past)
+        state = past.state_dict()
+    with headrace.Stream(broker.address, topic, **options | LIVE) as live:
+        live.load_state_dict(state)
+        assert [batch.to_pylist() for batch in live] == [[{"id": 1, "x": 1.5}]]
+
+
+def test_a_widening_never_renumbers_the_rows_that_await_a_batch(broker, topic):
+    options, ids = LIVE | {"on_error": "skip", "drop_last": True, "format": "arrow"}, []
+    labels = [None] * 4 + ["a", 1] + [None] * 5 + ["a"] * 10
+    rows = [{"id": id, "label": label} for id, label in enumerate(labels)]
+    produce_json(broker, topic, rows[:4])
+    with headrace.Stream(broker.address, topic, batch_size=4, **options) as live:
+        for later in (rows[4:11], rows[11:], []):
+            ids += [id for batch in live for id in batch["id"].to_pylist()]
+            produce_json(broker, topic, later)
+        assert live.skipped == 1
+    assert sorted(ids) == [id for id in range(21) if id != 5]

@@ -7,7 +7,12 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from confluent_kafka.schema_registry import SchemaRegistryClient, header_schema_id_serializer
+from confluent_kafka.schema_registry import (
+    SchemaRegistryClient,
+    header_schema_id_serializer,
+    record_subject_name_strategy,
+    topic_record_subject_name_strategy,
+)
 from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.schema_registry.json_schema import JSONSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
@@ -90,7 +95,7 @@ def test_a_follower_keeps_its_columns_when_a_new_version_comes(broker, topic, ca
     with headrace.Stream(broker.address, topic, batch_size=1, **options) as live:
         live.load_state_dict(state)
         assert [batch.to_pylist() for batch in live] == [[{"id": 1, "at": AT, "old": None}]]
-    assert ["new field 'price'" in message for message in caplog.messages] == [True]
+    assert ["new field 'price'" in message for message in caplog.messages] == [False, True]
 
 
 def test_bad_records_are_named_or_counted_and_spoil_no_neighbour(broker, topic):
@@ -139,3 +144,35 @@ def test_json_schema_records_are_json(broker, topic):
     assert (
         succeeds("consume", topic, "--broker", broker.address, "--decode", "json") == '{"id": 1}\n'
     )
+
+
+@pytest.mark.parametrize(
+    "strategy", [topic_record_subject_name_strategy, record_subject_name_strategy]
+)
+def test_the_newest_version_gives_the_columns_even_with_the_lower_id(broker, topic, strategy):
+    first = [{"name": "a", "type": "int", "doc": topic}]
+    second = [*first, {"name": "w", "type": "double", "default": 1.0}]
+    avro(broker, f"{topic}.staging", second)({"a": 0})
+    config = {"subject.name.strategy": strategy}
+    values = [avro(broker, topic, first, **config)({"a": 1})]
+    produce(broker, topic, [*values, avro(broker, topic, second, **config)({"a": 2, "w": 3.0})])
+    assert read_table(broker, topic, decode="avro").to_pydict() == {"a": [1, 2], "w": [1.0, 3.0]}
+
+
+def test_a_follower_keeps_renamed_and_promoted_fields_and_skips_unknown_ids(broker, topic):
+    price, cost = ({"name": name, "type": "double", "default": 0.0} for name in ("price", "cost"))
+    narrow, wide = ({"name": "n", "type": kind} for kind in ("int", "long"))
+    produce(broker, topic, [avro(broker, topic, [narrow, price])({"n": 1, "price": 1.0})])
+    options = {"decode": "avro", "follow": True, "idle_timeout": 0.2, "on_error": "skip"}
+    with headrace.Stream(broker.address, topic, batch_size=1, format="arrow", **options) as live:
+        rows = list(live)
+        for value in (
+            b"\0\x7f\0\0\0\2",
+            avro(broker, topic, [wide, price])({"n": 2**40, "price": 2.0}),
+            avro(broker, topic, [wide, cost | {"aliases": ["price"]}])({"n": 3, "cost": 3.0}),
+        ):
+            produce(broker, topic, [value])
+            rows += live
+        assert live.skipped_by_cause == {"an unknown schema id": 1}
+    expected = [{"n": 1, "price": 1.0}, {"n": 2**40, "price": 2.0}, {"n": 3, "price": 3.0}]
+    assert [row for batch in rows for row in batch.to_pylist()] == expected

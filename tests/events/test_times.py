@@ -135,3 +135,18 @@ def test_times_that_cross_and_an_end_to_following_are_refused(broker, topic):
         read_table(broker, topic, decode="json", since="1d", until="7d")
     with pytest.raises(headrace.InvalidArgument, match="leave out until"):
         read_table(broker, topic, decode="json", follow=True, until="1d")
+
+
+def test_a_state_resumes_only_in_its_own_time_range(broker, topic):
+    produce_json(broker, topic, [{"id": 0}, {"id": 1}])
+    options = {"batch_size": 1, "decode": "json"}
+    with headrace.Stream(broker.address, topic, since="1d", **options) as first:
+        state = first.state_dict()
+    for times in ({}, {"until": "1d"}, {"since": "2d"}, {"since": "2020-01-01"}):
+        with (
+            headrace.Stream(broker.address, topic, **options, **times) as other,
+            pytest.raises(headrace.InvalidArgument, match="state is of the rows since 20"),
+        ):
+            other.load_state_dict(state)
+    with pytest.raises(headrace.InvalidArgument, match="since is '3M'"):
+        headrace.Stream(broker.address, topic, since="3M", **options)

@@ -34,7 +34,7 @@ def test_a_writer_has_its_imports_in_order_even_when_soft_deleted(broker, rest, 
         assert (writer.id, writer.text, writer.message_indexes) == (id, top["schema"], (1, 0))
         assert [each.name for each in writer.imports] == ["A", "B", "C"]
         assert registry.schema_type(id) == "AVRO"
-        assert (registry.version_in(f"{topic}/D", id), registry.version_in(topic, id)) == (1, None)
+        assert registry.versions_of(id, subject=topic) == {f"{topic}/D": 1}
     for id in ("2000000000", "-5", "first"):
         with pytest.raises(headrace.DataError, match=id):
             made.writer(id)

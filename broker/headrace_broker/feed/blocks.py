@@ -1,6 +1,8 @@
 """Reads a block from its partition: the batches that hold it, and a table's bytes within them."""
 
+import asyncio
 from collections.abc import Hashable
+from typing import cast
 
 from headrace.connection.feed import BlockRange, ManifestRequest
 from headrace.connection.times import ALWAYS, TimeWindow
@@ -43,6 +45,7 @@ async def read_block(topic: Topic, block: BlockRange, *, promote: bool = False) 
             return batches
         data += batches.data if whole else b"".join(shown)
         offset, disk_s = batches.end_offset, disk_s + batches.disk_s
+        await asyncio.sleep(0)  # Hot reads never wait, and a block may have hundreds of them.
         if len(data) > _MAX_BLOCK_BYTES:
             raise ApiError(
                 Code.MESSAGE_TOO_LARGE, f"the records before offset {offset} are too large"
@@ -79,6 +82,13 @@ def range_to_list(
         start = max(end - request.latest_offsets, topic.partition(index).log_start_offset)
         return BlockRange(index, min(start, end), end), ALWAYS
     return BlockRange(index, start, end), snapshot.times.window(index) if snapshot.times else ALWAYS
+
+
+async def read_copy(topic: Topic, block: BlockRange) -> bytes | bytearray:
+    """As `read_block`, but return bytes that stay valid and can be sent to a child process."""
+    data = owned(await read_block(topic, block))
+    is_whole = isinstance(data.obj, bytes | bytearray) and len(data.obj) == len(data)
+    return cast("bytes | bytearray", data.obj) if is_whole else bytes(data)
 
 
 def owned(batches: Batches) -> memoryview:

@@ -24,7 +24,7 @@ from headrace.connection.times import TimeWindow
 from headrace.units import KIB, MIB
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed import jobs
-from headrace_broker.feed.blocks import content_key, read_block
+from headrace_broker.feed.blocks import content_key, read_copy
 from headrace_broker.feed.decode_cache import DecodeCache, DecodedBlock
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.tasks import all_of
@@ -150,7 +150,7 @@ class BlockDecoder:
                 key, (block, window) = request.pending.popleft()
                 self._running[key] = ended
                 claimed.append(key)
-                batches = bytes((await read_block(request.topic, block)).data)
+                batches = await read_copy(request.topic, block)
                 job[key], job_bytes = jobs.Records(batches, block, window), job_bytes + len(batches)
                 self._take_known(request)
             if job:
@@ -191,7 +191,14 @@ class BlockDecoder:
                 return True
             return False
 
-        while len(records.fatal_offsets) < _MAX_FATAL_RECORDS and await crashes(start, end):
+        while await crashes(start, end):
+            if len(records.fatal_offsets) == _MAX_FATAL_RECORDS:
+                raise ApiError(
+                    Code.INVALID_RECORD,
+                    f"over {_MAX_FATAL_RECORDS} records of partition {partition}, from offset "
+                    f"{records.fatal_offsets[0]} to {end - 1}, crash the decoder; ask for narrower "
+                    "types, or leave them out with since or until",
+                )
             last = end
             while last - start > 1:
                 middle = (start + last) // 2

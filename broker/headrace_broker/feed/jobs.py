@@ -22,7 +22,7 @@ Blocks = Sequence[tuple[BlockRange, Callable[[], bytes | memoryview]]]
 class Records(NamedTuple):
     """The arguments of `decode_records` that differ between a job's blocks."""
 
-    batches: bytes
+    batches: bytes | bytearray
     block: BlockRange
     window: TimeWindow
     fatal_offsets: tuple[int, ...] = ()
@@ -40,7 +40,9 @@ def decode(
     try:
         for batches, block, window, fatal_offsets in job:
             with refusing():
-                report, rows = decode_records(batches, block, window, decoding, fatal_offsets)
+                report, rows = decode_records(
+                    bytes(batches), block, window, decoding, fatal_offsets
+                )
             reports.append(report)
             if rows is not None:
                 parts += [rows, feed.padding(rows.size)]

@@ -123,6 +123,7 @@ def add_report(total: DecodingReport, report: DecodingReport) -> None:
     total.rows += report.rows
     total.rejected = dict(Counter(total.rejected) + Counter(report.rejected))
     total.shapes += report.shapes
+    total.is_too_wide |= report.is_too_wide
     total.writers = list(dict.fromkeys([*total.writers, *report.writers]))
     if len(total.writers) > MAX_WRITERS:
         raise ApiError(

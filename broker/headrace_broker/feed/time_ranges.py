@@ -16,7 +16,7 @@ from headrace.connection.times import ALWAYS, EARLIEST, LATEST, TimeWindow
 from headrace.records.batch import LOG_APPEND_TIME_BIT, read_records, records_of, split_batches
 from headrace.records.kernel import least_timestamp_delta
 from headrace.units import MIB
-from headrace_broker.feed.blocks import content_key, read_block
+from headrace_broker.feed.blocks import content_key, owned, read_block
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.segment import Segment
 from headrace_broker.metadata.topics import Topic
@@ -89,7 +89,7 @@ class TimeRanges:
             step, step_bytes = {}, 0
             while missing and step_bytes < _BYTES_PER_STEP:
                 block = missing.pop()
-                step[block] = bytes((await read_block(topic, block)).data)
+                step[block] = owned(await read_block(topic, block))
                 step_bytes += len(step[block])
             found |= await self._offload(partial(_measure, step))
         for block, key in keys.items():
@@ -108,8 +108,8 @@ def _simplified(window: TimeWindow, block: BlockRange, times: _TimeRange) -> Tim
     return None if is_too_old or least_ms >= window.until_ms else window
 
 
-def _measure(blocks: dict[BlockRange, bytes]) -> dict[BlockRange, _TimeRange]:
-    return {block: _time_range(memoryview(data), block) for block, data in blocks.items()}
+def _measure(blocks: dict[BlockRange, memoryview]) -> dict[BlockRange, _TimeRange]:
+    return {block: _time_range(data, block) for block, data in blocks.items()}
 
 
 def _time_range(batches: memoryview, block: BlockRange) -> _TimeRange:

@@ -159,7 +159,8 @@ class SchemaRegistry:
         raise ApiError(
             Code.TOPIC_AUTHORIZATION_FAILED,
             f"user {rights.caller.name!r} has no right to read or write a topic that uses schema "
-            f"{id}; see `headrace user grant`",
+            f"{id}; see `headrace user grant`. A subject that is not named like T-value or "
+            "T-some.namespace.Record is granted as a topic of its own name",
         )
 
     async def writer(

@@ -295,7 +295,7 @@ class Decoding(msgspec.Struct, frozen=True, omit_defaults=True):
     coerced: Annotated[tuple[str, ...], _BOUNDED] = ()
     """The fields of `schema` whose values are cast freely, as a user's `types` are."""
     fields: Annotated[tuple[str, ...], _BOUNDED] | None = None
-    """Without `schema`, the only top-level fields to decode."""
+    """Without `schema`, the only names to decode, which may be dotted."""
     writers: Annotated[tuple[WriterSchema, ...], msgspec.Meta(max_length=2 * MAX_WRITERS)] = ()
     """For Avro and Protobuf, the records' schemas. Without any, their ids are only reported."""
     versions: _Count = 0
@@ -312,6 +312,8 @@ class DecodingReport(msgspec.Struct, omit_defaults=True):
     first_rejected: str = ""
     shapes: list[bytes] = []
     """Encoded `decoding.shapes.Shape`s, which merge into that of all the rows."""
+    is_too_wide: bool = False
+    """Whether some block's rows have too many fields to be decoded in their own types."""
     writers: list[WriterId] = []
 
 

@@ -4,7 +4,7 @@ import json
 import ssl
 from base64 import b64encode
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
@@ -175,24 +175,18 @@ class Registry:
             self._fetched[path] = self.get(RegisteredSchema, *path, deleted=True)
         return self._fetched[path]
 
-    def version_in(self, subject: str, id: str) -> int | None:
-        """Return the latest version of a subject that has a schema, soft-deleted or not."""
+    def versions_of(self, id: str, *, subject: str | None = None) -> dict[str, int]:
+        """Return the latest version that has a schema, soft-deleted or not, in each subject."""
         self.schema(id, subject=subject)
-        path, versions = _path_of(id), list[int]()
-        try:
-            ids = (
-                [id]
-                if path[1] == "ids"
-                else [e.id for e in self.get(list[_ContextId], *path, "ids")]
-            )
+        path, uses = _path_of(id), list[_Use]()
+        with suppress(NotInRegistry):
+            is_guid = path[1] == "guids"
+            ids = [str(e.id) for e in self.get(list[_ContextId], *path, "ids")] if is_guid else [id]
             for each in ids:
-                uses = self.get(
-                    list[_Use], *_path_of(str(each)), "versions", subject=subject, deleted=True
+                uses += self.get(
+                    list[_Use], *_path_of(each), "versions", subject=subject, deleted=True
                 )
-                versions += [use.version for use in uses if use.subject == subject]
-        except NotInRegistry:
-            return None
-        return max(versions, default=None)
+        return {use.subject: use.version for use in sorted(uses, key=lambda use: use.version)}
 
     def get(self, kind: type[T], *path: str, **query: object) -> T:
         return self.call(kind, "GET", *path, query=query)

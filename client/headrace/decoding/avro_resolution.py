@@ -4,6 +4,7 @@ It follows the specification, with these differences:
 
 - A field that the writer lacks and the reader has no default for is null.
 - A symbol that the reader lacks and has no default for is kept.
+- A writer's aliases count too, since a following stream reads versions that are newer than its own.
 - A writer's null is null, even if the reader's type has no null branch.
 - A union's branch of the writer's own type is preferred to an earlier promotion, as in Java.
 - Where both sides have a logical type, the value is converted, and its type is the more precise.
@@ -140,9 +141,11 @@ def match_fields(writer: Type, reader: Type) -> dict[str, Field]:
     written = {field.name: field for field in writer.fields}
     # An alias never takes a field that the reader still has under its own name.
     renamed = written.keys() - {field.name for field in reader.fields if not field.retired}
+    new_names = {old: [f.name] for f in writer.fields if f.name in renamed for old in f.aliases}
     sources = {}
     for field in reader.fields:
         names = [field.name, *(alias for alias in field.aliases if alias in renamed)]
+        names += new_names.get(field.name, ())
         if found := [written[name] for name in names if name in written]:
             sources[field.name] = found[0]
     return sources

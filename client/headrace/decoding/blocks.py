@@ -14,7 +14,7 @@ import pyarrow as pa
 from headrace.connection.feed import BlockRange, Decoding, DecodingReport
 from headrace.connection.times import TimeWindow
 from headrace.decoding import registered, rows
-from headrace.decoding.conversion import bisected
+from headrace.decoding.conversion import bisected, struct_of
 from headrace.decoding.framing import guess_format
 from headrace.decoding.metadata import metadata_of
 from headrace.decoding.records import Records, Rejection, place_of
@@ -61,10 +61,13 @@ def _decode(
             parsed, size_bytes = rows.parse_records(records, decoding.format), len(records.data)
             if decoding.schema:
                 parsed, values = rows.decode_strictly(parsed, decoding, input_bytes=size_bytes)
-            else:
-                parsed, values, shape = rows.decode_freely(parsed, decoding, input_bytes=size_bytes)
-                report.shapes = [shape.encode()] if parsed.rows else []
-            return values, parsed.rejections
+                return values, parsed.rejections
+            free, shape = rows.decode_freely(parsed, decoding, input_bytes=size_bytes)
+            report.shapes, report.is_too_wide = (
+                [shape.encode()] if parsed.rows else [],
+                free is None,
+            )
+            return struct_of([], [], len(parsed.rows)) if free is None else free, parsed.rejections
         case "avro" | "protobuf":
             framed = registered.read_framing(records, decoding.format)
             report.writers = list(framed.indexes)

@@ -66,6 +66,8 @@ def convert_rows(
     for field in schema:
         array, errors = _column(column_of(rows, field.name), field.type, field.name in coerced)
         arrays.append(array)
+        for index in () if field.nullable else pc.indices_nonzero(array.is_null()).to_pylist():
+            errors.setdefault(index, ValueError("it is null"))
         for index, error in errors.items():
             misfits.setdefault(index, (f"field {field.name!r} is not {field.type}", str(error)))
     converted = struct_of(arrays, list(schema), len(rows))
@@ -93,7 +95,23 @@ def coerce_values(cells: list[Any], kind: pa.DataType) -> pa.Array:
         cells = [c if c is None or isinstance(c, str) else json.dumps(c) for c in cells]
     if kind.num_fields:
         return _convert_values(cells, kind)
-    return pa.array(cells, type_of(observe_values(cells), ())).cast(kind)
+    return _cast(pa.array(cells, type_of(observe_values(cells), ())), kind)
+
+
+def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Cast scalars. A float may be rounded, but any other loss raises one of `MISFIT`."""
+    is_number = _family(array.type) == "number"
+    if pa.types.is_floating(kind) and kind != pa.float64():
+        narrow = (wide := array.cast(pa.float64())).cast(kind)
+        if pc.is_inf(narrow.cast(pa.float64())).true_count > pc.is_inf(wide).true_count:
+            raise ValueError("it is too large")
+        return narrow
+    if is_number and pa.types.is_decimal(kind):
+        return array.cast(pa.string()).cast(kind)
+    result = array.cast(kind)
+    if is_number and kind == pa.bool_() and result.cast(array.type) != array:
+        raise ValueError("it is neither 0 nor 1")
+    return result
 
 
 def _convert_values(cells: list[Any], kind: pa.DataType) -> pa.Array:
@@ -162,9 +180,10 @@ def convert_array(array: pa.Array, kind: pa.DataType) -> pa.Array:
         offsets, held = _rebased(array)
         items = convert_array(array.values[held], kind.value_type)
         return pa.ListArray.from_arrays(offsets, items, mask=is_null).cast(kind)
-    if _family(own) != _family(kind) and not pa.types.is_temporal(kind):
+    has_no_json_type = pa.types.is_temporal(kind) or pa.types.is_decimal(kind)
+    if _family(own) != _family(kind) and not has_no_json_type:
         raise ValueError(f"it is {own}")
-    return array.cast(kind)
+    return _cast(array, kind)
 
 
 def field_of(array: pa.StructArray, name: str) -> pa.Array:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.decoding.rows import Parsed, Row, parse_values
+from headrace.decoding.rows import Parsed, Row, parse_values, with_text_keys
 from headrace.errors import DataError
 
 DecodeFunction = Callable[[bytes], Mapping[str, Any]]
@@ -17,7 +17,9 @@ def apply_function(function: DecodeFunction, block: pa.RecordBatch, partition: i
 
     def row_of(value: bytes) -> Any:
         row = function(value)
-        return {k: _plain(v) for k, v in row.items()} if isinstance(row, Mapping) else row
+        if not isinstance(row, Mapping):
+            return row
+        return with_text_keys({key: _plain(each) for key, each in row.items()})
 
     offsets, values = block["_offset"].to_numpy(), block["value"].to_pylist()
     return parse_values(partition, offsets, values, row_of, "refused by the function", (Exception,))

@@ -61,6 +61,12 @@ def _wanted_type(
     )
 
 
+def reaches_into_map(shape: Shape, wanted: Collection[str]) -> bool:
+    """Say whether a name picks one key of a map, whose type the other keys should not decide."""
+    inner = ((field, within) for _, field, within in _wanted_fields(shape, wanted) if within)
+    return shape.map_values is not None or any(reaches_into_map(*each) for each in inner)
+
+
 def all_fit(shape: Shape, kind: pa.DataType) -> bool:
     """Say whether every value of a shape, decoded in its own type, can be widened to `kind`."""
     if not shape.kinds:

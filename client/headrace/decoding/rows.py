@@ -1,8 +1,8 @@
 """Decodes records that each hold one object, in JSON or msgpack, and so have no declared types."""
 
 import json
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
@@ -11,13 +11,16 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.connection.feed import Decoding
-from headrace.decoding.conversion import bisected, check_growth, convert_rows, struct_of
+from headrace.decoding.conversion import check_growth, convert_rows
 from headrace.decoding.records import Ints, Records, Rejection, place_of
 from headrace.decoding.registered import json_bodies
 from headrace.decoding.shapes import Shape, observe_rows, partial_type
+from headrace.errors import DataError
 from headrace.tables.schemas import read_schema
 
 Row = dict[str, Any]
+_Tree = dict[str, Any]
+"""The wanted keys of an object, each with a `_Tree` of its own, or None for its whole value."""
 
 _decode_strict_json = msgspec.json.Decoder().decode
 _MALFORMED = (ValueError, TypeError, ArithmeticError, RecursionError, msgspec.DecodeError)
@@ -65,8 +68,21 @@ def parse_records(records: Records, format: str) -> Parsed:
     if format == "json":
         values = records.as_bytes(json_bodies(records))
         return parse_values(partition, offsets, values, parse_json, "not JSON")
-    values, unpack = records.as_bytes(records.values), partial(msgpack.unpackb, timestamp=3)
-    return parse_values(partition, offsets, values, unpack, "not msgpack")
+    values = records.as_bytes(records.values)
+    return parse_values(partition, offsets, values, _parse_msgpack, "not msgpack")
+
+
+def _parse_msgpack(value: bytes) -> Any:
+    try:
+        row = msgpack.unpackb(value, timestamp=3)
+    except ValueError:  # The hook is slow, so it is kept for the records that may need it.
+        row = msgpack.unpackb(value, timestamp=3, strict_map_key=False, object_pairs_hook=_named)
+    return with_text_keys(row)
+
+
+def _named(pairs: Iterable[tuple[Any, Any]]) -> Row:
+    """Make a map's integer keys text, as they would be in JSON."""
+    return {str(key) if type(key) is int else key: value for key, value in pairs}
 
 
 def parse_values(
@@ -89,30 +105,48 @@ def parse_values(
     return Parsed(partition, offsets, rows, []).without(causes)
 
 
-def observe(parsed: Parsed) -> tuple[Parsed, Shape]:
-    """Return the shape of the rows, after rejecting those that can have none."""
-    try:
-        return parsed, observe_rows(parsed.rows, parsed.place)
-    except ValueError:
-        attempts = bisected(lambda part: observe_rows(parsed.rows[part], str), len(parsed.rows))
-        failed = ((part.start, error) for part, error in attempts if isinstance(error, Exception))
-        parsed = parsed.without({at: ("not a row", str(error)) for at, error in failed})
-        return parsed, observe_rows(parsed.rows, parsed.place)
+def with_text_keys(row: Any) -> Any:
+    """Return a parsed value. Raises `ValueError` if it is a dict with a key that is no name."""
+    if isinstance(row, dict) and not all(isinstance(key, str) for key in row):
+        raise ValueError("it has a key that is not text")
+    return row
 
 
 def decode_freely(
     parsed: Parsed, decoding: Decoding, *, input_bytes: int
-) -> tuple[Parsed, pa.StructArray, Shape]:
-    """Decode rows in the types that they alone suggest, leaving out the fields that conflict."""
-    if (wanted := decoding.fields) is not None:
-        rows = [{key: row[key] for key in wanted if key in row} for row in parsed.rows]
-        parsed = parsed._replace(rows=rows)
-    parsed, shape = observe(parsed)
-    if not shape.fields:
-        return parsed, struct_of([], [], len(parsed.rows)), shape
-    kind = partial_type(shape)
-    check_growth(len(parsed.rows), kind, input_bytes=input_bytes)
-    return parsed, pa.array(parsed.rows, kind), shape
+) -> tuple[pa.StructArray | None, Shape]:
+    """Decode rows in the types that they alone suggest, leaving out the fields that conflict.
+
+    Returns no array if the rows have too many fields between them for one.
+    """
+    rows = parsed.rows
+    if decoding.fields is not None:
+        wanted = _tree_of(decoding.fields)
+        rows = [_pruned(row, wanted) for row in rows]
+    shape = observe_rows(rows, parsed.place)
+    if shape.map_values:
+        return None, shape
+    kind = partial_type(shape) if rows else pa.struct([])
+    try:
+        check_growth(len(rows), kind, input_bytes=input_bytes)
+    except DataError:
+        return None, shape
+    return pa.array(rows, kind), shape
+
+
+def _tree_of(names: Sequence[str]) -> _Tree:
+    """Return the keys that some names could lead through, since a key may have dots itself."""
+    within = defaultdict(list)
+    for name in names:
+        for at in (at for at, character in enumerate(name) if character == "."):
+            within[name[:at]].append(name[at + 1 :])
+    return {key: _tree_of(rest) for key, rest in within.items()} | dict.fromkeys(names)
+
+
+def _pruned(value: Any, wanted: _Tree | None) -> Any:
+    if wanted is None or not isinstance(value, dict):
+        return value
+    return {key: _pruned(value[key], inner) for key, inner in wanted.items() if key in value}
 
 
 def decode_strictly(

@@ -37,14 +37,14 @@ class Selection:
         self._names = frozenset(self.stored.names)
         filtered = [condition.column for each in query.filters for condition in each]
         metadata = metadata_fields(query.metadata)
-        plain_names = self._names.union(field.name for field in metadata)
+        self._plain = plain = pa.schema([*self.stored, *metadata])
         self._paths = {
             name: path
             for name in (*(query.columns or ()), *filtered)
-            if name not in plain_names and (path := find_path(self.stored, name))
+            if (path := find_path(plain, name)) and path.steps
         }
         nested = [pa.field(name, path.type) for name, path in self._paths.items()]
-        self._flat = pa.schema([*self.stored, *metadata, *nested], self.stored.metadata)
+        self._flat = pa.schema([*plain, *nested], self.stored.metadata)
         self.schema = self.stored
         try:
             if query.columns is not None:
@@ -100,9 +100,9 @@ class Selection:
     def _with_nested(
         self, columns: Sequence[pa.Array], metadata: Sequence[pa.Array]
     ) -> pa.RecordBatch:
-        index_of = self.stored.get_field_index
-        nested = [path.follow(columns[index_of(path.column)]) for path in self._paths.values()]
-        return pa.RecordBatch.from_arrays([*columns, *metadata, *nested], schema=self._flat)
+        index_of, plain = self._plain.get_field_index, [*columns, *metadata]
+        nested = [path.follow(plain[index_of(path.column)]) for path in self._paths.values()]
+        return pa.RecordBatch.from_arrays([*plain, *nested], schema=self._flat)
 
     def count(self, rows: pa.RecordBatch) -> int:
         """Return how many rows pass the filters."""

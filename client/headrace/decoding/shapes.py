@@ -118,21 +118,23 @@ class Conflict(DataError):
         self.path = path
 
 
-def observe_rows(rows: Sequence[Mapping[Any, Any]], locate: Locate) -> Shape:
-    """Return the shape of some rows. Raises `ValueError` if one is too deep or has a bad key."""
+def observe_rows(rows: Sequence[Mapping[str, Any]], locate: Locate) -> Shape:
     return _observe(rows, locate, 0)
 
 
 def observe_values(cells: Sequence[Any]) -> Shape:
-    """Return the shape of one field's values, with no places. Raises as `observe_rows` does."""
+    """Return the shape of one field's values, with no places."""
     return _observe(cells, lambda _: "", 1)
 
 
 def _observe(cells: Sequence[Any], locate: Locate, depth: int) -> Shape:
-    if depth > MAX_DEPTH:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     shape = Shape()
     for kind, values, where in _by_kind(cells, locate):
+        keys = dict.fromkeys(chain.from_iterable(values)) if kind == _OBJECT else {}
+        if depth > MAX_DEPTH:
+            kind = f"a value nested over {MAX_DEPTH} deep"
+        elif not all(isinstance(key, str) for key in keys):
+            kind = "objects with keys that are not text"
         part = Shape({kind: Sighting(len(values), where(0))})
         if kind == _INTEGER:
             for value in (min(values), max(values)):
@@ -142,7 +144,7 @@ def _observe(cells: Sequence[Any], locate: Locate, depth: int) -> Shape:
         elif kind == _LIST:
             part.items = _observe_all(values, where, depth)
         elif kind == _OBJECT:
-            _observe_objects(part, values, where, depth)
+            _observe_objects(part, values, keys, where, depth)
         shape = _merge(shape, part, depth) if shape.kinds else part
     return shape
 
@@ -194,11 +196,12 @@ def _observe_all(groups: Sequence[Collection[Any]], locate: Locate, depth: int) 
 
 
 def _observe_objects(
-    shape: Shape, objects: Sequence[dict[Any, Any]], locate: Locate, depth: int
+    shape: Shape,
+    objects: Sequence[dict[Any, Any]],
+    keys: Collection[str],
+    locate: Locate,
+    depth: int,
 ) -> None:
-    keys = dict.fromkeys(chain.from_iterable(objects))
-    if not all(isinstance(key, str) for key in keys):
-        raise ValueError("it has a key that is not text")
     shape.entries = sum(map(len, objects))
     if _rule_at(depth).applies(keys=len(keys), entries=shape.entries, objects=len(objects)):
         shape.map_values = _observe_all([each.values() for each in objects], locate, depth)

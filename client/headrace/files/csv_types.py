@@ -22,6 +22,7 @@ from headrace.errors import DataError, InvalidArgument
 from headrace.files.csv_dates import LAYOUTS
 from headrace.files.csv_dialect import CsvOptions
 from headrace.files.csv_hints import CodeColumnHint, TextColumnHint, looks_like_date
+from headrace.tables.schemas import type_named
 
 _USUAL_NULLS = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", r"\N")
 _SPACES = " \t\u00a0\u202f"
@@ -388,11 +389,11 @@ def _nulled(values: pa.Array, tokens: pa.Array) -> pa.Array:
 def named_type(column: str, text: str) -> pa.DataType:
     """Parse the type in `--type COLUMN=TYPE`. Raises `InvalidArgument`."""
     try:
-        kind = pa.type_for_alias(text)
+        kind = type_named(text)
         pa.array([], pa.string()).cast(kind)
     except (ValueError, pa.ArrowException):
         raise InvalidArgument(
             f"--type {column}={text} names no type that text converts to; "
-            "use one such as string, int32, float32, bool, date32 or timestamp[ms]"
+            "use one such as string, int32, float32, bool, date32 or timestamp[ms, tz=UTC]"
         ) from None
     return kind

@@ -30,10 +30,7 @@ class JsonTypes:
         rows = chunk.rows
         if (columns := self._columns) is not None:
             rows = [{name: row[name] for name in row if name in columns} for row in rows]
-        try:
-            shape = observe_rows(rows, chunk.locate)
-        except ValueError as error:
-            raise DataError(f"a row at or after {chunk.locate(0)} is refused: {error}") from None
+        shape = observe_rows(rows, chunk.locate)
         self._shape = merge_shapes([self._shape, shape])
         self.schema()  # This raises at the first chunk that brings a conflict.
         return self.to_arrays(chunk, self._infer(shape))

@@ -44,9 +44,8 @@ def open_output(path: Path, schema: pa.Schema) -> Iterator[Write]:
         cause = os.strerror(error.errno) if error.errno else error
         raise Error(f"cannot write {path}: {cause}; choose another place") from error
     except pa.ArrowException as error:
-        raise DataError(
-            f"cannot write {path}: {error}; use .parquet, or choose --column"
-        ) from error
+        other = ".jsonl" if path.suffix.lower() == ".parquet" else ".parquet"
+        raise DataError(f"cannot write {path}: {error}; use {other}, or choose --column") from error
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from decimal import Decimal
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -63,5 +65,29 @@ def json_lines(sink: pa.NativeFile, schema: pa.Schema) -> Iterator[Write]:
     # Convert timestamps to text in Arrow, because Python's datetime has no nanoseconds.
     times = [field.name for field in schema if pa.types.is_timestamp(field.type)]
     plain = pa.schema([f.with_type(pa.string()) if f.name in times else f for f in schema])
-    encoder = msgspec.json.Encoder()
-    yield lambda block: sink.write(encoder.encode_lines(block.cast(plain).to_pylist()))
+    encoder = msgspec.json.Encoder(enc_hook=_nanosecond_text)
+
+    def write(block: pa.RecordBatch) -> None:
+        columns = map(_values, plain.names, block.cast(plain).columns)
+        rows = [dict(zip(plain.names, row, strict=True)) for row in zip(*columns, strict=True)]
+        sink.write(encoder.encode_lines(rows))
+
+    yield write
+
+
+def _values(name: str, column: pa.Array) -> list[Any]:
+    """Return a column's values, with maps as objects. Headers may repeat a name, so stay pairs."""
+    has_objects = "map<" in str(column.type) and name != "_headers"
+    try:
+        values: list[Any] = column.to_pylist(maps_as_pydicts="strict" if has_objects else None)
+    except (KeyError, ValueError) as error:
+        raise DataError(f"JSON cannot hold column {name!r} ({error}); use Parquet") from None
+    return values
+
+
+def _nanosecond_text(value: Any) -> str:
+    """Write pandas' times, which pyarrow gives for nanoseconds, in ISO 8601 as msgspec would."""
+    if hasattr(value, "total_seconds"):
+        seconds = Decimal(value.value).scaleb(-9).normalize()
+        return f"{'-' * (seconds < 0)}PT{abs(seconds):f}S"
+    return str(value.isoformat())

@@ -7,6 +7,7 @@ not by block, because a topic with one row per record is divided into different 
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -63,7 +64,22 @@ def carry_over(source: Source, left: RowSequence) -> tuple[tuple[int, ...], tupl
     return tuple(starts), tuple(carried)
 
 
+def renumbered(
+    carried: tuple[Carry, ...], before: Mapping[int, list[int]], after: Mapping[int, list[int]]
+) -> tuple[Carry, ...]:
+    """Restate carries for a wider layout, which may make rows of records that were skipped.
+
+    `before` and `after` have the offsets of each partition's seen rows, in the two layouts.
+    """
+    restated = []
+    for partition, _, owed in carried:
+        delivered = np.delete(before[partition], [n for span in owed for n in range(*span)])
+        numbers = np.flatnonzero(~np.isin(after[partition], delivered))
+        restated.append(Carry(partition, len(after[partition]), _ranges(numbers)))
+    return tuple(restated)
+
+
 def _ranges(numbers: Ints) -> tuple[tuple[int, int], ...]:
     """Collapse sorted row numbers into half-open ranges."""
     runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
-    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs)
+    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs if len(run))

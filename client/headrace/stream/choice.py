@@ -9,9 +9,11 @@ import pyarrow as pa
 from headrace.connection import feed
 from headrace.connection.times import TimeRequest, When, time_request
 from headrace.decoding.functions import DecodeFunction
-from headrace.decoding.metadata import column_name
-from headrace.errors import InvalidArgument
+from headrace.decoding.metadata import column_name, metadata_fields
+from headrace.errors import ColumnNotFound, InvalidArgument
 from headrace.tables.filters import Encoded, encode_filters
+from headrace.tables.paths import find_path
+from headrace.tables.schemas import type_named
 
 Decode = feed.Format | DecodeFunction | None
 Types = Mapping[str, pa.DataType | str]
@@ -68,8 +70,11 @@ class RowChoice:
             raise InvalidArgument("schema gives every field's type already; leave out types")
         if registry is not None and decode not in ("avro", "protobuf", "json"):
             raise InvalidArgument('registry is for use with decode="avro" or "protobuf"')
+        for name in (names := _names("columns", columns)) or ():
+            if not isinstance(name, str):
+                raise ColumnNotFound(f"columns has {name!r}, which is no name; give names as text")
         return cls(
-            _names("columns", columns),
+            names,
             encode_filters(filters),
             "bytes" if function else decode,
             function,
@@ -88,6 +93,10 @@ class RowChoice:
     @property
     def metadata_columns(self) -> list[str]:
         return list(map(column_name, self.metadata))
+
+    def is_metadata(self, name: str) -> bool:
+        """Say whether a name is a metadata column that is asked for, or a header in `_headers`."""
+        return find_path(pa.schema(metadata_fields(self.metadata)), name) is not None
 
     @property
     def filtered(self) -> list[str]:
@@ -122,7 +131,8 @@ def _metadata(given: Any) -> tuple[feed.Metadata, ...]:
 
 def _types(given: Any) -> dict[str, pa.DataType]:
     try:
-        return {field.name: field.type for field in pa.schema(dict(given))}
+        types = {k: type_named(v) if isinstance(v, str) else v for k, v in dict(given).items()}
+        return {field.name: field.type for field in pa.schema(types)}
     except (TypeError, ValueError) as error:
         raise InvalidArgument(
             f'cannot use these types ({error}); write them like {{"price": "float32"}}'

@@ -32,7 +32,7 @@ from headrace.connection import feed
 from headrace.errors import SnapshotUnavailable
 from headrace.profiling import probes, records
 from headrace.stream.batching import batches
-from headrace.stream.carry import carry_over, owed_rows, undelivered
+from headrace.stream.carry import carry_over, owed_rows, renumbered, undelivered
 from headrace.stream.formats import make_format
 from headrace.stream.lag import Plan
 from headrace.stream.manifests import ManifestLoader
@@ -135,12 +135,14 @@ class Cursor:
         """
         self._seen = None
 
-    def start_over(self, snapshot: feed.Snapshot, layout: Layout | None) -> None:
+    def start_over(
+        self, snapshot: feed.Snapshot, layout: Layout | None, *, widens: bool = False
+    ) -> None:
         """Switch to another snapshot, such as a loaded state's. With no layout, it settles one."""
         self.reader.drop_kept(idle_s=0)
         self._source, self._counted, self._skipped_earlier = None, None, Counter()
         self.manifest_loader.start_over(layout)
-        self.source(snapshot)
+        self.source(snapshot, is_increment=widens)
 
     def plan(self, position: Position) -> Plan:
         return Plan(self.source(position.snapshot), self.stage(position))
@@ -270,8 +272,13 @@ class Cursor:
             last, starts=last.starts + added, ends=increment.ends, marks=increment.marks
         )
         hold.take(snapshot)
+        loader, carried = self.manifest_loader, position.carried
+        earlier = loader.layout
         self.source(snapshot, is_increment=True)
-        return replace(position, snapshot=snapshot, link=number)
+        if carried and loader.choice.skip_bad and loader.layout != earlier:
+            offsets = (loader.row_offsets(last, each) for each in (earlier, loader.layout))
+            carried = renumbered(carried, *offsets)
+        return replace(position, snapshot=snapshot, link=number, carried=carried)
 
     def _ends_loop(self, position: Position, number: int, increment: feed.Increment) -> bool:
         """Return whether an empty increment, which records some rank's timeout, ends this loop.

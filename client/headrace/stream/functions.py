@@ -17,9 +17,9 @@ from headrace.decoding.blocks import VALUE_TYPES, describe_rejection
 from headrace.decoding.conversion import convert_rows
 from headrace.decoding.functions import apply_function, take_array_types
 from headrace.decoding.metadata import column_name
-from headrace.decoding.rows import Parsed, observe
+from headrace.decoding.rows import Parsed
 from headrace.decoding.selection import Selection
-from headrace.decoding.shapes import Shape, merge_shapes
+from headrace.decoding.shapes import Shape, merge_shapes, observe_rows
 from headrace.errors import DataError
 from headrace.stream.choice import RowChoice
 from headrace.stream.reader import BlockReader
@@ -56,9 +56,9 @@ class FunctionRows:
         shape, array_types = Shape(), dict[str, pa.DataType]()
         for _, block, where in self._blocks():
             parsed = _parse(self._choice, block, where)
-            parsed, seen = observe(parsed._replace(rows=take_array_types(parsed.rows, array_types)))
+            seen = observe_rows(take_array_types(parsed.rows, array_types), parsed.place)
             self._skipped += _count_rejections(self._choice, parsed)
-            shape = merge_shapes([shape, seen] if parsed.rows else [shape])
+            shape = merge_shapes([shape, seen])
         return shape, array_types
 
     def unread(self) -> Source:

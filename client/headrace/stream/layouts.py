@@ -30,6 +30,7 @@ class LayoutTracker:
         self._of = f"topic {topic!r}"
         self._choice = choice
         self._reported: set[str] = set()
+        self._reported_versions: set[str] = set()
 
     def settle(self, schema: pa.Schema, versions: tuple[feed.WriterId, ...] = ()) -> None:
         """Adopt the selected and filtered fields of a schema. Raises `headrace.Error`."""
@@ -44,9 +45,9 @@ class LayoutTracker:
             raise DataError(f"the records of {self._of} have no fields; check what writes them")
         needed = {}
         for name in (*columns, *choice.filtered):
-            if isinstance(name, str) and (path := find_path(schema, name)):
+            if path := find_path(schema, name):
                 needed[path.column] = schema.field(path.column)
-            elif name not in added:
+            elif not choice.is_metadata(name):
                 raise no_such_column(name, [*dotted_names(schema), *added], of=self._of)
         self.layout = Layout(pa.schema(needed.values(), schema.metadata), versions)
         self.columns = columns
@@ -63,9 +64,6 @@ class LayoutTracker:
         """Settle the layout from the shape of all the rows. `types` has those that are known."""
         choice = self._choice
         self._check_typed(list(shape.fields))
-        for name in choice.wanted or ():
-            if not isinstance(name, str):
-                raise no_such_column(name, list(shape.fields), of=self._of)
         try:
             known = (types or {}) | dict(choice.types)
             schema = infer_schema(
@@ -80,7 +78,7 @@ class LayoutTracker:
         except DataError as error:
             raise DataError(f"in {self._of}, {error}; name the columns that you want") from None
         for name in choice.wanted or ():
-            if not (find_path(schema, name) or name in choice.metadata_columns):
+            if not (find_path(schema, name) or choice.is_metadata(name)):
                 raise no_such_column(name, dotted_fields(shape), of=self._of)
         self.settle(schema)
 
@@ -92,6 +90,29 @@ class LayoutTracker:
         widened = widen(pa.struct(schema), shape, skips_strays=choice.skip_bad)
         pairs = zip(schema, widened, strict=True)
         self.settle(pa.schema(old if old.name in choice.types else new for old, new in pairs))
+
+    def promote(self, schema: pa.Schema, versions: tuple[feed.WriterId, ...]) -> None:
+        """Keep the columns, and take their types from newer versions. Raises `DataError`."""
+        assert self.layout is not None
+        choice, fields = self._choice, []
+        for field in self.layout.schema:
+            if field.name not in schema.names:
+                raise DataError(f"field {field.name!r} has been renamed")
+            is_given = choice.schema is not None or field.name in choice.types
+            fields.append(field if is_given else field.with_type(schema.field(field.name).type))
+        self.settle(pa.schema(fields), versions)
+
+    def report_version(self, id: feed.WriterId, outcome: str) -> None:
+        """Log, once each, what a following stream does with a schema that it did not start with."""
+        if id.id not in self._reported_versions:
+            self._reported_versions.add(id.id)
+            log.warning(
+                "%s has records of schema %s, which this stream %s; a new stream would have the "
+                "newest version's columns",
+                self._of,
+                id.id,
+                outcome,
+            )
 
     def report_new(self, names: Iterable[str]) -> None:
         """Log, once each, the fields that a stream would have had if it had been opened later."""

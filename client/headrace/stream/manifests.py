@@ -10,6 +10,9 @@ So a load has up to two requests. The first, the *survey*, has no schema, and it
 The second has the full query. It is left out if it could only give the survey's row counts again.
 """
 
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 
 import pyarrow as pa
@@ -17,10 +20,11 @@ from msgspec.structs import replace
 
 from headrace.connection import feed
 from headrace.decoding.blocks import VALUE_TYPES
-from headrace.decoding.inference import all_fit
+from headrace.decoding.inference import all_fit, reaches_into_map
 from headrace.decoding.registered import schema_decoder
 from headrace.decoding.selection import Selection
 from headrace.decoding.shapes import Shape, merge_shapes
+from headrace.decoding.writers import SchemaDecoder
 from headrace.errors import ColumnNotFound, DataError
 from headrace.stream.choice import RowChoice
 from headrace.stream.functions import FunctionRows
@@ -29,6 +33,7 @@ from headrace.stream.reader import BlockReader
 from headrace.stream.remote import FeedClient
 from headrace.stream.source import Layout, Source
 from headrace.stream.writer_schemas import WriterSchemas
+from headrace.tables.paths import find_path
 from headrace.tables.schemas import merge_schemas, read_schema
 
 _SAMPLED_OFFSETS = 1000
@@ -60,6 +65,16 @@ class ManifestLoader:
         if layout:
             self._tracker.settle(*layout)
 
+    def layout_after(self, earlier: Layout | None) -> Layout | None:
+        """Return the layout of a stream that this one goes on after, if it serves, or else ours."""
+        choice = self.choice
+        if earlier is None or choice.schema is not None:
+            return self.layout
+        names = [*(choice.wanted or choice.filtered), *choice.types]
+        if not all(find_path(earlier.schema, name) or choice.is_metadata(name) for name in names):
+            return self.layout
+        return earlier._replace(schema=self._tracker.with_types(earlier.schema))
+
     def load(self, snapshot: feed.Snapshot, *, is_increment: bool = False) -> Source:
         """Load a snapshot's manifest. With `is_increment`, the layout may widen to fit its rows."""
         choice, request = self.choice, feed.ManifestRequest(snapshot, feed.Query())
@@ -76,6 +91,19 @@ class ManifestLoader:
         if plain is None or (choice.filters and not _is_empty(plain)):
             plain = self._remote.manifest(replace(request, query=selection.query))
         return Source.of(snapshot, plain, selection)
+
+    def row_offsets(self, snapshot: feed.Snapshot, layout: Layout | None) -> dict[int, list[int]]:
+        """Read a snapshot in some layout, and return its rows' offsets by partition."""
+        metadata: tuple[feed.Metadata, ...] = (
+            *(e for e in self.choice.metadata if e != "offset"),
+            "offset",
+        )
+        choice = dataclasses.replace(self.choice, metadata=metadata)
+        loader, offsets = ManifestLoader(self._remote, self._reader, choice), defaultdict(list)
+        loader.start_over(layout)
+        for number, rows in self._reader.read_all(source := loader.load(snapshot)):
+            offsets[source.range(number).partition].extend(rows["_offset"].to_pylist())
+        return offsets
 
     def _select(self, decoding: feed.Decoding | None) -> Selection:
         assert self.layout is not None
@@ -134,8 +162,8 @@ class ManifestLoader:
                 tracker.settle(choice.schema)
             return self._strict(decoding), None
         shape = _shape_of(manifest := self._ask(request, decoding))
-        if shape.map_values and choice.wanted:  # There are too many fields to decode them all.
-            decoding = replace(decoding, fields=_top_level_names(choice.wanted))
+        if choice.wanted and (_is_too_wide(manifest) or reaches_into_map(shape, choice.wanted)):
+            decoding = replace(decoding, fields=tuple(dict.fromkeys(choice.wanted)))
             shape = _shape_of(manifest := self._ask(request, decoding))
         if not shape.kinds:
             return decoding, manifest
@@ -144,7 +172,7 @@ class ManifestLoader:
         elif is_increment:
             tracker.widen(shape)
         assert self.layout is not None
-        if all_fit(shape, pa.struct(self.layout.schema)):
+        if all_fit(shape, pa.struct(self.layout.schema)) and not _is_too_wide(manifest):
             return decoding, manifest
         return self._strict(decoding), None
 
@@ -161,18 +189,41 @@ class ManifestLoader:
     ) -> _Survey:
         manifest = self._ask(request, decoding)
         assert manifest.report is not None
-        if not (found := self._writers.oldest_first(manifest.report.writers)):
+        if not manifest.report.writers:
             return decoding, manifest
-        ids = self.layout.versions if self.layout else tuple(found)
-        versions = tuple(map(self._writers.get, ids))
-        decoder = schema_decoder(decoding.format, versions)
+        found = self._writers.oldest_first(manifest.report.writers, needs_one=self.layout is None)
         if self.layout is None:
-            self._tracker.settle(self._tracker.with_types(decoder.schema), ids)
-        others = [self._writers.get(id) for id in found if id not in ids]
-        for writer in others if is_increment and self.choice.schema is None else ():
-            with suppress(DataError):  # The broker rejects the records of such a writer.
-                self._tracker.report_new(decoder.unknown_fields(writer))
-        return replace(decoding, writers=(*versions, *others), versions=len(versions)), None
+            decoder = self._decoder(found)
+            self._tracker.settle(self._tracker.with_types(decoder.schema), tuple(found))
+        for id in found if is_increment else ():
+            self._admit(id)
+        assert self.layout is not None
+        ids = dict.fromkeys([*self.layout.versions, *found])
+        writers = tuple(map(self._writers.get, ids))
+        return replace(decoding, writers=writers, versions=len(self.layout.versions)), None
+
+    def _decoder(self, ids: Sequence[feed.WriterId]) -> SchemaDecoder:
+        assert self.choice.format is not None
+        return schema_decoder(self.choice.format, tuple(map(self._writers.get, ids)))
+
+    def _admit(self, id: feed.WriterId) -> None:
+        """Report a schema that a following stream meets, and widen the layout if it must."""
+        assert self.layout is not None
+        tracker, versions = self._tracker, self.layout.versions
+        if id in versions:
+            return
+        try:
+            unknown = self._decoder(versions).unknown_fields(self._writers.get(id))
+        except DataError as misfit:
+            try:
+                tracker.promote(self._decoder([*versions, id]).schema, (*versions, id))
+            except DataError:  # The broker rejects the records of such a writer.
+                tracker.report_version(id, f"cannot read: {misfit}")
+                return
+            unknown = []
+        tracker.report_version(id, "reads into its own columns; any that it lacks get defaults")
+        if self.choice.schema is None:
+            tracker.report_new(unknown)
 
     def _load_for_function(self, snapshot: feed.Snapshot, is_increment: bool) -> Source:
         rows = FunctionRows(self._remote, self._reader, self.choice, snapshot)
@@ -198,7 +249,5 @@ def _shape_of(manifest: feed.Manifest) -> Shape:
     return merge_shapes(map(Shape.decode, manifest.report.shapes))
 
 
-def _top_level_names(names: list[str]) -> tuple[str, ...]:
-    """Return every top-level field that some names, which may be dotted, could start with."""
-    prefixes = {name[:at] for name in names for at, each in enumerate(f"{name}.") if each == "."}
-    return tuple(sorted(prefixes))
+def _is_too_wide(manifest: feed.Manifest) -> bool:
+    return manifest.report is not None and manifest.report.is_too_wide

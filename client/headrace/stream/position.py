@@ -6,13 +6,14 @@ explains stages and shapes, and `cursor.py` explains the follow log and its incr
 
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any, NamedTuple
 
 import msgspec
 
 from headrace.connection import feed
-from headrace.connection.times import LATEST, TimeBounds
+from headrace.connection.times import LATEST, TimeBounds, TimeRequest
 from headrace.errors import InvalidArgument
 from headrace.stream.carry import Carry
 from headrace.stream.choice import RowChoice
@@ -162,6 +163,17 @@ class SavedState(NamedTuple):
                 raise InvalidArgument(
                     f"this state is from a stream with {difference}; open the stream as it was then"
                 )
+
+    def require_times(self, asked: TimeRequest | None) -> None:
+        """Raise `InvalidArgument` unless a `since` and `until` gave the state's snapshot."""
+        theirs = self.position.snapshot.times or TimeBounds()
+        with suppress(InvalidArgument):
+            if (asked or TimeRequest()).fixed(theirs.now_ms) == theirs:
+                return
+        raise InvalidArgument(
+            f"this state is of the rows {str(theirs) or 'of all times'}; give since and until as "
+            'they were then, and write a moving time as a duration, such as "7d"'
+        )
 
 
 def after(snapshot: feed.Snapshot) -> feed.Snapshot:

@@ -30,7 +30,7 @@ from headrace.connection import feed
 from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.credentials import Credentials
 from headrace.connection.times import When
-from headrace.errors import Error, InvalidArgument, SnapshotUnavailable
+from headrace.errors import DataError, Error, InvalidArgument, SnapshotUnavailable
 from headrace.names import check_snapshot_name, check_topic_name
 from headrace.profiling import probes, session
 from headrace.profiling.records import PipelineStage
@@ -149,9 +149,9 @@ class Stream(adapters.Adaptable):
         self._name = snapshot
         self._workers = WorkerLink()
         self._threads = StreamThreads()
-        self._needs_state = False
-        """Whether a state must be loaded before reading, because the job that follows under this
-        snapshot name has moved on and retention has deleted its first rows."""
+        self._failure: Error | None = None
+        """Why the snapshot that was opened cannot be read. This is raised on first use, unless a
+        state is loaded, since a state's snapshot may lack the bad record or the deleted rows."""
         self._is_agreed = snapshot is not None
         """Whether every rank is known to have the same snapshot."""
         self._hold: Hold | None = self._new_hold()
@@ -161,7 +161,7 @@ class Stream(adapters.Adaptable):
         self._reporter: ProgressReporter | None = None
         self._closed = False
         self._pid: int | None = os.getpid()
-        make_format(format, self.schema, fill_null)
+        make_format(format, manifest_loader.schema, fill_null)
         adapters.adapt_imported()
 
     @classmethod
@@ -202,12 +202,20 @@ class Stream(adapters.Adaptable):
         self._cursor.reader.choose_transport()
         try:
             source = self._cursor.source(opened.snapshot)
-            if not self._cursor.follow:
-                source.require_some(self._identity.topic)
         except SnapshotUnavailable:
             if not opened.has_moved:
                 raise
-            self._needs_state = True
+            self._failure = SnapshotUnavailable(
+                f"the job that follows under snapshot {self._name!r} has moved on, and retention "
+                "has deleted its first rows; load the job's state, or use another name"
+            )
+        except DataError as error:
+            if not self._identity.decode:
+                raise
+            self._failure = DataError(str(error))
+        else:
+            if not self._cursor.follow:
+                source.require_some(self._identity.topic)
         if not self._cursor.follow:
             return Position(opened.snapshot, shape)
         return Position(opened.snapshot, shape, chain=chain, full_batches=True)
@@ -256,6 +264,8 @@ class Stream(adapters.Adaptable):
     @property
     def schema(self) -> pa.Schema:
         """The Arrow schema of the chosen columns. It is empty until the topic has a record."""
+        if isinstance(self._failure, DataError):
+            raise self._failure
         return self._cursor.manifest_loader.schema
 
     @property
@@ -332,7 +342,7 @@ class Stream(adapters.Adaptable):
 
         The world size and the batch size may differ. A following stream also takes the state of a
         stream that has finished an epoch, and goes on after that stream's snapshot. Raises
-        `InvalidArgument` if the state is of another topic, filter or shuffle, and
+        `InvalidArgument` if the state is of another topic, filter, time range or shuffle, and
         `SnapshotUnavailable` if its rows are gone.
         """
         self._join_group()
@@ -346,12 +356,12 @@ class Stream(adapters.Adaptable):
                 position = self._resume(saved, hold)
         except SnapshotUnavailable:
             # Go back to the previous snapshot. When following, its rows may be gone too.
-            with suppress(SnapshotUnavailable):
+            with suppress(SnapshotUnavailable, DataError):
                 hold.take(ours.snapshot)
                 cursor.start_over(ours.snapshot, our_layout)
             raise
         self._progress.load(position, is_deferred=callers.is_stateful_data_loader())
-        self._needs_state, hold.checkpoints = False, None
+        self._failure = hold.checkpoints = None
         cursor.forget_links()
         if checkpoints := self._join_job(hold):
             checkpoints.note(position.snapshot)
@@ -365,6 +375,8 @@ class Stream(adapters.Adaptable):
             raise InvalidArgument(
                 f"this state is not of snapshot {self._name!r}; open the stream as it was then"
             )
+        if not (self._name or cursor.follow):
+            saved.require_times(cursor.manifest_loader.choice.times)
         if worker and worker[1] > 1 and position.shape != ours.shape:
             raise InvalidArgument(
                 "a DataLoader worker's state needs the same world_size, batch_size and drop_last; "
@@ -374,8 +386,10 @@ class Stream(adapters.Adaptable):
         if position.snapshot != ours.snapshot or saved.layout:
             cursor.start_over(position.snapshot, saved.layout)
         if cursor.facts(position.snapshot).digest != saved.digest:
+            other = ", or they decode differently since an upgrade" if saved.identity.decode else ""
             raise SnapshotUnavailable(
-                "compaction has changed this state's rows; to hold it off, use a named snapshot"
+                f"compaction has changed this state's rows{other}; to hold compaction off, use a "
+                "named snapshot"
             )
         self._is_agreed = True
         return position.reshaped(ours.shape)
@@ -390,7 +404,9 @@ class Stream(adapters.Adaptable):
             )
         snapshot, ours = after(saved.position.snapshot), self._progress.position
         hold.take(snapshot)
-        self._cursor.start_over(snapshot, self._cursor.manifest_loader.layout)
+        theirs = saved.layout if saved.identity.decode == self._identity.decode else None
+        layout = self._cursor.manifest_loader.layout_after(theirs)
+        self._cursor.start_over(snapshot, layout, widens=True)
         worker, _ = ranks.find_worker() or (0, 1)
         return Position(snapshot, ours.shape, steps=worker, chain=ours.chain, full_batches=True)
 
@@ -408,16 +424,14 @@ class Stream(adapters.Adaptable):
         return hold.checkpoints
 
     def _require_start(self) -> None:
-        if self._needs_state:
-            raise SnapshotUnavailable(
-                f"the job that follows under snapshot {self._name!r} has moved on, and retention "
-                "has deleted its first rows; load the job's state, or use another name"
-            )
+        if self._failure:
+            raise self._failure
 
     def __len__(self) -> int:
         """Return the number of steps in a whole epoch."""
         if self._cursor.follow:
             raise _Endless("a stream that follows its topic has no length")
+        self._require_start()
         self._join_group()
         self._progress.ends_at_last_batch |= callers.is_lightning()
         self._cursor.require_unexpired(self._progress.position.snapshot)

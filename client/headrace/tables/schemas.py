@@ -3,6 +3,7 @@
 A table topic's schema has the columns of all its blocks, in order of first appearance.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 import pyarrow as pa
@@ -169,6 +170,13 @@ def select_columns(schema: pa.Schema, columns: Sequence[str], *, of: str) -> pa.
         if not (isinstance(name, str) and schema.get_all_field_indices(name)):
             raise no_such_column(name, schema.names, of=of)
     return pa.schema([schema.field(name) for name in columns], schema.metadata)
+
+
+def type_named(text: str) -> pa.DataType:
+    """Parse a type's name as pyarrow prints it, if it is not nested. Raises `ValueError`."""
+    if zoned := re.fullmatch(r"timestamp\[(\w+), *tz=([^]]+)\]", text):
+        return pa.timestamp(*zoned.groups())
+    return pa.type_for_alias(text)
 
 
 def no_such_column(name: object, names: Sequence[str], *, of: str) -> ColumnNotFound:

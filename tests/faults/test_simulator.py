@@ -50,6 +50,10 @@ def test_a_floor_that_was_never_synced_deletes_nothing_before_it_is():
     World(1537, share=0.05).run()
 
 
+def test_a_checkpoint_that_was_queued_behind_a_failed_sync_does_not_run():
+    World(4047, share=0.05).run()
+
+
 def test_a_seed_decides_the_whole_run():
     def outcome():
         (world := World(7, share=0.05)).run()

@@ -7,15 +7,19 @@ Invariants, on which recovery relies:
   synced in its own segment file.
 - A journal file is deleted only when all it says is in synced segment files or a newer journal
   file.
+- After a failed sync nothing more is written. Linux may have dropped the pages, and a second sync
+  would then succeed, and let a checkpoint record bytes as durable that the disk does not have.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 from itertools import islice
 from typing import NamedTuple
 from uuid import UUID
 
+from headrace_broker.errors import SyncFailed
 from headrace_broker.tiers.block import ChannelId
 from headrace_broker.tiers.channel import MixChannel
 from headrace_broker.tiers.device import Disk, FileWrite
@@ -53,7 +57,7 @@ class SpillPiece(NamedTuple):
 class Spill:
     """The writer of segment files and the journal, which also runs the journal's checkpoints.
 
-    Methods block; call them from one thread at a time. Any call may be repeated after a failure.
+    Methods block; call them from one thread at a time. A call may be repeated after an `OSError`.
     """
 
     def __init__(
@@ -70,7 +74,19 @@ class Spill:
         """By channel, the end of the bytes that only the current journal file makes durable."""
         self._owed: dict[MixChannel, int] | None = None
         """Like `_unsynced`, for older journal files. None unless a checkpoint is under way."""
+        self._sync_failure: SyncFailed | None = None
         self._remember(durable)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Repeat a `SyncFailed` to the calls that were queued before the broker could stop."""
+        if self._sync_failure:
+            raise self._sync_failure
+        try:
+            yield
+        except SyncFailed as failure:
+            self._sync_failure = failure
+            raise
 
     @property
     def journal_bytes(self) -> int:
@@ -98,10 +114,11 @@ class Spill:
                 entries[channel] = JournalEntry(channel.id, position + size_bytes)
             if last:
                 ended[channel.id[:2]] += 1
-        for stage in stages.values():
-            self._write_segments(stage)
-        self._commit(list(entries.values()))
-        self._advance_checkpoint(self._tuning.checkpoint_syncs_per_write)
+        with self._writing():
+            for stage in stages.values():
+                self._write_segments(stage)
+            self._commit(list(entries.values()))
+            self._advance_checkpoint(self._tuning.checkpoint_syncs_per_write)
 
     def _write_segments(self, pieces: Sequence[SpillPiece]) -> None:
         writes = []
@@ -132,7 +149,8 @@ class Spill:
 
         The partition must be complete in synced segment files.
         """
-        self._journal.commit([JournalEntry(log_start, TRUNCATED)])
+        with self._writing():
+            self._journal.commit([JournalEntry(log_start, TRUNCATED)])
         for kind in (0, COMPACTED):
             self._checkpoint_entries.pop((*log_start[:2], kind), None)
         self._remember([JournalEntry(log_start, LOG_START)])
@@ -145,9 +163,10 @@ class Spill:
 
     def checkpoint(self) -> None:
         """Run a checkpoint as far as it can go. If all is spilled, no data stays in the journal."""
-        if self._owed is None or not self._journal.is_empty:
-            self._begin_checkpoint()
-        self._advance_checkpoint(None)
+        with self._writing():
+            if self._owed is None or not self._journal.is_empty:
+                self._begin_checkpoint()
+            self._advance_checkpoint(None)
 
     def _begin_checkpoint(self) -> None:
         self._journal.rotate()
@@ -184,7 +203,8 @@ class Spill:
                     ends.pop(channel, None)
 
     def _commit(self, entries: Sequence[JournalEntry]) -> None:
-        self._journal.commit(entries)
+        with self._writing():
+            self._journal.commit(entries)
         self._remember(entries)
 
     def _remember(self, entries: Sequence[JournalEntry]) -> None:

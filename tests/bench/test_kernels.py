@@ -17,6 +17,8 @@ CALLS = {
     "is_plain_batch": ((BATCH, 1.0, crc32c), lambda found: found is True),
     "list_records": ((BATCH[HEADER_BYTES:],), lambda found: len(found) == RECORDS),
     "list_keys": ((BATCH[HEADER_BYTES:],), lambda found: len(found) == RECORDS),
+    "least_timestamp_delta": ((BATCH[HEADER_BYTES:],), lambda found: found == 0),
+    "locate_fields": ((BATCH[HEADER_BYTES:],), lambda found: len(found[0]) == RECORDS * 6 * 8),
     "select_batches": (
         (BATCH, 0, 0, RECORDS, len(BATCH), 2**32 - 1, crc32c),
         lambda found: found == (0, len(BATCH), RECORDS),

@@ -199,7 +199,8 @@ def test_records_that_are_no_tables_can_be_skipped(broker, wire, topic, tmp_path
     export = ("export", topic, tmp_path / "out.csv", "--broker", broker.address)
     assert "--on-error skip" in fails(*export)
     result = headrace_command(*export, "--on-error", "skip")
-    assert (result.stdout[:15], result.stderr) == ("Exported 6 rows", "note: skipped 3 record(s)\n")
+    assert result.stdout.startswith("Exported 6 rows")
+    assert result.stderr == "note: skipped 3 record(s) (3 not a table)\n"
 
 
 @pytest.mark.parametrize(

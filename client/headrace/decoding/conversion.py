@@ -106,6 +106,8 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
         if pc.is_inf(narrow.cast(pa.float64())).true_count > pc.is_inf(wide).true_count:
             raise ValueError("it is too large")
         return narrow
+    if pa.types.is_decimal(kind) and abs(kind.scale) > kind.precision:
+        raise ValueError("the type's scale exceeds its precision")  # pyarrow would crash.
     if is_number and pa.types.is_decimal(kind):
         return array.cast(pa.string()).cast(kind)
     result = array.cast(kind)

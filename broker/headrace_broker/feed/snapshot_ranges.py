@@ -19,9 +19,11 @@ from uuid import UUID
 import msgspec
 
 from headrace.connection.feed import BlockRange, CompactionChecksum, EpochEndOffset, Snapshot
+from headrace.connection.times import EARLIEST, LATEST, TimeBounds
 from headrace_broker.errors import ApiError, Code, SnapshotGone
 from headrace_broker.feed.committed import committed_offsets, committed_tables
 from headrace_broker.feed.footprints import retained_offset
+from headrace_broker.feed.time_ranges import first_segment_since
 from headrace_broker.log.partition import Partition, all_durable
 from headrace_broker.metadata.leader_router import (
     READING_S,
@@ -45,7 +47,18 @@ class _PartitionRange(msgspec.Struct, array_like=True):
     seal: CompactionChecksum | None = None
 
 
+class _Start(msgspec.Struct):
+    """Where a new snapshot should start, and the store's revision that has its hold."""
+
+    revision: int
+    since_ms: int = EARLIEST
+    after_offsets: tuple[int, ...] = ()
+
+
 _TAKE = LeaderRpc[int, _PartitionRange]("take-spans", int, _PartitionRange, READING_S)
+_TAKE_PART = LeaderRpc[_Start, _PartitionRange](
+    "take-spans-from", _Start, _PartitionRange, READING_S
+)
 _EXTEND = LeaderRpc[Snapshot, _PartitionRange]("extend-spans", Snapshot, _PartitionRange)
 
 
@@ -88,25 +101,40 @@ class SnapshotRanges:
         self._leaders = leaders
         self._scanning = asyncio.Lock()
         self._checksums: OrderedDict[tuple[UUID, BlockRange, int], int] = OrderedDict()
-        leaders.register_handler(_TAKE, self._take)
+        leaders.register_handler(_TAKE, lambda led, revision: self._take(led, _Start(revision)))
+        leaders.register_handler(_TAKE_PART, self._take)
         leaders.register_handler(_EXTEND, self._extend)
 
-    async def take(self, topic: Topic, *, revision: int) -> Snapshot:
+    async def take(
+        self,
+        topic: Topic,
+        times: TimeBounds | None,
+        after_offsets: tuple[int, ...],
+        *,
+        revision: int,
+    ) -> Snapshot:
         """Return a new snapshot of a topic.
 
         Each leader first waits for `revision` of the metadata store, so that it has the caller's
         hold.
         """
-        return _joined(topic, await self._leaders.ask(_TAKE, parts_of(topic), revision))
+        if not (times or after_offsets):
+            return _joined(topic, await self._leaders.ask(_TAKE, parts_of(topic), revision))
+        start = _Start(revision, times.since_ms if times else EARLIEST, after_offsets)
+        spans = await self._leaders.ask(_TAKE_PART, parts_of(topic), start)
+        snapshot = _joined(topic, spans)
+        if times is None and snapshot.starts == snapshot.ends:
+            times = TimeBounds()  # Without bounds, a stream takes it that its rows have expired.
+        return msgspec.structs.replace(snapshot, times=times)
 
     async def after(self, topic: Topic, last: Snapshot) -> Snapshot:
         """Return a snapshot of the records that a topic has gained since `last`."""
         check_shape(topic, last)
         return _joined(topic, await self._leaders.ask(_EXTEND, parts_of(topic), last))
 
-    async def _take(self, led: LedPartitions, revision: int) -> list[_PartitionRange]:
-        await self._cache.wait_for_revision(revision)
-        spans = [_span_of(topic, each.index, retained_offset(each)) for topic, each in led]
+    async def _take(self, led: LedPartitions, start: _Start) -> list[_PartitionRange]:
+        await self._cache.wait_for_revision(start.revision)
+        spans = [_span_of(topic, each.index, _start_of(each, start)) for topic, each in led]
         await all_durable([each for _, each in led], self._storage)
         for (topic, each), span in zip(led, spans, strict=True):
             whole = BlockRange(each.index, span.start_offset, span.end_offset)
@@ -199,6 +227,21 @@ class SnapshotRanges:
                 if len(self._checksums) > _REMEMBERED_CHECKSUMS:
                     self._checksums.popitem(last=False)
             return self._checksums[key]
+
+
+def _start_of(partition: Partition, start: _Start) -> int:
+    """Return where a new snapshot starts.
+
+    With a time, that is where a segment does. Snapshots that were taken at different moments then
+    have the same blocks, and share them in the decode cache.
+    """
+    offset = (
+        start.after_offsets[partition.index] if partition.index < len(start.after_offsets) else 0
+    )
+    if start.since_ms != EARLIEST:
+        segment = first_segment_since(partition, start.since_ms)
+        offset = max(offset, segment.base_offset if segment else LATEST)
+    return max(retained_offset(partition), min(offset, partition.last_stable_offset))
 
 
 def _span_of(topic: Topic, index: int, start_offset: int) -> _PartitionRange:

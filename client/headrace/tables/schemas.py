@@ -3,6 +3,7 @@
 A table topic's schema has the columns of all its blocks, in order of first appearance.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 import pyarrow as pa
@@ -165,13 +166,23 @@ def check_compatible(known: Sequence[pa.Schema], new: pa.Schema, *, topic: str) 
 
 def select_columns(schema: pa.Schema, columns: Sequence[str], *, of: str) -> pa.Schema:
     """Return a schema of just `columns`, in that order. Raises `ColumnNotFound`."""
-    names = schema.names
     for name in columns:
         if not (isinstance(name, str) and schema.get_all_field_indices(name)):
-            shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", ..." * (len(names) > _MAX_NAMES_SHOWN)
-            fix = did_you_mean(str(name), names) or f"its columns are {shown}"
-            raise ColumnNotFound(f"{of} has no column {name!r}; {fix}")
+            raise no_such_column(name, schema.names, of=of)
     return pa.schema([schema.field(name) for name in columns], schema.metadata)
+
+
+def type_named(text: str) -> pa.DataType:
+    """Parse a type's name as pyarrow prints it, if it is not nested. Raises `ValueError`."""
+    if zoned := re.fullmatch(r"timestamp\[(\w+), *tz=([^]]+)\]", text):
+        return pa.timestamp(*zoned.groups())
+    return pa.type_for_alias(text)
+
+
+def no_such_column(name: object, names: Sequence[str], *, of: str) -> ColumnNotFound:
+    shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", ..." * (len(names) > _MAX_NAMES_SHOWN)
+    fix = did_you_mean(str(name), names) or f"its columns are {shown}"
+    return ColumnNotFound(f"{of} has no column {name!r}; {fix}")
 
 
 def conform(block: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

@@ -6,14 +6,15 @@ against retention. The name is a hash of the snapshot, so runs over the same row
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from uuid import uuid4
+from itertools import zip_longest
+from uuid import UUID, uuid4
 
 import msgspec
-from msgspec.structs import replace
 
 from headrace.connection import feed
 from headrace.connection.bootstrap import FAILOVER_S, Bootstrap
-from headrace.errors import AccessDenied, DataError, SnapshotUnavailable
+from headrace.connection.times import TimeRequest
+from headrace.errors import AccessDenied, Error, SnapshotUnavailable
 from headrace.reports import SnapshotInfo, TopicInfo
 from headrace.stream.remote import FeedClient
 from headrace_flow.contents import fingerprint
@@ -28,9 +29,21 @@ class Topics:
     def __init__(self, address: str) -> None:
         self._target = Bootstrap(address)
 
-    def take(self, topic: str) -> TopicSnapshot:
-        """Take and name a snapshot of the topic now. Its rows are held until the name expires."""
-        with self._holding(topic, None) as (remote, snapshot):
+    def take(
+        self, topic: str, times: TimeRequest | None = None, *, after: feed.Snapshot | None = None
+    ) -> TopicSnapshot:
+        """Take and name a snapshot of the topic now. Its rows are held until the name expires.
+
+        It has only the rows that follow `after`, unless the topic has been made again since.
+        """
+        is_same = after and after.topic_id == UUID(self._describe(topic).id)
+        offsets = after.ends if after and is_same else ()
+        with self._holding(topic, None, times, offsets) as (remote, snapshot):
+            if any(
+                start < min(at, end)
+                for start, at, end in zip(snapshot.starts, offsets, snapshot.ends, strict=False)
+            ):
+                raise Error("the broker is too old to give only new rows; upgrade it")
             # Delete flows' expired names first, since they count towards the broker's limit on
             # names. `ensure_snapshot` can create one again.
             for each in self._names(topic):
@@ -38,6 +51,12 @@ class Topics:
                     with suppress(AccessDenied, SnapshotUnavailable):
                         self._target.call("DELETE", "topics", topic, "snapshots", each.name)
             return self._name(remote, snapshot)
+
+    def has_lost_rows(self, topic: str, *, after: feed.Snapshot) -> bool:
+        """Say whether retention has deleted any of the rows that follow a snapshot."""
+        with self._holding(topic, None, None, after.ends) as (_, rest):
+            pairs = zip_longest(after.ends, rest.starts, fillvalue=0)
+            return rest.topic_id == after.topic_id and any(end < start for end, start in pairs)
 
     def ensure_snapshot(self, rows: TopicSnapshot) -> None:
         """Make sure that the snapshot's name exists and refers to these rows, creating it if not.
@@ -66,23 +85,22 @@ class Topics:
         """Count the rows added after a snapshot, or the records if this is not a table topic."""
         with self._holding(topic, None) as (remote, now):
             had = earlier.ends if earlier and earlier.topic_id == now.topic_id else ()
-            had += (0,) * (len(now.ends) - len(had))
-            bounds = zip(now.starts, had, now.ends, strict=False)
-            starts = tuple(min(max(start, seen), end) for start, seen, end in bounds)
-            new = replace(now, starts=starts, seals=())
-            try:
-                blocks = remote.manifest(new, feed.Query()).partitions
-            except DataError:
-                blocks = remote.manifest(new, feed.Query(decode="json")).partitions
-        return sum(sum(memoryview(each.rows).cast("q")) for each in blocks)
+            return remote.lag(feed.LagRequest(now.topic_id, feed.Backlog(had, had, 0))).rows
 
     @contextmanager
     def _holding(
-        self, topic: str, given: feed.Snapshot | None
+        self,
+        topic: str,
+        given: feed.Snapshot | None,
+        times: TimeRequest | None = None,
+        after_offsets: tuple[int, ...] = (),
     ) -> Iterator[tuple[FeedClient, feed.Snapshot]]:
         """Open a snapshot, by default of the topic as it is now, and hold it during the block."""
         remote = FeedClient(self._target, topic, reconnect_s=FAILOVER_S)
-        snapshot = remote.open(feed.OpenRequest(uuid4(), topic, None, given)).snapshot
+        wanted = feed.OpenRequest(
+            uuid4(), topic, None, given, times=times, after_offsets=after_offsets
+        )
+        snapshot = remote.open(wanted).snapshot
         try:
             yield remote, snapshot
         finally:

@@ -58,9 +58,15 @@ class AnyBroker(ExitStack):
 
     def __init__(self, address):
         super().__init__()
-        with logged_in(address, ROOT) as wire:
-            addresses = [f"{each.host}:{each.port}" for each in wire.metadata().brokers]
-        self.wires = [self.enter_context(logged_in(each, ROOT)) for each in addresses]
+        self._first, self._wires = self.enter_context(logged_in(address, ROOT)), {}
+
+    @property
+    def wires(self):
+        """Read the metadata each time, as a client would: a broker may be listed only later."""
+        for each in self._first.metadata().brokers:
+            if (address := f"{each.host}:{each.port}") not in self._wires:
+                self._wires[address] = self.enter_context(logged_in(address, ROOT))
+        return list(self._wires.values())
 
     def call(self, key, version, /, **fields):
         def ask():

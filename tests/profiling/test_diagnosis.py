@@ -3,6 +3,7 @@
 import threading
 import time
 
+import msgpack
 import numpy as np
 import pytest
 
@@ -98,10 +99,11 @@ def test_a_loaders_own_work_is_put_down_to_the_loader(torch, broker, topic, tmp_
 
 
 def test_decoding_rows_is_named(broker, topic, diagnose):
+    """The broker decodes the formats ahead of the loop, so only a function can be slow in it."""
     row = {f"field-{n}": float(x) for n, x in enumerate(np.arange(20))}
     with headrace.Producer(broker.address) as producer:
         for _ in range(30_000):
             producer.send(topic, row)
-    found = diagnose(broker.address, topic, batch_size=5000, decode="msgpack")
+    found = diagnose(broker.address, topic, batch_size=5000, decode=msgpack.unpackb)
     assert found["cause"] == "decoding"
     assert "send_table" in found["advice"]

@@ -13,25 +13,25 @@ from pyarrow import types
 from headrace.decoding.assembly import Words, buffers_of, copy_spans, fixed_width, words_of
 from headrace.decoding.avro_schema import TOO_DEEP, Type
 from headrace.decoding.scan import scan_avro
-from headrace.decoding.scan_twin import Node, Vector
+from headrace.decoding.scan_twin import NodeKind, Vector
 from headrace.records.varint import encode_signed
 
 _NODES = {
-    "null": Node.RECORD,
-    "boolean": Node.BOOLEAN,
-    "int": Node.INT,
-    "long": Node.LONG,
-    "float": Node.FLOAT,
-    "double": Node.DOUBLE,
-    "bytes": Node.BYTES,
-    "string": Node.BYTES,
-    "fixed": Node.FIXED,
-    "enum": Node.ENUM,
-    "record": Node.RECORD,
-    "union": Node.UNION,
-    "array": Node.ARRAY,
-    "map": Node.ARRAY,
-    TOO_DEEP: Node.TOO_DEEP,
+    "null": NodeKind.RECORD,
+    "boolean": NodeKind.BOOLEAN,
+    "int": NodeKind.INT,
+    "long": NodeKind.LONG,
+    "float": NodeKind.FLOAT,
+    "double": NodeKind.DOUBLE,
+    "bytes": NodeKind.BYTES,
+    "string": NodeKind.BYTES,
+    "fixed": NodeKind.FIXED,
+    "enum": NodeKind.ENUM,
+    "record": NodeKind.RECORD,
+    "union": NodeKind.UNION,
+    "array": NodeKind.ARRAY,
+    "map": NodeKind.ARRAY,
+    TOO_DEEP: NodeKind.TOO_DEEP,
 }
 _ARROW_TYPES = {
     "boolean": pa.bool_(),

@@ -19,17 +19,17 @@ _TRUNCATED = "it ends in the middle of a value"
 _OUT_OF_RANGE = "a number is out of range"
 
 
-class Node(IntEnum):
+class NodeKind(IntEnum):
     """The kinds of node in an Avro table, and the words that one value of each gives."""
 
     BOOLEAN = 0
     INT = 1
     LONG = 2
     FLOAT = 3
-    """Its bits, as for a double."""
+    """A float or a double is scanned as its raw bits."""
     DOUBLE = 4
     BYTES = 5
-    """A span, as for a fixed."""
+    """A bytes or fixed value is scanned as its span in the input."""
     FIXED = 6
     ENUM = 7
     """The symbol's index."""
@@ -165,26 +165,26 @@ class _AvroCursor(_Cursor):
         kind, size, _ = self._nodes[node]
         vector = self._vectors[node]
         match kind:
-            case Node.BOOLEAN:
+            case NodeKind.BOOLEAN:
                 vector.append(_within(self.little_endian(1), 0, 2, "a boolean is neither 0 nor 1"))
-            case Node.INT:
+            case NodeKind.INT:
                 vector.append(_within(self._long(), -(2**31), 2**31, _OUT_OF_RANGE))
-            case Node.LONG:
+            case NodeKind.LONG:
                 vector.append(self._long())
-            case Node.FLOAT | Node.DOUBLE:
-                vector.append(self.little_endian(4 if kind == Node.FLOAT else 8))
-            case Node.BYTES | Node.FIXED:
-                vector += self.span(size if kind == Node.FIXED else self._long())
-            case Node.ENUM:
+            case NodeKind.FLOAT | NodeKind.DOUBLE:
+                vector.append(self.little_endian(4 if kind == NodeKind.FLOAT else 8))
+            case NodeKind.BYTES | NodeKind.FIXED:
+                vector += self.span(size if kind == NodeKind.FIXED else self._long())
+            case NodeKind.ENUM:
                 vector.append(_within(self._long(), 0, size, "an enum has no such symbol"))
-            case Node.RECORD:
+            case NodeKind.RECORD:
                 for child in self._children(node):
                     self.scan(child)
-            case Node.UNION:
+            case NodeKind.UNION:
                 branches = list(self._children(node))
                 vector.append(_within(self._long(), 0, len(branches), "a union has no such branch"))
                 self.scan(branches[vector[-1]])
-            case Node.ARRAY:
+            case NodeKind.ARRAY:
                 vector.append(self._blocks(node))
             case _:
                 raise ValueError("a recursive type is nested too deep")

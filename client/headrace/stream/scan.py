@@ -87,10 +87,8 @@ def scan(
     check_topic_name(topic)
     remote = FeedClient(Bootstrap(address, credentials), topic, reconnect_s=_RECONNECT_S)
     reader, threads = BlockReader(remote, "auto"), StreamThreads()
-    thread_group, manifest_loader = (
-        threads.new_thread_group(),
-        ManifestLoader(remote, reader, choice),
-    )
+    thread_group = threads.new_thread_group()
+    manifest_loader = ManifestLoader(remote, reader, choice)
     hold = Hold(remote, snapshot, reader.drop_kept, threads.new_thread_group(), times=choice.times)
     try:
         opened = hold.take(None).snapshot

@@ -1,7 +1,7 @@
 """JSON Schemas, from draft 4 to 2020-12. `json_subset.py` decides their compatibility.
 
-A schema is parsed to a graph of `Node`s, whose keywords mean the same in every draft. Two texts are
-the same schema if they differ only in spacing or, when normalized, in the order of keys.
+A schema is parsed to a graph of `Subschema`s, whose keywords mean the same in every draft. Two
+texts are the same schema if they differ only in spacing or, when normalized, in the order of keys.
 
 Nothing is fetched. A `$ref` must point into the schema or one of its references. One that names
 some other URL is kept as a constraint about which nothing is known.
@@ -13,7 +13,7 @@ from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
 from headrace.errors import DataError
 from headrace_broker.schemas.formats import json_subset
-from headrace_broker.schemas.formats.json_subset import TYPES, Node
+from headrace_broker.schemas.formats.json_subset import TYPES, Subschema
 from headrace_broker.schemas.formats.sources import Parsed, Source, digest_of, dump_json, load_json
 
 _ONE = (
@@ -93,7 +93,7 @@ def problems(*, reader: Source, writer: Source, is_lenient: bool) -> list[str]:
     return json_subset.problems(reader=_load(reader), writer=_load(writer), is_lenient=is_lenient)
 
 
-def _load(source: Source) -> Node:
+def _load(source: Source) -> Subschema:
     graph = _Graph()
     try:
         for each in source.imports:
@@ -111,15 +111,15 @@ class _Graph:
     """Turns documents into nodes, and then points each `$ref` at its node."""
 
     def __init__(self) -> None:
-        self._nodes: dict[int, Node] = {}
+        self._nodes: dict[int, Subschema] = {}
         """The nodes so far, by the identity of their JSON objects."""
         self._documents: list[Any] = []
         """Keeps those objects alive, and so their identities distinct."""
         self._places: dict[str, tuple[Any, str, str]] = {}
         """Each document, `$id` and anchor by its URI: its JSON, its base URI and its draft."""
-        self._unlinked: list[tuple[Node, str, str]] = []
+        self._unlinked: list[tuple[Subschema, str, str]] = []
 
-    def add_document(self, document: Any, name: str) -> Node:
+    def add_document(self, document: Any, name: str) -> Subschema:
         declared = str(document.get("$schema")) if isinstance(document, dict) else ""
         draft = next((each for each in _IGNORED if each in declared), "")
         self._documents.append(document)
@@ -156,14 +156,14 @@ class _Graph:
                 return value, base, draft
         return None
 
-    def _node(self, schema: Any, base: str, draft: str) -> Node:
+    def _node(self, schema: Any, base: str, draft: str) -> Subschema:
         if isinstance(schema, bool):
             return json_subset.ANYTHING if schema else json_subset.NOTHING
         if not isinstance(schema, dict):
             raise _invalid(f"{dump_json(schema)} stands where a schema should")
         if id(schema) in self._nodes:
             return self._nodes[id(schema)]
-        self._nodes[id(schema)] = node = Node({})
+        self._nodes[id(schema)] = node = Subschema({})
         outer, base = base, _base_of(schema, base)
         if base != outer:
             self._places[base] = schema, outer, draft

@@ -61,7 +61,7 @@ _OPEN_FIX = (
 
 
 @dataclass(eq=False)
-class Node:
+class Subschema:
     """A schema, with only the keywords that constrain values. Its subschemas are nodes too."""
 
     keywords: dict[str, Any]
@@ -70,13 +70,13 @@ class Node:
     them."""
 
 
-ANYTHING, NOTHING = Node({}), Node({"enum": []})
+ANYTHING, NOTHING = Subschema({}), Subschema({"enum": []})
 
 
 class _Case(NamedTuple):
     """Some of a writer's values: those of one kind that all of `nodes` accept."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[Subschema, ...]
     kind: str
     value: tuple[Any, ...] = ()
     """The case's only value, if it has just one."""
@@ -90,7 +90,7 @@ class _TooComplex(Exception):
     """The schemas have more cases than the check will go through."""
 
 
-def problems(*, reader: Node, writer: Node, is_lenient: bool) -> list[str]:
+def problems(*, reader: Subschema, writer: Subschema, is_lenient: bool) -> list[str]:
     """Return why the reader may refuse a value of the writer's.
 
     With `is_lenient`, objects are taken to have only the properties that the writer lists.
@@ -107,7 +107,7 @@ class _Prover:
     def __init__(self, *, is_lenient: bool) -> None:
         self._is_lenient = is_lenient
         self._steps = 0
-        self._assumed: dict[tuple[Node, ...], None] = {}
+        self._assumed: dict[tuple[Subschema, ...], None] = {}
         """The comparisons that are under way or have succeeded, in the order that they began."""
 
     def _step(self) -> None:
@@ -115,7 +115,7 @@ class _Prover:
         if self._steps > _MAX_STEPS:
             raise _TooComplex
 
-    def part(self, writers: Sequence[Node], reader: Node, path: str) -> list[str]:
+    def part(self, writers: Sequence[Subschema], reader: Subschema, path: str) -> list[str]:
         """Compare the schemas of the whole value, or of a part. All of `writers` apply to it."""
         key = (reader, *dict.fromkeys(writers))
         if not reader.keywords or key in self._assumed or any(_same(w, reader) for w in writers):
@@ -127,14 +127,14 @@ class _Prover:
             self._assumed.popitem()
         return list(dict.fromkeys(found))
 
-    def _choices(self, nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
+    def _choices(self, nodes: Sequence[Subschema]) -> list[tuple[Subschema, ...]]:
         """Return lists of nodes, such that a value that all `nodes` accept fits all of one list."""
-        choices: list[tuple[Node, ...]] = [()]
+        choices: list[tuple[Subschema, ...]] = [()]
         for node in nodes:
             self._step()
             keywords = {} if node.is_doubtful else node.keywords
             inner = [*keywords.get("allOf", ()), *filter(None, [node.keywords.get("$ref")])]
-            factors: list[list[tuple[Node, ...]]] = [choices, [(node,)], self._choices(inner)]
+            factors: list[list[tuple[Subschema, ...]]] = [choices, [(node,)], self._choices(inner)]
             for branches in (keywords[key] for key in ("anyOf", "oneOf") if key in keywords):
                 factors.append([each for branch in branches for each in self._choices([branch])])
             if math.prod(map(len, factors)) > _MAX_CASES:
@@ -142,7 +142,7 @@ class _Prover:
             choices = [sum(each, ()) for each in product(*factors)]
         return choices
 
-    def _cases(self, writers: Sequence[Node]) -> Iterator[_Case]:
+    def _cases(self, writers: Sequence[Subschema]) -> Iterator[_Case]:
         for nodes in self._choices(writers):
             case, kinds = _Case(nodes, ""), set(_KINDS)
             for type in case.given("type"):
@@ -155,7 +155,7 @@ class _Prover:
                 if _kind_of(value) in kinds and all(_comparable(value) in each for each in allowed):
                     yield _Case((*nodes, _bounds_of(value)), _kind_of(value), (value,))
 
-    def _fit(self, case: _Case, reader: Node, path: str) -> Iterator[str]:
+    def _fit(self, case: _Case, reader: Subschema, path: str) -> Iterator[str]:
         self._step()
         trusted = [each for each in case.nodes if not each.is_doubtful]
         if any(_same(each, reader) for each in case.nodes):
@@ -186,7 +186,9 @@ class _Prover:
         elif problem := _simple_problem(case, key, wanted):
             yield f"{path} {problem}"
 
-    def _branches(self, case: _Case, key: str, branches: list[Node], path: str) -> Iterator[str]:
+    def _branches(
+        self, case: _Case, key: str, branches: list[Subschema], path: str
+    ) -> Iterator[str]:
         possible = [each for each in branches if not self._excludes(case, each)]
         if key == "oneOf" and len(possible) > 1:
             yield f"the registry cannot prove that {path} fits only one branch of its oneOf"
@@ -197,7 +199,7 @@ class _Prover:
                 return
         yield from found or [f"{path} may be {_describe(case)}, which fits no branch of its {key}"]
 
-    def _excludes(self, case: _Case, reader: Node) -> bool:
+    def _excludes(self, case: _Case, reader: Subschema) -> bool:
         """Say whether the reader surely refuses the whole case, by its kind or by a property that
         tells the branches apart."""
         for other in (each for each in self._cases([reader]) if _may_overlap(case, each)):
@@ -239,7 +241,7 @@ class _Prover:
         yield from () if is_closed else self._unlisted(case, rest, patterns, f"{path}.*")
 
     def _unlisted(
-        self, case: _Case, reader: Node, skipped: dict[str, Node], path: str
+        self, case: _Case, reader: Subschema, skipped: dict[str, Subschema], path: str
     ) -> list[str]:
         """Compare the properties that the writer does not list, but for those of some patterns."""
         attempts = []
@@ -263,13 +265,13 @@ class _Prover:
                 )
 
 
-def _item(keywords: dict[str, Any], index: int) -> Node:
+def _item(keywords: dict[str, Any], index: int) -> Subschema:
     prefix = keywords.get("prefixItems", ())
-    item: Node = prefix[index] if index < len(prefix) else keywords.get("items", ANYTHING)
+    item: Subschema = prefix[index] if index < len(prefix) else keywords.get("items", ANYTHING)
     return item
 
 
-def _property(case: _Case, name: str) -> list[Node]:
+def _property(case: _Case, name: str) -> list[Subschema]:
     """Return schemas that a property's value is sure to fit."""
     found = []
     for keywords in (each.keywords for each in case.nodes if not each.is_doubtful):
@@ -321,11 +323,11 @@ def _is_within(case: _Case, key: str, limit: float) -> bool:
     )
 
 
-def _bounds_of(value: Any) -> Node:
+def _bounds_of(value: Any) -> Subschema:
     """Return a schema that says of one value what the rules can use."""
     if isinstance(value, str):
-        return Node({"minLength": len(value), "maxLength": len(value)})
-    return Node({"minimum": value, "maximum": value} if type(value) in (int, float) else {})
+        return Subschema({"minLength": len(value), "maxLength": len(value)})
+    return Subschema({"minimum": value, "maximum": value} if type(value) in (int, float) else {})
 
 
 def _kinds_of(type: str | list[str]) -> set[str]:
@@ -361,17 +363,17 @@ def _comparable(value: Any) -> object:
     return isinstance(value, bool), value
 
 
-def _only(node: Node, keywords: Sequence[str]) -> Node:
-    return Node({key: node.keywords[key] for key in keywords if key in node.keywords})
+def _only(node: Subschema, keywords: Sequence[str]) -> Subschema:
+    return Subschema({key: node.keywords[key] for key in keywords if key in node.keywords})
 
 
-def _same(one: Node, other: Node) -> bool:
+def _same(one: Subschema, other: Subschema) -> bool:
     """Say whether two schemas have the same keywords, all the way down and through any `$ref`."""
     pending: list[tuple[Any, Any]] = [(one, other)]
-    seen: set[tuple[Node, Node]] = set()
+    seen: set[tuple[Subschema, Subschema]] = set()
     while pending:
         left, right = pending.pop()
-        if isinstance(left, Node) and isinstance(right, Node):
+        if isinstance(left, Subschema) and isinstance(right, Subschema):
             if left.is_doubtful != right.is_doubtful or not _DYNAMIC.isdisjoint(left.keywords):
                 return False
             if (left, right) not in seen:

@@ -24,7 +24,7 @@ from headrace_broker.schemas.formats.proto_text import json_name_of, source_of
 from headrace_broker.schemas.formats.sources import Parsed, Source, digest_of, is_descriptor
 
 # isort: split
-# These come second so that `proto_files` is the one to name a missing extra.
+# Import protobuf after `proto_files`, whose error names the extra to install if it is missing.
 from google.protobuf.descriptor_pb2 import (
     DescriptorProto,
     FieldDescriptorProto,

@@ -24,6 +24,10 @@ def test_deleted_segments_stay_deleted_when_an_empty_log_restarts_below_them():
     Replica(5, tiered=True).run()
 
 
+def test_a_segment_whose_removal_was_killed_before_its_sync_stays_removed():
+    Replica(6, tiered=False).run()
+
+
 def truncate_unsynced(disk, path, size_bytes, truncate=ModelDisk.truncate):
     """As if the sync that follows were missing."""
     truncate(disk, path, size_bytes)

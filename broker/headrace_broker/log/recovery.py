@@ -5,7 +5,8 @@ that all partitions share), and the hot tier's blocks, which outlive the process
 records each segment's *durable position*, up to which its bytes were synced. Below that position
 the disk is the authority, and from there on the hot tier is.
 
-1. Read the journal and the hot blocks, and group what they hold by partition.
+1. Sync the partitions' folders. Read the journal and the hot blocks, and group what they hold by
+   partition.
 2. For each partition, finish any interrupted compaction swap, and list the segments.
 3. Open each segment that has a successor on disk from its `.remote` or index file, or else by a
    scan. Such a segment is already whole and synced.
@@ -140,6 +141,7 @@ def recover(
     for folder in layout.folders:
         disk.make_folder(folder.partitions)
         disk.sync(folder.root)
+    _sync_partition_folders(disk, layout, ids)
     journal = Journal(disk, layout.journal, tuning)
     entries, flaws = journal.replay()
     evidence = _gather_entries(ids, entries)
@@ -188,6 +190,20 @@ def reread(disk: Disk, layout: FolderLayout, log_start: ChannelId) -> FoundParti
     for path, data in recovery.index_files:
         index_file.write(disk, path, data)
     return found
+
+
+def _sync_partition_folders(disk: Disk, layout: FolderLayout, ids: Iterable[PartitionId]) -> None:
+    """Make the files' names durable, as recovery is about to find them.
+
+    A kill can come between a file's removal and the sync of its folder. The log would then grow
+    without that segment, until a power cut brought it back.
+    """
+    present = {
+        folder.partitions / name
+        for folder in layout.folders
+        for name in disk.names(folder.partitions)
+    }
+    disk.sync_each([path for id in ids if (path := layout.partition(*id)) in present])
 
 
 def _gather_entries(

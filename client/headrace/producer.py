@@ -6,10 +6,11 @@ sends each block of a table as a batch of one uncompressed record, which a train
 
 import asyncio
 import logging
+import signal
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -387,13 +388,38 @@ class TopicSchemas:
 def _serve(wait: Callable[[float], int], timeout_s: float) -> int:
     """Call librdkafka's `poll` or `flush`, and turn a fatal error into `DeliveryFailed`."""
     try:
-        return wait(timeout_s)
+        with _deferring_signals():
+            return wait(timeout_s)
     except KafkaException as exception:
         if (error := exception.args[0]).code() in DENIED:
             cause = "this user may write to no topic; see `headrace user grant`"
         else:
             cause = f"this producer has failed ({error.str()}); make a new one"
         raise DeliveryFailed(cause) from None
+
+
+@contextmanager
+def _deferring_signals() -> Iterator[None]:
+    """Run the handlers of Ctrl-C and SIGTERM only after the block.
+
+    An exception that a handler raised inside a delivery callback would lose that delivery's report.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    arrived: list[Callable[[], object]] = []
+    with ExitStack() as stack:
+        stack.callback(lambda: [handle() for handle in arrived])
+        for number in numbers:
+            if callable(handler := signal.getsignal(number)):
+                stack.callback(signal.signal, number, handler)
+                signal.signal(number, partial(_defer, arrived, handler))
+        yield
+
+
+def _defer(
+    arrived: list[Callable[[], object]], handler: Callable[..., object], *given: Any
+) -> None:
+    arrived.append(partial(handler, *given))
 
 
 def _record(

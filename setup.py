@@ -17,6 +17,7 @@ from setuptools.errors import BaseError, CCompilerError
 C_MODULES = {
     "headrace.decoding._scan": "client/headrace/decoding/_scan.c",
     "headrace.records._kernel": "client/headrace/records/_kernel.c",
+    "headrace.stream._gather": "client/headrace/stream/_gather.c",
     "headrace_broker.tiers._file_io": "broker/headrace_broker/tiers/_file_io.c",
 }
 HOT_MODULES = {

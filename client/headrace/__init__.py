@@ -45,6 +45,8 @@ if TYPE_CHECKING:
         SnapshotInfo,
         TopicInfo,
     )
+    from headrace.stream.dataset import Dataset, dataset
+    from headrace.stream.packing import Pack
     from headrace.stream.rng import transform_rng
     from headrace.stream.scan import read_table
     from headrace.stream.stream import Stream
@@ -58,6 +60,7 @@ __all__ = [
     "Consumer",
     "Credentials",
     "DataError",
+    "Dataset",
     "DeliveryFailed",
     "Error",
     "GroupInfo",
@@ -68,6 +71,7 @@ __all__ = [
     "MemberInfo",
     "MissingExtra",
     "OffsetInfo",
+    "Pack",
     "PartitionInfo",
     "Producer",
     "Profile",
@@ -79,6 +83,7 @@ __all__ = [
     "TopicExists",
     "TopicInfo",
     "TopicNotFound",
+    "dataset",
     "limit_gpu_memory",
     "profile",
     "read_table",
@@ -90,10 +95,12 @@ _MODULES = {
     "Admin": "headrace.admin",
     "Consumer": "headrace.consumer",
     "Credentials": "headrace.connection.credentials",
+    "Dataset": "headrace.stream.dataset",
     "GroupInfo": "headrace.reports",
     "HoldInfo": "headrace.reports",
     "MemberInfo": "headrace.reports",
     "OffsetInfo": "headrace.reports",
+    "Pack": "headrace.stream.packing",
     "PartitionInfo": "headrace.reports",
     "Producer": "headrace.producer",
     "Profile": "headrace.profiling.session",
@@ -102,6 +109,7 @@ _MODULES = {
     "Stream": "headrace.stream.stream",
     "TemporaryBroker": "headrace.embedding.temporary",
     "TopicInfo": "headrace.reports",
+    "dataset": "headrace.stream.dataset",
     "limit_gpu_memory": "headrace.gpu.caps",
     "profile": "headrace.profiling.session",
     "read_table": "headrace.stream.scan",

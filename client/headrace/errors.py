@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from itertools import islice
+from typing import Any
 
 _MAX_MISSPELT_CHARACTERS = 100
 _MAX_CANDIDATES = 1000
@@ -142,3 +143,13 @@ def did_you_mean(word: str, known: Iterable[str], *, cutoff: float = 0.6) -> str
         return None
     matches = get_close_matches(word, list(islice(known, _MAX_CANDIDATES)), n=1, cutoff=cutoff)
     return f"did you mean {matches[0]!r}?" if matches else None
+
+
+def whole_number(name: str, value: Any, least: int, most: int = 2**64 - 1) -> int:
+    """Return an argument as an int. Raises `InvalidArgument` unless it is one, within bounds."""
+    if not hasattr(value, "__index__") or value < least:
+        bound = f", {least} or more" if least >= 0 else ""
+        raise InvalidArgument(f"{name} is {value!r}; give a whole number{bound}")
+    if value > most:
+        raise InvalidArgument(f"{name} is {value!r}; give at most {most:,}")
+    return int(value)

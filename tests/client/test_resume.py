@@ -13,6 +13,8 @@ from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient
 
 import headrace
+from headrace.files.shuffling import shuffled
+from headrace.producer import RowRanges
 from headrace.records.loads import Load, encode_mark
 from headrace.tables.filters import decode_filters, encode_filters
 from headrace.tables.statistics import describe, may_match
@@ -139,3 +141,38 @@ def test_a_long_row_leaves_no_topic_and_the_advised_size_takes_it(
         headrace.Admin(broker.address).create_topic(topic)
     succeeds("load", topic, path, "--block-size", f"{mib + 1}MiB", *at)
     assert headrace.read_table(broker.address, topic)["x"].to_pylist() == texts
+
+
+def test_a_shuffled_load_resumes_only_as_one(broker, topic, tmp_path):
+    path, at = write_ids(tmp_path / "in.parquet"), ("--broker", broker.address)
+    headrace.Admin(broker.address).create_topic(topic)
+    with loading(broker.address, topic, path, "--shuffle") as process:
+        process.kill()
+    assert "options differ" in fails("load", topic, path, "--resume", *at)
+    succeeds("load", topic, path, "--resume", "--shuffle", *at)
+    ids = headrace.read_table(broker.address, topic)["id"].to_numpy()
+    assert np.array_equal(np.sort(ids), np.arange(ROWS))
+    assert abs(np.corrcoef(ids, np.arange(ROWS))[0, 1]) < 0.02
+
+
+def test_a_shuffle_through_scratch_files_gives_the_order_of_one_in_memory():
+    table = pa.table({"id": range(3000), "": pa.array(["a", "b", None] * 1000).dictionary_encode()})
+    [whole] = shuffled([table])
+    parts = list(shuffled([table[at : at + 700] for at in range(0, 3000, 700)], memory_bytes=1100))
+    assert len(parts) > 64
+    assert pa.concat_tables(parts).to_pylist() == whole.to_pylist()
+
+
+def test_ctrl_c_during_a_delivery_report_loses_no_report(broker, topic, monkeypatch):
+    add = RowRanges.add
+    monkeypatch.setattr(RowRanges, "add", lambda *a: signal.raise_signal(signal.SIGINT) or add(*a))
+    producer, before = (
+        headrace.Producer(broker.address),
+        signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    try:
+        with pytest.raises(KeyboardInterrupt), producer:
+            producer.send_table(topic, {"id": [1, 2]})
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert producer.acknowledged_rows == [range(2)]

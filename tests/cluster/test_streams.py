@@ -153,7 +153,7 @@ def test_a_name_is_made_once_whichever_brokers_are_asked(cluster, table):
 def test_a_leader_whose_socket_is_out_of_reach_is_read_over_the_network(cluster, table):
     expected = read_ids(cluster, table)
     with headrace.Stream(cluster.address, table, **MIXED) as stream:
-        endpoints = stream._cursor.remote.endpoints.by_id
+        endpoints = stream._cursor.topics[0].remote.endpoints.by_id
     with pytest.raises(headrace.BrokerUnavailable, match="another broker has that path"):
         LocalTransport(feed.LocalSocket(endpoints[0].local.socket, b"", endpoints[1].local.run_id))
     socket = Path(endpoints[2].local.socket)

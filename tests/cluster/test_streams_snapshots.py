@@ -41,7 +41,7 @@ def test_holds_bind_the_next_leader_and_run_out_there(start_cluster):
     admin.create_snapshot("pinned", "s", pinned=True)
     admin.create_snapshot("brief", "s")
     stream, abandoned = (headrace.Stream(first.address, n, batch_size=10) for n in names[1:3])
-    abandoned._hold.thread_group.stop()  # As when its trainer is killed.
+    abandoned._snapshots.holds[0].thread_group.stop()  # As when its trainer is killed.
     with headrace.Stream(first.address, "open", batch_size=9, follow=True, idle_timeout=0) as last:
         assert len(list(last)) == 2
         assert links_in(cluster)

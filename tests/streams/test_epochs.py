@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -93,7 +94,10 @@ def test_a_stream_that_has_been_read_can_be_pickled(open_stream):
             assert copy.state_dict() == stream.state_dict()
 
 
-def test_resuming_does_not_read_what_was_done(open_stream, monkeypatch):
+def test_resuming_does_not_read_what_was_done(broker, topic, monkeypatch):
+    publish(broker, topic, numbered(20_000), block_size="12KiB")
+    options = {"batch_size": 64, "shuffle": True, "shuffle_memory": "48KiB"}
+    open_stream = partial(headrace.Stream, broker.address, topic, **options)
     with open_stream() as stream:
         blocks_read = []
         rows = headrace.stream.reader.BlockReader._rows

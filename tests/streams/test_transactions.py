@@ -95,7 +95,7 @@ def test_a_table_that_was_compacted_away_unheld_is_an_error_and_never_another(st
         tables = [encode(None, id, 1)[0] for id in range(3)]
         produce(wire, "t", batch_of(*tables, keys=[b"a", b"a", b"b"]))
     stream = headrace.Stream(broker.address, "t", batch_size=1, transport=transport)
-    stream._cursor.remote.release()  # As when its trainer is suspended for long.
+    stream._cursor.topics[0].remote.release()  # As when its trainer is suspended for long.
     admin.alter_topic("t", config={"cleanup.policy": "compact"})
     eventually(lambda: ids_of([read_table(broker, "t")]) == [[1, 2]])
     with pytest.raises(headrace.SnapshotUnavailable, match="compacted"):

@@ -42,9 +42,9 @@ def stored_ids(address, topic):
 
 
 @contextmanager
-def loading(address, topic, path):
+def loading(address, topic, path, *flags):
     """Yield a load once it has written some of its rows. The topic must exist."""
-    command = [sys.executable, "-m", "headrace", "load", topic, path, "--broker", address]
+    command = [sys.executable, "-m", "headrace", "load", topic, path, "--broker", address, *flags]
     admin = headrace.Admin(address)
     with subprocess.Popen([*command, *_SMALL_BLOCKS], stderr=subprocess.PIPE, text=True) as process:
         try:

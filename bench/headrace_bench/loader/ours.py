@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 import headrace
-from headrace.stream import copies
 from headrace.tables.blocks import as_table, split_table
 from headrace.units import KIB, MIB
 from headrace_bench.loader.case import WANTED_LABEL, DatasetLocation, LoaderCase
@@ -84,7 +83,7 @@ class MappedFile:
             yield self._join(pieces)
 
     def _join(self, pieces: list[Columns]) -> Columns:
-        return self._case.finish(pieces[0] if len(pieces) == 1 else copies.join(pieces))
+        return self._case.finish(pieces[0] if len(pieces) == 1 else _joined(pieces))
 
     def _block(self, number: int) -> Columns:
         batch = self._file.get_batch(number)
@@ -95,7 +94,23 @@ class MappedFile:
         count = ceil(len(self._blocks) * _BLOCK_BYTES / _WINDOW_BYTES)
         for numbers in np.array_split(random.permutation(self._blocks), count):
             blocks = list(map(self._block, numbers))
-            yield copies.mix(blocks, random.permutation(sum(len(b["label"]) for b in blocks)))
+            yield _mixed(blocks, random.permutation(sum(len(b["label"]) for b in blocks)))
+
+
+def _joined(pieces: list[Columns]) -> Columns:
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def _mixed(blocks: list[Columns], places: Any) -> Columns:
+    """Move row `i` of the blocks to `places[i]`, in pooled memory and with one copy."""
+    mixed, bounds = {}, np.cumsum([len(block["label"]) for block in blocks])
+    for name, like in blocks[0].items():
+        shape = (len(places), *like.shape[1:])
+        memory = None if like.dtype.hasobject else pa.allocate_buffer(shape[0] * like[0].nbytes)
+        out = mixed[name] = np.ndarray(shape, like.dtype, memory)
+        for block, rows in zip(blocks, np.split(places, bounds), strict=False):
+            out[rows] = block[name]
+    return mixed
 
 
 def to_numpy(array: pa.Array) -> Any:

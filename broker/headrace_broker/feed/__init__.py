@@ -1,8 +1,8 @@
 """The feed: the broker's side of `headrace.Stream`, which serves topics to trainers as datasets.
 
 A *snapshot* is a fixed range of offsets in each partition of a topic. A *block* is the unit of
-reading: one record whose value is an Arrow table or, in a topic with one row per record, a run of
-records. A stream uses the feed in these steps:
+reading: one record whose value is an Arrow table, a run of small tables (`table_runs.py`) or, in a
+topic with one row per record, a run of records. A stream uses the feed in these steps:
 
 1. Open a snapshot, which holds retention and compaction off its records: `snapshots.py`, with
    `holds.py`, `hold_table.py` and `snapshot_ranges.py`.

@@ -62,6 +62,11 @@ def _partition_with(topic: Topic, block: BlockRange) -> Partition:
     return partition
 
 
+def is_run(block: BlockRange) -> bool:
+    """Say whether a block of tables has several of them (`table_runs.py`)."""
+    return block.end_offset - block.start_offset > 1
+
+
 def content_key(topic: Topic, block: BlockRange) -> Hashable:
     """Return a key for caching what is derived from a block. Raises `ApiError` if that is gone.
 

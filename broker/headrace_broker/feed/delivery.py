@@ -2,8 +2,9 @@
 
 A trainer on this host is given a *lease* on a table where possible: a read-only file descriptor of
 the hot slab that holds it, with a shared `flock` that stops the pool from reusing the slab. A
-leased table is whole. Any other table is copied into the response, after the query's columns and
-filters have been applied. With `decode`, blocks come from the decode cache in the same two ways.
+leased table is whole. Any other table, and any run of small tables, is copied into the response,
+after the query's columns and filters have been applied. With `decode`, blocks come from the decode
+cache in the same two ways.
 
 A response may hold only the first few of the requested blocks, and the trainer then asks for the
 rest.
@@ -25,12 +26,13 @@ from headrace_broker.access.acls import Op
 from headrace_broker.access.callers import Caller
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed import jobs
-from headrace_broker.feed.blocks import compacted_away, owned, read_block
+from headrace_broker.feed.blocks import compacted_away, is_run, owned, read_block
 from headrace_broker.feed.decode_cache import CacheFile, DecodedBlock
 from headrace_broker.feed.decoder import Task
 from headrace_broker.feed.service import Feed
 from headrace_broker.feed.snapshot_ranges import check_shape
 from headrace_broker.feed.statuses import http_status
+from headrace_broker.feed.table_runs import MAX_RUN_TABLES
 from headrace_broker.log.segment import Batches
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
@@ -88,8 +90,8 @@ class Delivery:
             check_shape(topic, read.snapshot)
             for index in {each.partition for each in read.ranges[: feed.MAX_RANGES]}:
                 self._spans.check_leader_epoch(topic, index, read.snapshot)
-                # A table block is a single offset, so compaction can remove it but cannot change
-                # it. A run of records can change.
+                # A block of tables has one at each of its offsets, so a read notices what
+                # compaction has removed. A run of one-row records can change unnoticed.
                 if read.query.decode:
                     await self._spans.check_compaction(topic, index, read.snapshot)
         max_bytes = node.quotas.answer_bytes(MAX_ANSWER_BYTES)
@@ -101,7 +103,7 @@ class Delivery:
         copied = await self._gather(topic, caller, read, pool, max_bytes)
         if not copied:
             return
-        if read.query.filters:
+        if _needs_sandbox(read):
             sent = [(read.ranges[n], partial(bytes, bytes(data))) for n, data in copied.items()]
             tables = await self._extract_in_sandbox(sent, read.query, max_bytes)
         else:
@@ -162,8 +164,13 @@ class Delivery:
         for number, block in enumerate(read.ranges[: feed.MAX_RANGES]):
             if read_bytes >= max_bytes or len(self.files) == feed.MAX_FILES:
                 break
+            lender = None if is_run(block) else pool
             try:
-                batches = await read_block(topic, block, promote=pool is not None)
+                if block.end_offset - block.start_offset > MAX_RUN_TABLES:
+                    raise ApiError(
+                        Code.INVALID_REQUEST, f"a block has {MAX_RUN_TABLES} tables at most"
+                    )
+                batches = await read_block(topic, block, promote=lender is not None)
                 # Check again: the ACLs may have changed during the read.
                 caller.require_by_id(Op.READ, topic.name)
                 if read.snapshot:
@@ -177,7 +184,7 @@ class Delivery:
                 block.start_offset, len(batches.data)
             )
             self._disk_s += batches.disk_s
-            if pool and (place := self._lease(pool, batches, block.start_offset)):
+            if lender and (place := self._lease(lender, batches, block.start_offset)):
                 self._blocks.append(place)
             else:
                 copied[number] = owned(batches)
@@ -203,6 +210,10 @@ class Delivery:
         return BlockLocation(number, start + HEADER_BYTES + at, max(size_bytes, 0))
 
 
+def _needs_sandbox(read: ReadRequest) -> bool:
+    return read.query.drops_rows or any(map(is_run, read.ranges[: feed.MAX_RANGES]))
+
+
 def _turns_for(
     node: Node, caller: Caller, read: ReadRequest, sandbox: Sandbox
 ) -> asyncio.Semaphore:
@@ -225,4 +236,4 @@ def _turns_for(
         ]
         if any(are_remote):
             return tier.turns
-    return sandbox.turns if read.query.filters else node.quotas.turns
+    return sandbox.turns if _needs_sandbox(read) else node.quotas.turns

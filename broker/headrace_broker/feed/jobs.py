@@ -12,7 +12,7 @@ from typing import NamedTuple
 from headrace.connection import feed
 from headrace.connection.feed import BlockRange, Decoding, DecodingReport, Query
 from headrace.connection.times import TimeWindow
-from headrace_broker.feed.blocks import value_at
+from headrace_broker.feed.blocks import is_run, value_at
 from headrace_broker.log.index import TableIndex
 
 Blocks = Sequence[tuple[BlockRange, Callable[[], bytes | memoryview]]]
@@ -78,7 +78,7 @@ def extract(blocks: Blocks, query: Query, max_bytes: int) -> list[memoryview]:
     """
     tables, size_bytes = [], 0
     for block, data in _loaded(blocks):
-        if query.decode or query.columns is not None or query.filters:
+        if query.decode or query.columns is not None or query.drops_rows or is_run(block):
             from headrace_broker.feed.projection import apply_query
 
             tables.append(apply_query(data, block, query))

@@ -1,12 +1,13 @@
 """Builds manifests. A manifest lists a snapshot's blocks, and the rows a query keeps of each.
 
 Each partition's leader lists its own blocks. For tables without a filter, that takes only the
-segment indexes and one read per distinct schema. With a filter, the blocks that column statistics
-do not rule out are read and counted in the sandbox. `record_manifest.py` lists a topic with one row
-per record.
+segment indexes and one read per distinct schema. With a filter, a split, a sample or packing, the
+blocks that column statistics do not rule out are read and counted in the sandbox.
+`record_manifest.py` lists a topic with one row per record.
 """
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain, pairwise
@@ -28,13 +29,14 @@ from headrace.tables.outline import read_outline
 from headrace.units import MIB, format_size
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed import jobs
-from headrace_broker.feed.blocks import owned, range_to_list, read_block, value_at
+from headrace_broker.feed.blocks import owned, range_to_list, read_block, read_copy, value_at
 from headrace_broker.feed.committed import committed_records, committed_tables
 from headrace_broker.feed.decoder import BlockDecoder
 from headrace_broker.feed.record_blocks import RecordBlockPlanner
 from headrace_broker.feed.record_manifest import RecordLister, RecordListing, add_report
 from headrace_broker.feed.row_counts import Count, RowCounts
 from headrace_broker.feed.snapshot_ranges import SnapshotRanges, check_shape
+from headrace_broker.feed.table_runs import TableBlocks
 from headrace_broker.feed.time_ranges import TimeRanges
 from headrace_broker.log.index import TableIndex
 from headrace_broker.metadata.leader_router import (
@@ -63,7 +65,7 @@ class _Listing(msgspec.Struct, array_like=True):
 
 _LIST = LeaderRpc[ManifestRequest, _Listing]("list-blocks", ManifestRequest, _Listing, READING_S)
 _LIST_WITHIN = _LIST._replace(name="list-blocks-within")
-"""For a request with time bounds, which a broker of the last release must refuse, not ignore."""
+"""For a request with time bounds or a subset, which a broker of the last release must refuse."""
 _LIST_RECORDS = LeaderRpc[ManifestRequest, RecordListing](
     "list-records", ManifestRequest, RecordListing, READING_S
 )
@@ -102,13 +104,14 @@ class Manifests:
             report, runs = DecodingReport(), await self._leaders.ask(_LIST_RECORDS, parts, request)
             for each in runs:
                 add_report(report, each.report)
-            return Manifest([], [each.blocks for each in runs], report=report)
-        rpc = _LIST_WITHIN if request.snapshot.times else _LIST
+            return Manifest([], [each.blocks for each in runs], report=report, knows_subsets=True)
+        rpc = _LIST_WITHIN if request.snapshot.times or request.query.is_beyond_filters else _LIST
         listings = await self._leaders.ask(rpc, parts, request)
         return Manifest(
             _distinct(each.schemas for each in listings),
             [each.blocks for each in listings],
             sum(each.non_tables for each in listings),
+            knows_subsets=True,
         )
 
     async def schemas(self, topic: Topic) -> list[bytes]:
@@ -124,9 +127,7 @@ class Manifests:
             known, (whole, window) = len(schemas), range_to_list(topic, partition.index, request)
             blocks, non_tables = PartitionBlocks(), 0
             if whole.start_offset < whole.end_offset:
-                blocks, non_tables = await self._tables(
-                    topic, whole, window, request.query, schemas
-                )
+                blocks, non_tables = await self._tables(topic, whole, window, request, schemas)
             self._spans.check_leader_epoch(topic, partition.index, snapshot)
             listings.append(_Listing(blocks, list(schemas.values())[known:], non_tables))
         return listings
@@ -178,12 +179,12 @@ class Manifests:
         topic: Topic,
         whole: BlockRange,
         window: TimeWindow,
-        query: Query,
+        request: ManifestRequest,
         schemas: dict[int, bytes],
     ) -> tuple[PartitionBlocks, int]:
         """List a range's table blocks, and count the records that are not tables."""
         index, start, end = whole.partition, whole.start_offset, whole.end_offset
-        partition = topic.partitions[index]
+        partition, query = topic.partitions[index], request.query
         tables = await committed_tables(partition, start, end)
         non_tables = 0
         if any(summary.plain_records for summary in partition.summaries(start, end)):
@@ -192,16 +193,27 @@ class Manifests:
             blocks = [BlockRange(index, offset, offset + 1) for offset in tables.offsets]
             tables = tables.where(list(map(bool, await self._times.windows(topic, blocks, window))))
         await self._read_schemas(topic, index, tables, schemas)
-        offsets, rows, sizes = tables.offsets, tables.rows, tables.sizes
-        if query.filters:
-            places = await self._sandbox(partial(jobs.candidates, tables, schemas, query))
-            blocks = [BlockRange(index, offsets[n], offsets[n] + 1) for n in places]
-            counts = await self._counts.of(topic, blocks, query, partial(self._count_some, topic))
-            rows = array("q", bytes(8 * len(offsets)))
-            for place, (had, kept) in zip(places, counts, strict=True):
-                rows[place], sizes[place] = kept, sizes[place] * kept // max(had, 1)
-        ends = array("q", [offset + 1 for offset in offsets])
-        return PartitionBlocks(*map(bytes, (offsets, ends, rows, sizes))), non_tables
+        listed = await self._offload(partial(TableBlocks.of, tables, merges=request.merges_tables))
+        if query.needs_counting:
+            numbers: Sequence[int] = range(len(listed.firsts))
+            if query.filters:
+                places = await self._sandbox(partial(jobs.candidates, tables, schemas, query))
+                numbers = await self._offload(partial(_blocks_with, places, listed.firsts))
+            listed = await self._counted(topic, index, listed, numbers, query)
+        return PartitionBlocks(*map(bytes, listed[1:])), non_tables
+
+    async def _counted(
+        self, topic: Topic, index: int, listed: TableBlocks, numbers: Sequence[int], query: Query
+    ) -> TableBlocks:
+        """Return a listing with what a query keeps of some blocks, and nothing of the others."""
+        blocks = [BlockRange(index, listed.starts[n], listed.ends[n]) for n in numbers]
+        counts = await self._counts.of(topic, blocks, query, partial(self._count_some, topic))
+        rows, sizes = array("q", bytes(8 * len(listed.rows))), listed.sizes
+        for number, (had, kept) in zip(numbers, counts, strict=True):
+            rows[number] = kept
+            if not query.tokens:
+                sizes[number] = sizes[number] * kept // max(had, 1)
+        return listed._replace(rows=rows)
 
     async def _count_non_tables(
         self,
@@ -228,11 +240,16 @@ class Manifests:
     ) -> list[Count]:
         job, job_bytes = [], 0
         for block in blocks:
-            batches = bytes((await read_block(topic, block)).data)
+            batches = await read_copy(topic, block)
             job.append((block, partial(bytes, batches)))
             if (job_bytes := job_bytes + len(batches)) >= _BYTES_PER_JOB:
                 break
         return await self._sandbox(partial(jobs.count, job, query))
+
+
+def _blocks_with(places: Iterable[int], firsts: Sequence[int]) -> list[int]:
+    """Return the numbers of the blocks that hold some tables, given each block's first table."""
+    return list(dict.fromkeys(bisect_right(firsts, place) - 1 for place in places))
 
 
 def _distinct(schemas: Iterable[list[bytes]]) -> list[bytes]:

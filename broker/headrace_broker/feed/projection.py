@@ -19,7 +19,7 @@ from headrace.tables.blocks import encode_block
 from headrace.tables.schemas import read_schema
 from headrace.tables.statistics import may_match
 from headrace_broker.errors import ApiError, Code
-from headrace_broker.feed.blocks import value_at
+from headrace_broker.feed.blocks import compacted_away, is_run, value_at
 from headrace_broker.log.index import TableIndex
 
 _selection = lru_cache(maxsize=8)(Selection)
@@ -39,14 +39,23 @@ def refusing() -> Iterator[None]:
 
 
 def _flat_rows(selection: Selection, data: memoryview, block: BlockRange) -> pa.RecordBatch:
-    """Return the rows of a decoded block, or of the table in some batches."""
-    query, record = selection.query, None
+    """Return the rows of a decoded block, or of the tables in some batches."""
+    query, metadata = selection.query, None
     if query.decode:
         return selection.decode(pa.py_buffer(data), block)
-    table = pa.py_buffer(value_at(data, block.start_offset))
+    if not (query.metadata or is_run(block)):
+        return selection.decode(pa.py_buffer(value_at(data, block.start_offset)), block)
+    records = Records.of(data, block)
+    if len(records) < block.end_offset - block.start_offset:
+        raise compacted_away(
+            min({*range(block.start_offset, block.end_offset)} - {*records.offsets})
+        )
     if query.metadata:
-        record = metadata_of(Records.of(data, block), with_headers="headers" in query.metadata)
-    return selection.decode(table, block, record)
+        metadata = metadata_of(records, with_headers="headers" in query.metadata)
+    values = records.as_bytes(records.values)
+    if is_run(block):
+        return selection.decode_run(values, block, metadata)
+    return selection.decode(pa.py_buffer(values[0]), block, metadata)
 
 
 def apply_query(data: memoryview, block: BlockRange, query: Query) -> memoryview:
@@ -58,7 +67,7 @@ def apply_query(data: memoryview, block: BlockRange, query: Query) -> memoryview
 
 
 def count(blocks: Iterable[tuple[BlockRange, memoryview]], query: Query) -> list[tuple[int, int]]:
-    """Return, for each block, how many rows it has and how many of them the query keeps."""
+    """Return, for each block, how many rows it has and `Selection.count` of them."""
     with refusing():
         selection = _selection(query)
         decoded = (_flat_rows(selection, data, block) for block, data in blocks)

@@ -96,7 +96,7 @@ class RecordLister:
             add_report(total := totals[task.block.partition], report)
             if len(total.shapes) > _MAX_UNMERGED_SHAPES:
                 total.shapes = [await self._sandbox(partial(jobs.merge_shapes, total.shapes))]
-        if query.filters:
+        if query.needs_counting:
             tasks = [task for task in tasks if rows[task.block]]
             counts = await self._counts.of(topic, tasks, query, partial(self._count_some, topic))
             rows |= {task.block: kept for task, (_, kept) in zip(tasks, counts, strict=True)}

@@ -23,7 +23,7 @@ _REMEMBERED_BLOCKS = 1_000_000
 _BLOCKS_PER_STEP = 1024
 
 Count = tuple[int, int]
-"""A block's number of rows, and the number that a query keeps."""
+"""A block's number of rows, and `Selection.count` of them."""
 
 
 class RowCounts:
@@ -43,7 +43,8 @@ class RowCounts:
     ) -> list[Count]:
         """Return each block's count. `count_some` counts the first few blocks that it is given."""
         rewrites = sum(partition.rewrites for partition in topic.partitions)
-        query = msgspec.structs.replace(query, columns=None)
+        columns = (query.tokens.column,) if query.tokens else None
+        query = msgspec.structs.replace(query, columns=columns)
         key = (topic.id, rewrites, hashlib.sha256(msgspec.msgpack.encode(query)).digest())
         counting, counts = self._counts.setdefault(key, (asyncio.Lock(), {}))
         self._counts.move_to_end(key)

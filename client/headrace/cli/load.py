@@ -40,6 +40,9 @@ def load(
     append: Annotated[
         bool, typer.Option("--append", help="Write every row, despite an unfinished load.")
     ] = False,
+    shuffle: Annotated[
+        bool, typer.Option("--shuffle", help="Write the rows in a random order.")
+    ] = False,
     sheet: Annotated[
         str | None, typer.Option(metavar="NAME", help="Of an .xlsx workbook that has several.")
     ] = None,
@@ -119,7 +122,9 @@ def load(
         with row_progress("Checking", None) as advance:
             inputs.survey(advance)
         inputs.check_block_size(block_bytes)
-        loader = TopicLoader(inputs, broker, topic, mode=mode, block_bytes=block_bytes)
+        loader = TopicLoader(
+            inputs, broker, topic, mode=mode, block_bytes=block_bytes, shuffle=shuffle
+        )
         _print_notes(inputs.notes)
         with row_progress("Loading", loader.missing_rows) as advance:
             loader.write(advance)

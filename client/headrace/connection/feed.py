@@ -1,9 +1,9 @@
 """The msgpack messages of the *feed*, the broker's API for `Stream`. Both sides import this module.
 
 A stream opens a *snapshot* (a range of offsets per partition), asks for its *manifest* (the list of
-its blocks), and then reads *blocks*. A block is one record that holds an Arrow table or, in a topic
-with one row per record, a run of records, which the broker decodes to Arrow. Reads go to each
-partition's leader, and any broker answers the other requests. Opening a snapshot also takes a
+its blocks), and then reads *blocks*. A block is one record that holds an Arrow table, or a run of
+records that the broker makes one table of: small tables, or events that it decodes. Reads go to
+each partition's leader, and any broker answers the other requests. Opening a snapshot also takes a
 *hold*, which keeps retention and compaction away from its records for as long as the stream renews
 it.
 
@@ -258,6 +258,39 @@ class Condition(msgspec.Struct, frozen=True, array_like=True):
     """The values to compare with, as an encoded Arrow block of one column."""
 
 
+class Split(msgspec.Struct, frozen=True, array_like=True):
+    """The rows whose stable hash of a column lies in [low, high)."""
+
+    column: str
+    low: float
+    high: float
+
+
+class ClassFractions(msgspec.Struct, frozen=True, array_like=True):
+    """The fraction of rows to keep for some values of a column. Other values keep all."""
+
+    column: str
+    classes: bytes
+    """The values, as an encoded Arrow block of one column."""
+    fractions: Annotated[tuple[float, ...], _BOUNDED]
+
+
+class Sample(msgspec.Struct, frozen=True, array_like=True):
+    """A seeded choice of rows, each kept with the product of the fractions that apply to it."""
+
+    seed: _Count
+    fraction: float = 1.0
+    by_class: Annotated[tuple[ClassFractions, ...], _FEW] = ()
+
+
+class Tokens(msgspec.Struct, frozen=True, array_like=True):
+    """A list column whose tokens a manifest counts in place of rows, for packing."""
+
+    column: str
+    has_eos: bool
+    """Whether each document that has tokens counts one more."""
+
+
 class SchemaImport(msgspec.Struct, frozen=True, array_like=True):
     """A schema that another refers to: by its full name in Avro, or its file's name in Protobuf."""
 
@@ -329,6 +362,23 @@ class Query(msgspec.Struct, frozen=True):
     metadata: Annotated[tuple[Metadata, ...], _FEW] = ()
     topic: _Name = ""
     """The value of the metadata column `_topic`."""
+    split: Split | None = None
+    sample: Sample | None = None
+    tokens: Tokens | None = None
+
+    @property
+    def drops_rows(self) -> bool:
+        return bool(self.filters or self.split or self.sample)
+
+    @property
+    def needs_counting(self) -> bool:
+        """Whether a manifest must read the blocks, since the log's index lacks the counts."""
+        return self.drops_rows or self.tokens is not None
+
+    @property
+    def is_beyond_filters(self) -> bool:
+        """Whether the query has a part that a broker of the last release would ignore."""
+        return bool(self.split or self.sample or self.tokens)
 
     def __post_init__(self) -> None:
         """Raise `InvalidArgument` for a bad query, both in the client and when a broker decodes
@@ -355,6 +405,8 @@ class ManifestRequest(msgspec.Struct):
     query: Query
     latest_offsets: _Count = 0
     """If not 0, list instead up to this many offsets before each of the snapshot's ends."""
+    merges_tables: bool = False
+    """Whether to list a run of small tables as one block."""
 
 
 class PartitionBlocks(msgspec.Struct):
@@ -367,7 +419,7 @@ class PartitionBlocks(msgspec.Struct):
     Transaction markers, aborted records and compacted offsets may lie between or within blocks.
     """
     rows: bytes = b""
-    """How many rows the query keeps."""
+    """How many rows the query keeps, or with `Query.tokens` how many tokens those have."""
     sizes: bytes = b""
     """The approximate size of the kept rows, in bytes."""
 
@@ -380,6 +432,8 @@ class Manifest(msgspec.Struct):
     partitions: list[PartitionBlocks]
     non_tables: int = msgspec.field(default=0, name="bad_records")
     report: DecodingReport | None = None
+    knows_subsets: bool = False
+    """False from a broker of the last release, which ignores a split, a sample and tokens."""
 
 
 class BlockRange(msgspec.Struct, frozen=True, array_like=True):

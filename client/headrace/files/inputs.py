@@ -15,7 +15,7 @@ from headrace.files.detection import Detector
 from headrace.files.input import Input
 from headrace.files.raw import reading
 from headrace.records.table_record import MAX_RECORD_BYTES
-from headrace.tables.blocks import empty_batch, encode_block
+from headrace.tables.blocks import check_column_count, check_columns, empty_batch, encode_block
 from headrace.tables.schemas import conform, merge_schemas, select_columns
 from headrace.units import MIB, format_size
 
@@ -77,10 +77,12 @@ class Inputs:
 
     def check_block_size(self, block_bytes: int) -> None:
         """Raise `DataError` unless every row that has been surveyed fits a block."""
+        check_column_count(len(self.schema))
         row_bytes, name = self._largest_row
         empty_bytes = encode_block(empty_batch(self.schema)).size
         needed = row_bytes + empty_bytes + _COLUMN_BYTES * len(self.schema)
         if needed > min(block_bytes, MAX_RECORD_BYTES):
+            check_columns(self.schema, row_bytes=row_bytes, max_bytes=block_bytes)
             fix = (
                 f"give --block-size {-(-needed // MIB)}MiB"
                 if needed <= MAX_RECORD_BYTES

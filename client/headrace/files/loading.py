@@ -24,6 +24,7 @@ from headrace.admin import Admin
 from headrace.connection.bootstrap import Bootstrap
 from headrace.errors import AccessDenied, BrokerUnavailable, DataError, Error, TopicNotFound
 from headrace.files.inputs import Inputs
+from headrace.files.shuffling import shuffled
 from headrace.producer import Producer
 from headrace.records.loads import Load, LoadQuery, StoredRows, encode_mark
 from headrace.reports import TopicInfo
@@ -61,10 +62,18 @@ class TopicLoader:
     """
 
     def __init__(
-        self, inputs: Inputs, address: str, topic: str, *, mode: Mode, block_bytes: int
+        self,
+        inputs: Inputs,
+        address: str,
+        topic: str,
+        *,
+        mode: Mode,
+        block_bytes: int,
+        shuffle: bool = False,
     ) -> None:
         self.notes: list[str] = []
         self._inputs = inputs
+        self._shuffle = shuffle
         self._address = address
         self._topic = topic
         self._block_bytes = block_bytes
@@ -91,25 +100,25 @@ class TopicLoader:
         """Return the load to write, either resumed or new, and the ranges of rows it lacks."""
         inputs, known = self._inputs, self._known_loads(mode)
         paths = set(inputs.path_digests)
+        digest = inputs.digest ^ self._shuffle  # Rows in another order make another load.
         known.sort(key=lambda stored: stored.load.number)
-        same = [s for s in known if s.load.contents == inputs.digest]
+        same = [s for s in known if s.load.contents == digest]
         if mode == "resume" and same:
             return same[-1].load, _missing(self._spans(same[-1].load), inputs.rows)
         # Only the latest load of these files matters, since --append supersedes earlier ones.
+        either_order = (inputs.digest, inputs.digest ^ 1)
         related = [
-            s for s in known if s.load.contents == inputs.digest or s.load.first_path in paths
+            s for s in known if s.load.contents in either_order or s.load.first_path in paths
         ]
         # --resume with no load to resume starts a new one. But if the topic has an unfinished load
         # of other files, the user has probably named the wrong ones, so refuse.
         for stored in {"new": related[-1:], "resume": related[-1:] or known, "append": []}[mode]:
             if not self._is_finished(stored):
                 raise self._unfinished(stored, is_same=stored in same)
-        if mode == "new" and same:
+        if mode == "new" and any(s.load.contents in either_order for s in known):
             self.notes.append(f"{self._topic} had these rows already, and now has them again")
         number = min(max((s.load.number for s in known), default=0) + 1, 2**32 - 1)
-        load = Load(
-            inputs.digest, inputs.path_digests[0], number, secrets.randbits(32), inputs.rows
-        )
+        load = Load(digest, inputs.path_digests[0], number, secrets.randbits(32), inputs.rows)
         return load, _missing([], inputs.rows)
 
     def _known_loads(self, mode: Mode) -> list[StoredRows]:
@@ -174,7 +183,8 @@ class TopicLoader:
         if not self._inputs.rows:  # One empty block still gives the topic its columns.
             yield from enumerate(self._inputs.tables())
         gaps, start = deque(self._gaps), 0
-        for table in self._inputs.tables() if gaps else ():
+        tables = shuffled(self._inputs.tables()) if self._shuffle else self._inputs.tables()
+        for table in tables if gaps else ():
             end = start + table.num_rows
             while gaps and gaps[0].start < end:
                 gap = gaps.popleft()

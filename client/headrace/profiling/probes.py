@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import cache, partial, wraps
+from itertools import islice
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any, TypeVar
@@ -32,6 +33,16 @@ def span(stage: PipelineStage) -> Iterator[Span]:
         if active := recorder.active:
             record.ended = perf_counter_ns()
             active.add_span(record)
+
+
+def spans(stage: PipelineStage, items: Iterator[T]) -> Iterator[T]:
+    """Yield an iterator's items, and record the making of each as work in one stage."""
+    while True:
+        with span(stage):
+            made = list(islice(items, 1))
+        if not made:
+            return
+        yield made.pop()  # Pop, so that this frame does not keep the item alive.
 
 
 class Stopwatch:

@@ -1,133 +1,187 @@
 """Turns one rank's windows (`plan.py`) into batches: fetch the blocks, shuffle, and slice."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import pyarrow as pa
 
-from headrace.connection import feed
-from headrace.errors import DataError
 from headrace.profiling import probes
 from headrace.profiling.records import PipelineStage
-from headrace.stream.formats import Format
-from headrace.stream.plan import Piece, RankShare, Window
+from headrace.stream.formats import Format, Part
+from headrace.stream.packing import Documents, Pack, pack_rows
+from headrace.stream.plan import LaneShare, RankShare
 from headrace.stream.prefetch import ThreadGroup
 from headrace.stream.reader import BlockReader
+from headrace.stream.rows import Piece, RowSequence, numbers_of
 from headrace.stream.source import Source
+from headrace.stream.windows import Window
 from headrace.tables.failures import as_data_error
 from headrace.units import MIB
 
 _GROUP_BYTES = 4 * MIB
-_GROUP_BLOCKS = 256
-
-
-class _Chunk(NamedTuple):
-    """A converted block or shuffled window, of which rows `start` to `end` are to be delivered."""
-
-    rows: Any
-    start: int
-    end: int
+_GROUP_BLOCKS = 64
 
 
 def batches(
-    source: Source,
-    share: RankShare,
-    steps: range,
-    reader: BlockReader,
-    form: Format,
-    thread_group: ThreadGroup,
-) -> Iterator[Any]:
-    """Yield the batches of some steps. Reading and shuffling run ahead, in a thread.
+    share: RankShare, steps: range, lanes: Sequence["LaneReader"], form: Format
+) -> Iterator[tuple[Any, list[int]]]:
+    """Yield the batches of some steps, each with the number of rows that each lane gave it.
 
     `steps` has a stride in a DataLoader worker. The rows of other workers' steps are read and
     dropped.
     """
     if not steps:
         return
-    position = share.row_at(steps[0])
-    chunks = _chunks(source, share, position, reader, form, thread_group)
-    rows, start, end = None, 0, 0
+    firsts = share.rows_at(steps[0])
+    slicers = [
+        _Slicer(lane.parts(first, share.batch_size), first)
+        for lane, first in zip(lanes, firsts, strict=True)
+    ]
     for step in steps:
-        first, last = share.row_at(step), share.row_at(step + 1)
-        pieces = []
-        while position < last:
-            if start == end:
-                rows = None  # Free the last chunk's memory while waiting for the next.
-                rows, start, end = next(chunks)
-            count = min(end - start, (last if position >= first else first) - position)
-            if position >= first and count:
-                pieces.append(form.cut(rows, start, start + count))
-            start += count
-            position += count
-        yield form.join(pieces)
+        parts: list[tuple[Any, slice]] = []
+        ends, counts = share.rows_at(step + 1), []
+        for slicer, first, end in zip(slicers, firsts, ends, strict=False):
+            slicer.add(parts, first, end)
+            counts.append(end - first)
+        yield form.join(parts), counts
+        firsts = ends if steps.step == 1 else share.rows_at(step + steps.step)
 
 
-def _chunks(
-    source: Source,
-    share: RankShare,
-    first_row: int,
-    reader: BlockReader,
-    form: Format,
-    thread_group: ThreadGroup,
-) -> Iterator[_Chunk]:
-    groups = (
-        ((window, pieces), source.group(piece.block for piece in pieces))
-        for window in share.windows(first_row)
-        for pieces in _groups(source, window)
-    )
-    fetched = (
-        (window, [_pick(source, piece, blocks[source.range(piece.block)]) for piece in pieces])
-        for (window, pieces), blocks in reader.read(source, groups, thread_group)
-    )
-    if share.shuffled:
-        return thread_group.ahead(_mixed(fetched, form), depth=1)
-    # Convert in the consumer's thread. Conversion is quick, and a second thread would only contend
-    # for the GIL.
-    blocks = (block for _, blocks in thread_group.ahead(fetched, depth=4) for block in blocks)
-    return (_Chunk(form.convert(block), 0, block.num_rows) for block in blocks)
+class _Slicer:
+    """Cuts ranges of rows out of one lane's parts, front to back."""
+
+    def __init__(self, parts: Iterator[tuple[Any, slice]], first_row: int) -> None:
+        self._parts = parts
+        self._block: Any = None
+        self._end = first_row
+        """The number in the lane of the row after the current part."""
+        self._shift = 0
+        """What to add to a row's number in the lane, for its number in the current block."""
+
+    def add(self, parts: list[tuple[Any, slice]], first: int, end: int) -> None:
+        while first < end:
+            while first >= self._end:
+                self._block = None  # Free the last block's memory while waiting for the next.
+                self._block, rows = next(self._parts)
+                self._shift = rows.start - self._end
+                self._end += rows.stop - rows.start
+            last = end if end < self._end else self._end
+            parts.append((self._block, slice(first + self._shift, last + self._shift)))
+            first = last
 
 
-def _mixed(
-    fetched: Iterator[tuple[Window, list[pa.RecordBatch]]], form: Format
-) -> Iterator[_Chunk]:
-    """Collect each window's blocks, and yield its rows in shuffled order."""
-    gathered: list[pa.RecordBatch] = []
-    for window, blocks in fetched:
-        gathered += blocks
-        if len(gathered) == len(window.line.blocks):
+@dataclass(frozen=True)
+class LaneReader:
+    """The reader of one lane's share. Fetching and shuffling run ahead, in threads."""
+
+    share: LaneShare
+    source: Source
+    reader: BlockReader
+    form: Format
+    schema: pa.Schema
+    """The stream's, which in a mix may have wider types than the topic's."""
+    pack: Pack | None
+    thread_group: ThreadGroup
+
+    def parts(self, first_row: int, batch_size: int) -> Iterator[tuple[Any, slice]]:
+        """Yield the share's rows from `first_row` on, in the order of delivery."""
+        windows = self.share.windows(first_row)
+        if self.share.order.shuffle:
+            chunks = self._mixed(self._fetched(windows), first_row, batch_size)
+            return self.thread_group.ahead(chunks, depth=1)
+        # Convert in the consumer's thread. Conversion is quick, and another thread would only
+        # contend for the GIL.
+        fetched = self._fetched(chain.from_iterable(map(self._in_groups, windows)))
+        return (part for _, parts in fetched for part in parts)  # type: ignore[misc]
+
+    def _mixed(
+        self, fetched: Iterable[tuple[Window, Iterator[Part]]], row: int, batch_size: int
+    ) -> Iterator[tuple[Any, slice]]:
+        for window, parts in fetched:
             with probes.span(PipelineStage.SHUFFLE):
-                mixed = [_Chunk(form.mix(gathered, window.order()), window.skip, window.line.rows)]
-            gathered.clear()
-            yield mixed.pop()  # Pop, so that this frame does not keep the window alive.
+                order = window.order()[window.skip :]
+                batch_ends = range(batch_size - row % batch_size, len(order), batch_size)
+                chunks = self.form.mix(list(parts), order, batch_ends)
+            row += len(order)
+            yield from map(_whole, probes.spans(PipelineStage.SHUFFLE, chunks))
+
+    def _fetched(self, windows: Iterator[Window]) -> Iterator[tuple[Window, Iterator[Part]]]:
+        """Yield each window with its parts. A block that the last window had is not read again."""
+        source, blocks = self.source, dict[int, Any]()
+        view = None if self.pack else self.form.view
+        groups = ((tag, source.group(tag[0])) for tag in self._requests(windows))
+        for (numbers, window, next_needs), found in self.reader.read(
+            source, groups, self.thread_group, view
+        ):
+            blocks.update(zip(numbers, map(self._convert, found), strict=True))
+            del found
+            if window is not None:
+                yield window, self._parts_of(window.line, blocks)
+                blocks = {number: blocks[number] for number in next_needs & blocks.keys()}
+
+    def _requests(
+        self, windows: Iterator[Window]
+    ) -> Iterator[tuple[list[int], Window | None, set[int]]]:
+        """Yield groups of blocks to fetch. A window's last has it, and the next window's blocks."""
+        held: set[int] = set()
+        upcoming = ((window, self._blocks_of(window.line)) for window in windows)
+        current = next(upcoming, None)
+        while current:
+            (window, needs), current = current, next(upcoming, None)
+            *early, last = self._grouped([number for number in needs if number not in held])
+            yield from ((numbers, None, held) for numbers in early)
+            yield last, window, set(current[1] if current else ())
+            held = set(needs)
+
+    def _blocks_of(self, line: RowSequence) -> list[int]:
+        if packing := self.share.lane.packing:
+            return list(dict.fromkeys(chain.from_iterable(map(packing.blocks_of, line.pieces()))))
+        return list(dict.fromkeys(line.blocks.tolist()))
+
+    def _grouped(self, blocks: list[int]) -> Iterator[list[int]]:
+        """Split blocks into one or more groups, each small enough to fetch in one request."""
+        group: list[int] = []
+        group_bytes = 0
+        for number, size_bytes in zip(blocks, self.source.sizes[blocks].tolist(), strict=True):
+            if group_bytes >= _GROUP_BYTES or len(group) == _GROUP_BLOCKS:
+                yield group
+                group, group_bytes = [], 0
+            group.append(number)
+            group_bytes += size_bytes
+        yield group
+
+    def _in_groups(self, window: Window) -> Iterator[Window]:
+        """Split an unshuffled window, so that its first rows need not wait for its last."""
+        line, packing, first = window.line, self.share.lane.packing, 0
+        stored = packing.tokens.blocks[line.blocks] if packing else line.blocks
+        for group in self._grouped(stored.tolist()):
+            yield Window(line.part(first, first := first + len(group)), None)
+
+    def _convert(self, block: Any) -> Any:
+        if self.pack:
+            return Documents(block, self.pack)
+        if not isinstance(block, pa.RecordBatch):
+            return block
+        if not block.schema.equals(self.schema):
+            with as_data_error("a topic's columns cannot be given the mix's types"):
+                block = block.select(self.schema.names).cast(self.schema)
+        return self.form.convert(block)
+
+    def _parts_of(self, line: RowSequence, blocks: dict[int, Any]) -> Iterator[Part]:
+        for piece in line.without_empty().pieces():
+            yield self._packed(piece, blocks) if self.pack else (blocks[piece.block], piece.rows)
+
+    def _packed(self, piece: Piece, blocks: dict[int, Documents]) -> Part:
+        packing, rows = self.share.lane.packing, numbers_of(piece.rows)
+        assert packing is not None
+        assert self.pack is not None
+        first, end = int(rows[0]), int(rows[-1]) + 1
+        packed = pack_rows(packing.tokens_of(piece.block, first, end), blocks, self.pack)
+        block = self.form.convert(packed)
+        return _whole(block) if len(rows) == end - first else (block, rows - first)
 
 
-def _groups(source: Source, window: Window) -> Iterator[list[Piece]]:
-    """Split a window's pieces into groups, each small enough to fetch in one request."""
-    group: list[Piece] = []
-    size_bytes = 0
-    for piece, block_bytes in zip(
-        window.line.pieces(), source.sizes[window.line.blocks].tolist(), strict=True
-    ):
-        if size_bytes >= _GROUP_BYTES or len(group) == _GROUP_BLOCKS:
-            yield group
-            group, size_bytes = [], 0
-        group.append(piece)
-        size_bytes += block_bytes
-    yield group
-
-
-def _pick(source: Source, piece: Piece, block: pa.RecordBatch) -> pa.RecordBatch:
-    """Return a piece's rows, after checking that the block has as many as the manifest says."""
-    if block.num_rows != source.rows[piece.block]:
-        where: feed.BlockRange = source.range(piece.block)
-        fix = "run the same versions of Headrace and pyarrow on the broker and the trainer"
-        raise DataError(
-            f"{source.rows[piece.block]} rows were counted at partition {where.partition}, offset "
-            f"{where.start_offset}, and {block.num_rows} were read; "
-            f"{'decode with a function that always gives the same' if source.finish else fix}"
-        )
-    rows = piece.rows
-    if not isinstance(rows, slice):
-        with as_data_error("pyarrow cannot shuffle these tables"):
-            return block.take(rows)
-    return block if rows.stop - rows.start == block.num_rows else block[rows]
+def _whole(block: Any) -> tuple[Any, slice]:
+    return block, slice(0, block.num_rows)

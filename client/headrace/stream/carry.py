@@ -4,6 +4,7 @@ Rows that are too few to give every rank a full batch are left over. The next sn
 in each partition, at the first block that has such rows, and a `Carry` says which rows from there
 on are still undelivered (*owed*). Rows are numbered from the partition's start in that snapshot,
 not by block, because a topic with one row per record is divided into different blocks as it grows.
+With `pack`, a row here is a token.
 """
 
 from collections import defaultdict
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.stream.plan import Ints, RowSequence
+from headrace.stream.rows import Ints, RowSequence, numbers_of, runs_of
 from headrace.stream.source import Source
 
 
@@ -51,8 +52,7 @@ def carry_over(source: Source, left: RowSequence) -> tuple[tuple[int, ...], tupl
     first_rows = row_ends - source.rows
     rows_by_partition: dict[int, list[Ints]] = defaultdict(list)
     for block, rows in left.pieces():
-        numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-        rows_by_partition[int(partitions[block])].append(first_rows[block] + numbers)
+        rows_by_partition[int(partitions[block])].append(first_rows[block] + numbers_of(rows))
     starts, carried = list(source.snapshot.ends), []
     for partition, pieces in sorted(rows_by_partition.items()):
         owed = np.sort(np.concatenate(pieces))
@@ -60,7 +60,7 @@ def carry_over(source: Source, left: RowSequence) -> tuple[tuple[int, ...], tupl
         last_block = np.searchsorted(partitions, partition, "right") - 1
         starts[partition] = source.range(first_block).start_offset
         seen_rows = int(row_ends[last_block] - first_rows[first_block])
-        carried.append(Carry(partition, seen_rows, _ranges(owed - first_rows[first_block])))
+        carried.append(Carry(partition, seen_rows, (*runs_of(owed - first_rows[first_block]),)))
     return tuple(starts), tuple(carried)
 
 
@@ -69,17 +69,11 @@ def renumbered(
 ) -> tuple[Carry, ...]:
     """Restate carries for a wider layout, which may make rows of records that were skipped.
 
-    `before` and `after` have the offsets of each partition's seen rows, in the two layouts.
+    `before` and `after` identify each partition's seen rows by their offsets, in the two layouts.
     """
     restated = []
     for partition, _, owed in carried:
         delivered = np.delete(before[partition], [n for span in owed for n in range(*span)])
         numbers = np.flatnonzero(~np.isin(after[partition], delivered))
-        restated.append(Carry(partition, len(after[partition]), _ranges(numbers)))
+        restated.append(Carry(partition, len(after[partition]), (*runs_of(numbers),)))
     return tuple(restated)
-
-
-def _ranges(numbers: Ints) -> tuple[tuple[int, int], ...]:
-    """Collapse sorted row numbers into half-open ranges."""
-    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
-    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs if len(run))

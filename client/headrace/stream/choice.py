@@ -1,7 +1,7 @@
 """`RowChoice`: the validated arguments that choose and decode a topic's rows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, get_args
 
 import pyarrow as pa
@@ -10,13 +10,17 @@ from headrace.connection import feed
 from headrace.connection.times import TimeRequest, When, time_request
 from headrace.decoding.functions import DecodeFunction
 from headrace.decoding.metadata import column_name, metadata_fields
-from headrace.errors import ColumnNotFound, InvalidArgument
+from headrace.decoding.subsets import encode_sample, encode_split, subset_columns
+from headrace.errors import ColumnNotFound, InvalidArgument, whole_number
+from headrace.stream.packing import Pack
 from headrace.tables.filters import Encoded, encode_filters
 from headrace.tables.paths import find_path
 from headrace.tables.schemas import type_named
 
 Decode = feed.Format | DecodeFunction | None
 Types = Mapping[str, pa.DataType | str]
+Split = tuple[str, float, float]
+Sample = float | Mapping[str, Mapping[Any, float]]
 
 _FORMATS: tuple[feed.Format, ...] = get_args(feed.Format)
 _METADATA: tuple[feed.Metadata, ...] = get_args(feed.Metadata)
@@ -37,6 +41,9 @@ class RowChoice:
     metadata: tuple[feed.Metadata, ...]
     times: TimeRequest | None
     skip_bad: bool
+    split: feed.Split | None
+    sample: feed.Sample | None
+    tokens: feed.Tokens | None = None
 
     @classmethod
     def of(
@@ -52,6 +59,9 @@ class RowChoice:
         since: When | None = None,
         until: When | None = None,
         on_error: str = "raise",
+        split: Split | None = None,
+        sample: Sample | None = None,
+        seed: int = 0,
     ) -> Self:
         """Raises `InvalidArgument`."""
         function = decode if callable(decode) else None
@@ -84,7 +94,24 @@ class RowChoice:
             _metadata(metadata),
             time_request(since, until),
             on_error == "skip",
+            encode_split(split),
+            encode_sample(sample, whole_number("seed", seed, -(2**63), 2**64 - 1)),
         )
+
+    def for_packing(self, pack: Pack | None) -> Self:
+        """Return the choice that reads a `Pack`'s column and counts its tokens."""
+        if pack is None:
+            return self
+        if not isinstance(pack, Pack):
+            raise InvalidArgument(f'pack is {pack!r}; give headrace.Pack("tokens", length=4096)')
+        tested = {name.partition(".")[0] for name in self.filtered}
+        for name in {*(self.columns or ()), *({*self.metadata_columns} - tested)} - {pack.column}:
+            raise InvalidArgument(
+                f"pack does not go with the column {name!r}, since a packed row joins several "
+                "documents; leave it out of columns and metadata"
+            )
+        tokens = feed.Tokens(pack.column, has_eos=pack.eos is not None)
+        return replace(self, columns=(pack.column,), tokens=tokens)
 
     @property
     def decode_name(self) -> str | None:
@@ -100,8 +127,9 @@ class RowChoice:
 
     @property
     def filtered(self) -> list[str]:
-        """The names that the filters test."""
-        return [condition.column for each in self.filters for condition in each]
+        """The names that the filters, the split and the sample test."""
+        tested = [condition.column for each in self.filters for condition in each]
+        return [*tested, *subset_columns(self.split, self.sample)]
 
     @property
     def wanted(self) -> list[str] | None:

@@ -19,35 +19,33 @@ and `Stream` adopts that position only on delivery.
 """
 
 import time
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 from msgspec.structs import replace
 
 from headrace.connection import feed
-from headrace.errors import SnapshotUnavailable
 from headrace.profiling import probes, records
-from headrace.stream.batching import batches
+from headrace.stream.batching import LaneReader, batches
 from headrace.stream.carry import carry_over, owed_rows, renumbered, undelivered
-from headrace.stream.formats import make_format
+from headrace.stream.formats import FormatChoice
 from headrace.stream.lag import Plan
-from headrace.stream.manifests import ManifestLoader
+from headrace.stream.lanes import LaneMaker, Mix, mixed_schema
+from headrace.stream.packing import Pack
 from headrace.stream.plan import Order, RankShare, Stage
 from headrace.stream.position import Position
 from headrace.stream.prefetch import ThreadGroup
-from headrace.stream.reader import BlockReader
-from headrace.stream.remote import FeedClient, Hold
-from headrace.stream.source import Layout, Source
+from headrace.stream.remote import Hold
+from headrace.stream.source import Source
+from headrace.stream.topics import TopicReader
 
 _POLL_S = 2.0
 _FLUSH_AFTER_S = 5.0
 """With no `idle_timeout`, how long a topic is quiet before carried rows go out as short batches."""
-_NO_BLOCKS_DIGEST = 0
-_REMEMBERED_SNAPSHOTS = 256
 
 
 class Signal(Enum):
@@ -72,61 +70,36 @@ class StreamStep(NamedTuple):
     """Whether this is the epoch's last step."""
     plan: Plan | None = None
     """What `position` counts its steps in, or None if it is between increments."""
-
-
-class SnapshotFacts(NamedTuple):
-    """What a stream remembers of a snapshot once it has moved on to another manifest."""
-
-    digest: int
-    """`Source.digest`."""
-    layout: Layout | None
-    skipped: Counter[str]
-    """The records that have been left out so far, by cause."""
+    rows: Sequence[int] = ()
+    """How many of the batch's rows each topic gave."""
 
 
 @dataclass
 class Cursor:
     """One rank's reader of a stream, which turns a `Position` into the steps that follow it."""
 
-    remote: FeedClient
-    reader: BlockReader
-    manifest_loader: ManifestLoader
+    topics: Sequence[TopicReader]
+    """Several only in a mix, which never follows."""
+    mix: Mix | None
+    pack: Pack | None
     order: Order
     rank: int
-    format: str
-    fill_null: Any
+    format: FormatChoice
     follow: bool
     idle_timeout_s: float | None
     opened_ms: int = 0
     """When the stream was opened, by the broker's clock."""
-    _source: Source | None = None
     _seen: feed.SeenIncrement | None = None
     """The latest increment received since the stream was opened or resumed."""
-    _facts: dict[feed.Snapshot, SnapshotFacts] = field(default_factory=dict)
-    """Kept for recent snapshots, because a following stream reads ahead of the trainer's state."""
-    _counted: tuple[Position, int] | None = None
-    """The start of the last stage whose steps were counted, and that count."""
-    _skipped_earlier: Counter[str] = field(default_factory=Counter)
-    """What a following stream has skipped before its current snapshot."""
+    _counted: tuple[object, int] | None = None
+    """What the steps of a stage were last counted for, and that count."""
 
-    def source(self, snapshot: feed.Snapshot, *, is_increment: bool = False) -> Source:
-        """Return a snapshot's blocks, loading the manifest unless it was the last one used."""
-        source = self._source
-        if source is None or source.snapshot != snapshot:
-            source = self._source = self.manifest_loader.load(snapshot, is_increment=is_increment)
-            self._remember(snapshot, source.digest, self._skipped_earlier + source.skipped)
-        return source
-
-    def _remember(self, snapshot: feed.Snapshot, digest: int, skipped: Counter[str]) -> None:
-        latest = list(self._facts.items())[-_REMEMBERED_SNAPSHOTS:]
-        facts = SnapshotFacts(digest, self.manifest_loader.layout, skipped)
-        self._facts = dict([*latest, (snapshot, facts)])
-
-    def facts(self, snapshot: feed.Snapshot) -> SnapshotFacts:
-        if facts := self._facts.get(snapshot):
-            return facts
-        source = self.source(snapshot)
-        return SnapshotFacts(source.digest, self.manifest_loader.layout, source.skipped)
+    @property
+    def schema(self) -> pa.Schema:
+        """The schema of a batch."""
+        if self.pack:
+            return self.pack.schema
+        return mixed_schema({topic.name: topic.manifests.schema for topic in self.topics})
 
     def forget_links(self) -> None:
         """Stop asking the broker to check that it still has the last increment received.
@@ -135,46 +108,42 @@ class Cursor:
         """
         self._seen = None
 
-    def start_over(
-        self, snapshot: feed.Snapshot, layout: Layout | None, *, widens: bool = False
-    ) -> None:
-        """Switch to another snapshot, such as a loaded state's. With no layout, it settles one."""
-        self.reader.drop_kept(idle_s=0)
-        self._source, self._counted, self._skipped_earlier = None, None, Counter()
-        self.manifest_loader.start_over(layout)
-        self.source(snapshot, is_increment=widens)
+    def sources(self, position: Position) -> list[Source]:
+        return [topic.source(s) for topic, s in zip(self.topics, position.snapshots, strict=True)]
 
     def plan(self, position: Position) -> Plan:
-        return Plan(self.source(position.snapshot), self.stage(position))
+        return Plan(self.sources(position)[0], self.stage(position))
 
     def stage(self, position: Position) -> Stage:
         """Rebuild a position's current stage, by replaying the earlier ones."""
-        source, is_full = self.source(position.snapshot), position.full_batches
+        sources, is_full = self.sources(position), position.full_batches
         shapes = [*(shape for shape, _ in position.stages), position.shape]
-        shapes = [shape._replace(drop_last=shape.drop_last or is_full) for shape in shapes]
-        seed = [self.order.seed, position.epoch, position.link]
-        line = undelivered(source, position.carried)
-        stage = Stage.first(line, source.row_bytes, self.order, seed, shapes[0], keeps_tail=is_full)
-        for (_, steps), shape in zip(position.stages, shapes[1:], strict=True):
+        first, *later = [shape._replace(drop_last=shape.drop_last or is_full) for shape in shapes]
+        seed, maker = (
+            [self.order.seed, position.epoch, position.link],
+            LaneMaker(self.order, self.pack),
+        )
+        if self.mix:
+            lanes = maker.mixed(self.mix, sources, position.epoch)
+        else:
+            units = undelivered(sources[0], position.carried)
+            step_rows = first.world_size * first.batch_size if is_full else None
+            lanes = [maker.single(sources[0], units, seed, step_rows=step_rows)]
+        stage = Stage(lanes, self.order, seed, first)
+        for (_, steps), shape in zip(position.stages, later, strict=True):
             stage = stage.after(steps, shape)
         return stage
 
-    def require_unexpired(self, snapshot: feed.Snapshot) -> None:
-        """Raise `SnapshotUnavailable` if the topic once had rows and the snapshot has none.
-
-        Otherwise a loop of zero steps would look like successful training.
-        """
-        has_no_blocks = snapshot.starts == snapshot.ends or self.manifest_loader.layout is None
-        if has_no_blocks and any(snapshot.starts) and not snapshot.times:
-            raise SnapshotUnavailable(
-                f"all the rows of topic {self.remote.topic!r} have expired or been deleted; write "
-                "them again, and keep them with `headrace topic alter --config retention.ms=-1`"
-            )
-
     def count_steps(self, position: Position) -> int:
-        start = replace(position, steps=0)
-        if self._counted is None or self._counted[0] != start:
-            self._counted = start, self.stage(position).steps
+        """Return the number of this rank's steps in a position's stage."""
+        key = (
+            replace(position, steps=0),
+            self.order,
+            self.rank,
+            [each.digest for each in self.sources(position)],
+        )
+        if self._counted is None or self._counted[0] != key:
+            self._counted = key, RankShare(self.stage(position), self.rank).steps
         return self._counted[1]
 
     def walk(
@@ -187,7 +156,8 @@ class Cursor:
         writable: bool,
     ) -> Iterator[StreamStep]:
         """Yield every `stride`th step from a position on. `stride` is the number of workers."""
-        self.reader.begin_pass()
+        for topic in self.topics:
+            topic.blocks.begin_pass()
         take = partial(self._take, stride=stride, thread_group=thread_group, writable=writable)
         if not self.follow:
             (stage := self.stage(position)).require_possible()
@@ -224,35 +194,34 @@ class Cursor:
         end: Position | None = None,
     ) -> Iterator[StreamStep]:
         """Yield a stage's steps. `end` is the position after the last of them, when following."""
-        numbers = range(position.steps, stage.steps, stride)
-        source, share = self.source(position.snapshot), RankShare(stage, self.rank)
-        plan = Plan(source, stage)
-        form = make_format(
-            self.format, self.manifest_loader.schema, self.fill_null, writable=writable
-        )
-        for number, batch in zip(
-            numbers, batches(source, share, numbers, self.reader, form, thread_group), strict=False
+        sources, share, schema = self.sources(position), RankShare(stage, self.rank), self.schema
+        numbers = range(position.steps, share.steps, stride)
+        plan, form = Plan(sources[0], stage), self.format.make(schema, writable=writable)
+        lanes = [
+            LaneReader(lane, source, topic.blocks, form, schema, self.pack, thread_group)
+            for lane, source, topic in zip(share.lanes, sources, self.topics, strict=True)
+        ]
+        for number, (batch, rows) in zip(
+            numbers, batches(share, numbers, lanes, form), strict=False
         ):
             after = (
                 end if end and number == numbers[-1] else replace(position, steps=number + stride)
             )
-            is_last = not end and number == stage.steps - 1
+            is_last = not end and number == share.steps - 1
             seed, left_in = (*stage.seed, self.rank, number), None if after is end else plan
-            yield StreamStep(batch, after, seed, is_last, left_in)
+            yield StreamStep(batch, after, seed, is_last, left_in, rows)
 
     def _after_increment(self, position: Position, stage: Stage, stride: int) -> Position:
         """Return the position after an increment's last step.
 
         The snapshot of that position is shrunk to what the carried rows need.
         """
-        source, steps = self.source(position.snapshot), stage.steps if stage.is_possible else 0
-        starts, carried = carry_over(source, stage.unused if steps else stage.line)
+        [topic], [lane], steps = self.topics, stage.lanes, stage.steps if stage.is_possible else 0
+        left = lane.stored(stage.unused(0) if steps else lane.passes)
+        starts, carried = carry_over(topic.source(position.snapshot), left)
         rest = replace(position.snapshot, starts=starts, seals=())
         if rest != position.snapshot:
-            left = self.manifest_loader.load(rest) if carried else None
-            skipped = self.facts(position.snapshot).skipped
-            self._skipped_earlier = skipped - left.skipped if left else skipped
-            self._remember(rest, left.digest if left else _NO_BLOCKS_DIGEST, skipped)
+            topic.shrink(position.snapshot, rest, has_rows=bool(carried))
         # Workers continue round-robin, so each starts as far into the next increment as it is past
         # the end of this one.
         steps = position.steps + len(range(position.steps, steps, stride)) * stride - steps
@@ -272,9 +241,9 @@ class Cursor:
             last, starts=last.starts + added, ends=increment.ends, marks=increment.marks
         )
         hold.take(snapshot)
-        loader, carried = self.manifest_loader, position.carried
-        earlier = loader.layout
-        self.source(snapshot, is_increment=True)
+        [topic], carried = self.topics, position.carried
+        earlier = (loader := topic.manifests).layout
+        topic.source(snapshot, is_increment=True)
         if carried and loader.choice.skip_bad and loader.layout != earlier:
             offsets = (loader.row_offsets(last, each) for each in (earlier, loader.layout))
             carried = renumbered(carried, *offsets)
@@ -294,7 +263,8 @@ class Cursor:
         """Wait for the next increment that has records, flushes carried rows or ends the loop."""
         number, timeout_s, after = position.link + 1, self.idle_timeout_s, position.snapshot
         shape = position.shape
-        can_flush = not shape.drop_last and owed_rows(position.carried) >= shape.world_size
+        owed = owed_rows(position.carried) // (self.pack.length if self.pack else 1)
+        can_flush = not shape.drop_last and owed >= shape.world_size
         if timeout_s is None and can_flush:
             timeout_s = _FLUSH_AFTER_S
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
@@ -302,7 +272,7 @@ class Cursor:
             thread_group.check()
             left_s = max(0, deadline - time.monotonic())
             wait = (int(min(left_s, _POLL_S) * 1000), left_s <= _POLL_S)
-            increment = self.remote.follow(
+            increment = self.topics[0].remote.follow(
                 feed.FollowRequest(position.chain, number, after, *wait, self._seen),
                 thread_group.stopped,
             )

@@ -1,8 +1,8 @@
 """Reads a snapshot whose records a user's function decodes.
 
 The broker sends each block's values as bytes, and cannot know their rows. So the trainer reads the
-whole snapshot before its first batch if it must infer a schema, or count what filters and
-`on_error="skip"` leave. With a `schema` and neither of those, it reads nothing ahead.
+whole snapshot before its first batch if it must infer a schema, or count tokens or the
+rows that a query and `on_error="skip"` leave. Otherwise it reads nothing ahead.
 """
 
 from collections import Counter
@@ -20,11 +20,13 @@ from headrace.decoding.metadata import column_name
 from headrace.decoding.rows import Parsed
 from headrace.decoding.selection import Selection
 from headrace.decoding.shapes import Shape, merge_shapes, observe_rows
+from headrace.decoding.subsets import RowPlaces
 from headrace.errors import DataError
 from headrace.stream.choice import RowChoice
 from headrace.stream.reader import BlockReader
 from headrace.stream.remote import FeedClient
 from headrace.stream.source import Source
+from headrace.tables.numbers import view_of
 
 
 class FunctionRows:
@@ -69,7 +71,7 @@ class FunctionRows:
         """Return the source whose blocks are decoded, and then filtered and projected."""
         finish = _Finish(self._choice, selection)
         source = replace(self.source, finish=finish)
-        if not (self._choice.filters or self._choice.skip_bad):
+        if not (selection.query.needs_counting or self._choice.skip_bad):
             return source
         rows, skipped, decoded_rows = np.zeros_like(source.rows), Counter[str](), 0
         for number, block, where in self._blocks():
@@ -81,7 +83,7 @@ class FunctionRows:
 
 @dataclass(frozen=True)
 class _Finish:
-    """A `Source.finish`, which can be pickled if the user's function can."""
+    """A `Finish`, which can be pickled if the user's function can."""
 
     choice: RowChoice
     selection: Selection
@@ -99,7 +101,8 @@ class _Finish:
         if skipped := _count_rejections(choice, parsed):
             block = block.take(np.searchsorted(block["_offset"].to_numpy(), parsed.offsets))
         metadata = [block[name] for name in choice.metadata_columns]
-        return self.selection.flatten(values, metadata), skipped
+        places = RowPlaces(where.partition, view_of(block["_offset"]))
+        return self.selection.flatten(values, metadata, places), skipped
 
 
 def _parse(choice: RowChoice, block: pa.RecordBatch, where: feed.BlockRange) -> Parsed:

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
@@ -25,7 +26,7 @@ from headrace.decoding.registered import schema_decoder
 from headrace.decoding.selection import Selection
 from headrace.decoding.shapes import Shape, merge_shapes
 from headrace.decoding.writers import SchemaDecoder
-from headrace.errors import ColumnNotFound, DataError
+from headrace.errors import ColumnNotFound, DataError, Error
 from headrace.stream.choice import RowChoice
 from headrace.stream.functions import FunctionRows
 from headrace.stream.layouts import LayoutTracker
@@ -33,6 +34,8 @@ from headrace.stream.reader import BlockReader
 from headrace.stream.remote import FeedClient
 from headrace.stream.source import Layout, Source
 from headrace.stream.writer_schemas import WriterSchemas
+from headrace.tables.lists import count_tokens
+from headrace.tables.numbers import view_of
 from headrace.tables.paths import find_path
 from headrace.tables.schemas import merge_schemas, read_schema
 
@@ -49,6 +52,7 @@ class ManifestLoader:
         self.choice = choice
         self.schema = pa.schema([])
         """The schema of a batch, which is empty until the layout is settled."""
+        self.merges_tables = True
         self._remote = remote
         self._reader = reader
         self._tracker = LayoutTracker(remote.topic, choice)
@@ -78,6 +82,7 @@ class ManifestLoader:
     def load(self, snapshot: feed.Snapshot, *, is_increment: bool = False) -> Source:
         """Load a snapshot's manifest. With `is_increment`, the layout may widen to fit its rows."""
         choice, request = self.choice, feed.ManifestRequest(snapshot, feed.Query())
+        request.merges_tables = self.merges_tables
         if choice.function:
             return self._load_for_function(snapshot, is_increment)
         decoding, plain = self._survey(request, is_increment)
@@ -88,12 +93,17 @@ class ManifestLoader:
         if plain and self.layout is None:
             return Source.of(snapshot, plain)
         selection = self._select(decoding)
-        if plain is None or (choice.filters and not _is_empty(plain)):
+        if plain is None or (selection.query.needs_counting and not _is_empty(plain)):
             plain = self._remote.manifest(replace(request, query=selection.query))
+            if selection.query.is_beyond_filters and not plain.knows_subsets:
+                raise Error("the broker is too old for split, sample and pack; upgrade it")
         return Source.of(snapshot, plain, selection)
 
     def row_offsets(self, snapshot: feed.Snapshot, layout: Layout | None) -> dict[int, list[int]]:
-        """Read a snapshot in some layout, and return its rows' offsets by partition."""
+        """Read a snapshot in some layout, and return its rows' offsets by partition.
+
+        With `pack`, each token has an entry, which also holds its place in its document.
+        """
         metadata: tuple[feed.Metadata, ...] = (
             *(e for e in self.choice.metadata if e != "offset"),
             "offset",
@@ -102,7 +112,12 @@ class ManifestLoader:
         loader, offsets = ManifestLoader(self._remote, self._reader, choice), defaultdict(list)
         loader.start_over(layout)
         for number, rows in self._reader.read_all(source := loader.load(snapshot)):
-            offsets[source.range(number).partition].extend(rows["_offset"].to_pylist())
+            partition, found = source.range(number).partition, view_of(rows["_offset"])
+            if tokens := choice.tokens:
+                counts = count_tokens(rows[tokens.column], has_eos=tokens.has_eos)
+                firsts = (found - snapshot.starts[partition] << 32) - (counts.cumsum() - counts)
+                found = np.repeat(firsts, counts) + np.arange(counts.sum())
+            offsets[partition].extend(found.tolist())
         return offsets
 
     def _select(self, decoding: feed.Decoding | None) -> Selection:
@@ -119,6 +134,9 @@ class ManifestLoader:
             choice.skip_bad,
             choice.metadata,
             self._remote.topic,
+            choice.split,
+            choice.sample,
+            choice.tokens,
         )
         if self._selection is None or self._selection.query != query:
             self._selection = Selection(query)

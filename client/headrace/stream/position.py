@@ -7,6 +7,7 @@ explains stages and shapes, and `cursor.py` explains the follow log and its incr
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import astuple
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -17,13 +18,15 @@ from headrace.connection.times import LATEST, TimeBounds, TimeRequest
 from headrace.errors import InvalidArgument
 from headrace.stream.carry import Carry
 from headrace.stream.choice import RowChoice
+from headrace.stream.lanes import Mix
+from headrace.stream.packing import Pack
 from headrace.stream.plan import Order, Shape
 from headrace.stream.source import Layout
 from headrace.tables.schemas import read_schema
 
-VERSION = 3
-"""The newest state format, for a snapshot with time bounds. Other following streams write version
-2, and the rest version 1."""
+VERSION = 4
+"""The state format. A job that began under an earlier one keeps its order, and so its version: 3
+for a snapshot with time bounds, 2 for any other following stream, and 1 for the rest."""
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -47,6 +50,12 @@ class Position(msgspec.Struct, frozen=True):
     undelivered."""
     full_batches: bool = False
     """Whether rows that cannot fill a step are carried over to the next increment."""
+    others: tuple[feed.Snapshot, ...] = ()
+    """In a mix, the snapshots of the topics after the first."""
+
+    @property
+    def snapshots(self) -> tuple[feed.Snapshot, ...]:
+        return self.snapshot, *self.others
 
     def reshaped(self, shape: Shape) -> "Position":
         """Return this position under another shape, which starts a new stage if steps were
@@ -61,7 +70,7 @@ class Position(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, shape=shape, steps=0, stages=stages)
 
 
-class StreamIdentity(msgspec.Struct, frozen=True):
+class StreamIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
     """The settings that must match for a saved position to refer to the same rows."""
 
     topic: str
@@ -75,25 +84,66 @@ class StreamIdentity(msgspec.Struct, frozen=True):
     shuffle: bool
     seed: int
     shuffle_memory: int
+    """In a stream that is not given one, 0, which matches any state's."""
+    split: str = ""
+    sample: str = ""
+    """A digest of the sample and its seed."""
+    weights: str = ""
+    """A digest of a mix's weights."""
+    epoch_rows: int | None = None
+    pack: str = ""
+    uneven: bool = False
 
     @classmethod
     def of(
         cls,
-        topic: str,
+        topics: Sequence[str],
         choice: RowChoice,
         order: Order,
+        mix: Mix | None,
+        pack: Pack | None,
         *,
         follow: bool,
     ) -> "StreamIdentity":
-        on_error = "skip" if choice.skip_bad else "raise"
-        columns = sorted(choice.columns or ()) if choice.skip_bad else ()
-        digests = _digest(choice.filters), _digest(columns)
-        mixing = order if order.shuffle else Order(False, 0, 0)
-        return cls(topic, digests[0], choice.decode_name, on_error, digests[1], follow, *mixing)
+        return cls(
+            topic=", ".join(topics),
+            filters=_digest(choice.filters),
+            decode=choice.decode_name,
+            on_error="skip" if choice.skip_bad else "raise",
+            columns=_digest(sorted(choice.columns or ()) if choice.skip_bad else ()),
+            follow=follow,
+            shuffle=order.shuffle,
+            seed=order.seed if order.shuffle else 0,
+            shuffle_memory=order.memory_bytes if order.shuffle else 0,
+            split=repr(msgspec.structs.astuple(choice.split)) if choice.split else "",
+            sample=_digest(choice.sample) if choice.sample else "",
+            weights=_digest(repr(mix.weights)) if mix else "",
+            epoch_rows=mix.epoch_rows if mix else None,
+            pack=repr(astuple(pack)) if pack else "",
+            uneven=order.uneven,
+        )
+
+    def difference(self, ours: "StreamIdentity", names: Sequence[str] = ()) -> str:
+        """Describe the first of some settings, or of all, in which a state's stream differed."""
+        for name in names or self.__struct_fields__:
+            was, now = getattr(self, name), getattr(ours, name)
+            if was != now and (now or name != "shuffle_memory"):
+                if name in ("filters", "columns", "weights"):
+                    return f"other {name}"
+                return (
+                    "another sample or seed" if name == "sample" else f"{name} {was!r}, not {now!r}"
+                )
+        return ""
 
 
 def _digest(value: object) -> str:
     return sha256(msgspec.msgpack.encode(value)).hexdigest()[:16]
+
+
+class _StoredTopic(msgspec.Struct, array_like=True):
+    schema: bytes
+    digest: int
+    versions: tuple[feed.WriterId, ...]
 
 
 class _State(msgspec.Struct, omit_defaults=True):
@@ -103,10 +153,28 @@ class _State(msgspec.Struct, omit_defaults=True):
     schema: bytes
     """A compressed Arrow schema message, or nothing."""
     digest: int
-    """`Source.digest` of the snapshot, which reveals whether compaction has changed it."""
     versions: tuple[feed.WriterId, ...] = ()
     """`Layout.versions`."""
     has_last_step: bool = False
+    others: tuple[_StoredTopic, ...] = ()
+
+
+class TopicState(NamedTuple):
+    """What a state says of one topic, besides its snapshot."""
+
+    layout: Layout | None
+    digest: int
+    """`Source.digest` of the snapshot, which reveals whether compaction has changed it."""
+
+    def encode(self) -> _StoredTopic:
+        if (layout := self.layout) is None:
+            return _StoredTopic(b"", self.digest, ())
+        return _StoredTopic(zlib.compress(layout.schema.serialize()), self.digest, layout.versions)
+
+    @classmethod
+    def decode(cls, saved: _State | _StoredTopic) -> "TopicState":
+        schema = saved.schema and zlib.decompress(saved.schema)
+        return cls(Layout(read_schema(schema), saved.versions) if schema else None, saved.digest)
 
 
 class SavedState(NamedTuple):
@@ -114,10 +182,11 @@ class SavedState(NamedTuple):
 
     identity: StreamIdentity
     position: Position
-    layout: Layout | None
-    digest: int
-    has_last_step: bool = False
+    topics: Sequence[TopicState]
+    has_last_step: bool
     """Whether the epoch's last batch has been delivered."""
+    by_whole_blocks: bool
+    """As in `Order`."""
 
     @property
     def is_finished(self) -> bool:
@@ -128,11 +197,13 @@ class SavedState(NamedTuple):
         )
 
     def encode(self) -> dict[str, Any]:
-        identity, position, layout, digest, has_last_step = self
-        version = VERSION if position.snapshot.times else 2 if identity.follow else 1
-        schema = zlib.compress(layout.schema.serialize()) if layout else b""
-        versions = layout.versions if layout else ()
-        state = _State(version, identity, position, schema, digest, versions, has_last_step)
+        identity, position, topics, has_last_step, by_whole_blocks = self
+        version = VERSION
+        if by_whole_blocks:
+            version = 3 if position.snapshot.times else 2 if identity.follow else 1
+        first, *others = (topic.encode() for topic in topics)
+        fields = (first.schema, first.digest, first.versions, has_last_step, tuple(others))
+        state = _State(version, identity, position, *fields)
         encoded: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
         return encoded
 
@@ -145,24 +216,19 @@ class SavedState(NamedTuple):
                     "this state is from a newer Headrace; upgrade to resume from it"
                 )
             saved = msgspec.convert(state, _State)
-            schema = saved.schema and zlib.decompress(saved.schema)
+            topics = [TopicState.decode(saved), *map(TopicState.decode, saved.others)]
         except (msgspec.ValidationError, zlib.error, LookupError, TypeError) as error:
             raise InvalidArgument(
                 f"this is not a stream's state ({error}); pass what state_dict returned"
             ) from error
-        layout = Layout(read_schema(schema), saved.versions) if schema else None
-        return cls(saved.identity, saved.position, layout, saved.digest, saved.has_last_step)
+        return cls(saved.identity, saved.position, topics, saved.has_last_step, saved.version < 4)
 
     def require_same(self, identity: StreamIdentity, names: Sequence[str] = ()) -> None:
         """Raise `InvalidArgument` if the state's stream differed in these settings, or in any."""
-        for name in names or StreamIdentity.__struct_fields__:
-            theirs, ours = getattr(self.identity, name), getattr(identity, name)
-            if theirs != ours:
-                hashed = name in ("filters", "columns")
-                difference = f"other {name}" if hashed else f"{name} {theirs!r}, not {ours!r}"
-                raise InvalidArgument(
-                    f"this state is from a stream with {difference}; open the stream as it was then"
-                )
+        if difference := self.identity.difference(identity, names):
+            raise InvalidArgument(
+                f"this state is from a stream with {difference}; open the stream as it was then"
+            )
 
     def require_times(self, asked: TimeRequest | None) -> None:
         """Raise `InvalidArgument` unless a `since` and `until` gave the state's snapshot."""

@@ -69,13 +69,15 @@ class ThreadGroup:
         self.spawn("prefetch", queue.fill)
         return queue
 
-    def map(self, function: Callable[[T], R], source: Iterator[T], *, threads: int) -> Iterator[R]:
-        """Apply a function on a pool of threads, and yield the results in order."""
+    def map(
+        self, function: Callable[[T], R], source: Iterator[T], *, threads: int, depth: int
+    ) -> Iterator[R]:
+        """Apply a function on a pool of threads, up to `depth` items ahead, and yield in order."""
         pool = ThreadPoolExecutor(threads, self.prefix + "work", self._cancellation.bind)
         self._pools.add(pool)
         try:
             futures = (pool.submit(function, item) for item in source)
-            for future in self.ahead(futures, depth=2 * threads):
+            for future in self.ahead(futures, depth=depth):
                 yield future.result()
         except CancelledError:
             self.check()

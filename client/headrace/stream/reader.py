@@ -6,10 +6,10 @@ mapped from the broker's memory) arrives whole, and is filtered and projected he
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -29,10 +29,14 @@ from headrace.tables.schemas import conform
 from headrace.units import MIB
 
 T = TypeVar("T")
+View = Callable[[pa.Buffer], Any]
+"""`Format.view`."""
 
 _TRANSPORTS = ("auto", "local", "network")
-_CONNECTIONS = 8
+_NETWORK_CONNECTIONS = 8
 """Concurrent reads over the network, so that their round trips overlap."""
+_LOCAL_CONNECTIONS = 2
+_GROUPS_AHEAD = 16
 _KEPT_BYTES = 1024 * MIB
 _IDLE_S = 30.0
 
@@ -47,7 +51,7 @@ class BlockReader:
         self.transport = self._wanted = transport
         self._remote = remote
         self._passes = 0
-        self._kept: dict[feed.BlockRange, pa.RecordBatch] = {}
+        self._kept: dict[feed.BlockRange, Any] = {}
         """Leased blocks, cached from the second loop on to save requests. They are not copies."""
         self._kept_for: Selection | None = None
         self._kept_bytes = 0
@@ -87,8 +91,8 @@ class BlockReader:
                 return failure
         return None
 
-    def _new_transports(self, stopped: threading.Event) -> "_BrokerTransports":
-        return _BrokerTransports(
+    def connect(self, stopped: threading.Event) -> "BrokerTransports":
+        return BrokerTransports(
             self._remote, self._wanted if self._remote.endpoints else self.transport, stopped
         )
 
@@ -101,78 +105,89 @@ class BlockReader:
             self._kept, self._kept_bytes = {}, 0
 
     def read(
-        self, source: Source, groups: Iterator[tuple[T, Group]], thread_group: ThreadGroup
-    ) -> Iterator[tuple[T, dict[feed.BlockRange, pa.RecordBatch]]]:
-        """Yield each group's blocks in order, with the tag that it came with."""
-        local = self.transport == "local"
-        idle = [
-            self._new_transports(thread_group.stopped) for _ in range(1 if local else _CONNECTIONS)
-        ]
+        self,
+        source: Source,
+        groups: Iterator[tuple[T, Group]],
+        thread_group: ThreadGroup,
+        view: View | None = None,
+    ) -> Iterator[tuple[T, list[Any]]]:
+        """Yield each group's blocks in order, with the tag that it came with.
 
-        def fetch(tagged: tuple[T, Group]) -> tuple[T, dict[feed.BlockRange, pa.RecordBatch]]:
+        A block is a `RecordBatch`, unless `view` takes its bytes.
+        """
+        threads = _LOCAL_CONNECTIONS if self.transport == "local" else _NETWORK_CONNECTIONS
+        idle = [self.connect(thread_group.stopped) for _ in range(threads)]
+
+        def fetch(tagged: tuple[T, Group]) -> tuple[T, list[Any]]:
             transports = idle.pop()
             try:
-                return tagged[0], self._read_group(source, tagged[1], transports)
+                return tagged[0], self.read_group(source, tagged[1], transports, view)
             finally:
                 idle.append(transports)
 
         try:
-            yield from (
-                map(fetch, groups)
-                if local
-                else thread_group.map(fetch, groups, threads=_CONNECTIONS)
-            )
+            yield from thread_group.map(fetch, groups, threads=threads, depth=_GROUPS_AHEAD)
         finally:
             for transports in list(idle):
                 transports.close()
 
     def read_all(self, source: Source) -> Iterator[tuple[int, pa.RecordBatch]]:
         """Yield the number and the rows of each block that has any, reading in this thread."""
-        with closing(self._new_transports(cancelled())) as transports:
+        with closing(self.connect(cancelled())) as transports:
             for number in source.rows.nonzero()[0].tolist():
-                [rows] = self._read_group(source, source.group([number]), transports).values()
+                [rows] = self.read_group(source, source.group([number]), transports)
                 yield number, rows
 
-    def _read_group(
-        self, source: Source, group: Group, transports: "_BrokerTransports"
-    ) -> dict[feed.BlockRange, pa.RecordBatch]:
+    def read_group(
+        self, source: Source, group: Group, transports: "BrokerTransports", view: View | None = None
+    ) -> list[Any]:
+        """Return a group's blocks, each of which has been checked against the manifest's count."""
         self._used_at, selection = time.monotonic(), source.selection
         assert selection is not None
         if selection is not self._kept_for:
             self._kept, self._kept_bytes, self._kept_for = {}, 0, selection
-        kept = {block: self._kept.get(block) for block in group}
-        missing = [block for block, rows in kept.items() if rows is None]
-        received = transports.read(source.snapshot, missing, selection.query)
+        kept = {where: self._kept.get(where) for where in group}
+        missing = [where for where, rows in kept.items() if rows is None]
+        received = iter(transports.read(source.snapshot, missing, selection.query))
+        blocks = []
         with probes.span(PipelineStage.DECODE):
-            found = zip(missing, received, strict=True)
-            cut = {block: self._rows(block, data, selection, group[block]) for block, data in found}
-            for block, rows in kept.items():
-                if rows is not None:
-                    filtered = selection.filters
-                    cut[block] = (
-                        selection.filter_and_project(rows, count=group[block]) if filtered else rows
+            for (where, count), rows in zip(group.items(), kept.values(), strict=True):
+                if rows is None:
+                    block = next(received)
+                    rows = self._rows(
+                        where, block, selection, count, None if source.finish else view
                     )
-            if finish := source.finish:
-                return {block: finish(rows, block) for block, rows in cut.items()}
-        return cut
+                elif selection.query.drops_rows and isinstance(rows, pa.RecordBatch):
+                    rows = selection.filter_and_project(rows, count=count)
+                blocks.append(rows := source.finish(rows, where) if source.finish else rows)
+                source.check_count(rows, where, count)
+        return blocks
 
     def _rows(
-        self, where: feed.BlockRange, block: Block, selection: Selection, count: int
-    ) -> pa.RecordBatch:
-        """Decode a fetched block, and apply the query unless the broker has. `count` rows pass
-        it."""
-        if not block.leased:
-            return conform(decode_block(block.data), selection.schema)
-        whole = selection.decode(block.data, where)
-        rows = selection.filter_and_project(whole, count=count)
-        if self._passes > 1 and self._kept_bytes < _KEPT_BYTES and selection is self._kept_for:
+        self,
+        where: feed.BlockRange,
+        block: Block,
+        selection: Selection,
+        count: int,
+        view: View | None,
+    ) -> Any:
+        """Decode a fetched block, and apply the query unless the broker has."""
+        is_table = not (block.leased and selection.query.decode)
+        whole = rows = view(block.data) if view and is_table else None
+        if rows is None or rows.num_rows != count:  # A view has all of a table's rows.
+            if not block.leased:
+                return conform(decode_block(block.data), selection.schema)
+            whole = selection.decode(block.data, where)
+            rows = selection.filter_and_project(whole, count=count)
+        is_kept = block.leased and self._passes > 1 and self._kept_bytes < _KEPT_BYTES
+        if is_kept and selection is self._kept_for:
             # Filtering copies rows, so with filters cache the mapped block instead.
-            self._kept[where] = whole if selection.filters else rows
+            self._kept[where] = whole if selection.query.drops_rows else rows
             self._kept_bytes += block.data.size
         return rows
 
 
-class _BrokerTransports:
+class BrokerTransports:
     """One thread's connections, one per broker, opened on demand and reopened after a failure."""
 
     def __init__(self, remote: FeedClient, kind: str, stopped: threading.Event) -> None:

@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -12,20 +12,20 @@ from typing import Literal
 from uuid import UUID
 
 from headrace.connection import feed
-from headrace.stream.cursor import Signal, StreamStep
+from headrace.stream.cursor import Cursor, StreamStep
 from headrace.stream.lag import Plan, backlog_at
 from headrace.stream.position import Position
 from headrace.stream.remote import FeedClient, Hold
 
 
 class ProgressReporter:
-    """A loop's counters, and a thread that sends them periodically until the hold is released.
+    """A loop's counters, and a thread per topic that sends them until its hold is released.
 
-    The thread keeps neither the hold nor the stream alive.
+    The threads keep neither the holds nor the stream alive.
     """
 
     def __init__(
-        self, remote: FeedClient, hold: Hold, rank: int, position: Position, *, tells_lag: bool
+        self, cursor: Cursor, holds: Sequence[Hold], position: Position, *, tells_lag: bool
     ) -> None:
         self.transport = "network"
         self.asked_at: float | None = None
@@ -33,16 +33,19 @@ class ProgressReporter:
         self.place: tuple[Position, Plan | None] = position, None
         """The position after the last delivery, and what it counts its steps in."""
         self._tells_lag = tells_lag
-        self._rows = 0
+        self._pack = cursor.pack
+        self._rows = [0] * len(holds)
         self._waited_s = 0.0
-        report = partial(self._report, remote, hold.token, hold.thread_group.stopped, rank)
-        hold.thread_group.spawn("progress", report)
+        for number, (topic, hold) in enumerate(zip(cursor.topics, holds, strict=True)):
+            stopped = hold.thread_group.stopped
+            report = partial(self._report, number, topic.remote, hold.token, stopped, cursor.rank)
+            hold.thread_group.spawn("progress", report)
 
     def counting(self, steps: Iterator[StreamStep]) -> Iterator[StreamStep]:
         """Pass steps through, counting their rows."""
         for step in steps:
-            if type(batch := step.batch) is not Signal:
-                self._rows += len(next(iter(batch.values()), ()) if type(batch) is dict else batch)
+            for number, rows in enumerate(step.rows):
+                self._rows[number] += rows
             yield step
 
     def end_wait(self) -> None:
@@ -50,18 +53,18 @@ class ProgressReporter:
         if asked_at is not None:
             self._waited_s += perf_counter() - asked_at
 
-    def _reading(self) -> tuple[float, int, float]:
-        """Return the time, the total rows, and the total wait, including any wait in progress."""
+    def _reading(self, number: int) -> tuple[float, int, float]:
+        """Return the time, one topic's rows, and the total wait, including any in progress."""
         waited_s, asked_at, now = self._waited_s, self.asked_at, perf_counter()
-        return now, self._rows, waited_s + (0 if asked_at is None else now - asked_at)
+        return now, self._rows[number], waited_s + (0 if asked_at is None else now - asked_at)
 
     def _report(
-        self, remote: FeedClient, token: UUID, released: threading.Event, rank: int
+        self, number: int, remote: FeedClient, token: UUID, released: threading.Event, rank: int
     ) -> None:
         job = _label(os.environ.get("HEADRACE_JOB") or Path(sys.argv[0] if sys.argv else "").name)
         before = (perf_counter(), 0, 0.0)
         while not released.wait(feed.PROGRESS_EVERY_S):
-            now, (position, plan) = self._reading(), self.place
+            now, (position, plan) = self._reading(number), self.place
             transport: Literal["local", "network"] = (
                 "local" if self.transport == "local" else "network"
             )
@@ -79,7 +82,7 @@ class ProgressReporter:
                 elapsed_ms=round(1000 * (now[0] - before[0])),
                 rows=now[1] - before[1],
                 waited_ms=max(round(1000 * (now[2] - before[2])), 0),
-                backlog=backlog_at(position, plan) if self._tells_lag else None,
+                backlog=backlog_at(position, plan, self._pack) if self._tells_lag else None,
             )
             remote.tell(progress)
             before = now

@@ -9,7 +9,7 @@ import numpy as np
 
 from headrace.errors import InvalidArgument
 from headrace.stream.formats import import_torch
-from headrace.stream.plan import seed_words
+from headrace.stream.rows import seed_words
 
 _TRANSFORM = 1
 """The spawn key that keeps these generators independent of the shuffle's."""

@@ -1,6 +1,5 @@
 """Reads a whole snapshot block by block, with no ranks or batches, for `read_table` and export."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
@@ -12,16 +11,14 @@ from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.credentials import Credentials
 from headrace.connection.times import When
 from headrace.errors import SnapshotUnavailable
-from headrace.names import check_snapshot_name, check_topic_name
-from headrace.stream.choice import Decode, RowChoice, Types
-from headrace.stream.manifests import ManifestLoader
+from headrace.names import check_snapshot_name
+from headrace.stream.choice import Decode, RowChoice, Sample, Split, Types
 from headrace.stream.prefetch import StreamThreads
-from headrace.stream.reader import BlockReader
-from headrace.stream.remote import FeedClient, Hold
 from headrace.stream.source import Source
+from headrace.stream.topics import TopicReader
 
 _RECONNECT_S = 10
-_BLOCKS_PER_READ = 8
+_BLOCKS_PER_READ = 4
 
 
 class Scan(NamedTuple):
@@ -47,6 +44,9 @@ def read_table(
     metadata: Sequence[feed.Metadata] | None = None,
     since: When | None = None,
     until: When | None = None,
+    split: Split | None = None,
+    sample: Sample | None = None,
+    seed: int = 0,
     on_error: Literal["raise", "skip"] = "raise",
     credentials: Credentials | None = None,
 ) -> pa.Table:
@@ -67,10 +67,12 @@ def read_table(
         since=since,
         until=until,
         on_error=on_error,
+        split=split,
+        sample=sample,
+        seed=seed,
     )
     with scan(address, topic, choice, snapshot=snapshot, credentials=credentials) as found:
-        if found.source.skipped:
-            warnings.warn(f"skipped {found.source.describe_skipped()} of {topic!r}", stacklevel=2)
+        found.source.warn_of_skipped(topic)
         return pa.Table.from_batches(found.blocks, found.schema)
 
 
@@ -84,26 +86,24 @@ def scan(
     credentials: Credentials | None = None,
 ) -> Iterator[Scan]:
     """Hold a snapshot and yield its blocks, which must be consumed inside the `with` block."""
-    check_topic_name(topic)
-    remote = FeedClient(Bootstrap(address, credentials), topic, reconnect_s=_RECONNECT_S)
-    reader, threads = BlockReader(remote, "auto"), StreamThreads()
-    thread_group = threads.new_thread_group()
-    manifest_loader = ManifestLoader(remote, reader, choice)
-    hold = Hold(remote, snapshot, reader.drop_kept, threads.new_thread_group(), times=choice.times)
+    target, threads = Bootstrap(address, credentials), StreamThreads()
+    reader = TopicReader(target, topic, choice, transport="auto", reconnect_s=_RECONNECT_S)
+    thread_group, hold = (
+        threads.new_thread_group(),
+        reader.new_hold(snapshot, threads.new_thread_group()),
+    )
     try:
-        opened = hold.take(None).snapshot
-        reader.choose_transport()
-        (source := manifest_loader.load(opened)).require_some(topic)
+        source = reader.open(hold)
         numbers = source.rows.nonzero()[0].tolist()
         groups = (
             (at, source.group(numbers[at : at + _BLOCKS_PER_READ]))
             for at in range(0, len(numbers), _BLOCKS_PER_READ)
         )
-        fetched = thread_group.ahead(reader.read(source, groups, thread_group), depth=1)
-        blocks = (block for _, group in fetched for block in group.values())
-        yield Scan(manifest_loader.schema, int(source.rows.sum()), blocks, source)
+        fetched = reader.blocks.read(source, groups, thread_group)
+        blocks = (block for _, group in fetched for block in group)
+        yield Scan(reader.manifests.schema, int(source.rows.sum()), blocks, source)
     except SnapshotUnavailable as error:
-        raise remote.explain(error) from None
+        raise reader.remote.explain(error) from None
     finally:
         thread_group.stop()
         hold.release()

@@ -1,20 +1,20 @@
 """`Source`: a snapshot's list of blocks, and how to turn each of them into a stream's rows."""
 
+import warnings
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from headrace.connection import feed
 from headrace.decoding.selection import Selection
 from headrace.errors import DataError
-from headrace.stream.plan import Ints
+from headrace.stream.rows import Ints
 
 Group = dict[feed.BlockRange, int]
 """The blocks of one request, and how many rows the query keeps of each."""
@@ -28,6 +28,15 @@ class Layout(NamedTuple):
     """For Avro and Protobuf, the schema versions that `schema` comes from, oldest first."""
 
 
+class Finish(Protocol):
+    """The step that applies a user's function, and then `selection`, to a block of bytes."""
+
+    @property
+    def selection(self) -> Selection: ...
+
+    def __call__(self, block: pa.RecordBatch, where: feed.BlockRange) -> pa.RecordBatch: ...
+
+
 @dataclass(frozen=True)
 class Source:
     """A snapshot's manifest as NumPy arrays, with one entry per block, by partition and offset."""
@@ -36,7 +45,7 @@ class Source:
     ranges: Ints
     """Each block's partition, start offset and end offset."""
     rows: Ints
-    """How many of each block's rows the query keeps."""
+    """How many of each block's rows the query keeps or, with `pack`, how many tokens those have."""
     sizes: Ints
     """The approximate size of those rows, in bytes."""
     skipped: Counter[str]
@@ -45,8 +54,8 @@ class Source:
     """Whether records were left out, and no other has a row, filtered or not."""
     selection: Selection | None = None
     """The query that blocks are read with, or None if there is no layout yet."""
-    finish: Callable[[pa.RecordBatch, feed.BlockRange], pa.RecordBatch] | None = None
-    """With a user's function to decode, the step that applies it to a block of bytes."""
+    finish: Finish | None = None
+    """Set if a user's function decodes the records."""
 
     @classmethod
     def of(
@@ -69,6 +78,11 @@ class Source:
         causes = "; ".join(f"{count:,} {cause}" for cause, count in self.skipped.most_common())
         return f"{self.skipped.total():,} record(s) ({causes})"
 
+    def warn_of_skipped(self, topic: str) -> None:
+        """Warn the caller's caller of any records that were left out."""
+        if self.skipped:
+            warnings.warn(f"skipped {self.describe_skipped()} of {topic!r}", stacklevel=3)
+
     def require_some(self, topic: str) -> None:
         """Raise `DataError` if every record was skipped, which would pass for an empty topic."""
         if self.is_all_skipped:
@@ -85,9 +99,21 @@ class Source:
         """
         return zlib.crc32(self.rows.tobytes(), zlib.crc32(self.ranges.tobytes()))
 
-    @cached_property
-    def row_bytes(self) -> NDArray[np.float64]:
-        return self.sizes / np.maximum(self.rows, 1)
+    @property
+    def is_of_tables(self) -> bool:
+        return self.selection is not None and self.selection.query.decode is None
+
+    def check_count(self, block: Any, where: feed.BlockRange, count: int) -> None:
+        """Raise `DataError` unless a block that was read has what the manifest counted."""
+        selection = self.finish.selection if self.finish else self.selection
+        assert selection is not None
+        if (found := selection.size_of(block)) != count:
+            fix = "run the same versions of Headrace and pyarrow on the broker and the trainer"
+            raise DataError(
+                f"{count} rows were counted at partition {where.partition}, offset "
+                f"{where.start_offset}, and {found} were read; "
+                f"{'decode with a function that always gives the same' if self.finish else fix}"
+            )
 
     def range(self, block: int) -> feed.BlockRange:
         return feed.BlockRange(*self.ranges[block].tolist())

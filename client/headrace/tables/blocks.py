@@ -4,7 +4,7 @@ A *block* is the value of one Kafka record: an Arrow IPC stream. Headrace writes
 batch per block, but reads blocks that have several.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -13,14 +13,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import DataError, InvalidArgument
-from headrace.tables.declared_sizes import check_stream
+from headrace.tables.declared_sizes import check_schema, check_stream
 from headrace.tables.failures import as_data_error
 from headrace.tables.nesting import check_nesting
+from headrace.tables.outline import split_messages
 from headrace.tables.repeats import check_repeats
 from headrace.tables.schemas import conform, with_read_types, without_views
 from headrace.units import format_size
 
+MAX_COLUMNS = 50_000
+_MANY_COLUMNS = 100
 _MARGIN = 0.98
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_USE_A_TENSOR = (
+    'put columns of one type into one tensor column, as send_table does with {"x": matrix} and '
+    "`headrace load` with an .npy file"
+)
 
 
 def encode_block(batch: pa.RecordBatch) -> pa.Buffer:
@@ -60,6 +68,31 @@ def decode_block(value: pa.Buffer, columns: Collection[str] | None = None) -> pa
         return pa.concat_batches([conform(batch, schema) for batch in batches])
 
 
+def decode_run(values: Sequence[bytes], schema: pa.Schema) -> tuple[pa.RecordBatch, list[int]]:
+    """Validate untrusted blocks, and return their rows in `schema`, and how many each block has.
+
+    Raises `DataError`. Call this only under a memory limit: for speed, it may skip the limits on
+    the sizes that the blocks declare.
+    """
+    names = frozenset(schema.names)
+    with as_data_error("a record is not a valid Arrow table", foreign=True):
+        if (batches := _read_as_one_stream(values)) is None:
+            batches = [conform(decode_block(pa.py_buffer(each), names), schema) for each in values]
+        return conform(pa.concat_batches(batches), schema), list(map(len, batches))
+
+
+def _read_as_one_stream(values: Sequence[bytes]) -> list[pa.RecordBatch] | None:
+    """Parse the schema once, if all blocks have the same plain one and a single batch each."""
+    schema = values[0][: split_messages(memoryview(values[0]))[0][-1]]
+    start, end = len(schema), -len(_END_OF_STREAM)
+    bodies = [v[start:end] for v in values if v.startswith(schema) and v.endswith(_END_OF_STREAM)]
+    if len(bodies) < len(values) or not all(bodies) or check_schema(schema):
+        return None
+    batches = list(pa.ipc.open_stream(b"".join([schema, *bodies])))
+    pa.Table.from_batches(batches).validate(full=True)
+    return batches if len(batches) == len(values) else None
+
+
 def _joinable(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Move nulls from dictionaries to their indices, so that pyarrow can concatenate the batch."""
     for place, array in enumerate(batch.columns):
@@ -86,6 +119,7 @@ def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, pa
     An empty table gives one block, which carries the schema. Raises `DataError` if a single row
     does not fit.
     """
+    check_column_count(table.num_columns)
     if not table.num_rows:
         empty = empty_batch(table.schema)
         yield encode_block(empty), empty
@@ -107,11 +141,28 @@ def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, pa
             yield block, batch
             start += batch.num_rows
         elif batch.num_rows == 1:
+            check_columns(table.schema, row_bytes=batch.nbytes, max_bytes=max_bytes)
             raise DataError(
                 f"row {start} takes {format_size(block.size)}, and a block holds "
                 f"{format_size(max_bytes)}; raise the block size and the topic's max.message.bytes"
             )
         rows = max(1, int(batch.num_rows * _MARGIN * max_bytes / block.size))
+
+
+def check_column_count(count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise DataError(f"a table may have {MAX_COLUMNS:,} columns, not {count:,}; {_USE_A_TENSOR}")
+
+
+def check_columns(schema: pa.Schema, *, row_bytes: int, max_bytes: int) -> None:
+    """For a row that does not fit a block, raise `DataError` if its columns' number is why."""
+    header_bytes = encode_block(empty_batch(schema.remove_metadata())).size
+    if header_bytes > max(row_bytes, max_bytes // 2) and len(schema) >= _MANY_COLUMNS:
+        raise DataError(
+            f"{len(schema):,} columns are too many for a block of {format_size(max_bytes)}: every "
+            f"block spends {format_size(header_bytes)} on their names and types, beside rows of "
+            f"{format_size(row_bytes)}; {_USE_A_TENSOR}, or raise the block size"
+        )
 
 
 def _with_joinable_chunks(table: pa.Table) -> pa.Table:

@@ -23,9 +23,9 @@ _ENTRY_BYTES = 256
 """Roughly the memory that pyarrow uses for a field or a metadata pair, excluding its text."""
 
 # Field slots and enum values, from Arrow's Message.fbs and Schema.fbs.
-_VERSION, _MESSAGE_METADATA, _V5 = 0, 4, 4
+_VERSION, MESSAGE_METADATA, _V5 = 0, 4, 4
 _DICTIONARY_DATA, _IS_DELTA = 1, 2
-_LENGTH, _NODES, _BUFFERS, _COMPRESSION, _VARIADIC_COUNTS = range(5)
+LENGTH, NODES, BUFFERS, COMPRESSION, _VARIADIC_COUNTS = range(5)
 _FIELDS, _SCHEMA_METADATA = 1, 2
 _NAME, _, _TYPE_KIND, _TYPE, _DICTIONARY, _CHILDREN, _FIELD_METADATA = range(7)
 _TIMESTAMP, _TIME_ZONE = 10, 1
@@ -42,15 +42,12 @@ def check_stream(value: memoryview) -> bool:
     schema, *batches = split_messages(value)
     size_bytes = dictionary_bytes = values = 0
     for kind, metadata, root, start, end in batches:
-        if (
-            field(metadata, root, _MESSAGE_METADATA)
-            and scalar(metadata, root, _VERSION, "<h") < _V5
-        ):
+        if field(metadata, root, MESSAGE_METADATA) and scalar(metadata, root, _VERSION, "<h") < _V5:
             raise ValueError("it may be compressed in a way that predates Arrow 1.0")
         header = child(metadata, root, HEADER)
         batch = child(metadata, header, _DICTIONARY_DATA) if kind == DICTIONARY_BATCH else header
-        lengths = _numbers(metadata, batch, _NODES, 2)[::2]
-        values += max(sum(lengths), scalar(metadata, batch, _LENGTH, "<Q"))
+        lengths = _numbers(metadata, batch, NODES, 2)[::2]
+        values += max(sum(lengths), scalar(metadata, batch, LENGTH, "<Q"))
         size_bytes += (buffer_bytes := _buffer_bytes(metadata, batch, value[start:end]))
         if kind == DICTIONARY_BATCH:
             # A delta is appended to a copy of the dictionary so far, so count that copy too.
@@ -78,11 +75,11 @@ def _numbers(metadata: memoryview, table: int, slot: int, per_item: int) -> tupl
 
 def _buffer_bytes(metadata: memoryview, batch: int, body: memoryview) -> int:
     """Return the total size of a batch's buffers once they are decompressed."""
-    buffers = _numbers(metadata, batch, _BUFFERS, 2)
+    buffers = _numbers(metadata, batch, BUFFERS, 2)
     positions, sizes = buffers[::2], buffers[1::2]
     if sum(_numbers(metadata, batch, _VARIADIC_COUNTS, 1)) > len(sizes):
         raise ValueError("it counts more buffers than it has")
-    if not field(metadata, batch, _COMPRESSION):
+    if not field(metadata, batch, COMPRESSION):
         return sum(sizes)
     # Each compressed buffer starts with its uncompressed size, or with -1 if it is stored raw.
     return sum(

@@ -9,7 +9,7 @@ from headrace.connection import feed
 from headrace.decoding.selection import Selection
 from headrace.errors import Error
 from headrace.records.batch import build_batch
-from headrace.stream.formats import make_format
+from headrace.stream.formats import FormatChoice
 from headrace.tables.blocks import decode_block
 from headrace.tables.filters import encode_filters
 from headrace.tables.outline import read_outline
@@ -57,15 +57,26 @@ def _serve(rng, value, query):
 
 def _train(rng, values, query):
     selection = Selection(query)
+    # A view is tried first, so it must be safe on any bytes.
+    FormatChoice("numpy").make(selection.schema).view(pa.py_buffer(values[0]))
     blocks = [
         selection.filter_and_project(selection.decode(pa.py_buffer(value), _BLOCK))
         for value in values
     ]
     for block in blocks:
         block.validate(full=True)
-    form = make_format(rng.choice(["numpy", "arrow"]), selection.schema, rng.choice([0, 0, ""]))
-    form.join([form.cut(form.convert(block), 0, 4) for block in blocks])
-    form.mix(blocks, np.arange(sum(map(len, blocks)))[::-1])
+    form = FormatChoice(rng.choice(["numpy", "arrow"]), rng.choice([0, 0, ""])).make(
+        selection.schema
+    )
+    converted = list(map(form.convert, blocks))
+    viewed = [form.view(pa.py_buffer(value)) for value in values if not query.filters]
+    for found, block in zip(viewed, converted, strict=False):
+        for name, array in found.arrays.items() if found else ():
+            assert array.tobytes() == block.arrays[name].tobytes()
+    parts = [(block, slice(0, block.num_rows)) for block in converted]
+    form.join([(block, slice(0, min(rows.stop, 4))) for block, rows in parts])
+    order = np.arange(sum(map(len, blocks)))[::-1].copy()
+    list(form.mix(parts, order, range(4, len(order), 4)))
 
 
 def case(rng):

@@ -14,6 +14,7 @@ from headrace.errors import InvalidArgument
 from headrace.stream import callers
 from headrace.stream.adapters import control_of, wrap
 from headrace.stream.adapters.accelerate_loader import StreamLoader
+from headrace.stream.arrays import ValuesAndLengths, ValuesAndOffsets
 from headrace.stream.progress import EpochProgress
 
 _MODEL_PARALLEL = {"tp", "cp", "sp"}
@@ -92,6 +93,8 @@ def _collate_rows(collate: Callable[[Any], Any], batch: Any) -> Any:
         raise InvalidArgument(
             f"Trainer needs a dict of columns, and the transform returned a {type(batch).__name__}"
         )
+    if any(isinstance(each, ValuesAndOffsets | ValuesAndLengths) for each in batch.values()):
+        raise InvalidArgument("Trainer's data collator takes rows, and pads them; leave out lists")
     columns = [each.tolist() if getattr(each, "ndim", 0) == 1 else each for each in batch.values()]
     return collate([dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)])
 

@@ -107,10 +107,9 @@ class StreamLoader(DataLoaderStateMixin):  # type: ignore[misc]
         if skipped and not progress.resumes:
             progress.skip(skipped)
         start = progress.next_start()
-        stage = cursor.stage(start)
-        share = RankShare(stage, cursor.rank)
+        share = RankShare(cursor.stage(start), cursor.rank)
         for step, batch in enumerate(self._loader, start.steps):
-            self.end_of_dataloader = step == stage.steps - 1
+            self.end_of_dataloader = step == share.steps - 1
             rows = share.row_at(step + 1) - share.row_at(step)
             self.short_batch_rows = rows if rows < self.rows_per_batch else None
             if self._loader.num_workers:

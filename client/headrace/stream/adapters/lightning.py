@@ -9,10 +9,9 @@ from collections.abc import Callable, Sized
 from dataclasses import fields
 from typing import Any
 
-import msgspec
-
 from headrace.errors import InvalidArgument
 from headrace.stream.adapters import StreamControl, control_of, stream_states, wrap
+from headrace.stream.position import SavedState
 
 
 def adapt(fit_loop: Any) -> None:
@@ -25,13 +24,14 @@ def _process_dataloader(original: Callable[..., Any], trainer: Any, *arguments: 
     if not (control := control_of(stream)) or control.progress.follows:
         return loader
     control.take_rank()
-    loop, identity = trainer.fit_loop, msgspec.to_builtins(control.identity)
+    loop = trainer.fit_loop
     epochs, steps = loop.epoch_progress.current, loop.epoch_loop.batch_progress
     is_in_epoch = epochs.started > epochs.processed
     control.progress.catch_up(epochs.processed + (is_in_epoch and steps.is_last_batch))
     if is_in_epoch and steps.current.processed and not steps.is_last_batch:
         saved = stream_states(loop._combined_loader_states_to_load)
-        if state := next((each for each in saved if each["identity"] == identity), None):
+        ours = (s for s in saved if not SavedState.decode(s).identity.difference(control.identity))
+        if state := next(ours, None):
             stream.load_state_dict(state)
             _recount(steps.current, stream, control)
         else:

@@ -26,6 +26,8 @@ bench_app = typer.Typer(add_completion=False, no_args_is_help=True)
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
 """Environment variables that stop the other loaders from contacting their own servers."""
 
+_LOADER_PARTS = ("peers", "shapes", "disk", "network")
+
 Quick = Annotated[bool, typer.Option("--quick", help="Fewer and smaller runs.")]
 Folder = Annotated[
     Path,
@@ -162,6 +164,10 @@ def loader(
     events: Annotated[
         bool, typer.Option("--events", help="Measure only Avro, Protobuf and JSON events.")
     ] = False,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PART", help=f"{', '.join(_LOADER_PARTS)}. May be repeated."),
+    ] = None,
     plot: Plot = Path("headrace-loader.png"),
 ) -> None:
     """Feed the same data to a trainer through Stream and through other loaders."""
@@ -170,6 +176,10 @@ def loader(
         raise InvalidArgument("--objects has data of its own; leave out --images")
     if events and (objects or images):
         raise InvalidArgument("--events has data of its own; leave out --objects and --images")
+    for part in only or ():
+        if part not in _LOADER_PARTS or objects or events:
+            choices = ", ".join(_LOADER_PARTS)
+            raise InvalidArgument(f"--only takes {choices}, and no --objects or --events")
     if events:
         with _needing_extra():
             from headrace_bench.events.contest import compare_events, print_events
@@ -178,18 +188,16 @@ def loader(
         return
     os.environ.update(_OFFLINE)
     with _needing_extra():
-        from headrace_bench.loader.contest import FULL, QUICK, compare, compare_cold
+        from headrace_bench.loader.contest import FULL, QUICK, compare
         from headrace_bench.loader.report import plot_results, print_results
 
     with _scratch(folder) as scratch, redirect_stdout(sys.stderr):
-        plan = QUICK if quick else FULL
-        if objects:
-            results = compare_cold(plan, scratch, _say)
-        else:
-            results = compare(plan, scratch, images, _say)
+        parts = ["objects"] if objects else dict.fromkeys(only or (*_LOADER_PARTS, "events"))
+        results = compare(QUICK if quick else FULL, parts, scratch, images, _say)
     _show(results, as_json, print_results)
-    plot_results(results, plot)
-    _say(f"The plot is in {plot}.")
+    if results.rows:
+        plot_results(results, plot)
+        _say(f"The plot is in {plot}.")
 
 
 @bench_app.command()

@@ -39,7 +39,9 @@ def test_every_loader_yields_every_sample_once(contest, broker, topic, tmp_path,
         place = DatasetLocation(tmp_path / str(number), broker.address, f"{topic}-{number}")
         place.folder.mkdir()
         loader.store(columns, place)
-        found = samples(loader(place, case).epoch(0))
+        found = samples((opened := loader(place, case)).epoch(0))
+        if hasattr(opened, "close"):
+            opened.close()
         assert sorted(found) == sorted(expected), label
         assert not shuffle or found != expected, label
 
@@ -64,7 +66,9 @@ def test_the_quick_run_reports_every_loader_and_draws_a_plot(tmp_path):
     )
     assert (len(results["rows"]), len(results["events"]["formats"])) == (6, 3)
     for row in results["rows"]:
-        assert len(row["loaders"]) == 9
+        assert len(row["loaders"]) >= 9
         assert all(figures["samples_per_s"] > 0 for figures in row["loaders"].values())
+    assert len(results["comparisons"]) > 20
+    assert all(each["ours"] > 0 for each in results["comparisons"] if each["unit"] != "MB")
     assert (tmp_path / "headrace-loader.png").read_bytes().startswith(b"\x89PNG")
     assert not list(tmp_path.glob("headrace-bench-*"))

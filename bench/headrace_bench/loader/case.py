@@ -25,8 +25,6 @@ class LoaderCase:
     """Whether each batch goes through a small model's forward and backward passes."""
     round_trip_ms: int | None = None
     """The simulated network delay. None uses shared memory, and 0 loopback with no delay."""
-    source: str = ""
-    """The storage that the broker reads the data from, or empty for the hot tier."""
 
     def __str__(self) -> str:
         network = {None: "", 0: "loopback"}.get(self.round_trip_ms, f"{self.round_trip_ms} ms away")
@@ -39,7 +37,6 @@ class LoaderCase:
             f"{self.ranks} ranks" * (self.ranks > 1),
             "model" * self.model,
             network,
-            f"from {self.source}" * bool(self.source),
         ]
         return ", ".join(filter(None, parts))
 
@@ -62,7 +59,7 @@ class Loader(Protocol):
     """A data loader under test.
 
     The constructor opens the dataset that `store` wrote, and counts towards the time to the first
-    batch.
+    batch. A loader that must clean up has a `close` method too.
     """
 
     def __init__(self, place: DatasetLocation, case: LoaderCase) -> None: ...

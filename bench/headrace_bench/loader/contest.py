@@ -1,14 +1,14 @@
 """The cases of `headrace bench loader`, and running each loader on them.
 
 The main cases are three datasets, shuffled and in order. The others mostly vary one setting at a
-time from a baseline of shuffled 32 px images.
+time from a baseline of shuffled 32 px images. `tiers.py` and `shapes.py` have the other parts.
 """
 
 import shutil
 import statistics
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -17,29 +17,31 @@ import headrace
 from headrace.units import GIB, MIB
 from headrace_bench.events.contest import EventResults, compare_events
 from headrace_bench.harness.headrace import Headrace
-from headrace_bench.harness.seaweed import Seaweed
-from headrace_bench.loader import data, ours, peers
+from headrace_bench.loader import data, ours, peers, tiers
 from headrace_bench.loader.case import DatasetLocation, Loader, LoaderCase
-from headrace_bench.loader.cold import measure_cold
+from headrace_bench.loader.comparison import Comparison
 from headrace_bench.loader.kafka_consumer import KafkaConsumer
 from headrace_bench.loader.proxy import delaying_proxy
-from headrace_bench.loader.scaling import Scaling, measure_scaling
+from headrace_bench.loader.shapes import Shapes
 from headrace_bench.loader.trial import Trial, run_trial
 from headrace_bench.machine import Machine, describe_machine
 
-OURS, CEILING = "Headrace", "mapped file"
-"""`CEILING` is the upper bound for `Stream`: the same blocks, read from a mapped file."""
+OURS, MAPPED, CONSUMER = "Headrace", "mapped file", "Kafka consumer"
 LOADERS: dict[str, type[Loader]] = {
     OURS: ours.HeadraceStream,
-    CEILING: ours.MappedFile,
+    MAPPED: ours.MappedFile,
     "DataLoader": peers.TorchDataLoader,
-    "WebDataset": peers.WebDataset,
-    "LitData": peers.LitData,
     "mmap-ninja": peers.MmapNinja,
     "HF datasets": peers.HuggingFace,
+    "LitData": peers.LitData,
+    "WebDataset": peers.WebDataset,
     "Deep Lake": peers.DeepLake,
-    "Kafka consumer": KafkaConsumer,
+    CONSUMER: KafkaConsumer,
 }
+with suppress(ImportError):
+    from headrace_bench.loader.mosaic import Mosaic
+
+    LOADERS["Mosaic"] = Mosaic
 
 _BASE = LoaderCase()
 _MAIN = [
@@ -48,13 +50,11 @@ _MAIN = [
     for shuffle in (True, False)
 ]
 _AXES = [
-    *(LoaderCase(batch_size=size) for size in (16, 128)),
-    *(LoaderCase(workers=workers) for workers in (1, 2)),
+    LoaderCase(workers=2),
     LoaderCase(filtered=True),
     LoaderCase(ranks=2),
     LoaderCase(model=True),
-    *(LoaderCase(round_trip_ms=ms, model=model) for model in (False, True) for ms in (0, 17, 59)),
-    LoaderCase("mnist"),
+    *(LoaderCase(round_trip_ms=ms, model=model) for model in (False, True) for ms in (0, 59)),
     LoaderCase("jpeg"),
 ]
 
@@ -65,14 +65,13 @@ class LoaderPlan(NamedTuple):
     cases: list[LoaderCase]
     seconds: float
     repeats: int
-    """The trials of Headrace and the mapped file, which are close enough for noise to matter."""
+    """The turns that each loader takes in each case."""
     scale: float
-    blocks: int
     hot_bytes: int
 
 
-FULL = LoaderPlan(_MAIN + _AXES, seconds=1.0, repeats=3, scale=1, blocks=1000, hot_bytes=2 * GIB)
-QUICK = LoaderPlan(_MAIN, seconds=0.3, repeats=1, scale=0.25, blocks=100, hot_bytes=512 * MIB)
+FULL = LoaderPlan(_MAIN + _AXES, seconds=0.4, repeats=3, scale=1, hot_bytes=2 * GIB)
+QUICK = LoaderPlan(_MAIN, seconds=0.2, repeats=1, scale=0.1, hot_bytes=512 * MIB)
 
 
 @dataclass(frozen=True)
@@ -81,54 +80,68 @@ class LoaderRow:
     loaders: dict[str, dict[str, float]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class LoaderResults:
     machine: Machine
-    hot_tier: str
-    rows: list[LoaderRow]
-    scaling: Scaling | None
+    hot_tier: str = "unused"
+    rows: list[LoaderRow] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
     events: EventResults | None = None
 
 
 def compare(
-    plan: LoaderPlan, folder: Path, images: Path | None, say: Callable[[str], None]
+    plan: LoaderPlan,
+    parts: Collection[str],
+    folder: Path,
+    images: Path | None,
+    say: Callable[[str], None],
 ) -> LoaderResults:
-    """Measure every loader in each of the plan's cases, and then how `Stream` scales."""
+    """Run some parts of the benchmark: peers, shapes, disk, network, objects and events."""
+    results, scale, turns = LoaderResults(describe_machine()), plan.scale, plan.repeats
+    from_files = {n: each for n, each in LOADERS.items() if n not in (OURS, MAPPED, CONSUMER)}
+    for part in parts:
+        say(f"Measuring {part}")
+        (scratch := folder / part).mkdir()
+        match part:
+            case "peers" | "shapes":
+                with Headrace(scratch / "broker", hot_size=plan.hot_bytes) as broker:
+                    results.hot_tier = broker.report()["hot_tier"]["kind"]
+                    if part == "peers":
+                        results.rows += _compare_peers(plan, broker, scratch, images, say)
+                    else:
+                        results.comparisons += Shapes(broker, scale=scale, turns=turns).compare()
+            case "disk":
+                results.comparisons += tiers.compare_disk(
+                    from_files, scratch, scale=scale, turns=turns
+                )
+            case "network":
+                results.comparisons += tiers.compare_network(scratch, scale=scale, turns=turns)
+            case "objects":
+                results.comparisons += tiers.compare_objects(scratch, scale=scale, turns=turns)
+            case "events":
+                results.events = compare_events(scratch, quick=plan is QUICK, say=say)
+        shutil.rmtree(scratch)
+    return results
+
+
+def _compare_peers(
+    plan: LoaderPlan,
+    broker: Headrace,
+    folder: Path,
+    images: Path | None,
+    say: Callable[[str], None],
+) -> Iterator[LoaderRow]:
     cases = [*plan.cases, *([LoaderCase("folder")] if images else [])]
-    rows = []
-    with Headrace(folder / "broker", hot_size=plan.hot_bytes) as broker:
-        for name, of_data in groupby(cases, key=lambda case: case.data):
-            say(f"Storing {name} for every loader")
-            places = _store(data.make(name, scale=plan.scale, folder=images), broker, folder / name)
-            for case, trials in _run_cases(list(of_data), plan, places, broker):
-                rows.append(
-                    LoaderRow(str(case), {name: trial._asdict() for name, trial in trials.items()})
-                )
-                say(
-                    f"{case}: "
-                    + ", ".join(f"{n} {t.samples_per_s:,.0f}" for n, t in trials.items())
-                )
-            shutil.rmtree(folder / name)
-            for topic in (admin := headrace.Admin(broker.address)).list_topics():
-                admin.delete_topic(topic.name)
-        say(f"Scanning {plan.blocks} blocks")
-        scaling = measure_scaling(broker.address, plan.blocks)
-        hot_tier = broker.report()["hot_tier"]["kind"]
-    events = compare_events(folder / "events", quick=plan is QUICK, say=say)
-    return LoaderResults(describe_machine(), hot_tier, rows, scaling, events)
-
-
-def compare_cold(plan: LoaderPlan, folder: Path, say: Callable[[str], None]) -> LoaderResults:
-    """Measure `Stream` alone, reading from object storage and from segment files."""
-    say("Starting SeaweedFS, and storing 32px in it")
-    trials: dict[LoaderCase, list[Trial]] = {}
-    sizes = {"scale": plan.scale, "seconds": plan.seconds}
-    with Seaweed(folder / "seaweed") as seaweed:
-        for case, trial in measure_cold(seaweed, folder, **sizes, repeats=plan.repeats):
-            trials.setdefault(case, []).append(trial)
-            say(f"{case}: {trial.samples_per_s:,.0f}")
-    rows = [LoaderRow(str(case), {OURS: _median(each)._asdict()}) for case, each in trials.items()]
-    return LoaderResults(describe_machine(), "unused", rows, None)
+    for name, of_data in groupby(cases, key=lambda case: case.data):
+        say(f"Storing {name} for every loader")
+        places = _store(data.make(name, scale=plan.scale, folder=images), broker, folder / name)
+        for case, trials in _run_cases(list(of_data), plan, places, broker):
+            yield LoaderRow(str(case), {name: trial._asdict() for name, trial in trials.items()})
+            rates = (f"{name} {t.first_epoch_samples_per_s:,.0f}" for name, t in trials.items())
+            say(f"{case}, first epoch: {', '.join(rates)}")
+        shutil.rmtree(folder / name)
+        for topic in (admin := headrace.Admin(broker.address)).list_topics():
+            admin.delete_topic(topic.name)
 
 
 def _store(columns: data.Columns, broker: Headrace, folder: Path) -> dict[str, DatasetLocation]:
@@ -168,9 +181,9 @@ def _run_locally(
     case: LoaderCase, plan: LoaderPlan, places: dict[str, DatasetLocation]
 ) -> dict[str, Trial]:
     # The mapped file and the Kafka consumer have no DataLoader workers to vary.
-    names = [n for n in LOADERS if not (case.workers and n in (CEILING, "Kafka consumer"))]
+    names = [n for n in LOADERS if not (case.workers and n in (MAPPED, CONSUMER))]
     trials: dict[str, list[Trial]] = {name: [] for name in names}
-    for name in [*names, *[n for n in (OURS, CEILING) if n in names] * (plan.repeats - 1)]:
+    for name in names * plan.repeats:
         trials[name].append(run_trial(LOADERS[name], places[name], case, plan.seconds))
     return {name: _median(each) for name, each in trials.items()}
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from headrace.files.csv_dialect import CsvOptions
 from headrace.files.inputs import open_inputs
-from headrace_bench.datasets import flights_path, read_mnist
+from headrace_bench.datasets import flights_path
 
 Columns = dict[str, Any]
 
@@ -33,9 +33,6 @@ def make(name: str, *, scale: float, folder: Path | None) -> Columns:
             columns = {name: table[name].fill_null(0).to_numpy() for name in numeric}
             columns["label"] = columns.pop("day") % 10
             return columns
-        case "mnist":
-            rows = read_mnist()
-            return {"image": rows[:, :-1].reshape(-1, 1, 28, 28), "label": rows[:, -1].astype(int)}
         case "folder":
             assert folder is not None
             table = read_table(folder, _MAX_FOLDER_IMAGES)

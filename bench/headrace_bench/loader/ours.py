@@ -1,4 +1,4 @@
-"""The loaders for `headrace.Stream` and for its upper bound, a memory-mapped Arrow file."""
+"""The loaders for `headrace.Stream`, and for the same blocks in a memory-mapped Arrow file."""
 
 from collections.abc import Iterable, Iterator
 from math import ceil
@@ -50,9 +50,9 @@ class HeadraceStream:
 
 
 class MappedFile:
-    """A `Loader` that reads a memory-mapped Arrow file, as an upper bound for `Stream`.
+    """A `Loader` that reads `Stream`'s blocks from a mapped file, with no broker and no checks.
 
-    It has the same blocks, shuffle window and copies as `Stream`, and no broker.
+    It shuffles 64 MiB of whole blocks at a time, in NumPy.
     """
 
     def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:

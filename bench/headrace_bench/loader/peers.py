@@ -22,23 +22,12 @@ _SHARDS = 8
 _SHUFFLE_BUFFER = 1000
 
 
-def _collate(case: LoaderCase, samples: list[Columns]) -> Columns:
+def collate(case: LoaderCase, samples: list[Columns]) -> Columns:
     return case.finish(default_collate(samples))
 
 
-def _workers(case: LoaderCase) -> dict[str, Any]:
+def worker_options(case: LoaderCase) -> dict[str, Any]:
     return {"num_workers": case.workers, "persistent_workers": case.workers > 0}
-
-
-class _Arrays:
-    def __init__(self, columns: Columns) -> None:
-        self._columns = columns
-
-    def __len__(self) -> int:
-        return len(self._columns["label"])
-
-    def __getitem__(self, index: Any) -> Columns:
-        return {name: values[index] for name, values in self._columns.items()}
 
 
 class _BySample:
@@ -48,26 +37,14 @@ class _BySample:
         self._sampler = DistributedSampler(dataset, case.ranks, place.rank, shuffle=case.shuffle)
         options = {
             "sampler": self._sampler,
-            "collate_fn": partial(_collate, case),
-            **_workers(case),
+            "collate_fn": partial(collate, case),
+            **worker_options(case),
         }
         self._loader: Iterable[Columns] = DataLoader(dataset, case.batch_size, **options)
 
     def epoch(self, number: int) -> Iterable[Columns]:
         self._sampler.set_epoch(number)
         return self._loader
-
-
-class TorchDataLoader(_BySample):
-    """PyTorch's DataLoader over arrays that are already in memory, which is its best case."""
-
-    def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
-        dataset = _Arrays(dict(np.load(place.folder / "data.npz", allow_pickle=True)))
-        super().__init__(place, case, dataset)
-
-    @staticmethod
-    def store(columns: Columns, place: DatasetLocation) -> None:
-        np.savez(place.folder / "data.npz", **packed(columns))
 
 
 class WebDataset:
@@ -81,7 +58,7 @@ class WebDataset:
         dataset = dataset.shuffle(_SHUFFLE_BUFFER) if case.shuffle else dataset
         dataset = dataset.decode().batched(case.batch_size, partial(_collate_files, case))
         self._loader: Iterable[Columns] = webdataset.WebLoader(
-            dataset, batch_size=None, **_workers(case)
+            dataset, batch_size=None, **worker_options(case)
         )
 
     @staticmethod
@@ -101,7 +78,7 @@ class WebDataset:
 
 def _collate_files(case: LoaderCase, samples: list[Columns]) -> Columns:
     names = {file: file.partition(".")[0] for file in samples[0] if not file.startswith("_")}
-    return _collate(case, [{name: each[file] for file, name in names.items()} for each in samples])
+    return collate(case, [{name: each[file] for file, name in names.items()} for each in samples])
 
 
 class LitData:
@@ -109,8 +86,8 @@ class LitData:
         dataset = litdata.StreamingDataset(str(place.folder), shuffle=case.shuffle)
         options = {
             "batch_size": case.batch_size,
-            "collate_fn": partial(_collate, case),
-            **_workers(case),
+            "collate_fn": partial(collate, case),
+            **worker_options(case),
         }
         self._loader: Iterable[Columns] = litdata.StreamingDataLoader(dataset, **options)
 
@@ -153,6 +130,26 @@ class _ByBatch:
             return map(self.__getitem__, range(len(self)))
         loader: Iterable[Columns] = DataLoader(self, None, num_workers=case.workers)
         return loader
+
+
+class TorchDataLoader(_ByBatch):
+    """PyTorch's DataLoader over NumPy arrays, which it reads into memory and indexes by batch."""
+
+    def __init__(self, place: DatasetLocation, case: LoaderCase) -> None:
+        self._arrays = {p.stem: np.load(p, allow_pickle=True) for p in place.folder.glob("*.npy")}
+        super().__init__(place, case, len(self._arrays["label"]))
+
+    @staticmethod
+    def store(columns: Columns, place: DatasetLocation) -> None:
+        for name, values in packed(columns).items():
+            np.save(place.folder / f"{name}.npy", values)
+
+    def _take(self, indexes: Any) -> Columns:
+        return {name: values[indexes] for name, values in self._arrays.items()}
+
+    def epoch(self, number: int) -> Iterable[Columns]:
+        batches = super().epoch(number)
+        return batches if self._case.workers else DataLoader(self, None)
 
 
 class MmapNinja(_ByBatch):

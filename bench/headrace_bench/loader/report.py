@@ -1,61 +1,68 @@
 """The results, for a terminal and as a plot."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from headrace.cli.output import print_table
 from headrace_bench.events.contest import print_events
-from headrace_bench.loader.contest import LOADERS, OURS, LoaderResults
+from headrace_bench.loader.comparison import Comparison
+from headrace_bench.loader.contest import LOADERS, OURS, LoaderResults, LoaderRow
 
 _HEADINGS = [
     "case",
     "loader",
-    "samples/s",
+    "first epoch /s",
+    "Headrace is",
+    "later epochs /s",
+    "Headrace is",
     "MB/s",
-    "first epoch",
     "first batch ms",
     "memory MB",
-    "Headrace is",
 ]
+_FIRST, _LATER = "first_epoch_samples_per_s", "samples_per_s"
 
 
 def print_results(results: LoaderResults) -> None:
-    lines = []
-    for row in results.rows:
-        for name, figures in row.loaders.items():
-            rate, mb_per_s, first_rate, first_s, memory_mb = figures.values()
-            numbers = [
-                round(value) for value in (rate, mb_per_s, first_rate, 1000 * first_s, memory_mb)
-            ]
-            ratio = f"{row.loaders[OURS]['samples_per_s'] / rate:,.2f}x"
-            lines.append(
-                [row.case, name, *numbers, ""] if name == OURS else ["", name, *numbers, ratio]
-            )
-    print_table(_HEADINGS, lines, text_columns=2)
-    if results.events:
+    if results.rows:
+        print_table(_HEADINGS, list(_lines(results.rows)), text_columns=2)
         print()
+    if results.comparisons:
+        headings = ["case", "unit", "beside", "Headrace", "that", "ratio"]
+        print_table(headings, list(map(_compared, results.comparisons)), text_columns=3)
+        print()
+    if results.events:
         print_events(results.events)
-    if (s := results.scaling) is None:
-        print(f"\n{results.machine}. SeaweedFS shares it, and segment files are in its page cache.")
-        return
-    share = s.one_percent_s / s.full_scan_s
-    print(
-        f"\nOn {s.blocks:,} blocks, a full scan takes {1000 * s.full_scan_s:,.0f} ms, and a filter "
-        f"that keeps 1% takes {1000 * s.one_percent_s:,.1f} ms, or {share:.1%} of that."
-        f"\nAt ten times the data, the first batch goes from {1000 * s.first_batch_s[0]:,.0f} to "
-        f"{1000 * s.first_batch_s[1]:,.0f} ms, and memory from {s.peak_memory_mb[0]:,.0f} to "
-        f"{s.peak_memory_mb[1]:,.0f} MB."
-        f"\n{results.machine}. The hot tier is {results.hot_tier}, and distances are simulated."
-    )
+    print(f"{results.machine}. The hot tier is {results.hot_tier}, and distances are simulated.")
+
+
+def _lines(rows: list[LoaderRow]) -> Iterator[list[object]]:
+    for row in rows:
+        for name, figures in row.loaders.items():
+            line: list[object] = [row.case if name == OURS else "", name]
+            for rate in (_FIRST, _LATER):
+                ratio = row.loaders[OURS][rate] / figures[rate]
+                line += [round(figures[rate]), "" if name == OURS else f"{ratio:,.2f}x"]
+            rest = (figures["mb_per_s"], 1000 * figures["first_batch_s"], figures["peak_memory_mb"])
+            yield [*line, *map(round, rest)]
+
+
+def _compared(each: Comparison) -> list[object]:
+    theirs = [_rounded(each.theirs), f"{each.ours / each.theirs:.2f}x"] if each.theirs else ["", ""]
+    return [each.case, each.unit, each.reference, _rounded(each.ours), *theirs]
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def plot_results(results: LoaderResults, path: Path) -> None:
     figure = Figure(figsize=(9, 1.6 + 0.3 * len(results.rows)), layout="constrained")
     axes = figure.subplots()
-    for name, marker in zip(LOADERS, "o|sv^DP*X", strict=True):
+    for name, marker in zip(LOADERS, "o|sv^DP*Xh", strict=False):
         points = [
-            (row.loaders[name]["samples_per_s"], n)
+            (row.loaders[name][_FIRST], n)
             for n, row in enumerate(results.rows)
             if name in row.loaders
         ]
@@ -66,7 +73,7 @@ def plot_results(results: LoaderResults, path: Path) -> None:
     axes.set_yticks(range(len(results.rows)), [row.case for row in results.rows])
     axes.set(
         xscale="log",
-        xlabel=f"samples per second (hot tier {results.hot_tier}, distances simulated)",
+        xlabel=f"samples/s in a first epoch (hot tier {results.hot_tier}, distances simulated)",
     )
     axes.invert_yaxis()
     axes.grid(alpha=0.25)

@@ -13,7 +13,8 @@ from headrace_bench.loader.case import WANTED_LABEL, DatasetLocation, Loader, Lo
 from headrace_bench.loader.data import Columns
 from headrace_bench.processes import CONTEXT, in_processes
 
-CONTEXT.set_forkserver_preload([__name__, f"{__package__}.peers", f"{__package__}.ours"])
+_PRELOADED = (f"{__package__}.{name}" for name in ("peers", "mosaic", "ours", "shapes"))
+CONTEXT.set_forkserver_preload([__name__, "headrace.stream.stream", *_PRELOADED])
 
 
 class Trial(NamedTuple):
@@ -56,15 +57,39 @@ def _measure(
     samples = size_bytes = 0
     again = time.perf_counter()
     # With a model over the network, time whole epochs, so that the wait at the start of each counts
-    # in proportion. Do the same for cold data, so that no cache can hold all that is read.
-    is_whole = case.source or (case.model and case.round_trip_ms is not None)
+    # in proportion.
+    is_whole = case.model and case.round_trip_ms is not None
     deadline = float("inf") if is_whole else again + seconds
     for number in count(2):
         more, more_bytes, _ = consume(opened.epoch(number), deadline)
         samples, size_bytes = samples + more, size_bytes + more_bytes
         if (elapsed_s := time.perf_counter() - again) >= seconds:
             break
+    _close(opened)
     return samples / elapsed_s, size_bytes / elapsed_s / 1e6, first_rate, first_batch_at - started
+
+
+def first_epoch_rate(
+    loader: type[Loader], place: DatasetLocation, case: LoaderCase, seconds: float
+) -> float:
+    """Return the samples a second of opening a loader and reading an epoch, for up to `seconds`."""
+    [rate], _ = in_processes(_first_epoch, [(loader, place, case, seconds)])
+    return rate
+
+
+def _first_epoch(
+    loader: type[Loader], place: DatasetLocation, case: LoaderCase, seconds: float
+) -> float:
+    consume, started = _Consumer(case), time.perf_counter()
+    samples, _, _ = consume((opened := loader(place, case)).epoch(0), started + seconds)
+    rate = samples / (time.perf_counter() - started)
+    _close(opened)
+    return rate
+
+
+def _close(loader: Loader) -> None:
+    if close := getattr(loader, "close", None):
+        close()
 
 
 class _Consumer:

@@ -28,6 +28,13 @@ RUN = {
     "client#admin",
     "client#a-temporary-broker",
     "client#a-temporary-broker 2",
+    "datasets#splits-mixes-packing-and-indexing",
+    "datasets#split-and-sample",
+    "datasets#the-hash",
+    "datasets#mixing-topics",
+    "datasets#packing-tokens",
+    "datasets#list-columns",
+    "datasets#indexing-a-dataset",
     "events#events-json-avro-and-protobuf",
     "events#events-json-avro-and-protobuf 2",
     "files#files",
@@ -117,9 +124,11 @@ def address(docs_broker):
     return docs_broker.address
 
 
-def run_python(name, code):
-    names = {"headrace": headrace}
+def run_python(name, code, earlier):
+    names = {"headrace": headrace} | earlier
     exec(compile(code, name, "exec"), names)
+    if name.startswith("datasets#"):  # That page's blocks make one program.
+        earlier |= names
     if any(each.startswith("test_") for each in names):
         Path("test_example.py").write_text(f"import headrace\n{code}")
         run_shell("PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -p headrace", {})
@@ -141,13 +150,15 @@ def test_a_pages_examples_run(page, docs_broker, address, tmp_path, monkeypatch)
     set_the_scene(page, address)
     variables = {"HEADRACE_BROKER": address, "HEADRACE_PORT": "0", "HEADRACE_HTTP_PORT": "0"}
 
+    earlier = {}
+
     def moved(code):
         code = code.replace("localhost:9480", docs_broker.http_address)
         return code.replace("localhost:9092", address).replace("/var/lib/headrace", "data")
 
     for block in (block for block in EXAMPLES[page] if block.name in RUN):
         if block.language == "python":
-            run_python(block.name, moved(block.code))
+            run_python(block.name, moved(block.code), earlier)
         elif shutil.which("curl") or not block.needs_curl:
             lines = [line for line in block.lines if not line.startswith(tuple(LINES_NOT_RUN))]
             run_shell(moved("\n".join(lines)), variables)

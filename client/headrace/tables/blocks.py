@@ -127,12 +127,14 @@ def split_table(table: pa.Table, max_bytes: int) -> Iterator[tuple[pa.Buffer, pa
     # of a view column would carry the whole column's text into its block.
     if any(c.num_chunks > 1 or without_views(c.type) != c.type for c in table.columns):
         table = _with_joinable_chunks(table)
+    encoded = [n for n, kind in enumerate(table.schema.types) if pa.types.is_dictionary(kind)]
     start = 0
     rows = max(1, int(table.num_rows * _MARGIN * max_bytes / max(table.nbytes, 1)))
     while start < table.num_rows:
-        columns = table.slice(start, rows).columns
-        arrays = [_standalone(column, max_bytes) for column in columns]
-        batch = pa.RecordBatch.from_arrays(arrays, schema=table.schema)
+        [batch] = table.slice(start, rows).combine_chunks().to_batches()
+        for place in encoded:
+            array = _without_unused(batch.column(place), max_bytes)
+            batch = batch.set_column(place, table.schema.field(place), array)
         block = encode_block(batch)
         if block.size <= max_bytes:
             if not _is_within_limits(block, batch):
@@ -188,11 +190,10 @@ def _is_within_limits(block: pa.Buffer, batch: pa.RecordBatch) -> bool:
     return True
 
 
-def _standalone(column: pa.ChunkedArray, max_bytes: int) -> pa.Array:
-    """Return a column's slice as one array, without the unused entries of a large dictionary."""
-    array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+def _without_unused(array: pa.DictionaryArray, max_bytes: int) -> pa.Array:
+    """Return a slice of a dictionary column without the unused entries, if it has many."""
     kind = array.type
-    if pa.types.is_dictionary(kind) and array.dictionary.nbytes > max_bytes // 8:
+    if array.dictionary.nbytes > max_bytes // 8:
         used = array.indices.unique().drop_null().sort()
         indices = pc.index_in(array.indices, used).cast(kind.index_type)
         return pa.DictionaryArray.from_arrays(

@@ -30,7 +30,8 @@ _ROUNDING = 1e-6
 
 def describe(block: pa.RecordBatch) -> bytes:
     """Return a block's encoded statistics, for its record's header."""
-    return np.array([_bounds(array) for array in block.columns[:_MAX_COLUMNS]], "<f8").tobytes()
+    columns = map(block.column, range(min(block.num_columns, _MAX_COLUMNS)))
+    return np.array(list(map(_bounds, columns)), "<f8").tobytes()
 
 
 def _bounds(array: pa.Array) -> tuple[float, float]:

@@ -112,9 +112,9 @@ def test_a_windows_blocks_fit_the_memory_and_each_is_needed_in_one_stretch(layou
 
 
 def test_a_change_of_shape_splits_only_the_blocks_that_were_in_memory():
-    stage = first_stage([1000] * 400, Order(True, 0, 20 * 8000), Shape(2, 100, False))
+    stage = first_stage([100] * 4000, Order(True, 0, 300 * 800), Shape(2, 100, False))
     [line] = stage.after(700, Shape(3, 100, False)).lanes[0].passes
-    assert len(line.blocks) <= len(set(line.blocks)) + 2 * 2 * 20
+    assert len(line.blocks) <= len(set(line.blocks)) + 2 * 2 * 300
 
 
 @pytest.mark.parametrize("blocks", [167, 1670])
@@ -142,4 +142,8 @@ def test_the_order_for_a_seed_never_changes():
     [batch] = batches_of(first_stage([3, 3, 3], order._replace(by_whole_blocks=True), shape), 0)
     assert batch == [(2, 0), (2, 2), (2, 1), (0, 1), (0, 0), (1, 1), (0, 2), (1, 2), (1, 0)]
     [batch] = batches_of(first_stage([3, 3, 3], order, shape), 0)
-    assert batch == [(2, 1), (1, 1), (2, 2), (1, 2), (2, 0), (0, 2), (1, 0), (0, 0), (0, 1)]
+    assert batch == [(2, 1), (1, 1), (2, 2), (1, 2), (2, 0), (0, 1), (1, 0), (0, 2), (0, 0)]
+    [batch] = batches_of(
+        first_stage([300, 500, 200], Order(True, 7, 3000), Shape(1, 1000, False)), 0
+    )
+    assert batch[::200] == [(2, 174), (2, 11), (1, 61), (1, 380), (0, 255)]

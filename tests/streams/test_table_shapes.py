@@ -115,3 +115,13 @@ def test_rows_are_copied_from_any_blocks(module, counts):
     places = np.array([(block << ROW_BITS) + row for block, row in runs])
     copy_rows(memoryview(target), positions, widths, sources, places, counts and np.array(counts))
     assert target == b"".join(blocks[b][c][r].tobytes() for c in range(5) for b, r in rows)
+
+
+@pytest.mark.parametrize(("block_size", "memory"), [("4KiB", "128KiB"), ("900KiB", "1MiB")])
+def test_sorted_rows_are_mixed_in_little_memory_whatever_their_blocks(
+    broker, topic, block_size, memory
+):
+    publish(broker, topic, numbered(40_000), block_size=block_size)
+    options = {"batch_size": 200, "shuffle": True, "shuffle_memory": memory}
+    with headrace.Stream(broker.address, topic, **options) as stream:
+        assert np.mean([len(set(batch["id"] // 4000)) for batch in stream]) > 9

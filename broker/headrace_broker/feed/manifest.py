@@ -193,7 +193,7 @@ class Manifests:
             blocks = [BlockRange(index, offset, offset + 1) for offset in tables.offsets]
             tables = tables.where(list(map(bool, await self._times.windows(topic, blocks, window))))
         await self._read_schemas(topic, index, tables, schemas)
-        listed = await self._offload(partial(TableBlocks.of, tables, merges=request.merges_tables))
+        listed = await self._offload(partial(TableBlocks.of, tables, request.max_run_bytes))
         if query.needs_counting:
             numbers: Sequence[int] = range(len(listed.firsts))
             if query.filters:

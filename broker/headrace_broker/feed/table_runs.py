@@ -28,9 +28,9 @@ class TableBlocks(NamedTuple):
     sizes: "array[int]"
 
     @classmethod
-    def of(cls, tables: TableIndex, *, merges: bool) -> Self:
+    def of(cls, tables: TableIndex, max_run_bytes: int) -> Self:
         count, offsets = len(tables.offsets), tables.offsets
-        firsts = array("q", _run_starts(tables) if merges else range(count))
+        firsts = array("q", _run_starts(tables, max_run_bytes) if max_run_bytes else range(count))
         spans = list(pairwise([*firsts, count]))
         return cls(
             firsts,
@@ -41,21 +41,21 @@ class TableBlocks(NamedTuple):
         )
 
 
-def _run_starts(tables: TableIndex) -> Iterator[int]:
+def _run_starts(tables: TableIndex, max_bytes: int) -> Iterator[int]:
     count = len(tables.offsets)
     for first in range(0, count, MAX_RUN_TABLES):
-        yield from _halved(tables, first, min(first + MAX_RUN_TABLES, count))
+        yield from _halved(tables, first, min(first + MAX_RUN_TABLES, count), max_bytes)
 
 
-def _halved(tables: TableIndex, first: int, end: int) -> Iterator[int]:
+def _halved(tables: TableIndex, first: int, end: int, max_bytes: int) -> Iterator[int]:
     """Yield the starts of the blocks among some tables, halving them until each part is a run."""
     if end - first < _MIN_RUN_TABLES:
         yield from range(first, end)
-    elif _is_run(tables, first, end):
+    elif _is_run(tables, first, end) and sum(tables.sizes[first:end]) <= max_bytes:
         yield first
     else:
-        yield from _halved(tables, first, middle := (first + end) // 2)
-        yield from _halved(tables, middle, end)
+        yield from _halved(tables, first, middle := (first + end) // 2, max_bytes)
+        yield from _halved(tables, middle, end, max_bytes)
 
 
 def _is_run(tables: TableIndex, first: int, end: int) -> bool:

@@ -36,6 +36,7 @@ MAX_FILES = 64
 """The most file descriptors in one response."""
 MAX_REQUEST_BYTES = 16 << 20
 INLINE = -1
+MAX_RUN_BYTES = 512 << 10
 MAX_RANGES = 1024
 """The most blocks in one read."""
 MAX_CONDITIONS = 1024
@@ -405,8 +406,8 @@ class ManifestRequest(msgspec.Struct):
     query: Query
     latest_offsets: _Count = 0
     """If not 0, list instead up to this many offsets before each of the snapshot's ends."""
-    merges_tables: bool = False
-    """Whether to list a run of small tables as one block."""
+    max_run_bytes: _Count = 0
+    """A run of small tables of up to this size is listed as one block."""
 
 
 class PartitionBlocks(msgspec.Struct):

@@ -52,7 +52,7 @@ class ManifestLoader:
         self.choice = choice
         self.schema = pa.schema([])
         """The schema of a batch, which is empty until the layout is settled."""
-        self.merges_tables = True
+        self.max_run_bytes = feed.MAX_RUN_BYTES
         self._remote = remote
         self._reader = reader
         self._tracker = LayoutTracker(remote.topic, choice)
@@ -82,7 +82,7 @@ class ManifestLoader:
     def load(self, snapshot: feed.Snapshot, *, is_increment: bool = False) -> Source:
         """Load a snapshot's manifest. With `is_increment`, the layout may widen to fit its rows."""
         choice, request = self.choice, feed.ManifestRequest(snapshot, feed.Query())
-        request.merges_tables = self.merges_tables
+        request.max_run_bytes = self.max_run_bytes
         if choice.function:
             return self._load_for_function(snapshot, is_increment)
         decoding, plain = self._survey(request, is_increment)

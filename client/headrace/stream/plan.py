@@ -69,10 +69,12 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from headrace.connection.feed import MAX_RUN_BYTES
 from headrace.errors import InvalidArgument
 from headrace.stream.packing import Packing
 from headrace.stream.rows import Ints, RowSequence
 from headrace.stream.windows import (
+    MIN_PIECES,
     Floats,
     InOrder,
     SlidingWindows,
@@ -96,6 +98,15 @@ class Order(NamedTuple):
     by_whole_blocks: bool = False
     """Whether the job began under a state of version 3 or less. Its windows then have whole
     blocks, and its blocks one table each."""
+
+    @property
+    def max_run_bytes(self) -> int:
+        """The largest run of small tables to read as one block. A shuffle needs many blocks."""
+        if self.by_whole_blocks:
+            return 0
+        return min(
+            self.memory_bytes // MIN_PIECES if self.shuffle else MAX_RUN_BYTES, MAX_RUN_BYTES
+        )
 
 
 class Shape(NamedTuple):

@@ -86,6 +86,11 @@ class RowSequence:
         """Return `counts[i]` rows of each piece `i`, after its first `skipped[i]`."""
         return RowSequence(self.blocks, self.starts + skipped, counts, self.picks, self.subsets)
 
+    def repeated(self, times: Ints) -> "RowSequence":
+        """Return each piece `i`, `times[i]` times over."""
+        blocks, starts, counts, picks = (column.repeat(times) for column in self._columns)
+        return RowSequence(blocks, starts, counts, picks, self.subsets)
+
     def without_empty(self) -> "RowSequence":
         blocks, starts, counts, picks = (column[self.counts > 0] for column in self._columns)
         return RowSequence(blocks, starts, counts, picks, self.subsets)

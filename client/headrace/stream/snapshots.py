@@ -44,6 +44,7 @@ class StreamSnapshots:
         self.threads = StreamThreads()
         self._cursor, self._identity, self._workers = cursor, identity, workers
         self._pid: int | None = os.getpid()
+        self._set_order(cursor.order)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_pid": None, "holds": []}
@@ -176,7 +177,7 @@ class StreamSnapshots:
     def _set_order(self, order: Order) -> None:
         self._cursor.order = order
         for topic in self._cursor.topics:
-            topic.manifests.merges_tables = not order.by_whole_blocks
+            topic.manifests.max_run_bytes = order.max_run_bytes
 
     def _resume(self, saved: SavedState, ours: Position) -> Position:
         """Hold and load the snapshots of a state of a stream like this one. Return its position."""
@@ -194,7 +195,7 @@ class StreamSnapshots:
                 "to change them, checkpoint a stream that has no workers"
             )
         self._take(position.snapshots)
-        has_other_blocks = saved.by_whole_blocks != cursor.order.by_whole_blocks
+        max_run_bytes = cursor.order.max_run_bytes
         memory_bytes = saved.identity.shuffle_memory or cursor.order.memory_bytes
         self._set_order(
             cursor.order._replace(memory_bytes=memory_bytes, by_whole_blocks=saved.by_whole_blocks)
@@ -202,7 +203,7 @@ class StreamSnapshots:
         for topic, was, now, (layout, digest) in zip(
             cursor.topics, ours.snapshots, position.snapshots, saved.topics, strict=True
         ):
-            if now != was or layout or has_other_blocks:
+            if now != was or layout or cursor.order.max_run_bytes != max_run_bytes:
                 topic.start_over(now, layout)
             if topic.facts(now).digest != digest:
                 other = ", or they decode differently since an upgrade" * bool(

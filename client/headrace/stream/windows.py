@@ -28,6 +28,8 @@ from headrace.stream.rows import Ints, RowSequence, numbers_of, permutation
 
 Floats = NDArray[np.float64]
 
+MIN_PIECES = 256
+"""About the fewest places in the log that a window should have rows from."""
 _SLICES = 8
 
 
@@ -92,15 +94,20 @@ class SlidingWindows:
         self, line: RowSequence, sizes: Floats, seed: Sequence[int], memory_bytes: int
     ) -> None:
         """`sizes` has the bytes of each of the line's pieces."""
-        self._line, self._seed = line, seed
         ends, pieces = np.cumsum(sizes), len(sizes)
         self._count = count = max(1, min(ceil(_SLICES * ends[-1] / memory_bytes), _SLICES * pieces))
         groups = ((ends - sizes / 2) * count / max(ends[-1], 1)).astype(np.int64)
+        # A slice is contiguous, so if there are few pieces, divide each. Its parts stay together.
+        parts = MIN_PIECES * sizes // max(min(ends[-1], memory_bytes), 1) if count > 1 else 1
+        parts = np.maximum(np.minimum(parts, line.counts // _SLICES), 1).astype(np.int64)
+        indexes = np.arange(pieces := parts.sum()) - np.repeat(parts.cumsum() - parts, parts)
+        self._line = _between(line.repeated(parts), indexes, indexes + 1, parts.repeat(parts))
+        self._seed, groups = seed, groups.repeat(parts)
         reach = _SLICES // 2 if count > _SLICES else count
         self._firsts = np.maximum(groups - reach, 0)
         self._ends = np.minimum(groups + reach, count)
         """With `_firsts`, the range of windows that each piece has a slice in."""
-        self._turns = permutation(seed, _SLICES * pieces)[:pieces]
+        self._turns = permutation(seed, max(pieces, _SLICES))[:pieces]
         """Rotates each piece's slices, so that its first rows do not always come first."""
 
     def _pieces_of(self, number: int) -> slice:

@@ -109,7 +109,8 @@ class Delivery:
         else:
             views = [(read.ranges[n], partial(memoryview, data)) for n, data in copied.items()]
             extract = partial(jobs.extract, views, read.query, max_bytes)
-            tables = await node.storage.threads.work(extract)
+            is_plain = read.query.columns is None and all(map(_is_lone_record, copied.values()))
+            tables = extract() if is_plain else await node.storage.threads.work(extract)
         for number, table in zip(copied, tables, strict=False):
             self._blocks[number] = table
         if left_out := list(copied)[len(tables) :]:
@@ -208,6 +209,14 @@ class Delivery:
             number = self._file_numbers[block.slab] = len(self.files)
             self.files.append(fd)
         return BlockLocation(number, start + HEADER_BYTES + at, max(size_bytes, 0))
+
+
+def _is_lone_record(batch: memoryview) -> bool:
+    """Say whether a batch's value can be sliced out at once, as that of any `send_table` can."""
+    if not batch:
+        return False
+    header = read_header(batch)
+    return header.record_count == 1 and not header.attributes & CODEC_BITS
 
 
 def _needs_sandbox(read: ReadRequest) -> bool:

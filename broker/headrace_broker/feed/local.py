@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 _MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 _MAX_GREETING_BYTES = 16 * KIB
 _CHUNK_BYTES = 256 * KIB
+_SEND_BUFFER_BYTES = 1024 * KIB
+"""Room for a copied block. The default makes the two sides take turns several times for each."""
 
 
 @contextmanager
@@ -82,6 +84,7 @@ async def _serve(service: Feed, connection: socket.socket, state: ConnectionStat
             if caller and state.admit(is_super=caller.is_super):
                 # Exempt the connection from `max_idle`: the kernel reports a dead local peer.
                 state.is_busy = True
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
                 if greeting.run_id:
                     connection.send(b"\0")
                 while caller.is_current:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -22,6 +23,7 @@ from headrace.units import MIB
 
 _GROUP_BYTES = 4 * MIB
 _GROUP_BLOCKS = 64
+_INLINE_BATCH_BYTES = 2 * MIB
 
 
 def batches(
@@ -89,8 +91,13 @@ class LaneReader:
         """Yield the share's rows from `first_row` on, in the order of delivery."""
         windows = self.share.windows(first_row)
         if self.share.order.shuffle:
-            chunks = self._mixed(self._fetched(windows), first_row, batch_size)
-            return self.thread_group.ahead(chunks, depth=1)
+            mixed = self._mixed(self._fetched(windows), first_row, batch_size)
+            ahead = partial(self.thread_group.ahead, depth=1)
+            # A small batch is copied faster than it can be handed from one core to another.
+            if batch_size * self.share.lane.row_bytes.max(initial=0) <= _INLINE_BATCH_BYTES:
+                return map(_whole, chain.from_iterable(ahead(mixed)))
+            timed = (probes.spans(PipelineStage.SHUFFLE, chunks) for chunks in mixed)
+            return ahead(map(_whole, chain.from_iterable(timed)))
         # Convert in the consumer's thread. Conversion is quick, and another thread would only
         # contend for the GIL.
         fetched = self._fetched(chain.from_iterable(map(self._in_groups, windows)))
@@ -98,14 +105,14 @@ class LaneReader:
 
     def _mixed(
         self, fetched: Iterable[tuple[Window, Iterator[Part]]], row: int, batch_size: int
-    ) -> Iterator[tuple[Any, slice]]:
+    ) -> Iterator[Iterator[Any]]:
         for window, parts in fetched:
             with probes.span(PipelineStage.SHUFFLE):
                 order = window.order()[window.skip :]
                 batch_ends = range(batch_size - row % batch_size, len(order), batch_size)
-                chunks = self.form.mix(list(parts), order, batch_ends)
+                mixed = [self.form.mix(list(parts), order, batch_ends)]
             row += len(order)
-            yield from map(_whole, probes.spans(PipelineStage.SHUFFLE, chunks))
+            yield mixed.pop()  # Pop, so that this frame does not keep the window alive.
 
     def _fetched(self, windows: Iterator[Window]) -> Iterator[tuple[Window, Iterator[Part]]]:
         """Yield each window with its parts. A block that the last window had is not read again."""

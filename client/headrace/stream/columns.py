@@ -32,6 +32,7 @@ except ImportError as error:
     )
 
 _CACHE_LINE_BYTES = 64
+_ALIGNMENT = 8
 
 
 class ColumnBlock:
@@ -60,8 +61,16 @@ class _InBuffer(ColumnBlock):
         self, layout: "ColumnLayout", rows: int, memory: memoryview, address: int, positions: Ints
     ) -> None:
         self.num_rows, self.others = rows, {}
-        self.addresses = address + positions
-        self._layout, self._memory, self._positions = layout, memory, positions
+        self._layout, self._memory, self._address, self._positions = (
+            layout,
+            memory,
+            address,
+            positions,
+        )
+
+    @cached_property
+    def addresses(self) -> Ints:  # type: ignore[override]
+        return self._address + self._positions
 
     @cached_property
     def arrays(self) -> dict[str, Array]:  # type: ignore[override]
@@ -73,6 +82,14 @@ class _InBuffer(ColumnBlock):
         }
 
 
+class Sources:
+    """Some blocks to copy from, which stay alive for as long as their addresses are at hand."""
+
+    def __init__(self, blocks: Sequence[ColumnBlock]) -> None:
+        self.addresses = np.array([block.addresses for block in blocks])
+        self._blocks = blocks
+
+
 class ColumnLayout:
     """The types and row shapes of a stream's fixed-width columns."""
 
@@ -81,6 +98,7 @@ class ColumnLayout:
         self._widths = np.array(
             [d.itemsize * prod(shape) for d, shape in columns.values()], np.int64
         )
+        self._bytes_before = self._widths.cumsum() - self._widths
         self.row_bytes = int(self._widths.sum())
 
     @property
@@ -101,24 +119,32 @@ class ColumnLayout:
         """Return the read-only columns that a `ColumnLocator` has found in `data`."""
         return _InBuffer(self, rows, memoryview(data).toreadonly(), data.address, positions)
 
-    def copy(self, sources: Ints, places: Ints, counts: Ints | None = None) -> ColumnBlock:
+    def copy(self, sources: Sources, places: Ints, counts: Ints | None = None) -> ColumnBlock:
         """Return a writable copy of some rows. The arguments are as for `copy_rows`."""
         rows = len(places) if counts is None else int(counts.sum())
-        sizes = (self._widths * rows + (_CACHE_LINE_BYTES - 1)) & -_CACHE_LINE_BYTES
-        ends = sizes.cumsum()
+        room = rows + -rows % _ALIGNMENT  # Each column then starts at a multiple of that.
         # Arrow's pool reuses memory. NumPy would ask the kernel afresh for each large array, and
         # faulting those pages in takes longer than the copy.
-        data = pa.allocate_buffer(int(ends[-1]) if len(ends) else 0)
-        memory, positions = memoryview(data), ends - sizes
-        copy_rows(memory, positions, self._widths, sources, places, counts)
+        data = pa.allocate_buffer(room * self.row_bytes)
+        memory, positions = memoryview(data), room * self._bytes_before
+        copy_rows(memory, positions, self._widths, sources.addresses, places, counts)
         return _InBuffer(self, rows, memory, data.address, positions)
 
 
-def addresses_of(blocks: Sequence[ColumnBlock]) -> Ints:
-    """Return the `sources` of `copy_rows`. The caller must keep the blocks until it has copied."""
-    return np.array([block.addresses for block in blocks])
-
-
-def place_of(block: int, row: Any) -> Any:
-    """Return one or more of the `places` of `copy_rows`."""
+def place_of(block: int, row: int) -> int:
+    """Return one of the `places` of `copy_rows`."""
     return (block << ROW_BITS) + row
+
+
+def places_of(parts: Sequence[slice | Ints]) -> Ints:
+    """Return the place of each row of some parts, where part `i` has rows of block `i`."""
+    spans = [rows if isinstance(rows, slice) else slice(0, len(rows)) for rows in parts]
+    starts, ends = np.array([(span.start, span.stop) for span in spans]).T
+    blocks, counts = np.arange(len(parts)) << ROW_BITS, ends - starts
+    firsts = counts.cumsum() - counts
+    places: Ints = np.repeat(blocks + starts - firsts, counts)
+    places += np.arange(len(places))
+    for block, first, rows in zip(blocks.tolist(), firsts.tolist(), parts, strict=True):
+        if not isinstance(rows, slice):
+            places[first : first + len(rows)] = block + rows
+    return places

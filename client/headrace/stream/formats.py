@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,18 +10,18 @@ import pyarrow as pa
 
 from headrace.errors import InvalidArgument, importing_extra
 from headrace.stream.arrays import Array, Column, make_columns
-from headrace.stream.columns import ColumnBlock, ColumnLayout, addresses_of, place_of
-from headrace.stream.rows import Ints, numbers_of
+from headrace.stream.columns import ColumnBlock, ColumnLayout, Sources, place_of, places_of
+from headrace.stream.rows import Ints
 from headrace.tables.failures import as_data_error
 from headrace.tables.fixed_width import ColumnLocator
 from headrace.tables.lists import is_variable_list
 from headrace.tables.numbers import arrow_of
-from headrace.units import MIB
+from headrace.units import KIB
 
 Part = tuple[Any, slice | Ints]
 """A converted block, and some of its rows."""
 
-_CHUNK_BYTES = 4 * MIB
+_CHUNK_BYTES = 512 * KIB
 """Wide rows are gathered this much at a time, so that they are still cached when they are used."""
 _NO_NUMPY_FORM = 'a table has no NumPy form, so try format="arrow"'
 _CANNOT_SHUFFLE = "pyarrow cannot shuffle these tables"
@@ -38,9 +38,10 @@ class Format(Protocol):
         """Return a block in the form that a `Part` has."""
 
     def mix(self, parts: Sequence[Part], order: Ints, batch_ends: range) -> Iterator[Any]:
-        """Yield, in converted blocks, rows `order` of the parts' rows laid end to end.
+        """Return, in converted blocks, rows `order` of the parts' rows laid end to end.
 
-        Each block but the last ends at one of `batch_ends`, so that batches need no second copy.
+        Wide rows are copied only as the iterator advances. Each block but the last ends at one of
+        `batch_ends`, so that batches need no second copy.
         """
 
     def join(self, parts: Sequence[tuple[Any, slice]]) -> Any:
@@ -58,7 +59,8 @@ class ArrowFormat:
 
     def mix(self, parts: Sequence[Part], order: Ints, batch_ends: range) -> Iterator[Any]:
         with as_data_error(_CANNOT_SHUFFLE):
-            yield pa.concat_batches([_rows_of(*part) for part in parts]).take(arrow_of(order))
+            joined = pa.concat_batches([_rows_of(*part) for part in parts])
+            return iter([joined.take(arrow_of(order))])
 
     def join(self, parts: Sequence[tuple[Any, slice]]) -> pa.RecordBatch:
         pieces = [block[rows] for block, rows in parts]
@@ -125,11 +127,8 @@ class NumpyFormat:
             return self._layout.of_arrays(block.num_rows, arrays, stored)
 
     def mix(self, parts: Sequence[Part], order: Ints, batch_ends: range) -> Iterator[ColumnBlock]:
-        layout, sources = self._layout, addresses_of([block for block, _ in parts])
-        places = np.concatenate(
-            [place_of(n, numbers_of(rows)) for n, (_, rows) in enumerate(parts)]
-        )
-        places = places.take(order)
+        layout, sources = self._layout, Sources([block for block, _ in parts])
+        places = places_of([rows for _, rows in parts]).take(order)
         with as_data_error(_NO_NUMPY_FORM):
             others = {
                 name: column.mix(
@@ -137,13 +136,17 @@ class NumpyFormat:
                 )
                 for name, column in self._others.items()
             }
-        cuts: Sequence[int] = ()
-        if not layout.is_narrow:
-            cuts = batch_ends[:: max(1, _CHUNK_BYTES // (layout.row_bytes * batch_ends.step))]
-        for start, end in pairwise([0, *cuts, len(order)]):
+
+        def gather(start: int, end: int) -> ColumnBlock:
             chunk = layout.copy(sources, places[start:end])
-            chunk.others = {name: values[start:end] for name, values in others.items()}
-            yield chunk
+            if others:
+                chunk.others = {name: values[start:end] for name, values in others.items()}
+            return chunk
+
+        if layout.is_narrow:
+            return iter([gather(0, len(order))])
+        cuts = batch_ends[:: max(1, _CHUNK_BYTES // (layout.row_bytes * batch_ends.step))]
+        return starmap(gather, pairwise([0, *cuts, len(order)]))
 
     def join(self, parts: Sequence[tuple[Any, slice]]) -> dict[str, Any]:
         if len(parts) == 1:
@@ -152,7 +155,7 @@ class NumpyFormat:
         else:
             places = [place_of(number, rows.start) for number, (_, rows) in enumerate(parts)]
             counts = [rows.stop - rows.start for _, rows in parts]
-            sources = addresses_of([block for block, _ in parts])
+            sources = Sources([block for block, _ in parts])
             batch = self._layout.copy(sources, np.array(places), np.array(counts)).arrays
         if not self._others:
             return batch

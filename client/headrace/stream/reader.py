@@ -35,7 +35,8 @@ View = Callable[[pa.Buffer], Any]
 _TRANSPORTS = ("auto", "local", "network")
 _NETWORK_CONNECTIONS = 8
 """Concurrent reads over the network, so that their round trips overlap."""
-_LOCAL_CONNECTIONS = 2
+_LOCAL_CONNECTIONS = 4
+"""Concurrent reads on this host, so that their waits for the disk overlap."""
 _GROUPS_AHEAD = 16
 _KEPT_BYTES = 1024 * MIB
 _IDLE_S = 30.0

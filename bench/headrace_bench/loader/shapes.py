@@ -67,6 +67,9 @@ class Shapes:
             for transport in ("local", "network"):
                 epoch = self._epoch(topic, batch_size=256, shuffle=True, transport=transport)
                 yield Comparison(f"memory for {rows:,} rows, {transport}", "MB", epoch.memory_mb)
+            less = {"shuffle_memory": "32MiB", "transport": "network"}
+            memory_mb = self._epoch(topic, batch_size=256, shuffle=True, **less).memory_mb
+            yield Comparison(f"memory for {rows:,} rows, network, at 32MiB", "MB", memory_mb)
             case = f"classes in a batch, of {rows:,} sorted rows"
             yield Comparison(case, "classes", epoch.classes, "a full shuffle", ideal)
             headrace.Admin(self._broker.address).delete_topic(topic)
@@ -101,13 +104,14 @@ class Shapes:
         images = self._random.integers(256, size=(rows, 3, 32, 32), dtype=np.uint8)
         for topic in ("a", "b"):
             self._store(topic, [{"image": images, "user": np.arange(rows)}])
-        bounds = iter(np.linspace(0.9, 0.89, 10))  # So that the broker cannot reuse its counts.
+        bounds = iter(np.linspace(0.9, 0.89, 10))  # The broker reuses counts only for `resplit`.
         yield from self._beside_plain(
             "images",
             partial(self._epoch, "a", batch_size=64, shuffle=True),
             split=lambda: self._epoch(
                 "a", batch_size=64, shuffle=True, split=("user", 0, next(bounds))
             ),
+            resplit=partial(self._epoch, "a", batch_size=64, shuffle=True, split=("user", 0, 0.9)),
             mix=partial(self._epoch, {"a": 0.7, "b": 0.3}, batch_size=64, shuffle=True),
         )
 

@@ -13,7 +13,6 @@ from headrace_broker.log.aborts import Aborts
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.segment import Batches
 from headrace_broker.metadata.topics import Topic
-from headrace_broker.tiers.buffers import BUFFER_BYTES, borrow
 
 _MAX_BLOCK_BYTES = 512 * MIB
 
@@ -99,13 +98,7 @@ async def read_copy(topic: Topic, block: BlockRange) -> bytes | bytearray:
 
 def owned(batches: Batches) -> memoryview:
     """Return the batches' bytes, copied if need be so that they stay valid across an await."""
-    data = batches.data
-    if not batches.source:
-        return data
-    if not BUFFER_BYTES // 2 <= len(data) <= BUFFER_BYTES:
-        return memoryview(bytes(data))
-    (copy := borrow()[: len(data)])[:] = data
-    return copy
+    return memoryview(bytes(batches.data)) if batches.source else batches.data
 
 
 def value_at(data: memoryview, offset: int) -> memoryview:

@@ -1,6 +1,5 @@
 """Records are decoded once, in child processes, and kept within a bound."""
 
-import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from uuid import uuid4
@@ -55,7 +54,10 @@ def test_a_topic_made_again_does_not_get_the_old_ones_rows(broker, topic):
 async def test_a_cycle_over_twice_the_cache_still_hits_and_an_evicted_block_stays_readable(
     tmp_path,
 ):
-    cache, blocks = DecodeCache(tmp_path / "cache", 16 << 16, asyncio.to_thread), {}
+    async def inline(work):  # A pool's thread keeps its last result, and so a file, for a moment.
+        return work()
+
+    cache, blocks = DecodeCache(tmp_path / "cache", 16 << 16, inline), {}
     for key in range(32):
         blocks |= await cache.put(uuid4(), bytes([key]) * 100, {key: (1, 2)})
     assert [key for key in range(32) if cache.get(key)] == [*range(14), 30, 31]

@@ -79,3 +79,23 @@ def test_the_local_socket_is_reached_however_deep_its_folder(start, hot_dir):
     publish(broker, "t", numbered(10))
     [batch] = headrace.Stream(broker.address, "t", batch_size=10, transport="local")
     assert batch["id"].tolist() == list(range(10))
+
+
+@pytest.mark.parametrize("share", [0.2, 0.9])
+def test_rows_chosen_from_large_mapped_tables_equal_the_brokers_copies(start, share):
+    broker = start(retention_check_interval="20ms")
+    ids = np.arange(3000)
+    publish(broker, "t", {"id": ids, "x": np.repeat(ids, 200).reshape(-1, 200)})
+    chosen = {"split": ("id", 0, share), "filters": [("id", "!=", 7)], "shuffle": True}
+
+    def epochs(transport):
+        with headrace.Stream(
+            broker.address, "t", batch_size=100, transport=transport, **chosen
+        ) as stream:
+            return [batch["x"] for _ in range(3) for batch in stream]
+
+    local, copied = map(np.concatenate, map(epochs, ("local", "network")))
+    assert np.array_equal(local, copied)
+    assert (local == local[:, :1]).all()
+    assert len(local) == 3 * len(set(local[:, 0])) == pytest.approx(9000 * share, rel=0.1)
+    eventually(lambda: leased_bytes(broker) == 0)

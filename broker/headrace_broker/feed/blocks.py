@@ -91,7 +91,12 @@ def range_to_list(
 
 async def read_copy(topic: Topic, block: BlockRange) -> bytes | bytearray:
     """As `read_block`, but return bytes that stay valid and can be sent to a child process."""
-    data = owned(await read_block(topic, block))
+    return sendable(await read_block(topic, block))
+
+
+def sendable(batches: Batches) -> bytes | bytearray:
+    """As `owned`, in a form that can be pickled."""
+    data = owned(batches)
     is_whole = isinstance(data.obj, bytes | bytearray) and len(data.obj) == len(data)
     return cast("bytes | bytearray", data.obj) if is_whole else bytes(data)
 

@@ -7,16 +7,19 @@ memoryview: a PickleBuffer of one can crash Python's collector.
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from headrace.connection import feed
 from headrace.connection.feed import BlockRange, Decoding, DecodingReport, Query
 from headrace.connection.times import TimeWindow
+from headrace.mapping import map_file
 from headrace_broker.feed.blocks import is_run, value_at
 from headrace_broker.log.index import TableIndex
 
-Blocks = Sequence[tuple[BlockRange, Callable[[], bytes | memoryview]]]
-"""Blocks, each with a function that returns a table's batches, or a decoded block."""
+Load = Callable[[], bytes | memoryview]
+"""A function that returns a table's batches, or a decoded block."""
+Blocks = Sequence[tuple[BlockRange, Load]]
 
 
 class Records(NamedTuple):
@@ -91,6 +94,12 @@ def extract(blocks: Blocks, query: Query, max_bytes: int) -> list[memoryview]:
 
 def extract_copies(blocks: Blocks, query: Query, max_bytes: int) -> list[bytes]:
     return list(map(bytes, extract(blocks, query, max_bytes)))
+
+
+def mapped(path: Path, position: int, size_bytes: int) -> memoryview:
+    """A `Load` of bytes in a slab, which the broker has leased for as long as the job runs."""
+    with path.open("rb", buffering=0) as file:
+        return map_file(file.fileno(), position + size_bytes, writable=False)[position:]
 
 
 def _loaded(blocks: Blocks) -> Iterator[tuple[BlockRange, memoryview]]:

@@ -29,12 +29,12 @@ from headrace.tables.outline import read_outline
 from headrace.units import MIB, format_size
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed import jobs
-from headrace_broker.feed.blocks import owned, range_to_list, read_block, read_copy, value_at
+from headrace_broker.feed.blocks import owned, range_to_list, read_block, value_at
 from headrace_broker.feed.committed import committed_records, committed_tables
 from headrace_broker.feed.decoder import BlockDecoder
 from headrace_broker.feed.record_blocks import RecordBlockPlanner
 from headrace_broker.feed.record_manifest import RecordLister, RecordListing, add_report
-from headrace_broker.feed.row_counts import Count, RowCounts
+from headrace_broker.feed.row_counts import RowCounts, count_tables
 from headrace_broker.feed.snapshot_ranges import SnapshotRanges, check_shape
 from headrace_broker.feed.table_runs import TableBlocks
 from headrace_broker.feed.time_ranges import TimeRanges
@@ -48,9 +48,8 @@ from headrace_broker.metadata.leader_router import (
 )
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.tiers.sandbox import Sandbox
-from headrace_broker.tiers.threads import Offload
+from headrace_broker.tiers.storage import Storage
 
-_BYTES_PER_JOB = 4 * MIB
 _MAX_SCHEMAS_BYTES = 64 * MIB
 
 
@@ -77,7 +76,7 @@ class Manifests:
 
     def __init__(
         self,
-        offload: Offload,
+        storage: Storage,
         leaders: LeaderRouter,
         spans: SnapshotRanges,
         sandbox: Sandbox,
@@ -85,7 +84,8 @@ class Manifests:
         times: TimeRanges,
     ) -> None:
         self._sandbox = sandbox
-        self._offload = offload
+        self._offload = offload = storage.threads.work
+        self._count_tables = partial(count_tables, storage.pool, sandbox)
         self._leaders = leaders
         self._spans = spans
         self._times = times
@@ -207,7 +207,7 @@ class Manifests:
     ) -> TableBlocks:
         """Return a listing with what a query keeps of some blocks, and nothing of the others."""
         blocks = [BlockRange(index, listed.starts[n], listed.ends[n]) for n in numbers]
-        counts = await self._counts.of(topic, blocks, query, partial(self._count_some, topic))
+        counts = await self._counts.of(topic, blocks, query, partial(self._count_tables, topic))
         rows, sizes = array("q", bytes(8 * len(listed.rows))), listed.sizes
         for number, (had, kept) in zip(numbers, counts, strict=True):
             rows[number] = kept
@@ -234,17 +234,6 @@ class Manifests:
                     raise _not_a_table(topic, gap.partition, records[0], has_tables=bool(offsets))
                 count += len(records)
         return count
-
-    async def _count_some(
-        self, topic: Topic, blocks: Sequence[BlockRange], query: Query
-    ) -> list[Count]:
-        job, job_bytes = [], 0
-        for block in blocks:
-            batches = await read_copy(topic, block)
-            job.append((block, partial(bytes, batches)))
-            if (job_bytes := job_bytes + len(batches)) >= _BYTES_PER_JOB:
-                break
-        return await self._sandbox(partial(jobs.count, job, query))
 
 
 def _blocks_with(places: Iterable[int], firsts: Sequence[int]) -> list[int]:

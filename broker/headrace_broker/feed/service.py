@@ -47,7 +47,7 @@ class Feed:
         offload = node.storage.threads.work
         cache = DecodeCache(cache_folder, node.settings.decode_cache or 0, offload)
         decoder, times = BlockDecoder(sandbox, cache), TimeRanges(offload)
-        manifests = Manifests(offload, leaders, spans, sandbox, decoder, times)
+        manifests = Manifests(node.storage, leaders, spans, sandbox, decoder, times)
         snapshots = Snapshots(node, Footprints(leaders), spans)
         return cls(
             node,

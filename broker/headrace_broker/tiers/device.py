@@ -87,6 +87,9 @@ class Memory(Protocol):
     def remove(self, name: str) -> None:
         """Unlink a region. Mappings of it stay valid."""
 
+    def path_of(self, name: str) -> Path:
+        """Return where another process of the broker's can open a region."""
+
     def lease(self, name: str) -> int:
         """Return a read-only descriptor whose lock lasts until it is closed and unmapped."""
 

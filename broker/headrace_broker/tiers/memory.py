@@ -66,6 +66,9 @@ class FolderMemory:
     def remove(self, name: str) -> None:
         (self._folder / name).unlink(missing_ok=True)
 
+    def path_of(self, name: str) -> Path:
+        return self._folder / name
+
     def lease(self, name: str) -> int:
         with opened(self._folder / name, os.O_RDONLY) as fd:
             fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -73,6 +73,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum, StrEnum, auto
 from itertools import islice
+from pathlib import Path
 from typing import Final
 from uuid import UUID
 
@@ -308,6 +309,9 @@ class Pool:
             return None
         self._leases.add(slab)
         return fd
+
+    def path_of(self, slab: Slab) -> Path:
+        return self._memory.path_of(slab.name)
 
     def advance_acl_generation(self) -> None:
         """Begin a new ACL generation, so that no slab leased so far is ever written to again.

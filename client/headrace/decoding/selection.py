@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from headrace.connection import feed
 from headrace.decoding.blocks import read_decoded
@@ -19,12 +20,13 @@ from headrace.tables.blocks import decode_block, decode_run, empty_batch
 from headrace.tables.failures import as_data_error
 from headrace.tables.filters import decode_filters, to_expression
 from headrace.tables.lists import count_tokens, is_variable_list
-from headrace.tables.numbers import view_of
+from headrace.tables.numbers import arrow_of, view_of
 from headrace.tables.paths import find_path
 from headrace.tables.schemas import conform, read_schema
 
 _CANNOT_FILTER = "the filters cannot be applied to a table"
 _IN_SUBSET = pa.field("\0in subset", pa.bool_())
+_NUMBER = pa.field("\0number", pa.int64())
 
 
 class Selection:
@@ -43,6 +45,8 @@ class Selection:
         self._names = frozenset(self.stored.names)
         filtered = [condition.column for each in query.filters for condition in each]
         used = (*(query.columns or ()), *filtered, *subset_columns(query.split, query.sample))
+        self._deciding = {*filtered, *([_IN_SUBSET.name] if query.split or query.sample else [])}
+        """The flat columns that say whether a row is kept."""
         metadata = metadata_fields(query.metadata)
         self._plain = plain = pa.schema([*self.stored, *metadata])
         self._paths = {
@@ -140,14 +144,16 @@ class Selection:
 
     def count(self, rows: pa.RecordBatch) -> int:
         """Return what a manifest lists for flat rows: how many the query keeps, or their tokens."""
-        names = {name for conjunction in self.filters for name, _, _ in conjunction}
-        if tokens := self.query.tokens:
-            names.add(tokens.column)
-        if not names:
+        tokens = self.query.tokens
+        if not (self.filters or tokens):
             return int(rows[_IN_SUBSET.name].true_count if self._subset else rows.num_rows)
-        if self._subset:
-            names.add(_IN_SUBSET.name)
+        names = self._deciding | {tokens.column} if tokens else self._deciding
         return self.size_of(self._filter(rows.select(list(names))))
+
+    def kept_numbers(self, rows: pa.RecordBatch) -> NDArray[np.int64]:
+        """Return the numbers of the flat rows that the query keeps."""
+        numbered = rows.append_column(_NUMBER, arrow_of(np.arange(rows.num_rows)))
+        return view_of(self._filter(numbered.select([*self._deciding, _NUMBER.name]))[_NUMBER.name])
 
     def size_of(self, kept: pa.RecordBatch) -> int:
         """As `count`, for rows that have been filtered."""

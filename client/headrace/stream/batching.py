@@ -14,7 +14,7 @@ from headrace.stream.formats import Format, Part
 from headrace.stream.packing import Documents, Pack, pack_rows
 from headrace.stream.plan import LaneShare, RankShare
 from headrace.stream.prefetch import ThreadGroup
-from headrace.stream.reader import BlockReader
+from headrace.stream.reader import BlockReader, Picked, View
 from headrace.stream.rows import Piece, RowSequence, numbers_of
 from headrace.stream.source import Source
 from headrace.stream.windows import Window
@@ -117,7 +117,7 @@ class LaneReader:
     def _fetched(self, windows: Iterator[Window]) -> Iterator[tuple[Window, Iterator[Part]]]:
         """Yield each window with its parts. A block that the last window had is not read again."""
         source, blocks = self.source, dict[int, Any]()
-        view = None if self.pack else self.form.view
+        view = None if self.pack else View(self.form.view, takes_picks=self.share.order.shuffle)
         groups = ((tag, source.group(tag[0])) for tag in self._requests(windows))
         for (numbers, window, next_needs), found in self.reader.read(
             source, groups, self.thread_group, view
@@ -178,7 +178,12 @@ class LaneReader:
 
     def _parts_of(self, line: RowSequence, blocks: dict[int, Any]) -> Iterator[Part]:
         for piece in line.without_empty().pieces():
-            yield self._packed(piece, blocks) if self.pack else (blocks[piece.block], piece.rows)
+            if self.pack:
+                yield self._packed(piece, blocks)
+            elif isinstance(block := blocks[piece.block], Picked):
+                yield block.whole, block.numbers[piece.rows]
+            else:
+                yield block, piece.rows
 
     def _packed(self, piece: Piece, blocks: dict[int, Documents]) -> Part:
         packing, rows = self.share.lane.packing, numbers_of(piece.rows)

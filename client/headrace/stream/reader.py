@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -22,6 +22,7 @@ from headrace.profiling import probes
 from headrace.profiling.records import PipelineStage
 from headrace.stream.prefetch import ThreadGroup
 from headrace.stream.remote import BrokerAddress, FeedClient
+from headrace.stream.rows import Ints
 from headrace.stream.source import Group, Source
 from headrace.stream.transports import Block, HttpTransport, LocalTransport, Received, Transport
 from headrace.tables.blocks import decode_block
@@ -29,8 +30,6 @@ from headrace.tables.schemas import conform
 from headrace.units import MIB
 
 T = TypeVar("T")
-View = Callable[[pa.Buffer], Any]
-"""`Format.view`."""
 
 _TRANSPORTS = ("auto", "local", "network")
 _NETWORK_CONNECTIONS = 8
@@ -40,6 +39,26 @@ _LOCAL_CONNECTIONS = 4
 _GROUPS_AHEAD = 16
 _KEPT_BYTES = 1024 * MIB
 _IDLE_S = 30.0
+
+
+class View(NamedTuple):
+    """How a caller can use a table's bytes without decoding them."""
+
+    of: Callable[[pa.Buffer], Any]
+    """`Format.view`."""
+    takes_picks: bool
+    """Whether the caller copies rows by number anyway, so that a `Picked` saves it a copy."""
+
+
+class Picked(NamedTuple):
+    """A view of a leased table, and the numbers of the rows that a query keeps."""
+
+    whole: Any
+    numbers: Ints
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.numbers)
 
 
 class BlockReader:
@@ -174,12 +193,16 @@ class BlockReader:
     ) -> Any:
         """Decode a fetched block, and apply the query unless the broker has."""
         is_table = not (block.leased and selection.query.decode)
-        whole = rows = view(block.data) if view and is_table else None
+        whole = rows = view.of(block.data) if view and is_table else None
         if rows is None or rows.num_rows != count:  # A view has all of a table's rows.
             if not block.leased:
                 return conform(decode_block(block.data), selection.schema)
             whole = selection.decode(block.data, where)
-            rows = selection.filter_and_project(whole, count=count)
+            # `shuffle_memory` counts only the kept rows, so copy those out if they are few.
+            if view and view.takes_picks and rows is not None and 2 * count >= rows.num_rows:
+                whole = rows = Picked(rows, selection.kept_numbers(whole))
+            else:
+                rows = selection.filter_and_project(whole, count=count)
         is_kept = block.leased and self._passes > 1 and self._kept_bytes < _KEPT_BYTES
         if is_kept and selection is self._kept_for:
             # Filtering copies rows, so with filters cache the mapped block instead.

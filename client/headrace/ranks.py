@@ -70,19 +70,36 @@ def from_first_rank(subject: str, make: Callable[[], T]) -> T:
         raise no_agreement()
     _agreements[subject] += 1
     key = f"headrace/{subject}/{_agreements[subject]}"
-    store = distributed.distributed_c10d._get_default_store()
     made: T | Error
     if distributed.get_rank() == 0:
         try:
             made = make()
         except Error as error:
             made = error
-        store.set(key, pickle.dumps(made))
+        _store().set(key, pickle.dumps(made))
     else:
-        made = pickle.loads(store.get(key))
+        made = pickle.loads(_store().get(key))
     if isinstance(made, Error):
         raise made
     return made
+
+
+def first_offered(subject: str, value: str, *, each_time: bool) -> str:
+    """Return the value of whichever rank called first with this subject, without waiting for any.
+
+    With `each_time`, every rank makes the same calls, and each is compared with its counterparts.
+    Otherwise only a rank's first call is.
+    """
+    _agreements[subject := f"offered/{subject}"] += 1
+    if _agreements[subject] > 1 and not each_time:
+        return value
+    key = f"headrace/{subject}/{_agreements[subject]}"
+    first: bytes = _store().compare_set(key, "", value)
+    return first.decode()
+
+
+def _store() -> Any:
+    return process_group_module().distributed_c10d._get_default_store()
 
 
 def no_agreement() -> InvalidArgument:

@@ -155,6 +155,13 @@ def test_a_shuffled_load_resumes_only_as_one(broker, topic, tmp_path):
     assert abs(np.corrcoef(ids, np.arange(ROWS))[0, 1]) < 0.02
 
 
+def test_a_finished_load_is_not_written_again_in_another_order(broker, topic, tmp_path):
+    (path := tmp_path / "a.csv").write_text("id\n1\n2\n3\n")
+    for flag in ("--shuffle", "--resume"):
+        succeeds("load", topic, path, flag, "--broker", broker.address)
+    assert headrace.read_table(broker.address, topic).num_rows == 3
+
+
 def test_a_shuffle_through_scratch_files_gives_the_order_of_one_in_memory():
     table = pa.table({"id": range(3000), "": pa.array(["a", "b", None] * 1000).dictionary_encode()})
     [whole] = shuffled([table])

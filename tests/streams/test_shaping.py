@@ -162,3 +162,47 @@ def test_a_stream_describes_itself(broker, topic):
         "rank 0 of 1, shuffled, closed; <b>: int64>"
     )
     assert "<td>&lt;b&gt;</td><td>int64</td>" in stream._repr_html_()
+
+
+@pytest.mark.parametrize("transport", ["local", "network"])
+def test_short_epochs_of_sorted_rows_are_well_mixed_and_repeat_nothing(broker, topic, transport):
+    publish(broker, topic, numbered(20_000), block_size="64KiB")
+    options = {"batch_size": 200, "shuffle": True, "epoch_rows": 2000, "transport": transport}
+    with headrace.Stream(broker.address, topic, **options) as stream:
+        batches = [batch for _ in range(10) for batch in ids_of(stream)]
+    assert all(len({id // 2000 for id in batch}) == 10 for batch in batches)
+    assert sorted(id for batch in batches for id in batch) == list(range(20_000))
+
+
+def test_a_following_stream_does_not_skip_what_a_short_epoch_left(broker, topic):
+    publish(broker, topic, numbered(100))
+    with (
+        headrace.Stream(broker.address, topic, batch_size=10, epoch_rows=30) as short,
+        headrace.Stream(broker.address, topic, batch_size=10, follow=True) as live,
+    ):
+        assert len(list(short)) == 3
+        with pytest.raises(headrace.InvalidArgument, match="epoch_rows"):
+            live.load_state_dict(short.state_dict())
+
+
+def test_categories_mix_with_text(broker, topic):
+    publish(broker, f"{topic}-a", {"x": pa.array(["a"]).dictionary_encode()})
+    publish(broker, f"{topic}-b", {"x": ["b"]})
+    [batch] = read(broker, {f"{topic}-a": 1, f"{topic}-b": 1})
+    assert batch["x"].tolist() == ["a", "b"]
+
+
+def test_an_empty_list_fills_null_lists(broker, topic):
+    publish(broker, topic, {"x": [[1, 2], None]})
+    [batch] = read(broker, topic, lists="offsets", fill_null={"x": []})
+    assert batch["x"].offsets.tolist() == [0, 2, 2]
+
+
+def test_a_choice_that_cannot_be_meant_is_named(broker, topic, caplog):
+    publish(broker, topic, {"label": ["neg", "pos"], "user": pa.nulls(2, pa.int64())})
+    with pytest.raises(headrace.InvalidArgument, match="int64 classes for 'label'"):
+        read(broker, topic, sample={"label": {0: 0.1}})
+    with pytest.raises(headrace.ColumnNotFound, match=r"metadata=\['key'\]"):
+        read(broker, topic, split=("_key", 0, 0.5))
+    assert read(broker, topic, split=("user", 0, 0.5)) == []
+    assert "has no rows" in caplog.text

@@ -13,6 +13,7 @@ import pytest
 import headrace
 from headrace_bench.harness.process import free_ports
 from tests.support.commands import eventually
+from tests.support.ranks import run_ranks
 from tests.support.tables import ids_of, numbered, publish
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
@@ -267,3 +268,18 @@ def test_a_pytorch_that_fails_to_import_is_not_called_missing(broker, topic, mon
     monkeypatch.setattr(builtins, "__import__", failing)
     with pytest.raises(headrace.MissingExtra, match="libcudnn"):
         headrace.Stream(broker.address, topic, batch_size=1, format="torch")
+
+
+@pytest.mark.usefixtures("torch")
+@pytest.mark.parametrize("options", ["shuffle=True", "sample=0.5, snapshot='run'"])
+def test_ranks_with_different_seeds_are_told(broker, topic, tmp_path, options):
+    publish(broker, topic, numbered(100))
+    script = f"""
+import headrace, torch.distributed as dist
+dist.init_process_group("gloo")
+headrace.Stream({broker.address!r}, {topic!r}, batch_size=4, seed=dist.get_rank(), {options})
+dist.barrier()
+"""
+    codes, printed = run_ranks(tmp_path, script)
+    assert any(codes)
+    assert "give all one seed" in printed

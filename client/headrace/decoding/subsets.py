@@ -113,6 +113,8 @@ class _ClassLookup:
         classes = decode_block(pa.py_buffer(given.classes)).column(0)
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind
         try:
+            if _is_text(kind) and not (_is_text(classes.type) or pa.types.is_null(classes.type)):
+                raise pa.ArrowTypeError  # Arrow would cast a number to text, and match nothing.
             self._classes = classes if pa.types.is_null(kind) else classes.cast(kind)
             pc.index_in(self._classes, self._classes)
         except pa.ArrowException:
@@ -125,6 +127,10 @@ class _ClassLookup:
     def fractions(self, rows: pa.RecordBatch) -> NDArray[np.float64]:
         found = pc.index_in(rows[self._column].cast(self._classes.type), self._classes)
         return self._fractions.take(view_of(found, null=-1))
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def _row_words(seed: int, places: RowPlaces) -> Words:

@@ -103,10 +103,13 @@ class TopicLoader:
         digest = inputs.digest ^ self._shuffle  # Rows in another order make another load.
         known.sort(key=lambda stored: stored.load.number)
         same = [s for s in known if s.load.contents == digest]
-        if mode == "resume" and same:
-            return same[-1].load, _missing(self._spans(same[-1].load), inputs.rows)
-        # Only the latest load of these files matters, since --append supersedes earlier ones.
         either_order = (inputs.digest, inputs.digest ^ 1)
+        alike = [s for s in known if s.load.contents in either_order]
+        # A finished load leaves nothing to resume, whatever order it had.
+        if mode == "resume" and (same or (alike and self._is_finished(alike[-1]))):
+            load = (same or alike)[-1].load
+            return load, _missing(self._spans(load), inputs.rows) if same else []
+        # Only the latest load of these files matters, since --append supersedes earlier ones.
         related = [
             s for s in known if s.load.contents in either_order or s.load.first_path in paths
         ]
@@ -115,7 +118,7 @@ class TopicLoader:
         for stored in {"new": related[-1:], "resume": related[-1:] or known, "append": []}[mode]:
             if not self._is_finished(stored):
                 raise self._unfinished(stored, is_same=stored in same)
-        if mode == "new" and any(s.load.contents in either_order for s in known):
+        if mode == "new" and alike:
             self.notes.append(f"{self._topic} had these rows already, and now has them again")
         number = min(max((s.load.number for s in known), default=0) + 1, 2**32 - 1)
         load = Load(digest, inputs.path_digests[0], number, secrets.randbits(32), inputs.rows)

@@ -42,7 +42,9 @@ class Column:
         self._as_float = named and fractional and pa.types.is_integer(kind)
         self._type = field.type
         self._filler = _scalar(self._fill, pa.float64() if self._as_float else kind)
-        if named and self._fill is not None and self._filler is None:
+        is_empty_list = is_variable_list(field.type) and isinstance(self._fill, list | tuple)
+        is_empty_list = is_empty_list and not self._fill
+        if named and self._fill is not None and self._filler is None and not is_empty_list:
             raise InvalidArgument(
                 f"column {self._name!r} is {kind}, which cannot hold the fill_null {self._fill!r}"
             )
@@ -81,7 +83,7 @@ class Column:
         if array.null_count and self._fill is None:
             raise DataError(
                 f"column {self._name!r} has null lists; to read them as empty ones, pass "
-                f"fill_null={{{self._name!r}: ...}}"
+                f"fill_null={{{self._name!r}: []}}"
             )
         return self(array.flatten()), list_lengths(array)
 

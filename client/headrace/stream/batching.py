@@ -172,8 +172,7 @@ class LaneReader:
         if not isinstance(block, pa.RecordBatch):
             return block
         if not block.schema.equals(self.schema):
-            with as_data_error("a topic's columns cannot be given the mix's types"):
-                block = block.select(self.schema.names).cast(self.schema)
+            block = pa.record_batch([_widened(block, each) for each in self.schema], self.schema)
         return self.form.convert(block)
 
     def _parts_of(self, line: RowSequence, blocks: dict[int, Any]) -> Iterator[Part]:
@@ -193,6 +192,11 @@ class LaneReader:
         packed = pack_rows(packing.tokens_of(piece.block, first, end), blocks, self.pack)
         block = self.form.convert(packed)
         return _whole(block) if len(rows) == end - first else (block, rows - first)
+
+
+def _widened(block: pa.RecordBatch, field: pa.Field) -> pa.Array:
+    with as_data_error(f"column {field.name!r} cannot be given the mix's type, {field.type}"):
+        return block[field.name].cast(field.type)
 
 
 def _whole(block: Any) -> tuple[Any, slice]:

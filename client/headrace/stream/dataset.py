@@ -251,7 +251,7 @@ class _NotANumber(InvalidArgument, TypeError):
 
 def _as_index(value: Any) -> int:
     if isinstance(value, bool):
-        raise TypeError("a mask is none; use numpy.flatnonzero")
+        raise TypeError("for a mask of booleans, pass numpy.flatnonzero(mask)")
     return index(value)
 
 

@@ -8,7 +8,7 @@ repeats no row until it has given them all, and a state needs no position for ea
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, permutations
 from math import isfinite, lcm
 from numbers import Real
 from typing import Any, NamedTuple, Self
@@ -22,9 +22,10 @@ from headrace.stream.packing import TOKEN_BYTES, Pack, Packing
 from headrace.stream.plan import Lane, Order, apportion
 from headrace.stream.rows import RowSequence
 from headrace.stream.source import Source
-from headrace.stream.windows import Floats
+from headrace.stream.windows import MIN_PIECES, Floats, divided
 
 _MAX_PASSES = 10_000
+_MAX_PIECES = 65_536
 _MAX_TABLES_IN_MEMORY = 16_384
 
 
@@ -70,10 +71,23 @@ def mixed_schema(schemas: Mapping[str, pa.Schema]) -> pa.Schema:
                 "columns that all the topics of the mix have"
             )
         try:
-            merged = pa.unify_schemas([merged, schema], promote_options="permissive")
+            pair = [_without_lone_dictionaries(*each) for each in permutations([merged, schema])]
+            merged = pa.unify_schemas(pair, promote_options="permissive")
         except pa.ArrowException as error:
             raise DataError(f"topics {first!r} and {topic!r} cannot be mixed: {error}") from None
     return merged
+
+
+def _without_lone_dictionaries(schema: pa.Schema, other: pa.Schema) -> pa.Schema:
+    """Give a categorical column its values' type, if it is not categorical in the other schema."""
+    is_encoded = pa.types.is_dictionary
+    fields = (
+        each.with_type(each.type.value_type)
+        if is_encoded(each.type) and not is_encoded(other.field(each.name).type)
+        else each
+        for each in schema
+    )
+    return pa.schema(fields, schema.metadata)
 
 
 @dataclass(frozen=True)
@@ -109,16 +123,32 @@ class LaneMaker:
         firsts, ends = (apportion(count * rows, mix.weights) for count in (epoch, epoch + 1))
         for number, (topic, units) in enumerate(zip(mix.topics, every, strict=True)):
             if not units.rows:
-                raise DataError(f"topic {topic!r} has no rows to give the mix; leave it out")
+                fix = "leave it out of the mix" if len(every) > 1 else "epoch_rows needs some"
+                raise DataError(f"topic {topic!r} has no rows, or none that are chosen; {fix}")
             first, end = firsts[number] * per_row, ends[number] * per_row
             if (end - first) // units.rows > _MAX_PASSES:
                 raise InvalidArgument(
                     f"an epoch would repeat topic {topic!r} over {_MAX_PASSES:,} times; lower its "
                     "weight or epoch_rows"
                 )
+            if self.order.shuffle and not self.pack:  # A cut among tokens would split documents.
+                share = rows * mix.weights[number] // sum(mix.weights)
+                units = self._in_pieces(sources[number], units, share, lanes=len(every))
             passes = self._passes(units, first, end, [self.order.seed, number])
             lanes.append(self._lane(sources[number], passes))
         return lanes
+
+    def _in_pieces(
+        self, source: Source, units: RowSequence, share: int, *, lanes: int
+    ) -> RowSequence:
+        """Cut a topic's blocks, so that an epoch's `share` of its rows comes from many places.
+
+        Each piece costs a whole block's memory, which bounds how many a share may have.
+        """
+        block_bytes = max(int(source.sizes[units.blocks].max()), 1)
+        places = min(max(self.order.memory_bytes // lanes // block_bytes, 1), MIN_PIECES)
+        piece_rows = max(share // places, units.rows // _MAX_PIECES, 1)
+        return divided(units, np.maximum(units.counts // piece_rows, 1))
 
     def _passes(
         self, units: RowSequence, first: int, end: int, seed: Sequence[int]

@@ -1,15 +1,17 @@
 """Settles a stream's `Layout`, and checks a user's names against it."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import get_args
 
 import pyarrow as pa
 
 from headrace.connection import feed
 from headrace.decoding.inference import infer_schema, unknown_fields, widen
+from headrace.decoding.metadata import column_name
 from headrace.decoding.shapes import Conflict, Shape, dotted_fields
 from headrace.decoding.writers import RETIRED
-from headrace.errors import DataError, InvalidArgument
+from headrace.errors import ColumnNotFound, DataError, InvalidArgument
 from headrace.stream.choice import RowChoice
 from headrace.stream.source import Layout
 from headrace.tables.paths import dotted_names, find_path
@@ -48,7 +50,7 @@ class LayoutTracker:
             if path := find_path(schema, name):
                 needed[path.column] = schema.field(path.column)
             elif not choice.is_metadata(name):
-                raise no_such_column(name, [*dotted_names(schema), *added], of=self._of)
+                raise self._missing(name, [*dotted_names(schema), *added])
         self.layout = Layout(pa.schema(needed.values(), schema.metadata), versions)
         self.columns = columns
 
@@ -79,7 +81,7 @@ class LayoutTracker:
             raise DataError(f"in {self._of}, {error}; name the columns that you want") from None
         for name in choice.wanted or ():
             if not (find_path(schema, name) or choice.is_metadata(name)):
-                raise no_such_column(name, dotted_fields(shape), of=self._of)
+                raise self._missing(name, dotted_fields(shape))
         self.settle(schema)
 
     def widen(self, shape: Shape) -> None:
@@ -128,6 +130,12 @@ class LayoutTracker:
                     self._of,
                     name,
                 )
+
+    def _missing(self, name: str, names: Sequence[str]) -> ColumnNotFound:
+        for each in get_args(feed.Metadata):
+            if name == column_name(each):
+                return ColumnNotFound(f"the column {name!r} needs metadata=[{each!r}]; add that")
+        return no_such_column(name, names, of=self._of)
 
     def _check_typed(self, names: list[str]) -> None:
         for name in self._choice.types:

@@ -91,6 +91,8 @@ class StreamSnapshots:
         self.hold(None)
         cursor, chain = self._cursor, self.name or uuid4().hex
         wanted: Sequence[feed.Snapshot | None] = [None] * len(self.holds)
+        if asks_ranks:
+            self.require_one_seed(shape.world_size)
         if asks_ranks and not self.is_agreed:
             wanted, chain = self._agree(lambda: ([e.snapshot for e in self._take(wanted)], chain))
         opened = self._take(wanted)
@@ -120,6 +122,21 @@ class StreamSnapshots:
         else:
             if not self._cursor.follow:
                 source.require_some(topic.name)
+
+    def require_one_seed(self, world_size: int) -> None:
+        """Raise `InvalidArgument` if torch.distributed shows that another rank has another seed."""
+        identity, (rank, seed) = self._identity, (self._cursor.rank, str(self._cursor.order.seed))
+        if not ((identity.shuffle or identity.sample) and ranks.process_group_module()):
+            return
+        if ranks.find_worker() or (rank, world_size) != ranks.find_rank(None, None):
+            return
+        subject = repr((self.name, replace(identity, seed=0, sample=""), bool(identity.sample)))
+        # Ranks that share a name need not open their streams together.
+        if (theirs := ranks.first_offered(subject, seed, each_time=self.name is None)) != seed:
+            raise InvalidArgument(
+                f"rank {rank} has seed {seed} and another has {theirs}, so they would repeat some "
+                "rows and miss others; give all one seed, and each still gets rows of its own"
+            )
 
     def _agree(self, choose: Callable[[], _Chosen]) -> _Chosen:
         """Return what rank 0 chooses, on every rank."""
@@ -219,6 +236,11 @@ class StreamSnapshots:
     def _go_on_after(self, saved: SavedState, ours: Position) -> Position:
         """Hold and load what follows a finished stream's snapshot. Return the position there."""
         saved.require_same(self._identity, ["topic"])
+        if saved.identity.epoch_rows:
+            raise InvalidArgument(
+                "this state is from a stream with epoch_rows, whose epoch may leave rows unread; "
+                "finish an epoch without it, and follow from that stream's state"
+            )
         if not saved.is_finished:
             raise InvalidArgument(
                 "this state is from the middle of an epoch, and a following stream goes on only "

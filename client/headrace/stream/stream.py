@@ -13,6 +13,7 @@ Invariants:
 """
 
 import json
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -52,6 +53,8 @@ from headrace.stream.snapshots import StreamSnapshots
 from headrace.stream.summary import Summary
 from headrace.stream.topics import TopicReader
 from headrace.units import parse_size, seconds
+
+log = logging.getLogger("headrace")
 
 _CONFLICTS = {
     ("follow", "until"): "a stream that follows its topic has no end; leave out until",
@@ -194,6 +197,8 @@ class Stream(adapters.Adaptable):
             if mix:
                 cursor.stage(start)  # Name a topic that has no rows, before its columns are missed.
             form.make(cursor.schema)
+            if (split or sample or pack) and not follow and not cursor.stage(start).rows:
+                log.warning("%r has no rows, once its split, sample or pack is applied", self)
         adapters.adapt_imported()
 
     @classmethod
@@ -227,6 +232,8 @@ class Stream(adapters.Adaptable):
             return
         self._awaits_group, cursor.rank = False, rank
         self._ensure_holds()
+        if world_size > 1:
+            self._snapshots.require_one_seed(world_size)
         if needs_agreement:
             self._progress.position = self._snapshots.adopt_first_ranks(ours)
         self._progress.reshape(world_size=world_size)

@@ -100,8 +100,7 @@ class SlidingWindows:
         # A slice is contiguous, so if there are few pieces, divide each. Its parts stay together.
         parts = MIN_PIECES * sizes // max(min(ends[-1], memory_bytes), 1) if count > 1 else 1
         parts = np.maximum(np.minimum(parts, line.counts // _SLICES), 1).astype(np.int64)
-        indexes = np.arange(pieces := parts.sum()) - np.repeat(parts.cumsum() - parts, parts)
-        self._line = _between(line.repeated(parts), indexes, indexes + 1, parts.repeat(parts))
+        self._line, pieces = divided(line, parts), parts.sum()
         self._seed, groups = seed, groups.repeat(parts)
         reach = _SLICES // 2 if count > _SLICES else count
         self._firsts = np.maximum(groups - reach, 0)
@@ -144,6 +143,12 @@ class SlidingWindows:
             _between(whole, 0, np.maximum(ends - totals, 0), totals).without_empty(),
             self._line.part(live.stop, len(self._line.blocks)),
         ]
+
+
+def divided(line: RowSequence, parts: Ints) -> RowSequence:
+    """Return the same rows, with each piece `i` cut into `parts[i]` even ones."""
+    indexes = np.arange(parts.sum()) - np.repeat(parts.cumsum() - parts, parts)
+    return _between(line.repeated(parts), indexes, indexes + 1, parts.repeat(parts))
 
 
 def _between(whole: RowSequence, firsts: Ints | int, ends: Ints, totals: Ints) -> RowSequence:

@@ -163,7 +163,8 @@ def check_columns(schema: pa.Schema, *, row_bytes: int, max_bytes: int) -> None:
         raise DataError(
             f"{len(schema):,} columns are too many for a block of {format_size(max_bytes)}: every "
             f"block spends {format_size(header_bytes)} on their names and types, beside rows of "
-            f"{format_size(row_bytes)}; {_USE_A_TENSOR}, or raise the block size"
+            f"{format_size(row_bytes)}; {_USE_A_TENSOR}, or raise the block size and "
+            "the topic's max.message.bytes"
         )
 
 

@@ -77,7 +77,7 @@ compat: $(VENV)/.dev $(BUILT)
 	$(COMPILED) $(BIN)/python -m pytest -m more_clients --no-skips
 	$(COMPILED) $(BIN)/python -m pytest tests/compat -m 'not more_clients' --no-skips --seeds 20
 
-# That the three longest benchmarks still run. CI leaves them out, to end in time on a slow host.
+# That the longest benchmarks still run. CI leaves them out, to end in time on a slow host.
 bench-check: $(VENV)/.dev $(VENV)/.bench
 	$(BIN)/python -m pytest -m contest --no-skips
 

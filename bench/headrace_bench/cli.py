@@ -122,6 +122,16 @@ def cluster(
 
 
 @bench_app.command()
+def tenants(quick: Quick = False, as_json: Json = False, folder: Folder = Path()) -> None:
+    """Measure a producer's latency beside a flood, a trainer and a move. Needs etcd."""
+    from headrace_bench.tenants import measure, print_results
+
+    with _scratch(folder) as scratch:
+        results = measure(scratch, quick=quick, say=_say)
+    _show(results, as_json, print_results)
+
+
+@bench_app.command()
 def console(quick: Quick = False, as_json: Json = False, folder: Folder = Path()) -> None:
     """Measure what an open console costs a broker. Needs Chromium."""
     from headrace_bench.console import measure, print_results

@@ -32,3 +32,7 @@ def set_up_logging(settings: Settings, *, shard: int | None = None) -> None:
     handler.setFormatter(_Json(settings.node_id) if settings.log_format == "json" else text)
     logging.basicConfig(level=settings.log_level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
+
+
+def set_log_level(settings: Settings) -> None:
+    logging.getLogger().setLevel(settings.log_level.upper())

@@ -10,10 +10,12 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import urlsplit
 
 from msgspec import Meta
 
 from headrace.config import Auto, Duration, Off, Rule, Size, convert_settings, parse_name, read_toml
+from headrace.connection.credentials import is_loopback
 from headrace.errors import InvalidArgument, did_you_mean, importing_extra
 from headrace.units import GIB, KIB, MIB
 
@@ -63,6 +65,15 @@ def _etcd_url(text: str) -> str:
     return url
 
 
+def _jwks_url(text: str) -> str:
+    url = urlsplit(text) if re.match(_URL, text) else None
+    if not (url and (url.scheme == "https" or is_loopback(url.hostname or ""))):
+        raise InvalidArgument(
+            "write it like https://issuer.example/jwks; http is only for loopback"
+        )
+    return text
+
+
 def _secret(pattern: str, form: str, *, strip: str = "") -> Rule:
     """Return a validation rule for text that may hold a secret, which errors never show."""
     matches = partial(re.fullmatch, pattern)
@@ -76,7 +87,7 @@ _Address = Annotated[Address, Rule(parse=_address)]
 _NodeId = Annotated[int, Meta(le=MAX_NODE_ID)]
 _Host = Annotated[str, Rule(parse=lambda text: _address(text).host.lower(), words={"*": "*"})]
 _User = Annotated[str, Rule(parse=lambda name: name.removeprefix("User:"))]
-_Auth = Annotated[frozenset[Literal["sasl", "mtls"]], Rule(words={"off": frozenset()})]
+_Auth = Annotated[frozenset[Literal["sasl", "mtls", "oauth"]], Rule(words={"off": frozenset()})]
 _AutoOrOff = Annotated[Literal["auto"] | None, Rule(words={"auto": "auto", "off": None})]
 _Urls = Annotated[
     tuple[Annotated[str, Rule(parse=_etcd_url)], ...],
@@ -113,6 +124,12 @@ class Settings:
     local_socket: Path | Auto = None
     auth: _Auth = frozenset()
     super_users: frozenset[_User] = frozenset()
+    oauth_issuer: str | Off = None
+    oauth_audience: str | Off = None
+    oauth_jwks: Annotated[str, Rule(parse=_jwks_url)] | Off = None
+    oauth_ca: Path | Off = None
+    oauth_user_claim: str = "sub"
+    audit_log: Path | _AutoOrOff = "auto"
     allow_unauthenticated: bool = False
     turn_auth_off: bool = False
     allowed_hosts: frozenset[_Host] = frozenset()
@@ -139,7 +156,11 @@ class Settings:
     max_message_size: Annotated[Size, Meta(ge=KIB, le=GIB)] = MIB + 12
     offset_retention: Annotated[Duration, Meta(ge=100)] = _WEEK_MS
     group_session_timeout: Annotated[Duration, Meta(ge=1000, le=2**31 - 1)] = 45_000
+    group_min_session_timeout: Annotated[Duration, Meta(ge=1)] = 6000
+    group_max_session_timeout: Annotated[Duration, Meta(ge=1)] = 30 * 60 * 1000
     group_initial_delay: Duration = 0
+    producer_id_expiry: Annotated[Duration, Meta(ge=1000)] = _WEEK_MS // 7
+    transactional_id_expiry: Annotated[Duration, Meta(ge=1000)] = _WEEK_MS
     snapshot_expiry: Annotated[Duration, Meta(ge=100)] = _WEEK_MS
     stream_hold_time: Annotated[Duration, Meta(ge=100)] = 5 * 60 * 1000
     node_id: _NodeId = 0
@@ -159,6 +180,7 @@ class Settings:
     min_insync_replicas: Annotated[int, Meta(ge=1, le=2**15 - 1)] | Auto = None
     lease_time: Annotated[Duration, Meta(ge=2000, le=3_600_000)] = 3000
     replica_lag_time: Annotated[Duration, Meta(ge=500)] = 10_000
+    move_rate: Annotated[Size, Meta(ge=KIB)] | Off = 64 * MIB
     leader_balance_interval: Annotated[Duration, Meta(ge=100)] | Off = 30_000
     object_store: _Bucket | Off = None
     object_endpoint: _Endpoint | Auto = None
@@ -193,6 +215,7 @@ def load_settings(
         values |= _read_aws(environment, values)
     settings = Settings(**values)
     _check_together(settings)
+    _check_oauth(settings)
     _check_objects(settings)
     return settings
 
@@ -212,6 +235,15 @@ def _check_together(settings: Settings) -> None:
     in_the_clear = not settings.etcd or any(url.startswith("http:") for url in settings.etcd)
     if (settings.etcd_ca or settings.etcd_cert) and in_the_clear:
         raise InvalidArgument("etcd_ca and etcd_cert are for TLS; give etcd as https://HOST:PORT")
+
+
+def _check_oauth(settings: Settings) -> None:
+    given = (settings.oauth_issuer, settings.oauth_audience, settings.oauth_jwks)
+    if "oauth" not in settings.auth:
+        if any(given) or settings.oauth_ca:
+            raise InvalidArgument('the oauth_ settings would have no effect; add "oauth" to auth')
+    elif not all(given):
+        raise InvalidArgument("auth has oauth; set oauth_issuer, oauth_audience and oauth_jwks")
 
 
 def _check_objects(settings: Settings) -> None:

@@ -1,8 +1,11 @@
 """Ways of running several coroutines that asyncio lacks."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
+from time import perf_counter
+from types import coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -37,3 +40,23 @@ async def uninterrupted(work: Coroutine[Any, Any, None]) -> None:
         await asyncio.shield(task)
     finally:
         await asyncio.wait([task])
+
+
+@coroutine
+def timed(work: Awaitable[T], charge: Callable[[float], object]) -> Generator[Any, Any, T]:
+    """Await `work`, and call `charge` with the seconds of each step that it takes on the loop."""
+    steps = work.__await__()
+    resume = partial(steps.send, None)
+    while True:
+        began = perf_counter()
+        try:
+            awaited = resume()
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        finally:
+            charge(perf_counter() - began)
+        try:
+            resume = partial(steps.send, (yield awaited))
+        except BaseException as error:
+            resume = partial(steps.throw, error)

@@ -10,7 +10,7 @@ from headrace_broker.access.acls import Op, Resource
 from headrace_broker.kafka.apis import produce
 from headrace_broker.kafka.apis.api_versions import SERVED
 from tests.support.access import acl
-from tests.support.apis import Api, ms, offsets_field
+from tests.support.apis import Api, ms, offsets_field, quota_entry
 from tests.support.records import batch_of, fetch_fields
 
 VERSIONS = {Api.Produce: produce.VERSIONS} | {Api(key): api.versions for key, api in SERVED.items()}
@@ -89,6 +89,11 @@ def requests_about(name, topic_id):
         Api.DescribeAcls: acls,
         Api.CreateAcls: {"creations": [acl("nobody", Op.READ, Resource.TOPIC, "nothing")]},
         Api.DeleteAcls: {"filters": [acls]},
+        Api.DescribeClientQuotas: {"components": [], "strict": False},
+        Api.AlterClientQuotas: {
+            "entries": [quota_entry({"user": "nobody"}, producer_byte_rate=None)],
+            "validate_only": False,
+        },
         Api.DescribeUserScramCredentials: {"users": [{"name": "nobody"}]},
         Api.AlterUserScramCredentials: {
             "deletions": [{"name": "nobody", "mechanism": 1}],

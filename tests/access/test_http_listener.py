@@ -43,6 +43,8 @@ NEEDS = {
         ("GET", f"topics/{{name}}/{each}"): [(Op.READ, TOPIC)]
         for each in ("records", "schema", "table")
     },
+    ("GET", "quotas"): [(Op.DESCRIBE_CONFIGS, CLUSTER)],
+    ("PATCH", "quotas"): [(Op.ALTER_CONFIGS, CLUSTER)],
     ("GET", "cluster"): [(Op.DESCRIBE, CLUSTER)],
     **{
         ("POST", f"cluster/{each}"): [(Op.ALTER, CLUSTER)]
@@ -85,6 +87,7 @@ def call(guarded, root, topic):
         ("PATCH", "s"): {"pinned": True},
         ("PUT", "offsets"): {"to": 0, "topic": topic},
         ("POST", "topics"): {"name": topic},
+        ("PATCH", "quotas"): {"entity": {"user": topic}, "values": {"lease_bytes": None}},
         ("PATCH", topic): {"partitions": 2, "config": {"retention.ms": -1}},
     }
     packed = {

@@ -1,4 +1,4 @@
-"""That `bench flow` and `bench console` run to their end, and leave nothing behind."""
+"""That `bench flow`, `console` and `tenants` run to their end, and leave nothing behind."""
 
 import json
 import shutil
@@ -27,3 +27,9 @@ def test_each_flow_is_timed_cold_and_cached(tmp_path):
 def test_each_page_has_its_turns(tmp_path):
     turns = {page["name"]: len(page["ratios"]) for page in quick_run("console", tmp_path)["pages"]}
     assert turns == {"overview": 2, "topics": 2, "a topic": 2}
+
+
+@pytest.mark.contest
+def test_each_neighbour_does_some_work(tmp_path):
+    rows = quick_run("tenants", tmp_path)["rows"]
+    assert [each["bytes_per_s"] > 0 and each["p99_ms"] > 0 for each in rows] == [True] * 4

@@ -129,3 +129,20 @@ def test_kafka_streams_counts_exactly_once_across_kill_9(start, tmp_path):
             application.kill()
     assert totals == expected
     assert "Traceback" not in broker.log
+
+
+def test_quotas_broker_configs_and_features(start):
+    broker = start()
+
+    def configs(line):
+        return run_tool("ConfigCommand", "--bootstrap-server", broker.address, *line.split())
+
+    configs("--alter --user ada --add-config producer_byte_rate=1024")
+    assert "producer_byte_rate=1024" in configs("--describe --entity-type users")
+    configs("--alter --broker-defaults --add-config log.retention.ms=5000")
+    configs("--alter --broker-logger 0 --add-config root=DEBUG")
+    described = configs("--describe --broker 0 --all")
+    for each in ("log.retention.ms=5000 ", "log.level=debug ", f"=PLAINTEXT://{broker.address} "):
+        assert each in described
+    features = run_tool("FeatureCommand", "--bootstrap-server", broker.address, "describe")
+    assert re.search(r"group.version .*FinalizedVersionLevel: 1", features)

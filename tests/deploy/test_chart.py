@@ -228,3 +228,13 @@ def test_its_pods_form_a_cluster_with_tls_and_a_first_user_and_one_restarts(tmp_
         found = [(each["rack"], each["state"], each["holds"] > 0) for each in report["brokers"]]
         assert found == [(f"node-{index}", "up", True) for index in range(3)]
         assert report["partitions"] == []  # Those that are not wholly in sync.
+
+
+def test_trainers_on_a_node_are_given_its_brokers_socket():
+    pod = stateful_set(render({"trainerSocketDir": "/run/headrace"}))["spec"]["template"]["spec"]
+    [broker] = pod["containers"]
+    assert "--set=local_socket=/run/headrace/feed.sock" in broker["args"]
+    assert {"name": "trainers", "mountPath": "/run/headrace"} in broker["volumeMounts"]
+    assert {"path": "/run/headrace", "type": "Directory"} in [
+        v.get("hostPath") for v in pod["volumes"]
+    ]

@@ -45,6 +45,7 @@ RUN = {
     "http#tables-in-duckdb-polars-and-pandas",
     "operating#topics-and-retention",
     "operating#records-and-groups",
+    "quotas#quotas",
     "schemas#schema-registry",
     "schemas#commands",
     "streams#streams",

@@ -47,6 +47,8 @@ class Api(IntEnum):
     AlterPartitionReassignments = 45
     ListPartitionReassignments = 46
     OffsetDelete = 47
+    DescribeClientQuotas = 48
+    AlterClientQuotas = 49
     DescribeUserScramCredentials = 50
     AlterUserScramCredentials = 51
     DescribeCluster = 60
@@ -80,15 +82,30 @@ def create_topic(wire, name, partitions=1, config=(), *, version=7, factor=1, **
     return wire.call(Api.CreateTopics, version, topics=[topic], **fields).topics[0]
 
 
-def set_config(wire, topic, name, value, *, operation=0, validate_only=False):
+def set_config(wire, topic, name, value, *, operation=0, validate_only=False, kind=2):
+    """With a `kind` of 4, `topic` is a broker's id, or empty for the cluster."""
     configs = [{"name": name, "config_operation": operation, "value": value}]
-    resources = [{"resource_type": 2, "resource_name": topic, "configs": configs}]
+    resources = [{"resource_type": kind, "resource_name": topic, "configs": configs}]
     fields = {"resources": resources, "validate_only": validate_only}
     return wire.call(Api.IncrementalAlterConfigs, 1, **fields).responses[0].error_code
 
 
-def config_of(wire, topic):
-    resources = [{"resource_type": 2, "resource_name": topic, "configuration_keys": None}]
+def quota_entry(entity, **values):
+    """An entry of AlterClientQuotas. A name of None is the default, and such a value removes."""
+    return {
+        "entity": [{"entity_type": kind, "entity_name": name} for kind, name in entity.items()],
+        "ops": [{"key": k, "value": float(v or 0), "remove": v is None} for k, v in values.items()],
+    }
+
+
+def set_quota(wire, entity, **values):
+    entries = [quota_entry(entity, **values)]
+    answer = wire.call(Api.AlterClientQuotas, 1, entries=entries, validate_only=False)
+    return answer.entries[0].error_code
+
+
+def config_of(wire, topic, kind=2):
+    resources = [{"resource_type": kind, "resource_name": topic, "configuration_keys": None}]
     return {
         c.name: c for c in wire.call(Api.DescribeConfigs, 4, resources=resources).results[0].configs
     }

@@ -4,7 +4,9 @@ import logging
 from collections.abc import Callable
 
 from headrace_broker.access.acls import CLUSTER_NAME, Op, Resource
+from headrace_broker.access.audit import AuditLog
 from headrace_broker.access.rules import Rules
+from headrace_broker.clock import now_ms
 from headrace_broker.errors import ApiError, Code
 
 log = logging.getLogger(__name__)
@@ -19,16 +21,26 @@ _CODES = {
 }
 
 
+class Denied(ApiError):
+    """An operation that ACLs do not allow. The audit log has it already."""
+
+
 class Caller:
     """A connection's principal. This base class allows everything, as when `auth` is off."""
 
     name = ""
     host = ""
     is_super = True
+    expires_ms: int | None = None
+    """When the token that the caller logged in with expires."""
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_ms is not None and now_ms() >= self.expires_ms
 
     @property
     def is_current(self) -> bool:
-        """Whether the credentials that the caller logged in with are still valid."""
+        """Whether the password that the caller logged in with, if any, is still valid."""
         return True
 
     def may(self, operation: Op, resource: Resource, name: str = CLUSTER_NAME) -> bool:
@@ -48,6 +60,12 @@ class Caller:
         if not self.may(operation, resource, name):
             raise self.denial(operation, resource, name)
 
+    def refusal(self, operation: Op, resource: Resource, name: str = CLUSTER_NAME) -> Code:
+        """As `require`, but return the error's code, or `Code.NONE`."""
+        if self.may(operation, resource, name):
+            return Code.NONE
+        return self.denial(operation, resource, name).code
+
     def require_over_topic(self, operation: Op, name: str) -> None:
         """Require the right to create or delete a topic, on either the topic or the cluster."""
         if not self.may(operation, Resource.CLUSTER):
@@ -59,12 +77,15 @@ class Caller:
         The error hides the topic's name unless the caller may describe the topic.
         """
         if not self.may(operation, Resource.TOPIC, topic):
-            raise self.denial(operation, Resource.TOPIC, topic if self.sees(topic) else "(hidden)")
+            raise self.denial(operation, Resource.TOPIC, topic, hides_name=not self.sees(topic))
 
-    def denial(self, operation: Op, resource: Resource, name: str) -> ApiError:
+    def denial(
+        self, operation: Op, resource: Resource, name: str, *, hides_name: bool = False
+    ) -> ApiError:
+        name = "(hidden)" if hides_name else name
         verb, kind = (each.name.lower().replace("_", " ") for each in (operation, resource))
         what = "the cluster" if resource is Resource.CLUSTER else f"{kind} {name[:_MAX_NAME]!r}"
-        return ApiError(
+        return Denied(
             _CODES[resource],
             f"user {self.name!r} has no right to {verb} on {what}; see `headrace user grant`",
         )
@@ -80,10 +101,17 @@ class User(Caller):
     """
 
     def __init__(
-        self, name: str, host: str, rules: Callable[[], Rules], *, is_super: bool, by_password: bool
+        self,
+        name: str,
+        host: str,
+        rules: Callable[[], Rules],
+        audit: AuditLog,
+        *,
+        is_super: bool,
+        by_password: bool,
     ) -> None:
         self.name, self.host, self.is_super = name, host, is_super
-        self._rules = rules
+        self._rules, self._audit = rules, audit
         self.keys = rules().users.get(name) if by_password else None
         self._decided_by: Rules | None = None
         self._decisions: dict[tuple[Op, Resource, str], bool] = {}
@@ -112,8 +140,12 @@ class User(Caller):
         acls = self._rules().acls
         return not self.is_super and acls.deny(self.name, self.host, operation, resource, name)
 
-    def denial(self, operation: Op, resource: Resource, name: str) -> ApiError:
-        refusal = super().denial(operation, resource, name)
+    def denial(
+        self, operation: Op, resource: Resource, name: str, *, hides_name: bool = False
+    ) -> ApiError:
+        refusal = super().denial(operation, resource, name, hides_name=hides_name)
+        target = f"{resource.name.lower()}:{name}"
+        self._audit.refusal(self.name, self.host, operation.name.lower(), target, refusal.code.name)
         if not self._has_been_denied:  # Log once per connection, since clients keep retrying.
             self._has_been_denied = True
             log.info("from %s: %s", self.host, refusal)

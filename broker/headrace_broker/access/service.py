@@ -5,17 +5,18 @@ import hmac
 import logging
 import secrets
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from headrace.connection.credentials import ITERATIONS, SALT_BYTES
 from headrace_broker.access.acls import Acl, Op, Resource
+from headrace_broker.access.audit import AuditLog
 from headrace_broker.access.callers import ANYONE, Caller, User
 from headrace_broker.access.passwords import Passwords
 from headrace_broker.access.rules import load_rules, store_acls, store_users
 from headrace_broker.access.scram import Mechanism, ScramCredential, wrong_credentials
-from headrace_broker.errors import over_limit
+from headrace_broker.errors import ApiError, over_limit
 from headrace_broker.log.logs import LogManager
 from headrace_broker.metadata.cluster import Cluster
 from headrace_broker.metadata.portable import RULE_KINDS
@@ -27,14 +28,29 @@ MAX_USERS = MAX_ACLS = 100_000
 _MAC_BYTES = 32
 
 
+class _Ticket(NamedTuple):
+    name: str
+    host: str
+    by_password: bool
+    expires_ms: int | None = None
+
+
 class Access:
     """The broker's authentication service, and the holder of the current users and ACLs."""
 
-    def __init__(self, settings: Settings, logs: LogManager, cluster: Cluster) -> None:
+    def __init__(
+        self, settings: Settings, logs: LogManager, cluster: Cluster, audit: AuditLog
+    ) -> None:
         """Load the users and ACLs. This blocks, and the metadata cache must not change
         meanwhile."""
         self.is_on = bool(settings.auth)
         self.takes_passwords = "sasl" in settings.auth
+        self.takes_tokens = "oauth" in settings.auth
+        if self.takes_tokens:
+            from headrace_broker.access.tokens import TokenVerifier  # joserfc is slow to import.
+
+            self._tokens = TokenVerifier(settings)
+        self._audit = audit
         self.rules = load_rules(cluster)
         self._super_users = settings.super_users
         self._logs = logs
@@ -50,9 +66,13 @@ class Access:
         """Whether logins are refused, because a metadata recovery has yet to settle the users."""
         return self.is_on and self._cluster.cache.is_recovering
 
-    def user(self, name: str, host: str, *, by_password: bool) -> User:
-        is_super = name in self._super_users
-        return User(name, host, lambda: self.rules, is_super=is_super, by_password=by_password)
+    def user(
+        self, name: str, host: str, *, by_password: bool, expires_ms: int | None = None
+    ) -> User:
+        flags = {"is_super": name in self._super_users, "by_password": by_password}
+        user = User(name, host, lambda: self.rules, self._audit, **flags)
+        user.expires_ms = expires_ms
+        return user
 
     def on_arrival(self, host: str, certificate: Mapping[str, Any] | None) -> Caller | None:
         """Return a new connection's caller, or None if it has yet to log in.
@@ -92,14 +112,28 @@ class Access:
             raise wrong_credentials()
         return self.proven(name, keys, host)
 
+    async def log_in_by_token(self, token: bytes, host: str) -> User:
+        """Check a bearer token. Raises `ApiError`, which is REQUEST_TIMED_OUT with no keys."""
+        name, expires_ms = await self._tokens.verify(token)
+        return self.user(name, host, by_password=False, expires_ms=expires_ms)
+
+    def note_failed_login(self, name: str, host: str, listener: str, refusal: ApiError) -> None:
+        """Record a failed login. An unknown name is left out, since it may be a password."""
+        known = name if name in self.rules.users else ""
+        self._audit.refusal(known, host, "log in", f"listener:{listener}", str(refusal))
+
     def ticket(self, caller: Caller) -> bytes:
         """Return a signed token that identifies a caller at the broker's Unix socket.
 
-        The token of a user who logged in by password is valid until their credentials change.
+        The token of a user who logged in by password is valid until their credentials change, and
+        that of one who showed a bearer token until it expires.
         """
         if not isinstance(caller, User):
             return b""
-        payload = msgspec.msgpack.encode((caller.name, caller.host, caller.keys is not None))
+        expiry = () if caller.expires_ms is None else (caller.expires_ms,)
+        payload = msgspec.msgpack.encode(
+            (caller.name, caller.host, caller.keys is not None, *expiry)
+        )
         return self._sign(payload, caller) + payload
 
     def holder_of(self, ticket: bytes) -> Caller | None:
@@ -108,11 +142,14 @@ class Access:
             return ANYONE
         signature, payload = ticket[:_MAC_BYTES], ticket[_MAC_BYTES:]
         try:
-            name, host, by_password = msgspec.msgpack.decode(payload, type=tuple[str, str, bool])
+            name, host, by_password, expires_ms = msgspec.msgpack.decode(payload, type=_Ticket)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
-            return None
-        user = self.user(name, host, by_password=by_password)
-        return user if hmac.compare_digest(signature, self._sign(payload, user)) else None
+            name, host, by_password, expires_ms = _Ticket("", "", by_password=False)
+        user = self.user(name, host, by_password=by_password, expires_ms=expires_ms)
+        if hmac.compare_digest(signature, self._sign(payload, user)) and not user.has_expired:
+            return user
+        self._audit.refusal("", "local", "log in", "listener:local", "the ticket is not valid")
+        return None
 
     def _sign(self, payload: bytes, user: User) -> bytes:
         return hmac.digest(

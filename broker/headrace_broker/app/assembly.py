@@ -4,11 +4,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from headrace_broker.access.audit import AuditLog
+from headrace_broker.access.quotas import ClientQuotas
 from headrace_broker.access.service import Access
 from headrace_broker.app.data_folder import describe_promise
 from headrace_broker.groups.coordinator import GroupCoordinator
 from headrace_broker.log.logs import LogManager
 from headrace_broker.log.recovery import Recovered
+from headrace_broker.metadata.broker_config import DynamicConfig
 from headrace_broker.metadata.cluster import Cluster
 from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.metadata.producer_ids import ProducerIds
@@ -69,17 +72,21 @@ async def assemble(
     if isinstance(store := cluster.cache.store, EmbeddedStore):
         store.with_reserve = storage.with_reserve
     logs = LogManager(storage, recovered.partitions)
-    topics = TopicCatalog(cluster.cache, metadata, logs, settings)
+    config, audit = DynamicConfig(cluster, settings), AuditLog(settings)
+    topics = TopicCatalog(cluster.cache, metadata, logs, config)
     await topics.load()
     await storage.migrator.measure()
-    access = await devices.threads.work(partial(Access, settings, logs, cluster))
+    access = await devices.threads.work(partial(Access, settings, logs, cluster, audit))
     admin = TopicAdmin(cluster, topics, storage, settings)
     producer_ids = ProducerIds(cluster.reserve_producer_ids)
     groups = GroupCoordinator(cluster, admin, storage, settings, access.lets_see)
+    transactions = TransactionCoordinator(cluster, admin, storage, producer_ids, groups, settings)
+    for component in (quotas, logs, groups, transactions):
+        config.observe(component.reconfigure)
     return Node(
         id=settings.node_id,
         cluster=cluster,
-        settings=settings,
+        config=config,
         metadata=metadata,
         storage=storage,
         logs=logs,
@@ -87,12 +94,12 @@ async def assemble(
         topic_admin=admin,
         producer_ids=producer_ids,
         groups=groups,
-        transactions=TransactionCoordinator(
-            cluster, admin, storage, producer_ids, groups, settings
-        ),
+        transactions=transactions,
         schemas=SchemaRegistry(cluster, max_bytes=settings.max_registry_size),
         access=access,
+        audit=audit,
         quotas=quotas,
+        client_quotas=ClientQuotas(cluster),
         meters=Meters(),
         hot_kind=hot_kind,
         promise=describe_promise(settings, persistent=devices.memory.persistent),

@@ -43,6 +43,7 @@ from headrace_broker.feed import local
 from headrace_broker.feed.service import Feed
 from headrace_broker.kafka.server import serve_kafka
 from headrace_broker.log.cleaner import Cleaner
+from headrace_broker.logging_format import set_log_level
 from headrace_broker.metadata.cluster import Cluster
 from headrace_broker.metadata.folder_metadata import FolderMetadata
 from headrace_broker.net.connection_quotas import ConnectionQuotas
@@ -236,6 +237,7 @@ async def _open(
         feed_socket=(settings.local_socket or hot.folder / "feed.sock").absolute(),
         cluster=cluster,
     )
+    node.config.observe(set_log_level)
     roots = ", ".join(str(folder.root) for folder in layout.folders)
     log.info("data: %s, with %d topic(s)", roots, len(node.topics.by_name))
     log.info("hot tier: %s, %s, in %s", format_size(hot.size_bytes), hot.kind, hot.folder)
@@ -262,6 +264,7 @@ async def _serve(
             ]
             jobs += [node.groups.run(), node.transactions.run(), node.quotas.run()]
             jobs += [node.schemas.run(), http_app.history.run(node)]
+            jobs.append(node.audit.run(node.storage.threads.work))
             background = list(map(tasks.create_task, jobs))
             try:
                 listener = stack.enter_context(local.listen(node.feed_socket))

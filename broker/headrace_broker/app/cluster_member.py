@@ -151,13 +151,11 @@ class _ClusterMember:
             log.info("this is broker %d of cluster %s", node.id, cluster.id)
             cache.identity.observers.append(self._check_auth)
             self._check_auth()
-            replica_manager = ReplicaManager(
-                cluster, self._topics, node.logs, node.settings, coordinators
-            )
+            replica_manager = ReplicaManager(cluster, self._topics, node.logs, coordinators)
             async with running(
                 cluster.lease.run,
                 partial(cluster.saver.run, node.metadata, node.storage.record),
-                Controller(cache, cluster.lease, node.settings).run,
+                Controller(cache, cluster.lease, node.config.static).run,
                 replica_manager.run,
             ):
                 # A single broker depends on no other, so it needs no timeout.
@@ -251,6 +249,7 @@ def _registration(
         feed_socket=str(node.feed_socket),
         peer_host=peer_host(node.settings),
         peer_port=port_of(peer_socket) if peer_socket else 0,
+        serves_as_follower=True,
     )
 
 

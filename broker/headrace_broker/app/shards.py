@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from time import monotonic
 from typing import NoReturn
 
@@ -102,7 +103,10 @@ def settings_of(number: int, settings: Settings, layout: FolderLayout) -> Settin
     def moved(address: Address | None) -> Address | None:
         return address and address._replace(port=address.port and added(address.port))
 
-    socket = settings.local_socket
+    def numbered(path: Path) -> Path:
+        return path.with_name(f"{path.name}.{number}") if number else path
+
+    socket, audit = settings.local_socket, settings.audit_log
     return replace(
         settings,
         data_dir=layout.shard(number).root,
@@ -114,7 +118,8 @@ def settings_of(number: int, settings: Settings, layout: FolderLayout) -> Settin
         second_listener=moved(settings.second_listener),
         second_advertised_address=moved(settings.second_advertised_address),
         peer_address=moved(settings.peer_address),
-        local_socket=socket.with_name(f"{socket.name}.{number}") if socket and number else socket,
+        local_socket=socket and numbered(socket),
+        audit_log=numbered(audit) if isinstance(audit, Path) else audit,
     )
 
 

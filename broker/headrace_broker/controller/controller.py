@@ -90,6 +90,7 @@ from headrace_broker.controller.departures import Departures
 from headrace_broker.errors import warn_seldom
 from headrace_broker.metadata import partition_state as rules
 from headrace_broker.metadata.assignment import widened
+from headrace_broker.metadata.broker_config import on_config_change
 from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.lease import BrokerLease
 from headrace_broker.metadata.partition_state import PartitionState, TopicIdPartition
@@ -126,6 +127,7 @@ class Controller:
             table.observers.append(self._check_all)
         cache.topics.observers.append(lambda names: self._check(cache.parts(names)))
         cache.partition_states.observers.append(self._check)
+        on_config_change(cache, self._check_all)
 
     @property
     def _is_elected(self) -> bool:

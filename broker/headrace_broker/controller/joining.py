@@ -155,6 +155,7 @@ class Joining:
 
     async def _import_metadata(self) -> None:
         await self._import_users_and_acls()
+        await portable.import_settings(self._cache, self._metadata, self._record)
         topics = await self._record(self._metadata.topics)
         await portable.import_topics(self._cache, topics, self._cluster.node_id)
         self._require_no_clash()

@@ -54,8 +54,14 @@ async def read_block(topic: Topic, block: BlockRange, *, promote: bool = False) 
 
 
 def _partition_with(topic: Topic, block: BlockRange) -> Partition:
-    partition, offset = topic.partition(block.partition), block.start_offset
-    if not partition.log_start_offset <= offset < block.end_offset <= partition.last_stable_offset:
+    partition, offset = topic.replica(block.partition), block.start_offset
+    has_it = partition.log_start_offset <= offset < block.end_offset <= partition.last_stable_offset
+    # Replicas compact independently, so only the leader has the records that it listed.
+    if not partition.is_leader and (
+        not has_it or partition.config.compact or partition.clean_offset
+    ):
+        raise partition.not_leader_error()
+    if not has_it:
         raise SnapshotGone(
             f"offset {offset} of partition {block.partition} is no longer in {topic.name!r}"
         )

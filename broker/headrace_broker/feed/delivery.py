@@ -7,13 +7,14 @@ after the query's columns and filters have been applied. With `decode`, blocks c
 cache in the same two ways.
 
 A response may hold only the first few of the requested blocks, and the trainer then asks for the
-rest.
+rest. It holds none if the trainer has waited `WAIT_S` for its quota.
 """
 
 import asyncio
 import os
 from bisect import bisect_left
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 from headrace.connection import feed
@@ -24,6 +25,7 @@ from headrace.records.kernel import list_records
 from headrace.units import MIB
 from headrace_broker.access.acls import Op
 from headrace_broker.access.callers import Caller
+from headrace_broker.access.quotas import TRAINER_CLIENT_ID, WAIT_S, user_of
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed import jobs
 from headrace_broker.feed.blocks import compacted_away, is_run, owned, read_block
@@ -36,7 +38,7 @@ from headrace_broker.feed.table_runs import MAX_RUN_TABLES
 from headrace_broker.log.segment import Batches
 from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
-from headrace_broker.tiers.pool import Pool
+from headrace_broker.tasks import timed
 from headrace_broker.tiers.sandbox import Sandbox
 from headrace_broker.tiers.slab import Slab
 
@@ -56,6 +58,8 @@ class Delivery:
         self._blocks: list[BlockLocation | memoryview] = []
         self._refusal: ApiError | None = None
         self._disk_s = 0.0
+        self._read_bytes = 0
+        """The stored size of the blocks, which a filter may have made far smaller."""
 
     def close(self) -> None:
         while self.files:
@@ -76,31 +80,44 @@ class Delivery:
     async def gather(self, caller: Caller, read: ReadRequest, *, lease: bool) -> None:
         """Read the requested blocks. An `ApiError` is not raised, but becomes the response."""
         node = self._service.node
+        throttle = node.client_quotas.throttle(caller, TRAINER_CLIENT_ID)
+        # Charge for a whole response first, or all of a job's connections would be let in at once.
+        max_bytes = throttle.response_bytes(MAX_ANSWER_BYTES)
+        for limit, amount in ((throttle.request, 0), (throttle.fetch, max_bytes)):
+            if limit and not await limit.admit(amount, timeout_s=WAIT_S):
+                return
         try:
             async with _turns_for(node, caller, read, self._sandbox):
-                await self._fill(node, caller, read, lease)
+                filling = self._fill(caller, read, lease, node.quotas.answer_bytes(max_bytes))
+                await (timed(filling, throttle.request.charge) if throttle.request else filling)
         except ApiError as refusal:
             self.close()
             self._refusal = refusal
+        finally:
+            if throttle.fetch:
+                sizes = (
+                    b.size_bytes if isinstance(b, BlockLocation) else len(b) for b in self._blocks
+                )
+                throttle.fetch.charge(max(sum(sizes), self._read_bytes) - max_bytes)
 
-    async def _fill(self, node: Node, caller: Caller, read: ReadRequest, lease: bool) -> None:
+    async def _fill(self, caller: Caller, read: ReadRequest, lease: bool, max_bytes: int) -> None:
+        node = self._service.node
         topic = node.topics.with_id(read.topic_id)
         caller.require_by_id(Op.READ, topic.name)
         if read.snapshot:
             check_shape(topic, read.snapshot)
             for index in {each.partition for each in read.ranges[: feed.MAX_RANGES]}:
-                self._spans.check_leader_epoch(topic, index, read.snapshot)
+                self._spans.check_replica(topic, index, read.snapshot)
                 # A block of tables has one at each of its offsets, so a read notices what
                 # compaction has removed. A run of one-row records can change unnoticed.
-                if read.query.decode:
+                if read.query.decode and topic.partitions[index].is_leader:
                     await self._spans.check_compaction(topic, index, read.snapshot)
-        max_bytes = node.quotas.answer_bytes(MAX_ANSWER_BYTES)
         if read.query.decode:
             await self._fill_decoded(topic, caller, read, lease, max_bytes)
             return
         # A leased table would come without its record's metadata.
-        pool = node.storage.pool if lease and not read.query.metadata else None
-        copied = await self._gather(topic, caller, read, pool, max_bytes)
+        lease = lease and not read.query.metadata
+        copied = await self._gather(topic, caller, read, lease, max_bytes)
         if not copied:
             return
         if _needs_sandbox(read):
@@ -133,7 +150,10 @@ class Delivery:
             tasks.append(Task(block, simplified or window))
         blocks = await self._service.decoder.rows(topic, tasks, read.query.decode)
         if lease and all(isinstance(each.file.place, Path) for each in blocks):
-            self._blocks += map(self._open, blocks)
+            ends = accumulate((each.size_bytes for each in blocks), initial=0)
+            self._blocks += (
+                self._open(b) for b, at in zip(blocks, ends, strict=False) if at < max_bytes
+            )
         else:
             readers = [(at, each.reader()) for at, each in zip(ranges, blocks, strict=False)]
             self._blocks += await self._extract_in_sandbox(readers, read.query, max_bytes)
@@ -141,7 +161,7 @@ class Delivery:
         caller.require_by_id(Op.READ, topic.name)
         for block, decoded, _ in zip(ranges, blocks, self._blocks, strict=False):
             if read.snapshot:
-                self._spans.check_leader_epoch(topic, block.partition, read.snapshot)
+                self._spans.check_replica(topic, block.partition, read.snapshot)
             topic.partitions[block.partition].traffic.fed.note(
                 block.start_offset, decoded.size_bytes
             )
@@ -158,41 +178,41 @@ class Delivery:
         return BlockLocation(number, block.position, block.size_bytes)
 
     async def _gather(
-        self, topic: Topic, caller: Caller, read: ReadRequest, pool: Pool | None, max_bytes: int
+        self, topic: Topic, caller: Caller, read: ReadRequest, lease: bool, max_bytes: int
     ) -> dict[int, memoryview]:
-        """Lease blocks from `pool`, or copy them, up to the limits. Return the copies, by index."""
-        copied, read_bytes = {}, 0
+        """Lease blocks, or copy them, up to the limits. Return the copies, by index."""
+        copied = {}
         for number, block in enumerate(read.ranges[: feed.MAX_RANGES]):
-            if read_bytes >= max_bytes or len(self.files) == feed.MAX_FILES:
+            if self._read_bytes >= max_bytes or len(self.files) == feed.MAX_FILES:
                 break
-            lender = None if is_run(block) else pool
+            may_lease = lease and not is_run(block)
             try:
                 if block.end_offset - block.start_offset > MAX_RUN_TABLES:
                     raise ApiError(
                         Code.INVALID_REQUEST, f"a block has {MAX_RUN_TABLES} tables at most"
                     )
-                batches = await read_block(topic, block, promote=lender is not None)
+                batches = await read_block(topic, block, promote=may_lease)
                 # Check again: the ACLs may have changed during the read.
                 caller.require_by_id(Op.READ, topic.name)
                 if read.snapshot:
-                    self._spans.check_leader_epoch(topic, block.partition, read.snapshot)
+                    self._spans.check_replica(topic, block.partition, read.snapshot)
             except ApiError:
                 if not number:
                     raise
                 break  # Send the blocks read so far. The trainer's next request gets the error.
-            read_bytes += len(batches.data)
+            self._read_bytes += len(batches.data)
             topic.partitions[block.partition].traffic.fed.note(
                 block.start_offset, len(batches.data)
             )
             self._disk_s += batches.disk_s
-            if lender and (place := self._lease(lender, batches, block.start_offset)):
+            if may_lease and (place := self._lease(caller, batches, block.start_offset)):
                 self._blocks.append(place)
             else:
                 copied[number] = owned(batches)
                 self._blocks.append(copied[number])
         return copied
 
-    def _lease(self, pool: Pool, batches: Batches, offset: int) -> BlockLocation | None:
+    def _lease(self, caller: Caller, batches: Batches, offset: int) -> BlockLocation | None:
         """Lease the slab that holds a table. Return None if the table must be copied."""
         if batches.source is None or (header := read_header(batches.data)).attributes & CODEC_BITS:
             return None
@@ -204,7 +224,7 @@ class Delivery:
         block, start = batches.source
         # Many tables share a slab, and need only one descriptor between them.
         if (number := self._file_numbers.get(block.slab)) is None:
-            if (fd := pool.lease(block.slab)) is None:
+            if (fd := self._service.leases.lease(user_of(caller), block.slab)) is None:
                 return None
             number = self._file_numbers[block.slab] = len(self.files)
             self.files.append(fd)

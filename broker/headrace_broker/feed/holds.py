@@ -39,6 +39,8 @@ class StreamHold(msgspec.Struct, frozen=True, omit_defaults=True):
     """A closed hold keeps no data. Until it expires, `starts` says where its slot stopped."""
     evicted: bool = False
     """Whether the hold was ended to free a full disk. The record stays, to tell the stream why."""
+    owner: str = ""
+    """The user whose `snapshot_bytes` the hold counts against."""
 
     @property
     def is_active(self) -> bool:
@@ -63,6 +65,8 @@ class NamedSnapshot(msgspec.Struct):
     followed it, so that `used_ms` applies."""
     resume_offsets: Offsets = ()
     """Where the job that follows under this name would resume."""
+    owner: str = ""
+    """The user who named the snapshot."""
 
     @property
     def moves(self) -> bool:

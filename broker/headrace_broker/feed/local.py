@@ -81,7 +81,7 @@ async def _serve(service: Feed, connection: socket.socket, state: ConnectionStat
             # If the ticket is refused, just close. The trainer then falls back to HTTP, where it
             # gets a new ticket or an error message.
             caller = node.access.holder_of(greeting.ticket) if _is_meant(node, greeting) else None
-            if caller and state.admit(is_super=caller.is_super):
+            if caller and node.admit(state, caller):
                 # Exempt the connection from `max_idle`: the kernel reports a dead local peer.
                 state.is_busy = True
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
@@ -89,6 +89,8 @@ async def _serve(service: Feed, connection: socket.socket, state: ConnectionStat
                     connection.send(b"\0")
                 while caller.is_current:
                     read = await _next(connection, state, feed.ReadRequest, feed.MAX_REQUEST_BYTES)
+                    if caller.has_expired:
+                        break
                     await _answer(service, caller, read, connection, state)
     except (SyncFailed, AssertionError):
         raise

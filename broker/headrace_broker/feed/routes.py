@@ -1,4 +1,4 @@
-"""Where a trainer finds the leaders of a topic's partitions."""
+"""Where a trainer finds the replicas of a topic's partitions."""
 
 from headrace.connection.feed import BrokerRoute, Routes
 from headrace_broker.access.callers import Caller
@@ -22,8 +22,10 @@ def routes_of(node: Node, topic: Topic, caller: Caller) -> Routes | None:
             tuple((listener.host, listener.port) for listener in each.listeners),
             each.http_port,
             each.feed_socket,
+            member.rack if (member := node.cluster.cache.members.get(node_id)) else "",
         )
         for node_id, each in node.cluster.cache.live.items()
     }
     leaders = [node.topics.partition_state(topic, each.index).leader for each in topic.partitions]
-    return Routes(brokers, leaders, node.access.ticket(caller))
+    followers = [node.cluster.follower_readers((topic.id, p.index)) for p in topic.partitions]
+    return Routes(brokers, leaders, node.access.ticket(caller), followers)

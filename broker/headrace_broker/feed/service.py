@@ -18,6 +18,7 @@ from headrace_broker.feed.snapshot_ranges import SnapshotRanges
 from headrace_broker.feed.snapshots import Snapshots
 from headrace_broker.feed.time_ranges import TimeRanges
 from headrace_broker.feed.trainers import Trainers
+from headrace_broker.feed.user_limits import UserLeases, enforce_snapshot_bytes
 from headrace_broker.metadata.leader_router import LeaderRouter
 from headrace_broker.node import Node
 from headrace_broker.tiers.sandbox import Sandbox
@@ -37,6 +38,7 @@ class Feed:
     decoder: BlockDecoder
     times: TimeRanges
     lag_meter: LagMeter
+    leases: UserLeases
     trainers: Trainers = field(default_factory=Trainers)
 
     @classmethod
@@ -60,6 +62,7 @@ class Feed:
             decoder,
             times,
             LagMeter(leaders, offload),
+            UserLeases(node.client_quotas, node.storage.pool),
         )
 
     def _has_topic(self, topic_id: UUID) -> bool:
@@ -75,6 +78,7 @@ class Feed:
             while True:
                 await asyncio.sleep(interval_s)
                 await self.snapshots.tidy()
+                await enforce_snapshot_bytes(self.node, self.snapshots)
                 await self.follow_log.expire(
                     before_ms=now_ms() - self.node.settings.snapshot_expiry
                 )

@@ -95,7 +95,7 @@ class SnapshotRanges:
     """
 
     def __init__(self, node: Node, leaders: LeaderRouter) -> None:
-        self._cache = node.cluster.cache
+        self._cluster, self._cache = node.cluster, node.cluster.cache
         self._storage = node.storage
         self._offload = node.storage.threads.work
         self._leaders = leaders
@@ -167,6 +167,21 @@ class SnapshotRanges:
         self.check_leader_epoch(topic, partition.index, snapshot)
         check_bounds(topic, partition, snapshot)
         await self.check_compaction(topic, partition.index, snapshot)
+
+    def check_replica(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
+        """As `check_leader_epoch`, but also accept an in-sync follower that has the same log."""
+        if (partition := topic.replica(index)).is_leader:
+            self.check_leader_epoch(topic, index, snapshot)
+            return
+        self._cluster.check_follower_read(partition)
+        mark = snapshot.marks[index] if index < len(snapshot.marks) else None
+        if not (
+            mark
+            and mark.end_offset <= partition.end_offset
+            and partition.epoch_at(mark.end_offset - 1) == mark.leader_epoch
+            and not (snapshot.seals or partition.config.compact or partition.clean_offset)
+        ):
+            raise partition.not_leader_error()
 
     def check_leader_epoch(self, topic: Topic, index: int, snapshot: Snapshot) -> None:
         """Check by leader epoch that a partition still has the log that the snapshot saw."""

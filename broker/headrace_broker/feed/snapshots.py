@@ -35,7 +35,10 @@ from headrace_broker.node import Node
 log = logging.getLogger(__name__)
 
 _RECORDINGS_PER_HOLD = 4
-_GAVE_WAY = "gave way to producers, since a broker's disk was full and its data was past retention"
+_GAVE_WAY = (
+    "gave way to producers, since its data was past retention, and a broker's disk was full or its "
+    "user's snapshot_bytes was used up"
+)
 
 
 class Snapshots:
@@ -66,6 +69,7 @@ class Snapshots:
         member: JobSlot | None = None,
         times: TimeRequest | None = None,
         after_offsets: Offsets = (),
+        owner: str = "",
     ) -> Snapshot:
         """Hold and return a snapshot: `given`, else the named one, else a new one of the topic.
 
@@ -75,12 +79,12 @@ class Snapshots:
         if given is None:
             if name is None:
                 return await self._take(topic, token, times, after_offsets, follows=follows)
-            named = await self.name(topic, name, follows=follows, times=times)
+            named = await self.name(topic, name, follows=follows, times=times, owner=owner)
             given = snapshot_times.within(name, named, times, follows=follows)
         elif name is not None:
             await self._use((topic.id, name), follows=follows)
         check_shape(topic, given)
-        key, hold = (topic.id, token), StreamHold(topic.id, given.starts, (), follows)
+        key, hold = (topic.id, token), StreamHold(topic.id, given.starts, (), follows, owner=owner)
         if member and follows and name is not None:
             if member.slot >= member.slots:
                 raise ApiError(Code.INVALID_REQUEST, "a job has no such slot")
@@ -233,6 +237,7 @@ class Snapshots:
         *,
         follows: bool = False,
         times: TimeRequest | None = None,
+        owner: str = "",
     ) -> NamedSnapshot:
         """Return a named snapshot, creating it if the name is new.
 
@@ -246,7 +251,7 @@ class Snapshots:
         def keep(snapshot: Snapshot) -> NameEdit:
             epochs = [partition.leader_epoch for partition in topic.partitions]
             made = NamedSnapshot(
-                snapshot, epochs, now_ms(), now_ms(), fixed_ms=0 if follows else None
+                snapshot, epochs, now_ms(), now_ms(), fixed_ms=0 if follows else None, owner=owner
             )
             return lambda named: made if is_free(named) else named
 

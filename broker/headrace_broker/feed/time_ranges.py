@@ -67,7 +67,7 @@ class TimeRanges:
         """
         if window == ALWAYS or not blocks:
             return [window] * len(blocks)
-        first_offset = await first_offset_since(topic.partition(blocks[0].partition), window)
+        first_offset = await first_offset_since(topic.replica(blocks[0].partition), window)
         candidates = [block for block in blocks if block.end_offset > first_offset]
         ranges: dict[BlockRange, _TimeRange] = {}
         for at in range(0, len(candidates), _BLOCKS_PER_STEP):
@@ -81,7 +81,7 @@ class TimeRanges:
         keys = {block: content_key(topic, block) for block in blocks}
         found = {block: self._ranges[key] for block, key in keys.items() if key in self._ranges}
         for block in (b for b in blocks if b.end_offset - b.start_offset == 1 and b not in found):
-            index = await topic.partition(block.partition).segment_at(block.start_offset).index()
+            index = await topic.replica(block.partition).segment_at(block.start_offset).index()
             if (timestamp := index.timestamp_at(block.start_offset)) is not None:
                 found[block] = timestamp, timestamp
         missing = [block for block in reversed(blocks) if block not in found]

@@ -58,16 +58,7 @@ class GroupCoordinator:
         settings: Settings,
         authorizer: TopicAuthorizer,
     ) -> None:
-        self.coordinator = GroupMetadataManager(
-            Limits(
-                settings.group_session_timeout,
-                settings.offset_retention,
-                settings.max_groups,
-                settings.max_group_size,
-                settings.max_group_memory,
-            ),
-            authorizer,
-        )
+        self.coordinator = GroupMetadataManager(_limits(settings), authorizer)
         self.log = InternalTopic(OFFSETS_TOPIC, cluster, admin, storage)
         self._cache = cluster.cache
         self._topics = admin.topics
@@ -86,6 +77,9 @@ class GroupCoordinator:
         self._has_work = asyncio.Event()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         cluster.cache.partition_states.observers.append(self._notice_losses)
+
+    def reconfigure(self, settings: Settings) -> None:
+        self.coordinator.limits = _limits(settings)
 
     @property
     def catalog(self) -> Catalog:
@@ -416,3 +410,13 @@ class GroupCoordinator:
             self._remove(group_id, expired, partition)
             if self.coordinator.is_spent(group_id):
                 self._drop(group_id)
+
+
+def _limits(settings: Settings) -> Limits:
+    return Limits(
+        settings.group_session_timeout,
+        settings.offset_retention,
+        settings.max_groups,
+        settings.max_group_size,
+        settings.max_group_memory,
+    )

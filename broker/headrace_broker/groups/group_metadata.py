@@ -72,7 +72,7 @@ class GroupMetadataManager:
         self._stored_bytes: dict[str, int] = {}
         """Each group's size when it was last stored. The encoded copy stays in memory until the
         next store, even if members leave, so the group is charged at least this much."""
-        self._limits = limits
+        self.limits = limits
         self._authorizer = authorizer
 
     def restore(self, group_id: str, stored: Mapping[str, bytes], *, now_ms: int) -> None:
@@ -141,7 +141,7 @@ class GroupMetadataManager:
         members: Iterable[consumer.ConsumerMember],
         now_ms: int,
     ) -> ConsumerGroup:
-        session_ms = self._limits.session_ms
+        session_ms = self.limits.session_ms
         return ConsumerGroup(
             metadata,
             members,
@@ -156,7 +156,7 @@ class GroupMetadataManager:
 
         `size` is the group's current size. A static member that returns does not count as new.
         """
-        limits = self._limits
+        limits = self.limits
         if (group := self.groups.get(group_id)) is None:
             if len(self.groups) >= limits.max_groups:
                 raise over_limit("max_groups", limits.max_groups)
@@ -287,7 +287,7 @@ class GroupMetadataManager:
         for key, value in self.offsets.of(group_id).items():
             deleted = key[0] not in catalog or catalog[key[0]][0] != value.topic_id
             unused = in_use is not None and key[0] not in in_use
-            usual_ms = max(value.commit_ms, emptied_ms) + self._limits.retention_ms
+            usual_ms = max(value.commit_ms, emptied_ms) + self.limits.retention_ms
             due = now_ms >= (usual_ms if value.expire_ms < 0 else value.expire_ms)
             if key not in pending and (deleted or (unused and due)):
                 found.append(key)

@@ -11,20 +11,21 @@ Invariants:
   API waits until those responses have been sent.
 - A connection that produces while the disk is behind is *paced*: its requests are answered at once,
   but the next ones are not served until the pause that `tiers/throttle.py` sets has passed.
+- A connection that passes a quota is *muted* in the same way, for the time that its response gave.
 - Until a connection has authenticated, it is served only ApiVersions and SASL, in small frames.
 """
 
 import asyncio
 import logging
 import struct
-from collections.abc import Awaitable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any, Final, cast
 
 from headrace.units import KIB
 from headrace_broker.errors import ApiError, SyncFailed, warn_seldom
-from headrace_broker.kafka.apis import api_versions, produce, sasl_authenticate
+from headrace_broker.kafka.apis import api_versions, produce, sasl_authenticate, sasl_handshake
 from headrace_broker.kafka.bounds import MAX_ELEMENTS, Malformed
 from headrace_broker.kafka.fetch_session import FetchSession
 from headrace_broker.kafka.inbox import Inbox
@@ -32,6 +33,7 @@ from headrace_broker.kafka.messages import Body, ClientSession, decode_request
 from headrace_broker.kafka.outbox import Outbox
 from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, ProduceParser
 from headrace_broker.kafka.replies import PendingResponse, ProduceResponses, Reply
+from headrace_broker.kafka.throttling import ConnectionThrottle
 from headrace_broker.metadata.records import Listener
 from headrace_broker.net.connection_quotas import BufferKind, ConnectionState, host_of
 from headrace_broker.node import Node
@@ -83,6 +85,10 @@ class KafkaConnection(asyncio.BufferedProtocol):
         self._parser = ProduceParser()
         self._migrator = node.storage.migrator
         self._backlog = node.storage.backlog
+        self._client_quotas = node.client_quotas
+        self._throttle = ConnectionThrottle(node.client_quotas)
+        self._is_muted = False
+        self._unmuting: asyncio.TimerHandle | None = None
         self._is_paced = False
         self._may_pace = True
         """False for acks=0 over TLS. Such a client may close before it is served, and uvloop's TLS
@@ -118,7 +124,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
         self._peer = ClientSession(
             address, self._listener, advertised, self._state, self._fetch_session, caller
         )
-        if caller and not self._state.admit(is_super=caller.is_super):
+        if caller and not self._node.admit(self._state, caller):
             self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -131,6 +137,8 @@ class KafkaConnection(asyncio.BufferedProtocol):
         self._transport.close()
         self._replies.abandon()
         self._fetch_session.close()
+        if self._unmuting:
+            self._unmuting.cancel()
         self._migrator.on_failure.discard(self.close)
         if self._task and self._task_may_park:
             self._task.cancel()
@@ -200,9 +208,11 @@ class KafkaConnection(asyncio.BufferedProtocol):
 
         Responses that need no task are added to `acks`, so that they can leave in one write.
         """
-        inbox, node, peer = self._inbox, self._node, self._peer
+        inbox, peer = self._inbox, self._peer
         queue, has_pending = self._replies.queue, False
-        while self._task is None and self._outbox.is_clear and not self._is_paced:
+        while (
+            self._task is None and self._outbox.is_clear and not (self._is_paced or self._is_muted)
+        ):
             if len(queue) >= _MAX_QUEUED_REPLIES:
                 break
             if self._is_auth_on:
@@ -216,14 +226,18 @@ class KafkaConnection(asyncio.BufferedProtocol):
             if len(frame) < _MIN_REQUEST_BYTES:
                 raise Malformed("a request is shorter than its header")
             key, version, correlation_id = _REQUEST_HEADER(frame)
+            if self._is_auth_on and key != sasl_handshake.API.key:
+                self._check_expiry()
+            has_rates = self._client_quotas.has_rates
+            if (
+                has_rates
+                and peer.caller
+                and self._mute(self._throttle.begin(frame, key, peer.caller))
+            ):
+                break
             if key == produce.KEY and version in produce.VERSIONS and peer.caller:
                 inbox.advance()
-                caller = peer.caller if self._is_auth_on else None
-                request = self._parser.parse(frame, version)
-                self._may_pace = not self._is_encrypted or request[0] != 0
-                body = produce.produce(node, request, version, caller, peer)
-                if (pause_s := self._backlog.pause_s(len(frame))) >= _MIN_PAUSE_S:
-                    self._pace(pause_s)
+                body = self._produce(frame, version, has_rates)
                 if isinstance(body, bytes):
                     if body:
                         acks += (_header(len(body), correlation_id, version >= FLEXIBLE_FROM), body)
@@ -242,6 +256,35 @@ class KafkaConnection(asyncio.BufferedProtocol):
                 self._dispatch(frame, key, version, correlation_id, acks)
         return True
 
+    def _produce(
+        self, frame: memoryview, version: int, has_rates: bool
+    ) -> Reply | Coroutine[Any, Any, produce.DelayedResponse]:
+        """Append a request's batches, and pause the connection if the disk or a quota needs it."""
+        began = perf_counter() if has_rates else 0.0
+        caller = self._peer.caller if self._is_auth_on else None
+        request = self._parser.parse(frame, version)
+        self._may_pace = not self._is_encrypted or request[0] != 0
+        if has_rates:
+            request = self._throttle.charge_produce(request, version, len(frame))
+        body = produce.produce(self._node, request, version, caller, self._peer)
+        if has_rates:
+            self._throttle.charge_time(perf_counter() - began)
+            self._mute(self._throttle.take_delay_s())
+        if (pause_s := self._backlog.pause_s(len(frame))) >= _MIN_PAUSE_S:
+            self._pace(pause_s)
+        return body
+
+    def _mute(self, delay_s: float) -> bool:
+        """Serve no request for a while, and say whether that is long enough to bother."""
+        if delay_s >= _MIN_PAUSE_S:
+            self._is_muted = True
+            self._unmuting = asyncio.get_running_loop().call_later(delay_s, self._unmute)
+        return self._is_muted
+
+    def _unmute(self) -> None:
+        self._is_muted, self._state.had_activity = False, True
+        self._serve()
+
     def _pace(self, pause_s: float) -> None:
         if self._may_pace and not self._is_paced:
             self._is_paced, self._served_s = True, 0.0
@@ -254,20 +297,32 @@ class KafkaConnection(asyncio.BufferedProtocol):
     def _check_login(self) -> None:
         """Reject a user whose credentials have changed, and set the limit on a frame's size."""
         if (caller := self._peer.caller) and not caller.is_current:
-            raise Malformed(f"user {caller.name!r} has been removed, or has a new password")
+            raise self._refuse(f"user {caller.name!r} has been removed, or has a new password")
         limit = self._node.settings.max_request_size if caller else _MAX_UNAUTHENTICATED_FRAME_BYTES
         self._inbox.max_frame_bytes = limit
+
+    def _check_expiry(self) -> None:
+        if (caller := self._peer.caller) and caller.has_expired:
+            raise self._refuse(f"the token of user {caller.name!r} has expired")
+
+    def _refuse(self, cause: str) -> Malformed:
+        """Record that a connection is closed for want of a valid login, and return the error."""
+        user = caller.name if (caller := self._peer.caller) else ""
+        self._node.audit.refusal(user, self._peer.address, "connect", "listener:kafka", cause)
+        return Malformed(cause)
 
     def _dispatch(
         self, frame: memoryview, key: int, version: int, correlation_id: int, acks: list[Reply]
     ) -> None:
         api = api_versions.SERVED.get(key)
         if not (self._peer.caller or (api and api.allows_unauthenticated)):
-            raise Malformed("it has not logged in, and this broker has auth on")
+            raise self._refuse("it has not logged in, and this broker has auth on")
         if api and version in api.versions:
             request = decode_request(frame, api, version, self._peer)
             tagged = request.flexible and api is not api_versions.API
-            answer = partial(api.handle, self._node, request)
+            answer: Callable[[], Awaitable[Body]] = partial(api.handle, self._node, request)
+            if self._client_quotas.has_rates and not api.allows_unauthenticated:
+                answer = partial(self._throttle.handle, api, self._node, request)
             self._start(self._respond(answer, correlation_id, tagged), api.may_park)
             self._state.hold(
                 BufferKind.WORKING, len(frame) + min(8 * len(frame), _MAX_OBJECTS_BYTES)
@@ -306,13 +361,14 @@ class KafkaConnection(asyncio.BufferedProtocol):
             self._fail(error)
 
     async def _respond(
-        self, answer: "partial[Awaitable[Body]]", correlation_id: int, tagged: bool
+        self, answer: Callable[[], Awaitable[Body]], correlation_id: int, tagged: bool
     ) -> None:
         try:
             body = await answer()
             size_bytes, slabs, self._peer.slabs = sum(map(len, body)), self._peer.slabs, ()
             if self._closed:
                 return
+            self._mute(self._throttle.take_delay_s())
             body = [_header(size_bytes, correlation_id, tagged), *body]
             if size_bytes >= _THREAD_FROM_BYTES and (send := self._node.storage.threads.send):
                 await self._send_from_thread(body, slabs, send)

@@ -33,6 +33,7 @@ class Fetch(NamedTuple):
     topics: list[tuple[str | UUID, list[Wanted]]]
     forgotten: list[tuple[str | UUID, tuple[int, ...]]]
     """The partitions to take out of the session."""
+    rack: str = ""
 
     @property
     def is_incremental(self) -> bool:
@@ -64,12 +65,11 @@ def _parse(cursor: BoundedReader, version: int) -> Fetch:
         forgotten.append((topic, struct.unpack(f">{count}i", cursor.take(4 * count))))
         if flexible:
             cursor.skip_tags()
-    if version >= 11:
-        cursor.string(flexible)  # The rack id.
+    rack = str(cursor.string(flexible), "utf-8", "replace") if version >= 11 else ""
     if flexible:
         cursor.skip_tags()
     limits = max_wait_ms, min_bytes, max_bytes
-    return Fetch(*limits, isolation == 1, session_id, epoch, topics, forgotten)
+    return Fetch(*limits, isolation == 1, session_id, epoch, topics, forgotten, rack)
 
 
 def _partitions(cursor: BoundedReader, version: int) -> list[Wanted]:

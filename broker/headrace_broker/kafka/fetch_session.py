@@ -50,7 +50,7 @@ class CachedPartition:
 
     __slots__ = (
         *("aborted", "code", "end_offset", "has_changed", "head", "log"),
-        *("more", "records", "session", "size_bytes", "topic", "wanted"),
+        *("more", "read_replica", "records", "session", "size_bytes", "topic", "wanted"),
     )
 
     def __init__(self, session: "FetchSession", topic: str | UUID, wanted: Wanted) -> None:
@@ -64,6 +64,8 @@ class CachedPartition:
         self.head = b""
         """The encoded index, error code and offsets of the last response."""
         self.code = Code.NONE
+        self.read_replica = -1
+        """The follower that the client is sent to, or -1."""
         self.records: list[bytes | memoryview] = []
         """Consecutive batches, in one part for each hot block or disk read."""
         self.size_bytes = 0
@@ -214,7 +216,7 @@ class FetchSession:
             if cached.records:  # It stays pending, since the client may ask for them again.
                 self.pending[cached] = self.pending.pop(cached)
                 cached.clear_records()
-            elif not (cached.has_changed or cached.more or cached.code):
+            elif not (cached.has_changed or cached.more or cached.code or cached.read_replica >= 0):
                 del self.pending[cached]
 
     def close(self) -> None:

@@ -18,6 +18,7 @@ from kio.serial import entity_reader, entity_writer
 from kio.serial.errors import SerialError
 
 from headrace_broker.access.callers import Caller
+from headrace_broker.access.quotas import UNTHROTTLED, Throttle
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.bounds import BoundedReader, Malformed, Schema, checked, nested_schema
 from headrace_broker.kafka.fetch_session import FetchSession
@@ -74,6 +75,10 @@ class Request(NamedTuple):
     client_id: str
     body: Any
     peer: ClientSession
+    throttle: Throttle = UNTHROTTLED
+    throttle_s: float = 0.0
+    """The time for which the connection will be muted after the response."""
+    on_response: Callable[[Fields], None] | None = None
 
     @property
     def caller(self) -> Caller:
@@ -81,6 +86,10 @@ class Request(NamedTuple):
         return self.peer.caller
 
     def respond(self, **fields: Any) -> Body:
+        if self.on_response:
+            self.on_response(fields)
+        if self.throttle_s:
+            fields["throttle_time"] = timedelta(milliseconds=throttle_ms(self.throttle_s))
         return [encode_response(self.key, self.version, fields)]
 
 
@@ -102,8 +111,7 @@ class Api(NamedTuple):
 def decode_request(frame: memoryview, api: Api, version: int, peer: ClientSession) -> Request:
     """Decode a frame's header and body. Raises `Malformed`."""
     schema = _request_schema(api.key, version)
-    header = BoundedReader(frame, CLIENT_ID_AT)
-    client_id = str(header.take(header.length(2)), "utf-8", "replace")[:_MAX_CLIENT_ID]
+    client_id = read_client_id(header := BoundedReader(frame, CLIENT_ID_AT))
     if schema.__flexible__:
         header.skip_tags()
     data = frame[header.position :]
@@ -116,6 +124,14 @@ def decode_request(frame: memoryview, api: Api, version: int, peer: ClientSessio
     except (SerialError, ValueError, OverflowError) as error:
         raise Malformed(f"a field is invalid: {error}") from None
     return Request(api.key, version, schema.__flexible__, client_id, body, peer)
+
+
+def read_client_id(header: BoundedReader) -> str:
+    return str(header.take(header.length(2)), "utf-8", "replace")[:_MAX_CLIENT_ID]
+
+
+def throttle_ms(delay_s: float) -> int:
+    return min(round(1000 * delay_s), 2**31 - 1)
 
 
 def in_ms(duration: timedelta) -> int:

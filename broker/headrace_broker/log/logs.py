@@ -22,9 +22,11 @@ from headrace_broker.log import index_file, remote_metadata, retention
 from headrace_broker.log.archiver import Archiver, attach
 from headrace_broker.log.config import LogConfig
 from headrace_broker.log.partition import Partition
+from headrace_broker.log.producers import EXPIRY_MS
 from headrace_broker.log.recovery import FoundPartition, PartitionId
 from headrace_broker.log.segment import Segment
 from headrace_broker.log.truncation import truncate_files
+from headrace_broker.settings import Settings
 from headrace_broker.tiers.storage import Storage, StorageStalled
 
 T = TypeVar("T")
@@ -53,6 +55,10 @@ class LogManager:
         self._prepared: dict[PartitionId, Partition] = {}
         self._removing = asyncio.Lock()
         self._expired_ms = 0
+        self._producer_expiry_ms = EXPIRY_MS
+
+    def reconfigure(self, settings: Settings) -> None:
+        self._producer_expiry_ms = settings.producer_id_expiry
 
     async def prepare(self, topic_id: UUID, indexes: range, config: LogConfig, epoch: int) -> None:
         """Create partitions in steps, so that `open` can add thousands without stalling the
@@ -201,7 +207,7 @@ class LogManager:
         """Make one maintenance pass over every partition."""
         self.storage.pool.review()
         await self.storage.migrator.measure()
-        if expire := now_ms - self._expired_ms >= _EXPIRE_EVERY_MS:
+        if expire := now_ms - self._expired_ms >= min(_EXPIRE_EVERY_MS, self._producer_expiry_ms):
             self._expired_ms = now_ms
         partitions, rolls = list(self.partitions), 0
         for start in range(0, len(partitions), _PARTITIONS_PER_STEP):
@@ -218,7 +224,7 @@ class LogManager:
                 elif unsaved_bytes >= self.storage.tuning.unindexed_bytes and active.draft is None:
                     active.draft_index(partition.producers)
                 if expire:
-                    partition.producers.expire(now_ms)
+                    partition.producers.expire(now_ms, self._producer_expiry_ms)
                 for segment in partition.segments:
                     segment.shed_index()
                 if is_due and (rolls := rolls + 1) % _ROLLS_PER_ROUND == 0:

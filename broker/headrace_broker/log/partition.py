@@ -105,6 +105,8 @@ class Partition:
         may have been acknowledged and then lost."""
         self.is_leader = True
         """Whether this broker leads the partition. Otherwise the log is a follower's, or empty."""
+        self.is_readable_follower = False
+        """Whether this is a follower whose log the leader has accepted, and which is fetching."""
         self.followers: FollowerTracker | None = None
         """Set while this broker leads the partition and it has followers. Without followers, an
         append is committed as soon as it is stored."""
@@ -478,12 +480,16 @@ class Partition:
         return await self.segment_at(start_offset).read_local(wanted)
 
     def check_offset(self, offset: int) -> None:
-        """Raise `ApiError` unless this broker leads the partition and `offset` is in range."""
+        """Raise `ApiError` unless this replica may be read, and `offset` is in range.
+
+        Only the leader can say that an offset is out of range, since a follower may lag.
+        """
         if self.deleted:
             raise _deleted()
-        if not self.is_leader:
+        is_in_range = self.log_start_offset <= offset <= self.end_offset
+        if not (self.is_leader or (self.is_readable_follower and is_in_range)):
             raise self.not_leader_error()
-        if not self.log_start_offset <= offset <= self.end_offset:
+        if not is_in_range:
             raise ApiError(
                 Code.OFFSET_OUT_OF_RANGE,
                 f"partition {self.index} has offsets {self.log_start_offset} to {self.end_offset}, "

@@ -161,12 +161,12 @@ class ProducerStates:
             last_sequence = (each.next_sequence - 1) % _SEQUENCES if each.batches else -1
             yield id, each.epoch, last_sequence, now_ms if each.seen_ms < 0 else each.seen_ms
 
-    def expire(self, now_ms: int) -> None:
-        """Forget the producers that have been idle for `EXPIRY_MS` and have no open transaction."""
+    def expire(self, now_ms: int, idle_ms: int = EXPIRY_MS) -> None:
+        """Forget the producers that have been idle for `idle_ms` and have no open transaction."""
         for id, producer in list(self._by_id.items()):
             if producer.seen_ms == _JUST_NOW:
                 producer.seen_ms = now_ms
-            elif now_ms - producer.seen_ms >= EXPIRY_MS and id not in self.open:
+            elif now_ms - producer.seen_ms >= idle_ms and id not in self.open:
                 del self._by_id[id]
 
     def encode(self) -> bytes:

@@ -8,11 +8,13 @@ import asyncio
 import hmac
 from collections.abc import Awaitable, Mapping
 from contextlib import suppress
+from math import inf
 
 from msgspec.structs import replace
 
-from headrace_broker.clock import now_ms
+from headrace_broker.clock import monotonic, now_ms
 from headrace_broker.errors import ApiError, Code
+from headrace_broker.log.partition import Partition
 from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.lease import BrokerLease
 from headrace_broker.metadata.partition_state import NO_LEADER, TopicIdPartition
@@ -47,6 +49,8 @@ class Cluster:
         self.is_settled = asyncio.Event()
         """Set while the replica manager has applied every topic and partition state in the cache.
         """
+        self.follower_read_at = -inf
+        """When a client last asked to read one of this broker's follower replicas."""
         self._has_been_in_sync = False
         self.peers.register_handler(_REACH, self._confirm)
         cache.durable_observers.append(self.saver.note)
@@ -80,6 +84,22 @@ class Cluster:
             cause = f"partition {part[1]} of {name!r} has no leader; see `headrace cluster status`"
             raise ApiError(Code.LEADER_NOT_AVAILABLE, cause)
         return partition_state.leader
+
+    def follower_readers(self, part: TopicIdPartition) -> list[int]:
+        """Return the followers that clients may read a partition from (KIP-392)."""
+        state, live = self.cache.partition_state(part), self.cache.live
+        followers = (each for each in state.isr if each != state.leader) if state else ()
+        return [
+            each
+            for each in followers
+            if each in live and live[each].serves_as_follower and not live[each].is_stopping
+        ]
+
+    def check_follower_read(self, partition: Partition) -> None:
+        """Raise `ApiError` unless a follower replica here is in sync, and note that it is read."""
+        self.follower_read_at = monotonic()
+        if self.node_id not in self.follower_readers((partition.topic_id, partition.index)):
+            raise partition.not_leader_error()
 
     def count_lagging(self) -> int:
         """Count this broker's replicas that have a leader and are outside the ISR.
@@ -148,6 +168,12 @@ class Cluster:
 
     async def change_cluster_records(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
         await change_users_and_acls(self.cache, kind, changes)
+        await self.publish()
+
+    async def store_records(self, kind: str, changes: Mapping[str, bytes | None]) -> None:
+        """Write cluster records other than users and ACLs, and delete those whose value is None."""
+        table = self.cache.cluster_records
+        await self.cache.commit_all([table.change((kind, k), v) for k, v in changes.items()])
         await self.publish()
 
     async def reserve_producer_ids(self, count: int) -> range:

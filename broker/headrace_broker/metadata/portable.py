@@ -19,7 +19,13 @@ from headrace_broker.errors import StartupError
 from headrace_broker.metadata import schema_merge, schema_records
 from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.folder_metadata import FolderMetadata, KeyedRecord, LocalTopic
-from headrace_broker.metadata.records import LINK_PAGES, UNWATCHED, TopicSpec, unwatched
+from headrace_broker.metadata.records import (
+    LINK_PAGES,
+    SETTING_KINDS,
+    UNWATCHED,
+    TopicSpec,
+    unwatched,
+)
 from headrace_broker.metadata.schema_records import NEXT_ID, Records, next_id_in
 from headrace_broker.metadata.stores.store import ABSENT, Delete, MetadataStore, Put, in_commits
 from headrace_broker.tiers.threads import Offload
@@ -28,7 +34,7 @@ RULE_KINDS = ("user", "acl")
 """The kinds of cluster record that hold access control: users and ACLs."""
 LINKS_KIND, LINK_PAGES_KIND = "unwatched", "link-pages"
 
-_CLUSTER_KINDS = (*RULE_KINDS, *schema_records.KINDS)
+_CLUSTER_KINDS = (*RULE_KINDS, *SETTING_KINDS, *schema_records.KINDS)
 _WATCHED_KINDS = ("start", "snapshot", "hold")
 _UNWATCHED_KINDS = {LINKS_KIND: "", LINK_PAGES_KIND: LINK_PAGES}
 """For each kind of uncached record, the prefix that precedes `unwatched/TOPIC/` in its store keys.
@@ -40,8 +46,8 @@ Notes = dict[str, list[KeyedRecord]]
 
 @dataclass(frozen=True)
 class PortableMetadata:
-    """A cluster's metadata, exported for a data folder. `records` holds its users, ACLs and
-    schemas, by kind."""
+    """A cluster's metadata, exported for a data folder. `records` holds its users, ACLs,
+    quotas, configs and schemas, by kind."""
 
     cluster_id: str
     topics: list[LocalTopic]
@@ -152,6 +158,21 @@ async def import_schemas(cache: MetadataCache, own: Records) -> None:
         # Like every change to the registry, each commit writes the counter and is guarded by it.
         some = next(in_commits([table.change(NEXT_ID, b"%d" % next_id), *puts]))
         is_current = await cache.commit(table.if_unchanged(NEXT_ID), some) and len(some) > len(puts)
+
+
+async def import_settings(cache: MetadataCache, metadata: FolderMetadata, offload: Offload) -> None:
+    """Import a folder's quotas and broker configs, unless they would bind others' topics."""
+    own = {topic.id for topic in await offload(metadata.topics)}
+    if not cache.names.keys() <= own:
+        return
+    for kind in SETTING_KINDS:
+        records, table = (
+            await offload(partial(metadata.cluster_records, kind)),
+            cache.cluster_records,
+        )
+        await cache.commit_all(
+            [table.change((kind, k), v) for k, v in records.items() if (kind, k) not in table]
+        )
 
 
 async def import_topic_records(

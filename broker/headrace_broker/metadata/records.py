@@ -8,8 +8,8 @@ state/members/NODE               `BrokerRecord`
 state/topics/NAME                `TopicSpec`
 state/deleted/TOPIC              a tombstone: the name of a topic that has been deleted
 state/partitions/TOPIC/INDEX     `PartitionState`, once it has changed from the initial state
-state/facts/KIND/KEY             cluster records: users, ACLs, brokers' last addresses, and the
-                                 schema registry (`schema_records.py`)
+state/facts/KIND/KEY             cluster records: users, ACLs, quotas, broker configs, brokers' last
+                                 addresses, and the schema registry (`schema_records.py`)
 state/notes/TOPIC/KIND/KEY       topic records: named snapshots, holds and log start offsets
 state/producer-ids               the next free producer id
 state/writers/GENERATION/FOLDER  the version vector, written with each change to the keys above
@@ -49,6 +49,9 @@ RECOVERY = f"{STATE}recovery"
 CLOCK = f"{STATE}clock"
 UNWATCHED = "unwatched/"
 LINK_PAGES = "link-pages/"
+
+CONFIG_KIND, QUOTA_KIND = SETTING_KINDS = ("config", "quota")
+"""The kinds of cluster record that hold broker configs and client quotas."""
 
 NO_FOLDER = UUID(int=0)
 
@@ -111,6 +114,8 @@ class BrokerRegistration(msgspec.Struct, frozen=True, kw_only=True):
     peer_host: str
     peer_port: int
     is_stopping: bool = False
+    serves_as_follower: bool = False
+    """Whether clients may read from the broker's follower replicas. The last release's refuses."""
 
 
 class TopicSpec(msgspec.Struct, frozen=True):

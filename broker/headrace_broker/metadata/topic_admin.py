@@ -128,7 +128,7 @@ class TopicAdmin:
     async def on_first_use(self, name: str, *, for_tables: bool = False) -> Topic:
         """Return a topic, and create it with the defaults if need be."""
         if name not in self.topics.by_name:
-            partitions = self._settings.num_partitions
+            partitions = self.topics.broker_config.settings.num_partitions
             config = topic_config.for_tables(self._settings) if for_tables else {}
             if name in INTERNAL:
                 partitions, config = self._internal_partitions, self._internal_config

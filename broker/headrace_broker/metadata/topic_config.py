@@ -41,7 +41,7 @@ class ConfigDef(NamedTuple):
     is_valid: Callable[[str], bool]
 
 
-def _whole(default: int | None, low: int, high: int = NEVER) -> ConfigDef:
+def whole(default: int | None, low: int, high: int = NEVER) -> ConfigDef:
     def is_valid(text: str) -> bool:
         return bool(re.fullmatch(r"[+-]?[0-9]{1,19}", text)) and low <= int(text) <= high
 
@@ -49,11 +49,11 @@ def _whole(default: int | None, low: int, high: int = NEVER) -> ConfigDef:
     return ConfigDef(kind, default, f"a whole number from {low} to {high}", is_valid)
 
 
-def _choice(*choices: str) -> ConfigDef:
+def choice(*choices: str) -> ConfigDef:
     return ConfigDef(ConfigType.STRING, choices[0], " or ".join(choices), choices.__contains__)
 
 
-def _flag(*choices: str) -> ConfigDef:
+def flag(*choices: str) -> ConfigDef:
     return ConfigDef(
         ConfigType.BOOLEAN, "false", " or ".join(choices), lambda t: t.lower() in choices
     )
@@ -81,48 +81,48 @@ _REPLICAS = _list("", "a list like 0:1,2:1, or *", r"[0-9]+:[0-9]+|\*")
 
 HONOURED = {
     "cleanup.policy": _list("delete", "delete, compact or both", "delete|compact"),
-    "delete.retention.ms": _whole(_DAY_MS, 0),
-    "durability": _choice("hot", "disk"),
-    "flush.messages": _whole(NEVER, 1),
-    "flush.ms": _whole(NEVER, 0),
-    "hot.policy": _choice(*EvictionPolicy),
-    "local.retention.bytes": _whole(_AS_RETENTION, _AS_RETENTION),
-    "local.retention.ms": _whole(_AS_RETENTION, _AS_RETENTION),
-    "max.compaction.lag.ms": _whole(NEVER, 1),
-    "max.message.bytes": _whole(None, 0, _MAX_INT),
-    "message.timestamp.after.max.ms": _whole(3_600_000, 0),
-    "message.timestamp.before.max.ms": _whole(NEVER, 0),
-    "message.timestamp.type": _choice("CreateTime", "LogAppendTime"),
+    "delete.retention.ms": whole(_DAY_MS, 0),
+    "durability": choice("hot", "disk"),
+    "flush.messages": whole(NEVER, 1),
+    "flush.ms": whole(NEVER, 0),
+    "follower.replication.throttled.replicas": _REPLICAS,
+    "hot.policy": choice(*EvictionPolicy),
+    "leader.replication.throttled.replicas": _REPLICAS,
+    "local.retention.bytes": whole(_AS_RETENTION, _AS_RETENTION),
+    "local.retention.ms": whole(_AS_RETENTION, _AS_RETENTION),
+    "max.compaction.lag.ms": whole(NEVER, 1),
+    "max.message.bytes": whole(None, 0, _MAX_INT),
+    "message.timestamp.after.max.ms": whole(3_600_000, 0),
+    "message.timestamp.before.max.ms": whole(NEVER, 0),
+    "message.timestamp.type": choice("CreateTime", "LogAppendTime"),
     "min.cleanable.dirty.ratio": ConfigDef(
         ConfigType.DOUBLE, 0.5, "a number from 0 to 1", _is_share
     ),
-    "min.compaction.lag.ms": _whole(0, 0),
-    "min.insync.replicas": _whole(None, 1, _MAX_INT),
-    "remote.log.copy.disable": _flag("true", "false"),
-    "remote.storage.enable": _flag("true", "false"),
-    "retention.bytes": _whole(None, -NEVER),
-    "retention.ms": _whole(None, UNLIMITED),
-    "segment.bytes": _whole(None, MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES),
-    "segment.ms": _whole(_WEEK_MS, 1),
-    "unclean.leader.election.enable": _flag("true", "false"),
+    "min.compaction.lag.ms": whole(0, 0),
+    "min.insync.replicas": whole(None, 1, _MAX_INT),
+    "remote.log.copy.disable": flag("true", "false"),
+    "remote.storage.enable": flag("true", "false"),
+    "retention.bytes": whole(None, -NEVER),
+    "retention.ms": whole(None, UNLIMITED),
+    "segment.bytes": whole(None, MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES),
+    "segment.ms": whole(_WEEK_MS, 1),
+    "unclean.leader.election.enable": flag("true", "false"),
 }
 WITHOUT_EFFECT = {
-    "compression.gzip.level": _whole(-1, -1, 9),
-    "compression.lz4.level": _whole(9, 1, 17),
-    "compression.type": _choice("producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"),
-    "compression.zstd.level": _whole(3, -131_072, 22),
-    "errors.deadletterqueue.group.enable": _flag("true", "false"),
-    "file.delete.delay.ms": _whole(60_000, 0),
-    "follower.replication.throttled.replicas": _REPLICAS,
-    "index.interval.bytes": _whole(4096, 0, _MAX_INT),
-    "leader.replication.throttled.replicas": _REPLICAS,
-    "max.decompressed.message.bytes": _whole(2**31 - 9, 1, _MAX_INT),
-    "preallocate": _flag("true", "false"),
-    "remote.copy.lag.bytes": _whole(-1, -1),
-    "remote.copy.lag.ms": _whole(0, -1),
-    "remote.log.delete.on.disable": _flag("true", "false"),
-    "segment.index.bytes": _whole(10_485_760, 4, _MAX_INT),
-    "segment.jitter.ms": _whole(0, 0),
+    "compression.gzip.level": whole(-1, -1, 9),
+    "compression.lz4.level": whole(9, 1, 17),
+    "compression.type": choice("producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"),
+    "compression.zstd.level": whole(3, -131_072, 22),
+    "errors.deadletterqueue.group.enable": flag("true", "false"),
+    "file.delete.delay.ms": whole(60_000, 0),
+    "index.interval.bytes": whole(4096, 0, _MAX_INT),
+    "max.decompressed.message.bytes": whole(2**31 - 9, 1, _MAX_INT),
+    "preallocate": flag("true", "false"),
+    "remote.copy.lag.bytes": whole(-1, -1),
+    "remote.copy.lag.ms": whole(0, -1),
+    "remote.log.delete.on.disable": flag("true", "false"),
+    "segment.index.bytes": whole(10_485_760, 4, _MAX_INT),
+    "segment.jitter.ms": whole(0, 0),
 }
 SETTINGS = HONOURED | WITHOUT_EFFECT
 
@@ -180,6 +180,11 @@ def _checked(name: str, value: str | None) -> str:
     if (setting := SETTINGS.get(name)) is None:
         fix = did_you_mean(name, SETTINGS, cutoff=0.8) or "see `headrace topic describe`"
         raise ApiError(Code.INVALID_CONFIG, f"{name!r} is not a topic setting; {fix}")
+    return normalised(name, value, setting)
+
+
+def normalised(name: str, value: str | None, setting: ConfigDef) -> str:
+    """Return a value in the form in which it is stored. Raises `ApiError` if it is invalid."""
     if value is None or not setting.is_valid(text := value.strip()):
         raise ApiError(Code.INVALID_CONFIG, f"{name} must be {setting.expected}, not {value!r}")
     match setting.kind:

@@ -20,6 +20,7 @@ from headrace_broker.errors import ApiError, Code
 from headrace_broker.log.logs import LogManager
 from headrace_broker.log.partition import Partition
 from headrace_broker.metadata import topic_config
+from headrace_broker.metadata.broker_config import DynamicConfig
 from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.folder_metadata import FolderMetadata, LocalTopic
 from headrace_broker.metadata.partition_state import (
@@ -28,7 +29,6 @@ from headrace_broker.metadata.partition_state import (
     TopicIdPartition,
     UncleanElection,
 )
-from headrace_broker.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,12 @@ class Topic:
             return self.partitions[index]
         raise self.partitions[self.part(index)[1]].not_leader_error()
 
+    def replica(self, index: int) -> Partition:
+        """As `partition`, but also return a follower replica that may be read."""
+        if 0 <= index < len(self.partitions) and self.partitions[index].is_readable_follower:
+            return self.partitions[index]
+        return self.partition(index)
+
     def part(self, index: int) -> TopicIdPartition:
         if not 0 <= index < len(self.partitions):
             raise ApiError(
@@ -70,17 +76,20 @@ class TopicCatalog:
     """The topics that this broker has open, by name and by id."""
 
     def __init__(
-        self, cache: MetadataCache, metadata: FolderMetadata, logs: LogManager, settings: Settings
+        self,
+        cache: MetadataCache,
+        metadata: FolderMetadata,
+        logs: LogManager,
+        config: DynamicConfig,
     ) -> None:
         self.by_name: dict[str, Topic] = {}
-        self.defaults = topic_config.defaults(settings)
+        self.broker_config = config
         self.partition_count = 0
         self.revisions: dict[str, int] = {}
         """By topic name, the revision of the `TopicSpec` that this broker last applied."""
         self._cache = cache
         self._metadata = metadata
         self._logs = logs
-        self._settings = settings
         self._by_id: dict[UUID, Topic] = {}
         self._catalog: dict[str, tuple[UUID, int]] | None = None
         self._deleted: asyncio.Queue[Topic] = asyncio.Queue()
@@ -93,6 +102,10 @@ class TopicCatalog:
                 await self._erase(record.id, record.partitions)
             else:
                 self._open(record)
+
+    @property
+    def defaults(self) -> dict[str, str]:
+        return self.broker_config.topic_defaults
 
     @property
     def catalog(self) -> Mapping[str, tuple[UUID, int]]:
@@ -126,7 +139,8 @@ class TopicCatalog:
 
     def defaults_for(self, name: str, factor: int) -> dict[str, str]:
         """Return the default settings of a topic that has `factor` replicas."""
-        least = fixed_min_in_sync(name, self._settings) or topic_config.auto_min_in_sync(factor)
+        usual = self.broker_config.settings.min_insync_replicas
+        least = fixed_min_in_sync(name, usual) or topic_config.auto_min_in_sync(factor)
         return self.defaults | {"min.insync.replicas": str(least)}
 
     def defaults_of(self, topic: Topic) -> dict[str, str]:
@@ -163,6 +177,8 @@ class TopicCatalog:
             await self._record(partial(self._metadata.change_topic, record))
             log.info("topic %s has %d partition(s), and %s", name, size, spec.config)
             await self._open_in_steps(record, kept)
+        elif topic.config != self.defaults | spec.config:
+            self._open(record, kept)
         self.revisions[name] = revision
 
     async def take_recovered_names(self) -> None:
@@ -237,10 +253,10 @@ class TopicCatalog:
             raise ApiError(Code.KAFKA_STORAGE_ERROR, f"cannot record it: {error}") from error
 
 
-def fixed_min_in_sync(name: str, settings: Settings) -> int | None:
+def fixed_min_in_sync(name: str, usual: int | None) -> int | None:
     """Return a topic's default `min.insync.replicas`, or None if its replica count decides."""
-    if name == TRANSACTIONS_TOPIC and settings.min_insync_replicas == 1:
+    if name == TRANSACTIONS_TOPIC and usual == 1:
         # Kafka also gives this topic its own minimum: losing a commit or abort decision could
         # leave a transaction partly committed.
         return None
-    return settings.min_insync_replicas
+    return usual

@@ -12,10 +12,9 @@ probes.
 """
 
 import asyncio
-import logging
 import resource
 import socket
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from enum import IntEnum
@@ -27,8 +26,6 @@ from headrace.units import KIB, format_size
 from headrace_broker.clock import monotonic
 from headrace_broker.errors import warn_seldom
 from headrace_broker.settings import Settings
-
-log = logging.getLogger(__name__)
 
 LOGIN_S = 10.0
 """How long a connection has to be admitted, if logins are required or the broker is full."""
@@ -61,6 +58,7 @@ class ConnectionState:
         self.listener = listener
         self.abort = abort
         self.has_transport = False
+        self.user: str | None = None
         self.is_busy = False
         """Whether the connection is waiting for the broker, and so does not count as idle."""
         self.had_activity = True
@@ -81,20 +79,9 @@ class ConnectionQuotas:
     def __init__(self, settings: Settings) -> None:
         self.held_bytes = 0
         self._max_bytes = settings.max_buffered
-        self._max_idle_s = settings.max_idle / 1000
-        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        spare_files = min(files // 2, _SPARE_FILES)
-        self.max_connections = min(settings.max_connections, files - spare_files)
-        reserve = min(_RESERVED_CONNECTIONS, spare_files // 4)
-        self._max_open = self.max_connections + reserve
-        # With auth off everyone is a super user, so none is given the reserve.
-        self._max_with_super_users = self.max_connections + (reserve // 2 if settings.auth else 0)
-        if self.max_connections < settings.max_connections:
-            log.warning("ulimit -n is %d, which allows %d connections", files, self.max_connections)
-        self._min_evictable_bytes = self._max_bytes // self._max_open // 2
-        """A connection that holds no more than this is never closed to free memory. All such
-        connections together stay below `max_buffered`."""
+        self.reconfigure(settings)
         self.connections: set[ConnectionState] = set()
+        self._of_users = Counter[str]()
         self.turns = asyncio.Semaphore(_TURNS)
         """Bounds how many responses of unknown size are built at once, since their memory cannot be
         counted until they are built."""
@@ -105,6 +92,22 @@ class ConnectionQuotas:
         """The connections that are not admitted yet, by listener, oldest first."""
         self._holders: OrderedDict[ConnectionState, None] = OrderedDict()
         """The connections that may be closed to free memory, longest without progress first."""
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Apply the limits that can change. Connections beyond a lower limit are left open."""
+        self._max_idle_s = settings.max_idle / 1000
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        spare_files = min(files // 2, _SPARE_FILES)
+        self.max_connections = min(settings.max_connections, files - spare_files)
+        reserve = min(_RESERVED_CONNECTIONS, spare_files // 4)
+        self._max_open = self.max_connections + reserve
+        # With auth off everyone is a super user, so none is given the reserve.
+        self._max_with_super_users = self.max_connections + (reserve // 2 if settings.auth else 0)
+        if self.max_connections < settings.max_connections:
+            warn_seldom(f"ulimit -n is {files}, which allows {self.max_connections} connections")
+        self._min_evictable_bytes = self._max_bytes // self._max_open // 2
+        """A connection that holds no more than this is never closed to free memory. All such
+        connections together stay below `max_buffered`."""
 
     async def accept(
         self,
@@ -137,7 +140,8 @@ class ConnectionQuotas:
         try:
             while len(self.connections) >= self._max_open:
                 # Take from the busiest listener, so that a flood of one port spares the others.
-                busiest = max(self._unadmitted.values(), key=len)
+                if not (busiest := max(self._unadmitted.values(), key=len, default=None)):
+                    break  # The limit has been lowered below the admitted connections.
                 oldest = next(iter(busiest))
                 if oldest.listener is listener and monotonic() - oldest.arrived < _GRACE_S:
                     await asyncio.sleep(_ROOM_POLL_S)
@@ -164,10 +168,28 @@ class ConnectionQuotas:
             del waiting[state]
         return True
 
+    def assign(self, state: ConnectionState, user: str, limit: float) -> bool:
+        """Count a connection as a user's, unless that would pass the user's limit."""
+        if state.user != user and state in self.connections:
+            if self._of_users[user] >= limit:
+                warn_seldom(f"refusing connections: user {user!r} has {limit:.0f} (its quota)")
+                return False
+            self._unassign(state)
+            state.user = user
+            self._of_users[user] += 1
+        return True
+
+    def _unassign(self, state: ConnectionState) -> None:
+        if (user := state.user) is not None:
+            self._of_users[user] -= 1
+            if not self._of_users[user]:
+                del self._of_users[user]
+
     def leave(self, state: ConnectionState) -> None:
         """Stop counting a connection and its memory. Safe to call more than once."""
         if state in self.connections:
             self.connections.remove(state)
+            self._unassign(state)
             self.held_bytes -= sum(state.held_bytes)
             self._unadmitted[state.listener].pop(state, None)
             self._holders.pop(state, None)

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import msgspec
 
-from headrace.units import MIB
+from headrace.units import KIB, MIB
 from headrace_broker.clock import monotonic
 from headrace_broker.errors import ApiError
 from headrace_broker.metadata.partition_state import TopicIdPartition
@@ -26,10 +26,13 @@ from headrace_broker.replication.messages import (
     ReplicaFetchRequest,
     ReplicaFetchResponse,
 )
+from headrace_broker.replication.throttles import ReplicaThrottle, ReplicationThrottles
 
 _REQUEST = msgspec.msgpack.Decoder(ReplicaFetchRequest)
 _MAX_RESPONSE_BYTES = 4 * MIB
 _MAX_PARTITION_BYTES = 2 * MIB
+_THROTTLED_BYTES = 256 * KIB
+"""A throttled read is small, so that it holds up other partitions' batches only briefly."""
 _SHORT_POLL_PERIOD_S = 1.0
 """For this long after the broker becomes a leader, long polls are cut to `_SHORT_POLL_WAIT_S`."""
 _SHORT_POLL_WAIT_S = 0.01
@@ -51,6 +54,7 @@ class SessionPartition:
         self.has_kept_up = False
         """Whether the follower's last report reached `offered_offset`."""
         self.rewrites = follow.rewrites
+        self._paid_bytes = followers.partition.traffic.produced_bytes
 
     @property
     def heard_at(self) -> float:
@@ -72,6 +76,20 @@ class SessionPartition:
 
     def has_news(self) -> None:
         self.session.with_new_offsets[self] = None
+        if self.session.has_readers:
+            self.session.wake()
+
+    @property
+    def free_bytes(self) -> int:
+        """What producers have written that has not yet been set against a throttled read."""
+        return self.followers.partition.traffic.produced_bytes - self._paid_bytes
+
+    def charge(self, throttle: ReplicaThrottle, size_bytes: int) -> int:
+        """Charge a throttled read, and return how many of its bytes were free."""
+        free_bytes = min(self.free_bytes, size_bytes) if throttle.is_for_backlog else 0
+        self._paid_bytes += free_bytes
+        throttle.limit.charge(size_bytes - free_bytes)
+        return free_bytes
 
     def restart(self) -> PartitionError | None:
         """Return an error that empties the follower's log, if its next records are gone or changed.
@@ -98,6 +116,7 @@ class ReplicaFetchSession:
         connection: PeerConnection,
         led: Callable[[TopicIdPartition], IsrTracker | None],
         is_live: Callable[[int, int], bool],
+        throttles: ReplicationThrottles,
     ) -> None:
         """`led` finds a partition's tracker. `is_live` takes a broker's id and broker epoch."""
         assert connection.node_id is not None
@@ -108,6 +127,10 @@ class ReplicaFetchSession:
         """The partitions that have batches to send, as an ordered set."""
         self.with_new_offsets: dict[SessionPartition, None] = {}
         """The partitions whose high watermark or log start offset the follower has yet to hear."""
+        self.has_readers = False
+        self._throttles = throttles
+        self._throttled: dict[SessionPartition, None] = {}
+        """The partitions that have batches to send, and take turns as their throttle allows."""
         self._connection = connection
         self._led = led
         self._is_live = is_live
@@ -134,7 +157,8 @@ class ReplicaFetchSession:
             while True:
                 request, _ = await self._connection.receive(_REQUEST, SILENCE_S)
                 self._apply_request(request)
-                if not (self.with_batches or self._errors):
+                has_news = self.has_readers and self.with_new_offsets
+                if not (self.with_batches or self._errors or has_news):
                     await self._wait()
                 runs, body = await self._build_response()
                 errors, self._errors = self._errors, []
@@ -145,6 +169,7 @@ class ReplicaFetchSession:
 
     def _apply_request(self, request: ReplicaFetchRequest) -> None:
         self.heard_at, self.broker_epoch = monotonic(), request.broker_epoch
+        self.has_readers = request.has_readers
         for slot in request.dropped:
             self._drop(slot)
         for slot, end_offset in request.stored:
@@ -185,10 +210,24 @@ class ReplicaFetchSession:
             return
         cursor.has_kept_up = cursor.end_offset >= cursor.offered_offset
         followers.copied(cursor)
-        if cursor.end_offset < followers.partition.end_offset:
-            self.with_batches[cursor] = None
-        else:
+        if cursor.end_offset >= followers.partition.end_offset:
             followers.idle.append(cursor)
+        elif self._throttle_of(cursor):
+            self._throttled[cursor] = None
+        else:
+            self.with_batches[cursor] = None
+
+    def _throttle_of(self, cursor: SessionPartition) -> ReplicaThrottle | None:
+        if cursor.followers.waits_for(self.node_id):
+            return None
+        return self._throttles.of(cursor.followers.partition, self.node_id)
+
+    def _throttled_s(self) -> float:
+        """Return how long until the first throttled partition may be read."""
+        if not self._throttled:
+            return MAX_WAIT_S
+        throttle = self._throttle_of(next(iter(self._throttled)))
+        return min(throttle.limit.delay_s, MAX_WAIT_S) if throttle else 0.0
 
     @property
     def is_current(self) -> bool:
@@ -201,6 +240,7 @@ class ReplicaFetchSession:
     def _drop(self, slot: int) -> None:
         if cursor := self._cursors.pop(slot, None):
             self.with_batches.pop(cursor, None)
+            self._throttled.pop(cursor, None)
             self.with_new_offsets.pop(cursor, None)
             with suppress(ValueError):
                 cursor.followers.idle.remove(cursor)
@@ -211,7 +251,8 @@ class ReplicaFetchSession:
         loop = asyncio.get_running_loop()
         self._waiter = loop.create_future()
         is_short_poll = self.heard_at < self._short_polls_until
-        timer = loop.call_later(_SHORT_POLL_WAIT_S if is_short_poll else MAX_WAIT_S, self.wake)
+        wait_s = min(_SHORT_POLL_WAIT_S if is_short_poll else MAX_WAIT_S, self._throttled_s())
+        timer = loop.call_later(wait_s, self.wake)
         try:
             await self._waiter
         finally:
@@ -220,12 +261,16 @@ class ReplicaFetchSession:
     async def _build_response(self) -> tuple[list[PartitionData], list[bytes]]:
         """Return a response's entries and body. Partitions that do not fit go first in the next."""
         runs, body, room = [], [], _MAX_RESPONSE_BYTES
-        while self.with_batches and room > 0:
-            del self.with_batches[cursor := next(iter(self.with_batches))]
-            if found := await self._read(cursor, min(room, _MAX_PARTITION_BYTES)):
+        while room > 0 and (turn := self._next_turn()):
+            (cursor, throttle), max_bytes = turn, min(room, _MAX_PARTITION_BYTES)
+            if throttle:
+                step_bytes = min(int(throttle.limit.rate * MAX_WAIT_S), _THROTTLED_BYTES)
+                max_bytes = min(max_bytes, step_bytes + cursor.free_bytes * throttle.is_for_backlog)
+            if found := await self._read(cursor, max_bytes):
                 data, may_have_tables = found
                 self.with_new_offsets.pop(cursor, None)
                 runs.append(_partition_data(cursor, len(data), may_have_tables))
+                runs[-1].free_bytes = cursor.charge(throttle, len(data)) if throttle else 0
                 body.append(data)
                 room -= len(data)
         runs += [
@@ -235,6 +280,16 @@ class ReplicaFetchSession:
         ]
         self.with_new_offsets.clear()
         return runs, body
+
+    def _next_turn(self) -> tuple[SessionPartition, ReplicaThrottle | None] | None:
+        """Take the next partition to read. The throttled ones come last, and only in their time."""
+        if self.with_batches:
+            del self.with_batches[cursor := next(iter(self.with_batches))]
+            return cursor, None
+        if self._throttled_s():
+            return None
+        del self._throttled[cursor := next(iter(self._throttled))]
+        return cursor, self._throttle_of(cursor)
 
     async def _read(self, cursor: SessionPartition, max_bytes: int) -> tuple[bytes, bool] | None:
         """Return a follower's next batches, and whether they may hold table records.

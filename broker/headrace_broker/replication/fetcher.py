@@ -35,10 +35,12 @@ from headrace_broker.replication.messages import (
     ReplicaFetchRequest,
     ReplicaFetchResponse,
 )
+from headrace_broker.replication.throttles import ReplicationThrottles
 from headrace_broker.tiers.storage import Storage
 
 _RESPONSE = msgspec.msgpack.Decoder(ReplicaFetchResponse)
 _RETRY_S = 0.1
+_READERS_LAST_S = 30.0
 _MIN_BACKOFF_S = 0.02
 _MAX_BACKOFF_S = 1.0
 
@@ -70,7 +72,12 @@ class ReplicaFetcher:
     """A task that copies partitions from one leader over one connection, reconnecting as needed."""
 
     def __init__(
-        self, leader: int, cluster: Cluster, storage: Storage, truncate_to: TruncateCallback
+        self,
+        leader: int,
+        cluster: Cluster,
+        storage: Storage,
+        truncate_to: TruncateCallback,
+        throttles: ReplicationThrottles,
     ) -> None:
         self._leader = leader
         self._cluster = cluster
@@ -80,6 +87,9 @@ class ReplicaFetcher:
         """The replicas that are waiting to be registered in the session, as an ordered set."""
         self._registered: dict[int, FollowerReplica] = {}
         """The replicas in the session, by slot."""
+        self._throttles = throttles
+        self._held_back: dict[FollowerReplica, None] = {}
+        """Throttled replicas whose new log end offsets are not reported yet, as an ordered set."""
         self._dropped: list[int] = []
         self._slots = count()
         self._has_work = asyncio.Event()
@@ -93,6 +103,10 @@ class ReplicaFetcher:
     def drop(self, replica: FollowerReplica) -> None:
         """Stop fetching a replica. The next request tells the leader."""
         self._unregistered.pop(replica, None)
+        self._held_back.pop(replica, None)
+        if replica.partition.is_readable_follower:
+            replica.partition.is_readable_follower = False
+            replica.partition.wake_watchers()
         if replica.slot is not None:
             del self._registered[replica.slot]
             self._dropped.append(replica.slot)
@@ -120,12 +134,16 @@ class ReplicaFetcher:
         grown: list[FollowerReplica] = []
         while self._registered or self._unregistered:
             due = [each for each in self._unregistered if each.retry_at <= monotonic()]
+            grown += self._release()
             await self._make_durable([*grown, *due])
             follows = [self._register(each) for each in due if each in self._unregistered]
             stored = [(c.slot, c.partition.end_offset) for c in grown if c.slot is not None]
             dropped, self._dropped = self._dropped, []
+            has_readers = monotonic() < self._cluster.follower_read_at + _READERS_LAST_S
             connection.send(
-                ReplicaFetchRequest(self._cluster.lease.epoch, follows, stored, dropped)
+                ReplicaFetchRequest(
+                    self._cluster.lease.epoch, follows, stored, dropped, has_readers
+                )
             )
             response, body = await connection.receive(_RESPONSE, SILENCE_S)
             grown = []
@@ -139,10 +157,32 @@ class ReplicaFetcher:
                 if (replica := self._registered.get(run.slot)) and await self._store_partition_data(
                     replica, run, data
                 ):
-                    grown.append(replica)
+                    if replica.slot is not None and self._is_held_back(replica, run):
+                        self._held_back[replica] = None
+                    else:
+                        grown.append(replica)
             for error in response.errors:
                 if replica := self._registered.get(error.slot):
                     self._handle_error(replica, error)
+
+    def _is_held_back(self, replica: FollowerReplica, run: PartitionData) -> bool:
+        """Charge a replica's throttle for some batches, and say whether it must now wait."""
+        if replica.partition.end_offset >= run.high_watermark:
+            return False  # The leader may already be waiting for this replica.
+        if throttle := self._throttles.of(replica.partition, self._cluster.node_id):
+            throttle.limit.charge(run.size_bytes - run.free_bytes * throttle.is_for_backlog)
+        return throttle is not None and bool(throttle.limit.delay_s or self._held_back)
+
+    def _release(self) -> list[FollowerReplica]:
+        """Return the replica that has waited longest, if its throttle is out of debt."""
+        if not self._held_back:
+            return []
+        first = next(iter(self._held_back))
+        throttle = self._throttles.of(first.partition, self._cluster.node_id)
+        if throttle and throttle.limit.delay_s:
+            return []
+        del self._held_back[first]
+        return [first]
 
     async def _make_durable(self, replicas: Sequence[FollowerReplica]) -> None:
         """Sync before reporting offsets, if a topic with disk durability has unsynced records."""
@@ -182,6 +222,7 @@ class ReplicaFetcher:
             await self._storage.with_room(partial(self._append, replica, batches))
             replica.pause_s = _MIN_BACKOFF_S
         if replica.slot is not None:
+            partition.is_readable_follower = True
             partition.advance_high_watermark(min(run.high_watermark, partition.end_offset))
             _advance_log_start(replica, run)
         return bool(data)

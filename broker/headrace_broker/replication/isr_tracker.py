@@ -46,7 +46,7 @@ class FollowerPosition(Protocol):
     def has_news(self) -> None:
         """Notify the session that the high watermark or log start offset has moved.
 
-        The follower is told in the next response, which is not sent any sooner for this.
+        The follower is told in the next response, which is sent sooner only if it has readers.
         """
 
 
@@ -131,6 +131,10 @@ class IsrTracker:
     def needed_offset(self) -> int | None:
         """The lowest offset that a connected follower has yet to copy. Compaction stops there."""
         return min((each.end_offset for each in self.readers.values()), default=None)
+
+    def waits_for(self, node_id: int) -> bool:
+        """Say whether a follower holds back the high watermark, and so must not be throttled."""
+        return node_id in self._goals
 
     def stored(self, end_offset: int) -> None:
         """Record that the leader has stored its own log up to an offset, and wake idle

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from headrace_broker.clock import monotonic
 from headrace_broker.errors import warn_seldom
 from headrace_broker.log.partition import Partition
+from headrace_broker.metadata.broker_config import DynamicConfig
 from headrace_broker.metadata.cluster import Cluster
 from headrace_broker.metadata.partition_state import PartitionState, TopicIdPartition
 from headrace_broker.metadata.stores.store import StoreUnavailable
@@ -19,7 +20,7 @@ from headrace_broker.net.peer_connection import PeerConnection
 from headrace_broker.replication.fetch_sessions import ReplicaFetchSession
 from headrace_broker.replication.isr_tracker import IsrTracker
 from headrace_broker.replication.messages import REPLICATION_STREAM
-from headrace_broker.settings import Settings
+from headrace_broker.replication.throttles import ReplicationThrottles
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class LeaderReplicas:
     """The ISR trackers of the partitions that this broker leads, and its followers' sessions."""
 
     def __init__(
-        self, cluster: Cluster, settings: Settings, serve: Callable[[Partition, bool], None]
+        self, cluster: Cluster, config: DynamicConfig, serve: Callable[[Partition, bool], None]
     ) -> None:
         """`serve(partition, is_leader)` starts or stops serving a partition to clients."""
         self.led: dict[TopicIdPartition, IsrTracker] = {}
@@ -41,7 +42,8 @@ class LeaderReplicas:
         they have a single replica."""
         self._cluster = cluster
         self._cache = cluster.cache
-        self._max_lag_s = settings.replica_lag_time / 1000
+        self._max_lag_s = config.settings.replica_lag_time / 1000
+        self._throttles = ReplicationThrottles(cluster.cache, config, "leader")
         self._serve = serve
         self._sessions: set[ReplicaFetchSession] = set()
         self._has_followers = asyncio.Event()
@@ -58,7 +60,8 @@ class LeaderReplicas:
             followers.is_over = True
 
     async def _serve_stream(self, connection: PeerConnection) -> None:
-        self._sessions.add(session := ReplicaFetchSession(connection, self.led.get, self._is_live))
+        session = ReplicaFetchSession(connection, self.led.get, self._is_live, self._throttles)
+        self._sessions.add(session)
         try:
             await session.run()
         finally:

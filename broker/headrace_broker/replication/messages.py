@@ -41,6 +41,8 @@ class ReplicaFetchRequest(msgspec.Struct, array_like=True):
     """Pairs of a slot and its new log end offset, stored as durably as the topic requires."""
     dropped: list[int]
     """The slots to remove from the session."""
+    has_readers: bool = False
+    """Whether clients read from the follower, so that it needs each high watermark at once."""
 
 
 class PartitionData(msgspec.Struct, array_like=True):
@@ -55,6 +57,8 @@ class PartitionData(msgspec.Struct, array_like=True):
     start_offset: int
     """The leader's log start offset."""
     may_have_tables: bool
+    free_bytes: int = 0
+    """How many of the batches' bytes `move_rate` does not count (`throttles.py`)."""
 
 
 class FetchError(IntEnum):

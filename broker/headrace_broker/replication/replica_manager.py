@@ -67,6 +67,7 @@ from headrace_broker.errors import ApiError, warn_seldom
 from headrace_broker.log.logs import LogManager
 from headrace_broker.log.partition import Partition
 from headrace_broker.log.truncation import link_into_removed
+from headrace_broker.metadata.broker_config import on_config_change
 from headrace_broker.metadata.cluster import Cluster
 from headrace_broker.metadata.partition_state import (
     NO_LEADER,
@@ -79,7 +80,7 @@ from headrace_broker.metadata.topics import Topic, TopicCatalog
 from headrace_broker.replication.fetcher import FollowerReplica, ReplicaFetcher
 from headrace_broker.replication.isr_tracker import IsrTracker
 from headrace_broker.replication.leader_replicas import LeaderReplicas
-from headrace_broker.settings import Settings
+from headrace_broker.replication.throttles import ReplicationThrottles
 from headrace_broker.tasks import uninterrupted
 
 log = logging.getLogger(__name__)
@@ -108,16 +109,16 @@ class ReplicaManager:
         cluster: Cluster,
         topics: TopicCatalog,
         logs: LogManager,
-        settings: Settings,
         coordinators: Mapping[str, PartitionListener],
     ) -> None:
         self._cluster = cluster
         self._cache = cache = cluster.cache
         self._topics = topics
         self._logs = logs
-        self._settings = settings
+        self._settings = topics.broker_config.static
         self._coordinators = coordinators
-        self._leader_replicas = LeaderReplicas(cluster, settings, self._set_serving)
+        self._leader_replicas = LeaderReplicas(cluster, topics.broker_config, self._set_serving)
+        self._throttles = ReplicationThrottles(cache, topics.broker_config, "follower")
         self._led: dict[TopicIdPartition, Partition] = {}
         self._followed: dict[TopicIdPartition, FollowerReplica] = {}
         self._fetchers: dict[tuple[int, bool], ReplicaFetcher] = {}
@@ -131,6 +132,7 @@ class ReplicaManager:
         self._has_work = asyncio.Event()
         cache.topics.observers.append(lambda names: self._mark_stale(names=names))
         cache.partition_states.observers.append(lambda parts: self._mark_stale(parts=parts))
+        on_config_change(cache, lambda: self._mark_stale(names=cache.topics))
         cache.members.observers.append(
             lambda _: self._mark_stale(names=filter(cache.topics.get, coordinators))
         )
@@ -252,7 +254,7 @@ class ReplicaManager:
         key = (replica.leader, replica.partition.topic_id in storage.pool.reserved_topics)
         if key not in self._fetchers:
             self._fetchers[key] = ReplicaFetcher(
-                replica.leader, self._cluster, storage, self._truncate
+                replica.leader, self._cluster, storage, self._truncate, self._throttles
             )
             self._tasks.create_task(self._fetchers[key].run())
         return self._fetchers[key]

@@ -310,6 +310,9 @@ class Pool:
         self._leases.add(slab)
         return fd
 
+    def is_leased(self, slab: Slab) -> bool:
+        return slab in self._leases
+
     def path_of(self, slab: Slab) -> Path:
         return self._memory.path_of(slab.name)
 

@@ -111,7 +111,6 @@ from headrace_broker.transactions.state import (
 log = logging.getLogger(__name__)
 
 VERSION = 1
-_EXPIRY_MS = 7 * 24 * 60 * 60 * 1000
 _TICK_S = 1.0
 _TICKS_PER_SWEEP = 3600
 """Unfinished transactions are checked at every tick, and all ids once in this many ticks."""
@@ -152,7 +151,7 @@ class TransactionCoordinator:
         self.log = InternalTopic(TRANSACTIONS_TOPIC, cluster, admin, storage)
         self._storage = storage
         self._producer_ids = producer_ids
-        self._max_ids = settings.max_transactional_ids
+        self.reconfigure(settings)
         self.budget = Budget("max_transaction_memory", settings.max_transaction_memory)
         self._entries: dict[str, _TxnEntry] = {}
         self._ids: dict[int, str] = {}
@@ -164,6 +163,10 @@ class TransactionCoordinator:
         self.leader = TxnPartitionLeader(admin.topics, storage, groups, cluster)
         self._marker_channel = MarkerChannel(cluster, self.leader)
         cluster.peers.register_handler(INQUIRE, self._handle_inquire)
+
+    def reconfigure(self, settings: Settings) -> None:
+        self._max_ids = settings.max_transactional_ids
+        self._expiry_ms = settings.transactional_id_expiry
 
     def get(self, id: str) -> Transaction | None:
         return self._entries[id].state if id in self._entries else None
@@ -355,7 +358,7 @@ class TransactionCoordinator:
                     if entry.state and entry.state.has_timed_out(now_ms()):
                         log.info("aborting the transaction of %r, which has timed out", id)
                         await self._fence(entry)
-                    elif entry.state and now_ms() - entry.written_ms > _EXPIRY_MS:
+                    elif entry.state and now_ms() - entry.written_ms > self._expiry_ms:
                         await self._write(entry, None)
 
     @asynccontextmanager

@@ -13,12 +13,14 @@ from headrace.errors import topic_not_found
 from headrace.pages import HEADERS
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.access.callers import Caller
+from headrace_broker.access.quotas import HTTP_CLIENT_ID, TRAINER_CLIENT_ID, WAIT_S, Throttle
 from headrace_broker.admin.metrics_history import MetricsHistory
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed.service import Feed
 from headrace_broker.metadata.topics import INTERNAL, Topic
 from headrace_broker.net.connection_quotas import BufferKind, ConnectionState
 from headrace_broker.node import Node
+from headrace_broker.rate_limits import RateLimit
 
 T = TypeVar("T")
 
@@ -52,6 +54,18 @@ class HttpCall:
     @property
     def path(self) -> Mapping[str, str]:
         return self.request.match_info
+
+    @property
+    def throttle(self) -> Throttle:
+        is_trainer = self.request.path.startswith("/api/v1/feed/")
+        client_id = TRAINER_CLIENT_ID if is_trainer else HTTP_CLIENT_ID
+        return self.node.client_quotas.throttle(self.caller, client_id)
+
+    async def wait_for(self, limit: RateLimit | None, amount: float = 0) -> None:
+        """Wait until a quota has room, and charge it. Raises `ApiError` after `WAIT_S`."""
+        if limit and not await limit.admit(amount, timeout_s=WAIT_S):
+            cause = "this client is over its quota; try again later, and see `headrace quota list`"
+            raise ApiError(Code.THROTTLING_QUOTA_EXCEEDED, cause)
 
     def topic(self, operation: Op, which: str | UUID) -> Topic:
         """Return a topic by name or id, if the caller may perform `operation` on it.

@@ -10,6 +10,7 @@ from aiohttp import web
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.controller import reassignment
 from headrace_broker.metadata.assignment import Replicas
+from headrace_broker.metadata.broker_config import CLUSTER, MOVE_RATE
 from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.cluster import Cluster
 from headrace_broker.metadata.partition_state import (
@@ -24,6 +25,8 @@ from headrace_broker.web.calls import HttpCall
 class _BrokerChange(msgspec.Struct, forbid_unknown_fields=True):
     brokers: list[int] = []
     dry_run: bool = False
+    rate: int | None = None
+    """The cluster's `move.rate` from now on."""
 
 
 async def status(call: HttpCall) -> web.StreamResponse:
@@ -44,6 +47,7 @@ async def status(call: HttpCall) -> web.StreamResponse:
             "is_current": not cluster.lease.has_lapsed,
             "recovery": {"waiting_for": recovery.awaited} if recovery else None,
             "partition_count": len(partition_states),
+            "move_rate": call.node.settings.move_rate,
             "brokers": [
                 _broker(cache, id) | {"leads": leads[id], "holds": holds[id]}
                 for id in sorted(cache.members)
@@ -93,12 +97,14 @@ def _partition(
 
 async def rebalance(call: HttpCall) -> web.StreamResponse:
     cluster, wanted = _change(call)
+    await _set_rate(call, wanted)
     moves = await reassignment.rebalance(cluster, even=True, dry_run=wanted.dry_run)
     return await _answer(call, cluster, moves)
 
 
 async def drain(call: HttpCall) -> web.StreamResponse:
     cluster, wanted = _change(call)
+    await _set_rate(call, wanted)
     moves = await reassignment.drain(cluster, wanted.brokers, dry_run=wanted.dry_run)
     return await _answer(call, cluster, moves)
 
@@ -115,6 +121,14 @@ async def remove(call: HttpCall) -> web.StreamResponse:
     for node_id in () if wanted.dry_run else wanted.brokers:
         await reassignment.remove(cluster, node_id)
     return await _answer(call, cluster, {})
+
+
+async def _set_rate(call: HttpCall, wanted: _BrokerChange) -> None:
+    if wanted.rate is not None:
+        call.caller.require(Op.ALTER_CONFIGS, Resource.CLUSTER)
+        await call.node.config.alter(
+            CLUSTER, lambda old: {**old, MOVE_RATE: str(wanted.rate)}, validate_only=wanted.dry_run
+        )
 
 
 def _cluster(call: HttpCall, operation: Op) -> Cluster:

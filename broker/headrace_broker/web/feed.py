@@ -7,6 +7,7 @@ from aiohttp import web
 from headrace.connection import feed as messages
 from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op, Resource
+from headrace_broker.access.quotas import user_of
 from headrace_broker.clock import monotonic, now_ms
 from headrace_broker.errors import ApiError
 from headrace_broker.feed.delivery import Delivery
@@ -28,8 +29,7 @@ async def prepare_for_tables(call: HttpCall) -> web.StreamResponse:
     node, name = call.node, call.path["name"]
     call.caller.require(Op.DESCRIBE, Resource.TOPIC, name)
     if node.settings.auto_create_topics and name not in node.topics.by_name:
-        call.caller.require_over_topic(Op.CREATE, name)
-        await node.topic_admin.on_first_use(name, for_tables=True)
+        await node.create_on_first_use(call.caller, name, for_tables=True)
     return await call.packed(None)
 
 
@@ -39,6 +39,7 @@ async def open_snapshot(call: HttpCall) -> web.StreamResponse:
     if wanted.name is not None:
         check_snapshot_name(wanted.name)
     snapshots, token = call.feed.snapshots, wanted.token.hex
+    owner, was_named = user_of(call.caller), (topic.id, wanted.name) in snapshots.table.named
     snapshot = await snapshots.open(
         topic,
         token,
@@ -48,9 +49,13 @@ async def open_snapshot(call: HttpCall) -> web.StreamResponse:
         member=wanted.member,
         times=wanted.times,
         after_offsets=wanted.after_offsets,
+        owner=owner,
     )
     if wanted.naming and wanted.name:
-        await snapshots.name(topic, wanted.name, snapshot)
+        await snapshots.name(topic, wanted.name, snapshot, owner=owner)
+    if not was_named and (topic.id, wanted.name) in snapshots.table.named:
+        who, details = (call.caller.name, call.caller.host), {"snapshot": wanted.name}
+        node.audit.change(*who, "name a snapshot", f"topic:{topic.name}", details)
     local = messages.LocalSocket(str(node.feed_socket), node.access.ticket(call.caller))
     routes = routes_of(call.node, node.topics.with_id(topic.id), call.caller)
     opened = messages.OpenResponse(

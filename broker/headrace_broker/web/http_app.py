@@ -26,7 +26,7 @@ from headrace.connection.feed import MAX_REQUEST_BYTES
 from headrace.errors import DataError, InvalidArgument, shorten
 from headrace.pages import page_routes
 from headrace.units import MIB, format_size
-from headrace_broker.access.callers import Caller
+from headrace_broker.access.callers import Caller, Denied
 from headrace_broker.access.scram import wrong_credentials
 from headrace_broker.access.service import Access
 from headrace_broker.admin.metrics_history import MetricsHistory
@@ -36,8 +36,11 @@ from headrace_broker.feed.statuses import http_status
 from headrace_broker.net.connection_quotas import BufferKind
 from headrace_broker.schemas.errors import RegistryError
 from headrace_broker.settings import Settings
+from headrace_broker.tasks import timed
+from headrace_broker.web import feed as feed_routes
 from headrace_broker.web import metrics, records, registry
 from headrace_broker.web.calls import HttpCall
+from headrace_broker.web.changes import auditing
 from headrace_broker.web.connection import HttpConnection
 from headrace_broker.web.routes import ROUTES, Route
 
@@ -96,8 +99,12 @@ class HttpApp:
             return failure(refusal.status, str(refusal), code=refusal.code)
         except ApiError as refusal:
             response = failure(http_status(refusal), str(refusal))
-            if response.status == 503 and self._is_clustered:
-                # In a cluster, the cause is usually a failover.
+            if response.status == 403 and self.feed and not isinstance(refusal, Denied):
+                who = connection.state.user or "", connection.host
+                action = f"{request.method} {request.path}"
+                self.feed.node.audit.refusal(*who, action, "listener:http", str(refusal))
+            # In a cluster, the cause of a 503 is usually a failover.
+            if response.status == 429 or (response.status == 503 and self._is_clustered):
                 response.headers["Retry-After"] = "1"
             return response
         except (msgspec.DecodeError, UnicodeError, RecursionError, InvalidArgument) as error:
@@ -162,9 +169,9 @@ class HttpApp:
         finally:
             connection.login = None
         # Metrics are served even to a connection that is not admitted, since they show why.
-        if not connection.state.admit(is_super=caller.is_super) and route is not metrics.scrape:
+        if not feed.node.admit(connection.state, caller) and route is not metrics.scrape:
             response = _failure(
-                request, 503, "the broker is at its max_connections; try again later"
+                request, 503, "the broker or the user is at its max_connections; try again later"
             )
             response.force_close()
             return response
@@ -176,7 +183,12 @@ class HttpApp:
         if not caller.is_current:
             raise wrong_credentials()
         connection.state.is_busy = True
-        return await route(HttpCall(feed, caller, request, body, connection.state, self.history))
+        call = HttpCall(feed, caller, request, body, connection.state, self.history)
+        # A read of blocks is charged where local reads are, and a scrape shows what is throttled.
+        limit = None if route in (feed_routes.read, metrics.scrape) else call.throttle.request
+        await call.wait_for(limit)
+        with auditing(call):
+            return await (timed(route(call), limit.charge) if limit else route(call))
 
 
 def _takes_bulk(route: Route) -> bool:
@@ -203,16 +215,25 @@ def _connection_of(request: web.Request) -> HttpConnection:
 async def _identify(
     access: Access, authorization: str | None, connection: HttpConnection
 ) -> Caller:
-    """Authenticate a request by HTTP Basic or by its client certificate. Raises `ApiError`."""
-    scheme, _, token = (authorization or "").partition(" ")
-    if scheme.lower() == "basic" and access.takes_passwords:
-        with suppress(ValueError):
-            name, _, password = b64decode(token).partition(b":")
-            return await access.log_in(name.decode(), password, connection.host)
-    elif caller := access.on_arrival(connection.host, connection.certificate):
-        return caller
-    wanted = "a user and a password" if access.takes_passwords else "a client certificate"
-    raise ApiError(Code.SASL_AUTHENTICATION_FAILED, f"this broker needs {wanted}")
+    """Authenticate a request by its password, token or client certificate. Raises `ApiError`."""
+    (scheme, _, token), name = (authorization or "").partition(" "), ""
+    try:
+        if scheme.lower() == "basic" and access.takes_passwords:
+            with suppress(ValueError):
+                given, _, password = b64decode(token).partition(b":")
+                return await access.log_in(name := given.decode(), password, connection.host)
+        elif scheme.lower() == "bearer" and access.takes_tokens:
+            bearer = token.strip().encode(errors="replace")
+            return await access.log_in_by_token(bearer, connection.host)
+        elif caller := access.on_arrival(connection.host, connection.certificate):
+            return caller
+        ways = ["a user and a password"] * access.takes_passwords
+        ways += ["a bearer token"] * access.takes_tokens
+        wanted = ", or ".join(ways) or "a client certificate"
+        raise ApiError(Code.SASL_AUTHENTICATION_FAILED, f"this broker needs {wanted}")
+    except ApiError as refusal:
+        access.note_failed_login(name, connection.host, "http", refusal)
+        raise
 
 
 def _is_for_registry(request: web.Request) -> bool:

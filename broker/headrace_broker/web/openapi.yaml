@@ -119,6 +119,7 @@ paths:
                     properties:
                       waiting_for: {type: array, items: *number}
                   partition_count: *number
+                  move_rate: *maybe
                   brokers:
                     type: array
                     items:
@@ -150,7 +151,7 @@ paths:
     post:
       <<: &move
         requestBody:
-          content: {application/json: {schema: {properties: {brokers: *numbers, dry_run: *flag}}}}
+          content: {application/json: {schema: {properties: {brokers: *numbers, dry_run: *flag, rate: *number}}}}
         responses:
           "200":
             description: The moves that have begun.
@@ -167,6 +168,30 @@ paths:
     post: {<<: *move, summary: Let some brokers have replicas again.}
   /api/v1/cluster/remove:
     post: {<<: *move, summary: Forget brokers that are drained and stopped.}
+  /api/v1/quotas:
+    get:
+      summary: List the quotas.
+      responses:
+        "200":
+          description: The quotas.
+          content:
+            application/json:
+              schema:
+                type: array
+                items: &quota
+                  properties:
+                    entity:
+                      description: A user, a client-id or both. A null name is the default.
+                      type: object
+                      additionalProperties: *maybe_text
+                    values: {type: object, additionalProperties: {type: [number, "null"]}}
+        default: *failure
+    patch:
+      summary: Set some of an entity's quotas, and remove those that are null.
+      requestBody: {required: true, content: {application/json: {schema: *quota}}}
+      responses:
+        "200": {description: The entity's quotas., content: {application/json: {schema: *quota}}}
+        default: *failure
   /api/v1/topics:
     get:
       summary: List the topics.

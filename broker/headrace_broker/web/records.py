@@ -42,12 +42,12 @@ async def produce(call: HttpCall) -> web.StreamResponse:
     call.caller.require(Op.WRITE, Resource.TOPIC, name)
     require_external(name)
     if name not in node.topics.by_name and node.settings.auto_create_topics:
-        call.caller.require_over_topic(Op.CREATE, name)
-        await node.topic_admin.on_first_use(name)
+        await node.create_on_first_use(call.caller, name)
     topic, key = call.topic(Op.WRITE, name), None if wanted.key is None else wanted.key.encode()
     if len(call.body) > (max_bytes := int(topic.config["max.message.bytes"])):
         cause = f"the body has {len(call.body):,} bytes, and max.message.bytes is {max_bytes:,}"
         raise ApiError(Code.MESSAGE_TOO_LARGE, cause)
+    await call.wait_for(call.throttle.produce, len(call.body))
     values = _lines(call.body) if call.request.content_type in _LINES else [call.body]
     async with node.quotas.turns:
         batch = await node.storage.threads.work(partial(_batch_of, values, key, max_bytes))
@@ -82,9 +82,13 @@ def _batch_of(values: Iterable[bytes], key: bytes | None, max_bytes: int) -> mem
 
 async def read(call: HttpCall) -> web.StreamResponse:
     topic, wanted = call.topic(Op.READ, call.path["name"]), call.query(PageRequest)
+    await call.wait_for(limit := call.throttle.fetch)
     [page] = await call.feed.leaders.ask(READ, [topic.part(wanted.partition)], wanted)
     if wanted.values == "preview":
         await decode_previews(page["records"], call.caller, call.node.schemas, call.feed.sandbox)
     # Check again: the ACLs may have changed during the read.
     call.caller.require(Op.READ, Resource.TOPIC, topic.name)
-    return await call.json(page)
+    encoded = msgspec.json.encode(page)
+    if limit:
+        limit.charge(len(encoded))
+    return await call.send([encoded], "application/json")

@@ -10,6 +10,7 @@ from aiohttp import web
 from headrace.connection.times import EARLIEST, LATEST, TimeBounds, time_request
 from headrace.names import check_snapshot_name
 from headrace_broker.access.acls import Op
+from headrace_broker.access.quotas import user_of
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed.footprints import Footprint, expired_bytes, held_bytes
 from headrace_broker.feed.holds import NamedSnapshot, Offsets, held_from
@@ -95,7 +96,7 @@ async def change(call: HttpCall) -> web.StreamResponse:
     if method == "DELETE":
         named = await snapshots.drop(topic, name)
     elif method == "PUT":
-        named = await snapshots.name(topic, name, times=times)
+        named = await snapshots.name(topic, name, times=times, owner=user_of(call.caller))
     elif pinned is None:
         raise ApiError(Code.INVALID_REQUEST, 'say whether it is to be "pinned"')
     if method != "DELETE" and pinned is not None:

@@ -1,5 +1,6 @@
 """The routes that give a table topic's schema, and all of its rows as one file."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from functools import partial
@@ -51,6 +52,7 @@ async def schema(call: HttpCall) -> web.StreamResponse:
 async def download(call: HttpCall) -> web.StreamResponse:
     """Stream a snapshot's tables as one file, holding the snapshot until the download ends."""
     topic, wanted = call.topic(Op.READ, call.path["name"]), call.query(_DownloadQuery)
+    await call.wait_for(call.throttle.fetch)
     snapshots, token = call.feed.snapshots, new_id().hex
     if wanted.snapshot is not None and wanted.snapshot not in await snapshots.names(topic):
         raise SnapshotGone(f"{topic.name!r} has no snapshot {wanted.snapshot!r}")
@@ -61,6 +63,8 @@ async def download(call: HttpCall) -> web.StreamResponse:
         async with aclosing(_chunks(call, topic, wanted, snapshot, token)) as chunks:
             async for chunk in chunks:
                 await call.stream(response, chunk)
+                if limit := call.throttle.fetch:
+                    await asyncio.sleep(limit.charge(len(chunk)))
     except (ApiError, DataError) as error:
         if not response.prepared:
             raise

@@ -1,6 +1,7 @@
 """`headrace cluster`: shows a cluster's health, and rebalances, drains and removes brokers."""
 
 import json
+import sys
 import time
 from collections.abc import Iterable
 from datetime import datetime
@@ -14,6 +15,7 @@ from headrace.connection.address import DEFAULT_ADDRESS
 from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.web_client import WebClient
 from headrace.errors import BrokerUnavailable
+from headrace.units import format_size, parse_size
 
 app = typer.Typer(
     help="Show a cluster's health, level its brokers, and drain or remove one.",
@@ -24,6 +26,10 @@ app = typer.Typer(
 Brokers = Annotated[list[int], typer.Argument(metavar="NODE_ID...", show_default=False)]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show the moves.")]
 Wait = Annotated[bool, typer.Option(help="Return only once the moves have ended.")]
+Rate = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Bytes a second for each broker, in this and later moves."),
+]
 
 _POLL_S = 0.2
 _ROWS_SHOWN = 50
@@ -84,11 +90,12 @@ def _note(partition: dict[str, Any]) -> str:
 def rebalance(
     dry_run: DryRun = False,
     wait: Wait = True,
+    rate: Rate = None,
     broker: Broker = DEFAULT_ADDRESS,
     as_json: Json = False,
 ) -> None:
     """Give each broker about as many partitions to hold, and to lead."""
-    _move("rebalance", {"dry_run": dry_run}, broker, wait=wait, as_json=as_json)
+    _move("rebalance", {"dry_run": dry_run}, rate, broker, wait=wait, as_json=as_json)
 
 
 @app.command()
@@ -96,11 +103,14 @@ def drain(
     brokers: Brokers,
     dry_run: DryRun = False,
     wait: Wait = True,
+    rate: Rate = None,
     broker: Broker = DEFAULT_ADDRESS,
     as_json: Json = False,
 ) -> None:
     """Move everything off some brokers, running or not, and give them nothing more."""
-    _move("drain", {"brokers": brokers, "dry_run": dry_run}, broker, wait=wait, as_json=as_json)
+    _move(
+        "drain", {"brokers": brokers, "dry_run": dry_run}, rate, broker, wait=wait, as_json=as_json
+    )
 
 
 @app.command()
@@ -119,7 +129,11 @@ def remove(brokers: Brokers, broker: Broker = DEFAULT_ADDRESS) -> None:
     print(f"Removed broker {_listed(brokers)}.")
 
 
-def _move(action: str, wanted: dict[str, Any], broker: str, *, wait: bool, as_json: bool) -> None:
+def _move(
+    action: str, wanted: dict[str, Any], rate: str | None, broker: str, *, wait: bool, as_json: bool
+) -> None:
+    if rate is not None:
+        wanted["rate"] = parse_size(rate.removesuffix("/s"))
     with Bootstrap(broker).web() as web:
         moves = _ask(web, action, wanted)
         if moves and not as_json:
@@ -127,7 +141,7 @@ def _move(action: str, wanted: dict[str, Any], broker: str, *, wait: bool, as_js
             print_table(["topic", "partition", "replicas"], rows, text_columns=3)
             print(flush=True)
         if wait and not wanted["dry_run"]:
-            wait_for_moves(web)
+            wait_for_moves(web, shows_progress=not as_json)
     if as_json:
         print_json(moves)
     else:
@@ -135,16 +149,23 @@ def _move(action: str, wanted: dict[str, Any], broker: str, *, wait: bool, as_js
         print(f"{verb} {len(moves):,} partition(s).")
 
 
-def wait_for_moves(web: WebClient, *, topic: str | None = None) -> None:
+def wait_for_moves(
+    web: WebClient, *, topic: str | None = None, shows_progress: bool = False
+) -> None:
     """Wait until no partition reassignment is in progress, in `topic` or else in any topic.
 
     Raises `BrokerUnavailable` if every remaining one is waiting for a broker that is down.
     """
-    while moving := [
-        each
-        for each in web.get_json("cluster")["partitions"]
-        if each["moving_to"] and topic in (None, each["topic"])
-    ]:
+    shown = 0
+    while True:
+        report = web.get_json("cluster")
+        listed = (each for each in report["partitions"] if topic in (None, each["topic"]))
+        if not (moving := [each for each in listed if each["moving_to"]]):
+            return
+        if shows_progress and len(moving) != shown:
+            shown, rate = len(moving), report.get("move_rate")
+            pace = f", at up to {format_size(rate)}/s for each broker" if rate else ""
+            print(f"{shown:,} partition(s) left to move{pace}.", file=sys.stderr)
         if all(each["leader"] is None and each["waiting_for"] for each in moving):
             stuck = moving[0]
             raise BrokerUnavailable(

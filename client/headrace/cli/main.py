@@ -31,6 +31,7 @@ _SUMMARIES = {
     "snapshot": "List, make, pin and drop named snapshots.",
     "cluster": "Show a cluster's brokers, and rebalance or retire them.",
     "user": "Add users, set their passwords, and grant them rights.",
+    "quota": "Limit what a user or a client may take of each broker.",
     "verify": "Find damage in a stopped broker's data, and repair it if asked.",
     "backup": "Save a running broker's topics, offsets and users in one file.",
     "restore": "Make a data folder from a backup.",

@@ -31,7 +31,8 @@ def _request(api: int, version: int, body: bytes) -> bytes:
 _KEY = len(HTTP_PORT_CONFIG).to_bytes(2) + HTTP_PORT_CONFIG.encode()
 # DescribeConfigs, for one key of the broker resource, without synonyms.
 _DESCRIBE_CONFIGS = _request(32, 1, struct.pack(">ibhi", 1, 4, 0, 1) + _KEY + b"\0")
-_SASL_HANDSHAKE = _request(17, 1, b"\0\5PLAIN")
+_PLAIN_HANDSHAKE = _request(17, 1, b"\0\5PLAIN")
+_BEARER_HANDSHAKE = _request(17, 1, b"\0\x0bOAUTHBEARER")
 
 
 class _Unreached(Exception):
@@ -116,23 +117,28 @@ class Bootstrap:
         with self._connect(endpoint) as connection:
             if self.credentials.user:
                 self._log_in(connection, endpoint)
+            elif self.credentials.has_token:
+                self._show_token(connection, endpoint)
             if answer := _exchange(connection, _DESCRIBE_CONFIGS):
                 return answer
         # A Kafka broker just closes an unauthenticated connection. A SASL handshake shows whether
         # that was the reason.
-        if not self.credentials.user:
+        if not self.credentials.logs_in:
             with self._connect(endpoint) as connection:
-                if _exchange(connection, _SASL_HANDSHAKE).startswith(_NO_ERROR):
-                    raise AccessDenied(
-                        f"the broker at {endpoint} asks who you are; set HEADRACE_USER and "
-                        "HEADRACE_PASSWORD, or pass credentials"
-                    )
+                offered = _exchange(connection, _PLAIN_HANDSHAKE)
+            ways = ["HEADRACE_USER and HEADRACE_PASSWORD"] * offered.startswith(_NO_ERROR)
+            ways += ["HEADRACE_TOKEN"] * (b"OAUTHBEARER" in offered)
+            if ways:
+                raise AccessDenied(
+                    f"the broker at {endpoint} asks who you are; set {', or '.join(ways)}, or "
+                    "pass credentials"
+                )
         raise _not_a_broker(endpoint)
 
     def _log_in(self, connection: socket.socket, endpoint: Endpoint) -> None:
         user = self.credentials.user
         token = f"\0{user}\0{self.credentials.password}".encode()
-        if not (answer := _exchange(connection, _SASL_HANDSHAKE)):
+        if not (answer := _exchange(connection, _PLAIN_HANDSHAKE)):
             raise _not_a_broker(endpoint)
         if not answer.startswith(_NO_ERROR):
             raise AccessDenied(
@@ -143,6 +149,23 @@ class Bootstrap:
             raise AccessDenied(
                 f"the broker at {endpoint} has no user {user!r} with that password; check both"
             )
+
+    def _show_token(self, connection: socket.socket, endpoint: Endpoint) -> None:
+        message = f"n,,\1auth=Bearer {self.credentials.current_token()}\1\1".encode()
+        if not (answer := _exchange(connection, _BEARER_HANDSHAKE)):
+            raise _not_a_broker(endpoint)
+        if not answer.startswith(_NO_ERROR):
+            raise AccessDenied(f"the broker at {endpoint} takes no tokens; leave out the token")
+        if not (
+            answer := _exchange(connection, _request(36, 0, len(message).to_bytes(4) + message))
+        ):
+            raise BrokerUnavailable(
+                f"the broker at {endpoint} cannot reach the token's issuer, or is at its "
+                "max_connections; its log says which"
+            )
+        if not answer.startswith(_NO_ERROR):
+            cause = answer[4 : 4 + int.from_bytes(answer[2:4])].decode(errors="replace")
+            raise AccessDenied(f"at the broker {endpoint}, {cause}")
 
     @contextmanager
     def _connect(self, endpoint: Endpoint) -> Iterator[socket.socket]:

@@ -1,8 +1,9 @@
 """A client's credentials, and the TLS settings with which it verifies a broker."""
 
 import os
+import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from ipaddress import ip_address
@@ -14,6 +15,7 @@ from headrace.names import check_user_name
 
 _File = str | os.PathLike[str] | None
 _SWITCH = {"": None, "1": True, "true": True, "0": False, "false": False}
+_JWT = re.compile(r"[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
 ITERATIONS = 8192
 SALT_BYTES = 24
 """The size of the salt with which `headrace user` hashes a password, over `ITERATIONS` rounds."""
@@ -22,10 +24,10 @@ _MAX_PASSWORD_BYTES = 1024
 
 @dataclass(frozen=True)
 class Credentials:
-    """A user and a password, or a certificate, or neither. The files are PEM.
+    """A user and a password, a bearer token, a certificate, or none. Certificates are PEM.
 
     TLS is used if `tls` says so. Left at None, it is used when a file is given, and when a password
-    would leave this host. With no `ca_file`, the system's authorities are trusted.
+    or a token would leave this host. With no `ca_file`, the system's authorities are trusted.
     """
 
     user: str | None = None
@@ -35,6 +37,33 @@ class Credentials:
     cert_file: _File = field(default=None, kw_only=True)
     key_file: _File = field(default=None, kw_only=True)
     """The private key. Not needed if `cert_file` includes it."""
+    token: str | Callable[[], str] | None = field(default=None, kw_only=True, repr=False)
+    """A JWT, or a function that returns a current one. The function is called for each request."""
+    token_file: _File = field(default=None, kw_only=True)
+    """A file with a JWT, which something else renews."""
+
+    @property
+    def has_token(self) -> bool:
+        return bool(self.token or self.token_file)
+
+    @property
+    def logs_in(self) -> bool:
+        """Whether a password or a token is sent."""
+        return bool(self.user) or self.has_token
+
+    def current_token(self) -> str:
+        """Return the bearer token. Raises `InvalidArgument` if there is no JWT."""
+        token = self.token() if callable(self.token) else self.token
+        if self.token_file:
+            try:
+                token = Path(self.token_file).read_text("utf-8-sig", "replace")
+            except OSError as error:
+                raise InvalidArgument(f"cannot read {self.token_file}: {error.strerror}") from error
+        if not (isinstance(token, str) and _JWT.fullmatch(token := token.strip())):
+            raise InvalidArgument(
+                "the token is not a JWT; give its three parts alone, with no Bearer"
+            )
+        return token
 
     def __post_init__(self) -> None:
         if (self.user is None) != (self.password is None):
@@ -45,6 +74,8 @@ class Credentials:
         if self.user is not None and self.password is not None:
             check_user_name(self.user)
             encode_password(self.password)
+        if sum(map(bool, (self.user, self.token, self.token_file))) > 1:
+            raise InvalidArgument("give only one of a user, a token and a token file")
         if self.key_file and not self.cert_file:
             raise InvalidArgument("a key file is of no use without its certificate; give both")
         if self.tls is False and (self.ca_file or self.cert_file):
@@ -53,7 +84,7 @@ class Credentials:
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
         """Read each field from its variable, such as `HEADRACE_USER` or `HEADRACE_CA_FILE`."""
-        names = ("user", "password", "ca_file", "cert_file", "key_file")
+        names = ("user", "password", "ca_file", "cert_file", "key_file", "token", "token_file")
         given = {name: environment.get(f"HEADRACE_{name.upper()}") or None for name in names}
         if (tls := environment.get("HEADRACE_TLS", "").lower()) not in _SWITCH:
             raise InvalidArgument(f"HEADRACE_TLS is {tls!r}; use true or false")
@@ -74,7 +105,7 @@ def tls_context(credentials: Credentials, host: str) -> ssl.SSLContext | None:
     """Return the TLS context for connecting to a host, or None to use plaintext."""
     given = (credentials.ca_file, credentials.cert_file, credentials.key_file)
     files = [os.fspath(file) if file else None for file in given]
-    implied = any(files) or (credentials.user and not is_loopback(host))
+    implied = any(files) or (credentials.logs_in and not is_loopback(host))
     if not (implied if credentials.tls is None else credentials.tls):
         return None
     try:

@@ -146,6 +146,7 @@ class BrokerRoute(msgspec.Struct, frozen=True):
     shard."""
     http_port: int
     socket: str
+    rack: str = ""
 
 
 class Routes(msgspec.Struct):
@@ -156,6 +157,8 @@ class Routes(msgspec.Struct):
     leaders: list[int]
     """The node id of each partition's leader."""
     ticket: bytes
+    followers: list[list[int]] = []
+    """The in-sync followers that may be read instead, for each partition."""
 
 
 class OpenResponse(msgspec.Struct):

@@ -1,12 +1,15 @@
 """The librdkafka settings and error translation that `Producer`, `Consumer` and `Admin` share."""
 
+import json
 import os
+from base64 import urlsafe_b64decode
+from functools import partial
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 
 from headrace.connection.bootstrap import Bootstrap
-from headrace.connection.credentials import tls_context
+from headrace.connection.credentials import Credentials, tls_context
 from headrace.errors import (
     AccessDenied,
     BrokerUnavailable,
@@ -42,8 +45,9 @@ def base_config(target: Bootstrap) -> dict[str, Any]:
         "bootstrap.servers": ",".join(map(str, target.endpoints)),
         "client.id": "headrace",
         "log_level": 0,  # librdkafka would repeat on standard error what is raised anyway.
-        "security.protocol": "sasl_" * bool(credentials.user) + ("ssl" if tls else "plaintext"),
-        "sasl.mechanism": credentials.user and "PLAIN",
+        "security.protocol": "sasl_" * credentials.logs_in + ("ssl" if tls else "plaintext"),
+        "sasl.mechanism": "OAUTHBEARER" if credentials.has_token else credentials.user and "PLAIN",
+        "oauth_cb": partial(_token_and_expiry, credentials) if credentials.has_token else None,
         "sasl.username": credentials.user,
         "sasl.password": credentials.password,
         "ssl.ca.location": credentials.ca_file,
@@ -55,6 +59,13 @@ def base_config(target: Bootstrap) -> dict[str, Any]:
         for key, value in config.items()
         if value is not None
     }
+
+
+def _token_and_expiry(credentials: Credentials, _: object) -> tuple[str, float]:
+    """Return a token and its expiry, before which librdkafka asks for the next."""
+    token = credentials.current_token()
+    claims = json.loads(urlsafe_b64decode(token.split(".")[1] + "=="))
+    return token, float(claims.get("exp", 0))
 
 
 def check_string(what: str, text: str) -> None:

@@ -72,6 +72,7 @@ class WebClient:
         )
         if watch:
             self._connection.response_class = cast(Any, partial(WatchedResponse, watch))
+        self._credentials = credentials
         self._headers = {}
         if credentials.user:
             pair = f"{credentials.user}:{credentials.password}".encode()
@@ -124,6 +125,8 @@ class WebClient:
 
     def _send(self, method: str, url: str, body: bytes | None) -> HTTPResponse:
         reused = self._connection.sock is not None
+        if self._credentials.has_token:
+            self._headers["Authorization"] = f"Bearer {self._credentials.current_token()}"
         try:
             if not reused:
                 self._connection.connect()

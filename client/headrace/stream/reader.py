@@ -1,4 +1,4 @@
-"""Fetches blocks from their partitions' leaders, and decodes them into the rows that a query wants.
+"""Fetches blocks from the nearest replicas, and decodes them into the rows that a query wants.
 
 A block that the broker sends as a copy has been filtered and projected already. A leased block (one
 mapped from the broker's memory) arrives whole, and is filtered and projected here.
@@ -17,11 +17,12 @@ from headrace.connection import feed
 from headrace.connection.address import Endpoint
 from headrace.connection.waiting import cancelled
 from headrace.decoding.selection import Selection
-from headrace.errors import BrokerUnavailable, InvalidArgument
+from headrace.errors import BrokerUnavailable, Error, InvalidArgument
 from headrace.profiling import probes
 from headrace.profiling.records import PipelineStage
 from headrace.stream.prefetch import ThreadGroup
 from headrace.stream.remote import BrokerAddress, FeedClient
+from headrace.stream.replicas import ReplicaChooser
 from headrace.stream.rows import Ints
 from headrace.stream.source import Group, Source
 from headrace.stream.transports import Block, HttpTransport, LocalTransport, Received, Transport
@@ -70,6 +71,7 @@ class BlockReader:
             raise InvalidArgument(f"{transport!r} is not a transport; use {', '.join(_TRANSPORTS)}")
         self.transport = self._wanted = transport
         self._remote = remote
+        self._replicas = ReplicaChooser(remote, may_be_local=transport != "network")
         self._passes = 0
         self._kept: dict[feed.BlockRange, Any] = {}
         """Leased blocks, cached from the second loop on to save requests. They are not copies."""
@@ -81,7 +83,7 @@ class BlockReader:
         return self.__dict__ | {"_kept": {}, "_kept_bytes": 0}
 
     def choose_transport(self) -> None:
-        """Set `transport` to `local` if every leader's Unix socket is reachable, else to `network`.
+        """Set `transport` to `local` if every partition has a replica here, else to `network`.
 
         Raises instead if the user asked for `local`. With several brokers, each connection later
         makes its own choice.
@@ -96,9 +98,10 @@ class BlockReader:
             self.transport = "local"
 
     def _try_sockets(self) -> BrokerUnavailable | None:
-        """Return the error of the first leader whose Unix socket cannot be reached, if any."""
+        """Return the error of the first chosen broker whose Unix socket cannot be reached."""
         remote = self._remote
-        for endpoint in remote.endpoints.of_leaders() if remote.endpoints else [remote.endpoint(0)]:
+        led = filter(table.replicas, table.partitions) if (table := remote.endpoints) else [0]
+        for endpoint in {each.http: each for each in map(self._replicas.choose, led)}.values():
             try:
                 LocalTransport(endpoint.local, remote.watch(endpoint.http)).close()
             except BrokerUnavailable as failure:
@@ -112,9 +115,8 @@ class BlockReader:
         return None
 
     def connect(self, stopped: threading.Event) -> "BrokerTransports":
-        return BrokerTransports(
-            self._remote, self._wanted if self._remote.endpoints else self.transport, stopped
-        )
+        kind = self._wanted if self._remote.endpoints else self.transport
+        return BrokerTransports(self._remote, self._replicas, kind, stopped)
 
     def begin_pass(self) -> None:
         self._passes += 1
@@ -214,8 +216,11 @@ class BlockReader:
 class BrokerTransports:
     """One thread's connections, one per broker, opened on demand and reopened after a failure."""
 
-    def __init__(self, remote: FeedClient, kind: str, stopped: threading.Event) -> None:
+    def __init__(
+        self, remote: FeedClient, replicas: ReplicaChooser, kind: str, stopped: threading.Event
+    ) -> None:
         self._remote = remote
+        self._replicas = replicas
         self._kind = kind
         self._stopped = stopped
         self._transports: dict[Endpoint, Transport] = {}
@@ -240,20 +245,29 @@ class BrokerTransports:
     def _read_once(
         self, snapshot: feed.Snapshot, ranges: list[feed.BlockRange], query: feed.Query
     ) -> tuple[list[feed.BlockRange], Received]:
-        """Ask the first block's leader for all the blocks that it leads, up to `MAX_RANGES`."""
-        endpoint = self._remote.endpoint(ranges[0].partition)
+        """Ask the first block's replica for all the blocks that it serves, up to `MAX_RANGES`."""
+        endpoint, chosen = self._replicas.choose(ranges[0].partition), {ranges[0].partition}
         if endpoints := self._remote.endpoints:
-            ranges = [ranges[0], *(r for r in ranges[1:] if endpoints.leads(endpoint, r.partition))]
+            others = filter(endpoints.replicas, {each.partition for each in ranges})
+            chosen.update(each for each in others if self._replicas.choose(each) == endpoint)
+            ranges = [each for each in ranges if each.partition in chosen]
         ranges = ranges[: feed.MAX_RANGES]
+        leads_all = not endpoints or all(
+            endpoints.replicas(each)[:1] == [endpoint] for each in chosen
+        )
         checked = snapshot if endpoints else None
         read = feed.ReadRequest(snapshot.topic_id, ranges, query, checked, snapshot.times)
         try:
             if endpoint.http not in self._transports:
                 self._transports[endpoint.http] = self._connect(endpoint)
             return ranges, self._transports[endpoint.http].read(read)
-        except BrokerUnavailable:
-            self.close()
-            raise
+        except Error as error:
+            if isinstance(error, BrokerUnavailable):
+                self.close()
+            if leads_all or self._stopped.is_set():
+                raise
+            self._replicas.shun(endpoint, is_lagging=error.__cause__ is None)
+            return [], Received([], 0)
 
     def _connect(self, endpoint: BrokerAddress) -> Transport:
         watch = self._remote.watch(endpoint.http)

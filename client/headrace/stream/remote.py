@@ -54,6 +54,7 @@ class BrokerAddress(NamedTuple):
 
     http: Endpoint
     local: feed.LocalSocket
+    rack: str = ""
 
 
 class BrokerEndpoints:
@@ -67,7 +68,7 @@ class BrokerEndpoints:
         host is taken from its listener at the same index.
         """
         self._topic = topic
-        self._leaders = routes.leaders
+        self._leaders, self._followers = routes.leaders, routes.followers
         likeness = [
             (port == reached.port, host in (None, reached.host), -number)
             for broker in routes.brokers.values()
@@ -81,20 +82,26 @@ class BrokerEndpoints:
                     broker.http_port,
                 ),
                 feed.LocalSocket(broker.socket, routes.ticket, broker.run_id),
+                broker.rack,
             )
             for node_id, broker in routes.brokers.items()
         }
 
-    def of_leaders(self) -> list[BrokerAddress]:
-        return [self.by_id[node_id] for node_id in sorted(self.by_id.keys() & self._leaders)]
+    def replicas(self, index: int) -> list[BrokerAddress]:
+        """Return the running brokers that may be asked for a partition, with its leader first."""
+        if (leader := self._find(index)) is None:
+            return []
+        followers = self._followers[index] if self._followers else []
+        return [leader, *(self.by_id[each] for each in followers if each in self.by_id)]
+
+    @property
+    def partitions(self) -> range:
+        return range(len(self._leaders))
 
     def of_partition(self, index: int) -> BrokerAddress:
         if endpoint := self._find(index):
             return endpoint
         raise no_leader(self._topic, index)
-
-    def leads(self, endpoint: BrokerAddress, index: int) -> bool:
-        return self._find(index) is endpoint
 
     def _find(self, index: int) -> BrokerAddress | None:
         return self.by_id.get(self._leaders[index]) if index < len(self._leaders) else None

@@ -257,7 +257,7 @@ class Stream(adapters.Adaptable):
 
     @property
     def transport(self) -> str:
-        """The transport in use: `local`, or `network` if any partition's leader was not local."""
+        """The transport in use: `local`, or `network` if some partition had no replica here."""
         is_local = all(topic.blocks.transport == "local" for topic in self._cursor.topics)
         return "local" if is_local else "network"
 

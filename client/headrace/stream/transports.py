@@ -51,7 +51,7 @@ class Transport(Protocol):
     """A connection to one broker, for reading blocks. One thread at a time may use it."""
 
     def read(self, read: feed.ReadRequest) -> Received:
-        """Return a non-empty prefix of the blocks that were asked for."""
+        """Return a prefix of the blocks that were asked for. Only a quota can leave it empty."""
 
     def close(self) -> None: ...
 

@@ -19,7 +19,7 @@ etcd:
   userSecret: ""
 
 auth:
-  # "sasl", "mtls" or "sasl,mtls".
+  # "sasl", "mtls", "oauth", or several with commas. "oauth" needs the oauth_ settings below.
   mode: ""
   allowUnauthenticated: false
   # With sasl, the first of these is made with the `password` in passwordSecret.
@@ -36,6 +36,10 @@ hot:
   sizeMiB: 1024
   # A class of volumes that are mounted with DAX. With "", the hot tier is emulated in memory.
   pmemStorageClass: ""
+
+# A folder on each node, in which its broker makes the socket that gives trainers there zero-copy
+# reads. It must exist, and user 10001 must be able to write to it. Trainers mount it at the same path.
+trainerSocketDir: ""
 
 data:
   size: 100Gi

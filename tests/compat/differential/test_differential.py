@@ -7,7 +7,12 @@ import pytest
 
 from headrace_bench.harness.headrace import Headrace
 from headrace_bench.harness.kafka import Kafka
-from tests.compat.differential import group_scripts, topic_scripts, transaction_scripts
+from tests.compat.differential import (
+    group_scripts,
+    tenant_scripts,
+    topic_scripts,
+    transaction_scripts,
+)
 from tests.compat.differential.side import Side
 
 pytestmark = pytest.mark.timeout(3600)
@@ -19,6 +24,7 @@ SEEDED = [
     group_scripts.modern,
 ]
 FIXED = [topic_scripts.tools, transaction_scripts.bad_transactions, transaction_scripts.expiry]
+FIXED += [tenant_scripts.quotas, tenant_scripts.broker_configs]
 KAFKA = {
     "log.retention.ms": -1,
     "log.roll.ms": 2**62,  # It goes by the records' times, and a fetch stops at a segment's end.

@@ -6,6 +6,7 @@ from headrace_broker.errors import Code
 from headrace_broker.kafka.apis import (
     add_offsets_to_txn,
     add_partitions_to_txn,
+    alter_client_quotas,
     alter_configs,
     alter_partition_reassignments,
     alter_user_scram_credentials,
@@ -19,6 +20,7 @@ from headrace_broker.kafka.apis import (
     delete_records,
     delete_topics,
     describe_acls,
+    describe_client_quotas,
     describe_cluster,
     describe_configs,
     describe_groups,
@@ -51,11 +53,18 @@ from headrace_broker.kafka.apis import (
     sync_group,
     txn_offset_commit,
 )
+from headrace_broker.kafka.changes import audited
 from headrace_broker.kafka.messages import Api, Body, Fields, Request, encode_response
 from headrace_broker.node import Node
 
 _LIBRDKAFKA = re.compile("rdkafka|confluent-kafka", re.IGNORECASE)
 """Matches librdkafka and its bindings, such as rust-rdkafka and confluent-kafka-go."""
+_LEVELS = ("min_version", "max_version", "min_version_level", "max_version_level")
+_FEATURES = [
+    {"name": name} | dict.fromkeys(_LEVELS, 1)
+    for name in ("eligible.leader.replicas.version", "group.version", "transaction.version")
+]
+"""Kafka's feature levels (KIP-584) that match what is served. None can be changed."""
 
 
 async def handle(node: Node, request: Request) -> Body:
@@ -63,7 +72,13 @@ async def handle(node: Node, request: Request) -> Body:
     request.peer.is_librdkafka |= any(map(_LIBRDKAFKA.search, software))
     listed = [_listing(produce.KEY, produce.LISTED_VERSIONS)]
     listed += [_listing(api.key, api.versions) for api in SERVED.values()]
-    return request.respond(error_code=Code.NONE, api_keys=listed)
+    return request.respond(
+        error_code=Code.NONE,
+        api_keys=listed,
+        supported_features=_FEATURES,
+        finalized_features=_FEATURES,
+        finalized_features_epoch=0,
+    )
 
 
 def refuse_version() -> Body:
@@ -81,6 +96,7 @@ API = Api(18, range(5), handle, allows_unauthenticated=True)
 _MODULES = (
     add_offsets_to_txn,
     add_partitions_to_txn,
+    alter_client_quotas,
     alter_configs,
     alter_partition_reassignments,
     alter_user_scram_credentials,
@@ -94,6 +110,7 @@ _MODULES = (
     delete_records,
     delete_topics,
     describe_acls,
+    describe_client_quotas,
     describe_cluster,
     describe_configs,
     describe_groups,
@@ -125,5 +142,7 @@ _MODULES = (
     sync_group,
     txn_offset_commit,
 )
-SERVED: dict[int, Api] = {api.key: api for api in sorted([API, *(each.API for each in _MODULES)])}
+SERVED: dict[int, Api] = {
+    api.key: audited(api) for api in sorted([API, *(each.API for each in _MODULES)])
+}
 """Every API by its key, except Produce, which a connection calls directly."""

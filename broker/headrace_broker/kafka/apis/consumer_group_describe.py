@@ -25,8 +25,8 @@ def _answer(node: Node, group_id: str, request: Request) -> Fields:
         if not isinstance(group := node.groups.coordinator.groups.get(group_id), ConsumerGroup):
             code = Code.GROUP_ID_NOT_FOUND if group_id else Code.INVALID_GROUP_ID
             raise ApiError(code, f"there is no consumer group {group_id!r}")
-        if not all(map(request.caller.sees, group.metadata.topics)):
-            raise ApiError(Code.TOPIC_AUTHORIZATION_FAILED, "it reads a topic that is hidden")
+        for topic in group.metadata.topics:
+            request.caller.require_by_id(Op.DESCRIBE, topic)
     except ApiError as refusal:
         blank = {"group_state": "", "group_epoch": 0, "assignment_epoch": 0, "assignor_name": ""}
         return {"group_id": group_id, **blank, "members": [], **failure(refusal)}

@@ -53,7 +53,9 @@ async def _create(node: Node, wanted: Any, validate_only: bool) -> Fields:
         "topic_id": topic.id if topic else None,
         "num_partitions": partitions,
         "replication_factor": factor,
-        "configs": describe_topic_config(node.topics.defaults_for(wanted.name, factor), overrides),
+        "configs": describe_topic_config(
+            node, node.topics.defaults_for(wanted.name, factor), overrides
+        ),
     }
 
 

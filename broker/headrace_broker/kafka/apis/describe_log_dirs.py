@@ -16,8 +16,8 @@ from headrace_broker.tiers.layout import FolderLayout
 
 
 async def handle(node: Node, request: Request) -> Body:
-    if not request.caller.may(Op.DESCRIBE, Resource.CLUSTER):
-        return request.respond(error_code=Code.CLUSTER_AUTHORIZATION_FAILED, results=[])
+    if code := request.caller.refusal(Op.DESCRIBE, Resource.CLUSTER):
+        return request.respond(error_code=code, results=[])
     layout, asked = node.storage.layout, request.body.topics
     wanted = None if asked is None else {(t.topic, index) for t in asked for index in t.partitions}
     held: dict[FolderLayout, dict[str, list[Partition]]] = {each: {} for each in layout.folders}

@@ -1,7 +1,8 @@
 """Fetch 4-16, for consumers only: followers use the protocol in `replication/`.
 
 The connection's `FetchSession` says which partitions need reading, whether or not the client uses
-fetch sessions (KIP-227).
+fetch sessions (KIP-227). A client that names its rack is sent to an in-sync follower there, unless
+the leader is there too (KIP-392).
 
 The response is encoded here rather than by kio, so that records in the hot tier reach the socket as
 views of their blocks. A block may be reused at any await, so a view is copied or read again if the
@@ -46,7 +47,8 @@ async def handle(node: Node, request: Request) -> Body:
     session, loop = request.peer.fetch_session, asyncio.get_running_loop()
     if code := session.begin(fetch, request.version):
         return _encode(request.version, code, NO_SESSION, {})
-    max_bytes = node.quotas.answer_bytes(min(fetch.max_bytes, MAX_RESPONSE_BYTES))
+    max_bytes = request.throttle.response_bytes(min(fetch.max_bytes, MAX_RESPONSE_BYTES))
+    max_bytes = node.quotas.answer_bytes(max_bytes)
     deadline = loop.time() + min(fetch.max_wait_ms / 1000, _MAX_WAIT_S)
     await (filling := _Filling(node, request, max_bytes)).run()
     while (
@@ -77,8 +79,30 @@ def _locate(node: Node, caller: Caller, cached: CachedPartition) -> Partition:
         topic = cached.topic
         name = topic if isinstance(topic, str) else node.topics.with_id(topic).name
         caller.require(Op.READ, Resource.TOPIC, name)
-        cached.watch(partition := node.topics.named(name).partition(cached.wanted[0]))
+        cached.watch(partition := node.topics.named(name).replica(cached.wanted[0]))
     return partition
+
+
+def _read_replica(node: Node, partition: Partition, rack: str, offset: int) -> int:
+    """Return the follower that a client in a rack should read from, or -1 for this broker.
+
+    Raises `ApiError` if this broker is a follower that may not serve the client.
+    """
+    if not partition.is_leader:
+        if not rack:
+            raise partition.not_leader_error()
+        node.cluster.check_follower_read(partition)
+        return -1
+    members = node.cluster.cache.members
+    if (
+        not partition.followers
+        or offset > partition.high_watermark
+        or members[node.id].rack == rack
+    ):
+        return -1
+    readers = node.cluster.follower_readers((partition.topic_id, partition.index))
+    near = [each for each in readers if members[each].rack == rack]
+    return near[partition.index % len(near)] if near else -1
 
 
 class _Filling:
@@ -104,13 +128,18 @@ class _Filling:
     async def run(self) -> None:
         node, caller = self._node, self._request.caller
         for cached in self._request.peer.fetch_session.to_read(caller, node.access.rules):
-            cached.has_changed, cached.code = False, Code.NONE
+            cached.has_changed, cached.code, cached.read_replica = False, Code.NONE, -1
             cached.clear_records()
             try:
                 partition = _locate(node, caller, cached)
                 _, leader_epoch, offset, max_bytes = cached.wanted
                 partition.check_leader_epoch(leader_epoch)
                 partition.check_offset(offset)
+                if self._fetch.rack or not partition.is_leader:
+                    cached.read_replica = _read_replica(node, partition, self._fetch.rack, offset)
+                    if cached.read_replica >= 0:
+                        self.is_enough = True
+                        continue
                 end_offset = self._readable_end(partition)
                 cached.end_offset, cached.more = offset, offset < end_offset
                 room = max(0, min(max_bytes, self._left_bytes))
@@ -244,7 +273,7 @@ def _update_heads(session: FetchSession, version: int) -> _Topics:
         else:
             offsets = -1, -1, -1
         head = _HEAD.pack(index, cached.code, *offsets)[:head_bytes]
-        if cached.records or cached.code or head != cached.head:
+        if cached.records or cached.code or head != cached.head or cached.read_replica >= 0:
             cached.head = head
             changed.setdefault(cached.topic, []).append(cached)
     return changed
@@ -254,7 +283,8 @@ def _encode(version: int, code: Code, session_id: int, topics: _Topics) -> Body:
     flexible = version >= FLEXIBLE_FROM
     tags, no_replica = b"\0" * flexible, b"\xff" * 4 * (version >= 11)
     no_aborts = _length(0, flexible) + no_replica
-    nothing = no_aborts + _length(0, flexible) + tags
+    no_records = _length(0, flexible) + tags
+    nothing = no_aborts + no_records
     body: Body = []
     fields = [bytes(4)]  # The throttle time. All fields between two partitions' records are joined.
     if version >= 7:
@@ -268,6 +298,9 @@ def _encode(version: int, code: Code, session_id: int, topics: _Topics) -> Body:
         fields.append(_length(len(partitions), flexible))
         for cached in partitions:
             fields.append(cached.head)
+            if cached.read_replica >= 0:
+                fields += (_length(0, flexible), cached.read_replica.to_bytes(4, "big"), no_records)
+                continue
             if not cached.size_bytes:
                 fields.append(nothing)
                 continue

@@ -1,4 +1,4 @@
-"""IncrementalAlterConfigs 0-1, for topics."""
+"""IncrementalAlterConfigs 0-1."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -10,8 +10,6 @@ from headrace_broker.groups.group_metadata import require_group_id
 from headrace_broker.kafka.messages import Api, Body, Request, in_ms
 from headrace_broker.node import Node
 
-_SESSION_MS = range(6000, 1_800_001)
-"""Kafka's default `group.min.session.timeout.ms` and `group.max.session.timeout.ms`."""
 _MAX_PREFIX = 200
 
 
@@ -51,8 +49,9 @@ async def handle(node: Node, request: Request) -> Body:
 def _join(node: Node, request: Request, ticket: object, now: int) -> None:
     body, coordinator = request.body, node.groups.coordinator
     require_group_id(body.group_id)
-    if (session_ms := in_ms(body.session_timeout)) not in _SESSION_MS:
-        raise ApiError(Code.INVALID_SESSION_TIMEOUT, "a session lasts from 6 s to 30 minutes")
+    least, most = node.settings.group_min_session_timeout, node.settings.group_max_session_timeout
+    if not least <= (session_ms := in_ms(body.session_timeout)) <= most:
+        raise ApiError(Code.INVALID_SESSION_TIMEOUT, f"a session lasts from {least} to {most} ms")
     instance_id = getattr(body, "group_instance_id", None)
     member = ClassicMember(
         body.member_id or f"{(instance_id or request.client_id)[:_MAX_PREFIX]}-{new_id()}",

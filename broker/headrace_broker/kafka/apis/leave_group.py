@@ -24,8 +24,8 @@ async def handle(node: Node, request: Request) -> Body:
             return answer | {"error_code": refusal.code}
         return answer | {"error_code": Code.NONE}
 
-    if not request.caller.may(Op.READ, Resource.GROUP, body.group_id):
-        return request.respond(error_code=Code.GROUP_AUTHORIZATION_FAILED, members=[])
+    if code := request.caller.refusal(Op.READ, Resource.GROUP, body.group_id):
+        return request.respond(error_code=code, members=[])
     if not body.group_id:
         return request.respond(error_code=Code.INVALID_GROUP_ID, members=[])
     try:

@@ -2,15 +2,16 @@
 
 from headrace_broker.access.acls import Op, Resource
 from headrace_broker.errors import Code
-from headrace_broker.kafka.apis.describe_configs import BROKER, TOPIC
+from headrace_broker.kafka.apis.describe_configs import BROKER, BROKER_LOGGER, TOPIC
 from headrace_broker.kafka.messages import Api, Body, Request
 from headrace_broker.node import Node
 
 
 async def handle(node: Node, request: Request) -> Body:
-    if not request.caller.may(Op.DESCRIBE_CONFIGS, Resource.CLUSTER):
-        return request.respond(error_code=Code.CLUSTER_AUTHORIZATION_FAILED, config_resources=[])
-    names = {TOPIC: list(node.topics.by_name), BROKER: [str(node.id)]}
+    if code := request.caller.refusal(Op.DESCRIBE_CONFIGS, Resource.CLUSTER):
+        return request.respond(error_code=code, config_resources=[])
+    brokers = list(map(str, sorted(node.cluster.cache.live)))
+    names = {TOPIC: list(node.topics.by_name), BROKER: brokers, BROKER_LOGGER: brokers}
     resources = [
         {"resource_name": name, "resource_type": kind}
         for kind in dict.fromkeys(request.body.resource_types) or names

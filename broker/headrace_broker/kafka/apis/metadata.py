@@ -71,8 +71,7 @@ async def _find(node: Node, caller: Caller, wanted: Any, create: bool) -> Topic 
         caller.require(Op.DESCRIBE, Resource.TOPIC, name)
         check_name(name)
         if create and name not in node.topics.by_name:
-            caller.require_over_topic(Op.CREATE, name)
-            return await node.topic_admin.on_first_use(name)
+            return await node.create_on_first_use(caller, name)
         return node.topics.named(name)
     except ApiError as refusal:
         is_late = refusal.code in (Code.REQUEST_TIMED_OUT, Code.TOPIC_ALREADY_EXISTS)

@@ -14,7 +14,7 @@ async def handle(node: Node, request: Request) -> Body:
         (topic.name, each.partition_index) for topic in body.topics for each in topic.partitions
     ]
     known = {key for key in asked if 0 <= key[1] < node.topics.catalog.get(key[0], (None, 0))[1]}
-    denied = {key for key in asked if not request.caller.may(Op.READ, Resource.TOPIC, key[0])}
+    denied = {key for key in asked if request.caller.refusal(Op.READ, Resource.TOPIC, key[0])}
     try:
         request.caller.require(Op.DELETE, Resource.GROUP, body.group_id)
         require_group_id(body.group_id)

@@ -45,8 +45,8 @@ def _of_group(node: Node, request: Request, wanted: Any, stable: bool) -> Fields
     pending = coordinator.offsets.pending(group_id) if stable else set()
 
     def answer(key: Key) -> Fields:
-        if not request.caller.sees(key[0]):
-            return _answer(key[1], Code.TOPIC_AUTHORIZATION_FAILED)
+        if code := request.caller.refusal(Op.DESCRIBE, Resource.TOPIC, key[0]):
+            return _answer(key[1], code)
         if key in pending:
             return _answer(key[1], Code.UNSTABLE_OFFSET_COMMIT)
         return _answer(key[1], Code.NONE, offsets.get(key))

@@ -11,6 +11,10 @@
 {{- fail "sasl needs a first user; set auth.passwordSecret" -}}
 {{- else if and (contains "mtls" $v.auth.mode) (not $v.tlsSecret) -}}
 {{- fail "mtls needs certificates; set tlsSecret" -}}
+{{- else if and (contains "oauth" $v.auth.mode) (not (and $v.settings.oauth_issuer $v.settings.oauth_audience $v.settings.oauth_jwks)) -}}
+{{- fail "oauth needs settings.oauth_issuer, settings.oauth_audience and settings.oauth_jwks" -}}
+{{- else if and $v.trainerSocketDir (ne $v.antiAffinity "required") -}}
+{{- fail "two brokers on a node would share one socket; with trainerSocketDir, set antiAffinity=required" -}}
 {{- else if and $v.etcd.clientCertificate (not $v.etcd.tlsSecret) -}}
 {{- fail "etcd.clientCertificate needs etcd.tlsSecret" -}}
 {{- else if and $v.etcd.tlsSecret (contains "http://" (join "," $v.etcd.endpoints)) -}}
@@ -44,6 +48,9 @@
   "tls_key" (ternary "/secrets/tls/tls.key" "off" (not (empty $v.tlsSecret)))
   "tls_client_ca" (ternary "/secrets/tls/ca.crt" "off" (contains "mtls" $v.auth.mode))
 -}}
+{{- with $v.trainerSocketDir -}}
+{{- $_ := set $own "local_socket" (printf "%s/feed.sock" .) -}}
+{{- end -}}
 {{- range $key, $_ := $v.settings -}}
 {{- if or (hasKey $own $key) (hasKey $placed $key) -}}
 {{- fail (printf "the chart sets %s itself; take it out of settings, and see values.yaml" $key) -}}

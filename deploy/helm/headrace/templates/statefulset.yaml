@@ -140,6 +140,9 @@ spec:
             - { name: data, mountPath: /data }
             - { name: hot, mountPath: /hot }
             - { name: scratch, mountPath: /tmp }
+            {{- with $v.trainerSocketDir }}
+            - { name: trainers, mountPath: {{ quote . }} }
+            {{- end }}
             {{- range $name, $secret := $secrets }}
             {{- if $secret }}
             - { name: {{ $name }}, mountPath: /secrets/{{ $name }}, readOnly: true }
@@ -147,6 +150,9 @@ spec:
             {{- end }}
       volumes:
         - { name: scratch, emptyDir: {} }
+        {{- with $v.trainerSocketDir }}
+        - { name: trainers, hostPath: { path: {{ quote . }}, type: Directory } }
+        {{- end }}
         {{- if not $v.hot.pmemStorageClass }}
         # It counts against the container's memory, and outlasts the container but not the pod.
         - name: hot

@@ -77,6 +77,7 @@ class Site:
         )
         where = {"host": host, "port": port, "http_port": http_port}
         where |= {"peer_address": f"{host}:{peer_port}", "etcd": self.etcd.url, "node_id": node}
+        where["rack"] = f"rack-{node}"
         launcher = (*launcher, "env", f"PYTHONPATH={folder}")
         self.brokers[node] = Headrace(folder, launcher, **self._settings | where | settings)
 

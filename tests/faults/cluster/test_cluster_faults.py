@@ -15,7 +15,7 @@ import pytest
 from headrace_broker.metadata.internal_topics import index_for
 from headrace_broker.metadata.topics import OFFSETS_TOPIC, TRANSACTIONS_TOPIC
 from tests.faults.cluster import faults
-from tests.faults.cluster.clients import METADATA_AGE_S
+from tests.faults.cluster.clients import METADATA_AGE_S, Reader
 from tests.faults.cluster.load import GROUPS, TRANSACTIONAL_IDS, under_load
 from tests.faults.cluster.networks import loopback, namespaces
 from tests.faults.cluster.site import NODES, at_once
@@ -110,4 +110,6 @@ def test_faults_in_namespaces_lose_and_repeat_nothing(tmp_path, hot_dir, pytestc
     seed, count = pytestconfig.getoption("--seed"), pytestconfig.getoption("--faults")
     kinds = [faults.kill, *faults.ANYWHERE, *faults.OF_THE_STORE, *faults.IN_NAMESPACES]
     with under_load(namespaces, tmp_path / "site", hot_dir) as load:
+        near = Reader(load.site.address, "near", **{"client.rack": "rack-1"})
+        load.readers.append(load.enter_context(near))
         run(load, plan(kinds, count, random.Random(seed)), seed, tally)

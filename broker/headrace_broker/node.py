@@ -7,7 +7,7 @@ from pathlib import Path
 from headrace_broker.access.acls import Op
 from headrace_broker.access.audit import AuditLog
 from headrace_broker.access.callers import Caller
-from headrace_broker.access.quotas import MAX_CONNECTIONS, ClientQuotas
+from headrace_broker.access.quotas import MAX_CONNECTIONS, ClientQuotas, user_of
 from headrace_broker.access.service import Access
 from headrace_broker.groups.coordinator import GroupCoordinator
 from headrace_broker.log.logs import LogManager
@@ -60,12 +60,12 @@ class Node:
         return assigned and state.admit(is_super=caller.is_super)
 
     async def create_on_first_use(
-        self, caller: Caller, name: str, *, for_tables: bool = False
+        self, caller: Caller, host: str, name: str, *, for_tables: bool = False
     ) -> Topic:
         """Create a topic that a client has named, if the caller may. Raises `ApiError`."""
         caller.require_over_topic(Op.CREATE, name)
         topic = await self.topic_admin.on_first_use(name, for_tables=for_tables)
-        self.audit.change(caller.name, caller.host, "create on first use", f"topic:{name}")
+        self.audit.change(user_of(caller), host, "create on first use", f"topic:{name}")
         return topic
 
     @property

@@ -178,9 +178,9 @@ class Settings:
     rack: str | Off = None
     replication_factor: Annotated[int, Meta(ge=1, le=2**15 - 1)] | Auto = None
     min_insync_replicas: Annotated[int, Meta(ge=1, le=2**15 - 1)] | Auto = None
+    move_rate: Annotated[Size, Meta(ge=KIB)] | Off = 64 * MIB
     lease_time: Annotated[Duration, Meta(ge=2000, le=3_600_000)] = 3000
     replica_lag_time: Annotated[Duration, Meta(ge=500)] = 10_000
-    move_rate: Annotated[Size, Meta(ge=KIB)] | Off = 64 * MIB
     leader_balance_interval: Annotated[Duration, Meta(ge=100)] | Off = 30_000
     object_store: _Bucket | Off = None
     object_endpoint: _Endpoint | Auto = None
@@ -228,6 +228,8 @@ def _check_together(settings: Settings) -> None:
         raise InvalidArgument('tls_client_ca would have no effect; add "mtls" to auth')
     if settings.tls_key and not settings.tls_cert:
         raise InvalidArgument("tls_key would have no effect; set tls_cert too")
+    if settings.group_min_session_timeout > settings.group_max_session_timeout:
+        raise InvalidArgument("group_min_session_timeout is over group_max_session_timeout")
     if settings.etcd_key and not settings.etcd_cert:
         raise InvalidArgument("etcd_key would have no effect; set etcd_cert too")
     if bool(settings.etcd_user) != bool(settings.etcd_password):

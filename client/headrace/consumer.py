@@ -24,6 +24,7 @@ from headrace.connection.librdkafka import (
     base_config,
     check_string,
     leaderless,
+    refusal_of,
     translate,
 )
 from headrace.errors import CommitFailed, DataError, Error, InvalidArgument, no_leader
@@ -104,6 +105,7 @@ class Consumer:
         self._waiting_since = 0.0
         """When the wait for the remaining partitions' ends began, or 0 if not waiting."""
         self._target.check()
+        self._login_failures = failures = set[int]()
         config = base_config(self._target) | {
             "group.id": group or "headrace-unused",
             "auto.offset.reset": start,
@@ -113,6 +115,7 @@ class Consumer:
             "fetch.wait.max.ms": 500 if follow else 20,
             "fetch.queue.backoff.ms": 10,
             "reconnect.backoff.max.ms": 1000,
+            "error_cb": lambda error: failures.update({error.code()} & DENIED),
         }
         self._client: confluent_kafka.Consumer | None = confluent_kafka.Consumer(config)
         try:
@@ -269,6 +272,11 @@ class Consumer:
             elif error.code() != KafkaError._MAX_POLL_EXCEEDED:
                 raise self._explain(error, place[0] or "")
             timeout_s = 0
+        # librdkafka retries a refused login for ever, which would pass for a quiet topic.
+        if self._login_failures:
+            self._login_failures.clear()
+            if refusal := refusal_of(self._target):
+                raise refusal
         return None
 
     def _explain(self, error: KafkaError, topic: str) -> Error:

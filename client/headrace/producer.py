@@ -27,6 +27,7 @@ from headrace.connection.librdkafka import (
     DENIED,
     base_config,
     leaderless,
+    refusal_of,
     translate,
 )
 from headrace.errors import DeliveryFailed, Error, InvalidArgument, TopicNotFound, no_leader
@@ -266,7 +267,9 @@ class Producer:
         return b""
 
     def _diagnose(self, topic: str) -> Error | None:
-        """Return an error if a leaderless partition explains why a topic's records timed out."""
+        """Return an error if a refused login or a leaderless partition explains a timeout."""
+        if self._target.credentials.logs_in and (refusal := refusal_of(self._target)):
+            return refusal
         clients = list(self._clients.values())
         found = leaderless(clients[0], topic) if clients else []
         return no_leader(topic, found[0]) if found else None

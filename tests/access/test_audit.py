@@ -21,7 +21,7 @@ from tests.support.access import (
     logged_in,
     new_user,
 )
-from tests.support.apis import Api, create_topic
+from tests.support.apis import Api, create_topic, set_config
 from tests.support.commands import eventually
 from tests.support.tables import numbered
 
@@ -96,6 +96,7 @@ def test_http_changes_and_refusals_are_recorded(guarded, root, topic):
 def test_a_flood_of_refusals_is_counted_and_hides_no_change(start, tmp_path):
     add_root(tmp_path / "broker")
     with logged_in((broker := start(**GUARDED)).address, ROOT) as root:
+        set_config(root, "0", "ssl.key.password", "secret-of-a-key", kind=4)
         with WireConnection(broker.address) as wire:
             log_in(wire, "secret-typed-as-a-name", "x")
         with pytest.raises(ConnectionError), WireConnection(broker.address) as wire:

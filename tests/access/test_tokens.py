@@ -121,6 +121,18 @@ def test_headraces_own_clients_outlast_their_tokens(broker, issuer):
         headrace.read_table(broker.address, "t")
 
 
+def test_a_consumer_whose_token_expires_is_told(broker, issuer):
+    token = issuer.token()
+    given = {"credentials": headrace.Credentials(token=lambda: token)}
+    headrace.Admin(broker.address, **given).create_topic("t")
+    token = issuer.token(lasts_s=5)
+    with (
+        headrace.Consumer(broker.address, "t", **given) as consumer,
+        pytest.raises(headrace.AccessDenied, match="expired"),
+    ):
+        consumer.poll(60)
+
+
 @pytest.mark.usefixtures("kafka_jars")
 def test_javas_client_logs_in(broker, issuer, tmp_path, monkeypatch):
     (token := tmp_path / "token").write_text(issuer.token())

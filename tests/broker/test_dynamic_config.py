@@ -2,6 +2,7 @@
 
 import pytest
 
+import headrace
 from headrace_bench.harness.wire import WireConnection
 from headrace_broker.errors import Code
 from tests.support.apis import Api, config_of, create_topic, ms, set_config
@@ -71,14 +72,23 @@ def test_limits_and_the_log_level_change(start):
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "scope", "code"),
+    ("name", "value", "scope"),
     [
-        ("log.retention.sm", "1", "", Code.INVALID_REQUEST),
-        ("num.partitions", "0", "", Code.INVALID_CONFIG),
-        ("min.insync.replicas", "2", "0", Code.INVALID_CONFIG),
-        ("num.partitions", "2", "7", Code.INVALID_REQUEST),
+        ("log.retention.sm", "1", ""),
+        ("group.min.session.timeout.ms", "9999999", ""),
+        ("num.partitions", "0", ""),
+        ("min.insync.replicas", "2", "0"),
+        ("num.partitions", "2", "7"),
     ],
 )
-def test_a_bad_change_is_refused(wire, name, value, scope, code):
-    assert configure(wire, name, value, scope) == code
+def test_a_bad_change_is_refused(wire, name, value, scope):
+    assert configure(wire, name, value, scope) == Code.INVALID_REQUEST
     assert config_of(wire, "", BROKER) == {}
+
+
+def test_a_stored_retention_binds_new_table_topics(start):
+    with WireConnection((broker := start()).address) as wire:
+        configure(wire, "log.retention.ms", "3600000")
+        with headrace.Producer(broker.address) as producer:
+            producer.send_table("rows", {"x": [1]})
+        assert config_of(wire, "rows")["retention.ms"].value == "3600000"

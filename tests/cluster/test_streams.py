@@ -150,7 +150,7 @@ def test_a_name_is_made_once_whichever_brokers_are_asked(cluster, table):
     assert [each.pinned for each in admins[2].list_snapshots(table)] == [True, False, False, False]
 
 
-def test_a_leader_whose_socket_is_out_of_reach_is_read_over_the_network(cluster, table):
+def test_a_sole_replica_whose_socket_is_out_of_reach_is_read_over_the_network(cluster, table):
     expected = read_ids(cluster, table)
     with headrace.Stream(cluster.address, table, **MIXED) as stream:
         endpoints = stream._cursor.topics[0].remote.endpoints.by_id
@@ -160,13 +160,17 @@ def test_a_leader_whose_socket_is_out_of_reach_is_read_over_the_network(cluster,
     hidden = socket.rename(socket.with_suffix(".hidden"))
     try:
         with headrace.Stream(cluster.address, table, **MIXED) as stream:
-            assert (stream.transport, ids_of(stream)) == ("network", expected)
+            assert (stream.transport, ids_of(stream)) == ("local", expected)
+        create_on(cluster.brokers[0], far := f"{table}-far", (2,))
+        publish(cluster, far, numbered(3))
+        with headrace.Stream(cluster.address, far, batch_size=3) as stream:
+            assert (stream.transport, ids_of(stream)) == ("network", [[0, 1, 2]])
         create_on(cluster.brokers[0], large := f"{table}-large", AROUND[0])
         publish(cluster, large, numbered(20_000))
         with headrace.Stream(cluster.address, large, batch_size=1) as stream:
             assert is_mapped(next(iter(stream))["id"])
         with pytest.raises(headrace.BrokerUnavailable, match="same host"):
-            read_ids(cluster, table, transport="local")
+            read_ids(cluster, far, transport="local")
     finally:
         hidden.rename(socket)
 

@@ -10,8 +10,8 @@ import headrace
 from headrace_bench.harness.wire import WireConnection
 from headrace_broker.errors import Code
 from tests.support.apis import Api, config_of, set_config
-from tests.support.clusters import create_on, placement, read, write
-from tests.support.commands import eventually, headrace_command
+from tests.support.clusters import create_on, placement, read, status, write
+from tests.support.commands import eventually, fails, headrace_command
 from tests.support.records import batch_of, produce
 from tests.support.tools import run_tool
 
@@ -80,6 +80,10 @@ def test_a_drain_keeps_its_rate_and_ends_beside_a_faster_producer(start_cluster)
     cluster, stop = start_cluster(2, replication_factor=1), threading.Event()
     create_on(first := cluster.brokers[0], "t", (0,))
     fill(first, "t", 40)
+    assert "no broker 9" in fails(
+        "cluster", "drain", "9", "--rate", "2KiB", "--broker", first.address
+    )
+    assert status(first)["move_rate"] == 64 << 20
 
     def keep_writing():
         with headrace.Producer(first.address) as producer:

@@ -48,6 +48,14 @@ def test_a_producer_is_told_its_throttle_and_cannot_reconnect_its_way_out(broker
     assert throttle_s(wire, 500_000, version) == 0
 
 
+def test_a_quota_that_is_far_too_small_can_be_undone_and_its_clients_go_on(broker, wire):
+    set_quota(wire, EVERYONE, producer_byte_rate=1, request_percentage=0.0001)
+    assert throttle_s(wire, 10_000) > 9000
+    ask(broker, "GET", "/api/v1/topics")
+    succeeds("quota", "remove", "--default-user", "--broker", broker.address)
+    assert throttle_s(wire, 10_000) == 0
+
+
 def test_a_consumer_gets_small_responses_and_is_muted(wire):
     for _ in range(20):
         produce(wire, "t", batch_of(bytes(10_000)))

@@ -43,6 +43,12 @@ class _Event(NamedTuple):
     resource: str
     allowed: bool
     error: str | None
+    details: bytes = b""
+
+    def fields(self) -> dict[str, object]:
+        fields = self._asdict()
+        details = fields.pop("details")
+        return fields | {"details": msgspec.Raw(details)} if details else fields
 
 
 class AuditLog:
@@ -72,14 +78,17 @@ class AuditLog:
         is_routine: bool = False,
     ) -> None:
         """Record a change that was allowed. One that failed or `is_routine` may just be counted."""
-        event = _event(user, host, action, resource, allowed=True, error=error)
-        if self.path and (not (error or is_routine) or self._is_first(event)):
-            self._queue(event._asdict() | ({"details": _bounded(details)} if details else {}))
+        if self.path is None:
+            return
+        plain = _event(user, host, action, resource, allowed=True, error=error)
+        event = plain._replace(details=_bounded(details)) if details else plain
+        if not (error or is_routine) or self._is_first(plain if is_routine else event):
+            self._queue(event.fields())
 
     def refusal(self, user: str, host: str, action: str, resource: str, error: str) -> None:
         event = _event(user, host, action, resource, allowed=False, error=error)
         if self.path and self._is_first(event):
-            self._queue(event._asdict())
+            self._queue(event.fields())
 
     def _is_first(self, event: _Event) -> bool:
         """Count an event, and say whether it gets an entry now."""
@@ -98,7 +107,7 @@ class AuditLog:
 
     def _end_window(self) -> None:
         for event, count in (+self._repeats).items():
-            self._queue(event._asdict() | {"repeats": count})
+            self._queue(event.fields() | {"repeats": count})
         left_out, self._left_out = self._left_out, 0
         if left_out:
             self._queue({"action": "left out", "count": left_out})
@@ -151,12 +160,12 @@ def _clipped(text: str) -> str:
     return text[:_MAX_TEXT].encode(errors="replace").decode()
 
 
-def _bounded(details: Mapping[str, Any]) -> object:
-    """Return the details or, if they are long, the start of their JSON."""
+def _bounded(details: Mapping[str, Any]) -> bytes:
+    """Return the details as JSON or, if that is long, an object that has its start."""
     encoded = msgspec.json.encode(details)
     if len(encoded) <= _MAX_DETAILS_BYTES:
-        return msgspec.Raw(encoded)
-    return {"begins": encoded[:_MAX_DETAILS_BYTES].decode(errors="ignore")}
+        return encoded
+    return msgspec.json.encode({"begins": encoded[:_MAX_DETAILS_BYTES].decode(errors="ignore")})
 
 
 def _append(path: Path, lines: bytes) -> None:

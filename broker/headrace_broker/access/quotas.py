@@ -5,7 +5,8 @@ named or the default. Each broker applies the whole value to its own clients. Al
 an entity covers share one limit, but a default gives each user or client id a limit of its own.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+import asyncio
+from collections.abc import Callable, Collection, Iterable, Mapping
 from math import inf, isfinite
 from typing import NamedTuple
 
@@ -79,6 +80,8 @@ class ClientQuotas:
         self.by_entity: dict[Entity, dict[str, float]] = {}
         self.has_rates = False
         """Whether any rate is limited. If not, requests need not look for their throttle."""
+        self.muted: set[Callable[[], None]] = set()
+        """How to wake each connection that a quota has muted, for when the quotas change."""
         self._cluster = cluster
         self._throttles: dict[tuple[str, str], Throttle] = {}
         self._limits: dict[tuple[str, Entity], RateLimit] = {}
@@ -152,6 +155,8 @@ class ClientQuotas:
                     del self.by_entity[entity]
         self.has_rates = any(key in _RATES for each in self.by_entity.values() for key in each)
         self._forget_clients()
+        while self.muted:
+            asyncio.get_running_loop().call_soon(self.muted.pop())
 
 
 def _check(entity: Entity, key: str, value: float | None) -> None:

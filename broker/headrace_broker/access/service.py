@@ -146,8 +146,8 @@ class Access:
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             name, host, by_password, expires_ms = _Ticket("", "", by_password=False)
         user = self.user(name, host, by_password=by_password, expires_ms=expires_ms)
-        if hmac.compare_digest(signature, self._sign(payload, user)) and not user.has_expired:
-            return user
+        if hmac.compare_digest(signature, self._sign(payload, user)):
+            return None if user.has_expired else user
         self._audit.refusal("", "local", "log in", "listener:local", "the ticket is not valid")
         return None
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import aiohttp
 from joserfc import jwt
-from joserfc.errors import BadSignatureError, InvalidKeyIdError, JoseError
+from joserfc.errors import BadSignatureError, InvalidClaimError, InvalidKeyIdError, JoseError
 from joserfc.jwk import KeySet
 from joserfc.jws import JWSRegistry
 
@@ -65,6 +65,12 @@ class TokenVerifier:
                 exp={"essential": True},
             ).validate(claims)
             expires_ms = int(min(1000 * claims["exp"], now_ms() + _LONGEST_MS))
+        except InvalidClaimError as error:
+            found = claims.get(error.claim) if claims else None
+            setting = {"iss": "; see oauth_issuer", "aud": "; see oauth_audience"}.get(
+                error.claim, ""
+            )
+            raise _refusal(f"its {error.claim} is {found!r}{setting}") from None
         except _NOT_A_TOKEN as error:
             raise _refusal(error.description if isinstance(error, JoseError) else "") from None
         if expires_ms <= now_ms():
@@ -92,7 +98,8 @@ class TokenVerifier:
                 self._keys, self._is_reachable = await self._download(), True
             except (aiohttp.ClientError, OSError, *_NOT_A_TOKEN) as error:
                 self._is_reachable = False
-                warn_seldom(f"cannot fetch the keys at oauth_jwks: {str(error) or 'timed out'}")
+                cause = getattr(error, "strerror", None) or str(error) or "timed out"
+                warn_seldom(f"cannot fetch the keys at oauth_jwks: {cause}")
             self._tried_at = monotonic()
 
     async def _download(self) -> KeySet:

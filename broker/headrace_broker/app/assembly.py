@@ -81,7 +81,7 @@ async def assemble(
     producer_ids = ProducerIds(cluster.reserve_producer_ids)
     groups = GroupCoordinator(cluster, admin, storage, settings, access.lets_see)
     transactions = TransactionCoordinator(cluster, admin, storage, producer_ids, groups, settings)
-    for component in (quotas, logs, groups, transactions):
+    for component in (logs, groups, transactions):
         config.observe(component.reconfigure)
     return Node(
         id=settings.node_id,

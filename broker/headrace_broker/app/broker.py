@@ -238,6 +238,7 @@ async def _open(
         cluster=cluster,
     )
     node.config.observe(set_log_level)
+    node.config.observe(quotas.reconfigure)
     roots = ", ".join(str(folder.root) for folder in layout.folders)
     log.info("data: %s, with %d topic(s)", roots, len(node.topics.by_name))
     log.info("hot tier: %s, %s, in %s", format_size(hot.size_bytes), hot.kind, hot.folder)

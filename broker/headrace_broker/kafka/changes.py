@@ -9,8 +9,11 @@ from functools import partial
 from typing import Any
 
 from headrace_broker.access.acls import ALLOW, DENY, Op, Resource
+from headrace_broker.access.quotas import user_of
 from headrace_broker.errors import Code
 from headrace_broker.kafka.messages import Api, Body, Fields, Request
+from headrace_broker.metadata.broker_config import CONFIGS
+from headrace_broker.metadata.topic_config import SETTINGS
 from headrace_broker.node import Node
 
 _Change = tuple[str, Any, Fields]
@@ -18,6 +21,7 @@ _Change = tuple[str, Any, Fields]
 _Changes = Callable[[Any, Fields], Iterable[_Change]]
 
 _CONFIG_RESOURCES = {2: "topic", 4: "broker", 8: "broker_logger"}
+_CONFIG_OPERATIONS = dict(enumerate(("set", "delete", "append", "subtract")))
 _NAMED_CODES = {
     "operation": {each.value: each.name.lower() for each in Op},
     "permission_type": {DENY: "deny", ALLOW: "allow"},
@@ -37,7 +41,24 @@ _topics = partial(_by_name, "topic", "topics")
 def _configs(body: Any, fields: Fields) -> Iterator[_Change]:
     for wanted, answer in zip(body.resources, fields["responses"], strict=True):
         kind = _CONFIG_RESOURCES.get(wanted.resource_type, wanted.resource_type)
-        yield f"{kind}:{wanted.resource_name or 'default'}", {"configs": wanted.configs}, answer
+        configs = list(map(_config, wanted.configs))
+        yield f"{kind}:{wanted.resource_name or 'default'}", {"configs": configs}, answer
+
+
+def _config(wanted: Any) -> Fields:
+    """Describe one config. An unknown one's value is left out, since it may be a password."""
+    is_known = wanted.name in CONFIGS or wanted.name in SETTINGS or wanted.name == "root"
+    operation = _CONFIG_OPERATIONS.get(getattr(wanted, "config_operation", 0))
+    return {
+        "name": wanted.name,
+        "operation": operation,
+        "value": wanted.value if is_known else None,
+    }
+
+
+def _new_topics(body: Any, fields: Fields) -> Iterator[_Change]:
+    for resource, wanted, answer in _topics("topics", body, fields):
+        yield resource, _plain(wanted) | {"configs": list(map(_config, wanted.configs))}, answer
 
 
 def _groups(body: Any, fields: Fields) -> Iterator[_Change]:
@@ -96,7 +117,7 @@ _OFFSET_COMMIT = 8
 _CHANGES: dict[int, tuple[str, _Changes]] = {
     _OFFSET_COMMIT: ("OffsetCommit", _offsets),
     13: ("LeaveGroup", _removed_members),
-    19: ("CreateTopics", partial(_topics, "topics")),
+    19: ("CreateTopics", _new_topics),
     20: ("DeleteTopics", partial(_topics, "responses")),
     21: ("DeleteRecords", partial(_topics, "topics")),
     30: ("CreateAcls", _added_acls),
@@ -128,7 +149,7 @@ async def _handle(api: Api, node: Node, request: Request) -> Body:
         # A request may change some partitions and fail for others, and then gets a line for each.
         for code in {code for code in _codes(answer) if "AUTHORIZATION" not in code.name}:
             node.audit.change(
-                request.caller.name,
+                user_of(request.caller),
                 request.peer.address,
                 action,
                 resource,

@@ -137,8 +137,7 @@ class KafkaConnection(asyncio.BufferedProtocol):
         self._transport.close()
         self._replies.abandon()
         self._fetch_session.close()
-        if self._unmuting:
-            self._unmuting.cancel()
+        self._forget_muting()
         self._migrator.on_failure.discard(self.close)
         if self._task and self._task_may_park:
             self._task.cancel()
@@ -279,9 +278,16 @@ class KafkaConnection(asyncio.BufferedProtocol):
         if delay_s >= _MIN_PAUSE_S:
             self._is_muted = True
             self._unmuting = asyncio.get_running_loop().call_later(delay_s, self._unmute)
+            self._client_quotas.muted.add(self._unmute)
         return self._is_muted
 
+    def _forget_muting(self) -> None:
+        if self._unmuting:
+            self._unmuting.cancel()
+            self._client_quotas.muted.discard(self._unmute)
+
     def _unmute(self) -> None:
+        self._forget_muting()
         self._is_muted, self._state.had_activity = False, True
         self._serve()
 

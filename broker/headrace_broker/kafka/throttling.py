@@ -21,6 +21,9 @@ from headrace_broker.kafka.produce_parser import FLEXIBLE_FROM, Parsed
 from headrace_broker.node import Node
 from headrace_broker.tasks import timed
 
+_MAX_REQUEST_DELAY_S = 1.0
+"""As in Kafka, so that no `request_percentage` keeps an operator from undoing it."""
+
 
 class ConnectionThrottle:
     """The limits of a connection's current request, and the pause that the request has earned."""
@@ -73,4 +76,6 @@ class ConnectionThrottle:
         return body
 
     def _request_delay_s(self) -> float:
-        return limit.delay_s if (limit := self._throttle.request) else 0.0
+        return (
+            min(limit.delay_s, _MAX_REQUEST_DELAY_S) if (limit := self._throttle.request) else 0.0
+        )

@@ -83,6 +83,7 @@ CONFIGS = {
     MOVE_RATE: _number("move_rate", KIB),
     UNCLEAN: _default_of(UNCLEAN),
 }
+_SESSION_BOUNDS = ("group.min.session.timeout.ms", "group.max.session.timeout.ms")
 _CLUSTER_ONLY = (MIN_ISR, UNCLEAN)
 """The controller and the leaders must agree on these."""
 
@@ -146,6 +147,12 @@ class DynamicConfig:
         await self._cluster.catch_up()
         old = self.stored(scope)
         new = {name: _checked(scope, name, value) for name, value in edit(old).items()}
+        least, most = (
+            int(new.get(name) or self.stored(CLUSTER).get(name) or self.static_value(name) or 0)
+            for name in _SESSION_BOUNDS
+        )
+        if least > most and new.keys() & _SESSION_BOUNDS:
+            raise ApiError(Code.INVALID_REQUEST, " is over ".join(_SESSION_BOUNDS))
         changes = {
             f"{scope}/{name}": new[name].encode() if name in new else None
             for name in old.keys() | new.keys()
@@ -177,8 +184,12 @@ def _checked(scope: str, name: str, value: str | None) -> str:
         fix = did_you_mean(name, CONFIGS, cutoff=0.8) or "see docs/operating.md"
         raise ApiError(Code.INVALID_REQUEST, f"{name!r} cannot change while a broker runs; {fix}")
     if name in _CLUSTER_ONLY and scope != CLUSTER:
-        raise ApiError(Code.INVALID_CONFIG, f"{name} is set for the whole cluster, not one broker")
-    return topic_config.normalised(name, value, CONFIGS[name].definition)
+        raise ApiError(Code.INVALID_REQUEST, f"{name} is set for the whole cluster, not one broker")
+    try:
+        return topic_config.normalised(name, value, CONFIGS[name].definition)
+    except ApiError as refusal:
+        refusal.code = Code.INVALID_REQUEST  # As Kafka answers for a broker, unlike for a topic.
+        raise
 
 
 def _parsed(text: str, kind: ConfigType) -> Any:

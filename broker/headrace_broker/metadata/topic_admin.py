@@ -129,7 +129,12 @@ class TopicAdmin:
         """Return a topic, and create it with the defaults if need be."""
         if name not in self.topics.by_name:
             partitions = self.topics.broker_config.settings.num_partitions
-            config = topic_config.for_tables(self._settings) if for_tables else {}
+            stored = self.topics.broker_config.values
+            keeps_all = for_tables and not stored.keys() & {
+                "log.retention.ms",
+                "log.retention.bytes",
+            }
+            config = topic_config.for_tables(self._settings) if keeps_all else {}
             if name in INTERNAL:
                 partitions, config = self._internal_partitions, self._internal_config
             try:

@@ -46,6 +46,7 @@ class HttpCall:
     body: bytes
     state: ConnectionState
     history: MetricsHistory
+    host: str
 
     @property
     def node(self) -> Node:

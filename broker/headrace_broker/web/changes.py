@@ -7,13 +7,16 @@ from typing import Any
 
 import msgspec
 
-from headrace_broker.access.callers import Denied
+from headrace_broker.access.quotas import user_of
+from headrace_broker.errors import ApiError
+from headrace_broker.feed.statuses import http_status
 from headrace_broker.web.calls import HttpCall
 
 _NOT_CHANGES = re.compile(
     r"/api/v1/(feed/.*|topics/\{name\}/records)|/registry/(compatibility/.*|subjects/\{subject\})"
 )
 """The routes at which a POST only reads, or is a client's ordinary work."""
+_BACKUP = "/api/v1/backup"
 _KINDS = {"topics": "topic", "groups": "group"}
 _MAX_BODY_BYTES = 8192
 
@@ -24,23 +27,22 @@ def auditing(call: HttpCall) -> Iterator[None]:
     method, resource = call.request.method, call.request.match_info.route.resource
     route = resource.canonical if resource else ""
     is_change = method != "GET" and not (method != "DELETE" and _NOT_CHANGES.fullmatch(route))
-    if not (is_change and call.node.audit.path):
+    if not ((is_change or route == _BACKUP) and call.node.audit.path):
         yield
         return
     body = _body_of(call)
     details = {**call.path, **body} | (
         {"query": call.request.rel_url.raw_query_string} if call.request.query else {}
     )
-    entry = (call.caller.name, call.caller.host, f"{method} {route}", _resource(route, details))
+    entry = (user_of(call.caller), call.host, f"{method} {route}", _resource(route, details))
     try:
         yield
-    except Denied:
-        raise
     except ConnectionError:  # The change was made, and only its response failed.
         call.node.audit.change(*entry, details)
         raise
     except Exception as error:
-        call.node.audit.change(*entry, details, error=str(error) or type(error).__name__)
+        if not (isinstance(error, ApiError) and http_status(error) == 403):  # That is a refusal.
+            call.node.audit.change(*entry, details, error=str(error) or type(error).__name__)
         raise
     call.node.audit.change(*entry, details)
 

@@ -1,7 +1,8 @@
 """The routes that `headrace cluster` uses."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -97,16 +98,12 @@ def _partition(
 
 async def rebalance(call: HttpCall) -> web.StreamResponse:
     cluster, wanted = _change(call)
-    await _set_rate(call, wanted)
-    moves = await reassignment.rebalance(cluster, even=True, dry_run=wanted.dry_run)
-    return await _answer(call, cluster, moves)
+    return await _move(call, wanted, partial(reassignment.rebalance, cluster, even=True))
 
 
 async def drain(call: HttpCall) -> web.StreamResponse:
     cluster, wanted = _change(call)
-    await _set_rate(call, wanted)
-    moves = await reassignment.drain(cluster, wanted.brokers, dry_run=wanted.dry_run)
-    return await _answer(call, cluster, moves)
+    return await _move(call, wanted, partial(reassignment.drain, cluster, wanted.brokers))
 
 
 async def undrain(call: HttpCall) -> web.StreamResponse:
@@ -123,12 +120,18 @@ async def remove(call: HttpCall) -> web.StreamResponse:
     return await _answer(call, cluster, {})
 
 
-async def _set_rate(call: HttpCall, wanted: _BrokerChange) -> None:
+async def _move(
+    call: HttpCall,
+    wanted: _BrokerChange,
+    begin: Callable[..., Awaitable[Mapping[TopicIdPartition, Replicas]]],
+) -> web.StreamResponse:
     if wanted.rate is not None:
         call.caller.require(Op.ALTER_CONFIGS, Resource.CLUSTER)
+        await begin(dry_run=True)  # A request that is refused must not change the rate.
         await call.node.config.alter(
             CLUSTER, lambda old: {**old, MOVE_RATE: str(wanted.rate)}, validate_only=wanted.dry_run
         )
+    return await _answer(call, call.node.cluster, await begin(dry_run=wanted.dry_run))
 
 
 def _cluster(call: HttpCall, operation: Op) -> Cluster:

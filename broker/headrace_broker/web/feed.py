@@ -29,7 +29,7 @@ async def prepare_for_tables(call: HttpCall) -> web.StreamResponse:
     node, name = call.node, call.path["name"]
     call.caller.require(Op.DESCRIBE, Resource.TOPIC, name)
     if node.settings.auto_create_topics and name not in node.topics.by_name:
-        await node.create_on_first_use(call.caller, name, for_tables=True)
+        await node.create_on_first_use(call.caller, call.host, name, for_tables=True)
     return await call.packed(None)
 
 
@@ -54,7 +54,7 @@ async def open_snapshot(call: HttpCall) -> web.StreamResponse:
     if wanted.naming and wanted.name:
         await snapshots.name(topic, wanted.name, snapshot, owner=owner)
     if not was_named and (topic.id, wanted.name) in snapshots.table.named:
-        who, details = (call.caller.name, call.caller.host), {"snapshot": wanted.name}
+        who, details = (owner, call.host), {"snapshot": wanted.name}
         node.audit.change(*who, "name a snapshot", f"topic:{topic.name}", details)
     local = messages.LocalSocket(str(node.feed_socket), node.access.ticket(call.caller))
     routes = routes_of(call.node, node.topics.with_id(topic.id), call.caller)

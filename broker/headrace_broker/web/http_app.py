@@ -38,7 +38,7 @@ from headrace_broker.schemas.errors import RegistryError
 from headrace_broker.settings import Settings
 from headrace_broker.tasks import timed
 from headrace_broker.web import feed as feed_routes
-from headrace_broker.web import metrics, records, registry
+from headrace_broker.web import metrics, quotas, records, registry
 from headrace_broker.web.calls import HttpCall
 from headrace_broker.web.changes import auditing
 from headrace_broker.web.connection import HttpConnection
@@ -46,6 +46,9 @@ from headrace_broker.web.routes import ROUTES, Route
 
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="Headrace", charset="UTF-8"'}
 _REGISTRY_CODES = {401: 40101, 403: 40301}
+_UNTIMED = (feed_routes.read, metrics.scrape, quotas.list_quotas, quotas.alter)
+"""Exempt from `request_percentage`: a read of blocks is charged where local reads are, and an
+operator must always be able to see and undo a quota."""
 _MAX_JSON_BYTES = MIB
 """The limit on a body of JSON arguments, since decoding and checking them blocks the event loop."""
 
@@ -183,9 +186,10 @@ class HttpApp:
         if not caller.is_current:
             raise wrong_credentials()
         connection.state.is_busy = True
-        call = HttpCall(feed, caller, request, body, connection.state, self.history)
-        # A read of blocks is charged where local reads are, and a scrape shows what is throttled.
-        limit = None if route in (feed_routes.read, metrics.scrape) else call.throttle.request
+        call = HttpCall(
+            feed, caller, request, body, connection.state, self.history, connection.host
+        )
+        limit = None if route in _UNTIMED else call.throttle.request
         await call.wait_for(limit)
         with auditing(call):
             return await (timed(route(call), limit.charge) if limit else route(call))

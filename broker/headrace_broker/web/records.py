@@ -42,7 +42,7 @@ async def produce(call: HttpCall) -> web.StreamResponse:
     call.caller.require(Op.WRITE, Resource.TOPIC, name)
     require_external(name)
     if name not in node.topics.by_name and node.settings.auto_create_topics:
-        await node.create_on_first_use(call.caller, name)
+        await node.create_on_first_use(call.caller, call.host, name)
     topic, key = call.topic(Op.WRITE, name), None if wanted.key is None else wanted.key.encode()
     if len(call.body) > (max_bytes := int(topic.config["max.message.bytes"])):
         cause = f"the body has {len(call.body):,} bytes, and max.message.bytes is {max_bytes:,}"

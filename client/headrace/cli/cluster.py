@@ -14,8 +14,8 @@ from headrace.cli.output import print_json, print_table, printable
 from headrace.connection.address import DEFAULT_ADDRESS
 from headrace.connection.bootstrap import Bootstrap
 from headrace.connection.web_client import WebClient
-from headrace.errors import BrokerUnavailable
-from headrace.units import format_size, parse_size
+from headrace.errors import BrokerUnavailable, InvalidArgument
+from headrace.units import KIB, format_size, parse_size
 
 app = typer.Typer(
     help="Show a cluster's health, level its brokers, and drain or remove one.",
@@ -134,6 +134,8 @@ def _move(
 ) -> None:
     if rate is not None:
         wanted["rate"] = parse_size(rate.removesuffix("/s"))
+        if wanted["rate"] < KIB:
+            raise InvalidArgument(f"--rate is {rate!r}; give at least 1KiB, such as 200MiB")
     with Bootstrap(broker).web() as web:
         moves = _ask(web, action, wanted)
         if moves and not as_json:

@@ -76,6 +76,17 @@ def check_string(what: str, text: str) -> None:
         )
 
 
+def refusal_of(target: Bootstrap) -> AccessDenied | None:
+    """Return why the brokers now refuse a client's credentials, if they do."""
+    try:
+        target.check()
+    except AccessDenied as refusal:
+        return refusal
+    except BrokerUnavailable:
+        pass
+    return None
+
+
 def leaderless(client: Consumer | Producer, topic: str) -> list[int]:
     """Return a topic's partitions that have no leader, or none if no broker answers quickly."""
     try:

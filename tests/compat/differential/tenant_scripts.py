@@ -48,7 +48,8 @@ def quotas(side):
 
 def broker_configs(side):
     name, of_topics = "log.cleaner.min.cleanable.ratio", "min.cleanable.dirty.ratio"
-    create_topic(side, side.name)
+    with side.quietly():
+        create_topic(side, side.name)
     set_config(side, "", "log.segment.bytes", "large", kind=_BROKER)
     for value, operation in (("0.25", 0), ("0.75", 0), (None, 1)):
         set_config(side, "", name, value, operation=operation, kind=_BROKER)

@@ -100,7 +100,7 @@ def _check_fetch(frame, version, kio):
         topics = [(key(t), [*map(_wanted, t.partitions)]) for t in kio.topics]
         forgotten = [(key(t), t.partitions) for t in getattr(kio, "forgotten_topics_data", ())]
         session = getattr(kio, "session_id", 0), getattr(kio, "session_epoch", -1)
-        assert parsed == Fetch(*limits, *session, topics, forgotten)
+        assert parsed == Fetch(*limits, *session, topics, forgotten, getattr(kio, "rack_id", ""))
     return parsed
 
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from headrace_broker.access.acls import Op, Resource
-from headrace_broker.access.callers import Caller
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.kafka.answers import operations
 from headrace_broker.kafka.broker_list import (
@@ -44,7 +43,7 @@ async def handle(node: Node, request: Request) -> Body:
     else:
         create = node.settings.auto_create_topics
         create &= getattr(request.body, "allow_auto_topic_creation", True)
-        topics = list(dict.fromkeys([await _find(node, caller, each, create) for each in wanted]))
+        topics = list(dict.fromkeys([await _find(node, request, each, create) for each in wanted]))
     of_cluster, of_topics = (
         getattr(request.body, f"include_{of}_authorized_operations", False)
         for of in ("cluster", "topic")
@@ -62,8 +61,8 @@ async def handle(node: Node, request: Request) -> Body:
     return [encode(request.version, cluster, tuple(topics), allowed)]
 
 
-async def _find(node: Node, caller: Caller, wanted: Any, create: bool) -> Topic | _Missing:
-    name, id = wanted.name, getattr(wanted, "topic_id", None)
+async def _find(node: Node, request: Request, wanted: Any, create: bool) -> Topic | _Missing:
+    caller, name, id = request.caller, wanted.name, getattr(wanted, "topic_id", None)
     try:
         if id or name is None:
             caller.require(Op.DESCRIBE, Resource.TOPIC, (topic := node.topics.with_id(id)).name)
@@ -71,7 +70,7 @@ async def _find(node: Node, caller: Caller, wanted: Any, create: bool) -> Topic 
         caller.require(Op.DESCRIBE, Resource.TOPIC, name)
         check_name(name)
         if create and name not in node.topics.by_name:
-            return await node.create_on_first_use(caller, name)
+            return await node.create_on_first_use(caller, request.peer.address, name)
         return node.topics.named(name)
     except ApiError as refusal:
         is_late = refusal.code in (Code.REQUEST_TIMED_OUT, Code.TOPIC_ALREADY_EXISTS)

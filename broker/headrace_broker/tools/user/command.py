@@ -124,8 +124,8 @@ def change(
         store.change_acls(acls, present=grants)
         if grants and name != "*" and name not in (known := store.users()):
             hint = did_you_mean(name, known) or "see `headrace user add`"
-            note = f"note: {name!r} has no password, and can log in only by certificate; {hint}"
-            print(note, file=sys.stderr)
+            note = f"note: {name!r} has no password, and can log in only by certificate or token"
+            print(f"{note}; {hint}", file=sys.stderr)
     print(f"{'Added' if grants else 'Removed'} {len(acls)} ACL(s).")
 
 

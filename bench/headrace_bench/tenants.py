@@ -135,7 +135,12 @@ def _flood(address: str, seconds: float) -> float:
     """Offer ten times the quota. Return the bytes a second that are stored, after the warm-up."""
     value, began, stored_at = bytes(10 * KIB), time.perf_counter(), []
     producer = confluent_kafka.Producer(
-        {"bootstrap.servers": address, "client.id": "flood", "queue.buffering.max.kbytes": 16 * KIB}
+        {
+            "bootstrap.servers": address,
+            "client.id": "flood",
+            "log_level": 0,
+            "queue.buffering.max.kbytes": 16 * KIB,
+        }
     )
 
     def note(error: object, _: object) -> None:
@@ -152,6 +157,7 @@ def _flood(address: str, seconds: float) -> float:
         producer.poll(0)
     count = sum(at >= _WARM_UP_S for at in stored_at)
     producer.purge()
+    producer.poll(0)
     return count * len(value) / (seconds - _WARM_UP_S)
 
 

@@ -64,7 +64,7 @@ def test_a_consumer_gets_small_responses_and_is_muted(wire):
     while read_bytes < 300_000:
         answer = wire.call(Api.Fetch, 12, **fetch_fields("t", {0: 0}))
         size_bytes = len(answer.responses[0].partitions[0].records)
-        assert 0 < size_bytes <= 50_001
+        assert 0 < size_bytes < 20_000
         read_bytes, told_s = read_bytes + size_bytes, told_s + answer.throttle_time.total_seconds()
     assert told_s > 0
     assert time.monotonic() - began > 0.7

@@ -51,7 +51,7 @@ def _measure(
     opened = loader(place, case)
     # Epoch 0 measures the start, and is cut short for a slow loader. Epoch 1 warms up, and the
     # later epochs measure the steady rate.
-    first_samples, _, first_batch_at = consume(opened.epoch(0), started + seconds)
+    first_samples, _, first_batch_at = consume(opened.epoch(0), time.perf_counter() + seconds)
     first_rate = first_samples / (time.perf_counter() - started)
     consume(opened.epoch(1), time.perf_counter() + seconds / 4)
     samples = size_bytes = 0
@@ -72,7 +72,7 @@ def _measure(
 def first_epoch_rate(
     loader: type[Loader], place: DatasetLocation, case: LoaderCase, seconds: float
 ) -> float:
-    """Return the samples a second of opening a loader and reading an epoch, for up to `seconds`."""
+    """Return the samples a second of opening a loader, and then up to `seconds` of an epoch."""
     [rate], _ = in_processes(_first_epoch, [(loader, place, case, seconds)])
     return rate
 
@@ -81,7 +81,8 @@ def _first_epoch(
     loader: type[Loader], place: DatasetLocation, case: LoaderCase, seconds: float
 ) -> float:
     consume, started = _Consumer(case), time.perf_counter()
-    samples, _, _ = consume((opened := loader(place, case)).epoch(0), started + seconds)
+    opened = loader(place, case)
+    samples, _, _ = consume(opened.epoch(0), time.perf_counter() + seconds)
     rate = samples / (time.perf_counter() - started)
     _close(opened)
     return rate

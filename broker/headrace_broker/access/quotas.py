@@ -32,7 +32,7 @@ WAIT_S = 5.0
 """The longest that such a request waits for its quota, which is well within a client's timeout."""
 _ANONYMOUS = "ANONYMOUS"
 _BURST_S = 0.5
-_RESPONSES_PER_S = 4
+_RESPONSES_PER_S = 100
 _MAX_QUOTAS = 100_000
 _MAX_NAME = 1000
 _REMEMBERED_CLIENTS = 20_000

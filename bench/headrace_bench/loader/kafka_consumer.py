@@ -3,6 +3,7 @@
 import json
 import random
 from collections.abc import Iterator
+from math import prod
 
 import confluent_kafka
 import msgpack
@@ -11,6 +12,9 @@ import numpy as np
 import headrace
 from headrace_bench.loader.case import DatasetLocation, LoaderCase
 from headrace_bench.loader.data import ENCODED, MAX_SAMPLES, Columns, each_sample, packed
+
+_MAX_RECORDS = 1024
+_MAX_VALUES = 4 << 20
 
 
 class KafkaConsumer:
@@ -44,8 +48,10 @@ class KafkaConsumer:
             [confluent_kafka.TopicPartition(self._place.topic, p, 0) for p in self._partitions]
         )
         case, left = self._case, self._layout["rows"] // self._case.ranks
+        # A trial counts only the batches that it has taken, so do not read far ahead of them.
+        at_once = min(_MAX_RECORDS, _MAX_VALUES // prod(self._layout["shape"]))
         while left:
-            messages = self._consumer.consume(min(left, max(case.batch_size, 1024)), timeout=10)
+            messages = self._consumer.consume(min(left, max(case.batch_size, at_once)), timeout=10)
             if not messages:
                 raise headrace.Error("the Kafka consumer received nothing for 10 s")
             left -= len(messages)

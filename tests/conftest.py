@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 import uuid
 from collections import Counter, defaultdict
@@ -99,6 +100,8 @@ def _no_outside_settings():
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # Or each that imports NumPy starts threads, which spin for as long as the import takes.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # A shell's background job ignores Ctrl-C, and so would the children that tests send it to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

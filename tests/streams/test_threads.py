@@ -20,7 +20,7 @@ is_ending = threading.Event()  # A thread that is letting go of its blocks is sl
 transports.LocalTransport.close = lambda _: is_ending.set() or time.sleep(0.5)
 for batch in stream:
     break
-is_ending.wait()
+is_ending.wait(5)  # No thread closes a connection that was busy when the loop ended.
 """
 
 

@@ -1,5 +1,7 @@
 """A child process that logs to a file and never outlives its `with` block."""
 
+import errno
+import secrets
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -39,9 +41,19 @@ class ServerProcess(Child):
 
 
 def free_ports(count: int) -> list[int]:
-    """Return distinct loopback ports that were free a moment ago. They are not reserved."""
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports
+    """Return distinct loopback ports that were free a moment ago. They are not reserved.
+
+    They lie below the ephemeral range, so that no outgoing connection takes one meanwhile.
+    """
+    ports: set[int] = set()
+    while len(ports) < count:
+        port = 11_000 + secrets.randbelow(21_000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            else:
+                ports.add(port)
+    return list(ports)

@@ -88,9 +88,9 @@ _CLUSTER_ONLY = (MIN_ISR, UNCLEAN)
 """The controller and the leaders must agree on these."""
 
 
-def cluster_value(cache: MetadataCache, name: str) -> str | None:
-    """Return the value that is stored for the whole cluster, if any."""
-    stored = cache.cluster_records.get((CONFIG_KIND, f"{CLUSTER}/{name}"))
+def stored_value(cache: MetadataCache, name: str, scope: str = CLUSTER) -> str | None:
+    """Return the value that is stored for a scope, if any."""
+    stored = cache.cluster_records.get((CONFIG_KIND, f"{scope}/{name}"))
     return None if stored is None else stored.decode()
 
 
@@ -111,7 +111,7 @@ class DynamicConfig:
         self.static = self.settings = static
         self.values: dict[str, str] = {}
         """The stored configs that apply to this broker."""
-        self.topic_defaults = topic_config.defaults(static)
+        self._static_defaults = self.topic_defaults = topic_config.defaults(static)
         self._cluster = cluster
         self._observers: list[Callable[[Settings], None]] = []
         self._reload()
@@ -124,15 +124,14 @@ class DynamicConfig:
 
     def stored(self, scope: str) -> dict[str, str]:
         """Return the configs of one scope, without any that only a later release knows."""
-        records = self._cluster.cluster_records(CONFIG_KIND)
-        keys = ((name, f"{scope}/{name}") for name in CONFIGS)
-        return {name: records[key].decode() for name, key in keys if key in records}
+        found = ((name, stored_value(self._cluster.cache, name, scope)) for name in CONFIGS)
+        return {name: value for name, value in found if value is not None}
 
     def static_value(self, name: str) -> str | None:
         """Return what a config would be if it were not stored."""
         _, setting, of_topics = CONFIGS[name]
         if of_topics:
-            return topic_config.defaults(self.static)[of_topics]
+            return self._static_defaults[of_topics]
         value = getattr(self.static, setting) if setting else None
         return None if value is None else str(value).lower()
 

@@ -2,7 +2,7 @@
 
 from uuid import UUID
 
-from headrace_broker.metadata.broker_config import MIN_ISR, UNCLEAN, cluster_value
+from headrace_broker.metadata.broker_config import MIN_ISR, UNCLEAN, stored_value
 from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.partition_state import IsrPolicy, PartitionState
 from headrace_broker.metadata.topic_config import auto_min_in_sync
@@ -41,7 +41,7 @@ class _AutoPolicy(IsrPolicy):
 def policy_of(cache: MetadataCache, topic_id: UUID, settings: Settings) -> IsrPolicy:
     name = cache.names[topic_id]
     config = cache.topics[name].config
-    unclean = (config.get(UNCLEAN) or cluster_value(cache, UNCLEAN)) == "true"
-    usual = int(cluster_value(cache, MIN_ISR) or 0) or settings.min_insync_replicas
+    unclean = (config.get(UNCLEAN) or stored_value(cache, UNCLEAN)) == "true"
+    usual = int(stored_value(cache, MIN_ISR) or 0) or settings.min_insync_replicas
     least = config.get(MIN_ISR) or fixed_min_in_sync(name, usual)
     return IsrPolicy(int(least), unclean) if least else _AutoPolicy(1, unclean)

@@ -103,7 +103,7 @@ def _stored(node: Node) -> dict[str, _Layers]:
     """Return the stored values of this broker's configs, its own before the cluster's."""
     found: dict[str, _Layers] = {}
     for scope, source in ((str(node.id), _FOR_BROKER), (CLUSTER, _FOR_CLUSTER)):
-        for name, value in node.config.stored(scope).items() if node.config.values else ():
+        for name, value in node.config.stored(scope).items():
             found.setdefault(name, []).append((value, source))
     return found
 

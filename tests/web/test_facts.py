@@ -13,6 +13,7 @@ import pytest
 
 import headrace
 from headrace.connection.feed import TrainerProgress
+from headrace_bench.harness.wire import WireConnection
 from headrace_broker.admin.cells import cell_text
 from headrace_broker.feed.trainer_pace import Pace
 from tests.support.access import ask
@@ -80,6 +81,31 @@ def test_the_rows_of_aborted_tables_are_not_counted(broker, wire, topic):
     transactor.write(topic, table)
     described = headrace.Admin(broker.address).describe_topic(topic)
     assert (described.rows, described.records, described.is_counted) == (20, 2, True)
+
+
+def test_after_a_restart_counting_opens_no_segment_that_has_only_plain_records(start):
+    broker = start(segment_size="64KiB")
+    publish(broker, "tables", numbered(5000))
+    with headrace.Consumer(broker.address, "tables", follow=False) as consumer:
+        [table] = [each.value for each in consumer]
+    with WireConnection(broker.address) as wire:
+        create_topic(wire, "plain")
+        transactor = Transactor(wire, "both")
+        for _ in range(4):
+            transactor.write("tables", table)
+            transactor.write("plain", bytes(40_000))
+    admin = headrace.Admin(broker.address)
+    plain = admin.describe_topic("plain").id.replace("-", "")
+    assert broker.stop() == 0
+
+    broker = start(segment_size="64KiB")
+    folder = broker.data_dir / "partitions" / f"{plain}-0"
+    oldest = min(folder.glob("*.log"))
+    for path in (oldest, oldest.with_suffix(".index")):
+        path.unlink()  # Opening either would now fail the count.
+    found = {each.name: each for each in headrace.Admin(broker.address).list_topics()}
+    assert found["tables"].rows == 25_000
+    assert (found["plain"].records, found["plain"].is_counted) == (4, True)
 
 
 def test_topic_alter_says_what_will_go_and_asks_only_at_a_terminal(broker, topic):

@@ -9,13 +9,13 @@ goes on from there. Records are never read from object storage only to be counte
 """
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import compress
 
 import msgspec
+from cachetools import LRUCache
 
 from headrace.connection.feed import BlockRange, Snapshot
 from headrace.connection.times import ALWAYS, TimeWindow
@@ -77,8 +77,8 @@ class Counter:
         self._leaders = leaders
         self._times = times
         self._offload = offload
-        self._progress: OrderedDict[Hashable, tuple[_Sums, int]] = OrderedDict()
-        self._snapshots: OrderedDict[Snapshot, Contents] = OrderedDict()
+        self._progress = LRUCache[Hashable, tuple[_Sums, int]](_REMEMBERED_RANGES)
+        self._snapshots = LRUCache[Snapshot, Contents](_REMEMBERED_SNAPSHOTS)
         leaders.register_handler(_COUNT, self._count_all)
 
     async def of_partitions(
@@ -96,8 +96,6 @@ class Counter:
             found = total(await self._ask(parts, _Request(timeout_s, snapshot)))
             if found.tables is not None and (found.records is not None or snapshot.times):
                 self._snapshots[snapshot] = found
-                if len(self._snapshots) > _REMEMBERED_SNAPSHOTS:
-                    self._snapshots.popitem(last=False)
         return found
 
     async def _ask(self, parts: Sequence[TopicIdPartition], request: _Request) -> list[Contents]:
@@ -143,7 +141,7 @@ class Counter:
                 continue
             key = (topic.id, index, partition.rewrites, summary.clean_offset, within.start_offset)
             tables: _Sums | None = (0, 0)
-            if summary.plain_records < summary.end_offset - base_offset:
+            if segment.may_have_tables and summary.plain_records < summary.end_offset - base_offset:
                 tables = await self._sum((key, window), within, count_tables, index_deadline)
             is_whole = span == summary.end_offset - base_offset
             if window != ALWAYS:
@@ -172,9 +170,6 @@ class Counter:
             (records, rows), offset = await step(BlockRange(index, offset, end))
             sums = sums[0] + records, sums[1] + rows
             self._progress[key] = sums, offset
-            self._progress.move_to_end(key)
-            if len(self._progress) > _REMEMBERED_RANGES:
-                self._progress.popitem(last=False)
             await asyncio.sleep(0)
         return sums if offset == end else None
 
@@ -182,8 +177,6 @@ class Counter:
         self, topic: Topic, partition: Partition, window: TimeWindow, within: BlockRange
     ) -> tuple[_Sums, int]:
         start, end = within.start_offset, within.end_offset
-        if not partition.segment_at(start).may_have_tables:
-            return (0, 0), end
         step = _INDEXED_OFFSETS_PER_STEP if window == ALWAYS else _TIMED_OFFSETS_PER_STEP
         tables = await committed_tables(partition, start, end := min(start + step, end))
         rows: Sequence[int] = tables.rows

@@ -99,6 +99,7 @@ class LogManager:
         for each in found.segments:
             segment = Segment(self.storage, each.id, each.summary, each.index, now_ms())
             segment.saved_bytes = each.saved_bytes
+            segment.is_without_tables = each.is_without_tables
             segment.channel.sealed = each.index is None
             segments.append(segment)
         return segments

@@ -83,6 +83,7 @@ class FoundSegment:
     saved_bytes: int
     upload: Upload | None = None
     is_evicted: bool = False
+    is_without_tables: bool = False
 
 
 class FoundPartition(NamedTuple):
@@ -384,7 +385,9 @@ class _PartitionRecovery:
         head = index_file.read_head(self._disk, path)
         if head and head.summary.size_bytes == size_bytes:
             self._producers = ProducerStates.decode(head.producers)
-            return FoundSegment(id, head.summary, None, size_bytes)
+            return FoundSegment(
+                id, head.summary, None, size_bytes, is_without_tables=not head.tables
+            )
         return self._save(self._scan(id, size_bytes or HEADER_BYTES, end_offset=end_offset))
 
     def _open_uploaded(

@@ -104,6 +104,8 @@ class Segment:
         """The key of an unfinished upload. Retries reuse it, so an outage makes no more claims."""
         self.is_unfit_to_upload = False
         """Whether an upload has met a damaged batch."""
+        self.is_without_tables = False
+        """Whether the saved index is known to list no tables, so that counts need not load it."""
         self._storage = storage
         self._index = index
         self._index_used = False
@@ -119,7 +121,7 @@ class Segment:
 
     @property
     def may_have_tables(self) -> bool:
-        return self._index is None or bool(self._index.tables.offsets)
+        return bool(self._index.tables.offsets) if self._index else not self.is_without_tables
 
     def seal(self, producers: ProducerStates, now_ms: int) -> None:
         self.channel.seal()
@@ -138,6 +140,7 @@ class Segment:
         saved = self.channel.sealed and self.saved_bytes == self.summary.size_bytes
         is_idle = self._index and not self._index_used and not self.channel.hot_bytes
         if saved and is_idle and monotonic() > self._keep_index_until:
+            self.is_without_tables = not self.may_have_tables
             self._index = None
         self._index_used = False
 

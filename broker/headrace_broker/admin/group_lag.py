@@ -32,7 +32,7 @@ _FIND_STARTS = LeaderRpc[list[_Reader], list[tuple[Client, int]]](
 
 
 class PartitionLag(msgspec.Struct, gc=False):
-    """A group's place in one partition, as the HTTP API shows it."""
+    """The client's `OffsetInfo`, as a struct, since one report can have millions of them."""
 
     topic: str
     partition: int

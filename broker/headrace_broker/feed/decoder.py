@@ -11,13 +11,14 @@ other bad record, and the rest of its block is decoded.
 
 import asyncio
 import hashlib
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
 import msgspec
+from cachetools import LRUCache
 
 from headrace.connection.feed import BlockRange, Decoding, DecodingReport
 from headrace.connection.times import TimeWindow
@@ -87,8 +88,7 @@ class BlockDecoder:
         self._sandbox = sandbox
         self._turns = asyncio.Semaphore(_JOBS)
         self._running: dict[Hashable, asyncio.Event] = {}
-        self._reports: OrderedDict[Hashable, bytes] = OrderedDict()
-        self._reports_bytes = 0
+        self._reports = LRUCache[Hashable, bytes](_MAX_REPORTS_BYTES, _cached_size)
 
     async def reports(
         self, topic: Topic, tasks: Sequence[Task], decoding: Decoding
@@ -120,7 +120,6 @@ class BlockDecoder:
             )
             if report is None or (request.with_rows and rows is None):
                 return
-            self._reports.move_to_end(key)
             request.pending.popleft()
             request.add(key, _Decoded(msgspec.msgpack.decode(report, type=DecodingReport), rows))
 
@@ -210,7 +209,9 @@ class BlockDecoder:
 
     def _remember(self, key: Hashable, report: DecodingReport) -> None:
         if key not in self._reports:
-            self._reports[key] = encoded = msgspec.msgpack.encode(report)
-            self._reports_bytes += len(encoded) + _REPORT_BYTES
-        while self._reports_bytes > _MAX_REPORTS_BYTES:
-            self._reports_bytes -= len(self._reports.popitem(last=False)[1]) + _REPORT_BYTES
+            self._reports[key] = msgspec.msgpack.encode(report)
+
+
+def _cached_size(report: bytes) -> int:
+    # `LRUCache` raises for a value that is larger than the whole cache.
+    return min(len(report) + _REPORT_BYTES, _MAX_REPORTS_BYTES)

@@ -8,10 +8,11 @@ Saved stream states rely on these boundaries, and on the estimate of a record's 
 """
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 from uuid import UUID
+
+from cachetools import LRUCache
 
 from headrace.connection.feed import BlockRange
 from headrace.units import KIB
@@ -38,7 +39,7 @@ class RecordBlockPlanner:
     def __init__(self, offload: Offload) -> None:
         self._offload = offload
         self._scanning = asyncio.Lock()
-        self._scanned: OrderedDict[tuple[UUID, BlockRange, int], RecordBlocks] = OrderedDict()
+        self._scanned = LRUCache[tuple[UUID, BlockRange, int], RecordBlocks](_REMEMBERED_RANGES)
 
     async def plan(self, topic: Topic, whole: BlockRange) -> RecordBlocks:
         """Divide a range into blocks of about `_RUN_BYTES` and at most `_MAX_RUN_RECORDS`."""
@@ -58,8 +59,6 @@ class RecordBlockPlanner:
                     starts += offsets[-count % step :: step]
                     count += len(offsets)
                 self._scanned[key] = _runs(whole, starts, first)
-                if len(self._scanned) > _REMEMBERED_RANGES:
-                    self._scanned.popitem(last=False)
             return self._scanned[key]
 
 

@@ -8,14 +8,13 @@ so that only the pages of the columns that decide are read.
 import asyncio
 import hashlib
 import os
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
-from uuid import UUID
 
 import msgspec
+from cachetools import LRUCache
 
 from headrace.connection.feed import BlockRange, Query
 from headrace.units import KIB, MIB
@@ -42,9 +41,9 @@ class RowCounts:
     """The counts of the latest queries."""
 
     def __init__(self) -> None:
-        self._counts: OrderedDict[
-            tuple[UUID, int, bytes], tuple[asyncio.Lock, dict[Hashable, Count]]
-        ] = OrderedDict()
+        self._counts = LRUCache[Hashable, tuple[asyncio.Lock, dict[Hashable, Count]]](
+            _REMEMBERED_QUERIES
+        )
 
     async def of(
         self,
@@ -59,9 +58,6 @@ class RowCounts:
         query = msgspec.structs.replace(query, columns=columns)
         key = (topic.id, rewrites, hashlib.sha256(msgspec.msgpack.encode(query)).digest())
         counting, counts = self._counts.setdefault(key, (asyncio.Lock(), {}))
-        self._counts.move_to_end(key)
-        while len(self._counts) > _REMEMBERED_QUERIES:
-            self._counts.popitem(last=False)
         async with counting:
             if len(counts) > _REMEMBERED_BLOCKS:
                 counts.clear()

@@ -13,10 +13,10 @@ After a failover the same offsets may hold different records, so a snapshot has 
 import asyncio
 import zlib
 from array import array
-from collections import OrderedDict
 from uuid import UUID
 
 import msgspec
+from cachetools import LRUCache
 
 from headrace.connection.feed import BlockRange, CompactionChecksum, EpochEndOffset, Snapshot
 from headrace.connection.times import EARLIEST, LATEST, TimeBounds
@@ -100,7 +100,7 @@ class SnapshotRanges:
         self._offload = node.storage.threads.work
         self._leaders = leaders
         self._scanning = asyncio.Lock()
-        self._checksums: OrderedDict[tuple[UUID, BlockRange, int], int] = OrderedDict()
+        self._checksums = LRUCache[tuple[UUID, BlockRange, int], int](_REMEMBERED_CHECKSUMS)
         leaders.register_handler(_TAKE, lambda led, revision: self._take(led, _Start(revision)))
         leaders.register_handler(_TAKE_PART, self._take)
         leaders.register_handler(_EXTEND, self._extend)
@@ -239,8 +239,6 @@ class SnapshotRanges:
                 else:
                     checksum = zlib.crc32((await committed_tables(partition, start, end)).offsets)
                 self._checksums[key] = checksum
-                if len(self._checksums) > _REMEMBERED_CHECKSUMS:
-                    self._checksums.popitem(last=False)
             return self._checksums[key]
 
 

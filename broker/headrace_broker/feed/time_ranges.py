@@ -7,9 +7,10 @@ values, and each block's least and greatest are remembered.
 """
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from functools import partial
+
+from cachetools import LRUCache
 
 from headrace.connection.feed import BlockRange
 from headrace.connection.times import ALWAYS, EARLIEST, LATEST, TimeWindow
@@ -56,7 +57,7 @@ class TimeRanges:
 
     def __init__(self, offload: Offload) -> None:
         self._offload = offload
-        self._ranges: OrderedDict[Hashable, _TimeRange] = OrderedDict()
+        self._ranges = LRUCache[Hashable, _TimeRange](_REMEMBERED_BLOCKS)
 
     async def windows(
         self, topic: Topic, blocks: Sequence[BlockRange], window: TimeWindow
@@ -92,11 +93,7 @@ class TimeRanges:
                 step[block] = owned(await read_block(topic, block))
                 step_bytes += len(step[block])
             found |= await self._offload(partial(_measure, step))
-        for block, key in keys.items():
-            self._ranges[key] = found[block]
-            self._ranges.move_to_end(key)
-        while len(self._ranges) > _REMEMBERED_BLOCKS:
-            self._ranges.popitem(last=False)
+        self._ranges.update((key, found[block]) for block, key in keys.items())
         return found
 
 

@@ -60,3 +60,18 @@ def photograph(page, name):
         for scheme in ("dark", "light"):
             page.emulate_media(color_scheme=scheme)
             page.screenshot(path=Path(folder, f"{name}-{scheme}.png"), full_page=True)
+
+
+def check_on_a_phone(page, name):
+    """Photograph the page at 390 px, and check that neither it nor a table scrolls sideways.
+
+    A record's table is the user's own data, and may scroll inside its box.
+    """
+    size = page.viewport_size
+    page.set_viewport_size({"width": 390, "height": 800})
+    photograph(page, f"{name}-phone")
+    too_wide = page.locator("html, .scroll:not(.record *)").evaluate_all(
+        "all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => e.innerText)"
+    )
+    page.set_viewport_size(size)
+    assert too_wide == []

@@ -8,7 +8,7 @@ import headrace
 from headrace.connection import feed
 from headrace_bench.harness.wire import WireConnection
 from tests.support.apis import commit, create_topic
-from tests.support.browser import photograph
+from tests.support.browser import check_on_a_phone, photograph
 from tests.support.console import MARKUP, follow, row, visit
 from tests.support.tables import numbered, publish
 
@@ -84,6 +84,7 @@ def test_every_page_shows_what_is_going_on_and_users_text_stays_text(start, page
     def look(name):
         assert page.locator("main img").count() == 0
         photograph(page, f"console-{name}")
+        check_on_a_phone(page, f"console-{name}")
 
     with headrace.Stream(broker.address, "rows", batch_size=10) as stream:
         next(iter(stream))
@@ -128,6 +129,18 @@ def test_every_page_shows_what_is_going_on_and_users_text_stays_text(start, page
     look("brokers")
     broker.stop()
     expect(page.locator("#trouble")).to_contain_text("does not answer")
+
+
+def test_on_a_phone_a_row_is_a_card_whose_cells_are_labelled(broker, wire, topic, page):
+    create_topic(wire, name := topic + "x" * 100, 3)
+    page.set_viewport_size({"width": 390, "height": 800})
+    visit(page, broker, "topics")
+    page.get_by_label("Search topics").fill(topic)
+    expect(row(page, name).get_by_role("cell", name="Partitions 3")).to_be_in_viewport()
+    check_on_a_phone(page, "console-topics")
+    visit(page, broker, f"topics?name={name}&tab=Settings")
+    expect(page.get_by_role("button", name="Change retention.ms")).to_be_visible()
+    check_on_a_phone(page, "console-settings")
 
 
 def test_five_thousand_partitions_are_a_page_at_a_time_and_the_theme_is_kept(start, page):

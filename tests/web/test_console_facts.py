@@ -24,7 +24,7 @@ from headrace_bench.harness.cluster import HeadraceCluster
 from headrace_bench.harness.headrace import Headrace
 from tests.support.access import GUARDED, ROOT, add_root
 from tests.support.apis import Transactor, create_topic
-from tests.support.browser import photograph
+from tests.support.browser import check_on_a_phone, photograph
 from tests.support.clusters import paused, wait_until_whole
 from tests.support.commands import eventually, succeeds
 from tests.support.console import MARKUP, click, follow, row, sign_in, tile, visit
@@ -219,6 +219,7 @@ def test_rows_are_counted_and_a_deletion_says_how_many_will_go(anywhere, topic, 
     page.get_by_label("Search holds").fill(topic)
     expect(row(page, topic).locator("b.warn")).to_contain_text("MiB")
     photograph(page, "console-retention")
+    check_on_a_phone(page, "console-retention")
     click(row(page, topic), "Drop v1")
     expect(dialog).to_contain_text("MiB of its data is past retention")
 
@@ -298,6 +299,7 @@ def test_every_column_and_nested_cell_opens_and_a_failed_download_says_why(broke
     click(page, "Next rows")
     expect(page.get_by_text("Showing rows 21 to 30 of 30")).to_be_visible()
     photograph(page, "console-wide-table")
+    check_on_a_phone(page, "console-wide-table")
     page.get_by_title("Open this cell").first.click()
     assert json.loads(page.get_by_role("dialog").locator("pre").inner_text()) == nested[20]
     click(page, "Close")
@@ -378,6 +380,7 @@ def test_schemas_and_quotas_have_pages_and_the_menu_fits_a_phone(broker, wire, t
     click(page, "Set")
     expect(row(page, MARKUP)).to_contain_text("2 MiB/s")
     photograph(page, "console-quotas")
+    check_on_a_phone(page, "console-quotas")
     click(row(page, MARKUP), "Remove producer_byte_rate")
     click(page, "Remove")
     expect(row(page, MARKUP)).to_have_count(0)

@@ -1,7 +1,7 @@
 // One record: a line that opens to show its whole key and value, or any part of its table.
 
 import { get, of } from "./api.js";
-import { facts, h, patch, show, table } from "./dom.js";
+import { facts, grid, h, patch, show } from "./dom.js";
 import { count, moment, size } from "./format.js";
 
 const [ROWS, COLUMNS] = [20, 40];
@@ -47,7 +47,7 @@ function whole(value, browser) {
     return h("button.cell", { title: "Open this cell", onclick: () => openCell(name, place, browser.read) }, row[column]);
   };
   return [
-    table(value.columns.map((name, at) => [` ${name}`, cell(name, at)]), value.rows, "It has no rows."),
+    grid(value.columns.map((name, at) => [name, cell(name, at)]), value.rows, "It has no rows."),
     browser && h("div.row.tools", mover("row", value.rows.length, value.row_count, ROWS, browser), mover("column", value.columns.length, value.column_count, COLUMNS, browser)),
   ];
 }

@@ -61,13 +61,23 @@ export function facts(pairs) {
   return h("dl", shown.map(([name, value]) => [h("dt", name), h("dd", value)]));
 }
 
-/** A column is `[heading, cellOf]`, and a heading that starts with `#` marks figures. */
+/**
+ * A column is `[heading, cellOf]`, and a heading that starts with `#` marks figures.
+ * On a phone each row is a card, whose cells are labelled with their headings.
+ */
 export function table(columns, rows, whenEmpty) {
+  const parse = ([heading, of]) => ({ name: heading.replace(/^#/, ""), kind: heading.startsWith("#") ? "number" : "", of });
+  return tabulate("table.cards", columns.map(parse), rows, whenEmpty);
+}
+
+/** A table of a user's own data. Its headings are taken as they are, and it keeps its shape on a phone. */
+export const grid = (columns, rows, whenEmpty) => tabulate("table", columns.map(([name, of]) => ({ name, kind: "", of })), rows, whenEmpty);
+
+function tabulate(tag, columns, rows, whenEmpty) {
   if (!rows.length) return h("p.empty", whenEmpty);
-  const kind = (heading) => (heading.startsWith("#") ? ".number" : "");
-  const head = columns.map(([name]) => h(`th${kind(name)}`, { scope: "col" }, name.replace(/^#/, "")));
-  const line = (row, at) => h("tr", columns.map(([name, of]) => h(`td${kind(name)}`, [of(row, at)])));
-  return h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", rows.map(line))));
+  const head = columns.map(({ name, kind }) => h(`th.${kind}`, { scope: "col" }, name));
+  const line = (row, at) => h("tr", columns.map(({ name, kind, of }) => h(`td.${kind}`, { "data-label": name }, of(row, at))));
+  return h("div.scroll", h(tag, h("thead", h("tr", head)), h("tbody", rows.map(line))));
 }
 
 export const field = (label, attributes) =>

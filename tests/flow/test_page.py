@@ -4,21 +4,18 @@ The tests share a store, a server with TLS, and a browser. Each has a project of
 """
 
 import re
-import ssl
 from contextlib import closing
-from urllib.parse import urlencode
 from uuid import uuid4
 
 import pytest
-import trustme
 from playwright.sync_api import expect
 
 import headrace
 from headrace_flow.store.collection import collect
 from headrace_flow.store.index import now_ms
-from tests.flow.server import MARKUP, Server, box
-from tests.flow.workspace import Workspace, finished, sh, statuses
-from tests.support.browser import open_page, photograph
+from tests.flow.server import MARKUP, box
+from tests.flow.site import Site, serving
+from tests.flow.workspace import finished, sh, statuses
 from tests.support.commands import eventually
 from tests.support.tables import numbered, publish
 
@@ -32,48 +29,8 @@ TRAIN = (
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    with Workspace(tmp_path_factory.mktemp("flows")) as workspace, open_page() as page:
-        workspace.write(a=sh("true", out=[]))
-        authority, pem = trustme.CA(), workspace.folder / "pem"
-        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-        authority.configure_trust(tls := ssl.create_default_context())
-        server = Server(workspace, "--tls-cert", pem, tls=tls)
-        browser = page.context.browser.new_browser_cdp_session()
-        browser.send("Security.setIgnoreCertificateErrors", {"ignore": True})
-        page.goto(server.link)
-        yield workspace, server, page
-        workspace.gate.touch()
-
-
-class Site:
-    """One test's project in the shared store, and the page."""
-
-    def __init__(self, workspace, server, page, project):
-        self.workspace, self.server, self.page, self.project = workspace, server, page, project
-        workspace.file = workspace.folder / f"{project}.toml"
-        workspace.gate.unlink(missing_ok=True)
-        workspace.journal.write_text("")
-
-    def write(self, file=None, ttl="30d", **steps):
-        self.workspace.write({"project": self.project, "ttl": ttl}, file=file, **steps)
-
-    def open(self, name, **query):
-        self.page.goto(f"{self.server.url}#{name}?{urlencode(query)}")
-
-    def open_runs(self):
-        self.open("flow", flow=self.project, project=self.project)
-
-    def row(self, text):
-        return self.page.get_by_role("row").filter(has_text=text)
-
-    def photograph(self, name):
-        """Take the page's picture, and check that on a phone nothing sticks out of it."""
-        photograph(self.page, name)
-        size = self.page.viewport_size
-        self.page.set_viewport_size({"width": 390, "height": 800})
-        photograph(self.page, f"{name}-phone")
-        assert self.page.evaluate("document.documentElement.scrollWidth") <= 390
-        self.page.set_viewport_size(size)
+    with serving(tmp_path_factory.mktemp("flows")) as shared:
+        yield shared
 
 
 @pytest.fixture
@@ -176,6 +133,8 @@ def test_files_of_one_name_are_separate_flows_and_each_starts_its_own(site):
         site.write(file, a=sh(f"echo {folder} > out/x"))
         last = workspace.ask("run", file)["id"]
     site.open("")
+    expect(site.row("cats/flow.toml")).to_be_visible()
+    site.photograph("flow-projects")
     page.get_by_role("button", name="Start cats/flow.toml").click()
     expect(page.get_by_role("dialog")).to_contain_text(str(workspace.folder / "cats/flow.toml"))
     page.get_by_role("dialog").get_by_role("button", name="Start").click()
@@ -236,6 +195,28 @@ def test_runs_are_listed_and_compared_by_what_differs(site):
     )
     with pytest.raises(headrace.InvalidArgument, match="from 2 to 50 different runs"):
         workspace.do("compare", one, one)
+
+
+def test_a_comparison_shows_the_points_that_failed_in_a_run_that_succeeded(site):
+    workspace, page = site.workspace, site.page
+    script = TRAIN + "; [ {param.rate} != {param.broken} ] || ! echo diverged"
+    sweep = {"grid": {"rate": [1, 2]}, "minimize": "loss", "max_failures": 1}
+    site.write(train=sh(script, param={"broken": 1}, **sweep))
+    changes = [[], ["--set=train.broken=0"], ["--grid=train.rate=2,3"]]
+    ids = [workspace.run(*each)["id"] for each in changes]
+    reason = workspace.ask("show", ids[0])["steps"]["train[rate=1]"]["reason"]
+    text = workspace.do("compare", *ids)
+    lines = [re.split(" {2,}", line.strip()) for line in text.splitlines()]
+    assert ["failures", "train[rate=1]", f"failed: {reason}", "ran", "-"] in lines
+    assert ["best", "train", "train[rate=2]", "train[rate=1]", "train[rate=2]"] in lines
+    assert workspace.ask("compare", *ids[1:])["failures"] == []
+
+    site.open("compare", runs=",".join(map(str, ids)))
+    cells = site.row("failed:").get_by_role("cell")
+    expect(cells).to_have_text([f"failed: {reason}", "ran", "\N{EN DASH}"])
+    site.photograph("flow-compare-failures")
+    cells.first.get_by_role("link").click()
+    expect(page.get_by_role("log")).to_have_text("diverged\n")
 
 
 def test_a_sweep_is_ranked_by_a_metric_chosen_before_it_or_after(site):

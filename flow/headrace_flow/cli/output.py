@@ -101,15 +101,15 @@ def _origin(run: Report) -> str:
 
 
 def print_comparison(comparison: Report, *, everything: bool) -> None:
-    """Print a column for each run. What is the same in all is left out, except for metrics."""
+    """Print a column for each run. Parameters, data and code that all share are left out."""
     runs, hidden = comparison["runs"], 0
     rows = [
         ["flow", "", *(run["flow_label"] for run in runs)],
         ["status", "", *(run["status"] for run in runs)],
         ["took", "", *map(lasted, runs)],
     ]
-    for section in ("parameters", "best", "metrics", "data", "code"):
-        is_whole = everything or section in ("best", "metrics")
+    for section in ("parameters", "best", "failures", "metrics", "data", "code"):
+        is_whole = everything or section in ("best", "failures", "metrics")
         shown = [row for row in comparison[section] if is_whole or row["differs"]]
         hidden += len(comparison[section]) - len(shown)
         for at, row in enumerate(shown):

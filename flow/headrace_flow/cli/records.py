@@ -120,7 +120,7 @@ def compare(
 ) -> None:
     """Show runs side by side: their metrics, and the parameters, data and code that differ.
 
-    A ranked sweep has the metrics of its best point.
+    A ranked sweep has the metrics of its best point. Each failed step or point has a row.
     """
     with Store(folder) as store:
         compared = comparison.compare(store, Catalog(store), ids)

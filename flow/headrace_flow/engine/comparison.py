@@ -76,13 +76,16 @@ def compare(store: Store, catalog: Catalog, ids: Sequence[int]) -> Report:
 
     Each section is a list of rows. A row has a `name`, one of `values` and of `texts` for each run,
     which is None if that run lacks it, and whether it `differs` between the runs. A run's
-    `plotted` names the node that stands for each step, where that node has curves.
+    `plotted` names the node that stands for each step, where that node has curves. `failures` has
+    a row for each node that has failed in any of the runs, with how it fared in each.
     """
     if not 2 <= len(ids := list(dict.fromkeys(ids))) <= MAX_COMPARED:
         raise InvalidArgument(f"give from 2 to {MAX_COMPARED} different runs to compare")
+    flows, steps = {id: store.runs.flow(id) for id in ids}, {id: store.runs.steps(id) for id in ids}
+    failed = {name for each in steps.values() for name in each if each[name].status == "failed"}
     runs, columns = [], []
     for id in ids:
-        flow, records = store.runs.flow(id), store.runs.steps(id)
+        flow, records = flows[id], steps[id]
         leaders = _leaders(flow, records)
         plotted = {
             step: name
@@ -94,6 +97,7 @@ def compare(store: Store, catalog: Catalog, ids: Sequence[int]) -> Report:
             {
                 "parameters": _params(flow),
                 "best": {step: name for step, name in leaders.items() if step != name},
+                "failures": {name: _outcome(records[name]) for name in records if name in failed},
                 "metrics": _metrics(flow, records),
                 "data": _data(flow),
                 "code": _code(flow),
@@ -104,6 +108,10 @@ def compare(store: Store, catalog: Catalog, ids: Sequence[int]) -> Report:
         for name in columns[0]
     }
     return {"runs": runs, **sections}
+
+
+def _outcome(record: StepRecord) -> str:
+    return f"{record.status}: {record.reason}" if record.reason else record.status
 
 
 def _has_curves(store: Store, id: int, name: str, record: StepRecord) -> bool:

@@ -7,8 +7,8 @@ import { plotter } from "./plots.js";
 import { refresh } from "./shell.js";
 import { flowLink, runLink, status, stepLink, took, valueIn } from "./states.js";
 
-const SECTIONS = { parameters: "Parameters", best: "Best of each sweep", metrics: "Metrics", data: "Data", code: "Code" };
-const ALWAYS_WHOLE = ["best", "metrics"];
+const SECTIONS = { parameters: "Parameters", best: "Best of each sweep", failures: "Failed steps", metrics: "Metrics", data: "Data", code: "Code" };
+const ALWAYS_WHOLE = ["best", "failures", "metrics"];
 const MAX_PLOTTED_STEPS = 6;
 
 export function comparePage({ runs: ids }) {
@@ -31,15 +31,25 @@ export function comparePage({ runs: ids }) {
 
 function sideBySide(comparison, showsAll) {
   const { runs } = comparison;
-  const line = (name, cells, differs) => h(`tr.${differs ? "differs" : ""}`, h("th", { scope: "row" }, name), cells.map((cell) => h("td", [cell])));
+  const line = (name, cellOf, differs) => {
+    const cells = runs.map((run, at) => h("td", { "data-label": `Run ${run.id}` }, cellOf(run, at)));
+    return h(`tr.${differs ? "differs" : ""}`, h("th", { scope: "row" }, name), cells);
+  };
   const sections = Object.entries(SECTIONS).map(([key, title]) => {
     const rows = comparison[key].filter((row) => showsAll || row.differs || ALWAYS_WHOLE.includes(key));
-    const cell = (text, at) => (text === null ? "–" : key === "best" ? stepLink(runs[at].id, text) : text);
+    const lines = rows.map(({ name, texts, differs }) => line(name, ({ id }, at) => cell(key, id, name, texts[at]), differs));
     const note = rows.length ? null : h("span.muted", ": the same in all");
     const heading = h("tr.section", h("th", { colspan: runs.length + 1, scope: "rowgroup" }, title, note));
-    return comparison[key].length > 0 && h("tbody", heading, rows.map((row) => line(row.name, row.texts.map(cell), row.differs)));
+    return comparison[key].length > 0 && h("tbody", heading, lines);
   });
   const facts = [["Flow", flowLink], ["Status", status], ["Started", (run) => moment(run.started_ms)], ["Took", took]];
   const head = h("thead", h("tr", h("td"), runs.map(({ id }) => h("th", { scope: "col" }, runLink(id)))));
-  return h("div.scroll", h("table.comparison", head, h("tbody", facts.map(([name, of]) => line(name, runs.map((run) => of(run))))), sections));
+  return h("div.scroll", h("table.cards.comparison", head, h("tbody", facts.map(([name, of]) => line(name, of))), sections));
+}
+
+/** A cell that is about one step of a run leads to that step. */
+function cell(section, id, name, text) {
+  if (text === null) return "–";
+  if (section === "best") return stepLink(id, text);
+  return section === "failures" ? stepLink(id, name, text) : text;
 }

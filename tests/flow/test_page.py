@@ -143,6 +143,8 @@ def test_files_of_one_name_are_separate_flows_and_each_starts_its_own(site):
     page.get_by_role("heading", level=1).get_by_role("link").click()
     expect(page.locator("tbody label")).to_have_text([f"Run {last + 1}", f"Run {last - 1}"])
     assert [run["id"] for run in workspace.ask("list", "--flow=dogs/flow.toml")] == [last]
+    site.open("flow", flow="dogs/flow.toml", project=site.project, before=last)
+    expect(page.locator(".empty")).to_have_text("There are no older runs.")
 
     by_name = {"project": site.project, "flow": "flow"}
     assert "2 flows are called 'flow'" in server.call("POST", "runs", by_name, 400)["error"]

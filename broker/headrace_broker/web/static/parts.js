@@ -32,14 +32,16 @@ export function rates() {
   };
 }
 
+/** A button that moves through a list. At the list's end it does nothing, but keeps the focus, which `disabled` would not. */
+export const moveButton = (text, move, isPossible, tag = "button.small") =>
+  h(tag, { onclick: () => isPossible && move(), "aria-disabled": String(!isPossible) }, text);
+
 export function pager({ first, shown, total, go, step = PAGE }) {
-  const button = (text, to, isPossible) =>
-    h("button.small", { onclick: () => isPossible && go(to), "aria-disabled": String(!isPossible) }, text);
   return total > step && h(
     "div.row.pager",
     h("span.muted.grow", `${count(first + 1)} to ${count(first + shown)} of ${count(total)}`),
-    button("Previous", Math.max(first - step, 0), first > 0),
-    button("Next", first + step, first + step < total),
+    moveButton("Previous", () => go(Math.max(first - step, 0)), first > 0),
+    moveButton("Next", () => go(first + step), first + step < total),
   );
 }
 

@@ -1,8 +1,9 @@
 // One record: a line that opens to show its whole key and value, or any part of its table.
 
 import { get, of } from "./api.js";
-import { facts, grid, h, patch, show } from "./dom.js";
+import { facts, failure, grid, h, patch, show } from "./dom.js";
 import { count, moment, size } from "./format.js";
+import { moveButton } from "./parts.js";
 
 const [ROWS, COLUMNS] = [20, 40];
 
@@ -17,7 +18,7 @@ export function record(preview, { topic, partition }, { isOpen, mark }) {
     try {
       patch(body, contents(await read(corner), { corner, open, read }));
     } catch (error) {
-      patch(body, h("p.alert", `Only the start of this record is shown: ${error.message}`), contents(preview));
+      patch(body, failure(`Only the start of this record is shown: ${error.message}`), contents(preview));
     }
   }
   function ontoggle(event) {
@@ -54,8 +55,7 @@ function whole(value, browser) {
 
 function mover(axis, shown, total, step, { corner, open }) {
   const first = corner[axis];
-  const button = (text, to, isPossible) =>
-    h("button.small", { onclick: () => isPossible && open({ ...corner, [axis]: to }), "aria-disabled": String(!isPossible) }, `${text} ${axis}s`);
+  const button = (text, to, isPossible) => moveButton(`${text} ${axis}s`, () => open({ ...corner, [axis]: to }), isPossible);
   return shown < total && h(
     "span.row.grow",
     h("span.muted", `Showing ${axis}s ${count(first + 1)} to ${count(first + shown)} of ${count(total)}`),
@@ -65,6 +65,6 @@ function mover(axis, shown, total, step, { corner, open }) {
 }
 
 async function openCell(name, place, read) {
-  const body = await read({ ...place, cell: true }).then(({ value }) => h("pre", value.rows[0][0]), (error) => h("p.alert", error.message));
+  const body = await read({ ...place, cell: true }).then(({ value }) => h("pre", value.rows[0][0]), (error) => failure(error.message));
   show(`${name}, row ${count(place.row + 1)}`, body);
 }

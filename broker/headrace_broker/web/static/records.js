@@ -2,8 +2,9 @@
 // Its place is in the address: a partition, one of `offset`, `before` and `time`, and any `open` record.
 
 import { get, of } from "./api.js";
-import { card, h, kept } from "./dom.js";
+import { card, failure, h, kept } from "./dom.js";
 import { count, zone } from "./format.js";
+import { moveButton } from "./parts.js";
 import { record } from "./record.js";
 import { link } from "./shell.js";
 
@@ -60,14 +61,14 @@ export function recordsTab(name, query) {
     return [head, page.records.map((each) => record(each, source, { isOpen: String(each.offset) === place.open, mark }))];
   }
   const form = placeForm(place, go);
-  const button = (text, where, isPossible = true) => h("button", { onclick: () => isPossible && go(where), "aria-disabled": String(!isPossible) }, text);
+  const button = (text, where, isPossible = true) => moveButton(text, () => go(where), isPossible, "button");
   return async () => {
     if (!page) {
       try {
         page = await read(name, place);
       } catch (error) {
         if (!error.status || error.status === 401) throw error;
-        return card(null, form, h("p.alert", error.message));
+        return card(null, form, failure(error.message));
       }
       list = kept(h("div", records()));
     }

@@ -1,7 +1,7 @@
 // The schema registry's subjects, and a topic's schema.
 
 import { download, fromRegistry, get, of } from "./api.js";
-import { badge, card, facts, h, show, table } from "./dom.js";
+import { badge, card, facts, failure, h, show, table } from "./dom.js";
 import { listing } from "./parts.js";
 import { apiUrl, link } from "./shell.js";
 
@@ -63,7 +63,7 @@ function downloadLink(topic, format) {
   const path = of("topics", topic, "/table");
   function onclick(event) {
     event.preventDefault();
-    download(path, { format }).catch((error) => show("The download failed", h("p.alert", { role: "alert" }, error.message)));
+    download(path, { format }).catch((error) => show("The download failed", failure(error.message)));
   }
   return h("a", { href: apiUrl(path, { format }), download: true, onclick }, format);
 }

@@ -1,8 +1,8 @@
 // Who is using the console: the sign-in form, the user's name, and signing out.
 
 import { get, send } from "./api.js";
-import { card, field, h, kept, patch, show } from "./dom.js";
-import { refresh } from "./shell.js";
+import { card, failure, field, h, kept, patch, show } from "./dom.js";
+import { bearer, refresh } from "./shell.js";
 
 const account = document.querySelector("#account");
 let form = null;
@@ -34,14 +34,14 @@ async function signOut() {
   try {
     await send("DELETE", "session");
   } catch (error) {
-    if (error.status !== 401) return show("You are still signed in", h("p.alert", error.message));
+    if (error.status !== 401) return show("You are still signed in", failure(error.message));
   }
   location.reload();
 }
 
 function authorization(given) {
   const token = given.get("token")?.trim();
-  if (token) return `Bearer ${token.replace(/[^ -~]/g, "?")}`;
+  if (token) return bearer(token);
   const bytes = new TextEncoder().encode(`${given.get("user") ?? ""}:${given.get("password") ?? ""}`);
   return `Basic ${btoa(String.fromCodePoint(...bytes))}`;
 }

@@ -1,7 +1,7 @@
 // One topic, and its tabs.
 
 import { get, of, send } from "./api.js";
-import { ask, field, h } from "./dom.js";
+import { ask, failure, field, h } from "./dom.js";
 import { count, size } from "./format.js";
 import { partitionsTab } from "./partitions.js";
 import { amount, contents, rate, rates, tile } from "./parts.js";
@@ -26,7 +26,7 @@ export function topicPage({ name, tab, ...query }) {
   const tabLink = (each) => h("a", { href: link("topics", { name, tab: each }), "aria-current": each === chosen && "page" }, each);
   return async () => {
     const [topic] = withRates([await get(of("topics", name), { summary: true })], rateOf);
-    const content = await drawTab(topic).catch((error) => (error.status ? h("p.alert", error.message) : Promise.reject(error)));
+    const content = await drawTab(topic).catch((error) => (error.status ? failure(error.message) : Promise.reject(error)));
     return [
       h(
         "div.row",

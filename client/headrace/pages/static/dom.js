@@ -54,6 +54,8 @@ function patchElement(old, fresh) {
 
 export const kept = (node) => Object.assign(node, { isKept: true });
 export const badge = (text, tone = "") => h(`span.badge.${tone}`, text);
+/** Why something that the user asked for has failed. A screen reader says it at once. */
+export const failure = (text) => h("p.alert", { role: "alert" }, text);
 export const card = (title, ...children) => h("section.card", title && h("h2", title), children);
 
 export function facts(pairs) {

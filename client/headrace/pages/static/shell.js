@@ -19,6 +19,9 @@ export class Refusal extends Error {
   }
 }
 
+/** The `Authorization` header for a token. `fetch` throws at a character that a header cannot hold. */
+export const bearer = (token) => `Bearer ${token.replace(/[^ -~]/g, "?")}`;
+
 export function apiUrl(path, query = {}) {
   const given = Object.entries(query).filter(([, value]) => value !== undefined && value !== null);
   return `api/v1/${path}${given.length ? "?" : ""}${new URLSearchParams(given)}`;

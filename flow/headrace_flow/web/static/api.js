@@ -1,6 +1,6 @@
 // The token never stays in the address. The browser keeps it for all of this server's tabs.
 
-import { request } from "./shell.js";
+import { bearer, request } from "./shell.js";
 
 export const token = () => localStorage.flowToken ?? "";
 
@@ -15,7 +15,7 @@ export function takeTokenFromAddress() {
   history.replaceState(null, "", location.pathname);
 }
 
-const headers = () => ({ Authorization: `Bearer ${token().replace(/[^ -~]/g, "?")}` });
+const headers = () => ({ Authorization: bearer(token()) });
 
 /** Parameters and metrics come as text, since JavaScript would round a long number. */
 export const get = (path, query) => request("GET", path, { query: { ...query, values: "text" }, headers: headers() });

@@ -1,7 +1,7 @@
 // Starting and cloning, with parameters to edit. Only what was changed is sent.
 
 import { get, post } from "./api.js";
-import { ask, field, h } from "./dom.js";
+import { ask, failure, field, h } from "./dom.js";
 import { link } from "./shell.js";
 
 const shown = ({ value, grid }) => grid ?? value;
@@ -48,7 +48,7 @@ export async function askToStart(project, { name: flow, file, last_run }) {
     get("parameters", { project, flow }).catch((error) => error),
     last_run && get(`runs/${last_run.id}`).catch(() => null),
   ]);
-  const trouble = parameters instanceof Error && h("p.alert", { role: "alert" }, parameters.message);
+  const trouble = parameters instanceof Error && failure(parameters.message);
   const source = h("p.muted", "It runs ", h("code", file), ", with its code and its data as they are now.");
   ask({
     title: `Start ${flow}`,

@@ -5,7 +5,7 @@ import { badge, card, h, table } from "./dom.js";
 import { duration, moment, size } from "./format.js";
 import { askToStart } from "./forms.js";
 import { link, refresh } from "./shell.js";
-import { origin, runLink, status, tally, took, valueIn } from "./states.js";
+import { origin, runBadges, runLink, status, tally, took, valueIn } from "./states.js";
 
 const PAGE = 50;
 const MAX_METRIC_COLUMNS = 6;
@@ -40,19 +40,19 @@ function tickChosenRuns() {
   for (const box of document.querySelectorAll("main td input")) box.checked = chosenRuns.has(Number(box.value));
 }
 
-function runTable(runs) {
+function runTable(runs, whenEmpty) {
   const namesOf = (key) => [...new Set(runs.flatMap((run) => Object.keys(run[key])))];
   const column = (key, mark) => (name) => [mark + name, (run) => h("span.value", valueIn(run[key], name) ?? "–")];
   const columns = [
     ["Run", chooser],
-    ["Status", (run) => [h("span.row", status(run), run.pinned && badge("pinned"), run.expired && badge("expired")), h("small.muted", tally(run))]],
+    ["Status", (run) => [h("span.row", runBadges(run)), h("small.muted", tally(run))]],
     ...namesOf("differing_params").map(column("differing_params", "")),
     ...namesOf("metrics").slice(0, MAX_METRIC_COLUMNS).map(column("metrics", "#")),
     ["From", (run) => h("span.value", origin(run))],
     ["Started", (run) => moment(run.started_ms)],
     ["#Took", took],
   ];
-  return h("div.wide", table(columns, runs, "It has not run yet."));
+  return h("div.wide", table(columns, runs, whenEmpty));
 }
 
 function compareBar() {
@@ -75,6 +75,6 @@ export const flowPage = ({ project, flow, before }) => async (projects) => {
   requestAnimationFrame(tickChosenRuns);
   return [
     h("div", h("div.row", h("h1", flow), badge(project), h("span.grow"), start), h("code.muted", entry?.file)),
-    card(null, h("div.stack", runs.length > 0 && compareBar(), runTable(runs), older)),
+    card(null, h("div.stack", runs.length > 0 && compareBar(), runTable(runs, before ? "There are no older runs." : "It has not run yet."), older)),
   ];
 };

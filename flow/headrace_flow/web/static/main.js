@@ -1,6 +1,6 @@
 import { get, setToken, takeTokenFromAddress, token } from "./api.js";
 import { comparePage } from "./compare.js";
-import { card, field, h, patch } from "./dom.js";
+import { card, failure, field, h, patch } from "./dom.js";
 import { flowPage, overview } from "./lists.js";
 import { runPage } from "./run.js";
 import { link, refresh, run } from "./shell.js";
@@ -16,7 +16,7 @@ function signIn() {
     refresh();
   }
   const hint = token()
-    ? h("p.alert", { role: "alert" }, "That is not this server's token.")
+    ? failure("That is not this server's token.")
     : h("p.muted", "It is in the address that the server printed, or in its HEADRACE_FLOW_TOKEN.");
   const input = field("Token", { name: "token", type: "password", required: true });
   return h("form.sign-in", { onsubmit }, card("Sign in", h("div.stack", hint, input, h("button.primary", "Sign in"))));

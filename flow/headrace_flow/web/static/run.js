@@ -1,12 +1,12 @@
 // One run: its graph, its rankings, and what can be done with it.
 
 import { get, post } from "./api.js";
-import { ask, badge, card, h } from "./dom.js";
+import { ask, card, h } from "./dom.js";
 import { count, moment } from "./format.js";
 import { askToClone, show } from "./forms.js";
 import { graph, revealBox } from "./graph.js";
 import { link, refresh } from "./shell.js";
-import { flowLink, origin, status, tally, took } from "./states.js";
+import { flowLink, origin, runBadges, tally, took } from "./states.js";
 import { stepPanel } from "./step.js";
 import { resetRankingChoices, sweeps } from "./sweeps.js";
 
@@ -81,7 +81,7 @@ function heading(run) {
   return h(
     "div.row",
     h("h1", flowLink(run), ` / run ${id}`),
-    h("span.row.grow", { role: "status" }, status(run), run.pinned && badge("pinned"), run.expired && badge("expired")),
+    h("span.row.grow", { role: "status" }, runBadges(run)),
     h("span.row", isRunning ? button("cancel") : [run.status !== "succeeded" && button("resume"), button("reproduce")]),
     button(run.pinned ? "unpin" : "pin"),
     h("button.primary", { onclick: () => askToClone(run) }, "Clone"),

@@ -12,6 +12,7 @@ const VERDICT_TONES = { same: "good", differs: "bad", pending: "muted", unknown:
 
 export const tone = (status) => TONES[status] ?? "";
 export const status = (of) => badge(of.status, tone(of.status));
+export const runBadges = (run) => [status(run), run.pinned && badge("pinned"), run.expired && badge("expired")];
 export const tally = (run) => Object.entries(run.counts).map(([state, n]) => `${n} ${state}`).join(", ");
 export const runLink = (id, text = `Run ${id}`) => h("a.whole", { href: link("run", { id }) }, text);
 export const stepLink = (id, step, text = step) => h("a", { href: link("run", { id, step }) }, text);

@@ -1,7 +1,7 @@
 // One step: what went into it, what came out, its log and its metrics.
 
 import { get, post } from "./api.js";
-import { ask, card, facts, h, table } from "./dom.js";
+import { ask, card, facts, failure, h, table } from "./dom.js";
 import { count, size } from "./format.js";
 import { dataCard, source } from "./lineage.js";
 import { logViewer } from "./log.js";
@@ -62,7 +62,7 @@ function making(id, step, about) {
 }
 
 const tell = (title, body, id, step, output) => ask({ title, body, verb: "Download", submit: () => save(id, step, output) });
-const trouble = (error) => h("p.alert", { role: "alert" }, error.message);
+const trouble = (error) => failure(error.message);
 
 async function save(id, step, output) {
   const { url } = await post(`runs/${id}/download`, null, { step, output });

@@ -194,6 +194,13 @@ def test_more_keys_than_a_pass_can_hold_take_more_passes(start, monkeypatch):
     assert rewritten.summary.plain_records == 20
 
 
+def test_using_a_config_does_not_change_it_under_the_thread_that_sends_it_to_a_pass():
+    config = LogConfig(max_message_bytes=100, segment_bytes=1000, segment_ms=50, compact=True)
+    sent = pickle.dumps(config)
+    assert (config.roll_bytes, config.roll_ms, config.allows_fast_validation) == (1000, 50, False)
+    assert pickle.dumps(config) == sent
+
+
 def test_a_damaged_segment_is_left_as_it_is(start):
     broker = start()
     with WireConnection(broker.address) as wire:

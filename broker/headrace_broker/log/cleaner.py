@@ -114,22 +114,22 @@ class Cleaner:
     async def _run(
         self, work: CompactionPass, partition: Partition, offload: Offload
     ) -> list[Rewritten]:
+        folder = work.sources[0].path.parent
         try:
             return await offload(work)
         except OSError:
             raise
-        # A pass writes only drafts, so no failure in it need stop the broker.
-        except Exception as error:
-            partition.has_failed_compaction = True
-            if isinstance(error, DamagedSegment) and error.offset is not None:
+        except DamagedSegment as error:
+            if error.offset is not None:
                 channel = partition.segment_at(error.offset).channel
                 self._storage.damage_reports.add(channel, error.offset)
             log.error(
-                "%s is not compacted until it is mended or the broker restarts: %r",
-                work.sources[0].path.parent,
-                error,
+                "%s is not compacted until it is mended or the broker restarts: %s", folder, error
             )
-            return []
+        except Exception:  # A pass writes only drafts, so no failure in it need stop the broker.
+            log.exception("%s is not compacted until the broker restarts", folder)
+        partition.has_failed_compaction = True
+        return []
 
     async def _install(self, partition: Partition, new: Rewritten) -> bool:
         """Swap a compacted file into the log. Returns False if the log has stopped allowing

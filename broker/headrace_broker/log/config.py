@@ -1,7 +1,6 @@
 """A partition's settings, in the form that the log works with."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 from headrace.units import MIB
 from headrace_broker.tiers.pool import EvictionPolicy
@@ -13,7 +12,7 @@ _MIN_LOCAL_ROLL_MS = 600_000
 would upload an object for every few records."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class LogConfig:
     """The topic settings that the log uses, parsed by `metadata/topic_config.py`."""
 
@@ -42,22 +41,27 @@ class LogConfig:
     local_retention_bytes: int = UNLIMITED
     local_retention_ms: int = UNLIMITED
 
-    # Retention deletes only whole segments, so a tight limit also makes segments roll sooner.
+    roll_bytes: int = field(init=False)
+    roll_ms: int = field(init=False)
+    """When a segment rolls: sooner under a tight retention, which deletes only whole segments."""
+    allows_fast_validation: bool = field(init=False)
+    """Whether validation can skip the rarer rules: keys for a compacted topic, log append time, and
+    a limit on a timestamp's age."""
 
-    @cached_property
-    def roll_bytes(self) -> int:
+    def __post_init__(self) -> None:
+        # These are not cached on first use, which could happen while a thread is pickling the
+        # config for a compaction pass.
+        has_rare_rules = self.compact or self.append_time or self.max_past_ms != NEVER
+        object.__setattr__(self, "roll_bytes", self._roll_bytes())
+        object.__setattr__(self, "roll_ms", self._roll_ms())
+        object.__setattr__(self, "allows_fast_validation", not has_rare_rules)
+
+    def _roll_bytes(self) -> int:
         limits = {self.retention_bytes, self.local_retention_bytes} - {UNLIMITED}
         return min([self.segment_bytes, *(max(limit // 4, MIB) for limit in limits)])
 
-    @cached_property
-    def roll_ms(self) -> int:
+    def _roll_ms(self) -> int:
         retention_ms = NEVER if self.retention_ms == UNLIMITED else self.retention_ms
         lag_ms = self.max_compaction_lag_ms if self.compact else NEVER
         local_ms = NEVER if self.local_retention_ms == UNLIMITED else self.local_retention_ms
         return min(self.segment_ms, retention_ms, lag_ms, max(local_ms, _MIN_LOCAL_ROLL_MS))
-
-    @cached_property
-    def allows_fast_validation(self) -> bool:
-        """Whether validation can skip the rarer rules: keys for a compacted topic, log append time,
-        and a limit on a timestamp's age."""
-        return not (self.compact or self.append_time) and self.max_past_ms == NEVER

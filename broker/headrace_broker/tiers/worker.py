@@ -1,7 +1,8 @@
 """A child process, for work that would hold the GIL too long or could crash the broker.
 
 Work and its outcome travel pickled, over the child's standard input and output. A thread does that
-I/O, and pickle's protocol 5 lets it write large buffers without copying them first.
+I/O, and pickle's protocol 5 lets it write large buffers without copying them first. So nothing
+that the work refers to may change until it returns.
 """
 
 import asyncio

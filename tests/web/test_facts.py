@@ -15,6 +15,7 @@ import headrace
 from headrace.connection.feed import TrainerProgress
 from headrace_bench.harness.wire import WireConnection
 from headrace_broker.admin.cells import cell_text
+from headrace_broker.clock import now_ms
 from headrace_broker.feed.trainer_pace import Pace
 from tests.support.access import ask
 from tests.support.apis import Transactor, commit, create_topic
@@ -106,6 +107,22 @@ def test_after_a_restart_counting_opens_no_segment_that_has_only_plain_records(s
     found = {each.name: each for each in headrace.Admin(broker.address).list_topics()}
     assert found["tables"].rows == 25_000
     assert (found["plain"].records, found["plain"].is_counted) == (4, True)
+
+
+def test_a_time_finds_a_committed_record_and_not_a_newer_marker(broker, wire, topic):
+    create_topic(wire, topic)
+    transactor, admin = Transactor(wire, topic), headrace.Admin(broker.address)
+    hour_ago_ms = now_ms() - 3_600_000
+    for minute in range(5):  # Each takes two offsets, with its marker.
+        at_ms = hour_ago_ms + minute * 60_000
+        transactor.write(topic, b"%d" % minute, commit=minute != 2, timestamp=at_ms)
+    commit(wire, topic, topic, 0)
+    for minutes, offset, values in [(0.5, 2, "134"), (2, 6, "34"), (4, 8, "4"), (5, 10, "")]:
+        time_ms = hour_ago_ms + int(minutes * 60_000)
+        page = get(broker, f"topics/{topic}/records", time_ms=time_ms)
+        assert [each["value"] for each in page["records"]] == list(values)
+        admin.reset_group(topic, datetime.fromtimestamp(time_ms / 1000, UTC))
+        assert [each.offset for each in admin.describe_group(topic).offsets] == [offset]
 
 
 def test_topic_alter_says_what_will_go_and_asks_only_at_a_terminal(broker, topic):

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
+from headrace_broker.admin.record_search import offset_at_time
 from headrace_broker.clock import now_ms
 from headrace_broker.errors import ApiError, Code
 from headrace_broker.feed.service import Feed
@@ -118,7 +119,7 @@ def register_handlers(node: Node, leaders: LeaderRouter) -> None:
     leaders.register_handler(_DELETE, partial(_delete, node))
     leaders.register_handler(_COMMIT, partial(_commit, node))
     leaders.register_handler(_COMMITTED, partial(_committed, node))
-    leaders.register_handler(_FIND_OFFSETS, _find_offsets)
+    leaders.register_handler(_FIND_OFFSETS, partial(_find_offsets, node))
 
 
 async def _list(node: Node, led: LedPartitions, _: None) -> list[list[GroupDescription]]:
@@ -173,14 +174,13 @@ async def _commit(
     return [None]
 
 
-async def _find_offsets(led: LedPartitions, wanted: _ResetTarget) -> list[int]:
+async def _find_offsets(node: Node, led: LedPartitions, wanted: _ResetTarget) -> list[int]:
     (to, time_ms), offsets = wanted, []
-    for _, partition in led:
+    for topic, partition in led:
         partition.require_caught_up()
         start, end = partition.log_start_offset, partition.high_watermark
         if time_ms is not None:
-            found = await partition.find_time(time_ms)
-            offsets.append(found[0] if found else end)
+            offsets.append(await offset_at_time(node, topic, partition, time_ms))
         elif isinstance(to, int):
             offsets.append(min(max(to, start), end))
         else:

@@ -1,5 +1,6 @@
-"""Finds the last committed records before an offset, across aborted and compacted stretches."""
+"""Finds committed records, before an offset or by time, across aborted and compacted stretches."""
 
+import asyncio
 from collections import deque
 from functools import partial
 
@@ -7,13 +8,16 @@ import msgspec
 
 from headrace.connection.feed import BlockRange
 from headrace_broker.clock import monotonic
-from headrace_broker.feed.committed import next_committed_offsets
+from headrace_broker.errors import ApiError, Code
+from headrace_broker.feed.committed import first_offset_since, next_committed_offsets
 from headrace_broker.feed.service import Feed
 from headrace_broker.log.partition import Partition
 from headrace_broker.metadata.leader_router import LeaderRpc, LedPartitions
+from headrace_broker.metadata.topics import Topic
 from headrace_broker.node import Node
 
 _SEARCH_S = 2.0
+_TIME_SEARCH_S = 10.0
 
 
 class LastRecords(msgspec.Struct):
@@ -65,3 +69,27 @@ async def _last_in(
         for offsets in batches:
             found.extend(offsets[-count:])
     return list(found)
+
+
+async def offset_at_time(node: Node, topic: Topic, partition: Partition, time_ms: int) -> int:
+    """Return the offset of the first committed record at or after a time, or else of the end.
+
+    ListOffsets, as in Kafka, also matches aborted records and transaction markers. A marker has
+    the broker's time, so among back-dated records that answer is too early. Raises `ApiError`.
+    """
+    if (found := await partition.find_time(time_ms)) is None:
+        return partition.high_watermark
+    start, end = found[0], partition.last_stable_offset
+    if start >= end or not any(each.irregular for each in partition.summaries(start, end)):
+        return start
+    within, work = BlockRange(partition.index, start, end), node.storage.threads.work
+    try:
+        async with asyncio.timeout(_TIME_SEARCH_S), node.quotas.turns:
+            offset = await first_offset_since(topic, within, time_ms, work)
+    except TimeoutError:
+        raise ApiError(
+            Code.INVALID_REQUEST,
+            f"partition {partition.index} has too many records that are older than their "
+            f"transactions to search by time in {_TIME_SEARCH_S:.0f} s; give an offset",
+        ) from None
+    return end if offset is None else offset

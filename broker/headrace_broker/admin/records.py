@@ -73,6 +73,7 @@ async def _read(node: Node, led: LedPartitions, wanted: PageRequest) -> list[dic
     [(_, partition)] = led
     partition.require_caught_up()
     start, end = partition.log_start_offset, partition.last_stable_offset
+    high_watermark = partition.high_watermark
     offset = min(max(wanted.offset + end * (wanted.offset < 0), start), end)
     is_whole, records = wanted.values == "whole", list[dict[str, Any]]()
     room_bytes = _MAX_PAGE_BYTES if is_whole else _MAX_PREVIEWED_BYTES
@@ -89,7 +90,8 @@ async def _read(node: Node, led: LedPartitions, wanted: PageRequest) -> list[dic
                 offset = left_at
                 break
             offset = records[-1]["offset"] + 1 if len(records) == wanted.limit else after
-    return [{"records": records, "next_offset": offset, "start_offset": start, "end_offset": end}]
+    bounds = {"start_offset": start, "end_offset": end, "high_watermark": high_watermark}
+    return [{"records": records, "next_offset": offset, **bounds}]
 
 
 async def _open(node: Node, led: LedPartitions, wanted: tuple[int, View]) -> list[dict[str, Any]]:

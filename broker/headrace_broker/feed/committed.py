@@ -5,6 +5,7 @@ Transaction markers, aborted records and offsets that compaction has removed are
 
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
+from itertools import chain, starmap
 from typing import NamedTuple
 
 from headrace.connection.feed import BlockRange
@@ -91,6 +92,24 @@ def _records_of(
 async def first_record(topic: Topic, within: BlockRange, offload: Offload) -> FirstRecord | None:
     async for batches in _committed(topic, within, 32 * KIB):
         if found := await offload(partial(_first_of, batches, within)):
+            return found
+    return None
+
+
+async def first_offset_since(
+    topic: Topic, within: BlockRange, timestamp: int, offload: Offload
+) -> int | None:
+    """Return the offset of the first committed record in a range that is at or after a time."""
+
+    def find(batches: list[tuple[Header, memoryview]]) -> int | None:
+        late_enough = (each for each in batches if each[0].max_timestamp >= timestamp)
+        for record in chain.from_iterable(starmap(read_records, late_enough)):
+            if record.timestamp >= timestamp and record.offset >= within.start_offset:
+                return record.offset
+        return None
+
+    async for batches in _committed(topic, within, 256 * KIB):
+        if (found := await offload(partial(find, batches))) is not None:
             return found
     return None
 

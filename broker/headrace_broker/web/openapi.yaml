@@ -315,6 +315,7 @@ paths:
                 properties:
                   start_offset: *number
                   end_offset: *number
+                  high_watermark: {type: integer, description: "Above end_offset while an open transaction holds records back."}
                   next_offset: *number
                   previous_offset: {type: integer, description: "With before, the value of it that gives the page before this one."}
                   records:

@@ -18,7 +18,7 @@ from headrace_broker.metadata.topic_config import log_config
 from headrace_broker.metadata.topics import Topic
 
 _SUSPICIOUS_MS = 60_000
-"""A retention below this was probably meant in another unit."""
+"""A retention below this, unless it is in whole seconds, was probably meant in another unit."""
 
 
 class Deletion(msgspec.Struct):
@@ -93,7 +93,7 @@ def _in_words(topic: Topic, deletion: Deletion, config: LogConfig, *, offsets: i
     if deletion.held_bytes:
         held = format_size(deletion.held_bytes)
         sentences.append(f"{held} of that stays until snapshots and open streams release it.")
-    if 0 < config.retention_ms < _SUSPICIOUS_MS:
+    if 0 < config.retention_ms < _SUSPICIOUS_MS and config.retention_ms % 1000:
         sentences.append(f"The retention is {config.retention_ms:,} ms; for days, write 7d.")
     return sentences
 

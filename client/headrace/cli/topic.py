@@ -28,6 +28,7 @@ from headrace.units import format_size
 
 _SIZES = ("size", "hot", "on disk", "in objects")
 _MAIN_SETTINGS = ("cleanup.policy", "durability", "retention.bytes", "retention.ms")
+_NO_DELETION = "This deletes nothing now: retention takes only whole segments that are past it."
 
 app = typer.Typer(
     help="Create, list, describe, alter and delete topics.",
@@ -94,7 +95,7 @@ def alter(
     admin = Admin(broker)
     warning = admin.preview_deletion(name, changes).warning if changes else None
     if dry_run:
-        print(printable(warning or "This deletes nothing now."), "Nothing has changed.")
+        print(printable(warning or _NO_DELETION), "Nothing has changed.")
         return
     if warning:
         _confirm(warning, is_agreed=yes)

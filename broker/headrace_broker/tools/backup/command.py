@@ -53,5 +53,6 @@ def _report(verb: str, manifest: BackupManifest, paths: list[Path], as_json: boo
         print_json({"path": str(paths[0].absolute()), **facts, "size_bytes": size_bytes})
     else:
         time = datetime.fromtimestamp(manifest.created_ms // 1000)
-        what = f"{manifest.topics:,} topic(s), {format_size(size_bytes)}, as of {time}"
+        topics = f"{manifest.topics:,} topic(s), counting internal ones"
+        what = f"{topics}, {format_size(size_bytes)}, as of {time}"
         print(printable(f"{verb} {what}, to {', '.join(map(str, paths))}."))

@@ -14,7 +14,6 @@ export const key = (tone, ...text) => h(`span.key.${tone}`, h("span", text));
 
 /** How much a topic or a snapshot has, as `[figure, unit]`: rows if it has tables, and offsets until its records are counted. */
 export const contents = ({ rows, records, is_counted }) => (rows === null ? [records, is_counted ? "record" : "offset"] : [rows, "row"]);
-export const amount = (figure, unit) => `${count(figure)} ${unit}${figure === 1 ? "" : "s"}`;
 
 export const tile = (label, value, remark, tone = "") =>
   h("section.card", h("span.muted", label), h(`b.${tone}`, value), remark && h("small", remark));

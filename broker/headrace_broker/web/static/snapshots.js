@@ -1,7 +1,7 @@
 import { get, of, send } from "./api.js";
 import { ask, badge, card, field, h } from "./dom.js";
-import { moment, size } from "./format.js";
-import { amount, contents, listing, sum, topicLink } from "./parts.js";
+import { amount, moment, size } from "./format.js";
+import { contents, listing, sum, topicLink } from "./parts.js";
 import { refresh } from "./shell.js";
 
 const change = (method, { topic, name }, body) => send(method, of("topics", topic, of("/snapshots", name)), body).then(refresh);

@@ -2,9 +2,9 @@
 
 import { get, of, send } from "./api.js";
 import { ask, failure, field, h } from "./dom.js";
-import { count, size } from "./format.js";
+import { amount, count, size } from "./format.js";
 import { partitionsTab } from "./partitions.js";
-import { amount, contents, rate, rates, tile } from "./parts.js";
+import { contents, rate, rates, tile } from "./parts.js";
 import { recordsTab } from "./records.js";
 import { schemaTab } from "./schemas.js";
 import { settingsTab } from "./settings.js";

@@ -1,8 +1,8 @@
 import { get, send } from "./api.js";
 import { ask, badge, card, field, h } from "./dom.js";
-import { count, size } from "./format.js";
+import { amount, count, size } from "./format.js";
 import { firstSteps } from "./first-steps.js";
-import { amount, contents, listing, rate, rates, sum, topicLink } from "./parts.js";
+import { contents, listing, rate, rates, sum, topicLink } from "./parts.js";
 import { link } from "./shell.js";
 import { tierBar, tierKeys } from "./tiers.js";
 
@@ -29,7 +29,7 @@ export function topicsPage() {
   const [list, rateOf] = [listing("topics", (topic) => topic.name), rates()];
   return async () => {
     const topics = withRates(await get("topics", { summary: true }), rateOf);
-    const totals = `${count(topics.length)} topic(s), ${count(sum(topics, (each) => each.partition_count))} partition(s)`;
+    const totals = `${amount(topics.length, "topic")}, ${amount(sum(topics, (each) => each.partition_count), "partition")}`;
     return [
       h("div.row", h("h1", "Topics"), h("span.muted.grow", totals), tierKeys(), h("button.primary", { onclick: askToCreate }, "Create topic")),
       topics.length ? card(null, list(topicColumns, topics)) : firstSteps(),

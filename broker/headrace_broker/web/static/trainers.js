@@ -1,7 +1,7 @@
 import { get } from "./api.js";
 import { badge, card, h } from "./dom.js";
-import { count, duration, percent } from "./format.js";
-import { amount, listing, rate, topicLink } from "./parts.js";
+import { amount, count, duration, percent } from "./format.js";
+import { listing, rate, topicLink } from "./parts.js";
 
 const tone = (share) => (share > 0.5 ? "bad" : share > 0.1 ? "warn" : "good");
 

@@ -4,6 +4,7 @@ const known = (format) => (value) => (value === null || value === undefined ? "â
 const digits = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
 
 export const count = known((value) => Math.round(value).toLocaleString("en"));
+export const amount = (figure, unit) => `${count(figure)} ${unit}${figure === 1 ? "" : "s"}`;
 export const percent = known((share) => `${Math.round(100 * share)}%`);
 
 /** The browser's time zone at some moment, such as `UTC` or `UTC+02:00`. */

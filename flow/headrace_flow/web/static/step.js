@@ -2,7 +2,7 @@
 
 import { get, post } from "./api.js";
 import { ask, card, facts, failure, h, table } from "./dom.js";
-import { count, size } from "./format.js";
+import { amount, count, size } from "./format.js";
 import { dataCard, source } from "./lineage.js";
 import { logViewer } from "./log.js";
 import { plotter } from "./plots.js";
@@ -52,7 +52,7 @@ function making(id, step, about) {
       ["Took", took(about)],
       ["Host", about.host],
       ["Attempts", about.attempts > 1 && about.attempts],
-      ["Code", h("span.row", h("span.grow", `${Object.keys(about.code).length} file(s)`), buttons(undefined))],
+      ["Code", h("span.row", h("span.grow", amount(Object.keys(about.code).length, "file")), buttons(undefined))],
     ]),
     section("Parameters", about.params, String),
     section("Inputs", about.inputs, (input) => source(id, step, input)),

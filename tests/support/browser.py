@@ -75,3 +75,22 @@ def check_on_a_phone(page, name):
     )
     page.set_viewport_size(size)
     assert too_wide == []
+
+
+def click_twice(button):
+    """Click twice before any request is answered, and wait until the page has both answers."""
+    button.evaluate(
+        """async (button) => {
+            const [real, bodies] = [fetch, []];
+            window.fetch = (...request) => {
+                const answer = real(...request);
+                bodies.push(answer.then((response) => response.clone().text()));
+                return answer;
+            };
+            button.click();
+            button.click();
+            window.fetch = real;
+            await Promise.all(bodies);
+            await new Promise((drawn) => requestAnimationFrame(() => setTimeout(drawn)));
+        }"""
+    )

@@ -65,10 +65,11 @@ export function facts(pairs) {
 
 /**
  * A column is `[heading, cellOf]`, and a heading that starts with `#` marks figures.
+ * A third item, if there is one, is drawn in place of the heading's text.
  * On a phone each row is a card, whose cells are labelled with their headings.
  */
 export function table(columns, rows, whenEmpty) {
-  const parse = ([heading, of]) => ({ name: heading.replace(/^#/, ""), kind: heading.startsWith("#") ? "number" : "", of });
+  const parse = ([heading, of, drawn]) => ({ name: heading.replace(/^#/, ""), kind: heading.startsWith("#") ? "number" : "", of, drawn });
   return tabulate("table.cards", columns.map(parse), rows, whenEmpty);
 }
 
@@ -77,7 +78,7 @@ export const grid = (columns, rows, whenEmpty) => tabulate("table", columns.map(
 
 function tabulate(tag, columns, rows, whenEmpty) {
   if (!rows.length) return h("p.empty", whenEmpty);
-  const head = columns.map(({ name, kind }) => h(`th.${kind}`, { scope: "col" }, name));
+  const head = columns.map(({ name, kind, drawn }) => h(`th.${kind}`, { scope: "col" }, drawn ?? name));
   const line = (row, at) => h("tr", columns.map(({ name, kind, of }) => h(`td.${kind}`, { "data-label": name }, of(row, at))));
   return h("div.scroll", h(tag, h("thead", h("tr", head)), h("tbody", rows.map(line))));
 }
@@ -85,7 +86,10 @@ function tabulate(tag, columns, rows, whenEmpty) {
 export const field = (label, attributes) =>
   h("label", label, h("input", { autocomplete: "off", spellcheck: "false", ...attributes }));
 
+/** A button that fetches before it opens a dialog can be clicked twice, so a dialog that is open already is not repeated. */
 function showDialog(title, content) {
+  const twin = [...document.querySelectorAll("dialog[open]")].find((each) => each.ariaLabel === title);
+  if (twin) return twin;
   const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, content);
   document.body.append(dialog);
   dialog.showModal();

@@ -24,7 +24,7 @@ from headrace_bench.harness.cluster import HeadraceCluster
 from headrace_bench.harness.headrace import Headrace
 from tests.support.access import GUARDED, ROOT, add_root
 from tests.support.apis import Transactor, create_topic
-from tests.support.browser import check_on_a_phone, photograph
+from tests.support.browser import check_on_a_phone, click_twice, photograph
 from tests.support.clusters import paused, wait_until_whole
 from tests.support.commands import eventually, succeeds
 from tests.support.console import MARKUP, click, follow, row, sign_in, tile, visit
@@ -220,7 +220,8 @@ def test_rows_are_counted_and_a_deletion_says_how_many_will_go(anywhere, topic, 
     expect(row(page, topic).locator("b.warn")).to_contain_text("MiB")
     photograph(page, "console-retention")
     check_on_a_phone(page, "console-retention")
-    click(row(page, topic), "Drop v1")
+    click_twice(row(page, topic).get_by_role("button", name="Drop v1"))
+    expect(page.locator("dialog")).to_have_count(1)
     expect(dialog).to_contain_text("MiB of its data is past retention")
 
 
@@ -245,10 +246,35 @@ def test_only_committed_records_are_counted_and_paging_crosses_the_gaps(broker, 
         click(page, "Newer")
         expect(values()).to_have_text([str(number) for number in range(5, 30)])
     transactor.write(topic, b"later")
+    expect(held_back := page.locator(".held-back")).to_have_count(0)
     transactor.write(topic, b"open", commit=None)
+    call(broker, "POST", f"topics/{topic}/records", b"plain")
     page.reload()
     expect(tile(page, "Records")).to_have_text("31")
+    expect(held_back).to_contain_text("open transaction holds back the records from offset 264 on")
+    expect(page.get_by_text("its next is 266.")).to_be_visible()
+    photograph(page, "console-open-transaction")
+
+    def as_the_last_release(route):
+        answer = route.fetch().json()
+        del answer["high_watermark"]
+        route.fulfill(json=answer)
+
+    page.route("**/records?*", as_the_last_release)
+    page.reload()
+    expect(page.get_by_text("its next is 264.")).to_be_visible()
+    expect(held_back).to_have_count(0)
     transactor.end(False)
+
+
+def test_a_tombstone_is_told_from_the_text_null(broker, topic, page):
+    with headrace.Producer(broker.address) as producer:
+        producer.send(topic, "null")
+        producer.send(topic, None, key="k", headers={"why": None})
+    visit(page, broker, f"topics?name={topic}&tab=Records&open=1")
+    expect(page.locator("summary")).to_contain_text(["no keynull", "ktombstone"])
+    expect(opened := page.locator("details[open]")).to_contain_text("This record has no value")
+    expect(opened).not_to_contain_text("null")
 
 
 def test_a_compacted_topic_shows_the_records_that_are_left(start, page):

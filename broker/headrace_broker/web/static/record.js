@@ -6,8 +6,10 @@ import { count, moment, size } from "./format.js";
 import { moveButton } from "./parts.js";
 
 const [ROWS, COLUMNS] = [20, 40];
+const TOMBSTONE = "This record has no value. In a compacted topic, it deletes the earlier records of its key.";
 
-const brief = ({ kind, text }) => (kind === "null" ? h("span.muted", "null") : h(kind === "table" ? "span" : "code", text));
+/** What is null is put in words, `whenNull`, since "null" would pass for the JSON text. */
+const brief = ({ kind, text }, whenNull) => (kind === "null" ? h("i.muted", whenNull) : h(kind === "table" ? "span" : "code", text));
 
 /** `mark` is told the record's offset when it opens, and null when it closes. */
 export function record(preview, { topic, partition }, { isOpen, mark }) {
@@ -26,7 +28,7 @@ export function record(preview, { topic, partition }, { isOpen, mark }) {
     if (event.target.open) open();
   }
   const time = timestamp_ms < 0 ? "no time" : moment(timestamp_ms);
-  const line = h("summary", h("span", count(offset)), h("span.muted", time), brief(key), brief(value), h("span.number", size(size_bytes)));
+  const line = h("summary", h("span", count(offset)), h("span.muted", time), brief(key, "no key"), brief(value, "tombstone"), h("span.number", size(size_bytes)));
   return h("details.record", { open: isOpen, ontoggle }, line, body);
 }
 
@@ -34,9 +36,8 @@ export function record(preview, { topic, partition }, { isOpen, mark }) {
 function contents({ key, value, headers }, browser) {
   return [
     key.kind !== "null" && [h("h3", `Key (${key.kind})`), whole(key)],
-    h("h3", `Value (${value.kind})`),
-    whole(value, browser),
-    headers.length > 0 && [h("h3", "Headers"), facts(headers.map((each) => [each.name, brief(each.value)]))],
+    value.kind === "null" ? [h("h3", "Tombstone"), h("p.muted", TOMBSTONE)] : [h("h3", `Value (${value.kind})`), whole(value, browser)],
+    headers.length > 0 && [h("h3", "Headers"), facts(headers.map((each) => [each.name, brief(each.value, "no value")]))],
   ];
 }
 

@@ -22,10 +22,20 @@ async function read(name, { partition, offset, before, time }) {
 }
 
 function whyEmpty({ start_offset, end_offset, previous_offset, next_offset }, { time }) {
-  if (time && next_offset >= end_offset) return "This partition has no record at or after that time.";
+  if (time && next_offset >= end_offset) return "This partition has no committed record at or after that time.";
   if (previous_offset > start_offset) return `No committed record was found back to offset ${count(previous_offset)}. Older goes on looking.`;
   if (next_offset < end_offset) return `No committed record was found up to offset ${count(next_offset)}. Newer goes on looking.`;
   return "This partition has no committed records.";
+}
+
+/** `end_offset` is the last stable offset. A leader of the last release gives no `high_watermark`. */
+function heldBack({ end_offset, high_watermark }) {
+  return high_watermark > end_offset && h(
+    "p.alert.warn.held-back",
+    { role: "status" },
+    `An open transaction holds back the records from offset ${count(end_offset)} on, even those that are not part of it. `,
+    "They are shown once it ends, unless they are aborted.",
+  );
 }
 
 function placeForm({ partition, offset, time }, go) {
@@ -75,9 +85,9 @@ export function recordsTab(name, query) {
     const before = page.previous_offset ?? page.records[0]?.offset ?? page.next_offset;
     const moves = h(
       "div.row.tools",
-      h("span.muted.grow", `It starts at offset ${count(page.start_offset)}, and its next is ${count(page.end_offset)}.`),
+      h("span.muted.grow", `It starts at offset ${count(page.start_offset)}, and its next is ${count(page.high_watermark ?? page.end_offset)}.`),
       h("span.row", button("Oldest", { offset: 0 }), button("Older", { before }, before > page.start_offset), button("Newer", { offset: page.next_offset }), button("Newest", {})),
     );
-    return card(null, form, moves, list);
+    return card(null, form, moves, heldBack(page), list);
   };
 }

@@ -40,7 +40,7 @@ def test_a_model_leads_to_its_rows_and_is_reproduced_after_their_leader_is_kille
         expect(page.get_by_role("log")).to_have_text(str(rows))
         snapshot = workspace.ask("show", id)["topics"]["t"]["snapshot"]
         expect(page.locator(".sources li")).to_have_text(
-            f"topic:tsnapshot {snapshot}, offsets {offsets}Read by count"
+            f"topic:t{rows} rows, snapshot {snapshot}, offsets {offsets}Read by count"
         )
         return snapshot
 
@@ -60,5 +60,5 @@ def test_a_model_leads_to_its_rows_and_is_reproduced_after_their_leader_is_kille
 
     site.open("compare", runs="2,3")
     expect(site.row("topic:t").get_by_role("cell")).to_have_text(
-        [f"3 offsets, {newer}", f"2 offsets, {older}"]
+        [f"25 rows, {newer}", f"20 rows, {older}"]
     )

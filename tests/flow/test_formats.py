@@ -33,6 +33,7 @@ def test_a_sample_opens_whole_and_its_results_are_found(workspace, version):
     )
     assert list(workspace.ask("lineage", workspace.folder / "got")["steps"]) == ["a[n=1]"]
     assert report["topics"]["empty"]["end_offsets"] == [0]
+    assert report["topics"]["empty"]["rows"] is None
     assert list(workspace.ask("operation", "list")) == ["score@1"]
     assert workspace.ask("project", "list")[0]["quota_bytes"] == 2**30
     assert ran(workspace.ask("clone", 1, "--grid=a.n=1,2,3")) == ["a[n=3]"]

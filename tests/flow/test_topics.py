@@ -1,8 +1,10 @@
 """Topics as inputs, on a real broker."""
 
 import json
+import re
 
 import pytest
+from msgspec.structs import replace
 
 import headrace
 from headrace_flow.engine.topics import Topics
@@ -41,7 +43,27 @@ def test_new_rows_run_only_what_reads_them_and_a_clone_has_the_old(workspace, br
     assert ran(workspace.ask("clone", 1, "--fresh")) == []
     rows = workspace.ask("lineage", 1, "b")["steps"]["count"]["inputs"]["rows"]
     assert (rows["start_offsets"], rows["end_offsets"]) == ([0], [1])
+    assert f"topic:{topic}, 10 rows, snapshot" in workspace.do("lineage", 1, "b")
+    assert re.search(r"10 rows, flow-\w+ +15 rows, flow-", workspace.do("compare", 1, newer["id"]))
     assert len(headrace.Admin(broker.address).list_snapshots(topic)) == 2
+
+
+def test_a_run_without_a_count_has_the_same_data_as_one_with_it(
+    workspace, broker, topic, monkeypatch
+):
+    with headrace.Producer(broker.address) as producer:
+        producer.send(topic, b"anything")
+    workspace.write({"broker": broker.address}, a=sh("echo > out/x", needs={"r": f"topic:{topic}"}))
+    take = Topics.take
+    with monkeypatch.context() as uncounted:
+        uncounted.setattr(Topics, "take", lambda *a, **k: replace(take(*a, **k), records=None))
+        name = workspace.run()["topics"][topic]["snapshot"]
+    assert f"topic:{topic}, snapshot {name}" in workspace.do("lineage", 1, "a")
+    assert ran(workspace.run()) == []
+    assert workspace.ask("reproduce", 1)["verdict"]["result"] == "same"
+    for ids, size in {(1, 3): "1 offset", (1, 2): "1 record", (2, 1): "1 record"}.items():
+        [data] = workspace.ask("compare", *ids)["data"]
+        assert (data["texts"], data["differs"]) == ([f"{size}, {name}"] * 2, False)
 
 
 def test_a_topic_made_again_is_other_data_and_an_unknown_one_is_refused(workspace, broker, topic):

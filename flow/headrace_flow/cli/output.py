@@ -12,7 +12,7 @@ from headrace.units import format_size
 from headrace_flow.contents import SHORT_ID
 from headrace_flow.definition.graph import families_of
 from headrace_flow.definition.placeholders import as_text
-from headrace_flow.engine.notation import figure
+from headrace_flow.engine.notation import amount, contents, figure
 from headrace_flow.engine.reports import Report, RunView
 from headrace_flow.engine.traces import Trace
 from headrace_flow.store.runs import StepRecord
@@ -101,14 +101,14 @@ def _origin(run: Report) -> str:
 
 
 def print_comparison(comparison: Report, *, everything: bool) -> None:
-    """Print a column for each run. Parameters, data and code that all share are left out."""
+    """Print a column for each run. Parameters, outputs, data and code that agree are left out."""
     runs, hidden = comparison["runs"], 0
     rows = [
         ["flow", "", *(run["flow_label"] for run in runs)],
         ["status", "", *(run["status"] for run in runs)],
         ["took", "", *map(lasted, runs)],
     ]
-    for section in ("parameters", "best", "failures", "metrics", "data", "code"):
+    for section in ("parameters", "best", "failures", "metrics", "outputs", "data", "code"):
         is_whole = everything or section in ("best", "failures", "metrics")
         shown = [row for row in comparison[section] if is_whole or row["differs"]]
         hidden += len(comparison[section]) - len(shown)
@@ -117,8 +117,11 @@ def print_comparison(comparison: Report, *, everything: bool) -> None:
             rows.append(["" if at else section, row["name"], *texts])
     headings = ["", "", *(f"run {run['id']}" for run in runs)]
     print_table(headings, (map(printable, row) for row in rows), text_columns=len(headings))
+    notes = [f"Run {run['id']} is a {_origin(run)}." for run in runs if run["parent"]]
     if hidden:
-        print(f"\nThese runs agree on {hidden:,} more row(s), which --all shows.")
+        notes.append(f"--all shows {amount(hidden, 'more line')}, the same in each run.")
+    if notes:
+        print("", *notes, sep="\n")
 
 
 def _remarks(step: Report) -> str:
@@ -152,8 +155,9 @@ def _source(input: Report) -> str:
     if "snapshot" in input:
         bounds = zip(input["start_offsets"], input["end_offsets"], strict=True)
         offsets = ", ".join(f"{start} to {end}" for start, end in bounds)
-        times = f", {input['times']}" if "times" in input else ""
-        return f"{input['from']}, snapshot {input['snapshot']}, offsets {offsets}{times}"
+        size = contents(rows=input["rows"], records=input["records"])
+        place = f"snapshot {input['snapshot']}, offsets {offsets}"
+        return ", ".join(filter(None, [input["from"], size, place, input.get("times")]))
     if "run" in input:
         made = f"of run {input['run']}, {_artifact(input)}" if input["run"] else "none yet"
         return f"{input['from']}, {made}"

@@ -113,14 +113,15 @@ def compare(
     ],
     everything: Annotated[
         bool,
-        typer.Option("--all", help="Also show the parameters, data and code that are the same."),
+        typer.Option("--all", help="Also show what is the same in all of the runs."),
     ] = False,
     folder: StoreDir = DEFAULT_STORE,
     as_json: Json = False,
 ) -> None:
-    """Show runs side by side: their metrics, and the parameters, data and code that differ.
+    """Show runs side by side: metrics, and the parameters, outputs, data and code that differ.
 
     A ranked sweep has the metrics of its best point. Each failed step or point has a row.
+    A reproduction has its verdict.
     """
     with Store(folder) as store:
         compared = comparison.compare(store, Catalog(store), ids)

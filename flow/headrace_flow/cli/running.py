@@ -97,7 +97,10 @@ def reproduce(
     folder: StoreDir = DEFAULT_STORE,
     as_json: Json = False,
 ) -> None:
-    """Run every step again on the same code and rows, and fail if an output differs."""
+    """Run every step again on the same code and rows, and compare the outputs.
+
+    If an output differs the exit code is 1, though the run is recorded as succeeded.
+    """
     with Store(folder) as store:
         _finish(_drive(launch.reproduce(store, id, broker=broker, processor=processor)), as_json)
 

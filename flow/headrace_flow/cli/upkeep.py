@@ -14,6 +14,7 @@ from headrace_flow.cli.output import say
 from headrace_flow.definition.files import read_operations
 from headrace_flow.definition.model import check_name
 from headrace_flow.engine import pins
+from headrace_flow.engine.notation import amount
 from headrace_flow.store import migration
 from headrace_flow.store.backends import Location
 from headrace_flow.store.store import Store
@@ -162,7 +163,7 @@ def gc(
     if as_json:
         print_json(msgspec.to_builtins(collected))
     else:
-        print(f"Deleted {collected.files:,} file(s), {format_size(collected.size_bytes)}.")
+        print(f"Deleted {amount(collected.files, 'file')}, {format_size(collected.size_bytes)}.")
 
 
 @stores.command()
@@ -186,4 +187,4 @@ def migrate(
         print_json(msgspec.to_builtins(moved))
     else:
         size = format_size(moved.size_bytes)
-        print(printable(f"Moved {moved.files:,} file(s), {size}, to {moved.location}."))
+        print(printable(f"Moved {amount(moved.files, 'file')}, {size}, to {moved.location}."))

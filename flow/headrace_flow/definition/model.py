@@ -111,6 +111,13 @@ class TopicSnapshot(msgspec.Struct, frozen=True):
     snapshot: Snapshot
     id: str
     """The hash that stands for these rows in cache keys."""
+    records: int | None = None
+    rows: int | None = None
+    """The broker's counts, as in `SnapshotInfo`, or None if unknown.
+
+    The counts are only for display. Compare snapshots by `id`: one run may have counts that
+    another run of the same rows lacks.
+    """
 
 
 class LastResult(msgspec.Struct, frozen=True):

@@ -5,7 +5,7 @@ ranked sweep has the metrics of its best point.
 """
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -15,9 +15,10 @@ from headrace_flow.definition.graph import families_of
 from headrace_flow.definition.model import Flow, TopicSnapshot
 from headrace_flow.definition.placeholders import as_text
 from headrace_flow.engine.catalog import Catalog
-from headrace_flow.engine.notation import VALUES, Notation, figure
+from headrace_flow.engine.notation import VALUES, Notation, amount, contents, figure
 from headrace_flow.engine.ranking import best
 from headrace_flow.engine.reports import Report, summary
+from headrace_flow.engine.reproduction import differences
 from headrace_flow.processors.metrics import COUNTERS
 from headrace_flow.store.runs import Maker, Metrics, Run, StepRecord
 from headrace_flow.store.store import Store
@@ -77,29 +78,33 @@ def compare(store: Store, catalog: Catalog, ids: Sequence[int]) -> Report:
     Each section is a list of rows. A row has a `name`, one of `values` and of `texts` for each run,
     which is None if that run lacks it, and whether it `differs` between the runs. A run's
     `plotted` names the node that stands for each step, where that node has curves. `failures` has
-    a row for each node that has failed in any of the runs, with how it fared in each.
+    a row for each node that has failed in any of the runs, with how it fared in each. `outputs`
+    has the hashes of what each step made, and of whatever a reproduction made differently.
     """
     if not 2 <= len(ids := list(dict.fromkeys(ids))) <= MAX_COMPARED:
         raise InvalidArgument(f"give from 2 to {MAX_COMPARED} different runs to compare")
     flows, steps = {id: store.runs.flow(id) for id in ids}, {id: store.runs.steps(id) for id in ids}
     failed = {name for each in steps.values() for name in each if each[name].status == "failed"}
+    leaders = {id: _leaders(flows[id], steps[id]) for id in ids}
+    outputs = _outputs(store, steps, {name for each in leaders.values() for name in each.values()})
+    extents = _extents(rows for flow in flows.values() for rows in flow.topics.values())
     runs, columns = [], []
     for id in ids:
         flow, records = flows[id], steps[id]
-        leaders = _leaders(flow, records)
         plotted = {
             step: name
-            for step, name in leaders.items()
+            for step, name in leaders[id].items()
             if _has_curves(store, id, name, records[name])
         }
         runs.append(summary(store, catalog, store.runs.get(id)) | {"plotted": plotted})
         columns.append(
             {
                 "parameters": _params(flow),
-                "best": {step: name for step, name in leaders.items() if step != name},
+                "best": {step: name for step, name in leaders[id].items() if step != name},
                 "failures": {name: _outcome(records[name]) for name in records if name in failed},
                 "metrics": _metrics(flow, records),
-                "data": _data(flow),
+                "outputs": outputs[id],
+                "data": _data(flow, extents),
                 "code": _code(flow),
             }
         )
@@ -165,16 +170,49 @@ def _metrics(flow: Flow, records: Mapping[str, StepRecord]) -> Metrics:
     return objectives | others
 
 
-def _data(flow: Flow) -> dict[str, str]:
-    topics = {f"topic:{key}": _extent(rows) for key, rows in flow.topics.items()}
+def _outputs(
+    store: Store, steps: Mapping[int, Mapping[str, StepRecord]], leaders: set[str]
+) -> dict[int, dict[str, str]]:
+    """Return, by run, the output hashes of the leaders and of the nodes that did not reproduce.
+
+    A sweep's other points are left out, since it may have thousands.
+    """
+    remarks: dict[tuple[int, str, str], str] = {}
+    for id, records in steps.items():
+        if (run := store.runs.get(id)).kind == "reproduction":
+            originals = store.runs.original_steps(run)
+            for name, record in records.items():
+                for output in differences(record, originals.get(name)) or ():
+                    remarks[id, name, output] = f" (differs from run {run.parent})"
+    shown = leaders | {name for _, name, _ in remarks}
+    return {
+        id: {
+            f"{name}.{output}": made.id[:SHORT_ID] + remarks.get((id, name, output), "")
+            for name, record in records.items()
+            if name in shown
+            for output, made in record.outputs.items()
+        }
+        for id, records in steps.items()
+    }
+
+
+def _data(flow: Flow, extents: Mapping[str, str]) -> dict[str, str]:
+    topics = {f"topic:{key}": extents[rows.id] for key, rows in flow.topics.items()}
     files = {f"file:{path}": file.id[:SHORT_ID] for path, file in flow.files.items()}
     lasts = {f"last:{name}": f"run {last.run}" for name, last in flow.last_results.items() if last}
     return topics | files | lasts
 
 
+def _extents(snapshots: Iterable[TopicSnapshot]) -> dict[str, str]:
+    """Describe each snapshot once, by id, so that a run that lacks its count does not differ."""
+    counted_last = sorted(snapshots, key=lambda each: each.records is not None)
+    return {each.id: _extent(each) for each in counted_last}
+
+
 def _extent(rows: TopicSnapshot) -> str:
     offsets = sum(rows.snapshot.ends) - sum(rows.snapshot.starts)
-    return f"{offsets:,} offsets, {rows.name}"
+    size = contents(rows=rows.rows, records=rows.records) or amount(offsets, "offset")
+    return f"{size}, {rows.name}"
 
 
 def _code(flow: Flow) -> dict[str, Any]:

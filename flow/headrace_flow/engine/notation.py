@@ -1,4 +1,4 @@
-"""Writing the values of parameters and metrics, for programs or for people."""
+"""Writing counts and the values of parameters and metrics, for programs or for people."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,6 +7,18 @@ from headrace_flow.definition.placeholders import as_text
 
 _MAX_PLAIN = 1e21
 """The size from which a float is written with an exponent."""
+
+
+def amount(count: int, unit: str) -> str:
+    """Return a count with its unit, as in `1 row` and `1,234 rows`."""
+    return f"{count:,} {unit}" + "s" * (count != 1)
+
+
+def contents(*, rows: int | None, records: int | None) -> str | None:
+    """Return how much a snapshot has: rows if it has tables, else records, or None if unknown."""
+    if rows is not None:
+        return amount(rows, "row")
+    return None if records is None else amount(records, "record")
 
 
 def figure(value: float | None) -> str:

@@ -178,4 +178,5 @@ def _rows(rows: TopicSnapshot) -> Report:
     snapshot = rows.snapshot
     bounds = {"start_offsets": snapshot.starts, "end_offsets": snapshot.ends}
     times = {"times": shown} if (shown := str(snapshot.times or "")) else {}
-    return {"snapshot": rows.name, "topic_id": str(snapshot.topic_id), **bounds, **times}
+    counts = {"rows": rows.rows, "records": rows.records}
+    return {"snapshot": rows.name, "topic_id": str(snapshot.topic_id), **counts, **bounds, **times}

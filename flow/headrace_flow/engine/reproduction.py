@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from headrace_flow.engine.notation import amount
 from headrace_flow.store.runs import DONE, Run, StepRecord
 
 
@@ -34,7 +35,7 @@ def verdict(
         if run.status != "succeeded" or new.status in DONE or originals[name].status in DONE
     ]
     compared = [each for each in found if each is not None]
-    extent = f"{len(compared):,} of {len(found):,} steps compared"
+    extent = f"{len(compared):,} of {amount(len(found), 'step')} compared"
     if differing := sum(map(bool, compared)):
         text = "1 step differs" if differing == 1 else f"{differing:,} steps differ"
         return Verdict("differs", text + f", with {extent}" * (len(compared) < len(found)))

@@ -64,7 +64,7 @@ class Topics:
         Raises `SnapshotUnavailable` if the rows are gone, or may have been compacted.
         """
         with self._holding(rows.topic, rows.snapshot) as (remote, _):
-            if self._name(remote, rows.snapshot) != rows:
+            if self._name(remote, rows.snapshot).id != rows.id:
                 raise SnapshotUnavailable(
                     f"{rows.topic!r} may have been compacted since snapshot {rows.name} expired; "
                     "to keep a run's rows, pin it"
@@ -122,7 +122,7 @@ class Topics:
             # Compaction can change the rows at the same offsets whenever no name holds them. So the
             # id also depends on when the name was created.
             id = fingerprint((id, named.created_ms))
-        return TopicSnapshot(topic, name, snapshot, id)
+        return TopicSnapshot(topic, name, snapshot, id, records=named.records, rows=named.rows)
 
     def _describe(self, topic: str) -> TopicInfo:
         return msgspec.json.decode(self._target.call("GET", "topics", topic), type=TopicInfo)

@@ -7,6 +7,7 @@ reset them.
 from dataclasses import dataclass, field
 
 from headrace_flow.definition.model import TOPIC, Flow
+from headrace_flow.engine.notation import amount
 from headrace_flow.engine.topics import Topics
 from headrace_flow.store.store import Store
 
@@ -30,7 +31,7 @@ class Trigger:
         if self.after_rows:
             new = self._new_rows(store, flow, runs[0].id if runs else None)
             if new >= self.after_rows:
-                return f"{new:,} new row(s) have arrived"
+                return f"{amount(new, 'new row')} arrived"
         return None
 
     def _new_rows(self, store: Store, flow: Flow, last: int | None) -> int:

@@ -1,7 +1,7 @@
 // Where a step's inputs came from, back to the topics and files.
 
 import { card, h } from "./dom.js";
-import { count, size } from "./format.js";
+import { amount, count, size } from "./format.js";
 import { stepLink } from "./states.js";
 
 const MAX_SOURCES = 50;
@@ -22,7 +22,13 @@ export function source(id, step, input) {
 function extent(input) {
   if (!input.snapshot) return `${size(input.size_bytes)}, ${input.id.slice(0, 12)}`;
   const offsets = input.start_offsets.map((start, at) => `${count(start)} to ${count(input.end_offsets[at])}`);
-  return `snapshot ${input.snapshot}, offsets ${offsets.join("; ")}${input.times ? `, ${input.times}` : ""}`;
+  return [contents(input), `snapshot ${input.snapshot}`, `offsets ${offsets.join("; ")}`, input.times].filter(Boolean).join(", ");
+}
+
+/** How much a snapshot has: rows if it has tables, else records, or null if unknown. */
+function contents({ rows, records }) {
+  if (rows !== null) return amount(rows, "row");
+  return records === null ? null : amount(records, "record");
 }
 
 /** A card of all the topics and files that went into a step, with the steps that read them. */

@@ -16,6 +16,7 @@ from headrace_flow.store.index import now_ms
 from tests.flow.server import MARKUP, box
 from tests.flow.site import Site, serving
 from tests.flow.workspace import finished, sh, statuses
+from tests.support.browser import click_twice
 from tests.support.commands import eventually
 from tests.support.tables import numbered, publish
 
@@ -57,9 +58,9 @@ def test_a_reproduction_claims_only_what_it_has_compared(site):
     workspace.gate.unlink()
     again = server.call("POST", f"runs/{first}/reproduce")["id"]
     workspace.started(2)
-    says(again, "pending", "0 of 1 steps compared so far")
+    says(again, "pending", "0 of 1 step compared so far")
     workspace.do("cancel", again)
-    says(again, "unknown", "only 0 of 1 steps compared")
+    says(again, "unknown", "only 0 of 1 step compared")
     expect(box(page, "a")).to_contain_text("cancelled")
     expect(page.locator("main")).not_to_contain_text("failed")
     assert workspace.ask("show", again)["counts"] == {"cancelled": 1}
@@ -67,16 +68,64 @@ def test_a_reproduction_claims_only_what_it_has_compared(site):
     workspace.gate.touch()
     broken.touch()
     workspace.ask("resume", again, fails=True)
-    says(again, "unknown", "only 0 of 1 steps compared")
+    says(again, "unknown", "only 0 of 1 step compared")
     broken.unlink()
     workspace.ask("resume", again)
     drift.write_text("two")
     differing = workspace.ask("reproduce", first, fails=True)["id"]
+    compared = workspace.do("compare", first, differing)
+    assert f"Run {differing} is a reproduction of {first}: 1 step differs." in compared
+    assert re.search(rf"outputs +a\.x +\w+ +\w+ \(differs from run {first}\)", compared)
+    assert "a.x" not in workspace.do("compare", first, again)
+    site.open("compare", runs=f"{first},{again},{differing}")
+    expect(page.locator(".verdict")).to_have_text(["no output differs", "1 step differs"])
+    expect(site.row("a.x").get_by_role("cell").last).to_contain_text(f"differs from run {first}")
+    site.photograph("flow-compare-reproductions")
+
     workspace.do("delete", first)
     says(again, "same", "no output differs")
     says(differing, "differs", "1 step differs")
     expect(page.locator("main")).to_contain_text(f"run {first} (deleted)")
     expect(page.get_by_label("Problems")).to_have_text("a differs in x")
+
+
+def test_runs_fit_a_laptop_and_neither_a_verdict_nor_a_label_is_cut(site):
+    workspace, page = site.workspace, site.page
+    params = {"minimum_area": 0, "learning_rate": 1, "steps": 50, "rate": 1}
+    site.write(train=sh(TRAIN, param=params, minimize="loss"))
+    first = workspace.run()["id"]
+    changes = ["--set=train.minimum_area=100", "--set=train.steps=200"]
+    second = workspace.run(*changes, "--grid=train.learning_rate=1000,2000,3000")["id"]
+    workspace.do("reproduce", first)
+    size, table, verdict = page.viewport_size, page.locator(".scroll"), page.locator(".verdict")
+    site.open_runs()
+    expect(verdict).to_have_text("no output differs")
+    site.photograph("flow-list-verdict")
+    for width in (390, 770, 1000, 1280):
+        page.set_viewport_size({"width": width, "height": 860})
+        for scrolled_px in (0, 60, 10_000):
+            table.evaluate("(e, px) => e.scrollLeft = px", scrolled_px)
+            expect(verdict).to_be_in_viewport(ratio=1)
+    assert table.evaluate("e => e.scrollWidth <= e.clientWidth")
+
+    site.open("compare", runs=f"{first},{second},{second + 1}")
+    label = page.get_by_role("rowheader").get_by_text("train.learning_rate", exact=True)
+    assert label.bounding_box()["height"] < 25
+    page.set_viewport_size(size)
+
+
+def test_a_comparison_names_any_point_of_a_sweep_that_did_not_reproduce(site):
+    workspace = site.workspace
+    script = TRAIN + "; [ {param.rate} != 2 ] || echo $$ > out/x"
+    site.write(train=sh(script, grid={"rate": [1, 2, 3]}, minimize="loss"))
+    first = workspace.run()["id"]
+    again = workspace.ask("reproduce", first, fails=True)
+    assert again["status"] == "succeeded"
+    outputs = workspace.ask("compare", first, again["id"])["outputs"]
+    assert {row["name"]: row["differs"] for row in outputs} == {
+        "train[rate=1].x": False,
+        "train[rate=2].x": True,
+    }
 
 
 def test_long_numbers_keep_their_digits_when_shown_and_when_edited(site):
@@ -135,7 +184,8 @@ def test_files_of_one_name_are_separate_flows_and_each_starts_its_own(site):
     site.open("")
     expect(site.row("cats/flow.toml")).to_be_visible()
     site.photograph("flow-projects")
-    page.get_by_role("button", name="Start cats/flow.toml").click()
+    click_twice(page.get_by_role("button", name="Start cats/flow.toml"))
+    expect(page.locator("dialog")).to_have_count(1)
     expect(page.get_by_role("dialog")).to_contain_text(str(workspace.folder / "cats/flow.toml"))
     page.get_by_role("dialog").get_by_role("button", name="Start").click()
     expect(page.get_by_role("heading", level=1)).to_have_text(f"cats/flow.toml / run {last + 1}")
@@ -162,10 +212,10 @@ def test_runs_are_listed_and_compared_by_what_differs(site):
     site.open_runs()
     headings = ["train.rate", "train.note", "train.loss", "train.tokens"]
     expect(page.get_by_role("columnheader")).to_have_text(
-        ["Run", "Status", *headings, "From", "Started", "Took"]
+        ["Run", "Status", *headings, "Started", "Took"]
     )
     expect(site.row(f"Run {two}").locator(".value")).to_have_text(
-        ["[5, 4]", MARKUP, "8", "1234567", ""]
+        ["[5, 4]", MARKUP, "8", "1234567"]
     )
     assert "train.rate = 1; train.note = plain" in (
         listed := workspace.do("list", "--project", site.project)
@@ -282,7 +332,7 @@ def test_a_failure_is_linked_from_the_top_and_a_model_leads_to_its_data(site, br
     box(page, "best").click()
     expect(page.get_by_role("heading", name="best ran")).to_be_visible()
     snapshot = workspace.ask("show", workspace.ask("list")[0]["id"])["topics"][topic]["snapshot"]
-    sources = ["file:rows.csv4 B", f"topic:{topic}snapshot {snapshot}, offsets 0 to 1"]
+    sources = ["file:rows.csv4 B", f"topic:{topic}10 rows, snapshot {snapshot}, offsets 0 to 1"]
     expect(data := page.locator(".sources li")).to_contain_text(sources)
     data.last.get_by_role("link", name="prepare").click()
     expect(page.get_by_role("heading", name="prepare ran")).to_be_visible()

@@ -5,9 +5,9 @@ import { card, h } from "./dom.js";
 import { moment } from "./format.js";
 import { plotter } from "./plots.js";
 import { refresh } from "./shell.js";
-import { flowLink, runLink, status, stepLink, took, valueIn } from "./states.js";
+import { flowLink, origin, runLink, status, stepLink, took, valueIn } from "./states.js";
 
-const SECTIONS = { parameters: "Parameters", best: "Best of each sweep", failures: "Failed steps", metrics: "Metrics", data: "Data", code: "Code" };
+const SECTIONS = { parameters: "Parameters", best: "Best of each sweep", failures: "Failed steps", metrics: "Metrics", outputs: "Outputs", data: "Data", code: "Code" };
 const ALWAYS_WHOLE = ["best", "failures", "metrics"];
 const MAX_PLOTTED_STEPS = 6;
 
@@ -25,15 +25,20 @@ export function comparePage({ runs: ids }) {
       return plotters.get(step)(`Metrics of ${step}`, sources.filter((source) => source.step));
     }));
     const toggle = h("label.inline", h("input", { type: "checkbox", onchange }), "Show what is the same");
-    return [h("div.row", h("h1.grow", "Compare runs"), toggle), card(null, sideBySide(comparison, showsAll)), plots];
+    return [h("div.row", h("h1.grow", "Compare runs"), toggle), origins(runs), card(null, sideBySide(comparison, showsAll)), plots];
   };
+}
+
+/** The clones and reproductions, with their verdicts. These stand above the table, whose edge would cut them when it scrolls. */
+function origins(runs) {
+  return h("div.optional", runs.map((run) => run.parent && h("div", runLink(run.id), " is a ", origin(run))));
 }
 
 function sideBySide(comparison, showsAll) {
   const { runs } = comparison;
   const line = (name, cellOf, differs) => {
     const cells = runs.map((run, at) => h("td", { "data-label": `Run ${run.id}` }, cellOf(run, at)));
-    return h(`tr.${differs ? "differs" : ""}`, h("th", { scope: "row" }, name), cells);
+    return h(`tr.${differs ? "differs" : ""}`, h("th", { scope: "row" }, h("span.name", name)), cells);
   };
   const sections = Object.entries(SECTIONS).map(([key, title]) => {
     const rows = comparison[key].filter((row) => showsAll || row.differs || ALWAYS_WHOLE.includes(key));

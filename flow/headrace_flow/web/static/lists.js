@@ -40,19 +40,24 @@ function tickChosenRuns() {
   for (const box of document.querySelectorAll("main td input")) box.checked = chosenRuns.has(Number(box.value));
 }
 
+/** Text that may wrap only between its parts, and so lets its column be narrow. */
+const wrapping = (parts, between) => parts.map((part, at) => [at > 0 && between(), h("span.whole", part)]);
+const dottedName = (name) => wrapping(name.split(/(?<=\.)/), () => h("wbr"));
+const words = (text) => wrapping(text.split(" "), () => " ");
+
 function runTable(runs, whenEmpty) {
   const namesOf = (key) => [...new Set(runs.flatMap((run) => Object.keys(run[key])))];
-  const column = (key, mark) => (name) => [mark + name, (run) => h("span.value", valueIn(run[key], name) ?? "–")];
+  const column = (key, mark) => (name) => [mark + name, (run) => h("span.value", valueIn(run[key], name) ?? "–"), dottedName(name)];
   const columns = [
-    ["Run", chooser],
+    // The first column stays in place when the others scroll, so a verdict there is never cut.
+    ["Run", (run) => [chooser(run), run.parent && h("small.origin", origin(run))]],
     ["Status", (run) => [h("span.row", runBadges(run)), h("small.muted", tally(run))]],
     ...namesOf("differing_params").map(column("differing_params", "")),
     ...namesOf("metrics").slice(0, MAX_METRIC_COLUMNS).map(column("metrics", "#")),
-    ["From", (run) => h("span.value", origin(run))],
-    ["Started", (run) => moment(run.started_ms)],
+    ["Started", (run) => words(moment(run.started_ms))],
     ["#Took", took],
   ];
-  return h("div.wide", table(columns, runs, whenEmpty));
+  return h("div.runs", table(columns, runs, whenEmpty));
 }
 
 function compareBar() {

@@ -1,6 +1,7 @@
 // A table for each sweep of a run, which can be ranked by any of its metrics.
 
 import { card, h, table } from "./dom.js";
+import { amount } from "./format.js";
 import { status, valueIn } from "./states.js";
 
 const MAX_METRIC_COLUMNS = 12;
@@ -18,7 +19,7 @@ function sweep(run, family, names, linkTo, rankBy) {
   const valueOf = (step, key) => valueIn(run.steps[step].metrics, key);
   const columns = [
     ["Rank", (step, at) => (metric && valueOf(step, metric) !== null ? at + 1 : "–")],
-    ["Step", (step) => h("a.point", { href: linkTo(step) }, step)],
+    ["Step", (step) => h("a.name", { href: linkTo(step) }, step)],
     ...metrics.slice(0, MAX_METRIC_COLUMNS).map((key) => [`#${key}`, (step) => valueOf(step, key) ?? "–"]),
     ["Status", (step) => status(run.steps[step])],
   ];
@@ -35,7 +36,7 @@ function sweep(run, family, names, linkTo, rankBy) {
   const choice = h("label.inline", "Rank by", h("select", { onchange, "aria-label": `Rank ${family} by` }, unranked, options));
   const title = metric ? `${family}, by the ${maximize ? "most" : "least"} ${metric}` : family;
   const hidden = metrics.length - MAX_METRIC_COLUMNS;
-  const more = hidden > 0 && h("p.muted", `Rank by one of the other ${hidden} metric(s) to see it here.`);
+  const more = hidden > 0 && h("p.muted", `It has ${amount(hidden, "more metric")}. Rank by one to see it here.`);
   return card(null, h("div.row.heading", h("h2.grow", title), choice), h("div.wide", table(columns, steps)), more);
 }
 

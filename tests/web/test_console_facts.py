@@ -19,19 +19,21 @@ from playwright.sync_api import expect
 
 import headrace
 from headrace.connection import feed
+from headrace.connection.bootstrap import Bootstrap
+from headrace.connection.librdkafka import base_config
+from headrace.connection.registry import Registry
 from headrace_bench.harness.certificate import self_signed
 from headrace_bench.harness.cluster import HeadraceCluster
 from headrace_bench.harness.headrace import Headrace
 from tests.support.access import GUARDED, ROOT, add_root
-from tests.support.apis import Transactor, create_topic
 from tests.support.browser import check_on_a_phone, click_twice, photograph
 from tests.support.clusters import paused, wait_until_whole
 from tests.support.commands import eventually, succeeds
 from tests.support.console import MARKUP, click, follow, row, sign_in, tile, visit
-from tests.support.http_api import call, get
 from tests.support.issuer import issuing
-from tests.support.registry import Rest
-from tests.support.tables import numbered, publish
+from tests.support.tables import numbered
+
+SETTINGS = {"hot_size": "16MiB", "retention_check_interval": "200ms"}
 
 
 @dataclass
@@ -43,6 +45,22 @@ class Site:
 
     def client(self, kind, *arguments, **options):
         return kind(self.broker.address, *arguments, credentials=self.credentials, **options)
+
+    @property
+    def target(self):
+        return self.client(Bootstrap)
+
+    @property
+    def kafka_config(self):
+        return base_config(self.target)
+
+    def send(self, topic, value):
+        with self.client(headrace.Producer) as producer:
+            producer.send(topic, value)
+
+    def publish(self, topic, table):
+        with self.client(headrace.Producer) as producer:
+            producer.send_table(topic, table)
 
     def visit(self, page, place=""):
         visit(page, self.broker, place, scheme="https" if self.credentials else "http")
@@ -62,7 +80,7 @@ def tls(tmp_path_factory, hot_root, issuer):
     add_root(folder := tmp_path_factory.mktemp("tls"))
     pem = self_signed(folder / "broker.pem")
     settings = GUARDED | issuer.settings | {"auth": "sasl,oauth", "tls_cert": pem}
-    with Headrace(folder, hot_dir=hot_root, hot_size="8MiB", **settings) as broker:
+    with Headrace(folder, hot_dir=hot_root, **SETTINGS, **settings) as broker:
         yield Site(broker, replace(ROOT, ca_file=pem))
     assert "Traceback" not in broker.log
     shutil.rmtree(folder)
@@ -71,7 +89,7 @@ def tls(tmp_path_factory, hot_root, issuer):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, hot_root):
     folder = tmp_path_factory.mktemp("cluster")
-    with HeadraceCluster(folder, 2, hot_dir=hot_root / folder.name, hot_size="16MiB") as cluster:
+    with HeadraceCluster(folder, 2, hot_dir=hot_root / folder.name, **SETTINGS) as cluster:
         wait_until_whole(cluster)
         yield Site(cluster.brokers[1])
     assert not any("Traceback" in each.log for each in cluster.brokers.values())
@@ -157,20 +175,22 @@ def test_lag_counts_the_partitions_that_have_no_commit(anywhere, topic, page):
 
 
 @pytest.mark.parametrize(("reset", "lag"), [("latest", 0), ("earliest", 1000)])
-def test_a_member_that_has_not_committed_lags_from_where_it_began(cluster, topic, page, reset, lag):
+def test_a_member_that_has_not_committed_lags_from_where_it_began(
+    anywhere, topic, page, reset, lag
+):
     def lags():
         consumer.poll(0.05)
         found = [each for each in admin.list_groups() if each.name == topic]
         return [each.lag for group in found for each in group.offsets]
 
-    fill(cluster, topic)
-    admin = cluster.client(headrace.Admin)
-    config = {"bootstrap.servers": cluster.broker.address, "group.id": topic}
+    fill(anywhere, topic)
+    admin = anywhere.client(headrace.Admin)
+    config = anywhere.kafka_config | {"group.id": topic}
     config |= {"auto.offset.reset": reset, "enable.auto.commit": False}
     with closing(confluent_kafka.Consumer(config)) as consumer:
         consumer.subscribe([topic])
         eventually(lambda: lags() == [lag // 4] * 4)
-        cluster.visit(page, "groups")
+        anywhere.visit(page, "groups")
         expect(row(page, topic).get_by_role("cell").last).to_have_text(f"{lag:,}")
 
 
@@ -225,17 +245,25 @@ def test_rows_are_counted_and_a_deletion_says_how_many_will_go(anywhere, topic, 
     expect(dialog).to_contain_text("MiB of its data is past retention")
 
 
-def test_only_committed_records_are_counted_and_paging_crosses_the_gaps(broker, wire, topic, page):
+def test_only_committed_records_are_counted_and_paging_crosses_the_gaps(anywhere, topic, page):
+    def write(*values, end=confluent_kafka.Producer.commit_transaction):
+        producer.begin_transaction()
+        for value in values:
+            producer.produce(topic, value)
+        assert producer.flush(30) == 0
+        return end and end(producer, 30)
+
     def values():
         return page.locator("summary > code")
 
-    create_topic(wire, topic)
-    transactor = Transactor(wire, topic)
+    anywhere.client(headrace.Admin).create_topic(topic)
+    producer = confluent_kafka.Producer(anywhere.kafka_config | {"transactional.id": topic})
+    producer.init_transactions(30)
     for number in range(30):
-        transactor.write(topic, b"%d" % number)
+        write(b"%d" % number)
         if number in (2, 29):
-            transactor.write(topic, *[b"aborted"] * 100, commit=False)
-    visit(page, broker, f"topics?name={topic}&tab=Records")
+            write(*[b"aborted"] * 100, end=confluent_kafka.Producer.abort_transaction)
+    anywhere.visit(page, f"topics?name={topic}&tab=Records")
     expect(tile(page, "Records")).to_have_text("30")
     expect(values()).to_have_text([str(number) for number in range(5, 30)])
     click(page, "Older")
@@ -245,10 +273,10 @@ def test_only_committed_records_are_counted_and_paging_crosses_the_gaps(broker, 
     for _ in range(2):
         click(page, "Newer")
         expect(values()).to_have_text([str(number) for number in range(5, 30)])
-    transactor.write(topic, b"later")
+    write(b"later")
     expect(held_back := page.locator(".held-back")).to_have_count(0)
-    transactor.write(topic, b"open", commit=None)
-    call(broker, "POST", f"topics/{topic}/records", b"plain")
+    write(b"open", end=None)
+    anywhere.send(topic, b"plain")
     page.reload()
     expect(tile(page, "Records")).to_have_text("31")
     expect(held_back).to_contain_text("open transaction holds back the records from offset 264 on")
@@ -264,7 +292,7 @@ def test_only_committed_records_are_counted_and_paging_crosses_the_gaps(broker, 
     page.reload()
     expect(page.get_by_text("its next is 264.")).to_be_visible()
     expect(held_back).to_have_count(0)
-    transactor.end(False)
+    producer.abort_transaction(30)
 
 
 def test_a_tombstone_is_told_from_the_text_null(broker, topic, page):
@@ -277,33 +305,32 @@ def test_a_tombstone_is_told_from_the_text_null(broker, topic, page):
     expect(opened).not_to_contain_text("null")
 
 
-def test_a_compacted_topic_shows_the_records_that_are_left(start, page):
-    broker = start(retention_check_interval="50ms")
-    admin = headrace.Admin(broker.address)
-    with headrace.Producer(broker.address) as producer:
+def test_a_compacted_topic_shows_the_records_that_are_left(anywhere, topic, page):
+    admin = anywhere.client(headrace.Admin)
+    with anywhere.client(headrace.Producer) as producer:
         for number in range(2032):
-            producer.send("t", str(number), key=str(min(number, 36)))
+            producer.send(topic, str(number), key=str(min(number, 36)))
     config = {"cleanup.policy": "compact", "segment.ms": "50ms", "min.cleanable.dirty.ratio": 0}
-    assert "Compaction deletes" in admin.preview_deletion("t", config).warning
-    admin.alter_topic("t", config=config)
-    eventually(lambda: admin.describe_topic("t").records == 37)
-    visit(page, broker, "topics?name=t&tab=Records")
+    assert "Compaction deletes" in admin.preview_deletion(topic, config).warning
+    admin.alter_topic(topic, config=config)
+    eventually(lambda: admin.describe_topic(topic).records == 37)
+    anywhere.visit(page, f"topics?name={topic}&tab=Records")
     expect(tile(page, "Records")).to_have_text("37")
     expect(page.locator("summary")).to_have_count(25)
     click(page, "Older")
     expect(page.locator("summary")).to_have_count(12)
 
 
-def test_a_record_is_found_by_time_and_opens_whole_at_its_own_address(cluster, topic, page):
+def test_a_record_is_found_by_time_and_opens_whole_at_its_own_address(anywhere, topic, page):
     first_ms, long = 1_700_000_000_000, f"{'x' * 100_000}{MARKUP}"
-    producer = confluent_kafka.Producer({"bootstrap.servers": cluster.broker.address})
-    cluster.client(headrace.Admin).create_topic(topic, partitions=2, config={"retention.ms": -1})
+    producer = confluent_kafka.Producer(anywhere.kafka_config)
+    anywhere.client(headrace.Admin).create_topic(topic, partitions=2, config={"retention.ms": -1})
     for number in range(120):
         value, time_ms = long if number // 2 == 10 else "short", first_ms + number // 2 * 1000
         producer.produce(topic, value, partition=number % 2, timestamp=time_ms)
     assert producer.flush(30) == 0
     for partition in (0, 1):
-        cluster.visit(page, f"topics?name={topic}&tab=Records&partition={partition}")
+        anywhere.visit(page, f"topics?name={topic}&tab=Records&partition={partition}")
         expect(page.locator("summary").first).to_contain_text("03:43:55")
         page.get_by_label("Time", exact=True).fill("2023-11-15T03:43:30")
         click(page, "Show")
@@ -314,11 +341,11 @@ def test_a_record_is_found_by_time_and_opens_whole_at_its_own_address(cluster, t
     expect(page.locator("details[open] pre")).to_have_text(long)
 
 
-def test_every_column_and_nested_cell_opens_and_a_failed_download_says_why(broker, topic, page):
+def test_every_column_and_nested_cell_opens_and_a_failed_download_says_why(anywhere, topic, page):
     columns = {f"c{number}": range(30) for number in range(44)}
     nested = [{"ids": list(range(row, 200)), "note": MARKUP} for row in range(30)]
-    publish(broker, topic, table := pa.table(columns | {"nested": nested}))
-    visit(page, broker, f"topics?name={topic}&tab=Records&open=0")
+    anywhere.publish(topic, table := pa.table(columns | {"nested": nested}))
+    anywhere.visit(page, f"topics?name={topic}&tab=Records&open=0")
     expect(page.get_by_text("Showing columns 1 to 40 of 45")).to_be_visible()
     click(page, "Next columns")
     expect(page.get_by_role("columnheader", name="nested")).to_be_visible()
@@ -339,12 +366,12 @@ def test_every_column_and_nested_cell_opens_and_a_failed_download_says_why(broke
     expect(page.get_by_role("heading", level=1)).to_have_text(topic)
 
 
-def test_a_frozen_broker_is_noticed_and_a_failed_save_promises_no_retry(broker, wire, topic, page):
-    create_topic(wire, topic)
+def test_a_frozen_broker_is_noticed_and_a_failed_save_promises_no_retry(anywhere, topic, page):
+    anywhere.client(headrace.Admin).create_topic(topic)
     page.clock.install()
-    visit(page, broker, f"topics?name={topic}")
+    anywhere.visit(page, f"topics?name={topic}")
     click(page, "Add partitions")
-    with paused(broker):
+    with paused(anywhere.broker):
         click(page.get_by_role("dialog"), "Add")
         with page.expect_request(f"**/topics/{topic}?*"):
             page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
@@ -359,44 +386,46 @@ def test_a_frozen_broker_is_noticed_and_a_failed_save_promises_no_retry(broker, 
     expect(page.locator("#trouble")).to_be_hidden()
 
 
-def test_a_local_trainer_shows_its_bytes_in_every_epoch(broker, topic, page, monkeypatch):
+def test_a_local_trainer_shows_its_bytes_in_every_epoch(anywhere, topic, page, monkeypatch):
     def fed_bytes():
-        return get(broker, f"topics/{topic}", summary="true")["fed_bytes"]
+        with anywhere.target.web() as web:
+            return web.get_json("topics", topic, summary="true")["fed_bytes"]
 
     monkeypatch.setattr(feed, "PROGRESS_EVERY_S", 0.05)
-    publish(broker, topic, numbered(10_000))
-    with headrace.Stream(broker.address, topic, batch_size=1000, transport="local") as stream:
+    anywhere.publish(topic, numbered(10_000))
+    with anywhere.client(headrace.Stream, topic, batch_size=1000, transport="local") as stream:
         for _ in range(5):
             assert len(list(stream)) == 10
         eventually(lambda: fed_bytes() >= 5 * 160_000)
-        visit(page, broker, "trainers")
+        anywhere.visit(page, "trainers")
         data = row(page, topic).get_by_role("cell").nth(7)
         eventually(lambda: list(stream) and re.search(r"[KMG]iB/s", data.inner_text()))
 
 
-def test_a_following_trainer_shows_its_lag(broker, topic, page, monkeypatch):
+def test_a_following_trainer_shows_its_lag(anywhere, topic, page, monkeypatch):
     monkeypatch.setattr(feed, "PROGRESS_EVERY_S", 0.05)
-    publish(broker, topic, numbered(1000))
-    with headrace.Stream(broker.address, topic, batch_size=100, follow=True) as stream:
+    anywhere.publish(topic, numbered(1000))
+    with anywhere.client(headrace.Stream, topic, batch_size=100, follow=True) as stream:
         next(batches := iter(stream))
-        visit(page, broker, "trainers")
+        anywhere.visit(page, "trainers")
         expect(row(page, topic).get_by_role("cell").nth(9)).to_contain_text("900 rows, ")
         batches.close()
 
 
-def test_schemas_and_quotas_have_pages_and_the_menu_fits_a_phone(broker, wire, topic, page):
-    create_topic(wire, topic)
+def test_schemas_and_quotas_have_pages_and_the_menu_fits_a_phone(anywhere, topic, page):
+    anywhere.client(headrace.Admin).create_topic(topic)
     fields = [{"name": "id", "type": "long", "doc": MARKUP, "default": 2**63 - 1}]
     schema = json.dumps({"type": "record", "name": "Click", "fields": fields})
-    Rest(broker).register(f"{topic}-value", schema)
-    visit(page, broker, "schemas")
+    path = "subjects", f"{topic}-value", "versions"
+    Registry(anywhere.target).call(object, "POST", *path, body={"schema": schema})
+    anywhere.visit(page, "schemas")
     page.get_by_label("Search subjects").fill(topic)
     expect(row(page, topic)).to_contain_text("AVRO")
     follow(page, f"{topic}-value")
     assert json.loads(page.locator("pre").inner_text())["fields"] == fields
     expect(page.locator("dl")).to_contain_text("BACKWARD")
     photograph(page, "console-subject")
-    visit(page, broker, f"topics?name={topic}&tab=Schema")
+    anywhere.visit(page, f"topics?name={topic}&tab=Schema")
     expect(page.get_by_role("heading", level=2)).to_have_text(f"{topic}-value, version 1")
 
     follow(page, "Quotas")
@@ -411,11 +440,11 @@ def test_schemas_and_quotas_have_pages_and_the_menu_fits_a_phone(broker, wire, t
     click(page, "Remove")
     expect(row(page, MARKUP)).to_have_count(0)
 
-    call(broker, "POST", f"topics/{topic}/records", b"hello")
+    anywhere.send(topic, b"hello")
     page.set_viewport_size({"width": 360, "height": 740})
     places = {"": ".chart", "topics": "table", f"topics?name={topic}&tab=Records": "summary"}
     for number, (place, content) in enumerate(places.items()):
-        visit(page, broker, place)
+        anywhere.visit(page, place)
         expect(page.locator(content).first).to_be_visible()
         photograph(page, f"console-phone-{number}")
         assert page.get_by_role("heading", level=1).bounding_box()["height"] < 40

@@ -20,9 +20,9 @@ ALONE := $(addprefix tests/profiling/,test_ddp.py test_diagnosis.py test_gpu_wai
 # `make test` leaves these and ALONE out, and `make test ALL=1` runs them too, as CI does. They start
 # clusters or outside servers, inject faults, compile a wheel, or take many seconds for each case.
 SLOW := $(addprefix tests/,bench cluster compat deploy faults fuzz gpu limits objects upkeep \
-	web/test_console_facts.py \
 	test_packaging.py access/test_kafka_listener.py broker/test_compaction.py docs/test_examples.py \
 	client/test_resume.py client/test_round_trips.py flow/test_processors.py flow/test_store.py \
+	web/test_console_facts.py \
 	$(foreach name,combinations dataset_examples frameworks retention torch,streams/test_$(name).py))
 PYTEST := $(BIN)/python -m pytest -q $(FLAGS)
 IN_PARALLEL := -n $(JOBS) --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,$(ALONE))

@@ -273,8 +273,8 @@ def test_only_committed_records_are_counted_and_paging_crosses_the_gaps(anywhere
     for _ in range(2):
         click(page, "Newer")
         expect(values()).to_have_text([str(number) for number in range(5, 30)])
-    write(b"later")
     expect(held_back := page.locator(".held-back")).to_have_count(0)
+    write(b"later")
     write(b"open", end=None)
     anywhere.send(topic, b"plain")
     page.reload()

@@ -46,7 +46,8 @@ class Seaweed(ServerProcess):
             "s3.port.iceberg": 0,
             **ports,
         }
-        command = [weed, "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
+        options = [f"-{name}={value}" for name, value in flags.items()]
+        command = [weed, f"-logdir={folder}", "server", "-s3", *options]
         super().__init__(command, folder / "seaweed.log")
         self._ports = list(ports.values())
         self.address = f"http://{host}:{ports['s3.port']}"

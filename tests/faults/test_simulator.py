@@ -54,6 +54,10 @@ def test_a_checkpoint_that_was_queued_behind_a_failed_sync_does_not_run():
     World(4047, share=0.05).run()
 
 
+def test_a_tear_that_passes_for_a_flipped_bit_costs_only_the_open_transactions():
+    World(5912, share=0.05).run()
+
+
 def test_a_seed_decides_the_whole_run():
     def outcome():
         (world := World(7, share=0.05)).run()

@@ -23,6 +23,12 @@ class Promises:
     """A group that cannot be written is answered all the same."""
     audited: bool = False
     """Whether an audit may have begun, and so have fenced the producers."""
+    ambiguous_tear: bool = False
+    """Whether the journal's torn entry could also be a flipped bit, which counts as a loss."""
+
+    @property
+    def allows_fencing(self):
+        return self.kept < self.moment or self.audited or self.ambiguous_tear
 
 
 class Audit:
@@ -60,7 +66,7 @@ class Audit:
                         Code.PRODUCER_FENCED,
                         Code.INVALID_PRODUCER_ID_MAPPING,
                     )
-                    if not (fenced and (self.promises.kept < moment or self.promises.audited)):
+                    if not (fenced and self.promises.allows_fencing):
                         raise
         fresh = [
             await transactions.init(id, 1000, None)

@@ -21,6 +21,7 @@ from headrace_broker.errors import ApiError, Code, StartupError, SyncFailed
 from headrace_broker.metadata.cache import MetadataCache
 from headrace_broker.metadata.stores.embedded import EmbeddedStore
 from headrace_broker.settings import Settings
+from headrace_broker.tiers.journal import Cause
 from headrace_broker.tiers.layout import FolderLayout
 from tests.faults.simulator.audit import Audit, Promises
 from tests.faults.simulator.bucket import ModelBucket, check_sweep, model_objects
@@ -151,7 +152,7 @@ class _Run:
         self.bucket = crash.bucket.copy()
         self.bucket.faults = self.faults if faulty else Faults()
         self.node = self.history = None
-        self.recovered = False
+        self.recovered = self.ambiguous_tear = False
         self.steps = 0
         self.crashes = []
 
@@ -179,6 +180,8 @@ class _Run:
             tuning=SMALL,
         )
         self.recovered = True
+        self.ambiguous_tear = any(each.cause is Cause.EITHER for each in recovered.journal_flaws)
+        world.tally["ambiguous tears"] += self.ambiguous_tear
         objects = model_objects(self.bucket, self.disk, self.threads) if world.tiered else None
         return await assemble(
             settings,
@@ -199,7 +202,8 @@ class _Run:
             async with cluster_membership(node, (), None, asyncio.Event()):
                 if any(self.faults.injected.values()):
                     await _await_retries(node)
-                found = await Audit(node, self.before.promises).run()
+                promises = replace(self.before.promises, ambiguous_tear=self.ambiguous_tear)
+                found = await Audit(node, promises).run()
                 if then:
                     self.history = found
                     await then()

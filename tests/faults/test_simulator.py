@@ -54,7 +54,7 @@ def test_a_checkpoint_that_was_queued_behind_a_failed_sync_does_not_run():
     World(4047, share=0.05).run()
 
 
-def test_a_tear_that_passes_for_a_flipped_bit_costs_only_the_open_transactions():
+def test_a_tear_that_passes_for_a_flipped_bit_may_fence_producers_but_loses_nothing():
     World(5912, share=0.05).run()
 
 
